@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROMPT ?= Explain in two sentences why the sky is blue.
+export PROMPT
+
+.PHONY: test lint generate bench
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n auto
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: .venv/installed-models
+	$(BIN)/treadle generate "$$PROMPT"
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks $(ROWS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

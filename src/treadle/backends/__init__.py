@@ -1,0 +1,1 @@
+"""Internal: what runs a graph or a nest."""

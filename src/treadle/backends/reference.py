@@ -1,0 +1,153 @@
+"""The reference evaluator: a graph, node by node, in NumPy. It shares nothing with the compiler but the graph."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.ir.dtype import DType
+from treadle.ir.graph import Node, pending_order
+from treadle.ir.index import Symbol, evaluate
+from treadle.ir.ops import Kind, Op, Span, identity_of
+from treadle.ir.tape import map_sizes
+from treadle.support.errors import KernelOptError, index_out_of_range
+from treadle.support.memory import Array
+
+
+def _divide(dividend: Array, divisor: Array) -> Any:
+    if dividend.dtype.kind == "f":
+        return dividend / divisor
+    return (dividend - np.fmod(dividend, divisor)) // divisor
+
+
+def _cast(values: Array, source: DType, target: DType) -> Array:
+    if not (source.is_float and target.is_integer):
+        return values.astype(source.arithmetic.numpy).astype(target.numpy)
+    wide = np.nan_to_num(values.astype(np.float64))
+    too_high = wide >= float(target.max)
+    inside = np.where(too_high, 0, np.maximum(wide, float(target.min))).astype(target.numpy)
+    return np.where(too_high, target.numpy.type(target.max), inside)
+
+
+_ELEMENTWISE: dict[Op, Callable[..., Any]] = {
+    Op.NEG: np.negative, Op.ABS: np.abs, Op.FLOOR: np.floor, Op.TRUNC: np.trunc, Op.ROUND: np.rint, Op.SQRT: np.sqrt,
+    Op.EXP: np.exp, Op.LOG: np.log, Op.SIN: np.sin, Op.COS: np.cos, Op.ATAN: np.arctan, Op.TANH: np.tanh,
+    Op.SIGMOID: lambda x: 1 / (1 + np.exp(-x)), Op.ERF: np.vectorize(math.erf, otypes=[np.float64]),
+    Op.ADD: np.add, Op.SUB: np.subtract, Op.MUL: np.multiply, Op.DIV: _divide, Op.REM: np.fmod, Op.POW: np.power,
+    Op.MAX: np.maximum, Op.MIN: np.minimum, Op.AND: np.bitwise_and, Op.OR: np.bitwise_or, Op.XOR: np.bitwise_xor,
+    Op.SHL: np.left_shift, Op.SHR: np.right_shift, Op.LT: np.less, Op.LE: np.less_equal, Op.EQ: np.equal,
+    Op.NE: np.not_equal, Op.WHERE: np.where, Op.FMA: lambda a, b, c: a * b + c,
+}  # fmt: skip
+
+
+def _widened(values: Array) -> Array:
+    """Floats as float64, so that each op is rounded once, at the end."""
+    return values if values.dtype.kind in "biu" else values.astype(np.float64)
+
+
+def _slices(spans: Sequence[Span]) -> Any:
+    ends = [(int(start), int(start + size * step), step) if size else (0, 0, 1) for start, size, step in spans]
+    return (*(slice(start, stop if stop >= 0 else None, step) for start, stop, step in ends), ...)
+
+
+def _along(shape: tuple[int, ...], axis: int, positions: Array) -> tuple[Array, ...]:
+    grid = np.indices(shape, sparse=True)
+    return (*grid[:axis], np.broadcast_to(positions, shape), *grid[axis + 1 :])
+
+
+def _unbroadcast(values: Array) -> Array:
+    return values[(*(slice(None) if step else slice(1) for step in values.strides), ...)]
+
+
+def _elementwise(node: Node, operands: list[Array]) -> Array:
+    operands = [_unbroadcast(values) for values in operands]
+    if node.op is Op.CAST:
+        return _cast(operands[0], node.sources[0].dtype, node.dtype)
+    if node.op is Op.BITCAST:
+        return operands[0].view(node.dtype.numpy)
+    return np.asarray(_ELEMENTWISE[node.op](*map(_widened, operands)))
+
+
+def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[Array]) -> Any:
+    if node.op.kind is Kind.ELEMENTWISE:
+        return _elementwise(node, operands)
+    match node.op:
+        case Op.CONSTANT:
+            return np.array(arg.value, node.dtype.numpy)
+        case Op.SIZE:
+            return arg
+        case Op.IOTA:
+            return np.arange(shape[0])
+        case Op.RESHAPE:
+            return operands[0].reshape(shape)
+        case Op.PERMUTE:
+            return operands[0].transpose(arg)
+        case Op.SLICE:
+            return operands[0][_slices(arg)]
+        case Op.PAD:
+            result = np.full(shape, arg.fill.value, node.dtype.numpy)
+            result[_slices([Span(before, size) for (before, _), size in zip(arg.widths, operands[0].shape)])] = (
+                operands[0]
+            )
+            return result
+        case Op.WINDOW:
+            taps = np.arange(shape[arg.axis])[:, None] * arg.step + np.arange(arg.size) * arg.dilation
+            return np.moveaxis(operands[0].take(taps, arg.axis), arg.axis + 1, -1)
+        case Op.CONCATENATE:
+            return np.concatenate(operands, arg)
+        case Op.GATHER:
+            return operands[0][_along(shape, arg, operands[1])]
+        case Op.REDUCE:
+            combine: Any = _ELEMENTWISE[arg.combine]
+            wide = np.float64 if node.dtype.is_float else node.dtype.numpy
+            start = identity_of(arg.combine, node.dtype).value
+            return combine.reduce(operands[0], arg.axes, wide, keepdims=True, initial=start)
+        case Op.PREFIX:
+            combine, values = _ELEMENTWISE[arg.combine], _widened(operands[0])
+            return combine.accumulate(values, arg.axes[0], values.dtype)
+        case Op.UPDATE:
+            result = operands[0].copy()
+            result[_slices(arg)] = operands[1]
+            return result
+        case Op.SCATTER:
+            result, places = np.array(_widened(operands[0])), _along(operands[2].shape, arg.axis, operands[1])
+            if arg.combine is None:
+                result[places] = _widened(operands[2])
+            else:
+                combine = _ELEMENTWISE[arg.combine]
+                combine.at(result, places, _widened(operands[2]))
+            return result
+        case Op.CHECK:
+            positions = operands[0]
+            if (bad := positions[(positions < -arg) | (positions >= arg)]).size:
+                raise index_out_of_range(int(bad[-1]), arg)
+            return positions.astype(np.int64) % max(arg, 1)
+        case Op.CONTIGUOUS if arg is not None:
+            raise KernelOptError("the REF device evaluates graphs without kernels, so it takes no opts. Use CPU.")
+    return operands[0]
+
+
+def evaluate_graph(
+    outputs: Sequence[Node], read: Callable[[Node], Array], variables: Mapping[Symbol, int]
+) -> list[Array]:
+    """The values of `outputs`. `read` gives each parameter's, laid out at its upper bounds."""
+    order = pending_order(outputs)
+    readers = Counter([*outputs, *(source for node in order for source in node.sources)])
+    values: dict[Node, Array] = {}
+    with np.errstate(all="ignore"):
+        for node in order:
+            arg, shape = map_sizes((node.arg, node.shape), lambda size: evaluate(size, variables))
+            if node.op is Op.PARAMETER:
+                result = read(node)[_slices([Span(0, size) for size in shape])]
+            else:
+                result = _evaluate_node(node, arg, shape, [values[source] for source in node.sources])
+            values[node] = np.broadcast_to(np.asarray(result).astype(node.dtype.numpy, copy=False), shape)
+            for source in node.sources:
+                readers[source] -= 1
+                if not readers[source]:
+                    del values[source]
+    return [values[node] for node in outputs]

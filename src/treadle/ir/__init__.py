@@ -1,0 +1,1 @@
+"""Internal: dtypes, index algebra, graph nodes and rewriting."""

@@ -1,0 +1,197 @@
+"""Element types, their promotion, and constants."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from treadle.support.errors import DTypeError
+from treadle.support.interning import Interned
+
+Number: TypeAlias = bool | int | float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """The type of a tensor's elements. There is one object for each, in `dtypes`."""
+
+    name: str
+    kind: Literal["bool", "unsigned", "signed", "float"]
+    itemsize: int
+
+    def __repr__(self) -> str:
+        return f"dtypes.{self.name}"
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return to_dtype, (self.name,)
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(ml_dtypes.bfloat16 if self.name == "bfloat16" else self.name)
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("signed", "unsigned")
+
+    @property
+    def min(self) -> Number:
+        """The least value; minus infinity for floats."""
+        return {"bool": False, "unsigned": 0, "signed": -(1 << self.bits - 1), "float": -math.inf}[self.kind]
+
+    @property
+    def max(self) -> Number:
+        """The greatest value; infinity for floats."""
+        largest = (1 << self.bits) - 1
+        return {"bool": True, "unsigned": largest, "signed": largest >> 1, "float": math.inf}[self.kind]
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type that arithmetic on this one is carried out in: float32 for the 16-bit floats."""
+        return dtypes.float32 if self.is_float and self.itemsize == 2 else self
+
+    def convert(self, value: Number) -> Number:
+        """The Python number that `value` becomes in this type: rounded for floats, wrapped for integers."""
+        if self.kind == "bool":
+            return bool(value)
+        if self.is_integer:
+            return (int(value) - int(self.min)) % (1 << self.bits) + int(self.min)
+        if abs(value) <= 256 and value == int(value):
+            return float(value)
+        with np.errstate(over="ignore"):
+            return float(self.numpy.type(float(value)))
+
+
+class dtypes:
+    """The element types."""
+
+    bool = DType("bool", "bool", 1)
+    int8 = DType("int8", "signed", 1)
+    int16 = DType("int16", "signed", 2)
+    int32 = DType("int32", "signed", 4)
+    int64 = DType("int64", "signed", 8)
+    uint8 = DType("uint8", "unsigned", 1)
+    uint16 = DType("uint16", "unsigned", 2)
+    uint32 = DType("uint32", "unsigned", 4)
+    uint64 = DType("uint64", "unsigned", 8)
+    float16 = DType("float16", "float", 2)
+    bfloat16 = DType("bfloat16", "float", 2)
+    float32 = DType("float32", "float", 4)
+    float64 = DType("float64", "float", 8)
+
+    short = int16
+    int = default_int = int32
+    long = int64
+    half = float16
+    float = default_float = float32
+    double = float64
+
+    @staticmethod
+    def is_float(dtype: DType) -> builtins.bool:
+        return dtype.is_float
+
+    @staticmethod
+    def is_int(dtype: DType) -> builtins.bool:
+        return dtype.is_integer
+
+
+_BY_NAME = {name: value for name, value in vars(dtypes).items() if isinstance(value, DType)}
+ALL_DTYPES = tuple(dict.fromkeys(_BY_NAME.values()))
+DTypeLike: TypeAlias = DType | str | type | np.dtype[Any]
+
+
+def to_dtype(dtype: DTypeLike) -> DType:
+    """The dtype that a name, a Python type or a NumPy type stands for."""
+    if isinstance(dtype, DType):
+        return dtype
+    name = dtype.name if isinstance(dtype, np.dtype) else dtype.__name__ if isinstance(dtype, type) else dtype
+    if not isinstance(name, str) or name.lower() not in _BY_NAME:
+        raise DTypeError(f"unsupported dtype {dtype!r}: expected one of {', '.join(map(str, ALL_DTYPES))}.")
+    return _BY_NAME[name.lower()]
+
+
+# JAX's lattice: each type, and the types directly above it.
+_ABOVE = {
+    dtypes.bool: (dtypes.uint8, dtypes.int8),
+    dtypes.uint8: (dtypes.uint16, dtypes.int16),
+    dtypes.uint16: (dtypes.uint32, dtypes.int32),
+    dtypes.uint32: (dtypes.uint64, dtypes.int64),
+    dtypes.uint64: (dtypes.float16, dtypes.bfloat16),
+    dtypes.int8: (dtypes.int16,),
+    dtypes.int16: (dtypes.int32,),
+    dtypes.int32: (dtypes.int64,),
+    dtypes.int64: (dtypes.float16, dtypes.bfloat16),
+    dtypes.float16: (dtypes.float32,),
+    dtypes.bfloat16: (dtypes.float32,),
+    dtypes.float32: (dtypes.float64,),
+    dtypes.float64: (),
+}
+
+
+@functools.cache
+def _upper_bounds(dtype: DType) -> frozenset[DType]:
+    return frozenset([dtype]).union(*map(_upper_bounds, _ABOVE[dtype]))
+
+
+@functools.cache
+def promote(first: DType, second: DType) -> DType:
+    """The least type above both. uint64 and a signed integer meet at the default float."""
+    common = _upper_bounds(first) & _upper_bounds(second)
+    return next((dtype for dtype in common if _upper_bounds(dtype) == common), dtypes.default_float)
+
+
+def dtype_of_number(number: Number) -> DType:
+    if isinstance(number, bool):
+        return dtypes.bool
+    return dtypes.default_int if isinstance(number, int) else dtypes.default_float
+
+
+def index_dtype(largest: int) -> DType:
+    """Indices are int32 while they fit."""
+    return dtypes.int32 if largest <= dtypes.int32.max else dtypes.int64
+
+
+def kind_rank(dtype: DType) -> int:
+    """Orders bool below integers below floats."""
+    return 2 if dtype.is_float else int(dtype.is_integer)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(metaclass=Interned):
+    """A number of some dtype. It is known by its text, which tells 0.0 from -0.0 and makes NaN equal to itself."""
+
+    text: str
+    dtype: DType
+
+    @staticmethod
+    def of(value: Number, dtype: DType) -> Constant:
+        return Constant(repr(dtype.convert(value)), dtype)
+
+    @functools.cached_property
+    def value(self) -> Number:
+        return (
+            float(self.text)
+            if self.dtype.is_float
+            else int(self.text)
+            if self.dtype.is_integer
+            else self.text == "True"
+        )
+
+    def __repr__(self) -> str:
+        return self.text

@@ -1,0 +1,439 @@
+"""Index algebra: integers as canonical affine sums of atoms with known bounds.
+
+An `Index` is a plain `int` whenever it is constant, so static shapes cost nothing. Otherwise it is an `Affine`, in
+which a stride is a coefficient to read.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from treadle.support.errors import ArgumentError, OutOfRangeError, TraceError
+from treadle.support.interning import Interned
+
+
+class Atom(metaclass=Interned):
+    """An integer that is not a sum. Subclasses give its inclusive bounds and its text, by which terms are ordered."""
+
+    operands: tuple[Index, ...] = ()
+
+    def _bounds(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def rebuild(self, *operands: Index) -> Index:
+        """The same operation on other operands."""
+        return self.index
+
+    @functools.cached_property
+    def bounds(self) -> tuple[int, int]:
+        return self._bounds()
+
+    @functools.cached_property
+    def text(self) -> str:
+        return str(self)
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset().union(*map(symbols, self.operands))
+
+    @property
+    def index(self) -> Affine:
+        return Affine(((self, 1),), 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol(Atom):
+    """A loop counter or a run-time integer. `serial` tells apart the bindings of one `Variable`."""
+
+    name: str
+    low: int
+    high: int
+    serial: int = 0
+    value: int | None = None
+
+    def _bounds(self) -> tuple[int, int]:
+        return self.low, self.high
+
+    @functools.cached_property
+    def text(self) -> str:
+        return f"{self.name} {self.serial}"
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset([self])
+
+    def __str__(self) -> str:
+        return self.name if self.value is None else f"{self.name}={self.value}"
+
+
+class Quotient(Atom):
+    """Floor division by a positive divisor."""
+
+    def __init__(self, numerator: Index, divisor: Index) -> None:
+        self.operands = (numerator, divisor)
+
+    def _bounds(self) -> tuple[int, int]:
+        numerator, divisor = self.operands
+        corners = [top // max(bottom, 1) for top in bounds(numerator) for bottom in bounds(divisor)]
+        return min(corners), max(corners)
+
+    def rebuild(self, *operands: Index) -> Index:
+        return floor_divide(*operands)
+
+    def __str__(self) -> str:
+        return "({} // {})".format(*map(_grouped, self.operands))
+
+
+class Remainder(Atom):
+    """What floor division by a positive divisor leaves."""
+
+    def __init__(self, numerator: Index, divisor: Index) -> None:
+        self.operands = (numerator, divisor)
+
+    def _bounds(self) -> tuple[int, int]:
+        return 0, max(high(self.operands[1]) - 1, 0)
+
+    def rebuild(self, *operands: Index) -> Index:
+        return modulo(*operands)
+
+    def __str__(self) -> str:
+        return "({} % {})".format(*map(_grouped, self.operands))
+
+
+class Product(Atom):
+    """A product of atoms, which only sizes that are all run-time values give rise to."""
+
+    def __init__(self, *factors: Atom) -> None:
+        self.factors = factors
+        self.operands = tuple(factor.index for factor in factors)
+
+    def _bounds(self) -> tuple[int, int]:
+        corners = [math.prod(corner) for corner in itertools.product(*map(bounds, self.operands))]
+        return min(corners), max(corners)
+
+    def rebuild(self, *operands: Index) -> Index:
+        return product(operands)
+
+    def __str__(self) -> str:
+        return "*".join(map(str, self.operands))
+
+
+class Affine:
+    """`constant + sum(coefficient * atom)`, with at least one term. `Variable.bind` gives one to compute with."""
+
+    __slots__ = ("_hash", "_symbols", "constant", "high", "low", "terms")
+    __array_ufunc__ = None  # Makes a NumPy integer on the left defer to the reflected operators.
+
+    def __init__(self, terms: tuple[tuple[Atom, int], ...], constant: int) -> None:
+        self.terms, self.constant = terms, constant
+        self.low = self.high = constant
+        for atom, factor in terms:
+            least, most = atom.bounds
+            self.low += factor * (least if factor > 0 else most)
+            self.high += factor * (most if factor > 0 else least)
+        self._hash = hash((terms, constant))
+        self._symbols: frozenset[Symbol] | None = None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Affine) and self.terms == other.terms and self.constant == other.constant
+
+    def __add__(self, other: Index) -> Index:
+        return combination([(self, 1), (other, 1)]) if _is_index(other) else NotImplemented
+
+    def __sub__(self, other: Index) -> Index:
+        return combination([(self, 1), (other, -1)]) if _is_index(other) else NotImplemented
+
+    def __rsub__(self, other: Index) -> Index:
+        return combination([(self, -1), (other, 1)]) if _is_index(other) else NotImplemented
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __mul__(self, other: Index) -> Index:
+        if not isinstance(other, Affine):
+            return combination([(self, operator.index(other))]) if _is_index(other) else NotImplemented
+        crossed = [(_times(a, b), m * n) for a, m in self.terms for b, n in other.terms]
+        return combination([*crossed, (self, other.constant), (other - other.constant, self.constant)])
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __floordiv__(self, other: Index) -> Index:
+        return floor_divide(self, other) if _is_index(other) else NotImplemented
+
+    def __rfloordiv__(self, other: Index) -> Index:
+        return floor_divide(other, self) if _is_index(other) else NotImplemented
+
+    def __mod__(self, other: Index) -> Index:
+        return modulo(self, other) if _is_index(other) else NotImplemented
+
+    def __rmod__(self, other: Index) -> Index:
+        return modulo(other, self) if _is_index(other) else NotImplemented
+
+    def __int__(self) -> int:
+        return evaluate(self)
+
+    def __bool__(self) -> bool:
+        return self.low > 0 or self.high < 0 or evaluate(self) != 0
+
+    def __repr__(self) -> str:
+        parts = [str(atom) if factor == 1 else f"{factor}*{atom}" for atom, factor in self.terms]
+        return " + ".join([*parts, str(self.constant)] if self.constant else parts).replace("+ -", "- ")
+
+
+Index: TypeAlias = int | Affine
+Shape: TypeAlias = tuple[Index, ...]
+
+
+def _is_index(value: object) -> bool:
+    return isinstance(value, int | Affine) or (hasattr(value, "__index__") and not hasattr(value, "__len__"))
+
+
+def _grouped(index: Index) -> str:
+    return f"({index})" if isinstance(index, Affine) and index != index.terms[0][0].index else str(index)
+
+
+def _times(*atoms: Atom) -> Affine:
+    factors = [factor for atom in atoms for factor in (atom.factors if isinstance(atom, Product) else (atom,))]
+    return Product(*sorted(factors, key=lambda factor: factor.text)).index
+
+
+def combination(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
+    """`constant + sum(index * scale)`, in canonical form."""
+    factors: dict[Atom, int] = {}
+    for index, scale in parts:
+        if isinstance(index, Affine):
+            constant += index.constant * scale
+            for atom, factor in index.terms:
+                factors[atom] = factors.get(atom, 0) + factor * scale
+        else:
+            constant += operator.index(index) * scale
+    return _from_terms(factors.items(), constant)
+
+
+def _from_terms(pairs: Iterable[tuple[Atom, int]], constant: int) -> Index:
+    kept = sorted((pair for pair in pairs if pair[1]), key=lambda pair: pair[0].text)
+    return Affine(tuple(kept), constant) if kept else constant
+
+
+def terms(index: Index) -> tuple[tuple[Atom, int], ...]:
+    return index.terms if isinstance(index, Affine) else ()
+
+
+def offset(index: Index) -> int:
+    return index.constant if isinstance(index, Affine) else index
+
+
+def low(index: Index) -> int:
+    return index.low if isinstance(index, Affine) else index
+
+
+def high(index: Index) -> int:
+    return index.high if isinstance(index, Affine) else index
+
+
+def bounds(index: Index) -> tuple[int, int]:
+    return low(index), high(index)
+
+
+def symbols(index: Index) -> frozenset[Symbol]:
+    if not isinstance(index, Affine):
+        return frozenset()
+    if index._symbols is None:
+        index._symbols = frozenset().union(*(atom.symbols for atom, _ in index.terms))
+    return index._symbols
+
+
+def atoms(index: Index) -> list[Atom]:
+    """Every atom in `index`, nested ones included, outermost first."""
+    found = [atom for atom, _ in terms(index)]
+    for atom in found:
+        found.extend(inner for operand in atom.operands for inner, _ in terms(operand))
+    return found
+
+
+def stride(index: Index, symbol: Symbol) -> int | None:
+    """How much `index` grows with `symbol`, or None where that is not constant."""
+    step = 0
+    for atom, factor in terms(index):
+        if atom is symbol:
+            step = factor
+        elif not isinstance(atom, Symbol) and symbol in atom.symbols:
+            return None
+    return step
+
+
+def substitute(index: Index, values: Mapping[Atom, Index] | Mapping[Symbol, Index]) -> Index:
+    if not isinstance(index, Affine):
+        return index
+    parts = []
+    for atom, factor in index.terms:
+        value = values.get(atom)  # type: ignore[arg-type]
+        if value is None:
+            value = atom.rebuild(*(substitute(operand, values) for operand in atom.operands))
+        parts.append((value, factor))
+    return recombine(combination(parts, index.constant))
+
+
+def evaluate(index: Index, values: Mapping[Symbol, int] | None = None) -> int:
+    """The value of `index`, with symbols taken from `values` or from their bindings."""
+    if not isinstance(index, Affine):
+        return index
+    total = index.constant
+    for atom, factor in index.terms:
+        if not isinstance(atom, Symbol):
+            total += factor * int(atom.rebuild(*(evaluate(operand, values) for operand in atom.operands)))
+        elif values is not None and atom in values:
+            total += factor * values[atom]
+        elif atom.value is not None:
+            total += factor * atom.value
+        else:
+            raise TraceError(
+                f"variable '{atom.name}' has no value while a function is traced: it changes with each call."
+            )
+    return total
+
+
+def _divide_terms(index: Affine, divisor: int) -> tuple[Index, Index]:
+    """(whole, rest) such that index = whole * divisor + rest."""
+    whole = [(atom, factor // divisor) for atom, factor in index.terms if factor % divisor == 0]
+    rest = [(atom, factor) for atom, factor in index.terms if factor % divisor]
+    return _from_terms(whole, index.constant // divisor), _from_terms(rest, index.constant % divisor)
+
+
+def _common_unit(index: Affine, divisor: int) -> tuple[int, Index, Index] | None:
+    """(unit, coarse, fine) such that index = coarse * unit + fine, 0 <= fine < unit, and unit divides `divisor`."""
+    for unit in sorted({math.gcd(factor, divisor) for _, factor in index.terms} - {1}, reverse=True):
+        coarse, fine = _divide_terms(index, unit)
+        if (carry := low(fine) // unit) == high(fine) // unit:
+            return unit, coarse + carry, fine - carry * unit
+    return None
+
+
+def floor_divide(numerator: Index, divisor: Index) -> Index:
+    if isinstance(divisor, Affine):
+        return 0 if numerator == 0 else Quotient(numerator, divisor).index
+    if not isinstance(numerator, Affine):
+        return numerator // divisor if divisor else 0
+    if divisor <= 0:
+        return floor_divide(-numerator, -divisor) if divisor else 0
+    whole, rest = _divide_terms(numerator, int(divisor))
+    if not isinstance(rest, Affine) or rest.low // divisor == rest.high // divisor:
+        return whole + low(rest) // divisor
+    if split := _common_unit(rest, divisor):
+        return whole + split[1] // (divisor // split[0])
+    (atom, factor), *others = rest.terms
+    if isinstance(atom, Quotient) and factor == 1 and not others and isinstance(inner := atom.operands[1], int):
+        return whole + (atom.operands[0] + rest.constant * inner) // (inner * divisor)
+    return whole + Quotient(rest, divisor).index
+
+
+def modulo(numerator: Index, divisor: Index) -> Index:
+    if isinstance(divisor, Affine):
+        return 0 if numerator == 0 else Remainder(numerator, divisor).index
+    if not isinstance(numerator, Affine):
+        return numerator % divisor if divisor else 0
+    if divisor <= 0:
+        return -modulo(-numerator, -divisor) if divisor else 0
+    _, rest = _divide_terms(numerator, int(divisor))
+    if not isinstance(rest, Affine) or rest.low // divisor == rest.high // divisor:
+        return rest - low(rest) // divisor * divisor
+    if split := _common_unit(rest, divisor):
+        unit, coarse, fine = split
+        return coarse % (divisor // unit) * unit + fine
+    for atom, factor in rest.terms:
+        if isinstance(atom, Remainder) and isinstance(inner := atom.operands[1], int) and inner % divisor == 0:
+            return (rest + (atom.operands[0] - atom.index) * factor) % divisor
+    return Remainder(rest, divisor).index
+
+
+def recombine(index: Index) -> Index:
+    """Applies (x // d) * d + x % d = x for as long as that removes divisions."""
+
+    def divisions(candidate: Index) -> int:
+        return sum(isinstance(atom, Quotient | Remainder) for atom in atoms(candidate))
+
+    for atom, factor in terms(index):
+        if isinstance(atom, Remainder) and isinstance(divisor := atom.operands[1], int):
+            numerator = atom.operands[0]
+            merged = index + (numerator - numerator // divisor * divisor - atom.index) * factor
+            if divisions(merged) < divisions(index):
+                return recombine(merged)
+    return index
+
+
+def product(factors: Iterable[Index]) -> Index:
+    total: Index = 1
+    for factor in factors:
+        total = total * factor
+    return total
+
+
+def ceil_divide(numerator: Index, divisor: int) -> Index:
+    return (numerator + (divisor - 1)) // divisor
+
+
+def upper_shape(shape: Shape) -> tuple[int, ...]:
+    """The shape that a buffer is laid out in: run-time sizes at their upper bounds, so that strides are constants."""
+    return tuple(max(size.high, 0) if isinstance(size, Affine) else size for size in shape)
+
+
+def capacity(shape: Shape) -> int:
+    return math.prod(upper_shape(shape))
+
+
+def flatten(position: Sequence[Index], shape: Sequence[Index]) -> Index:
+    """The row-major offset of `position` in `shape`."""
+    total: Index = 0
+    for index, size in zip(position, shape):
+        total = total * size + index
+    return recombine(total)
+
+
+def unflatten(flat: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
+    """The position in `shape` of a row-major offset."""
+    position = []
+    for size in reversed(shape[1:]):
+        position.append(flat % size)
+        flat = flat // size
+    return (flat, *reversed(position)) if shape else ()
+
+
+_serials = itertools.count(1)
+
+
+def fresh_symbol(name: str, least: int, most: int, value: int | None = None) -> Symbol:
+    return Symbol(name, least, most, next(_serials), value)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A run-time integer from `lo` to `hi`, for indices, slice bounds and sizes. One compilation serves every value."""
+
+    name: str
+    lo: int
+    hi: int
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and all(hasattr(end, "__index__") for end in (self.lo, self.hi))):
+            raise ArgumentError(f"Variable needs a name and two integers, got {self}.")
+        if self.lo > self.hi:
+            raise ArgumentError(f"Variable '{self.name}' needs lo <= hi, got {self.lo} and {self.hi}.")
+
+    def bind(self, value: int) -> Affine:
+        """This variable with the value `value`. Each call gives a separate integer."""
+        if not self.lo <= (value := operator.index(value)) <= self.hi:
+            raise VariableRangeError(f"variable '{self.name}' takes values from {self.lo} to {self.hi}, got {value}.")
+        return fresh_symbol(self.name, int(self.lo), int(self.hi), value).index
+
+
+class VariableRangeError(OutOfRangeError, ValueError):
+    """A `Variable` was bound to a value outside its bounds."""

@@ -1,0 +1,150 @@
+"""The operations of the graph, each with its facts."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from treadle.ir.dtype import Constant, DType, Number
+from treadle.ir.index import Index
+
+
+class Kind(Enum):
+    LEAF = auto()
+    ELEMENTWISE = auto()
+    """Sources and result have one shape."""
+    IDENTITY = auto()
+    """The same values as the source. It matters to gradients alone."""
+    VIEW = auto()
+    """Each element is some element of a source, or a constant."""
+    REDUCTION = auto()
+    BARRIER = auto()
+    """The result is always stored."""
+
+
+class Op(Enum):
+    """An operation. `cost` is about how many vector instructions it takes; the comments give its `arg`."""
+
+    kind: Kind
+    arity: int | None
+    cost: int
+
+    def __new__(cls, kind: Kind, arity: int | None, cost: int = 0) -> Op:
+        member = object.__new__(cls)
+        member._value_ = len(cls.__members__)
+        member.kind, member.arity, member.cost = kind, arity, cost
+        return member
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return self.name
+
+    BUFFER = Kind.LEAF, 0  # Its values are the node's result.
+    PARAMETER = Kind.LEAF, 0  # The number of the input.
+    CONSTANT = Kind.LEAF, 0  # A Constant.
+    IOTA = Kind.LEAF, 0  # 0, 1, 2, ... along its one axis.
+    SIZE = Kind.LEAF, 0  # An Index, whose value every element has.
+
+    CAST = Kind.ELEMENTWISE, 1, 1  # The dtype. Floats saturate to integers, and NaN becomes 0.
+    BITCAST = Kind.ELEMENTWISE, 1, 0  # The dtype, of the same width.
+    NEG = Kind.ELEMENTWISE, 1, 1
+    ABS = Kind.ELEMENTWISE, 1, 1
+    FLOOR = Kind.ELEMENTWISE, 1, 1
+    TRUNC = Kind.ELEMENTWISE, 1, 1
+    ROUND = Kind.ELEMENTWISE, 1, 1  # Halves go to the even neighbour.
+    SQRT = Kind.ELEMENTWISE, 1, 8
+    EXP = Kind.ELEMENTWISE, 1, 14
+    LOG = Kind.ELEMENTWISE, 1, 24
+    SIN = Kind.ELEMENTWISE, 1, 60
+    COS = Kind.ELEMENTWISE, 1, 60
+    ATAN = Kind.ELEMENTWISE, 1, 24
+    TANH = Kind.ELEMENTWISE, 1, 24
+    SIGMOID = Kind.ELEMENTWISE, 1, 22
+    ERF = Kind.ELEMENTWISE, 1, 30
+    ADD = Kind.ELEMENTWISE, 2, 1
+    SUB = Kind.ELEMENTWISE, 2, 1
+    MUL = Kind.ELEMENTWISE, 2, 1
+    DIV = Kind.ELEMENTWISE, 2, 6  # Floats divide exactly; integers truncate, and give 0 for a zero divisor.
+    REM = Kind.ELEMENTWISE, 2, 30  # Has the dividend's sign, as in C. Integers give 0 for a zero divisor.
+    POW = Kind.ELEMENTWISE, 2, 90
+    MAX = Kind.ELEMENTWISE, 2, 2  # NaN wins.
+    MIN = Kind.ELEMENTWISE, 2, 2
+    AND = Kind.ELEMENTWISE, 2, 1
+    OR = Kind.ELEMENTWISE, 2, 1
+    XOR = Kind.ELEMENTWISE, 2, 1
+    SHL = Kind.ELEMENTWISE, 2, 1  # A count that is negative, or the width or more, shifts everything out.
+    SHR = Kind.ELEMENTWISE, 2, 1
+    LT = Kind.ELEMENTWISE, 2, 1
+    LE = Kind.ELEMENTWISE, 2, 1
+    EQ = Kind.ELEMENTWISE, 2, 1
+    NE = Kind.ELEMENTWISE, 2, 1
+    WHERE = Kind.ELEMENTWISE, 3, 1
+    FMA = Kind.ELEMENTWISE, 3, 1  # a * b + c, rounded once or twice. Only the compiler makes it.
+
+    ALIAS = Kind.IDENTITY, 1
+    DETACH = Kind.IDENTITY, 1
+
+    RESHAPE = Kind.VIEW, 1  # The shape.
+    PERMUTE = Kind.VIEW, 1  # The source's axis for each axis.
+    EXPAND = Kind.VIEW, 1  # The shape, of the same rank.
+    SLICE = Kind.VIEW, 1  # A Span for each axis.
+    PAD = Kind.VIEW, 1  # A Padding.
+    WINDOW = Kind.VIEW, 1  # A Window.
+    CONCATENATE = Kind.VIEW, None  # The axis.
+    GATHER = Kind.VIEW, 2  # The axis. (source, positions): positions are in range, and broadcast on other axes.
+
+    REDUCE = Kind.REDUCTION, 1  # A Reduction. Reduced axes keep a size of 1.
+
+    PREFIX = Kind.BARRIER, 1  # A Reduction over one axis: the running result, each element included.
+    UPDATE = Kind.BARRIER, 2  # A Span for each axis. (base, values): the base with that slice replaced.
+    SCATTER = Kind.BARRIER, 3  # A Scattering. (base, positions, values): the adjoint of GATHER.
+    CHECK = Kind.BARRIER, 1  # A size. The source as int64 positions, negatives wrapped; others fail the run.
+    CONTIGUOUS = Kind.BARRIER, 1  # The opts of its kernel, or None.
+    COPY = Kind.BARRIER, 1  # The device.
+
+
+COMPARISONS = frozenset([Op.LT, Op.LE, Op.EQ, Op.NE])
+
+
+class Span(NamedTuple):
+    """`size` elements from `start`, `step` apart. A negative step flips."""
+
+    start: Index
+    size: Index
+    step: int = 1
+
+
+class Padding(NamedTuple):
+    """How many elements of `fill` go before and after each axis; none is negative."""
+
+    widths: tuple[tuple[Index, Index], ...]
+    fill: Constant
+
+
+class Window(NamedTuple):
+    """Windows of `size` taps, `dilation` apart, every `step` along `axis`. The taps become a new last axis."""
+
+    axis: int
+    size: int
+    step: int
+    dilation: int = 1
+
+
+class Reduction(NamedTuple):
+    """`combine` is ADD, MUL, MAX or MIN; `axes` ascend."""
+
+    combine: Op
+    axes: tuple[int, ...]
+
+
+class Scattering(NamedTuple):
+    """Values meet the base through `combine`. With None they replace it, and the last of equal positions wins."""
+
+    combine: Op | None
+    axis: int
+
+
+def identity_of(combine: Op, dtype: DType) -> Constant:
+    identities: dict[Op, Number] = {Op.ADD: 0, Op.MUL: 1, Op.MAX: dtype.min, Op.MIN: dtype.max}
+    return Constant.of(identities[combine], dtype)

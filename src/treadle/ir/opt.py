@@ -1,0 +1,69 @@
+"""Loop roles and kernel transformations, as plain values."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+
+class _Pasteable(Enum):
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}.{self.name}"
+
+
+class AxisType(_Pasteable):
+    """The role of a loop."""
+
+    OUTER = auto()
+    """A loop over kernels."""
+    DEVICE = auto()
+    GLOBAL = auto()
+    """The grid of a GPU."""
+    THREAD = auto()
+    """Shared out among CPU threads."""
+    WARP = auto()
+    LOCAL = auto()
+    """The threads of a GPU block."""
+    GROUP_REDUCE = auto()
+    """GPU threads that share a reduction."""
+    LOOP = auto()
+    """Serial, over outputs."""
+    REDUCE = auto()
+    """Serial, over the terms of a reduction."""
+    UPCAST = auto()
+    """Outputs held side by side in registers."""
+    UNROLL = auto()
+    """Terms of a reduction, unrolled."""
+    VECTOR = auto()
+    """The lanes of a SIMD register."""
+
+
+class OptOps(_Pasteable):
+    """The kinds of kernel transformation."""
+
+    SPLIT = auto()
+    SWAP = auto()
+    PADTO = auto()
+    STAGE = auto()
+
+
+@dataclass(frozen=True)
+class Opt:
+    """One transformation of a kernel. `axis` is a name, or a position in the kernel's axes."""
+
+    op: OptOps
+    axis: Any = None
+    arg: Any = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.arg, list):
+            object.__setattr__(self, "arg", tuple(self.arg))
+
+    def __repr__(self) -> str:
+        return f"Opt({self.op!r}, {self.axis!r}, {self.arg!r})"
+
+    # By text, so that an opt with True or 4.0 never finds the cached kernel of one with 1 or 4.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Opt) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))

@@ -1,0 +1,90 @@
+"""A graph as a flat, hashable value with its data and run-time integers taken out: the key of a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from treadle.ir.dtype import DType
+from treadle.ir.graph import Node
+from treadle.ir.index import Affine, Index, Shape, Symbol, substitute, symbols
+from treadle.ir.ops import Op
+
+Step = tuple[Op, tuple[int, ...], Any, Shape, DType, str]
+"""A node's op, the places of its sources on the tape, and its arg, shape, dtype and device."""
+
+
+class Tape(NamedTuple):
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    variables: tuple[Symbol, ...]
+
+    def rebuild(
+        self, make_input: Callable[[Node], Node] = lambda node: node, values: Sequence[Symbol] = ()
+    ) -> list[Node]:
+        """The outputs of a new graph. `make_input` replaces each PARAMETER, and `values` the variables."""
+        renamed = {variable: value.index for variable, value in zip(self.variables, values)}
+        nodes: list[Node] = []
+        for op, sources, arg, shape, dtype, device in self.steps:
+            if renamed:
+                arg, shape = map_sizes((arg, shape), lambda size: substitute(size, renamed))
+            node = Node(op, tuple(nodes[source] for source in sources), arg, shape, dtype, device)
+            nodes.append(make_input(node) if op is Op.PARAMETER else node)
+        return [nodes[place] for place in self.outputs]
+
+
+class Recording(NamedTuple):
+    tape: Tape
+    inputs: list[Node]
+    """A node for each distinct buffer or parameter, in the order of the tape's PARAMETER numbers."""
+    variables: list[Symbol]
+    """What the tape's variables stand for."""
+
+
+def map_sizes(value: Any, change: Callable[[Affine], Index]) -> Any:
+    """`value`, with `change` applied to each run-time size in it or in its tuples."""
+    if isinstance(value, Affine):
+        return change(value)
+    if not isinstance(value, tuple):
+        return value
+    items = [item if type(item) is int else map_sizes(item, change) for item in value]
+    return tuple(items) if type(value) is tuple else type(value)(*items)
+
+
+class Renaming:
+    """Gives run-time integers standard names, in the order that they are met."""
+
+    def __init__(self) -> None:
+        self.standard: dict[Symbol, Symbol] = {}
+        self._sizes: dict[Affine, Index] = {}
+
+    def __call__(self, size: Affine) -> Index:
+        if size not in self._sizes:
+            for symbol in sorted(symbols(size) - self.standard.keys(), key=lambda each: (each.name, each.serial)):
+                self.standard[symbol] = Symbol(f"v{len(self.standard)}", symbol.low, symbol.high)
+            self._sizes[size] = substitute(size, {symbol: self.standard[symbol].index for symbol in symbols(size)})
+        return self._sizes[size]
+
+
+def record(order: Sequence[Node], outputs: Sequence[Node]) -> Recording:
+    """Records `order`, which is `pending_order(outputs)`."""
+    places: dict[Node, int] = {}
+    numbers: dict[object, int] = {}
+    inputs: list[Node] = []
+    steps: list[Step] = []
+    rename = Renaming()
+    for node in order:
+        places[node] = len(steps)
+        shape = map_sizes(node.shape, rename) if Affine in map(type, node.shape) else node.shape
+        if node.result is not None or node.op is Op.PARAMETER:
+            number = numbers.setdefault(node.result or node, len(inputs))
+            if number == len(inputs):
+                inputs.append(node)
+            steps.append((Op.PARAMETER, (), number, shape, node.dtype, node.device))
+        else:
+            arg = node.arg if node.arg is None else map_sizes(node.arg, rename)
+            steps.append(
+                (node.op, tuple([places[source] for source in node.sources]), arg, shape, node.dtype, node.device)
+            )
+    tape = Tape(tuple(steps), tuple(places[node] for node in outputs), tuple(rename.standard.values()))
+    return Recording(tape, inputs, list(rename.standard))

@@ -1,0 +1,1 @@
+"""Internal: the kernel form, its opts and heuristics, and lowering to a nest."""

@@ -1,0 +1,1 @@
+"""Pretrained models, written on the public API."""

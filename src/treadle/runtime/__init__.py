@@ -1,0 +1,1 @@
+"""Internal: compiling, caching and running plans."""

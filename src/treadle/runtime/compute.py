@@ -1,0 +1,93 @@
+"""Computing nodes: find the program, work out which memory may be overwritten, run, and fill in the results."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+from treadle.ir.graph import Node, pending_order, stored
+from treadle.ir.index import evaluate
+from treadle.ir.ops import Op
+from treadle.ir.tape import Recording, record
+from treadle.runtime.program import Donations, Program, lock, prepare
+from treadle.support.errors import TraceError
+from treadle.support.memory import Buffer, Memory
+from treadle.support.settings import settings
+
+
+class Inputs:
+    """The memory of a program's inputs, held without keeping their buffers alive."""
+
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self.memories = [buffer.memory for buffer in buffers]
+        self._watchers = list(map(weakref.ref, buffers))
+
+    def buffer(self, number: int) -> Buffer:
+        """The buffer of an input that has not been overwritten, made anew if it is gone."""
+        if (buffer := self._watchers[number]()) is None:
+            buffer = Buffer(self.memories[number])
+            self._watchers[number] = weakref.ref(buffer)
+        return buffer
+
+    def run(self, program: Program, values: Sequence[int]) -> list[Buffer]:
+        """Runs `program`, on a copy of any input that it overwrites and that something still needs."""
+        memories = self.memories.copy()
+        for number in program.overwritten:
+            if self._watchers[number]() is not None:
+                memories[number] = memories[number].copy()
+        buffers: dict[Memory, Buffer] = {}
+        results = program.run(memories, values)
+        for output, number in program.unchanged:
+            buffers[results[output]] = self.buffer(number)
+        return [buffers.get(memory) or buffers.setdefault(memory, Buffer(memory)) for memory in results]
+
+
+def gather_work(nodes: Sequence[Node]) -> tuple[list[Node], Recording, Donations]:
+    """The nodes to fill, their recording, and the memory that they may take over.
+
+    Pending writes that the nodes depend on are computed with them. Otherwise every later read would repeat them.
+    """
+    wanted = [node for node in nodes if node.result is None]
+    order = pending_order(wanted)
+    outputs = list(dict.fromkeys([*wanted, *(node for node in order if node.replaces and node.result is None)]))
+    recording = record(order, outputs)
+    numbers = {node.result: number for number, node in enumerate(recording.inputs) if node.result}
+    olds = [node.replaces and node.replaces() for node in outputs]
+    return outputs, recording, tuple((output, numbers[old]) for output, old in enumerate(olds) if old in numbers)
+
+
+def results_of(nodes: Sequence[Node]) -> list[Buffer]:
+    buffers = [node.result for node in nodes if node.result is not None]
+    if len(buffers) != len(nodes):
+        raise TraceError(
+            "this tensor depends on an input of a jitted function, so it has no value to read. "
+            "Return it from the function, or assign it to a tensor that was made outside."
+        )
+    return buffers
+
+
+def compute(nodes: Sequence[Node]) -> None:
+    """Gives each node its result."""
+    with lock:
+        if all(node.result is not None for node in nodes):
+            return
+        outputs, (tape, input_nodes, variables), donations = gather_work(nodes)
+        inputs = Inputs(results_of(input_nodes))
+        values = [evaluate(variable.index) for variable in variables]
+        program = prepare(tape, donations, settings())
+        try:
+            # With the outputs' history gone, an input's buffer lives on only if something else needs it.
+            del input_nodes
+            for node in outputs:
+                node.sources = ()
+            for node, buffer in zip(outputs, inputs.run(program, values)):
+                node.result, node.replaces = buffer, None
+        except BaseException:
+
+            def restore(node: Node) -> Node:
+                assert node.op is Op.PARAMETER
+                return stored(inputs.buffer(node.arg), node.shape, node.dtype, node.device)
+
+            for node, twin in zip(outputs, tape.rebuild(restore, variables)):
+                node.sources = twin.sources
+            raise

@@ -1,0 +1,68 @@
+"""A tape made ready to run, on whichever back end it names."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Protocol
+
+from treadle.backends.reference import evaluate_graph
+from treadle.ir.graph import verify_graph
+from treadle.ir.index import capacity, upper_shape
+from treadle.ir.ops import Op
+from treadle.ir.tape import Tape
+from treadle.support.counters import counters
+from treadle.support.memory import Memory
+from treadle.support.settings import Settings
+
+CACHED_PROGRAMS = 512
+
+Donations = tuple[tuple[int, int], ...]
+"""Pairs (output, input): the output is the input's new value, so the input's memory may be overwritten."""
+
+lock = threading.RLock()
+"""Held while a graph is computed, since that changes its nodes and takes the whole thread pool."""
+
+
+class Program(Protocol):
+    overwritten: tuple[int, ...]
+    """The inputs whose memory a run overwrites. A run that raises has overwritten none."""
+    unchanged: tuple[tuple[int, int], ...]
+    """Pairs (output, input) that are the same value in the same memory."""
+
+    def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
+        """The memory of each output, which may be that of an input or of another output."""
+
+
+class ReferenceProgram:
+    overwritten: tuple[int, ...] = ()
+    unchanged: tuple[tuple[int, int], ...] = ()
+
+    def __init__(self, tape: Tape) -> None:
+        self._outputs, self._variables = tape.rebuild(), tape.variables
+        self._transfers = sum(step[0] is Op.COPY for step in tape.steps)
+
+    def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
+        arrays = evaluate_graph(
+            self._outputs,
+            lambda node: inputs[node.arg].array(node.dtype.numpy, upper_shape(node.shape)),
+            dict(zip(self._variables, values)),
+        )
+        results = [Memory(capacity(node.shape) * node.dtype.itemsize) for node in self._outputs]
+        for node, array, memory in zip(self._outputs, arrays, results):
+            memory.array(node.dtype.numpy, upper_shape(node.shape))[(*map(slice, array.shape), ...)] = array
+        counters.transfers += self._transfers
+        return results
+
+
+def runs_on_reference(tape: Tape) -> bool:
+    """Both back ends use host memory, so a graph that touches REF at all is simply evaluated there."""
+    return any(step[-1].startswith("REF") for step in tape.steps)
+
+
+@functools.lru_cache(CACHED_PROGRAMS)
+def prepare(tape: Tape, donations: Donations, settings: Settings) -> Program:
+    if settings.VERIFY:
+        verify_graph(tape.rebuild())
+    return ReferenceProgram(tape)

@@ -1,0 +1,1 @@
+"""Internal: from a graph to a plan."""

@@ -1,0 +1,1 @@
+"""Internal: settings, errors, host memory and small helpers that every layer uses."""

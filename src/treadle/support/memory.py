@@ -1,0 +1,97 @@
+"""Aligned host memory, with a small pool in front of the allocator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.support.counters import counters
+
+ALIGNMENT = 64
+"""A cache line, and the widest vector register."""
+POOL_BYTES = 256 << 20
+"""Freed blocks are kept up to this total, because touching fresh pages costs more than most kernels."""
+POOL_SIZES = 1024
+
+Array = NDArray[Any]
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def allocate(nbytes: int) -> tuple[Array, int]:
+    """Uninitialised aligned bytes, and their address."""
+    try:
+        block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError, OverflowError):
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes.") from None
+    address = block.ctypes.data
+    skip = -address % ALIGNMENT
+    return block[skip : skip + nbytes], address + skip
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.blocks: dict[int, list[tuple[Array, int]]] = {}
+        self.nbytes = 0
+
+
+class Memory:
+    """A block of bytes that goes back to the pool when it is dropped."""
+
+    __slots__ = ("address", "bytes", "nbytes")
+    # Class attributes outlive the module's globals while the interpreter shuts down.
+    _pool, _counters, _limits = _Pool(), counters, (POOL_BYTES, POOL_SIZES)
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = 0
+        try:
+            self.bytes, self.address = self._pool.blocks[nbytes].pop()
+            self._pool.nbytes -= nbytes
+        except LookupError:
+            self.bytes, self.address = allocate(nbytes)
+        self.nbytes = nbytes
+        counters.live_bytes = live = counters.live_bytes + nbytes
+        if live > counters.peak_bytes:
+            counters.peak_bytes = live
+
+    def __del__(self) -> None:
+        pool, nbytes, (most_bytes, most_sizes) = self._pool, self.nbytes, self._limits
+        self._counters.live_bytes -= nbytes
+        if 0 < nbytes <= most_bytes:
+            if pool.nbytes + nbytes > most_bytes or len(pool.blocks) > most_sizes:
+                pool.blocks, pool.nbytes = {}, 0
+            pool.blocks.setdefault(nbytes, []).append((self.bytes, self.address))
+            pool.nbytes += nbytes
+
+    def array(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        """The bytes as an array, valid only while this object lives."""
+        return self.bytes.view(dtype).reshape(shape)
+
+    def copy(self) -> Memory:
+        other = Memory(self.nbytes)
+        other.bytes[:] = self.bytes
+        return other
+
+
+class Buffer:
+    """An unchanging value in memory.
+
+    The memory may be overwritten only once its buffer is gone. Everything that needs the value holds the buffer, so a
+    weak reference to it tells exactly whether anything still does.
+    """
+
+    __slots__ = ("__weakref__", "memory")
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+
+    @staticmethod
+    def of(values: Array, dtype: np.dtype[Any]) -> Buffer:
+        """A dense copy of `values`, converted to `dtype`."""
+        memory = Memory(values.size * dtype.itemsize)
+        np.copyto(memory.array(dtype, values.shape), values, casting="unsafe")
+        return Buffer(memory)

@@ -1,0 +1,143 @@
+"""Settings: one frozen value in a context variable, with defaults from the environment."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import operator
+import os
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from treadle.support.errors import DeviceError, SettingError
+
+BACKENDS = ("CPU", "REF")
+TARGETS = ("host", "avx512", "avx2", "sse2", "neon")
+MAX_THREADS = 1024
+
+
+class Settings(NamedTuple):
+    DEV: str = "CPU"
+    DEBUG: int = 0
+    NOOPT: int = 0
+    TRAINING: int = 0
+    TARGET: str = "host"
+    THREADS: int = 1
+    CACHE_DIR: str = ""
+    VERIFY: int = 0
+
+
+class UnknownDeviceError(DeviceError, SettingError):
+    """A device name, which may have come as an argument or as the setting DEV, is not one of ours."""
+
+
+def parse_device(name: object) -> str:
+    """The canonical spelling of a device: upper case, and without `:0`."""
+    backend, colon, number = str(name).upper().partition(":")
+    if not isinstance(name, str) or backend not in BACKENDS or (colon and not number.isdecimal()):
+        raise UnknownDeviceError(f"unknown device {name!r}: expected {' or '.join(BACKENDS)}, with an optional ':n'.")
+    return f"{backend}:{int(number)}" if colon and int(number) else backend
+
+
+def _integer(low: int, high: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        try:
+            number = int(value) if isinstance(value, str) else operator.index(value)
+        except (TypeError, ValueError):
+            number = low - 1
+        if not low <= number <= high:
+            raise ValueError(f"an integer from {low} to {high}")
+        return int(number)
+
+    return parse
+
+
+def _target(value: Any) -> str:
+    if str(value).lower() not in TARGETS:
+        raise ValueError(f"one of {', '.join(TARGETS)}")
+    return str(value).lower()
+
+
+def _folder(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a path")
+    return os.path.expanduser(value)
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "DEV": parse_device,
+    "DEBUG": _integer(0, 7),
+    "NOOPT": _integer(0, 1),
+    "TRAINING": _integer(0, 1),
+    "TARGET": _target,
+    "THREADS": _integer(1, MAX_THREADS),
+    "CACHE_DIR": _folder,
+    "VERIFY": _integer(0, 1),
+}
+_READ_WITHOUT_PREFIX = ("DEV", "DEBUG", "NOOPT")
+
+
+def _parse(name: str, value: object) -> Any:
+    if name not in _PARSERS:
+        close = difflib.get_close_matches(name.upper(), _PARSERS, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(_PARSERS)}."
+        raise SettingError(f"unknown setting {name}. {hint}")
+    try:
+        return _PARSERS[name](value)
+    except UnknownDeviceError:
+        raise
+    except ValueError as expected:
+        raise SettingError(f"setting {name} must be {expected}, got {value!r}.") from None
+
+
+def usable_cpus() -> int:
+    """How many CPUs this process may use: its affinity, capped by its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0:
+            count = min(count, max(1, quota // period))
+    return min(count, MAX_THREADS)
+
+
+@functools.cache
+def _from_environment() -> Settings:
+    values: dict[str, Any] = {"THREADS": usable_cpus()}
+    for name in _PARSERS:
+        if text := os.environ.get(f"TREADLE_{name}"):
+            values[name] = _parse(name, text)
+        elif name in _READ_WITHOUT_PREFIX and name in os.environ:
+            try:
+                values[name] = _parse(name, os.environ[name])
+            except SettingError:
+                continue  # A bare name with a foreign value belongs to another program.
+    return Settings(**values)
+
+
+_stack: ContextVar[tuple[Settings, ...]] = ContextVar("settings", default=())
+
+
+def settings() -> Settings:
+    """The settings in force."""
+    stack = _stack.get()
+    return stack[-1] if stack else _from_environment()
+
+
+class Context(ContextDecorator):
+    """Changes settings inside a `with` block or a decorated function: `with Context(DEBUG=2): ...`."""
+
+    def __init__(self, **values: object) -> None:
+        self._values = {name: _parse(name, value) for name, value in values.items()}
+
+    def __enter__(self) -> Context:
+        _stack.set((*_stack.get(), settings()._replace(**self._values)))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _stack.set(_stack.get()[:-1])

@@ -1,0 +1,39 @@
+"""Values nested in tuples, lists and dicts, taken apart into leaves and a hashable structure."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+Structure = Hashable
+"""None for a leaf, and otherwise (type, keys or None, the structures of the items)."""
+
+
+def flatten_tree(value: Any, leaves: list[Any]) -> Structure:
+    """Appends the leaves of `value` to `leaves`."""
+    if isinstance(value, tuple | list):
+        return type(value), None, tuple([flatten_tree(item, leaves) for item in value])
+    if isinstance(value, dict):
+        return type(value), tuple(value), tuple([flatten_tree(item, leaves) for item in value.values()])
+    leaves.append(value)
+    return None
+
+
+def unflatten_tree(structure: Any, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, parts = structure
+    items = [unflatten_tree(part, leaves) for part in parts]
+    if keys is not None:
+        rebuilt = kind()
+        rebuilt.update(dict(zip(keys, items)))
+        return rebuilt
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+def leaf_paths(structure: Any, prefix: str) -> list[str]:
+    """How the user would write each leaf, for messages."""
+    if structure is None:
+        return [prefix]
+    _, keys, parts = structure
+    return [
+        path for key, part in zip(keys or range(len(parts)), parts) for path in leaf_paths(part, f"{prefix}[{key!r}]")
+    ]

@@ -1,0 +1,206 @@
+"""The handle that users hold: its properties, reading it, and writing to it."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from treadle.ir.dtype import DType, DTypeLike, index_dtype, to_dtype
+from treadle.ir.graph import Node, type_text
+from treadle.ir.index import Affine, Index, Shape, evaluate, product, upper_shape
+from treadle.ir.ops import Op
+from treadle.ir.opt import Opt
+from treadle.runtime.compute import compute, results_of
+from treadle.support.errors import KernelOptError, ShapeError, TraceError
+from treadle.support.memory import Array
+from treadle.tensor.data import node_from_data
+from treadle.tensor.device import resolve_device
+from treadle.tensor.state import Cell, View, active_trace, visible
+
+
+class Core:
+    """A cell, and which view of it this tensor is. Each family of methods is a subclass of the one before."""
+
+    __slots__ = ("__weakref__", "_cell", "_view")
+    __array_ufunc__ = None  # Makes an array on the left defer to the reflected operators.
+    _cell: Cell
+    _view: View | None
+
+    def __init__(
+        self, data: Any, device: str | None = None, dtype: DTypeLike | None = None, requires_grad: bool | None = None
+    ) -> None:
+        wanted = None if dtype is None else to_dtype(dtype)
+        if isinstance(data, Core):
+            node = data.clone(device)._node.cast(wanted or data.dtype)
+        elif isinstance(data, Affine):
+            node = Node(Op.SIZE, (), data, (), index_dtype(max(data.high, -data.low)), resolve_device(device))
+            node = node.cast(wanted or node.dtype)
+        else:
+            node = node_from_data(data, wanted, resolve_device(device))
+        self._cell, self._view = Cell(node, active_trace.get()), None
+
+    @classmethod
+    def _of(cls, node: Node) -> Self:
+        """A new tensor, with a cell of its own, whose value is `node`."""
+        tensor = object.__new__(cls)
+        tensor._cell, tensor._view = Cell(node, active_trace.get()), None
+        return tensor
+
+    def _viewed(self, op: Op, arg: Any) -> Self:
+        """A view of this tensor: it sees later writes, and writing to it writes here."""
+        tensor = object.__new__(type(self))
+        tensor._cell, tensor._view = self._cell, View(self._view, op, arg)
+        return tensor
+
+    @property
+    def _node(self) -> Node:
+        """The value as it is now."""
+        return visible(self._cell).read(self._view)
+
+    def _write(self, value: Node) -> None:
+        """Replaces the value by `value`, which has this tensor's shape, dtype and device."""
+        visible(self._cell).write(self._view, value)
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis: an integer, or an expression of bound `Variable`s."""
+        return self._node.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self._cell.node.dtype
+
+    @property
+    def device(self) -> str:
+        """The name of the device."""
+        return self._cell.node.device
+
+    @property
+    def ndim(self) -> builtins.int:
+        """The number of axes."""
+        return len(self.shape)
+
+    def numel(self) -> Index:
+        """The number of elements."""
+        return product(self.shape)
+
+    def element_size(self) -> builtins.int:
+        """The size of one element in bytes."""
+        return self.dtype.itemsize
+
+    def nbytes(self) -> Index:
+        """The size of all elements in bytes."""
+        return self.numel() * self.dtype.itemsize
+
+    def is_floating_point(self) -> builtins.bool:
+        """Whether the elements are floats."""
+        return self.dtype.is_float
+
+    def __repr__(self) -> str:
+        return f"<Tensor {type_text(self.dtype, self.shape)} on {self.device}>"
+
+    def __len__(self) -> builtins.int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no len().")
+        return evaluate(self.shape[0])
+
+    def _node_to_compute(self) -> Node:
+        """A view of stored data needs no work; a view of a pending write needs that write."""
+        base = visible(self._cell).node
+        return base if base.result is not None or base.replaces else self._node
+
+    def realize(self, *others: Core) -> Self:
+        """Computes this tensor and `others` together. In a jitted function it does nothing."""
+        if active_trace.get() is None:
+            compute([tensor._node_to_compute() for tensor in (self, *others)])
+        return self
+
+    def numpy(self) -> Array:
+        """A copy of the values as a NumPy array."""
+        node = self._node
+        compute([node])
+        values = results_of([node])[0].memory.array(node.dtype.numpy, upper_shape(node.shape))
+        return values[(*(slice(evaluate(size)) for size in node.shape), ...)].copy()
+
+    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a tensor cannot become an array without a copy.")
+        return np.asarray(self.numpy(), dtype)
+
+    def data(self) -> memoryview:
+        """A copy of the values as a memoryview; bfloat16 comes as its 16-bit patterns."""
+        values = self.numpy()
+        return (values.view(np.uint16) if values.dtype.kind == "V" else values).data
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if evaluate(self.numel()) != 1:
+            raise ShapeError(f"only a tensor of one element can be read as a number, got shape {self.shape}.")
+        return self.numpy().item()
+
+    def __bool__(self) -> builtins.bool:
+        return bool(self.item())
+
+    def __int__(self) -> builtins.int:
+        return int(self.item())
+
+    def __float__(self) -> builtins.float:
+        return float(self.item())
+
+    def __copy__(self) -> Self:
+        return self.clone()
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self.clone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.numpy(), self.device)
+
+    def replace(self, x: Core) -> Self:
+        """Makes this handle hold the value of `x`, whatever its dtype and device."""
+        if x.shape != self.shape:
+            raise ShapeError(f"replace needs equal shapes, got {self.shape} and {x.shape}.")
+        if self._view is None and (x.dtype, x.device) == (self.dtype, self.device):
+            self._write(x._node)
+        elif active_trace.get() not in (None, self._cell.trace):
+            raise TraceError("a jitted function cannot change the dtype or device of a tensor made outside it.")
+        elif self._view is None:
+            self._cell.set(x._node.apply(Op.ALIAS))
+        else:
+            self._cell, self._view = x.clone()._cell, None
+        return self
+
+    def clone(self, device: str | None = None) -> Self:
+        """A tensor with the same values, which later writes to this one do not change."""
+        node = self._node
+        target = node.device if device is None else resolve_device(device)
+        return self._of(node.apply(Op.ALIAS) if target == node.device else node.apply(Op.COPY, arg=target))
+
+    def detach(self) -> Self:
+        """The same values, with no gradient flowing back through them."""
+        return self._of(self._node.apply(Op.DETACH))
+
+    def to(self, device: str | None) -> Self:
+        """The same values on `device`."""
+        return self.clone(resolve_device(device))
+
+    def to_(self, device: str | None) -> Self:
+        """Moves this tensor to `device`."""
+        return self.replace(self.to(device))
+
+    def contiguous(self, opts: Iterable[Opt] | None = None) -> Self:
+        """The same values, stored densely by a kernel of their own. That kernel uses exactly `opts`, if given."""
+        if opts is not None:
+            chosen = tuple(opts) if isinstance(opts, Iterable) else None
+            if chosen is None or not all(isinstance(opt, Opt) for opt in chosen):
+                raise KernelOptError(f"opts must be a list of Opt, got {opts!r}.")
+            opts = chosen
+        return self._of(self._node.apply(Op.CONTIGUOUS, arg=opts))

@@ -1,0 +1,50 @@
+"""Turning the user's data into a stored node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from treadle.ir.dtype import DType, dtypes, to_dtype
+from treadle.ir.graph import Node, stored
+from treadle.support.errors import ArgumentError, DTypeError, ShapeError
+from treadle.support.memory import Array, Buffer
+
+_PYTHON_DEFAULTS = {"b": dtypes.bool, "i": dtypes.default_int, "u": dtypes.default_int, "f": dtypes.default_float}
+
+
+def _from_python(data: Any, dtype: DType | None) -> tuple[Array, DType]:
+    try:
+        values = np.array(data)
+    except ValueError:
+        raise ShapeError("a tensor needs nested lists of equal lengths, at most 64 deep.") from None
+    if values.dtype.kind in "OUSc":
+        raise DTypeError(f"a tensor holds bools, floats and integers of up to 64 bits, got {data!r:.60}.")
+    if values.dtype.kind == "V":
+        return values, dtype or to_dtype(values.dtype)
+    dtype = dtype or _PYTHON_DEFAULTS[values.dtype.kind]
+    if dtype.is_integer:
+        try:
+            # Straight from Python's integers, which NumPy range-checks, and which may not all fit one inferred type.
+            values = np.array(data, dtype.numpy)
+        except (OverflowError, ValueError) as error:
+            raise ArgumentError(f"the data does not fit {dtype} ({error}). Pass a dtype that holds it.") from None
+    return values, dtype
+
+
+def node_from_data(data: Any, dtype: DType | None, device: str) -> Node:
+    """A copy of a number, a nested list, bytes or an array."""
+    if isinstance(data, bytes | bytearray):
+        dtype = dtype or dtypes.uint8
+        if len(data) % dtype.itemsize:
+            raise ShapeError(f"{len(data)} bytes are not a whole number of {dtype} elements.")
+        values = np.frombuffer(data, dtype.numpy)
+    elif hasattr(data, "__array__") or isinstance(data, memoryview):
+        values = np.asarray(data)
+        own = to_dtype(values.dtype)
+        dtype = dtype or own
+    else:
+        values, dtype = _from_python(data, dtype)
+    with np.errstate(all="ignore"):
+        return stored(Buffer.of(values, dtype.numpy), values.shape, dtype, device)

@@ -1,0 +1,144 @@
+"""`jit`: trace a function once for each signature, then replay its whole plan in one native call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import numpy as np
+
+from treadle.ir.index import Affine, Symbol
+from treadle.ir.tape import Renaming, map_sizes
+from treadle.runtime.program import lock
+from treadle.support.errors import TraceError
+from treadle.support.settings import settings
+from treadle.support.tree import Structure, flatten_tree, leaf_paths
+from treadle.tensor.core import Core
+from treadle.tensor.replay import Replay
+from treadle.tensor.state import active_trace
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+RETRACE_WARNING = 8
+"""This many traces of one function suggest that an argument should be a tensor or a Variable."""
+MAX_TRACES = 256
+
+
+def _describe(leaves: list[Any]) -> tuple[tuple[Hashable, ...], list[Symbol]]:
+    """What the signature knows of each argument, and the run-time integers in them."""
+    rename: Renaming | None = None
+    descriptions: list[Hashable] = []
+    for leaf in leaves:
+        if isinstance(leaf, Core):
+            node = leaf._node
+            shape = node.shape
+            if Affine in map(type, shape):
+                shape = map_sizes(shape, rename := rename or Renaming())
+            descriptions.append((node.dtype, shape, node.device))
+        elif isinstance(leaf, Affine):
+            descriptions.append((rename := rename or Renaming())(leaf))
+        else:
+            # By text, so that 0.0 and -0.0 differ and NaN equals itself.
+            descriptions.append((type(leaf), repr(leaf) if isinstance(leaf, float | np.floating) else leaf))
+    return tuple(descriptions), list(rename.standard) if rename else []
+
+
+class Jit(Generic[Parameters, Result]):
+    """Compiles a function or method of tensors. Use it as the decorator `@td.jit`.
+
+    The function is traced once for each signature: the tensors' shapes, dtypes and devices, the bounds of `Variable`s,
+    the values of other arguments, and the settings. Tensors that it captures are inputs, and its writes happen on
+    every call.
+    """
+
+    def __init__(self, function: Callable[Parameters, Result]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._attribute: str | None = None
+        self._replays: dict[tuple[Any, ...], Replay] = {}
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: Any, _: type | None = None) -> Callable[..., Result]:
+        if instance is None:
+            return self
+        if self._attribute is None or not hasattr(instance, "__dict__"):
+            return types.MethodType(self, instance)
+        # Kept on the instance, so that its traces, and the tensors that they capture, die with it.
+        key = f"_jit_{self._attribute}_{id(self)}"
+        bound: Jit[..., Result] | None = vars(instance).get(key)
+        if bound is None or getattr(bound._function, "__self__", None) is not instance:
+            bound = vars(instance)[key] = Jit(types.MethodType(self._function, instance))
+        return bound
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts without traces, because they capture the tensors of the original."""
+        return Jit, (self._function,)
+
+    def reset(self) -> None:
+        """Forgets every trace."""
+        self._replays.clear()
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if active_trace.get() is not None:
+            return self._function(*args, **kwargs)
+        leaves: list[Any] = []
+        structure = flatten_tree(args, leaves), flatten_tree(kwargs, leaves) if kwargs else None
+        descriptions, variables = _describe(leaves)
+        signature = (structure, descriptions, settings())
+        with lock:
+            try:
+                replay = self._replays.get(signature)
+            except TypeError:
+                raise self._unhashable(structure, leaves) from None
+            if replay is None or replay.is_stale():
+                self._make_room(signature)
+                replay = self._replays[signature] = Replay(self._function, structure, leaves, variables)
+            if replay.writes_through_alias(leaves):
+                return self._function(*args, **kwargs)
+            return replay(leaves, variables)  # type: ignore[no-any-return]
+
+    def _argument_names(self, structure: tuple[Any, Any]) -> list[str]:
+        positional, named = structure
+        try:
+            parameters = inspect.signature(self._function).parameters.values()
+        except ValueError:
+            parameters = {}.values()  # type: ignore[assignment]
+        names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+        names += [f"args[{number}]" for number in range(len(names), len(positional[2]))]
+        parts = [*zip(names, positional[2]), *(zip(named[1], named[2]) if named else ())]
+        return [path for name, part in parts for path in leaf_paths(part, name)]
+
+    def _unhashable(self, structure: tuple[Structure, Structure], leaves: list[Any]) -> TraceError:
+        for name, leaf in zip(self._argument_names(structure), leaves):
+            try:
+                hash(leaf)
+            except TypeError:
+                return TraceError(
+                    f"argument '{name}' of jitted {self._name} has the unhashable type {type(leaf).__name__}. "
+                    "Pass a Tensor, a Variable or a hashable value."
+                )
+        raise AssertionError("some argument is unhashable")
+
+    def _make_room(self, signature: tuple[Any, ...]) -> None:
+        if len(self._replays) == MAX_TRACES:
+            del self._replays[next(iter(self._replays))]
+        if len(self._replays) + 1 == RETRACE_WARNING:
+            last = next(reversed(self._replays))
+            pairs = zip(self._argument_names(signature[0]), signature[1], last[1])
+            changed = [f"argument '{name}'" for name, now, before in pairs if now != before]
+            cause = ", ".join(changed) or (
+                "the settings" if signature[0] == last[0] else "the nesting of its arguments"
+            )
+            warnings.warn(
+                f"jitted {self._name} is being traced for the {RETRACE_WARNING}th time, because {cause} changed. "
+                "Pass changing numbers as tensors, and changing sizes as bound Variables.",
+                stacklevel=3,
+            )

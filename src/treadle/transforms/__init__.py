@@ -1,0 +1,1 @@
+"""Internal: graph-to-graph transforms."""
