@@ -8,26 +8,28 @@ from typing import Any, Self
 
 import numpy as np
 
-from treadle.ir.dtype import DType, DTypeLike, index_dtype, to_dtype
+from treadle.ir.dtype import DType, DTypeLike, to_dtype
 from treadle.ir.graph import Node, type_text
 from treadle.ir.index import Affine, Index, Shape, evaluate, product, upper_shape
 from treadle.ir.ops import Op
 from treadle.ir.opt import Opt
 from treadle.runtime.compute import compute, results_of
-from treadle.support.errors import KernelOptError, ShapeError, TraceError
+from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
 from treadle.support.memory import Array
 from treadle.tensor.data import node_from_data
 from treadle.tensor.device import resolve_device
+from treadle.tensor.operands import Operand, own_type, scalar_node
 from treadle.tensor.state import Cell, View, active_trace, visible
 
 
 class Core:
     """A cell, and which view of it this tensor is. Each family of methods is a subclass of the one before."""
 
-    __slots__ = ("__weakref__", "_cell", "_view")
+    __slots__ = ("__weakref__", "_cell", "_requires_grad", "_view")
     __array_ufunc__ = None  # Makes an array on the left defer to the reflected operators.
     _cell: Cell
     _view: View | None
+    _requires_grad: bool | None
 
     def __init__(
         self, data: Any, device: str | None = None, dtype: DTypeLike | None = None, requires_grad: bool | None = None
@@ -36,11 +38,10 @@ class Core:
         if isinstance(data, Core):
             node = data.clone(device)._node.cast(wanted or data.dtype)
         elif isinstance(data, Affine):
-            node = Node(Op.SIZE, (), data, (), index_dtype(max(data.high, -data.low)), resolve_device(device))
-            node = node.cast(wanted or node.dtype)
+            node = scalar_node(data, (), wanted or own_type(data), resolve_device(device))
         else:
             node = node_from_data(data, wanted, resolve_device(device))
-        self._cell, self._view = Cell(node, active_trace.get()), None
+        self._cell, self._view, self._requires_grad = Cell(node, active_trace.get()), None, requires_grad
 
     @classmethod
     def _of(cls, node: Node) -> Self:
@@ -48,6 +49,23 @@ class Core:
         tensor = object.__new__(cls)
         tensor._cell, tensor._view = Cell(node, active_trace.get()), None
         return tensor
+
+    def _new(self, node: Node) -> Self:
+        """As `_of`, for an op that may have done nothing: its result still needs an identity of its own."""
+        return self._of(node.apply(Op.ALIAS) if node is self._node else node)
+
+    def _operand(self, name: str, value: Any) -> Operand:
+        """What the user gave the method `name` to combine with this tensor."""
+        if isinstance(value, Core):
+            return value._node
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, (int, float, Affine)):
+            return value
+        if isinstance(value, list | tuple | np.ndarray):
+            is_weak = self.dtype.is_float and not isinstance(value, np.ndarray)
+            return node_from_data(value, self.dtype if is_weak else None, self.device)
+        raise DTypeError(f"{name} needs a tensor, an array or a number, got {type(value).__name__}.")
 
     def _viewed(self, op: Op, arg: Any) -> Self:
         """A view of this tensor: it sees later writes, and writing to it writes here."""
@@ -78,6 +96,15 @@ class Core:
     def device(self) -> str:
         """The name of the device."""
         return self._cell.node.device
+
+    @property
+    def requires_grad(self) -> builtins.bool | None:
+        """Whether this tensor was marked as one to train; None if nothing was said."""
+        return getattr(self, "_requires_grad", None)
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: builtins.bool | None) -> None:
+        self._requires_grad = wanted
 
     @property
     def ndim(self) -> builtins.int:
@@ -115,8 +142,11 @@ class Core:
 
     def realize(self, *others: Core) -> Self:
         """Computes this tensor and `others` together. In a jitted function it does nothing."""
+        tensors: tuple[Core, ...] = (self, *others)
+        if not all(isinstance(tensor, Core) for tensor in tensors):
+            raise DTypeError(f"realize needs tensors as separate arguments, got {tensors!r:.80}.")
         if active_trace.get() is None:
-            compute([tensor._node_to_compute() for tensor in (self, *others)])
+            compute([tensor._node_to_compute() for tensor in tensors])
         return self
 
     def numpy(self) -> Array:
@@ -124,7 +154,8 @@ class Core:
         node = self._node
         compute([node])
         values = results_of([node])[0].memory.array(node.dtype.numpy, upper_shape(node.shape))
-        return values[(*(slice(evaluate(size)) for size in node.shape), ...)].copy()
+        in_use: Any = (*(slice(evaluate(size)) for size in node.shape), ...)
+        return np.array(values[in_use])
 
     def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Array:
         if copy is False:
@@ -154,6 +185,14 @@ class Core:
 
     def __float__(self) -> builtins.float:
         return float(self.item())
+
+    def __index__(self) -> builtins.int:
+        if self.dtype.is_float or self.numel() != 1:
+            raise DTypeError(f"only a tensor of one integer can serve as a Python integer, got {self!r}.")
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def __copy__(self) -> Self:
         return self.clone()

@@ -32,7 +32,7 @@ MAX_TRACES = 256
 def _describe(leaves: list[Any]) -> tuple[tuple[Hashable, ...], list[Symbol]]:
     """What the signature knows of each argument, and the run-time integers in them."""
     rename: Renaming | None = None
-    descriptions: list[Hashable] = []
+    descriptions: list[Any] = []
     for leaf in leaves:
         if isinstance(leaf, Core):
             node = leaf._node
@@ -108,9 +108,9 @@ class Jit(Generic[Parameters, Result]):
     def _argument_names(self, structure: tuple[Any, Any]) -> list[str]:
         positional, named = structure
         try:
-            parameters = inspect.signature(self._function).parameters.values()
+            parameters = list(inspect.signature(self._function).parameters.values())
         except ValueError:
-            parameters = {}.values()  # type: ignore[assignment]
+            parameters = []
         names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
         names += [f"args[{number}]" for number in range(len(names), len(positional[2]))]
         parts = [*zip(names, positional[2]), *(zip(named[1], named[2]) if named else ())]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treadle.ir.dtype import DType
 from treadle.ir.graph import Node, inverse_order
-from treadle.ir.index import Index, Shape, evaluate, low, symbols
+from treadle.ir.index import Index, Shape, evaluate, high, low, symbols
 from treadle.ir.ops import Op
 from treadle.support.errors import WriteError
 
@@ -21,6 +21,15 @@ class View:
 
     def __init__(self, parent: View | None, op: Op, arg: Any) -> None:
         self.parent, self.op, self.arg = parent, op, arg
+
+
+def same_steps(first: View | None, second: View | None) -> bool:
+    """Whether two views of one cell are made alike, and so show the same elements."""
+    while first is not second:
+        if first is None or second is None or (first.op, first.arg) != (second.op, second.arg):
+            return False
+        first, second = first.parent, second.parent
+    return True
 
 
 def _no_buffer() -> None:
@@ -83,7 +92,7 @@ class Requirement(NamedTuple):
     """`margin` must not be negative. `error` builds the error from a function that evaluates sizes."""
 
     margin: Index
-    error: Callable[[Callable[[Index], int]], Exception]
+    error: Callable[[Callable[[Index], Index]], Exception]
 
 
 class Trace:
@@ -116,12 +125,14 @@ def visible(cell: Cell) -> Cell:
     return cell if trace is None or cell.trace is trace else trace.shadow(cell)
 
 
-def require(margin: Index, error: Callable[[Callable[[Index], int]], Exception]) -> None:
+def require(margin: Index, error: Callable[[Callable[[Index], Index]], Exception]) -> None:
     """Demands `margin >= 0`: now if its value is known, and otherwise on each call of the function being traced."""
     if low(margin) >= 0:
         return
     trace = active_trace.get()
     if trace is not None and any(symbol.value is None for symbol in symbols(margin)):
+        if high(margin) < 0:
+            raise error(lambda size: size)
         trace.requirements.setdefault(margin, Requirement(margin, error))
     elif evaluate(margin) < 0:
         raise error(evaluate)

@@ -1,12 +1,32 @@
 """`Tensor`: the last of the chain of method families."""
 
-from treadle.tensor.core import Core
+from treadle.support.errors import SettingError
+from treadle.support.settings import Context, settings
+from treadle.tensor.layers import Layers
 
 
-class Tensor(Core):
+class _TensorType(type):
+    """Makes `Tensor.training` a property of the class, so that assigning to it cannot go unnoticed."""
+
+    @property
+    def training(cls) -> bool:
+        """Whether training mode is on."""
+        return bool(settings().TRAINING)
+
+    @training.setter
+    def training(cls, _: bool) -> None:
+        raise SettingError("Tensor.training cannot be assigned. Use `with Tensor.train():` or `@Tensor.train()`.")
+
+
+class Tensor(Layers, metaclass=_TensorType):
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 
     Nothing is computed until a value is read or `realize` is called, and that never changes a result.
     """
 
     __slots__ = ()
+
+    @staticmethod
+    def train(mode: bool = True) -> Context:
+        """A context or decorator inside which training mode is on, or off if `mode` is false."""
+        return Context(TRAINING=int(mode))

@@ -1,0 +1,65 @@
+"""Checking the axes and sizes that users pass. `name` is always the method that they called."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from treadle.ir.index import Affine, Index, Shape, low
+from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from treadle.tensor.state import require
+
+Axes: TypeAlias = int | Sequence[int] | None
+Sizes: TypeAlias = Index | Sequence[Index]
+
+
+def to_integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise DTypeError(f"{name} needs an integer, got {value!r:.60}.") from None
+
+
+def to_index(name: str, value: Any) -> Index:
+    return value if type(value) is int or isinstance(value, Affine) else to_integer(name, value)
+
+
+def spread(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Lets `f(1, 2)` and `f((1, 2))` mean the same."""
+    return tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
+
+
+def to_indices(name: str, arguments: tuple[Any, ...]) -> Shape:
+    return tuple([to_index(name, each) for each in spread(arguments)])
+
+
+def to_shape(name: str, arguments: tuple[Any, ...]) -> Shape:
+    shape = to_indices(name, arguments)
+    for size in shape:
+        if low(size) < 0:
+            require(size, lambda at: ShapeError(f"{name} needs sizes of 0 or more, got {tuple(map(at, shape))}."))
+    return shape
+
+
+def to_axis(name: str, axis: Any, rank: int) -> int:
+    """`axis`, counted from the front. As in PyTorch, a 0-d tensor accepts 0 and -1."""
+    number, count = to_integer(name, axis), rank or 1
+    if not -count <= number < count:
+        raise OutOfRangeError(f"{name} needs an axis from {-count} to {count - 1}, got {number}.")
+    return number % count
+
+
+def to_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:
+    """Distinct axes, in the order given. None means all, and a 0-d tensor has none."""
+    if axes is None:
+        return tuple(range(rank))
+    chosen = tuple([to_axis(name, axis, rank) for axis in spread((axes,))])
+    if len(set(chosen)) < len(chosen):
+        raise ArgumentError(f"{name} needs distinct axes, got {axes}.")
+    return chosen if rank else ()
+
+
+def require_rank(name: str, shape: Shape, least: int) -> None:
+    if len(shape) < least:
+        raise ShapeError(f"{name} needs a tensor of {least} or more axes, got shape {shape}.")

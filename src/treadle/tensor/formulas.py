@@ -1,0 +1,89 @@
+"""Divisions and powers in terms of the graph's ops. Operands have one shape and one dtype, which is not bool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from treadle.ir.dtype import dtypes
+from treadle.ir.graph import Node
+from treadle.ir.ops import Op
+
+Binary = Callable[[Node, Node], Node]
+
+MOST_MULTIPLIED_POWER = 4
+"""Each product rounds, so higher float powers would leave the bound of 4 ulp."""
+
+
+def _with(node: Node, op: Op, number: float) -> Node:
+    return node.apply(op, node.filled(number))
+
+
+def quotient(dividend: Node, divisor: Node) -> Node:
+    """Rounded towards zero."""
+    exact = dividend.apply(Op.DIV, divisor)
+    return exact.apply(Op.TRUNC) if exact.dtype.is_float else exact
+
+
+def remainder(dividend: Node, divisor: Node) -> Node:
+    return dividend.apply(Op.REM, divisor)
+
+
+def _is_rounded_up(rest: Node, divisor: Node) -> Node:
+    """Whether the truncating division that left `rest` lies above the flooring one."""
+    signs_differ = _with(rest, Op.LT, 0).apply(Op.XOR, _with(divisor, Op.LT, 0))
+    return _with(rest, Op.NE, 0).apply(Op.AND, signs_differ)
+
+
+def floor_remainder(dividend: Node, divisor: Node) -> Node:
+    rest = remainder(dividend, divisor)
+    if rest.dtype.kind == "unsigned":
+        return rest
+    return _is_rounded_up(rest, divisor).apply(Op.WHERE, rest.apply(Op.ADD, divisor), rest)
+
+
+def floor_quotient(dividend: Node, divisor: Node) -> Node:
+    plain, rest = dividend.apply(Op.DIV, divisor), remainder(dividend, divisor)
+    if plain.dtype.kind == "unsigned":
+        return plain
+    excess = _is_rounded_up(rest, divisor).cast(plain.dtype)
+    if not plain.dtype.is_float:
+        return plain.apply(Op.SUB, excess)
+    # floor(a / b) is wrong where the quotient rounds up to a whole number, as 1 / 0.1 does.
+    whole = dividend.apply(Op.SUB, rest).apply(Op.DIV, divisor).apply(Op.SUB, excess).apply(Op.ROUND)
+    return _with(divisor, Op.EQ, 0).apply(Op.WHERE, plain.apply(Op.FLOOR), whole)
+
+
+def _by_squaring(base: Node, exponent: int) -> Node:
+    result = base
+    for bit in bin(exponent)[3:]:
+        result = result.apply(Op.MUL, result)
+        if bit == "1":
+            result = result.apply(Op.MUL, base)
+    return result
+
+
+def constant_power(base: Node, exponent: float) -> Node:
+    if exponent == 0:
+        return base.filled(1)
+    if base.dtype.is_integer or exponent in range(1, MOST_MULTIPLIED_POWER + 1):
+        return _by_squaring(base, int(exponent))
+    if exponent == 0.5:
+        return base.apply(Op.SQRT)
+    if exponent in (-0.5, -1, -2):
+        return base.filled(1).apply(Op.DIV, constant_power(base, -exponent))
+    return _with(base, Op.POW, exponent)
+
+
+def power(base: Node, exponent: Node) -> Node:
+    if base.dtype.is_float:
+        return base.apply(Op.POW, exponent)
+    is_signed = base.dtype.kind == "signed"
+    result, square = base.filled(1), base
+    for bit in range(base.dtype.bits - is_signed):
+        is_set = _with(exponent, Op.AND, 1 << bit).cast(dtypes.bool)
+        result, square = is_set.apply(Op.WHERE, result.apply(Op.MUL, square), result), square.apply(Op.MUL, square)
+    if not is_signed:
+        return result
+    # A negative power truncates to 0, unless the base is 1 or -1, where the lowest bit has already decided it.
+    vanishes = _with(exponent, Op.LT, 0).apply(Op.AND, _with(base.apply(Op.ABS), Op.NE, 1))
+    return vanishes.apply(Op.WHERE, result.filled(0), result)

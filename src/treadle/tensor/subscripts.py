@@ -1,0 +1,172 @@
+"""Taking apart what stands between square brackets, by NumPy's rules."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.ir.dtype import dtypes, index_dtype
+from treadle.ir.graph import Node
+from treadle.ir.index import Affine, Index, Shape, ceil_divide, high, low
+from treadle.ir.ops import Op, Span
+from treadle.support.errors import ArgumentError, OutOfRangeError, TreadleError, index_out_of_range
+from treadle.support.memory import Array
+from treadle.tensor.core import Core
+from treadle.tensor.data import node_from_data
+from treadle.tensor.operands import common_size
+from treadle.tensor.state import require
+
+
+class SubscriptError(TreadleError, IndexError, TypeError):
+    """A subscript is of a kind, or has a shape, that cannot index the tensor."""
+
+
+class Selection(NamedTuple):
+    """The tensor is sliced by `spans` and reshaped to `shape`. Then `arrays` choose among what is left."""
+
+    spans: list[Span]
+    shape: list[Index]
+    arrays: dict[int, Core | Array]
+    """Positions, or a mask, under the first axis of `shape` that they apply to."""
+    place: int
+    """How many of the other axes come before those that the arrays make."""
+
+
+def is_mask(array: Core | Array) -> bool:
+    return array.dtype is dtypes.bool if isinstance(array, Core) else array.dtype.kind == "b"
+
+
+def _integer(value: Any) -> Index:
+    if type(value) is int or isinstance(value, Affine):
+        return value
+    try:
+        return int(value.__index__())
+    except (AttributeError, TypeError):
+        raise SubscriptError(
+            f"an index must be an integer, a slice of integers, None, ..., or integers or bools in a tensor, list or "
+            f"array, got {value!r:.60}."
+        ) from None
+
+
+def _normalised(item: Any) -> Any:
+    """None, ..., a slice, an Index, a tensor or an array."""
+    if type(item) is int or item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, Core):
+        if item.dtype.is_float:
+            raise SubscriptError(f"an index tensor must hold integers or bools, got {item.dtype}.")
+        return item
+    if not isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
+        return _integer(item)
+    try:
+        array = np.asarray(item)
+    except ValueError:
+        raise SubscriptError(f"an index list needs rows of equal lengths, got {item!r:.60}.") from None
+    if array.dtype.kind not in "biu" and array.size:
+        raise SubscriptError(f"an index list or array must hold integers or bools, got {array.dtype}.")
+    return array if array.dtype.kind in "biu" else array.astype(np.int64)
+
+
+def _axes_taken(item: Any) -> int:
+    if isinstance(item, Core | np.ndarray) and is_mask(item):
+        return item.ndim
+    return 0 if item is None or item is ... else 1
+
+
+def _position(index: Index, size: Index) -> Index:
+    for margin in (index + size, size - 1 - index):
+        require(margin, lambda at: index_out_of_range(at(index), at(size)))
+    # The quotient is -1 for a negative index and 0 otherwise. It folds away wherever the sign is known.
+    return index - index // (max(-low(index), high(index)) + 1) * size
+
+
+def _bound(given: Any, default: Index, size: Index, least: int) -> Index:
+    """One end of a slice, from `least` to `size + least`. Only a plain integer is clamped to that range."""
+    if given is None:
+        return default
+    index = _integer(given)
+    bound = index + size if high(index) < 0 else index
+    if isinstance(index, int):
+        return least if high(bound) <= least else size + least if low(bound - size) >= least else bound
+    return bound
+
+
+def _span(item: slice, size: Index) -> Span:
+    step = 1 if item.step is None else _integer(item.step)
+    if isinstance(step, Affine) or step == 0:
+        raise ArgumentError(f"a slice needs a constant step that is not 0, got {step}.")
+    if step > 0:
+        start = lower = _bound(item.start, 0, size, 0)
+        upper = _bound(item.stop, size, size, 0)
+    else:
+        start = _bound(item.start, size - 1, size, -1)
+        lower, upper = _bound(item.stop, -1, size, -1) + 1, start + 1
+    if not (isinstance(item.start, Affine) or isinstance(item.stop, Affine)) and high(upper - lower) <= 0:
+        return Span(0, 0)
+
+    def error(at: Any) -> Exception:
+        ends = ":".join("" if end is None else str(at(end)) for end in (item.start, item.stop))
+        return OutOfRangeError(f"slice {ends} is out of range for an axis of size {at(size)}.")
+
+    for margin in (lower, upper - lower, size - upper):
+        require(margin, error)
+    count = ceil_divide(upper - lower, abs(step))
+    return Span(start, count, step if high(count) > 1 else 1)
+
+
+def select(key: Any, shape: Shape) -> Selection:
+    items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
+    spare = len(shape) - sum(map(_axes_taken, items))
+    if spare < 0:
+        raise OutOfRangeError(f"too many indices for shape {shape}: got {len(shape) - spare}.")
+    if (ellipses := sum(item is ... for item in items)) > 1:
+        raise SubscriptError(f"an index may hold one ellipsis, got {ellipses}.")
+    spans: list[Span] = []
+    kept: list[Index] = []
+    arrays: dict[int, Core | Array] = {}
+    # Beside arrays, NumPy counts integers as arrays too when it decides where the new axes go.
+    choosers: list[tuple[int, int]] = []
+    for number, item in enumerate(items if ellipses else [*items, ...]):
+        axis = len(spans)
+        if item is None:
+            kept.append(1)
+        elif isinstance(item, slice):
+            spans.append(_span(item, shape[axis]))
+            kept.append(spans[-1].size)
+        elif isinstance(item, int | Affine):
+            choosers.append((number, len(kept)))
+            spans.append(Span(_position(item, shape[axis]), 1))
+        else:
+            sizes = shape[axis : axis + (spare if item is ... else _axes_taken(item))]
+            if item is not ...:
+                choosers.append((number, len(kept)))
+                arrays[len(kept)] = item
+                if is_mask(item):
+                    _require_mask_shape(item.shape, sizes)
+            spans += [Span(0, size) for size in sizes]
+            kept += sizes if sizes or item is ... else [1]
+    are_adjacent = all(later[0] == earlier[0] + 1 for earlier, later in itertools.pairwise(choosers))
+    return Selection(spans, kept, arrays, choosers[0][1] if arrays and are_adjacent else 0)
+
+
+def _require_mask_shape(own: Shape, sizes: Shape) -> None:
+    problem = "a mask of shape {} cannot index axes of sizes {}."
+    for first, second in zip(own, sizes):
+        if isinstance(first, int) and isinstance(second, int) and first != second:
+            raise SubscriptError(problem.format(own, sizes))
+        common_size(first, second, problem, own, sizes)
+
+
+def checked_positions(indices: Node | Array, size: Index, device: str) -> Node:
+    """Positions from 0 to `size - 1`. Those on the host are checked now, and those of a tensor when it is computed."""
+    if isinstance(indices, Node):
+        if size == 0 and all(low(each) > 0 for each in indices.shape):
+            raise OutOfRangeError("no index is in range for an axis of size 0.")
+        return indices.apply(Op.CHECK, arg=size)
+    if isinstance(size, Affine):
+        return node_from_data(indices, None, device).apply(Op.CHECK, arg=size)
+    if (outside := indices[(indices < -size) | (indices >= size)]).size:
+        raise index_out_of_range(outside[0], size)
+    return node_from_data(indices.astype(np.int64) % max(size, 1), index_dtype(size), device).cast(dtypes.int64)
