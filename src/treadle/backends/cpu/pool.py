@@ -1,0 +1,132 @@
+"""Runs a list of kernels in one native call, on a persistent pool of threads. The native side is `pool.ll`.
+
+A kernel is `i64 f(ptr arguments, i64 start, i64 end, ptr scratch)`. It performs those of tasks start to end - 1 that it
+has, and returns how many it has in all. `scratch` is aligned memory that only the running thread uses.
+
+The calls become a table of int64: a header, then instructions that each begin with an opcode.
+"""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import functools
+import os
+import string
+import struct
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from treadle.backends.cpu.cache import cached_object
+from treadle.backends.cpu.llvm import Loaded, compile_object, load
+from treadle.kernel.target import Target, architecture, target_for
+from treadle.support.errors import verify
+from treadle.support.memory import Array, allocate
+from treadle.support.settings import MAX_THREADS
+
+SPIN_NANOSECONDS = 200_000
+"""How long a worker watches for the next kernel. Waking it from sleep takes some tens of microseconds."""
+SPINS_PER_YIELD = 256
+"""A few microseconds of pauses, which is several times the cost of the system call."""
+
+_STOP, _CALL, _THREADED_CALL = range(3)
+_PAUSES = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
+_POOL_ALIGNMENT = 128
+_POOL_BYTES = 256 + 384 * MAX_THREADS
+"""The size of `%Pool`, with a `%Seat` for every thread."""
+
+
+class NativeCall(NamedTuple):
+    function: int
+    """The kernel's address. Whoever makes the call keeps its code loaded."""
+    arguments: tuple[tuple[int, int], ...]
+    """A (slot, addend) for each argument, whose value is `slots[slot] + addend`."""
+    is_threaded: bool
+    fault: int | None = None
+    """An argument that points to an int64. If that is not zero after the call, the run stops."""
+
+
+class Runner:
+    """A fixed list of calls, run with different slots. No two runs may overlap, even of different runners."""
+
+    __slots__ = ("_address", "_owned", "_run", "_slot_count")
+
+    def __init__(self, calls: Sequence[NativeCall], scratch_bytes: int, threads: int) -> None:
+        verify(1 <= threads <= MAX_THREADS, f"a runner cannot use {threads} threads")
+        if not any(call.is_threaded for call in calls):
+            threads = 1
+        pool = _pool()
+        blocks = [_scratch(thread, scratch_bytes) for thread in range(threads)]
+        scratches = array.array("q", [address for _, address in blocks])
+        arguments = array.array("q", [0]) * max((len(call.arguments) for call in calls), default=0)
+        table = array.array("q", [pool.state, threads, _address(scratches), _address(arguments)])
+        for call in calls:
+            opcode = _THREADED_CALL if call.is_threaded and threads > 1 else _CALL
+            table.extend((opcode, call.function, -1 if call.fault is None else call.fault, len(call.arguments)))
+            table.extend([number for pair in call.arguments for number in pair])
+        table.append(_STOP)
+        self._slot_count = 1 + max((slot for call in calls for slot, _ in call.arguments), default=-1)
+        self._run, self._address = pool.run, ctypes.c_void_p(_address(table))
+        self._owned = (table, arguments, scratches, blocks, pool)
+
+    def run(self, slots: Sequence[int]) -> int | None:
+        """Makes the calls in order, with the GIL released. Returns the number of the call that faulted, if one did."""
+        count = len(slots)
+        if count < self._slot_count:
+            raise IndexError(f"the calls read {self._slot_count} slots, got {count}")
+        faulted = self._run(self._address, struct.pack(f"{count}q", *slots))
+        return None if faulted < 0 else faulted
+
+
+def pool_source(target: Target) -> str:
+    """The runner and the pool as LLVM IR."""
+    return string.Template(Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")).substitute(
+        CALL=_CALL,
+        THREADED_CALL=_THREADED_CALL,
+        PAUSE=_PAUSES.get(architecture(target.triple), "@llvm.donothing()"),
+        CLOCK=time.CLOCK_MONOTONIC,
+        SPIN_NANOSECONDS=SPIN_NANOSECONDS,
+        SPINS_PER_YIELD=SPINS_PER_YIELD,
+    )
+
+
+class _Pool(NamedTuple):
+    run: Callable[[ctypes.c_void_p, bytes], int]
+    state: int
+    code: Loaded
+
+
+@functools.cache
+def _pool() -> _Pool:
+    host = target_for("host", 1)
+    code = load(cached_object(f"pool {host}", lambda: compile_object(pool_source(host), host)), "run")
+    # Workers are never stopped, so their state must outlive everything that the interpreter frees as it exits.
+    calloc = ctypes.CDLL(None).calloc
+    calloc.argtypes, calloc.restype = (ctypes.c_size_t, ctypes.c_size_t), ctypes.c_size_t
+    if not (block := calloc(_POOL_BYTES + _POOL_ALIGNMENT, 1)):
+        raise MemoryError(f"cannot allocate {_POOL_BYTES:,} bytes.")
+    state = block + -block % _POOL_ALIGNMENT
+    # A fork copies no threads. With its count of workers cleared, the child starts its own.
+    os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, 8))
+    pool = _Pool(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p)(code.address), state, code)
+    _pools.append(pool)
+    return pool
+
+
+_pools: list[_Pool] = []
+"""Threads that race to make the first runner each make a pool, and no pool's code may ever be unloaded."""
+_scratch_blocks: dict[int, tuple[Array, int]] = {}
+
+
+def _scratch(thread: int, nbytes: int) -> tuple[Array, int]:
+    """A thread's scratch. A runner keeps the blocks that it was given, and sizes double, so at most half is stale."""
+    block = _scratch_blocks.get(thread)
+    if block is None or len(block[0]) < nbytes:
+        block = _scratch_blocks[thread] = allocate(1 << max(nbytes - 1, 0).bit_length())
+    return block
+
+
+def _address(values: array.array[int]) -> int:
+    return values.buffer_info()[0]
