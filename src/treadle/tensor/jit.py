@@ -16,7 +16,7 @@ from treadle.ir.tape import Renaming, map_sizes
 from treadle.runtime.program import lock
 from treadle.support.errors import TraceError
 from treadle.support.settings import settings
-from treadle.support.tree import Structure, flatten_tree, leaf_paths
+from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.core import Core
 from treadle.tensor.replay import Replay
 from treadle.tensor.state import active_trace
@@ -46,6 +46,14 @@ def _describe(leaves: list[Any]) -> tuple[tuple[Hashable, ...], list[Symbol]]:
             # By text, so that 0.0 and -0.0 differ and NaN equals itself.
             descriptions.append((type(leaf), repr(leaf) if isinstance(leaf, float | np.floating) else leaf))
     return tuple(descriptions), list(rename.standard) if rename else []
+
+
+def _as_values(results: Result) -> Result:
+    """`results` with each tensor cloned: what a replay would give, for a call that is part of another trace."""
+    leaves: list[Any] = []
+    structure = flatten_tree(results, leaves)
+    values: Result = unflatten_tree(structure, (leaf.clone() if isinstance(leaf, Core) else leaf for leaf in leaves))
+    return values
 
 
 class Jit(Generic[Parameters, Result]):
@@ -88,7 +96,7 @@ class Jit(Generic[Parameters, Result]):
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if active_trace.get() is not None:
-            return self._function(*args, **kwargs)
+            return _as_values(self._function(*args, **kwargs))
         leaves: list[Any] = []
         structure = flatten_tree(args, leaves), flatten_tree(kwargs, leaves) if kwargs else None
         descriptions, variables = _describe(leaves)
@@ -102,7 +110,9 @@ class Jit(Generic[Parameters, Result]):
                 self._make_room(signature)
                 replay = self._replays[signature] = Replay(self._function, structure, leaves, variables)
             if replay.writes_through_alias(leaves):
-                return self._function(*args, **kwargs)
+                # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
+                leaves, variables = [], []
+                replay = Replay(lambda: self._function(*args, **kwargs), (flatten_tree((), []), None), [], [])
             return replay(leaves, variables)  # type: ignore[no-any-return]
 
     def _argument_names(self, structure: tuple[Any, Any]) -> list[str]:
