@@ -1,0 +1,79 @@
+"""Graph nodes, their text and their verifier."""
+
+import numpy as np
+import pytest
+
+from treadle.ir.dtype import Constant, dtypes
+from treadle.ir.graph import Node, graph_text, iota, pending_order, verify_graph
+from treadle.ir.ops import Op, Span, Window
+from treadle.support.errors import VerificationError
+from treadle.support.memory import Buffer
+
+
+def parameter(*shape, dtype=dtypes.float32, device="REF"):
+    return Node(Op.PARAMETER, (), 0, shape, dtype, device)
+
+
+X = parameter(2, 6)
+
+
+def test_shapes_follow_numpy():
+    array = np.zeros(X.shape)
+    cases = [
+        (X.reshape((3, 1, 4)).permute((2, 0, 1)), array.reshape(3, 1, 4).transpose(2, 0, 1)),
+        (X.expand((5, 2, 6)), np.broadcast_to(array, (5, 2, 6))),
+        (X.slice(1, Span(5, 3, -2)), array[:, ::-2]),
+        (X.pad(0, 1, 2, Constant.of(0, X.dtype)), np.pad(array, ((1, 2), (0, 0)))),
+        (X.apply(Op.CONCATENATE, X, X, arg=1), np.concatenate([array] * 3, 1)),
+        (X.apply(Op.WINDOW, arg=Window(1, 3, 2)), np.lib.stride_tricks.sliding_window_view(array, 3, 1)[:, ::2]),
+        (X.reduce(Op.ADD, [1]), array.sum(1, keepdims=True)),
+    ]
+    assert [node.shape for node, _ in cases] == [expected.shape for _, expected in cases]
+    verify_graph([node for node, _ in cases])
+
+
+def test_text_names_each_value_once_with_its_type():
+    counts = iota(6, dtypes.int32, "REF").cast(dtypes.float32)
+    is_less = counts.apply(Op.LT, counts.filled(2.5))
+    assert graph_text([is_less, counts]).splitlines() == [
+        "%0: int32[6] = iota()",
+        "%1: float32[6] = cast(%0, float32)",
+        "%2: float32[6] = constant(2.5)",
+        "%3: bool[6] = lt(%1, %2)",
+        "return %3, %1",
+    ]
+
+
+def test_a_computed_node_needs_no_sources():
+    computed = X.apply(Op.EXP)
+    computed.result = Buffer.of(np.ones((2, 6)), np.dtype(np.float32))
+    negated = computed.apply(Op.NEG)
+    assert pending_order([negated]) == [computed, negated]
+    assert graph_text([negated]).startswith("%0: float32[2, 6] = buffer()")
+
+
+@pytest.mark.parametrize(
+    ("node", "complaint"),
+    [
+        (X.apply(Op.ADD), "number of sources"),
+        (X.apply(Op.ADD, parameter(2, 5)), "mixes shapes"),
+        (X.apply(Op.ADD, parameter(2, 6, dtype=dtypes.int32)), "mixes dtypes"),
+        (X.apply(Op.ADD, parameter(2, 6, device="CPU")), "mixes devices"),
+        (X.reshape((5,)), "number of elements"),
+        (X.expand((4, 6)), "does not broadcast"),
+        (X.apply(Op.UPDATE, X, arg=(Span(0, 2), Span(0, 3))), "does not fill"),
+        (Node(Op.NEG, (X,), None, (6, 2), X.dtype, "REF"), "wrong shape"),
+        (Node(Op.LT, (X, X), None, X.shape, X.dtype, "REF"), "wrong dtype"),
+    ],
+)
+def test_the_verifier_finds_a_fault_below_the_output(node, complaint):
+    with pytest.raises(VerificationError, match=complaint):
+        verify_graph([node.apply(Op.ALIAS)])
+
+
+def test_a_long_chain_is_printed_verified_and_freed_without_recursion():
+    node = X
+    for _ in range(20_000):
+        node = node.apply(Op.NEG)
+    verify_graph([node])
+    assert graph_text([node]).endswith("return %20000")

@@ -1,0 +1,104 @@
+"""Settings, from `Context` and from the environment."""
+
+import os
+import threading
+
+import pytest
+
+from treadle.support import settings as module
+from treadle.support.errors import DeviceError, SettingError
+from treadle.support.settings import Context, Settings, parse_device, settings, usable_cpus
+
+
+@pytest.fixture
+def from_environment(monkeypatch):
+    def read(**variables):
+        monkeypatch.setattr(os, "environ", variables)
+        try:
+            return module._from_environment.__wrapped__()
+        finally:
+            monkeypatch.undo()
+
+    return read
+
+
+def test_contexts_nest_and_restore_after_an_error():
+    before = settings()
+    with pytest.raises(KeyError), Context(DEBUG=2, THREADS=5):
+        with Context(DEBUG="3", TARGET="AVX2"):
+            assert settings() == before._replace(DEBUG=3, THREADS=5, TARGET="avx2")
+        assert settings() == before._replace(DEBUG=2, THREADS=5)
+        raise KeyError
+    assert settings() == before
+
+
+def test_a_context_decorates_a_recursive_function():
+    @Context(THREADS=777)
+    def threads(depth):
+        return [*(threads(depth - 1) if depth else []), settings().THREADS]
+
+    assert threads(2) == [777] * 3
+    assert settings().THREADS != 777
+
+
+def test_a_context_does_not_reach_a_running_thread():
+    seen, entered = [], threading.Event()
+    thread = threading.Thread(target=lambda: entered.wait() and seen.append(settings()))
+    thread.start()
+    with Context(THREADS=777):
+        entered.set()
+        thread.join()
+    assert seen == [settings()]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"THREAD": 2}, "unknown setting THREAD. Did you mean THREADS"),
+        ({"debug": 2}, "Did you mean DEBUG"),
+        ({"COLOUR": 1}, "The settings are DEV, "),
+        ({"THREADS": 0}, "THREADS must be an integer from 1 to 1024, got 0"),
+        ({"DEBUG": 1.5}, "DEBUG must be an integer"),
+        ({"TARGET": "mips"}, "one of host, avx512"),
+        ({"CACHE_DIR": 3}, "must be a path"),
+        ({"DEV": "TPU"}, "unknown device 'TPU'"),
+    ],
+)
+def test_a_bad_setting_says_what_was_expected(values, message):
+    with pytest.raises(SettingError, match=message):
+        Context(**values)
+
+
+def test_devices_have_one_spelling():
+    assert [parse_device(name) for name in ("cpu", "CPU:0", "Ref:02")] == ["CPU", "CPU", "REF:2"]
+    for name in ("", "CPU:", "CPU:-1", "CPU:x", 0, None):
+        with pytest.raises(DeviceError, match="unknown device"):
+            parse_device(name)
+
+
+def test_the_prefixed_variable_wins_and_a_foreign_bare_one_is_ignored(from_environment):
+    defaults = Settings(THREADS=usable_cpus())
+    assert from_environment(DEBUG="2", TREADLE_DEBUG="3", DEV="ref") == defaults._replace(DEBUG=3, DEV="REF")
+    assert from_environment(DEBUG="app:*", DEV="true", THREADS="999", TREADLE_TARGET="") == defaults
+    with pytest.raises(SettingError, match="THREADS must be"):
+        from_environment(TREADLE_THREADS="many")
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000\n"}, 8),
+        ({"cpu.max": "250000 100000\n"}, 2),
+        ({"cpu.max": "50000 100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+    ],
+)
+def test_usable_cpus_are_the_affinity_capped_by_the_quota(tmp_path, monkeypatch, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(module, "Path", lambda _, name: tmp_path / name)
+    assert usable_cpus() == expected
