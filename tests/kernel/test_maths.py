@@ -32,6 +32,8 @@ DECIMAL_ORACLES = {
 BOTH_WAYS = pytest.mark.parametrize("is_fused", [True, False], ids=["fused", "unfused"])
 RIGHT_ANGLES = [252.89820861816406, 505.7964172363281, 21999384576.0, 16367173 * 2.0**72, 16367173 * 2.0**73]
 """Among the float32 values nearest to a multiple of pi / 2."""
+UNLUCKY_ROUNDINGS = [-3.4386610984802246, -3.1258304119110107, 2.4372570514678955]
+"""Plainer formulas for sigmoid and tanh pass 4 ulp here."""
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +109,7 @@ def test_float32_is_within_4_ulp(op, is_fused):
     rng, count = np.random.default_rng(0), 40_000
     any_bits = rng.integers(1 << 32, size=count, dtype=np.uint32).view(np.float32)
     spans = [rng.uniform(-limit, limit, count) for limit in (1.5, 10, 110)]
-    x = np.concatenate([any_bits, *spans, specials(np.float32), RIGHT_ANGLES], dtype=np.float32)
+    x = np.concatenate([any_bits, *spans, specials(np.float32), RIGHT_ANGLES, UNLUCKY_ROUNDINGS], dtype=np.float32)
     errors = ulps(steps(op, x, is_fused=is_fused)[-1], ORACLES[op](x.astype(np.float64)))
     assert errors.max() <= 4, x[errors.argmax()]
 
@@ -181,11 +183,11 @@ def test_very_negative_arguments_meet_no_denormal_and_no_underflow(op, dtype, st
     assert not any(((value != 0) & (abs(value) < np.finfo(dtype).tiny)).any() for value in values[1:])
 
 
-@pytest.mark.parametrize(("op", "instructions"), [(Op.EXP, 16), (Op.TANH, 15)], ids=repr)
+@pytest.mark.parametrize(("op", "instructions"), [(Op.EXP, 16), (Op.TANH, 17)], ids=repr)
 def test_the_hot_functions_are_short(op, instructions):
-    # A bitcast is free, a negation folds into an FMA, and a comparison and its choice are one min or max.
+    # A bitcast is free, and a comparison and its choice are one min or max.
     applied = [expr.op for expr in walk([expand(op, inputs(dtypes.float32, 1))]) if isinstance(expr, Apply)]
-    assert sum(each not in (Op.BITCAST, Op.NEG, Op.LT) for each in applied) <= instructions
+    assert sum(each not in (Op.BITCAST, Op.LT) for each in applied) <= instructions
 
 
 def test_other_ops_and_dtypes_have_no_expansion():

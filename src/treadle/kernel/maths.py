@@ -147,24 +147,25 @@ def _truncated(value: Fraction, places: int) -> Fraction:
 
 
 def _sigmoid(x: Expr) -> Expr:
+    """top / (1 + small), written as a correction to `top` so that the rounding of the sum hardly counts."""
     small = _exp_without_overflow(-x.apply(Op.ABS))
-    return (x < 0).where(small, 1) / (small + 1)
+    top = (x < 0).where(small, 1)
+    return _fma(-top, small / (small + 1), top)
 
 
 def _tanh(x: Expr) -> Expr:
-    """With e^(2x) = 2^n e^(2r) and w = (r coth r - r) / 2, tanh x = u / (u + 2 w), where u = (2^n - 1) w + 2^n r.
+    """tanh |x| = u / (u + 2 w), where e^|2x| = 2^n e^(2r), w = (r coth r - r) / 2 and u = (2^n - 1) w + 2^n r.
 
-    Nothing cancels near 0, so one formula serves everywhere. `w` is held negated, which keeps the sign of a zero.
+    Nothing cancels near 0, so one formula serves everywhere.
     """
     form, step = _FORMATS[x.dtype], math.log(2) / 2
-    saturated = (form.mantissa + 4) * step
-    x = _at_most(_at_least(x, -saturated), saturated)
-    n, power = _nearest_power(x, 1 / step, form.bias)
-    r = _fma(n, -step, x)
-    curve = _polynomial(r * r, [-0.5 * coefficient for coefficient in form.coth])
-    negated = _fma(r, _fma(r, curve, 0.5), -0.5)
-    u = _fma(1 - power, negated, power * r)
-    return u / _fma(negated, -2, u)
+    size = _at_most(x.apply(Op.ABS), (form.mantissa + 4) * step)
+    n, power = _nearest_power(size, 1 / step, form.bias)
+    r = _fma(n, -step, size)
+    curve = _polynomial(r * r, [coefficient / 2 for coefficient in form.coth])
+    w = _fma(r, _fma(r, curve, -0.5), 0.5)
+    u = _fma(power - 1, w, power * r)
+    return _with_sign_of(u / _fma(w, 2, u), x)
 
 
 def _log(x: Expr) -> Expr:
