@@ -1,0 +1,143 @@
+"""Finding a model's tensors, and keeping them in safetensors files."""
+
+import json
+import mmap
+import os
+import tempfile
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.ir.dtype import ALL_DTYPES
+from treadle.ir.graph import stored
+from treadle.support.errors import ArgumentError, FileFormatError
+from treadle.support.memory import Buffer
+from treadle.tensor.device import Device
+from treadle.tensor.jit import Jit
+from treadle.tensor.tensor import Tensor
+
+__all__ = ["get_parameters", "get_state_dict", "load_state_dict", "safe_load", "safe_save"]
+
+_NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, Jit)
+_LENGTH_BYTES = 8
+"""A safetensors file starts with the length of its JSON header, and the data follows that header."""
+_FILE_DTYPES = {
+    {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, f"{dtype.name[0].upper()}{dtype.bits}"): dtype
+    for dtype in ALL_DTYPES
+}
+
+
+def _members(holder: Any) -> Iterable[tuple[object, object]]:
+    if isinstance(holder, Mapping):
+        return holder.items()
+    if isinstance(holder, list | tuple):
+        return zip(getattr(holder, "_fields", range(len(holder))), holder)
+    slots = [
+        (name, getattr(holder, name, None))
+        for base in type(holder).__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+    return [*slots, *getattr(holder, "__dict__", {}).items()]
+
+
+def _named_tensors(holder: object, path: str, ancestors: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(holder, Tensor):
+        yield path.removesuffix("."), holder
+    elif id(holder) not in ancestors and not isinstance(holder, _NOT_STATE):
+        for name, member in _members(holder):
+            yield from _named_tensors(member, f"{path}{name}.", ancestors | {id(holder)})
+
+
+def get_state_dict(model: object, prefix: str = "") -> dict[str, Tensor]:
+    """The tensors in `model`'s attributes, lists, tuples and dicts, by dotted names such as `layers.0.weight`."""
+    return dict(_named_tensors(model, prefix, frozenset()))
+
+
+def get_parameters(model: object) -> list[Tensor]:
+    """The tensors of `get_state_dict`. One that has several names comes once."""
+    return list({id(tensor): tensor for tensor in get_state_dict(model).values()}.values())
+
+
+def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: bool = True) -> None:
+    """Gives each of `model`'s tensors the value and dtype of its entry. They stay on their devices.
+
+    Unless `strict` is false, the names must match exactly. If anything does not fit, nothing changes.
+    """
+    own = get_state_dict(model)
+    _require_tensors("load_state_dict", state_dict)
+    shared = [name for name in own if name in state_dict]
+    loaded = {id(own[name]) for name in shared}  # A tied tensor needs only one of its names.
+    faults = {
+        "missing": [name for name in own if strict and id(own[name]) not in loaded],
+        "unexpected": [name for name in state_dict if strict and name not in own],
+        "wrong shape": [
+            f"{name} (expected {own[name].shape}, got {state_dict[name].shape})"
+            for name in shared
+            if own[name].shape != state_dict[name].shape
+        ],
+    }
+    if any(faults.values()):
+        listed = "; ".join(f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names)
+        raise ArgumentError(f"the weights do not fit the model; {listed}.")
+    # Every value is taken first, since the entries may be the model's own tensors under other names.
+    for name, value in [(name, state_dict[name].to(own[name].device)) for name in shared]:
+        own[name].replace(value)
+
+
+def _require_tensors(caller: str, tensors: Mapping[str, Tensor]) -> None:
+    if not isinstance(tensors, Mapping):
+        raise ArgumentError(f"{caller} needs a dict of tensors, as get_state_dict gives, got {type(tensors).__name__}.")
+    for name, value in tensors.items():
+        if not isinstance(name, str) or name == "__metadata__" or not isinstance(value, Tensor):
+            raise ArgumentError(f"{caller} needs tensors by name, got {type(value).__name__} under {name!r}.")
+
+
+def safe_load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """The tensors of a safetensors file, in their stored dtypes. Later changes to the file do not reach them."""
+    import safetensors
+
+    with open(path, "rb") as file:
+        try:
+            # The library checks every size and offset. Its arrays would be a second copy, so the file is mapped.
+            safetensors.safe_open(path, "numpy")
+        except safetensors.SafetensorError as error:
+            raise FileFormatError(f"{path} is truncated or is not a safetensors file ({error}).") from None
+        content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    header, data = np.split(content[_LENGTH_BYTES:], [int.from_bytes(content[:_LENGTH_BYTES].tobytes(), "little")])
+    entries = json.loads(header.tobytes())
+    entries.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in entries.items():
+        if entry["dtype"] not in _FILE_DTYPES:
+            raise FileFormatError(f"{name} in {path} has the unsupported dtype {entry['dtype']}.")
+        # Copied as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
+        buffer = Buffer.of(data[slice(*entry["data_offsets"])], data.dtype)
+        tensors[name] = Tensor._of(stored(buffer, tuple(entry["shape"]), _FILE_DTYPES[entry["dtype"]], Device.DEFAULT))
+    return tensors
+
+
+def safe_save(
+    tensors: Mapping[str, Tensor], path: str | os.PathLike[str], metadata: dict[str, str] | None = None
+) -> None:
+    """Writes a safetensors file. An existing file is replaced only once the new one is whole."""
+    import safetensors.numpy
+
+    _require_tensors("safe_save", tensors)
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}.")
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
+        partial = Path(folder, target.name)
+        partial.touch()
+        mode = (target if target.exists() else partial).stat().st_mode
+        safetensors.numpy.save_file(arrays, partial, metadata)
+        with partial.open("r+b") as file:
+            os.fsync(file)
+        partial.chmod(mode)  # The library makes its files private, whatever the umask.
+        partial.replace(target)

@@ -1,0 +1,82 @@
+"""Finding, loading and saving a model's tensors."""
+
+import collections
+import dataclasses
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+import treadle as td
+from treadle import Tensor
+from treadle.ir.dtype import ALL_DTYPES
+from treadle.nn.state import get_parameters, get_state_dict, load_state_dict, safe_load, safe_save
+
+
+def test_tensors_are_found_in_any_holder():
+    slotted = dataclasses.make_dataclass("Slotted", ["scale"], slots=True)(Tensor(1))
+    pair = collections.namedtuple("Pair", "left right")(Tensor(2), None)
+    model = SimpleNamespace(parts=[slotted, {"pair": pair}], tied=pair.left, library=np, name="model")
+    model.itself = model
+    assert list(get_state_dict(model)) == ["parts.0.scale", "parts.1.pair.left", "tied"]
+    assert [parameter.item() for parameter in get_parameters(model)] == [1, 2]
+
+
+def test_failed_load_names_every_fault_and_changes_nothing():
+    model = {name: Tensor([1.0]) for name in "abcde"}
+    with pytest.raises(td.ArgumentError) as caught:
+        load_state_dict(model, {"a": Tensor([2.0]), "b": Tensor([2.0, 3.0]), "c": Tensor(2.0), "x": Tensor(0)})
+    assert str(caught.value).endswith(
+        "missing: d, e; unexpected: x; wrong shape: b (expected (1,), got (2,)), c (expected (1,), got ())."
+    )
+    assert [tensor.tolist() for tensor in model.values()] == [[1.0]] * 5
+
+
+def test_load_takes_values_and_dtypes_and_a_jitted_function_sees_them():
+    model = {"a": Tensor([1.0]), "b": Tensor([2.0])}
+    difference = td.jit(lambda: model["a"] - model["b"])
+    assert difference().item() == -1
+    load_state_dict(model, {"a": model["b"], "b": model["a"]})
+    assert difference().item() == 1
+    load_state_dict(model, {"a": Tensor([5.0], dtype="bfloat16"), "x": Tensor(0)}, strict=False)
+    assert (difference().item(), model["a"].dtype) == (4, td.dtypes.bfloat16)
+
+
+def test_every_dtype_and_shape_survives_a_file(tmp_path):
+    values = np.random.default_rng(0).uniform(0, 100, (3, 5))
+    arrays = {dtype.name: values.astype(dtype.numpy) for dtype in ALL_DTYPES}
+    arrays |= {"scalar": np.array(2.5), "empty": np.zeros((0, 3)), "transposed": values.T}
+    path = tmp_path / "all.safetensors"
+    safe_save({name: Tensor(array) for name, array in arrays.items()} | {"transposed": Tensor(values).T}, path)
+    theirs, ours = safetensors.torch.load(path.read_bytes()), safe_load(path)
+    path.write_bytes(b"")
+    for name, array in arrays.items():
+        assert theirs[name].tolist() == array.tolist()
+        np.testing.assert_array_equal(ours[name].numpy(), array, strict=True)
+
+
+def test_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
+    def fill_the_disk(_, path, __):
+        path.write_bytes(b"half")
+        raise OSError("no space left")
+
+    path = tmp_path / "model.safetensors"
+    safe_save({"a": Tensor([1.0])}, path)
+    monkeypatch.setattr(safetensors.numpy, "save_file", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        safe_save({"a": Tensor([2.0])}, path)
+    assert (safe_load(path)["a"].tolist(), os.listdir(tmp_path)) == ([1.0], [path.name])
+
+
+def test_damaged_or_foreign_file_is_refused(tmp_path):
+    path = tmp_path / "model.safetensors"
+    safetensors.torch.save_file({"small": torch.ones(4).to(torch.float8_e4m3fn)}, path)
+    with pytest.raises(td.FileFormatError, match="unsupported dtype F8_E4M3"):
+        safe_load(path)
+    os.truncate(path, path.stat().st_size - 1)
+    with pytest.raises(td.FileFormatError, match="truncated"):
+        safe_load(path)
