@@ -1,0 +1,90 @@
+"""Stream text from a language model."""
+
+import argparse
+import contextlib
+import io
+import itertools
+import os
+import statistics
+import sys
+
+import treadle as td
+from treadle import models
+from treadle.models.generation import DEFAULT_MAX_TOKENS
+from treadle.models.session import DEFAULT_CONTEXT
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT", help="a message to the model or, with --raw, text to continue")
+    add("--model", default=models.DEFAULT_MODEL, metavar="NAME_OR_FOLDER", help="default: %(default)s")
+    add("--max-tokens", type=int, default=DEFAULT_MAX_TOKENS, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, takes the likeliest token")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to P")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add("--context", type=int, metavar="N", help=f"tokens to hold (default: the model's, up to {DEFAULT_CONTEXT})")
+    add("--raw", action="store_true", help="skip the chat template")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    sampler = models.Sampler(arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed)
+    if not arguments.prompt:
+        raise td.ArgumentError("the prompt is empty.")
+    is_watched = sys.stderr.isatty()
+    # The hub's client draws the download bars. It reads these when it is imported.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not is_watched:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+    model = models.load(arguments.model, arguments.context)
+    generation = model.generate(arguments.prompt, arguments.max_tokens, sampler, arguments.raw)
+    opening = _opening_with_progress(generation) if is_watched else []
+    try:
+        for piece in itertools.chain(opening, generation):
+            print(piece, end="", flush=True)
+    finally:
+        if generation.tokens:
+            with contextlib.suppress(BrokenPipeError):
+                print(flush=True)
+    if generation.tokens:
+        print(_speed(generation), file=sys.stderr)
+
+
+class _Progress:
+    """Rich draws this again several times a second."""
+
+    def __init__(self) -> None:
+        self._before = td.counters.compiled
+
+    @property
+    def compiled(self) -> int:
+        return td.counters.compiled - self._before
+
+    def __rich__(self) -> str:
+        return f"Compiling for this machine: {self.compiled} kernels" if self.compiled else "Reading the prompt"
+
+
+def _opening_with_progress(generation: models.Generation) -> list[str]:
+    """The first text, computed under a spinner."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+
+    progress = _Progress()
+    with Live(Spinner("dots", progress), console=Console(stderr=True), transient=True, redirect_stdout=False):
+        opening = list(itertools.islice(generation, 1))
+        if progress.compiled:  # Then the second token will need compiling too, and text would tear the spinner.
+            opening += itertools.islice(generation, 1)
+    return opening
+
+
+def _speed(generation: models.Generation) -> str:
+    first, *later = generation.seconds
+    line = f"{len(generation.prompt)} prompt tokens in {first:.2f} s; {len(generation.tokens)} new"
+    if later:
+        line += f" at {1 / statistics.median(later):.1f} tokens/s"  # The median leaves out compilation.
+    return line + ("" if generation.ending == "stop token" else f" (stopped: {generation.ending})")

@@ -1,0 +1,63 @@
+"""Internal: checked access to the entries of a `config.json`."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from treadle import Tensor
+from treadle.models.errors import ModelError
+
+Choice = TypeVar("Choice")
+Activation = Callable[[Tensor], Tensor]
+
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": Tensor.silu,
+    "swish": Tensor.silu,
+    "relu": Tensor.relu,
+    "gelu": lambda x: x.gelu(approximate="none"),
+    "gelu_new": Tensor.gelu,
+    "gelu_fast": Tensor.gelu,
+    "gelu_pytorch_tanh": Tensor.gelu,
+}
+
+
+class Config:
+    """An entry that is absent or null takes the default. One that has no default is required."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self.entries = {key: value for key, value in entries.items() if value is not None}
+
+    def _get(self, key: str, default: object, expected: str, is_valid: Callable[[Any], bool]) -> Any:
+        value = self.entries.get(key, default)
+        if not is_valid(value):
+            found = "it is missing" if value is None else f"got {value!r:.60}"
+            raise ModelError(f"the model's config needs {key} to be {expected}, but {found}.")
+        return value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return int(self._get(key, default, "a positive integer", lambda value: type(value) is int and value > 0))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(
+            self._get(key, default, "a positive number", lambda x: type(x) in (int, float) and 0 < x < math.inf)
+        )
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._get(key, default, "true or false", lambda value: value in (True, False)))
+
+    def section(self, key: str) -> dict[str, Any]:
+        return dict(self._get(key, {}, "an object", lambda value: isinstance(value, Mapping)))
+
+    def choice(self, key: str, choices: Mapping[str, Choice], default: str | None = None) -> Choice:
+        name = self._get(key, default, "a name", lambda value: isinstance(value, str))
+        if name not in choices:
+            raise ModelError(f"unsupported {key} {name!r}: expected one of {', '.join(choices)}.")
+        return choices[name]
+
+    def token_ids(self, key: str) -> set[int]:
+        value = self._get(key, [], "token ids", lambda value: all(type(each) is int for each in _listed(value)))
+        return set(_listed(value))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

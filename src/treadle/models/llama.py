@@ -1,0 +1,99 @@
+"""The Llama family: Llama, SmolLM, Mistral and Qwen2."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from treadle import Tensor, nn
+from treadle.ir.index import Index
+from treadle.models.config import ACTIVATIONS, Config
+from treadle.models.decoder import Cache, Decoder, attend, split_heads
+from treadle.models.errors import ModelError
+from treadle.models.rotary import Rotary
+
+DEFAULT_WINDOW = 4096
+"""What transformers takes for a sliding window whose size is not in the file."""
+
+
+class Attention:
+    def __init__(self, config: Config) -> None:
+        width, self.heads = config.size("hidden_size"), config.size("num_attention_heads")
+        self.key_heads = config.size("num_key_value_heads", self.heads)
+        self.head_size = config.size("head_dim", width // self.heads)
+        if self.heads % self.key_heads:
+            raise ModelError(f"{self.heads} attention heads cannot share {self.key_heads} key heads evenly.")
+        has_bias, is_qwen = config.flag("attention_bias", False), config.entries.get("model_type") == "qwen2"
+        self.q_proj = nn.Linear(width, self.heads * self.head_size, has_bias or is_qwen)
+        self.k_proj = nn.Linear(width, self.key_heads * self.head_size, has_bias or is_qwen)
+        self.v_proj = nn.Linear(width, self.key_heads * self.head_size, has_bias or is_qwen)
+        self.o_proj = nn.Linear(self.heads * self.head_size, width, has_bias and not is_qwen)
+
+    def __call__(self, x: Tensor, rotary: Rotary, position: Index, cache: Cache | None) -> Tensor:
+        query = rotary(split_heads(self.q_proj(x), self.heads), position)
+        keys = rotary(split_heads(self.k_proj(x), self.key_heads), position)
+        values = split_heads(self.v_proj(x), self.key_heads)
+        return self.o_proj(attend(query, keys, values, self.head_size**-0.5, position, cache))
+
+
+class FeedForward:
+    def __init__(self, config: Config) -> None:
+        width, inner = config.size("hidden_size"), config.size("intermediate_size")
+        has_bias = config.flag("mlp_bias", False)
+        self.gate_proj, self.up_proj = nn.Linear(width, inner, has_bias), nn.Linear(width, inner, has_bias)
+        self.down_proj = nn.Linear(inner, width, has_bias)
+        self.activation = config.choice("hidden_act", ACTIVATIONS, "silu")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block:
+    def __init__(self, config: Config) -> None:
+        self.input_layernorm, self.self_attn = _norm(config), Attention(config)
+        self.post_attention_layernorm, self.mlp = _norm(config), FeedForward(config)
+
+    def __call__(self, x: Tensor, rotary: Rotary, position: Index, cache: Cache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotary, position, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Llama(Decoder):
+    """Made from the entries of a `config.json`."""
+
+    checkpoint_prefix = "model."
+    derived_names = (".rotary_emb.inv_freq",)
+    embedding_name = "embed_tokens.weight"
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        config = Config(entries)
+        vocabulary, width = config.size("vocab_size"), config.size("hidden_size")
+        self.embed_tokens = nn.Embedding(vocabulary, width)
+        self.layers = [Block(config) for _ in range(config.size("num_hidden_layers"))]
+        self.norm = _norm(config)
+        self.lm_head = nn.Linear(width, vocabulary, bias=False)
+        if config.flag("tie_word_embeddings", False):
+            self.lm_head.weight = self.embed_tokens.weight
+
+        attention = self.layers[0].self_attn
+        self.cache_shape = (len(self.layers), attention.key_heads, attention.head_size)
+        self.max_context = config.size("max_position_embeddings", 2048)
+        if (window := _sliding_window(entries)) and window < self.max_context:
+            # Up to its own size, a window hides nothing.
+            self.max_context, self.context_limit = window, "its sliding window, which is not implemented"
+        self.rotary = Rotary(config, attention.head_size, self.max_context)
+
+    def hidden(self, tokens: Tensor, position: Index, caches: Sequence[Cache | None]) -> Tensor:
+        x = self.embed_tokens(tokens).float()
+        for block, cache in zip(self.layers, caches):
+            x = block(x, self.rotary, position, cache)
+        return self.norm(x)
+
+
+def _norm(config: Config) -> nn.RMSNorm:
+    return nn.RMSNorm(config.size("hidden_size"), config.number("rms_norm_eps", 1e-6))
+
+
+def _sliding_window(entries: Mapping[str, Any]) -> int | None:
+    config = Config(entries)
+    is_used = config.flag("use_sliding_window", entries.get("model_type") == "mistral")
+    has_size = entries.get("sliding_window", DEFAULT_WINDOW) is not None
+    return config.size("sliding_window", DEFAULT_WINDOW) if is_used and has_size else None

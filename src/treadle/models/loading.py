@@ -1,0 +1,74 @@
+"""From a hub name or a folder to a model that is ready to run."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from treadle import Tensor, nn
+from treadle.models.checkpoint import CONFIG, Checkpoint
+from treadle.models.config import Config
+from treadle.models.decoder import Decoder
+from treadle.models.errors import ModelError
+from treadle.models.generation import LanguageModel
+from treadle.models.gpt2 import GPT2
+from treadle.models.llama import Llama
+from treadle.models.session import Session, choose_context
+from treadle.models.text import Tokenizer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HEAD_NAME = "lm_head.weight"
+ARCHITECTURES: dict[str, Callable[[Mapping[str, Any]], Decoder]] = {
+    "gpt2": GPT2,
+    "llama": Llama,
+    "mistral": Llama,
+    "qwen2": Llama,
+}
+
+
+def load(source: str | os.PathLike[str] = DEFAULT_MODEL, context: int | None = None) -> LanguageModel:
+    """A language model from a folder, or else from the hub. `context` is how many tokens it can hold."""
+    checkpoint = Checkpoint(source)
+    decoder = _unloaded_decoder(checkpoint)
+    context, tokenizer = choose_context(decoder, context), Tokenizer(checkpoint)
+    stop_tokens = set() if tokenizer.end_token is None else {tokenizer.end_token}
+    for name in (CONFIG, "generation_config.json"):
+        stop_tokens |= Config(checkpoint.json(name, is_optional=True)).token_ids("eos_token_id")
+    _load_weights(decoder, checkpoint.weights())
+    return LanguageModel(Session(decoder, context), tokenizer, stop_tokens)
+
+
+def load_decoder(source: str | os.PathLike[str] = DEFAULT_MODEL) -> Decoder:
+    """The network alone, which needs no tokenizer."""
+    checkpoint = Checkpoint(source)
+    decoder = _unloaded_decoder(checkpoint)
+    _load_weights(decoder, checkpoint.weights())
+    return decoder
+
+
+def _unloaded_decoder(checkpoint: Checkpoint) -> Decoder:
+    entries = checkpoint.json(CONFIG)
+    kind = entries.get("model_type")
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+        raise ModelError(
+            f"{checkpoint.name} has the unsupported architecture {kind!r}: "
+            f"model_type must be one of {', '.join(ARCHITECTURES)}."
+        )
+    if entries.get("quantization_config"):
+        raise ModelError(f"{checkpoint.name} is quantised, which is not supported. Use its 16- or 32-bit weights.")
+    with nn.skip_init():
+        return ARCHITECTURES[kind](entries)
+
+
+def _load_weights(decoder: Decoder, stored: dict[str, Tensor]) -> None:
+    weights = {
+        name.removeprefix(decoder.checkpoint_prefix): tensor
+        for name, tensor in stored.items()
+        if not name.endswith(decoder.derived_names)
+    }
+    for name, tensor in weights.items():
+        if not tensor.is_floating_point():
+            raise ModelError(f"the weight {name} is {tensor.dtype}, but only floats are supported.")
+    if HEAD_NAME in weights and decoder.embedding_name in weights:
+        # A file that holds both decides over a config that calls them tied.
+        decoder.lm_head.weight = decoder.lm_head.weight.clone()
+    nn.state.load_state_dict(decoder, weights)

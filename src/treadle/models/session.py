@@ -1,0 +1,81 @@
+"""Running a decoder step by step, with a cache of keys and values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+import treadle as td
+from treadle import ArgumentError, Tensor, Variable, dtypes
+from treadle.ir.index import Index
+from treadle.models.decoder import Cache, Decoder
+
+CHUNK = 256
+"""A prompt goes in at most this many tokens at a time: enough to amortise reading the weights, with bounded scratch."""
+DEFAULT_CONTEXT = 8192
+"""The cache is reserved for the whole context, which at some models' full length would be tens of gigabytes."""
+
+
+def choose_context(decoder: Decoder, context: int | None) -> int:
+    if context is None:
+        return min(decoder.max_context, DEFAULT_CONTEXT)
+    if not 1 <= context <= decoder.max_context:
+        raise ArgumentError(
+            f"the model takes a context of 1 to {decoder.max_context} tokens ({decoder.context_limit}), got {context}."
+        )
+    return context
+
+
+class Session:
+    """Predicts what follows a sequence of up to `context` tokens.
+
+    Two programs are compiled, whatever the lengths: one for a chunk of tokens, and one for a single token.
+    """
+
+    def __init__(self, decoder: Decoder, context: int | None = None) -> None:
+        self.decoder, self.context = decoder, choose_context(decoder, context)
+        self._device = decoder.lm_head.weight.device
+        layers, heads, head_size = decoder.cache_shape
+
+        def empty() -> Tensor:
+            return Tensor.empty(heads, self.context, head_size, dtype=dtypes.float32, device=self._device)
+
+        self._caches = [Cache(empty(), empty()) for _ in range(layers)]
+        self._cached: list[int] = []
+        self._position = Variable("position", 0, self.context - 1)
+        self._length = Variable("length", 1, min(CHUNK, self.context))
+
+    def reset(self) -> None:
+        """Forgets the cached tokens. Call it after changing the weights."""
+        self._cached.clear()
+
+    def check_length(self, count: int) -> None:
+        if count == 0:
+            raise ArgumentError("the prompt is empty.")
+        if count > self.context:
+            limit = self.decoder.max_context
+            why = self.decoder.context_limit if self.context == limit else f"it can be raised to {limit}"
+            raise ArgumentError(f"the prompt has {count} tokens, more than the context of {self.context} ({why}).")
+
+    def next_logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """The logits after the whole sequence `tokens`. The start that it shares with the last one is not run again."""
+        tokens = list(tokens)
+        self.check_length(len(tokens))
+        del self._cached[len(tokens) - 1 :]  # The last token always runs, since logits are not kept.
+        if self._cached != tokens[: len(self._cached)]:
+            del self._cached[next(place for place, token in enumerate(self._cached) if token != tokens[place]) :]
+        for position in range(len(self._cached), len(tokens), CHUNK):
+            chunk = tokens[position : position + CHUNK]
+            length: Index
+            if len(chunk) == 1:
+                padded, length = chunk, 1
+            else:
+                padded, length = chunk + [0] * (self._length.hi - len(chunk)), self._length.bind(len(chunk))
+            logits = self._step(Tensor(padded, self._device), self._position.bind(position), length).numpy()
+            self._cached += chunk
+        return logits
+
+    @td.jit
+    def _step(self, padded: Tensor, position: Index, length: Index) -> Tensor:
+        hidden = self.decoder.hidden(padded[:length], position, self._caches)
+        return self.decoder.lm_head(hidden[length - 1])

@@ -1,0 +1,103 @@
+"""Between text and tokens: the tokenizer, the chat template, and decoding a stream."""
+
+import json
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from treadle import ArgumentError, FileFormatError
+from treadle.models.checkpoint import TOKENIZER, Checkpoint
+from treadle.models.errors import ModelError, models_extra
+
+Messages = Sequence[Mapping[str, str]]
+"""A conversation, as in `[{"role": "user", "content": "Hello"}]`."""
+
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+"""What the first bytes of a character decode to, while the rest are still to come."""
+TRAINING_MARK = re.compile(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})")
+"""transformers' own template tag, which marks the text to train on and renders it unchanged."""
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        with models_extra():
+            import tokenizers
+        path = checkpoint.path(TOKENIZER)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise FileFormatError(f"{path} is not a valid tokenizer ({error}).") from None
+        # A file saved after training keeps the truncation and padding of its last batch.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        config = checkpoint.json("special_tokens_map.json", is_optional=True)
+        config |= checkpoint.json("tokenizer_config.json", is_optional=True)
+        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+        self._special = {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
+        self.end_token: int | None = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
+
+        template = config.get("chat_template")
+        if checkpoint.has("chat_template.jinja"):
+            template = checkpoint.path("chat_template.jinja").read_text("utf-8", errors="replace")
+        elif isinstance(template, list):
+            defaults = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
+            template = next(defaults, {}).get("template")
+        self.chat_template: str | None = template or None
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"the prompt is not valid Unicode at character {error.start}.") from None
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The conversation in the model's own format, up to the start of its answer."""
+        with models_extra():
+            from jinja2.sandbox import ImmutableSandboxedEnvironment
+        if self.chat_template is None:
+            raise ModelError("the model has no chat template. Give it plain text.")
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime, **self._special}
+        try:
+            template = environment.from_string(TRAINING_MARK.sub(r"\1with", self.chat_template))
+            text = template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise ModelError(f"the model's chat template failed ({error}). A raw prompt skips it.") from None
+        return self.encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text, without special tokens."""
+        return str(self._tokenizer.decode(list(tokens)))
+
+    def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The text that `tokens` add to those of `after`, as they come, and in whole characters only."""
+        # A token's text depends on the one before (its leading space, for one), so the last piece is decoded again.
+        shown, pending = list(after), []
+        for token in tokens:
+            pending.append(token)
+            piece = self._added(shown, pending)
+            if piece and not piece.endswith(INCOMPLETE):
+                yield piece
+                shown, pending = pending, []
+        if piece := self._added(shown, pending).rstrip(INCOMPLETE):
+            yield piece
+
+    def _added(self, shown: list[int], pending: list[int]) -> str:
+        return self.decode(shown + pending)[len(self.decode(shown)) :]
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)

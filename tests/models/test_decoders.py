@@ -1,0 +1,109 @@
+"""Tiny random models give the logits that transformers gives."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+from tiny_models import CONTEXT, assert_logits_close, edit_json, oracle_logits, random_tokens, save_model
+
+import treadle as td
+from treadle import Tensor, dtypes, models, nn
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
+VARIANTS = {
+    "llama": {},
+    "tied and sharded": {"tie_word_embeddings": True, "shard_size": "10KB"},
+    "biases and own head size": {"attention_bias": True, "mlp_bias": True, "head_dim": 8},
+    "llama3 scaling": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5000.0, **LLAMA3}},
+    "linear scaling": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}},
+    "mistral": {"kind": "mistral", "sliding_window": None},
+    "qwen2": {"kind": "qwen2"},
+    "gpt2": {"kind": "gpt2"},
+    "gpt2 variant": {"kind": "gpt2", "scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu"},
+}
+
+
+def assert_matches(folder, oracle):
+    """On the reference device, since these tests are about the model and each variant would need its own kernels."""
+    tokens = random_tokens(2, 40)
+    with td.Context(DEV="REF"):
+        decoder = models.load_decoder(folder)
+        assert_logits_close(decoder(Tensor(tokens)).numpy(), oracle_logits(oracle, tokens))
+    return decoder
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_at_every_position(tmp_path, variant):
+    assert_matches(tmp_path, save_model(tmp_path, **VARIANTS[variant]))
+
+
+@pytest.mark.parametrize(("stored", "expected"), [(torch.bfloat16, dtypes.bfloat16), (torch.float16, dtypes.float16)])
+def test_weights_keep_their_stored_dtype(tmp_path, stored, expected):
+    decoder = assert_matches(tmp_path, save_model(tmp_path, dtype=stored, shard_size="10KB"))
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert {parameter.dtype for parameter in nn.state.get_parameters(decoder)} == {expected}
+
+
+def test_older_config_with_scaling_apart_from_the_base(tmp_path):
+    oracle = save_model(tmp_path, **VARIANTS["llama3 scaling"])
+    edit_json(
+        tmp_path / "config.json", rope_parameters=None, rope_theta=5000, rope_scaling={"type": "llama3", **LLAMA3}
+    )
+    assert_matches(tmp_path, oracle)
+
+
+def test_tied_weights_are_one_parameter_under_either_name(tmp_path):
+    oracle = save_model(tmp_path, tie_word_embeddings=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(3, np.float32)
+    save_file(weights, tmp_path / "model.safetensors")
+    assert len(nn.state.get_parameters(assert_matches(tmp_path, oracle))) == len(list(oracle.parameters()))
+
+
+def test_stored_head_is_used_though_the_config_calls_it_tied(tmp_path):
+    oracle = save_model(tmp_path)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    assert_matches(tmp_path, oracle)
+
+
+def test_sliding_window_bounds_the_context(tmp_path):
+    assert_matches(tmp_path, save_model(tmp_path, "mistral", sliding_window=40))
+    with pytest.raises(td.ArgumentError, match=r"41 tokens.*sliding window"):
+        models.load(tmp_path).session.next_logits(random_tokens(41))
+    with pytest.raises(td.ArgumentError, match="sliding window"):
+        models.load(tmp_path, context=41)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("llama", torch.bfloat16), ("gpt2", torch.float32)])
+def test_cache_serves_every_length_with_two_programs(tmp_path, kind, dtype):
+    oracle, tokens = save_model(tmp_path, kind, dtype), random_tokens(CONTEXT)
+    session, expected = models.load(tmp_path).session, oracle_logits(oracle, tokens)
+    for count in (5, 6):
+        assert_logits_close(session.next_logits(tokens[:count]), expected[count - 1])
+    compiled = td.counters.compiled
+    for count in (7, 7, 30, 3, 290, 291, CONTEXT):
+        assert_logits_close(session.next_logits(tokens[:count]), expected[count - 1])
+    for count in (1, 2, 255, 256, 257, CONTEXT):
+        session.reset()
+        assert_logits_close(session.next_logits(tokens[:count]), expected[count - 1])
+    forked = tokens[:10] + tokens[50:60]
+    assert_logits_close(session.next_logits(forked), oracle_logits(oracle, forked)[-1])
+    assert td.counters.compiled == compiled
+
+    with pytest.raises(IndexError):
+        session.next_logits([*tokens[:8], 9999, 1])
+    assert_logits_close(session.next_logits(forked), oracle_logits(oracle, forked)[-1])
+
+
+def test_loading_holds_each_weight_once_and_draws_no_random_numbers(tmp_path):
+    save_model(tmp_path, vocab_size=20_000)
+    Tensor.manual_seed(1)
+    expected = Tensor.rand(3).tolist()
+    Tensor.manual_seed(1)
+    td.counters.reset()
+    before = td.counters.live_bytes
+    decoder = models.load_decoder(tmp_path)
+    Tensor.realize(*nn.state.get_parameters(decoder))
+    assert td.counters.peak_bytes - before < 1.1 * (tmp_path / "model.safetensors").stat().st_size
+    assert Tensor.rand(3).tolist() == expected
