@@ -1,0 +1,1 @@
+"""Times Treadle beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,106 @@
+"""A whole language model: decoding, prefill, and the time from process start to the first token."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.decoders import ENGINES, MODEL, Feed
+from benchmarks.work import OURS, Amount, Runner
+
+PROMPT = "One, two, three, four, five, six,"
+"""Its next token is beyond doubt, so that every engine agrees on it."""
+TEXT = (
+    "A loom holds one set of threads under tension while a second set is passed across them. The weaver presses a "
+    "treadle to lift some of the threads, throws the shuttle through the gap, and beats the new row into place. "
+)
+
+
+@functools.cache
+def model_folder() -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(MODEL, allow_patterns=["*.safetensors", "*config.json", "tokenizer.json"]))
+
+
+@functools.cache
+def _loaded(engine: str) -> Feed:
+    return ENGINES[engine](model_folder())
+
+
+def _sample_tokens(count: int) -> list[int]:
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(str(model_folder() / "tokenizer.json")).encode(TEXT * count).ids[:count]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    label: str
+    tokens: int
+
+    @property
+    def amount(self) -> Amount:
+        return Amount(self.tokens, "tokens")
+
+
+class Prefill(Tokens):
+    """From an empty cache to the logits after the last token."""
+
+    def prepare(self, engine: str) -> Runner:
+        run = functools.partial(_loaded(engine), _sample_tokens(self.tokens), 0)
+        run()  # tinygrad captures on the second call.
+        return Runner(run)
+
+
+@dataclass(frozen=True)
+class Decode(Tokens):
+    """One token at a time, reading the logits after each. The tokens are fixed, so all engines do the same work."""
+
+    prompt: int
+
+    def prepare(self, engine: str) -> Runner:
+        feed, tokens = _loaded(engine), _sample_tokens(self.prompt + self.tokens)
+        feed(tokens[: self.prompt], 0)
+        return Runner(lambda: [feed(tokens[: place + 1], place) for place in range(self.prompt, len(tokens))])
+
+
+@dataclass(frozen=True)
+class FirstToken:
+    """A new process, until it prints. The model's files are on disk and in the system's file cache."""
+
+    label: str
+    is_warm: bool
+    amount = None
+
+    def prepare(self, engine: str) -> Runner:
+        if engine == OURS:
+            arguments = ["treadle", "generate", "--model", MODEL, "--raw", "--temperature=0", "--max-tokens=1", PROMPT]
+        else:
+            arguments = ["benchmarks.decoders", engine, str(model_folder()), PROMPT]
+        lasting = tempfile.TemporaryDirectory()
+
+        def start() -> tuple[float, bytes]:
+            with tempfile.TemporaryDirectory() as empty:
+                return _time_to_output([sys.executable, "-m", *arguments], lasting.name if self.is_warm else empty)
+
+        model_folder()
+        return Runner(lambda: start()[1], lambda text: np.frombuffer(text, np.uint8), lambda: start()[0])
+
+
+def _time_to_output(command: list[str], compile_cache: str) -> tuple[float, bytes]:
+    caches = {"TREADLE_CACHE_DIR": compile_cache, "CACHEDB": os.path.join(compile_cache, "tinygrad.db")}
+    started = time.perf_counter()
+    with subprocess.Popen(command, env=os.environ | caches, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        first = os.read(process.stdout.fileno(), 1)
+        seconds = time.perf_counter() - started
+        rest, errors = process.communicate()
+    if process.returncode:
+        raise RuntimeError(errors.decode(errors="replace").strip().rpartition("\n")[2])
+    return seconds, (first + rest).strip()

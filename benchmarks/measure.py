@@ -1,0 +1,85 @@
+"""The method: engines take turns in short slices while the others are paused, and the best slices are compared."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from benchmarks.work import OURS, Case, Row
+from benchmarks.worker import EngineError, Worker
+
+LEAST_ROUNDS = 3
+OUT_OF_THE_RACE = 3.0
+"""The machine swings by a factor of two, so more slices cannot close a gap of this size."""
+
+
+@dataclass
+class Result:
+    """The outcome of one case."""
+
+    case: Case
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Each engine's time for a call, in its best slice."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """Why an engine has no time."""
+
+    def fastest_rival(self, row: Row) -> str | None:
+        return min((name for name in row.rivals if name in self.seconds), key=self.seconds.get, default=None)
+
+    def ratio(self, row: Row) -> float | None:
+        rival = self.fastest_rival(row)
+        return self.seconds[rival] / self.seconds[OURS] if rival and OURS in self.seconds else None
+
+
+def measure(row: Row, case: int, workers: dict[str, Worker], seconds: float, patience: float) -> Result:
+    """Gives each engine about `seconds` of slices. Onlookers have `patience` seconds for any one step."""
+    result = Result(row.cases[case])
+
+    def ask(names: list[str], *question: object) -> dict:
+        answers = {}
+        for name in names:
+            try:
+                answers[name] = workers[name].ask(*question, patience=patience if name in row.onlookers else None)
+            except EngineError as error:
+                result.failures[name] = str(error)
+        return answers
+
+    outputs = ask([name for name in row.engines if name in workers], "prepare", row.name, case)
+    result.failures |= _disagreements(outputs, row.tolerance)
+    spent = {name: 0.0 for name in outputs if name not in result.failures}
+    racing, rounds = list(spent), 0
+    while racing and (rounds < LEAST_ROUNDS or min(spent[name] for name in racing) < seconds):
+        for name in racing:
+            started = time.perf_counter()
+            result.seconds[name] = min([result.seconds.get(name, math.inf), *ask([name], "time_slice").values()])
+            spent[name] += time.perf_counter() - started
+        result.seconds = {name: best for name, best in result.seconds.items() if name not in result.failures}
+        racing = [name for name in racing if name in result.seconds]
+        racing = [name for name in racing if spent[name] < seconds or _can_matter(name, row, result.seconds)]
+        rounds += 1
+    return result
+
+
+def _can_matter(name: str, row: Row, seconds: dict[str, float]) -> bool:
+    """Whether more slices of this engine could change the ratio."""
+    if name in row.rivals:
+        return seconds[name] < OUT_OF_THE_RACE * min(seconds.get(rival, math.inf) for rival in row.rivals)
+    return name == OURS
+
+
+def _disagreements(outputs: dict[str, np.ndarray], tolerance: float) -> dict[str, str]:
+    """The engines whose output is not that of the first peer."""
+    judge = next((name for name in outputs if name != OURS), None)
+    if judge is None:
+        return {}
+    expected = outputs[judge].astype(np.float64)
+    errors = {
+        name: np.abs(output - expected).max() / np.abs(expected).max() if output.shape == expected.shape else math.inf
+        for name, output in outputs.items()
+    }
+    return {
+        name: f"WRONG: its output differs from that of {judge} by {error:.2g} of the largest value"
+        for name, error in errors.items()
+        if not error <= tolerance
+    }

@@ -1,0 +1,59 @@
+"""What a row of the table is made of."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+OURS = "treadle"
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Runner(NamedTuple):
+    """One case, made ready in one engine."""
+
+    run: Callable[[], Any]
+    """Does the work once, and returns when it is finished."""
+    read: Callable[[Any], np.ndarray] = np.asarray
+    """Turns what `run` returned into an array. It is not timed."""
+    stopwatch: Callable[[], float] | None = None
+    """For work that is timed in part: does it once, and returns the seconds that count."""
+
+
+class Amount(NamedTuple):
+    """How much work one call does, so that a time can also be shown as a rate."""
+
+    count: float
+    unit: str
+
+
+class Case(Protocol):
+    label: str
+    amount: Amount | None
+
+    def prepare(self, engine: str) -> Runner:
+        """Runs in the engine's own process, so only here may the engine be imported."""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    cases: list[Case]
+    targets: tuple[float, float]
+    """The first and the final target for the ratio."""
+    rivals: tuple[str, ...] = ("numpy", "torch", "torch-compiled", "jax", "onnxruntime")
+    """The ratio is the time of the fastest of these over ours. Outputs are compared with the first one's."""
+    onlookers: tuple[str, ...] = ("tinygrad",)
+    """Shown, but not counted."""
+    tolerance: float = 1e-4
+    """How far outputs may differ, as a share of the largest magnitude."""
+    effort: float = 1.0
+    """Multiplies the time spent, for work so long that few calls would fit."""
+    quick_rival: str = "torch"
+    """The only peer of a quick run."""
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        return OURS, *self.rivals, *self.onlookers
