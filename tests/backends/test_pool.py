@@ -77,8 +77,17 @@ def run(runner, tasks):
     return rows[:-1]
 
 
+def run_with_everyone(runner, threads):
+    """The caller waits for no one, so on a busy machine it can take several runs to see every worker in one."""
+    for _ in range(50):
+        rows = run(runner, 16 * threads)
+        if len(np.unique(rows[:, 1])) >= threads:
+            break
+    return rows
+
+
 def threads_used(threads):
-    return set(run(Runner([call(1, delay=2000)], 0, threads), 16 * threads)[:, 1].tolist())
+    return set(run_with_everyone(Runner([call(1, delay=2000)], 0, threads), threads)[:, 1].tolist())
 
 
 def run_script(body):
@@ -127,7 +136,7 @@ def test_one_task_or_an_unthreaded_call_stays_on_the_caller(is_threaded, tasks):
 def test_each_thread_has_its_own_aligned_scratch():
     size = 100_000
     small = Runner([call(1, delay=2000)], 64, 4)
-    rows = run(Runner([call(1, delay=2000)], size, 4), 64)
+    rows = run_with_everyone(Runner([call(1, delay=2000)], size, 4), 4)
     scratches = np.unique(rows[:, 2])
     assert len(scratches) == len(np.unique(rows[:, 1:], axis=0)) == 4
     assert (scratches % 64 == 0).all() and (np.diff(scratches) >= size).all()
