@@ -22,8 +22,11 @@ from treadle.support.errors import (
 )
 from treadle.support.settings import Context
 from treadle.tensor.device import Device
+from treadle.tensor.inspection import plan
 from treadle.tensor.jit import Jit
 from treadle.tensor.tensor import Tensor
+
+from treadle import nn  # isort: skip (it is written on the names above)
 
 __version__ = "0.1.0"
 
@@ -32,5 +35,5 @@ jit = TinyJit = Jit
 __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "FileFormatError",
     "KernelOptError", "Opt", "OptOps", "OutOfRangeError", "SettingError", "ShapeError", "Tensor", "TinyJit",
-    "TraceError", "TreadleError", "Variable", "WriteError", "counters", "dtypes", "jit",
+    "TraceError", "TreadleError", "Variable", "WriteError", "counters", "dtypes", "jit", "nn", "plan",
 ]  # fmt: skip

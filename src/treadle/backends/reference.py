@@ -124,7 +124,7 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
         case Op.CHECK:
             positions = operands[0]
             if (bad := positions[(positions < -arg) | (positions >= arg)]).size:
-                raise index_out_of_range(int(bad[-1]), arg)
+                raise index_out_of_range(int(bad.astype(np.int64)[-1]), arg)
             return positions.astype(np.int64) % max(arg, 1)
         case Op.CONTIGUOUS if arg is not None:
             raise KernelOptError("the REF device evaluates graphs without kernels, so it takes no opts. Use CPU.")

@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from treadle.support.errors import DTypeError
@@ -36,7 +35,11 @@ class DType:
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self.name == "bfloat16" else self.name)
+        if self.name != "bfloat16":
+            return np.dtype(self.name)
+        import ml_dtypes  # Slow to import, and most programs never need it.
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     @property
     def bits(self) -> int:

@@ -36,6 +36,8 @@ class Node:
 
     def apply(self, op: Op, *others: Node, arg: Any = None) -> Node:
         """The node `op(self, *others)`."""
+        if op.kind is Kind.IDENTITY and self.result is not None:
+            return stored(self.result, self.shape, self.dtype, self.device)
         sources = (self, *others)
         device = arg if op is Op.COPY else self.device
         return Node(op, sources, arg, _shape_of(op, sources, arg), _dtype_of(op, sources, arg), device)

@@ -54,12 +54,12 @@ class Op(Enum):
     TRUNC = Kind.ELEMENTWISE, 1, 1
     ROUND = Kind.ELEMENTWISE, 1, 1  # Halves go to the even neighbour.
     SQRT = Kind.ELEMENTWISE, 1, 8
-    EXP = Kind.ELEMENTWISE, 1, 14
+    EXP = Kind.ELEMENTWISE, 1, 16
     LOG = Kind.ELEMENTWISE, 1, 24
     SIN = Kind.ELEMENTWISE, 1, 60
     COS = Kind.ELEMENTWISE, 1, 60
     ATAN = Kind.ELEMENTWISE, 1, 24
-    TANH = Kind.ELEMENTWISE, 1, 24
+    TANH = Kind.ELEMENTWISE, 1, 20
     SIGMOID = Kind.ELEMENTWISE, 1, 22
     ERF = Kind.ELEMENTWISE, 1, 30
     ADD = Kind.ELEMENTWISE, 2, 1

@@ -32,9 +32,11 @@ class Inputs:
     def run(self, program: Program, values: Sequence[int]) -> list[Buffer]:
         """Runs `program`, on a copy of any input that it overwrites and that something still needs."""
         memories = self.memories.copy()
+        taken: set[Memory] = set()
         for number in program.overwritten:
-            if self._watchers[number]() is not None:
+            if self._watchers[number]() is not None or memories[number] in taken:
                 memories[number] = memories[number].copy()
+            taken.add(memories[number])
         buffers: dict[Memory, Buffer] = {}
         results = program.run(memories, values)
         for output, number in program.unchanged:

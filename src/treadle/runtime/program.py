@@ -12,6 +12,10 @@ from treadle.ir.graph import verify_graph
 from treadle.ir.index import capacity, upper_shape
 from treadle.ir.ops import Op
 from treadle.ir.tape import Tape
+from treadle.kernel.target import target_for
+from treadle.runtime.compiled import CompiledProgram
+from treadle.schedule.plan import Plan, verify_plan
+from treadle.schedule.scheduler import schedule
 from treadle.support.counters import counters
 from treadle.support.memory import Memory
 from treadle.support.settings import Settings
@@ -61,8 +65,17 @@ def runs_on_reference(tape: Tape) -> bool:
     return any(step[-1].startswith("REF") for step in tape.steps)
 
 
+def plan_for(tape: Tape, donations: Donations, settings: Settings) -> Plan:
+    plan = schedule(tape.rebuild(), donations, target_for(settings.TARGET, settings.THREADS))
+    if settings.VERIFY:
+        verify_plan(plan)
+    return plan
+
+
 @functools.lru_cache(CACHED_PROGRAMS)
 def prepare(tape: Tape, donations: Donations, settings: Settings) -> Program:
     if settings.VERIFY:
         verify_graph(tape.rebuild())
-    return ReferenceProgram(tape)
+    if runs_on_reference(tape):
+        return ReferenceProgram(tape)
+    return CompiledProgram(plan_for(tape, donations, settings), tape.variables, settings)

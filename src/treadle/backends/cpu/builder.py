@@ -1,0 +1,165 @@
+"""Writing one LLVM function as text. Each value is computed once, outside every loop that it does not vary with."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Value(NamedTuple):
+    """An operand. With no `lanes` it is a scalar, which stands for the same value in every lane."""
+
+    name: str
+    element: str
+    lanes: int = 0
+    level: int = 0
+    """The depth of the scope that defines it."""
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.element, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return f"<{lanes} x {element}>" if lanes else element
+
+
+def integer(number: int, element: str = "i64") -> Value:
+    return Value(str(number), element)
+
+
+def integers(numbers: Sequence[int], element: str) -> Value:
+    return Value(f"<{', '.join(f'{element} {number}' for number in numbers)}>", element, len(numbers))
+
+
+@dataclass
+class Scope:
+    is_loop: bool
+    may_be_skipped: bool
+    written: Collection[Hashable]
+    lines: list[str] = field(default_factory=list)
+    keys: list[Hashable] = field(default_factory=list)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.scopes = [Scope(False, False, ())]
+        self.declarations: dict[str, None] = {}
+        self._known: dict[Hashable, Value] = {}
+        self._numbers = itertools.count()
+
+    @property
+    def level(self) -> int:
+        return len(self.scopes) - 1
+
+    def fresh(self, stem: str = "") -> str:
+        return f"{stem or 't'}.{next(self._numbers)}"
+
+    def line(self, text: str) -> None:
+        self.scopes[-1].lines.append(text)
+
+    def emit(
+        self, text: str, element: str, lanes: int, operands: Iterable[Value], floor: int = 0, version: Hashable = None
+    ) -> Value:
+        """The result of an instruction without side effects, placed no further out than the scope `floor`."""
+        if (known := self._known.get(key := (text, version))) is not None:
+            return known
+        level = max([floor, *(operand.level for operand in operands)])
+        while level < self.level and not self.scopes[level + 1].is_loop:
+            level += 1  # Leaving a branch gains nothing unless it also leaves a loop.
+        value = self._known[key] = Value(f"%{self.fresh()}", element, lanes, level)
+        self.scopes[level].lines.append(f"{value.name} = {text}")
+        self.scopes[level].keys.append(key)
+        return value
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes or not lanes:
+            return value
+        if value.name[0] not in "%@":
+            return Value(f"splat ({value})", value.element, lanes)
+        first = self.emit(f"insertelement <1 x {value.element}> poison, {value}, i32 0", value.element, 1, [value])
+        return self.shuffle(first, None, [0] * lanes)
+
+    def alike(self, *values: Value) -> list[Value]:
+        lanes = max(value.lanes for value in values)
+        return [self.splat(value, lanes) for value in values]
+
+    def binary(self, instruction: str, left: Value, right: Value) -> Value:
+        left, right = self.alike(left, right)
+        element = "i1" if instruction[1:4] == "cmp" else left.element
+        return self.emit(f"{instruction} {left}, {right.name}", element, left.lanes, (left, right))
+
+    def select(self, condition: Value, chosen: Value, otherwise: Value) -> Value:
+        operands = self.alike(condition, chosen, otherwise)
+        text = "select {}, {}, {}".format(*operands)
+        return self.emit(text, chosen.element, operands[0].lanes, operands)
+
+    def convert(self, instruction: str, value: Value, element: str) -> Value:
+        if element == value.element:
+            return value
+        return self.emit(f"{instruction} {value} to {vector_type(element, value.lanes)}", element, value.lanes, [value])
+
+    def call(self, function: str, *operands: Value) -> Value:
+        """A function of operands that have its result's type."""
+        arguments = self.alike(*operands)
+        first = arguments[0]
+        text = f"call {first.type} @{function}({', '.join(map(str, arguments))})"
+        return self.emit(text, first.element, first.lanes, arguments)
+
+    def shuffle(self, first: Value, second: Value | None, picks: Sequence[int]) -> Value:
+        """Lanes picked from `first` followed by `second`."""
+        second = second or Value("poison", first.element, first.lanes)
+        text = f"shufflevector {first}, {second}, {integers(picks, 'i32')}"
+        return self.emit(text, first.element, len(picks), (first, second))
+
+    def lane(self, value: Value, number: int) -> Value:
+        return self.emit(f"extractelement {value}, i32 {number}", value.element, 0, [value]) if value.lanes else value
+
+    @contextmanager
+    def _scope(self, scope: Scope) -> Iterator[None]:
+        """Its lines join the parent's at the end, so that what is hoisted meanwhile comes before them."""
+        self.scopes.append(scope)
+        yield
+        self.scopes.pop()
+        for key in scope.keys:
+            del self._known[key]
+
+    @contextmanager
+    def loop(
+        self, name: str, start: Value, stop: Value, may_be_empty: bool, written: Collection[Hashable]
+    ) -> Iterator[Value]:
+        label, scope = self.fresh(name), Scope(True, may_be_empty, written)
+        enters = self.binary("icmp slt", start, stop)
+        with self._scope(scope):
+            yield Value(f"%{label}", "i64", 0, self.level)
+        self.scopes[-1].lines += [
+            f"br label %{label}.before", f"{label}.before:",
+            f"br {enters}, label %{label}.body, label %{label}.after", f"{label}.body:",
+            f"%{label} = phi i64 [{start.name}, %{label}.before], [%{label}.next, %{label}.latch]",
+            *scope.lines,
+            f"br label %{label}.latch", f"{label}.latch:",
+            f"%{label}.next = add nsw i64 %{label}, 1",
+            f"%{label}.more = icmp slt i64 %{label}.next, {stop.name}",
+            f"br i1 %{label}.more, label %{label}.body, label %{label}.after", f"{label}.after:",
+        ]  # fmt: skip
+
+    @contextmanager
+    def arm(self, written: Collection[Hashable]) -> Iterator[list[str]]:
+        """Collects the lines of one side of a `branch`."""
+        with self._scope(scope := Scope(False, True, written)):
+            yield scope.lines
+
+    def branch(self, condition: Value, then: list[str], otherwise: list[str]) -> None:
+        label = self.fresh("if")
+        self.scopes[-1].lines += [
+            f"br {condition}, label %{label}.then, label %{label}.else",
+            f"{label}.then:", *then, f"br label %{label}.after",
+            f"{label}.else:", *otherwise, f"br label %{label}.after",
+            f"{label}.after:",
+        ]  # fmt: skip

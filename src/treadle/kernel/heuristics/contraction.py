@@ -1,0 +1,281 @@
+"""Schedules for sums of products in which both factors are reused: matrix products and convolutions alike.
+
+Every register tile is priced, and the cheapest is blocked for the caches and shared out among the threads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from treadle.ir.index import stride
+from treadle.ir.ops import Op
+from treadle.ir.opt import AxisType, OptOps
+from treadle.kernel.expression import Apply, Expr, Load, loads
+from treadle.kernel.form import Axis, Kernel, Stage
+from treadle.kernel.heuristics.costs import (
+    ACROSS_LANES,
+    LATENCY,
+    MEMORY_BYTES_PER_CYCLE,
+    PORTS,
+    PREFETCHED_RUN_BYTES,
+    THREADED_CYCLES,
+    compute_cycles,
+    even_piece,
+    lane_count,
+    pieces,
+    store_cycles,
+    volume,
+    width_for,
+)
+from treadle.kernel.heuristics.general import STREAMS, tile_copy
+from treadle.kernel.heuristics.tuner import Tuner
+from treadle.kernel.lower import LONGEST_CHAIN
+from treadle.kernel.target import Target
+
+ISSUE_WIDTH = 4
+TILE_CYCLES = 25
+"""Entering and leaving a tile: its addresses, a mispredicted branch, and draining the last sums."""
+MISS_CYCLES = 40
+"""Starting to read a run of memory that the prefetcher has not seen."""
+PAGE_BYTES = 4096
+
+
+class Factor(NamedTuple):
+    value: Expr
+    source: Load
+    own: list[Axis]
+    """The output axes that only this factor varies along."""
+
+    def step_bytes(self, axis: Axis) -> int:
+        step = stride(self.source.address, axis.symbol)
+        return PAGE_BYTES if step is None else abs(step) * self.source.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.source.storage.size * self.source.dtype.itemsize
+
+
+class Contraction(NamedTuple):
+    stage: Stage
+    factors: tuple[Factor, Factor]
+    batch: list[Axis]
+    summed: list[Axis]
+
+
+class Tile(NamedTuple):
+    """`rows` elements of the factor `left` times `columns` of `right`, in each of `width` lanes along `lane`."""
+
+    cycles: float
+    left: Factor
+    right: Factor
+    lane: Axis
+    width: int
+    row_axis: Axis
+    rows: int
+    column_axis: Axis
+    columns: int
+    pack_cycles: float = 0
+    """For each vector of `right`; 0 if that is read in place."""
+
+    def counts(self, axes: Sequence[Axis]) -> list[int]:
+        """How many tiles there are along each axis."""
+        extents = [(self.lane, self.width), (self.row_axis, self.rows), (self.column_axis, self.columns)]
+        counts = [axis.size for axis in axes]
+        for tiled, extent in extents:
+            counts = [pieces(count, extent) if axis is tiled else count for axis, count in zip(axes, counts)]
+        return counts
+
+    def count(self, axes: Sequence[Axis]) -> int:
+        return math.prod(self.counts(axes))
+
+
+def as_contraction(kernel: Kernel) -> Contraction | None:
+    stage = kernel.stages[0]
+    term = stage.total.term if stage.total and len(kernel.stages) == 1 else None
+    if not isinstance(term, Apply) or term.op is not Op.MUL:
+        return None
+    outputs = [axis for axis in stage.axes if not stage.reduces(axis)]
+    factors = []
+    for value, other in (term.operands, term.operands[::-1]):
+        own = [axis for axis in outputs if axis.symbol in value.symbols - other.symbols]
+        if volume(own) == 1 or not (sources := loads([value])):
+            return None
+        factors.append(Factor(value, max(sources, key=lambda each: len(each.symbols)), own))
+    batch = [axis for axis in outputs if not any(axis in factor.own for factor in factors)]
+    return Contraction(stage, (factors[0], factors[1]), batch, [axis for axis in stage.axes if stage.reduces(axis)])
+
+
+def _shapes(most_rows: int, most_columns: int, registers: int) -> Iterator[tuple[int, int]]:
+    """Tiles whose sums fit in registers beside one row of `right`, one value of `left` and a temporary."""
+    for columns in range(1, min(most_columns, 6) + 1):
+        for rows in range(1, min(most_rows, 14, (registers - 2 - columns) // columns) + 1):
+            yield rows, columns
+
+
+def _step_cycles(rows: int, columns: int, row_load: float, column_load: float) -> float:
+    """One term for a whole tile. It is bound by the multipliers, their latency, the loads, or instruction issue."""
+    sums, loading = rows * columns, rows * row_load + columns * column_load
+    return max(sums / PORTS, LATENCY, loading, (sums + PORTS * loading + 2) / ISSUE_WIDTH) + loading / 10
+
+
+def _in_place_penalty(factor: Factor, summed: Sequence[Axis], target: Target) -> float:
+    """Rows far apart need many pages, and those a multiple of a page apart also compete for few cache sets."""
+    axis = max(summed, key=factor.step_bytes)
+    if factor.step_bytes(axis) * axis.size <= target.l2_bytes // 8:
+        return 1.01
+    return 1.5 if factor.step_bytes(axis) % (PAGE_BYTES // 4) == 0 or volume(summed) < 3 * axis.size else 1.05
+
+
+def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, target: Target) -> Iterator[Tile]:
+    """Lanes along an output axis: elements of `left` are broadcast, and `right` may be packed."""
+    stage, terms = contraction.stage, volume(contraction.summed)
+    for lane, row_axis in itertools.product(right.own, left.own):
+        width = width_for(lane, lane_count([left.value, right.value], target))
+        reading = compute_cycles([right.value], lane, width)
+        packing = 2 + compute_cycles([right.value], lane, width, contraction.summed)
+        penalty = _in_place_penalty(right, contraction.summed, target)
+        for column_axis in dict.fromkeys([lane, *[axis for axis in right.own if axis is not lane][-1:]]) if width > 1 else ():
+            most_columns = pieces(lane.size, width) if column_axis is lane else column_axis.size
+            storing = {}
+            for rows, columns in _shapes(row_axis.size, most_columns, target.registers):
+                if rows not in storing:
+                    storing[rows] = store_cycles(stage, lane, width, [Axis(row_axis.name, row_axis.size)] if 1 < rows <= width else ())
+                tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
+                strips, panels = tile.count(left.own), tile.count(right.own)
+                ending = TILE_CYCLES + rows * columns * storing[rows]
+                in_place = terms * _step_cycles(rows, columns, 1 / PORTS, reading) * (penalty if strips > 2 else 1)
+                yield tile._replace(cycles=panels * strips * (in_place + ending))
+                packed = strips * (terms * _step_cycles(rows, columns, 1 / PORTS, 1 / PORTS) + ending)
+                yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
+
+
+def _dot_product_tiles(contraction: Contraction, left: Factor, right: Factor, target: Target) -> Iterator[Tile]:
+    """Lanes along a summed axis: nothing is packed, but every sum ends with a step across the lanes."""
+    lane, row_axis, column_axis = contraction.summed[-1], left.own[-1], right.own[-1]
+    width = width_for(lane, lane_count([left.value, right.value], target))
+    if width == 1 or left.nbytes > right.nbytes:
+        return
+    readings = [compute_cycles([factor.value], lane, width) for factor in (left, right)]
+    ending = ACROSS_LANES + store_cycles(contraction.stage, None, 1)
+    # All of `left` passes by each tile of `right`, and from beyond the first cache it comes at half the rate.
+    per_batch = left.nbytes // volume(contraction.batch)
+    readings[0] *= 1 if per_batch <= target.l1_bytes // 2 else 4 if per_batch <= target.l2_bytes // 2 else 10
+    for rows, columns in _shapes(row_axis.size, column_axis.size, target.registers):
+        tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
+        summing = tile.count(contraction.summed) * _step_cycles(rows, columns, *readings)
+        yield tile._replace(cycles=tile.count(left.own + right.own) * (summing + TILE_CYCLES + rows * columns * ending))
+
+
+class Blocks(NamedTuple):
+    """A task takes `strips` along the first axis of `left`, and `panels` tiles of `right`, `terms` at a time."""
+
+    cycles: float
+    strips: int
+    panels: int
+    terms: int
+
+
+def _blockings(contraction: Contraction, tile: Tile, threads: int, target: Target) -> Iterator[Blocks]:
+    left, right, all_terms = tile.left, tile.right, volume(contraction.summed)
+    (all_strips, *inner_strips), (all_panels,) = tile.counts(left.own), tile.counts([tile.column_axis])
+    along_lane = 1 if tile.lane is tile.column_axis else tile.count([tile.lane])
+    panel_bytes = along_lane * tile.columns * tile.width * right.value.dtype.itemsize
+    sum_bytes = math.prod(inner_strips) * tile.rows * panel_bytes
+    outer = volume(contraction.batch) * tile.count(right.own) // (all_panels * along_lane)
+    tile_cycles = tile.cycles / tile.count(left.own + right.own) * along_lane * math.prod(inner_strips)
+    is_far = right.nbytes > target.l2_bytes and right.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES
+    is_streamed = is_far and not tile.pack_cycles and tile.count(left.own) <= 2
+    is_left_far = left.nbytes // volume(contraction.batch) > target.l2_bytes // 4
+    for most_terms in (2 * STREAMS,) if is_streamed else (LONGEST_CHAIN, LONGEST_CHAIN // 2, LONGEST_CHAIN // 4):
+        terms = even_piece(all_terms, most_terms)
+        passes = pieces(all_terms, terms)
+        fewest = pieces(all_panels, max(target.l2_bytes // 2 // (terms * panel_bytes), 1))
+        for panels in {pieces(all_panels, count) for count in range(fewest, fewest + 2 * threads + 1)}:
+            fewest_strips = pieces(all_strips * panels * sum_bytes, 2 * target.l2_bytes) if passes > 1 else 1
+            for strips in {pieces(all_strips, fewest_strips * count) for count in range(1, 2 * threads + 1)}:
+                vectors = panels * along_lane * tile.columns
+                rows = strips * math.prod(inner_strips) * tile.rows
+                cycles = strips * panels * tile_cycles + all_terms * (vectors * tile.pack_cycles + is_far * MISS_CYCLES)
+                cycles += (passes - 1) * rows * vectors * (3 + TILE_CYCLES / (tile.rows * tile.columns))
+                cycles += is_left_far * rows * all_terms * left.source.dtype.itemsize / (2 * MEMORY_BYTES_PER_CYCLE)
+                tasks = outer * pieces(all_strips, strips) * pieces(all_panels, panels)
+                # Cores differ in speed, so the last task often runs alone for part of its time.
+                yield Blocks(cycles * (pieces(tasks, threads) + (threads > 1) / 16), strips, panels, terms)
+
+
+def _block_terms(tuner: Tuner, summed: Sequence[Axis], terms: int, width: int) -> tuple[list[str], list[str]]:
+    """The loops over blocks of about `terms` terms, and the loops within a block."""
+    cut = next(place for place in range(len(summed) + 1) if volume(summed[place:]) <= terms)
+    outer, inner = ([axis.name for axis in part] for part in (summed[:cut], summed[cut:]))
+    if not outer:
+        return outer, inner
+    axis = summed[cut - 1]
+    amount = even_piece(axis.size, max(terms // volume(summed[cut:]), 1))
+    if not inner and amount > 4 * width:
+        amount = pieces(amount, width) * width  # Whole vectors, for a packing that transposes.
+    return outer, tuner.split(axis.name, amount, AxisType.REDUCE) + inner
+
+
+def _stage(tuner: Tuner, place: str, factor: Factor) -> None:
+    count = len(tuner.kernel.stages)
+    first = tuner.kernel.stages.index(tuner.kernel.inside(tuner[place])[0])
+    tuner.apply(OptOps.STAGE, place, factor.source.storage.name)
+    for added in range(len(tuner.kernel.stages) - count):
+        tile_copy(tuner, first + added)
+
+
+def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile, threads: int) -> None:
+    left, right, lane, column_axis = tile.left, tile.right, tile.lane, tile.column_axis
+    blocks = min(_blockings(contraction, tile, threads, tuner.target))
+    tuner.pad(column_axis.name, blocks.panels * tile.columns * (tile.width if column_axis is lane else 1))
+    tuner.pad(left.own[0].name, blocks.strips * (tile.rows if left.own[0] is tile.row_axis else 1))
+    tuner.split(lane.name, tile.width, AxisType.VECTOR)
+    tuner.split(tile.row_axis.name, tile.rows, AxisType.UPCAST)
+    tuner.split(column_axis.name, tile.columns, AxisType.UPCAST)
+
+    tasks = [axis.name for axis in contraction.batch + right.own if axis is not lane and axis is not column_axis]
+    tasks.append(column_axis.name)
+    strips = [axis.name for axis in left.own]
+    if blocks.strips < tuner[strips[0]].size:
+        tasks.append(strips[0])
+        strips[:1] = tuner.split(strips[0], blocks.strips, AxisType.LOOP)
+    panels = tuner.split(column_axis.name, blocks.panels, AxisType.LOOP) + [lane.name] * (lane is not column_axis)
+    passes, terms = _block_terms(tuner, contraction.summed, blocks.terms, tile.width)
+    tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
+    if terms and tuner[terms[-1]].extent % 2 == 0 and tile.rows * tile.columns <= 4 * ISSUE_WIDTH < tuner[terms[-1]].size:
+        tuner.split(terms[-1], 2, AxisType.UNROLL)
+    if threads > 1:
+        tuner.share_out(tasks)
+    if tile.pack_cycles:
+        _stage(tuner, [*tasks, *passes][-1], right)
+    is_awkward = left.value is not left.source or left.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES // 2
+    if is_awkward and volume(map(tuner.__getitem__, panels)) > 1:
+        _stage(tuner, [*tasks, *passes, *strips][-1], left)
+
+
+def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, threads: int) -> None:
+    tuner.split(tile.lane.name, tile.width, AxisType.VECTOR)
+    tuner.split(tile.row_axis.name, tile.rows, AxisType.UPCAST)
+    tuner.split(tile.column_axis.name, tile.columns, AxisType.UPCAST)
+    outer, inner = ([axis.name for axis in axes] for axes in (contraction.batch + tile.right.own, tile.left.own))
+    tuner.reorder(outer + inner)
+    if threads > 1:
+        tuner.share_out(outer if volume(map(tuner.__getitem__, outer)) >= 4 * threads else outer + inner)
+
+
+def schedule_contraction(tuner: Tuner, contraction: Contraction) -> None:
+    target = tuner.target
+    tiles = (
+        tile
+        for left, right in (contraction.factors, contraction.factors[::-1])
+        for kind in (_outer_product_tiles, _dot_product_tiles)
+        for tile in kind(contraction, left, right, target)
+    )
+    tile = min(tiles, key=lambda each: each.cycles)
+    traffic = sum(factor.nbytes for factor in contraction.factors) / MEMORY_BYTES_PER_CYCLE
+    threads = target.threads if tile.cycles * volume(contraction.batch) + traffic > THREADED_CYCLES else 1
+    schedule = _schedule_dot_products if tile.lane in contraction.summed else _schedule_outer_products
+    schedule(tuner, contraction, tile, threads)

@@ -1,0 +1,138 @@
+"""The nest form: plain statements, with every accumulator, bound and guard spelled out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from treadle.ir.index import Symbol, symbols
+from treadle.ir.opt import AxisType
+from treadle.kernel.expression import Expr, Guards, Space, Storage, loads
+from treadle.kernel.form import TILE, Axis, Store, expressions_of
+from treadle.kernel.text import INDENT, axis_text, guards_text, store_lines, value_text
+from treadle.support.errors import verify
+from treadle.support.memory import aligned
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Makes the stores once for each register copy in `tile`, on all its lanes, except where a guard fails."""
+
+    tile: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    guards: Guards = ()
+
+    @property
+    def lane(self) -> Axis | None:
+        return next((axis for axis in self.tile if axis.type is AxisType.VECTOR), None)
+
+
+@dataclass(frozen=True)
+class For:
+    """Runs `body` with the counter of `axis` going from `start` up to `stop`."""
+
+    axis: Axis
+    start: Expr
+    stop: Expr
+    body: Block
+
+
+@dataclass(frozen=True)
+class If:
+    """`then` is the likelier branch."""
+
+    guards: Guards
+    then: Block
+    otherwise: Block = ()
+
+
+Statement: TypeAlias = Assign | For | If
+Block: TypeAlias = tuple[Statement, ...]
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    pending = list(block[::-1])
+    while pending:
+        yield (statement := pending.pop())
+        if not isinstance(statement, Assign):
+            pending += (statement.body if isinstance(statement, For) else statement.then + statement.otherwise)[::-1]
+
+
+def written_in(block: Block) -> list[Storage]:
+    assigns = (each for each in statements(block) if isinstance(each, Assign))
+    return list(dict.fromkeys(store.storage for each in assigns for store in each.stores))
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Each point of `threads` is a task that runs `body`. The arguments are those of the kernel."""
+
+    buffers: tuple[Storage, ...]
+    variables: tuple[Symbol, ...]
+    threads: tuple[Axis, ...]
+    body: Block
+
+    @functools.cached_property
+    def scratch_offsets(self) -> dict[Storage, int]:
+        offsets, end = {}, 0
+        for storage in written_in(self.body):
+            if storage.space is Space.LOCAL:
+                offsets[storage], end = end, end + aligned(storage.size * storage.dtype.itemsize)
+        return offsets
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The private memory that each thread needs."""
+        return sum(aligned(storage.size * storage.dtype.itemsize) for storage in self.scratch_offsets)
+
+
+def _block_lines(block: Block) -> list[str]:
+    lines = []
+    for statement in block:
+        match statement:
+            case For(axis, start, stop, body):
+                lines += [f"for {axis.name} in {value_text(start)} .. {value_text(stop)}", *_indented(body)]
+            case If(guards, then, otherwise):
+                lines += [f"if {guards_text(guards)}", *_indented(then)]
+                lines += ["else", *_indented(otherwise)] if otherwise else []
+            case Assign(tile, stores, guards):
+                lines += [", ".join(map(axis_text, tile))] if tile else []
+                lines += [INDENT * bool(tile) + line for line in store_lines(stores, guards)]
+    return lines
+
+
+def _indented(block: Block) -> list[str]:
+    return [INDENT + line for line in _block_lines(block)]
+
+
+def nest_text(nest: Nest) -> str:
+    lines = [f"{each.space.name.lower()} {each}" for each in written_in(nest.body) if each.space is not Space.GLOBAL]
+    if not nest.threads:
+        return "\n".join(lines + _block_lines(nest.body))
+    return "\n".join([*lines, ", ".join(map(axis_text, nest.threads)), *_indented(nest.body)])
+
+
+def verify_nest(nest: Nest) -> None:
+    known = {*nest.buffers, *(each for each in written_in(nest.body) if each.space is not Space.GLOBAL)}
+    pending = [(nest.body, frozenset([*nest.variables, *(axis.symbol for axis in nest.threads)]))]
+    while pending:
+        block, bound = pending.pop()
+        for statement in block:
+            match statement:
+                case For(axis, start, stop, body):
+                    used = start.symbols | stop.symbols
+                    verify(axis.symbol not in bound, f"the loop {axis.name} is inside itself")
+                    pending.append((body, bound | {axis.symbol}))
+                case If(guards, then, otherwise):
+                    used = frozenset().union(*map(symbols, guards))
+                    pending.append((then + otherwise, bound))
+                case Assign(tile, stores, guards):
+                    values, indices = expressions_of(stores), [*guards, *(store.address for store in stores)]
+                    used = frozenset().union(*(each.symbols for each in values), *map(symbols, indices))
+                    used -= {axis.symbol for axis in tile}
+                    verify(all(axis.type in TILE for axis in tile), "a serial axis is in a tile")
+                    verify(all(each.storage in known for each in loads(values)), "an unknown buffer is read")
+                    verify(all(each.value.dtype is each.storage.dtype for each in stores), "a store changes dtype")
+            verify(used <= bound, f"{set(used - bound)} are not bound")

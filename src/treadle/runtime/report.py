@@ -1,0 +1,60 @@
+"""What `td.plan` gives: a plan with its opts chosen, to read."""
+
+from __future__ import annotations
+
+from treadle.ir.opt import Opt
+from treadle.kernel.form import Axis
+from treadle.kernel.lower import lower
+from treadle.kernel.nest import nest_text
+from treadle.kernel.text import kernel_text
+from treadle.runtime.kernels import Request, optimised, source_of
+from treadle.schedule.plan import Call, Plan
+from treadle.support.settings import Settings
+
+
+class CallReport:
+    """One call of a plan. It prints as its kernel's loops and stages."""
+
+    def __init__(self, call: Call, settings: Settings) -> None:
+        self._call, self._request = call, Request.of(call, settings)
+        self._kernel = kernel = optimised(self._request)
+        self.kind: str = call.kind
+        self.device: str = call.device
+        self.name: str = kernel.name
+        self.axes: list[Axis] = list(kernel.axes)
+        self.operands: list[str] = [storage.name for storage in kernel.operands]
+        self.outputs: list[str] = [storage.name for storage in kernel.buffers if storage in kernel.written]
+        self.opts: list[Opt] = list(kernel.opts)
+
+    @property
+    def nest(self) -> str:
+        """The kernel as statements, with its accumulators, bounds and masks."""
+        return nest_text(lower(self._kernel))
+
+    @property
+    def source(self) -> str:
+        """The generated code."""
+        return source_of(self._request)
+
+    def __str__(self) -> str:
+        return kernel_text(self._kernel)
+
+    def __repr__(self) -> str:
+        places = dict(zip((storage.name for storage in self._kernel.buffers), map(str, self._call.regions)))
+        outputs, operands = (", ".join(places[name] for name in names) for names in (self.outputs, self.operands))
+        return f"{outputs} = {self.kind} {self.name}({operands})"
+
+
+class PlanReport:
+    """The calls that computing some tensors would make, and the bytes of temporary memory that they would need."""
+
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        self._plan = plan
+        self.calls = [CallReport(call, settings) for call in plan.calls]
+        private = max((lower(kernel).scratch_bytes for kernel in {call._kernel for call in self.calls}), default=0)
+        self.scratch_bytes = plan.scratch_bytes + private * settings.THREADS
+
+    def __repr__(self) -> str:
+        heading = f"plan of {len(self.calls)} call{'s' * (len(self.calls) != 1)}, {self.scratch_bytes:,} bytes of scratch"
+        lines = [*map(repr, self.calls), f"return {', '.join(map(str, self._plan.outputs))}"]
+        return "\n  ".join([heading, *lines])

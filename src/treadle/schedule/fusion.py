@@ -1,0 +1,258 @@
+"""Fusion. Walking back from the outputs, each node learns all its uses, and is then inlined, staged or stored."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from treadle.ir.graph import Node, with_size
+from treadle.ir.index import Shape, Symbol, atoms, capacity
+from treadle.ir.ops import Kind, Op
+from treadle.ir.opt import AxisType
+from treadle.kernel.expression import Guards, never_hold, open_guards
+from treadle.kernel.form import Axis
+from treadle.kernel.target import Target
+from treadle.schedule.draft import KernelDraft, StageDraft, Use, Write
+from treadle.schedule.estimate import MEMORY_COST, Estimates
+from treadle.schedule.views import broadcast, keeps_layout, pieces, sliced, source_position
+
+MOST_OPS = 200
+"""In one stage. Code generation takes more than linear time, and registers run out."""
+MOST_USES = 8
+MOST_ATOMS = 32
+"""In one position. Nested reshapes can double the divisions at every step."""
+MOST_PIECES = 4
+"""An inlined concatenation evaluates every piece for every element."""
+KERNEL_COST = 2000
+"""What one more kernel costs, in the units of `MEMORY_COST`."""
+SERIAL_WORK = 1 << 17
+"""A kernel with no more elements than this loses little by running on one thread."""
+
+_NEVER = (math.inf, 0)
+
+
+class Fusion:
+    def __init__(self, order: Sequence[Node], outputs: Sequence[Node], target: Target) -> None:
+        self.estimates, self.target = Estimates(order), target
+        self.kernels: list[KernelDraft] = []
+        self.computed: dict[Node, dict[Use, list[Use]]] = defaultdict(dict)
+        """For each use at which a node is computed rather than loaded, the uses of its sources."""
+        self.guards: dict[tuple[Node, Use], list[Guards]] = {}
+        """For padding and concatenation, where each source applies."""
+        self.unknowns: dict[tuple[Node, Use], Symbol] = {}
+        self.aliases: set[Node] = set()
+        """Nodes that lie in the memory of their source."""
+        self._uses: dict[Node, dict[Use, None]] = defaultdict(dict)
+        self._due: dict[Node, tuple[float, int]] = dict.fromkeys(outputs, _NEVER)
+        """Nodes that must be stored, and the rank of the first kernel that needs them so."""
+        self._siblings: dict[tuple[Shape, Node], Use] = {}
+        for node in reversed(order):
+            self._decide(node, list(self._uses.pop(node, ())))
+
+    def _decide(self, node: Node, uses: list[Use]) -> None:
+        is_due = node in self._due
+        if node.op is Op.PARAMETER or not (uses or is_due) or not capacity(node.shape):
+            return
+        if keeps_layout(node) and (is_due or node.op is Op.CONTIGUOUS):
+            self.aliases.add(node)
+            self._require_stored(node.sources[0], min([self._due.get(node, _NEVER), *(_rank(use) for use in uses)]))
+        elif node.op.kind is Kind.BARRIER:
+            self._open_barrier(node)
+        elif node.op.kind is Kind.LEAF or (not is_due and self._pays_to_inline(node, uses)):
+            for use in uses:
+                self._compute(node, use)
+            if is_due:
+                self._store(node, is_read=bool(uses))
+        elif node.op is Op.CONCATENATE:
+            for piece, start in pieces(node):
+                use = self._open_kernel(node, piece)
+                self._write(node, with_size(use.position, node.arg, use.position[node.arg] + start), piece, use)
+        elif not (uses and self._join_first_reader(node, uses)):
+            self._store(node, is_read=bool(uses))
+
+    # Inlining.
+
+    def _pays_to_inline(self, node: Node, uses: list[Use]) -> bool:
+        own = self.estimates[node]
+        if any(_is_full(use) for use in uses):
+            return node.op is Op.EXPAND
+        if node.op is Op.REDUCE:
+            return len(uses) == 1 and self._takes_total(node, uses[0])
+        if node.op.kind is Kind.VIEW and node.op not in (Op.PAD, Op.CONCATENATE, Op.GATHER):
+            return True
+        if node.op is Op.CONCATENATE and (len(node.sources) > MOST_PIECES or not own.is_cheap):
+            return False
+        if any(use.stage.has_contraction and use.in_term and use.evaluations(hoisted=False) > own.size for use in uses):
+            return node.op in (Op.CAST, Op.BITCAST) and not own.owns_reduction
+        if len(uses) == 1 and self.estimates.follows_contraction(node) and own.owns_reduction:
+            return self._could_take_total(uses[0], own.size)
+        times = sum(use.evaluations() for use in uses) / own.size
+        if times <= 1:
+            return len(uses) == 1 or not own.owns_reduction
+        if own.owns_reduction or len(uses) > MOST_USES:
+            return False
+        if len(uses) == 1 and not uses[0].in_term and own.work <= MEMORY_COST:
+            return True  # What is broadcast is small, so reading its inputs again costs next to nothing.
+        return (times - 1) * own.cost <= (times + 1) * MEMORY_COST + KERNEL_COST / own.size
+
+    def _could_take_total(self, use: Use, size: int) -> bool:
+        is_plain = not (use.in_term or use.guards or use.is_gathered)
+        return is_plain and use.stage.takes_total and use.evaluations(hoisted=False) <= size
+
+    def _takes_total(self, node: Node, use: Use) -> bool:
+        kernel = use.stage.kernel
+        if not self._could_take_total(use, self.estimates[node].size):
+            return False
+        if kernel.shared is None:
+            return True
+        return not self.estimates.is_contraction(node) and self._has_work_for_all(kernel.shared, node)
+
+    def _need(self, node: Node, use: Use) -> Use:
+        self._uses[node][use] = None
+        return use
+
+    def _compute(self, node: Node, use: Use) -> None:
+        """Puts `node` into the stage of `use`, which then needs the node's sources."""
+        use.stage.ops += node.op.kind is not Kind.LEAF
+        needs = self._source_uses(node, use) if node.sources else []
+        self.computed[node][use] = needs
+        for source, need in zip(node.sources, needs):
+            if not never_hold(need.guards):
+                self._need(source, need)
+
+    def _source_uses(self, node: Node, use: Use) -> list[Use]:
+        stage, position, source = use.stage, use.position, node.sources[0]
+        if node.op.kind is Kind.ELEMENTWISE:
+            return [use] * len(node.sources)
+        if node.op is Op.REDUCE:
+            stage.takes_total, stage.has_contraction = False, self.estimates.is_contraction(node)
+            stage.kernel.takes_stages &= not stage.has_contraction
+            reduced = tuple(size if axis in node.arg.axes else 1 for axis, size in enumerate(source.shape))
+            inner = stage.loops(reduced, AxisType.REDUCE)
+            merged = tuple((inner if axis in node.arg.axes else position)[axis] for axis in range(len(inner)))
+            return [use._replace(position=merged, in_term=True)]
+        partial = use._replace(is_whole=False)
+        if node.op is Op.GATHER:
+            unknown = self.unknowns[node, use] = stage.kernel.unknown(source.shape[node.arg])
+            places = with_size(position, node.arg, unknown.index), broadcast(position, node.sources[1].shape)
+            return [partial._replace(position=place) for place in places]
+        if node.op is Op.CONCATENATE:
+            found = []
+            for number, (piece, start) in enumerate(pieces(node)):
+                index = position[node.arg] - start
+                limits = [index] * (number > 0) + [piece.shape[node.arg] - 1 - index] * (number + 1 < len(node.sources))
+                found.append((broadcast(with_size(position, node.arg, index), piece.shape), open_guards(limits)))
+        else:
+            found = [source_position(node, position)]
+        self.guards[node, use] = [guards for _, guards in found]
+        kept = use if node.op in (Op.RESHAPE, Op.PERMUTE) else partial
+        return [kept._replace(position=place, guards=open_guards(use.guards + guards)) for place, guards in found]
+
+    # Staging, and storing from a kernel that computes the node anyway.
+
+    def _join_first_reader(self, node: Node, uses: list[Use]) -> bool:
+        """Computes `node` in the first kernel that reads it, which also stores it if others need it."""
+        kernel = min((use.stage.kernel for use in uses), key=lambda each: each.rank)
+        own = [use for use in uses if use.stage.kernel is kernel]
+        is_stored = node in self._due or len(own) < len(uses)
+        if any(map(_is_full, own)) or (is_stored and not (kernel.takes_outputs and kernel.rank < self._due.get(node, _NEVER))):
+            return False
+        use, size = own[0], self.estimates[node].size
+        if is_stored and len(own) == 1 and use.is_whole and not use.in_term:
+            wants_total = node.op is Op.REDUCE or self.estimates.follows_contraction(node)
+            if not wants_total or (self._takes_total(node, use) if node.op is Op.REDUCE else self._could_take_total(use, size) and kernel.shared is None):
+                use.stage.writes.append(Write(node, use.position, node, use))
+                self._compute(node, use)
+                return True
+        return kernel.takes_stages and not self.estimates.follows_contraction(node) and self._stage(node, own, is_stored)
+
+    def _has_work_for_all(self, shared: Sequence[Axis], node: Node) -> bool:
+        reduction = self.estimates[node].reduction if self.estimates[node].owns_reduction else None
+        work = self.estimates[reduction.sources[0] if reduction else node].size
+        return work <= SERIAL_WORK or math.prod(axis.size for axis in shared) > 1
+
+    def _stage(self, node: Node, uses: list[Use], is_stored: bool) -> bool:
+        """Stages `node` inside the loops that walk one of its axes in every use, so that nothing is computed twice."""
+        kernel, estimate = uses[0].stage.kernel, self.estimates[node]
+        outputs = [axis for axis in kernel.stages[0].axes if axis.type is AxisType.LOOP]
+        aligned = {
+            axis: number
+            for axis in outputs
+            for number, size in enumerate(node.shape)
+            if size == axis.extent and all(use.position[number] == axis.index for use in uses)
+        }
+        shared = list(aligned) if kernel.shared is None else kernel.shared
+        if not aligned.keys() >= set(shared) or not self._has_work_for_all(shared, node):
+            return False
+        if kernel.shared is None:
+            turns_loops_inside_out = shared != outputs and outputs[-1:] == shared[-1:]
+            is_large = math.prod(axis.size for axis in kernel.stages[0].axes) > SERIAL_WORK
+            if (turns_loops_inside_out and not estimate.owns_reduction) or (is_large and not shared):
+                return False
+        outer = {aligned[axis]: axis for axis in shared}
+        shape = tuple(1 if number in outer else size for number, size in enumerate(node.shape))
+        if kernel.staged_bytes + (nbytes := capacity(shape) * node.dtype.itemsize) > self.target.l2_bytes // 2:
+            return False
+        kernel.shared, kernel.staged_bytes = shared, kernel.staged_bytes + nbytes
+        kernel.stages.append(stage := StageDraft(kernel, list(shared)))
+        inner = stage.loops(shape)
+        use = Use(stage, tuple(outer[number].index if number in outer else index for number, index in enumerate(inner)))
+        stage.staged = Write(node, shape, node, use)
+        stage.writes += [Write(node, use.position, node, use)] if is_stored else []
+        self._compute(node, use)
+        return True
+
+    # Storing.
+
+    def _require_stored(self, node: Node, rank: tuple[float, int]) -> None:
+        self._due[node] = min(rank, self._due.get(node, _NEVER))
+
+    def _open_kernel(self, node: Node, source: Node, ordered: Sequence[int] = ()) -> Use:
+        rank = (self.estimates.place[node], len(self.kernels))
+        kernel = KernelDraft(node, rank, takes_stages=not self.estimates.follows_contraction(source))
+        self.kernels.append(kernel)
+        return Use(kernel.stages[0], kernel.stages[0].loops(source.shape, ordered=ordered))
+
+    def _write(self, node: Node, place: Shape, source: Node, use: Use) -> None:
+        use.stage.writes.append(Write(node, place, source, self._need(source, use)))
+
+    def _store(self, node: Node, is_read: bool) -> None:
+        """In a kernel of its own; or, for an output that nothing reads, in one that reads the same input."""
+        own = self.estimates[node]
+        keys = [(node.shape, each) for each in sorted(own.inputs, key=self.estimates.place.__getitem__)]
+        is_free = node.op.kind is Kind.ELEMENTWISE and not own.owns_reduction
+        hosts = [self._siblings[key] for key in keys if key in self._siblings and is_free]
+        hosts = [use for use in hosts if not _is_full(use) and use.stage.kernel.takes_stages]
+        is_unread = self._due.get(node) == _NEVER and not is_read
+        use = hosts[0] if hosts and is_unread else self._open_kernel(node, node)
+        if is_free and is_unread:
+            self._siblings.update(dict.fromkeys(keys, use))
+        use.stage.writes.append(Write(node, use.position, node, use))
+        self._compute(node, use)
+
+    def _open_barrier(self, node: Node) -> None:
+        source = node.sources[-1]
+        ordered = [node.arg.axis] if node.op is Op.SCATTER else node.arg.axes if node.op is Op.PREFIX else []
+        use = self._open_kernel(node, source, ordered)
+        kernel, place = use.stage.kernel, use.position
+        if node.op is not Op.UPDATE:
+            kernel.takes_outputs = False
+        if node.op not in (Op.UPDATE, Op.CONTIGUOUS):
+            kernel.takes_stages = use.stage.takes_total = False
+        if node.op in (Op.UPDATE, Op.SCATTER, Op.COPY):
+            self._require_stored(node.sources[0], kernel.rank)
+        if node.op is Op.UPDATE:
+            place = sliced(place, node.arg)
+        elif node.op is Op.SCATTER:
+            positions = use._replace(position=broadcast(place, node.sources[1].shape), is_whole=False)
+            self.computed[node][use] = [self._need(node.sources[1], positions)]
+        self._write(node, place, source, use)
+
+
+def _rank(use: Use) -> tuple[int, int]:
+    return use.stage.kernel.rank
+
+
+def _is_full(use: Use) -> bool:
+    return use.stage.ops >= MOST_OPS or sum(len(atoms(index)) for index in use.position) > MOST_ATOMS

@@ -1,0 +1,72 @@
+"""The plan form: calls in order, and where in memory each of their buffers lies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from treadle.ir.index import Index, Symbol
+from treadle.ir.opt import Opt
+from treadle.kernel.form import Kernel, verify_kernel
+from treadle.support.errors import verify
+
+
+class Region(NamedTuple):
+    """Bytes from `offset` on, in a block of memory: an input, a new result, the temporaries or the fault record."""
+
+    block: Literal["input", "result", "scratch", "fault"]
+    number: int
+    offset: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.block}{self.number if self.block in ('input', 'result') else ''}{f'+{self.offset}' * bool(self.offset)}"
+
+
+@dataclass(frozen=True)
+class Call:
+    kind: Literal["kernel", "copy"]
+    kernel: Kernel
+    regions: tuple[Region, ...]
+    variables: tuple[Symbol, ...]
+    device: str
+    opts: tuple[Opt, ...] | None = None
+    """The user's, if they gave any."""
+    checked_size: Index = 0
+    """For a call that checks indices, the size of the axis that they must lie in."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    calls: tuple[Call, ...]
+    outputs: tuple[Region, ...]
+    result_bytes: tuple[int, ...]
+    scratch_bytes: int
+    overwritten: tuple[int, ...]
+    """The inputs that the calls write to."""
+    unchanged: tuple[tuple[int, int], ...]
+    """Pairs (output, input) that are the same value."""
+
+
+def plan_text(plan: Plan) -> str:
+    lines = [f"{call.kind} {call.kernel.name}({', '.join(map(str, call.regions + call.variables))})" for call in plan.calls]
+    return "\n".join([*lines, f"return {', '.join(map(str, plan.outputs))}"])
+
+
+def verify_plan(plan: Plan) -> None:
+    filled = {("fault", 0)}
+    for kernel in {call.kernel for call in plan.calls}:
+        verify_kernel(kernel)
+    for call in plan.calls:
+        kernel, written = call.kernel, call.kernel.written
+        verify(len(call.regions) == len(kernel.buffers), f"{kernel.name} gets the wrong number of buffers")
+        verify(len(call.variables) == len(kernel.variables), f"{kernel.name} gets the wrong number of variables")
+        for buffer, region in zip(kernel.buffers, call.regions):
+            block, number, offset = region
+            end = offset + buffer.size * buffer.dtype.itemsize
+            room = plan.scratch_bytes if block == "scratch" else plan.result_bytes[number] if block == "result" else end
+            verify(end <= room, f"{kernel.name} reaches past the end of {region}")
+            if buffer in written:
+                verify(block != "input" or number in plan.overwritten, f"{kernel.name} overwrites {region} unannounced")
+            else:
+                verify(block == "input" or (block, number) in filled, f"{kernel.name} reads {region} too early")
+        filled.update(region[:2] for buffer, region in zip(kernel.buffers, call.regions) if buffer in written)

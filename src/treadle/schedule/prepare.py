@@ -1,0 +1,86 @@
+"""Rewrites that give fusion a better graph to work on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from treadle.ir.graph import Node, pending_order
+from treadle.ir.index import capacity
+from treadle.ir.ops import Kind, Op, Span
+from treadle.ir.pattern import Pattern, Rules
+from treadle.schedule.fusion import MOST_OPS
+from treadle.transforms.simplify import contract_multiply_adds, simplify
+
+LONG_REDUCTION = 1 << 18
+"""Terms in all. A reduction this long takes tens of microseconds, which is worth sharing out."""
+FEW_OUTPUTS = 4
+FEW_ADJACENT_OUTPUTS = 128
+"""Outputs that are neighbours in memory fill the lanes of a single task."""
+PARTS = 64
+"""Fixed, so that a result does not depend on the number of threads."""
+SHORTEST_PART = 64
+
+_splitting, _isolating = Rules(), Rules()
+
+
+@_splitting(Pattern(Op.REDUCE, "x"))
+def reduce_in_parts(node: Node, x: Node) -> Node | None:
+    """A long reduction with few outputs becomes a partial one, which has work for every core, and a final one."""
+    combine, axes = node.arg
+    innermost = max((axis for axis, size in enumerate(x.shape) if size != 1), default=0)
+    few = FEW_OUTPUTS if innermost in axes else FEW_ADJACENT_OUTPUTS
+    long = [axis for axis in axes if isinstance(size := x.shape[axis], int) and size >= 2 * PARTS]
+    if capacity(x.shape) < LONG_REDUCTION or capacity(node.shape) > few or not long:
+        return None
+    axis, terms = long[0], capacity(x.shape) // capacity(node.shape)
+    size, parts = int(x.shape[axis]), min(PARTS, terms // SHORTEST_PART)
+    parts = next((count for count in range(parts, parts // 4, -1) if size % count == 0), parts)
+    if parts * capacity(node.shape) <= few:
+        return None
+    length = size // parts
+    cut = x.slice(axis, Span(0, parts * length)).reshape((*x.shape[:axis], parts, length, *x.shape[axis + 1 :]))
+    partial = cut.reduce(combine, [each + (each >= axis) for each in axes]).apply(Op.CONTIGUOUS)
+    total = partial.reduce(combine, [axis]).reshape(node.shape)
+    rest = x.slice(axis, Span(parts * length, size % parts))
+    return total.apply(combine, rest.reduce(combine, axes)) if size % parts else total
+
+
+def _fusible(values: Node, aligned: Node | None) -> Iterator[Node]:
+    """What the kernel of `values` may read, leaving out what it reaches through `aligned` element for element."""
+    pending, seen = [(values, True)], {(values, True)}
+    for node, is_aligned in pending:
+        if is_aligned and node is aligned:
+            continue
+        yield node
+        if node.op.kind is not Kind.BARRIER:
+            keeps = node.op.kind is Kind.ELEMENTWISE or node.op is Op.RESHAPE
+            found = [each for source in node.sources if (each := (source, is_aligned and keeps)) not in seen]
+            seen.update(found)
+            pending += found
+
+
+@_isolating(Pattern([Op.UPDATE, Op.SCATTER]))
+def store_values_that_read_the_base(node: Node) -> Node | None:
+    """Otherwise the write could not be made in place, and the whole base would be copied."""
+    base, *middle, values = node.sources
+    nearby = list(itertools.islice(_fusible(values, None), MOST_OPS))
+    if values is base or base not in nearby:
+        return None
+    same = (each for each in nearby if each.op is Op.SLICE and each.sources[0] is base and each.arg == node.arg)
+    if base not in itertools.islice(_fusible(values, next(same, None)), MOST_OPS):
+        return None
+    return node.with_sources((base, *middle, values.apply(Op.CONTIGUOUS)))
+
+
+def prepared(outputs: Sequence[Node]) -> list[Node]:
+    """In order: simplifying shows which writes read their base; contraction must see every reader of a product."""
+    outputs = simplify(outputs)
+    order = pending_order(outputs)
+    # Explicit opts name the axes of the kernel as it was written.
+    has_opts = any(node.op is Op.CONTIGUOUS and node.arg is not None for node in order)
+    if not has_opts and any(node.op is Op.REDUCE and reduce_in_parts(node, *node.sources) for node in order):
+        outputs = simplify(_splitting.rewrite(outputs))
+    if any(node.op in (Op.UPDATE, Op.SCATTER) for node in order):
+        outputs = _isolating.rewrite(outputs)
+    return contract_multiply_adds(outputs)

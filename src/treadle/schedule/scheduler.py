@@ -1,0 +1,65 @@
+"""From a graph to a plan: prepare, fuse, emit kernels, order them, and lay out memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle.ir.graph import Node, pending_order
+from treadle.ir.ops import Op
+from treadle.kernel.target import Target
+from treadle.schedule.arena import Lifetime, lay_out
+from treadle.schedule.emit import Emitter, Task, Value
+from treadle.schedule.fusion import Fusion
+from treadle.schedule.plan import Call, Plan, Region
+from treadle.schedule.prepare import prepared
+from treadle.schedule.reuse import Reuse
+
+
+def schedule(outputs: Sequence[Node], donations: Sequence[tuple[int, int]], target: Target) -> Plan:
+    """Each of `donations`, a pair (output, input), lets the plan overwrite that input, best with that output."""
+    outputs = prepared(outputs)
+    order = pending_order(outputs)
+    fusion = Fusion(order, outputs, target)
+    emitter = Emitter(order, fusion)
+    tasks = [emitter.task(draft) for draft in sorted(fusion.kernels, key=lambda draft: draft.rank)]
+    results = [emitter.values[node] for node in outputs]
+    inputs = {value.input: value for value in emitter.values.values()}
+    reuse = Reuse(tasks, results, [(results[output], inputs[number]) for output, number in donations if number in inputs])
+
+    regions = {value: Region("input", number) for number, value in inputs.items() if number is not None}
+    regions[emitter.fault] = Region("fault", 0)
+    fresh = [home for home in dict.fromkeys(map(reuse.home, results)) if home not in regions]
+    regions |= {value: Region("result", number) for number, value in enumerate(fresh)}
+    lifetimes: dict[Value, Lifetime] = {}
+    for time, task in enumerate(reuse.tasks):
+        for home in (reuse.home(value) for value, _ in task.bindings):
+            if home not in regions:
+                lifetimes[home] = lifetimes.get(home, Lifetime(home.nbytes, time, time))._replace(last=time)
+    offsets, scratch_bytes = lay_out(lifetimes)
+    regions |= {value: Region("scratch", 0, offset) for value, offset in offsets.items()}
+
+    def region(value: Value, start: int = 0) -> Region:
+        block, number, offset = regions[reuse.home(value)]
+        return Region(block, number, offset + start * value.dtype.itemsize)
+
+    def call(task: Task) -> Call:
+        op, arg = task.node.op, task.node.arg
+        return Call(
+            "copy" if op is Op.COPY else "kernel",
+            task.kernel,
+            tuple(region(*binding) for binding in task.bindings),
+            task.variables,
+            task.node.device,
+            opts=arg if op is Op.CONTIGUOUS else None,
+            checked_size=arg if op is Op.CHECK else 0,
+        )
+
+    homes = {reuse.home(value).input for task in reuse.tasks for value in task.writes}
+    return Plan(
+        tuple(map(call, reuse.tasks)),
+        tuple(map(region, results)),
+        tuple(value.nbytes for value in fresh),
+        scratch_bytes,
+        overwritten=tuple(sorted(number for number in homes if number is not None)),
+        unchanged=tuple((output, value.input) for output, value in enumerate(results) if value.input is not None),
+    )

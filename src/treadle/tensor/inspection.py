@@ -1,0 +1,20 @@
+"""`plan`: what computing some tensors would run."""
+
+from treadle.runtime.compute import gather_work
+from treadle.runtime.program import lock, plan_for, runs_on_reference
+from treadle.runtime.report import PlanReport
+from treadle.support.errors import DeviceError, DTypeError
+from treadle.support.settings import settings
+from treadle.tensor.core import Core
+
+
+def plan(*tensors: Core) -> PlanReport:
+    """What `Tensor.realize(*tensors)` would run. It computes nothing, and compiles nothing."""
+    for tensor in tensors:
+        if not isinstance(tensor, Core):
+            raise DTypeError(f"plan needs tensors, got {type(tensor).__name__}.")
+    with lock:
+        _, recording, donations = gather_work([tensor._node_to_compute() for tensor in tensors])
+    if runs_on_reference(recording.tape):
+        raise DeviceError("the REF device evaluates graphs without kernels, so it has no plan. Use CPU.")
+    return PlanReport(plan_for(recording.tape, donations, settings()), settings())
