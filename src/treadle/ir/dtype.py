@@ -39,7 +39,7 @@ class DType:
             return np.dtype(self.name)
         import ml_dtypes  # Slow to import, and most programs never need it.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
 
     @property
     def bits(self) -> int:

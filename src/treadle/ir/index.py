@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from treadle.support.errors import ArgumentError, OutOfRangeError, TraceError
 from treadle.support.interning import Interned
@@ -185,7 +185,7 @@ class Affine:
         return self.low > 0 or self.high < 0 or evaluate(self) != 0
 
     def __repr__(self) -> str:
-        parts = [str(atom) if factor == 1 else f"{factor}*{atom}" for atom, factor in self.terms]
+        parts = [{1: "", -1: "-"}.get(factor, f"{factor}*") + str(atom) for atom, factor in self.terms]
         return " + ".join([*parts, str(self.constant)] if self.constant else parts).replace("+ -", "- ")
 
 
@@ -271,12 +271,12 @@ def stride(index: Index, symbol: Symbol) -> int | None:
     return step
 
 
-def substitute(index: Index, values: Mapping[Atom, Index] | Mapping[Symbol, Index]) -> Index:
+def substitute(index: Index, values: Mapping[Any, Index]) -> Index:
     if not isinstance(index, Affine):
         return index
     parts = []
     for atom, factor in index.terms:
-        value = values.get(atom)  # type: ignore[arg-type]
+        value = values.get(atom)
         if value is None:
             value = atom.rebuild(*(substitute(operand, values) for operand in atom.operands))
         parts.append((value, factor))

@@ -47,7 +47,7 @@ def map_sizes(value: Any, change: Callable[[Affine], Index]) -> Any:
         return change(value)
     if not isinstance(value, tuple):
         return value
-    items = [item if type(item) is int else map_sizes(item, change) for item in value]
+    items: Any = [item if type(item) is int else map_sizes(item, change) for item in value]
     return tuple(items) if type(value) is tuple else type(value)(*items)
 
 

@@ -83,6 +83,10 @@ class Stage:
     def loads(self) -> list[Load]:
         return loads(expressions_of(self.stores))
 
+    @property
+    def accesses(self) -> list[Load | Store]:
+        return [*self.stores, *self.loads]
+
     @functools.cached_property
     def indices(self) -> list[Index]:
         """Every address, guard and index value."""

@@ -31,8 +31,10 @@ from treadle.kernel.form import COPIES, SERIAL, TILE, Axis, Kernel, Stage, Store
 from treadle.kernel.nest import Assign, Block, For, If, Nest
 from treadle.kernel.reindex import padded, tiled
 
-LONGEST_CHAIN = 1024
-"""The most terms that are added one after another in a register. Rounding errors grow with the chain."""
+LONGEST_CHAIN = 512
+"""The most terms that are added one after another in a register. Of equal terms, these lose under 1e-5."""
+SHORT_SUM = 1024
+"""A sum of no more terms is one chain, since cutting it would cost more than it gains."""
 SUM_BLOCK = 256
 LONGEST_FLOAT32_SUM = 1 << 14
 """Past this many terms in one lane, the sums of blocks are added in float64."""
@@ -43,7 +45,9 @@ LARGEST_UNROLLED_EPILOGUE = 300
 def _at_corner(guard: Index, axes: Sequence[Axis], is_best: bool) -> Index:
     """The greatest or least value of `guard` over `axes`. Guards are affine in the loop counters."""
     steps = {axis: stride(guard, axis.symbol) or 0 for axis in axes}
-    return substitute(guard, {axis.symbol: axis.extent - 1 if (step > 0) == is_best else 0 for axis, step in steps.items()})
+    return substitute(
+        guard, {axis.symbol: axis.extent - 1 if (step > 0) == is_best else 0 for axis, step in steps.items()}
+    )
 
 
 def _involves(index: Index, axes: Sequence[Axis]) -> bool:
@@ -121,8 +125,9 @@ def _register_run(stage: Stage, depth: int) -> tuple[list[Axis], int]:
     """The innermost serial loops, from `depth` on, that accumulate in registers; and how many terms they add."""
     run: list[Axis] = []
     chain = math.prod(axis.size for axis in stage.axes if axis.type is AxisType.UNROLL)
+    is_long = _is_float_sum(stage) and math.prod(axis.size for axis in stage.axes if stage.reduces(axis)) > SHORT_SUM
     for axis in reversed([axis for axis in stage.axes[depth:] if axis.type in SERIAL]):
-        if not stage.reduces(axis) or (_is_float_sum(stage) and chain * axis.size > LONGEST_CHAIN):
+        if not stage.reduces(axis) or (is_long and chain * axis.size > LONGEST_CHAIN):
             break
         run, chain = [axis, *run], chain * axis.size
     return run, chain
@@ -249,8 +254,13 @@ class _Reduction:
             if not copies or (not cutting and size <= LARGEST_UNROLLED_EPILOGUE):
                 return _assignment(self.outputs, stores_of(result), cutting)
             # Copies that are neighbours in memory stay together, so that they can be transposed in registers.
-            kept = [] if cutting else [axis for axis in copies if stride(self.stage.stores[0].address, axis.symbol) == 1]
-            axes = [replace(axis, type=AxisType.LOOP) if axis in copies and axis not in kept else axis for axis in self.outputs]
+            kept = (
+                [] if cutting else [axis for axis in copies if stride(self.stage.stores[0].address, axis.symbol) == 1]
+            )
+            axes = [
+                replace(axis, type=AxisType.LOOP) if axis in copies and axis not in kept else axis
+                for axis in self.outputs
+            ]
             spilled = self._buffer("spilled", result.dtype, self.outputs, Space.LOCAL)
             return self._set(spilled, result, self.outputs) + _plain(axes, stores_of(spilled), cutting)
 

@@ -166,7 +166,11 @@ def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr) -> tup
     used = [axis for axis in reader.axes[depth:] if axis.symbol in value.symbols]
     sizes = [axis.size for axis in used]
     own = [
-        Axis(next(kernel.fresh_names(f"{axis.name}s")), axis.extent, axis.type if axis.type is AxisType.VECTOR else AxisType.LOOP)
+        Axis(
+            next(kernel.fresh_names(f"{axis.name}s")),
+            axis.extent,
+            axis.type if axis.type is AxisType.VECTOR else AxisType.LOOP,
+        )
         for axis in used
     ]
     # Padding only ever adds iterations at the end, so an axis that the value ignores is taken at its start.
@@ -209,7 +213,9 @@ def _check_limits(kernel: Kernel) -> None:
         copies = math.prod(axis.size for axis in stage.axes if axis.type in COPIES)
         _demand(copies <= MOST_COPIES, f"it would make {copies} copies of the body; the limit is {MOST_COPIES}.")
     needed = lower(kernel).scratch_bytes
-    _demand(needed <= MOST_SCRATCH_BYTES, f"each thread would need {needed:,} bytes; the limit is {MOST_SCRATCH_BYTES:,}.")
+    _demand(
+        needed <= MOST_SCRATCH_BYTES, f"each thread would need {needed:,} bytes; the limit is {MOST_SCRATCH_BYTES:,}."
+    )
 
 
 _TRANSFORMS: dict[OptOps, Callable[[Kernel, Axis, Any], Kernel]] = {

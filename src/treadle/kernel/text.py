@@ -49,7 +49,7 @@ class _Printer:
 
     def index(self, index: Index) -> str:
         found = {each: Symbol(f"<{self.texts[each.value]}>", *each.bounds).index for each in lookups([index])}
-        return str(substitute(index, dict(found.items())) if found else index)
+        return str(substitute(index, found) if found else index)
 
     def guards(self, guards: Guards) -> str:
         return " and ".join(f"{self.index(guard)} >= 0" for guard in guards)

@@ -23,7 +23,11 @@ def operations(kernel: Kernel, values: Mapping[Symbol, int]) -> int:
     for stage in kernel.stages:
         in_term = set(walk([stage.total])) if stage.total else set()
         for expr in walk(expressions_of(stage.stores)):
-            axes = [axis for axis in stage.axes if axis.symbol in expr.symbols and (expr in in_term or not stage.reduces(axis))]
+            axes = [
+                axis
+                for axis in stage.axes
+                if axis.symbol in expr.symbols and (expr in in_term or not stage.reduces(axis))
+            ]
             weight = _OPERATIONS.get(expr.op, 1) if isinstance(expr, Apply) else isinstance(expr, Total)
             count += weight * _points(axes, values)
     return count
@@ -33,7 +37,7 @@ def bytes_touched(kernel: Kernel, values: Mapping[Symbol, int]) -> int:
     """Each element of a tensor counts once, however often it is read."""
     elements: dict[Storage, int] = {}
     for stage in kernel.stages:
-        for access in (*stage.loads, *stage.stores):
+        for access in stage.accesses:
             if (storage := access.storage).space is Space.GLOBAL:
                 points = _points((axis for axis in stage.axes if axis.symbol in symbols(access.address)), values)
                 elements[storage] = max(elements.get(storage, 0), min(points, storage.size))

@@ -47,7 +47,9 @@ class CompiledProgram:
         self._runner = self._runner_for(self._calls)
 
     def _runner_for(self, calls: Sequence[NativeCall]) -> Runner:
-        return Runner(calls, max((binary.scratch_bytes for binary in self._binaries), default=0), self._settings.THREADS)
+        return Runner(
+            calls, max((binary.scratch_bytes for binary in self._binaries), default=0), self._settings.THREADS
+        )
 
     def _slot(self, region: Region) -> int:
         first = {"fault": 0, "scratch": 1, "result": 2, "input": 2 + len(self._plan.result_bytes)}[region.block]

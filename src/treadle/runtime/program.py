@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from treadle.backends.reference import evaluate_graph
 from treadle.ir.graph import verify_graph
@@ -55,7 +55,8 @@ class ReferenceProgram:
         )
         results = [Memory(capacity(node.shape) * node.dtype.itemsize) for node in self._outputs]
         for node, array, memory in zip(self._outputs, arrays, results):
-            memory.array(node.dtype.numpy, upper_shape(node.shape))[(*map(slice, array.shape), ...)] = array
+            in_use: Any = (*map(slice, array.shape), ...)
+            memory.array(node.dtype.numpy, upper_shape(node.shape))[in_use] = array
         counters.transfers += self._transfers
         return results
 

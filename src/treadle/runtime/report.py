@@ -55,6 +55,8 @@ class PlanReport:
         self.scratch_bytes = plan.scratch_bytes + private * settings.THREADS
 
     def __repr__(self) -> str:
-        heading = f"plan of {len(self.calls)} call{'s' * (len(self.calls) != 1)}, {self.scratch_bytes:,} bytes of scratch"
+        heading = (
+            f"plan of {len(self.calls)} call{'s' * (len(self.calls) != 1)}, {self.scratch_bytes:,} bytes of scratch"
+        )
         lines = [*map(repr, self.calls), f"return {', '.join(map(str, self._plan.outputs))}"]
         return "\n  ".join([heading, *lines])

@@ -73,11 +73,13 @@ class Task:
 
 
 @functools.lru_cache(4096)
-def _standard(stages: tuple[Stage, ...], buffers: tuple[Storage, ...]) -> tuple[Kernel, list[int | None], tuple[Symbol, ...]]:
+def _standard(
+    stages: tuple[Stage, ...], buffers: tuple[Storage, ...]
+) -> tuple[Kernel, list[int | None], tuple[Symbol, ...]]:
     """The kernel with each buffer cut down to the part that it touches, where those parts start, and its variables."""
     addresses: dict[Storage, list[Index]] = {}
     for stage in stages:
-        for access in (*stage.stores, *stage.loads):
+        for access in stage.accesses:
             addresses.setdefault(access.storage, []).append(access.address)
     used = [buffer for buffer in buffers if buffer in addresses]
     starts = {buffer: max(min(map(low, addresses[buffer])), 0) for buffer in used}
@@ -204,7 +206,11 @@ class Emitter:
         is_inside = position.cast(dtypes.uint64) < size.cast(dtypes.uint64)
         fault = self._buffer(write.use.stage.kernel, self.fault, "fault")
         word = 2 * Lookup(is_inside.cast(dtypes.int64), 2).index
-        return [store._replace(value=position), Store(fault, word, const(1, dtypes.int64)), Store(fault, word + 1, index)]
+        return [
+            store._replace(value=position),
+            Store(fault, word, const(1, dtypes.int64)),
+            Store(fault, word + 1, index),
+        ]
 
     def _stage(self, draft: StageDraft) -> Stage:
         stores = [store for write in reversed(draft.writes) for store in self._stores(write)]

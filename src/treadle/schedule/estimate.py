@@ -64,7 +64,9 @@ class Estimates(dict[Node, Estimate]):
         distinct = min(size, sources[0].distinct) if is_rearranged else size
         if node.op in (Op.EXPAND, Op.WINDOW):
             reduction = sources[0].reduction
-            return Estimate(size, distinct, reduction=None if reduction is None or self.is_contraction(reduction) else reduction)
+            return Estimate(
+                size, distinct, reduction=None if reduction is None or self.is_contraction(reduction) else reduction
+            )
         inputs = frozenset().union(*(each.inputs for each in sources))
         reductions = [each.reduction for each in sources if each.reduction is not None]
         return Estimate(

@@ -156,16 +156,24 @@ class Fusion:
         kernel = min((use.stage.kernel for use in uses), key=lambda each: each.rank)
         own = [use for use in uses if use.stage.kernel is kernel]
         is_stored = node in self._due or len(own) < len(uses)
-        if any(map(_is_full, own)) or (is_stored and not (kernel.takes_outputs and kernel.rank < self._due.get(node, _NEVER))):
+        if any(map(_is_full, own)) or (
+            is_stored and not (kernel.takes_outputs and kernel.rank < self._due.get(node, _NEVER))
+        ):
             return False
         use, size = own[0], self.estimates[node].size
         if is_stored and len(own) == 1 and use.is_whole and not use.in_term:
             wants_total = node.op is Op.REDUCE or self.estimates.follows_contraction(node)
-            if not wants_total or (self._takes_total(node, use) if node.op is Op.REDUCE else self._could_take_total(use, size) and kernel.shared is None):
+            if not wants_total or (
+                self._takes_total(node, use)
+                if node.op is Op.REDUCE
+                else self._could_take_total(use, size) and kernel.shared is None
+            ):
                 use.stage.writes.append(Write(node, use.position, node, use))
                 self._compute(node, use)
                 return True
-        return kernel.takes_stages and not self.estimates.follows_contraction(node) and self._stage(node, own, is_stored)
+        return (
+            kernel.takes_stages and not self.estimates.follows_contraction(node) and self._stage(node, own, is_stored)
+        )
 
     def _has_work_for_all(self, shared: Sequence[Axis], node: Node) -> bool:
         reduction = self.estimates[node].reduction if self.estimates[node].owns_reduction else None

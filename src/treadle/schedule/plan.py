@@ -19,7 +19,8 @@ class Region(NamedTuple):
     offset: int = 0
 
     def __str__(self) -> str:
-        return f"{self.block}{self.number if self.block in ('input', 'result') else ''}{f'+{self.offset}' * bool(self.offset)}"
+        name = f"{self.block}{self.number}" if self.block in ("input", "result") else self.block
+        return f"{name}+{self.offset}" if self.offset else name
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ class Plan:
 
 
 def plan_text(plan: Plan) -> str:
-    lines = [f"{call.kind} {call.kernel.name}({', '.join(map(str, call.regions + call.variables))})" for call in plan.calls]
+    lines = [
+        f"{call.kind} {call.kernel.name}({', '.join(map(str, call.regions + call.variables))})" for call in plan.calls
+    ]
     return "\n".join([*lines, f"return {', '.join(map(str, plan.outputs))}"])
 
 

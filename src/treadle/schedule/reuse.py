@@ -49,7 +49,9 @@ def _reads_only_what_it_writes(task: Task, old: Value, new: Value) -> bool:
 class Reuse:
     """`tasks` are in running order, and `home` gives the first value that lived in the memory of each."""
 
-    def __init__(self, tasks: Sequence[Task], outputs: Collection[Value], donations: Sequence[tuple[Value, Value]]) -> None:
+    def __init__(
+        self, tasks: Sequence[Task], outputs: Collection[Value], donations: Sequence[tuple[Value, Value]]
+    ) -> None:
         self._outputs, self._donated = set(outputs), {old for _, old in donations}
         self._readers: dict[Value, list[Task]] = defaultdict(list)
         self._writers: dict[Value, list[Task]] = defaultdict(list)

@@ -24,7 +24,9 @@ def schedule(outputs: Sequence[Node], donations: Sequence[tuple[int, int]], targ
     tasks = [emitter.task(draft) for draft in sorted(fusion.kernels, key=lambda draft: draft.rank)]
     results = [emitter.values[node] for node in outputs]
     inputs = {value.input: value for value in emitter.values.values()}
-    reuse = Reuse(tasks, results, [(results[output], inputs[number]) for output, number in donations if number in inputs])
+    reuse = Reuse(
+        tasks, results, [(results[output], inputs[number]) for output, number in donations if number in inputs]
+    )
 
     regions = {value: Region("input", number) for number, value in inputs.items() if number is not None}
     regions[emitter.fault] = Region("fault", 0)

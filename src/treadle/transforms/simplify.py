@@ -131,7 +131,9 @@ def update_once(node: Node, base: Node, view: Node, inner: Node, values: Node) -
 @rule(Pattern(Op.RESHAPE, Pattern(Op.UPDATE, Pattern(Op.RESHAPE, "base"), "values", name="inner")))
 def update_before_squeezing(node: Node, inner: Node, base: Node, values: Node) -> Node | None:
     """Axes of size 1, which integer indices drop, do not stand between a write and its base."""
-    if base.shape != node.shape or [size for size in base.shape if size != 1] != [size for size in inner.shape if size != 1]:
+    if base.shape != node.shape or [size for size in base.shape if size != 1] != [
+        size for size in inner.shape if size != 1
+    ]:
         return None
     if any(size == 1 != span.size for span, size in zip(inner.arg, inner.shape)):
         return None

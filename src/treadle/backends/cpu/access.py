@@ -85,7 +85,9 @@ class Memory:
         """A load leaves no loop that writes its buffer, and only one that cannot fault leaves its conditions."""
         storage, is_safe = source.storage, source.storage.contains(source.address)
         scopes = enumerate(self.builder.scopes)
-        floor = max([0, *(at for at, each in scopes if storage in each.written or (each.may_be_skipped and not is_safe))])
+        floor = max(
+            [0, *(at for at, each in scopes if storage in each.written or (each.may_be_skipped and not is_safe))]
+        )
         return self.builder.emit(text, stored_type(storage), lanes, operands, floor, self.versions[storage])
 
     def _read_at(self, source: Load, pointer: Value, lanes: int) -> Value:
@@ -145,7 +147,9 @@ class Memory:
         value = self._to_memory(storage, value, 0 if is_scalar else lanes)
         if step not in (1, -1) and not is_scalar:
             pointers = builder.splat(self._pointer(storage, address, point), lanes)
-            return self._masked_write(storage, "scatter", value, pointers, builder.splat(mask or integer(1, "i1"), lanes))
+            return self._masked_write(
+                storage, "scatter", value, pointers, builder.splat(mask or integer(1, "i1"), lanes)
+            )
         pointer = self._lane_pointer(storage, address, point, lanes - 1 if step == -1 else 0)
         value = self._reversed(value) if step == -1 else value
         if mask is not None and mask.lanes:
@@ -175,7 +179,9 @@ class Memory:
             rows = [builder.shuffle(*pair, range(2 * pair[0].lanes)) for pair in zip(rows[::2], rows[1::2])]
         return [self._from_memory(source.storage, column) for column in _unzipped(builder, rows)[: axis.size]]
 
-    def store_transposed(self, storage: Storage, address: Index, columns: list[Value], axis: Axis, point: Point) -> None:
+    def store_transposed(
+        self, storage: Storage, address: Index, columns: list[Value], axis: Axis, point: Point
+    ) -> None:
         builder, lanes, point = self.builder, point.lanes, point.at(axis.symbol, 0)
         self.versions[storage] += 1
         width = 1 << (axis.size - 1).bit_length()
@@ -184,5 +190,7 @@ class Memory:
         is_dense = point.lane_stride(address) == axis.size == width
         for lane in range(0, lanes, lanes // width if is_dense else 1):
             number, start = divmod(lane * width, lanes)
-            row = vectors[number] if is_dense else builder.shuffle(vectors[number], None, range(start, start + axis.size))
+            row = (
+                vectors[number] if is_dense else builder.shuffle(vectors[number], None, range(start, start + axis.size))
+            )
             self._write_at(storage, row, self._lane_pointer(storage, address, point, lane))

@@ -55,11 +55,17 @@ def _cast(builder: Builder, value: Value, source: DType, result: DType) -> Value
         return builder.binary("fcmp une" if source.is_float else "icmp ne", value, _number(0, source))
     grows = result.bits > source.bits or source is dtypes.bool
     if result.is_float:
-        return builder.convert(f"fp{'ext' if grows else 'trunc'}" if source.is_float else f"{_sign(source)}itofp", value, element)
+        return builder.convert(
+            f"fp{'ext' if grows else 'trunc'}" if source.is_float else f"{_sign(source)}itofp", value, element
+        )
     if not source.is_float:
         return builder.convert(("sext" if source.kind == "signed" else "zext") if grows else "trunc", value, element)
     converted = builder.convert(f"fpto{_sign(result)}i", value, element)
-    for comparison, limit, saturated in (("oge", result.max + 1, result.max), ("ole", result.min, result.min), ("uno", 0, 0)):
+    for comparison, limit, saturated in (
+        ("oge", result.max + 1, result.max),
+        ("ole", result.min, result.min),
+        ("uno", 0, 0),
+    ):
         is_outside = builder.binary(f"fcmp {comparison}", value, _number(float(limit), source))
         converted = builder.select(is_outside, _number(saturated, result), converted)
     return converted

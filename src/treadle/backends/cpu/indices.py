@@ -55,7 +55,9 @@ class Point:
         remainder = builder.binary("srem", numerator, divisor)
         is_negative = builder.binary("icmp slt", remainder, integer(0, element))
         if isinstance(atom, Quotient):
-            return builder.binary("add", builder.binary("sdiv", numerator, divisor), builder.convert("sext", is_negative, element))
+            return builder.binary(
+                "add", builder.binary("sdiv", numerator, divisor), builder.convert("sext", is_negative, element)
+            )
         return builder.select(is_negative, builder.binary("add", remainder, divisor), remainder)
 
     def _sum(self, index: Index, element: str) -> Value:

@@ -11,7 +11,7 @@ from treadle.backends.cpu.arithmetic import across_lanes, apply_op, literal
 from treadle.backends.cpu.builder import Builder, Value, integer
 from treadle.backends.cpu.indices import Point
 from treadle.ir.index import Symbol, low, product
-from treadle.kernel.expression import Apply, Const, Expr, Holds, IndexValue, Load, Rewriter, Space, Total, walk
+from treadle.kernel.expression import Apply, Const, Expr, Holds, IndexValue, Load, Rewriter, Space, Storage, Total, walk
 from treadle.kernel.form import COPIES, expressions_of
 from treadle.kernel.legalise import legalised
 from treadle.kernel.nest import Assign, Block, For, If, Nest, written_in
@@ -30,7 +30,8 @@ class _Renderer:
 
     def function(self, nest: Nest) -> str:
         builder, bases = self.builder, self.memory.bases
-        for number, argument in enumerate([*nest.buffers, *nest.variables]):
+        arguments: list[Storage | Symbol] = [*nest.buffers, *nest.variables]
+        for number, argument in enumerate(arguments):
             place = builder.emit(f"getelementptr i64, ptr %arguments, i64 {number}", "ptr", 0, ())
             if isinstance(argument, Symbol):
                 self.counters[argument] = builder.emit(f"load i64, {place}", "i64", 0, ())

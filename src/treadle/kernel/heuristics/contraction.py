@@ -32,7 +32,7 @@ from treadle.kernel.heuristics.costs import (
 )
 from treadle.kernel.heuristics.general import STREAMS, tile_copy
 from treadle.kernel.heuristics.tuner import Tuner
-from treadle.kernel.lower import LONGEST_CHAIN
+from treadle.kernel.lower import LONGEST_CHAIN, SHORT_SUM
 from treadle.kernel.target import Target
 
 ISSUE_WIDTH = 4
@@ -137,12 +137,16 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
         reading = compute_cycles([right.value], lane, width)
         packing = 2 + compute_cycles([right.value], lane, width, contraction.summed)
         penalty = _in_place_penalty(right, contraction.summed, target)
-        for column_axis in dict.fromkeys([lane, *[axis for axis in right.own if axis is not lane][-1:]]) if width > 1 else ():
+        for column_axis in (
+            dict.fromkeys([lane, *[axis for axis in right.own if axis is not lane][-1:]]) if width > 1 else ()
+        ):
             most_columns = pieces(lane.size, width) if column_axis is lane else column_axis.size
             storing = {}
             for rows, columns in _shapes(row_axis.size, most_columns, target.registers):
                 if rows not in storing:
-                    storing[rows] = store_cycles(stage, lane, width, [Axis(row_axis.name, row_axis.size)] if 1 < rows <= width else ())
+                    storing[rows] = store_cycles(
+                        stage, lane, width, [Axis(row_axis.name, row_axis.size)] if 1 < rows <= width else ()
+                    )
                 tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
                 strips, panels = tile.count(left.own), tile.count(right.own)
                 ending = TILE_CYCLES + rows * columns * storing[rows]
@@ -189,7 +193,8 @@ def _blockings(contraction: Contraction, tile: Tile, threads: int, target: Targe
     is_far = right.nbytes > target.l2_bytes and right.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES
     is_streamed = is_far and not tile.pack_cycles and tile.count(left.own) <= 2
     is_left_far = left.nbytes // volume(contraction.batch) > target.l2_bytes // 4
-    for most_terms in (2 * STREAMS,) if is_streamed else (LONGEST_CHAIN, LONGEST_CHAIN // 2, LONGEST_CHAIN // 4):
+    longest = SHORT_SUM if all_terms <= SHORT_SUM else LONGEST_CHAIN
+    for most_terms in (2 * STREAMS,) if is_streamed else (longest, longest // 2, longest // 4):
         terms = even_piece(all_terms, most_terms)
         passes = pieces(all_terms, terms)
         fewest = pieces(all_panels, max(target.l2_bytes // 2 // (terms * panel_bytes), 1))
@@ -245,7 +250,11 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     panels = tuner.split(column_axis.name, blocks.panels, AxisType.LOOP) + [lane.name] * (lane is not column_axis)
     passes, terms = _block_terms(tuner, contraction.summed, blocks.terms, tile.width)
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
-    if terms and tuner[terms[-1]].extent % 2 == 0 and tile.rows * tile.columns <= 4 * ISSUE_WIDTH < tuner[terms[-1]].size:
+    if (
+        terms
+        and tuner[terms[-1]].extent % 2 == 0
+        and tile.rows * tile.columns <= 4 * ISSUE_WIDTH < tuner[terms[-1]].size
+    ):
         tuner.split(terms[-1], 2, AxisType.UNROLL)
     if threads > 1:
         tuner.share_out(tasks)

@@ -38,7 +38,9 @@ def even_piece(size: int, most: int) -> int:
 
 def lane_count(roots: Iterable[Expr], target: Target) -> int:
     """How many of the widest values fill a register. Indices do not count, since most are narrowed at once."""
-    typed = (expr for expr in walk(roots) if isinstance(expr, Load) or (isinstance(expr, Apply) and expr.dtype.is_float))
+    typed = (
+        expr for expr in walk(roots) if isinstance(expr, Load) or (isinstance(expr, Apply) and expr.dtype.is_float)
+    )
     return target.vector_bytes // max((expr.dtype.arithmetic.itemsize for expr in typed), default=4)
 
 

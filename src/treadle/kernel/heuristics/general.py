@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.ir.index import Index, stride, symbols
+from treadle.ir.index import Index, stride
 from treadle.ir.opt import AxisType
 from treadle.kernel.expression import Space, cost, loads
 from treadle.kernel.form import SERIAL, Axis, Kernel, Stage, expressions_of
@@ -26,6 +26,7 @@ from treadle.kernel.heuristics.costs import (
 )
 from treadle.kernel.heuristics.tuner import Tuner
 from treadle.kernel.target import Target
+from treadle.kernel.work import bytes_touched
 
 LARGEST_BODY = 600
 """Instructions in all the copies of one body."""
@@ -63,7 +64,7 @@ def _best_lane(stage: Stage, own: Sequence[Axis], target: Target) -> tuple[float
 
 
 def _widest(axis: Axis, lanes: int, registers: int) -> int:
-    """Up to `registers` vectors side by side, so that a sum does not wait for itself; fewer if padding would waste them."""
+    """Up to `registers` vectors side by side, so that a sum does not wait for itself; unless padding wastes them."""
     widths = [lanes * count for count in (8, 4, 2) if count <= registers and lanes * count <= 128]
     fitting = (width for width in widths if pieces(axis.size, width) * width <= 1.1 * pieces(axis.size, lanes) * lanes)
     return next(fitting, width_for(axis, lanes))
@@ -74,7 +75,7 @@ def _copy(tuner: Tuner, stage: Stage, axis: Axis, amount: int) -> None:
 
 
 def _addresses(stage: Stage) -> list[Index]:
-    return [*(each.address for each in stage.loads), *(store.address for store in stage.stores)]
+    return [each.address for each in reversed(stage.accesses)]
 
 
 def _transpose(tuner: Tuner, stage: Stage, lane: Axis, width: int, own: Sequence[Axis]) -> bool:
@@ -94,8 +95,17 @@ def _tile_reduction(tuner: Tuner, stage: Stage, lane: Axis, own: Sequence[Axis])
     others = [axis for axis in own if axis != lane and not stage.reduces(axis) and axis.size > 1]
     if stage.reduces(lane):
         # Rows share the loads of an operand that they all read.
-        sharing = [axis for axis in others if any(lane.symbol in each.symbols - {axis.symbol} and axis.symbol not in each.symbols for each in loads([term]))]
-        rows = even_piece(sharing[-1].size, registers) if sharing and cost(epilogue_of(stage)) < LARGEST_BODY // 4 else 1
+        sharing = [
+            axis
+            for axis in others
+            if any(
+                lane.symbol in each.symbols - {axis.symbol} and axis.symbol not in each.symbols
+                for each in loads([term])
+            )
+        ]
+        rows = (
+            even_piece(sharing[-1].size, registers) if sharing and cost(epilogue_of(stage)) < LARGEST_BODY // 4 else 1
+        )
         tuner.take(lane.name, _widest(lane, lanes, registers // rows), AxisType.VECTOR)
         if rows > 1:
             _copy(tuner, stage, sharing[-1], rows)
@@ -148,7 +158,11 @@ def _stream_rows(tuner: Tuner, is_threaded: bool) -> bool:
     if max(steps, default=0) < PREFETCHED_RUN_BYTES or max(steps) * rows.size <= target.l2_bytes // 2:
         return False
     blocks = pieces(target.threads, volume(outer)) if is_threaded else 1
-    most = target.l1_bytes // 2 // (volume(axis for axis in stage.axes if axis.type not in SERIAL) * stage.total.dtype.itemsize)
+    most = (
+        target.l1_bytes
+        // 2
+        // (volume(axis for axis in stage.axes if axis.type not in SERIAL) * stage.total.dtype.itemsize)
+    )
     blocks *= pieces(pieces(columns.size, blocks), max(most, 1))
     inner = tuner.split(columns.name, pieces(columns.size, blocks), AxisType.LOOP)
     tuner.split(rows.name, STREAMS, AxisType.UNROLL)
@@ -183,7 +197,9 @@ def schedule_general(tuner: Tuner) -> None:
     together = [sum(_cycles(stage, axis, (), target) for stage in kernel.stages) for axis in shared]
     if together and together[0] < cycles and shared[0].size > 1:
         lanes = min(_lanes(stage, target) for stage in kernel.stages)
-        room = target.l2_bytes // sum(each.size * each.dtype.itemsize for each in kernel.written if each.space is Space.LOCAL)
+        room = target.l2_bytes // sum(
+            each.size * each.dtype.itemsize for each in kernel.written if each.space is Space.LOCAL
+        )
         is_contiguous = stride(kernel.stages[-1].stores[0].address, shared[0].symbol) == 1
         width = min(_widest(shared[0], lanes, LATENCY if is_contiguous else 1), 1 << max(4 * room, 1).bit_length() - 1)
         tuner.take(shared[0].name, width, AxisType.VECTOR)
@@ -191,9 +207,7 @@ def schedule_general(tuner: Tuner) -> None:
     else:
         for place in range(len(kernel.stages)):
             _tile(tuner, place)
-    touched = (each for stage in kernel.stages for each in (*stage.loads, *stage.stores) if each.storage.space is Space.GLOBAL)
-    traffic = {each.storage: volume(axis for axis in kernel.axes if axis.symbol in symbols(each.address)) for each in touched}
-    cycles += sum(count * storage.dtype.itemsize for storage, count in traffic.items()) / MEMORY_BYTES_PER_CYCLE
+    cycles += bytes_touched(kernel, {each: each.high for each in kernel.variables}) / MEMORY_BYTES_PER_CYCLE
     is_threaded = target.threads > 1 and cycles > THREADED_CYCLES
     if not (len(kernel.stages) == 1 and kernel.axes and _stream_rows(tuner, is_threaded)) and is_threaded:
         _share_out(tuner, cycles)
