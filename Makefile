@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROMPT ?= Explain in two sentences why the sky is blue.
 export PROMPT
 
-.PHONY: test lint generate bench
+.PHONY: test lint generate bench install-check
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto
@@ -19,6 +19,9 @@ generate: .venv/installed-models
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ROWS)
+
+install-check:
+	PYTHON="$(PYTHON)" tests/install_check.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

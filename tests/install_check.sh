@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Installs Treadle as a user would, from a wheel and from a git URL, and runs the default model from each.
+# The wheel holds the working tree; the git URL gives the last commit.
+set -euo pipefail
+
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
+url=$("$python" -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri())' "$checkout")
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+unset PYTHONPATH
+
+# PATH holds git and nothing else, so neither installing nor running can find a compiler.
+mkdir path
+ln -s "$(command -v git)" path/git
+without_compiler() { PATH="$work/path" "$@"; }
+
+check() {
+    local name=$1 requirement=$2 answer
+    without_compiler "$name/bin/pip" install --quiet "$requirement"
+    # An empty cache, so that this installation compiles every kernel itself.
+    answer=$(TREADLE_CACHE_DIR="$work/$name/cache" without_compiler "$name/bin/treadle" generate \
+        --max-tokens 16 "What is the capital of France?")
+    if [[ $answer != *Paris* ]]; then
+        echo "$name: expected an answer that names Paris, got: $answer" >&2
+        exit 1
+    fi
+    echo "$name: $answer"
+}
+
+"$python" -m venv wheel
+without_compiler wheel/bin/pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
+check wheel "$(echo dist/treadle-*.whl)[models]"
+
+"$python" -m venv git
+check git "treadle[models] @ git+$url"
