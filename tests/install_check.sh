@@ -34,4 +34,5 @@ without_compiler wheel/bin/pip wheel --quiet --no-deps --wheel-dir dist "$checko
 check wheel "$(echo dist/treadle-*.whl)[models]"
 
 "$python" -m venv git
-check git "treadle[models] @ git+$url"
+# Older versions of pip refuse a named requirement whose URL has no host.
+check git "treadle[models] @ git+file://localhost${url#file://}"
