@@ -108,3 +108,11 @@ def test_a_long_sum_is_shared_out_and_does_not_depend_on_the_threads():
             assert (td.AxisType.THREAD in roles) == (threads > 1)
             totals.append(total.item())
     assert totals[0] == totals[1] == pytest.approx(values.sum(dtype=float), abs=2e-3)
+
+
+def test_opts_keep_their_kernel_when_its_expression_has_other_readers():
+    x, w = Tensor(X), Tensor(W)
+    opts = [td.Opt(td.OptOps.PADTO, "r0", 4), td.Opt(td.OptOps.SPLIT, "r0", (4, td.AxisType.UNROLL))]
+    total = (x.exp() @ w).contiguous(opts=opts) + (x.exp() @ w).contiguous(opts=[]) + x.exp() @ w
+    assert sum(call.opts == opts for call in td.plan(total).calls) == 1
+    assert_close(total / 30, np.exp(X) @ W / 10)

@@ -34,6 +34,10 @@ class Node:
     def __repr__(self) -> str:
         return f"<{self.op.name} {type_text(self.dtype, self.shape)}>"
 
+    @property
+    def type(self) -> tuple[Shape, DType, str]:
+        return self.shape, self.dtype, self.device
+
     def apply(self, op: Op, *others: Node, arg: Any = None) -> Node:
         """The node `op(self, *others)`."""
         if op.kind is Kind.IDENTITY and self.result is not None:
@@ -137,6 +141,14 @@ def _dtype_of(op: Op, sources: tuple[Node, ...], arg: Any) -> DType:
 def pending_order(outputs: Iterable[Node]) -> list[Node]:
     """The outputs and all that they need, sources first. A node that has its result needs nothing."""
     return postorder(outputs, lambda node: node.sources if node.result is None else ())
+
+
+def mapped(outputs: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:
+    """The graph with each node, from the leaves up, replaced by what `change` makes of it."""
+    done: dict[Node, Node] = {}
+    for node in pending_order(outputs):
+        done[node] = change(node.with_sources(tuple(done[source] for source in node.sources)))
+    return [done[node] for node in outputs]
 
 
 def type_text(dtype: DType, shape: Shape) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from treadle.ir.dtype import ALL_DTYPES
 from treadle.ir.graph import stored
 from treadle.support.errors import ArgumentError, FileFormatError
-from treadle.support.memory import Buffer
+from treadle.support.memory import Buffer, packed
 from treadle.tensor.device import Device
 from treadle.tensor.jit import Jit
 from treadle.tensor.tensor import Tensor
@@ -111,14 +111,15 @@ def safe_load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     header, data = np.split(content[_LENGTH_BYTES:], [int.from_bytes(content[:_LENGTH_BYTES].tobytes(), "little")])
     entries = json.loads(header.tobytes())
     entries.pop("__metadata__", None)
-    tensors = {}
     for name, entry in entries.items():
         if entry["dtype"] not in _FILE_DTYPES:
             raise FileFormatError(f"{name} in {path} has the unsupported dtype {entry['dtype']}.")
-        # Copied as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
-        buffer = Buffer.of(data[slice(*entry["data_offsets"])], data.dtype)
-        tensors[name] = Tensor._of(stored(buffer, tuple(entry["shape"]), _FILE_DTYPES[entry["dtype"]], Device.DEFAULT))
-    return tensors
+    # Copied as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
+    memories = packed([data[slice(*entry["data_offsets"])] for entry in entries.values()])
+    return {
+        name: Tensor._of(stored(Buffer(memory), tuple(entry["shape"]), _FILE_DTYPES[entry["dtype"]], Device.DEFAULT))
+        for (name, entry), memory in zip(entries.items(), memories)
+    }
 
 
 def safe_save(

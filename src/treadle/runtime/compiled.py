@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Sequence
 
 from treadle.backends.cpu.pool import NativeCall, Runner
@@ -75,10 +74,10 @@ class CompiledProgram:
     def _run_timed(self, slots: Sequence[int]) -> int | None:
         runners, times = [self._runner_for([call]) for call in self._calls], []
         for number, runner in enumerate(runners):
-            start = time.perf_counter()
-            if runner.run(slots) is not None:
+            faulted, seconds = runner.timed(slots)
+            if faulted is not None:
                 return number
-            times.append(time.perf_counter() - start)
+            times.append(seconds)
         values = dict(zip(self._variables, slots))
         for call, binary, seconds in zip(self._plan.calls, self._binaries, times):
             own = {inner: values[outer] for inner, outer in zip(call.kernel.variables, call.variables)}

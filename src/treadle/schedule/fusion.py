@@ -26,7 +26,7 @@ MOST_PIECES = 4
 """An inlined concatenation evaluates every piece for every element."""
 KERNEL_COST = 2000
 """What one more kernel costs, in the units of `MEMORY_COST`."""
-SERIAL_WORK = 1 << 17
+SERIAL_WORK = 1 << 15
 """A kernel with no more elements than this loses little by running on one thread."""
 
 _NEVER = (math.inf, 0)

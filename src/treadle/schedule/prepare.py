@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from treadle.ir.graph import Node, pending_order
+from treadle.ir.graph import Node, mapped, pending_order
 from treadle.ir.index import capacity
 from treadle.ir.ops import Kind, Op, Span
 from treadle.ir.pattern import Pattern, Rules
-from treadle.schedule.fusion import MOST_OPS
+from treadle.kernel.target import Target
+from treadle.schedule.fusion import MOST_OPS, Fusion
 from treadle.transforms.simplify import contract_multiply_adds, simplify
 
 LONG_REDUCTION = 1 << 18
@@ -73,14 +74,33 @@ def store_values_that_read_the_base(node: Node) -> Node | None:
     return node.with_sources((base, *middle, values.apply(Op.CONTIGUOUS)))
 
 
-def prepared(outputs: Sequence[Node]) -> list[Node]:
+def _has_opts(node: Node) -> bool:
+    return node.op is Op.CONTIGUOUS and node.arg is not None
+
+
+def _unshared(node: Node, target: Target) -> Node:
+    """`node` over its own copy of what its kernel computes, so that other readers cannot change that kernel."""
+    order = pending_order([node])
+    fusion = Fusion(order, [node], target)
+    copies: dict[Node, Node] = {}
+    for each in order:
+        if each is node or any(use.stage.kernel.node is node for use in fusion.computed.get(each, ())):
+            copies[each] = Node(each.op, tuple(map(copies.__getitem__, each.sources)), each.arg, *each.type)
+        else:
+            copies[each] = each if each.op is Op.PARAMETER else each.apply(Op.CONTIGUOUS)
+    return copies[node]
+
+
+def prepared(outputs: Sequence[Node], target: Target) -> list[Node]:
     """In order: simplifying shows which writes read their base; contraction must see every reader of a product."""
     outputs = simplify(outputs)
     order = pending_order(outputs)
     # Explicit opts name the axes of the kernel as it was written.
-    has_opts = any(node.op is Op.CONTIGUOUS and node.arg is not None for node in order)
+    has_opts = any(map(_has_opts, order))
     if not has_opts and any(node.op is Op.REDUCE and reduce_in_parts(node, *node.sources) for node in order):
         outputs = simplify(_splitting.rewrite(outputs))
     if any(node.op in (Op.UPDATE, Op.SCATTER) for node in order):
         outputs = _isolating.rewrite(outputs)
+    if has_opts:
+        outputs = mapped(outputs, lambda node: _unshared(node, target) if _has_opts(node) else node)
     return contract_multiply_adds(outputs)

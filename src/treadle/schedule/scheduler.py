@@ -17,7 +17,7 @@ from treadle.schedule.reuse import Reuse
 
 def schedule(outputs: Sequence[Node], donations: Sequence[tuple[int, int]], target: Target) -> Plan:
     """Each of `donations`, a pair (output, input), lets the plan overwrite that input, best with that output."""
-    outputs = prepared(outputs)
+    outputs = prepared(outputs, target)
     order = pending_order(outputs)
     fusion = Fusion(order, outputs, target)
     emitter = Emitter(order, fusion)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +77,29 @@ class Memory:
         other = Memory(self.nbytes)
         other.bytes[:] = self.bytes
         return other
+
+
+class Borrowed(Memory):
+    """Part of a larger block, which it keeps alive."""
+
+    __slots__ = ()
+
+    def __init__(self, block: Array) -> None:
+        self.bytes, self.address, self.nbytes = block, block.ctypes.data, block.nbytes
+        counters.live_bytes += self.nbytes
+        counters.peak_bytes = max(counters.peak_bytes, counters.live_bytes)
+
+    def __del__(self) -> None:
+        self._counters.live_bytes -= self.nbytes
+
+
+def packed(parts: Sequence[Array]) -> list[Memory]:
+    """Copies of byte arrays in one block. That is large enough for huge pages, which stream from memory faster."""
+    starts = list(itertools.accumulate((aligned(len(part)) for part in parts), initial=0))
+    block, _ = allocate(starts[-1])
+    for start, part in zip(starts, parts):
+        block[start : start + len(part)] = part
+    return [Borrowed(block[start : start + len(part)]) for start, part in zip(starts, parts)]
 
 
 class Buffer:

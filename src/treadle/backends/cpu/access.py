@@ -10,7 +10,7 @@ from treadle.backends.cpu.builder import Builder, Value, integer, vector_type
 from treadle.backends.cpu.indices import Point
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, offset, stride
-from treadle.kernel.expression import Guards, Load, Space, Storage, lookups
+from treadle.kernel.expression import Guards, Load, Space, Storage, lookups, never_hold
 from treadle.kernel.form import COPIES, Axis
 
 WIDEST_VECTOR_BYTES = 1024
@@ -143,6 +143,8 @@ class Memory:
                 value = builder.select(mask, value, self.load(Load(storage, address, ()), point))
             return builder.line(f"store {builder.splat(value, lanes)}, {slot}")
         step, lanes = point.lane_stride(point.fixed(address)), point.lanes
+        if step == 1 and mask is not None and mask.lanes and (cut := point.only_cut(guards)):
+            return self._store_in_parts(storage, address, self._to_memory(storage, value, lanes), guards, point, cut)
         is_scalar = step == 0 and not value.lanes and not (mask and mask.lanes)
         value = self._to_memory(storage, value, 0 if is_scalar else lanes)
         if step not in (1, -1) and not is_scalar:
@@ -154,11 +156,22 @@ class Memory:
         value = self._reversed(value) if step == -1 else value
         if mask is not None and mask.lanes:
             return self._masked_write(storage, "store", value, pointer, self._reversed(mask) if step == -1 else mask)
-        if mask is not None:
-            pointer = builder.select(mask, pointer, self._allocate(value.type))
-        return self._write_at(storage, value, pointer)
+        return self._write_at(storage, value, pointer, mask)
 
-    def _write_at(self, storage: Storage, value: Value, pointer: Value) -> None:
+    def _store_in_parts(
+        self, storage: Storage, address: Index, value: Value, guards: Guards, point: Point, cut: int
+    ) -> None:
+        """A masked store takes tens of cycles on some cores, and two short ones take a few."""
+        assert point.lane is not None
+        for part in (range(cut), range(cut, point.lanes)):
+            first = point.at(point.lane.symbol, part.start)
+            if not never_hold(tuple(map(first.fixed, guards))):
+                piece = self.builder.shuffle(value, None, part)
+                self._write_at(storage, piece, self._pointer(storage, address, first), first.mask(guards))
+
+    def _write_at(self, storage: Storage, value: Value, pointer: Value, condition: Value | None = None) -> None:
+        if condition is not None:
+            pointer = self.builder.select(condition, pointer, self._allocate(value.type))
         self.builder.line(f"store {value}, {pointer}, align {storage.dtype.itemsize}")
 
     def _masked_write(self, storage: Storage, how: str, value: Value, pointer: Value, mask: Value) -> None:

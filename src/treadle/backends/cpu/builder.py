@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+LIKELY = 16
+
 
 class Value(NamedTuple):
     """An operand. With no `lanes` it is a scalar, which stands for the same value in every lane."""
@@ -36,6 +38,11 @@ def integer(number: int, element: str = "i64") -> Value:
 
 def integers(numbers: Sequence[int], element: str) -> Value:
     return Value(f"<{', '.join(f'{element} {number}' for number in numbers)}>", element, len(numbers))
+
+
+def _odds(weight: int) -> str:
+    """Without the odds of a branch, the register allocator may spill in a hot loop to spare an edge tile."""
+    return f', !prof !{{!"branch_weights", i32 {min(max(weight, 1), 1024)}, i32 1}}'
 
 
 @dataclass
@@ -132,7 +139,7 @@ class Builder:
 
     @contextmanager
     def loop(
-        self, name: str, start: Value, stop: Value, may_be_empty: bool, written: Collection[Hashable]
+        self, name: str, start: Value, stop: Value, trips: int, may_be_empty: bool, written: Collection[Hashable]
     ) -> Iterator[Value]:
         label, scope = self.fresh(name), Scope(True, may_be_empty, written)
         enters = self.binary("icmp slt", start, stop)
@@ -146,7 +153,7 @@ class Builder:
             f"br label %{label}.latch", f"{label}.latch:",
             f"%{label}.next = add nsw i64 %{label}, 1",
             f"%{label}.more = icmp slt i64 %{label}.next, {stop.name}",
-            f"br i1 %{label}.more, label %{label}.body, label %{label}.after", f"{label}.after:",
+            f"br i1 %{label}.more, label %{label}.body, label %{label}.after{_odds(trips)}", f"{label}.after:",
         ]  # fmt: skip
 
     @contextmanager
@@ -158,7 +165,7 @@ class Builder:
     def branch(self, condition: Value, then: list[str], otherwise: list[str]) -> None:
         label = self.fresh("if")
         self.scopes[-1].lines += [
-            f"br {condition}, label %{label}.then, label %{label}.else",
+            f"br {condition}, label %{label}.then, label %{label}.else{_odds(LIKELY)}",
             f"{label}.then:", *then, f"br label %{label}.after",
             f"{label}.else:", *otherwise, f"br label %{label}.after",
             f"{label}.after:",

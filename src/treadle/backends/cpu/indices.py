@@ -82,3 +82,13 @@ class Point:
         masks = [self.builder.binary("icmp sge", value, integer(0, value.element)) for value in values]
         masks.sort(key=lambda mask: (mask.lanes, mask.level))
         return functools.reduce(functools.partial(self.builder.binary, "and"), masks) if masks else None
+
+    def only_cut(self, guards: Guards) -> int | None:
+        """The lane before which the guards may change their verdict, if it is always the same one."""
+        cuts: set[int | None] = set()
+        for guard in map(self.fixed, guards):
+            if (step := self.lane_stride(guard)) != 0:
+                assert self.lane is not None
+                rest = (guard + self.lane.index) % self.lanes
+                cuts.add(rest + 1 if step == -1 and isinstance(rest, int) and rest + 1 < self.lanes else None)
+        return cuts.pop() if len(cuts) == 1 else None

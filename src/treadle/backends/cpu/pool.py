@@ -79,6 +79,14 @@ class Runner:
         faulted = self._run(self._address, struct.pack(f"{count}q", *slots))
         return None if faulted < 0 else faulted
 
+    def timed(self, slots: Sequence[int]) -> tuple[int | None, float]:
+        """As `run`, and also how many seconds the calls took."""
+        verify(len(slots) >= self._slot_count, "the calls read more slots")
+        packed = struct.pack(f"{len(slots)}q", *slots)
+        start = time.perf_counter()
+        faulted = self._run(self._address, packed)
+        return None if faulted < 0 else faulted, time.perf_counter() - start
+
 
 def pool_source(target: Target) -> str:
     """The runner and the pool as LLVM IR."""

@@ -42,7 +42,7 @@ class _Renderer:
 
         count = self.outside_tiles.value(product(axis.extent for axis in nest.threads))
         stop = builder.call("llvm.smin", Value("%end", "i64"), count)
-        with builder.loop("task", Value("%start", "i64"), stop, True, written_in(nest.body)) as task:
+        with builder.loop("task", Value("%start", "i64"), stop, 1, True, written_in(nest.body)) as task:
             for axis in reversed(nest.threads[1:]):
                 extent = self.outside_tiles.value(axis.extent)
                 self.counters[axis.symbol] = builder.binary("urem", task, extent)
@@ -73,7 +73,7 @@ class _Renderer:
         is_whole = loop.start is IndexValue(0) and loop.stop is IndexValue(loop.axis.extent)
         may_be_empty = not is_whole or low(loop.axis.extent) < 1
         start, stop, written = values[loop.start], values[loop.stop], written_in(loop.body)
-        with self.builder.loop(loop.axis.name, start, stop, may_be_empty, written) as counter:
+        with self.builder.loop(loop.axis.name, start, stop, loop.axis.size - 1, may_be_empty, written) as counter:
             self.counters[loop.axis.symbol] = counter
             self.block(loop.body)
 

@@ -41,6 +41,8 @@ TILE_CYCLES = 25
 MISS_CYCLES = 40
 """Starting to read a run of memory that the prefetcher has not seen."""
 PAGE_BYTES = 4096
+PANELS_PER_PACKING = 8
+"""About how many tiles of the other factor pass by a packed strip before it is dropped."""
 
 
 class Factor(NamedTuple):
@@ -129,9 +131,23 @@ def _in_place_penalty(factor: Factor, summed: Sequence[Axis], target: Target) ->
     return 1.5 if factor.step_bytes(axis) % (PAGE_BYTES // 4) == 0 or volume(summed) < 3 * axis.size else 1.05
 
 
+def _is_strided(left: Factor, summed: Sequence[Axis]) -> bool:
+    """Whether each term lies in a cache line of its own, too far from the last for the prefetcher."""
+    axis = summed[-1]
+    return left.step_bytes(axis) >= PREFETCHED_RUN_BYTES // 4 and left.step_bytes(axis) * axis.size > 16 * PAGE_BYTES
+
+
+def _left_packing_cycles(left: Factor, summed: Sequence[Axis]) -> float:
+    """For each element of the broadcast factor; 0 if that is read in place."""
+    if left.value is not left.source:
+        return 1 + compute_cycles([left.value], None, 1)
+    return 0.75 if _is_strided(left, summed) else 0
+
+
 def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, target: Target) -> Iterator[Tile]:
     """Lanes along an output axis: elements of `left` are broadcast, and `right` may be packed."""
     stage, terms = contraction.stage, volume(contraction.summed)
+    converting = _left_packing_cycles(left, contraction.summed)
     for lane, row_axis in itertools.product(right.own, left.own):
         width = width_for(lane, lane_count([left.value, right.value], target))
         reading = compute_cycles([right.value], lane, width)
@@ -150,6 +166,7 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
                 tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
                 strips, panels = tile.count(left.own), tile.count(right.own)
                 ending = TILE_CYCLES + rows * columns * storing[rows]
+                ending += terms * rows * converting / min(panels, PANELS_PER_PACKING)
                 in_place = terms * _step_cycles(rows, columns, 1 / PORTS, reading) * (penalty if strips > 2 else 1)
                 yield tile._replace(cycles=panels * strips * (in_place + ending))
                 packed = strips * (terms * _step_cycles(rows, columns, 1 / PORTS, 1 / PORTS) + ending)
@@ -200,12 +217,16 @@ def _blockings(contraction: Contraction, tile: Tile, threads: int, target: Targe
         fewest = pieces(all_panels, max(target.l2_bytes // 2 // (terms * panel_bytes), 1))
         for panels in {pieces(all_panels, count) for count in range(fewest, fewest + 2 * threads + 1)}:
             fewest_strips = pieces(all_strips * panels * sum_bytes, 2 * target.l2_bytes) if passes > 1 else 1
+            if _is_strided(left, contraction.summed):
+                strip_bytes = math.prod(inner_strips) * tile.rows * terms * left.value.dtype.itemsize
+                fewest_strips = max(fewest_strips, pieces(all_strips * strip_bytes, target.l2_bytes // 2))
             for strips in {pieces(all_strips, fewest_strips * count) for count in range(1, 2 * threads + 1)}:
                 vectors = panels * along_lane * tile.columns
                 rows = strips * math.prod(inner_strips) * tile.rows
                 cycles = strips * panels * tile_cycles + all_terms * (vectors * tile.pack_cycles + is_far * MISS_CYCLES)
                 cycles += (passes - 1) * rows * vectors * (3 + TILE_CYCLES / (tile.rows * tile.columns))
                 cycles += is_left_far * rows * all_terms * left.source.dtype.itemsize / (2 * MEMORY_BYTES_PER_CYCLE)
+                cycles += rows * all_terms * _left_packing_cycles(left, contraction.summed)
                 tasks = outer * pieces(all_strips, strips) * pieces(all_panels, panels)
                 # Cores differ in speed, so the last task often runs alone for part of its time.
                 yield Blocks(cycles * (pieces(tasks, threads) + (threads > 1) / 16), strips, panels, terms)
@@ -232,14 +253,21 @@ def _stage(tuner: Tuner, place: str, factor: Factor) -> None:
         tile_copy(tuner, first + added)
 
 
+def _split_tile(tuner: Tuner, tile: Tile) -> list[str]:
+    """The columns go inside the rows, so that only one value of `left` is live at a time."""
+    tuner.split(tile.lane.name, tile.width, AxisType.VECTOR)
+    copies = tuner.split(tile.row_axis.name, tile.rows, AxisType.UPCAST)
+    copies += tuner.split(tile.column_axis.name, tile.columns, AxisType.UPCAST)
+    tuner.reorder(copies)
+    return copies
+
+
 def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile, threads: int) -> None:
     left, right, lane, column_axis = tile.left, tile.right, tile.lane, tile.column_axis
     blocks = min(_blockings(contraction, tile, threads, tuner.target))
     tuner.pad(column_axis.name, blocks.panels * tile.columns * (tile.width if column_axis is lane else 1))
     tuner.pad(left.own[0].name, blocks.strips * (tile.rows if left.own[0] is tile.row_axis else 1))
-    tuner.split(lane.name, tile.width, AxisType.VECTOR)
-    tuner.split(tile.row_axis.name, tile.rows, AxisType.UPCAST)
-    tuner.split(column_axis.name, tile.columns, AxisType.UPCAST)
+    copies = _split_tile(tuner, tile)
 
     tasks = [axis.name for axis in contraction.batch + right.own if axis is not lane and axis is not column_axis]
     tasks.append(column_axis.name)
@@ -255,20 +283,18 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
         and tuner[terms[-1]].extent % 2 == 0
         and tile.rows * tile.columns <= 4 * ISSUE_WIDTH < tuner[terms[-1]].size
     ):
-        tuner.split(terms[-1], 2, AxisType.UNROLL)
+        tuner.reorder(tuner.split(terms[-1], 2, AxisType.UNROLL) + copies)
     if threads > 1:
         tuner.share_out(tasks)
     if tile.pack_cycles:
         _stage(tuner, [*tasks, *passes][-1], right)
-    is_awkward = left.value is not left.source or left.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES // 2
-    if is_awkward and volume(map(tuner.__getitem__, panels)) > 1:
-        _stage(tuner, [*tasks, *passes, *strips][-1], left)
+    if _left_packing_cycles(left, contraction.summed) and volume(map(tuner.__getitem__, panels)) > 1:
+        # Neighbouring strips of a strided factor share cache lines, so they are packed together.
+        _stage(tuner, [*tasks, *passes, *strips * (not _is_strided(left, contraction.summed))][-1], left)
 
 
 def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, threads: int) -> None:
-    tuner.split(tile.lane.name, tile.width, AxisType.VECTOR)
-    tuner.split(tile.row_axis.name, tile.rows, AxisType.UPCAST)
-    tuner.split(tile.column_axis.name, tile.columns, AxisType.UPCAST)
+    _split_tile(tuner, tile)
     outer, inner = ([axis.name for axis in axes] for axes in (contraction.batch + tile.right.own, tile.left.own))
     tuner.reorder(outer + inner)
     if threads > 1:

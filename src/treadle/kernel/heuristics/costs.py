@@ -9,6 +9,7 @@ from treadle.ir.index import Index, stride
 from treadle.kernel.expression import Apply, Expr, IndexValue, Load, Rewriter, const, loads, walk
 from treadle.kernel.form import Axis, Stage, expressions_of
 from treadle.kernel.target import Target
+from treadle.support.traversal import postorder
 
 PORTS = 2
 LATENCY = 4
@@ -38,9 +39,8 @@ def even_piece(size: int, most: int) -> int:
 
 def lane_count(roots: Iterable[Expr], target: Target) -> int:
     """How many of the widest values fill a register. Indices do not count, since most are narrowed at once."""
-    typed = (
-        expr for expr in walk(roots) if isinstance(expr, Load) or (isinstance(expr, Apply) and expr.dtype.is_float)
-    )
+    values = postorder(roots, lambda expr: () if isinstance(expr, Load) else expr.operands)
+    typed = (expr for expr in values if isinstance(expr, Load) or (isinstance(expr, Apply) and expr.dtype.is_float))
     return target.vector_bytes // max((expr.dtype.arithmetic.itemsize for expr in typed), default=4)
 
 

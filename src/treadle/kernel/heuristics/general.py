@@ -107,7 +107,10 @@ def _tile_reduction(tuner: Tuner, stage: Stage, lane: Axis, own: Sequence[Axis])
             even_piece(sharing[-1].size, registers) if sharing and cost(epilogue_of(stage)) < LARGEST_BODY // 4 else 1
         )
         tuner.take(lane.name, _widest(lane, lanes, registers // rows), AxisType.VECTOR)
-        if rows > 1:
+        if rows > 1 and isinstance(sharing[-1].extent, int) and sharing[-1].size > rows:
+            # Rows from far apart make long streams. Short neighbours, read side by side, defeat the prefetcher.
+            tuner.split(sharing[-1].name, rows, AxisType.UPCAST, top=True)
+        elif rows > 1:
             _copy(tuner, stage, sharing[-1], rows)
         return
     width = _widest(lane, lanes, registers)

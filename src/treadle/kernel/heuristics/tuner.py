@@ -24,13 +24,13 @@ class Tuner:
         if self[name].extent % multiple != 0:
             self.apply(OptOps.PADTO, name, multiple)
 
-    def split(self, name: str, amount: int, role: AxisType) -> list[str]:
+    def split(self, name: str, amount: int, role: AxisType, top: bool = False) -> list[str]:
         """Pads if need be. Gives the names of the new axes: none for an amount of 1."""
         if amount == 1:
             return []
         self.pad(name, amount)
         before = {axis.name for axis in self.kernel.axes}
-        self.apply(OptOps.SPLIT, name, (amount, role))
+        self.apply(OptOps.SPLIT, name, (amount, role, top) if top else (amount, role))
         return [axis.name for axis in self.kernel.axes if axis.name not in before]
 
     def take(self, name: str, amount: int, role: AxisType) -> None:
