@@ -91,7 +91,7 @@ def test_rates_follow_from_the_work_and_the_time(monkeypatch, capsys):
     rows = td.Variable("rows", 1, 19).bind(10)
     clock = iter([0, 1e-7])
     with monkeypatch.context() as patch, td.Context(DEBUG=2):
-        patch.setattr("treadle.runtime.compiled.time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
+        patch.setattr("time.perf_counter", lambda: next(clock))
         assert_close(Tensor(LEFT)[:rows] @ Tensor(RIGHT), LEFT[:10] @ RIGHT)
     figures = re.search(r"(\S+) us +(\S+) GFLOP/s +(\S+) GB/s", capsys.readouterr().err).groups()
     expected = [0.1, 2 * 10 * 23 * 29 / 100, 4 * (10 * 23 + 23 * 29 + 10 * 29) / 100]

@@ -91,7 +91,7 @@ def _transpose(tuner: Tuner, stage: Stage, lane: Axis, width: int, own: Sequence
 def _tile_reduction(tuner: Tuner, stage: Stage, lane: Axis, own: Sequence[Axis]) -> None:
     assert stage.total is not None
     term, lanes = stage.total.term, _lanes(stage, tuner.target)
-    registers = max(min(LATENCY, 64 // cost([term])), 1)
+    registers = max(min(LATENCY, 64 // max(cost([term]), 1)), 1)
     others = [axis for axis in own if axis != lane and not stage.reduces(axis) and axis.size > 1]
     if stage.reduces(lane):
         # Rows share the loads of an operand that they all read.
