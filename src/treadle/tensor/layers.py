@@ -108,6 +108,39 @@ class Layers(Random):
         centred = self - self.mean(axes, keepdim=True)
         return centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
 
+    @in_float32
+    def batchnorm(self, weight: Value | None, bias: Value | None, mean: Value, invstd: Value, axis: Axes = 1) -> Self:
+        """`(self - mean) * invstd * weight + bias`, where each of those has an entry for every place along `axis`."""
+        axes = to_axes("batchnorm", axis, self.ndim)
+        shape = tuple(size if each in axes else 1 for each, size in enumerate(self.shape))
+
+        def per_channel(name: str, value: Value) -> Self:
+            node = self._tensor_operand("batchnorm", value)
+            if [size for size in node.shape if size != 1] != [size for size in shape if size != 1]:
+                raise ShapeError(f"batchnorm needs {name} to match axes {axes} of {self.shape}, got {node.shape}.")
+            return self._of(node.cast(self.dtype).reshape(shape))
+
+        scale = per_channel("invstd", invstd)
+        if weight is not None:
+            scale = scale * per_channel("weight", weight)
+        result = (self - per_channel("mean", mean)) * scale
+        return result if bias is None else result + per_channel("bias", bias)
+
+    @in_float32
+    def normalize(self, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Self:
+        """The values divided by their `p`-norm along `dim`, or by `eps` if that is greater."""
+        axes, sizes = to_axes("normalize", dim, self.ndim), self.abs()
+        if p == 0:
+            norm = (sizes != 0).sum(axes, keepdim=True, dtype=self.dtype)
+        elif math.isinf(p):
+            norm = sizes._extremum("normalize", Op.MAX if p > 0 else Op.MIN, axes, keepdim=True)
+        else:
+            # Neither a root nor a power below 1 has a finite gradient at 0.
+            powers = sizes._equals(0).where(0, sizes._equals(0).where(1, sizes) ** p) if 0 < p < 1 else sizes**p
+            total = powers.sum(axes, keepdim=True)
+            norm = total._equals(0).where(0, total._equals(0).where(1, total) ** (1 / p))
+        return self / norm.clamp(eps)
+
     def dropout(self, p: float = 0.5) -> Self:
         """In training mode, each value zeroed with probability `p`, and the rest scaled to keep the mean."""
         if not 0 <= p <= 1:

@@ -2,7 +2,7 @@
 
 from treadle.support.errors import SettingError
 from treadle.support.settings import Context, settings
-from treadle.tensor.layers import Layers
+from treadle.tensor.losses import Losses
 
 
 class _TensorType(type):
@@ -18,7 +18,7 @@ class _TensorType(type):
         raise SettingError("Tensor.training cannot be assigned. Use `with Tensor.train():` or `@Tensor.train()`.")
 
 
-class Tensor(Layers, metaclass=_TensorType):
+class Tensor(Losses, metaclass=_TensorType):
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 
     Nothing is computed until a value is read or `realize` is called, and that never changes a result.
