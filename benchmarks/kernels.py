@@ -3,20 +3,21 @@
 import functools
 import io
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from types import SimpleNamespace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from benchmarks.work import CORES, Amount, Runner
+from benchmarks.ops import jax_ops, method_ops, numpy_ops, torch_ops
+from benchmarks.work import CORES, Amount, Runner, each
 
-EPSILON = 1e-5
 CACHE_LINE = 64
 
 Function = Callable[..., Any]
-"""Takes `ops`, which holds what the engines spell differently, and then the operands."""
+"""Takes an engine's `ops`, then the operands, then any weights by name. Returns a tensor or a sequence of them."""
+Weights = Mapping[str, np.ndarray]
+"""Arrays that do not change between calls, so that an engine may prepare them once."""
 
 
 @dataclass(frozen=True)
@@ -25,125 +26,149 @@ class Kernel:
     shapes: list[tuple[int, ...]]
     function: Function
     amount: Amount | None = None
+    scales: Mapping[int, float] = field(default_factory=dict)
+    """The standard deviations of operands, by position, where they are not 1."""
+    takes_gradients: bool = False
 
     def prepare(self, engine: str) -> Runner:
+        if self.takes_gradients and engine == "onnxruntime":
+            raise NotImplementedError("it runs inference only")
         generator = np.random.default_rng(0)
-        return ENGINES[engine](self.function, [_random(generator, shape) for shape in self.shapes])
+        arrays = [normal(generator, shape, self.scales.get(place, 1)) for place, shape in enumerate(self.shapes)]
+        return ENGINES[engine](self.function, arrays, {})
 
 
-def _random(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+def normal(generator: np.random.Generator, shape: tuple[int, ...], scale: float = 1) -> np.ndarray:
     """Aligned, so that the engines that read NumPy's memory in place are not at a disadvantage."""
     nbytes = 4 * math.prod(shape)
     block = np.empty(nbytes + CACHE_LINE, np.uint8)
     values = block[-block.ctypes.data % CACHE_LINE :][:nbytes].view(np.float32).reshape(shape)
-    return generator.standard_normal(dtype=np.float32, out=values)
+    generator.standard_normal(dtype=np.float32, out=values)
+    values *= scale
+    return values
 
 
-METHOD_OPS = SimpleNamespace(
-    gelu=lambda x: x.gelu(),
-    softmax=lambda x: x.softmax(-1),
-    layer_norm=lambda x, weight, bias: x.layernorm(-1, EPSILON) * weight + bias,
-)
-"""For Treadle and tinygrad, whose tensors have the same methods."""
+def _bound(function: Function, ops: Any, weights: Weights, convert: Callable[[np.ndarray], Any]) -> Function:
+    return functools.partial(function, ops, **{name: convert(array) for name, array in weights.items()})
 
 
-def _treadle(function: Function, arrays: list[np.ndarray]) -> Runner:
+def _treadle(function: Function, arrays: Sequence[np.ndarray], weights: Weights) -> Runner:
     import treadle as td
 
-    operands = [td.Tensor(array).realize() for array in arrays]
-    return Runner(functools.partial(td.jit(functools.partial(function, METHOD_OPS)), *operands))
+    jitted = td.jit(_bound(function, method_ops(td.Tensor), weights, td.Tensor))
+    return Runner(functools.partial(jitted, *(td.Tensor(array).realize() for array in arrays)))
 
 
-def _tinygrad(function: Function, arrays: list[np.ndarray]) -> Runner:
+def _tinygrad(function: Function, arrays: Sequence[np.ndarray], weights: Weights) -> Runner:
     from tinygrad import Device, Tensor, TinyJit
 
+    lazy = _bound(function, method_ops(Tensor), weights, lambda array: Tensor(array).realize())
     operands = [Tensor(array).realize() for array in arrays]
-    jitted = TinyJit(lambda *operands: function(METHOD_OPS, *operands).realize())
+
+    @TinyJit
+    def jitted(*operands: Any) -> Any:
+        results = [result.contiguous() for result in each(lazy(*operands))]
+        Tensor.realize(*results)
+        return results
 
     def run() -> Any:
-        result = jitted(*operands)
+        results = jitted(*operands)
         Device[Device.DEFAULT].synchronize()
-        return result
+        return results
 
     run()  # It captures on the second call.
     return Runner(run, lambda result: result.numpy())
 
 
-def _numpy(function: Function, arrays: list[np.ndarray]) -> Runner:
-    def gelu(x: np.ndarray) -> np.ndarray:
-        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-
-    def softmax(x: np.ndarray) -> np.ndarray:
-        powers = np.exp(x - x.max(-1, keepdims=True))
-        return powers / powers.sum(-1, keepdims=True)
-
-    def layer_norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + EPSILON) * weight + bias
-
-    ops = SimpleNamespace(gelu=gelu, softmax=softmax, layer_norm=layer_norm)
-    return Runner(functools.partial(function, ops, *arrays))
+def _numpy(function: Function, arrays: Sequence[np.ndarray], weights: Weights) -> Runner:
+    return Runner(functools.partial(function, numpy_ops(), *arrays, **weights))
 
 
-def _for_torch(function: Function, arrays: list[np.ndarray]) -> tuple[Function, tuple[Any, ...]]:
+def _torch_module(
+    function: Function, arrays: Sequence[np.ndarray], weights: Weights, is_channels_last: bool = False
+) -> tuple[Any, tuple[Any, ...]]:
+    """Weights are a module's buffers, since those are what compiling and exporting treat as constants."""
     import torch
-    from torch.nn import functional
 
-    torch.set_num_threads(CORES)
-    ops = SimpleNamespace(
-        gelu=lambda x: functional.gelu(x, approximate="tanh"),
-        softmax=lambda x: x.softmax(-1),
-        layer_norm=lambda x, weight, bias: functional.layer_norm(x, [int(x.shape[-1])], weight, bias, EPSILON),
-    )
-    return lambda *operands: function(ops, *operands), tuple(map(torch.tensor, arrays))
+    def convert(array: np.ndarray) -> Any:
+        tensor = torch.tensor(array)
+        return tensor.to(memory_format=torch.channels_last) if is_channels_last and array.ndim == 4 else tensor
+
+    class Module(torch.nn.Module):
+        def forward(self, *operands: Any) -> Any:
+            return function(ops, *operands, **{name: getattr(self, key) for name, key in keys.items()})
+
+    ops, module, keys = torch_ops(), Module().eval(), {name: name.replace(".", "_") for name in weights}
+    for name, key in keys.items():
+        module.register_buffer(key, convert(weights[name]))
+    return module, tuple(map(convert, arrays))
 
 
-def _torch(function: Function, arrays: list[np.ndarray]) -> Runner:
-    eager, operands = _for_torch(function, arrays)
-    return Runner(functools.partial(eager, *operands))
+def _torch(function: Function, arrays: Sequence[np.ndarray], weights: Weights, **layout: bool) -> Runner:
+    module, operands = _torch_module(function, arrays, weights, **layout)
+    return Runner(functools.partial(module.forward, *operands))
 
 
-def _torch_compiled(function: Function, arrays: list[np.ndarray]) -> Runner:
+def _torch_compiled(function: Function, arrays: Sequence[np.ndarray], weights: Weights, **layout: bool) -> Runner:
     import torch
+    from torch._inductor import config
 
     torch.compiler.reset()  # Cases share code objects, and too many variants of one would silently run eagerly.
-    eager, operands = _for_torch(function, arrays)
-    return Runner(functools.partial(torch.compile(eager, fullgraph=True, dynamic=False), *operands))
+    config.freezing = bool(weights)  # Packs weights once. It needs gradients to be off.
+    module, operands = _torch_module(function, arrays, weights, **layout)
+    compiled = torch.compile(module.forward, fullgraph=True, dynamic=False)
+    return Runner(functools.partial(torch.no_grad()(compiled) if weights else compiled, *operands))
 
 
-def _onnxruntime(function: Function, arrays: list[np.ndarray]) -> Runner:
+def _onnxruntime(function: Function, arrays: Sequence[np.ndarray], weights: Weights) -> Runner:
     import onnxruntime
     import torch
 
-    eager, operands = _for_torch(function, arrays)
-    module = torch.nn.Module()
-    module.forward = eager
+    module, operands = _torch_module(function, arrays, weights)
     feed = {f"operand{number}": array for number, array in enumerate(arrays)}
     model = io.BytesIO()
     torch.onnx.export(module, operands, model, input_names=list(feed), opset_version=20, dynamo=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = CORES
     session = onnxruntime.InferenceSession(model.getvalue(), options, providers=["CPUExecutionProvider"])
-    return Runner(lambda: session.run(None, feed)[0])
+    return Runner(lambda: session.run(None, feed))
 
 
-def _jax(function: Function, arrays: list[np.ndarray]) -> Runner:
+def _jax(function: Function, arrays: Sequence[np.ndarray], weights: Weights) -> Runner:
     import jax
 
-    ops = SimpleNamespace(
-        gelu=jax.nn.gelu,
-        softmax=jax.nn.softmax,
-        layer_norm=lambda x, weight, bias: jax.nn.standardize(x, epsilon=EPSILON) * weight + bias,
-    )
-    jitted, operands = jax.jit(functools.partial(function, ops)), [jax.device_put(array) for array in arrays]
-    return Runner(lambda: jitted(*operands).block_until_ready())
+    jitted = jax.jit(_bound(function, jax_ops(), weights, jax.device_put))
+    operands = [jax.device_put(array) for array in arrays]
+    if isinstance(jitted(*operands), jax.Array):  # The method is quicker, which shows in the shortest calls.
+        return Runner(lambda: jitted(*operands).block_until_ready())
+    return Runner(lambda: jax.block_until_ready(jitted(*operands)))
 
 
-ENGINES = {
+def _jax_channels_last(function: Function, arrays: Sequence[np.ndarray], weights: Weights) -> Runner:
+    """Operands and results are stored with channels last, and XLA cancels the transposes to and from that."""
+
+    def last(x: Any) -> Any:
+        return x.transpose(0, 2, 3, 1) if x.ndim == 4 else x
+
+    def second(x: Any) -> Any:
+        return x.transpose(0, 3, 1, 2) if x.ndim == 4 else x
+
+    def transposed(ops: Any, *operands: Any, **weights: Any) -> Any:
+        return [last(result) for result in each(function(ops, *map(second, operands), **weights))]
+
+    runner = _jax(transposed, [np.ascontiguousarray(last(array)) for array in arrays], weights)
+    return Runner(runner.run, lambda result: second(np.asarray(result)))
+
+
+ENGINES: dict[str, Callable[[Function, Sequence[np.ndarray], Weights], Runner]] = {
     "treadle": _treadle,
     "numpy": _numpy,
     "torch": _torch,
+    "torch-nhwc": functools.partial(_torch, is_channels_last=True),
     "torch-compiled": _torch_compiled,
+    "torch-compiled-nhwc": functools.partial(_torch_compiled, is_channels_last=True),
     "jax": _jax,
+    "jax-nhwc": _jax_channels_last,
     "onnxruntime": _onnxruntime,
     "tinygrad": _tinygrad,
 }

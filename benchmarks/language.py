@@ -68,7 +68,8 @@ class Decode(Tokens):
     def prepare(self, engine: str) -> Runner:
         feed, tokens = _loaded(engine), _sample_tokens(self.prompt + self.tokens)
         feed(tokens[: self.prompt], 0)
-        return Runner(lambda: [feed(tokens[: place + 1], place) for place in range(self.prompt, len(tokens))])
+        places = range(self.prompt, len(tokens))
+        return Runner(lambda: ([feed(tokens[: place + 1], place) for place in places],))  # Compared as one output.
 
 
 @dataclass(frozen=True)

@@ -68,18 +68,21 @@ def _can_matter(name: str, row: Row, seconds: dict[str, float]) -> bool:
     return name == OURS
 
 
-def _disagreements(outputs: dict[str, np.ndarray], tolerance: float) -> dict[str, str]:
+def _disagreements(outputs: dict[str, list[np.ndarray]], tolerance: float) -> dict[str, str]:
     """The engines whose output is not that of the first peer."""
     judge = next((name for name in outputs if name != OURS), None)
     if judge is None:
         return {}
-    expected = outputs[judge].astype(np.float64)
-    errors = {
-        name: np.abs(output - expected).max() / np.abs(expected).max() if output.shape == expected.shape else math.inf
-        for name, output in outputs.items()
-    }
+    errors = {name: _error(arrays, outputs[judge]) for name, arrays in outputs.items()}
     return {
         name: f"WRONG: its output differs from that of {judge} by {error:.2g} of the largest value"
         for name, error in errors.items()
         if not error <= tolerance
     }
+
+
+def _error(outputs: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    """The worst of the outputs' errors, each as a share of the largest value that was expected in it."""
+    if [output.shape for output in outputs] != [output.shape for output in expected]:
+        return math.inf
+    return np.max([np.abs(x - y.astype(np.float64)).max() / np.abs(y).max() for x, y in zip(outputs, expected)])

@@ -14,13 +14,13 @@ def detail(row: Row, result: Result) -> str:
     ratio = result.ratio(row)
     lines = [f"{row.name} {result.case.label}" + ("" if ratio is None else f": ratio {ratio:.2f}")]
     for engine in sorted(result.seconds, key=result.seconds.get):
-        lines.append(f"  {engine:<17}{_time(result.seconds[engine]):>9}{_rate(result, engine):>17}".rstrip())
-    return "\n".join([*lines, *(f"  {engine:<17}{reason}" for engine, reason in result.failures.items())])
+        lines.append(f"  {engine:<21}{_time(result.seconds[engine]):>9}{_rate(result, engine):>17}".rstrip())
+    return "\n".join([*lines, *(f"  {engine:<21}{reason}" for engine, reason in result.failures.items())])
 
 
 def report(results: Results) -> str:
-    """A table of kernels and one of whole models, which have other peers; the summary; and what is missing, and why."""
-    groups = itertools.groupby(results, lambda pair: "transformers" in pair[0].rivals)
+    """A table for each run of rows with like peers; the summary; and what is missing, and why."""
+    groups = itertools.groupby(results, lambda pair: {"transformers", "torch-nhwc"} & {*pair[0].rivals})
     notes: dict[tuple[str, str], list[str]] = {}
     for row, cases in results:
         for result in cases:

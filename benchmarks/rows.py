@@ -1,12 +1,14 @@
 """The rows of the table."""
 
+from benchmarks import layers
+from benchmarks.gpt import FirstStep, Step
 from benchmarks.kernels import Kernel
 from benchmarks.language import Decode, FirstToken, Prefill
-from benchmarks.work import Amount, Row
+from benchmarks.resnet import ResNet
+from benchmarks.work import Amount, Row, flops
 
-
-def flops(count: int) -> Amount:
-    return Amount(count / 1e9, "GFLOP")
+TRAINERS = ("torch", "torch-compiled", "jax")
+CONVOLVERS = ("torch", "torch-nhwc", "torch-compiled", "torch-compiled-nhwc", "jax-nhwc", "onnxruntime")
 
 
 def traffic(floats: int) -> Amount:
@@ -91,6 +93,44 @@ ROWS = [
         onlookers=("torch-compiled", "onnxruntime", "tinygrad"),
         quick_rival="jax",
     ),
+    Row(
+        "chain",
+        [
+            Kernel(
+                "4096x64 @ 64x4096 @ 4096x64",
+                [(4096, 64), (64, 4096), (4096, 64)],
+                lambda ops, a, b, c: a @ b @ c,
+                flops(4 * 4096 * 64 * 4096),
+            )
+        ],
+        (0.9, 1.05),
+        quick_rival="onnxruntime",
+    ),
+    Row("attention", [layers.attention(8, 2048, 64)], (1.1, 1.35), (*TRAINERS, "onnxruntime")),
+    Row("attention-gradient", [layers.attention_gradient(8, 1024, 64)], (0.9, 1.2), TRAINERS),
+    Row(
+        "attention-variants",
+        layers.attention_variants(8, 2048, 64),
+        (2.0, 3.0),
+        (*TRAINERS, "onnxruntime"),
+        quick_rival="torch-compiled",
+    ),
+    Row("mlp-gradient", [layers.mlp_gradient(128, (784, 512, 256, 10))], (0.9, 1.2), TRAINERS),
+    Row("gpt-step", [Step()], (0.85, 1.3), TRAINERS, effort=3),
+    Row("gpt-first-step", [FirstStep()], (0.6, 1.2), ("jax",), ("torch-compiled", "tinygrad"), quick_rival="jax"),
+    Row(
+        "convolution",
+        [
+            *layers.convolution((8, 64, 56, 56), outputs=64, size=3),
+            *layers.convolution((8, 512, 28, 28), outputs=128, size=1),
+            *layers.convolution((8, 64, 56, 56), outputs=128, size=3, stride=2),
+            *layers.convolution((8, 128, 56, 56), outputs=128, size=3, groups=128),
+        ],
+        (0.7, 1.0),
+        CONVOLVERS,
+        quick_rival="torch-nhwc",
+    ),
+    Row("resnet", [ResNet(1), ResNet(8)], (0.6, 0.95), CONVOLVERS, effort=2, quick_rival="onnxruntime"),
     language_row("decode", Decode("SmolLM2-135M, 16 tokens after 32", prompt=32, tokens=16), (0.8, 1.1)),
     language_row("prefill", Prefill("SmolLM2-135M, 256 tokens", tokens=256), (0.8, 1.25)),
     start_row("warm-start", FirstToken("first token, warm compile cache", is_warm=True), (1.5, 4.0)),

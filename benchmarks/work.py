@@ -15,11 +15,15 @@ class Runner(NamedTuple):
     """One case, made ready in one engine."""
 
     run: Callable[[], Any]
-    """Does the work once, and returns when it is finished."""
+    """Does the work once, and returns an output or a sequence of them when it is finished."""
     read: Callable[[Any], np.ndarray] = np.asarray
-    """Turns what `run` returned into an array. It is not timed."""
+    """Turns an output into an array. It is not timed."""
     stopwatch: Callable[[], float] | None = None
     """For work that is timed in part: does it once, and returns the seconds that count."""
+
+
+def each(outputs: Any) -> list[Any]:
+    return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
 
 
 class Amount(NamedTuple):
@@ -27,6 +31,10 @@ class Amount(NamedTuple):
 
     count: float
     unit: str
+
+
+def flops(count: int) -> Amount:
+    return Amount(count / 1e9, "GFLOP")
 
 
 class Case(Protocol):
@@ -48,7 +56,7 @@ class Row:
     onlookers: tuple[str, ...] = ("tinygrad",)
     """Shown, but not counted."""
     tolerance: float = 1e-4
-    """How far outputs may differ, as a share of the largest magnitude."""
+    """How far each output may differ, as a share of its largest magnitude."""
     effort: float = 1.0
     """Multiplies the time spent, for work so long that few calls would fit."""
     quick_rival: str = "torch"

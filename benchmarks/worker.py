@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.rows import ROWS
-from benchmarks.work import Runner
+from benchmarks.work import Runner, each
 
 SLICE_SECONDS = 0.05
 """Long enough to hide the timer, and short enough that every engine sees the machine's fast moments."""
@@ -82,11 +82,11 @@ class Server:
         self._runner: Runner | None = None
         self._last_seconds = 0.0
 
-    def prepare(self, row: str, case: int) -> np.ndarray:
-        """Makes a case ready and warm, and returns its output."""
+    def prepare(self, row: str, case: int) -> list[np.ndarray]:
+        """Makes a case ready and warm, and returns its outputs."""
         self._runner, self._last_seconds = None, 0.0
-        self._runner = next(each for each in ROWS if each.name == row).cases[case].prepare(self._engine)
-        return self._runner.read(self._runner.run())
+        self._runner = next(known for known in ROWS if known.name == row).cases[case].prepare(self._engine)
+        return [self._runner.read(output) for output in each(self._runner.run())]
 
     def time_slice(self) -> float:
         """The mean seconds for a call, over one slice."""
@@ -111,6 +111,8 @@ def serve(engine: str, connection: Connection) -> None:
             connection.send((None, getattr(server, method)(*arguments)))
         except ModuleNotFoundError as error:
             connection.send((f"{error.name} is not installed", None))
+        except NotImplementedError as error:
+            connection.send((str(error).partition("\n")[0] or "not implemented", None))
         except Exception as error:
             sys.excepthook(type(error), error, error.__traceback__)
             connection.send((f"{type(error).__name__}: {error}".partition("\n")[0], None))
