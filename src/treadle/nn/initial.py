@@ -1,0 +1,47 @@
+"""Internal: what the layers' constructors share."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TypeVar, cast
+
+from treadle.tensor.tensor import Tensor
+
+Method = TypeVar("Method", bound=Callable[..., object])
+
+_is_skipping = ContextVar("skip_init", default=False)
+
+
+@contextlib.contextmanager
+def skip_init() -> Iterator[None]:
+    """Layers made in this context draw no random numbers and take no memory: they are zeros, to be loaded later."""
+    token = _is_skipping.set(True)
+    try:
+        yield
+    finally:
+        _is_skipping.reset(token)
+
+
+def parameter(initial: Callable[..., Tensor], *shape: int) -> Tensor:
+    return Tensor.zeros(*shape) if _is_skipping.get() else initial(*shape)
+
+
+def uniform_parameter(fan_in: int, *shape: int) -> Tensor:
+    """PyTorch's usual start: uniform within one over the square root of `fan_in`, either side of 0."""
+    bound = fan_in**-0.5 if fan_in > 0 else 0.0
+    return parameter(functools.partial(Tensor.uniform, low=-bound, high=bound), *shape)
+
+
+def also_spelled(**names: str) -> Callable[[Method], Method]:
+    """Lets a method take each keyword of `names` in place of the one that it maps to."""
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def call(*args: object, **options: object) -> object:
+            renamed = {names[name]: options.pop(name) for name in names if name in options}
+            return method(*args, **options, **renamed)
+
+        return cast(Method, call)
+
+    return decorate

@@ -1,0 +1,173 @@
+"""Normalisation layers. Statistics are taken in 32 bits or more."""
+
+from collections.abc import Sequence
+
+from treadle.ir.dtype import dtypes
+from treadle.ir.index import product
+from treadle.nn.initial import also_spelled, parameter
+from treadle.support.errors import ArgumentError, ShapeError
+from treadle.tensor.tensor import Tensor
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Squares overflow float16."""
+    return x if x.dtype in (dtypes.float32, dtypes.float64) else x.float()
+
+
+def _narrowed(result: Tensor, x: Tensor) -> Tensor:
+    return result.cast(x.dtype) if x.is_floating_point() else result
+
+
+class _Norm:
+    """Normalises over the last axes, whose sizes are `normalized_shape`."""
+
+    def __init__(self, normalized_shape: int | Sequence[int], eps: float, elementwise_affine: bool) -> None:
+        self.normalized_shape = (*normalized_shape,) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        self.eps = eps
+        self.weight = parameter(Tensor.ones, *self.normalized_shape) if elementwise_affine else None
+
+    def _axes(self, x: Tensor) -> tuple[int, ...]:
+        count = len(self.normalized_shape)
+        if x.shape[-count:] != self.normalized_shape:
+            raise ShapeError(
+                f"{type(self).__name__} needs a shape that ends in {self.normalized_shape}, got {x.shape}."
+            )
+        return tuple(range(-count, 0))
+
+
+class LayerNorm(_Norm):
+    """Brings the last axes to mean 0 and variance 1, then scales and shifts them."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine)
+        self.bias = parameter(Tensor.zeros, *self.normalized_shape) if elementwise_affine and bias else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.layernorm(self._axes(x), self.eps)
+        x = x if self.weight is None else x * self.weight
+        return x if self.bias is None else x + self.bias
+
+
+class LayerNorm2d(LayerNorm):
+    """`LayerNorm` over the channels of (batch, channels, height, width)."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.ndim != 4 or x.shape[1] != self.normalized_shape[-1]:
+            raise ShapeError(f"LayerNorm2d needs (batch, {self.normalized_shape[-1]}, height, width), got {x.shape}.")
+        return super().__call__(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class RMSNorm(_Norm):
+    """Divides the last axes by their root mean square, then scales them. `dim` may be given as `normalized_shape`."""
+
+    @also_spelled(normalized_shape="dim")
+    def __init__(self, dim: int | Sequence[int], eps: float = 1e-6, elementwise_affine: bool = True) -> None:
+        super().__init__(dim, eps, elementwise_affine)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        wide = _widened(x)
+        normed = _narrowed(wide * (wide.square().mean(self._axes(x), keepdim=True) + self.eps).rsqrt(), x)
+        return normed if self.weight is None else normed * self.weight
+
+
+def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.reshape(-1, *[1] * (x.ndim - 2))
+
+
+class _ChannelNorm:
+    """Normalises (batch, channels, ...), then scales and shifts each channel."""
+
+    def __init__(self, channels: int, eps: float, affine: bool) -> None:
+        self._channels, self.eps = channels, eps
+        self.weight = parameter(Tensor.ones, channels) if affine else None
+        self.bias = parameter(Tensor.zeros, channels) if affine else None
+
+    def _normalised(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.ndim < 2 or x.shape[1] != self._channels:
+            raise ShapeError(f"{type(self).__name__} needs (batch, {self._channels}, ...), got {x.shape}.")
+        result = self._normalised(_widened(x))
+        result = result if self.weight is None else result * _along_channels(self.weight, x)
+        return _narrowed(result if self.bias is None else result + _along_channels(self.bias, x), x)
+
+
+class GroupNorm(_ChannelNorm):
+    """Brings each group of channels in each sample to mean 0 and variance 1, then scales and shifts each channel."""
+
+    def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ArgumentError(f"GroupNorm needs num_groups to divide {num_channels} channels, got {num_groups}.")
+        super().__init__(num_channels, eps, affine)
+        self.num_groups = num_groups
+
+    def _normalised(self, x: Tensor) -> Tensor:
+        groups = x.unflatten(1, (self.num_groups, self._channels // self.num_groups))
+        return groups.layernorm(tuple(range(2, groups.ndim)), self.eps).flatten(1, 2)
+
+
+class InstanceNorm(_ChannelNorm):
+    """Brings each channel of each sample to mean 0 and variance 1, then scales and shifts it."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, affine: bool = True) -> None:
+        super().__init__(num_features, eps, affine)
+
+    def _normalised(self, x: Tensor) -> Tensor:
+        if product(x.shape[2:]) == 1:
+            raise ShapeError(f"InstanceNorm needs more than one value in each channel of a sample, got {x.shape}.")
+        return x.layernorm(tuple(range(2, x.ndim)), self.eps)
+
+
+class BatchNorm(_ChannelNorm):
+    """Brings each channel of (batch, channels, ...) to mean 0 and variance 1, then scales and shifts it.
+
+    In training mode it uses the batch's statistics, and moves `running_mean` and `running_var` towards them by
+    `momentum` (None makes a plain average). Otherwise it uses the running ones. `num_features` may be given as `sz`.
+    """
+
+    # PyTorch and tinygrad order the last arguments differently, so those must be named.
+    @also_spelled(sz="num_features")
+    def __init__(
+        self, num_features: int, eps: float = 1e-5, *, momentum: float | None = 0.1, affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:  # fmt: skip
+        super().__init__(num_features, eps, affine)
+        self.momentum, self.track_running_stats = momentum, track_running_stats
+        if track_running_stats:
+            self.running_mean = Tensor.zeros(num_features, requires_grad=False)
+            self.running_var = Tensor.ones(num_features, requires_grad=False)
+            self.num_batches_tracked = Tensor.full((), 0, dtypes.int64, requires_grad=False)
+
+    def _normalised(self, x: Tensor) -> Tensor:
+        if self.track_running_stats and not Tensor.training:
+            centred, variance = x - _along_channels(self.running_mean, x), _widened(self.running_var)
+        else:
+            axes = (0, *range(2, x.ndim))
+            count = product([x.shape[axis] for axis in axes])
+            if count == 1:
+                raise ShapeError(f"BatchNorm needs more than one value in each channel of a batch, got {x.shape}.")
+            mean = x.mean(axes)
+            centred = x - _along_channels(mean, x)
+            variance = centred.square().mean(axes)
+            if self.track_running_stats and count != 0:
+                unbiased = variance.detach() * (count / (count - 1)) if isinstance(count, int) else x.detach().var(axes)
+                self._track(mean.detach(), unbiased)
+        return centred * _along_channels((variance + self.eps).rsqrt(), x)
+
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        # Nothing reads these while training, so without this each would keep every batch so far alive.
+        Tensor.realize(self.running_mean, self.running_var, self.num_batches_tracked)
+        self.num_batches_tracked += 1
+        share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+        for running, seen in ((self.running_mean, mean), (self.running_var, variance)):
+            running.assign(running * (1 - share) + seen * share)
+
+
+BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm

@@ -1,0 +1,158 @@
+"""What all optimisers share. Their state is tensors, written by `assign`, so jit needs to know nothing of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+from treadle.ir.dtype import dtypes
+from treadle.ir.index import Variable
+from treadle.support.errors import ArgumentError
+from treadle.tensor.tensor import Tensor
+
+Schedule = Callable[[Tensor], Tensor]
+"""The learning rate, as a function of the number of steps taken so far (an int32 tensor)."""
+LearningRate = float | Tensor | Schedule
+
+
+def distinct_tensors(caller: str, params: Iterable[Tensor]) -> list[Tensor]:
+    """Internal: `params` as a list in which a tied tensor comes once."""
+    given = list(params) if isinstance(params, Iterable) and not isinstance(params, Tensor) else None
+    for each in [params] if given is None else given:
+        if given is None or not isinstance(each, Tensor):
+            raise ArgumentError(
+                f"{caller} needs a list of tensors, as nn.state.get_parameters gives, got {type(each).__name__}."
+            )
+    return list({id(tensor): tensor for tensor in given or ()}.values())
+
+
+def beside(other: Tensor, value: Tensor) -> Tensor:
+    """Internal: `value` on the device of `other`."""
+    return value if value.device == other.device else value.to(other.device)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Internal: the values of `x`, detached and in 32 bits or more."""
+    return x.detach().cast(x.dtype.arithmetic)
+
+
+def norm(x: Tensor) -> Tensor:
+    """Internal: the Euclidean length of all of `x`."""
+    return x.square().sum().sqrt()
+
+
+class Optimizer(ABC):
+    """The base of the optimisers. It trains each float tensor of `params` whose `requires_grad` is not False.
+
+    `lr` is a number, or a function of the step count such as those of `nn.optim.schedules`. Under `jit`, the `lr`
+    tensor may be assigned between calls; the other arguments are constants. State is kept in 32 bits or more, and
+    `nn.state.get_state_dict` finds all of it.
+    """
+
+    def __init__(self, params: Iterable[Tensor], lr: LearningRate, maximize: bool = False) -> None:
+        name = type(self).__name__
+        tensors = distinct_tensors(name, params)
+        self.params = [each for each in tensors if each.requires_grad is not False and each.is_floating_point()]
+        if not self.params:
+            raise ArgumentError(
+                f"{name} has nothing to train: it needs a float tensor whose requires_grad is not False."
+            )
+        for param in self.params:
+            param.requires_grad = True
+        self.buffers = [each for each in tensors if not each.requires_grad]
+        self.maximize = maximize
+        device = self.params[0].device
+        self.steps = Tensor(0, device, requires_grad=False)
+        """How many steps have been taken."""
+        self.skipped = Tensor([0] * len(self.params), device, requires_grad=False)
+        """In how many of them each parameter had no gradient."""
+        self._schedule = lr if callable(lr) else None
+        if not (callable(lr) or isinstance(lr, Tensor)):
+            self._require_not_negative(lr=lr)
+        dtype = dtypes.float64 if any(param.dtype is dtypes.float64 for param in self.params) else dtypes.float32
+        vars(self)["lr"] = Tensor([0.0], device, dtype, requires_grad=False)
+        self.lr = lr(self.steps) if callable(lr) else lr
+
+    @property
+    def lr(self) -> Tensor:
+        """The rate of the next step, of shape (1,). Setting it assigns to the tensor, so a jitted step sees that."""
+        rate: Tensor = vars(self)["lr"]
+        return rate
+
+    @lr.setter
+    def lr(self, rate: float | Tensor) -> None:
+        self.lr.assign(beside(self.lr, rate.detach()) if isinstance(rate, Tensor) else rate)
+
+    def _require_not_negative(self, **values: float) -> None:
+        for name, value in values.items():
+            if not value >= 0:
+                raise ArgumentError(f"{type(self).__name__} needs {name} to be 0 or more, got {value}.")
+
+    def _zeros(self) -> list[Tensor]:
+        return [param.zeros_like(param.dtype.arithmetic, requires_grad=False) for param in self.params]
+
+    def _factors(self, updates: Tensor) -> list[Tensor]:
+        """What the rule needs to know of each parameter's count of updates, this one included, as vectors."""
+        return []
+
+    @abstractmethod
+    def _updated(self, number: int, weight: Tensor, gradient: Tensor, lr: Tensor, *factors: Tensor) -> Tensor:
+        """The new value of parameter `number`. Advances that parameter's state."""
+
+    @abstractmethod
+    def _state(self) -> list[Tensor]:
+        """The tensors that `_updated` writes."""
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forgets the gradients, or makes them zeros if `set_to_none` is false."""
+        for param in self.params:
+            param.grad = None if set_to_none or param.grad is None else param.zeros_like()
+
+    def schedule_step(self) -> list[Tensor]:
+        """Writes one step and returns the tensors to compute. A parameter whose `grad` is None stays as it is."""
+        gradients = [param.grad for param in self.params]
+        is_missing = [gradient is None for gradient in gradients]
+        if any(is_missing):
+            self.skipped += Tensor(is_missing, self.skipped.device)
+        tables = [table.contiguous() for table in self._factors((self.steps + 1 - self.skipped).cast(self.lr.dtype))]
+        for number, (param, gradient) in enumerate(zip(self.params, gradients)):
+            if gradient is not None:
+                weight, gradient = widened(param), widened(-gradient if self.maximize else gradient)
+                # As a run-time integer, the place lets parameters of one shape share a compiled kernel.
+                place = Variable("parameter", 0, len(self.params) - 1).bind(number)
+                scalars = [beside(param, self.lr)[0], *(beside(param, table)[place] for table in tables)]
+                param.assign(self._updated(number, weight, gradient, *(each.cast(weight.dtype) for each in scalars)))
+        self.steps += 1
+        if self._schedule is not None:
+            self.lr = self._schedule(self.steps)
+        return [*self.params, *self._state(), self.steps, self.skipped, self.lr, *self.buffers]
+
+    def step(self) -> None:
+        """Updates the parameters from their gradients."""
+        Tensor.realize(*self.schedule_step())
+
+
+class OptimizerGroup:
+    """Several optimisers that step as one, for parameters that need different rules or rates."""
+
+    def __init__(self, *optimizers: Optimizer) -> None:
+        self.optimizers = optimizers
+
+    def __getitem__(self, index: int) -> Optimizer:
+        return self.optimizers[index]
+
+    @property
+    def params(self) -> list[Tensor]:
+        """The parameters of all the optimisers."""
+        return [param for optimizer in self.optimizers for param in optimizer.params]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Calls each optimiser's `zero_grad`."""
+        for optimizer in self.optimizers:
+            optimizer.zero_grad(set_to_none)
+
+    def schedule_step(self) -> list[Tensor]:
+        """Writes a step of each optimiser and returns the tensors to compute."""
+        return [tensor for optimizer in self.optimizers for tensor in optimizer.schedule_step()]
+
+    def step(self) -> None:
+        """Updates all the parameters together."""
+        Tensor.realize(*self.schedule_step())
