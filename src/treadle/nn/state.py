@@ -15,11 +15,15 @@ from treadle.ir.dtype import ALL_DTYPES
 from treadle.ir.graph import stored
 from treadle.support.errors import ArgumentError, FileFormatError
 from treadle.support.memory import Buffer, packed
+from treadle.tensor import random
 from treadle.tensor.device import Device
 from treadle.tensor.jit import Jit
 from treadle.tensor.tensor import Tensor
 
-__all__ = ["get_parameters", "get_state_dict", "load_state_dict", "safe_load", "safe_save"]
+__all__ = [
+    "get_parameters", "get_state_dict", "load_checkpoint", "load_state_dict", "random_state", "safe_load", "safe_save",
+    "save_checkpoint",
+]  # fmt: skip
 
 _NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, Jit)
 _LENGTH_BYTES = 8
@@ -142,3 +146,35 @@ def safe_save(
             os.fsync(file)
         partial.chmod(mode)  # The library makes its files private, whatever the umask.
         partial.replace(target)
+
+
+def random_state() -> Tensor:
+    """The seed and the number of draws so far, as a tensor that follows them. Loading it rewinds the random numbers."""
+    state = Tensor._of(random._state._node)
+    state._cell = random._state._cell
+    return state
+
+
+def _checkpoint_tensors(holders: Mapping[str, object]) -> dict[str, Tensor]:
+    for name, holder in holders.items():
+        if name == "random_state":
+            raise ArgumentError("a checkpoint keeps the name random_state for itself. Choose another.")
+        if not get_state_dict(holder):
+            raise ArgumentError(f"a checkpoint keeps only tensors, and {name} ({type(holder).__name__}) holds none.")
+    return get_state_dict({**holders, "random_state": random_state()})
+
+
+def save_checkpoint(path: str | os.PathLike[str], **holders: object) -> None:
+    """Saves what training needs to resume exactly: `save_checkpoint(path, model=model, optimizer=optimizer)`.
+
+    One file, replaced atomically, takes the random state and each tensor once, under the first of its names.
+    """
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in _checkpoint_tensors(holders).items():
+        first.setdefault(id(tensor), (name, tensor))
+    safe_save(dict(first.values()), path)
+
+
+def load_checkpoint(path: str | os.PathLike[str], **holders: object) -> None:
+    """Restores what `save_checkpoint` saved under the same keywords. If anything does not fit, nothing changes."""
+    load_state_dict(_checkpoint_tensors(holders), safe_load(path))
