@@ -1,4 +1,4 @@
-"""Pretrained language models, written on the public API: `print(*load().generate("Hello"), sep="")`."""
+"""Pretrained models, written on the public API: `print(*load().generate("Hello"), sep="")`."""
 
 from treadle.models.decoder import Decoder
 from treadle.models.errors import HubUnreachableError, MissingExtraError, ModelError
@@ -6,11 +6,13 @@ from treadle.models.generation import Generation, LanguageModel
 from treadle.models.gpt2 import GPT2
 from treadle.models.llama import Llama
 from treadle.models.loading import DEFAULT_MODEL, load, load_decoder
+from treadle.models.resnet import ResNet, load_resnet
 from treadle.models.sampling import Sampler
 from treadle.models.session import Session
 from treadle.models.text import Tokenizer
 
 __all__ = [
     "DEFAULT_MODEL", "GPT2", "Decoder", "Generation", "HubUnreachableError", "LanguageModel", "Llama",
-    "MissingExtraError", "ModelError", "Sampler", "Session", "Tokenizer", "load", "load_decoder",
+    "MissingExtraError", "ModelError", "ResNet", "Sampler", "Session", "Tokenizer", "load", "load_decoder",
+    "load_resnet",
 ]  # fmt: skip
