@@ -12,6 +12,7 @@ from treadle.support.errors import (
     DeviceError,
     DTypeError,
     FileFormatError,
+    GradientError,
     KernelOptError,
     OutOfRangeError,
     SettingError,
@@ -22,6 +23,7 @@ from treadle.support.errors import (
 )
 from treadle.support.settings import Context
 from treadle.tensor.device import Device
+from treadle.tensor.gradients import grad, no_grad, value_and_grad
 from treadle.tensor.inspection import plan
 from treadle.tensor.jit import Jit
 from treadle.tensor.tensor import Tensor
@@ -31,9 +33,11 @@ from treadle import nn  # isort: skip (it is written on the names above)
 __version__ = "0.1.0"
 
 jit = TinyJit = Jit
+from_dlpack = Tensor.from_dlpack
 
 __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "FileFormatError",
-    "KernelOptError", "Opt", "OptOps", "OutOfRangeError", "SettingError", "ShapeError", "Tensor", "TinyJit",
-    "TraceError", "TreadleError", "Variable", "WriteError", "counters", "dtypes", "jit", "nn", "plan",
+    "GradientError", "KernelOptError", "Opt", "OptOps", "OutOfRangeError", "SettingError", "ShapeError", "Tensor",
+    "TinyJit", "TraceError", "TreadleError", "Variable", "WriteError", "counters", "dtypes", "from_dlpack", "grad",
+    "jit", "nn", "no_grad", "plan", "value_and_grad",
 ]  # fmt: skip

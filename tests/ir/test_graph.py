@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from treadle.ir.dtype import Constant, dtypes
+from treadle.ir.dtype import dtypes
 from treadle.ir.graph import Node, graph_text, iota, pending_order, verify_graph
 from treadle.ir.ops import Op, Span, Window
 from treadle.support.errors import VerificationError
@@ -23,9 +23,9 @@ def test_shapes_follow_numpy():
         (X.reshape((3, 1, 4)).permute((2, 0, 1)), array.reshape(3, 1, 4).transpose(2, 0, 1)),
         (X.expand((5, 2, 6)), np.broadcast_to(array, (5, 2, 6))),
         (X.slice(1, Span(5, 3, -2)), array[:, ::-2]),
-        (X.pad(0, 1, 2, Constant.of(0, X.dtype)), np.pad(array, ((1, 2), (0, 0)))),
+        (X.pad(0, 1, 2, 0), np.pad(array, ((1, 2), (0, 0)))),
         (X.apply(Op.CONCATENATE, X, X, arg=1), np.concatenate([array] * 3, 1)),
-        (X.apply(Op.WINDOW, arg=Window(1, 3, 2)), np.lib.stride_tricks.sliding_window_view(array, 3, 1)[:, ::2]),
+        (X.apply(Op.WINDOW, arg=(Window(1, 3, 2),)), np.lib.stride_tricks.sliding_window_view(array, 3, 1)[:, ::2]),
         (X.reduce(Op.ADD, [1]), array.sum(1, keepdims=True)),
     ]
     assert [node.shape for node, _ in cases] == [expected.shape for _, expected in cases]

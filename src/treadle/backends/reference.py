@@ -95,8 +95,11 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
             )
             return result
         case Op.WINDOW:
-            taps = np.arange(shape[arg.axis])[:, None] * arg.step + np.arange(arg.size) * arg.dilation
-            return np.moveaxis(operands[0].take(taps, arg.axis), arg.axis + 1, -1)
+            result = operands[0]
+            for axis, size, step, dilation in arg:
+                taps = np.arange(shape[axis])[:, None] * step + np.arange(size) * dilation
+                result = np.moveaxis(result.take(taps, axis), axis + 1, -1)
+            return result
         case Op.CONCATENATE:
             return np.concatenate(operands, arg)
         case Op.GATHER:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from treadle.ir.dtype import Constant, DType, Number, dtypes
-from treadle.ir.index import Index, Shape, combination, product
+from treadle.ir.dtype import Constant, DType, Number, dtypes, index_dtype
+from treadle.ir.index import Index, Shape, combination, high, product
 from treadle.ir.ops import COMPARISONS, Kind, Op, Padding, Reduction, Span
 from treadle.support.errors import verify
 from treadle.support.memory import Buffer
@@ -19,7 +19,7 @@ class Node:
     The value never changes. Computing it fills `result`, and then `sources` may be dropped.
     """
 
-    __slots__ = ("__weakref__", "arg", "device", "dtype", "op", "replaces", "result", "shape", "sources")
+    __slots__ = ("__weakref__", "arg", "device", "dtype", "op", "replaces", "result", "shape", "sources", "tracking")
 
     def __init__(
         self, op: Op, sources: tuple[Node, ...], arg: Any, shape: Shape, dtype: DType, device: str,
@@ -30,6 +30,12 @@ class Node:
         self.result = result
         self.replaces: Callable[[], Buffer | None] | None = None
         """Set while this is the pending new value of stored state. It gives the old buffer, whose memory may serve."""
+        self.tracking: bool | Callable[[], object] = False
+        """True if a gradient may flow on to a tensor that wants one. That tensor's node gives its slot instead."""
+        for source in sources:
+            if source.tracking:
+                self.tracking = bool(self.differentiable_sources)
+                break
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {type_text(self.dtype, self.shape)}>"
@@ -38,10 +44,20 @@ class Node:
     def type(self) -> tuple[Shape, DType, str]:
         return self.shape, self.dtype, self.device
 
+    @property
+    def differentiable_sources(self) -> tuple[Node, ...]:
+        return self.sources if self.dtype.is_float and self.op is not Op.DETACH else ()
+
+    @property
+    def leads_to_leaf(self) -> bool:
+        """Whether `backward` needs this node's sources, which must then outlive its computation."""
+        return any(source.tracking for source in self.differentiable_sources)
+
     def apply(self, op: Op, *others: Node, arg: Any = None) -> Node:
         """The node `op(self, *others)`."""
         if op.kind is Kind.IDENTITY and self.result is not None:
-            return stored(self.result, self.shape, self.dtype, self.device)
+            is_cut = op is Op.DETACH or not self.dtype.is_float
+            return stored(self.result, *self.type) if is_cut else Node(op, (self,), arg, *self.type, self.result)
         sources = (self, *others)
         device = arg if op is Op.COPY else self.device
         return Node(op, sources, arg, _shape_of(op, sources, arg), _dtype_of(op, sources, arg), device)
@@ -57,6 +73,58 @@ class Node:
 
     def cast(self, dtype: DType) -> Node:
         return self if dtype is self.dtype else self.apply(Op.CAST, arg=dtype)
+
+    def combined(self, op: Op, other: Node | Number) -> Node:
+        return self.apply(op, other if isinstance(other, Node) else self.filled(other))
+
+    def __add__(self, other: Node | Number) -> Node:
+        return self.combined(Op.ADD, other)
+
+    def __sub__(self, other: Node | Number) -> Node:
+        return self.combined(Op.SUB, other)
+
+    def __rsub__(self, other: Number) -> Node:
+        return self.filled(other) - self
+
+    def __mul__(self, other: Node | Number) -> Node:
+        return self.combined(Op.MUL, other)
+
+    def __truediv__(self, other: Node | Number) -> Node:
+        return self.combined(Op.DIV, other)
+
+    def __neg__(self) -> Node:
+        return self.apply(Op.NEG)
+
+    def __lt__(self, other: Node | Number) -> Node:
+        return self.combined(Op.LT, other)
+
+    def __gt__(self, other: Node | Number) -> Node:
+        return (other if isinstance(other, Node) else self.filled(other)) < self
+
+    def __and__(self, other: Node) -> Node:
+        return self.apply(Op.AND, other)
+
+    def __or__(self, other: Node) -> Node:
+        return self.apply(Op.OR, other)
+
+    def equals(self, other: Node | Number) -> Node:
+        return self.combined(Op.EQ, other)
+
+    def where(self, chosen: Node | Number, otherwise: Node | Number) -> Node:
+        """`chosen` where this holds. One of the two may be a number."""
+        like = next(each for each in (chosen, otherwise) if isinstance(each, Node))
+        return self.apply(
+            Op.WHERE, *(each if isinstance(each, Node) else like.filled(each) for each in (chosen, otherwise))
+        )
+
+    def flip(self, axis: int) -> Node:
+        return self.slice(axis, Span(self.shape[axis] - 1, self.shape[axis], -1))
+
+    def positions(self, axis: int) -> Node:
+        """Each element's position along `axis`."""
+        size = self.shape[axis]
+        along = iota(size, index_dtype(high(size)), self.device)
+        return along.reshape(with_size((1,) * len(self.shape), axis, size)).expand(self.shape)
 
     def reshape(self, shape: Iterable[Index]) -> Node:
         return self if (shape := tuple(shape)) == self.shape else self.apply(Op.RESHAPE, arg=shape)
@@ -74,9 +142,9 @@ class Node:
     def slice(self, axis: int, span: Span) -> Node:
         return self.apply(Op.SLICE, arg=spans_along(self.shape, axis, span))
 
-    def pad(self, axis: int, before: Index, after: Index, fill: Constant) -> Node:
+    def pad(self, axis: int, before: Index, after: Index, fill: Number = 0) -> Node:
         widths = tuple((before, after) if each == axis else (0, 0) for each in range(len(self.shape)))
-        return self if before == after == 0 else self.apply(Op.PAD, arg=Padding(widths, fill))
+        return self if before == after == 0 else self.apply(Op.PAD, arg=Padding(widths, Constant.of(fill, self.dtype)))
 
     def reduce(self, combine: Op, axes: Iterable[int]) -> Node:
         return self.apply(Op.REDUCE, arg=Reduction(combine, axes)) if (axes := tuple(sorted(axes))) else self
@@ -121,8 +189,9 @@ def _shape_of(op: Op, sources: tuple[Node, ...], arg: Any) -> Shape:
         case Op.PAD:
             return tuple(before + size + after for size, (before, after) in zip(shape, arg.widths))
         case Op.WINDOW:
-            count = (shape[arg.axis] - (arg.size - 1) * arg.dilation - 1) // arg.step + 1
-            return (*with_size(shape, arg.axis, count), arg.size)
+            for window in arg:
+                shape = (*with_size(shape, window.axis, window.positions(shape[window.axis])), window.size)
+            return shape
         case Op.CONCATENATE:
             return with_size(shape, arg, combination((source.shape[arg], 1) for source in sources))
         case Op.GATHER:

@@ -309,6 +309,14 @@ def _divide_terms(index: Affine, divisor: int) -> tuple[Index, Index]:
     return _from_terms(whole, index.constant // divisor), _from_terms(rest, index.constant % divisor)
 
 
+def _divide_coefficients(index: Affine, divisor: int) -> tuple[Index, Index] | None:
+    """(quotient, remainder), if dividing each coefficient leaves a rest that never carries, as on a diagonal."""
+    rest = _from_terms([(atom, factor % divisor) for atom, factor in index.terms], index.constant)
+    if (carry := low(rest) // divisor) != high(rest) // divisor:
+        return None
+    return _from_terms([(atom, factor // divisor) for atom, factor in index.terms], carry), rest - carry * divisor
+
+
 def _common_unit(index: Affine, divisor: int) -> tuple[int, Index, Index] | None:
     """(unit, coarse, fine) such that index = coarse * unit + fine, 0 <= fine < unit, and unit divides `divisor`."""
     for unit in sorted({math.gcd(factor, divisor) for _, factor in index.terms} - {1}, reverse=True):
@@ -328,6 +336,8 @@ def floor_divide(numerator: Index, divisor: Index) -> Index:
     whole, rest = _divide_terms(numerator, int(divisor))
     if not isinstance(rest, Affine) or rest.low // divisor == rest.high // divisor:
         return whole + low(rest) // divisor
+    if exact := _divide_coefficients(rest, divisor):
+        return whole + exact[0]
     if split := _common_unit(rest, divisor):
         return whole + split[1] // (divisor // split[0])
     (atom, factor), *others = rest.terms
@@ -346,6 +356,8 @@ def modulo(numerator: Index, divisor: Index) -> Index:
     _, rest = _divide_terms(numerator, int(divisor))
     if not isinstance(rest, Affine) or rest.low // divisor == rest.high // divisor:
         return rest - low(rest) // divisor * divisor
+    if exact := _divide_coefficients(rest, divisor):
+        return exact[1]
     if split := _common_unit(rest, divisor):
         unit, coarse, fine = split
         return coarse % (divisor // unit) * unit + fine

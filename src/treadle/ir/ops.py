@@ -41,6 +41,7 @@ class Op(Enum):
         return self.name
 
     BUFFER = Kind.LEAF, 0  # Its values are the node's result.
+    DEFERRED = Kind.LEAF, 0  # As BUFFER. A function gives an equal node with a history, if a gradient needs one.
     PARAMETER = Kind.LEAF, 0  # The number of the input.
     CONSTANT = Kind.LEAF, 0  # A Constant.
     IOTA = Kind.LEAF, 0  # 0, 1, 2, ... along its one axis.
@@ -84,13 +85,14 @@ class Op(Enum):
 
     ALIAS = Kind.IDENTITY, 1
     DETACH = Kind.IDENTITY, 1
+    CONTIGUOUS_BACKWARD = Kind.IDENTITY, 1
 
     RESHAPE = Kind.VIEW, 1  # The shape.
     PERMUTE = Kind.VIEW, 1  # The source's axis for each axis.
     EXPAND = Kind.VIEW, 1  # The shape, of the same rank.
     SLICE = Kind.VIEW, 1  # A Span for each axis.
     PAD = Kind.VIEW, 1  # A Padding.
-    WINDOW = Kind.VIEW, 1  # A Window.
+    WINDOW = Kind.VIEW, 1  # A tuple of Windows, on distinct axes.
     CONCATENATE = Kind.VIEW, None  # The axis.
     GATHER = Kind.VIEW, 2  # The axis. (source, positions): positions are in range, and broadcast on other axes.
 
@@ -130,12 +132,18 @@ class Window(NamedTuple):
     step: int
     dilation: int = 1
 
+    def positions(self, length: Index) -> Index:
+        """How many windows fit in `length`."""
+        return (length - (self.size - 1) * self.dilation - 1) // self.step + 1
+
 
 class Reduction(NamedTuple):
     """`combine` is ADD, MUL, MAX or MIN; `axes` ascend."""
 
     combine: Op
     axes: tuple[int, ...]
+    favours_first: bool = False
+    """Of equal extremes, the first takes the whole gradient. Otherwise they share it."""
 
 
 class Scattering(NamedTuple):

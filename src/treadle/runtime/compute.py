@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 
 from treadle.ir.graph import Node, pending_order, stored
+from treadle.ir.history import history
 from treadle.ir.index import evaluate
 from treadle.ir.ops import Op
 from treadle.ir.tape import Recording, record
@@ -44,13 +45,16 @@ class Inputs:
         return [buffers.get(memory) or buffers.setdefault(memory, Buffer(memory)) for memory in results]
 
 
-def gather_work(nodes: Sequence[Node]) -> tuple[list[Node], Recording, Donations]:
+def gather_work(nodes: Sequence[Node], remembers: bool = False) -> tuple[list[Node], Recording, Donations]:
     """The nodes to fill, their recording, and the memory that they may take over.
 
     Pending writes that the nodes depend on are computed with them. Otherwise every later read would repeat them.
     """
     wanted = [node for node in nodes if node.result is None]
     order = pending_order(wanted)
+    for node in order if remembers else ():
+        if sources := node.differentiable_sources:
+            history.remember(node, sources)
     outputs = list(dict.fromkeys([*wanted, *(node for node in order if node.replaces and node.result is None)]))
     recording = record(order, outputs)
     numbers = {node.result: number for number, node in enumerate(recording.inputs) if node.result}
@@ -73,7 +77,7 @@ def compute(nodes: Sequence[Node]) -> None:
     with lock:
         if all(node.result is not None for node in nodes):
             return
-        outputs, (tape, input_nodes, variables), donations = gather_work(nodes)
+        outputs, (tape, input_nodes, variables), donations = gather_work(nodes, remembers=True)
         inputs = Inputs(results_of(input_nodes))
         values = [evaluate(variable.index) for variable in variables]
         program = prepare(tape, donations, settings())
@@ -81,7 +85,7 @@ def compute(nodes: Sequence[Node]) -> None:
             # With the outputs' history gone, an input's buffer lives on only if something else needs it.
             del input_nodes
             for node in outputs:
-                node.sources = ()
+                node.sources = node.sources if node.leads_to_leaf else ()
             for node, buffer in zip(outputs, inputs.run(program, values)):
                 node.result, node.replaces = buffer, None
         except BaseException:
@@ -91,5 +95,5 @@ def compute(nodes: Sequence[Node]) -> None:
                 return stored(inputs.buffer(node.arg), node.shape, node.dtype, node.device)
 
             for node, twin in zip(outputs, tape.rebuild(restore, variables)):
-                node.sources = twin.sources
+                node.sources = node.sources or twin.sources
             raise

@@ -192,7 +192,7 @@ class Emitter:
 
     def _running_stores(self, write: Write, store: Store) -> list[Store]:
         """Floats run in float64, because each result is the end of one long chain."""
-        node, (combine, (axis,)) = write.node, write.node.arg
+        node, (combine, (axis,), _) = write.node, write.node.arg
         dtype, shape = dtypes.float64 if node.dtype.is_float else node.dtype, with_size(node.shape, axis, 1)
         running = self._buffer(write.use.stage.kernel, Value(dtype, capacity(shape)), "running")
         address = address_of(broadcast(write.place, shape), shape)

@@ -67,6 +67,8 @@ class Estimates(dict[Node, Estimate]):
             return Estimate(
                 size, distinct, reduction=None if reduction is None or self.is_contraction(reduction) else reduction
             )
+        if node.op in (Op.PAD, Op.GATHER) and sources[0].owns_reduction:
+            return Estimate(size, size, 0, frozenset(node.sources))  # No reduction runs under a guard or a lookup.
         inputs = frozenset().union(*(each.inputs for each in sources))
         reductions = [each.reduction for each in sources if each.reduction is not None]
         return Estimate(

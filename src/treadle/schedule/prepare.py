@@ -28,7 +28,7 @@ _splitting, _isolating = Rules(), Rules()
 @_splitting(Pattern(Op.REDUCE, "x"))
 def reduce_in_parts(node: Node, x: Node) -> Node | None:
     """A long reduction with few outputs becomes a partial one, which has work for every core, and a final one."""
-    combine, axes = node.arg
+    combine, axes, _ = node.arg
     innermost = max((axis for axis, size in enumerate(x.shape) if size != 1), default=0)
     few = FEW_OUTPUTS if innermost in axes else FEW_ADJACENT_OUTPUTS
     long = [axis for axis in axes if isinstance(size := x.shape[axis], int) and size >= 2 * PARTS]

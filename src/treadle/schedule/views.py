@@ -47,7 +47,9 @@ def _source_position(op: Op, arg: Any, source: Shape, position: Position) -> tup
         case Op.SLICE:
             position = sliced(position, arg)
         case Op.WINDOW:
-            position = with_size(position[:-1], arg.axis, position[arg.axis] * arg.step + position[-1] * arg.dilation)
+            position, taps = position[: len(source)], position[len(source) :]
+            for (axis, _, step, dilation), tap in zip(arg, taps):
+                position = with_size(position, axis, position[axis] * step + tap * dilation)
         case Op.PAD:
             position = tuple(index - before for index, (before, _) in zip(position, arg.widths))
             for index, size, (before, after) in zip(position, source, arg.widths):

@@ -37,6 +37,10 @@ class TraceError(TreadleError, RuntimeError):
     """A traced function did something that cannot be replayed."""
 
 
+class GradientError(TreadleError, RuntimeError):
+    """A gradient cannot be taken."""
+
+
 class KernelOptError(TreadleError, RuntimeError):
     """An opt cannot be applied to a kernel."""
 

@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     DEBUG: int = 0
     NOOPT: int = 0
     TRAINING: int = 0
+    NO_GRAD: int = 0
     TARGET: str = "host"
     THREADS: int = 1
     CACHE_DIR: str = ""
@@ -72,6 +73,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "DEBUG": _integer(0, 7),
     "NOOPT": _integer(0, 1),
     "TRAINING": _integer(0, 1),
+    "NO_GRAD": _integer(0, 1),
     "TARGET": _target,
     "THREADS": _integer(1, MAX_THREADS),
     "CACHE_DIR": _folder,

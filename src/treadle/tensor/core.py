@@ -16,10 +16,11 @@ from treadle.ir.opt import Opt
 from treadle.runtime.compute import compute, results_of
 from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
 from treadle.support.memory import Array
+from treadle.support.settings import settings
 from treadle.tensor.data import node_from_data
 from treadle.tensor.device import resolve_device
 from treadle.tensor.operands import Operand, own_type, scalar_node
-from treadle.tensor.state import Cell, View, active_trace, visible
+from treadle.tensor.state import Cell, GradientSlot, View, active_trace, visible
 
 
 class Core:
@@ -36,16 +37,19 @@ class Core:
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if isinstance(data, Core):
-            node = data.clone(device)._node.cast(wanted or data.dtype)
+            node = data.detach().clone(device)._node.cast(wanted or data.dtype)
         elif isinstance(data, Affine):
             node = scalar_node(data, (), wanted or own_type(data), resolve_device(device))
         else:
             node = node_from_data(data, wanted, resolve_device(device))
-        self._cell, self._view, self._requires_grad = Cell(node, active_trace.get()), None, requires_grad
+        self._cell, self._view = Cell(node, active_trace.get()), None
+        self.requires_grad = requires_grad
 
     @classmethod
     def _of(cls, node: Node) -> Self:
         """A new tensor, with a cell of its own, whose value is `node`."""
+        if node.sources and settings().NO_GRAD and node.dtype.is_float:
+            node = node.apply(Op.DETACH)
         tensor = object.__new__(cls)
         tensor._cell, tensor._view = Cell(node, active_trace.get()), None
         return tensor
@@ -70,7 +74,8 @@ class Core:
     def _viewed(self, op: Op, arg: Any) -> Self:
         """A view of this tensor: it sees later writes, and writing to it writes here."""
         tensor = object.__new__(type(self))
-        tensor._cell, tensor._view = self._cell, View(self._view, op, arg)
+        parent = View(self._view, Op.DETACH, None) if settings().NO_GRAD else self._view
+        tensor._cell, tensor._view = self._cell, View(parent, op, arg)
         return tensor
 
     @property
@@ -80,7 +85,7 @@ class Core:
 
     def _write(self, value: Node) -> None:
         """Replaces the value by `value`, which has this tensor's shape, dtype and device."""
-        visible(self._cell).write(self._view, value)
+        visible(self._cell).write(self._view, value.apply(Op.DETACH) if settings().NO_GRAD else value)
 
     @property
     def shape(self) -> Shape:
@@ -99,12 +104,33 @@ class Core:
 
     @property
     def requires_grad(self) -> builtins.bool | None:
-        """Whether this tensor was marked as one to train; None if nothing was said."""
-        return getattr(self, "_requires_grad", None)
+        """Whether gradients flow to this tensor or through it; None if not, and nothing was said.
+
+        Setting it to True makes `backward` fill `.grad`. Optimisers leave alone a tensor for which it is False.
+        """
+        return True if self._node.tracking else getattr(self, "_requires_grad", None)
 
     @requires_grad.setter
     def requires_grad(self, wanted: builtins.bool | None) -> None:
+        if wanted and not self.dtype.is_float:
+            raise DTypeError(f"only a float tensor can require a gradient, got {self.dtype}.")
         self._requires_grad = wanted
+        if wanted or self._cell.wanted:
+            shadow, slot = visible(self._cell), self._slot
+            shadow.slot = self._cell.slot
+            for cell in (self._cell, shadow):
+                cell.want_gradient(self._view, slot, bool(wanted))
+
+    @property
+    def _slot(self) -> GradientSlot:
+        holder = self._view or self._cell
+        if holder.slot is None:
+            holder.slot = GradientSlot(self._cell.trace)
+        return holder.slot
+
+    @property
+    def _is_leaf(self) -> builtins.bool:
+        return (self._view or self._cell).slot in self._cell.wanted
 
     @property
     def ndim(self) -> builtins.int:
@@ -198,10 +224,10 @@ class Core:
         return self.clone()
 
     def __deepcopy__(self, _: object) -> Self:
-        return self.clone()
+        return type(self)(self, requires_grad=getattr(self, "_requires_grad", None))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.numpy(), self.device)
+        return type(self), (self.numpy(), self.device, None, getattr(self, "_requires_grad", None))
 
     def replace(self, x: Core) -> Self:
         """Makes this handle hold the value of `x`, whatever its dtype and device."""
@@ -212,9 +238,11 @@ class Core:
         elif active_trace.get() not in (None, self._cell.trace):
             raise TraceError("a jitted function cannot change the dtype or device of a tensor made outside it.")
         elif self._view is None:
-            self._cell.set(x._node.apply(Op.ALIAS))
+            self._cell.set(self._cell.version(x._node))
         else:
-            self._cell, self._view = x.clone()._cell, None
+            is_leaf = self._is_leaf
+            self._cell, self._view = (x.detach() if is_leaf else x.clone())._cell, None
+            self.requires_grad = True if is_leaf else getattr(self, "_requires_grad", None)
         return self
 
     def clone(self, device: str | None = None) -> Self:

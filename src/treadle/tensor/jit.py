@@ -27,6 +27,8 @@ Result = TypeVar("Result")
 RETRACE_WARNING = 8
 """This many traces of one function suggest that an argument should be a tensor or a Variable."""
 MAX_TRACES = 256
+MAX_VARIANTS = 8
+"""Of one signature: traces for different states of the captured tensors, such as with and without gradients."""
 
 
 def _describe(leaves: list[Any]) -> tuple[tuple[Hashable, ...], list[Symbol]]:
@@ -39,7 +41,7 @@ def _describe(leaves: list[Any]) -> tuple[tuple[Hashable, ...], list[Symbol]]:
             shape = node.shape
             if Affine in map(type, shape):
                 shape = map_sizes(shape, rename := rename or Renaming())
-            descriptions.append((node.dtype, shape, node.device))
+            descriptions.append((node.dtype, shape, node.device, callable(node.tracking)))
         elif isinstance(leaf, Affine):
             descriptions.append((rename := rename or Renaming())(leaf))
         else:
@@ -69,7 +71,7 @@ class Jit(Generic[Parameters, Result]):
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
         self._attribute: str | None = None
-        self._replays: dict[tuple[Any, ...], Replay] = {}
+        self._replays: dict[tuple[Any, ...], list[Replay]] = {}
 
     def __set_name__(self, _: type, name: str) -> None:
         self._attribute = name
@@ -101,19 +103,25 @@ class Jit(Generic[Parameters, Result]):
         structure = flatten_tree(args, leaves), flatten_tree(kwargs, leaves) if kwargs else None
         descriptions, variables = _describe(leaves)
         signature = (structure, descriptions, settings())
+        arguments = [leaf for leaf in leaves if isinstance(leaf, Core)]
         with lock:
             try:
-                replay = self._replays.get(signature)
+                variants = self._replays.get(signature, ())
             except TypeError:
                 raise self._unhashable(structure, leaves) from None
-            if replay is None or replay.is_stale():
-                self._make_room(signature)
-                replay = self._replays[signature] = Replay(self._function, structure, leaves, variables)
-            if replay.writes_through_alias(leaves):
+            for replay in variants:
+                if replay.fits(arguments):
+                    break
+            else:
+                if not variants:
+                    self._make_room(signature)
+                replay = Replay(self._function, structure, leaves, variables)
+                self._replays[signature] = [replay, *variants[: MAX_VARIANTS - 1]]
+            if replay.writes_through_alias(arguments):
                 # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
-                leaves, variables = [], []
+                arguments, variables = [], []
                 replay = Replay(lambda: self._function(*args, **kwargs), (flatten_tree((), []), None), [], [])
-            return replay(leaves, variables)  # type: ignore[no-any-return]
+            return replay(arguments, variables)  # type: ignore[no-any-return]
 
     def _argument_names(self, structure: tuple[Any, Any]) -> list[str]:
         positional, named = structure

@@ -225,7 +225,7 @@ class Movement(Core):
             require(length - size, lambda at: ShapeError(f"unfold needs a size of at most {at(length)}, got {size}."))
         if not shape:
             return self._reshaped([1])._sliced([Span(0, size)])
-        return self._viewed(Op.WINDOW, Window(axis, size, step))
+        return self._viewed(Op.WINDOW, (Window(axis, size, step),))
 
     def meshgrid(self, *args: Self, indexing: str = "ij") -> tuple[Self, ...]:
         """Views of these vectors, each along its own axis of one grid. `"xy"` exchanges the first two axes."""

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.ir.graph import Node, pending_order, stored
+from treadle.ir.history import Reference, history, references
 from treadle.ir.index import Affine, Index, Symbol, evaluate, fresh_symbol, substitute
+from treadle.ir.ops import Op
 from treadle.ir.tape import map_sizes, record
 from treadle.runtime.compute import Inputs, compute, results_of
 from treadle.runtime.program import prepare
@@ -16,7 +21,16 @@ from treadle.support.memory import Buffer
 from treadle.support.settings import settings
 from treadle.support.tree import flatten_tree, unflatten_tree
 from treadle.tensor.core import Core
-from treadle.tensor.state import Cell, Trace, active_trace
+from treadle.tensor.state import Cell, GradientSlot, Trace, active_trace
+from treadle.transforms.gradient import differentiable_order
+
+
+class Origins(NamedTuple):
+    """The operands of one call. Their nodes are held only if some are `tracked`."""
+
+    references: tuple[Reference, ...]
+    tracked: set[int]
+    nodes: list[Node]
 
 
 class Replay:
@@ -26,8 +40,8 @@ class Replay:
         self, function: Callable[..., Any], structure: tuple[Any, Any], leaves: list[Any], variables: list[Symbol]
     ) -> None:
         self._variables = [fresh_symbol(each.name, each.low, each.high) for each in variables]
-        self._tensor_places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Core)]
         trace = Trace()
+        self._argument_slots: dict[GradientSlot, int] = {}
         token = active_trace.set(trace)
         try:
             stand_ins = iter(self._stand_ins(trace, leaves, variables))
@@ -36,18 +50,24 @@ class Replay:
             results: list[Any] = []
             self._structure = flatten_tree(function(*args, **kwargs), results)
             self._results = [
-                (type(leaf), _type_of(leaf._node)) if isinstance(leaf, Core) else (None, leaf) for leaf in results
+                (type(leaf), leaf._node.type) if isinstance(leaf, Core) else (None, leaf) for leaf in results
             ]
             returned = [leaf._node for leaf in results if isinstance(leaf, Core)]
         finally:
             active_trace.reset(token)
 
-        self._captured = list(trace.shadows)
+        self._captured = trace.captured
+        self._guards = [(cell, cell.node.dtype, cell.node.device, cell.wanted) for cell in trace.shadows]
+        self._found = {slot: cell and cell.node.type for slot, cell in trace.found_gradients.items()}
+        changed = {
+            slot: cell for slot, cell in trace.gradients.items() if cell is not trace.found_gradients.get(slot, slot)
+        }
+        self._gradients = {slot: cell and cell.node.type for slot, cell in changed.items()}
         self._requirements = list(trace.requirements.values())
         operands = {parameter: number for number, parameter in enumerate(trace.parameters.values())}
-        self._captured_types = [_type_of(node) for node in operands][len(self._tensor_places) :]
+        self._differentiated = [operands[node] for node in trace.differentiated if node in operands]
         written = {operands[first]: cell.node for cell, first in trace.parameters.items() if cell.node is not first}
-        outputs = [*written.values(), *returned]
+        outputs = [*written.values(), *(cell.node for cell in changed.values() if cell), *returned]
         tape, inputs, self._tape_variables = record(pending_order(outputs), outputs)
         if any(node.result is None and node not in operands for node in inputs):
             raise TraceError("a jitted function used a tensor that was left behind by another trace.")
@@ -56,49 +76,103 @@ class Replay:
         self._written = list(written)
         donations = [(output, self._inputs.index(each)) for output, each in enumerate(written) if each in self._inputs]
         self._program = prepare(tape, tuple(donations), settings())
-        trace.shadows, trace.parameters = {}, {}
+        self._tape = tape
+        self._ancestors = _ancestors(outputs, operands)
+        # A step of training is not differentiated, and a history would keep its old weights from being overwritten.
+        self._keeps_history = not changed and not any(
+            cell.wanted for cell, first in trace.parameters.items() if cell.node is not first
+        )
+        trace.clear()
 
     def _stand_ins(self, trace: Trace, leaves: list[Any], variables: list[Symbol]) -> list[Any]:
         traced = {variable: own.index for variable, own in zip(variables, self._variables)}
         stand_ins = []
         for leaf in leaves:
             if isinstance(leaf, Core):
-                node = leaf._cell.read(leaf._view)
+                node, real = leaf._cell.read(leaf._view), leaf
                 shape = map_sizes(node.shape, lambda size: substitute(size, traced))
-                leaf = leaf._of(node)
+                leaf = leaf._of(node.filled(0))
                 leaf._cell = trace.parameter(shape, node.dtype, node.device)
+                slot = leaf._cell.slot = GradientSlot(None, real._slot.cell)
+                self._argument_slots[slot] = len(self._argument_slots)
+                leaf.requires_grad = True if real._is_leaf else None
             stand_ins.append(substitute(leaf, traced) if isinstance(leaf, Affine) else leaf)
         return stand_ins
 
-    def is_stale(self) -> bool:
-        """Whether a captured tensor has been given another dtype or device since the trace."""
-        for cell, (_, dtype, device) in zip(self._captured, self._captured_types):
-            if cell.node.dtype is not dtype or cell.node.device != device:
-                return True
-        return False
+    def _slot(self, slot: GradientSlot, arguments: list[Core]) -> GradientSlot:
+        return arguments[self._argument_slots[slot]]._slot if slot in self._argument_slots else slot
 
-    def writes_through_alias(self, leaves: list[Any]) -> bool:
+    def _cells(self, arguments: list[Core]) -> list[Cell]:
+        """The cells of the captured operands."""
+        if not self._found:
+            return self._captured  # type: ignore[return-value]
+        return [each if isinstance(each, Cell) else self._slot(each, arguments).cell for each in self._captured]  # type: ignore[misc]
+
+    def fits(self, arguments: list[Core]) -> bool:
+        """Whether the captured tensors, and the gradients that the function reads, are as they were traced."""
+        for cell, dtype, device, wanted in self._guards:
+            if cell.node.dtype is not dtype or cell.node.device != device or cell.wanted != wanted:
+                return False
+        for slot, node_type in self._found.items():
+            if ((cell := self._slot(slot, arguments).cell) and cell.node.type) != node_type:
+                return False
+        return True
+
+    def writes_through_alias(self, arguments: list[Core]) -> bool:
         """Whether a written tensor is also reached as another operand, which the trace took to be independent."""
-        if not self._written or not self._tensor_places:
+        if not arguments or not (self._written or self._gradients):
             return False
-        cells = [*(leaves[place]._cell for place in self._tensor_places), *self._captured]
+        if len({self._slot(slot, arguments) for slot in self._gradients}) < len(self._gradients):
+            return True
+        cells = [*(tensor._cell for tensor in arguments), *self._cells(arguments)]
         return len(set(cells)) < len(cells) and any(cells.count(cells[operand]) > 1 for operand in self._written)
 
-    def __call__(self, leaves: list[Any], variables: list[Symbol]) -> Any:
+    def __call__(self, arguments: list[Core], variables: list[Symbol]) -> Any:
         values = self._check_requirements(variables) if variables else {}
-        arguments: list[Core] = [leaves[place] for place in self._tensor_places]
-        inputs = self._gather_inputs(arguments)
         integers = [values[each] if each in values else evaluate(each.index) for each in self._tape_variables]
-        buffers = iter(
-            self._run_writing(inputs, integers, arguments) if self._written else inputs.run(self._program, integers)
-        )
         actual = {own: variable.index for own, variable in zip(self._variables, variables)} if variables else None
+        captured = self._cells(arguments)
+        inputs, origins = self._gather_inputs(arguments, captured)
+        if self._written:
+            buffers = self._run_writing(inputs, integers, arguments, captured, origins)
+        else:
+            buffers = inputs.run(self._program, integers)
+        numbers = itertools.count(len(self._written))
+
+        def output(node_type: Any) -> Node:
+            if actual:
+                node_type = map_sizes(node_type, lambda size: substitute(size, actual))
+            return self._output(number := next(numbers), buffers[number], node_type, origins, integers)
+
+        for slot, node_type in self._gradients.items():
+            self._slot(slot, arguments).cell = node_type and Cell(output(node_type), None)
         results = []
         for kind, result in self._results:
-            if actual:
+            if kind is not None:
+                result = kind._of(output(result))
+            elif actual:
                 result = map_sizes(result, lambda size: substitute(size, actual))
-            results.append(result if kind is None else kind._of(stored(next(buffers), *result)))
+            results.append(result)
         return results[0] if self._structure is None else unflatten_tree(self._structure, iter(results))
+
+    def _output(self, number: int, buffer: Buffer, node_type: Any, origins: Origins, integers: list[int]) -> Node:
+        """The node of an output, with a way back to the operands if a gradient may need one."""
+        node = stored(buffer, *node_type)
+        if ancestors := self._ancestors[number]:
+            if origins.tracked and not origins.tracked.isdisjoint(ancestors):
+                node.op, node.tracking = Op.DEFERRED, True
+                node.arg = functools.partial(self._redone, number, origins.nodes, integers)
+            else:
+                history.link(node, [origins.references[operand] for operand in ancestors])
+        return node
+
+    def _redone(self, number: int, nodes: list[Node], integers: list[int]) -> Node:
+        def make_input(parameter: Node) -> Node:
+            source = self._inputs[parameter.arg]
+            return nodes[source] if isinstance(source, int) else stored(source, *parameter.type)
+
+        values = [fresh_symbol(each.name, each.low, each.high, at) for each, at in zip(self._tape_variables, integers)]
+        return self._tape.rebuild(make_input, values)[number]
 
     def _check_requirements(self, variables: list[Symbol]) -> dict[Symbol, int]:
         values = {own: evaluate(variable.index) for own, variable in zip(self._variables, variables)}
@@ -111,19 +185,27 @@ class Replay:
                 raise error(value_of)
         return values
 
-    def _gather_inputs(self, arguments: list[Core]) -> Inputs:
-        nodes = [tensor._cell.read(tensor._view) for tensor in arguments] + [cell.node for cell in self._captured]
+    def _gather_inputs(self, arguments: list[Core], captured: list[Cell]) -> tuple[Inputs, Origins]:
+        nodes = [tensor._cell.read(tensor._view) for tensor in arguments] + [cell.node for cell in captured]
+        if any(nodes[operand].tracking is True for operand in self._differentiated):
+            raise TraceError(
+                "backward in a jitted function cannot go on into the history of a tensor that was computed outside. "
+                "Compute that tensor inside, or detach() it."
+            )
         buffers = [nodes[each].result if isinstance(each, int) else each for each in self._inputs]
         if None in buffers:
             compute([nodes[each] for each in self._inputs if isinstance(each, int)])
             buffers = [results_of([nodes[each]])[0] if isinstance(each, int) else each for each in self._inputs]
-        return Inputs(buffers)  # type: ignore[arg-type]
+        tracked = {number for number, node in enumerate(nodes) if node.tracking} if self._keeps_history else set()
+        return Inputs(buffers), Origins(references(nodes), tracked, nodes if tracked else [])  # type: ignore[arg-type]
 
-    def _run_writing(self, inputs: Inputs, integers: list[int], arguments: list[Core]) -> list[Buffer]:
-        """Runs the program and makes its writes. Returns the buffers of the function's results."""
-        cells = [*(tensor._cell for tensor in arguments), *self._captured]
-        views = [*(tensor._view for tensor in arguments), *[None] * len(self._captured)]
-        types = [_type_of(cells[operand].read(views[operand])) for operand in self._written]
+    def _run_writing(
+        self, inputs: Inputs, integers: list[int], arguments: list[Core], captured: list[Cell], origins: Origins
+    ) -> list[Buffer]:
+        """Runs the program and makes its writes."""
+        cells = [*(tensor._cell for tensor in arguments), *captured]
+        views = [*(tensor._view for tensor in arguments), *[None] * len(captured)]
+        types = [cells[operand].read(views[operand]).type for operand in self._written]
         released: list[tuple[Cell, weakref.ref[Node], int]] = []
         try:
             # Each cell lets go of its old value, whose buffer then lives on only if something else needs it.
@@ -132,19 +214,25 @@ class Replay:
                 if isinstance(operand, int) and views[operand] is None:
                     cell = cells[operand]
                     released.append((cell, weakref.ref(cell.node), number))
-                    cell.set(Node(cell.node.op, (), None, *_type_of(cell.node)))
+                    cell.set(Node(cell.node.op, (), None, *cell.node.type))
             buffers = inputs.run(self._program, integers)
         except BaseException:
             for cell, old, number in released:
-                cell.set(old() or stored(inputs.buffer(number), *_type_of(cell.node)))
+                cell.set(old() or stored(inputs.buffer(number), *cell.node.type))
             raise
-        for operand, buffer, node_type in zip(self._written, buffers, types):
+        for number, (operand, node_type) in enumerate(zip(self._written, types)):
+            node = self._output(number, buffers[number], node_type, origins, integers)
             if views[operand] is None:
-                cells[operand].set(stored(buffer, *node_type))
+                cells[operand].set(node)
             else:
-                cells[operand].write(views[operand], stored(buffer, *node_type))
-        return buffers[len(self._written) :]
+                cells[operand].write(views[operand], node)
+        return buffers
 
 
-def _type_of(node: Node) -> tuple[Any, Any, Any]:
-    return node.shape, node.dtype, node.device
+def _ancestors(outputs: list[Node], operands: dict[Node, int]) -> list[list[int]]:
+    """For each output, the operands that its gradient would reach."""
+    masks: dict[Node, int] = {}
+    for node in differentiable_order(outputs):
+        own = 1 << operands[node] if node in operands and node.dtype.is_float else 0
+        masks[node] = functools.reduce(operator.or_, (masks.get(each, 0) for each in node.differentiable_sources), own)
+    return [[bit for bit in range(masks[node].bit_length()) if masks[node] >> bit & 1] for node in outputs]

@@ -14,13 +14,33 @@ from treadle.ir.ops import Op
 from treadle.support.errors import WriteError
 
 
+class GradientSlot:
+    """Where a tensor's `.grad` is kept."""
+
+    __slots__ = ("__weakref__", "cell", "trace")
+
+    def __init__(self, trace: Trace | None, cell: Cell | None = None) -> None:
+        self.trace, self.cell = trace, cell
+
+    def get(self) -> Cell | None:
+        trace = active_trace.get()
+        return self.cell if trace is None or trace is self.trace else trace.gradient(self)
+
+    def set(self, cell: Cell | None) -> None:
+        if (trace := active_trace.get()) is None or trace is self.trace:
+            self.cell = cell
+        else:
+            trace.gradients[self] = cell
+
+
 class View:
     """One step from a cell's value, or from another view of it."""
 
-    __slots__ = ("__weakref__", "arg", "op", "parent")
+    __slots__ = ("__weakref__", "arg", "op", "parent", "slot")
 
     def __init__(self, parent: View | None, op: Op, arg: Any) -> None:
         self.parent, self.op, self.arg = parent, op, arg
+        self.slot: GradientSlot | None = None
 
 
 def same_steps(first: View | None, second: View | None) -> bool:
@@ -39,10 +59,14 @@ def _no_buffer() -> None:
 class Cell:
     """The current value of a tensor and of all its views."""
 
-    __slots__ = ("__weakref__", "_derived", "node", "trace")
+    __slots__ = ("__weakref__", "_derived", "node", "slot", "trace", "wanted")
+    _NOTHING: frozenset[GradientSlot] = frozenset()
 
     def __init__(self, node: Node, trace: Trace | None) -> None:
         self.node, self.trace = node, trace
+        self.slot: GradientSlot | None = None
+        self.wanted = self._NOTHING
+        """The slots, of the cell and of its views, that `backward` fills."""
         self._derived: weakref.WeakKeyDictionary[View, Node] | None = None
 
     def read(self, view: View | None) -> Node:
@@ -57,7 +81,20 @@ class Cell:
         node = self.node if view is None else self._derived[view]
         for step in reversed(missing):
             node = self._derived[step] = node.apply(step.op, arg=step.arg)
+            if step.slot in self.wanted:
+                node.tracking = weakref.ref(step.slot)
         return node
+
+    def want_gradient(self, view: View | None, slot: GradientSlot, is_wanted: bool) -> None:
+        if (slot in self.wanted) == is_wanted:
+            return
+        self.wanted ^= {slot}
+        node = self.read(view)
+        node.tracking = weakref.ref(slot) if is_wanted else node.leads_to_leaf
+        self._derived = weakref.WeakKeyDictionary({view: node}) if view else None
+        if is_wanted and self.trace is None and self.node.result is None:
+            # Parameters are computed once, by whatever first needs them.
+            self.node.replaces = self.node.replaces or _no_buffer
 
     def write(self, view: View | None, value: Node) -> None:
         """Makes `view` read as `value`, by undoing its steps one at a time."""
@@ -70,13 +107,13 @@ class Cell:
                 value = value.permute(inverse_order(view.arg))
             elif view.op is Op.SLICE:
                 value, is_partial = around.apply(Op.UPDATE, value, arg=view.arg), True
-            else:
+            elif view.op is not Op.DETACH:
                 raise WriteError(
                     f"cannot write to a view made by {view.op.name.lower()}: several of its elements are one element "
                     "of the base. Write to a clone() of it."
                 )
             view = view.parent
-        old, new = self.node, value.apply(Op.ALIAS)
+        old, new = self.node, self.version(value)
         if self.trace is None:
             new.replaces = (
                 weakref.ref(old.result) if old.result else old.replaces or (_no_buffer if is_partial else None)
@@ -84,8 +121,14 @@ class Cell:
         old.replaces = None
         self.set(new)
 
+    def version(self, value: Node) -> Node:
+        """A node of its own for `value`. A tensor that wants a gradient starts a new history with each write."""
+        return value.apply(Op.DETACH if self.wanted else Op.ALIAS)
+
     def set(self, node: Node) -> None:
         self.node, self._derived = node, None
+        if self.slot in self.wanted and node.dtype.is_float:
+            node.tracking = weakref.ref(self.slot)
 
 
 class Requirement(NamedTuple):
@@ -101,9 +144,21 @@ class Trace:
     def __init__(self) -> None:
         self.shadows: dict[Cell, Cell] = {}
         """For each outer cell that was touched, the cell that stands in for it."""
+        self.captured: list[Cell | GradientSlot] = []
+        """What each parameter after the arguments stands for."""
+        self.gradients: dict[GradientSlot, Cell | None] = {}
+        """The outer tensors' gradients as the function sees them."""
+        self.found_gradients: dict[GradientSlot, Cell | None] = {}
+        """What it found in those that it read before setting them."""
+        self.differentiated: set[Node] = set()
+        """The parameters at which a `backward` had to stop."""
         self.parameters: dict[Cell, Node] = {}
         """What each stand-in held at first."""
         self.requirements: dict[Index, Requirement] = {}
+
+    def clear(self) -> None:
+        """Lets go of the traced graph, since tensors that were left behind keep this object alive."""
+        self.__init__()  # type: ignore[misc]
 
     def parameter(self, shape: Shape, dtype: DType, device: str) -> Cell:
         cell = Cell(Node(Op.PARAMETER, (), None, shape, dtype, device), self)
@@ -112,8 +167,17 @@ class Trace:
 
     def shadow(self, cell: Cell) -> Cell:
         if cell not in self.shadows:
-            self.shadows[cell] = self.parameter(cell.node.shape, cell.node.dtype, cell.node.device)
+            self.captured.append(cell)
+            shadow = self.shadows[cell] = self.parameter(*cell.node.type)
+            shadow.slot, shadow.wanted = cell.slot, cell.wanted
+            shadow.set(shadow.node)
         return self.shadows[cell]
+
+    def gradient(self, slot: GradientSlot) -> Cell | None:
+        if slot not in self.gradients:
+            self.captured += [slot] if slot.cell else []
+            self.gradients[slot] = self.found_gradients[slot] = slot.cell and self.parameter(*slot.cell.node.type)
+        return self.gradients[slot]
 
 
 active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)

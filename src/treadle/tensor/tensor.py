@@ -2,7 +2,14 @@
 
 from treadle.support.errors import SettingError
 from treadle.support.settings import Context, settings
+from treadle.tensor.dlpack import Sharing
+from treadle.tensor.gradients import Gradients
+from treadle.tensor.linear_algebra import LinearAlgebra
 from treadle.tensor.losses import Losses
+from treadle.tensor.notation import Notation
+from treadle.tensor.pooling import Pooling
+from treadle.tensor.resampling import Resampling
+from treadle.tensor.scattering import Scatters
 
 
 class _TensorType(type):
@@ -18,7 +25,7 @@ class _TensorType(type):
         raise SettingError("Tensor.training cannot be assigned. Use `with Tensor.train():` or `@Tensor.train()`.")
 
 
-class Tensor(Losses, metaclass=_TensorType):
+class Tensor(Gradients, Pooling, LinearAlgebra, Notation, Resampling, Scatters, Sharing, Losses, metaclass=_TensorType):
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 
     Nothing is computed until a value is read or `realize` is called, and that never changes a result.

@@ -1,0 +1,173 @@
+"""Gradients: of tensors, into `.grad`, and of functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from treadle.ir.graph import Node, type_text
+from treadle.ir.history import history
+from treadle.ir.index import capacity
+from treadle.ir.ops import Op
+from treadle.runtime.program import lock
+from treadle.support.errors import ArgumentError, DTypeError, GradientError, ShapeError
+from treadle.support.settings import Context
+from treadle.support.traversal import postorder
+from treadle.support.tree import flatten_tree, unflatten_tree
+from treadle.tensor.core import Core
+from treadle.tensor.layers import Layers
+from treadle.tensor.operands import common_device, conformed
+from treadle.tensor.state import Cell, GradientSlot, active_trace, visible
+from treadle.transforms.gradient import differentiable_order, gradients
+
+
+def no_grad() -> Context:
+    """A context or decorator inside which results have no history: no gradient flows back through them."""
+    return Context(NO_GRAD=1)
+
+
+def _float_node(name: str, tensor: object) -> Node:
+    if not isinstance(tensor, Core) or not tensor.dtype.is_float:
+        raise DTypeError(f"{name} needs float tensors, got {tensor!r:.60}.")
+    return tensor._node
+
+
+def _seed(name: str, output: Node, gradient: Core | None) -> Node:
+    if gradient is None:
+        if capacity(output.shape) != 1:
+            raise ShapeError(f"{name} needs a tensor of one element or gradient=, got shape {output.shape}.")
+        return output.filled(1)
+    if (given := _float_node(name, gradient)).shape != output.shape:
+        raise ShapeError(f"{name} needs a gradient of shape {output.shape}, got {given.shape}.")
+    return conformed(name, given, output)
+
+
+def _gradients_for(output: Node, seed: Node, targets: Sequence[Node]) -> dict[Node, Node]:
+    with lock:
+        order = differentiable_order([output])
+        lost = history.ancestors(node for node in order if not node.sources)
+        # What a lost ancestor was itself made from is lost too.
+        if lost and not set(targets).isdisjoint(differentiable_order(lost)):
+            raise GradientError(
+                "the history between this tensor and a target was dropped when a value between them was computed. "
+                "Take the gradient before computing, or give the target requires_grad=True."
+            )
+        return gradients(order, {output: seed}, targets)
+
+
+class Gradients(Layers):
+    __slots__ = ()
+
+    @property
+    def grad(self) -> Self | None:
+        """The sum of what `backward` has found for this tensor, or None. It can be assigned."""
+        if (cell := self._slot.get()) is None:
+            return None
+        tensor = object.__new__(type(self))
+        tensor._cell, tensor._view = cell, None
+        return tensor
+
+    @grad.setter
+    def grad(self, value: Core | None) -> None:
+        if value is not None:
+            node, own = _float_node("grad", value), self._cell.read(self._view)
+            common_device("grad", (own, node))
+            if node.type != own.type:
+                raise ShapeError(
+                    f"grad must be {type_text(own.dtype, own.shape)}, got {type_text(node.dtype, node.shape)}."
+                )
+        self._slot.set(None if value is None else visible((value.clone() if value._view else value)._cell))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets `requires_grad`, and returns this tensor."""
+        self.requires_grad = requires_grad
+        return self
+
+    def gradient(self, *targets: Self, gradient: Self | None = None) -> list[Self]:
+        """The gradient of this tensor for each of `targets`. One of several elements needs its own `gradient`."""
+        output, nodes = _float_node("gradient", self), [_float_node("gradient", target) for target in targets]
+        found = _gradients_for(output, _seed("gradient", output, gradient), nodes)
+        if missing := [node for node in nodes if node not in found]:
+            ancestors = set(postorder([output], lambda node: node.sources))
+            for node in (node for node in missing if node not in ancestors):
+                raise GradientError(f"gradient: this tensor was not computed from target {nodes.index(node)}.")
+        return [self._of(found[node].apply(Op.ALIAS) if node in found else node.filled(0)) for node in nodes]
+
+    def backward(self, gradient: Self | None = None) -> Self:
+        """Adds the gradient to the `.grad` of each tensor that was given `requires_grad`. Returns this tensor."""
+        output, trace = _float_node("backward", self), active_trace.get()
+        seed = _seed("backward", output, gradient)
+        if not output.tracking:
+            raise GradientError("backward needs a tensor that was computed from one with requires_grad=True.")
+        with lock:
+            order = differentiable_order([output])
+            slots = {node: slot for node in order if callable(node.tracking) and (slot := node.tracking())}
+            for node, found in gradients(order, {output: seed}, slots).items():
+                slot = slots[node]
+                assert isinstance(slot, GradientSlot)
+                before = slot.get()
+                total = found if before is None else before.node.cast(found.dtype) + found
+                slot.set(Cell(total.apply(Op.DETACH), trace))
+        if trace is not None:
+            trace.differentiated.update(node for node in order if node.op is Op.PARAMETER and not node.tracking)
+        return self
+
+    def contiguous_backward(self) -> Self:
+        """The same values, whose gradient is stored by a kernel of its own."""
+        return self._of(self._node.apply(Op.CONTIGUOUS_BACKWARD))
+
+
+def _no_slot() -> None:
+    return None
+
+
+def value_and_grad(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """As `grad`, but the new function returns what `fn` does and then the gradient."""
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @functools.wraps(fn, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not all(-len(args) <= number < len(args) for number in numbers):
+            raise ArgumentError(f"grad got argnums={argnums}, but only {len(args)} positional arguments.")
+        leaves: list[Any] = []
+        places = list(dict.fromkeys(number % len(args) for number in numbers))
+        structure = flatten_tree({place: args[place] for place in places}, leaves)
+        nodes = [_float_node("grad", leaf).apply(Op.ALIAS) for leaf in leaves]
+        for node in nodes:
+            node.tracking = _no_slot
+        with Context(NO_GRAD=0):
+            chosen = unflatten_tree(structure, (leaf._of(node) for leaf, node in zip(leaves, nodes)))
+            result = fn(*(chosen.get(place, each) for place, each in enumerate(args)), **kwargs)
+        output = _float_node("the function given to grad", result[0] if has_aux else result)
+        found = _gradients_for(output, _seed("grad", output, None), nodes)
+        values = [found[node].apply(Op.ALIAS) if node in found else node.filled(0) for node in nodes]
+
+        # The arguments were tracked only to keep the history for this call.
+        returned: list[Any] = []
+        flatten_tree(result, returned)
+        for node in differentiable_order([*values, *(each._node for each in returned if isinstance(each, Core))]):
+            if node.tracking is _no_slot or (node.tracking is True and node.sources):
+                node.tracking = node.leads_to_leaf
+        by_place = unflatten_tree(structure, (leaf._of(value) for leaf, value in zip(leaves, values)))
+        answers = tuple(by_place[number % len(args)] for number in numbers)
+        return result, answers[0] if isinstance(argnums, int) else answers
+
+    return differentiated
+
+
+def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that gives the gradient of the scalar `fn` for the arguments at `argnums`, nested as they are.
+
+    With `has_aux`, `fn` returns `(scalar, anything)`, and the new function `(gradient, anything)`.
+    """
+    both = value_and_grad(fn, argnums, has_aux)
+
+    @functools.wraps(fn, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        result, found = both(*args, **kwargs)
+        return (found, result[1]) if has_aux else found
+
+    return differentiated
