@@ -1,0 +1,44 @@
+"""The scripts in examples/ run, and do what they say."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+from treadle.models import HubUnreachableError
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def printed_by(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        try:
+            runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        except HubUnreachableError as error:
+            pytest.skip(str(error))
+        return capsys.readouterr().out
+
+    return printed_by
+
+
+def test_classify_image_names_what_is_in_the_photographs(run, tmp_path):
+    assert re.search("palace|monastery|stupa|bell cote|lakeside", run("classify_image.py").splitlines()[0])
+    Image.fromarray(load_sample_image("flower.jpg")).convert("RGBA").save(tmp_path / "flower.png")
+    assert "daisy" in run("classify_image.py", tmp_path / "flower.png")
+
+
+def test_train_digits_reaches_97_percent(run):
+    assert float(re.search(r"held-out digits: ([\d.]+)%", run("train_digits.py"))[1]) >= 97
+
+
+def test_finetune_lora_learns_its_answer(run):
+    printed = run("finetune_lora.py")
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+    assert losses[-1] < losses[0] / 10
+    assert "Treadle is a tensor compiler" in printed
