@@ -29,6 +29,7 @@ from treadle.kernel.expression import (
 )
 from treadle.kernel.form import COPIES, SERIAL, TILE, Axis, Kernel, Stage, Store, branches, expressions_of
 from treadle.kernel.nest import Assign, Block, For, If, Nest
+from treadle.kernel.prefetch import Prefetch, prefetches
 from treadle.kernel.reindex import padded, tiled
 
 LONGEST_CHAIN = 512
@@ -110,11 +111,17 @@ def _assignment(tile: Sequence[Axis], stores: Sequence[Store], guards: Guards) -
     return (Assign(tuple(tile), tuple(each.rewritten(masking) for each in stores), () if has_room else guards),)
 
 
-def _plain(axes: Sequence[Axis], stores: Sequence[Store], guards: Guards) -> Block:
+def _hinted(block: Block, hints: tuple[Prefetch, ...]) -> Block:
+    return tuple(replace(each, prefetches=hints) if isinstance(each, Assign) else each for each in block)
+
+
+def _plain(axes: Sequence[Axis], stores: Sequence[Store], guards: Guards, hints: tuple[Prefetch, ...] = ()) -> Block:
     serial, tile = [axis for axis in axes if axis.type in SERIAL], [axis for axis in axes if axis.type in TILE]
-    return _loops(
-        serial, tile, guards, lambda cutting: _full_or_edge(cutting, tile, lambda left: _assignment(tile, stores, left))
-    )
+
+    def body(cutting: Guards) -> Block:
+        return _full_or_edge(cutting, tile, lambda left: _hinted(_assignment(tile, stores, left), hints))
+
+    return _loops(serial, tile, guards, body)
 
 
 def _is_float_sum(stage: Stage) -> bool:
@@ -172,9 +179,10 @@ class _Reduction:
     accumulate into scratch that is indexed by the output loops inside them. Their last iteration runs the epilogue.
     """
 
-    def __init__(self, stage: Stage, depth: int, number: int) -> None:
+    def __init__(self, stage: Stage, depth: int, number: int, hints: tuple[Prefetch, ...]) -> None:
         assert stage.total is not None
         self.stage, self.total, self.depth, self.number = stage, stage.total, depth, number
+        self.hints = hints
         self.run, _ = _register_run(stage, depth)
         self.around = [axis for axis in stage.axes if axis.type not in TILE and axis not in self.run]
         self.tile = [axis for axis in stage.axes if axis.type in TILE]
@@ -238,7 +246,7 @@ class _Reduction:
                 value = term.operands[0].apply(Op.FMA, term.operands[1], self.sums)
             else:
                 value = self.sums.apply(self.total.combine, term)
-            return self._set(self.sums, value, self.tile, term_guards)
+            return _hinted(self._set(self.sums, value, self.tile, term_guards), self.hints)
 
         return _loops(self.run, self.tile, self.stage.term_guards, lambda cut: _full_or_edge(cut, self.tile, update))
 
@@ -274,9 +282,9 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int) -> Block:
         if axis is not None:
             block += (_whole_loop(axis, _lower_stages(kernel, members, depth + 1)),)
         elif stage.total is None:
-            block += _plain(stage.axes[depth:], stage.stores, stage.guards)
+            block += _plain(stage.axes[depth:], stage.stores, stage.guards, prefetches(kernel, stage))
         else:
-            block += _Reduction(stage, depth, kernel.stages.index(stage)).lowered()
+            block += _Reduction(stage, depth, kernel.stages.index(stage), prefetches(kernel, stage)).lowered()
     return block
 
 

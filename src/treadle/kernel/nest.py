@@ -11,6 +11,7 @@ from treadle.ir.index import Symbol, symbols
 from treadle.ir.opt import AxisType
 from treadle.kernel.expression import Expr, Guards, Space, Storage, loads
 from treadle.kernel.form import TILE, Axis, Store, expressions_of
+from treadle.kernel.prefetch import Prefetch
 from treadle.kernel.text import INDENT, axis_text, guards_text, store_lines, value_text
 from treadle.support.errors import verify
 from treadle.support.memory import aligned
@@ -23,6 +24,7 @@ class Assign:
     tile: tuple[Axis, ...]
     stores: tuple[Store, ...]
     guards: Guards = ()
+    prefetches: tuple[Prefetch, ...] = ()
 
     @property
     def lane(self) -> Axis | None:
@@ -100,6 +102,7 @@ def _block_lines(block: Block) -> list[str]:
             case Assign(tile, stores, guards):
                 lines += [", ".join(map(axis_text, tile))] if tile else []
                 lines += [INDENT * bool(tile) + line for line in store_lines(stores, guards)]
+                lines += [f"{INDENT * bool(tile)}prefetch {each.name}[{at}]" for each, at in statement.prefetches]
     return lines
 
 

@@ -66,7 +66,7 @@ def results_of(nodes: Sequence[Node]) -> list[Buffer]:
     buffers = [node.result for node in nodes if node.result is not None]
     if len(buffers) != len(nodes):
         raise TraceError(
-            "this tensor depends on an input of a jitted function, so it has no value to read. "
+            "this tensor depends on an input of a jitted function, so it has no value to read, nor to count as a mask. "
             "Return it from the function, or assign it to a tensor that was made outside."
         )
     return buffers

@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.ir.dtype import dtypes, index_dtype
 from treadle.ir.graph import Node
-from treadle.ir.index import Affine, Index, Shape, ceil_divide, high, low
+from treadle.ir.index import Affine, Index, Shape, Variable, ceil_divide, high, low
 from treadle.ir.ops import Op, Span
 from treadle.support.errors import ArgumentError, OutOfRangeError, TreadleError, index_out_of_range
 from treadle.support.memory import Array
@@ -41,6 +41,8 @@ def is_mask(array: Core | Array) -> bool:
 def _integer(value: Any) -> Index:
     if type(value) is int or isinstance(value, Affine):
         return value
+    if isinstance(value, Variable):
+        raise SubscriptError(f"variable '{value.name}' needs a value before it can index. Call its bind().")
     try:
         return int(value.__index__())
     except (AttributeError, TypeError):

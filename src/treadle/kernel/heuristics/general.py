@@ -30,6 +30,7 @@ from treadle.kernel.work import bytes_touched
 
 LARGEST_BODY = 600
 """Instructions in all the copies of one body."""
+LONG_CHAIN = 14
 SHORTEST_TASK_CYCLES = 1500
 TASKS_PER_THREAD = 8
 STREAMS = 8
@@ -131,8 +132,13 @@ def _tile(tuner: Tuner, place: int) -> None:
     if (lane := _best_lane(stage, own, tuner.target)[1]) is None:
         return
     width = width_for(lane, _lanes(stage, tuner.target))
-    if _transpose(tuner, stage, lane, width, own) or stage.total is None:
+    if _transpose(tuner, stage, lane, width, own):
         tuner.take(lane.name, width, AxisType.VECTOR)
+    elif stage.total is None:
+        # A long chain of dependent steps fills the core's queues before the next iteration can start beside it.
+        is_long = LONG_CHAIN <= cost(expressions_of(stage.stores)) < LARGEST_BODY // 4
+        is_long &= all(stride(address, lane.symbol) in (0, 1) for address in _addresses(stage))
+        tuner.take(lane.name, _widest(lane, _lanes(stage, tuner.target), 4 if is_long else 1), AxisType.VECTOR)
     else:
         _tile_reduction(tuner, stage, lane, own)
 
