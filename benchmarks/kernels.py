@@ -63,7 +63,7 @@ def _tinygrad(function: Function, arrays: Sequence[np.ndarray], weights: Weights
     from tinygrad import Device, Tensor, TinyJit
 
     lazy = _bound(function, method_ops(Tensor), weights, lambda array: Tensor(array).realize())
-    operands = [Tensor(array).realize() for array in arrays]
+    operands = [Tensor(array).clone().realize() for array in arrays]  # Its jit refuses a 0-d operand that is no clone.
 
     @TinyJit
     def jitted(*operands: Any) -> Any:

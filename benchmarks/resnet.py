@@ -61,7 +61,7 @@ def _treadle(state: Weights, images: np.ndarray) -> Runner:
     import treadle as td
     from treadle import models
 
-    model = models.ResNet()
+    model = models.ResNet(18, CLASSES)
     # Not strict, because the batch norms' counts of batches play no part in inference.
     td.nn.state.load_state_dict(model, {name: td.Tensor(array) for name, array in state.items()}, strict=False)
     jitted, operand = td.jit(model.__call__), td.Tensor(images).realize()
