@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROMPT ?= Explain in two sentences why the sky is blue.
 export PROMPT
 
-.PHONY: test lint generate bench install-check
+.PHONY: test lint demo reference generate bench install-check
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto
@@ -13,6 +13,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+demo: .venv/installed
+	$(BIN)/treadle demo
+
+reference: .venv/installed
+	$(BIN)/python docs/make_reference.py
 
 generate: .venv/installed-models
 	$(BIN)/treadle generate "$$PROMPT"
@@ -25,6 +31,10 @@ install-check:
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
 
 .venv/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[$*]"
