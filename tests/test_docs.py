@@ -5,6 +5,7 @@ that downloads a model needs no mark: if the hub cannot be reached, the rest of 
 """
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -34,3 +35,19 @@ def test_examples_run(page, capsys, monkeypatch, tmp_path):
         printed = capsys.readouterr().out
         if example["output"] is not None:
             assert printed == example["output"]
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    generator = runpy.run_path(str(ROOT / "docs/make_reference.py"))
+    assert generator["PAGE"].read_text("utf-8") == generator["render"](), "the page is stale: run `make reference`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
