@@ -17,6 +17,8 @@ class Case(NamedTuple):
     """Each makes an array from a NumPy generator."""
     ours: Callable
     theirs: Callable
+    is_compiled: bool = True
+    """Each kernel takes time to compile, so further variations of a method run on REF alone."""
 
 
 def case(method, inputs, *args, ours=None, theirs=None, **kwargs):
@@ -36,6 +38,19 @@ def both(method, inputs, expression):
 
 def made(method, theirs, *args, **kwargs):
     return case(method, [], *args, theirs=lambda: theirs, **kwargs)
+
+
+def on_ref(*cases):
+    return [each._replace(is_compiled=False) for each in cases]
+
+
+def written(x, value):
+    """A copy with a slice and chosen rows overwritten."""
+    x = x.clone()
+    x[1:3, ::2] = value[::2]
+    x[[4, 0]] = value * 2
+    x[2] += value
+    return x
 
 
 def floats(*shape, low=-3.0, high=3.0):
@@ -78,15 +93,24 @@ ELEMENTWISE = [
     *(case(name, [INTEGERS, integers(5, 1)]) for name in ["bitwise_and", "bitwise_or", "bitwise_xor"]),
     *(
         case(name, [WIDE], theirs=getattr(F, name))
-        for name in ["relu6", "hardtanh", "leaky_relu", "logsigmoid", "hardsigmoid", "hardswish", "elu", "selu", "silu",
+        for name in ["relu6", "hardtanh", "leaky_relu", "logsigmoid", "hardswish", "elu", "silu",
                      "softplus", "mish", "softsign"]
     ),
     case("swish", [WIDE], theirs=F.silu),
-    case("celu", [WIDE], 0.7, theirs=lambda x: F.celu(x, 0.7)),
+    # PyTorch's own hardsigmoid and celu round their constants to float32, and selu's defaults have six digits.
+    case("hardsigmoid", [WIDE], theirs=lambda x: F.relu6(x + 3) / 6),
+    case("celu", [WIDE], 0.5, theirs=lambda x: F.celu(x, 0.5)),
+    case("selu", [WIDE], 1.6732632423543772, 1.0507009873554805, theirs=F.selu),
     case("softplus", [WIDE], 2.0, theirs=lambda x: F.softplus(x, 2.0)),
     case("gelu", [WIDE], theirs=lambda x: F.gelu(x, approximate="tanh")),
     case("gelu", [WIDE], "none", theirs=F.gelu),
     case("quick_gelu", [WIDE], theirs=lambda x: x * (1.702 * x).sigmoid()),
+    *(case(name, [MATRIX]) for name in ["exp", "exp2", "sin", "cos", "atan", "sinh", "cosh", "asinh", "erf"]),
+    *(case(name, [MATRIX]) for name in ["trunc", "ceil", "floor", "round", "isnan", "isinf", "isfinite"]),
+    *(case(name, [POSITIVE]) for name in ["log", "log2", "log10", "sqrt", "rsqrt"]),
+    *(case(name, [floats(5, 19, low=-0.95, high=0.95)]) for name in ["tan", "asin", "acos", "atanh"]),
+    case("acosh", [floats(5, 19, low=1.1)]),
+    case("isinf", [MATRIX], False, theirs=torch.isneginf),
     case("exp", [INTEGERS]),
     case("div", [INTEGERS, integers(19, low=1)]),
     case("div", [MATRIX, ROW], rounding_mode="floor"),
@@ -95,7 +119,7 @@ ELEMENTWISE = [
     case("pow", [POSITIVE, ROW]),
     case("pow", [INTEGERS, integers(19, low=0, high=6)]),
     both("pow", [POSITIVE], lambda x: (x**0, x**3, x**0.5, x**-2, x**1.7, 1.5**x)),
-    both("add", [MATRIX], lambda x: (2 - x, 2 / x, 7 // x, 7 % x, np.float32(2) * x)),
+    both("add", [MATRIX], lambda x: (2 - x, 2 / x, 7 // x.detach(), 7 % x.detach(), np.float32(2) * x)),
     both("add", [floats(5, 1, 3), floats(4, 1)], lambda x, y: x + y),
     both("add", [SCALAR, EMPTY], lambda x, y: (x + y, x * x)),
     case("lshift", [INTEGERS], 3, theirs=lambda x: x << 3),
@@ -111,7 +135,8 @@ ELEMENTWISE = [
     case("where", [bools(5, 19)], 1, 2.5, theirs=lambda mask: torch.where(mask, 1, 2.5)),
     case("masked_fill", [MATRIX, bools(19)], -math.inf),
     case("bitcast", [MATRIX], "int32", theirs=lambda x: x.float().view(torch.int32)),
-    both("float", [WIDE], lambda x: (x.int(), x.long(), x.short(), x.bool(), x.double(), x.int().float())),
+    *(case(name, [WIDE]) for name in ["int", "long", "short", "bool", "float", "double", "half", "bfloat16"]),
+    case("cast", [INTEGERS], "float64", theirs=torch.Tensor.double),
 ]  # fmt: skip
 
 MOVEMENT = [
@@ -158,7 +183,90 @@ MOVEMENT = [
     case("gather", [MATRIX, integers(4, 7, low=0, high=19)], ours=lambda x, i: x.gather(1, i),
          theirs=lambda x, i: x.gather(1, i)),
     case("one_hot", [integers(5, low=0, high=7)], 7, theirs=lambda x: F.one_hot(x, 7)),
+    both("__getitem__", [CUBE], lambda x: x[1, None, ::2, 3:-2]),
+    both("__getitem__", [CUBE, integers(6, 2, low=-4, high=4)], lambda x, i: x[:, i]),
+    both("__getitem__", [MATRIX, bools(5, 19)], lambda x, mask: x[mask]),
+    both("__getitem__", [MATRIX, ROW], written),
+]  # fmt: skip
+
+
+def _after_backward(x):
+    leaf = x.detach()
+    leaf.requires_grad = True
+    (leaf * leaf).backward(x.detach().cos())
+    leaf.sin().sum().backward()
+    return leaf.grad
+
+
+def _number(method, read):
+    """A property, as a tensor to compare."""
+    return Case(method, (CUBE,), lambda x: Tensor(read(x)), lambda x: torch.tensor(read(x)))
+
+
+STATE = [
     *(case(name, [MATRIX]) for name in ["clone", "detach", "contiguous"]),
+    *(case(name, [MATRIX], theirs=torch.clone) for name in ["realize", "contiguous_backward"]),
+    *(case(name, [MATRIX], ours=lambda x, name=name: getattr(x * 2, name)("CPU:1"), theirs=lambda x: x * 2)
+      for name in ["to", "to_"]),
+    case("assign", [MATRIX, ROW], ours=lambda x, y: x.detach().assign(y), theirs=lambda x, y: y.expand_as(x)),
+    case("replace", [MATRIX, MATRIX], ours=lambda x, y: (x * 2).replace(y), theirs=lambda x, y: y),
+    case("gradient", [MATRIX], ours=lambda x: (x * x.sin()).gradient(x, gradient=x.cos())[0],
+         theirs=lambda x: torch.autograd.grad(x * x.sin(), x, x.cos(), create_graph=True)[0]),
+    both("backward", [MATRIX], _after_backward),
+    _number("shape", lambda x: list(x.shape)),
+    _number("size", lambda x: [*x.size(), x.size(-1)]),
+    _number("ndim", lambda x: x.ndim),
+    _number("numel", lambda x: x.numel()),
+    _number("dtype", lambda x: str(x.short().dtype).endswith("int16")),
+    _number("element_size", lambda x: x.half().element_size()),
+    _number("is_floating_point", lambda x: [x.is_floating_point(), x.int().is_floating_point()]),
+    _number("item", lambda x: (x > 0).sum().item()),
+    _number("tolist", lambda x: (x > 0).tolist()),
+    _number("numpy", lambda x: (x > 0).numpy()),
+    case("nbytes", [CUBE], ours=lambda x: Tensor(x.short().nbytes()), theirs=lambda x: torch.tensor(x.short().nbytes)),
+    case("data", [INTEGERS], ours=lambda x: Tensor(x.data()), theirs=torch.clone),
+    made("device", torch.tensor(True), ours=lambda: Tensor(Tensor(1, "cpu:1").device == "CPU:1")),
+]  # fmt: skip
+
+
+def drawn(method, theirs, *args, ours=None, **kwargs):
+    """Random values agree in shape, mean, deviation and outer deciles, to a twentieth of the deviation."""
+
+    def statistics(x):
+        values = np.sort(x.numpy().astype(np.float64), axis=None)
+        return np.array([*x.shape, values.mean(), values.std(), *values[[len(values) // 10, -len(values) // 10]]])
+
+    def from_ours():
+        Tensor.manual_seed(0)
+        torch.manual_seed(0)
+        found, wanted = statistics(ours() if ours else getattr(Tensor, method)(*args, **kwargs)), statistics(theirs())
+        return Tensor(np.abs(found - wanted) < 0.05 * wanted[-3])
+
+    return Case(method, (), from_ours, lambda: torch.ones(6, dtype=torch.bool))
+
+
+def _blank():
+    return torch.empty(200, 300)
+
+
+RANDOM = [
+    made("empty", torch.zeros(2, 3, dtype=torch.int32), ours=lambda: Tensor.empty(2, 3, dtype="int32") * 0),
+    made("manual_seed", torch.ones(9, dtype=torch.bool),
+         ours=lambda: (Tensor.manual_seed(3) or Tensor.rand(9)) == (Tensor.manual_seed(3) or Tensor.rand(9))),
+    made("randperm", torch.arange(19), ours=lambda: Tensor.randperm(19).sort()[0]),
+    drawn("rand", lambda: _blank().uniform_(), 200, 300),
+    drawn("randn", lambda: _blank().normal_(), 200, 300),
+    drawn("rand_like", lambda: _blank().uniform_(), ours=lambda: Tensor.ones(200, 300).rand_like()),
+    drawn("randn_like", lambda: _blank().normal_(), ours=lambda: Tensor.ones(200, 300).randn_like()),
+    drawn("randint", lambda: _blank().random_(-3, 4), 200, 300, low=-3, high=4),
+    drawn("normal", lambda: _blank().normal_(2, 3), 200, 300, mean=2, std=3),
+    drawn("uniform", lambda: _blank().uniform_(2, 3), 200, 300, low=2, high=3),
+    drawn("scaled_uniform", lambda: _blank().uniform_(-1, 1) / 60000**0.5, 200, 300),
+    drawn("glorot_uniform", lambda: torch.nn.init.xavier_uniform_(_blank()), 200, 300),
+    drawn("kaiming_uniform", lambda: torch.nn.init.kaiming_uniform_(_blank(), 0.5), 200, 300, a=0.5),
+    drawn("kaiming_normal", lambda: torch.nn.init.kaiming_normal_(_blank(), 0.5), 200, 300, a=0.5),
+    drawn("multinomial", lambda: torch.tensor([[1.0, 0, 3, 4]] * 2).multinomial(30000, True),
+          ours=lambda: Tensor([[1.0, 0, 3, 4]] * 2).multinomial(30000, True)),
 ]  # fmt: skip
 
 REDUCTIONS = [
@@ -219,4 +327,4 @@ LAYERS = [
     attention([QUERY, SHARED_KEY, SHARED_KEY, floats(4, 7, 9)], enable_gqa=True),
 ]
 
-CASES = [*CREATION, *ELEMENTWISE, *MOVEMENT, *REDUCTIONS, *LAYERS]
+BASIC_CASES = [*CREATION, *RANDOM, *ELEMENTWISE, *MOVEMENT, *STATE, *REDUCTIONS, *LAYERS]

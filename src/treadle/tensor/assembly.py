@@ -20,7 +20,7 @@ PAD_MODES = ("constant", "reflect", "replicate", "circular")
 
 
 def _concatenated(nodes: Sequence[Node], axis: int) -> Node:
-    first, *others = [node for node in nodes if node.shape[axis] != 0] or nodes[:1]
+    first, *others = nodes  # Empty ones stay, so that they too get a gradient.
     return first.apply(Op.CONCATENATE, *others, arg=axis) if others else first
 
 

@@ -131,6 +131,8 @@ class Convolution(Layers):
         terms *= weights.reshape((1, *shape[1:4], *ones, *taps)).expand(shape)
         sizes = [(size - 1) * each.step + span_of(each) + extra for size, each, extra in zip(places, windows, extras)]
         sums = overlap_add(terms.reduce(Op.ADD, [2]), windows, (batch, groups, 1, outputs, *sizes))
+        if 0 in shape:  # A sum of nothing, unlike a constant, still gives its operands a gradient.
+            sums = terms.reduce(Op.ADD, range(len(shape))).reshape(()).expand(sums.shape)
         margins = margins_of(name, padding, len(taps))
         for size, (before, after) in zip(sizes, margins):
             require(size - before - after - 1, lambda _: ShapeError(f"{name} with padding {padding} has no output."))

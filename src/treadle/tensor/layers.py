@@ -114,7 +114,7 @@ class Layers(Random):
         axes = to_axes("batchnorm", axis, self.ndim)
         shape = tuple(size if each in axes else 1 for each, size in enumerate(self.shape))
 
-        def per_channel(name: str, value: Value) -> Self:
+        def per_channel(name: str, value: Value) -> Layers:
             node = self._tensor_operand("batchnorm", value)
             if [size for size in node.shape if size != 1] != [size for size in shape if size != 1]:
                 raise ShapeError(f"batchnorm needs {name} to match axes {axes} of {self.shape}, got {node.shape}.")
@@ -131,7 +131,7 @@ class Layers(Random):
         """The values divided by their `p`-norm along `dim`, or by `eps` if that is greater."""
         axes, sizes = to_axes("normalize", dim, self.ndim), self.abs()
         if p == 0:
-            norm = (sizes != 0).sum(axes, keepdim=True, dtype=self.dtype)
+            norm = sizes.bool().sum(axes, keepdim=True, dtype=self.dtype)
         elif math.isinf(p):
             norm = sizes._extremum("normalize", Op.MAX if p > 0 else Op.MIN, axes, keepdim=True)
         else:

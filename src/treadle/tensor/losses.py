@@ -58,7 +58,7 @@ class Losses(Layers):
         node, classes = self._tensor_operand(name, weight), self.shape[axis]
         if node.shape != (classes,):
             raise ShapeError(f"{name} needs a weight for each of {classes} classes, got shape {node.shape}.")
-        return self._of(node.cast(self.dtype).reshape(with_size((1,) * self.ndim, axis, classes))).detach()
+        return self._of(node.cast(self.dtype).reshape(with_size((1,) * self.ndim, axis, classes)))
 
     def _labels(self, name: str, labels: Value, axis: int, ignore_index: int | None) -> tuple[Self, Self]:
         """Where the class along `axis` is the labelled one, and which labels count."""
@@ -70,7 +70,9 @@ class Losses(Layers):
         for size, given in zip(wanted, node.shape):
             common_size(size, given, problem, wanted, shape, node.shape)
         chosen = self._of(resized(node, wanted))
-        counts = chosen.ones_like(dtypes.bool) if ignore_index is None else chosen != to_integer(name, ignore_index)
+        counts = chosen.ones_like(dtypes.bool)
+        if ignore_index is not None:
+            counts = ~chosen._equals(to_integer(name, ignore_index))
         # As unsigned integers, negative labels are out of range, and do not count from the end.
         checked = checked_positions(counts.where(chosen, 0)._node.cast(dtypes.uint64), classes, node.device)
         dtype = index_dtype(high(classes))
@@ -152,8 +154,8 @@ class Losses(Layers):
         axis, given = self._class_axis(name), Y._node if isinstance(Y, Core) else node_from_data(Y, None, self.device)
         if given.dtype.is_integer and len(given.shape) != self.ndim:
             return self._class_loss(name, self._of(given), axis, weight, ignore_index, label_smoothing, reduction, True)
-        if len(given.shape) != self.ndim:
-            raise DTypeError(f"{name} needs integer labels, or probabilities of shape {self.shape}, got {Y!r:.60}.")
+        if len(given.shape) != self.ndim or not given.dtype.is_float:
+            raise DTypeError(f"{name} needs integer labels, or floats of shape {self.shape}, got {Y!r:.60}.")
         _require_share(name, label_smoothing)
         shares = self._targets(name, self._of(given))
         if label_smoothing:

@@ -134,7 +134,7 @@ class Notation(Layers):
         total = _contracted(terms, output, dict(zip(every, shape))).arranged(output).cast(result)
         return cls._of(total.apply(Op.ALIAS))
 
-    def rearrange(self, formula: str, /, **sizes: Index) -> Self:
+    def rearrange(self, formula: str, **sizes: Index) -> Self:
         """A view with axes split, reordered and merged, as in "b (h d) t -> b h t d". `sizes` settle the splits."""
         if len(sides := formula.split("->")) != 2:
             raise ArgumentError(f"rearrange needs a formula with one '->', got {formula!r}.")

@@ -17,6 +17,10 @@ from treadle.tensor.operands import accumulator_type, float_type, scalar_node
 from treadle.tensor.state import require
 
 
+class EmptyAxisError(ShapeError, IndexError):
+    """There is no element to choose. PyTorch raises either built-in error for this."""
+
+
 def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
     return tuple([size for axis, size in enumerate(shape) if axis not in axes])
 
@@ -45,7 +49,9 @@ class Reductions(Activations):
         for each in axes:
             require(
                 shape[each] - 1,
-                lambda at: ShapeError(f"{name} needs elements along axes {axes}, got shape {tuple(map(at, shape))}."),
+                lambda at: EmptyAxisError(
+                    f"{name} needs elements along axes {axes}, got shape {tuple(map(at, shape))}."
+                ),
             )
         return self._reduced(node, combine, axes, keepdim, node.dtype)
 

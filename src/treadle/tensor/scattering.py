@@ -36,7 +36,8 @@ class Scatters(Layers):
         axis, own, wanted = to_axis(name, dim, len(node.shape)), node.shape or (1,), indices.shape or (1,)
         if 0 in wanted:
             wanted = with_size(own, axis, 0)
-            source, indices = 0, constant(0, wanted, indices.dtype, node.device)
+            indices = constant(0, wanted, indices.dtype, node.device)
+            source = self._of(source).flatten()[:0].reshape(wanted)._node if isinstance(source, Node) else source
         given = (source.shape or (1,)) if isinstance(source, Node) else wanted
         error = ShapeError(
             f"{name} needs an index of the same rank as the tensor and src, no larger than src, and no larger than the "
@@ -106,11 +107,9 @@ class Scatters(Layers):
             raise DTypeError(f"{name} needs a mask of bools, got {mask!r:.60}.")
         (node,) = aligned(name, [self._node], self.dtype, beside=[condition])
         places = self._of(conformed(name, condition, node.filled(False, dtypes.bool)))._true_places(name, size)
-        fill = self.full((), fill_value, self.dtype, self.device)
-        if 0 in node.shape:
-            return fill.expand(places.shape).clone()
-        values = node.reshape([product(node.shape)]).apply(Op.GATHER, places.maximum(0).long()._node, arg=0)
-        return (places < 0).where(fill, self._of(values))
+        require_fit(name, fill_value, self.dtype)
+        padded = self._of(node.reshape([product(node.shape)])).pad((1, 0), value=fill_value)
+        return self._of(padded._node.apply(Op.GATHER, (places + 1).long()._node, arg=0))
 
     def nonzero(self, size: Index | None = None, fill_value: int = 0) -> Self:
         """A row of coordinates for each element that is not zero. `size` and `fill_value` are as in `masked_select`."""

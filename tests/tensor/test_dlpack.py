@@ -1,0 +1,91 @@
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from tensor.oracle import EVERY_DTYPE, assert_same, normal
+
+import treadle as td
+from treadle import Tensor
+
+
+@pytest.mark.parametrize("dtype", EVERY_DTYPE, ids=str)
+def test_a_round_trip_through_pytorch_copies_nothing(dtype):
+    values = np.arange(6).reshape(2, 3).astype(dtype.numpy)
+    theirs = torch.from_dlpack(Tensor(values))
+    assert str(theirs.dtype) == f"torch.{dtype}" and theirs.tolist() == values.tolist()
+    back = td.from_dlpack(theirs)
+    assert back.dtype is dtype and torch.from_dlpack(back).data_ptr() == theirs.data_ptr()
+    assert_same(back, values)
+
+
+def test_views_of_stored_values_are_exported_in_place():
+    values = normal(4, 6)
+    tensor = Tensor(values)
+    whole = np.from_dlpack(tensor)
+    for view in [
+        lambda x: x.T,
+        lambda x: x[1:, ::2],
+        lambda x: x[2],
+        lambda x: x.reshape(3, 8),
+        lambda x: x[1, 1, ...],
+    ]:
+        exported = np.from_dlpack(view(tensor))
+        assert np.shares_memory(exported, whole) and np.array_equal(exported, view(values))
+    for view in [lambda x: x[::-1], lambda x: x.T.reshape(-1), lambda x: x[:0], lambda x: x * 2]:
+        assert np.array_equal(torch.from_dlpack(view(tensor)), view(values))
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_shared_memory_is_never_overwritten(is_jitted):
+    def step(x):
+        x += 1
+        x[0] = 7
+
+    step = td.jit(step) if is_jitted else step
+    source, own = np.zeros(33, np.float32), Tensor(np.zeros(33, np.float32))
+    exported = np.from_dlpack(own)
+    for tensor in (td.from_dlpack(source), own):
+        for _ in range(3):
+            step(tensor)
+            tensor.realize()
+        assert tensor.tolist() == [7] + [3] * 32
+    assert not source.any() and not exported.any()
+
+
+def test_exported_memory_outlives_its_tensor():
+    exported = np.from_dlpack(Tensor(np.ones(77, np.float32)))
+    others = [Tensor(np.zeros(77, np.float32)) for _ in range(20)]
+    assert exported.all() and not any(np.shares_memory(exported, np.from_dlpack(each)) for each in others)
+
+
+def test_imported_memory_is_held_exactly_as_long_as_it_is_needed():
+    source = np.ones(5, np.float32)
+    watcher, live = weakref.ref(source), td.counters.live_bytes
+    gc.disable()
+    try:
+        result = td.from_dlpack(source) + 1
+        del source
+        assert watcher() is not None and td.counters.live_bytes == live
+        assert result.tolist() == [2] * 5
+        assert watcher() is None
+    finally:
+        gc.enable()
+
+
+def test_every_layout_is_imported_with_its_values():
+    cube = normal(3, 4, 5)
+    odd = np.zeros(41, np.uint8)[1:].view(np.float32)
+    dense = [cube, cube.transpose(2, 0, 1), cube.reshape(-1)[1:38], cube[1, 1, 1, ...]]
+    for values in [*dense, cube[:, ::2], cube[::-1], np.broadcast_to(cube[0], (2, 4, 5)), cube[:0], odd]:
+        assert_same(td.from_dlpack(values) * 2, values * 2)
+    assert all(np.shares_memory(np.from_dlpack(td.from_dlpack(values)), cube) for values in dense)
+
+
+def test_a_bare_capsule_serves_once():
+    capsule = torch.utils.dlpack.to_dlpack(torch.ones(2, dtype=torch.bfloat16))
+    assert td.from_dlpack(capsule).tolist() == [1, 1]
+    for unusable in (capsule, [1, 2], np.ones(2, np.complex64)):
+        with pytest.raises(td.DTypeError):
+            td.from_dlpack(unusable)
