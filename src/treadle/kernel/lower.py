@@ -69,6 +69,27 @@ def _full_or_edge(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards]
     return _conditional(whole, lambda: build(()), lambda: build(guards))
 
 
+def _at_edge(guard: Index, tile: Sequence[Axis]) -> Index | None:
+    """What `guard` comes to in a tile that it cuts through, if that is always the same."""
+    start = _at_corner(guard, tile, is_best=True)
+    fall = guard - start
+    rest = start % (1 - low(fall))
+    return rest + fall if isinstance(rest, int) else None
+
+
+def _by_edges(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards], Block], fixed: Guards = ()) -> Block:
+    """As `_full_or_edge`, with a version for each combination of known edges, whose masks are then constants."""
+    for guard in guards if len(guards) + len(fixed) <= 2 else ():
+        if (edge := _at_edge(guard, tile)) is not None:
+            others = tuple(each for each in guards if each != guard)
+            return _conditional(
+                (_at_corner(guard, tile, is_best=False),),
+                functools.partial(_by_edges, others, tile, build, fixed),
+                functools.partial(_by_edges, others, tile, build, (*fixed, edge)),
+            )
+    return _full_or_edge(guards, tile, lambda left: build(fixed + left))
+
+
 def _loops(axes: Sequence[Axis], tile: Sequence[Axis], guards: Guards, build: Callable[[Guards], Block]) -> Block:
     """Loops over `axes` that skip what `guards` rule out, around `build` of the guards that cut through the tile."""
 
@@ -215,7 +236,7 @@ class _Reduction:
     def _tile(self, guards: Guards) -> Block:
         combine, result = self.total.combine, self.sums
         block = self._set(self.sums, Const(identity_of(combine, self.total.dtype)), self.held)
-        block += _full_or_edge(guards, self.outputs, self._accumulation)
+        block += _by_edges(guards, self.outputs, self._accumulation)
         if self.held != self.outputs:
             result = self._buffer("across", result.dtype, self.outputs, Space.REGISTER)
             block += self._set(result, Total(combine, self.sums), self.held)
@@ -240,13 +261,17 @@ class _Reduction:
         )
 
     def _accumulation(self, output_guards: Guards) -> Block:
+        lanes = [axis for axis in self.outputs if axis.type is AxisType.VECTOR]
+        constant = (guard for guard in output_guards if symbols(guard) <= {axis.symbol for axis in self.outputs})
+        needed = open_guards(_at_corner(guard, lanes, is_best=True) for guard in constant)
+
         def update(term_guards: Guards) -> Block:
             term = _masking(output_guards + term_guards)(self.total.term).cast(self.sums.dtype)
             if _is_float_sum(self.stage) and getattr(term, "op", None) is Op.MUL:
                 value = term.operands[0].apply(Op.FMA, term.operands[1], self.sums)
             else:
                 value = self.sums.apply(self.total.combine, term)
-            return _hinted(self._set(self.sums, value, self.tile, term_guards), self.hints)
+            return _hinted(self._set(self.sums, value, self.tile, needed + term_guards), self.hints)
 
         return _loops(self.run, self.tile, self.stage.term_guards, lambda cut: _full_or_edge(cut, self.tile, update))
 
@@ -262,9 +287,9 @@ class _Reduction:
             if not copies or (not cutting and size <= LARGEST_UNROLLED_EPILOGUE):
                 return _assignment(self.outputs, stores_of(result), cutting)
             # Copies that are neighbours in memory stay together, so that they can be transposed in registers.
-            kept = (
-                [] if cutting else [axis for axis in copies if stride(self.stage.stores[0].address, axis.symbol) == 1]
-            )
+            # Otherwise a few stay, so that the core has independent work.
+            neighbours = [axis for axis in copies if stride(self.stage.stores[0].address, axis.symbol) == 1]
+            kept = [] if cutting else neighbours or [axis for axis in copies[1:][-1:] if axis.size <= 4]
             axes = [
                 replace(axis, type=AxisType.LOOP) if axis in copies and axis not in kept else axis
                 for axis in self.outputs

@@ -11,7 +11,20 @@ from treadle.backends.cpu.arithmetic import across_lanes, apply_op, literal
 from treadle.backends.cpu.builder import Builder, Value, integer
 from treadle.backends.cpu.indices import Point
 from treadle.ir.index import Symbol, low, product
-from treadle.kernel.expression import Apply, Const, Expr, Holds, IndexValue, Load, Rewriter, Space, Storage, Total, walk
+from treadle.kernel.expression import (
+    Apply,
+    Const,
+    Expr,
+    Holds,
+    IndexValue,
+    Load,
+    Rewriter,
+    Space,
+    Storage,
+    Total,
+    never_hold,
+    walk,
+)
 from treadle.kernel.form import COPIES, expressions_of
 from treadle.kernel.legalise import legalised
 from treadle.kernel.nest import Assign, Block, For, If, Nest, written_in
@@ -133,6 +146,8 @@ class _Renderer:
             values: dict[Expr, Value] = {}
             copy = {axis.symbol: number for axis, number in zip(copies, numbers)}
             point = Point(self.builder, self.counters, assign.lane, copy, values)
+            if never_hold(tuple(map(point.fixed, assign.guards))):
+                continue
             for expr in order:
                 values[expr] = evaluate(expr, point)
             for storage, address in assign.prefetches:

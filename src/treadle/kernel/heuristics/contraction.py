@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from treadle.ir.index import stride
+from treadle.ir.index import high, stride
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType, OptOps
 from treadle.kernel.expression import Apply, Expr, Load, loads
@@ -36,6 +36,8 @@ from treadle.kernel.lower import LONGEST_CHAIN, SHORT_SUM
 from treadle.kernel.target import Target
 
 ISSUE_WIDTH = 4
+SECOND_CACHE_CYCLES = 0.15
+"""What each vector of `right` adds to a step, since its panels stream from the second cache."""
 TILE_CYCLES = 25
 """Entering and leaving a tile: its addresses, a mispredicted branch, and draining the last sums."""
 MISS_CYCLES = 40
@@ -111,16 +113,29 @@ def as_contraction(kernel: Kernel) -> Contraction | None:
 
 
 def _shapes(most_rows: int, most_columns: int, registers: int) -> Iterator[tuple[int, int]]:
-    """Tiles whose sums fit in registers beside one row of `right`, one value of `left` and a temporary."""
+    """Tiles whose sums fit in registers beside one row of `right` and one value of `left`."""
     for columns in range(1, min(most_columns, 6) + 1):
-        for rows in range(1, min(most_rows, 14, (registers - 2 - columns) // columns) + 1):
+        for rows in range(1, min(most_rows, 14, (registers - 1 - columns) // columns) + 1):
             yield rows, columns
 
 
 def _step_cycles(rows: int, columns: int, row_load: float, column_load: float) -> float:
     """One term for a whole tile. It is bound by the multipliers, their latency, the loads, or instruction issue."""
     sums, loading = rows * columns, rows * row_load + columns * column_load
-    return max(sums / PORTS, LATENCY, loading, (sums + PORTS * loading + 2) / ISSUE_WIDTH) + loading / 10
+    bound = max(sums / PORTS, 1.08 * LATENCY, loading, (sums + PORTS * loading + 2) / ISSUE_WIDTH)
+    return bound + loading / 10 + columns * SECOND_CACHE_CYCLES
+
+
+def _mean_step_cycles(tile: Tile, row_load: float, column_load: float) -> float:
+    """Over whole tiles and those at the edges, which leave out the copies that they do not need."""
+
+    def shares(axis: Axis, amount: int) -> list[tuple[int, float]]:
+        size = pieces(axis.size, tile.width) if axis is tile.lane else axis.size
+        last = 1 / pieces(size, amount) if size % amount and isinstance(axis.extent, int) else 0
+        return [(amount, 1 - last), (size % amount, last)]
+
+    pairs = itertools.product(shares(tile.row_axis, tile.rows), shares(tile.column_axis, tile.columns))
+    return sum(a * b * _step_cycles(rows, columns, row_load, column_load) for (rows, a), (columns, b) in pairs)
 
 
 def _in_place_penalty(factor: Factor, summed: Sequence[Axis], target: Target) -> float:
@@ -167,9 +182,9 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
                 strips, panels = tile.count(left.own), tile.count(right.own)
                 ending = TILE_CYCLES + rows * columns * storing[rows]
                 ending += terms * rows * converting / min(panels, PANELS_PER_PACKING)
-                in_place = terms * _step_cycles(rows, columns, 1 / PORTS, reading) * (penalty if strips > 2 else 1)
+                in_place = terms * _mean_step_cycles(tile, 1 / PORTS, reading) * (penalty if strips > 2 else 1)
                 yield tile._replace(cycles=panels * strips * (in_place + ending))
-                packed = strips * (terms * _step_cycles(rows, columns, 1 / PORTS, 1 / PORTS) + ending)
+                packed = strips * (terms * _mean_step_cycles(tile, 1 / PORTS, 1 / PORTS) + ending)
                 yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
 
 
@@ -186,7 +201,7 @@ def _dot_product_tiles(contraction: Contraction, left: Factor, right: Factor, ta
     readings[0] *= 1 if per_batch <= target.l1_bytes // 2 else 4 if per_batch <= target.l2_bytes // 2 else 10
     for rows, columns in _shapes(row_axis.size, column_axis.size, target.registers):
         tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
-        summing = tile.count(contraction.summed) * _step_cycles(rows, columns, *readings)
+        summing = tile.count(contraction.summed) * _mean_step_cycles(tile, *readings)
         yield tile._replace(cycles=tile.count(left.own + right.own) * (summing + TILE_CYCLES + rows * columns * ending))
 
 
@@ -240,7 +255,9 @@ def _block_terms(tuner: Tuner, summed: Sequence[Axis], terms: int, width: int) -
         return outer, inner
     axis = summed[cut - 1]
     amount = even_piece(axis.size, max(terms // volume(summed[cut:]), 1))
-    if not inner and amount > 4 * width:
+    if exact := [each for each in range(amount, amount * 2 // 3, -1) if axis.extent % each == 0 and inner]:
+        amount = exact[0]  # Padding would keep the packing from treating the terms as one run.
+    elif not inner and amount > 4 * width:
         amount = pieces(amount, width) * width  # Whole vectors, for a packing that transposes.
     return outer, tuner.split(axis.name, amount, AxisType.REDUCE) + inner
 
@@ -278,11 +295,8 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     panels = tuner.split(column_axis.name, blocks.panels, AxisType.LOOP) + [lane.name] * (lane is not column_axis)
     passes, terms = _block_terms(tuner, contraction.summed, blocks.terms, tile.width)
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
-    if (
-        terms
-        and tuner[terms[-1]].extent % 2 == 0
-        and tile.rows * tile.columns <= 4 * ISSUE_WIDTH < tuner[terms[-1]].size
-    ):
+    length = tuner[terms[-1]].extent if terms else 1
+    if length % 2 == 0 and tile.rows * tile.columns <= 4 * ISSUE_WIDTH < high(length):
         tuner.reorder(tuner.split(terms[-1], 2, AxisType.UNROLL) + copies)
     if threads > 1:
         tuner.share_out(tasks)

@@ -138,7 +138,9 @@ def _tile(tuner: Tuner, place: int) -> None:
         # A long chain of dependent steps fills the core's queues before the next iteration can start beside it.
         is_long = LONG_CHAIN <= cost(expressions_of(stage.stores)) < LARGEST_BODY // 4
         is_long &= all(stride(address, lane.symbol) in (0, 1) for address in _addresses(stage))
-        tuner.take(lane.name, _widest(lane, _lanes(stage, tuner.target), 4 if is_long else 1), AxisType.VECTOR)
+        width = _widest(lane, _lanes(stage, tuner.target), 4 if is_long else 1)
+        # A vector of just the axis's length is moved in pieces, which is quicker than under a mask.
+        tuner.take(lane.name, min(width, lane.size) if isinstance(lane.extent, int) else width, AxisType.VECTOR)
     else:
         _tile_reduction(tuner, stage, lane, own)
 
