@@ -2,51 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from treadle.ir.dtype import DType
+from treadle.backends.elementwise import FUNCTIONS, apply_elementwise, widened
 from treadle.ir.graph import Node, pending_order
 from treadle.ir.index import Symbol, evaluate
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.tape import map_sizes
 from treadle.support.errors import KernelOptError, index_out_of_range
 from treadle.support.memory import Array
-
-
-def _divide(dividend: Array, divisor: Array) -> Any:
-    if dividend.dtype.kind == "f":
-        return dividend / divisor
-    return (dividend - np.fmod(dividend, divisor)) // divisor
-
-
-def _cast(values: Array, source: DType, target: DType) -> Array:
-    if not (source.is_float and target.is_integer):
-        return values.astype(source.arithmetic.numpy).astype(target.numpy)
-    wide = np.nan_to_num(values.astype(np.float64))
-    too_high = wide >= float(target.max)
-    inside = np.where(too_high, 0, np.maximum(wide, float(target.min))).astype(target.numpy)
-    return np.where(too_high, target.numpy.type(target.max), inside)
-
-
-_ELEMENTWISE: dict[Op, Callable[..., Any]] = {
-    Op.NEG: np.negative, Op.ABS: np.abs, Op.FLOOR: np.floor, Op.TRUNC: np.trunc, Op.ROUND: np.rint, Op.SQRT: np.sqrt,
-    Op.EXP: np.exp, Op.LOG: np.log, Op.SIN: np.sin, Op.COS: np.cos, Op.ATAN: np.arctan, Op.TANH: np.tanh,
-    Op.SIGMOID: lambda x: 1 / (1 + np.exp(-x)), Op.ERF: np.vectorize(math.erf, otypes=[np.float64]),
-    Op.ADD: np.add, Op.SUB: np.subtract, Op.MUL: np.multiply, Op.DIV: _divide, Op.REM: np.fmod, Op.POW: np.power,
-    Op.MAX: np.maximum, Op.MIN: np.minimum, Op.AND: np.bitwise_and, Op.OR: np.bitwise_or, Op.XOR: np.bitwise_xor,
-    Op.SHL: np.left_shift, Op.SHR: np.right_shift, Op.LT: np.less, Op.LE: np.less_equal, Op.EQ: np.equal,
-    Op.NE: np.not_equal, Op.WHERE: np.where, Op.FMA: lambda a, b, c: a * b + c,
-}  # fmt: skip
-
-
-def _widened(values: Array) -> Array:
-    """Floats as float64, so that each op is rounded once, at the end."""
-    return values if values.dtype.kind in "biu" else values.astype(np.float64)
 
 
 def _slices(spans: Sequence[Span]) -> Any:
@@ -63,18 +31,9 @@ def _unbroadcast(values: Array) -> Array:
     return values[(*(slice(None) if step else slice(1) for step in values.strides), ...)]
 
 
-def _elementwise(node: Node, operands: list[Array]) -> Array:
-    operands = [_unbroadcast(values) for values in operands]
-    if node.op is Op.CAST:
-        return _cast(operands[0], node.sources[0].dtype, node.dtype)
-    if node.op is Op.BITCAST:
-        return operands[0].view(node.dtype.numpy)
-    return np.asarray(_ELEMENTWISE[node.op](*map(_widened, operands)))
-
-
 def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[Array]) -> Any:
     if node.op.kind is Kind.ELEMENTWISE:
-        return _elementwise(node, operands)
+        return apply_elementwise(node.op, node.sources[0].dtype, node.dtype, list(map(_unbroadcast, operands)))
     match node.op:
         case Op.CONSTANT:
             return np.array(arg.value, node.dtype.numpy)
@@ -105,24 +64,24 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
         case Op.GATHER:
             return operands[0][_along(shape, arg, operands[1])]
         case Op.REDUCE:
-            combine: Any = _ELEMENTWISE[arg.combine]
+            combine: Any = FUNCTIONS[arg.combine]
             wide = np.float64 if node.dtype.is_float else node.dtype.numpy
             start = identity_of(arg.combine, node.dtype).value
             return combine.reduce(operands[0], arg.axes, wide, keepdims=True, initial=start)
         case Op.PREFIX:
-            combine, values = _ELEMENTWISE[arg.combine], _widened(operands[0])
+            combine, values = FUNCTIONS[arg.combine], widened(operands[0])
             return combine.accumulate(values, arg.axes[0], values.dtype)
         case Op.UPDATE:
             result = operands[0].copy()
             result[_slices(arg)] = operands[1]
             return result
         case Op.SCATTER:
-            result, places = np.array(_widened(operands[0])), _along(operands[2].shape, arg.axis, operands[1])
+            result, places = np.array(widened(operands[0])), _along(operands[2].shape, arg.axis, operands[1])
             if arg.combine is None:
-                result[places] = _widened(operands[2])
+                result[places] = widened(operands[2])
             else:
-                combine = _ELEMENTWISE[arg.combine]
-                combine.at(result, places, _widened(operands[2]))
+                combine = FUNCTIONS[arg.combine]
+                combine.at(result, places, widened(operands[2]))
             return result
         case Op.CHECK:
             positions = operands[0]
