@@ -13,6 +13,7 @@ from treadle.support.errors import (
     DTypeError,
     FileFormatError,
     GradientError,
+    KernelError,
     KernelOptError,
     OutOfRangeError,
     SettingError,
@@ -22,6 +23,7 @@ from treadle.support.errors import (
     WriteError,
 )
 from treadle.support.settings import Context
+from treadle.tensor.custom import CustomKernel
 from treadle.tensor.device import Device
 from treadle.tensor.gradients import grad, no_grad, value_and_grad
 from treadle.tensor.inspection import plan
@@ -33,11 +35,12 @@ from treadle import nn  # isort: skip (it is written on the names above)
 __version__ = "0.1.0"
 
 jit = TinyJit = Jit
+custom_kernel = CustomKernel
 from_dlpack = Tensor.from_dlpack
 
 __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "FileFormatError",
-    "GradientError", "KernelOptError", "Opt", "OptOps", "OutOfRangeError", "SettingError", "ShapeError", "Tensor",
-    "TinyJit", "TraceError", "TreadleError", "Variable", "WriteError", "counters", "dtypes", "from_dlpack", "grad",
-    "jit", "nn", "no_grad", "plan", "value_and_grad",
+    "GradientError", "KernelError", "KernelOptError", "Opt", "OptOps", "OutOfRangeError", "SettingError", "ShapeError",
+    "Tensor", "TinyJit", "TraceError", "TreadleError", "Variable", "WriteError", "counters", "custom_kernel", "dtypes",
+    "from_dlpack", "grad", "jit", "nn", "no_grad", "plan", "value_and_grad",
 ]  # fmt: skip

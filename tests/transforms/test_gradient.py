@@ -17,7 +17,7 @@ X, W = normal(5, 7), normal(7, 3)
 
 def test_every_op_that_gives_floats_has_a_rule():
     exempt = {Op.DETACH, Op.FMA, Op.CHECK, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR, Op.LT, Op.LE, Op.EQ, Op.NE}
-    assert {op for op in Op if op.kind is not Kind.LEAF} - exempt == set(RULES)
+    assert {op for op in Op if op.kind not in (Kind.LEAF, Kind.CALL, Kind.OUTPUT)} - exempt == set(RULES)
 
 
 def test_equal_expressions_are_different_targets():

@@ -13,7 +13,7 @@ from treadle.ir.graph import Node, pending_order
 from treadle.ir.index import Symbol, evaluate
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.tape import map_sizes
-from treadle.support.errors import KernelOptError, index_out_of_range
+from treadle.support.errors import DeviceError, KernelOptError, index_out_of_range
 from treadle.support.memory import Array
 
 
@@ -88,6 +88,8 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
             if (bad := positions[(positions < -arg) | (positions >= arg)]).size:
                 raise index_out_of_range(int(bad.astype(np.int64)[-1]), arg)
             return positions.astype(np.int64) % max(arg, 1)
+        case Op.CUSTOM:
+            raise DeviceError("the REF device evaluates graphs without kernels, so it runs no custom one. Use SIM.")
         case Op.CONTIGUOUS if arg is not None:
             raise KernelOptError("the REF device evaluates graphs without kernels, so it takes no opts. Use CPU.")
     return operands[0]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 from treadle.ir.dtype import Constant, DType, Number, dtypes, index_dtype
 from treadle.ir.index import Index, Shape, combination, high, product
@@ -150,6 +151,41 @@ class Node:
         return self.apply(Op.REDUCE, arg=Reduction(combine, axes)) if (axes := tuple(sorted(axes))) else self
 
 
+Type: TypeAlias = tuple[Shape, DType, str]
+
+
+class Callee(Protocol):
+    """The `arg` of a call."""
+
+    @property
+    def types(self) -> Sequence[Type]: ...
+
+    def adjoint(self, call: Node, gradients: Sequence[Node | None], needed: Sequence[bool]) -> Sequence[Node | None]:
+        """From the gradient of each result to that of each source that is `needed`."""
+
+
+class _Call(Node):
+    __slots__ = ("outputs",)
+    outputs: list[weakref.ref[Node]]
+
+
+def call_results(op: Op, sources: Sequence[Node], callee: Callee) -> list[Node]:
+    call = _Call(op, tuple(sources), callee, (), dtypes.float32, callee.types[0][2])
+    outputs = [Node(Op.OUTPUT, (call,), number, *each) for number, each in enumerate(callee.types)]
+    call.outputs = [*map(weakref.ref, outputs)]
+    return outputs
+
+
+def live_results(call: Node) -> dict[int, Node]:
+    """Those results of a call that something still holds."""
+    references = call.outputs if isinstance(call, _Call) else []
+    return {number: node for number, reference in enumerate(references) if (node := reference())}
+
+
+def result_of(call: Node, number: int) -> Node:
+    return live_results(call).get(number) or Node(Op.OUTPUT, (call,), number, *call.arg.types[number])
+
+
 def constant(value: Number, shape: Shape, dtype: DType, device: str) -> Node:
     return Node(Op.CONSTANT, (), Constant.of(value, dtype), shape, dtype, device)
 
@@ -239,7 +275,7 @@ def graph_text(outputs: Sequence[Node]) -> str:
 
 def verify_graph(outputs: Sequence[Node]) -> None:
     for node in pending_order(outputs):
-        if node.result is not None or node.op.kind is Kind.LEAF:
+        if node.result is not None or node.op.kind in (Kind.LEAF, Kind.CALL, Kind.OUTPUT):
             continue
         op, sources = node.op, node.sources
         where = f"{node} of {sources}"

@@ -20,6 +20,9 @@ class Kind(Enum):
     REDUCTION = auto()
     BARRIER = auto()
     """The result is always stored."""
+    CALL = auto()
+    """A program of its own with several results, whose types its `arg` lists. The node itself has no value."""
+    OUTPUT = auto()
 
 
 class Op(Enum):
@@ -105,7 +108,11 @@ class Op(Enum):
     CONTIGUOUS = Kind.BARRIER, 1  # The opts of its kernel, or None.
     COPY = Kind.BARRIER, 1  # The device.
 
+    CUSTOM = Kind.CALL, None  # A kernel that the user wrote.
+    OUTPUT = Kind.OUTPUT, 1  # The number of one of a call's results.
 
+
+STORED = frozenset([Kind.BARRIER, Kind.CALL, Kind.OUTPUT])
 COMPARISONS = frozenset([Op.LT, Op.LE, Op.EQ, Op.NE])
 
 

@@ -23,8 +23,11 @@ class Space(Enum):
     GLOBAL = auto()
     """A tensor's memory, passed as an argument."""
     LOCAL = auto()
-    """Scratch memory that is private to a thread."""
+    """Scratch memory of one task. On a GPU it is the shared memory of a block."""
+    PRIVATE = auto()
+    """A small array of each thread's own, in registers if its addresses are constants."""
     REGISTER = auto()
+    """As PRIVATE, and indexed by register copies and lanes alone."""
 
 
 @dataclass(frozen=True, eq=False)

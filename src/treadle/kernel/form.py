@@ -18,7 +18,17 @@ from treadle.support.errors import verify
 
 SERIAL = (AxisType.LOOP, AxisType.REDUCE)
 COPIES = (AxisType.UPCAST, AxisType.UNROLL)
-TILE = (*COPIES, AxisType.VECTOR)
+GRID = (AxisType.THREAD, AxisType.GLOBAL)
+"""Each point of these is a task: the work of one CPU thread, or of one block of GPU threads."""
+THREADS = (AxisType.LOCAL, AxisType.GROUP_REDUCE, AxisType.WARP)
+"""A stage's points along these, in row-major order, go to the threads of a block."""
+TILE = (*THREADS, *COPIES, AxisType.VECTOR)
+"""These belong to one stage and stand inside all its loops, so every thread of a block takes the same path."""
+_DEPTHS = {
+    role: depth
+    for depth, roles in enumerate([GRID, SERIAL, THREADS[:2], THREADS[2:], COPIES, [AxisType.VECTOR]])
+    for role in roles
+}
 
 
 @dataclass(frozen=True)
@@ -45,8 +55,8 @@ class Axis:
 
     @property
     def depth(self) -> int:
-        """A path has threads outermost, then serial loops, then register copies, and lanes innermost."""
-        return 0 if self.type is AxisType.THREAD else 1 if self.type in SERIAL else 2 if self.type in COPIES else 3
+        """A path has the grid outermost, then serial loops, a block's threads, register copies, and lanes."""
+        return _DEPTHS[self.type]
 
 
 class Store(NamedTuple):
@@ -74,6 +84,8 @@ class Stage:
     reduced: frozenset[str] = frozenset()
     guards: Guards = ()
     term_guards: Guards = ()
+    is_only_padded: bool = True
+    """The guards rule out nothing but padding, so a scratch buffer that has room for it may take it."""
 
     @functools.cached_property
     def total(self) -> Total | None:
@@ -128,6 +140,8 @@ class Kernel:
     buffers: tuple[Storage, ...]
     variables: tuple[Symbol, ...] = ()
     opts: tuple[Opt, ...] = ()
+    title: str = ""
+    """The name that its author gave it."""
 
     @functools.cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -148,7 +162,7 @@ class Kernel:
     def name(self) -> str:
         kind = "reduce" if any(stage.reduced for stage in self.stages) else "map"
         extents = (str(axis.size) + "v" * (not isinstance(axis.extent, int)) for axis in self.axes)
-        return "_".join([kind, *extents])
+        return "_".join([self.title or kind, *extents])
 
     def inside(self, axis: Axis) -> list[Stage]:
         return [stage for stage in self.stages if axis in stage.axes]
@@ -179,7 +193,7 @@ def verify_kernel(kernel: Kernel) -> None:
         paths = {stage.axes[: stage.axes.index(axis)] for stage in kernel.inside(axis)}
         verify(len(paths) == 1 and places[-1] - places[0] + 1 == len(places), f"{axis.name} is not one loop")
         verify(axis.type not in TILE or (len(places) == 1 and isinstance(axis.extent, int)), f"{axis.name} is no tile")
-        verify(axis.type is not AxisType.THREAD or len(places) == len(kernel.stages), f"{axis.name} leaves a stage out")
+        verify(axis.type not in GRID or len(places) == len(kernel.stages), f"{axis.name} leaves a stage out")
     ready = set(kernel.buffers)
     for stage in kernel.stages:
         depths = [axis.depth for axis in stage.axes]
@@ -192,6 +206,6 @@ def verify_kernel(kernel: Kernel) -> None:
         verify(all(each.storage in ready for each in stage.loads), "a buffer is read before it is written")
         for store in stage.stores:
             verify(store.value.dtype is store.storage.dtype, f"a store to {store.storage} has the wrong dtype")
-            verify(store.storage in ready or store.storage.space is Space.LOCAL, f"{store.storage} is no argument")
+            verify(store.storage in ready or store.storage.space is not Space.GLOBAL, f"{store.storage} is no argument")
             verify(not any(each.name in stage.reduced for each in symbols(store.address)), "a store is inside its sum")
             ready.add(store.storage)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -10,7 +11,7 @@ from typing import TypeAlias
 from treadle.ir.index import Symbol, symbols
 from treadle.ir.opt import AxisType
 from treadle.kernel.expression import Expr, Guards, Space, Storage, loads
-from treadle.kernel.form import TILE, Axis, Store, expressions_of
+from treadle.kernel.form import THREADS, TILE, Axis, Store, expressions_of
 from treadle.kernel.prefetch import Prefetch
 from treadle.kernel.text import INDENT, axis_text, guards_text, store_lines, value_text
 from treadle.support.errors import verify
@@ -29,6 +30,11 @@ class Assign:
     @property
     def lane(self) -> Axis | None:
         return next((axis for axis in self.tile if axis.type is AxisType.VECTOR), None)
+
+    @property
+    def threads(self) -> list[Axis]:
+        """Its points go to the first threads of the block, in row-major order. The others idle."""
+        return [axis for axis in self.tile if axis.type in THREADS]
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,12 @@ class If:
     otherwise: Block = ()
 
 
-Statement: TypeAlias = Assign | For | If
+@dataclass(frozen=True)
+class Barrier:
+    """No thread of the block goes on until all have come here, and then each sees what the others wrote."""
+
+
+Statement: TypeAlias = Assign | For | If | Barrier
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -58,13 +69,20 @@ def statements(block: Block) -> Iterator[Statement]:
     pending = list(block[::-1])
     while pending:
         yield (statement := pending.pop())
-        if not isinstance(statement, Assign):
+        if isinstance(statement, For | If):
             pending += (statement.body if isinstance(statement, For) else statement.then + statement.otherwise)[::-1]
 
 
+def assignments(block: Block) -> Iterator[Assign]:
+    return (each for each in statements(block) if isinstance(each, Assign))
+
+
 def written_in(block: Block) -> list[Storage]:
-    assigns = (each for each in statements(block) if isinstance(each, Assign))
-    return list(dict.fromkeys(store.storage for each in assigns for store in each.stores))
+    return list(dict.fromkeys(store.storage for each in assignments(block) for store in each.stores))
+
+
+def read_in(block: Block) -> set[Storage]:
+    return {each.storage for assign in assignments(block) for each in loads(expressions_of(assign.stores))}
 
 
 @dataclass(frozen=True)
@@ -77,6 +95,11 @@ class Nest:
     body: Block
 
     @functools.cached_property
+    def block_size(self) -> int:
+        """How many threads run each task."""
+        return max((math.prod(axis.size for axis in each.threads) for each in assignments(self.body)), default=1)
+
+    @functools.cached_property
     def scratch_offsets(self) -> dict[Storage, int]:
         offsets, end = {}, 0
         for storage in written_in(self.body):
@@ -86,7 +109,7 @@ class Nest:
 
     @property
     def scratch_bytes(self) -> int:
-        """The private memory that each thread needs."""
+        """The scratch memory that each task needs."""
         return sum(aligned(storage.size * storage.dtype.itemsize) for storage in self.scratch_offsets)
 
 
@@ -99,6 +122,8 @@ def _block_lines(block: Block) -> list[str]:
             case If(guards, then, otherwise):
                 lines += [f"if {guards_text(guards)}", *_indented(then)]
                 lines += ["else", *_indented(otherwise)] if otherwise else []
+            case Barrier():
+                lines.append("barrier")
             case Assign(tile, stores, guards):
                 lines += [", ".join(map(axis_text, tile))] if tile else []
                 lines += [INDENT * bool(tile) + line for line in store_lines(stores, guards)]
@@ -123,6 +148,7 @@ def verify_nest(nest: Nest) -> None:
     while pending:
         block, bound = pending.pop()
         for statement in block:
+            used: frozenset[Symbol] = frozenset()
             match statement:
                 case For(axis, start, stop, body):
                     used = start.symbols | stop.symbols

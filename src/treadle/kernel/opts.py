@@ -10,26 +10,30 @@ from typing import Any
 from treadle.ir.index import Index, ceil_divide, flatten, high, substitute, symbols
 from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.kernel.expression import Expr, Guards, Load, Rewriter, Space, Storage, Total, load, open_guards, walk
-from treadle.kernel.form import COPIES, SERIAL, TILE, Axis, Kernel, Stage, Store, expressions_of
+from treadle.kernel.form import COPIES, GRID, SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, expressions_of
 from treadle.kernel.lower import lower
+from treadle.kernel.nest import written_in
 from treadle.kernel.reindex import merged, padded
 from treadle.kernel.target import Target
 from treadle.support.errors import KernelOptError
 
+_OUTPUT_PIECES = (AxisType.UPCAST, AxisType.VECTOR, AxisType.THREAD, AxisType.LOCAL, AxisType.LOOP)
+_REDUCTION_PIECES = (AxisType.UNROLL, AxisType.VECTOR, AxisType.GROUP_REDUCE, AxisType.REDUCE)
 PIECES = {
-    AxisType.THREAD: (AxisType.UPCAST, AxisType.VECTOR, AxisType.THREAD, AxisType.LOOP),
-    AxisType.LOOP: (AxisType.UPCAST, AxisType.VECTOR, AxisType.THREAD, AxisType.LOCAL, AxisType.LOOP),
-    AxisType.REDUCE: (AxisType.UNROLL, AxisType.VECTOR, AxisType.GROUP_REDUCE, AxisType.REDUCE),
+    **dict.fromkeys([AxisType.GLOBAL, AxisType.THREAD, AxisType.LOOP, AxisType.LOCAL], _OUTPUT_PIECES),
+    **dict.fromkeys([AxisType.REDUCE, AxisType.GROUP_REDUCE], _REDUCTION_PIECES),
 }
 """For each role, the roles that may be split from it."""
 LARGEST_PIECE = {AxisType.UPCAST: 16, AxisType.UNROLL: 32, AxisType.VECTOR: 128}
 MOST_COPIES = 256
 """Of one stage's body. Far more than any register file holds, and still quick to compile."""
-MOST_SCRATCH_BYTES = 64 << 20
+MOST_PRIVATE_BYTES = 16 << 10
 _LETTERS = {
     AxisType.THREAD: "t", AxisType.LOOP: "l", AxisType.REDUCE: "l", AxisType.UPCAST: "u", AxisType.UNROLL: "u",
-    AxisType.VECTOR: "v",
+    AxisType.VECTOR: "v", AxisType.LOCAL: "t", AxisType.GROUP_REDUCE: "g",
 }  # fmt: skip
+_UNREDUCED = {AxisType.UNROLL: AxisType.UPCAST, AxisType.GROUP_REDUCE: AxisType.LOCAL}
+"""The role that a piece takes in a stage that only stands inside another's reduction."""
 
 
 class _Refusal(Exception):
@@ -58,12 +62,13 @@ def _split_argument(arg: Any) -> tuple[int, AxisType, bool]:
     return arg[0], arg[1], len(arg) == 3 and arg[2]
 
 
-def _split(kernel: Kernel, axis: Axis, arg: Any) -> Kernel:
+def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
     amount, role, top = _split_argument(arg)
     _demand(amount == 0 or amount > 1, "the amount must be 0, for the whole axis, or above 1.")
     _demand(not axis.ordered, "each of its iterations depends on the one before.")
     _demand(role in PIECES.get(axis.type, ()), f"a {role.name} piece cannot come from a {axis.type.name} axis.")
-    _demand(role in _LETTERS, f"{role.name} needs a target with work groups.")
+    _demand(role not in THREADS or target.has_work_groups, f"{role.name} needs a target with work groups.")
+    _demand(role is not AxisType.THREAD or not target.has_work_groups, "a GPU's threads are LOCAL, not THREAD.")
     _demand(amount or role is not axis.type, f"it is a {role.name} axis already.")
     _demand(
         amount == 0 or axis.extent % amount == 0,
@@ -72,7 +77,13 @@ def _split(kernel: Kernel, axis: Axis, arg: Any) -> Kernel:
     extent, stages = amount or axis.extent, kernel.inside(axis)
     if role in TILE:
         _demand(isinstance(extent, int), f"a {role.name} piece needs a constant extent, not {extent}.")
-        _demand(high(extent) <= LARGEST_PIECE[role], f"a {role.name} piece is at most {LARGEST_PIECE[role]} long.")
+        largest = LARGEST_PIECE.get(role, target.block_threads)
+        _demand(high(extent) <= largest, f"a {role.name} piece is at most {largest} long.")
+    if role is AxisType.GROUP_REDUCE:
+        summing = [stage for stage in stages if stage.reduces(axis)]
+        around = (each for stage in summing for each in stage.axes if each.type is AxisType.REDUCE)
+        is_nested = any(not stage.reduces(each) for each in around for stage in summing)
+        _demand(not is_nested, "a grouped reduction cannot stand inside another reduction.")
     if role is AxisType.THREAD:
         _demand(len(stages) == len(kernel.stages), "only a loop around every stage can be shared among threads.")
 
@@ -100,7 +111,7 @@ def _distributed(kernel: Kernel, axis: Axis, piece: Axis, divided: Callable[[Sta
     names = (name for name in kernel.fresh_names(piece.name) if name != piece.name)
 
     def with_own_piece(stage: Stage) -> Stage:
-        role = AxisType.UPCAST if piece.type is AxisType.UNROLL and not stage.reduces(axis) else piece.type
+        role = piece.type if stage.reduces(axis) else _UNREDUCED.get(piece.type, piece.type)
         own = replace(piece, name=piece.name if stage is inside[-1] else next(names), type=role)
 
         def widen(expr: Expr) -> Expr:
@@ -123,7 +134,7 @@ def _distributed(kernel: Kernel, axis: Axis, piece: Axis, divided: Callable[[Sta
     return kernel.with_stages(with_own_piece(stage) if stage in inside else stage for stage in kernel.stages)
 
 
-def _swap(kernel: Kernel, axis: Axis, arg: Any) -> Kernel:
+def _swap(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
     other = _find_axis(kernel, arg)
     _demand(other != axis, "an axis cannot be swapped with itself.")
     _demand(axis.depth == other.depth, f"a {axis.type.name} axis cannot change places with a {other.type.name} axis.")
@@ -134,9 +145,9 @@ def _swap(kernel: Kernel, axis: Axis, arg: Any) -> Kernel:
     )
 
 
-def _pad(kernel: Kernel, axis: Axis, multiple: Any) -> Kernel:
+def _pad(kernel: Kernel, axis: Axis, multiple: Any, target: Target) -> Kernel:
     _demand(type(multiple) is int and multiple > 1, f"the multiple must be an integer above 1, got {multiple!r}.")
-    _demand(axis.type not in TILE, f"a {axis.type.name} axis cannot be padded.")
+    _demand(axis.type in PIECES, f"a {axis.type.name} axis cannot be padded.")
     _demand(axis.extent % multiple != 0, f"its extent {axis.extent} is a multiple of {multiple} already.")
     _demand(ceil_divide(axis.size, multiple) * multiple < 4 * axis.size, "padding would quadruple the work.")
     return padded(kernel, axis, multiple)
@@ -169,7 +180,7 @@ def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr) -> tup
         Axis(
             next(kernel.fresh_names(f"{axis.name}s")),
             axis.extent,
-            axis.type if axis.type is AxisType.VECTOR else AxisType.LOOP,
+            AxisType.LOCAL if axis.type in THREADS else axis.type if axis.type is AxisType.VECTOR else AxisType.LOOP,
         )
         for axis in used
     ]
@@ -181,17 +192,17 @@ def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr) -> tup
     count = sum(storage.space is Space.LOCAL for storage in kernel.written)
     buffer = Storage(f"local{count}", value.dtype, math.prod(sizes), Space.LOCAL)
     store = Store(buffer, flatten([axis.index for axis in own], sizes), Rewriter(values)(value))
-    filler = Stage((*reader.axes[:depth], *own), (store,), guards=guards)
+    filler = Stage((*reader.axes[:depth], *sorted(own, key=lambda axis: axis.depth)), (store,), guards=guards)
     return filler, load(buffer, flatten([axis.index for axis in used], sizes))
 
 
-def _stage(kernel: Kernel, axis: Axis, name: Any) -> Kernel:
+def _stage(kernel: Kernel, axis: Axis, name: Any, target: Target) -> Kernel:
     operand = next((each for each in kernel.operands if type(name) is str and each.name == name), None)
     known = ", ".join(each.name for each in kernel.operands) or "none"
     _demand(operand, f"{name!r} is not an operand. The operands are: {known}.")
     _demand(axis.type not in TILE, f"a {axis.type.name} axis is not a loop that a stage can stand in.")
-    threads = [each for each in kernel.axes if each.type is AxisType.THREAD]
-    _demand(axis.type in SERIAL or axis == threads[-1], "a stage must stand inside all THREAD axes.")
+    threads = [each for each in kernel.axes if each.type in GRID]
+    _demand(axis.type in SERIAL or axis == threads[-1], "a stage must stand inside all THREAD and GLOBAL axes.")
     assert operand is not None
     readers = [stage for stage in kernel.inside(axis) if _staged_values(stage, operand, kernel.written)]
     _demand(readers, f"nothing inside it reads {name} in a way that can be staged.")
@@ -206,19 +217,23 @@ def _stage(kernel: Kernel, axis: Axis, name: Any) -> Kernel:
     return merged(kernel, {each.name for each in kernel.axes if each.type is AxisType.LOOP} - before)
 
 
-def _check_limits(kernel: Kernel) -> None:
+def _check_limits(kernel: Kernel, target: Target) -> None:
     for stage in kernel.stages:
         lanes = [axis.name for axis in stage.axes if axis.type is AxisType.VECTOR]
         _demand(len(lanes) <= 1, f"a stage has one VECTOR axis at most, and this would give it {' and '.join(lanes)}.")
         copies = math.prod(axis.size for axis in stage.axes if axis.type in COPIES)
         _demand(copies <= MOST_COPIES, f"it would make {copies} copies of the body; the limit is {MOST_COPIES}.")
-    needed = lower(kernel).scratch_bytes
-    _demand(
-        needed <= MOST_SCRATCH_BYTES, f"each thread would need {needed:,} bytes; the limit is {MOST_SCRATCH_BYTES:,}."
-    )
+    nest, memory = lower(kernel), "shared memory" if target.has_work_groups else "scratch"
+    private = sum(each.size * each.dtype.itemsize for each in written_in(nest.body) if each.space is Space.PRIVATE)
+    for needed, limit, what in (
+        (nest.block_size, target.block_threads, "threads in a block"),
+        (nest.scratch_bytes, target.scratch_bytes, f"bytes of {memory}"),
+        (private, MOST_PRIVATE_BYTES, "bytes for each thread"),
+    ):
+        _demand(needed <= limit, f"it would need {needed:,} {what}; the limit is {limit:,}.")
 
 
-_TRANSFORMS: dict[OptOps, Callable[[Kernel, Axis, Any], Kernel]] = {
+_TRANSFORMS: dict[OptOps, Callable[[Kernel, Axis, Any, Target], Kernel]] = {
     OptOps.SPLIT: _split,
     OptOps.SWAP: _swap,
     OptOps.PADTO: _pad,
@@ -229,7 +244,7 @@ _TRANSFORMS: dict[OptOps, Callable[[Kernel, Axis, Any], Kernel]] = {
 def apply_opt(kernel: Kernel, opt: Opt, target: Target) -> Kernel:
     try:
         _demand(isinstance(opt.op, OptOps), "its op is not one of OptOps.")
-        changed = _TRANSFORMS[opt.op](kernel, _find_axis(kernel, opt.axis), opt.arg)
+        changed = _TRANSFORMS[opt.op](kernel, _find_axis(kernel, opt.axis), opt.arg, target)
     except _Refusal as reason:
         raise KernelOptError(f"{opt!r} on {kernel.name}: {reason}") from None
     return replace(changed, opts=(*kernel.opts, opt))
@@ -240,7 +255,7 @@ def apply_opts(kernel: Kernel, opts: Iterable[Opt], target: Target) -> Kernel:
     for opt in opts:
         kernel = apply_opt(kernel, opt, target)
     try:
-        _check_limits(kernel)
+        _check_limits(kernel, target)
     except _Refusal as reason:
-        raise KernelOptError(f"the opts {list(kernel.opts)} do not fit: {reason}") from None
+        raise KernelOptError(f"{kernel.name} with the opts {list(kernel.opts)} does not fit: {reason}") from None
     return kernel

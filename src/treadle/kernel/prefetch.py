@@ -6,8 +6,9 @@ import math
 from typing import NamedTuple
 
 from treadle.ir.index import Index, flatten, high, low, stride, substitute
+from treadle.ir.opt import AxisType
 from treadle.kernel.expression import Space, Storage, cost, loads, lookups
-from treadle.kernel.form import COPIES, Kernel, Stage, expressions_of
+from treadle.kernel.form import COPIES, THREADS, Kernel, Stage, expressions_of
 
 LARGE_BYTES = 128 << 10
 """A smaller tensor is probably in a core's own cache."""
@@ -60,7 +61,11 @@ def _streams(stage: Stage) -> list[Prefetch]:
 
 def prefetches(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
     """What the innermost body of `stage` asks for."""
-    if not stage.axes:
+    if (
+        not stage.axes
+        or stage.axes[-1].type is not AxisType.VECTOR
+        or any(axis.type in THREADS for axis in kernel.axes)
+    ):
         return ()
     if len(kernel.stages) == 1:
         return tuple(_streams(stage))

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from treadle.ir.index import Affine, Quotient, Remainder, Symbol, atoms, ceil_divide, symbols, terms
+from treadle.ir.opt import AxisType
 from treadle.kernel.expression import Rewriter, open_guards
 from treadle.kernel.form import Axis, Kernel, Stage
 
@@ -103,3 +104,12 @@ def _numbered(kernel: Kernel) -> Kernel:
 def reindexed(kernel: Kernel) -> Kernel:
     """A kernel's first loops: split until no index needs division, then merged where they are contiguous."""
     return _numbered(merged(_refined(kernel)))
+
+
+def with_grid(kernel: Kernel) -> Kernel:
+    """For a GPU: the output loops that enclose every stage become the grid."""
+    around = [axis for axis in kernel.axes if len(kernel.inside(axis)) == len(kernel.stages)]
+    for axis in (axis for axis in around if axis.type is AxisType.LOOP and not axis.ordered):
+        block = [replace(axis, type=AxisType.GLOBAL)]
+        kernel = kernel.with_stages(stage.reindexed([axis], block, {}) for stage in kernel.stages)
+    return kernel

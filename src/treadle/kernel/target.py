@@ -1,4 +1,4 @@
-"""What the heuristics and the code generator know about a CPU."""
+"""What the heuristics and the code generator know about a processor."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _NAMED = {
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """A CPU to generate code for."""
+    """A CPU or a GPU to generate code for."""
 
     name: str
     triple: str
@@ -44,6 +44,43 @@ class Target:
     l1_bytes: int
     l2_bytes: int
     threads: int
+    """How many tasks run at once."""
+    block_threads: int = 1
+    """The most threads that may run one task together."""
+    scratch_bytes: int = 64 << 20
+    """The most that one task may use; on a GPU, the shared memory of a block."""
+
+    @property
+    def has_work_groups(self) -> bool:
+        return self.block_threads > 1
+
+    @property
+    def staging_bytes(self) -> int:
+        """What a kernel's staged values may take."""
+        return min(self.l2_bytes, self.scratch_bytes) // 2
+
+
+def _nvidia(name: str, processors: int, l2_bytes: int) -> Target:
+    """Every NVIDIA GPU since 2010 has blocks of 1024 threads, with 48 KB of shared memory without opting in."""
+    return Target(
+        name,
+        "nvptx64-nvidia-cuda",
+        name,
+        "",
+        16,
+        255,
+        True,
+        True,
+        True,
+        128 << 10,
+        l2_bytes,
+        processors,
+        1024,
+        48 << 10,
+    )
+
+
+GPUS = {each.name: each for each in (_nvidia("sm_80", 108, 40 << 20), _nvidia("sm_90", 132, 50 << 20))}
 
 
 def architecture(triple: str) -> str:
@@ -54,6 +91,8 @@ def architecture(triple: str) -> str:
 @functools.cache
 def target_for(name: str, threads: int) -> Target:
     """The target for a value of the setting TARGET. One that runs here is given this machine's caches."""
+    if name in GPUS:
+        return GPUS[name]
     triple = llvm.get_process_triple()
     if name == "host":
         cpu, features = llvm.get_host_cpu_name(), _host_features()

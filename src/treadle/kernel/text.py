@@ -102,7 +102,7 @@ def axis_text(axis: Axis) -> str:
 def kernel_text(kernel: Kernel) -> str:
     variables = [f"{each.name}: {each.low}..{each.high}" for each in kernel.variables]
     lines = [f"kernel {kernel.name}({', '.join([*map(repr, kernel.buffers), *variables])})"]
-    lines += [f"{INDENT}local {storage}" for storage in kernel.written if storage.space is Space.LOCAL]
+    lines += [f"{INDENT}{each.space.name.lower()} {each}" for each in kernel.written if each.space is not Space.GLOBAL]
     opened: set[Axis] = set()
     for stage in kernel.stages:
         lines += [INDENT * depth + axis_text(axis) for depth, axis in enumerate(stage.axes, 1) if axis not in opened]

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from treadle.backends.cpu.pool import NativeCall, Runner
 from treadle.ir.index import Symbol, evaluate
-from treadle.kernel.target import runs_here, target_for
+from treadle.kernel.target import runs_here
 from treadle.kernel.work import bytes_touched, operations
+from treadle.runtime.devices import target_of
 from treadle.runtime.kernels import Request, binary_for, describe
 from treadle.schedule.emit import FAULT_WORDS
 from treadle.schedule.plan import Call, Plan, Region
@@ -22,7 +23,7 @@ class CompiledProgram:
     """The runner's slots are the variables, the fault record, the temporaries, the results and then the inputs."""
 
     def __init__(self, plan: Plan, variables: Sequence[Symbol], settings: Settings) -> None:
-        if not runs_here(target_for(settings.TARGET, settings.THREADS)):
+        if not runs_here(target_of("CPU", settings)):
             raise DeviceError(f"this CPU cannot run code for TARGET={settings.TARGET}. td.plan shows that code.")
         self.overwritten, self.unchanged = plan.overwritten, plan.unchanged
         self._plan, self._variables, self._settings = plan, list(variables), settings

@@ -5,10 +5,10 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
-from treadle.ir.graph import Node, pending_order, stored
+from treadle.ir.graph import Node, live_results, pending_order, stored
 from treadle.ir.history import history
 from treadle.ir.index import evaluate
-from treadle.ir.ops import Op
+from treadle.ir.ops import Kind, Op
 from treadle.ir.tape import Recording, record
 from treadle.runtime.program import Donations, Program, lock, prepare
 from treadle.support.errors import TraceError
@@ -48,10 +48,15 @@ class Inputs:
 def gather_work(nodes: Sequence[Node], remembers: bool = False) -> tuple[list[Node], Recording, Donations]:
     """The nodes to fill, their recording, and the memory that they may take over.
 
-    Pending writes that the nodes depend on are computed with them. Otherwise every later read would repeat them.
+    Pending writes that the nodes depend on are computed with them, and so are the other results of their calls.
+    Otherwise every later read would repeat them.
     """
     wanted = [node for node in nodes if node.result is None]
     order = pending_order(wanted)
+    calls = (node for node in order if node.op.kind is Kind.CALL)
+    if siblings := [each for call in calls for each in live_results(call).values() if each.result is None]:
+        wanted += siblings
+        order = pending_order(wanted)
     for node in order if remembers else ():
         if sources := node.differentiable_sources:
             history.remember(node, sources)

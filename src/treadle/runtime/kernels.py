@@ -14,10 +14,12 @@ from treadle.ir.opt import AxisType, Opt
 from treadle.kernel.form import Kernel, verify_kernel
 from treadle.kernel.heuristics import tuned
 from treadle.kernel.lower import lower
-from treadle.kernel.nest import verify_nest
+from treadle.kernel.nest import nest_text, verify_nest
 from treadle.kernel.opts import apply_opts
-from treadle.kernel.target import Target, target_for
+from treadle.kernel.reindex import with_grid
+from treadle.kernel.target import Target
 from treadle.kernel.text import kernel_text
+from treadle.runtime.devices import target_of
 from treadle.schedule.plan import Call
 from treadle.support.counters import counters
 from treadle.support.settings import Settings, settings
@@ -36,7 +38,10 @@ class Request(NamedTuple):
     @staticmethod
     def of(call: Call, chosen: Settings) -> Request:
         opts = () if call.opts is None and chosen.NOOPT else call.opts
-        return Request(call.kernel, opts, target_for(chosen.TARGET, chosen.THREADS))
+        target = target_of(call.device, chosen)
+        return Request(
+            with_grid(call.kernel) if target.has_work_groups and not call.kernel.title else call.kernel, opts, target
+        )
 
 
 class Binary(NamedTuple):
@@ -57,7 +62,8 @@ def optimised(request: Request) -> Kernel:
 
 
 def source_of(request: Request) -> str:
-    return render(lower(optimised(request)), request.target)
+    nest = lower(optimised(request))
+    return nest_text(nest) if request.target.has_work_groups else render(nest, request.target)
 
 
 def _build(request: Request) -> bytes:

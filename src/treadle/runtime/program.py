@@ -12,8 +12,9 @@ from treadle.ir.graph import verify_graph
 from treadle.ir.index import capacity, upper_shape
 from treadle.ir.ops import Op
 from treadle.ir.tape import Tape
-from treadle.kernel.target import target_for
 from treadle.runtime.compiled import CompiledProgram
+from treadle.runtime.devices import backend_of, target_of
+from treadle.runtime.stepped import SteppedProgram
 from treadle.schedule.plan import Plan, verify_plan
 from treadle.schedule.scheduler import schedule
 from treadle.support.counters import counters
@@ -67,7 +68,8 @@ def runs_on_reference(tape: Tape) -> bool:
 
 
 def plan_for(tape: Tape, donations: Donations, settings: Settings) -> Plan:
-    plan = schedule(tape.rebuild(), donations, target_for(settings.TARGET, settings.THREADS))
+    targets = [target_of(device, settings) for device in sorted({step[-1] for step in tape.steps} or {"CPU"})]
+    plan = schedule(tape.rebuild(), donations, min(targets, key=lambda target: target.staging_bytes))
     if settings.VERIFY:
         verify_plan(plan)
     return plan
@@ -79,4 +81,6 @@ def prepare(tape: Tape, donations: Donations, settings: Settings) -> Program:
         verify_graph(tape.rebuild())
     if runs_on_reference(tape):
         return ReferenceProgram(tape)
-    return CompiledProgram(plan_for(tape, donations, settings), tape.variables, settings)
+    plan = plan_for(tape, donations, settings)
+    is_native = all(backend_of(call.device) == "CPU" for call in plan.calls)
+    return (CompiledProgram if is_native else SteppedProgram)(plan, tape.variables, settings)

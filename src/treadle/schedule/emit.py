@@ -113,6 +113,7 @@ class Emitter:
         self.fusion = fusion
         self.fault = Value(dtypes.int64, FAULT_WORDS)
         self.values: dict[Node, Value] = {}
+        self._results: dict[Node, list[Value]] = {}
         self._exprs: dict[tuple[Node, Use], Expr] = {}
         self._buffers: dict[KernelDraft, dict[object, tuple[Storage, Value]]] = {each: {} for each in fusion.kernels}
         self._locals: dict[tuple[Node, KernelDraft], tuple[Storage, Write]] = {}
@@ -125,6 +126,10 @@ class Emitter:
             value = Value(node.dtype, capacity(node.shape))
             if node.op is Op.PARAMETER:
                 value = inputs.setdefault(node.arg, replace(value, input=node.arg))
+            elif node.op.kind is Kind.CALL:
+                self._results[node] = [Value(dtype, capacity(shape)) for shape, dtype, _ in node.arg.types]
+            elif node.op is Op.OUTPUT:
+                value = self._results[node.sources[0]][node.arg]
             elif node.op in (Op.UPDATE, Op.SCATTER):
                 value.continues = self.values[node.sources[0]]
             self.values[node] = self.values[node.sources[0]] if node in fusion.aliases else value
@@ -223,7 +228,19 @@ class Emitter:
             return replace(stage, axes=tuple(axis for axis in stage.axes if axis.type is AxisType.LOOP))
         return replace(stage, reduced=frozenset(axis.name for axis in stage.axes if axis.type is AxisType.REDUCE))
 
-    def task(self, draft: KernelDraft) -> Task:
+    def tasks(self) -> list[Task]:
+        ranked = [(draft.rank, self._task(draft)) for draft in self.fusion.kernels]
+        ranked += [(rank, self._call(node)) for rank, node in self.fusion.calls]
+        return [task for _, task in sorted(ranked, key=lambda pair: pair[0])]
+
+    def _call(self, node: Node) -> Task:
+        """The last sources are what some of the results start from."""
+        results, sources = self._results[node], [self.values[source] for source in node.sources]
+        for number in reversed(node.arg.continued):
+            results[number].continues = sources.pop()
+        return Task(node, node.arg.kernel, [(value, 0) for value in results + sources], ())
+
+    def _task(self, draft: KernelDraft) -> Task:
         stages = tuple(map(self._stage, reversed(draft.stages)))
         bound = sorted(self._buffers[draft].values(), key=lambda pair: pair[0].name.startswith("in"))
         kernel, starts, variables = _standard(stages, tuple(storage for storage, _ in bound))

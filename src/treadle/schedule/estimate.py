@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from treadle.ir.graph import Node
 from treadle.ir.index import capacity
-from treadle.ir.ops import Kind, Op
+from treadle.ir.ops import STORED, Kind, Op
 
 MEMORY_COST = 4
 """Reading or writing a tensor's element, in instructions."""
@@ -53,7 +53,7 @@ class Estimates(dict[Node, Estimate]):
 
     def _estimate(self, node: Node) -> Estimate:
         size, kind = capacity(node.shape), node.op.kind
-        if node.op is Op.PARAMETER or kind is Kind.BARRIER:
+        if node.op is Op.PARAMETER or kind in STORED:
             return Estimate(size, size, 0, frozenset([node]))
         if kind is Kind.LEAF:
             return Estimate(size, size)

@@ -36,6 +36,8 @@ class Fusion:
     def __init__(self, order: Sequence[Node], outputs: Sequence[Node], target: Target) -> None:
         self.estimates, self.target = Estimates(order), target
         self.kernels: list[KernelDraft] = []
+        self.calls: list[tuple[tuple[int, int], Node]] = []
+        """The calls that are needed, each with its rank."""
         self.computed: dict[Node, dict[Use, list[Use]]] = defaultdict(dict)
         """For each use at which a node is computed rather than loaded, the uses of its sources."""
         self.guards: dict[tuple[Node, Use], list[Guards]] = {}
@@ -57,6 +59,11 @@ class Fusion:
         if keeps_layout(node) and (is_due or node.op is Op.CONTIGUOUS):
             self.aliases.add(node)
             self._require_stored(node.sources[0], min([self._due.get(node, _NEVER), *(_rank(use) for use in uses)]))
+        elif node.op.kind in (Kind.CALL, Kind.OUTPUT):
+            rank = (self.estimates.place[node], 0)
+            self.calls += [(rank, node)] if node.op.kind is Kind.CALL else []
+            for source in node.sources:
+                self._require_stored(source, rank)
         elif node.op.kind is Kind.BARRIER:
             self._open_barrier(node)
         elif node.op.kind is Kind.LEAF or (not is_due and self._pays_to_inline(node, uses)):
@@ -200,7 +207,7 @@ class Fusion:
                 return False
         outer = {aligned[axis]: axis for axis in shared}
         shape = tuple(1 if number in outer else size for number, size in enumerate(node.shape))
-        if kernel.staged_bytes + (nbytes := capacity(shape) * node.dtype.itemsize) > self.target.l2_bytes // 2:
+        if kernel.staged_bytes + (nbytes := capacity(shape) * node.dtype.itemsize) > self.target.staging_bytes:
             return False
         kernel.shared, kernel.staged_bytes = shared, kernel.staged_bytes + nbytes
         kernel.stages.append(stage := StageDraft(kernel, list(shared)))

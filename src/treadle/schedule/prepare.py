@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from treadle.ir.graph import Node, mapped, pending_order
 from treadle.ir.index import capacity
-from treadle.ir.ops import Kind, Op, Span
+from treadle.ir.ops import STORED, Kind, Op, Span
 from treadle.ir.pattern import Pattern, Rules
 from treadle.kernel.target import Target
 from treadle.schedule.fusion import MOST_OPS, Fusion
@@ -54,7 +54,7 @@ def _fusible(values: Node, aligned: Node | None) -> Iterator[Node]:
         if is_aligned and node is aligned:
             continue
         yield node
-        if node.op.kind is not Kind.BARRIER:
+        if node.op.kind not in STORED:
             keeps = node.op.kind is Kind.ELEMENTWISE or node.op is Op.RESHAPE
             found = [each for source in node.sources if (each := (source, is_aligned and keeps)) not in seen]
             seen.update(found)

@@ -35,6 +35,8 @@ def _ordered(tasks: Sequence[Task], needs: dict[Task, set[Task]], wishes: dict[T
 
 def _reads_only_what_it_writes(task: Task, old: Value, new: Value) -> bool:
     """Whether each read of `old` is of the very element of `new` that is about to be written."""
+    if task.node.op is Op.CUSTOM:
+        return False  # Its stages may run more than once for an element.
     bound = dict(zip(task.kernel.buffers, task.bindings))
     for stage in task.kernel.stages:
         reads, writes = (

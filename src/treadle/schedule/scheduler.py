@@ -21,7 +21,7 @@ def schedule(outputs: Sequence[Node], donations: Sequence[tuple[int, int]], targ
     order = pending_order(outputs)
     fusion = Fusion(order, outputs, target)
     emitter = Emitter(order, fusion)
-    tasks = [emitter.task(draft) for draft in sorted(fusion.kernels, key=lambda draft: draft.rank)]
+    tasks = emitter.tasks()
     results = [emitter.values[node] for node in outputs]
     inputs = {value.input: value for value in emitter.values.values()}
     reuse = Reuse(
@@ -52,7 +52,7 @@ def schedule(outputs: Sequence[Node], donations: Sequence[tuple[int, int]], targ
             tuple(region(*binding) for binding in task.bindings),
             task.variables,
             task.node.device,
-            opts=arg if op is Op.CONTIGUOUS else None,
+            opts=arg if op is Op.CONTIGUOUS else () if op is Op.CUSTOM else None,
             checked_size=arg if op is Op.CHECK else 0,
         )
 

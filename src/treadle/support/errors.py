@@ -45,6 +45,10 @@ class KernelOptError(TreadleError, RuntimeError):
     """An opt cannot be applied to a kernel."""
 
 
+class KernelError(TreadleError, RuntimeError, ValueError):
+    """A custom kernel cannot be right as it is written."""
+
+
 class FileFormatError(TreadleError, RuntimeError, ValueError):
     """A file is damaged or is not of the expected kind."""
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from treadle.support.errors import DeviceError, SettingError
 
-BACKENDS = ("CPU", "REF")
-TARGETS = ("host", "avx512", "avx2", "sse2", "neon")
+BACKENDS = ("CPU", "REF", "SIM")
+TARGETS = ("host", "avx512", "avx2", "sse2", "neon", "sm_80", "sm_90")
 MAX_THREADS = 1024
 
 
@@ -23,6 +23,8 @@ class Settings(NamedTuple):
     DEV: str = "CPU"
     DEBUG: int = 0
     NOOPT: int = 0
+    BEAM: int = 0
+    BEAM_SECONDS: float = 10.0
     TRAINING: int = 0
     NO_GRAD: int = 0
     TARGET: str = "host"
@@ -56,6 +58,16 @@ def _integer(low: int, high: int) -> Callable[[Any], int]:
     return parse
 
 
+def _seconds(value: Any) -> float:
+    try:
+        seconds = float(value)
+    except (TypeError, ValueError, OverflowError):
+        seconds = 0
+    if not 0 < seconds < float("inf"):
+        raise ValueError("a finite number of seconds above 0")
+    return seconds
+
+
 def _target(value: Any) -> str:
     if str(value).lower() not in TARGETS:
         raise ValueError(f"one of {', '.join(TARGETS)}")
@@ -72,6 +84,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "DEV": parse_device,
     "DEBUG": _integer(0, 7),
     "NOOPT": _integer(0, 1),
+    "BEAM": _integer(0, 1024),
+    "BEAM_SECONDS": _seconds,
     "TRAINING": _integer(0, 1),
     "NO_GRAD": _integer(0, 1),
     "TARGET": _target,
@@ -79,7 +93,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "CACHE_DIR": _folder,
     "VERIFY": _integer(0, 1),
 }
-_READ_WITHOUT_PREFIX = ("DEV", "DEBUG", "NOOPT")
+_READ_WITHOUT_PREFIX = ("DEV", "DEBUG", "BEAM", "NOOPT")
 
 
 def _parse(name: str, value: object) -> Any:

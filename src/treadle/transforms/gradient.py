@@ -65,14 +65,24 @@ def gradients(order: Sequence[Node], seeds: Mapping[Node, Node], targets: Collec
         if not needed.isdisjoint(node.differentiable_sources):
             needed.add(node)
     parts: dict[Node, list[Node]] = defaultdict(list, {node: [seed] for node, seed in seeds.items()})
+    results: dict[Node, list[list[Node]]] = {}
     found = {}
     for node in reversed(order):
+        if node in results:
+            own = results.pop(node)
+            are_needed = [source in needed for source in node.sources]
+            adjoints = node.arg.adjoint(node, [_total(each) if each else None for each in own], are_needed)
+            for source, part, is_needed in zip(node.sources, adjoints, are_needed):
+                if is_needed and part is not None:
+                    parts[source].append(part)
         if node not in parts:
             continue
         gradient = _total(parts.pop(node))
         if node in wanted:
             found[node] = gradient
         for number, source in enumerate(node.differentiable_sources):
-            if source in needed and (part := RULES[node.op](gradient, node, number)) is not None:
+            if source in needed and node.op is Op.OUTPUT:
+                results.setdefault(source, [[] for _ in source.arg.types])[node.arg].append(gradient)
+            elif source in needed and (part := RULES[node.op](gradient, node, number)) is not None:
                 parts[source].append(part)
     return found

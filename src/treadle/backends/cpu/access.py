@@ -58,7 +58,7 @@ class Memory:
         """Loads of one address are the same value only while the version stays."""
         self._registers: dict[tuple[Storage, Index], Value] = {}
 
-    def _allocate(self, kind: str) -> Value:
+    def allocate(self, kind: str) -> Value:
         name = f"%{self.builder.fresh('slot')}"
         self.builder.scopes[0].lines.insert(0, f"{name} = alloca {kind}")
         return Value(name, "ptr")
@@ -79,7 +79,7 @@ class Memory:
         lanes = point.lanes if point.lane_stride(address) else 0
         key = (storage, offset(point.fixed(address)))
         if key not in self._registers:
-            self._registers[key] = self._allocate(vector_type(element_type(storage.dtype), lanes))
+            self._registers[key] = self.allocate(vector_type(element_type(storage.dtype), lanes))
         return self._registers[key], lanes
 
     def _read(self, source: Load, text: str, lanes: int, operands: Sequence[Value]) -> Value:
@@ -177,7 +177,7 @@ class Memory:
 
     def _write_at(self, storage: Storage, value: Value, pointer: Value, condition: Value | None = None) -> None:
         if condition is not None:
-            pointer = self.builder.select(condition, pointer, self._allocate(value.type))
+            pointer = self.builder.select(condition, pointer, self.allocate(value.type))
         self.builder.line(f"store {value}, {pointer}, align {storage.dtype.itemsize}")
 
     def _masked_write(self, storage: Storage, how: str, value: Value, pointer: Value, mask: Value) -> None:

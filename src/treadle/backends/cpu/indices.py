@@ -79,9 +79,21 @@ class Point:
     def mask(self, guards: Guards) -> Value | None:
         """Where the guards hold, or None if that is everywhere."""
         values = [self.value(guard) for guard in open_guards(map(self.fixed, guards))]
-        masks = [self.builder.binary("icmp sge", value, integer(0, value.element)) for value in values]
-        masks.sort(key=lambda mask: (mask.lanes, mask.level))
-        return functools.reduce(functools.partial(self.builder.binary, "and"), masks) if masks else None
+        if not values:
+            return None
+        # The sign bits are merged before one comparison. LLVM 22 turns a masked load into a plain one when it splits
+        # a mask that is the `and` of a broadcast bit and a constant.
+        builder = self.builder
+        if any(value.element == "i32" for value in values):
+            values = [
+                value
+                if value.element == "i32"
+                else builder.convert("trunc", builder.binary("ashr", value, integer(32)), "i32")
+                for value in values
+            ]
+        values.sort(key=lambda value: (value.lanes, value.level))
+        signs = functools.reduce(functools.partial(builder.binary, "or"), values)
+        return builder.binary("icmp sge", signs, integer(0, signs.element))
 
     def only_cut(self, guards: Guards) -> int | None:
         """The lane before which the guards may change their verdict, if it is always the same one."""

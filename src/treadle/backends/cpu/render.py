@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Hashable
 
-from treadle.backends.cpu.access import ZEROS, Memory, transposing_axis
+from treadle.backends.cpu.access import ZEROS, Memory, stored_type, transposing_axis
 from treadle.backends.cpu.arithmetic import across_lanes, apply_op, literal
 from treadle.backends.cpu.builder import Builder, Value, integer
 from treadle.backends.cpu.indices import Point
@@ -53,6 +53,9 @@ class _Renderer:
         for storage, offset in nest.scratch_offsets.items():
             bases[storage] = builder.emit(f"getelementptr i8, ptr %scratch, i64 {offset}", "ptr", 0, ())
 
+        for storage in (each for each in written_in(nest.body) if each.space is Space.PRIVATE):
+            bases[storage] = self.memory.allocate(f"[{storage.size} x {stored_type(storage)}], align 64")
+
         count = self.outside_tiles.value(product(axis.extent for axis in nest.threads))
         stop = builder.call("llvm.smin", Value("%end", "i64"), count)
         with builder.loop("task", Value("%start", "i64"), stop, 1, True, written_in(nest.body)) as task:
@@ -75,7 +78,7 @@ class _Renderer:
             self.memory.versions.update(written)
             if isinstance(statement, For):
                 self.loop(statement)
-            else:
+            elif isinstance(statement, If):
                 self.branch(statement)
 
     def loop(self, loop: For) -> None:

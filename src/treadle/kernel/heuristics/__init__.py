@@ -1,16 +1,24 @@
 """Heuristics: whole schedules, chosen from a kernel's strides and the target's description. They only choose opts."""
 
+from collections.abc import Iterator
+
 from treadle.kernel.form import Kernel
-from treadle.kernel.heuristics.contraction import as_contraction, schedule_contraction
+from treadle.kernel.heuristics.blocks import schedule_blocks
+from treadle.kernel.heuristics.contraction import as_contraction, best_tiles, schedule_contraction
 from treadle.kernel.heuristics.general import schedule_general
 from treadle.kernel.heuristics.tuner import Tuner
 from treadle.kernel.target import Target
 
 
+def schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
+    """Whole schedules of different kinds, the likeliest to be fast first."""
+    if not target.has_work_groups and (contraction := as_contraction(kernel)):
+        for tile in best_tiles(contraction, target):
+            schedule_contraction(tuner := Tuner(kernel, target), contraction, tile)
+            yield tuner.kernel
+    (schedule_blocks if target.has_work_groups else schedule_general)(tuner := Tuner(kernel, target))
+    yield tuner.kernel
+
+
 def tuned(kernel: Kernel, target: Target) -> Kernel:
-    tuner = Tuner(kernel, target)
-    if contraction := as_contraction(kernel):
-        schedule_contraction(tuner, contraction)
-    else:
-        schedule_general(tuner)
-    return tuner.kernel
+    return next(schedules(kernel, target))

@@ -43,6 +43,7 @@ TILE_CYCLES = 25
 MISS_CYCLES = 40
 """Starting to read a run of memory that the prefetcher has not seen."""
 PAGE_BYTES = 4096
+MOST_SCHEDULES = 6
 PANELS_PER_PACKING = 8
 """About how many tiles of the other factor pass by a packed strip before it is dropped."""
 
@@ -315,15 +316,22 @@ def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, t
         tuner.share_out(outer if volume(map(tuner.__getitem__, outer)) >= 4 * threads else outer + inner)
 
 
-def schedule_contraction(tuner: Tuner, contraction: Contraction) -> None:
-    target = tuner.target
+def best_tiles(contraction: Contraction, target: Target) -> list[Tile]:
+    """The cheapest tile for each choice of axes and of packing, cheapest first."""
     tiles = (
         tile
         for left, right in (contraction.factors, contraction.factors[::-1])
         for kind in (_outer_product_tiles, _dot_product_tiles)
         for tile in kind(contraction, left, right, target)
     )
-    tile = min(tiles, key=lambda each: each.cycles)
+    kinds: dict[tuple[object, ...], Tile] = {}
+    for tile in sorted(tiles, key=lambda each: each.cycles):
+        kinds.setdefault((tile.lane, tile.row_axis, tile.column_axis, bool(tile.pack_cycles)), tile)
+    return list(kinds.values())[:MOST_SCHEDULES]
+
+
+def schedule_contraction(tuner: Tuner, contraction: Contraction, tile: Tile) -> None:
+    target = tuner.target
     traffic = sum(factor.nbytes for factor in contraction.factors) / MEMORY_BYTES_PER_CYCLE
     threads = target.threads if tile.cycles * volume(contraction.batch) + traffic > THREADED_CYCLES else 1
     schedule = _schedule_dot_products if tile.lane in contraction.summed else _schedule_outer_products
