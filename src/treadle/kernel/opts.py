@@ -16,6 +16,7 @@ from treadle.kernel.nest import written_in
 from treadle.kernel.reindex import merged, padded
 from treadle.kernel.target import Target
 from treadle.support.errors import KernelOptError
+from treadle.support.traversal import postorder
 
 _OUTPUT_PIECES = (AxisType.UPCAST, AxisType.VECTOR, AxisType.THREAD, AxisType.LOCAL, AxisType.LOOP)
 _REDUCTION_PIECES = (AxisType.UNROLL, AxisType.VECTOR, AxisType.GROUP_REDUCE, AxisType.REDUCE)
@@ -153,9 +154,15 @@ def _pad(kernel: Kernel, axis: Axis, multiple: Any, target: Target) -> Kernel:
     return padded(kernel, axis, multiple)
 
 
-def _staged_values(stage: Stage, operand: Storage, written: Iterable[Storage]) -> list[Expr]:
+def _enclosing_total(stage: Stage, place: Axis) -> Total | None:
+    """The stage's total, if `place` is inside its loops. Only its term is computed there, and the epilogue later."""
+    return stage.total if any(map(stage.reduces, stage.axes[: stage.axes.index(place) + 1])) else None
+
+
+def _staged_values(stage: Stage, place: Axis, operand: Storage, written: Iterable[Storage]) -> list[Expr]:
     """The largest expressions around each load of `operand` that vary along no other axis than it does."""
-    roots, unsettled = expressions_of(stage.stores), set(written)
+    total, unsettled = _enclosing_total(stage, place), set(written)
+    roots = expressions_of(stage.stores) if total is None else [total.term]
     axes = {axis.symbol for axis in stage.axes}
     is_movable: dict[Expr, bool] = {}
     candidates: dict[Expr, None] = {}
@@ -187,7 +194,10 @@ def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr) -> tup
     # Padding only ever adds iterations at the end, so an axis that the value ignores is taken at its start.
     values: dict[Any, Index] = {axis.symbol: 0 for axis in reader.axes[depth:]}
     values |= {old.symbol: new.index for old, new in zip(used, own)}
-    guards: Guards = open_guards(substitute(guard, values) for guard in reader.guards + reader.term_guards)
+    # The epilogue runs even where there are no terms.
+    after = postorder(expressions_of(reader.stores), lambda expr: () if expr is reader.total else expr.operands)
+    term_guards = () if value in after and _enclosing_total(reader, place) is None else reader.term_guards
+    guards: Guards = open_guards(substitute(guard, values) for guard in reader.guards + term_guards)
     guards = tuple(guard for guard in guards if symbols(guard) & {*value.symbols, *(axis.symbol for axis in own)})
     count = sum(storage.space is Space.LOCAL for storage in kernel.written)
     buffer = Storage(f"local{count}", value.dtype, math.prod(sizes), Space.LOCAL)
@@ -204,14 +214,16 @@ def _stage(kernel: Kernel, axis: Axis, name: Any, target: Target) -> Kernel:
     threads = [each for each in kernel.axes if each.type in GRID]
     _demand(axis.type in SERIAL or axis == threads[-1], "a stage must stand inside all THREAD and GLOBAL axes.")
     assert operand is not None
-    readers = [stage for stage in kernel.inside(axis) if _staged_values(stage, operand, kernel.written)]
+    readers = [stage for stage in kernel.inside(axis) if _staged_values(stage, axis, operand, kernel.written)]
     _demand(readers, f"nothing inside it reads {name} in a way that can be staged.")
     reader, before = readers[-1], {each.name for each in kernel.axes}
     replaced = {}
-    for value in _staged_values(reader, operand, kernel.written):
+    for value in _staged_values(reader, axis, operand, kernel.written):
         filler, replaced[value] = _stage_value(kernel, reader, axis, value)
         first = kernel.stages.index(kernel.inside(axis)[0])
         kernel = kernel.with_stages([*kernel.stages[:first], filler, *kernel.stages[first:]])
+    if (total := _enclosing_total(reader, axis)) is not None:
+        replaced = {total: Rewriter(replaced=replaced)(total)}
     staged = reader.rewritten(Rewriter(replaced=replaced))
     kernel = kernel.with_stages(staged if stage is reader else stage for stage in kernel.stages)
     return merged(kernel, {each.name for each in kernel.axes if each.type is AxisType.LOOP} - before)
