@@ -83,7 +83,7 @@ class CompiledProgram:
         for call, binary, seconds in zip(self._plan.calls, self._binaries, times):
             own = {inner: values[outer] for inner, outer in zip(call.kernel.variables, call.variables)}
             print(
-                f"{call.device:6} {binary.name:48} {seconds * 1e6:10.1f} us "
+                f"{call.device:6} {binary.label(48)} {seconds * 1e6:10.1f} us "
                 f"{operations(call.kernel, own) / seconds / 1e9:8.1f} GFLOP/s "
                 f"{bytes_touched(call.kernel, own) / seconds / 1e9:7.1f} GB/s",
                 file=sys.stderr,

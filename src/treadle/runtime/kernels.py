@@ -19,7 +19,9 @@ from treadle.kernel.opts import apply_opts
 from treadle.kernel.reindex import with_grid
 from treadle.kernel.target import Target
 from treadle.kernel.text import kernel_text
-from treadle.runtime.devices import target_of
+from treadle.runtime.devices import backend_of, target_of
+from treadle.runtime.search import searched
+from treadle.runtime.terminal import coloured, shown_text
 from treadle.schedule.plan import Call
 from treadle.support.counters import counters
 from treadle.support.settings import Settings, settings
@@ -37,11 +39,12 @@ class Request(NamedTuple):
 
     @staticmethod
     def of(call: Call, chosen: Settings) -> Request:
-        opts = () if call.opts is None and chosen.NOOPT else call.opts
-        target = target_of(call.device, chosen)
-        return Request(
-            with_grid(call.kernel) if target.has_work_groups and not call.kernel.title else call.kernel, opts, target
-        )
+        target, kernel, opts = target_of(call.device, chosen), call.kernel, call.opts
+        if target.has_work_groups and not kernel.title:
+            kernel = with_grid(kernel)
+        if opts is None and chosen.BEAM and backend_of(call.device) != "SIM":
+            opts = searched(kernel, target, chosen)
+        return Request(kernel, () if opts is None and chosen.NOOPT else opts, target)
 
 
 class Binary(NamedTuple):
@@ -49,6 +52,11 @@ class Binary(NamedTuple):
     name: str
     is_threaded: bool
     scratch_bytes: int
+    roles: list[str]
+
+    def label(self, width: int) -> str:
+        """Its name for standard error, padded to `width` columns."""
+        return coloured(self.name, [AxisType[role] for role in self.roles], sys.stderr) + " " * (width - len(self.name))
 
 
 @functools.lru_cache(256)
@@ -70,7 +78,9 @@ def _build(request: Request) -> bytes:
     """A line of facts, then the object code. With both on disk, a later process runs no heuristics either."""
     kernel = optimised(request)
     is_threaded = any(axis.type is AxisType.THREAD for axis in kernel.axes)
-    facts = json.dumps([kernel.name, is_threaded, lower(kernel).scratch_bytes])
+    facts = json.dumps(
+        [kernel.name, is_threaded, lower(kernel).scratch_bytes, [axis.type.name for axis in kernel.axes]]
+    )
     code = compile_object(source_of(request), request.target)
     counters.compiled += 1
     return f"{facts}\n".encode() + code
@@ -86,6 +96,6 @@ def binary_for(request: Request) -> Binary:
 def describe(request: Request, level: int) -> None:
     """What DEBUG shows of a kernel when a plan that uses it is prepared."""
     kernel = optimised(request)
-    print(f"{kernel_text(kernel)}\nopts={list(kernel.opts)}", file=sys.stderr)
+    print(f"{shown_text(kernel, sys.stderr)}\nopts={list(kernel.opts)}", file=sys.stderr)
     if level >= 4:
         print(source_of(request), file=sys.stderr)

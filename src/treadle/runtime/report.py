@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+
 from treadle.ir.opt import Opt
 from treadle.kernel.form import Axis
 from treadle.kernel.lower import lower
 from treadle.kernel.nest import nest_text
-from treadle.kernel.text import kernel_text
 from treadle.runtime.kernels import Request, optimised, source_of
+from treadle.runtime.terminal import shown_name, shown_text
 from treadle.schedule.plan import Call, Plan
 from treadle.support.settings import Settings
 
@@ -37,12 +39,12 @@ class CallReport:
         return source_of(self._request)
 
     def __str__(self) -> str:
-        return kernel_text(self._kernel)
+        return shown_text(self._kernel, sys.stdout)
 
     def __repr__(self) -> str:
         places = dict(zip((storage.name for storage in self._kernel.buffers), map(str, self._call.regions)))
         outputs, operands = (", ".join(places[name] for name in names) for names in (self.outputs, self.operands))
-        return f"{outputs} = {self.kind} {self.name}({operands})"
+        return f"{outputs} = {self.kind} {shown_name(self._kernel, sys.stdout)}({operands})"
 
 
 class PlanReport:

@@ -9,7 +9,7 @@ from treadle.tensor.core import Core
 
 
 def plan(*tensors: Core) -> PlanReport:
-    """What `Tensor.realize(*tensors)` would run. It computes nothing, and compiles nothing."""
+    """What `Tensor.realize(*tensors)` would run. It computes nothing, and compiles only what BEAM must time."""
     for tensor in tensors:
         if not isinstance(tensor, Core):
             raise DTypeError(f"plan needs tensors, got {type(tensor).__name__}.")
@@ -17,4 +17,5 @@ def plan(*tensors: Core) -> PlanReport:
         _, recording, donations = gather_work([tensor._node_to_compute() for tensor in tensors])
     if runs_on_reference(recording.tape):
         raise DeviceError("the REF device evaluates graphs without kernels, so it has no plan. Use CPU.")
-    return PlanReport(plan_for(recording.tape, donations, settings()), settings())
+    with lock:  # A search runs kernels.
+        return PlanReport(plan_for(recording.tape, donations, settings()), settings())

@@ -31,13 +31,21 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 def cached_object(key: str, build: Callable[[], bytes]) -> bytes:
     """The code that this version of the compiler stored under `key`, or else the result of `build`, now stored."""
     name = hashlib.sha256(_fingerprint() + key.encode(errors="surrogatepass")).hexdigest()
-    folder = os.path.join(settings().CACHE_DIR or _default_folder(), "objects", f"{int(name, 16) % SHARDS:02x}")
+    folder = os.path.join(cache_folder(), "objects", f"{int(name, 16) % SHARDS:02x}")
     code = _read(folder, name)
     if code is None:
         code = build()
         with suppress(OSError):
             _write(Path(folder), name, code)
     return code
+
+
+def cache_folder() -> Path:
+    return Path(settings().CACHE_DIR or _default_folder())
+
+
+def compiler_version() -> str:
+    return _fingerprint().hex()
 
 
 @functools.cache

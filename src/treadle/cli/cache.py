@@ -1,0 +1,56 @@
+"""List or clear the saved search results and the compiled kernels."""
+
+import argparse
+import re
+from pathlib import Path
+
+from treadle.backends.cpu.cache import cache_folder
+from treadle.runtime.search import saved
+
+_OWN_NAME = re.compile(r"[0-9a-f]{64}(\.json)?|tmp\w{8}")
+"""An entry, or what a killed writer left. CACHE_DIR may name a folder that holds the user's own files too."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=("list", "clear"), default="list", help="default: list")
+    parser.add_argument("--only", choices=("searches", "code"), help="leave the other kind of entry out")
+    parser.add_argument("--opts", action="store_true", help="list each result's opts, to paste into contiguous()")
+    parser.set_defaults(run=run)
+
+
+def _files(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if _OWN_NAME.fullmatch(path.name) and path.is_file())
+
+
+def _list_searches(paths: list[Path], with_opts: bool) -> None:
+    entries = [entry for path in paths if (entry := saved.entry_at(path)) and entry.is_current]
+    width = max((len(entry.kernel) for entry in entries), default=0)
+    if entries:
+        print(f"  {'kernel':{width}}  {'target':8}{'beam':>5}{'default us':>13}{'tuned us':>13}")
+    for name, target, _, result in sorted(entries, key=lambda entry: -entry.result.seconds):
+        times = f"{result.default_seconds * 1e6:13.1f}{result.seconds * 1e6:13.1f}"
+        print(f"  {name:{width}}  {target:8}{result.width:5}{times}")
+        if with_opts:
+            print(f"    {list(result.opts)}")
+    if unusable := len(paths) - len(entries):
+        print(f"  {unusable} damaged or from another version of Treadle, and so not used")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    kinds = {
+        "searches": ("search result", _files(saved.folder(), "*")),
+        "code": ("compiled kernel", _files(cache_folder() / "objects", "[0-9a-f][0-9a-f]/*")),
+    }
+    print(f"Cache: {cache_folder()}")
+    for kind in [arguments.only] if arguments.only else kinds:
+        noun, paths = kinds[kind]
+        summary = f"{len(paths):,} {noun}{'s' * (len(paths) != 1)}"
+        if arguments.action == "clear":
+            for path in paths:
+                path.unlink(missing_ok=True)
+            print(f"Removed {summary}")
+        elif kind == "searches":
+            print(summary)
+            _list_searches(paths, arguments.opts)
+        else:
+            print(f"{summary}, {sum(path.stat().st_size for path in paths) / (1 << 20):.1f} MiB")
