@@ -136,7 +136,7 @@ class _Point:
 
 
 class _Crew(NamedTuple):
-    """Who runs a statement: some tasks of the batch, their threads, how many lanes those have, and where guards hold."""
+    """Who runs a statement: some tasks of the batch, their threads and lanes, and where its guards hold."""
 
     tasks: Array
     threads: Array = _along(_THREAD, np.arange(1))

@@ -1,0 +1,316 @@
+"""Checks seeded random sequences of opts: each must be refused with `KernelOptError`, or match NumPy.
+
+    python tests/random_opts.py 0 2000 [--machine cpu]
+
+checks seeds 0 to 1999 on each machine, and prints each failure with the fewest opts that still fail.
+"""
+
+import argparse
+import random
+import sys
+import traceback
+from collections import Counter
+
+import numpy as np
+
+import treadle as td
+from treadle import AxisType, KernelOptError, Opt, OptOps, Tensor, Variable
+from treadle.kernel.opts import PIECES, apply_opt
+
+MACHINES = {"cpu": {"DEV": "CPU", "THREADS": 3}, "gpu": {"DEV": "SIM", "TARGET": "sm_80"}}
+SIZES = [2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 17, 24, 31, 32]
+AMOUNTS = [2, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 16, 32]
+CASES = {}
+
+
+def case(make):
+    """`make(draw)` gives a tensor whose last kernel takes the opts, and its value in NumPy."""
+    CASES[make.__name__] = make
+    return make
+
+
+class Draw:
+    """Random inputs, each as a tensor and as an exact array. `stored` marks the kernel that takes the opts."""
+
+    def __init__(self, seed, opts):
+        self.random, self.opts = np.random.default_rng(seed), opts
+
+    def sizes(self, count, most=32):
+        return [int(size) for size in self.random.choice([size for size in SIZES if size <= most], count)]
+
+    def floats(self, *shape, low=-1.0, high=1.0, dtype=np.float32):
+        values = self.random.uniform(low, high, shape).astype(dtype)
+        return Tensor(values), values.astype(np.float64)
+
+    def integers(self, *shape, low=1, high=9):
+        values = self.random.integers(low, high, shape, np.int32)
+        return Tensor(values), values
+
+    def variable(self, most, least=1):
+        size = int(self.random.integers(least, most + 1))
+        return Variable("n", least, most).bind(size), size
+
+    def stored(self, tensor):
+        return tensor.contiguous(opts=self.opts)
+
+
+@case
+def elementwise(draw):
+    m, n, k = draw.sizes(3, 13)
+    (x, a), (y, b), (z, c) = draw.floats(m, n, k), draw.floats(k, n), draw.floats(m, 1, 1)
+    return draw.stored(x.flip(2) * y.T + z), a[:, :, ::-1] * b.T + c
+
+
+@case
+def padding(draw):
+    m, n = draw.sizes(2)
+    (x, a), (y, b) = draw.floats(m, n), draw.floats(m + 3, 2)
+    expected = np.concatenate([np.pad(a, ((1, 2), (0, 1)), constant_values=5), b], 1)
+    return draw.stored(x.pad(((1, 2), (0, 1)), value=5).cat(y, dim=1)), expected
+
+
+@case
+def gather(draw):
+    m, n, k = draw.sizes(3, 17)
+    (x, a), (rows, chosen) = draw.floats(m, n), draw.integers(k, 3, low=0, high=m)
+    return draw.stored(x[rows].sum(1)), a[chosen].sum(1)
+
+
+@case
+def integer_division(draw):
+    m, n = draw.sizes(2)
+    (x, a), (y, b) = draw.integers(m, n, low=-99, high=99), draw.integers(n)
+    return draw.stored(((x + 7) // y + 100 % y).sum(1)), ((a + 7) // b + 100 % b).sum(1)
+
+
+@case
+def maximum_of_negatives(draw):
+    x, a = draw.floats(*draw.sizes(3, 17), low=-9, high=-1)
+    axes = [(0,), (1,), (2,), (0, 2), (0, 1, 2)][draw.random.integers(5)]
+    return draw.stored(x.max(axes)), a.max(axes)
+
+
+@case
+def sum_of_exp(draw):
+    x, a = draw.floats(*draw.sizes(3, 17))
+    axes = [(0,), (1,), (2,), (0, 2), (0, 1, 2)][draw.random.integers(5)]
+    return draw.stored(x.exp().sum(axes).log()), np.log(np.exp(a).sum(axes))
+
+
+@case
+def product(draw):
+    x, a = draw.floats(*draw.sizes(2), low=0.8, high=1.25)
+    return draw.stored(x.prod(0)), a.prod(0)
+
+
+@case
+def long_sum(draw):
+    x, a = draw.floats(*draw.sizes(1, 4), int(draw.random.choice([1031, 1200, 2048])), low=0)
+    return draw.stored(x.mean(1)), a.mean(1)
+
+
+@case
+def matmul(draw):
+    m, n, k = draw.sizes(3, 24)
+    (x, a), (y, b), (z, c) = draw.floats(m, k), draw.floats(k, n), draw.floats(n)
+    return draw.stored((x @ y + z).relu()), np.maximum(a @ b + c, 0)
+
+
+@case
+def batched_matmul_of_halves(draw):
+    m, n, k = draw.sizes(3, 13)
+    (x, a), (y, b) = draw.floats(3, m, k), draw.floats(n, k, dtype=np.float16)
+    return draw.stored(x @ (y.float() + 1).T), a @ (b + 1).T
+
+
+@case
+def convolution(draw):
+    (inputs, outputs), (height, width), step = draw.sizes(2, 4), draw.sizes(2, 8), int(draw.random.integers(1, 3))
+    (x, a), (w, b) = draw.floats(1, inputs, height, width), draw.floats(outputs, inputs, 3, 2)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(a, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 2), (2, 3))
+    expected = np.einsum("bihwyx,oiyx->bohw", windows[:, :, ::step, ::step], b)
+    return draw.stored(x.conv2d(w, stride=step, padding=1)), expected
+
+
+def _softmax(values, axis):
+    return np.exp(values) / np.exp(values).sum(axis, keepdims=True)
+
+
+@case
+def softmax(draw):
+    x, a = draw.floats(*draw.sizes(3, 13), low=-9, high=-1)
+    axis = int(draw.random.integers(3))
+    return draw.stored(x.softmax(axis)), _softmax(a, axis)
+
+
+@case
+def layer_norm(draw):
+    m, n = draw.sizes(2)
+    (x, a), (w, b) = draw.floats(m, n), draw.floats(n)
+    expected = (a - a.mean(1, keepdims=True)) / np.sqrt(a.var(1, keepdims=True) + 0.01) * b
+    return draw.stored(x.layernorm(eps=0.01) * w), expected
+
+
+@case
+def centred_columns(draw):
+    m, n, k = draw.sizes(3, 9)
+    (x, a), (y, b) = draw.floats(m, n, k), draw.floats(k)
+    scaled, exact = x * y, a * b
+    expected = (exact - exact.max(2, keepdims=True)).sum(2) + a.sum((1, 2))[:, None]
+    return draw.stored((scaled - scaled.max(2, keepdim=True)).sum(2) + x.sum((1, 2)).unsqueeze(1)), expected
+
+
+@case
+def in_place(draw):
+    m, n = draw.sizes(2)
+    (x, a), (y, b) = draw.floats(m, n), draw.floats(n)
+    return x.assign(draw.stored(x * 2 + y)), a * 2 + b
+
+
+@case
+def in_place_step(draw):
+    m, n, k = draw.sizes(3, 17)
+    (w, c), (x, a), (g, b) = draw.floats(m, n), draw.floats(k, m), draw.floats(k, n)
+    return w.assign(draw.stored(w - 0.5 * (x.T @ g))), c - 0.5 * (a.T @ b)
+
+
+@case
+def in_place_softmax(draw):
+    x, a = draw.floats(*draw.sizes(2))
+    return x.assign(draw.stored(x.softmax(1))), _softmax(a, 1)
+
+
+@case
+def variable_matmul(draw):
+    limits = draw.sizes(3, 17)
+    (x, a), (y, b) = draw.floats(limits[0], limits[2]), draw.floats(limits[2], limits[1])
+    (m, rows), (n, columns), (k, terms) = (
+        draw.variable(limit, least=0) if draw.random.random() < 0.6 else (limit, limit) for limit in limits
+    )
+    return draw.stored(x[:m, :k].exp() @ y[:k, :n]), np.exp(a[:rows, :terms]) @ b[:terms, :columns]
+
+
+@case
+def variable_softmax(draw):
+    limits = draw.sizes(2)
+    x, a = draw.floats(*limits, low=-9, high=-1)
+    (m, rows), (n, columns) = (
+        draw.variable(limit) if draw.random.random() < 0.7 else (limit, limit) for limit in limits
+    )
+    return draw.stored(x[:m, :n].softmax(1)), _softmax(a[:rows, :columns], 1)
+
+
+@case
+def variable_sum_with_an_epilogue(draw):
+    m, limit = draw.sizes(2, 9)
+    (x, a), (y, b), (z, c) = draw.floats(m, limit), draw.floats(m, limit + 1), draw.floats(m)
+    k, terms = draw.variable(limit, least=0) if draw.random.random() < 0.5 else (Variable("n", 0, limit).bind(0), 0)
+    result = (x[:, :k] * z.unsqueeze(1)).sum(1) + y[:, k] + z
+    return draw.stored(result), (a[:, :terms] * c[:, None]).sum(1) + b[:, terms] + c
+
+
+@case
+def reduction_of_reductions(draw):
+    x, a = draw.floats(*draw.sizes(3, 9))
+    return draw.stored(x.logsumexp(2).max(1) - x.min()), np.log(np.exp(a).sum(2)).max(1) - a.min()
+
+
+def _proposal(choose, kernel):
+    """One opt, or a padding and the split that it allows. Most are plausible, and some are not."""
+
+    def reference(axis):
+        return axis.name if choose.random() < 0.5 else kernel.axes.index(axis)
+
+    axis, amount = choose.choice(kernel.axes), choose.choice(AMOUNTS)
+    match choose.choice([OptOps.SPLIT] * 4 + [OptOps.SWAP, OptOps.STAGE] * 2 + [OptOps.PADTO]):
+        case OptOps.SWAP:
+            return [Opt(OptOps.SWAP, reference(axis), reference(choose.choice(kernel.axes)))]
+        case OptOps.STAGE:
+            return [Opt(OptOps.STAGE, reference(axis), choose.choice(kernel.buffers).name)]
+        case OptOps.PADTO:
+            return [Opt(OptOps.PADTO, reference(axis), amount)]
+    role = choose.choice(PIECES[axis.type] if axis.type in PIECES and choose.random() < 0.9 else list(AxisType))
+    divisors = [each for each in range(2, 33) if axis.extent % each == 0]
+    amount = choose.choice([0, amount, amount, *choose.sample(divisors, min(len(divisors), 2))])
+    split = Opt(OptOps.SPLIT, reference(axis), (amount, role, True) if choose.random() < 0.3 else (amount, role))
+    return [Opt(OptOps.PADTO, reference(axis), amount), split] if amount and axis.extent % amount != 0 else [split]
+
+
+def _case_of(seed):
+    return list(CASES.values())[seed % len(CASES)]
+
+
+def random_opts(seed):
+    """Most proposals that do not apply are drawn again, so that long sequences are accepted too."""
+    choose, opts = random.Random(seed), []
+    kernel, _, target = td.plan(_case_of(seed)(Draw(seed, []))[0]).calls[-1]._request
+    length = choose.randint(1, 9)
+    for _ in range(5 * length):
+        proposal, changed = _proposal(choose, kernel), kernel
+        try:
+            for opt in proposal:
+                changed = apply_opt(changed, opt, target)
+        except KernelOptError:
+            if choose.random() < 0.01:
+                return opts + proposal
+            continue
+        kernel, opts = changed, opts + proposal
+        if len(opts) >= length:
+            break
+    return opts
+
+
+def is_accepted(seed, opts):
+    """Raises unless the opts are refused, or are all applied and give the right values."""
+    result, expected = _case_of(seed)(Draw(seed, opts))
+    try:
+        calls = td.plan(result).calls
+    except KernelOptError:
+        return False
+    assert calls[-1].opts == opts
+    actual = result.numpy()
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=2e-5, equal_nan=False)
+    return True
+
+
+def outcome(seed, machine):
+    """The word `accepted` or `refused`, or else the report of a failure."""
+
+    def attempt(opts):
+        try:
+            return "accepted" if is_accepted(seed, opts) else "refused"
+        except Exception:
+            return f"# Seed {seed}, {_case_of(seed).__name__} on {machine}\n{opts}\n{traceback.format_exc(-2)}"
+
+    with td.Context(VERIFY=1, **MACHINES[machine]):
+        opts = random_opts(seed)
+        found = attempt(opts)
+        for place in reversed(range(len(opts))) if found.startswith("#") else ():
+            if (shorter := attempt(fewer := opts[:place] + opts[place + 1 :])).startswith("#"):
+                opts, found = fewer, shorter
+        return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Checks random sequences of opts against NumPy.")
+    parser.add_argument("start", type=int)
+    parser.add_argument("stop", type=int)
+    parser.add_argument("--machine", choices=MACHINES, help="one only: the compiled CPU, or the simulated GPU")
+    options = parser.parse_args()
+    has_passed = True
+    for machine in [options.machine] if options.machine else MACHINES:
+        counts = Counter()
+        for seed in range(options.start, options.stop):
+            print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # Names the seed if the process crashes.
+            if (found := outcome(seed, machine)).startswith("#"):
+                print(found, flush=True)
+                found = "failed"
+            counts[found] += 1
+        print(f"{machine}: {counts['accepted']} accepted, {counts['refused']} refused, {counts['failed']} failed")
+        has_passed &= not counts["failed"] and 3 * counts["accepted"] >= counts.total()
+    return not has_passed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
