@@ -25,7 +25,7 @@ class Ledger:
 
         def is_foreign(table: Array) -> Array:
             found = table[places]
-            return np.logical_and(found != _NOBODY, found != who)
+            return np.asarray((found != _NOBODY) & (found != who))
 
         own = self._writers if is_write else self._readers
         was_foreign = is_foreign(own)
