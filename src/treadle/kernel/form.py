@@ -39,6 +39,8 @@ class Axis:
     extent: Index
     type: AxisType = AxisType.LOOP
     ordered: bool = False
+    is_fenced: bool = False
+    """Each iteration ends at a barrier."""
 
     @functools.cached_property
     def symbol(self) -> Symbol:
@@ -182,7 +184,8 @@ def branches(stages: Sequence[Stage], depth: int) -> list[tuple[Axis | None, lis
     found: list[tuple[Axis | None, list[Stage]]] = []
     for head, group in itertools.groupby(stages, lambda stage: stage.axes[depth : depth + 1]):
         members = list(group)
-        found += [(head[0], members)] if head and len(members) > 1 else [(None, [stage]) for stage in members]
+        is_shared = head and (len(members) > 1 or head[0].is_fenced)
+        found += [(head[0], members)] if is_shared else [(None, [stage]) for stage in members]
     return found
 
 

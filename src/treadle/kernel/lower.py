@@ -300,7 +300,8 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
         if axis is not None:
             open_here = [_Reduction(kernel, each) for each in members if _register_run(each)[0][:1] == [axis]]
             parts += [each.opening() for each in open_here]
-            parts.append((_whole_loop(axis, _lower_stages(kernel, members, depth + 1, is_repeated=True)),))
+            body = _lower_stages(kernel, members, depth + 1, is_repeated=True)
+            parts.append((_whole_loop(axis, (*body, Barrier()) if axis.is_fenced else body),))
             parts += [each.closing() for each in open_here]
         elif stage.total is None:
             hints = prefetches(kernel, stage)
