@@ -60,28 +60,28 @@ class Scratch:
     def arguments(self, fill: Fill) -> Arguments:
         random, buffers = np.random.default_rng(0), self.kernel.buffers
         return Arguments(
-            [self._array(buffer, fill, random) for buffer in buffers],
+            [self._values_for(buffer, fill, random).astype(buffer.dtype.numpy) for buffer in buffers],
             [-self.spans[buffer].start for buffer in buffers],
             [self.values[variable] for variable in self.kernel.variables],
         )
 
-    def _array(self, buffer: Storage, fill: Fill, random: np.random.Generator) -> Array:
+    def _values_for(self, buffer: Storage, fill: Fill, random: np.random.Generator) -> Array:
         size, dtype, (least, most, *_) = len(self.spans[buffer]), buffer.dtype, fill.value
         if is_fault_record(buffer):
             return np.zeros(size, dtype.numpy)
         if buffer in self.limits:
             limit = min(self.limits[buffer], 1 << dtype.bits - 1)
-            return random.integers(0, limit, size).astype(dtype.numpy)
+            return random.integers(0, limit, size)
         if fill is Fill.SIGNS:
-            return (2 * random.integers(0, 2, size, np.int8) - (1 if dtype.min < 0 else 0)).astype(dtype.numpy)
+            return np.where(random.integers(0, 2, size, np.int8), np.int8(1), np.int8(max(dtype.min, -1)))
         if dtype is dtypes.bool:
-            return random.random(size, np.float32) < (2 + least + most) / 4
-        values = random.random(size, np.float32) * (most - least) + least
+            return np.asarray(random.random(size, np.float32) < (2 + least + most) / 4)
+        values: Array = random.random(size, np.float32) * (most - least) + least
         if not dtype.is_float:
             values = (values * LARGEST_INTEGER).astype(np.int8)
         elif any(stage.total and stage.total.combine is Op.MUL for stage in self.kernel.stages):
             values = 1 + values / 128  # A long product of other values would vanish.
-        return values.astype(dtype.numpy)
+        return values
 
 
 def _spans(kernel: Kernel, values: Mapping[Symbol, int]) -> dict[Storage, range]:
