@@ -9,6 +9,8 @@ from types import ModuleType
 
 import treadle as td
 from treadle import models, nn
+from treadle.tensor.arrays import Expression, View
+from treadle.tensor.custom import Builder
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = (td, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, models)
@@ -113,7 +115,13 @@ def render() -> str:
         for family in reversed(td.Tensor.__mro__)
         if _is_ours(family) and (entries := list(_members(family)))
     ]
-    sections = dict([top, *families, *others])
+    kernel_entries = (
+        entry
+        for owner in (Builder, Expression, View)
+        for entry in [(owner.__name__, _text(owner)), *_members(owner, f"{owner.__name__}.")]
+    )
+    kernels = _section("Custom kernels", "What a `custom_kernel` function works with.", kernel_entries)
+    sections = dict([top, *families, kernels, *others])
     links = [f"- [{title}](#{re.sub(r'[.:]', '', title.lower()).replace(' ', '-')})" for title in sections]
     return "\n\n".join([OPENING, "\n".join(links), *sections.values()]) + "\n"
 

@@ -21,11 +21,8 @@ def gemm(k, a, b, repeat=2, threads=8, element=2, depth=8):
     a_tile[fk, rm, tm, em] = a.reshape(-1, *tile, inner // depth, depth)[bm, rm, tm, em, bk, fk]
     b_tile[fk, rn, tn, en] = b.reshape(-1, depth, columns // side, *tile)[bk, fk, bn, rn, tn, en]
 
-    a_part, b_part, sums = (
-        k.registers((repeat, element)),
-        k.registers((repeat, element)),
-        k.registers((repeat, element) * 2),
-    )
+    a_part, b_part = k.registers((repeat, element)), k.registers((repeat, element))
+    sums = k.registers((repeat, element, repeat, element))
     a_part[rm, em] = a_tile[ek, rm, tm, em]
     b_part[rn, en] = b_tile[ek, rn, tn, en]
     (a_part[rm, em] * b_part[rn, en]).reduce_into(sums[rm, em, rn, en], over=(bk, ek))
@@ -33,28 +30,8 @@ def gemm(k, a, b, repeat=2, threads=8, element=2, depth=8):
     return out
 
 
-@td.custom_kernel
-def gemm_cpu(k, a, b, lanes=8, height=6, panels=4):
-    """For a CPU. Each task packs some columns of `b`, and passes every strip of rows by them in a register tile."""
-    (rows, inner), (_, columns), block = a.shape, b.shape, (panels, 2, lanes)
-    out, strips = k.output((rows, columns)), -(-rows // height)
-    task = k.axis(columns // (panels * 2 * lanes), AxisType.THREAD, "task")
-    strip, panel, term = k.axes(strip=strips, panel=panels, term=inner)
-    row, column = k.axes(AxisType.UPCAST, row=height, column=2)
-    lane, edge = k.axis(lanes, AxisType.VECTOR, "lane"), ((0, strips * height - rows), None)
-
-    packed = k.local((panels, inner, 2, lanes))
-    packed[panel, term, column, lane] = b.reshape(inner, -1, *block)[term, task, panel, column, lane]
-    products = a.pad(*edge)[strip * height + row, term] * packed[panel, term, column, lane]
-    products.reduce_into(
-        out.pad(*edge).reshape(strips, height, -1, *block)[strip, row, task, panel, column, lane], term
-    )
-    return out
-
-
 if __name__ == "__main__":
     a, b = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
-    print("CPU error:", abs(gemm_cpu(Tensor(a), Tensor(b)).numpy() - a @ b).max())
     with td.Context(DEV="SIM", TARGET="sm_80"):
         print(td.plan(gemm(Tensor(a), Tensor(b))).calls[0])
         print("GPU error, simulated:", abs(gemm(Tensor(a), Tensor(b)).numpy() - a @ b).max())

@@ -1,19 +1,22 @@
 """From the statements of a custom kernel to its stages: which loops each one opens, and which it inherits.
 
-A statement opens loops for the axes in its address. An axis that only its value varies along is inherited: one loop
-over it encloses the statement and all that read its result, so that a small buffer is reused on each iteration.
+A statement means its store at every value of its axes at once. It opens loops for the axes in its address. An axis that
+only its value varies along is inherited: the buffer stands for one copy for each value of that axis. One loop over it
+encloses the statement and all that read its result, so that a single copy serves. Where that loop, or running tasks and
+threads side by side, would change the meaning, the kernel is refused.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from treadle.ir.index import Index, stride, symbols, terms
+from treadle.ir.index import Symbol, symbols
 from treadle.ir.opt import AxisType
 from treadle.kernel.expression import Guards, Rewriter, Space, Storage, loads
+from treadle.kernel.footprints import Access, clash, covers, elements, is_one_to_one
 from treadle.kernel.form import GRID, SERIAL, THREADS, Axis, Stage, Store
 from treadle.support.errors import KernelError
 
@@ -23,6 +26,9 @@ _ROLES = [
     (AxisType.LOCAL, AxisType.GROUP_REDUCE),
 ]
 """Pairs of roles: over outputs, and over the terms of a reduction."""
+_OWNERS = {Space.GLOBAL: (), Space.LOCAL: GRID, Space.PRIVATE: (*GRID, *THREADS)}
+"""The roles along which each value has a buffer of its own."""
+_IN_ORDER = "For steps in order, use `for ... in k.loop(n)`."
 
 
 @dataclass(eq=False)
@@ -33,6 +39,9 @@ class Loop:
     first: int
     last: int
     is_explicit: bool = False
+
+    def __contains__(self, number: int) -> bool:
+        return self.first <= number <= self.last
 
 
 @dataclass(eq=False)
@@ -48,69 +57,109 @@ class Statement:
     threads: set[Axis] = field(default_factory=set)
 
     @property
-    def reads(self) -> list[Storage]:
-        return [each.storage for each in loads([self.store.value])]
+    def storage(self) -> Storage:
+        return self.store.storage
+
+    @property
+    def write(self) -> Access:
+        return Access(self.storage, self.store.address, self.guards)
+
+    @functools.cached_property
+    def reads(self) -> list[Access]:
+        return [Access(each.storage, each.address, each.guards + self.guards) for each in loads([self.store.value])]
+
+    def touches(self, storage: Storage) -> bool:
+        return any(each.storage is storage for each in (self.write, *self.reads))
 
     def refusal(self, reason: str) -> KernelError:
-        return KernelError(f"the store to {self.store.storage.name} {reason}")
-
-
-def covers(statement: Statement, axes: Sequence[Axis]) -> bool:
-    """Whether it stores to every element of its buffer."""
-    storage, address, _ = statement.store
-    reach = 1
-    steps = ((stride(address, axis.symbol), axis) for axis in axes if axis.size > 1)
-    for step, size in sorted((abs(-1 if step is None else step), axis.size) for step, axis in steps if step != 0):
-        reach = reach * size if step == reach else 0
-    is_affine = all(not atom.operands for atom, _ in terms(address))
-    return is_affine and not statement.guards and reach == storage.size
+        return KernelError(f"the store to {self.storage.name} {reason}")
 
 
 def _in_role(axis: Axis, is_reduced: bool) -> Axis:
     return replace(axis, type=next((pair[is_reduced] for pair in _ROLES if axis.type in pair), axis.type))
 
 
-def _meet(address: Index, first: Axis, second: Axis) -> bool:
-    """Whether steps along one axis can be undone by steps along the other."""
-    steps = [abs(stride(address, axis.symbol) or 0) for axis in (first, second)]
-    return all(steps) and all(math.lcm(*steps) // step < axis.size for step, axis in zip(steps, (first, second)))
-
-
 class Nesting:
     def __init__(self, axes: Sequence[Axis], statements: Sequence[Statement]) -> None:
         self._axes, self._statements = list(axes), statements
         self._loops = list(dict.fromkeys(loop for statement in statements for loop in statement.explicit))
+        self._written = {storage: self._stores_to(storage) for storage in {each.storage for each in statements}}
+        self._flows = [
+            (number, read, self._sources(number, read))
+            for number, statement in enumerate(statements)
+            for read in statement.reads
+            if read.storage in self._written or read.storage.space is not Space.GLOBAL
+        ]
+        """For each read of a buffer that the kernel writes: its statement, itself, and the stores that it may see."""
         self._inherit()
-        while self._join_overlapping() or self._widen_crossing():
+        while self._join_overlapping() or self._widen_crossing() or self._restart_overwritten():
             pass
         self._share_threads()
+        used = set().union(*map(self._used, statements))
+        self._grid = [axis for axis in self._axes if axis.type in GRID and axis in used]
 
-    def _in(self, *indices: Index) -> set[Axis]:
-        found = frozenset().union(*map(symbols, indices))
+    def _among(self, found: Iterable[Symbol]) -> set[Axis]:
         return {axis for axis in self._axes if axis.symbol in found}
 
+    def _stores_to(self, storage: Storage) -> list[int]:
+        return [number for number, statement in enumerate(self._statements) if statement.storage is storage]
+
+    def _inside(self, loop: Loop) -> Sequence[Statement]:
+        return self._statements[loop.first : loop.last + 1]
+
+    def _is_reduced(self, loop: Loop) -> bool:
+        return any(loop.axis in each.reduced for each in self._inside(loop))
+
+    def _used(self, statement: Statement) -> set[Axis]:
+        return statement.varying | statement.reduced | self._among(statement.write.symbols)
+
+    def _sources(self, number: int, read: Access) -> list[int]:
+        """The stores back to those that set all that it reads, and those that earlier iterations leave for it."""
+        reader, writers = self._statements[number], self._written.get(read.storage, [])
+        under_way = {loop.axis.symbol for loop in reader.explicit}
+        found, missing, start = [], elements(read), -1
+        for place in reversed([place for place in writers if place < number]):
+            found.append(place)
+            write = self._statements[place].write
+            is_finished = not write.symbols & under_way
+            is_whole = (is_finished and covers(write)) or write == read
+            if is_finished and missing and not is_whole:
+                missing -= elements(write) or set()
+            if is_whole or missing == set():
+                start = place
+                break
+        repeating = [loop for loop in reader.explicit if start not in loop]
+        carried = [place for place in writers if place >= number and any(place in loop for loop in repeating)]
+        if start < 0 and read.storage.space is not Space.GLOBAL:
+            stored = [elements(self._statements[place].write) for place in found + carried]
+            unset = set() if None in stored else (missing or set()).difference(*filter(None, stored))
+            if unset or not found:
+                part = f"element {min(unset)} of " if found else ""
+                raise reader.refusal(f"reads {part}{read.storage.name}, which nothing has written yet.")
+        return found + carried
+
     def _inherit(self) -> None:
-        writers: dict[Storage, list[int]] = {}
-        for number, statement in enumerate(self._statements):
-            storage, address, value = statement.store
-            statement.varying = {axis for axis in self._axes if axis.symbol in value.symbols}
-            for source in statement.reads:
-                if source not in writers and source.space is not Space.GLOBAL:
-                    raise statement.refusal(f"reads {source.name}, which nothing has written yet.")
-                for place in writers.get(source, ()):
-                    statement.varying |= (inherited := self._statements[place].inherited)
-                    self._loops += [Loop(axis, place, number) for axis in inherited if axis.type in SERIAL]
-            explicit = {loop.axis for loop in statement.explicit}
-            statement.inherited = statement.varying - self._in(address) - statement.reduced - explicit
-            if storage not in statement.reads and covers(statement, self._axes):
-                writers[storage] = []
-            writers.setdefault(storage, []).append(number)
+        def add(statement: Statement, axes: set[Axis]) -> bool:
+            is_new = not axes <= statement.varying
+            statement.varying |= axes
+            bound = self._among(symbols(statement.store.address)) | {loop.axis for loop in statement.explicit}
+            statement.inherited = statement.varying - bound - statement.reduced
+            return is_new
+
+        for statement in self._statements:
+            add(statement, self._among(statement.store.value.symbols))
+        edges = [(place, number) for number, _, sources in self._flows for place in sources]
+        while sum(add(self._statements[number], self._statements[place].inherited) for place, number in edges):
+            pass
+        for place, number in edges:
+            serial = self._statements[place].inherited & {axis for axis in self._axes if axis.type in SERIAL}
+            for axis in sorted(serial, key=self._axes.index):
+                self._loops.append(Loop(axis, min(place, number), max(place, number)))
+                self._join_overlapping()
 
     def _join_overlapping(self) -> bool:
         for outer, inner in itertools.permutations(self._loops, 2):
-            if outer.axis == inner.axis and outer.first <= inner.first <= outer.last and not inner.is_explicit:
-                if outer.is_explicit and inner.last > outer.last:
-                    raise KernelError(f"a buffer that varies along {inner.axis.name} is read after that loop.")
+            if outer.axis == inner.axis and inner.first in outer:
                 outer.last = max(outer.last, inner.last)
                 self._loops.remove(inner)
                 return True
@@ -126,98 +175,129 @@ class Nesting:
                 return True
         return False
 
+    def _restart_overwritten(self) -> bool:
+        """An inherited loop that overwrites what it reads takes in the stores that set it, so no value is carried."""
+        for loop, (number, read, sources) in itertools.product(self._loops, self._flows):
+            if loop.is_explicit or number not in loop:
+                continue
+            writers = (each for each in self._inside(loop) if each.storage is read.storage)
+            if all(loop.axis.symbol in symbols(each.store.address) for each in writers):
+                continue
+            if read.storage.space is Space.GLOBAL:
+                reason = f"reads {read.storage.name}, whose stores would be repeated for each {loop.axis.name}."
+                raise self._statements[number].refusal(f"{reason} To sum, use reduce_into. {_IN_ORDER}")
+            if min(sources) < loop.first:
+                loop.first = min(sources)
+                return True
+        return False
+
     def _share_threads(self) -> None:
         """Statements that pass values in registers must run on the same threads."""
-        groups: list[tuple[set[Storage], list[Statement]]] = []
         for statement in self._statements:
-            own = {each for each in (statement.store.storage, *statement.reads) if each.space is Space.PRIVATE}
-            joined = [group for group in groups if group[0] & own]
-            groups = [group for group in groups if group not in joined]
-            groups.append(
-                (own.union(*(each for each, _ in joined)), [statement, *(each for _, some in joined for each in some)])
-            )
-        for _, members in groups:
-            used = {axis for each in members for axis in self._used(each) if axis.type in THREADS}
-            for statement in members:
-                statement.threads = used
-
-    def _used(self, statement: Statement) -> set[Axis]:
-        return statement.varying | statement.reduced | self._in(statement.store.address, *statement.guards)
+            statement.threads = {axis for axis in self._used(statement) if axis.type in THREADS}
+        private = [storage for storage in self._written if storage.space is Space.PRIVATE]
+        groups = [[each for each in self._statements if each.touches(storage)] for storage in private]
+        while uneven := [group for group in groups if any(each.threads != group[0].threads for each in group)]:
+            threads = set().union(*(each.threads for each in uneven[0]))
+            for statement in uneven[0]:
+                statement.threads = threads
 
     def _around(self, number: int) -> list[Loop]:
         def order(loop: Loop) -> tuple[int, ...]:
-            is_reduced = any(loop.axis in each.reduced for each in self._statements[loop.first : loop.last + 1])
-            return (
-                loop.first,
-                -loop.last,
-                loop.is_explicit,
-                is_reduced and not loop.is_explicit,
-                self._axes.index(loop.axis),
-            )
+            is_innermost = self._is_reduced(loop) and not loop.is_explicit
+            return loop.first, -loop.last, not loop.is_explicit, is_innermost, self._axes.index(loop.axis)
 
-        return sorted((loop for loop in self._loops if loop.first <= number <= loop.last), key=order)
+        return sorted((loop for loop in self._loops if number in loop), key=order)
 
-    def _check(self, statement: Statement, around: Iterable[Loop], path: Sequence[Axis]) -> None:
-        (storage, address, value), in_address = statement.store, self._in(statement.store.address)
-        own_reads = [each.address for each in loads([value]) if each.storage is storage]
-        parallel = [axis for axis in path if axis.type in (*GRID, *THREADS, AxisType.VECTOR) and axis.size > 1]
-        owners = {Space.GLOBAL: (), Space.LOCAL: GRID, Space.PRIVATE: (*GRID, *THREADS)}[storage.space]
-        parallel = [axis for axis in parallel if axis.type not in owners and axis not in statement.reduced]
-        for axis in statement.reduced & in_address:
-            raise statement.refusal(f"both reduces over {axis.name} and is indexed by it.")
-        for axis in (axis for axis in in_address if axis.type in owners):
-            raise statement.refusal(f"is indexed by {axis.name}, but each {axis.name} has a buffer of its own.")
-        for axis in parallel:
-            is_shared = axis not in in_address and axis in statement.varying and axis not in self._in(*statement.guards)
-            others = (each for each in in_address if each != axis and not statement.guards)
-            if is_shared or any(
-                _meet(address, axis, other) for other in others if other.type not in SERIAL or axis.type in GRID
-            ):
-                raise statement.refusal(f"races: different values of {axis.name} write the same element.")
-            for read in (read for read in own_reads if read != address and axis in in_address and not statement.guards):
-                if isinstance(gap := read - address, int) and any(
-                    gap == step * (stride(address, axis.symbol) or 0) for step in range(1 - axis.size, axis.size)
-                ):
-                    raise statement.refusal(f"races: it reads an element that another {axis.name} writes.")
-        for axis in (axis for axis in statement.inherited if axis.type not in (*GRID, *SERIAL, *THREADS)):
-            raise statement.refusal(f"must be indexed by the {axis.type.name} axis {axis.name}, or reduce over it.")
+    def _own(self, number: int) -> list[Axis]:
+        """The loops that the statement opens for itself, outermost first."""
+        statement, shared = self._statements[number], [loop.axis for loop in self._around(number)]
+        wanted = (self._used(statement) | statement.threads).difference(self._grid, shared)
+        own = [axis for axis in self._axes if axis in wanted]
+        return sorted(own, key=lambda axis: (axis.depth, axis.type in SERIAL and axis in statement.reduced))
+
+    def _guards(self, statement: Statement) -> Guards:
+        """Of the tasks or threads that would all store one value, the first does."""
+        idle = {*self._grid, *statement.threads} - self._used(statement)
+        spare = (axis for axis in self._axes if axis in idle and axis.type not in _OWNERS[statement.storage.space])
+        return (*statement.guards, *(-axis.index for axis in spare))
+
+    def _accesses(self, statement: Statement) -> list[Access]:
+        """Its write and then its reads, where they really happen."""
+        guards = self._guards(statement)
+        return [each._replace(guards=each.guards + guards) for each in (statement.write, *statement.reads)]
+
+    def _check_axes(self, statement: Statement) -> None:
+        space, in_address = statement.storage.space, self._among(symbols(statement.store.address))
+        for axis in self._axes:
+            is_inherited = axis in statement.inherited and axis.size > 1 and axis.type not in _OWNERS[space]
+            is_chosen = axis.symbol in statement.write.symbols
+            if axis in statement.reduced and is_chosen:
+                raise statement.refusal(f"both reduces over {axis.name} and is indexed by it.")
+            if axis in in_address and axis.type in _OWNERS[space]:
+                raise statement.refusal(f"is indexed by {axis.name}, but each {axis.name} has a buffer of its own.")
+            if is_inherited and not is_chosen and (axis.type not in SERIAL or space is Space.GLOBAL):
+                raise statement.refusal(
+                    f"races: different values of {axis.name} write the same element. Index it by {axis.name}, or "
+                    f"reduce over {axis.name}. {_IN_ORDER}"
+                )
+
+    def _check_races(
+        self, writer: Statement, others: Iterable[Statement], axes: Iterable[Axis], fixed: Sequence[Axis] = ()
+    ) -> None:
+        """No two values of one of `axes` may touch an element that `writer` stores."""
+        write = self._accesses(writer)[0]
+        for other, axis in itertools.product((each for each in others if each.touches(write.storage)), axes):
+            for place, access in enumerate(self._accesses(other)):
+                if clash(write, access, axis, fixed):
+                    what = f"one value of {axis.name} reads an element that another writes"
+                    what = what if place else f"different values of {axis.name} write the same element"
+                    raise writer.refusal(f"races: {what}. {_IN_ORDER}")
+
+    def _check(self, number: int) -> None:
+        statement, around = self._statements[number], self._around(number)
+        self._check_axes(statement)
+        owners = [axis for axis in self._axes if axis.type in _OWNERS[statement.storage.space]]
+        outer, indexing = [*owners, *self._grid], self._among(statement.write.symbols) - {*owners}
+        if statement.storage.space is Space.GLOBAL:
+            self._check_races(statement, self._statements, self._grid)
         for loop in around:
-            if own_reads and not loop.is_explicit and loop.axis not in self._used(statement):
-                raise statement.refusal(f"reads its own buffer, and would be repeated for each {loop.axis.name}.")
-            for earlier in self._statements[loop.first : loop.last + 1]:
-                if loop.axis in earlier.reduced and earlier.store.storage in statement.reads:
-                    raise statement.refusal(f"reads {earlier.store.storage.name} before {loop.axis.name} is summed.")
+            if loop.axis in statement.reduced:
+                for other in self._inside(loop):
+                    if other is not statement and other.touches(statement.storage):
+                        raise other.refusal(f"uses {statement.storage.name} before {loop.axis.name} is reduced.")
+            elif not loop.is_explicit and loop.axis in indexing:
+                self._check_races(statement, self._inside(loop), [loop.axis], [*dict.fromkeys(outer)])
+            outer.append(loop.axis)
+        own = [axis for axis in self._own(number) if axis in indexing]
+        self._check_races(statement, [statement], own, [*dict.fromkeys(outer)])
+
+    def _needs_fence(self, loop: Loop) -> bool:
+        """Whether a thread may touch what another stored with the same statement, on an earlier iteration."""
+
+        def changes_hands(statement: Statement) -> bool:
+            storage, address, _ = statement.store
+            reads_others = any(each.storage is storage and each.address != address for each in statement.reads)
+            moves = loop.axis.symbol in statement.write.symbols and (statement.guards or not is_one_to_one(address))
+            return bool(statement.threads and storage.space is not Space.PRIVATE and (reads_others or moves))
+
+        return loop.is_explicit and any(map(changes_hands, self._inside(loop)))
 
     def stages(self) -> list[Stage]:
-        used = set().union(*map(self._used, self._statements))
-        grid = [axis for axis in self._axes if axis.type in GRID and axis in used]
-        names = {axis.name for axis in grid}
+        names = {axis.name for axis in self._grid}
 
-        def fresh(axis: Axis, is_reduced: bool) -> Axis:
+        def fresh(axis: Axis, is_reduced: bool, is_fenced: bool = False) -> Axis:
             candidates = (f"{axis.name}_{number}" if number > 1 else axis.name for number in itertools.count(1))
             names.add(name := next(each for each in candidates if each not in names))
-            return replace(_in_role(axis, is_reduced), name=name)
+            return replace(_in_role(axis, is_reduced), name=name, is_fenced=is_fenced)
 
-        shared = {
-            loop: fresh(
-                loop.axis, any(loop.axis in each.reduced for each in self._statements[loop.first : loop.last + 1])
-            )
-            for loop in self._loops
-        }
+        shared = {loop: fresh(loop.axis, self._is_reduced(loop), self._needs_fence(loop)) for loop in self._loops}
         stages = []
         for number, statement in enumerate(self._statements):
-            around = self._around(number)
-            path = {axis: axis for axis in grid} | {loop.axis: shared[loop] for loop in around}
-            own = [
-                axis for axis in self._axes if axis in self._used(statement) | statement.threads and axis not in path
-            ]
-            own.sort(key=lambda axis: (axis.depth, axis.type in SERIAL and axis in statement.reduced))
-            path |= {axis: fresh(axis, axis in statement.reduced) for axis in own}
-            self._check(statement, around, list(path))
-            # Of the tasks or threads that would all store one value, the first does.
-            spare = {Space.GLOBAL: (*GRID, *THREADS), Space.LOCAL: THREADS}.get(statement.store.storage.space, ())
-            firsts = (-axis.index for axis in path if axis.type in spare and axis not in self._used(statement))
-            stage = Stage((), (statement.store,), guards=(*statement.guards, *firsts), is_only_padded=False)
+            self._check(number)
+            path = {axis: axis for axis in self._grid} | {loop.axis: shared[loop] for loop in self._around(number)}
+            path |= {axis: fresh(axis, axis in statement.reduced) for axis in self._own(number)}
+            stage = Stage((), (statement.store,), guards=self._guards(statement), is_only_padded=False)
             stage = stage.rewritten(Rewriter({old.symbol: new.index for old, new in path.items()}))
             reduced = frozenset(path[axis].name for axis in statement.reduced)
             stages.append(replace(stage, axes=tuple(path.values()), reduced=reduced))

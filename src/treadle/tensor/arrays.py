@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
 
 from treadle.ir.dtype import DType, DTypeLike, Number, dtype_of_number, dtypes, kind_rank, promote, to_dtype
 from treadle.ir.graph import inverse_order, type_text
@@ -21,24 +23,47 @@ if TYPE_CHECKING:
 
 Position: TypeAlias = tuple[Index, ...]
 Element: TypeAlias = "Expression | Number | Affine"
+Read: TypeAlias = "tuple[Builder, Storage, int]"
+"""A buffer that an expression reads, and how long its builder's history was then."""
 
 
 def _operator(op: Op, is_reversed: bool = False) -> Callable[[Expression, Element], Expression]:
     def method(self: Expression, other: Element) -> Expression:
         return _applied(op, other, self) if is_reversed else _applied(op, self, other)
 
+    method.__doc__ = f"The elementwise {op.name.lower()} of the two."
+    return method
+
+
+def _update(op: Op) -> Callable[[View, Element], View]:
+    def method(self: View, other: Element) -> View:
+        self[...] = _applied(op, self, other)
+        return self
+
     return method
 
 
 def _function(op: Op) -> Callable[[Expression], Expression]:
-    return lambda self: _applied(op, self.cast(float_type(self.dtype)))
+    def method(self: Expression) -> Expression:
+        return _applied(op, self.cast(float_type(self.dtype)))
+
+    method.__doc__ = f"The {op.name.lower()} of each value."
+    return method
 
 
 class Expression:
     """An array whose elements are computed where they are used. It broadcasts and promotes as a tensor does."""
 
-    def __init__(self, shape: Sequence[int], dtype: DType, element: Callable[[Position], Expr]) -> None:
-        self.shape, self.dtype, self._element = tuple(shape), dtype, element
+    __array_ufunc__ = None  # NumPy's scalars then leave their operators to this class.
+
+    def __init__(
+        self, shape: Sequence[int], dtype: DType, element: Callable[[Position], Expr], reads: Iterable[Read] = ()
+    ) -> None:
+        self.shape, self.dtype, self._element, self._noted = tuple(shape), dtype, element, frozenset(reads)
+
+    @property
+    def _reads(self) -> frozenset[Read]:
+        return self._noted
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {type_text(self.dtype, self.shape)}>"
@@ -53,7 +78,7 @@ class Expression:
     def cast(self, dtype: DTypeLike) -> Expression:
         """The values converted to `dtype`."""
         wanted = to_dtype(dtype)
-        return Expression(self.shape, wanted, lambda position: self._element(position).cast(wanted))
+        return Expression(self.shape, wanted, lambda position: self._element(position).cast(wanted), self._reads)
 
     def where(self, chosen: Element, otherwise: Element) -> Expression:
         """`chosen` where this is true, and `otherwise` elsewhere."""
@@ -70,6 +95,8 @@ class Expression:
             raise KernelError(
                 f"reduce_into needs a buffer and sum, max, min or product, got {accumulator!r} and {op!r}."
             )
+        if accumulator.dtype is dtypes.bool and combine in (Op.ADD, Op.MUL):
+            raise DTypeError(f"a {op} needs an accumulator of numbers. For any and all of bools, use max and min.")
         accumulator._builder._store(accumulator, self, combine, spread((over,)))
 
     __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, True)
@@ -77,6 +104,7 @@ class Expression:
     __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, True)
     __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, True)
     __and__, __or__, __xor__ = _operator(Op.AND), _operator(Op.OR), _operator(Op.XOR)
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
     __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, True)
     __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, True)
     __eq__, __ne__ = _operator(Op.EQ), _operator(Op.NE)  # type: ignore[assignment]
@@ -91,10 +119,22 @@ class Expression:
         """The absolute values."""
         return _applied(Op.ABS, self)
 
+    def __abs__(self) -> Expression:
+        return self.abs()
+
+    def __invert__(self) -> Expression:
+        return self ^ (True if self.dtype is dtypes.bool else -1)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
 
 def as_expression(value: Any) -> Expression:
+    value = _plain(value)
     if isinstance(value, Affine):
-        return Expression((), dtypes.int32, lambda _: IndexValue(value).cast(dtypes.int32))
+        dtype = dtypes.int32 if max(map(abs, bounds(value))) < 1 << 31 else dtypes.int64
+        return Expression((), dtype, lambda _: IndexValue(value).cast(dtype))
     if isinstance(value, int | float):
         return Expression((), dtype_of_number(value), lambda _: const(value, dtype_of_number(value)))
     if not isinstance(value, Expression):
@@ -103,8 +143,8 @@ def as_expression(value: Any) -> Expression:
 
 
 def converted(value: Element, dtype: DType) -> Expression:
-    if isinstance(value, int | float):
-        return Expression((), dtype, lambda _: const(value, dtype))
+    if isinstance(number := _plain(value), int | float):
+        return Expression((), dtype, lambda _: const(number, dtype))
     return as_expression(value).cast(dtype)
 
 
@@ -119,7 +159,8 @@ def _promoted(operands: Sequence[Element], least: DType = dtypes.bool) -> list[E
 
 def _elementwise(name: str, operands: Sequence[Expression], dtype: DType, function: Callable[..., Expr]) -> Expression:
     shape = [*map(int, broadcast_shape(name, [operand.shape for operand in operands]))]
-    return Expression(shape, dtype, lambda position: function(*(operand._at(position) for operand in operands)))
+    reads = (read for operand in operands for read in operand._reads)
+    return Expression(shape, dtype, lambda at: function(*(operand._at(at) for operand in operands)), reads)
 
 
 def _applied(op: Op, *elements: Element) -> Expression:
@@ -142,7 +183,17 @@ class View(Expression):
         super().__init__(shape, storage.dtype, self._load)
         self._builder, self._storage = builder, storage
         self._is_whole = locate is None
+        self._selection: tuple[View, Any] | None = None
+        """The view and the key that indexing made this from."""
         self._locate: Locator = locate or (lambda position: (flatten(position, shape), []))
+
+    @property
+    def _reads(self) -> frozenset[Read]:
+        """A view shows its buffer as it is now."""
+        return frozenset([(self._builder, self._storage, len(self._builder._history))])
+
+    def _is_whole_of(self, builder: Builder) -> bool:
+        return self._is_whole and self._builder is builder
 
     def _load(self, position: Position) -> Expr:
         address, paddings = self._locate(position)
@@ -181,8 +232,9 @@ class View(Expression):
 
     def strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> View:
         """A view with explicit steps, which may be zero or negative, through the elements in row-major order."""
-        if len(shape) != len(strides):
-            raise ShapeError(f"strided needs a stride for each size, got {tuple(shape)} and {tuple(strides)}.")
+        shape, strides = ([to_integer("strided", each) for each in spread((some,))] for some in (shape, strides))
+        if len(shape) != len(strides) or min(shape, default=1) < 1:
+            raise ShapeError(f"strided needs a stride for each positive size, got {tuple(shape)} and {tuple(strides)}.")
         for corner in itertools.product(*((0, size - 1) for size in shape)):
             if not 0 <= (place := int(combination(zip(corner, strides), offset))) < math.prod(self.shape):
                 raise OutOfRangeError(f"strided reaches element {place} of {math.prod(self.shape)}.")
@@ -191,12 +243,13 @@ class View(Expression):
     def pad(self, *widths: tuple[int, int] | None, value: Number = 0) -> View:
         """With `(before, after)` more elements on each dimension, which read as `value` and ignore stores."""
         pairs = [pair or (0, 0) for pair in widths]
-        if len(pairs) != len(self.shape) or not all(
-            isinstance(each, Sequence) and len(each) == 2 and min(each) >= 0 for each in pairs
-        ):
+        are_widths = all(isinstance(each, Sequence) and len(each) == 2 and min(each) >= 0 for each in pairs)
+        if len(pairs) != len(self.shape) or not are_widths:
             raise ShapeError(
                 f"pad needs a (before, after) of 0 or more for each dimension of {self.shape}, got {widths}."
             )
+
+        pairs = [(to_integer("pad", before), to_integer("pad", after)) for before, after in pairs]
 
         def locate(position: Position) -> tuple[Index, list[tuple[Guards, Number]]]:
             inner = tuple(index - before for index, (before, _) in zip(position, pairs))
@@ -207,7 +260,7 @@ class View(Expression):
         return View(self._builder, self._storage, [size + sum(pair) for size, pair in zip(self.shape, pairs)], locate)
 
     def __getitem__(self, key: Any) -> View:
-        items = list(key) if isinstance(key, tuple) else [key]
+        items = [*map(_plain, key if isinstance(key, tuple) else [key])]
         place = next((number for number, item in enumerate(items) if item is ...), len(items))
         given = sum(item is not None and item is not ... for item in items)
         if given > len(self.shape):
@@ -224,7 +277,7 @@ class View(Expression):
                 start, count, step = _span(item, size)
                 parts.append((start, step, len(shape)))
                 shape.append(count)
-            elif isinstance(item, int | Affine):
+            elif isinstance(item, int | Affine) and not isinstance(item, bool):
                 start, count, step = item + size if isinstance(item, int) and item < 0 else item, 1, 1
                 parts.append((start, 0, None))
             else:
@@ -235,12 +288,20 @@ class View(Expression):
                     f"index {start} of {self._storage.name} runs from {min(ends)} to {max(ends)}, in a dimension of "
                     f"size {size}. To leave out the rest, pad() the view."
                 )
-        return self._moved(
+        view = self._moved(
             shape, lambda at: [start + (0 if own is None else at[own] * step) for start, step, own in parts]
         )
+        view._selection = (self, key)
+        return view
 
     def __setitem__(self, key: Any, value: Element) -> None:
-        self._builder._store(self[key], value)
+        # `view[key] += value` ends by assigning the selection, which has been updated, to itself.
+        selection = value._selection if isinstance(value, View) else None
+        if selection is None or selection[0] is not self or selection[1] is not key:
+            self._builder._store(self[key], value)
+
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_update, (Op.ADD, Op.SUB, Op.MUL, Op.DIV))
+    __iand__, __ior__, __ixor__ = map(_update, (Op.AND, Op.OR, Op.XOR))
 
 
 def _span(item: slice, size: int) -> tuple[Index, int, int]:
