@@ -110,7 +110,8 @@ def hand_indexed_gemm(k, a, b):
 
 
 def test_the_tiled_gemm_matches_numpy_and_its_hand_indexed_twin(gpu):
-    assert len((path := EXAMPLES / "tiled_gemm.py").read_text().splitlines()) < 60
+    path = EXAMPLES / "tiled_gemm.py"
+    assert len(path.read_text().splitlines()) < 60
     a, b = random(64, 16), random(16, 32)
     found = runpy.run_path(str(path))["gemm"](Tensor(a), Tensor(b))
     close(found, a @ b)
@@ -228,6 +229,16 @@ def test_accumulators_are_reset_for_each_row(wide, op):
     close(run(body, x, (3, 5)), getattr(np, op.removesuffix("uct"))(x, (1, 2))[:, None] + np.arange(5))
 
 
+def test_idle_threads_do_not_read_an_accumulator_that_is_also_a_term(wide):
+    def body(k, x, out):
+        i, thread, shared, one = k.axis(4), k.axis(4, wide), k.local(4), k.registers()
+        shared[thread], one[...] = x[thread], 1
+        (shared[i] * one).reduce_into(shared[0], i)
+        out[thread] = shared[thread] * one
+
+    close(run(body, x := random(4)), [x.sum(), *x[1:]])
+
+
 def test_an_expanded_accumulator_reduces(wide):
     close(run(lambda k, x, out: x.reduce_into(out.expand(4, 6)), x := random(4, 6), 6), x.sum(0))
 
@@ -299,6 +310,35 @@ def test_two_outputs_and_a_gradient(wide):
         close(function(Tensor(x)), 18 * np.sin(x) * np.cos(x))
 
 
+def test_a_result_can_be_assigned_to_its_own_argument(wide):
+    @td.custom_kernel
+    def reverse(k, x):
+        out = k.output(x.shape)
+        out[:] = x[::-1]
+        return out
+
+    x, step = Tensor(random(9)).realize(), td.jit(lambda x: x.assign(reverse(x)))
+    for _ in range(3):
+        step(x)
+    close(x, random(9)[::-1])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8", "int64", "float64"])
+def test_sums_of_other_dtypes_are_exact(wide, dtype):
+    @td.custom_kernel
+    def total(k, x):
+        out, i, j = k.output((), x.dtype), k.axis(1024), k.axis(3, wide)
+        x[i, j].reduce_into(out, (i, j))
+        return out
+
+    x = (random(1024, 3) > -1).astype(dtype)
+    assert total(Tensor(x)).item() == x.sum(dtype=np.int64).astype(dtype)
+
+
+def test_axes_of_one_element_work(wide):
+    close(softmax(Tensor(random(1, 1)), wide), [[1]])
+
+
 def test_a_missing_or_misshapen_gradient_is_refused():
     kernel = td.custom_kernel(softmax.__wrapped__)
     gradient = td.grad(lambda x: kernel(x, LOOP).sum())
@@ -362,7 +402,7 @@ REFUSALS = [
 @pytest.mark.parametrize(("code", "error", "reason"), REFUSALS, ids=[code for code, _, _ in REFUSALS])
 def test_refusals(gpu, code, error, reason):
     def body(k, x, out):
-        axes = {name: k.axis(4, role, name) for name, role in dict(i=LOOP, t=LOCAL, b=GLOBAL).items()}
+        axes = {name: k.axis(4, role, name) for name, role in zip("itb", (LOOP, LOCAL, GLOBAL))}
         exec(code, dict(axes, td=td, k=k, x=x, out=out, s=k.local(8), r=k.registers()))
 
     with pytest.raises(error, match=reason):

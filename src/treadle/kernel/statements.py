@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from treadle.ir.index import Symbol, symbols
 from treadle.ir.opt import AxisType
-from treadle.kernel.expression import Guards, Rewriter, Space, Storage, loads
+from treadle.kernel.expression import Expr, Guards, Load, Rewriter, Space, Storage, load, loads
 from treadle.kernel.footprints import Access, clash, covers, elements, is_one_to_one
 from treadle.kernel.form import GRID, SERIAL, THREADS, Axis, Stage, Store
 from treadle.support.errors import KernelError
@@ -77,6 +77,17 @@ class Statement:
 
 def _in_role(axis: Axis, is_reduced: bool) -> Axis:
     return replace(axis, type=next((pair[is_reduced] for pair in _ROLES if axis.type in pair), axis.type))
+
+
+def _guarding(storage: Storage, guards: Guards) -> Rewriter:
+    """Threads that store nothing may still compute a total. They must not read the buffer that the others write."""
+
+    def guarded(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and expr.storage is storage:
+            return load(storage, expr.address, expr.guards + guards)
+        return expr
+
+    return Rewriter(change=guarded)
 
 
 class Nesting:
@@ -298,6 +309,7 @@ class Nesting:
             path = {axis: axis for axis in self._grid} | {loop.axis: shared[loop] for loop in self._around(number)}
             path |= {axis: fresh(axis, axis in statement.reduced) for axis in self._own(number)}
             stage = Stage((), (statement.store,), guards=self._guards(statement), is_only_padded=False)
+            stage = stage.rewritten(_guarding(statement.storage, stage.guards)) if statement.reduced else stage
             stage = stage.rewritten(Rewriter({old.symbol: new.index for old, new in path.items()}))
             reduced = frozenset(path[axis].name for axis in statement.reduced)
             stages.append(replace(stage, axes=tuple(path.values()), reduced=reduced))

@@ -77,7 +77,7 @@ class Builder:
         return [self.axis(extent, role, name) for name, extent in extents.items()]
 
     def loop(self, extent: int, role: AxisType = AxisType.LOOP, name: str | None = None) -> Iterator[Affine]:
-        """For `for i in k.loop(n):`, which runs its body in order. Other roles than LOOP and REDUCE act as in `axis`."""
+        """For `for i in k.loop(n):`, which runs its body in order. Roles but LOOP and REDUCE act as in `axis`."""
         index = self.axis(extent, role, name)
         loop = Loop(self._axes[-1], len(self._statements), 0, is_explicit=True)
         self._loops.append(loop)
@@ -234,7 +234,7 @@ class _Operand:
 
 
 class CustomKernel:
-    """Makes a kernel of a function, as the decorator `@td.custom_kernel`. It is then called on tensors, and gives tensors.
+    """Makes a kernel of a function, as the decorator `@td.custom_kernel`. It then takes and gives tensors.
 
     The function gets a `Builder`, then a view for each tensor and any other arguments as they are. It returns its
     outputs. It runs once for each signature.
