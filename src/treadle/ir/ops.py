@@ -70,6 +70,7 @@ class Op(Enum):
     SUB = Kind.ELEMENTWISE, 2, 1
     MUL = Kind.ELEMENTWISE, 2, 1
     DIV = Kind.ELEMENTWISE, 2, 6  # Floats divide exactly; integers truncate, and give 0 for a zero divisor.
+    SCALE = Kind.ELEMENTWISE, 2, 6  # A float division that may multiply by the reciprocal.
     REM = Kind.ELEMENTWISE, 2, 30  # Has the dividend's sign, as in C. Integers give 0 for a zero divisor.
     POW = Kind.ELEMENTWISE, 2, 90
     MAX = Kind.ELEMENTWISE, 2, 2  # NaN wins.

@@ -44,6 +44,7 @@ class OptOps(_Pasteable):
     SWAP = auto()
     PADTO = auto()
     STAGE = auto()
+    DEMOTE = auto()
 
 
 @dataclass(frozen=True)

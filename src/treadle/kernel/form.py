@@ -86,6 +86,8 @@ class Stage:
     reduced: frozenset[str] = frozenset()
     guards: Guards = ()
     term_guards: Guards = ()
+    support: Guards = ()
+    """Where one of these fails, the terms are the identity and the values are unread, so they may be skipped."""
     is_only_padded: bool = True
     """The guards rule out nothing but padding, so a scratch buffer that has room for it may take it."""
 
@@ -105,7 +107,7 @@ class Stage:
     def indices(self) -> list[Index]:
         """Every address, guard and index value."""
         inner = [index for expr in walk(expressions_of(self.stores)) for index in expr.indices]
-        return [*(store.address for store in self.stores), *inner, *self.guards, *self.term_guards]
+        return [*(store.address for store in self.stores), *inner, *self.guards, *self.term_guards, *self.support]
 
     @functools.cached_property
     def symbols(self) -> frozenset[Symbol]:
@@ -120,6 +122,7 @@ class Stage:
             stores=tuple(store.rewritten(rewriter) for store in self.stores),
             guards=rewriter.guards(self.guards),
             term_guards=rewriter.guards(self.term_guards),
+            support=rewriter.guards(self.support),
         )
 
     def reindexed(self, old: Sequence[Axis], new: Sequence[Axis], values: dict[Symbol, Index]) -> Stage:
@@ -153,6 +156,10 @@ class Kernel:
     @property
     def written(self) -> list[Storage]:
         return list(dict.fromkeys(store.storage for stage in self.stages for store in stage.stores))
+
+    @property
+    def staged_bytes(self) -> int:
+        return sum(each.size * each.dtype.itemsize for each in self.written if each.space is Space.LOCAL)
 
     @property
     def operands(self) -> list[Storage]:

@@ -107,6 +107,15 @@ def _with_guarded_empty_sums(kernel: Kernel) -> Kernel:
     return kernel.with_stages(map(guarded, kernel.stages))
 
 
+def _with_support_as_guards(kernel: Kernel) -> Kernel:
+    def guarded(stage: Stage) -> Stage:
+        on_terms = tuple(guard for guard in stage.support if any(each.name in stage.reduced for each in symbols(guard)))
+        others = tuple(guard for guard in stage.support if guard not in on_terms)
+        return replace(stage, guards=stage.guards + others, term_guards=stage.term_guards + on_terms, support=())
+
+    return kernel.with_stages(map(guarded, kernel.stages))
+
+
 def _whole_loop(axis: Axis, body: Block) -> For:
     stop: Expr = IndexValue(axis.extent)
     is_forced = axis.type is AxisType.REDUCE and low(axis.extent) < 1
@@ -314,6 +323,6 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
 
 @functools.lru_cache(64)
 def lower(kernel: Kernel) -> Nest:
-    kernel = _with_guarded_empty_sums(_with_blocked_sums(kernel))
+    kernel = _with_guarded_empty_sums(_with_blocked_sums(_with_support_as_guards(kernel)))
     grid = tuple(axis for axis in kernel.axes if axis.type in GRID)
     return Nest(kernel.buffers, kernel.variables, grid, _lower_stages(kernel, kernel.stages, len(grid)))

@@ -11,6 +11,7 @@ from treadle.ir.index import Index, ceil_divide, flatten, high, substitute, symb
 from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.kernel.expression import Expr, Guards, Load, Rewriter, Space, Storage, Total, load, open_guards, walk
 from treadle.kernel.form import COPIES, GRID, SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, expressions_of
+from treadle.kernel.guards import at_corner
 from treadle.kernel.lower import lower
 from treadle.kernel.nest import written_in
 from treadle.kernel.reindex import merged, padded
@@ -121,6 +122,9 @@ def _distributed(kernel: Kernel, axis: Axis, piece: Axis, divided: Callable[[Sta
             return expr
 
         stage = divided(stage, own)
+        if len(inside) > 1:
+            # A mask skips whole pieces only, which keeps it out of the tiles.
+            stage = replace(stage, support=open_guards(at_corner(each, [own], is_best=True) for each in stage.support))
         if not widened:
             return stage
         stage = stage.rewritten(Rewriter(change=widen))
@@ -133,6 +137,38 @@ def _distributed(kernel: Kernel, axis: Axis, piece: Axis, divided: Callable[[Sta
         return replace(stage, stores=tuple(stores))
 
     return kernel.with_stages(with_own_piece(stage) if stage in inside else stage for stage in kernel.stages)
+
+
+def _demote(kernel: Kernel, axis: Axis, amount: Any, target: Target) -> Kernel:
+    _demand(type(amount) is int and amount > 1, f"the amount must be an integer above 1, got {amount!r}.")
+    _demand(axis.type in (*GRID, AxisType.LOOP), f"it is a {axis.type.name} axis, not a loop over outputs.")
+    _demand(not axis.ordered, "each of its iterations depends on the one before.")
+    _demand(len(kernel.inside(axis)) > 1, "no stage shares it with its reader.")
+    _demand(
+        axis.extent % amount == 0,
+        f"{amount} does not divide its extent {axis.extent}. Apply PADTO {axis.name} {amount} first.",
+    )
+    rest, shared = (
+        replace(axis, extent=axis.extent // amount),
+        {each for each in kernel.axes if len(kernel.inside(each)) > 1},
+    )
+
+    def divided(stage: Stage, own: Axis) -> Stage:
+        """The piece becomes the stage's innermost loop over outputs."""
+        stage = stage.reindexed([axis], [rest], {axis.symbol: rest.index * amount + own.index})
+        before = [each for each in stage.axes if each in shared or each == rest or each.type is AxisType.LOOP]
+        place = stage.axes.index(before[-1]) + 1
+        return replace(
+            stage, axes=tuple(sorted((*stage.axes[:place], own, *stage.axes[place:]), key=lambda each: each.depth))
+        )
+
+    kernel = _distributed(kernel, axis, Axis(next(kernel.fresh_names(f"{axis.name}d")), amount), divided)
+    budget = 2 * target.staging_bytes
+    _demand(
+        kernel.staged_bytes <= budget,
+        f"the staged tiles would take {kernel.staged_bytes:,} bytes; the budget is {budget:,}.",
+    )
+    return kernel
 
 
 def _swap(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
@@ -200,7 +236,7 @@ def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr) -> tup
     guards: Guards = open_guards(substitute(guard, values) for guard in reader.guards + term_guards)
     guards = tuple(guard for guard in guards if symbols(guard) & {*value.symbols, *(axis.symbol for axis in own)})
     count = sum(storage.space is Space.LOCAL for storage in kernel.written)
-    buffer = Storage(f"local{count}", value.dtype, math.prod(sizes), Space.LOCAL)
+    buffer = Storage(f"packed{count}", value.dtype, math.prod(sizes), Space.LOCAL)
     store = Store(buffer, flatten([axis.index for axis in own], sizes), Rewriter(values)(value))
     filler = Stage((*reader.axes[:depth], *sorted(own, key=lambda axis: axis.depth)), (store,), guards=guards)
     return filler, load(buffer, flatten([axis.index for axis in used], sizes))
@@ -250,6 +286,7 @@ _TRANSFORMS: dict[OptOps, Callable[[Kernel, Axis, Any, Target], Kernel]] = {
     OptOps.SWAP: _swap,
     OptOps.PADTO: _pad,
     OptOps.STAGE: _stage,
+    OptOps.DEMOTE: _demote,
 }
 
 

@@ -107,6 +107,7 @@ def kernel_text(kernel: Kernel) -> str:
     for stage in kernel.stages:
         lines += [INDENT * depth + axis_text(axis) for depth, axis in enumerate(stage.axes, 1) if axis not in opened]
         opened.update(stage.axes)
+        lines += [f"{INDENT * (len(stage.axes) + 1)}only where {guards_text(stage.support)}"] * bool(stage.support)
         over = " over " + ", ".join(axis.name for axis in stage.axes if stage.reduces(axis))
         over += f" if {guards_text(stage.term_guards)}" if stage.term_guards else ""
         lines += [INDENT * (len(stage.axes) + 1) + line for line in store_lines(stage.stores, stage.guards, over)]

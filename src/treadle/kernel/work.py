@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from treadle.ir.index import Symbol, evaluate, symbols
 from treadle.ir.ops import Op
-from treadle.kernel.expression import Apply, Space, Storage, Total, walk
+from treadle.kernel.expression import Apply, Space, Storage, Total, loads, walk
 from treadle.kernel.form import Axis, Kernel, expressions_of
 
 _OPERATIONS = {Op.FMA: 2, Op.CAST: 0, Op.BITCAST: 0}
@@ -19,14 +19,15 @@ def _points(axes: Iterable[Axis], values: Mapping[Symbol, int]) -> int:
 
 def operations(kernel: Kernel, values: Mapping[Symbol, int]) -> int:
     """Each op counts once for every point of the loops that it varies along; a maths function counts as one."""
-    count = 0
+    count, shared = 0, {axis for axis in kernel.axes if len(kernel.inside(axis)) > 1}
     for stage in kernel.stages:
         in_term = set(walk([stage.total])) if stage.total else set()
         for expr in walk(expressions_of(stage.stores)):
             axes = [
                 axis
                 for axis in stage.axes
-                if axis.symbol in expr.symbols and (expr in in_term or not stage.reduces(axis))
+                if (axis.symbol in expr.symbols or (axis in shared and loads([expr])))
+                and (expr in in_term or not stage.reduces(axis))
             ]
             weight = _OPERATIONS.get(expr.op, 1) if isinstance(expr, Apply) else isinstance(expr, Total)
             count += weight * _points(axes, values)

@@ -17,6 +17,7 @@ from treadle.runtime.devices import backend_of, target_of
 from treadle.runtime.stepped import SteppedProgram
 from treadle.schedule.plan import Plan, verify_plan
 from treadle.schedule.scheduler import schedule
+from treadle.schedule.transient import Policy
 from treadle.support.counters import counters
 from treadle.support.memory import Memory
 from treadle.support.settings import Settings
@@ -69,7 +70,9 @@ def runs_on_reference(tape: Tape) -> bool:
 
 def plan_for(tape: Tape, donations: Donations, settings: Settings) -> Plan:
     targets = [target_of(device, settings) for device in sorted({step[-1] for step in tape.steps} or {"CPU"})]
-    plan = schedule(tape.rebuild(), donations, min(targets, key=lambda target: target.staging_bytes))
+    plan = schedule(
+        tape.rebuild(), donations, Policy(min(targets, key=lambda target: target.staging_bytes), settings.PCONTIG)
+    )
     if settings.VERIFY:
         verify_plan(plan)
     return plan

@@ -85,6 +85,8 @@ class KernelDraft:
         self.shared: list[Axis] | None = None
         """The root's loops that enclose all stages, once there are several."""
         self.staged_bytes = 0
+        self.transients: set[Node] = set()
+        """The large contractions that it stages."""
         self.unknowns: list[Symbol] = []
         self.numbers = itertools.count()
 

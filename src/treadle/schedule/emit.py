@@ -11,6 +11,7 @@ from treadle.ir.graph import Node, with_size
 from treadle.ir.index import Index, Symbol, capacity, high, low, substitute, symbols
 from treadle.ir.ops import Kind, Op, identity_of
 from treadle.ir.opt import AxisType
+from treadle.kernel.blockwise import blockwise
 from treadle.kernel.expression import (
     Apply,
     Const,
@@ -28,13 +29,19 @@ from treadle.kernel.expression import (
     never_hold,
 )
 from treadle.kernel.form import Kernel, Stage, Store
+from treadle.kernel.masks import folded
 from treadle.kernel.reindex import reindexed
 from treadle.schedule.draft import KernelDraft, StageDraft, Use, Write
 from treadle.schedule.fusion import Fusion
+from treadle.schedule.transient import Policy
 from treadle.schedule.views import address_of, broadcast
 
 FAULT_WORDS = 4
 """Whether an index was out of range, and that index; then two words that take the stores of indices in range."""
+ROW_BLOCKS = (256, 64)
+"""Elements of a staged row that are computed at a time, on a CPU and on a GPU."""
+FEWEST_ROWS = 8
+"""A register tile takes at least this many staged rows side by side."""
 
 
 @dataclass(eq=False)
@@ -74,7 +81,7 @@ class Task:
 
 @functools.lru_cache(4096)
 def _standard(
-    stages: tuple[Stage, ...], buffers: tuple[Storage, ...]
+    stages: tuple[Stage, ...], buffers: tuple[Storage, ...], block: int = 0
 ) -> tuple[Kernel, list[int | None], tuple[Symbol, ...]]:
     """The kernel with each buffer cut down to the part that it touches, where those parts start, and its variables."""
     addresses: dict[Storage, list[Index]] = {}
@@ -105,7 +112,11 @@ def _standard(
         return replace(stage, axes=tuple(own), stores=tuple(stores))
 
     kernel = Kernel(tuple(map(standard, stages)), tuple(cut.values()), tuple(renamed.values()))
-    return reindexed(kernel), [starts.get(buffer) for buffer in buffers], variables
+    return (
+        reindexed(blockwise(kernel, block) if block else kernel),
+        [starts.get(buffer) for buffer in buffers],
+        variables,
+    )
 
 
 class Emitter:
@@ -113,6 +124,10 @@ class Emitter:
         self.fusion = fusion
         self.fault = Value(dtypes.int64, FAULT_WORDS)
         self.values: dict[Node, Value] = {}
+        self.oversized: set[Node] = set()
+        """The transients of kernels whose staged rows turned out too long."""
+        self.unblocked: set[Node] = set()
+        """The roots of kernels that could not take their rows in blocks, but might without other reductions."""
         self._results: dict[Node, list[Value]] = {}
         self._exprs: dict[tuple[Node, Use], Expr] = {}
         self._buffers: dict[KernelDraft, dict[object, tuple[Storage, Value]]] = {each: {} for each in fusion.kernels}
@@ -162,7 +177,7 @@ class Emitter:
     def _compute(self, node: Node, use: Use, needs: list[Use]) -> Expr:
         operands = tuple(map(self._read, node.sources, needs))
         if node.op.kind is Kind.ELEMENTWISE:
-            return Apply(node.op, node.dtype, operands)
+            return folded(Apply(node.op, node.dtype, operands))
         match node.op:
             case Op.CONSTANT:
                 return Const(node.arg)
@@ -243,9 +258,28 @@ class Emitter:
     def _task(self, draft: KernelDraft) -> Task:
         stages = tuple(map(self._stage, reversed(draft.stages)))
         bound = sorted(self._buffers[draft].values(), key=lambda pair: pair[0].name.startswith("in"))
-        kernel, starts, variables = _standard(stages, tuple(storage for storage, _ in bound))
+        target = self.fusion.target
+        block = ROW_BLOCKS[target.has_work_groups] if draft.transients else 0
+        kernel, starts, variables = _standard(stages, tuple(storage for storage, _ in bound), block)
+        is_blocked = any(axis.ordered for axis in kernel.axes)
+        if block and not is_blocked and stages[-1].total and draft.node not in self.fusion.policy.isolated:
+            self.unblocked.add(draft.node)
+        elif kernel.staged_bytes * FEWEST_ROWS > target.staging_bytes:
+            self.oversized |= draft.transients
         bindings = [(value, start) for (_, value), start in zip(bound, starts) if start is not None]
         return Task(draft.node, kernel, bindings, variables)
+
+
+def fitting_tasks(order: Sequence[Node], outputs: Sequence[Node], policy: Policy) -> tuple[Emitter, list[Task]]:
+    """Whether rows can be taken in blocks shows only once their kernel is built, so fusion may have to try again."""
+    while True:
+        emitter = Emitter(order, Fusion(order, outputs, policy))
+        tasks = emitter.tasks()
+        if not emitter.oversized and not emitter.unblocked:
+            return emitter, tasks
+        policy = policy._replace(
+            refused=policy.refused | emitter.oversized, isolated=policy.isolated | emitter.unblocked
+        )
 
 
 def copying_task(node: Node, source: Value, copy: Value) -> Task:

@@ -42,8 +42,14 @@ class Estimates(dict[Node, Estimate]):
     def __init__(self, order: Sequence[Node]) -> None:
         self.place = {node: place for place, node in enumerate(order)}
         self._readers = Counter(source for node in order for source in set(node.sources))
+        self.synthetic: set[Node] = set()
+        """The nodes that are made of indices and of far smaller tensors alone, such as masks and random numbers."""
         for node in order:
             self[node] = self._estimate(node)
+            is_broadcast = node.op is Op.EXPAND and 8 * self[node].distinct <= self[node].size
+            is_derived = node.op.kind in (Kind.ELEMENTWISE, Kind.VIEW) and self.synthetic.issuperset(node.sources)
+            if node.op in (Op.CONSTANT, Op.IOTA, Op.SIZE) or is_broadcast or is_derived:
+                self.synthetic.add(node)
 
     def _as_source(self, node: Node) -> Estimate:
         own = self[node]

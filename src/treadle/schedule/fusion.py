@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from treadle.ir.graph import Node, with_size
-from treadle.ir.index import Shape, Symbol, atoms, capacity
+from treadle.ir.index import Shape, Symbol, atoms, capacity, terms
 from treadle.ir.ops import Kind, Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.expression import Guards, never_hold, open_guards
 from treadle.kernel.form import Axis
-from treadle.kernel.target import Target
 from treadle.schedule.draft import KernelDraft, StageDraft, Use, Write
-from treadle.schedule.estimate import MEMORY_COST, Estimates
+from treadle.schedule.estimate import CHEAP, MEMORY_COST, Estimates
+from treadle.schedule.transient import Policy, Transients
 from treadle.schedule.views import broadcast, keeps_layout, pieces, sliced, source_position
 
 MOST_OPS = 200
@@ -30,11 +30,13 @@ SERIAL_WORK = 1 << 15
 """A kernel with no more elements than this loses little by running on one thread."""
 
 _NEVER = (math.inf, 0)
+_UNSTAGED = (Op.SCATTER, Op.PREFIX, Op.CHECK, Op.COPY)
 
 
 class Fusion:
-    def __init__(self, order: Sequence[Node], outputs: Sequence[Node], target: Target) -> None:
-        self.estimates, self.target = Estimates(order), target
+    def __init__(self, order: Sequence[Node], outputs: Sequence[Node], policy: Policy) -> None:
+        self.estimates, self.target, self.policy = Estimates(order), policy.target, policy
+        self.transients = Transients(order, outputs, self.estimates, policy)
         self.kernels: list[KernelDraft] = []
         self.calls: list[tuple[tuple[int, int], Node]] = []
         """The calls that are needed, each with its rank."""
@@ -66,6 +68,8 @@ class Fusion:
                 self._require_stored(source, rank)
         elif node.op.kind is Kind.BARRIER:
             self._open_barrier(node)
+        elif node.op.kind is not Kind.VIEW and not is_due and self._compute_in_readers(node, uses):
+            return
         elif node.op.kind is Kind.LEAF or (not is_due and self._pays_to_inline(node, uses)):
             for use in uses:
                 self._compute(node, use)
@@ -92,6 +96,9 @@ class Fusion:
             return False
         if any(use.stage.has_contraction and use.in_term and use.evaluations(hoisted=False) > own.size for use in uses):
             return node.op in (Op.CAST, Op.BITCAST) and not own.owns_reduction
+        is_large = own.size * node.dtype.itemsize > self.target.staging_bytes or not own.inputs
+        if node in self.estimates.synthetic and is_large and all(use.stage.kernel.transients for use in uses):
+            return len(uses) <= MOST_USES and (own.work <= CHEAP or own.size > SERIAL_WORK)
         if len(uses) == 1 and self.estimates.follows_contraction(node) and own.owns_reduction:
             return self._could_take_total(uses[0], own.size)
         times = sum(use.evaluations() for use in uses) / own.size
@@ -112,7 +119,11 @@ class Fusion:
         if not self._could_take_total(use, self.estimates[node].size):
             return False
         if kernel.shared is None:
-            return True
+            # A transient is staged inside the loops that walk its own axes, and a reshape may have merged those.
+            is_merged = any(atom.operands or len(terms(index)) > 1 for index in use.position for atom in atoms(index))
+            return not (is_merged and self.transients.is_read_by(node))
+        if kernel.node in self.policy.isolated and self.transients.is_read_by(node):
+            return False
         return not self.estimates.is_contraction(node) and self._has_work_for_all(kernel.shared, node)
 
     def _need(self, node: Node, use: Use) -> Use:
@@ -134,7 +145,7 @@ class Fusion:
             return [use] * len(node.sources)
         if node.op is Op.REDUCE:
             stage.takes_total, stage.has_contraction = False, self.estimates.is_contraction(node)
-            stage.kernel.takes_stages &= not stage.has_contraction
+            stage.kernel.takes_stages &= not stage.has_contraction or bool(stage.kernel.transients)
             reduced = tuple(size if axis in node.arg.axes else 1 for axis, size in enumerate(source.shape))
             inner = stage.loops(reduced, AxisType.REDUCE)
             merged = tuple((inner if axis in node.arg.axes else position)[axis] for axis in range(len(inner)))
@@ -182,41 +193,89 @@ class Fusion:
             kernel.takes_stages and not self.estimates.follows_contraction(node) and self._stage(node, own, is_stored)
         )
 
+    def _compute_in_readers(self, node: Node, uses: list[Use]) -> bool:
+        """Computes a transient in each kernel that reads it, inlined if it has one plain use there, and else staged."""
+        if node not in self.transients.origins or any(_is_full(use) or use.guards or use.is_gathered for use in uses):
+            return False
+        by_kernel: dict[KernelDraft, list[Use]] = defaultdict(list)
+        for use in uses:
+            by_kernel[use.stage.kernel].append(use)
+        if len(by_kernel) > 1 and not self.transients.may_repeat(node):
+            return False
+        places: dict[KernelDraft, dict[Axis, int] | None] = {}
+        for kernel, (use, *others) in by_kernel.items():
+            is_factor = use.in_term and use.stage.has_contraction
+            has_total = self.estimates[node].owns_reduction and self.estimates.follows_contraction(node)
+            is_once = not others and not is_factor and use.evaluations(hoisted=False) <= self.estimates[node].size
+            if is_once and (not has_total or self._could_take_total(use, self.estimates[node].size)):
+                places[kernel] = None
+                continue
+            places[kernel] = shared = self._shared_loops(node, by_kernel[kernel])
+            is_reduced = kernel.transients or any(each.in_term for each in (use, *others)) or kernel.shared is not None
+            if not shared or kernel.node.op in _UNSTAGED or not (is_reduced or self.policy.level == 2):
+                return False
+        for kernel, shared in places.items():
+            if shared is not None or kernel.shared is not None:
+                kernel.transients |= self.transients.origins[node]
+                kernel.takes_stages = True
+            if shared is None:
+                self._compute(node, by_kernel[kernel][0])
+            else:
+                self._open_stage(node, kernel, shared, is_stored=False)
+        return True
+
     def _has_work_for_all(self, shared: Sequence[Axis], node: Node) -> bool:
         reduction = self.estimates[node].reduction if self.estimates[node].owns_reduction else None
         work = self.estimates[reduction.sources[0] if reduction else node].size
         return work <= SERIAL_WORK or math.prod(axis.size for axis in shared) > 1
 
-    def _stage(self, node: Node, uses: list[Use], is_stored: bool) -> bool:
-        """Stages `node` inside the loops that walk one of its axes in every use, so that nothing is computed twice."""
-        kernel, estimate = uses[0].stage.kernel, self.estimates[node]
-        outputs = [axis for axis in kernel.stages[0].axes if axis.type is AxisType.LOOP]
+    def _shared_loops(self, node: Node, uses: list[Use]) -> dict[Axis, int] | None:
+        """The loops that walk one of the node's axes in every use, and those axes. Inside them nothing is repeated."""
+        kernel = uses[0].stage.kernel
         aligned = {
             axis: number
-            for axis in outputs
+            for axis in kernel.stages[0].axes
             for number, size in enumerate(node.shape)
-            if size == axis.extent and all(use.position[number] == axis.index for use in uses)
+            if axis.type is AxisType.LOOP
+            and size == axis.extent
+            and all(use.position[number] == axis.index for use in uses)
         }
         shared = list(aligned) if kernel.shared is None else kernel.shared
-        if not aligned.keys() >= set(shared) or not self._has_work_for_all(shared, node):
+        return {axis: aligned[axis] for axis in shared} if aligned.keys() >= set(shared) else None
+
+    def _stage(self, node: Node, uses: list[Use], is_stored: bool) -> bool:
+        kernel, estimate = uses[0].stage.kernel, self.estimates[node]
+        if (shared := self._shared_loops(node, uses)) is None or not self._has_work_for_all(list(shared), node):
+            return False
+        if (
+            kernel.node in self.policy.isolated
+            and estimate.reduction
+            and self.transients.is_read_by(estimate.reduction)
+        ):
             return False
         if kernel.shared is None:
-            turns_loops_inside_out = shared != outputs and outputs[-1:] == shared[-1:]
+            outputs = [axis for axis in kernel.stages[0].axes if axis.type is AxisType.LOOP]
+            turns_loops_inside_out = list(shared) != outputs and outputs[-1:] == list(shared)[-1:]
             is_large = math.prod(axis.size for axis in kernel.stages[0].axes) > SERIAL_WORK
             if (turns_loops_inside_out and not estimate.owns_reduction) or (is_large and not shared):
                 return False
-        outer = {aligned[axis]: axis for axis in shared}
-        shape = tuple(1 if number in outer else size for number, size in enumerate(node.shape))
-        if kernel.staged_bytes + (nbytes := capacity(shape) * node.dtype.itemsize) > self.target.staging_bytes:
+        nbytes = estimate.size // math.prod(axis.size for axis in shared) * node.dtype.itemsize
+        if kernel.staged_bytes + nbytes > self.target.staging_bytes:
             return False
-        kernel.shared, kernel.staged_bytes = shared, kernel.staged_bytes + nbytes
+        kernel.staged_bytes += nbytes
+        self._open_stage(node, kernel, shared, is_stored)
+        return True
+
+    def _open_stage(self, node: Node, kernel: KernelDraft, shared: dict[Axis, int], is_stored: bool) -> None:
+        outer = {number: axis for axis, number in shared.items()}
+        shape = tuple(1 if number in outer else size for number, size in enumerate(node.shape))
+        kernel.shared = list(shared)
         kernel.stages.append(stage := StageDraft(kernel, list(shared)))
         inner = stage.loops(shape)
         use = Use(stage, tuple(outer[number].index if number in outer else index for number, index in enumerate(inner)))
         stage.staged = Write(node, shape, node, use)
         stage.writes += [Write(node, use.position, node, use)] if is_stored else []
         self._compute(node, use)
-        return True
 
     # Storing.
 
@@ -253,7 +312,7 @@ class Fusion:
         kernel, place = use.stage.kernel, use.position
         if node.op is not Op.UPDATE:
             kernel.takes_outputs = False
-        if node.op not in (Op.UPDATE, Op.CONTIGUOUS):
+        if node.op in _UNSTAGED:
             kernel.takes_stages = use.stage.takes_total = False
         if node.op in (Op.UPDATE, Op.SCATTER, Op.COPY):
             self._require_stored(node.sources[0], kernel.rank)

@@ -9,8 +9,10 @@ from treadle.ir.graph import Node, mapped, pending_order
 from treadle.ir.index import capacity
 from treadle.ir.ops import STORED, Kind, Op, Span
 from treadle.ir.pattern import Pattern, Rules
-from treadle.kernel.target import Target
-from treadle.schedule.fusion import MOST_OPS, Fusion
+from treadle.schedule.emit import fitting_tasks
+from treadle.schedule.fusion import MOST_OPS
+from treadle.schedule.sums import exchange_sums
+from treadle.schedule.transient import Policy
 from treadle.transforms.simplify import contract_multiply_adds, simplify
 
 LONG_REDUCTION = 1 << 18
@@ -78,10 +80,10 @@ def _has_opts(node: Node) -> bool:
     return node.op is Op.CONTIGUOUS and node.arg is not None
 
 
-def _unshared(node: Node, target: Target) -> Node:
+def _unshared(node: Node, policy: Policy) -> Node:
     """`node` over its own copy of what its kernel computes, so that other readers cannot change that kernel."""
     order = pending_order([node])
-    fusion = Fusion(order, [node], target)
+    fusion = fitting_tasks(order, [node], policy)[0].fusion
     copies: dict[Node, Node] = {}
     for each in order:
         if each is node or any(use.stage.kernel.node is node for use in fusion.computed.get(each, ())):
@@ -91,9 +93,11 @@ def _unshared(node: Node, target: Target) -> Node:
     return copies[node]
 
 
-def prepared(outputs: Sequence[Node], target: Target) -> list[Node]:
+def prepared(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     """In order: simplifying shows which writes read their base; contraction must see every reader of a product."""
     outputs = simplify(outputs)
+    if policy.level and (exchanged := exchange_sums(outputs)) != outputs:
+        outputs = simplify(exchanged)
     order = pending_order(outputs)
     # Explicit opts name the axes of the kernel as it was written.
     has_opts = any(map(_has_opts, order))
@@ -102,5 +106,5 @@ def prepared(outputs: Sequence[Node], target: Target) -> list[Node]:
     if any(node.op in (Op.UPDATE, Op.SCATTER) for node in order):
         outputs = _isolating.rewrite(outputs)
     if has_opts:
-        outputs = mapped(outputs, lambda node: _unshared(node, target) if _has_opts(node) else node)
+        outputs = mapped(outputs, lambda node: _unshared(node, policy) if _has_opts(node) else node)
     return contract_multiply_adds(outputs)

@@ -6,22 +6,18 @@ from collections.abc import Sequence
 
 from treadle.ir.graph import Node, pending_order
 from treadle.ir.ops import Op
-from treadle.kernel.target import Target
 from treadle.schedule.arena import Lifetime, lay_out
-from treadle.schedule.emit import Emitter, Task, Value
-from treadle.schedule.fusion import Fusion
+from treadle.schedule.emit import Task, Value, fitting_tasks
 from treadle.schedule.plan import Call, Plan, Region
 from treadle.schedule.prepare import prepared
 from treadle.schedule.reuse import Reuse
+from treadle.schedule.transient import Policy
 
 
-def schedule(outputs: Sequence[Node], donations: Sequence[tuple[int, int]], target: Target) -> Plan:
+def schedule(outputs: Sequence[Node], donations: Sequence[tuple[int, int]], policy: Policy) -> Plan:
     """Each of `donations`, a pair (output, input), lets the plan overwrite that input, best with that output."""
-    outputs = prepared(outputs, target)
-    order = pending_order(outputs)
-    fusion = Fusion(order, outputs, target)
-    emitter = Emitter(order, fusion)
-    tasks = emitter.tasks()
+    outputs = prepared(outputs, policy)
+    emitter, tasks = fitting_tasks(pending_order(outputs), outputs, policy)
     results = [emitter.values[node] for node in outputs]
     inputs = {value.input: value for value in emitter.values.values()}
     reuse = Reuse(

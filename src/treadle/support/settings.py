@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     BEAM_SECONDS: float = 10.0
     TRAINING: int = 0
     NO_GRAD: int = 0
+    PCONTIG: int = 1
     TARGET: str = "host"
     THREADS: int = 1
     CACHE_DIR: str = ""
@@ -88,6 +89,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "BEAM_SECONDS": _seconds,
     "TRAINING": _integer(0, 1),
     "NO_GRAD": _integer(0, 1),
+    "PCONTIG": _integer(0, 2),
     "TARGET": _target,
     "THREADS": _integer(1, MAX_THREADS),
     "CACHE_DIR": _folder,

@@ -156,7 +156,7 @@ class Layers(Random):
         peak = scores._peak((self.ndim - 1,))
         weights = (scores - peak._equals(-math.inf).where(0, peak)).exp()
         total = weights.sum(-1, keepdim=True)
-        return weights * total._equals(0).where(1, total).reciprocal()
+        return weights._scaled_by(total._equals(0).where(1, total))
 
     def _query_groups(self, name: str, key: Self, value: Self) -> int:
         """How many query heads share each head of the keys and values."""

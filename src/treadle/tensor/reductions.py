@@ -63,6 +63,9 @@ class Reductions(Activations):
         """The maximum, to subtract before `exp`. It cancels out of the result, so no gradient flows through it."""
         return self._of(self._node.apply(Op.DETACH).reduce(Op.MAX, axes))
 
+    def _scaled_by(self, total: Self) -> Self:
+        return self._of(self._node.apply(Op.SCALE, total._node.expand(self.shape)))
+
     def _position_of(self, name: str, combine: Op, axis: int | None, keepdim: bool) -> Self:
         values = self.flatten() if axis is None or not self.shape else self
         shape, device = values.shape, self.device
@@ -166,7 +169,7 @@ class Reductions(Activations):
         axes = to_axes("softmax", axis, self.ndim)
         values, result = self._for_softmax("softmax", dtype)
         weights = (values - values._peak(axes)).exp()
-        return (weights * weights.sum(axes, keepdim=True).reciprocal())._as(result)
+        return weights._scaled_by(weights.sum(axes, keepdim=True))._as(result)
 
     def log_softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
         """The logarithm of `softmax`, without underflow."""

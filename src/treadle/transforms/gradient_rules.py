@@ -52,6 +52,7 @@ _DERIVATIVES: dict[Op, tuple[Callable[..., Node], ...]] = {
     Op.SUB: (lambda g, y, a, b: g, lambda g, y, a, b: -g),
     Op.MUL: (lambda g, y, a, b: g * b, lambda g, y, a, b: a * g),
     Op.DIV: (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y) / b),
+    Op.SCALE: (lambda g, y, a, b: g.apply(Op.SCALE, b), lambda g, y, a, b: -(g * y).apply(Op.SCALE, b)),
     Op.REM: (lambda g, y, a, b: g, lambda g, y, a, b: -g * ((a - y) / b).apply(Op.ROUND)),
     Op.POW: (
         lambda g, y, a, b: b.equals(0).where(0, g * (b * a.apply(Op.POW, b - 1))),

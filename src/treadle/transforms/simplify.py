@@ -109,6 +109,11 @@ def times_one(node: Node, x: Node, factor: Node) -> Node | None:
     return x if factor.arg.value == 1 else None
 
 
+@rule(Pattern(Op.SCALE, "x", "divisor"))
+def scale_by_reciprocal(node: Node, x: Node, divisor: Node) -> Node:
+    return x * (divisor.filled(1) / divisor)
+
+
 @rule(Pattern(Op.UPDATE, "base", "values"))
 def update_everything(node: Node, base: Node, values: Node) -> Node | None:
     return values if _is_whole(node.arg, base) else None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from treadle.kernel.form import Kernel
 from treadle.kernel.heuristics.blocks import schedule_blocks
+from treadle.kernel.heuristics.chain import row_axis, schedule_chain
 from treadle.kernel.heuristics.contraction import as_contraction, best_tiles, schedule_contraction
 from treadle.kernel.heuristics.general import schedule_general
 from treadle.kernel.heuristics.tuner import Tuner
@@ -12,7 +13,12 @@ from treadle.kernel.target import Target
 
 def schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     """Whole schedules of different kinds, the likeliest to be fast first."""
-    if not target.has_work_groups and (contraction := as_contraction(kernel)):
+    if target.has_work_groups:
+        pass
+    elif axis := row_axis(kernel):
+        schedule_chain(tuner := Tuner(kernel, target), axis)
+        yield tuner.kernel
+    elif len(kernel.stages) == 1 and (contraction := as_contraction(kernel, kernel.stages[0])):
         for tile in best_tiles(contraction, target):
             schedule_contraction(tuner := Tuner(kernel, target), contraction, tile)
             yield tuner.kernel

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from treadle.ir.index import high, stride
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType, OptOps
-from treadle.kernel.expression import Apply, Expr, Load, loads
-from treadle.kernel.form import Axis, Kernel, Stage
+from treadle.kernel.expression import Apply, Expr, Load, Space, loads
+from treadle.kernel.form import GRID, Axis, Kernel, Stage
 from treadle.kernel.heuristics.costs import (
     ACROSS_LANES,
     LATENCY,
@@ -53,14 +53,13 @@ class Factor(NamedTuple):
     source: Load
     own: list[Axis]
     """The output axes that only this factor varies along."""
+    nbytes: int
+    is_operand: bool
+    """It comes from tensors alone, and so can be packed."""
 
     def step_bytes(self, axis: Axis) -> int:
         step = stride(self.source.address, axis.symbol)
         return PAGE_BYTES if step is None else abs(step) * self.source.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.source.storage.size * self.source.dtype.itemsize
 
 
 class Contraction(NamedTuple):
@@ -97,20 +96,24 @@ class Tile(NamedTuple):
         return math.prod(self.counts(axes))
 
 
-def as_contraction(kernel: Kernel) -> Contraction | None:
-    stage = kernel.stages[0]
-    term = stage.total.term if stage.total and len(kernel.stages) == 1 else None
+def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
+    """The stage as a contraction over the loops that are its own."""
+    term = stage.total.term if stage.total else None
     if not isinstance(term, Apply) or term.op is not Op.MUL:
         return None
-    outputs = [axis for axis in stage.axes if not stage.reduces(axis)]
+    axes = [axis for axis in stage.axes if len(kernel.inside(axis)) == 1]
+    outputs = [axis for axis in axes if not stage.reduces(axis)]
     factors = []
     for value, other in (term.operands, term.operands[::-1]):
         own = [axis for axis in outputs if axis.symbol in value.symbols - other.symbols]
         if volume(own) == 1 or not (sources := loads([value])):
             return None
-        factors.append(Factor(value, max(sources, key=lambda each: len(each.symbols)), own))
+        source = max(sources, key=lambda each: len(each.symbols))
+        count = min(source.storage.size, volume(axis for axis in axes if axis.symbol in source.symbols))
+        is_operand = all(each.storage.space is Space.GLOBAL for each in sources)
+        factors.append(Factor(value, source, own, count * source.dtype.itemsize, is_operand))
     batch = [axis for axis in outputs if not any(axis in factor.own for factor in factors)]
-    return Contraction(stage, (factors[0], factors[1]), batch, [axis for axis in stage.axes if stage.reduces(axis)])
+    return Contraction(stage, (factors[0], factors[1]), batch, [axis for axis in axes if stage.reduces(axis)])
 
 
 def _shapes(most_rows: int, most_columns: int, registers: int) -> Iterator[tuple[int, int]]:
@@ -142,7 +145,7 @@ def _mean_step_cycles(tile: Tile, row_load: float, column_load: float) -> float:
 def _in_place_penalty(factor: Factor, summed: Sequence[Axis], target: Target) -> float:
     """Rows far apart need many pages, and those a multiple of a page apart also compete for few cache sets."""
     axis = max(summed, key=factor.step_bytes)
-    if factor.step_bytes(axis) * axis.size <= target.l2_bytes // 8:
+    if not factor.is_operand or factor.step_bytes(axis) * axis.size <= target.l2_bytes // 8:
         return 1.01
     return 1.5 if factor.step_bytes(axis) % (PAGE_BYTES // 4) == 0 or volume(summed) < 3 * axis.size else 1.05
 
@@ -150,11 +153,17 @@ def _in_place_penalty(factor: Factor, summed: Sequence[Axis], target: Target) ->
 def _is_strided(left: Factor, summed: Sequence[Axis]) -> bool:
     """Whether each term lies in a cache line of its own, too far from the last for the prefetcher."""
     axis = summed[-1]
-    return left.step_bytes(axis) >= PREFETCHED_RUN_BYTES // 4 and left.step_bytes(axis) * axis.size > 16 * PAGE_BYTES
+    return (
+        left.is_operand
+        and left.step_bytes(axis) >= PREFETCHED_RUN_BYTES // 4
+        and left.step_bytes(axis) * axis.size > 16 * PAGE_BYTES
+    )
 
 
 def _left_packing_cycles(left: Factor, summed: Sequence[Axis]) -> float:
     """For each element of the broadcast factor; 0 if that is read in place."""
+    if not left.is_operand:
+        return 0
     if left.value is not left.source:
         return 1 + compute_cycles([left.value], None, 1)
     return 0.75 if _is_strided(left, summed) else 0
@@ -186,7 +195,8 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
                 in_place = terms * _mean_step_cycles(tile, 1 / PORTS, reading) * (penalty if strips > 2 else 1)
                 yield tile._replace(cycles=panels * strips * (in_place + ending))
                 packed = strips * (terms * _mean_step_cycles(tile, 1 / PORTS, 1 / PORTS) + ending)
-                yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
+                if right.is_operand:
+                    yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
 
 
 def _dot_product_tiles(contraction: Contraction, left: Factor, right: Factor, target: Target) -> Iterator[Tile]:
@@ -271,6 +281,17 @@ def _stage(tuner: Tuner, place: str, factor: Factor) -> None:
         tile_copy(tuner, first + added)
 
 
+def _outermost_place(tuner: Tuner, place: str, factor: Factor) -> str:
+    """A factor that is the same for every block of a staged row is packed once, outside the loop over the blocks."""
+    path = tuner.kernel.inside(tuner[place])[-1].axes
+    path = path[: path.index(tuner[place]) + 1]
+    while len(path) > 1 and path[-1].type not in GRID and (path[-1].extent == 1 or path[-1].ordered):
+        if path[-1].extent != 1 and path[-1].symbol in factor.value.symbols:
+            break
+        path = path[:-1]
+    return path[-1].name
+
+
 def _split_tile(tuner: Tuner, tile: Tile) -> list[str]:
     """The columns go inside the rows, so that only one value of `left` is live at a time."""
     tuner.split(tile.lane.name, tile.width, AxisType.VECTOR)
@@ -302,7 +323,7 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     if threads > 1:
         tuner.share_out(tasks)
     if tile.pack_cycles:
-        _stage(tuner, [*tasks, *passes][-1], right)
+        _stage(tuner, _outermost_place(tuner, [*tasks, *passes][-1], right), right)
     if _left_packing_cycles(left, contraction.summed) and volume(map(tuner.__getitem__, panels)) > 1:
         # Neighbouring strips of a strided factor share cache lines, so they are packed together.
         _stage(tuner, [*tasks, *passes, *strips * (not _is_strided(left, contraction.summed))][-1], left)
@@ -333,6 +354,7 @@ def best_tiles(contraction: Contraction, target: Target) -> list[Tile]:
 def schedule_contraction(tuner: Tuner, contraction: Contraction, tile: Tile) -> None:
     target = tuner.target
     traffic = sum(factor.nbytes for factor in contraction.factors) / MEMORY_BYTES_PER_CYCLE
-    threads = target.threads if tile.cycles * volume(contraction.batch) + traffic > THREADED_CYCLES else 1
+    is_threaded = len(tuner.kernel.stages) == 1 and tile.cycles * volume(contraction.batch) + traffic > THREADED_CYCLES
+    threads = target.threads if is_threaded else 1
     schedule = _schedule_dot_products if tile.lane in contraction.summed else _schedule_outer_products
     schedule(tuner, contraction, tile, threads)

@@ -126,7 +126,7 @@ def _tile_reduction(tuner: Tuner, stage: Stage, lane: Axis, own: Sequence[Axis])
         _copy(tuner, stage, axis, axis.size)
 
 
-def _tile(tuner: Tuner, place: int) -> None:
+def tile_stage(tuner: Tuner, place: int) -> None:
     stage = tuner.kernel.stages[place]
     own = _own_axes(tuner.kernel, stage)
     if (lane := _best_lane(stage, own, tuner.target)[1]) is None:
@@ -153,7 +153,7 @@ def tile_copy(tuner: Tuner, place: int) -> None:
     if stage.axes[-1].type is AxisType.VECTOR:
         _transpose(tuner, stage, stage.axes[-1], stage.axes[-1].size, own)
     else:
-        _tile(tuner, place)
+        tile_stage(tuner, place)
 
 
 def _stream_rows(tuner: Tuner, is_threaded: bool) -> bool:
@@ -217,7 +217,7 @@ def schedule_general(tuner: Tuner) -> None:
         cycles = together[0]
     else:
         for place in range(len(kernel.stages)):
-            _tile(tuner, place)
+            tile_stage(tuner, place)
     cycles += bytes_touched(kernel, {each: each.high for each in kernel.variables}) / MEMORY_BYTES_PER_CYCLE
     is_threaded = target.threads > 1 and cycles > THREADED_CYCLES
     if not (len(kernel.stages) == 1 and kernel.axes and _stream_rows(tuner, is_threaded)) and is_threaded:

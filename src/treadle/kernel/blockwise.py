@@ -1,0 +1,290 @@
+"""Computing staged rows a block at a time, in one loop with the reductions over them.
+
+A sum can share that loop with another reduction that its terms depend on, in two ways:
+
+- A factor that does not vary along the row moves out of the sum, and is applied after the loop.
+- exp(x - f), where f comes from the maximum of x, is exp(x - p) * exp(p - f). The first factor takes the maximum so far
+  for p, and the sum is rescaled whenever that changes. The second is applied after the loop.
+
+So the maximum and the sums form one reduction with an associative merge, and nothing else sees a provisional value.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.ir.dtype import DType, Number
+from treadle.ir.index import Index, Symbol, ceil_divide, flatten, stride, symbols, terms
+from treadle.ir.ops import Op, identity_of
+from treadle.ir.opt import AxisType
+from treadle.kernel.expression import (
+    Apply,
+    Const,
+    Expr,
+    Guards,
+    Holds,
+    Load,
+    Rewriter,
+    Space,
+    Storage,
+    Total,
+    load,
+    loads,
+    open_guards,
+    walk,
+)
+from treadle.kernel.form import Axis, Kernel, Stage, Store, expressions_of
+from treadle.kernel.guards import at_corner
+from treadle.kernel.masks import value_outside
+
+
+class _NotBlockwise(Exception):
+    """Some stage needs a whole row, or a finished reduction over it."""
+
+
+class _Term(NamedTuple):
+    """A value, as `varying` times `factor`. If `varying` is relative to a provisional maximum, `peak` has it."""
+
+    varying: Expr
+    factor: Expr | None = None
+    peak: _Peak | None = None
+
+
+class _Peak(NamedTuple):
+    provisional: Expr
+    rescaling: Expr
+    """What the sums so far are multiplied by in this block."""
+
+
+def _finite(value: Expr) -> Expr:
+    """A block that is all -inf must not make its differences NaN."""
+    largest = float(np.finfo(value.dtype.numpy).max)
+    return (value < -largest).where(-largest, (value > largest).where(largest, value))
+
+
+def _offset(axes: Sequence[Axis]) -> Index:
+    return flatten([axis.index for axis in axes], [axis.size for axis in axes])
+
+
+def _find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
+    """For each stage that writes or reads rows, its loops along them; and the buffers that hold rows."""
+
+    def whole_buffers(stage: Stage, axes: Sequence[Axis]) -> set[Storage]:
+        local = (each for each in stage.accesses if each.storage.space is Space.LOCAL and axes)
+        return {each.storage for each in local if each.address == _offset(axes)}
+
+    reduced = ([axis for axis in stage.axes if stage.reduces(axis)] for stage in kernel.stages)
+    candidates = [(axes, found) for stage, axes in zip(kernel.stages, reduced) if (found := whole_buffers(stage, axes))]
+    if not candidates:
+        raise _NotBlockwise
+    model, buffers = max(reversed(candidates), key=lambda pair: math.prod(axis.size for axis in pair[0]))
+    rows: dict[int, list[Axis]] = {}
+    for _, (place, stage) in itertools.product(kernel.stages, enumerate(kernel.stages)):
+        for access in (each for each in stage.accesses if each.storage in buffers):
+            axes = [axis for axis in stage.axes if axis.symbol in symbols(access.address)]
+            axes.sort(key=lambda axis: -(stride(access.address, axis.symbol) or 0))
+            is_whole = access.address == _offset(axes) and [each.extent for each in axes] == [
+                each.extent for each in model
+            ]
+            if not is_whole or getattr(access, "guards", ()) or rows.setdefault(place, axes) != axes:
+                raise _NotBlockwise
+            buffers |= whole_buffers(stage, axes)
+    return rows, buffers
+
+
+class _Blocking:
+    def __init__(self, kernel: Kernel, block: int) -> None:
+        self.kernel, (self.rows, self.buffers) = kernel, _find_rows(kernel)
+        self.shared = tuple(axis for axis in kernel.axes if len(kernel.inside(axis)) == len(kernel.stages))
+        self.numbers = itertools.count()
+        *outer, last = next(iter(self.rows.values()))
+        block = next((each for each in range(block, block // 2, -8) if last.extent % each == 0), block)
+        self.inner = Axis("inner", last.extent if last.size <= block else block)
+        extents = [*(axis.extent for axis in outer), 1 if last.size <= block else ceil_divide(last.extent, block)]
+        self.loops = tuple(Axis(self._name("b"), extent, ordered=True) for extent in extents)
+        start = self.loops[-1].index * block if last.size > block else 0
+        self.position = [*(axis.index for axis in self.loops[:-1]), start + self.inner.index]
+        self.inside_row = open_guards([last.extent - 1 - self.position[-1]] if last.size > block else [])
+
+        self.before: list[Stage] = []
+        self.within: list[Stage] = []
+        self.after: list[Stage] = []
+        self.late: set[Storage] = set()
+        """The buffers whose values are known only after the loop."""
+        self.terms: dict[Storage, _Term] = {}
+        self.peaks: dict[Expr, _Peak] = {}
+
+    def _name(self, stem: str) -> str:
+        return f"{stem}{next(self.numbers)}"
+
+    def _scratch(self, stem: str, dtype: DType, axes: Sequence[Axis]) -> Load:
+        size = math.prod(axis.size for axis in axes)
+        return Load(Storage(self._name(stem), dtype, size, Space.LOCAL), _offset(axes), ())
+
+    def _is_invariant(self, expr: Expr) -> bool:
+        along = {self.inner.symbol, *(axis.symbol for axis in self.loops)}
+        return not expr.symbols & along and not any(each.storage in self.buffers for each in loads([expr]))
+
+    def _factored(self, root: Expr) -> _Term:
+        found: dict[Expr, _Term | None] = {}
+        for expr in walk([root]):
+            parts = [found[operand] for operand in expr.operands]
+            if isinstance(expr, Load) and expr.storage in self.buffers:
+                found[expr] = self.terms[expr.storage]
+            elif isinstance(expr, Load) and expr.storage in self.late:
+                found[expr] = None
+            elif all(part and part.factor is None for part in parts):
+                is_rebuilt = isinstance(expr, Apply | Total)
+                found[expr] = _Term(
+                    expr.rebuild(tuple(each.varying for each in filter(None, parts)), ()) if is_rebuilt else expr
+                )
+                if not is_rebuilt and any(each.storage in self.buffers for each in loads(expr.operands)):
+                    raise _NotBlockwise
+            else:
+                found[expr] = self._homogeneous(expr, found) if isinstance(expr, Apply) else None
+        if (term := found[root]) is None:
+            raise _NotBlockwise
+        return term
+
+    def _homogeneous(self, expr: Apply, found: dict[Expr, _Term | None]) -> _Term | None:
+        """`expr`, some of whose operands depend on what is known only after the loop."""
+        op, operands, parts = expr.op, expr.operands, [found[operand] for operand in expr.operands]
+        first, last = parts[0], parts[-1]
+        if not expr.dtype.is_float:
+            return None
+        if op is Op.EXP and getattr(operands[0], "op", None) is Op.SUB:
+            values, shift = operands[0].operands
+            own = found[values]
+            if own and own.factor is None and (peak := self.peaks.get(own.varying)) and self._is_invariant(shift):
+                return _Term((own.varying - peak.provisional).apply(op), (peak.provisional - shift).apply(op), peak)
+        elif op is Op.CAST and first and first.factor:
+            return first._replace(
+                varying=first.varying.cast(expr.dtype), factor=first.factor.cast(expr.dtype.arithmetic)
+            )
+        elif op is Op.MUL and first and last and not (first.peak and last.peak):
+            factor = first.factor * last.factor if first.factor and last.factor else first.factor or last.factor
+            return _Term(first.varying * last.varying, factor, first.peak or last.peak)
+        elif op is Op.DIV and first and last and last.factor is None:
+            return first._replace(varying=first.varying / last.varying)
+        elif op in (Op.MUL, Op.DIV):
+            for term, other in ((first, operands[1]), (last, operands[0]))[: 1 + (op is Op.MUL)]:
+                if term and self._is_invariant(other):
+                    wide = expr.dtype.arithmetic
+                    so_far = term.factor or Const(identity_of(Op.MUL, wide))
+                    return term._replace(factor=so_far.apply(op, other.cast(wide)))
+        elif op is Op.WHERE and first and first.factor is None:
+            for place in (1, 2):
+                zero, term = operands[3 - place], parts[place]
+                if term and isinstance(zero, Const) and zero.constant.value == 0:
+                    choices = (term.varying, zero) if place == 1 else (zero, term.varying)
+                    return term._replace(varying=first.varying.where(*choices))
+        return None
+
+    def _add_row(self, stage: Stage, own: Sequence[Axis]) -> None:
+        stores = []
+        for storage, address, value in stage.stores:
+            term = self._factored(value)
+            if storage not in self.buffers:
+                if term.factor is not None or storage.space is Space.LOCAL:
+                    raise _NotBlockwise
+                stores.append(Store(storage, address, term.varying))
+            elif isinstance(term.varying, Load) and term.varying.storage.space is Space.LOCAL:
+                self.terms[storage] = term
+            else:
+                stores.append(Store(storage.resized(self.inner.size), self.inner.index, term.varying))
+                self.terms[storage] = term._replace(varying=load(stores[-1].storage, self.inner.index))
+        if stores:
+            axes = (self.inner, *(axis for axis in own if stage.reduces(axis)))
+            self.within.append(Stage(axes, tuple(stores), stage.reduced, guards=self.inside_row))
+
+    def _add_reduction(self, stage: Stage, outputs: Sequence[Axis]) -> None:
+        assert stage.total is not None
+        combine, term = stage.total.combine, self._factored(stage.total.term)
+        if term.factor and (combine is not Op.ADD or term.factor.dtype is not term.varying.dtype):
+            raise _NotBlockwise
+        running = self._scratch("running", term.varying.dtype, outputs)
+        earlier = running * term.peak.rescaling if term.peak else running
+        merged = earlier.apply(combine, Total(combine, term.varying))
+        stores = [Store(running.storage, running.address, merged)]
+        if combine is Op.MAX and running.dtype.is_float and running.dtype.itemsize > 2 and not outputs:
+            rescaling = self._scratch("rescaling", running.dtype, ())
+            stores.append(Store(rescaling.storage, 0, (_finite(running) - _finite(merged)).apply(Op.EXP)))
+            self.peaks[term.varying] = _Peak(_finite(running), rescaling)
+        axes = (*outputs, replace(self.inner, type=AxisType.REDUCE))
+        self.within.append(Stage(axes, tuple(stores), frozenset([self.inner.name]), term_guards=self.inside_row))
+        start = Store(running.storage, running.address, Const(identity_of(combine, running.dtype)))
+        self.before.append(Stage(tuple(outputs), (start,)))
+        finished = Rewriter(replaced={stage.total: running * term.factor if term.factor else running})
+        self.after.append(Stage(tuple(outputs), tuple(store.rewritten(finished) for store in stage.stores)))
+        self.late.update(store.storage for store in stage.stores)
+
+    def _support(self) -> Guards:
+        """The index masks outside which every reduction's terms are its identity."""
+        exprs = walk(expressions_of(store for stage in self.within for store in stage.stores))
+        guards = [guard for expr in exprs if isinstance(expr, Holds) for guard in expr.guards]
+        own = {axis.symbol for stage in self.within for axis in stage.axes} - {self.inner.symbol}
+
+        def is_support(guard: Index) -> bool:
+            outside: dict[Storage, Number | None] = {}
+            for stage in self.within:
+                if stage.total and self.inner.name in stage.reduced:
+                    if (
+                        value_outside(stage.total.term, guard, outside)
+                        != identity_of(stage.total.combine, stage.total.dtype).value
+                    ):
+                        return False
+                    continue
+                for storage, _, value in stage.stores:
+                    if storage.space is Space.GLOBAL:
+                        return False
+                    outside[storage] = value_outside(value, guard, outside)
+            return not symbols(guard) & own and all(isinstance(atom, Symbol) for atom, _ in terms(guard))
+
+        return tuple(filter(is_support, dict.fromkeys(each for guard in guards for each in (guard, -1 - guard))))
+
+    def _placed(self, stages: Sequence[Stage], loops: Sequence[Axis] = ()) -> Iterator[Stage]:
+        """Inside the shared loops, each with axes of its own."""
+        for stage in stages:
+            own = {axis: replace(axis, name=self._name("c")) for axis in stage.axes}
+            yield replace(
+                stage.rewritten(Rewriter({old.symbol: new.index for old, new in own.items()})),
+                axes=(*self.shared, *loops, *own.values()),
+                reduced=frozenset(new.name for old, new in own.items() if stage.reduces(old)),
+            )
+
+    def blocked(self) -> Kernel:
+        for place, stage in enumerate(self.kernel.stages):
+            row = self.rows.get(place, [])
+            own = [axis for axis in stage.axes if axis not in self.shared and axis not in row]
+            stage = stage.rewritten(Rewriter({axis.symbol: index for axis, index in zip(row, self.position)}))
+            if not row and any(each.storage in self.late for each in stage.loads):
+                self.after.append(replace(stage, axes=tuple(own)))
+                self.late.update(store.storage for store in stage.stores)
+            elif not row:
+                self.before.append(replace(stage, axes=tuple(own)))
+            elif stage.reduced == {axis.name for axis in row}:
+                self._add_reduction(stage, own)
+            elif stage.reduced == {axis.name for axis in own}:
+                self._add_row(stage, own)
+            else:
+                raise _NotBlockwise
+        support = self._support()
+        whole = open_guards(at_corner(guard, [self.inner], is_best=True) for guard in support)
+        within = [replace(stage, support=support + whole) for stage in self.within]
+        return self.kernel.with_stages(
+            [*self._placed(self.before), *self._placed(within, self.loops), *self._placed(self.after)]
+        )
+
+
+def blockwise(kernel: Kernel, block: int) -> Kernel:
+    """`kernel` with its longest staged rows taken about `block` elements at a time, if they can be."""
+    try:
+        return _Blocking(kernel, block).blocked()
+    except _NotBlockwise:
+        return kernel
