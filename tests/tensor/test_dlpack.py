@@ -89,3 +89,44 @@ def test_a_bare_capsule_serves_once():
     for unusable in (capsule, [1, 2], np.ones(2, np.complex64)):
         with pytest.raises(td.DTypeError):
             td.from_dlpack(unusable)
+
+
+VALUES = [
+    Tensor.clone,
+    Tensor.detach,
+    Tensor.contiguous,
+    Tensor,
+    lambda x: x.zeros_like().assign(x),
+    lambda x: x.zeros_like("int8").replace(x),
+    lambda x: x.reshape(-1).clone(),
+    lambda x: x.T.T * 1,
+    td.jit(lambda x: x),
+]
+
+
+@pytest.mark.parametrize("value_of", VALUES)
+def test_a_value_of_shared_memory_is_a_copy(value_of):
+    source, own = torch.ones(2, 2), Tensor(np.ones((2, 2), np.float32))
+    for theirs, ours in [(source, td.from_dlpack(source)), (torch.from_dlpack(own), own)]:
+        value = value_of(ours).realize()
+        theirs.mul_(10)
+        assert (value.numpy() == 1).all() and (ours.numpy() == 10).all()
+
+
+@pytest.mark.parametrize("value_of", VALUES)
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize("exported", [0, 1])
+def test_writes_to_an_export_reach_no_other_tensor(value_of, is_computed, exported):
+    first = Tensor(np.zeros((2, 2), np.float32)) + 1
+    pair = [first, value_of(first.realize() if is_computed else first)]
+    torch.from_dlpack(pair[exported]).mul_(10)
+    assert (pair[1 - exported].numpy() == 1).all()
+
+
+def test_a_tensor_that_alone_holds_its_memory_is_exported_without_a_copy():
+    for tensor in [Tensor([1.0]).clone(), Tensor([0.0]) + 1, (Tensor([[0.0]]) + 1).reshape(1)]:
+        torch.from_dlpack(tensor).mul_(10)
+        assert tensor.tolist() == [10]
+    tensor = Tensor([1.0])
+    with pytest.raises(BufferError, match="copy=False"):
+        tensor.clone().__dlpack__(copy=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -109,10 +109,12 @@ class Buffer:
     weak reference to it tells exactly whether anything still does.
     """
 
-    __slots__ = ("__weakref__", "memory")
+    __slots__ = ("__weakref__", "memory", "sharer")
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
+        self.sharer: Callable[[], object] | None = None
+        """Set once another library can write to the memory. It gives the one node that is meant to see that."""
 
     @staticmethod
     def of(values: Array, dtype: np.dtype[Any]) -> Buffer:

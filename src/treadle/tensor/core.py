@@ -15,12 +15,28 @@ from treadle.ir.ops import Op
 from treadle.ir.opt import Opt
 from treadle.runtime.compute import compute, results_of
 from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
-from treadle.support.memory import Array
+from treadle.support.memory import Array, Buffer
 from treadle.support.settings import settings
 from treadle.tensor.data import node_from_data
 from treadle.tensor.device import resolve_device
 from treadle.tensor.operands import Operand, own_type, scalar_node
 from treadle.tensor.state import Cell, GradientSlot, View, active_trace, visible
+
+
+def _unshared(node: Node) -> Node:
+    """`node`, or a copy of it if another library can write to its memory."""
+    if (buffer := node.result) is not None and buffer.sharer:
+        node = node.apply(Op.ALIAS)
+        node.result = Buffer(buffer.memory.copy())
+    return node
+
+
+def _compute_apart(nodes: list[Node]) -> None:
+    """Computes `nodes`. One whose work came to nothing is left in its source's memory, which must not be shared."""
+    compute(nodes)
+    for node in nodes:
+        if (buffer := node.result) is not None and buffer.sharer and buffer.sharer() is not node:
+            node.result = Buffer(buffer.memory.copy())
 
 
 class Core:
@@ -48,6 +64,7 @@ class Core:
     @classmethod
     def _of(cls, node: Node) -> Self:
         """A new tensor, with a cell of its own, whose value is `node`."""
+        node = _unshared(node)
         if node.sources and settings().NO_GRAD and node.dtype.is_float:
             node = node.apply(Op.DETACH)
         tensor = object.__new__(cls)
@@ -85,6 +102,7 @@ class Core:
 
     def _write(self, value: Node) -> None:
         """Replaces the value by `value`, which has this tensor's shape, dtype and device."""
+        value = _unshared(value)
         visible(self._cell).write(self._view, value.apply(Op.DETACH) if settings().NO_GRAD else value)
 
     @property
@@ -172,13 +190,13 @@ class Core:
         if not all(isinstance(tensor, Core) for tensor in tensors):
             raise DTypeError(f"realize needs tensors as separate arguments, got {tensors!r:.80}.")
         if active_trace.get() is None:
-            compute([tensor._node_to_compute() for tensor in tensors])
+            _compute_apart([tensor._node_to_compute() for tensor in tensors])
         return self
 
     def numpy(self) -> Array:
         """A copy of the values as a NumPy array."""
         node = self._node
-        compute([node])
+        (compute if self._view else _compute_apart)([node])
         values = results_of([node])[0].memory.array(node.dtype.numpy, upper_shape(node.shape))
         in_use: Any = (*(slice(evaluate(size)) for size in node.shape), ...)
         return np.array(values[in_use])
@@ -238,7 +256,7 @@ class Core:
         elif active_trace.get() not in (None, self._cell.trace):
             raise TraceError("a jitted function cannot change the dtype or device of a tensor made outside it.")
         elif self._view is None:
-            self._cell.set(self._cell.version(x._node))
+            self._cell.set(self._cell.version(_unshared(x._node)))
         else:
             is_leaf = self._is_leaf
             self._cell, self._view = (x.detach() if is_leaf else x.clone())._cell, None

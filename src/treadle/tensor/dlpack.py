@@ -6,6 +6,9 @@ Memory is overwritten or pooled only once its `Buffer` is dead, so whatever shar
 from __future__ import annotations
 
 import ctypes
+import sys
+import weakref
+from collections import Counter
 from typing import Any, Self
 
 import numpy as np
@@ -14,12 +17,13 @@ from treadle.ir.dtype import dtypes, to_dtype
 from treadle.ir.graph import Node, inverse_order, stored
 from treadle.ir.index import evaluate, upper_shape
 from treadle.ir.ops import Op
-from treadle.runtime.compute import compute, results_of
+from treadle.runtime.compute import results_of
 from treadle.support.errors import DeviceError, DTypeError
 from treadle.support.memory import Array, Buffer, Memory
+from treadle.tensor.core import _compute_apart
 from treadle.tensor.device import resolve_device
 from treadle.tensor.layers import Layers
-from treadle.tensor.state import View, visible
+from treadle.tensor.state import Cell, View, visible
 
 HOST_DEVICES = ("CPU", "REF", "SIM")
 
@@ -79,7 +83,7 @@ class _ForeignBuffer(Buffer):
     __slots__ = ("address", "block")
 
     def __init__(self, block: Array) -> None:
-        self.block, self.address = block, block.ctypes.data
+        self.block, self.address, self.sharer = block, block.ctypes.data, None
 
     @property
     def memory(self) -> Memory:  # type: ignore[override]
@@ -87,7 +91,7 @@ class _ForeignBuffer(Buffer):
 
 
 def _lent(node: Node) -> Array:
-    compute([node])
+    _compute_apart([node])
     element = np.dtype(np.uint16) if node.dtype is dtypes.bfloat16 else node.dtype.numpy
     values = np.asarray(_Lent(results_of([node])[0])).view(element).reshape(upper_shape(node.shape))
     in_use: Any = (*(slice(evaluate(size)) for size in node.shape), ...)
@@ -110,6 +114,31 @@ def _strided(base: Node, view: View | None) -> Array | None:
     return values[tuple(slice(evaluate(start), evaluate(start + size * step), step) for start, size, step in view.arg)]
 
 
+def _share(node: Node) -> None:
+    results_of([node])[0].sharer = weakref.ref(node)
+
+
+def _holders(cell: Cell, view: View | None) -> tuple[list[object], list[int]]:
+    """A view's buffer and the tensor's own nodes that lead to it, with how often the tensor itself refers to each."""
+    chain = [cell.read(view)]
+    while chain[-1].sources and chain[-1].sources[0].result is chain[0].result:
+        chain.append(chain[-1].sources[0])
+    views = list((cell._derived or {}).values())
+    nodes = {*chain, *views}
+    counts = Counter([cell.node, *views, *(each for node in nodes for each in (node.result, *node.sources))])
+    counts[chain[0].result] += 1  # The array that is about to be exported.
+    held: list[Any] = [*nodes, chain[0].result]
+    return held, [counts[each] for each in held]
+
+
+def _is_alone(cell: Cell, view: View | None) -> bool:
+    """Whether no other tensor, computed or not, needs this buffer. Nodes list no users, so those are counted."""
+    held, expected = _holders(cell, view)
+    held.append(object())  # Shows how many references the counting itself makes.
+    *found, own = map(sys.getrefcount, held)
+    return [count - own for count in found] == expected
+
+
 class Sharing(Layers):
     __slots__ = ()
 
@@ -123,11 +152,22 @@ class Sharing(Layers):
         self, *, stream: Any = None, max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None, copy: bool | None = None,
     ) -> Any:  # fmt: skip
-        """A capsule that shares the present values. Later writes to this tensor go to other memory."""
+        """A capsule that shares the present values. Later writes to this tensor go to other memory.
+
+        If other tensors need the same memory, the capsule holds a copy, so that no write from outside reaches them.
+        """
         self.__dlpack_device__()
-        base = visible(self._cell).node
-        values = None if base.result is None else _strided(base, self._view)
+        cell = visible(self._cell)
+        values = None if cell.node.result is None else _strided(cell.node, self._view)
+        view = self._view if values is None else None
         values = _lent(self._node) if values is None else values
+        if not copy and not results_of([cell.read(view)])[0].sharer:
+            if _is_alone(cell, view):
+                _share(cell.read(view))
+            elif copy is None:
+                values = values.copy()
+            else:
+                raise BufferError("other tensors need this tensor's memory, so it cannot be exported with copy=False.")
         capsule = values.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
         if self.dtype is dtypes.bfloat16:
             _type_code(capsule).value = _BFLOAT
@@ -161,4 +201,5 @@ class Sharing(Layers):
         if not (values.size and dense.flags.c_contiguous and dense.flags.aligned):
             return cls._of(stored(Buffer.of(values, values.dtype), values.shape, dtype, device))
         tensor = cls._of(stored(_ForeignBuffer(dense.reshape(-1).view(np.uint8)), dense.shape, dtype, device))
+        _share(tensor._cell.node)
         return tensor if dense is values else tensor.permute(inverse_order(order))
