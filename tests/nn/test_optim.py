@@ -1,5 +1,6 @@
 """Optimisers, schedules and clipping follow PyTorch, or the paper's formula where PyTorch has none."""
 
+import copy
 import math
 
 import numpy as np
@@ -219,3 +220,56 @@ def test_clipping_follows_pytorch(name, arguments):
 def test_bad_arguments_are_refused(fault, message):
     with pytest.raises(td.ArgumentError, match=message):
         fault([Tensor([1.0])])
+
+
+@pytest.mark.parametrize("listed", [nn.state.get_parameters, dict.values])
+@pytest.mark.parametrize("whole", [lambda: Tensor([[1.0, 2.0]]), lambda: Tensor([1.0, 2.0]).reshape(1, 2)])
+def test_a_weight_tied_by_a_view_steps_once(listed, whole):
+    weight = whole()
+    view = weight.T
+    optimizer = nn.optim.SGD(listed({"d": view, "w": weight}), lr=0.25)
+    (weight.sum() + view.sum()).backward()
+    optimizer.step()
+    assert weight.tolist() == [[0.5, 1.5]]
+
+
+def test_parts_of_an_unlisted_or_frozen_tensor_are_parameters():
+    free, frozen = Tensor([1.0, 2.0]), Tensor([1.0, 2.0], requires_grad=False)
+    parts = [free[:1], free[1:], frozen[:1].requires_grad_()]
+    optimizer = nn.optim.SGD([*parts, frozen], lr=0.25)
+    sum(parts).sum().backward()
+    optimizer.step()
+    assert (free.tolist(), frozen.tolist()) == ([0.75, 1.75], [0.75, 2])
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, td.jit])
+def test_a_tensor_that_is_unfrozen_later_trains_as_in_pytorch(wrap):
+    ours, theirs = parameters()
+    ours[1].requires_grad = theirs[1].requires_grad = False
+    optimizer, oracle = nn.optim.AdamW(ours, lr=0.1), torch.optim.AdamW(theirs, lr=0.1)
+
+    def step(params, optimizer):
+        optimizer.zero_grad()
+        (params[0] @ params[1]).square().sum().backward()
+        optimizer.step()
+
+    own_step = wrap(lambda: step(ours, optimizer))
+    for number in range(6):
+        if number == 3:
+            assert optimizer.exp_avg[1]._node.result is None
+            ours[1].requires_grad = theirs[1].requires_grad = True
+        own_step()
+        step(theirs, oracle)
+    for own, param in zip(ours, theirs):
+        np.testing.assert_allclose(own.numpy(), param.detach().numpy(), rtol=1e-5, atol=1e-5)
+
+
+def test_unfreezing_everything_leaves_running_statistics_alone():
+    layer = copy.deepcopy(nn.BatchNorm(2))
+    for param in nn.state.get_parameters(layer):
+        param.requires_grad = True
+    optimizer = nn.optim.Adam(nn.state.get_parameters(layer))
+    layer(Tensor([[1.0, 2.0]])).sum().backward()
+    optimizer.step()
+    assert len(optimizer.exp_avg) == 2 and (layer.bias.numpy() < 0).all()
+    assert (layer.running_mean.tolist(), layer.running_var.tolist()) == ([0, 0], [1, 1])

@@ -80,3 +80,24 @@ def test_damaged_or_foreign_file_is_refused(tmp_path):
     os.truncate(path, path.stat().st_size - 1)
     with pytest.raises(td.FileFormatError, match="truncated"):
         safe_load(path)
+
+
+def test_pytorch_weights_are_named_in_the_error_and_copied_once_converted():
+    theirs = {"plain": torch.ones(2, 3), "turned": torch.ones(3, 2).T}
+    model = {name: Tensor.zeros(2, 3) for name in theirs}
+    with pytest.raises(td.ArgumentError, match=r"got torch\.Tensor under 'plain'.*from_dlpack"):
+        load_state_dict(model, theirs)
+    load_state_dict(model, {name: td.from_dlpack(value) for name, value in theirs.items()})
+    for name, value in theirs.items():
+        value.zero_()
+        assert (model[name].numpy() == 1).all()
+
+
+@pytest.mark.parametrize("names", ["w", "wv", "v"])
+@pytest.mark.parametrize("data", [[[1.0, 2.0]], [1.0, 2.0]])
+def test_loading_keeps_a_tie_through_a_view(names, data):
+    weight = Tensor(data) if len(data) == 1 else Tensor(data).reshape(1, 2)
+    model, new = {"w": weight, "v": weight.T}, {"w": Tensor([[3.0, 4.0]]), "v": Tensor([[3.0], [4.0]])}
+    load_state_dict(model, {name: new[name] for name in names}, strict="w" in names)
+    weight += 1
+    assert model["v"].tolist() == [[4], [5]]

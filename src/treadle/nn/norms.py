@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import product
 from treadle.nn.initial import also_spelled, parameter
+from treadle.nn.parameters import Statistic
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.tensor import Tensor
 
@@ -141,13 +142,13 @@ class BatchNorm(_ChannelNorm):
         super().__init__(num_features, eps, affine)
         self.momentum, self.track_running_stats = momentum, track_running_stats
         if track_running_stats:
-            self.running_mean = Tensor.zeros(num_features, requires_grad=False)
-            self.running_var = Tensor.ones(num_features, requires_grad=False)
-            self.num_batches_tracked = Tensor.full((), 0, dtypes.int64, requires_grad=False)
+            self.running_mean: Tensor = Statistic(Tensor.zeros(num_features))
+            self.running_var: Tensor = Statistic(Tensor.ones(num_features))
+            self.num_batches_tracked: Tensor = Statistic(Tensor.full((), 0, dtypes.int64))
 
     def _normalised(self, x: Tensor) -> Tensor:
         if self.track_running_stats and not Tensor.training:
-            centred, variance = x - _along_channels(self.running_mean, x), _widened(self.running_var)
+            centred, variance = x - _along_channels(self.running_mean.detach(), x), _widened(self.running_var.detach())
         else:
             axes = (0, *range(2, x.ndim))
             count = product([x.shape[axis] for axis in axes])
@@ -167,7 +168,7 @@ class BatchNorm(_ChannelNorm):
         self.num_batches_tracked += 1
         share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
         for running, seen in ((self.running_mean, mean), (self.running_var, variance)):
-            running.assign(running * (1 - share) + seen * share)
+            running.assign(running.detach() * (1 - share) + seen * share)
 
 
 BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm

@@ -13,6 +13,8 @@ import numpy as np
 
 from treadle.ir.dtype import ALL_DTYPES
 from treadle.ir.graph import stored
+from treadle.ir.ops import Op
+from treadle.nn.parameters import place_of, places_above, untied
 from treadle.support.errors import ArgumentError, FileFormatError
 from treadle.support.memory import Buffer, packed
 from treadle.tensor import random
@@ -63,8 +65,8 @@ def get_state_dict(model: object, prefix: str = "") -> dict[str, Tensor]:
 
 
 def get_parameters(model: object) -> list[Tensor]:
-    """The tensors of `get_state_dict`. One that has several names comes once."""
-    return list({id(tensor): tensor for tensor in get_state_dict(model).values()}.values())
+    """The tensors of `get_state_dict`, frozen ones and running statistics too, each once and without views of them."""
+    return untied(get_state_dict(model).values())
 
 
 def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: bool = True) -> None:
@@ -75,9 +77,10 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
     own = get_state_dict(model)
     _require_tensors("load_state_dict", state_dict)
     shared = [name for name in own if name in state_dict]
-    loaded = {id(own[name]) for name in shared}  # A tied tensor needs only one of its names.
+    loaded = {place_of(own[name]) for name in shared}  # A tied tensor needs only one of its names.
+    covered = {name for name in own if not loaded.isdisjoint(places_above(own[name]))}
     faults = {
-        "missing": [name for name in own if strict and id(own[name]) not in loaded],
+        "missing": [name for name in own if strict and place_of(own[name]) not in loaded and name not in covered],
         "unexpected": [name for name in state_dict if strict and name not in own],
         "wrong shape": [
             f"{name} (expected {own[name].shape}, got {state_dict[name].shape})"
@@ -89,8 +92,20 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
         listed = "; ".join(f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names)
         raise ArgumentError(f"the weights do not fit the model; {listed}.")
     # Every value is taken first, since the entries may be the model's own tensors under other names.
-    for name, value in [(name, state_dict[name].to(own[name].device)) for name in shared]:
-        own[name].replace(value)
+    values = [(own[name], _taken(state_dict[name], own[name].device)) for name in shared if name not in covered]
+    places = {place_of(tensor) for tensor in own.values()}
+    tied = {tensor._cell for tensor in own.values() if not places.isdisjoint(places_above(tensor))}
+    for tensor, value in values:
+        if tensor._view is not None and tensor._cell in tied:
+            tensor.assign(value.cast(tensor.dtype))  # Replacing a view would part it from its base.
+        else:
+            tensor.replace(value)
+
+
+def _taken(entry: Tensor, device: str) -> Tensor:
+    """The value of `entry` on `device`, computed at once if another library could change it."""
+    value, buffer = entry.to(device), entry._cell.node.result
+    return value.realize() if buffer is not None and buffer.sharer else value
 
 
 def _require_tensors(caller: str, tensors: Mapping[str, Tensor]) -> None:
@@ -98,7 +113,10 @@ def _require_tensors(caller: str, tensors: Mapping[str, Tensor]) -> None:
         raise ArgumentError(f"{caller} needs a dict of tensors, as get_state_dict gives, got {type(tensors).__name__}.")
     for name, value in tensors.items():
         if not isinstance(name, str) or name == "__metadata__" or not isinstance(value, Tensor):
-            raise ArgumentError(f"{caller} needs tensors by name, got {type(value).__name__} under {name!r}.")
+            kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+            is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, Tensor)
+            remedy = " Convert each with treadle.from_dlpack(value)." if is_foreign else ""
+            raise ArgumentError(f"{caller} needs Treadle tensors by name, got {kind} under {name!r}.{remedy}")
 
 
 def safe_load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
@@ -133,7 +151,8 @@ def safe_save(
     import safetensors.numpy
 
     _require_tensors("safe_save", tensors)
-    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    # A constant, such as the optimiser's state for a frozen weight, is read through a clone so that it stays lazy.
+    arrays = {name: (each.clone() if each._node.op is Op.CONSTANT else each).numpy() for name, each in tensors.items()}
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}.")

@@ -38,8 +38,8 @@ class Adam(Optimizer):
         self.exp_avg, self.exp_avg_sq = self._zeros(), self._zeros()
         self.max_exp_avg_sq = self._zeros() if amsgrad else []
 
-    def _state(self) -> list[Tensor]:
-        return [*self.exp_avg, *self.exp_avg_sq, *self.max_exp_avg_sq]
+    def _state(self) -> list[list[Tensor]]:
+        return [self.exp_avg, self.exp_avg_sq, self.max_exp_avg_sq]
 
     def _factors(self, updates: Tensor) -> list[Tensor]:
         return [_bias_correction(beta, updates) for beta in self.betas]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Variable
+from treadle.nn.parameters import Statistic, untied
 from treadle.support.errors import ArgumentError
 from treadle.tensor.tensor import Tensor
 
@@ -21,7 +22,11 @@ def distinct_tensors(caller: str, params: Iterable[Tensor]) -> list[Tensor]:
             raise ArgumentError(
                 f"{caller} needs a list of tensors, as nn.state.get_parameters gives, got {type(each).__name__}."
             )
-    return list({id(tensor): tensor for tensor in given or ()}.values())
+    return untied(given or ())
+
+
+def _is_trainable(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and not isinstance(tensor, Statistic)
 
 
 def beside(other: Tensor, value: Tensor) -> Tensor:
@@ -40,7 +45,7 @@ def norm(x: Tensor) -> Tensor:
 
 
 class Optimizer(ABC):
-    """The base of the optimisers. It trains each float tensor of `params` whose `requires_grad` is not False.
+    """The base of the optimisers. It trains each float tensor of `params` while its `requires_grad` is not False.
 
     `lr` is a number, or a function of the step count such as those of `nn.optim.schedules`. Under `jit`, the `lr`
     tensor may be assigned between calls; the other arguments are constants. State is kept in 32 bits or more, and
@@ -50,14 +55,15 @@ class Optimizer(ABC):
     def __init__(self, params: Iterable[Tensor], lr: LearningRate, maximize: bool = False) -> None:
         name = type(self).__name__
         tensors = distinct_tensors(name, params)
-        self.params = [each for each in tensors if each.requires_grad is not False and each.is_floating_point()]
+        self.params = [each for each in tensors if _is_trainable(each)]
         if not self.params:
             raise ArgumentError(
-                f"{name} has nothing to train: it needs a float tensor whose requires_grad is not False."
+                f"{name} has nothing to train: it needs a float tensor that is not a running statistic."
             )
         for param in self.params:
-            param.requires_grad = True
-        self.buffers = [each for each in tensors if not each.requires_grad]
+            if param.requires_grad is not False:
+                param.requires_grad = True
+        self.buffers = [each for each in tensors if not _is_trainable(each)]
         self.maximize = maximize
         device = self.params[0].device
         self.steps = Tensor(0, device, requires_grad=False)
@@ -98,8 +104,8 @@ class Optimizer(ABC):
         """The new value of parameter `number`. Advances that parameter's state."""
 
     @abstractmethod
-    def _state(self) -> list[Tensor]:
-        """The tensors that `_updated` writes."""
+    def _state(self) -> list[list[Tensor]]:
+        """The tensors that `_updated` writes, as lists that are empty or have one for each parameter."""
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forgets the gradients, or makes them zeros if `set_to_none` is false."""
@@ -123,7 +129,9 @@ class Optimizer(ABC):
         self.steps += 1
         if self._schedule is not None:
             self.lr = self._schedule(self.steps)
-        return [*self.params, *self._state(), self.steps, self.skipped, self.lr, *self.buffers]
+        # The state of a frozen parameter is left out, so its zeros take no memory.
+        state = [each for kind in self._state() for each, is_idle in zip(kind, is_missing) if not is_idle]
+        return [*self.params, *state, self.steps, self.skipped, self.lr, *self.buffers]
 
     def step(self) -> None:
         """Updates the parameters from their gradients."""

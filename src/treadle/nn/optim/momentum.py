@@ -19,8 +19,8 @@ class _Momentum(Optimizer):
         self.momentum, self.weight_decay, self.nesterov = momentum, weight_decay, nesterov
         self.momentum_buffer = self._zeros() if momentum else []
 
-    def _state(self) -> list[Tensor]:
-        return self.momentum_buffer
+    def _state(self) -> list[list[Tensor]]:
+        return [self.momentum_buffer]
 
     def _with_momentum(self, number: int, push: Tensor) -> Tensor:
         if not self.momentum:
@@ -93,9 +93,17 @@ class Muon(_Momentum):
             raise ArgumentError(f"Muon needs adjust_lr_fn to be 'original' or 'match_rms_adamw', got {adjust_lr_fn!r}.")
         self._require_not_negative(eps=eps, ns_steps=ns_steps)
         super().__init__(params, lr, momentum, weight_decay, nesterov)
-        if shapes := [param.shape for param in self.params if param.ndim < 2]:
-            raise ArgumentError(f"Muon needs weights of 2 or more axes, got shape {shapes[0]}. Give that to AdamW.")
+        self._require_matrices(param for param in self.params if param.requires_grad)
         self.ns_coefficients, self.eps, self.ns_steps, self.adjust_lr_fn = ns_coefficients, eps, ns_steps, adjust_lr_fn
+
+    def _require_matrices(self, params: Iterable[Tensor]) -> None:
+        if shapes := [param.shape for param in params if param.ndim < 2]:
+            raise ArgumentError(f"Muon needs weights of 2 or more axes, got shape {shapes[0]}. Give that to AdamW.")
+
+    def schedule_step(self) -> list[Tensor]:
+        """Writes one step and returns the tensors to compute. A parameter whose `grad` is None stays as it is."""
+        self._require_matrices(param for param in self.params if param.grad is not None)
+        return super().schedule_step()
 
     def _orthogonalised(self, wide: Tensor) -> Tensor:
         linear, cubic, quintic = self.ns_coefficients
