@@ -129,3 +129,17 @@ def test_a_matrix_that_is_not_finite_has_nan_in_its_factors(special, on_ref):
 def test_logcumsumexp_stays_accurate_over_a_long_wide_range(on_ref):
     values = np.linspace(-3000, 3000, 5001, dtype=np.float32) + 20 * normal(5001)
     assert_close(Tensor(values).logcumsumexp(), np.logaddexp.accumulate(values.astype(np.float64)), 1e-6, 1e-6)
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_svd_gives_no_third_derivative(is_jitted, on_ref):
+    matrix = Tensor(normal(3, 2), requires_grad=True)
+    _, values, _ = (td.jit(Tensor.svd) if is_jitted else Tensor.svd)(matrix)
+    (first,) = values.square().sum().gradient(matrix)
+    (second,) = first.sum().gradient(matrix)
+    assert_close(second, np.full((3, 2), 2, np.float32), 1e-5, 1e-5)
+    if is_jitted:
+        assert second.sum().gradient(matrix)[0].isnan().all()
+    else:
+        with pytest.raises(td.GradientError, match="third derivative"):
+            second.sum().gradient(matrix)

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
+
 from treadle.ir.dtype import dtypes
-from treadle.support.errors import ArgumentError
+from treadle.ir.graph import Node, Type, call_results
+from treadle.ir.ops import Op
+from treadle.support.errors import ArgumentError, GradientError
+from treadle.support.memory import Buffer
 from treadle.tensor.arguments import require_rank
 from treadle.tensor.operands import float_type
 from treadle.tensor.sorting import Sorting
@@ -14,6 +20,25 @@ from treadle.tensor.state import active_trace
 NEGLIGIBLE = 1e-280
 """A square below this, beside values scaled to 1, is close enough to underflow to have lost its precision."""
 EPSILON = 2.0**-52
+
+
+class _DerivativeLimit:
+    """A call that is never run. Its result, `zero`, raises when it is differentiated more than `orders` times."""
+
+    def __init__(self, device: str, orders: int) -> None:
+        self.types: list[Type] = [((), dtypes.float64, device)]
+        self.orders = orders
+
+    def zero(self, source: Node) -> Node:
+        (node,) = call_results(Op.CUSTOM, [source], self)
+        node.result = Buffer.of(np.zeros(()), node.dtype.numpy)
+        return node
+
+    def adjoint(self, call: Node, gradients: Sequence[Node | None], needed: Sequence[bool]) -> list[Node]:
+        if not self.orders:
+            raise GradientError("svd can be differentiated twice, and this is a third derivative.")
+        (source,) = call.sources
+        return [_DerivativeLimit(source.device, self.orders - 1).zero(source).expand(source.shape)]
 
 
 class LinearAlgebra(Sorting):
@@ -136,6 +161,8 @@ class LinearAlgebra(Sorting):
         left = basis[..., :columns] * (upper.diagonal(0, -2, -1) < 0).where(-1, 1).unsqueeze(-2)
         # `change` is 0, but carries the gradient. The midpoint rule makes the second derivative exact too.
         factors, change = (left, values, right), matrix - fixed
+        # The third would be wrong, so it raises. A replay keeps only arithmetic, and there the power makes it NaN.
+        change = change + self._of(_DerivativeLimit(self.device, 2).zero(self._node)) + change.abs() ** 2.5
         halfway = [each + step / 2 for each, step in zip(factors, change._svd_change(*factors))]
         left, values, right = (each + step for each, step in zip(factors, change._svd_change(*halfway)))
         return left.cat(basis[..., columns:], dim=-1), values * scale.squeeze(-1), right
@@ -144,7 +171,7 @@ class LinearAlgebra(Sorting):
         """`U`, the descending singular values `S`, and `Vh`, such that `U @ diag(S) @ Vh` is this matrix.
 
         `U` and `Vh` are square with `full_matrices`. The signs of their vectors are arbitrary. Outside jit, most of
-        the work is done at once. It can be differentiated twice, and no further.
+        the work is done at once. It can be differentiated twice; a third time raises.
         """
         require_rank("svd", self.shape, 2)
         rows, columns = map(int, self.shape[-2:])
