@@ -251,6 +251,7 @@ WINDOWS = [
     convolution((2, 4, 3, 4), (4, 3, 3, 2), TRANSPOSED, stride=2, padding=1, output_padding=1),
     pool("avg_pool2d", IMAGE, (2, 2)),
     pool("max_pool2d", tied(2, 3, 7, 8), (3, 3), stride=2, padding=1),
+    *(pool(name, IMAGE, (3, 2), stride=(2, 1), padding=1) for name in ["avg_pool2d", "max_pool2d"]),
     unpool((2, 3, 6, 8), (2, 2)),
     *on_ref(
         *(convolution(shape, weights, name, **options)
@@ -270,7 +271,6 @@ WINDOWS = [
         *(pool(name, maker, kernel, **options)
           for name in ["avg_pool2d", "max_pool2d"]
           for maker, kernel, options in [
-              (IMAGE, (3, 2), {"stride": (2, 1), "padding": 1}),
               (IMAGE, (2, 3), {"ceil_mode": True}),
               (IMAGE, (3, 3), {"stride": 3, "padding": 1, "ceil_mode": True}),
               (floats(1, 1, 5, 5), (2, 2), {"padding": 1, "ceil_mode": True}),
