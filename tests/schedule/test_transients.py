@@ -218,3 +218,62 @@ def test_norm_matmul_activation_matmul_is_one_kernel():
     assert len(td.plan(result).calls) == 1
     hidden = F.gelu(F.layer_norm(torch.tensor(x), [32]) @ torch.tensor(first), approximate="tanh")
     assert_close(result, hidden @ torch.tensor(second))
+
+
+@Context(PCONTIG=2)
+@pytest.mark.parametrize("masks_scores", [True, False])
+def test_a_row_whose_weights_are_all_replaced_by_zero_is_zero_even_if_they_were_nan(masks_scores):
+    q, k, v = (normal(*shape[1:], seed=seed) for seed, shape in enumerate(SHAPES))
+    q[[3, 7], 0] = np.nan
+
+    def attend(make):
+        scores, is_dropped = make(q) @ make(k).T, make(~KEPT)
+        scores = scores.masked_fill(is_dropped, -math.inf) if masks_scores else scores
+        return scores.softmax(-1).masked_fill(is_dropped, 0) @ make(v)
+
+    assert len(td.plan(attend(Tensor)).calls) == 1
+    assert not attend(torch.tensor)[3].any()
+    assert_close(attend(Tensor), attend(torch.tensor))
+
+
+@Context(PCONTIG=2)
+def test_attention_over_no_keys_is_zero():
+    q, k, v = (Tensor(normal(*shape[1:])) for shape in SHAPES)
+    length = td.Variable("length", 0, 300).bind(0)
+    assert_close((q @ k[:length].T).softmax() @ v[:length], np.zeros((45, 6)))
+
+
+@Context(PCONTIG=2)
+def test_a_sum_over_very_many_blocks_stays_accurate():
+    q, k, v = (Tensor(np.full((rows, 2), 0.1, np.float32)) for rows in (70, 1 << 22, 1 << 22))
+    result = (q @ k.T).softmax() @ v
+    assert len(td.plan(result).calls) == 1
+    assert_close(result, np.full((70, 2), 0.1), rtol=1e-5, atol=0)
+
+
+@Context(PCONTIG=2)
+def test_a_maximum_that_rescales_nothing_and_a_mask_that_hides_everything():
+    q, k, v = normal(70, 3), normal(3, 5, seed=1), normal(5, 3, seed=2)
+    scores = Tensor(q) @ Tensor(k)
+    assert_close(scores * scores.max(1, True) @ Tensor(v), q @ k * (q @ k).max(1, keepdims=True) @ v)
+    assert_close((Tensor.arange(5) < 0).where(scores, 2) @ Tensor(v), np.full((70, 5), 2) @ v)
+
+
+def test_the_gradient_of_a_learned_temperature_stores_no_scores():
+    def attend(q, k, v, temperature):
+        return (q @ k.transpose(-1, -2) * temperature).softmax(-1) @ v
+
+    compare(attend, attend, [*SHAPES, (2, 1, 1)], atol=1e-4)
+    inputs = [*(Tensor.empty(2, 4096, 32) for _ in range(3)), Tensor.empty(2, 1, 1)]
+    with Context(NOOPT=1):
+        assert td.plan(*attend(*inputs).square().sum().gradient(*inputs)).scratch_bytes < 8e6
+
+
+@Context(PCONTIG=2, DEV="SIM", TARGET="sm_80")
+def test_a_reader_that_is_split_after_packing_reads_nothing_that_a_mask_skipped():
+    q, k, v = normal(2, 2), normal(2, 130, seed=1), normal(130, 2, seed=2)
+    result = (Tensor.arange(130) > 58).where(Tensor(q) @ Tensor(k), -math.inf).softmax() @ Tensor(v)
+    call = td.plan(result.contiguous(opts=[])).calls[0]
+    terms = [axis.name for axis in call.axes if axis.type is AxisType.REDUCE][-1]
+    opts = [Opt(OptOps.STAGE, terms, call.operands[-1]), Opt(OptOps.SPLIT, terms, (8, AxisType.UNROLL))]
+    assert_close(result.contiguous(opts=opts), torch.tensor(q @ k)[:, 59:].softmax(1) @ torch.tensor(v[59:]))

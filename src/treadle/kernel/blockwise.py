@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.ir.dtype import DType, Number
+from treadle.ir.dtype import DType, Number, dtypes
 from treadle.ir.index import Index, Symbol, ceil_divide, flatten, stride, symbols, terms
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.opt import AxisType
@@ -34,6 +34,8 @@ from treadle.kernel.expression import (
     Space,
     Storage,
     Total,
+    const,
+    holds,
     load,
     loads,
     open_guards,
@@ -42,6 +44,9 @@ from treadle.kernel.expression import (
 from treadle.kernel.form import Axis, Kernel, Stage, Store, expressions_of
 from treadle.kernel.guards import at_corner
 from treadle.kernel.masks import value_outside
+
+MOST_NARROW_BLOCKS = 256
+"""With more, a running sum is kept in float64, since its error grows with every block."""
 
 
 class _NotBlockwise(Exception):
@@ -92,7 +97,7 @@ def _find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
             is_whole = access.address == _offset(axes) and [each.extent for each in axes] == [
                 each.extent for each in model
             ]
-            if not is_whole or getattr(access, "guards", ()) or rows.setdefault(place, axes) != axes:
+            if not is_whole or (isinstance(access, Load) and access.guards) or rows.setdefault(place, axes) != axes:
                 raise _NotBlockwise
             buffers |= whole_buffers(stage, axes)
     return rows, buffers
@@ -119,6 +124,10 @@ class _Blocking:
         """The buffers whose values are known only after the loop."""
         self.terms: dict[Storage, _Term] = {}
         self.peaks: dict[Expr, _Peak] = {}
+        self.choices: dict[Expr, tuple[Expr, Load]] = {}
+        """For a condition: its value as staged, and 1 if it has held anywhere in the row so far."""
+        self.block_count = math.prod(axis.size for axis in self.loops)
+        self.has_terms = holds(axis.extent - 1 for axis in (*outer, last))
 
     def _name(self, stem: str) -> str:
         return f"{stem}{next(self.numbers)}"
@@ -158,7 +167,7 @@ class _Blocking:
         first, last = parts[0], parts[-1]
         if not expr.dtype.is_float:
             return None
-        if op is Op.EXP and getattr(operands[0], "op", None) is Op.SUB:
+        if op is Op.EXP and isinstance(operands[0], Apply) and operands[0].op is Op.SUB:
             values, shift = operands[0].operands
             own = found[values]
             if own and own.factor is None and (peak := self.peaks.get(own.varying)) and self._is_invariant(shift):
@@ -182,9 +191,34 @@ class _Blocking:
             for place in (1, 2):
                 zero, term = operands[3 - place], parts[place]
                 if term and isinstance(zero, Const) and zero.constant.value == 0:
-                    choices = (term.varying, zero) if place == 1 else (zero, term.varying)
-                    return term._replace(varying=first.varying.where(*choices))
+                    return self._chosen(term, first.varying, is_negated=place == 2)
         return None
+
+    def _chosen(self, term: _Term, condition: Expr, is_negated: bool) -> _Term | None:
+        """`term` where `condition` holds, else 0. Where it never holds, a factor that is NaN must not be applied."""
+        assert term.factor is not None
+        own = {axis.symbol for axis in self.kernel.axes if axis not in self.shared}
+        if condition.symbols & own or any(isinstance(each, Total) for each in walk([condition])):
+            return None
+        no, yes = const(0, dtypes.float32), const(1, dtypes.float32)
+        flag = condition.where(no, yes) if is_negated else condition.where(yes, no)
+        if flag not in self.choices:
+            row, seen = self._scratch("chosen", flag.dtype, [self.inner]), self._scratch("seen", flag.dtype, ())
+            self.within.append(Stage((self.inner,), (Store(row.storage, row.address, flag),), guards=self.inside_row))
+            self._accumulate(seen, no, (), [Store(seen.storage, 0, seen.apply(Op.MAX, Total(Op.MAX, row)))])
+            self.choices[flag] = no < row, seen
+        is_chosen, seen = self.choices[flag]
+
+        def if_seen(factor: Expr) -> Expr:
+            return (no < seen).where(factor, const(1, factor.dtype))
+
+        peak = term.peak and term.peak._replace(rescaling=if_seen(term.peak.rescaling))
+        return _Term(is_chosen.where(term.varying, const(0, term.varying.dtype)), if_seen(term.factor), peak)
+
+    def _accumulate(self, running: Load, start: Expr, outputs: Sequence[Axis], stores: Sequence[Store]) -> None:
+        axes = (*outputs, replace(self.inner, type=AxisType.REDUCE))
+        self.before.append(Stage(tuple(outputs), (Store(running.storage, running.address, start),)))
+        self.within.append(Stage(axes, tuple(stores), frozenset([self.inner.name]), term_guards=self.inside_row))
 
     def _add_row(self, stage: Stage, own: Sequence[Axis]) -> None:
         stores = []
@@ -208,19 +242,21 @@ class _Blocking:
         combine, term = stage.total.combine, self._factored(stage.total.term)
         if term.factor and (combine is not Op.ADD or term.factor.dtype is not term.varying.dtype):
             raise _NotBlockwise
-        running = self._scratch("running", term.varying.dtype, outputs)
-        earlier = running * term.peak.rescaling if term.peak else running
-        merged = earlier.apply(combine, Total(combine, term.varying))
+        dtype = term.varying.dtype
+        is_long = combine is Op.ADD and dtype.is_float and self.block_count > MOST_NARROW_BLOCKS
+        running = self._scratch("running", dtypes.float64 if is_long else dtype, outputs)
+        earlier = running * term.peak.rescaling.cast(running.dtype) if term.peak else running
+        merged = earlier.apply(combine, Total(combine, term.varying).cast(running.dtype))
         stores = [Store(running.storage, running.address, merged)]
         if combine is Op.MAX and running.dtype.is_float and running.dtype.itemsize > 2 and not outputs:
             rescaling = self._scratch("rescaling", running.dtype, ())
             stores.append(Store(rescaling.storage, 0, (_finite(running) - _finite(merged)).apply(Op.EXP)))
             self.peaks[term.varying] = _Peak(_finite(running), rescaling)
-        axes = (*outputs, replace(self.inner, type=AxisType.REDUCE))
-        self.within.append(Stage(axes, tuple(stores), frozenset([self.inner.name]), term_guards=self.inside_row))
-        start = Store(running.storage, running.address, Const(identity_of(combine, running.dtype)))
-        self.before.append(Stage(tuple(outputs), (start,)))
-        finished = Rewriter(replaced={stage.total: running * term.factor if term.factor else running})
+        self._accumulate(running, Const(identity_of(combine, running.dtype)), outputs, stores)
+        total = running.cast(dtype)
+        finished = Rewriter(
+            replaced={stage.total: self.has_terms.where(total * term.factor, total) if term.factor else total}
+        )
         self.after.append(Stage(tuple(outputs), tuple(store.rewritten(finished) for store in stage.stores)))
         self.late.update(store.storage for store in stage.stores)
 
@@ -229,10 +265,11 @@ class _Blocking:
         exprs = walk(expressions_of(store for stage in self.within for store in stage.stores))
         guards = [guard for expr in exprs if isinstance(expr, Holds) for guard in expr.guards]
         own = {axis.symbol for stage in self.within for axis in stage.axes} - {self.inner.symbol}
+        seen = {each.storage for _, each in self.choices.values()}
 
         def is_support(guard: Index) -> bool:
             outside: dict[Storage, Number | None] = {}
-            for stage in self.within:
+            for stage in (each for each in self.within if each.stores[0].storage not in seen):
                 if stage.total and self.inner.name in stage.reduced:
                     if (
                         value_outside(stage.total.term, guard, outside)
@@ -282,9 +319,24 @@ class _Blocking:
         )
 
 
+def pruned(kernel: Kernel) -> Kernel:
+    """Without the staged values that no later stage reads, and the loops of totals that a mask has folded away."""
+    stages: list[Stage] = []
+    read: set[Storage] = set()
+    for stage in reversed(kernel.stages):
+        if stores := tuple(each for each in stage.stores if each.storage in read or each.storage in kernel.buffers):
+            stage = replace(stage, stores=stores)
+            if stage.total is None:
+                axes = tuple(axis for axis in stage.axes if not stage.reduces(axis))
+                stage = replace(stage, axes=axes, reduced=frozenset(), term_guards=())
+            read.update(each.storage for each in stage.loads)
+            stages.append(stage)
+    return kernel.with_stages(reversed(stages))
+
+
 def blockwise(kernel: Kernel, block: int) -> Kernel:
     """`kernel` with its longest staged rows taken about `block` elements at a time, if they can be."""
     try:
-        return _Blocking(kernel, block).blocked()
+        return pruned(_Blocking(kernel, block).blocked())
     except _NotBlockwise:
         return kernel

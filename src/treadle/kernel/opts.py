@@ -122,8 +122,8 @@ def _distributed(kernel: Kernel, axis: Axis, piece: Axis, divided: Callable[[Sta
             return expr
 
         stage = divided(stage, own)
-        if len(inside) > 1:
-            # A mask skips whole pieces only, which keeps it out of the tiles.
+        if len(inside) > 1 and all(each in inside for each in kernel.stages if each.support):
+            # A mask skips whole pieces only, which keeps it out of the tiles. No stage may read what another skips.
             stage = replace(stage, support=open_guards(at_corner(each, [own], is_best=True) for each in stage.support))
         if not widened:
             return stage

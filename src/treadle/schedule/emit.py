@@ -11,7 +11,7 @@ from treadle.ir.graph import Node, with_size
 from treadle.ir.index import Index, Symbol, capacity, high, low, substitute, symbols
 from treadle.ir.ops import Kind, Op, identity_of
 from treadle.ir.opt import AxisType
-from treadle.kernel.blockwise import blockwise
+from treadle.kernel.blockwise import blockwise, pruned
 from treadle.kernel.expression import (
     Apply,
     Const,
@@ -79,6 +79,19 @@ class Task:
         return [value for buffer, (value, _) in zip(self.kernel.buffers, self.bindings) if buffer not in operands]
 
 
+@dataclass(eq=False)
+class LoopTask(Task):
+    """Its bindings are the results, the captured values, and last the memory that the body works in."""
+
+    @functools.cached_property
+    def writes(self) -> list[Value]:
+        return [value for value, _ in self.bindings[: len(self.node.arg.body.tape.outputs)]]
+
+    @functools.cached_property
+    def reads(self) -> list[Value]:
+        return [value for value, _ in self.bindings[len(self.writes) : -1]]
+
+
 @functools.lru_cache(4096)
 def _standard(
     stages: tuple[Stage, ...], buffers: tuple[Storage, ...], block: int = 0
@@ -111,7 +124,7 @@ def _standard(
         stores = (Store(cut.get(to, to), at - starts.get(to, 0), value) for to, at, value in stage.stores)
         return replace(stage, axes=tuple(own), stores=tuple(stores))
 
-    kernel = Kernel(tuple(map(standard, stages)), tuple(cut.values()), tuple(renamed.values()))
+    kernel = pruned(Kernel(tuple(map(standard, stages)), tuple(cut.values()), tuple(renamed.values())))
     return (
         reindexed(blockwise(kernel, block) if block else kernel),
         [starts.get(buffer) for buffer in buffers],
@@ -249,8 +262,13 @@ class Emitter:
         return [task for _, task in sorted(ranked, key=lambda pair: pair[0])]
 
     def _call(self, node: Node) -> Task:
-        """The last sources are what some of the results start from."""
         results, sources = self._results[node], [self.values[source] for source in node.sources]
+        if node.op is Op.LOOP:
+            for result, source in zip(results, sources[: node.arg.body.carries]):
+                result.continues = source
+            values = [*results, *sources[node.arg.body.carries :], Value(dtypes.uint8, 0)]
+            return LoopTask(node, Kernel((), ()), [(value, 0) for value in values], ())
+        # A custom kernel's last sources are what some of its results start from.
         for number in reversed(node.arg.continued):
             results[number].continues = sources.pop()
         return Task(node, node.arg.kernel, [(value, 0) for value in results + sources], ())

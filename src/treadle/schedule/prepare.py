@@ -11,8 +11,9 @@ from treadle.ir.ops import STORED, Kind, Op, Span
 from treadle.ir.pattern import Pattern, Rules
 from treadle.schedule.emit import fitting_tasks
 from treadle.schedule.fusion import MOST_OPS
+from treadle.schedule.loops import prepared_loops
 from treadle.schedule.sums import exchange_sums
-from treadle.schedule.transient import Policy
+from treadle.schedule.transient import Policy, reduce_rows_first
 from treadle.transforms.simplify import contract_multiply_adds, simplify
 
 LONG_REDUCTION = 1 << 18
@@ -96,11 +97,15 @@ def _unshared(node: Node, policy: Policy) -> Node:
 def prepared(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     """In order: simplifying shows which writes read their base; contraction must see every reader of a product."""
     outputs = simplify(outputs)
+    if (hoisted := prepared_loops(outputs, policy.target)) != outputs:
+        outputs = simplify(hoisted)
     if policy.level and (exchanged := exchange_sums(outputs)) != outputs:
         outputs = simplify(exchanged)
     order = pending_order(outputs)
     # Explicit opts name the axes of the kernel as it was written.
     has_opts = any(map(_has_opts, order))
+    if policy.level and not has_opts and (divided := reduce_rows_first(outputs, policy)) != outputs:
+        order = pending_order(outputs := simplify(divided))
     if not has_opts and any(node.op is Op.REDUCE and reduce_in_parts(node, *node.sources) for node in order):
         outputs = simplify(_splitting.rewrite(outputs))
     if any(node.op in (Op.UPDATE, Op.SCATTER) for node in order):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.ir.graph import Node
+from treadle.ir.graph import Node, pending_order
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.kernel.target import Target
 from treadle.schedule.estimate import Estimates
@@ -77,3 +77,25 @@ class Transients:
     def may_repeat(self, node: Node) -> bool:
         """Whether several kernels may each compute it."""
         return all(map(self._is_recomputed, self.origins[node]))
+
+
+def reduce_rows_first(outputs: Sequence[Node], policy: Policy) -> list[Node]:
+    """A reduction over both the rows and the columns of a transient has no loop to stage it in, so it becomes two."""
+    order = pending_order(outputs)
+    long = {
+        node: [axis for axis, size in enumerate(node.sources[0].shape) if size != 1]
+        for node in order
+        if node.op is Op.REDUCE
+    }
+    whole = [node for node, axes in long.items() if len(axes) > 1 and {*axes[-2:]} <= {*node.arg.axes}]
+    if not whole:
+        return list(outputs)
+    transients = Transients(order, outputs, estimates := Estimates(order), policy)
+    divided = {node for node in whole if transients.is_read_by(node) and not estimates.is_contraction(node)}
+    done: dict[Node, Node] = {}
+    for node in order:
+        done[node] = node.with_sources(tuple(done.get(source, source) for source in node.sources))
+        if node in divided:
+            rows = done[node].sources[0].reduce(node.arg.combine, long[node][-1:]).apply(Op.CONTIGUOUS)
+            done[node] = rows.reduce(node.arg.combine, node.arg.axes)
+    return [done.get(node, node) for node in outputs]
