@@ -1,7 +1,4 @@
-"""Long loops of small steps: a recurrent network, and many steps of training.
-
-These rows need `td.scan` and `td.loop`, so `rows.py` does not list them.
-"""
+"""Long loops of small steps: a recurrent network, and many steps of training."""
 
 import functools
 from collections.abc import Callable, Sequence

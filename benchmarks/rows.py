@@ -1,6 +1,6 @@
 """The rows of the table."""
 
-from benchmarks import layers
+from benchmarks import layers, loops
 from benchmarks.gpt import FirstStep, Step
 from benchmarks.kernels import Kernel
 from benchmarks.language import Decode, FirstToken, Prefill
@@ -130,6 +130,7 @@ ROWS = [
         CONVOLVERS,
         quick_rival="torch-nhwc",
     ),
+    *loops.ROWS,
     Row("resnet", [ResNet(1), ResNet(8)], (0.6, 0.95), CONVOLVERS, effort=2, quick_rival="onnxruntime"),
     language_row("decode", Decode("SmolLM2-135M, 16 tokens after 32", prompt=32, tokens=16), (0.8, 1.1)),
     language_row("prefill", Prefill("SmolLM2-135M, 256 tokens", tokens=256), (0.8, 1.25)),

@@ -28,6 +28,7 @@ from treadle.tensor.device import Device
 from treadle.tensor.gradients import grad, no_grad, value_and_grad
 from treadle.tensor.inspection import plan
 from treadle.tensor.jit import Jit
+from treadle.tensor.loops import loop, scan, while_loop
 from treadle.tensor.tensor import Tensor
 
 from treadle import nn  # isort: skip (it is written on the names above)
@@ -42,5 +43,5 @@ __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "FileFormatError",
     "GradientError", "KernelError", "KernelOptError", "Opt", "OptOps", "OutOfRangeError", "SettingError", "ShapeError",
     "Tensor", "TinyJit", "TraceError", "TreadleError", "Variable", "WriteError", "counters", "custom_kernel", "dtypes",
-    "from_dlpack", "grad", "jit", "nn", "no_grad", "plan", "value_and_grad",
+    "from_dlpack", "grad", "jit", "loop", "nn", "no_grad", "plan", "scan", "value_and_grad", "while_loop",
 ]  # fmt: skip

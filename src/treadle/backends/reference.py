@@ -11,6 +11,7 @@ import numpy as np
 from treadle.backends.elementwise import FUNCTIONS, apply_elementwise, widened
 from treadle.ir.graph import Node, pending_order
 from treadle.ir.index import Symbol, evaluate
+from treadle.ir.loop import loop_index, stand_ins
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.tape import map_sizes
 from treadle.support.errors import DeviceError, KernelOptError, index_out_of_range
@@ -95,6 +96,21 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
     return operands[0]
 
 
+def _evaluate_loop(call: Node, operands: list[Array], variables: Mapping[Symbol, int]) -> Any:
+    loop, index = call.arg, loop_index(call.arg.trips)
+    outputs, count = loop.iteration(index.index, stand_ins(call.sources)), loop.body.carries
+    types = map_sizes(tuple(loop.types[count:]), lambda size: evaluate(size, variables))
+    stacks = [np.zeros(shape, dtype.numpy) for shape, dtype, _ in types]
+    for step in range(evaluate(loop.trips, variables)):
+        if loop.body.has_condition and not operands[0]:
+            break
+        results = evaluate_graph(outputs, lambda node: operands[node.arg], {**variables, index: step})
+        operands[:count] = results[:count]
+        for stack, result in zip(stacks, results[count:]):
+            stack[step] = result
+    return operands[:count] + stacks
+
+
 def evaluate_graph(
     outputs: Sequence[Node], read: Callable[[Node], Array], variables: Mapping[Symbol, int]
 ) -> list[Array]:
@@ -107,9 +123,15 @@ def evaluate_graph(
             arg, shape = map_sizes((node.arg, node.shape), lambda size: evaluate(size, variables))
             if node.op is Op.PARAMETER:
                 result = read(node)[_slices([Span(0, size) for size in shape])]
+            elif node.op is Op.LOOP:
+                result = _evaluate_loop(node, [values[source] for source in node.sources], variables)
+            elif node.op is Op.OUTPUT:
+                result = values[node.sources[0]][arg]
             else:
                 result = _evaluate_node(node, arg, shape, [values[source] for source in node.sources])
-            values[node] = np.broadcast_to(np.asarray(result).astype(node.dtype.numpy, copy=False), shape)
+            if node.op is not Op.LOOP:
+                result = np.broadcast_to(np.asarray(result).astype(node.dtype.numpy, copy=False), shape)
+            values[node] = result
             for source in node.sources:
                 readers[source] -= 1
                 if not readers[source]:

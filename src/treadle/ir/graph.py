@@ -160,9 +160,6 @@ class Callee(Protocol):
     @property
     def types(self) -> Sequence[Type]: ...
 
-    def adjoint(self, call: Node, gradients: Sequence[Node | None], needed: Sequence[bool]) -> Sequence[Node | None]:
-        """From the gradient of each result to that of each source that is `needed`."""
-
 
 class _Call(Node):
     __slots__ = ("outputs",)
@@ -188,6 +185,10 @@ def result_of(call: Node, number: int) -> Node:
 
 def constant(value: Number, shape: Shape, dtype: DType, device: str) -> Node:
     return Node(Op.CONSTANT, (), Constant.of(value, dtype), shape, dtype, device)
+
+
+def parameter(shape: Shape, dtype: DType, device: str, number: int | None = None) -> Node:
+    return Node(Op.PARAMETER, (), number, shape, dtype, device)
 
 
 def iota(size: Index, dtype: DType, device: str) -> Node:

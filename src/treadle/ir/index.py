@@ -297,7 +297,8 @@ def evaluate(index: Index, values: Mapping[Symbol, int] | None = None) -> int:
             total += factor * atom.value
         else:
             raise TraceError(
-                f"variable '{atom.name}' has no value while a function is traced: it changes with each call."
+                f"variable '{atom.name}' has no value here: it changes with each call of a jitted function or each "
+                "iteration of a loop, and cannot be read inside or used outside."
             )
     return total
 

@@ -110,6 +110,7 @@ class Op(Enum):
     COPY = Kind.BARRIER, 1  # The device.
 
     CUSTOM = Kind.CALL, None  # A kernel that the user wrote.
+    LOOP = Kind.CALL, None  # A Loop. The sources are the carries at the start, then the captured values.
     OUTPUT = Kind.OUTPUT, 1  # The number of one of a call's results.
 
 

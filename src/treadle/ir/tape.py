@@ -20,10 +20,10 @@ class Tape(NamedTuple):
     variables: tuple[Symbol, ...]
 
     def rebuild(
-        self, make_input: Callable[[Node], Node] = lambda node: node, values: Sequence[Symbol] = ()
+        self, make_input: Callable[[Node], Node] = lambda node: node, values: Sequence[Index] = ()
     ) -> list[Node]:
         """The outputs of a new graph. `make_input` replaces each PARAMETER, and `values` the variables."""
-        renamed = {variable: value.index for variable, value in zip(self.variables, values)}
+        renamed = dict(zip(self.variables, values))
         nodes: list[Node] = []
         for op, sources, arg, shape, dtype, device in self.steps:
             if renamed:

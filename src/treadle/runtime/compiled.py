@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import MutableSequence, Sequence
 
-from treadle.backends.cpu.pool import NativeCall, Runner
+from treadle.backends.cpu.pool import NativeCall, NativeLoop, Runner
 from treadle.ir.index import Symbol, evaluate
 from treadle.kernel.target import runs_here
 from treadle.kernel.work import bytes_touched, operations
 from treadle.runtime.devices import target_of
 from treadle.runtime.kernels import Request, binary_for, describe
+from treadle.runtime.watch import Watcher, watcher
 from treadle.schedule.emit import FAULT_WORDS
-from treadle.schedule.plan import Call, Plan, Region
+from treadle.schedule.plan import Call, Plan, Region, innermost
 from treadle.support.counters import counters
 from treadle.support.errors import DeviceError, index_out_of_range
 from treadle.support.memory import Memory, allocate
@@ -20,55 +22,77 @@ from treadle.support.settings import Settings
 
 
 class CompiledProgram:
-    """The runner's slots are the variables, the fault record, the temporaries, the results and then the inputs."""
+    """The runner's slots are the variables, each loop's counter and bound, and then the addresses of the fault record,
+    the temporaries, the results and the inputs."""
 
     def __init__(self, plan: Plan, variables: Sequence[Symbol], settings: Settings) -> None:
         if not runs_here(target_of("CPU", settings)):
             raise DeviceError(f"this CPU cannot run code for TARGET={settings.TARGET}. td.plan shows that code.")
         self.overwritten, self.unchanged = plan.overwritten, plan.unchanged
-        self._plan, self._variables, self._settings = plan, list(variables), settings
-        self._transfers = sum(call.kind == "copy" for call in plan.calls)
+        self._plan, self._settings, self._kernels = plan, settings, innermost(plan.calls)
+        self._transfers = _transfers(plan.calls)
+        self._slots = {variable: slot for slot, variable in enumerate(variables)}
+        self._counters: list[int] = []
+        self._add_counters(plan.calls, len(variables))
+        self._fault_slot = len(variables) + len(self._counters)
         fault, self._fault_address = allocate(8 * FAULT_WORDS)
         self._fault = fault.view("int64")
         self._fault[:] = 0
         results = len(plan.result_bytes)
         self._outputs = [each.number + results * (each.block == "input") for each in plan.outputs]
 
-        requests = [Request.of(call, settings) for call in plan.calls]
+        requests = [Request.of(call, settings) for call in self._kernels]
         if settings.DEBUG >= 1:
             print(f"treadle: {len(requests)} calls, {plan.scratch_bytes:,} bytes of temporaries", file=sys.stderr)
         for request in dict.fromkeys(requests) if settings.DEBUG >= 3 else ():
             describe(request, settings.DEBUG)
-        self._binaries = [binary_for(request) for request in requests]
-        self._calls = [
-            NativeCall(binary.code.address, self._arguments(call), binary.is_threaded, _fault_argument(call))
-            for call, binary in zip(plan.calls, self._binaries)
-        ]
+        self._binaries = dict(zip(map(id, self._kernels), map(binary_for, requests)))
+        self._calls = [self._native(call) for call in plan.calls]
         self._runner = self._runner_for(self._calls)
 
-    def _runner_for(self, calls: Sequence[NativeCall]) -> Runner:
-        return Runner(
-            calls, max((binary.scratch_bytes for binary in self._binaries), default=0), self._settings.THREADS
-        )
+    def _add_counters(self, calls: Sequence[Call], first: int) -> None:
+        for loop in (call.loop for call in calls if call.loop):
+            self._slots[loop.index] = first + len(self._counters)
+            self._counters += [-1, loop.trips]
+            self._add_counters(loop.calls, first)
 
-    def _slot(self, region: Region) -> int:
+    def _runner_for(self, calls: Sequence[NativeCall | NativeLoop]) -> Runner:
+        scratch_bytes = max((binary.scratch_bytes for binary in self._binaries.values()), default=0)
+        return Runner(calls, scratch_bytes, self._settings.THREADS)
+
+    def _address(self, region: Region) -> tuple[int, int]:
         first = {"fault": 0, "scratch": 1, "result": 2, "input": 2 + len(self._plan.result_bytes)}[region.block]
-        return len(self._variables) + first + region.number
+        return self._fault_slot + first + region.number, region.offset
 
-    def _arguments(self, call: Call) -> tuple[tuple[int, int], ...]:
-        buffers = [(self._slot(region), region.offset) for region in call.regions]
-        return (*buffers, *((self._variables.index(variable), 0) for variable in call.variables))
+    def _native(self, call: Call) -> NativeCall | NativeLoop:
+        if loop := call.loop:
+            condition = loop.condition and self._address(loop.condition)
+            return NativeLoop([*map(self._native, loop.calls)], self._slots[loop.index], condition)
+        binary = self._binaries[id(call)]
+        arguments = (*map(self._address, call.regions), *((self._slots[variable], 0) for variable in call.variables))
+        return NativeCall(binary.code.address, arguments, binary.is_threaded, _fault_argument(call))
+
+    def _on_pause(self, watching: Watcher, slots: MutableSequence[int], was_interrupted: bool) -> None:
+        counter = self._slots[[call.loop for call in self._plan.calls if call.loop][-1].index]
+        watching.note(slots[counter] + 1, was_interrupted)
+        if watching.is_interrupted:
+            slots[counter + 1] = 0
 
     def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
         plan = self._plan
         memories = [*map(Memory, plan.result_bytes), *inputs]
         scratch = Memory(plan.scratch_bytes) if plan.scratch_bytes else None
-        slots = [*values, self._fault_address, scratch.address if scratch else 0, *[each.address for each in memories]]
-        faulted = self._runner.run(slots) if self._settings.DEBUG < 2 else self._run_timed(slots)
+        slots = [*values, *self._counters, self._fault_address, scratch.address if scratch else 0]
+        slots += [each.address for each in memories]
+        if self._settings.DEBUG >= 2:
+            faulted = self._run_timed(slots)
+        else:
+            watching = watcher.get() if self._counters else None
+            faulted = self._runner.run(slots, watching and functools.partial(self._on_pause, watching))
         if faulted is not None:
             self._fault[0] = 0
-            size = evaluate(plan.calls[faulted].checked_size, dict(zip(self._variables, values)))
-            raise index_out_of_range(int(self._fault[1]), size)
+            known = {symbol: slots[slot] if slot < len(values) else symbol.high for symbol, slot in self._slots.items()}
+            raise index_out_of_range(int(self._fault[1]), evaluate(self._kernels[faulted].checked_size, known))
         counters.transfers += self._transfers
         return [memories[number] for number in self._outputs]
 
@@ -77,18 +101,24 @@ class CompiledProgram:
         for number, runner in enumerate(runners):
             faulted, seconds = runner.timed(slots)
             if faulted is not None:
-                return number
+                return len(innermost(self._plan.calls[:number])) + faulted
             times.append(seconds)
-        values = dict(zip(self._variables, slots))
-        for call, binary, seconds in zip(self._plan.calls, self._binaries, times):
-            own = {inner: values[outer] for inner, outer in zip(call.kernel.variables, call.variables)}
+        for call, seconds in zip(self._plan.calls, times):
+            if call.loop:
+                print(f"{call.device:6} {f'loop_{call.loop.trips}':48} {seconds * 1e6:10.1f} us", file=sys.stderr)
+                continue
+            own = {inner: slots[self._slots[outer]] for inner, outer in zip(call.kernel.variables, call.variables)}
             print(
-                f"{call.device:6} {binary.label(48)} {seconds * 1e6:10.1f} us "
+                f"{call.device:6} {self._binaries[id(call)].label(48)} {seconds * 1e6:10.1f} us "
                 f"{operations(call.kernel, own) / seconds / 1e9:8.1f} GFLOP/s "
                 f"{bytes_touched(call.kernel, own) / seconds / 1e9:7.1f} GB/s",
                 file=sys.stderr,
             )
         return None
+
+
+def _transfers(calls: Sequence[Call]) -> int:
+    return sum(call.loop.trips * _transfers(call.loop.calls) if call.loop else call.kind == "copy" for call in calls)
 
 
 def _fault_argument(call: Call) -> int | None:

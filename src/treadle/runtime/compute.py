@@ -71,8 +71,8 @@ def results_of(nodes: Sequence[Node]) -> list[Buffer]:
     buffers = [node.result for node in nodes if node.result is not None]
     if len(buffers) != len(nodes):
         raise TraceError(
-            "this tensor depends on an input of a jitted function, so it has no value to read, nor to count as a mask. "
-            "Return it from the function, or assign it to a tensor that was made outside."
+            "this tensor depends on an input of a jitted function, a loop's body or a vmap, so it has no value to "
+            "read, nor to count as a mask. Return it from the function, or assign it to a tensor made outside."
         )
     return buffers
 
@@ -99,6 +99,6 @@ def compute(nodes: Sequence[Node]) -> None:
                 assert node.op is Op.PARAMETER
                 return stored(inputs.buffer(node.arg), node.shape, node.dtype, node.device)
 
-            for node, twin in zip(outputs, tape.rebuild(restore, variables)):
+            for node, twin in zip(outputs, tape.rebuild(restore, [each.index for each in variables])):
                 node.sources = node.sources or twin.sources
             raise

@@ -15,7 +15,7 @@ from treadle.ir.tape import Tape
 from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.devices import backend_of, target_of
 from treadle.runtime.stepped import SteppedProgram
-from treadle.schedule.plan import Plan, verify_plan
+from treadle.schedule.plan import Plan, innermost, verify_plan
 from treadle.schedule.scheduler import schedule
 from treadle.schedule.transient import Policy
 from treadle.support.counters import counters
@@ -85,5 +85,5 @@ def prepare(tape: Tape, donations: Donations, settings: Settings) -> Program:
     if runs_on_reference(tape):
         return ReferenceProgram(tape)
     plan = plan_for(tape, donations, settings)
-    is_native = all(backend_of(call.device) == "CPU" for call in plan.calls)
+    is_native = all(backend_of(call.device) == "CPU" for call in innermost(plan.calls))
     return (CompiledProgram if is_native else SteppedProgram)(plan, tape.variables, settings)

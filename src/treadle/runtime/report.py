@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from typing import Any
 
-from treadle.ir.opt import Opt
+from treadle.ir.opt import AxisType, Opt
 from treadle.kernel.form import Axis
 from treadle.kernel.lower import lower
 from treadle.kernel.nest import nest_text
 from treadle.runtime.kernels import Request, optimised, source_of
 from treadle.runtime.terminal import shown_name, shown_text
-from treadle.schedule.plan import Call, Plan
+from treadle.schedule.plan import Call, Plan, innermost
 from treadle.support.settings import Settings
 
 
@@ -47,13 +49,33 @@ class CallReport:
         return f"{outputs} = {self.kind} {shown_name(self._kernel, sys.stdout)}({operands})"
 
 
+class LoopReport:
+    """A loop of a plan. `calls` are those of its body."""
+
+    kind = "loop"
+
+    def __init__(self, call: Call, settings: Settings) -> None:
+        assert call.loop is not None
+        self.device, self.name = call.device, f"loop_{call.loop.trips}"
+        self.axes = [Axis(call.loop.index.name, call.loop.trips, AxisType.OUTER)]
+        self.calls = _reports(call.loop.calls, settings)
+
+    def __repr__(self) -> str:
+        return "\n".join([self.name, *map(repr, self.calls)]).replace("\n", "\n  ")
+
+
+def _reports(calls: Sequence[Call], settings: Settings) -> list[Any]:
+    return [(LoopReport if call.loop else CallReport)(call, settings) for call in calls]
+
+
 class PlanReport:
     """The calls that computing some tensors would make, and the bytes of temporary memory that they would need."""
 
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self._plan = plan
-        self.calls = [CallReport(call, settings) for call in plan.calls]
-        private = max((lower(kernel).scratch_bytes for kernel in {call._kernel for call in self.calls}), default=0)
+        self.calls = _reports(plan.calls, settings)
+        kernels = {optimised(Request.of(call, settings)) for call in innermost(plan.calls)}
+        private = max((lower(kernel).scratch_bytes for kernel in kernels), default=0)
         self.scratch_bytes = plan.scratch_bytes + private * settings.THREADS
 
     def __repr__(self) -> str:
@@ -61,4 +83,4 @@ class PlanReport:
             f"plan of {len(self.calls)} call{'s' * (len(self.calls) != 1)}, {self.scratch_bytes:,} bytes of scratch"
         )
         lines = [*map(repr, self.calls), f"return {', '.join(map(str, self._plan.outputs))}"]
-        return "\n  ".join([heading, *lines])
+        return "\n".join([heading, *lines]).replace("\n", "\n  ")

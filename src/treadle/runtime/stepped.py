@@ -11,8 +11,9 @@ from treadle.ir.index import Symbol, evaluate
 from treadle.kernel.lower import lower
 from treadle.runtime.devices import backend_of
 from treadle.runtime.kernels import Request, binary_for, describe, optimised
+from treadle.runtime.watch import Watcher, watcher
 from treadle.schedule.emit import FAULT_WORDS
-from treadle.schedule.plan import Call, Plan
+from treadle.schedule.plan import Call, Plan, innermost
 from treadle.support.counters import counters
 from treadle.support.errors import index_out_of_range
 from treadle.support.memory import Memory
@@ -53,7 +54,7 @@ class SteppedProgram:
     def __init__(self, plan: Plan, variables: Sequence[Symbol], settings: Settings) -> None:
         self.overwritten, self.unchanged = plan.overwritten, plan.unchanged
         self._plan, self._variables, self._settings = plan, variables, settings
-        self._launches = [self._launch_for(call) for call in plan.calls]
+        self._launches = {id(call): self._launch_for(call) for call in innermost(plan.calls)}
 
     def _launch_for(self, call: Call) -> Launch:
         request = Request.of(call, self._settings)
@@ -67,10 +68,23 @@ class SteppedProgram:
         record[:] = 0
         results = [*map(Memory, plan.result_bytes)]
         blocks = {"input": inputs, "result": results, "scratch": [Memory(plan.scratch_bytes)], "fault": [fault]}
-        for call, launch in zip(plan.calls, self._launches):
-            places = [(blocks[block][number], offset) for block, number, offset in call.regions]
-            launch(places, [bound[variable] for variable in call.variables])
-            if record[0]:
-                raise index_out_of_range(int(record[1]), evaluate(call.checked_size, bound))
-            counters.transfers += call.kind == "copy"
+
+        def make(calls: Sequence[Call], watching: Watcher | None = None) -> None:
+            for call in calls:
+                if loop := call.loop:
+                    for step in range(loop.trips):
+                        bound[loop.index] = step
+                        if (at := loop.condition) and not blocks[at.block][at.number].bytes[at.offset]:
+                            break
+                        make(loop.calls)
+                        if watching:
+                            watching.note(step + 1, False)
+                    continue
+                places = [(blocks[block][number], offset) for block, number, offset in call.regions]
+                self._launches[id(call)](places, [bound[variable] for variable in call.variables])
+                if record[0]:
+                    raise index_out_of_range(int(record[1]), evaluate(call.checked_size, bound))
+                counters.transfers += call.kind == "copy"
+
+        make(plan.calls, watcher.get())
         return [blocks[block][number] for block, number, _ in plan.outputs]

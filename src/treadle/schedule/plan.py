@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -25,7 +26,7 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    kind: Literal["kernel", "copy"]
+    kind: Literal["kernel", "copy", "loop"]
     kernel: Kernel
     regions: tuple[Region, ...]
     variables: tuple[Symbol, ...]
@@ -34,6 +35,21 @@ class Call:
     """The user's, if they gave any."""
     checked_size: Index = 0
     """For a call that checks indices, the size of the axis that they must lie in."""
+    loop: Repetition | None = None
+
+
+class Repetition(NamedTuple):
+    """Makes `calls` for each value of `index` below `trips`, for as long as the bool at `condition` is true."""
+
+    index: Symbol
+    trips: int
+    condition: Region | None
+    calls: tuple[Call, ...]
+
+
+def innermost(calls: Sequence[Call]) -> list[Call]:
+    """The calls, with each loop replaced by those of its body."""
+    return [each for call in calls for each in (innermost(call.loop.calls) if call.loop else [call])]
 
 
 @dataclass(frozen=True)
@@ -48,18 +64,25 @@ class Plan:
     """Pairs (output, input) that are the same value."""
 
 
+def _lines(calls: Sequence[Call]) -> list[str]:
+    lines = []
+    for call in calls:
+        if call.loop:
+            lines += [f"loop {call.loop.index} < {call.loop.trips}", *(f"  {line}" for line in _lines(call.loop.calls))]
+        else:
+            lines.append(f"{call.kind} {call.kernel.name}({', '.join(map(str, call.regions + call.variables))})")
+    return lines
+
+
 def plan_text(plan: Plan) -> str:
-    lines = [
-        f"{call.kind} {call.kernel.name}({', '.join(map(str, call.regions + call.variables))})" for call in plan.calls
-    ]
-    return "\n".join([*lines, f"return {', '.join(map(str, plan.outputs))}"])
+    return "\n".join([*_lines(plan.calls), f"return {', '.join(map(str, plan.outputs))}"])
 
 
 def verify_plan(plan: Plan) -> None:
     filled = {("fault", 0)}
-    for kernel in {call.kernel for call in plan.calls}:
+    for kernel in {call.kernel for call in innermost(plan.calls)}:
         verify_kernel(kernel)
-    for call in plan.calls:
+    for call in innermost(plan.calls):
         kernel, written = call.kernel, call.kernel.written
         verify(len(call.regions) == len(kernel.buffers), f"{kernel.name} gets the wrong number of buffers")
         verify(len(call.variables) == len(kernel.variables), f"{kernel.name} gets the wrong number of variables")

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from treadle.ir.graph import Node
-from treadle.ir.ops import Op
+from treadle.ir.ops import Kind, Op
 from treadle.schedule.emit import Task, Value, copying_task
 
 
@@ -35,8 +35,8 @@ def _ordered(tasks: Sequence[Task], needs: dict[Task, set[Task]], wishes: dict[T
 
 def _reads_only_what_it_writes(task: Task, old: Value, new: Value) -> bool:
     """Whether each read of `old` is of the very element of `new` that is about to be written."""
-    if task.node.op is Op.CUSTOM:
-        return False  # Its stages may run more than once for an element.
+    if task.node.op.kind is Kind.CALL:
+        return False  # It may come to an element more than once.
     bound = dict(zip(task.kernel.buffers, task.bindings))
     for stage in task.kernel.stages:
         reads, writes = (
@@ -52,7 +52,11 @@ class Reuse:
     """`tasks` are in running order, and `home` gives the first value that lived in the memory of each."""
 
     def __init__(
-        self, tasks: Sequence[Task], outputs: Collection[Value], donations: Sequence[tuple[Value, Value]]
+        self,
+        tasks: Sequence[Task],
+        outputs: Collection[Value],
+        donations: Sequence[tuple[Value, Value]],
+        is_atomic: bool = True,
     ) -> None:
         self._outputs, self._donated = set(outputs), {old for _, old in donations}
         self._readers: dict[Value, list[Task]] = defaultdict(list)
@@ -69,8 +73,8 @@ class Reuse:
         for value, readers in self._readers.items():
             for task in readers:
                 needs[task].update(self._writers[value])
-        # A failed check must leave every input as it was.
-        self._checks = [task for task in tasks if task.node.op is Op.CHECK]
+        # A failed check, or an interrupted loop, must leave every input as it was.
+        self._checks = [task for task in tasks if task.node.op in (Op.CHECK, Op.LOOP) and is_atomic]
 
         continued = [(value, value.continues) for task in tasks for value in task.writes if value.continues]
         donations = [(self._first_version(new), old) for new, old in donations]
@@ -84,7 +88,7 @@ class Reuse:
         self.tasks: list[Task] = []
         for task in order:
             for new in task.writes:
-                if new.continues and not self._take_over(new, new.continues):
+                if new.continues and new.size and not self._take_over(new, new.continues):
                     copy = Node(Op.ALIAS, (), None, (new.size,), new.dtype, task.node.device)
                     self.tasks.append(copying_task(copy, new.continues, new))
             self.tasks.append(task)
@@ -118,7 +122,8 @@ class Reuse:
         if not writers or self._heirs[old] or not self._may_be_overwritten(old):
             return False
         first = min(writers, key=self._time.__getitem__)
-        if any(self._time[task] > self._time[first] for task in self._rivals(old)) or first in self._checks:
+        may_fail = first in self._checks and self.home(old).input is not None
+        if may_fail or any(self._time[task] > self._time[first] for task in self._rivals(old)):
             return False
         if old in first.reads and not (len(writers) == 1 and _reads_only_what_it_writes(first, old, new)):
             return False

@@ -27,7 +27,7 @@ def _long_axes(node: Node) -> list[int]:
     return [axis for axis, size in enumerate(node.shape) if size != 1]
 
 
-def _as_factor(node: Node) -> Factor:
+def as_factor(node: Node) -> Factor:
     along = {axis: axis for axis in _long_axes(node)}
     while node.op in (Op.EXPAND, Op.PERMUTE, Op.RESHAPE):
         (source,) = node.sources
@@ -43,15 +43,15 @@ def _as_factor(node: Node) -> Factor:
     return Factor(node, along)
 
 
-def _is_sum(node: Node) -> bool:
+def is_sum(node: Node) -> bool:
     return node.op is Op.REDUCE and node.arg.combine is Op.ADD and node.dtype.is_float
 
 
 def _factors(term: Node) -> Iterator[tuple[Factor, ...]]:
-    return itertools.permutations(map(_as_factor, term.sources if term.op is Op.MUL else ()), 2)
+    return itertools.permutations(map(as_factor, term.sources if term.op is Op.MUL else ()), 2)
 
 
-def _arranged(factor: Factor, rank: int) -> Node:
+def arranged(factor: Factor, rank: int) -> Node:
     """`factor.base`, with its axes where `along` puts them."""
     base, along = factor
     sizes = {label: base.shape[axis] for axis, label in along.items()}
@@ -62,7 +62,7 @@ def _arranged(factor: Factor, rank: int) -> Node:
 def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: Factor, values: Factor) -> Node | None:
     """The sum of `term` over `axes` by way of `known`, which is the sum of `weights` times `values`."""
     for own, (inner, places) in _factors(term):
-        if own.base is not weights.base or not _is_sum(inner) or len(own.along) != len(_long_axes(term)):
+        if own.base is not weights.base or not is_sum(inner) or len(own.along) != len(_long_axes(term)):
             continue
         labels = {own.along[axis]: label for axis, label in weights.along.items()}
         if {labels.get(axis) for axis in axes} != {*known.arg.axes}:
@@ -77,11 +77,11 @@ def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: Factor, 
                 continue
             along = {axis: (outer | found)[place] for axis, place in other.along.items()}
             if {*along.values()}.isdisjoint(known.arg.axes):
-                total = (_arranged(Factor(other.base, along), len(known.shape)).expand(known.shape) * known).reduce(
+                total = (arranged(Factor(other.base, along), len(known.shape)).expand(known.shape) * known).reduce(
                     Op.ADD, summed
                 )
                 back = {label: axis for axis, label in labels.items() if axis not in axes}
-                return _arranged(Factor(total, back), len(term.shape))
+                return arranged(Factor(total, back), len(term.shape))
     return None
 
 
@@ -102,12 +102,12 @@ def exchange_sums(outputs: Sequence[Node]) -> list[Node]:
         return next(filter(None, (_exchanged(term, axes, *each) for each in smaller)), None)
 
     order = pending_order(outputs)
-    for node in filter(_is_sum, order):
+    for node in filter(is_sum, order):
         for weights, values in _factors(node.sources[0]):
             contractions[weights.base].append((node, weights, values))
     # Nested this way, the known contraction reads nothing that the exchanged sum does not, so no cycle arises.
     exchanged = {
-        node: new for node in filter(_is_sum, order) if (new := through_factors(node.sources[0], node.arg.axes))
+        node: new for node in filter(is_sum, order) if (new := through_factors(node.sources[0], node.arg.axes))
     }
     if not exchanged:
         return list(outputs)

@@ -21,7 +21,13 @@ def to_integer(name: str, value: Any) -> int:
         raise DTypeError(f"{name} needs an integer, got {value!r:.60}.") from None
 
 
+def as_size(value: Any) -> Any:
+    """The run-time integer that a loop's index stands for. Any other value stays as it is."""
+    return getattr(value, "_size", value)
+
+
 def to_index(name: str, value: Any) -> Index:
+    value = value if type(value) is int else as_size(value)
     return value if type(value) is int or isinstance(value, Affine) else to_integer(name, value)
 
 

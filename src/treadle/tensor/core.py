@@ -17,6 +17,7 @@ from treadle.runtime.compute import compute, results_of
 from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
 from treadle.support.memory import Array, Buffer
 from treadle.support.settings import settings
+from treadle.tensor.arguments import as_size
 from treadle.tensor.data import node_from_data
 from treadle.tensor.device import resolve_device
 from treadle.tensor.operands import Operand, own_type, scalar_node
@@ -77,7 +78,7 @@ class Core:
 
     def _operand(self, name: str, value: Any) -> Operand:
         """What the user gave the method `name` to combine with this tensor."""
-        if isinstance(value, Core):
+        if isinstance(value := as_size(value), Core):
             return value._node
         if isinstance(value, np.generic):
             value = value.item()

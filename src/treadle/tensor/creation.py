@@ -12,7 +12,7 @@ from treadle.ir.graph import Node, iota, stored
 from treadle.ir.index import Affine, Index, bounds, capacity, ceil_divide, high
 from treadle.support.errors import ArgumentError, DTypeError
 from treadle.support.memory import Buffer, Memory
-from treadle.tensor.arguments import Sizes, to_integer, to_shape
+from treadle.tensor.arguments import Sizes, as_size, to_integer, to_shape
 from treadle.tensor.device import resolve_device
 from treadle.tensor.indexing import Indexing
 from treadle.tensor.operands import Scalar, own_type, require_fit, scalar_node
@@ -24,7 +24,7 @@ def dtype_or(default: DType, dtype: DTypeLike | None) -> DType:
 
 
 def _scalar(name: str, value: Any) -> Scalar:
-    value = value.item() if isinstance(value, np.generic) else value
+    value = value.item() if isinstance(value, np.generic) else as_size(value)
     if not isinstance(value, int | float | Affine):
         raise DTypeError(f"{name} needs a number, got {value!r:.60}.")
     return value

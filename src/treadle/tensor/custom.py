@@ -212,7 +212,7 @@ class _Traced:
     def results(self, nodes: Sequence[Node]) -> Any:
         return tuple(map(Tensor._of, nodes)) if self.returns_tuple else Tensor._of(nodes[0])
 
-    def adjoint(self, call: Node, gradients: Sequence[Node | None], needed: Sequence[bool]) -> list[Node | None]:
+    def adjoint(self, call: Node, gradients: Sequence[Node | None]) -> list[Node | None]:
         name, backward = self.kernel.title, self.owner._backward
         if backward is None:
             raise GradientError(f"the custom kernel {name} has no gradient. Give it one with @{name}.gradient.")

@@ -106,7 +106,7 @@ class Gradients(Layers):
             for node, found in gradients(order, {output: seed}, slots).items():
                 slot = slots[node]
                 assert isinstance(slot, GradientSlot)
-                before = slot.get()
+                before = slot.get(adding=found)
                 total = found if before is None else before.node.cast(found.dtype) + found
                 slot.set(Cell(total.apply(Op.DETACH), trace))
         if trace is not None:

@@ -172,7 +172,7 @@ class Replay:
             return nodes[source] if isinstance(source, int) else stored(source, *parameter.type)
 
         values = [fresh_symbol(each.name, each.low, each.high, at) for each, at in zip(self._tape_variables, integers)]
-        return self._tape.rebuild(make_input, values)[number]
+        return self._tape.rebuild(make_input, [each.index for each in values])[number]
 
     def _check_requirements(self, variables: list[Symbol]) -> dict[Symbol, int]:
         values = {own: evaluate(variable.index) for own, variable in zip(self._variables, variables)}

@@ -22,9 +22,12 @@ class GradientSlot:
     def __init__(self, trace: Trace | None, cell: Cell | None = None) -> None:
         self.trace, self.cell = trace, cell
 
-    def get(self) -> Cell | None:
-        trace = active_trace.get()
-        return self.cell if trace is None or trace is self.trace else trace.gradient(self)
+    def get(self, adding: Node | None = None) -> Cell | None:
+        """`adding` is what the caller is about to add to it."""
+        return self.seen_from(active_trace.get(), adding)
+
+    def seen_from(self, trace: Trace | None, adding: Node | None = None) -> Cell | None:
+        return self.cell if trace is None or trace is self.trace else trace.gradient(self, adding)
 
     def set(self, cell: Cell | None) -> None:
         if (trace := active_trace.get()) is None or trace is self.trace:
@@ -141,7 +144,9 @@ class Requirement(NamedTuple):
 class Trace:
     """Records what a function does to the tensors around it, and leaves them as they are."""
 
-    def __init__(self) -> None:
+    def __init__(self, parent: Trace | None = None, trips: Index | None = None) -> None:
+        self.parent, self.trips = parent, trips
+        """The trace that this one is part of; and for the body of a loop, how often it runs."""
         self.shadows: dict[Cell, Cell] = {}
         """For each outer cell that was touched, the cell that stands in for it."""
         self.captured: list[Cell | GradientSlot] = []
@@ -166,6 +171,8 @@ class Trace:
         return cell
 
     def shadow(self, cell: Cell) -> Cell:
+        if self.parent is not None and cell.trace is not self.parent:
+            cell = self.parent.shadow(cell)
         if cell not in self.shadows:
             self.captured.append(cell)
             shadow = self.shadows[cell] = self.parameter(*cell.node.type)
@@ -173,10 +180,13 @@ class Trace:
             shadow.set(shadow.node)
         return self.shadows[cell]
 
-    def gradient(self, slot: GradientSlot) -> Cell | None:
+    def gradient(self, slot: GradientSlot, adding: Node | None) -> Cell | None:
         if slot not in self.gradients:
-            self.captured += [slot] if slot.cell else []
-            self.gradients[slot] = self.found_gradients[slot] = slot.cell and self.parameter(*slot.cell.node.type)
+            outer = slot.seen_from(self.parent, adding)
+            # A loop may add to what its last iteration left, so there an absent gradient counts as zero.
+            like = outer.node if outer else adding if self.trips is not None else None
+            self.captured += [slot] if like else []
+            self.gradients[slot] = self.found_gradients[slot] = like and self.parameter(*like.type)
         return self.gradients[slot]
 
 
@@ -194,8 +204,10 @@ def require(margin: Index, error: Callable[[Callable[[Index], Index]], Exception
     if low(margin) >= 0:
         return
     trace = active_trace.get()
+    if trace is not None and trace.trips == 0:
+        return
     if trace is not None and any(symbol.value is None for symbol in symbols(margin)):
-        if high(margin) < 0:
+        if high(margin) < 0 and trace.trips is None:
             raise error(lambda size: size)
         trace.requirements.setdefault(margin, Requirement(margin, error))
     elif evaluate(margin) < 0:

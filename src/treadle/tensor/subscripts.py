@@ -13,6 +13,7 @@ from treadle.ir.index import Affine, Index, Shape, Variable, ceil_divide, high, 
 from treadle.ir.ops import Op, Span
 from treadle.support.errors import ArgumentError, OutOfRangeError, TreadleError, index_out_of_range
 from treadle.support.memory import Array
+from treadle.tensor.arguments import as_size
 from treadle.tensor.core import Core
 from treadle.tensor.data import node_from_data
 from treadle.tensor.operands import common_size
@@ -39,7 +40,7 @@ def is_mask(array: Core | Array) -> bool:
 
 
 def _integer(value: Any) -> Index:
-    if type(value) is int or isinstance(value, Affine):
+    if type(value) is int or isinstance(value := as_size(value), Affine):
         return value
     if isinstance(value, Variable):
         raise SubscriptError(f"variable '{value.name}' needs a value before it can index. Call its bind().")
@@ -54,9 +55,11 @@ def _integer(value: Any) -> Index:
 
 def _normalised(item: Any) -> Any:
     """None, ..., a slice, an Index, a tensor or an array."""
-    if type(item) is int or item is None or item is ... or isinstance(item, slice):
+    if type(item) is int or item is None or item is ...:
         return item
-    if isinstance(item, Core):
+    if isinstance(item, slice):
+        return slice(as_size(item.start), as_size(item.stop), as_size(item.step))
+    if isinstance(item := as_size(item), Core):
         if item.dtype.is_float:
             raise SubscriptError(f"an index tensor must hold integers or bools, got {item.dtype}.")
         return item

@@ -11,6 +11,7 @@ from treadle.ir.graph import Node, constant, with_size
 from treadle.ir.ops import Op
 from treadle.support.traversal import postorder
 from treadle.transforms.gradient_rules import RULES
+from treadle.transforms.loop_gradient import loop_adjoint
 
 
 def _sources(node: Node) -> tuple[Node, ...]:
@@ -57,6 +58,10 @@ def _total(parts: Sequence[Node]) -> Node:
     return functools.reduce(operator.add, (part for group in groups for part in group))
 
 
+def _differentiated(seeds: Mapping[Node, Node], targets: Collection[Node]) -> dict[Node, Node]:
+    return gradients(differentiable_order(seeds), seeds, targets)
+
+
 def gradients(order: Sequence[Node], seeds: Mapping[Node, Node], targets: Collection[Node]) -> dict[Node, Node]:
     """The gradient of each target that has one. `order` is that of the outputs, and `seeds` their gradients."""
     wanted = set(targets)
@@ -71,7 +76,11 @@ def gradients(order: Sequence[Node], seeds: Mapping[Node, Node], targets: Collec
         if node in results:
             own = results.pop(node)
             are_needed = [source in needed for source in node.sources]
-            adjoints = node.arg.adjoint(node, [_total(each) if each else None for each in own], are_needed)
+            given = [_total(each) if each else None for each in own]
+            is_loop = node.op is Op.LOOP
+            adjoints = (
+                loop_adjoint(node, given, are_needed, _differentiated) if is_loop else node.arg.adjoint(node, given)
+            )
             for source, part, is_needed in zip(node.sources, adjoints, are_needed):
                 if is_needed and part is not None:
                     parts[source].append(part)

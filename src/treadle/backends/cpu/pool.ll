@@ -11,7 +11,8 @@
   ptr,        ; 0 the pool
   i64,        ; 1 the most threads to use
   ptr,        ; 2 each thread's scratch address
-  ptr         ; 3 room for one call's arguments
+  ptr,        ; 3 room for one call's arguments
+  i64         ; 4 where to start, in bytes from the table's own start
 }
 %Call = type {
   i64,        ; 0 opcode
@@ -19,6 +20,14 @@
   i64,        ; 2 which argument points to the fault flag, or -1
   i64,        ; 3 the number of arguments
   [0 x { i64, i64 }]  ; 4 each one's slot and addend
+}
+; A loop is ENTER, its body, and NEXT. Its counter is a slot, and its bound the slot after that.
+%Jump = type {
+  i64,        ; 0 opcode
+  i64,        ; 1 where to go: to NEXT, or back to the body
+  i64,        ; 2 the counter's slot
+  i64,        ; 3 the slot of the address of a bool that must be true to go on, or -1
+  i64         ; 4 what to add to that address
 }
 ; What different threads write is kept 128 bytes apart: one cache line on Apple's cores, a prefetched pair on x86.
 %Pool = type {
@@ -56,7 +65,8 @@ declare i32 @pthread_cond_signal(ptr)
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
 
-; Runs the table's instructions. Returns the number of the call that faulted, or -1.
+; Runs the table's instructions. Returns where the call that faulted stands, -1 at the end, or -2 for a pause.
+; After a pause, and at the end, the header says where to go on.
 define i64 @run(ptr %table, ptr %slots) nounwind {
 entry:
   %arguments.at = getelementptr %Header, ptr %table, i64 0, i32 3
@@ -64,14 +74,67 @@ entry:
   %scratches.at = getelementptr %Header, ptr %table, i64 0, i32 2
   %scratches = load ptr, ptr %scratches.at
   %scratch = load ptr, ptr %scratches
-  %first = getelementptr %Header, ptr %table, i64 1
+  %start.at = getelementptr %Header, ptr %table, i64 0, i32 4
+  %start = load i64, ptr %start.at
+  %first = getelementptr i8, ptr %table, i64 %start
+  %deadline.at = alloca i64
+  store i64 0, ptr %deadline.at
   br label %decode
 decode:
-  %call = phi ptr [ %first, %entry ], [ %following, %advance ]
-  %number = phi i64 [ 0, %entry ], [ %number.next, %advance ]
+  %call = phi ptr [ %first, %entry ], [ %following, %advance ], [ %target, %enter ], [ %target, %repeat ],
+                  [ %after, %next ], [ %after, %condition ]
   %opcode = load i64, ptr %call
   switch i64 %opcode, label %finished [ i64 $CALL, label %prepare
-                                        i64 $THREADED_CALL, label %prepare ]
+                                        i64 $THREADED_CALL, label %prepare
+                                        i64 $ENTER, label %jump
+                                        i64 $NEXT, label %jump ]
+jump:
+  %after = getelementptr %Jump, ptr %call, i64 1
+  %place.at = getelementptr %Jump, ptr %call, i64 0, i32 1
+  %place = load i64, ptr %place.at
+  %target = getelementptr i8, ptr %table, i64 %place
+  %slot.at = getelementptr %Jump, ptr %call, i64 0, i32 2
+  %slot = load i64, ptr %slot.at
+  %counter.at = getelementptr i64, ptr %slots, i64 %slot
+  %is_entering = icmp eq i64 %opcode, $ENTER
+  br i1 %is_entering, label %enter, label %next
+enter:
+  store i64 -1, ptr %counter.at
+  br label %decode
+next:
+  %counter = load i64, ptr %counter.at
+  %counter.next = add i64 %counter, 1
+  %bound.at = getelementptr i64, ptr %counter.at, i64 1
+  %bound = load i64, ptr %bound.at
+  %is_below = icmp slt i64 %counter.next, %bound
+  br i1 %is_below, label %below, label %decode
+below:
+  %base.slot.at = getelementptr %Jump, ptr %call, i64 0, i32 3
+  %base.slot = load i64, ptr %base.slot.at
+  %has_condition = icmp sge i64 %base.slot, 0
+  br i1 %has_condition, label %condition, label %clock
+condition:
+  %base.at = getelementptr ptr, ptr %slots, i64 %base.slot
+  %base = load ptr, ptr %base.at
+  %addend.at = getelementptr %Jump, ptr %call, i64 0, i32 4
+  %addend = load i64, ptr %addend.at
+  %truth.at = getelementptr i8, ptr %base, i64 %addend
+  %truth = load i8, ptr %truth.at
+  %holds = icmp ne i8 %truth, 0
+  br i1 %holds, label %clock, label %decode
+clock:
+  ; Python gets a turn now and then, to see Ctrl-C and to report progress.
+  %now = call i64 @nanoseconds()
+  %known = load i64, ptr %deadline.at
+  %is_first = icmp eq i64 %known, 0
+  %later = add i64 %now, $PAUSE_NANOSECONDS
+  %deadline = select i1 %is_first, i64 %later, i64 %known
+  store i64 %deadline, ptr %deadline.at
+  %is_late = icmp sgt i64 %now, %deadline
+  br i1 %is_late, label %paused, label %repeat
+repeat:
+  store i64 %counter.next, ptr %counter.at
+  br label %decode
 prepare:
   %following = call ptr @fill_arguments(ptr %call, ptr %slots, ptr %arguments)
   %kernel.at = getelementptr %Call, ptr %call, i64 0, i32 1
@@ -100,12 +163,22 @@ check:
   %has_faulted = icmp ne i64 %flag, 0
   br i1 %has_faulted, label %faulted, label %advance
 advance:
-  %number.next = add i64 %number, 1
   br label %decode
+paused:
+  br label %leave
 faulted:
-  ret i64 %number
+  br label %leave
 finished:
-  ret i64 -1
+  br label %leave
+leave:
+  %kind = phi i64 [ -2, %paused ], [ 0, %faulted ], [ -1, %finished ]
+  %here = ptrtoint ptr %call to i64
+  %origin = ptrtoint ptr %table to i64
+  %offset = sub i64 %here, %origin
+  store i64 %offset, ptr %start.at
+  %is_fault = icmp eq i64 %kind, 0
+  %result = select i1 %is_fault, i64 %offset, i64 %kind
+  ret i64 %result
 }
 
 ; arguments[k] = slots[slot] + addend. Returns the instruction after the call.

@@ -13,9 +13,8 @@ import ctypes
 import functools
 import os
 import string
-import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +30,12 @@ SPIN_NANOSECONDS = 200_000
 SPINS_PER_YIELD = 256
 """A few microseconds of pauses, which is several times the cost of the system call."""
 
-_STOP, _CALL, _THREADED_CALL = range(3)
+PAUSE_NANOSECONDS = 100_000_000
+"""How long loops run before Python gets a turn."""
+
+_STOP, _CALL, _THREADED_CALL, _ENTER, _NEXT = range(5)
+_START, _HEADER_BYTES = 4, 40
+_PAUSED = -2
 _PAUSES = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
 _POOL_ALIGNMENT = 128
 _POOL_BYTES = 256 + 384 * MAX_THREADS
@@ -48,50 +52,94 @@ class NativeCall(NamedTuple):
     """An argument that points to an int64. If that is not zero after the call, the run stops."""
 
 
+class NativeLoop(NamedTuple):
+    calls: Sequence[NativeCall | NativeLoop]
+    counter: int
+    """The counter's slot. The one after it holds the bound."""
+    condition: tuple[int, int] | None
+    """The (slot, addend) of the address of a bool that must be true for another iteration."""
+
+
+def _innermost(calls: Sequence[NativeCall | NativeLoop]) -> list[NativeCall]:
+    return [each for call in calls for each in (_innermost(call.calls) if isinstance(call, NativeLoop) else [call])]
+
+
 class Runner:
     """A fixed list of calls, run with different slots. No two runs may overlap, even of different runners."""
 
-    __slots__ = ("_address", "_owned", "_run", "_slot_count")
+    __slots__ = ("_address", "_numbers", "_owned", "_run", "_slot_count", "_table")
 
-    def __init__(self, calls: Sequence[NativeCall], scratch_bytes: int, threads: int) -> None:
+    def __init__(self, calls: Sequence[NativeCall | NativeLoop], scratch_bytes: int, threads: int) -> None:
         verify(1 <= threads <= MAX_THREADS, f"a runner cannot use {threads} threads")
-        if not any(call.is_threaded for call in calls):
+        kernels = _innermost(calls)
+        if not any(call.is_threaded for call in kernels):
             threads = 1
         pool = _pool()
         blocks = [_scratch(thread, scratch_bytes) for thread in range(threads)]
         scratches = array.array("q", [address for _, address in blocks])
-        arguments = array.array("q", [0]) * max((len(call.arguments) for call in calls), default=0)
-        table = array.array("q", [pool.state, threads, _address(scratches), _address(arguments)])
+        arguments = array.array("q", [0]) * max((len(call.arguments) for call in kernels), default=0)
+        self._table = array.array("q", [pool.state, threads, _address(scratches), _address(arguments), 0])
+        self._numbers: dict[int, int] = {}
+        self._slot_count = 1 + max((slot for call in kernels for slot, _ in call.arguments), default=-1)
+        self._encode(calls, threads)
+        self._table.append(_STOP)
+        self._run, self._address = pool.run, ctypes.c_void_p(_address(self._table))
+        self._owned = (arguments, scratches, blocks, pool)
+
+    def _encode(self, calls: Sequence[NativeCall | NativeLoop], threads: int) -> None:
+        table = self._table
         for call in calls:
+            if isinstance(call, NativeLoop):
+                table.extend((_ENTER, 0, call.counter, -1, 0))
+                body = len(table)
+                self._encode(call.calls, threads)
+                table[body - 4] = 8 * len(table)
+                table.extend((_NEXT, 8 * body, call.counter, *(call.condition or (-1, 0))))
+                self._slot_count = max(self._slot_count, call.counter + 2)
+                continue
+            self._numbers[8 * len(table)] = len(self._numbers)
             opcode = _THREADED_CALL if call.is_threaded and threads > 1 else _CALL
             table.extend((opcode, call.function, -1 if call.fault is None else call.fault, len(call.arguments)))
             table.extend([number for pair in call.arguments for number in pair])
-        table.append(_STOP)
-        self._slot_count = 1 + max((slot for call in calls for slot, _ in call.arguments), default=-1)
-        self._run, self._address = pool.run, ctypes.c_void_p(_address(table))
-        self._owned = (table, arguments, scratches, blocks, pool)
 
-    def run(self, slots: Sequence[int]) -> int | None:
-        """Makes the calls in order, with the GIL released. Returns the number of the call that faulted, if one did."""
-        count = len(slots)
-        if count < self._slot_count:
-            raise IndexError(f"the calls read {self._slot_count} slots, got {count}")
-        faulted = self._run(self._address, struct.pack(f"{count}q", *slots))
-        return None if faulted < 0 else faulted
+    def run(
+        self, slots: Sequence[int], on_pause: Callable[[MutableSequence[int], bool], None] | None = None
+    ) -> int | None:
+        """Makes the calls in order, with the GIL released. Returns the number of the call that faulted, if one did.
+
+        Loops pause now and then. `on_pause` then gets the slots, which it may change, and whether Ctrl-C was pressed.
+        """
+        if len(slots) < self._slot_count:
+            raise IndexError(f"the calls read {self._slot_count} slots, got {len(slots)}")
+        own, self._table[_START] = array.array("q", slots), _HEADER_BYTES
+        while True:
+            try:
+                if (outcome := self._run(self._address, own.buffer_info()[0])) != _PAUSED:
+                    return None if outcome < 0 else self._numbers[outcome]
+                if on_pause:
+                    on_pause(own, False)
+            except KeyboardInterrupt:
+                if on_pause is None:
+                    raise
+                on_pause(own, True)
 
     def timed(self, slots: Sequence[int]) -> tuple[int | None, float]:
         """As `run`, and also how many seconds the calls took."""
-        verify(len(slots) >= self._slot_count, "the calls read more slots")
-        packed = struct.pack(f"{len(slots)}q", *slots)
+        own, self._table[_START] = array.array("q", slots), _HEADER_BYTES
+        verify(len(own) >= self._slot_count, "the calls read more slots")
         start = time.perf_counter()
-        faulted = self._run(self._address, packed)
-        return None if faulted < 0 else faulted, time.perf_counter() - start
+        while (outcome := self._run(self._address, own.buffer_info()[0])) == _PAUSED:
+            pass
+        return None if outcome < 0 else self._numbers[outcome], time.perf_counter() - start
 
 
 def pool_source(target: Target) -> str:
     """The runner and the pool as LLVM IR."""
     return string.Template(Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")).substitute(
         CALL=_CALL,
+        ENTER=_ENTER,
+        NEXT=_NEXT,
+        PAUSE_NANOSECONDS=PAUSE_NANOSECONDS,
         THREADED_CALL=_THREADED_CALL,
         PAUSE=_PAUSES.get(architecture(target.triple), "@llvm.donothing()"),
         CLOCK=time.CLOCK_MONOTONIC,
@@ -101,7 +149,7 @@ def pool_source(target: Target) -> str:
 
 
 class _Pool(NamedTuple):
-    run: Callable[[ctypes.c_void_p, bytes], int]
+    run: Callable[[ctypes.c_void_p, int], int]
     state: int
     code: Loaded
 
@@ -118,7 +166,7 @@ def _pool() -> _Pool:
     state = block + -block % _POOL_ALIGNMENT
     # A fork copies no threads. With its count of workers cleared, the child starts its own.
     os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, 8))
-    pool = _Pool(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p)(code.address), state, code)
+    pool = _Pool(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(code.address), state, code)
     _pools.append(pool)
     return pool
 

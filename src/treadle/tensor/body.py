@@ -1,0 +1,160 @@
+"""Tracing the body of a loop. Whatever it assigns, gradients and the random counter included, becomes a carry."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from treadle.ir.graph import Node, constant, parameter
+from treadle.ir.index import Affine, Index, stride, substitute, symbols
+from treadle.ir.loop import closed_loop, loop_index
+from treadle.ir.ops import Op
+from treadle.runtime.compute import compute
+from treadle.runtime.watch import Watcher, watcher
+from treadle.support.errors import OutOfRangeError, TraceError
+from treadle.tensor.arguments import as_size
+from treadle.tensor.core import Core
+from treadle.tensor.state import Cell, GradientSlot, Requirement, Trace, active_trace, require
+from treadle.tensor.tensor import Tensor
+
+
+def _arithmetic(operation: Callable[[Any, Any], Any], is_reversed: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: Counter, other: Any) -> Any:
+        size, other = as_size(self), as_size(other)
+        is_exact = isinstance(size, Affine) and isinstance(other, int | Affine)
+        own = size if is_exact or isinstance(other, Core) else self.clone()
+        result = operation(other, own) if is_reversed else operation(own, other)
+        return Counter(result) if isinstance(result, Affine) else result
+
+    return method
+
+
+class Counter(Tensor):
+    """A loop's index: an integer tensor that also serves in indices, slices and sizes, as do its affine functions."""
+
+    __slots__ = ("_size",)
+
+    def __init__(self, size: Affine) -> None:
+        super().__init__(size)
+        self._size = size
+
+    @classmethod
+    def _of(cls, node: Node) -> Any:
+        return Tensor._of(node)
+
+    def _viewed(self, op: Op, arg: Any) -> Any:
+        return self.clone()._viewed(op, arg)
+
+    def _write(self, value: Node) -> None:
+        raise TraceError("a loop's index cannot be assigned.")
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
+    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
+    __floordiv__, __mod__ = _arithmetic(operator.floordiv), _arithmetic(operator.mod)
+    __iadd__, __isub__, __imul__, __ifloordiv__, __imod__ = __add__, __sub__, __mul__, __floordiv__, __mod__
+
+
+class LoopBody:
+    """Trace the body inside `tracing`, and then `finish` the loop."""
+
+    def __init__(self, trips: Index) -> None:
+        self.trips, self._index, self._outer = trips, loop_index(trips), active_trace.get()
+        self._trace = Trace(self._outer, trips)
+        self._carries: dict[Node, Node] = {}
+
+    @contextmanager
+    def tracing(self) -> Iterator[Counter]:
+        token = active_trace.set(self._trace)
+        try:
+            yield Counter(self._index.index)
+        finally:
+            active_trace.reset(token)
+
+    def carry(self, start: Node) -> Node:
+        self._carries[stand_in := parameter(*start.type)] = start
+        return stand_in
+
+    def depends_on_index(self, node: Node) -> bool:
+        return any(self._index in symbols(size) for size in node.shape)
+
+    def _require_throughout(self, requirement: Requirement) -> None:
+        margin, error = requirement
+        if (step := stride(margin, self._index)) is None:
+            raise OutOfRangeError(f"the loop's index {self._index} may leave its range: {error(lambda size: size)}")
+        worst = {self._index: 0 if step >= 0 else self.trips - 1}
+        require(substitute(margin, worst), lambda at: error(lambda size: at(substitute(size, worst))))
+
+    def _check(self, captured: dict[Node, Node]) -> None:
+        for requirement in self._trace.requirements.values():
+            self._require_throughout(requirement)
+        for outer in (captured[node] for node in self._trace.differentiated if node in captured):
+            if outer.tracking is True:
+                raise TraceError(
+                    "backward in a loop cannot go on into the history of a tensor that was computed outside. "
+                    "Compute that tensor inside, or detach() it."
+                )
+            if self._outer is not None:
+                self._outer.differentiated.add(outer)
+
+    def finish(
+        self, carries: Sequence[Node], outputs: Sequence[Node], report: Callable[[int], object] | None = None,
+        has_condition: bool = False, is_checkpointed: bool = False,
+    ) -> list[Node]:  # fmt: skip
+        """The last value of each of `carries`, and the stack of each of `outputs`. The body's writes are made."""
+        trace, starts, nexts = self._trace, self._carries, list(carries)
+        captured = {trace.parameters[shadow]: cell.node for cell, shadow in trace.shadows.items()}
+        self._check(captured)
+        written: list[Cell | GradientSlot] = []
+        for cell, shadow in trace.shadows.items():
+            if shadow.node is not (first := trace.parameters[shadow]):
+                starts[first] = cell.node
+                nexts.append(shadow.node)
+                written.append(cell)
+        for slot, last in trace.gradients.items():
+            found, outer = trace.found_gradients.get(slot), slot.get()
+            if slot in trace.found_gradients and found is None and last is not None:
+                raise TraceError(
+                    "the body reads a .grad that is None only in its first iteration. Call zero_grad first."
+                )
+            if (like := last or found) is not None:
+                zeros = constant(0, *like.node.type)
+                starts[trace.parameters[found] if found else parameter(*zeros.type)] = outer.node if outer else zeros
+                nexts.append(last.node if last else zeros)
+                written.append(slot)
+        cleared = [slot for slot, last in trace.gradients.items() if last is None]
+        is_training = bool(trace.gradients) or any(cell.wanted for cell in written if isinstance(cell, Cell))
+        trace.clear()
+        if self.trips == 0 or not (nexts or outputs):
+            stacks = (constant(0, (0, *each.shape), each.dtype, each.device) for each in outputs)
+            return [*(start.apply(Op.ALIAS) for start in list(starts.values())[: len(carries)]), *stacks]
+
+        results = closed_loop(
+            self.trips, self._index, starts, captured, [*nexts, *outputs], has_condition, is_checkpointed
+        )
+        for result in results if is_training else ():
+            result.tracking = False
+        watching = Watcher(report)
+        if self._outer is None and (written or report):
+            compute(results[0].sources[0].sources)
+            token = watcher.set(watching)
+            try:
+                compute(results)
+            finally:
+                watcher.reset(token)
+        results = [result.apply(Op.DETACH) if is_training else result for result in results]
+        for holder, result in zip(written, results[len(carries) :]):
+            if isinstance(holder, Cell):
+                holder.write(None, result)
+            else:
+                holder.set(Cell(result, self._outer))
+        for slot in cleared:
+            slot.set(None)
+        if watching.is_interrupted:
+            raise KeyboardInterrupt
+        return results[: len(carries)] + results[len(nexts) :]
