@@ -277,3 +277,14 @@ def test_a_reader_that_is_split_after_packing_reads_nothing_that_a_mask_skipped(
     terms = [axis.name for axis in call.axes if axis.type is AxisType.REDUCE][-1]
     opts = [Opt(OptOps.STAGE, terms, call.operands[-1]), Opt(OptOps.SPLIT, terms, (8, AxisType.UNROLL))]
     assert_close(result.contiguous(opts=opts), torch.tensor(q @ k)[:, 59:].softmax(1) @ torch.tensor(v[59:]))
+
+
+def test_heads_that_a_reshape_splits_from_the_batch_and_merges_again():
+    def attend(q, k, v):
+        return (q @ k.transpose(1, 2)).reshape(2, 3, 45, 300).softmax(-1).reshape(6, 45, 300) @ v
+
+    compare(attend, attend, [(6, *shape[1:]) for shape in SHAPES], atol=1e-4)
+    q, k, v = (Tensor.empty(6, 4096, 32) for _ in range(3))
+    result = (q @ k.transpose(1, 2)).reshape(2, 3, 4096, 4096).softmax(-1).reshape(6, 4096, 4096) @ v
+    with Context(NOOPT=1):
+        assert td.plan(*result.square().sum().gradient(q, k, v)).scratch_bytes < 16e6

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from treadle.ir.graph import Node, with_size
-from treadle.ir.index import Shape, Symbol, atoms, capacity, terms
+from treadle.ir.index import Index, Shape, Symbol, atoms, capacity, flatten, symbols, terms
 from treadle.ir.ops import Kind, Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.expression import Guards, never_hold, open_guards
@@ -28,6 +28,9 @@ KERNEL_COST = 2000
 """What one more kernel costs, in the units of `MEMORY_COST`."""
 SERIAL_WORK = 1 << 15
 """A kernel with no more elements than this loses little by running on one thread."""
+
+SharedLoops = dict[Axis, dict[int, Index]]
+"""For each loop, the axes of a node that it walks, and the position along each."""
 
 _NEVER = (math.inf, 0)
 _UNSTAGED = (Op.SCATTER, Op.PREFIX, Op.CHECK, Op.COPY)
@@ -202,7 +205,7 @@ class Fusion:
             by_kernel[use.stage.kernel].append(use)
         if len(by_kernel) > 1 and not self.transients.may_repeat(node):
             return False
-        places: dict[KernelDraft, dict[Axis, int] | None] = {}
+        places: dict[KernelDraft, SharedLoops | None] = {}
         for kernel, (use, *others) in by_kernel.items():
             is_factor = use.in_term and use.stage.has_contraction
             has_total = self.estimates[node].owns_reduction and self.estimates.follows_contraction(node)
@@ -229,19 +232,18 @@ class Fusion:
         work = self.estimates[reduction.sources[0] if reduction else node].size
         return work <= SERIAL_WORK or math.prod(axis.size for axis in shared) > 1
 
-    def _shared_loops(self, node: Node, uses: list[Use]) -> dict[Axis, int] | None:
-        """The loops that walk one of the node's axes in every use, and those axes. Inside them nothing is repeated."""
+    def _shared_loops(self, node: Node, uses: list[Use]) -> SharedLoops | None:
+        """The loops that walk axes of the node in every use. Inside them nothing is repeated."""
         kernel = uses[0].stage.kernel
-        aligned = {
-            axis: number
-            for axis in kernel.stages[0].axes
-            for number, size in enumerate(node.shape)
-            if axis.type is AxisType.LOOP
-            and size == axis.extent
-            and all(use.position[number] == axis.index for use in uses)
+        may_merge = node in self.transients.origins or bool(kernel.transients)
+        loops = [axis for axis in kernel.stages[0].axes if axis.type is AxisType.LOOP]
+        agreed = {
+            number: index
+            for number, index in enumerate(uses[0].position)
+            if all(use.position[number] == index for use in uses)
         }
-        shared = list(aligned) if kernel.shared is None else kernel.shared
-        return {axis: aligned[axis] for axis in shared} if aligned.keys() >= set(shared) else None
+        shared = _walked(loops if kernel.shared is None else kernel.shared, node.shape, agreed, may_merge)
+        return shared if kernel.shared is None or list(shared) == kernel.shared else None
 
     def _stage(self, node: Node, uses: list[Use], is_stored: bool) -> bool:
         kernel, estimate = uses[0].stage.kernel, self.estimates[node]
@@ -266,13 +268,13 @@ class Fusion:
         self._open_stage(node, kernel, shared, is_stored)
         return True
 
-    def _open_stage(self, node: Node, kernel: KernelDraft, shared: dict[Axis, int], is_stored: bool) -> None:
-        outer = {number: axis for axis, number in shared.items()}
+    def _open_stage(self, node: Node, kernel: KernelDraft, shared: SharedLoops, is_stored: bool) -> None:
+        outer = {number: index for walked in shared.values() for number, index in walked.items()}
         shape = tuple(1 if number in outer else size for number, size in enumerate(node.shape))
         kernel.shared = list(shared)
         kernel.stages.append(stage := StageDraft(kernel, list(shared)))
         inner = stage.loops(shape)
-        use = Use(stage, tuple(outer[number].index if number in outer else index for number, index in enumerate(inner)))
+        use = Use(stage, tuple(outer.get(number, index) for number, index in enumerate(inner)))
         stage.staged = Write(node, shape, node, use)
         stage.writes += [Write(node, use.position, node, use)] if is_stored else []
         self._compute(node, use)
@@ -322,6 +324,30 @@ class Fusion:
             positions = use._replace(position=broadcast(place, node.sources[1].shape), is_whole=False)
             self.computed[node][use] = [self._need(node.sources[1], positions)]
         self._write(node, place, source, use)
+
+
+def _walked(loops: Sequence[Axis], shape: Shape, position: dict[int, Index], may_merge: bool) -> SharedLoops:
+    """Loops that visit each element of some axes once. Through a reshape, one loop may walk several, or several one."""
+    found: SharedLoops = {}
+    for loop in loops:
+        numbers = [number for number, index in position.items() if loop.symbol in symbols(index)]
+        used = frozenset().union(*(symbols(position[number]) for number in numbers))
+        groups = [([loop], [number]) for number in reversed(numbers)]
+        groups += [([each for each in loops if each.symbol in used], numbers)] if may_merge and numbers else []
+        for own, axes in groups:
+            extents, sizes = [each.extent for each in own], [shape[number] for number in axes]
+            if all(isinstance(each, int) for each in (*extents[1:], *sizes[1:])) and (
+                math.prod(extents) == math.prod(sizes)
+                and flatten([each.index for each in own], extents) == flatten([position[each] for each in axes], sizes)
+            ):
+                found[loop] = {number: position[number] for number in axes}
+                break
+
+    def is_complete(axes: dict[int, Index]) -> bool:
+        walkers = {loop.symbol for loop, other in found.items() if other == axes}
+        return all(symbols(index) <= walkers for index in axes.values())
+
+    return {loop: axes for loop, axes in found.items() if is_complete(axes)}
 
 
 def _rank(use: Use) -> tuple[int, int]:
