@@ -3,13 +3,16 @@ BIN := .venv/bin
 PROMPT ?= Explain in two sentences why the sky is blue.
 export PROMPT
 
-.PHONY: test fuzz-opts lint demo reference generate bench install-check
+.PHONY: test fuzz-opts fuzz-chains lint demo reference generate bench install-check
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto
 
 fuzz-opts: .venv/installed
 	$(BIN)/python tests/random_opts.py 0 2000
+
+fuzz-chains: .venv/installed
+	$(BIN)/python tests/random_chains.py 0 1000
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

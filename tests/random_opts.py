@@ -215,6 +215,42 @@ def reduction_of_reductions(draw):
     return draw.stored(x.logsumexp(2).max(1) - x.min()), np.log(np.exp(a).sum(2)).max(1) - a.min()
 
 
+@case
+def chain(draw):
+    m, k, n, p = draw.sizes(4, 13)
+    (x, a), (y, b), (z, c) = draw.floats(m, k), draw.floats(k, n), draw.floats(n, p)
+    return draw.stored((x @ y).relu() @ z), np.maximum(a @ b, 0) @ c
+
+
+def _attention_inputs(draw, *batch):
+    """The keys fill one block or several, on either machine."""
+    (m,), (k, p), n = draw.sizes(1, 13), draw.sizes(2, 4), int(draw.random.choice([6, 24, 70, 96, 260]))
+    return draw.floats(*batch, m, k), draw.floats(*batch, k, n), draw.floats(*batch, n, p)
+
+
+@case
+def attention(draw):
+    (x, a), (y, b), (z, c) = _attention_inputs(draw, 2)
+    return draw.stored((x @ y).softmax(2) @ z), _softmax(a @ b, 2) @ c
+
+
+@case
+def windowed_attention(draw):
+    (x, a), (y, b), (z, c) = _attention_inputs(draw)
+    m, n, reach = len(a), len(c), int(draw.random.integers(max(len(c) - 13, 1)))
+    ahead, exact = Tensor.arange(n) - Tensor.arange(m)[:, None], np.arange(n) - np.arange(m)[:, None]
+    scores = ((ahead <= reach) & (ahead > reach - 20)).where(x @ y, -np.inf)
+    expected = _softmax(np.where((exact <= reach) & (exact > reach - 20), a @ b, -np.inf), 1) @ c
+    return draw.stored(scores.softmax(1) @ z), expected
+
+
+@case
+def variable_attention(draw):
+    (x, a), (y, b), (z, c) = _attention_inputs(draw)
+    (m, rows), (n, keys) = draw.variable(len(a)), draw.variable(len(c))
+    return draw.stored((x[:m] @ y[:, :n]).softmax(1) @ z[:n]), _softmax(a[:rows] @ b[:, :keys], 1) @ c[:keys]
+
+
 def _proposal(choose, kernel):
     """One opt, or a padding and the split that it allows. Most are plausible, and some are not."""
 
@@ -222,13 +258,17 @@ def _proposal(choose, kernel):
         return axis.name if choose.random() < 0.5 else kernel.axes.index(axis)
 
     axis, amount = choose.choice(kernel.axes), choose.choice(AMOUNTS)
-    match choose.choice([OptOps.SPLIT] * 4 + [OptOps.SWAP, OptOps.STAGE] * 2 + [OptOps.PADTO]):
+    match choose.choice([OptOps.SPLIT] * 4 + [OptOps.SWAP, OptOps.STAGE] * 2 + [OptOps.PADTO, OptOps.DEMOTE]):
         case OptOps.SWAP:
             return [Opt(OptOps.SWAP, reference(axis), reference(choose.choice(kernel.axes)))]
         case OptOps.STAGE:
             return [Opt(OptOps.STAGE, reference(axis), choose.choice(kernel.buffers).name)]
         case OptOps.PADTO:
             return [Opt(OptOps.PADTO, reference(axis), amount)]
+        case OptOps.DEMOTE:
+            axis = choose.choice([axis, *kernel.axes[:2]])  # Shared loops come first.
+            padding = [Opt(OptOps.PADTO, reference(axis), amount)] if axis.extent % amount != 0 else []
+            return [*padding, Opt(OptOps.DEMOTE, reference(axis), amount)]
     role = choose.choice(PIECES[axis.type] if axis.type in PIECES and choose.random() < 0.9 else list(AxisType))
     divisors = [each for each in range(2, 33) if axis.extent % each == 0]
     amount = choose.choice([0, amount, amount, *choose.sample(divisors, min(len(divisors), 2))])
@@ -283,7 +323,7 @@ def outcome(seed, machine):
         except Exception:
             return f"# Seed {seed}, {_case_of(seed).__name__} on {machine}\n{opts}\n{traceback.format_exc(-2)}"
 
-    with td.Context(VERIFY=1, **MACHINES[machine]):
+    with td.Context(VERIFY=1, PCONTIG=2, **MACHINES[machine]):
         opts = random_opts(seed)
         found = attempt(opts)
         for place in reversed(range(len(opts))) if found.startswith("#") else ():
