@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
+from treadle import Context
 from treadle.models import HubUnreachableError
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -42,3 +43,13 @@ def test_finetune_lora_learns_its_answer(run):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert losses[-1] < losses[0] / 10
     assert "Treadle is a tensor compiler" in printed
+
+
+@Context(THREADS=2)  # Each thread has scratch of its own.
+def test_attention_variants_are_one_kernel_each(run):
+    rows = re.findall(
+        r"kernels (\d+), scratch (\S+) MB;.* scratch (\S+) MB; difference (\S+)", run("attention_variants.py")
+    )
+    assert len(rows) == 5
+    for kernels, scratch, unfused_scratch, difference in (map(float, row) for row in rows):
+        assert kernels == 1 and scratch < 1 and unfused_scratch > 64 and difference < 1e-4
