@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: NVRTC compiles, and the driver API runs."""

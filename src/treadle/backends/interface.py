@@ -1,0 +1,219 @@
+"""What the runtime asks of a device: hold bytes, move them, and run kernels on them in order."""
+
+from __future__ import annotations
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from treadle.kernel.nest import Nest
+from treadle.kernel.target import Target
+from treadle.support.counters import counters
+from treadle.support.memory import Array, Memory
+
+GRANULE = 512
+"""Device blocks are a multiple of this size, so that near sizes share them."""
+
+Place: TypeAlias = tuple[Memory, int]
+"""A block and a byte offset in it."""
+Batch: TypeAlias = Callable[[Sequence[Memory], Sequence[int]], None]
+"""Starts some kernels in order, given the blocks and the integers that their steps refer to."""
+
+
+class Step(NamedTuple):
+    """A loaded kernel. Each buffer is the number of a block and an offset; each variable, the number of an integer."""
+
+    code: Any
+    buffers: tuple[tuple[int, int], ...]
+    variables: tuple[int, ...]
+
+
+class Geometry(NamedTuple):
+    tasks: int
+    """At most, since variables may make them fewer."""
+    block_size: int
+    shared_bytes: int
+
+    @staticmethod
+    def of(nest: Nest) -> Geometry:
+        return Geometry(math.prod(axis.size for axis in nest.threads), nest.block_size, nest.scratch_bytes)
+
+
+class Backend(ABC):
+    """Work runs in the order in which it was given. Only `download`, `time` and `synchronize` wait for it."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    @abstractmethod
+    def holds(self, memory: Memory) -> bool: ...
+
+    @abstractmethod
+    def upload(self, to: Place, data: Array) -> None:
+        """The bytes `data` may change as soon as this returns."""
+
+    @abstractmethod
+    def download(self, source: Place, nbytes: int) -> Array: ...
+
+    @abstractmethod
+    def copy(self, to: Place, source: Place, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def launch(self, code: Any, places: Sequence[Place], values: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    def batch(self, steps: Sequence[Step]) -> Batch:
+        def run(blocks: Sequence[Memory], values: Sequence[int]) -> None:
+            for code, buffers, variables in steps:
+                places = [(blocks[number], offset) for number, offset in buffers]
+                self.launch(code, places, [values[number] for number in variables])
+
+        return run
+
+    def time(self, work: Callable[[], object]) -> float:
+        """The seconds that the device spends on what `work` starts."""
+        self.synchronize()
+        start = time.perf_counter()
+        work()
+        self.synchronize()
+        return time.perf_counter() - start
+
+    def adopt(self, memory: Memory) -> Memory:
+        """`memory` if it is here, and otherwise a copy that is."""
+        if self.holds(memory):
+            return memory
+        own = self.allocate(memory.nbytes)
+        if memory.nbytes:
+            self.upload((own, 0), memory.bytes)
+        return own
+
+
+class Host(Backend):
+    """The CPU and the simulator. Their loaded kernels are functions of places and values, which finish at once."""
+
+    def allocate(self, nbytes: int) -> Memory:
+        return Memory(nbytes)
+
+    def holds(self, memory: Memory) -> bool:
+        return not isinstance(memory, DeviceMemory)
+
+    def upload(self, to: Place, data: Array) -> None:
+        self.download(to, len(data))[:] = data
+
+    def download(self, source: Place, nbytes: int) -> Array:
+        memory, offset = source
+        return memory.bytes[offset : offset + nbytes]
+
+    def copy(self, to: Place, source: Place, nbytes: int) -> None:
+        self.upload(to, self.download(source, nbytes))
+
+    def launch(self, code: Any, places: Sequence[Place], values: Sequence[int]) -> None:
+        code(places, values)
+
+    def synchronize(self) -> None:
+        """Nothing is ever pending."""
+
+
+class Accelerator(Backend):
+    """A device with memory of its own. Its one queue runs in order, so a freed block can be given out again at once."""
+
+    def __init__(self, name: str, title: str, target: Target, total_bytes: int) -> None:
+        self.name, self.title, self.target, self.total_bytes = name, title, target, total_bytes
+        self._spare: dict[int, list[Any]] = {}
+        self._spare_bytes = self._reserved_bytes = 0
+
+    @abstractmethod
+    def compile(self, nest: Nest) -> bytes:
+        """What `load` needs, to be kept on disk."""
+
+    @abstractmethod
+    def load(self, code: bytes, geometry: Geometry) -> Any: ...
+
+    @abstractmethod
+    def _reserve(self, nbytes: int) -> Any:
+        """The driver's handle of a new block. Raises MemoryError if there is no room."""
+
+    @abstractmethod
+    def _free(self, handle: Any) -> None: ...
+
+    def holds(self, memory: Memory) -> bool:
+        return isinstance(memory, DeviceMemory) and memory.device is self
+
+    def allocate(self, nbytes: int) -> DeviceMemory:
+        if spare := self._spare.get(size := _block_size(nbytes)):
+            self._spare_bytes -= size
+            return _PooledMemory(self, spare.pop(), nbytes)
+        if self._spare_bytes > self.total_bytes // 4:
+            self.trim()  # Other programs need the device too.
+        for _ in range(2):
+            try:
+                if self._reserved_bytes + size <= self.total_bytes:
+                    handle = self._reserve(size)
+                    self._reserved_bytes += size
+                    return _PooledMemory(self, handle, nbytes)
+            except MemoryError:
+                pass
+            self.trim()
+        raise MemoryError(
+            f"{self.name} is out of memory: cannot allocate {nbytes:,} bytes, "
+            f"with {self._reserved_bytes:,} of its {self.total_bytes:,} in use by Treadle."
+        )
+
+    def recycle(self, handle: Any, size: int) -> None:
+        """Calls no driver, since a destructor may run at any moment."""
+        self._spare.setdefault(size, []).append(handle)
+        self._spare_bytes += size
+
+    def trim(self) -> None:
+        """Gives the spare blocks back to the driver."""
+        self.synchronize()
+        spare, self._spare, self._spare_bytes = self._spare, {}, 0
+        for size, handles in spare.items():
+            self._reserved_bytes -= size * len(handles)
+            for handle in handles:
+                self._free(handle)
+
+
+def _block_size(nbytes: int) -> int:
+    return max(-(-nbytes // GRANULE), 1) * GRANULE
+
+
+class DeviceMemory(Memory):
+    """A block on an accelerator. Its `address` is the driver's handle, and reading its `bytes` downloads them."""
+
+    __slots__ = ("device",)
+
+    def __init__(self, device: Accelerator, handle: Any, nbytes: int) -> None:
+        self.device, self.address, self.nbytes = device, handle, nbytes
+
+    def __del__(self) -> None:
+        """Whoever made the block frees it."""
+
+    @property
+    def bytes(self) -> Array:  # type: ignore[override]
+        return self.device.download((self, 0), self.nbytes) if self.nbytes else np.empty(0, np.uint8)
+
+    def copy(self) -> Memory:
+        other = self.device.allocate(self.nbytes)
+        if self.nbytes:
+            self.device.copy((other, 0), (self, 0), self.nbytes)
+        return other
+
+
+class _PooledMemory(DeviceMemory):
+    __slots__ = ("_size",)
+
+    def __init__(self, device: Accelerator, handle: Any, nbytes: int) -> None:
+        self.device, self.address, self.nbytes, self._size = device, handle, nbytes, _block_size(nbytes)
+        counters.live_bytes += nbytes
+        counters.peak_bytes = max(counters.peak_bytes, counters.live_bytes)
+
+    def __del__(self) -> None:
+        self._counters.live_bytes -= self.nbytes
+        self.device.recycle(self.address, self._size)
