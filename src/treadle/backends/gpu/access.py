@@ -1,0 +1,119 @@
+"""One statement's loads and stores. Neighbouring elements move together, whichever lanes or copies they belong to."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from treadle.backends.gpu.dialects import Dialect
+from treadle.backends.gpu.indices import Indices, unit_of
+from treadle.backends.gpu.writer import stored_type, value_type
+from treadle.ir.index import Index, offset
+from treadle.kernel.expression import Guards, Space, Storage
+
+WIDEST_BYTES = 16
+
+
+class Access(NamedTuple):
+    """The element `step` past `base`, which has no constant term."""
+
+    storage: Storage
+    base: Index
+    guards: Guards
+    step: int
+
+    @staticmethod
+    def of(storage: Storage, address: Index, guards: Guards) -> Access:
+        return Access(storage, address - offset(address), guards, offset(address))
+
+    def at(self, step: int) -> Access:
+        return Access(self.storage, self.base, self.guards, step)
+
+    def run_among(self, others: Collection[Access]) -> list[Access]:
+        """The longest aligned run that has this element, and otherwise only `others`."""
+        count = WIDEST_BYTES // self.storage.dtype.itemsize if is_in_memory(self.storage) else 1
+        while count > 1:
+            first = self.step - self.step % count
+            if unit_of(self.base) % count == 0:
+                run = [self.at(step) for step in range(first, first + count)]
+                if all(each in others for each in run):
+                    return run
+            count //= 2
+        return [self]
+
+
+def is_in_memory(storage: Storage) -> bool:
+    return storage.space in (Space.GLOBAL, Space.LOCAL)
+
+
+class Memory:
+    """Stores wait for their neighbours until the statement ends, or until a load may need them."""
+
+    def __init__(self, indices: Indices, dialect: Dialect, names: Mapping[Storage, str]) -> None:
+        self.indices, self.writer, self.dialect, self.names = indices, indices.writer, dialect, names
+        self.widest: dict[Storage, int] = {}
+        """In bytes, for the buffers with an access of several elements."""
+        self.wanted: set[Access] = set()
+        """Elements that the statement is sure to read."""
+        self._loaded: defaultdict[Storage, dict[Access, str]] = defaultdict(dict)
+        self._waiting: dict[Storage, dict[Access, str]] = {}
+
+    def _element(self, access: Access) -> str:
+        name = self.names[access.storage]
+        return (
+            f"({name} + {self.indices.value(access.base)})[{access.step}]"
+            if access.base != 0
+            else f"{name}[{access.step}]"
+        )
+
+    def _place(self, run: list[Access]) -> str:
+        storage = run[0].storage
+        self.widest[storage] = max(self.widest.get(storage, 0), len(run) * storage.dtype.itemsize)
+        return f"&{self._element(run[0])}"
+
+    def load(self, access: Access) -> str:
+        storage, kind = access.storage, value_type(access.storage.dtype)
+        if any(each.base != access.base or each.step == access.step for each in self._waiting.get(storage, ())):
+            self._flush(storage)
+        loaded = self._loaded[storage]
+        if access not in loaded:
+            run, condition = access.run_among(self.wanted), self.indices.condition(access.guards)
+            if len(run) == 1:
+                element = self._element(access)
+                loaded[access] = self.writer.read(kind, f"{condition} ? {element} : 0" if condition else element)
+            else:
+                values = self.dialect.load(self.writer, storage, self._place(run), len(run), condition)
+                loaded.update((each, self.writer.let(kind, value)) for each, value in zip(run, values))
+        return loaded[access]
+
+    def store(self, access: Access, value: str) -> None:
+        waiting = self._waiting.setdefault(access.storage, {})
+        waiting.pop(access, None)
+        waiting[access] = value
+        if not is_in_memory(access.storage):
+            self._flush(access.storage)
+
+    def _flush(self, storage: Storage) -> None:
+        """Stores past different bases may meet, so they keep their order. So do those with one step."""
+        self._loaded.pop(storage, None)
+        for _, group in itertools.groupby(self._waiting.pop(storage).items(), lambda pair: pair[0].base):
+            values = dict(group)
+            is_separate = len({each.step for each in values}) == len(values)
+            while values:
+                first = next(iter(values))
+                run, condition = first.run_among(values if is_separate else ()), self.indices.condition(first.guards)
+                parts = [values.pop(each) for each in run]
+                if len(run) == 1:
+                    text = f"{self._element(first)} = {parts[0]};"
+                else:
+                    parts = [f"({stored_type(storage.dtype)}){part}" for part in parts]
+                    text = self.dialect.store(storage, self._place(run), parts)
+                self.writer.line(f"if ({condition}) {text}" if condition else text)
+
+    def end_statement(self) -> None:
+        for storage in list(self._waiting):
+            self._flush(storage)
+        self._loaded.clear()
+        self.wanted.clear()

@@ -1,0 +1,32 @@
+typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
+typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
+typedef float f32; typedef double f64;
+#define HELPER __device__ __forceinline__
+template <class T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };
+extern __shared__ Pack<u32, 4> scratch[];
+
+#ifdef __CUDACC__  // Another compiler must bring its own meaning for these.
+HELPER f32 f32_from_f16(u16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+HELPER u16 f16_from_f32(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+HELPER u16 bf16_from_f32(f32 x) {
+#if __CUDA_ARCH__ >= 800
+  u16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+#else
+  u32 bits = __float_as_uint(x); return x != x ? 0x7FFF : (bits + (bits >> 16 & 1) + 0x7FFF) >> 16;
+#endif
+}
+template <class P> HELPER P* aligned(const void* place) { return (P*)place; }
+#endif
+
+template <class To, class From> HELPER To same_bits(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
+template <bool ALIGNED, class P, class T> HELPER P load(const T* place) {
+  if (ALIGNED) return *aligned<P>(place);
+  Pack<T, sizeof(P) / sizeof(T)> parts;
+  for (int i = 0; i < sizeof(P) / sizeof(T); i++) parts.at[i] = place[i];
+  return same_bits<P>(parts);
+}
+template <bool ALIGNED, class P, class T> HELPER void store(T* place, P pack) {
+  if (ALIGNED) { *aligned<P>(place) = pack; return; }
+  auto parts = same_bits<Pack<T, sizeof(P) / sizeof(T)>>(pack);
+  for (int i = 0; i < sizeof(P) / sizeof(T); i++) place[i] = parts.at[i];
+}

@@ -1,0 +1,142 @@
+"""All that differs between CUDA C and OpenCL C."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from importlib import resources
+
+from treadle.backends.gpu.writer import Writer, stored_type, value_type, word_of
+from treadle.ir.dtype import DType, dtypes
+from treadle.kernel.expression import Space, Storage
+from treadle.kernel.nest import Nest
+
+SYMBOL = "treadle_kernel"
+
+
+def _header(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text()
+
+
+class Dialect(ABC):
+    prelude: str
+    thread: str
+    block: str
+    blocks: str
+    barrier: str
+    float_suffix: str
+    """Ends the name of a maths function of float32."""
+    converts_halves: bool
+
+    @abstractmethod
+    def bitcast(self, value: str, dtype: DType) -> str: ...
+
+    @abstractmethod
+    def load(self, writer: Writer, storage: Storage, place: str, count: int, condition: str) -> list[str]:
+        """Reads `count` elements at once, or gives zeros where `condition` fails."""
+
+    @abstractmethod
+    def store(self, storage: Storage, place: str, values: Sequence[str]) -> str:
+        """The statement that writes `values` at once."""
+
+    @abstractmethod
+    def kernel(
+        self, nest: Nest, names: Mapping[Storage, str], widest: Mapping[Storage, int], body: list[str]
+    ) -> list[str]:
+        """The definitions around `body`. `widest` has the bytes of the widest access to each buffer."""
+
+
+class _Cuda(Dialect):
+    prelude = _header("cuda.h")
+    thread, block, blocks, barrier = "threadIdx.x", "blockIdx.x", "gridDim.x", "__syncthreads();"
+    float_suffix, converts_halves = "f", True
+
+    def bitcast(self, value: str, dtype: DType) -> str:
+        return f"same_bits<{value_type(dtype)}>({value})"
+
+    def _pack(self, storage: Storage, count: int) -> tuple[str, str, int]:
+        """Narrow elements move as 32-bit words, so those that are only passed on are never taken apart."""
+        size = storage.dtype.itemsize
+        together = 4 // size if size < 4 <= size * count else 1
+        pack = f"Pack<{'u32' if together > 1 else stored_type(storage.dtype)}, {count // together}>"
+        return "ALIGNED" if storage.space is Space.GLOBAL else "true", pack, together
+
+    def load(self, writer: Writer, storage: Storage, place: str, count: int, condition: str) -> list[str]:
+        (is_aligned, pack, together), dtype = self._pack(storage, count), storage.dtype
+        text = f"load<{is_aligned}, {pack}>({place})"
+        name = writer.read(pack, f"{condition} ? {text} : {pack}{{}}" if condition else text)
+        if together == 1:
+            return [f"{name}.at[{each}]" for each in range(count)]
+        parts = (divmod(each, together) for each in range(count))
+        return [f"({stored_type(dtype)})({name}.at[{word}] >> {part * dtype.bits})" for word, part in parts]
+
+    def store(self, storage: Storage, place: str, values: Sequence[str]) -> str:
+        is_aligned, pack, together = self._pack(storage, len(values))
+        if together > 1:
+            values = [word_of(values[first : first + together]) for first in range(0, len(values), together)]
+        return f"store<{is_aligned}>({place}, {pack}{{{{{', '.join(values)}}}}});"
+
+    def kernel(
+        self, nest: Nest, names: Mapping[Storage, str], widest: Mapping[Storage, int], body: list[str]
+    ) -> list[str]:
+        kinds = {names[each]: f"{stored_type(each.dtype)}*" for each in nest.buffers}
+        kinds |= {f"variable{number}": "i64" for number in range(len(nest.variables))}
+        parameters, arguments = ", ".join(f"{kind} {name}" for name, kind in kinds.items()), ", ".join(kinds)
+        shared = [
+            f"  {stored_type(each.dtype)}* {names[each]} = ({stored_type(each.dtype)}*)((u8*)scratch + {start});"
+            for each, start in nest.scratch_offsets.items()
+        ]
+        # A tensor may start at any element, and a wide access that is not aligned faults.
+        excess = " | ".join(f"(u64){names[each]} % {widest[each]}" for each in nest.buffers if each in widest)
+        return [
+            f"template <bool ALIGNED> HELPER void tasks({parameters}) {{",
+            *shared,
+            *body,
+            "}",
+            f'extern "C" __global__ void __launch_bounds__({nest.block_size}) {SYMBOL}({parameters}) {{',
+            f"  {f'if ({excess}) tasks<false>({arguments}); else ' * bool(excess)}tasks<true>({arguments});",
+            "}",
+        ]
+
+
+class _OpenCl(Dialect):
+    prelude = _header("opencl.h")
+    thread, block, blocks = "get_local_id(0)", "get_group_id(0)", "get_num_groups(0)"
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
+    float_suffix, converts_halves = "", False
+
+    def _built_in(self, dtype: DType) -> str:
+        kind = stored_type(dtype)
+        if kind.startswith("f"):
+            return "float" if dtype is dtypes.float32 else "double"
+        return "u" * kind.startswith("u") + {1: "char", 2: "short", 4: "int", 8: "long"}[dtype.itemsize]
+
+    def bitcast(self, value: str, dtype: DType) -> str:
+        return f"as_{self._built_in(dtype)}({value})"
+
+    def load(self, writer: Writer, storage: Storage, place: str, count: int, condition: str) -> list[str]:
+        """`vload` and `vstore` need only the alignment of an element."""
+        vector, text = f"{self._built_in(storage.dtype)}{count}", f"vload{count}(0, {place})"
+        name = writer.read(vector, f"{condition} ? {text} : ({vector})(0)" if condition else text)
+        return [f"{name}.s{each:x}" for each in range(count)]
+
+    def store(self, storage: Storage, place: str, values: Sequence[str]) -> str:
+        return f"vstore{len(values)}(({self._built_in(storage.dtype)}{len(values)})({', '.join(values)}), 0, {place});"
+
+    def kernel(
+        self, nest: Nest, names: Mapping[Storage, str], widest: Mapping[Storage, int], body: list[str]
+    ) -> list[str]:
+        parameters, lines = [], []
+        for number, each in enumerate(nest.buffers):
+            pointer = f"__global {stored_type(each.dtype)}*"
+            parameters.append(f"__global char* base{number}, long offset{number}")
+            lines.append(f"  {pointer} {names[each]} = ({pointer})(base{number} + offset{number});")
+        parameters += [f"long variable{number}" for number in range(len(nest.variables))]
+        for each in nest.scratch_offsets:
+            lines.append(f"  __local {stored_type(each.dtype)} {names[each]}[{max(each.size, 1)}];")
+        size = f"__attribute__((reqd_work_group_size({nest.block_size}, 1, 1)))"
+        return [f"__kernel {size} void {SYMBOL}({', '.join(parameters)}) {{", *lines, *body, "}"]
+
+
+CUDA: Dialect = _Cuda()
+OPENCL: Dialect = _OpenCl()

@@ -1,0 +1,80 @@
+"""Indices and guards as C, in 32 bits wherever their bounds allow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from treadle.backends.gpu.writer import Writer
+from treadle.ir.index import Atom, Index, Product, Quotient, Symbol, combination, low, offset, terms
+from treadle.kernel.expression import Guards, open_guards
+
+
+def index_type(*indices: Index) -> str:
+    """The type that holds every partial sum of each index."""
+    reaches = (
+        abs(offset(index)) + sum(abs(factor) * max(1, *map(abs, atom.bounds)) for atom, factor in terms(index))
+        for index in indices
+    )
+    return "i32" if max(reaches) < 1 << 31 else "i64"
+
+
+def unit_of(index: Index) -> int:
+    """A number that divides every value of the index's varying part; 0 if it has none."""
+    return math.gcd(*(factor for _, factor in terms(index)))
+
+
+def reduced(guards: Iterable[Index]) -> Guards:
+    """Guards in lowest terms, so that neighbours which are always on the same side of an edge have equal ones."""
+
+    def in_lowest_terms(guard: Index) -> Index:
+        unit = unit_of(guard) or 1
+        return combination([(atom.index, factor // unit) for atom, factor in terms(guard)], offset(guard) // unit)
+
+    return open_guards(map(in_lowest_terms, guards))
+
+
+class Indices:
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        self.names: dict[Symbol, str] = {}
+
+    def named(self, value: str, least: int, most: int) -> Index:
+        """An index that stands for a C value."""
+        symbol = Symbol(value, least, most, serial=-1)
+        self.names[symbol] = f"({index_type(symbol.index)}){value}"
+        return symbol.index
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            return self.names[atom]
+        kind, let = index_type(atom.index, *atom.operands), self.writer.let
+        operands = [self.value(operand) for operand in atom.operands]
+        if isinstance(atom, Product):
+            return let(kind, f"({kind})" + " * ".join(operands))
+        (numerator, divisor), sign = operands, "/" if isinstance(atom, Quotient) else "%"
+        if low(atom.operands[1]) < 1:
+            divisor = let(kind, f"{divisor} < 1 ? 1 : {divisor}")
+        if low(atom.operands[0]) >= 0:
+            text = f"(u{kind[1:]}){numerator} {sign} (u{kind[1:]}){divisor}"
+        else:
+            is_below = f"({numerator} % {divisor} < 0)"
+            correction = f"- {is_below}" if isinstance(atom, Quotient) else f"+ {is_below} * {divisor}"
+            text = f"{numerator} {sign} {divisor} {correction}"
+        return let(index_type(atom.index), text)
+
+    def value(self, index: Index) -> str:
+        """The constant is added last, so that the copies of a tile share the rest."""
+        if isinstance(index, int):
+            return str(index) if index >= 0 else f"({index + 1} - 1)"
+        kind = index_type(index)
+        if offset(index):
+            return self.writer.let(kind, f"({kind}){self.value(index - offset(index))} + {offset(index)}")
+        widened = "(i64)" * (kind == "i64")
+        parts = [f"{widened}{self._atom(atom)}{f' * {factor}' * (factor != 1)}" for atom, factor in terms(index)]
+        return parts[0] if parts[0].isidentifier() and len(parts) == 1 else self.writer.let(kind, " + ".join(parts))
+
+    def condition(self, guards: Guards) -> str:
+        """Whether the guards hold; empty if they always do."""
+        tests = [f"({self.value(guard - offset(guard))} >= {-offset(guard)})" for guard in guards if low(guard) < 0]
+        return self.writer.let("bool", " & ".join(tests)) if tests else ""

@@ -1,0 +1,232 @@
+"""A nest as CUDA C or OpenCL C: the program of one thread, with its register copies and lanes unrolled."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Hashable, Iterator, Sequence
+
+from treadle.backends.gpu.access import Access, Memory, is_in_memory
+from treadle.backends.gpu.arithmetic import legal, literal, operation
+from treadle.backends.gpu.dialects import Dialect
+from treadle.backends.gpu.indices import Indices, index_type, reduced
+from treadle.backends.gpu.writer import Writer, stored_type, value_type
+from treadle.ir.dtype import dtypes
+from treadle.ir.index import Atom, Index, Symbol, high, product, substitute, symbols, unflatten
+from treadle.ir.ops import Op
+from treadle.kernel.expression import (
+    Apply,
+    Const,
+    Expr,
+    Guards,
+    Holds,
+    IndexValue,
+    Load,
+    Rewriter,
+    Total,
+    const,
+    lookups,
+    never_hold,
+    walk,
+)
+from treadle.kernel.form import COPIES, Axis, expressions_of
+from treadle.kernel.nest import Assign, Barrier, Block, For, If, Nest, written_in
+from treadle.kernel.target import Target
+
+
+def _points(axes: Sequence[Axis]) -> Iterator[dict[Atom, Index]]:
+    for numbers in itertools.product(*(range(axis.size) for axis in axes)):
+        yield {axis.symbol: number for axis, number in zip(axes, numbers)}
+
+
+class _Point:
+    """One lane of one register copy. `values` names the expressions that have been evaluated there."""
+
+    def __init__(self, indices: Indices, counters: dict[Atom, Index]) -> None:
+        self.indices, self.counters = indices, counters
+        self.values: dict[Expr, str] = {}
+        self.live: Guards = ()
+
+    def fixed(self, index: Index) -> Index:
+        found = {each: self.indices.named(self.values[each.value], *each.bounds) for each in lookups([index])}
+        return substitute(index, {**self.counters, **found} if found else self.counters)
+
+    def guards(self, guards: Guards) -> Guards:
+        return reduced(map(self.fixed, guards))
+
+    def access(self, load: Load) -> Access:
+        """Where the statement's guards fail, memory is not touched."""
+        address = self.fixed(load.address)
+        is_harmless = not is_in_memory(load.storage) and load.storage.contains(address)
+        return Access.of(load.storage, address, reduced(self.guards(load.guards) + (() if is_harmless else self.live)))
+
+
+class _Renderer:
+    def __init__(self, nest: Nest, target: Target, dialect: Dialect) -> None:
+        self.nest, self.dialect, self.writer = nest, dialect, Writer()
+        self.indices = Indices(self.writer)
+        storages = dict.fromkeys([*nest.buffers, *written_in(nest.body)])
+        self.names = {each: f"m{at}_{re.sub('[^a-zA-Z0-9]', '', each.name)}" for at, each in enumerate(storages)}
+        self.memory = Memory(self.indices, dialect, self.names)
+        self.legalise = Rewriter(change=functools.partial(legal, target=target, dialect=dialect))
+
+    def source(self) -> str:
+        nest, writer, dialect = self.nest, self.writer, self.dialect
+        for number, variable in enumerate(nest.variables):
+            self.bind(variable, f"variable{number}")
+        writer.line(f"i32 thread = {dialect.thread};")
+        for storage, name in self.names.items():
+            if not is_in_memory(storage):
+                writer.line(f"{stored_type(storage.dtype)} {name}[{max(storage.size, 1)}];")
+        count = product(axis.extent for axis in nest.threads)
+        kind = f"u{index_type(count)[1:]}"
+        extents = [writer.let(kind, self.at_least_zero(axis.extent)) for axis in nest.threads]
+        stop = " * ".join(extents) or "1"
+        with writer.scope(f"for ({kind} task = {dialect.block}; task < {stop}; task += {dialect.blocks})"):
+            rest = "task"
+            for axis, extent in zip(nest.threads[:0:-1], extents[:0:-1]):
+                self.bind(axis.symbol, f"{rest} % {extent}")
+                rest = writer.let(kind, f"{rest} / {extent}")
+            for axis in nest.threads[:1]:
+                self.bind(axis.symbol, rest)
+            self.block(nest.body)
+            if nest.scratch_bytes and nest.block_size > 1 and high(count) > 1:
+                writer.line(dialect.barrier)  # The block's next task uses the same shared memory.
+        definitions = dialect.kernel(nest, self.names, self.memory.widest, writer.lines)
+        return "\n".join([dialect.prelude, *writer.helpers, *definitions, ""])
+
+    def at_least_zero(self, extent: Index) -> str:
+        value = self.indices.value(extent)
+        return str(max(extent, 0)) if isinstance(extent, int) else f"{value} < 0 ? 0 : {value}"
+
+    def bind(self, symbol: Symbol, text: str) -> None:
+        self.indices.names[symbol] = self.writer.let(index_type(symbol.index), text)
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            match statement:
+                case Assign():
+                    self.assign(statement)
+                case Barrier():
+                    self.writer.line(self.dialect.barrier)
+                case For():
+                    self.loop(statement)
+                case If(guards, then, otherwise):
+                    point = self.uniform([each.value for each in lookups(guards)])
+                    with self.writer.scope(f"if ({self.indices.condition(point.guards(guards)) or 1})"):
+                        self.block(then)
+                    if otherwise:
+                        with self.writer.scope("else"):
+                            self.block(otherwise)
+
+    def uniform(self, roots: Sequence[Expr]) -> _Point:
+        """Evaluates expressions that stand outside any tile."""
+        point = _Point(self.indices, {})
+        for expr in walk(map(self.legalise, roots)):
+            point.values[expr] = self.value(expr, point, [point])
+        point.values |= {root: point.values[self.legalise(root)] for root in roots}
+        self.memory.end_statement()
+        return point
+
+    def loop(self, loop: For) -> None:
+        size = max(loop.axis.size, 1)
+        kind, counter = index_type(size), self.writer.fresh("counter")
+
+        def bound(end: Expr) -> str:
+            if isinstance(end, IndexValue) and isinstance(end.index, int):
+                return str(end.index)
+            clamped = end.apply(Op.MAX, 0).apply(Op.MIN, size)
+            return self.writer.let(kind, self.uniform([clamped]).values[clamped])
+
+        header = f"for ({kind} {counter} = {bound(loop.start)}; {counter} < {bound(loop.stop)}; {counter}++)"
+        with self.writer.scope(header):
+            self.indices.names[loop.axis.symbol] = counter
+            self.block(loop.body)
+
+    def value(self, expr: Expr, point: _Point, lanes: Sequence[_Point]) -> str:
+        """The value of `expr`, whose operands have theirs on all the lanes."""
+        dialect, dtype = self.dialect, expr.dtype
+        let = functools.partial(self.writer.let, value_type(dtype))
+        match expr:
+            case Apply(op=op):
+                operands = [point.values[operand] for operand in expr.operands]
+                return let(operation(op, expr.operands[0].dtype, dtype, operands, dialect))
+            case Const(constant=constant):
+                return literal(constant, dialect)
+            case Load():
+                access = point.access(expr)
+                return (
+                    self.value(const(0, dtype), point, lanes) if never_hold(access.guards) else self.memory.load(access)
+                )
+            case IndexValue(index=index):
+                return let(self.indices.value(point.fixed(index)))
+            case Holds(guards=guards):
+                return self.indices.condition(point.guards(guards)) or self.value(const(1, dtypes.bool), point, lanes)
+        assert isinstance(expr, Total)
+        parts = [lane.values[expr.term] for lane in lanes]
+        while len(parts) > 1:
+            parts = [*parts[2:], let(operation(expr.combine, dtype, dtype, parts[:2], dialect))]
+        return parts[0]
+
+    def assign(self, assign: Assign) -> None:
+        """Guards that are the same for the thread's whole tile become a branch, and the others mask its accesses."""
+        sizes = [axis.size for axis in assign.threads]
+        count = math.prod(sizes)
+        thread = self.indices.named("thread", 0, count - 1)
+        threads: dict[Atom, Index] = {axis.symbol: at for axis, at in zip(assign.threads, unflatten(thread, sizes))}
+        own = {axis.symbol for axis in assign.tile if axis not in assign.threads}
+        common = tuple(guard for guard in assign.guards if own.isdisjoint(symbols(guard)) and not lookups([guard]))
+        with (
+            self.writer.provided(f"thread < {count}" if count < self.nest.block_size else ""),
+            self.writer.provided(self.indices.condition(_Point(self.indices, threads).guards(common))),
+        ):
+            self.tile(assign, threads, tuple(guard for guard in assign.guards if guard not in common))
+            self.memory.end_statement()
+
+    def tile(self, assign: Assign, threads: dict[Atom, Index], guards: Guards) -> None:
+        stores, guards = [store.rewritten(self.legalise) for store in assign.stores], self.legalise.guards(guards)
+        for_guards, for_stores = walk(each.value for each in lookups(guards)), walk(expressions_of(stores))
+        lane_points = list(_points([assign.lane] if assign.lane else []))
+        copies = [
+            [_Point(self.indices, threads | copy | lane) for lane in lane_points]
+            for copy in _points([axis for axis in assign.tile if axis.type in COPIES])
+        ]
+        written, changing = {store.storage for store in stores}, set[Expr]()
+        for expr in (*for_guards, *for_stores):
+            if (isinstance(expr, Load) and expr.storage in written) or not changing.isdisjoint(expr.operands):
+                changing.add(expr)
+        known: dict[Hashable, str] = {}
+
+        def evaluate(order: Sequence[Expr], lanes: Sequence[_Point]) -> None:
+            for expr, point in itertools.product(order, lanes):
+                key = (expr, point.live, *(point.counters.get(symbol) for symbol in expr.symbols))
+                if expr in changing or key not in known:
+                    known[key] = self.value(expr, point, lanes)
+                point.values[expr] = known[key]
+
+        if not for_guards:
+            direct = [
+                each
+                for each in for_stores
+                if isinstance(each, Load) and is_in_memory(each.storage) and not each.operands
+            ]
+            for point in itertools.chain(*copies):
+                point.live = point.guards(guards)
+                self.memory.wanted.update(map(point.access, direct))
+        for lanes in copies:
+            if for_guards:
+                evaluate(for_guards, lanes)
+                for point in lanes:
+                    point.live = point.guards(guards)
+            if not (live := [point for point in lanes if not never_hold(point.live)]):
+                continue
+            evaluate(for_stores, lanes)
+            for (storage, address, value), point in itertools.product(stores, live):
+                self.memory.store(Access.of(storage, point.fixed(address), point.live), point.values[value])
+
+
+def render(nest: Nest, target: Target, dialect: Dialect) -> str:
+    """Source that defines the kernel `SYMBOL`, for a launch of any number of blocks of `nest.block_size` threads."""
+    return _Renderer(nest, target, dialect).source()

@@ -1,0 +1,67 @@
+"""C statements in nested scopes, where each value is named once."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+
+from treadle.ir.dtype import DType, dtypes
+
+
+def value_type(dtype: DType) -> str:
+    """The type in registers. 16-bit floats are only ever moved, as their bits."""
+    if dtype is dtypes.bool:
+        return "bool"
+    letter = "i" if dtype.kind == "signed" else "f" if dtype.is_float and dtype.itemsize > 2 else "u"
+    return f"{letter}{dtype.bits}"
+
+
+def stored_type(dtype: DType) -> str:
+    return "u8" if dtype is dtypes.bool else value_type(dtype)
+
+
+def word_of(parts: Sequence[str]) -> str:
+    """Unsigned 8- or 16-bit values side by side in 32 bits, the first lowest."""
+    bits = 32 // len(parts)
+    return " | ".join(f"(u32)(u{bits}){part} << {bits * place}" for place, part in enumerate(parts))
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.helpers: dict[str, None] = {}
+        """Definitions that must stand before the kernel."""
+        self._names: ChainMap[tuple[str, str], str] = ChainMap()
+        self._numbers = itertools.count()
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * len(self._names.maps) + text)
+
+    def fresh(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    def read(self, kind: str, text: str) -> str:
+        """A name for what `text` gives at this moment."""
+        name = self.fresh("v")
+        self.line(f"{kind} {name} = {text};")
+        return name
+
+    def let(self, kind: str, text: str) -> str:
+        """A name for `text`, which reads no memory, so that an earlier name for it will do."""
+        if (kind, text) not in self._names:
+            self._names[kind, text] = self.read(kind, text)
+        return self._names[kind, text]
+
+    @contextlib.contextmanager
+    def scope(self, header: str) -> Iterator[None]:
+        self.line(f"{header} {{")
+        self._names = self._names.new_child()
+        yield
+        self._names = self._names.parents
+        self.line("}")
+
+    def provided(self, condition: str) -> contextlib.AbstractContextManager[None]:
+        """The empty condition always holds."""
+        return self.scope(f"if ({condition})") if condition else contextlib.nullcontext()
