@@ -30,6 +30,7 @@ from treadle.tensor.inspection import plan
 from treadle.tensor.jit import Jit
 from treadle.tensor.loops import loop, scan, while_loop
 from treadle.tensor.tensor import Tensor
+from treadle.tensor.vmap import vmap
 
 from treadle import nn  # isort: skip (it is written on the names above)
 
@@ -43,5 +44,5 @@ __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "FileFormatError",
     "GradientError", "KernelError", "KernelOptError", "Opt", "OptOps", "OutOfRangeError", "SettingError", "ShapeError",
     "Tensor", "TinyJit", "TraceError", "TreadleError", "Variable", "WriteError", "counters", "custom_kernel", "dtypes",
-    "from_dlpack", "grad", "jit", "loop", "nn", "no_grad", "plan", "scan", "value_and_grad", "while_loop",
+    "from_dlpack", "grad", "jit", "loop", "nn", "no_grad", "plan", "scan", "value_and_grad", "vmap", "while_loop",
 ]  # fmt: skip
