@@ -41,7 +41,7 @@ class Indices:
 
     def named(self, value: str, least: int, most: int) -> Index:
         """An index that stands for a C value."""
-        symbol = Symbol(value, least, most, serial=-1)
+        symbol = Symbol(value, least, most, -1)  # No variable or axis has this serial.
         self.names[symbol] = f"({index_type(symbol.index)}){value}"
         return symbol.index
 
