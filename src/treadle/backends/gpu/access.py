@@ -48,6 +48,11 @@ def is_in_memory(storage: Storage) -> bool:
     return storage.space in (Space.GLOBAL, Space.LOCAL)
 
 
+def _is_paired(storage: Storage) -> bool:
+    """Two 16-bit elements share a register. Parting them after a load would make the thread wait for that load."""
+    return not is_in_memory(storage) and storage.dtype.itemsize == 2
+
+
 class Memory:
     """Stores wait for their neighbours until the statement ends, or until a load may need them."""
 
@@ -60,7 +65,23 @@ class Memory:
         self._loaded: defaultdict[Storage, dict[Access, str]] = defaultdict(dict)
         self._waiting: dict[Storage, dict[Access, str]] = {}
 
-    def _element(self, access: Access) -> str:
+    def declare(self, storage: Storage) -> None:
+        name, size = self.names[storage], max(storage.size, 1)
+        pairs = f"u32 {name}[{(size + 1) // 2}] = {{0}};"
+        self.writer.line(pairs if _is_paired(storage) else f"{stored_type(storage.dtype)} {name}[{size}];")
+
+    def _half(self, access: Access) -> tuple[str, str]:
+        """The word that holds a paired element, and its first bit."""
+        address, value = access.base + access.step, self.indices.value
+        return f"{self.names[access.storage]}[{value(address // 2)}]", value(address % 2 * 16)
+
+    def _assignment(self, access: Access, value: str) -> str:
+        if not _is_paired(access.storage):
+            return f"{self.element(access)} = {value};"
+        word, bit = self._half(access)
+        return f"{word} = ({word} & ~(0xFFFFu << {bit})) | (u32)(u16){value} << {bit};"
+
+    def element(self, access: Access) -> str:
         name = self.names[access.storage]
         return (
             f"({name} + {self.indices.value(access.base)})[{access.step}]"
@@ -71,7 +92,7 @@ class Memory:
     def _place(self, run: list[Access]) -> str:
         storage = run[0].storage
         self.widest[storage] = max(self.widest.get(storage, 0), len(run) * storage.dtype.itemsize)
-        return f"&{self._element(run[0])}"
+        return f"&{self.element(run[0])}"
 
     def load(self, access: Access) -> str:
         storage, kind = access.storage, value_type(access.storage.dtype)
@@ -81,7 +102,7 @@ class Memory:
         if access not in loaded:
             run, condition = access.run_among(self.wanted), self.indices.condition(access.guards)
             if len(run) == 1:
-                element = self._element(access)
+                element = "(u16)({} >> {})".format(*self._half(access)) if _is_paired(storage) else self.element(access)
                 loaded[access] = self.writer.read(kind, f"{condition} ? {element} : 0" if condition else element)
             else:
                 values = self.dialect.load(self.writer, storage, self._place(run), len(run), condition)
@@ -106,7 +127,7 @@ class Memory:
                 run, condition = first.run_among(values if is_separate else ()), self.indices.condition(first.guards)
                 parts = [values.pop(each) for each in run]
                 if len(run) == 1:
-                    text = f"{self._element(first)} = {parts[0]};"
+                    text = self._assignment(first, parts[0])
                 else:
                     parts = [f"({stored_type(storage.dtype)}){part}" for part in parts]
                     text = self.dialect.store(storage, self._place(run), parts)

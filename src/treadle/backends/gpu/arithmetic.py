@@ -80,7 +80,7 @@ def _float_op(op: Op, dtype: DType, operands: Sequence[str], dialect: Dialect) -
     if op is Op.NEG:
         return f"-{first}"
     if op in (Op.MAX, Op.MIN):
-        return f"({last} {'>' if op is Op.MAX else '<'} {first}) | ({last} != {last}) ? {last} : {first}"
+        return f"({last} {'>' if op is Op.MAX else '<'} {first} || {last} != {last}) ? {last} : {first}"
     name = _FUNCTIONS.get(op, op.name.lower()) + dialect.float_suffix * (dtype is dtypes.float32)
     return f"{name}({', '.join(operands)})"
 

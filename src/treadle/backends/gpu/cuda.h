@@ -15,6 +15,18 @@ HELPER u16 bf16_from_f32(f32 x) {
   u32 bits = __float_as_uint(x); return x != x ? 0x7FFF : (bits + (bits >> 16 & 1) + 0x7FFF) >> 16;
 #endif
 }
+HELPER u32 tf32_from_f32(f32 x) { u32 y; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y) : "f"(x)); return y; }
+template <class P, bool TRANSPOSED> HELPER P load_matrices(const u16* row) {
+  P p;
+  u32 place = __cvta_generic_to_shared(row);
+#define TWO(how) asm volatile("ldmatrix.sync.aligned.m8n8.x2" how ".shared.b16 {%0, %1}, [%2];" \
+  : "=r"(p.at[0]), "=r"(p.at[1]) : "r"(place) : "memory")
+#define FOUR(how) asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+  : "=r"(p.at[0]), "=r"(p.at[1]), "=r"(p.at[2]), "=r"(p.at[3]) : "r"(place) : "memory")
+  if constexpr (sizeof p == 8) { if (TRANSPOSED) TWO(".trans"); else TWO(""); }
+  else { if (TRANSPOSED) FOUR(".trans"); else FOUR(""); }
+  return p;
+}
 template <class P> HELPER P* aligned(const void* place) { return (P*)place; }
 #endif
 

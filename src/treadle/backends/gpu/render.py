@@ -12,19 +12,24 @@ from treadle.backends.gpu.access import Access, Memory, is_in_memory
 from treadle.backends.gpu.arithmetic import legal, literal, operation
 from treadle.backends.gpu.dialects import Dialect
 from treadle.backends.gpu.indices import Indices, index_type, reduced
-from treadle.backends.gpu.writer import Writer, stored_type, value_type
+from treadle.backends.gpu.warps import matrix_load, multiplied, packed, shuffled
+from treadle.backends.gpu.writer import Writer, value_type
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Atom, Index, Symbol, high, product, substitute, symbols, unflatten
 from treadle.ir.ops import Op
+from treadle.kernel.cores import Core
 from treadle.kernel.expression import (
     Apply,
     Const,
     Expr,
+    Fragment,
     Guards,
     Holds,
     IndexValue,
     Load,
     Rewriter,
+    Shuffle,
+    Storage,
     Total,
     const,
     lookups,
@@ -34,11 +39,30 @@ from treadle.kernel.expression import (
 from treadle.kernel.form import COPIES, Axis, expressions_of
 from treadle.kernel.nest import Assign, Barrier, Block, For, If, Nest, written_in
 from treadle.kernel.target import Target
+from treadle.support.traversal import postorder
 
 
 def _points(axes: Sequence[Axis]) -> Iterator[dict[Atom, Index]]:
     for numbers in itertools.product(*(range(axis.size) for axis in axes)):
         yield {axis.symbol: number for axis, number in zip(axes, numbers)}
+
+
+def _factors(fragment: Fragment) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+    middle = fragment.core.left.elements
+    return fragment.operands[:middle], fragment.operands[middle : middle + fragment.core.right.elements]
+
+
+def _is_direct(expr: Expr) -> bool:
+    """A load from memory whose address needs no other value."""
+    return isinstance(expr, Load) and is_in_memory(expr.storage) and not expr.operands
+
+
+def _needed_first(expr: Expr) -> Sequence[Expr]:
+    """A core fetches its own factors, since it may have a better way than element by element."""
+    if not isinstance(expr, Fragment):
+        return expr.operands
+    factors = sum(_factors(expr), ())
+    return [*(each for each in factors if not _is_direct(each)), *expr.operands[len(factors) :]]
 
 
 class _Point:
@@ -71,15 +95,20 @@ class _Renderer:
         self.names = {each: f"m{at}_{re.sub('[^a-zA-Z0-9]', '', each.name)}" for at, each in enumerate(storages)}
         self.memory = Memory(self.indices, dialect, self.names)
         self.legalise = Rewriter(change=functools.partial(legal, target=target, dialect=dialect))
+        self.thread: Index = 0
+        self.factors: dict[tuple[Access, ...], str] = {}
+        """The cores' operands that this statement has read."""
+        self.written: set[Storage] = set()
+        """By this statement."""
 
     def source(self) -> str:
         nest, writer, dialect = self.nest, self.writer, self.dialect
         for number, variable in enumerate(nest.variables):
             self.bind(variable, f"variable{number}")
         writer.line(f"i32 thread = {dialect.thread};")
-        for storage, name in self.names.items():
+        for storage in self.names:
             if not is_in_memory(storage):
-                writer.line(f"{stored_type(storage.dtype)} {name}[{max(storage.size, 1)}];")
+                self.memory.declare(storage)
         count = product(axis.extent for axis in nest.threads)
         kind = f"u{index_type(count)[1:]}"
         extents = [writer.let(kind, self.at_least_zero(axis.extent)) for axis in nest.threads]
@@ -164,17 +193,36 @@ class _Renderer:
                 return let(self.indices.value(point.fixed(index)))
             case Holds(guards=guards):
                 return self.indices.condition(point.guards(guards)) or self.value(const(1, dtypes.bool), point, lanes)
+            case Shuffle(value=value, mask=mask):
+                return shuffled(self.writer, point.values[value], dtype, mask)
+            case Fragment(core=core, number=number):
+                left, right = (self.factor(core, elements, point) for elements in _factors(expr))
+                sums = [point.values[each] for each in expr.operands[-core.sums.elements :]]
+                return f"{multiplied(self.writer, core, left, right, sums)}.at[{number}]"
         assert isinstance(expr, Total)
         parts = [lane.values[expr.term] for lane in lanes]
         while len(parts) > 1:
             parts = [*parts[2:], let(operation(expr.combine, dtype, dtype, parts[:2], dialect))]
         return parts[0]
 
+    def factor(self, core: Core, elements: Sequence[Expr], point: _Point) -> str:
+        def one_by_one() -> str:
+            values = [self.value(each, point, [point]) if _is_direct(each) else point.values[each] for each in elements]
+            return packed(self.writer, core, values)
+
+        accesses = tuple(point.access(each) for each in elements if isinstance(each, Load) and _is_direct(each))
+        if len(accesses) < len(elements) or any(each.storage in self.written for each in accesses):
+            return one_by_one()
+        if accesses not in self.factors:
+            self.factors[accesses] = matrix_load(self.memory, accesses, self.thread) or one_by_one()
+        return self.factors[accesses]
+
     def assign(self, assign: Assign) -> None:
         """Guards that are the same for the thread's whole tile become a branch, and the others mask its accesses."""
         sizes = [axis.size for axis in assign.threads]
         count = math.prod(sizes)
         thread = self.indices.named("thread", 0, count - 1)
+        self.thread, self.factors, self.written = thread, {}, {store.storage for store in assign.stores}
         threads: dict[Atom, Index] = {axis.symbol: at for axis, at in zip(assign.threads, unflatten(thread, sizes))}
         own = {axis.symbol for axis in assign.tile if axis not in assign.threads}
         common = tuple(guard for guard in assign.guards if own.isdisjoint(symbols(guard)) and not lookups([guard]))
@@ -193,25 +241,21 @@ class _Renderer:
             [_Point(self.indices, threads | copy | lane) for lane in lane_points]
             for copy in _points([axis for axis in assign.tile if axis.type in COPIES])
         ]
-        written, changing = {store.storage for store in stores}, set[Expr]()
+        order, changing = postorder(expressions_of(stores), _needed_first), set[Expr]()
         for expr in (*for_guards, *for_stores):
-            if (isinstance(expr, Load) and expr.storage in written) or not changing.isdisjoint(expr.operands):
+            if (isinstance(expr, Load) and expr.storage in self.written) or not changing.isdisjoint(expr.operands):
                 changing.add(expr)
         known: dict[Hashable, str] = {}
 
-        def evaluate(order: Sequence[Expr], lanes: Sequence[_Point]) -> None:
-            for expr, point in itertools.product(order, lanes):
+        def evaluate(exprs: Sequence[Expr], lanes: Sequence[_Point]) -> None:
+            for expr, point in itertools.product(exprs, lanes):
                 key = (expr, point.live, *(point.counters.get(symbol) for symbol in expr.symbols))
                 if expr in changing or key not in known:
                     known[key] = self.value(expr, point, lanes)
                 point.values[expr] = known[key]
 
         if not for_guards:
-            direct = [
-                each
-                for each in for_stores
-                if isinstance(each, Load) and is_in_memory(each.storage) and not each.operands
-            ]
+            direct = [each for each in for_stores if isinstance(each, Load) and _is_direct(each)]
             for point in itertools.chain(*copies):
                 point.live = point.guards(guards)
                 self.memory.wanted.update(map(point.access, direct))
@@ -222,7 +266,7 @@ class _Renderer:
                     point.live = point.guards(guards)
             if not (live := [point for point in lanes if not never_hold(point.live)]):
                 continue
-            evaluate(for_stores, lanes)
+            evaluate(order, lanes)
             for (storage, address, value), point in itertools.product(stores, live):
                 self.memory.store(Access.of(storage, point.fixed(address), point.live), point.values[value])
 

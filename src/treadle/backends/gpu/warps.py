@@ -1,0 +1,106 @@
+"""What the threads of an NVIDIA warp do together: shuffles, matrix loads and matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle.backends.gpu.access import Access, Memory
+from treadle.backends.gpu.indices import unit_of
+from treadle.backends.gpu.writer import Writer, value_type, word_of
+from treadle.ir.dtype import DType
+from treadle.ir.index import Atom, Index, Symbol, combination, high, offset, stride, substitute, terms
+from treadle.kernel.cores import Core
+from treadle.kernel.expression import Space
+from treadle.support.errors import verify
+
+WARP = 32
+_ROW = 8
+"""`ldmatrix` reads square matrices with this many 16-bit elements to a row."""
+_LANE_BITS = [Symbol(f"lane bit {place}", 0, 1) for place in range(5)]
+
+
+def shuffled(writer: Writer, value: str, dtype: DType, mask: int) -> str:
+    kind = value_type(dtype)
+    return writer.let(kind, f"__shfl_xor_sync(0xFFFFFFFF, {'(u32)' * (dtype.itemsize < 4)}{value}, {mask})")
+
+
+class _Matrix(NamedTuple):
+    """A register of each lane, as a matrix in shared memory. Lane i would name the address of row i % 8."""
+
+    row: Index
+    is_transposed: bool
+
+
+def _matrix(first: Access, second: Access, thread: Index) -> _Matrix | None:
+    """Lane i gets the elements 2 * (i % 4) and the next of row i // 4; or, transposed, of that column."""
+    warp = Symbol("warp number", 0, high(thread) // WARP)
+    by_bits = combination([(warp.index, WARP), *((bit.index, 1 << place) for place, bit in enumerate(_LANE_BITS))])
+    start, end = (substitute(each.base + each.step, {terms(thread)[0][0]: by_bits}) for each in (first, second))
+    steps, row_bits = [stride(start, bit) for bit in _LANE_BITS], [thread // (1 << place) % 2 for place in range(3)]
+
+    def with_lane(bits: Sequence[Index]) -> Index:
+        values: dict[Atom, Index] = {warp: thread // WARP}
+        return substitute(start, values | dict(zip(_LANE_BITS, bits)))
+
+    if end - start == 1 and steps[:2] == [2, 4]:
+        found = _Matrix(with_lane([0, 0, *row_bits]), False)
+    elif isinstance(end - start, int) and steps[2:] == [1, 2, 4]:
+        found = _Matrix(with_lane([*row_bits[1:], 0, 0, 0]) + row_bits[0] * (end - start), True)
+    else:
+        return None
+    return found if unit_of(found.row) % _ROW == offset(found.row) % _ROW == 0 else None
+
+
+def matrix_load(memory: Memory, accesses: Sequence[Access], thread: Index) -> str | None:
+    """An operand of a core from one `ldmatrix`, if its elements lie in memory as that instruction needs them."""
+    storage = accesses[0].storage
+    is_plain = all(each.storage is storage and not each.guards for each in accesses)
+    if not is_plain or storage.space is not Space.LOCAL or storage.dtype.itemsize != 2:
+        return None
+    pairs = zip(accesses[::2], accesses[1::2])
+    matrices = [matrix for pair in pairs if (matrix := _matrix(*pair, thread))]
+    if 2 * len(matrices) != len(accesses) or len({each.is_transposed for each in matrices}) > 1:
+        return None
+    rows, lanes = [each.row for each in matrices], _ROW
+    while len(rows) > 1:  # Each eight lanes name the rows of the next matrix.
+        rows, lanes = (
+            [even + (odd - even) * (thread // lanes % 2) for even, odd in zip(rows[::2], rows[1::2])],
+            2 * lanes,
+        )
+    pack, place = f"Pack<u32, {len(matrices)}>", memory.element(Access.of(storage, rows[0], ()))
+    return memory.writer.read(pack, f"load_matrices<{pack}, {int(matrices[0].is_transposed)}>(&{place})")
+
+
+def packed(writer: Writer, core: Core, values: Sequence[str]) -> str:
+    """An operand of a core, from its elements."""
+    if core.mantissa:
+        words = [writer.let("u32", f"tf32_from_f32({value})") for value in values]
+    else:
+        words = [word_of(pair) for pair in zip(values[::2], values[1::2])]
+    return writer.let(f"Pack<u32, {len(words)}>", f"{{{{{', '.join(words)}}}}}")
+
+
+def multiplied(writer: Writer, core: Core, left: str, right: str, sums: Sequence[str]) -> str:
+    """The name of the pack that holds this thread's part of left * right + sums."""
+    verify(core.instruction, f"the core {core} has no instruction in CUDA")
+    name, result = core.instruction.replace(".", "_"), f"Pack<f32, {len(sums)}>"
+    words = [layout.elements * core.dtype.itemsize // 4 for layout in (core.left, core.right)]
+    counts = {"d": len(sums), "a": words[0], "b": words[1], "c": len(sums)}
+    numbers = iter(range(sum(counts.values())))
+    slots = ", ".join("{" + ", ".join(f"%{next(numbers)}" for _ in range(count)) + "}" for count in counts.values())
+    outputs, *inputs = (
+        ", ".join(f'"{constraint}"({pack}.at[{each}])' for each in range(count))
+        for constraint, (pack, count) in zip(("=f", "r", "r", "f"), counts.items())
+    )
+    definition = f"""#ifdef __CUDACC__
+HELPER {result} {name}(Pack<u32, {words[0]}> a, Pack<u32, {words[1]}> b, {result} c) {{
+  {result} d;
+  asm volatile("{core.instruction} {slots};"
+    : {outputs}
+    : {", ".join(inputs)});
+  return d;
+}}
+#endif"""
+    writer.helpers[definition] = None
+    return writer.let(result, f"{name}({left}, {right}, {result}{{{{{', '.join(sums)}}}}})")

@@ -1,0 +1,61 @@
+"""What NVRTC makes of the largest kernels, read with NVIDIA's disassembler."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+
+import treadle as td
+from treadle import Tensor
+from treadle.backends.cuda import nvrtc
+
+
+def tool(name):
+    return next(file.locate() for file in metadata.files(f"nvidia-cuda-{name}") if file.name == name)
+
+
+def dump(path, option):
+    environment = {**os.environ, "NVDISASM_PATH": str(tool("nvdisasm").parent)}
+    return subprocess.check_output([tool("cuobjdump"), option, path], env=environment, text=True)
+
+
+def matmul():
+    a, b = (Tensor.empty(4096, 4096, dtype="bfloat16") for _ in range(2))
+    return a @ b
+
+
+def attention():
+    query, key, value = (Tensor.empty(4, 16, 2048, 64, dtype="bfloat16") for _ in range(3))
+    return query.scaled_dot_product_attention(key, value, is_causal=True)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("program", [matmul, attention])
+def test_tensor_cores_are_used_and_nothing_spills(program, architecture, tmp_path):
+    with td.Context(DEV="CUDA", TARGET=architecture):
+        source = max((call.source for call in td.plan(program()).calls), key=len)
+    (path := tmp_path / "kernel.cubin").write_bytes(nvrtc.compile_cubin(source, architecture))
+    instructions = dump(path, "--dump-sass")
+    assert all(name in instructions for name in ("HMMA.16816.F32.BF16", "LDSM", "LDG.E.128"))
+    assert not re.search(r"\b(STL|LDL)\b", instructions)
+    assert "STACK:0 " in dump(path, "--dump-resource-usage")
+
+
+def test_a_source_that_does_not_compile_gives_the_log():
+    with pytest.raises(td.DeviceError, match='identifier "missing" is undefined'):
+        nvrtc.compile_cubin("__global__ void kernel() { missing(); }", "sm_80")
+
+
+def test_an_unknown_architecture_is_named():
+    with pytest.raises(td.DeviceError, match=r"sm_1 .*INVALID_OPTION"):
+        nvrtc.compile_cubin("", "sm_1")
+
+
+def test_without_nvrtc_one_line_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
+    with pytest.raises(td.DeviceError, match=r"^[^\n]*treadle\[cuda\][^\n]*$"):
+        nvrtc.compile_cubin("", "sm_80")
