@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from treadle.ir.graph import Node, Type, call_results, parameter, pending_order
-from treadle.ir.index import Index, Symbol, fresh_symbol, high, substitute
+from treadle.ir.index import Affine, Index, Symbol, fresh_symbol, high, substitute, symbols
 from treadle.ir.ops import Op
 from treadle.ir.tape import Tape, map_sizes, record
+from treadle.support.traversal import postorder
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,38 @@ class Body:
     has_condition: bool = False
     """The first carry is a bool, and the loop ends early once it is false."""
     is_checkpointed: bool = False
+    is_hoisted: bool = False
+    """Its invariant work has been moved out."""
+    totals: int = 0
+    """How many of the last carries are only added to, so that adding to their start adds to their end."""
+
+    @functools.cached_property
+    def may_fail(self) -> bool:
+        return any(op is Op.CHECK or (op is Op.LOOP and arg.body.may_fail) for op, _, arg, *_ in self.tape.steps)
+
+    @functools.cached_property
+    def _influences(self) -> list[set[int]]:
+        """For each result, the inputs that its gradient reaches within one iteration."""
+        masks: list[int] = []
+        for op, sources, arg, _, dtype, _ in self.tape.steps:
+            if not dtype.is_float or op is Op.DETACH:
+                masks.append(0)
+                continue
+            if op is Op.OUTPUT and (call := self.tape.steps[sources[0]])[0] is Op.LOOP:
+                sources = tuple(call[1][number] for number in call[2].body.reached_from([arg]))
+            own = 1 << arg if op is Op.PARAMETER else 0
+            masks.append(functools.reduce(operator.or_, (masks[source] for source in sources), own))
+        return [{bit for bit in range(masks[at].bit_length()) if masks[at] >> bit & 1} for at in self.tape.outputs]
+
+    def reached_from(self, results: Iterable[int]) -> set[int]:
+        """The loop's sources that a gradient of these results can reach, over any number of iterations."""
+        pending = list(results)
+        reached = {number for number in pending if number < self.carries}
+        for number in pending:
+            found = self._influences[number] - reached
+            reached |= found
+            pending += [each for each in found if each < self.carries]
+        return reached
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -63,16 +97,35 @@ def stand_ins(nodes: Sequence[Node]) -> list[Node]:
     return [parameter(*node.type, number) for number, node in enumerate(nodes)]
 
 
+def uses_symbol(value: object, symbol: Symbol) -> bool:
+    """Whether a size in `value`, or in its tuples, depends on `symbol`."""
+    if isinstance(value, tuple):
+        return any(uses_symbol(item, symbol) for item in value)
+    return isinstance(value, Affine) and symbol in symbols(value)
+
+
+def substituted(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    done = dict(replacements)
+    for node in postorder(outputs, lambda each: () if each in replacements else each.sources):
+        if node not in done:
+            done[node] = node.with_sources(tuple(done[source] for source in node.sources))
+    return [done[node] for node in outputs]
+
+
 def closed_loop(
     trips: Index, index: Symbol, carries: Mapping[Node, Node], captured: Mapping[Node, Node], results: Sequence[Node],
-    has_condition: bool = False, is_checkpointed: bool = False,
+    has_condition: bool = False, is_checkpointed: bool = False, is_hoisted: bool = False, totals: int = 0,
 ) -> list[Node]:  # fmt: skip
     """The results of a loop whose body gives `results`: the next carries, then the outputs to stack.
 
     The body is a graph over parameters. `carries` and `captured` give what each stands for outside.
     """
+    # A tape has one input for each buffer, but the body may see one buffer under several shapes.
+    if computed := {node: parameter(*node.type) for node in pending_order(results) if node.result is not None}:
+        results, captured = substituted(results, computed), {**captured, **{new: old for old, new in computed.items()}}
     order = list(dict.fromkeys([*carries, *pending_order(results)]))
     tape, inputs, variables = record(order, results)
     sources = [carries.get(node) or captured.get(node, node) for node in inputs]
     sizes = tuple(None if variable is index else variable.index for variable in variables)
-    return call_results(Op.LOOP, sources, Loop(trips, sizes, Body(tape, len(carries), has_condition, is_checkpointed)))
+    body = Body(tape, len(carries), has_condition, is_checkpointed, is_hoisted, totals)
+    return call_results(Op.LOOP, sources, Loop(trips, sizes, body))

@@ -7,6 +7,7 @@ import sys
 from collections.abc import MutableSequence, Sequence
 
 from treadle.backends.cpu.pool import NativeCall, NativeLoop, Runner
+from treadle.backends.interface import Backend
 from treadle.ir.index import Symbol, evaluate
 from treadle.kernel.target import runs_here
 from treadle.kernel.work import bytes_touched, operations
@@ -24,6 +25,8 @@ from treadle.support.settings import Settings
 class CompiledProgram:
     """The runner's slots are the variables, each loop's counter and bound, and then the addresses of the fault record,
     the temporaries, the results and the inputs."""
+
+    homes: tuple[Backend, ...] = ()
 
     def __init__(self, plan: Plan, variables: Sequence[Symbol], settings: Settings) -> None:
         if not runs_here(target_of("CPU", settings)):
@@ -72,9 +75,9 @@ class CompiledProgram:
         arguments = (*map(self._address, call.regions), *((self._slots[variable], 0) for variable in call.variables))
         return NativeCall(binary.code.address, arguments, binary.is_threaded, _fault_argument(call))
 
-    def _on_pause(self, watching: Watcher, slots: MutableSequence[int], was_interrupted: bool) -> None:
+    def _on_pause(self, watching: Watcher, slots: MutableSequence[int], paused: int) -> None:
         counter = self._slots[[call.loop for call in self._plan.calls if call.loop][-1].index]
-        watching.note(slots[counter] + 1, was_interrupted)
+        watching.note(max(slots[counter] + (paused == counter), 0))
         if watching.is_interrupted:
             slots[counter + 1] = 0
 
@@ -84,13 +87,13 @@ class CompiledProgram:
         scratch = Memory(plan.scratch_bytes) if plan.scratch_bytes else None
         slots = [*values, *self._counters, self._fault_address, scratch.address if scratch else 0]
         slots += [each.address for each in memories]
+        self._fault[0] = 0
         if self._settings.DEBUG >= 2:
             faulted = self._run_timed(slots)
         else:
             watching = watcher.get() if self._counters else None
-            faulted = self._runner.run(slots, watching and functools.partial(self._on_pause, watching))
+            faulted = self._runner.run(slots, functools.partial(self._on_pause, watching) if watching else None)
         if faulted is not None:
-            self._fault[0] = 0
             known = {symbol: slots[slot] if slot < len(values) else symbol.high for symbol, slot in self._slots.items()}
             raise index_out_of_range(int(self._fault[1]), evaluate(self._kernels[faulted].checked_size, known))
         counters.transfers += self._transfers

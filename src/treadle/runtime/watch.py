@@ -1,23 +1,54 @@
 """Following the outermost loop of a run, and ending it early."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 
 
-@dataclass
 class Watcher:
-    report: Callable[[int], object] | None = None
-    """Gets the number of finished iterations, about ten times a second."""
-    is_interrupted: bool = False
-    """Ctrl-C was pressed, so the loop is to end after the current iteration. Pressing it again abandons the run."""
+    """Follows the last loop of a plan. Any before it are invariant work that was moved out of that one."""
 
-    def note(self, finished: int, was_interrupted: bool) -> None:
-        if was_interrupted and self.is_interrupted:
+    def __init__(self, report: Callable[[int], object] | None) -> None:
+        self._report, self._finished = report, 0
+        self.is_interrupted = False
+        """Ctrl-C was pressed, so the loop is to end after the current iteration."""
+
+    def note(self, finished: int) -> None:
+        self._finished = finished
+        if self._report:
+            # The callback may run loops of its own.
+            token = watcher.set(None)
+            try:
+                self._report(finished)
+            finally:
+                watcher.reset(token)
+
+    def _on_interrupt(self, *_: object) -> None:
+        """The run is abandoned if there is nothing to keep yet, and at a second Ctrl-C."""
+        if self.is_interrupted or not self._finished:
             raise KeyboardInterrupt
-        self.is_interrupted |= was_interrupted
-        if self.report:
-            self.report(finished)
+        self.is_interrupted = True
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Holds Ctrl-C back until the block ends, unless the program has a handler of its own."""
+        is_main = threading.current_thread() is threading.main_thread()
+        holds_back = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        token = watcher.set(self)
+        try:
+            if holds_back:
+                signal.signal(signal.SIGINT, self._on_interrupt)
+            yield
+        finally:
+            watcher.reset(token)
+            if holds_back:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self.is_interrupted:
+            raise KeyboardInterrupt
 
 
 watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)

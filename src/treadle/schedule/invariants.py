@@ -14,11 +14,15 @@ FEWEST_PACKED_ROWS = 4
 """With fewer rows on the other side, a product streams its matrix once, in any layout."""
 
 
+def _may_fail(node: Node) -> bool:
+    """Such a node counts as varying, so that it fails only if it is reached."""
+    return node.op is Op.CHECK or (node.op is Op.LOOP and node.arg.body.may_fail)
+
+
 def _varying(order: Sequence[Node], varies: Callable[[Node], bool]) -> set[Node]:
-    """A check counts as varying, so that it fails only if it is reached."""
     found: set[Node] = set()
     for node in order:
-        if node.op is Op.CHECK or not found.isdisjoint(node.sources) or varies(node):
+        if _may_fail(node) or not found.isdisjoint(node.sources) or varies(node):
             found.add(node)
     return found
 
@@ -51,7 +55,7 @@ def with_packed_factors(outputs: Sequence[Node], varies: Callable[[Node], bool],
                 if factor not in varying and other in varying:
                     factors = (_packed(factor, other, node.arg.axes, target), other)
                     node = node.with_sources((term.with_sources(factors[:: 1 - 2 * place]),))
-        if term in varying or node.op is Op.CHECK or not varying.isdisjoint(node.sources) or varies(node):
+        if term in varying or _may_fail(node) or not varying.isdisjoint(node.sources) or varies(node):
             varying.add(node)
         return node
 
@@ -61,7 +65,8 @@ def with_packed_factors(outputs: Sequence[Node], varies: Callable[[Node], bool],
 def invariants(outputs: Sequence[Node], varies: Callable[[Node], bool]) -> list[Node]:
     """The last invariant nodes that cost more to compute than to read."""
     order = pending_order(outputs)
-    varying, costly = _varying(order, varies), set()
+    varying = _varying(order, varies)
+    costly: set[Node] = set()
     for node in order:
         if node.op is Op.REDUCE or node.op.kind in STORED or node.op.cost > 2 or not costly.isdisjoint(node.sources):
             costly.add(node)

@@ -6,33 +6,12 @@ from collections.abc import Sequence
 
 from treadle.ir.dtype import dtypes
 from treadle.ir.graph import Node, parameter, pending_order
-from treadle.ir.index import Affine, Index, Symbol, high, symbols
-from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins
+from treadle.ir.index import Index, high
+from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins, substituted, uses_symbol
 from treadle.ir.ops import Op
-from treadle.ir.tape import map_sizes
 from treadle.kernel.target import Target
 from treadle.schedule.invariants import invariants, with_packed_factors
-from treadle.support.traversal import postorder
 from treadle.transforms.simplify import simplify
-
-
-def _uses(node: Node, symbol: Symbol) -> bool:
-    found = []
-
-    def note(size: Affine) -> Index:
-        found.append(symbol in symbols(size))
-        return size
-
-    map_sizes((node.arg, node.shape), note)
-    return any(found)
-
-
-def _substituted(outputs: Sequence[Node], replacements: dict[Node, Node]) -> list[Node]:
-    done = dict(replacements)
-    for node in postorder(outputs, lambda each: () if each in replacements else each.sources):
-        if node not in done:
-            done[node] = node.with_sources(tuple(done[source] for source in node.sources))
-    return [done[node] for node in outputs]
 
 
 def _hoisted(call: Node, target: Target) -> list[Node]:
@@ -41,13 +20,13 @@ def _hoisted(call: Node, target: Target) -> list[Node]:
     carries, captured = dict(zip(inputs[:count], call.sources)), dict(zip(inputs[count:], call.sources[count:]))
 
     def varies(node: Node) -> bool:
-        return node in carries or _uses(node, index)
+        return node in carries or uses_symbol((node.arg, node.shape), index)
 
     results = simplify(prepared_loops(simplify(loop.iteration(index.index, inputs)), target))
     results = with_packed_factors(results, varies, target)
     moved = {node: parameter(*node.type) for node in invariants(results, varies)}
-    captured |= dict(zip(moved.values(), _substituted(list(moved), captured)))
-    results = _substituted(results, moved)
+    captured |= dict(zip(moved.values(), substituted(list(moved), captured)))
+    results = substituted(results, moved)
     if not isinstance(loop.trips, int):
         # The runner knows only constant bounds, so a count that is known at run time becomes a condition.
         def is_left(done: Index) -> Node:
@@ -59,16 +38,20 @@ def _hoisted(call: Node, target: Target) -> list[Node]:
             start, again = start & call.sources[0], again & results[0]
         carries, results = {first: start, **carries}, [again, *results]
     has_condition = loop.body.has_condition or not isinstance(loop.trips, int)
-    closed = closed_loop(high(loop.trips), index, carries, captured, results, has_condition)
+    closed = closed_loop(high(loop.trips), index, carries, captured, results, has_condition, is_hoisted=True)
     return closed[len(closed) - len(loop.body.tape.outputs) :]
+
+
+def _is_unprepared(node: Node) -> bool:
+    return node.op is Op.LOOP and not node.arg.body.is_hoisted
 
 
 def prepared_loops(outputs: Sequence[Node], target: Target) -> list[Node]:
     """A gradient runs a loop again to stack its carries. That one has all the first one's results, so it serves."""
     fullest: dict[object, Loop] = {}
-    for node in (node for node in pending_order(outputs) if node.op is Op.LOOP):
-        key = (node.arg[:2], node.arg.body.tape.steps, node.sources)
-        fullest[key] = max(fullest.get(key, node.arg), node.arg, key=lambda loop: len(loop.body.tape.outputs))
+    for node in (node for node in pending_order(outputs) if _is_unprepared(node)):
+        kin = (node.arg[:2], node.arg.body.tape.steps, node.sources)
+        fullest[kin] = max(fullest.get(kin, node.arg), node.arg, key=lambda loop: len(loop.body.tape.outputs))
     if not fullest:
         return list(outputs)
     done: dict[Node, Node] = {}
@@ -76,7 +59,7 @@ def prepared_loops(outputs: Sequence[Node], target: Target) -> list[Node]:
     results: dict[Node, list[Node]] = {}
     for node in pending_order(outputs):
         done[node] = node.with_sources(tuple(done[source] for source in node.sources))
-        if node.op is Op.LOOP:
+        if _is_unprepared(node):
             own, twin = node.arg.body, fullest[node.arg[:2], node.arg.body.tape.steps, node.sources]
             serves = twin.body.tape.outputs[: len(own.tape.outputs)] == own.tape.outputs
             is_alike = (twin.body.carries, twin.body.has_condition) == (own.carries, own.has_condition)

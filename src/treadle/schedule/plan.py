@@ -36,12 +36,14 @@ class Call:
     checked_size: Index = 0
     """For a call that checks indices, the size of the axis that they must lie in."""
     loop: Repetition | None = None
+    source: str = ""
+    """For a copy, the device that it reads."""
 
 
 class Repetition(NamedTuple):
     """Makes `calls` for each value of `index` below `trips`, for as long as the bool at `condition` is true."""
 
-    index: Symbol
+    index: Symbol  # type: ignore[assignment]
     trips: int
     condition: Region | None
     calls: tuple[Call, ...]

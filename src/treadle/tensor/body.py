@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from treadle.ir.graph import Node, constant, parameter
-from treadle.ir.index import Affine, Index, stride, substitute, symbols
+from treadle.ir.graph import Node, constant, parameter, type_text
+from treadle.ir.index import Affine, Index, low, stride, substitute, symbols
 from treadle.ir.loop import closed_loop, loop_index
 from treadle.ir.ops import Op
 from treadle.runtime.compute import compute
-from treadle.runtime.watch import Watcher, watcher
+from treadle.runtime.watch import Watcher
 from treadle.support.errors import OutOfRangeError, TraceError
 from treadle.tensor.arguments import as_size
 from treadle.tensor.core import Core
 from treadle.tensor.state import Cell, GradientSlot, Requirement, Trace, active_trace, require
 from treadle.tensor.tensor import Tensor
+from treadle.transforms.gradient import differentiable_order
+
+
+def require_same_type(name: str, first: Node, last: Node) -> None:
+    if first.type != last.type:
+        enters, leaves = (
+            type_text(each.dtype, each.shape) + f" on {each.device}" * (first.device != last.device)
+            for each in (first, last)
+        )
+        raise TraceError(f"{name} enters as {enters} and leaves as {leaves}.")
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], is_reversed: bool = False) -> Callable[[Any, Any], Any]:
@@ -34,11 +44,19 @@ def _arithmetic(operation: Callable[[Any, Any], Any], is_reversed: bool = False)
 class Counter(Tensor):
     """A loop's index: an integer tensor that also serves in indices, slices and sizes, as do its affine functions."""
 
-    __slots__ = ("_size",)
+    __slots__ = ("_affine", "_trace")
 
     def __init__(self, size: Affine) -> None:
         super().__init__(size)
-        self._size = size
+        self._affine, self._trace = size, active_trace.get()
+
+    @property
+    def _size(self) -> Affine:
+        trace = self._trace
+        while trace is not None:
+            trace.refuse_spent_index(self._affine)
+            trace = trace.parent
+        return self._affine
 
     @classmethod
     def _of(cls, node: Node) -> Any:
@@ -75,6 +93,7 @@ class LoopBody:
             yield Counter(self._index.index)
         finally:
             active_trace.reset(token)
+            self._trace.spent_index = self._index
 
     def carry(self, start: Node) -> Node:
         self._carries[stand_in := parameter(*start.type)] = start
@@ -90,71 +109,83 @@ class LoopBody:
         worst = {self._index: 0 if step >= 0 else self.trips - 1}
         require(substitute(margin, worst), lambda at: error(lambda size: at(substitute(size, worst))))
 
-    def _check(self, captured: dict[Node, Node]) -> None:
-        for requirement in self._trace.requirements.values():
-            self._require_throughout(requirement)
-        for outer in (captured[node] for node in self._trace.differentiated if node in captured):
-            if outer.tracking is True:
+    def _check_backward(self, before: Iterable[tuple[Node, Node]]) -> None:
+        """`before` pairs parameters with what they hold. `backward` stops at them, which must lose no gradient."""
+        for stand_in, value in before:
+            if stand_in not in self._trace.differentiated:
+                continue
+            if value.tracking is True or (value.tracking and value.tracking()):
                 raise TraceError(
-                    "backward in a loop cannot go on into the history of a tensor that was computed outside. "
-                    "Compute that tensor inside, or detach() it."
+                    "backward in a loop cannot go on into the history of a tensor that was computed outside or in "
+                    "an earlier iteration, nor into xs or a carry. Compute that tensor inside, or detach() it."
                 )
             if self._outer is not None:
-                self._outer.differentiated.add(outer)
+                self._outer.differentiated.update(
+                    node for node in differentiable_order([value]) if node.op is Op.PARAMETER and not node.tracking
+                )
 
-    def finish(
-        self, carries: Sequence[Node], outputs: Sequence[Node], report: Callable[[int], object] | None = None,
-        has_condition: bool = False, is_checkpointed: bool = False,
-    ) -> list[Node]:  # fmt: skip
-        """The last value of each of `carries`, and the stack of each of `outputs`. The body's writes are made."""
-        trace, starts, nexts = self._trace, self._carries, list(carries)
-        captured = {trace.parameters[shadow]: cell.node for cell, shadow in trace.shadows.items()}
-        self._check(captured)
-        written: list[Cell | GradientSlot] = []
+    def _carry_writes(self, may_not_run: bool) -> dict[Cell | GradientSlot, Node]:
+        """Makes a carry of each tensor and gradient that the body sets. Gives their values after an iteration."""
+        trace = self._trace
+        written: dict[Cell | GradientSlot, Node] = {}
         for cell, shadow in trace.shadows.items():
             if shadow.node is not (first := trace.parameters[shadow]):
-                starts[first] = cell.node
-                nexts.append(shadow.node)
-                written.append(cell)
+                self._carries[first], written[cell] = cell.node, shadow.node
         for slot, last in trace.gradients.items():
-            found, outer = trace.found_gradients.get(slot), slot.get()
+            found = trace.found_gradients.get(slot)
             if slot in trace.found_gradients and found is None and last is not None:
                 raise TraceError(
                     "the body reads a .grad that is None only in its first iteration. Call zero_grad first."
                 )
             if (like := last or found) is not None:
                 zeros = constant(0, *like.node.type)
-                starts[trace.parameters[found] if found else parameter(*zeros.type)] = outer.node if outer else zeros
-                nexts.append(last.node if last else zeros)
-                written.append(slot)
+                outer = slot.get(adding=zeros) if found or may_not_run else None
+                first = trace.parameters[found] if found else parameter(*zeros.type)
+                self._carries[first], written[slot] = outer.node if outer else zeros, last.node if last else zeros
+        return written
+
+    def finish(
+        self, carries: Sequence[Node], outputs: Sequence[Node], report: Callable[[int], object] | None = None,
+        has_condition: bool = False, is_checkpointed: bool = False,
+    ) -> list[Node]:  # fmt: skip
+        """The last value of each of `carries`, and the stack of each of `outputs`. The body's writes are made."""
+        trace, starts = self._trace, self._carries
+        captured = {trace.parameters[shadow]: cell.node for cell, shadow in trace.shadows.items()}
+        for requirement in trace.requirements.values():
+            self._require_throughout(requirement)
+        written = self._carry_writes(has_condition or low(self.trips) == 0)
+        nexts = [*carries, *written.values()]
+        for start, last in zip(starts.values(), nexts):
+            require_same_type("a tensor that the loop's body assigns", start, last)
+        self._check_backward([*captured.items(), *starts.items(), *(zip(starts, nexts) if self.trips != 1 else ())])
         cleared = [slot for slot, last in trace.gradients.items() if last is None]
         is_training = bool(trace.gradients) or any(cell.wanted for cell in written if isinstance(cell, Cell))
         trace.clear()
-        if self.trips == 0 or not (nexts or outputs):
+        if self.trips == 0:
             stacks = (constant(0, (0, *each.shape), each.dtype, each.device) for each in outputs)
             return [*(start.apply(Op.ALIAS) for start in list(starts.values())[: len(carries)]), *stacks]
 
-        results = closed_loop(
-            self.trips, self._index, starts, captured, [*nexts, *outputs], has_condition, is_checkpointed
-        )
-        for result in results if is_training else ():
-            result.tracking = False
-        watching = Watcher(report)
-        if self._outer is None and (written or report):
+        results = [*nexts, *outputs]
+        if results:
+            results = closed_loop(self.trips, self._index, starts, captured, results, has_condition, is_checkpointed)
+        for number, result in enumerate(results):
+            call = result.sources[0]
+            if result.tracking:
+                reached = () if is_training else call.arg.body.reached_from([number])
+                result.tracking = any(call.sources[source].tracking for source in reached)
+        runs_now = bool(results and self._outer is None and (written or report))
+        if runs_now:
+            # With these known, the plan's last loop is this one, which is the one that a watcher follows.
             compute(results[0].sources[0].sources)
-            token = watcher.set(watching)
-            try:
+        with Watcher(report).watching() if runs_now else nullcontext():
+            if runs_now:
                 compute(results)
-            finally:
-                watcher.reset(token)
-        results = [result.apply(Op.DETACH) if is_training else result for result in results]
-        for holder, result in zip(written, results[len(carries) :]):
-            if isinstance(holder, Cell):
-                holder.write(None, result)
-            else:
-                holder.set(Cell(result, self._outer))
-        for slot in cleared:
-            slot.set(None)
-        if watching.is_interrupted:
-            raise KeyboardInterrupt
+            results = [result.apply(Op.DETACH) if is_training else result for result in results]
+            for holder, result in zip(written, results[len(carries) :]):
+                if isinstance(holder, Cell):
+                    holder.write(None, result)
+                else:
+                    holder.set(Cell(result, self._outer))
+            for slot in cleared:
+                slot.set(None)
         return results[: len(carries)] + results[len(nexts) :]

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.graph import Node, constant, type_text
+from treadle.ir.graph import Node, constant
 from treadle.ir.index import Index, capacity, evaluate
 from treadle.ir.ops import Op, identity_of
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.arguments import to_axis, to_shape
-from treadle.tensor.body import LoopBody
+from treadle.tensor.body import LoopBody, require_same_type
 from treadle.tensor.core import Core
 from treadle.tensor.operands import accumulator_type, common_size
 from treadle.tensor.state import active_trace
@@ -47,12 +47,7 @@ class _Tree:
         if (_plain(after.structure), after.holes) != (_plain(self.structure), self.holes):
             raise TraceError(f"{caller} carry enters as {self.paths} and leaves as {after.paths}.")
         for path, first, last in zip(self.paths, self.nodes, after.nodes):
-            if first.type != last.type:
-                both = (
-                    type_text(each.dtype, each.shape) + f" on {each.device}" * (first.device != last.device)
-                    for each in (first, last)
-                )
-                raise TraceError("{} carry '{}' enters as {} and leaves as {}.".format(caller, path, *both))
+            require_same_type(f"{caller} carry '{path}'", first, last)
         return after.nodes
 
 

@@ -114,7 +114,7 @@ class Replay:
             if cell.node.dtype is not dtype or cell.node.device != device or cell.wanted != wanted:
                 return False
         for slot, node_type in self._found.items():
-            if ((cell := self._slot(slot, arguments).cell) and cell.node.type) != node_type:
+            if ((gradient := self._slot(slot, arguments).cell) and gradient.node.type) != node_type:
                 return False
         return True
 

@@ -8,10 +8,11 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from treadle.ir.dtype import DType
-from treadle.ir.graph import Node, inverse_order
-from treadle.ir.index import Index, Shape, evaluate, high, low, symbols
+from treadle.ir.graph import Node, inverse_order, pending_order
+from treadle.ir.index import Index, Shape, Symbol, evaluate, high, low, symbols
+from treadle.ir.loop import uses_symbol
 from treadle.ir.ops import Op
-from treadle.support.errors import WriteError
+from treadle.support.errors import TraceError, WriteError
 
 
 class GradientSlot:
@@ -39,10 +40,10 @@ class GradientSlot:
 class View:
     """One step from a cell's value, or from another view of it."""
 
-    __slots__ = ("__weakref__", "arg", "op", "parent", "slot")
+    __slots__ = ("__weakref__", "arg", "op", "parent", "slot", "trace")
 
     def __init__(self, parent: View | None, op: Op, arg: Any) -> None:
-        self.parent, self.op, self.arg = parent, op, arg
+        self.parent, self.op, self.arg, self.trace = parent, op, arg, active_trace.get()
         self.slot: GradientSlot | None = None
 
 
@@ -83,6 +84,8 @@ class Cell:
             view = view.parent
         node = self.node if view is None else self._derived[view]
         for step in reversed(missing):
+            if step.trace is not None:
+                step.trace.refuse_spent_index(step.arg)
             node = self._derived[step] = node.apply(step.op, arg=step.arg)
             if step.slot in self.wanted:
                 node.tracking = weakref.ref(step.slot)
@@ -144,6 +147,9 @@ class Requirement(NamedTuple):
 class Trace:
     """Records what a function does to the tensors around it, and leaves them as they are."""
 
+    spent_index: Symbol | None = None
+    """The index of a loop whose body has returned."""
+
     def __init__(self, parent: Trace | None = None, trips: Index | None = None) -> None:
         self.parent, self.trips = parent, trips
         """The trace that this one is part of; and for the body of a loop, how often it runs."""
@@ -164,6 +170,23 @@ class Trace:
     def clear(self) -> None:
         """Lets go of the traced graph, since tensors that were left behind keep this object alive."""
         self.__init__()  # type: ignore[misc]
+
+    def refuse_spent_index(self, sizes: object) -> None:
+        if self.spent_index is not None and uses_symbol(sizes, self.spent_index):
+            raise TraceError(
+                f"the index '{self.spent_index.name}' has escaped its loop: it has no value outside the body. "
+                "Return what depends on it from the body."
+            )
+
+    def refuse_escaped(self, cell: Cell) -> None:
+        """What a loop's body left behind may be used only if it was the same in every iteration."""
+        for node in pending_order([cell.node]):
+            self.refuse_spent_index((node.arg, node.shape))
+            if node.op is Op.PARAMETER and node.result is None:
+                raise TraceError(
+                    "this tensor has escaped from a loop's body, and has no value outside it. "
+                    "Return it from the body, or assign it to a tensor made outside."
+                )
 
     def parameter(self, shape: Shape, dtype: DType, device: str) -> Cell:
         cell = Cell(Node(Op.PARAMETER, (), None, shape, dtype, device), self)
@@ -186,7 +209,7 @@ class Trace:
             # A loop may add to what its last iteration left, so there an absent gradient counts as zero.
             like = outer.node if outer else adding if self.trips is not None else None
             self.captured += [slot] if like else []
-            self.gradients[slot] = self.found_gradients[slot] = like and self.parameter(*like.type)
+            self.gradients[slot] = self.found_gradients[slot] = self.parameter(*like.type) if like else None
         return self.gradients[slot]
 
 
@@ -196,7 +219,12 @@ active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 def visible(cell: Cell) -> Cell:
     """`cell`, or its stand-in while a function is traced."""
     trace = active_trace.get()
-    return cell if trace is None or cell.trace is trace else trace.shadow(cell)
+    if cell.trace is trace:
+        return cell
+    if cell.trace is not None and cell.trace.spent_index is not None:
+        cell.trace.refuse_escaped(cell)
+        cell.trace = None
+    return cell if trace is None else trace.shadow(cell)
 
 
 def require(margin: Index, error: Callable[[Callable[[Index], Index]], Exception]) -> None:

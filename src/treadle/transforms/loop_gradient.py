@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -52,6 +53,28 @@ def _views_under(part: Node) -> list[Node]:
     for node in found:
         found += node.sources if node.op in (Op.ADD, Op.RESHAPE, Op.PERMUTE) and len(found) < 64 else ()
     return found
+
+
+def _continuing(parts: dict[Node, Node], totals: Collection[Node]) -> tuple[dict[Node, Node], set[Node]]:
+    """`parts`, where an inner loop that sums a part from zero starts from its total instead; and those totals.
+
+    Otherwise every iteration would clear and add a whole gradient, though the inner loop touches a few rows of it.
+    """
+    order = pending_order(parts.values())
+    readers = Counter([*parts.values(), *(source for node in order for source in node.sources)])
+    starts: dict[Node, dict[int, Node]] = {}
+    for total in totals:
+        part = parts.get(total)
+        if part and part.op is Op.OUTPUT and readers[part] == 1 and part.sources[0].op is Op.LOOP:
+            call = part.sources[0]
+            if 0 < call.arg.body.carries - part.arg <= call.arg.body.totals and _is_zero(call.sources[part.arg]):
+                starts.setdefault(call, {})[part.arg] = total
+    done: dict[Node, Node] = {}
+    for node in order:
+        own = starts.get(node, {})
+        sources = (own.get(number) or done.get(source, source) for number, source in enumerate(node.sources))
+        done[node] = node.with_sources(tuple(sources))
+    return {total: done[part] for total, part in parts.items()}, {t for own in starts.values() for t in own.values()}
 
 
 def _seeds(outputs: Sequence[Node], gradients: Sequence[Node | None]) -> dict[Node, Node]:
@@ -105,7 +128,9 @@ def loop_adjoint(
     stacks = [parameter((loop.trips, *source.shape), source.dtype, source.device) for source in call.sources[:count]]
     captured = dict(zip(stand_ins(call.sources[count:]), call.sources[count:]))
     inputs = [*(row(stack, step).apply(Op.ALIAS) for stack in stacks), *captured]
-    places = [place for place, node in enumerate(inputs) if node.dtype.is_float and (place < count or needed[place])]
+    # A carry that leads to no gradient is left out: its zeros would turn an infinite slope into NaN.
+    reached = body.reached_from(number for number, gradient in enumerate(gradients) if gradient is not None)
+    places = [place for place in sorted(reached) if place < count or needed[place]]
     totals = {place: parameter(*inputs[place].type) for place in places}
     seeds = [totals.get(place) for place in range(count)]
     for gradient in gradients[count:]:
@@ -114,10 +139,14 @@ def loop_adjoint(
         seeds.append(None if gradient is None else row(stacked, step))
     found = differentiate(_seeds(loop.iteration(step, inputs), seeds), [inputs[place] for place in places])
 
+    sums = [total for place, total in totals.items() if place >= count]
+    parts = {total: found[inputs[place]] for place, total in totals.items() if inputs[place] in found}
+    parts, continued = _continuing(parts, sums)
     results, carries = [], {}
     for place, total in totals.items():
-        part, zeros = found.get(inputs[place]), constant(0, *total.type)
-        results.append((part or zeros) if place < count else _accumulated(total, part) if part else total)
+        part, zeros = parts.get(total), constant(0, *total.type)
+        is_whole = place < count or total in continued
+        results.append((part or zeros) if is_whole else _accumulated(total, part) if part else total)
         carries[total] = (place < count and gradients[place]) or zeros
     read = set(pending_order(results))
     if saved := [place for place, stack in enumerate(stacks) if stack in read]:
@@ -125,5 +154,6 @@ def loop_adjoint(
         saving = replace(body, tape=body.tape._replace(outputs=(*body.tape.outputs, *saved)))
         again = call_results(Op.LOOP, call.sources, loop._replace(body=saving))
         captured |= {stacks[place]: stack for place, stack in zip(saved, again[len(gradients) :])}
-    adjoints = dict(zip(totals, closed_loop(loop.trips, index, carries, captured, results))) if results else {}
+    ends = closed_loop(loop.trips, index, carries, captured, results, totals=len(sums)) if results else []
+    adjoints = dict(zip(totals, ends))
     return [adjoints.get(place) for place in range(len(inputs))]

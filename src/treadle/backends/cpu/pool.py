@@ -35,6 +35,8 @@ PAUSE_NANOSECONDS = 100_000_000
 
 _STOP, _CALL, _THREADED_CALL, _ENTER, _NEXT = range(5)
 _START, _HEADER_BYTES = 4, 40
+_COUNTER = 2
+"""The field of a `%Jump` that holds the counter's slot."""
 _PAUSED = -2
 _PAUSES = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
 _POOL_ALIGNMENT = 128
@@ -103,25 +105,20 @@ class Runner:
             table.extend([number for pair in call.arguments for number in pair])
 
     def run(
-        self, slots: Sequence[int], on_pause: Callable[[MutableSequence[int], bool], None] | None = None
+        self, slots: Sequence[int], on_pause: Callable[[MutableSequence[int], int], None] | None = None
     ) -> int | None:
         """Makes the calls in order, with the GIL released. Returns the number of the call that faulted, if one did.
 
-        Loops pause now and then. `on_pause` then gets the slots, which it may change, and whether Ctrl-C was pressed.
+        Loops pause now and then. `on_pause` then gets the slots, which it may change, and the counter's slot of
+        the loop that is between two iterations.
         """
         if len(slots) < self._slot_count:
             raise IndexError(f"the calls read {self._slot_count} slots, got {len(slots)}")
         own, self._table[_START] = array.array("q", slots), _HEADER_BYTES
-        while True:
-            try:
-                if (outcome := self._run(self._address, own.buffer_info()[0])) != _PAUSED:
-                    return None if outcome < 0 else self._numbers[outcome]
-                if on_pause:
-                    on_pause(own, False)
-            except KeyboardInterrupt:
-                if on_pause is None:
-                    raise
-                on_pause(own, True)
+        while (outcome := self._run(self._address, own.buffer_info()[0])) == _PAUSED:
+            if on_pause:
+                on_pause(own, self._table[self._table[_START] // 8 + _COUNTER])
+        return None if outcome < 0 else self._numbers[outcome]
 
     def timed(self, slots: Sequence[int]) -> tuple[int | None, float]:
         """As `run`, and also how many seconds the calls took."""

@@ -1,0 +1,71 @@
+"""The plan of a loop's body, and its place in the memory of the plan around it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from treadle.ir.graph import Node, parameter, spans_along
+from treadle.ir.index import capacity, high
+from treadle.ir.loop import Loop, loop_index
+from treadle.ir.ops import Op, Span
+from treadle.schedule.emit import Value, copying_task
+from treadle.schedule.plan import Call, Plan, Region, Repetition
+from treadle.support.memory import aligned
+
+
+class BodyPlan:
+    """A loop's body as a plan whose inputs are the loop's results, which it updates, and then the captured values."""
+
+    def __init__(self, call: Node, schedule: Callable[[list[Node], list[tuple[int, int]]], Plan]) -> None:
+        loop: Loop = call.arg
+        count, types = loop.body.carries, loop.types
+        self.index, self.trips = loop_index(loop.trips), high(loop.trips)
+        inputs = [
+            parameter(*each, number)
+            for number, each in enumerate([*types, *(each.type for each in call.sources[count:])])
+        ]
+        results = loop.iteration(self.index.index, inputs[:count] + inputs[len(types) :])
+        for place, stack in enumerate(inputs[count : len(types)], count):
+            row = results[place].reshape((1, *stack.shape[1:]))
+            results[place] = stack.apply(Op.UPDATE, row, arg=spans_along(stack.shape, 0, Span(self.index.index, 1)))
+        self.has_condition = loop.body.has_condition
+        plan = schedule(results, [(each, each) for each in range(len(types))])
+        sizes = [plan.scratch_bytes, *plan.result_bytes]
+
+        # Carries commit together, so one that lies in another's memory goes by way of a temporary.
+        early: list[Call] = []
+        late: list[Call] = []
+        for number, (source, (shape, dtype, device)) in enumerate(zip(plan.outputs, types)):
+            value, home = Value(dtype, capacity(shape)), Region("input", number)
+            if source != home and value.size:
+                kernel = copying_task(call, value, value).kernel
+                if source.block == "input" and source.number < len(types):
+                    temporary = Region("result", len(sizes) - 1)
+                    early.append(Call("kernel", kernel, (temporary, source), (), device))
+                    source, sizes = temporary, [*sizes, value.nbytes]
+                late.append(Call("kernel", kernel, (home, source), (), device))
+        self.calls = (*plan.calls, *early, *late)
+        *self.starts, self.workspace_bytes = itertools.accumulate(map(aligned, sizes), initial=0)
+
+    def placed(self, places: Sequence[Region], workspace: Region) -> Repetition:
+        def moved(region: Region) -> Region:
+            if region.block == "fault":
+                return region
+            if region.block == "input":
+                return places[region.number]._replace(offset=places[region.number].offset + region.offset)
+            start = self.starts[0 if region.block == "scratch" else region.number + 1]
+            return workspace._replace(offset=workspace.offset + start + region.offset)
+
+        def relocated(call: Call) -> Call:
+            inner = call.loop
+            if inner:
+                inner = inner._replace(
+                    condition=inner.condition and moved(inner.condition), calls=tuple(map(relocated, inner.calls))
+                )
+            return replace(call, regions=tuple(map(moved, call.regions)), loop=inner)
+
+        return Repetition(
+            self.index, self.trips, places[0] if self.has_condition else None, tuple(map(relocated, self.calls))
+        )
