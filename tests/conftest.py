@@ -4,6 +4,7 @@ import os
 import tempfile
 
 os.environ["TREADLE_VERIFY"] = "1"
+os.environ.setdefault("DEV", "CPU")  # Even beside a GPU.
 if "TREADLE_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="treadle-tests-")
     os.environ["TREADLE_CACHE_DIR"] = _cache.name

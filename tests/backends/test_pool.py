@@ -14,7 +14,6 @@ import pytest
 from treadle.backends.cpu.llvm import compile_object, load
 from treadle.backends.cpu.pool import NativeCall, Runner, pool_source
 from treadle.kernel.target import target_for
-from treadle.support.settings import TARGETS
 
 # Arguments: rows, task count, digit, microseconds to sleep in each task.
 # Task t appends the digit to rows[t, 0], and notes its thread and scratch in rows[t, 1] and rows[t, 2].
@@ -199,7 +198,7 @@ time.sleep(0.02)
     assert printed == ["True", "3", "0"] * 2
 
 
-@pytest.mark.parametrize("name", TARGETS[1:])
+@pytest.mark.parametrize("name", ["avx512", "avx2", "sse2", "neon"])
 def test_the_pool_compiles_for_every_target(name):
     target = target_for(name, 1)
     assert b"pthread_cond_wait" in compile_object(pool_source(target), target)

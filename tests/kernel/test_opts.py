@@ -208,8 +208,8 @@ def test_swap_exchanges_reduction_loops_too():
 
 
 def test_a_staged_buffer_is_indexed_by_the_inner_loops_that_it_uses():
-    assert "local0: float32[20]" in str(planned(product(), stage("i0", "in0")))
-    assert "local0: float32[360]" in str(planned(product(), stage("i0", "in1")))
+    assert "packed0: float32[20]" in str(planned(product(), stage("i0", "in0")))
+    assert "packed0: float32[360]" in str(planned(product(), stage("i0", "in1")))
     assert_close(product().contiguous(opts=[stage("i0", "in0"), stage("i1", "in1")]), LEFT @ RIGHT)
 
 

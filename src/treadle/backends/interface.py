@@ -123,6 +123,8 @@ class Host(Backend):
 class Accelerator(Backend):
     """A device with memory of its own. Its one queue runs in order, so a freed block can be given out again at once."""
 
+    has_float64 = True
+
     def __init__(self, name: str, title: str, target: Target, total_bytes: int) -> None:
         self.name, self.title, self.target, self.total_bytes = name, title, target, total_bytes
         self._spare: dict[int, list[Any]] = {}
@@ -151,18 +153,19 @@ class Accelerator(Backend):
             return _PooledMemory(self, spare.pop(), nbytes)
         if self._spare_bytes > self.total_bytes // 4:
             self.trim()  # Other programs need the device too.
+        reason = ""
         for _ in range(2):
             try:
                 if self._reserved_bytes + size <= self.total_bytes:
                     handle = self._reserve(size)
                     self._reserved_bytes += size
                     return _PooledMemory(self, handle, nbytes)
-            except MemoryError:
-                pass
+            except MemoryError as error:
+                reason = f" {error}"
             self.trim()
         raise MemoryError(
             f"{self.name} is out of memory: cannot allocate {nbytes:,} bytes, "
-            f"with {self._reserved_bytes:,} of its {self.total_bytes:,} in use by Treadle."
+            f"with {self._reserved_bytes:,} of its {self.total_bytes:,} in use by Treadle.{reason}"
         )
 
     def recycle(self, handle: Any, size: int) -> None:

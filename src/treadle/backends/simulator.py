@@ -6,6 +6,7 @@ which is one of the orders that a device might choose. The ledgers prove that an
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -17,15 +18,18 @@ import numpy as np
 from treadle.backends.elementwise import FUNCTIONS, apply_elementwise, widened
 from treadle.backends.races import Ledger
 from treadle.ir.index import Atom, Index, Product, Quotient, Symbol, evaluate, offset, stride, terms
+from treadle.kernel.cores import Core, Layout
 from treadle.kernel.expression import (
     Apply,
     Const,
     Expr,
+    Fragment,
     Guards,
     Holds,
     IndexValue,
     Load,
     Lookup,
+    Shuffle,
     Space,
     Storage,
     Total,
@@ -99,6 +103,37 @@ def _is_one_to_one(address: Index, axes: Sequence[Axis]) -> bool:
     return all(step is not None for step, _ in steps)
 
 
+@functools.cache
+def _coordinates(layout: Layout, dimensions: str) -> tuple[Array, ...]:
+    """Along each dimension, where each register of each lane lies."""
+    lanes, registers = range(1 << len(layout.lanes)), range(layout.elements)
+    return tuple(
+        np.array([[layout.coordinate(each, lane, register) for register in registers] for lane in lanes])
+        for each in dimensions
+    )
+
+
+def _multiplied(core: Core, operands: Sequence[Array]) -> list[Array]:
+    """Assembles each warp's matrices from its threads' registers, and hands the result out again."""
+    held = np.moveaxis(np.stack([each.astype(np.float32) for each in operands], -1), _THREAD, -2)
+    held = held.reshape(*held.shape[:-2], -1, 1 << len(core.sums.lanes), len(operands))
+    matrices = []
+    for layout, dimensions in ((core.left, "mk"), (core.right, "kn"), (core.sums, "mn")):
+        own, held = np.split(held, [layout.elements], -1)
+        if core.mantissa and dimensions != "mn":
+            dropped = 23 - core.mantissa
+            own = np.where(
+                np.isfinite(own),
+                ((own.view(np.uint32) + (1 << dropped - 1)) >> dropped << dropped).view(np.float32),
+                own,
+            )
+        matrices.append(np.empty((*own.shape[:-2], *map(core.size, dimensions))))
+        matrices[-1][(..., *_coordinates(layout, dimensions))] = own
+    result = (matrices[0] @ matrices[1] + matrices[2])[(..., *_coordinates(core.sums, "mn"))]
+    result = np.moveaxis(result.reshape(*result.shape[:-3], -1, core.sums.elements), -2, _THREAD)
+    return list(np.moveaxis(result, -1, 0))
+
+
 class _Recipe(NamedTuple):
     """How to run an `Assign`: once for each point of `in_turn`, on all the points of `counters` at once."""
 
@@ -115,6 +150,7 @@ class _Point:
     def __init__(self, counters: Counters) -> None:
         self.counters = counters
         self.values: dict[Expr, Array] = {}
+        self.products: dict[tuple[Expr, ...], list[Array]] = {}
 
     def index(self, index: Index) -> Any:
         return sum((factor * self._atom(atom) for atom, factor in terms(index)), offset(index))
@@ -264,10 +300,22 @@ class _Simulator:
             return point.index(expr.index)
         if isinstance(expr, Holds):
             return point.holds(expr.guards)
+        if isinstance(expr, Shuffle):
+            return self._by_thread(point.values[expr.value], crew).take(crew.threads.ravel() ^ expr.mask, _THREAD)
+        if isinstance(expr, Fragment):
+            if expr.operands not in point.products:
+                operands = np.broadcast_arrays(*(self._by_thread(point.values[each], crew) for each in expr.operands))
+                point.products[expr.operands] = _multiplied(expr.core, operands)
+            return point.products[expr.operands][expr.number]
         assert isinstance(expr, Total)
         combine: Any = FUNCTIONS[expr.combine]
         term, _ = np.broadcast_arrays(widened(point.values[expr.term]), _along(_LANE, np.arange(crew.lanes)))
         return combine.reduce(term, _LANE, term.dtype, keepdims=True)
+
+    @staticmethod
+    def _by_thread(values: Array, crew: _Crew) -> Array:
+        verify(crew.live.all() and crew.threads.size % 32 == 0, "an exchange between threads needs whole warps")
+        return np.broadcast_arrays(values, crew.threads)[0]
 
     def locate(self, storage: Storage, address: Any, crew: _Crew, is_write: bool) -> Any:
         """Checks an access, and gives its places among the elements. One that is not live gets a harmless place."""

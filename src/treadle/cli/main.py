@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import treadle as td
-from treadle.cli import cache, demo, generate
+from treadle.cli import cache, demo, devices, generate
 
 INTERRUPTED, BROKEN_PIPE = 130, 141
 """What a shell reports for a process ended by SIGINT and by SIGPIPE."""
@@ -16,7 +16,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="treadle", description="A tensor compiler and deep-learning framework.")
     parser.add_argument("--version", action="version", version=f"treadle {td.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in {"cache": cache, "demo": demo, "generate": generate}.items():
+    for name, command in {"cache": cache, "demo": demo, "devices": devices, "generate": generate}.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     return parser
 

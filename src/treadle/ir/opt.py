@@ -45,6 +45,7 @@ class OptOps(_Pasteable):
     PADTO = auto()
     STAGE = auto()
     DEMOTE = auto()
+    TC = auto()
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from treadle.ir import index as algebra
 from treadle.ir.dtype import Constant, DType, Number, dtypes
 from treadle.ir.index import Atom, Index, Symbol, atoms, high, low
 from treadle.ir.ops import COMPARISONS, Op
+from treadle.kernel.cores import Core
 from treadle.support.interning import Interned
 from treadle.support.traversal import postorder
 
@@ -189,6 +190,28 @@ class Total(Expr):
 
     def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
         return Total(self.combine, operands[0])
+
+
+class Shuffle(Expr):
+    """In a nest: `value` as the thread has it whose number differs from ours in the bits of `mask`."""
+
+    def __init__(self, value: Expr, mask: int) -> None:
+        super().__init__(value.dtype, (value,))
+        self.value, self.mask = value, mask
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return Shuffle(operands[0], self.mask)
+
+
+class Fragment(Expr):
+    """In a nest: this thread's element `number` of a core's result, from its elements of left, right and sums."""
+
+    def __init__(self, core: Core, number: int, operands: tuple[Expr, ...]) -> None:
+        super().__init__(dtypes.float32, operands)
+        self.core, self.number = core, number
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return Fragment(self.core, self.number, operands)
 
 
 class Lookup(Atom):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from treadle.ir.index import Index, Symbol, high, symbols
 from treadle.ir.opt import AxisType, Opt
+from treadle.kernel.cores import CoreUse
 from treadle.kernel.expression import Expr, Guards, Load, Rewriter, Space, Storage, Total, loads, lookups, walk
 from treadle.support.errors import verify
 
@@ -88,6 +89,7 @@ class Stage:
     term_guards: Guards = ()
     support: Guards = ()
     """Where one of these fails, the terms are the identity and the values are unread, so they may be skipped."""
+    core: CoreUse | None = None
     is_only_padded: bool = True
     """The guards rule out nothing but padding, so a scratch buffer that has room for it may take it."""
 
@@ -147,6 +149,8 @@ class Kernel:
     opts: tuple[Opt, ...] = ()
     title: str = ""
     """The name that its author gave it."""
+    warp: int = 0
+    """How many threads can exchange values without memory, on the target that the opts were applied for."""
 
     @functools.cached_property
     def axes(self) -> tuple[Axis, ...]:

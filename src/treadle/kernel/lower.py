@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle.ir.dtype import DType, dtypes
-from treadle.ir.index import flatten, low, stride, symbols
+from treadle.ir.index import Index, flatten, low, stride, symbols
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.opt import AxisType
 from treadle.kernel.expression import (
@@ -19,6 +19,7 @@ from treadle.kernel.expression import (
     IndexValue,
     Load,
     Rewriter,
+    Shuffle,
     Space,
     Storage,
     Total,
@@ -51,8 +52,9 @@ from treadle.kernel.guards import (
     plain_stores,
 )
 from treadle.kernel.nest import Assign, Barrier, Block, For, Nest, read_in, written_in
-from treadle.kernel.prefetch import prefetches
+from treadle.kernel.prefetch import double_buffered, prefetches
 from treadle.kernel.reindex import padded, tiled
+from treadle.kernel.tensor_cores import core_step
 
 LONGEST_CHAIN = 512
 """The most terms that are added one after another in a register. Of equal terms, these lose under 1e-5."""
@@ -72,8 +74,9 @@ def _is_float_sum(stage: Stage) -> bool:
 def _register_run(stage: Stage) -> tuple[list[Axis], int]:
     """The innermost serial loops that accumulate in registers; and how many terms they add."""
     run: list[Axis] = []
-    chain = math.prod(axis.size for axis in stage.axes if axis.type is AxisType.UNROLL)
-    is_long = _is_float_sum(stage) and math.prod(axis.size for axis in stage.axes if stage.reduces(axis)) > SHORT_SUM
+    summed = [axis for axis in stage.axes if stage.reduces(axis) and not (stage.core and axis.name in stage.core.names)]
+    chain = math.prod(axis.size for axis in summed if axis.type is AxisType.UNROLL)
+    is_long = _is_float_sum(stage) and math.prod(axis.size for axis in summed) > SHORT_SUM
     for axis in reversed([axis for axis in stage.axes if axis.type in SERIAL]):
         if not stage.reduces(axis) or (is_long and chain * axis.size > LONGEST_CHAIN):
             break
@@ -133,7 +136,7 @@ class _Reduction:
     def __init__(self, kernel: Kernel, stage: Stage) -> None:
         assert stage.total is not None
         self.stage, self.total, self.number = stage, stage.total, kernel.stages.index(stage)
-        self.hints = prefetches(kernel, stage)
+        self.hints, self.warp = prefetches(kernel, stage), kernel.warp
         self.run = _register_run(stage)[0]
         self.around = [axis for axis in stage.axes if axis.type not in TILE and axis not in self.run]
         self.tile = [axis for axis in stage.axes if axis.type in TILE]
@@ -178,12 +181,39 @@ class _Reduction:
     def closing(self) -> Block:
         return bounded_loops([], self.outputs, self.stage.guards, self._finished)
 
+    @property
+    def _member(self) -> Index:
+        return flatten([axis.index for axis in self.group], [axis.size for axis in self.group])
+
+    def _by_shuffles(self, own: Load, count: int) -> tuple[Block, Load]:
+        combine = self.total.combine
+        block: Block = ()
+        for step in range(min(count, self.warp).bit_length() - 1):
+            block += self._set(own, own.apply(combine, Shuffle(own, 1 << step)), self.outputs)
+        if count > self.warp:
+            warps = Axis("warps", count // self.warp)
+            row = self._buffer(
+                "group", own.dtype, [*(axis for axis in self.outputs if axis not in self.group), warps], Space.LOCAL
+            )
+            first = row.address - warps.index
+            mine = Load(row.storage, first + self._member // self.warp, ())
+            parts: list[Expr] = [Load(row.storage, first + number, ()) for number in range(warps.size)]
+            block += (Barrier(), *self._set(mine, own, self.outputs, (-(self._member % self.warp),)), Barrier())
+            block += self._set(own, functools.reduce(lambda a, b: a.apply(combine, b), parts), self.outputs)
+        return block, own
+
     def _across_group(self, own: Load) -> tuple[Block, Load]:
-        """Halves a row of shared memory until its first element has the total of the group's threads."""
+        """Gives every thread of the group its total: by shuffles in a warp, and else by halving a shared row."""
+        threads, count = (
+            [axis for axis in self.outputs if axis.type in THREADS],
+            math.prod(axis.size for axis in self.group),
+        )
+        is_innermost = threads[-len(self.group) :] == self.group and count & count - 1 == 0
+        if self.warp and is_innermost and math.prod(axis.size for axis in threads) % self.warp == 0:
+            return self._by_shuffles(own, count)
         others = [axis for axis in self.outputs if axis not in self.group]
         row = self._buffer("group", own.dtype, others + self.group, Space.LOCAL)
-        count = math.prod(axis.size for axis in self.group)
-        member = flatten([axis.index for axis in self.group], [axis.size for axis in self.group])
+        member = self._member
         block = (Barrier(), *self._set(row, own, self.outputs), Barrier())
         while count > 1:
             half = (count + 1) // 2
@@ -232,6 +262,8 @@ class _Reduction:
 
         def update(output_guards: Guards, term_guards: Guards) -> Block:
             term = masking(output_guards + term_guards)(self.total.term).cast(self.sums.dtype)
+            if self.stage.core:
+                return (core_step(self.stage, self.tile, term, self.sums, term_guards),)
             if _is_float_sum(self.stage) and getattr(term, "op", None) is Op.MUL:
                 value = term.operands[0].apply(Op.FMA, term.operands[1], self.sums)
             else:
@@ -323,6 +355,6 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
 
 @functools.lru_cache(64)
 def lower(kernel: Kernel) -> Nest:
-    kernel = _with_guarded_empty_sums(_with_blocked_sums(_with_support_as_guards(kernel)))
+    kernel = double_buffered(_with_guarded_empty_sums(_with_blocked_sums(_with_support_as_guards(kernel))))
     grid = tuple(axis for axis in kernel.axes if axis.type in GRID)
     return Nest(kernel.buffers, kernel.variables, grid, _lower_stages(kernel, kernel.stages, len(grid)))

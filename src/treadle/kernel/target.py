@@ -10,6 +10,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from treadle.kernel.cores import AMD, APPLE, NVIDIA, TF32, Core
+
 DEFAULT_L1_BYTES, DEFAULT_L2_BYTES = 32 << 10, 512 << 10
 """Small among current cores, because a tile that overflows a cache loses more than one that leaves it part empty."""
 
@@ -49,6 +51,9 @@ class Target:
     """The most threads that may run one task together."""
     scratch_bytes: int = 64 << 20
     """The most that one task may use; on a GPU, the shared memory of a block."""
+    warp: int = 0
+    """How many threads can exchange values without memory."""
+    cores: tuple[Core, ...] = ()
 
     @property
     def has_work_groups(self) -> bool:
@@ -60,27 +65,28 @@ class Target:
         return min(self.l2_bytes, self.scratch_bytes) // 2
 
 
-def _nvidia(name: str, processors: int, l2_bytes: int) -> Target:
-    """Every NVIDIA GPU since 2010 has blocks of 1024 threads, with 48 KB of shared memory without opting in."""
+def _gpu(name: str, triple: str, processors: int, l2_bytes: int, shared_bytes: int, cores: tuple[Core, ...]) -> Target:
     return Target(
-        name,
-        "nvptx64-nvidia-cuda",
-        name,
-        "",
-        16,
-        255,
-        True,
-        True,
-        True,
-        128 << 10,
-        l2_bytes,
-        processors,
-        1024,
-        48 << 10,
+        name, triple, name, "", vector_bytes=16, registers=255, has_fma=True, has_f16c=True, has_masks=True,
+        l1_bytes=128 << 10, l2_bytes=l2_bytes, threads=processors, block_threads=1024, scratch_bytes=shared_bytes,
+        warp=32, cores=cores,
+    )  # fmt: skip
+
+
+# Every NVIDIA GPU since sm_80 lets a block opt in to 99 KB of shared memory. The last two serve the simulator alone.
+GPUS = {
+    each.name: each
+    for each in (
+        _gpu("sm_80", "nvptx64-nvidia-cuda", 108, 40 << 20, 96 << 10, NVIDIA),
+        _gpu("sm_90", "nvptx64-nvidia-cuda", 132, 50 << 20, 96 << 10, NVIDIA),
+        _gpu("apple", "air64-apple-macosx", 16, 8 << 20, 32 << 10, APPLE),
+        _gpu("gfx1100", "amdgcn-amd-amdhsa", 96, 6 << 20, 64 << 10, AMD),
     )
+}
 
 
-GPUS = {each.name: each for each in (_nvidia("sm_80", 108, 40 << 20), _nvidia("sm_90", 132, 50 << 20))}
+def with_tf32(target: Target) -> Target:
+    return replace(target, cores=(*target.cores, TF32)) if target.cores == NVIDIA else target
 
 
 def architecture(triple: str) -> str:

@@ -11,10 +11,12 @@ from treadle.kernel.expression import (
     Apply,
     Const,
     Expr,
+    Fragment,
     Guards,
     Holds,
     IndexValue,
     Load,
+    Shuffle,
     Space,
     Total,
     lookups,
@@ -67,6 +69,10 @@ class _Printer:
                 return f"{storage.name}[{self.index(address)}{' if ' * bool(guards)}{self.guards(guards)}]"
             case Total(combine=combine):
                 return f"{_TOTALS[combine]}({operands[0]}{over})"
+            case Shuffle(mask=mask):
+                return f"shuffle({operands[0]}, {mask})"
+            case Fragment(core=core, number=number):
+                return f"{core}({', '.join(operands)})[{number}]"
             case Apply(op=Op.CAST):
                 return f"{expr.dtype}({operands[0]})"
             case Apply(op=Op.BITCAST):
@@ -109,6 +115,7 @@ def kernel_text(kernel: Kernel) -> str:
         opened.update(stage.axes)
         lines += [f"{INDENT * (len(stage.axes) + 1)}only where {guards_text(stage.support)}"] * bool(stage.support)
         over = " over " + ", ".join(axis.name for axis in stage.axes if stage.reduces(axis))
+        over += f" on {stage.core.core}" if stage.core else ""
         over += f" if {guards_text(stage.term_guards)}" if stage.term_guards else ""
         lines += [INDENT * (len(stage.axes) + 1) + line for line in store_lines(stage.stores, stage.guards, over)]
     return "\n".join(lines)

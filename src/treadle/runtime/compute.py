@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
+from treadle.backends.interface import Backend
 from treadle.ir.graph import Node, live_results, pending_order, stored
 from treadle.ir.history import history
 from treadle.ir.index import evaluate
@@ -30,8 +31,19 @@ class Inputs:
             self._watchers[number] = weakref.ref(buffer)
         return buffer
 
+    def _move(self, homes: Sequence[Backend]) -> None:
+        """Data starts on the host, whatever its tensor's device, and moves when a program first needs it."""
+        moved: dict[Memory, Memory] = {}
+        for number, (memory, home) in enumerate(zip(self.memories, homes)):
+            if not home.holds(memory):
+                self.memories[number] = moved.get(memory) or moved.setdefault(memory, home.adopt(memory))
+                if (buffer := self._watchers[number]()) is not None:
+                    buffer.memory = moved[memory]
+
     def run(self, program: Program, values: Sequence[int]) -> list[Buffer]:
         """Runs `program`, on a copy of any input that it overwrites and that something still needs."""
+        if program.homes:
+            self._move(program.homes)
         memories = self.memories.copy()
         taken: set[Memory] = set()
         for number in program.overwritten:

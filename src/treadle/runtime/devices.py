@@ -1,14 +1,98 @@
-"""What each device compiles for."""
+"""Which devices this machine has, and what each compiles for. No driver is loaded until it is needed."""
 
-from treadle.kernel.target import GPUS, Target, target_for
+from __future__ import annotations
+
+import functools
+
+from treadle.backends.cuda import driver
+from treadle.backends.interface import Accelerator, Backend, Host
+from treadle.kernel.target import GPUS, Target, target_for, with_tf32
+from treadle.support.errors import DeviceError
 from treadle.support.settings import Settings
+
+ACCELERATORS = ("CUDA", "CL")
+DEFAULT_CUDA_TARGET = "sm_90"
+HOST = Host()
+
+opened: dict[str, Accelerator | str] = {}
+"""Each accelerator that has been asked for, or why it cannot be used."""
 
 
 def backend_of(device: str) -> str:
     return device.partition(":")[0]
 
 
+def number_of(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def is_on_host(device: str) -> bool:
+    return backend_of(device) not in ACCELERATORS
+
+
+def device_count(backend: str) -> int:
+    """Raises DeviceError, with the remedy, where there are none."""
+    if backend == "CL":
+        from treadle.backends.opencl.device import found_devices
+
+        return len(found_devices())
+    driver.call("cuInit", 0)
+    return int(driver.call("cuDeviceGetCount"))
+
+
+def _open(device: str) -> Accelerator:
+    backend, number = backend_of(device), number_of(device)
+    if number >= (count := device_count(backend)):
+        raise DeviceError(f"there is no {device}: this machine has {count} {backend} device{'s' * (count != 1)}.")
+    if backend == "CL":
+        from treadle.backends.opencl.device import OpenClDevice, found_devices
+
+        return OpenClDevice(device, found_devices()[number])
+    from treadle.backends.cuda.device import CudaDevice
+
+    return CudaDevice(device, number)
+
+
+def _tried(device: str) -> Accelerator | str:
+    if device not in opened:
+        try:
+            opened[device] = _open(device)
+        except DeviceError as error:
+            opened[device] = str(error)
+    return opened[device]
+
+
+def accelerator(device: str) -> Accelerator:
+    if isinstance(found := _tried(device), str):
+        raise DeviceError(found)
+    return found
+
+
+def backend_for(device: str) -> Backend:
+    return HOST if is_on_host(device) else accelerator(device)
+
+
+def accelerator_with(target: Target) -> Accelerator | None:
+    """One that is in use and runs code for `target`."""
+    usable = (each for each in opened.values() if not isinstance(each, str))
+    return next((each for each in usable if target in (each.target, with_tf32(each.target))), None)
+
+
+@functools.cache
+def default_device() -> str:
+    try:
+        return "CPU" if isinstance(_tried("CUDA"), str) else "CUDA"
+    except MemoryError:  # Other programs have filled the card.
+        return "CPU"
+
+
 def target_of(device: str, settings: Settings) -> Target:
-    """TARGET counts for the devices that could run it; SIM runs any."""
-    is_foreign = backend_of(device) == "CPU" and settings.TARGET in GPUS
-    return target_for("host" if is_foreign else settings.TARGET, settings.THREADS)
+    """A GPU that is present has its own. Otherwise TARGET counts for the devices that could run it; SIM runs any."""
+    backend, name = backend_of(device), settings.TARGET
+    if backend == "CL" or (backend == "CUDA" and not isinstance(_tried(device), str)):
+        target = accelerator(device).target
+    elif backend == "CUDA":
+        target = GPUS[name if name.startswith("sm_") else DEFAULT_CUDA_TARGET]
+    else:
+        target = target_for("host" if backend == "CPU" and name in GPUS else name, settings.THREADS)
+    return with_tf32(target) if settings.ALLOW_TF32 else target

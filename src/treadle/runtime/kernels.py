@@ -5,21 +5,25 @@ from __future__ import annotations
 import functools
 import json
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.backends.cpu.cache import cached_object
 from treadle.backends.cpu.llvm import Loaded, compile_object, load
+from treadle.backends.cpu.pool import NativeCall, Runner
 from treadle.backends.cpu.render import SYMBOL, render
+from treadle.backends.interface import Accelerator, Geometry, Place
+from treadle.backends.simulator import simulate
 from treadle.ir.opt import AxisType, Opt
 from treadle.kernel.form import Kernel, verify_kernel
 from treadle.kernel.heuristics import tuned
 from treadle.kernel.lower import lower
-from treadle.kernel.nest import nest_text, verify_nest
+from treadle.kernel.nest import Nest, verify_nest
 from treadle.kernel.opts import apply_opts
 from treadle.kernel.reindex import with_grid
 from treadle.kernel.target import Target
 from treadle.kernel.text import kernel_text
-from treadle.runtime.devices import backend_of, target_of
+from treadle.runtime.devices import accelerator, backend_of, target_of
 from treadle.runtime.search import searched
 from treadle.runtime.terminal import coloured, shown_text
 from treadle.schedule.plan import Call
@@ -71,7 +75,12 @@ def optimised(request: Request) -> Kernel:
 
 def source_of(request: Request) -> str:
     nest = lower(optimised(request))
-    return nest_text(nest) if request.target.has_work_groups else render(nest, request.target)
+    if not request.target.has_work_groups:
+        return render(nest, request.target)
+    from treadle.backends.gpu import dialects  # A process that has no GPU starts faster without these.
+    from treadle.backends.gpu import render as gpu
+
+    return gpu.render(nest, request.target, dialects.OPENCL if request.target.triple == "opencl" else dialects.CUDA)
 
 
 def _build(request: Request) -> bytes:
@@ -86,11 +95,49 @@ def _build(request: Request) -> bytes:
     return f"{facts}\n".encode() + code
 
 
+def _key(request: Request) -> str:
+    return f"{kernel_text(request.kernel)}\n{request.opts}\n{request.target}"
+
+
 @functools.lru_cache(LOADED_KERNELS)
 def binary_for(request: Request) -> Binary:
-    key = f"{kernel_text(request.kernel)}\n{request.opts}\n{request.target}"
-    facts, _, code = cached_object(key, lambda: _build(request)).partition(b"\n")
+    facts, _, code = cached_object(_key(request), lambda: _build(request)).partition(b"\n")
     return Binary(load(code, SYMBOL), *json.loads(facts))
+
+
+@functools.lru_cache(LOADED_KERNELS)
+def _loaded_on_accelerator(device: Accelerator, request: Request) -> object:
+    def build() -> bytes:
+        nest = lower(optimised(request))
+        code = device.compile(nest)
+        counters.compiled += 1
+        return f"{json.dumps(Geometry.of(nest))}\n".encode() + code
+
+    geometry, _, code = cached_object(_key(request), build).partition(b"\n")
+    return device.load(code, Geometry(*json.loads(geometry)))
+
+
+def _simulate(nest: Nest, places: Sequence[Place], values: Sequence[int]) -> None:
+    arrays = [
+        memory.bytes[offset : offset + buffer.size * buffer.dtype.itemsize].view(buffer.dtype.numpy)
+        for buffer, (memory, offset) in zip(nest.buffers, places)
+    ]
+    simulate(nest, arrays, values)
+
+
+def _run_native(runner: Runner, kept_loaded: Binary, places: Sequence[Place], values: Sequence[int]) -> None:
+    runner.run([*(memory.address + offset for memory, offset in places), *values])
+
+
+def loaded_on(device: str, request: Request, threads: int) -> object:
+    """One kernel, as the back end of `device` launches it."""
+    if backend_of(device) == "SIM":
+        return functools.partial(_simulate, lower(optimised(request)))
+    if backend_of(device) != "CPU":
+        return _loaded_on_accelerator(accelerator(device), request)
+    binary, count = binary_for(request), len(request.kernel.buffers) + len(request.kernel.variables)
+    call = NativeCall(binary.code.address, tuple((slot, 0) for slot in range(count)), binary.is_threaded)
+    return functools.partial(_run_native, Runner([call], binary.scratch_bytes, threads), binary)
 
 
 def describe(request: Request, level: int) -> None:

@@ -7,13 +7,14 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from treadle.backends.interface import Backend
 from treadle.backends.reference import evaluate_graph
 from treadle.ir.graph import verify_graph
 from treadle.ir.index import capacity, upper_shape
 from treadle.ir.ops import Op
 from treadle.ir.tape import Tape
 from treadle.runtime.compiled import CompiledProgram
-from treadle.runtime.devices import backend_of, target_of
+from treadle.runtime.devices import backend_of, is_on_host, target_of
 from treadle.runtime.stepped import SteppedProgram
 from treadle.schedule.plan import Plan, innermost, verify_plan
 from treadle.schedule.scheduler import schedule
@@ -36,6 +37,8 @@ class Program(Protocol):
     """The inputs whose memory a run overwrites. A run that raises has overwritten none."""
     unchanged: tuple[tuple[int, int], ...]
     """Pairs (output, input) that are the same value in the same memory."""
+    homes: tuple[Backend, ...]
+    """Where each input must lie. Empty if they may all stay where they are."""
 
     def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
         """The memory of each output, which may be that of an input or of another output."""
@@ -44,6 +47,7 @@ class Program(Protocol):
 class ReferenceProgram:
     overwritten: tuple[int, ...] = ()
     unchanged: tuple[tuple[int, int], ...] = ()
+    homes: tuple[Backend, ...] = ()
 
     def __init__(self, tape: Tape) -> None:
         self._outputs, self._variables = tape.rebuild(), tape.variables
@@ -64,7 +68,7 @@ class ReferenceProgram:
 
 
 def runs_on_reference(tape: Tape) -> bool:
-    """Both back ends use host memory, so a graph that touches REF at all is simply evaluated there."""
+    """Any memory can be read from the host, so a graph that touches REF at all is simply evaluated there."""
     return any(step[-1].startswith("REF") for step in tape.steps)
 
 
@@ -86,4 +90,7 @@ def prepare(tape: Tape, donations: Donations, settings: Settings) -> Program:
         return ReferenceProgram(tape)
     plan = plan_for(tape, donations, settings)
     is_native = all(backend_of(call.device) == "CPU" for call in innermost(plan.calls))
-    return (CompiledProgram if is_native else SteppedProgram)(plan, tape.variables, settings)
+    if is_native and all(is_on_host(step[-1]) for step in tape.steps):
+        return CompiledProgram(plan, tape.variables, settings)
+    homes = {arg: device for op, _, arg, _, _, device in tape.steps if op is Op.PARAMETER}
+    return SteppedProgram(plan, tape.variables, settings, [homes[number] for number in sorted(homes)])

@@ -38,7 +38,8 @@ class CallReport:
     @property
     def source(self) -> str:
         """The generated code."""
-        return source_of(self._request)
+        is_interpreted = self.device.startswith("SIM") and self._request.target.has_work_groups
+        return self.nest if is_interpreted else source_of(self._request)
 
     def __str__(self) -> str:
         return shown_text(self._kernel, sys.stdout)

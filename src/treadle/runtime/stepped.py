@@ -1,90 +1,190 @@
-"""A plan run call by call from Python, for devices other than the CPU."""
+"""A plan run from Python, for devices other than the CPU. Each stretch of kernels on one device is started together."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from treadle.backends.cpu.pool import NativeCall, Runner
-from treadle.backends.simulator import simulate
+import numpy as np
+
+from treadle.backends.interface import Backend, Place, Step
 from treadle.ir.index import Symbol, evaluate
-from treadle.kernel.lower import lower
-from treadle.runtime.devices import backend_of
-from treadle.runtime.kernels import Request, binary_for, describe, optimised
+from treadle.kernel.work import bytes_touched, operations
+from treadle.runtime.devices import HOST, backend_for
+from treadle.runtime.kernels import Request, describe, loaded_on, optimised
+from treadle.runtime.terminal import shown_name
 from treadle.runtime.watch import Watcher, watcher
 from treadle.schedule.emit import FAULT_WORDS
-from treadle.schedule.plan import Call, Plan, innermost
+from treadle.schedule.plan import Call, Plan, Region, innermost
 from treadle.support.counters import counters
-from treadle.support.errors import index_out_of_range
+from treadle.support.errors import index_out_of_range, verify
 from treadle.support.memory import Memory
 from treadle.support.settings import Settings
 
-Place: TypeAlias = tuple[Memory, int]
-Launch: TypeAlias = Callable[[Sequence[Place], Sequence[int]], object]
-"""Runs a kernel, given where each of its buffers starts and the values of its variables."""
+STEPS_BETWEEN_REPORTS = 16
+"""A watched loop waits for its device this often, so that progress and Ctrl-C are not far from the work."""
 
 
-def _simulated(request: Request, settings: Settings) -> Launch:
-    nest = lower(optimised(request))
-
-    def launch(places: Sequence[Place], values: Sequence[int]) -> None:
-        arrays = [
-            memory.bytes[offset : offset + buffer.size * buffer.dtype.itemsize].view(buffer.dtype.numpy)
-            for buffer, (memory, offset) in zip(nest.buffers, places)
-        ]
-        simulate(nest, arrays, values)
-
-    return launch
+@dataclass
+class _Run:
+    blocks: list[Memory]
+    values: list[int]
+    watching: Watcher | None = None
 
 
-def _native(request: Request, settings: Settings) -> Launch:
-    binary, count = binary_for(request), len(request.kernel.buffers) + len(request.kernel.variables)
-    call = NativeCall(binary.code.address, tuple((slot, 0) for slot in range(count)), binary.is_threaded)
-    runner = Runner([call], binary.scratch_bytes, settings.THREADS)
-    return lambda places, values: (
-        binary,
-        runner.run([*(memory.address + offset for memory, offset in places), *values]),
-    )
+Action: TypeAlias = Callable[[_Run], object]
 
 
-_LAUNCHERS = {"SIM": _simulated, "CPU": _native}
+def _checks_indices(call: Call) -> bool:
+    return any(region.block == "fault" for region in call.regions)
 
 
 class SteppedProgram:
-    def __init__(self, plan: Plan, variables: Sequence[Symbol], settings: Settings) -> None:
-        self.overwritten, self.unchanged = plan.overwritten, plan.unchanged
-        self._plan, self._variables, self._settings = plan, variables, settings
-        self._launches = {id(call): self._launch_for(call) for call in innermost(plan.calls)}
+    """Its blocks are the inputs, the results, and then temporaries and a fault record for each device that needs them."""
 
-    def _launch_for(self, call: Call) -> Launch:
+    def __init__(self, plan: Plan, variables: Sequence[Symbol], settings: Settings, homes: Sequence[str]) -> None:
+        """`homes` is the device of each input."""
+        self.overwritten, self.unchanged = plan.overwritten, plan.unchanged
+        self.homes = tuple(map(backend_for, homes))
+        self._plan, self._settings = plan, settings
+        self._slots = {variable: slot for slot, variable in enumerate(variables)}
+        self._backends = {backend_for(call.device) for call in innermost(plan.calls)}
+        self._fresh: list[tuple[Backend, int]] = [(HOST, nbytes) for nbytes in plan.result_bytes]
+        self._numbers: dict[tuple[str, Backend], int] = {}
+        if settings.DEBUG >= 1:
+            count = len(innermost(plan.calls))
+            print(f"treadle: {count} calls, {plan.scratch_bytes:,} bytes of temporaries", file=sys.stderr)
+        self._described: set[Request] = set()
+        self._actions = self._actions_for(plan.calls, is_outermost=True)
+        self._outputs = [each.number + len(homes) * (each.block == "result") for each in plan.outputs]
+
+    def _place(self, region: Region, backend: Backend, nbytes: int) -> tuple[int, int]:
+        """The number of the block that holds `region` on `backend`, which is made large enough, and the offset."""
+        if region.block == "input":
+            verify(self.homes[region.number] is backend, f"{region} is used on another device")
+            return region.number, region.offset
+        if region.block == "result":
+            number, size = region.number, self._fresh[region.number][1]
+        else:
+            if (number := self._numbers.setdefault((region.block, backend), len(self._fresh))) == len(self._fresh):
+                self._fresh.append((backend, 8 * FAULT_WORDS if region.block == "fault" else 0))
+            size = max(self._fresh[number][1], region.offset + nbytes)
+        self._fresh[number] = backend, size
+        return len(self.homes) + number, region.offset
+
+    def _actions_for(self, calls: Sequence[Call], is_outermost: bool = False) -> list[Action]:
+        is_timed = is_outermost and self._settings.DEBUG >= 2
+        stretches: list[list[Call]] = []
+        for before, call in itertools.pairwise([None, *calls]):
+            assert call is not None
+            is_alike = before and (before.kind, before.device) == ("kernel", call.device) and call.kind == "kernel"
+            if before and is_alike and not is_timed and not _checks_indices(before):
+                stretches[-1].append(call)
+            else:
+                stretches.append([call])
+        actions = []
+        for stretch in stretches:
+            call = stretch[-1]
+            if call.loop:
+                action = self._loop(call, is_outermost and call is [each for each in calls if each.loop][-1])
+            else:
+                action = self._copy(call) if call.kind == "copy" else self._kernels(stretch)
+            actions.append(functools.partial(self._timed, call, action) if is_timed else action)
+        return actions
+
+    def _step(self, call: Call, backend: Backend) -> Step:
         request = Request.of(call, self._settings)
-        if self._settings.DEBUG >= 3:
+        if self._settings.DEBUG >= 3 and request not in self._described:
+            self._described.add(request)
             describe(request, self._settings.DEBUG)
-        return _LAUNCHERS[backend_of(call.device)](request, self._settings)
+        sizes = (buffer.size * buffer.dtype.itemsize for buffer in call.kernel.buffers)
+        return Step(
+            loaded_on(call.device, request, self._settings.THREADS),
+            tuple(self._place(region, backend, nbytes) for region, nbytes in zip(call.regions, sizes)),
+            tuple(self._slots[variable] for variable in call.variables),
+        )
+
+    def _kernels(self, calls: Sequence[Call]) -> Action:
+        backend = backend_for(calls[0].device)
+        batch = backend.batch([self._step(call, backend) for call in calls])
+        if not _checks_indices(calls[-1]):
+            return lambda run: batch(run.blocks, run.values)
+        number, _ = self._place(Region("fault", 0), backend, 0)
+
+        def checked(run: _Run) -> None:
+            record = run.blocks[number], 0
+            backend.upload(record, np.zeros(8 * FAULT_WORDS, np.uint8))
+            batch(run.blocks, run.values)
+            has_failed, index = backend.download(record, 16).view(np.int64).tolist()
+            if has_failed:
+                raise index_out_of_range(index, evaluate(calls[-1].checked_size, dict(zip(self._slots, run.values))))
+
+        return checked
+
+    def _copy(self, call: Call) -> Action:
+        """Its kernel would copy one dense range, so the bytes of that range are moved instead."""
+        target, origin = backend_for(call.device), backend_for(call.source)
+        nbytes = max((buffer.size * buffer.dtype.itemsize for buffer in call.kernel.buffers), default=0)
+        ends = [self._place(region, each, nbytes) for region, each in zip(call.regions, (target, origin))]
+
+        def copy(run: _Run) -> None:
+            counters.transfers += 1
+            if nbytes and len(ends) == 2:
+                to, source = ((run.blocks[number], offset) for number, offset in ends)
+                target.upload(to, origin.download(source, nbytes))
+
+        return copy
+
+    def _loop(self, call: Call, is_watched: bool) -> Action:
+        assert call.loop is not None
+        (index, trips, condition, calls), backend = call.loop, backend_for(call.device)
+        slot = self._slots.setdefault(index, len(self._slots))
+        body, flag = self._actions_for(calls), condition and self._place(condition, backend, 1)
+
+        def repeat(run: _Run) -> None:
+            place: Place | None = flag and (run.blocks[flag[0]], flag[1])
+            for step in range(trips):
+                if place and not backend.download(place, 1)[0]:
+                    break
+                run.values[slot] = step
+                for action in body:
+                    action(run)
+                if is_watched and run.watching and self._should_stop(run, run.watching, step + 1):
+                    break
+
+        return repeat
+
+    def _should_stop(self, run: _Run, watching: Watcher, finished: int) -> bool:
+        for backend in self._backends if finished % STEPS_BETWEEN_REPORTS == 0 else ():
+            backend.synchronize()
+        watching.note(finished)
+        return watching.is_interrupted
+
+    def _timed(self, call: Call, action: Action, run: _Run) -> None:
+        seconds = max(backend_for(call.device).time(lambda: action(run)), 1e-9)
+        if call.loop:
+            print(f"{call.device:6} {f'loop_{call.loop.trips}':48} {seconds * 1e6:10.1f} us", file=sys.stderr)
+            return
+        kernel = optimised(Request.of(call, self._settings))
+        own = {inner: run.values[self._slots[outer]] for inner, outer in zip(call.kernel.variables, call.variables)}
+        print(
+            f"{call.device:6} {shown_name(kernel, sys.stderr)}{' ' * (48 - len(kernel.name))} {seconds * 1e6:10.1f} us "
+            f"{operations(call.kernel, own) / seconds / 1e9:8.1f} GFLOP/s "
+            f"{bytes_touched(call.kernel, own) / seconds / 1e9:7.1f} GB/s",
+            file=sys.stderr,
+        )
 
     def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
-        plan, bound, fault = self._plan, dict(zip(self._variables, values)), Memory(8 * FAULT_WORDS)
-        record = fault.bytes.view("int64")
-        record[:] = 0
-        results = [*map(Memory, plan.result_bytes)]
-        blocks = {"input": inputs, "result": results, "scratch": [Memory(plan.scratch_bytes)], "fault": [fault]}
+        # All memory is taken first, so running out of it leaves the inputs as they were.
+        blocks = [*inputs, *(backend.allocate(nbytes) for backend, nbytes in self._fresh)]
+        run = _Run(blocks, [*values, *[0] * (len(self._slots) - len(values))], watcher.get())
+        self._perform(run)
+        return [blocks[number] for number in self._outputs]
 
-        def make(calls: Sequence[Call], watching: Watcher | None = None) -> None:
-            for call in calls:
-                if loop := call.loop:
-                    for step in range(loop.trips):
-                        bound[loop.index] = step
-                        if (at := loop.condition) and not blocks[at.block][at.number].bytes[at.offset]:
-                            break
-                        make(loop.calls)
-                        if watching:
-                            watching.note(step + 1, False)
-                    continue
-                places = [(blocks[block][number], offset) for block, number, offset in call.regions]
-                self._launches[id(call)](places, [bound[variable] for variable in call.variables])
-                if record[0]:
-                    raise index_out_of_range(int(record[1]), evaluate(call.checked_size, bound))
-                counters.transfers += call.kind == "copy"
-
-        make(plan.calls, watcher.get())
-        return [blocks[block][number] for block, number, _ in plan.outputs]
+    def _perform(self, run: _Run) -> None:
+        for action in self._actions:
+            action(run)

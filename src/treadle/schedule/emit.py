@@ -53,6 +53,7 @@ class Value:
     input: int | None = None
     continues: Value | None = None
     """The value that its memory must hold before it is written."""
+    device: str = ""
 
     @property
     def nbytes(self) -> int:
@@ -151,11 +152,11 @@ class Emitter:
                 self._locals[staged.node, kernel] = storage, staged
         inputs: dict[int, Value] = {}
         for node in order:
-            value = Value(node.dtype, capacity(node.shape))
+            value = Value(node.dtype, capacity(node.shape), device=node.device)
             if node.op is Op.PARAMETER:
                 value = inputs.setdefault(node.arg, replace(value, input=node.arg))
             elif node.op.kind is Kind.CALL:
-                self._results[node] = [Value(dtype, capacity(shape)) for shape, dtype, _ in node.arg.types]
+                self._results[node] = [Value(dtype, capacity(shape), device=on) for shape, dtype, on in node.arg.types]
             elif node.op is Op.OUTPUT:
                 value = self._results[node.sources[0]][node.arg]
             elif node.op in (Op.UPDATE, Op.SCATTER):

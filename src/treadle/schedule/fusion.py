@@ -208,6 +208,10 @@ class Fusion:
         places: dict[KernelDraft, SharedLoops | None] = {}
         for kernel, (use, *others) in by_kernel.items():
             is_factor = use.in_term and use.stage.has_contraction
+            is_widening = node.op is Op.CAST and node.sources[0].dtype.arithmetic is node.dtype
+            if is_factor and is_widening and not others and self.target.has_work_groups:
+                places[kernel] = None  # A tensor core takes the narrow values.
+                continue
             has_total = self.estimates[node].owns_reduction and self.estimates.follows_contraction(node)
             is_once = not others and not is_factor and use.evaluations(hoisted=False) <= self.estimates[node].size
             if is_once and (not has_total or self._could_take_total(use, self.estimates[node].size)):

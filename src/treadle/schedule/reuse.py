@@ -89,7 +89,7 @@ class Reuse:
         for task in order:
             for new in task.writes:
                 if new.continues and new.size and not self._take_over(new, new.continues):
-                    copy = Node(Op.ALIAS, (), None, (new.size,), new.dtype, task.node.device)
+                    copy = Node(Op.ALIAS, (), None, (new.size,), new.dtype, new.device)
                     self.tasks.append(copying_task(copy, new.continues, new))
             self.tasks.append(task)
         for new, old in donations:
@@ -119,7 +119,7 @@ class Reuse:
 
     def _take_over(self, new: Value, old: Value) -> bool:
         writers = self._writers[new]
-        if not writers or self._heirs[old] or not self._may_be_overwritten(old):
+        if not writers or new.device != old.device or self._heirs[old] or not self._may_be_overwritten(old):
             return False
         first = min(writers, key=self._time.__getitem__)
         may_fail = first in self._checks and self.home(old).input is not None

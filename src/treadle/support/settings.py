@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 from treadle.support.errors import DeviceError, SettingError
 
-BACKENDS = ("CPU", "REF", "SIM")
-TARGETS = ("host", "avx512", "avx2", "sse2", "neon", "sm_80", "sm_90")
+BACKENDS = ("CPU", "CUDA", "CL", "REF", "SIM")
+TARGETS = ("host", "avx512", "avx2", "sse2", "neon", "sm_80", "sm_90", "apple", "gfx1100")
 MAX_THREADS = 1024
 
 
 class Settings(NamedTuple):
-    DEV: str = "CPU"
+    DEV: str = ""
+    """Empty until it is set: which device is best is found out only when one is needed."""
     DEBUG: int = 0
     NOOPT: int = 0
     BEAM: int = 0
@@ -28,6 +29,7 @@ class Settings(NamedTuple):
     TRAINING: int = 0
     NO_GRAD: int = 0
     PCONTIG: int = 1
+    ALLOW_TF32: int = 0
     TARGET: str = "host"
     THREADS: int = 1
     CACHE_DIR: str = ""
@@ -89,13 +91,14 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "BEAM_SECONDS": _seconds,
     "TRAINING": _integer(0, 1),
     "NO_GRAD": _integer(0, 1),
+    "ALLOW_TF32": _integer(0, 1),
     "PCONTIG": _integer(0, 2),
     "TARGET": _target,
     "THREADS": _integer(1, MAX_THREADS),
     "CACHE_DIR": _folder,
     "VERIFY": _integer(0, 1),
 }
-_READ_WITHOUT_PREFIX = ("DEV", "DEBUG", "BEAM", "NOOPT")
+_READ_WITHOUT_PREFIX = ("ALLOW_TF32", "DEV", "DEBUG", "BEAM", "NOOPT")
 
 
 def _parse(name: str, value: object) -> Any:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from treadle.runtime.devices import backend_for, default_device
+from treadle.runtime.program import lock
 from treadle.support.settings import parse_device, settings
 
 
@@ -10,7 +12,9 @@ class DeviceHandle:
     name: str
 
     def synchronize(self) -> None:
-        """Waits for the device's work. Host devices finish theirs before a call returns, so this returns at once."""
+        """Waits for the device's work. Host devices finish theirs before a call returns; GPUs may not."""
+        with lock:
+            backend_for(self.name).synchronize()
 
 
 class _Devices:
@@ -18,7 +22,7 @@ class _Devices:
 
     @property
     def DEFAULT(self) -> str:
-        return settings().DEV
+        return resolve_device(None)
 
     def __getitem__(self, name: str) -> DeviceHandle:
         return DeviceHandle(parse_device(name))
@@ -28,4 +32,4 @@ Device = _Devices()
 
 
 def resolve_device(name: str | None) -> str:
-    return settings().DEV if name is None else parse_device(name)
+    return (settings().DEV or default_device()) if name is None else parse_device(name)

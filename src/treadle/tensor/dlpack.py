@@ -1,6 +1,7 @@
 """Sharing memory with other libraries through DLPack. NumPy makes and reads the capsules.
 
 Memory is overwritten or pooled only once its `Buffer` is dead, so whatever shares memory keeps the buffer alive.
+CUDA memory passes through NumPy labelled as the host's, in arrays whose elements must never be touched.
 """
 
 from __future__ import annotations
@@ -13,23 +14,27 @@ from typing import Any, Self
 
 import numpy as np
 
+from treadle.backends.interface import DeviceMemory
 from treadle.ir.dtype import dtypes, to_dtype
 from treadle.ir.graph import Node, inverse_order, stored
 from treadle.ir.index import evaluate, upper_shape
 from treadle.ir.ops import Op
 from treadle.runtime.compute import results_of
+from treadle.runtime.devices import accelerator, backend_of, is_on_host, number_of
+from treadle.runtime.program import lock
 from treadle.support.errors import DeviceError, DTypeError
 from treadle.support.memory import Array, Buffer, Memory
+from treadle.support.settings import parse_device
 from treadle.tensor.core import _compute_apart
 from treadle.tensor.device import resolve_device
 from treadle.tensor.layers import Layers
 from treadle.tensor.state import Cell, View, visible
 
-HOST_DEVICES = ("CPU", "REF", "SIM")
-
-# From dlpack.h: kDLCPU, kDLUInt, kDLBfloat, and where `dtype.code` lies in the struct that each kind of capsule holds.
-_HOST, _UNSIGNED, _BFLOAT = (1, 0), 1, 4
-_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+# From dlpack.h: kDLCPU, kDLCUDA, kDLUInt, kDLBfloat, and where the DLTensor lies in what each kind of capsule holds.
+_HOST, _CUDA, _UNSIGNED, _BFLOAT = 1, 2, 1, 4
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_LEGACY_STREAM = 1
+"""The protocol's name for CUDA's default stream, which ours waits for."""
 
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
@@ -39,23 +44,37 @@ _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 )
 
 
-def _type_code(capsule: object) -> ctypes.c_uint8:
-    """The capsule's own field. NumPy knows no bfloat16, so that passes through it labelled as uint16."""
-    for name, offset in _CODE_OFFSETS.items():
+class _Header(ctypes.Structure):
+    """The start of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+    )
+
+
+def _header(capsule: object) -> _Header:
+    """The capsule's own fields. NumPy knows no bfloat16, so that passes through it labelled as uint16."""
+    for name, offset in _TENSOR_OFFSETS.items():
         if _is_capsule(capsule, name):
-            return ctypes.c_uint8.from_address(_contents(capsule, name) + offset)
+            return _Header.from_address(_contents(capsule, name) + offset)
     raise DTypeError(f"from_dlpack needs an object with __dlpack__, or an unused capsule, got {capsule!r:.60}.")
-
-
-def _is_on_host(device: str) -> bool:
-    return device.partition(":")[0] in HOST_DEVICES
 
 
 class _Lent:
     """The base of an exported array."""
 
     def __init__(self, buffer: Buffer) -> None:
-        self.buffer, self.__array_interface__ = buffer, buffer.memory.bytes.__array_interface__
+        self.buffer, memory = buffer, buffer.memory
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (memory.nbytes,),
+            "data": (memory.address, False),
+        }
 
 
 class _Capsule:
@@ -77,23 +96,38 @@ class _ForeignMemory(Memory):
         """It is neither counted nor pooled."""
 
 
+class _ForeignDeviceMemory(DeviceMemory):
+    __slots__ = ("buffer",)
+
+    def __init__(self, buffer: _ForeignBuffer) -> None:
+        super().__init__(accelerator(buffer.device), buffer.address, buffer.block.nbytes)
+        self.buffer = buffer
+
+
 class _ForeignBuffer(Buffer):
     """Its memory keeps it alive, and is made anew on each use so that the two form no cycle."""
 
-    __slots__ = ("address", "block")
+    __slots__ = ("address", "block", "device")
 
-    def __init__(self, block: Array) -> None:
-        self.block, self.address, self.sharer = block, block.ctypes.data, None
+    def __init__(self, block: Array, device: str) -> None:
+        self.block, self.address, self.device, self.sharer = block, block.ctypes.data, device, None
 
     @property
     def memory(self) -> Memory:  # type: ignore[override]
-        return _ForeignMemory(self)
+        return _ForeignMemory(self) if is_on_host(self.device) else _ForeignDeviceMemory(self)
 
 
-def _lent(node: Node) -> Array:
+def _lent(node: Node, is_copy: bool = False) -> Array:
     _compute_apart([node])
+    (buffer,) = results_of([node])
+    if not is_on_host(node.device):
+        with lock:
+            if not (device := accelerator(node.device)).holds(buffer.memory):
+                buffer.memory = device.adopt(buffer.memory)
+            buffer = Buffer(buffer.memory.copy()) if is_copy else buffer
+            device.synchronize()  # So it is ready on whichever stream reads it.
     element = np.dtype(np.uint16) if node.dtype is dtypes.bfloat16 else node.dtype.numpy
-    values = np.asarray(_Lent(results_of([node])[0])).view(element).reshape(upper_shape(node.shape))
+    values = np.asarray(_Lent(buffer)).view(element).reshape(upper_shape(node.shape))
     in_use: Any = (*(slice(evaluate(size)) for size in node.shape), ...)
     return np.asarray(values[in_use])
 
@@ -107,11 +141,25 @@ def _strided(base: Node, view: View | None) -> Array | None:
     if view.op is Op.PERMUTE:
         return values.transpose(view.arg)
     if view.op is Op.RESHAPE:
-        reshaped = values.reshape([evaluate(size) for size in view.arg])
-        return reshaped if np.may_share_memory(reshaped, values) else None
+        try:
+            return np.reshape(values, [evaluate(size) for size in view.arg], copy=False) if values.size else None
+        except ValueError:
+            return None
     if any(span.step < 0 for span in view.arg):
         return None
-    return values[tuple(slice(evaluate(start), evaluate(start + size * step), step) for start, size, step in view.arg)]
+    spans = (slice(evaluate(start), evaluate(start + size * step), step) for start, size, step in view.arg)
+    chosen: Any = (*spans, ...)
+    return np.asarray(values[chosen])
+
+
+def _on_host(values: Array, device: str) -> Array:
+    """The same layout over a download of all the memory that `values` spans."""
+    if is_on_host(device) or not values.size:
+        return values
+    low, high = np.lib.array_utils.byte_bounds(values)
+    with lock:
+        span = DeviceMemory(accelerator(device), low, high - low).bytes
+    return np.ndarray(values.shape, values.dtype, span.data, values.ctypes.data - low, values.strides)
 
 
 def _share(node: Node) -> None:
@@ -144,9 +192,9 @@ class Sharing(Layers):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """DLPack's name for the device."""
-        if not _is_on_host(self.device):
-            raise BufferError(f"only host memory is shared through DLPack, got {self.device}. Use to('CPU') first.")
-        return _HOST
+        if backend_of(self.device) == "CL":
+            raise BufferError(f"only host and CUDA memory is shared through DLPack, got {self.device}. Use to('CPU').")
+        return (_HOST, 0) if is_on_host(self.device) else (_CUDA, number_of(self.device))
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: tuple[int, int] | None = None,
@@ -156,50 +204,68 @@ class Sharing(Layers):
 
         If other tensors need the same memory, the capsule holds a copy, so that no write from outside reaches them.
         """
-        self.__dlpack_device__()
+        own = self.__dlpack_device__()
+        is_host = own[0] == _HOST
+        if not is_host and dl_device is not None and tuple(dl_device) != own:
+            if copy is False or dl_device[0] != _HOST:
+                raise BufferError(f"a tensor on {self.device} can only be copied to the host, got {dl_device}.")
+            return self.to("CPU").__dlpack__(max_version=max_version, copy=copy)
         cell = visible(self._cell)
         values = None if cell.node.result is None else _strided(cell.node, self._view)
         view = self._view if values is None else None
         values = _lent(self._node) if values is None else values
+        is_copy = bool(copy)
         if not copy and not results_of([cell.read(view)])[0].sharer:
             if _is_alone(cell, view):
                 _share(cell.read(view))
             elif copy is None:
-                values = values.copy()
+                is_copy = True
             else:
                 raise BufferError("other tensors need this tensor's memory, so it cannot be exported with copy=False.")
-        capsule = values.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+        if is_host:
+            capsule = values.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=is_copy)
+        else:
+            capsule = (_lent(self._node, is_copy=True) if is_copy else values).__dlpack__(max_version=max_version)
+        header = _header(capsule)
+        header.device_type, header.device_id = own
         if self.dtype is dtypes.bfloat16:
-            _type_code(capsule).value = _BFLOAT
+            header.code = _BFLOAT
         return capsule
 
     @classmethod
     def from_dlpack(cls, source: Any) -> Self:
-        """A tensor over the host memory of `source`, which is an array of another library or a DLPack capsule.
+        """A tensor over the host or CUDA memory of `source`, an array of another library or a DLPack capsule.
 
-        Treadle never writes to that memory. Values with gaps or repeats in memory are copied. The device is the
-        default one if that is on the host, and otherwise CPU.
+        Treadle never writes to that memory. Values with gaps or repeats in memory are copied. For host memory, the
+        device is the default one if that is on the host, and otherwise CPU.
         """
         capsule = source
         if hasattr(source, "__dlpack__"):
+            is_cuda = hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] == _CUDA
+            ordering = {"stream": _LEGACY_STREAM} if is_cuda else {}
             try:
-                capsule = source.__dlpack__(max_version=(1, 0))
+                capsule = source.__dlpack__(max_version=(1, 0), **ordering)
             except TypeError:  # The protocol's way to meet a producer from before version 1.
-                capsule = source.__dlpack__()
-        code = _type_code(capsule)
-        if is_bfloat := code.value == _BFLOAT:
-            code.value = _UNSIGNED
+                capsule = source.__dlpack__(**ordering)
+        header = _header(capsule)
+        if header.device_type == _CUDA:
+            device = accelerator(parse_device(f"CUDA:{header.device_id}")).name
+            header.device_type, header.device_id = _HOST, 0
+        else:
+            device = default if is_on_host(default := resolve_device(None)) else "CPU"
+        if is_bfloat := header.code == _BFLOAT:
+            header.code = _UNSIGNED
         try:
             values = np.from_dlpack(_Capsule(capsule))  # type: ignore[arg-type]
         except (RuntimeError, BufferError) as error:
             kind = DeviceError if "device" in str(error) else DTypeError
-            raise kind(f"from_dlpack needs bools, integers or floats in host memory: {error}") from None
+            raise kind(f"from_dlpack needs bools, integers or floats in host or CUDA memory: {error}") from None
         dtype = dtypes.bfloat16 if is_bfloat else to_dtype(values.dtype)
-        device = default if _is_on_host(default := resolve_device(None)) else "CPU"
         order = sorted(range(values.ndim), key=lambda axis: -values.strides[axis])
         dense = values if values.flags.c_contiguous else values.transpose(order)
         if not (values.size and dense.flags.c_contiguous and dense.flags.aligned):
-            return cls._of(stored(Buffer.of(values, values.dtype), values.shape, dtype, device))
-        tensor = cls._of(stored(_ForeignBuffer(dense.reshape(-1).view(np.uint8)), dense.shape, dtype, device))
+            return cls._of(stored(Buffer.of(_on_host(values, device), values.dtype), values.shape, dtype, device))
+        buffer = _ForeignBuffer(dense.reshape(-1).view(np.uint8), device)
+        tensor = cls._of(stored(buffer, dense.shape, dtype, device))
         _share(tensor._cell.node)
         return tensor if dense is values else tensor.permute(inverse_order(order))

@@ -204,5 +204,6 @@ class Layers(Random):
             weights = scores.softmax()
         if dropout_p:
             weights = weights.dropout(dropout_p)
-        result = self._product(name, weights._node, value._node, dtype)
+        # Weights in the values' own type let a tensor core take the product.
+        result = self._product(name, weights._node.cast(dtype), value._node, dtype)
         return self._of(result.flatten(-4, -3)._node) if groups > 1 else result

@@ -55,7 +55,7 @@ def _fingerprint() -> bytes:
     digest = hashlib.sha256(llvmlite.__version__.encode())
     for folder in COMPILER_FOLDERS:
         for path in sorted((package / folder).rglob("*")):
-            if path.suffix in (".py", ".ll"):
+            if path.suffix in (".py", ".ll", ".h"):
                 with suppress(FileNotFoundError):  # An editor's lock file is a link to nothing.
                     digest.update(path.read_bytes())
     return digest.digest()

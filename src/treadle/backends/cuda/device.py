@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.backends.cuda import driver
-from treadle.backends.cuda.nvrtc import compile_cubin
+from treadle.backends.cuda import driver, nvrtc
 from treadle.backends.gpu.dialects import CUDA
 from treadle.backends.gpu.render import render
 from treadle.backends.interface import Accelerator, Batch, Geometry, Place, Step
@@ -28,11 +27,6 @@ PLAIN_SHARED_BYTES = 48 << 10
 STAGING_BYTES = 8 << 20
 """Page-locked memory, from which an upload goes on while the host does other work."""
 _ARGUMENT_BYTES = 8
-
-
-def device_count() -> int:
-    driver.call("cuInit", 0)
-    return int(driver.call("cuDeviceGetCount"))
 
 
 def _target(device: object) -> Target:
@@ -65,6 +59,7 @@ def _pointers_to(arguments: Array) -> Array:
 
 class CudaDevice(Accelerator):
     def __init__(self, name: str, number: int) -> None:
+        nvrtc.version()  # Without a compiler the device is not usable.
         device = driver.call("cuDeviceGet", number)
         title = driver.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
         super().__init__(name, title, _target(device), driver.call("cuDeviceTotalMem", device))
@@ -118,7 +113,7 @@ class CudaDevice(Accelerator):
             self.call(*self._dropped.pop(0))
 
     def compile(self, nest: Nest) -> bytes:
-        return compile_cubin(render(nest, self.target, CUDA), self.target.cpu)
+        return nvrtc.compile_cubin(render(nest, self.target, CUDA), self.target.cpu)
 
     def load(self, code: bytes, geometry: Geometry) -> Function:
         if self._dropped:

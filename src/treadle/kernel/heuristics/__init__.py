@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from treadle.kernel.form import Kernel
-from treadle.kernel.heuristics.blocks import schedule_blocks
+from treadle.kernel.heuristics.blocks import block_schedules
 from treadle.kernel.heuristics.chain import row_axis, schedule_chain
 from treadle.kernel.heuristics.contraction import as_contraction, best_tiles, schedule_contraction
 from treadle.kernel.heuristics.general import schedule_general
@@ -14,15 +14,16 @@ from treadle.kernel.target import Target
 def schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     """Whole schedules of different kinds, the likeliest to be fast first."""
     if target.has_work_groups:
-        pass
-    elif axis := row_axis(kernel):
+        yield from block_schedules(kernel, target)
+        return
+    if axis := row_axis(kernel):
         schedule_chain(tuner := Tuner(kernel, target), axis)
         yield tuner.kernel
     elif len(kernel.stages) == 1 and (contraction := as_contraction(kernel, kernel.stages[0])):
         for tile in best_tiles(contraction, target):
             schedule_contraction(tuner := Tuner(kernel, target), contraction, tile)
             yield tuner.kernel
-    (schedule_blocks if target.has_work_groups else schedule_general)(tuner := Tuner(kernel, target))
+    schedule_general(tuner := Tuner(kernel, target))
     yield tuner.kernel
 
 

@@ -281,7 +281,7 @@ def _stage(tuner: Tuner, place: str, factor: Factor) -> None:
         tile_copy(tuner, first + added)
 
 
-def _outermost_place(tuner: Tuner, place: str, factor: Factor) -> str:
+def outermost_place(tuner: Tuner, place: str, factor: Factor) -> str:
     """A factor that is the same for every block of a staged row is packed once, outside the loop over the blocks."""
     path = tuner.kernel.inside(tuner[place])[-1].axes
     path = path[: path.index(tuner[place]) + 1]
@@ -323,7 +323,7 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     if threads > 1:
         tuner.share_out(tasks)
     if tile.pack_cycles:
-        _stage(tuner, _outermost_place(tuner, [*tasks, *passes][-1], right), right)
+        _stage(tuner, outermost_place(tuner, [*tasks, *passes][-1], right), right)
     if _left_packing_cycles(left, contraction.summed) and volume(map(tuner.__getitem__, panels)) > 1:
         # Neighbouring strips of a strided factor share cache lines, so they are packed together.
         _stage(tuner, [*tasks, *passes, *strips * (not _is_strided(left, contraction.summed))][-1], left)

@@ -17,7 +17,7 @@ class Tuner:
     def __getitem__(self, name: str) -> Axis:
         return next(axis for axis in self.kernel.axes if axis.name == name)
 
-    def apply(self, op: OptOps, name: str, arg: object) -> None:
+    def apply(self, op: OptOps, name: str | int, arg: object) -> None:
         self.kernel = apply_opt(self.kernel, Opt(op, name, arg), self.target)
 
     def pad(self, name: str, multiple: int) -> None:
@@ -36,13 +36,16 @@ class Tuner:
     def take(self, name: str, amount: int, role: AxisType) -> None:
         """As `split`, but leaves no loop of one iteration behind."""
         if self[name].extent == amount > 1:
-            self.apply(OptOps.SPLIT, name, (0, role))
+            self.convert(name, role)
         else:
             self.split(name, amount, role)
 
+    def convert(self, name: str, role: AxisType) -> None:
+        self.apply(OptOps.SPLIT, name, (0, role))
+
     def share_out(self, names: Sequence[str]) -> None:
         for name in names:
-            self.apply(OptOps.SPLIT, name, (0, AxisType.THREAD))
+            self.convert(name, AxisType.THREAD)
 
     def reorder(self, names: Sequence[str]) -> None:
         """Puts these loops in this order, in the places that they have between them."""

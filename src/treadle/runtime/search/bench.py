@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from treadle.backends.cpu.llvm import Loaded, compile_object, load
 from treadle.backends.cpu.pool import NativeCall, Runner
 from treadle.backends.cpu.render import SYMBOL, render
+from treadle.backends.interface import Accelerator, Geometry, Place
 from treadle.ir.opt import AxisType
 from treadle.kernel.form import Kernel
 from treadle.kernel.lower import lower
 from treadle.kernel.target import Target, runs_here
+from treadle.runtime.devices import accelerator_with
 from treadle.support.counters import counters
 from treadle.support.memory import Array, allocate
 
@@ -69,6 +73,32 @@ class CpuBench:
         return self._arrays[number].copy()
 
 
+class AcceleratorBench:
+    def __init__(self, device: Accelerator) -> None:
+        self._device = device
+        self._places: list[Place] = []
+        self._dtypes: list[np.dtype[Any]] = []
+        self._values: Sequence[int] = ()
+
+    def hold(self, arguments: Arguments) -> None:
+        self._places, self._dtypes, self._values = [], [each.dtype for each in arguments.arrays], arguments.values
+        for array, start in zip(arguments.arrays, arguments.starts):
+            memory = self._device.allocate(array.nbytes)
+            self._device.upload((memory, 0), array.view(np.uint8))
+            self._places.append((memory, start * array.itemsize))
+
+    def build(self, kernel: Kernel) -> Timer:
+        device, nest = self._device, lower(kernel)
+        code = device.load(device.compile(nest), Geometry.of(nest))
+        counters.compiled += 1
+        return lambda: device.time(lambda: device.launch(code, self._places, self._values))
+
+    def read(self, number: int) -> Array:
+        return self._places[number][0].bytes.view(self._dtypes[number])
+
+
 def bench_for(target: Target) -> Bench | None:
     """None if this machine cannot run code for `target`."""
-    return CpuBench(target) if not target.has_work_groups and runs_here(target) else None
+    if target.has_work_groups:
+        return AcceleratorBench(device) if (device := accelerator_with(target)) else None
+    return CpuBench(target) if runs_here(target) else None

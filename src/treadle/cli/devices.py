@@ -1,0 +1,38 @@
+"""List the devices, and for each that cannot be used, what is missing."""
+
+import argparse
+
+import treadle as td
+from treadle.runtime.devices import ACCELERATORS, accelerator, device_count, target_of
+from treadle.support.settings import settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+
+
+def _described(name: str) -> str:
+    try:
+        device = accelerator(name)
+    except (td.DeviceError, MemoryError) as error:
+        return f"not usable: {error}"
+    target = device.target
+    return (
+        f"{device.title}: {target.name}, {target.threads} processors, {device.total_bytes / (1 << 30):.1f} GiB, "
+        f"{target.block_threads} threads and {target.scratch_bytes >> 10} KiB a block"
+        f"{'' if device.has_float64 else ', no float64'}"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    cpu = target_of("CPU", settings())
+    rows = {"CPU": f"{cpu.cpu}: {cpu.threads} threads, {8 * cpu.vector_bytes}-bit vectors"}
+    for backend in ACCELERATORS:
+        try:
+            count = device_count(backend)
+        except td.DeviceError:
+            count = 0
+        rows |= {name: _described(name) for name in (backend, *(f"{backend}:{number}" for number in range(1, count)))}
+    rows |= {"REF": "evaluates graphs with NumPy", "SIM": f"interprets kernels for TARGET={settings().TARGET}"}
+    for name, text in rows.items():
+        print(f"{'*' if name == td.Device.DEFAULT else ' '} {name:7} {text}")

@@ -1,0 +1,112 @@
+"""Matrix instructions as data. The threads of a warp compute sums[m, n] += left[m, k] * right[k, n] together."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from treadle.ir.dtype import DType, dtypes
+from treadle.ir.index import Index, combination
+
+Bit: TypeAlias = tuple[str, int]
+"""A dimension, m, n or k, and the number of a bit of the coordinate along it. With "-", threads hold copies."""
+
+
+class Layout(NamedTuple):
+    """Which bit of a coordinate each bit of a thread's lane, and of a register's number, gives; the lowest first."""
+
+    lanes: tuple[Bit, ...]
+    registers: tuple[Bit, ...]
+
+    @staticmethod
+    def of(text: str) -> Layout:
+        return Layout(*(tuple((word[0], int(word[1:] or 0)) for word in part.split()) for part in text.split("|")))
+
+    @property
+    def elements(self) -> int:
+        """How many elements each thread holds."""
+        return 1 << len(self.registers)
+
+    def bits(self, lane: Index, register: int) -> dict[Bit, Index]:
+        """Each bit of the coordinates of the element that `lane` holds in `register`."""
+        numbers = ((self.lanes, lane), (self.registers, register))
+        return {bit: number // (1 << place) % 2 for bits, number in numbers for place, bit in enumerate(bits)}
+
+    def coordinate(self, dimension: str, lane: Index, register: int) -> Index:
+        return combination(
+            (value, 1 << bit[1]) for bit, value in self.bits(lane, register).items() if bit[0] == dimension
+        )
+
+
+class Piece(NamedTuple):
+    """`width` neighbouring bits of a coordinate, from bit `low` on, which become one axis."""
+
+    dimension: str
+    low: int
+    width: int
+
+
+def pieces_of(bits: tuple[Bit, ...]) -> list[Piece]:
+    """The runs in `bits`, the slowest first."""
+    runs = itertools.groupby(enumerate(bits), lambda pair: (pair[1][0], pair[1][1] - pair[0]))
+    return [Piece(*run[0][1], len(run)) for run in (list(group) for _, group in runs)][::-1]
+
+
+@dataclass(frozen=True)
+class Core:
+    """It multiplies operands of `dtype`, of which it keeps `mantissa` bits if that is given, and sums in float32."""
+
+    name: str
+    dtype: DType
+    left: Layout
+    right: Layout
+    sums: Layout
+    instruction: str = ""
+    mantissa: int | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def size(self, dimension: str) -> int:
+        layout = self.left if dimension == "k" else self.sums
+        return 1 << sum(bit[0] == dimension for bit in layout.lanes + layout.registers)
+
+
+class CoreUse(NamedTuple):
+    """A stage's use of a core: the names of the axes that the instruction covers, and which factor is `left`."""
+
+    core: Core
+    pieces: tuple[tuple[str, Piece], ...]
+    left: int
+
+    @property
+    def names(self) -> set[str]:
+        return {name for name, _ in self.pieces}
+
+
+def _nvidia(depth: int, dtype: DType, kind: str, left: str, right: str, mantissa: int | None = None) -> Core:
+    """From "Matrix Fragments for mma.m16n8k16" and "... mma.m16n8k8" in the PTX manual."""
+    instruction = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32"
+    sums = Layout.of("n1 n2 m0 m1 m2 | n0 m3")
+    return Core(f"mma_16x8x{depth}_{kind}", dtype, Layout.of(left), Layout.of(right), sums, instruction, mantissa)
+
+
+def _apple(dtype: DType) -> Core:
+    left, right, sums = (Layout.of("{1}1 {0}0 {0}1 {1}2 {0}2 | {1}0".format(*pair)) for pair in ("mk", "kn", "mn"))
+    return Core(f"simdgroup_8x8x8_{dtype}", dtype, left, right, sums)
+
+
+def _amd(dtype: DType) -> Core:
+    """RDNA 3 with 32 threads to a wave. Both halves of the wave hold the operands."""
+    left, right = (Layout.of(f"{each}0 {each}1 {each}2 {each}3 - | k0 k1 k2 k3") for each in "mn")
+    return Core(f"wmma_16x16x16_{dtype}", dtype, left, right, Layout.of("n0 n1 n2 n3 m0 | m1 m2 m3"))
+
+
+NVIDIA = tuple(
+    _nvidia(16, dtype, kind, "k1 k2 m0 m1 m2 | k0 m3 k3", "k1 k2 n0 n1 n2 | k0 k3")
+    for dtype, kind in ((dtypes.float16, "f16"), (dtypes.bfloat16, "bf16"))
+)
+TF32 = _nvidia(8, dtypes.float32, "tf32", "k0 k1 m0 m1 m2 | m3 k2", "k0 k1 n0 n1 n2 | k2", mantissa=10)
+APPLE = tuple(map(_apple, (dtypes.float16, dtypes.bfloat16, dtypes.float32)))
+AMD = tuple(map(_amd, (dtypes.float16, dtypes.bfloat16)))

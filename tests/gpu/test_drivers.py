@@ -1,0 +1,184 @@
+"""What is particular to each driver, and what is said when one is missing."""
+
+import gc
+import subprocess
+import sys
+
+import fake_cuda
+import numpy as np
+import pytest
+from tensor.oracle import assert_close, assert_same, normal
+
+import treadle as td
+from treadle import AxisType, Context, Opt, OptOps, Tensor
+from treadle.backends.cuda import device as cuda
+from treadle.backends.cuda import driver
+from treadle.cli.main import main
+from treadle.runtime import devices
+
+REAL_BINDINGS = driver.bindings.__wrapped__
+
+
+@pytest.fixture
+def no_driver(cuda_driver, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "LIBRARY", "libabsent.so.1")
+        patch.setattr(driver, "bindings", REAL_BINDINGS)
+        yield
+
+
+def test_without_a_driver_cuda_tensors_can_be_made_and_planned(no_driver):
+    x = Tensor([1.0, 2.0], "CUDA")
+    assert x.tolist() == [1, 2]
+    assert "__global__" in td.plan(x * 2).calls[0].source
+    with Context(TARGET="sm_80"):
+        assert devices.target_of("CUDA", td.support.settings.settings()).name == "sm_80"
+    for use in ((x * 2).realize, td.Device["CUDA"].synchronize):
+        with pytest.raises(td.DeviceError, match=r"needs NVIDIA's driver.*nvidia.com/drivers"):
+            use()
+    assert devices.default_device() == "CPU"
+
+
+def test_the_command_lists_devices_and_remedies(no_driver, capsys):
+    assert main(["devices"]) == 0
+    rows = {line[2:].split()[0]: line for line in capsys.readouterr().out.splitlines()}
+    assert rows["CPU"].startswith("*") and "Install a driver" in rows["CUDA"] and "KiB a block" in rows["CL:1"]
+
+
+def test_missing_packages_are_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyopencl", None)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    monkeypatch.setattr(driver, "LIBRARY", None)
+    with pytest.raises(td.DeviceError, match=r"treadle\[opencl\]"):
+        devices.device_count("CL")
+    with pytest.raises(td.DeviceError, match=r"treadle\[cuda\]"):
+        REAL_BINDINGS()
+
+
+def test_importing_loads_no_driver():
+    script = "import sys, treadle; print([name for name in ('cuda', 'pyopencl') if name in sys.modules])"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("count", "major", "name", "message"),
+    [(0, 9, "CUDA", "no NVIDIA GPU"), (1, 7, "CUDA", "capability 8.0"), (1, 9, "CUDA:1", "has 1 CUDA device")],
+)
+def test_a_missing_or_old_card_is_explained(cuda_driver, count, major, name, message):
+    cuda_driver.count, cuda_driver.attributes["COMPUTE_CAPABILITY_MAJOR"] = count, major
+    with pytest.raises(td.DeviceError, match=message):
+        (Tensor([1.0], name) * 2).realize()
+
+
+def test_a_usable_card_is_the_default(cuda_driver):
+    assert devices.default_device() == "CUDA"
+
+
+@pytest.mark.parametrize("name", ["cuModuleLoadData", "cuMemcpyHtoDAsync", "cuLaunchKernel", "cuStreamSynchronize"])
+def test_a_failed_call_raises(cuda_driver, name):
+    cuda_driver.failures[name] = "UNKNOWN"
+    with pytest.raises(td.DeviceError, match=f"{name} failed with CUDA_ERROR_UNKNOWN"):
+        (Tensor([1.0, 2.0], "CUDA") * 2).tolist()
+
+
+def test_data_moves_between_all_devices(cuda_driver):
+    x = Tensor([1.0, 2.0], "CPU")
+    for name in ("CUDA:1", "CUDA", "CL:1", "CL", "SIM"):
+        x = x.to(name) * 2
+    assert x.tolist() == [32, 64]
+
+
+def test_a_jitted_call_is_one_graph_launch_and_allocates_nothing(cuda_driver):
+    step = td.jit(lambda x: ((x * 2).contiguous() * 2).contiguous() * 2)
+    results = [step(Tensor([each, 1.0], "CUDA")) for each in (0.0, 1.0, 2.0)]
+    assert [each.tolist() for each in results] == [[0, 8], [8, 8], [16, 8]]
+    del results
+    cuda_driver.calls.clear()
+    result = step(Tensor([5.0, 1.0], "CUDA"))
+    calls = cuda_driver.calls
+    assert [calls[name] for name in ("cuGraphLaunch", "cuLaunchKernel", "cuMemAlloc", "cuStreamSynchronize")] == [
+        1,
+        0,
+        0,
+        0,
+    ]
+    assert result.tolist() == [40, 8]
+
+
+def test_spare_blocks_are_given_back_before_memory_runs_out(cuda_driver):
+    gpu = devices.accelerator("CUDA")
+    gpu.allocate(40 << 20)
+    held = gpu.allocate(41 << 20)
+    with pytest.raises(MemoryError, match="CUDA is out of memory"):
+        gpu.allocate(40 << 20)
+    del held
+    assert gpu.allocate(40 << 20).nbytes == 40 << 20
+
+
+def test_uploads_of_any_size_keep_their_bytes(cuda_driver):
+    gpu, sizes = devices.accelerator("CUDA"), [cuda.STAGING_BYTES * part // 8 for part in (3, 3, 3, 9, 1)]
+    blocks = [gpu.allocate(size) for size in sizes]
+    for number, block in enumerate(blocks):
+        gpu.upload((block, 0), data := np.full(block.nbytes, number, np.uint8))
+        data[:] = 99
+    assert [(block.bytes.min(), block.bytes.max()) for block in blocks] == [(each, each) for each in range(5)]
+
+
+def test_a_kernel_may_take_more_than_48_kb_of_shared_memory(cuda_driver):
+    @td.custom_kernel
+    def reverse(k, x):
+        (thread,), (step,), (later,) = (k.axes(role, **{name: 128}) for name, role in roles.items())
+        out, tile = k.output((128, 128)), k.local((128, 128))
+        tile[step, thread] = x[step, thread]
+        out[later, thread] = tile[thread, later]
+        return out
+
+    roles = {"thread": AxisType.LOCAL, "step": AxisType.LOOP, "later": AxisType.LOOP}
+    assert_same(reverse(Tensor(values := normal(128, 128), "CUDA")), values.T)
+    assert cuda_driver.calls["cuFuncSetAttribute"] == 1
+
+
+def test_blocks_go_on_to_the_tasks_past_the_grid(cuda_driver, monkeypatch):
+    monkeypatch.setattr(cuda, "MOST_BLOCKS", 3)
+    result = (Tensor(values := normal(80), "CUDA") * 2).contiguous(opts=[Opt(OptOps.SPLIT, 0, (8, AxisType.LOCAL))])
+    assert_same(result, values * 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x, lambda x: x.T, lambda x: x[1:, ::2], lambda x: x.T.reshape(-1), lambda x: x[1, 2], lambda x: x[:0]],
+)
+def test_dlpack_carries_cuda_memory(cuda_driver, view, dtype):
+    values = np.arange(12, dtype=np.float32).reshape(3, 4)
+    for copy in (None, True):
+        x = view(Tensor(values, "CUDA:1", dtype))
+        assert x.__dlpack_device__() == (2, 1)
+        other = td.from_dlpack(x.__dlpack__(copy=True) if copy else x)
+        del x
+        gc.collect(0)
+        assert (other.device, other.dtype.name) == ("CUDA:1", dtype)
+        assert_same(other, view(values))
+
+
+def test_dlpack_shares_cuda_memory_and_never_overwrites_it(cuda_driver):
+    x = (Tensor([1.0, 2.0], "CUDA") * 2).realize()
+    other = td.from_dlpack(x)
+    assert other._node.result.memory.address == x._node.result.memory.address > fake_cuda.TAG
+    assert other.assign(other * 2).tolist() == [4, 8]
+    assert x.tolist() == [2, 4]
+    assert np.from_dlpack(x, device="cpu").tolist() == [2, 4]
+
+
+def test_opencl_refuses_dlpack():
+    with pytest.raises(BufferError, match="CL"):
+        Tensor([1.0], "CL").__dlpack__()
+
+
+def test_a_device_without_float64_refuses_what_needs_it(monkeypatch):
+    monkeypatch.setattr(devices.accelerator("CL"), "has_float64", False)
+    x = Tensor(values := normal(19), "CL")
+    for result in (x.double() * 2, x.cumsum(0), x.sin()):
+        with pytest.raises(td.DTypeError, match=r"has no float64.*sin.*cumsum"):
+            result.realize()
+    assert_close(x.exp(), np.exp(values))
