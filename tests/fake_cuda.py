@@ -57,7 +57,7 @@ class Driver:
                     raise Failure("INVALID_CONTEXT")
                 result = body(*arguments)
             except Failure as failure:
-                return real.CUresult[f"CUDA_ERROR_{failure}"], None
+                return getattr(real.CUresult, f"CUDA_ERROR_{failure}"), None
             return (real.CUresult.CUDA_SUCCESS,) + (() if result is None else (result,))
 
         return call

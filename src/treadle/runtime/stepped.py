@@ -44,7 +44,7 @@ def _checks_indices(call: Call) -> bool:
 
 
 class SteppedProgram:
-    """Its blocks are the inputs, the results, and then temporaries and a fault record for each device that needs them."""
+    """Its blocks are the inputs, the results, and then each device's temporaries and fault record, if needed."""
 
     def __init__(self, plan: Plan, variables: Sequence[Symbol], settings: Settings, homes: Sequence[str]) -> None:
         """`homes` is the device of each input."""

@@ -52,4 +52,5 @@ def call(name: str, *arguments: object) -> Any:
 
 
 def attribute(device: object, name: str) -> int:
-    return int(call("cuDeviceGetAttribute", bindings().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+    which = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")  # These enums take no subscript.
+    return int(call("cuDeviceGetAttribute", which, device))

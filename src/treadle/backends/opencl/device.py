@@ -142,8 +142,8 @@ class OpenClDevice(Accelerator):
         source = render(nest, self.target, OPENCL)
         if not self.has_float64 and _uses_float64(source):
             raise DTypeError(
-                f"{self.name}, {self.title}, has no float64. Besides float64 tensors, these need it: sin, cos, tan, pow, "
-                "normal random numbers, cumsum and cumprod of floats, very long sums, linspace, arange of floats, "
+                f"{self.name}, {self.title}, has no float64. Besides float64 tensors, these need it: sin, cos, tan, "
+                "pow, normal random numbers, cumsum and cumprod of floats, very long sums, linspace, arange of floats, "
                 "factorisations, and gradients for what a loop captures. Compute that part on CPU."
             )
         return source.encode()

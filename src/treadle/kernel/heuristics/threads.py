@@ -28,8 +28,8 @@ def free_axes(kernel: Kernel, stage: Stage) -> list[Axis]:
 
 
 def by_stride(access: Load | Store, axes: Sequence[Axis]) -> list[Axis]:
-    """The fastest first."""
-    return sorted(axes[::-1], key=lambda axis: abs(stride(access.address, axis.symbol) or 1 << 62))
+    """The fastest first, and of equals the inner."""
+    return sorted(axes, key=lambda axis: (abs(stride(access.address, axis.symbol) or 1 << 62), -axes.index(axis)))
 
 
 def _leading(stage: Stage) -> list[Load | Store]:
