@@ -3,12 +3,14 @@
 import re
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
 from treadle import AxisType, Opt, OptOps, Tensor
 from treadle.kernel.target import runs_here, target_for
+from treadle.runtime.timing import Timing
 
 LEFT, RIGHT = normal(19, 23), normal(23, 29)
 
@@ -89,9 +91,9 @@ def test_each_debug_level_adds_to_the_last(level, capsys):
 
 def test_rates_follow_from_the_work_and_the_time(monkeypatch, capsys):
     rows = td.Variable("rows", 1, 19).bind(10)
-    clock = iter([0, 1e-7])
+    report = Timing.report
     with monkeypatch.context() as patch, td.Context(DEBUG=2):
-        patch.setattr("time.perf_counter", lambda: next(clock))
+        patch.setattr(Timing, "report", lambda self, times: report(self, times._replace(nanoseconds=np.array([100]))))
         assert_close(Tensor(LEFT)[:rows] @ Tensor(RIGHT), LEFT[:10] @ RIGHT)
     figures = re.search(r"(\S+) us +(\S+) GFLOP/s +(\S+) GB/s", capsys.readouterr().err).groups()
     expected = [0.1, 2 * 10 * 23 * 29 / 100, 4 * (10 * 23 + 23 * 29 + 10 * 29) / 100]

@@ -11,6 +11,7 @@ from treadle.ir.index import Index, Shape, combination, high, product
 from treadle.ir.ops import COMPARISONS, Kind, Op, Padding, Reduction, Span
 from treadle.support.errors import verify
 from treadle.support.memory import Buffer
+from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 
 
@@ -20,7 +21,9 @@ class Node:
     The value never changes. Computing it fills `result`, and then `sources` may be dropped.
     """
 
-    __slots__ = ("__weakref__", "arg", "device", "dtype", "op", "replaces", "result", "shape", "sources", "tracking")
+    __slots__ = (
+        "__weakref__", "arg", "device", "dtype", "op", "origin", "replaces", "result", "shape", "sources", "tracking",
+    )  # fmt: skip
 
     def __init__(
         self, op: Op, sources: tuple[Node, ...], arg: Any, shape: Shape, dtype: DType, device: str,
@@ -29,6 +32,7 @@ class Node:
         self.op, self.sources, self.arg = op, sources, arg
         self.shape, self.dtype, self.device = shape, dtype, device
         self.result = result
+        self.origin = recorder.origin() if recorder.askers else None
         self.replaces: Callable[[], Buffer | None] | None = None
         """Set while this is the pending new value of stored state. It gives the old buffer, whose memory may serve."""
         self.tracking: bool | Callable[[], object] = False
@@ -64,9 +68,11 @@ class Node:
         return Node(op, sources, arg, _shape_of(op, sources, arg), _dtype_of(op, sources, arg), device)
 
     def with_sources(self, sources: tuple[Node, ...]) -> Node:
-        return (
-            self if sources == self.sources else Node(self.op, sources, self.arg, self.shape, self.dtype, self.device)
-        )
+        if sources == self.sources:
+            return self
+        node = Node(self.op, sources, self.arg, self.shape, self.dtype, self.device)
+        node.origin = self.origin
+        return node
 
     def filled(self, value: Number, dtype: DType | None = None) -> Node:
         """A constant of this node's shape."""
@@ -252,7 +258,7 @@ def pending_order(outputs: Iterable[Node]) -> list[Node]:
 def mapped(outputs: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:
     """The graph with each node, from the leaves up, replaced by what `change` makes of it."""
     done: dict[Node, Node] = {}
-    for node in pending_order(outputs):
+    for node in recorder.attributed(pending_order(outputs)):
         done[node] = change(node.with_sources(tuple(done[source] for source in node.sources)))
     return [done[node] for node in outputs]
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from treadle.ir.graph import Node, pending_order
 from treadle.ir.ops import Op
+from treadle.support.recorder import recorder
 
 Rewrite = TypeVar("Rewrite", bound=Callable[..., Node | None])
 Bindings = dict[str, Node]
@@ -58,8 +59,13 @@ class Rules:
         for pattern, rule in self._by_op.get(node.op, ()):
             for bound in pattern.matches(node, {}):
                 if (rewritten := rule(node, **bound)) is not None and rewritten is not node:
+                    recorder.fired(rule)
                     return rewritten
         return None
+
+    def _attributed_rewrite(self, node: Node) -> Node | None:
+        (rewritten,) = map(self._first_rewrite, recorder.attributed([node]))
+        return rewritten
 
     def rewrite(self, outputs: Sequence[Node]) -> list[Node]:
         """Applies the rules from the leaves up until none fires, and merges equal nodes."""
@@ -67,6 +73,7 @@ class Rules:
         merged: dict[Hashable, Node] = {}
         forwarded: dict[Node, Node] = {}
         stack = pending_order(outputs)[::-1]
+        first_rewrite = self._attributed_rewrite if recorder.askers else self._first_rewrite
         while stack:
             node = stack.pop()
             if node in final:
@@ -81,7 +88,7 @@ class Rules:
                 key = (node.op, current.sources, node.arg, node.shape, node.dtype, node.device, node.result)
                 if key in merged:
                     final[node] = merged[key]
-                elif (rewritten := self._first_rewrite(current)) is None:
+                elif (rewritten := first_rewrite(current)) is None:
                     final[node] = final[current] = merged[key] = current
                 else:
                     forwarded[node] = rewritten

@@ -9,6 +9,8 @@ from treadle.ir.dtype import DType
 from treadle.ir.graph import Node
 from treadle.ir.index import Affine, Index, Shape, Symbol, substitute, symbols
 from treadle.ir.ops import Op
+from treadle.support.origins import Origins
+from treadle.support.recorder import recorder
 
 Step = tuple[Op, tuple[int, ...], Any, Shape, DType, str]
 """A node's op, the places of its sources on the tape, and its arg, shape, dtype and device."""
@@ -18,6 +20,7 @@ class Tape(NamedTuple):
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
     variables: tuple[Symbol, ...]
+    origins: Origins | None = None
 
     def rebuild(
         self, make_input: Callable[[Node], Node] = lambda node: node, values: Sequence[Index] = ()
@@ -29,6 +32,8 @@ class Tape(NamedTuple):
             if renamed:
                 arg, shape = map_sizes((arg, shape), lambda size: substitute(size, renamed))
             node = Node(op, tuple(nodes[source] for source in sources), arg, shape, dtype, device)
+            if self.origins and (origin := self.origins.each[len(nodes)]):
+                node.origin = origin.copy()
             nodes.append(make_input(node) if op is Op.PARAMETER else node)
         return [nodes[place] for place in self.outputs]
 
@@ -86,5 +91,6 @@ def record(order: Sequence[Node], outputs: Sequence[Node]) -> Recording:
             steps.append(
                 (node.op, tuple([places[source] for source in node.sources]), arg, shape, node.dtype, node.device)
             )
-    tape = Tape(tuple(steps), tuple(places[node] for node in outputs), tuple(rename.standard.values()))
+    origins = Origins([node.origin for node in order]) if recorder.askers else None
+    tape = Tape(tuple(steps), tuple(places[node] for node in outputs), tuple(rename.standard.values()), origins)
     return Recording(tape, inputs, list(rename.standard))

@@ -7,12 +7,13 @@ import sys
 from collections.abc import MutableSequence, Sequence
 
 from treadle.backends.cpu.pool import NativeCall, NativeLoop, Runner
+from treadle.backends.cpu.stopwatch import Stopwatch
 from treadle.backends.interface import Backend
 from treadle.ir.index import Symbol, evaluate
 from treadle.kernel.target import runs_here
-from treadle.kernel.work import bytes_touched, operations
 from treadle.runtime.devices import target_of
 from treadle.runtime.kernels import Request, binary_for, describe
+from treadle.runtime.timing import Timing, is_timed
 from treadle.runtime.watch import Watcher, watcher
 from treadle.schedule.emit import FAULT_WORDS
 from treadle.schedule.plan import Call, Plan, Region, innermost
@@ -52,6 +53,8 @@ class CompiledProgram:
         self._binaries = dict(zip(map(id, self._kernels), map(binary_for, requests)))
         self._calls = [self._native(call) for call in plan.calls]
         self._runner = self._runner_for(self._calls)
+        self._is_timed = is_timed(settings)
+        self._stopwatch: Stopwatch | None = None
 
     def _add_counters(self, calls: Sequence[Call], first: int) -> None:
         for loop in (call.loop for call in calls if call.loop):
@@ -88,36 +91,20 @@ class CompiledProgram:
         slots = [*values, *self._counters, self._fault_address, scratch.address if scratch else 0]
         slots += [each.address for each in memories]
         self._fault[0] = 0
-        if self._settings.DEBUG >= 2:
-            faulted = self._run_timed(slots)
+        watching = watcher.get() if self._counters else None
+        on_pause = functools.partial(self._on_pause, watching) if watching else None
+        if self._is_timed:
+            self._stopwatch = self._stopwatch or Stopwatch(self._calls, self._runner_for, len(slots))
+            timing = Timing(plan, self._settings, dict(zip(self._slots, values)))
+            faulted, times = self._stopwatch.run(slots, on_pause, timing.room)
+            timing.report(times)
         else:
-            watching = watcher.get() if self._counters else None
-            faulted = self._runner.run(slots, functools.partial(self._on_pause, watching) if watching else None)
+            faulted = self._runner.run(slots, on_pause)
         if faulted is not None:
             known = {symbol: slots[slot] if slot < len(values) else symbol.high for symbol, slot in self._slots.items()}
             raise index_out_of_range(int(self._fault[1]), evaluate(self._kernels[faulted].checked_size, known))
         counters.transfers += self._transfers
         return [memories[number] for number in self._outputs]
-
-    def _run_timed(self, slots: Sequence[int]) -> int | None:
-        runners, times = [self._runner_for([call]) for call in self._calls], []
-        for number, runner in enumerate(runners):
-            faulted, seconds = runner.timed(slots)
-            if faulted is not None:
-                return len(innermost(self._plan.calls[:number])) + faulted
-            times.append(seconds)
-        for call, seconds in zip(self._plan.calls, times):
-            if call.loop:
-                print(f"{call.device:6} {f'loop_{call.loop.trips}':48} {seconds * 1e6:10.1f} us", file=sys.stderr)
-                continue
-            own = {inner: slots[self._slots[outer]] for inner, outer in zip(call.kernel.variables, call.variables)}
-            print(
-                f"{call.device:6} {self._binaries[id(call)].label(48)} {seconds * 1e6:10.1f} us "
-                f"{operations(call.kernel, own) / seconds / 1e9:8.1f} GFLOP/s "
-                f"{bytes_touched(call.kernel, own) / seconds / 1e9:7.1f} GB/s",
-                file=sys.stderr,
-            )
-        return None
 
 
 def _transfers(calls: Sequence[Call]) -> int:

@@ -25,7 +25,7 @@ from treadle.kernel.target import Target
 from treadle.kernel.text import kernel_text
 from treadle.runtime.devices import accelerator, backend_of, target_of
 from treadle.runtime.search import searched
-from treadle.runtime.terminal import coloured, shown_text
+from treadle.runtime.terminal import shown_text
 from treadle.schedule.plan import Call
 from treadle.support.counters import counters
 from treadle.support.settings import Settings, settings
@@ -53,14 +53,8 @@ class Request(NamedTuple):
 
 class Binary(NamedTuple):
     code: Loaded
-    name: str
     is_threaded: bool
     scratch_bytes: int
-    roles: list[str]
-
-    def label(self, width: int) -> str:
-        """Its name for standard error, padded to `width` columns."""
-        return coloured(self.name, [AxisType[role] for role in self.roles], sys.stderr) + " " * (width - len(self.name))
 
 
 @functools.lru_cache(256)
@@ -87,9 +81,7 @@ def _build(request: Request) -> bytes:
     """A line of facts, then the object code. With both on disk, a later process runs no heuristics either."""
     kernel = optimised(request)
     is_threaded = any(axis.type is AxisType.THREAD for axis in kernel.axes)
-    facts = json.dumps(
-        [kernel.name, is_threaded, lower(kernel).scratch_bytes, [axis.type.name for axis in kernel.axes]]
-    )
+    facts = json.dumps([is_threaded, lower(kernel).scratch_bytes])
     code = compile_object(source_of(request), request.target)
     counters.compiled += 1
     return f"{facts}\n".encode() + code

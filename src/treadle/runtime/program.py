@@ -21,6 +21,7 @@ from treadle.schedule.scheduler import schedule
 from treadle.schedule.transient import Policy
 from treadle.support.counters import counters
 from treadle.support.memory import Memory
+from treadle.support.recorder import recorder
 from treadle.support.settings import Settings
 
 CACHED_PROGRAMS = 512
@@ -74,9 +75,9 @@ def runs_on_reference(tape: Tape) -> bool:
 
 def plan_for(tape: Tape, donations: Donations, settings: Settings) -> Plan:
     targets = [target_of(device, settings) for device in sorted({step[-1] for step in tape.steps} or {"CPU"})]
-    plan = schedule(
-        tape.rebuild(), donations, Policy(min(targets, key=lambda target: target.staging_bytes), settings.PCONTIG)
-    )
+    policy = Policy(min(targets, key=lambda target: target.staging_bytes), settings.PCONTIG)
+    with recorder.telling(settings.VIZ or recorder.story):
+        plan = schedule(tape.rebuild(), donations, policy)
     if settings.VERIFY:
         verify_plan(plan)
     return plan
@@ -84,6 +85,11 @@ def plan_for(tape: Tape, donations: Donations, settings: Settings) -> Plan:
 
 @functools.lru_cache(CACHED_PROGRAMS)
 def prepare(tape: Tape, donations: Donations, settings: Settings) -> Program:
+    with recorder.compiling(settings.VIZ):
+        return _program_for(tape, donations, settings)
+
+
+def _program_for(tape: Tape, donations: Donations, settings: Settings) -> Program:
     if settings.VERIFY:
         verify_graph(tape.rebuild())
     if runs_on_reference(tape):

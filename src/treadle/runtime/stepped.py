@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import sys
 from collections.abc import Callable, Sequence
@@ -13,16 +12,16 @@ import numpy as np
 
 from treadle.backends.interface import Backend, Place, Step
 from treadle.ir.index import Symbol, evaluate
-from treadle.kernel.work import bytes_touched, operations
 from treadle.runtime.devices import HOST, backend_for
-from treadle.runtime.kernels import Request, describe, loaded_on, optimised
-from treadle.runtime.terminal import shown_name
+from treadle.runtime.kernels import Request, describe, loaded_on
+from treadle.runtime.timing import Laps, Timing, is_timed
 from treadle.runtime.watch import Watcher, watcher
 from treadle.schedule.emit import FAULT_WORDS
 from treadle.schedule.plan import Call, Plan, Region, innermost
 from treadle.support.counters import counters
 from treadle.support.errors import index_out_of_range, verify
 from treadle.support.memory import Memory
+from treadle.support.recorder import now
 from treadle.support.settings import Settings
 
 STEPS_BETWEEN_REPORTS = 16
@@ -34,6 +33,7 @@ class _Run:
     blocks: list[Memory]
     values: list[int]
     watching: Watcher | None = None
+    laps: Laps | None = None
 
 
 Action: TypeAlias = Callable[[_Run], object]
@@ -59,6 +59,7 @@ class SteppedProgram:
             count = len(innermost(plan.calls))
             print(f"treadle: {count} calls, {plan.scratch_bytes:,} bytes of temporaries", file=sys.stderr)
         self._described: set[Request] = set()
+        self._is_timed, self._timed_calls = is_timed(settings), 0
         self._actions = self._actions_for(plan.calls, is_outermost=True)
         self._outputs = [each.number + len(homes) * (each.block == "result") for each in plan.outputs]
 
@@ -77,12 +78,11 @@ class SteppedProgram:
         return len(self.homes) + number, region.offset
 
     def _actions_for(self, calls: Sequence[Call], is_outermost: bool = False) -> list[Action]:
-        is_timed = is_outermost and self._settings.DEBUG >= 2
         stretches: list[list[Call]] = []
         for before, call in itertools.pairwise([None, *calls]):
             assert call is not None
             is_alike = before and (before.kind, before.device) == ("kernel", call.device) and call.kind == "kernel"
-            if before and is_alike and not is_timed and not _checks_indices(before):
+            if before and is_alike and not self._is_timed and not _checks_indices(before):
                 stretches[-1].append(call)
             else:
                 stretches.append([call])
@@ -93,7 +93,7 @@ class SteppedProgram:
                 action = self._loop(call, is_outermost and call is [each for each in calls if each.loop][-1])
             else:
                 action = self._copy(call) if call.kind == "copy" else self._kernels(stretch)
-            actions.append(functools.partial(self._timed, call, action) if is_timed else action)
+            actions.append(self._timed(call, action) if self._is_timed and not call.loop else action)
         return actions
 
     def _step(self, call: Call, backend: Backend) -> Step:
@@ -164,25 +164,27 @@ class SteppedProgram:
         watching.note(finished)
         return watching.is_interrupted
 
-    def _timed(self, call: Call, action: Action, run: _Run) -> None:
-        seconds = max(backend_for(call.device).time(lambda: action(run)), 1e-9)
-        if call.loop:
-            print(f"{call.device:6} {f'loop_{call.loop.trips}':48} {seconds * 1e6:10.1f} us", file=sys.stderr)
-            return
-        kernel = optimised(Request.of(call, self._settings))
-        own = {inner: run.values[self._slots[outer]] for inner, outer in zip(call.kernel.variables, call.variables)}
-        print(
-            f"{call.device:6} {shown_name(kernel, sys.stderr)}{' ' * (48 - len(kernel.name))} {seconds * 1e6:10.1f} us "
-            f"{operations(call.kernel, own) / seconds / 1e9:8.1f} GFLOP/s "
-            f"{bytes_touched(call.kernel, own) / seconds / 1e9:7.1f} GB/s",
-            file=sys.stderr,
-        )
+    def _timed(self, call: Call, action: Action) -> Action:
+        number, backend = self._timed_calls, backend_for(call.device)
+        self._timed_calls += 1
+
+        def timed(run: _Run) -> None:
+            assert run.laps is not None
+            run.laps.add(number, now(), round(1e9 * backend.time(lambda: action(run))))
+
+        return timed
 
     def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
         # All memory is taken first, so running out of it leaves the inputs as they were.
         blocks = [*inputs, *(backend.allocate(nbytes) for backend, nbytes in self._fresh)]
         run = _Run(blocks, [*values, *[0] * (len(self._slots) - len(values))], watcher.get())
-        self._perform(run)
+        if self._is_timed:
+            timing = Timing(self._plan, self._settings, dict(zip(self._slots, values)))
+            run.laps = Laps(self._timed_calls, timing.room)
+            self._perform(run)
+            timing.report(run.laps.times())
+        else:
+            self._perform(run)
         return [blocks[number] for number in self._outputs]
 
     def _perform(self, run: _Run) -> None:

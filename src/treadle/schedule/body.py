@@ -13,6 +13,7 @@ from treadle.ir.ops import Op, Span
 from treadle.schedule.emit import Value, copying_task
 from treadle.schedule.plan import Call, Plan, Region, Repetition
 from treadle.support.memory import aligned
+from treadle.support.recorder import recorder
 
 
 class BodyPlan:
@@ -31,7 +32,8 @@ class BodyPlan:
             row = results[place].reshape((1, *stack.shape[1:]))
             results[place] = stack.apply(Op.UPDATE, row, arg=spans_along(stack.shape, 0, Span(self.index.index, 1)))
         self.has_condition = loop.body.has_condition
-        plan = schedule(results, [(each, each) for each in range(len(types))])
+        with recorder.telling(recorder.story) as self.story:
+            plan = schedule(results, [(each, each) for each in range(len(types))])
         sizes = [plan.scratch_bytes, *plan.result_bytes]
 
         # Carries commit together, so one that lies in another's memory goes by way of a temporary.

@@ -14,6 +14,7 @@ from treadle.kernel.expression import Guards, never_hold, open_guards
 from treadle.kernel.form import Axis
 from treadle.schedule.draft import KernelDraft, StageDraft, Use, Write
 from treadle.schedule.estimate import CHEAP, MEMORY_COST, Estimates
+from treadle.schedule.reasons import Reason
 from treadle.schedule.transient import Policy, Transients
 from treadle.schedule.views import broadcast, keeps_layout, pieces, sliced, source_position
 
@@ -50,6 +51,8 @@ class Fusion:
         self.unknowns: dict[tuple[Node, Use], Symbol] = {}
         self.aliases: set[Node] = set()
         """Nodes that lie in the memory of their source."""
+        self.refusals: list[tuple[Node, Reason]] = [(node, Reason.RESULT) for node in outputs]
+        """Each time that a way to keep a node out of memory was turned down."""
         self._uses: dict[Node, dict[Use, None]] = defaultdict(dict)
         self._due: dict[Node, tuple[float, int]] = dict.fromkeys(outputs, _NEVER)
         """Nodes that must be stored, and the rank of the first kernel that needs them so."""
@@ -63,12 +66,13 @@ class Fusion:
             return
         if keeps_layout(node) and (is_due or node.op is Op.CONTIGUOUS):
             self.aliases.add(node)
-            self._require_stored(node.sources[0], min([self._due.get(node, _NEVER), *(_rank(use) for use in uses)]))
+            rank = min([self._due.get(node, _NEVER), *(_rank(use) for use in uses)])
+            self._require_stored(node.sources[0], rank, Reason.CONTIGUOUS if node.op is Op.CONTIGUOUS else None)
         elif node.op.kind in (Kind.CALL, Kind.OUTPUT):
             rank = (self.estimates.place[node], 0)
             self.calls += [(rank, node)] if node.op.kind is Kind.CALL else []
             for source in node.sources:
-                self._require_stored(source, rank)
+                self._require_stored(source, rank, Reason.CALL_OPERAND)
         elif node.op.kind is Kind.BARRIER:
             self._open_barrier(node)
         elif node.op.kind is not Kind.VIEW and not is_due and self._compute_in_readers(node, uses):
@@ -85,49 +89,66 @@ class Fusion:
         elif not (uses and self._join_first_reader(node, uses)):
             self._store(node, is_read=bool(uses))
 
+    def _refuse(self, node: Node, reason: Reason) -> bool:
+        self.refusals.append((node, reason))
+        return False
+
     # Inlining.
 
     def _pays_to_inline(self, node: Node, uses: list[Use]) -> bool:
         own = self.estimates[node]
         if any(_is_full(use) for use in uses):
-            return node.op is Op.EXPAND
+            return node.op is Op.EXPAND or self._refuse(node, Reason.FULL)
         if node.op is Op.REDUCE:
-            return len(uses) == 1 and self._takes_total(node, uses[0])
+            return self._takes_total(node, uses[0]) if len(uses) == 1 else self._refuse(node, Reason.REDUCTION_SHARED)
         if node.op.kind is Kind.VIEW and node.op not in (Op.PAD, Op.CONCATENATE, Op.GATHER):
             return True
         if node.op is Op.CONCATENATE and (len(node.sources) > MOST_PIECES or not own.is_cheap):
-            return False
+            return self._refuse(node, Reason.MANY_PIECES)
         if any(use.stage.has_contraction and use.in_term and use.evaluations(hoisted=False) > own.size for use in uses):
-            return node.op in (Op.CAST, Op.BITCAST) and not own.owns_reduction
+            return (node.op in (Op.CAST, Op.BITCAST) and not own.owns_reduction) or self._refuse(node, Reason.FACTOR)
         is_large = own.size * node.dtype.itemsize > self.target.staging_bytes or not own.inputs
         if node in self.estimates.synthetic and is_large and all(use.stage.kernel.transients for use in uses):
-            return len(uses) <= MOST_USES and (own.work <= CHEAP or own.size > SERIAL_WORK)
+            if len(uses) > MOST_USES:
+                return self._refuse(node, Reason.MANY_USES)
+            return own.work <= CHEAP or own.size > SERIAL_WORK or self._refuse(node, Reason.COSTLY)
         if len(uses) == 1 and self.estimates.follows_contraction(node) and own.owns_reduction:
-            return self._could_take_total(uses[0], own.size)
+            return self._could_take_total(node, uses[0])
         times = sum(use.evaluations() for use in uses) / own.size
         if times <= 1:
-            return len(uses) == 1 or not own.owns_reduction
-        if own.owns_reduction or len(uses) > MOST_USES:
-            return False
+            return len(uses) == 1 or not own.owns_reduction or self._refuse(node, Reason.REDUCTION_SHARED)
+        if own.owns_reduction:
+            return self._refuse(node, Reason.REDUCTION_SHARED if len(uses) > 1 else Reason.REDUCTION_BROADCAST)
+        if len(uses) > MOST_USES:
+            return self._refuse(node, Reason.MANY_USES)
         if len(uses) == 1 and not uses[0].in_term and own.work <= MEMORY_COST:
             return True  # What is broadcast is small, so reading its inputs again costs next to nothing.
-        return (times - 1) * own.cost <= (times + 1) * MEMORY_COST + KERNEL_COST / own.size
+        storing = (times + 1) * MEMORY_COST + KERNEL_COST / own.size
+        return (times - 1) * own.cost <= storing or self._refuse(node, Reason.COSTLY)
 
-    def _could_take_total(self, use: Use, size: int) -> bool:
-        is_plain = not (use.in_term or use.guards or use.is_gathered)
-        return is_plain and use.stage.takes_total and use.evaluations(hoisted=False) <= size
+    def _could_take_total(self, node: Node, use: Use) -> bool:
+        if use.in_term:
+            return self._refuse(node, Reason.REDUCTION_IN_REDUCTION)
+        if use.guards or use.is_gathered:
+            return self._refuse(node, Reason.REDUCTION_GUARDED)
+        if not use.stage.takes_total:
+            return self._refuse(node, Reason.READER_REDUCES)
+        is_once = use.evaluations(hoisted=False) <= self.estimates[node].size
+        return is_once or self._refuse(node, Reason.REDUCTION_BROADCAST)
 
     def _takes_total(self, node: Node, use: Use) -> bool:
         kernel = use.stage.kernel
-        if not self._could_take_total(use, self.estimates[node].size):
+        if not self._could_take_total(node, use):
             return False
         if kernel.shared is None:
             # A transient is staged inside the loops that walk its own axes, and a reshape may have merged those.
             is_merged = any(atom.operands or len(terms(index)) > 1 for index in use.position for atom in atoms(index))
-            return not (is_merged and self.transients.is_read_by(node))
+            return not (is_merged and self.transients.is_read_by(node)) or self._refuse(node, Reason.MERGED_AXES)
         if kernel.node in self.policy.isolated and self.transients.is_read_by(node):
-            return False
-        return not self.estimates.is_contraction(node) and self._has_work_for_all(kernel.shared, node)
+            return self._refuse(node, Reason.ISOLATED)
+        if self.estimates.is_contraction(node):
+            return self._refuse(node, Reason.CONTRACTION_IN_STAGES)
+        return self._has_work_for_all(kernel.shared, node)
 
     def _need(self, node: Node, use: Use) -> Use:
         self._uses[node][use] = None
@@ -177,34 +198,36 @@ class Fusion:
         kernel = min((use.stage.kernel for use in uses), key=lambda each: each.rank)
         own = [use for use in uses if use.stage.kernel is kernel]
         is_stored = node in self._due or len(own) < len(uses)
-        if any(map(_is_full, own)) or (
-            is_stored and not (kernel.takes_outputs and kernel.rank < self._due.get(node, _NEVER))
-        ):
-            return False
-        use, size = own[0], self.estimates[node].size
+        if any(map(_is_full, own)):
+            return self._refuse(node, Reason.FULL)
+        if is_stored and not (kernel.takes_outputs and kernel.rank < self._due.get(node, _NEVER)):
+            return self._refuse(node, Reason.NEEDED_EARLIER if kernel.takes_outputs else Reason.NO_OUTPUTS)
+        use = own[0]
         if is_stored and len(own) == 1 and use.is_whole and not use.in_term:
             wants_total = node.op is Op.REDUCE or self.estimates.follows_contraction(node)
             if not wants_total or (
                 self._takes_total(node, use)
                 if node.op is Op.REDUCE
-                else self._could_take_total(use, size) and kernel.shared is None
+                else self._could_take_total(node, use) and kernel.shared is None
             ):
                 use.stage.writes.append(Write(node, use.position, node, use))
                 self._compute(node, use)
                 return True
-        return (
-            kernel.takes_stages and not self.estimates.follows_contraction(node) and self._stage(node, own, is_stored)
-        )
+        if self.estimates.follows_contraction(node):
+            return self._refuse(node, Reason.EPILOGUE)
+        return self._stage(node, own, is_stored) if kernel.takes_stages else self._refuse(node, Reason.NO_STAGES)
 
     def _compute_in_readers(self, node: Node, uses: list[Use]) -> bool:
         """Computes a transient in each kernel that reads it, inlined if it has one plain use there, and else staged."""
-        if node not in self.transients.origins or any(_is_full(use) or use.guards or use.is_gathered for use in uses):
+        if node not in self.transients.origins:
             return False
+        if any(_is_full(use) or use.guards or use.is_gathered for use in uses):
+            return self._refuse(node, Reason.GUARDED)
         by_kernel: dict[KernelDraft, list[Use]] = defaultdict(list)
         for use in uses:
             by_kernel[use.stage.kernel].append(use)
         if len(by_kernel) > 1 and not self.transients.may_repeat(node):
-            return False
+            return self._refuse(node, Reason.NOT_WORTH_REPEATING)
         places: dict[KernelDraft, SharedLoops | None] = {}
         for kernel, (use, *others) in by_kernel.items():
             is_factor = use.in_term and use.stage.has_contraction
@@ -214,13 +237,15 @@ class Fusion:
                 continue
             has_total = self.estimates[node].owns_reduction and self.estimates.follows_contraction(node)
             is_once = not others and not is_factor and use.evaluations(hoisted=False) <= self.estimates[node].size
-            if is_once and (not has_total or self._could_take_total(use, self.estimates[node].size)):
+            if is_once and (not has_total or self._could_take_total(node, use)):
                 places[kernel] = None
                 continue
             places[kernel] = shared = self._shared_loops(node, by_kernel[kernel])
             is_reduced = kernel.transients or any(each.in_term for each in (use, *others)) or kernel.shared is not None
-            if not shared or kernel.node.op in _UNSTAGED or not (is_reduced or self.policy.level == 2):
-                return False
+            if not shared or kernel.node.op in _UNSTAGED:
+                return self._refuse(node, Reason.NO_SHARED_LOOP)
+            if not (is_reduced or self.policy.level == 2):
+                return self._refuse(node, Reason.NOT_REDUCED)
         for kernel, shared in places.items():
             if shared is not None or kernel.shared is not None:
                 kernel.transients |= self.transients.origins[node]
@@ -234,7 +259,9 @@ class Fusion:
     def _has_work_for_all(self, shared: Sequence[Axis], node: Node) -> bool:
         reduction = self.estimates[node].reduction if self.estimates[node].owns_reduction else None
         work = self.estimates[reduction.sources[0] if reduction else node].size
-        return work <= SERIAL_WORK or math.prod(axis.size for axis in shared) > 1
+        return (
+            work <= SERIAL_WORK or math.prod(axis.size for axis in shared) > 1 or self._refuse(node, Reason.NO_THREADS)
+        )
 
     def _shared_loops(self, node: Node, uses: list[Use]) -> SharedLoops | None:
         """The loops that walk axes of the node in every use. Inside them nothing is repeated."""
@@ -251,23 +278,27 @@ class Fusion:
 
     def _stage(self, node: Node, uses: list[Use], is_stored: bool) -> bool:
         kernel, estimate = uses[0].stage.kernel, self.estimates[node]
-        if (shared := self._shared_loops(node, uses)) is None or not self._has_work_for_all(list(shared), node):
+        if (shared := self._shared_loops(node, uses)) is None:
+            return self._refuse(node, Reason.OTHER_LOOPS)
+        if not self._has_work_for_all(list(shared), node):
             return False
         if (
             kernel.node in self.policy.isolated
             and estimate.reduction
             and self.transients.is_read_by(estimate.reduction)
         ):
-            return False
+            return self._refuse(node, Reason.ISOLATED)
         if kernel.shared is None:
             outputs = [axis for axis in kernel.stages[0].axes if axis.type is AxisType.LOOP]
             turns_loops_inside_out = list(shared) != outputs and outputs[-1:] == list(shared)[-1:]
             is_large = math.prod(axis.size for axis in kernel.stages[0].axes) > SERIAL_WORK
-            if (turns_loops_inside_out and not estimate.owns_reduction) or (is_large and not shared):
-                return False
+            if turns_loops_inside_out and not estimate.owns_reduction:
+                return self._refuse(node, Reason.LOOP_ORDER)
+            if is_large and not shared:
+                return self._refuse(node, Reason.NO_THREADS)
         nbytes = estimate.size // math.prod(axis.size for axis in shared) * node.dtype.itemsize
         if kernel.staged_bytes + nbytes > self.target.staging_bytes:
-            return False
+            return self._refuse(node, Reason.TOO_LARGE)
         kernel.staged_bytes += nbytes
         self._open_stage(node, kernel, shared, is_stored)
         return True
@@ -285,7 +316,9 @@ class Fusion:
 
     # Storing.
 
-    def _require_stored(self, node: Node, rank: tuple[float, int]) -> None:
+    def _require_stored(self, node: Node, rank: tuple[float, int], reason: Reason | None) -> None:
+        """With no `reason`, it has those of an alias."""
+        self.refusals += [(node, reason)] if reason else []
         self._due[node] = min(rank, self._due.get(node, _NEVER))
 
     def _open_kernel(self, node: Node, source: Node, ordered: Sequence[int] = ()) -> Use:
@@ -313,6 +346,7 @@ class Fusion:
 
     def _open_barrier(self, node: Node) -> None:
         source = node.sources[-1]
+        self._refuse(node, Reason.CONTIGUOUS if node.op is Op.CONTIGUOUS else Reason.BARRIER)
         ordered = [node.arg.axis] if node.op is Op.SCATTER else node.arg.axes if node.op is Op.PREFIX else []
         use = self._open_kernel(node, source, ordered)
         kernel, place = use.stage.kernel, use.position
@@ -321,7 +355,9 @@ class Fusion:
         if node.op in _UNSTAGED:
             kernel.takes_stages = use.stage.takes_total = False
         if node.op in (Op.UPDATE, Op.SCATTER, Op.COPY):
-            self._require_stored(node.sources[0], kernel.rank)
+            self._require_stored(
+                node.sources[0], kernel.rank, Reason.COPIED if node.op is Op.COPY else Reason.WRITTEN_BASE
+            )
         if node.op is Op.UPDATE:
             place = sliced(place, node.arg)
         elif node.op is Op.SCATTER:

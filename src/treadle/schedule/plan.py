@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from treadle.ir.index import Index, Symbol
 from treadle.ir.opt import Opt
 from treadle.kernel.form import Kernel, verify_kernel
 from treadle.support.errors import verify
+from treadle.support.recorder import Story
 
 
 class Region(NamedTuple):
@@ -64,6 +65,8 @@ class Plan:
     """The inputs that the calls write to."""
     unchanged: tuple[tuple[int, int], ...]
     """Pairs (output, input) that are the same value."""
+    story: Story | None = field(default=None, compare=False, repr=False)
+    """How it was made, under VIZ."""
 
 
 def _lines(calls: Sequence[Call]) -> list[str]:

@@ -14,6 +14,7 @@ from treadle.schedule.fusion import MOST_OPS
 from treadle.schedule.loops import prepared_loops
 from treadle.schedule.sums import exchange_sums
 from treadle.schedule.transient import Policy, reduce_rows_first
+from treadle.support.recorder import recorder
 from treadle.transforms.simplify import contract_multiply_adds, simplify
 
 LONG_REDUCTION = 1 << 18
@@ -96,20 +97,21 @@ def _unshared(node: Node, policy: Policy) -> Node:
 
 def prepared(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     """In order: simplifying shows which writes read their base; contraction must see every reader of a product."""
-    outputs = simplify(outputs)
+    outputs = recorder.passed("simplify", simplify(outputs))
     if (hoisted := prepared_loops(outputs, policy.target)) != outputs:
-        outputs = simplify(hoisted)
+        outputs = recorder.passed("hoist from loops", simplify(hoisted))
     if policy.level and (exchanged := exchange_sums(outputs)) != outputs:
-        outputs = simplify(exchanged)
+        outputs = recorder.passed("exchange sums", simplify(exchanged))
     order = pending_order(outputs)
     # Explicit opts name the axes of the kernel as it was written.
     has_opts = any(map(_has_opts, order))
     if policy.level and not has_opts and (divided := reduce_rows_first(outputs, policy)) != outputs:
-        order = pending_order(outputs := simplify(divided))
+        order = pending_order(outputs := recorder.passed("reduce rows first", simplify(divided)))
     if not has_opts and any(node.op is Op.REDUCE and reduce_in_parts(node, *node.sources) for node in order):
-        outputs = simplify(_splitting.rewrite(outputs))
+        outputs = recorder.passed("split reductions", simplify(_splitting.rewrite(outputs)))
     if any(node.op in (Op.UPDATE, Op.SCATTER) for node in order):
-        outputs = _isolating.rewrite(outputs)
+        outputs = recorder.passed("isolate writes", _isolating.rewrite(outputs))
     if has_opts:
         outputs = mapped(outputs, lambda node: _unshared(node, policy) if _has_opts(node) else node)
-    return contract_multiply_adds(outputs)
+        recorder.passed("isolate opts", outputs)
+    return recorder.passed("form FMAs", contract_multiply_adds(outputs))

@@ -14,14 +14,16 @@ from treadle.schedule.plan import Call, Plan, Region
 from treadle.schedule.prepare import prepared
 from treadle.schedule.reuse import Reuse
 from treadle.schedule.transient import Policy
+from treadle.support.recorder import recorder
 
 
 def schedule(
     outputs: Sequence[Node], donations: Sequence[tuple[int, int]], policy: Policy, is_body: bool = False
 ) -> Plan:
     """Each of `donations`, a pair (output, input), lets the plan overwrite that input, best with that output."""
-    outputs = prepared(outputs, policy)
+    outputs = prepared(recorder.passed("as written", list(outputs)), policy)
     emitter, tasks = fitting_tasks(pending_order(outputs), outputs, policy)
+    recorder.passed("fusion", outputs)
     afresh = policy._replace(refused=frozenset(), isolated=frozenset())
     schedule_body = functools.partial(schedule, policy=afresh, is_body=True)
     bodies: dict[Task, BodyPlan] = {
@@ -72,6 +74,9 @@ def schedule(
             source=task.node.sources[0].device if op is Op.COPY else "",
         )
 
+    if story := recorder.story:
+        story.emitter, story.tasks = emitter, reuse.tasks
+        story.bodies = {task: body.story for task, body in bodies.items()}
     homes = {reuse.home(value).input for task in reuse.tasks for value in task.writes}
     return Plan(
         tuple(map(call, reuse.tasks)),
@@ -80,4 +85,5 @@ def schedule(
         scratch_bytes,
         overwritten=tuple(sorted(number for number in homes if number is not None)),
         unchanged=tuple((output, value.input) for output, value in enumerate(results) if value.input is not None),
+        story=story,
     )

@@ -10,6 +10,7 @@ from treadle.ir.graph import Node, pending_order
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.kernel.target import Target
 from treadle.schedule.estimate import Estimates
+from treadle.schedule.reasons import Reason
 
 WIDENING = 2
 """A result this many times larger than its factors costs more to store than they cost to read again."""
@@ -48,6 +49,7 @@ class Transients:
                 barred |= found
             elif found:
                 origins[node] = found
+        self._escaped = frozenset(barred)
         barred.update(node for node, count in readers.items() if count > 1 and not self._is_recomputed(node))
         self._reached, self._barred = origins, barred
         self.origins = {
@@ -70,6 +72,16 @@ class Transients:
         terms = self._estimates[node.sources[0]].size // self._estimates[node].size
         is_huge = self._bytes(node) > RECOMPUTED_BYTES and self._widening(node) >= RECOMPUTED_WIDENING
         return terms <= RECOMPUTED_TERMS and (is_huge or (self._policy.level == 2 and self._widening(node) > 1))
+
+    def refusal(self, contraction: Node) -> Reason | None:
+        """Why it is not a transient, if it is not."""
+        if not self._policy.level:
+            return Reason.PCONTIG
+        if not self._is_wide(contraction):
+            return Reason.NARROW if self._widening(contraction) < WIDENING else Reason.FITS_IN_CACHE
+        if contraction in self._escaped:
+            return Reason.LONG_ROWS if contraction in self._policy.refused else Reason.ESCAPES
+        return Reason.NOT_WORTH_REPEATING if contraction in self._barred else None
 
     def is_read_by(self, reduction: Node) -> bool:
         return not self._reached.get(reduction.sources[0], frozenset()) <= self._barred

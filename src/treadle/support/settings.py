@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.support.errors import DeviceError, SettingError
+from treadle.support.recorder import recorder
 
 BACKENDS = ("CPU", "CUDA", "CL", "REF", "SIM")
 TARGETS = ("host", "avx512", "avx2", "sse2", "neon", "sm_80", "sm_90", "apple", "gfx1100")
@@ -34,6 +35,7 @@ class Settings(NamedTuple):
     THREADS: int = 1
     CACHE_DIR: str = ""
     VERIFY: int = 0
+    VIZ: int = 0
 
 
 class UnknownDeviceError(DeviceError, SettingError):
@@ -97,8 +99,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "THREADS": _integer(1, MAX_THREADS),
     "CACHE_DIR": _folder,
     "VERIFY": _integer(0, 1),
+    "VIZ": _integer(0, 1),
 }
-_READ_WITHOUT_PREFIX = ("ALLOW_TF32", "DEV", "DEBUG", "BEAM", "NOOPT")
+_READ_WITHOUT_PREFIX = ("ALLOW_TF32", "DEV", "DEBUG", "BEAM", "NOOPT", "VIZ")
 
 
 def _parse(name: str, value: object) -> Any:
@@ -138,6 +141,7 @@ def _from_environment() -> Settings:
                 values[name] = _parse(name, os.environ[name])
             except SettingError:
                 continue  # A bare name with a foreign value belongs to another program.
+    recorder.askers += values.get("VIZ", 0)
     return Settings(**values)
 
 
@@ -158,7 +162,9 @@ class Context(ContextDecorator):
 
     def __enter__(self) -> Context:
         _stack.set((*_stack.get(), settings()._replace(**self._values)))
+        recorder.askers += self._values.get("VIZ", 0)
         return self
 
     def __exit__(self, *_: object) -> None:
         _stack.set(_stack.get()[:-1])
+        recorder.askers -= self._values.get("VIZ", 0)

@@ -12,6 +12,7 @@ from treadle.ir.graph import Node, call_results, constant, parameter, pending_or
 from treadle.ir.index import Index
 from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins
 from treadle.ir.ops import Kind, Op, Span
+from treadle.support.recorder import recorder
 from treadle.transforms.loop_gradient import row
 
 
@@ -201,7 +202,7 @@ def batched(batch: Batch, outputs: Sequence[Node], given: Mapping[Node, Value]) 
     """What `outputs` become when the nodes in `given` are replaced."""
     done = dict(given)
     calls: dict[Node, list[Value]] = {}
-    for node in pending_order(outputs):
+    for node in recorder.attributed(pending_order(outputs)):
         if node in done:
             continue
         if node.result is not None:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from treadle.ir.graph import Node, constant, with_size
 from treadle.ir.ops import Op
+from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 from treadle.transforms.gradient_rules import RULES
 from treadle.transforms.loop_gradient import loop_adjoint
@@ -72,7 +73,7 @@ def gradients(order: Sequence[Node], seeds: Mapping[Node, Node], targets: Collec
     parts: dict[Node, list[Node]] = defaultdict(list, {node: [seed] for node, seed in seeds.items()})
     results: dict[Node, list[list[Node]]] = {}
     found = {}
-    for node in reversed(order):
+    for node in recorder.attributed(reversed(order), is_gradient=True):
         if node in results:
             own = results.pop(node)
             are_needed = [source in needed for source in node.sources]

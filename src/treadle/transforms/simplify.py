@@ -9,6 +9,7 @@ from treadle.ir.graph import Node, constant, inverse_order, pending_order
 from treadle.ir.index import capacity
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.pattern import Pattern, Rules
+from treadle.support.recorder import recorder
 
 rule = Rules()
 ELEMENTWISE = [op for op in Op if op.kind is Kind.ELEMENTWISE]
@@ -159,7 +160,7 @@ def contract_multiply_adds(outputs: Sequence[Node]) -> list[Node]:
     order = pending_order(outputs)
     readers = Counter([*outputs, *(source for node in order for source in node.sources)])
     rebuilt: dict[Node, Node] = {}
-    for node in order:
+    for node in recorder.attributed(order):
         sources = [rebuilt[source] for source in node.sources]
         products = [place for place, source in enumerate(node.sources) if source.op is Op.MUL and readers[source] == 1]
         if node.op is Op.ADD and node.dtype.is_float and node.dtype.itemsize > 2 and products:

@@ -1,0 +1,97 @@
+"""What becomes of a timed run: DEBUG=2 prints it, and VIZ keeps it for the page."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from treadle.backends.cpu.stopwatch import Times
+from treadle.ir.index import Symbol
+from treadle.kernel.work import bytes_touched, operations
+from treadle.runtime.kernels import Request, optimised
+from treadle.runtime.terminal import shown_name
+from treadle.schedule.plan import Call, Plan, innermost
+from treadle.support.counters import counters
+from treadle.support.recorder import Run, now, recorder
+from treadle.support.settings import Settings
+
+NAME_COLUMNS = 48
+
+
+def is_timed(settings: Settings) -> bool:
+    return settings.DEBUG >= 2 or bool(settings.VIZ)
+
+
+def own_values(call: Call, values: Mapping[Symbol, int]) -> dict[Symbol, int]:
+    """Those of a kernel's variables. One that is not given, such as a loop's index, stands at its middle."""
+    pairs = zip(call.kernel.variables, call.variables)
+    return {inner: values.get(outer, (outer.low + outer.high) // 2) for inner, outer in pairs}
+
+
+class Laps:
+    """The times of a run whose calls are timed one by one from Python."""
+
+    def __init__(self, calls: int, room: int) -> None:
+        self._counts, self._nanoseconds = np.zeros((2, calls), np.int64)
+        self._laps: list[tuple[int, int, int]] = []
+        self._room = room
+
+    def add(self, call: int, start: int, nanoseconds: int) -> None:
+        self._counts[call] += 1
+        self._nanoseconds[call] += nanoseconds
+        if len(self._laps) < self._room:
+            self._laps.append((call, start, nanoseconds))
+
+    def times(self) -> Times:
+        return Times(self._counts, self._nanoseconds, np.array(self._laps, np.int64).reshape(-1, 3))
+
+
+class Timing:
+    """One run of `plan`, from now until `report`."""
+
+    def __init__(self, plan: Plan, settings: Settings, values: Mapping[Symbol, int]) -> None:
+        self._plan, self._settings, self._values = plan, settings, values
+        self._session = recorder.session if settings.VIZ else None
+        self.room = self._session.room if self._session else 0
+        """How many laps are wanted."""
+        self._live_bytes, self._start = counters.live_bytes, now()
+
+    def report(self, times: Times) -> None:
+        if session := self._session:
+            tally, values = session.tally(self._plan, self._settings), tuple(self._values.items())
+            tally.runs += 1
+            tally.nanoseconds = tally.nanoseconds + times.nanoseconds
+            tally.counts[values] = tally.counts.get(values, 0) + times.counts
+            session.peak_bytes = max(session.peak_bytes, self._live_bytes)
+            if session.room:
+                session.runs.append(Run(tally, self._start, now(), self._live_bytes, times.laps))
+                session.room = max(session.room - max(len(times.laps), 1), 0)
+        if self._settings.DEBUG >= 2:
+            for line in self._lines(self._plan.calls, times, 0, ""):
+                print(line, file=sys.stderr)
+
+    def _lines(self, calls: Sequence[Call], times: Times, first: int, indent: str) -> Iterator[str]:
+        """A line in a loop gives the sum over all iterations."""
+        for call in calls:
+            end = first + len(innermost([call]))
+            nanoseconds = max(int(times.nanoseconds[first:end].sum()), 1)
+            if call.loop:
+                yield _line(call, indent + f"loop_{call.loop.trips}", 0, nanoseconds)
+                yield from self._lines(call.loop.calls, times, first, indent + "  ")
+            elif count := int(times.counts[first]):
+                kernel, own = optimised(Request.of(call, self._settings)), own_values(call, self._values)
+                name = shown_name(kernel, sys.stderr)
+                yield (
+                    f"{_line(call, indent + name, len(name) - len(kernel.name), nanoseconds)} "
+                    f"{count * operations(call.kernel, own) / nanoseconds:8.1f} GFLOP/s "
+                    f"{count * bytes_touched(call.kernel, own) / nanoseconds:7.1f} GB/s"
+                    f"{f'  {count:,} calls' * bool(indent)}"
+                )
+            first = end
+
+
+def _line(call: Call, name: str, unseen: int, nanoseconds: int) -> str:
+    """`unseen` characters of the name are colour codes."""
+    return f"{call.device:6} {name:{NAME_COLUMNS + unseen}} {nanoseconds / 1e3:10.1f} us"

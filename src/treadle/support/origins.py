@@ -1,0 +1,80 @@
+"""Where in the user's program a value was written."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Sequence
+from types import FrameType
+from typing import NamedTuple
+
+MOST_FRAMES = 4
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PROGRAMS = tuple(_PACKAGE + part for part in ("models", "onnx", os.path.join("cli", "demo")))
+"""These are written on the public API, as a user's model is."""
+
+
+class Line(NamedTuple):
+    path: str
+    number: int
+    function: str
+    text: str
+
+
+class Origin:
+    """The lines that made a node, innermost first. Giving a node new sources keeps this very object, so it also
+    follows the node from pass to pass."""
+
+    __slots__ = ("is_gradient", "lines")
+
+    def __init__(self, lines: tuple[Line, ...] = (), is_gradient: bool = False) -> None:
+        self.lines, self.is_gradient = lines, is_gradient
+
+    def copy(self) -> Origin:
+        return Origin(self.lines, self.is_gradient)
+
+
+class Origins:
+    """Those of a tape's steps. All are equal, since where a graph was written does not change its plan."""
+
+    def __init__(self, origins: Sequence[Origin | None]) -> None:
+        self.each = origins
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origins)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return "Origins()"
+
+
+@functools.cache
+def _is_users(path: str) -> bool:
+    if path.startswith(_PACKAGE):
+        return path.startswith(_PROGRAMS)
+    is_standard = path.startswith(sysconfig.get_path("stdlib") + os.sep) and "-packages" + os.sep not in path
+    return not (is_standard or path.startswith("<frozen"))
+
+
+@functools.lru_cache(1 << 14)
+def _line(path: str, number: int, function: str) -> Line:
+    return Line(path, number, function, linecache.getline(path, number).strip())
+
+
+def users_lines() -> tuple[Line, ...]:
+    """The innermost frames of the stack that are neither Treadle's nor Python's."""
+    lines: list[Line] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame and len(lines) < MOST_FRAMES:
+        code = frame.f_code
+        if _is_users(code.co_filename):
+            lines.append(_line(code.co_filename, frame.f_lineno, code.co_name))
+            if code.co_name == "<module>":
+                break  # Beyond it lies only what launched the program.
+        frame = frame.f_back
+    return tuple(lines)

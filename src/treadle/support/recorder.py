@@ -1,0 +1,186 @@
+"""What the passes and the runtime report to under VIZ. When that is off, each report is one test of an attribute.
+
+The recorder keeps what it is given without looking inside. `treadle.viz` makes a page of it afterwards.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import importlib
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from treadle.support.origins import Line, Origin, users_lines
+
+DEFAULT_PAGE = "treadle-viz.html"
+MOST_LAPS = 100_000
+"""The timeline ends after this many calls. Totals go on."""
+
+now = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
+"""Nanoseconds, on the clock that native code reads."""
+
+
+class HasOrigin(Protocol):
+    origin: Origin | None
+
+
+Made = TypeVar("Made", bound=HasOrigin)
+
+
+class Pass(NamedTuple):
+    name: str
+    outputs: Sequence[Any]
+    """The graph after the pass."""
+    rules: Counter[Callable[..., Any]]
+    nanoseconds: int
+
+
+@dataclass(eq=False)
+class Story:
+    """How one plan, or one loop's body, came to be."""
+
+    lines: tuple[Line, ...]
+    """Those that asked for it."""
+    passes: list[Pass] = field(default_factory=list)
+    rules: Counter[Callable[..., Any]] = field(default_factory=Counter)
+    """Those that have fired since the last pass ended."""
+    clock: int = field(default_factory=now)
+    emitter: Any = None
+    tasks: Sequence[Any] = ()
+    """One for each of the plan's calls."""
+    bodies: dict[Any, Story | None] = field(default_factory=dict)
+    """For each task that is a loop."""
+
+
+@dataclass(eq=False)
+class Tally:
+    """A plan, and the sums over all its runs for each of its innermost calls."""
+
+    plan: Any
+    settings: Any
+    runs: int = 0
+    nanoseconds: Any = 0
+    counts: dict[tuple[tuple[Any, int], ...], Any] = field(default_factory=dict)
+    """For each set of values of its variables, since they decide how much work a call is."""
+
+
+class Run(NamedTuple):
+    tally: Tally
+    start: int
+    end: int
+    live_bytes: int
+    """Its temporaries included."""
+    laps: Any
+    """An array whose rows are (call, start, nanoseconds)."""
+
+
+@dataclass(eq=False)
+class Session:
+    """All that one page shows."""
+
+    start: int = field(default_factory=now)
+    tallies: dict[int, Tally] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+    compilations: list[tuple[int, int]] = field(default_factory=list)
+    room: int = MOST_LAPS
+    """How many more calls the timeline takes."""
+    peak_bytes: int = 0
+
+    def tally(self, plan: Any, settings: Any) -> Tally:
+        return self.tallies.get(id(plan)) or self.tallies.setdefault(id(plan), Tally(plan, settings))
+
+
+def viewer() -> Any:
+    """`treadle.viz`. It is built on the layers above this one, and is loaded only when there is something to draw."""
+    return importlib.import_module("treadle.viz.page")
+
+
+class Recorder:
+    __slots__ = ("_blamed", "_session", "askers", "story")
+
+    def __init__(self) -> None:
+        self.askers = 0
+        """How many settings in force have VIZ on. While any has, nodes note their origins."""
+        self.story: Story | None = None
+        """That of the plan being made."""
+        self._session: Session | None = None
+        self._blamed: Origin | None = None
+
+    @property
+    def session(self) -> Session:
+        """Unless `recording` has given one, it lasts as long as the process, and its page is written at exit."""
+        if self._session is None:
+            self._session = session = Session()
+            path = os.path.abspath(DEFAULT_PAGE)
+            atexit.register(lambda: viewer().write_at_exit(session, path))
+        return self._session
+
+    @contextmanager
+    def recording(self, session: Session) -> Iterator[None]:
+        before, self._session = self._session, session
+        try:
+            yield
+        finally:
+            self._session = before
+
+    # Origins.
+
+    def origin(self) -> Origin:
+        """That of a node being made."""
+        if self._blamed:
+            return self._blamed.copy()
+        return Origin() if self.story else Origin(users_lines())
+
+    def attributed(self, nodes: Iterable[Made], is_gradient: bool = False) -> Iterable[Made]:
+        """`nodes`. Whatever is made while a loop over them is at one, comes from that one's lines."""
+        return self._blaming(nodes, is_gradient) if self.askers else nodes
+
+    def _blaming(self, nodes: Iterable[Made], is_gradient: bool) -> Iterator[Made]:
+        before = self._blamed
+        try:
+            for node in nodes:
+                own = node.origin
+                self._blamed = Origin(own.lines, is_gradient or own.is_gradient) if own else before
+                yield node
+        finally:
+            self._blamed = before
+
+    # Passes.
+
+    @contextmanager
+    def telling(self, is_wanted: object) -> Iterator[Story | None]:
+        """Passes inside the block report to a new story, if one `is_wanted`."""
+        before, self.story = self.story, Story(users_lines()) if is_wanted else None
+        self.askers += bool(is_wanted)
+        try:
+            yield self.story
+        finally:
+            self.askers -= bool(is_wanted)
+            self.story = before
+
+    def passed(self, name: str, outputs: list[Made]) -> list[Made]:
+        """Notes that a pass has ended with the graph of `outputs`, and gives them back."""
+        if story := self.story:
+            story.passes.append(Pass(name, outputs, story.rules, now() - story.clock))
+            story.rules, story.clock = Counter(), now()
+        return outputs
+
+    def fired(self, rule: Callable[..., Any]) -> None:
+        if self.story:
+            self.story.rules[rule] += 1
+
+    @contextmanager
+    def compiling(self, is_wanted: object) -> Iterator[None]:
+        session, start = self.session if is_wanted else None, now()
+        yield
+        if session and session.room:
+            session.compilations.append((start, now()))
+
+
+recorder = Recorder()
