@@ -1,7 +1,11 @@
 """Treadle: a tensor compiler and deep-learning framework.
 
-The names here, and those of `treadle.nn` and `treadle.models`, are public. Every other module is internal.
+The names here, and those of `treadle.nn`, `treadle.models` and `treadle.onnx`, are public. Every other module is
+internal.
 """
+
+import importlib
+from typing import Any
 
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.index import Variable
@@ -46,3 +50,10 @@ __all__ = [
     "Tensor", "TinyJit", "TraceError", "TreadleError", "Variable", "WriteError", "counters", "custom_kernel", "dtypes",
     "from_dlpack", "grad", "jit", "loop", "nn", "no_grad", "plan", "scan", "value_and_grad", "vmap", "while_loop",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """`td.onnx` is imported when it is first used, because it is slow to import and needs an extra."""
+    if name == "onnx":
+        return importlib.import_module("treadle.onnx")
+    raise AttributeError(f"module 'treadle' has no attribute {name!r}")

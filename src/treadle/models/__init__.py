@@ -1,7 +1,7 @@
 """Pretrained models, written on the public API: `print(*load().generate("Hello"), sep="")`."""
 
 from treadle.models.decoder import Decoder
-from treadle.models.errors import HubUnreachableError, MissingExtraError, ModelError
+from treadle.models.errors import HubUnreachableError, ModelError
 from treadle.models.generation import Generation, LanguageModel
 from treadle.models.gpt2 import GPT2
 from treadle.models.llama import Llama
@@ -10,6 +10,7 @@ from treadle.models.resnet import ResNet, load_resnet
 from treadle.models.sampling import Sampler
 from treadle.models.session import Session
 from treadle.models.text import Tokenizer
+from treadle.support.errors import MissingExtraError
 
 __all__ = [
     "DEFAULT_MODEL", "GPT2", "Decoder", "Generation", "HubUnreachableError", "LanguageModel", "Llama",

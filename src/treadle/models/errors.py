@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from treadle import TreadleError
+from treadle.support.errors import MissingExtraError
 
 
 class ModelError(TreadleError, ValueError):
@@ -12,10 +13,6 @@ class ModelError(TreadleError, ValueError):
 
 class HubUnreachableError(ModelError, ConnectionError):
     """A model has to be downloaded, and the hub does not answer."""
-
-
-class MissingExtraError(TreadleError, ImportError):
-    """An optional package is not installed."""
 
 
 @contextlib.contextmanager

@@ -53,6 +53,10 @@ class FileFormatError(TreadleError, RuntimeError, ValueError):
     """A file is damaged or is not of the expected kind."""
 
 
+class MissingExtraError(TreadleError, ImportError):
+    """An optional package is not installed."""
+
+
 class VerificationError(AssertionError):
     """A form broke one of its invariants. This is a fault in Treadle, not in the user's program."""
 

@@ -1,0 +1,70 @@
+"""Internal: reading a model's file, and its tensors wherever they are stored."""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from treadle import FileFormatError
+from treadle.onnx.values import Array, dtype_of
+
+LARGEST_FILE = 2**31
+"""Protocol buffers end there. Larger models keep their weights as external data."""
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    model = onnx.ModelProto()
+    if path.stat().st_size >= LARGEST_FILE:
+        raise FileFormatError(f"{path} is not an ONNX model: it is larger than 2 GiB.")
+    try:
+        model.ParseFromString(path.read_bytes())
+    except DecodeError:
+        raise FileFormatError(f"{path} is not an ONNX model, or it is truncated.") from None
+    # A file that is cut between two fields still parses. The opsets come after the graph.
+    if not (model.HasField("graph") and model.opset_import):
+        raise FileFormatError(f"{path} is not an ONNX model, or it is truncated: it lacks a graph or its opsets.")
+    return model
+
+
+def _external_file(name: str, location: str, model: Path | None) -> Path:
+    if model is None:
+        raise FileFormatError(f"the tensor {name!r} is stored in {location!r}. Load the model by its path.")
+    # In a Hugging Face cache, the model and its data are both links into one other folder.
+    folders = model.parent.resolve(), model.resolve().parent
+    is_below = not os.path.isabs(location) and os.path.normpath(location).split(os.sep)[0] != os.pardir
+    file = (model.parent / location).resolve()
+    if not (is_below and (file.is_relative_to(folders[0]) or file.parent == folders[1])):
+        raise FileFormatError(f"the tensor {name!r} is stored in {location!r}, outside the model's folder.")
+    if not file.is_file():
+        raise FileFormatError(f"the tensor {name!r} is stored in {location!r}, which {model.parent} lacks.")
+    return file
+
+
+def _external_array(tensor: onnx.TensorProto, model: Path | None) -> Array:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    file = _external_file(tensor.name, entries.get("location", ""), model)
+    dtype, count, offset = dtype_of(tensor.data_type), math.prod(tensor.dims), int(entries.get("offset", 0))
+    if int(entries.get("length", count * dtype.itemsize)) != count * dtype.itemsize or min(count, offset) < 0:
+        raise ValueError(f"its place in {file.name} does not fit the shape {tuple(tensor.dims)}")
+    if offset + count * dtype.itemsize > file.stat().st_size:
+        raise ValueError(f"{entries['location']} is truncated")
+    return np.fromfile(file, dtype.numpy, count, offset=offset).reshape(tensor.dims)
+
+
+def read_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None) -> Array:
+    if isinstance(tensor, onnx.SparseTensorProto):
+        values, places = read_array(tensor.values, model), read_array(tensor.indices, model)
+        dense = np.zeros(tensor.dims, values.dtype)
+        dense.put(places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape), values)
+        return dense
+    dtype_of(tensor.data_type)
+    try:
+        is_external = tensor.data_location == onnx.TensorProto.EXTERNAL
+        return _external_array(tensor, model) if is_external else onnx.numpy_helper.to_array(tensor)
+    except FileFormatError:
+        raise
+    except ValueError as error:
+        raise FileFormatError(f"the tensor {tensor.name!r} is damaged: {error}.") from None

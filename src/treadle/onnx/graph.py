@@ -1,0 +1,152 @@
+"""Internal: a parsed graph, and tracing it into tensors.
+
+A node whose inputs are all known without the model's data is also traced on the host device. Its small results are
+computed there and become constants, which is all of shape arithmetic. Large ones, such as a causal mask, stay lazy, so
+that the compiler sees how they are made.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle import ArgumentError, Context, FileFormatError, Tensor, TreadleError
+from treadle.onnx.registry import Operator
+from treadle.onnx.values import HOST, SMALL, Value, derived
+
+Scope = Mapping[str, Any]
+"""By name: a `Value`, a list of them for a sequence, or None for an absent optional one."""
+
+
+class Expansion(NamedTuple):
+    """A function's body, or what makes it from the inputs."""
+
+    body: Graph | Callable[[Sequence[Any]], Graph]
+
+
+@dataclass
+class Node:
+    kind: str
+    label: str
+    inputs: list[str]
+    """An optional one that is left out has an empty name."""
+    outputs: list[str]
+    action: Operator | Expansion
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def subgraphs(self) -> list[Graph]:
+        return [each for each in self.attributes.values() if isinstance(each, Graph)]
+
+    @property
+    def reads(self) -> list[str]:
+        return [*filter(None, self.inputs), *(name for graph in self.subgraphs for name in graph.captured)]
+
+
+@dataclass
+class Graph:
+    inputs: list[str]
+    outputs: list[str]
+    nodes: list[Node]
+    constants: dict[str, Value]
+
+    @cached_property
+    def captured(self) -> list[str]:
+        """The names that it reads from the graphs around it."""
+        own, captured = {*self.inputs, *self.constants}, []
+        for node in self.nodes:
+            captured += [name for name in node.reads if name not in own]
+            own.update(node.outputs)
+        return list(dict.fromkeys(captured + [name for name in self.outputs if name not in own]))
+
+    def trace(self, inputs: Sequence[Any], outer: Scope) -> list[Any]:
+        given = dict.fromkeys(self.inputs) | dict(zip(self.inputs, inputs))
+        scope: ChainMap[str, Any] = ChainMap(self.constants | given, outer)  # type: ignore[arg-type]
+        for node in self.nodes:
+            scope.update((name, value) for name, value in zip(node.outputs, evaluate(node, scope)) if name)
+        return [scope.get(name) for name in self.outputs]
+
+
+class Closure(NamedTuple):
+    """A branch or a loop's body, with the values around it."""
+
+    graph: Graph
+    scope: Scope
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        if len(inputs) != len(self.graph.inputs):
+            raise FileFormatError(f"its body takes {len(self.graph.inputs)} inputs, and is given {len(inputs)}.")
+        return self.graph.trace(inputs, self.scope)
+
+    @property
+    def captured(self) -> list[Value]:
+        return list(values_in([self.scope[name] for name in self.graph.captured]))
+
+
+def values_in(items: Sequence[Any]) -> Iterator[Value]:
+    for item in items:
+        if item is not None:
+            yield from item if isinstance(item, list) else [item]
+
+
+def evaluate(node: Node, scope: Scope) -> Sequence[Any]:
+    """The outputs of `node`. A fault is told with the node's name."""
+    inputs = [scope[name] if name else None for name in node.inputs]
+    try:
+        results = _results(node, inputs, scope)
+        if any(node.outputs[len(results) :]):
+            raise FileFormatError(f"it has {len(results)} outputs, not {len(node.outputs)}.")
+        return results
+    except TreadleError as error:
+        error.args = (f"{node.label}: {error}",)
+        raise
+    except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
+        shapes = [tuple(value.shape) for value in values_in(inputs)]
+        raise ArgumentError(
+            f"{node.label}: its inputs, of shapes {shapes}, or attributes are invalid: {error}"
+        ) from error
+
+
+def _results(node: Node, inputs: list[Any], scope: Scope) -> Sequence[Any]:
+    action, attributes = node.action, node.attributes
+    if isinstance(action, Expansion):
+        return (action.body if isinstance(action.body, Graph) else action.body(inputs)).trace(inputs, {})
+    if action.is_structural:
+        return action(
+            inputs,
+            {name: Closure(each, scope) if isinstance(each, Graph) else each for name, each in attributes.items()},
+        )
+    return apply(action, inputs, attributes)
+
+
+def apply(action: Operator, inputs: Sequence[Value | None], attributes: dict[str, Any]) -> list[Value]:
+    """The results of an operator on tensors, folded where they can be."""
+    sources = list(values_in(inputs))
+    if action.is_random or any(source.known is None for source in sources):
+        return [_value(result, sources) for result in action(inputs, attributes)]
+    with Context(DEV=HOST):
+        twins = action([each and each.on_host() for each in inputs], attributes)
+    # A float that comes from an input or a weight stays a tensor, or its gradient would be lost.
+    has_origins = any(source.origins for source in sources)
+    folded = [
+        Value(known=np.asarray(twin))
+        if not isinstance(twin, Tensor)
+        or (math.prod(twin.shape) <= SMALL and not (has_origins and twin.dtype.is_float))
+        else None
+        for twin in twins
+    ]
+    if all(folded):
+        return list(filter(None, folded))
+    return [
+        value or _value(result, sources, twin) for value, result, twin in zip(folded, action(inputs, attributes), twins)
+    ]
+
+
+def _value(result: Any, sources: Sequence[Value], twin: Tensor | None = None) -> Value:
+    return derived(result, sources, twin) if isinstance(result, Tensor) else Value(known=result)

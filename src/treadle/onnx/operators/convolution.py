@@ -1,0 +1,192 @@
+"""Convolution and pooling, over any number of spatial axes."""
+
+import math
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from treadle import ShapeError, Tensor
+from treadle.onnx.operators.axes import along
+from treadle.onnx.registry import operator
+from treadle.onnx.values import Array, Ints, sizes_of
+
+AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+class Windows(NamedTuple):
+    """Each field has an entry for each spatial axis."""
+
+    taps: Ints
+    strides: Ints
+    dilations: Ints
+    margins: list[tuple[int, int]]
+
+    @property
+    def spans(self) -> Ints:
+        return [(taps - 1) * dilation + 1 for taps, dilation in zip(self.taps, self.dilations)]
+
+    @property
+    def padding(self) -> Ints:
+        """As tensors' methods take it, from the last axis back."""
+        return [width for pair in reversed(self.margins) for width in pair]
+
+    def origins(self, sizes: Ints) -> list[Array]:
+        """For each axis, where each tap of each window lies: an array of (taps, windows)."""
+        return [
+            np.add.outer(np.arange(taps) * dilation, np.arange(-before, size + after - span + 1, stride))
+            for size, span, taps, stride, dilation, (before, after) in zip(sizes, self.spans, *self)
+        ]
+
+
+def _halves(total: int, auto_pad: AutoPad) -> tuple[int, int]:
+    return (total // 2, total - total // 2) if auto_pad == "SAME_UPPER" else (total - total // 2, total // 2)
+
+
+def windows_over(
+    sizes: Ints,
+    taps: Ints,
+    strides: Ints | None,
+    dilations: Ints | None,
+    pads: Ints | None,
+    auto_pad: AutoPad = "NOTSET",
+) -> Windows:
+    rank = len(sizes)
+    pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
+    windows = Windows(taps, strides or [1] * rank, dilations or [1] * rank, list(zip(pads, pads[rank:])))
+    if len(pads) != 2 * rank or any(len(field) != rank for field in windows):
+        raise ShapeError(f"the kernel {taps}, and its strides, dilations and pads, must fit {rank} spatial axes.")
+    if auto_pad.startswith("SAME"):
+        totals = [
+            (size - 1) // stride * stride + span - size
+            for size, stride, span in zip(sizes, windows.strides, windows.spans)
+        ]
+        return windows._replace(margins=[_halves(max(total, 0), auto_pad) for total in totals])
+    return windows
+
+
+@operator("Conv")
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints | None = None,
+    group: int = 1, kernel_shape: Ints | None = None, pads: Ints | None = None, strides: Ints | None = None,
+) -> Tensor:  # fmt: skip
+    windows = windows_over(sizes_of(x)[2:], sizes_of(weight)[2:], strides, dilations, pads, auto_pad)
+    return x.conv2d(weight, bias, group, windows.strides, windows.dilations, windows.padding)
+
+
+@operator("ConvTranspose")
+def convolve_transposed(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints | None = None,
+    group: int = 1, kernel_shape: Ints | None = None, output_padding: Ints | None = None,
+    output_shape: Ints | None = None, pads: Ints | None = None, strides: Ints | None = None,
+) -> Tensor:  # fmt: skip
+    sizes = sizes_of(x)[2:]
+    windows = windows_over(sizes, sizes_of(weight)[2:], strides, dilations, pads, auto_pad)
+    whole = x.conv_transpose2d(weight, None, group, windows.strides, windows.dilations, 0, output_padding or 0)
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = (
+            output_shape[-len(sizes) :] if output_shape else [size * step for size, step in zip(sizes, windows.strides)]
+        )
+        totals = [size - own for size, own in zip(sizes_of(whole)[2:], wanted)]
+        windows = windows._replace(margins=[_halves(total, auto_pad) if total > 0 else (0, total) for total in totals])
+    y = whole.pad([-width for width in windows.padding])
+    return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+@operator("Col2Im")
+def fold(
+    columns: Tensor, image_shape: Ints, block_shape: Ints, *, dilations: Ints | None = None, pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:  # fmt: skip
+    windows, rank = windows_over(image_shape, block_shape, strides, dilations, pads), len(image_shape)
+    padded = [size + sum(pair) for size, pair in zip(image_shape, windows.margins)]
+    positions = np.zeros([1] * 2 * rank, np.int64)
+    for axis, origins in enumerate(windows.origins(image_shape)):
+        others = [each for each in range(2 * rank) if each % rank != axis]
+        positions = positions * padded[axis] + np.expand_dims(origins + windows.margins[axis][0], others)
+    terms = columns.reshape(columns.shape[0], -1, positions.size)
+    image = Tensor.zeros(*terms.shape[:2], math.prod(padded), dtype=columns.dtype)
+    image = image.scatter(2, Tensor(positions.ravel()).expand(terms.shape), terms, "add")
+    return image.unflatten(2, padded).pad([-width for width in windows.padding])
+
+
+def _averages(x: Tensor, windows: Windows, ceil_mode: int, counts_padding: bool) -> Tensor:
+    return x.avg_pool2d(*windows[:3], windows.padding, bool(ceil_mode), counts_padding)
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor, *, kernel_shape: Ints, auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0,
+    dilations: Ints | None = None, pads: Ints | None = None, strides: Ints | None = None,
+) -> Tensor:  # fmt: skip
+    windows = windows_over(sizes_of(x)[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    return _averages(x, windows, ceil_mode and auto_pad == "NOTSET", bool(count_include_pad))
+
+
+@operator("LpPool")
+def norm_pool(
+    x: Tensor, *, kernel_shape: Ints, auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0, dilations: Ints | None = None,
+    p: int = 2, pads: Ints | None = None, strides: Ints | None = None,
+) -> Tensor:  # fmt: skip
+    windows = windows_over(sizes_of(x)[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    powers, ceil_mode = x.cast(x.dtype.arithmetic).abs() ** p, ceil_mode and auto_pad == "NOTSET"
+    counts = _averages(powers[:1, :1].ones_like(), windows, ceil_mode, True)
+    # Zeros to the end of the last window, so that each average is over a whole kernel.
+    margins = [
+        (before, (count - 1) * stride + span - size - before)
+        for count, stride, span, size, (before, _) in zip(
+            sizes_of(counts)[2:], windows.strides, windows.spans, sizes_of(x)[2:], windows.margins
+        )
+    ]
+    sums = _averages(powers, windows._replace(margins=margins), 0, True) * math.prod(kernel_shape)
+    return (sums ** (1 / p)).cast(x.dtype)
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Tensor, *, kernel_shape: Ints, auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0, dilations: Ints | None = None,
+    pads: Ints | None = None, storage_order: int = 0, strides: Ints | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    batch, channels, *sizes = sizes_of(x)
+    windows = windows_over(sizes, kernel_shape, strides, dilations, pads, auto_pad)
+    y, positions = x.max_pool2d(
+        *windows[:3], windows.padding, bool(ceil_mode) and auto_pad == "NOTSET", return_indices=True
+    )
+    if storage_order:
+        positions = (
+            Tensor.arange(math.prod(sizes))
+            .reshape(sizes[::-1])
+            .permute(list(range(len(sizes)))[::-1])
+            .flatten()[positions]
+        )
+    planes = Tensor.arange(batch * channels, dtype="int64").reshape(batch, channels, *[1] * len(sizes))
+    return y, planes * math.prod(sizes) + positions
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Tensor, indices: Tensor, output_shape: Ints | None = None, *, kernel_shape: Ints, pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:  # fmt: skip
+    batch, channels, *sizes = sizes_of(x)
+    windows = windows_over(sizes, kernel_shape, strides, None, pads)
+    plane = [
+        (size - 1) * step + taps - sum(pair)
+        for size, step, taps, pair in zip(sizes, windows.strides, kernel_shape, windows.margins)
+    ]
+    shape = output_shape or [batch, channels, *plane]
+    return Tensor.zeros(math.prod(shape), dtype=x.dtype).scatter(0, indices.flatten(), x.flatten()).reshape(shape)
+
+
+@operator("GlobalAveragePool")
+def global_average(x: Tensor) -> Tensor:
+    return x.mean(list(range(2, x.ndim)), keepdim=True)
+
+
+@operator("GlobalMaxPool")
+def global_maximum(x: Tensor) -> Tensor:
+    return x.max(list(range(2, x.ndim)), keepdim=True)
+
+
+@operator("GlobalLpPool")
+def global_norm(x: Tensor, *, p: int = 2) -> Tensor:
+    return ((x.cast(x.dtype.arithmetic).abs() ** p).sum(list(range(2, x.ndim)), keepdim=True) ** (1 / p)).cast(x.dtype)

@@ -1,0 +1,79 @@
+"""Constants, ranges and random numbers."""
+
+import numpy as np
+
+from treadle import DType, Tensor, dtypes
+from treadle.onnx.errors import UnsupportedError
+from treadle.onnx.operators.axes import along, positive
+from treadle.onnx.registry import operator
+from treadle.onnx.values import Array, Ints, Number, Value
+
+
+@operator("Constant", is_structural=True)
+def constant(
+    *, value: Value | None = None, sparse_value: Value | None = None, value_int: int | None = None,
+    value_ints: Ints | None = None, value_float: float | None = None, value_floats: list[float] | None = None,
+) -> Value:  # fmt: skip
+    plain = [(value_int, np.int64), (value_ints, np.int64), (value_float, np.float32), (value_floats, np.float32)]
+    (given,) = filter(
+        None, [value, sparse_value, *(Value(known=np.array(each, kind)) for each, kind in plain if each is not None)]
+    )
+    return given
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Ints, *, value: Value | None = None) -> Tensor:
+    return Tensor.zeros(shape) if value is None else Tensor.full(shape, value.array().item(), value.dtype)
+
+
+@operator("EyeLike")
+def eye_like(x: Tensor, *, dtype: DType | None = None, k: int = 0) -> Tensor:
+    rows, columns = x.shape
+    return (Tensor.arange(rows).unsqueeze(1) + k == Tensor.arange(columns)).cast(dtype or x.dtype)
+
+
+@operator("Range")
+def progression(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Tensor:
+    return Tensor.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype.name)
+
+
+@operator("OneHot")
+def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> Tensor:
+    axis, classes = positive(axis, indices.ndim + 1), indices.long()
+    classes = (classes < 0).where(classes + depth, classes).unsqueeze(axis)
+    return (classes == along(Tensor.arange(depth), axis, classes.ndim)).where(values[1], values[0])
+
+
+@operator("RandomUniform", is_random=True)
+def uniform(*, shape: Ints, dtype: DType = dtypes.float32, low: float = 0.0, high: float = 1.0) -> Tensor:
+    return Tensor.uniform(shape, low=low, high=high, dtype=dtype)
+
+
+@operator("RandomUniformLike", is_random=True)
+def uniform_like(x: Tensor, *, dtype: DType | None = None, low: float = 0.0, high: float = 1.0) -> Tensor:
+    return Tensor.uniform(x.shape, low=low, high=high, dtype=dtype or x.dtype)
+
+
+@operator("RandomNormal", is_random=True)
+def normal(*, shape: Ints, dtype: DType = dtypes.float32, mean: float = 0.0, scale: float = 1.0) -> Tensor:
+    return Tensor.normal(shape, mean=mean, std=scale, dtype=dtype)
+
+
+@operator("RandomNormalLike", is_random=True)
+def normal_like(x: Tensor, *, dtype: DType | None = None, mean: float = 0.0, scale: float = 1.0) -> Tensor:
+    return Tensor.normal(x.shape, mean=mean, std=scale, dtype=dtype or x.dtype)
+
+
+@operator("Multinomial", is_random=True)
+def multinomial(logits: Tensor, *, dtype: DType = dtypes.int32, sample_size: int = 1) -> Tensor:
+    return logits.softmax(-1).multinomial(sample_size, replacement=True).cast(dtype)
+
+
+@operator("Dropout", is_random=True)
+def dropout(x: Tensor, ratio: Number = 0.5, training_mode: int = 0, *, seed: int | None = None) -> tuple[Tensor, ...]:
+    if not (training_mode and ratio):
+        return x, x.ones_like(dtypes.bool)
+    if seed is not None:
+        raise UnsupportedError("a seed of the node's own is not supported. Remove it, and call Tensor.manual_seed.")
+    is_kept = Tensor.rand(x.shape) >= ratio
+    return is_kept.where(x / (1 - ratio), 0), is_kept

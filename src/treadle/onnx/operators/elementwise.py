@@ -1,0 +1,130 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+from treadle import DType, Tensor
+from treadle.onnx.graph import apply
+from treadle.onnx.registry import OPERATORS, operator
+from treadle.onnx.values import Value
+
+UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": Tensor.abs, "Neg": Tensor.neg, "Reciprocal": Tensor.reciprocal, "Sqrt": Tensor.sqrt, "Exp": Tensor.exp,
+    "Log": Tensor.log, "Sin": Tensor.sin, "Cos": Tensor.cos, "Tan": Tensor.tan, "Asin": Tensor.asin,
+    "Acos": Tensor.acos, "Atan": Tensor.atan, "Sinh": Tensor.sinh, "Cosh": Tensor.cosh, "Tanh": Tensor.tanh,
+    "Asinh": Tensor.asinh, "Acosh": Tensor.acosh, "Atanh": Tensor.atanh, "Erf": Tensor.erf, "Floor": Tensor.floor,
+    "Ceil": Tensor.ceil, "Round": Tensor.round, "IsNaN": Tensor.isnan, "Not": Tensor.logical_not,
+    "BitwiseNot": Tensor.bitwise_not, "Relu": Tensor.relu, "Sigmoid": Tensor.sigmoid, "Softplus": Tensor.softplus,
+    "Softsign": Tensor.softsign, "Mish": Tensor.mish, "HardSwish": Tensor.hardswish,
+}  # fmt: skip
+BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": Tensor.add, "Sub": Tensor.sub, "Mul": Tensor.mul, "Equal": Tensor.__eq__, "Less": Tensor.__lt__,
+    "LessOrEqual": Tensor.__le__, "Greater": Tensor.__gt__, "GreaterOrEqual": Tensor.__ge__,
+    "And": Tensor.bitwise_and, "Or": Tensor.bitwise_or, "Xor": Tensor.bitwise_xor, "BitwiseAnd": Tensor.bitwise_and,
+    "BitwiseOr": Tensor.bitwise_or, "BitwiseXor": Tensor.bitwise_xor, "Sum": Tensor.add, "Max": Tensor.maximum,
+    "Min": Tensor.minimum,
+}  # fmt: skip
+
+
+def _unary(method: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    def function(x: Tensor) -> Tensor:
+        return method(x)
+
+    return function
+
+
+def _chained(method: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def function(*operands: Tensor) -> Tensor:
+        return functools.reduce(method, operands)
+
+    return function
+
+
+for _name, _method in UNARY.items():
+    operator(_name)(_unary(_method))
+for _name, _pairwise in BINARY.items():
+    operator(_name)(_chained(_pairwise))
+
+
+@operator("Mean")
+def mean(*operands: Tensor) -> Tensor:
+    return functools.reduce(Tensor.add, operands) / len(operands)
+
+
+@operator("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return a.div(b, None if a.dtype.is_float else "trunc")
+
+
+@operator("Mod")
+def remainder(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    return a.fmod(b) if fmod else a.mod(b)
+
+
+@operator("Pow")
+def power(base: Tensor, exponent: Value) -> Tensor:
+    """A constant exponent is given as a number, so that a square is a product."""
+    if base.dtype.is_float and exponent.number is not None and len(exponent.shape) <= base.ndim:
+        return base**exponent.number
+    is_mixed = exponent.dtype.is_float and not base.dtype.is_float
+    return ((base.double() if is_mixed else base) ** exponent.tensor).cast(base.dtype)
+
+
+@operator("Sign")
+def sign(x: Tensor) -> Tensor:
+    return x.isnan().where(x, x.sign())
+
+
+@operator("Expm1")
+def exp_minus_one(x: Tensor) -> Tensor:
+    """Near 0 it is 2t / (1 - t) for t = tanh(x / 2), which cancels nothing."""
+    wide = x.cast(x.dtype.arithmetic)
+    half = (wide.clamp(-1, 1) / 2).tanh()
+    return (wide.abs() < 1).where(2 * half / (1 - half), wide.exp() - 1).cast(x.dtype)
+
+
+@operator("Log1p")
+def log_one_plus(x: Tensor) -> Tensor:
+    """Near 0 it is 2 atanh(x / (2 + x)), which keeps the bits that 1 + x rounds away."""
+    wide = x.cast(x.dtype.arithmetic)
+    near = wide.clamp(-0.5, 0.5)
+    return (wide.abs() < 0.5).where(2 * (near / (2 + near)).atanh(), (1 + wide).log()).cast(x.dtype)
+
+
+@operator("IsInf")
+def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    return x.isinf(bool(detect_positive), bool(detect_negative))
+
+
+@operator("BitShift")
+def shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
+    return x << y if direction == "LEFT" else x >> y
+
+
+@operator("Clip")
+def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
+    x = x if min is None else x.maximum(min)
+    return x if max is None else x.minimum(max)
+
+
+@operator("Where")
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return condition.where(x, y)
+
+
+@operator("Cast")
+def cast(x: Tensor, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """The other attributes concern only 8-bit floats."""
+    return x.cast(to)
+
+
+@operator("CastLike", is_structural=True)
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    """Structural, so that a constant stays one whatever `like` is."""
+    return apply(OPERATORS["Cast"], [x], {"to": like.dtype})[0]
+
+
+@operator("BitCast")
+def bitcast(x: Tensor, *, to: DType) -> Tensor:
+    return x.bitcast(to)

@@ -1,0 +1,63 @@
+"""Normalisation. Statistics are taken in 32 bits or more."""
+
+from typing import Literal
+
+from treadle import DType, Tensor, dtypes
+from treadle.onnx.errors import UnsupportedError
+from treadle.onnx.operators.axes import along, positive
+from treadle.onnx.registry import operator
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.cast(x.dtype.arithmetic)
+
+
+def _channels(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return x * along(scale, 1, x.ndim) + along(bias, 1, x.ndim)
+
+
+@operator("BatchNormalization")
+def batch_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float = 1e-5,
+    momentum: float = 0.9, training_mode: int = 0, spatial: Literal[1] = 1, outputs: int, opset: int,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    if opset < 14 and outputs > 1:
+        raise UnsupportedError("its training form is not supported before opset 14.")
+    wide, axis = _wide(x) if x.ndim > 1 else _wide(x).unsqueeze(1), 1
+    if not training_mode:
+        return (wide.batchnorm(scale, bias, mean, (_wide(variance) + epsilon).rsqrt()).reshape(x.shape).cast(x.dtype),)
+    spread, centre = wide.var_mean([each for each in range(wide.ndim) if each != axis], correction=0)
+    running = [
+        (old * momentum + new * (1 - momentum)).cast(old.dtype) for old, new in ((mean, centre), (variance, spread))
+    ]
+    return wide.batchnorm(scale, bias, centre, (spread + epsilon).rsqrt()).reshape(x.shape).cast(x.dtype), *running
+
+
+@operator("InstanceNormalization")
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    return _channels(_wide(x).layernorm(list(range(2, x.ndim)), epsilon), scale, bias).cast(x.dtype)
+
+
+@operator("LayerNormalization")
+def layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
+    stash_type: DType = dtypes.float32,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    axes, wide = list(range(positive(axis, x.ndim), x.ndim)), _wide(x)
+    mean = wide.mean(axes, keepdim=True)
+    centred = wide - mean
+    inverse = (centred.square().mean(axes, keepdim=True) + epsilon).rsqrt()
+    y = (centred * inverse).cast(x.dtype) * scale
+    return y if bias is None else y + bias, mean.cast(stash_type), inverse.cast(stash_type)
+
+
+@operator("LpNormalization")
+def unit_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
+    total = (_wide(x).abs() ** p).sum(axis, keepdim=True)
+    return (x / (total == 0).where(1, total) ** (1 / p)).cast(x.dtype)
+
+
+@operator("LRN")
+def local_response(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    squares = _wide(x).square().pad([None, ((size - 1) // 2, size // 2), *[None] * (x.ndim - 2)])
+    return (x / (bias + alpha / size * squares.unfold(1, size, 1).sum(-1)) ** beta).cast(x.dtype)

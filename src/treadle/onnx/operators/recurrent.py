@@ -1,0 +1,157 @@
+"""RNN, GRU and LSTM. Each direction is one scan, and the inputs' products are taken before it."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeAlias
+
+import treadle as td
+from treadle import Tensor
+from treadle.onnx.errors import UnsupportedError
+from treadle.onnx.operators.shapes import reverse_sequence
+from treadle.onnx.registry import operator
+
+Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
+Activation: TypeAlias = Callable[[Tensor], Tensor]
+State: TypeAlias = list[Tensor]
+Floats: TypeAlias = list[float] | None
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (Tensor.relu, ()),
+    "tanh": (Tensor.tanh, ()),
+    "sigmoid": (Tensor.sigmoid, ()),
+    "softsign": (Tensor.softsign, ()),
+    "softplus": (Tensor.softplus, ()),
+    "leakyrelu": (Tensor.leaky_relu, (0.01,)),
+    "elu": (Tensor.elu, (1.0,)),
+    "thresholdedrelu": (lambda x, alpha: (x >= alpha).where(x, 0), (1.0,)),
+    "hardsigmoid": (Tensor.hardsigmoid, (0.2, 0.5)),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: alpha * (beta * x).tanh(), (1.0, 1.0)),
+}
+"""Each function, and the defaults of its alpha and beta."""
+
+
+def _activations(names: list[str], alphas: Floats, betas: Floats) -> list[Activation]:
+    """The alphas and betas go, in order, to the functions that take them."""
+    supplies = iter(alphas or ()), iter(betas or ())
+
+    def bound(name: str) -> Activation:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"the activation {name!r} is not supported.")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        parameters = [next(supply, default) for supply, default in zip(supplies, defaults)]
+        return lambda x: function(x, *parameters)
+
+    return [bound(name) for name in names]
+
+
+class Layer(NamedTuple):
+    """One direction's part in a step."""
+
+    number: int
+    weight: Tensor
+    bias: Tensor
+    functions: list[Activation]
+
+
+def _clipped(x: Tensor, clip: float | None) -> Tensor:
+    return x if clip is None else x.clamp(-clip, clip)
+
+
+def _recur(
+    cell: Callable[[Layer, State, Tensor], State], x: Tensor, w: Tensor, r: Tensor, b: Tensor | None,
+    lengths: Tensor | None, initial: list[Tensor | None], functions: list[Activation], direction: Direction, layout: int,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The hidden states, and then each part of the last state. A sequence's state stands still after its end."""
+    x, count = x.transpose(0, 1) if layout else x, 2 if direction == "bidirectional" else 1
+    zeros = Tensor.zeros(count, x.shape[1], r.shape[2], dtype=x.dtype)
+    starts = [zeros if each is None else each.transpose(0, 1) if layout else each for each in initial]
+    biases = (Tensor.zeros(count, 2 * w.shape[1], dtype=x.dtype) if b is None else b).chunk(2, 1)
+
+    def turned(steps: Tensor) -> Tensor:
+        return steps.flip(0) if lengths is None else reverse_sequence(steps, lengths.long())
+
+    def step(layer: Layer, state: State, given: tuple[Tensor, Tensor]) -> tuple[State, Tensor]:
+        new = cell(layer, state, given[0])
+        if lengths is None:
+            return new, new[0]
+        is_running = (given[1] < lengths).unsqueeze(1)
+        return [is_running.where(*pair) for pair in zip(new, state)], is_running.where(new[0], 0)
+
+    results, share = [], len(functions) // count
+    for number in range(count):
+        is_reversed = direction == "reverse" or number == 1
+        layer = Layer(number, r[number].T, biases[1][number], functions[number * share :][:share])
+        gates = (turned(x) if is_reversed else x).linear(w[number].T, biases[0][number])
+        last, y = td.scan(
+            functools.partial(step, layer), [each[number] for each in starts], (gates, Tensor.arange(x.shape[0]))
+        )
+        results.append([turned(y) if is_reversed else y, *last])
+    ys, *states = zip(*results)
+    y = Tensor.stack(*ys, dim=1)
+    return y.permute(2, 0, 1, 3) if layout else y, *(Tensor.stack(*each, dim=layout) for each in states)
+
+
+def _defaults(names: list[str], direction: Direction) -> list[str]:
+    return names * (2 if direction == "bidirectional" else 1)
+
+
+@operator("RNN")
+def rnn(
+    x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None, h: Tensor | None = None, *,
+    activation_alpha: Floats = None, activation_beta: Floats = None, activations: list[str] | None = None,
+    clip: float | None = None, direction: Direction = "forward", hidden_size: int = 0, layout: Literal[0, 1] = 0,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    def cell(layer: Layer, state: State, gates: Tensor) -> State:
+        return [layer.functions[0](_clipped(gates + state[0].linear(layer.weight, layer.bias), clip))]
+
+    functions = _activations(activations or _defaults(["Tanh"], direction), activation_alpha, activation_beta)
+    return _recur(cell, x, w, r, b, lengths, [h], functions, direction, layout)
+
+
+@operator("GRU")
+def gru(
+    x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None, h: Tensor | None = None, *,
+    activation_alpha: Floats = None, activation_beta: Floats = None, activations: list[str] | None = None,
+    clip: float | None = None, direction: Direction = "forward", hidden_size: int = 0, layout: Literal[0, 1] = 0,
+    linear_before_reset: int = 0,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    def cell(layer: Layer, state: State, gates: Tensor) -> State:
+        (hidden,), (f, g), cut = state, layer.functions, 2 * r.shape[2]
+        update, reset = f(
+            _clipped(gates[:, :cut] + hidden.linear(layer.weight[:, :cut], layer.bias[:cut]), clip)
+        ).chunk(2, 1)
+        weight, bias = layer.weight[:, cut:], layer.bias[cut:]
+        recalled = reset * hidden.linear(weight, bias) if linear_before_reset else (reset * hidden).linear(weight, bias)
+        return [(1 - update) * g(_clipped(gates[:, cut:] + recalled, clip)) + update * hidden]
+
+    functions = _activations(
+        activations or _defaults(["Sigmoid", "Tanh"], direction), activation_alpha, activation_beta
+    )
+    return _recur(cell, x, w, r, b, lengths, [h], functions, direction, layout)
+
+
+@operator("LSTM")
+def lstm(
+    x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None, h: Tensor | None = None,
+    c: Tensor | None = None, peepholes: Tensor | None = None, *, activation_alpha: Floats = None,
+    activation_beta: Floats = None, activations: list[str] | None = None, clip: float | None = None,
+    direction: Direction = "forward", hidden_size: int = 0, input_forget: int = 0, layout: Literal[0, 1] = 0,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    def cell(layer: Layer, state: State, gates: Tensor) -> State:
+        (hidden, memory), (f, g, squash) = state, layer.functions
+        sums = (gates + hidden.linear(layer.weight, layer.bias)).chunk(4, 1)
+
+        def gate(place: int, seen: Tensor) -> Tensor:
+            """In the order input, output, forget."""
+            total = sums[place] if peepholes is None else sums[place] + peepholes[layer.number].chunk(3)[place] * seen
+            return f(_clipped(total, clip))
+
+        admit = gate(0, memory)
+        memory = (1 - admit if input_forget else gate(2, memory)) * memory + admit * g(_clipped(sums[3], clip))
+        return [gate(1, memory) * squash(memory), memory]
+
+    functions = _activations(
+        activations or _defaults(["Sigmoid", "Tanh", "Tanh"], direction), activation_alpha, activation_beta
+    )
+    return _recur(cell, x, w, r, b, lengths, [h, c], functions, direction, layout)

@@ -1,0 +1,88 @@
+"""Reductions, and running totals."""
+
+import math
+from collections.abc import Callable
+
+from treadle import Tensor
+from treadle.onnx.operators.axes import positive, take
+from treadle.onnx.registry import operator
+from treadle.onnx.values import Ints, sizes_of
+
+Reducer = Callable[[Tensor, Ints], Tensor]
+
+
+def _extreme(x: Tensor, axes: Ints, is_maximum: bool) -> Tensor:
+    """Of no elements, it is the type's limit."""
+    if any(x.shape[axis] == 0 for axis in axes):
+        return x.sum(axes, True).full_like(x.dtype.min if is_maximum else x.dtype.max, x.dtype)
+    return x.max(axes, True) if is_maximum else x.min(axes, True)
+
+
+def _mean(x: Tensor, axes: Ints) -> Tensor:
+    if x.dtype.is_float:
+        return x.mean(axes, True)
+    return x.sum(axes, True).div(math.prod(sizes_of(x)[axis] for axis in axes), "trunc")
+
+
+def _real(x: Tensor) -> Tensor:
+    return x.cast(x.dtype.arithmetic) if x.dtype.is_float else x.double()
+
+
+REDUCERS: dict[str, Reducer] = {
+    "ReduceSum": lambda x, axes: x.sum(axes, True),
+    "ReduceProd": lambda x, axes: x.prod(axes, True),
+    "ReduceMean": _mean,
+    "ReduceMax": lambda x, axes: _extreme(x, axes, is_maximum=True),
+    "ReduceMin": lambda x, axes: _extreme(x, axes, is_maximum=False),
+    "ReduceL1": lambda x, axes: x.abs().sum(axes, True),
+    "ReduceL2": lambda x, axes: _real(x).square().sum(axes, True).sqrt(),
+    "ReduceSumSquare": lambda x, axes: x.cast(x.dtype.arithmetic).square().sum(axes, True),
+    "ReduceLogSum": lambda x, axes: _real(x).sum(axes, True).log(),
+    "ReduceLogSumExp": lambda x, axes: _real(x).logsumexp(axes, True),
+}
+
+
+def _reduction(reducer: Reducer) -> Callable[..., Tensor]:
+    def reduce(x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+        chosen = sorted({positive(axis, x.ndim) for axis in axes or range(0 if noop_with_empty_axes else x.ndim)})
+        result = reducer(x, chosen).cast(x.dtype)
+        return result if keepdims else result.reshape([size for at, size in enumerate(x.shape) if at not in chosen])
+
+    return reduce
+
+
+for _name, _reducer in REDUCERS.items():
+    operator(_name)(_reduction(_reducer))
+
+
+def _position(find: Callable[[Tensor, int, bool], Tensor]) -> Callable[..., Tensor]:
+    def search(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        if select_last_index:
+            return sizes_of(x)[axis] - 1 - find(x.flip(axis), axis, bool(keepdims)).long()
+        return find(x, axis, bool(keepdims)).long()
+
+    return search
+
+
+operator("ArgMax")(_position(Tensor.argmax))
+operator("ArgMin")(_position(Tensor.argmin))
+
+
+def _running(total: Callable[[Tensor, int], Tensor], start: int) -> Callable[..., Tensor]:
+    def accumulate(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        axis, terms = positive(axis, x.ndim), x.flip(axis) if reverse else x
+        if exclusive:
+            terms = take(terms.pad([(int(each == axis), 0) for each in range(x.ndim)], value=start), axis, slice(-1))
+        totals = total(terms, axis).cast(x.dtype)
+        return totals.flip(axis) if reverse else totals
+
+    return accumulate
+
+
+operator("CumSum")(_running(Tensor.cumsum, 0))
+operator("CumProd")(_running(Tensor.cumprod, 1))
+
+
+@operator("LogCumSumExp")
+def log_running_sum(x: Tensor, *, axis: int = 0) -> Tensor:
+    return x.logcumsumexp(axis)

@@ -1,0 +1,132 @@
+"""Reading an image at positions that are data: grids, deformed kernels and regions."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from treadle import Tensor
+from treadle.onnx.operators.axes import along, take
+from treadle.onnx.operators.convolution import windows_over
+from treadle.onnx.operators.resizing import cubic_pieces
+from treadle.onnx.registry import operator
+from treadle.onnx.values import Ints, Value, sizes_of
+
+Taps: TypeAlias = list[tuple[Tensor, Tensor]]
+"""Along one axis: whole positions, as floats, and their weights."""
+Mode: TypeAlias = Literal["nearest", "linear", "bilinear", "cubic", "bicubic"]
+
+
+def _taps(position: Tensor, mode: Mode = "linear") -> Taps:
+    if mode == "nearest":
+        return [(position.round(), position.ones_like())]
+    base = position.floor()
+    part = position - base
+    if mode.endswith("linear"):
+        return [(base, 1 - part), (base + 1, part)]
+    return [(base + step, cubic_pieces((part - step).abs(), -0.75)[step in (-1, 2)]) for step in (-1, 0, 1, 2)]
+
+
+def _terms(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> Iterator[Tensor]:
+    """What each combination of taps adds, as (..., channels). `x` reads as zero outside."""
+    pixels, sizes = x.permute(0, *range(2, x.ndim), 1), sizes_of(x)[2:]
+    for corner in itertools.product(*taps):
+        inside = functools.reduce(Tensor.bitwise_and, [(at >= 0) & (at < size) for (at, _), size in zip(corner, sizes)])
+        values = pixels[(images, *(at.long().clamp(0, size - 1) for (at, _), size in zip(corner, sizes)))]
+        weight = functools.reduce(Tensor.mul, [weight for _, weight in corner])
+        yield inside.unsqueeze(-1).where(values, 0) * weight.unsqueeze(-1)
+
+
+def _reflected(position: Tensor, low: float, high: float) -> Tensor:
+    return (
+        high - ((position - low) % (2 * (high - low)) - (high - low)).abs() if high > low else position.full_like(low)
+    )
+
+
+@operator("GridSample")
+def grid_sample(
+    x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: Mode = "linear",
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
+) -> Tensor:  # fmt: skip
+    def taps_along(axis: int, size: int) -> Taps:
+        low, high = (0, size - 1) if align_corners else (-0.5, size - 0.5)
+
+        def bounded(at: Tensor) -> Tensor:
+            return (
+                at
+                if padding_mode == "zeros"
+                else (at if padding_mode == "border" else _reflected(at, low, high)).clamp(0, size - 1)
+            )
+
+        position = (grid[..., -1 - axis].cast(grid.dtype.arithmetic) + 1) / 2 * (high - low) + low
+        if mode.endswith("cubic"):
+            return [(bounded(at), weight) for at, weight in _taps(position, mode)]
+        return _taps(bounded(position), mode)
+
+    images = along(Tensor.arange(x.shape[0]), 0, grid.ndim - 1)
+    y = functools.reduce(Tensor.add, _terms(x, images, [taps_along(*each) for each in enumerate(sizes_of(x)[2:])]))
+    return y.permute(0, -1, *range(1, x.ndim - 1)).cast(x.dtype)
+
+
+@operator("DeformConv")
+def deformed_convolve(
+    x: Tensor, weight: Tensor, offset: Tensor, bias: Tensor | None = None, mask: Tensor | None = None, *,
+    dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None, offset_group: int = 1,
+    pads: Ints | None = None, strides: Ints | None = None,
+) -> Tensor:  # fmt: skip
+    (batch, _, *sizes), taps, plane = sizes_of(x), sizes_of(weight)[2:], sizes_of(offset)[2:]
+    rank, images = len(sizes), batch * offset_group
+    shifts = offset.cast(offset.dtype.arithmetic).reshape(images, *taps, rank, *plane)
+    positions = [
+        take(shifts, 1 + rank, axis)
+        + Tensor(np.expand_dims(origins, [at for at in range(2 * rank) if at % rank != axis]))
+        for axis, origins in enumerate(windows_over(sizes, taps, strides, dilations, pads).origins(sizes))
+    ]
+    terms = _terms(
+        x.reshape(images, -1, *sizes), along(Tensor.arange(images), 0, 1 + 2 * rank), [*map(_taps, positions)]
+    )
+    columns = functools.reduce(Tensor.add, terms).reshape(images, math.prod(taps) * math.prod(plane), -1)
+    columns = columns if mask is None else columns * mask.reshape(images, -1, 1)
+    columns = columns.transpose(1, 2).reshape(batch, group, -1, math.prod(plane))
+    y = (weight.reshape(group, -1, columns.shape[2]) @ columns).reshape(batch, -1, *plane)
+    return (y if bias is None else y + along(bias, 1, y.ndim)).cast(x.dtype)
+
+
+@operator("RoiAlign")
+def align_regions(
+    x: Tensor, rois: Value, batch_indices: Tensor, *,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel", ""] = "",
+    mode: Literal["avg", "max"] = "avg", output_height: int = 1, output_width: int = 1, sampling_ratio: int = 0,
+    spatial_scale: float = 1.0, opset: int,
+) -> Tensor:  # fmt: skip
+    """Samples lie along (region, bin row, bin column, row, column). Regions with fewer give the rest no weight."""
+    is_shifted = coordinate_transformation_mode == "half_pixel" or (not coordinate_transformation_mode and opset >= 16)
+    corners = (
+        rois.tensor.cast(rois.dtype.arithmetic).reshape(rois.shape[0], 1, 1, 1, 1, 4) * spatial_scale - 0.5 * is_shifted
+    )
+    taps, used, counts = [], [], []
+    for axis, (bins, size) in enumerate(zip((output_height, output_width), sizes_of(x)[2:])):
+        start, extent = corners[..., 1 - axis], corners[..., 3 - axis] - corners[..., 1 - axis]
+        step = (extent if is_shifted else extent.maximum(1)) / bins
+        count = step.full_like(sampling_ratio) if sampling_ratio > 0 else step.ceil()
+        # One more than the host finds, in case the device rounds the other way.
+        most = (
+            sampling_ratio
+            if sampling_ratio > 0
+            else 1 + math.ceil(max(np.ptp(rois.array()[:, 1 - axis :: 2], 1).max(initial=0) * spatial_scale, 1) / bins)
+        )
+        sample = along(Tensor.arange(most), 3 + axis, 5)
+        at = start + step * (along(Tensor.arange(bins), 1 + axis, 5) + (sample + 0.5) / count.maximum(1))
+        is_near = (at >= -1) & (at <= size)
+        taps.append([(place, is_near.where(weight, 0)) for place, weight in _taps(at.clamp(0, size - 1))])
+        used.append(sample < count)
+        counts.append(count.maximum(1))
+    terms, is_used = _terms(x, along(batch_indices, 0, 5), taps), (used[0] & used[1]).unsqueeze(-1)
+    if mode == "avg":
+        y = is_used.where(functools.reduce(Tensor.add, terms), 0).sum((3, 4)) / (counts[0] * counts[1])[..., 0]
+    else:
+        y = is_used.any((3, 4)).where(is_used.where(functools.reduce(Tensor.maximum, terms), -math.inf).max((3, 4)), 0)
+    return y.permute(0, 3, 1, 2).cast(x.dtype)

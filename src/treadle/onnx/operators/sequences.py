@@ -1,0 +1,84 @@
+"""Sequences and optional values inside a graph. While tracing they are lists and None."""
+
+from typing import Any
+
+import numpy as np
+
+from treadle import DType, OutOfRangeError
+from treadle.onnx.graph import Closure, apply
+from treadle.onnx.registry import OPERATORS, operator
+from treadle.onnx.values import Array, Value
+
+
+def _place(position: int, length: int, is_between: bool = False) -> int:
+    if not -length <= position < length + is_between:
+        raise OutOfRangeError(f"position {position} is out of range for a sequence of {length}.")
+    return position + length if position < 0 else position
+
+
+@operator("SequenceEmpty", is_structural=True)
+def empty(*, dtype: DType | None = None) -> list[Value]:
+    return []
+
+
+@operator("SequenceConstruct", is_structural=True)
+def construct(*items: Value) -> list[Value]:
+    return list(items)
+
+
+@operator("SequenceLength", is_structural=True)
+def length(items: list[Value]) -> Value:
+    return Value(known=np.array(len(items), np.int64))
+
+
+@operator("SequenceAt", is_structural=True)
+def item_at(items: list[Value], position: int) -> Value:
+    return items[_place(position, len(items))]
+
+
+@operator("SequenceInsert", is_structural=True)
+def insert(items: list[Value], item: Value, position: int | None = None) -> list[Value]:
+    place = len(items) if position is None else _place(position, len(items), is_between=True)
+    return [*items[:place], item, *items[place:]]
+
+
+@operator("SequenceErase", is_structural=True)
+def erase(items: list[Value], position: int = -1) -> list[Value]:
+    place = _place(position, len(items))
+    return [*items[:place], *items[place + 1 :]]
+
+
+@operator("SequenceMap", is_structural=True)
+def map_over(items: list[Value], *others: Any, body: Closure, outputs: int) -> tuple[list[Value], ...]:
+    rows = [
+        body(item, *(each[at] if isinstance(each, list) else each for each in others)) for at, item in enumerate(items)
+    ]
+    return tuple([row[column] for row in rows] for column in range(outputs))
+
+
+@operator("SplitToSequence", is_structural=True)
+def split_up(x: Value, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Value]:
+    size, step = x.shape[axis], 1 if split is None else split.tolist()
+    sizes = step if isinstance(step, list) else [min(step, size - start) for start in range(0, size, step)]
+    parts = apply(OPERATORS["Split"], [x], {"split": sizes, "axis": axis, "outputs": len(sizes)}) if sizes else []
+    return (
+        parts
+        if keepdims or split is not None
+        else [apply(OPERATORS["Squeeze"], [part], {"axes": [axis]})[0] for part in parts]
+    )
+
+
+@operator("ConcatFromSequence", is_structural=True)
+def join(items: list[Value], *, axis: int, new_axis: int = 0) -> Value:
+    parts = [apply(OPERATORS["Unsqueeze"], [item], {"axes": [axis]})[0] for item in items] if new_axis else items
+    return apply(OPERATORS["Concat"], parts, {"axis": axis})[0]
+
+
+@operator("Optional", "OptionalGetElement", is_structural=True)
+def optional(item: Any = None, *, type: object = None) -> Any:
+    return item
+
+
+@operator("OptionalHasElement", is_structural=True)
+def has_element(item: Any = None) -> Value:
+    return Value(known=np.array(item is not None))

@@ -1,0 +1,198 @@
+"""Internal: from protocol buffers to graphs whose every node has its function. All that is missing is told at once."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto
+
+from treadle import FileFormatError, Tensor
+from treadle.onnx import operators  # noqa: F401 (importing them fills the table)
+from treadle.onnx.errors import UnsupportedError
+from treadle.onnx.files import read_array
+from treadle.onnx.graph import Expansion, Graph, Node
+from treadle.onnx.registry import LAST_OPSET, OPERATORS, Operator
+from treadle.onnx.values import CODES, SMALL, Array, Value
+
+Opsets = Mapping[str, int]
+Attributes = Mapping[str, AttributeProto]
+
+
+def opsets_of(holder: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+    return {_domain(each.domain): each.version for each in holder.opset_import}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def constant(array: Array) -> Value:
+    """A large one is stored once, for all signatures."""
+    return Value(Tensor(array) if array.size > SMALL else None, array)
+
+
+def _bind(nodes: Iterable[NodeProto], given: Attributes) -> None:
+    """Puts a call's attributes where a function's body refers to them."""
+    for node in nodes:
+        for attribute in list(node.attribute):
+            if not attribute.ref_attr_name:
+                _bind(attribute.g.node, given)
+            elif attribute.ref_attr_name in given:
+                name = attribute.name
+                attribute.CopyFrom(given[attribute.ref_attr_name])
+                attribute.name = name
+            else:
+                node.attribute.remove(attribute)
+
+
+def _body_version(versions: Sequence[int], opset: int) -> int:
+    """An operator's body may be written in a later opset than the operator is."""
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+class Parser:
+    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+        self._path = path
+        self._functions = {(_domain(each.domain), each.name, each.overload): each for each in model.functions}
+        self._expanding: list[FunctionProto] = []
+        self._lacking: set[str] = set()
+
+    @contextlib.contextmanager
+    def noting(self, place: str = "") -> Iterator[None]:
+        """Keeps what is unsupported for `raise_what_is_lacking`, and goes on."""
+        try:
+            yield
+        except UnsupportedError as error:
+            self._lacking.add(f"{error}{place}")
+
+    def raise_what_is_lacking(self) -> None:
+        lacking, self._lacking = sorted(self._lacking), set()
+        if lacking:
+            raise UnsupportedError(f"the model needs what Treadle does not support: {'; '.join(lacking)}.")
+
+    def arrays(self, graph: onnx.GraphProto) -> dict[str, Array]:
+        arrays = {}
+        named: list[tuple[str, Any]] = [(each.name, each) for each in graph.initializer]
+        for name, tensor in named + [(each.values.name, each) for each in graph.sparse_initializer]:
+            with self.noting():
+                arrays[name] = read_array(tensor, self._path)
+        return arrays
+
+    def nodes(self, nodes: Iterable[NodeProto], opsets: Opsets) -> list[Node]:
+        parsed = []
+        for node in nodes:
+            with self.noting():
+                parsed.append(self._node(node, opsets))
+        return parsed
+
+    def _subgraph(self, graph: onnx.GraphProto, opsets: Opsets) -> Graph:
+        constants = {name: constant(array) for name, array in self.arrays(graph).items()}
+        inputs, outputs = ([each.name for each in ports] for ports in (graph.input, graph.output))
+        return Graph(inputs, outputs, self.nodes(graph.node, opsets), constants)
+
+    def _node(self, node: NodeProto, opsets: Opsets) -> Node:
+        domain, inputs = _domain(node.domain), list(node.input)
+        label = f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        given = {attribute.name: attribute for attribute in node.attribute}
+        if function := self._functions.get((domain, node.op_type, node.overload)):
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            body = self._body(function, defaults | given, opsets)
+            return Node(node.op_type, label, inputs, list(node.output), Expansion(body))
+        schema = self._schema(node, domain, opsets)
+        self._check(node, schema, label)
+        if domain or node.op_type not in OPERATORS:
+            return Node(node.op_type, label, inputs, list(node.output), self._expansion(node, schema, opsets))
+        operator = OPERATORS[node.op_type]
+        return Node(node.op_type, label, inputs, list(node.output), operator, self._arguments(node, operator, opsets))
+
+    def _schema(self, node: NodeProto, domain: str, opsets: Opsets) -> onnx.defs.OpSchema:
+        name, opset = f"the operator {domain}{'.' * bool(domain)}{node.op_type}", opsets.get(domain, 0)
+        if not onnx.defs.has(node.op_type, opset, domain):
+            raise UnsupportedError(f"{name} in opset {opset}" if onnx.defs.has(node.op_type, domain) else name)
+        schema = onnx.defs.get_schema(node.op_type, opset, domain)
+        if domain or node.op_type not in OPERATORS:
+            if not (schema.has_function or schema.has_context_dependent_function):
+                raise UnsupportedError(name)
+        elif opset < (since := OPERATORS[node.op_type].since):
+            if onnx.defs.get_schema(node.op_type, since).since_version != schema.since_version:
+                raise UnsupportedError(f"{name} before opset {since}")
+        elif schema.since_version > LAST_OPSET or opset > max(LAST_OPSET, onnx.defs.onnx_opset_version()):
+            raise UnsupportedError(f"opset {opset}, which is later than {LAST_OPSET}")
+        return schema
+
+    def _check(self, node: NodeProto, schema: onnx.defs.OpSchema, label: str) -> None:
+        if not schema.min_input <= len(node.input) <= schema.max_input:
+            raise FileFormatError(f"the {label} cannot have {len(node.input)} inputs.")
+        kinds = {attribute.name: attribute.type for attribute in node.attribute}
+        for name, formal in schema.attributes.items():
+            if formal.required and name not in kinds:
+                raise FileFormatError(f"the {label} lacks the attribute {name}.")
+            if kinds.get(name, int(formal.type)) != int(formal.type):
+                raise FileFormatError(f"the {label} needs its attribute {name} to be {formal.type.name.lower()}.")
+
+    def _arguments(self, node: NodeProto, operator: Operator, opsets: Opsets) -> dict[str, Any]:
+        facts = {"opset": opsets[""], "outputs": len(node.output)}
+        arguments = {name: fact for name, fact in facts.items() if name in operator.signature.parameters}
+        for attribute in node.attribute:
+            name = re.sub("[A-Z]", lambda letter: f"_{letter[0].lower()}", attribute.name)
+            with self.noting(f" in {node.op_type}"):
+                arguments[name] = operator.attribute(name, self._attribute(attribute, opsets))
+        return arguments
+
+    def _attribute(self, attribute: AttributeProto, opsets: Opsets) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.STRING:
+                return value.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [each.decode(errors="replace") for each in value]
+            case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
+                return constant(read_array(value, self._path))
+            case AttributeProto.GRAPH:
+                return self._subgraph(value, opsets)
+        return value
+
+    def _body(self, function: FunctionProto, attributes: Attributes, opsets: Opsets) -> Graph:
+        if function in self._expanding:
+            raise FileFormatError(f"the function {function.name} calls itself.")
+        bound = FunctionProto()
+        bound.CopyFrom(function)
+        _bind(bound.node, attributes)
+        self._expanding.append(function)
+        try:
+            nodes = self.nodes(bound.node, {**opsets, **opsets_of(function)})
+        finally:
+            self._expanding.pop()
+        return Graph(list(function.input), list(function.output), nodes, {})
+
+    def _expansion(self, node: NodeProto, schema: Any, opsets: Opsets) -> Expansion:
+        """The body that the specification gives. Some depend on the inputs' types, so they are made while tracing."""
+        defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.name}
+        attributes, opset = defaults | {each.name: each for each in node.attribute}, opsets[schema.domain]
+        if schema.has_function:
+            text = schema.get_function_with_opset_version(_body_version(schema.function_opset_versions, opset))
+            return Expansion(self._body(FunctionProto.FromString(text), attributes, opsets))
+        version, call = _body_version(schema.context_dependent_function_opset_versions, opset), node.SerializeToString()
+
+        def body_for(inputs: Sequence[Any]) -> Graph:
+            types = [
+                onnx.helper.make_tensor_type_proto(CODES[each.dtype], each.shape)
+                if isinstance(each, Value)
+                else onnx.TypeProto()
+                for each in inputs
+            ]
+            text = schema.get_context_dependent_function_with_opset_version(
+                version, call, [each.SerializeToString() for each in types]
+            )
+            if not text:
+                raise UnsupportedError("the specification gives no body for these inputs and attributes.")
+            body = self._body(FunctionProto.FromString(text), attributes, opsets)
+            self.raise_what_is_lacking()
+            return body
+
+        return Expansion(body_for)

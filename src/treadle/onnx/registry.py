@@ -1,0 +1,73 @@
+"""Internal: the table of operators, and how a node's inputs and attributes become a function's arguments.
+
+An operator is a function whose parameters are the specification's inputs, in order, and then its attributes, in snake
+case. So an attribute that a later opset made an input needs no second version. An input's annotation says what it is
+given: a `Tensor`, the `Value` itself, or the elements, read while tracing, as `Array`, `Ints`, `int` or `Number`.
+A keyword `opset` gets the node's opset, and `outputs` the number of its outputs.
+"""
+
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+from treadle import DType, Tensor
+from treadle.onnx.errors import UnsupportedError
+from treadle.onnx.values import Array, Ints, Number, Value, dtype_of
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FIRST_OPSET, LAST_OPSET = 7, 29
+"""Broadcasting has been NumPy's since the first. An operator that changed after the last might mean anything."""
+
+_READERS: dict[Any, Callable[[Value], Any]] = {
+    Tensor: lambda value: value.tensor,
+    Array: Value.array,
+    Ints: lambda value: [int(each) for each in value.array().flat],
+    int: lambda value: int(value.array().item()),
+    Number: lambda value: value.array().item(),
+}
+_READERS |= {kind | None: reader for kind, reader in _READERS.items()}
+
+
+class Operator:
+    def __init__(self, function: Callable[..., Any], since: int, is_structural: bool, is_random: bool) -> None:
+        self.function, self.since, self.is_structural, self.is_random = function, since, is_structural, is_random
+        self.signature = inspect.signature(function)
+        inputs = [each for each in self.signature.parameters.values() if each.kind < each.KEYWORD_ONLY]
+        self._readers = [_READERS.get(each.annotation, lambda value: value) for each in inputs]
+        self._defaults = [None if each.default is each.empty else each.default for each in inputs]
+
+    def attribute(self, name: str, value: Any) -> Any:
+        """The argument for an attribute."""
+        if name not in self.signature.parameters:
+            raise UnsupportedError(f"the attribute {name}")
+        kind = self.signature.parameters[name].annotation
+        if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
+            raise UnsupportedError(f"{name}={value!r}")
+        if kind in (DType, DType | None):
+            return dtype_of(value) if value or kind is DType else None
+        return value
+
+    def __call__(self, inputs: Sequence[Any], attributes: dict[str, Any]) -> tuple[Any, ...]:
+        places = [min(place, len(self._readers) - 1) for place in range(len(inputs))]
+        arguments = [
+            self._defaults[at] if each is None else self._readers[at](each) for at, each in zip(places, inputs)
+        ]
+        results = self.function(*arguments, **attributes)
+        return results if isinstance(results, tuple) else (results,)
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(
+    *names: str, since: int = FIRST_OPSET, is_structural: bool = False, is_random: bool = False
+) -> Callable[[Function], Function]:
+    """Registers a function for opsets from `since` on. A structural one takes and gives values, and is never folded."""
+
+    def register(function: Function) -> Function:
+        OPERATORS.update(dict.fromkeys(names, Operator(function, since, is_structural, is_random)))
+        return function
+
+    return register

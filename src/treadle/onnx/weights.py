@@ -1,0 +1,62 @@
+"""Internal: which of a model's stored tensors are weights, and doing once the work that depends on them alone."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+from treadle import Context, dtypes
+from treadle.onnx.graph import Graph, Node, evaluate
+from treadle.onnx.registry import Operator
+from treadle.onnx.values import HOST, SMALL, Array, Value
+
+FOLDED = {"Cast", "DequantizeLinear", "Transpose", "Concat"}
+"""What exporters leave between a weight and its use, and costs time on every call. A reshape costs none."""
+SCALING = {"Mul", "Div", "Pow", "Sqrt", "Resize", "Upsample"}
+
+
+def _is_float(array: Array) -> bool:
+    return dtypes.is_float(array.dtype.name)
+
+
+def fold_weights(graph: Graph, arrays: dict[str, Array], kept: Collection[str]) -> None:
+    """Replaces a node that only rearranges or converts stored tensors by its result, under the result's name.
+
+    A float tensor that has another use is left alone, so that tied weights stay tied. So are those in `kept`.
+    """
+    uses = Counter([*(name for node in graph.nodes for name in node.reads), *graph.outputs, *kept])
+
+    def is_foldable(node: Node) -> bool:
+        names = node.reads
+        return (
+            node.kind in FOLDED
+            and isinstance(node.action, Operator)
+            and all(name in arrays and name not in kept for name in names)
+            and all(uses[name] == 1 or not arrays[name].ndim or not _is_float(arrays[name]) for name in names)
+            and any(arrays[name].size > SMALL for name in names)
+        )
+
+    remaining = []
+    for node in graph.nodes:
+        if not is_foldable(node):
+            remaining.append(node)
+            continue
+        with Context(DEV=HOST):
+            (result,) = evaluate(node, {name: Value(known=arrays[name]) for name in node.reads})
+        arrays[node.outputs[0]] = result.array()
+        uses.subtract(node.reads)
+    graph.nodes = remaining
+    for name in [name for name in arrays if not uses[name]]:
+        del arrays[name]
+
+
+def weight_names(graph: Graph, arrays: dict[str, Array]) -> list[str]:
+    """The float tensors, but for the numbers that exporters store among them: an epsilon, a factor, a zoom."""
+    users = defaultdict(set)
+    for node in graph.nodes:
+        for name in node.reads:
+            users[name].add(node.kind)
+
+    def is_weight(name: str, array: Array) -> bool:
+        is_factor = users[name] <= (SCALING if array.size == 1 else {"Resize", "Upsample"})
+        return _is_float(array) and array.ndim > 0 and array.size > 0 and not is_factor
+
+    return [name for name, array in arrays.items() if is_weight(name, array)]

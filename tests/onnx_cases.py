@@ -1,0 +1,69 @@
+"""ONNX's official node cases, run through `treadle.onnx.backend`.
+
+    python tests/onnx_cases.py [PATTERN]
+
+runs all whose names match, prints each that does not pass, and fails if one is wrong or under 90% pass.
+"""
+
+import collections
+import functools
+import re
+import sys
+import warnings
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
+
+from treadle.onnx import UnsupportedError, backend
+from treadle.onnx.values import DTYPES
+
+
+def has_our_types(case):
+    ports = [*case.model.graph.input, *case.model.graph.output]
+    return all(port.type.tensor_type.elem_type in DTYPES for port in ports)
+
+
+@functools.cache
+def all_cases():
+    with warnings.catch_warnings(action="ignore"):
+        return collect_testcases()
+
+
+def _array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def check(case):
+    """By the official runner's comparison, with the case's own tolerances."""
+    prepared = backend.prepare(case.model)
+    for inputs, expected in case.data_sets:
+        Runner.assert_similar_outputs([*map(_array, expected)], prepared.run(inputs), rtol=case.rtol, atol=case.atol)
+
+
+def verdict(case):
+    try:
+        check(case)
+    except UnsupportedError as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "wrong", f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+    return "passed", ""
+
+
+def main(pattern=""):
+    counts = {True: collections.Counter(), False: collections.Counter()}
+    for case in all_cases():
+        if re.search(pattern, case.name):
+            outcome, reason = verdict(case)
+            counts[has_our_types(case)][outcome] += 1
+            if outcome == "wrong" or (outcome == "refused" and has_our_types(case)):
+                print(f"{outcome} {case.name}: {reason}", flush=True)
+    ours, others = counts[True], counts[False]
+    print(f"onnx {onnx.__version__}. Cases of our types: {dict(ours)}. Other cases: {dict(others)}.")
+    return ours["wrong"] or others["wrong"] or ours["passed"] < 0.9 * ours.total()
+
+
+if __name__ == "__main__":
+    sys.exit(bool(main(*sys.argv[1:])))
