@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import treadle as td
-from treadle.cli import cache, demo, devices, generate
+from treadle.cli import cache, demo, devices, generate, onnx, viz
 
 INTERRUPTED, BROKEN_PIPE = 130, 141
 """What a shell reports for a process ended by SIGINT and by SIGPIPE."""
@@ -16,7 +16,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="treadle", description="A tensor compiler and deep-learning framework.")
     parser.add_argument("--version", action="version", version=f"treadle {td.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in {"cache": cache, "demo": demo, "devices": devices, "generate": generate}.items():
+    modules = {"cache": cache, "demo": demo, "devices": devices, "generate": generate, "onnx": onnx, "viz": viz}
+    for name, command in modules.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     return parser
 

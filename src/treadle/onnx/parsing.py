@@ -1,6 +1,7 @@
 """Internal: from protocol buffers to graphs whose every node has its function. All that is missing is told at once."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -53,6 +54,17 @@ def _body_version(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
+def _with_logarithms_of_sums(nodes: list[Node]) -> list[Node]:
+    """Log of ReduceSum becomes ReduceLogSum, which does not round the sum first."""
+    sums = {name: node for node in nodes if node.action is OPERATORS["ReduceSum"] for name in node.outputs}
+    return [
+        dataclasses.replace(sums[node.inputs[0]], outputs=node.outputs, action=OPERATORS["ReduceLogSum"])
+        if node.action is OPERATORS["Log"] and node.inputs[0] in sums
+        else node
+        for node in nodes
+    ]
+
+
 class Parser:
     def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
         self._path = path
@@ -86,7 +98,7 @@ class Parser:
         for node in nodes:
             with self.noting():
                 parsed.append(self._node(node, opsets))
-        return parsed
+        return _with_logarithms_of_sums(parsed)
 
     def _subgraph(self, graph: onnx.GraphProto, opsets: Opsets) -> Graph:
         constants = {name: constant(array) for name, array in self.arrays(graph).items()}

@@ -6,6 +6,7 @@ from typing import Literal
 
 from treadle import Tensor
 from treadle.onnx.operators.axes import places, positive
+from treadle.onnx.operators.reductions import log_of_sum
 from treadle.onnx.registry import operator
 from treadle.onnx.values import sizes_of
 
@@ -65,7 +66,11 @@ def softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
 
 @operator("LogSoftmax")
 def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    return _over_rows(Tensor.log_softmax, x, axis, opset)
+    def logarithms(rows: Tensor, at: int) -> Tensor:
+        shifted = rows - rows.max(at, keepdim=True).detach() if rows.numel() else rows
+        return shifted - log_of_sum(shifted.exp(), [at])
+
+    return _over_rows(logarithms, x.cast(x.dtype.arithmetic), axis, opset).cast(x.dtype)
 
 
 @operator("Hardmax")

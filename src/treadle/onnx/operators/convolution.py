@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from treadle import ShapeError, Tensor
+from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.operators.axes import along
 from treadle.onnx.registry import operator
 from treadle.onnx.values import Array, Ints, sizes_of
@@ -119,7 +120,12 @@ def average_pool(
     dilations: Ints | None = None, pads: Ints | None = None, strides: Ints | None = None,
 ) -> Tensor:  # fmt: skip
     windows = windows_over(sizes_of(x)[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    return _averages(x, windows, ceil_mode and auto_pad == "NOTSET", bool(count_include_pad))
+    y = _averages(x, windows, ceil_mode and auto_pad == "NOTSET", bool(count_include_pad))
+    # Taps past the padding do not count in PyTorch and ONNX Runtime, but do in ONNX's own tests. PyTorch has no
+    # dilation here, so it does not settle what a dilated model means.
+    if count_include_pad and max(windows.dilations) > 1 and y.shape != _averages(x, windows, 0, True).shape:
+        raise UnsupportedError("runtimes disagree on count_include_pad for a dilated window that ceil_mode cuts short.")
+    return y
 
 
 @operator("LpPool")

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Literal
 
-from treadle import DType, Tensor
+from treadle import DType, Tensor, dtypes
 from treadle.onnx.graph import apply
 from treadle.onnx.registry import OPERATORS, operator
 from treadle.onnx.values import Value
@@ -127,4 +127,6 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up
 
 @operator("BitCast")
 def bitcast(x: Tensor, *, to: DType) -> Tensor:
+    if dtypes.bool in (x.dtype, to) and x.dtype.itemsize == to.itemsize:
+        return x.cast(to)
     return x.bitcast(to)

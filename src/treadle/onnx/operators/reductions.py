@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from treadle import Tensor
 from treadle.onnx.operators.axes import positive, take
+from treadle.onnx.operators.elementwise import log_one_plus
 from treadle.onnx.registry import operator
 from treadle.onnx.values import Ints, sizes_of
 
@@ -28,6 +29,13 @@ def _real(x: Tensor) -> Tensor:
     return x.cast(x.dtype.arithmetic) if x.dtype.is_float else x.double()
 
 
+def log_of_sum(terms: Tensor, axes: Ints) -> Tensor:
+    """Terms of 1 are counted apart, so that a sum just above 1, as a confident softmax has, keeps its small terms."""
+    is_one = terms == 1
+    ones, rest = is_one.sum(axes, True), is_one.where(terms - 1, terms).sum(axes, True)
+    return (ones == 1).where(log_one_plus(rest), (ones + rest).log())
+
+
 REDUCERS: dict[str, Reducer] = {
     "ReduceSum": lambda x, axes: x.sum(axes, True),
     "ReduceProd": lambda x, axes: x.prod(axes, True),
@@ -37,7 +45,7 @@ REDUCERS: dict[str, Reducer] = {
     "ReduceL1": lambda x, axes: x.abs().sum(axes, True),
     "ReduceL2": lambda x, axes: _real(x).square().sum(axes, True).sqrt(),
     "ReduceSumSquare": lambda x, axes: x.cast(x.dtype.arithmetic).square().sum(axes, True),
-    "ReduceLogSum": lambda x, axes: _real(x).sum(axes, True).log(),
+    "ReduceLogSum": lambda x, axes: log_of_sum(_real(x), axes),
     "ReduceLogSumExp": lambda x, axes: _real(x).logsumexp(axes, True),
 }
 

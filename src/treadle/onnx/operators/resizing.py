@@ -27,7 +27,7 @@ def _sources(mode: Transformation, size: int, count: int, scale: float, start: f
         case "tf_half_pixel_for_nn":
             return (at + 0.5) / scale
         case "align_corners":
-            return at * (size - 1) / (width - 1) if count > 1 else at
+            return at * (size - 1) / (count - 1) if count > 1 else at
         case "tf_crop_and_resize":
             return (start + (end - start) * (at / (count - 1) if count > 1 else at + 0.5)) * (size - 1)
         case "pytorch_half_pixel" if count == 1:
