@@ -14,6 +14,7 @@ from treadle.support.counters import counters
 from treadle.support.errors import (
     ArgumentError,
     DeviceError,
+    DistributedError,
     DTypeError,
     FileFormatError,
     GradientError,
@@ -36,7 +37,7 @@ from treadle.tensor.loops import loop, scan, while_loop
 from treadle.tensor.tensor import Tensor
 from treadle.tensor.vmap import vmap
 
-from treadle import nn  # isort: skip (it is written on the names above)
+from treadle import distributed, nn  # isort: skip (they are written on the names above)
 
 __version__ = "0.1.0"
 
@@ -45,10 +46,11 @@ custom_kernel = CustomKernel
 from_dlpack = Tensor.from_dlpack
 
 __all__ = [
-    "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "FileFormatError",
-    "GradientError", "KernelError", "KernelOptError", "Opt", "OptOps", "OutOfRangeError", "SettingError", "ShapeError",
-    "Tensor", "TinyJit", "TraceError", "TreadleError", "Variable", "WriteError", "counters", "custom_kernel", "dtypes",
-    "from_dlpack", "grad", "jit", "loop", "nn", "no_grad", "plan", "scan", "value_and_grad", "vmap", "while_loop",
+    "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "DistributedError",
+    "FileFormatError", "GradientError", "KernelError", "KernelOptError", "Opt", "OptOps", "OutOfRangeError",
+    "SettingError", "ShapeError", "Tensor", "TinyJit", "TraceError", "TreadleError", "Variable", "WriteError",
+    "counters", "custom_kernel", "distributed", "dtypes", "from_dlpack", "grad", "jit", "loop", "nn", "no_grad", "plan",
+    "scan", "value_and_grad", "vmap", "while_loop",
 ]  # fmt: skip
 
 

@@ -6,7 +6,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -92,6 +92,22 @@ class Backend(ABC):
         if memory.nbytes:
             self.upload((own, 0), memory.bytes)
         return own
+
+
+Donations = tuple[tuple[int, int], ...]
+"""Pairs (output, input): the output is the input's new value, so the input's memory may be overwritten."""
+
+
+class Program(Protocol):
+    overwritten: tuple[int, ...]
+    """The inputs whose memory a run overwrites. A run that raises has overwritten none."""
+    unchanged: tuple[tuple[int, int], ...]
+    """Pairs (output, input) that are the same value in the same memory."""
+    homes: tuple[Backend, ...]
+    """Where each input must lie. Empty if they may all stay where they are."""
+
+    def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
+        """The memory of each output, which may be that of an input or of another output."""
 
 
 class Host(Backend):

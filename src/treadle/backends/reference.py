@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -111,6 +112,14 @@ def _evaluate_loop(call: Node, operands: list[Array], variables: Mapping[Symbol,
     return operands[:count] + stacks
 
 
+def _evaluate_allreduce(call: Node, operands: list[Array], variables: Mapping[Symbol, int]) -> Any:
+    combine: Any = FUNCTIONS[call.arg.combine]
+    total = functools.reduce(combine, map(widened, operands))
+    if call.arg.bounds is None:
+        return [total] * len(call.arg.types)
+    return np.split(total, np.cumsum([evaluate(shape[0], variables) for shape, _, _ in call.arg.types])[:-1])
+
+
 def evaluate_graph(
     outputs: Sequence[Node], read: Callable[[Node], Array], variables: Mapping[Symbol, int]
 ) -> list[Array]:
@@ -123,13 +132,14 @@ def evaluate_graph(
             arg, shape = map_sizes((node.arg, node.shape), lambda size: evaluate(size, variables))
             if node.op is Op.PARAMETER:
                 result = read(node)[_slices([Span(0, size) for size in shape])]
-            elif node.op is Op.LOOP:
-                result = _evaluate_loop(node, [values[source] for source in node.sources], variables)
+            elif node.op in (Op.LOOP, Op.ALLREDUCE):
+                evaluate_call = _evaluate_loop if node.op is Op.LOOP else _evaluate_allreduce
+                result = evaluate_call(node, [values[source] for source in node.sources], variables)
             elif node.op is Op.OUTPUT:
                 result = values[node.sources[0]][arg]
             else:
                 result = _evaluate_node(node, arg, shape, [values[source] for source in node.sources])
-            if node.op is not Op.LOOP:
+            if node.op.kind is not Kind.CALL:
                 result = np.broadcast_to(np.asarray(result).astype(node.dtype.numpy, copy=False), shape)
             values[node] = result
             for source in node.sources:

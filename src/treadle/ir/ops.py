@@ -107,10 +107,13 @@ class Op(Enum):
     SCATTER = Kind.BARRIER, 3  # A Scattering. (base, positions, values): the adjoint of GATHER.
     CHECK = Kind.BARRIER, 1  # A size. The source as int64 positions, negatives wrapped; others fail the run.
     CONTIGUOUS = Kind.BARRIER, 1  # The opts of its kernel, or None.
-    COPY = Kind.BARRIER, 1  # The device.
+    COPY = Kind.BARRIER, 1  # The device, or a group of them.
+    SHARD = Kind.BARRIER, 1  # A Placement on the source's group. Partitioning removes this op and the next.
+    SHARD_LIKE = Kind.BARRIER, 2  # (values, other): the values, placed as the other is.
 
     CUSTOM = Kind.CALL, None  # A kernel that the user wrote.
     LOOP = Kind.CALL, None  # A Loop. The sources are the carries at the start, then the captured values.
+    ALLREDUCE = Kind.CALL, None  # A Collective. Only partitioning makes it.
     OUTPUT = Kind.OUTPUT, 1  # The number of one of a call's results.
 
 

@@ -14,9 +14,12 @@ import numpy as np
 from treadle.ir.dtype import ALL_DTYPES
 from treadle.ir.graph import stored
 from treadle.ir.ops import Op
+from treadle.ir.sharding import is_distributed, is_group
 from treadle.nn.parameters import place_of, places_above, untied
+from treadle.runtime.world import joined
 from treadle.support.errors import ArgumentError, FileFormatError
-from treadle.support.memory import Buffer, packed
+from treadle.support.memory import Array, Buffer, packed
+from treadle.support.settings import settings
 from treadle.tensor import random
 from treadle.tensor.device import Device
 from treadle.tensor.jit import Jit
@@ -70,7 +73,7 @@ def get_parameters(model: object) -> list[Tensor]:
 
 
 def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: bool = True) -> None:
-    """Gives each of `model`'s tensors the value and dtype of its entry. They stay on their devices.
+    """Gives each of `model`'s tensors the value and dtype of its entry. They stay on their devices, split as they are.
 
     Unless `strict` is false, the names must match exactly. If anything does not fit, nothing changes.
     """
@@ -92,7 +95,7 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
         listed = "; ".join(f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names)
         raise ArgumentError(f"the weights do not fit the model; {listed}.")
     # Every value is taken first, since the entries may be the model's own tensors under other names.
-    values = [(own[name], _taken(state_dict[name], own[name].device)) for name in shared if name not in covered]
+    values = [(own[name], _taken(state_dict[name], own[name])) for name in shared if name not in covered]
     places = {place_of(tensor) for tensor in own.values()}
     tied = {tensor._cell for tensor in own.values() if not places.isdisjoint(places_above(tensor))}
     for tensor, value in values:
@@ -102,9 +105,11 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
             tensor.replace(value)
 
 
-def _taken(entry: Tensor, device: str) -> Tensor:
-    """The value of `entry` on `device`, computed at once if another library could change it."""
-    value, buffer = entry.to(device), entry._cell.node.result
+def _taken(entry: Tensor, like: Tensor) -> Tensor:
+    """The value of `entry`, placed as `like` is. It is computed at once if another library could change it."""
+    value, buffer = like._beside(entry.to(like.device), None), entry._cell.node.result
+    if is_group(value._device):
+        value._cell.keep()
     return value.realize() if buffer is not None and buffer.sharer else value
 
 
@@ -147,12 +152,26 @@ def safe_load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
 def safe_save(
     tensors: Mapping[str, Tensor], path: str | os.PathLike[str], metadata: dict[str, str] | None = None
 ) -> None:
-    """Writes a safetensors file. An existing file is replaced only once the new one is whole."""
-    import safetensors.numpy
+    """Writes a safetensors file. An existing file is replaced only once the new one is whole.
 
+    If any tensor is distributed, every rank must call this. Rank 0 writes, and all return once it has.
+    """
     _require_tensors("safe_save", tensors)
     # A constant, such as the optimiser's state for a frozen weight, is read through a clone so that it stays lazy.
     arrays = {name: (each.clone() if each._node.op is Op.CONSTANT else each).numpy() for name, each in tensors.items()}
+    if not any(is_distributed(each._device) for each in tensors.values()):
+        _write(arrays, path, metadata)
+        return
+    world, seconds = joined(), settings().TIMEOUT
+    world.agree(len(arrays), seconds)
+    if world.rank == 0:
+        _write(arrays, path, metadata)
+    world.agree(len(arrays), seconds)
+
+
+def _write(arrays: dict[str, Array], path: str | os.PathLike[str], metadata: dict[str, str] | None) -> None:
+    import safetensors.numpy
+
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}.")

@@ -13,10 +13,11 @@ from treadle.ir.index import Symbol, evaluate
 from treadle.kernel.target import runs_here
 from treadle.runtime.devices import target_of
 from treadle.runtime.kernels import Request, binary_for, describe
+from treadle.runtime.ranks import Bridge
 from treadle.runtime.timing import Timing, is_timed
 from treadle.runtime.watch import Watcher, watcher
 from treadle.schedule.emit import FAULT_WORDS
-from treadle.schedule.plan import Call, Plan, Region, innermost
+from treadle.schedule.plan import Call, Plan, Region, expanded, innermost
 from treadle.support.counters import counters
 from treadle.support.errors import DeviceError, index_out_of_range
 from treadle.support.memory import Memory, allocate
@@ -51,7 +52,8 @@ class CompiledProgram:
         for request in dict.fromkeys(requests) if settings.DEBUG >= 3 else ():
             describe(request, settings.DEBUG)
         self._binaries = dict(zip(map(id, self._kernels), map(binary_for, requests)))
-        self._calls = [self._native(call) for call in plan.calls]
+        self._bridges: dict[int, Bridge] = {}
+        self._calls = [*map(self._native, expanded(plan.calls))]
         self._runner = self._runner_for(self._calls)
         self._is_timed = is_timed(settings)
         self._stopwatch: Stopwatch | None = None
@@ -73,7 +75,11 @@ class CompiledProgram:
     def _native(self, call: Call) -> NativeCall | NativeLoop:
         if loop := call.loop:
             condition = loop.condition and self._address(loop.condition)
-            return NativeLoop([*map(self._native, loop.calls)], self._slots[loop.index], condition)
+            return NativeLoop([*map(self._native, expanded(loop.calls))], self._slots[loop.index], condition)
+        if call.expansion:
+            bridge = self._bridges[id(call)] = Bridge(call.expansion.collective, self._settings.TIMEOUT)
+            regions = (*call.ends, Region("fault", 0))
+            return NativeCall(bridge.address, tuple(map(self._address, regions)), is_threaded=False, fault=2)
         binary = self._binaries[id(call)]
         arguments = (*map(self._address, call.regions), *((self._slots[variable], 0) for variable in call.variables))
         return NativeCall(binary.code.address, arguments, binary.is_threaded, _fault_argument(call))
@@ -101,6 +107,8 @@ class CompiledProgram:
         else:
             faulted = self._runner.run(slots, on_pause)
         if faulted is not None:
+            if bridge := self._bridges.get(id(self._kernels[faulted])):
+                raise bridge.take_error()
             known = {symbol: slots[slot] if slot < len(values) else symbol.high for symbol, slot in self._slots.items()}
             raise index_out_of_range(int(self._fault[1]), evaluate(self._kernels[faulted].checked_size, known))
         counters.transfers += self._transfers
@@ -108,7 +116,8 @@ class CompiledProgram:
 
 
 def _transfers(calls: Sequence[Call]) -> int:
-    return sum(call.loop.trips * _transfers(call.loop.calls) if call.loop else call.kind == "copy" for call in calls)
+    steps = expanded(calls)
+    return sum(call.loop.trips * _transfers(call.loop.calls) if call.loop else call.kind != "kernel" for call in steps)
 
 
 def _fault_argument(call: Call) -> int | None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
-from treadle.backends.interface import Backend
+from treadle.backends.interface import Backend, Donations, Program
 from treadle.ir.graph import Node, live_results, pending_order, stored
 from treadle.ir.history import history
 from treadle.ir.index import evaluate
 from treadle.ir.ops import Kind, Op
 from treadle.ir.tape import Recording, record
-from treadle.runtime.program import Donations, Program, lock, prepare
+from treadle.runtime.program import lock, prepare
 from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer, Memory
 from treadle.support.settings import settings

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
-from treadle.backends.interface import Backend
+from treadle.backends.interface import Backend, Donations, Program
 from treadle.backends.reference import evaluate_graph
 from treadle.ir.graph import verify_graph
 from treadle.ir.index import capacity, upper_shape
@@ -15,6 +15,8 @@ from treadle.ir.ops import Op
 from treadle.ir.tape import Tape
 from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.devices import backend_of, is_on_host, target_of
+from treadle.runtime.ranks import with_opts_of_rank_0
+from treadle.runtime.sharded import ShardedProgram, is_sharded
 from treadle.runtime.stepped import SteppedProgram
 from treadle.schedule.plan import Plan, innermost, verify_plan
 from treadle.schedule.scheduler import schedule
@@ -26,23 +28,8 @@ from treadle.support.settings import Settings
 
 CACHED_PROGRAMS = 512
 
-Donations = tuple[tuple[int, int], ...]
-"""Pairs (output, input): the output is the input's new value, so the input's memory may be overwritten."""
-
 lock = threading.RLock()
 """Held while a graph is computed, since that changes its nodes and takes the whole thread pool."""
-
-
-class Program(Protocol):
-    overwritten: tuple[int, ...]
-    """The inputs whose memory a run overwrites. A run that raises has overwritten none."""
-    unchanged: tuple[tuple[int, int], ...]
-    """Pairs (output, input) that are the same value in the same memory."""
-    homes: tuple[Backend, ...]
-    """Where each input must lie. Empty if they may all stay where they are."""
-
-    def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
-        """The memory of each output, which may be that of an input or of another output."""
 
 
 class ReferenceProgram:
@@ -75,7 +62,7 @@ def runs_on_reference(tape: Tape) -> bool:
 
 def plan_for(tape: Tape, donations: Donations, settings: Settings) -> Plan:
     targets = [target_of(device, settings) for device in sorted({step[-1] for step in tape.steps} or {"CPU"})]
-    policy = Policy(min(targets, key=lambda target: target.staging_bytes), settings.PCONTIG)
+    policy = Policy(min(targets, key=lambda target: target.staging_bytes), settings.PCONTIG, settings.ALLREDUCE)
     with recorder.telling(settings.VIZ or recorder.story):
         plan = schedule(tape.rebuild(), donations, policy)
     if settings.VERIFY:
@@ -92,9 +79,13 @@ def prepare(tape: Tape, donations: Donations, settings: Settings) -> Program:
 def _program_for(tape: Tape, donations: Donations, settings: Settings) -> Program:
     if settings.VERIFY:
         verify_graph(tape.rebuild())
+    if is_sharded(tape):
+        return ShardedProgram(tape, donations, settings, _program_for)
     if runs_on_reference(tape):
         return ReferenceProgram(tape)
     plan = plan_for(tape, donations, settings)
+    if settings.BEAM and any(call.crosses_ranks for call in innermost(plan.calls)):
+        plan, settings = with_opts_of_rank_0(plan, settings), settings._replace(BEAM=0)
     is_native = all(backend_of(call.device) == "CPU" for call in innermost(plan.calls))
     if is_native and all(is_on_host(step[-1]) for step in tape.steps):
         return CompiledProgram(plan, tape.variables, settings)

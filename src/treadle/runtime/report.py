@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.ir.opt import AxisType, Opt
+from treadle.ir.sharding import members
 from treadle.kernel.form import Axis
 from treadle.kernel.lower import lower
 from treadle.kernel.nest import nest_text
@@ -65,8 +66,31 @@ class LoopReport:
         return "\n".join([self.name, *map(repr, self.calls)]).replace("\n", "\n  ")
 
 
+class CollectiveReport:
+    """An allreduce, or a gather across ranks. It prints as its expansion, whose copies and kernels are its `calls`."""
+
+    def __init__(self, call: Call, settings: Settings) -> None:
+        assert call.expansion is not None
+        collective, self.algorithm, _, _ = call.expansion
+        self._call, self._results = call, len(collective.types)
+        self.kind, self.device, self.name = call.kind, members(collective.group), f"{collective.name}_{collective.size}"
+        self.calls = [] if call.crosses_ranks else _reports(call.steps, settings)
+
+    def __str__(self) -> str:
+        return "\n  ".join([repr(self), *(f"{call.device:6} {call!r}" for call in self.calls)])
+
+    def __repr__(self) -> str:
+        regions = self._call.regions
+        ends = [[end] for end in self._call.ends] if self._call.crosses_ranks else None
+        results, sources = (
+            ", ".join(map(str, each)) for each in ends or (regions[: self._results], regions[self._results : -1])
+        )
+        return f"{results} = {self.name}({sources}) by {self.algorithm}"
+
+
 def _reports(calls: Sequence[Call], settings: Settings) -> list[Any]:
-    return [(LoopReport if call.loop else CallReport)(call, settings) for call in calls]
+    kinds = (LoopReport if call.loop else CollectiveReport if call.expansion else CallReport for call in calls)
+    return [kind(call, settings) for kind, call in zip(kinds, calls)]
 
 
 class PlanReport:

@@ -12,12 +12,14 @@ import numpy as np
 
 from treadle.backends.interface import Backend, Place, Step
 from treadle.ir.index import Symbol, evaluate
+from treadle.ir.sharding import Collective
 from treadle.runtime.devices import HOST, backend_for
 from treadle.runtime.kernels import Request, describe, loaded_on
 from treadle.runtime.timing import Laps, Timing, is_timed
 from treadle.runtime.watch import Watcher, watcher
+from treadle.runtime.world import joined
 from treadle.schedule.emit import FAULT_WORDS
-from treadle.schedule.plan import Call, Plan, Region, innermost
+from treadle.schedule.plan import Call, Plan, Region, expanded, innermost
 from treadle.support.counters import counters
 from treadle.support.errors import index_out_of_range, verify
 from treadle.support.memory import Memory
@@ -79,7 +81,7 @@ class SteppedProgram:
 
     def _actions_for(self, calls: Sequence[Call], is_outermost: bool = False) -> list[Action]:
         stretches: list[list[Call]] = []
-        for before, call in itertools.pairwise([None, *calls]):
+        for before, call in itertools.pairwise([None, *expanded(calls)]):
             assert call is not None
             is_alike = before and (before.kind, before.device) == ("kernel", call.device) and call.kind == "kernel"
             if before and is_alike and not self._is_timed and not _checks_indices(before):
@@ -91,6 +93,8 @@ class SteppedProgram:
             call = stretch[-1]
             if call.loop:
                 action = self._loop(call, is_outermost and call is [each for each in calls if each.loop][-1])
+            elif call.expansion:
+                action = self._collective(call, call.expansion.collective)
             else:
                 action = self._copy(call) if call.kind == "copy" else self._kernels(stretch)
             actions.append(self._timed(call, action) if self._is_timed and not call.loop else action)
@@ -138,6 +142,22 @@ class SteppedProgram:
                 target.upload(to, origin.download(source, nbytes))
 
         return copy
+
+    def _collective(self, call: Call, collective: Collective) -> Action:
+        """Across ranks, by way of the host."""
+        backend, world = backend_for(call.device), joined()
+        extents = world.extents(collective)
+        (to, to_offset), (source, offset) = map(self._place, call.ends, [backend] * 2, extents)
+
+        def perform(run: _Run) -> None:
+            counters.transfers += 1
+            result = np.empty(extents[0], np.uint8)
+            given = backend.download((run.blocks[source], offset), extents[1]) if extents[1] else result[:0]
+            world.perform(collective, result, given, self._settings.TIMEOUT)
+            if extents[0]:
+                backend.upload((run.blocks[to], to_offset), result)
+
+        return perform
 
     def _loop(self, call: Call, is_watched: bool) -> Action:
         assert call.loop is not None

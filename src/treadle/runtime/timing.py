@@ -12,7 +12,7 @@ from treadle.ir.index import Symbol
 from treadle.kernel.work import bytes_touched, operations
 from treadle.runtime.kernels import Request, optimised
 from treadle.runtime.terminal import shown_name
-from treadle.schedule.plan import Call, Plan, innermost
+from treadle.schedule.plan import Call, Plan, expanded, innermost
 from treadle.support.counters import counters
 from treadle.support.recorder import Run, now, recorder
 from treadle.support.settings import Settings
@@ -74,7 +74,7 @@ class Timing:
 
     def _lines(self, calls: Sequence[Call], times: Times, first: int, indent: str) -> Iterator[str]:
         """A line in a loop gives the sum over all iterations."""
-        for call in calls:
+        for call in expanded(calls):
             end = first + len(innermost([call]))
             nanoseconds = max(int(times.nanoseconds[first:end].sum()), 1)
             if call.loop:

@@ -10,7 +10,7 @@ from treadle.ir.graph import Node, parameter, spans_along
 from treadle.ir.index import capacity, high
 from treadle.ir.loop import Loop, loop_index
 from treadle.ir.ops import Op, Span
-from treadle.schedule.emit import Value, copying_task
+from treadle.schedule.emit import Value, combining_kernel
 from treadle.schedule.plan import Call, Plan, Region, Repetition
 from treadle.support.memory import aligned
 from treadle.support.recorder import recorder
@@ -42,7 +42,7 @@ class BodyPlan:
         for number, (source, (shape, dtype, device)) in enumerate(zip(plan.outputs, types)):
             value, home = Value(dtype, capacity(shape)), Region("input", number)
             if source != home and value.size:
-                kernel = copying_task(call, value, value).kernel
+                kernel = combining_kernel(dtype, value.size)
                 if source.block == "input" and source.number < len(types):
                     temporary = Region("result", len(sizes) - 1)
                     early.append(Call("kernel", kernel, (temporary, source), (), device))

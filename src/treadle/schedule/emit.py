@@ -28,7 +28,7 @@ from treadle.kernel.expression import (
     load,
     never_hold,
 )
-from treadle.kernel.form import Kernel, Stage, Store
+from treadle.kernel.form import Axis, Kernel, Stage, Store
 from treadle.kernel.masks import folded
 from treadle.kernel.reindex import reindexed
 from treadle.schedule.draft import KernelDraft, StageDraft, Use, Write
@@ -81,12 +81,12 @@ class Task:
 
 
 @dataclass(eq=False)
-class LoopTask(Task):
-    """Its bindings are the results, the captured values, and last the memory that the body works in."""
+class NestedTask(Task):
+    """A loop or a collective. Its bindings are the results, what it reads, and last the memory that it works in."""
 
     @functools.cached_property
     def writes(self) -> list[Value]:
-        return [value for value, _ in self.bindings[: len(self.node.arg.body.tape.outputs)]]
+        return [value for value, _ in self.bindings[: len(self.node.arg.types)]]
 
     @functools.cached_property
     def reads(self) -> list[Value]:
@@ -268,7 +268,10 @@ class Emitter:
             for result, source in zip(results, sources[: node.arg.body.carries]):
                 result.continues = source
             values = [*results, *sources[node.arg.body.carries :], Value(dtypes.uint8, 0)]
-            return LoopTask(node, Kernel((), ()), [(value, 0) for value in values], ())
+            return NestedTask(node, Kernel((), ()), [(value, 0) for value in values], ())
+        if node.op is Op.ALLREDUCE:
+            values = [*results, *sources, Value(dtypes.uint8, 0)]
+            return NestedTask(node, Kernel((), (), title=node.arg.name), [(value, 0) for value in values], ())
         # A custom kernel's last sources are what some of its results start from.
         for number in reversed(node.arg.continued):
             results[number].continues = sources.pop()
@@ -301,9 +304,20 @@ def fitting_tasks(order: Sequence[Node], outputs: Sequence[Node], policy: Policy
         )
 
 
+@functools.lru_cache(4096)
+def combining_kernel(dtype: DType, size: int, count: int = 1, combine: Op | None = None) -> Kernel:
+    """Combines `count` dense operands element by element, from the left. One operand is copied."""
+    axis = Axis("a00", size, AxisType.LOOP)
+    axes, index = ((), 0) if size == 1 else ((axis,), axis.index)
+    output, *operands = (
+        Storage(name, dtype, size, Space.GLOBAL) for name in ["out0", *map("in{}".format, range(count))]
+    )
+    value = load(operands[0], index)
+    for operand in operands[1:]:
+        assert combine is not None
+        value = value.apply(combine, load(operand, index))
+    return _standard((Stage(axes, (Store(output, index, value),)),), (output, *operands))[0]
+
+
 def copying_task(node: Node, source: Value, copy: Value) -> Task:
-    stage = KernelDraft(node, (0, 0), takes_stages=False).stages[0]
-    (index,) = stage.loops((source.size,))
-    buffers = tuple(Storage(name, source.dtype, source.size, Space.GLOBAL) for name in ("out0", "in0"))
-    kernel, _, _ = _standard((Stage(tuple(stage.axes), (Store(buffers[0], index, load(buffers[1], index)),)),), buffers)
-    return Task(node, kernel, [(copy, 0), (source, 0)], ())
+    return Task(node, combining_kernel(source.dtype, source.size), [(copy, 0), (source, 0)], ())

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from treadle.ir.index import Index, Symbol
 from treadle.ir.opt import Opt
+from treadle.ir.sharding import Collective, is_distributed
 from treadle.kernel.form import Kernel, verify_kernel
 from treadle.support.errors import verify
 from treadle.support.recorder import Story
@@ -27,7 +29,7 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    kind: Literal["kernel", "copy", "loop"]
+    kind: Literal["kernel", "copy", "allreduce", "loop"]
     kernel: Kernel
     regions: tuple[Region, ...]
     variables: tuple[Symbol, ...]
@@ -39,6 +41,37 @@ class Call:
     loop: Repetition | None = None
     source: str = ""
     """For a copy, the device that it reads."""
+    expansion: Expansion | None = None
+    """For a collective. Its regions are the results, the sources, and then a workspace."""
+
+    @property
+    def crosses_ranks(self) -> bool:
+        return self.expansion is not None and is_distributed(self.expansion.collective.group)
+
+    @property
+    def ends(self) -> tuple[Region, Region]:
+        """For a call that crosses ranks, its result and its source. A token follows each."""
+        return self.regions[0], self.regions[2]
+
+    @functools.cached_property
+    def steps(self) -> list[Call]:
+        """The calls that run: for a collective within this process its expansion, and otherwise itself."""
+        if self.expansion is None or self.crosses_ranks:
+            return [self]
+
+        def placed(region: Region) -> Region:
+            return self.regions[region.number]._replace(offset=self.regions[region.number].offset + region.offset)
+
+        return [replace(call, regions=tuple(map(placed, call.regions))) for call in self.expansion.calls]
+
+
+class Expansion(NamedTuple):
+    """How a collective is carried out. The inputs of its calls are the regions of the collective's own call."""
+
+    collective: Collective
+    algorithm: str
+    calls: tuple[Call, ...]
+    workspace_bytes: int
 
 
 class Repetition(NamedTuple):
@@ -50,9 +83,13 @@ class Repetition(NamedTuple):
     calls: tuple[Call, ...]
 
 
+def expanded(calls: Sequence[Call]) -> list[Call]:
+    return [step for call in calls for step in call.steps]
+
+
 def innermost(calls: Sequence[Call]) -> list[Call]:
-    """The calls, with each loop replaced by those of its body."""
-    return [each for call in calls for each in (innermost(call.loop.calls) if call.loop else [call])]
+    """The calls, with each loop replaced by those of its body, and each collective by its steps."""
+    return [each for call in calls for each in (innermost(call.loop.calls) if call.loop else call.steps)]
 
 
 @dataclass(frozen=True)
@@ -89,6 +126,9 @@ def verify_plan(plan: Plan) -> None:
         verify_kernel(kernel)
     for call in innermost(plan.calls):
         kernel, written = call.kernel, call.kernel.written
+        if call.crosses_ranks:
+            filled.update(region[:2] for region in call.regions)
+            continue
         verify(len(call.regions) == len(kernel.buffers), f"{kernel.name} gets the wrong number of buffers")
         verify(len(call.variables) == len(kernel.variables), f"{kernel.name} gets the wrong number of variables")
         for buffer, region in zip(kernel.buffers, call.regions):

@@ -7,11 +7,11 @@ class Reason(Enum):
     # It has to be in memory.
     RESULT = "It is a result of the plan."
     CONTIGUOUS = "A contiguous of it, written by you or added by a pass, asks for it to be stored."
-    CALL_OPERAND = "A loop or a custom kernel reads it, and nothing fuses into those."
+    CALL_OPERAND = "A loop, an allreduce or a custom kernel reads it, and nothing fuses into those."
     WRITTEN_BASE = "A slice update or a scatter writes into it, so it must be in memory first."
     COPIED = "It is copied to another device, so it must be in memory first."
     BARRIER = "This op is a barrier: its result is always stored."
-    CALL_RESULT = "It is a result of a loop or a custom kernel."
+    CALL_RESULT = "It is a result of a loop, an allreduce or a custom kernel."
 
     # It was not inlined.
     FULL = "Not inlined: its reader's stage already has as many ops, or as intricate an index, as one may."
@@ -40,8 +40,8 @@ class Reason(Enum):
 
     # A matrix product was not computed a tile at a time inside its readers.
     PCONTIG = "Not computed in its readers: PCONTIG=0 turns fusion across matrix products off."
-    FITS_IN_CACHE = "Not computed in its readers: the product fits in cache, so storing it is cheap. PCONTIG=2 would."
-    NARROW = "Not computed in its readers: the product is less than twice the size of its factors. PCONTIG=2 would."
+    FITS_IN_CACHE = "Not computed in its readers: the product is small enough to stay in cache. PCONTIG=2 lifts this."
+    NARROW = "Not computed in its readers: the product is under twice the size of its factors. PCONTIG=2 lifts this."
     LONG_ROWS = "Not computed in its readers: the product's rows cannot be taken in blocks, and are too long to stage."
     ESCAPES = (
         "Not computed in its readers: the product, or something made from it, is a result, meets a barrier, goes "

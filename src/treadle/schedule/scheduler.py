@@ -9,7 +9,8 @@ from treadle.ir.graph import Node, pending_order
 from treadle.ir.ops import Op
 from treadle.schedule.arena import Lifetime, lay_out
 from treadle.schedule.body import BodyPlan
-from treadle.schedule.emit import LoopTask, Task, Value, fitting_tasks
+from treadle.schedule.collectives import expansion_of
+from treadle.schedule.emit import Task, Value, fitting_tasks
 from treadle.schedule.plan import Call, Plan, Region
 from treadle.schedule.prepare import prepared
 from treadle.schedule.reuse import Reuse
@@ -27,10 +28,12 @@ def schedule(
     afresh = policy._replace(refused=frozenset(), isolated=frozenset())
     schedule_body = functools.partial(schedule, policy=afresh, is_body=True)
     bodies: dict[Task, BodyPlan] = {
-        task: BodyPlan(task.node, schedule_body) for task in tasks if isinstance(task, LoopTask)
+        task: BodyPlan(task.node, schedule_body) for task in tasks if task.node.op is Op.LOOP
     }
-    for task, body in bodies.items():
-        task.bindings[-1][0].size = body.workspace_bytes
+    expansions = {task: expansion_of(task.node.arg, policy.allreduce) for task in tasks if task.node.op is Op.ALLREDUCE}
+    for nested in (bodies, expansions):
+        for task, inner in nested.items():
+            task.bindings[-1][0].size = inner.workspace_bytes
     results = [emitter.values[node] for node in outputs]
     inputs = {value.input: value for value in emitter.values.values()}
     reuse = Reuse(
@@ -58,13 +61,17 @@ def schedule(
 
     def call(task: Task) -> Call:
         op, arg = task.node.op, task.node.arg
-        if isinstance(task, LoopTask):
+        if op is Op.LOOP:
             *places, workspace = (region(*binding) for binding in task.bindings)
             return Call(
                 "loop", task.kernel, tuple(places), (), task.node.device, loop=bodies[task].placed(places, workspace)
             )
         return Call(
-            "copy" if op is Op.COPY else "kernel",
+            "allreduce"
+            if op is Op.ALLREDUCE and arg.combine
+            else "copy"
+            if op in (Op.COPY, Op.ALLREDUCE)
+            else "kernel",
             task.kernel,
             tuple(region(*binding) for binding in task.bindings),
             task.variables,
@@ -72,6 +79,7 @@ def schedule(
             opts=arg if op is Op.CONTIGUOUS else () if op is Op.CUSTOM else None,
             checked_size=arg if op is Op.CHECK else 0,
             source=task.node.sources[0].device if op is Op.COPY else "",
+            expansion=expansions.get(task),
         )
 
     if story := recorder.story:

@@ -25,6 +25,8 @@ class Policy(NamedTuple):
     target: Target
     level: int
     """The setting PCONTIG."""
+    allreduce: str = "auto"
+    """The setting ALLREDUCE."""
     refused: frozenset[Node] = frozenset()
     """Contractions to store, however large they are."""
     isolated: frozenset[Node] = frozenset()

@@ -57,6 +57,10 @@ class MissingExtraError(TreadleError, ImportError):
     """An optional package is not installed."""
 
 
+class DistributedError(TreadleError, RuntimeError):
+    """The ranks of a job are out of step, or one has gone."""
+
+
 class VerificationError(AssertionError):
     """A form broke one of its invariants. This is a fault in Treadle, not in the user's program."""
 

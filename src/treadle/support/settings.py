@@ -6,8 +6,8 @@ import difflib
 import functools
 import operator
 import os
-from collections.abc import Callable
-from contextlib import ContextDecorator
+from collections.abc import Callable, Iterator
+from contextlib import ContextDecorator, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +31,9 @@ class Settings(NamedTuple):
     NO_GRAD: int = 0
     PCONTIG: int = 1
     ALLOW_TF32: int = 0
+    ALLREDUCE: str = "auto"
+    ALLREDUCE_16_BIT: int = 0
+    TIMEOUT: float = 300.0
     TARGET: str = "host"
     THREADS: int = 1
     CACHE_DIR: str = ""
@@ -73,10 +76,13 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def _target(value: Any) -> str:
-    if str(value).lower() not in TARGETS:
-        raise ValueError(f"one of {', '.join(TARGETS)}")
-    return str(value).lower()
+def _choice(names: tuple[str, ...]) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if str(value).lower() not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return str(value).lower()
+
+    return parse
 
 
 def _folder(value: Any) -> str:
@@ -95,7 +101,10 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "NO_GRAD": _integer(0, 1),
     "ALLOW_TF32": _integer(0, 1),
     "PCONTIG": _integer(0, 2),
-    "TARGET": _target,
+    "ALLREDUCE": _choice(("auto", "naive", "ring", "all2all")),
+    "ALLREDUCE_16_BIT": _integer(0, 1),
+    "TIMEOUT": _seconds,
+    "TARGET": _choice(TARGETS),
     "THREADS": _integer(1, MAX_THREADS),
     "CACHE_DIR": _folder,
     "VERIFY": _integer(0, 1),
@@ -130,9 +139,18 @@ def usable_cpus() -> int:
     return min(count, MAX_THREADS)
 
 
+_thread_limits: list[int] = []
+
+
+def limit_threads(count: int) -> None:
+    """Lowers the default of THREADS, for a process that shares its cores."""
+    _thread_limits.append(count)
+    _from_environment.cache_clear()
+
+
 @functools.cache
 def _from_environment() -> Settings:
-    values: dict[str, Any] = {"THREADS": usable_cpus()}
+    values: dict[str, Any] = {"THREADS": min([usable_cpus(), *_thread_limits])}
     for name in _PARSERS:
         if text := os.environ.get(f"TREADLE_{name}"):
             values[name] = _parse(name, text)
@@ -146,12 +164,23 @@ def _from_environment() -> Settings:
 
 
 _stack: ContextVar[tuple[Settings, ...]] = ContextVar("settings", default=())
+_defaults: list[Settings] = []
 
 
 def settings() -> Settings:
     """The settings in force."""
     stack = _stack.get()
-    return stack[-1] if stack else _from_environment()
+    return stack[-1] if stack else _defaults[-1] if _defaults else _from_environment()
+
+
+@contextmanager
+def defaults_changed(**values: Any) -> Iterator[None]:
+    """As if the environment had said so: a `Context` does not reach the threads that are started inside it."""
+    _defaults.append(settings()._replace(**values))
+    try:
+        yield
+    finally:
+        _defaults.pop()
 
 
 class Context(ContextDecorator):

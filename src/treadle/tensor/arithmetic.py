@@ -130,7 +130,7 @@ class Arithmetic(Casts):
     def _compare(self, name: str, op: Op, other: Value, reverse: bool = False) -> Self:
         pair = self._pair(name, other, reverse)
         dtype = result_type(pair)
-        operands = [comparable(operand, dtype, self.device) for operand in pair]
+        operands = [comparable(operand, dtype, self._device) for operand in pair]
         left, right = aligned(name, operands, result_type(operands))
         return self._of(left.apply(op, right))
 

@@ -65,7 +65,7 @@ class Counter(Tensor):
     def _viewed(self, op: Op, arg: Any) -> Any:
         return self.clone()._viewed(op, arg)
 
-    def _write(self, value: Node) -> None:
+    def _write(self, value: Node, keeps_placement: bool = True) -> None:
         raise TraceError("a loop's index cannot be assigned.")
 
     def __neg__(self) -> Any:

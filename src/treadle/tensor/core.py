@@ -13,13 +13,15 @@ from treadle.ir.graph import Node, type_text
 from treadle.ir.index import Affine, Index, Shape, evaluate, product, upper_shape
 from treadle.ir.ops import Op
 from treadle.ir.opt import Opt
+from treadle.ir.sharding import is_group, members
 from treadle.runtime.compute import compute, results_of
+from treadle.runtime.sharded import placement_of
 from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
 from treadle.support.memory import Array, Buffer
 from treadle.support.settings import settings
 from treadle.tensor.arguments import as_size
 from treadle.tensor.data import node_from_data
-from treadle.tensor.device import resolve_device
+from treadle.tensor.device import DeviceLike, resolve_device
 from treadle.tensor.operands import Operand, own_type, scalar_node
 from treadle.tensor.state import Cell, GradientSlot, View, active_trace, visible
 
@@ -50,7 +52,11 @@ class Core:
     _requires_grad: bool | None
 
     def __init__(
-        self, data: Any, device: str | None = None, dtype: DTypeLike | None = None, requires_grad: bool | None = None
+        self,
+        data: Any,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if isinstance(data, Core):
@@ -86,7 +92,7 @@ class Core:
             return value
         if isinstance(value, list | tuple | np.ndarray):
             is_weak = self.dtype.is_float and not isinstance(value, np.ndarray)
-            return node_from_data(value, self.dtype if is_weak else None, self.device)
+            return node_from_data(value, self.dtype if is_weak else None, self._device)
         raise DTypeError(f"{name} needs a tensor, an array or a number, got {type(value).__name__}.")
 
     def _viewed(self, op: Op, arg: Any) -> Self:
@@ -101,10 +107,10 @@ class Core:
         """The value as it is now."""
         return visible(self._cell).read(self._view)
 
-    def _write(self, value: Node) -> None:
+    def _write(self, value: Node, keeps_placement: bool = True) -> None:
         """Replaces the value by `value`, which has this tensor's shape, dtype and device."""
         value = _unshared(value)
-        visible(self._cell).write(self._view, value.apply(Op.DETACH) if settings().NO_GRAD else value)
+        visible(self._cell).write(self._view, value.apply(Op.DETACH) if settings().NO_GRAD else value, keeps_placement)
 
     @property
     def shape(self) -> Shape:
@@ -117,8 +123,12 @@ class Core:
         return self._cell.node.dtype
 
     @property
-    def device(self) -> str:
-        """The name of the device."""
+    def device(self) -> str | tuple[str, ...]:
+        """The name of the device; for a sharded tensor, a tuple of names."""
+        return members(self._device) if is_group(self._device) else self._device
+
+    @property
+    def _device(self) -> str:
         return self._cell.node.device
 
     @property
@@ -173,7 +183,7 @@ class Core:
         return self.dtype.is_float
 
     def __repr__(self) -> str:
-        return f"<Tensor {type_text(self.dtype, self.shape)} on {self.device}>"
+        return f"<Tensor {type_text(self.dtype, self.shape)} on {self._device}>"
 
     def __len__(self) -> builtins.int:
         if not self.shape:
@@ -198,6 +208,9 @@ class Core:
         """A copy of the values as a NumPy array."""
         node = self._node
         (compute if self._view else _compute_apart)([node])
+        if placement_of(results_of([node])[0].memory):
+            node = node.apply(Op.DETACH).apply(Op.COPY, arg="REF" if node.device.startswith("(REF") else "CPU")
+            compute([node])
         values = results_of([node])[0].memory.array(node.dtype.numpy, upper_shape(node.shape))
         in_use: Any = (*(slice(evaluate(size)) for size in node.shape), ...)
         return np.array(values[in_use])
@@ -246,14 +259,14 @@ class Core:
         return type(self)(self, requires_grad=getattr(self, "_requires_grad", None))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.numpy(), self.device, None, getattr(self, "_requires_grad", None))
+        return type(self), (self.numpy(), self._device, None, getattr(self, "_requires_grad", None))
 
     def replace(self, x: Core) -> Self:
-        """Makes this handle hold the value of `x`, whatever its dtype and device."""
+        """Makes this handle hold the value of `x`, whatever its dtype, device and placement."""
         if x.shape != self.shape:
             raise ShapeError(f"replace needs equal shapes, got {self.shape} and {x.shape}.")
-        if self._view is None and (x.dtype, x.device) == (self.dtype, self.device):
-            self._write(x._node)
+        if self._view is None and (x.dtype, x._device) == (self.dtype, self._device):
+            self._write(x._node, keeps_placement=False)
         elif active_trace.get() not in (None, self._cell.trace):
             raise TraceError("a jitted function cannot change the dtype or device of a tensor made outside it.")
         elif self._view is None:
@@ -264,7 +277,7 @@ class Core:
             self.requires_grad = True if is_leaf else getattr(self, "_requires_grad", None)
         return self
 
-    def clone(self, device: str | None = None) -> Self:
+    def clone(self, device: DeviceLike | None = None) -> Self:
         """A tensor with the same values, which later writes to this one do not change."""
         node = self._node
         target = node.device if device is None else resolve_device(device)
@@ -274,11 +287,11 @@ class Core:
         """The same values, with no gradient flowing back through them."""
         return self._of(self._node.apply(Op.DETACH))
 
-    def to(self, device: str | None) -> Self:
-        """The same values on `device`."""
+    def to(self, device: DeviceLike | None) -> Self:
+        """The same values on `device`. It gathers a sharded tensor, and on a new group it replicates."""
         return self.clone(resolve_device(device))
 
-    def to_(self, device: str | None) -> Self:
+    def to_(self, device: DeviceLike | None) -> Self:
         """Moves this tensor to `device`."""
         return self.replace(self.to(device))
 

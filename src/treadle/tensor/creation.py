@@ -10,10 +10,11 @@ import numpy as np
 from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype, to_dtype
 from treadle.ir.graph import Node, iota, stored
 from treadle.ir.index import Affine, Index, bounds, capacity, ceil_divide, high
+from treadle.runtime.sharded import placed_like
 from treadle.support.errors import ArgumentError, DTypeError
 from treadle.support.memory import Buffer, Memory
 from treadle.tensor.arguments import Sizes, as_size, to_integer, to_shape
-from treadle.tensor.device import resolve_device
+from treadle.tensor.device import DeviceLike, resolve_device
 from treadle.tensor.indexing import Indexing
 from treadle.tensor.operands import Scalar, own_type, require_fit, scalar_node
 from treadle.tensor.state import require
@@ -48,7 +49,11 @@ class Creation(Indexing):
 
     @classmethod
     def empty(
-        cls, *shape: Sizes, device: str | None = None, dtype: DTypeLike | None = None, requires_grad: bool | None = None
+        cls,
+        *shape: Sizes,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
     ) -> Self:
         """A tensor in newly allocated memory, whose values are whatever was there."""
         sizes, element = to_shape("empty", shape), dtype_or(dtypes.default_float, dtype)
@@ -59,7 +64,7 @@ class Creation(Indexing):
 
     @classmethod
     def full(
-        cls, shape: Sizes, fill_value: Scalar, dtype: DTypeLike | None = None, device: str | None = None,
+        cls, shape: Sizes, fill_value: Scalar, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
         requires_grad: bool | None = None,
     ) -> Self:  # fmt: skip
         """A tensor with `fill_value` everywhere, by default of that number's dtype."""
@@ -70,39 +75,55 @@ class Creation(Indexing):
 
     @classmethod
     def zeros(
-        cls, *shape: Sizes, device: str | None = None, dtype: DTypeLike | None = None, requires_grad: bool | None = None
+        cls,
+        *shape: Sizes,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
     ) -> Self:
         """A tensor of zeros, by default float32."""
         return cls.full(to_shape("zeros", shape), 0.0, dtype, device, requires_grad)
 
     @classmethod
     def ones(
-        cls, *shape: Sizes, device: str | None = None, dtype: DTypeLike | None = None, requires_grad: bool | None = None
+        cls,
+        *shape: Sizes,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
     ) -> Self:
         """A tensor of ones, by default float32."""
         return cls.full(to_shape("ones", shape), 1.0, dtype, device, requires_grad)
 
     def full_like(
-        self, fill_value: Scalar, dtype: DTypeLike | None = None, device: str | None = None,
+        self, fill_value: Scalar, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
         requires_grad: bool | None = None,
     ) -> Self:  # fmt: skip
         """`fill_value` in this tensor's shape, and by default with its dtype and device."""
-        return self.full(self.shape, fill_value, dtype_or(self.dtype, dtype), device or self.device, requires_grad)
+        return self._beside(
+            self.full(self.shape, fill_value, dtype_or(self.dtype, dtype), device or self._device), requires_grad
+        )
+
+    def _beside(self, new: Self, requires_grad: bool | None) -> Self:
+        """A new tensor of this one's shape. On the same group of devices, it is also split alike."""
+        return self._created(
+            placed_like(new._node, self._node) if new._device == self._device else new._node, requires_grad
+        )
 
     def zeros_like(
-        self, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool | None = None
+        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
     ) -> Self:
         """Zeros in this tensor's shape, and by default with its dtype and device."""
         return self.full_like(0, dtype, device, requires_grad)
 
     def ones_like(
-        self, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool | None = None
+        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
     ) -> Self:
         """Ones in this tensor's shape, and by default with its dtype and device."""
         return self.full_like(1, dtype, device, requires_grad)
 
     @classmethod
-    def _progression(cls, start: Scalar, step: float, count: Index, dtype: DType, device: str | None) -> Self:
+    def _progression(cls, start: Scalar, step: float, count: Index, dtype: DType, device: DeviceLike | None) -> Self:
         values = cls._of(iota(count, index_dtype(high(count)), resolve_device(device)).cast(dtype))
         values = values if step == 1 else values * step
         return values if start == 0 else values + start
@@ -110,7 +131,7 @@ class Creation(Indexing):
     @classmethod
     def arange(
         cls, start: Scalar, stop: Scalar | None = None, step: float = 1, dtype: DTypeLike | None = None,
-        device: str | None = None, requires_grad: bool | None = None,
+        device: DeviceLike | None = None, requires_grad: bool | None = None,
     ) -> Self:  # fmt: skip
         """`start`, `start + step`, ... up to but without `stop`. With one argument, from 0 up to that."""
         first, end, stride = (
@@ -137,7 +158,7 @@ class Creation(Indexing):
 
     @classmethod
     def linspace(
-        cls, start: float, stop: float, steps: int, dtype: DTypeLike | None = None, device: str | None = None,
+        cls, start: float, stop: float, steps: int, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
         requires_grad: bool | None = None,
     ) -> Self:  # fmt: skip
         """`steps` evenly spaced values from `start` to `stop`, both included."""
@@ -152,7 +173,7 @@ class Creation(Indexing):
 
     @classmethod
     def eye(
-        cls, n: Index, m: Index | None = None, dtype: DTypeLike | None = None, device: str | None = None,
+        cls, n: Index, m: Index | None = None, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
         requires_grad: bool | None = None,
     ) -> Self:  # fmt: skip
         """An `n` by `m` matrix, square by default, with ones on its diagonal and zeros elsewhere."""

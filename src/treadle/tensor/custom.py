@@ -14,6 +14,7 @@ from treadle.ir.graph import Node, Type, call_results, constant, result_of, type
 from treadle.ir.index import Affine, symbols, terms
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
+from treadle.ir.sharding import own_members
 from treadle.kernel.expression import Expr, Guards, Load, Rewriter, Space, Storage, Total, load, open_guards
 from treadle.kernel.footprints import covers
 from treadle.kernel.form import GRID, SERIAL, THREADS, Axis, Kernel, Store
@@ -21,6 +22,7 @@ from treadle.kernel.opts import LARGEST_PIECE, apply_opts
 from treadle.kernel.statements import Loop, Nesting, Statement
 from treadle.kernel.target import Target
 from treadle.runtime.devices import target_of
+from treadle.runtime.world import own_rank
 from treadle.support.errors import GradientError, KernelError, KernelOptError, ShapeError
 from treadle.support.settings import settings
 from treadle.tensor.arguments import spread, to_integer
@@ -280,6 +282,12 @@ class CustomKernel:
         except TypeError as error:
             raise KernelError(f"a custom kernel takes tensors and hashable values, such as tuples: {error}.") from None
         # The text tells 1 from 1.0 and 0.0 from -0.0.
-        traced = self._traced(device, target_of(device, settings()), repr((signature, options)), *signature, **options)
+        traced = self._traced(
+            device,
+            target_of(next(iter(own_members(device, own_rank()).values())), settings()),
+            repr((signature, options)),
+            *signature,
+            **options,
+        )
         zeros = [constant(0, *traced.types[number]) for number in traced.continued]
         return traced.results(call_results(Op.CUSTOM, [*nodes, *zeros], traced))

@@ -1,10 +1,18 @@
 """Naming devices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
+from treadle.ir.sharding import group_of, is_distributed, is_group, members, own_members
 from treadle.runtime.devices import backend_for, default_device
 from treadle.runtime.program import lock
+from treadle.runtime.world import own_rank, rank_devices
+from treadle.support.errors import DeviceError
 from treadle.support.settings import parse_device, settings
+
+DeviceLike: TypeAlias = str | Sequence[str]
+"""A device's name, or those of a group."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +33,31 @@ class _Devices:
         return resolve_device(None)
 
     def __getitem__(self, name: str) -> DeviceHandle:
-        return DeviceHandle(parse_device(name))
+        return DeviceHandle(resolve_device(name) if name in rank_devices() else parse_device(name))
 
 
 Device = _Devices()
 
 
-def resolve_device(name: str | None) -> str:
-    return (settings().DEV or default_device()) if name is None else parse_device(name)
+def _group(names: Sequence[str]) -> str:
+    if any(is_distributed(str(name)) for name in names):
+        if tuple(names) != rank_devices():
+            raise DeviceError(f"a group across ranks must be what td.distributed.init() returns, got {tuple(names)}.")
+        return group_of(names)
+    devices = [*map(parse_device, names)]
+    if not devices or len(set(devices)) < len(devices):
+        raise DeviceError(f"a group needs one or more devices, each once, got {tuple(devices)}.")
+    return group_of(devices)
+
+
+def resolve_device(name: DeviceLike | None) -> str:
+    """The name that nodes use. The device of one rank stands for this rank's own, since all ranks get each value."""
+    if name is None:
+        return settings().DEV or default_device()
+    if isinstance(name, tuple | list):
+        return _group(name)
+    if isinstance(name, str) and name and is_group(name):
+        return _group(members(name))
+    return (
+        own_members(group_of(rank_devices()), own_rank())[own_rank()] if name in rank_devices() else parse_device(name)
+    )

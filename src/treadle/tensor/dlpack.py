@@ -19,6 +19,7 @@ from treadle.ir.dtype import dtypes, to_dtype
 from treadle.ir.graph import Node, inverse_order, stored
 from treadle.ir.index import evaluate, upper_shape
 from treadle.ir.ops import Op
+from treadle.ir.sharding import is_group
 from treadle.runtime.compute import results_of
 from treadle.runtime.devices import accelerator, backend_of, is_on_host, number_of
 from treadle.runtime.program import lock
@@ -192,9 +193,9 @@ class Sharing(Layers):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """DLPack's name for the device."""
-        if backend_of(self.device) == "CL":
-            raise BufferError(f"only host and CUDA memory is shared through DLPack, got {self.device}. Use to('CPU').")
-        return (_HOST, 0) if is_on_host(self.device) else (_CUDA, number_of(self.device))
+        if backend_of(self._device) == "CL" or is_group(self._device):
+            raise BufferError(f"only host and CUDA memory is shared through DLPack, got {self._device}. Use to('CPU').")
+        return (_HOST, 0) if is_on_host(self._device) else (_CUDA, number_of(self._device))
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: tuple[int, int] | None = None,
@@ -208,7 +209,7 @@ class Sharing(Layers):
         is_host = own[0] == _HOST
         if not is_host and dl_device is not None and tuple(dl_device) != own:
             if copy is False or dl_device[0] != _HOST:
-                raise BufferError(f"a tensor on {self.device} can only be copied to the host, got {dl_device}.")
+                raise BufferError(f"a tensor on {self._device} can only be copied to the host, got {dl_device}.")
             return self.to("CPU").__dlpack__(max_version=max_version, copy=copy)
         cell = visible(self._cell)
         values = None if cell.node.result is None else _strided(cell.node, self._view)

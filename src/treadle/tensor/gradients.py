@@ -11,6 +11,7 @@ from treadle.ir.history import history
 from treadle.ir.index import capacity
 from treadle.ir.ops import Op
 from treadle.runtime.program import lock
+from treadle.runtime.sharded import placed_like
 from treadle.support.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from treadle.support.settings import Context
 from treadle.support.traversal import postorder
@@ -43,6 +44,11 @@ def _seed(name: str, output: Node, gradient: Core | None) -> Node:
     return conformed(name, given, output)
 
 
+def _placed(found: dict[Node, Node]) -> dict[Node, Node]:
+    """On a group, each member gets the gradient of just the part that it holds."""
+    return {target: placed_like(gradient, target) for target, gradient in found.items()}
+
+
 def _gradients_for(output: Node, seed: Node, targets: Sequence[Node]) -> dict[Node, Node]:
     with lock:
         order = differentiable_order([output])
@@ -53,7 +59,7 @@ def _gradients_for(output: Node, seed: Node, targets: Sequence[Node]) -> dict[No
                 "the history between this tensor and a target was dropped when a value between them was computed. "
                 "Take the gradient before computing, or give the target requires_grad=True."
             )
-        return gradients(order, {output: seed}, targets)
+        return _placed(gradients(order, {output: seed}, targets))
 
 
 class Gradients(Layers):
@@ -103,7 +109,7 @@ class Gradients(Layers):
         with lock:
             order = differentiable_order([output])
             slots = {node: slot for node in order if callable(node.tracking) and (slot := node.tracking())}
-            for node, found in gradients(order, {output: seed}, slots).items():
+            for node, found in _placed(gradients(order, {output: seed}, slots)).items():
                 slot = slots[node]
                 assert isinstance(slot, GradientSlot)
                 before = slot.get(adding=found)

@@ -120,7 +120,9 @@ class Indexing(Reductions):
         )
 
     def _require_integers(self, name: str, indices: Value) -> Node:
-        node = self._operand(name, indices) if isinstance(indices, Core) else node_from_data(indices, None, self.device)
+        node = (
+            self._operand(name, indices) if isinstance(indices, Core) else node_from_data(indices, None, self._device)
+        )
         assert isinstance(node, Node)
         if not node.dtype.is_integer:
             raise DTypeError(f"{name} needs integer indices, got {node.dtype}.")
@@ -165,8 +167,8 @@ class Indexing(Reductions):
         if isinstance(offset, int):
             offset = max(-high(rows), min(offset, high(columns)))
         dtype = index_dtype(high(rows) + high(columns))
-        row = self._of(iota(rows, dtype, self.device).reshape((rows, 1)))
-        column = self._of(iota(columns, dtype, self.device))
+        row = self._of(iota(rows, dtype, self._device).reshape((rows, 1)))
+        column = self._of(iota(columns, dtype, self._device))
         edge = row if offset == 0 else row + offset
         return (column >= edge if is_upper else column <= edge).where(self, False)
 

@@ -3,6 +3,7 @@
 from treadle.runtime.compute import gather_work
 from treadle.runtime.program import lock, plan_for, runs_on_reference
 from treadle.runtime.report import PlanReport
+from treadle.runtime.sharded import is_sharded, partitioned, placement_of
 from treadle.support.errors import DeviceError, DTypeError
 from treadle.support.settings import settings
 from treadle.tensor.core import Core
@@ -15,7 +16,11 @@ def plan(*tensors: Core) -> PlanReport:
             raise DTypeError(f"plan needs tensors, got {type(tensor).__name__}.")
     with lock:
         _, recording, donations = gather_work([tensor._node_to_compute() for tensor in tensors])
-    if runs_on_reference(recording.tape):
+    tape = recording.tape
+    if is_sharded(tape):
+        placements = [placement_of(node.result.memory) if node.result else None for node in recording.inputs]
+        tape, donations, *_ = partitioned(tape, donations, placements, settings())
+    if runs_on_reference(tape):
         raise DeviceError("the REF device evaluates graphs without kernels, so it has no plan. Use CPU.")
     with lock:  # A search runs kernels.
-        return PlanReport(plan_for(recording.tape, donations, settings()), settings())
+        return PlanReport(plan_for(tape, donations, settings()), settings())

@@ -147,7 +147,7 @@ class Layers(Random):
             raise ArgumentError(f"dropout needs a probability from 0 to 1, got {p}.")
         if p == 0 or not settings().TRAINING:
             return self.clone()
-        is_kept = self.rand(self.shape, device=self.device) >= p
+        is_kept = self.rand(self.shape, device=self._device) >= p
         return is_kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)
 
     def _masked_softmax(self, mask: Self) -> Self:
@@ -198,7 +198,7 @@ class Layers(Random):
             mask = broadcast_to(f"the mask of {name}", attn_mask._node, by_head)
             weights = scores._masked_softmax(self._of(mask.reshape(scores.shape)))
         elif is_causal:
-            rows, columns = (self.arange(size, device=self.device) for size in scores.shape[-2:])
+            rows, columns = (self.arange(size, device=self._device) for size in scores.shape[-2:])
             weights = (columns <= rows.unsqueeze(1)).where(scores, -math.inf).softmax()
         else:
             weights = scores.softmax()

@@ -48,7 +48,7 @@ class LinearAlgebra(Sorting):
         return self.transpose(-1, -2)
 
     def _identities(self, rows: int, columns: int) -> Self:
-        return self.eye(rows, columns, self.dtype, self.device).expand(*self.shape[:-2], rows, columns)
+        return self.eye(rows, columns, self.dtype, self._device).expand(*self.shape[:-2], rows, columns)
 
     def _scale(self, *axes: int) -> Self:
         """What to divide by so that squares neither overflow nor underflow."""
@@ -122,7 +122,7 @@ class LinearAlgebra(Sorting):
         half = (columns + 1) // 2
         ring = [*range(1, half), *reversed(range(half, 2 * half))]
         moves = {0: 0} | dict(zip(ring, ring[-1:] + ring))
-        seats = type(self)([moves[seat] for seat in range(2 * half)], self.device).reshape(
+        seats = type(self)([moves[seat] for seat in range(2 * half)], self._device).reshape(
             *[1] * (self.ndim - 2), -1, 1
         )
         for _ in range(8 + 3 * columns.bit_length() if columns > 1 else 0):
@@ -162,7 +162,7 @@ class LinearAlgebra(Sorting):
         # `change` is 0, but carries the gradient. The midpoint rule makes the second derivative exact too.
         factors, change = (left, values, right), matrix - fixed
         # The third would be wrong, so it raises. A replay keeps only arithmetic, and there the power makes it NaN.
-        change = change + self._of(_DerivativeLimit(self.device, 2).zero(self._node)) + change.abs() ** 2.5
+        change = change + self._of(_DerivativeLimit(self._device, 2).zero(self._node)) + change.abs() ** 2.5
         halfway = [each + step / 2 for each, step in zip(factors, change._svd_change(*factors))]
         left, values, right = (each + step for each, step in zip(factors, change._svd_change(*halfway)))
         return left.cat(basis[..., columns:], dim=-1), values * scale.squeeze(-1), right

@@ -76,7 +76,7 @@ class Losses(Layers):
         # As unsigned integers, negative labels are out of range, and do not count from the end.
         checked = checked_positions(counts.where(chosen, 0)._node.cast(dtypes.uint64), classes, node.device)
         dtype = index_dtype(high(classes))
-        every_class = iota(classes, dtype, self.device).reshape(with_size((1,) * len(shape), axis, classes))
+        every_class = iota(classes, dtype, self._device).reshape(with_size((1,) * len(shape), axis, classes))
         return self._of(checked.cast(dtype)).unsqueeze(axis) == self._of(every_class), counts
 
     def _class_loss(
@@ -90,7 +90,7 @@ class Losses(Layers):
         normaliser = (
             scores.exp().sum(axis, keepdim=True).log()
             if from_logits
-            else self.zeros(dtype=self.dtype, device=self.device)
+            else self.zeros(dtype=self.dtype, device=self._device)
         )
         losses = normaliser - is_label.where(scores, 0).sum(axis, keepdim=True)
         shares, class_weights = counts._as(self.dtype), None
@@ -151,7 +151,7 @@ class Losses(Layers):
         `weight` has an entry for each class. Labels equal to `ignore_index` do not count.
         """
         name = "cross_entropy"
-        axis, given = self._class_axis(name), Y._node if isinstance(Y, Core) else node_from_data(Y, None, self.device)
+        axis, given = self._class_axis(name), Y._node if isinstance(Y, Core) else node_from_data(Y, None, self._device)
         if given.dtype.is_integer and len(given.shape) != self.ndim:
             return self._class_loss(name, self._of(given), axis, weight, ignore_index, label_smoothing, reduction, True)
         if len(given.shape) != self.ndim or not given.dtype.is_float:

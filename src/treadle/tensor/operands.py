@@ -11,6 +11,7 @@ from treadle.ir.dtype import DType, Number, dtype_of_number, dtypes, index_dtype
 from treadle.ir.graph import Node, constant
 from treadle.ir.index import Affine, Index, Shape, high
 from treadle.ir.ops import Op, Span
+from treadle.ir.sharding import is_group
 from treadle.support.errors import ArgumentError, DeviceError, ShapeError
 from treadle.tensor.state import require
 
@@ -80,7 +81,8 @@ def common_device(name: str, nodes: Sequence[Node]) -> str:
     for node in nodes:
         if node.device != device:
             raise DeviceError(
-                f"{name} needs tensors on one device, got {device} and {node.device}. Move one with to()."
+                f"{name} needs tensors on one device, got {device} and {node.device}. "
+                f"Move one with {'shard()' if is_group(device) or is_group(node.device) else 'to()'}."
             )
     return device
 

@@ -17,7 +17,7 @@ from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import Sizes, to_integer, to_shape
 from treadle.tensor.creation import Creation, dtype_or
 from treadle.tensor.data import node_from_data
-from treadle.tensor.device import resolve_device
+from treadle.tensor.device import DeviceLike, resolve_device
 from treadle.tensor.operands import require_fit
 from treadle.tensor.state import active_trace
 
@@ -78,7 +78,7 @@ class Random(Creation):
         return word ^ (word >> 31)
 
     @classmethod
-    def _random_words(cls, shape: Shape, device: str | None) -> Self:
+    def _random_words(cls, shape: Shape, device: DeviceLike | None) -> Self:
         device = resolve_device(device)
         seed, draws = cls._of(_take_state(device))
         key = ((seed + GOLDEN_GAMMA)._mixed() + draws * GOLDEN_GAMMA)._mixed()
@@ -92,7 +92,7 @@ class Random(Creation):
         return whole._as(dtype.arithmetic) * 2.0**-bits
 
     @classmethod
-    def _standard_normal(cls, shape: Shape, dtype: DType, device: str | None) -> Self:
+    def _standard_normal(cls, shape: Shape, dtype: DType, device: DeviceLike | None) -> Self:
         """By the Box-Muller transform. One word has enough bits for both of its float32 fractions."""
         words = cls._random_words(shape, device)
         others = words._mixed() if dtype is dtypes.float64 else words << _SIGNIFICANT_BITS[dtype]
@@ -107,7 +107,11 @@ class Random(Creation):
 
     @classmethod
     def rand(
-        cls, *shape: Sizes, device: str | None = None, dtype: DTypeLike | None = None, requires_grad: bool | None = None
+        cls,
+        *shape: Sizes,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
     ) -> Self:
         """Uniform values from 0 up to but without 1."""
         element = _float_dtype("rand", dtype)
@@ -115,15 +119,19 @@ class Random(Creation):
         return cls._created(fractions._node.cast(element), requires_grad)
 
     def rand_like(
-        self, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool | None = None
+        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
     ) -> Self:
         """`rand` in this tensor's shape, and by default with its dtype and device."""
         element = dtype_or(self.dtype, dtype)
-        return self.rand(self.shape, device=device or self.device, dtype=element, requires_grad=requires_grad)
+        return self._beside(self.rand(self.shape, device=device or self._device, dtype=element), requires_grad)
 
     @classmethod
     def randn(
-        cls, *shape: Sizes, device: str | None = None, dtype: DTypeLike | None = None, requires_grad: bool | None = None
+        cls,
+        *shape: Sizes,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
     ) -> Self:
         """Normal values of mean 0 and standard deviation 1."""
         element = _float_dtype("randn", dtype)
@@ -131,16 +139,16 @@ class Random(Creation):
         return cls._created(values._node.cast(element), requires_grad)
 
     def randn_like(
-        self, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool | None = None
+        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
     ) -> Self:
         """`randn` in this tensor's shape, and by default with its dtype and device."""
         element = dtype_or(self.dtype, dtype)
-        return self.randn(self.shape, device=device or self.device, dtype=element, requires_grad=requires_grad)
+        return self._beside(self.randn(self.shape, device=device or self._device, dtype=element), requires_grad)
 
     @classmethod
     def randint(
-        cls, *shape: Sizes, low: int = 0, high: int = 10, dtype: DTypeLike = dtypes.int32, device: str | None = None,
-        requires_grad: bool | None = None,
+        cls, *shape: Sizes, low: int = 0, high: int = 10, dtype: DTypeLike = dtypes.int32,
+        device: DeviceLike | None = None, requires_grad: bool | None = None,
     ) -> Self:  # fmt: skip
         """Uniform integers from `low` up to but without `high`."""
         low, high, element = to_integer("randint", low), to_integer("randint", high), dtype_or(dtypes.int32, dtype)
@@ -155,7 +163,7 @@ class Random(Creation):
 
     @classmethod
     def normal(
-        cls, *shape: Sizes, mean: float = 0.0, std: float = 1.0, device: str | None = None,
+        cls, *shape: Sizes, mean: float = 0.0, std: float = 1.0, device: DeviceLike | None = None,
         dtype: DTypeLike | None = None, requires_grad: bool | None = None,
     ) -> Self:  # fmt: skip
         """Normal values of the given mean and standard deviation."""
@@ -168,7 +176,7 @@ class Random(Creation):
     @classmethod
     def uniform(
         cls, *shape: Sizes, low: float = 0.0, high: float = 1.0, dtype: DTypeLike | None = None,
-        device: str | None = None, requires_grad: bool | None = None,
+        device: DeviceLike | None = None, requires_grad: bool | None = None,
     ) -> Self:  # fmt: skip
         """Uniform values from `low` up to but without `high`."""
         if not low <= high:

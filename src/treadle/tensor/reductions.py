@@ -68,7 +68,7 @@ class Reductions(Activations):
 
     def _position_of(self, name: str, combine: Op, axis: int | None, keepdim: bool) -> Self:
         values = self.flatten() if axis is None or not self.shape else self
-        shape, device = values.shape, self.device
+        shape, device = values.shape, self._device
         along = to_axis(name, axis or 0, len(shape))
         is_best = values == values._extremum(name, combine, along, keepdim=True)
         if self.dtype.is_float:
@@ -147,7 +147,7 @@ class Reductions(Activations):
         count = self._count(axes)
         if isinstance(count, int):
             return squares / max(count - correction, 0)
-        return squares / (self._of(scalar_node(count, (), self.dtype, self.device)) - correction).relu()
+        return squares / (self._of(scalar_node(count, (), self.dtype, self._device)) - correction).relu()
 
     @in_float32
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:

@@ -18,7 +18,9 @@ class Resampling(Stepping):
     __slots__ = ()
 
     def _new_places(self, axis: int, size: int) -> Self:
-        return self.arange(size, device=self.device).reshape([size if each == axis else 1 for each in range(self.ndim)])
+        return self.arange(size, device=self._device).reshape(
+            [size if each == axis else 1 for each in range(self.ndim)]
+        )
 
     def _nearest(self, axis: int, size: int, offset: float) -> Self:
         """The coordinates are rounded as PyTorch rounds them, which decides those that fall between two elements."""

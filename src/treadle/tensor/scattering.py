@@ -94,7 +94,7 @@ class Scatters(Layers):
         (count,) = to_shape(name, ([mask.sum(dtype=dtype).item() if size is None else size],))
         # One extra slot takes all the elements that are not wanted.
         slots = mask.where((mask._as(dtype).cumsum() - 1).long().minimum(count), count)
-        lacking, places = constant(-1, (count + 1,), dtype, self.device), iota(mask.numel(), dtype, self.device)
+        lacking, places = constant(-1, (count + 1,), dtype, self._device), iota(mask.numel(), dtype, self._device)
         return self._of(_scattered(lacking, 0, slots._node, places, None).slice(0, Span(0, count)))
 
     def masked_select(self, mask: Value, size: Index | None = None, fill_value: Number = 0) -> Self:
@@ -116,6 +116,6 @@ class Scatters(Layers):
         places = self.bool()._true_places("nonzero", size)
         require_fit("nonzero", fill_value, places.dtype)
         if not self.shape:
-            return self.zeros(places.shape[0], 0, dtype=places.dtype, device=self.device)
+            return self.zeros(places.shape[0], 0, dtype=places.dtype, device=self._device)
         columns = [places // product(self.shape[axis + 1 :]) % each for axis, each in enumerate(self.shape)]
         return (places < 0).unsqueeze(1).where(fill_value, columns[0].stack(*columns[1:], dim=1))

@@ -12,6 +12,7 @@ from treadle.ir.ops import Op, Reduction, Span
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import to_axis, to_index, to_integer, to_shape
 from treadle.tensor.data import node_from_data
+from treadle.tensor.device import DeviceLike
 from treadle.tensor.layers import Layers
 from treadle.tensor.maths import in_float32
 from treadle.tensor.operands import accumulator_type, require_fit, scalar_node
@@ -28,12 +29,12 @@ class Stepping(Layers):
     __slots__ = ()
 
     def _as_data(self, number: int) -> Self:
-        return self._of(node_from_data(number, self.dtype, self.device))
+        return self._of(node_from_data(number, self.dtype, self._device))
 
     def _places(self, axis: int) -> Self:
         """0, 1, 2, ... along `axis`, with room for four times as much."""
         size = self.shape[axis]
-        places = iota(size, index_dtype(4 * high(size)), self.device)
+        places = iota(size, index_dtype(4 * high(size)), self._device)
         return self._of(places.reshape(with_size((1,) * self.ndim, axis, size)))
 
     def _at(self, axis: int, positions: Self) -> Self:
@@ -162,7 +163,11 @@ class Sorting(Stepping):
 
     @classmethod
     def randperm(
-        cls, n: int, device: str | None = None, dtype: DTypeLike = dtypes.int32, requires_grad: bool | None = None
+        cls,
+        n: int,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike = dtypes.int32,
+        requires_grad: bool | None = None,
     ) -> Self:
         """The integers from 0 up to but without `n`, in random order."""
         shape, element = to_shape("randperm", ([n],)), to_dtype(dtype)
@@ -173,7 +178,7 @@ class Sorting(Stepping):
         """By binary search for uniform shares of the running total."""
         axis, size = self.ndim - 1, self.shape[-1]
         totals = self.cumsum(axis)
-        shares = self.rand(*self.shape[:-1], count, dtype=self.dtype, device=self.device) * totals[..., -1:]
+        shares = self.rand(*self.shape[:-1], count, dtype=self.dtype, device=self._device) * totals[..., -1:]
         shares = shares.contiguous()
         passed = shares.zeros_like(index_dtype(2 * high(size)))
         for power in reversed(range((high(size) - 1).bit_length())):
@@ -204,6 +209,6 @@ class Sorting(Stepping):
             waits = (weights > 0).where(-(1 - weights.rand_like()).log() / weights, math.inf)
             drawn = waits.topk(count, largest=False)[1]
         is_valid = ((weights >= 0) & weights.isfinite()).all(-1, keepdim=True) & (weights > 0).any(-1, keepdim=True)
-        beyond = self._of(scalar_node(size, (), drawn.dtype, self.device))
-        checked = checked_positions(is_valid.where(drawn, beyond)._node, size, self.device)
+        beyond = self._of(scalar_node(size, (), drawn.dtype, self._device))
+        checked = checked_positions(is_valid.where(drawn, beyond)._node, size, self._device)
         return self._of(checked.cast(index_dtype(high(size))))

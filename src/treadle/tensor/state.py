@@ -12,6 +12,7 @@ from treadle.ir.graph import Node, inverse_order, pending_order
 from treadle.ir.index import Index, Shape, Symbol, evaluate, high, low, symbols
 from treadle.ir.loop import uses_symbol
 from treadle.ir.ops import Op
+from treadle.runtime.sharded import placed_like
 from treadle.support.errors import TraceError, WriteError
 
 
@@ -98,11 +99,15 @@ class Cell:
         node = self.read(view)
         node.tracking = weakref.ref(slot) if is_wanted else node.leads_to_leaf
         self._derived = weakref.WeakKeyDictionary({view: node}) if view else None
-        if is_wanted and self.trace is None and self.node.result is None:
-            # Parameters are computed once, by whatever first needs them.
+        if is_wanted:
+            self.keep()
+
+    def keep(self) -> None:
+        """Has the value computed once, by whatever first needs it."""
+        if self.trace is None and self.node.result is None:
             self.node.replaces = self.node.replaces or _no_buffer
 
-    def write(self, view: View | None, value: Node) -> None:
+    def write(self, view: View | None, value: Node, keeps_placement: bool = True) -> None:
         """Makes `view` read as `value`, by undoing its steps one at a time."""
         is_partial = False
         while view is not None:
@@ -119,7 +124,7 @@ class Cell:
                     "of the base. Write to a clone() of it."
                 )
             view = view.parent
-        old, new = self.node, self.version(value)
+        old, new = self.node, self.version(placed_like(value, self.node) if keeps_placement else value)
         if self.trace is None:
             new.replaces = (
                 weakref.ref(old.result) if old.result else old.replaces or (_no_buffer if is_partial else None)

@@ -10,6 +10,7 @@ from treadle.tensor.notation import Notation
 from treadle.tensor.pooling import Pooling
 from treadle.tensor.resampling import Resampling
 from treadle.tensor.scattering import Scatters
+from treadle.tensor.sharding import Sharding
 
 
 class _TensorType(type):
@@ -25,7 +26,9 @@ class _TensorType(type):
         raise SettingError("Tensor.training cannot be assigned. Use `with Tensor.train():` or `@Tensor.train()`.")
 
 
-class Tensor(Gradients, Pooling, LinearAlgebra, Notation, Resampling, Scatters, Sharing, Losses, metaclass=_TensorType):
+class Tensor(
+    Gradients, Pooling, LinearAlgebra, Notation, Resampling, Scatters, Sharing, Sharding, Losses, metaclass=_TensorType
+):
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 
     Nothing is computed until a value is read or `realize` is called, and that never changes a result.

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from treadle.ir import sharding
 from treadle.ir.graph import Node, call_results, constant, parameter, pending_order, with_size
 from treadle.ir.index import Index
 from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins
@@ -61,6 +62,8 @@ def rule(*ops: Op) -> Callable[[Rule], Rule]:
 _ARGS: dict[Op, Callable[..., object]] = {
     **{op: lambda size, arg: arg for op in Op if op.kind in (Kind.ELEMENTWISE, Kind.IDENTITY)},
     Op.COPY: lambda size, device: device,
+    Op.SHARD: lambda size, split: split and split._replace(axis=split.axis + 1),
+    Op.SHARD_LIKE: lambda size, arg: arg,
     Op.CONTIGUOUS: lambda size, opts: None if opts else opts,  # Opts name the axes of one example's kernel.
     Op.RESHAPE: lambda size, shape: (size, *shape),
     Op.EXPAND: lambda size, shape: (size, *shape),
@@ -83,12 +86,8 @@ def _same_op(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
 
 def _chosen(running: Node, new: Node, otherwise: Node | int) -> Node:
     """`new` for the examples that are running."""
-    flags = _on_device(running, new.device).reshape(running.shape + (1,) * (len(new.shape) - 1))
+    flags = sharding.moved(running, new.device).reshape(running.shape + (1,) * (len(new.shape) - 1))
     return flags.expand(new.shape).where(new, otherwise)
-
-
-def _on_device(node: Node, device: str) -> Node:
-    return node if node.device == device else node.apply(Op.COPY, arg=device)
 
 
 @rule(Op.CHECK)
@@ -161,7 +160,7 @@ def _loop(batch: Batch, call: Node, sources: Sequence[Value]) -> list[Value]:
     if diverges:
         # The loop goes on while any example does, and the others keep what they have.
         if batch.running is not None:
-            carries[inner[0]] &= _on_device(batch.running, inner[0].device)
+            carries[inner[0]] &= sharding.moved(batch.running, inner[0].device)
         nexts = [_chosen(inner[0], new, old) for new, old in zip(nexts, inner)]
         first = _any(carries[inner[0]])
         carries, nexts = {parameter(*first.type): first, **carries}, [_any(nexts[0]), *nexts]

@@ -80,7 +80,7 @@ def _step_function(gradient: Node, node: Node, number: int) -> None:
     return None
 
 
-@rule(Op.ALIAS, Op.CONTIGUOUS, Op.CAST)
+@rule(Op.ALIAS, Op.CONTIGUOUS, Op.CAST, Op.SHARD)
 def _same_values(gradient: Node, node: Node, number: int) -> Node:
     return gradient.cast(node.sources[0].dtype)
 
@@ -93,6 +93,11 @@ def _stored_gradient(gradient: Node, node: Node, number: int) -> Node:
 @rule(Op.COPY)
 def _copy(gradient: Node, node: Node, number: int) -> Node:
     return gradient.apply(Op.COPY, arg=node.sources[0].device)
+
+
+@rule(Op.SHARD_LIKE)
+def _shard_like(gradient: Node, node: Node, number: int) -> Node | None:
+    return None if number else gradient
 
 
 @rule(Op.WHERE)

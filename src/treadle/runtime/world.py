@@ -1,0 +1,168 @@
+"""The ranks of an MPI job: checking that they are in step, and their collectives. No wait is without a limit."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from treadle.ir.dtype import DType
+from treadle.ir.ops import Op
+from treadle.ir.sharding import Collective, Split
+from treadle.support.errors import DistributedError
+from treadle.support.memory import Array
+
+T = TypeVar("T")
+
+EAGER_SECONDS = 0.05
+"""A wait polls without sleeping for this long, since MPI moves data only while it is polled."""
+NAP_SECONDS = 1e-3
+LAST_WORDS_SECONDS = 0.3
+"""Given to mpiexec to pass on what was printed, before an abort ends that too."""
+
+_LEAVING = -1
+"""The mark of a rank that has reached the end of its script. No hash is -1."""
+_COMBINERS = {Op.ADD: np.add, Op.MUL: np.multiply, Op.MAX: np.maximum, Op.MIN: np.minimum}
+_REMEDY = "Every rank must compute, read and save the same distributed tensors, in the same order."
+
+
+class World:
+    def __init__(self) -> None:
+        try:
+            import mpi4py
+        except ImportError:
+            raise DistributedError(
+                'several processes need mpi4py. In Treadle\'s folder: pip install ".[mpi]"'
+            ) from None
+        mpi4py.rc.finalize = False  # Finalising waits for all ranks, so it is done only once all are leaving.
+        from mpi4py import MPI
+
+        self._mpi: Any = MPI
+        # Marks have a communicator of their own, so that they can never be taken for a tensor's data.
+        self._data, self._control = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
+        self.rank, self.size = self._data.rank, self._data.size
+        self.devices: tuple[str, ...] = ()
+        self._failure: DistributedError | None = None
+        self._unfinished: list[object] = []
+        """Memory that MPI may still write to."""
+        self._pid = os.getpid()
+        if self.size > 1:
+            sys.excepthook = functools.partial(self._abort, sys.excepthook)
+        atexit.register(self._leave)
+
+    def _abort(self, show: Callable[..., object], *exception: object) -> None:
+        print(f"treadle: rank {self.rank} failed, which ends the job.", file=sys.stderr)
+        show(*exception)
+        if os.getpid() == self._pid:
+            sys.stdout.flush()
+            time.sleep(LAST_WORDS_SECONDS)
+            self._mpi.COMM_WORLD.Abort(1)
+
+    def _leave(self) -> None:
+        """A process that ends without finalising makes mpiexec end the others."""
+        if os.getpid() != self._pid or self._mpi.Is_finalized() or self._failure:
+            return
+        if set(self._marks(_LEAVING, float("inf"))) == {_LEAVING}:
+            self._mpi.Finalize()
+        else:
+            print(f"treadle: rank {self.rank} has exited while others still compute. {_REMEDY}", file=sys.stderr)
+            time.sleep(LAST_WORDS_SECONDS)
+
+    def fail(self, problem: str) -> DistributedError:
+        """The error to raise. The ranks cannot find each other again, so all later collectives raise it too."""
+        self._failure = self._failure or DistributedError(problem)
+        return self._failure
+
+    def _wait(self, start: Callable[[], Any], seconds: float, *memory: object) -> None:
+        if self._failure:
+            raise DistributedError(f"the ranks are out of step since an earlier error: {self._failure}")
+        request, began = start(), time.monotonic()
+        self._unfinished.append(memory)
+        while not request.Test():
+            if (waited := time.monotonic() - began) > seconds:
+                raise self.fail(f"rank {self.rank} waited {seconds:g} seconds for the others (TIMEOUT). {_REMEDY}")
+            time.sleep(NAP_SECONDS) if waited > EAGER_SECONDS else os.sched_yield()
+        self._unfinished.pop()
+
+    def _marks(self, mark: int, seconds: float) -> list[int]:
+        own, marks = np.array([mark], np.int64), np.empty(self.size, np.int64)
+        self._wait(lambda: self._control.Iallgather(own, marks), seconds, own, marks)
+        return list(marks.tolist())
+
+    def agree(self, mark: int, seconds: float) -> None:
+        """Returns once every rank has come here, with the same hash of what it is about to do."""
+        marks = self._marks(mark, seconds)
+        if _LEAVING in marks:
+            raise self.fail(f"rank {marks.index(_LEAVING)} has exited, and rank {self.rank} needs it. {_REMEDY}")
+        if others := [rank for rank, other in enumerate(marks) if other != mark]:
+            raise self.fail(f"ranks {self.rank} and {others[0]} are about to compute different things. {_REMEDY}")
+
+    def gathered(self, value: T) -> list[T]:
+        """Every rank's `value`. The ranks must have just agreed."""
+        return list(self._control.allgather(value))
+
+    def neighbours(self, value: T) -> list[T]:
+        """That of each rank on this machine."""
+        return [
+            each
+            for name, each in self.gathered((self._mpi.Get_processor_name(), value))
+            if name == self._mpi.Get_processor_name()
+        ]
+
+    @functools.cache  # noqa: B019 (There is one world, and it lasts.)
+    def _operation(self, combine: Op | None, dtype: DType) -> tuple[Any, Any]:
+        """MPI's type and operation. Its own extremes may lose a NaN, and it has no arithmetic on 16-bit floats."""
+        mpi = self._mpi
+        if combine in (Op.ADD, Op.MUL) and dtype.itemsize >= 4:
+            return mpi.Datatype.fromcode(dtype.numpy.char), mpi.SUM if combine is Op.ADD else mpi.PROD
+
+        def merge(first: Any, second: Any, _: object) -> None:
+            assert combine is not None
+            into = np.frombuffer(second, dtype.numpy)
+            with np.errstate(all="ignore"):
+                _COMBINERS[combine](np.frombuffer(first, dtype.numpy), into, into)
+
+        return mpi.Datatype.fromcode(f"u{dtype.itemsize}"), combine and mpi.Op.Create(merge, commute=False)
+
+    def extents(self, collective: Collective) -> tuple[int, int]:
+        """The bytes of this rank's result and of its source."""
+        own = Split(0, collective.bounds).sizes[self.rank] if collective.bounds else collective.size
+        sizes = (own, collective.size) if collective.combine else (collective.size, own)
+        itemsize = collective.types[0][1].itemsize
+        return sizes[0] * itemsize, sizes[1] * itemsize
+
+    def perform(self, collective: Collective, result: Array, source: Array, seconds: float) -> None:
+        """`result` and `source` are bytes on the host."""
+        element, operation = self._operation(collective.combine, collective.types[0][1])
+        sent, data = [source, element], self._data
+        counts: Sequence[int] = Split(0, collective.bounds or ()).sizes
+        if collective.combine is None:
+            start = functools.partial(data.Iallgatherv, sent, [result, counts, element])
+        elif counts:
+            start = functools.partial(data.Ireduce_scatter, sent, [result, element], counts, operation)
+        else:
+            start = functools.partial(data.Iallreduce, sent, [result, element], operation)
+        self._wait(start, seconds, result, source)
+
+
+_worlds: list[World] = []
+
+
+def joined() -> World:
+    if not _worlds:
+        _worlds.append(World())
+    return _worlds[0]
+
+
+def own_rank() -> int:
+    return _worlds[0].rank if _worlds else 0
+
+
+def rank_devices() -> tuple[str, ...]:
+    return _worlds[0].devices if _worlds else ()
