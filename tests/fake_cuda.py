@@ -43,6 +43,7 @@ class Driver:
         self.count, self.free_bytes, self.attributes = count, free_bytes, dict(ATTRIBUTES)
         self.calls, self.failures, self.objects, self.blocks = collections.Counter(), {}, {}, {}
         self._current = threading.local()
+        self.sources, self.edit = [], lambda source: source
 
     def __getattr__(self, name):
         assert hasattr(real, name)
@@ -159,7 +160,8 @@ class Driver:
         self._move(self._host_address(to, nbytes), self._host_address(source, nbytes), nbytes, stream)
 
     def _cuModuleLoadData(self, image):
-        return self._new(real.CUmodule, image.decode())
+        self.sources.append(image.decode())
+        return self._new(real.CUmodule, self.edit(self.sources[-1]))
 
     def _cuModuleGetFunction(self, module, name):
         source = self._get(module)

@@ -16,7 +16,7 @@ class KernelFault(AssertionError):
     """A kernel did what a GPU forbids."""
 
 
-def _library(source, *options):
+def library(source, *options):
     path = Path(tempfile.mkdtemp(dir=_folder.name), "library.so")
     common = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-ffp-contract=off", "-fno-strict-aliasing"]
     command = ["g++", *common, f"-I{HERE}", *options, "-o", path, "-xc++", "-"]
@@ -27,9 +27,9 @@ def _library(source, *options):
 
 @functools.cache
 def _launch():
-    library = ctypes.CDLL(_library('#include "threads.cpp"', "-O1", "-fcf-protection=none"), ctypes.RTLD_GLOBAL)
-    library.launch.restype = ctypes.c_char_p
-    return library.launch
+    threads = ctypes.CDLL(library('#include "threads.cpp"', "-O1", "-fcf-protection=none"), ctypes.RTLD_GLOBAL)
+    threads.launch.restype = ctypes.c_char_p
+    return threads.launch
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def compiled(source):
     launch = _launch()
     # Each kernel has templates of the same names, which must not be shared with another's.
     options = ["-nostdlib", "-fno-exceptions", "-fno-gnu-unique", "-Wl,-Bsymbolic", CHECKS]
-    entry = ctypes.CDLL(_library(f'#include "cuda_on_cpu.h"\n{source}\n{ENTRY}', *options)).entry
+    entry = ctypes.CDLL(library(f'#include "cuda_on_cpu.h"\n{source}\n{ENTRY}', *options)).entry
 
     def run(blocks, block_size, shared_bytes, arguments):
         if fault := launch(entry, blocks, block_size, shared_bytes, (ctypes.c_int64 * len(arguments))(*arguments)):

@@ -1,14 +1,14 @@
-"""The devices that these tests run on. `GPU_CHECK=CUDA` names a real one, in place of PoCL and the emulated driver."""
+"""The devices that these tests run on: PoCL and the emulated CUDA driver, or else the one that `GPU_CHECK` names."""
 
 import os
 
-import fake_cuda
 import pytest
+from gpu_scope import CHECKED
 
 from treadle import Context
+from treadle.backends.cuda import device as cuda
 
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")
-CHECKED = os.environ.get("GPU_CHECK")
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +17,10 @@ def emulated_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def cuda_driver(emulated_cache):
+def cuda_driver(emulated_cache, monkeypatch):
+    import fake_cuda  # It needs cuda-bindings, which a machine that checks another GPU may lack.
+
+    monkeypatch.setattr(cuda, "MOST_BLOCKS", 3)  # So that blocks go on to further tasks.
     with fake_cuda.installed(emulated_cache) as fake:
         yield fake
 

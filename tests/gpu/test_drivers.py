@@ -1,8 +1,11 @@
 """What is particular to each driver, and what is said when one is missing."""
 
 import gc
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import fake_cuda
 import numpy as np
@@ -43,6 +46,13 @@ def test_the_command_lists_devices_and_remedies(no_driver, capsys):
     assert main(["devices"]) == 0
     rows = {line[2:].split()[0]: line for line in capsys.readouterr().out.splitlines()}
     assert rows["CPU"].startswith("*") and "Install a driver" in rows["CUDA"] and "KiB a block" in rows["CL:1"]
+
+
+def test_the_command_fails_for_a_named_device_that_is_missing(no_driver, capsys):
+    assert (main(["devices", "cl"]), main(["devices", "CUDA"])) == (0, 1)
+    output = capsys.readouterr()
+    assert re.fullmatch(r"  CL .*KiB a block\n", output.out)
+    assert re.fullmatch(r"treadle: error: CUDA needs NVIDIA's driver.*\n", output.err)
 
 
 def test_missing_packages_are_named(monkeypatch):
@@ -95,13 +105,8 @@ def test_a_jitted_call_is_one_graph_launch_and_allocates_nothing(cuda_driver):
     del results
     cuda_driver.calls.clear()
     result = step(Tensor([5.0, 1.0], "CUDA"))
-    calls = cuda_driver.calls
-    assert [calls[name] for name in ("cuGraphLaunch", "cuLaunchKernel", "cuMemAlloc", "cuStreamSynchronize")] == [
-        1,
-        0,
-        0,
-        0,
-    ]
+    assert cuda_driver.calls["cuGraphLaunch"] == 1
+    assert not {"cuLaunchKernel", "cuMemAlloc", "cuStreamSynchronize"} & {*cuda_driver.calls}
     assert result.tolist() == [40, 8]
 
 
@@ -138,8 +143,7 @@ def test_a_kernel_may_take_more_than_48_kb_of_shared_memory(cuda_driver):
     assert cuda_driver.calls["cuFuncSetAttribute"] == 1
 
 
-def test_blocks_go_on_to_the_tasks_past_the_grid(cuda_driver, monkeypatch):
-    monkeypatch.setattr(cuda, "MOST_BLOCKS", 3)
+def test_blocks_go_on_to_the_tasks_past_the_grid(cuda_driver):
     result = (Tensor(values := normal(80), "CUDA") * 2).contiguous(opts=[Opt(OptOps.SPLIT, 0, (8, AxisType.LOCAL))])
     assert_same(result, values * 2)
 
@@ -178,7 +182,17 @@ def test_opencl_refuses_dlpack():
 def test_a_device_without_float64_refuses_what_needs_it(monkeypatch):
     monkeypatch.setattr(devices.accelerator("CL"), "has_float64", False)
     x = Tensor(values := normal(19), "CL")
-    for result in (x.double() * 2, x.cumsum(0), x.sin()):
-        with pytest.raises(td.DTypeError, match=r"has no float64.*sin.*cumsum"):
+    for result in (x.double() * 2, x.cumsum(0), x.tan()):
+        with pytest.raises(td.DTypeError, match=r"has no float64.*cumsum"):
             result.realize()
-    assert_close(x.exp(), np.exp(values))
+    assert_close(x.exp() + x.sin(), np.exp(values) + np.sin(values))
+
+
+def test_every_call_passes_through_the_real_bindings():
+    """The script prints the driver's functions that it did not reach."""
+    here = Path(__file__).parent
+    environment = os.environ | {"PYTHONPATH": str(here.parent), "DEV": "", "TREADLE_DEV": ""}
+    done = subprocess.run(
+        [sys.executable, here / "bindings_script.py"], env=environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr

@@ -11,6 +11,7 @@ import pytest
 import treadle as td
 from treadle import Tensor
 from treadle.backends.cuda import nvrtc
+from treadle.runtime import devices
 
 
 def tool(name):
@@ -28,13 +29,14 @@ def matmul():
 
 
 def attention():
-    query, key, value = (Tensor.empty(4, 16, 2048, 64, dtype="bfloat16") for _ in range(3))
+    query, key, value = (Tensor.empty(4, 16, 4096, 128, dtype="bfloat16") for _ in range(3))
     return query.scaled_dot_product_attention(key, value, is_causal=True)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("program", [matmul, attention])
-def test_tensor_cores_are_used_and_nothing_spills(program, architecture, tmp_path):
+def test_tensor_cores_are_used_and_nothing_spills(program, architecture, tmp_path, monkeypatch):
+    monkeypatch.setitem(devices.opened, "CUDA", "TARGET counts only where there is no card.")
     with td.Context(DEV="CUDA", TARGET=architecture):
         source = max((call.source for call in td.plan(program()).calls), key=len)
     (path := tmp_path / "kernel.cubin").write_bytes(nvrtc.compile_cubin(source, architecture))

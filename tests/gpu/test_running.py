@@ -1,53 +1,16 @@
 """Whole programs on a device with memory of its own."""
 
-import os
 import re
-import runpy
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
+from gpu_scope import CHECKED
 from tensor.oracle import assert_close, assert_same, normal
+from tiny_models import oracle_logits, random_tokens, save_model
 
 import treadle as td
-from treadle import Context, Tensor, Variable, nn
-
-UNARY = ["exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "sigmoid", "floor", "abs", "reciprocal", "relu"]
-
-
-def test_elementwise_ops(device):
-    values = np.concatenate([3 * normal(33), np.float32([0, np.inf, -np.inf, np.nan])])
-    x, same = Tensor(values), torch.tensor(values, dtype=torch.float64)
-    results = [getattr(x, name)() for name in UNARY] + [x.half().float(), x.cast("bfloat16").float(), x.maximum(1)]
-    expected = [getattr(same, name)() for name in UNARY] + [same.half(), same.bfloat16(), same.clamp(min=1)]
-    Tensor.realize(*results)
-    for number, (result, wanted) in enumerate(zip(results, expected)):
-        assert_close(result, wanted.double(), 1e-6, 1e-7, str(number))
-
-
-def test_integer_ops(device):
-    a, b = np.random.default_rng(0).integers([[-(1 << 31)], [-4]], [[1 << 31], [5]], (2, 41), np.int32)
-
-    def results(x, y):
-        return [x * x, x // y, x % y, x ^ y, x >> 3, x < y]
-
-    ours = results(Tensor(a), Tensor(b))
-    Tensor.realize(*ours)
-    with np.errstate(all="ignore"):
-        for result, wanted in zip(ours, results(a, b)):
-            assert_same(result, wanted)
-
-
-def test_reductions_and_views(device):
-    values = normal(37, 300)
-    x, same = Tensor(values), torch.tensor(values).double()
-    assert_close(x.softmax(1), same.softmax(1))
-    assert_close(x.pad((1, 2))[3:, ::2].T.sum(1), F.pad(same, (1, 2))[3:, ::2].T.sum(1))
-    assert_same(x.argmax(1), same.argmax(1))
-    assert_close(x.cumsum(1), same.cumsum(1))
+from treadle import Context, Tensor, Variable, models, nn
 
 
 def test_a_training_step_with_dropout(device):
@@ -70,20 +33,6 @@ def test_a_training_step_with_dropout(device):
         assert_close(ours, expected.numpy(), 1e-4)
 
 
-def test_attention(device):
-    arrays = [normal(2, 128, 16, seed=seed) for seed in range(3)]
-    with Context(PCONTIG=2):
-        result = Tensor.scaled_dot_product_attention(*map(Tensor, arrays), is_causal=True)
-        assert len(td.plan(result).calls) == 1
-        assert_close(result, F.scaled_dot_product_attention(*map(torch.tensor, arrays), is_causal=True))
-
-
-def test_the_tiled_gemm_example(device):
-    gemm = runpy.run_path(str(Path(__file__).parents[2] / "examples/tiled_gemm.py"))["gemm"]
-    a, b = normal(64, 24), normal(24, 96)
-    assert_close(gemm(Tensor(a), Tensor(b)), a @ b)
-
-
 def test_a_scan(device):
     weight, xs = Tensor(normal(8, 8) / 3), normal(6, 8)
     last, states = td.scan(lambda state, x: ((weight @ state + x).tanh(),) * 2, Tensor(np.zeros(8, "f")), Tensor(xs))
@@ -96,7 +45,7 @@ def test_a_scan(device):
 
 def test_a_loop_with_a_condition_and_a_carry_on_each_device(device):
     start = Tensor([1.0, 2.0]), Tensor(0, "CPU")
-    value, count = td.while_loop(lambda both: both[0].sum() < 50, lambda both: (both[0] * 2, both[1] + 1), start)
+    value, count = td.while_loop(lambda both: both[0].sum() < 50, lambda both: (both[0] * 2, both[1] + 1), start, 9)
     assert (value.tolist(), count.item(), count.device) == ([32, 64], 5, "CPU")
     assert start[0].tolist() == [1, 2]
 
@@ -180,18 +129,16 @@ def test_search_times_on_the_device(device, capsys):
     assert "treadle: timed" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("cores", [(), (0,), (1,), (0, 1)], ids=str)
-def test_a_chain_of_products_with_demote_and_tensor_cores(device, cores):
-    size = 1024 if os.environ.get("GPU_CHECK") == "CUDA" else 32
-    a, b, c = ((normal(size, size, seed=seed) / size**0.5).astype(np.float16) for seed in range(3))
-    opts = [td.Opt(td.OptOps.DEMOTE, 0, 16), *(td.Opt(td.OptOps.TC, 0, (-1, 0, 1, which)) for which in cores)]
-    with Context(PCONTIG=2):
-        result = (Tensor(a) @ Tensor(b) @ Tensor(c)).contiguous(opts=opts)
-        if cores and device.startswith("CL"):
-            with pytest.raises(td.KernelOptError):
-                td.plan(result)
-            return
-        (call,) = td.plan(result).calls
-        assert ("mma" in call.source.partition("void tasks")[2]) == bool(cores)
-        expected = a.astype(np.float64) @ b @ c
-        assert_close(result, expected, 0, 2e-3 * np.abs(expected).max())
+def test_a_language_model_decodes_as_transformers_does(device, tmp_path):
+    oracle, tokens = save_model(tmp_path), random_tokens(6)
+    session, expected = models.Session(models.load_decoder(tmp_path), 8), oracle_logits(oracle, tokens)
+    for length in range(1, 7):
+        np.testing.assert_allclose(session.next_logits(tokens[:length]), expected[length - 1], atol=1e-3)
+
+
+@pytest.mark.skipif(CHECKED != "CUDA" or not torch.cuda.is_available(), reason="needs a card, and PyTorch on it")
+def test_dlpack_shares_memory_with_pytorch(device):
+    theirs = torch.tensor(values := normal(1024, 1024), device="cuda") * 2
+    result = torch.from_dlpack(td.from_dlpack(theirs.T) + 1)
+    assert result.is_cuda
+    np.testing.assert_array_equal((result * 2).cpu(), (values.T * 2 + 1) * 2)

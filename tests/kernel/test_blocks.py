@@ -1,9 +1,12 @@
 """GPU schedules and tensor cores, run by the simulator."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from gpu_scope import IS_LONG, sweep
 from tensor.oracle import assert_close, normal
 
 import treadle as td
@@ -103,20 +106,22 @@ def test_attention_is_one_kernel(dtype, cores, tolerance):
 
 
 @each_core
-@pytest.mark.parametrize("sizes", [(16, 16, 16, 16), (48, 32, 64, 16)])
-def test_a_chain_on_every_core(target, number, core, sizes):
+@pytest.mark.parametrize("size", [0, 1], ids=["16", "unequal"])
+def test_a_chain_on_every_core(target, number, core, size):
+    """A quick run takes one pairing of rows and further splits for each use of the core. The pairings take turns."""
+    sizes = ((16, 16, 16, 16), (48, 32, 64, 16) if IS_LONG else (48, 16, 32, 16))[size]
     (a, first), (b, second), (c, third) = (whole(*sizes[at : at + 2], dtype=core.dtype, seed=at) for at in range(3))
+    pairings = list(itertools.product((8, 16), (False, True)))
     with Context(TARGET=target, PCONTIG=2, ALLOW_TF32=1):
-        for rows in (8, 16):
-            on = [Opt(OptOps.TC, 0, (number, 2, 1, reduction)) for reduction in (0, 1)]
-            for cores in ([], on[:1], on[1:], on):
-                result, opts = (a @ b).matmul(c, dtype="float32"), [Opt(OptOps.DEMOTE, 0, rows), *cores]
-                even = (axis for axis in only_call(result.contiguous(opts=opts)).axes if axis.extent % 2 == 0)
-                further = [
-                    Opt(OptOps.SPLIT, axis.name, (2, AxisType.UPCAST)) for axis in even if axis.type is AxisType.LOOP
-                ]
-                for chosen in (opts, opts + further):
-                    assert_close(result.contiguous(opts=chosen), first @ second @ third)
+        for turn, reductions in enumerate([(), (0,), (1,), (0, 1)], CORES.index((target, number, core)) + size):
+            for rows, is_split in sweep(pairings, [pairings[turn % 4]]):
+                result = (a @ b).matmul(c, dtype="float32")
+                opts = [Opt(OptOps.DEMOTE, 0, rows), *(Opt(OptOps.TC, 0, (number, 2, 1, each)) for each in reductions)]
+                call = only_call(result.contiguous(opts=opts))
+                even = (axis for axis in call.axes if axis.type is AxisType.LOOP and axis.extent % 2 == 0)
+                opts += [Opt(OptOps.SPLIT, axis.name, (2, AxisType.UPCAST)) for axis in even if is_split]
+                assert (repr(core) in call.nest) == bool(reductions)
+                assert_close(result.contiguous(opts=opts), first @ second @ third)
 
 
 @each_core

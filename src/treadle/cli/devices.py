@@ -3,11 +3,12 @@
 import argparse
 
 import treadle as td
-from treadle.runtime.devices import ACCELERATORS, accelerator, device_count, target_of
+from treadle.runtime.devices import ACCELERATORS, accelerator, backend_of, device_count, target_of
 from treadle.support.settings import settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="DEVICE", help="only this one; fails if it cannot be used")
     parser.set_defaults(run=run)
 
 
@@ -34,5 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
             count = 0
         rows |= {name: _described(name) for name in (backend, *(f"{backend}:{number}" for number in range(1, count)))}
     rows |= {"REF": "evaluates graphs with NumPy", "SIM": f"interprets kernels for TARGET={settings().TARGET}"}
+    if arguments.name:
+        (device := td.Device[arguments.name]).synchronize()
+        rows = {device.name: rows.get(device.name) or rows[backend_of(device.name)]}
     for name, text in rows.items():
         print(f"{'*' if name == td.Device.DEFAULT else ' '} {name:7} {text}")

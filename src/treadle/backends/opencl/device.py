@@ -71,6 +71,16 @@ def _target(device: Any) -> Target:
     )
 
 
+def _build_options(device: Any) -> list[str]:
+    cl, options = _pyopencl(), ["-w"]  # Some drivers count their warnings on standard error.
+    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    if device.platform.name == "Portable Computing Language" and device.type & cl.device_type.CPU:
+        # With its optimiser, PoCL (3.0 and 7.1) gives wrong values where branches on the thread mix with barriers.
+        options.append("-cl-opt-disable")
+    return options
+
+
 def _uses_float64(source: str) -> bool:
     """The nest would not tell, since some functions of float32 are expanded into float64 as they are rendered."""
     return re.search(r"\b(f64|(as_)?double\d*)\b", source.replace(OPENCL.prelude, "")) is not None
@@ -92,8 +102,7 @@ class OpenClDevice(Accelerator):
         with self._checked():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-        is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if is_exact else []
+        self._options = _build_options(device)
         self._timed: list[Any] | None = None
 
     @contextmanager
@@ -142,9 +151,9 @@ class OpenClDevice(Accelerator):
         source = render(nest, self.target, OPENCL)
         if not self.has_float64 and _uses_float64(source):
             raise DTypeError(
-                f"{self.name}, {self.title}, has no float64. Besides float64 tensors, these need it: sin, cos, tan, "
-                "pow, normal random numbers, cumsum and cumprod of floats, very long sums, linspace, arange of floats, "
-                "factorisations, and gradients for what a loop captures. Compute that part on CPU."
+                f"{self.name}, {self.title}, has no float64. Besides float64 tensors, these need it: cumsum and "
+                "cumprod of floats, very long sums, linspace, arange of floats, factorisations, gradients for what a "
+                "loop captures, and rarer functions such as tan. Compute that part on CPU."
             )
         return source.encode()
 

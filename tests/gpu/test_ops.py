@@ -1,37 +1,35 @@
-"""The generated CUDA C gives the right values when g++ runs it on the CPU, and NVRTC accepts it."""
+"""Generated code gives the right values on each device. NVRTC must accept all the CUDA C that is emulated here."""
 
-import contextlib
 import itertools
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
+import random_chains
 import torch
-from emulation import KernelFault, compiled
-from emulation.simulated import emulated
+from gpu_scope import CHECKED, sweep
 
 import treadle as td
-from treadle import AxisType, Opt, OptOps, Tensor, dtypes, nn
+from treadle import AxisType, Context, Opt, OptOps, Tensor, dtypes, nn
 from treadle.backends.cuda.nvrtc import compile_cubin
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
-gemm = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "tiled_gemm.py"))["gemm"]
 
 
-@contextlib.contextmanager
-def checked(**settings):
-    with emulated(**settings) as sources:
-        yield sources
-    assert sources
-    for source, architecture in itertools.product(set(sources), ["sm_80", "sm_90"]):
+@pytest.fixture(autouse=True)
+def compiled_by_nvrtc(device, request):
+    is_emulated = device == "CUDA" and not CHECKED
+    sources = request.getfixturevalue("cuda_driver").sources if is_emulated else []
+    yield
+    assert bool(sources) == is_emulated
+    for source, architecture in itertools.product(sources, ["sm_80", "sm_90"]):
         assert compile_cubin(source, architecture).startswith(b"\x7fELF")
 
 
-def body(sources):
-    """The kernels without the helpers that every source defines."""
-    return "".join(source.partition("void tasks(")[2] for source in sources)
+def uses_cores(tensor):
+    return any(opt.op is OptOps.TC for call in td.plan(tensor).calls for opt in call.opts)
 
 
 def normal(*shape, dtype="float32"):
@@ -39,10 +37,14 @@ def normal(*shape, dtype="float32"):
 
 
 def beside_reference(program, *arrays):
-    with td.Context(DEV="REF"):
-        expected = program(*map(Tensor, arrays)).numpy()
-    with checked():
-        return program(*map(Tensor, arrays)).numpy(), expected
+    def computed(device):
+        with Context(DEV=device):
+            results = program(*map(Tensor, arrays))
+        Tensor.realize(*results)
+        values = np.stack([each.numpy() for each in results])
+        return values.astype("f") if values.dtype == dtypes.bfloat16.numpy else values
+
+    return computed(td.Device.DEFAULT), computed("REF")
 
 
 def pairs(values, dtype):
@@ -51,13 +53,13 @@ def pairs(values, dtype):
     return np.repeat(values, len(values)), np.tile(values, len(values))
 
 
-@pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.parametrize("dtype", sweep(INTEGERS, ["int8", "int32", "uint64"]))
 def test_integer_ops_at_their_edges(dtype):
     def program(a, b):
         results = [a + b, a - b, a * b, -a, a.abs(), a // b, a % b, a.fmod(b), a << b, a >> b, a & b, a | b, a ^ b]
         results += [a.maximum(b), a.minimum(b), a < b, a == b, (a <= b).where(a, b), a.bool() ^ b.bool()]
         results += [a.cast("int8"), a.cast("uint16"), a.float().bitcast("int32"), a.half().bitcast("int16")]
-        return Tensor.stack(*(each.cast("int64") for each in results))
+        return [each.cast("int64") for each in results]
 
     kind = getattr(dtypes, dtype)
     edges = [kind.min, kind.min + 1, kind.max, -1, -7, 0, 1, 2, 7, kind.bits - 1, kind.bits, 0x5DEECE66D123457]
@@ -70,7 +72,7 @@ def test_exact_float_ops_and_casts_at_their_edges(dtype):
         results = [a + b, a - b, a * b, a * b + a, a / b, -a, a.abs(), a.floor(), a.trunc(), a.round(), a.sqrt()]
         results += [a.fmod(b), a.maximum(b), a.minimum(b), a < b, a <= b, a != b, a.bool()]
         results += [a.cast(each) for each in INTEGERS + FLOATS]
-        return Tensor.stack(*(each.double() for each in results))
+        return [each.double() for each in results]
 
     edges = [np.nan, np.inf, -np.inf, 0, -0.0, 0.5, -1.5, 2.5, 1 / 3, 3e-6, 255.9, -129, 65519, 2.0**31, -1e19, 1e30]
     np.testing.assert_array_equal(*beside_reference(program, *pairs(edges, dtype)))
@@ -79,7 +81,7 @@ def test_exact_float_ops_and_casts_at_their_edges(dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 2**-7), ("float32", 1e-6), ("float64", 1e-14)])
 def test_functions(dtype, tolerance):
     def program(a, b):
-        return Tensor.stack(a.exp(), a.log(), a.sin(), a.cos(), a.atan(), a.tanh(), a.sigmoid(), a.erf(), a**b)
+        return [a.exp(), a.log(), a.sin(), a.cos(), a.atan(), a.tanh(), a.sigmoid(), a.erf(), a**b]
 
     values = [np.nan, np.inf, -np.inf, 0, -2, 3, 40, *normal(8)]
     np.testing.assert_allclose(*beside_reference(program, *pairs(values, dtype)), rtol=tolerance, atol=1e-37)
@@ -89,6 +91,8 @@ PROGRAMS = {
     "views": lambda x: x.pad(((2, 1), (0, 3))).flip(0).T[1::2].reshape(-1).roll(5),
     "sum of all": lambda x: x.sum(),
     "columns": lambda x: x.max(0),
+    "transpose": lambda x: x.T + 1,
+    "layer norm": lambda x: x.layernorm() * x[0],
     "argmax": lambda x: x.argmax(1),
     "softmax": lambda x: x.softmax(1),
     "cumsum": lambda x: x.cumsum(1),
@@ -102,20 +106,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_views_reductions_and_indexing(name):
-    np.testing.assert_allclose(*beside_reference(PROGRAMS[name], normal(37, 70)), rtol=1e-5, atol=1e-4)
-
-
-@pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])
-def test_wide_accesses_serve_buffers_that_start_at_any_element(dtype):
-    whole = (normal(1024 + 16) * 20).astype(dtype)
-    with checked() as sources:
-        opts = [Opt(OptOps.SPLIT, 0, (16 // whole.itemsize, AxisType.VECTOR))]
-        (-Tensor(whole[:1024])).contiguous(opts=opts).realize()
-    assert "load<ALIGNED" in body(sources) and "store<ALIGNED" in body(sources)
-    for first, second in [(0, 0), (1, 0), (0, 2), (3, 1)]:
-        out = np.zeros_like(whole)
-        compiled(sources[0])(2, 1, 0, [out[first:].ctypes.data, whole[second:].ctypes.data])
-        np.testing.assert_array_equal(out, np.pad(-whole[second : second + 1024], (first, 16 - first)))
+    np.testing.assert_allclose(*beside_reference(lambda x: [PROGRAMS[name](x)], normal(37, 70)), rtol=1e-5, atol=1e-4)
 
 
 def test_a_training_step_follows_pytorch():
@@ -124,65 +115,71 @@ def test_a_training_step_follows_pytorch():
     logits = (torch.tensor(x) @ theirs[0].T).relu() @ theirs[1].T
     torch.nn.functional.cross_entropy(logits, torch.tensor(labels)).backward()
     torch.optim.SGD(theirs, lr=0.5, momentum=0.9).step()
-    with checked(), Tensor.train():
+    with Tensor.train():
         ours = [Tensor(each, requires_grad=True) for each in (first, second)]
         optimiser = nn.optim.SGD(ours, lr=0.5, momentum=0.9)
         ((Tensor(x) @ ours[0].T).relu() @ ours[1].T).cross_entropy(Tensor(labels)).backward()
         optimiser.step()
-        for got, expected in zip(ours, theirs):
-            np.testing.assert_allclose(got.numpy(), expected.detach().numpy(), atol=1e-5)
+    for got, expected in zip(ours, theirs):
+        np.testing.assert_allclose(got.numpy(), expected.detach().numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", sweep([*range(40), 60, 88], [13, 60, 88]))
+def test_random_fused_chains(device, seed, monkeypatch):
+    """PoCL's optimiser spoils the three of a quick run."""
+    monkeypatch.setitem(random_chains.MACHINES, "gpu", {"DEV": device})
+    random_chains.check(random_chains.random_chain(seed, "gpu"), "gpu")
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
-def test_causal_attention_follows_pytorch(dtype, tolerance):
+def test_causal_attention_follows_pytorch(device, dtype, tolerance):
     operands = normal(3, 1, 2, 128, 32, dtype=dtype)
     expected = torch.nn.functional.scaled_dot_product_attention(*torch.tensor(operands.astype("f")), is_causal=True)
-    with checked():
-        got = Tensor.scaled_dot_product_attention(*map(Tensor, operands), is_causal=True).numpy()
-    np.testing.assert_allclose(got.astype("f"), expected.numpy(), atol=tolerance)
+    with Context(PCONTIG=2):
+        result = Tensor.scaled_dot_product_attention(*map(Tensor, operands), is_causal=True)
+        assert len(td.plan(result).calls) == 1
+        assert uses_cores(result) == (device.startswith("CUDA") and dtype == "bfloat16")
+        np.testing.assert_allclose(result.numpy().astype("f"), expected.numpy(), atol=tolerance)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "kind", "size", "is_transposed"),
+    ("dtype", "size", "is_transposed"),
     [
-        ("bfloat16", "bf16", (128, 64, 128), False),
-        ("bfloat16", "bf16", (70, 50, 90), False),
-        ("float16", "f16", (128, 64, 64), True),
-        ("float32", "tf32", (64, 64, 128), False),
+        ("bfloat16", (128, 64, 128), False),
+        ("bfloat16", (70, 50, 90), False),
+        ("float16", (128, 64, 64), True),
+        ("float32", (64, 64, 128), False),
     ],
 )
-def test_tensor_cores_multiply_small_integers_exactly(dtype, kind, size, is_transposed):
+def test_products_of_small_integers_are_exact(device, dtype, size, is_transposed):
     (rows, depth, columns), numpy = size, getattr(dtypes, dtype).numpy
     a, b = normal(rows, depth).round(), normal(depth, columns).round()
-    with checked(ALLOW_TF32=kind == "tf32") as sources:
-        left, right = (
-            Tensor(each.T.astype(numpy, order="C")).T if is_transposed else Tensor(each.astype(numpy))
-            for each in (a, b)
-        )
+    left, right = (
+        Tensor(each.T.astype(numpy, order="C")).T if is_transposed else Tensor(each.astype(numpy)) for each in (a, b)
+    )
+    with Context(ALLOW_TF32=dtype == "float32"):
+        assert uses_cores(left @ right) == device.startswith("CUDA")
         np.testing.assert_array_equal((left @ right).numpy().astype("f"), a @ b)
-    assert f"_f32_{kind}_{kind}_f32(" in body(sources)
 
 
 def test_the_tiled_gemm_example():
+    gemm = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "tiled_gemm.py"))["gemm"]
     a, b = normal(2, 64, 64)
-    with checked():
-        np.testing.assert_allclose(gemm(Tensor(a), Tensor(b)).numpy(), a @ b, atol=1e-4)
+    np.testing.assert_allclose(gemm(Tensor(a), Tensor(b)).numpy(), a @ b, atol=1e-4)
 
 
-@pytest.mark.parametrize("number", [0, 1])
-def test_a_missing_barrier_spoils_the_tiled_gemm(number):
-    def without_barrier(source):
-        parts = source.split("__syncthreads();")
-        return "__syncthreads();".join([*parts[:number], parts[number] + parts[number + 1], *parts[number + 2 :]])
-
-    a, b = normal(2, 64, 64)
-    with emulated(without_barrier):
-        assert not np.allclose(gemm(Tensor(a), Tensor(b)).numpy(), a @ b, atol=1)
-
-
-def test_a_barrier_that_some_threads_skip_is_a_fault():
-    with (
-        emulated(lambda source: source.replace("__syncthreads();", "if (thread) __syncthreads();")),
-        pytest.raises(KernelFault, match="only part of a block"),
-    ):
-        gemm(*map(Tensor, normal(2, 64, 64))).realize()
+@pytest.mark.parametrize("rows", sweep([8, 16], [16]))
+@pytest.mark.parametrize("is_split", sweep([False, True], [False]))
+def test_a_chain_of_products_with_demote_and_tensor_cores(device, rows, is_split):
+    size = 32 if not CHECKED else 1024 if device.startswith("CUDA") else 256  # Other GPUs have less shared memory.
+    a, b, c = (normal(3, size, size) / size**0.5).astype(np.float16)
+    expected = a.astype(np.float64) @ b @ c
+    for cores in [(), (0,), (1,), (0, 1)] if device.startswith("CUDA") else [()]:
+        opts = [Opt(OptOps.DEMOTE, 0, rows), *(Opt(OptOps.TC, 0, (-1, 0, 1, which)) for which in cores)]
+        with Context(PCONTIG=2):
+            chain = Tensor(a) @ Tensor(b) @ Tensor(c)
+            (call,) = td.plan(chain.contiguous(opts=opts)).calls
+            assert ("mma" in call.source.partition("void tasks")[2]) == bool(cores)
+            even = (axis for axis in call.axes if axis.type is AxisType.LOOP and axis.extent % 2 == 0)
+            opts += [Opt(OptOps.SPLIT, axis.name, (2, AxisType.UPCAST)) for axis in even if is_split]
+            np.testing.assert_allclose(chain.contiguous(opts=opts).numpy(), expected, 0, 2e-3 * np.abs(expected).max())
