@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from treadle import Context, dtypes
+from treadle import Context
 from treadle.onnx.graph import Graph, Node, evaluate
 from treadle.onnx.registry import Operator
 from treadle.onnx.values import HOST, SMALL, Array, Value
@@ -14,7 +14,7 @@ SCALING = {"Mul", "Div", "Pow", "Sqrt", "Resize", "Upsample"}
 
 
 def _is_float(array: Array) -> bool:
-    return dtypes.is_float(array.dtype.name)
+    return Value(known=array).dtype.is_float
 
 
 def fold_weights(graph: Graph, arrays: dict[str, Array], kept: Collection[str]) -> None:
