@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from gpu_scope import CHECKED
 from tensor.oracle import assert_close, assert_same, normal
 from tiny_models import oracle_logits, random_tokens, save_model
