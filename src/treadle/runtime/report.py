@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle.ir.opt import AxisType, Opt
@@ -14,6 +14,7 @@ from treadle.kernel.nest import nest_text
 from treadle.runtime.kernels import Request, optimised, source_of
 from treadle.runtime.terminal import shown_name, shown_text
 from treadle.schedule.plan import Call, Plan, innermost
+from treadle.support.recorder import recorder, viewer
 from treadle.support.settings import Settings
 
 
@@ -96,8 +97,10 @@ def _reports(calls: Sequence[Call], settings: Settings) -> list[Any]:
 class PlanReport:
     """The calls that computing some tensors would make, and the bytes of temporary memory that they would need."""
 
-    def __init__(self, plan: Plan, settings: Settings) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, settings: Settings, plan_again: Callable[[Settings], Plan]) -> None:
+        self._plan, self._settings, self._plan_again = plan, settings, plan_again
+        if settings.VIZ:
+            recorder.session.tally(plan, settings)
         self.calls = _reports(plan.calls, settings)
         kernels = {optimised(Request.of(call, settings)) for call in innermost(plan.calls)}
         private = max((lower(kernel).scratch_bytes for kernel in kernels), default=0)
@@ -109,3 +112,8 @@ class PlanReport:
         )
         lines = [*map(repr, self.calls), f"return {', '.join(map(str, self._plan.outputs))}"]
         return "\n".join([heading, *lines]).replace("\n", "\n  ")
+
+    def _repr_html_(self) -> str:
+        """Its picture, for a notebook. Without VIZ the passes were not recorded, so they run again."""
+        plan = self._plan if self._plan.story else self._plan_again(self._settings._replace(VIZ=1))
+        return str(viewer().picture(plan, self._settings))

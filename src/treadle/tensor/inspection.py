@@ -4,8 +4,9 @@ from treadle.runtime.compute import gather_work
 from treadle.runtime.program import lock, plan_for, runs_on_reference
 from treadle.runtime.report import PlanReport
 from treadle.runtime.sharded import is_sharded, partitioned, placement_of
+from treadle.schedule.plan import Plan
 from treadle.support.errors import DeviceError, DTypeError
-from treadle.support.settings import settings
+from treadle.support.settings import Settings, settings
 from treadle.tensor.core import Core
 
 
@@ -22,5 +23,10 @@ def plan(*tensors: Core) -> PlanReport:
         tape, donations, *_ = partitioned(tape, donations, placements, settings())
     if runs_on_reference(tape):
         raise DeviceError("the REF device evaluates graphs without kernels, so it has no plan. Use CPU.")
+
+    def make_plan(chosen: Settings) -> Plan:
+        with lock:
+            return plan_for(tape, donations, chosen)
+
     with lock:  # A search runs kernels.
-        return PlanReport(plan_for(tape, donations, settings()), settings())
+        return PlanReport(make_plan(settings()), settings(), make_plan)

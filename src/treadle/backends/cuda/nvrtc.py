@@ -38,6 +38,15 @@ def version() -> str:
 
 def compile_cubin(source: str, architecture: str) -> bytes:
     """Machine code for an architecture such as `sm_90`. Unlike PTX, it loads in a driver that is older than NVRTC."""
+    return _compile(source, architecture, "CUBIN")
+
+
+def compile_ptx(source: str, architecture: str) -> str:
+    """The assembly that `compile_cubin` goes through, to read."""
+    return _compile(source, architecture, "PTX").rstrip(b"\0").decode()
+
+
+def _compile(source: str, architecture: str, part: str) -> bytes:
     options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--fmad=false", b"--disable-warnings"]
     (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
     try:
@@ -45,6 +54,6 @@ def compile_cubin(source: str, architecture: str) -> bytes:
         if status:
             log = _output(program, "ProgramLog").decode(errors="replace").strip("\0\n")
             raise DeviceError(f"NVRTC {version()} cannot compile a kernel for {architecture} ({status.name}): {log}")
-        return _output(program, "CUBIN")
+        return _output(program, part)
     finally:
         _call("nvrtcDestroyProgram", program)

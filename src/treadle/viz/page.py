@@ -1,0 +1,88 @@
+"""Putting a session and the viewer's own files into one page."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import html
+import json
+import os
+import string
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from treadle.runtime.program import lock
+from treadle.schedule.plan import Plan
+from treadle.support.recorder import DEFAULT_PAGE, Session, recorder
+from treadle.support.settings import Context, Settings
+from treadle.viz.document import Document
+
+STATIC = Path(__file__).with_name("static")
+SCRIPTS = ("dom", "graph", "roofline", "timeline", "time", "plans", "kernels", "search", "main")
+"""In the order in which they depend on each other."""
+PICTURE_PIXELS = 520
+
+
+def _static(name: str) -> str:
+    return (STATIC / name).read_text(encoding="utf-8")
+
+
+def _packed(name: str, part: object) -> str:
+    """Base 64 has no character that HTML gives a meaning to, so nothing that a user wrote can become markup."""
+    text = base64.b64encode(gzip.compress(json.dumps(part, separators=(",", ":")).encode(), 6)).decode()
+    return f'<script type="application/gzip" id="data-{name}">{text}</script>'
+
+
+def render(session: Session, title: str, is_picture: bool = False) -> str:
+    with lock, Context(VIZ=0, DEBUG=0):
+        parts = Document(session, title, is_picture).parts
+    return string.Template(_static("page.html")).substitute(
+        style=_static("style.css"),
+        data="\n".join(_packed(name, part) for name, part in parts.items()),
+        licence=_static("vendor/dagre.min.js.LEGAL.txt"),
+        dagre=_static("vendor/dagre.min.js").partition("//# sourceMappingURL")[0],
+        script="\n".join(_static(f"{name}.js") for name in SCRIPTS),
+    )
+
+
+def _program_name() -> str:
+    return os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0] not in ("", "-c", "-") else "Python"
+
+
+def _check_writable(path: Path) -> None:
+    """Before the work rather than after it. A page that is there already stays as it is."""
+    existed = os.path.lexists(path)
+    path.open("a").close()
+    if not existed:
+        path.unlink()
+
+
+@contextmanager
+def record(path: str | os.PathLike[str] = DEFAULT_PAGE, title: str | None = None) -> Iterator[None]:
+    """Turns `VIZ` on inside a `with` block, and writes the page to `path` when the block ends, even by an error."""
+    _check_writable(path := Path(path).absolute())
+    session, title = Session(), title or _program_name()
+    try:
+        with recorder.recording(session), Context(VIZ=1):
+            yield
+    finally:
+        path.write_text(render(session, title), encoding="utf-8")
+
+
+def write_at_exit(session: Session, path: str) -> None:
+    try:
+        Path(path).write_text(render(session, _program_name()), encoding="utf-8")
+    except OSError as error:
+        print(f"treadle: cannot write the page for VIZ: {error}", file=sys.stderr)
+    else:
+        print(f"treadle: wrote {path}", file=sys.stderr)
+
+
+def picture(plan: Plan, settings: Settings) -> str:
+    """One plan, for a notebook. The frame keeps the page's styles and scripts apart from the notebook's."""
+    (session := Session()).tally(plan, settings)
+    page = html.escape(render(session, "Plan", is_picture=True))
+    style = f"width: 100%; height: {PICTURE_PIXELS}px; border: 1px solid #8884; border-radius: 8px"
+    return f'<iframe title="Plan" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'

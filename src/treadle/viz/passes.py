@@ -1,0 +1,117 @@
+"""The graph after each pass, with what the pass added and removed."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle.ir.graph import Node, pending_order, type_text
+from treadle.ir.ops import Kind, Op
+from treadle.support.recorder import Story
+from treadle.viz.folding import folds
+from treadle.viz.places import Json, Places
+
+LONGEST_ARGUMENT = 200
+_PURPOSES = {
+    "as written": "The graph as the program built it, gradients included.",
+    "simplify": "Applies algebraic rules that keep IEEE results, and merges equal nodes.",
+    "hoist from loops": "Merges twin loops, and moves invariant work out of their bodies.",
+    "exchange sums": "Exchanges nested sums, where that saves a pass over a large value.",
+    "reduce rows first": "Reduces a fused product's rows before its columns, so that it has a loop to be staged in.",
+    "split reductions": "Cuts a long reduction with few outputs into a partial one, for every core, and a final one.",
+    "isolate writes": "Stores values that read the base they are written to, so that the write can be in place.",
+    "isolate opts": "Gives a kernel with explicit opts its own copy of what it computes.",
+    "form FMAs": "Turns a * b + c into one fused multiply-add, where nothing else reads the product.",
+    "fusion": "Decides for each node whether it is inlined in its readers, staged in their kernel, or stored.",
+}
+_REDUCTIONS = {Op.ADD: "sum", Op.MUL: "product", Op.MAX: "maximum", Op.MIN: "minimum"}
+
+
+def node_name(node: Node) -> str:
+    match node.op:
+        case Op.PARAMETER:
+            return f"input{node.arg}"
+        case Op.CONSTANT:
+            return f"constant {node.arg}"
+        case Op.REDUCE:
+            return f"reduce {_REDUCTIONS[node.arg.combine]}"
+        case Op.PREFIX:
+            return f"prefix {_REDUCTIONS[node.arg.combine]}"
+        case Op.LOOP:
+            return f"loop {node.arg.trips}"
+        case Op.CUSTOM:
+            return f"custom {node.arg.kernel.title}"
+    return node.op.name.lower()
+
+
+def _argument(node: Node) -> str:
+    if node.op.kind in (Kind.LEAF, Kind.CALL) or node.arg is None or node.arg == node.shape:
+        return ""
+    return f"axes {list(node.arg.axes)}" if node.op in (Op.REDUCE, Op.PREFIX) else str(node.arg)[:LONGEST_ARGUMENT]
+
+
+def _rule(rule: Callable[..., Any], count: int) -> Json:
+    return {"name": rule.__name__, "count": count, "doc": " ".join((inspect.getdoc(rule) or "").split())}
+
+
+def _lineage(node: Node) -> object:
+    return node.origin or node
+
+
+class Passes:
+    """A node is [look, place, its sources' positions]. Looks are shared, since layers and passes repeat them."""
+
+    def __init__(self, story: Story, places: Places) -> None:
+        self._places = places
+        self._looks: dict[tuple[str, ...], int] = {}
+        self._inherited: dict[object, int | None] = {}
+        self.steps: list[Json] = []
+        self.order: list[Node] = []
+        """That of the last graph."""
+        graphs: list[Json] = []
+        for name, outputs, rules, nanoseconds in story.passes:
+            before, self.order = self.order, pending_order(outputs)
+            if self.order != before or not graphs:
+                graphs.append(self._graph(outputs))
+            old, new = set(map(_lineage, before or self.order)), set(map(_lineage, self.order))
+            self.steps.append({
+                "name": name,
+                "purpose": _PURPOSES.get(name, ""),
+                "graph": len(graphs) - 1,
+                "nanoseconds": nanoseconds,
+                "added": [at for at, node in enumerate(self.order) if _lineage(node) not in old],
+                "removed": [at for at, node in enumerate(before) if _lineage(node) not in new],
+                "rules": [_rule(*each) for each in rules.most_common()],
+            })  # fmt: skip
+        self.graphs = graphs
+
+    def place(self, node: Node) -> int | None:
+        own = self._places.number(node.origin)
+        return self._inherited.get(_lineage(node)) if own is None else own
+
+    def _graph(self, outputs: Sequence[Node]) -> Json:
+        # A node that a pass made from no one node takes the lines of a reader, or failing that of a source.
+        edges = [(node, source) for node in self.order for source in node.sources]
+        for giver, taker in [*reversed(edges), *((source, node) for node, source in edges)]:
+            if self.place(taker) is None:
+                self._inherited[_lineage(taker)] = self.place(giver)
+        positions = {node: at for at, node in enumerate(self.order)}
+        nodes = [
+            [self._look(node), self.place(node), [positions[each] for each in node.sources]] for node in self.order
+        ]
+        return {
+            "nodes": nodes,
+            "outputs": [positions[node] for node in outputs],
+            "folds": folds([(node.op, node.shape, node.dtype) for node in self.order]),
+        }
+
+    def _look(self, node: Node) -> int:
+        kind = "input" if node.op is Op.PARAMETER else node.op.kind.name.lower()
+        value_type = "" if node.op.kind is Kind.CALL else type_text(node.dtype, node.shape)
+        look = (node_name(node), value_type, kind, str(node.device), _argument(node))
+        return self._looks.setdefault(look, len(self._looks))
+
+    @property
+    def looks(self) -> list[Json]:
+        return [dict(zip(("name", "type", "kind", "device", "argument"), look)) for look in self._looks]

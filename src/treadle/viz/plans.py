@@ -1,0 +1,92 @@
+"""One plan, or one loop's body: its calls as a graph, its passes, and the fate of each node."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from treadle.ir.graph import Node, type_text
+from treadle.ir.ops import Op
+from treadle.schedule.emit import Value
+from treadle.schedule.plan import Call, Region
+from treadle.schedule.reasons import Reason
+from treadle.support.recorder import Story
+from treadle.viz.decisions import Decisions
+from treadle.viz.passes import Passes, node_name
+from treadle.viz.places import Json, Places
+
+
+def _regions(call: Call, are_written: bool) -> list[Region]:
+    written = call.kernel.written
+    return [region for buffer, region in zip(call.kernel.buffers, call.regions) if (buffer in written) == are_written]
+
+
+class PlanEntry:
+    """Calls past the story's tasks are the copies that end an iteration, and have no nodes."""
+
+    def __init__(self, story: Story, calls: Sequence[Call], places: Places) -> None:
+        self._story, self._calls, self._passes = story, calls, Passes(story, places)
+        self._decisions = Decisions(story.emitter.fusion, self._passes.order)
+        self._positions = {node: at for at, node in enumerate(self._passes.order)}
+
+    def _root(self, number: int) -> Node | None:
+        """None for a copy that the scheduler added."""
+        tasks = self._story.tasks
+        return tasks[number].node if number < len(tasks) and tasks[number].node in self._positions else None
+
+    def _sources(self) -> list[tuple[list[int], list[int]]]:
+        """For each call, the calls whose results it reads, and the numbers of the inputs that it reads."""
+        writers: dict[Value | Region, list[int]] = defaultdict(list)
+        found = []
+        for number, call in enumerate(self._calls):
+            if number < len(self._story.tasks):
+                task = self._story.tasks[number]
+                # Memory that a value continues may have been filled by a copy.
+                read = [*task.reads, *(each for new in task.writes if new.continues for each in (new.continues, new))]
+                inputs, written = [each.input for each in read if each.input is not None], task.writes
+            else:
+                read, inputs, written = _regions(call, are_written=False), [], []
+            found.append((sorted({each for value in read for each in writers[value]}), sorted(set(inputs))))
+            for value in written:
+                writers[value].append(number)
+            writers.update((region, [number]) for region in _regions(call, are_written=True))
+        return found
+
+    def _call(self, number: int, sources: list[int], inputs: list[int]) -> Json:
+        call, root, decisions = self._calls[number], self._root(number), self._decisions
+        members = list(decisions.members[root]) if root else []
+        stored = [node for node in members if decisions.writer.get(node) is root]
+        places = map(self._passes.place, [decisions.heaviest(root), *members] if root else [])
+        return {
+            "kind": "custom" if root and root.op is Op.CUSTOM else call.kind,
+            "device": str(call.device),
+            "sources": sources,
+            "inputs": inputs,
+            "nodes": [self._positions[node] for node in members],
+            "stored": [self._positions[node] for node in stored],
+            "places": [place for place in dict.fromkeys(places) if place is not None],
+            "note": ""
+            if root
+            else "It copies a value that cannot be updated in place, as its old one is still needed.",
+        }
+
+    def calls(self) -> list[Json]:
+        return [self._call(number, *each) for number, each in enumerate(self._sources())]
+
+    def details(self) -> Json:
+        order, decisions, values = self._passes.order, self._decisions, self._story.emitter.values
+        reasons = {at: found for at, node in enumerate(order) if (found := decisions.reasons(node))}
+        return {
+            "looks": self._passes.looks,
+            "graphs": self._passes.graphs,
+            "passes": self._passes.steps,
+            "fates": list(map(decisions.fate, order)),
+            "reasons": {at: [reason.name for reason in found] for at, found in reasons.items()},
+            "sentences": {reason.name: reason.value for reason in Reason},
+            "bytes": {self._positions[node]: values[node].nbytes for node in decisions.writer},
+            "inputs": {
+                node.arg: {"name": node_name(node), "type": type_text(node.dtype, node.shape), "node": at}
+                for at, node in enumerate(order)
+                if node.op is Op.PARAMETER
+            },
+        }

@@ -1,0 +1,175 @@
+// Drawing a directed graph: dagre places the nodes, and repeats and far parts are each drawn as one box.
+
+const MOST_DRAWN = 300;
+const LONGEST_LABEL = 36;
+const CHARACTER_WIDTH = 7.25;
+const LINE_HEIGHT = 15;
+
+const shortened = (text) => (text.length > LONGEST_LABEL ? `${text.slice(0, LONGEST_LABEL - 1)}…` : text);
+
+// Nodes are {labels, classes, sources}, sources first. Folds are [start, end, times].
+class GraphView {
+  constructor(nodes, folds, noun, onSelect) {
+    Object.assign(this, { nodes, folds, noun, onSelect, opened: new Set(), first: 0, x: 0, y: 0, scale: 1 });
+    this.scene = svg("g");
+    const arrow = svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 6, markerHeight: 6,
+      orient: "auto" }, svg("path", { d: "M0,0L8,4L0,8z" }));
+    this.canvas = svg("svg", {}, svg("defs", {}, arrow), this.scene);
+    this.refold = h("button", { onclick: () => { this.opened.clear(); this.first = 0; this.show(); } }, "Fold repeats");
+    const controls = h("div.controls", {}, this.refold,
+      h("button", { title: "Zoom out", onclick: () => this.zoom(1 / 1.4) }, "−"),
+      h("button", { title: "Zoom in", onclick: () => this.zoom(1.4) }, "+"),
+      h("button", { onclick: () => this.fit(0) }, "Fit"));
+    this.element = h("div.graph", {}, this.canvas, controls);
+    this.listen();
+  }
+
+  // Call it once the element is in the page. It brings node `focus` into view.
+  show(focus) {
+    if (focus != null) {
+      this.opened.add(this.folds.find(([start, end]) => start <= focus && focus < end));
+      this.opened.delete(undefined);
+      const at = this.stretches().findIndex(({ end }) => focus < end);
+      if (at < this.first || at >= this.first + MOST_DRAWN) this.first = Math.max(at - MOST_DRAWN / 2, 0);
+    }
+    this.draw();
+    this.fit(0.8);
+    if (focus != null) this.centre(focus);
+  }
+
+  stretches() {
+    const closed = new Map(this.folds.filter((fold) => !this.opened.has(fold)).map((fold) => [fold[0], fold]));
+    const found = [];
+    for (let start = 0; start < this.nodes.length; start = found.at(-1).end) {
+      const fold = closed.get(start);
+      found.push(fold ? this.foldBox(fold) : { ...this.nodes[start], start, end: start + 1 });
+    }
+    return found;
+  }
+
+  foldBox(fold) {
+    const [start, end, times] = fold;
+    const each = counted((end - start) / times, this.noun);
+    return this.box(start, end, [`× ${times} more`, `of the ${each} before`], () => this.show(start));
+  }
+
+  box(start, end, labels, open) {
+    const marks = ["added", "removed"].filter((mark) =>
+      this.nodes.slice(start, end).some((node) => node.classes.includes(`.${mark}`)));
+    return { start, end, labels: [...labels, "click to open"], classes: [".fold", ...marks].join("."), open };
+  }
+
+  visibleItems() {
+    const all = this.stretches();
+    const items = all.slice(this.first, this.first + MOST_DRAWN);
+    const [start, end, total] = [items[0]?.start ?? 0, items.at(-1)?.end ?? 0, this.nodes.length];
+    if (start) items.unshift(this.box(0, start, [`${counted(start, this.noun)} earlier`], () => this.show(start - 1)));
+    if (end < total) items.push(this.box(end, total, [`${counted(total - end, this.noun)} later`], () => this.show(end)));
+    return items;
+  }
+
+  draw() {
+    const items = (this.items = this.visibleItems());
+    const owner = (this.owner = new Int32Array(this.nodes.length));
+    const layout = new dagre.graphlib.Graph().setGraph({ nodesep: 16, edgesep: 8, ranksep: 26, marginx: 24, marginy: 24 });
+    items.forEach((item, at) => {
+      item.labels = item.labels.filter(Boolean).map(shortened);
+      const width = 22 + CHARACTER_WIDTH * most(item.labels, (label) => label.length);
+      layout.setNode(`${at}`, { width, height: 12 + LINE_HEIGHT * item.labels.length });
+      owner.fill(at, item.start, item.end);
+    });
+    this.nodes.forEach((node, at) => {
+      for (const source of node.sources) if (owner[source] !== owner[at]) layout.setEdge(`${owner[source]}`, `${owner[at]}`, {});
+    });
+    if (items.length) dagre.layout(layout);
+    ({ width: this.width = 1, height: this.height = 1 } = layout.graph());
+    this.edges = layout.edges().map((edge) => ({
+      ends: [+edge.v, +edge.w],
+      element: svg("path.edge", { d: curveThrough(layout.edge(edge).points), "marker-end": "url(#arrow)" }),
+    }));
+    items.forEach((item, at) => this.drawItem(Object.assign(item, { place: layout.node(`${at}`) })));
+    fill(this.scene, this.edges.map((edge) => edge.element), items.map((item) => item.element));
+    this.refold.hidden = !this.opened.size;
+  }
+
+  drawItem(item) {
+    const { x, y, width, height } = item.place;
+    const outline = (offset) => svg("rect", { x: offset - width / 2, y: offset - height / 2, width, height, rx: 7 });
+    const labels = item.labels.map((label, at) =>
+      svg(`text${when(!at, "first")}`, { y: 17.5 - height / 2 + LINE_HEIGHT * at }, label));
+    const onclick = () => this.wasDragged || (item.open ?? this.onSelect)(item.start);
+    item.element = svg(`g.node${item.classes}`, { transform: `translate(${x},${y})`, onclick },
+      item.open && [outline(8), outline(4)], outline(0), labels);
+  }
+
+  // Marks node `chosen` and its edges. If there are `companions`, all other nodes fade.
+  select(chosen, companions) {
+    const [own, kept] = [this.owner[chosen], companions && new Set(companions.map((at) => this.owner[at]))];
+    this.items.forEach(({ element }, at) => {
+      element.classList.toggle("selected", at === own);
+      element.classList.toggle("faded", Boolean(kept) && !kept.has(at) && at !== own);
+    });
+    for (const { ends, element } of this.edges) element.classList.toggle("selected", ends.includes(own));
+  }
+
+  // A graph too large to read at the `least` scale is shown from its top.
+  fit(least) {
+    const { width, height } = this.canvas.getBoundingClientRect();
+    this.scale = clamp(Math.min(width / this.width, height / this.height), Math.max(least, 0.02), 1.1);
+    const near = this.items.filter(({ place }) => place.y * this.scale < height);
+    const middle = this.width * this.scale > width && near.length
+      ? near.map(({ place }) => place.x).sort((a, b) => a - b)[near.length >> 1] : this.width / 2;
+    this.move(width / 2 - middle * this.scale, Math.max((height - this.height * this.scale) / 2, 0));
+  }
+
+  centre(node) {
+    const { width, height } = this.canvas.getBoundingClientRect();
+    const { x, y } = this.items[this.owner[node]].place;
+    const along = (room, whole, at, now) => (whole <= room ? now : clamp(room / 2 - at, room - whole, 0));
+    this.move(along(width, this.width * this.scale, x * this.scale, this.x),
+      along(height, this.height * this.scale, y * this.scale, this.y));
+  }
+
+  move(x, y) {
+    Object.assign(this, { x, y });
+    this.scene.setAttribute("transform", `translate(${x},${y}) scale(${this.scale})`);
+  }
+
+  zoom(factor, x = this.canvas.clientWidth / 2, y = this.canvas.clientHeight / 2) {
+    factor = clamp(this.scale * factor, 0.02, 3) / this.scale;
+    this.scale *= factor;
+    this.move(x - (x - this.x) * factor, y - (y - this.y) * factor);
+  }
+
+  listen() {
+    this.canvas.addEventListener("wheel", (event) => {
+      event.preventDefault();
+      const { left, top } = this.canvas.getBoundingClientRect();
+      if (event.ctrlKey || event.metaKey) this.zoom(1.003 ** -event.deltaY, event.clientX - left, event.clientY - top);
+      else this.move(this.x - event.deltaX, this.y - event.deltaY);
+    }, { passive: false });
+    onDrag(this.canvas, this, (dx, dy) => this.move(this.x + dx, this.y + dy));
+  }
+}
+
+// Keeps `state.wasDragged`, so that the click that ends a drag can be ignored.
+function onDrag(element, state, move) {
+  let start, last;
+  element.addEventListener("pointerdown", (event) => { start = last = event; state.wasDragged = false; });
+  element.addEventListener("pointermove", (event) => {
+    if (!event.buttons || !start) return;
+    state.wasDragged ||= Math.hypot(event.clientX - start.clientX, event.clientY - start.clientY) > 4;
+    move(event.clientX - last.clientX, event.clientY - last.clientY);
+    last = event;
+  });
+  element.addEventListener("pointerleave", () => (start = null));
+}
+
+function curveThrough(points) {
+  const bends = points.slice(1, -1).map((point, at) => {
+    const next = points[at + 2];
+    const end = at + 3 === points.length ? next : { x: (point.x + next.x) / 2, y: (point.y + next.y) / 2 };
+    return `Q${point.x},${point.y} ${end.x},${end.y}`;
+  });
+  return `M${points[0].x},${points[0].y}${bends.join("")}`;
+}

@@ -1,0 +1,192 @@
+// The timeline: a lane of calls for each device, and memory beneath. It also exports as a Chrome trace.
+
+const LANE = { labels: 72, axis: 22, height: 24, gap: 6, memory: 64 };
+
+// Every recorded call, in order. Unless `isWallClock`, the time between runs is taken out.
+function timelineEvents(isWallClock) {
+  const [calls, runs] = [[], []];
+  for (const run of index.runs) {
+    const [lead, last] = [isWallClock ? 0 : run.laps[1] ?? 0, run.laps.length - 3];
+    const start = isWallClock ? run.start : runs.at(-1)?.end ?? 0;
+    const length = isWallClock ? run.end - run.start : last < 0 ? 0 : run.laps[last + 1] + run.laps[last + 2] - lead;
+    runs.push({ run, start, end: start + length });
+    for (let at = 0; at <= last; at += 3) {
+      const begin = start + run.laps[at + 1] - lead;
+      calls.push({ site: index.sites[run.laps[at]], start: begin, end: begin + run.laps[at + 2] });
+    }
+  }
+  return { calls, runs, compilations: isWallClock ? index.compilations.map(([start, end]) => ({ start, end })) : [] };
+}
+
+const devicesUsed = () =>
+  [...new Set(index.sites.filter((site) => site.count).map((site) => site.device))]
+    .sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+
+function chromeTrace() {
+  const { calls, runs, compilations } = timelineEvents(true);
+  const lanes = ["Plans", ...devicesUsed()];
+  const span = ({ start, end }, tid, name, cat, args) =>
+    ({ ph: "X", pid: 1, tid, name, cat, ts: start / 1000, dur: (end - start) / 1000, args });
+  const memory = (time, bytes) => ({ ph: "C", pid: 1, name: "Memory", ts: time / 1000, args: { bytes } });
+  return {
+    displayTimeUnit: "ns",
+    traceEvents: [
+      { ph: "M", pid: 1, name: "process_name", args: { name: index.title } },
+      ...lanes.map((name, at) => ({ ph: "M", pid: 1, tid: at + 1, name: "thread_name", args: { name } })),
+      ...compilations.map((each) => span(each, 1, "compile", "compile")),
+      ...runs.map((each) => span(each, 1, planName(each.run.plan), "plan")),
+      ...runs.flatMap(({ run, start, end }) =>
+        [memory(start, run.bytes), memory(end, run.bytes - index.plans[run.plan].scratchBytes)]),
+      ...calls.map((call) => {
+        const { kernel, device, places } = call.site;
+        const line = places.length ? firstLine(places[0]) : null;
+        const source = line ? { source: `${lineLabel(line)} ${line.text}` } : {};
+        return span(call, lanes.indexOf(device) + 1, index.kernels[kernel].name, index.kernels[kernel].kind, source);
+      }),
+    ],
+  };
+}
+
+function downloadTrace() {
+  const href = URL.createObjectURL(new Blob([JSON.stringify(chromeTrace())], { type: "application/json" }));
+  h("a", { href, download: "treadle-trace.json" }).click();
+}
+
+class Timeline {
+  constructor() {
+    this.canvas = h("canvas.timeline", {
+      onpointermove: (event) => this.hover(event),
+      onpointerleave: hideTip,
+      onclick: (event) => this.wasDragged || this.open(this.at(event)),
+      ondblclick: () => this.look(0, this.total),
+    });
+    this.canvas.addEventListener("wheel", (event) => {
+      if (!event.ctrlKey && !event.metaKey) return;
+      event.preventDefault();
+      this.zoom(1.004 ** event.deltaY, this.time(event.offsetX));
+    }, { passive: false });
+    onDrag(this.canvas, this, (dx) => this.look(this.start - (dx * this.length) / this.width, this.length));
+    new ResizeObserver(() => this.draw()).observe(this.canvas);
+  }
+
+  use(isWallClock) {
+    const { calls, runs, compilations } = timelineEvents(isWallClock);
+    const byDevice = groupBy(calls, (call) => call.site.device);
+    const plans = { name: "Plans", events: [...compilations, ...runs] };
+    this.lanes = [plans, ...devicesUsed().map((name) => ({ name, events: byDevice.get(name) ?? [] }))];
+    Object.assign(this, { runs, total: most(runs, (run) => run.end, 1) });
+    this.canvas.style.height = `${this.top(this.lanes.length) + LANE.memory + 2}px`;
+    this.look(0, this.total);
+  }
+
+  get width() { return this.canvas.clientWidth - LANE.labels; }
+  top(lane) { return LANE.axis + lane * (LANE.height + LANE.gap); }
+  x(time) { return LANE.labels + clamp((time - this.start) / this.length, 0, 1) * this.width; }
+  time(x) { return this.start + ((x - LANE.labels) / this.width) * this.length; }
+
+  look(start, length) {
+    this.length = Math.min(length, this.total);
+    this.start = clamp(start, 0, this.total - this.length);
+    this.draw();
+  }
+
+  zoom(factor, around = this.start + this.length / 2) {
+    factor = Math.max(factor, 500 / this.length);
+    this.look(around - (around - this.start) * factor, this.length * factor);
+  }
+
+  at({ offsetX, offsetY }) {
+    const [lane, time] = [Math.floor((offsetY - LANE.axis) / (LANE.height + LANE.gap)), this.time(offsetX)];
+    if (lane < 0 || offsetX < LANE.labels) return undefined;
+    if (lane >= this.lanes.length) return this.runs.findLast(({ start }) => start <= time);
+    const within = (slack) => this.lanes[lane].events.find(({ start, end }) => start - slack <= time && time <= end + slack);
+    return within(0) ?? within((2 * this.length) / this.width);
+  }
+
+  open(event) {
+    if (event?.site) go(`kernel/${event.site.kernel}`);
+    else if (event?.run) go(`plan/${event.run.plan}`);
+  }
+
+  hover(pointer) {
+    const event = this.at(pointer);
+    if (!event) return hideTip();
+    const [{ site, run }, taken] = [event, duration(event.end - event.start)];
+    if (site) return showTip(pointer, kernelName(index.kernels[site.kernel]), ` ${taken}`, h("div", {}, placeView(site.places[0])));
+    if (!run) return showTip(pointer, `Scheduling and compiling, ${taken}`);
+    const plan = index.plans[run.plan];
+    showTip(pointer, h("b", {}, planName(run.plan)), ` ${taken}`, h("div", {}, placeView(plan.place)),
+      h("div", {}, `${size(run.bytes)} live, of which ${size(plan.scratchBytes)} are temporaries`));
+  }
+
+  draw() {
+    const { canvas } = this;
+    if (this.width <= 0) return;
+    [canvas.width, canvas.height] = [canvas.clientWidth * devicePixelRatio, canvas.clientHeight * devicePixelRatio];
+    const [pen, style] = [canvas.getContext("2d"), getComputedStyle(canvas)];
+    const use = (name) => (pen.fillStyle = name.startsWith("--") ? style.getPropertyValue(name) : name);
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    pen.font = `11px ${style.fontFamily}`;
+    this.drawAxis(pen, use);
+    this.lanes.forEach((lane, at) => this.drawLane(pen, use, lane, this.top(at)));
+    this.drawMemory(pen, use, this.top(this.lanes.length));
+  }
+
+  drawAxis(pen, use) {
+    const power = 10 ** Math.floor(Math.log10(this.length / 6));
+    const step = power * [1, 2, 5, 10].find((factor) => this.length / (power * factor) < 9);
+    const [unit, name] = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"]].find(([each]) => step * 10 >= each) ?? [1, "ns"];
+    for (let time = Math.ceil(this.start / step) * step; time < this.start + this.length; time += step) {
+      use("--border");
+      pen.fillRect(this.x(time), 4, 1, this.canvas.clientHeight);
+      use("--faint");
+      pen.fillText(`${whole(time / unit)} ${name}`, this.x(time) + 4, 13);
+    }
+  }
+
+  drawLane(pen, use, { name, events }, top) {
+    use("--faint");
+    pen.fillText(name, 0, top + 16);
+    for (const { site, run, start, end } of events) {
+      if (end < this.start || start > this.start + this.length) continue;
+      const [left, width, kernel] = [this.x(start), this.x(end) - this.x(start), site && index.kernels[site.kernel]];
+      use(kernel ? kernel.colour : run ? "--plan" : "--compile");
+      // Calls far narrower than a pixel blend, so that a busy stretch shows the mix of its kernels.
+      pen.fillRect(left, top, width > 4 ? width - 1 : Math.max(width, events.length > 2000 ? 0.2 : 1), LANE.height);
+      const label = kernel ? kernel.name : run ? planName(run.plan) : "compile";
+      if (width > 40 && pen.measureText(label).width < width - 10) {
+        use(kernel ? "#fff" : "--text");
+        pen.fillText(label, left + 5, top + 16);
+      }
+    }
+  }
+
+  drawMemory(pen, use, top) {
+    const peak = most(this.runs, ({ run }) => run.bytes, 1);
+    const y = (bytes) => top + LANE.memory * (1 - bytes / peak);
+    this.runs.forEach(({ run, start, end }, at) => {
+      const [kept, left] = [run.bytes - index.plans[run.plan].scratchBytes, Math.round(this.x(start))];
+      use("--memory");
+      pen.fillRect(left, y(kept), Math.round(this.x(this.runs[at + 1]?.start ?? end)) - left, y(0) - y(kept));
+      use("--temporaries");
+      pen.fillRect(left, y(run.bytes), Math.ceil(this.x(end) - this.x(start)), y(kept) - y(run.bytes));
+    });
+    use("--faint");
+    pen.fillText(size(peak), 0, top + 9);
+    pen.fillText("Memory", 0, top + LANE.memory / 2 + 6);
+  }
+}
+
+function timelineCard() {
+  const timeline = new Timeline();
+  const [shown, made] = [sum(index.runs, (run) => run.laps.length / 3), sum(index.kernels, (kernel) => kernel.count)];
+  const key = (name, label) => h("span.key", { style: `--colour: var(--${name})` }, label);
+  return card("", "Timeline", [
+    choice(["Runs only", "Wall clock"], (chosen) => timeline.use(chosen === 1)),
+    h("button", { title: "Zoom out", onclick: () => timeline.zoom(3) }, "−"),
+    h("button", { title: "Zoom in", onclick: () => timeline.zoom(1 / 3) }, "+"),
+    h("button", { id: "export", title: "For ui.perfetto.dev", onclick: downloadTrace }, "Export Chrome trace"),
+  ], h("div.padded", {}, timeline.canvas), h("p.hint", {}, key("memory", "tensors"), key("temporaries", "temporaries"),
+    "Ctrl and scroll zooms, dragging pans, and a click opens. ",
+    shown < made && `It shows the first ${whole(shown)} of ${whole(made)} calls; the totals count all.`));
+}
