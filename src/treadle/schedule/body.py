@@ -36,12 +36,21 @@ class BodyPlan:
             plan = schedule(results, [(each, each) for each in range(len(types))])
         sizes = [plan.scratch_bytes, *plan.result_bytes]
 
+        # A carry that the body never reads is computed straight into its own memory.
+        used = {region[:2] for region in (*plan.outputs, *(each for call in plan.calls for each in call.regions))}
+        self._homes = {
+            source.number: number
+            for number, source in enumerate(plan.outputs[:count])
+            if source.block == "result" and ("input", number) not in used
+        }
+
         # Carries commit together, so one that lies in another's memory goes by way of a temporary.
         early: list[Call] = []
         late: list[Call] = []
         for number, (source, (shape, dtype, device)) in enumerate(zip(plan.outputs, types)):
             value, home = Value(dtype, capacity(shape)), Region("input", number)
-            if source != home and value.size:
+            is_home = source == home or (source.block == "result" and self._homes.get(source.number) == number)
+            if value.size and not is_home:
                 kernel = combining_kernel(dtype, value.size)
                 if source.block == "input" and source.number < len(types):
                     temporary = Region("result", len(sizes) - 1)
@@ -55,6 +64,8 @@ class BodyPlan:
         def moved(region: Region) -> Region:
             if region.block == "fault":
                 return region
+            if region.block == "result" and region.number in self._homes:
+                region = Region("input", self._homes[region.number], region.offset)
             if region.block == "input":
                 return places[region.number]._replace(offset=places[region.number].offset + region.offset)
             start = self.starts[0 if region.block == "scratch" else region.number + 1]
