@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,9 +14,13 @@ from treadle.ir.graph import Node, pending_order
 from treadle.ir.index import Symbol, evaluate
 from treadle.ir.loop import loop_index, stand_ins
 from treadle.ir.ops import Kind, Op, Span, identity_of
+from treadle.ir.sharding import is_distributed
 from treadle.ir.tape import map_sizes
 from treadle.support.errors import DeviceError, KernelOptError, index_out_of_range
 from treadle.support.memory import Array
+
+AcrossRanks: TypeAlias = Callable[[Node, Array], Array]
+"""Makes a collective call with this rank's source. Gives its result, laid out at its upper bounds."""
 
 
 def _slices(spans: Sequence[Span]) -> Any:
@@ -97,7 +101,9 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
     return operands[0]
 
 
-def _evaluate_loop(call: Node, operands: list[Array], variables: Mapping[Symbol, int]) -> Any:
+def _evaluate_loop(
+    call: Node, operands: list[Array], variables: Mapping[Symbol, int], across: AcrossRanks | None
+) -> Any:
     loop, index = call.arg, loop_index(call.arg.trips)
     outputs, count = loop.iteration(index.index, stand_ins(call.sources)), loop.body.carries
     types = map_sizes(tuple(loop.types[count:]), lambda size: evaluate(size, variables))
@@ -105,14 +111,19 @@ def _evaluate_loop(call: Node, operands: list[Array], variables: Mapping[Symbol,
     for step in range(evaluate(loop.trips, variables)):
         if loop.body.has_condition and not operands[0]:
             break
-        results = evaluate_graph(outputs, lambda node: operands[node.arg], {**variables, index: step})
+        results = evaluate_graph(outputs, lambda node: operands[node.arg], {**variables, index: step}, across)
         operands[:count] = results[:count]
         for stack, result in zip(stacks, results[count:]):
             stack[step] = result
     return operands[:count] + stacks
 
 
-def _evaluate_allreduce(call: Node, operands: list[Array], variables: Mapping[Symbol, int]) -> Any:
+def _evaluate_allreduce(
+    call: Node, operands: list[Array], variables: Mapping[Symbol, int], across: AcrossRanks | None
+) -> Any:
+    if across and is_distributed(call.arg.group):
+        in_use = [Span(0, evaluate(size, variables)) for size in call.arg.types[0][0]]
+        return [across(call, operands[0])[_slices(in_use)], operands[1]]
     combine: Any = FUNCTIONS[call.arg.combine]
     total = functools.reduce(combine, map(widened, operands))
     if call.arg.bounds is None:
@@ -121,7 +132,10 @@ def _evaluate_allreduce(call: Node, operands: list[Array], variables: Mapping[Sy
 
 
 def evaluate_graph(
-    outputs: Sequence[Node], read: Callable[[Node], Array], variables: Mapping[Symbol, int]
+    outputs: Sequence[Node],
+    read: Callable[[Node], Array],
+    variables: Mapping[Symbol, int],
+    across: AcrossRanks | None = None,
 ) -> list[Array]:
     """The values of `outputs`. `read` gives each parameter's, laid out at its upper bounds."""
     order = pending_order(outputs)
@@ -134,7 +148,7 @@ def evaluate_graph(
                 result = read(node)[_slices([Span(0, size) for size in shape])]
             elif node.op in (Op.LOOP, Op.ALLREDUCE):
                 evaluate_call = _evaluate_loop if node.op is Op.LOOP else _evaluate_allreduce
-                result = evaluate_call(node, [values[source] for source in node.sources], variables)
+                result = evaluate_call(node, [values[source] for source in node.sources], variables, across)
             elif node.op is Op.OUTPUT:
                 result = values[node.sources[0]][arg]
             else:

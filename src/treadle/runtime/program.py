@@ -15,7 +15,7 @@ from treadle.ir.ops import Op
 from treadle.ir.tape import Tape
 from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.devices import backend_of, is_on_host, target_of
-from treadle.runtime.ranks import with_opts_of_rank_0
+from treadle.runtime.ranks import on_arrays, with_opts_of_rank_0
 from treadle.runtime.sharded import ShardedProgram, is_sharded
 from treadle.runtime.stepped import SteppedProgram
 from treadle.schedule.plan import Plan, innermost, verify_plan
@@ -37,7 +37,8 @@ class ReferenceProgram:
     unchanged: tuple[tuple[int, int], ...] = ()
     homes: tuple[Backend, ...] = ()
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, settings: Settings) -> None:
+        self._across = functools.partial(on_arrays, settings.TIMEOUT)
         self._outputs, self._variables = tape.rebuild(), tape.variables
         self._transfers = sum(step[0] is Op.COPY for step in tape.steps)
 
@@ -46,6 +47,7 @@ class ReferenceProgram:
             self._outputs,
             lambda node: inputs[node.arg].array(node.dtype.numpy, upper_shape(node.shape)),
             dict(zip(self._variables, values)),
+            self._across,
         )
         results = [Memory(capacity(node.shape) * node.dtype.itemsize) for node in self._outputs]
         for node, array, memory in zip(self._outputs, arrays, results):
@@ -80,9 +82,9 @@ def _program_for(tape: Tape, donations: Donations, settings: Settings) -> Progra
     if settings.VERIFY:
         verify_graph(tape.rebuild())
     if is_sharded(tape):
-        return ShardedProgram(tape, donations, settings, _program_for)
+        return ShardedProgram(tape, donations, settings, prepare.__wrapped__)
     if runs_on_reference(tape):
-        return ReferenceProgram(tape)
+        return ReferenceProgram(tape, settings)
     plan = plan_for(tape, donations, settings)
     if settings.BEAM and any(call.crosses_ranks for call in innermost(plan.calls)):
         plan, settings = with_opts_of_rank_0(plan, settings), settings._replace(BEAM=0)

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from treadle.ir.graph import Node
+from treadle.ir.index import upper_shape
 from treadle.ir.opt import Opt
 from treadle.ir.sharding import Collective
 from treadle.kernel.text import kernel_text
@@ -47,6 +49,15 @@ class Bridge:
 
     def take_error(self) -> BaseException:
         return self._errors.pop()
+
+
+def on_arrays(seconds: float, call: Node, source: Array) -> Array:
+    """A collective across ranks, for the reference evaluator."""
+    dtype = source.dtype
+    given, result = (np.zeros(upper_shape(shape), dtype) for shape in (call.sources[0].shape, call.arg.types[0][0]))
+    given[tuple(map(slice, source.shape))] = source
+    joined().perform(call.arg, result.reshape(-1).view(np.uint8), given.reshape(-1).view(np.uint8), seconds)
+    return result
 
 
 def with_opts_of_rank_0(plan: Plan, settings: Settings) -> Plan:

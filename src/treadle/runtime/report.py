@@ -26,6 +26,8 @@ class CallReport:
         self._kernel = kernel = optimised(self._request)
         self.kind: str = call.kind
         self.device: str = call.device
+        self.origin: str = call.source or call.device
+        """For a copy, the device that it reads."""
         self.name: str = kernel.name
         self.axes: list[Axis] = list(kernel.axes)
         self.operands: list[str] = [storage.name for storage in kernel.operands]

@@ -70,8 +70,15 @@ def is_sharded(tape: Tape) -> bool:
 
 
 def _digest(tape: Tape) -> int:
-    """A hash that is the same in every process. A call's results stand for its arg, which may hold addresses."""
-    steps = (step[:2] if step[0].kind is Kind.CALL else step for each in _tapes(tape) for step in each.steps)
+    """A hash that is the same in every process. A call's results stand for its arg, which may hold addresses.
+
+    Single devices are left out, since each rank has a name of its own for its GPU.
+    """
+    steps = (
+        (op, sources, None if op.kind is Kind.CALL or op is Op.COPY else arg, shape, dtype, is_group(device))
+        for each in _tapes(tape)
+        for op, sources, arg, shape, dtype, device in each.steps
+    )
     trips = (step[2][:2] for each in _tapes(tape) for step in each.steps if step[0] is Op.LOOP)
     return int.from_bytes(hashlib.blake2b(repr([*steps, *trips, tape.outputs]).encode(), digest_size=7).digest())
 
@@ -123,7 +130,10 @@ class ShardedProgram:
         @functools.lru_cache(CACHED_PARTITIONS)
         def program_for(placements: tuple[Placement, ...]) -> tuple[Partitioned, Program]:
             own = partitioned(tape, donations, placements, settings)
-            return own, prepare(own.tape, own.donations, settings)
+            has_replicas = any(is_on_group and not placement for placement, _, is_on_group in own.outputs)
+            # Ranks that do not meet cannot share a search's result, and replicas must be computed alike.
+            is_searched = self._digest is None or own.crosses_ranks or not has_replicas
+            return own, prepare(own.tape, own.donations, settings if is_searched else settings._replace(BEAM=0))
 
         self._program_for = program_for
 

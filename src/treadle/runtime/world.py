@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
+import io
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -57,11 +59,17 @@ class World:
         atexit.register(self._leave)
 
     def _abort(self, show: Callable[..., object], *exception: object) -> None:
-        print(f"treadle: rank {self.rank} failed, which ends the job.", file=sys.stderr)
-        show(*exception)
-        if os.getpid() == self._pid:
+        if os.getpid() != self._pid:
+            show(*exception)
+            return
+        try:
+            # One write, so that the tracebacks of several ranks do not mix.
+            with contextlib.redirect_stderr(io.StringIO()) as text:
+                show(*exception)
+            sys.stderr.write(f"treadle: rank {self.rank} failed, which ends the job.\n{text.getvalue()}")
             sys.stdout.flush()
             time.sleep(LAST_WORDS_SECONDS)
+        finally:
             self._mpi.COMM_WORLD.Abort(1)
 
     def _leave(self) -> None:
@@ -141,9 +149,10 @@ class World:
         """`result` and `source` are bytes on the host."""
         element, operation = self._operation(collective.combine, collective.types[0][1])
         sent, data = [source, element], self._data
-        counts: Sequence[int] = Split(0, collective.bounds or ()).sizes
+        bounds = collective.bounds or ()
+        counts = list(Split(0, bounds).sizes)
         if collective.combine is None:
-            start = functools.partial(data.Iallgatherv, sent, [result, counts, element])
+            start = functools.partial(data.Iallgatherv, sent, [result, counts, bounds[:-1], element])
         elif counts:
             start = functools.partial(data.Ireduce_scatter, sent, [result, element], counts, operation)
         else:

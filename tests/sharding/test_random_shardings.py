@@ -1,0 +1,60 @@
+"""Programs and methods give NumPy's and one device's results, however their inputs are sharded."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from random_shardings import failure, group, random_placement
+from tensor.composite_methods import COMPOSITE_CASES, EDGES
+from tensor.methods import BASIC_CASES
+from tensor.oracle import assert_close
+
+from treadle import Context, Tensor
+
+ROUNDS = int(os.environ.get("SHARDINGS_PER_METHOD", 0))
+"""`make fuzz-shardings` tries every case this often. Otherwise each method's main case is tried once."""
+CASES = [case for case in (*BASIC_CASES, *COMPOSITE_CASES, *EDGES) if case.inputs and (ROUNDS or case.is_compiled)]
+
+
+@pytest.mark.parametrize(("kind", "seeds"), [("REF", range(54)), ("CPU", range(100, 106))])
+def test_random_programs_match_numpy(kind, seeds):
+    for seed in seeds:
+        assert not (report := failure(seed, kind, steps=12 if kind == "REF" else 7)), report
+
+
+def _with_gradients(case, tensors):
+    floats = [tensor for tensor in tensors if tensor.dtype.is_float]
+    for tensor in floats:
+        tensor.requires_grad = True
+    results = case.ours(*tensors)
+    results = list(results) if isinstance(results, tuple | list) else [results]
+    rng = np.random.default_rng(1)
+    terms = [
+        (each * Tensor(rng.integers(1, 9, each.shape) / 8, each.device, each.dtype)).sum().float().to("REF")
+        for each in results
+        if each.requires_grad
+    ]
+    if terms:
+        sum(terms).backward()
+    results += [tensor.grad for tensor in floats if tensor.grad is not None]
+    Tensor.realize(*results)
+    return results
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.method)
+@Context(DEV="REF")
+def test_methods_and_their_gradients_match_one_device(case):
+    rng, draw = np.random.default_rng(0), random.Random(CASES.index(case))
+    arrays = [np.asarray(make(rng)) for make in case.inputs]
+    expected = _with_gradients(case, [Tensor(array) for array in arrays])
+    for _ in range(ROUNDS or 1):
+        devices = group("REF", draw.randint(2, 4))
+        placements = [random_placement(draw, array.shape, len(devices)) for array in arrays]
+        tensors = [Tensor(array).shard(devices, *placement) for array, placement in zip(arrays, placements)]
+        for result, wanted in zip(_with_gradients(case, tensors), expected, strict=True):
+            values = wanted.numpy()
+            tolerance = 0 if not wanted.dtype.is_float else 1e-5 if wanted.dtype.itemsize > 2 else 1e-2
+            scale = np.abs(np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)).max(initial=1)
+            assert result.dtype is wanted.dtype
+            assert_close(result, values, tolerance, tolerance * scale, str(placements))

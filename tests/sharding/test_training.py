@@ -1,0 +1,123 @@
+"""Training and the transforms give on several devices what they give on one."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+from random_shardings import group
+from sharding.training import Plain, Rich, Training, assert_trained_alike, parameter_axis
+from tensor.oracle import assert_close, assert_same, normal
+
+import treadle as td
+from treadle import AxisType, Context, Tensor, models, nn
+
+STYLES, TWO, REFS = ["data", "tensor", "parameters"], group("CPU", 2), group("REF", 3)
+
+
+@functools.cache
+@Context(DEV="REF")
+def on_one_device(model, optimiser):
+    return Training(model, optimiser, "REF").run("plain")
+
+
+@pytest.mark.parametrize(("mode", "optimiser"), [("plain", "sgd"), ("jit", "adam"), ("loop", "adam")])
+@pytest.mark.parametrize("style", STYLES)
+@Context(DEV="REF")
+def test_training_matches_one_device(style, mode, optimiser):
+    training = Training(Rich, optimiser, REFS, style)
+    assert_trained_alike(training.run(mode), on_one_device(Rich, optimiser))
+    for name, tensor in nn.state.get_state_dict(training.model).items():
+        assert tensor.placement.axis == parameter_axis(style, name, tensor), name
+    for tensors in filter(None, training.optimiser._state()):
+        assert [each.placement for each in tensors] == [each.placement for each in training.optimiser.params]
+
+
+@pytest.mark.parametrize(("style", "mode"), [("data", "jit"), ("parameters", "loop")])
+def test_compiled_training_matches_one_device(style, mode):
+    assert_trained_alike(Training(Plain, "sgd", TWO, style).run(mode), on_one_device(Plain, "sgd"))
+
+
+@pytest.mark.parametrize(("style", "most"), [("data", 2), ("tensor", 1)])
+def test_the_gradients_of_a_step_share_their_calls(style, most):
+    training = Training(Plain, "sgd", TWO, style)
+    Tensor.realize(training.tokens, training.labels, *training.state().values())
+    loss = training.model(training.tokens[0]).cross_entropy(training.labels[0]).backward()
+    calls = td.plan(loss, *training.optimiser.schedule_step()).calls
+    assert 1 <= [call.kind for call in calls].count("allreduce") <= most
+
+
+@Context(DEV="REF")
+def test_a_checkpoint_loads_into_another_placement(tmp_path):
+    first, second = Training(Rich, "adam", REFS, "tensor"), Training(Rich, "adam", REFS[:2], "parameters")
+    saved, placements = first.run("jit"), [each.placement for each in second.state().values()]
+    nn.state.save_checkpoint(tmp_path / "state.safetensors", model=first.model, optimiser=first.optimiser)
+    expected = first.run("jit")
+    nn.state.load_checkpoint(tmp_path / "state.safetensors", model=second.model, optimiser=second.optimiser)
+    assert [each.placement for each in second.state().values()] == placements
+    for name, tensor in second.state().items():
+        assert_same(tensor, saved[name], name)
+    assert_trained_alike(second.run("jit"), expected)
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@Context(DEV="REF")
+def test_vmap_and_scan_gradients(axis):
+    def results(weight, xs):
+        def total(weight, xs):
+            last, ys = td.scan(lambda h, x: ((h @ weight + x).tanh(), h.sum()), xs[0] * 0, xs)
+            return last.square().sum() + ys.sum()
+
+        each = td.vmap(td.grad(lambda weight, x: (x @ weight).sin().sum()), in_axes=(None, 0))(weight, xs)
+        moved = td.vmap(lambda x: x.shard(REFS, 0).softmax(0).to(x.device), in_axes=1)(xs)
+        return [*td.grad(total, (0, 1))(weight, xs), each, moved]
+
+    tensors = Tensor(normal(4, 4)), Tensor(normal(5, 4))
+    for result, expected in zip(results(*(each.shard(REFS, axis) for each in tensors)), results(*tensors)):
+        assert_close(result, expected.numpy())
+
+
+def test_a_custom_kernel_gets_whole_tensors():
+    @td.custom_kernel
+    def mirrored(k, x):
+        out, place = k.output(x.shape), k.axis(x.shape[0], AxisType.LOOP, "place")
+        out[place] = x[x.shape[0] - 1 - place] * 2
+        return out
+
+    assert_same(mirrored(Tensor(normal(5)).shard(TWO, 0)), normal(5)[::-1] * 2)
+
+
+@Context(DEV="REF")
+def test_one_trace_serves_every_placement():
+    step = td.jit(lambda x: x.assign(x + x.sum(0)).max(1))
+    for axis in (0, 1, None):
+        x, expected = Tensor(normal(4, 5)).shard(REFS, axis), normal(4, 5) + normal(4, 5).sum(0)
+        assert_close(step(x), expected.max(1))
+        assert_close(x, expected)
+        assert x.placement.axis == axis
+
+
+@Context(DEV="REF")
+def test_random_numbers_and_copies_are_those_of_one_device():
+    x = Tensor(normal(4, 5)).shard(REFS, 1, (0, 4, 1))
+    Tensor.manual_seed(1)
+    drawn = x.rand_like()
+    Tensor.manual_seed(1)
+    assert_same(drawn, Tensor.rand(4, 5).numpy())
+    assert drawn.placement == x.zeros_like().placement == copy.deepcopy(x).placement == (1, (0, 4, 1))
+    assert_same(pickle.loads(pickle.dumps(x)), normal(4, 5))
+    assert_same(x.shard(REFS[1:], 0), normal(4, 5))
+
+
+def test_tensor_parallel_smollm2_gives_the_same_tokens():
+    try:
+        model = models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except models.HubUnreachableError as error:
+        pytest.skip(str(error))
+    prompt, devices = "Explain why the sky is blue.", group("CPU", 3)
+    expected = "".join(model.generate(prompt, 12))
+    for name, tensor in nn.state.get_state_dict(model.session.decoder).items():
+        is_input_split = name.endswith(("o_proj.weight", "down_proj.weight"))
+        tensor.shard_(devices, 1 if is_input_split else 0 if name.endswith("_proj.weight") else None)
+    assert "".join(model.generate(prompt, 12)) == expected
+    assert model.session._caches[0].keys.placement == (0, (1, 1, 1))
