@@ -27,7 +27,7 @@ ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": 9, "COMPUTE_CAPABILITY_MINOR": 0, "MULTIPROCESSOR_COUNT": 4, "L2_CACHE_SIZE": 50 << 20,
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10,
 }  # fmt: skip
-WITHOUT_CONTEXT = re.compile("cuInit|cuDevice|cuCtxSetCurrent")
+WITHOUT_CONTEXT = re.compile("cuInit|cuDriver|cuDevice|cuCtxSetCurrent")
 _handles = itertools.count(0x1000)
 
 
@@ -42,7 +42,7 @@ class Driver:
     def __init__(self, count=2, free_bytes=64 << 20):
         self.count, self.free_bytes, self.attributes = count, free_bytes, dict(ATTRIBUTES)
         self.calls, self.failures, self.objects, self.blocks = collections.Counter(), {}, {}, {}
-        self._current = threading.local()
+        self._current, self.version = threading.local(), 13000
         self.sources, self.edit = [], lambda source: source
 
     def __getattr__(self, name):
@@ -88,6 +88,9 @@ class Driver:
     def _cuInit(self, flags):
         if not self.count:
             raise Failure("NO_DEVICE")
+
+    def _cuDriverGetVersion(self):
+        return self.version
 
     def _cuDeviceGetCount(self):
         return self.count

@@ -80,6 +80,13 @@ def test_a_missing_or_old_card_is_explained(cuda_driver, count, major, name, mes
         (Tensor([1.0], name) * 2).realize()
 
 
+def test_an_old_driver_is_explained_and_leaves_the_cpu_as_the_default(cuda_driver):
+    cuda_driver.version = 12040
+    assert devices.default_device() == "CPU"
+    with pytest.raises(td.DeviceError, match=r"for CUDA 12\.4\. Install a driver"):
+        td.Device["CUDA"].synchronize()
+
+
 def test_a_usable_card_is_the_default(cuda_driver):
     assert devices.default_device() == "CUDA"
 

@@ -36,7 +36,7 @@ def device_count(backend: str) -> int:
         from treadle.backends.opencl.device import found_devices
 
         return len(found_devices())
-    driver.call("cuInit", 0)
+    driver.start()
     return int(driver.call("cuDeviceGetCount"))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from treadle.support.errors import DeviceError
 
 LIBRARY = "libcuda.so.1"
+OLDEST_VERSION = 13000
 INSTALL = 'Run: pip install "treadle[cuda]"'
 
 _DRIVERS = "Install a driver for CUDA 13 (version 580 or later) from https://www.nvidia.com/drivers"
@@ -49,6 +50,13 @@ def call(name: str, *arguments: object) -> Any:
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise MemoryError(f"CUDA is out of memory in {name}.")
     raise DeviceError(f"{name} failed with {status.name}. {_REMEDIES.get(status.name, '')}".strip())
+
+
+def start() -> None:
+    """An older driver would start too, and fail only when it is given its first kernel."""
+    call("cuInit", 0)
+    if (version := call("cuDriverGetVersion")) < OLDEST_VERSION:
+        raise DeviceError(f"NVIDIA's driver is for CUDA {version // 1000}.{version % 1000 // 10}. {_DRIVERS}")
 
 
 def attribute(device: object, name: str) -> int:
