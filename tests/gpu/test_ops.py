@@ -180,6 +180,6 @@ def test_a_chain_of_products_with_demote_and_tensor_cores(device, rows, is_split
             chain = Tensor(a) @ Tensor(b) @ Tensor(c)
             (call,) = td.plan(chain.contiguous(opts=opts)).calls
             assert ("mma" in call.source.partition("void tasks")[2]) == bool(cores)
-            even = (axis for axis in call.axes if axis.type is AxisType.LOOP and axis.extent % 2 == 0)
-            opts += [Opt(OptOps.SPLIT, axis.name, (2, AxisType.UPCAST)) for axis in even if is_split]
+            loops = (axis for axis in call.axes if axis.type is AxisType.LOOP and not axis.ordered)
+            opts += [Opt(OptOps.SPLIT, axis.name, (2, AxisType.UPCAST)) for axis in loops if is_split and axis.size > 1]
             np.testing.assert_allclose(chain.contiguous(opts=opts).numpy(), expected, 0, 2e-3 * np.abs(expected).max())
