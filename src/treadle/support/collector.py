@@ -1,0 +1,17 @@
+"""Keeping Python's cycle collector out of work that makes many objects and little garbage."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A growing graph sets off full collections, each of which walks every object of the process and finds nothing."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
