@@ -36,18 +36,18 @@ def _run_script(script: str) -> object:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from treadle import viz  # Other commands start faster without it.
+    from treadle.viz.page import own_page, record  # Other commands start faster without it.
 
     script, page = os.path.abspath(arguments.script), Path(arguments.output).absolute()
     open(script, "rb").close()
     if page.exists() and page.samefile(script):
         raise ArgumentError(f"the page would overwrite the script {arguments.script}. Give another --output.")
     sys.argv, sys.path[0] = [arguments.script, *arguments.arguments], os.path.dirname(os.path.realpath(script))
-    with defaults_changed(VIZ=1), viz.record(page):
+    with defaults_changed(VIZ=1), record(page):
         try:
             status = _run_script(script)
         except KeyboardInterrupt:
             status = 128 + signal.SIGINT
-    print(f"treadle: wrote {page}", file=sys.stderr)
+    print(f"treadle: wrote {own_page(page)}", file=sys.stderr)
     if status:
         raise SystemExit(status)

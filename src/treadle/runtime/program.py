@@ -21,6 +21,7 @@ from treadle.runtime.stepped import SteppedProgram
 from treadle.schedule.plan import Plan, innermost, verify_plan
 from treadle.schedule.scheduler import schedule
 from treadle.schedule.transient import Policy
+from treadle.support.collector import collector_paused
 from treadle.support.counters import counters
 from treadle.support.memory import Memory
 from treadle.support.recorder import recorder
@@ -74,7 +75,7 @@ def plan_for(tape: Tape, donations: Donations, settings: Settings) -> Plan:
 
 @functools.lru_cache(CACHED_PROGRAMS)
 def prepare(tape: Tape, donations: Donations, settings: Settings) -> Program:
-    with recorder.compiling(settings.VIZ):
+    with recorder.compiling(settings.VIZ), collector_paused():
         return _program_for(tape, donations, settings)
 
 

@@ -68,6 +68,7 @@ class Task:
     kernel: Kernel
     bindings: list[tuple[Value, int]]
     variables: tuple[Symbol, ...]
+    draft: KernelDraft | None = None
 
     @functools.cached_property
     def reads(self) -> list[Value]:
@@ -289,7 +290,7 @@ class Emitter:
         elif kernel.staged_bytes * FEWEST_ROWS > target.staging_bytes:
             self.oversized |= draft.transients
         bindings = [(value, start) for (_, value), start in zip(bound, starts) if start is not None]
-        return Task(draft.node, kernel, bindings, variables)
+        return Task(draft.node, kernel, bindings, variables, draft)
 
 
 def fitting_tasks(order: Sequence[Node], outputs: Sequence[Node], policy: Policy) -> tuple[Emitter, list[Task]]:

@@ -11,6 +11,7 @@ from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins, substitute
 from treadle.ir.ops import Op
 from treadle.kernel.target import Target
 from treadle.schedule.invariants import invariants, with_packed_factors
+from treadle.support.recorder import recorder
 from treadle.transforms.simplify import simplify
 
 
@@ -57,7 +58,7 @@ def prepared_loops(outputs: Sequence[Node], target: Target) -> list[Node]:
     done: dict[Node, Node] = {}
     made: dict[object, list[Node]] = {}
     results: dict[Node, list[Node]] = {}
-    for node in pending_order(outputs):
+    for node in recorder.attributed(pending_order(outputs)):
         done[node] = node.with_sources(tuple(done[source] for source in node.sources))
         if _is_unprepared(node):
             own, twin = node.arg.body, fullest[node.arg[:2], node.arg.body.tape.steps, node.sources]

@@ -5,7 +5,7 @@ from enum import Enum
 
 class Reason(Enum):
     # It has to be in memory.
-    RESULT = "It is a result of the plan."
+    RESULT = "It is a result of the plan, or of a loop's body."
     CONTIGUOUS = "A contiguous of it, written by you or added by a pass, asks for it to be stored."
     CALL_OPERAND = "A loop, an allreduce or a custom kernel reads it, and nothing fuses into those."
     WRITTEN_BASE = "A slice update or a scatter writes into it, so it must be in memory first."

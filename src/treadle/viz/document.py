@@ -9,7 +9,7 @@ import numpy as np
 from treadle.runtime.devices import backend_of
 from treadle.runtime.kernels import Request
 from treadle.runtime.timing import own_values
-from treadle.schedule.plan import Call, innermost
+from treadle.schedule.plan import Call, Region, innermost
 from treadle.support.origins import Origin
 from treadle.support.recorder import Session, Story, Tally
 from treadle.viz.folding import folds
@@ -35,7 +35,7 @@ class Document:
         """The number of each plan, and of its first site."""
         for tally in session.tallies.values():
             self._firsts[tally] = len(self._plans), len(self._sites)
-            self._add_plan(tally, tally.plan.story, tally.plan.calls, None)
+            self._add_plan(tally, tally.plan.story, tally.plan.calls)
         for rank, kernel in enumerate(sorted(self._kernels.values(), key=lambda each: -each.nanoseconds)):
             self.parts[f"kernel-{kernel.number}"] = kernel.details(rank < MOST_ASSEMBLED and not is_picture)
         self.parts["index"] = {
@@ -50,8 +50,10 @@ class Document:
             **self._places.tables(),
         }
 
-    def _add_plan(self, tally: Tally, story: Story, calls: Sequence[Call], parent: int | None) -> int:
-        entry, number, first = PlanEntry(story, calls, self._places), len(self._plans), len(self._sites)
+    def _add_plan(
+        self, tally: Tally, story: Story, calls: Sequence[Call], parent: int | None = None, homes: Sequence[Region] = ()
+    ) -> int:
+        entry, number, first = PlanEntry(story, calls, self._places, homes), len(self._plans), len(self._sites)
         self._plans.append(summary := {"parent": parent, "place": self._places.number(Origin(story.lines))})
         described = entry.calls()
         for at, (call, facts) in enumerate(zip(calls, described)):
@@ -59,7 +61,8 @@ class Document:
             if call.loop:
                 body = story.bodies[story.tasks[at]]
                 assert body is not None
-                facts |= {"trips": call.loop.trips, "body": self._add_plan(tally, body, call.loop.calls, number)}
+                facts["trips"] = call.loop.trips
+                facts["body"] = self._add_plan(tally, body, call.loop.calls, number, call.regions)
                 self._plans[facts["body"]] |= {"trips": call.loop.trips, "place": next(iter(facts["places"]), None)}
             else:
                 for inner in innermost([call]):

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from treadle.runtime.program import lock
+from treadle.runtime.world import own_rank
 from treadle.schedule.plan import Plan
 from treadle.support.recorder import DEFAULT_PAGE, Session, recorder
 from treadle.support.settings import Context, Settings
@@ -56,7 +57,12 @@ def _check_writable(path: Path) -> None:
     existed = os.path.lexists(path)
     path.open("a").close()
     if not existed:
-        path.unlink()
+        path.unlink(missing_ok=True)
+
+
+def own_page(path: Path) -> Path:
+    """Each rank of a job runs its own plans, so each but the first adds its number to the name."""
+    return path.with_stem(f"{path.stem}-rank{rank}") if (rank := own_rank()) else path
 
 
 @contextmanager
@@ -68,16 +74,17 @@ def record(path: str | os.PathLike[str] = DEFAULT_PAGE, title: str | None = None
         with recorder.recording(session), Context(VIZ=1):
             yield
     finally:
-        path.write_text(render(session, title), encoding="utf-8")
+        own_page(path).write_text(render(session, title), encoding="utf-8")
 
 
 def write_at_exit(session: Session, path: str) -> None:
+    page = own_page(Path(path))
     try:
-        Path(path).write_text(render(session, _program_name()), encoding="utf-8")
+        page.write_text(render(session, _program_name()), encoding="utf-8")
     except OSError as error:
         print(f"treadle: cannot write the page for VIZ: {error}", file=sys.stderr)
     else:
-        print(f"treadle: wrote {path}", file=sys.stderr)
+        print(f"treadle: wrote {page}", file=sys.stderr)
 
 
 def picture(plan: Plan, settings: Settings) -> str:

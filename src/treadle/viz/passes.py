@@ -33,20 +33,22 @@ def node_name(node: Node) -> str:
         case Op.PARAMETER:
             return f"input{node.arg}"
         case Op.CONSTANT:
-            return f"constant {node.arg}"
+            return f"constant {node.arg.value:.6g}" if node.dtype.is_float else f"constant {node.arg}"
         case Op.REDUCE:
             return f"reduce {_REDUCTIONS[node.arg.combine]}"
         case Op.PREFIX:
             return f"prefix {_REDUCTIONS[node.arg.combine]}"
         case Op.LOOP:
             return f"loop {node.arg.trips}"
+        case Op.ALLREDUCE:
+            return str(node.arg.name)
         case Op.CUSTOM:
             return f"custom {node.arg.kernel.title}"
     return node.op.name.lower()
 
 
 def _argument(node: Node) -> str:
-    if node.op.kind in (Kind.LEAF, Kind.CALL) or node.arg is None or node.arg == node.shape:
+    if node.op is Op.PARAMETER or node.op.kind is Kind.CALL or node.arg is None or node.arg == node.shape:
         return ""
     return f"axes {list(node.arg.axes)}" if node.op in (Op.REDUCE, Op.PREFIX) else str(node.arg)[:LONGEST_ARGUMENT]
 

@@ -11,7 +11,7 @@ from treadle.schedule.emit import Value
 from treadle.schedule.plan import Call, Region
 from treadle.schedule.reasons import Reason
 from treadle.support.recorder import Story
-from treadle.viz.decisions import Decisions
+from treadle.viz.decisions import DEMANDS, Decisions
 from treadle.viz.passes import Passes, node_name
 from treadle.viz.places import Json, Places
 
@@ -24,7 +24,9 @@ def _regions(call: Call, are_written: bool) -> list[Region]:
 class PlanEntry:
     """Calls past the story's tasks are the copies that end an iteration, and have no nodes."""
 
-    def __init__(self, story: Story, calls: Sequence[Call], places: Places) -> None:
+    def __init__(self, story: Story, calls: Sequence[Call], places: Places, homes: Sequence[Region] = ()) -> None:
+        """For a body, `homes` is where each result of its loop lies."""
+        self._homes = homes
         self._story, self._calls, self._passes = story, calls, Passes(story, places)
         self._decisions = Decisions(story.emitter.fusion, self._passes.order)
         self._positions = {node: at for at, node in enumerate(self._passes.order)}
@@ -33,6 +35,15 @@ class PlanEntry:
         """None for a copy that the scheduler added."""
         tasks = self._story.tasks
         return tasks[number].node if number < len(tasks) and tasks[number].node in self._positions else None
+
+    def _copied_for(self, number: int) -> Node:
+        """The node that an added copy serves: a result of the loop, or else the write that follows."""
+        if number >= len(self._story.tasks):
+            written, read = self._calls[number].regions
+            home = self._homes.index(written if written in self._homes else read)
+            result: Node = self._story.passes[-1].outputs[home]
+            return result
+        return next(filter(None, map(self._root, range(number, len(self._story.tasks)))))
 
     def _sources(self) -> list[tuple[list[int], list[int]]]:
         """For each call, the calls whose results it reads, and the numbers of the inputs that it reads."""
@@ -54,20 +65,20 @@ class PlanEntry:
 
     def _call(self, number: int, sources: list[int], inputs: list[int]) -> Json:
         call, root, decisions = self._calls[number], self._root(number), self._decisions
-        members = list(decisions.members[root]) if root else []
-        stored = [node for node in members if decisions.writer.get(node) is root]
-        places = map(self._passes.place, [decisions.heaviest(root), *members] if root else [])
+        unit = root and (self._story.tasks[number].draft or root)
+        members = list(decisions.members[unit]) if unit else []
+        stored = [node for node in members if unit in decisions.writers.get(node, ())]
+        places = map(self._passes.place, [decisions.heaviest(unit), *members] if unit else [self._copied_for(number)])
         return {
-            "kind": "custom" if root and root.op is Op.CUSTOM else call.kind,
+            "kind": "copy" if not root else "custom" if root.op is Op.CUSTOM else call.kind,
+            "algorithm": call.expansion and call.expansion.algorithm,
             "device": str(call.device),
             "sources": sources,
             "inputs": inputs,
             "nodes": [self._positions[node] for node in members],
             "stored": [self._positions[node] for node in stored],
             "places": [place for place in dict.fromkeys(places) if place is not None],
-            "note": ""
-            if root
-            else "It copies a value that cannot be updated in place, as its old one is still needed.",
+            "note": "" if root else "The value cannot be updated in place, because its old one is still needed.",
         }
 
     def calls(self) -> list[Json]:
@@ -83,7 +94,8 @@ class PlanEntry:
             "fates": list(map(decisions.fate, order)),
             "reasons": {at: [reason.name for reason in found] for at, found in reasons.items()},
             "sentences": {reason.name: reason.value for reason in Reason},
-            "bytes": {self._positions[node]: values[node].nbytes for node in decisions.writer},
+            "demands": [reason.name for reason in DEMANDS],
+            "bytes": {self._positions[node]: values[node].nbytes for node in decisions.writers},
             "inputs": {
                 node.arg: {"name": node_name(node), "type": type_text(node.dtype, node.shape), "node": at}
                 for at, node in enumerate(order)

@@ -15,7 +15,7 @@ from treadle.viz.places import Json
 
 CPU_SIZES, GPU_SIZES = (768, 6144), (4096, 12288)
 """The sides of a product that keeps the processor busy, and of a matrix (144 and 576 MiB) that few caches hold."""
-TRIES = 4
+TRIES = 6
 
 
 def _best_nanoseconds(compute: Callable[[], Tensor]) -> int:

@@ -44,7 +44,8 @@ function groupBy(items, key) {
 // Numbers.
 
 const whole = (number) => number.toLocaleString("en");
-const figure = (number) => (number >= 999.5 ? whole(Math.round(number)) : number < 0.01 ? "0" : number.toPrecision(3));
+const figure = (number) =>
+  !number || number >= 999.5 ? whole(Math.round(number)) : number < 0.01 ? "<0.01" : number.toPrecision(3);
 const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (share) => (share > 0 && share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
 
@@ -131,7 +132,7 @@ function lineView(line, isGradient) {
 }
 
 const placeView = (place) =>
-  place == null ? h("span.faint", {}, "added by the compiler") : lineView(firstLine(place), index.places[place].isGradient);
+  place == null ? null : lineView(firstLine(place), index.places[place].isGradient);
 
 function stackView(place) {
   const callers = index.places[place].lines.slice(1);
@@ -140,7 +141,7 @@ function stackView(place) {
 
 function planName(number) {
   const plan = index.plans[number];
-  return plan.parent == null ? `Plan ${plan.ordinal}` : `Body of loop ${plan.trips}`;
+  return plan.parent == null ? `Plan ${plan.ordinal}` : `Loop × ${whole(plan.trips)}`;
 }
 
 function showTip(event, ...children) {

@@ -1,25 +1,27 @@
 // Drawing a directed graph: dagre places the nodes, and repeats and far parts are each drawn as one box.
 
 const MOST_DRAWN = 300;
-const LONGEST_LABEL = 36;
+const LONGEST_LABEL = 30;
 const CHARACTER_WIDTH = 7.25;
 const LINE_HEIGHT = 15;
+const RANK_GAP = 36;
+const LEGIBLE_SCALE = 0.62;
 
-const shortened = (text) => (text.length > LONGEST_LABEL ? `${text.slice(0, LONGEST_LABEL - 1)}…` : text);
+const shortened = (text, length = LONGEST_LABEL) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
-// Nodes are {labels, classes, sources}, sources first. Folds are [start, end, times].
+// Nodes are {labels, classes, sources} and perhaps {nanoseconds}, sources first. Folds are [start, end, times].
 class GraphView {
   constructor(nodes, folds, noun, onSelect) {
     Object.assign(this, { nodes, folds, noun, onSelect, opened: new Set(), first: 0, x: 0, y: 0, scale: 1 });
     this.scene = svg("g");
-    const arrow = svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 6, markerHeight: 6,
-      orient: "auto" }, svg("path", { d: "M0,0L8,4L0,8z" }));
+    const arrow = svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 8, markerHeight: 8,
+      markerUnits: "userSpaceOnUse", orient: "auto" }, svg("path", { d: "M0,0L8,4L0,8z" }));
     this.canvas = svg("svg", {}, svg("defs", {}, arrow), this.scene);
     this.refold = h("button", { onclick: () => { this.opened.clear(); this.first = 0; this.show(); } }, "Fold repeats");
     const controls = h("div.controls", {}, this.refold,
       h("button", { title: "Zoom out", onclick: () => this.zoom(1 / 1.4) }, "−"),
       h("button", { title: "Zoom in", onclick: () => this.zoom(1.4) }, "+"),
-      h("button", { onclick: () => this.fit(0) }, "Fit"));
+      h("button", { onclick: () => this.fit(true) }, "Fit"));
     this.element = h("div.graph", {}, this.canvas, controls);
     this.listen();
   }
@@ -33,7 +35,7 @@ class GraphView {
       if (at < this.first || at >= this.first + MOST_DRAWN) this.first = Math.max(at - MOST_DRAWN / 2, 0);
     }
     this.draw();
-    this.fit(0.8);
+    this.fit();
     if (focus != null) this.centre(focus);
   }
 
@@ -56,7 +58,8 @@ class GraphView {
   box(start, end, labels, open) {
     const marks = ["added", "removed"].filter((mark) =>
       this.nodes.slice(start, end).some((node) => node.classes.includes(`.${mark}`)));
-    return { start, end, labels: [...labels, "click to open"], classes: [".fold", ...marks].join("."), open };
+    const time = sum(this.nodes.slice(start, end), (node) => node.nanoseconds ?? 0);
+    return { start, end, labels: [...labels, time && duration(time), "click to open"], classes: [".fold", ...marks].join("."), open };
   }
 
   visibleItems() {
@@ -71,9 +74,9 @@ class GraphView {
   draw() {
     const items = (this.items = this.visibleItems());
     const owner = (this.owner = new Int32Array(this.nodes.length));
-    const layout = new dagre.graphlib.Graph().setGraph({ nodesep: 16, edgesep: 8, ranksep: 26, marginx: 24, marginy: 24 });
+    const layout = new dagre.graphlib.Graph().setGraph({ nodesep: 14, edgesep: 7, ranksep: RANK_GAP, marginx: 24, marginy: 24 });
     items.forEach((item, at) => {
-      item.labels = item.labels.filter(Boolean).map(shortened);
+      item.labels = item.labels.filter(Boolean).map((label) => shortened(label));
       const width = 22 + CHARACTER_WIDTH * most(item.labels, (label) => label.length);
       layout.setNode(`${at}`, { width, height: 12 + LINE_HEIGHT * item.labels.length });
       owner.fill(at, item.start, item.end);
@@ -83,10 +86,10 @@ class GraphView {
     });
     if (items.length) dagre.layout(layout);
     ({ width: this.width = 1, height: this.height = 1 } = layout.graph());
-    this.edges = layout.edges().map((edge) => ({
-      ends: [+edge.v, +edge.w],
-      element: svg("path.edge", { d: curveThrough(layout.edge(edge).points), "marker-end": "url(#arrow)" }),
-    }));
+    this.edges = layout.edges().map((edge) => {
+      const d = edgePath(layout.node(edge.v), layout.edge(edge).points.slice(1, -1), layout.node(edge.w));
+      return { ends: [+edge.v, +edge.w], element: svg("path.edge", { d, "marker-end": "url(#arrow)" }) };
+    });
     items.forEach((item, at) => this.drawItem(Object.assign(item, { place: layout.node(`${at}`) })));
     fill(this.scene, this.edges.map((edge) => edge.element), items.map((item) => item.element));
     this.refold.hidden = !this.opened.size;
@@ -112,10 +115,11 @@ class GraphView {
     for (const { ends, element } of this.edges) element.classList.toggle("selected", ends.includes(own));
   }
 
-  // A graph too large to read at the `least` scale is shown from its top.
-  fit(least) {
+  // Unless the `whole` graph is wanted, one that would be too small to read is shown from its top.
+  fit(whole) {
     const { width, height } = this.canvas.getBoundingClientRect();
-    this.scale = clamp(Math.min(width / this.width, height / this.height), Math.max(least, 0.02), 1.1);
+    this.scale = Math.min(width / this.width, height / this.height, 1.1);
+    if (!whole && this.scale < LEGIBLE_SCALE) this.scale = clamp(width / this.width, LEGIBLE_SCALE, 0.85);
     const near = this.items.filter(({ place }) => place.y * this.scale < height);
     const middle = this.width * this.scale > width && near.length
       ? near.map(({ place }) => place.x).sort((a, b) => a - b)[near.length >> 1] : this.width / 2;
@@ -165,11 +169,19 @@ function onDrag(element, state, move) {
   element.addEventListener("pointerleave", () => (start = null));
 }
 
-function curveThrough(points) {
-  const bends = points.slice(1, -1).map((point, at) => {
-    const next = points[at + 2];
-    const end = at + 3 === points.length ? next : { x: (point.x + next.x) / 2, y: (point.y + next.y) / 2 };
-    return `Q${point.x},${point.y} ${end.x},${end.y}`;
+// From the bottom of one box to the top of another. Dagre's `bends` lie in turn between two ranks and within one.
+function edgePath(from, bends, to) {
+  const within = bends.flatMap(({ x }, at) => {
+    const reach = at % 2 ? (bends[at + 1].y - bends[at - 1].y - RANK_GAP) / 2 : null;
+    return reach == null ? [] : [[x, bends[at].y - reach], [x, bends[at].y + reach]];
   });
-  return `M${points[0].x},${points[0].y}${bends.join("")}`;
+  const port = (box, toward, side) =>
+    [box.x + clamp((toward - box.x) / 6, -box.width / 3, box.width / 3), box.y + (side * box.height) / 2];
+  const points = [port(from, within[0]?.[0] ?? to.x, 1), ...within, port(to, within.at(-1)?.[0] ?? from.x, -1)];
+  const curves = points.slice(1).map(([x, y], at) => {
+    const middle = (points[at][1] + y) / 2;
+    return at + 2 < points.length ? `C${points[at][0]},${middle} ${x},${middle} ${x},${y}`
+      : `C${points[at][0]},${middle} ${x},${middle - 4} ${x},${y - 5}V${y}`;
+  });
+  return `M${points[0]}${curves.join("")}`;
 }

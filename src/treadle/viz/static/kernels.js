@@ -87,5 +87,5 @@ async function kernelView(number = index.ranked[0]?.number) {
       h("div", {}, h("h1", {}, kernelName(kernel)), kindBadge(kernel.kind), h("span.faint", {}, facts.filter(Boolean).join(" · "))),
       kernel.count > 0 && kernelTiles(kernel),
       codeCard(details),
-      h("div.columns", {}, callersCard(kernel), optsCard(details)))));
+      h("div.columns.loose", {}, callersCard(kernel), optsCard(details)))));
 }

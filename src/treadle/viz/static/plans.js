@@ -38,9 +38,11 @@ class PlanView {
   sites(call) { return index.sites.slice(...call.sites); }
   time(call) { return sum(this.sites(call), (site) => site.nanoseconds); }
 
+  devices(call) { return [...new Set(this.sites(call).map((site) => site.device))].sort().join(", ") || call.device; }
+
   callName(call) {
-    if (call.kind === "loop") return counted(call.trips, "iteration");
-    return call.kind === "allreduce" ? counted(this.sites(call).length, "step") : index.kernels[this.sites(call)[0].kernel].name;
+    if (call.kind === "loop") return `× ${whole(call.trips)}`;
+    return call.algorithm ? `(${call.algorithm})` : index.kernels[this.sites(call)[0].kernel].name;
   }
 
   show(focus) {
@@ -79,14 +81,15 @@ class PlanView {
         inputNodes.set(input, nodes.push({ labels: [name, type], classes: ".kind-input", sources: [], node }) - 1);
       }
       const types = call.stored.map((node) => this.look(node).type);
-      const facts = [index.hasDevices && call.device, total && `${duration(this.time(call))} · ${percent(this.time(call) / total)}`];
+      const facts = [index.hasDevices ? this.devices(call) : total && duration(this.time(call)), total && percent(this.time(call) / total)];
       this.callNodes.push(nodes.length);
       nodes.push({
-        labels: [`${call.kind} ${this.callName(call)}`, types[0] && types[0] + (types[1] ? ` +${types.length - 1}` : ""),
-          facts.filter(Boolean).join(" · ")],
+        labels: [shortened(`${call.kind} ${this.callName(call)}`, 21), types[0] && types[0] + (types[1] ? ` +${types.length - 1}` : ""),
+          call.places.length && lineLabel(firstLine(call.places[0])), facts.filter(Boolean).join(" · ")],
         classes: `.kind-${call.kind}${when(total && this.time(call) >= total / 10, "hot")}`,
         sources: [...call.sources.map((each) => this.callNodes[each]), ...own.map((each) => inputNodes.get(each))],
         call: at,
+        nanoseconds: this.time(call),
       });
     });
     return new GraphView(nodes, folds, "call", (at) =>
@@ -97,7 +100,7 @@ class PlanView {
 
   sidebar() {
     const planRow = ({ plan, depth }) => link(`plan/${plan.number}`, `.item${when(plan.number === this.number, "current")}${when(depth, "nested")}`,
-      h("div.spread", {}, h("b", {}, planName(plan.number)), plan.runs > 0 && duration(plan.nanoseconds)),
+      h("div.spread", {}, h("b", {}, planName(plan.number)), plan.runs > 0 && h("span", {}, duration(plan.nanoseconds))),
       h("div.faint.one-line", {}, counted(plan.calls, "call"), plan.place != null && ` · ${lineLabel(firstLine(plan.place))}`));
     const passRow = ({ name, added, removed }, at) => link(this.route(at), `.item.pass.spread${when(at === this.step, "current")}`,
       name, h("span", {}, added.length > 0 && h("span.plus", {}, `+${whole(added.length)}`),
@@ -128,7 +131,8 @@ class PlanView {
     const kinds = (this.pass ? NODE_KINDS : CALL_KINDS).map((kind) => h(`span.key.kind-${kind}`, {}, kind));
     const mark = !this.pass ? ["hot", "a tenth of the time or more"] : this.step === this.fusionStep ? ["stored", "stored"]
       : this.isBefore ? ["removed", "removed by the pass"] : this.step > 0 && ["added", "added by the pass"];
-    return h("p.hint", {}, kinds, mark && h(`span.key.outline.${mark[0]}`, {}, mark[1]));
+    return h("p.hint", {}, kinds, mark && h(`span.key.outline.${mark[0]}`, {}, mark[1]),
+      this.step === this.fusionStep && h("span.key.outline.staged", {}, "staged"));
   }
 
   // The inspector.
@@ -145,7 +149,7 @@ class PlanView {
     const facts = [counted(plan.calls, "call"), plan.scratchBytes != null && `${size(plan.scratchBytes)} of temporaries`,
       plan.runs > 0 && `${duration(plan.nanoseconds)} in ${counted(plan.runs, "run")}`];
     fill(this.inspector, this.pass ? this.passSummary()
-      : section(planName(this.number), h("p", {}, facts.filter(Boolean).join(" · ")), plan.place != null && stackView(plan.place)),
+      : section(planName(this.number), h("p", {}, facts.filter(Boolean).join(" · ")), plan.place != null && !index.isPicture && stackView(plan.place)),
     this.storedValues());
   }
 
@@ -181,11 +185,13 @@ class PlanView {
       h("div.one-line", {}, placeView(this.last.nodes[node][1])), this.reasons(node));
   }
 
-  // Equal layers store equal values for equal reasons, so those are listed once.
+  // Equal layers store equal values for equal reasons, so those are listed once. Fusion's own choices come first.
   storedValues() {
-    const { bytes, reasons } = this.data;
+    const { bytes, reasons, demands } = this.data;
+    const isDemanded = ([node]) => demands.includes(reasons[node]?.[0]);
     const key = (node) => [this.last.nodes[node].slice(0, 2), reasons[node]].join();
-    const groups = [...groupBy(Object.keys(bytes), key).values()].sort((a, b) => b.length * bytes[b[0]] - a.length * bytes[a[0]]);
+    const groups = [...groupBy(Object.keys(bytes), key).values()]
+      .sort((a, b) => isDemanded(a) - isDemanded(b) || b.length * bytes[b[0]] - a.length * bytes[a[0]]);
     return section("Stored values, and why", appendRows(h("div"), groups, (own) => this.storedValue(own[0], own.length), 30));
   }
 
@@ -216,7 +222,7 @@ class PlanView {
     const ops = groupBy(call.nodes.filter((node) => !["view", "leaf"].includes(this.look(node).kind)), (node) => this.look(node).name);
     this.view.select(this.callNodes[at]);
     this.inspect(
-      section(`${call.kind} on ${call.device}`, [...groupBy(sites, (site) => site.kernel)].map(kernelLink),
+      section(`${call.kind} on ${this.devices(call)}`, [...groupBy(sites, (site) => site.kernel)].map(kernelLink),
         call.body != null && h("p", {}, link(`plan/${call.body}`, ".open-body", `Open the body, which runs up to ${counted(call.trips, "time")}`)),
         call.note && h("p", {}, call.note)),
       ops.size > 0 && section("Computes", h("div.chips", {}, [...ops].map(([name, own]) =>
@@ -227,7 +233,13 @@ class PlanView {
   }
 }
 
-async function planView(number = planTree()[0]?.plan.number, step = "calls", focus = undefined) {
+// The plan or body whose own kernels took longest.
+function busiestPlan() {
+  const ownTime = ({ number, nanoseconds }) => nanoseconds - sum(index.children.get(number) ?? [], (body) => body.nanoseconds);
+  return [...index.plans].sort((a, b) => ownTime(b) - ownTime(a))[0]?.number;
+}
+
+async function planView(number = busiestPlan(), step = "calls", focus = undefined) {
   if (!index.plans[number]) return h("p.empty", {}, "No plan was made.");
   const data = await load(`plan-${number}`);
   const pass = parseInt(step) in data.passes ? parseInt(step) : "calls";

@@ -25,7 +25,7 @@ function logarithmicScale(values, from, to) {
 function roofView(name, { compute, memory }, x, y) {
   const [ridge, start] = [compute / memory, Math.max(x.low, y.low / memory)];
   const [x0, y0, x1, y1] = [x(start), y(start * memory), x(ridge), y(compute)];
-  const slope = `translate(${(x0 + x1) / 2},${(y0 + y1) / 2}) rotate(${(Math.atan2(y1 - y0, x1 - x0) * 180) / Math.PI})`;
+  const slope = `translate(${(x0 + 4 * x1) / 5},${(y0 + 4 * y1) / 5}) rotate(${(Math.atan2(y1 - y0, x1 - x0) * 180) / Math.PI})`;
   return [
     svg("path.roof", { d: `M${x0},${y0}L${x1},${y1}H${x(x.high)}` }),
     svg("text", { x: x(x.high), y: y1 - 7, "text-anchor": "end" }, `${name} ${figure(compute)} GFLOP/s`),
@@ -59,6 +59,6 @@ function roofline(ranked) {
       svg("text", { x: PLOT.left - 6, y: y(tick) + 4, "text-anchor": "end" }, `${tick}`)]),
     svg("text", { x: (PLOT.left + right) / 2, y: PLOT.height - 6, "text-anchor": "middle" }, "FLOP per byte"),
     svg("text", { transform: `translate(11,${bottom / 2}) rotate(-90)`, "text-anchor": "middle" }, "GFLOP/s"),
-    Object.entries(index.roofs).map(([name, roof]) => roofView(name, roof, x, y)),
-    kernels.map(dot));
+    kernels.map(dot),
+    Object.entries(index.roofs).map(([name, roof]) => roofView(name, roof, x, y)));
 }

@@ -140,19 +140,24 @@ class Timeline {
       use("--border");
       pen.fillRect(this.x(time), 4, 1, this.canvas.clientHeight);
       use("--faint");
-      pen.fillText(`${whole(time / unit)} ${name}`, this.x(time) + 4, 13);
+      const label = `${whole(time / unit)} ${name}`;
+      if (this.x(time) + 4 + pen.measureText(label).width < this.canvas.clientWidth) pen.fillText(label, this.x(time) + 4, 13);
     }
   }
 
   drawLane(pen, use, { name, events }, top) {
     use("--faint");
     pen.fillText(name, 0, top + 16);
+    let painted = 0;
     for (const { site, run, start, end } of events) {
       if (end < this.start || start > this.start + this.length) continue;
-      const [left, width, kernel] = [this.x(start), this.x(end) - this.x(start), site && index.kernels[site.kernel]];
+      // A pixel shows the call at its middle, or failing that any call within it.
+      const left = Math.round(this.x(start));
+      const [width, kernel] = [Math.round(this.x(end)) - left, site && index.kernels[site.kernel]];
+      if (!width && left + 1 === painted) continue;
+      painted = left + Math.max(width, 1);
       use(kernel ? kernel.colour : run ? "--plan" : "--compile");
-      // Calls far narrower than a pixel blend, so that a busy stretch shows the mix of its kernels.
-      pen.fillRect(left, top, width > 4 ? width - 1 : Math.max(width, events.length > 2000 ? 0.2 : 1), LANE.height);
+      pen.fillRect(left, top, width > 4 ? width - 1 : Math.max(width, 1), LANE.height);
       const label = kernel ? kernel.name : run ? planName(run.plan) : "compile";
       if (width > 40 && pen.measureText(label).width < width - 10) {
         use(kernel ? "#fff" : "--text");
@@ -172,8 +177,7 @@ class Timeline {
       pen.fillRect(left, y(run.bytes), Math.ceil(this.x(end) - this.x(start)), y(kept) - y(run.bytes));
     });
     use("--faint");
-    pen.fillText(size(peak), 0, top + 9);
-    pen.fillText("Memory", 0, top + LANE.memory / 2 + 6);
+    ["Memory,", "up to", size(peak)].forEach((text, at) => pen.fillText(text, 0, top + 22 + 14 * at));
   }
 }
 
