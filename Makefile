@@ -5,7 +5,7 @@ TORCH_DEVICE ?= cuda
 PROMPT ?= Explain in two sentences why the sky is blue.
 export PROMPT
 
-.PHONY: test test-gpu-long gpu-check fuzz-opts fuzz-chains lint demo reference generate bench install-check
+.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz-opts fuzz-chains onnx-cases onnx-models lint demo reference generate bench install-check
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto
@@ -13,6 +13,14 @@ test: .venv/installed-dev
 test-gpu-long: .venv/installed-dev
 	GPU_LONG=1 $(BIN)/pytest -q -n auto tests/gpu tests/kernel/test_blocks.py
 	$(BIN)/python -m benchmarks.gpu --small --eager --device CL --torch-device cpu --seconds 0.01
+
+test-sharding-long: .venv/installed-dev
+	$(BIN)/python tests/random_shardings.py 0 3000
+	$(BIN)/python tests/random_shardings.py 3000 3300 --device CPU
+	SHARDINGS_PER_METHOD=5 $(BIN)/pytest -q tests/sharding/test_random_shardings.py tests/sharding/long_checks.py
+
+test-network: .venv/installed-mpi
+	PYTHONPATH=tests $(BIN)/python tests/sharding/two_machines.py
 
 gpu-check: .venv/installed-dev
 	$(BIN)/treadle devices $(GPU)
@@ -24,6 +32,12 @@ fuzz-opts: .venv/installed
 
 fuzz-chains: .venv/installed
 	$(BIN)/python tests/random_chains.py 0 1000
+
+onnx-cases: .venv/installed-onnx
+	$(BIN)/python tests/onnx_cases.py
+
+onnx-models: .venv/installed-dev
+	$(BIN)/pytest -q -s tests/onnx/real_models.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
