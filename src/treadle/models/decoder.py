@@ -39,6 +39,10 @@ class Decoder(ABC):
     def hidden(self, tokens: Tensor, position: Index, caches: Sequence[Cache | None]) -> Tensor:
         """The input of `lm_head` for `tokens` (..., length). They start at `position`, and enter the caches there."""
 
+    def splits_keys(self) -> bool:
+        """Whether the weights are sharded so that each device computes the keys of some heads."""
+        return False
+
     def __call__(self, tokens: Tensor) -> Tensor:
         """The logits after every token, with no cache: (..., length) to (..., length, vocabulary)."""
         length = tokens.shape[-1] if tokens.ndim else 0

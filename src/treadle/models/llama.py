@@ -81,6 +81,9 @@ class Llama(Decoder):
             self.max_context, self.context_limit = window, "its sliding window, which is not implemented"
         self.rotary = Rotary(config, attention.head_size, self.max_context)
 
+    def splits_keys(self) -> bool:
+        return self.layers[0].self_attn.k_proj.weight.placement.axis == 0
+
     def hidden(self, tokens: Tensor, position: Index, caches: Sequence[Cache | None]) -> Tensor:
         x = self.embed_tokens(tokens).float()
         for block, cache in zip(self.layers, caches):

@@ -47,7 +47,7 @@ class Rotary:
 
     def __call__(self, x: Tensor, position: Index) -> Tensor:
         """Rotates (..., length, size), whose first row is at `position`."""
-        cos, signed_sin = self._tables(slice(position, position + x.shape[-2]))
+        cos, signed_sin = (each.to(x.device) for each in self._tables(slice(position, position + x.shape[-2])))
         halves = x.unflatten(-1, (2, -1))
         rotated: Tensor = halves * cos + halves.flip(-2) * signed_sin
         return rotated.flatten(-2)

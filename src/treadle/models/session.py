@@ -1,5 +1,6 @@
 """Running a decoder step by step, with a cache of keys and values."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,8 +8,10 @@ from numpy.typing import NDArray
 
 import treadle as td
 from treadle import ArgumentError, Tensor, Variable, dtypes
+from treadle.ir.graph import stored
 from treadle.ir.index import Index
 from treadle.models.decoder import Cache, Decoder
+from treadle.support.memory import Buffer, reserved
 
 CHUNK = 256
 """A prompt goes in at most this many tokens at a time: enough to amortise reading the weights, with bounded scratch."""
@@ -34,16 +37,22 @@ class Session:
 
     def __init__(self, decoder: Decoder, context: int | None = None) -> None:
         self.decoder, self.context = decoder, choose_context(decoder, context)
-        self._device = decoder.lm_head.weight.device
-        layers, heads, head_size = decoder.cache_shape
-
-        def empty() -> Tensor:
-            return Tensor.empty(heads, self.context, head_size, dtype=dtypes.float32, device=self._device)
-
-        self._caches = [Cache(empty(), empty()) for _ in range(layers)]
         self._cached: list[int] = []
+        self._make_caches()
         self._position = Variable("position", 0, self.context - 1)
         self._length = Variable("length", 1, min(CHUNK, self.context))
+
+    def _make_caches(self) -> None:
+        """Beside the weights, and split by head if the keys are."""
+        self._device = device = self.decoder.lm_head.weight.device
+        layers, heads, head_size = self.decoder.cache_shape
+        shape, place = (heads, self.context, head_size), self.decoder.lm_head.weight._device
+
+        def empty() -> Tensor:
+            cache = Tensor._of(stored(Buffer(reserved(4 * math.prod(shape))), shape, dtypes.float32, place))
+            return cache.shard(device, 0) if isinstance(device, tuple) and self.decoder.splits_keys() else cache
+
+        self._caches = [Cache(empty(), empty()) for _ in range(layers)]
 
     def reset(self) -> None:
         """Forgets the cached tokens. Call it after changing the weights."""
@@ -61,6 +70,10 @@ class Session:
         """The logits after the whole sequence `tokens`. The start that it shares with the last one is not run again."""
         tokens = list(tokens)
         self.check_length(len(tokens))
+        if self._device != self.decoder.lm_head.weight.device:
+            self._make_caches()
+            self.reset()
+            self._step.reset()  # type: ignore[attr-defined]
         del self._cached[len(tokens) - 1 :]  # The last token always runs, since logits are not kept.
         if self._cached != tokens[: len(self._cached)]:
             del self._cached[next(place for place, token in enumerate(self._cached) if token != tokens[place]) :]
