@@ -48,7 +48,7 @@ lint: .venv/installed-dev
 demo: .venv/installed
 	$(BIN)/treadle demo
 
-reference: .venv/installed
+reference: .venv/installed-onnx
 	$(BIN)/python docs/make_reference.py
 
 generate: .venv/installed-models

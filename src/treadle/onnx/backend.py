@@ -74,7 +74,7 @@ def run_node(
 ) -> tuple[Any, ...]:
     """Runs one node in the opset `opset_version`, by default the latest. `inputs` has an array for each named input."""
     arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs)))
-    ports = ([onnx.ValueInfoProto(name=name) for name in names if name] for names in (arrays, node.output))
+    reads, writes = ([onnx.ValueInfoProto(name=name) for name in names if name] for names in (arrays, node.output))
     opset = onnx.helper.make_opsetid("", options.get("opset_version", onnx.defs.onnx_opset_version()))
-    model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", *ports), opset_imports=[opset])
+    model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", reads, writes), opset_imports=[opset])
     return run_model(model, arrays, device)

@@ -7,9 +7,8 @@ that the compiler sees how they are made.
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ import numpy as np
 
 from treadle import ArgumentError, Context, FileFormatError, Tensor, TreadleError
 from treadle.onnx.registry import Operator
-from treadle.onnx.values import HOST, SMALL, Value, derived
+from treadle.onnx.values import HOST, Value, current_run, derived, is_small, values_in
 
 Scope = Mapping[str, Any]
 """By name: a `Value`, a list of them for a sequence, or None for an absent optional one."""
@@ -65,11 +64,25 @@ class Graph:
             own.update(node.outputs)
         return list(dict.fromkeys(captured + [name for name in self.outputs if name not in own]))
 
+    @cached_property
+    def _last_readers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.reads if name not in self.outputs}
+
     def trace(self, inputs: Sequence[Any], outer: Scope) -> list[Any]:
-        given = dict.fromkeys(self.inputs) | dict(zip(self.inputs, inputs))
-        scope: ChainMap[str, Any] = ChainMap(self.constants | given, outer)  # type: ignore[arg-type]
-        for node in self.nodes:
-            scope.update((name, value) for name, value in zip(node.outputs, evaluate(node, scope)) if name)
+        live: dict[str, Any] = dict.fromkeys(self.inputs) | dict(zip(self.inputs, inputs))
+        scope = ChainMap(live, self.constants, outer)  # type: ignore[arg-type]
+        current_run().scopes.append(live)
+        try:
+            for node in self.nodes:
+                results = zip(node.outputs, evaluate(node, scope))
+                for name in node.reads:
+                    if self._last_readers.get(name) is node:
+                        live.pop(name, None)
+                live.update(
+                    (name, value) for name, value in results if name in self._last_readers or name in self.outputs
+                )
+        finally:
+            current_run().scopes.pop()
         return [scope.get(name) for name in self.outputs]
 
 
@@ -87,12 +100,6 @@ class Closure(NamedTuple):
     @property
     def captured(self) -> list[Value]:
         return list(values_in([self.scope[name] for name in self.graph.captured]))
-
-
-def values_in(items: Sequence[Any]) -> Iterator[Value]:
-    for item in items:
-        if item is not None:
-            yield from item if isinstance(item, list) else [item]
 
 
 def evaluate(node: Node, scope: Scope) -> Sequence[Any]:
@@ -136,8 +143,7 @@ def apply(action: Operator, inputs: Sequence[Value | None], attributes: dict[str
     has_origins = any(source.origins for source in sources)
     folded = [
         Value(known=np.asarray(twin))
-        if not isinstance(twin, Tensor)
-        or (math.prod(twin.shape) <= SMALL and not (has_origins and twin.dtype.is_float))
+        if not isinstance(twin, Tensor) or (is_small(twin) and not (has_origins and twin.dtype.is_float))
         else None
         for twin in twins
     ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
@@ -17,9 +16,8 @@ from treadle import ArgumentError, Context, DType, DTypeError, FileFormatError, 
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.files import read_model
 from treadle.onnx.graph import Graph
-from treadle.onnx.operators.control import differentiating
 from treadle.onnx.parsing import Parser, constant, opsets_of
-from treadle.onnx.values import SMALL, Array, Value, ValueNeededError, dtype_of
+from treadle.onnx.values import Array, Run, Value, ValueNeededError, dtype_of, is_small, running
 from treadle.onnx.weights import fold_weights, weight_names
 
 Tensors = dict[str, Tensor]
@@ -142,7 +140,7 @@ class Model:
                 if self._learn(need, tensors):
                     del self._programs[key]
                     return run(self._known(tensors), is_differentiated)
-            self._programs[key] = functools.partial(self._traced, known, is_differentiated, True)
+            self._programs[key] = functools.partial(self._without_jit, known, is_differentiated)
             return self._programs[key](tensors)
 
         return run(self._known(tensors), self._is_differentiated(tensors))
@@ -178,35 +176,36 @@ class Model:
         deciding = {
             name: tensors[name] if name in tensors else self.weights.get(name) for name in sorted(self._deciding)
         }
-        return {
-            name: each.numpy() for name, each in deciding.items() if each is not None and math.prod(each.shape) <= SMALL
-        }
+        return {name: each.numpy() for name, each in deciding.items() if each is not None and is_small(each)}
 
     def _learn(self, need: ValueNeededError, tensors: Tensors) -> bool:
         """Puts what the value comes from into the signature, if it is a few numbers that are likely to recur."""
         sources = [(self.weights | tensors).get(name) for name in need.origins]
         can_enter = all(
-            each is not None and math.prod(each.shape) <= SMALL and not (need.is_condition and each.dtype.is_float)
-            for each in sources
+            each is not None and is_small(each) and not (need.is_condition and each.dtype.is_float) for each in sources
         )
         if not can_enter or need.origins <= self._deciding:
             return False
         self._deciding |= need.origins
         return True
 
-    def _traced(self, known: dict[str, Array], is_differentiated: bool, is_readable: bool, tensors: Tensors) -> Tensors:
+    def _traced(self, known: dict[str, Array], is_differentiated: bool, can_read: bool, tensors: Tensors) -> Tensors:
         scope = {
-            name: Value(tensor, known.get(name), frozenset([name]), is_readable)
-            for name, tensor in (self.weights | tensors).items()
+            name: Value(tensor, known.get(name), frozenset([name])) for name, tensor in (self.weights | tensors).items()
         }
         try:
-            with Context(DEV=self.device), differentiating(is_differentiated):
+            with Context(DEV=self.device), running(Run(is_differentiated, can_read)):
                 results = self._trace_graph(scope)
                 if not all(isinstance(result, Value) for result in results):
                     raise UnsupportedError("the model has an output that is not a tensor.")
                 return {name: result.tensor.clone() for name, result in zip(self.outputs, results)}
         except ShapeError as error:
             raise ShapeError(f"{self._disagreement(tensors)}{error}") from None
+
+    def _without_jit(self, known: dict[str, Array], is_differentiated: bool, tensors: Tensors) -> Tensors:
+        outputs = self._traced(known, is_differentiated, True, tensors)
+        Tensor.realize(*outputs.values())
+        return outputs
 
     def _disagreement(self, tensors: Tensors) -> str:
         """Exporters give one name to sizes that may differ, so this only explains a fault that came anyway."""

@@ -1,6 +1,7 @@
 """Internal: from protocol buffers to graphs whose every node has its function. All that is missing is told at once."""
 
 import contextlib
+import copy
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -122,11 +123,11 @@ class Parser:
         operator = OPERATORS[node.op_type]
         return Node(node.op_type, label, inputs, list(node.output), operator, self._arguments(node, operator, opsets))
 
-    def _schema(self, node: NodeProto, domain: str, opsets: Opsets) -> onnx.defs.OpSchema:
+    def _schema(self, node: NodeProto, domain: str, opsets: Opsets) -> Any:
         name, opset = f"the operator {domain}{'.' * bool(domain)}{node.op_type}", opsets.get(domain, 0)
         if not onnx.defs.has(node.op_type, opset, domain):
             raise UnsupportedError(f"{name} in opset {opset}" if onnx.defs.has(node.op_type, domain) else name)
-        schema = onnx.defs.get_schema(node.op_type, opset, domain)
+        schema: Any = onnx.defs.get_schema(node.op_type, opset, domain)
         if domain or node.op_type not in OPERATORS:
             if not (schema.has_function or schema.has_context_dependent_function):
                 raise UnsupportedError(name)
@@ -137,7 +138,7 @@ class Parser:
             raise UnsupportedError(f"opset {opset}, which is later than {LAST_OPSET}")
         return schema
 
-    def _check(self, node: NodeProto, schema: onnx.defs.OpSchema, label: str) -> None:
+    def _check(self, node: NodeProto, schema: Any, label: str) -> None:
         if not schema.min_input <= len(node.input) <= schema.max_input:
             raise FileFormatError(f"the {label} cannot have {len(node.input)} inputs.")
         kinds = {attribute.name: attribute.type for attribute in node.attribute}
@@ -184,6 +185,7 @@ class Parser:
 
     def _expansion(self, node: NodeProto, schema: Any, opsets: Opsets) -> Expansion:
         """The body that the specification gives. Some depend on the inputs' types, so they are made while tracing."""
+        node = copy.copy(node)  # The original would keep the whole file in memory.
         defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.name}
         attributes, opset = defaults | {each.name: each for each in node.attribute}, opsets[schema.domain]
         if schema.has_function:

@@ -22,6 +22,7 @@ FIRST_OPSET, LAST_OPSET = 7, 29
 
 _READERS: dict[Any, Callable[[Value], Any]] = {
     Tensor: lambda value: value.tensor,
+    Value: lambda value: value,
     Array: Value.array,
     Ints: lambda value: [int(each) for each in value.array().flat],
     int: lambda value: int(value.array().item()),
@@ -35,7 +36,7 @@ class Operator:
         self.function, self.since, self.is_structural, self.is_random = function, since, is_structural, is_random
         self.signature = inspect.signature(function)
         inputs = [each for each in self.signature.parameters.values() if each.kind < each.KEYWORD_ONLY]
-        self._readers = [_READERS.get(each.annotation, lambda value: value) for each in inputs]
+        self._readers = [_READERS.get(each.annotation, _READERS[Value]) for each in inputs]
         self._defaults = [None if each.default is each.empty else each.default for each in inputs]
 
     def attribute(self, name: str, value: Any) -> Any:

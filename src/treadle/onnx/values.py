@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,11 +23,11 @@ Number: TypeAlias = int | float
 HOST = "REF"
 """The device that evaluates shape arithmetic, because it compiles nothing."""
 SMALL = 64
-"""The most elements of a value that is computed while tracing, or that enters a signature. Shapes, axes and pads fit."""
+"""The most elements of a value that is computed while tracing, or that enters a signature. Shapes and pads fit."""
 ITERATION = ""
 """The origin of what varies with a loop's iteration. No value of a graph has this name."""
 
-DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype.numpy)): dtype for dtype in ALL_DTYPES}
+DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype.numpy)): dtype for dtype in ALL_DTYPES}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -39,13 +42,13 @@ def sizes_of(tensor: Tensor) -> Ints:
     return [int(size) for size in tensor.shape]
 
 
+def is_small(tensor: Tensor) -> bool:
+    return math.prod(sizes_of(tensor)) <= SMALL
+
+
 def tensor_of(array: Array) -> Tensor:
     """One repeated number becomes a constant of the graph, which kernels need not load."""
-    if (
-        0 < array.size <= SMALL
-        and array.tobytes() == array.flat[0].tobytes() * array.size
-        and array.flat[0] == array.flat[0]
-    ):
+    if 0 < array.size <= SMALL and array.tobytes() == array.flat[0].tobytes() * array.size:
         return Tensor.full(array.shape, array.item(0), dtype=array.dtype.name)
     return Tensor(array)
 
@@ -66,8 +69,6 @@ class Value:
     """The elements, or a lazy tensor on `HOST` that gives them without the model's data."""
     origins: frozenset[str] = frozenset()
     """The inputs and weights that it is computed from."""
-    is_readable: bool = False
-    """Whether the model is running without `jit`, so that any value can be read."""
 
     @property
     def tensor(self) -> Tensor:
@@ -90,9 +91,12 @@ class Value:
         return self.array().item() if self.held is None and self.array().size == 1 else None
 
     def array(self, is_condition: bool = False) -> Array:
-        if self.known is None and not self.is_readable:
+        if self.known is not None:
+            return np.asarray(self.known)
+        if ITERATION in self.origins or not current_run().can_read:
             raise ValueNeededError(self.origins, is_condition)
-        return np.asarray(self.held if self.known is None else self.known)
+        current_run().compute([self])
+        return np.asarray(self.held)
 
     def on_host(self) -> Value:
         return Value(self.known, self.known) if isinstance(self.known, Tensor) else Value(known=self.known)
@@ -100,6 +104,43 @@ class Value:
 
 def derived(tensor: Tensor, sources: Iterable[Value], known: Tensor | None = None) -> Value:
     """`tensor`, as a value that is computed from `sources`."""
-    sources = list(sources)
-    origins = frozenset[str]().union(*(source.origins for source in sources))
-    return Value(tensor, known, origins, any(source.is_readable for source in sources))
+    return Value(tensor, known, frozenset[str]().union(*(source.origins for source in sources)))
+
+
+def values_in(items: Iterable[Any]) -> Iterator[Value]:
+    """The values among `items`, and in those that are sequences."""
+    for item in items:
+        if item is not None:
+            yield from item if isinstance(item, list) else [item]
+
+
+@dataclass
+class Run:
+    """One pass over a model's graph."""
+
+    is_differentiated: bool = False
+    """Whether a gradient may be taken of it."""
+    can_read: bool = False
+    """Whether it goes without `jit`, so that any value can be read."""
+    scopes: list[dict[str, Any]] = field(default_factory=list)
+    """Of each graph that is being traced, the values that later nodes will read."""
+
+    def compute(self, wanted: Iterable[Any]) -> None:
+        """Computes all else that is still needed too, or the work that it shares with `wanted` would be done again."""
+        values = values_in([*wanted, *(item for scope in self.scopes for item in scope.values())])
+        tensors = [each.held for each in values if each.held is not None and each.known is None]
+        if tensors:
+            Tensor.realize(*tensors)
+
+
+_run: ContextVar[Run] = ContextVar("run")
+current_run = _run.get
+
+
+@contextlib.contextmanager
+def running(run: Run) -> Iterator[None]:
+    token = _run.set(run)
+    try:
+        yield
+    finally:
+        _run.reset(token)

@@ -4,11 +4,9 @@ A graph's loop needs shapes that stay the same, and one that can stop early has 
 that does not fit, the body is traced once for each iteration, and its condition is read.
 """
 
-import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,26 +14,14 @@ import numpy as np
 import treadle as td
 from treadle import ShapeError, Tensor, TraceError
 from treadle.onnx.errors import UnsupportedError
-from treadle.onnx.graph import Closure, apply, values_in
+from treadle.onnx.graph import Closure, apply
 from treadle.onnx.operators.axes import moved
 from treadle.onnx.registry import OPERATORS, operator
-from treadle.onnx.values import ITERATION, Ints, Value, ValueNeededError, derived
+from treadle.onnx.values import ITERATION, Ints, Value, ValueNeededError, current_run, derived, values_in
 
 MOST_ITERATIONS = 2**62
 """Stands for no bound."""
 TRUE = Value(known=np.array(True))
-
-_is_differentiated = ContextVar("is_differentiated", default=False)
-
-
-@contextlib.contextmanager
-def differentiating(is_differentiated: bool) -> Iterator[None]:
-    """Says whether a gradient may be taken of what is traced inside."""
-    token = _is_differentiated.set(is_differentiated)
-    try:
-        yield
-    finally:
-        _is_differentiated.reset(token)
 
 
 class _MisfitError(Exception):
@@ -57,7 +43,7 @@ def _in_graph(build: Callable[[], Sequence[Tensor]], sources: Sequence[Any]) -> 
     try:
         return tuple(derived(tensor, values_in(sources)) for tensor in build())
     except ValueNeededError as need:
-        if ITERATION not in need.origins and not any(value.is_readable for value in values_in(sources)):
+        if ITERATION not in need.origins:
             raise
     except (_MisfitError, TraceError):
         pass
@@ -86,7 +72,8 @@ def _chosen(condition: Tensor, branches: Sequence[Closure]) -> list[Tensor]:
 
 @operator("If", is_structural=True)
 def choose(condition: Value, *, then_branch: Closure, else_branch: Closure) -> tuple[Any, ...]:
-    if condition.known is None and not (condition.is_readable or _is_differentiated.get()):
+    run = current_run()
+    if condition.known is None and not (run.can_read or run.is_differentiated):
         sources = [condition, *then_branch.captured, *else_branch.captured]
         if results := _in_graph(lambda: _chosen(condition.tensor, (then_branch, else_branch)), sources):
             return results
@@ -112,8 +99,6 @@ def _counted(trips: int, carries: Sequence[Value], body: Closure) -> list[Tensor
 
 
 def _conditional(limit: Value | None, condition: Value, carries: Sequence[Value], body: Closure) -> list[Tensor]:
-    if _is_differentiated.get() or len(body.graph.outputs) > 1 + len(carries):
-        raise _MisfitError
     trips = MOST_ITERATIONS if limit is None else limit.tensor.reshape(())
 
     def step(state: list[Tensor]) -> list[Tensor]:
@@ -124,40 +109,42 @@ def _conditional(limit: Value | None, condition: Value, carries: Sequence[Value]
     return list(td.while_loop(lambda state: state[1] & (state[0] < trips), step, start, MOST_ITERATIONS)[2:])
 
 
-@operator("Loop", is_structural=True)
-def loop(limit: Value | None = None, condition: Value | None = None, *carries: Any, body: Closure) -> tuple[Any, ...]:
-    """Without a `condition`, the one that the body gives is ignored."""
-    sources, count = [limit, condition, *carries, *body.captured], len(carries)
-    has_stacks = len(body.graph.outputs) > 1 + count
-    if condition is None:
-        body = Closure(
-            dataclasses.replace(
-                body.graph,
-                outputs=[ITERATION, *body.graph.outputs[1:]],
-                constants=body.graph.constants | {ITERATION: TRUE},
-            ),
-            body.scope,
-        )
-    condition = condition or TRUE
-    needs_count = has_stacks or _is_differentiated.get()
-    if limit and (needs_count or (limit.known is not None and condition.known is not None)):
-        trips = max(int(limit.array().item()), 0) if _holds(condition) else 0
-        if trips < MOST_ITERATIONS and (results := _in_graph(lambda: _counted(trips, carries, body), sources)):
-            return results
-    if results := _in_graph(lambda: _conditional(limit, condition, carries, body), sources):
-        return results
+def _unrolled(limit: Value | None, condition: Value, carries: Sequence[Any], body: Closure) -> tuple[Any, ...]:
     rows, state = [], list(carries)
     for number in range(int(limit.array().item())) if limit else itertools.count():
         if not _holds(condition):
             break
         condition, *values = body(Value(known=np.array(number, np.int64)), TRUE, *state)
-        state = values[:count]
-        rows.append(values[count:])
-    if has_stacks and not rows:
-        if results := _in_graph(lambda: _counted(0, carries, body), sources):
-            return results
-        raise UnsupportedError("it makes no iteration, so the shapes of what it stacks are not known.")
+        if current_run().can_read:
+            current_run().compute([condition, *values])
+        state = values[: len(carries)]
+        rows.append(values[len(carries) :])
     return *state, *_stacked(rows)
+
+
+def _never_stopping(body: Closure) -> Closure:
+    name, graph = f"not {body.graph.outputs[0]}", body.graph
+    return body._replace(
+        graph=dataclasses.replace(graph, outputs=[name, *graph.outputs[1:]], constants=graph.constants | {name: TRUE})
+    )
+
+
+@operator("Loop", is_structural=True)
+def loop(limit: Value | None = None, given: Value | None = None, *carries: Any, body: Closure) -> tuple[Any, ...]:
+    """Unless a condition is `given`, the one that the body computes is ignored."""
+    condition, body = (given, body) if given else (TRUE, _never_stopping(body))
+    sources, outputs = [limit, condition, *carries, *body.captured], len(body.graph.outputs) - 1
+    needs_count = outputs > len(carries) or current_run().is_differentiated
+    if limit and (needs_count or (limit.known is not None and condition.known is not None)):
+        trips = max(int(limit.array().item()), 0) if _holds(condition) else 0
+        if trips < MOST_ITERATIONS and (results := _in_graph(lambda: _counted(trips, carries, body), sources)):
+            return results
+    if not needs_count and (results := _in_graph(lambda: _conditional(limit, condition, carries, body), sources)):
+        return results
+    results = _unrolled(limit, condition, carries, body)
+    if len(results) < outputs and not (results := _in_graph(lambda: _counted(0, carries, body), sources)):
+        raise UnsupportedError("it makes no iteration, so the shapes of what it stacks are not known.")
+    return results
 
 
 @operator("Scan", since=9, is_structural=True)

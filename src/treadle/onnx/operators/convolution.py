@@ -67,8 +67,9 @@ def windows_over(
 
 @operator("Conv")
 def convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints | None = None,
-    group: int = 1, kernel_shape: Ints | None = None, pads: Ints | None = None, strides: Ints | None = None,
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, auto_pad: AutoPad = "NOTSET", group: int = 1,
+    dilations: Ints | None = None, kernel_shape: Ints | None = None, pads: Ints | None = None,
+    strides: Ints | None = None,
 ) -> Tensor:  # fmt: skip
     windows = windows_over(sizes_of(x)[2:], sizes_of(weight)[2:], strides, dilations, pads, auto_pad)
     return x.conv2d(weight, bias, group, windows.strides, windows.dilations, windows.padding)
@@ -76,8 +77,8 @@ def convolve(
 
 @operator("ConvTranspose")
 def convolve_transposed(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, auto_pad: AutoPad = "NOTSET", dilations: Ints | None = None,
-    group: int = 1, kernel_shape: Ints | None = None, output_padding: Ints | None = None,
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, auto_pad: AutoPad = "NOTSET", group: int = 1,
+    dilations: Ints | None = None, kernel_shape: Ints | None = None, output_padding: Ints | None = None,
     output_shape: Ints | None = None, pads: Ints | None = None, strides: Ints | None = None,
 ) -> Tensor:  # fmt: skip
     sizes = sizes_of(x)[2:]

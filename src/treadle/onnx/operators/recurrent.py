@@ -60,7 +60,8 @@ def _clipped(x: Tensor, clip: float | None) -> Tensor:
 
 def _recur(
     cell: Callable[[Layer, State, Tensor], State], x: Tensor, w: Tensor, r: Tensor, b: Tensor | None,
-    lengths: Tensor | None, initial: list[Tensor | None], functions: list[Activation], direction: Direction, layout: int,
+    lengths: Tensor | None, initial: list[Tensor | None], functions: list[Activation], direction: Direction,
+    layout: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The hidden states, and then each part of the last state. A sequence's state stands still after its end."""
     x, count = x.transpose(0, 1) if layout else x, 2 if direction == "bidirectional" else 1

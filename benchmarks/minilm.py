@@ -1,0 +1,41 @@
+"""A sentence encoder that each engine loads from the same ONNX file."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.work import CORES, OURS, Amount, Runner
+
+VOCABULARY = 30522
+
+
+@dataclass(frozen=True)
+class MiniLM:
+    batch: int
+    length: int
+
+    @property
+    def label(self) -> str:
+        return f"MiniLM from ONNX, {self.batch}x{self.length}"
+
+    @property
+    def amount(self) -> Amount:
+        return Amount(self.batch * self.length, "tokens")
+
+    def prepare(self, engine: str) -> Runner:
+        from huggingface_hub import hf_hub_download
+
+        path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+        ids = np.random.default_rng(0).integers(0, VOCABULARY, (self.batch, self.length))
+        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        if engine == OURS:
+            import treadle as td
+
+            model = td.onnx.load(path)
+            return Runner(lambda: list(model(feed).values()))
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = CORES
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return Runner(lambda: session.run(None, feed))
