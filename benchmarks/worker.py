@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.rows import ROWS
+from benchmarks.sweep import sweep_row
 from benchmarks.work import Runner, each
 
 SLICE_SECONDS = 0.05
@@ -85,7 +86,11 @@ class Server:
     def prepare(self, row: str, case: int) -> list[np.ndarray]:
         """Makes a case ready and warm, and returns its outputs."""
         self._runner, self._last_seconds = None, 0.0
-        self._runner = next(known for known in ROWS if known.name == row).cases[case].prepare(self._engine)
+        self._runner = (
+            (next((known for known in ROWS if known.name == row), None) or sweep_row(row))
+            .cases[case]
+            .prepare(self._engine)
+        )
         return [self._runner.read(output) for output in each(self._runner.run())]
 
     def time_slice(self) -> float:

@@ -51,7 +51,8 @@ from treadle.kernel.guards import (
     masking,
     plain_stores,
 )
-from treadle.kernel.nest import Assign, Barrier, Block, For, Nest, read_in, written_in
+from treadle.kernel.lookahead import Lookahead, lookahead
+from treadle.kernel.nest import Assign, Barrier, Block, For, If, Nest, Statement, read_in, written_in
 from treadle.kernel.prefetch import double_buffered, prefetches
 from treadle.kernel.reindex import padded, tiled
 from treadle.kernel.tensor_cores import core_step
@@ -125,6 +126,24 @@ def _whole_loop(axis: Axis, body: Block) -> For:
     return For(axis, IndexValue(0), stop.apply(Op.MAX, 1) if is_forced else stop, body)
 
 
+def _with_errands(block: Block, ahead: Lookahead) -> Block:
+    def errands() -> Block:
+        hinting = ((guards, (Assign((), (), prefetches=hints),)) for guards, hints in ahead.errands)
+        return sum((conditional(guards, lambda: then) for guards, then in hinting), ())  # noqa: B023
+
+    def changed(statement: Statement) -> Statement:
+        if isinstance(statement, If):
+            return replace(statement, then=_with_errands(statement.then, ahead))
+        if isinstance(statement, For) and statement.axis == ahead.loop:
+            is_idle = (ahead.loop.index % ahead.period - 1,)
+            return replace(statement, body=conditional(is_idle, tuple, errands) + statement.body)
+        return (
+            replace(statement, body=_with_errands(statement.body, ahead)) if isinstance(statement, For) else statement
+        )
+
+    return tuple(map(changed, block))
+
+
 class _Reduction:
     """Lowers a stage that has a total.
 
@@ -138,6 +157,7 @@ class _Reduction:
         self.stage, self.total, self.number = stage, stage.total, kernel.stages.index(stage)
         self.hints, self.warp = prefetches(kernel, stage), kernel.warp
         self.run = _register_run(stage)[0]
+        self.lookahead = lookahead(kernel, stage, self.run)
         self.around = [axis for axis in stage.axes if axis.type not in TILE and axis not in self.run]
         self.tile = [axis for axis in stage.axes if axis.type in TILE]
         self.group = [axis for axis in self.tile if axis.type is AxisType.GROUP_REDUCE]
@@ -275,9 +295,10 @@ class _Reduction:
 
         def terms(output_guards: Guards) -> Block:
             build = functools.partial(update, output_guards)
-            return bounded_loops(
+            block = bounded_loops(
                 run, self.tile, self.stage.term_guards, lambda cut: full_or_edge(cut, self.tile, build)
             )
+            return _with_errands(block, self.lookahead) if self.lookahead else block
 
         return by_edges(guards, self.outputs, terms)
 

@@ -127,7 +127,7 @@ def _block_lines(block: Block) -> list[str]:
             case Assign(tile, stores, guards):
                 lines += [", ".join(map(axis_text, tile))] if tile else []
                 lines += [INDENT * bool(tile) + line for line in store_lines(stores, guards)]
-                lines += [f"{INDENT * bool(tile)}prefetch {each.name}[{at}]" for each, at in statement.prefetches]
+                lines += [f"{INDENT * bool(tile)}prefetch {each.name}[{at}]" for each, at, _ in statement.prefetches]
     return lines
 
 

@@ -23,9 +23,11 @@ class Prefetch(NamedTuple):
 
     storage: Storage
     address: Index
+    is_soon: bool = True
+    """It is wanted in the first cache, not just the second."""
 
 
-def _is_large(storage: Storage) -> bool:
+def is_large(storage: Storage) -> bool:
     return storage.space is Space.GLOBAL and storage.size * storage.dtype.itemsize >= LARGE_BYTES
 
 
@@ -42,7 +44,7 @@ def _next_rows(kernel: Kernel, busiest: Stage) -> list[Prefetch]:
     found = []
     for stage in kernel.stages:
         inner = stage.axes[len(shared) :]
-        for access in (each for each in stage.accesses if _is_large(each.storage) and not lookups([each.address])):
+        for access in (each for each in stage.accesses if is_large(each.storage) and not lookups([each.address])):
             start = substitute(access.address, {axis.symbol: 0 for axis in inner})
             length = high(access.address - start) - low(access.address - start) + 1
             if (step := stride(start, shared[-1].symbol)) and count // 2 < length <= count:
@@ -56,7 +58,7 @@ def _streams(stage: Stage) -> list[Prefetch]:
     return [
         Prefetch(each.storage, each.address + STREAM_DISTANCE_BYTES // each.dtype.itemsize)
         for each in loads([stage.total] if stage.total else [])
-        if _is_large(each.storage) and everything <= each.symbols and stride(each.address, lane.symbol) == 1
+        if is_large(each.storage) and everything <= each.symbols and stride(each.address, lane.symbol) == 1
         if stage.reduces(lane) and not lookups([each.address])
     ]
 

@@ -12,6 +12,7 @@ from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, offset, stride
 from treadle.kernel.expression import Guards, Load, Space, Storage, lookups, never_hold
 from treadle.kernel.form import COPIES, Axis
+from treadle.kernel.prefetch import Prefetch
 from treadle.support.memory import ALIGNMENT
 
 WIDEST_VECTOR_BYTES = 1024
@@ -130,10 +131,11 @@ class Memory:
             value = self._masked_read(source, "gather", pointers, builder.splat(mask or integer(1, "i1"), lanes))
         return self._from_memory(storage, value)
 
-    def prefetch(self, storage: Storage, address: Index, point: Point) -> None:
+    def prefetch(self, hint: Prefetch, point: Point) -> None:
+        storage, address, is_soon = hint
         for lane in range(0, point.lanes or 1, ALIGNMENT // storage.dtype.itemsize):
             pointer = self._lane_pointer(storage, address, point, lane)
-            self.builder.line(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 3, i32 1)")
+            self.builder.line(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {2 + is_soon}, i32 1)")
 
     def _masked_read(self, source: Load, how: str, pointer: Value, mask: Value) -> Value:
         kind = vector_type(stored_type(source.storage), mask.lanes)

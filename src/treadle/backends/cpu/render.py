@@ -153,8 +153,8 @@ class _Renderer:
                 continue
             for expr in order:
                 values[expr] = evaluate(expr, point)
-            for storage, address in assign.prefetches:
-                self.memory.prefetch(storage, address, point)
+            for hint in assign.prefetches:
+                self.memory.prefetch(hint, point)
             for place, (storage, address, value) in enumerate(stores):
                 is_plain = not assign.guards and storage.space is not Space.REGISTER
                 if not is_plain or (axis := transposing_axis(address, copies, point)) is None:

@@ -43,6 +43,10 @@ TILE_CYCLES = 25
 MISS_CYCLES = 40
 """Starting to read a run of memory that the prefetcher has not seen."""
 PAGE_BYTES = 4096
+CACHE_WAYS = 8
+"""Of the first cache. More rows than this, a multiple of a page apart, keep evicting each other."""
+LARGEST_PACKED_BYTES = 512 << 10
+"""A larger block gains nothing, and leaves no room for the next one to arrive."""
 MOST_SCHEDULES = 6
 PANELS_PER_PACKING = 8
 """About how many tiles of the other factor pass by a packed strip before it is dropped."""
@@ -127,7 +131,7 @@ def _step_cycles(rows: int, columns: int, row_load: float, column_load: float) -
     """One term for a whole tile. It is bound by the multipliers, their latency, the loads, or instruction issue."""
     sums, loading = rows * columns, rows * row_load + columns * column_load
     bound = max(sums / PORTS, 1.08 * LATENCY, loading, (sums + PORTS * loading + 2) / ISSUE_WIDTH)
-    return bound + loading / 10 + columns * SECOND_CACHE_CYCLES
+    return bound + loading / 4 + columns * SECOND_CACHE_CYCLES
 
 
 def _mean_step_cycles(tile: Tile, row_load: float, column_load: float) -> float:
@@ -192,9 +196,12 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
                 strips, panels = tile.count(left.own), tile.count(right.own)
                 ending = TILE_CYCLES + rows * columns * storing[rows]
                 ending += terms * rows * converting / min(panels, PANELS_PER_PACKING)
-                in_place = terms * _mean_step_cycles(tile, 1 / PORTS, reading) * (penalty if strips > 2 else 1)
+                row_load = (
+                    2 if rows > CACHE_WAYS and not converting and left.step_bytes(row_axis) % PAGE_BYTES == 0 else 1
+                ) / PORTS
+                in_place = terms * _mean_step_cycles(tile, row_load, reading) * (penalty if strips > 2 else 1)
                 yield tile._replace(cycles=panels * strips * (in_place + ending))
-                packed = strips * (terms * _mean_step_cycles(tile, 1 / PORTS, 1 / PORTS) + ending)
+                packed = strips * (terms * _mean_step_cycles(tile, row_load, 1 / PORTS) + ending)
                 if right.is_operand:
                     yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
 
@@ -240,7 +247,10 @@ def _blockings(contraction: Contraction, tile: Tile, threads: int, target: Targe
     for most_terms in (2 * STREAMS,) if is_streamed else (longest, longest // 2, longest // 4):
         terms = even_piece(all_terms, most_terms)
         passes = pieces(all_terms, terms)
-        fewest = pieces(all_panels, max(target.l2_bytes // 2 // (terms * panel_bytes), 1))
+        fewest = pieces(
+            all_panels,
+            max(min(target.l2_bytes // 2, LARGEST_PACKED_BYTES) // (terms * panel_bytes), 1),
+        )
         for panels in {pieces(all_panels, count) for count in range(fewest, fewest + 2 * threads + 1)}:
             fewest_strips = pieces(all_strips * panels * sum_bytes, 2 * target.l2_bytes) if passes > 1 else 1
             if _is_strided(left, contraction.summed):
@@ -253,6 +263,7 @@ def _blockings(contraction: Contraction, tile: Tile, threads: int, target: Targe
                 cycles += (passes - 1) * rows * vectors * (3 + TILE_CYCLES / (tile.rows * tile.columns))
                 cycles += is_left_far * rows * all_terms * left.source.dtype.itemsize / (2 * MEMORY_BYTES_PER_CYCLE)
                 cycles += rows * all_terms * _left_packing_cycles(left, contraction.summed)
+                cycles *= 1.5 if terms * panels * panel_bytes > target.l2_bytes // 2 and all_strips > 1 else 1
                 tasks = outer * pieces(all_strips, strips) * pieces(all_panels, panels)
                 # Cores differ in speed, so the last task often runs alone for part of its time.
                 yield Blocks(cycles * (pieces(tasks, threads) + (threads > 1) / 16), strips, panels, terms)
