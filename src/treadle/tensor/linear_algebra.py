@@ -34,7 +34,7 @@ class _DerivativeLimit:
         node.result = Buffer.of(np.zeros(()), node.dtype.numpy)
         return node
 
-    def adjoint(self, call: Node, gradients: Sequence[Node | None], needed: Sequence[bool]) -> list[Node]:
+    def adjoint(self, call: Node, gradients: Sequence[Node | None]) -> list[Node]:
         if not self.orders:
             raise GradientError("svd can be differentiated twice, and this is a third derivative.")
         (source,) = call.sources
