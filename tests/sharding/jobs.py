@@ -43,3 +43,14 @@ def assert_ended_with_its_checkpoint(status, printed, folder):
     assert status != 0 and (folder / "failed").exists(), printed
     assert time.time() - (folder / "failed").stat().st_mtime < ENDS_WITHIN_SECONDS
     assert_same(nn.state.safe_load(folder / "x.safetensors")["x"], [3] * 1000)
+
+
+def assert_finishes(device, count, *arguments, **options):
+    status, printed = launch(count, *arguments, DEV=device, **options)
+    assert (status, printed.count("finished")) == (0, count), printed
+
+
+def assert_fails_with(message, device, *arguments, **options):
+    status, printed = launch(2, *arguments, DEV=device, seconds=60, **options)
+    assert status != 0 and message in printed, printed
+    assert not any(line.startswith("wrong:") for line in printed.splitlines()), printed

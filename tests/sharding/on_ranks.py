@@ -141,6 +141,8 @@ def stray_index(devices, folder):
 
 if __name__ == "__main__":
     names, folder, *arguments = sys.argv[1:]
+    if names == "early" and os.environ["PMI_RANK"] == "1":
+        raise SystemExit if arguments else ValueError("there is no data")
     ranks = td.distributed.init()
     for name in names.split(","):
         globals()[name](ranks, Path(folder), *arguments)

@@ -9,11 +9,13 @@ from random_shardings import failure, group, random_placement
 from tensor.composite_methods import COMPOSITE_CASES, EDGES
 from tensor.methods import BASIC_CASES
 from tensor.oracle import assert_close
+from tensor.test_random_loops import ROWS, WIDTH, program, python_loop, python_scan
 
+import treadle as td
 from treadle import Context, Tensor
 
 ROUNDS = int(os.environ.get("SHARDINGS_PER_METHOD", 0))
-"""`make fuzz-shardings` tries every case this often. Otherwise each method's main case is tried once."""
+"""`make test-sharding-long` tries every case this often. Otherwise each method's main case is tried once."""
 CASES = [case for case in (*BASIC_CASES, *COMPOSITE_CASES, *EDGES) if case.inputs and (ROUNDS or case.is_compiled)]
 
 
@@ -21,6 +23,27 @@ CASES = [case for case in (*BASIC_CASES, *COMPOSITE_CASES, *EDGES) if case.input
 def test_random_programs_match_numpy(kind, seeds):
     for seed in seeds:
         assert not (report := failure(seed, kind, steps=12 if kind == "REF" else 7)), report
+
+
+@pytest.mark.parametrize("seed", range(ROUNDS * 30 or 6))
+@Context(DEV="REF")
+def test_random_loops_and_their_gradients_match_python_loops(seed):
+    draw, rng = random.Random(seed), np.random.default_rng(seed)
+    shapes = [(WIDTH,), (WIDTH,), (WIDTH, WIDTH), (ROWS, WIDTH, WIDTH), (ROWS, WIDTH), (WIDTH,)]
+    arrays, count = [rng.standard_normal(shape) * 0.5 for shape in shapes], draw.randint(1, ROWS)
+    devices = group("CPU" if seed % 10 == 9 else "REF", draw.randint(2, 3))
+
+    def results(scan, loop, tensors):
+        for tensor in tensors[:4]:
+            tensor.requires_grad = True
+        found = program(seed, scan, loop, count, seed % 3 == 0, *tensors)
+        Tensor.realize(*found)
+        return [*found, *tensors]
+
+    plain = [[Tensor(array, dtype="float64") for array in arrays] for _ in range(2)]
+    sharded = [each.shard(devices, *random_placement(draw, each.shape, len(devices))) for each in plain[0]]
+    for found, expected in zip(results(td.scan, td.loop, sharded), results(python_scan, python_loop, plain[1])):
+        assert_close(found, expected.numpy(), 1e-8, 1e-10)
 
 
 def _with_gradients(case, tensors):

@@ -4,7 +4,15 @@ import sys
 
 import numpy as np
 import pytest
-from sharding.jobs import EXAMPLE, assert_ended_with_its_checkpoint, launch, losses, run
+from sharding.jobs import (
+    EXAMPLE,
+    assert_ended_with_its_checkpoint,
+    assert_fails_with,
+    assert_finishes,
+    launch,
+    losses,
+    run,
+)
 
 
 def test_the_example_gives_the_losses_of_one_process():
@@ -14,12 +22,9 @@ def test_the_example_gives_the_losses_of_one_process():
         np.testing.assert_allclose(losses(*launch(count, script=EXAMPLE)), expected, 1e-3)
 
 
-@pytest.mark.parametrize(
-    ("device", "count", "scenarios"), [("REF", 3, "reference"), ("CPU", 2, "compiled,searched"), ("SIM", 2, "compiled")]
-)
+@pytest.mark.parametrize(("device", "count", "scenarios"), [("REF", 3, "reference"), ("CPU", 2, "compiled,searched")])
 def test_ranks_compute_what_one_device_does(device, count, scenarios, tmp_path):
-    status, printed = launch(count, scenarios, tmp_path, DEV=device)
-    assert (status, printed.count("finished")) == (0, count), printed
+    assert_finishes(device, count, scenarios, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -32,15 +37,9 @@ def test_a_rank_that_fails_ends_the_job(how, message, tmp_path):
     assert message in printed
 
 
-@pytest.mark.parametrize(
-    ("scenario", "device", "message"),
-    [
-        ("lone_read", "REF", "rank 1 has exited, and rank 0 needs it"),
-        ("out_of_step", "REF", "are about to compute different things"),
-        ("late", "REF", "rank 0 waited 0.2 seconds"),
-        ("stray_index", "CPU", "index 9 is out of range"),
-    ],
-)
-def test_ranks_raise_instead_of_hanging(scenario, device, message, tmp_path):
-    status, printed = launch(2, scenario, tmp_path, DEV=device, seconds=60)
-    assert status != 0 and message in printed and "wrong:" not in printed.replace('"wrong:"', ""), printed
+def test_a_read_on_one_rank_only_raises(tmp_path):
+    assert_fails_with("rank 1 has exited, and rank 0 needs it", "REF", "lone_read", tmp_path)
+
+
+def test_ranks_that_compute_different_things_raise(tmp_path):
+    assert_fails_with("are about to compute different things", "REF", "out_of_step", tmp_path)

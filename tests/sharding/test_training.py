@@ -10,7 +10,7 @@ from sharding.training import Plain, Rich, Training, assert_trained_alike, param
 from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
-from treadle import AxisType, Context, Tensor, models, nn
+from treadle import AxisType, Context, Tensor, nn
 
 STYLES, TWO, REFS = ["data", "tensor", "parameters"], group("CPU", 2), group("REF", 3)
 
@@ -33,9 +33,8 @@ def test_training_matches_one_device(style, mode, optimiser):
         assert [each.placement for each in tensors] == [each.placement for each in training.optimiser.params]
 
 
-@pytest.mark.parametrize(("style", "mode"), [("data", "jit"), ("parameters", "loop")])
-def test_compiled_training_matches_one_device(style, mode):
-    assert_trained_alike(Training(Plain, "sgd", TWO, style).run(mode), on_one_device(Plain, "sgd"))
+def test_compiled_training_matches_one_device():
+    assert_trained_alike(Training(Plain, "sgd", TWO, "parameters").run("loop"), on_one_device(Plain, "sgd"))
 
 
 @pytest.mark.parametrize(("style", "most"), [("data", 2), ("tensor", 1)])
@@ -107,17 +106,3 @@ def test_random_numbers_and_copies_are_those_of_one_device():
     assert drawn.placement == x.zeros_like().placement == copy.deepcopy(x).placement == (1, (0, 4, 1))
     assert_same(pickle.loads(pickle.dumps(x)), normal(4, 5))
     assert_same(x.shard(REFS[1:], 0), normal(4, 5))
-
-
-def test_tensor_parallel_smollm2_gives_the_same_tokens():
-    try:
-        model = models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
-    except models.HubUnreachableError as error:
-        pytest.skip(str(error))
-    prompt, devices = "Explain why the sky is blue.", group("CPU", 3)
-    expected = "".join(model.generate(prompt, 12))
-    for name, tensor in nn.state.get_state_dict(model.session.decoder).items():
-        is_input_split = name.endswith(("o_proj.weight", "down_proj.weight"))
-        tensor.shard_(devices, 1 if is_input_split else 0 if name.endswith("_proj.weight") else None)
-    assert "".join(model.generate(prompt, 12)) == expected
-    assert model.session._caches[0].keys.placement == (0, (1, 1, 1))

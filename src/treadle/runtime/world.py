@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import faulthandler
 import functools
 import io
 import os
+import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +21,7 @@ from treadle.ir.ops import Op
 from treadle.ir.sharding import Collective, Split
 from treadle.support.errors import DistributedError
 from treadle.support.memory import Array
+from treadle.support.settings import settings
 
 T = TypeVar("T")
 
@@ -34,6 +37,29 @@ _COMBINERS = {Op.ADD: np.add, Op.MUL: np.multiply, Op.MAX: np.maximum, Op.MIN: n
 _REMEDY = "Every rank must compute, read and save the same distributed tensors, in the same order."
 
 
+def _has_peers() -> bool:
+    """Whether MPICH's launcher started this process beside others. Open MPI's ends a job at any failure by itself."""
+    return os.environ.get("PMI_SIZE", "1") != "1"
+
+
+@atexit.register
+def _end_unjoined() -> None:
+    """A rank that fails before it joins would leave the others waiting. The launcher takes note only of a signal."""
+    if _has_peers() and not _worlds and hasattr(sys, "last_value"):
+        sys.stdout.flush()
+        signal.raise_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def _ending_after_timeout() -> Iterator[None]:
+    """For a wait that cannot be polled, and that keeps Python's other threads from running."""
+    faulthandler.dump_traceback_later(settings().TIMEOUT, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
 class World:
     def __init__(self) -> None:
         try:
@@ -43,7 +69,8 @@ class World:
                 'several processes need mpi4py. In Treadle\'s folder: pip install ".[mpi]"'
             ) from None
         mpi4py.rc.finalize = False  # Finalising waits for all ranks, so it is done only once all are leaving.
-        from mpi4py import MPI
+        with _ending_after_timeout() if _has_peers() else contextlib.nullcontext():
+            from mpi4py import MPI
 
         self._mpi: Any = MPI
         # Marks have a communicator of their own, so that they can never be taken for a tensor's data.
@@ -92,10 +119,14 @@ class World:
             raise DistributedError(f"the ranks are out of step since an earlier error: {self._failure}")
         request, began = start(), time.monotonic()
         self._unfinished.append(memory)
-        while not request.Test():
-            if (waited := time.monotonic() - began) > seconds:
-                raise self.fail(f"rank {self.rank} waited {seconds:g} seconds for the others (TIMEOUT). {_REMEDY}")
-            time.sleep(NAP_SECONDS) if waited > EAGER_SECONDS else os.sched_yield()
+        try:
+            while not request.Test():
+                if (waited := time.monotonic() - began) > seconds:
+                    raise self.fail(f"rank {self.rank} waited {seconds:g} seconds for the others (TIMEOUT). {_REMEDY}")
+                time.sleep(NAP_SECONDS) if waited > EAGER_SECONDS else os.sched_yield()
+        except BaseException as error:  # The call cannot be taken back, and would be matched with the others' next.
+            self.fail(f"a wait on rank {self.rank} ended with {error!r}.")
+            raise
         self._unfinished.pop()
 
     def _marks(self, mark: int, seconds: float) -> list[int]:

@@ -180,9 +180,9 @@ def _update(node: Node, sources: Sequence[Source]) -> Choice | None:
 @rule(Op.REDUCE)
 def _reduce(node: Node, sources: Sequence[Source]) -> Choice | None:
     layout, (combine, axes, _) = sources[0].layout, node.arg
-    if not isinstance(layout, Split):
-        return Choice(layout, [layout]) if layout == Partial(combine) else None
-    if layout.axis not in axes:
+    if isinstance(layout, Partial) and layout.combine is not combine:
+        return None
+    if isinstance(layout, Split) and layout.axis not in axes:
         return Choice(layout, [layout])
     is_rounded = combine in (Op.ADD, Op.MUL) and node.dtype.is_float
 
