@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from treadle.ir.dtype import DType
-from treadle.ir.graph import Node
+from treadle.ir.graph import Node, pending_order
 from treadle.ir.index import Affine, Index, Shape, Symbol, substitute, symbols
 from treadle.ir.ops import Op
 from treadle.support.origins import Origins
@@ -36,6 +36,13 @@ class Tape(NamedTuple):
                 node.origin = origin.copy()
             nodes.append(make_input(node) if op is Op.PARAMETER else node)
         return [nodes[place] for place in self.outputs]
+
+    def changed(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Tape:
+        """The tape of a graph that was made from a rebuilt one. Parameters and variables keep their numbers."""
+        places = {node: place for place, node in enumerate(pending_order([*inputs, *outputs]))}
+        steps = tuple((node.op, tuple(map(places.__getitem__, node.sources)), node.arg, *node.type) for node in places)
+        origins = self.origins and Origins([node.origin for node in places])
+        return Tape(steps, tuple(map(places.__getitem__, outputs)), self.variables, origins)
 
 
 class Recording(NamedTuple):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from treadle.ir.graph import Node, pending_order
 from treadle.ir.index import capacity
-from treadle.ir.ops import Op
+from treadle.ir.ops import Kind, Op
 from treadle.support.traversal import postorder
 
 
@@ -29,7 +29,7 @@ def _long_axes(node: Node) -> list[int]:
 
 def as_factor(node: Node) -> Factor:
     along = {axis: axis for axis in _long_axes(node)}
-    while node.op in (Op.EXPAND, Op.PERMUTE, Op.RESHAPE):
+    while node.op in (Op.EXPAND, Op.PERMUTE, Op.RESHAPE) or node.op.kind is Kind.IDENTITY:
         (source,) = node.sources
         if node.op is Op.EXPAND:
             along = {axis: along[axis] for axis in _long_axes(source)}

@@ -18,6 +18,7 @@ from treadle.support.recorder import recorder
 BACKENDS = ("CPU", "CUDA", "CL", "REF", "SIM")
 TARGETS = ("host", "avx512", "avx2", "sse2", "neon", "sm_80", "sm_90", "apple", "gfx1100")
 MAX_THREADS = 1024
+_ROOT = Path("/")
 
 
 class Settings(NamedTuple):
@@ -30,6 +31,7 @@ class Settings(NamedTuple):
     TRAINING: int = 0
     NO_GRAD: int = 0
     PCONTIG: int = 1
+    PACK: int = 1
     ALLOW_TF32: int = 0
     ALLREDUCE: str = "auto"
     ALLREDUCE_16_BIT: int = 0
@@ -101,6 +103,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "NO_GRAD": _integer(0, 1),
     "ALLOW_TF32": _integer(0, 1),
     "PCONTIG": _integer(0, 2),
+    "PACK": _integer(0, 1),
     "ALLREDUCE": _choice(("auto", "naive", "ring", "all2all")),
     "ALLREDUCE_16_BIT": _integer(0, 1),
     "TIMEOUT": _seconds,
@@ -126,12 +129,26 @@ def _parse(name: str, value: object) -> Any:
         raise SettingError(f"setting {name} must be {expected}, got {value!r}.") from None
 
 
+def _quota_files() -> Iterator[list[Path]]:
+    """Where the quota and period of this process's control group may be, and those of each group above it."""
+    try:
+        lines = os.fsdecode((_ROOT / "proc/self/cgroup").read_bytes()).splitlines()
+    except OSError:
+        lines = []
+    groups = {name: path for _, names, path in (line.split(":", 2) for line in lines) for name in names.split(",")}
+    # Version 2 names no controller. A container may see its own group as the root, so the root is always tried.
+    for controller, names in (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
+        own = Path(groups.get(controller, "").lstrip("/"))
+        for group in (own, *own.parents):
+            yield [_ROOT / "sys/fs/cgroup" / controller / group / name for name in names]
+
+
 def usable_cpus() -> int:
-    """How many CPUs this process may use: its affinity, capped by its container's quota."""
+    """How many CPUs this process may use: its affinity, capped by the tightest quota of its control groups."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+    for files in _quota_files():
         try:
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
+            quota, period = map(int, b" ".join(file.read_bytes() for file in files).split())
         except (OSError, ValueError):
             continue
         if quota > 0:

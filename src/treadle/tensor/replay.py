@@ -14,13 +14,15 @@ from treadle.ir.history import Reference, history, references
 from treadle.ir.index import Affine, Index, Symbol, evaluate, fresh_symbol, substitute
 from treadle.ir.ops import Op
 from treadle.ir.tape import map_sizes, record
-from treadle.runtime.compute import Inputs, compute, results_of
+from treadle.runtime.compute import Inputs, compute, results_of, unshared
+from treadle.runtime.packing import with_packing
 from treadle.runtime.program import prepare
 from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer
 from treadle.support.settings import settings
 from treadle.support.tree import flatten_tree, unflatten_tree
 from treadle.tensor.core import Core
+from treadle.tensor.cuts import refuse_dependence
 from treadle.tensor.state import Cell, GradientSlot, Trace, active_trace
 from treadle.transforms.gradient import differentiable_order
 
@@ -66,6 +68,14 @@ class Replay:
         self._requirements = list(trace.requirements.values())
         operands = {parameter: number for number, parameter in enumerate(trace.parameters.values())}
         self._differentiated = [operands[node] for node in trace.differentiated if node in operands]
+        self._cuts = [
+            (
+                [operands[node] for node in reached if node in operands],
+                [(operands[trace.parameters[cell]], view) for cell, view in targets],
+            )
+            for reached, targets in trace.cuts
+            if targets and len(reached) > 1
+        ]
         written = {operands[first]: cell.node for cell, first in trace.parameters.items() if cell.node is not first}
         outputs = [*written.values(), *(cell.node for cell in changed.values() if cell), *returned]
         tape, inputs, self._tape_variables = record(pending_order(outputs), outputs)
@@ -75,7 +85,10 @@ class Replay:
         """For each input of the program, a buffer that was made while tracing, or the number of an operand."""
         self._written = list(written)
         donations = [(output, self._inputs.index(each)) for output, each in enumerate(written) if each in self._inputs]
-        self._program = prepare(tape, tuple(donations), settings())
+        held = {*range(len(self._argument_slots), len(operands))} - {*written}
+        steady = {number for number, each in enumerate(self._inputs) if not isinstance(each, int) or each in held}
+        packed, self._packing = with_packing(tape, steady, settings())
+        self._program = prepare(packed, tuple(donations), settings())
         self._tape = tape
         self._ancestors = _ancestors(outputs, operands)
         # A step of training is not differentiated, and a history would keep its old weights from being overwritten.
@@ -157,7 +170,7 @@ class Replay:
 
     def _output(self, number: int, buffer: Buffer, node_type: Any, origins: Origins, integers: list[int]) -> Node:
         """The node of an output, with a way back to the operands if a gradient may need one."""
-        node = stored(buffer, *node_type)
+        node = stored(unshared(buffer) if buffer.sharer else buffer, *node_type)
         if ancestors := self._ancestors[number]:
             if origins.tracked and not origins.tracked.isdisjoint(ancestors):
                 node.op, node.tracking = Op.DEFERRED, True
@@ -192,10 +205,19 @@ class Replay:
                 "backward in a jitted function cannot go on into the history of a tensor that was computed outside. "
                 "Compute that tensor inside, or detach() it."
             )
+        for reached, targets in self._cuts:
+            # An argument's stand-in has no view from outside, so one belongs to a captured cell.
+            wanted = [(at, captured[at - len(arguments)].read(view) if view else nodes[at]) for at, view in targets]
+            refuse_dependence({operand: nodes[operand] for operand in reached}, wanted)
+        if derived := [node for node in nodes if node.sources]:
+            history.remember(derived)
         buffers = [nodes[each].result if isinstance(each, int) else each for each in self._inputs]
         if None in buffers:
-            compute([nodes[each] for each in self._inputs if isinstance(each, int)])
+            views = [node for node, tensor in zip(nodes, arguments) if tensor._view]
+            compute([nodes[each] for each in self._inputs if isinstance(each, int)], views)
             buffers = [results_of([nodes[each]])[0] if isinstance(each, int) else each for each in self._inputs]
+        if self._packing:
+            buffers += self._packing.copies(buffers)  # type: ignore[arg-type]
         tracked = {number for number, node in enumerate(nodes) if node.tracking} if self._keeps_history else set()
         return Inputs(buffers), Origins(references(nodes), tracked, nodes if tracked else [])  # type: ignore[arg-type]
 
@@ -206,27 +228,38 @@ class Replay:
         cells = [*(tensor._cell for tensor in arguments), *captured]
         views = [*(tensor._view for tensor in arguments), *[None] * len(captured)]
         types = [cells[operand].read(views[operand]).type for operand in self._written]
-        released: list[tuple[Cell, weakref.ref[Node], int]] = []
+        released: list[tuple[Cell, weakref.ref[Node], int, Node]] = []
+
+        def write(buffers: list[Buffer]) -> list[Buffer]:
+            for number, (operand, node_type) in enumerate(zip(self._written, types)):
+                node = self._output(number, buffers[number], node_type, origins, integers)
+                if views[operand] is None:
+                    cells[operand].set(node)
+                else:
+                    cells[operand].write(views[operand], node)
+            return buffers
+
         try:
             # Each cell lets go of its old value, whose buffer then lives on only if something else needs it.
             for number in self._program.overwritten:
                 operand = self._inputs[number]
                 if isinstance(operand, int) and views[operand] is None:
                     cell = cells[operand]
-                    released.append((cell, weakref.ref(cell.node), number))
-                    cell.set(Node(cell.node.op, (), None, *cell.node.type))
-            buffers = inputs.run(self._program, integers)
+                    vacant = Node(Op.BUFFER, (), None, *cell.node.type)
+                    released.append((cell, weakref.ref(cell.node), number, vacant))
+                    cell.set(vacant)
+            return write(inputs.run(self._program, integers))
         except BaseException:
-            for cell, old, number in released:
-                cell.set(old() or stored(inputs.buffer(number), *cell.node.type))
-            raise
-        for number, (operand, node_type) in enumerate(zip(self._written, types)):
-            node = self._output(number, buffers[number], node_type, origins, integers)
-            if views[operand] is None:
-                cells[operand].set(node)
+            if (buffers := inputs.salvage(self._program)) is not None:
+                write(buffers)
             else:
-                cells[operand].write(views[operand], node)
-        return buffers
+                for cell, old, number, _ in released:
+                    cell.set(old() or stored(inputs.buffer(number), *cell.node.type))
+            raise
+        finally:
+            # Another thread may have read the cell meanwhile.
+            for cell, _, _, vacant in released:
+                vacant.result = cell.node.result
 
 
 def _ancestors(outputs: list[Node], operands: dict[Node, int]) -> list[list[int]]:

@@ -149,6 +149,8 @@ def _mean_step_cycles(tile: Tile, row_load: float, column_load: float) -> float:
 def _in_place_penalty(factor: Factor, summed: Sequence[Axis], target: Target) -> float:
     """Rows far apart need many pages, and those a multiple of a page apart also compete for few cache sets."""
     axis = max(summed, key=factor.step_bytes)
+    if factor.step_bytes(axis) * axis.size == volume(summed) * target.vector_bytes and factor.value is factor.source:
+        return 1  # It lies as packing would leave it.
     if not factor.is_operand or factor.step_bytes(axis) * axis.size <= target.l2_bytes // 8:
         return 1.01
     return 1.5 if factor.step_bytes(axis) % (PAGE_BYTES // 4) == 0 or volume(summed) < 3 * axis.size else 1.05
