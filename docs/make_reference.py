@@ -8,12 +8,12 @@ from pathlib import Path
 from types import ModuleType
 
 import treadle as td
-from treadle import models, nn, onnx
+from treadle import models, nn, onnx, viz
 from treadle.tensor.arrays import Expression, View
 from treadle.tensor.custom import Builder
 
 PAGE = Path(__file__).with_name("reference.md")
-MODULES = (td, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, td.distributed, models, onnx)
+MODULES = (td, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, td.distributed, models, onnx, viz)
 OPENING = """# API reference
 
 Every public name, with its docstring. `make reference` writes this page, so edit the docstrings and not the page.

@@ -1,7 +1,7 @@
 """Treadle: a tensor compiler and deep-learning framework.
 
-The names here, and those of `treadle.nn`, `treadle.models` and `treadle.onnx`, are public. Every other module is
-internal.
+The names here, and those of `treadle.nn`, `treadle.models`, `treadle.onnx` and `treadle.viz`, are public. Every
+other module is internal.
 """
 
 import importlib

@@ -2,41 +2,50 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from treadle.runtime.devices import is_on_host
 from treadle.support.counters import counters
 from treadle.support.recorder import Session, recorder
 from treadle.support.settings import Context
 from treadle.tensor.tensor import Tensor
 from treadle.viz.places import Json
 
-CPU_SIZES, GPU_SIZES = (768, 6144), (4096, 12288)
-"""The sides of a product that keeps the processor busy, and of a matrix (144 and 576 MiB) that few caches hold."""
-TRIES = 6
+PRODUCT_SIDES = (256, 768, 2048, 4096)
+SUM_SIDES = (6144, 12288)
+"""Matrices of 144 and 576 MiB, which few caches hold."""
+LONG_ENOUGH = 1_000_000
+"""Nanoseconds. Devices differ a thousandfold, so sizes grow only until a run dwarfs the cost of starting it."""
+TRIES, PATIENCE = 6, 200_000_000
 
 
-def _best_nanoseconds(compute: Callable[[], Tensor]) -> int:
+def _best_nanoseconds(compute: Callable[[Tensor], Tensor], side: int) -> int:
+    square, times = Tensor.ones(side, side).contiguous().realize(), list[int]()
     with recorder.recording(session := Session()), Context(VIZ=1):
-        for _ in range(TRIES):
-            compute().realize()
-    return min(int(run.laps[:, 2].sum()) for run in session.runs)
+        while len(times) < TRIES and sum(times) < PATIENCE:
+            compute(square).realize()
+            times.append(int(session.runs[-1].laps[:, 2].sum()))
+    return max(min(times), 1)
+
+
+def _rate(compute: Callable[[Tensor], Tensor], sides: Sequence[int], amount: Callable[[int], int]) -> float:
+    for side in sides:
+        if (nanoseconds := _best_nanoseconds(compute, side)) >= LONG_ENOUGH:
+            break
+    return amount(side) / nanoseconds
 
 
 @functools.cache
 def roofs(device: str, threads: int, target: str) -> Json | None:
     """In operations and bytes for each nanosecond. None if the device has no room to measure them."""
-    (side, wide), before = CPU_SIZES if is_on_host(device) else GPU_SIZES, dataclasses.asdict(counters)
+    compiled, peak_bytes = counters.compiled, counters.peak_bytes
     try:
         with Context(DEV=device, THREADS=threads, TARGET=target, NOOPT=0, BEAM=0, ALLOW_TF32=0):
-            square, large = (Tensor.ones(size, size).contiguous().realize() for size in (side, wide))
             return {
-                "compute": 2 * side**3 / _best_nanoseconds(lambda: square @ square),
-                "memory": 4 * wide**2 / _best_nanoseconds(lambda: large.sum(1)),
+                "compute": _rate(lambda square: square @ square, PRODUCT_SIDES, lambda side: 2 * side**3),
+                "memory": _rate(lambda square: square.sum(1), SUM_SIDES, lambda side: 4 * side**2),
             }
     except MemoryError:
         return None
     finally:
-        counters.compiled, counters.peak_bytes = before["compiled"], before["peak_bytes"]
+        counters.compiled, counters.peak_bytes = compiled, peak_bytes

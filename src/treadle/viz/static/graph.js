@@ -1,6 +1,7 @@
 // Drawing a directed graph: dagre places the nodes, and repeats and far parts are each drawn as one box.
 
-const MOST_DRAWN = 300;
+const MOST_DRAWN = 600;
+const MOST_CROSSED_RANKS = 14000; // Layout takes time for each rank that an edge passes through.
 const LONGEST_LABEL = 30;
 const CHARACTER_WIDTH = 7.25;
 const LINE_HEIGHT = 15;
@@ -12,12 +13,12 @@ const shortened = (text, length = LONGEST_LABEL) => (text.length > length ? `${t
 // Nodes are {labels, classes, sources} and perhaps {nanoseconds}, sources first. Folds are [start, end, times].
 class GraphView {
   constructor(nodes, folds, noun, onSelect) {
-    Object.assign(this, { nodes, folds, noun, onSelect, opened: new Set(), first: 0, x: 0, y: 0, scale: 1 });
+    Object.assign(this, { nodes, folds, noun, onSelect, opened: new Set(), x: 0, y: 0, scale: 1 });
     this.scene = svg("g");
     const arrow = svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 8, markerHeight: 8,
       markerUnits: "userSpaceOnUse", orient: "auto" }, svg("path", { d: "M0,0L8,4L0,8z" }));
     this.canvas = svg("svg", {}, svg("defs", {}, arrow), this.scene);
-    this.refold = h("button", { onclick: () => { this.opened.clear(); this.first = 0; this.show(); } }, "Fold repeats");
+    this.refold = h("button", { onclick: () => { this.opened.clear(); this.show(); } }, "Fold repeats");
     const controls = h("div.controls", {}, this.refold,
       h("button", { title: "Zoom out", onclick: () => this.zoom(1 / 1.4) }, "−"),
       h("button", { title: "Zoom in", onclick: () => this.zoom(1.4) }, "+"),
@@ -31,10 +32,8 @@ class GraphView {
     if (focus != null) {
       this.opened.add(this.folds.find(([start, end]) => start <= focus && focus < end));
       this.opened.delete(undefined);
-      const at = this.stretches().findIndex(({ end }) => focus < end);
-      if (at < this.first || at >= this.first + MOST_DRAWN) this.first = Math.max(at - MOST_DRAWN / 2, 0);
     }
-    this.draw();
+    this.draw(this.affordableItems(focus ?? 0));
     this.fit();
     if (focus != null) this.centre(focus);
   }
@@ -62,28 +61,53 @@ class GraphView {
     return { start, end, labels: [...labels, time && duration(time), "click to open"], classes: [".fold", ...marks].join("."), open };
   }
 
-  visibleItems() {
+  // As much of the graph around node `focus` as can be laid out in about a second.
+  affordableItems(focus) {
     const all = this.stretches();
-    const items = all.slice(this.first, this.first + MOST_DRAWN);
+    const at = all.findIndex(({ end }) => focus < end);
+    for (let count = MOST_DRAWN; ; count = Math.floor(count * 0.8)) {
+      const first = clamp(at - (count >> 1), 0, Math.max(all.length - count, 0));
+      const items = this.withEnds(all.slice(first, first + count));
+      const [links, ranks] = [this.links(items), items.map(() => 0)];
+      for (const [from, to] of links) ranks[to] = Math.max(ranks[to], ranks[from] + 1);
+      // A node with no sources is drawn just above its first reader.
+      const firstReaders = groupBy(links.filter(([from]) => !ranks[from]), ([from]) => from);
+      for (const [from, own] of firstReaders) ranks[from] = -most(own, ([, to]) => -ranks[to], -Infinity) - 1;
+      if (count < 20 || sum(links, ([from, to]) => ranks[to] - ranks[from] - 1) <= MOST_CROSSED_RANKS) return items;
+    }
+  }
+
+  owners(items) {
+    const owner = new Int32Array(this.nodes.length);
+    items.forEach(({ start, end }, at) => owner.fill(at, start, end));
+    return owner;
+  }
+
+  // Pairs of items, in the order of their readers.
+  links(items) {
+    const owner = this.owners(items);
+    return items.flatMap(({ start, end }, to) => {
+      const sources = new Set(this.nodes.slice(start, end).flatMap((node) => node.sources.map((source) => owner[source])));
+      return [...sources].filter((from) => from !== to).map((from) => [from, to]);
+    });
+  }
+
+  withEnds(items) {
     const [start, end, total] = [items[0]?.start ?? 0, items.at(-1)?.end ?? 0, this.nodes.length];
     if (start) items.unshift(this.box(0, start, [`${counted(start, this.noun)} earlier`], () => this.show(start - 1)));
     if (end < total) items.push(this.box(end, total, [`${counted(total - end, this.noun)} later`], () => this.show(end)));
     return items;
   }
 
-  draw() {
-    const items = (this.items = this.visibleItems());
-    const owner = (this.owner = new Int32Array(this.nodes.length));
+  draw(items) {
+    Object.assign(this, { items, owner: this.owners(items) });
     const layout = new dagre.graphlib.Graph().setGraph({ nodesep: 14, edgesep: 7, ranksep: RANK_GAP, marginx: 24, marginy: 24 });
     items.forEach((item, at) => {
       item.labels = item.labels.filter(Boolean).map((label) => shortened(label));
       const width = 22 + CHARACTER_WIDTH * most(item.labels, (label) => label.length);
       layout.setNode(`${at}`, { width, height: 12 + LINE_HEIGHT * item.labels.length });
-      owner.fill(at, item.start, item.end);
     });
-    this.nodes.forEach((node, at) => {
-      for (const source of node.sources) if (owner[source] !== owner[at]) layout.setEdge(`${owner[source]}`, `${owner[at]}`, {});
-    });
+    for (const [from, to] of this.links(items)) layout.setEdge(`${from}`, `${to}`, {});
     if (items.length) dagre.layout(layout);
     ({ width: this.width = 1, height: this.height = 1 } = layout.graph());
     this.edges = layout.edges().map((edge) => {
