@@ -93,12 +93,17 @@ def test_the_prefixed_variable_wins_and_a_foreign_bare_one_is_ignored(from_envir
         ({"cpu.max": "50000 100000\n"}, 1),
         ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+        ({"pod/cpu.max": "200000 100000\n", "pod/job:1/cpu.max": "max 100000\n", "cpu.max": "400000 100000\n"}, 2),
+        ({"pod/job:1/cpu.max": "300000 100000\n", "other/cpu.max": "100000 100000\n"}, 3),
+        ({"cpu/batch/cpu.cfs_quota_us": "500000\n", "cpu/batch/cpu.cfs_period_us": "100000\n"}, 5),
     ],
 )
 def test_usable_cpus_are_the_affinity_capped_by_the_quota(tmp_path, monkeypatch, files, expected):
-    (tmp_path / "cpu").mkdir()
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    files |= {"proc/self/cgroup": "3:cpuset:/other\n2:cpu,cpuacct:/batch/job\n0::/pod/job:1\n"} if files else {}
     for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    monkeypatch.setattr(module, "Path", lambda _, name: tmp_path / name)
+    monkeypatch.setattr(module, "_ROOT", tmp_path)
     assert usable_cpus() == expected

@@ -100,7 +100,7 @@ Donations = tuple[tuple[int, int], ...]
 
 class Program(Protocol):
     overwritten: tuple[int, ...]
-    """The inputs whose memory a run overwrites. A run that raises has overwritten none."""
+    """The inputs whose memory a run overwrites. A run that fails has overwritten none, but a signal may come later."""
     unchanged: tuple[tuple[int, int], ...]
     """Pairs (output, input) that are the same value in the same memory."""
     homes: tuple[Backend, ...]

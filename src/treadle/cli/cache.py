@@ -1,14 +1,10 @@
 """List or clear the saved search results and the compiled kernels."""
 
 import argparse
-import re
 from pathlib import Path
 
-from treadle.backends.cpu.cache import cache_folder
+from treadle.backends.cpu.cache import OWN_NAME, cache_folder
 from treadle.runtime.search import saved
-
-_OWN_NAME = re.compile(r"[0-9a-f]{64}(\.json)?|tmp\w{8}")
-"""An entry, or what a killed writer left. CACHE_DIR may name a folder that holds the user's own files too."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _files(folder: Path, pattern: str) -> list[Path]:
-    return sorted(path for path in folder.glob(pattern) if _OWN_NAME.fullmatch(path.name) and path.is_file())
+    return sorted(path for path in folder.glob(pattern) if OWN_NAME.fullmatch(path.name) and path.is_file())
 
 
 def _list_searches(paths: list[Path], with_opts: bool) -> None:

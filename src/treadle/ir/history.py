@@ -30,14 +30,22 @@ class History:
     def __init__(self) -> None:
         self._edges: dict[Reference, Collection[Reference]] = {}
         """Sources come before the nodes that are made from them."""
+        self._sources: set[Reference] = set()
         self._limit = LEAST_COMPACTED
 
-    def remember(self, node: Node, sources: Iterable[Node]) -> None:
-        self.link(node, references(sources))
+    def remember(self, nodes: Iterable[Node]) -> None:
+        """Notes the sources of `nodes`, and of all before them, such as a clone, that have not been noted yet."""
+        for node in postorder(nodes, self._unknown_sources):
+            if sources := self._unknown_sources(node):
+                self.link(node, references(sources))
+
+    def _unknown_sources(self, node: Node) -> tuple[Node, ...]:
+        return () if not node.sources or weakref.ref(node) in self._edges else node.differentiable_sources
 
     def link(self, node: Node, sources: Collection[Reference]) -> None:
         if len(self._edges) >= self._limit:
             self._compact()
+        self._sources.update(sources)
         self._edges[weakref.ref(node)] = sources
 
     def _compact(self) -> None:
@@ -50,6 +58,11 @@ class History:
             if found:
                 (kept if node() or len(found) > MOST_MERGED else merged)[node] = found
         self._edges, self._limit = kept, 2 * len(kept) + LEAST_COMPACTED
+        self._sources = set().union(*kept.values())
+
+    def may_be_ancestors(self, nodes: Iterable[Node]) -> bool:
+        """Whether anything was computed from one of `nodes`. It is quick, and false for weights just updated."""
+        return not self._sources.isdisjoint(map(weakref.ref, nodes))
 
     def ancestors(self, nodes: Iterable[Node]) -> set[Node]:
         """The live nodes that a gradient could have reached from `nodes`, had their sources been kept."""

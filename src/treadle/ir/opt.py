@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+import numpy as np
+
 
 class _Pasteable(Enum):
     def __repr__(self) -> str:
@@ -48,6 +50,12 @@ class OptOps(_Pasteable):
     TC = auto()
 
 
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
 @dataclass(frozen=True)
 class Opt:
     """One transformation of a kernel. `axis` is a name, or a position in the kernel's axes."""
@@ -57,8 +65,8 @@ class Opt:
     arg: Any = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.arg, list):
-            object.__setattr__(self, "arg", tuple(self.arg))
+        object.__setattr__(self, "axis", _plain(self.axis))
+        object.__setattr__(self, "arg", _plain(self.arg))
 
     def __repr__(self) -> str:
         return f"Opt({self.op!r}, {self.axis!r}, {self.arg!r})"

@@ -27,7 +27,7 @@ class Tokenizer:
             import tokenizers
         path = checkpoint.path(TOKENIZER)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # The library raises nothing narrower.
             raise FileFormatError(f"{path} is not a valid tokenizer ({error}).") from None
         # A file saved after training keeps the truncation and padding of its last batch.
@@ -42,7 +42,7 @@ class Tokenizer:
 
         template = config.get("chat_template")
         if checkpoint.has("chat_template.jinja"):
-            template = checkpoint.path("chat_template.jinja").read_text("utf-8", errors="replace")
+            template = checkpoint.path("chat_template.jinja").read_text("utf-8-sig", errors="replace")
         elif isinstance(template, list):
             defaults = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
             template = next(defaults, {}).get("template")

@@ -21,6 +21,7 @@ from treadle.support.errors import ArgumentError, FileFormatError
 from treadle.support.memory import Array, Buffer, packed
 from treadle.support.settings import settings
 from treadle.tensor import random
+from treadle.tensor.arguments import MAX_RANK
 from treadle.tensor.device import Device
 from treadle.tensor.jit import Jit
 from treadle.tensor.tensor import Tensor
@@ -141,6 +142,8 @@ def safe_load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     for name, entry in entries.items():
         if entry["dtype"] not in _FILE_DTYPES:
             raise FileFormatError(f"{name} in {path} has the unsupported dtype {entry['dtype']}.")
+        if len(entry["shape"]) > MAX_RANK:
+            raise FileFormatError(f"{name} in {path} has {len(entry['shape']):,} axes; the limit is {MAX_RANK}.")
     # Copied as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
     memories = packed([data[slice(*entry["data_offsets"])] for entry in entries.values()])
     return {

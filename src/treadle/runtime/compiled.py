@@ -57,6 +57,7 @@ class CompiledProgram:
         self._runner = self._runner_for(self._calls)
         self._is_timed = is_timed(settings)
         self._stopwatch: Stopwatch | None = None
+        self._salvaged: list[Memory] | None = None
 
     def _add_counters(self, calls: Sequence[Call], first: int) -> None:
         for loop in (call.loop for call in calls if call.loop):
@@ -91,8 +92,22 @@ class CompiledProgram:
             slots[counter + 1] = 0
 
     def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
+        memories = [*map(Memory, self._plan.result_bytes), *inputs]
+        self._runner.rewind()
+        try:
+            self._perform(memories, values)
+            return [memories[number] for number in self._outputs]
+        except BaseException:
+            self._salvaged = [memories[number] for number in self._outputs] if self._runner.has_finished else None
+            raise
+
+    def salvage(self) -> list[Memory] | None:
+        """The results of the run that has just raised, if all its calls were made."""
+        results, self._salvaged = self._salvaged, None
+        return results
+
+    def _perform(self, memories: list[Memory], values: Sequence[int]) -> None:
         plan = self._plan
-        memories = [*map(Memory, plan.result_bytes), *inputs]
         scratch = Memory(plan.scratch_bytes) if plan.scratch_bytes else None
         slots = [*values, *self._counters, self._fault_address, scratch.address if scratch else 0]
         slots += [each.address for each in memories]
@@ -112,7 +127,6 @@ class CompiledProgram:
             known = {symbol: slots[slot] if slot < len(values) else symbol.high for symbol, slot in self._slots.items()}
             raise index_out_of_range(int(self._fault[1]), evaluate(self._kernels[faulted].checked_size, known))
         counters.transfers += self._transfers
-        return [memories[number] for number in self._outputs]
 
 
 def _transfers(calls: Sequence[Call]) -> int:

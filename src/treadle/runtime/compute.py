@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 
 from treadle.backends.interface import Backend, Donations, Program
 from treadle.ir.graph import Node, live_results, pending_order, stored
@@ -11,10 +12,17 @@ from treadle.ir.history import history
 from treadle.ir.index import evaluate
 from treadle.ir.ops import Kind, Op
 from treadle.ir.tape import Recording, record
+from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.program import lock, prepare
+from treadle.runtime.timing import is_timed
+from treadle.runtime.watch import uninterrupted
 from treadle.support.errors import TraceError
+from treadle.support.forks import hold_across_forks
 from treadle.support.memory import Buffer, Memory
 from treadle.support.settings import settings
+
+# A fork waits for other threads to finish computing: the child would inherit their lock and half-written tensors.
+hold_across_forks(lock)
 
 
 class Inputs:
@@ -23,6 +31,7 @@ class Inputs:
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self.memories = [buffer.memory for buffer in buffers]
         self._watchers = list(map(weakref.ref, buffers))
+        self._results: list[Memory] | None = None
 
     def buffer(self, number: int) -> Buffer:
         """The buffer of an input that has not been overwritten, made anew if it is gone."""
@@ -50,8 +59,20 @@ class Inputs:
             if self._watchers[number]() is not None or memories[number] in taken:
                 memories[number] = memories[number].copy()
             taken.add(memories[number])
+        self._results = program.run(memories, values)
+        return self._buffers(program, self._results)
+
+    def salvage(self, program: Program) -> list[Buffer] | None:
+        """After an exception, the results of a run that came to its end all the same.
+
+        Python sees a signal only once native code has returned, and by then the old values are overwritten.
+        """
+        if self._results is None and isinstance(program, CompiledProgram):
+            self._results = program.salvage()
+        return None if self._results is None else self._buffers(program, self._results)
+
+    def _buffers(self, program: Program, results: list[Memory]) -> list[Buffer]:
         buffers: dict[Memory, Buffer] = {}
-        results = program.run(memories, values)
         for output, number in program.unchanged:
             buffers[results[output]] = self.buffer(number)
         return [buffers.get(memory) or buffers.setdefault(memory, Buffer(memory)) for memory in results]
@@ -69,9 +90,8 @@ def gather_work(nodes: Sequence[Node], remembers: bool = False) -> tuple[list[No
     if siblings := [each for call in calls for each in live_results(call).values() if each.result is None]:
         wanted += siblings
         order = pending_order(wanted)
-    for node in order if remembers else ():
-        if sources := node.differentiable_sources:
-            history.remember(node, sources)
+    if remembers:
+        history.remember(order)
     outputs = list(dict.fromkeys([*wanted, *(node for node in order if node.replaces and node.result is None)]))
     recording = record(order, outputs)
     numbers = {node.result: number for number, node in enumerate(recording.inputs) if node.result}
@@ -89,8 +109,13 @@ def results_of(nodes: Sequence[Node]) -> list[Buffer]:
     return buffers
 
 
-def compute(nodes: Sequence[Node]) -> None:
-    """Gives each node its result."""
+def unshared(buffer: Buffer) -> Buffer:
+    """`buffer`, or a copy of it if another library can write to its memory."""
+    return Buffer(buffer.memory.copy()) if buffer.sharer else buffer
+
+
+def compute(nodes: Sequence[Node], views: Collection[Node] = ()) -> None:
+    """Gives each node its result. Only `views` may be left in memory that another library shares."""
     with lock:
         if all(node.result is not None for node in nodes):
             return
@@ -98,14 +123,23 @@ def compute(nodes: Sequence[Node]) -> None:
         inputs = Inputs(results_of(input_nodes))
         values = [evaluate(variable.index) for variable in variables]
         program = prepare(tape, donations, settings())
+        can_salvage = isinstance(program, CompiledProgram) and not is_timed(settings())
+
+        def fill(buffers: Sequence[Buffer]) -> None:
+            for node, buffer in zip(outputs, buffers):
+                node.result, node.replaces = buffer if node in views else unshared(buffer), None
+
         try:
             # With the outputs' history gone, an input's buffer lives on only if something else needs it.
             del input_nodes
             for node in outputs:
                 node.sources = node.sources if node.leads_to_leaf else ()
-            for node, buffer in zip(outputs, inputs.run(program, values)):
-                node.result, node.replaces = buffer, None
+            with uninterrupted() if program.overwritten and not can_salvage else nullcontext():
+                fill(inputs.run(program, values))
         except BaseException:
+            if (buffers := inputs.salvage(program)) is not None:
+                fill(buffers)
+                raise
 
             def restore(node: Node) -> Node:
                 assert node.op is Op.PARAMETER

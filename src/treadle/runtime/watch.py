@@ -36,19 +36,44 @@ class Watcher:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Holds Ctrl-C back until the block ends, unless the program has a handler of its own."""
-        is_main = threading.current_thread() is threading.main_thread()
-        holds_back = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         token = watcher.set(self)
         try:
-            if holds_back:
-                signal.signal(signal.SIGINT, self._on_interrupt)
-            yield
+            with _handling_ctrl_c(self._on_interrupt):
+                yield
         finally:
             watcher.reset(token)
-            if holds_back:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
         if self.is_interrupted:
             raise KeyboardInterrupt
+
+
+@contextmanager
+def _handling_ctrl_c(handler: Callable[..., None]) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    is_ours = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    try:
+        if is_ours:
+            signal.signal(signal.SIGINT, handler)
+        yield
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds a first Ctrl-C back until the block ends, unless the program has a handler of its own."""
+    is_pressed = False
+
+    def on_interrupt(*_: object) -> None:
+        nonlocal is_pressed
+        if is_pressed:
+            raise KeyboardInterrupt
+        is_pressed = True
+
+    with _handling_ctrl_c(on_interrupt):
+        yield
+    if is_pressed:
+        raise KeyboardInterrupt
 
 
 watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)

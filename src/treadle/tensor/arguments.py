@@ -6,9 +6,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from treadle.ir.index import Affine, Index, Shape, low
 from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from treadle.tensor.state import require
+
+MAX_RANK = 64
+"""NumPy's, without which a tensor could not be read."""
 
 Axes: TypeAlias = int | Sequence[int] | None
 Sizes: TypeAlias = Index | Sequence[Index]
@@ -32,8 +37,10 @@ def to_index(name: str, value: Any) -> Index:
 
 
 def spread(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Lets `f(1, 2)` and `f((1, 2))` mean the same."""
-    return tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
+    """Lets `f(1, 2)`, `f((1, 2))` and `f(np.array([1, 2]))` mean the same."""
+    only = arguments[0] if len(arguments) == 1 else None
+    is_sequence = isinstance(only, tuple | list) or (type(only) is np.ndarray and only.ndim == 1)
+    return tuple(arguments[0]) if is_sequence else arguments
 
 
 def to_indices(name: str, arguments: tuple[Any, ...]) -> Shape:
@@ -42,6 +49,8 @@ def to_indices(name: str, arguments: tuple[Any, ...]) -> Shape:
 
 def to_shape(name: str, arguments: tuple[Any, ...]) -> Shape:
     shape = to_indices(name, arguments)
+    if len(shape) > MAX_RANK:
+        raise ShapeError(f"{name} would make a tensor of {len(shape):,} axes; the limit is {MAX_RANK}.")
     for size in shape:
         if low(size) < 0:
             require(size, lambda at: ShapeError(f"{name} needs sizes of 0 or more, got {tuple(map(at, shape))}."))

@@ -16,6 +16,7 @@ from treadle.runtime.watch import Watcher
 from treadle.support.errors import OutOfRangeError, TraceError
 from treadle.tensor.arguments import as_size
 from treadle.tensor.core import Core
+from treadle.tensor.cuts import check_cuts
 from treadle.tensor.state import Cell, GradientSlot, Requirement, Trace, active_trace, require
 from treadle.tensor.tensor import Tensor
 from treadle.transforms.gradient import differentiable_order
@@ -158,6 +159,7 @@ class LoopBody:
         for start, last in zip(starts.values(), nexts):
             require_same_type("a tensor that the loop's body assigns", start, last)
         self._check_backward([*captured.items(), *starts.items(), *(zip(starts, nexts) if self.trips != 1 else ())])
+        check_cuts(trace, captured | starts, dict(zip(starts, nexts)) if self.trips != 1 else {})
         cleared = [slot for slot, last in trace.gradients.items() if last is None]
         is_training = bool(trace.gradients) or any(cell.wanted for cell in written if isinstance(cell, Cell))
         trace.clear()

@@ -207,7 +207,7 @@ class Core:
     def numpy(self) -> Array:
         """A copy of the values as a NumPy array."""
         node = self._node
-        (compute if self._view else _compute_apart)([node])
+        compute([node], views=[node]) if self._view else _compute_apart([node])
         if placement_of(results_of([node])[0].memory):
             node = node.apply(Op.DETACH).apply(Op.COPY, arg="REF" if node.device.startswith("(REF") else "CPU")
             compute([node])

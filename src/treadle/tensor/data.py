@@ -27,7 +27,9 @@ def _from_python(data: Any, dtype: DType | None) -> tuple[Array, DType]:
     if dtype.is_integer:
         try:
             # Straight from Python's integers, which NumPy range-checks, and which may not all fit one inferred type.
-            values = np.array(data, dtype.numpy)
+            # NumPy does not check the arrays in a list, so what it read as integers goes by way of Python's too.
+            is_suspect = values.dtype.kind in "iu" and (values != values.astype(dtype.numpy)).any()
+            values = np.array(values.tolist() if is_suspect else data, dtype.numpy)
         except (OverflowError, ValueError) as error:
             raise ArgumentError(f"the data does not fit {dtype} ({error}). Pass a dtype that holds it.") from None
     return values, dtype

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from treadle.ir.graph import Node, type_text
@@ -16,7 +16,9 @@ from treadle.support.errors import ArgumentError, DTypeError, GradientError, Sha
 from treadle.support.settings import Context
 from treadle.support.traversal import postorder
 from treadle.support.tree import flatten_tree, unflatten_tree
+from treadle.tensor.arguments import to_integer
 from treadle.tensor.core import Core
+from treadle.tensor.cuts import cut_of
 from treadle.tensor.layers import Layers
 from treadle.tensor.operands import common_device, conformed
 from treadle.tensor.state import Cell, GradientSlot, active_trace, visible
@@ -98,6 +100,9 @@ class Gradients(Layers):
             ancestors = set(postorder([output], lambda node: node.sources))
             for node in (node for node in missing if node not in ancestors):
                 raise GradientError(f"gradient: this tensor was not computed from target {nodes.index(node)}.")
+        if (trace := active_trace.get()) is not None:
+            places = [(visible(target._cell), target._view) for target in targets]
+            trace.cuts.append(cut_of(trace, differentiable_order([output]), places))
         return [self._of(found[node].apply(Op.ALIAS) if node in found else node.filled(0)) for node in nodes]
 
     def backward(self, gradient: Self | None = None) -> Self:
@@ -132,7 +137,9 @@ def value_and_grad(
     fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """As `grad`, but the new function returns what `fn` does and then the gradient."""
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    numbers = [
+        to_integer("grad's argnums", number) for number in (argnums if isinstance(argnums, Iterable) else [argnums])
+    ]
 
     @functools.wraps(fn, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -159,7 +166,7 @@ def value_and_grad(
                 node.tracking = node.leads_to_leaf
         by_place = unflatten_tree(structure, (leaf._of(value) for leaf, value in zip(leaves, values)))
         answers = tuple(by_place[number % len(args)] for number in numbers)
-        return result, answers[0] if isinstance(argnums, int) else answers
+        return result, answers if isinstance(argnums, Iterable) else answers[0]
 
     return differentiated
 

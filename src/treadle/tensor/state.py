@@ -149,6 +149,13 @@ class Requirement(NamedTuple):
     error: Callable[[Callable[[Index], Index]], Exception]
 
 
+class Cut(NamedTuple):
+    """The parameters at which a `gradient` had to stop, and those of its targets that came from outside the trace."""
+
+    reached: frozenset[Node]
+    targets: list[tuple[Cell, View | None]]
+
+
 class Trace:
     """Records what a function does to the tensors around it, and leaves them as they are."""
 
@@ -168,6 +175,7 @@ class Trace:
         """What it found in those that it read before setting them."""
         self.differentiated: set[Node] = set()
         """The parameters at which a `backward` had to stop."""
+        self.cuts: list[Cut] = []
         self.parameters: dict[Cell, Node] = {}
         """What each stand-in held at first."""
         self.requirements: dict[Index, Requirement] = {}

@@ -16,6 +16,7 @@ from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, S
 from treadle.support.tree import flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.arguments import to_integer, to_shape
 from treadle.tensor.core import Core
+from treadle.tensor.cuts import check_cuts
 from treadle.tensor.operands import common_size, resized
 from treadle.tensor.random import _state
 from treadle.tensor.state import Cell, Trace, active_trace, require, visible
@@ -142,6 +143,7 @@ class _Example:
                 )
             if source and trace.parent is not None:
                 trace.parent.differentiated.update(each for each in differentiable_order([source]) if not each.tracking)
+        check_cuts(trace, outer | {node: value.node for node, value in self._given.items()}, {})
         for cell, shadow in shadows.items():
             # A gradient may be asked of a view, so the result must come from that view's own node.
             if shadow._derived and not self._is_written(shadow):

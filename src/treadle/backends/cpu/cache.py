@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Callable
@@ -24,20 +25,31 @@ SHARDS = 256
 """Entries are spread over this many folders, each with an equal share of the bound, so a write lists only one."""
 DISK_BLOCK_BYTES = 4096
 COMPILER_FOLDERS = ("support", "ir", "transforms", "kernel", "schedule", "backends", "runtime")
+OWN_NAME = re.compile(r"[0-9a-f]{64}(\.json)?|tmp\w{8}")
+"""An entry, or what a killed writer left. CACHE_DIR may name a folder that holds the user's own files too."""
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def cached_object(key: str, build: Callable[[], bytes]) -> bytes:
     """The code that this version of the compiler stored under `key`, or else the result of `build`, now stored."""
-    name = hashlib.sha256(_fingerprint() + key.encode(errors="surrogatepass")).hexdigest()
-    folder = os.path.join(cache_folder(), "objects", f"{int(name, 16) % SHARDS:02x}")
-    code = _read(folder, name)
-    if code is None:
-        code = build()
-        with suppress(OSError):
-            _write(Path(folder), name, code)
+    if (code := find_object(key)) is None:
+        store_object(key, code := build())
     return code
+
+
+def find_object(key: str) -> bytes | None:
+    return _read(*_place(key))
+
+
+def store_object(key: str, code: bytes) -> None:
+    folder, name = _place(key)
+    store(Path(folder, name), _checksum(name, code) + code, MAX_BYTES // SHARDS)
+
+
+def _place(key: str) -> tuple[str, str]:
+    name = hashlib.sha256(_fingerprint() + key.encode(errors="surrogatepass")).hexdigest()
+    return os.path.join(cache_folder(), "objects", f"{int(name, 16) % SHARDS:02x}"), name
 
 
 def cache_folder() -> Path:
@@ -89,15 +101,23 @@ def _read(folder: str, name: str) -> bytes | None:
     return code
 
 
-def _write(folder: Path, name: str, code: bytes) -> None:
-    for level in (folder.parent.parent, folder.parent, folder):
-        level.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _evict(folder, MAX_BYTES // SHARDS - _on_disk(_CHECKSUM_BYTES + len(code)))
-    descriptor, partial = tempfile.mkstemp(dir=folder)
+def store(path: Path, entry: bytes, most_bytes: int) -> None:
+    """Writes a private file in the cache, whole or not at all. Its folder then holds `most_bytes` at most."""
+    if (room := most_bytes - _on_disk(len(entry))) < 0:
+        return
+    with suppress(OSError):
+        for level in reversed(path.relative_to(cache_folder()).parents):
+            (cache_folder() / level).mkdir(mode=0o700, parents=True, exist_ok=True)
+        _evict(path.parent, room)
+        _write(path, entry)
+
+
+def _write(path: Path, entry: bytes) -> None:
+    descriptor, partial = tempfile.mkstemp(dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
-            file.write(_checksum(name, code) + code)
-        os.replace(partial, folder / name)
+            file.write(entry)
+        os.replace(partial, path)
     except BaseException:
         with suppress(OSError):
             os.unlink(partial)
@@ -111,7 +131,7 @@ def _on_disk(nbytes: int) -> int:
 def _evict(folder: Path, room: int) -> None:
     """Keeps the most recently used files that fit in `room` bytes. What a killed writer left ages out like the rest."""
     files = []
-    for name in os.listdir(folder):
+    for name in filter(OWN_NAME.fullmatch, os.listdir(folder)):
         with suppress(FileNotFoundError):  # Another process may be evicting too.
             status = os.stat(os.path.join(folder, name))
             files.append((status.st_mtime_ns, status.st_size, name))

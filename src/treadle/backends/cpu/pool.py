@@ -120,6 +120,14 @@ class Runner:
                 on_pause(own, self._table[self._table[_START] // 8 + _COUNTER])
         return None if outcome < 0 else self._numbers[outcome]
 
+    def rewind(self) -> None:
+        self._table[_START] = _HEADER_BYTES
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether a run has come to its end since `rewind`. Native code records that, so no exception can hide it."""
+        return self._table[_START] == 8 * (len(self._table) - 1) > _HEADER_BYTES
+
     def timed(self, slots: Sequence[int]) -> tuple[int | None, float]:
         """As `run`, and also how many seconds the calls took."""
         own, self._table[_START] = array.array("q", slots), _HEADER_BYTES

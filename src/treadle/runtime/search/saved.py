@@ -5,18 +5,20 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.backends.cpu.cache import cache_folder, compiler_version
+from treadle.backends.cpu.cache import cache_folder, compiler_version, store
 from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.kernel.form import Kernel
 from treadle.kernel.opts import apply_opts
 from treadle.kernel.target import Target
 from treadle.kernel.text import kernel_text
 from treadle.support.errors import KernelOptError
+
+MAX_BYTES = 32 << 20
+"""Some 8,000 results, which stand for a day of searching."""
 
 
 class Result(NamedTuple):
@@ -70,13 +72,15 @@ def entry_at(path: Path) -> Entry | None:
 
 
 def read(kernel: Kernel, target: Target) -> Result | None:
-    entry = entry_at(_path(kernel, target))
+    entry = entry_at(path := _path(kernel, target))
     if entry is None or not entry.is_current:
         return None
     try:
         apply_opts(kernel, entry.result.opts, target)
     except KernelOptError:
         return None
+    with suppress(OSError):
+        os.utime(path)
     return entry.result
 
 
@@ -89,9 +93,4 @@ def write(kernel: Kernel, target: Target, result: Result) -> None:
         "target": target.name,
         "compiler": compiler_version(),
     }
-    with suppress(OSError):
-        for level in (path.parent.parent, path.parent):
-            level.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, encoding="ascii", delete=False) as file:
-            json.dump(fields | {"checksum": _checksum(path, fields)}, file)
-        os.replace(file.name, path)
+    store(path, json.dumps(fields | {"checksum": _checksum(path, fields)}).encode(), MAX_BYTES)

@@ -1,0 +1,54 @@
+"""The cache when writes really fail. A limit on the size of files stands for a full disk, or kills the writer."""
+
+import signal
+
+from robustness.child import run_child
+
+import treadle as td
+from treadle import Tensor
+from treadle.backends.cpu import cache
+from treadle.kernel.target import target_for
+from treadle.runtime.search import saved
+
+SCRIPT = """
+    import resource, signal
+    sys.dont_write_bytecode = True
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if len(sys.argv) > 1:
+        signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+    with td.Context(BEAM=int("SIG_IGN" in sys.argv), BEAM_SECONDS=0.1):
+        print((Tensor(np.arange(4096)) * 3).sum().item(), td.counters.compiled > 0)
+"""
+
+
+def files(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def test_a_full_disk_and_a_writer_killed_halfway_cost_only_compilations(tmp_path):
+    answer = [str(3 * sum(range(4096))), "True"]
+    assert run_child(SCRIPT, "SIG_IGN", TREADLE_CACHE_DIR=str(tmp_path)) == answer
+    assert not files(tmp_path)
+    run_child(SCRIPT, "SIG_DFL", status=-signal.SIGXFSZ, TREADLE_CACHE_DIR=str(tmp_path))
+    assert [path.stat().st_size for path in files(tmp_path)] == [100]
+    assert run_child(SCRIPT, TREADLE_CACHE_DIR=str(tmp_path)) == answer
+
+
+def test_an_entry_larger_than_its_share_does_not_break_the_bound(tmp_path):
+    code = bytes(cache.MAX_BYTES // cache.SHARDS + 1)
+    with td.Context(CACHE_DIR=tmp_path):
+        assert cache.cached_object("large", lambda: code) == code
+    assert not files(tmp_path)
+
+
+def test_search_results_are_bounded_and_the_users_files_stay(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved, "MAX_BYTES", 3 * cache.DISK_BLOCK_BYTES)
+    (tmp_path / "searches").mkdir()
+    (tmp_path / "searches" / "notes.txt").write_text("mine")
+    with td.Context(CACHE_DIR=tmp_path):
+        for size in range(2, 9):
+            kernel, target = td.plan(Tensor.empty(size) + 1).calls[0]._request.kernel, target_for("host", 1)
+            saved.write(kernel, target, saved.Result((), 1.0, 1.0, 1, 1.0))
+        assert saved.read(kernel, target)
+    assert len(files(tmp_path)) == 4 and (tmp_path / "searches" / "notes.txt").exists()
