@@ -104,10 +104,10 @@ def _is_one_to_one(address: Index, axes: Sequence[Axis]) -> bool:
 
 
 @functools.cache
-def _coordinates(layout: Layout, dimensions: str) -> tuple[Array, ...]:
-    """Along each dimension, where each register of each lane lies."""
+def _coordinates(layout: Layout, dimensions: str) -> Any:
+    """The index, into matrices with these last dimensions, of where each register of each lane lies."""
     lanes, registers = range(1 << len(layout.lanes)), range(layout.elements)
-    return tuple(
+    return ..., *(
         np.array([[layout.coordinate(each, lane, register) for register in registers] for lane in lanes])
         for each in dimensions
     )
@@ -128,8 +128,8 @@ def _multiplied(core: Core, operands: Sequence[Array]) -> list[Array]:
                 own,
             )
         matrices.append(np.empty((*own.shape[:-2], *map(core.size, dimensions))))
-        matrices[-1][(..., *_coordinates(layout, dimensions))] = own
-    result = (matrices[0] @ matrices[1] + matrices[2])[(..., *_coordinates(core.sums, "mn"))]
+        matrices[-1][_coordinates(layout, dimensions)] = own
+    result = (matrices[0] @ matrices[1] + matrices[2])[_coordinates(core.sums, "mn")]
     result = np.moveaxis(result.reshape(*result.shape[:-3], -1, core.sums.elements), -2, _THREAD)
     return list(np.moveaxis(result, -1, 0))
 
@@ -304,8 +304,8 @@ class _Simulator:
             return self._by_thread(point.values[expr.value], crew).take(crew.threads.ravel() ^ expr.mask, _THREAD)
         if isinstance(expr, Fragment):
             if expr.operands not in point.products:
-                operands = np.broadcast_arrays(*(self._by_thread(point.values[each], crew) for each in expr.operands))
-                point.products[expr.operands] = _multiplied(expr.core, operands)
+                held = np.broadcast_arrays(*(self._by_thread(point.values[each], crew) for each in expr.operands))
+                point.products[expr.operands] = _multiplied(expr.core, held)
             return point.products[expr.operands][expr.number]
         assert isinstance(expr, Total)
         combine: Any = FUNCTIONS[expr.combine]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import Index, ceil_divide, combination, substitute
+from treadle.ir.index import Index, combination, substitute
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.cores import Core, CoreUse, Layout, Piece, pieces_of
@@ -65,7 +65,7 @@ def choices(kernel: Kernel, place: int, core: Core, level: int) -> Iterator[Choi
     sizes = [core.size(dimension) for dimension in "mnk"]
 
     def fits(axis: Axis, size: int) -> bool:
-        return axis.extent % size == 0 or (level == 2 and ceil_divide(axis.size, size) * size < 4 * axis.size)
+        return axis.extent % size == 0 or (level == 2 and axis.size + -axis.size % size < 4 * axis.size)
 
     every = (
         Choice(place, left, axes) for left in (0, 1) for axes in itertools.product(sides[left], sides[1 - left], summed)

@@ -23,7 +23,7 @@ def _call(name: str, *arguments: object) -> list[Any]:
     status, *results = getattr(_library(), name)(*arguments)
     if status:
         raise DeviceError(f"{name} failed with {status.name}.")
-    return results
+    return list(results)
 
 
 def _output(program: object, part: str) -> bytes:
