@@ -3,11 +3,12 @@
 import ctypes
 import dataclasses
 import math
+import threading
 from pathlib import Path
 
 import pytest
 
-from treadle.backends.cpu.llvm import assembly, compile_object, load
+from treadle.backends.cpu.llvm import assembly, compile_object, compile_objects, load
 from treadle.kernel.target import target_for
 
 HOST = target_for("host", 1)
@@ -44,6 +45,19 @@ def test_loaded_code_runs_and_can_call_the_maths_library():
     loaded = load(compile_object(CALLS_LIBM, HOST), "f")
     function = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double, ctypes.c_double)(loaded.address)
     assert function(1.7, 0.6) == pytest.approx(math.fmod(math.sin(1.7**0.6) + 2.5, 0.6), rel=1e-14)
+
+
+@pytest.mark.parametrize("can_start_threads", [True, False])
+def test_compiling_side_by_side_gives_the_same_code(monkeypatch, can_start_threads):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    if not can_start_threads:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    sources = [multiply_add(lanes) for lanes in range(1, 25)]
+    assert list(compile_objects(sources, HOST, 3)) == [compile_object(source, HOST) for source in sources]
+    with pytest.raises(RuntimeError, match="parsing error"):
+        list(compile_objects([*sources[:4], "nonsense"], HOST, 3))
 
 
 def test_functions_of_one_name_stay_apart():

@@ -92,7 +92,7 @@ def test_cached_model_needs_no_network(saved, tmp_path, process):
     (repository / "refs" / "main").write_text("0" * 40)
     status, output, imports = process("tiny/model", PYTHONPROFILEIMPORTTIME="1")
     assert (status, output) == (0, saved[1] + "\n")
-    assert "hf_api" not in imports
+    assert "hf_api" not in imports and "file_download" not in imports
 
     (repository / "snapshots" / ("0" * 40) / "model.safetensors").unlink()
     assert_one_line(process("tiny/model"), "the hub cannot be reached")
@@ -122,6 +122,8 @@ def test_bad_environment_gives_one_line(process, variables, cause):
         (["--temperature=nan", "x"], "temperature"),
         (["--top-p=0", "x"], "top_p"),
         (["--model=./no/such/folder", "x"], "neither a folder nor a hub name"),
+        (["--model=a--b", "x"], "neither a folder nor a hub name"),
+        (["--model=a..b", "x"], "neither a folder nor a hub name"),
         (["--model=", "x"], "neither a folder nor a hub name"),
         ([f"--model={__file__}", "x"], "is a file"),
     ],

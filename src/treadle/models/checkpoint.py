@@ -17,7 +17,7 @@ SMALL_FILES = [
     TOKENIZER, SHARD_INDEX, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja",
 ]  # fmt: skip
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+HUB_NAME = re.compile(r"(?!.*--)\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 HUB_PATIENCE = 30
 """Seconds to wait for the hub's first answer."""
 
@@ -41,16 +41,14 @@ class Checkpoint:
             self._download_small_files()
 
     def _find_in_cache(self) -> bool:
+        """Reads the cache's documented layout, because the hub's own lookup imports its whole HTTP client."""
         with models_extra():
-            from huggingface_hub import try_to_load_from_cache
-        try:
-            config = try_to_load_from_cache(self.name, CONFIG)
-        except ValueError as error:
-            raise ModelError(f"{self.name!r} is neither a folder nor a hub name: {error}") from None
-        if not isinstance(config, str):
+            from huggingface_hub.constants import HF_HUB_CACHE
+        repository = Path(HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
+        if not os.path.isfile(main := repository / "refs" / "main"):
             return False
-        self.folder = Path(config).parent
-        return all(map(self.has, [TOKENIZER, *self._weight_files()]))
+        self.folder = repository / "snapshots" / main.read_text("ascii", errors="replace")
+        return all(map(self.has, [CONFIG, TOKENIZER, *self._weight_files()]))
 
     def _download_small_files(self) -> None:
         from huggingface_hub import hf_hub_download, model_info
@@ -79,6 +77,8 @@ class Checkpoint:
 
         try:
             yield
+        except errors.HFValidationError as error:
+            raise ModelError(f"{self.name!r} is neither a folder nor a hub name: {error}") from None
         except errors.GatedRepoError:
             raise ModelError(f"{self.name} is gated: accept its terms on the hub, then run `hf auth login`.") from None
         except errors.RepositoryNotFoundError:

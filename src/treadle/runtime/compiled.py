@@ -12,7 +12,7 @@ from treadle.backends.interface import Backend
 from treadle.ir.index import Symbol, evaluate
 from treadle.kernel.target import runs_here
 from treadle.runtime.devices import target_of
-from treadle.runtime.kernels import Request, binary_for, describe
+from treadle.runtime.kernels import Binary, Request, binaries_for, describe
 from treadle.runtime.ranks import Bridge
 from treadle.runtime.timing import Timing, is_timed
 from treadle.runtime.watch import Watcher, watcher
@@ -30,7 +30,10 @@ class CompiledProgram:
 
     homes: tuple[Backend, ...] = ()
 
-    def __init__(self, plan: Plan, variables: Sequence[Symbol], settings: Settings) -> None:
+    def __init__(
+        self, plan: Plan, variables: Sequence[Symbol], settings: Settings, binaries: Sequence[Binary] | None = None
+    ) -> None:
+        """`binaries` is the code of each kernel, if it is at hand."""
         if not runs_here(target_of("CPU", settings)):
             raise DeviceError(f"this CPU cannot run code for TARGET={settings.TARGET}. td.plan shows that code.")
         self.overwritten, self.unchanged = plan.overwritten, plan.unchanged
@@ -46,12 +49,8 @@ class CompiledProgram:
         results = len(plan.result_bytes)
         self._outputs = [each.number + results * (each.block == "input") for each in plan.outputs]
 
-        requests = [Request.of(call, settings) for call in self._kernels]
-        if settings.DEBUG >= 1:
-            print(f"treadle: {len(requests)} calls, {plan.scratch_bytes:,} bytes of temporaries", file=sys.stderr)
-        for request in dict.fromkeys(requests) if settings.DEBUG >= 3 else ():
-            describe(request, settings.DEBUG)
-        self._binaries = dict(zip(map(id, self._kernels), map(binary_for, requests)))
+        self.binaries = _binaries_of(plan, settings) if binaries is None else binaries
+        self._binaries = dict(zip(map(id, self._kernels), self.binaries))
         self._bridges: dict[int, Bridge] = {}
         self._calls = [*map(self._native, expanded(plan.calls))]
         self._runner = self._runner_for(self._calls)
@@ -66,7 +65,7 @@ class CompiledProgram:
             self._add_counters(loop.calls, first)
 
     def _runner_for(self, calls: Sequence[NativeCall | NativeLoop]) -> Runner:
-        scratch_bytes = max((binary.scratch_bytes for binary in self._binaries.values()), default=0)
+        scratch_bytes = max((binary.scratch_bytes for binary in self.binaries), default=0)
         return Runner(calls, scratch_bytes, self._settings.THREADS)
 
     def _address(self, region: Region) -> tuple[int, int]:
@@ -127,6 +126,15 @@ class CompiledProgram:
             known = {symbol: slots[slot] if slot < len(values) else symbol.high for symbol, slot in self._slots.items()}
             raise index_out_of_range(int(self._fault[1]), evaluate(self._kernels[faulted].checked_size, known))
         counters.transfers += self._transfers
+
+
+def _binaries_of(plan: Plan, settings: Settings) -> list[Binary]:
+    requests = [Request.of(call, settings) for call in innermost(plan.calls)]
+    if settings.DEBUG >= 1:
+        print(f"treadle: {len(requests)} calls, {plan.scratch_bytes:,} bytes of temporaries", file=sys.stderr)
+    for request in dict.fromkeys(requests) if settings.DEBUG >= 3 else ():
+        describe(request, settings.DEBUG)
+    return binaries_for(requests, settings.THREADS)
 
 
 def _transfers(calls: Sequence[Call]) -> int:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
-from treadle.backends.cpu.cache import cached_object
-from treadle.backends.cpu.llvm import Loaded, compile_object, load
+from treadle.backends.cpu.cache import cached_object, find_object, store_object
+from treadle.backends.cpu.llvm import Loaded, compile_objects, load
 from treadle.backends.cpu.pool import NativeCall, Runner
 from treadle.backends.cpu.render import SYMBOL, render
 from treadle.backends.interface import Accelerator, Geometry, Place
@@ -52,6 +54,7 @@ class Request(NamedTuple):
 
 
 class Binary(NamedTuple):
+    key: str
     code: Loaded
     is_threaded: bool
     scratch_bytes: int
@@ -77,24 +80,63 @@ def source_of(request: Request) -> str:
     return gpu.render(nest, request.target, dialects.OPENCL if request.target.triple == "opencl" else dialects.CUDA)
 
 
-def _build(request: Request) -> bytes:
-    """A line of facts, then the object code. With both on disk, a later process runs no heuristics either."""
-    kernel = optimised(request)
-    is_threaded = any(axis.type is AxisType.THREAD for axis in kernel.axes)
-    facts = json.dumps([is_threaded, lower(kernel).scratch_bytes])
-    code = compile_object(source_of(request), request.target)
-    counters.compiled += 1
-    return f"{facts}\n".encode() + code
-
-
-def _key(request: Request) -> str:
-    return f"{kernel_text(request.kernel)}\n{request.opts}\n{request.target}"
-
-
 @functools.lru_cache(LOADED_KERNELS)
-def binary_for(request: Request) -> Binary:
-    facts, _, code = cached_object(_key(request), lambda: _build(request)).partition(b"\n")
-    return Binary(load(code, SYMBOL), *json.loads(facts))
+def _key(request: Request) -> str:
+    text = f"{kernel_text(request.kernel)}\n{request.opts}\n{request.target}"
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+_binaries: dict[str, Binary] = {}
+"""The least recently used come first."""
+
+
+def _kept(binary: Binary) -> Binary:
+    _binaries[binary.key] = binary
+    if len(_binaries) > LOADED_KERNELS:
+        del _binaries[next(iter(_binaries))]
+    return binary
+
+
+def _loaded(key: str, entry: bytes) -> Binary:
+    """An entry is a line of facts, then the object code. With both on disk, a later process runs no heuristics."""
+    facts, _, code = entry.partition(b"\n")
+    return _kept(Binary(key, load(code, SYMBOL), *json.loads(facts)))
+
+
+def find_binary(key: str) -> Binary | None:
+    """From memory, or else from disk."""
+    if binary := _binaries.pop(key, None):
+        return _kept(binary)
+    return _loaded(key, entry) if (entry := find_object(key)) else None
+
+
+def _built(requests: dict[str, Request], threads: int) -> dict[str, Binary]:
+    facts: dict[str, str] = {}
+
+    def sources() -> Iterator[str]:
+        for key, request in requests.items():
+            kernel = optimised(request)
+            is_threaded = any(axis.type is AxisType.THREAD for axis in kernel.axes)
+            facts[key] = json.dumps([is_threaded, lower(kernel).scratch_bytes])
+            yield source_of(request)
+
+    binaries = {}
+    (target,) = {request.target for request in requests.values()}
+    with closing(compile_objects(sources(), target, min(threads, len(requests)))) as objects:
+        for key, code in zip(requests, objects):
+            counters.compiled += 1
+            store_object(key, entry := f"{facts[key]}\n".encode() + code)
+            binaries[key] = _loaded(key, entry)
+    return binaries
+
+
+def binaries_for(requests: Sequence[Request], threads: int) -> list[Binary]:
+    """The code of kernels for one CPU. Those that no cache has are compiled side by side."""
+    keys = [*map(_key, requests)]
+    found = {key: binary for key in dict.fromkeys(keys) if (binary := find_binary(key))}
+    if missing := {key: request for key, request in zip(keys, requests) if key not in found}:
+        found |= _built(missing, threads)
+    return [found[key] for key in keys]
 
 
 @functools.lru_cache(LOADED_KERNELS)
@@ -127,7 +169,7 @@ def loaded_on(device: str, request: Request, threads: int) -> object:
         return functools.partial(_simulate, lower(optimised(request)))
     if backend_of(device) != "CPU":
         return _loaded_on_accelerator(accelerator(device), request)
-    binary, count = binary_for(request), len(request.kernel.buffers) + len(request.kernel.variables)
+    (binary,), count = binaries_for([request], threads), len(request.kernel.buffers) + len(request.kernel.variables)
     call = NativeCall(binary.code.address, tuple((slot, 0) for slot in range(count)), binary.is_threaded)
     return functools.partial(_run_native, Runner([call], binary.scratch_bytes, threads), binary)
 

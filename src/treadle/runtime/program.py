@@ -16,6 +16,7 @@ from treadle.ir.tape import Tape
 from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.devices import backend_of, is_on_host, target_of
 from treadle.runtime.ranks import on_arrays, with_opts_of_rank_0
+from treadle.runtime.saved_plans import find_plan, plan_key, save_plan
 from treadle.runtime.sharded import ShardedProgram, is_sharded
 from treadle.runtime.stepped import SteppedProgram
 from treadle.schedule.plan import Plan, innermost, verify_plan
@@ -86,11 +87,17 @@ def _program_for(tape: Tape, donations: Donations, settings: Settings) -> Progra
         return ShardedProgram(tape, donations, settings, prepare.__wrapped__)
     if runs_on_reference(tape):
         return ReferenceProgram(tape, settings)
+    if (key := plan_key(tape, donations, settings)) and (found := find_plan(key, tape)):
+        plan, binaries = found
+        return CompiledProgram(plan, tape.variables, settings, binaries)
     plan = plan_for(tape, donations, settings)
     if settings.BEAM and any(call.crosses_ranks for call in innermost(plan.calls)):
         plan, settings = with_opts_of_rank_0(plan, settings), settings._replace(BEAM=0)
     is_native = all(backend_of(call.device) == "CPU" for call in innermost(plan.calls))
     if is_native and all(is_on_host(step[-1]) for step in tape.steps):
-        return CompiledProgram(plan, tape.variables, settings)
+        program = CompiledProgram(plan, tape.variables, settings)
+        if key:
+            save_plan(key, tape, plan, program.binaries)
+        return program
     homes = {arg: device for op, _, arg, _, _, device in tape.steps if op is Op.PARAMETER}
     return SteppedProgram(plan, tape.variables, settings, [homes[number] for number in sorted(homes)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -91,6 +92,14 @@ class Borrowed(Memory):
 
     def __del__(self) -> None:
         self._counters.live_bytes -= self.nbytes
+
+
+def reserved(nbytes: int) -> Memory:
+    """A block that is mostly left untouched. In NumPy's huge pages, each first write would clear 2 MiB of it."""
+    try:
+        return Borrowed(np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8))
+    except (OSError, OverflowError):
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes.") from None
 
 
 def packed(parts: Sequence[Array]) -> list[Memory]:
