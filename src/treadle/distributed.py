@@ -20,7 +20,8 @@ def init(device: str | None = None) -> tuple[str, ...]:
     """Joins the job, and gives the devices of all ranks, for `shard`. Without `mpiexec` there is one rank.
 
     `device` is the kind to use, by default that of `Device.DEFAULT`. The ranks of one machine share its cores and take
-    its GPUs in turn. All ranks get the random state of rank 0.
+    its GPUs in turn. All ranks get the random state of rank 0. It sets `rank`, this process's number, and `size`, the
+    number of ranks.
     """
     global rank, size
     backend, world = backend_of(parse_device(device or Device.DEFAULT)), joined()
