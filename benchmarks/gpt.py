@@ -51,8 +51,8 @@ def loss_of(ops: Ops, weights: dict[str, Any], rows: Any) -> Any:
     x = ops.embed(weights["tokens"], rows[:, :-1]) + weights["places"]
     for layer in range(LAYERS):
         qkv = linear(f"{layer}.qkv", norm(f"{layer}.norm1", x))
-        q, k, v = (ops.swap(part.reshape(BATCH, LENGTH, HEADS, -1), 1, 2) for part in ops.split(qkv, 3))
-        x = x + linear(f"{layer}.mix", ops.swap(ops.attention(q, k, v), 1, 2).reshape(BATCH, LENGTH, WIDTH))
+        q, k, v = (ops.swap(part.reshape(len(rows), LENGTH, HEADS, -1), 1, 2) for part in ops.split(qkv, 3))
+        x = x + linear(f"{layer}.mix", ops.swap(ops.attention(q, k, v), 1, 2).reshape(-1, LENGTH, WIDTH))
         x = x + linear(f"{layer}.down", ops.gelu(linear(f"{layer}.up", norm(f"{layer}.norm2", x))))
     return ops.cross_entropy(linear("head", norm("norm", x)).reshape(-1, VOCABULARY), rows[:, 1:].reshape(-1))
 
@@ -145,7 +145,7 @@ TRAINERS: dict[str, Callable[[Arrays], Trainer]] = {
 }
 
 
-def _batches() -> np.ndarray:
+def batches_of_rows() -> np.ndarray:
     """Enough that the model does not learn them by heart, which would fill the gradients with subnormal numbers."""
     return np.random.default_rng(1).integers(VOCABULARY, size=(64, BATCH, LENGTH + 1), dtype=np.int32)
 
@@ -155,7 +155,7 @@ class Step:
     amount = Amount(BATCH * LENGTH, "tokens")
 
     def prepare(self, engine: str) -> Runner:
-        step, batches = TRAINERS[engine](initial_weights()), _batches()
+        step, batches = TRAINERS[engine](initial_weights()), batches_of_rows()
         for _ in range(COMPARED_STEPS):
             step(batches[0])  # One batch again and again, so that a wrong update shows plainly in its loss.
         following = itertools.cycle(batches)
@@ -185,7 +185,7 @@ class FirstStep:
 
 def _time_first_step(engine: str) -> None:
     importlib.import_module(engine.partition("-")[0])
-    arrays, rows = initial_weights(), _batches()[0]
+    arrays, rows = initial_weights(), batches_of_rows()[0]
     started = time.perf_counter()
     loss = TRAINERS[engine](arrays)(rows)
     print(time.perf_counter() - started, loss)
