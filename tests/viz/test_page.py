@@ -4,6 +4,7 @@ import json
 import runpy
 
 import pytest
+from selenium.webdriver import ActionChains
 from selenium.webdriver.common.keys import Keys
 from tensor.oracle import normal
 from viz.pages import parts_of
@@ -127,6 +128,18 @@ def test_every_view_opens_and_users_text_stays_text(browser, page):
     for label in ("allreduce (naive)", "copy map", "loop \N{MULTIPLICATION SIGN} 5", "Open the body"):
         assert any(label in text for text in texts)
     assert not any(word in text for text in texts for word in ("undefined", "NaN", "null", "[object"))
+
+
+def test_the_timeline_names_the_run_under_the_pointer_and_opens_it(browser, page):
+    browser.open(page)
+    canvas = browser.one("canvas")
+    browser.driver.execute_script("arguments[0].scrollIntoView()", canvas)
+    pointer = ActionChains(browser.driver, duration=0)
+    pointer.move_to_element_with_offset(canvas, 0, 34 - canvas.size["height"] // 2).perform()
+    name = browser.one("#tooltip b").text
+    pointer.click().perform()
+    browser.one("#step")
+    assert name.startswith("Plan ") and browser.one("h2").text.startswith(f"{name}: calls")
 
 
 def test_the_timeline_exports_as_a_chrome_trace(browser, page):

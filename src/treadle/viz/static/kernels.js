@@ -32,12 +32,17 @@ function stepper(steps) {
   const shown = h("div.step");
   const choose = (chosen) => {
     buttons.forEach((button, at) => button.classList.toggle("current", at === chosen));
+    requestAnimationFrame(() => {
+      const top = buttons[chosen].offsetTop;
+      list.scrollTop = clamp(list.scrollTop, top + 40 - list.clientHeight, top - 8);
+    });
     fill(shown, axesView(steps[chosen].axes), loopsView(steps[chosen].text, steps[chosen - 1]?.text));
   };
   const brief = (opt) => opt.replace(/OptOps\.|AxisType\.|^Opt|[(),']/g, "");
   const buttons = steps.map(({ opt }, at) => h("button.item.opt", { title: opt, onclick: () => choose(at) }, opt ? brief(opt) : "as scheduled"));
+  const list = h("div.steps", {}, buttons);
   choose(steps.length - 1);
-  return h("div.stepper", {}, h("div.steps", {}, buttons), shown);
+  return h("div.stepper", {}, list, shown);
 }
 
 function codeCard(details) {

@@ -129,7 +129,8 @@ class PlanView {
 
   legend() {
     const kinds = (this.pass ? NODE_KINDS : CALL_KINDS).map((kind) => h(`span.key.kind-${kind}`, {}, kind));
-    const mark = !this.pass ? ["hot", "a tenth of the time or more"] : this.step === this.fusionStep ? ["stored", "stored"]
+    const mark = !this.pass ? index.plans[this.number].runs > 0 && ["hot", "a tenth of the time or more"]
+      : this.step === this.fusionStep ? ["stored", "stored"]
       : this.isBefore ? ["removed", "removed by the pass"] : this.step > 0 && ["added", "added by the pass"];
     return h("p.hint", {}, kinds, mark && h(`span.key.outline.${mark[0]}`, {}, mark[1]),
       this.step === this.fusionStep && h("span.key.outline.staged", {}, "staged"));
