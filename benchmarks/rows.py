@@ -4,6 +4,7 @@ from benchmarks import layers, loops
 from benchmarks.gpt import FirstStep, Step
 from benchmarks.kernels import Kernel
 from benchmarks.language import Decode, FirstToken, Prefill
+from benchmarks.minilm import MiniLM
 from benchmarks.resnet import ResNet
 from benchmarks.work import Amount, Row, flops
 
@@ -132,6 +133,15 @@ ROWS = [
     ),
     *loops.ROWS,
     Row("resnet", [ResNet(1), ResNet(8)], (0.6, 0.95), CONVOLVERS, effort=2, quick_rival="onnxruntime"),
+    Row(
+        "minilm",
+        [MiniLM(1, 128), MiniLM(8, 128)],
+        (0.85, 1.05),
+        ("onnxruntime",),
+        (),
+        effort=2,
+        quick_rival="onnxruntime",
+    ),
     language_row("decode", Decode("SmolLM2-135M, 16 tokens after 32", prompt=32, tokens=16), (0.8, 1.1)),
     language_row("prefill", Prefill("SmolLM2-135M, 256 tokens", tokens=256), (0.8, 1.25)),
     start_row("warm-start", FirstToken("first token, warm compile cache", is_warm=True), (1.5, 4.0)),
