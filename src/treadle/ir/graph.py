@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from treadle.ir.dtype import Constant, DType, Number, dtypes, index_dtype
 from treadle.ir.index import Index, Shape, combination, high, product
@@ -14,6 +14,9 @@ from treadle.support.memory import Buffer
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 
+if TYPE_CHECKING:
+    from treadle.ir.history import Trail
+
 
 class Node:
     """One value. Nodes have identity: equal ones merge only when a graph is simplified for scheduling.
@@ -22,7 +25,8 @@ class Node:
     """
 
     __slots__ = (
-        "__weakref__", "arg", "device", "dtype", "op", "origin", "replaces", "result", "shape", "sources", "tracking",
+        "__weakref__", "arg", "device", "dtype", "made_from", "op", "origin", "replaces", "result", "shape", "sources",
+        "tracking", "trail",
     )  # fmt: skip
 
     def __init__(
@@ -37,6 +41,8 @@ class Node:
         """Set while this is the pending new value of stored state. It gives the old buffer, whose memory may serve."""
         self.tracking: bool | Callable[[], object] = False
         """True if a gradient may flow on to a tensor that wants one. That tensor's node gives its slot instead."""
+        self.made_from: Collection[Trail] = ()
+        self.trail: Trail | None = None
         for source in sources:
             if source.tracking:
                 self.tracking = bool(self.differentiable_sources)

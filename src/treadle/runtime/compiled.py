@@ -37,17 +37,17 @@ class CompiledProgram:
         if not runs_here(target_of("CPU", settings)):
             raise DeviceError(f"this CPU cannot run code for TARGET={settings.TARGET}. td.plan shows that code.")
         self.overwritten, self.unchanged = plan.overwritten, plan.unchanged
-        self._plan, self._settings, self._kernels = plan, settings, innermost(plan.calls)
+        self.plan, self._settings, self._kernels = plan, settings, innermost(plan.calls)
         self._transfers = _transfers(plan.calls)
         self._slots = {variable: slot for slot, variable in enumerate(variables)}
         self._counters: list[int] = []
         self._add_counters(plan.calls, len(variables))
         self._fault_slot = len(variables) + len(self._counters)
-        fault, self._fault_address = allocate(8 * FAULT_WORDS)
-        self._fault = fault.view("int64")
-        self._fault[:] = 0
+        fault, fault_address = allocate(8 * FAULT_WORDS)
+        self._fault = fault.data.cast("q")
+        self._fixed_slots = [*self._counters, fault_address]
         results = len(plan.result_bytes)
-        self._outputs = [each.number + results * (each.block == "input") for each in plan.outputs]
+        self.outputs = [each.number + results * (each.block == "input") for each in plan.outputs]
 
         self.binaries = _binaries_of(plan, settings) if binaries is None else binaries
         self._binaries = dict(zip(map(id, self._kernels), self.binaries))
@@ -69,7 +69,7 @@ class CompiledProgram:
         return Runner(calls, scratch_bytes, self._settings.THREADS)
 
     def _address(self, region: Region) -> tuple[int, int]:
-        first = {"fault": 0, "scratch": 1, "result": 2, "input": 2 + len(self._plan.result_bytes)}[region.block]
+        first = {"fault": 0, "scratch": 1, "result": 2, "input": 2 + len(self.plan.result_bytes)}[region.block]
         return self._fault_slot + first + region.number, region.offset
 
     def _native(self, call: Call) -> NativeCall | NativeLoop:
@@ -85,19 +85,19 @@ class CompiledProgram:
         return NativeCall(binary.code.address, arguments, binary.is_threaded, _fault_argument(call))
 
     def _on_pause(self, watching: Watcher, slots: MutableSequence[int], paused: int) -> None:
-        counter = self._slots[[call.loop for call in self._plan.calls if call.loop][-1].index]
+        counter = self._slots[[call.loop for call in self.plan.calls if call.loop][-1].index]
         watching.note(max(slots[counter] + (paused == counter), 0))
         if watching.is_interrupted:
             slots[counter + 1] = 0
 
     def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
-        memories = [*map(Memory, self._plan.result_bytes), *inputs]
+        memories = [*map(Memory, self.plan.result_bytes), *inputs]
         self._runner.rewind()
         try:
-            self._perform(memories, values)
-            return [memories[number] for number in self._outputs]
+            self.perform(memories, values)
+            return [memories[number] for number in self.outputs]
         except BaseException:
-            self._salvaged = [memories[number] for number in self._outputs] if self._runner.has_finished else None
+            self._salvaged = [memories[number] for number in self.outputs] if self._runner.has_finished else None
             raise
 
     def salvage(self) -> list[Memory] | None:
@@ -105,27 +105,31 @@ class CompiledProgram:
         results, self._salvaged = self._salvaged, None
         return results
 
-    def _perform(self, memories: list[Memory], values: Sequence[int]) -> None:
-        plan = self._plan
-        scratch = Memory(plan.scratch_bytes) if plan.scratch_bytes else None
-        slots = [*values, *self._counters, self._fault_address, scratch.address if scratch else 0]
-        slots += [each.address for each in memories]
+    def perform(self, memories: list[Memory], values: Sequence[int]) -> None:
+        """Makes the calls. `memories` are those for the results, and then the inputs."""
+        scratch = Memory(nbytes) if (nbytes := self.plan.scratch_bytes) else None
+        slots = [*values, *self._fixed_slots, scratch.address if scratch else 0]
+        for memory in memories:
+            slots.append(memory.address)
         self._fault[0] = 0
-        watching = watcher.get() if self._counters else None
-        on_pause = functools.partial(self._on_pause, watching) if watching else None
-        if self._is_timed:
-            self._stopwatch = self._stopwatch or Stopwatch(self._calls, self._runner_for, len(slots))
-            timing = Timing(plan, self._settings, dict(zip(self._slots, values)))
-            faulted, times = self._stopwatch.run(slots, on_pause, timing.room)
-            timing.report(times)
-        else:
-            faulted = self._runner.run(slots, on_pause)
+        faulted = self._run_observed(slots, values) if self._counters or self._is_timed else self._runner.run(slots)
         if faulted is not None:
             if bridge := self._bridges.get(id(self._kernels[faulted])):
                 raise bridge.take_error()
             known = {symbol: slots[slot] if slot < len(values) else symbol.high for symbol, slot in self._slots.items()}
-            raise index_out_of_range(int(self._fault[1]), evaluate(self._kernels[faulted].checked_size, known))
+            raise index_out_of_range(self._fault[1], evaluate(self._kernels[faulted].checked_size, known))
         counters.transfers += self._transfers
+
+    def _run_observed(self, slots: list[int], values: Sequence[int]) -> int | None:
+        watching = watcher.get() if self._counters else None
+        on_pause = functools.partial(self._on_pause, watching) if watching else None
+        if not self._is_timed:
+            return self._runner.run(slots, on_pause)
+        self._stopwatch = self._stopwatch or Stopwatch(self._calls, self._runner_for, len(slots))
+        timing = Timing(self.plan, self._settings, dict(zip(self._slots, values)))
+        faulted, times = self._stopwatch.run(slots, on_pause, timing.room)
+        timing.report(times)
+        return faulted
 
 
 def _binaries_of(plan: Plan, settings: Settings) -> list[Binary]:

@@ -19,6 +19,7 @@ from treadle.support.settings import settings
 from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.core import Core
 from treadle.tensor.replay import Replay
+from treadle.tensor.shortcut import Shortcut
 from treadle.tensor.state import active_trace
 
 Parameters = ParamSpec("Parameters")
@@ -72,6 +73,8 @@ class Jit(Generic[Parameters, Result]):
         self._name = getattr(function, "__name__", type(function).__name__)
         self._attribute: str | None = None
         self._replays: dict[tuple[Any, ...], list[Replay]] = {}
+        self._shortcut: Shortcut | None = None
+        """That of the last call."""
 
     def __set_name__(self, _: type, name: str) -> None:
         self._attribute = name
@@ -95,10 +98,15 @@ class Jit(Generic[Parameters, Result]):
     def reset(self) -> None:
         """Forgets every trace."""
         self._replays.clear()
+        self._shortcut = None
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if active_trace.get() is not None:
             return _as_values(self._function(*args, **kwargs))
+        if (shortcut := self._shortcut) and not kwargs:
+            with lock:
+                if (results := shortcut.run(args)) is not None:
+                    return results  # type: ignore[no-any-return]
         leaves: list[Any] = []
         structure = flatten_tree(args, leaves), flatten_tree(kwargs, leaves) if kwargs else None
         descriptions, variables = _describe(leaves)
@@ -117,6 +125,7 @@ class Jit(Generic[Parameters, Result]):
                     self._make_room(signature)
                 replay = Replay(self._function, structure, leaves, variables)
                 self._replays[signature] = [replay, *variants[: MAX_VARIANTS - 1]]
+            self._shortcut = replay.shortcut
             if replay.writes_through_alias(arguments):
                 # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
                 arguments, variables = [], []

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from treadle.ir.graph import Node, pending_order, stored
-from treadle.ir.history import Reference, history, references
+from treadle.ir.history import Trail, history
 from treadle.ir.index import Affine, Index, Symbol, evaluate, fresh_symbol, substitute
 from treadle.ir.ops import Op
 from treadle.ir.tape import map_sizes, record
+from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.compute import Inputs, compute, results_of, unshared
 from treadle.runtime.packing import with_packing
 from treadle.runtime.program import prepare
@@ -23,6 +24,7 @@ from treadle.support.settings import settings
 from treadle.support.tree import flatten_tree, unflatten_tree
 from treadle.tensor.core import Core
 from treadle.tensor.cuts import refuse_dependence
+from treadle.tensor.shortcut import Result, Shortcut
 from treadle.tensor.state import Cell, GradientSlot, Trace, active_trace
 from treadle.transforms.gradient import differentiable_order
 
@@ -30,7 +32,7 @@ from treadle.transforms.gradient import differentiable_order
 class Origins(NamedTuple):
     """The operands of one call. Their nodes are held only if some are `tracked`."""
 
-    references: tuple[Reference, ...]
+    trails: list[Trail]
     tracked: set[int]
     nodes: list[Node]
 
@@ -95,7 +97,23 @@ class Replay:
         self._keeps_history = not changed and not any(
             cell.wanted for cell, first in trace.parameters.items() if cell.node is not first
         )
+        self.shortcut = self._shortcut(structure, leaves, trace)
         trace.clear()
+
+    def _shortcut(self, structure: tuple[Any, Any], leaves: list[Any], trace: Trace) -> Shortcut | None:
+        """There is one for a function on the CPU from positional tensors to new tensors, with no effects."""
+        program, count = self._program, len(self._results)
+        if structure[1] or any(structure[0][2]) or not all(isinstance(leaf, Core) for leaf in leaves):
+            return None
+        if self._written or self._gradients or self._found or self._cuts or self._variables or self._tape_variables:
+            return None
+        if any(cell.wanted for cell in (*trace.shadows, *(leaf._cell for leaf in leaves))):
+            return None
+        if not isinstance(program, CompiledProgram) or program.outputs != [*range(count)] or program.unchanged:
+            return None
+        results = [Result(kind, *type_, at) for (kind, type_), at in zip(self._results, self._ancestors) if kind]
+        types = [node.type for node in trace.parameters.values()]
+        return Shortcut(program, self._packing, types, self._cells([]), self._inputs, results, self._structure)
 
     def _stand_ins(self, trace: Trace, leaves: list[Any], variables: list[Symbol]) -> list[Any]:
         traced = {variable: own.index for variable, own in zip(variables, self._variables)}
@@ -176,7 +194,7 @@ class Replay:
                 node.op, node.tracking = Op.DEFERRED, True
                 node.arg = functools.partial(self._redone, number, origins.nodes, integers)
             else:
-                history.link(node, [origins.references[operand] for operand in ancestors])
+                node.made_from = [origins.trails[operand] for operand in ancestors]
         return node
 
     def _redone(self, number: int, nodes: list[Node], integers: list[int]) -> Node:
@@ -219,7 +237,7 @@ class Replay:
         if self._packing:
             buffers += self._packing.copies(buffers)  # type: ignore[arg-type]
         tracked = {number for number, node in enumerate(nodes) if node.tracking} if self._keeps_history else set()
-        return Inputs(buffers), Origins(references(nodes), tracked, nodes if tracked else [])  # type: ignore[arg-type]
+        return Inputs(buffers), Origins(history.trails(nodes), tracked, nodes if tracked else [])  # type: ignore[arg-type]
 
     def _run_writing(
         self, inputs: Inputs, integers: list[int], arguments: list[Core], captured: list[Cell], origins: Origins

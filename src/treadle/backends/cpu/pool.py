@@ -13,6 +13,7 @@ import ctypes
 import functools
 import os
 import string
+import struct
 import time
 from collections.abc import Callable, MutableSequence, Sequence
 from pathlib import Path
@@ -69,7 +70,7 @@ def _innermost(calls: Sequence[NativeCall | NativeLoop]) -> list[NativeCall]:
 class Runner:
     """A fixed list of calls, run with different slots. No two runs may overlap, even of different runners."""
 
-    __slots__ = ("_address", "_numbers", "_owned", "_run", "_slot_count", "_table")
+    __slots__ = ("_address", "_has_loops", "_numbers", "_owned", "_pack", "_run", "_slot_count", "_table")
 
     def __init__(self, calls: Sequence[NativeCall | NativeLoop], scratch_bytes: int, threads: int) -> None:
         verify(1 <= threads <= MAX_THREADS, f"a runner cannot use {threads} threads")
@@ -85,6 +86,8 @@ class Runner:
         self._slot_count = 1 + max((slot for call in kernels for slot, _ in call.arguments), default=-1)
         self._encode(calls, threads)
         self._table.append(_STOP)
+        self._has_loops = any(isinstance(call, NativeLoop) for call in calls)
+        self._pack = struct.Struct(f"{self._slot_count}q").pack
         self._run, self._address = pool.run, ctypes.c_void_p(_address(self._table))
         self._owned = (arguments, scratches, blocks, pool)
 
@@ -114,10 +117,14 @@ class Runner:
         """
         if len(slots) < self._slot_count:
             raise IndexError(f"the calls read {self._slot_count} slots, got {len(slots)}")
-        own, self._table[_START] = array.array("q", slots), _HEADER_BYTES
-        while (outcome := self._run(self._address, own.buffer_info()[0])) == _PAUSED:
-            if on_pause:
-                on_pause(own, self._table[self._table[_START] // 8 + _COUNTER])
+        self._table[_START] = _HEADER_BYTES
+        if self._has_loops:
+            own = array.array("q", slots)
+            while (outcome := self._run(self._address, ctypes.c_void_p(_address(own)))) == _PAUSED:
+                if on_pause:
+                    on_pause(own, self._table[self._table[_START] // 8 + _COUNTER])
+        else:  # Only loops write to the slots, and bytes are the quickest thing to pass.
+            outcome = self._run(self._address, self._pack(*slots[: self._slot_count]))
         return None if outcome < 0 else self._numbers[outcome]
 
     def rewind(self) -> None:
@@ -130,12 +137,8 @@ class Runner:
 
     def timed(self, slots: Sequence[int]) -> tuple[int | None, float]:
         """As `run`, and also how many seconds the calls took."""
-        own, self._table[_START] = array.array("q", slots), _HEADER_BYTES
-        verify(len(own) >= self._slot_count, "the calls read more slots")
         start = time.perf_counter()
-        while (outcome := self._run(self._address, own.buffer_info()[0])) == _PAUSED:
-            pass
-        return None if outcome < 0 else self._numbers[outcome], time.perf_counter() - start
+        return self.run(slots), time.perf_counter() - start
 
 
 def pool_source(target: Target) -> str:
@@ -154,7 +157,7 @@ def pool_source(target: Target) -> str:
 
 
 class _Pool(NamedTuple):
-    run: Callable[[ctypes.c_void_p, int], int]
+    run: Callable[[ctypes.c_void_p, ctypes.c_void_p | bytes], int]
     state: int
     code: Loaded
 
@@ -171,7 +174,8 @@ def _pool() -> _Pool:
     state = block + -block % _POOL_ALIGNMENT
     # A fork copies no threads. With its count of workers cleared, the child starts its own.
     os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, 8))
-    pool = _Pool(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(code.address), state, code)
+    # Declared types of arguments would be converted on each call, which takes longer than a small kernel.
+    pool = _Pool(ctypes.CFUNCTYPE(ctypes.c_int64)(code.address), state, code)
     _pools.append(pool)
     return pool
 
