@@ -160,10 +160,10 @@ def test_limit_on_the_block(gpu):
 
 
 def test_shared_memory_counts_every_buffer(gpu):
-    large, left, right = product(2, 6000, 2), stage("i1", "in0"), stage("i1", "in1")
+    large, left, right = product(2, 12_250, 2), stage("i1", "in0"), stage("i1", "in1")
     assert planned(large, left, right).opts
-    assert planned(large, split("r0", 500, GROUP), left).opts
-    assert_refused("bytes of shared memory", large, split("r0", 500, GROUP), left, right)
+    assert planned(large, split("r0", 250, GROUP), left).opts
+    assert_refused("bytes of shared memory", large, split("r0", 250, GROUP), left, right)
     assert_refused("bytes of shared memory", large, left, right, split("i1", 0, LOCAL), split("i0", 0, LOCAL))
 
 
@@ -281,3 +281,11 @@ def test_no_other_exception_becomes_a_refusal(monkeypatch):
     monkeypatch.setattr(opts_module, "padded", broken)
     with pytest.raises(ValueError, match="a fault in the compiler"):
         planned(product(), pad("i0", 11))
+
+
+def test_splitting_off_a_whole_axis_leaves_a_place_to_stage_all_of_it():
+    left, right = (np.random.default_rng(seed).standard_normal((8, 8), np.float32) for seed in range(2))
+    opts = [split("i0", 8, LOOP), Opt(OptOps.STAGE, "i0", "in1")]
+    result = (Tensor(left) @ Tensor(right)).contiguous(opts=opts)
+    assert td.plan(result).calls[0].axes[0].extent == 1
+    np.testing.assert_allclose(result.numpy(), left @ right, atol=1e-5)

@@ -73,6 +73,20 @@ def _finite(value: Expr) -> Expr:
     return (value < -largest).where(-largest, (value > largest).where(largest, value))
 
 
+def _by_reciprocal(expr: Expr) -> Expr:
+    """sum(t) / c = sum(t) * (1 / c). A division would take as long as tens of the sum's terms."""
+    if not (isinstance(expr, Apply) and expr.op is Op.DIV and expr.dtype in (dtypes.float32, dtypes.float64)):
+        return expr
+    total, divisor = expr.operands
+    if (
+        isinstance(divisor, Const)
+        and 1e-30 < abs(divisor.constant.value) < 1e30
+        and any(isinstance(each, Total) for each in walk([total]))
+    ):
+        return total * const(1 / divisor.constant.value, expr.dtype)
+    return expr
+
+
 def _offset(axes: Sequence[Axis]) -> Index:
     return flatten([axis.index for axis in axes], [axis.size for axis in axes])
 
@@ -178,7 +192,8 @@ class _Blocking:
             )
         elif op is Op.MUL and first and last and not (first.peak and last.peak):
             factor = first.factor * last.factor if first.factor and last.factor else first.factor or last.factor
-            return _Term(first.varying * last.varying, factor, first.peak or last.peak)
+            is_one = last.varying is const(1, expr.dtype)  # What is left of a reciprocal.
+            return _Term(first.varying if is_one else first.varying * last.varying, factor, first.peak or last.peak)
         elif op is Op.DIV and first and last and last.factor is None:
             return first._replace(varying=first.varying / last.varying)
         elif op in (Op.MUL, Op.DIV):
@@ -223,7 +238,7 @@ class _Blocking:
     def _add_row(self, stage: Stage, own: Sequence[Axis]) -> None:
         stores = []
         for storage, address, value in stage.stores:
-            term = self._factored(value)
+            term = self._factored(Rewriter(change=_by_reciprocal)(value))
             if storage not in self.buffers:
                 if term.factor is not None or storage.space is Space.LOCAL:
                     raise _NotBlockwise

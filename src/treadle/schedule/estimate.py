@@ -28,6 +28,8 @@ class Estimate(NamedTuple):
     """The latest reduction that it follows without being stored in between."""
     owns_reduction: bool = False
     """Whether computing it twice would compute a reduction twice."""
+    is_broadcast: bool = False
+    """It is a view of an expansion."""
 
     @property
     def cost(self) -> int:
@@ -70,8 +72,9 @@ class Estimates(dict[Node, Estimate]):
         distinct = min(size, sources[0].distinct) if is_rearranged else size
         if node.op in (Op.EXPAND, Op.WINDOW):
             reduction = sources[0].reduction
+            reduction = None if reduction is None or self.is_contraction(reduction) else reduction
             return Estimate(
-                size, distinct, reduction=None if reduction is None or self.is_contraction(reduction) else reduction
+                size, distinct, reduction=reduction, is_broadcast=node.op is Op.EXPAND or sources[0].is_broadcast
             )
         if node.op in (Op.PAD, Op.GATHER) and sources[0].owns_reduction:
             return Estimate(size, size, 0, frozenset(node.sources))  # No reduction runs under a guard or a lookup.
@@ -84,12 +87,21 @@ class Estimates(dict[Node, Estimate]):
             inputs if len(inputs) <= 8 else frozenset(sorted(inputs, key=self.place.__getitem__)[-8:]),
             max(reductions, key=self.place.__getitem__, default=None),
             any(each.owns_reduction for each in sources),
+            is_rearranged and sources[0].is_broadcast,
         )
 
     def is_contraction(self, node: Node) -> bool:
         """Whether a reduction sums products in which every element of both factors takes part many times."""
         term = node.sources[0]
         return term.op is Op.MUL and all(2 * self[each].distinct <= self[term].size for each in term.sources)
+
+    def is_tiled(self, node: Node | None) -> bool:
+        """Whether a contraction gets a register tile and packing, as it does unless only overlap reuses a factor."""
+        return (
+            node is not None
+            and self.is_contraction(node)
+            and all(self[each].is_broadcast for each in node.sources[0].sources)
+        )
 
     def follows_contraction(self, node: Node) -> bool:
         """Such a node is best computed in the contraction's own kernel, while the sums are in registers."""

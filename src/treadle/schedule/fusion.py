@@ -169,7 +169,7 @@ class Fusion:
             return [use] * len(node.sources)
         if node.op is Op.REDUCE:
             stage.takes_total, stage.has_contraction = False, self.estimates.is_contraction(node)
-            stage.kernel.takes_stages &= not stage.has_contraction or bool(stage.kernel.transients)
+            stage.kernel.takes_stages &= not self.estimates.is_tiled(node) or bool(stage.kernel.transients)
             reduced = tuple(size if axis in node.arg.axes else 1 for axis, size in enumerate(source.shape))
             inner = stage.loops(reduced, AxisType.REDUCE)
             merged = tuple((inner if axis in node.arg.axes else position)[axis] for axis in range(len(inner)))
@@ -323,7 +323,7 @@ class Fusion:
 
     def _open_kernel(self, node: Node, source: Node, ordered: Sequence[int] = ()) -> Use:
         rank = (self.estimates.place[node], len(self.kernels))
-        kernel = KernelDraft(node, rank, takes_stages=not self.estimates.follows_contraction(source))
+        kernel = KernelDraft(node, rank, takes_stages=not self.estimates.is_tiled(self.estimates[source].reduction))
         self.kernels.append(kernel)
         return Use(kernel.stages[0], kernel.stages[0].loops(source.shape, ordered=ordered))
 

@@ -28,7 +28,10 @@ def transposing_axis(address: Index, tile: Sequence[Axis], point: Point) -> Axis
     lanes = point.lanes
     if point.lane_stride(address) in (None, 0, 1, -1) or lanes & lanes - 1 or lookups([address]):
         return None
-    copies = (axis for axis in tile if axis.type in COPIES and 1 < axis.size <= lanes)
+    longest = (
+        min(2, lanes) if point.lane_stride(address) == 2 else lanes
+    )  # Two loads and a shuffle give every other element.
+    copies = (axis for axis in tile if axis.type in COPIES and 1 < axis.size <= longest)
     return next((axis for axis in copies if stride(address, axis.symbol) == 1), None)
 
 
@@ -121,10 +124,18 @@ class Memory:
                 pointer = pointer if mask is None else builder.select(mask, pointer, Value("@zeros", "ptr"))
                 value = self._read_at(source, pointer, lanes if step else 0)
             value = self._reversed(value) if step == -1 else value
-        elif step == 2 and mask is None and lanes % 2 == 0:
+        elif step == 2 and lanes % 2 == 0:
             # The second load starts one element early, so that it ends on the last one that is wanted.
             halves = [self._lane_pointer(storage, address + skip, point, 0) for skip in (0, lanes - 1)]
-            first, second = (self._read_at(source, pointer, lanes) for pointer in halves)
+            if mask is None:
+                first, second = (self._read_at(source, pointer, lanes) for pointer in halves)
+            else:
+                wide, never = builder.splat(mask, lanes), builder.splat(integer(0, "i1"), lanes)
+                picks = [
+                    [lanes if (at + side) % 2 else (side * lanes + at) // 2 for at in range(lanes)] for side in (0, 1)
+                ]
+                masks = (builder.shuffle(wide, never, each) for each in picks)
+                first, second = (self._masked_read(source, "load", *pair) for pair in zip(halves, masks))
             value = builder.shuffle(first, second, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
         else:
             pointers = builder.splat(self._pointer(storage, address, point), lanes)

@@ -20,7 +20,7 @@ def schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
         schedule_chain(tuner := Tuner(kernel, target), axis)
         yield tuner.kernel
     elif len(kernel.stages) == 1 and (contraction := as_contraction(kernel, kernel.stages[0])):
-        for tile in best_tiles(contraction, target):
+        for tile in best_tiles(contraction, target, target.threads):
             schedule_contraction(tuner := Tuner(kernel, target), contraction, tile)
             yield tuner.kernel
     schedule_general(tuner := Tuner(kernel, target))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from treadle.ir.ops import Op
 from treadle.ir.opt import OptOps
+from treadle.kernel.expression import loads
 from treadle.kernel.form import Axis, Kernel
 from treadle.kernel.heuristics.contraction import as_contraction, best_tiles, schedule_contraction
 from treadle.kernel.heuristics.costs import THREADED_CYCLES, pieces, volume
@@ -24,6 +25,9 @@ def row_axis(kernel: Kernel) -> Axis | None:
         if stage.total and getattr(stage.total.term, "op", None) is Op.MUL:
             own = {axis.symbol for axis in stage.axes if len(kernel.inside(axis)) == 1}
             matrices = [factor for factor in stage.total.term.operands if len(own) > 1 and own <= factor.symbols]
+            matrices = [
+                factor for factor in matrices if {each.storage for each in loads([factor])} <= {*kernel.buffers}
+            ]
             found += [axis for factor in matrices for axis in shared if axis.symbol not in factor.symbols]
     return max((axis for axis in found if axis.size > 1 and not axis.ordered), key=lambda axis: axis.size, default=None)
 

@@ -48,6 +48,7 @@ CACHE_WAYS = 8
 LARGEST_PACKED_BYTES = 512 << 10
 """A larger block gains nothing, and leaves no room for the next one to arrive."""
 MOST_SCHEDULES = 6
+CLOSE = 1.25
 PANELS_PER_PACKING = 8
 """About how many tiles of the other factor pass by a packed strip before it is dropped."""
 
@@ -156,29 +157,26 @@ def _in_place_penalty(factor: Factor, summed: Sequence[Axis], target: Target) ->
     return 1.5 if factor.step_bytes(axis) % (PAGE_BYTES // 4) == 0 or volume(summed) < 3 * axis.size else 1.05
 
 
-def _is_strided(left: Factor, summed: Sequence[Axis]) -> bool:
-    """Whether each term lies in a cache line of its own, too far from the last for the prefetcher."""
-    axis = summed[-1]
-    return (
-        left.is_operand
-        and left.step_bytes(axis) >= PREFETCHED_RUN_BYTES // 4
-        and left.step_bytes(axis) * axis.size > 16 * PAGE_BYTES
-    )
+def _is_strided(left: Factor, summed: Sequence[Axis], target: Target) -> bool:
+    """Whether the terms lie each on a page of its own, or in so few cache sets that a block of them does not stay."""
+    step = left.step_bytes(summed[-1])
+    is_crowded = math.gcd(step, 2 * PAGE_BYTES) * 4 * LONGEST_CHAIN > target.l2_bytes
+    return left.is_operand and (is_crowded or step > PAGE_BYTES) and step * summed[-1].size > 16 * PAGE_BYTES
 
 
-def _left_packing_cycles(left: Factor, summed: Sequence[Axis]) -> float:
+def _left_packing_cycles(left: Factor, summed: Sequence[Axis], target: Target) -> float:
     """For each element of the broadcast factor; 0 if that is read in place."""
     if not left.is_operand:
         return 0
     if left.value is not left.source:
         return 1 + compute_cycles([left.value], None, 1)
-    return 0.75 if _is_strided(left, summed) else 0
+    return 0.5 if _is_strided(left, summed, target) else 0
 
 
 def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, target: Target) -> Iterator[Tile]:
     """Lanes along an output axis: elements of `left` are broadcast, and `right` may be packed."""
     stage, terms = contraction.stage, volume(contraction.summed)
-    converting = _left_packing_cycles(left, contraction.summed)
+    converting = _left_packing_cycles(left, contraction.summed, target)
     for lane, row_axis in itertools.product(right.own, left.own):
         width = width_for(lane, lane_count([left.value, right.value], target))
         reading = compute_cycles([right.value], lane, width)
@@ -255,7 +253,7 @@ def _blockings(contraction: Contraction, tile: Tile, threads: int, target: Targe
         )
         for panels in {pieces(all_panels, count) for count in range(fewest, fewest + 2 * threads + 1)}:
             fewest_strips = pieces(all_strips * panels * sum_bytes, 2 * target.l2_bytes) if passes > 1 else 1
-            if _is_strided(left, contraction.summed):
+            if _is_strided(left, contraction.summed, target):
                 strip_bytes = math.prod(inner_strips) * tile.rows * terms * left.value.dtype.itemsize
                 fewest_strips = max(fewest_strips, pieces(all_strips * strip_bytes, target.l2_bytes // 2))
             for strips in {pieces(all_strips, fewest_strips * count) for count in range(1, 2 * threads + 1)}:
@@ -264,7 +262,7 @@ def _blockings(contraction: Contraction, tile: Tile, threads: int, target: Targe
                 cycles = strips * panels * tile_cycles + all_terms * (vectors * tile.pack_cycles + is_far * MISS_CYCLES)
                 cycles += (passes - 1) * rows * vectors * (3 + TILE_CYCLES / (tile.rows * tile.columns))
                 cycles += is_left_far * rows * all_terms * left.source.dtype.itemsize / (2 * MEMORY_BYTES_PER_CYCLE)
-                cycles += rows * all_terms * _left_packing_cycles(left, contraction.summed)
+                cycles += rows * all_terms * _left_packing_cycles(left, contraction.summed, target)
                 cycles *= 1.5 if terms * panels * panel_bytes > target.l2_bytes // 2 and all_strips > 1 else 1
                 tasks = outer * pieces(all_strips, strips) * pieces(all_panels, panels)
                 # Cores differ in speed, so the last task often runs alone for part of its time.
@@ -337,9 +335,9 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
         tuner.share_out(tasks)
     if tile.pack_cycles:
         _stage(tuner, outermost_place(tuner, [*tasks, *passes][-1], right), right)
-    if _left_packing_cycles(left, contraction.summed) and volume(map(tuner.__getitem__, panels)) > 1:
+    if _left_packing_cycles(left, contraction.summed, tuner.target) and volume(map(tuner.__getitem__, panels)) > 1:
         # Neighbouring strips of a strided factor share cache lines, so they are packed together.
-        _stage(tuner, [*tasks, *passes, *strips * (not _is_strided(left, contraction.summed))][-1], left)
+        _stage(tuner, [*tasks, *passes, *strips * (not _is_strided(left, contraction.summed, tuner.target))][-1], left)
 
 
 def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, threads: int) -> None:
@@ -350,7 +348,7 @@ def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, t
         tuner.share_out(outer if volume(map(tuner.__getitem__, outer)) >= 4 * threads else outer + inner)
 
 
-def best_tiles(contraction: Contraction, target: Target) -> list[Tile]:
+def best_tiles(contraction: Contraction, target: Target, threads: int = 1) -> list[Tile]:
     """The cheapest tile for each choice of axes and of packing, cheapest first."""
     tiles = (
         tile
@@ -361,7 +359,16 @@ def best_tiles(contraction: Contraction, target: Target) -> list[Tile]:
     kinds: dict[tuple[object, ...], Tile] = {}
     for tile in sorted(tiles, key=lambda each: each.cycles):
         kinds.setdefault((tile.lane, tile.row_axis, tile.column_axis, bool(tile.pack_cycles)), tile)
-    return list(kinds.values())[:MOST_SCHEDULES]
+    best = list(kinds.values())[:MOST_SCHEDULES]
+    # Of tiles that are nearly as good as each other, the best is the one that can be blocked and shared out best.
+    close = [
+        *itertools.takewhile(
+            lambda tile: tile.lane not in contraction.summed and tile.cycles < CLOSE * best[0].cycles, best
+        )
+    ]
+    if len(close) > 1:
+        best[: len(close)] = sorted(close, key=lambda tile: min(_blockings(contraction, tile, threads, target)).cycles)
+    return best
 
 
 def schedule_contraction(tuner: Tuner, contraction: Contraction, tile: Tile) -> None:

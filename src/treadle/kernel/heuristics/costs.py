@@ -50,9 +50,11 @@ def width_for(axis: Axis, lanes: int) -> int:
 
 def transposing_partner(address: Index, lane: Axis, others: Sequence[Axis]) -> Axis | None:
     """An axis that is contiguous where the lanes are not, so that a tile of both can be transposed in registers."""
-    if stride(address, lane.symbol) in (None, 0, 1, -1):
+    if (step := stride(address, lane.symbol)) in (None, 0, 1, -1):
         return None
     usable = (axis for axis in others if axis != lane and not axis.ordered and axis.size > 1)
+    # Every other element is picked from two loads, which beats transposing rows that overlap.
+    usable = (axis for axis in usable if step != 2 or axis.size == 2)
     return next((axis for axis in usable if stride(address, axis.symbol) == 1), None)
 
 

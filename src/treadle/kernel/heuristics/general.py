@@ -108,6 +108,14 @@ def _tile_reduction(tuner: Tuner, stage: Stage, lane: Axis, own: Sequence[Axis])
             even_piece(sharing[-1].size, registers) if sharing and cost(epilogue_of(stage)) < LARGEST_BODY // 4 else 1
         )
         tuner.take(lane.name, _widest(lane, lanes, registers // rows), AxisType.VECTOR)
+        # Windows are short, and the sums of all their taps fit in registers.
+        if (
+            len(sharing) > 1
+            and rows == sharing[-1].size
+            and isinstance(sharing[-2].extent, int)
+            and rows * sharing[-2].size < tuner.target.registers - 2
+        ):
+            _copy(tuner, stage, sharing[-2], sharing[-2].size)
         if rows > 1 and isinstance(sharing[-1].extent, int) and sharing[-1].size > rows:
             # Rows from far apart make long streams. Short neighbours, read side by side, defeat the prefetcher.
             tuner.split(sharing[-1].name, rows, AxisType.UPCAST, top=True)
