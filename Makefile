@@ -5,7 +5,7 @@ TORCH_DEVICE ?= cuda
 PROMPT ?= Explain in two sentences why the sky is blue.
 export PROMPT
 
-.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz-opts fuzz-chains onnx-cases onnx-models lint demo reference generate bench install-check
+.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth lint demo reference generate bench install-check
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto
@@ -38,6 +38,15 @@ onnx-cases: .venv/installed-onnx
 
 onnx-models: .venv/installed-dev
 	$(BIN)/pytest -q -s tests/onnx/real_models.py
+
+test-cpus: .venv/installed-dev
+	CPUS_LONG=1 $(BIN)/pytest -q tests/robustness/test_cpus.py -k reference
+
+check-spills: .venv/installed-dev
+	CPUS_LONG=1 $(BIN)/pytest -q --tb=line tests/robustness/test_cpus.py -k spill
+
+test-growth: .venv/installed-dev
+	GROWTH_LONG=1 $(BIN)/pytest -q -s tests/robustness/test_growth.py tests/robustness/test_threads.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -106,7 +106,7 @@ def nested(depth):
 def test_rank_and_nesting_stop_at_64():
     assert (Tensor(nested(64)) + Tensor.ones(*[1] * 64)).numpy().ndim == 64
     itself = []
-    itself += [itself]
+    itself += [itself, itself]
     for data in (nested(65), nested(100_000), itself):
         with pytest.raises(td.ShapeError, match="at most 64 deep"):
             Tensor(data)

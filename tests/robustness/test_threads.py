@@ -136,3 +136,27 @@ def test_affinity_sets_the_threads_and_workers_keep_to_it():
         assert run_child(script, TREADLE_THREADS="") == ["1", "True", "1"]
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+@pytest.mark.skipif(not os.environ.get("GROWTH_LONG"), reason="it compares times, so `make test-growth` runs it")
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no affinity")
+def test_eight_threads_on_one_busy_core_do_not_collapse():
+    script = """
+        import subprocess
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        x = Tensor.randn(256, 256).realize()
+        product, seconds = td.jit(lambda: x @ x), {1: 0, 8: 0}
+        rival = subprocess.Popen([sys.executable, "-c", "import time\\\\nwhile time.process_time() < 60: pass"])
+        for turn in range(11):
+            for threads in seconds:
+                with td.Context(THREADS=threads):
+                    start = time.perf_counter()
+                    for _ in range(100):
+                        product()
+                    seconds[threads] += (time.perf_counter() - start) * (turn > 0)
+        rival.kill()
+        print(seconds[8] / seconds[1])
+    """
+    (slowdown,) = run_child(script)
+    print(f"\nEight threads take {float(slowdown):.2f} times as long as one")
+    assert float(slowdown) < 3

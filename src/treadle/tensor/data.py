@@ -10,15 +10,26 @@ from treadle.ir.dtype import DType, dtypes, to_dtype
 from treadle.ir.graph import Node, stored
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.support.memory import Array, Buffer
+from treadle.tensor.arguments import MAX_RANK
 
 _PYTHON_DEFAULTS = {"b": dtypes.bool, "i": dtypes.default_int, "u": dtypes.default_int, "f": dtypes.default_float}
 
 
+def _require_shallow(data: Any) -> None:
+    """NumPy would first visit every item down to its limit, which never ends for a list that holds itself twice."""
+    for _ in range(MAX_RANK + 1):
+        if not isinstance(data, list | tuple) or not data:
+            return
+        data = data[0]
+    raise ValueError
+
+
 def _from_python(data: Any, dtype: DType | None) -> tuple[Array, DType]:
     try:
+        _require_shallow(data)
         values = np.array(data)
     except ValueError:
-        raise ShapeError("a tensor needs nested lists of equal lengths, at most 64 deep.") from None
+        raise ShapeError(f"a tensor needs nested lists of equal lengths, at most {MAX_RANK} deep.") from None
     if values.dtype.kind in "OUSc":
         raise DTypeError(f"a tensor holds bools, floats and integers of up to 64 bits, got {data!r:.60}.")
     if values.dtype.kind == "V":
@@ -27,7 +38,7 @@ def _from_python(data: Any, dtype: DType | None) -> tuple[Array, DType]:
     if dtype.is_integer:
         try:
             # Straight from Python's integers, which NumPy range-checks, and which may not all fit one inferred type.
-            # NumPy does not check the arrays in a list, so what it read as integers goes by way of Python's too.
+            # It would let the elements of an array in the list wrap, so those become Python's integers first.
             is_suspect = values.dtype.kind in "iu" and (values != values.astype(dtype.numpy)).any()
             values = np.array(values.tolist() if is_suspect else data, dtype.numpy)
         except (OverflowError, ValueError) as error:
