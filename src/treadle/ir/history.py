@@ -48,7 +48,11 @@ class History:
 
     def remember(self, nodes: Iterable[Node]) -> None:
         """Notes the sources of `nodes`, and of all before them, such as a clone, that have not been noted yet."""
-        for node in postorder(nodes, _unknown_sources):
+        self.note(postorder(nodes, _unknown_sources))
+
+    def note(self, order: Iterable[Node]) -> None:
+        """As `remember`, where whatever is still to be noted is in `order`, sources first."""
+        for node in order:
             if sources := _unknown_sources(node):
                 node.made_from = self.trails(sources)
                 if node.trail:

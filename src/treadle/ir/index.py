@@ -147,6 +147,8 @@ class Affine:
         return isinstance(other, Affine) and self.terms == other.terms and self.constant == other.constant
 
     def __add__(self, other: Index) -> Index:
+        if type(other) is int:
+            return Affine(self.terms, self.constant + other) if other else self
         return combination([(self, 1), (other, 1)]) if _is_index(other) else NotImplemented
 
     def __sub__(self, other: Index) -> Index:
@@ -220,7 +222,9 @@ def combination(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
 
 
 def _from_terms(pairs: Iterable[tuple[Atom, int]], constant: int) -> Index:
-    kept = sorted((pair for pair in pairs if pair[1]), key=lambda pair: pair[0].text)
+    kept = [pair for pair in pairs if pair[1]]
+    if len(kept) > 1:
+        kept.sort(key=lambda pair: pair[0].text)
     return Affine(tuple(kept), constant) if kept else constant
 
 
@@ -256,7 +260,8 @@ def atoms(index: Index) -> list[Atom]:
     """Every atom in `index`, nested ones included, outermost first."""
     found = [atom for atom, _ in terms(index)]
     for atom in found:
-        found.extend(inner for operand in atom.operands for inner, _ in terms(operand))
+        for operand in atom.operands:
+            found += [inner for inner, _ in terms(operand)]
     return found
 
 
@@ -277,9 +282,9 @@ def substitute(index: Index, values: Mapping[Any, Index]) -> Index:
     parts = []
     for atom, factor in index.terms:
         value = values.get(atom)
-        if value is None:
+        if value is None and atom.operands:
             value = atom.rebuild(*(substitute(operand, values) for operand in atom.operands))
-        parts.append((value, factor))
+        parts.append((atom.index if value is None else value, factor))
     return recombine(combination(parts, index.constant))
 
 
@@ -400,7 +405,10 @@ def upper_shape(shape: Shape) -> tuple[int, ...]:
 
 
 def capacity(shape: Shape) -> int:
-    return math.prod(upper_shape(shape))
+    total = 1
+    for size in shape:
+        total *= max(size.high, 0) if isinstance(size, Affine) else size
+    return total
 
 
 def flatten(position: Sequence[Index], shape: Sequence[Index]) -> Index:

@@ -24,6 +24,8 @@ class Kind(Enum):
     """A program of its own with several results, whose types its `arg` lists. The node itself has no value."""
     OUTPUT = auto()
 
+    __hash__ = object.__hash__
+
 
 class Op(Enum):
     """An operation. `cost` is about how many vector instructions it takes; the comments give its `arg`."""

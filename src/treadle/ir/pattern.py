@@ -24,6 +24,17 @@ class Pattern:
         self.ops = frozenset([ops] if isinstance(ops, Op) else ops)
         self.sources = tuple(Pattern(Op, name=source) if isinstance(source, str) else source for source in sources)
         self.name = name
+        self._needed = [source.ops for source in self.sources if len(source.ops) < len(Op)]
+
+    def might_match(self, node: Node) -> bool:
+        """A quick look at the ops of the sources, which turns most nodes away."""
+        for ops in self._needed:
+            for source in node.sources:
+                if source.op in ops:
+                    break
+            else:
+                return False
+        return True
 
     def matches(self, node: Node, bound: Bindings) -> Iterator[Bindings]:
         """Each way to match `node`. It recurses as deep as the pattern, not as deep as the graph."""
@@ -57,7 +68,7 @@ class Rules:
 
     def _first_rewrite(self, node: Node) -> Node | None:
         for pattern, rule in self._by_op.get(node.op, ()):
-            for bound in pattern.matches(node, {}):
+            for bound in pattern.matches(node, {}) if pattern.might_match(node) else ():
                 if (rewritten := rule(node, **bound)) is not None and rewritten is not node:
                     recorder.fired(rule)
                     return rewritten

@@ -15,6 +15,10 @@ from treadle.support.recorder import recorder
 Step = tuple[Op, tuple[int, ...], Any, Shape, DType, str]
 """A node's op, the places of its sources on the tape, and its arg, shape, dtype and device."""
 
+_WITHOUT_SIZES = frozenset([Op.CONSTANT, Op.CAST, Op.PERMUTE, Op.REDUCE])
+_SHAPING = frozenset([Op.RESHAPE, Op.EXPAND])
+"""Their arg is their shape."""
+
 
 class Tape(NamedTuple):
     steps: tuple[Step, ...]
@@ -94,7 +98,9 @@ def record(order: Sequence[Node], outputs: Sequence[Node]) -> Recording:
                 inputs.append(node)
             steps.append((Op.PARAMETER, (), number, shape, node.dtype, node.device))
         else:
-            arg = node.arg if node.arg is None else map_sizes(node.arg, rename)
+            arg = node.arg
+            if arg is not None and node.op not in _WITHOUT_SIZES:
+                arg = shape if node.op in _SHAPING else map_sizes(arg, rename)
             steps.append(
                 (node.op, tuple([places[source] for source in node.sources]), arg, shape, node.dtype, node.device)
             )

@@ -91,7 +91,9 @@ def gather_work(nodes: Sequence[Node], remembers: bool = False) -> tuple[list[No
         wanted += siblings
         order = pending_order(wanted)
     if remembers:
-        history.remember(order)
+        if computed := [node for node in order if node.result is not None and node.sources]:
+            history.remember(computed)
+        history.note(order)
     outputs = list(dict.fromkeys([*wanted, *(node for node in order if node.replaces and node.result is None)]))
     recording = record(order, outputs)
     numbers = {node.result: number for number, node in enumerate(recording.inputs) if node.result}

@@ -16,9 +16,11 @@ def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[
         for item in pending[-1]:
             if item not in seen:
                 seen.add(item)
-                path.append(item)
-                pending.append(iter(children(item)))
-                break
+                if below := children(item):
+                    path.append(item)
+                    pending.append(iter(below))
+                    break
+                order.append(item)
         else:
             pending.pop()
             if path:
