@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import sys
 
+from benchmarks.floors import floor_seconds, peak_operations
 from benchmarks.measure import measure
 from benchmarks.report import Results, detail, report
 from benchmarks.rows import ROWS
@@ -49,9 +50,12 @@ def main() -> int:
             results.append((row, []))
             for number in range(len(row.cases)):
                 result = measure(row, number, chosen, arguments.seconds * row.effort, arguments.patience)
+                result.floor = 0 if arguments.quick else floor_seconds(result.case.amount)
                 print(detail(row, result), file=sys.stderr)
                 results[-1][1].append(result)
     print(report(results))
+    if not arguments.quick:
+        print(f"\nThe cores' peak is {peak_operations() / 1e9:.0f} GFLOP/s.")
     return any(OURS in result.failures for _, cases in results for result in cases)
 
 

@@ -152,7 +152,9 @@ def batches_of_rows() -> np.ndarray:
 
 class Step:
     label = f"{LAYERS} layers, width {WIDTH}, {BATCH}x{LENGTH} tokens"
-    amount = Amount(BATCH * LENGTH, "tokens")
+    amount = Amount(
+        BATCH * LENGTH, "tokens", 6 * BATCH * LENGTH * WIDTH * (LAYERS * (12 * WIDTH + LENGTH) + VOCABULARY)
+    )
 
     def prepare(self, engine: str) -> Runner:
         step, batches = TRAINERS[engine](initial_weights()), batches_of_rows()

@@ -14,6 +14,7 @@ import numpy as np
 from benchmarks.decoders import ENGINES, MODEL, Feed
 from benchmarks.work import OURS, Amount, Runner
 
+LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
 PROMPT = "One, two, three, four, five, six,"
 """Its next token is beyond doubt, so that every engine agrees on it."""
 TEXT = (
@@ -47,7 +48,10 @@ class Tokens:
 
     @property
     def amount(self) -> Amount:
-        return Amount(self.tokens, "tokens")
+        passes = self.tokens if isinstance(self, Decode) else 1
+        return Amount(
+            self.tokens, "tokens", 2 * LAYER_WEIGHTS * self.tokens, 2 * (LAYER_WEIGHTS + HEAD_WEIGHTS), passes
+        )
 
 
 class Prefill(Tokens):

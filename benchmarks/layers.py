@@ -20,13 +20,15 @@ def convolution(shape: tuple[int, ...], outputs: int, size: int, stride: int = 1
     work = 2 * math.prod(result) * math.prod(weight[1:])
     kind = " depthwise" * (groups > 1) + f" stride {stride}" * (stride > 1)
     label = f"{size}x{size}{kind}, {'x'.join(map(str, shape))} to {outputs}"
+    inner, outer = 4 * math.prod(shape), 4 * math.prod(result)
+    forward, backward = flops(work)._replace(nbytes=inner + outer), flops(2 * work)._replace(nbytes=2 * inner + outer)
     return [
-        Kernel(label, [shape, weight], lambda ops, x, w: ops.conv(x, w, None, **options), flops(work)),
+        Kernel(label, [shape, weight], lambda ops, x, w: ops.conv(x, w, None, **options), forward),
         Kernel(
             f"{label}, gradients",
             [shape, weight, result],
             lambda ops, x, w, cotangent: ops.conv_gradients(x, w, cotangent, **options),
-            flops(2 * work),
+            backward,
             takes_gradients=True,
         ),
     ]
@@ -98,7 +100,14 @@ def attention_variants(heads: int, length: int, size: int) -> list[Kernel]:
         scores = change(ops, q @ ops.swap(k, -2, -1) * size**-0.5, distance)
         return ops.softmax(ops.where(distance >= 0, scores, -math.inf)) @ v
 
+    causal, windowed = (flops(4 * heads * length * keys * size) for keys in (length // 2, WINDOW))
+    variants = [
+        ("ALiBi", alibi, causal),
+        ("soft-capping", soft_capping, causal),
+        (f"window of {WINDOW}", window, windowed),
+    ]
+    shapes = [(1, heads, length, size)] * 3
     return [
-        Kernel(f"{name}, {heads}x{length}x{size}", [(1, heads, length, size)] * 3, functools.partial(attend, change))
-        for name, change in {"ALiBi": alibi, "soft-capping": soft_capping, f"window of {WINDOW}": window}.items()
+        Kernel(f"{name}, {heads}x{length}x{size}", shapes, functools.partial(attend, change), amount)
+        for name, change, amount in variants
     ]

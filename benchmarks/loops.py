@@ -19,7 +19,7 @@ class Scan:
 
     STEPS, BATCH = 2000, 8
     label = f"tanh RNN, batch {BATCH}, width {WIDTH}, {STEPS} steps"
-    amount = Amount(STEPS, "steps")
+    amount = Amount(STEPS, "steps", STEPS * 2 * 2 * BATCH * WIDTH**2)
 
     def prepare(self, engine: str) -> Runner:
         if engine == OURS:
@@ -59,7 +59,7 @@ class TrainingLoop:
 
     STEPS, BATCH = 1000, 16
     label = f"{STEPS} SGD steps, width {WIDTH}, batch {BATCH}"
-    amount = Amount(STEPS, "steps")
+    amount = Amount(STEPS, "steps", STEPS * 5 * 2 * BATCH * WIDTH**2)
 
     def prepare(self, engine: str) -> Runner:
         generator = np.random.default_rng(0)

@@ -23,6 +23,8 @@ class Result:
     """Each engine's time for a call, in its best slice."""
     failures: dict[str, str] = field(default_factory=dict)
     """Why an engine has no time."""
+    floor: float = 0
+    """The least seconds that the case could take, if that is known."""
 
     def fastest_rival(self, row: Row) -> str | None:
         return min((name for name in row.rivals if name in self.seconds), key=self.seconds.get, default=None)

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.work import CORES, OURS, Amount, Runner
 
-VOCABULARY = 30522
+VOCABULARY, LAYERS, WIDTH = 30522, 6, 384
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class MiniLM:
 
     @property
     def amount(self) -> Amount:
-        return Amount(self.batch * self.length, "tokens")
+        tokens = self.batch * self.length
+        return Amount(tokens, "tokens", tokens * LAYERS * WIDTH * (24 * WIDTH + 4 * self.length))
 
     def prepare(self, engine: str) -> Runner:
         from huggingface_hub import hf_hub_download

@@ -42,14 +42,21 @@ def _times(results: Results) -> str:
 
 
 def _summary(results: Results) -> str:
-    lines = [["Row", "Fastest peer", "Ratio", "First target", "Final target", "Reached"]]
+    lines = [["Row", "Fastest peer", "Ratio", "First target", "Final target", "Reached", "Share of floor"]]
     for row, cases in results:
         ratios = [result.ratio(row) for result in cases]
         mean = None if None in ratios else statistics.geometric_mean(ratios)
         peers = dict.fromkeys(filter(None, (result.fastest_rival(row) for result in cases)))
         reached = "" if mean is None else ("neither", "first", "final")[sum(mean >= target for target in row.targets)]
-        lines.append([row.name, ", ".join(peers), _ratio(mean), *map(str, row.targets), reached])
+        lines.append([row.name, ", ".join(peers), _ratio(mean), *map(str, row.targets), reached, _share(cases)])
     return _markdown(lines)
+
+
+def _share(cases: list[Result]) -> str:
+    """The floor over our time."""
+    if not all(result.floor and OURS in result.seconds for result in cases):
+        return ""
+    return f"{statistics.geometric_mean(result.floor / result.seconds[OURS] for result in cases):.0%}"
 
 
 def _markdown(lines: list[list[str]]) -> str:

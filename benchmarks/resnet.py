@@ -11,6 +11,8 @@ from benchmarks.ops import EPSILON, Ops
 from benchmarks.work import OURS, Amount, Runner
 
 WIDTHS, CLASSES, SIDE = (64, 128, 256, 512), 1000, 224
+PRODUCTS = 1_814_073_344
+"""In the convolutions and the classifier, for one image."""
 BLOCKS = [(f"layer{stage}.{block}", width) for stage, width in enumerate(WIDTHS, 1) for block in range(2)]
 
 
@@ -78,7 +80,7 @@ class ResNet:
 
     @property
     def amount(self) -> Amount:
-        return Amount(self.batch, "images")
+        return Amount(self.batch, "images", 2 * PRODUCTS * self.batch)
 
     def prepare(self, engine: str) -> Runner:
         generator = np.random.default_rng(0)

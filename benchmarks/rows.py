@@ -5,6 +5,7 @@ from benchmarks.gpt import FirstStep, Step
 from benchmarks.kernels import Kernel
 from benchmarks.language import Decode, FirstToken, Prefill
 from benchmarks.minilm import MiniLM
+from benchmarks.ranks import StepOnRanks
 from benchmarks.resnet import ResNet
 from benchmarks.work import Amount, Row, flops
 
@@ -14,7 +15,7 @@ CONVOLVERS = ("torch", "torch-nhwc", "torch-compiled", "torch-compiled-nhwc", "j
 
 def traffic(floats: int) -> Amount:
     """For work that is bound by memory: the floats that it must read and write."""
-    return Amount(4 * floats / 1e9, "GB")
+    return Amount(4 * floats / 1e9, "GB", nbytes=4 * floats)
 
 
 def matmul(m: int, k: int, n: int, layout: str = "NN") -> Kernel:
@@ -118,6 +119,7 @@ ROWS = [
     ),
     Row("mlp-gradient", [layers.mlp_gradient(128, (784, 512, 256, 10))], (0.9, 1.2), TRAINERS),
     Row("gpt-step", [Step()], (0.85, 1.3), TRAINERS, effort=3),
+    Row("gpt-step-on-ranks", [StepOnRanks()], (0.9, 1.3), ("torch",), (), effort=3),
     Row("gpt-first-step", [FirstStep()], (0.6, 1.2), ("jax",), ("torch-compiled", "tinygrad"), quick_rival="jax"),
     Row(
         "convolution",

@@ -31,10 +31,16 @@ class Amount(NamedTuple):
 
     count: float
     unit: str
+    operations: float = 0
+    """The multiplications and additions that it cannot do without."""
+    nbytes: int = 0
+    """The bytes that it must read or write, where those bound it."""
+    passes: int = 1
+    """How often it goes through them."""
 
 
 def flops(count: int) -> Amount:
-    return Amount(count / 1e9, "GFLOP")
+    return Amount(count / 1e9, "GFLOP", operations=count)
 
 
 class Case(Protocol):
