@@ -2,10 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 GPU ?= CUDA
 TORCH_DEVICE ?= cuda
+MINUTES ?= 10
+FUZZ := PYTHONPATH=tests $(BIN)/python -m fuzz
 PROMPT ?= Explain in two sentences why the sky is blue.
 export PROMPT
 
-.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth lint demo reference generate bench install-check
+.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth lint demo reference generate bench install-check
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto
@@ -15,8 +17,7 @@ test-gpu-long: .venv/installed-dev
 	$(BIN)/python -m benchmarks.gpu --small --eager --device CL --torch-device cpu --seconds 0.01
 
 test-sharding-long: .venv/installed-dev
-	$(BIN)/python tests/random_shardings.py 0 3000
-	$(BIN)/python tests/random_shardings.py 3000 3300 --device CPU
+	$(FUZZ) --only shardings --seed 0 --count 3300
 	SHARDINGS_PER_METHOD=5 $(BIN)/pytest -q tests/sharding/test_random_shardings.py tests/sharding/long_checks.py
 
 test-network: .venv/installed-mpi
@@ -27,11 +28,14 @@ gpu-check: .venv/installed-dev
 	GPU_CHECK=$(GPU) $(BIN)/pytest -q tests/gpu/test_ops.py tests/gpu/test_running.py
 	$(BIN)/python -m benchmarks.gpu --device $(GPU) --torch-device $(TORCH_DEVICE)
 
+fuzz: .venv/installed-dev
+	$(FUZZ) --minutes $(MINUTES) --only $(FUZZERS) $(SEED:%=--seed %) $(COUNT:%=--count %)
+
 fuzz-opts: .venv/installed
-	$(BIN)/python tests/random_opts.py 0 2000
+	$(FUZZ) --only opts --seed 0 --count 4000
 
 fuzz-chains: .venv/installed
-	$(BIN)/python tests/random_chains.py 0 1000
+	$(FUZZ) --only chains --seed 0 --count 2000
 
 onnx-cases: .venv/installed-onnx
 	$(BIN)/python tests/onnx_cases.py

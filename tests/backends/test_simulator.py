@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from random_programs import failure
+from fuzz.programs import failure
 from tensor.oracle import normal
 
 import treadle as td

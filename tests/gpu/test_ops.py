@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import random_chains
 import torch
+from fuzz import chains
 from gpu_scope import CHECKED, sweep
 
 import treadle as td
@@ -127,8 +127,8 @@ def test_a_training_step_follows_pytorch():
 @pytest.mark.parametrize("seed", sweep([*range(40), 60, 88], [13, 60, 88]))
 def test_random_fused_chains(device, seed, monkeypatch):
     """PoCL's optimiser spoils the three of a quick run."""
-    monkeypatch.setitem(random_chains.MACHINES, "gpu", {"DEV": device})
-    random_chains.check(random_chains.random_chain(seed, "gpu"), "gpu")
+    monkeypatch.setitem(chains.MACHINES, "gpu", {"DEV": device})
+    chains.check(chains.random_chain(seed, "gpu"), "gpu")
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])

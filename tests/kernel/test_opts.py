@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from random_opts import MACHINES
+from fuzz.opts import MACHINES
 from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td

@@ -1,7 +1,7 @@
 """What takes too long for every run of the tests: make test-sharding-long"""
 
 import pytest
-from random_shardings import group
+from fuzz.shardings import group
 from sharding.jobs import assert_fails_with, assert_finishes
 from sharding.test_models import shard_by_heads
 from sharding.training import Rich, Training, assert_trained_alike

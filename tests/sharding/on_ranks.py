@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from random_shardings import failure
+from fuzz.shardings import failure
 from sharding.training import Plain, Rich, Training, assert_trained_alike
 from tensor.oracle import EVERY_DTYPE, assert_close, assert_same, normal
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from random_shardings import ALGORITHMS, group
+from fuzz.shardings import ALGORITHMS, group
 from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td

@@ -1,7 +1,7 @@
 """A language model whose weights are sharded after loading gives the same tokens."""
 
 import pytest
-from random_shardings import group
+from fuzz.shardings import group
 from tiny_models import assert_logits_close, oracle_logits, random_tokens, save_model
 
 import treadle as td

@@ -5,11 +5,11 @@ import random
 
 import numpy as np
 import pytest
-from random_shardings import failure, group, random_placement
+from fuzz.loops import ROWS, WIDTH, program, python_loop, python_scan
+from fuzz.shardings import failure, group, random_placement
 from tensor.composite_methods import COMPOSITE_CASES, EDGES
 from tensor.methods import BASIC_CASES
 from tensor.oracle import assert_close
-from tensor.test_random_loops import ROWS, WIDTH, program, python_loop, python_scan
 
 import treadle as td
 from treadle import Context, Tensor

@@ -5,7 +5,7 @@ import functools
 import pickle
 
 import pytest
-from random_shardings import group
+from fuzz.shardings import group
 from sharding.training import Plain, Rich, Training, assert_trained_alike, parameter_axis
 from tensor.oracle import assert_close, assert_same, normal
 

@@ -1,6 +1,6 @@
 import pytest
-from random_programs import check, failure
-from tensor.program_generator import Program
+from fuzz.program_generator import Program
+from fuzz.programs import check, failure
 
 from treadle import Context
 

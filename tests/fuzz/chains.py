@@ -1,20 +1,13 @@
-"""Checks seeded random chains of products, masks and row reductions, and their gradients, against DEV=REF.
+"""Random chains of products, masks and row reductions, and their gradients, under PCONTIG=2 against DEV=REF."""
 
-    python tests/random_chains.py 0 500 [--machine cpu]
-
-checks seeds 0 to 499 on each machine under PCONTIG=2, and prints each failure with the fewest steps that still fail.
-"""
-
-import argparse
 import math
 import random
-import sys
-import traceback
 from typing import NamedTuple
 
 import numpy as np
 
 import treadle as td
+from fuzz.shrinking import call_of, without_each
 from treadle import Tensor, Variable
 
 MACHINES = {"cpu": {"DEV": "CPU", "THREADS": 3}, "gpu": {"DEV": "SIM", "TARGET": "sm_80"}}
@@ -122,37 +115,21 @@ def check(chain, machine):
             assert not np.isfinite(actual[is_special]).any(), "a NaN or an infinity was lost"
 
 
-def failure(seed, machine):
-    """The report of a failure, if the seed's chain fails."""
+class Case(NamedTuple):
+    chain: Chain
+    machine: str
 
-    def attempt(chain):
-        try:
-            return check(chain, machine)
-        except Exception:
-            return f"# On {machine}: {chain}\n{traceback.format_exc(-2)}"
+    def check(self):
+        check(*self)
 
-    found = attempt(chain := random_chain(seed, machine))
-    for place in reversed(range(len(chain.steps) - 1)) if found else ():
-        if report := attempt(shorter := chain._replace(steps=chain.steps[:place] + chain.steps[place + 1 :])):
-            chain, found = shorter, report
-    return found
+    def simpler(self):
+        *steps, end = self.chain.steps
+        return (self._replace(chain=self.chain._replace(steps=(*fewer, end))) for fewer in without_each(steps))
 
-
-def main():
-    parser = argparse.ArgumentParser(description="Checks random fused chains against the reference evaluator.")
-    parser.add_argument("start", type=int)
-    parser.add_argument("stop", type=int)
-    parser.add_argument("--machine", choices=MACHINES, help="one only: the compiled CPU, or the simulated GPU")
-    options, failures = parser.parse_args(), 0
-    for machine in [options.machine] if options.machine else MACHINES:
-        for seed in range(options.start, options.stop):
-            print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # Names the seed if the process crashes.
-            if report := failure(seed, machine):
-                print(report, flush=True)
-                failures += 1
-    print(f"{failures} failed")
-    return failures > 0
+    def source(self):
+        return f"from math import inf, nan\n{call_of(self)}"
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def draw(seed, machine=None):
+    machine = machine or random.Random(-seed).choice(list(MACHINES))
+    return Case(random_chain(seed, machine), machine)

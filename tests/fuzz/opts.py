@@ -1,19 +1,12 @@
-"""Checks seeded random sequences of opts: each must be refused with `KernelOptError`, or match NumPy.
+"""Random sequences of opts: each must be refused with `KernelOptError`, or match NumPy."""
 
-    python tests/random_opts.py 0 2000 [--machine cpu]
-
-checks seeds 0 to 1999 on each machine, and prints each failure with the fewest opts that still fail.
-"""
-
-import argparse
 import random
-import sys
-import traceback
-from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
 import treadle as td
+from fuzz.shrinking import call_of, without_each
 from treadle import AxisType, KernelOptError, Opt, OptOps, Tensor, Variable
 from treadle.kernel.opts import PIECES, apply_opt
 
@@ -280,12 +273,11 @@ def _case_of(seed):
     return list(CASES.values())[seed % len(CASES)]
 
 
-def random_opts(seed):
-    """Most proposals that do not apply are drawn again, so that long sequences are accepted too."""
-    choose, opts = random.Random(seed), []
-    kernel, _, target = td.plan(_case_of(seed)(Draw(seed, []))[0]).calls[-1]._request
-    length = choose.randint(1, 9)
-    for _ in range(5 * length):
+def random_opts(choose, tensor):
+    """For the last kernel of `tensor`. Most that do not apply are drawn again, so that long sequences are accepted."""
+    kernel, _, target = td.plan(tensor).calls[-1]._request
+    opts, length = [], choose.randint(1, 9)
+    for _ in range(5 * length if kernel.axes else 0):
         proposal, changed = _proposal(choose, kernel), kernel
         try:
             for opt in proposal:
@@ -314,43 +306,28 @@ def is_accepted(seed, opts):
     return True
 
 
-def outcome(seed, machine):
-    """The word `accepted` or `refused`, or else the report of a failure."""
-
-    def attempt(opts):
-        try:
-            return "accepted" if is_accepted(seed, opts) else "refused"
-        except Exception:
-            return f"# Seed {seed}, {_case_of(seed).__name__} on {machine}\n{opts}\n{traceback.format_exc(-2)}"
-
-    with td.Context(VERIFY=1, PCONTIG=2, **MACHINES[machine]):
-        opts = random_opts(seed)
-        found = attempt(opts)
-        for place in reversed(range(len(opts))) if found.startswith("#") else ():
-            if (shorter := attempt(fewer := opts[:place] + opts[place + 1 :])).startswith("#"):
-                opts, found = fewer, shorter
-        return found
+def _settings(machine):
+    return td.Context(VERIFY=1, PCONTIG=2, **MACHINES[machine])
 
 
-def main():
-    parser = argparse.ArgumentParser(description="Checks random sequences of opts against NumPy.")
-    parser.add_argument("start", type=int)
-    parser.add_argument("stop", type=int)
-    parser.add_argument("--machine", choices=MACHINES, help="one only: the compiled CPU, or the simulated GPU")
-    options = parser.parse_args()
-    has_passed = True
-    for machine in [options.machine] if options.machine else MACHINES:
-        counts = Counter()
-        for seed in range(options.start, options.stop):
-            print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # Names the seed if the process crashes.
-            if (found := outcome(seed, machine)).startswith("#"):
-                print(found, flush=True)
-                found = "failed"
-            counts[found] += 1
-        print(f"{machine}: {counts['accepted']} accepted, {counts['refused']} refused, {counts['failed']} failed")
-        has_passed &= not counts["failed"] and 3 * counts["accepted"] >= counts.total()
-    return not has_passed
+class Case(NamedTuple):
+    seed: int
+    machine: str
+    opts: list[Opt]
+
+    def check(self):
+        """Whether the opts were accepted."""
+        with _settings(self.machine):
+            return is_accepted(self.seed, self.opts)
+
+    def simpler(self):
+        return (self._replace(opts=fewer) for fewer in without_each(self.opts))
+
+    def source(self):
+        return f"# The kernel is that of `{_case_of(self.seed).__name__}`.\n{call_of(self)}"
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def draw(seed, machine=None):
+    machine = machine or random.Random(-seed).choice(list(MACHINES))
+    with _settings(machine):
+        return Case(seed, machine, random_opts(random.Random(seed), _case_of(seed)(Draw(seed, []))[0]))

@@ -1,4 +1,4 @@
-"""Seeded random tensor programs, each with the results that NumPy gives. `random_programs` runs them.
+"""Seeded random tensor programs, each with the results that NumPy gives. `fuzz.programs` runs them.
 
 Floats hold whole numbers for as long as they can, so most results must be exact whatever the order of summation. The
 others carry a bound on their error, and never reach a discontinuous op.

@@ -1,0 +1,158 @@
+"""Guard pages around all memory that CPU kernels touch, so that a stray access ends the process.
+
+A plan keeps its real layout. Each call is diverted to Python, which copies the kernel's buffers to pages of their own
+and runs it twice: with every buffer starting right after a page that may not be touched, and then ending right before
+one. Staged buffers in a thread's scratch end before such a page. The rest of each page is a red zone, which reads as
+NaN and is checked for writes. New memory reads as NaN too.
+
+`install` cannot be undone and changes the code of kernels, so it needs a process and a cache folder of its own.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+import traceback
+from unittest import mock
+
+import numpy as np
+
+from treadle.backends.cpu import pool
+from treadle.kernel.expression import Space
+from treadle.kernel.lower import lower
+from treadle.kernel.nest import Nest, written_in
+from treadle.runtime.compiled import CompiledProgram
+from treadle.runtime.kernels import Request, optimised
+from treadle.support import memory
+
+POISON = 0xFF
+"""NaN in every float type."""
+GUARD_BYTES = 64 * mmap.PAGESIZE
+"""Wide, since an access that is one row out lands far from the end."""
+_NO_ACCESS = 0
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(ctypes.c_int64), *[ctypes.c_int64] * 3)
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+
+
+def _layout(sizes, at_end):
+    """For each block, where it starts and the range of its pages. Then the size of the whole."""
+    places, top = [], GUARD_BYTES
+    for size in sizes:
+        stop = top + size + -size % mmap.PAGESIZE
+        places.append((stop - size if at_end else top, top, stop))
+        top = stop + GUARD_BYTES
+    return places, top
+
+
+class Fenced:
+    """Poisoned blocks of the given sizes, in one mapping whose other pages may not be touched."""
+
+    def __init__(self, sizes, at_end=True):
+        self._sizes, (self._places, total) = sizes, _layout(sizes, at_end)
+        self.bytes = np.frombuffer(mmap.mmap(-1, total, mmap.MAP_PRIVATE), np.uint8)
+        self.base = self.bytes.ctypes.data
+        self._protect(0, total, _NO_ACCESS)
+        for _, first, stop in self._places:
+            self._protect(first, stop, mmap.PROT_READ | mmap.PROT_WRITE)
+            self.bytes[first:stop] = POISON
+        self.addresses = [self.base + start for start, _, _ in self._places]
+
+    def _protect(self, first, stop, access):
+        if _mprotect(self.base + first, stop - first, access):
+            raise OSError("mprotect failed")
+
+    def forbid_writes(self, number):
+        self._protect(*self._places[number][1:], mmap.PROT_READ)
+
+    def check_red_zones(self):
+        for size, (start, first, stop) in zip(self._sizes, self._places):
+            for zone in (self.bytes[first:start], self.bytes[start + size : stop]):
+                assert (zone == POISON).all(), f"a write landed in the red zone of a buffer of {size} bytes"
+
+
+def _allocate(nbytes):
+    fenced = Fenced([nbytes])
+    return fenced.bytes[fenced.addresses[0] - fenced.base :][:nbytes], fenced.addresses[0]
+
+
+def _nbytes(storage):
+    return storage.size * storage.dtype.itemsize
+
+
+def _scratch_offsets(nest):
+    staged = [storage for storage in written_in(nest.body) if storage.space is Space.LOCAL]
+    places, _ = _layout([*map(_nbytes, staged)], at_end=True)
+    return {storage: start for storage, (start, _, _) in zip(staged, places)}
+
+
+def _spans(addresses, sizes):
+    """Ranges of memory, as (start, stop, the arguments in it). Arguments that overlap must go on doing so."""
+    spans = []
+    for number in sorted(range(len(sizes)), key=addresses.__getitem__):
+        start, stop, members = addresses[number], addresses[number] + sizes[number], [number]
+        if spans and start < spans[-1][1]:
+            start, earlier_stop, earlier = spans.pop()
+            stop, members = max(stop, earlier_stop), earlier + members
+        spans.append((start, stop, members))
+    return spans
+
+
+class _GuardedCall:
+    """Stands in a plan's table for a kernel."""
+
+    def __init__(self, native, kernel, nest, threads):
+        self._kernel, self._threads = kernel, threads if native.is_threaded else 1
+        self._staged = [*map(_nbytes, nest.scratch_offsets)]
+        self._call = native._replace(arguments=tuple((slot, 0) for slot in range(len(native.arguments))), fault=None)
+        self._callback = _KERNEL(self._run_or_abort)
+        self.address = ctypes.cast(self._callback, ctypes.c_void_p).value
+
+    def _run_or_abort(self, arguments, *_):
+        try:
+            for at_end in (False, True):
+                self._run(arguments[: len(self._call.arguments)], at_end)
+        except BaseException:  # No exception can pass through native code.
+            print(f"In {self._kernel.name}: {traceback.format_exc(-1)}", file=sys.stderr, flush=True)
+            os.abort()
+        return 1
+
+    def _run(self, slots, at_end):
+        buffers, written = self._kernel.buffers, self._kernel.written
+        spans = _spans(slots, [*map(_nbytes, buffers)])
+        fenced, results = Fenced([stop - start for start, stop, _ in spans], at_end), []
+        for number, ((start, stop, members), address) in enumerate(zip(spans, fenced.addresses)):
+            ctypes.memmove(address, start, stop - start)
+            for member in members:
+                slots[member] += address - start
+            if any(buffers[member] in written for member in members):
+                results.append((start, address, stop - start))
+            else:
+                fenced.forbid_writes(number)
+        scratches = [Fenced(self._staged) for _ in range(self._threads)]
+        with mock.patch.object(pool, "_scratch", lambda thread, _: (None, scratches[thread].base)):
+            runner = pool.Runner([self._call], 0, self._threads)
+        runner.run(slots)
+        for each in (fenced, *scratches):
+            each.check_red_zones()
+        for result in results if at_end else ():
+            ctypes.memmove(*result)
+
+
+def install():
+    plain = CompiledProgram._native
+
+    def guarded(program, call):
+        native = plain(program, call)
+        if call.loop or call.expansion:
+            return native
+        nest = lower(optimised(Request.of(call, program._settings)))
+        stand_in = _GuardedCall(native, call.kernel, nest, program._settings.THREADS)
+        vars(program).setdefault("stand_ins", []).append(stand_in)
+        return native._replace(function=stand_in.address, is_threaded=False)
+
+    CompiledProgram._native = guarded
+    Nest.scratch_offsets = property(_scratch_offsets)
+    memory.allocate = _allocate
+    memory.Memory._pool.blocks.clear()
+    memory.Memory._limits = (0, 0)  # A block from the pool would hold plausible numbers.
