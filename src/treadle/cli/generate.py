@@ -12,6 +12,7 @@ import treadle as td
 from treadle import models
 from treadle.models.generation import DEFAULT_MAX_TOKENS
 from treadle.models.session import DEFAULT_CONTEXT
+from treadle.support.collector import collector_paused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,11 +41,13 @@ def run(arguments: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
 
-    model = models.load(arguments.model, arguments.context)
-    generation = model.generate(arguments.prompt, arguments.max_tokens, sampler, arguments.raw)
-    opening = _opening_with_progress(generation) if is_watched else []
+    with collector_paused():
+        model = models.load(arguments.model, arguments.context)
+        generation = model.generate(arguments.prompt, arguments.max_tokens, sampler, arguments.raw)
+        opening = _opening_with_progress(generation) if is_watched else itertools.islice(generation, 1)
+        print(*opening, sep="", end="", flush=True)
     try:
-        for piece in itertools.chain(opening, generation):
+        for piece in generation:
             print(piece, end="", flush=True)
     finally:
         if generation.tokens:

@@ -26,9 +26,13 @@ def aligned(nbytes: int) -> int:
 
 
 def allocate(nbytes: int) -> tuple[Array, int]:
-    """Uninitialised aligned bytes, and their address."""
+    """Aligned bytes, and their address.
+
+    They are zero, because a tile computes on rows past a run-time size, and what malloc leaves there, such as
+    pointers, reads as subnormal floats, which are some thirty times slower.
+    """
     try:
-        block = np.empty(nbytes + ALIGNMENT, np.uint8)
+        block = np.zeros(nbytes + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError, OverflowError):
         raise MemoryError(f"cannot allocate {nbytes:,} bytes.") from None
     address = block.ctypes.data
