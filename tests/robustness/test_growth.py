@@ -17,6 +17,7 @@ from treadle import Tensor, nn
 from treadle.backends.cpu import llvm
 from treadle.ir.history import history
 from treadle.kernel.target import target_for
+from treadle.support.memory import Memory
 
 IS_LONG = bool(os.environ.get("GROWTH_LONG"))
 NEEDS_GLIBC = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="asks glibc what is allocated")
@@ -29,6 +30,7 @@ class HeapReport(ctypes.Structure):
 def heap_bytes():
     """What malloc has handed out. Unlike the resident size, it does not hide a leak in pages that were freed before."""
     gc.collect()
+    Memory._pool.blocks, Memory._pool.nbytes = {}, 0  # Freed tensors rise to a bound of their own, and then fall.
     sys._clear_type_cache()  # It holds the last few thousand attribute names, and NumPy makes some anew on each call.
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = HeapReport
