@@ -111,12 +111,10 @@ def hinted(block: Block, hints: tuple[Prefetch, ...]) -> Block:
     return tuple(replace(each, prefetches=hints) if isinstance(each, Assign) else each for each in block)
 
 
-def plain_stores(
-    axes: Sequence[Axis], stores: Sequence[Store], guards: Guards, is_padding: bool, hints: tuple[Prefetch, ...] = ()
-) -> Block:
+def plain_stores(axes: Sequence[Axis], stores: Sequence[Store], guards: Guards, is_padding: bool) -> Block:
     serial, tile = [axis for axis in axes if axis.type in SERIAL], [axis for axis in axes if axis.type in TILE]
 
     def body(cutting: Guards) -> Block:
-        return full_or_edge(cutting, tile, lambda left: hinted(assignment(tile, stores, left, is_padding), hints))
+        return full_or_edge(cutting, tile, lambda left: assignment(tile, stores, left, is_padding))
 
     return bounded_loops(serial, tile, guards, body)

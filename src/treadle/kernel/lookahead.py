@@ -1,31 +1,33 @@
-"""Prefetching for register tiles. They leave the memory system idle, so they fetch what comes next, bit by bit.
+"""Prefetching from a kernel's busiest stage. It leaves memory idle, so it fetches what comes next, bit by bit.
 
-That is the next block of each factor, which packing or the first tiles would otherwise wait for, and what the tile's
-own epilogue will touch.
+That is what the other stages will touch in the next iteration of the loops that they share with it, such as the next
+block to pack. A register tile also fetches the next block of a factor that it reads in place, and what its own epilogue
+will touch.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from treadle.ir.index import Index, flatten, stride, substitute, unflatten
 from treadle.ir.opt import AxisType
-from treadle.kernel.expression import Guards, Load, loads, lookups
-from treadle.kernel.form import COPIES, SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store
+from treadle.kernel.expression import Guards, Load, cost, loads, lookups
+from treadle.kernel.form import SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, expressions_of
 from treadle.kernel.prefetch import Prefetch, is_large
 from treadle.support.memory import ALIGNMENT
 
+LANES = 16
 FEWEST_COPIES = 6
 """A smaller tile is waiting for memory already."""
-VISIT_OPERATIONS = 256
+VISIT_OPERATIONS = 128
 """Vector operations from one batch of requests to the next: enough to hide working out their addresses."""
 MOST_LINES = 12
 """In one batch. A core has about this many requests under way at a time."""
 LARGEST_BLOCK_BYTES = 1 << 20
-MOST_VISITS_PER_LINE = 4
+MOST_VISITS_PER_LINE = 16
 """Where a block is reused more than this, waiting for it costs less than the room that it would take in the cache."""
 
 
@@ -78,18 +80,30 @@ def _errand(access: Load | Store, start: Index, lines: list[tuple[int, int]], vi
     return Errand((visit, needed - 1 - visit), tuple(hints))
 
 
-def _blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Iterator[tuple[Load, int, Sequence[Axis]]]:
-    """Each operand of the terms, how many of the stage's loops stand around one block of it, and the block's axes."""
-    for packer in kernel.stages[:-1]:
-        depth = sum(axis in stage.axes for axis in packer.axes)
-        yield from ((each, depth, packer.axes[depth:]) for each in packer.loads)
-    assert stage.total is not None
-    for each in loads([stage.total.term]):
-        reusing = (
-            axis for axis in stage.axes if axis.type in SERIAL and axis.size > 1 and axis.symbol not in each.symbols
-        )
-        depth = min(stage.axes.index(run[0]), stage.axes.index(next(reusing, run[0])))
+def _shared_depth(stage: Stage, other: Stage) -> int:
+    return sum(axis in other.axes for axis in stage.axes)
+
+
+def _blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Iterator[tuple[Load | Store, int, Sequence[Axis]]]:
+    """Each access, how many of the stage's loops stand around one block of it, and the block's axes."""
+    others = [other for other in kernel.stages if other is not stage]
+    for other in others:
+        depth = _shared_depth(stage, other)
+        yield from ((each, depth, other.axes[depth:]) for each in other.accesses)
+    if not run:
+        depth = max(_shared_depth(stage, other) for other in others)
+        yield from ((each, depth, stage.axes[depth:]) for each in stage.accesses)
+    for each in loads([stage.total.term] if run and stage.total else []):
+        serial = (axis for axis in stage.axes if axis.type in SERIAL and axis.size > 1)
+        reusing = next((axis for axis in serial if axis.symbol not in each.symbols), run[0])
+        depth = min(stage.axes.index(run[0]), stage.axes.index(reusing))
         yield each, depth, stage.axes[depth:]
+
+
+def _operations(stage: Stage, axes: Iterable[Axis]) -> int:
+    """Vector operations in all iterations of `axes`. Loading two operands comes free with the first."""
+    count = math.prod(-(-axis.size // LANES) if axis.type is AxisType.VECTOR else axis.size for axis in axes)
+    return count * max(cost([stage.total.term] if stage.total else expressions_of(stage.stores)) - 2, 1)
 
 
 def _counter(axes: Sequence[Axis], inner: Index = 0, count: int = 1) -> tuple[Index, int]:
@@ -98,38 +112,51 @@ def _counter(axes: Sequence[Axis], inner: Index = 0, count: int = 1) -> tuple[In
     return flatten([axis.index for axis in axes], sizes) * count + inner, math.prod(sizes) * count
 
 
-def lookahead(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Lookahead | None:
-    """For a stage whose total accumulates in registers over the loops `run`."""
-    operations = math.prod(axis.size for axis in stage.axes if axis.type in COPIES)
-    is_tiled = math.prod(axis.size for axis in stage.axes if axis.type is AxisType.UPCAST) >= FEWEST_COPIES
-    is_alone = stage is kernel.stages[-1] and not any(each.total for each in kernel.stages[:-1])
-    if not (run and is_tiled and is_alone) or any(axis.type in THREADS for axis in kernel.axes):
-        return None
-    place = len(run) - 1
-    while place and operations * run[place].size < VISIT_OPERATIONS:
-        operations, place = operations * run[place].size, place - 1
-    loop, period = run[place], 1 << (-(-VISIT_OPERATIONS // operations) - 1).bit_length()
-    in_tile = _counter(run[:place], loop.index // period, -(-loop.size // period))
-    around = stage.axes[: stage.axes.index(run[0])]
-
-    errands = []
-    for source, depth, axes in _blocks(kernel, stage, run):
-        lines = _lines(source, axes) if is_large(source.storage) else None
+def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Lookahead) -> Iterator[Errand]:
+    loop, period, _ = pace
+    around, seen = stage.axes[: stage.axes.index(loop)], set()
+    for access, depth, axes in _blocks(kernel, stage, run):
+        if not is_large(access.storage) or not (lines := _lines(access, axes)) or depth > len(around):
+            continue
         outer, (number, count) = around[:depth], _counter(around[:depth])
-        visit, visits = _counter(around[depth:], *in_tile)
-        total = math.prod(each for each, _ in lines or ())
-        if lines and count > 1 and total * ALIGNMENT <= LARGEST_BLOCK_BYTES and visits <= MOST_VISITS_PER_LINE * total:
+        visit, visits = _counter(around[depth:], loop.index // period, -(-loop.size // period))
+        total = math.prod(each for each, _ in lines)
+        if count > 1 and total * ALIGNMENT <= LARGEST_BLOCK_BYTES and visits <= MOST_VISITS_PER_LINE * total:
             following = zip(outer, unflatten(number + 1, [axis.size for axis in outer]))
-            values = {axis.symbol: 0 for axis in axes} | {axis.symbol: at for axis, at in following}
-            guards, hints = _errand(source, substitute(source.address, values), lines, visit, visits)
-            errands.append(Errand((*guards, count - 2 - number), hints))
+            start = substitute(
+                access.address, {axis.symbol: 0 for axis in axes} | {axis.symbol: at for axis, at in following}
+            )
+            if (access.storage, start) not in seen:
+                seen.add((access.storage, start))
+                guards, hints = _errand(access, start, lines, visit, visits)
+                yield Errand((*guards, count - 2 - number), hints)
 
+
+def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Lookahead) -> Iterator[Errand]:
     assert stage.total is not None
+    loop, period, _ = pace
     tile, terms = [axis for axis in stage.axes if axis.type in TILE], loads([stage.total.term])
-    is_last = tuple(axis.index + 1 - axis.extent for axis in around if stage.reduces(axis))
+    visit, visits = _counter(run[: run.index(loop)], loop.index // period, -(-loop.size // period))
+    passes = [axis for axis in stage.axes if axis.type in SERIAL and stage.reduces(axis) and axis not in run]
     for access in dict.fromkeys(each for each in stage.accesses if each not in terms):
         if is_large(access.storage) and (lines := _lines(access, tile)):
             start = substitute(access.address, {axis.symbol: 0 for axis in tile})
-            guards, hints = _errand(access, start, lines, *in_tile)
-            errands.append(Errand(guards + is_last, hints))
-    return Lookahead(loop, period, tuple(errands)) if errands else None
+            guards, hints = _errand(access, start, lines, visit, visits)
+            yield Errand((*guards, *(axis.index + 1 - axis.extent for axis in passes)), hints)
+
+
+def lookahead(kernel: Kernel, stage: Stage, run: Sequence[Axis] = ()) -> Lookahead | None:
+    """`run` are the loops over which the stage's total accumulates in registers."""
+    if math.prod(axis.size for axis in stage.axes if axis.type is AxisType.UPCAST) < FEWEST_COPIES:
+        run = ()
+    loops = run or [axis for axis in stage.axes if axis.type in SERIAL and len(kernel.inside(axis)) == 1]
+    if not loops or not (run or len(kernel.stages) > 1) or any(axis.type in THREADS for axis in kernel.axes):
+        return None
+    if stage is not max(kernel.stages, key=lambda each: _operations(each, each.axes)):
+        return None
+    place, operations = len(loops) - 1, _operations(stage, (axis for axis in stage.axes if axis.type in TILE))
+    while place and operations * loops[place].size < VISIT_OPERATIONS:
+        operations, place = operations * loops[place].size, place - 1
+    pace = Lookahead(loops[place], 1 << (-(-VISIT_OPERATIONS // operations) - 1).bit_length(), ())
+    errands = (*_for_next_blocks(kernel, stage, run, pace), *(_for_epilogue(stage, run, pace) if run else ()))
+    return pace._replace(errands=errands) if errands else None

@@ -126,7 +126,10 @@ def _whole_loop(axis: Axis, body: Block) -> For:
     return For(axis, IndexValue(0), stop.apply(Op.MAX, 1) if is_forced else stop, body)
 
 
-def _with_errands(block: Block, ahead: Lookahead) -> Block:
+def _with_errands(block: Block, ahead: Lookahead | None) -> Block:
+    if ahead is None:
+        return block
+
     def errands() -> Block:
         hinting = ((guards, (Assign((), (), prefetches=hints),)) for guards, hints in ahead.errands)
         return sum((conditional(guards, lambda: then) for guards, then in hinting), ())  # noqa: B023
@@ -157,7 +160,6 @@ class _Reduction:
         self.stage, self.total, self.number = stage, stage.total, kernel.stages.index(stage)
         self.hints, self.warp = prefetches(kernel, stage), kernel.warp
         self.run = _register_run(stage)[0]
-        self.lookahead = lookahead(kernel, stage, self.run)
         self.around = [axis for axis in stage.axes if axis.type not in TILE and axis not in self.run]
         self.tile = [axis for axis in stage.axes if axis.type in TILE]
         self.group = [axis for axis in self.tile if axis.type is AxisType.GROUP_REDUCE]
@@ -295,10 +297,9 @@ class _Reduction:
 
         def terms(output_guards: Guards) -> Block:
             build = functools.partial(update, output_guards)
-            block = bounded_loops(
+            return bounded_loops(
                 run, self.tile, self.stage.term_guards, lambda cut: full_or_edge(cut, self.tile, build)
             )
-            return _with_errands(block, self.lookahead) if self.lookahead else block
 
         return by_edges(guards, self.outputs, terms)
 
@@ -366,10 +367,11 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
             parts.append((_whole_loop(axis, (*body, Barrier()) if axis.is_fenced else body),))
             parts += [each.closing() for each in open_here]
         elif stage.total is None:
-            hints = prefetches(kernel, stage)
-            parts.append(plain_stores(stage.axes[depth:], stage.stores, stage.guards, stage.is_only_padded, hints))
+            block = plain_stores(stage.axes[depth:], stage.stores, stage.guards, stage.is_only_padded)
+            parts.append(_with_errands(block, lookahead(kernel, stage)))
         else:
-            parts.append(_Reduction(kernel, stage).lowered(depth))
+            reduction = _Reduction(kernel, stage)
+            parts.append(_with_errands(reduction.lowered(depth), lookahead(kernel, stage, reduction.run)))
     has_threads = any(axis.type in THREADS for axis in kernel.axes)
     return _synchronised(parts, is_repeated) if has_threads else sum(parts, ())
 

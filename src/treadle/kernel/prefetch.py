@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from treadle.ir.index import Index, flatten, high, low, stride, substitute
+from treadle.ir.index import Index, flatten, stride
 from treadle.ir.opt import AxisType
-from treadle.kernel.expression import Rewriter, Space, Storage, cost, load, loads, lookups, open_guards
-from treadle.kernel.form import COPIES, THREADS, TILE, Axis, Kernel, Stage, Store, expressions_of
+from treadle.kernel.expression import Rewriter, Space, Storage, load, loads, lookups, open_guards
+from treadle.kernel.form import THREADS, TILE, Axis, Kernel, Stage, Store
 
 LARGE_BYTES = 128 << 10
 """A smaller tensor is probably in a core's own cache."""
@@ -29,27 +29,6 @@ class Prefetch(NamedTuple):
 
 def is_large(storage: Storage) -> bool:
     return storage.space is Space.GLOBAL and storage.size * storage.dtype.itemsize >= LARGE_BYTES
-
-
-def _next_rows(kernel: Kernel, busiest: Stage) -> list[Prefetch]:
-    """Stages take turns to wait for memory and to compute, so the busiest fetches what the next iteration touches."""
-    shared = [axis for axis in busiest.axes if len(kernel.inside(axis)) > 1]
-    own = busiest.axes[len(shared) :]
-    if not shared or any(axis.type in COPIES for axis in own):
-        return []
-    place, count = (
-        flatten([axis.index for axis in own], [axis.size for axis in own]),
-        math.prod(axis.size for axis in own),
-    )
-    found = []
-    for stage in kernel.stages:
-        inner = stage.axes[len(shared) :]
-        for access in (each for each in stage.accesses if is_large(each.storage) and not lookups([each.address])):
-            start = substitute(access.address, {axis.symbol: 0 for axis in inner})
-            length = high(access.address - start) - low(access.address - start) + 1
-            if (step := stride(start, shared[-1].symbol)) and count // 2 < length <= count:
-                found.append(Prefetch(access.storage, start + step + place))
-    return found
 
 
 def _streams(stage: Stage) -> list[Prefetch]:
@@ -71,12 +50,7 @@ def prefetches(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
         or any(axis.type in THREADS for axis in kernel.axes)
     ):
         return ()
-    if len(kernel.stages) == 1:
-        return tuple(_streams(stage))
-    busiest = max(
-        kernel.stages, key=lambda each: cost(expressions_of(each.stores)) * math.prod(axis.size for axis in each.axes)
-    )
-    return tuple(dict.fromkeys(_next_rows(kernel, stage))) if stage is busiest else ()
+    return tuple(_streams(stage)) if len(kernel.stages) == 1 else ()
 
 
 def _fetched_ahead(kernel: Kernel, stage: Stage) -> Axis | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from treadle.ir.index import Index, stride
 from treadle.ir.opt import AxisType
-from treadle.kernel.expression import Space, cost, loads
+from treadle.kernel.expression import Expr, Space, cost, loads
 from treadle.kernel.form import SERIAL, Axis, Kernel, Stage, expressions_of
 from treadle.kernel.heuristics.costs import (
     ACROSS_LANES,
@@ -89,6 +89,16 @@ def _transpose(tuner: Tuner, stage: Stage, lane: Axis, width: int, own: Sequence
     return True
 
 
+def _slides(term: Expr, axis: Axis, taps: Sequence[Axis]) -> bool:
+    """Whether neighbours along `axis` read overlapping windows, so that their copies share loads."""
+    steps = (
+        (stride(each.address, axis.symbol), stride(each.address, tap.symbol), tap.size)
+        for each in loads([term])
+        for tap in taps
+    )
+    return any(own and other and own % other == 0 and abs(own // other) < size for own, other, size in steps)
+
+
 def _tile_reduction(tuner: Tuner, stage: Stage, lane: Axis, own: Sequence[Axis]) -> None:
     assert stage.total is not None
     term, lanes = stage.total.term, _lanes(stage, tuner.target)
@@ -116,6 +126,8 @@ def _tile_reduction(tuner: Tuner, stage: Stage, lane: Axis, own: Sequence[Axis])
             and rows * sharing[-2].size < tuner.target.registers - 2
         ):
             _copy(tuner, stage, sharing[-2], sharing[-2].size)
+            for axis in (axis for axis in own if stage.reduces(axis) and axis != lane and axis.extent % 2 == 0):
+                _copy(tuner, stage, axis, 2 if _slides(term, axis, sharing) else 1)
         if rows > 1 and isinstance(sharing[-1].extent, int) and sharing[-1].size > rows:
             # Rows from far apart make long streams. Short neighbours, read side by side, defeat the prefetcher.
             tuner.split(sharing[-1].name, rows, AxisType.UPCAST, top=True)
@@ -124,6 +136,8 @@ def _tile_reduction(tuner: Tuner, stage: Stage, lane: Axis, own: Sequence[Axis])
         return
     width = _widest(lane, lanes, registers)
     tuner.take(lane.name, width, AxisType.VECTOR)
+    if others and _slides(term, others[-1], [axis for axis in own if stage.reduces(axis)]):
+        registers *= 2
     if others and (rows := even_piece(others[-1].size, registers // pieces(width, lanes))) > 1:
         _copy(tuner, stage, others[-1], rows)
     copies = rows if others else 1
