@@ -111,3 +111,23 @@ def test_a_long_chain_of_calls_remembers_its_start_in_bounded_memory():
         x.sum().gradient(start)
     with pytest.raises(td.GradientError, match="not computed from"):
         x.sum().gradient(unrelated)
+
+
+def test_each_layers_state_remembers_exactly_the_weights_before_it():
+    weights, side = [Tensor(W / 8) for _ in range(12)], [Tensor(Y) for _ in range(12)]
+    states = [Tensor(X) for _ in range(24)]
+
+    @td.jit
+    def step(x):
+        for layer, weight in enumerate(weights):
+            x = states[2 * layer].assign(states[2 * layer] / 2 + x * weight).clone()
+            states[2 * layer + 1].assign(x * side[layer])
+
+    for steps in (1, LEAST_COMPACTED // 8):
+        for _ in range(steps):
+            step(Tensor(X))
+        for layer in (2, 5, 11):
+            for number, target in enumerate(weights + side):
+                is_ancestor = number <= layer or number == 12 + layer
+                with pytest.raises(td.GradientError, match="history" if is_ancestor else "not computed from"):
+                    states[2 * layer + 1].sum().gradient(target)

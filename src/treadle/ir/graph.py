@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from treadle.ir.dtype import Constant, DType, Number, dtypes, index_dtype
@@ -15,7 +15,7 @@ from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 
 if TYPE_CHECKING:
-    from treadle.ir.history import Trail
+    from treadle.ir.history import Trail, Trails
 
 
 class Node:
@@ -41,7 +41,7 @@ class Node:
         """Set while this is the pending new value of stored state. It gives the old buffer, whose memory may serve."""
         self.tracking: bool | Callable[[], object] = False
         """True if a gradient may flow on to a tensor that wants one. That tensor's node gives its slot instead."""
-        self.made_from: Collection[Trail] = ()
+        self.made_from: Trails = ()
         self.trail: Trail | None = None
         for source in sources:
             if source.tracking:

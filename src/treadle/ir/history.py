@@ -7,8 +7,10 @@ dead nodes are merged from time to time.
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from typing import TypeAlias
 
 from treadle.ir.graph import Node
 from treadle.support.traversal import postorder
@@ -22,9 +24,16 @@ class Trail(weakref.ref[Node]):
     """Stands for a node that something was made from."""
 
     __slots__ = ("made_from",)
-    made_from: Collection[Trail]
+    made_from: Trails
     # A plain reference hashes as its node did, and the nodes of a loop take one address in turn.
     __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+Trails: TypeAlias = tuple[Trail, ...] | frozenset[Trail]
+
+
+class _Gone:
+    """What a junction refers to."""
 
 
 class History:
@@ -34,17 +43,23 @@ class History:
         self._limit = LEAST_COMPACTED
 
     def trail(self, node: Node) -> Trail:
-        if node.trail is None:
-            node.trail = Trail(node)
-            node.trail.made_from = node.made_from
-            if node.made_from:
-                self._trails.append(node.trail)
-                if len(self._trails) >= self._limit:
-                    self._compact()
+        node.trail = node.trail or self._listed(Trail(node), node.made_from)
         return node.trail
 
-    def trails(self, nodes: Iterable[Node]) -> list[Trail]:
-        return [node.trail or self.trail(node) for node in nodes]
+    def trails(self, nodes: Iterable[Node]) -> Trails:
+        return tuple([node.trail or self.trail(node) for node in nodes])
+
+    def junction(self, sources: Trails) -> Trail:
+        """The trail of a dead node that was made from `sources`."""
+        return self._listed(Trail(_Gone()), sources)  # type: ignore[arg-type]
+
+    def _listed(self, trail: Trail, made_from: Trails) -> Trail:
+        trail.made_from = made_from
+        if made_from:
+            self._trails.append(trail)
+            if len(self._trails) >= self._limit:
+                self._compact()
+        return trail
 
     def remember(self, nodes: Iterable[Node]) -> None:
         """Notes the sources of `nodes`, and of all before them, such as a clone, that have not been noted yet."""
@@ -60,13 +75,20 @@ class History:
 
     def _compact(self) -> None:
         kept = []
+        distinct: dict[Trails, Trails] = {}
+
+        # The steps of a loop have the same live ancestors, so most unions have been taken before.
+        @functools.cache
+        def union(*parts: Trails) -> Trails:
+            found = frozenset[Trail]().union(*parts)
+            return distinct.setdefault(found, found)
+
         for trail in self._trails:
-            found: set[Trail] = set()
-            for source in trail.made_from:
-                found.update([source] if source() or len(source.made_from) > MOST_MERGED else source.made_from)
-            trail.made_from = found
+            sources = trail.made_from
+            parts = [(each,) if each() or len(each.made_from) > MOST_MERGED else each.made_from for each in sources]
+            trail.made_from = union(*parts)
             if node := trail():
-                node.made_from = found
+                node.made_from = trail.made_from
                 kept.append(trail)
         self._trails, self._limit = kept, 2 * len(kept) + LEAST_COMPACTED
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from treadle.ir.graph import Node, pending_order, stored
-from treadle.ir.history import Trail, history
+from treadle.ir.history import Trails, history
 from treadle.ir.index import Affine, Index, Symbol, evaluate, fresh_symbol, substitute
 from treadle.ir.ops import Op
 from treadle.ir.tape import map_sizes, record
@@ -22,18 +21,19 @@ from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer
 from treadle.support.settings import settings
 from treadle.support.tree import flatten_tree, unflatten_tree
+from treadle.tensor.ancestry import Ancestry, members
 from treadle.tensor.core import Core
 from treadle.tensor.cuts import refuse_dependence
 from treadle.tensor.shortcut import Result, Shortcut
 from treadle.tensor.state import Cell, GradientSlot, Trace, active_trace
-from treadle.transforms.gradient import differentiable_order
 
 
 class Origins(NamedTuple):
-    """The operands of one call. Their nodes are held only if some are `tracked`."""
+    """Where the outputs of one call come from. The operands' nodes are held only if some are `tracked`."""
 
-    trails: list[Trail]
-    tracked: set[int]
+    made_from: list[Trails]
+    tracked: int
+    """A bit for each operand."""
     nodes: list[Node]
 
 
@@ -92,7 +92,7 @@ class Replay:
         packed, self._packing = with_packing(tape, steady, settings())
         self._program = prepare(packed, tuple(donations), settings())
         self._tape = tape
-        self._ancestors = _ancestors(outputs, operands)
+        self._ancestry = Ancestry(outputs, operands)
         # A step of training is not differentiated, and a history would keep its old weights from being overwritten.
         self._keeps_history = not changed and not any(
             cell.wanted for cell, first in trace.parameters.items() if cell.node is not first
@@ -111,7 +111,8 @@ class Replay:
             return None
         if not isinstance(program, CompiledProgram) or program.outputs != [*range(count)] or program.unchanged:
             return None
-        results = [Result(kind, *type_, at) for (kind, type_), at in zip(self._results, self._ancestors) if kind]
+        masks = self._ancestry.masks
+        results = [Result(kind, *type_, members(mask)) for (kind, type_), mask in zip(self._results, masks) if kind]
         types = [node.type for node in trace.parameters.values()]
         return Shortcut(program, self._packing, types, self._cells([]), self._inputs, results, self._structure)
 
@@ -189,12 +190,11 @@ class Replay:
     def _output(self, number: int, buffer: Buffer, node_type: Any, origins: Origins, integers: list[int]) -> Node:
         """The node of an output, with a way back to the operands if a gradient may need one."""
         node = stored(unshared(buffer) if buffer.sharer else buffer, *node_type)
-        if ancestors := self._ancestors[number]:
-            if origins.tracked and not origins.tracked.isdisjoint(ancestors):
-                node.op, node.tracking = Op.DEFERRED, True
-                node.arg = functools.partial(self._redone, number, origins.nodes, integers)
-            else:
-                node.made_from = [origins.trails[operand] for operand in ancestors]
+        if origins.tracked & self._ancestry.masks[number]:
+            node.op, node.tracking = Op.DEFERRED, True
+            node.arg = functools.partial(self._redone, number, origins.nodes, integers)
+        else:
+            node.made_from = origins.made_from[number]
         return node
 
     def _redone(self, number: int, nodes: list[Node], integers: list[int]) -> Node:
@@ -218,7 +218,7 @@ class Replay:
 
     def _gather_inputs(self, arguments: list[Core], captured: list[Cell]) -> tuple[Inputs, Origins]:
         nodes = [tensor._cell.read(tensor._view) for tensor in arguments] + [cell.node for cell in captured]
-        if any(nodes[operand].tracking is True for operand in self._differentiated):
+        if self._differentiated and any(nodes[operand].tracking is True for operand in self._differentiated):
             raise TraceError(
                 "backward in a jitted function cannot go on into the history of a tensor that was computed outside. "
                 "Compute that tensor inside, or detach() it."
@@ -227,7 +227,7 @@ class Replay:
             # An argument's stand-in has no view from outside, so one belongs to a captured cell.
             wanted = [(at, captured[at - len(arguments)].read(view) if view else nodes[at]) for at, view in targets]
             refuse_dependence({operand: nodes[operand] for operand in reached}, wanted)
-        if derived := [node for node in nodes if node.sources]:
+        if derived := [node for node in nodes if node.sources and not node.made_from]:
             history.remember(derived)
         buffers = [nodes[each].result if isinstance(each, int) else each for each in self._inputs]
         if None in buffers:
@@ -236,8 +236,8 @@ class Replay:
             buffers = [results_of([nodes[each]])[0] if isinstance(each, int) else each for each in self._inputs]
         if self._packing:
             buffers += self._packing.copies(buffers)  # type: ignore[arg-type]
-        tracked = {number for number, node in enumerate(nodes) if node.tracking} if self._keeps_history else set()
-        return Inputs(buffers), Origins(history.trails(nodes), tracked, nodes if tracked else [])  # type: ignore[arg-type]
+        tracked = sum([1 << number for number, node in enumerate(nodes) if node.tracking]) if self._keeps_history else 0
+        return Inputs(buffers), Origins(self._ancestry.made_from(nodes), tracked, nodes if tracked else [])  # type: ignore[arg-type]
 
     def _run_writing(
         self, inputs: Inputs, integers: list[int], arguments: list[Core], captured: list[Cell], origins: Origins
@@ -278,12 +278,3 @@ class Replay:
             # Another thread may have read the cell meanwhile.
             for cell, _, _, vacant in released:
                 vacant.result = cell.node.result
-
-
-def _ancestors(outputs: list[Node], operands: dict[Node, int]) -> list[list[int]]:
-    """For each output, the operands that its gradient would reach."""
-    masks: dict[Node, int] = {}
-    for node in differentiable_order(outputs):
-        own = 1 << operands[node] if node in operands and node.dtype.is_float else 0
-        masks[node] = functools.reduce(operator.or_, (masks.get(each, 0) for each in node.differentiable_sources), own)
-    return [[bit for bit in range(masks[node].bit_length()) if masks[node] >> bit & 1] for node in outputs]

@@ -67,11 +67,13 @@ class Shortcut:
                 return None
             if node.result is None or node.tracking or cell.wanted or cell.trace is not None:
                 return None
-            if node.sources:
+            if node.sources and not node.made_from:
                 history.remember([node])
             operands.append(node.result)
             trails.append(node.trail or history.trail(node))
-        memories = [*map(Memory, self._program.plan.result_bytes)]
+        memories = []
+        for nbytes in self._program.plan.result_bytes:
+            memories.append(Memory(nbytes))
         for source in self._inputs:
             memories.append((operands[source] if isinstance(source, int) else source).memory)
         if self._packing:
@@ -82,7 +84,7 @@ class Shortcut:
         tensors = []
         for memory, (kind, shape, dtype, device, ancestors) in zip(memories, self._results):
             node = Node(_BUFFER, (), None, shape, dtype, device, Buffer(memory))
-            node.made_from = trails if len(ancestors) == len(trails) else [*map(trails.__getitem__, ancestors)]
+            node.made_from = tuple(trails if len(ancestors) == len(trails) else map(trails.__getitem__, ancestors))
             tensor = object.__new__(kind)
             tensor._cell, tensor._view = Cell(node, None), None
             tensors.append(tensor)
