@@ -89,6 +89,7 @@ class Session:
         return logits
 
     @td.jit
+    @td.no_grad()
     def _step(self, padded: Tensor, position: Index, length: Index) -> Tensor:
         hidden = self.decoder.hidden(padded[:length], position, self._caches)
         return self.decoder.lm_head(hidden[length - 1])

@@ -24,7 +24,7 @@ from treadle.support.tree import flatten_tree, unflatten_tree
 from treadle.tensor.ancestry import Ancestry, members
 from treadle.tensor.core import Core
 from treadle.tensor.cuts import refuse_dependence
-from treadle.tensor.shortcut import Result, Shortcut
+from treadle.tensor.shortcut import Shortcut
 from treadle.tensor.state import Cell, GradientSlot, Trace, active_trace
 
 
@@ -112,7 +112,7 @@ class Replay:
         if not isinstance(program, CompiledProgram) or program.outputs != [*range(count)] or program.unchanged:
             return None
         masks = self._ancestry.masks
-        results = [Result(kind, *type_, members(mask)) for (kind, type_), mask in zip(self._results, masks) if kind]
+        results = [(kind, of, members(mask)) for (kind, of), mask in zip(self._results, masks) if kind]
         types = [node.type for node in trace.parameters.values()]
         return Shortcut(program, self._packing, types, self._cells([]), self._inputs, results, self._structure)
 

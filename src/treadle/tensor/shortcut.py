@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
-from treadle.ir.dtype import DType
 from treadle.ir.graph import Node, Type
 from treadle.ir.history import history
-from treadle.ir.index import Shape
 from treadle.ir.ops import Op
 from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.packing import Packing
@@ -20,14 +18,8 @@ from treadle.tensor.state import Cell
 
 _BUFFER = Op.BUFFER  # Looking it up on the enum takes as long as making a cell.
 
-
-class Result(NamedTuple):
-    kind: type[Core]
-    shape: Shape
-    dtype: DType
-    device: str
-    ancestors: list[int]
-    """The operands that its gradient would reach."""
+Result: TypeAlias = tuple[type[Core], Type, list[int]]
+"""A result's class and type, and the operands that its gradient would reach."""
 
 
 class Shortcut:
@@ -82,7 +74,7 @@ class Shortcut:
         self._program.perform(memories, ())
 
         tensors = []
-        for memory, (kind, shape, dtype, device, ancestors) in zip(memories, self._results):
+        for memory, (kind, (shape, dtype, device), ancestors) in zip(memories, self._results):
             node = Node(_BUFFER, (), None, shape, dtype, device, Buffer(memory))
             node.made_from = tuple(trails if len(ancestors) == len(trails) else map(trails.__getitem__, ancestors))
             tensor = object.__new__(kind)
