@@ -13,6 +13,7 @@ from treadle.ir.index import Index, offset, stride
 from treadle.kernel.expression import Guards, Load, Space, Storage, lookups, never_hold
 from treadle.kernel.form import COPIES, Axis
 from treadle.kernel.prefetch import Prefetch
+from treadle.kernel.target import Target
 from treadle.support.memory import ALIGNMENT
 
 WIDEST_VECTOR_BYTES = 1024
@@ -54,9 +55,25 @@ def _zipped(builder: Builder, vectors: list[Value]) -> list[Value]:
     return vectors
 
 
+def _fenced(builder: Builder, value: Value, itemsize: int) -> Value:
+    """The same bits, behind a fence that takes no instruction.
+
+    For AVX-512, LLVM 22 folds a masked load into an instruction with the same mask. It may then unfold the load
+    without its mask, which reads outside the buffer.
+    """
+    if value.element in ("float", "double"):
+        return builder.call("llvm.arithmetic.fence", value)
+    count = -(-value.lanes * itemsize // 4)  # Only floats can be fenced.
+    whole = builder.shuffle(value, None, [min(lane, value.lanes) for lane in range(count * 4 // itemsize)])
+    floats = builder.emit(f"bitcast {whole} to <{count} x float>", "float", count, [whole])
+    floats = builder.call("llvm.arithmetic.fence", floats)
+    whole = builder.emit(f"bitcast {floats} to {whole.type}", whole.element, whole.lanes, [floats])
+    return builder.shuffle(whole, None, range(value.lanes))
+
+
 class Memory:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, builder: Builder, target: Target) -> None:
+        self.builder, self._has_masked_arithmetic = builder, "+avx512f" in target.features.split(",")
         self.bases: dict[Storage, Value] = {}
         self.versions: Counter[Storage] = Counter()
         """Loads of one address are the same value only while the version stays."""
@@ -151,7 +168,8 @@ class Memory:
     def _masked_read(self, source: Load, how: str, pointer: Value, mask: Value) -> Value:
         kind = vector_type(stored_type(source.storage), mask.lanes)
         arguments = f"{pointer.type} align {source.dtype.itemsize} {pointer.name}, {mask}, {kind} zeroinitializer"
-        return self._read(source, f"call {kind} @llvm.masked.{how}({arguments})", mask.lanes, (pointer, mask))
+        value = self._read(source, f"call {kind} @llvm.masked.{how}({arguments})", mask.lanes, (pointer, mask))
+        return _fenced(self.builder, value, source.dtype.itemsize) if self._has_masked_arithmetic else value
 
     def store(self, storage: Storage, address: Index, value: Value, guards: Guards, point: Point) -> None:
         builder, mask = self.builder, point.mask(guards)

@@ -36,7 +36,7 @@ SYMBOL = "kernel"
 class _Renderer:
     def __init__(self, target: Target) -> None:
         self.target, self.builder = target, Builder()
-        self.memory = Memory(self.builder)
+        self.memory = Memory(self.builder, target)
         self.counters: dict[Symbol, Value] = {}
         self.legalise = Rewriter(change=functools.partial(legalised, target=target))
         self.outside_tiles = Point(self.builder, self.counters, None, {}, {})
