@@ -336,14 +336,16 @@ def _with_opts(script, choose):
     places = [number for number, line in enumerate(script.lines) if " = " in line and "  # " in line]
     place = choose.choice(places)
     name, text = script.lines[place].partition("  # ")[0].split(" = ", 1)
-    name, text, stored = f"{name}s", f"{name}s = {text}.contiguous(opts=%s)", script.lines[:place]
-    start = script._replace(lines=(*stored, text % []), results=(name,), jit=False)
+    name, text, stored = f"{name}s", f"{name}s = {text}.contiguous", script.lines[:place]
+    start = script._replace(lines=(*stored, f"{text}(opts=[])"), results=(name,), jit=False)
     scope = {}
     exec(IMPORTS + start.code().replace("Tensor.realize(*results)", "pass"), scope)
     with scope["td"].Context(**script.settings):
         calls = scope["td"].plan(scope["results"][0]).calls
         opts = random_opts(choose, scope["results"][0]) if calls and calls[-1].kind == "kernel" else []
-    return script._replace(lines=(*stored, text % opts, *script.lines[place:]), results=(*script.results, name))
+    return script._replace(
+        lines=(*stored, f"{text}(opts={opts})", *script.lines[place:]), results=(*script.results, name)
+    )
 
 
 def _script(choose):

@@ -33,7 +33,7 @@ class Doubt(enum.Flag):
     SPECIAL = enum.auto()
     """A NaN or an infinity came before it."""
     KINKED = enum.auto()
-    """Its gradient depends on how something was rounded."""
+    """Its gradient is left open, as when it depends on how something was rounded."""
     LOOSE = enum.auto()
     """Only its finite elements are certain."""
 
@@ -108,6 +108,8 @@ def _method(function, *kinds, dtype=None):
                     each.detach().nan_to_num(0, 0, 0).abs() if torch.is_tensor(each) else each for each in arguments
                 ]
                 scale = magnitude(function(*sizes, **options))
+        if "pads" in kinds and values.requires_grad and Doubt.SPECIAL in sources[1].cell.doubts:
+            doubts |= Doubt.KINKED  # Treadle's backward pass multiplies the weights by its padding.
         if "kinks" in kinds and values.requires_grad and before & (Doubt.ROUNDED | Doubt.SPECIAL):
             doubts |= Doubt.KINKED
         doubts |= Doubt.ROUNDED if "rounds" in kinds else Doubt.MASKED if "masks" in kinds else Doubt.NONE
@@ -179,7 +181,7 @@ class Tensor:
         _method(each, "sums", "rounds")
         for each in (torch.mean, torch.softmax, torch.log_softmax, torch.logsumexp, _normalised)
     )
-    __matmul__, conv2d = _method(torch.matmul, "sums"), _method(_convolved, "sums")
+    __matmul__, conv2d = _method(torch.matmul, "sums"), _method(_convolved, "sums", "pads")
     conv_transpose2d = _method(_convolved_back, "sums")
     max_pool2d = _method(lambda x, size, stride, padding: functional.max_pool2d(x, size, stride, padding), "kinks")
     avg_pool2d = _method(

@@ -1,5 +1,6 @@
 """From a case that fails to a report on the smallest one that still does."""
 
+import re
 import time
 import traceback
 
@@ -15,6 +16,11 @@ def problem_of(case):
     return None
 
 
+def _kind(problem):
+    """The class of the error. A smaller case that raises another has most likely been made invalid."""
+    return re.findall(r"^[\w.]+Error\b", problem, re.MULTILINE)[-1:]
+
+
 def report(case, problem, attempt=problem_of):
     """Code to paste, with the problem in comments. `attempt` is as `problem_of`."""
     deadline, has_shrunk = time.monotonic() + SHRINKING_SECONDS, True
@@ -23,7 +29,7 @@ def report(case, problem, attempt=problem_of):
         for candidate in case.simpler():
             if time.monotonic() > deadline:
                 break
-            if found := attempt(candidate):
+            if (found := attempt(candidate)) and _kind(found) == _kind(problem):
                 case, problem, has_shrunk = candidate, found, True
                 break
     return f"{case.source()}\n{commented(problem)}"

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from treadle.ir.graph import Node, constant, parameter, type_text
-from treadle.ir.index import Affine, Index, low, stride, substitute, symbols
+from treadle.ir.index import Affine, Index, Quotient, Symbol, low, substitute, symbols, terms
 from treadle.ir.loop import closed_loop, loop_index
 from treadle.ir.ops import Op
 from treadle.runtime.compute import compute
@@ -29,6 +29,18 @@ def require_same_type(name: str, first: Node, last: Node) -> None:
             for each in (first, last)
         )
         raise TraceError(f"{name} enters as {enters} and leaves as {leaves}.")
+
+
+def _direction(index: Index, symbol: Symbol) -> int | None:
+    """1 if `index` never falls as `symbol` grows, -1 if it never rises, and None if it may do both."""
+    found = set()
+    for atom, factor in terms(index):
+        if symbol not in atom.symbols:
+            continue
+        is_scaled = isinstance(atom, Quotient) and symbol not in symbols(atom.operands[1])
+        own = 1 if atom is symbol else _direction(atom.operands[0], symbol) if is_scaled else None
+        found.add(own and (own if factor > 0 else -own))
+    return None if len(found) > 1 else next(iter(found), 1)
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], is_reversed: bool = False) -> Callable[[Any, Any], Any]:
@@ -105,7 +117,7 @@ class LoopBody:
 
     def _require_throughout(self, requirement: Requirement) -> None:
         margin, error = requirement
-        if (step := stride(margin, self._index)) is None:
+        if (step := _direction(margin, self._index)) is None:
             raise OutOfRangeError(f"the loop's index {self._index} may leave its range: {error(lambda size: size)}")
         worst = {self._index: 0 if step >= 0 else self.trips - 1}
         require(substitute(margin, worst), lambda at: error(lambda size: at(substitute(size, worst))))

@@ -1,0 +1,33 @@
+"""Programs that the fuzzers found faults with."""
+
+import numpy as np
+import pytest
+
+import treadle as td
+from treadle import Tensor, Variable
+from treadle.backends.cpu.llvm import assembly
+from treadle.kernel.target import target_for
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int16"])
+def test_a_masked_load_keeps_its_mask_on_avx512(dtype):
+    row, left, right = (Tensor(np.full(shape, 2), dtype=dtype) for shape in [(1, 14), (1, 1, 1), (1, 1, 1)])
+    padded = ((left @ right).relu() @ row).pad((1, 2))
+    with td.Context(TARGET="avx512"):
+        (call,) = td.plan(padded).calls
+    lines = assembly(call.source, target_for("avx512", 1)).splitlines()
+    loads = [line for line in lines if "vmov" in line and "), %" in line and "rip" not in line]
+    vectors = [line for line in loads if line.split()[0] not in ("vmovss", "vmovsd", "vmovd", "vmovq")]
+    assert vectors and all("{%k" in line for line in vectors)
+    assert padded.tolist() == [[[0, *[8] * 14, 0, 0]]]
+
+
+@pytest.mark.parametrize(
+    "place", [lambda i: i // 2, lambda i: 2 - i // 2, lambda i: (5 - i) // 2, lambda i: (i // 2 + i) // 3]
+)
+def test_a_quotient_of_the_index_is_checked_against_the_count_that_is_bound(place):
+    values = [1, 10, 100]
+    total = td.jit(lambda t, count: td.loop(count, lambda i: t[place(i)], reduce="sum"))
+    assert total(Tensor(values), Variable("n", 1, 20).bind(6)).item() == sum(values[place(i)] for i in range(6))
+    with pytest.raises(IndexError):
+        total(Tensor(values), Variable("n", 1, 20).bind(20))
