@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
@@ -121,3 +122,18 @@ def test_every_target_gets_vector_instructions(name, instruction):
     with td.Context(TARGET=name, THREADS=2):
         for call in td.plan((x @ weight.float().T).softmax(1)).calls:
             assert instruction in assembly(call.source, target_for(name, 2))
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 2)])
+def test_a_depthwise_convolution_pads_inside_its_kernel(target, taps, stride):
+    x, w = normal(3, 20, 43, 38), normal(20, 1, taps, taps)
+    options = {"groups": 20, "stride": stride, "padding": taps // 2}
+    result = Tensor(x).conv2d(Tensor(w), **options)
+    (call,) = td.plan(result).calls
+    assert "gather" not in call.source
+    assert_sum_close(result, torch.conv2d(torch.tensor(x), torch.tensor(w), **options), taps * taps)
+
+
+def test_a_register_tile_fetches_its_results_and_the_next_block_to_pack(target):
+    (call,) = td.plan(Tensor.empty(64, 4096) @ Tensor.empty(4096, 1024)).calls
+    assert "prefetch out0" in call.nest and "prefetch in1" in call.nest

@@ -132,6 +132,8 @@ TILED = {
     "attention": lambda: [Tensor.scaled_dot_product_attention(*(empty(1, 8, 1024, 64) for _ in range(3)))],
 }
 PRODUCT = re.compile(r"\t(v?mulp[sd]|vfmadd\w+p[sd]|fmla\tv|fmul\tv)")
+CLAMP = re.compile(r"\t(v?min[ps]s|fcmgt)")
+"""It marks a loop of exponentials, which is no register tile. Those keep some of their many constants on the stack."""
 SPILL = re.compile(r"(%[xyz]mm|\t[qd]\d).*(Spill|Reload)")
 
 
@@ -146,7 +148,7 @@ def spills(source, target):
     for block in blocks:
         if (header := re.search(r"in Loop: Header=(\w+)", block)) and header[1] in loops:
             loops[header[1]] += block
-    return [len(SPILL.findall(loop)) for loop in loops.values() if PRODUCT.search(loop)]
+    return [len(SPILL.findall(loop)) for loop in loops.values() if PRODUCT.search(loop) and not CLAMP.search(loop)]
 
 
 @pytest.mark.parametrize("name", TILED if IS_LONG else ["square"])

@@ -288,3 +288,15 @@ def test_heads_that_a_reshape_splits_from_the_batch_and_merges_again():
     result = (q @ k.transpose(1, 2)).reshape(2, 3, 4096, 4096).softmax(-1).reshape(6, 4096, 4096) @ v
     with Context(NOOPT=1):
         assert td.plan(*result.square().sum().gradient(q, k, v)).scratch_bytes < 16e6
+
+
+def test_gradients_without_the_result_make_it_for_their_row_sums():
+    arrays = [normal(2, 1100, 16, seed=seed) for seed in range(4)]
+    *ours, cotangent = map(Tensor, arrays)
+    theirs = [torch.tensor(array, requires_grad=True) for array in arrays[:3]]
+    found = Tensor.scaled_dot_product_attention(*ours, is_causal=True).gradient(*ours, gradient=cotangent)
+    assert len(td.plan(*found).calls) == 4
+    Tensor.realize(*found)
+    torch.nn.functional.scaled_dot_product_attention(*theirs, is_causal=True).backward(torch.tensor(arrays[3]))
+    for gradient, oracle in zip(found, theirs):
+        assert_close(gradient, oracle.grad, atol=1e-4)

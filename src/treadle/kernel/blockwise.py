@@ -269,6 +269,10 @@ class _Blocking:
             self.peaks[term.varying] = _Peak(_finite(running), rescaling)
         self._accumulate(running, Const(identity_of(combine, running.dtype)), outputs, stores)
         total = running.cast(dtype)
+        if term.factor and outputs:  # It is the same for all of them.
+            factor = self._scratch("factor", term.factor.dtype, ())
+            self.after.append(Stage((), (Store(factor.storage, 0, term.factor),)))
+            term = term._replace(factor=factor)
         finished = Rewriter(
             replaced={stage.total: self.has_terms.where(total * term.factor, total) if term.factor else total}
         )

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from treadle.ir.graph import Node, pending_order
 from treadle.ir.index import capacity
 from treadle.ir.ops import Kind, Op
+from treadle.schedule.transient import RECOMPUTED_BYTES, RECOMPUTED_WIDENING
 from treadle.support.traversal import postorder
 
 
@@ -85,6 +86,27 @@ def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: Factor, 
     return None
 
 
+def _worth_making(term: Node, axes: tuple[int, ...]) -> Iterator[tuple[Node, Factor, Factor]]:
+    """Contractions that the graph lacks, and that cost no more than computing the huge inner sum again would."""
+    for own, (inner, places) in _factors(term):
+        if not is_sum(inner) or capacity(inner.shape) * inner.dtype.itemsize <= RECOMPUTED_BYTES:
+            continue
+        labels, shape = {place: axis for axis, place in places.items()}, inner.sources[0].shape
+        if not {*own.along.values(), *axes} <= labels.keys():
+            continue
+        weights, summed = (
+            Factor(own.base, {axis: labels[at] for axis, at in own.along.items()}),
+            {labels[at] for at in axes},
+        )
+        for other, values in _factors(inner.sources[0]):
+            is_wide = RECOMPUTED_WIDENING * (capacity(other.base.shape) + capacity(values.base.shape)) <= capacity(
+                inner.shape
+            )
+            if is_wide and summed <= {*values.along.values()}:
+                first, second = (arranged(each, len(shape)).expand(shape) for each in (weights, values))
+                yield (first * second).reduce(Op.ADD, summed), weights, values
+
+
 def exchange_sums(outputs: Sequence[Node]) -> list[Node]:
     contractions: dict[Node, list[tuple[Node, Factor, Factor]]] = defaultdict(list)
 
@@ -97,7 +119,8 @@ def exchange_sums(outputs: Sequence[Node]) -> list[Node]:
             if is_invariant and (place or term.op is Op.MUL) and term.sources[1 - place].op in (Op.MUL, Op.NEG):
                 inner = through_factors(term.sources[1 - place], axes)
                 return inner and inner.apply(term.op, source.sources[0].expand(inner.shape))
-        candidates = (each for own, _ in _factors(term) for each in contractions.get(own.base, ()))
+        known = (each for own, _ in _factors(term) for each in contractions.get(own.base, ()))
+        candidates = itertools.chain(known, _worth_making(term, axes))
         smaller = (each for each in candidates if capacity(each[0].shape) < capacity(term.shape))
         return next(filter(None, (_exchanged(term, axes, *each) for each in smaller)), None)
 

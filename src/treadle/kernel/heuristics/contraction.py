@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from treadle.ir.dtype import dtypes
 from treadle.ir.index import high, stride
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType, OptOps
@@ -33,13 +34,15 @@ from treadle.kernel.heuristics.costs import (
 from treadle.kernel.heuristics.general import STREAMS, tile_copy
 from treadle.kernel.heuristics.tuner import Tuner
 from treadle.kernel.lower import LONGEST_CHAIN, SHORT_SUM
-from treadle.kernel.target import Target
+from treadle.kernel.target import Target, architecture
 
 ISSUE_WIDTH = 4
 SECOND_CACHE_CYCLES = 0.15
 """What each vector of `right` adds to a step, since its panels stream from the second cache."""
 TILE_CYCLES = 25
 """Entering and leaving a tile: its addresses, a mispredicted branch, and draining the last sums."""
+ROW_CYCLES = 2
+"""Each row of a tile ends in a cache line that it shares with the next tile."""
 MISS_CYCLES = 40
 """Starting to read a run of memory that the prefetcher has not seen."""
 PAGE_BYTES = 4096
@@ -121,10 +124,13 @@ def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
     return Contraction(stage, (factors[0], factors[1]), batch, [axis for axis in axes if stage.reduces(axis)])
 
 
-def _shapes(most_rows: int, most_columns: int, registers: int) -> Iterator[tuple[int, int]]:
-    """Tiles whose sums fit in registers beside one row of `right` and one value of `left`."""
+def _shapes(most_rows: int, most_columns: int, target: Target) -> Iterator[tuple[int, int]]:
+    """Tiles whose sums fit in registers beside one row of `right` and one value of `left`, and a product if need be."""
+    spare = target.registers - 1 - (not target.has_fma)
+    if architecture(target.triple) == "aarch64":
+        spare -= 2  # LLVM loads values of `left` ahead, since a multiplication there cannot read memory.
     for columns in range(1, min(most_columns, 6) + 1):
-        for rows in range(1, min(most_rows, 14, (registers - 1 - columns) // columns) + 1):
+        for rows in range(1, min(most_rows, 14, (spare - columns) // columns) + 1):
             yield rows, columns
 
 
@@ -187,14 +193,14 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
         ):
             most_columns = pieces(lane.size, width) if column_axis is lane else column_axis.size
             storing = {}
-            for rows, columns in _shapes(row_axis.size, most_columns, target.registers):
+            for rows, columns in _shapes(row_axis.size, most_columns, target):
                 if rows not in storing:
                     storing[rows] = store_cycles(
                         stage, lane, width, [Axis(row_axis.name, row_axis.size)] if 1 < rows <= width else ()
                     )
                 tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
                 strips, panels = tile.count(left.own), tile.count(right.own)
-                ending = TILE_CYCLES + rows * columns * storing[rows]
+                ending = TILE_CYCLES + rows * (columns * storing[rows] + ROW_CYCLES)
                 ending += terms * rows * converting / min(panels, PANELS_PER_PACKING)
                 row_load = (
                     2 if rows > CACHE_WAYS and not converting and left.step_bytes(row_axis) % PAGE_BYTES == 0 else 1
@@ -217,7 +223,9 @@ def _dot_product_tiles(contraction: Contraction, left: Factor, right: Factor, ta
     # All of `left` passes by each tile of `right`, and from beyond the first cache it comes at half the rate.
     per_batch = left.nbytes // volume(contraction.batch)
     readings[0] *= 1 if per_batch <= target.l1_bytes // 2 else 4 if per_batch <= target.l2_bytes // 2 else 10
-    for rows, columns in _shapes(row_axis.size, column_axis.size, target.registers):
+    # Without an instruction for them, halves take several registers to widen.
+    is_decoded = not target.has_f16c and dtypes.float16 in (left.source.dtype, right.source.dtype)
+    for rows, columns in _shapes(row_axis.size, 1 if is_decoded else column_axis.size, target):
         tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
         summing = tile.count(contraction.summed) * _mean_step_cycles(tile, *readings)
         yield tile._replace(cycles=tile.count(left.own + right.own) * (summing + TILE_CYCLES + rows * columns * ending))
@@ -263,6 +271,8 @@ def _blockings(contraction: Contraction, tile: Tile, threads: int, target: Targe
                 cycles += (passes - 1) * rows * vectors * (3 + TILE_CYCLES / (tile.rows * tile.columns))
                 cycles += is_left_far * rows * all_terms * left.source.dtype.itemsize / (2 * MEMORY_BYTES_PER_CYCLE)
                 cycles += rows * all_terms * _left_packing_cycles(left, contraction.summed, target)
+                # Tasks that divide the output's rows between them fight for the cache lines at the cuts.
+                cycles += (panels < all_panels) * rows * MISS_CYCLES
                 cycles *= 1.5 if terms * panels * panel_bytes > target.l2_bytes // 2 and all_strips > 1 else 1
                 tasks = outer * pieces(all_strips, strips) * pieces(all_panels, panels)
                 # Cores differ in speed, so the last task often runs alone for part of its time.
@@ -329,7 +339,7 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     passes, terms = _block_terms(tuner, contraction.summed, blocks.terms, tile.width)
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
     length = tuner[terms[-1]].extent if terms else 1
-    if length % 2 == 0 and tile.rows * tile.columns <= 4 * ISSUE_WIDTH < high(length):
+    if length % 2 == 0 and tuner.target.has_fma and tile.rows * tile.columns <= 4 * ISSUE_WIDTH < high(length):
         tuner.reorder(tuner.split(terms[-1], 2, AxisType.UNROLL) + copies)
     if threads > 1:
         tuner.share_out(tasks)

@@ -103,6 +103,7 @@ def _tile_reduction(tuner: Tuner, stage: Stage, lane: Axis, own: Sequence[Axis])
     assert stage.total is not None
     term, lanes = stage.total.term, _lanes(stage, tuner.target)
     registers = max(min(LATENCY, 64 // max(cost([term]), 1)), 1)
+    registers = registers if tuner.target.has_fma else min(registers, 2)  # Products need registers of their own.
     others = [axis for axis in own if axis != lane and not stage.reduces(axis) and axis.size > 1]
     if stage.reduces(lane):
         # Rows share the loads of an operand that they all read.
