@@ -61,3 +61,10 @@ def test_without_nvrtc_one_line_names_the_extra(monkeypatch):
     monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
     with pytest.raises(td.DeviceError, match=r"^[^\n]*treadle\[cuda\][^\n]*$"):
         nvrtc.compile_cubin("", "sm_80")
+
+
+def test_shared_memory_is_not_counted_as_scratch():
+    a = Tensor.empty(256, 256, dtype="float16", device="CUDA")
+    with td.Context(THREADS=4):
+        plan = td.plan(a @ a)
+    assert "__shared__" in plan.calls[0].source and plan.scratch_bytes == 0

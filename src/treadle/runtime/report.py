@@ -104,7 +104,9 @@ class PlanReport:
         if settings.VIZ:
             recorder.session.tally(plan, settings)
         self.calls = _reports(plan.calls, settings)
-        kernels = {optimised(Request.of(call, settings)) for call in innermost(plan.calls)}
+        requests = (Request.of(call, settings) for call in innermost(plan.calls))
+        # Each CPU thread has a block for its stages. A GPU keeps them in shared memory, which is not allocated.
+        kernels = {optimised(request) for request in requests if not request.target.has_work_groups}
         private = max((lower(kernel).scratch_bytes for kernel in kernels), default=0)
         self.scratch_bytes = plan.scratch_bytes + private * settings.THREADS
 
