@@ -350,3 +350,27 @@ def test_the_simulator_runs_loops_and_reports_only_the_outer_one():
         t, total, seen = Tensor([1.0, 2.0, 3.0, 4.0]), Tensor([0.0]), []
         td.loop(2, lambda i: total.assign(total + td.loop(4, lambda j: t[j]).sum()), progress=seen.append)
     assert (total.tolist(), seen) == ([20], [1, 2, 2])
+
+
+def test_a_carried_dict_may_come_back_in_another_order(device):
+    def step(carry, x):
+        (inner,) = carry["inner"]
+        return {"inner": ({"b": inner["b"] * 2, "a": inner["a"] + x},), "n": carry["n"] + 1}, None
+
+    last, _ = td.scan(step, {"n": 0, "inner": ({"a": 0.0, "b": 1.0},)}, Tensor([1.0, 2.0, 4.0]))
+    assert (last["n"].item(), last["inner"][0]["a"].item(), last["inner"][0]["b"].item()) == (3, 7, 8)
+    with pytest.raises(TraceError, match=r"enters as.*'a'.*leaves as.*'b'"):
+        td.scan(lambda carry, x: ({"b": x}, x), {"a": 0.0}, Tensor([1.0]))
+
+
+def test_a_scan_takes_arrays():
+    xs = np.random.default_rng(0).standard_normal((5, 2))
+    _, sums = td.scan(lambda total, x: (total + x, total + x), np.zeros(2), xs)
+    np.testing.assert_allclose(sums.numpy(), xs.cumsum(0))
+
+
+def test_errors_say_what_to_use_in_place_of_lists_and_arrays():
+    with pytest.raises(td.ShapeError, match="make one of it with Tensor"):
+        td.scan(lambda total, x: (total + x, x), 0.0, [1.0, 2.0])
+    with pytest.raises(TraceError, match="can index a Tensor, but not a list or an array"):
+        td.loop(2, lambda i: Tensor(np.ones((2, 3))[i]))

@@ -303,7 +303,8 @@ def evaluate(index: Index, values: Mapping[Symbol, int] | None = None) -> int:
         else:
             raise TraceError(
                 f"variable '{atom.name}' has no value here: it changes with each call of a jitted function or each "
-                "iteration of a loop, and cannot be read inside or used outside."
+                "iteration of a loop, and cannot be read inside or used outside. It can index a Tensor, but not a "
+                "list or an array. In place of `if`, use where()."
             )
     return total
 

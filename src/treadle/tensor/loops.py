@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from treadle.ir.dtype import dtypes
 from treadle.ir.graph import Node, constant
 from treadle.ir.index import Index, capacity, evaluate
@@ -24,7 +26,7 @@ REDUCTIONS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
 
 
 class _Tree:
-    """Tensors nested in tuples, lists and dicts. Numbers become tensors, and None stays."""
+    """Tensors nested in tuples, lists and dicts. Numbers and arrays become tensors, and None stays."""
 
     def __init__(self, name: str, value: Any) -> None:
         leaves: list[Any] = []
@@ -33,8 +35,8 @@ class _Tree:
         self.paths = [path for path, leaf in zip(leaf_paths(self.structure, name), leaves) if leaf is not None]
         self.nodes: list[Node] = []
         for path, leaf in zip(self.paths, (leaf for leaf in leaves if leaf is not None)):
-            if not isinstance(leaf, Core | int | float):
-                raise DTypeError(f"{path} must be a tensor, a number or None, got {type(leaf).__name__}.")
+            if not isinstance(leaf, Core | int | float | np.ndarray | np.generic):
+                raise DTypeError(f"{path} must be a tensor, an array, a number or None, got {type(leaf).__name__}.")
             self.nodes.append((leaf if isinstance(leaf, Core) else Tensor(leaf))._node)
 
     def of(self, nodes: list[Node]) -> Any:
@@ -43,7 +45,7 @@ class _Tree:
 
     def following(self, caller: str, value: Any) -> list[Node]:
         """The nodes of `value`, which is what this carry becomes."""
-        after = _Tree(self.name, value)
+        after = _Tree(self.name, _ordered_as(self.structure, value))
         if (_plain(after.structure), after.holes) != (_plain(self.structure), self.holes):
             raise TraceError(f"{caller} carry enters as {self.paths} and leaves as {after.paths}.")
         for path, first, last in zip(self.paths, self.nodes, after.nodes):
@@ -54,6 +56,18 @@ class _Tree:
 def _plain(structure: Any) -> Structure:
     """Lists and tuples count alike."""
     return structure and (structure[1], tuple(map(_plain, structure[2])))
+
+
+def _ordered_as(structure: Any, value: Any) -> Any:
+    """`value` with each dict's keys in the order that `structure` has them, as far as the two nest alike."""
+    if structure is None:
+        return value
+    _, keys, parts = structure
+    if isinstance(value, dict) and keys is not None and value.keys() == set(keys):
+        return {key: _ordered_as(part, value[key]) for key, part in zip(keys, parts)}
+    if isinstance(value, tuple | list) and len(value) == len(parts):
+        return [*map(_ordered_as, parts, value)]
+    return value
 
 
 def _outputs(body: LoopBody, name: str, value: Any) -> _Tree:
@@ -140,7 +154,8 @@ def scan(
     start, inputs = _Tree("carry", init), _Tree("xs", xs)
     for path, node in zip(inputs.paths, inputs.nodes):
         if not node.shape:
-            raise ShapeError(f"scan needs '{path}' to have an axis to scan along, got shape ().")
+            hint = " A list holds several sequences: make one of it with Tensor or stack." * isinstance(xs, list)
+            raise ShapeError(f"scan needs '{path}' to have an axis to scan along, got shape ().{hint}")
         length = node.shape[0] if length is None else _trips("scan", length)
         length = common_size(length, node.shape[0], f"scan needs one length, got {length} and shape {{}}.", node.shape)
     if length is None:
