@@ -132,5 +132,5 @@ def test_external_data_that_is_short_absent_or_placeless(tmp_path):
     with pytest.raises(td.FileFormatError, match=r"weights\.bin is truncated"):
         td.onnx.load(path)
     path.with_name("weights.bin").unlink()
-    with pytest.raises(td.FileFormatError, match="lacks"):
+    with pytest.raises(td.FileFormatError, match=r"the folder /.* lacks"):
         td.onnx.load(path)

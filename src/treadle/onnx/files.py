@@ -39,7 +39,7 @@ def _external_file(name: str, location: str, model: Path | None) -> Path:
     if not (is_below and (file.is_relative_to(folders[0]) or file.parent == folders[1])):
         raise FileFormatError(f"the tensor {name!r} is stored in {location!r}, outside the model's folder.")
     if not file.is_file():
-        raise FileFormatError(f"the tensor {name!r} is stored in {location!r}, which {model.parent} lacks.")
+        raise FileFormatError(f"the tensor {name!r} is stored in {location!r}, which the folder {folders[0]} lacks.")
     return file
 
 
