@@ -110,6 +110,15 @@ def test_resize(mode, transformation):
     check("Resize", x, None, None, [1, 2, 10, 4], **options)
 
 
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("transformation", ["asymmetric", "half_pixel"])
+def test_nearest_sources_on_the_edge_between_two_elements(rounding, transformation):
+    x, options = normal(1, 1, 20, 30), {"nearest_mode": rounding, "coordinate_transformation_mode": transformation}
+    for scales in ((0.6, 0.3), (1.2, 0.8), (1.1, 1.4)):
+        check("Resize", x, None, floats(1, 1, *scales), **options)
+    check("Resize", x, None, None, [1, 1, 22, 18], **options)
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("aligned", [0, 1])

@@ -18,9 +18,9 @@ Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor"
 Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 
 
-def _sources(mode: Transformation, size: int, count: int, scale: float, start: float, end: float) -> Array:
-    """Where in an axis of `size` each of the `count` results lies."""
-    at, width = np.arange(count, dtype=np.float64), size * scale
+def _sources(mode: Transformation, size: int, at: Array, scale: float, start: float, end: float) -> Array:
+    """Where in an axis of `size` the results numbered `at` lie, in the precision of `at`."""
+    count, width = len(at), size * scale
     match mode:
         case "asymmetric":
             return at / scale
@@ -38,10 +38,12 @@ def _sources(mode: Transformation, size: int, count: int, scale: float, start: f
 
 
 def _nearest(x: Tensor, axis: int, sources: Array, rounding: Rounding) -> Tensor:
+    # A position within 1e-6 of a half is a tie that rounding has moved.
+    sources, half = sources.astype(np.float64), 0.5 + 1e-6
     if rounding in ("floor", "round_prefer_ceil"):
-        positions = np.floor(sources + (0 if rounding == "floor" else 0.5))
+        positions = np.floor(sources + (0 if rounding == "floor" else half))
     else:
-        positions = np.ceil(sources - (0 if rounding == "ceil" else 0.5))
+        positions = np.ceil(sources - (0 if rounding == "ceil" else half))
     size = sizes_of(x)[axis]
     positions, repeats = positions.clip(0, size - 1).astype(np.int64), len(sources) // size
     is_repetition = np.array_equal(positions, np.arange(size).repeat(repeats))
@@ -100,7 +102,9 @@ def resize(
     for axis, (count, scale), (start, end) in zip(chosen, targets, regions, strict=True):
         if (count, scale, start, end) == (old[axis], 1, 0, 1):
             continue
-        sources = _sources(coordinate_transformation_mode, old[axis], count, scale, start, end)
+        # A scale is a float32. In float64, 3 / float32(0.6) falls just short of 5, and would pick element 4.
+        at = np.arange(count, dtype=np.float32 if mode == "nearest" else np.float64)
+        sources = _sources(coordinate_transformation_mode, old[axis], at, scale, start, end)
         if mode == "nearest":
             y = _nearest(y, axis, sources, nearest_mode)
         else:
