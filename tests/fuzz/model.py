@@ -258,7 +258,10 @@ def _scan(step, carry, xs, reverse=False, checkpoint=False):
     for i in range(xs.shape[0])[:: -1 if reverse else 1]:
         carry, y = step(carry.clone(), rows[i])
         ys.append(y.clone())
-    return carry.clone(), _stacked(ys[:: -1 if reverse else 1])
+    stack = _stacked(ys[:: -1 if reverse else 1])
+    if Doubt.SPECIAL in carry.cell.doubts and carry.values.requires_grad:
+        stack.cell.doubts |= Doubt.KINKED  # An unused carry gets a gradient of zeros, which a NaN spoils.
+    return carry.clone(), stack
 
 
 def _vmap(function, in_axes, out_axes):
