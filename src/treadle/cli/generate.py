@@ -11,6 +11,8 @@ import sys
 import treadle as td
 from treadle import models
 from treadle.models.generation import DEFAULT_MAX_TOKENS
+from treadle.models.loading import load_with
+from treadle.models.mapping import load_mapped
 from treadle.models.session import DEFAULT_CONTEXT
 from treadle.support.collector import collector_paused
 
@@ -42,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         sys.stdout.reconfigure(errors="replace")
 
     with collector_paused():
-        model = models.load(arguments.model, arguments.context)
+        model = load_with(load_mapped, arguments.model, arguments.context)
         generation = model.generate(arguments.prompt, arguments.max_tokens, sampler, arguments.raw)
         opening = _opening_with_progress(generation) if is_watched else itertools.islice(generation, 1)
         print(*opening, sep="", end="", flush=True)

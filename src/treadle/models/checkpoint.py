@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -124,9 +124,9 @@ class Checkpoint:
             raise FileFormatError(f"{self.folder / SHARD_INDEX} needs a weight_map that names files in its own folder.")
         return sorted(set(places.values()))
 
-    def weights(self) -> dict[str, Tensor]:
+    def weights(self, read: Callable[[Path], dict[str, Tensor]] = nn.state.safe_load) -> dict[str, Tensor]:
         """Every stored tensor, from one file or from its shards."""
         names = self._weight_files()
         self._download(names)
         paths = [self.path(name) for name in names]
-        return {name: tensor for path in paths for name, tensor in nn.state.safe_load(path).items()}
+        return {name: tensor for path in paths for name, tensor in read(path).items()}

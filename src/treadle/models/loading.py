@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from treadle import Tensor, nn
@@ -27,13 +28,20 @@ ARCHITECTURES: dict[str, Callable[[Mapping[str, Any]], Decoder]] = {
 
 def load(source: str | os.PathLike[str] = DEFAULT_MODEL, context: int | None = None) -> LanguageModel:
     """A language model from a folder, or else from the hub. `context` is how many tokens it can hold."""
+    return load_with(nn.state.safe_load, source, context)
+
+
+def load_with(
+    read: Callable[[Path], dict[str, Tensor]], source: str | os.PathLike[str], context: int | None
+) -> LanguageModel:
+    """Internal: `load`, where `read` gives the tensors of each file of weights."""
     checkpoint = Checkpoint(source)
     decoder = _unloaded_decoder(checkpoint)
     context, tokenizer = choose_context(decoder, context), Tokenizer(checkpoint)
     stop_tokens = set() if tokenizer.end_token is None else {tokenizer.end_token}
     for name in (CONFIG, "generation_config.json"):
         stop_tokens |= Config(checkpoint.json(name, is_optional=True)).token_ids("eos_token_id")
-    _load_weights(decoder, checkpoint.weights())
+    _load_weights(decoder, checkpoint.weights(read))
     return LanguageModel(Session(decoder, context), tokenizer, stop_tokens)
 
 

@@ -5,7 +5,7 @@ import mmap
 import os
 import tempfile
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from treadle.ir.sharding import is_distributed, is_group
 from treadle.nn.parameters import place_of, places_above, untied
 from treadle.runtime.world import joined
 from treadle.support.errors import ArgumentError, FileFormatError
-from treadle.support.memory import Array, Buffer, packed
+from treadle.support.memory import Array, Buffer, Memory, packed
 from treadle.support.settings import settings
 from treadle.tensor import random
 from treadle.tensor.arguments import MAX_RANK
@@ -127,6 +127,11 @@ def _require_tensors(caller: str, tensors: Mapping[str, Tensor]) -> None:
 
 def safe_load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """The tensors of a safetensors file, in their stored dtypes. Later changes to the file do not reach them."""
+    return read_tensors(path, packed)
+
+
+def read_tensors(path: str | os.PathLike[str], place: Callable[[list[Array]], list[Memory]]) -> dict[str, Tensor]:
+    """Internal: `place` gives each tensor its memory, from its bytes in the mapped file."""
     import safetensors
 
     with open(path, "rb") as file:
@@ -135,7 +140,7 @@ def safe_load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
             safetensors.safe_open(path, "numpy")
         except safetensors.SafetensorError as error:
             raise FileFormatError(f"{path} is truncated or is not a safetensors file ({error}).") from None
-        content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
     header, data = np.split(content[_LENGTH_BYTES:], [int.from_bytes(content[:_LENGTH_BYTES].tobytes(), "little")])
     entries = json.loads(header.tobytes())
     entries.pop("__metadata__", None)
@@ -145,7 +150,7 @@ def safe_load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
         if len(entry["shape"]) > MAX_RANK:
             raise FileFormatError(f"{name} in {path} has {len(entry['shape']):,} axes; the limit is {MAX_RANK}.")
     # Copied as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
-    memories = packed([data[slice(*entry["data_offsets"])] for entry in entries.values()])
+    memories = place([data[slice(*entry["data_offsets"])] for entry in entries.values()])
     return {
         name: Tensor._of(stored(Buffer(memory), tuple(entry["shape"]), _FILE_DTYPES[entry["dtype"]], Device.DEFAULT))
         for (name, entry), memory in zip(entries.items(), memories)
