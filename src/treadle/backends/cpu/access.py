@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from treadle.backends.cpu.arithmetic import element_type
-from treadle.backends.cpu.builder import Builder, Value, integer, vector_type
+from treadle.backends.cpu.builder import Builder, Value, integer, integers, vector_type
 from treadle.backends.cpu.indices import Point
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, offset, stride
@@ -34,6 +34,10 @@ def transposing_axis(address: Index, tile: Sequence[Axis], point: Point) -> Axis
     )  # Two loads and a shuffle give every other element.
     copies = (axis for axis in tile if axis.type in COPIES and 1 < axis.size <= longest)
     return next((axis for axis in copies if stride(address, axis.symbol) == 1), None)
+
+
+def _first_lanes(count: int, width: int) -> Value:
+    return integers([int(lane < count) for lane in range(width)], "i1")
 
 
 def _unzipped(builder: Builder, vectors: list[Value]) -> list[Value]:
@@ -73,7 +77,7 @@ def _fenced(builder: Builder, value: Value, itemsize: int) -> Value:
 
 class Memory:
     def __init__(self, builder: Builder, target: Target) -> None:
-        self.builder, self._has_masked_arithmetic = builder, "+avx512f" in target.features.split(",")
+        self.builder, self._has_mask_registers = builder, "+avx512f" in target.features.split(",")
         self.bases: dict[Storage, Value] = {}
         self.versions: Counter[Storage] = Counter()
         """Loads of one address are the same value only while the version stays."""
@@ -169,7 +173,7 @@ class Memory:
         kind = vector_type(stored_type(source.storage), mask.lanes)
         arguments = f"{pointer.type} align {source.dtype.itemsize} {pointer.name}, {mask}, {kind} zeroinitializer"
         value = self._read(source, f"call {kind} @llvm.masked.{how}({arguments})", mask.lanes, (pointer, mask))
-        return _fenced(self.builder, value, source.dtype.itemsize) if self._has_masked_arithmetic else value
+        return _fenced(self.builder, value, source.dtype.itemsize) if self._has_mask_registers else value
 
     def store(self, storage: Storage, address: Index, value: Value, guards: Guards, point: Point) -> None:
         builder, mask = self.builder, point.mask(guards)
@@ -222,8 +226,11 @@ class Memory:
         is_dense = point.lane_stride(source.address) == axis.size == width
         starts = range(0, lanes, lanes // width if is_dense else 1)
         pointers = [self._lane_pointer(source.storage, source.address, point, lane) for lane in starts]
-        rows = [self._read_at(source, pointer, lanes if is_dense else axis.size) for pointer in pointers]
-        if axis.size < width:
+        if axis.size < width and self._has_mask_registers:
+            rows = [self._masked_read(source, "load", pointer, _first_lanes(axis.size, width)) for pointer in pointers]
+        else:
+            rows = [self._read_at(source, pointer, lanes if is_dense else axis.size) for pointer in pointers]
+        if rows[0].lanes < width:
             rows = [builder.shuffle(row, None, [min(each, axis.size) for each in range(width)]) for row in rows]
         while len(rows) > width:
             rows = [builder.shuffle(*pair, range(2 * pair[0].lanes)) for pair in zip(rows[::2], rows[1::2])]
@@ -240,7 +247,10 @@ class Memory:
         is_dense = point.lane_stride(address) == axis.size == width
         for lane in range(0, lanes, lanes // width if is_dense else 1):
             number, start = divmod(lane * width, lanes)
-            row = (
-                vectors[number] if is_dense else builder.shuffle(vectors[number], None, range(start, start + axis.size))
-            )
-            self._write_at(storage, row, self._lane_pointer(storage, address, point, lane))
+            pointer = self._lane_pointer(storage, address, point, lane)
+            if axis.size < width and self._has_mask_registers:
+                row = builder.shuffle(vectors[number], None, range(start, start + width))
+                self._masked_write(storage, "store", row, pointer, _first_lanes(axis.size, width))
+            else:
+                row = builder.shuffle(vectors[number], None, range(start, start + (lanes if is_dense else axis.size)))
+                self._write_at(storage, row, pointer)

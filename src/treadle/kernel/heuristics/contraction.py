@@ -250,7 +250,9 @@ def _blockings(contraction: Contraction, tile: Tile, threads: int, target: Targe
     tile_cycles = tile.cycles / tile.count(left.own + right.own) * along_lane * math.prod(inner_strips)
     is_far = right.nbytes > target.l2_bytes and right.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES
     is_streamed = is_far and not tile.pack_cycles and tile.count(left.own) <= 2
-    is_left_far = left.nbytes // volume(contraction.batch) > target.l2_bytes // 4
+    is_left_far, is_right_far = (
+        each.nbytes // volume(contraction.batch) > target.l2_bytes // 4 for each in (left, right)
+    )
     longest = SHORT_SUM if all_terms <= SHORT_SUM else LONGEST_CHAIN
     for most_terms in (2 * STREAMS,) if is_streamed else (longest, longest // 2, longest // 4):
         terms = even_piece(all_terms, most_terms)
@@ -264,12 +266,19 @@ def _blockings(contraction: Contraction, tile: Tile, threads: int, target: Targe
             if _is_strided(left, contraction.summed, target):
                 strip_bytes = math.prod(inner_strips) * tile.rows * terms * left.value.dtype.itemsize
                 fewest_strips = max(fewest_strips, pieces(all_strips * strip_bytes, target.l2_bytes // 2))
-            for strips in {pieces(all_strips, fewest_strips * count) for count in range(1, 2 * threads + 1)}:
+            for strips in {
+                pieces(all_strips, fewest_strips * count)
+                for count in (
+                    *range(1, 2 * threads + 1),
+                    4 * threads,
+                )
+            }:
                 vectors = panels * along_lane * tile.columns
                 rows = strips * math.prod(inner_strips) * tile.rows
                 cycles = strips * panels * tile_cycles + all_terms * (vectors * tile.pack_cycles + is_far * MISS_CYCLES)
                 cycles += (passes - 1) * rows * vectors * (3 + TILE_CYCLES / (tile.rows * tile.columns))
                 cycles += is_left_far * rows * all_terms * left.source.dtype.itemsize / (2 * MEMORY_BYTES_PER_CYCLE)
+                cycles += is_right_far * panels * all_terms * panel_bytes / (2 * MEMORY_BYTES_PER_CYCLE)
                 cycles += rows * all_terms * _left_packing_cycles(left, contraction.summed, target)
                 # Tasks that divide the output's rows between them fight for the cache lines at the cuts.
                 cycles += (panels < all_panels) * rows * MISS_CYCLES
