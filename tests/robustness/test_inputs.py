@@ -10,7 +10,7 @@ import tiny_models
 from tensor.oracle import assert_same, normal
 
 import treadle as td
-from treadle import AxisType, Opt, OptOps, Tensor, models
+from treadle import AxisType, Opt, OptOps, Tensor, models, nn
 from treadle.nn.state import safe_load, safe_save
 
 VALUES = normal(4, 6)
@@ -58,6 +58,28 @@ def test_an_array_serves_as_a_shape_or_as_axes():
     order = np.argsort([1, 0])
     assert_same(Tensor(VALUES).reshape(np.array([3, 8])).permute(order), VALUES.reshape(3, 8).T)
     assert Tensor.ones(np.array([2, 3])).sum(order).item() == 6
+
+
+SIZED = {
+    "conv": lambda x, s: nn.Conv2d(1, 2, s((2, 3)), s((1, 2)), s((1, 0)), s((2, 1)))(x),
+    "transposed": lambda x, s: nn.ConvTranspose2d(1, 2, s((2, 3)), s((1, 2)), s((1, 0)), s((0, 1)))(x),
+    "conv2d": lambda x, s: x.conv2d(x[..., :2, :2], stride=s((1, 2)), padding=s((1, 0, 2, 1))),
+    "pool": lambda x, s: x.max_pool2d(s((2, 3)), s((1, 2)), padding=s((1, 0))),
+    "norm": lambda x, s: nn.LayerNorm(s((4, 6)))(x),
+    "pad": lambda x, s: x[0, 0].pad(s(((1, 0), (2, 3)))),
+    "split": lambda x, s: x.split(s((2, 4)), -1)[1],
+    "betas": lambda x, s: Tensor(nn.optim.Adam([x], betas=s((0.5, 0.75))).betas),
+}
+
+
+@pytest.mark.parametrize("call", SIZED)
+@td.Context(DEV="REF")
+def test_an_array_serves_as_a_tuple(call):
+    def result(kind):
+        Tensor.manual_seed(0)
+        return SIZED[call](Tensor(VALUES[None, None]), kind)
+
+    assert_same(result(np.array), result(tuple).numpy())
 
 
 def test_arrays_in_a_list_are_checked_for_range_as_numbers_are():

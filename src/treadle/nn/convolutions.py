@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from treadle.nn.initial import uniform_parameter
 from treadle.support.errors import ArgumentError, ShapeError
+from treadle.tensor.arguments import is_sequence
 from treadle.tensor.tensor import Tensor
 
 PerAxis = int | Sequence[int]
@@ -22,7 +23,7 @@ class _Convolution(ABC):
     def __init__(
         self, channels: tuple[int, int], kernel_size: PerAxis, stride: PerAxis, dilation: PerAxis, groups: int
     ) -> None:
-        self.kernel_size = (*kernel_size,) if isinstance(kernel_size, Sequence) else (kernel_size,) * self._rank
+        self.kernel_size = (*kernel_size,) if is_sequence(kernel_size) else (kernel_size,) * self._rank
         self.kernel_size = self._per_axis("kernel_size", self.kernel_size, 1)
         self.stride, self.dilation = self._per_axis("stride", stride, 1), self._per_axis("dilation", dilation, 1)
         if groups < 1 or any(count % groups for count in channels):
@@ -34,7 +35,7 @@ class _Convolution(ABC):
 
     def _per_axis(self, name: str, value: PerAxis, least: int, per_side: bool = False) -> tuple[int, ...]:
         rank = len(self.kernel_size)
-        sizes = (*value,) if isinstance(value, Sequence) else (value,) * rank
+        sizes = (*value,) if is_sequence(value) else (value,) * rank
         if len(sizes) not in (rank, 2 * rank if per_side else rank) or any(size < least for size in sizes):
             raise ArgumentError(
                 f"{type(self).__name__} needs {name} to be 1 or {rank} integers of {least} or more, got {value}."

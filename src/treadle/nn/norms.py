@@ -7,6 +7,7 @@ from treadle.ir.index import product
 from treadle.nn.initial import also_spelled, parameter
 from treadle.nn.parameters import Statistic
 from treadle.support.errors import ArgumentError, ShapeError
+from treadle.tensor.arguments import is_sequence
 from treadle.tensor.tensor import Tensor
 
 
@@ -23,7 +24,7 @@ class _Norm:
     """Normalises over the last axes, whose sizes are `normalized_shape`."""
 
     def __init__(self, normalized_shape: int | Sequence[int], eps: float, elementwise_affine: bool) -> None:
-        self.normalized_shape = (*normalized_shape,) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        self.normalized_shape = (*normalized_shape,) if is_sequence(normalized_shape) else (normalized_shape,)
         self.eps = eps
         self.weight = parameter(Tensor.ones, *self.normalized_shape) if elementwise_affine else None
 

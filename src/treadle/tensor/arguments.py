@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from treadle.ir.index import Affine, Index, Shape, low
 from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from treadle.tensor.state import require
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
 
 MAX_RANK = 64
 """NumPy's, without which a tensor could not be read."""
@@ -36,11 +39,16 @@ def to_index(name: str, value: Any) -> Index:
     return value if type(value) is int or isinstance(value, Affine) else to_integer(name, value)
 
 
+def is_sequence(value: Any) -> TypeIs[Sequence[Any]]:
+    """Whether `value` holds several sizes, as a tuple or an array does, and is not one."""
+    return isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
 def spread(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Lets `f(1, 2)`, `f((1, 2))` and `f(np.array([1, 2]))` mean the same."""
     only = arguments[0] if len(arguments) == 1 else None
-    is_sequence = isinstance(only, tuple | list) or (type(only) is np.ndarray and only.ndim == 1)
-    return tuple(arguments[0]) if is_sequence else arguments
+    is_listed = isinstance(only, tuple | list) or (type(only) is np.ndarray and only.ndim == 1)
+    return tuple(arguments[0]) if is_listed else arguments
 
 
 def to_indices(name: str, arguments: tuple[Any, ...]) -> Shape:

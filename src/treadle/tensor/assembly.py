@@ -10,7 +10,7 @@ from treadle.ir.graph import Node, with_size
 from treadle.ir.index import Index, Shape, high, low, product
 from treadle.ir.ops import Op, Padding, Span
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
-from treadle.tensor.arguments import Sizes, require_rank, spread, to_axis, to_indices, to_integer, to_shape
+from treadle.tensor.arguments import Sizes, is_sequence, require_rank, spread, to_axis, to_indices, to_integer, to_shape
 from treadle.tensor.movement import Movement
 from treadle.tensor.operands import common_device, common_size, require_fit, resized, result_type
 from treadle.tensor.state import require
@@ -54,7 +54,7 @@ def _tensors(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _pad_widths(padding: Sequence[Any], shape: Shape) -> Widths:
     """(before, after) for each axis, from either spelling."""
-    if any(each is None or isinstance(each, Sequence) for each in padding):
+    if any(each is None or is_sequence(each) for each in padding):
         pairs = [(0, 0) if each is None else to_indices("pad", (each,)) for each in padding]
     else:
         flat = to_indices("pad", (padding,))

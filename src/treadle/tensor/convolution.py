@@ -10,7 +10,7 @@ from treadle.ir.graph import Node
 from treadle.ir.index import Index
 from treadle.ir.ops import Op, Window
 from treadle.support.errors import ArgumentError, ShapeError
-from treadle.tensor.arguments import to_integer
+from treadle.tensor.arguments import is_sequence, to_integer
 from treadle.tensor.arithmetic import Value
 from treadle.tensor.creation import dtype_or
 from treadle.tensor.layers import Layers
@@ -23,7 +23,7 @@ Margins: TypeAlias = list[tuple[int, int]]
 
 
 def per_axis(name: str, what: str, value: PerAxis, count: int, least: int = 1) -> list[int]:
-    given = [to_integer(name, each) for each in (value if isinstance(value, Sequence) else [value])]
+    given = [to_integer(name, each) for each in (value if is_sequence(value) else [value])]
     if len(given) not in (1, count) or any(each < least for each in given):
         raise ArgumentError(f"{name} needs a {what} of {least} or more, once or for each of {count} axes, got {value}.")
     return given * (count // len(given))
@@ -31,7 +31,7 @@ def per_axis(name: str, what: str, value: PerAxis, count: int, least: int = 1) -
 
 def margins_of(name: str, padding: PerAxis, count: int) -> Margins:
     """One width for all axes, one for each, or a before and an after for each from the last axis back."""
-    if isinstance(padding, Sequence) and len(padding) == 2 * count:
+    if is_sequence(padding) and len(padding) == 2 * count:
         widths = [to_integer(name, each) for each in padding]
         return list(zip(widths[::2], widths[1::2]))[::-1]
     return [(each, each) for each in per_axis(name, "padding", padding, count, least=0)]

@@ -11,6 +11,7 @@ from treadle.ir.ops import Op, Span, Window
 from treadle.support.errors import ArgumentError, OutOfRangeError, ShapeError
 from treadle.tensor.arguments import (
     Sizes,
+    is_sequence,
     require_rank,
     spread,
     to_axes,
@@ -190,7 +191,7 @@ class Movement(Core):
         shape = self.shape
         require_rank("split", shape, 1)
         axis = to_axis("split", dim, len(shape))
-        if isinstance(sizes, Sequence):
+        if is_sequence(sizes):
             pieces = to_shape("split", (sizes,))
             problem = f"split needs sizes that add up to axis {axis} of shape {{}}, got {{}}."
             common_size(shape[axis], sum(pieces), problem, shape, pieces)

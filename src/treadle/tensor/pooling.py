@@ -11,7 +11,7 @@ from treadle.ir.graph import Node, iota
 from treadle.ir.index import Index, capacity, product
 from treadle.ir.ops import Op, Reduction, Scattering, Window
 from treadle.support.errors import ArgumentError, ShapeError
-from treadle.tensor.arguments import require_rank
+from treadle.tensor.arguments import is_sequence, require_rank
 from treadle.tensor.convolution import Convolution, Margins, PerAxis, margins_of, span_of, windowed, windows_of
 from treadle.tensor.operands import float_type
 from treadle.tensor.subscripts import checked_positions
@@ -34,11 +34,11 @@ class Pooling(Convolution):
     def _pooling(
         self, name: str, kernel_size: PerAxis, stride: PerAxis | None, dilation: PerAxis, padding: PerAxis
     ) -> tuple[list[Window], Margins]:
-        sizes = list(kernel_size) if isinstance(kernel_size, Sequence) else [kernel_size] * max(self.ndim - 2, 1)
+        sizes = list(kernel_size) if is_sequence(kernel_size) else [kernel_size] * max(self.ndim - 2, 1)
         require_rank(name, self.shape, len(sizes))
         windows = windows_of(name, self.ndim - len(sizes), sizes, sizes if stride is None else stride, dilation)
         margins = margins_of(name, padding, len(sizes))
-        if not isinstance(padding, Sequence) or len(padding) != 2 * len(sizes):
+        if not is_sequence(padding) or len(padding) != 2 * len(sizes):
             for (width, _), window in zip(margins, windows):
                 if 2 * width > span_of(window):
                     raise ArgumentError(f"{name} needs a padding of at most half the kernel size, got {padding}.")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from treadle.nn.optim.base import LearningRate, Optimizer, norm
 from treadle.support.errors import ArgumentError
+from treadle.tensor.arguments import is_sequence
 from treadle.tensor.tensor import Tensor
 
 
@@ -27,9 +28,9 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False, b1: float | None = None, b2: float | None = None,
     ) -> None:  # fmt: skip
         name = type(self).__name__
-        if not isinstance(betas, tuple | list) or len(betas) != 2:
+        if not is_sequence(betas) or len(betas) != 2:
             raise ArgumentError(f"{name} needs betas to be a pair, got {betas!r}. To give them apart, name b1 and b2.")
-        self.betas = (betas[0] if b1 is None else b1, betas[1] if b2 is None else b2)
+        self.betas = (float(betas[0] if b1 is None else b1), float(betas[1] if b2 is None else b2))
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ArgumentError(f"{name} needs betas from 0 up to but without 1, got {self.betas}.")
         self._require_not_negative(eps=eps, weight_decay=weight_decay)
