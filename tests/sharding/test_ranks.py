@@ -35,6 +35,7 @@ def test_a_rank_that_fails_ends_the_job(how, message, tmp_path):
     status, printed = launch(2, "failing", tmp_path, how, DEV="REF")
     assert_ended_with_its_checkpoint(status, printed, tmp_path)
     assert message in printed
+    assert how == "exit" or "has exited" not in printed
 
 
 def test_a_read_on_one_rank_only_raises(tmp_path):

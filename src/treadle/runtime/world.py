@@ -89,6 +89,7 @@ class World:
         if os.getpid() != self._pid:
             show(*exception)
             return
+        self.fail(f"rank {self.rank} failed.")  # MPI's abort may return, and the exit must then not look voluntary.
         try:
             # One write, so that the tracebacks of several ranks do not mix.
             with contextlib.redirect_stderr(io.StringIO()) as text:
