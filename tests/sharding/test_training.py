@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 
+import numpy as np
 import pytest
 from fuzz.shardings import group
 from sharding.training import Plain, Rich, Training, assert_trained_alike, parameter_axis
@@ -104,5 +105,56 @@ def test_random_numbers_and_copies_are_those_of_one_device():
     Tensor.manual_seed(1)
     assert_same(drawn, Tensor.rand(4, 5).numpy())
     assert drawn.placement == x.zeros_like().placement == copy.deepcopy(x).placement == (1, (0, 4, 1))
-    assert_same(pickle.loads(pickle.dumps(x)), normal(4, 5))
+    assert_same(restored := pickle.loads(pickle.dumps(x)), normal(4, 5))
+    assert restored.placement == x.placement
     assert_same(x.shard(REFS[1:], 0), normal(4, 5))
+
+
+MOVES = {
+    "split": lambda tensor: tensor.shard_(REFS, 0),
+    "replicated": lambda tensor: tensor.shard_(REFS),
+    "to": lambda tensor: tensor.to_("REF:1"),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("part", [lambda t: t, lambda t: t.T, lambda t: t[1:]], ids=["whole", "transpose", "slice"])
+@Context(DEV="REF")
+def test_a_gradient_moves_with_its_tensor(move, part):
+    weight = part(Tensor(normal(5, 4))).requires_grad_()
+    weight.square().sum().backward()
+    MOVES[move](weight).square().sum().backward()
+    assert weight.grad.device == weight.device != "REF"
+    assert_close(weight.grad, 4 * part(normal(5, 4)))
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("order", [1, -1])
+@Context(DEV="REF")
+def test_moving_each_tensor_of_a_model_keeps_its_ties(move, order):
+    weight = Tensor(normal(5, 4), requires_grad=True)
+    head, rows = weight.T, weight[:]
+    for tensor in [weight, head][::order]:
+        assert MOVES[move](tensor).placement.axis == (0 if move == "split" else None)
+    MOVES[move](weight), MOVES[move](rows)
+    (head.sum() + rows.sum()).backward()
+    weight.assign(weight + 1)
+    assert_same(weight.grad, np.full((5, 4), 2))
+    assert_same(head, normal(5, 4).T + 1)
+    assert_same(rows, normal(5, 4) + 1)
+
+
+@Context(DEV="REF")
+def test_an_optimiser_that_was_made_before_sharding_says_so():
+    weight = Tensor(normal(5, 4))
+    optimiser = nn.optim.Adam([weight])
+    weight.shard_(REFS, 0).sum().backward()
+    with pytest.raises(td.DeviceError, match="shard the parameters before making their optimiser"):
+        optimiser.step()
+    assert_same(weight, normal(5, 4))
+
+
+def test_a_group_can_be_waited_for_but_is_not_a_count():
+    assert td.Device[TWO].synchronize() is None
+    with pytest.raises(td.DeviceError, match="needs a tuple of devices, got 2"):
+        Tensor([1, 2]).shard(2)

@@ -55,6 +55,28 @@ def test_copies_are_independent():
     assert [each.tolist() for each in copies] == [[1, 2]] * 3
 
 
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda tensors: pickle.loads(pickle.dumps(tensors))])
+def test_copies_keep_their_ties(copied):
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    original = Tensor(values, requires_grad=True)
+    head, weight, flat = copied([original.T, original, original.flatten()])
+    (head * 2).sum().backward()
+    weight.assign(weight + 1)
+    assert_same(weight.grad, np.full((2, 3), 2))
+    assert_same(head, values.T + 1)
+    assert_same(flat, values.flatten() + 1)
+    assert_same(original, values)
+    assert original.grad is None
+
+
+def test_a_slice_is_copied_with_its_base_and_pickled_without():
+    base = Tensor(np.zeros(10_000, np.int32))
+    twin, part = copy.deepcopy([base, base[2:4]])
+    part += 1
+    assert (twin[:5].tolist(), base[:5].tolist()) == ([0, 0, 1, 1, 0], [0] * 5)
+    assert len(sent := pickle.dumps(part)) < 1000 and pickle.loads(sent).tolist() == [1, 1]
+
+
 def test_python_protocols():
     tensor = Tensor([[1.5, 2], [3, 4]])
     assert (len(tensor), [row.tolist() for row in tensor], 3 in tensor) == (2, [[1.5, 2], [3, 4]], True)

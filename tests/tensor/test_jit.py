@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 import warnings
 import weakref
 from collections import namedtuple
@@ -328,6 +329,16 @@ def test_each_instance_has_its_own_traces():
     assert [each.add(Tensor(1)).item() for each in (first, second, first)] == [1, 101, 2]
     twin = copy.deepcopy(first)
     assert [each.add(Tensor(1)).item() for each in (twin, twin, first)] == [3, 4, 3]
+
+
+@td.jit
+def doubled(x):
+    return x * 2
+
+
+def test_a_jitted_function_can_be_sent_to_a_worker():
+    for function, expected in [(doubled, 6), (td.jit(abs), 3)]:
+        assert pickle.loads(pickle.dumps(function))(Tensor(3)).item() == expected
 
 
 def test_jitted_method_does_not_keep_its_instance_alive():

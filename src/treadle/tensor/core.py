@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from treadle.ir.dtype import DType, DTypeLike, to_dtype
-from treadle.ir.graph import Node, type_text
+from treadle.ir.graph import Node, inverse_order, type_text
 from treadle.ir.index import Affine, Index, Shape, evaluate, product, upper_shape
 from treadle.ir.ops import Op
 from treadle.ir.opt import Opt
-from treadle.ir.sharding import is_group, members
+from treadle.ir.sharding import is_group, members, moved
 from treadle.runtime.compute import compute, results_of
 from treadle.runtime.sharded import placement_of
 from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
@@ -76,6 +76,13 @@ class Core:
             node = node.apply(Op.DETACH)
         tensor = object.__new__(cls)
         tensor._cell, tensor._view = Cell(node, active_trace.get()), None
+        return tensor
+
+    @classmethod
+    def _handle(cls, cell: Cell, view: View | None) -> Self:
+        """Another handle to `cell`."""
+        tensor = object.__new__(cls)
+        tensor._cell, tensor._view = cell, view
         return tensor
 
     def _new(self, node: Node) -> Self:
@@ -252,15 +259,6 @@ class Core:
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 
-    def __copy__(self) -> Self:
-        return self.clone()
-
-    def __deepcopy__(self, _: object) -> Self:
-        return type(self)(self, requires_grad=getattr(self, "_requires_grad", None))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.numpy(), self._device, None, getattr(self, "_requires_grad", None))
-
     def replace(self, x: Core) -> Self:
         """Makes this handle hold the value of `x`, whatever its dtype, device and placement."""
         if x.shape != self.shape:
@@ -272,10 +270,25 @@ class Core:
         elif self._view is None:
             self._cell.set(self._cell.version(_unshared(x._node)))
         else:
-            is_leaf = self._is_leaf
+            is_leaf, gradient = self._is_leaf, self._slot.cell
             self._cell, self._view = (x.detach() if is_leaf else x.clone())._cell, None
             self.requires_grad = True if is_leaf else getattr(self, "_requires_grad", None)
+            self._slot.cell = gradient
+        for slot in {self._cell.slot, *self._cell.wanted}:
+            if slot is not None and slot.cell is not None and slot.cell.node.device != self._device:
+                slot.cell = Cell(moved(slot.cell.node, self._device), slot.cell.trace)
         return self
+
+    def _move(self, arrived: Core) -> None:
+        """Makes this tensor lie where its copy `arrived` does. A transpose takes its base along, to stay tied to it."""
+        view, node = self._view, arrived._node
+        while view is not None and view.op in (Op.PERMUTE, Op.DETACH):
+            node = node.permute(inverse_order(view.arg)) if view.op is Op.PERMUTE else node
+            view = view.parent
+        if view is None:
+            self._handle(self._cell, None).replace(self._of(node))
+        else:
+            self.replace(arrived)
 
     def clone(self, device: DeviceLike | None = None) -> Self:
         """A tensor with the same values, which later writes to this one do not change."""
@@ -292,8 +305,10 @@ class Core:
         return self.clone(resolve_device(device))
 
     def to_(self, device: DeviceLike | None) -> Self:
-        """Moves this tensor to `device`."""
-        return self.replace(self.to(device))
+        """Moves this tensor, and its `.grad`, to `device`."""
+        if resolve_device(device) != self._device:
+            self._move(self.to(device))
+        return self
 
     def contiguous(self, opts: Iterable[Opt] | None = None) -> Self:
         """The same values, stored densely by a kernel of their own. That kernel uses exactly `opts`, if given."""

@@ -22,7 +22,8 @@ class DeviceHandle:
     def synchronize(self) -> None:
         """Waits for the device's work. Host devices finish theirs before a call returns; GPUs may not."""
         with lock:
-            backend_for(self.name).synchronize()
+            for member in own_members(self.name, own_rank()).values():
+                backend_for(member).synchronize()
 
 
 class _Devices:
@@ -32,8 +33,8 @@ class _Devices:
     def DEFAULT(self) -> str:
         return resolve_device(None)
 
-    def __getitem__(self, name: str) -> DeviceHandle:
-        return DeviceHandle(resolve_device(name) if name in rank_devices() else parse_device(name))
+    def __getitem__(self, name: DeviceLike) -> DeviceHandle:
+        return DeviceHandle(resolve_device(name))
 
 
 Device = _Devices()

@@ -70,11 +70,7 @@ class Gradients(Layers):
     @property
     def grad(self) -> Self | None:
         """The sum of what `backward` has found for this tensor, or None. It can be assigned."""
-        if (cell := self._slot.get()) is None:
-            return None
-        tensor = object.__new__(type(self))
-        tensor._cell, tensor._view = cell, None
-        return tensor
+        return None if (cell := self._slot.get()) is None else self._handle(cell, None)
 
     @grad.setter
     def grad(self, value: Core | None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import types
 import warnings
 from collections.abc import Callable, Hashable
@@ -91,8 +92,11 @@ class Jit(Generic[Parameters, Result]):
             bound = vars(instance)[key] = Jit(types.MethodType(self._function, instance))
         return bound
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
         """A copy starts without traces, because they capture the tensors of the original."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name  # The function cannot be pickled, since the decorator has taken its name.
         return Jit, (self._function,)
 
     def reset(self) -> None:

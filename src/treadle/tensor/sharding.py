@@ -43,7 +43,7 @@ class Sharding(Core):
 
     def shard(self, devices: Sequence[str], axis: int | None = None, sizes: Sequence[int] | None = None) -> Self:
         """The same values on all of `devices`, or split among them along `axis`, evenly unless `sizes` are given."""
-        if not is_group(group := resolve_device(devices)):
+        if not isinstance(devices, Sequence) or not is_group(group := resolve_device(devices)):
             raise DeviceError(f"shard needs a tuple of devices, got {devices!r}.")
         if axis is None and sizes is not None:
             raise ShapeError("shard needs an axis to go with sizes.")
@@ -59,7 +59,12 @@ class Sharding(Core):
 
     def shard_(self, devices: Sequence[str], axis: int | None = None, sizes: Sequence[int] | None = None) -> Self:
         """As `shard`, in place. Shard a model's parameters before making their optimiser."""
-        self.replace(self.shard(devices, axis, sizes))._cell.keep()
+        sharded = self.shard(devices, axis, sizes)
+        # A view that has come along with its base must stay tied to it.
+        may_be_there = self._view is not None and self._device == sharded._device and active_trace.get() is None
+        if not (may_be_there and self.placement == sharded.placement):
+            self._move(sharded)
+            self._cell.keep()
         return self
 
     @property

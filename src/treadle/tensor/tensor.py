@@ -2,6 +2,7 @@
 
 from treadle.support.errors import SettingError
 from treadle.support.settings import Context, settings
+from treadle.tensor.copying import Copying
 from treadle.tensor.dlpack import Sharing
 from treadle.tensor.gradients import Gradients
 from treadle.tensor.linear_algebra import LinearAlgebra
@@ -10,7 +11,6 @@ from treadle.tensor.notation import Notation
 from treadle.tensor.pooling import Pooling
 from treadle.tensor.resampling import Resampling
 from treadle.tensor.scattering import Scatters
-from treadle.tensor.sharding import Sharding
 
 
 class _TensorType(type):
@@ -27,7 +27,7 @@ class _TensorType(type):
 
 
 class Tensor(
-    Gradients, Pooling, LinearAlgebra, Notation, Resampling, Scatters, Sharing, Sharding, Losses, metaclass=_TensorType
+    Gradients, Pooling, LinearAlgebra, Notation, Resampling, Scatters, Sharing, Copying, Losses, metaclass=_TensorType
 ):
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Variable
 from treadle.nn.parameters import Statistic, untied
-from treadle.support.errors import ArgumentError
+from treadle.support.errors import ArgumentError, DeviceError
 from treadle.tensor.tensor import Tensor
 
 Schedule = Callable[[Tensor], Tensor]
@@ -114,6 +114,13 @@ class Optimizer(ABC):
 
     def schedule_step(self) -> list[Tensor]:
         """Writes one step and returns the tensors to compute. A parameter whose `grad` is None stays as it is."""
+        for kind in self._state():
+            for number, (param, kept) in enumerate(zip(self.params, kind)):
+                if kept._device != param._device:
+                    raise DeviceError(
+                        f"{type(self).__name__} keeps its state on {kept._device}, but parameter {number} is now on "
+                        f"{param._device}. Move or shard the parameters before making their optimiser."
+                    )
         gradients = [param.grad for param in self.params]
         is_missing = [gradient is None for gradient in gradients]
         if any(is_missing):

@@ -1,0 +1,67 @@
+"""`copy` and `pickle`. Tensors that share a cell still do afterwards, so a model keeps its ties."""
+
+from __future__ import annotations
+
+import copyreg
+from typing import Any, Self
+
+from treadle.ir.index import Affine
+from treadle.ir.ops import Op
+from treadle.support.memory import Array
+from treadle.tensor.sharding import Placement, Sharding
+from treadle.tensor.state import Cell, View
+
+
+def _copied_view(view: View | None, memo: dict[int, Any]) -> View | None:
+    steps = []
+    while view is not None and id(view) not in memo:
+        steps.append(view)
+        view = view.parent
+    copied: View | None = view and memo[id(view)]
+    for step in reversed(steps):
+        copied = memo[id(step)] = View(copied, step.op, step.arg)
+    return copied
+
+
+def _shows_all(cell: Cell, view: View | None) -> bool:
+    while view is not None and view.op in (Op.RESHAPE, Op.PERMUTE, Op.DETACH):
+        view = view.parent
+    return view is None and Affine not in map(type, cell.node.shape)
+
+
+def _restored_cell(values: Array, device: str, placement: Placement) -> Cell:
+    tensor = Copying(values, device)
+    return (tensor if placement.axis is None else tensor.shard_(device, *placement))._cell
+
+
+def _reduced_cell(cell: Cell) -> tuple[Any, ...]:
+    tensor = Copying._handle(cell, None)
+    return _restored_cell, (tensor.numpy(), tensor._device, tensor.placement)
+
+
+copyreg.pickle(Cell, _reduced_cell)
+copyreg.pickle(View, lambda view: (View, (view.parent, view.op, view.arg)))
+
+
+class Copying(Sharding):
+    __slots__ = ()
+
+    @classmethod
+    def _restored(cls, cell: Cell, view: View | None, requires_grad: bool | None) -> Self:
+        tensor = cls._handle(cell, view)
+        tensor.requires_grad = requires_grad
+        return tensor
+
+    def __copy__(self) -> Self:
+        return self.clone()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if id(self._cell) not in memo:
+            memo[id(self._cell)] = self._handle(self._cell, None).detach()._cell
+        view = _copied_view(self._view, memo)
+        return self._restored(memo[id(self._cell)], view, getattr(self, "_requires_grad", None))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A slice travels without its base, or each task of a pool would be sent the whole data set.
+        sent = self if _shows_all(self._cell, self._view) else self.detach()
+        return self._restored, (sent._cell, sent._view, getattr(self, "_requires_grad", None))
