@@ -33,8 +33,9 @@ from treadle.kernel.masks import folded
 from treadle.kernel.reindex import reindexed
 from treadle.schedule.draft import KernelDraft, StageDraft, Use, Write
 from treadle.schedule.fusion import Fusion
+from treadle.schedule.layouts import blockings
 from treadle.schedule.transient import Policy
-from treadle.schedule.views import address_of, broadcast
+from treadle.schedule.views import Position, address_of, broadcast
 
 FAULT_WORDS = 4
 """Whether an index was out of range, and that index; then two words that take the stores of indices in range."""
@@ -143,6 +144,7 @@ class Emitter:
         """The transients of kernels whose staged rows turned out too long."""
         self.unblocked: set[Node] = set()
         """The roots of kernels that could not take their rows in blocks, but might without other reductions."""
+        self._blockings = blockings(fusion)
         self._results: dict[Node, list[Value]] = {}
         self._exprs: dict[tuple[Node, Use], Expr] = {}
         self._buffers: dict[KernelDraft, dict[object, tuple[Storage, Value]]] = {each: {} for each in fusion.kernels}
@@ -174,6 +176,10 @@ class Emitter:
             buffers[key] = Storage(f"{stem}{number}", value.dtype, value.size, Space.GLOBAL), value
         return buffers[key][0]
 
+    def _address(self, node: Node, position: Position) -> Index:
+        blocking = self._blockings.get(node)
+        return blocking.address(position, node.shape) if blocking else address_of(position, node.shape)
+
     def _read(self, node: Node, use: Use) -> Expr:
         if (expr := self._exprs.get((node, use))) is not None:
             return expr
@@ -183,7 +189,7 @@ class Emitter:
             storage, shape = local[0], local[1].place
             address = address_of(broadcast(use.position, shape), shape)
         else:
-            address = address_of(use.position, node.shape)
+            address = self._address(node, use.position)
             # The two factors of x @ x.T are two operands, since they are best staged in different places.
             access = address if use.in_term and use.stage.has_contraction else None
             storage = self._buffer(use.stage.kernel, self.values[node], "in", access)
@@ -216,7 +222,7 @@ class Emitter:
         if node.op is Op.SCATTER:
             positions = self._read(node.sources[1], self.fusion.computed[node][use][0]).cast(dtypes.int64)
             place = with_size(place, node.arg.axis, Lookup(positions, high(node.shape[node.arg.axis])).index)
-        address = address_of(place, node.shape)
+        address = self._address(node, place)
         if node.op is Op.SCATTER and node.arg.combine is not None:
             value = load(storage, address).apply(node.arg.combine, value)
         elif node.op is Op.PREFIX:

@@ -89,6 +89,10 @@ class Fusion:
         elif not (uses and self._join_first_reader(node, uses)):
             self._store(node, is_read=bool(uses))
 
+    def is_required(self, node: Node) -> bool:
+        """Whether something other than a kernel's loads needs it in memory, and so in the usual order."""
+        return node in self._due
+
     def _refuse(self, node: Node, reason: Reason) -> bool:
         self.refusals.append((node, reason))
         return False
