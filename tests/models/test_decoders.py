@@ -107,3 +107,17 @@ def test_loading_holds_each_weight_once_and_draws_no_random_numbers(tmp_path):
     Tensor.realize(*nn.state.get_parameters(decoder))
     assert td.counters.peak_bytes - before < 1.1 * (tmp_path / "model.safetensors").stat().st_size
     assert Tensor.rand(3).tolist() == expected
+
+
+@pytest.mark.parametrize("variant", ["biases and own head size", "gpt2"])
+def test_8_bit_weights_give_the_logits_of_the_rounded_ones(tmp_path, variant):
+    oracle, tokens = save_model(tmp_path, **VARIANTS[variant]), random_tokens(2, 40)
+    oracle.lm_head.weight = torch.nn.Parameter(oracle.lm_head.weight.clone())
+    layers = [each for each in oracle.modules() if type(each).__name__ in ("Linear", "Conv1D")]
+    for layer in layers:
+        scale = layer.weight.data.abs().amax(int(isinstance(layer, torch.nn.Linear)), keepdim=True) / 127
+        layer.weight.data = (layer.weight.data / scale).round() * scale
+    with td.Context(DEV="REF"):
+        models.to_int8(decoder := models.load_decoder(tmp_path))
+        assert sum(each.dtype is dtypes.int8 for each in nn.state.get_parameters(decoder)) == len(layers)
+        assert_logits_close(decoder(Tensor(tokens)).numpy(), oracle_logits(oracle, tokens))

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--context", type=int, metavar="N", help=f"tokens to hold (default: the model's, up to {DEFAULT_CONTEXT})")
     add("--raw", action="store_true", help="skip the chat template")
+    add("--int8", action="store_true", help="round the weights to 8 bits: faster, and slightly less exact")
     parser.set_defaults(run=run)
 
 
@@ -45,6 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     with collector_paused():
         model = load_with(load_mapped, arguments.model, arguments.context)
+        if arguments.int8:
+            models.to_int8(model.session.decoder)
         generation = model.generate(arguments.prompt, arguments.max_tokens, sampler, arguments.raw)
         opening = _opening_with_progress(generation) if is_watched else itertools.islice(generation, 1)
         print(*opening, sep="", end="", flush=True)

@@ -1,6 +1,7 @@
 """Pretrained models, written on the public API: `print(*load().generate("Hello"), sep="")`."""
 
 from treadle.models.decoder import Decoder
+from treadle.models.eight_bits import to_int8
 from treadle.models.errors import HubUnreachableError, ModelError
 from treadle.models.generation import Generation, LanguageModel
 from treadle.models.gpt2 import GPT2
@@ -15,5 +16,5 @@ from treadle.support.errors import MissingExtraError
 __all__ = [
     "DEFAULT_MODEL", "GPT2", "Decoder", "Generation", "HubUnreachableError", "LanguageModel", "Llama",
     "MissingExtraError", "ModelError", "ResNet", "Sampler", "Session", "Tokenizer", "load", "load_decoder",
-    "load_resnet",
+    "load_resnet", "to_int8",
 ]  # fmt: skip
