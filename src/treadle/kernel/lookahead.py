@@ -10,16 +10,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from treadle.ir.index import Index, flatten, stride, substitute, unflatten
 from treadle.ir.opt import AxisType
 from treadle.kernel.expression import Guards, Load, cost, loads, lookups
 from treadle.kernel.form import SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, expressions_of
+from treadle.kernel.guards import conditional
+from treadle.kernel.nest import Assign, Block, For, If, Statement
 from treadle.kernel.prefetch import Prefetch, is_large
 from treadle.support.memory import ALIGNMENT
 
 LANES = 16
+"""Of the widest registers. On narrower ones the visits are further apart, as are the requests' answers."""
 FEWEST_COPIES = 6
 """A smaller tile is waiting for memory already."""
 VISIT_OPERATIONS = 128
@@ -36,12 +40,11 @@ class Errand(NamedTuple):
     hints: tuple[Prefetch, ...]
 
 
-class Lookahead(NamedTuple):
-    """The errands are run at the start of each `period`-th iteration of `loop`."""
+class Pace(NamedTuple):
+    """A visit, at which the errands are run, starts each `period`-th iteration of `loop`."""
 
     loop: Axis
     period: int
-    errands: tuple[Errand, ...]
 
 
 def _lines(access: Load | Store, axes: Sequence[Axis]) -> list[tuple[int, int]] | None:
@@ -112,8 +115,8 @@ def _counter(axes: Sequence[Axis], inner: Index = 0, count: int = 1) -> tuple[In
     return flatten([axis.index for axis in axes], sizes) * count + inner, math.prod(sizes) * count
 
 
-def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Lookahead) -> Iterator[Errand]:
-    loop, period, _ = pace
+def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Errand]:
+    loop, period = pace
     around, seen = stage.axes[: stage.axes.index(loop)], set()
     for access, depth, axes in _blocks(kernel, stage, run):
         if not is_large(access.storage) or not (lines := _lines(access, axes)) or depth > len(around):
@@ -132,9 +135,9 @@ def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Lo
                 yield Errand((*guards, count - 2 - number), hints)
 
 
-def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Lookahead) -> Iterator[Errand]:
+def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Errand]:
     assert stage.total is not None
-    loop, period, _ = pace
+    loop, period = pace
     tile, terms = [axis for axis in stage.axes if axis.type in TILE], loads([stage.total.term])
     visit, visits = _counter(run[: run.index(loop)], loop.index // period, -(-loop.size // period))
     passes = [axis for axis in stage.axes if axis.type in SERIAL and stage.reduces(axis) and axis not in run]
@@ -145,18 +148,41 @@ def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Lookahead) -> Iterato
             yield Errand((*guards, *(axis.index + 1 - axis.extent for axis in passes)), hints)
 
 
-def lookahead(kernel: Kernel, stage: Stage, run: Sequence[Axis] = ()) -> Lookahead | None:
-    """`run` are the loops over which the stage's total accumulates in registers."""
+def _pace(stage: Stage, loops: Sequence[Axis]) -> Pace:
+    place, operations = len(loops) - 1, _operations(stage, (axis for axis in stage.axes if axis.type in TILE))
+    while place and operations * loops[place].size < VISIT_OPERATIONS:
+        operations, place = operations * loops[place].size, place - 1
+    return Pace(loops[place], 1 << (-(-VISIT_OPERATIONS // operations) - 1).bit_length())
+
+
+def _asking(errand: Errand) -> Block:
+    return conditional(errand.guards, lambda: (Assign((), (), prefetches=errand.hints),))
+
+
+def _starting_with(block: Block, loop: Axis, start: Block) -> Block:
+    """`block`, with `start` put first in the body of `loop`, in the likelier branches."""
+
+    def changed(statement: Statement) -> Statement:
+        if isinstance(statement, If):
+            return replace(statement, then=_starting_with(statement.then, loop, start))
+        if not isinstance(statement, For):
+            return statement
+        body = start + statement.body if statement.axis == loop else _starting_with(statement.body, loop, start)
+        return replace(statement, body=body)
+
+    return tuple(map(changed, block))
+
+
+def with_lookahead(block: Block, kernel: Kernel, stage: Stage, run: Sequence[Axis] = ()) -> Block:
+    """`block` is `stage` lowered, and `run` are the loops over which its total accumulates in registers."""
     if math.prod(axis.size for axis in stage.axes if axis.type is AxisType.UPCAST) < FEWEST_COPIES:
         run = ()
     loops = run or [axis for axis in stage.axes if axis.type in SERIAL and len(kernel.inside(axis)) == 1]
     if not loops or not (run or len(kernel.stages) > 1) or any(axis.type in THREADS for axis in kernel.axes):
-        return None
+        return block
     if stage is not max(kernel.stages, key=lambda each: _operations(each, each.axes)):
-        return None
-    place, operations = len(loops) - 1, _operations(stage, (axis for axis in stage.axes if axis.type in TILE))
-    while place and operations * loops[place].size < VISIT_OPERATIONS:
-        operations, place = operations * loops[place].size, place - 1
-    pace = Lookahead(loops[place], 1 << (-(-VISIT_OPERATIONS // operations) - 1).bit_length(), ())
+        return block
+    loop, period = pace = _pace(stage, loops)
     errands = (*_for_next_blocks(kernel, stage, run, pace), *(_for_epilogue(stage, run, pace) if run else ()))
-    return pace._replace(errands=errands) if errands else None
+    visit = conditional((loop.index % period - 1,), tuple, lambda: sum(map(_asking, errands), ()))
+    return _starting_with(block, loop, visit)

@@ -51,8 +51,8 @@ from treadle.kernel.guards import (
     masking,
     plain_stores,
 )
-from treadle.kernel.lookahead import Lookahead, lookahead
-from treadle.kernel.nest import Assign, Barrier, Block, For, If, Nest, Statement, read_in, written_in
+from treadle.kernel.lookahead import with_lookahead
+from treadle.kernel.nest import Assign, Barrier, Block, For, Nest, read_in, written_in
 from treadle.kernel.prefetch import double_buffered, prefetches
 from treadle.kernel.reindex import padded, tiled
 from treadle.kernel.tensor_cores import core_step
@@ -124,27 +124,6 @@ def _whole_loop(axis: Axis, body: Block) -> For:
     stop: Expr = IndexValue(axis.extent)
     is_forced = axis.type is AxisType.REDUCE and low(axis.extent) < 1
     return For(axis, IndexValue(0), stop.apply(Op.MAX, 1) if is_forced else stop, body)
-
-
-def _with_errands(block: Block, ahead: Lookahead | None) -> Block:
-    if ahead is None:
-        return block
-
-    def errands() -> Block:
-        hinting = ((guards, (Assign((), (), prefetches=hints),)) for guards, hints in ahead.errands)
-        return sum((conditional(guards, lambda: then) for guards, then in hinting), ())  # noqa: B023
-
-    def changed(statement: Statement) -> Statement:
-        if isinstance(statement, If):
-            return replace(statement, then=_with_errands(statement.then, ahead))
-        if isinstance(statement, For) and statement.axis == ahead.loop:
-            is_idle = (ahead.loop.index % ahead.period - 1,)
-            return replace(statement, body=conditional(is_idle, tuple, errands) + statement.body)
-        return (
-            replace(statement, body=_with_errands(statement.body, ahead)) if isinstance(statement, For) else statement
-        )
-
-    return tuple(map(changed, block))
 
 
 class _Reduction:
@@ -368,10 +347,10 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
             parts += [each.closing() for each in open_here]
         elif stage.total is None:
             block = plain_stores(stage.axes[depth:], stage.stores, stage.guards, stage.is_only_padded)
-            parts.append(_with_errands(block, lookahead(kernel, stage)))
+            parts.append(with_lookahead(block, kernel, stage))
         else:
             reduction = _Reduction(kernel, stage)
-            parts.append(_with_errands(reduction.lowered(depth), lookahead(kernel, stage, reduction.run)))
+            parts.append(with_lookahead(reduction.lowered(depth), kernel, stage, reduction.run))
     has_threads = any(axis.type in THREADS for axis in kernel.axes)
     return _synchronised(parts, is_repeated) if has_threads else sum(parts, ())
 

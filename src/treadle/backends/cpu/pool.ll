@@ -1,4 +1,4 @@
-; The native runner and its thread pool. pool.py describes the table, and fills in the names marked with a dollar sign.
+; The thread pool, which runner.ll hands its threaded calls to. pool.py fills in the names marked with a dollar sign.
 ;
 ; A threaded call is a job. Its tasks are grouped into at most 65535 units, and each thread taking part finds a
 ; contiguous range of them at its seat. A range is one word (job number: 32 bits, first unit: 16, end: 16), so one
@@ -7,28 +7,6 @@
 ; The caller waits for units, never for threads, so a late worker just finds nothing left. A thread reads the job at a
 ; seat only after a claim there has succeeded: until it reports that chunk, the job cannot end or be replaced.
 
-%Header = type {
-  ptr,        ; 0 the pool
-  i64,        ; 1 the most threads to use
-  ptr,        ; 2 each thread's scratch address
-  ptr,        ; 3 room for one call's arguments
-  i64         ; 4 where to start, in bytes from the table's own start
-}
-%Call = type {
-  i64,        ; 0 opcode
-  ptr,        ; 1 kernel
-  i64,        ; 2 which argument points to the fault flag, or -1
-  i64,        ; 3 the number of arguments
-  [0 x { i64, i64 }]  ; 4 each one's slot and addend
-}
-; A loop is ENTER, its body, and NEXT. Its counter is a slot, and its bound the slot after that.
-%Jump = type {
-  i64,        ; 0 opcode
-  i64,        ; 1 where to go: to NEXT, or back to the body
-  i64,        ; 2 the counter's slot
-  i64,        ; 3 the slot of the address of a bool that must be true to go on, or -1
-  i64         ; 4 what to add to that address
-}
 ; What different threads write is kept 128 bytes apart: one cache line on Apple's cores, a prefetched pair on x86.
 %Pool = type {
   i64,        ; 0 workers started; first, because the child of a fork clears it
@@ -64,148 +42,6 @@ declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_signal(ptr)
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
-
-; Runs the table's instructions. Returns where the call that faulted stands, -1 at the end, or -2 for a pause.
-; After a pause, and at the end, the header says where to go on.
-define i64 @run(ptr %table, ptr %slots) nounwind {
-entry:
-  %arguments.at = getelementptr %Header, ptr %table, i64 0, i32 3
-  %arguments = load ptr, ptr %arguments.at
-  %scratches.at = getelementptr %Header, ptr %table, i64 0, i32 2
-  %scratches = load ptr, ptr %scratches.at
-  %scratch = load ptr, ptr %scratches
-  %start.at = getelementptr %Header, ptr %table, i64 0, i32 4
-  %start = load i64, ptr %start.at
-  %first = getelementptr i8, ptr %table, i64 %start
-  %deadline.at = alloca i64
-  store i64 0, ptr %deadline.at
-  br label %decode
-decode:
-  %call = phi ptr [ %first, %entry ], [ %following, %advance ], [ %target, %enter ], [ %target, %repeat ],
-                  [ %after, %next ], [ %after, %condition ]
-  %opcode = load i64, ptr %call
-  switch i64 %opcode, label %finished [ i64 $CALL, label %prepare
-                                        i64 $THREADED_CALL, label %prepare
-                                        i64 $ENTER, label %jump
-                                        i64 $NEXT, label %jump ]
-jump:
-  %after = getelementptr %Jump, ptr %call, i64 1
-  %place.at = getelementptr %Jump, ptr %call, i64 0, i32 1
-  %place = load i64, ptr %place.at
-  %target = getelementptr i8, ptr %table, i64 %place
-  %slot.at = getelementptr %Jump, ptr %call, i64 0, i32 2
-  %slot = load i64, ptr %slot.at
-  %counter.at = getelementptr i64, ptr %slots, i64 %slot
-  %is_entering = icmp eq i64 %opcode, $ENTER
-  br i1 %is_entering, label %enter, label %next
-enter:
-  store i64 -1, ptr %counter.at
-  br label %decode
-next:
-  %counter = load i64, ptr %counter.at
-  %counter.next = add i64 %counter, 1
-  %bound.at = getelementptr i64, ptr %counter.at, i64 1
-  %bound = load i64, ptr %bound.at
-  %is_below = icmp slt i64 %counter.next, %bound
-  br i1 %is_below, label %below, label %decode
-below:
-  %base.slot.at = getelementptr %Jump, ptr %call, i64 0, i32 3
-  %base.slot = load i64, ptr %base.slot.at
-  %has_condition = icmp sge i64 %base.slot, 0
-  br i1 %has_condition, label %condition, label %clock
-condition:
-  %base.at = getelementptr ptr, ptr %slots, i64 %base.slot
-  %base = load ptr, ptr %base.at
-  %addend.at = getelementptr %Jump, ptr %call, i64 0, i32 4
-  %addend = load i64, ptr %addend.at
-  %truth.at = getelementptr i8, ptr %base, i64 %addend
-  %truth = load i8, ptr %truth.at
-  %holds = icmp ne i8 %truth, 0
-  br i1 %holds, label %clock, label %decode
-clock:
-  ; Python gets a turn now and then, to see Ctrl-C and to report progress.
-  %now = call i64 @nanoseconds()
-  %known = load i64, ptr %deadline.at
-  %is_first = icmp eq i64 %known, 0
-  %later = add i64 %now, $PAUSE_NANOSECONDS
-  %deadline = select i1 %is_first, i64 %later, i64 %known
-  store i64 %deadline, ptr %deadline.at
-  %is_late = icmp sgt i64 %now, %deadline
-  br i1 %is_late, label %paused, label %repeat
-repeat:
-  store i64 %counter.next, ptr %counter.at
-  br label %decode
-prepare:
-  %following = call ptr @fill_arguments(ptr %call, ptr %slots, ptr %arguments)
-  %kernel.at = getelementptr %Call, ptr %call, i64 0, i32 1
-  %kernel = load ptr, ptr %kernel.at
-  %is_threaded = icmp eq i64 %opcode, $THREADED_CALL
-  br i1 %is_threaded, label %count, label %alone
-count:
-  %tasks = call i64 %kernel(ptr %arguments, i64 0, i64 0, ptr %scratch)
-  %is_shared = icmp sgt i64 %tasks, 1
-  br i1 %is_shared, label %share, label %alone
-share:
-  call void @run_job(ptr %table, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks)
-  br label %called
-alone:
-  call i64 %kernel(ptr %arguments, i64 0, i64 9223372036854775807, ptr %scratch)
-  br label %called
-called:
-  %fault.at = getelementptr %Call, ptr %call, i64 0, i32 2
-  %fault = load i64, ptr %fault.at
-  %may_fault = icmp sge i64 %fault, 0
-  br i1 %may_fault, label %check, label %advance
-check:
-  %flag.at.at = getelementptr ptr, ptr %arguments, i64 %fault
-  %flag.at = load ptr, ptr %flag.at.at
-  %flag = load i64, ptr %flag.at
-  %has_faulted = icmp ne i64 %flag, 0
-  br i1 %has_faulted, label %faulted, label %advance
-advance:
-  br label %decode
-paused:
-  br label %leave
-faulted:
-  br label %leave
-finished:
-  br label %leave
-leave:
-  %kind = phi i64 [ -2, %paused ], [ 0, %faulted ], [ -1, %finished ]
-  %here = ptrtoint ptr %call to i64
-  %origin = ptrtoint ptr %table to i64
-  %offset = sub i64 %here, %origin
-  store i64 %offset, ptr %start.at
-  %is_fault = icmp eq i64 %kind, 0
-  %result = select i1 %is_fault, i64 %offset, i64 %kind
-  ret i64 %result
-}
-
-; arguments[k] = slots[slot] + addend. Returns the instruction after the call.
-define internal ptr @fill_arguments(ptr %call, ptr %slots, ptr %arguments) nounwind {
-entry:
-  %count.at = getelementptr %Call, ptr %call, i64 0, i32 3
-  %count = load i64, ptr %count.at
-  br label %test
-test:
-  %k = phi i64 [ 0, %entry ], [ %k.next, %fill ]
-  %pair = getelementptr %Call, ptr %call, i64 0, i32 4, i64 %k
-  %is_more = icmp slt i64 %k, %count
-  br i1 %is_more, label %fill, label %filled
-fill:
-  %slot = load i64, ptr %pair
-  %addend.at = getelementptr i64, ptr %pair, i64 1
-  %addend = load i64, ptr %addend.at
-  %base.at = getelementptr i64, ptr %slots, i64 %slot
-  %base = load i64, ptr %base.at
-  %argument = add i64 %base, %addend
-  %argument.at = getelementptr i64, ptr %arguments, i64 %k
-  store i64 %argument, ptr %argument.at
-  %k.next = add i64 %k, 1
-  br label %test
-filled:
-  ret ptr %pair
-}
 
 ; The caller's side of a job: hand out the ranges, wake the sleepers, work, and wait for the chunks that others took.
 define internal void @run_job(ptr %table, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks) nounwind {

@@ -1,4 +1,4 @@
-"""Runs a list of kernels in one native call, on a persistent pool of threads. The native side is `pool.ll`.
+"""Runs a list of kernels in one native call, on a persistent pool of threads: `runner.ll` and `pool.ll`.
 
 A kernel is `i64 f(ptr arguments, i64 start, i64 end, ptr scratch)`. It performs those of tasks start to end - 1 that it
 has, and returns how many it has in all. `scratch` is aligned memory that only the running thread uses.
@@ -143,7 +143,8 @@ class Runner:
 
 def pool_source(target: Target) -> str:
     """The runner and the pool as LLVM IR."""
-    return string.Template(Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")).substitute(
+    files = (Path(__file__).with_name(name) for name in ("runner.ll", "pool.ll"))
+    return string.Template("".join(file.read_text(encoding="utf-8") for file in files)).substitute(
         CALL=_CALL,
         ENTER=_ENTER,
         NEXT=_NEXT,

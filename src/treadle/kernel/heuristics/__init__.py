@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from treadle.kernel.form import Kernel
 from treadle.kernel.heuristics.blocks import block_schedules
 from treadle.kernel.heuristics.chain import row_axis, schedule_chain
-from treadle.kernel.heuristics.contraction import as_contraction, best_tiles, schedule_contraction
+from treadle.kernel.heuristics.contraction import best_tiles, schedule_contraction
 from treadle.kernel.heuristics.general import schedule_general
+from treadle.kernel.heuristics.tiles import as_contraction
 from treadle.kernel.heuristics.tuner import Tuner
 from treadle.kernel.target import Target
 

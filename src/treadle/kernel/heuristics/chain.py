@@ -6,9 +6,10 @@ from treadle.ir.ops import Op
 from treadle.ir.opt import OptOps
 from treadle.kernel.expression import loads
 from treadle.kernel.form import Axis, Kernel
-from treadle.kernel.heuristics.contraction import as_contraction, best_tiles, schedule_contraction
+from treadle.kernel.heuristics.contraction import best_tiles, schedule_contraction
 from treadle.kernel.heuristics.costs import THREADED_CYCLES, pieces, volume
 from treadle.kernel.heuristics.general import tile_stage
+from treadle.kernel.heuristics.tiles import as_contraction
 from treadle.kernel.heuristics.tuner import Tuner
 
 ROWS = (128, 64, 32, 16, 8)

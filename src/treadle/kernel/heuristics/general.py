@@ -99,54 +99,51 @@ def _slides(term: Expr, axis: Axis, taps: Sequence[Axis]) -> bool:
     return any(own and other and own % other == 0 and abs(own // other) < size for own, other, size in steps)
 
 
-def _tile_reduction(tuner: Tuner, stage: Stage, lane: Axis, own: Sequence[Axis]) -> None:
-    assert stage.total is not None
-    term, lanes = stage.total.term, _lanes(stage, tuner.target)
-    registers = max(min(LATENCY, 64 // max(cost([term]), 1)), 1)
-    registers = registers if tuner.target.has_fma else min(registers, 2)  # Products need registers of their own.
-    others = [axis for axis in own if axis != lane and not stage.reduces(axis) and axis.size > 1]
-    if stage.reduces(lane):
-        # Rows share the loads of an operand that they all read.
-        sharing = [
-            axis
-            for axis in others
-            if any(
-                lane.symbol in each.symbols - {axis.symbol} and axis.symbol not in each.symbols
-                for each in loads([term])
-            )
-        ]
-        rows = (
-            even_piece(sharing[-1].size, registers) if sharing and cost(epilogue_of(stage)) < LARGEST_BODY // 4 else 1
-        )
-        tuner.take(lane.name, _widest(lane, lanes, registers // rows), AxisType.VECTOR)
-        # Windows are short, and the sums of all their taps fit in registers.
-        if (
-            len(sharing) > 1
-            and rows == sharing[-1].size
-            and isinstance(sharing[-2].extent, int)
-            and rows * sharing[-2].size < tuner.target.registers - 2
-        ):
-            _copy(tuner, stage, sharing[-2], sharing[-2].size)
-            for axis in (axis for axis in own if stage.reduces(axis) and axis != lane and axis.extent % 2 == 0):
-                _copy(tuner, stage, axis, 2 if _slides(term, axis, sharing) else 1)
-        if rows > 1 and isinstance(sharing[-1].extent, int) and sharing[-1].size > rows:
-            # Rows from far apart make long streams. Short neighbours, read side by side, defeat the prefetcher.
-            tuner.split(sharing[-1].name, rows, AxisType.UPCAST, top=True)
-        elif rows > 1:
-            _copy(tuner, stage, sharing[-1], rows)
+def _tile_along_terms(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Sequence[Axis], sums: int) -> None:
+    """Lanes along a reduced axis. Rows share the loads of an operand that they all read."""
+    along = [each for each in loads([term]) if lane.symbol in each.symbols]
+    outputs = (axis for axis in own if not stage.reduces(axis) and axis.size > 1)
+    sharing = [axis for axis in outputs if any(axis.symbol not in each.symbols for each in along)]
+    rows = even_piece(sharing[-1].size, sums) if sharing and cost(epilogue_of(stage)) < LARGEST_BODY // 4 else 1
+    tuner.take(lane.name, _widest(lane, _lanes(stage, tuner.target), sums // rows), AxisType.VECTOR)
+    if rows == 1:
         return
-    width = _widest(lane, lanes, registers)
-    tuner.take(lane.name, width, AxisType.VECTOR)
-    if others and _slides(term, others[-1], [axis for axis in own if stage.reduces(axis)]):
-        registers *= 2
-    if others and (rows := even_piece(others[-1].size, registers // pieces(width, lanes))) > 1:
-        _copy(tuner, stage, others[-1], rows)
-    copies = rows if others else 1
-    for axis in reversed([axis for axis in own if stage.reduces(axis)]):
+    *outer, last = sharing
+    if isinstance(last.extent, int) and last.size > rows:
+        # Rows from far apart make long streams. Short neighbours, read side by side, defeat the prefetcher.
+        tuner.split(last.name, rows, AxisType.UPCAST, top=True)
+        return
+    if (
+        outer
+        and rows == last.size
+        and isinstance(outer[-1].extent, int)
+        and rows * outer[-1].size < tuner.target.registers - 2
+    ):
+        _copy(tuner, stage, outer[-1], outer[-1].size)  # A window is short, so all its taps fit in registers.
+        for axis in (axis for axis in own if stage.reduces(axis) and axis != lane and axis.extent % 2 == 0):
+            _copy(tuner, stage, axis, 2 if _slides(term, axis, sharing) else 1)
+    _copy(tuner, stage, last, rows)
+
+
+def _tile_along_outputs(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Sequence[Axis], sums: int) -> None:
+    """Lanes along an output axis. Short reductions are unrolled."""
+    lanes, reduced = _lanes(stage, tuner.target), [axis for axis in own if stage.reduces(axis)]
+    tuner.take(lane.name, width := _widest(lane, lanes, sums), AxisType.VECTOR)
+    copies = 1
+    for axis in [axis for axis in own if axis != lane and axis not in reduced and axis.size > 1][-1:]:
+        copies = even_piece(axis.size, sums * (1 + _slides(term, axis, reduced)) // pieces(width, lanes))
+        _copy(tuner, stage, axis, copies)
+    for axis in reversed(reduced):
         copies *= axis.size
         if not isinstance(axis.extent, int) or axis.size > 7 or copies * cost([term]) > LARGEST_BODY // 2:
             break
         _copy(tuner, stage, axis, axis.size)
+
+
+def _tile_reduction(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Sequence[Axis]) -> None:
+    most = LATENCY if tuner.target.has_fma else 2  # Without it, products need registers of their own.
+    sums = max(min(most, 64 // max(cost([term]), 1)), 1)
+    (_tile_along_terms if stage.reduces(lane) else _tile_along_outputs)(tuner, stage, term, lane, own, sums)
 
 
 def tile_stage(tuner: Tuner, place: int) -> None:
@@ -165,7 +162,7 @@ def tile_stage(tuner: Tuner, place: int) -> None:
         # A vector of just the axis's length is moved in pieces, which is quicker than under a mask.
         tuner.take(lane.name, min(width, lane.size) if isinstance(lane.extent, int) else width, AxisType.VECTOR)
     else:
-        _tile_reduction(tuner, stage, lane, own)
+        _tile_reduction(tuner, stage, stage.total.term, lane, own)
 
 
 def tile_copy(tuner: Tuner, place: int) -> None:
