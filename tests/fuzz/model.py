@@ -235,7 +235,8 @@ class Tensor:
         found = torch.autograd.grad(
             self.values, [each.cell.elements for each in targets], create_graph=True, allow_unused=True
         )
-        need(all(each is not None for each in found))
+        # Where a write replaced all that depended on a target, PyTorch gives zeros and Treadle finds no path.
+        need(all(each is not None and magnitude(each) > 0 for each in found))
         doubts = self.cell.doubts | Doubt.ROUNDED | (Doubt.LOOSE if Doubt.SPECIAL in self.cell.doubts else Doubt.MASKED)
         return [
             _made(each.reshape(target.shape), target.dtype, (), doubts, self.cell.earlier_scale)
