@@ -11,7 +11,7 @@ from benchmarks.worker import EngineError, Worker
 
 LEAST_ROUNDS = 3
 OUT_OF_THE_RACE = 3.0
-"""The machine swings by a factor of two, so more slices cannot close a gap of this size."""
+"""A shared machine's speed can swing by a factor of two, so more slices cannot close a gap of this size."""
 
 
 @dataclass
