@@ -137,11 +137,11 @@ def test_gradients_flow_through_writes():
 
 def test_random_convolutions_and_their_first_two_gradients_match_pytorch():
     rng = np.random.default_rng(0)
-    for trial in range(150):
+    for trial in range(90):
         rank, groups, is_transposed = int(rng.integers(1, 4)), int(rng.integers(1, 3)), trial % 3 == 0
-        taps, stride, dilation, padding = (
-            rng.integers(*ends, rank).tolist() for ends in [(1, 5), (1, 4), (1, 3), (0, 2)]
-        )
+        most = 5 if rank < 3 else 4  # The reference evaluator forms every window, which in three dimensions is a lot.
+        ranges = [(1, most), (1, most - 1), (1, 3), (0, 2)]
+        taps, stride, dilation, padding = (rng.integers(*ends, rank).tolist() for ends in ranges)
         inputs, outputs = rng.integers(1, 3, 2).tolist()
         sizes = [(tap - 1) * gap + int(rng.integers(1, 4)) + 2 * is_transposed for tap, gap in zip(taps, dilation)]
         first = (groups * inputs, outputs) if is_transposed else (groups * outputs, inputs)

@@ -37,6 +37,8 @@ class Pooling(Convolution):
         sizes = list(kernel_size) if is_sequence(kernel_size) else [kernel_size] * max(self.ndim - 2, 1)
         require_rank(name, self.shape, len(sizes))
         windows = windows_of(name, self.ndim - len(sizes), sizes, sizes if stride is None else stride, dilation)
+        if 0 in self.shape[windows[0].axis :]:
+            raise ShapeError(f"{name} needs elements along each axis that it pools, got shape {self.shape}.")
         margins = margins_of(name, padding, len(sizes))
         if not is_sequence(padding) or len(padding) != 2 * len(sizes):
             for (width, _), window in zip(margins, windows):
