@@ -32,6 +32,6 @@ def init(device: str | None = None) -> tuple[str, ...]:
         neighbours = dict(world.neighbours((rank, cores)))
         limit_threads(max(usable_cpus() // sum(not cores.isdisjoint(other) for other in neighbours.values()), 1))
         number = 0 if is_on_host(backend) else list(neighbours).index(rank) % device_count(backend)
-        random._set_state(*world.gathered(random._state.tolist())[0])
+        random.set_state(*world.gathered(random.seed_and_draws.tolist())[0])
         world.devices = tuple(world.gathered(f"{parse_device(f'{backend}:{number}')}@{rank}"))
     return world.devices

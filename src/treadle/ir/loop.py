@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from treadle.ir.graph import Node, Type, call_results, parameter, pending_order
 from treadle.ir.index import Affine, Index, Symbol, fresh_symbol, high, substitute, symbols
-from treadle.ir.ops import Op
+from treadle.ir.ops import Op, Span
 from treadle.ir.tape import Tape, map_sizes, record
+from treadle.support.bits import set_bits
 from treadle.support.traversal import postorder
 
 
@@ -45,7 +46,7 @@ class Body:
                 sources = tuple(call[1][number] for number in call[2].body.reached_from([arg]))
             own = 1 << arg if op is Op.PARAMETER else 0
             masks.append(functools.reduce(operator.or_, (masks[source] for source in sources), own))
-        return [{bit for bit in range(masks[at].bit_length()) if masks[at] >> bit & 1} for at in self.tape.outputs]
+        return [set(set_bits(masks[at])) for at in self.tape.outputs]
 
     def reached_from(self, results: Iterable[int]) -> set[int]:
         """The loop's sources that a gradient of these results can reach, over any number of iterations."""
@@ -95,6 +96,10 @@ def loop_index(trips: Index) -> Symbol:
 
 def stand_ins(nodes: Sequence[Node]) -> list[Node]:
     return [parameter(*node.type, number) for number, node in enumerate(nodes)]
+
+
+def row(stack: Node, index: Index) -> Node:
+    return stack.slice(0, Span(index, 1)).reshape(stack.shape[1:])
 
 
 def uses_symbol(value: object, symbol: Symbol) -> bool:

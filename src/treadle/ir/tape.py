@@ -26,6 +26,10 @@ class Tape(NamedTuple):
     variables: tuple[Symbol, ...]
     origins: Origins | None = None
 
+    @property
+    def devices(self) -> set[str]:
+        return {step[-1] for step in self.steps}
+
     def rebuild(
         self, make_input: Callable[[Node], Node] = lambda node: node, values: Sequence[Index] = ()
     ) -> list[Node]:

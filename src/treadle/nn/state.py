@@ -196,8 +196,8 @@ def _write(arrays: dict[str, Array], path: str | os.PathLike[str], metadata: dic
 
 def random_state() -> Tensor:
     """The seed and the number of draws so far, as a tensor that follows them. Loading it rewinds the random numbers."""
-    state = Tensor._of(random._state._node)
-    state._cell = random._state._cell
+    state = Tensor._of(random.seed_and_draws._node)
+    state._cell = random.seed_and_draws._cell
     return state
 
 

@@ -150,3 +150,11 @@ def compute(nodes: Sequence[Node], views: Collection[Node] = ()) -> None:
             for node, twin in zip(outputs, tape.rebuild(restore, [each.index for each in variables])):
                 node.sources = node.sources or twin.sources
             raise
+
+
+def compute_apart(nodes: Sequence[Node]) -> None:
+    """Computes `nodes`. One whose work came to nothing is left in its source's memory, which must not be shared."""
+    compute(nodes)
+    for node in nodes:
+        if (buffer := node.result) is not None and buffer.sharer and buffer.sharer() is not node:
+            node.result = unshared(buffer)

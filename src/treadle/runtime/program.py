@@ -61,11 +61,11 @@ class ReferenceProgram:
 
 def runs_on_reference(tape: Tape) -> bool:
     """Any memory can be read from the host, so a graph that touches REF at all is simply evaluated there."""
-    return any(step[-1].startswith("REF") for step in tape.steps)
+    return any(device.startswith("REF") for device in tape.devices)
 
 
 def plan_for(tape: Tape, donations: Donations, settings: Settings) -> Plan:
-    targets = [target_of(device, settings) for device in sorted({step[-1] for step in tape.steps} or {"CPU"})]
+    targets = [target_of(device, settings) for device in sorted(tape.devices or {"CPU"})]
     policy = Policy(min(targets, key=lambda target: target.staging_bytes), settings.PCONTIG, settings.ALLREDUCE)
     with recorder.telling(settings.VIZ or recorder.story):
         plan = schedule(tape.rebuild(), donations, policy)
@@ -94,7 +94,7 @@ def _program_for(tape: Tape, donations: Donations, settings: Settings) -> Progra
     if settings.BEAM and any(call.crosses_ranks for call in innermost(plan.calls)):
         plan, settings = with_opts_of_rank_0(plan, settings), settings._replace(BEAM=0)
     is_native = all(backend_of(call.device) == "CPU" for call in innermost(plan.calls))
-    if is_native and all(is_on_host(step[-1]) for step in tape.steps):
+    if is_native and all(map(is_on_host, tape.devices)):
         program = CompiledProgram(plan, tape.variables, settings)
         if key:
             save_plan(key, tape, plan, program.binaries)

@@ -62,7 +62,7 @@ def _tapes(tape: Tape) -> Iterator[Tape]:
 
 
 def _devices(tape: Tape) -> set[str]:
-    return {step[-1] for each in _tapes(tape) for step in each.steps}
+    return {device for each in _tapes(tape) for device in each.devices}
 
 
 def is_sharded(tape: Tape) -> bool:

@@ -8,15 +8,12 @@ from collections.abc import Sequence
 
 from treadle.ir.graph import Node
 from treadle.ir.history import Trail, Trails, history
+from treadle.support.bits import set_bits
 from treadle.transforms.gradient import differentiable_order
 
 FEWEST_SHARED = 8
 """Fewer ancestors are listed faster than a junction is made."""
 LOOK_BACK = 8
-
-
-def members(mask: int) -> list[int]:
-    return [bit for bit in range(mask.bit_length()) if mask >> bit & 1]
 
 
 class Ancestry:
@@ -36,9 +33,9 @@ class Ancestry:
         joined: dict[int, int] = {}
         for mask in sorted({mask for mask in self.masks if mask.bit_count() >= FEWEST_SHARED}, key=int.bit_count):
             base = next((each for each in [*joined][: -LOOK_BACK - 1 : -1] if not each & ~mask), 0)
-            self._junctions.append(members(mask & ~base) + ([joined[base]] if base else []))
+            self._junctions.append(set_bits(mask & ~base) + ([joined[base]] if base else []))
             joined[mask] = len(operands) + len(joined)
-        self._sources = [[joined[mask]] if mask in joined else members(mask) for mask in self.masks]
+        self._sources = [[joined[mask]] if mask in joined else set_bits(mask) for mask in self.masks]
 
     def made_from(self, operands: Sequence[Node]) -> list[Trails]:
         """The history of each output of one call."""

@@ -91,6 +91,15 @@ class Counter(Tensor):
     __iadd__, __isub__, __imul__, __ifloordiv__, __imod__ = __add__, __sub__, __mul__, __floordiv__, __mod__
 
 
+def _narrow_tracking(results: Sequence[Node], is_training: bool) -> None:
+    """A loop's result needs a gradient only if that can reach a source that does. Training is not differentiated."""
+    for number, result in enumerate(results):
+        call = result.sources[0]
+        if result.tracking:
+            reached = () if is_training else call.arg.body.reached_from([number])
+            result.tracking = any(call.sources[source].tracking for source in reached)
+
+
 class LoopBody:
     """Trace the body inside `tracing`, and then `finish` the loop."""
 
@@ -142,8 +151,8 @@ class LoopBody:
         trace = self._trace
         written: dict[Cell | GradientSlot, Node] = {}
         for cell, shadow in trace.shadows.items():
-            if shadow.node is not (first := trace.parameters[shadow]):
-                self._carries[first], written[cell] = cell.node, shadow.node
+            if trace.is_written(shadow):
+                self._carries[trace.parameters[shadow]], written[cell] = cell.node, shadow.node
         for slot, last in trace.gradients.items():
             found = trace.found_gradients.get(slot)
             if slot in trace.found_gradients and found is None and last is not None:
@@ -182,11 +191,7 @@ class LoopBody:
         results = [*nexts, *outputs]
         if results:
             results = closed_loop(self.trips, self._index, starts, captured, results, has_condition, is_checkpointed)
-        for number, result in enumerate(results):
-            call = result.sources[0]
-            if result.tracking:
-                reached = () if is_training else call.arg.body.reached_from([number])
-                result.tracking = any(call.sources[source].tracking for source in reached)
+        _narrow_tracking(results, is_training)
         runs_now = bool(results and self._outer is None and (written or report))
         if runs_now:
             # With these known, the plan's last loop is this one, which is the one that a watcher follows.

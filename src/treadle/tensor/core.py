@@ -14,7 +14,7 @@ from treadle.ir.index import Affine, Index, Shape, evaluate, product, upper_shap
 from treadle.ir.ops import Op
 from treadle.ir.opt import Opt
 from treadle.ir.sharding import is_group, members, moved
-from treadle.runtime.compute import compute, results_of
+from treadle.runtime.compute import compute, compute_apart, results_of
 from treadle.runtime.sharded import placement_of
 from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
 from treadle.support.memory import Array, Buffer
@@ -32,14 +32,6 @@ def _unshared(node: Node) -> Node:
         node = node.apply(Op.ALIAS)
         node.result = Buffer(buffer.memory.copy())
     return node
-
-
-def _compute_apart(nodes: list[Node]) -> None:
-    """Computes `nodes`. One whose work came to nothing is left in its source's memory, which must not be shared."""
-    compute(nodes)
-    for node in nodes:
-        if (buffer := node.result) is not None and buffer.sharer and buffer.sharer() is not node:
-            node.result = Buffer(buffer.memory.copy())
 
 
 class Core:
@@ -208,13 +200,16 @@ class Core:
         if not all(isinstance(tensor, Core) for tensor in tensors):
             raise DTypeError(f"realize needs tensors as separate arguments, got {tensors!r:.80}.")
         if active_trace.get() is None:
-            _compute_apart([tensor._node_to_compute() for tensor in tensors])
+            compute_apart([tensor._node_to_compute() for tensor in tensors])
         return self
 
     def numpy(self) -> Array:
         """A copy of the values as a NumPy array."""
         node = self._node
-        compute([node], views=[node]) if self._view else _compute_apart([node])
+        if self._view:
+            compute([node], views=[node])
+        else:
+            compute_apart([node])
         if placement_of(results_of([node])[0].memory):
             node = node.apply(Op.DETACH).apply(Op.COPY, arg="REF" if node.device.startswith("(REF") else "CPU")
             compute([node])

@@ -20,13 +20,12 @@ from treadle.ir.graph import Node, inverse_order, stored
 from treadle.ir.index import evaluate, upper_shape
 from treadle.ir.ops import Op
 from treadle.ir.sharding import is_group
-from treadle.runtime.compute import results_of
+from treadle.runtime.compute import compute_apart, results_of
 from treadle.runtime.devices import accelerator, backend_of, is_on_host, number_of
 from treadle.runtime.program import lock
 from treadle.support.errors import DeviceError, DTypeError
 from treadle.support.memory import Array, Buffer, Memory
 from treadle.support.settings import parse_device
-from treadle.tensor.core import _compute_apart
 from treadle.tensor.device import resolve_device
 from treadle.tensor.layers import Layers
 from treadle.tensor.state import Cell, View, visible
@@ -119,7 +118,7 @@ class _ForeignBuffer(Buffer):
 
 
 def _lent(node: Node, is_copy: bool = False) -> Array:
-    _compute_apart([node])
+    compute_apart([node])
     (buffer,) = results_of([node])
     if not is_on_host(node.device):
         with lock:

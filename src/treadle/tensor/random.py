@@ -31,26 +31,26 @@ def _state_node(seed: int, draws: int, device: str = "CPU") -> Node:
     return node_from_data(np.array([seed, draws], np.uint64), None, device)
 
 
-_state = Creation._of(_state_node(secrets.randbits(64), 0))
+seed_and_draws = Creation._of(_state_node(secrets.randbits(64), 0))
 """The seed and the number of draws so far. As a tensor, it is captured and advanced by jit like any other state."""
 
 
-def _set_state(seed: int, draws: int) -> None:
+def set_state(seed: int, draws: int) -> None:
     if active_trace.get() is None:
-        _state._cell.set(_state_node(seed, draws))
+        seed_and_draws._cell.set(_state_node(seed, draws))
     else:
-        _state._write(_state_node(seed, draws))
+        seed_and_draws._write(_state_node(seed, draws))
 
 
 def _take_state(device: str) -> Node:
     """The state for one draw. Outside a trace it advances on the host, so that no chain of pending work grows."""
     if active_trace.get() is None:
         with lock:
-            seed, draws = _state.tolist()
-            _set_state(seed, draws + 1)
+            seed, draws = seed_and_draws.tolist()
+            set_state(seed, draws + 1)
         return _state_node(seed, draws, device)
-    node = _state._node
-    _state._write(node.apply(Op.ADD, iota(2, dtypes.int32, node.device).cast(dtypes.uint64)))
+    node = seed_and_draws._node
+    seed_and_draws._write(node.apply(Op.ADD, iota(2, dtypes.int32, node.device).cast(dtypes.uint64)))
     return node if node.device == device else node.apply(Op.COPY, arg=device)
 
 
@@ -103,7 +103,7 @@ class Random(Creation):
     def manual_seed(seed: int = 0) -> None:
         """Restarts the random numbers. A seed gives the same ones on every device, jitted or not."""
         with lock:
-            _set_state(to_integer("manual_seed", seed) % 2**64, 0)
+            set_state(to_integer("manual_seed", seed) % 2**64, 0)
 
     @classmethod
     def rand(

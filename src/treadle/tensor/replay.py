@@ -17,11 +17,12 @@ from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.compute import Inputs, compute, results_of, unshared
 from treadle.runtime.packing import with_packing
 from treadle.runtime.program import prepare
+from treadle.support.bits import set_bits
 from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer
 from treadle.support.settings import settings
 from treadle.support.tree import flatten_tree, unflatten_tree
-from treadle.tensor.ancestry import Ancestry, members
+from treadle.tensor.ancestry import Ancestry
 from treadle.tensor.core import Core
 from treadle.tensor.cuts import refuse_dependence
 from treadle.tensor.shortcut import Shortcut
@@ -48,27 +49,45 @@ class Replay:
         self._argument_slots: dict[GradientSlot, int] = {}
         token = active_trace.set(trace)
         try:
-            stand_ins = iter(self._stand_ins(trace, leaves, variables))
-            args = unflatten_tree(structure[0], stand_ins)
-            kwargs = unflatten_tree(structure[1], stand_ins) if structure[1] else {}
-            results: list[Any] = []
-            self._structure = flatten_tree(function(*args, **kwargs), results)
-            self._results = [
-                (type(leaf), leaf._node.type) if isinstance(leaf, Core) else (None, leaf) for leaf in results
-            ]
-            returned = [leaf._node for leaf in results if isinstance(leaf, Core)]
+            returned = self._call_traced(function, structure, self._stand_ins(trace, leaves, variables))
         finally:
             active_trace.reset(token)
 
+        operands = {parameter: number for number, parameter in enumerate(trace.parameters.values())}
         self._captured = trace.captured
-        self._guards = [(cell, cell.node.dtype, cell.node.device, cell.wanted) for cell in trace.shadows]
-        self._found = {slot: cell and cell.node.type for slot, cell in trace.found_gradients.items()}
-        changed = {
+        self._note_conditions(trace, operands)
+        written = {cell: operands[first] for cell, first in trace.parameters.items() if trace.is_written(cell)}
+        self._written = list(written.values())
+        gradients = {
             slot: cell for slot, cell in trace.gradients.items() if cell is not trace.found_gradients.get(slot, slot)
         }
-        self._gradients = {slot: cell and cell.node.type for slot, cell in changed.items()}
+        self._gradients = {slot: cell and cell.node.type for slot, cell in gradients.items()}
+        # A step of training is not differentiated, and a history would keep its old weights from being overwritten.
+        self._keeps_history = not gradients and not any(cell.wanted for cell in written)
+
+        outputs = [*(cell.node for cell in (*written, *gradients.values()) if cell), *returned]
+        self._compile(outputs, operands)
+        self._ancestry = Ancestry(outputs, operands)
+        self.shortcut = self._shortcut(structure, leaves, trace)
+        trace.clear()
+
+    def _call_traced(
+        self, function: Callable[..., Any], structure: tuple[Any, Any], stand_ins: list[Any]
+    ) -> list[Node]:
+        """Notes the form of what `function` returns, and gives the nodes of the tensors in it."""
+        leaves = iter(stand_ins)
+        args = unflatten_tree(structure[0], leaves)
+        kwargs = unflatten_tree(structure[1], leaves) if structure[1] else {}
+        results: list[Any] = []
+        self._structure = flatten_tree(function(*args, **kwargs), results)
+        self._results = [(type(leaf), leaf._node.type) if isinstance(leaf, Core) else (None, leaf) for leaf in results]
+        return [leaf._node for leaf in results if isinstance(leaf, Core)]
+
+    def _note_conditions(self, trace: Trace, operands: dict[Node, int]) -> None:
+        """What the trace took for granted, which each call must check."""
+        self._guards = [(cell, cell.node.dtype, cell.node.device, cell.wanted) for cell in trace.shadows]
+        self._found = {slot: cell and cell.node.type for slot, cell in trace.found_gradients.items()}
         self._requirements = list(trace.requirements.values())
-        operands = {parameter: number for number, parameter in enumerate(trace.parameters.values())}
         self._differentiated = [operands[node] for node in trace.differentiated if node in operands]
         self._cuts = [
             (
@@ -78,27 +97,21 @@ class Replay:
             for reached, targets in trace.cuts
             if targets and len(reached) > 1
         ]
-        written = {operands[first]: cell.node for cell, first in trace.parameters.items() if cell.node is not first}
-        outputs = [*written.values(), *(cell.node for cell in changed.values() if cell), *returned]
-        tape, inputs, self._tape_variables = record(pending_order(outputs), outputs)
+
+    def _compile(self, outputs: list[Node], operands: dict[Node, int]) -> None:
+        """The first of `outputs` are the new values of the written operands, and may take over their memory."""
+        self._tape, inputs, self._tape_variables = record(pending_order(outputs), outputs)
         if any(node.result is None and node not in operands for node in inputs):
             raise TraceError("a jitted function used a tensor that was left behind by another trace.")
         self._inputs = [node.result or operands[node] for node in inputs]
         """For each input of the program, a buffer that was made while tracing, or the number of an operand."""
-        self._written = list(written)
-        donations = [(output, self._inputs.index(each)) for output, each in enumerate(written) if each in self._inputs]
-        held = {*range(len(self._argument_slots), len(operands))} - {*written}
-        steady = {number for number, each in enumerate(self._inputs) if not isinstance(each, int) or each in held}
-        packed, self._packing = with_packing(tape, steady, settings())
+        donations = [
+            (output, self._inputs.index(each)) for output, each in enumerate(self._written) if each in self._inputs
+        ]
+        only_read = {*range(len(self._argument_slots), len(operands))} - {*self._written}
+        steady = {number for number, each in enumerate(self._inputs) if not isinstance(each, int) or each in only_read}
+        packed, self._packing = with_packing(self._tape, steady, settings())
         self._program = prepare(packed, tuple(donations), settings())
-        self._tape = tape
-        self._ancestry = Ancestry(outputs, operands)
-        # A step of training is not differentiated, and a history would keep its old weights from being overwritten.
-        self._keeps_history = not changed and not any(
-            cell.wanted for cell, first in trace.parameters.items() if cell.node is not first
-        )
-        self.shortcut = self._shortcut(structure, leaves, trace)
-        trace.clear()
 
     def _shortcut(self, structure: tuple[Any, Any], leaves: list[Any], trace: Trace) -> Shortcut | None:
         """There is one for a function on the CPU from positional tensors to new tensors, with no effects."""
@@ -112,7 +125,7 @@ class Replay:
         if not isinstance(program, CompiledProgram) or program.outputs != [*range(count)] or program.unchanged:
             return None
         masks = self._ancestry.masks
-        results = [(kind, of, members(mask)) for (kind, of), mask in zip(self._results, masks) if kind]
+        results = [(kind, of, set_bits(mask)) for (kind, of), mask in zip(self._results, masks) if kind]
         types = [node.type for node in trace.parameters.values()]
         return Shortcut(program, self._packing, types, self._cells([]), self._inputs, results, self._structure)
 

@@ -206,6 +206,9 @@ class Trace:
         self.parameters[cell] = cell.node
         return cell
 
+    def is_written(self, stand_in: Cell) -> bool:
+        return stand_in.node is not self.parameters[stand_in]
+
     def shadow(self, cell: Cell) -> Cell:
         if self.parent is not None and cell.trace is not self.parent:
             cell = self.parent.shadow(cell)

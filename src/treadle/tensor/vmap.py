@@ -18,10 +18,10 @@ from treadle.tensor.arguments import to_integer, to_shape
 from treadle.tensor.core import Core
 from treadle.tensor.cuts import check_cuts
 from treadle.tensor.operands import common_size, resized
-from treadle.tensor.random import _state
+from treadle.tensor.random import seed_and_draws
 from treadle.tensor.state import Cell, Trace, active_trace, require, visible
 from treadle.tensor.tensor import Tensor
-from treadle.transforms.batching import Batch, Value, batched, moved
+from treadle.transforms.batching import Batch, Value, batched, with_axis_moved
 from treadle.transforms.gradient import differentiable_order
 
 
@@ -118,15 +118,12 @@ class _Example:
     def stand_in(self, leaf: _Leaf) -> Any:
         if leaf.axis is None:
             return leaf.value
-        node = moved(leaf.value._node, leaf.axis, 0)
+        node = with_axis_moved(leaf.value._node, leaf.axis, 0)
         tensor = Tensor._of(node.filled(0))
         tensor._cell = cell = self.trace.parameter(node.shape[1:], node.dtype, node.device)
         self._given[cell.node] = Value(resized(node, with_size(node.shape, 0, self.batch.size)), True)
         self._mapped[cell] = leaf
         return tensor
-
-    def _is_written(self, cell: Cell) -> bool:
-        return cell.node is not self.trace.parameters[cell]
 
     def _bind_captured(self, shadows: dict[Cell, Cell]) -> None:
         trace = self.trace
@@ -146,7 +143,7 @@ class _Example:
         check_cuts(trace, outer | {node: value.node for node, value in self._given.items()}, {})
         for cell, shadow in shadows.items():
             # A gradient may be asked of a view, so the result must come from that view's own node.
-            if shadow._derived and not self._is_written(shadow):
+            if shadow._derived and not trace.is_written(shadow):
                 outer |= {node: cell.read(view) for view, node in shadow._derived.items()}
         # The alias keeps batching from looking through a node that a gradient may be asked of.
         self._given |= {node: Value(source.apply(Op.ALIAS)) for node, source in outer.items()}
@@ -156,7 +153,7 @@ class _Example:
         reached = [(visible(leaf.value._cell), cell) for cell, leaf in self._mapped.items()]
         for outer, cell in reached:
             sharing = [each for other, each in (*reached, *shadows.items()) if other is outer]
-            if len(sharing) > 1 and any(map(self._is_written, sharing)):
+            if len(sharing) > 1 and any(map(self.trace.is_written, sharing)):
                 raise TraceError(
                     f"vmap cannot write to '{self._mapped[cell].path}', which the function also reaches in another "
                     "way. Pass a clone() of it."
@@ -164,7 +161,7 @@ class _Example:
 
     def finish(self, results: Sequence[_Leaf]) -> list[Node]:
         """Each of `results` for the whole batch. The function's writes are made, unless one of them cannot be."""
-        trace, random = self.trace, _shadow_of(_state._cell, self.trace)
+        trace, random = self.trace, _shadow_of(seed_and_draws._cell, self.trace)
         for requirement in trace.requirements.values():
             require(*requirement)
         shadows = {cell: shadow for cell, shadow in trace.shadows.items() if shadow is not random}
@@ -174,12 +171,12 @@ class _Example:
             seeds = Tensor._random_words((self.batch.size, 1), random.node.device)._node
             self._given[trace.parameters[random]] = Value(seeds.pad(1, 0, 1), True)
 
-        arguments = {cell: leaf for cell, leaf in self._mapped.items() if self._is_written(cell)}
-        written = {cell: shadow.node for cell, shadow in shadows.items() if self._is_written(shadow)}
+        arguments = {cell: leaf for cell, leaf in self._mapped.items() if trace.is_written(cell)}
+        written = {cell: shadow.node for cell, shadow in shadows.items() if trace.is_written(shadow)}
         gradients = {
             slot: cell.node if cell else None
             for slot, cell in trace.gradients.items()
-            if cell is not trace.found_gradients.get(slot, slot) or (cell and self._is_written(cell))
+            if cell is not trace.found_gradients.get(slot, slot) or (cell and trace.is_written(cell))
         }
         shared = [*written.values(), *filter(None, gradients.values())]
         outputs = [*(leaf.value for leaf in results), *(cell.node for cell in arguments), *shared]
@@ -203,7 +200,7 @@ class _Example:
     def _stacked(self, leaf: _Leaf, value: Value) -> Node:
         if leaf.axis is not None:
             node = self.batch.whole(value)
-            return moved(node, 0, leaf.axis_among(len(node.shape)))
+            return with_axis_moved(node, 0, leaf.axis_among(len(node.shape)))
         if value.is_batched:
             raise ShapeError(f"vmap got None in out_axes for '{leaf.path}', which differs between examples.")
         return value.node

@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from treadle.ir import sharding
 from treadle.ir.graph import Node, call_results, constant, parameter, pending_order, with_size
 from treadle.ir.index import Index
-from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins
+from treadle.ir.loop import Loop, closed_loop, loop_index, row, stand_ins
 from treadle.ir.ops import Kind, Op, Span
+from treadle.ir.sharding import moved
 from treadle.support.recorder import recorder
-from treadle.transforms.loop_gradient import row
+from treadle.transforms.rule_table import RuleTable
 
 
 class Value(NamedTuple):
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
         return narrow.expand((self.size, *node.shape))
 
 
-def moved(node: Node, source: int, target: int) -> Node:
+def with_axis_moved(node: Node, source: int, target: int) -> Node:
     """`node` with its axis `source` at `target`."""
     order = [axis for axis in range(len(node.shape)) if axis != source]
     return node.permute([*order[:target], source, *order[target:]])
@@ -47,15 +47,8 @@ def moved(node: Node, source: int, target: int) -> Node:
 
 Rule: TypeAlias = Callable[[Batch, Node, Sequence[Value]], Node]
 """Gets a node and what its sources have become, of which at least one is batched."""
-RULES: dict[Op, Rule] = {}
-
-
-def rule(*ops: Op) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+RULES = RuleTable[Rule]()
+rule = RULES.rule
 
 
 # These ops stay as they are but for their arg. Each function gets the number of examples and the old arg.
@@ -86,7 +79,7 @@ def _same_op(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
 
 def _chosen(running: Node, new: Node, otherwise: Node | int) -> Node:
     """`new` for the examples that are running."""
-    flags = sharding.moved(running, new.device).reshape(running.shape + (1,) * (len(new.shape) - 1))
+    flags = moved(running, new.device).reshape(running.shape + (1,) * (len(new.shape) - 1))
     return flags.expand(new.shape).where(new, otherwise)
 
 
@@ -110,9 +103,9 @@ def _gather(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
     if source.is_batched or not all(isinstance(size, int) for size in (batch.size, *node.shape)):
         return batch.whole(source).apply(Op.GATHER, _broadcast(positions), arg=axis + 1)
     # One longer gather from a shared table, so that the gradient is one table and not one for each example.
-    merged = moved(positions.node, 0, axis).reshape(with_size(shape, axis, batch.size * count))
+    merged = with_axis_moved(positions.node, 0, axis).reshape(with_size(shape, axis, batch.size * count))
     found = source.node.apply(Op.GATHER, merged, arg=axis)
-    return moved(found.reshape((*node.shape[:axis], batch.size, *node.shape[axis:])), axis, 0)
+    return with_axis_moved(found.reshape((*node.shape[:axis], batch.size, *node.shape[axis:])), axis, 0)
 
 
 @rule(Op.SCATTER)
@@ -160,7 +153,7 @@ def _loop(batch: Batch, call: Node, sources: Sequence[Value]) -> list[Value]:
     if diverges:
         # The loop goes on while any example does, and the others keep what they have.
         if batch.running is not None:
-            carries[inner[0]] &= sharding.moved(batch.running, inner[0].device)
+            carries[inner[0]] &= moved(batch.running, inner[0].device)
         nexts = [_chosen(inner[0], new, old) for new, old in zip(nexts, inner)]
         first = _any(carries[inner[0]])
         carries, nexts = {parameter(*first.type): first, **carries}, [_any(nexts[0]), *nexts]
@@ -170,7 +163,8 @@ def _loop(batch: Batch, call: Node, sources: Sequence[Value]) -> list[Value]:
     nodes = [*nexts, *(each.node for each in outputs)]
     ends = closed_loop(loop.trips, index, carries, captured, nodes, body.has_condition, body.is_checkpointed)[diverges:]
     stacks = (
-        Value(moved(stack, 1, 0), True) if flag else Value(stack) for stack, (_, flag) in zip(ends[count:], outputs)
+        Value(with_axis_moved(stack, 1, 0), True) if flag else Value(stack)
+        for stack, (_, flag) in zip(ends[count:], outputs)
     )
     return [*map(Value, ends[:count], are_batched), *stacks]
 

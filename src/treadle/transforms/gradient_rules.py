@@ -13,18 +13,12 @@ from treadle.ir.dtype import Constant, dtypes, index_dtype
 from treadle.ir.graph import Node, inverse_order, iota
 from treadle.ir.index import capacity, combination, high, product
 from treadle.ir.ops import Op, Padding, Reduction, Scattering, Span
+from treadle.transforms.rule_table import RuleTable
 from treadle.transforms.windows import overlap_add
 
 Rule: TypeAlias = Callable[[Node, Node, int], Node | None]
-RULES: dict[Op, Rule] = {}
-
-
-def rule(*ops: Op) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+RULES = RuleTable[Rule]()
+rule = RULES.rule
 
 
 def _wide(node: Node) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,16 +11,12 @@ from typing import TypeAlias
 
 from treadle.ir.graph import Node, call_results, constant, inverse_order, parameter, pending_order
 from treadle.ir.index import Index
-from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins
+from treadle.ir.loop import Loop, closed_loop, loop_index, row, stand_ins
 from treadle.ir.ops import Op, Span
 from treadle.support.errors import GradientError
 
 Differentiate: TypeAlias = Callable[[Mapping[Node, Node], Collection[Node]], dict[Node, Node]]
 """From the gradients of some outputs to those of some targets."""
-
-
-def row(stack: Node, index: Index) -> Node:
-    return stack.slice(0, Span(index, 1)).reshape(stack.shape[1:])
 
 
 def _is_zero(node: Node) -> bool:
@@ -74,7 +71,8 @@ def _continuing(parts: dict[Node, Node], totals: Collection[Node]) -> tuple[dict
         own = starts.get(node, {})
         sources = (own.get(number) or done.get(source, source) for number, source in enumerate(node.sources))
         done[node] = node.with_sources(tuple(sources))
-    return {total: done[part] for total, part in parts.items()}, {t for own in starts.values() for t in own.values()}
+    continued = {total for own in starts.values() for total in own.values()}
+    return {total: done[part] for total, part in parts.items()}, continued
 
 
 def _seeds(outputs: Sequence[Node], gradients: Sequence[Node | None]) -> dict[Node, Node]:
@@ -82,24 +80,25 @@ def _seeds(outputs: Sequence[Node], gradients: Sequence[Node | None]) -> dict[No
     return {output.apply(Op.ALIAS): gradient for output, gradient in zip(outputs, gradients) if gradient is not None}
 
 
+def _repeated(
+    trips: int, count: int, inputs: Sequence[Node], body: Callable[[Index, list[Node]], list[Node]]
+) -> list[Node]:
+    """A loop whose first `count` inputs are carries. `body` gets the index and what stands in for the inputs."""
+    index, inner = loop_index(trips), stand_ins(inputs)
+    pairs = list(zip(inner, inputs))
+    return closed_loop(trips, index, dict(pairs[:count]), dict(pairs[count:]), body(index.index, inner))
+
+
 def _part(loop: Loop, start: Index, trips: int, inputs: Sequence[Node]) -> list[Node]:
     """`trips` iterations of the loop from `start` on."""
-    index, inner, count = loop_index(trips), stand_ins(inputs), loop.body.carries
-    pairs = list(zip(inner, inputs))
-    return closed_loop(
-        trips, index, dict(pairs[:count]), dict(pairs[count:]), loop.iteration(start + index.index, inner)
-    )
+    return _repeated(trips, loop.body.carries, inputs, lambda index, inner: loop.iteration(start + index, inner))
 
 
 def _in_segments(loop: Loop, inputs: Sequence[Node]) -> list[Node]:
     """The same results from a loop of loops. Its adjoint stacks the carries of only one segment at a time."""
     count, length = loop.body.carries, max(math.isqrt(int(loop.trips)), 1)
     segments, rest = divmod(int(loop.trips), length)
-    index, inner = loop_index(segments), stand_ins(inputs)
-    pairs = list(zip(inner, inputs))
-    results = closed_loop(
-        segments, index, dict(pairs[:count]), dict(pairs[count:]), _part(loop, index.index * length, length, inner)
-    )
+    results = _repeated(segments, count, inputs, lambda index, inner: _part(loop, index * length, length, inner))
     stacks = [each.reshape((segments * length, *each.shape[2:])) for each in results[count:]]
     if not rest:
         return results[:count] + stacks
@@ -118,9 +117,8 @@ def loop_adjoint(
         )
     if body.is_checkpointed:
         targets = [source.apply(Op.ALIAS) for source in call.sources]
-        found = differentiate(
-            _seeds(_in_segments(loop, targets), gradients), [t for t, is_needed in zip(targets, needed) if is_needed]
-        )
+        wanted = list(itertools.compress(targets, needed))
+        found = differentiate(_seeds(_in_segments(loop, targets), gradients), wanted)
         return [found.get(target) for target in targets]
 
     index = loop_index(loop.trips)

@@ -13,6 +13,7 @@ from treadle.ir.graph import Node, spans_along, with_size
 from treadle.ir.index import Affine, Shape, capacity
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.sharding import Layout, Partial, Split
+from treadle.transforms.rule_table import RuleTable
 
 Build: TypeAlias = Callable[[int, list[Node]], Node]
 """A member's part of a node, from the member's number and its parts of the sources."""
@@ -32,15 +33,8 @@ class Choice(NamedTuple):
 
 
 Rule: TypeAlias = Callable[[Node, Sequence[Source]], Choice | None]
-RULES: dict[Op, Rule] = {}
-
-
-def rule(*ops: Op) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+RULES = RuleTable[Rule]()
+rule = RULES.rule
 
 
 def _heaviest(sources: Sequence[Source], fits: Callable[[Split], bool] = lambda split: True) -> Split | None:
