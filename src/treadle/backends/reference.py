@@ -55,9 +55,8 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
             return operands[0][_slices(arg)]
         case Op.PAD:
             result = np.full(shape, arg.fill.value, node.dtype.numpy)
-            result[_slices([Span(before, size) for (before, _), size in zip(arg.widths, operands[0].shape)])] = (
-                operands[0]
-            )
+            inside = [Span(before, size) for (before, _), size in zip(arg.widths, operands[0].shape)]
+            result[_slices(inside)] = operands[0]
             return result
         case Op.WINDOW:
             result = operands[0]

@@ -6,14 +6,27 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from treadle.ir.graph import Node, parameter, spans_along
-from treadle.ir.index import capacity, high
+from treadle.ir.graph import Node, Type, parameter, spans_along
+from treadle.ir.index import Index, capacity, high
 from treadle.ir.loop import Loop, loop_index
 from treadle.ir.ops import Op, Span
 from treadle.schedule.emit import Value, combining_kernel
 from treadle.schedule.plan import Call, Plan, Region, Repetition
 from treadle.support.memory import aligned
 from treadle.support.recorder import recorder
+
+
+def _updated_results(call: Node, index: Index) -> list[Node]:
+    """The loop's results after one iteration: the next carries, and each stack with its row written."""
+    loop: Loop = call.arg
+    count, types = loop.body.carries, loop.types
+    captured = [source.type for source in call.sources[count:]]
+    inputs = [parameter(*each, number) for number, each in enumerate([*types, *captured])]
+    results = loop.iteration(index, inputs[:count] + inputs[len(types) :])
+    for place, stack in enumerate(inputs[count : len(types)], count):
+        row = results[place].reshape((1, *stack.shape[1:]))
+        results[place] = stack.apply(Op.UPDATE, row, arg=spans_along(stack.shape, 0, Span(index, 1)))
+    return results
 
 
 class BodyPlan:
@@ -23,18 +36,10 @@ class BodyPlan:
         loop: Loop = call.arg
         count, types = loop.body.carries, loop.types
         self.index, self.trips = loop_index(loop.trips), high(loop.trips)
-        inputs = [
-            parameter(*each, number)
-            for number, each in enumerate([*types, *(each.type for each in call.sources[count:])])
-        ]
-        results = loop.iteration(self.index.index, inputs[:count] + inputs[len(types) :])
-        for place, stack in enumerate(inputs[count : len(types)], count):
-            row = results[place].reshape((1, *stack.shape[1:]))
-            results[place] = stack.apply(Op.UPDATE, row, arg=spans_along(stack.shape, 0, Span(self.index.index, 1)))
+        results = _updated_results(call, self.index.index)
         self.has_condition = loop.body.has_condition
         with recorder.telling(recorder.story) as self.story:
             plan = schedule(results, [(each, each) for each in range(len(types))])
-        sizes = [plan.scratch_bytes, *plan.result_bytes]
 
         # A carry that the body never reads is computed straight into its own memory.
         used = {region[:2] for region in (*plan.outputs, *(each for call in plan.calls for each in call.regions))}
@@ -44,21 +49,31 @@ class BodyPlan:
             if source.block == "result" and ("input", number) not in used
         }
 
-        # Carries commit together, so one that lies in another's memory goes by way of a temporary.
+        commits, temporaries = self._commits(plan.outputs, types, len(plan.result_bytes))
+        self.calls = (*plan.calls, *commits)
+        sizes = [plan.scratch_bytes, *plan.result_bytes, *temporaries]
+        *self.starts, self.workspace_bytes = itertools.accumulate(map(aligned, sizes), initial=0)
+
+    def _commits(self, outputs: Sequence[Region], types: Sequence[Type], results: int) -> tuple[list[Call], list[int]]:
+        """The copies that bring `outputs` home, and the sizes of the temporaries that they add after the `results`.
+
+        Carries commit together, so one that lies in another's memory goes by way of a temporary.
+        """
+        temporaries: list[int] = []
         early: list[Call] = []
         late: list[Call] = []
-        for number, (source, (shape, dtype, device)) in enumerate(zip(plan.outputs, types)):
+        for number, (source, (shape, dtype, device)) in enumerate(zip(outputs, types)):
             value, home = Value(dtype, capacity(shape)), Region("input", number)
             is_home = source == home or (source.block == "result" and self._homes.get(source.number) == number)
             if value.size and not is_home:
                 kernel = combining_kernel(dtype, value.size)
                 if source.block == "input" and source.number < len(types):
-                    temporary = Region("result", len(sizes) - 1)
+                    temporary = Region("result", results + len(temporaries))
                     early.append(Call("kernel", kernel, (temporary, source), (), device))
-                    source, sizes = temporary, [*sizes, value.nbytes]
+                    temporaries.append(value.nbytes)
+                    source = temporary
                 late.append(Call("kernel", kernel, (home, source), (), device))
-        self.calls = (*plan.calls, *early, *late)
-        *self.starts, self.workspace_bytes = itertools.accumulate(map(aligned, sizes), initial=0)
+        return early + late, temporaries
 
     def placed(self, places: Sequence[Region], workspace: Region) -> Repetition:
         def moved(region: Region) -> Region:

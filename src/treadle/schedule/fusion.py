@@ -233,19 +233,12 @@ class Fusion:
         if len(by_kernel) > 1 and not self.transients.may_repeat(node):
             return self._refuse(node, Reason.NOT_WORTH_REPEATING)
         places: dict[KernelDraft, SharedLoops | None] = {}
-        for kernel, (use, *others) in by_kernel.items():
-            is_factor = use.in_term and use.stage.has_contraction
-            is_widening = node.op is Op.CAST and node.sources[0].dtype.arithmetic is node.dtype
-            if is_factor and is_widening and not others and self.target.has_work_groups:
-                places[kernel] = None  # A tensor core takes the narrow values.
-                continue
-            has_total = self.estimates[node].owns_reduction and self.estimates.follows_contraction(node)
-            is_once = not others and not is_factor and use.evaluations(hoisted=False) <= self.estimates[node].size
-            if is_once and (not has_total or self._could_take_total(node, use)):
+        for kernel, own in by_kernel.items():
+            if len(own) == 1 and self._inlines_transient(node, own[0]):
                 places[kernel] = None
                 continue
-            places[kernel] = shared = self._shared_loops(node, by_kernel[kernel])
-            is_reduced = kernel.transients or any(each.in_term for each in (use, *others)) or kernel.shared is not None
+            places[kernel] = shared = self._shared_loops(node, own)
+            is_reduced = kernel.transients or any(use.in_term for use in own) or kernel.shared is not None
             if not shared or kernel.node.op in _UNSTAGED:
                 return self._refuse(node, Reason.NO_SHARED_LOOP)
             if not (is_reduced or self.policy.level == 2):
@@ -259,6 +252,15 @@ class Fusion:
             else:
                 self._open_stage(node, kernel, shared, is_stored=False)
         return True
+
+    def _inlines_transient(self, node: Node, use: Use) -> bool:
+        """`use` is its only one in that kernel."""
+        if use.in_term and use.stage.has_contraction:
+            is_widening = node.op is Op.CAST and node.sources[0].dtype.arithmetic is node.dtype
+            return is_widening and self.target.has_work_groups  # A tensor core takes the narrow values.
+        has_total = self.estimates[node].owns_reduction and self.estimates.follows_contraction(node)
+        is_once = use.evaluations(hoisted=False) <= self.estimates[node].size
+        return is_once and (not has_total or self._could_take_total(node, use))
 
     def _has_work_for_all(self, shared: Sequence[Axis], node: Node) -> bool:
         reduction = self.estimates[node].reduction if self.estimates[node].owns_reduction else None
@@ -286,11 +288,8 @@ class Fusion:
             return self._refuse(node, Reason.OTHER_LOOPS)
         if not self._has_work_for_all(list(shared), node):
             return False
-        if (
-            kernel.node in self.policy.isolated
-            and estimate.reduction
-            and self.transients.is_read_by(estimate.reduction)
-        ):
+        is_isolated = kernel.node in self.policy.isolated
+        if is_isolated and estimate.reduction and self.transients.is_read_by(estimate.reduction):
             return self._refuse(node, Reason.ISOLATED)
         if kernel.shared is None:
             outputs = [axis for axis in kernel.stages[0].axes if axis.type is AxisType.LOOP]

@@ -59,56 +59,76 @@ def _channel(fusion: Fusion, kernel: KernelDraft) -> Index | None:
     return None
 
 
+def _blocking(fusion: Fusion, write: Write, channel: Index) -> Blocking | None:
+    """How `write` could be stored in blocks along `channel`."""
+    node, lanes = write.node, fusion.target.vector_bytes // write.node.dtype.arithmetic.itemsize
+    if node is not write.source or fusion.is_required(node) or channel not in write.place[:-1]:
+        return None
+    axis = write.place.index(channel)
+    is_whole = node.shape[axis] % lanes == 0 and all(type(size) is int for size in node.shape)
+    return Blocking(axis, lanes) if is_whole else None
+
+
+class _Layouts:
+    """Blocks are proposed from the convolutions onwards, and then withdrawn wherever they would slow a kernel."""
+
+    def __init__(self, fusion: Fusion, channels: dict[KernelDraft, Index]) -> None:
+        self._fusion, self._channels, self._convolutions = fusion, channels, set(channels)
+        self._reads = _reads(fusion)
+        self._loads: dict[KernelDraft, list[tuple[Node, Use]]] = defaultdict(list)
+        for node, uses in self._reads.items():
+            for use in uses:
+                self._loads[use.stage.kernel].append((node, use))
+        self._writes = {
+            kernel: [write for stage in kernel.stages for write in stage.writes] for kernel in fusion.kernels
+        }
+        self._writers = {write.node: kernel for kernel, writes in self._writes.items() for write in writes}
+        self.found: dict[Node, Blocking] = {}
+
+    def propose(self) -> None:
+        """A kernel without contractions takes its channel from the blocks that it reads, if they agree."""
+        for kernel in sorted(self._fusion.kernels, key=lambda each: each.rank):
+            if kernel not in self._convolutions and not any(stage.has_contraction for stage in kernel.stages):
+                indices = {
+                    use.position[self.found[node].axis] for node, use in self._loads[kernel] if node in self.found
+                }
+                if len(indices) == 1:
+                    self._channels[kernel] = indices.pop()
+            for write in self._writes[kernel] if kernel in self._channels else ():
+                if blocking := _blocking(self._fusion, write, self._channels[kernel]):
+                    self.found[write.node] = blocking
+
+    def withdraw(self) -> None:
+        while dropped := [node for node in self.found if not self._suits_all(node)]:
+            for node in dropped:
+                del self.found[node]
+
+    def _suits_all(self, node: Node) -> bool:
+        return all(self._is_welcome(node, use) for use in self._reads[node]) and self._works_in_blocks(
+            self._writers[node]
+        )
+
+    def _is_welcome(self, node: Node, use: Use) -> bool:
+        """Whether a read of blocks is as quick as any."""
+        kernel, index = use.stage.kernel, use.position[self.found[node].axis]
+        if kernel in self._convolutions and use.in_term:
+            return any(index == axis.index for axis in use.stage.axes if axis.type is AxisType.REDUCE)
+        return index == self._channels.get(kernel) and self._works_in_blocks(kernel)
+
+    def _works_in_blocks(self, kernel: KernelDraft) -> bool:
+        """Whether it is a convolution, or all that it touches along the channels and other axes too is in blocks."""
+        if kernel in self._convolutions:
+            return True
+        channel = self._channels[kernel]
+        wide = (node for node, use in self._loads[kernel] if channel in use.position and len(use.symbols) > 1)
+        return all(node in self.found for node in (*wide, *(write.node for write in self._writes[kernel])))
+
+
 def blockings(fusion: Fusion) -> dict[Node, Blocking]:
     channels = {kernel: index for kernel in fusion.kernels if (index := _channel(fusion, kernel)) is not None}
     if not channels or fusion.target.has_work_groups:
         return {}
-    convolutions, reads = set(channels), _reads(fusion)
-    loads: dict[KernelDraft, list[tuple[Node, Use]]] = defaultdict(list)
-    for node, uses in reads.items():
-        for use in uses:
-            loads[use.stage.kernel].append((node, use))
-    writes = {kernel: [write for stage in kernel.stages for write in stage.writes] for kernel in fusion.kernels}
-    found: dict[Node, Blocking] = {}
-
-    def blocking_of(write: Write, channel: Index) -> Blocking | None:
-        node, lanes = write.node, fusion.target.vector_bytes // write.node.dtype.arithmetic.itemsize
-        if node is not write.source or fusion.is_required(node) or channel not in write.place[:-1]:
-            return None
-        axis = write.place.index(channel)
-        return (
-            Blocking(axis, lanes)
-            if node.shape[axis] % lanes == 0 and all(type(each) is int for each in node.shape)
-            else None
-        )
-
-    for kernel in sorted(fusion.kernels, key=lambda each: each.rank):
-        if kernel not in convolutions and not any(stage.has_contraction for stage in kernel.stages):
-            indices = {use.position[found[node].axis] for node, use in loads[kernel] if node in found}
-            channels |= {kernel: indices.pop()} if len(indices) == 1 else {}
-        for write in writes[kernel] if kernel in channels else ():
-            if blocking := blocking_of(write, channels[kernel]):
-                found[write.node] = blocking
-
-    def is_welcome(node: Node, use: Use) -> bool:
-        """Whether a read of blocks is as quick as any."""
-        kernel, index = use.stage.kernel, use.position[found[node].axis]
-        if kernel in convolutions and use.in_term:
-            return any(index == axis.index for axis in use.stage.axes if axis.type is AxisType.REDUCE)
-        return index == channels.get(kernel) and (kernel in convolutions or is_uniform(kernel))
-
-    def is_uniform(kernel: KernelDraft) -> bool:
-        """Whether all that it touches along the channels, and along more than those, is in blocks."""
-        wide = (node for node, use in loads[kernel] if channels[kernel] in use.position and len(use.symbols) > 1)
-        return all(node in found for node in (*wide, *(write.node for write in writes[kernel])))
-
-    writers = {write.node: kernel for kernel, own in writes.items() for write in own}
-    while dropped := [
-        node
-        for node in found
-        if not all(is_welcome(node, use) for use in reads[node])
-        or not (writers[node] in convolutions or is_uniform(writers[node]))
-    ]:
-        for node in dropped:
-            del found[node]
-    return found
+    layouts = _Layouts(fusion, channels)
+    layouts.propose()
+    layouts.withdraw()
+    return layouts.found

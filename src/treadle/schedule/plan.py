@@ -14,6 +14,8 @@ from treadle.kernel.form import Kernel, verify_kernel
 from treadle.support.errors import verify
 from treadle.support.recorder import Story
 
+CallKind = Literal["kernel", "copy", "allreduce", "loop"]
+
 
 class Region(NamedTuple):
     """Bytes from `offset` on, in a block of memory: an input, a new result, the temporaries or the fault record."""
@@ -29,7 +31,7 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    kind: Literal["kernel", "copy", "allreduce", "loop"]
+    kind: CallKind
     kernel: Kernel
     regions: tuple[Region, ...]
     variables: tuple[Symbol, ...]

@@ -63,26 +63,16 @@ class Reuse:
         self._writers: dict[Value, list[Task]] = defaultdict(list)
         self._heirs: Counter[Value] = Counter()
         self._homes: dict[Value, Value] = {}
-        needs: dict[Task, set[Task]] = {}
         for task in tasks:
             for value in task.reads + [each.continues for each in task.writes if each.continues]:
                 self._readers[value].append(task)
             for value in task.writes:
                 self._writers[value].append(task)
-        needs = defaultdict(set)
-        for value, readers in self._readers.items():
-            for task in readers:
-                needs[task].update(self._writers[value])
         # A failed check, or an interrupted loop, must leave every input as it was.
         self._checks = [task for task in tasks if task.node.op in (Op.CHECK, Op.LOOP) and is_atomic]
 
-        continued = [(value, value.continues) for task in tasks for value in task.writes if value.continues]
         donations = [(self._first_version(new), old) for new, old in donations]
-        wishes: dict[Task, set[Task]] = defaultdict(set)
-        for new, old in [*continued, *donations]:
-            for task in self._writers[new] if self._may_be_overwritten(old) else ():
-                wishes[task] |= {*self._rivals(old)} - {task}
-        order = _ordered(tasks, needs, wishes)
+        order = self._running_order(tasks, donations)
         self._time = {task: time for time, task in enumerate(order)}
 
         self.tasks: list[Task] = []
@@ -95,6 +85,19 @@ class Reuse:
         for new, old in donations:
             if new.input is None and new.nbytes == old.nbytes and new not in self._homes:
                 self._take_over(new, old)
+
+    def _running_order(self, tasks: Sequence[Task], donations: Sequence[tuple[Value, Value]]) -> list[Task]:
+        """Readers follow writers. Where it can, a task also follows its rivals for memory that it would take over."""
+        needs: dict[Task, set[Task]] = defaultdict(set)
+        for value, readers in self._readers.items():
+            for task in readers:
+                needs[task].update(self._writers[value])
+        continued = [(value, value.continues) for task in tasks for value in task.writes if value.continues]
+        wishes: dict[Task, set[Task]] = defaultdict(set)
+        for new, old in [*continued, *donations]:
+            for task in self._writers[new] if self._may_be_overwritten(old) else ():
+                wishes[task] |= {*self._rivals(old)} - {task}
+        return _ordered(tasks, needs, wishes)
 
     def home(self, value: Value) -> Value:
         path = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from treadle.ir.graph import Node, pending_order
 from treadle.ir.ops import Op
@@ -11,11 +11,59 @@ from treadle.schedule.arena import Lifetime, lay_out
 from treadle.schedule.body import BodyPlan
 from treadle.schedule.collectives import expansion_of
 from treadle.schedule.emit import Task, Value, fitting_tasks
-from treadle.schedule.plan import Call, Plan, Region
+from treadle.schedule.plan import Call, CallKind, Expansion, Plan, Region
 from treadle.schedule.prepare import prepared
 from treadle.schedule.reuse import Reuse
 from treadle.schedule.transient import Policy
 from treadle.support.recorder import recorder
+
+
+class _Places:
+    """Where each value lies: in an input, in a new result, or in the scratch block."""
+
+    def __init__(
+        self, reuse: Reuse, inputs: Mapping[int | None, Value], results: Sequence[Value], fault: Value
+    ) -> None:
+        regions = {value: Region("input", number) for number, value in inputs.items() if number is not None}
+        regions[fault] = Region("fault", 0)
+        self.fresh = [home for home in dict.fromkeys(map(reuse.home, results)) if home not in regions]
+        regions |= {value: Region("result", number) for number, value in enumerate(self.fresh)}
+        lifetimes: dict[Value, Lifetime] = {}
+        for time, task in enumerate(reuse.tasks):
+            for home in (reuse.home(value) for value, _ in task.bindings):
+                if home not in regions:
+                    lifetimes[home] = lifetimes.get(home, Lifetime(home.nbytes, time, time))._replace(last=time)
+        offsets, self.scratch_bytes = lay_out(lifetimes)
+        self._regions = regions | {value: Region("scratch", 0, offset) for value, offset in offsets.items()}
+        self._reuse = reuse
+
+    def region(self, value: Value, start: int = 0) -> Region:
+        block, number, offset = self._regions[self._reuse.home(value)]
+        return Region(block, number, offset + start * value.dtype.itemsize)
+
+
+def _kind(node: Node) -> CallKind:
+    if node.op is Op.ALLREDUCE:
+        return "allreduce" if node.arg.combine else "copy"
+    return "copy" if node.op is Op.COPY else "kernel"
+
+
+def _call(task: Task, places: _Places, body: BodyPlan | None, expansion: Expansion | None) -> Call:
+    node, regions = task.node, tuple(places.region(*binding) for binding in task.bindings)
+    if body is not None:
+        own, workspace = regions[:-1], regions[-1]
+        return Call("loop", task.kernel, own, (), node.device, loop=body.placed(own, workspace))
+    return Call(
+        _kind(node),
+        task.kernel,
+        regions,
+        task.variables,
+        node.device,
+        opts=node.arg if node.op is Op.CONTIGUOUS else () if node.op is Op.CUSTOM else None,
+        checked_size=node.arg if node.op is Op.CHECK else 0,
+        source=node.sources[0].device if node.op is Op.COPY else "",
+        expansion=expansion,
+    )
 
 
 def schedule(
@@ -43,54 +91,18 @@ def schedule(
         is_atomic=not is_body,
     )
 
-    regions = {value: Region("input", number) for number, value in inputs.items() if number is not None}
-    regions[emitter.fault] = Region("fault", 0)
-    fresh = [home for home in dict.fromkeys(map(reuse.home, results)) if home not in regions]
-    regions |= {value: Region("result", number) for number, value in enumerate(fresh)}
-    lifetimes: dict[Value, Lifetime] = {}
-    for time, task in enumerate(reuse.tasks):
-        for home in (reuse.home(value) for value, _ in task.bindings):
-            if home not in regions:
-                lifetimes[home] = lifetimes.get(home, Lifetime(home.nbytes, time, time))._replace(last=time)
-    offsets, scratch_bytes = lay_out(lifetimes)
-    regions |= {value: Region("scratch", 0, offset) for value, offset in offsets.items()}
-
-    def region(value: Value, start: int = 0) -> Region:
-        block, number, offset = regions[reuse.home(value)]
-        return Region(block, number, offset + start * value.dtype.itemsize)
-
-    def call(task: Task) -> Call:
-        op, arg = task.node.op, task.node.arg
-        if op is Op.LOOP:
-            *places, workspace = (region(*binding) for binding in task.bindings)
-            return Call(
-                "loop", task.kernel, tuple(places), (), task.node.device, loop=bodies[task].placed(places, workspace)
-            )
-        return Call(
-            "allreduce"
-            if op is Op.ALLREDUCE and arg.combine
-            else "copy"
-            if op in (Op.COPY, Op.ALLREDUCE)
-            else "kernel",
-            task.kernel,
-            tuple(region(*binding) for binding in task.bindings),
-            task.variables,
-            task.node.device,
-            opts=arg if op is Op.CONTIGUOUS else () if op is Op.CUSTOM else None,
-            checked_size=arg if op is Op.CHECK else 0,
-            source=task.node.sources[0].device if op is Op.COPY else "",
-            expansion=expansions.get(task),
-        )
+    places = _Places(reuse, inputs, results, emitter.fault)
+    calls = tuple(_call(task, places, bodies.get(task), expansions.get(task)) for task in reuse.tasks)
 
     if story := recorder.story:
         story.emitter, story.tasks = emitter, reuse.tasks
         story.bodies = {task: body.story for task, body in bodies.items()}
     homes = {reuse.home(value).input for task in reuse.tasks for value in task.writes}
     return Plan(
-        tuple(map(call, reuse.tasks)),
-        tuple(map(region, results)),
-        tuple(value.nbytes for value in fresh),
-        scratch_bytes,
+        calls,
+        tuple(map(places.region, results)),
+        tuple(value.nbytes for value in places.fresh),
+        places.scratch_bytes,
         overwritten=tuple(sorted(number for number in homes if number is not None)),
         unchanged=tuple((output, value.input) for output, value in enumerate(results) if value.input is not None),
         story=story,

@@ -49,6 +49,10 @@ def _stored(layout: Layout) -> Placement:
     return layout if isinstance(layout, Split) else None
 
 
+def _flat(values: Sequence[Parts]) -> list[Node]:
+    return [part for parts in values for part in parts]
+
+
 def _joined(pieces: Sequence[Node], axis: int, device: str) -> Node:
     first, *others = (moved(piece, device) for piece in pieces)
     return first.apply(Op.CONCATENATE, *others, arg=axis)
@@ -122,13 +126,8 @@ class Partition:
         if node.op in (Op.SHARD, Op.SHARD_LIKE):
             placement = node.arg if node.op is Op.SHARD else _stored(layouts[1])
             return Choice(placement, [placement], lambda _, parts: parts[0])
-        is_narrowing = node.op is Op.CAST and node.dtype.arithmetic is not node.dtype
-        if (
-            is_narrowing
-            and self._setup.sends_16_bits
-            and layouts == [Partial(Op.ADD)]
-            and node.sources[0].dtype.is_float
-        ):
+        is_narrowing = node.op is Op.CAST and node.sources[0].dtype.is_float and node.dtype.arithmetic is not node.dtype
+        if is_narrowing and self._setup.sends_16_bits and layouts == [Partial(Op.ADD)]:
             return Choice(layouts[0], layouts)
         whole = Choice(None, [None] * len(layouts))
         if node.op is Op.COPY or not any(layouts):
@@ -159,34 +158,46 @@ class Partition:
             results.append(call_results(call.op, sources, dataclasses.replace(call.arg, types=types)))
         return [(None, list(parts)) for parts in zip(*results)]
 
-    def _loop(self, call: Node) -> list[tuple[Placement, Parts]]:
-        loop: Loop = call.arg
-        index, inputs, count = loop_index(loop.trips), stand_ins(call.sources), loop.body.carries
-        results = simplify(loop.iteration(index.index, inputs))
-        # A carry that starts replicated is split if it ever becomes so, which may take an iteration to reach the next.
-        placements = [*map(self.placement, call.sources)]
+    def _settled_body(
+        self, call: Node, inputs: list[Node], results: list[Node]
+    ) -> tuple[Partition, list[Parts], list[Placement]]:
+        """A loop's body, partitioned so that each carry ends as it starts; and its inputs' parts and placements.
+
+        A carry that starts replicated is split if it ever becomes so, which may take an iteration to reach the next.
+        """
+        count, placements = call.arg.body.carries, [*map(self.placement, call.sources)]
         while True:
             body = Partition(self._setup)
             inner = [*map(body.enter, inputs, placements)]
             body.add(results)
             ends = [start or body.placement(result) for start, result in zip(placements[:count], results)]
             if ends == placements[:count]:
-                break
+                return body, inner, placements
             placements[:count] = ends
+
+    def _loop(self, call: Node) -> list[tuple[Placement, Parts]]:
+        loop: Loop = call.arg
+        index, inputs, count = loop_index(loop.trips), stand_ins(call.sources), loop.body.carries
+        results = simplify(loop.iteration(index.index, inputs))
+        body, inner, placements = self._settled_body(call, inputs, results)
         outer = [self._needed(call, source, placement) for source, placement in zip(call.sources, placements)]
-        ends += map(body.placement, results[count:])
+        ends = [*placements[:count], *map(body.placement, results[count:])]
         nexts = [*map(body.parts, results, ends)]
-        first = parameter(*TOKEN)
-        last, before = body.exchange.finish(first), Node(Op.ALIAS, (), None, *TOKEN)
-        chained = [([first], [before], [last])] * body.exchange.crosses_ranks
-        carried = [*zip(inner[:count], outer, nexts), *chained]
-        carries = {own: start for parts, starts, _ in carried for own, start in zip(parts, starts)}
-        captured = {own: node for parts, nodes in zip(inner[count:], outer[count:]) for own, node in zip(parts, nodes)}
-        nodes = [node for parts in (*(each[2] for each in carried), *nexts[count:]) for node in parts]
-        closed = iter(closed_loop(loop.trips, index, carries, captured, nodes, loop.body.has_condition))
+        carries = dict(zip(_flat(inner[:count]), _flat(outer[:count])))
+        captured = dict(zip(_flat(inner[count:]), _flat(outer[count:])))
+        updates, outputs = _flat(nexts[:count]), _flat(nexts[count:])
+
+        # The token that orders the collectives between ranks is one more carry.
+        first_token, token_before = parameter(*TOKEN), Node(Op.ALIAS, (), None, *TOKEN)
+        last_token = body.exchange.finish(first_token)
+        if body.exchange.crosses_ranks:
+            carries[first_token] = token_before
+            updates.append(last_token)
+
+        closed = iter(closed_loop(loop.trips, index, carries, captured, updates + outputs, loop.body.has_condition))
         found = [(placement, [next(closed) for _ in parts]) for placement, parts in zip(ends[:count], nexts)]
-        if chained:
-            self.exchange.take_turn(self._stages[call], before, next(closed))
+        if body.exchange.crosses_ranks:
+            self.exchange.take_turn(self._stages[call], token_before, next(closed))
         self._stages[call] += 1
         stacked = (split and split._replace(axis=split.axis + 1) for split in ends[count:])
         return found + [(split, [next(closed) for _ in parts]) for split, parts in zip(stacked, nexts[count:])]
@@ -237,9 +248,10 @@ class Partition:
         if (node, None) not in self._parts:
             layout = self.layouts[node]
             assert layout is not None
-            devices = list(self._own(node).values())
-            is_split = isinstance(layout, Split)
-            self._parts[node, None] = self._gathered(node, layout) if is_split else self._reduced(node, layout, devices)  # type: ignore[arg-type]
+            if isinstance(layout, Split):
+                self._parts[node, None] = self._gathered(node, layout)
+            else:
+                self._parts[node, None] = self._reduced(node, layout, list(self._own(node).values()))
         parts = self._parts[node, None]
         for view in reversed(views):
             parts = self._parts[view, None] = [part.apply(view.op, arg=view.arg) for part in parts]
