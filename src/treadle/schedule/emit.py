@@ -39,7 +39,7 @@ from treadle.schedule.views import Position, address_of, broadcast
 
 FAULT_WORDS = 4
 """Whether an index was out of range, and that index; then two words that take the stores of indices in range."""
-ROW_BLOCKS = (256, 64)
+ROW_BLOCKS = (128, 64)
 """Elements of a staged row that are computed at a time, on a CPU and on a GPU."""
 FEWEST_ROWS = 8
 """A register tile takes at least this many staged rows side by side."""
