@@ -115,6 +115,32 @@ def _convolution(draft):
     return y, products, elements
 
 
+BETWEEN = ["{y}.relu()"] * 3 + [
+    "{y}", "{y}.max_pool2d((3, 3), 2, padding=1)", "{y}.max_pool2d((2, 2), 1, padding=0).relu()", "{y}.flip(1)", "{y}.flip(-1)",
+    "{y} * {scale}", "{y} - {y}.max((2, 3), True)", "{y} - {y}.max(1, True)", "{y}.pad((1, 0, 0, 2))", "{y}[:, :, 1:]",
+    "{y}.transpose(2, 3)", "({y} + {y}.conv2d({square}, padding=1)).relu()",
+]  # fmt: skip
+
+
+def _network(draft):
+    """Channels that fill whole vectors, so that they may stay in blocks from one convolution to the next."""
+    choose = draft.choose
+    draft.sizes |= {"B": choose.randint(1, 3), "H": choose.randint(4, 20), "W": choose.randint(4, 20)}
+    draft.sizes["C0"] = choose.choice([3, 16])
+    y, products = draft.operand("x", "B", "C0", "H", "W"), 0
+    for layer in range(layers := choose.randint(2, 3)):
+        inputs, outputs, taps = f"C{layer}", f"C{layer + 1}", choose.choice([1, 3])
+        draft.sizes[outputs] = choose.choice([8, 16, 16, 32, 48])
+        weight = draft.operand(f"w{layer}", outputs, inputs, str(taps), str(taps))
+        y = draft.line(f"{y}.conv2d({weight}, stride={choose.choice([1, 1, 2])}, padding={taps // 2})")
+        products += draft.count(f"B, H, W, {inputs}, {outputs}") * taps**2
+        between = choose.choice(BETWEEN) if layer + 1 < layers else "{y}"
+        shapes = {"scale": (outputs, "1", "1"), "square": (outputs, outputs, "3", "3")}
+        operands = {name: draft.operand(f"{name}{layer}", *shape) for name, shape in shapes.items() if name in between}
+        y = draft.line(between.format(y=y, **operands))
+    return y, products, 0
+
+
 def _reduction(draft):
     choose = draft.choose
     shape = "ABCD"[: choose.randint(1, 4)]
@@ -135,7 +161,7 @@ def _reduction(draft):
 
 def _script(choose):
     draft = _Draft(choose)
-    y, products, elements = choose.choice([_matmul] * 3 + [_convolution] * 5 + [_reduction] * 2)(draft)
+    y, products, elements = choose.choice([_matmul] * 3 + [_convolution] * 5 + [_network] * 3 + [_reduction] * 2)(draft)
     if products > MOST_PRODUCTS or elements > MOST_ELEMENTS:
         return None
     results = [y := draft.line(choose.choice(EPILOGUES).format(y))]
