@@ -16,6 +16,7 @@ from treadle.kernel.heuristics.costs import (
     ACROSS_LANES,
     LATENCY,
     PORTS,
+    PREFETCHED_RUN_BYTES,
     compute_cycles,
     lane_count,
     pieces,
@@ -31,6 +32,8 @@ SECOND_CACHE_CYCLES = 0.15
 """What each vector of `right` adds to a step, since its panels stream from the second cache."""
 TILE_CYCLES = 25
 """Entering and leaving a tile: its addresses, a mispredicted branch, and draining the last sums."""
+JUMP_CYCLES = 0.5
+"""What a step loses when `left` has each term in a cache line and a page that the last one did not bring."""
 ROW_CYCLES = 2
 """Each row of a tile ends in a cache line that it shares with the next tile."""
 PAGE_BYTES = 4096
@@ -167,6 +170,7 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
     """Lanes along an output axis: elements of `left` are broadcast, and `right` may be packed."""
     stage, terms = contraction.stage, volume(contraction.summed)
     converting = left_packing_cycles(left, contraction.summed, target)
+    is_jumping = not converting and left.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES
     for lane, row_axis in itertools.product(right.own, left.own):
         width = width_for(lane, lane_count([left.value, right.value], target))
         reading = compute_cycles([right.value], lane, width)
@@ -185,7 +189,7 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
                 tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
                 strips, panels = tile.count(left.own), tile.count(right.own)
                 ending = TILE_CYCLES + rows * (columns * storing[rows] + ROW_CYCLES)
-                ending += terms * rows * converting / min(panels, PANELS_PER_PACKING)
+                ending += terms * (rows * converting / min(panels, PANELS_PER_PACKING) + is_jumping * JUMP_CYCLES)
                 row_load = (2 if is_aliased and rows > CACHE_WAYS else 1) / PORTS
                 in_place = terms * _mean_step_cycles(tile, row_load, reading) * (penalty if strips > 2 else 1)
                 yield tile._replace(cycles=panels * strips * (in_place + ending))
