@@ -59,7 +59,8 @@ def _members(owner: type, prefix: str = "") -> Iterator[Entry]:
     first_names: dict[int, str] = {}
     for name, member in vars(owner).items():
         function = getattr(member, "__func__", member)
-        if name.startswith("_") and (name != "__call__" or not function.__doc__):
+        is_override = not function.__doc__ and any(name in vars(base) for base in owner.__bases__)
+        if is_override or (name.startswith("_") and (name != "__call__" or not function.__doc__)):
             continue
         if isinstance(member, property):
             yield prefix + name, _text(member)

@@ -8,7 +8,7 @@ from treadle.support.settings import limit_threads, parse_device, settings, usab
 from treadle.tensor import random
 from treadle.tensor.device import Device
 
-__all__ = ["init", "rank", "size"]
+__all__ = ["init"]
 
 rank = 0
 """This process's number, once `init` has been called."""

@@ -43,14 +43,17 @@ class DType:
 
     @property
     def bits(self) -> int:
+        """The width of one element."""
         return 8 * self.itemsize
 
     @property
     def is_float(self) -> bool:
+        """Whether it is a float of any width."""
         return self.kind == "float"
 
     @property
     def is_integer(self) -> bool:
+        """Whether it is a signed or unsigned integer. bool is neither."""
         return self.kind in ("signed", "unsigned")
 
     @property
@@ -107,10 +110,12 @@ class dtypes:
 
     @staticmethod
     def is_float(dtype: DType) -> builtins.bool:
+        """The same as `dtype.is_float`."""
         return dtype.is_float
 
     @staticmethod
     def is_int(dtype: DType) -> builtins.bool:
+        """The same as `dtype.is_integer`."""
         return dtype.is_integer
 
 

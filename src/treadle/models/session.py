@@ -59,6 +59,7 @@ class Session:
         self._cached.clear()
 
     def check_length(self, count: int) -> None:
+        """Raises unless a prompt of `count` tokens fits the context."""
         if count == 0:
             raise ArgumentError("the prompt is empty.")
         if count > self.context:

@@ -49,6 +49,7 @@ class Tokenizer:
         self.chat_template: str | None = template or None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The tokens of `text`."""
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -17,6 +17,7 @@ class Counters:
     """The tensor memory that is live now."""
 
     def reset(self) -> None:
+        """Starts `compiled` and `transfers` again from 0, and `peak_bytes` from `live_bytes`."""
         self.compiled = self.transfers = 0
         self.peak_bytes = self.live_bytes
 

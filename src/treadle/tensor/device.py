@@ -31,6 +31,7 @@ class _Devices:
 
     @property
     def DEFAULT(self) -> str:
+        """The setting `DEV`, or else CUDA where that is usable, or else CPU."""
         return resolve_device(None)
 
     def __getitem__(self, name: DeviceLike) -> DeviceHandle:
