@@ -30,6 +30,8 @@ VISIT_OPERATIONS = 128
 """Vector operations from one batch of requests to the next: enough to hide working out their addresses."""
 MOST_LINES = 12
 """In one batch. A core has about this many requests under way at a time."""
+NEAR_LINES = 80
+"""So few can wait in the first cache."""
 LARGEST_BLOCK_BYTES = 1 << 20
 MOST_VISITS_PER_LINE = 16
 """Where a block is reused more than this, waiting for it costs less than the room that it would take in the cache."""
@@ -77,9 +79,10 @@ def _errand(access: Load | Store, start: Index, lines: list[tuple[int, int]], vi
         rounds.insert(0, (pieces, taken * step))
         wanted = -(-wanted // taken) if pieces == 1 else 1
     needed = math.prod(count for count, _ in rounds)
+    is_soon = math.prod(count for count, _ in lines) <= NEAR_LINES
     visit -= max(visits - 2 * needed, 0)
     start += sum(at * step for at, (_, step) in zip(unflatten(visit, [count for count, _ in rounds]), rounds))
-    hints = (Prefetch(access.storage, start + sum(each), is_soon=False) for each in itertools.product(*batch))
+    hints = (Prefetch(access.storage, start + sum(each), is_soon) for each in itertools.product(*batch))
     return Errand((visit, needed - 1 - visit), tuple(hints))
 
 

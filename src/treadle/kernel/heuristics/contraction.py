@@ -41,6 +41,7 @@ MISS_CYCLES = 40
 LARGEST_PACKED_BYTES = 512 << 10
 """A larger block gains nothing, and leaves no room for the next one to arrive."""
 MOST_SCHEDULES = 6
+MOST_BLOCKED = 12
 CLOSE = 1.25
 """Blocking changes the cost of a tile by about this factor at most."""
 
@@ -201,19 +202,28 @@ def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, t
         tuner.share_out(outer if volume(map(tuner.__getitem__, outer)) >= 4 * threads else outer + inner)
 
 
+def _kind(tile: Tile) -> tuple[object, ...]:
+    return tile.lane, tile.row_axis, tile.column_axis, bool(tile.pack_cycles)
+
+
 def best_tiles(contraction: Contraction, target: Target, threads: int = 1) -> list[Tile]:
-    """The cheapest tile for each choice of axes and of packing, cheapest first."""
-    kinds: dict[tuple[object, ...], Tile] = {}
+    """The cheapest tile for each choice of axes and of packing, the best first."""
+    widths: dict[tuple[object, ...], Tile] = {}
     for tile in sorted(priced_tiles(contraction, target), key=lambda each: each.cycles):
-        kinds.setdefault((tile.lane, tile.row_axis, tile.column_axis, bool(tile.pack_cycles)), tile)
-    best = list(kinds.values())[:MOST_SCHEDULES]
+        widths.setdefault((*_kind(tile), tile.columns), tile)
+    tiles = list(widths.values())
 
     def is_close(tile: Tile) -> bool:
-        return tile.lane not in contraction.summed and tile.cycles < CLOSE * best[0].cycles
+        return tile.lane not in contraction.summed and tile.cycles < CLOSE * tiles[0].cycles
 
-    if len(close := [*itertools.takewhile(is_close, best)]) > 1:
-        best[: len(close)] = sorted(close, key=lambda tile: _Blocking(contraction, tile, threads, target).best().cycles)
-    return best
+    if len(close := [*itertools.takewhile(is_close, tiles[:MOST_BLOCKED])]) > 1:
+        tiles[: len(close)] = sorted(
+            close, key=lambda tile: _Blocking(contraction, tile, threads, target).best().cycles
+        )
+    kinds: dict[tuple[object, ...], Tile] = {}
+    for tile in tiles:
+        kinds.setdefault(_kind(tile), tile)
+    return list(kinds.values())[:MOST_SCHEDULES]
 
 
 def schedule_contraction(tuner: Tuner, contraction: Contraction, tile: Tile) -> None:

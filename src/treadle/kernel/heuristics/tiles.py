@@ -51,6 +51,8 @@ class Factor(NamedTuple):
     nbytes: int
     is_operand: bool
     """It comes from tensors alone, and so can be packed."""
+    blocks: int
+    """How many blocks of a staged row one packing of it serves."""
 
     def step_bytes(self, axis: Axis) -> int:
         step = stride(self.source.address, axis.symbol)
@@ -106,7 +108,8 @@ def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
         source = max(sources, key=lambda each: len(each.symbols))
         count = min(source.storage.size, volume(axis for axis in axes if axis.symbol in source.symbols))
         is_operand = all(each.storage.space is Space.GLOBAL for each in sources)
-        factors.append(Factor(value, source, own, count * source.dtype.itemsize, is_operand))
+        blocks = volume(axis for axis in stage.axes if axis.ordered and axis.symbol not in value.symbols)
+        factors.append(Factor(value, source, own, count * source.dtype.itemsize, is_operand, blocks))
     batch = [axis for axis in outputs if not any(axis in factor.own for factor in factors)]
     return Contraction(stage, (factors[0], factors[1]), batch, [axis for axis in axes if stage.reduces(axis)])
 
@@ -174,7 +177,7 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
     for lane, row_axis in itertools.product(right.own, left.own):
         width = width_for(lane, lane_count([left.value, right.value], target))
         reading = compute_cycles([right.value], lane, width)
-        packing = 2 + compute_cycles([right.value], lane, width, contraction.summed)
+        packing = (2 + compute_cycles([right.value], lane, width, contraction.summed)) / right.blocks
         penalty = _in_place_penalty(right, contraction.summed, target)
         is_aliased = not converting and left.step_bytes(row_axis) % PAGE_BYTES == 0
         others = [axis for axis in right.own if axis is not lane]
