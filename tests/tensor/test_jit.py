@@ -358,3 +358,13 @@ def test_replays_hold_no_more_memory_as_they_go():
         step(Tensor(1.0))
         live.add(td.counters.live_bytes)
     assert len(live) == 1
+
+
+def test_a_repeated_call_still_refuses_a_gradient_whose_history_lies_outside():
+    function = td.jit(lambda w, h: (h * w).sum().gradient(w)[0])
+    w, h = Tensor([1.0, 2.0]), Tensor([3.0, 4.0])
+    for _ in range(2):
+        assert function(w, h).tolist() == [3.0, 4.0]
+    for dependent in ((w * 2).realize(), w):
+        with pytest.raises(td.TraceError, match="history"):
+            function(w, dependent)

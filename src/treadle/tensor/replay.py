@@ -118,7 +118,7 @@ class Replay:
         program, count = self._program, len(self._results)
         if structure[1] or any(structure[0][2]) or not all(isinstance(leaf, Core) for leaf in leaves):
             return None
-        if self._written or self._gradients or self._found or self._cuts or self._variables or self._tape_variables:
+        if self._written or self._gradients or self._found or self._variables or self._tape_variables:
             return None
         if any(cell.wanted for cell in (*trace.shadows, *(leaf._cell for leaf in leaves))):
             return None
@@ -127,7 +127,9 @@ class Replay:
         masks = self._ancestry.masks
         results = [(kind, of, set_bits(mask)) for (kind, of), mask in zip(self._results, masks) if kind]
         types = [node.type for node in trace.parameters.values()]
-        return Shortcut(program, self._packing, types, self._cells([]), self._inputs, results, self._structure)
+        return Shortcut(
+            program, self._packing, types, self._cells([]), self._inputs, results, self._structure, bool(self._cuts)
+        )
 
     def _stand_ins(self, trace: Trace, leaves: list[Any], variables: list[Symbol]) -> list[Any]:
         traced = {variable: own.index for variable, own in zip(variables, self._variables)}

@@ -28,16 +28,20 @@ class Shortcut:
     Nothing is overwritten and no operand wants a gradient, so no buffer has to be watched, copied or salvaged.
     """
 
-    __slots__ = ("_captured", "_inputs", "_packing", "_program", "_results", "_settings", "_structure", "_types")
+    __slots__ = (
+        "_captured", "_has_cuts", "_inputs", "_packing", "_program", "_results", "_settings", "_structure", "_types",
+    )  # fmt: skip
 
     def __init__(
         self, program: CompiledProgram, packing: Packing | None, types: list[Type], captured: list[Cell],
-        inputs: Sequence[Buffer | int], results: list[Result], structure: Structure,
+        inputs: Sequence[Buffer | int], results: list[Result], structure: Structure, has_cuts: bool,
     ) -> None:  # fmt: skip
         """`types` are those of the arguments, and then those of the `captured` cells."""
         self._program, self._packing, self._types, self._captured = program, packing, types, captured
         self._inputs, self._results, self._structure = inputs, results, structure
         self._settings: Settings = settings()
+        self._has_cuts = has_cuts
+        """The function takes a gradient for some operands, which is whole only if no other was computed from those."""
 
     def run(self, arguments: tuple[Any, ...]) -> Any:
         """The results; or None, with nothing done, if this call is not of that kind."""
@@ -63,6 +67,8 @@ class Shortcut:
                 history.remember([node])
             operands.append(node.result)
             trails.append(node.trail or history.trail(node))
+        if self._has_cuts and (any(trail.made_from for trail in trails) or len(set(trails)) < len(trails)):
+            return None
         memories = []
         for nbytes in self._program.plan.result_bytes:
             memories.append(Memory(nbytes))
