@@ -42,6 +42,11 @@ def test_the_reference_is_that_of_the_docstrings():
     assert generator["PAGE"].read_text("utf-8") == generator["render"](), "the page is stale: run `make reference`"
 
 
+def test_the_chart_is_that_of_the_table():
+    generator = runpy.run_path(str(ROOT / "docs/make_chart.py"))
+    assert generator["CHART"].read_text("utf-8") == generator["render"](), "run `python docs/make_chart.py`"
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text("utf-8"), flags=re.DOTALL)
