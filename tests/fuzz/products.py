@@ -116,9 +116,9 @@ def _convolution(draft):
 
 
 BETWEEN = ["{y}.relu()"] * 3 + [
-    "{y}", "{y}.max_pool2d((3, 3), 2, padding=1)", "{y}.max_pool2d((2, 2), 1, padding=0).relu()", "{y}.flip(1)", "{y}.flip(-1)",
+    "{y}", "{y}.max_pool2d((3, 3), 2, padding=1)", "{y}.max_pool2d((2, 2), 1, padding=0).relu()",
     "{y} * {scale}", "{y} - {y}.max((2, 3), True)", "{y} - {y}.max(1, True)", "{y}.pad((1, 0, 0, 2))", "{y}[:, :, 1:]",
-    "{y}.transpose(2, 3)", "({y} + {y}.conv2d({square}, padding=1)).relu()",
+    "{y}.flip(1)", "{y}.flip(-1)", "{y}.transpose(2, 3)", "({y} + {y}.conv2d({square}, padding=1)).relu()",
 ]  # fmt: skip
 
 

@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
+from tensor.oracle import assert_close, normal
 
 import treadle as td
+from fuzz import kernels
 from treadle import Tensor, Variable
 from treadle.backends.cpu.llvm import assembly
 from treadle.kernel.target import target_for
@@ -31,3 +34,21 @@ def test_a_quotient_of_the_index_is_checked_against_the_count_that_is_bound(plac
     assert total(Tensor(values), Variable("n", 1, 20).bind(6)).item() == sum(values[place(i)] for i in range(6))
     with pytest.raises(IndexError):
         total(Tensor(values), Variable("n", 1, 20).bind(20))
+
+
+def test_threads_that_sum_an_element_into_itself_wait_for_each_iteration():
+    program = [(True, [("s", "0", [("s", "0")], "t")])]
+    assert kernels.Case(program, ("LOOP", "LOCAL", "LOCAL", "GLOBAL"), "SIM").check()
+
+
+def test_a_strided_masked_load_of_doubles_compiles_for_avx2():
+    arrays = [normal(1, 1, *shape).astype(np.float64) for shape in [(1, 49), (3, 3), (2, 2)]]
+
+    def program(conv, x, first, second):
+        hidden = conv(x, first, stride=2, dilation=(1, 2), padding=1).relu()
+        return conv(hidden, second.transpose(-1, -2), stride=2, padding=1)
+
+    result = program(Tensor.conv2d, *map(Tensor, arrays))
+    with td.Context(TARGET="avx2"):
+        assert all(assembly(call.source, target_for("avx2", 1)) for call in td.plan(result).calls)
+    assert_close(result, program(torch.conv2d, *map(torch.tensor, arrays)))

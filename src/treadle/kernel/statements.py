@@ -288,7 +288,9 @@ class Nesting:
 
         def changes_hands(statement: Statement) -> bool:
             storage, address, _ = statement.store
-            reads_others = any(each.storage is storage and each.address != address for each in statement.reads)
+            is_common = any(axis.symbol not in symbols(address) for axis in statement.threads)
+            reads = (each for each in statement.reads if each.storage is storage)
+            reads_others = any(is_common or each.address != address for each in reads)
             moves = loop.axis.symbol in statement.write.symbols and (statement.guards or not is_one_to_one(address))
             return bool(statement.threads and storage.space is not Space.PRIVATE and (reads_others or moves))
 

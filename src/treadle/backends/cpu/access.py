@@ -63,7 +63,8 @@ def _fenced(builder: Builder, value: Value, itemsize: int) -> Value:
     """The same bits, behind a fence that takes no instruction.
 
     For AVX-512, LLVM 22 folds a masked load into an instruction with the same mask. It may then unfold the load
-    without its mask, which reads outside the buffer.
+    without its mask, which reads outside the buffer. For AVX2, it may change the zeros of lanes that are never used,
+    and then find no instruction for the load.
     """
     if value.element in ("float", "double"):
         return builder.call("llvm.arithmetic.fence", value)
@@ -173,7 +174,7 @@ class Memory:
         kind = vector_type(stored_type(source.storage), mask.lanes)
         arguments = f"{pointer.type} align {source.dtype.itemsize} {pointer.name}, {mask}, {kind} zeroinitializer"
         value = self._read(source, f"call {kind} @llvm.masked.{how}({arguments})", mask.lanes, (pointer, mask))
-        return _fenced(self.builder, value, source.dtype.itemsize) if self._has_mask_registers else value
+        return _fenced(self.builder, value, source.dtype.itemsize)
 
     def store(self, storage: Storage, address: Index, value: Value, guards: Guards, point: Point) -> None:
         builder, mask = self.builder, point.mask(guards)
