@@ -52,3 +52,8 @@ def test_a_strided_masked_load_of_doubles_compiles_for_avx2():
     with td.Context(TARGET="avx2"):
         assert all(assembly(call.source, target_for("avx2", 1)) for call in td.plan(result).calls)
     assert_close(result, program(torch.conv2d, *map(torch.tensor, arrays)))
+
+
+def test_a_store_that_fills_a_buffer_over_a_loop_hides_no_other_store_in_that_loop():
+    program = [(True, [("s", "0", [("x", "i")], "t"), ("s", "2 * n + t", [("x", "b + 1")], None)])]
+    assert kernels.Case(program, ("LOOP", "LOOP", "LOOP", "GLOBAL"), "CPU").check()

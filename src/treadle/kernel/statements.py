@@ -139,6 +139,14 @@ class Nesting:
             if is_whole or missing == set():
                 start = place
                 break
+        # A store that takes a whole loop to fill the buffer hides nothing that later iterations store before it.
+        stores = [self._statements[place] for place in found]
+        filling = [loop for each in stores for loop in each.explicit if loop.axis.symbol in each.write.symbols]
+        found += [
+            place
+            for place in writers
+            if place < start and any(place in loop and number not in loop for loop in filling)
+        ]
         repeating = [loop for loop in reader.explicit if start not in loop]
         carried = [place for place in writers if place >= number and any(place in loop for loop in repeating)]
         if start < 0 and read.storage.space is not Space.GLOBAL:
