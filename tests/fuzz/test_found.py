@@ -57,3 +57,15 @@ def test_a_strided_masked_load_of_doubles_compiles_for_avx2():
 def test_a_store_that_fills_a_buffer_over_a_loop_hides_no_other_store_in_that_loop():
     program = [(True, [("s", "0", [("x", "i")], "t"), ("s", "2 * n + t", [("x", "b + 1")], None)])]
     assert kernels.Case(program, ("LOOP", "LOOP", "LOOP", "GLOBAL"), "CPU").check()
+
+
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_equal_extremes_of_a_loop_share_its_gradient_evenly(name):
+    values = np.random.default_rng(0).integers(-1, 2, (9, 20)).astype(np.float32)
+    values[:, 0], values[3, 1], values[4, 2] = np.arange(9), np.inf, -np.inf
+    ours, theirs = Tensor(values), torch.tensor(values, requires_grad=True)
+    expected = getattr(theirs, f"a{name}")(0)
+    expected.sum().backward()
+    found, _ = td.loop(9, lambda i: (ours[i], ours[i] * 2), reduce=name)
+    assert_close(found.sum().gradient(ours)[0], theirs.grad)
+    assert_close(found, expected.detach())

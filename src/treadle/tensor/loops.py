@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -101,6 +102,22 @@ def _reporting(progress: Progress, trips: Index) -> Iterator[Callable[[int], obj
             yield lambda finished: bar.update(task, completed=finished)
 
 
+def _reducing(body: LoopBody, combine: Op, node: Node) -> list[Node]:
+    """The next values of the carries that reduce `node` over the iterations. The first is the total."""
+    is_extreme = combine in (Op.MAX, Op.MIN)
+    # A sum is one long chain, which stays accurate only in float64.
+    dtype = node.dtype if is_extreme else dtypes.float64 if node.dtype.is_float else accumulator_type(node.dtype)
+    total = body.carry(constant(identity_of(combine, dtype).value, node.shape, dtype, node.device))
+    combined = total.apply(combine, node.cast(dtype))
+    if not (is_extreme and dtype.is_float):
+        return [combined]
+    # The running mean of equal extremes is that extreme, and shares its gradient evenly among them.
+    earlier, is_tied = body.carry(node.filled(0, dtypes.int32)), (total - node).equals(0)
+    ties = is_tied.where(earlier + 1, combined.equals(total).where(earlier, 1))
+    step = (total - node).cast(dtype.arithmetic) / is_tied.where(ties, 1).cast(dtype.arithmetic)
+    return [is_tied.where(total - step.cast(dtype), combined), ties]
+
+
 def loop(
     n: Index, body: Callable[[Any], Any], axis: int = 0, reduce: str | None = None, progress: Progress = False,
     checkpoint: bool = False,
@@ -125,19 +142,9 @@ def loop(
                 for stack, at in zip(stacks, places)
             ]
             return outputs.of(moved)
-        combine, totals = REDUCTIONS[reduce], []
-        for node in outputs.nodes:
-            # The sum is one long chain, which stays accurate only in float64.
-            dtype = (
-                node.dtype
-                if combine in (Op.MAX, Op.MIN)
-                else dtypes.float64
-                if node.dtype.is_float
-                else accumulator_type(node.dtype)
-            )
-            start = constant(identity_of(combine, dtype).value, node.shape, dtype, node.device)
-            totals.append(traced.carry(start).apply(combine, node.cast(dtype)))
-        totals = traced.finish(totals, [], report, is_checkpointed=checkpoint)
+        carries = [_reducing(traced, REDUCTIONS[reduce], node) for node in outputs.nodes]
+        ends = traced.finish([each for own in carries for each in own], [], report, is_checkpointed=checkpoint)
+        totals = [ends[place] for place in itertools.accumulate(map(len, carries), initial=0) if place < len(ends)]
         return outputs.of(
             [total.cast(node.dtype) if node.dtype.is_float else total for total, node in zip(totals, outputs.nodes)]
         )
