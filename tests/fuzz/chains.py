@@ -1,5 +1,6 @@
 """Random chains of products, masks and row reductions, and their gradients, under PCONTIG=2 against DEV=REF."""
 
+import itertools
 import math
 import random
 from typing import NamedTuple
@@ -103,6 +104,8 @@ def check(chain, machine):
     with td.Context(PCONTIG=2, VERIFY=1, **MACHINES[machine]):
         found = evaluated(chain, np.float32)
     has_mask = any(word in step for step in chain.steps for word in ("j", "i < n", "tri"))
+    after_infinity = list(itertools.dropwhile(lambda step: "inf" not in step, chain.steps))
+    may_skip_infinity = any(step.startswith("s * (") and "@" not in step for step in after_infinity)
     for actual, expected, narrow in zip(found, exact, rounded):
         is_finite = np.isfinite(expected) & np.isfinite(narrow)
         # A sum whose terms cancel is only as accurate as float32 lets the reference be.
@@ -111,7 +114,7 @@ def check(chain, machine):
         np.testing.assert_allclose(actual[is_finite], expected[is_finite], rtol=0, atol=tolerance)
         # A skipped term takes its NaN with it, and a factor that moves across a sum may turn NaN into infinity.
         is_special = ~np.isfinite(expected) & ~np.isfinite(narrow)
-        if not has_mask or (chain.wanted == ("result",) and not chain.special):
+        if not has_mask or (chain.wanted == ("result",) and not chain.special and not may_skip_infinity):
             assert not np.isfinite(actual[is_special]).any(), "a NaN or an infinity was lost"
 
 

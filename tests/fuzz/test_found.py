@@ -6,8 +6,8 @@ import torch
 from tensor.oracle import assert_close, normal
 
 import treadle as td
-from fuzz import kernels
-from treadle import Tensor, Variable
+from fuzz import chains, kernels, opts
+from treadle import AxisType, Opt, OptOps, Tensor, Variable
 from treadle.backends.cpu.llvm import assembly
 from treadle.kernel.target import target_for
 
@@ -69,3 +69,14 @@ def test_equal_extremes_of_a_loop_share_its_gradient_evenly(name):
     found, _ = td.loop(9, lambda i: (ours[i], ours[i] * 2), reduce=name)
     assert_close(found.sum().gradient(ours)[0], theirs.grad)
     assert_close(found, expected.detach())
+
+
+def test_a_padded_thread_does_not_write_into_its_neighbours_place_in_shared_memory():
+    into_threads = [Opt(OptOps.SPLIT, "i0", (2, AxisType.LOOP)), Opt(OptOps.STAGE, "i3", "in2")]
+    into_threads += [Opt(OptOps.SPLIT, "i0", (0, AxisType.LOCAL)), Opt(OptOps.PADTO, "i05", 3)]
+    assert opts.Case(775496197, "gpu", into_threads).check()
+
+
+def test_a_stage_that_stores_a_constant_across_its_lanes_is_scheduled():
+    steps = ("s.tanh()", "s + column", "(s @ v @ v.transpose(-1, -2)).tanh() @ k")
+    chains.check(chains.Chain(0, (2, 3), (2, 701, 8, 13), 0, steps, ("result", "k", "column", "q"), None), "cpu")

@@ -9,6 +9,7 @@ from dataclasses import replace
 from treadle.ir.index import Index, low, stride, substitute, symbols
 from treadle.ir.ops import Op
 from treadle.kernel.expression import Expr, Guards, IndexValue, Load, Rewriter, Space, load, never_hold, open_guards
+from treadle.kernel.footprints import is_one_to_one
 from treadle.kernel.form import SERIAL, TILE, Axis, Store
 from treadle.kernel.nest import Assign, Block, For, If
 from treadle.kernel.prefetch import Prefetch
@@ -96,14 +97,18 @@ def masking(guards: Guards) -> Rewriter:
     return Rewriter(change=mask)
 
 
+def _has_room(store: Store) -> bool:
+    """Whether every point of the loops, those of the padding too, has an element of scratch to itself."""
+    storage, address = store.storage, store.address
+    return storage.space is Space.LOCAL and storage.contains(address) and is_one_to_one(address)
+
+
 def assignment(tile: Sequence[Axis], stores: Sequence[Store], guards: Guards, is_padding: bool) -> Block:
     if not guards:
         return (Assign(tuple(tile), tuple(stores)),)
     masked = masking(guards)
     # Scratch that has room for the padding takes it, which spares a mask here and another where it is read.
-    has_room = is_padding and all(
-        each.storage.space is Space.LOCAL and each.storage.contains(each.address) for each in stores
-    )
+    has_room = is_padding and all(map(_has_room, stores))
     return (Assign(tuple(tile), tuple(each.rewritten(masked) for each in stores), () if has_room else guards),)
 
 

@@ -84,7 +84,8 @@ def _transpose(tuner: Tuner, stage: Stage, lane: Axis, width: int, own: Sequence
     partners = (transposing_partner(address, lane, own) for address in _addresses(stage))
     if (partner := next(filter(None, partners), None)) is None:
         return False
-    affordable = 1 << max(LARGEST_BODY // cost(expressions_of(stage.stores)), 1).bit_length() - 1
+    body = max(cost(expressions_of(stage.stores)), 1)  # Storing a constant has no cost but the store.
+    affordable = 1 << max(LARGEST_BODY // body, 1).bit_length() - 1
     _copy(tuner, stage, partner, min(partner.size, width, affordable, 16))
     return True
 
