@@ -80,3 +80,11 @@ def test_a_padded_thread_does_not_write_into_its_neighbours_place_in_shared_memo
 def test_a_stage_that_stores_a_constant_across_its_lanes_is_scheduled():
     steps = ("s.tanh()", "s + column", "(s @ v @ v.transpose(-1, -2)).tanh() @ k")
     chains.check(chains.Chain(0, (2, 3), (2, 701, 8, 13), 0, steps, ("result", "k", "column", "q"), None), "cpu")
+
+
+def test_an_infinite_gradient_of_a_single_window_stays_in_its_place():
+    values, scales = normal(3, 4), normal(3, 1, 4)
+    scales[1, 0, 2] = -np.inf
+    ours, theirs = Tensor(values), torch.tensor(values, requires_grad=True)
+    (theirs.unfold(1, 4, 1) * torch.tensor(scales)).sum().backward()
+    assert_close((ours.unfold(1, 4, 1) * Tensor(scales)).sum().gradient(ours)[0], theirs.grad)

@@ -45,7 +45,8 @@ def _as_sum_of_products(values: Node, windows: Sequence[Window]) -> tuple[Node, 
     is_sum = values.op is Op.REDUCE and values.sources and values.arg.combine is Op.ADD
     term, summed = (values.sources[0], values.arg.axes) if is_sum else (values, ())
     axes, taps = [window.axis for window in windows], range(len(values.shape) - len(windows), len(values.shape))
-    if term.op is Op.MUL and not {*axes, *taps} & {*summed}:
+    has_weights = term.op is Op.MUL and any(term.shape[axis] != 1 for axis in axes)  # One window shares nothing.
+    if has_weights and not {*axes, *taps} & {*summed}:
         for moving, fixed in itertools.permutations(map(_narrow, term.sources)):
             spans_positions = all(moving.shape[axis] == term.shape[axis] for axis in axes)
             spans_sum = all(term.shape[axis] in (moving.shape[axis], fixed.shape[axis]) for axis in summed)
