@@ -101,3 +101,18 @@ def test_loading_keeps_a_tie_through_a_view(names, data):
     load_state_dict(model, {name: new[name] for name in names}, strict="w" in names)
     weight += 1
     assert model["v"].tolist() == [[4], [5]]
+
+
+@pytest.mark.parametrize("base", [list, dict])
+def test_a_list_or_dict_may_have_attributes_too(base):
+    first, scale = Tensor(1.0), Tensor(2.0)
+    model = type("Model", (base,), {})([first] if base is list else {"0": first})
+    model.scale = scale
+    assert {name: tensor.item() for name, tensor in get_state_dict(model).items()} == {"0": 1, "scale": 2}
+
+
+def test_tensors_with_one_name_are_all_parameters_and_cannot_be_saved():
+    model = {"a.b": Tensor(1.0), "a": {"b": Tensor(2.0)}}
+    assert [parameter.item() for parameter in get_parameters(model)] == [1, 2]
+    with pytest.raises(td.ArgumentError, match=r"two different tensors.*'a\.b'"):
+        get_state_dict(model)

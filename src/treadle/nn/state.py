@@ -41,10 +41,16 @@ _FILE_DTYPES = {
 
 
 def _members(holder: Any) -> Iterable[tuple[object, object]]:
+    if isinstance(holder, dict):
+        return [*holder.items(), *_attributes(holder)]
     if isinstance(holder, Mapping):
-        return holder.items()
+        return holder.items()  # Its attributes are where it keeps those.
     if isinstance(holder, list | tuple):
-        return zip(getattr(holder, "_fields", range(len(holder))), holder)
+        return [*zip(getattr(holder, "_fields", range(len(holder))), holder), *_attributes(holder)]
+    return _attributes(holder)
+
+
+def _attributes(holder: object) -> list[tuple[str, object]]:
     slots = [
         (name, getattr(holder, name, None))
         for base in type(holder).__mro__
@@ -65,12 +71,16 @@ def _named_tensors(holder: object, path: str, ancestors: frozenset[int]) -> Iter
 
 def get_state_dict(model: object, prefix: str = "") -> dict[str, Tensor]:
     """The tensors in `model`'s attributes, lists, tuples and dicts, by dotted names such as `layers.0.weight`."""
-    return dict(_named_tensors(model, prefix, frozenset()))
+    named: dict[str, Tensor] = {}
+    for name, tensor in _named_tensors(model, prefix, frozenset()):
+        if named.setdefault(name, tensor) is not tensor:
+            raise ArgumentError(f"two different tensors of the model have the name {name!r}. Rename one.")
+    return named
 
 
 def get_parameters(model: object) -> list[Tensor]:
     """The tensors of `get_state_dict`, frozen ones and running statistics too, each once and without views of them."""
-    return untied(get_state_dict(model).values())
+    return untied(tensor for _, tensor in _named_tensors(model, "", frozenset()))
 
 
 def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: bool = True) -> None:
