@@ -52,3 +52,17 @@ def test_norm_refuses_another_width(layer):
 def test_embedding_refuses_an_index_outside_the_table(index):
     with pytest.raises(IndexError, match="out of range for an axis of size 3"):
         nn.Embedding(3, 2)(Tensor([0, index])).numpy()
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("LayerNorm", (6, 1e-5)), ("RMSNorm", (6, 1e-5)), ("GroupNorm", (2, 6))]
+)
+def test_norm_with_float32_weights_keeps_a_16_bit_input_in_16_bits(name, arguments):
+    torch.manual_seed(0)
+    ours, theirs = (getattr(module, name)(*arguments) for module in (nn, torch.nn))
+    state = {key: value.normal_() for key, value in theirs.state_dict().items()}
+    nn.state.load_state_dict(ours, {key: Tensor(value.numpy()) for key, value in state.items()})
+    x = torch.randn(4, 6).half()
+    actual, expected = ours(Tensor(x.numpy())).numpy(), theirs(x).detach().numpy()
+    np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=2e-3, strict=True)

@@ -1,4 +1,4 @@
-"""Normalisation layers. Statistics are taken in 32 bits or more."""
+"""Normalisation layers. Statistics are taken in 32 bits or more, and a float input keeps its dtype."""
 
 from collections.abc import Sequence
 
@@ -51,9 +51,9 @@ class LayerNorm(_Norm):
         self.bias = parameter(Tensor.zeros, *self.normalized_shape) if elementwise_affine and bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x.layernorm(self._axes(x), self.eps)
-        x = x if self.weight is None else x * self.weight
-        return x if self.bias is None else x + self.bias
+        result = x.layernorm(self._axes(x), self.eps)
+        result = result if self.weight is None else result * self.weight
+        return _narrowed(result if self.bias is None else result + self.bias, x)
 
 
 class LayerNorm2d(LayerNorm):
@@ -75,7 +75,7 @@ class RMSNorm(_Norm):
     def __call__(self, x: Tensor) -> Tensor:
         wide = _widened(x)
         normed = _narrowed(wide * (wide.square().mean(self._axes(x), keepdim=True) + self.eps).rsqrt(), x)
-        return normed if self.weight is None else normed * self.weight
+        return normed if self.weight is None else _narrowed(normed * self.weight, x)
 
 
 def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
