@@ -213,6 +213,8 @@ def test_clipping_follows_pytorch(name, arguments):
         (lambda params: nn.optim.Adam(params, b2=1), "betas from 0"),
         (lambda params: nn.optim.Adam(params, 0.1, 0.9, 0.99), "name b1 and b2"),
         (lambda params: nn.optim.Muon(params), "2 or more axes"),
+        (lambda params: nn.optim.OptimizerGroup([nn.optim.SGD(params)]), "optimiser as each argument, got list"),
+        (lambda params: schedules.one_cycle(0.1, 10, div_factor=0), "positive factors"),
         (lambda params: schedules.cosine(0.1, 0), "positive number of steps"),
         (lambda params: nn.utils.clip_grad_norm_(params, -1), "0 or more"),
     ],
@@ -273,3 +275,10 @@ def test_unfreezing_everything_leaves_running_statistics_alone():
     optimizer.step()
     assert len(optimizer.exp_avg) == 2 and (layer.bias.numpy() < 0).all()
     assert (layer.running_mean.tolist(), layer.running_var.tolist()) == ([0, 0], [1, 1])
+
+
+def test_clipping_to_a_limit_of_shape_1_keeps_the_shape_of_a_scalar():
+    weight = Tensor(2.0, requires_grad=True)
+    weight.square().backward()
+    assert nn.utils.clip_grad_norm_(weight, Tensor([0.5])).item() == 4
+    assert weight.grad.tolist() == pytest.approx(0.5)

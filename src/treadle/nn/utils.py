@@ -31,7 +31,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float | Ten
         total = functools.reduce(Tensor.maximum, [beside(first, size.max()) for size in sizes])
     else:
         total = functools.reduce(Tensor.add, [beside(first, (size**order).sum()) for size in sizes]) ** (1 / order)
-    scale = (max_norm / (total + 1e-6)).minimum(1).contiguous()
+    scale = (max_norm / (total + 1e-6)).minimum(1).reshape(()).contiguous()
     for tensor, gradient in pairs:
         tensor.grad = (gradient * beside(gradient, scale)).cast(gradient.dtype)
     return total

@@ -149,6 +149,9 @@ class OptimizerGroup:
     """Several optimisers that step as one, for parameters that need different rules or rates."""
 
     def __init__(self, *optimizers: Optimizer) -> None:
+        for each in optimizers:
+            if not hasattr(each, "schedule_step"):
+                raise ArgumentError(f"OptimizerGroup needs an optimiser as each argument, got {type(each).__name__}.")
         self.optimizers = optimizers
 
     def __getitem__(self, index: int) -> Optimizer:

@@ -64,6 +64,8 @@ def one_cycle(
     _require_steps("one_cycle", total_steps)
     if not 0 <= pct_start < 1:
         raise ArgumentError(f"one_cycle needs pct_start from 0 up to but without 1, got {pct_start}.")
+    if not (div_factor > 0 and final_div_factor > 0):
+        raise ArgumentError(f"one_cycle needs positive factors to divide by, got {div_factor} and {final_div_factor}.")
     first, peak = max_lr / div_factor, pct_start * total_steps - 1
     fall = cosine(max_lr, total_steps - 1 - peak, first / final_div_factor)
     if peak <= 0:
