@@ -121,3 +121,36 @@ def test_8_bit_weights_give_the_logits_of_the_rounded_ones(tmp_path, variant):
         models.to_int8(decoder := models.load_decoder(tmp_path))
         assert sum(each.dtype is dtypes.int8 for each in nn.state.get_parameters(decoder)) == len(layers)
         assert_logits_close(decoder(Tensor(tokens)).numpy(), oracle_logits(oracle, tokens))
+
+
+def test_8_bit_weights_reach_the_layers_of_a_subclass_and_leave_an_adapter_whole():
+    class Doubled(nn.Linear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    class Classifier(models.Llama):
+        pass
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    with td.Context(DEV="REF"):
+        decoder = Classifier({"vocab_size": 8, **sizes})
+        decoder.labels, decoder.lm_head = ["yes", "no"], Doubled(8, 2)
+        models.to_int8(decoder)
+    rounded = {
+        name.split(".")[-2] for name, each in nn.state.get_state_dict(decoder).items() if each.dtype is dtypes.int8
+    }
+    assert rounded == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
+    with pytest.raises(td.ArgumentError, match=r"model\.session\.decoder, got list"):
+        models.to_int8(decoder.layers)
+
+
+def test_cached_decoder_needs_neither_a_tokenizer_nor_the_hub(tmp_path, monkeypatch):
+    repository = tmp_path / "models--tiny--model"
+    oracle, tokens = save_model(snapshot := repository / "snapshots" / ("0" * 40)), random_tokens(5)
+    (snapshot / "tokenizer.json").unlink()
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: pytest.fail("a cached model needs no hub"))
+    with td.Context(DEV="REF"):
+        assert_logits_close(models.load_decoder("tiny/model")(Tensor(tokens)).numpy(), oracle_logits(oracle, tokens))

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,9 @@ HUB_PATIENCE = 30
 
 class Checkpoint:
     """The weights are fetched last, so that a model is refused before the long download, and so that a cached model
-    with weights is known to be whole without asking the hub."""
+    with weights is known to be whole without asking the hub. It must also hold the files that its user `needs`."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], needs: Sequence[str] = ()) -> None:
         self.name = os.fspath(source)
         self.folder = Path(os.path.expanduser(source))
         self._on_hub: set[str] = set()
@@ -37,10 +37,10 @@ class Checkpoint:
             raise ModelError(f"{self.name} is a file. Give the folder that holds {CONFIG} and the weights.")
         if not (isinstance(source, str) and HUB_NAME.fullmatch(source)):
             raise ModelError(f"{self.name!r} is neither a folder nor a hub name such as 'openai-community/gpt2'.")
-        if not self._find_in_cache():
+        if not self._find_in_cache(needs):
             self._download_small_files()
 
-    def _find_in_cache(self) -> bool:
+    def _find_in_cache(self, needs: Sequence[str]) -> bool:
         """Reads the cache's documented layout, because the hub's own lookup imports its whole HTTP client."""
         with models_extra():
             from huggingface_hub.constants import HF_HUB_CACHE
@@ -48,7 +48,7 @@ class Checkpoint:
         if not os.path.isfile(main := repository / "refs" / "main"):
             return False
         self.folder = repository / "snapshots" / main.read_text("ascii", errors="replace")
-        return all(map(self.has, [CONFIG, TOKENIZER, *self._weight_files()]))
+        return all(map(self.has, [CONFIG, *needs, *self._weight_files()]))
 
     def _download_small_files(self) -> None:
         from huggingface_hub import hf_hub_download, model_info

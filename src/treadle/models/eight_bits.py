@@ -1,6 +1,6 @@
 """Weights of 8 bits. Decoding is bound by reading the weights, and a kernel widens them for next to nothing."""
 
-from treadle import Tensor, dtypes, nn, no_grad
+from treadle import ArgumentError, Tensor, dtypes, nn, no_grad
 from treadle.models.decoder import Decoder
 from treadle.models.gpt2 import Projection
 
@@ -24,13 +24,17 @@ class Int8Linear:
 @no_grad()
 def to_int8(decoder: Decoder) -> None:
     """Rounds the weights of every linear layer of `decoder` to 8 bits, in place. Call it before generating."""
+    if not isinstance(decoder, Decoder):
+        raise ArgumentError(f"to_int8 needs a decoder, such as model.session.decoder, got {type(decoder).__name__}.")
+    # A layer from elsewhere, such as an adapter, is left whole: it may do more than a product, or read a weight itself.
+    own_modules = {base.__module__ for base in type(decoder).__mro__ if issubclass(base, Decoder)}
     holders: list[object] = [decoder]
     for holder in holders:
         for name, member in vars(holder).items():
-            if isinstance(member, nn.Linear | Projection):
+            if type(member) in (nn.Linear, Projection):
                 weight = member.weight if isinstance(member, nn.Linear) else member.weight.T
                 setattr(holder, name, Int8Linear(weight, member.bias))
-            elif type(member).__module__ == type(decoder).__module__:
+            elif type(member).__module__ in own_modules:
                 holders.append(member)
             elif isinstance(member, list):
-                holders += member
+                holders += [each for each in member if hasattr(each, "__dict__")]

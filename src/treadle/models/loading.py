@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle import Tensor, nn
-from treadle.models.checkpoint import CONFIG, Checkpoint
+from treadle.models.checkpoint import CONFIG, TOKENIZER, Checkpoint
 from treadle.models.config import Config
 from treadle.models.decoder import Decoder
 from treadle.models.errors import ModelError
@@ -35,7 +35,7 @@ def load_with(
     read: Callable[[Path], dict[str, Tensor]], source: str | os.PathLike[str], context: int | None
 ) -> LanguageModel:
     """Internal: `load`, where `read` gives the tensors of each file of weights."""
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, needs=[TOKENIZER])
     decoder = _unloaded_decoder(checkpoint)
     context, tokenizer = choose_context(decoder, context), Tokenizer(checkpoint)
     stop_tokens = set() if tokenizer.end_token is None else {tokenizer.end_token}

@@ -90,12 +90,6 @@ class ResNet:
         return self.fc(self.features(images))
 
 
-class _ImageCheckpoint(Checkpoint):
-    def _find_in_cache(self) -> bool:
-        """An image model is whole without a tokenizer."""
-        return super()._find_in_cache() or all(map(self.has, [CONFIG, *self._weight_files()]))
-
-
 def _depth_of(name: str, weights: Mapping[str, Tensor]) -> int:
     block = Bottleneck if "layer1.0.conv3.weight" in weights else BasicBlock
     counts = tuple(
@@ -113,7 +107,7 @@ def load_resnet(source: str | os.PathLike[str] = DEFAULT_RESNET) -> ResNet:
 
     The depth and the number of classes are read from the weights, so a folder needs no `config.json`.
     """
-    checkpoint = _ImageCheckpoint(source)
+    checkpoint = Checkpoint(source)
     config = checkpoint.json(CONFIG, is_optional=True)
     # Some variants, such as those that blur before a stride, have the same weights and compute something else.
     known = [f"resnet{depth}" for depth in LAYOUTS]
