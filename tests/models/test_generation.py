@@ -108,3 +108,15 @@ def test_sampler_draws_from_the_right_distribution(options, weights):
 def test_sampler_refuses_nan_logits():
     with pytest.raises(models.ModelError, match="nan"):
         models.Sampler()(np.array([1, np.nan], np.float32))
+
+
+def test_sampler_takes_one_row_of_logits():
+    assert models.Sampler(1.0)(td.Tensor([-np.inf, 1.0, -np.inf])) == 1
+    with pytest.raises(td.ShapeError, match=r"got shape \(1, 3\)"):
+        models.Sampler()(np.zeros((1, 3), np.float32))
+
+
+@pytest.mark.parametrize("prompt", [[97, 98], ["hello"], {"role": "user", "content": "hello"}, [{"user": "hello"}]])
+def test_malformed_conversation_is_refused(tmp_path, oracle, prompt):
+    with pytest.raises(td.ArgumentError, match="list of dicts with a role"):
+        models.load(tmp_path).generate(prompt)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import ArgumentError
+from treadle import ArgumentError, ShapeError
 from treadle.models.errors import ModelError
 
 
@@ -30,6 +30,8 @@ class Sampler:
         self._generator = np.random.default_rng(seed)
 
     def __call__(self, logits: NDArray[np.float32]) -> int:
+        if (logits := np.asarray(logits)).ndim != 1:
+            raise ShapeError(f"a sampler needs one logit for each token of the vocabulary, got shape {logits.shape}.")
         best = int(logits.argmax())  # NaN wins.
         if not math.isfinite(logits[best]):
             raise ModelError(f"the model gave a logit of {logits[best]}. Its weights may be damaged.")

@@ -62,6 +62,10 @@ class Tokenizer:
             from jinja2.sandbox import ImmutableSandboxedEnvironment
         if self.chat_template is None:
             raise ModelError("the model has no chat template. Give it plain text.")
+        for message in messages:
+            # Jinja renders a missing field as nothing, so the model would answer an empty conversation.
+            if not isinstance(message, Mapping) or "role" not in message:
+                raise ArgumentError(f"a conversation is a list of dicts with a role and content, got {message!r:.60}.")
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
