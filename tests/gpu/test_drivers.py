@@ -59,9 +59,9 @@ def test_missing_packages_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyopencl", None)
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
     monkeypatch.setattr(driver, "LIBRARY", None)
-    with pytest.raises(td.DeviceError, match=r"treadle\[opencl\]"):
+    with pytest.raises(td.DeviceError, match=r"source folder.*\[opencl\]"):
         devices.device_count("CL")
-    with pytest.raises(td.DeviceError, match=r"treadle\[cuda\]"):
+    with pytest.raises(td.DeviceError, match=r"source folder.*\[cuda\]"):
         REAL_BINDINGS()
 
 

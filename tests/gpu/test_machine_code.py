@@ -59,7 +59,7 @@ def test_an_unknown_architecture_is_named():
 def test_without_nvrtc_one_line_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
-    with pytest.raises(td.DeviceError, match=r"^[^\n]*treadle\[cuda\][^\n]*$"):
+    with pytest.raises(td.DeviceError, match=r"^[^\n]*source folder.*\[cuda\][^\n]*$"):
         nvrtc.compile_cubin("", "sm_80")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from treadle.backends.cuda import driver, nvrtc
-from treadle.backends.gpu.dialects import CUDA
+from treadle.backends.gpu.dialects import CUDA, SYMBOL
 from treadle.backends.gpu.render import render
 from treadle.backends.interface import Accelerator, Batch, Geometry, Place, Step
 from treadle.kernel.nest import Nest
@@ -119,7 +119,7 @@ class CudaDevice(Accelerator):
         if self._dropped:
             self.synchronize()
         module = self.call("cuModuleLoadData", code)
-        handle = self.call("cuModuleGetFunction", module, b"treadle_kernel")
+        handle = self.call("cuModuleGetFunction", module, SYMBOL.encode())
         function = Function(handle, min(geometry.tasks, MOST_BLOCKS), geometry.block_size, geometry.shared_bytes)
         self.release_with(function, "cuModuleUnload", module)
         if geometry.shared_bytes > PLAIN_SHARED_BYTES:

@@ -11,7 +11,7 @@ from treadle.support.errors import DeviceError
 
 LIBRARY = "libcuda.so.1"
 OLDEST_VERSION = 13000
-INSTALL = 'Run: pip install "treadle[cuda]"'
+INSTALL = 'In Treadle\'s source folder, run: pip install ".[cuda]"'
 
 _DRIVERS = "Install a driver for CUDA 13 (version 580 or later) from https://www.nvidia.com/drivers"
 _REMEDIES = {

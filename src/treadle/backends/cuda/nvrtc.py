@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from treadle.backends.cuda.driver import INSTALL
 from treadle.support.errors import DeviceError
 
 
@@ -15,7 +16,7 @@ def _library() -> Any:
 
         nvrtc.nvrtcVersion()  # The first call loads the shared library.
     except (ImportError, RuntimeError, OSError) as error:
-        raise DeviceError("compiling for CUDA needs NVRTC: pip install 'treadle[cuda]'") from error
+        raise DeviceError(f"compiling for CUDA needs NVRTC. {INSTALL}") from error
     return nvrtc
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.backends.gpu.dialects import OPENCL
+from treadle.backends.gpu.dialects import OPENCL, SYMBOL
 from treadle.backends.gpu.render import render
 from treadle.backends.interface import Accelerator, Geometry, Place
 from treadle.kernel.nest import Nest
@@ -29,7 +29,9 @@ def _pyopencl() -> Any:
     try:
         return importlib.import_module("pyopencl")
     except ImportError:
-        raise DeviceError('CL needs the package pyopencl. Run: pip install "treadle[opencl]"') from None
+        raise DeviceError(
+            'CL needs the package pyopencl. In Treadle\'s source folder, run: pip install ".[opencl]"'
+        ) from None
 
 
 def found_devices() -> list[Any]:
@@ -160,7 +162,7 @@ class OpenClDevice(Accelerator):
     def load(self, code: bytes, geometry: Geometry) -> Function:
         cl = self._cl
         with self._checked(), warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            kernel = cl.Kernel(cl.Program(self._context, code.decode()).build(self._options), "treadle_kernel")
+            kernel = cl.Kernel(cl.Program(self._context, code.decode()).build(self._options), SYMBOL)
             most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
         if geometry.block_size > most:
             raise DeviceError(
