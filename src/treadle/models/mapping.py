@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from treadle import Tensor
-from treadle.nn.state import read_tensors, safe_load
+from treadle.nn.files import read_tensors, safe_load
 from treadle.runtime.compute import results_of
 from treadle.runtime.program import lock
 from treadle.support.background import Background

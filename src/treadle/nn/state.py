@@ -1,28 +1,15 @@
 """Finding a model's tensors, and keeping them in safetensors files."""
 
-import json
-import mmap
 import os
-import tempfile
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from treadle.ir.dtype import ALL_DTYPES
-from treadle.ir.graph import stored
-from treadle.ir.ops import Op
-from treadle.ir.sharding import is_distributed, is_group
+from treadle.ir.sharding import is_group
+from treadle.nn.files import require_tensors, safe_load, safe_save
 from treadle.nn.parameters import place_of, places_above, untied
-from treadle.runtime.world import joined
-from treadle.support.errors import ArgumentError, FileFormatError
-from treadle.support.memory import Array, Buffer, Memory, packed
-from treadle.support.settings import settings
+from treadle.support.errors import ArgumentError
 from treadle.tensor import random
-from treadle.tensor.arguments import MAX_RANK
-from treadle.tensor.device import Device
 from treadle.tensor.jit import Jit
 from treadle.tensor.tensor import Tensor
 
@@ -32,12 +19,6 @@ __all__ = [
 ]  # fmt: skip
 
 _NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, Jit)
-_LENGTH_BYTES = 8
-"""A safetensors file starts with the length of its JSON header, and the data follows that header."""
-_FILE_DTYPES = {
-    {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, f"{dtype.name[0].upper()}{dtype.bits}"): dtype
-    for dtype in ALL_DTYPES
-}
 
 
 def _members(holder: Any) -> Iterable[tuple[object, object]]:
@@ -89,7 +70,7 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
     Unless `strict` is false, the names must match exactly. If anything does not fit, nothing changes.
     """
     own = get_state_dict(model)
-    _require_tensors("load_state_dict", state_dict)
+    require_tensors("load_state_dict", state_dict)
     shared = [name for name in own if name in state_dict]
     loaded = {place_of(own[name]) for name in shared}  # A tied tensor needs only one of its names.
     covered = {name for name in own if not loaded.isdisjoint(places_above(own[name]))}
@@ -122,86 +103,6 @@ def _taken(entry: Tensor, like: Tensor) -> Tensor:
     if is_group(value._device):
         value._cell.keep()
     return value.realize() if buffer is not None and buffer.sharer else value
-
-
-def _require_tensors(caller: str, tensors: Mapping[str, Tensor]) -> None:
-    if not isinstance(tensors, Mapping):
-        raise ArgumentError(f"{caller} needs a dict of tensors, as get_state_dict gives, got {type(tensors).__name__}.")
-    for name, value in tensors.items():
-        if not isinstance(name, str) or name == "__metadata__" or not isinstance(value, Tensor):
-            kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-            is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, Tensor)
-            remedy = " Convert each with treadle.from_dlpack(value)." if is_foreign else ""
-            raise ArgumentError(f"{caller} needs Treadle tensors by name, got {kind} under {name!r}.{remedy}")
-
-
-def safe_load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, in their stored dtypes. Later changes to the file do not reach them."""
-    return read_tensors(path, packed)
-
-
-def read_tensors(path: str | os.PathLike[str], place: Callable[[list[Array]], list[Memory]]) -> dict[str, Tensor]:
-    """Internal: `place` gives each tensor its memory, from its bytes in the mapped file."""
-    import safetensors
-
-    with open(path, "rb") as file:
-        try:
-            # The library checks every size and offset. Its arrays would be a second copy, so the file is mapped.
-            safetensors.safe_open(path, "numpy")
-        except safetensors.SafetensorError as error:
-            raise FileFormatError(f"{path} is truncated or is not a safetensors file ({error}).") from None
-        content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-    header, data = np.split(content[_LENGTH_BYTES:], [int.from_bytes(content[:_LENGTH_BYTES].tobytes(), "little")])
-    entries = json.loads(header.tobytes())
-    entries.pop("__metadata__", None)
-    for name, entry in entries.items():
-        if entry["dtype"] not in _FILE_DTYPES:
-            raise FileFormatError(f"{name} in {path} has the unsupported dtype {entry['dtype']}.")
-        if len(entry["shape"]) > MAX_RANK:
-            raise FileFormatError(f"{name} in {path} has {len(entry['shape']):,} axes; the limit is {MAX_RANK}.")
-    # Copied as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
-    memories = place([data[slice(*entry["data_offsets"])] for entry in entries.values()])
-    return {
-        name: Tensor._of(stored(Buffer(memory), tuple(entry["shape"]), _FILE_DTYPES[entry["dtype"]], Device.DEFAULT))
-        for (name, entry), memory in zip(entries.items(), memories)
-    }
-
-
-def safe_save(
-    tensors: Mapping[str, Tensor], path: str | os.PathLike[str], metadata: dict[str, str] | None = None
-) -> None:
-    """Writes a safetensors file. An existing file is replaced only once the new one is whole.
-
-    If any tensor is distributed, every rank must call this. Rank 0 writes, and all return once it has.
-    """
-    _require_tensors("safe_save", tensors)
-    # A constant, such as the optimiser's state for a frozen weight, is read through a clone so that it stays lazy.
-    arrays = {name: (each.clone() if each._node.op is Op.CONSTANT else each).numpy() for name, each in tensors.items()}
-    if not any(is_distributed(each._device) for each in tensors.values()):
-        _write(arrays, path, metadata)
-        return
-    world, seconds = joined(), settings().TIMEOUT
-    world.agree(len(arrays), seconds)
-    if world.rank == 0:
-        _write(arrays, path, metadata)
-    world.agree(len(arrays), seconds)
-
-
-def _write(arrays: dict[str, Array], path: str | os.PathLike[str], metadata: dict[str, str] | None) -> None:
-    import safetensors.numpy
-
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}.")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
-        partial = Path(folder, target.name)
-        partial.touch()
-        mode = (target if target.exists() else partial).stat().st_mode
-        safetensors.numpy.save_file(arrays, partial, metadata)
-        with partial.open("r+b") as file:
-            os.fsync(file)
-        partial.chmod(mode)  # The library makes its files private, whatever the umask.
-        partial.replace(target)
 
 
 def random_state() -> Tensor:
