@@ -26,9 +26,10 @@ MAPS = ["s * 0.5", "-s", "s * 4", "s.tanh()", "s.sigmoid()", "s.relu()", "s.clip
         "s + column", "s - 0.01 * (i - j)", "s * (u @ v.transpose(-1, -2))", "s.tril(n)", "s.triu(-n)", "s * gain",
         "s * s.sigmoid()", "s + q @ k.transpose(-1, -2)", "s.flip(-1)", "s.flatten(0, -2).tanh().reshape(s.shape)",
         "(s.reshape(-1, *s.shape[-2:]) * 0.5).softmax(-1).reshape(s.shape)"]  # fmt: skip
+# A wholly centred row sums to nothing but rounding, which leaves no scale to judge an error by.
 NORMS = ["s.softmax(-1)"] * 5 + [
     "s.softmax(-2)", "s.log_softmax(-1)", "(s - s.logsumexp(-1, True)).exp()", "(s - s.max(-1, True)).exp()",
-    "s - s.max(-1, True)", "s - s.mean(-1, True)", "s / (s.abs().sum(-1, True) + 1)", "s * s.max(-1, True)",
+    "s - s.max(-1, True)", "s - s.mean(-1, True) / 2", "s / (s.abs().sum(-1, True) + 1)", "s * s.max(-1, True)",
     "(s - s.max(-1, True) - 1).exp()", "(s - s.max(-1, True).maximum(row)).exp()", "(s.min(-1, True) - s).exp()",
     "s.softmax(-1) * s.softmax(-1)", "s * s.sigmoid().mean(-1, True)", "(s - s.max(-1, True) * 0.9).exp()",
 ]  # fmt: skip

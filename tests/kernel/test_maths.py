@@ -18,6 +18,7 @@ UFUNCS = {
     Op.NEG: np.negative, Op.ABS: np.abs, Op.ROUND: np.rint, Op.TRUNC: np.trunc, Op.ADD: np.add, Op.SUB: np.subtract,
     Op.MUL: np.multiply, Op.DIV: np.divide, Op.LT: np.less, Op.EQ: np.equal, Op.WHERE: np.where,
     Op.AND: np.bitwise_and, Op.OR: np.bitwise_or, Op.SHL: np.left_shift, Op.SHR: np.right_shift,
+    Op.LDEXP: np.ldexp,
 }  # fmt: skip
 ORACLES = {
     Op.EXP: np.exp, Op.LOG: np.log, Op.TANH: np.tanh, Op.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),
@@ -65,11 +66,11 @@ def inputs(dtype, count):
     return tuple(load(Storage(f"in{number}", dtype, 1, Space.GLOBAL), 0) for number in range(count))
 
 
-def steps(op, *arrays, is_fused=True):
+def steps(op, *arrays, is_fused=True, has_ldexp=False):
     """Every value that the expansion of `op` computes. The result is the last."""
     operands = inputs(to_dtype(arrays[0].dtype), len(arrays))
     values = dict(zip(operands, arrays))
-    for expr in walk([expand(op, operands)]):
+    for expr in walk([expand(op, operands, has_ldexp)]):
         arguments = [values[operand] for operand in expr.operands]
         if isinstance(expr, Const):
             values[expr] = np.array([expr.constant.value], expr.dtype.numpy)
@@ -104,13 +105,13 @@ def ulps(actual, exact):
 
 
 @BOTH_WAYS
-@pytest.mark.parametrize("op", ORACLES, ids=repr)
-def test_float32_is_within_4_ulp(op, is_fused):
+@pytest.mark.parametrize(("op", "has_ldexp"), [*((op, False) for op in ORACLES), (Op.EXP, True)], ids=repr)
+def test_float32_is_within_4_ulp(op, has_ldexp, is_fused):
     rng, count = np.random.default_rng(0), 40_000
     any_bits = rng.integers(1 << 32, size=count, dtype=np.uint32).view(np.float32)
     spans = [rng.uniform(-limit, limit, count) for limit in (1.5, 10, 110)]
     x = np.concatenate([any_bits, *spans, specials(np.float32), RIGHT_ANGLES, UNLUCKY_ROUNDINGS], dtype=np.float32)
-    errors = ulps(steps(op, x, is_fused=is_fused)[-1], ORACLES[op](x.astype(np.float64)))
+    errors = ulps(steps(op, x, is_fused=is_fused, has_ldexp=has_ldexp)[-1], ORACLES[op](x.astype(np.float64)))
     assert errors.max() <= 4, x[errors.argmax()]
 
 
@@ -181,6 +182,12 @@ def test_very_negative_arguments_meet_no_denormal_and_no_underflow(op, dtype, st
         values = steps(op, x, is_fused=False)
     assert not values[-1].any()
     assert not any(((value != 0) & (abs(value) < np.finfo(dtype).tiny)).any() for value in values[1:])
+
+
+def test_exp_by_ldexp_is_exact_at_zero_and_does_not_underflow_for_masked_scores():
+    with np.errstate(under="raise"):
+        values = steps(Op.EXP, np.float32([0, -105, -1e9, -3e38, -math.inf]), has_ldexp=True)
+    assert values[-1].tolist() == [1, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(("op", "instructions"), [(Op.EXP, 16), (Op.TANH, 17)], ids=repr)

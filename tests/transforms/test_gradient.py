@@ -8,7 +8,7 @@ from tensor.oracle import assert_close, normal
 
 import treadle as td
 from treadle import Tensor
-from treadle.ir.ops import Kind, Op
+from treadle.ir.ops import COMPARISONS, Kind, Op
 from treadle.kernel.work import operations
 from treadle.transforms.gradient_rules import RULES
 
@@ -16,7 +16,7 @@ X, W = normal(5, 7), normal(7, 3)
 
 
 def test_every_op_that_gives_floats_has_a_rule():
-    exempt = {Op.DETACH, Op.FMA, Op.CHECK, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR, Op.LT, Op.LE, Op.EQ, Op.NE}
+    exempt = {Op.DETACH, Op.FMA, Op.LDEXP, Op.CHECK, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR, *COMPARISONS}
     assert {op for op in Op if op.kind not in (Kind.LEAF, Kind.CALL, Kind.OUTPUT)} - exempt == set(RULES)
 
 

@@ -88,6 +88,7 @@ class Op(Enum):
     NE = Kind.ELEMENTWISE, 2, 1
     WHERE = Kind.ELEMENTWISE, 3, 1
     FMA = Kind.ELEMENTWISE, 3, 1  # a * b + c, rounded once or twice. Only the compiler makes it.
+    LDEXP = Kind.ELEMENTWISE, 2, 1  # A float times 2 to the power of an int32. Only the expansion of EXP makes it.
 
     ALIAS = Kind.IDENTITY, 1
     DETACH = Kind.IDENTITY, 1

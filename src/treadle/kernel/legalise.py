@@ -53,7 +53,7 @@ def legalised(expr: Expr, target: Target) -> Expr:
         return expr
     operands = tuple(_widened(operand, target) for operand in expr.operands)
     wide = expr.dtype.arithmetic
-    result = (
-        operands[0].cast(wide) if expr.op is Op.CAST else expand(expr.op, operands) or Apply(expr.op, wide, operands)
-    )
+    if expr.op is Op.CAST:
+        return _narrowed(operands[0].cast(wide), expr.dtype, target)
+    result = expand(expr.op, operands, target.has_ldexp) or Apply(expr.op, wide, operands)
     return _narrowed(result, expr.dtype, target)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.ops import Op
-from treadle.kernel.expression import Expr, const
+from treadle.kernel.expression import Apply, Expr, const
 
 
 class _Format(NamedTuple):
@@ -48,6 +48,8 @@ _FORMATS = {
     ),
 }  # fmt: skip
 
+_EXP = (1, 0.9999997, 0.49999145, 0.1666764, 0.041898392, 0.008290229)
+"""e^r in float32, for |r| <= (ln 2) / 2."""
 _LOG1P = (
     -0.499999883, 0.333333254, -0.250015883, 0.200019958, -0.166089759, 0.141813449, -0.132433943, 0.129076876,
     -0.0762478824,
@@ -76,8 +78,10 @@ _LN2 = Fraction(0xB17217F7D1CF79ABC9E3B39803F2F6AF, 1 << 128)
 _TURNS_PER_RADIAN = Fraction(0x28BE60D_B939105_4A7F09D_5F47D4D_377036D_8A5664F_10E4107, 1 << 196)
 
 
-def expand(op: Op, operands: tuple[Expr, ...]) -> Expr | None:
+def expand(op: Op, operands: tuple[Expr, ...], has_ldexp: bool = False) -> Expr | None:
     """`op(*operands)` in simpler ops, or None if there is no expansion for that op and dtype."""
+    if has_ldexp and op is Op.EXP and operands[0].dtype is dtypes.float32:
+        return _exp_by_ldexp(*operands)
     function = _EXPANSIONS.get(operands[0].dtype, {}).get(op)
     return function(*operands) if function else None
 
@@ -140,6 +144,16 @@ def _exp_without_overflow(x: Expr) -> Expr:
     r = _fma(n, float(head - step), _fma(n, float(-head), x))
     scale = 4.0 ** (form.bias + least)
     return _polynomial(r, [scale * coefficient for coefficient in (1, 1, *form.exp)]) * factor * factor
+
+
+def _exp_by_ldexp(x: Expr) -> Expr:
+    """e^x = e^r 2^n. One scaling reaches both denormals and infinity, so r has half the range of the other formula."""
+    x, rounder = _at_most(x, 89), const(1.5 * 2.0**23, x.dtype)
+    n = _fma(x, float(1 / _LN2), rounder).bitcast(dtypes.int32) - rounder.bitcast(dtypes.int32)
+    whole, head = n.cast(x.dtype), _truncated(_LN2, 15)
+    r = _fma(whole, float(head - _LN2), _fma(whole, float(-head), x))
+    # Scaling zero is quick, where an underflow to zero would take a hundred cycles for each masked score.
+    return Apply(Op.LDEXP, x.dtype, ((x < -104).where(0, _polynomial(r, _EXP)), n))
 
 
 def _truncated(value: Fraction, places: int) -> Fraction:

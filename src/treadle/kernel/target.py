@@ -54,6 +54,8 @@ class Target:
     warp: int = 0
     """How many threads can exchange values without memory."""
     cores: tuple[Core, ...] = ()
+    has_ldexp: bool = False
+    """Scaling a vector by powers of two is an instruction."""
 
     @property
     def has_work_groups(self) -> bool:
@@ -125,6 +127,7 @@ def target_for(name: str, threads: int) -> Target:
         l1_bytes=DEFAULT_L1_BYTES,
         l2_bytes=DEFAULT_L2_BYTES,
         threads=threads,
+        has_ldexp=is_avx512,
     )
     if not runs_here(target):
         return target

@@ -15,7 +15,14 @@ _FLOAT_INSTRUCTIONS = {
     Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul", Op.DIV: "fdiv", Op.REM: "frem",
     Op.LT: "fcmp olt", Op.LE: "fcmp ole", Op.EQ: "fcmp oeq", Op.NE: "fcmp une",
 }  # fmt: skip
-_FLOAT_INTRINSICS = {Op.ABS: "fabs", Op.FLOOR: "floor", Op.TRUNC: "trunc", Op.ROUND: "rint", Op.SQRT: "sqrt"}
+_FLOAT_INTRINSICS = {
+    Op.ABS: "fabs",
+    Op.FLOOR: "floor",
+    Op.TRUNC: "trunc",
+    Op.ROUND: "rint",
+    Op.SQRT: "sqrt",
+    Op.LDEXP: "ldexp",
+}
 _INTEGER_INSTRUCTIONS = {
     Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul", Op.AND: "and", Op.OR: "or", Op.XOR: "xor",
     Op.LT: "icmp {}lt", Op.LE: "icmp {}le", Op.EQ: "icmp eq", Op.NE: "icmp ne",
@@ -88,7 +95,7 @@ def _float_op(builder: Builder, op: Op, operands: list[Value], target: Target) -
     if op in _FLOAT_INSTRUCTIONS:
         return builder.binary(_FLOAT_INSTRUCTIONS[op], *operands)
     if op in _FLOAT_INTRINSICS:
-        return builder.call(f"llvm.{_FLOAT_INTRINSICS[op]}", first)
+        return builder.call(f"llvm.{_FLOAT_INTRINSICS[op]}", *operands)
     match op:
         case Op.NEG:
             return builder.emit(f"fneg {first}", first.element, first.lanes, operands)
@@ -101,7 +108,9 @@ def _float_op(builder: Builder, op: Op, operands: list[Value], target: Target) -
             second = operands[1]
             is_better = builder.binary("fcmp ogt" if op is Op.MAX else "fcmp olt", second, first)
             is_nan = builder.binary("fcmp uno", second, second)
-            return builder.select(is_nan, second, builder.select(is_better, second, first))
+            # Choosing `second` itself would make LLVM join the two conditions, which takes more instructions.
+            nan = Value("0x7FF8000000000000", first.element)
+            return builder.select(is_nan, nan, builder.select(is_better, second, first))
     return _library_call(builder, op, operands)
 
 

@@ -113,7 +113,7 @@ class Builder:
         return self.emit(f"{instruction} {value} to {vector_type(element, value.lanes)}", element, value.lanes, [value])
 
     def call(self, function: str, *operands: Value) -> Value:
-        """A function of operands that have its result's type."""
+        """A function whose result has the type of its first operand."""
         arguments = self.alike(*operands)
         first = arguments[0]
         text = f"call {first.type} @{function}({', '.join(map(str, arguments))})"
