@@ -36,6 +36,8 @@ JUMP_CYCLES = 0.5
 """What a step loses when `left` has each term in a cache line and a page that the last one did not bring."""
 ROW_CYCLES = 2
 """Each row of a tile ends in a cache line that it shares with the next tile."""
+SCATTERED_LOADS = 1.4
+"""What a load of `left` counts for, if the rows could have been nearer to each other, as pixels are than images."""
 PAGE_BYTES = 4096
 CACHE_WAYS = 8
 """Of the first cache. More rows than this, a multiple of a page apart, keep evicting each other."""
@@ -180,6 +182,7 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
         packing = (2 + compute_cycles([right.value], lane, width, contraction.summed)) / right.blocks
         penalty = _in_place_penalty(right, contraction.summed, target)
         is_aliased = not converting and left.step_bytes(row_axis) % PAGE_BYTES == 0
+        is_scattered = left.step_bytes(row_axis) > min(map(left.step_bytes, left.own))
         others = [axis for axis in right.own if axis is not lane]
         for column_axis in [lane, *others[-1:]] if width > 1 else ():
             most_columns = pieces(lane.size, width) if column_axis is lane else column_axis.size
@@ -193,7 +196,7 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
                 strips, panels = tile.count(left.own), tile.count(right.own)
                 ending = TILE_CYCLES + rows * (columns * storing[rows] + ROW_CYCLES)
                 ending += terms * (rows * converting / min(panels, PANELS_PER_PACKING) + is_jumping * JUMP_CYCLES)
-                row_load = (2 if is_aliased and rows > CACHE_WAYS else 1) / PORTS
+                row_load = (2 if is_aliased and rows > CACHE_WAYS else SCATTERED_LOADS if is_scattered else 1) / PORTS
                 in_place = terms * _mean_step_cycles(tile, row_load, reading) * (penalty if strips > 2 else 1)
                 yield tile._replace(cycles=panels * strips * (in_place + ending))
                 packed = strips * (terms * _mean_step_cycles(tile, row_load, 1 / PORTS) + ending)
