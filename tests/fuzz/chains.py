@@ -105,6 +105,7 @@ def check(chain, machine):
     with td.Context(PCONTIG=2, VERIFY=1, **MACHINES[machine]):
         found = evaluated(chain, np.float32)
     has_mask = any(word in step for step in chain.steps for word in ("j", "i < n", "tri"))
+    has_mask |= chain.wanted != ("result",) and "-1:" in chain.steps[-1]  # A slice's gradient is padded with zeros.
     after_infinity = list(itertools.dropwhile(lambda step: "inf" not in step, chain.steps))
     may_skip_infinity = any(step.startswith("s * (") and "@" not in step for step in after_infinity)
     for actual, expected, narrow in zip(found, exact, rounded):

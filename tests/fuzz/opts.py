@@ -117,12 +117,18 @@ def batched_matmul_of_halves(draw):
 
 
 @case
-def convolution(draw):
-    (inputs, outputs), (height, width), step = draw.sizes(2, 4), draw.sizes(2, 8), int(draw.random.integers(1, 3))
+def convolution(draw, channels=None):
+    (inputs, outputs), (height, width) = channels or draw.sizes(2, 4), draw.sizes(2, 8)
+    step = int(draw.random.integers(1, 3))
     (x, a), (w, b) = draw.floats(1, inputs, height, width), draw.floats(outputs, inputs, 3, 2)
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(a, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 2), (2, 3))
     expected = np.einsum("bihwyx,oiyx->bohw", windows[:, :, ::step, ::step], b)
     return draw.stored(x.conv2d(w, stride=step, padding=1)), expected
+
+
+@case
+def convolution_that_skips_padding(draw):
+    return convolution(draw, (8, 16))
 
 
 def _softmax(values, axis):
@@ -269,10 +275,6 @@ def _proposal(choose, kernel):
     return [Opt(OptOps.PADTO, reference(axis), amount), split] if amount and axis.extent % amount != 0 else [split]
 
 
-def _case_of(seed):
-    return list(CASES.values())[seed % len(CASES)]
-
-
 def random_opts(choose, tensor):
     """For the last kernel of `tensor`. Most that do not apply are drawn again, so that long sequences are accepted."""
     kernel, _, target = td.plan(tensor).calls[-1]._request
@@ -292,9 +294,9 @@ def random_opts(choose, tensor):
     return opts
 
 
-def is_accepted(seed, opts):
+def is_accepted(name, seed, opts):
     """Raises unless the opts are refused, or are all applied and give the right values."""
-    result, expected = _case_of(seed)(Draw(seed, opts))
+    result, expected = CASES[name](Draw(seed, opts))
     try:
         calls = td.plan(result).calls
     except KernelOptError:
@@ -311,6 +313,7 @@ def _settings(machine):
 
 
 class Case(NamedTuple):
+    name: str
     seed: int
     machine: str
     opts: list[Opt]
@@ -318,16 +321,17 @@ class Case(NamedTuple):
     def check(self):
         """Whether the opts were accepted."""
         with _settings(self.machine):
-            return is_accepted(self.seed, self.opts)
+            return is_accepted(self.name, self.seed, self.opts)
 
     def simpler(self):
         return (self._replace(opts=fewer) for fewer in without_each(self.opts))
 
     def source(self):
-        return f"# The kernel is that of `{_case_of(self.seed).__name__}`.\n{call_of(self)}"
+        return call_of(self)
 
 
 def draw(seed, machine=None):
     machine = machine or random.Random(-seed).choice(list(MACHINES))
+    name = list(CASES)[seed % len(CASES)]
     with _settings(machine):
-        return Case(seed, machine, random_opts(random.Random(seed), _case_of(seed)(Draw(seed, []))[0]))
+        return Case(name, seed, machine, random_opts(random.Random(seed), CASES[name](Draw(seed, []))[0]))

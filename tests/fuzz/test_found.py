@@ -74,7 +74,7 @@ def test_equal_extremes_of_a_loop_share_its_gradient_evenly(name):
 def test_a_padded_thread_does_not_write_into_its_neighbours_place_in_shared_memory():
     into_threads = [Opt(OptOps.SPLIT, "i0", (2, AxisType.LOOP)), Opt(OptOps.STAGE, "i3", "in2")]
     into_threads += [Opt(OptOps.SPLIT, "i0", (0, AxisType.LOCAL)), Opt(OptOps.PADTO, "i05", 3)]
-    assert opts.Case(775496197, "gpu", into_threads).check()
+    assert opts.Case("attention", 775496197, "gpu", into_threads).check()
 
 
 def test_a_stage_that_stores_a_constant_across_its_lanes_is_scheduled():

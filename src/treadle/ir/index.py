@@ -256,6 +256,10 @@ def symbols(index: Index) -> frozenset[Symbol]:
     return index._symbols
 
 
+def is_affine(index: Index) -> bool:
+    return all(isinstance(atom, Symbol) for atom, _ in terms(index))
+
+
 def atoms(index: Index) -> list[Atom]:
     """Every atom in `index`, nested ones included, outermost first."""
     found = [atom for atom, _ in terms(index)]

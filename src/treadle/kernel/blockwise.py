@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.ir.dtype import DType, Number, dtypes
-from treadle.ir.index import Index, Symbol, ceil_divide, flatten, stride, symbols, terms
+from treadle.ir.index import Index, ceil_divide, flatten, is_affine, stride, symbols
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.opt import AxisType
 from treadle.kernel.expression import (
@@ -300,7 +300,7 @@ class _Blocking:
                     if storage.space is Space.GLOBAL:
                         return False
                     outside[storage] = value_outside(value, guard, outside)
-            return not symbols(guard) & own and all(isinstance(atom, Symbol) for atom, _ in terms(guard))
+            return not symbols(guard) & own and is_affine(guard)
 
         return tuple(filter(is_support, dict.fromkeys(each for guard in guards for each in (guard, -1 - guard))))
 

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from treadle.ir.index import Index, low, stride, substitute, symbols
+from treadle.ir.index import Index, high, low, stride, substitute, symbols
 from treadle.ir.ops import Op
+from treadle.ir.opt import AxisType
 from treadle.kernel.expression import Expr, Guards, IndexValue, Load, Rewriter, Space, load, never_hold, open_guards
 from treadle.kernel.footprints import is_one_to_one
 from treadle.kernel.form import SERIAL, TILE, Axis, Store
 from treadle.kernel.nest import Assign, Block, For, If
 from treadle.kernel.prefetch import Prefetch
+
+MOST_CUTS = 4
+"""Each is one more copy of a tile's code."""
 
 
 def at_corner(guard: Index, axes: Sequence[Axis], is_best: bool) -> Index:
@@ -83,6 +88,40 @@ def bounded_loops(
 
     outside = tuple(at_corner(guard, tile, is_best=True) for guard in guards if not _involves(guard, axes))
     return conditional(outside, lambda: nested(0))
+
+
+def _cuts(guard: Index, tile: Sequence[Axis]) -> list[tuple[int, int]] | None:
+    """If `guard` cuts through a tile's rows in few ways, its least and greatest value at the best row for each."""
+    axes = [axis for axis in tile if axis.symbol in symbols(guard)]
+    if [axis.type for axis in axes] != [AxisType.UPCAST]:
+        return None
+    best, step = at_corner(guard, axes, is_best=True), abs(stride(guard, axes[0].symbol) or 1)
+    span = step * axes[0].size
+    starts = range(max(low(best), 0) // step * step, min(high(best) + 1, span - step), step)
+    cuts = [(start, start + step - 1) for start in starts if low((best - start) % span) < step]
+    return cuts if len(cuts) <= MOST_CUTS else None
+
+
+def loops_by_cuts(
+    axes: Sequence[Axis], tile: Sequence[Axis], guards: Guards, build: Callable[[Guards], Block], fixed: Guards = ()
+) -> Block:
+    """As `bounded_loops`, in any order: first where the guards hold for the whole tile, then where each cut is known.
+
+    So a window that hangs over an edge leaves out some rows of the tile, and no loop has a mask or a branch inside it.
+    """
+    if any(high(first + second) < 0 for first, second in itertools.combinations(guards, 2)):
+        return ()
+    for guard in guards:
+        if (cuts := _cuts(guard, tile)) is not None:
+            others, best = tuple(each for each in guards if each != guard), at_corner(guard, tile, is_best=True)
+            block = loops_by_cuts(axes, tile, (*others, at_corner(guard, tile, is_best=False)), build, fixed)
+            for least, greatest in cuts:
+                limits = (*others, best - least, greatest - best)
+                reached = open_guards(at_corner(each, [*axes, *tile], is_best=True) for each in limits)
+                loops = functools.partial(loops_by_cuts, axes, tile, limits, build, (*fixed, guard - best + least))
+                block += conditional(reached, loops)
+            return block
+    return bounded_loops(axes, tile, guards, lambda cut: full_or_edge(cut, tile, lambda left: build(fixed + left)))
 
 
 def masking(guards: Guards) -> Rewriter:

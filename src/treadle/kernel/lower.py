@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle.ir.dtype import DType, dtypes
-from treadle.ir.index import Index, flatten, low, stride, symbols
+from treadle.ir.index import Index, flatten, is_affine, low, stride, symbols
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.opt import AxisType
 from treadle.kernel.expression import (
@@ -48,6 +48,7 @@ from treadle.kernel.guards import (
     conditional,
     full_or_edge,
     hinted,
+    loops_by_cuts,
     masking,
     plain_stores,
 )
@@ -118,6 +119,27 @@ def _with_support_as_guards(kernel: Kernel) -> Kernel:
         return replace(stage, guards=stage.guards + others, term_guards=stage.term_guards + on_terms, support=())
 
     return kernel.with_stages(map(guarded, kernel.stages))
+
+
+def _without_padding_terms(stage: Stage) -> Stage:
+    """A convolution skips the terms in which its window is over padding, unless only some lanes have them."""
+    if stage.total is None or not _is_float_sum(stage) or getattr(term := stage.total.term, "op", None) is not Op.MUL:
+        return stage
+    lanes = {axis.symbol for axis in stage.axes if axis.type in TILE and axis.type not in COPIES}
+    summed = {axis.symbol for axis in stage.axes if stage.reduces(axis)}
+    outputs = {axis.symbol for axis in stage.axes} - summed
+
+    def is_window_edge(guard: Index) -> bool:
+        used = symbols(guard)
+        return is_affine(guard) and not used & lanes and bool(used & summed and used & outputs)
+
+    for factor, other in itertools.permutations(term.operands):
+        is_reused = bool((other.symbols - factor.symbols) & outputs)
+        if isinstance(factor, Load) and is_reused and (moved := tuple(filter(is_window_edge, factor.guards))):
+            plain = load(factor.storage, factor.address, (each for each in factor.guards if each not in moved))
+            stage = stage.rewritten(Rewriter(replaced={stage.total: Total(Op.ADD, plain * other)}))
+            return replace(stage, term_guards=stage.term_guards + moved)
+    return stage
 
 
 def _whole_loop(axis: Axis, body: Block) -> For:
@@ -275,10 +297,7 @@ class _Reduction:
             return hinted(self._set(self.sums, value, self.tile, needed + term_guards), self.hints)
 
         def terms(output_guards: Guards) -> Block:
-            build = functools.partial(update, output_guards)
-            return bounded_loops(
-                run, self.tile, self.stage.term_guards, lambda cut: full_or_edge(cut, self.tile, build)
-            )
+            return loops_by_cuts(run, self.tile, self.stage.term_guards, functools.partial(update, output_guards))
 
         return by_edges(guards, self.outputs, terms)
 
@@ -357,6 +376,7 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
 
 @functools.lru_cache(64)
 def lower(kernel: Kernel) -> Nest:
+    kernel = kernel.with_stages(map(_without_padding_terms, kernel.stages))
     kernel = double_buffered(_with_guarded_empty_sums(_with_blocked_sums(_with_support_as_guards(kernel))))
     grid = tuple(axis for axis in kernel.axes if axis.type in GRID)
     return Nest(kernel.buffers, kernel.variables, grid, _lower_stages(kernel, kernel.stages, len(grid)))

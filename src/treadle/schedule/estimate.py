@@ -70,12 +70,12 @@ class Estimates(dict[Node, Estimate]):
         sources = [self._as_source(source) for source in dict.fromkeys(node.sources)]
         is_rearranged = kind is Kind.VIEW and len(sources) == 1 and node.op is not Op.PAD
         distinct = min(size, sources[0].distinct) if is_rearranged else size
+        is_contracted = sources[0].reduction is not None and self.is_contraction(sources[0].reduction)
+        if is_contracted and node.op in (Op.EXPAND, Op.WINDOW, Op.PAD, Op.GATHER):
+            sources[0] = sources[0]._replace(reduction=None)  # These cannot be part of a contraction's epilogue.
         if node.op in (Op.EXPAND, Op.WINDOW):
-            reduction = sources[0].reduction
-            reduction = None if reduction is None or self.is_contraction(reduction) else reduction
-            return Estimate(
-                size, distinct, reduction=reduction, is_broadcast=node.op is Op.EXPAND or sources[0].is_broadcast
-            )
+            is_broadcast = node.op is Op.EXPAND or sources[0].is_broadcast
+            return Estimate(size, distinct, reduction=sources[0].reduction, is_broadcast=is_broadcast)
         if node.op in (Op.PAD, Op.GATHER) and sources[0].owns_reduction:
             return Estimate(size, size, 0, frozenset(node.sources))  # No reduction runs under a guard or a lookup.
         inputs = frozenset().union(*(each.inputs for each in sources))

@@ -14,6 +14,7 @@ from treadle.kernel.expression import Guards, never_hold, open_guards
 from treadle.kernel.form import Axis
 from treadle.schedule.draft import KernelDraft, StageDraft, Use, Write
 from treadle.schedule.estimate import CHEAP, MEMORY_COST, Estimates
+from treadle.schedule.padding import is_better_skipped
 from treadle.schedule.reasons import Reason
 from treadle.schedule.transient import Policy, Transients
 from treadle.schedule.views import broadcast, keeps_layout, pieces, sliced, source_position
@@ -109,6 +110,8 @@ class Fusion:
             return True
         if node.op is Op.CONCATENATE and (len(node.sources) > MOST_PIECES or not own.is_cheap):
             return self._refuse(node, Reason.MANY_PIECES)
+        if node.op is Op.PAD and is_better_skipped(node, uses, self.estimates, self.target):
+            return True
         if any(use.stage.has_contraction and use.in_term and use.evaluations(hoisted=False) > own.size for use in uses):
             return (node.op in (Op.CAST, Op.BITCAST) and not own.owns_reduction) or self._refuse(node, Reason.FACTOR)
         is_large = own.size * node.dtype.itemsize > self.target.staging_bytes or not own.inputs

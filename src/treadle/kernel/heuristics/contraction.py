@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.ir.index import high
+from treadle.ir.index import high, symbols
 from treadle.ir.opt import AxisType, OptOps
 from treadle.kernel.form import GRID, Axis
 from treadle.kernel.heuristics.costs import (
@@ -138,6 +138,14 @@ def _block_terms(tuner: Tuner, summed: Sequence[Axis], terms: int, width: int) -
     return outer, tuner.split(axis.name, amount, AxisType.REDUCE) + inner
 
 
+def _taps_outermost(tuner: Tuner, terms: list[str]) -> list[str]:
+    """Loops that padding cuts short cost more to enter, so they go outside any longer one that it does not."""
+    guards = [guard for each in tuner.kernel.inside(tuner[terms[-1]])[0].loads for guard in each.guards]
+    taps = [name for name in terms if any(tuner[name].symbol in symbols(guard) for guard in guards)]
+    others = [name for name in terms if name not in taps]
+    return taps + others if others and tuner[others[-1]].size > tuner[terms[-1]].size else terms
+
+
 def _stage(tuner: Tuner, place: str, factor: Factor) -> None:
     count = len(tuner.kernel.stages)
     first = tuner.kernel.stages.index(tuner.kernel.inside(tuner[place])[0])
@@ -181,6 +189,7 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
         strips[:1] = tuner.split(strips[0], blocks.strips, AxisType.LOOP)
     panels = tuner.split(column_axis.name, blocks.panels, AxisType.LOOP) + [lane.name] * (lane is not column_axis)
     passes, terms = _block_terms(tuner, contraction.summed, blocks.terms, tile.width)
+    terms = terms and _taps_outermost(tuner, terms)
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
     length = tuner[terms[-1]].extent if terms else 1
     if length % 2 == 0 and tuner.target.has_fma and tile.rows * tile.columns <= 4 * ISSUE_WIDTH < high(length):

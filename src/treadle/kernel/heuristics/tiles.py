@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import stride
+from treadle.ir.index import stride, symbols
 from treadle.ir.ops import Op
 from treadle.kernel.expression import Apply, Expr, Load, Space, loads
 from treadle.kernel.form import Axis, Kernel, Stage
@@ -38,6 +38,8 @@ ROW_CYCLES = 2
 """Each row of a tile ends in a cache line that it shares with the next tile."""
 SCATTERED_LOADS = 1.4
 """What a load of `left` counts for, if the rows could have been nearer to each other, as pixels are than images."""
+MASK_CYCLES = 2
+"""Finding the lanes of a vector that are not padding."""
 PAGE_BYTES = 4096
 CACHE_WAYS = 8
 """Of the first cache. More rows than this, a multiple of a page apart, keep evicting each other."""
@@ -178,11 +180,14 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
     is_jumping = not converting and left.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES
     for lane, row_axis in itertools.product(right.own, left.own):
         width = width_for(lane, lane_count([left.value, right.value], target))
-        reading = compute_cycles([right.value], lane, width)
+        is_masked = any(lane.symbol in symbols(guard) for guard in right.source.guards)
+        reading = compute_cycles([right.value], lane, width) + is_masked * MASK_CYCLES
         packing = (2 + compute_cycles([right.value], lane, width, contraction.summed)) / right.blocks
         penalty = _in_place_penalty(right, contraction.summed, target)
         is_aliased = not converting and left.step_bytes(row_axis) % PAGE_BYTES == 0
-        is_scattered = left.step_bytes(row_axis) > min(map(left.step_bytes, left.own))
+        is_scattered = any(
+            left.step_bytes(row_axis) > left.step_bytes(axis) for axis in left.own if axis.size > LATENCY
+        )
         others = [axis for axis in right.own if axis is not lane]
         for column_axis in [lane, *others[-1:]] if width > 1 else ():
             most_columns = pieces(lane.size, width) if column_axis is lane else column_axis.size
