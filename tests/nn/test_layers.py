@@ -66,3 +66,20 @@ def test_norm_with_float32_weights_keeps_a_16_bit_input_in_16_bits(name, argumen
     x = torch.randn(4, 6).half()
     actual, expected = ours(Tensor(x.numpy())).numpy(), theirs(x).detach().numpy()
     np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=2e-3, strict=True)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Linear(2, 2),
+        lambda: nn.Embedding(2, 2),
+        lambda: nn.LSTMCell(2, 2),
+        lambda: nn.Conv1d(2, 2, 1),
+        lambda: nn.LayerNorm(2),
+        lambda: nn.RMSNorm(2),
+        lambda: nn.GroupNorm(1, 2),
+    ],
+)
+def test_a_layer_says_that_it_needs_a_tensor(layer):
+    with pytest.raises(TypeError, match="needs a Tensor, got ndarray"):
+        layer()(Tensor.ones(2, 2).numpy())

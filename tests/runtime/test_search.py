@@ -199,11 +199,11 @@ def test_the_cache_command_lists_and_clears(rig, row_sums, capsys):
     (notes := rig.folder / "searches/notes.json").write_text("mine")
     assert main(["cache", "--opts"]) == 0
     listing = capsys.readouterr().out
-    assert all(part in listing for part in ("1 search result\n", "reduce_12_40", str(opts), "compiled kernel"))
+    assert all(part in listing for part in ("1 search result\n", "reduce_12_40", str(opts), "compiled file"))
     assert main(["cache", "clear", "--only", "searches"]) == 0
     assert rig.files == [notes] and list(rig.folder.glob("objects/*/*"))
     assert main(["cache", "clear"]) == main(["cache"]) == 0
-    assert capsys.readouterr().out.endswith("0 search results\n0 compiled kernels, 0.0 MiB\n")
+    assert capsys.readouterr().out.endswith("0 search results\n0 compiled files, 0.0 MiB\n")
 
 
 @pytest.mark.parametrize("value", [0, -1, "soon", float("nan"), float("inf"), None])

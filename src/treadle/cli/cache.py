@@ -1,4 +1,4 @@
-"""List or clear the saved search results and the compiled kernels."""
+"""List or clear the saved search results and the compiled kernels and plans."""
 
 import argparse
 from pathlib import Path
@@ -35,7 +35,7 @@ def _list_searches(paths: list[Path], with_opts: bool) -> None:
 def run(arguments: argparse.Namespace) -> None:
     kinds = {
         "searches": ("search result", _files(saved.folder(), "*")),
-        "code": ("compiled kernel", _files(cache_folder() / "objects", "[0-9a-f][0-9a-f]/*")),
+        "code": ("compiled file", _files(cache_folder() / "objects", "[0-9a-f][0-9a-f]/*")),
     }
     print(f"Cache: {cache_folder()}")
     for kind in [arguments.only] if arguments.only else kinds:

@@ -14,6 +14,8 @@ from treadle.kernel.cores import AMD, APPLE, NVIDIA, TF32, Core
 
 DEFAULT_L1_BYTES, DEFAULT_L2_BYTES = 32 << 10, 512 << 10
 """Small among current cores, because a tile that overflows a cache loses more than one that leaves it part empty."""
+WARP = 32
+"""The threads of an NVIDIA GPU that run in step."""
 
 _SSE2 = frozenset({"sse2"})
 _AVX2 = _SSE2 | {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt"}
@@ -71,7 +73,7 @@ def _gpu(name: str, triple: str, processors: int, l2_bytes: int, shared_bytes: i
     return Target(
         name, triple, name, "", vector_bytes=16, registers=255, has_fma=True, has_f16c=True, has_masks=True,
         l1_bytes=128 << 10, l2_bytes=l2_bytes, threads=processors, block_threads=1024, scratch_bytes=shared_bytes,
-        warp=32, cores=cores,
+        warp=WARP, cores=cores,
     )  # fmt: skip
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from treadle.nn.initial import uniform_parameter
+from treadle.nn.initial import require_tensor, uniform_parameter
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import is_sequence
 from treadle.tensor.tensor import Tensor
@@ -51,6 +51,7 @@ class _Convolution(ABC):
     def _convolve(self, batch: Tensor) -> Tensor: ...
 
     def __call__(self, x: Tensor) -> Tensor:
+        require_tensor(self, x)
         rank = len(self.kernel_size)
         if x.ndim not in (rank + 1, rank + 2):
             raise ShapeError(

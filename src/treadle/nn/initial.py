@@ -1,4 +1,4 @@
-"""Internal: what the layers' constructors share."""
+"""Internal: what the layers share."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar, cast
 
+from treadle.support.errors import DTypeError
 from treadle.tensor.tensor import Tensor
 
 Method = TypeVar("Method", bound=Callable[..., object])
@@ -21,6 +22,11 @@ def skip_init() -> Iterator[None]:
         yield
     finally:
         _is_skipping.reset(token)
+
+
+def require_tensor(layer: object, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise DTypeError(f"{type(layer).__name__} needs a Tensor, got {type(value).__name__}. Wrap it in Tensor().")
 
 
 def parameter(initial: Callable[..., Tensor], *shape: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Layers made of one matrix or two, with PyTorch's parameter names, layouts and initial values."""
 
 from treadle.ir.dtype import dtypes
-from treadle.nn.initial import also_spelled, parameter, uniform_parameter
+from treadle.nn.initial import also_spelled, parameter, require_tensor, uniform_parameter
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.tensor import Tensor
 
@@ -14,6 +14,7 @@ class Linear:
         self.bias = uniform_parameter(in_features, out_features) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
+        require_tensor(self, x)
         return x.linear(self.weight.T, self.bias)
 
 
@@ -33,6 +34,7 @@ class Embedding:
             self.weight[padding_idx] = 0.0
 
     def __call__(self, indices: Tensor) -> Tensor:
+        require_tensor(self, indices)
         if not indices.dtype.is_integer:
             raise DTypeError(f"Embedding needs integer indices, got {indices.dtype}.")
         # As unsigned integers, negative indices are out of range, and do not count from the end.
@@ -57,6 +59,7 @@ class LSTMCell:
 
     @also_spelled(hx="hc")
     def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        require_tensor(self, x)
         shape = (*x.shape[:-1], self.weight_hh.shape[1])
         hidden, cell = (Tensor.zeros(shape, dtype=x.dtype, device=x.device),) * 2 if hc is None else hc
         if (hidden.shape, cell.shape) != (shape, shape):

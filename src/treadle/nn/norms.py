@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import product
-from treadle.nn.initial import also_spelled, parameter
+from treadle.nn.initial import also_spelled, parameter, require_tensor
 from treadle.nn.parameters import Statistic
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import is_sequence
@@ -51,6 +51,7 @@ class LayerNorm(_Norm):
         self.bias = parameter(Tensor.zeros, *self.normalized_shape) if elementwise_affine and bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
+        require_tensor(self, x)
         result = x.layernorm(self._axes(x), self.eps)
         result = result if self.weight is None else result * self.weight
         return _narrowed(result if self.bias is None else result + self.bias, x)
@@ -60,6 +61,7 @@ class LayerNorm2d(LayerNorm):
     """`LayerNorm` over the channels of (batch, channels, height, width)."""
 
     def __call__(self, x: Tensor) -> Tensor:
+        require_tensor(self, x)
         if x.ndim != 4 or x.shape[1] != self.normalized_shape[-1]:
             raise ShapeError(f"LayerNorm2d needs (batch, {self.normalized_shape[-1]}, height, width), got {x.shape}.")
         return super().__call__(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
@@ -73,6 +75,7 @@ class RMSNorm(_Norm):
         super().__init__(dim, eps, elementwise_affine)
 
     def __call__(self, x: Tensor) -> Tensor:
+        require_tensor(self, x)
         wide = _widened(x)
         normed = _narrowed(wide * (wide.square().mean(self._axes(x), keepdim=True) + self.eps).rsqrt(), x)
         return normed if self.weight is None else _narrowed(normed * self.weight, x)
@@ -94,6 +97,7 @@ class _ChannelNorm:
         raise NotImplementedError
 
     def __call__(self, x: Tensor) -> Tensor:
+        require_tensor(self, x)
         if x.ndim < 2 or x.shape[1] != self._channels:
             raise ShapeError(f"{type(self).__name__} needs (batch, {self._channels}, ...), got {x.shape}.")
         result = self._normalised(_widened(x))

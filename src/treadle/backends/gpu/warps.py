@@ -12,9 +12,9 @@ from treadle.ir.dtype import DType
 from treadle.ir.index import Atom, Index, Symbol, combination, high, offset, stride, substitute, terms
 from treadle.kernel.cores import Core
 from treadle.kernel.expression import Space
+from treadle.kernel.target import WARP
 from treadle.support.errors import verify
 
-WARP = 32
 _ROW = 8
 """`ldmatrix` reads square matrices with this many 16-bit elements to a row."""
 _LANE_BITS = [Symbol(f"lane bit {place}", 0, 1) for place in range(5)]

@@ -12,11 +12,11 @@ from treadle.kernel.form import Axis, Kernel
 from treadle.kernel.heuristics.chain import row_axis
 from treadle.kernel.heuristics.contraction import outermost_place
 from treadle.kernel.heuristics.costs import pieces, volume
-from treadle.kernel.heuristics.threads import BLOCK_THREADS, WARP, by_stride, power_above, spread, spread_copy
+from treadle.kernel.heuristics.threads import BLOCK_THREADS, by_stride, power_above, spread, spread_copy
 from treadle.kernel.heuristics.tiles import Contraction, as_contraction
 from treadle.kernel.heuristics.tuner import Tuner
 from treadle.kernel.opts import apply_opts
-from treadle.kernel.target import Target
+from treadle.kernel.target import WARP, Target
 from treadle.kernel.tensor_cores import choices, factors_of
 from treadle.support.errors import KernelOptError
 

@@ -10,9 +10,9 @@ from treadle.kernel.expression import Load, Space, loads
 from treadle.kernel.form import TILE, Axis, Kernel, Stage, Store
 from treadle.kernel.heuristics.costs import volume
 from treadle.kernel.heuristics.tuner import Tuner
+from treadle.kernel.target import WARP
 
 BLOCK_THREADS = 256
-WARP = 32
 BUSY_THREADS = 1024
 """For each processor. With fewer, the latency of memory shows."""
 MOST_UNROLLED = 16
