@@ -161,3 +161,13 @@ def test_a_header_past_a_limit_is_refused(tmp_path, content, reason):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(td.FileFormatError, match=reason):
         safe_load(tmp_path / "file")
+
+
+def test_saving_onto_a_folder_names_it(tmp_path):
+    with pytest.raises(IsADirectoryError, match=f"{tmp_path.name}: it is a folder"):
+        td.nn.state.safe_save({"x": Tensor([1.0])}, tmp_path)
+
+
+def test_padding_by_name_points_to_the_layer():
+    with pytest.raises(td.ArgumentError, match=r"padding as sizes, got 'same'. Only nn.Conv2d"):
+        Tensor.ones(1, 1, 3, 3).conv2d(Tensor.ones(1, 1, 3, 3), padding="same")

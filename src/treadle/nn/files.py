@@ -97,6 +97,8 @@ def _write(arrays: dict[str, Array], path: str | os.PathLike[str], metadata: dic
     import safetensors.numpy
 
     target = Path(path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot save {path}: it is a folder.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}.")
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:

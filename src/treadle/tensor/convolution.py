@@ -31,6 +31,10 @@ def per_axis(name: str, what: str, value: PerAxis, count: int, least: int = 1) -
 
 def margins_of(name: str, padding: PerAxis, count: int) -> Margins:
     """One width for all axes, one for each, or a before and an after for each from the last axis back."""
+    if isinstance(padding, str):
+        raise ArgumentError(
+            f'{name} needs padding as sizes, got {padding!r:.60}. Only nn.Conv2d and its like take "same".'
+        )
     if is_sequence(padding) and len(padding) == 2 * count:
         widths = [to_integer(name, each) for each in padding]
         return list(zip(widths[::2], widths[1::2]))[::-1]
