@@ -26,7 +26,7 @@ class Node:
 
     __slots__ = (
         "__weakref__", "arg", "device", "dtype", "made_from", "op", "origin", "replaces", "result", "shape", "sources",
-        "tracking", "trail",
+        "tracking", "trail", "undo",
     )  # fmt: skip
 
     def __init__(
@@ -39,6 +39,8 @@ class Node:
         self.origin = recorder.origin() if recorder.askers else None
         self.replaces: Callable[[], Buffer | None] | None = None
         """Set while this is the pending new value of stored state. It gives the old buffer, whose memory may serve."""
+        self.undo: Any = None
+        """Set while this is the pending value of a write: what `runtime.undo` needs to take that back."""
         self.tracking: bool | Callable[[], object] = False
         """True if a gradient may flow on to a tensor that wants one. That tensor's node gives its slot instead."""
         self.made_from: Trails = ()

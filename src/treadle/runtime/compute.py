@@ -15,6 +15,7 @@ from treadle.ir.tape import Recording, record
 from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.program import lock, prepare
 from treadle.runtime.timing import is_timed
+from treadle.runtime.undo import LASTING_ERRORS, PendingWrites
 from treadle.runtime.watch import uninterrupted
 from treadle.support.errors import TraceError
 from treadle.support.forks import hold_across_forks
@@ -78,11 +79,11 @@ class Inputs:
         return [buffers.get(memory) or buffers.setdefault(memory, Buffer(memory)) for memory in results]
 
 
-def gather_work(nodes: Sequence[Node], remembers: bool = False) -> tuple[list[Node], Recording, Donations]:
+def gather_work(nodes: Sequence[Node], writes: PendingWrites | None = None) -> tuple[list[Node], Recording, Donations]:
     """The nodes to fill, their recording, and the memory that they may take over.
 
     Pending writes that the nodes depend on are computed with them, and so are the other results of their calls.
-    Otherwise every later read would repeat them.
+    Otherwise every later read would repeat them. `writes` is given if the work is to be done, and not only planned.
     """
     wanted = [node for node in nodes if node.result is None]
     order = pending_order(wanted)
@@ -90,7 +91,8 @@ def gather_work(nodes: Sequence[Node], remembers: bool = False) -> tuple[list[No
     if siblings := [each for call in calls for each in live_results(call).values() if each.result is None]:
         wanted += siblings
         order = pending_order(wanted)
-    if remembers:
+    if writes is not None:
+        writes.find(order)
         if computed := [node for node in order if node.result is not None and node.sources]:
             history.remember(computed)
         history.note(order)
@@ -119,37 +121,58 @@ def unshared(buffer: Buffer) -> Buffer:
 def compute(nodes: Sequence[Node], views: Collection[Node] = ()) -> None:
     """Gives each node its result. Only `views` may be left in memory that another library shares."""
     with lock:
-        if all(node.result is not None for node in nodes):
-            return
-        outputs, (tape, input_nodes, variables), donations = gather_work(nodes, remembers=True)
-        inputs = Inputs(results_of(input_nodes))
-        values = [evaluate(variable.index) for variable in variables]
-        program = prepare(tape, donations, settings())
-        can_salvage = isinstance(program, CompiledProgram) and not is_timed(settings())
-
-        def fill(buffers: Sequence[Buffer]) -> None:
-            for node, buffer in zip(outputs, buffers):
-                node.result, node.replaces = buffer if node in views else unshared(buffer), None
-
+        writes = PendingWrites()
         try:
-            # With the outputs' history gone, an input's buffer lives on only if something else needs it.
-            del input_nodes
-            for node in outputs:
-                node.sources = node.sources if node.leads_to_leaf else ()
-            with uninterrupted() if program.overwritten and not can_salvage else nullcontext():
-                fill(inputs.run(program, values))
-        except BaseException:
-            if (buffers := inputs.salvage(program)) is not None:
-                fill(buffers)
-                raise
-
-            def restore(node: Node) -> Node:
-                assert node.op is Op.PARAMETER
-                return stored(inputs.buffer(node.arg), node.shape, node.dtype, node.device)
-
-            for node, twin in zip(outputs, tape.rebuild(restore, [each.index for each in variables])):
-                node.sources = node.sources or twin.sources
+            _compute(nodes, views, writes)
+        except LASTING_ERRORS as error:
+            writes.undo_failed(nodes, error, _fails)
             raise
+
+
+def _fails(nodes: Sequence[Node]) -> bool:
+    try:
+        _compute(nodes, (), PendingWrites())
+    except LASTING_ERRORS:
+        return True
+    return False
+
+
+def _compute(nodes: Sequence[Node], views: Collection[Node], writes: PendingWrites) -> None:
+    if all(node.result is not None for node in nodes):
+        return
+    outputs, (tape, input_nodes, variables), donations = gather_work(nodes, writes)
+    inputs = Inputs(results_of(input_nodes))
+    values = [evaluate(variable.index) for variable in variables]
+    program = prepare(tape, donations, settings())
+    can_salvage = isinstance(program, CompiledProgram) and not is_timed(settings())
+
+    def fill(buffers: Sequence[Buffer]) -> None:
+        for node, buffer in zip(outputs, buffers):
+            node.result, node.replaces, node.undo = buffer if node in views else unshared(buffer), None, None
+
+    try:
+        # With the outputs' history gone, an input's buffer lives on only if something else needs it.
+        del input_nodes
+        writes.let_go(outputs)
+        for node in outputs:
+            node.sources = node.sources if node.leads_to_leaf else ()
+        with uninterrupted() if program.overwritten and not can_salvage else nullcontext():
+            fill(inputs.run(program, values))
+    except BaseException:
+        if (buffers := inputs.salvage(program)) is not None:
+            fill(buffers)
+            raise
+
+        def restore(node: Node) -> Node:
+            assert node.op is Op.PARAMETER
+            return stored(inputs.buffer(node.arg), node.shape, node.dtype, node.device)
+
+        whole = tape._replace(outputs=(*tape.outputs, *writes.places))
+        twins = whole.rebuild(restore, [each.index for each in variables])
+        for node, twin in zip(outputs, twins):
+            node.sources = node.sources or twin.sources
+        writes.hold(twins[len(outputs) :])
+        raise
 
 
 def compute_apart(nodes: Sequence[Node]) -> None:

@@ -54,7 +54,6 @@ class Memory:
     _pool, _counters, _limits = _Pool(), counters, (POOL_BYTES, POOL_SIZES)
 
     def __init__(self, nbytes: int) -> None:
-        self.nbytes = 0
         try:
             self.bytes, self.address = self._pool.blocks[nbytes].pop()
             self._pool.nbytes -= nbytes
@@ -66,7 +65,10 @@ class Memory:
             counters.peak_bytes = live
 
     def __del__(self) -> None:
-        pool, nbytes, (most_bytes, most_sizes) = self._pool, self.nbytes, self._limits
+        try:
+            pool, nbytes, (most_bytes, most_sizes) = self._pool, self.nbytes, self._limits
+        except AttributeError:  # Allocating it failed, or was interrupted.
+            return
         self._counters.live_bytes -= nbytes
         if 0 < nbytes <= most_bytes:
             if pool.nbytes + nbytes > most_bytes or len(pool.blocks) > most_sizes:
@@ -95,7 +97,7 @@ class Borrowed(Memory):
         counters.peak_bytes = max(counters.peak_bytes, counters.live_bytes)
 
     def __del__(self) -> None:
-        self._counters.live_bytes -= self.nbytes
+        self._counters.live_bytes -= getattr(self, "nbytes", 0)
 
 
 def reserved(nbytes: int) -> Memory:

@@ -207,8 +207,13 @@ class Context(ContextDecorator):
         self._values = {name: _parse(name, value) for name, value in values.items()}
 
     def __enter__(self) -> Context:
-        _stack.set((*_stack.get(), settings()._replace(**self._values)))
-        recorder.askers += self._values.get("VIZ", 0)
+        outer, own, askers = _stack.get(), settings()._replace(**self._values), self._values.get("VIZ", 0)
+        try:
+            _stack.set((*outer, own))
+        except BaseException:  # An interrupt here would skip `__exit__`.
+            _stack.set(outer)
+            raise
+        recorder.askers += askers
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from treadle.ir.graph import Node, constant, parameter, type_text
@@ -17,7 +17,7 @@ from treadle.support.errors import OutOfRangeError, TraceError
 from treadle.tensor.arguments import as_size
 from treadle.tensor.core import Core
 from treadle.tensor.cuts import check_cuts
-from treadle.tensor.state import Cell, GradientSlot, Requirement, Trace, active_trace, require
+from treadle.tensor.state import Cell, GradientSlot, Requirement, Result, Trace, active_trace, require
 from treadle.tensor.tensor import Tensor
 from treadle.transforms.gradient import differentiable_order
 
@@ -101,20 +101,17 @@ def _narrow_tracking(results: Sequence[Node], is_training: bool) -> None:
 
 
 class LoopBody:
-    """Trace the body inside `tracing`, and then `finish` the loop."""
+    """First `trace` the body, and then `finish` the loop."""
 
     def __init__(self, trips: Index) -> None:
         self.trips, self._index, self._outer = trips, loop_index(trips), active_trace.get()
         self._trace = Trace(self._outer, trips)
         self._carries: dict[Node, Node] = {}
 
-    @contextmanager
-    def tracing(self) -> Iterator[Counter]:
-        token = active_trace.set(self._trace)
+    def trace(self, body: Callable[[Counter], Result]) -> Result:
         try:
-            yield Counter(self._index.index)
+            return self._trace.call(lambda: body(Counter(self._index.index)))
         finally:
-            active_trace.reset(token)
             self._trace.spent_index = self._index
 
     def carry(self, start: Node) -> Node:

@@ -16,7 +16,7 @@ from treadle.ir.ops import Op, identity_of
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.arguments import to_axis, to_shape
-from treadle.tensor.body import LoopBody, require_same_type
+from treadle.tensor.body import Counter, LoopBody, require_same_type
 from treadle.tensor.core import Core
 from treadle.tensor.operands import accumulator_type, common_size
 from treadle.tensor.state import active_trace
@@ -131,8 +131,7 @@ def loop(
     if reduce is not None and reduce not in REDUCTIONS:
         raise ArgumentError(f"loop needs reduce to be one of {', '.join(REDUCTIONS)}, got {reduce!r}.")
     traced = LoopBody(_trips("loop", n, checkpoint))
-    with traced.tracing() as index:
-        outputs = _outputs(traced, "result", body(index))
+    outputs = traced.trace(lambda index: _outputs(traced, "result", body(index)))
     places = [to_axis("loop", axis, len(node.shape) + 1) for node in outputs.nodes]
     with _reporting(progress, traced.trips) as report:
         if reduce is None:
@@ -168,13 +167,16 @@ def scan(
     if length is None:
         raise ArgumentError("scan needs xs or a length.")
     traced, sequences = LoopBody(_trips("scan", length, checkpoint)), [*map(Tensor._of, inputs.nodes)]
-    with traced.tracing() as index:
+
+    def iteration(index: Counter) -> tuple[list[Node], _Tree]:
         position = traced.trips - 1 - index._size if reverse else index._size
         rows = inputs.of([sequence[position]._node for sequence in sequences])
         result = step(start.of([*map(traced.carry, start.nodes)]), rows)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TraceError(f"scan needs a step that returns (carry, y), got {result!r:.60}.")
-        carries, outputs = start.following("scan", result[0]), _outputs(traced, "y", result[1])
+        return start.following("scan", result[0]), _outputs(traced, "y", result[1])
+
+    carries, outputs = traced.trace(iteration)
     with _reporting(progress, traced.trips) as report:
         results = traced.finish(carries, outputs.nodes, report, is_checkpointed=checkpoint)
     stacks = [stack.flip(0) if reverse and capacity(stack.shape) else stack for stack in results[len(carries) :]]
@@ -195,7 +197,9 @@ def while_loop(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], i
 
     start, traced = _Tree("carry", init), LoopBody(_trips("while_loop", max_iterations))
     traced.carry(verdict(start.of([node.apply(Op.ALIAS) for node in start.nodes])))
-    with traced.tracing():
+
+    def iteration(_: Counter) -> list[Node]:
         carries = start.following("while_loop", body(start.of([*map(traced.carry, start.nodes)])))
-        again = verdict(start.of(carries))
-    return start.of(traced.finish([again, *carries], [], has_condition=True)[1:])
+        return [verdict(start.of(carries)), *carries]
+
+    return start.of(traced.finish(traced.trace(iteration), [], has_condition=True)[1:])

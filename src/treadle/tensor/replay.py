@@ -26,7 +26,7 @@ from treadle.tensor.ancestry import Ancestry
 from treadle.tensor.core import Core
 from treadle.tensor.cuts import refuse_dependence
 from treadle.tensor.shortcut import Shortcut
-from treadle.tensor.state import Cell, GradientSlot, Trace, active_trace
+from treadle.tensor.state import Cell, GradientSlot, Trace
 
 
 class Origins(NamedTuple):
@@ -47,11 +47,7 @@ class Replay:
         self._variables = [fresh_symbol(each.name, each.low, each.high) for each in variables]
         trace = Trace()
         self._argument_slots: dict[GradientSlot, int] = {}
-        token = active_trace.set(trace)
-        try:
-            returned = self._call_traced(function, structure, self._stand_ins(trace, leaves, variables))
-        finally:
-            active_trace.reset(token)
+        returned = trace.call(lambda: self._call_traced(function, structure, self._stand_ins(trace, leaves, variables)))
 
         operands = {parameter: number for number, parameter in enumerate(trace.parameters.values())}
         self._captured = trace.captured

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from treadle.ir.dtype import DType
 from treadle.ir.graph import Node, inverse_order, pending_order
@@ -13,7 +13,10 @@ from treadle.ir.index import Index, Shape, Symbol, evaluate, high, low, symbols
 from treadle.ir.loop import uses_symbol
 from treadle.ir.ops import Op
 from treadle.runtime.sharded import placed_like
+from treadle.runtime.undo import note_write
 from treadle.support.errors import TraceError, WriteError
+
+Result = TypeVar("Result")
 
 
 class GradientSlot:
@@ -129,6 +132,7 @@ class Cell:
             new.replaces = (
                 weakref.ref(old.result) if old.result else old.replaces or (_no_buffer if is_partial else None)
             )
+            note_write(self, new)
         old.replaces = None
         self.set(new)
 
@@ -179,6 +183,15 @@ class Trace:
         self.parameters: dict[Cell, Node] = {}
         """What each stand-in held at first."""
         self.requirements: dict[Index, Requirement] = {}
+
+    def call(self, function: Callable[[], Result]) -> Result:
+        """Calls `function` with this trace active. An interrupt could skip the end of a `with` block, but not this."""
+        outer = active_trace.get()
+        try:
+            active_trace.set(self)
+            return function()
+        finally:
+            active_trace.set(outer)
 
     def clear(self) -> None:
         """Lets go of the traced graph, since tensors that were left behind keep this object alive."""

@@ -237,12 +237,8 @@ def vmap(
         leaves = _arguments(fn, in_axes, args, kwargs)
         example = _Example(_batch_size(leaves, axis_size))
         own_args, own_kwargs = unflatten_tree(flatten_tree((args, kwargs), []), map(example.stand_in, leaves))
-        token = active_trace.set(example.trace)
-        try:
-            returned = fn(*own_args, **own_kwargs)
-            results = [*map(_traced_result, _leaves("out_axes", out_axes, returned, "result"))]
-        finally:
-            active_trace.reset(token)
+        returned = example.trace.call(lambda: fn(*own_args, **own_kwargs))
+        results = example.trace.call(lambda: [*map(_traced_result, _leaves("out_axes", out_axes, returned, "result"))])
         nodes = example.finish([leaf for leaf in results if isinstance(leaf.value, Node)])
         example.trace.clear()
         tensors = (Tensor._of(node.apply(Op.ALIAS)) for node in nodes)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Variable
 from treadle.nn.parameters import Statistic, untied
+from treadle.runtime.undo import LASTING_ERRORS, clock, undo_since
 from treadle.support.errors import ArgumentError, DeviceError
 from treadle.tensor.tensor import Tensor
 
@@ -42,6 +43,17 @@ def widened(x: Tensor) -> Tensor:
 def norm(x: Tensor) -> Tensor:
     """Internal: the Euclidean length of all of `x`."""
     return x.square().sum().sqrt()
+
+
+def _step_or_undo(optimizer: "Optimizer | OptimizerGroup") -> None:
+    """A step that fails is not made at all, not even to the counters that do not depend on the cause."""
+    start = next(clock)
+    tensors = optimizer.schedule_step()
+    try:
+        Tensor.realize(*tensors)
+    except LASTING_ERRORS:
+        undo_since(start, [tensor._cell.node for tensor in tensors])
+        raise
 
 
 class Optimizer(ABC):
@@ -142,7 +154,7 @@ class Optimizer(ABC):
 
     def step(self) -> None:
         """Updates the parameters from their gradients."""
-        Tensor.realize(*self.schedule_step())
+        _step_or_undo(self)
 
 
 class OptimizerGroup:
@@ -173,4 +185,4 @@ class OptimizerGroup:
 
     def step(self) -> None:
         """Updates all the parameters together."""
-        Tensor.realize(*self.schedule_step())
+        _step_or_undo(self)
