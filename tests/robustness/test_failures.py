@@ -214,6 +214,52 @@ def test_training_goes_on_as_if_a_failed_step_had_not_been_tried(is_jitted, erro
     np.testing.assert_allclose(ours.numpy(), theirs.detach().numpy(), atol=1e-6)
 
 
+@pytest.mark.parametrize("error", FAILING)
+def test_a_running_total_skips_the_batch_whose_error_was_caught(error):
+    total, x, caught = Tensor(0.0), Tensor([1.0, 2.0, 3.0]), []
+    for number in range(4):
+        loss = (FAILING[error](x) if number == 1 else x).sum()
+        total += loss
+        try:
+            loss.item()
+        except error as raised:
+            caught.append((number, raised.__notes__))
+    assert total.item() == 18
+    assert caught == [(1, ["The write that failed, and any after it, were taken back in 1 of your tensors."])]
+
+
+def test_a_write_with_a_fault_of_its_own_is_left_to_raise():
+    x, y, shared = Tensor([1, 2]), Tensor([3, 4]), Tensor([5, 6]) + 1
+    x += shared[Tensor([0, 7])]
+    y += shared[Tensor([0, 8])]
+    for tensor, index in ((x, 7), (y, 8)):
+        with pytest.raises(IndexError, match=f"index {index}"):
+            tensor.realize()
+    assert (x.tolist(), y.tolist()) == ([1, 2], [3, 4])
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_batch_norm_does_not_count_a_batch_that_failed(momentum):
+    table = torch.randn(5, 2, generator=torch.Generator().manual_seed(0))
+    ours, theirs = nn.BatchNorm(2, momentum=momentum), torch.nn.BatchNorm1d(2, momentum=momentum)
+    for rows in ([0, 1, 2], [0, 1, 9], [2, 3, 4], [1, 3, 4]):
+        with Tensor.train(), pytest.raises(IndexError) if 9 in rows else contextlib.nullcontext():
+            ours(Tensor(table.numpy())[Tensor(rows)]).realize()
+            theirs(table[rows])
+    for name in ("running_mean", "running_var", "num_batches_tracked"):
+        np.testing.assert_allclose(getattr(ours, name).numpy(), getattr(theirs, name).numpy(), rtol=1e-5)
+
+
+def test_a_scheduled_step_of_several_optimisers_is_taken_back_whole():
+    a, b = Tensor([1.0, 2.0, 3.0]), Tensor([4.0, 5.0, 6.0])
+    group = nn.optim.OptimizerGroup(nn.optim.Adam([a]), nn.optim.SGD([b], 0.1))
+    (a * a + b * FAILING[IndexError](b)).sum().backward()
+    group[0].lr = Tensor([0.25]) * 2
+    with pytest.raises(IndexError):
+        Tensor.realize(*group.schedule_step())
+    assert (a.tolist(), b.tolist(), group[0].steps.item(), group[0].lr.item()) == ([1, 2, 3], [4, 5, 6], 0, 0.5)
+
+
 def _in_a_context(x):
     with td.no_grad():
         return x

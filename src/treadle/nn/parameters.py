@@ -1,8 +1,9 @@
-"""Internal: which of a model's tensors are parameters in their own right."""
+"""Internal: which of a model's tensors are parameters in their own right, and which change together."""
 
 from collections.abc import Iterable, Iterator
 
 from treadle.ir.graph import Node
+from treadle.runtime.undo import tie_writes
 from treadle.tensor.state import Cell, View
 from treadle.tensor.tensor import Tensor
 
@@ -49,3 +50,9 @@ def untied(tensors: Iterable[Tensor]) -> list[Tensor]:
         return not above or (tensor._is_leaf and all(each.requires_grad is False for each in above))
 
     return [tensor for tensor in listed.values() if stands_alone(tensor)]
+
+
+def as_one_write(start: int, tensors: list[Tensor]) -> list[Tensor]:
+    """If one write to `tensors` since `start` fails, all are taken back, even those that did not need the cause."""
+    tie_writes(start, [tensor._cell.node for tensor in tensors])
+    return tensors

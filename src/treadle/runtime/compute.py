@@ -125,7 +125,7 @@ def compute(nodes: Sequence[Node], views: Collection[Node] = ()) -> None:
         try:
             _compute(nodes, views, writes)
         except LASTING_ERRORS as error:
-            writes.undo_failed(nodes, error, _fails)
+            writes.undo_failed(error, nodes, _fails)
             raise
 
 

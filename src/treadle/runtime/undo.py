@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from treadle.ir.graph import Node, Type, pending_order, stored
@@ -17,6 +17,8 @@ LASTING_ERRORS = (OutOfRangeError, KernelOptError, MemoryError)
 """Those that come from the graph itself."""
 
 clock = itertools.count()
+_holders: set[weakref.ref[Holder]] = set()
+"""All that have been written."""
 
 
 class Holder(Protocol):
@@ -56,39 +58,40 @@ def note_write(holder: Holder, new: Node) -> None:
         versions.pop()
     if new.result is None:
         versions.append(Version(old))
-        new.undo = Undo(weakref.ref(holder), versions)
+        new.undo = Undo(weakref.ref(holder, _holders.discard), versions)
+        _holders.add(new.undo.holder)
 
 
-def _go_back(write: Node, is_sound: Callable[[Version, Node], bool]) -> None:
-    if write.undo is None or (holder := write.undo.holder()) is None or holder.node is not write:
-        return
-    for place, version in reversed(list(enumerate(versions := write.undo.versions))):
-        if (node := version.node()) is not None and is_sound(version, node):
+def tie_writes(start: int, values: Iterable[Node]) -> None:
+    """The writes that led to `values`, since `start` by the `clock`, will be taken back all together or not at all."""
+    for version in _versions(values):
+        version.time = min(version.time, start)
+
+
+def _take_back(write: Node, times: Collection[int]) -> bool:
+    """Returns the holder of `write` to what it held before its first write at one of `times`, if there was one."""
+    holder, versions = write.undo.holder(), write.undo.versions
+    for place, version in enumerate(versions if holder and holder.node is write else ()):
+        if version.time in times and (node := version.node()) is not None:
             holder.set(node)
             holder.keep()
             node.undo = Undo(write.undo.holder, versions[:place]) if node.result is None else None
             write.undo = write.replaces = None
-            return
-
-
-def undo_since(time: int, values: Iterable[Node]) -> None:
-    """Takes back the pending writes, made after `time` by the `clock`, that led to these values."""
-    for value in values:
-        if value.undo and (later := [each for each in value.undo.versions if each.time > time and each.node()]):
-            _go_back(value, lambda version, _: version is later[0])
+            return True
+    return False
 
 
 class PendingWrites:
     """The writes that one computation includes."""
 
     def __init__(self) -> None:
-        self._writes: list[weakref.ref[Node]] = []
+        self._included: list[weakref.ref[Node]] = []
         self._recorded: dict[Version, tuple[int, Type]] = {}
 
     def find(self, order: Sequence[Node]) -> None:
         """`order` is that of the computation's tape."""
         writes = [node for node in order if node.undo]
-        self._writes = [*map(weakref.ref, writes)]
+        self._included = [*map(weakref.ref, order)]
         places = {node.result or node: place for place, node in enumerate(order)} if writes else {}
         for version in _versions(writes):
             if (node := version.node()) is not None and (place := places.get(node.result or node)) is not None:
@@ -110,30 +113,44 @@ class PendingWrites:
             version.held = version.node() or (stored(twin.result, *node_type) if twin.result else twin)
             version.node = weakref.ref(version.held)
 
-    def undo_failed(self, wanted: Sequence[Node], error: Exception, fails: Callable[[list[Node]], bool]) -> None:
-        """After computing `wanted` raised `error`. `fails` computes some nodes, and says whether that raised."""
-        writes = [node for each in self._writes if (node := each()) and node.undo]
-        if any(is_distributed(node.device) for node in pending_order(writes)):
-            return  # The other ranks would not take part in finding the cause.
-        is_memory = isinstance(error, MemoryError)
-        if is_memory and not all(node.result or node.undo for node in wanted) and not fails(writes):
-            return
-        order = pending_order([*writes, *(node for version in _versions(writes) if (node := version.node()))])
-        if is_memory:
-            failed = _following(order, _largest(order).__contains__)
+    def undo_failed(self, error: Exception, wanted: Sequence[Node], fails: Callable[[list[Node]], bool]) -> None:
+        """After computing `wanted` raised `error`. `fails` computes some nodes, and says whether that raised.
+
+        Writes that the computation did not include go too, if they share its fault. Left pending, they would take
+        along the good writes that the program makes once it has caught the error.
+        """
+        included = set(_with_versions([node for each in self._included if (node := each())]))
+        pending = [holder.node for each in _holders.copy() if (holder := each()) and holder.node.undo]
+        related = _following(pending_order(pending), included.__contains__)
+        if any(is_distributed(node.device) for node in related):
+            return  # Other ranks would not take part in finding the cause.
+        order = _with_versions([node for node in pending if node in related])
+        if isinstance(error, MemoryError):
+            failed = _following(order, _largest(included, wanted).__contains__)
+            is_proven = all(node.result or node.undo for node in wanted)
+            if not is_proven and not fails([node for node in pending if node in failed]):
+                return
         else:
-            failed = _following(order, lambda node: _may_raise(node) and fails([node]))
-        for write in failed.intersection(writes):
-            _go_back(write, lambda _, node: node not in failed)
+            failed = _following(order, lambda node: node in included and _may_raise(node) and fails([node]))
+        times = set()
+        for write in failed.intersection(pending):
+            sound = [each.time for each in _versions([write]) if (node := each.node()) and node not in failed]
+            times.update(sound[-1:])
+        if count := sum(_take_back(write, times) for write in pending if write.undo):
+            error.add_note(f"The write that failed, and any after it, were taken back in {count} of your tensors.")
+
+
+def _with_versions(nodes: Sequence[Node]) -> list[Node]:
+    return pending_order([*nodes, *(node for version in _versions(nodes) if (node := version.node()))])
 
 
 def _versions(nodes: Iterable[Node]) -> list[Version]:
     return [version for node in nodes if node.undo for version in node.undo.versions]
 
 
-def _largest(order: Sequence[Node]) -> set[Node]:
+def _largest(nodes: Iterable[Node], wanted: Sequence[Node]) -> set[Node]:
     """Of the pending nodes that are likely to take memory of their own."""
-    likely = (node for node in order if node.undo or node.op.kind is Kind.REDUCTION or node.op.kind in STORED)
+    likely = [*wanted, *(node for node in nodes if node.undo or node.op.kind in {Kind.REDUCTION, *STORED})]
     sizes = {node: capacity(node.shape) for node in likely if node.result is None}
     most = max(sizes.values(), default=0)
     return {node for node, size in sizes.items() if size == most}

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Variable
-from treadle.nn.parameters import Statistic, untied
-from treadle.runtime.undo import LASTING_ERRORS, clock, undo_since
+from treadle.nn.parameters import Statistic, as_one_write, untied
+from treadle.runtime.undo import clock
 from treadle.support.errors import ArgumentError, DeviceError
 from treadle.tensor.tensor import Tensor
 
@@ -43,17 +43,6 @@ def widened(x: Tensor) -> Tensor:
 def norm(x: Tensor) -> Tensor:
     """Internal: the Euclidean length of all of `x`."""
     return x.square().sum().sqrt()
-
-
-def _step_or_undo(optimizer: "Optimizer | OptimizerGroup") -> None:
-    """A step that fails is not made at all, not even to the counters that do not depend on the cause."""
-    start = next(clock)
-    tensors = optimizer.schedule_step()
-    try:
-        Tensor.realize(*tensors)
-    except LASTING_ERRORS:
-        undo_since(start, [tensor._cell.node for tensor in tensors])
-        raise
 
 
 class Optimizer(ABC):
@@ -133,7 +122,7 @@ class Optimizer(ABC):
                         f"{type(self).__name__} keeps its state on {kept._device}, but parameter {number} is now on "
                         f"{param._device}. Move or shard the parameters before making their optimiser."
                     )
-        gradients = [param.grad for param in self.params]
+        start, gradients = next(clock), [param.grad for param in self.params]
         is_missing = [gradient is None for gradient in gradients]
         if any(is_missing):
             self.skipped += Tensor(is_missing, self.skipped.device)
@@ -150,11 +139,11 @@ class Optimizer(ABC):
             self.lr = self._schedule(self.steps)
         # The state of a frozen parameter is left out, so its zeros take no memory.
         state = [each for kind in self._state() for each, is_idle in zip(kind, is_missing) if not is_idle]
-        return [*self.params, *state, self.steps, self.skipped, self.lr, *self.buffers]
+        return as_one_write(start, [*self.params, *state, self.steps, self.skipped, self.lr]) + self.buffers
 
     def step(self) -> None:
         """Updates the parameters from their gradients."""
-        _step_or_undo(self)
+        Tensor.realize(*self.schedule_step())
 
 
 class OptimizerGroup:
@@ -181,8 +170,8 @@ class OptimizerGroup:
 
     def schedule_step(self) -> list[Tensor]:
         """Writes a step of each optimiser and returns the tensors to compute."""
-        return [tensor for optimizer in self.optimizers for tensor in optimizer.schedule_step()]
+        return as_one_write(next(clock), [tensor for each in self.optimizers for tensor in each.schedule_step()])
 
     def step(self) -> None:
         """Updates all the parameters together."""
-        _step_or_undo(self)
+        Tensor.realize(*self.schedule_step())
