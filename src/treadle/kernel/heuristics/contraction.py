@@ -189,10 +189,13 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
         strips[:1] = tuner.split(strips[0], blocks.strips, AxisType.LOOP)
     panels = tuner.split(column_axis.name, blocks.panels, AxisType.LOOP) + [lane.name] * (lane is not column_axis)
     passes, terms = _block_terms(tuner, contraction.summed, blocks.terms, tile.width)
-    terms = terms and _taps_outermost(tuner, terms)
+    is_cut = any(factor.source.guards for factor in contraction.factors)
+    terms = _taps_outermost(tuner, terms) if is_cut and terms else terms
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
     length = tuner[terms[-1]].extent if terms else 1
-    if length % 2 == 0 and tuner.target.has_fma and tile.rows * tile.columns <= 4 * ISSUE_WIDTH < high(length):
+    is_small = tile.rows * tile.columns <= 4 * ISSUE_WIDTH < high(length)
+    # Unrolled, a tile that has lost a row to padding makes LLVM spill.
+    if length % 2 == 0 and tuner.target.has_fma and is_small and not is_cut:
         tuner.reorder(tuner.split(terms[-1], 2, AxisType.UNROLL) + copies)
     if threads > 1:
         tuner.share_out(tasks)
