@@ -88,3 +88,10 @@ def test_an_infinite_gradient_of_a_single_window_stays_in_its_place():
     ours, theirs = Tensor(values), torch.tensor(values, requires_grad=True)
     (theirs.unfold(1, 4, 1) * torch.tensor(scales)).sum().backward()
     assert_close((ours.unfold(1, 4, 1) * Tensor(scales)).sum().gradient(ours)[0], theirs.grad)
+
+
+@pytest.mark.parametrize("computed", [td.jit(Tensor.sin), lambda x: x.sin().realize()])
+def test_an_inner_grad_keeps_the_history_of_the_one_around_it(computed):
+    inner, x = td.grad(lambda y: (y * y).sum()), np.array([0.5, 1.0], np.float32)
+    found = td.grad(lambda y: computed(inner(y)).sum())(Tensor(x))
+    np.testing.assert_allclose(found.numpy(), 2 * np.cos(2 * x), rtol=1e-6)

@@ -154,11 +154,12 @@ def value_and_grad(
         found = _gradients_for(output, _seed("grad", output, None), nodes)
         values = [found[node].apply(Op.ALIAS) if node in found else node.filled(0) for node in nodes]
 
-        # The arguments were tracked only to keep the history for this call.
+        # The arguments were tracked only to keep the history for this call. Those of a `grad` around it stay so.
         returned: list[Any] = []
+        own = set(nodes)
         flatten_tree(result, returned)
         for node in differentiable_order([*values, *(each._node for each in returned if isinstance(each, Core))]):
-            if node.tracking is _no_slot or (node.tracking is True and node.sources):
+            if node in own or (node.tracking is True and node.sources):
                 node.tracking = node.leads_to_leaf
         by_place = unflatten_tree(structure, (leaf._of(value) for leaf, value in zip(leaves, values)))
         answers = tuple(by_place[number % len(args)] for number in numbers)
