@@ -7,12 +7,14 @@ FUZZ := PYTHONPATH=tests $(BIN)/python -m fuzz
 PROMPT ?= Explain in two sentences why the sky is blue.
 export PROMPT
 
+# System packages come before the steps that need them, even under -j.
+.NOTPARALLEL:
 .PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth lint demo reference generate bench install-check
 
-test: .venv/installed-dev
+test: packages-for-test .venv/installed-dev
 	$(BIN)/pytest -q -n auto
 
-test-gpu-long: .venv/installed-dev
+test-gpu-long: packages-for-test .venv/installed-dev
 	GPU_LONG=1 $(BIN)/pytest -q -n auto tests/gpu tests/kernel/test_blocks.py
 	$(BIN)/python -m benchmarks.gpu --small --eager --device CL --torch-device cpu --seconds 0.01
 
@@ -67,19 +69,23 @@ reference: .venv/installed-onnx
 generate: .venv/installed-models
 	$(BIN)/treadle generate "$$PROMPT"
 
-bench: .venv/installed-bench
+bench: packages-for-bench .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ROWS)
 
 install-check:
 	PYTHON="$(PYTHON)" tests/install_check.sh
 
-$(BIN)/python:
+packages-for-%:
+	@PYTHON="$(PYTHON)" tests/install_packages.sh $*
+
+# Not $(BIN)/python, which a venv that failed for want of ensurepip leaves behind.
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/python
+.venv/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/installed-%: pyproject.toml | $(BIN)/python
+.venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
