@@ -17,7 +17,7 @@ MODULES = (td, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, td.distribu
 OPENING = """# API reference
 
 Every public name, with its docstring. `make reference` writes this page, so edit the docstrings and not the page.
-Python's operators, `len`, iteration, NumPy's indexing and `np.asarray` also work on a tensor."""
+Python's operators, `len`, iteration, PyTorch's indexing and `np.asarray` also work on a tensor."""
 
 Entry = tuple[str, str]
 """How a thing is written, and what it is."""

@@ -72,7 +72,7 @@ class Indexing(Reductions):
         return view, along, (*before, *flat.shape, *after)
 
     def __getitem__(self, indices: Any) -> Self:
-        """NumPy's indexing. Integers, slices, None and `...` give a view; tensors, lists and masks give a value."""
+        """PyTorch's indexing. Integers, slices, None and `...` give a view; tensors, lists and masks give a value."""
         selection = select(indices, self.shape)
         view = self._basic_view(selection)
         if not selection.arrays:

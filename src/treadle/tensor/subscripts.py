@@ -1,8 +1,7 @@
-"""Taking apart what stands between square brackets, by NumPy's rules."""
+"""Taking apart what stands between square brackets, by PyTorch's rules."""
 
 from __future__ import annotations
 
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,9 +130,7 @@ def select(key: Any, shape: Shape) -> Selection:
     spans: list[Span] = []
     kept: list[Index] = []
     arrays: dict[int, Core | Array] = {}
-    # Beside arrays, NumPy counts integers as arrays too when it decides where the new axes go.
-    choosers: list[tuple[int, int]] = []
-    for number, item in enumerate(items if ellipses else [*items, ...]):
+    for item in items if ellipses else [*items, ...]:
         axis = len(spans)
         if item is None:
             kept.append(1)
@@ -141,19 +138,29 @@ def select(key: Any, shape: Shape) -> Selection:
             spans.append(_span(item, shape[axis]))
             kept.append(spans[-1].size)
         elif isinstance(item, int | Affine):
-            choosers.append((number, len(kept)))
             spans.append(Span(_position(item, shape[axis]), 1))
         else:
             sizes = shape[axis : axis + (spare if item is ... else _axes_taken(item))]
             if item is not ...:
-                choosers.append((number, len(kept)))
                 arrays[len(kept)] = item
                 if is_mask(item):
                     _require_mask_shape(item.shape, sizes)
             spans += [Span(0, size) for size in sizes]
             kept += sizes if sizes or item is ... else [1]
-    are_adjacent = all(later[0] == earlier[0] + 1 for earlier, later in itertools.pairwise(choosers))
-    return Selection(spans, kept, arrays, choosers[0][1] if arrays and are_adjacent else 0)
+    return Selection(spans, kept, arrays, _place_of(arrays))
+
+
+def _place_of(arrays: dict[int, Core | Array]) -> int:
+    """The arrays' axes go where the arrays stood, or first if another axis is kept between two of them.
+
+    Unlike in NumPy, an integer has no say in this, even in a 0-d array.
+    """
+    places, indexed = set(), 0
+    for axis, array in arrays.items():
+        if array.ndim or is_mask(array):
+            places.add(axis - indexed)
+        indexed += max(_axes_taken(array), 1)
+    return places.pop() if len(places) == 1 else 0
 
 
 def _require_mask_shape(own: Shape, sizes: Shape) -> None:
