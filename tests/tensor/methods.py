@@ -168,6 +168,11 @@ MOVEMENT = [
         case("pad", [CUBE], (3, 2, 1, 2), mode, theirs=lambda x, mode=mode: F.pad(x, (3, 2, 1, 2), mode))
         for mode in ["reflect", "replicate", "circular"]
     ),
+    *on_ref(*(
+        case("pad", [CUBE], widths, mode, theirs=lambda x, widths=widths, mode=mode: F.pad(x, widths, mode))
+        for mode in ["constant", "reflect", "replicate", "circular"]
+        for widths in [(-1, 1), (3, -16), (-2, -3), (-4, 5, 2, -1), (2, 3, -2, 2)]
+    )),
     case("cat", [MATRIX, integers(5, 2), floats(5, 0), MATRIX], dim=1, theirs=lambda *xs: torch.cat(xs, 1)),
     case("stack", [MATRIX, MATRIX], dim=-1, theirs=lambda *xs: torch.stack(xs, -1)),
     case("stack", [SCALAR, SCALAR], theirs=lambda *xs: torch.stack(xs)),

@@ -126,18 +126,25 @@ class Assembly(Movement):
         widths = _pad_widths(padding, shape)
         sides = [(_split_width(before), _split_width(after)) for before, after in widths]
         added = tuple((before[0], after[0]) for before, after in sides)
+
+        def cropped(node: Node) -> Node:
+            for axis, ((_, before), (_, after)) in enumerate(sides):
+                if (before, after) != (0, 0):
+                    size = node.shape[axis] - before - after
+                    require(size, lambda _: ShapeError(f"pad by {widths} crops more than all of shape {shape}."))
+                    node = node.slice(axis, Span(before, size))
+            return node
+
+        # As in PyTorch, a circle is made of what cropping leaves, while a reflection may show what is cropped.
+        if mode == "circular":
+            node = cropped(node)
         if mode != "constant":
             for axis, pair in enumerate(added):
                 node = node if pair == (0, 0) else _extended(node, axis, *pair, mode)
         elif any(pair != (0, 0) for pair in added):
             require_fit("pad", value, node.dtype)
             node = node.apply(Op.PAD, arg=Padding(added, Constant.of(value, node.dtype)))
-        for axis, ((_, before), (_, after)) in enumerate(sides):
-            if (before, after) != (0, 0):
-                size = node.shape[axis] - before - after
-                require(size, lambda _: ShapeError(f"pad by {widths} crops more than all of shape {shape}."))
-                node = node.slice(axis, Span(before, size))
-        return self._new(node)
+        return self._new(node if mode == "circular" else cropped(node))
 
     def repeat(self, repeats: Sizes, *args: Index) -> Self:
         """The whole tensor, tiled `repeats[i]` times along axis `i`. Extra entries add axes in front."""
