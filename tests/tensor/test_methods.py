@@ -133,7 +133,7 @@ def test_other_floats(case, on_ref):
 CURVED = [
     "sin", "tanh", "sigmoid", "softplus", "gelu", "elu", "pow", "div", "logaddexp", "prod", "cumprod", "softmax",
     "log_softmax", "logsumexp", "logcumsumexp", "var", "layernorm", "normalize", "matmul", "conv2d", "cross_entropy",
-    "binary_crossentropy", "binary_crossentropy_logits", "qr", "svd",
+    "binary_crossentropy", "binary_crossentropy_logits", "qr", "svd", "asin", "acos", "sinh", "cosh", "lerp",
 ]  # fmt: skip
 
 

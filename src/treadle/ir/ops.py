@@ -157,8 +157,11 @@ class Reduction(NamedTuple):
 
     combine: Op
     axes: tuple[int, ...]
-    favours_first: bool = False
-    """Of equal extremes, the first takes the whole gradient. Otherwise they share it."""
+    pooled: tuple[tuple[Window, int], ...] = ()
+    """In pooling, the window whose taps each of `axes` holds, and the padding before it.
+
+    Of equal extremes, the first that is not padding then takes the whole gradient. Otherwise they share it.
+    """
 
 
 class Scattering(NamedTuple):

@@ -18,6 +18,13 @@ def _with(node: Node, op: Op, number: float) -> Node:
     return node.apply(op, node.filled(number))
 
 
+def flat_in(operand: Node, values: Node) -> Node:
+    """`values`, as a step function of `operand`, which therefore gets a gradient of zero."""
+    if not operand.dtype.is_float:
+        return values
+    return values.filled(False, dtypes.bool).where(operand.apply(Op.TRUNC), values)
+
+
 def quotient(dividend: Node, divisor: Node) -> Node:
     """Rounded towards zero."""
     exact = dividend.apply(Op.DIV, divisor)
@@ -64,12 +71,14 @@ def _by_squaring(base: Node, exponent: int) -> Node:
 
 def constant_power(base: Node, exponent: float) -> Node:
     if exponent == 0:
-        return base.filled(1)
+        return flat_in(base, base.filled(1))
     if base.dtype.is_integer or exponent in range(1, MOST_MULTIPLIED_POWER + 1):
         return _by_squaring(base, int(exponent))
     if exponent == 0.5:
         return base.apply(Op.SQRT)
-    if exponent in (-0.5, -1, -2):
+    if exponent == -2:  # The gradient of 1 / (x * x) would be infinity times 0 at 0.
+        return _by_squaring(constant_power(base, -1), 2)
+    if exponent in (-0.5, -1):
         return base.filled(1).apply(Op.DIV, constant_power(base, -exponent))
     return _with(base, Op.POW, exponent)
 

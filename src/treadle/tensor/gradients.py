@@ -24,6 +24,13 @@ from treadle.tensor.operands import common_device, conformed
 from treadle.tensor.state import Cell, GradientSlot, active_trace, visible
 from treadle.transforms.gradient import differentiable_order, gradients
 
+_GRADIENT = "gradient"
+"""The `arg` of an alias that holds a gradient. It is a function of any target, even one that its formula lacks."""
+
+
+def _given_out(found: dict[Node, Node], target: Node) -> Node:
+    return (found[target] if target in found else target.filled(0)).apply(Op.ALIAS, arg=_GRADIENT)
+
 
 def no_grad() -> Context:
     """A context or decorator inside which results have no history: no gradient flows back through them."""
@@ -94,12 +101,13 @@ class Gradients(Layers):
         found = _gradients_for(output, _seed("gradient", output, gradient), nodes)
         if missing := [node for node in nodes if node not in found]:
             ancestors = set(postorder([output], lambda node: node.sources))
-            for node in (node for node in missing if node not in ancestors):
+            is_higher_order = any(node.arg is _GRADIENT for node in ancestors)
+            for node in (node for node in missing if node not in ancestors and not is_higher_order):
                 raise GradientError(f"gradient: this tensor was not computed from target {nodes.index(node)}.")
         if (trace := active_trace.get()) is not None:
             places = [(visible(target._cell), target._view) for target in targets]
             trace.cuts.append(cut_of(trace, differentiable_order([output]), places))
-        return [self._of(found[node].apply(Op.ALIAS) if node in found else node.filled(0)) for node in nodes]
+        return [self._of(_given_out(found, node)) for node in nodes]
 
     def backward(self, gradient: Self | None = None) -> Self:
         """Adds the gradient to the `.grad` of each tensor that was given `requires_grad`. Returns this tensor."""
@@ -152,7 +160,7 @@ def value_and_grad(
             result = fn(*(chosen.get(place, each) for place, each in enumerate(args)), **kwargs)
         output = _float_node("the function given to grad", result[0] if has_aux else result)
         found = _gradients_for(output, _seed("grad", output, None), nodes)
-        values = [found[node].apply(Op.ALIAS) if node in found else node.filled(0) for node in nodes]
+        values = [_given_out(found, node) for node in nodes]
 
         # The arguments were tracked only to keep the history for this call. Those of a `grad` around it stay so.
         returned: list[Any] = []

@@ -126,6 +126,10 @@ class Layers(Random):
         result = (self - per_channel("mean", mean)) * scale
         return result if bias is None else result + per_channel("bias", bias)
 
+    def _power_flat_at_zero(self, exponent: float) -> Self:
+        is_zero = self._equals(0)
+        return is_zero.where(0 if exponent > 0 else math.inf, is_zero.where(1, self) ** exponent)
+
     @in_float32
     def normalize(self, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Self:
         """The values divided by their `p`-norm along `dim`, or by `eps` if that is greater."""
@@ -136,9 +140,8 @@ class Layers(Random):
             norm = sizes._extremum("normalize", Op.MAX if p > 0 else Op.MIN, axes, keepdim=True)
         else:
             # Neither a root nor a power below 1 has a finite gradient at 0.
-            powers = sizes._equals(0).where(0, sizes._equals(0).where(1, sizes) ** p) if 0 < p < 1 else sizes**p
-            total = powers.sum(axes, keepdim=True)
-            norm = total._equals(0).where(0, total._equals(0).where(1, total) ** (1 / p))
+            powers = sizes._power_flat_at_zero(p) if p < 1 else sizes**p
+            norm = powers.sum(axes, keepdim=True)._power_flat_at_zero(1 / p)
         return self / norm.clamp(eps)
 
     def dropout(self, p: float = 0.5) -> Self:

@@ -48,7 +48,9 @@ class LinearAlgebra(Sorting):
         return self.transpose(-1, -2)
 
     def _identities(self, rows: int, columns: int) -> Self:
-        return self.eye(rows, columns, self.dtype, self._device).expand(*self.shape[:-2], rows, columns)
+        identities = self.eye(rows, columns, self.dtype, self._device).expand(*self.shape[:-2], rows, columns)
+        # They are the factors of an empty matrix, which gets its gradient through this sum of nothing.
+        return identities + self.sum() if 0 in self.shape else identities
 
     def _scale(self, *axes: int) -> Self:
         """What to divide by so that squares neither overflow nor underflow."""

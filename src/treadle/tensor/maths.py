@@ -15,6 +15,7 @@ from treadle.ir.dtype import DType, dtypes, promote
 from treadle.ir.ops import Op
 from treadle.support.errors import ArgumentError
 from treadle.tensor.arithmetic import Value
+from treadle.tensor.formulas import flat_in
 from treadle.tensor.operands import aligned, float_type, result_type
 from treadle.tensor.operators import Operators
 
@@ -69,6 +70,10 @@ class Maths(Operators):
 
     def _is_sign_set(self) -> Self:
         return self.bitcast(dtypes.int64 if self.dtype is dtypes.float64 else dtypes.int32) < 0
+
+    def _flat_in(self, operand: Self) -> Self:
+        """For values that only comparisons of `operand` decide, and through which `backward` must still reach it."""
+        return self._of(flat_in(operand._node, self._node)) if operand.requires_grad else self
 
     def exp(self) -> Self:
         """e to the power of each value."""
@@ -126,12 +131,12 @@ class Maths(Operators):
     @in_float64
     def asin(self) -> Self:
         """The inverse sine, in radians."""
-        return 2 * (self / (1 + ((1 - self) * (1 + self)).sqrt())).atan()
+        return 2 * (self / (1 + (1 - self).sqrt() * (1 + self).sqrt())).atan()
 
     @in_float64
     def acos(self) -> Self:
         """The inverse cosine, in radians."""
-        return 2 * ((1 - self) / (1 + self)).sqrt().atan()
+        return 4 * ((1 - self).sqrt() / (math.sqrt(2) + (1 + self).sqrt())).atan()
 
     def atan(self) -> Self:
         """The inverse tangent, in radians."""
@@ -144,12 +149,14 @@ class Maths(Operators):
     @in_float64
     def sinh(self) -> Self:
         """The hyperbolic sine."""
-        return self.tanh() * self.cosh()
+        ratio = self.tanh()
+        return ratio.abs()._equals(1).where(ratio.detach(), ratio) * self.cosh()
 
     @in_float64
     def cosh(self) -> Self:
         """The hyperbolic cosine."""
-        rising = (self * 0.5).exp()  # exp(x) itself overflows before exp(x) / 2 does.
+        size = (self < 0).where(-self, self)
+        rising = (size * 0.5).exp()  # exp(x) itself overflows before exp(x) / 2 does.
         falling = 1 / rising
         return rising * 0.5 * rising + falling * 0.5 * falling
 
@@ -201,7 +208,7 @@ class Maths(Operators):
         """1 for positive values, -1 for negative ones, and 0 for zero and NaN."""
         if self.dtype is dtypes.bool:
             return self.clone()
-        return (self > 0)._as(self.dtype) - (self < 0)._as(self.dtype)
+        return ((self > 0)._as(self.dtype) - (self < 0)._as(self.dtype))._flat_in(self)
 
     def isnan(self) -> Self:
         """Whether each value is NaN."""
@@ -236,13 +243,13 @@ class Maths(Operators):
     def lerp(self, end: Value, weight: Value) -> Self:
         """`self + weight * (end - self)`, exact at both ends."""
         dtype, (start, stop, share) = self._with_floats("lerp", end, weight)
-        span = stop - start
-        return (share < 0.5).where(start + share * span, stop - (1 - share) * span)._as(dtype)
+        is_early = share < 0.5
+        return (is_early.where(start, stop) + is_early.where(share, share - 1) * (stop - start))._as(dtype)
 
     def copysign(self, other: Value) -> Self:
         """These magnitudes, with the signs of `other`."""
         dtype, (size, sign) = self._with_floats("copysign", other)
-        return sign._is_sign_set().where(-size.abs(), size.abs())._as(dtype)
+        return sign._is_sign_set().where(-size.abs(), size.abs())._flat_in(sign)._as(dtype)
 
     def logaddexp(self, other: Value) -> Self:
         """`log(exp(self) + exp(other))`, without overflow."""

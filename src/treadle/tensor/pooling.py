@@ -93,7 +93,8 @@ class Pooling(Convolution):
         margins = _with_overhang(margins, windows, node.shape) if ceil_mode else margins
         taps = windowed(name, self._padded_by(node, margins, node.dtype.min), windows)
         axes = tuple(range(rank, len(taps.shape)))
-        peaks = taps.apply(Op.REDUCE, arg=Reduction(Op.MAX, axes, favours_first=True))
+        pooled = tuple((window, before) for window, (before, _) in zip(windows, margins))
+        peaks = taps.apply(Op.REDUCE, arg=Reduction(Op.MAX, axes, pooled))
         result = self._of(peaks.reshape(taps.shape[:rank]))
         if not return_indices:
             return result

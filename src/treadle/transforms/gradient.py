@@ -73,6 +73,7 @@ def gradients(order: Sequence[Node], seeds: Mapping[Node, Node], targets: Collec
     parts: dict[Node, list[Node]] = defaultdict(list, {node: [seed] for node, seed in seeds.items()})
     results: dict[Node, list[list[Node]]] = {}
     found = {}
+    flat = []
     for node in recorder.attributed(reversed(order), is_gradient=True):
         if node in results:
             own = results.pop(node)
@@ -95,4 +96,7 @@ def gradients(order: Sequence[Node], seeds: Mapping[Node, Node], targets: Collec
                 results.setdefault(source, [[] for _ in source.arg.types])[node.arg].append(gradient)
             elif source in needed and (part := RULES[node.op](gradient, node, number)) is not None:
                 parts[source].append(part)
-    return found
+            elif source in needed:
+                flat.append(source)
+    # A step function's zero is given to the targets directly: on the way it would cost work, and might meet infinity.
+    return {node: node.filled(0) for node in differentiable_order(flat) if node in wanted} | found

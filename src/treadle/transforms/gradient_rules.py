@@ -6,13 +6,13 @@ Every rule is made of ops that have rules, so a gradient can be differentiated a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from treadle.ir.dtype import Constant, dtypes, index_dtype
 from treadle.ir.graph import Node, inverse_order, iota
 from treadle.ir.index import capacity, combination, high, product
-from treadle.ir.ops import Op, Padding, Reduction, Scattering, Span
+from treadle.ir.ops import Op, Padding, Reduction, Scattering, Span, Window
 from treadle.transforms.rule_table import RuleTable
 from treadle.transforms.windows import overlap_add
 
@@ -27,6 +27,12 @@ def _wide(node: Node) -> Node:
 
 def _unless_beaten(gradient: Node, is_beaten: Node, is_tied: Node) -> Node:
     return is_beaten.where(0, is_tied.where(gradient * 0.5, gradient))
+
+
+def _times(a: Node, b: Node) -> Node:
+    """`a * b`, where 0 wins over infinity: that stands for a partial product that has overflowed."""
+    is_zero = (a.equals(0) & b.apply(Op.ABS).equals(math.inf)) | (b.equals(0) & a.apply(Op.ABS).equals(math.inf))
+    return is_zero.where(0, a * b)
 
 
 # For each source, a function of the gradient g, the result y and the sources.
@@ -186,7 +192,7 @@ def _scatter(gradient: Node, node: Node, number: int) -> Node:
         is_zero = own.equals(0)
         others, other = at_source(zeros) - is_zero.cast(dtypes.int32), at_source(lone) - is_zero.where(own, 0)
         factor = others.equals(0).where(1, others.equals(1).where(other, 0))
-        return at_source(gradient * rest) / is_zero.where(1, own) * factor
+        return _times(at_source(gradient * rest) / is_zero.where(1, own), factor)
     best = _again(node)
     wins = [base.equals(best).cast(node.dtype), values.equals(at_values(best)).cast(node.dtype)]
     return at_source(gradient / _scattered(wins[0], positions, wins[1], axis)) * wins[bool(number)]
@@ -200,6 +206,15 @@ def _shifted(node: Node, axis: int, distance: int, fill: float) -> Node:
 
 def _product_before(node: Node, axis: int) -> Node:
     return _shifted(node.apply(Op.PREFIX, arg=Reduction(Op.MUL, (axis,))), axis, -1, 1)
+
+
+def _product_of_others(node: Node, axis: int) -> Node:
+    others = _product_before(node, axis) * _product_before(node.flip(axis), axis).flip(axis)
+    # Finite factors give NaN where an overflow meets a zero. Only that is replaced, to keep second derivatives.
+    is_zero = node.equals(0).cast(dtypes.int32)
+    has_zero = is_zero.reduce(Op.ADD, [axis]).expand(node.shape) > is_zero
+    are_finite = (node.apply(Op.ABS) < math.inf).reduce(Op.MIN, [axis]).expand(node.shape)
+    return (has_zero & are_finite & others.apply(Op.NE, others)).where(0, others)
 
 
 def _along_one_axis(source: Node, axes: tuple[int, ...], function: Callable[[Node, int], Node]) -> Node:
@@ -220,19 +235,29 @@ def ranks(source: Node, axes: tuple[int, ...]) -> Node:
     return iota(product(shape), index_dtype(capacity(shape)), source.device).reshape(shape).expand(source.shape)
 
 
+def _first_inside(like: Node, pooled: Sequence[tuple[Window, int]]) -> Node:
+    """For each window, the rank of its first tap that lies beyond the padding at the start."""
+    first = like.filled(0)
+    for axis, (window, before) in enumerate(pooled, len(like.shape) - 2 * len(pooled)):
+        outside = (before - like.positions(axis) * window.step).combined(Op.MAX, 0)
+        if window.dilation > 1:
+            outside = (outside + (window.dilation - 1)) / window.dilation
+        first = first * window.size + outside.cast(like.dtype)
+    return first
+
+
 @rule(Op.REDUCE)
 def _reduce(gradient: Node, node: Node, number: int) -> Node:
-    (source,), (combine, axes, favours_first) = node.sources, node.arg
+    (source,), (combine, axes, pooled) = node.sources, node.arg
     if combine is Op.ADD:
         return gradient.expand(source.shape)
     if combine is Op.MUL:
-        others = _along_one_axis(
-            source, axes, lambda x, axis: _product_before(x, axis) * _product_before(x.flip(axis), axis).flip(axis)
-        )
-        return gradient.expand(source.shape) * others
-    if favours_first:
+        return gradient.expand(source.shape) * _along_one_axis(source, axes, _product_of_others)
+    if pooled:
         numbers = ranks(source, axes)
         first = attains(source, _again(node)).where(numbers, numbers.dtype.max).reduce(Op.MIN, axes)
+        if any(before > 0 for _, before in pooled):  # The padding ties with a window of -inf.
+            first = first.apply(Op.MAX, _first_inside(first, pooled))
         return numbers.equals(first.expand(source.shape)).where(gradient.expand(source.shape), 0)
     wins = source.equals(_again(node).expand(source.shape)).cast(node.dtype.arithmetic)
     return ((_wide(gradient) / wins.reduce(Op.ADD, axes)).expand(source.shape) * wins).cast(node.dtype)
@@ -248,9 +273,9 @@ def _prefix(gradient: Node, node: Node, number: int) -> Node:
         total, factor = gradient, _shifted(source, axis, 1, 0)
         for level in range(max(high(source.shape[axis]) - 1, 0).bit_length()):
             is_inside = _shifted(source.filled(True, dtypes.bool), axis, 1 << level, False)
-            total += is_inside.where(factor * _shifted(total, axis, 1 << level, 0), 0)
-            factor *= _shifted(factor, axis, 1 << level, 0)
-        return _shifted(node, axis, -1, 1) * total
+            total += is_inside.where(_times(factor, _shifted(total, axis, 1 << level, 0)), 0)
+            factor = _times(factor, _shifted(factor, axis, 1 << level, 0))
+        return _times(_shifted(node, axis, -1, 1), total)
     latest = attains(source, _again(node)).where(source.positions(axis), 0)
     positions = latest.apply(Op.PREFIX, arg=Reduction(Op.MAX, (axis,))).cast(dtypes.int64)
     return _scattered(source.filled(0), positions, gradient, axis)
