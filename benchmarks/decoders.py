@@ -49,14 +49,14 @@ def _transformers(folder: Path, dtype: str) -> Feed:
     return feed
 
 
-def _llama_cpp(folder: Path, kind: str) -> Feed:
+def _llama_cpp(folder: Path, kind: str, has_flash_attention: bool = True) -> Feed:
     import llama_cpp
 
     from benchmarks.gguf_file import gguf_file
 
     path = str(gguf_file(folder, kind))
     model = llama_cpp.Llama(
-        path, n_ctx=PEER_CONTEXT, n_threads=CORES, n_threads_batch=CORES, flash_attn=True, verbose=False
+        path, n_ctx=PEER_CONTEXT, n_threads=CORES, n_threads_batch=CORES, flash_attn=has_flash_attention, verbose=False
     )
 
     def feed(tokens: list[int], kept: int) -> np.ndarray:
@@ -78,6 +78,7 @@ ENGINES: dict[str, Callable[[Path], Feed]] = {
     "transformers": functools.partial(_transformers, dtype="bfloat16"),
     "transformers-f32": functools.partial(_transformers, dtype="float32"),
     "llama.cpp": functools.partial(_llama_cpp, kind="F16"),
+    "llama.cpp-no-flash": functools.partial(_llama_cpp, kind="F16", has_flash_attention=False),
     "llama.cpp-bf16": functools.partial(_llama_cpp, kind="BF16"),
     "tinygrad": _tinygrad,
 }

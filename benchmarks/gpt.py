@@ -186,7 +186,8 @@ class FirstStep:
 
 
 def _time_first_step(engine: str) -> None:
-    importlib.import_module(engine.partition("-")[0])
+    # PyTorch's optimisers import its compiler when they are first used, and imports are not to be timed.
+    importlib.import_module("torch._dynamo" if engine.startswith("torch") else engine)
     arrays, rows = initial_weights(), batches_of_rows()[0]
     started = time.perf_counter()
     loss = TRAINERS[engine](arrays)(rows)

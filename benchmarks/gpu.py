@@ -15,9 +15,9 @@ import torch
 import transformers
 
 import treadle as td
-from benchmarks.measure import measure
+from benchmarks.measure import Results, measure
 from benchmarks.ops import method_ops, torch_ops
-from benchmarks.report import Results, detail, report
+from benchmarks.report import detail, report
 from benchmarks.rows import traffic
 from benchmarks.work import OURS, Amount, Row, Runner, flops
 from benchmarks.worker import SLICE_SECONDS, EngineError
@@ -113,10 +113,11 @@ def rows(is_small: bool) -> list[Row]:
 
     def by_memory(name: str, function: Callable[..., Any], planes: int = 1, vectors: int = 0) -> Row:
         shapes, amount = [plane] * planes + [plane[1:]] * vectors, traffic((planes + 1) * math.prod(plane))
-        return Row(name, [Kernel("{}x{}".format(*plane), shapes, function, amount)], (0.85, 1.0), both, ())
+        label = "{}x{}".format(*plane)
+        return Row(name, label, [Kernel(label, shapes, function, amount)], 0.95, both)
 
-    def by_cores(name: str, cases: list[Kernel], first_target: float) -> Row:
-        return Row(name, cases, (first_target, 1.0), ("torch",), (), tolerance=0.02)
+    def by_cores(name: str, cases: list[Kernel], target: float) -> Row:
+        return Row(name, "; ".join(case.label for case in cases), cases, target, ("torch",), tolerance=0.02)
 
     def matmul(side: int) -> Kernel:
         return Kernel(
@@ -138,9 +139,9 @@ def rows(is_small: bool) -> list[Row]:
         by_memory("elementwise", lambda ops, x, a, b: ops.gelu(x * a + b) + x, planes=3),
         by_memory("softmax", lambda ops, x: ops.softmax(x)),
         by_memory("layer-norm", lambda ops, x, weight, bias: ops.layer_norm(x, weight, bias), vectors=2),
-        by_cores("matmul", [matmul(side) for side in sides], 0.5),
-        by_cores("attention", [attention], 0.4),
-        Row("decode", [decode], (3.0, 10.0), ("transformers",), (), tolerance=0.05),
+        by_cores("matmul", [matmul(side) for side in sides], 0.6),
+        by_cores("attention", [attention], 0.5),
+        Row("decode", decode.label, [decode], 3.0, ("transformers",), tolerance=0.05),
     ]
 
 
@@ -208,7 +209,7 @@ def main(argv: list[str] | None = None) -> int:
             cases.append(measure(row, number, engines, arguments.seconds, math.inf))
             print(detail(row, cases[-1]), file=sys.stderr)
     print(report(results))
-    return any(result.ratio(row) is None for row, cases in results for result in cases)
+    return any(result.ratio() is None for _, cases in results for result in cases)
 
 
 if __name__ == "__main__":

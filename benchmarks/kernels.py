@@ -105,8 +105,9 @@ def _torch_module(
 
 
 def _torch(function: Function, arrays: Sequence[np.ndarray], weights: Weights, **layout: bool) -> Runner:
+    """Called without the module, whose own time would show in the shortest calls."""
     module, operands = _torch_module(function, arrays, weights, **layout)
-    return Runner(functools.partial(module.forward, *operands))
+    return Runner(functools.partial(function, torch_ops(), *operands, **dict(zip(weights, module.buffers()))))
 
 
 def _torch_compiled(function: Function, arrays: Sequence[np.ndarray], weights: Weights, **layout: bool) -> Runner:
@@ -121,16 +122,22 @@ def _torch_compiled(function: Function, arrays: Sequence[np.ndarray], weights: W
 
 
 def _onnxruntime(function: Function, arrays: Sequence[np.ndarray], weights: Weights) -> Runner:
-    import onnxruntime
     import torch
 
     module, operands = _torch_module(function, arrays, weights)
     feed = {f"operand{number}": array for number, array in enumerate(arrays)}
     model = io.BytesIO()
     torch.onnx.export(module, operands, model, input_names=list(feed), opset_version=20, dynamo=False)
+    return onnxruntime_runner(model.getvalue(), feed)
+
+
+def onnxruntime_runner(model: bytes | str, feed: Mapping[str, np.ndarray]) -> Runner:
+    """`model` is an ONNX file's bytes or its path."""
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = CORES
-    session = onnxruntime.InferenceSession(model.getvalue(), options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return Runner(lambda: session.run(None, feed))
 
 

@@ -1,15 +1,11 @@
-"""Layers of networks and their gradients: convolution, attention and a perceptron."""
+"""Layers of networks and their gradients: convolution and a perceptron."""
 
-import functools
 import itertools
 import math
 from typing import Any
 
 from benchmarks.kernels import Kernel
 from benchmarks.work import flops
-
-SOFT_CAP = 30.0
-WINDOW = 256
 
 
 def convolution(shape: tuple[int, ...], outputs: int, size: int, stride: int = 1, groups: int = 1) -> list[Kernel]:
@@ -58,56 +54,3 @@ def mlp_gradient(batch: int, widths: tuple[int, ...]) -> Kernel:
         scales={place: shape[-1] ** -0.5 for place, shape in enumerate(parameters, 3)},
         takes_gradients=True,
     )
-
-
-def attention(heads: int, length: int, size: int) -> Kernel:
-    """The rate counts only the half of the products that the mask leaves."""
-    return Kernel(
-        f"causal, {heads}x{length}x{size}",
-        [(1, heads, length, size)] * 3,
-        lambda ops, q, k, v: ops.attention(q, k, v),
-        flops(2 * heads * length * length * size),
-    )
-
-
-def attention_gradient(heads: int, length: int, size: int) -> Kernel:
-    """The forward pass and the gradients of all three operands."""
-    return Kernel(
-        f"causal, {heads}x{length}x{size}",
-        [(1, heads, length, size)] * 4,
-        lambda ops, q, k, v, cotangent: ops.gradients(ops.attention, (q, k, v), cotangent),
-        flops(6 * heads * length * length * size),
-        takes_gradients=True,
-    )
-
-
-def attention_variants(heads: int, length: int, size: int) -> list[Kernel]:
-    """Causal attention whose scores are changed, as a plain expression in every engine."""
-
-    def alibi(ops: Any, scores: Any, distance: Any) -> Any:
-        slopes = 2.0 ** ((ops.arange(heads) + 1) * (-8 / heads))
-        return scores - slopes.reshape(heads, 1, 1) * distance
-
-    def soft_capping(ops: Any, scores: Any, distance: Any) -> Any:
-        return ops.tanh(scores / SOFT_CAP) * SOFT_CAP
-
-    def window(ops: Any, scores: Any, distance: Any) -> Any:
-        return ops.where(distance < WINDOW, scores, -math.inf)
-
-    def attend(change: Any, ops: Any, q: Any, k: Any, v: Any) -> Any:
-        places = ops.arange(length)
-        distance = places.reshape(length, 1) - places
-        scores = change(ops, q @ ops.swap(k, -2, -1) * size**-0.5, distance)
-        return ops.softmax(ops.where(distance >= 0, scores, -math.inf)) @ v
-
-    causal, windowed = (flops(4 * heads * length * keys * size) for keys in (length // 2, WINDOW))
-    variants = [
-        ("ALiBi", alibi, causal),
-        ("soft-capping", soft_capping, causal),
-        (f"window of {WINDOW}", window, windowed),
-    ]
-    shapes = [(1, heads, length, size)] * 3
-    return [
-        Kernel(f"{name}, {heads}x{length}x{size}", shapes, functools.partial(attend, change), amount)
-        for name, change, amount in variants
-    ]

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.kernels import ENGINES, normal
 from benchmarks.ops import Ops, jax_ops, method_ops, torch_ops
-from benchmarks.work import OURS, Amount, Row, Runner
+from benchmarks.work import OURS, Amount, Runner
 
 WIDTH = 32
 RATE = 0.05
@@ -137,8 +137,3 @@ TRAINERS: dict[str, Callable[..., Callable[[], Any]]] = {
     "torch-compiled": functools.partial(_train_torch, is_compiled=True),
     "jax": _train_jax,
 }
-
-ROWS = [
-    Row("scan", [Scan()], (1.3, 2.0), ("torch", "jax", "onnxruntime"), (), quick_rival="jax"),
-    Row("training-loop", [TrainingLoop()], (1.5, 2.5), ("torch", "torch-compiled", "jax"), (), quick_rival="jax"),
-]

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,23 +27,29 @@ class Result:
     floor: float = 0
     """The least seconds that the case could take, if that is known."""
 
-    def fastest_rival(self, row: Row) -> str | None:
-        return min((name for name in row.rivals if name in self.seconds), key=self.seconds.get, default=None)
+    def fastest_peer(self, among: Collection[str] = ()) -> str | None:
+        """Of all that were timed, unless `among` names some."""
+        peers = [name for name in self.seconds if name != OURS and (not among or name in among)]
+        return min(peers, key=self.seconds.get, default=None)
 
-    def ratio(self, row: Row) -> float | None:
-        rival = self.fastest_rival(row)
-        return self.seconds[rival] / self.seconds[OURS] if rival and OURS in self.seconds else None
+    def ratio(self, among: Collection[str] = ()) -> float | None:
+        peer = self.fastest_peer(among)
+        return self.seconds[peer] / self.seconds[OURS] if peer and OURS in self.seconds else None
+
+
+Results = list[tuple[Row, list[Result]]]
+"""Each row, with the outcomes of its cases."""
 
 
 def measure(row: Row, case: int, workers: dict[str, Worker], seconds: float, patience: float) -> Result:
-    """Gives each engine about `seconds` of slices. Onlookers have `patience` seconds for any one step."""
+    """Gives each engine about `seconds` of slices. Slow peers have `patience` seconds for any one step."""
     result = Result(row.cases[case])
 
     def ask(names: list[str], *question: object) -> dict:
         answers = {}
         for name in names:
             try:
-                answers[name] = workers[name].ask(*question, patience=patience if name in row.onlookers else None)
+                answers[name] = workers[name].ask(*question, patience=patience if name in row.slow_peers else None)
             except EngineError as error:
                 result.failures[name] = str(error)
         return answers
@@ -64,10 +71,11 @@ def measure(row: Row, case: int, workers: dict[str, Worker], seconds: float, pat
 
 
 def _can_matter(name: str, row: Row, seconds: dict[str, float]) -> bool:
-    """Whether more slices of this engine could change the ratio."""
-    if name in row.rivals:
-        return seconds[name] < OUT_OF_THE_RACE * min(seconds.get(rival, math.inf) for rival in row.rivals)
-    return name == OURS
+    """Whether more slices of this engine could change the row's ratio, or the one that its target is set for."""
+    if name == OURS:
+        return True
+    rivals = row.target_peers if name in row.target_peers else row.peers
+    return seconds[name] < OUT_OF_THE_RACE * min(seconds.get(peer, math.inf) for peer in rivals)
 
 
 def _disagreements(outputs: dict[str, list[np.ndarray]], tolerance: float) -> dict[str, str]:

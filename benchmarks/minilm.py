@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.work import CORES, OURS, Amount, Runner
+from benchmarks.kernels import onnxruntime_runner
+from benchmarks.work import OURS, Amount, Runner
 
 VOCABULARY, LAYERS, WIDTH = 30522, 6, 384
 
@@ -34,9 +35,4 @@ class MiniLM:
 
             model = td.onnx.load(path)
             return Runner(lambda: list(model(feed).values()))
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = CORES
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        return Runner(lambda: session.run(None, feed))
+        return onnxruntime_runner(path, feed)

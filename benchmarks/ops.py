@@ -59,7 +59,7 @@ def numpy_ops() -> Ops:
     )
 
 
-def torch_ops() -> Ops:
+def torch_ops(threads: int = CORES) -> Ops:
     import torch
     from torch.nn import functional
 
@@ -74,7 +74,7 @@ def torch_ops() -> Ops:
         geometry = [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], groups
         return torch.ops.aten.convolution_backward(cotangent, x, weight, None, *geometry, [True, True, False])[:2]
 
-    torch.set_num_threads(CORES)
+    torch.set_num_threads(threads)
     return Ops(
         gelu=lambda x: functional.gelu(x, approximate="tanh"),
         relu=torch.relu,

@@ -1,6 +1,7 @@
 """The GPT's step with its batch split between two processes of one thread each."""
 
 import contextlib
+import functools
 import itertools
 import os
 import socket
@@ -41,7 +42,7 @@ def _treadle(arrays: gpt.Arrays, folder: str) -> gpt.Trainer:
     return lambda rows: step(td.Tensor(rows)).item()
 
 
-def _torch(arrays: gpt.Arrays, folder: str) -> gpt.Trainer:
+def _torch(arrays: gpt.Arrays, folder: str, is_compiled: bool = False) -> gpt.Trainer:
     import torch
 
     class Model(torch.nn.Module):
@@ -52,10 +53,12 @@ def _torch(arrays: gpt.Arrays, folder: str) -> gpt.Trainer:
         def forward(self, rows: Any) -> Any:
             return gpt.loss_of(ops, dict(zip(arrays, self.weights)), rows)
 
-    ops, rank = torch_ops(), int(os.environ["PMI_RANK"])
+    ops, rank = torch_ops(threads=1), int(os.environ["PMI_RANK"])
     torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", world_size=RANKS, rank=rank)
     model = torch.nn.parallel.DistributedDataParallel(Model(), gradient_as_bucket_view=True)
     optimiser = torch.optim.AdamW(model.parameters(), gpt.RATE, gpt.BETAS, gpt.EPSILON, gpt.DECAY, fused=True)
+    if is_compiled:
+        model = torch.compile(model, dynamic=False)
 
     def step(rows: np.ndarray) -> float:
         optimiser.zero_grad()
@@ -65,6 +68,9 @@ def _torch(arrays: gpt.Arrays, folder: str) -> gpt.Trainer:
         return loss.item()
 
     return step
+
+
+TRAINERS = {OURS: _treadle, "torch": _torch, "torch-compiled": functools.partial(_torch, is_compiled=True)}
 
 
 class _Job:
@@ -101,7 +107,7 @@ class StepOnRanks:
 
 def _serve(engine: str, folder: str) -> None:
     with Client(f"{folder}/socket") as connection, contextlib.suppress(EOFError):
-        step = {OURS: _treadle, "torch": _torch}[engine](gpt.initial_weights(), folder)
+        step = TRAINERS[engine](gpt.initial_weights(), folder)
         batches = gpt.batches_of_rows()
         while True:
             connection.send(step(batches[connection.recv() % len(batches)]))

@@ -1,17 +1,36 @@
-"""The results as text: the detail of each case, and Markdown tables of all."""
+"""The results as text: the detail of each case, and the Markdown table of docs/performance.md."""
 
-import itertools
 import statistics
+from collections.abc import Collection, Iterable
 
-from benchmarks.measure import Result
+from benchmarks.measure import Result, Results
 from benchmarks.work import OURS, Row
 
-Results = list[tuple[Row, list[Result]]]
+TITLES = {
+    "numpy": "NumPy",
+    "torch": "PyTorch",
+    "torch-nhwc": "PyTorch, channels last",
+    "torch-compiled": "torch.compile",
+    "torch-compiled-nhwc": "torch.compile, channels last",
+    "torch-flex": "FlexAttention",
+    "jax": "JAX",
+    "jax-nhwc": "JAX, channels last",
+    "onnxruntime": "ONNX Runtime",
+    "onnxruntime-fused": "ONNX Runtime",
+    "transformers-f32": "transformers",
+    "llama.cpp-no-flash": "llama.cpp",
+    "llama.cpp-bf16": "llama.cpp",
+}
+"""What the table calls the engines, where that is not their name."""
+HEADER = [
+    "| Row | Work | Treadle | Fastest peer | tinygrad | Ratio | Target | Share of floor |",
+    "|---|---|--:|---|--:|--:|--:|--:|",
+]
 
 
 def detail(row: Row, result: Result) -> str:
     """A line for each engine, the fastest first."""
-    ratio = result.ratio(row)
+    ratio = result.ratio()
     lines = [f"{row.name} {result.case.label}" + ("" if ratio is None else f": ratio {ratio:.2f}")]
     for engine in sorted(result.seconds, key=result.seconds.get):
         lines.append(f"  {engine:<21}{_time(result.seconds[engine]):>9}{_rate(result, engine):>17}".rstrip())
@@ -19,65 +38,84 @@ def detail(row: Row, result: Result) -> str:
 
 
 def report(results: Results) -> str:
-    """A table for each run of rows with like peers; the summary; and what is missing, and why."""
-    groups = itertools.groupby(results, lambda pair: {"transformers", "torch-nhwc"} & {*pair[0].rivals})
-    notes: dict[tuple[str, str], list[str]] = {}
-    for row, cases in results:
-        for result in cases:
-            for failure in result.failures.items():
-                notes.setdefault(failure, []).append(f"{row.name} {result.case.label}")
-    lines = [f"- {engine}: {reason} ({'; '.join(places)})" for (engine, reason), places in notes.items()]
-    return "\n\n".join([*(_times(list(group)) for _, group in groups), _summary(results), "\n".join(lines)]).rstrip()
+    """The mean of the rows; their table; and which times are missing, and why."""
+    table = "\n".join([*HEADER, *(_line(row, cases) for row, cases in results)])
+    return "\n\n".join(filter(None, [_summary(results), table, _missing(results)]))
 
 
-def _times(results: Results) -> str:
-    asked = {name for _, cases in results for result in cases for name in (*result.seconds, *result.failures)}
-    engines = list(dict.fromkeys(name for row, _ in results for name in row.engines if name in asked))
-    lines = [["Row", "Work", *engines, "Our rate", "Ratio"]]
-    for row, cases in results:
-        for result in cases:
-            times = [_cell(result, engine) for engine in engines]
-            lines.append([row.name, result.case.label, *times, _rate(result, OURS), _ratio(result.ratio(row))])
-    return _markdown(lines)
+def _mean(values: Iterable[float | None]) -> float | None:
+    """None if any is missing, since a mean of the other cases would be that of other work."""
+    values = list(values)
+    return statistics.geometric_mean(values) if all(values) else None
+
+
+def _row_ratio(cases: list[Result], among: Collection[str] = ()) -> float | None:
+    return _mean(result.ratio(among) for result in cases)
+
+
+def _reaches_target(row: Row, cases: list[Result]) -> bool:
+    ratio = _row_ratio(cases, row.target_peers)
+    return ratio is not None and round(ratio, 2) >= row.target  # As the table shows it.
 
 
 def _summary(results: Results) -> str:
-    lines = [["Row", "Fastest peer", "Ratio", "First target", "Final target", "Reached", "Share of floor"]]
-    for row, cases in results:
-        ratios = [result.ratio(row) for result in cases]
-        mean = None if None in ratios else statistics.geometric_mean(ratios)
-        peers = dict.fromkeys(filter(None, (result.fastest_rival(row) for result in cases)))
-        reached = "" if mean is None else ("neither", "first", "final")[sum(mean >= target for target in row.targets)]
-        lines.append([row.name, ", ".join(peers), _ratio(mean), *map(str, row.targets), reached, _share(cases)])
-    return _markdown(lines)
-
-
-def _share(cases: list[Result]) -> str:
-    """The floor over our time."""
-    if not all(result.floor and OURS in result.seconds for result in cases):
+    ratios = [ratio for _, cases in results if (ratio := _row_ratio(cases))]
+    if not ratios:
         return ""
-    return f"{statistics.geometric_mean(result.floor / result.seconds[OURS] for result in cases):.0%}"
+    reached = sum(_reaches_target(row, cases) for row, cases in results)
+    return (
+        f"Against the fastest peer in each, the geometric mean of {len(ratios)} rows is {_mean(ratios):.2f}, "
+        f"and their median is {statistics.median(ratios):.2f}.\n"
+        f"Of the {len(results)} rows, {reached} reach their target."
+    )
 
 
-def _markdown(lines: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    ruled = [lines[0], ["-" * width for width in widths], *lines[1:]]
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in ruled)
+def _line(row: Row, cases: list[Result]) -> str:
+    ours, tinygrad = (_mean(result.seconds.get(engine) for result in cases) for engine in (OURS, "tinygrad"))
+    theirs = _mean(result.seconds.get(result.fastest_peer()) for result in cases)
+    ratio, floor = _row_ratio(cases), _mean(result.floor for result in cases)
+    cells = [
+        f"`{row.name}`",
+        row.work,
+        _time(ours) if ours else "",
+        f"{_time(theirs)}, {_fastest_peers(cases)}" if theirs else "",
+        _time(tinygrad) if tinygrad else "",
+        f"{ratio:.2f}" if ratio else "",
+        _target(row, cases),
+        f"{floor / ours:.0%}" if floor and ours else "",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
-def _cell(result: Result, engine: str) -> str:
-    if engine in result.seconds:
-        return _time(result.seconds[engine])
-    return "see below" if engine in result.failures else ""
+def _fastest_peers(cases: list[Result], among: Collection[str] = ()) -> str:
+    peers = (result.fastest_peer(among) for result in cases)
+    return " or ".join(sorted({TITLES.get(peer, peer) for peer in peers}))
 
 
-def _ratio(ratio: float | None) -> str:
-    return "" if ratio is None else f"{ratio:.2f}"
+def _target(row: Row, cases: list[Result]) -> str:
+    ratio = _row_ratio(cases, row.target_peers)
+    if ratio is None:
+        return ""
+    text = str(row.target)
+    if row.target_peers:
+        text += f" against {_fastest_peers(cases, row.target_peers)} (is {ratio:.2f})"
+    return text if _reaches_target(row, cases) else f"{text}, missed"
+
+
+def _missing(results: Results) -> str:
+    """A peer without a time might have been the fastest, so each one is named."""
+    places: dict[tuple[str, str], dict[str, None]] = {}
+    for row, cases in results:
+        for result in cases:
+            for engine in row.engines:
+                if engine not in result.seconds:
+                    places.setdefault((engine, result.failures.get(engine, "not run")), {})[row.name] = None
+    return "\n".join(f"- {engine}: {reason} ({', '.join(rows)})" for (engine, reason), rows in places.items())
 
 
 def _rate(result: Result, engine: str) -> str:
     amount = result.case.amount
-    return f"{amount.count / result.seconds[engine]:.1f} {amount.unit}/s" if amount and engine in result.seconds else ""
+    return f"{amount.count / result.seconds[engine]:.1f} {amount.unit}/s" if amount else ""
 
 
 def _time(seconds: float) -> str:

@@ -1,16 +1,23 @@
 """The rows of the table."""
 
-from benchmarks import layers, loops
+# ruff: noqa: RUF001 (the table writes sizes with the multiplication sign)
+
+from benchmarks import layers
+from benchmarks.attention import Attention, attention_gradient
 from benchmarks.gpt import FirstStep, Step
 from benchmarks.kernels import Kernel
 from benchmarks.language import Decode, FirstToken, Prefill
+from benchmarks.loops import Scan, TrainingLoop
 from benchmarks.minilm import MiniLM
 from benchmarks.ranks import StepOnRanks
 from benchmarks.resnet import ResNet
 from benchmarks.work import Amount, Row, flops
 
-TRAINERS = ("torch", "torch-compiled", "jax")
-CONVOLVERS = ("torch", "torch-nhwc", "torch-compiled", "torch-compiled-nhwc", "jax-nhwc", "onnxruntime")
+TRAINERS = ("torch", "torch-compiled", "jax", "tinygrad")
+ATTENDERS = (*TRAINERS, "torch-flex", "onnxruntime", "onnxruntime-fused")
+CONVOLVERS = ("torch", "torch-nhwc", "torch-compiled", "torch-compiled-nhwc", "jax-nhwc", "onnxruntime", "tinygrad")
+TRANSFORMERS = ("transformers-f32", "transformers")
+DECODERS = (*TRANSFORMERS, "llama.cpp", "llama.cpp-no-flash", "llama.cpp-bf16", "tinygrad")
 
 
 def traffic(floats: int) -> Amount:
@@ -29,22 +36,21 @@ def matmul(m: int, k: int, n: int, layout: str = "NN") -> Kernel:
     )
 
 
-def language_row(name: str, case: Decode | Prefill, targets: tuple[float, float]) -> Row:
+def language_row(name: str, case: Decode | Prefill, target: float) -> Row:
     # The tolerance is for the peers that round activations to bfloat16. The tests hold Treadle to 1e-3.
-    rivals = ("transformers-f32", "transformers", "llama.cpp", "llama.cpp-bf16")
-    return Row(name, [case], targets, rivals, tolerance=0.05, effort=4, quick_rival="llama.cpp")
+    return Row(name, case.label, [case], target, DECODERS, tolerance=0.05, effort=4, quick_peer="llama.cpp")
 
 
-def start_row(name: str, case: FirstToken, targets: tuple[float, float]) -> Row:
-    return Row(
-        name, [case], targets, ("transformers",), ("llama.cpp", "tinygrad"), tolerance=0, quick_rival="transformers"
-    )
+def start_row(name: str, case: FirstToken, target: float) -> Row:
+    peers = (*TRANSFORMERS, "llama.cpp", "tinygrad")
+    return Row(name, case.label, [case], target, peers, target_peers=TRANSFORMERS, tolerance=0, quick_peer="llama.cpp")
 
 
 ROWS = [
-    Row("matmul", [matmul(size, size, size) for size in (512, 1024, 2048)], (0.85, 0.97)),
+    Row("matmul", "512³, 1024³ and 2048³", [matmul(size, size, size) for size in (512, 1024, 2048)], 1.0),
     Row(
         "awkward-matmul",
+        "1000×777×515 in four transposes; 64×4096×1024; 32 of 128×64×128",
         [
             *(matmul(1000, 777, 515, layout) for layout in ("NN", "NT", "TN", "TT")),
             matmul(64, 4096, 1024),
@@ -55,11 +61,12 @@ ROWS = [
                 flops(2 * 32 * 128 * 64 * 128),
             ),
         ],
-        (0.75, 0.95),
+        1.05,
     ),
-    Row("matrix-vector", [matmul(1, 4096, 8192, layout) for layout in ("NN", "NT")], (0.85, 1.0)),
+    Row("matrix-vector", "1×4096×8192, both layouts", [matmul(1, 4096, 8192, layout) for layout in ("NN", "NT")], 1.0),
     Row(
         "elementwise",
+        "`gelu(x * a + b) + x` on 2048×2048",
         [
             Kernel(
                 "gelu(x * a + b) + x, 2048x2048",
@@ -68,15 +75,17 @@ ROWS = [
                 traffic(4 * 2048 * 2048),
             )
         ],
-        (0.9, 1.1),
+        1.2,
     ),
     Row(
         "softmax",
+        "4096×1024",
         [Kernel("4096x1024", [(4096, 1024)], lambda ops, x: ops.softmax(x), traffic(2 * 4096 * 1024))],
-        (0.85, 1.0),
+        1.1,
     ),
     Row(
         "layer-norm",
+        "4096×1024",
         [
             Kernel(
                 "4096x1024",
@@ -85,18 +94,18 @@ ROWS = [
                 traffic(2 * 4096 * 1024),
             )
         ],
-        (0.85, 1.0),
+        1.3,
     ),
     Row(
         "call-overhead",
+        "A jitted `x + y` on 16 elements",
         [Kernel("x + y, 16 elements", [(16,), (16,)], lambda ops, x, y: x + y)],
-        (0.5, 1.0),
-        rivals=("jax",),
-        onlookers=("torch-compiled", "onnxruntime", "tinygrad"),
-        quick_rival="jax",
+        0.5,
+        target_peers=("torch",),
     ),
     Row(
         "chain",
+        "4096×64 @ 64×4096 @ 4096×64",
         [
             Kernel(
                 "4096x64 @ 64x4096 @ 4096x64",
@@ -105,47 +114,93 @@ ROWS = [
                 flops(4 * 4096 * 64 * 4096),
             )
         ],
-        (0.9, 1.05),
-        quick_rival="onnxruntime",
+        1.05,
+        quick_peer="onnxruntime",
     ),
-    Row("attention", [layers.attention(8, 2048, 64)], (1.1, 1.35), (*TRAINERS, "onnxruntime")),
-    Row("attention-gradient", [layers.attention_gradient(8, 1024, 64)], (0.9, 1.2), TRAINERS),
+    Row("attention", "Causal, 8×2048×64", [Attention("causal", 8, 2048, 64)], 1.5, ATTENDERS),
+    Row("attention-gradient", "Causal, 8×1024×64", [attention_gradient(8, 1024, 64)], 1.5, TRAINERS),
     Row(
         "attention-variants",
-        layers.attention_variants(8, 2048, 64),
-        (2.0, 3.0),
-        (*TRAINERS, "onnxruntime"),
-        quick_rival="torch-compiled",
+        "ALiBi, soft-capping and a window: our plain expressions, and the peers' fused attention",
+        [
+            Attention("ALiBi", 8, 2048, 64, has_alibi=True),
+            Attention("soft-capping", 8, 2048, 64, soft_cap=30),
+            Attention("window of 256", 8, 2048, 64, window=256),
+        ],
+        4.0,
+        ATTENDERS,
+        quick_peer="torch-flex",
     ),
-    Row("mlp-gradient", [layers.mlp_gradient(128, (784, 512, 256, 10))], (0.9, 1.2), TRAINERS),
-    Row("gpt-step", [Step()], (0.85, 1.3), TRAINERS, effort=3),
-    Row("gpt-step-on-ranks", [StepOnRanks()], (0.9, 1.3), ("torch",), (), effort=3),
-    Row("gpt-first-step", [FirstStep()], (0.6, 1.2), ("jax",), ("torch-compiled", "tinygrad"), quick_rival="jax"),
+    Row(
+        "mlp-gradient",
+        "Batch 128, widths 784, 512, 256, 10",
+        [layers.mlp_gradient(128, (784, 512, 256, 10))],
+        1.3,
+        TRAINERS,
+    ),
     Row(
         "convolution",
+        "3×3, 1×1, stride 2 and depthwise, each also with gradients",
         [
             *layers.convolution((8, 64, 56, 56), outputs=64, size=3),
             *layers.convolution((8, 512, 28, 28), outputs=128, size=1),
             *layers.convolution((8, 64, 56, 56), outputs=128, size=3, stride=2),
             *layers.convolution((8, 128, 56, 56), outputs=128, size=3, groups=128),
         ],
-        (0.7, 1.0),
+        1.05,
         CONVOLVERS,
-        quick_rival="torch-nhwc",
+        quick_peer="torch-nhwc",
     ),
-    *loops.ROWS,
-    Row("resnet", [ResNet(1), ResNet(8)], (0.6, 0.95), CONVOLVERS, effort=2, quick_rival="onnxruntime"),
+    Row(
+        "scan", "A tanh RNN of width 32, 2,000 steps", [Scan()], 3.0, ("torch", "jax", "onnxruntime"), quick_peer="jax"
+    ),
+    Row(
+        "training-loop",
+        "1,000 SGD steps of a 32-wide MLP",
+        [TrainingLoop()],
+        5.0,
+        ("torch", "torch-compiled", "jax"),
+        quick_peer="jax",
+    ),
+    Row("gpt-step", "AdamW on a GPT of 4 layers and width 128, 16×128 tokens", [Step()], 1.5, TRAINERS, effort=3),
+    Row(
+        "gpt-step-on-ranks",
+        "The same on two one-thread ranks, beside DDP",
+        [StepOnRanks()],
+        1.8,
+        ("torch", "torch-compiled"),
+        effort=3,
+    ),
+    Row(
+        "gpt-first-step",
+        "Its first step, with an empty compile cache",
+        [FirstStep()],
+        1.5,
+        TRAINERS,
+        target_peers=("torch-compiled", "jax", "tinygrad"),  # Those that compile.
+        slow_peers=("torch-compiled", "tinygrad"),
+        quick_peer="jax",
+    ),
+    Row(
+        "resnet",
+        "ResNet-18, batches of 1 and 8",
+        [ResNet(1), ResNet(8)],
+        1.05,
+        CONVOLVERS,
+        effort=2,
+        quick_peer="onnxruntime",
+    ),
     Row(
         "minilm",
+        "MiniLM from ONNX, 1×128 and 8×128",
         [MiniLM(1, 128), MiniLM(8, 128)],
-        (0.85, 1.05),
+        1.25,
         ("onnxruntime",),
-        (),
         effort=2,
-        quick_rival="onnxruntime",
+        quick_peer="onnxruntime",
     ),
-    language_row("decode", Decode("SmolLM2-135M, 16 tokens after 32", prompt=32, tokens=16), (0.8, 1.1)),
-    language_row("prefill", Prefill("SmolLM2-135M, 256 tokens", tokens=256), (0.8, 1.25)),
-    start_row("warm-start", FirstToken("first token, warm compile cache", is_warm=True), (1.5, 4.0)),
-    start_row("cold-start", FirstToken("first token, empty compile cache", is_warm=False), (0.6, 1.2)),
+    language_row("decode", Decode("SmolLM2-135M, 16-bit weights, 16 tokens after 32", prompt=32, tokens=16), 1.3),
+    language_row("prefill", Prefill("SmolLM2-135M, 16-bit weights, 256 tokens", tokens=256), 1.4),
+    start_row("warm-start", FirstToken("From process start to the first token", is_warm=True), 8.0),
+    start_row("cold-start", FirstToken("The same with an empty compile cache", is_warm=False), 1.2),
 ]

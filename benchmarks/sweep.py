@@ -81,7 +81,7 @@ def _cases(seed: int) -> list[Kernel]:
 @functools.cache
 def sweep_row(name: str) -> Row:
     """Its name is "sweep" and a seed."""
-    return Row(name, _cases(int(name.removeprefix("sweep"))), (1.0, 1.0), ("torch",), (), tolerance=1e-3)
+    return Row(name, "Random shapes", _cases(int(name.removeprefix("sweep"))), 1.0, ("torch",), tolerance=1e-3)
 
 
 def main() -> int:
@@ -97,7 +97,7 @@ def main() -> int:
             result = measure(row, number, workers, 0.15, 60)
             if result.failures:
                 sys.exit(f"{case.label}: {result.failures}")
-            ratios[number] = result.ratio(row)
+            ratios[number] = result.ratio()
             print(f"{ratios[number]:5.2f} {result.seconds[OURS] * 1e6:8.0f} us  {case.label}", file=sys.stderr)
     print("| Kind | Shapes | Median | Worst | Under 0.5 |\n|---|--:|--:|--:|--:|")
     for kind, words in {"matmul": "matmul", "conv": "conv", "reduction": ("sum", "mean", "max"), "all": ""}.items():

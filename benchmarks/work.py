@@ -54,20 +54,24 @@ class Case(Protocol):
 @dataclass(frozen=True)
 class Row:
     name: str
+    work: str
+    """What the table says that the row does."""
     cases: list[Case]
-    targets: tuple[float, float]
-    """The first and the final target for the ratio."""
-    rivals: tuple[str, ...] = ("numpy", "torch", "torch-compiled", "jax", "onnxruntime")
+    target: float
+    """For the ratio."""
+    peers: tuple[str, ...] = ("numpy", "torch", "torch-compiled", "jax", "onnxruntime", "tinygrad")
     """The ratio is the time of the fastest of these over ours. Outputs are compared with the first one's."""
-    onlookers: tuple[str, ...] = ("tinygrad",)
-    """Shown, but not counted."""
+    target_peers: tuple[str, ...] = ()
+    """Where the target is set against only some of the peers. The row's ratio still counts them all."""
+    slow_peers: tuple[str, ...] = ("tinygrad",)
+    """Far behind the fastest, so that a run may give up waiting for them. They count if they finish."""
     tolerance: float = 1e-4
     """How far each output may differ, as a share of its largest magnitude."""
     effort: float = 1.0
     """Multiplies the time spent, for work so long that few calls would fit."""
-    quick_rival: str = "torch"
+    quick_peer: str = "torch"
     """The only peer of a quick run."""
 
     @property
     def engines(self) -> tuple[str, ...]:
-        return OURS, *self.rivals, *self.onlookers
+        return OURS, *self.peers

@@ -1,6 +1,7 @@
 """An engine's own long-lived process, which is paused whenever it is not being asked something."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -18,6 +19,8 @@ from benchmarks.work import Runner, each
 
 SLICE_SECONDS = 0.05
 """Long enough to hide the timer, and short enough that every engine sees the machine's fast moments."""
+BATCH_SECONDS = 1e-4
+"""The clock is read no more often than this, since reading it takes a good part of the shortest calls."""
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
 """These keep NumPy from choosing the best kernels for the CPU, and make every start compile the Python source again."""
 
@@ -29,13 +32,17 @@ class EngineError(Exception):
 class Worker:
     """The parent's handle. The process starts at the first question, and again after it has been given up on."""
 
-    def __init__(self, engine: str, is_verbose: bool) -> None:
+    def __init__(self, engine: str, is_verbose: bool, source: Path | None = None) -> None:
+        """`source` is a folder to import the engine from, in place of the installed one."""
+        self._source = source
         self._engine, self._output = engine, sys.stderr if is_verbose else subprocess.DEVNULL
         self._process: subprocess.Popen[bytes] | None = None
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._connection, theirs = Pipe()
         environment = {name: value for name, value in os.environ.items() if name not in UNSET}
+        if self._source:
+            environment["PYTHONPATH"] = str(self._source)
         with theirs:
             return subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.worker", self._engine, str(theirs.fileno())],
@@ -100,10 +107,12 @@ class Server:
             return stopwatch()
         if 0 < self._last_seconds < SLICE_SECONDS:
             run()  # Wakes the thread pool, and takes the caches back from the engine before.
+        batch = range(math.ceil(BATCH_SECONDS / self._last_seconds) if self._last_seconds else 1)
         calls, seconds, started = 0, 0.0, time.perf_counter()
         while seconds < SLICE_SECONDS:
-            run()
-            calls, seconds = calls + 1, time.perf_counter() - started
+            for _ in batch:
+                run()
+            calls, seconds = calls + len(batch), time.perf_counter() - started
         self._last_seconds = seconds / calls
         return self._last_seconds
 
