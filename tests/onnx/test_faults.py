@@ -105,14 +105,41 @@ def saved(folder, location=None):
     return path
 
 
-def test_external_data_is_read_through_a_hub_cache(tmp_path):
-    path, snapshot = saved(tmp_path / "blobs"), tmp_path / "snapshots" / "main"
+def cached(cache, shared, location=None):
+    """The model, as huggingface_hub lays it out. The blobs of the files in `shared` are links to the shared store."""
+    repository, store = cache / "models--some--name", cache / "blobs"
+    snapshot = repository / "snapshots" / "main" / "onnx"
     snapshot.mkdir(parents=True)
-    np.testing.assert_array_equal(td.onnx.load(path).weights["w"].numpy(), normal(3))
+    store.mkdir()
+    (store / ".huggingface-shared-blobs").write_text("1\n")
+    path = saved(repository / "blobs", location)
     for number, name in enumerate(["model.onnx", "weights.bin"]):
-        path.with_name(name).rename(path.with_name(f"hash{number}"))
-        (snapshot / name).symlink_to(f"../../blobs/hash{number}")
-    np.testing.assert_array_equal(td.onnx.load(snapshot / "model.onnx").weights["w"].numpy(), normal(3))
+        blob = path.with_name(name).rename(path.with_name(f"hash{number}"))
+        (snapshot / name).symlink_to(f"../../../blobs/{blob.name}")
+        if name in shared:
+            (store / f"0{number}").mkdir()
+            blob.rename(store / f"0{number}" / blob.name)
+            blob.symlink_to(f"../../blobs/0{number}/{blob.name}")
+    return snapshot / "model.onnx"
+
+
+def test_external_data_is_read(tmp_path):
+    np.testing.assert_array_equal(td.onnx.load(saved(tmp_path / "model")).weights["w"].numpy(), normal(3))
+
+
+@pytest.mark.parametrize("shared", [[], ["model.onnx"], ["weights.bin"], ["model.onnx", "weights.bin"]])
+def test_external_data_is_read_through_a_hub_cache(tmp_path, shared):
+    np.testing.assert_array_equal(td.onnx.load(cached(tmp_path, shared)).weights["w"].numpy(), normal(3))
+
+
+@pytest.mark.parametrize("location", ["../../../../blobs/01/hash1", "{cache}/blobs/01/hash1", "link.bin"])
+def test_a_hub_cache_opens_no_other_way_out(tmp_path, location):
+    path = cached(tmp_path, ["model.onnx", "weights.bin"], location.format(cache=tmp_path))
+    (tmp_path / "other.bin").write_bytes(bytes(12))
+    path.with_name("link.bin").symlink_to("../../../blobs/hash2")
+    (path.parents[3] / "blobs" / "hash2").symlink_to(tmp_path / "other.bin")
+    with pytest.raises(td.FileFormatError, match="outside the model's folder"):
+        td.onnx.load(path)
 
 
 @pytest.mark.parametrize("location", ["../other.bin", "a/../../other.bin", "{folder}/other.bin", "link.bin"])

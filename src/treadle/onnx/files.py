@@ -13,6 +13,8 @@ from treadle.onnx.values import Array, dtype_of
 
 LARGEST_FILE = 2**31
 """Protocol buffers end there. Larger models keep their weights as external data."""
+SHARED_STORE_MARKER = ".huggingface-shared-blobs"
+"""Marks the folder where huggingface_hub keeps the large files of all repositories, each as `<prefix>/<hash>`."""
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -29,17 +31,30 @@ def read_model(path: Path) -> onnx.ModelProto:
     return model
 
 
+def _belongs_to(model: Path, file: Path) -> bool:
+    """Whether a link in the model's folder may lead to `file`. An archive's links could lead to any private file.
+
+    In a Hugging Face cache, each file is a link into its repository's blobs, and a blob may link to the shared store.
+    """
+    if file.is_relative_to(model.parent.resolve()) or (file.parent.parent / SHARED_STORE_MARKER).is_file():
+        return True
+    while model.is_symlink():
+        model = model.parent / model.readlink()
+        if file.parent == model.parent.resolve():
+            return True
+    return False
+
+
 def _external_file(name: str, location: str, model: Path | None) -> Path:
     if model is None:
         raise FileFormatError(f"the tensor {name!r} is stored in {location!r}. Load the model by its path.")
-    # In a Hugging Face cache, the model and its data are both links into one other folder.
-    folders = model.parent.resolve(), model.resolve().parent
+    folder = model.parent.resolve()
     is_below = not os.path.isabs(location) and os.path.normpath(location).split(os.sep)[0] != os.pardir
-    file = (model.parent / location).resolve()
-    if not (is_below and (file.is_relative_to(folders[0]) or file.parent == folders[1])):
+    file = (folder / location).resolve()
+    if not (is_below and _belongs_to(model, file)):
         raise FileFormatError(f"the tensor {name!r} is stored in {location!r}, outside the model's folder.")
     if not file.is_file():
-        raise FileFormatError(f"the tensor {name!r} is stored in {location!r}, which the folder {folders[0]} lacks.")
+        raise FileFormatError(f"the tensor {name!r} is stored in {location!r}, which the folder {folder} lacks.")
     return file
 
 
