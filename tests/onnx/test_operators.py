@@ -1,12 +1,14 @@
 """Operators against ONNX Runtime, with the attributes and opsets that the official cases leave out."""
 
 import itertools
+import math
+from fractions import Fraction
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from onnx_models import assert_matches, normal
+from onnx_models import assert_matches, model_of, normal
 
 import treadle as td
 from treadle.onnx import UnsupportedError, backend
@@ -65,6 +67,37 @@ def test_early_opsets(kind, attributes):
     check(kind, normal(2, 1, 4, 5), **{"opset": 11, **attributes})
 
 
+@pytest.mark.parametrize(("opset", "dtype"), [(7, np.float32), (9, np.float32), (10, np.bool_)])
+def test_the_type_of_a_dropout_mask(opset, dtype):
+    node = onnx.helper.make_node("Dropout", ["x"], ["y", "mask"])
+    mask = backend.run_node(node, [normal(3)], opset_version=opset)[1]
+    np.testing.assert_array_equal(mask, np.ones(3, dtype), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("opset", "dtype"), [(7, np.float32), (7, np.float16), (11, np.float32), (13, np.float16), (13, np.float64)]
+)
+def test_clip_has_default_bounds(opset, dtype):
+    x = np.array([-np.inf, -2, 3, np.inf, np.nan], dtype)
+    check("Clip", x, opset=opset)
+    if opset < 11:
+        check("Clip", x, min=1.0, opset=opset)
+        check("Clip", x, max=1.0, opset=opset)
+    else:
+        check("Clip", x, dtype(1), opset=opset)
+        check("Clip", x, None, dtype(1), opset=opset)
+
+
+@pytest.mark.parametrize("device", ["REF", "CPU"])
+def test_a_remainder_of_zero_has_the_sign_of_the_divisor(device):
+    a, b = np.meshgrid(floats(0, -0.0, 4, -4, 3, -3), floats(2, -2, np.inf, -np.inf))
+    model = td.onnx.load(model_of("g (float[4, 6] a, float[4, 6] b) => (float[4, 6] y) { y = Mod(a, b) }", 28), device)
+    dividend = td.Tensor(a, device=device, requires_grad=True)
+    y = model({"a": dividend, "b": b})["y"]
+    assert (y.sum().gradient(dividend)[0].numpy() == 1).all()
+    assert y.numpy().tobytes() == np.mod(a, b).tobytes()
+
+
 def test_slices_are_clamped():
     for start, end, step in itertools.product([-9, -2, 1, 9], [-(2**63), -2, 3, 2**62], [-(2**40), -2, 1, 3]):
         check("Slice", normal(2, 5), [start], [end], [-1], [step])
@@ -120,6 +153,18 @@ def test_nearest_sources_on_the_edge_between_two_elements(rounding, transformati
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_a_crop_keeps_the_sources_that_lie_on_the_edge(mode):
+    options = {"mode": mode, "coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": -9.0}
+    node, x = onnx.helper.make_node("Resize", ["x", "roi", "", "sizes"], ["y"], **options), floats(1, 2, 3, 4, 5, 6)
+    for start, end in itertools.product([-7, -3, -1, 2, 13], [-2, 9, 11, 12, 17]):
+        tenths = np.arange(start, end, np.sign(end - start))
+        (y,) = backend.run_node(node, [x, floats(start / 10, tenths[-1] / 10), np.array([len(tenths)])])
+        np.testing.assert_array_equal(y == -9, (tenths < 0) | (tenths > 10))
+        np.testing.assert_allclose(y[tenths == 10], 6, rtol=1e-5)
+    assert backend.run_node(node, [x, floats(-1e-5, 1 + 1e-5), np.array([2])])[0].tolist() == [-9, -9]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("aligned", [0, 1])
 def test_grid_sample_far_outside(mode, padding, aligned):
@@ -151,12 +196,19 @@ def test_deformed_convolution_in_groups():
     [("RNN", 1, {"clip": 0.5}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1}), ("LSTM", 4, {"clip": 2.0}),
      ("LSTM", 4, {"input_forget": 1})],
 )  # fmt: skip
-def test_recurrent_layers_with_lengths(direction, kind, gates, options):
+@pytest.mark.parametrize("lengths", [[5, 2, 3], [4, 0, 1]])
+def test_recurrent_layers_with_lengths(direction, kind, gates, options, lengths):
     count, rows = 1 + (direction == "bidirectional"), 4 * gates
     inputs = [normal(5, 3, 2), normal(count, rows, 2), normal(count, rows, 4), normal(count, 2 * rows)]
-    inputs += [np.array([5, 2, 3], np.int32), normal(count, 3, 4)]
+    inputs += [np.int32(lengths), normal(count, 3, 4)]
     inputs += [-normal(count, 3, 4), normal(count, 12)] * (kind == "LSTM")
     check(kind, *inputs, outputs=2 + (kind == "LSTM"), hidden_size=4, direction=direction, **options)
+
+
+def test_a_recurrent_layer_of_no_steps_ends_in_zeros():
+    check(
+        "RNN", normal(0, 2, 2), normal(1, 3, 2), normal(1, 3, 3), None, None, normal(1, 2, 3), hidden_size=3, outputs=2
+    )
 
 
 def test_recurrent_activations_take_their_own_parameters():
@@ -188,6 +240,49 @@ def test_integers_truncate():
     check("Mod", a, b, fmod=1)
     check("ReduceMean", a.reshape(2, 2), [0])
     check("Pow", a, floats(2, 3, 1, 0.5))
+
+
+@pytest.mark.parametrize("device", ["REF", "CPU"])
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+def test_means_of_integers_are_exact(dtype, device):
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(0).integers(limits.min, limits.max, (20, 3), dtype)
+    x[0], x[1] = limits.min, limits.max
+    means = [Fraction(sum(row), 3) for row in x.tolist()]
+
+    def run(kind, *inputs, **attributes):
+        node = onnx.helper.make_node(kind, [f"x{number}" for number in range(len(inputs))], ["y"], **attributes)
+        (y,) = backend.run_node(node, inputs, device)
+        assert y.dtype == dtype
+        return y.ravel().tolist()
+
+    assert run("ReduceMean", x, np.array([1])) == [*map(math.trunc, means)]
+    scattered = run("ScatterElements", x[:, :1], np.full((20, 2), -1), x[:, 1:], axis=1, reduction="mean")
+    assert scattered == [*map(math.floor, means)]
+    rows = np.arange(20).repeat(2)[:, None]
+    assert run("ScatterND", x[:, 0], rows, x[:, 1:].ravel(), reduction="mean") == scattered
+
+
+def test_interpolated_integers_keep_their_low_bits():
+    node = onnx.helper.make_node("Resize", ["x", "", "scales"], ["y"], mode="linear")
+    (y,) = backend.run_node(node, [2**30 + np.int32([1, 5]), floats(2)])
+    assert (y - 2**30).tolist() == [1, 2, 4, 5]
+
+
+def test_sums_of_half_floats_are_rounded_once():
+    large = np.float16([60000, 2048])
+    check("Mean", large, large)
+    check("Sum", large, np.float16([60000, 1]), -large)
+    check("MeanVarianceNormalization", np.float16([[[[600, 700]]]]))
+    check("GroupNormalization", np.float16([[[600, 700]]]), np.float16([2]), np.float16([1]), num_groups=1, opset=18)
+    scores, labels = np.float16([[-60000, 0], [-50000, 0], [1, 2]]), [0, 0, -100]
+    check("NegativeLogLikelihoodLoss", scores, labels, ignore_index=-100)
+    check("SoftmaxCrossEntropyLoss", scores, labels, ignore_index=-100)
+
+
+@pytest.mark.parametrize(("opset", "count"), [(18, 2), (21, 6)])
+def test_a_group_norm_scales_each_group_and_later_each_channel(opset, count):
+    check("GroupNormalization", normal(2, 6, 3, 4), normal(count), -normal(count), num_groups=2, opset=opset)
 
 
 def test_gathers_and_scatters_count_from_the_end():

@@ -8,6 +8,7 @@ from treadle.onnx.operators import (  # noqa: F401
     elementwise,
     indexing,
     linear,
+    losses,
     norms,
     quantisation,
     recurrent,

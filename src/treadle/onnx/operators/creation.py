@@ -70,9 +70,11 @@ def multinomial(logits: Tensor, *, dtype: DType = dtypes.int32, sample_size: int
 
 
 @operator("Dropout", is_random=True)
-def dropout(x: Tensor, ratio: Number = 0.5, training_mode: int = 0, *, seed: int | None = None) -> tuple[Tensor, ...]:
+def dropout(
+    x: Tensor, ratio: Number = 0.5, training_mode: int = 0, *, seed: int | None = None, opset: int
+) -> tuple[Tensor, ...]:
     if not (training_mode and ratio):
-        return x, x.ones_like(dtypes.bool)
+        return x, x.ones_like(dtypes.bool if opset >= 10 else x.dtype)
     if seed is not None:
         raise UnsupportedError("a seed of the node's own is not supported. Remove it, and call Tensor.manual_seed.")
     is_kept = Tensor.rand(x.shape) >= ratio

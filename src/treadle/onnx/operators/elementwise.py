@@ -1,8 +1,10 @@
 """Arithmetic, comparisons, logic and casts."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
+
+import ml_dtypes
 
 from treadle import DType, Tensor, dtypes
 from treadle.onnx.graph import apply
@@ -22,8 +24,7 @@ BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": Tensor.add, "Sub": Tensor.sub, "Mul": Tensor.mul, "Equal": Tensor.__eq__, "Less": Tensor.__lt__,
     "LessOrEqual": Tensor.__le__, "Greater": Tensor.__gt__, "GreaterOrEqual": Tensor.__ge__,
     "And": Tensor.bitwise_and, "Or": Tensor.bitwise_or, "Xor": Tensor.bitwise_xor, "BitwiseAnd": Tensor.bitwise_and,
-    "BitwiseOr": Tensor.bitwise_or, "BitwiseXor": Tensor.bitwise_xor, "Sum": Tensor.add, "Max": Tensor.maximum,
-    "Min": Tensor.minimum,
+    "BitwiseOr": Tensor.bitwise_or, "BitwiseXor": Tensor.bitwise_xor, "Max": Tensor.maximum, "Min": Tensor.minimum,
 }  # fmt: skip
 
 
@@ -47,9 +48,18 @@ for _name, _pairwise in BINARY.items():
     operator(_name)(_chained(_pairwise))
 
 
+def _wide_sum(operands: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(Tensor.add, [each.cast(each.dtype.arithmetic) for each in operands])
+
+
+@operator("Sum")
+def total(*operands: Tensor) -> Tensor:
+    return _wide_sum(operands).cast(operands[0].dtype)
+
+
 @operator("Mean")
 def mean(*operands: Tensor) -> Tensor:
-    return functools.reduce(Tensor.add, operands) / len(operands)
+    return (_wide_sum(operands) / len(operands)).cast(operands[0].dtype)
 
 
 @operator("Div")
@@ -59,7 +69,11 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 
 @operator("Mod")
 def remainder(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    return a.fmod(b) if fmod else a.mod(b)
+    if fmod:
+        return a.fmod(b)
+    rest = a.mod(b)
+    # A zero too has the divisor's sign. Both 0 + rest and 0 - rest turn either zero into +0.
+    return (b < 0).where(-(0 - rest), 0 + rest) if rest.dtype.is_float else rest
 
 
 @operator("Pow")
@@ -103,9 +117,13 @@ def shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tenso
 
 
 @operator("Clip")
-def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
-    x = x if min is None else x.maximum(min)
-    return x if max is None else x.minimum(max)
+def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None, *, opset: int) -> Tensor:
+    """A bound that is left out is the type's finite limit. Before opset 11 it is float32's, whatever the type."""
+    lowest, highest = x.dtype.min, x.dtype.max
+    if x.dtype.is_float:
+        limits = ml_dtypes.finfo(x.dtype.numpy if opset >= 11 else "float32")  # type: ignore[no-untyped-call]
+        lowest, highest = float(limits.min), float(limits.max)
+    return x.maximum(lowest if min is None else min).minimum(highest if max is None else max)
 
 
 @operator("Where")

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 from treadle import Tensor
 from treadle.onnx.operators.axes import along, places, positive, take
+from treadle.onnx.operators.integers import scattered_mean
 from treadle.onnx.registry import operator
 from treadle.onnx.values import Value, sizes_of
 
@@ -42,6 +43,8 @@ def scatter_elements(
 ) -> Tensor:
     if reduction == "none":
         return x.scatter(axis, indices, updates)
+    if reduction == "mean" and x.dtype.is_integer:
+        return scattered_mean(x, indices, updates, axis)
     return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
 
 

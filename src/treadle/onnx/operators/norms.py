@@ -1,5 +1,6 @@
 """Normalisation. Statistics are taken in 32 bits or more."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from treadle import DType, Tensor, dtypes
@@ -38,6 +39,16 @@ def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e
     return _channels(_wide(x).layernorm(list(range(2, x.ndim)), epsilon), scale, bias).cast(x.dtype)
 
 
+@operator("GroupNormalization")
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5,
+    stash_type: DType = dtypes.float32, opset: int,
+) -> Tensor:  # fmt: skip
+    """Before opset 21, the scale and the bias have an element for each group, and not for each channel."""
+    groups = _wide(x).unflatten(1, (num_groups, -1)).layernorm(list(range(2, x.ndim + 1)), epsilon)
+    return _channels(groups if opset < 21 else groups.reshape(x.shape), scale, bias).reshape(x.shape).cast(x.dtype)
+
+
 @operator("LayerNormalization")
 def layer_norm(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
@@ -49,6 +60,14 @@ def layer_norm(
     inverse = (centred.square().mean(axes, keepdim=True) + epsilon).rsqrt()
     y = (centred * inverse).cast(x.dtype) * scale
     return y if bias is None else y + bias, mean.cast(stash_type), inverse.cast(stash_type)
+
+
+@operator("MeanVarianceNormalization")
+def standardise(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    """Before opset 29, the specification's own body fits only float32, and its variance cancels."""
+    axes, wide = list(axes or range(x.ndim)), _wide(x)
+    centred = wide - wide.mean(axes, keepdim=True)
+    return (centred / (wide.std(axes, keepdim=True, correction=0) + epsilon)).cast(x.dtype)
 
 
 @operator("LpNormalization")

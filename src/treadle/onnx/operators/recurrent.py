@@ -63,10 +63,17 @@ def _recur(
     lengths: Tensor | None, initial: list[Tensor | None], functions: list[Activation], direction: Direction,
     layout: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """The hidden states, and then each part of the last state. A sequence's state stands still after its end."""
+    """The hidden states, and then each part of the last state. A sequence's state stands still after its end.
+
+    An empty sequence ends in zeros, as in ONNX Runtime. The specification leaves that open.
+    """
     x, count = x.transpose(0, 1) if layout else x, 2 if direction == "bidirectional" else 1
     zeros = Tensor.zeros(count, x.shape[1], r.shape[2], dtype=x.dtype)
     starts = [zeros if each is None else each.transpose(0, 1) if layout else each for each in initial]
+    if x.shape[0] == 0:
+        starts = [zeros for _ in starts]
+    elif lengths is not None:
+        starts = [(lengths > 0).unsqueeze(1).where(each, 0) for each in starts]
     biases = (Tensor.zeros(count, 2 * w.shape[1], dtype=x.dtype) if b is None else b).chunk(2, 1)
 
     def turned(steps: Tensor) -> Tensor:

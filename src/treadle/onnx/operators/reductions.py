@@ -1,11 +1,11 @@
 """Reductions, and running totals."""
 
-import math
 from collections.abc import Callable
 
 from treadle import Tensor
 from treadle.onnx.operators.axes import positive, take
 from treadle.onnx.operators.elementwise import log_one_plus
+from treadle.onnx.operators.integers import truncated_mean
 from treadle.onnx.registry import operator
 from treadle.onnx.values import Ints, sizes_of
 
@@ -17,12 +17,6 @@ def _extreme(x: Tensor, axes: Ints, is_maximum: bool) -> Tensor:
     if any(x.shape[axis] == 0 for axis in axes):
         return x.sum(axes, True).full_like(x.dtype.min if is_maximum else x.dtype.max, x.dtype)
     return x.max(axes, True) if is_maximum else x.min(axes, True)
-
-
-def _mean(x: Tensor, axes: Ints) -> Tensor:
-    if x.dtype.is_float:
-        return x.mean(axes, True)
-    return x.sum(axes, True).div(math.prod(sizes_of(x)[axis] for axis in axes), "trunc")
 
 
 def _real(x: Tensor) -> Tensor:
@@ -39,7 +33,7 @@ def log_of_sum(terms: Tensor, axes: Ints) -> Tensor:
 REDUCERS: dict[str, Reducer] = {
     "ReduceSum": lambda x, axes: x.sum(axes, True),
     "ReduceProd": lambda x, axes: x.prod(axes, True),
-    "ReduceMean": _mean,
+    "ReduceMean": lambda x, axes: x.mean(axes, True) if x.dtype.is_float else truncated_mean(x, axes),
     "ReduceMax": lambda x, axes: _extreme(x, axes, is_maximum=True),
     "ReduceMin": lambda x, axes: _extreme(x, axes, is_maximum=False),
     "ReduceL1": lambda x, axes: x.abs().sum(axes, True),

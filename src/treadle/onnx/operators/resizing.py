@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from treadle import ArgumentError, Tensor
+from treadle import ArgumentError, DType, Tensor, dtypes
 from treadle.onnx.operators.axes import along, positive, take
 from treadle.onnx.registry import operator
 from treadle.onnx.values import Array, Ints, sizes_of
@@ -35,6 +35,19 @@ def _sources(mode: Transformation, size: int, at: Array, scale: float, start: fl
         case "half_pixel_symmetric":
             return size / 2 * (1 - count / width) + (at + 0.5) / scale - 0.5
     return (at + 0.5) / scale - 0.5
+
+
+def _is_outside_crop(size: int, count: int, start: float, end: float) -> Array:
+    """A region's ends are rounded to float32, so a source that is past the edge by no more than that is on it."""
+    sources = _sources("tf_crop_and_resize", size, np.arange(count, dtype=np.float64), 1, start, end)
+    slack = float(np.finfo(np.float32).eps) * max(abs(start), abs(end)) * (size - 1)
+    return (sources < -slack) | (sources > size - 1 + slack)
+
+
+def _interpolation_type(dtype: DType) -> DType:
+    if dtype.is_float:
+        return dtype.arithmetic
+    return dtypes.float32 if dtype.itemsize <= 2 else dtypes.float64
 
 
 def _nearest(x: Tensor, axis: int, sources: Array, rounding: Rounding) -> Tensor:
@@ -97,7 +110,7 @@ def resize(
     targets = _targets([old[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
     is_cropped = coordinate_transformation_mode == "tf_crop_and_resize"
     regions = roi.reshape(2, -1).T.tolist() if is_cropped and roi is not None else [(0, 1)] * len(chosen)
-    y = x if mode == "nearest" else x.cast(x.dtype.arithmetic if x.dtype.is_float else "float32")
+    y = x if mode == "nearest" else x.cast(_interpolation_type(x.dtype))
     outside = []
     for axis, (count, scale), (start, end) in zip(chosen, targets, regions, strict=True):
         if (count, scale, start, end) == (old[axis], 1, 0, 1):
@@ -113,7 +126,7 @@ def resize(
                 y, axis, sources, cubic_coeff_a if mode == "cubic" else None, stretch, bool(exclude_outside)
             )
         if is_cropped:
-            outside.append(along(Tensor((sources < 0) | (sources > old[axis] - 1)), axis, x.ndim))
+            outside.append(along(Tensor(_is_outside_crop(old[axis], count, start, end)), axis, x.ndim))
     for mask in outside:
         y = y.masked_fill(mask, extrapolation_value)
     return (y if x.dtype.is_float or mode == "nearest" else y.round()).cast(x.dtype)
