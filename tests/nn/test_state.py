@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import errno
+import fcntl
 import os
 from types import SimpleNamespace
 
@@ -62,14 +64,47 @@ def test_every_dtype_and_shape_survives_a_file(tmp_path):
 def test_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     def fill_the_disk(_, path, __):
         path.write_bytes(b"half")
-        raise OSError("no space left")
+        raise OSError(errno.ENOSPC, "no space left")
 
     path = tmp_path / "model.safetensors"
     safe_save({"a": Tensor([1.0])}, path)
     monkeypatch.setattr(safetensors.numpy, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="no space"):
+    with pytest.raises(OSError, match=r"no space.*model\.safetensors"):
         safe_save({"a": Tensor([2.0])}, path)
     assert (safe_load(path)["a"].tolist(), os.listdir(tmp_path)) == ([1.0], [path.name])
+
+
+@pytest.mark.parametrize(("module", "step"), [(fcntl, "flock"), (os, "fsync")])
+def test_a_save_leaves_one_that_is_under_way_alone(tmp_path, monkeypatch, module, step):
+    def save_another_first(*arguments):
+        monkeypatch.undo()
+        safe_save({"b": Tensor([2.0])}, tmp_path / "inner")
+        getattr(module, step)(*arguments)
+
+    monkeypatch.setattr(module, step, save_another_first)
+    safe_save({"a": Tensor([1.0])}, tmp_path / "outer")
+    assert {path.name: list(safe_load(path)) for path in tmp_path.iterdir()} == {"outer": ["a"], "inner": ["b"]}
+
+
+def test_without_locks_only_old_leftovers_are_removed(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    for name in (".saving-0ld_0ld_", ".saving-n3w_n3w_", ".saving-notes"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model").write_bytes(b"half")
+        if "n3w" not in name:
+            os.utime(tmp_path / name, (0, 0))
+    safe_save({"a": Tensor([1.0])}, tmp_path / "model")
+    assert sorted(os.listdir(tmp_path)) == [".saving-n3w_n3w_", ".saving-notes", "model"]
+
+
+def test_a_save_replaces_only_a_regular_file(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with pytest.raises(OSError, match="pipe: it is not a regular file"):
+        safe_save({"a": Tensor([1.0])}, path)
+    assert path.is_fifo()
 
 
 def test_damaged_or_foreign_file_is_refused(tmp_path):

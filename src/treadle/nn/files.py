@@ -3,9 +3,8 @@
 import json
 import mmap
 import os
-import tempfile
+import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from treadle.ir.sharding import is_distributed
 from treadle.runtime.world import joined
 from treadle.support.errors import ArgumentError, FileFormatError
 from treadle.support.memory import Array, Buffer, Memory, packed
+from treadle.support.replacing import replacing
 from treadle.support.settings import settings
 from treadle.tensor.arguments import MAX_RANK
 from treadle.tensor.device import Device
@@ -88,25 +88,26 @@ def safe_save(
         return
     world, seconds = joined(), settings().TIMEOUT
     world.agree(len(arrays), seconds)
+    failure = None
     if world.rank == 0:
-        _write(arrays, path, metadata)
+        try:
+            _write(arrays, path, metadata)
+        except OSError as error:
+            failure = error
     world.agree(len(arrays), seconds)
+    # Every rank raises, so that they stay in step if the program handles the error.
+    if failure := world.gathered(failure)[0]:
+        raise failure
 
 
 def _write(arrays: dict[str, Array], path: str | os.PathLike[str], metadata: dict[str, str] | None) -> None:
     import safetensors.numpy
 
-    target = Path(path).resolve()
-    if target.is_dir():
-        raise IsADirectoryError(f"cannot save {path}: it is a folder.")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}.")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
-        partial = Path(folder, target.name)
-        partial.touch()
-        mode = (target if target.exists() else partial).stat().st_mode
-        safetensors.numpy.save_file(arrays, partial, metadata)
-        with partial.open("r+b") as file:
-            os.fsync(file)
-        partial.chmod(mode)  # The library makes its files private, whatever the umask.
-        partial.replace(target)
+    with replacing(path) as partial:
+        try:
+            safetensors.numpy.save_file(arrays, partial, metadata)
+        except safetensors.SafetensorError as error:
+            # The library gives the system's error number only in its text, whose form depends on its version.
+            if found := re.search(r"(?:os error|code:) (\d+)", str(error)):
+                raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+            raise
