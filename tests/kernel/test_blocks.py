@@ -94,6 +94,22 @@ def test_convolution(dtype):
     assert_close(x.conv2d(w, padding=1), F.conv2d(torch.tensor(image), torch.tensor(weights), padding=1))
 
 
+@pytest.mark.parametrize(
+    ("name", "stride", "dtype"),
+    [("conv2d", 1, "bfloat16"), ("conv2d", 2, "float16"), ("conv_transpose2d", 1, "float16")],
+)
+def test_a_padded_convolution_and_its_gradients_go_to_cores(name, stride, dtype):
+    (x, image), (w, weights) = whole(1, 16, 2, 32, dtype=dtype), whole(16, 16, 3, 3, dtype=dtype)
+    theirs = [torch.tensor(each, requires_grad=True) for each in (image, weights)]
+    expected = getattr(F, name)(*theirs, padding=1, stride=stride)
+    x.requires_grad = w.requires_grad = True
+    result, (seed, seeds) = getattr(x, name)(w, padding=1, stride=stride), whole(*expected.shape, dtype=dtype, seed=1)
+    gradients = torch.autograd.grad(expected, theirs, torch.tensor(seeds))
+    for ours, wanted in zip([result, *(result * seed).sum().gradient(x, w)], [expected.detach(), *gradients]):
+        assert any(opt.op is OptOps.TC for call in td.plan(ours).calls for opt in call.opts)
+        assert_close(ours.float(), wanted)
+
+
 @pytest.mark.parametrize(("dtype", "cores", "tolerance"), [("float32", 0, 1e-5), ("bfloat16", 2, 0.02)])
 def test_attention_is_one_kernel(dtype, cores, tolerance):
     q, k, v = (Tensor(normal(2, 150, 16, seed=seed), dtype=dtype) for seed in range(3))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
+from treadle.ir.dtype import Constant
 from treadle.ir.graph import Node, mapped, pending_order
 from treadle.ir.index import capacity
 from treadle.ir.ops import STORED, Kind, Op, Span
@@ -15,7 +16,7 @@ from treadle.schedule.loops import prepared_loops
 from treadle.schedule.sums import exchange_sums
 from treadle.schedule.transient import Policy, reduce_rows_first
 from treadle.support.recorder import recorder
-from treadle.transforms.simplify import contract_multiply_adds, simplify
+from treadle.transforms.simplify import REARRANGING, contract_multiply_adds, simplify
 
 LONG_REDUCTION = 1 << 18
 """Terms in all. A reduction this long takes tens of microseconds, which is worth sharing out."""
@@ -26,7 +27,7 @@ PARTS = 64
 """Fixed, so that a result does not depend on the number of threads."""
 SHORTEST_PART = 64
 
-_splitting, _isolating = Rules(), Rules()
+_splitting, _isolating, _narrowing = Rules(), Rules(), Rules()
 
 
 @_splitting(Pattern(Op.REDUCE, "x"))
@@ -78,6 +79,28 @@ def store_values_that_read_the_base(node: Node) -> Node | None:
     return node.with_sources((base, *middle, values.apply(Op.CONTIGUOUS)))
 
 
+def _before_widening(node: Node) -> Node | None:
+    """If `node` is a view of 16-bit floats that were widened to float32, the same view of them as they were."""
+    views = []
+    while node.op in REARRANGING:
+        views.append(node)
+        node = node.sources[0]
+    if node.op is not Op.CAST or (narrow := node.sources[0]).dtype.arithmetic is not node.dtype:
+        return None
+    for view in reversed(views):
+        narrow = Node(view.op, (narrow,), view.arg, view.shape, narrow.dtype, view.device)
+    return narrow
+
+
+@_narrowing(Pattern(Op.PAD, "x"))
+def pad_before_widening(node: Node, x: Node) -> Node | None:
+    """pad(widen(x)) = widen(pad(x)), for zeros. The padded copy then has the type that a tensor core takes."""
+    if node.arg.fill.value != 0 or (narrow := _before_widening(x)) is None:
+        return None
+    fill = Constant.of(node.arg.fill.value, narrow.dtype)
+    return narrow.apply(Op.PAD, arg=node.arg._replace(fill=fill)).cast(node.dtype)
+
+
 def _has_opts(node: Node) -> bool:
     return node.op is Op.CONTIGUOUS and node.arg is not None
 
@@ -102,6 +125,8 @@ def prepared(outputs: Sequence[Node], policy: Policy) -> list[Node]:
         outputs = recorder.passed("hoist from loops", simplify(hoisted))
     if policy.level and (exchanged := exchange_sums(outputs)) != outputs:
         outputs = recorder.passed("exchange sums", simplify(exchanged))
+    if policy.target.cores and (narrowed := _narrowing.rewrite(outputs)) != outputs:
+        outputs = recorder.passed("pad before widening", simplify(narrowed))
     order = pending_order(outputs)
     # Explicit opts name the axes of the kernel as it was written.
     has_opts = any(map(_has_opts, order))

@@ -18,6 +18,7 @@ _PURPOSES = {
     "simplify": "Applies algebraic rules that keep IEEE results, and merges equal nodes.",
     "hoist from loops": "Merges twin loops, and moves invariant work out of their bodies.",
     "exchange sums": "Exchanges nested sums, where that saves a pass over a large value.",
+    "pad before widening": "Pads 16-bit floats before they become float32, so that tensor cores can take the copy.",
     "reduce rows first": "Reduces a fused product's rows before its columns, so that it has a loop to be staged in.",
     "split reductions": "Cuts a long reduction with few outputs into a partial one, for every core, and a final one.",
     "isolate writes": "Stores values that read the base they are written to, so that the write can be in place.",
