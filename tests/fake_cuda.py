@@ -27,7 +27,7 @@ ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": 9, "COMPUTE_CAPABILITY_MINOR": 0, "MULTIPROCESSOR_COUNT": 4, "L2_CACHE_SIZE": 50 << 20,
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10,
 }  # fmt: skip
-WITHOUT_CONTEXT = re.compile("cuInit|cuDriver|cuDevice|cuCtxSetCurrent")
+WITHOUT_CONTEXT = re.compile("cuInit|cuDriver|cuDevice|cuCtx[GS]etCurrent")
 _handles = itertools.count(0x1000)
 
 
@@ -44,6 +44,8 @@ class Driver:
         self.calls, self.failures, self.objects, self.blocks = collections.Counter(), {}, {}, {}
         self._current, self.version = threading.local(), 13000
         self.sources, self.edit = [], lambda source: source
+        self.taken = set()
+        """The GPUs that another process has to itself."""
 
     def __getattr__(self, name):
         assert hasattr(real, name)
@@ -54,7 +56,7 @@ class Driver:
             try:
                 if name in self.failures:
                     raise Failure(self.failures[name])
-                if not WITHOUT_CONTEXT.match(name) and not hasattr(self._current, "context"):
+                if not WITHOUT_CONTEXT.match(name) and not int(self._cuCtxGetCurrent()):
                     raise Failure("INVALID_CONTEXT")
                 result = body(*arguments)
             except Failure as failure:
@@ -108,7 +110,12 @@ class Driver:
         return self.attributes[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def _cuDevicePrimaryCtxRetain(self, device):
+        if int(device) in self.taken:
+            raise Failure("DEVICE_UNAVAILABLE")
         return real.CUcontext(int(device) + 1)
+
+    def _cuCtxGetCurrent(self):
+        return real.CUcontext(getattr(self._current, "context", 0))
 
     def _cuCtxSetCurrent(self, context):
         self._current.context = int(context)

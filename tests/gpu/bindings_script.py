@@ -36,7 +36,7 @@ SIGNATURES = {
     "cuModuleGetFunction": "Wws", "cuModuleUnload": "w", "cuFuncSetAttribute": "wai", "cuLaunchKernel": "wiiiiiiiwww",
     "cuGraphCreate": "Wi", "cuGraphAddKernelNode": "Wwlwp", "cuGraphInstantiateWithFlags": "Www",
     "cuGraphExecKernelNodeSetParams": "wwp", "cuGraphLaunch": "ww", "cuGraphDestroy": "w", "cuGraphExecDestroy": "w",
-    "cuDriverGetVersion": "I",
+    "cuDriverGetVersion": "I", "cuCtxGetCurrent": "W",
 }  # fmt: skip
 DECODERS = {
     "s": ctypes.string_at,

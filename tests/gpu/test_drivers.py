@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import fake_cuda
@@ -179,6 +180,57 @@ def test_dlpack_shares_cuda_memory_and_never_overwrites_it(cuda_driver):
     assert other.assign(other * 2).tolist() == [4, 8]
     assert x.tolist() == [2, 4]
     assert np.from_dlpack(x, device="cpu").tolist() == [2, 4]
+
+
+def imported(values):
+    """A tensor over another owner's CUDA memory, and a weak reference that lasts until the owner is told to free it."""
+    owner = (Tensor(values, "CUDA") * 1).realize()
+    return td.from_dlpack(owner), weakref.ref(owner._node.result)
+
+
+@pytest.mark.parametrize("wait", [Tensor.tolist, lambda _: td.Device["CUDA"].synchronize()])
+def test_imported_memory_is_held_until_the_kernels_that_read_it_have_run(cuda_driver, wait):
+    x, watcher = imported([1.0, 2.0])
+    result = (x * 2).realize()
+    del x
+    gc.collect(0)
+    assert watcher() is not None
+    wait(result)
+    assert watcher() is None and result.tolist() == [2, 4]
+
+
+def test_imported_memory_does_not_pile_up_in_a_program_that_never_waits(cuda_driver, monkeypatch):
+    monkeypatch.setattr(cuda, "MOST_HELD_BYTES", 2 * cuda.LEAST_HELD_BYTES)
+    owners = [(Tensor([float(each)], "CUDA") * 1).realize() for each in range(9)]
+    watchers = [weakref.ref(each._node.result) for each in owners]
+    capsules, total = [owners.pop().__dlpack__() for _ in watchers], Tensor([0.0], "CUDA")
+    while capsules:
+        total = (total + td.from_dlpack(capsules.pop())).realize()
+        assert sum(each() is not None for each in watchers) <= len(capsules) + 3
+    assert total.item() == 36
+
+
+@pytest.mark.parametrize("theirs", [0, 1, 77], ids=["none", "primary", "other"])
+def test_the_callers_context_stays_current(cuda_driver, theirs):
+    cuda_driver.cuCtxSetCurrent(theirs)
+    x = (Tensor([1.0, 2.0], "CUDA") * 2).to("CUDA:1") * 2
+    assert x.tolist() == [4, 8] and int(cuda_driver.cuCtxGetCurrent()[1]) == theirs
+    cuda_driver.failures["cuLaunchKernel"] = "UNKNOWN"
+    with pytest.raises(td.DeviceError):
+        (x * 2).realize()
+    assert int(cuda_driver.cuCtxGetCurrent()[1]) == theirs
+
+
+def test_a_custom_kernel_with_more_arguments_than_opencl_takes_is_refused():
+    @td.custom_kernel
+    def total(k, *parts):
+        (at,), out = k.axes(AxisType.LOOP, at=2), k.output((2,))
+        out[at] = sum(part[at] for part in parts)
+        return out
+
+    count = devices.accelerator("CL")._device.max_parameter_size // 16
+    with pytest.raises(td.DeviceError, match=rf"{count + 1} buffers.*CL_DEVICE_MAX_PARAMETER_SIZE"):
+        total(*(Tensor([1.0, each], "CL") for each in range(count))).realize()
 
 
 def test_opencl_refuses_dlpack():

@@ -130,3 +130,51 @@ def test_a_tensor_that_alone_holds_its_memory_is_exported_without_a_copy():
     tensor = Tensor([1.0])
     with pytest.raises(BufferError, match="copy=False"):
         tensor.clone().__dlpack__(copy=False)
+
+
+@pytest.fixture
+def mapped(tmp_path):
+    """A write to it is a segmentation fault."""
+    np.save(tmp_path / "values.npy", normal(4, 6))
+    return np.load(tmp_path / "values.npy", mmap_mode="r")
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[1:, ::2], lambda x: x.reshape(-1)])
+def test_read_only_memory_is_exported_as_read_only(mapped, view):
+    tensor = view(td.from_dlpack(td.from_dlpack(mapped)))
+    exported = np.from_dlpack(tensor)
+    assert np.shares_memory(exported, mapped) and not exported.flags.writeable
+    for own in (np.from_dlpack(tensor, copy=True), np.from_dlpack(tensor * 1), tensor.numpy()):
+        own += 1
+        assert np.array_equal(own, view(mapped) + 1)
+
+
+def test_a_capsule_that_has_no_read_only_flag_holds_a_copy(mapped):
+    tensor = td.from_dlpack(mapped)
+    for version in (None, (0, 8)):
+        theirs = torch.from_dlpack(tensor.__dlpack__(max_version=version))
+        assert theirs.data_ptr() != mapped.ctypes.data and np.array_equal(theirs.mul_(2), mapped * 2)
+    with pytest.raises(BufferError, match="read-only"):
+        tensor.__dlpack__(copy=False)
+
+
+def test_memory_from_a_capsule_without_flags_stays_writeable():
+    source = torch.ones(3)
+    np.from_dlpack(td.from_dlpack(torch.utils.dlpack.to_dlpack(source)))[:] = 2
+    assert source.tolist() == [2] * 3
+
+
+@pytest.mark.parametrize(
+    "double",
+    [
+        lambda x: x.assign(x * 2),
+        lambda x: [half.assign(half * 2).realize() for half in (x[:2], x[2:])],
+        lambda x: td.jit(lambda: x.assign(x * 2))(),
+        lambda x: td.loop(4, lambda row: x[row].assign(x[row] * 2)),
+        lambda x: x.shard_(("CPU", "CPU:1")).assign(x * 2),
+        lambda x: x.to_("SIM").assign(x * 2),
+    ],
+)
+def test_a_write_to_a_tensor_over_read_only_memory_goes_elsewhere(mapped, double):
+    double(tensor := td.from_dlpack(mapped))
+    assert_same(tensor, mapped * 2)

@@ -184,6 +184,10 @@ class Accelerator(Backend):
             f"with {self._reserved_bytes:,} of its {self.total_bytes:,} in use by Treadle.{reason}"
         )
 
+    def hold_past(self, user: object, block: Array) -> None:
+        """Keeps another library's `block` alive until `user` is gone and the work that was queued by then is done."""
+        raise NotImplementedError(f"{self.name} shares no memory with other libraries.")
+
     def recycle(self, handle: Any, size: int) -> None:
         """Calls no driver, since a destructor may run at any moment."""
         self._spare.setdefault(size, []).append(handle)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +17,12 @@ DEFAULT_L1_BYTES, DEFAULT_L2_BYTES = 32 << 10, 512 << 10
 """Small among current cores, because a tile that overflows a cache loses more than one that leaves it part empty."""
 WARP = 32
 """The threads of an NVIDIA GPU that run in step."""
+ARGUMENT_BYTES = 8
+"""Of a pointer or an integer that a GPU's kernel is given."""
+VARIABLE_BYTES = 8 * ARGUMENT_BYTES
+"""Of a kernel's arguments, what is left for its run-time variables."""
+CUDA_PARAMETER_BYTES = 4096
+"""All of a kernel's arguments may take this much on every NVIDIA GPU."""
 
 _SSE2 = frozenset({"sse2"})
 _AVX2 = _SSE2 | {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt"}
@@ -58,6 +65,8 @@ class Target:
     cores: tuple[Core, ...] = ()
     has_ldexp: bool = False
     """Scaling a vector by powers of two is an instruction."""
+    most_buffers: int = sys.maxsize
+    """How many one kernel can be given."""
 
     @property
     def has_work_groups(self) -> bool:
@@ -73,7 +82,7 @@ def _gpu(name: str, triple: str, processors: int, l2_bytes: int, shared_bytes: i
     return Target(
         name, triple, name, "", vector_bytes=16, registers=255, has_fma=True, has_f16c=True, has_masks=True,
         l1_bytes=128 << 10, l2_bytes=l2_bytes, threads=processors, block_threads=1024, scratch_bytes=shared_bytes,
-        warp=WARP, cores=cores,
+        warp=WARP, cores=cores, most_buffers=(CUDA_PARAMETER_BYTES - VARIABLE_BYTES) // ARGUMENT_BYTES,
     )  # fmt: skip
 
 
@@ -87,6 +96,12 @@ GPUS = {
         _gpu("gfx1100", "amdgcn-amd-amdhsa", 96, 6 << 20, 64 << 10, AMD),
     )
 }
+
+
+def tightest(targets: Sequence[Target]) -> Target:
+    """The one to plan for, so that the kernels fit all of `targets`."""
+    smallest = min(targets, key=lambda target: target.staging_bytes)
+    return replace(smallest, most_buffers=min(target.most_buffers for target in targets))
 
 
 def with_tf32(target: Target) -> Target:

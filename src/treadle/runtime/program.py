@@ -13,6 +13,7 @@ from treadle.ir.graph import verify_graph
 from treadle.ir.index import capacity, upper_shape
 from treadle.ir.ops import Op
 from treadle.ir.tape import Tape
+from treadle.kernel.target import tightest
 from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.devices import backend_of, is_on_host, target_of
 from treadle.runtime.ranks import on_arrays, with_opts_of_rank_0
@@ -66,7 +67,7 @@ def runs_on_reference(tape: Tape) -> bool:
 
 def plan_for(tape: Tape, donations: Donations, settings: Settings) -> Plan:
     targets = [target_of(device, settings) for device in sorted(tape.devices or {"CPU"})]
-    policy = Policy(min(targets, key=lambda target: target.staging_bytes), settings.PCONTIG, settings.ALLREDUCE)
+    policy = Policy(tightest(targets), settings.PCONTIG, settings.ALLREDUCE)
     with recorder.telling(settings.VIZ or recorder.story):
         plan = schedule(tape.rebuild(), donations, policy)
     if settings.VERIFY:

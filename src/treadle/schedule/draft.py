@@ -84,11 +84,18 @@ class KernelDraft:
         self.stages = [StageDraft(self)]
         self.shared: list[Axis] | None = None
         """The root's loops that enclose all stages, once there are several."""
+        self.loads: set[Node] = set()
+        """The nodes that it needs, and does not compute so far."""
         self.staged_bytes = 0
         self.transients: set[Node] = set()
         """The large contractions that it stages."""
         self.unknowns: list[Symbol] = []
         self.numbers = itertools.count()
+
+    @property
+    def buffers(self) -> int:
+        """How many it would have if nothing more were fused into it."""
+        return len(self.loads) + sum(len(stage.writes) for stage in self.stages)
 
     def unknown(self, size: Index) -> Symbol:
         """Stands for a position that is read from a tensor, until that tensor's expression is built."""

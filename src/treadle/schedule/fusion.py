@@ -26,6 +26,8 @@ MOST_ATOMS = 32
 """In one position. Nested reshapes can double the divisions at every step."""
 MOST_PIECES = 4
 """An inlined concatenation evaluates every piece for every element."""
+SPARE_BUFFERS = 2 * MOST_PIECES
+"""Covers what fusing one more node can add to a kernel, and a tensor that is both factors of a product."""
 KERNEL_COST = 2000
 """What one more kernel costs, in the units of `MEMORY_COST`."""
 SERIAL_WORK = 1 << 15
@@ -98,12 +100,17 @@ class Fusion:
         self.refusals.append((node, reason))
         return False
 
+    def _is_crowded(self, kernel: KernelDraft) -> bool:
+        return kernel.buffers + SPARE_BUFFERS > self.target.most_buffers
+
     # Inlining.
 
     def _pays_to_inline(self, node: Node, uses: list[Use]) -> bool:
         own = self.estimates[node]
         if any(_is_full(use) for use in uses):
             return node.op is Op.EXPAND or self._refuse(node, Reason.FULL)
+        if len(node.sources) > 1 and any(self._is_crowded(use.stage.kernel) for use in uses):
+            return self._refuse(node, Reason.MANY_BUFFERS)
         if node.op is Op.REDUCE:
             return self._takes_total(node, uses[0]) if len(uses) == 1 else self._refuse(node, Reason.REDUCTION_SHARED)
         if node.op.kind is Kind.VIEW and node.op not in (Op.PAD, Op.CONCATENATE, Op.GATHER):
@@ -159,11 +166,13 @@ class Fusion:
 
     def _need(self, node: Node, use: Use) -> Use:
         self._uses[node][use] = None
+        use.stage.kernel.loads.add(node)
         return use
 
     def _compute(self, node: Node, use: Use) -> None:
         """Puts `node` into the stage of `use`, which then needs the node's sources."""
         use.stage.ops += node.op.kind is not Kind.LEAF
+        use.stage.kernel.loads.discard(node)
         needs = self._source_uses(node, use) if node.sources else []
         self.computed[node][use] = needs
         for source, need in zip(node.sources, needs):
@@ -207,6 +216,8 @@ class Fusion:
         is_stored = node in self._due or len(own) < len(uses)
         if any(map(_is_full, own)):
             return self._refuse(node, Reason.FULL)
+        if self._is_crowded(kernel):
+            return self._refuse(node, Reason.MANY_BUFFERS)
         if is_stored and not (kernel.takes_outputs and kernel.rank < self._due.get(node, _NEVER)):
             return self._refuse(node, Reason.NEEDED_EARLIER if kernel.takes_outputs else Reason.NO_OUTPUTS)
         use = own[0]
@@ -233,6 +244,8 @@ class Fusion:
         by_kernel: dict[KernelDraft, list[Use]] = defaultdict(list)
         for use in uses:
             by_kernel[use.stage.kernel].append(use)
+        if any(map(self._is_crowded, by_kernel)):
+            return self._refuse(node, Reason.MANY_BUFFERS)
         if len(by_kernel) > 1 and not self.transients.may_repeat(node):
             return self._refuse(node, Reason.NOT_WORTH_REPEATING)
         places: dict[KernelDraft, SharedLoops | None] = {}
@@ -343,6 +356,7 @@ class Fusion:
         is_free = node.op.kind is Kind.ELEMENTWISE and not own.owns_reduction
         hosts = [self._siblings[key] for key in keys if key in self._siblings and is_free]
         hosts = [use for use in hosts if not _is_full(use) and use.stage.kernel.takes_stages]
+        hosts = [use for use in hosts if not self._is_crowded(use.stage.kernel)]
         is_unread = self._due.get(node) == _NEVER and not is_read
         use = hosts[0] if hosts and is_unread else self._open_kernel(node, node)
         if is_free and is_unread:

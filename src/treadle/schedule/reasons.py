@@ -15,6 +15,7 @@ class Reason(Enum):
 
     # It was not inlined.
     FULL = "Not inlined: its reader's stage already has as many ops, or as intricate an index, as one may."
+    MANY_BUFFERS = "Not fused: its reader's kernel already has as many buffers as the device lets a kernel take."
     REDUCTION_SHARED = "Not inlined: it has several uses, and each would repeat its reduction."
     REDUCTION_IN_REDUCTION = "Not inlined: it is read inside another reduction, and a stage has only one."
     REDUCTION_GUARDED = "Not inlined: it is read through padding, a concatenation or a gather, where no reduction runs."

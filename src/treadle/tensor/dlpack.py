@@ -33,6 +33,8 @@ from treadle.tensor.state import Cell, View, visible
 # From dlpack.h: kDLCPU, kDLCUDA, kDLUInt, kDLBfloat, and where the DLTensor lies in what each kind of capsule holds.
 _HOST, _CUDA, _UNSIGNED, _BFLOAT = 1, 2, 1, 4
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_FLAGS_OFFSET, _READ_ONLY = 24, 1
+"""Also from dlpack.h. Only a versioned capsule has flags."""
 _LEGACY_STREAM = 1
 """The protocol's name for CUDA's default stream, which ours waits for."""
 
@@ -64,6 +66,13 @@ def _header(capsule: object) -> _Header:
     raise DTypeError(f"from_dlpack needs an object with __dlpack__, or an unused capsule, got {capsule!r:.60}.")
 
 
+def _is_read_only(capsule: object) -> bool:
+    """NumPy's array would not tell, since it also calls read-only what comes without flags."""
+    if not _is_capsule(capsule, name := b"dltensor_versioned"):
+        return False
+    return bool(ctypes.c_uint64.from_address(_contents(capsule, name) + _FLAGS_OFFSET).value & _READ_ONLY)
+
+
 class _Lent:
     """The base of an exported array."""
 
@@ -73,7 +82,7 @@ class _Lent:
             "version": 3,
             "typestr": "|u1",
             "shape": (memory.nbytes,),
-            "data": (memory.address, False),
+            "data": (memory.address, isinstance(buffer, _ForeignBuffer) and buffer.is_read_only),
         }
 
 
@@ -107,10 +116,14 @@ class _ForeignDeviceMemory(DeviceMemory):
 class _ForeignBuffer(Buffer):
     """Its memory keeps it alive, and is made anew on each use so that the two form no cycle."""
 
-    __slots__ = ("address", "block", "device")
+    __slots__ = ("address", "block", "device", "is_read_only")
 
-    def __init__(self, block: Array, device: str) -> None:
+    def __init__(self, block: Array, device: str, is_read_only: bool) -> None:
         self.block, self.address, self.device, self.sharer = block, block.ctypes.data, device, None
+        self.is_read_only = is_read_only
+        if not is_on_host(device):
+            with lock:
+                accelerator(device).hold_past(self, block)
 
     @property
     def memory(self) -> Memory:  # type: ignore[override]
@@ -215,7 +228,11 @@ class Sharing(Layers):
         view = self._view if values is None else None
         values = _lent(self._node) if values is None else values
         is_copy = bool(copy)
-        if not copy and not results_of([cell.read(view)])[0].sharer:
+        if not values.flags.writeable and (max_version is None or max_version[0] < 1):
+            if copy is False:
+                raise BufferError("this tensor's memory is read-only, which a capsule can say only from DLPack 1.0 on.")
+            is_copy = True
+        if not is_copy and not results_of([cell.read(view)])[0].sharer:
             if _is_alone(cell, view):
                 _share(cell.read(view))
             elif copy is None:
@@ -236,8 +253,8 @@ class Sharing(Layers):
     def from_dlpack(cls, source: Any) -> Self:
         """A tensor over the host or CUDA memory of `source`, an array of another library or a DLPack capsule.
 
-        Treadle never writes to that memory. Values with gaps or repeats in memory are copied. For host memory, the
-        device is the default one if that is on the host, and otherwise CPU.
+        Treadle never writes to that memory, and exports it as read-only if it came so. Values with gaps or repeats in
+        memory are copied. For host memory, the device is the default one if that is on the host, and otherwise CPU.
         """
         capsule = source
         if hasattr(source, "__dlpack__"):
@@ -247,7 +264,7 @@ class Sharing(Layers):
                 capsule = source.__dlpack__(max_version=(1, 0), **ordering)
             except TypeError:  # The protocol's way to meet a producer from before version 1.
                 capsule = source.__dlpack__(**ordering)
-        header = _header(capsule)
+        header, is_read_only = _header(capsule), _is_read_only(capsule)
         if header.device_type == _CUDA:
             device = accelerator(parse_device(f"CUDA:{header.device_id}")).name
             header.device_type, header.device_id = _HOST, 0
@@ -265,7 +282,7 @@ class Sharing(Layers):
         dense = values if values.flags.c_contiguous else values.transpose(order)
         if not (values.size and dense.flags.c_contiguous and dense.flags.aligned):
             return cls._of(stored(Buffer.of(_on_host(values, device), values.dtype), values.shape, dtype, device))
-        buffer = _ForeignBuffer(dense.reshape(-1).view(np.uint8), device)
+        buffer = _ForeignBuffer(dense.reshape(-1).view(np.uint8), device, is_read_only)
         tensor = cls._of(stored(buffer, dense.shape, dtype, device))
         _share(tensor._cell.node)
         return tensor if dense is values else tensor.permute(inverse_order(order))

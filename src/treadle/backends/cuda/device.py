@@ -16,7 +16,7 @@ from treadle.backends.gpu.dialects import CUDA, SYMBOL
 from treadle.backends.gpu.render import render
 from treadle.backends.interface import Accelerator, Batch, Geometry, Place, Step
 from treadle.kernel.nest import Nest
-from treadle.kernel.target import GPUS, Target
+from treadle.kernel.target import ARGUMENT_BYTES, GPUS, Target
 from treadle.support.errors import DeviceError
 from treadle.support.memory import Array, Memory, aligned
 
@@ -26,7 +26,10 @@ PLAIN_SHARED_BYTES = 48 << 10
 """A kernel must ask for more shared memory than this before it is launched."""
 STAGING_BYTES = 8 << 20
 """Page-locked memory, from which an upload goes on while the host does other work."""
-_ARGUMENT_BYTES = 8
+MOST_HELD_BYTES = 256 << 20
+"""Of other libraries' memory that only queued work still needs. Past this, taking in more waits for that work."""
+LEAST_HELD_BYTES = 1 << 20
+"""What a small block counts as, since it may keep a far larger one alive."""
 
 
 def _target(device: object) -> Target:
@@ -54,7 +57,7 @@ class Function:
 
 def _pointers_to(arguments: Array) -> Array:
     """The driver takes a kernel's arguments as an array of their addresses."""
-    return arguments.ctypes.data + _ARGUMENT_BYTES * np.arange(len(arguments), dtype=np.int64)
+    return arguments.ctypes.data + ARGUMENT_BYTES * np.arange(len(arguments), dtype=np.int64)
 
 
 class CudaDevice(Accelerator):
@@ -69,15 +72,27 @@ class CudaDevice(Accelerator):
         self._events = [self.call("cuEventCreate", 0) for _ in range(2)]
         self._staging, self._staged = int(self.call("cuMemHostAlloc", STAGING_BYTES, 0)), 0
         self._dropped: list[tuple[str, object]] = []
+        self._held: list[Array] = []
 
     def call(self, name: str, *arguments: object) -> Any:
-        """Each thread has its own current context, and another library may have changed it."""
-        driver.call("cuCtxSetCurrent", self._context)
-        return driver.call(name, *arguments)
+        """Each thread has its own current context, which is how other libraries know what GPU they are using."""
+        theirs = driver.call("cuCtxGetCurrent")
+        if int(theirs) == int(self._context):
+            return driver.call(name, *arguments)
+        try:
+            driver.call("cuCtxSetCurrent", self._context)
+            return driver.call(name, *arguments)
+        finally:
+            driver.call("cuCtxSetCurrent", theirs)  # If it is null, the thread is left with none again.
 
     def release_with(self, owner: object, destructor: str, handle: object) -> None:
         """Once `owner` is gone, the next wait frees `handle`: by then no queued work can need it."""
         weakref.finalize(owner, self._dropped.append, (destructor, handle))
+
+    def hold_past(self, user: object, block: Array) -> None:
+        if sum(max(each.nbytes, LEAST_HELD_BYTES) for each in self._held) > MOST_HELD_BYTES:
+            self.synchronize()
+        weakref.finalize(user, self._held.append, block)
 
     def _reserve(self, nbytes: int) -> int:
         return int(self.call("cuMemAlloc", nbytes))
@@ -99,16 +114,17 @@ class CudaDevice(Accelerator):
     def download(self, source: Place, nbytes: int) -> Array:
         data = np.empty(nbytes, np.uint8)
         self.call("cuMemcpyDtoHAsync", data.ctypes.data, source[0].address + source[1], nbytes, self.stream)
-        self.call("cuStreamSynchronize", self.stream)
+        self.synchronize()
         return data
 
     def copy(self, to: Place, source: Place, nbytes: int) -> None:
         self.call("cuMemcpyDtoDAsync", to[0].address + to[1], source[0].address + source[1], nbytes, self.stream)
 
     def synchronize(self) -> None:
-        dropped = len(self._dropped)
+        dropped, held = len(self._dropped), len(self._held)
         self.call("cuStreamSynchronize", self.stream)
         self._staged = 0
+        del self._held[:held]
         for _ in range(dropped):
             self.call(*self._dropped.pop(0))
 

@@ -15,7 +15,7 @@ from treadle.backends.gpu.dialects import OPENCL, SYMBOL
 from treadle.backends.gpu.render import render
 from treadle.backends.interface import Accelerator, Geometry, Place
 from treadle.kernel.nest import Nest
-from treadle.kernel.target import Target
+from treadle.kernel.target import ARGUMENT_BYTES, VARIABLE_BYTES, Target
 from treadle.support.errors import DeviceError, DTypeError
 from treadle.support.memory import Array
 
@@ -23,6 +23,8 @@ TRIPLE = "opencl"
 MOST_GROUPS = 65535
 """Keeps the global size within 32 bits, which is all that some devices count to."""
 MOST_THREADS = 1024
+BUFFER_BYTES = 2 * ARGUMENT_BYTES
+"""A kernel is given each buffer as a block and an offset."""
 
 
 def _pyopencl() -> Any:
@@ -70,6 +72,7 @@ def _target(device: Any) -> Target:
         threads=device.max_compute_units,
         block_threads=min(device.max_work_group_size, device.max_work_item_sizes[0], MOST_THREADS),
         scratch_bytes=device.local_mem_size,
+        most_buffers=(device.max_parameter_size - VARIABLE_BYTES) // BUFFER_BYTES,
     )
 
 
@@ -150,6 +153,13 @@ class OpenClDevice(Accelerator):
 
     def compile(self, nest: Nest) -> bytes:
         """Only the source: the driver, or else pyopencl, keeps what it builds from that."""
+        nbytes = len(nest.buffers) * BUFFER_BYTES + len(nest.variables) * ARGUMENT_BYTES
+        if nbytes > self._device.max_parameter_size:
+            raise DeviceError(
+                f"a kernel of {len(nest.buffers)} buffers and {len(nest.variables)} variables needs {nbytes} bytes of "
+                f"arguments, and {self.name} takes {self._device.max_parameter_size} (CL_DEVICE_MAX_PARAMETER_SIZE). "
+                "Split it into several kernels."
+            )
         source = render(nest, self.target, OPENCL)
         if not self.has_float64 and _uses_float64(source):
             raise DTypeError(
