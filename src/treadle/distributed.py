@@ -2,8 +2,9 @@
 
 import os
 
-from treadle.runtime.devices import backend_of, device_count, is_on_host
-from treadle.runtime.world import joined
+from treadle.runtime.devices import backend_for, backend_of, default_device, has_cuda, own_device
+from treadle.runtime.world import World, joined
+from treadle.support.errors import DeviceError
 from treadle.support.settings import limit_threads, parse_device, settings, usable_cpus
 from treadle.tensor import random
 from treadle.tensor.device import Device
@@ -16,22 +17,42 @@ size = 1
 """How many ranks there are."""
 
 
+def _own_devices(named: str | None, world: World) -> list[str]:
+    """Each rank's, opened. If one fails all raise, so they stay in step. No rank falls back to the CPU by itself."""
+    has_gpus = any(world.gathered(not named and has_cuda()))
+    backend = backend_of(named or ("CUDA" if has_gpus else "CPU"))
+    own, problem = backend, None
+    try:
+        own = own_device(backend)
+        backend_for(own)
+    except (DeviceError, MemoryError) as error:
+        problem = f"rank {world.rank} cannot use {own}: {error}"
+    if problems := [each for each in world.gathered(problem) if each]:
+        raise DeviceError(f'{problems[0]} To run on the CPU, set DEV=CPU or call init("CPU").')
+    return world.gathered(own)
+
+
 def init(device: str | None = None) -> tuple[str, ...]:
     """Joins the job, and gives the devices of all ranks, for `shard`. Without `mpiexec` there is one rank.
 
     `device` is the kind to use, by default that of `Device.DEFAULT`. The ranks of one machine share its cores and take
-    its GPUs in turn. All ranks get the random state of rank 0. It sets `rank`, this process's number, and `size`, the
-    number of ranks.
+    its GPUs in turn. If a rank cannot use its GPU, all raise `DeviceError`. All ranks get the random state of rank 0.
+    It sets `rank`, this process's number, and `size`, the number of ranks.
     """
     global rank, size
-    backend, world = backend_of(parse_device(device or Device.DEFAULT)), joined()
+    named, world = parse_device(device) if device else settings().DEV, joined()
     if not world.devices:
         rank, size = world.rank, world.size
         world.agree(0, settings().TIMEOUT)
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(usable_cpus()))
         neighbours = dict(world.neighbours((rank, cores)))
         limit_threads(max(usable_cpus() // sum(not cores.isdisjoint(other) for other in neighbours.values()), 1))
-        number = 0 if is_on_host(backend) else list(neighbours).index(rank) % device_count(backend)
+        if size > 1:
+            world.local_rank = list(neighbours).index(rank)
+            default_device.cache_clear()
+        else:
+            named = named or Device.DEFAULT
+        devices = _own_devices(named, world)
         random.set_state(*world.gathered(random.seed_and_draws.tolist())[0])
-        world.devices = tuple(world.gathered(f"{parse_device(f'{backend}:{number}')}@{rank}"))
+        world.devices = tuple(f"{own}@{number}" for number, own in enumerate(devices))
     return world.devices

@@ -3,6 +3,7 @@
 Starting a job is costly, so one scenario makes many checks.
 """
 
+import functools
 import itertools
 import os
 import signal
@@ -17,6 +18,8 @@ from tensor.oracle import EVERY_DTYPE, assert_close, assert_same, normal
 
 import treadle as td
 from treadle import Context, Tensor, Variable, nn
+from treadle.ir.ops import Op
+from treadle.ir.sharding import Collective, group_of
 from treadle.runtime.world import joined
 from treadle.support.settings import settings, usable_cpus
 
@@ -37,6 +40,17 @@ def every_dtype(devices):
         for name, result in results.items():
             assert_same(result, getattr(wide, name)(0), f"{name} of {dtype}")
         assert_same(x, wide)
+
+
+def every_combiner(devices):
+    """There are more pairs of a combiner and a type than the 32 operations that mpi4py lets a process have."""
+    world, data = joined(), np.random.default_rng(0).integers(0, 3, (len(devices), 5))
+    combiners = {Op.ADD: np.add, Op.MUL: np.multiply, Op.MAX: np.maximum, Op.MIN: np.minimum}
+    for dtype, (combine, oracle) in itertools.product(EVERY_DTYPE, combiners.items()):
+        parts, result = data.astype(dtype.numpy), np.empty(5, dtype.numpy)
+        collective = Collective(group_of(devices), combine, 5, None, [((5,), dtype, "CPU")])
+        world.perform(collective, result.view(np.uint8), parts[world.rank].view(np.uint8), 60)
+        assert np.array_equal(result, functools.reduce(oracle, parts)), (dtype, combine)
 
 
 def collectives(devices):
@@ -76,6 +90,7 @@ def reference(devices, folder):
     assert max(usable_cpus() // len(devices), 1) == settings().THREADS
     assert_equal_on_all(Tensor.rand(3).numpy().tobytes())
     every_dtype(devices)
+    every_combiner(devices)
     collectives(devices)
     programs(devices, 0, 4)
     training(devices, Plain, [("data", "jit"), ("tensor", "plain"), ("parameters", "loop")])

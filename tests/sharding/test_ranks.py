@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from sharding.jobs import (
     EXAMPLE,
+    TESTS,
     assert_ended_with_its_checkpoint,
     assert_fails_with,
     assert_finishes,
@@ -13,6 +14,8 @@ from sharding.jobs import (
     losses,
     run,
 )
+
+ON_GPUS = {"script": TESTS / "sharding/on_gpus.py", "TREADLE_DEV": ""}
 
 
 def test_the_example_gives_the_losses_of_one_process():
@@ -44,3 +47,13 @@ def test_a_read_on_one_rank_only_raises(tmp_path):
 
 def test_ranks_that_compute_different_things_raise(tmp_path):
     assert_fails_with("are about to compute different things", "REF", "out_of_step", tmp_path)
+
+
+@pytest.mark.parametrize("scenario", ["own_gpus", "unknown_launcher"])
+def test_each_rank_opens_only_its_own_gpu(scenario, tmp_path):
+    assert_finishes("", 2, scenario, tmp_path, **ON_GPUS)
+
+
+@pytest.mark.parametrize("scenario", ["taken", "absent"])
+def test_all_ranks_raise_if_one_cannot_use_its_gpu(scenario, tmp_path):
+    assert_finishes("", 2, scenario, tmp_path, **ON_GPUS)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import warnings
 
 from treadle.backends.cuda import driver
 from treadle.backends.interface import Accelerator, Backend, Host
 from treadle.kernel.target import GPUS, Target, target_for, with_tf32
+from treadle.runtime.world import local_rank
 from treadle.support.errors import DeviceError
-from treadle.support.settings import Settings
+from treadle.support.settings import Settings, parse_device
 
 ACCELERATORS = ("CUDA", "CL")
 DEFAULT_CUDA_TARGET = "sm_90"
@@ -78,11 +80,34 @@ def accelerator_with(target: Target) -> Accelerator | None:
     return next((each for each in usable if target in (each.target, with_tf32(each.target))), None)
 
 
-@functools.cache
-def default_device() -> str:
+def has_cuda() -> bool:
+    """Whether there is a driver and a GPU. It opens no GPU, and so takes none from another process."""
     try:
-        return "CPU" if isinstance(_tried("CUDA"), str) else "CUDA"
-    except MemoryError:  # Other programs have filled the card.
+        return device_count("CUDA") > 0
+    except DeviceError:
+        return False
+
+
+def own_device(backend: str) -> str:
+    """The ranks of a machine take its GPUs in turn. Any other process takes the first."""
+    if is_on_host(backend) or not (rank := local_rank()):
+        return backend
+    return parse_device(f"{backend}:{rank % device_count(backend)}")
+
+
+@functools.cache
+def default_device(named: str | None = None) -> str:
+    """`named` is the setting DEV. All ranks get the same one, so without a number it means each rank's own GPU."""
+    if named:
+        return own_device(named) if named in ACCELERATORS else named
+    if not has_cuda():
+        return "CPU"
+    device = own_device("CUDA")
+    try:
+        return accelerator(device).name
+    except (DeviceError, MemoryError) as error:  # Other programs may have filled the card.
+        if local_rank() is not None:
+            warnings.warn(f"this rank cannot use {device}, so its default device is CPU: {error}", stacklevel=2)
         return "CPU"
 
 

@@ -33,6 +33,8 @@ LAST_WORDS_SECONDS = 0.3
 
 _LEAVING = -1
 """The mark of a rank that has reached the end of its script. No hash is -1."""
+_LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK")
+"""Set by the launchers of MPICH and of Open MPI."""
 _COMBINERS = {Op.ADD: np.add, Op.MUL: np.multiply, Op.MAX: np.maximum, Op.MIN: np.minimum}
 _REMEDY = "Every rank must compute, read and save the same distributed tensors, in the same order."
 
@@ -77,6 +79,7 @@ class World:
         self._data, self._control = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
         self.rank, self.size = self._data.rank, self._data.size
         self.devices: tuple[str, ...] = ()
+        self.local_rank: int | None = None
         self._failure: DistributedError | None = None
         self._unfinished: list[object] = []
         """Memory that MPI may still write to."""
@@ -115,9 +118,12 @@ class World:
         self._failure = self._failure or DistributedError(problem)
         return self._failure
 
-    def _wait(self, start: Callable[[], Any], seconds: float, *memory: object) -> None:
+    def _check_in_step(self) -> None:
         if self._failure:
             raise DistributedError(f"the ranks are out of step since an earlier error: {self._failure}")
+
+    def _wait(self, start: Callable[[], Any], seconds: float, *memory: object) -> None:
+        self._check_in_step()
         request, began = start(), time.monotonic()
         self._unfinished.append(memory)
         try:
@@ -155,7 +161,6 @@ class World:
             if name == self._mpi.Get_processor_name()
         ]
 
-    @functools.cache  # noqa: B019 (There is one world, and it lasts.)
     def _operation(self, combine: Op | None, dtype: DType) -> tuple[Any, Any]:
         """MPI's type and operation. Its own extremes may lose a NaN, and it has no arithmetic on 16-bit floats."""
         mpi = self._mpi
@@ -179,6 +184,7 @@ class World:
 
     def perform(self, collective: Collective, result: Array, source: Array, seconds: float) -> None:
         """`result` and `source` are bytes on the host."""
+        self._check_in_step()
         element, operation = self._operation(collective.combine, collective.types[0][1])
         sent, data = [source, element], self._data
         bounds = collective.bounds or ()
@@ -190,6 +196,9 @@ class World:
         else:
             start = functools.partial(data.Iallreduce, sent, [result, element], operation)
         self._wait(start, seconds, result, source)
+        # mpi4py has room for 32 of our own. One whose wait failed is kept, since MPI may still call it.
+        if operation is not None and not operation.is_predefined:
+            operation.Free()
 
 
 _worlds: list[World] = []
@@ -203,6 +212,13 @@ def joined() -> World:
 
 def own_rank() -> int:
     return _worlds[0].rank if _worlds else 0
+
+
+def local_rank() -> int | None:
+    """This process's number among the ranks of its machine. Until the ranks have met, only the launcher knows."""
+    if _worlds and _worlds[0].local_rank is not None:
+        return _worlds[0].local_rank
+    return next((int(os.environ[name]) for name in _LOCAL_RANK_VARIABLES if name in os.environ), None)
 
 
 def rank_devices() -> tuple[str, ...]:

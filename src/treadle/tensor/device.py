@@ -55,7 +55,7 @@ def _group(names: Sequence[str]) -> str:
 def resolve_device(name: DeviceLike | None) -> str:
     """The name that nodes use. The device of one rank stands for this rank's own, since all ranks get each value."""
     if name is None:
-        return settings().DEV or default_device()
+        return default_device(settings().DEV)
     if isinstance(name, tuple | list):
         return _group(name)
     if isinstance(name, str) and name and is_group(name):
