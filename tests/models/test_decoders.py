@@ -1,8 +1,11 @@
 """Tiny random models give the logits that transformers gives."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.numpy import load_file, save_file
 from tiny_models import CONTEXT, assert_logits_close, edit_json, oracle_logits, random_tokens, save_model
 
@@ -73,6 +76,88 @@ def test_sliding_window_bounds_the_context(tmp_path):
         models.load(tmp_path).session.next_logits(random_tokens(41))
     with pytest.raises(td.ArgumentError, match="sliding window"):
         models.load(tmp_path, context=41)
+
+
+WINDOW = {"use_sliding_window": True, "sliding_window": 8, "layer_types": None}
+FULL, SLIDING = "full_attention", "sliding_attention"
+LLAMA3_ALONE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def edited_oracle(folder, kind, changes):
+    save_model(folder, kind)
+    edit_json(folder / "config.json", **changes)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"rope_parameters": LLAMA3_ALONE | LLAMA3, "original_max_position_embeddings": 32}),
+        ("llama", {"rope_parameters": LLAMA3_ALONE}),
+        ("llama", {"rope_parameters": LLAMA3_ALONE | LLAMA3 | {"low_freq_factor": 4.0, "high_freq_factor": 1.0}}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.5}, "max_position_embeddings": 16}),
+        ("llama", {"use_sliding_window": True, "sliding_window": 8, "is_causal": True}),
+        ("mistral", {"attention_bias": True, "mlp_bias": True}),
+        ("mistral", {"sliding_window": 8, "layer_types": [FULL, FULL], "head_dim": 6}),
+        ("qwen2", WINDOW | {"max_window_layers": 2}),
+        ("qwen2", WINDOW | {"max_window_layers": 0, "layer_types": [FULL, FULL]}),
+        ("qwen2", WINDOW | {"max_window_layers": 0, "use_sliding_window": False, "mlp_bias": True}),
+        ("gpt2", {"num_attention_heads": 2}),
+    ],
+    ids=str,
+)
+def test_config_keys_are_honoured(tmp_path, kind, changes):
+    assert_matches(tmp_path, edited_oracle(tmp_path, kind, changes))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("mistral", {"sliding_window": 8, "use_sliding_window": False}),
+        ("mistral", {"sliding_window": 8, "layer_types": [FULL, SLIDING], "head_dim": 6}),
+        ("qwen2", WINDOW | {"max_window_layers": 1}),
+        ("qwen2", WINDOW | {"max_window_layers": 2, "layer_types": [SLIDING, FULL]}),
+    ],
+    ids=str,
+)
+def test_context_ends_where_any_layers_window_would_change_the_logits(tmp_path, kind, changes):
+    oracle, tokens = edited_oracle(tmp_path, kind, changes), random_tokens(9)
+    with td.Context(DEV="REF"):
+        session = models.load(tmp_path).session
+        assert_logits_close(session.next_logits(tokens[:8]), oracle_logits(oracle, tokens)[7])
+        with pytest.raises(td.ArgumentError, match="sliding window"):
+            session.next_logits(tokens)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"is_causal": False}),
+        ("gpt2", {"is_causal": False}),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}),
+        ("qwen2", {"layer_types": [FULL, "chunked_attention"]}),
+        ("qwen2", {"rope_parameters": {FULL: {"rope_theta": 50.0}}}),
+    ],
+    ids=str,
+)
+def test_config_keys_that_are_not_implemented_are_refused(tmp_path, kind, changes):
+    save_model(tmp_path, kind)
+    edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(models.ModelError, match=next(iter(changes))):
+        models.load_decoder(tmp_path)
+
+
+def test_rotary_tables_cover_only_the_context(tmp_path):
+    oracle, tokens = save_model(tmp_path, max_position_embeddings=2_000_000), random_tokens(8)
+    tracemalloc.start()
+    try:
+        with td.Context(DEV="REF"):
+            logits = models.load(tmp_path, context=8).session.next_logits(tokens)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert_logits_close(logits, oracle_logits(oracle, tokens)[-1])
+    assert peak < 20e6  # Tables for every position are 72 MB.
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("llama", torch.bfloat16), ("gpt2", torch.float32)])

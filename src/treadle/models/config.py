@@ -20,6 +20,9 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": Tensor.gelu,
 }
 
+EVERY_DECODER = {"is_causal": True, "per_layer_config": {}}
+"""Entries that transformers reads for any architecture, each with the only value that is implemented."""
+
 
 class Config:
     """An entry that is absent or null takes the default. One that has no default is required."""
@@ -36,6 +39,9 @@ class Config:
 
     def size(self, key: str, default: int | None = None) -> int:
         return int(self._get(key, default, "a positive integer", lambda value: type(value) is int and value > 0))
+
+    def count(self, key: str, default: int) -> int:
+        return int(self._get(key, default, "an integer of at least 0", lambda value: type(value) is int and value >= 0))
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(
@@ -54,9 +60,21 @@ class Config:
             raise ModelError(f"unsupported {key} {name!r}: expected one of {', '.join(choices)}.")
         return choices[name]
 
+    def items(self, key: str, expected: str, is_valid: Callable[[Any], bool]) -> list[Any]:
+        """A list, of which a file may give the only item by itself."""
+        return list(_listed(self._get(key, [], expected, lambda value: all(map(is_valid, _listed(value))))))
+
     def token_ids(self, key: str) -> set[int]:
-        value = self._get(key, [], "token ids", lambda value: all(type(each) is int for each in _listed(value)))
-        return set(_listed(value))
+        return set(self.items(key, "token ids", lambda value: type(value) is int))
+
+    def texts(self, key: str) -> list[str]:
+        return self.items(key, "text", lambda value: isinstance(value, str))
+
+    def require(self, supported: Mapping[str, object]) -> None:
+        """Refuses an entry that has any value but the `supported` one."""
+        for key, value in supported.items():
+            if self.entries.get(key, value) != value:
+                raise ModelError(f"the model's config sets {key} to {self.entries[key]!r:.60}, which is not supported.")
 
 
 def _listed(value: Any) -> list[Any]:

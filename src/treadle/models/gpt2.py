@@ -5,9 +5,17 @@ from typing import Any
 
 from treadle import Tensor, nn
 from treadle.ir.index import Index
-from treadle.models.config import ACTIVATIONS, Config
+from treadle.models.config import ACTIVATIONS, EVERY_DECODER, Config
 from treadle.models.decoder import Cache, Decoder, attend, split_heads
 from treadle.models.errors import ModelError
+
+ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+"""The names that other architectures use. In a file that has both, transformers takes these."""
 
 
 class Projection:
@@ -65,7 +73,8 @@ class GPT2(Decoder):
     embedding_name = "wte.weight"
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
-        config = Config(entries)
+        config = Config({**entries, **{name: entries[alias] for alias, name in ALIASES.items() if entries.get(alias)}})
+        config.require(EVERY_DECODER)
         vocabulary, width, heads = config.size("vocab_size"), config.size("n_embd"), config.size("n_head")
         self.max_context = config.size("n_positions", 1024)
         self.wte, self.wpe = nn.Embedding(vocabulary, width), nn.Embedding(self.max_context, width)
