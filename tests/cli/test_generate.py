@@ -51,7 +51,7 @@ def process(tmp_path):
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": str(tmp_path)}
         environment |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "TREADLE_DEV": "REF", "PYTHONUTF8": "1"}
 
-        def run(model, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **variables):
+        def run(model, stdout=subprocess.PIPE, stderr=subprocess.PIPE, prompt="abc", **variables):
             command = [
                 sys.executable,
                 "-m",
@@ -60,7 +60,7 @@ def process(tmp_path):
                 f"--model={model}",
                 "--max-tokens=8",
                 "--raw",
-                "abc",
+                prompt,
             ]
             done = subprocess.run(command, env=environment | variables, stdout=stdout, stderr=stderr, timeout=120)
             return done.returncode, (done.stdout or b"").decode(), (done.stderr or b"").decode()
@@ -109,6 +109,11 @@ def test_cached_model_needs_no_network(saved, tmp_path, process):
 )
 def test_bad_environment_gives_one_line(process, variables, cause):
     assert_one_line(process("tiny/model", **variables), cause)
+
+
+def test_accented_prompt_in_an_ascii_locale_names_the_locale(folder, process):
+    outcome = process(folder, prompt="café".encode(), LC_ALL="C", PYTHONUTF8="0")
+    assert_one_line(outcome, "character 3 is not in the locale's encoding, ascii")
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     sampler = models.Sampler(arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed)
-    if not arguments.prompt:
-        raise td.ArgumentError("the prompt is empty.")
+    _check_prompt(arguments.prompt)
     is_watched = sys.stderr.isatty()
     # The hub's client draws the download bars. It reads these when it is imported.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
@@ -60,6 +59,19 @@ def run(arguments: argparse.Namespace) -> None:
                 print(flush=True)
     if generation.tokens:
         print(_speed(generation), file=sys.stderr)
+
+
+def _check_prompt(prompt: str) -> None:
+    """Before the model loads. Python gives a byte that the locale cannot decode as a lone surrogate."""
+    if not prompt:
+        raise td.ArgumentError("the prompt is empty.")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise td.ArgumentError(
+            f"the prompt is not valid Unicode: character {error.start} is not in the locale's encoding, "
+            f"{sys.getfilesystemencoding()}. Give the prompt in UTF-8, with a UTF-8 locale or PYTHONUTF8=1."
+        ) from None
 
 
 class _Progress:

@@ -11,11 +11,11 @@ from typing import Any
 from treadle import FileFormatError, Tensor, nn
 from treadle.models.errors import HubUnreachableError, ModelError, models_extra
 
-CONFIG, TOKENIZER = "config.json", "tokenizer.json"
+CONFIG, GENERATION_CONFIG, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 SMALL_FILES = [
-    TOKENIZER, SHARD_INDEX, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja",
+    TOKENIZER, SHARD_INDEX, GENERATION_CONFIG, "tokenizer_config.json", "special_tokens_map.json",
+    "added_tokens.json", "chat_template.jinja",
 ]  # fmt: skip
 HUB_NAME = re.compile(r"(?!.*--)\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 HUB_PATIENCE = 30
@@ -103,6 +103,13 @@ class Checkpoint:
         if not self.has(name):
             raise ModelError(f"{self.name} has no {name}.")
         return self.folder / name
+
+    def text(self, name: str) -> str:
+        path = self.path(name)
+        try:
+            return path.read_text("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise FileFormatError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
     def json(self, name: str, is_optional: bool = False) -> dict[str, Any]:
         if is_optional and not self.has(name):

@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
-from treadle import ArgumentError, FileFormatError
-from treadle.models.checkpoint import TOKENIZER, Checkpoint
+from treadle import ArgumentError
+from treadle.models.checkpoint import Checkpoint
 from treadle.models.errors import ModelError, models_extra
+from treadle.models.tokenizer_files import read_tokenizer
 
 Messages = Sequence[Mapping[str, str]]
 """A conversation, as in `[{"role": "user", "content": "Hello"}]`."""
@@ -23,26 +24,12 @@ class Tokenizer:
     """A model's tokenizer and chat template."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        with models_extra():
-            import tokenizers
-        path = checkpoint.path(TOKENIZER)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise FileFormatError(f"{path} is not a valid tokenizer ({error}).") from None
-        # A file saved after training keeps the truncation and padding of its last batch.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-
-        config = checkpoint.json("special_tokens_map.json", is_optional=True)
-        config |= checkpoint.json("tokenizer_config.json", is_optional=True)
-        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-        self._special = {key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)}
+        self._tokenizer, self._special = read_tokenizer(checkpoint)
         self.end_token: int | None = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
 
-        template = config.get("chat_template")
+        template = checkpoint.json("tokenizer_config.json", is_optional=True).get("chat_template")
         if checkpoint.has("chat_template.jinja"):
-            template = checkpoint.path("chat_template.jinja").read_text("utf-8-sig", errors="replace")
+            template = checkpoint.text("chat_template.jinja")
         elif isinstance(template, list):
             defaults = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
             template = next(defaults, {}).get("template")
@@ -78,9 +65,9 @@ class Tokenizer:
             raise ModelError(f"the model's chat template failed ({error}). A raw prompt skips it.") from None
         return self.encode(text, add_special_tokens=False)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The text, without special tokens."""
-        return str(self._tokenizer.decode(list(tokens)))
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        """The text of `tokens`."""
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens))
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text that `tokens` add to those of `after`, as they come, and in whole characters only."""
