@@ -1,8 +1,13 @@
 """Prompts, sampling and streaming."""
 
+import copy
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tokenizers
+import torch
 import transformers
 from tiny_models import edit_json, oracle_greedy, save_model, save_tokenizer
 
@@ -48,6 +53,96 @@ def test_interleaved_generations_do_not_disturb_each_other(tmp_path, oracle):
         next(generation, None)
     for generation in (first, second):
         assert generation.tokens == oracle_greedy(oracle, generation.prompt, 10)
+
+
+def test_threads_that_share_a_model_get_their_own_replies(tmp_path, oracle):
+    model = models.load(tmp_path)
+    abandoned = model.generate("one left open", raw=True)
+    next(abandoned)
+    generations = [model.generate(f"one {number} " * (1 + number % 3), 6, raw=True) for number in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(list, generations))
+    for generation in generations:
+        assert generation.tokens == oracle_greedy(oracle, generation.prompt, len(generation.tokens))
+
+
+def test_start_shared_with_an_abandoned_generation_is_not_run_again(tmp_path, oracle):
+    model = models.load(tmp_path)
+    abandoned = model.generate("a long shared start, one", raw=True)
+    next(abandoned)
+    step, run = model.session._step, []
+    model.session._step = lambda padded, *others: run.append(padded.tolist()[:3]) or step(padded, *others)
+    list(model.generate("a long shared start, two", 1, raw=True))
+    assert run == [model.tokenizer.encode("two", add_special_tokens=False)]
+
+
+def test_copy_of_a_model_generates_the_same(tmp_path, oracle):
+    model = models.load(tmp_path)
+    assert list(copy.deepcopy(model).generate("abc", 4)) == list(model.generate("abc", 4))
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """A model's folder, and the tokens that follow "a" if nothing adjusts the logits."""
+    folder = tmp_path_factory.mktemp("plain")
+    tokens = oracle_greedy(save_model(folder), [256, 64], 24)
+    return folder, tokens
+
+
+GENERATION_CONFIGS = {
+    "repetition_penalty": lambda _: {"repetition_penalty": 1.8},
+    "reward for repetition": lambda _: {"repetition_penalty": 0.5},
+    "no_repeat_ngram_size": lambda _: {"repetition_penalty": 0.2, "no_repeat_ngram_size": 2},
+    "no token twice": lambda _: {"no_repeat_ngram_size": 1},
+    "bad_words_ids": lambda tokens: {"bad_words_ids": [[257], tokens[2:4], tokens[8:9]]},
+    "sequence_bias": lambda tokens: {"sequence_bias": [[[tokens[1], 7], 9.0], [[9], 1.5]]},
+    "suppress_tokens": lambda tokens: {"suppress_tokens": [tokens[2], 9999]},
+    "begin_suppress_tokens": lambda tokens: {"begin_suppress_tokens": tokens[:4]},
+    "min_new_tokens": lambda tokens: {"eos_token_id": tokens[2], "min_new_tokens": 3},
+    "min_length": lambda tokens: {"eos_token_id": tokens[2], "min_length": 5},
+    "forced_eos_token_id": lambda _: {"forced_eos_token_id": 257},
+    "stop_strings": lambda tokens: {"sequence_bias": [[[tokens[1], 64], 30.0], [[64, 65], 30.0]], "stop_strings": "ab"},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [*(("generation_config.json", case) for case in GENERATION_CONFIGS), ("config.json", "repetition_penalty")],
+)
+def test_generation_config_is_honoured(plain, tmp_path, name, case):
+    folder, unadjusted = shutil.copytree(plain[0], tmp_path / "model"), plain[1]
+    if name == "config.json":
+        (folder / "generation_config.json").unlink()
+    edit_json(folder / name, **GENERATION_CONFIGS[case](unadjusted))
+    with td.Context(DEV="REF"):
+        list(generation := models.load(folder).generate("a", len(unadjusted), raw=True))
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder).generate(
+        torch.tensor([generation.prompt]),
+        max_new_tokens=len(unadjusted),
+        tokenizer=transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    assert generation.tokens == expected[0, len(generation.prompt) :].tolist() != unadjusted
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"num_beams": 4},
+        {"guidance_scale": 2.0},
+        {"penalty_alpha": 0.6},
+        {"repetition_penalty": 0},
+        {"bad_words_ids": [1]},
+    ],
+    ids=str,
+)
+def test_generation_config_that_cannot_be_honoured_refuses_only_to_generate(tmp_path, oracle, changes):
+    edit_json(tmp_path / "generation_config.json", **changes)
+    model = models.load(tmp_path)
+    with pytest.raises(models.ModelError, match=next(iter(changes))):
+        model.generate("abc")
+    model.generation_config = transformers.GenerationConfig._get_default_generation_params()
+    list(generation := model.generate("abc", 3))
+    assert generation.tokens == oracle_greedy(oracle, generation.prompt, 3)
 
 
 def test_stream_yields_whole_characters_only(tmp_path):

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, Self
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 from treadle import ArgumentError
+from treadle.models.generation_config import GenerationConfig
 from treadle.models.sampling import Sampler
 from treadle.models.session import Session
 from treadle.models.text import Messages, Tokenizer
@@ -20,6 +21,8 @@ class LanguageModel:
     session: Session
     tokenizer: Tokenizer
     stop_tokens: set[int]
+    generation_config: dict[str, Any] = field(default_factory=dict)
+    """The entries of `generation_config.json`, such as `repetition_penalty`. Each `generate` reads them."""
 
     def generate(
         self,
@@ -57,7 +60,8 @@ class Generation:
         self.seconds: list[float] = []
         """How long each took. The first includes the prompt."""
         self.ending: Literal["stop token", "max tokens", "context full"] | None = None
-        self._pieces = model.tokenizer.stream(self._sample(model, max_tokens, sampler), after=continued)
+        config = GenerationConfig(model.generation_config, model.stop_tokens, len(prompt), max_tokens)
+        self._pieces = model.tokenizer.stream(self._sample(model, config, max_tokens, sampler), after=continued)
 
     def __iter__(self) -> Self:
         return self
@@ -65,15 +69,28 @@ class Generation:
     def __next__(self) -> str:
         return next(self._pieces)
 
-    def _sample(self, model: LanguageModel, max_tokens: int, sampler: Sampler) -> Iterator[int]:
+    def _sample(
+        self, model: LanguageModel, config: GenerationConfig, max_tokens: int, sampler: Sampler
+    ) -> Iterator[int]:
         room = model.session.context - len(self.prompt) + 1  # The last token is never fed back.
         for _ in range(min(max_tokens, room)):
             started = time.perf_counter()
-            token = sampler(model.session.next_logits(self.prompt + self.tokens))
+            so_far = self.prompt + self.tokens
+            token = sampler(config.adjust(model.session.next_logits(so_far), so_far))
             self.seconds.append(time.perf_counter() - started)
             self.tokens.append(token)
             if token in model.stop_tokens:
                 self.ending = "stop token"
                 return
             yield token
+            if any(_completes(text, [*so_far, token], model.tokenizer) for text in config.stop_strings):
+                self.ending = "stop token"
+                return
         self.ending = "max tokens" if max_tokens <= room else "context full"
+
+
+def _completes(text: str, tokens: list[int], tokenizer: Tokenizer) -> bool:
+    """Whether `text` ends within the last of `tokens`."""
+    recent = tokens[-len(text.encode()) - 1 :]  # A token has at least one byte.
+    before, after = (tokenizer.decode(each, skip_special_tokens=False) for each in (recent[:-1], recent))
+    return after.count(text) > before.count(text)

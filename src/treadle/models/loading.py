@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle import Tensor, nn
-from treadle.models.checkpoint import CONFIG, TOKENIZER, Checkpoint
+from treadle.models.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Checkpoint
 from treadle.models.config import Config
 from treadle.models.decoder import Decoder
 from treadle.models.errors import ModelError
@@ -39,10 +39,12 @@ def load_with(
     decoder = _unloaded_decoder(checkpoint)
     context, tokenizer = choose_context(decoder, context), Tokenizer(checkpoint)
     stop_tokens = set() if tokenizer.end_token is None else {tokenizer.end_token}
-    for name in (CONFIG, "generation_config.json"):
-        stop_tokens |= Config(checkpoint.json(name, is_optional=True)).token_ids("eos_token_id")
+    # Older folders keep the generation config's entries in the model's config.
+    generation_config = checkpoint.json(GENERATION_CONFIG if checkpoint.has(GENERATION_CONFIG) else CONFIG)
+    for entries in (checkpoint.json(CONFIG), generation_config):
+        stop_tokens |= Config(entries).token_ids("eos_token_id")
     _load_weights(decoder, checkpoint.weights(read))
-    return LanguageModel(Session(decoder, context), tokenizer, stop_tokens)
+    return LanguageModel(Session(decoder, context), tokenizer, stop_tokens, generation_config)
 
 
 def load_decoder(source: str | os.PathLike[str] = DEFAULT_MODEL) -> Decoder:

@@ -1,7 +1,9 @@
 """Running a decoder step by step, with a cache of keys and values."""
 
 import math
+import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,14 +35,23 @@ class Session:
     """Predicts what follows a sequence of up to `context` tokens.
 
     Two programs are compiled, whatever the lengths: one for a chunk of tokens, and one for a single token.
+    Threads may share a session: their calls take turns.
     """
 
     def __init__(self, decoder: Decoder, context: int | None = None) -> None:
         self.decoder, self.context = decoder, choose_context(decoder, context)
+        self._lock = threading.RLock()
         self._cached: list[int] = []
         self._make_caches()
         self._position = Variable("position", 0, self.context - 1)
         self._length = Variable("length", 1, min(CHUNK, self.context))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A lock cannot be copied, so a copy makes its own."""
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     def _make_caches(self) -> None:
         """Beside the weights, and split by head if the keys are."""
@@ -56,7 +67,8 @@ class Session:
 
     def reset(self) -> None:
         """Forgets the cached tokens. Call it after changing the weights."""
-        self._cached.clear()
+        with self._lock:
+            self._cached.clear()
 
     def check_length(self, count: int) -> None:
         """Raises unless a prompt of `count` tokens fits the context."""
@@ -71,6 +83,11 @@ class Session:
         """The logits after the whole sequence `tokens`. The start that it shares with the last one is not run again."""
         tokens = list(tokens)
         self.check_length(len(tokens))
+        # Held for one call only: each names its whole sequence, so a generation that is paused holds nothing.
+        with self._lock:
+            return self._run(tokens)
+
+    def _run(self, tokens: list[int]) -> NDArray[np.float32]:
         if self._device != self.decoder.lm_head.weight.device:
             self._make_caches()
             self.reset()
