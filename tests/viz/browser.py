@@ -16,7 +16,7 @@ FLAGS = [
 class Browser:
     def __init__(self, downloads):
         binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
-        assert binary and driver, "the viewer's tests need chromium and chromedriver on PATH: see .ci/run"
+        assert binary and driver, "the viewer's tests need chromium and chromedriver on PATH: run `make test`"
         options = webdriver.ChromeOptions()
         options.binary_location = binary
         for flag in FLAGS + ["--no-sandbox"] * (os.geteuid() == 0):  # As root, Chromium starts no other way.

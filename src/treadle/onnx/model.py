@@ -85,11 +85,11 @@ class Model:
         path = None if isinstance(source, onnx.ModelProto) else Path(source).expanduser()
         model = read_model(path) if path else source
         assert isinstance(model, onnx.ModelProto)
-        self.device = td.Device[device or td.Device.DEFAULT].name
         self.inputs: dict[str, Port] = {}
         self.outputs: dict[str, Port] = {}
         self._defaults: dict[str, Port] = {}
-        with Context(DEV=self.device):
+        with Context(DEV=td.Device[device or td.Device.DEFAULT].name):
+            self.device = td.Device.DEFAULT  # On an MPI rank, a GPU without a number is that rank's own.
             graph, arrays = self._parse(model, path)
             fold_weights(graph, arrays, self._defaults)
             self.weights = {name: Tensor(arrays.pop(name)) for name in weight_names(graph, arrays)}

@@ -65,6 +65,13 @@ def own_page(path: Path) -> Path:
     return path.with_stem(f"{path.stem}-rank{rank}") if (rank := own_rank()) else path
 
 
+def _write(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:  # A full disk's names no file.
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
 @contextmanager
 def record(path: str | os.PathLike[str] = DEFAULT_PAGE, title: str | None = None) -> Iterator[None]:
     """Turns `VIZ` on inside a `with` block, and writes the page to `path` when the block ends, even by an error."""
@@ -74,13 +81,13 @@ def record(path: str | os.PathLike[str] = DEFAULT_PAGE, title: str | None = None
         with recorder.recording(session), Context(VIZ=1):
             yield
     finally:
-        own_page(path).write_text(render(session, title), encoding="utf-8")
+        _write(own_page(path), render(session, title))
 
 
 def write_at_exit(session: Session, path: str) -> None:
     page = own_page(Path(path))
     try:
-        page.write_text(render(session, _program_name()), encoding="utf-8")
+        _write(page, render(session, _program_name()))
     except OSError as error:
         print(f"treadle: cannot write the page for VIZ: {error}", file=sys.stderr)
     else:
