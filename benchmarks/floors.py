@@ -27,8 +27,8 @@ def _best_seconds(run: Callable[[], object], seconds: float) -> float:
 @functools.cache
 def peak_operations() -> float:
     """In a second, from a loop of nothing but multiply-adds on every core."""
-    from treadle.backends.cpu.llvm import compile_object, load
-    from treadle.kernel.target import target_for
+    from treadle.backends.llvm.compiler import compile_object, load
+    from treadle.targets.target import target_for
 
     target = target_for("host", CORES)
     vector = f"<{target.vector_bytes // 4} x float>"

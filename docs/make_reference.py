@@ -9,8 +9,8 @@ from types import ModuleType
 
 import treadle as td
 from treadle import models, nn, onnx, viz
-from treadle.tensor.arrays import Expression, View
-from treadle.tensor.custom import Builder
+from treadle.custom.arrays import Expression, View
+from treadle.custom.kernel import Builder
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = (td, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, td.distributed, models, onnx, viz)

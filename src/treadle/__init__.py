@@ -7,6 +7,7 @@ other module is internal.
 import importlib
 from typing import Any
 
+from treadle.custom.kernel import CustomKernel
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.index import Variable
 from treadle.ir.opt import AxisType, Opt, OptOps
@@ -28,14 +29,13 @@ from treadle.support.errors import (
     WriteError,
 )
 from treadle.support.settings import Context
-from treadle.tensor.custom import CustomKernel
 from treadle.tensor.device import Device
-from treadle.tensor.gradients import grad, no_grad, value_and_grad
 from treadle.tensor.inspection import plan
-from treadle.tensor.jit import Jit
-from treadle.tensor.loops import loop, scan, while_loop
+from treadle.tensor.methods.gradients import grad, no_grad, value_and_grad
 from treadle.tensor.tensor import Tensor
-from treadle.tensor.vmap import vmap
+from treadle.tracing.jit import Jit
+from treadle.tracing.loops import loop, scan, while_loop
+from treadle.tracing.vmap import vmap
 
 from treadle import distributed, nn  # isort: skip (they are written on the names above)
 

@@ -3,11 +3,11 @@
 import os
 
 from treadle.runtime.devices import backend_for, backend_of, default_device, has_cuda, own_device
-from treadle.runtime.world import World, joined
+from treadle.runtime.distributed.world import World, joined
 from treadle.support.errors import DeviceError
 from treadle.support.settings import limit_threads, parse_device, settings, usable_cpus
-from treadle.tensor import random
 from treadle.tensor.device import Device
+from treadle.tensor.methods import random
 
 __all__ = ["init"]
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from treadle.backends.cpu import cache
-from treadle.backends.cpu.cache import cached_object
+from treadle.backends.llvm import cache
+from treadle.backends.llvm.cache import cached_object
 from treadle.support.settings import Context
 
 CODE = random.Random(0).randbytes(3000)
@@ -40,7 +40,7 @@ def test_each_key_is_built_once():
 
 def test_a_second_process_builds_nothing(folder):
     is_built("a", b"first")
-    script = "from treadle.backends.cpu.cache import cached_object; print(cached_object('a', lambda: b'second'))"
+    script = "from treadle.backends.llvm.cache import cached_object; print(cached_object('a', lambda: b'second'))"
     environment = {**os.environ, "TREADLE_CACHE_DIR": str(folder)}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "b'first'\n"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from treadle.backends.cpu.llvm import assembly, compile_object, compile_objects, load
-from treadle.kernel.target import target_for
+from treadle.backends.llvm.compiler import assembly, compile_object, compile_objects, load
+from treadle.targets.target import target_for
 
 HOST = target_for("host", 1)
 NEEDS_PROC = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads this process's memory from /proc")

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from treadle.backends.cpu.llvm import compile_object, load
-from treadle.backends.cpu.pool import NativeCall, Runner, pool_source
-from treadle.kernel.target import target_for
+from treadle.backends.llvm.compiler import compile_object, load
+from treadle.backends.llvm.pool import NativeCall, Runner, pool_source
+from treadle.targets.target import target_for
 
 # Arguments: rows, task count, digit, microseconds to sleep in each task.
 # Task t appends the digit to rows[t, 0], and notes its thread and scratch in rows[t, 1] and rows[t, 2].

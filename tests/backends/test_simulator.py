@@ -9,14 +9,14 @@ from tensor.oracle import normal
 
 import treadle as td
 from treadle import AxisType, Opt, OptOps, Tensor, dtypes
-from treadle.backends import simulator
-from treadle.backends.simulator import simulate
+from treadle.backends.reference import simulator
+from treadle.backends.reference.simulator import simulate
 from treadle.ir.index import Symbol
 from treadle.ir.ops import Op
-from treadle.kernel.expression import IndexValue, Space, Storage, Total, const, load
-from treadle.kernel.form import Axis, Store
-from treadle.kernel.lower import lower
-from treadle.kernel.nest import Assign, Barrier, For, If, Nest
+from treadle.kernel.ir.expression import IndexValue, Space, Storage, Total, const, load
+from treadle.kernel.ir.nest import Assign, Barrier, For, If, Nest
+from treadle.kernel.ir.stages import Axis, Store
+from treadle.kernel.lower.lowering import lower
 from treadle.support.errors import VerificationError
 
 TASK, THREAD = Axis("g", 3, AxisType.GLOBAL), Axis("t", 4, AxisType.LOCAL)

@@ -17,10 +17,10 @@ from unittest import mock
 
 import numpy as np
 
-from treadle.backends.cpu import pool
-from treadle.kernel.expression import Space
-from treadle.kernel.lower import lower
-from treadle.kernel.nest import Nest, written_in
+from treadle.backends.llvm import pool
+from treadle.kernel.ir.expression import Space
+from treadle.kernel.ir.nest import Nest, written_in
+from treadle.kernel.lower.lowering import lower
 from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.kernels import Request, optimised
 from treadle.support import memory

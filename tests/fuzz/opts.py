@@ -8,7 +8,7 @@ import numpy as np
 import treadle as td
 from fuzz.shrinking import call_of, without_each
 from treadle import AxisType, KernelOptError, Opt, OptOps, Tensor, Variable
-from treadle.kernel.opts import PIECES, apply_opt
+from treadle.kernel.opts.apply import PIECES, apply_opt
 
 MACHINES = {"cpu": {"DEV": "CPU", "THREADS": 3}, "gpu": {"DEV": "SIM", "TARGET": "sm_80"}}
 SIZES = [2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 17, 24, 31, 32]

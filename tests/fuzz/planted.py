@@ -9,8 +9,8 @@ import numpy as np
 import treadle as td
 from fuzz.worker import Worker
 from treadle import Opt, OptOps, Tensor
-from treadle.backends.cpu.access import Memory
-from treadle.kernel.expression import Space
+from treadle.backends.llvm.access import Memory
+from treadle.kernel.ir.expression import Space
 
 ROWS, COLUMNS, DEPTH = 3, 5, 7
 BUFFERS = {

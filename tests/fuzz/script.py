@@ -11,7 +11,7 @@ from fuzz.model import Doubt
 from fuzz.program_generator import Unsuitable
 from fuzz.shrinking import without_each
 from treadle import AxisType, KernelOptError, OptOps
-from treadle.kernel.target import runs_here, target_for
+from treadle.targets.target import runs_here, target_for
 
 torch.set_num_threads(1)
 

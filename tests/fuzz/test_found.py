@@ -8,8 +8,8 @@ from tensor.oracle import assert_close, normal
 import treadle as td
 from fuzz import chains, kernels, opts
 from treadle import AxisType, Opt, OptOps, Tensor, Variable
-from treadle.backends.cpu.llvm import assembly
-from treadle.kernel.target import target_for
+from treadle.backends.llvm.compiler import assembly
+from treadle.targets.target import target_for
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int16"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.graph import Node, graph_text, iota, pending_order, verify_graph
+from treadle.ir.node import Node, graph_text, iota, pending_order, verify_graph
 from treadle.ir.ops import Op, Span, Window
 from treadle.support.errors import VerificationError
 from treadle.support.memory import Buffer

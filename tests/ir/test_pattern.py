@@ -1,7 +1,7 @@
 """Pattern matching and rewriting."""
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.graph import Node, pending_order
+from treadle.ir.node import Node, pending_order
 from treadle.ir.ops import Op
 from treadle.ir.pattern import Pattern, Rules
 

@@ -11,7 +11,7 @@ from tensor.oracle import assert_close, normal
 
 import treadle as td
 from treadle import AxisType, Context, Opt, OptOps, Tensor
-from treadle.kernel.target import GPUS, with_tf32
+from treadle.targets.target import GPUS, with_tf32
 
 CORES = [
     (name, number, core)

@@ -9,8 +9,8 @@ from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
 from treadle import AxisType, Tensor, Variable, dtypes
-from treadle.backends.cpu.llvm import assembly
-from treadle.kernel.target import runs_here, target_for
+from treadle.backends.llvm.compiler import assembly
+from treadle.targets.target import runs_here, target_for
 
 
 @pytest.fixture(params=["host", "avx2", "sse2"])

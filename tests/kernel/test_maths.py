@@ -11,8 +11,8 @@ import pytest
 
 from treadle.ir.dtype import dtypes, to_dtype
 from treadle.ir.ops import Op
-from treadle.kernel.expression import Apply, Const, Space, Storage, load, walk
-from treadle.kernel.maths import expand
+from treadle.kernel.ir.expression import Apply, Const, Space, Storage, load, walk
+from treadle.kernel.lower.maths import expand
 
 UFUNCS = {
     Op.NEG: np.negative, Op.ABS: np.abs, Op.ROUND: np.rint, Op.TRUNC: np.trunc, Op.ADD: np.add, Op.SUB: np.subtract,

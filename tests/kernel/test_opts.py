@@ -8,10 +8,10 @@ from tensor.oracle import assert_close, assert_same, normal
 import treadle as td
 from treadle import AxisType, KernelOptError, Opt, OptOps, Tensor, Variable, dtypes
 from treadle.ir.ops import Op
-from treadle.kernel import opts as opts_module
-from treadle.kernel.expression import Space, Storage, Total, load
-from treadle.kernel.form import Axis, Kernel, Stage, Store
-from treadle.kernel.target import target_for
+from treadle.kernel.ir.expression import Space, Storage, Total, load
+from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store
+from treadle.kernel.opts import apply as opts_module
+from treadle.targets.target import target_for
 
 GLOBAL, THREAD, LOCAL, GROUP = AxisType.GLOBAL, AxisType.THREAD, AxisType.LOCAL, AxisType.GROUP_REDUCE
 LOOP, REDUCE, UPCAST, UNROLL, VECTOR = (AxisType[name] for name in ("LOOP", "REDUCE", "UPCAST", "UNROLL", "VECTOR"))

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.backends.cpu import pool
-from treadle.backends.cpu.llvm import compile_object
-from treadle.backends.cpu.render import SYMBOL, render
-from treadle.kernel.target import target_for
+from treadle.backends.llvm import pool
+from treadle.backends.llvm.compiler import compile_object
+from treadle.backends.llvm.render import SYMBOL, render
 from treadle.support.memory import aligned
+from treadle.targets.target import target_for
 
 LINKER, EMULATOR, SYSTEM = "aarch64-linux-gnu-ld", "qemu-aarch64", Path("/usr/aarch64-linux-gnu")
 INSTALL = "apt-get install qemu-user binutils-aarch64-linux-gnu libc6-dev-arm64-cross"

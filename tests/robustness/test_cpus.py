@@ -15,9 +15,9 @@ from tensor.oracle import normal
 
 import treadle as td
 from treadle import Tensor, Variable
-from treadle.backends.cpu import llvm
-from treadle.kernel.target import runs_here, target_for
+from treadle.backends.llvm import compiler as llvm
 from treadle.runtime import kernels
+from treadle.targets.target import runs_here, target_for
 
 IS_LONG = bool(os.environ.get("CPUS_LONG"))
 TARGETS = ["sse2", "avx2", "avx512", "neon"]

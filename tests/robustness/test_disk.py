@@ -9,10 +9,10 @@ from sharding.jobs import launch
 
 import treadle as td
 from treadle import Tensor
-from treadle.backends.cpu import cache
-from treadle.kernel.target import target_for
+from treadle.backends.llvm import cache
 from treadle.nn.state import safe_load, safe_save
 from treadle.runtime.search import saved
+from treadle.targets.target import target_for
 
 SCRIPT = """
     import resource, signal

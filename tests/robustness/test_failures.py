@@ -16,7 +16,7 @@ import torch
 
 import treadle as td
 from treadle import Opt, OptOps, Tensor, nn
-from treadle.backends.cpu.pool import Runner
+from treadle.backends.llvm.pool import Runner
 from treadle.runtime import kernels
 
 IMPOSSIBLE = 2**50

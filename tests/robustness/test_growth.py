@@ -14,10 +14,10 @@ from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
 from treadle import Tensor, nn
-from treadle.backends.cpu import llvm
-from treadle.ir.history import history
-from treadle.kernel.target import target_for
+from treadle.backends.llvm import compiler as llvm
+from treadle.lazy.history import history
 from treadle.support.memory import Memory
+from treadle.targets.target import target_for
 
 IS_LONG = bool(os.environ.get("GROWTH_LONG"))
 NEEDS_GLIBC = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="asks glibc what is allocated")

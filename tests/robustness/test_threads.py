@@ -12,7 +12,7 @@ from tensor.oracle import assert_close, normal
 
 import treadle as td
 from treadle import Tensor
-from treadle.backends.cpu.pool import Runner
+from treadle.backends.llvm.pool import Runner
 
 
 @pytest.fixture

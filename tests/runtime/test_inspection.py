@@ -9,8 +9,8 @@ from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
 from treadle import AxisType, Opt, OptOps, Tensor
-from treadle.kernel.target import runs_here, target_for
 from treadle.runtime.timing import Timing
+from treadle.targets.target import runs_here, target_for
 
 LEFT, RIGHT = normal(19, 23), normal(23, 29)
 

@@ -13,11 +13,11 @@ LAYERS = 40
 
 @pytest.fixture
 def scheduled(tmp_path, monkeypatch):
-    """The tapes that have been scheduled."""
-    tapes, plan_for = [], program.plan_for
-    monkeypatch.setattr(program, "plan_for", lambda tape, *others: tapes.append(tape) or plan_for(tape, *others))
+    """The graphs that have been scheduled."""
+    graphs, plan_for = [], program.plan_for
+    monkeypatch.setattr(program, "plan_for", lambda graph, *others: graphs.append(graph) or plan_for(graph, *others))
     with td.Context(VERIFY=0, CACHE_DIR=tmp_path, DEV="CPU"):
-        yield tapes
+        yield graphs
 
 
 def network(x, weight, factor):

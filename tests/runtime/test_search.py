@@ -12,10 +12,10 @@ import pytest
 import treadle as td
 from treadle import AxisType, Context, Opt, OptOps, Tensor, Variable
 from treadle.cli.main import main
-from treadle.kernel.expression import Rewriter, Total, holds
-from treadle.kernel.heuristics import tuned
-from treadle.kernel.opts import apply_opts
-from treadle.kernel.text import kernel_text
+from treadle.kernel.ir.expression import Rewriter, Total, holds
+from treadle.kernel.ir.text import kernel_text
+from treadle.kernel.opts.apply import apply_opts
+from treadle.kernel.tuning import tuned
 from treadle.runtime import search
 from treadle.runtime.program import prepare
 from treadle.runtime.search import beam, check, moves

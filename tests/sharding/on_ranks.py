@@ -20,7 +20,7 @@ import treadle as td
 from treadle import Context, Tensor, Variable, nn
 from treadle.ir.ops import Op
 from treadle.ir.sharding import Collective, group_of
-from treadle.runtime.world import joined
+from treadle.runtime.distributed.world import joined
 from treadle.support.settings import settings, usable_cpus
 
 

@@ -9,7 +9,7 @@ from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
 from treadle import Context, Tensor, Variable, dtypes
-from treadle.schedule.collectives import chunk_bounds
+from treadle.planner.collectives import chunk_bounds
 
 TWO, THREE, FOUR = (group("CPU", count) for count in (2, 3, 4))
 

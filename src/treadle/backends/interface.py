@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from treadle.kernel.nest import Nest
-from treadle.kernel.target import Target
+from treadle.kernel.ir.nest import Nest
 from treadle.support.counters import counters
 from treadle.support.memory import Array, Memory
+from treadle.targets.target import Target
 
 GRANULE = 512
 """Device blocks are a multiple of this size, so that near sizes share them."""

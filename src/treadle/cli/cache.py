@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from treadle.backends.cpu.cache import OWN_NAME, cache_folder
+from treadle.backends.llvm.cache import OWN_NAME, cache_folder
 from treadle.runtime.search import saved
 
 

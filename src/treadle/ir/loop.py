@@ -1,4 +1,4 @@
-"""The loop op. Its body is a closed tape; transforms open it to a graph, change that, and close it again."""
+"""The loop op. Its body is a closed graph; transforms open it to a graph, change that, and close it again."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treadle.ir.graph import Node, Type, call_results, parameter, pending_order
+from treadle.ir.graph import Graph, map_sizes, record
 from treadle.ir.index import Affine, Index, Symbol, fresh_symbol, high, substitute, symbols
+from treadle.ir.node import Node, Type, call_results, parameter, pending_order
 from treadle.ir.ops import Op, Span
-from treadle.ir.tape import Tape, map_sizes, record
 from treadle.support.bits import set_bits
 from treadle.support.traversal import postorder
 
@@ -20,7 +20,7 @@ from treadle.support.traversal import postorder
 class Body:
     """From (carries, captured values) to (carries, outputs). The loop gives the last carries and stacked outputs."""
 
-    tape: Tape
+    graph: Graph
     carries: int
     has_condition: bool = False
     """The first carry is a bool, and the loop ends early once it is false."""
@@ -32,21 +32,21 @@ class Body:
 
     @functools.cached_property
     def may_fail(self) -> bool:
-        return any(op is Op.CHECK or (op is Op.LOOP and arg.body.may_fail) for op, _, arg, *_ in self.tape.steps)
+        return any(op is Op.CHECK or (op is Op.LOOP and arg.body.may_fail) for op, _, arg, *_ in self.graph.steps)
 
     @functools.cached_property
     def _influences(self) -> list[set[int]]:
         """For each result, the inputs that its gradient reaches within one iteration."""
         masks: list[int] = []
-        for op, sources, arg, _, dtype, _ in self.tape.steps:
+        for op, sources, arg, _, dtype, _ in self.graph.steps:
             if not dtype.is_float or op is Op.DETACH:
                 masks.append(0)
                 continue
-            if op is Op.OUTPUT and (call := self.tape.steps[sources[0]])[0] is Op.LOOP:
+            if op is Op.OUTPUT and (call := self.graph.steps[sources[0]])[0] is Op.LOOP:
                 sources = tuple(call[1][number] for number in call[2].body.reached_from([arg]))
             own = 1 << arg if op is Op.PARAMETER else 0
             masks.append(functools.reduce(operator.or_, (masks[source] for source in sources), own))
-        return [set(set_bits(masks[at])) for at in self.tape.outputs]
+        return [set(set_bits(masks[at])) for at in self.graph.outputs]
 
     def reached_from(self, results: Iterable[int]) -> set[int]:
         """The loop's sources that a gradient of these results can reach, over any number of iterations."""
@@ -60,19 +60,19 @@ class Body:
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash(self.tape)
+        return hash(self.graph)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __repr__(self) -> str:
-        return f"<{len(self.tape.steps)} nodes, {self.carries} carries>"
+        return f"<{len(self.graph.steps)} nodes, {self.carries} carries>"
 
 
 class Loop(NamedTuple):
     trips: Index
     sizes: tuple[Index | None, ...]
-    """What each of the tape's variables stands for; None for the index."""
+    """What each of the graph's variables stands for; None for the index."""
     body: Body
 
     def _values(self, index: Index) -> list[Index]:
@@ -80,14 +80,14 @@ class Loop(NamedTuple):
 
     @property
     def types(self) -> list[Type]:
-        tape = self.body.tape
-        values = dict(zip(tape.variables, self._values(0)))
-        own = [map_sizes(tape.steps[place][3:], lambda size: substitute(size, values)) for place in tape.outputs]
+        graph = self.body.graph
+        values = dict(zip(graph.variables, self._values(0)))
+        own = [map_sizes(graph.steps[place][3:], lambda size: substitute(size, values)) for place in graph.outputs]
         return own[: self.body.carries] + [((self.trips, *shape), *rest) for shape, *rest in own[self.body.carries :]]
 
     def iteration(self, index: Index, inputs: Sequence[Node]) -> list[Node]:
         """The body's results at `index`, as a graph over `inputs`: the carries, then the captured values."""
-        return self.body.tape.rebuild(lambda node: inputs[node.arg], self._values(index))
+        return self.body.graph.rebuild(lambda node: inputs[node.arg], self._values(index))
 
 
 def loop_index(trips: Index) -> Symbol:
@@ -125,12 +125,12 @@ def closed_loop(
 
     The body is a graph over parameters. `carries` and `captured` give what each stands for outside.
     """
-    # A tape has one input for each buffer, but the body may see one buffer under several shapes.
+    # A graph has one input for each buffer, but the body may see one buffer under several shapes.
     if computed := {node: parameter(*node.type) for node in pending_order(results) if node.result is not None}:
         results, captured = substituted(results, computed), {**captured, **{new: old for old, new in computed.items()}}
     order = list(dict.fromkeys([*carries, *pending_order(results)]))
-    tape, inputs, variables = record(order, results)
+    graph, inputs, variables = record(order, results)
     sources = [carries.get(node) or captured.get(node, node) for node in inputs]
     sizes = tuple(None if variable is index else variable.index for variable in variables)
-    body = Body(tape, len(carries), has_condition, is_checkpointed, is_hoisted, totals)
+    body = Body(graph, len(carries), has_condition, is_checkpointed, is_hoisted, totals)
     return call_results(Op.LOOP, sources, Loop(trips, sizes, body))

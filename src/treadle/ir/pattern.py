@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from treadle.ir.graph import Node, pending_order
+from treadle.ir.node import Node, pending_order
 from treadle.ir.ops import Op
 from treadle.support.recorder import recorder
 

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from treadle.ir.graph import Node, Type
+from treadle.ir.node import Node, Type
 from treadle.ir.ops import Op, Span
 
 

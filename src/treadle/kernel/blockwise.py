@@ -23,7 +23,7 @@ from treadle.ir.dtype import DType, Number, dtypes
 from treadle.ir.index import Index, ceil_divide, flatten, is_affine, stride, symbols
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.opt import AxisType
-from treadle.kernel.expression import (
+from treadle.kernel.ir.expression import (
     Apply,
     Const,
     Expr,
@@ -41,9 +41,9 @@ from treadle.kernel.expression import (
     open_guards,
     walk,
 )
-from treadle.kernel.form import Axis, Kernel, Stage, Store, expressions_of
-from treadle.kernel.guards import at_corner
-from treadle.kernel.masks import value_outside
+from treadle.kernel.ir.masks import value_outside
+from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, expressions_of
+from treadle.kernel.lower.guards import at_corner
 
 MOST_NARROW_BLOCKS = 256
 """With more, a running sum is kept in float64, since its error grows with every block."""

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from treadle import Tensor
+from treadle.lazy.evaluation import results_of
 from treadle.nn.files import read_tensors, safe_load
-from treadle.runtime.compute import results_of
 from treadle.runtime.program import lock
 from treadle.support.background import Background
 from treadle.support.memory import Array, Borrowed, Memory, packed

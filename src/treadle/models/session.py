@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 import treadle as td
 from treadle import ArgumentError, Tensor, Variable, dtypes
-from treadle.ir.graph import stored
 from treadle.ir.index import Index
+from treadle.ir.node import stored
 from treadle.models.decoder import Cache, Decoder
 from treadle.support.memory import Buffer, reserved
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from treadle.ir.dtype import ALL_DTYPES
-from treadle.ir.graph import stored
+from treadle.ir.node import stored
 from treadle.ir.ops import Op
 from treadle.ir.sharding import is_distributed
-from treadle.runtime.world import joined
+from treadle.runtime.distributed.world import joined
 from treadle.support.errors import ArgumentError, FileFormatError
 from treadle.support.memory import Array, Buffer, Memory, packed
 from treadle.support.replacing import replacing

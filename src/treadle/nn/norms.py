@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import product
+from treadle.lazy.undo import clock
 from treadle.nn.initial import also_spelled, parameter, require_tensor
 from treadle.nn.parameters import Statistic, as_one_write
-from treadle.runtime.undo import clock
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import is_sequence
 from treadle.tensor.tensor import Tensor

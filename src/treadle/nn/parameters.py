@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from treadle.ir.graph import Node
-from treadle.runtime.undo import tie_writes
-from treadle.tensor.state import Cell, View
+from treadle.ir.node import Node
+from treadle.lazy.cell import Cell, View
+from treadle.lazy.undo import tie_writes
 from treadle.tensor.tensor import Tensor
 
 Place = tuple[Cell, View | None]

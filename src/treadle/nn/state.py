@@ -9,9 +9,9 @@ from treadle.ir.sharding import is_group
 from treadle.nn.files import require_tensors, safe_load, safe_save
 from treadle.nn.parameters import place_of, places_above, untied
 from treadle.support.errors import ArgumentError
-from treadle.tensor import random
-from treadle.tensor.jit import Jit
+from treadle.tensor.methods import random
 from treadle.tensor.tensor import Tensor
+from treadle.tracing.jit import Jit
 
 __all__ = [
     "get_parameters", "get_state_dict", "load_checkpoint", "load_state_dict", "random_state", "safe_load", "safe_save",

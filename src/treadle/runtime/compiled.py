@@ -6,22 +6,22 @@ import functools
 import sys
 from collections.abc import MutableSequence, Sequence
 
-from treadle.backends.cpu.pool import NativeCall, NativeLoop, Runner
-from treadle.backends.cpu.stopwatch import Stopwatch
 from treadle.backends.interface import Backend
+from treadle.backends.llvm.pool import NativeCall, NativeLoop, Runner
+from treadle.backends.llvm.stopwatch import Stopwatch
 from treadle.ir.index import Symbol, evaluate
-from treadle.kernel.target import runs_here
+from treadle.planner.emit import FAULT_WORDS
+from treadle.planner.plan import Call, Plan, Region, expanded, innermost
 from treadle.runtime.devices import target_of
+from treadle.runtime.distributed.ranks import Bridge
 from treadle.runtime.kernels import Binary, Request, binaries_for, describe
-from treadle.runtime.ranks import Bridge
 from treadle.runtime.timing import Timing, is_timed
 from treadle.runtime.watch import Watcher, watcher
-from treadle.schedule.emit import FAULT_WORDS
-from treadle.schedule.plan import Call, Plan, Region, expanded, innermost
 from treadle.support.counters import counters
 from treadle.support.errors import DeviceError, index_out_of_range
 from treadle.support.memory import Memory, allocate
 from treadle.support.settings import Settings
+from treadle.targets.target import runs_here
 
 
 class CompiledProgram:

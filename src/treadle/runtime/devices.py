@@ -7,10 +7,10 @@ import warnings
 
 from treadle.backends.cuda import driver
 from treadle.backends.interface import Accelerator, Backend, Host
-from treadle.kernel.target import GPUS, Target, target_for, with_tf32
-from treadle.runtime.world import local_rank
+from treadle.runtime.distributed.world import local_rank
 from treadle.support.errors import DeviceError
 from treadle.support.settings import Settings, parse_device
+from treadle.targets.target import GPUS, Target, target_for, with_tf32
 
 ACCELERATORS = ("CUDA", "CL")
 DEFAULT_CUDA_TARGET = "sm_90"

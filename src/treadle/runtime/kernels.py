@@ -10,27 +10,27 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from treadle.backends.cpu.cache import cached_object, find_object, store_object
-from treadle.backends.cpu.llvm import Loaded, compile_objects, load
-from treadle.backends.cpu.pool import NativeCall, Runner
-from treadle.backends.cpu.render import SYMBOL, render
 from treadle.backends.interface import Accelerator, Geometry, Place
-from treadle.backends.simulator import simulate
+from treadle.backends.llvm.cache import cached_object, find_object, store_object
+from treadle.backends.llvm.compiler import Loaded, compile_objects, load
+from treadle.backends.llvm.pool import NativeCall, Runner
+from treadle.backends.llvm.render import SYMBOL, render
+from treadle.backends.reference.simulator import simulate
 from treadle.ir.opt import AxisType, Opt
-from treadle.kernel.form import Kernel, verify_kernel
-from treadle.kernel.heuristics import tuned
-from treadle.kernel.lower import lower
-from treadle.kernel.nest import Nest, verify_nest
-from treadle.kernel.opts import apply_opts
-from treadle.kernel.reindex import with_grid
-from treadle.kernel.target import Target
-from treadle.kernel.text import kernel_text
+from treadle.kernel.ir.nest import Nest, verify_nest
+from treadle.kernel.ir.reindex import with_grid
+from treadle.kernel.ir.stages import Kernel, verify_kernel
+from treadle.kernel.ir.text import kernel_text
+from treadle.kernel.lower.lowering import lower
+from treadle.kernel.opts.apply import apply_opts
+from treadle.kernel.tuning import tuned
+from treadle.planner.plan import Call
 from treadle.runtime.devices import accelerator, backend_of, target_of
 from treadle.runtime.search import searched
 from treadle.runtime.terminal import shown_text
-from treadle.schedule.plan import Call
 from treadle.support.counters import counters
 from treadle.support.settings import Settings, settings
+from treadle.targets.target import Target
 
 LOADED_KERNELS = 4096
 """Kept beyond those that programs hold. Each takes two memory mappings, of which a process has about 65,000."""

@@ -8,12 +8,12 @@ from typing import Any
 
 from treadle.ir.opt import AxisType, Opt
 from treadle.ir.sharding import members
-from treadle.kernel.form import Axis
-from treadle.kernel.lower import lower
-from treadle.kernel.nest import nest_text
+from treadle.kernel.ir.nest import nest_text
+from treadle.kernel.ir.stages import Axis
+from treadle.kernel.lower.lowering import lower
+from treadle.planner.plan import Call, Plan, innermost
 from treadle.runtime.kernels import Request, optimised, source_of
 from treadle.runtime.terminal import shown_name, shown_text
-from treadle.schedule.plan import Call, Plan, innermost
 from treadle.support.recorder import recorder, viewer
 from treadle.support.settings import Settings
 

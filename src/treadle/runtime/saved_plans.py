@@ -9,41 +9,41 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from treadle.backends.cpu.cache import find_object, store_object
 from treadle.backends.interface import Donations
+from treadle.backends.llvm.cache import find_object, store_object
+from treadle.ir.graph import Graph
 from treadle.ir.ops import Kind
-from treadle.ir.tape import Tape
-from treadle.kernel.form import Kernel
+from treadle.kernel.ir.stages import Kernel
+from treadle.planner.plan import Call, Plan, Region
 from treadle.runtime.devices import target_of
 from treadle.runtime.kernels import Binary, find_binary
-from treadle.schedule.plan import Call, Plan, Region
 from treadle.support.settings import Settings
 
 FEWEST_STEPS = 200
-"""A shorter tape is scheduled in about ten milliseconds, and a program without jit makes many of them."""
+"""A shorter graph is scheduled in about ten milliseconds, and a program without jit makes many of them."""
 
 
-def plan_key(tape: Tape, donations: Donations, settings: Settings) -> str | None:
+def plan_key(graph: Graph, donations: Donations, settings: Settings) -> str | None:
     """All that decides the plan, as text. None if it is not to be saved; the text of a call does not say all of it."""
-    if len(tape.steps) < FEWEST_STEPS or settings.DEBUG or settings.VIZ or settings.VERIFY or settings.BEAM:
+    if len(graph.steps) < FEWEST_STEPS or settings.DEBUG or settings.VIZ or settings.VERIFY or settings.BEAM:
         return None
-    if any(step[0].kind is Kind.CALL or step[-1] != "CPU" for step in tape.steps):
+    if any(step[0].kind is Kind.CALL or step[-1] != "CPU" for step in graph.steps):
         return None
-    return f"plan {tape.steps, tape.outputs, tape.variables, donations, settings, target_of('CPU', settings)}"
+    return f"plan {graph.steps, graph.outputs, graph.variables, donations, settings, target_of('CPU', settings)}"
 
 
-def save_plan(key: str, tape: Tape, plan: Plan, binaries: Sequence[Binary]) -> None:
+def save_plan(key: str, graph: Graph, plan: Plan, binaries: Sequence[Binary]) -> None:
     if not all(isinstance(call.checked_size, int) for call in plan.calls):
         return
     calls = [
-        (binary.key, call.kind, call.regions, [*map(tape.variables.index, call.variables)], call.checked_size)
+        (binary.key, call.kind, call.regions, [*map(graph.variables.index, call.variables)], call.checked_size)
         for call, binary in zip(plan.calls, binaries, strict=True)
     ]
     entry = calls, plan.outputs, plan.result_bytes, plan.scratch_bytes, plan.overwritten, plan.unchanged
     store_object(key, json.dumps(entry, separators=(",", ":")).encode())
 
 
-def find_plan(key: str, tape: Tape) -> tuple[Plan, list[Binary]] | None:
+def find_plan(key: str, graph: Graph) -> tuple[Plan, list[Binary]] | None:
     """The plan with empty kernels, and the code of each call, if the cache still has all of it."""
     if (entry := find_object(key)) is None:
         return None
@@ -52,7 +52,7 @@ def find_plan(key: str, tape: Tape) -> tuple[Plan, list[Binary]] | None:
     for code, kind, regions, numbers, size in rows:
         if (binary := find_binary(code)) is None:
             return None
-        variables = tuple(tape.variables[number] for number in numbers)
+        variables = tuple(graph.variables[number] for number in numbers)
         calls.append(Call(kind, empty, tuple(map(Region._make, regions)), variables, "CPU", checked_size=size))
         binaries.append(binary)
     outputs, unchanged = tuple(map(Region._make, outputs)), tuple(map(tuple, unchanged))

@@ -13,13 +13,13 @@ import numpy as np
 from treadle.backends.interface import Backend, Place, Step
 from treadle.ir.index import Symbol, evaluate
 from treadle.ir.sharding import Collective
+from treadle.planner.emit import FAULT_WORDS
+from treadle.planner.plan import Call, Plan, Region, expanded, innermost
 from treadle.runtime.devices import HOST, backend_for
+from treadle.runtime.distributed.world import joined
 from treadle.runtime.kernels import Request, describe, loaded_on
 from treadle.runtime.timing import Laps, Timing, is_timed
 from treadle.runtime.watch import Watcher, watcher
-from treadle.runtime.world import joined
-from treadle.schedule.emit import FAULT_WORDS
-from treadle.schedule.plan import Call, Plan, Region, expanded, innermost
 from treadle.support.counters import counters
 from treadle.support.errors import index_out_of_range, verify
 from treadle.support.memory import Memory

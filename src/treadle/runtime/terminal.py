@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from treadle.ir.opt import AxisType
-from treadle.kernel.form import Kernel
-from treadle.kernel.text import kernel_text
+from treadle.kernel.ir.stages import Kernel
+from treadle.kernel.ir.text import kernel_text
 
 _RED, _GREEN, _YELLOW, _BLUE, _MAGENTA, _CYAN = range(31, 37)
 _BRIGHT = 60

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from treadle.backends.cpu.stopwatch import Times
+from treadle.backends.llvm.stopwatch import Times
 from treadle.ir.index import Symbol
-from treadle.kernel.work import bytes_touched, operations
+from treadle.kernel.ir.work import bytes_touched, operations
+from treadle.planner.plan import Call, Plan, expanded, innermost
 from treadle.runtime.kernels import Request, optimised
 from treadle.runtime.terminal import shown_name
-from treadle.schedule.plan import Call, Plan, expanded, innermost
 from treadle.support.counters import counters
 from treadle.support.recorder import Run, now, recorder
 from treadle.support.settings import Settings

@@ -38,7 +38,7 @@ class Origin:
 
 
 class Origins:
-    """Those of a tape's steps. All are equal, since where a graph was written does not change its plan."""
+    """Those of a graph's steps. All are equal, since where a graph was written does not change its plan."""
 
     def __init__(self, origins: Sequence[Origin | None]) -> None:
         self.each = origins

@@ -1,1 +1,1 @@
-"""Internal: the implementation of `treadle.Tensor` and `treadle.jit`."""
+"""Internal: the implementation of `treadle.Tensor`."""

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from treadle.ir.index import Affine, Index, Shape, low
+from treadle.lazy.cell import require
 from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
-from treadle.tensor.state import require
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from treadle.ir.index import Affine
 from treadle.ir.ops import Op
+from treadle.lazy.cell import Cell, View
 from treadle.support.memory import Array
-from treadle.tensor.sharding import Placement, Sharding
-from treadle.tensor.state import Cell, View
+from treadle.tensor.methods.sharding import Placement, Sharding
 
 
 def _copied_view(view: View | None, memo: dict[int, Any]) -> View | None:

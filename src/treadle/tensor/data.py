@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.dtype import DType, dtypes, to_dtype
-from treadle.ir.graph import Node, stored
+from treadle.ir.node import Node, stored
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.support.memory import Array, Buffer
 from treadle.tensor.arguments import MAX_RANK

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from treadle.ir.sharding import group_of, is_distributed, is_group, members, own_members
 from treadle.runtime.devices import backend_for, default_device
+from treadle.runtime.distributed.world import own_rank, rank_devices
 from treadle.runtime.program import lock
-from treadle.runtime.world import own_rank, rank_devices
 from treadle.support.errors import DeviceError
 from treadle.support.settings import parse_device, settings
 

@@ -16,19 +16,19 @@ import numpy as np
 
 from treadle.backends.interface import DeviceMemory
 from treadle.ir.dtype import dtypes, to_dtype
-from treadle.ir.graph import Node, inverse_order, stored
 from treadle.ir.index import evaluate, upper_shape
+from treadle.ir.node import Node, inverse_order, stored
 from treadle.ir.ops import Op
 from treadle.ir.sharding import is_group
-from treadle.runtime.compute import compute_apart, results_of
+from treadle.lazy.cell import Cell, View, visible
+from treadle.lazy.evaluation import compute_apart, results_of
 from treadle.runtime.devices import accelerator, backend_of, is_on_host, number_of
 from treadle.runtime.program import lock
 from treadle.support.errors import DeviceError, DTypeError
 from treadle.support.memory import Array, Buffer, Memory
 from treadle.support.settings import parse_device
 from treadle.tensor.device import resolve_device
-from treadle.tensor.layers import Layers
-from treadle.tensor.state import Cell, View, visible
+from treadle.tensor.methods.layers import Layers
 
 # From dlpack.h: kDLCPU, kDLCUDA, kDLUInt, kDLBfloat, and where the DLTensor lies in what each kind of capsule holds.
 _HOST, _CUDA, _UNSIGNED, _BFLOAT = 1, 2, 1, 4

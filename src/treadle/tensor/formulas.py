@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.graph import Node
+from treadle.ir.node import Node
 from treadle.ir.ops import Op
 
 Binary = Callable[[Node, Node], Node]

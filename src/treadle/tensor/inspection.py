@@ -1,32 +1,32 @@
 """`plan`: what computing some tensors would run."""
 
-from treadle.runtime.compute import gather_work
+from treadle.lazy.evaluation import gather_work
+from treadle.planner.plan import Plan
+from treadle.runtime.distributed.sharded import is_sharded, partitioned, placement_of
 from treadle.runtime.program import lock, plan_for, runs_on_reference
 from treadle.runtime.report import PlanReport
-from treadle.runtime.sharded import is_sharded, partitioned, placement_of
-from treadle.schedule.plan import Plan
 from treadle.support.errors import DeviceError, DTypeError
 from treadle.support.settings import Settings, settings
-from treadle.tensor.core import Core
+from treadle.tensor.base import TensorBase
 
 
-def plan(*tensors: Core) -> PlanReport:
+def plan(*tensors: TensorBase) -> PlanReport:
     """What `Tensor.realize(*tensors)` would run. It computes nothing, and compiles only what BEAM must time."""
     for tensor in tensors:
-        if not isinstance(tensor, Core):
+        if not isinstance(tensor, TensorBase):
             raise DTypeError(f"plan needs tensors, got {type(tensor).__name__}.")
     with lock:
         _, recording, donations = gather_work([tensor._node_to_compute() for tensor in tensors])
-    tape = recording.tape
-    if is_sharded(tape):
+    graph = recording.graph
+    if is_sharded(graph):
         placements = [placement_of(node.result.memory) if node.result else None for node in recording.inputs]
-        tape, donations, *_ = partitioned(tape, donations, placements, settings())
-    if runs_on_reference(tape):
+        graph, donations, *_ = partitioned(graph, donations, placements, settings())
+    if runs_on_reference(graph):
         raise DeviceError("the REF device evaluates graphs without kernels, so it has no plan. Use CPU.")
 
     def make_plan(chosen: Settings) -> Plan:
         with lock:
-            return plan_for(tape, donations, chosen)
+            return plan_for(graph, donations, chosen)
 
     with lock:  # A search runs kernels.
         return PlanReport(make_plan(settings()), settings(), make_plan)

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from treadle.ir.dtype import DType, Number, dtype_of_number, dtypes, index_dtype, kind_rank, promote
-from treadle.ir.graph import Node, constant
 from treadle.ir.index import Affine, Index, Shape, high
+from treadle.ir.node import Node, constant
 from treadle.ir.ops import Op, Span
 from treadle.ir.sharding import is_group
+from treadle.lazy.cell import require
 from treadle.support.errors import ArgumentError, DeviceError, ShapeError
-from treadle.tensor.state import require
 
 Scalar: TypeAlias = Number | Affine
 Operand: TypeAlias = Node | Scalar

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.ir.dtype import dtypes, index_dtype
-from treadle.ir.graph import Node
 from treadle.ir.index import Affine, Index, Shape, Variable, ceil_divide, high, low
+from treadle.ir.node import Node
 from treadle.ir.ops import Op, Span
+from treadle.lazy.cell import require
 from treadle.support.errors import ArgumentError, OutOfRangeError, TreadleError, index_out_of_range
 from treadle.support.memory import Array
 from treadle.tensor.arguments import as_size
-from treadle.tensor.core import Core
+from treadle.tensor.base import TensorBase
 from treadle.tensor.data import node_from_data
 from treadle.tensor.operands import common_size
-from treadle.tensor.state import require
 
 
 class SubscriptError(TreadleError, IndexError, TypeError):
@@ -28,14 +28,14 @@ class Selection(NamedTuple):
 
     spans: list[Span]
     shape: list[Index]
-    arrays: dict[int, Core | Array]
+    arrays: dict[int, TensorBase | Array]
     """Positions, or a mask, under the first axis of `shape` that they apply to."""
     place: int
     """How many of the other axes come before those that the arrays make."""
 
 
-def is_mask(array: Core | Array) -> bool:
-    return array.dtype is dtypes.bool if isinstance(array, Core) else array.dtype.kind == "b"
+def is_mask(array: TensorBase | Array) -> bool:
+    return array.dtype is dtypes.bool if isinstance(array, TensorBase) else array.dtype.kind == "b"
 
 
 def _integer(value: Any) -> Index:
@@ -58,7 +58,7 @@ def _normalised(item: Any) -> Any:
         return item
     if isinstance(item, slice):
         return slice(as_size(item.start), as_size(item.stop), as_size(item.step))
-    if isinstance(item := as_size(item), Core):
+    if isinstance(item := as_size(item), TensorBase):
         if item.dtype.is_float:
             raise SubscriptError(f"an index tensor must hold integers or bools, got {item.dtype}.")
         return item
@@ -74,7 +74,7 @@ def _normalised(item: Any) -> Any:
 
 
 def _axes_taken(item: Any) -> int:
-    if isinstance(item, Core | np.ndarray) and is_mask(item):
+    if isinstance(item, TensorBase | np.ndarray) and is_mask(item):
         return item.ndim
     return 0 if item is None or item is ... else 1
 
@@ -129,7 +129,7 @@ def select(key: Any, shape: Shape) -> Selection:
         raise SubscriptError(f"an index may hold one ellipsis, got {ellipses}.")
     spans: list[Span] = []
     kept: list[Index] = []
-    arrays: dict[int, Core | Array] = {}
+    arrays: dict[int, TensorBase | Array] = {}
     for item in items if ellipses else [*items, ...]:
         axis = len(spans)
         if item is None:
@@ -150,7 +150,7 @@ def select(key: Any, shape: Shape) -> Selection:
     return Selection(spans, kept, arrays, _place_of(arrays))
 
 
-def _place_of(arrays: dict[int, Core | Array]) -> int:
+def _place_of(arrays: dict[int, TensorBase | Array]) -> int:
     """The arrays' axes go where the arrays stood, or first if another axis is kept between two of them.
 
     Unlike in NumPy, an integer has no say in this, even in a 0-d array.

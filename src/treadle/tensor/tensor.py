@@ -4,13 +4,13 @@ from treadle.support.errors import SettingError
 from treadle.support.settings import Context, settings
 from treadle.tensor.copying import Copying
 from treadle.tensor.dlpack import Sharing
-from treadle.tensor.gradients import Gradients
-from treadle.tensor.linear_algebra import LinearAlgebra
-from treadle.tensor.losses import Losses
-from treadle.tensor.notation import Notation
-from treadle.tensor.pooling import Pooling
-from treadle.tensor.resampling import Resampling
-from treadle.tensor.scattering import Scatters
+from treadle.tensor.methods.gradients import Gradients
+from treadle.tensor.methods.linear_algebra import LinearAlgebra
+from treadle.tensor.methods.losses import Losses
+from treadle.tensor.methods.notation import Notation
+from treadle.tensor.methods.pooling import Pooling
+from treadle.tensor.methods.resampling import Resampling
+from treadle.tensor.methods.scattering import Scatters
 
 
 class _TensorType(type):

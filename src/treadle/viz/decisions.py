@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import TypeAlias
 
-from treadle.ir.graph import Node
+from treadle.analysis.reasons import Reason
 from treadle.ir.index import capacity
+from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
-from treadle.schedule.draft import KernelDraft
-from treadle.schedule.fusion import Fusion
-from treadle.schedule.reasons import Reason
+from treadle.planner.fusion.decisions import Fusion
+from treadle.planner.fusion.groups import KernelDraft
 
 DEMANDS = (
     Reason.RESULT, Reason.CONTIGUOUS, Reason.CALL_OPERAND, Reason.WRITTEN_BASE, Reason.COPIED, Reason.BARRIER,

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from treadle.planner.plan import Call, Region, innermost
 from treadle.runtime.devices import backend_of
 from treadle.runtime.kernels import Request
 from treadle.runtime.timing import own_values
-from treadle.schedule.plan import Call, Region, innermost
 from treadle.support.origins import Origin
 from treadle.support.recorder import Session, Story, Tally
 from treadle.viz.folding import folds

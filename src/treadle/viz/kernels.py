@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from treadle.backends.cpu.llvm import assembly
 from treadle.backends.cuda.nvrtc import compile_ptx
+from treadle.backends.llvm.compiler import assembly
 from treadle.ir.index import Symbol
-from treadle.kernel.form import Kernel
-from treadle.kernel.lower import lower
-from treadle.kernel.nest import nest_text
-from treadle.kernel.opts import apply_opt
-from treadle.kernel.text import kernel_text
-from treadle.kernel.work import bytes_touched, operations
+from treadle.kernel.ir.nest import nest_text
+from treadle.kernel.ir.stages import Kernel
+from treadle.kernel.ir.text import kernel_text
+from treadle.kernel.ir.work import bytes_touched, operations
+from treadle.kernel.lower.lowering import lower
+from treadle.kernel.opts.apply import apply_opt
 from treadle.runtime.kernels import Request, optimised, source_of
 from treadle.support.errors import DeviceError
 from treadle.viz.places import Json

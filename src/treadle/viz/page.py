@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from treadle.planner.plan import Plan
+from treadle.runtime.distributed.world import own_rank
 from treadle.runtime.program import lock
-from treadle.runtime.world import own_rank
-from treadle.schedule.plan import Plan
 from treadle.support.recorder import DEFAULT_PAGE, Session, recorder
 from treadle.support.settings import Context, Settings
 from treadle.viz.document import Document

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.ir.graph import Node, pending_order, type_text
+from treadle.ir.node import Node, pending_order, type_text
 from treadle.ir.ops import Kind, Op
 from treadle.support.recorder import Story
 from treadle.viz.folding import folds

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from treadle.ir.graph import Node, type_text
+from treadle.analysis.reasons import Reason
+from treadle.ir.node import Node, type_text
 from treadle.ir.ops import Op
-from treadle.schedule.emit import Value
-from treadle.schedule.plan import Call, Region
-from treadle.schedule.reasons import Reason
+from treadle.planner.emit import Value
+from treadle.planner.plan import Call, Region
 from treadle.support.recorder import Story
 from treadle.viz.decisions import DEMANDS, Decisions
 from treadle.viz.passes import Passes, node_name

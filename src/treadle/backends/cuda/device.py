@@ -15,10 +15,10 @@ from treadle.backends.cuda import driver, nvrtc
 from treadle.backends.gpu.dialects import CUDA, SYMBOL
 from treadle.backends.gpu.render import render
 from treadle.backends.interface import Accelerator, Batch, Geometry, Place, Step
-from treadle.kernel.nest import Nest
-from treadle.kernel.target import ARGUMENT_BYTES, GPUS, Target
+from treadle.kernel.ir.nest import Nest
 from treadle.support.errors import DeviceError
 from treadle.support.memory import Array, Memory, aligned
+from treadle.targets.target import ARGUMENT_BYTES, GPUS, Target
 
 MOST_BLOCKS = 1 << 20
 """Far more than any GPU runs at once. Each block goes on to further tasks by itself."""

@@ -11,7 +11,7 @@ from treadle.backends.gpu.dialects import Dialect
 from treadle.backends.gpu.indices import Indices, unit_of
 from treadle.backends.gpu.writer import stored_type, value_type
 from treadle.ir.index import Index, offset
-from treadle.kernel.expression import Guards, Space, Storage
+from treadle.kernel.ir.expression import Guards, Space, Storage
 
 WIDEST_BYTES = 16
 

@@ -12,10 +12,10 @@ from treadle.backends.gpu.dialects import Dialect
 from treadle.backends.gpu.writer import value_type
 from treadle.ir.dtype import Constant, DType, Number, dtypes
 from treadle.ir.ops import Op
-from treadle.kernel.expression import Apply, Expr
-from treadle.kernel.legalise import legalised
-from treadle.kernel.maths import expand
-from treadle.kernel.target import Target
+from treadle.kernel.ir.expression import Apply, Expr
+from treadle.kernel.lower.legalise import legalised
+from treadle.kernel.lower.maths import expand
+from treadle.targets.target import Target
 
 _COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 _OPERATORS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}

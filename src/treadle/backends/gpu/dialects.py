@@ -8,8 +8,8 @@ from importlib import resources
 
 from treadle.backends.gpu.writer import Writer, stored_type, value_type, word_of
 from treadle.ir.dtype import DType, dtypes
-from treadle.kernel.expression import Space, Storage
-from treadle.kernel.nest import Nest
+from treadle.kernel.ir.expression import Space, Storage
+from treadle.kernel.ir.nest import Nest
 
 SYMBOL = "treadle_kernel"
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from treadle.backends.gpu.writer import Writer
 from treadle.ir.index import Atom, Index, Product, Quotient, Symbol, combination, low, offset, terms
-from treadle.kernel.expression import Guards, open_guards
+from treadle.kernel.ir.expression import Guards, open_guards
 
 
 def index_type(*indices: Index) -> str:

@@ -17,8 +17,7 @@ from treadle.backends.gpu.writer import Writer, value_type
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Atom, Index, Symbol, high, product, substitute, symbols, unflatten
 from treadle.ir.ops import Op
-from treadle.kernel.cores import Core
-from treadle.kernel.expression import (
+from treadle.kernel.ir.expression import (
     Apply,
     Const,
     Expr,
@@ -36,10 +35,11 @@ from treadle.kernel.expression import (
     never_hold,
     walk,
 )
-from treadle.kernel.form import COPIES, Axis, expressions_of
-from treadle.kernel.nest import Assign, Barrier, Block, For, If, Nest, written_in
-from treadle.kernel.target import Target
+from treadle.kernel.ir.nest import Assign, Barrier, Block, For, If, Nest, written_in
+from treadle.kernel.ir.stages import COPIES, Axis, expressions_of
 from treadle.support.traversal import postorder
+from treadle.targets.matrix_units import Core
+from treadle.targets.target import Target
 
 
 def _points(axes: Sequence[Axis]) -> Iterator[dict[Atom, Index]]:

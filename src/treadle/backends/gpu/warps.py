@@ -10,10 +10,10 @@ from treadle.backends.gpu.indices import unit_of
 from treadle.backends.gpu.writer import Writer, value_type, word_of
 from treadle.ir.dtype import DType
 from treadle.ir.index import Atom, Index, Symbol, combination, high, offset, stride, substitute, terms
-from treadle.kernel.cores import Core
-from treadle.kernel.expression import Space
-from treadle.kernel.target import WARP
+from treadle.kernel.ir.expression import Space
 from treadle.support.errors import verify
+from treadle.targets.matrix_units import Core
+from treadle.targets.target import WARP
 
 _ROW = 8
 """`ldmatrix` reads square matrices with this many 16-bit elements to a row."""

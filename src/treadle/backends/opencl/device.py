@@ -14,10 +14,10 @@ import numpy as np
 from treadle.backends.gpu.dialects import OPENCL, SYMBOL
 from treadle.backends.gpu.render import render
 from treadle.backends.interface import Accelerator, Geometry, Place
-from treadle.kernel.nest import Nest
-from treadle.kernel.target import ARGUMENT_BYTES, VARIABLE_BYTES, Target
+from treadle.kernel.ir.nest import Nest
 from treadle.support.errors import DeviceError, DTypeError
 from treadle.support.memory import Array
+from treadle.targets.target import ARGUMENT_BYTES, VARIABLE_BYTES, Target
 
 TRIPLE = "opencl"
 MOST_GROUPS = 65535

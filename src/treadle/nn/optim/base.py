@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Variable
+from treadle.lazy.undo import clock
 from treadle.nn.parameters import Statistic, as_one_write, untied
-from treadle.runtime.undo import clock
 from treadle.support.errors import ArgumentError, DeviceError
 from treadle.tensor.tensor import Tensor
 

@@ -6,14 +6,14 @@ import functools
 import sys
 
 from treadle.ir.opt import Opt
-from treadle.kernel.form import Kernel
-from treadle.kernel.target import Target
+from treadle.kernel.ir.stages import Kernel
 from treadle.runtime.search import saved
 from treadle.runtime.search.beam import Search
 from treadle.runtime.search.bench import bench_for
 from treadle.runtime.search.scratch import Scratch
 from treadle.runtime.terminal import progress_bar, shown_name
 from treadle.support.settings import Settings
+from treadle.targets.target import Target
 
 
 @functools.lru_cache(4096)

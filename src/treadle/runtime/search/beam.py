@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from time import monotonic
 
 from treadle.ir.opt import AxisType, Opt
-from treadle.kernel.form import COPIES, GRID, SERIAL, Kernel
-from treadle.kernel.heuristics import schedules
-from treadle.kernel.opts import apply_opts
-from treadle.kernel.target import Target
-from treadle.kernel.text import kernel_text
+from treadle.kernel.ir.stages import COPIES, GRID, SERIAL, Kernel
+from treadle.kernel.ir.text import kernel_text
+from treadle.kernel.opts.apply import apply_opts
+from treadle.kernel.tuning import schedules
 from treadle.runtime.search.bench import Bench, Timer
 from treadle.runtime.search.check import Checker
 from treadle.runtime.search.moves import Steps, replayed, variations
 from treadle.runtime.search.saved import Result
 from treadle.runtime.search.scratch import Fill, Scratch
+from treadle.targets.target import Target
 
 GAIN = 0.97
 """A schedule is faster only below this share of another's time. Repeated timings differ by about as much."""

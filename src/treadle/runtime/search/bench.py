@@ -7,17 +7,17 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from treadle.backends.cpu.llvm import Loaded, compile_object, load
-from treadle.backends.cpu.pool import NativeCall, Runner
-from treadle.backends.cpu.render import SYMBOL, render
 from treadle.backends.interface import Accelerator, Geometry, Place
+from treadle.backends.llvm.compiler import Loaded, compile_object, load
+from treadle.backends.llvm.pool import NativeCall, Runner
+from treadle.backends.llvm.render import SYMBOL, render
 from treadle.ir.opt import AxisType
-from treadle.kernel.form import Kernel
-from treadle.kernel.lower import lower
-from treadle.kernel.target import Target, runs_here
+from treadle.kernel.ir.stages import Kernel
+from treadle.kernel.lower.lowering import lower
 from treadle.runtime.devices import accelerator_with
 from treadle.support.counters import counters
 from treadle.support.memory import Array, allocate
+from treadle.targets.target import Target, runs_here
 
 Timer = Callable[[], float]
 """Runs a kernel once, on the arguments that its bench holds at that moment, and gives the seconds it took."""

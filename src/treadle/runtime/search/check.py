@@ -16,8 +16,8 @@ import numpy as np
 from treadle.ir.index import symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
-from treadle.kernel.expression import Apply, Load, Rewriter, Total, walk
-from treadle.kernel.form import GRID, Kernel, Stage
+from treadle.kernel.ir.expression import Apply, Load, Rewriter, Total, walk
+from treadle.kernel.ir.stages import GRID, Kernel, Stage
 from treadle.runtime.search.bench import Arguments, Bench, Timer
 from treadle.runtime.search.scratch import Fill, Scratch, is_fault_record
 from treadle.support.memory import Array

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from treadle.ir.opt import AxisType, Opt, OptOps
-from treadle.kernel.form import TILE, Kernel
-from treadle.kernel.opts import PIECES, apply_opt, apply_opts
-from treadle.kernel.target import Target
+from treadle.kernel.ir.stages import TILE, Kernel
+from treadle.kernel.opts.apply import PIECES, apply_opt, apply_opts
 from treadle.support.errors import KernelOptError
+from treadle.targets.target import Target
 
 Steps = tuple[Opt, ...]
 """Opts without the PADTOs that their SPLITs need, since those follow from the amounts."""

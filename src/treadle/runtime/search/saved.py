@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.backends.cpu.cache import cache_folder, compiler_version, store
+from treadle.backends.llvm.cache import cache_folder, compiler_version, store
 from treadle.ir.opt import AxisType, Opt, OptOps
-from treadle.kernel.form import Kernel
-from treadle.kernel.opts import apply_opts
-from treadle.kernel.target import Target
-from treadle.kernel.text import kernel_text
+from treadle.kernel.ir.stages import Kernel
+from treadle.kernel.ir.text import kernel_text
+from treadle.kernel.opts.apply import apply_opts
 from treadle.support.errors import KernelOptError
+from treadle.targets.target import Target
 
 MAX_BYTES = 32 << 20
 """Some 8,000 results, which stand for a day of searching."""

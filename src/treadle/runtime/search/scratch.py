@@ -11,8 +11,8 @@ import numpy as np
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, Symbol, high, low, substitute, symbols
 from treadle.ir.ops import Op
-from treadle.kernel.expression import Apply, Expr, IndexValue, Load, Storage, loads, lookups, walk
-from treadle.kernel.form import Kernel
+from treadle.kernel.ir.expression import Apply, Expr, IndexValue, Load, Storage, loads, lookups, walk
+from treadle.kernel.ir.stages import Kernel
 from treadle.runtime.search.bench import Arguments
 from treadle.support.memory import ALIGNMENT, Array
 

@@ -1,0 +1,1 @@
+"""Internal: facts about a graph, which passes and fusion decide by."""

@@ -1,0 +1,109 @@
+"""What is known of each node before any fusion is decided. Fusion walks backwards, and these facts flow forwards."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle.ir.index import capacity
+from treadle.ir.node import Node
+from treadle.ir.ops import STORED, Kind, Op
+
+MEMORY_COST = 4
+"""Reading or writing a tensor's element, in instructions."""
+CHEAP = 3 * MEMORY_COST
+"""A value that costs no more is better computed twice than written once and read twice."""
+
+
+class Estimate(NamedTuple):
+    size: int
+    distinct: int
+    """At most how many different elements there are. It is below `size` for broadcasts and overlapping windows."""
+    work: int = 0
+    """The instructions that compute one element from `inputs`."""
+    inputs: frozenset[Node] = frozenset()
+    """The tensors of like size, probably stored, that computing it reads."""
+    reduction: Node | None = None
+    """The latest reduction that it follows without being stored in between."""
+    owns_reduction: bool = False
+    """Whether computing it twice would compute a reduction twice."""
+    is_broadcast: bool = False
+    """It is a view of an expansion."""
+
+    @property
+    def cost(self) -> int:
+        return self.work + MEMORY_COST * len(self.inputs)
+
+    @property
+    def is_cheap(self) -> bool:
+        return not self.owns_reduction and self.cost <= CHEAP
+
+
+class Estimates(dict[Node, Estimate]):
+    def __init__(self, order: Sequence[Node]) -> None:
+        self.place = {node: place for place, node in enumerate(order)}
+        self._readers = Counter(source for node in order for source in set(node.sources))
+        self.synthetic: set[Node] = set()
+        """The nodes that are made of indices and of far smaller tensors alone, such as masks and random numbers."""
+        for node in order:
+            self[node] = self._estimate(node)
+            is_broadcast = node.op is Op.EXPAND and 8 * self[node].distinct <= self[node].size
+            is_derived = node.op.kind in (Kind.ELEMENTWISE, Kind.VIEW) and self.synthetic.issuperset(node.sources)
+            if node.op in (Op.CONSTANT, Op.IOTA, Op.SIZE) or is_broadcast or is_derived:
+                self.synthetic.add(node)
+
+    def _as_source(self, node: Node) -> Estimate:
+        own = self[node]
+        if own.is_cheap or self._readers[node] == 1:
+            return own
+        return Estimate(own.size, own.distinct, 0, frozenset([node]), own.reduction)
+
+    def _estimate(self, node: Node) -> Estimate:
+        size, kind = capacity(node.shape), node.op.kind
+        if node.op is Op.PARAMETER or kind in STORED:
+            return Estimate(size, size, 0, frozenset([node]))
+        if kind is Kind.LEAF:
+            return Estimate(size, size)
+        if kind is Kind.REDUCTION:
+            return Estimate(size, size, reduction=node, owns_reduction=True)
+        sources = [self._as_source(source) for source in dict.fromkeys(node.sources)]
+        is_rearranged = kind is Kind.VIEW and len(sources) == 1 and node.op is not Op.PAD
+        distinct = min(size, sources[0].distinct) if is_rearranged else size
+        is_contracted = sources[0].reduction is not None and self.is_contraction(sources[0].reduction)
+        if is_contracted and node.op in (Op.EXPAND, Op.WINDOW, Op.PAD, Op.GATHER):
+            sources[0] = sources[0]._replace(reduction=None)  # These cannot be part of a contraction's epilogue.
+        if node.op in (Op.EXPAND, Op.WINDOW):
+            is_broadcast = node.op is Op.EXPAND or sources[0].is_broadcast
+            return Estimate(size, distinct, reduction=sources[0].reduction, is_broadcast=is_broadcast)
+        if node.op in (Op.PAD, Op.GATHER) and sources[0].owns_reduction:
+            return Estimate(size, size, 0, frozenset(node.sources))  # No reduction runs under a guard or a lookup.
+        inputs = frozenset().union(*(each.inputs for each in sources))
+        reductions = [each.reduction for each in sources if each.reduction is not None]
+        return Estimate(
+            size,
+            distinct,
+            min(node.op.cost + sum(each.work for each in sources), 1000),
+            inputs if len(inputs) <= 8 else frozenset(sorted(inputs, key=self.place.__getitem__)[-8:]),
+            max(reductions, key=self.place.__getitem__, default=None),
+            any(each.owns_reduction for each in sources),
+            is_rearranged and sources[0].is_broadcast,
+        )
+
+    def is_contraction(self, node: Node) -> bool:
+        """Whether a reduction sums products in which every element of both factors takes part many times."""
+        term = node.sources[0]
+        return term.op is Op.MUL and all(2 * self[each].distinct <= self[term].size for each in term.sources)
+
+    def is_tiled(self, node: Node | None) -> bool:
+        """Whether a contraction gets a register tile and packing, as it does unless only overlap reuses a factor."""
+        return (
+            node is not None
+            and self.is_contraction(node)
+            and all(self[each].is_broadcast for each in node.sources[0].sources)
+        )
+
+    def follows_contraction(self, node: Node) -> bool:
+        """Such a node is best computed in the contraction's own kernel, while the sums are in registers."""
+        reduction = self[node].reduction
+        return reduction is not None and self.is_contraction(reduction)

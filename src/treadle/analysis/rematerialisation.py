@@ -1,0 +1,115 @@
+"""Which large intermediates need never reach memory: contractions far larger than their factors, and what follows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle.analysis.estimate import Estimates
+from treadle.analysis.reasons import Reason
+from treadle.ir.node import Node, pending_order
+from treadle.ir.ops import STORED, Kind, Op
+from treadle.targets.target import Target
+
+WIDENING = 2
+"""A result this many times larger than its factors costs more to store than they cost to read again."""
+RECOMPUTED_WIDENING = 4
+RECOMPUTED_TERMS = 256
+"""With more terms in each element, computing it again for every reader costs too much time for the memory saved."""
+RECOMPUTED_BYTES = 8 << 20
+MOST_ORIGINS = 4
+
+
+class Policy(NamedTuple):
+    target: Target
+    level: int
+    """The setting PCONTIG."""
+    allreduce: str = "auto"
+    """The setting ALLREDUCE."""
+    refused: frozenset[Node] = frozenset()
+    """Contractions to store, however large they are."""
+    isolated: frozenset[Node] = frozenset()
+    """The roots of kernels that are to stage no reduction over a transient."""
+
+
+class Transients:
+    """A node is transient if it is an elementwise function of a contraction that is computed where it is read."""
+
+    def __init__(self, order: Sequence[Node], outputs: Sequence[Node], estimates: Estimates, policy: Policy) -> None:
+        self._estimates, self._policy = estimates, policy
+        origins: dict[Node, frozenset[Node]] = {}
+        readers: Counter[Node] = Counter()
+        barred, returned = set(policy.refused), set(outputs)
+        for node in order if policy.level else ():
+            found = frozenset().union(*(origins.get(source, ()) for source in node.sources))
+            if node.op is Op.REDUCE:
+                readers.update(found if estimates.is_contraction(node) else ())
+                found = frozenset([node] if estimates.is_contraction(node) and self._is_wide(node) else ())
+            is_rearranged = node.op.kind is not Kind.VIEW or node.op in (Op.RESHAPE, Op.PERMUTE, Op.EXPAND)
+            if node in returned or node.op.kind in STORED or not is_rearranged or len(found) > MOST_ORIGINS:
+                barred |= found
+            elif found:
+                origins[node] = found
+        self._escaped = frozenset(barred)
+        barred.update(node for node, count in readers.items() if count > 1 and not self._is_recomputed(node))
+        self._reached, self._barred = origins, barred
+        self.origins = {
+            node: own
+            for node, found in origins.items()
+            if (own := {each for each in found - barred if estimates[each].size == estimates[node].size})
+        }
+
+    def _widening(self, node: Node) -> float:
+        return self._estimates[node].size / sum(self._estimates[each].distinct for each in node.sources[0].sources)
+
+    def _bytes(self, node: Node) -> int:
+        return self._estimates[node].size * node.dtype.itemsize
+
+    def _is_wide(self, node: Node) -> bool:
+        is_large = self._bytes(node) > self._policy.target.staging_bytes
+        return self._policy.level == 2 or (is_large and self._widening(node) >= WIDENING)
+
+    def _is_recomputed(self, node: Node) -> bool:
+        terms = self._estimates[node.sources[0]].size // self._estimates[node].size
+        is_huge = self._bytes(node) > RECOMPUTED_BYTES and self._widening(node) >= RECOMPUTED_WIDENING
+        return terms <= RECOMPUTED_TERMS and (is_huge or (self._policy.level == 2 and self._widening(node) > 1))
+
+    def refusal(self, contraction: Node) -> Reason | None:
+        """Why it is not a transient, if it is not."""
+        if not self._policy.level:
+            return Reason.PCONTIG
+        if not self._is_wide(contraction):
+            return Reason.NARROW if self._widening(contraction) < WIDENING else Reason.FITS_IN_CACHE
+        if contraction in self._escaped:
+            return Reason.LONG_ROWS if contraction in self._policy.refused else Reason.ESCAPES
+        return Reason.NOT_WORTH_REPEATING if contraction in self._barred else None
+
+    def is_read_by(self, reduction: Node) -> bool:
+        return not self._reached.get(reduction.sources[0], frozenset()) <= self._barred
+
+    def may_repeat(self, node: Node) -> bool:
+        """Whether several kernels may each compute it."""
+        return all(map(self._is_recomputed, self.origins[node]))
+
+
+def reduce_rows_first(outputs: Sequence[Node], policy: Policy) -> list[Node]:
+    """A reduction over both the rows and the columns of a transient has no loop to stage it in, so it becomes two."""
+    order = pending_order(outputs)
+    long = {
+        node: [axis for axis, size in enumerate(node.sources[0].shape) if size != 1]
+        for node in order
+        if node.op is Op.REDUCE
+    }
+    whole = [node for node, axes in long.items() if len(axes) > 1 and {*axes[-2:]} <= {*node.arg.axes}]
+    if not whole:
+        return list(outputs)
+    transients = Transients(order, outputs, estimates := Estimates(order), policy)
+    divided = {node for node in whole if transients.is_read_by(node) and not estimates.is_contraction(node)}
+    done: dict[Node, Node] = {}
+    for node in order:
+        done[node] = node.with_sources(tuple(done.get(source, source) for source in node.sources))
+        if node in divided:
+            rows = done[node].sources[0].reduce(node.arg.combine, long[node][-1:]).apply(Op.CONTIGUOUS)
+            done[node] = rows.reduce(node.arg.combine, node.arg.axes)
+    return [done.get(node, node) for node in outputs]

@@ -1,0 +1,257 @@
+"""Loads and stores. The stride along the lanes picks the instruction."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from treadle.backends.llvm.arithmetic import element_type
+from treadle.backends.llvm.builder import Builder, Value, integer, integers, vector_type
+from treadle.backends.llvm.indices import Point
+from treadle.ir.dtype import dtypes
+from treadle.ir.index import Index, offset, stride
+from treadle.kernel.ir.expression import Guards, Load, Space, Storage, lookups, never_hold
+from treadle.kernel.ir.stages import COPIES, Axis
+from treadle.kernel.lower.prefetch import Prefetch
+from treadle.support.memory import ALIGNMENT
+from treadle.targets.target import Target
+
+WIDEST_VECTOR_BYTES = 1024
+ZEROS = f"@zeros = private constant [{WIDEST_VECTOR_BYTES} x i8] zeroinitializer, align 64"
+
+
+def stored_type(storage: Storage) -> str:
+    return "i8" if storage.dtype is dtypes.bool else element_type(storage.dtype)
+
+
+def transposing_axis(address: Index, tile: Sequence[Axis], point: Point) -> Axis | None:
+    """The axis of register copies that is contiguous in memory, when the lanes are not."""
+    lanes = point.lanes
+    if point.lane_stride(address) in (None, 0, 1, -1) or lanes & lanes - 1 or lookups([address]):
+        return None
+    longest = (
+        min(2, lanes) if point.lane_stride(address) == 2 else lanes
+    )  # Two loads and a shuffle give every other element.
+    copies = (axis for axis in tile if axis.type in COPIES and 1 < axis.size <= longest)
+    return next((axis for axis in copies if stride(address, axis.symbol) == 1), None)
+
+
+def _first_lanes(count: int, width: int) -> Value:
+    return integers([int(lane < count) for lane in range(width)], "i1")
+
+
+def _unzipped(builder: Builder, vectors: list[Value]) -> list[Value]:
+    """Sorts the elements of n vectors, a power of two, by their position modulo n."""
+    picks = range(2 * vectors[0].lanes)
+    for _ in range(len(vectors).bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2]))
+        vectors = [builder.shuffle(*pair, picks[parity::2]) for parity in (0, 1) for pair in pairs]
+    return vectors
+
+
+def _zipped(builder: Builder, vectors: list[Value]) -> list[Value]:
+    """The inverse of `_unzipped`."""
+    lanes, half = vectors[0].lanes, len(vectors) // 2
+    picks = [lane + side for lane in range(lanes) for side in (0, lanes)]
+    for _ in range(len(vectors).bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:])
+        vectors = [builder.shuffle(*pair, part) for pair in pairs for part in (picks[:lanes], picks[lanes:])]
+    return vectors
+
+
+def _fenced(builder: Builder, value: Value, itemsize: int) -> Value:
+    """The same bits, behind a fence that takes no instruction.
+
+    For AVX-512, LLVM 22 folds a masked load into an instruction with the same mask. It may then unfold the load
+    without its mask, which reads outside the buffer. For AVX2, it may change the zeros of lanes that are never used,
+    and then find no instruction for the load.
+    """
+    if value.element in ("float", "double"):
+        return builder.call("llvm.arithmetic.fence", value)
+    count = -(-value.lanes * itemsize // 4)  # Only floats can be fenced.
+    whole = builder.shuffle(value, None, [min(lane, value.lanes) for lane in range(count * 4 // itemsize)])
+    floats = builder.emit(f"bitcast {whole} to <{count} x float>", "float", count, [whole])
+    floats = builder.call("llvm.arithmetic.fence", floats)
+    whole = builder.emit(f"bitcast {floats} to {whole.type}", whole.element, whole.lanes, [floats])
+    return builder.shuffle(whole, None, range(value.lanes))
+
+
+class Memory:
+    def __init__(self, builder: Builder, target: Target) -> None:
+        self.builder, self._has_mask_registers = builder, "+avx512f" in target.features.split(",")
+        self.bases: dict[Storage, Value] = {}
+        self.versions: Counter[Storage] = Counter()
+        """Loads of one address are the same value only while the version stays."""
+        self._registers: dict[tuple[Storage, Index], Value] = {}
+
+    def allocate(self, kind: str) -> Value:
+        name = f"%{self.builder.fresh('slot')}"
+        self.builder.scopes[0].lines.insert(0, f"{name} = alloca {kind}")
+        return Value(name, "ptr")
+
+    def _pointer(self, storage: Storage, address: Index, point: Point) -> Value:
+        """The constant is added last, so that the copies of a tile share one register."""
+        pointer, address = self.bases[storage], point.fixed(address)
+        for step in (point.value(address - offset(address)), integer(offset(address))):
+            if step.name != "0":
+                text = f"getelementptr {stored_type(storage)}, {pointer}, {step}"
+                pointer = self.builder.emit(text, "ptr", max(pointer.lanes, step.lanes), (pointer, step))
+        return pointer
+
+    def _lane_pointer(self, storage: Storage, address: Index, point: Point, lane: int) -> Value:
+        return self._pointer(storage, address, point.at(point.lane.symbol, lane) if point.lane else point)
+
+    def _register(self, storage: Storage, address: Index, point: Point) -> tuple[Value, int]:
+        lanes = point.lanes if point.lane_stride(address) else 0
+        key = (storage, offset(point.fixed(address)))
+        if key not in self._registers:
+            self._registers[key] = self.allocate(vector_type(element_type(storage.dtype), lanes))
+        return self._registers[key], lanes
+
+    def _read(self, source: Load, text: str, lanes: int, operands: Sequence[Value]) -> Value:
+        """A load leaves no loop that writes its buffer, and only one that cannot fault leaves its conditions."""
+        storage, is_safe = source.storage, source.storage.contains(source.address)
+        scopes = enumerate(self.builder.scopes)
+        floor = max(
+            [0, *(at for at, each in scopes if storage in each.written or (each.may_be_skipped and not is_safe))]
+        )
+        return self.builder.emit(text, stored_type(storage), lanes, operands, floor, self.versions[storage])
+
+    def _read_at(self, source: Load, pointer: Value, lanes: int) -> Value:
+        kind = vector_type(stored_type(source.storage), lanes)
+        return self._read(source, f"load {kind}, {pointer}, align {source.dtype.itemsize}", lanes, [pointer])
+
+    def _from_memory(self, storage: Storage, value: Value) -> Value:
+        return self.builder.binary("icmp ne", value, integer(0, "i8")) if storage.dtype is dtypes.bool else value
+
+    def _to_memory(self, storage: Storage, value: Value, lanes: int) -> Value:
+        return self.builder.splat(self.builder.convert("zext", value, stored_type(storage)), lanes)
+
+    def _reversed(self, value: Value) -> Value:
+        return self.builder.shuffle(value, None, range(value.lanes)[::-1])
+
+    def load(self, source: Load, point: Point) -> Value:
+        builder, storage, address = self.builder, source.storage, source.address
+        if storage.space is Space.REGISTER:
+            slot, lanes = self._register(storage, address, point)
+            text = f"load {vector_type(element_type(storage.dtype), lanes)}, {slot}"
+            return builder.emit(text, element_type(storage.dtype), lanes, (), builder.level, builder.fresh())
+        mask, step, lanes = point.mask(source.guards), point.lane_stride(point.fixed(address)), point.lanes
+        is_masked_by_lane = mask is not None and mask.lanes > 0
+        if step in (1, -1) or (step == 0 and not is_masked_by_lane):
+            pointer = self._lane_pointer(storage, address, point, lanes - 1 if step == -1 else 0)
+            if mask is not None and is_masked_by_lane:
+                value = self._masked_read(source, "load", pointer, self._reversed(mask) if step == -1 else mask)
+            else:
+                pointer = pointer if mask is None else builder.select(mask, pointer, Value("@zeros", "ptr"))
+                value = self._read_at(source, pointer, lanes if step else 0)
+            value = self._reversed(value) if step == -1 else value
+        elif step == 2 and lanes % 2 == 0:
+            # The second load starts one element early, so that it ends on the last one that is wanted.
+            halves = [self._lane_pointer(storage, address + skip, point, 0) for skip in (0, lanes - 1)]
+            if mask is None:
+                first, second = (self._read_at(source, pointer, lanes) for pointer in halves)
+            else:
+                wide, never = builder.splat(mask, lanes), builder.splat(integer(0, "i1"), lanes)
+                picks = [
+                    [lanes if (at + side) % 2 else (side * lanes + at) // 2 for at in range(lanes)] for side in (0, 1)
+                ]
+                masks = (builder.shuffle(wide, never, each) for each in picks)
+                first, second = (self._masked_read(source, "load", *pair) for pair in zip(halves, masks))
+            value = builder.shuffle(first, second, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
+        else:
+            pointers = builder.splat(self._pointer(storage, address, point), lanes)
+            value = self._masked_read(source, "gather", pointers, builder.splat(mask or integer(1, "i1"), lanes))
+        return self._from_memory(storage, value)
+
+    def prefetch(self, hint: Prefetch, point: Point) -> None:
+        storage, address, is_soon = hint
+        for lane in range(0, point.lanes or 1, ALIGNMENT // storage.dtype.itemsize):
+            pointer = self._lane_pointer(storage, address, point, lane)
+            self.builder.line(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {2 + is_soon}, i32 1)")
+
+    def _masked_read(self, source: Load, how: str, pointer: Value, mask: Value) -> Value:
+        kind = vector_type(stored_type(source.storage), mask.lanes)
+        arguments = f"{pointer.type} align {source.dtype.itemsize} {pointer.name}, {mask}, {kind} zeroinitializer"
+        value = self._read(source, f"call {kind} @llvm.masked.{how}({arguments})", mask.lanes, (pointer, mask))
+        return _fenced(self.builder, value, source.dtype.itemsize)
+
+    def store(self, storage: Storage, address: Index, value: Value, guards: Guards, point: Point) -> None:
+        builder, mask = self.builder, point.mask(guards)
+        self.versions[storage] += 1
+        if storage.space is Space.REGISTER:
+            slot, lanes = self._register(storage, address, point)
+            if mask is not None:
+                value = builder.select(mask, value, self.load(Load(storage, address, ()), point))
+            return builder.line(f"store {builder.splat(value, lanes)}, {slot}")
+        step, lanes = point.lane_stride(point.fixed(address)), point.lanes
+        if step == 1 and mask is not None and mask.lanes and (cut := point.only_cut(guards)):
+            return self._store_in_parts(storage, address, self._to_memory(storage, value, lanes), guards, point, cut)
+        is_scalar = step == 0 and not value.lanes and not (mask and mask.lanes)
+        value = self._to_memory(storage, value, 0 if is_scalar else lanes)
+        if step not in (1, -1) and not is_scalar:
+            pointers = builder.splat(self._pointer(storage, address, point), lanes)
+            return self._masked_write(
+                storage, "scatter", value, pointers, builder.splat(mask or integer(1, "i1"), lanes)
+            )
+        pointer = self._lane_pointer(storage, address, point, lanes - 1 if step == -1 else 0)
+        value = self._reversed(value) if step == -1 else value
+        if mask is not None and mask.lanes:
+            return self._masked_write(storage, "store", value, pointer, self._reversed(mask) if step == -1 else mask)
+        return self._write_at(storage, value, pointer, mask)
+
+    def _store_in_parts(
+        self, storage: Storage, address: Index, value: Value, guards: Guards, point: Point, cut: int
+    ) -> None:
+        """A masked store takes tens of cycles on some cores, and two short ones take a few."""
+        assert point.lane is not None
+        for part in (range(cut), range(cut, point.lanes)):
+            first = point.at(point.lane.symbol, part.start)
+            if not never_hold(tuple(map(first.fixed, guards))):
+                piece = self.builder.shuffle(value, None, part)
+                self._write_at(storage, piece, self._pointer(storage, address, first), first.mask(guards))
+
+    def _write_at(self, storage: Storage, value: Value, pointer: Value, condition: Value | None = None) -> None:
+        if condition is not None:
+            pointer = self.builder.select(condition, pointer, self.allocate(value.type))
+        self.builder.line(f"store {value}, {pointer}, align {storage.dtype.itemsize}")
+
+    def _masked_write(self, storage: Storage, how: str, value: Value, pointer: Value, mask: Value) -> None:
+        place = f"{pointer.type} align {storage.dtype.itemsize} {pointer.name}"
+        self.builder.line(f"call void @llvm.masked.{how}({value}, {place}, {mask})")
+
+    def load_transposed(self, source: Load, axis: Axis, point: Point) -> list[Value]:
+        """The value for every copy along `axis`, from one short row of memory for each lane."""
+        builder, lanes, point = self.builder, point.lanes, point.at(axis.symbol, 0)
+        width = 1 << (axis.size - 1).bit_length()
+        is_dense = point.lane_stride(source.address) == axis.size == width
+        starts = range(0, lanes, lanes // width if is_dense else 1)
+        pointers = [self._lane_pointer(source.storage, source.address, point, lane) for lane in starts]
+        if axis.size < width and self._has_mask_registers:
+            rows = [self._masked_read(source, "load", pointer, _first_lanes(axis.size, width)) for pointer in pointers]
+        else:
+            rows = [self._read_at(source, pointer, lanes if is_dense else axis.size) for pointer in pointers]
+        if rows[0].lanes < width:
+            rows = [builder.shuffle(row, None, [min(each, axis.size) for each in range(width)]) for row in rows]
+        while len(rows) > width:
+            rows = [builder.shuffle(*pair, range(2 * pair[0].lanes)) for pair in zip(rows[::2], rows[1::2])]
+        return [self._from_memory(source.storage, column) for column in _unzipped(builder, rows)[: axis.size]]
+
+    def store_transposed(
+        self, storage: Storage, address: Index, columns: list[Value], axis: Axis, point: Point
+    ) -> None:
+        builder, lanes, point = self.builder, point.lanes, point.at(axis.symbol, 0)
+        self.versions[storage] += 1
+        width = 1 << (axis.size - 1).bit_length()
+        columns = [self._to_memory(storage, column, lanes) for column in columns]
+        vectors = _zipped(builder, columns + [Value("poison", columns[0].element, lanes)] * (width - axis.size))
+        is_dense = point.lane_stride(address) == axis.size == width
+        for lane in range(0, lanes, lanes // width if is_dense else 1):
+            number, start = divmod(lane * width, lanes)
+            pointer = self._lane_pointer(storage, address, point, lane)
+            if axis.size < width and self._has_mask_registers:
+                row = builder.shuffle(vectors[number], None, range(start, start + width))
+                self._masked_write(storage, "store", row, pointer, _first_lanes(axis.size, width))
+            else:
+                row = builder.shuffle(vectors[number], None, range(start, start + (lanes if is_dense else axis.size)))
+                self._write_at(storage, row, pointer)

@@ -1,0 +1,174 @@
+"""The LLVM instructions for each legal op. None of them traps, so each may run in a lane whose result is unused."""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+
+from treadle.backends.llvm.builder import Builder, Value, integer
+from treadle.ir.dtype import Constant, DType, dtypes
+from treadle.ir.ops import Op
+from treadle.targets.target import Target
+
+_FLOAT_INSTRUCTIONS = {
+    Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul", Op.DIV: "fdiv", Op.REM: "frem",
+    Op.LT: "fcmp olt", Op.LE: "fcmp ole", Op.EQ: "fcmp oeq", Op.NE: "fcmp une",
+}  # fmt: skip
+_FLOAT_INTRINSICS = {
+    Op.ABS: "fabs",
+    Op.FLOOR: "floor",
+    Op.TRUNC: "trunc",
+    Op.ROUND: "rint",
+    Op.SQRT: "sqrt",
+    Op.LDEXP: "ldexp",
+}
+_INTEGER_INSTRUCTIONS = {
+    Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul", Op.AND: "and", Op.OR: "or", Op.XOR: "xor",
+    Op.LT: "icmp {}lt", Op.LE: "icmp {}le", Op.EQ: "icmp eq", Op.NE: "icmp ne",
+}  # fmt: skip
+
+
+def element_type(dtype: DType) -> str:
+    """The type in registers. 16-bit floats are only ever moved, as their bits."""
+    if dtype.is_float and dtype.itemsize > 2:
+        return "float" if dtype.itemsize == 4 else "double"
+    return "i1" if dtype is dtypes.bool else f"i{dtype.bits}"
+
+
+def literal(constant: Constant) -> Value:
+    dtype, element = constant.dtype, element_type(constant.dtype)
+    if element in ("float", "double"):
+        return Value(f"0x{struct.pack('>d', constant.value).hex()}", element)
+    bits = np.array(constant.value, dtype.numpy).view(f"i{dtype.itemsize}")
+    return integer(int(bits), element)
+
+
+def _number(value: float, dtype: DType) -> Value:
+    return literal(Constant.of(value, dtype))
+
+
+def _sign(dtype: DType) -> str:
+    return "s" if dtype.kind == "signed" else "u"
+
+
+def _cast(builder: Builder, value: Value, source: DType, result: DType) -> Value:
+    element = element_type(result)
+    if source is dtypes.float16:
+        return builder.convert("fpext", builder.convert("bitcast", value, "half"), element)
+    if result is dtypes.float16:
+        return builder.convert("bitcast", builder.convert("fptrunc", value, "half"), element)
+    if result is dtypes.bool:
+        return builder.binary("fcmp une" if source.is_float else "icmp ne", value, _number(0, source))
+    grows = result.bits > source.bits or source is dtypes.bool
+    if result.is_float:
+        return builder.convert(
+            f"fp{'ext' if grows else 'trunc'}" if source.is_float else f"{_sign(source)}itofp", value, element
+        )
+    if not source.is_float:
+        return builder.convert(("sext" if source.kind == "signed" else "zext") if grows else "trunc", value, element)
+    converted = builder.convert(f"fpto{_sign(result)}i", value, element)
+    for comparison, limit, saturated in (
+        ("oge", result.max + 1, result.max),
+        ("ole", result.min, result.min),
+        ("uno", 0, 0),
+    ):
+        is_outside = builder.binary(f"fcmp {comparison}", value, _number(float(limit), source))
+        converted = builder.select(is_outside, _number(saturated, result), converted)
+    return converted
+
+
+def _library_call(builder: Builder, op: Op, operands: list[Value]) -> Value:
+    """A function of C's maths library, lane by lane."""
+    element, lanes = operands[0].element, max(operand.lanes for operand in operands)
+    name = op.name.lower() + "f" * (element == "float")
+    builder.declarations[f"declare {element} @{name}({', '.join([element] * len(operands))}) nobuiltin"] = None
+    result = Value("poison", element, lanes)
+    for number in range(lanes):
+        one = builder.call(name, *(builder.lane(operand, number) for operand in operands))
+        result = builder.emit(f"insertelement {result}, {one}, i32 {number}", element, lanes, (result, one))
+    return result if lanes else builder.call(name, *operands)
+
+
+def _float_op(builder: Builder, op: Op, operands: list[Value], target: Target) -> Value:
+    first = operands[0]
+    if op in _FLOAT_INSTRUCTIONS:
+        return builder.binary(_FLOAT_INSTRUCTIONS[op], *operands)
+    if op in _FLOAT_INTRINSICS:
+        return builder.call(f"llvm.{_FLOAT_INTRINSICS[op]}", *operands)
+    match op:
+        case Op.NEG:
+            return builder.emit(f"fneg {first}", first.element, first.lanes, operands)
+        case Op.FMA if target.has_fma:
+            return builder.call("llvm.fma", *operands)
+        case Op.FMA:
+            return builder.binary("fadd", builder.binary("fmul", first, operands[1]), operands[2])
+        case Op.MAX | Op.MIN:
+            # The first select is one instruction on x86, and keeps a NaN on the left: an accumulator's place.
+            second = operands[1]
+            is_better = builder.binary("fcmp ogt" if op is Op.MAX else "fcmp olt", second, first)
+            is_nan = builder.binary("fcmp uno", second, second)
+            # Choosing `second` itself would make LLVM join the two conditions, which takes more instructions.
+            nan = Value("0x7FF8000000000000", first.element)
+            return builder.select(is_nan, nan, builder.select(is_better, second, first))
+    return _library_call(builder, op, operands)
+
+
+def _divide(builder: Builder, op: Op, dtype: DType, dividend: Value, divisor: Value) -> Value:
+    zero, one = _number(0, dtype), _number(1, dtype)
+    is_zero = builder.binary("icmp eq", divisor, zero)
+    safe = builder.select(is_zero, one, divisor)
+    if dtype.kind == "signed":
+        # The least integer over -1 traps, so the sign moves to the dividend, where it wraps.
+        is_minus_one = builder.binary("icmp eq", divisor, _number(-1, dtype))
+        dividend = builder.select(is_minus_one, builder.binary("sub", zero, dividend), dividend)
+        safe = builder.select(is_minus_one, one, safe)
+    return builder.select(is_zero, zero, builder.binary(_sign(dtype) + op.name.lower(), dividend, safe))
+
+
+def _integer_op(builder: Builder, op: Op, dtype: DType, operands: list[Value]) -> Value:
+    first, sign, zero = operands[0], _sign(dtype), _number(0, dtype)
+    if op in _INTEGER_INSTRUCTIONS:
+        return builder.binary(_INTEGER_INSTRUCTIONS[op].format(sign), *operands)
+    match op:
+        case Op.NEG:
+            return builder.binary("sub", zero, first)
+        case Op.ABS:
+            return builder.call(f"llvm.{sign}max", first, builder.binary("sub", zero, first)) if sign == "s" else first
+        case Op.MAX | Op.MIN:
+            return builder.call(f"llvm.{sign}{op.name.lower()}", *operands)
+        case Op.DIV | Op.REM:
+            return _divide(builder, op, dtype, *operands)
+    assert op in (Op.SHL, Op.SHR), f"{op} is not defined on {dtype}"
+    widest = _number(dtype.bits - 1, dtype)
+    if op is Op.SHR and sign == "s":
+        return builder.binary("ashr", first, builder.call("llvm.umin", operands[1], widest))
+    shifted = builder.binary("shl" if op is Op.SHL else "lshr", *operands)
+    return builder.select(builder.binary("icmp ule", operands[1], widest), shifted, zero)
+
+
+def apply_op(builder: Builder, op: Op, source: DType, result: DType, operands: list[Value], target: Target) -> Value:
+    """`op` on operands, of which the first has the dtype `source`."""
+    match op:
+        case Op.WHERE:
+            return builder.select(*operands)
+        case Op.CAST:
+            return _cast(builder, operands[0], source, result)
+        case Op.BITCAST if dtypes.bool in (source, result):
+            return _cast(builder, operands[0], source, result)
+        case Op.BITCAST:
+            return builder.convert("bitcast", operands[0], element_type(result))
+    return _float_op(builder, op, operands, target) if source.is_float else _integer_op(builder, op, source, operands)
+
+
+def across_lanes(builder: Builder, combine: Op, dtype: DType, value: Value, target: Target) -> Value:
+    def combined(first: Value, second: Value) -> Value:
+        return apply_op(builder, combine, dtype, dtype, [first, second], target)
+
+    while value.lanes % 2 == 0:
+        half = value.lanes // 2
+        value = combined(builder.shuffle(value, None, range(half)), builder.shuffle(value, None, range(half, 2 * half)))
+    total = builder.lane(value, 0)
+    for number in range(1, value.lanes):
+        total = combined(total, builder.lane(value, number))
+    return total

@@ -1,0 +1,106 @@
+"""Indices and guards as LLVM values, at one point of a tile."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from treadle.backends.llvm.builder import Builder, Value, integer, integers
+from treadle.ir.dtype import dtypes
+from treadle.ir.index import Atom, Index, Product, Quotient, Symbol, atoms, high, low, offset, stride, substitute, terms
+from treadle.kernel.ir.expression import Expr, Guards, Lookup, open_guards
+from treadle.kernel.ir.stages import Axis
+
+
+@dataclass(frozen=True)
+class Point:
+    """One register copy of a tile, on all its lanes."""
+
+    builder: Builder
+    counters: Mapping[Symbol, Value]
+    lane: Axis | None
+    copy: Mapping[Symbol, int]
+    values: Mapping[Expr, Value]
+    """The expressions evaluated so far, for the lookups."""
+
+    @property
+    def lanes(self) -> int:
+        return self.lane.size if self.lane else 0
+
+    def at(self, symbol: Symbol, number: int) -> Point:
+        return replace(self, copy={**self.copy, symbol: number})
+
+    def fixed(self, index: Index) -> Index:
+        return substitute(index, self.copy) if self.copy else index
+
+    def lane_stride(self, index: Index) -> int | None:
+        return stride(index, self.lane.symbol) if self.lane else 0
+
+    def _atom(self, atom: Atom, element: str) -> Value:
+        builder = self.builder
+        if self.lane and atom is self.lane.symbol:
+            return integers(range(self.lanes), element)
+        if isinstance(atom, Symbol | Lookup):
+            value = self.counters[atom] if isinstance(atom, Symbol) else self.values[atom.value]
+            return builder.convert("trunc", value, element)
+        operands = [self._sum(operand, element) for operand in atom.operands]
+        if isinstance(atom, Product):
+            return functools.reduce(functools.partial(builder.binary, "mul"), operands)
+        numerator, divisor = operands
+        if low(atom.operands[1]) < 1:
+            divisor = builder.call("llvm.smax", divisor, integer(1, element))
+        if low(atom.operands[0]) >= 0:
+            return builder.binary("udiv" if isinstance(atom, Quotient) else "urem", numerator, divisor)
+        remainder = builder.binary("srem", numerator, divisor)
+        is_negative = builder.binary("icmp slt", remainder, integer(0, element))
+        if isinstance(atom, Quotient):
+            return builder.binary(
+                "add", builder.binary("sdiv", numerator, divisor), builder.convert("sext", is_negative, element)
+            )
+        return builder.select(is_negative, builder.binary("add", remainder, divisor), remainder)
+
+    def _sum(self, index: Index, element: str) -> Value:
+        """Adds scalars before vectors, and outer terms first, so that the partial sums leave the inner loops."""
+        parts = [integer(offset(index), element)] if offset(index) or not terms(index) else []
+        for atom, factor in terms(index):
+            value = self._atom(atom, element)
+            parts.append(value if factor == 1 else self.builder.binary("mul", value, integer(factor, element)))
+        parts.sort(key=lambda part: (part.lanes, part.level))
+        return functools.reduce(functools.partial(self.builder.binary, "add"), parts)
+
+    def value(self, index: Index) -> Value:
+        """An i64, or a vector of the narrowest type that holds every step of the computation."""
+        index = self.fixed(index)
+        steps = [index, *(operand for atom in atoms(index) for operand in atom.operands)]
+        fits = all(dtypes.int32.min <= low(step) and high(step) <= dtypes.int32.max for step in steps)
+        return self._sum(index, "i32" if fits and self.lane_stride(index) != 0 else "i64")
+
+    def mask(self, guards: Guards) -> Value | None:
+        """Where the guards hold, or None if that is everywhere."""
+        values = [self.value(guard) for guard in open_guards(map(self.fixed, guards))]
+        if not values:
+            return None
+        # The sign bits are merged before one comparison. LLVM 22 turns a masked load into a plain one when it splits
+        # a mask that is the `and` of a broadcast bit and a constant.
+        builder = self.builder
+        if any(value.element == "i32" for value in values):
+            values = [
+                value
+                if value.element == "i32"
+                else builder.convert("trunc", builder.binary("ashr", value, integer(32)), "i32")
+                for value in values
+            ]
+        values.sort(key=lambda value: (value.lanes, value.level))
+        signs = functools.reduce(functools.partial(builder.binary, "or"), values)
+        return builder.binary("icmp sge", signs, integer(0, signs.element))
+
+    def only_cut(self, guards: Guards) -> int | None:
+        """The lane before which the guards may change their verdict, if it is always the same one."""
+        cuts: set[int | None] = set()
+        for guard in map(self.fixed, guards):
+            if (step := self.lane_stride(guard)) != 0:
+                assert self.lane is not None
+                rest = (guard + self.lane.index) % self.lanes
+                cuts.add(rest + 1 if step == -1 and isinstance(rest, int) and rest + 1 < self.lanes else None)
+        return cuts.pop() if len(cuts) == 1 else None

@@ -1,0 +1,171 @@
+"""A nest as LLVM IR, with its register copies unrolled and its lanes as explicit vectors."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Hashable
+
+from treadle.backends.llvm.access import ZEROS, Memory, stored_type, transposing_axis
+from treadle.backends.llvm.arithmetic import across_lanes, apply_op, literal
+from treadle.backends.llvm.builder import Builder, Value, integer
+from treadle.backends.llvm.indices import Point
+from treadle.ir.index import Symbol, low, product
+from treadle.kernel.ir.expression import (
+    Apply,
+    Const,
+    Expr,
+    Holds,
+    IndexValue,
+    Load,
+    Rewriter,
+    Space,
+    Storage,
+    Total,
+    never_hold,
+    walk,
+)
+from treadle.kernel.ir.nest import Assign, Block, For, If, Nest, written_in
+from treadle.kernel.ir.stages import COPIES, expressions_of
+from treadle.kernel.lower.legalise import legalised
+from treadle.targets.target import Target
+
+SYMBOL = "kernel"
+
+
+class _Renderer:
+    def __init__(self, target: Target) -> None:
+        self.target, self.builder = target, Builder()
+        self.memory = Memory(self.builder, target)
+        self.counters: dict[Symbol, Value] = {}
+        self.legalise = Rewriter(change=functools.partial(legalised, target=target))
+        self.outside_tiles = Point(self.builder, self.counters, None, {}, {})
+
+    def function(self, nest: Nest) -> str:
+        builder, bases = self.builder, self.memory.bases
+        arguments: list[Storage | Symbol] = [*nest.buffers, *nest.variables]
+        for number, argument in enumerate(arguments):
+            place = builder.emit(f"getelementptr i64, ptr %arguments, i64 {number}", "ptr", 0, ())
+            if isinstance(argument, Symbol):
+                self.counters[argument] = builder.emit(f"load i64, {place}", "i64", 0, ())
+            else:
+                bases[argument] = builder.emit(f"load ptr, {place}", "ptr", 0, ())
+        for storage, offset in nest.scratch_offsets.items():
+            bases[storage] = builder.emit(f"getelementptr i8, ptr %scratch, i64 {offset}", "ptr", 0, ())
+
+        for storage in (each for each in written_in(nest.body) if each.space is Space.PRIVATE):
+            bases[storage] = self.memory.allocate(f"[{storage.size} x {stored_type(storage)}], align 64")
+
+        count = self.outside_tiles.value(product(axis.extent for axis in nest.threads))
+        stop = builder.call("llvm.smin", Value("%end", "i64"), count)
+        with builder.loop("task", Value("%start", "i64"), stop, 1, True, written_in(nest.body)) as task:
+            for axis in reversed(nest.threads[1:]):
+                extent = self.outside_tiles.value(axis.extent)
+                self.counters[axis.symbol] = builder.binary("urem", task, extent)
+                task = builder.binary("udiv", task, extent)
+            self.counters.update({axis.symbol: task for axis in nest.threads[:1]})
+            self.block(nest.body)
+        lines = [line if line.endswith(":") else f"  {line}" for line in [*builder.scopes[0].lines, f"ret {count}"]]
+        header = f"define i64 @{SYMBOL}(ptr %arguments, i64 %start, i64 %end, ptr %scratch) nounwind {{"
+        return "\n".join([header, *lines, "}", ZEROS, *builder.declarations, ""])
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            if isinstance(statement, Assign):
+                self.assign(statement)
+                continue
+            written = written_in((statement,))
+            self.memory.versions.update(written)
+            if isinstance(statement, For):
+                self.loop(statement)
+            elif isinstance(statement, If):
+                self.branch(statement)
+
+    def loop(self, loop: For) -> None:
+        values: dict[Expr, Value] = {}
+        point = Point(self.builder, self.counters, None, {}, values)
+        for expr in walk([loop.start, loop.stop]):
+            values[expr] = self.value(expr, point)
+        is_whole = loop.start is IndexValue(0) and loop.stop is IndexValue(loop.axis.extent)
+        may_be_empty = not is_whole or low(loop.axis.extent) < 1
+        start, stop, written = values[loop.start], values[loop.stop], written_in(loop.body)
+        with self.builder.loop(loop.axis.name, start, stop, loop.axis.size - 1, may_be_empty, written) as counter:
+            self.counters[loop.axis.symbol] = counter
+            self.block(loop.body)
+
+    def branch(self, branch: If) -> None:
+        condition = self.outside_tiles.mask(branch.guards) or integer(1, "i1")
+        arms = []
+        for block in (branch.then, branch.otherwise):
+            with self.builder.arm(written_in(block)) as lines:
+                self.block(block)
+            arms.append(lines)
+        self.builder.branch(condition, *arms)
+
+    def value(self, expr: Expr, point: Point) -> Value:
+        """The value of `expr`, whose operands have theirs."""
+        operands = [point.values[operand] for operand in expr.operands]
+        match expr:
+            case Apply(op=op):
+                return apply_op(self.builder, op, expr.operands[0].dtype, expr.dtype, operands, self.target)
+            case Const(constant=constant):
+                return literal(constant)
+            case Load():
+                return self.memory.load(expr, point)
+            case IndexValue(index=index):
+                return self.builder.convert("sext", point.value(index), "i64")
+            case Holds(guards=guards):
+                return point.mask(guards) or integer(1, "i1")
+        assert isinstance(expr, Total)
+        return across_lanes(self.builder, expr.combine, expr.dtype, operands[0], self.target)
+
+    def assign(self, assign: Assign) -> None:
+        stores = [store.rewritten(self.legalise) for store in assign.stores]
+        copies = [axis for axis in assign.tile if axis.type in COPIES]
+        order, written = walk(expressions_of(stores)), {store.storage for store in stores}
+        changing: set[Expr] = set()
+        for expr in order:
+            if (isinstance(expr, Load) and expr.storage in written) or not changing.isdisjoint(expr.operands):
+                changing.add(expr)
+        known: dict[Hashable, Value] = {}
+        columns: dict[Hashable, list[Value]] = {}
+
+        def key_of(expr: Expr, point: Point) -> Hashable:
+            return expr, *(number for symbol, number in point.copy.items() if symbol in expr.symbols)
+
+        def evaluate(expr: Expr, point: Point) -> Value:
+            if expr in changing:
+                return self.value(expr, point)
+            if (key := key_of(expr, point)) in known:
+                return known[key]
+            is_plain_load = isinstance(expr, Load) and not expr.guards and expr.storage.space is not Space.REGISTER
+            if isinstance(expr, Load) and is_plain_load and (axis := transposing_axis(expr.address, copies, point)):
+                for number, column in enumerate(self.memory.load_transposed(expr, axis, point)):
+                    known[key_of(expr, point.at(axis.symbol, number))] = column
+                return known[key]
+            return known.setdefault(key, self.value(expr, point))
+
+        for numbers in itertools.product(*(range(axis.size) for axis in copies)):
+            values: dict[Expr, Value] = {}
+            copy = {axis.symbol: number for axis, number in zip(copies, numbers)}
+            point = Point(self.builder, self.counters, assign.lane, copy, values)
+            if never_hold(tuple(map(point.fixed, assign.guards))):
+                continue
+            for expr in order:
+                values[expr] = evaluate(expr, point)
+            for hint in assign.prefetches:
+                self.memory.prefetch(hint, point)
+            for place, (storage, address, value) in enumerate(stores):
+                is_plain = not assign.guards and storage.space is not Space.REGISTER
+                if not is_plain or (axis := transposing_axis(address, copies, point)) is None:
+                    self.memory.store(storage, address, values[value], assign.guards, point)
+                    continue
+                gathered = columns.setdefault((place, *point.at(axis.symbol, 0).copy.values()), [])
+                gathered.append(values[value])
+                if len(gathered) == axis.size:
+                    self.memory.store_transposed(storage, address, gathered, axis, point)
+
+
+def render(nest: Nest, target: Target) -> str:
+    """A module that defines the function `SYMBOL`, with the signature that the thread pool calls."""
+    return _Renderer(target).function(nest)

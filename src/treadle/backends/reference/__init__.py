@@ -1,0 +1,1 @@
+"""Internal: slow interpreters in NumPy, which the generated code is checked against."""

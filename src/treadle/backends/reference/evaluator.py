@@ -1,0 +1,162 @@
+"""The reference evaluator: a graph, node by node, in NumPy. It shares nothing with the compiler but the graph."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle.backends.reference.elementwise import FUNCTIONS, apply_elementwise, widened
+from treadle.ir.graph import map_sizes
+from treadle.ir.index import Symbol, evaluate
+from treadle.ir.loop import loop_index, stand_ins
+from treadle.ir.node import Node, pending_order
+from treadle.ir.ops import Kind, Op, Span, identity_of
+from treadle.ir.sharding import is_distributed
+from treadle.support.errors import DeviceError, KernelOptError, index_out_of_range
+from treadle.support.memory import Array
+
+AcrossRanks: TypeAlias = Callable[[Node, Array], Array]
+"""Makes a collective call with this rank's source. Gives its result, laid out at its upper bounds."""
+
+
+def _slices(spans: Sequence[Span]) -> Any:
+    ends = [(int(start), int(start + size * step), step) if size else (0, 0, 1) for start, size, step in spans]
+    return (*(slice(start, stop if stop >= 0 else None, step) for start, stop, step in ends), ...)
+
+
+def _along(shape: tuple[int, ...], axis: int, positions: Array) -> tuple[Array, ...]:
+    grid = np.indices(shape, sparse=True)
+    return (*grid[:axis], np.broadcast_to(positions, shape), *grid[axis + 1 :])
+
+
+def _unbroadcast(values: Array) -> Array:
+    return values[(*(slice(None) if step else slice(1) for step in values.strides), ...)]
+
+
+def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[Array]) -> Any:
+    if node.op.kind is Kind.ELEMENTWISE:
+        return apply_elementwise(node.op, node.sources[0].dtype, node.dtype, list(map(_unbroadcast, operands)))
+    match node.op:
+        case Op.CONSTANT:
+            return np.array(arg.value, node.dtype.numpy)
+        case Op.SIZE:
+            return arg
+        case Op.IOTA:
+            return np.arange(shape[0])
+        case Op.RESHAPE:
+            return operands[0].reshape(shape)
+        case Op.PERMUTE:
+            return operands[0].transpose(arg)
+        case Op.SLICE:
+            return operands[0][_slices(arg)]
+        case Op.PAD:
+            result = np.full(shape, arg.fill.value, node.dtype.numpy)
+            inside = [Span(before, size) for (before, _), size in zip(arg.widths, operands[0].shape)]
+            result[_slices(inside)] = operands[0]
+            return result
+        case Op.WINDOW:
+            result = operands[0]
+            for axis, size, step, dilation in arg:
+                taps = np.arange(shape[axis])[:, None] * step + np.arange(size) * dilation
+                result = np.moveaxis(result.take(taps, axis), axis + 1, -1)
+            return result
+        case Op.CONCATENATE:
+            return np.concatenate(operands, arg)
+        case Op.GATHER:
+            return operands[0][_along(shape, arg, operands[1])]
+        case Op.REDUCE:
+            combine: Any = FUNCTIONS[arg.combine]
+            wide = np.float64 if node.dtype.is_float else node.dtype.numpy
+            start = identity_of(arg.combine, node.dtype).value
+            return combine.reduce(operands[0], arg.axes, wide, keepdims=True, initial=start)
+        case Op.PREFIX:
+            combine, values = FUNCTIONS[arg.combine], widened(operands[0])
+            return combine.accumulate(values, arg.axes[0], values.dtype)
+        case Op.UPDATE:
+            result = operands[0].copy()
+            result[_slices(arg)] = operands[1]
+            return result
+        case Op.SCATTER:
+            result, places = np.array(widened(operands[0])), _along(operands[2].shape, arg.axis, operands[1])
+            if arg.combine is None:
+                result[places] = widened(operands[2])
+            else:
+                combine = FUNCTIONS[arg.combine]
+                combine.at(result, places, widened(operands[2]))
+            return result
+        case Op.CHECK:
+            positions = operands[0]
+            if (bad := positions[(positions < -arg) | (positions >= arg)]).size:
+                raise index_out_of_range(int(bad.astype(np.int64)[-1]), arg)
+            return positions.astype(np.int64) % max(arg, 1)
+        case Op.CUSTOM:
+            raise DeviceError("the REF device evaluates graphs without kernels, so it runs no custom one. Use SIM.")
+        case Op.CONTIGUOUS if arg is not None:
+            raise KernelOptError("the REF device evaluates graphs without kernels, so it takes no opts. Use CPU.")
+    return operands[0]
+
+
+def _evaluate_loop(
+    call: Node, operands: list[Array], variables: Mapping[Symbol, int], across: AcrossRanks | None
+) -> Any:
+    loop, index = call.arg, loop_index(call.arg.trips)
+    outputs, count = loop.iteration(index.index, stand_ins(call.sources)), loop.body.carries
+    types = map_sizes(tuple(loop.types[count:]), lambda size: evaluate(size, variables))
+    stacks = [np.zeros(shape, dtype.numpy) for shape, dtype, _ in types]
+    for step in range(evaluate(loop.trips, variables)):
+        if loop.body.has_condition and not operands[0]:
+            break
+        results = evaluate_graph(outputs, lambda node: operands[node.arg], {**variables, index: step}, across)
+        operands[:count] = results[:count]
+        for stack, result in zip(stacks, results[count:]):
+            stack[step] = result
+    return operands[:count] + stacks
+
+
+def _evaluate_allreduce(
+    call: Node, operands: list[Array], variables: Mapping[Symbol, int], across: AcrossRanks | None
+) -> Any:
+    if across and is_distributed(call.arg.group):
+        in_use = [Span(0, evaluate(size, variables)) for size in call.arg.types[0][0]]
+        return [across(call, operands[0])[_slices(in_use)], operands[1]]
+    combine: Any = FUNCTIONS[call.arg.combine]
+    total = functools.reduce(combine, map(widened, operands))
+    if call.arg.bounds is None:
+        return [total] * len(call.arg.types)
+    return np.split(total, np.cumsum([evaluate(shape[0], variables) for shape, _, _ in call.arg.types])[:-1])
+
+
+def evaluate_graph(
+    outputs: Sequence[Node],
+    read: Callable[[Node], Array],
+    variables: Mapping[Symbol, int],
+    across: AcrossRanks | None = None,
+) -> list[Array]:
+    """The values of `outputs`. `read` gives each parameter's, laid out at its upper bounds."""
+    order = pending_order(outputs)
+    readers = Counter([*outputs, *(source for node in order for source in node.sources)])
+    values: dict[Node, Array] = {}
+    with np.errstate(all="ignore"):
+        for node in order:
+            arg, shape = map_sizes((node.arg, node.shape), lambda size: evaluate(size, variables))
+            if node.op is Op.PARAMETER:
+                result = read(node)[_slices([Span(0, size) for size in shape])]
+            elif node.op in (Op.LOOP, Op.ALLREDUCE):
+                evaluate_call = _evaluate_loop if node.op is Op.LOOP else _evaluate_allreduce
+                result = evaluate_call(node, [values[source] for source in node.sources], variables, across)
+            elif node.op is Op.OUTPUT:
+                result = values[node.sources[0]][arg]
+            else:
+                result = _evaluate_node(node, arg, shape, [values[source] for source in node.sources])
+            if node.op.kind is not Kind.CALL:
+                result = np.broadcast_to(np.asarray(result).astype(node.dtype.numpy, copy=False), shape)
+            values[node] = result
+            for source in node.sources:
+                readers[source] -= 1
+                if not readers[source]:
+                    del values[source]
+    return [values[node] for node in outputs]

@@ -1,0 +1,1 @@
+"""Internal: kernels that users write."""

@@ -1,0 +1,293 @@
+"""Kernels that users write, as array expressions over axes with roles."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.custom.arrays import Element, Expression, View, as_expression, converted
+from treadle.custom.statements import Loop, Nesting, Statement
+from treadle.ir.dtype import DTypeLike, dtypes, to_dtype
+from treadle.ir.index import Affine, symbols, terms
+from treadle.ir.node import Node, Type, call_results, constant, result_of, type_text
+from treadle.ir.ops import Op
+from treadle.ir.opt import AxisType
+from treadle.ir.sharding import own_members
+from treadle.kernel.ir.expression import Expr, Guards, Load, Rewriter, Space, Storage, Total, load, open_guards
+from treadle.kernel.ir.footprints import covers
+from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, Axis, Kernel, Store
+from treadle.kernel.opts.apply import LARGEST_PIECE, apply_opts
+from treadle.runtime.devices import target_of
+from treadle.runtime.distributed.world import own_rank
+from treadle.support.errors import GradientError, KernelError, KernelOptError, ShapeError
+from treadle.support.settings import settings
+from treadle.targets.target import Target
+from treadle.tensor.arguments import spread, to_integer
+from treadle.tensor.base import TensorBase
+from treadle.tensor.device import resolve_device
+from treadle.tensor.operands import broadcast_shape, common_device
+from treadle.tensor.tensor import Tensor
+
+CACHED_SIGNATURES = 256
+_LEFT_EARLY = "a k.loop() must run to its end, without break, return or zip. Choose between values with where()."
+
+
+class Builder:
+    """The first argument of a custom kernel: it declares the axes and the buffers."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._axes: list[Axis] = []
+        self._buffers: dict[Storage, tuple[int, ...]] = {}
+        self._statements: list[Statement] = []
+        self._loops: list[Loop] = []
+        """The `for` loops that have begun and not ended."""
+        self._ended: list[Axis] = []
+        self._history: list[Storage | Loop] = []
+        """Each store's buffer and each loop, in order. An expression notes how much of this came before it."""
+        self._held: set[tuple[Loop, Storage]] = set()
+        """Buffers that a loop reads through an expression from before the loop."""
+        self._is_finished = False
+
+    def axis(self, extent: int, role: AxisType = AxisType.LOOP, name: str | None = None) -> Affine:
+        """An index from 0 up to `extent`. GLOBAL and THREAD both mean the target's tasks: GPU blocks or CPU threads."""
+        is_inner_role = isinstance(role, AxisType) and role not in (AxisType.OUTER, AxisType.DEVICE)
+        if to_integer("axis", extent) < 1 or not is_inner_role:
+            raise KernelError(
+                f"an axis needs an extent of 1 or more and a role inside a kernel, got {extent}, {role!r}."
+            )
+        if role in THREADS and not self._target.has_work_groups:
+            raise KernelError(f"a {role.name} axis needs a target with work groups, such as DEV=SIM with TARGET=sm_80.")
+        if extent > LARGEST_PIECE.get(role, extent):
+            raise KernelError(f"a {role.name} axis is at most {LARGEST_PIECE[role]} long, got {extent}.")
+        name = f"a{len(self._axes)}" if name is None else name
+        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+            raise KernelError(f"an axis's name must be an ASCII identifier, got {name!r}.")
+        taken = {axis.name for axis in self._axes}
+        candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        name = next(each for each in candidates if each not in taken)
+        role = GRID[self._target.has_work_groups] if role in GRID else AxisType.LOCAL if role in THREADS else role
+        self._axes.append(Axis(name, int(extent), role))
+        return self._axes[-1].symbol.index
+
+    def axes(self, role: AxisType = AxisType.LOOP, /, **extents: int) -> list[Affine]:
+        """An `axis` for each keyword, which names it: `i, j = k.axes(AxisType.LOCAL, i=16, j=8)`."""
+        return [self.axis(extent, role, name) for name, extent in extents.items()]
+
+    def loop(self, extent: int, role: AxisType = AxisType.LOOP, name: str | None = None) -> Iterator[Affine]:
+        """For `for i in k.loop(n):`, which runs its body in order. Roles but LOOP and REDUCE act as in `axis`."""
+        index = self.axis(extent, role, name)
+        loop = Loop(self._axes[-1], len(self._statements), 0, is_explicit=True)
+        self._loops.append(loop)
+        self._history.append(loop)
+        yield index
+        if self._loops.pop() is not loop:
+            raise KernelError(_LEFT_EARLY)
+        loop.last = len(self._statements) - 1
+        self._ended.append(loop.axis)
+
+    def value(self, index: Element) -> Expression:
+        """An index or a number as a value, to compare or to compute with."""
+        return as_expression(index)
+
+    def _buffer(self, stem: str, shape: Any, dtype: DTypeLike, space: Space) -> View:
+        if any(isinstance(size, Affine) for size in spread((shape,))):
+            raise ShapeError(f"a custom kernel needs constant sizes, got {shape}.")
+        sizes = tuple(to_integer("a buffer", size) for size in spread((shape,)))
+        if min(sizes, default=1) < 1:
+            raise ShapeError(f"a custom kernel's buffers need sizes of 1 or more, got {sizes}.")
+        number = sum(storage.name.startswith(stem) for storage in self._buffers)
+        self._buffers[storage := Storage(f"{stem}{number}", to_dtype(dtype), math.prod(sizes), space)] = sizes
+        return View(self, storage, sizes)
+
+    def output(self, shape: int | Sequence[int], dtype: DTypeLike = dtypes.float32) -> View:
+        """A global buffer for the kernel to return. Elements that it does not store are zero."""
+        return self._buffer("out", shape, dtype, Space.GLOBAL)
+
+    def local(self, shape: int | Sequence[int], dtype: DTypeLike = dtypes.float32) -> View:
+        """A buffer of each task's own: shared memory on a GPU, and cache-sized scratch on a CPU."""
+        return self._buffer("local", shape, dtype, Space.LOCAL)
+
+    def registers(self, shape: int | Sequence[int] = (), dtype: DTypeLike = dtypes.float32) -> View:
+        """A small buffer of each thread's own."""
+        return self._buffer("registers", shape, dtype, Space.PRIVATE)
+
+    def _check_current(self, source: Expression, target: Storage) -> None:
+        """An expression is computed where it is used, so what it reads must not have changed since it was written."""
+        stale = []
+        for builder, storage, time in source._reads:
+            if builder is not self:
+                raise KernelError(f"the store to {target.name} reads a view from another kernel.")
+            since = self._history[time:]
+            stale += [storage] * (storage in since)
+            self._held |= {(loop, storage) for loop in self._loops if loop in since and loop.axis.type in SERIAL}
+        stale += [target for loop in self._loops if (loop, target) in self._held]
+        if stale:
+            raise KernelError(
+                f"an expression of {stale[0].name} is used after a store to {stale[0].name} has changed it. To keep "
+                "the old value, store it in registers() first."
+            )
+
+    def _check_indices(self, statement: Statement) -> None:
+        used = statement.store.value.symbols | statement.write.symbols | {axis.symbol for axis in statement.reduced}
+        if not used <= {axis.symbol for axis in self._axes}:
+            raise statement.refusal("uses an index that is not made of this kernel's axes.")
+        for axis in self._ended:
+            if axis.symbol in used:
+                raise statement.refusal(f"uses {axis.name} after its loop. Carry values out of a loop in a buffer.")
+        if any(atom.operands for guard in statement.guards for atom, _ in terms(guard)):
+            raise statement.refusal(f"needs padding that is affine in the axes, got {statement.guards}.")
+
+    def _store(self, view: View, value: Element, combine: Op | None = None, over: Sequence[Affine] = ()) -> None:
+        if self._is_finished:
+            raise KernelError(f"the store to {view._storage.name} is through a view from another kernel.")
+        storage, source = view._storage, converted(value, view.dtype.arithmetic if combine else view.dtype)
+        if storage.name.startswith("in"):
+            raise KernelError(f"{storage.name} is an argument, which a kernel cannot write. Store to an output().")
+        if broadcast_shape(f"a store to {storage.name}", [view.shape, source.shape]) != view.shape:
+            raise ShapeError(f"a store to {storage.name} needs a value of shape {view.shape}, got {source.shape}.")
+        self._check_current(source, storage)
+        known = len(self._axes)
+        position = tuple(self.axis(size) if size > 1 else 0 for size in view.shape)
+        (address, paddings), expr = view._locate(position), source._at(position)
+        by_index = {axis.index: axis for axis in self._axes if axis.type not in GRID}
+        if not all(isinstance(index, Affine) and index in by_index for index in over):
+            raise KernelError(f"reduce_into needs axes of this kernel that are not tasks, got over={over}.")
+        expanded = [axis for axis in self._axes[known:] if axis.symbol not in symbols(address) and combine]
+        reduced = frozenset([*(by_index[index] for index in over), *expanded])
+        guards = open_guards(guard for some, _ in paddings for guard in some)
+        # The store's guards hold for its value too, and are cheaper there: only tiles at the edge test them.
+        expr = Rewriter(change=functools.partial(_without_guards, guards))(expr)
+        expr = Total(combine, expr) if combine and reduced else expr
+        serial = tuple(loop for loop in self._loops if loop.axis.type in SERIAL)
+        statement = Statement(Store(storage, address, expr.cast(view.dtype)), guards, reduced, serial)
+        self._check_indices(statement)
+        self._statements.append(statement)
+        self._history.append(storage)
+
+    def _finish(self, title: str, returned: Any) -> list[Storage]:
+        """The outputs, in the order that they were returned."""
+        self._is_finished = True
+        if self._loops:
+            raise KernelError(_LEFT_EARLY)
+        declared = {storage for storage in self._buffers if storage.name.startswith("out")}
+        results = spread((returned,))
+        outputs = [each._storage for each in results if isinstance(each, View) and each._is_whole_of(self)]
+        if not declared or {*outputs} != declared or len(results) != len(declared):
+            raise KernelError(f"{title} must return each buffer that it made with output(), once, got {returned!r}.")
+        for storage in outputs:
+            if storage not in self._history:
+                raise KernelError(f"{title} never stores to {storage.name}.")
+        return outputs
+
+    def _needs_zeros(self, output: Storage) -> bool:
+        is_read = any(read.storage is output for each in self._statements for read in each.reads)
+        return is_read or not any(each.storage is output and covers(each.write) for each in self._statements)
+
+
+def _without_guards(guards: Guards, expr: Expr) -> Expr:
+    if not isinstance(expr, Load):
+        return expr
+    return load(expr.storage, expr.address, (guard for guard in expr.guards if guard not in guards))
+
+
+@dataclass(frozen=True, eq=False)
+class _Traced:
+    """A custom kernel for one signature: the `arg` of its calls."""
+
+    owner: CustomKernel
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    kernel: Kernel
+    types: tuple[Type, ...]
+    continued: tuple[int, ...]
+    """The results that start as zeros."""
+    returns_tuple: bool
+
+    def __repr__(self) -> str:
+        return self.kernel.title
+
+    def results(self, nodes: Sequence[Node]) -> Any:
+        return tuple(map(Tensor._of, nodes)) if self.returns_tuple else Tensor._of(nodes[0])
+
+    def adjoint(self, call: Node, gradients: Sequence[Node | None]) -> list[Node | None]:
+        name, backward = self.kernel.title, self.owner._backward
+        if backward is None:
+            raise GradientError(f"the custom kernel {name} has no gradient. Give it one with @{name}.gradient.")
+        outputs, sources = [result_of(call, number) for number in range(len(self.types))], iter(call.sources)
+        seeds = [gradient or output.filled(0) for gradient, output in zip(gradients, outputs)]
+        arguments = [Tensor._of(next(sources)) if isinstance(each, _Operand) else each for each in self.arguments]
+        found = spread((backward(self.results(seeds), self.results(outputs), *arguments, **self.options),))
+        inputs = call.sources[: len(call.sources) - len(self.continued)]
+        types = [each._node.type if isinstance(each, TensorBase) else each for each in found]
+        if len(found) != len(inputs) or any(own is not None and own != node.type for own, node in zip(types, inputs)):
+            expected = ", ".join(type_text(node.dtype, node.shape) for node in inputs)
+            raise GradientError(f"the gradient of {name} must give None or a tensor for {expected}, got {found}.")
+        return [*(None if each is None else each._node for each in found), *[None] * len(self.continued)]
+
+
+@dataclass(frozen=True)
+class _Operand:
+    type: Type
+
+
+class CustomKernel:
+    """Makes a kernel of a function, as the decorator `@td.custom_kernel`. It then takes and gives tensors.
+
+    The function gets a `Builder`, then a view for each tensor and any other arguments as they are. It returns its
+    outputs. It runs once for each signature.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._backward: Callable[..., Any] | None = None
+        self._traced = functools.lru_cache(CACHED_SIGNATURES)(self._trace)
+
+    def gradient(self, backward: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorates `backward(gradient, result, *arguments)`, which gives each tensor argument's gradient, or None."""
+        self._backward = backward
+        return backward
+
+    def _trace(self, device: str, target: Target, _: str, /, *arguments: Any, **options: Any) -> _Traced:
+        builder, title = Builder(target), getattr(self._function, "__name__", "custom")
+        views = [
+            builder._buffer("in", *each.type[:2], Space.GLOBAL) if isinstance(each, _Operand) else each
+            for each in arguments
+        ]
+        inputs = list(builder._buffers)
+        returned = self._function(builder, *views, **options)
+        outputs = builder._finish(title, returned)
+        stages = Nesting(builder._axes, builder._statements).stages()
+        try:
+            kernel = apply_opts(Kernel(tuple(stages), (*outputs, *inputs), title=title), (), target)
+        except KernelOptError as error:
+            raise KernelError(str(error).replace(" with the opts []", "")) from None
+        types = tuple((builder._buffers[storage], storage.dtype, device) for storage in outputs)
+        continued = tuple(number for number, each in enumerate(outputs) if builder._needs_zeros(each))
+        return _Traced(self, arguments, options, kernel, types, continued, not isinstance(returned, View))
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if any(isinstance(value, TensorBase) for value in options.values()):
+            raise KernelError("a custom kernel takes its tensors as positional arguments.")
+        nodes = [each._node for each in arguments if isinstance(each, TensorBase)]
+        device = common_device("a custom kernel", nodes) if nodes else resolve_device(None)
+        signature = [_Operand(each._node.type) if isinstance(each, TensorBase) else each for each in arguments]
+        try:
+            hash((*signature, *options.values()))
+        except TypeError as error:
+            raise KernelError(f"a custom kernel takes tensors and hashable values, such as tuples: {error}.") from None
+        # The text tells 1 from 1.0 and 0.0 from -0.0.
+        traced = self._traced(
+            device,
+            target_of(next(iter(own_members(device, own_rank()).values())), settings()),
+            repr((signature, options)),
+            *signature,
+            **options,
+        )
+        zeros = [constant(0, *traced.types[number]) for number in traced.continued]
+        return traced.results(call_results(Op.CUSTOM, [*nodes, *zeros], traced))

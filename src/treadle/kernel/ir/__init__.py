@@ -1,0 +1,1 @@
+"""Internal: expressions, kernels and nests, with their text and what can be read off them."""

@@ -1,0 +1,309 @@
+"""Expressions: what a kernel computes at one point of its loops. Equal expressions are one object."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TypeAlias
+
+from treadle.ir import index as algebra
+from treadle.ir.dtype import Constant, DType, Number, dtypes
+from treadle.ir.index import Atom, Index, Symbol, atoms, high, low
+from treadle.ir.ops import COMPARISONS, Op
+from treadle.support.interning import Interned
+from treadle.support.traversal import postorder
+from treadle.targets.matrix_units import Core
+
+Guards: TypeAlias = tuple[Index, ...]
+"""Conditions, each of which holds when it is not negative."""
+
+
+class Space(Enum):
+    GLOBAL = auto()
+    """A tensor's memory, passed as an argument."""
+    LOCAL = auto()
+    """Scratch memory of one task. On a GPU it is the shared memory of a block."""
+    PRIVATE = auto()
+    """A small array of each thread's own, in registers if its addresses are constants."""
+    REGISTER = auto()
+    """As PRIVATE, and indexed by register copies and lanes alone."""
+
+
+@dataclass(frozen=True, eq=False)
+class Storage(metaclass=Interned):
+    """A flat buffer of `size` elements."""
+
+    name: str
+    dtype: DType
+    size: int
+    space: Space
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}[{self.size}]"
+
+    def resized(self, size: int) -> Storage:
+        return Storage(self.name, self.dtype, size, self.space)
+
+    def contains(self, address: Index) -> bool:
+        """Whether `address` is inside at every point of the loops, padded ones included."""
+        return low(address) >= 0 and high(address) < self.size and not lookups([address])
+
+
+class Expr(metaclass=Interned):
+    """A typed value. `operands` has every expression that it needs, those inside its `indices` too."""
+
+    dtype: DType
+    operands: tuple[Expr, ...]
+    indices: tuple[Index, ...]
+    symbols: frozenset[Symbol]
+
+    def __init__(self, dtype: DType, operands: tuple[Expr, ...] = (), indices: tuple[Index, ...] = ()) -> None:
+        self.dtype, self.indices = dtype, indices
+        self.operands = operands + tuple(lookup.value for lookup in lookups(indices))
+        self.symbols = frozenset().union(*(each.symbols for each in operands), *map(algebra.symbols, indices))
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return self
+
+    def apply(self, op: Op, *others: Expr | Number) -> Expr:
+        """`op(self, *others)`. Numbers take this expression's dtype."""
+        operands = (self, *(each if isinstance(each, Expr) else const(each, self.dtype) for each in others))
+        return Apply(op, dtypes.bool if op in COMPARISONS else self.dtype, operands)
+
+    def cast(self, dtype: DType) -> Expr:
+        return self if dtype is self.dtype else Apply(Op.CAST, dtype, (self,))
+
+    def bitcast(self, dtype: DType) -> Expr:
+        return self if dtype is self.dtype else Apply(Op.BITCAST, dtype, (self,))
+
+    def where(self, chosen: Expr | Number, otherwise: Expr | Number) -> Expr:
+        """`chosen` where this holds. One of the two may be a number."""
+        dtype = next(each.dtype for each in (chosen, otherwise) if isinstance(each, Expr))
+        first, second = (each if isinstance(each, Expr) else const(each, dtype) for each in (chosen, otherwise))
+        if isinstance(self, Const):
+            return first if self.constant.value else second
+        return Apply(Op.WHERE, dtype, (self, first, second))
+
+    def __neg__(self) -> Expr:
+        return self.apply(Op.NEG)
+
+    def __add__(self, other: Expr | Number) -> Expr:
+        return self.apply(Op.ADD, other)
+
+    def __sub__(self, other: Expr | Number) -> Expr:
+        return self.apply(Op.SUB, other)
+
+    def __rsub__(self, other: Number) -> Expr:
+        return const(other, self.dtype) - self
+
+    def __mul__(self, other: Expr | Number) -> Expr:
+        return self.apply(Op.MUL, other)
+
+    def __truediv__(self, other: Expr | Number) -> Expr:
+        return self.apply(Op.DIV, other)
+
+    def __rtruediv__(self, other: Number) -> Expr:
+        return const(other, self.dtype) / self
+
+    def __and__(self, other: Expr | Number) -> Expr:
+        return self.apply(Op.AND, other)
+
+    def __or__(self, other: Expr | Number) -> Expr:
+        return self.apply(Op.OR, other)
+
+    def __xor__(self, other: Expr | Number) -> Expr:
+        return self.apply(Op.XOR, other)
+
+    def __lshift__(self, other: Expr | int) -> Expr:
+        return self.apply(Op.SHL, other)
+
+    def __rshift__(self, other: Expr | int) -> Expr:
+        return self.apply(Op.SHR, other)
+
+    def __lt__(self, other: Expr | Number) -> Expr:
+        return self.apply(Op.LT, other)
+
+    def __gt__(self, other: Expr | Number) -> Expr:
+        return (other if isinstance(other, Expr) else const(other, self.dtype)) < self
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+class Const(Expr):
+    def __init__(self, constant: Constant) -> None:
+        super().__init__(constant.dtype)
+        self.constant = constant
+
+
+class IndexValue(Expr):
+    """An index as an int64."""
+
+    def __init__(self, index: Index) -> None:
+        super().__init__(dtypes.int64, (), (index,))
+        self.index = index
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return IndexValue(indices[0])
+
+
+class Holds(Expr):
+    """Whether all the guards hold."""
+
+    def __init__(self, guards: Guards) -> None:
+        super().__init__(dtypes.bool, (), guards)
+        self.guards = guards
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return holds(indices)
+
+
+class Load(Expr):
+    """An element of a buffer. Where a guard fails it is zero, and memory is not touched."""
+
+    def __init__(self, storage: Storage, address: Index, guards: Guards) -> None:
+        super().__init__(storage.dtype, (), (address, *guards))
+        self.storage, self.address, self.guards = storage, address, guards
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return load(self.storage, indices[0], indices[1:])
+
+
+class Apply(Expr):
+    """An elementwise op."""
+
+    def __init__(self, op: Op, dtype: DType, operands: tuple[Expr, ...]) -> None:
+        super().__init__(dtype, operands)
+        self.op = op
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return operands[0].where(*operands[1:]) if self.op is Op.WHERE else Apply(self.op, self.dtype, operands)
+
+
+class Total(Expr):
+    """`term`, combined over its stage's reduced axes. In a nest: combined across the lanes."""
+
+    def __init__(self, combine: Op, term: Expr) -> None:
+        super().__init__(term.dtype, (term,))
+        self.combine, self.term = combine, term
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return Total(self.combine, operands[0])
+
+
+class Shuffle(Expr):
+    """In a nest: `value` as the thread has it whose number differs from ours in the bits of `mask`."""
+
+    def __init__(self, value: Expr, mask: int) -> None:
+        super().__init__(value.dtype, (value,))
+        self.value, self.mask = value, mask
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return Shuffle(operands[0], self.mask)
+
+
+class Fragment(Expr):
+    """In a nest: this thread's element `number` of a core's result, from its elements of left, right and sums."""
+
+    def __init__(self, core: Core, number: int, operands: tuple[Expr, ...]) -> None:
+        super().__init__(dtypes.float32, operands)
+        self.core, self.number = core, number
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return Fragment(self.core, self.number, operands)
+
+
+class Lookup(Atom):
+    """An int64 expression inside an index. At every real point of the loops it is below `limit`, and not negative."""
+
+    def __init__(self, value: Expr, limit: int) -> None:
+        self.value, self.limit = value, limit
+
+    def _bounds(self) -> tuple[int, int]:
+        return 0, max(self.limit - 1, 0)
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return self.value.symbols
+
+    def __str__(self) -> str:
+        return f"lookup({self.limit})"
+
+
+def const(value: Number, dtype: DType) -> Expr:
+    return Const(Constant.of(value, dtype))
+
+
+def open_guards(guards: Iterable[Index]) -> Guards:
+    """The guards that bounds alone do not prove."""
+    return tuple(dict.fromkeys(guard for guard in guards if low(guard) < 0))
+
+
+def never_hold(guards: Guards) -> bool:
+    return any(high(guard) < 0 for guard in guards)
+
+
+def holds(guards: Iterable[Index]) -> Expr:
+    guards = open_guards(guards)
+    return Holds(guards) if guards and not never_hold(guards) else const(not guards, dtypes.bool)
+
+
+def load(storage: Storage, address: Index, guards: Iterable[Index] = ()) -> Expr:
+    guards = open_guards(guards)
+    return const(0, storage.dtype) if never_hold(guards) else Load(storage, address, guards)
+
+
+def lookups(indices: Iterable[Index]) -> list[Lookup]:
+    return [lookup for index in indices if not isinstance(index, int) for lookup in _lookups_in(index)]
+
+
+@functools.lru_cache(4096)
+def _lookups_in(index: Index) -> tuple[Lookup, ...]:
+    return tuple(atom for atom in atoms(index) if isinstance(atom, Lookup))
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every expression under `roots`, once, operands first."""
+    return postorder(roots, lambda expr: expr.operands)
+
+
+def loads(roots: Iterable[Expr]) -> list[Load]:
+    return [expr for expr in walk(roots) if isinstance(expr, Load)]
+
+
+def cost(roots: Iterable[Expr]) -> int:
+    """About how many vector instructions the expressions take."""
+    return sum(expr.op.cost if isinstance(expr, Apply) else not isinstance(expr, Const) for expr in walk(roots))
+
+
+class Rewriter:
+    """Rebuilds expressions from the leaves up, putting `values` for symbols and passing each result to `change`.
+
+    Expressions in `replaced` are swapped whole. What it has rebuilt is remembered, so sharing survives.
+    """
+
+    def __init__(
+        self, values: Mapping[Symbol, Index] | None = None, change: Callable[[Expr], Expr] | None = None,
+        replaced: Mapping[Expr, Expr] | None = None,
+    ) -> None:  # fmt: skip
+        self._values: dict[Atom, Index] = dict((values or {}).items())
+        self._change = change
+        self._done = dict(replaced or {})
+
+    def index(self, index: Index) -> Index:
+        for lookup in lookups([index]):
+            self._values[lookup] = Lookup(self(lookup.value), lookup.limit).index
+        return algebra.substitute(index, self._values) if self._values else index
+
+    def guards(self, guards: Guards) -> Guards:
+        return open_guards(map(self.index, guards))
+
+    def __call__(self, root: Expr) -> Expr:
+        done = self._done
+        for expr in postorder([root], lambda each: () if each in done else each.operands):
+            if expr not in done:
+                operands = tuple([done[each] for each in expr.operands])
+                rebuilt = expr.rebuild(operands, tuple(map(self.index, expr.indices)))
+                done[expr] = self._change(rebuilt) if self._change else rebuilt
+        return done[root]

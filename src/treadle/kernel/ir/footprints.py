@@ -1,0 +1,106 @@
+"""Which elements an access touches, found by trying points of its loops. A clash that is found has a witness."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.ir.index import Atom, Index, Quotient, Remainder, Symbol, offset, symbols, terms
+from treadle.kernel.ir.expression import Guards, Storage
+from treadle.kernel.ir.stages import Axis
+
+MOST_POINTS = 1 << 16
+"""Of an access with more points, only those near the ends of its longest axes are tried."""
+
+_Integers: TypeAlias = NDArray[np.int64]
+
+
+class Access(NamedTuple):
+    storage: Storage
+    address: Index
+    guards: Guards
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols(self.address).union(*map(symbols, self.guards))
+
+
+def _steps(address: Index) -> list[tuple[int, int]] | None:
+    """The stride and the extent of each axis in an affine address, finest first."""
+    if any(atom.operands for atom, _ in terms(address)):
+        return None
+    return sorted((abs(step), atom.bounds[1] + 1) for atom, step in terms(address) if atom.bounds[1] > 0)
+
+
+def is_one_to_one(address: Index) -> bool:
+    """Whether its strides prove that different values of its axes give different elements."""
+    steps, span = _steps(address), 0
+    for step, extent in steps or ():
+        if step <= span:
+            return False
+        span += step * (extent - 1)
+    return steps is not None
+
+
+def covers(access: Access) -> bool:
+    """Whether its strides prove that it touches every element of its buffer."""
+    count = math.prod(extent for _, extent in _steps(access.address) or ())
+    return not access.guards and is_one_to_one(access.address) and count == access.storage.size
+
+
+def _evaluated(index: Index, values: Mapping[Symbol, _Integers]) -> Any:
+    def of(atom: Atom) -> Any:
+        if isinstance(atom, Symbol):
+            return values[atom]
+        parts = [_evaluated(operand, values) for operand in atom.operands]
+        if isinstance(atom, Quotient | Remainder):
+            return np.divmod(*parts)[isinstance(atom, Remainder)]
+        return math.prod(parts)
+
+    return sum((of(atom) * factor for atom, factor in terms(index)), offset(index))
+
+
+def _tried(access: Access, others: Iterable[Axis], *indices: Index) -> list[_Integers]:
+    """The values of `indices` at points where the guards hold. Of `others` that the access ignores, the ends do."""
+    counts = {axis.symbol: min(axis.size, 2) for axis in others} | {each: each.bounds[1] + 1 for each in access.symbols}
+    order = sorted(counts, key=str)
+    while math.prod(counts.values()) > MOST_POINTS:
+        longest = max(order, key=counts.__getitem__)
+        counts[longest] = (counts[longest] + 1) // 2
+    ends = (np.arange(-(counts[each] // 2), (counts[each] + 1) // 2) % (each.bounds[1] + 1) for each in order)
+    values = dict(zip(order, np.meshgrid(*ends, indexing="ij", sparse=True)))
+    is_inside = np.ones([counts[each] for each in order], bool)
+    for guard in access.guards:
+        is_inside &= _evaluated(guard, values) >= 0
+    return [np.broadcast_to(_evaluated(index, values), is_inside.shape)[is_inside] for index in indices]
+
+
+def elements(access: Access) -> set[int] | None:
+    """Every address that it touches, or None if there are too many points to try."""
+    if math.prod(each.bounds[1] + 1 for each in access.symbols) > MOST_POINTS:
+        return None
+    return set(_tried(access, (), access.address)[0].tolist())
+
+
+def clash(first: Access, second: Access, axis: Axis, fixed: Sequence[Axis] = ()) -> bool:
+    """Whether the two were seen to touch one element at different values of `axis`, and equal values of `fixed`."""
+    is_alike = first.address == second.address and axis.symbol in symbols(first.address)
+    if first.storage is not second.storage or axis.size == 1 or (is_alike and is_one_to_one(first.address)):
+        return False
+    fixed = [each for each in fixed if each.symbol in first.symbols & second.symbols]
+
+    def touches(access: Access) -> list[_Integers]:
+        place = access.address
+        for each in fixed:
+            place = place * each.size + each.index
+        return _tried(access, [axis], place, axis.index)
+
+    (places, values), (other_places, other_values) = touches(first), touches(second)
+    common = np.intersect1d(places, other_places)
+    places, values = np.concatenate([places, other_places]), np.concatenate([values, other_values])
+    is_common = np.isin(places, common)
+    return len(np.unique(places[is_common] * axis.size + values[is_common])) > len(common)

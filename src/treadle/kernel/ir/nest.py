@@ -1,0 +1,167 @@
+"""The nest form: plain statements, with every accumulator, bound and guard spelled out."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from treadle.ir.index import Symbol, symbols
+from treadle.ir.opt import AxisType
+from treadle.kernel.ir.expression import Expr, Guards, Space, Storage, loads
+from treadle.kernel.ir.stages import THREADS, TILE, Axis, Store, expressions_of
+from treadle.kernel.ir.text import INDENT, axis_text, guards_text, store_lines, value_text
+from treadle.kernel.lower.prefetch import Prefetch
+from treadle.support.errors import verify
+from treadle.support.memory import aligned
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Makes the stores once for each register copy in `tile`, on all its lanes, except where a guard fails."""
+
+    tile: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    guards: Guards = ()
+    prefetches: tuple[Prefetch, ...] = ()
+
+    @property
+    def lane(self) -> Axis | None:
+        return next((axis for axis in self.tile if axis.type is AxisType.VECTOR), None)
+
+    @property
+    def threads(self) -> list[Axis]:
+        """Its points go to the first threads of the block, in row-major order. The others idle."""
+        return [axis for axis in self.tile if axis.type in THREADS]
+
+
+@dataclass(frozen=True)
+class For:
+    """Runs `body` with the counter of `axis` going from `start` up to `stop`."""
+
+    axis: Axis
+    start: Expr
+    stop: Expr
+    body: Block
+
+
+@dataclass(frozen=True)
+class If:
+    """`then` is the likelier branch."""
+
+    guards: Guards
+    then: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """No thread of the block goes on until all have come here, and then each sees what the others wrote."""
+
+
+Statement: TypeAlias = Assign | For | If | Barrier
+Block: TypeAlias = tuple[Statement, ...]
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    pending = list(block[::-1])
+    while pending:
+        yield (statement := pending.pop())
+        if isinstance(statement, For | If):
+            pending += (statement.body if isinstance(statement, For) else statement.then + statement.otherwise)[::-1]
+
+
+def assignments(block: Block) -> Iterator[Assign]:
+    return (each for each in statements(block) if isinstance(each, Assign))
+
+
+def written_in(block: Block) -> list[Storage]:
+    return list(dict.fromkeys(store.storage for each in assignments(block) for store in each.stores))
+
+
+def read_in(block: Block) -> set[Storage]:
+    return {each.storage for assign in assignments(block) for each in loads(expressions_of(assign.stores))}
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Each point of `threads` is a task that runs `body`. The arguments are those of the kernel."""
+
+    buffers: tuple[Storage, ...]
+    variables: tuple[Symbol, ...]
+    threads: tuple[Axis, ...]
+    body: Block
+
+    @functools.cached_property
+    def block_size(self) -> int:
+        """How many threads run each task."""
+        return max((math.prod(axis.size for axis in each.threads) for each in assignments(self.body)), default=1)
+
+    @functools.cached_property
+    def scratch_offsets(self) -> dict[Storage, int]:
+        offsets, end = {}, 0
+        for storage in written_in(self.body):
+            if storage.space is Space.LOCAL:
+                offsets[storage], end = end, end + aligned(storage.size * storage.dtype.itemsize)
+        return offsets
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The scratch memory that each task needs."""
+        return sum(aligned(storage.size * storage.dtype.itemsize) for storage in self.scratch_offsets)
+
+
+def _block_lines(block: Block) -> list[str]:
+    lines = []
+    for statement in block:
+        match statement:
+            case For(axis, start, stop, body):
+                lines += [f"for {axis.name} in {value_text(start)} .. {value_text(stop)}", *_indented(body)]
+            case If(guards, then, otherwise):
+                lines += [f"if {guards_text(guards)}", *_indented(then)]
+                lines += ["else", *_indented(otherwise)] if otherwise else []
+            case Barrier():
+                lines.append("barrier")
+            case Assign(tile, stores, guards):
+                lines += [", ".join(map(axis_text, tile))] if tile else []
+                lines += [INDENT * bool(tile) + line for line in store_lines(stores, guards)]
+                lines += [f"{INDENT * bool(tile)}prefetch {each.name}[{at}]" for each, at, _ in statement.prefetches]
+    return lines
+
+
+def _indented(block: Block) -> list[str]:
+    return [INDENT + line for line in _block_lines(block)]
+
+
+def nest_text(nest: Nest) -> str:
+    lines = [f"{each.space.name.lower()} {each}" for each in written_in(nest.body) if each.space is not Space.GLOBAL]
+    if not nest.threads:
+        return "\n".join(lines + _block_lines(nest.body))
+    return "\n".join([*lines, ", ".join(map(axis_text, nest.threads)), *_indented(nest.body)])
+
+
+def verify_nest(nest: Nest) -> None:
+    known = {*nest.buffers, *(each for each in written_in(nest.body) if each.space is not Space.GLOBAL)}
+    pending = [(nest.body, frozenset([*nest.variables, *(axis.symbol for axis in nest.threads)]))]
+    while pending:
+        block, bound = pending.pop()
+        for statement in block:
+            used: frozenset[Symbol] = frozenset()
+            match statement:
+                case For(axis, start, stop, body):
+                    used = start.symbols | stop.symbols
+                    verify(axis.symbol not in bound, f"the loop {axis.name} is inside itself")
+                    pending.append((body, bound | {axis.symbol}))
+                case If(guards, then, otherwise):
+                    used = frozenset().union(*map(symbols, guards))
+                    pending.append((then + otherwise, bound))
+                case Assign(tile, stores, guards):
+                    values, indices = expressions_of(stores), [*guards, *(store.address for store in stores)]
+                    used = frozenset().union(*(each.symbols for each in values), *map(symbols, indices))
+                    used -= {axis.symbol for axis in tile}
+                    verify(all(axis.type in TILE for axis in tile), "a serial axis is in a tile")
+                    verify(all(each.storage in known for each in loads(values)), "an unknown buffer is read")
+                    verify(all(each.value.dtype is each.storage.dtype for each in stores), "a store changes dtype")
+            verify(used <= bound, f"{set(used - bound)} are not bound")

@@ -1,0 +1,225 @@
+"""The kernel form: stages in order, each inside a path of named, typed loops.
+
+Stages that stand together and whose paths start alike share those loops, so the paths spell out one tree.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from treadle.ir.index import Index, Symbol, high, symbols
+from treadle.ir.opt import AxisType, Opt
+from treadle.kernel.ir.expression import Expr, Guards, Load, Rewriter, Space, Storage, Total, loads, lookups, walk
+from treadle.support.errors import verify
+from treadle.targets.matrix_units import CoreUse
+
+SERIAL = (AxisType.LOOP, AxisType.REDUCE)
+COPIES = (AxisType.UPCAST, AxisType.UNROLL)
+GRID = (AxisType.THREAD, AxisType.GLOBAL)
+"""Each point of these is a task: the work of one CPU thread, or of one block of GPU threads."""
+THREADS = (AxisType.LOCAL, AxisType.GROUP_REDUCE, AxisType.WARP)
+"""A stage's points along these, in row-major order, go to the threads of a block."""
+TILE = (*THREADS, *COPIES, AxisType.VECTOR)
+"""These belong to one stage and stand inside all its loops, so every thread of a block takes the same path."""
+_DEPTHS = {
+    role: depth
+    for depth, roles in enumerate([GRID, SERIAL, THREADS[:2], THREADS[2:], COPIES, [AxisType.VECTOR]])
+    for role in roles
+}
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A loop. An `ordered` one carries a dependence from each iteration to the next, as in a running sum."""
+
+    name: str
+    extent: Index
+    type: AxisType = AxisType.LOOP
+    ordered: bool = False
+    is_fenced: bool = False
+    """Each iteration ends at a barrier."""
+
+    @functools.cached_property
+    def symbol(self) -> Symbol:
+        return Symbol(self.name, 0, max(high(self.extent) - 1, 0))
+
+    @property
+    def index(self) -> Index:
+        return self.symbol.index
+
+    @property
+    def size(self) -> int:
+        """The greatest extent."""
+        return high(self.extent)
+
+    @property
+    def depth(self) -> int:
+        """A path has the grid outermost, then serial loops, a block's threads, register copies, and lanes."""
+        return _DEPTHS[self.type]
+
+
+class Store(NamedTuple):
+    storage: Storage
+    address: Index
+    value: Expr
+
+    def rewritten(self, rewriter: Rewriter) -> Store:
+        return Store(self.storage, rewriter.index(self.address), rewriter(self.value))
+
+
+def expressions_of(stores: Iterable[Store]) -> list[Expr]:
+    return [expr for store in stores for expr in (store.value, *(each.value for each in lookups([store.address])))]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """At each point of `axes` where `guards` hold, computes all the values and then stores them.
+
+    The values may share one `Total`. It runs over the `reduced` axes, and leaves out terms where `term_guards` fail.
+    """
+
+    axes: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    reduced: frozenset[str] = frozenset()
+    guards: Guards = ()
+    term_guards: Guards = ()
+    support: Guards = ()
+    """Where one of these fails, the terms are the identity and the values are unread, so they may be skipped."""
+    core: CoreUse | None = None
+    is_only_padded: bool = True
+    """The guards rule out nothing but padding, so a scratch buffer that has room for it may take it."""
+
+    @functools.cached_property
+    def total(self) -> Total | None:
+        return next((expr for expr in walk(expressions_of(self.stores)) if isinstance(expr, Total)), None)
+
+    @functools.cached_property
+    def loads(self) -> list[Load]:
+        return loads(expressions_of(self.stores))
+
+    @property
+    def accesses(self) -> list[Load | Store]:
+        return [*self.stores, *self.loads]
+
+    @functools.cached_property
+    def indices(self) -> list[Index]:
+        """Every address, guard and index value."""
+        inner = [index for expr in walk(expressions_of(self.stores)) for index in expr.indices]
+        return [*(store.address for store in self.stores), *inner, *self.guards, *self.term_guards, *self.support]
+
+    @functools.cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset().union(*map(symbols, self.indices))
+
+    def reduces(self, axis: Axis) -> bool:
+        return axis.name in self.reduced
+
+    def rewritten(self, rewriter: Rewriter) -> Stage:
+        return replace(
+            self,
+            stores=tuple(store.rewritten(rewriter) for store in self.stores),
+            guards=rewriter.guards(self.guards),
+            term_guards=rewriter.guards(self.term_guards),
+            support=rewriter.guards(self.support),
+        )
+
+    def reindexed(self, old: Sequence[Axis], new: Sequence[Axis], values: dict[Symbol, Index]) -> Stage:
+        """With the loops `old`, whose counters become `values`, replaced by `new`."""
+        place = self.axes.index(old[0])
+        axes = [*self.axes[:place], *new, *(axis for axis in self.axes[place:] if axis not in old)]
+        reduced = self.reduced - {axis.name for axis in old}
+        return replace(
+            self.rewritten(Rewriter(values)),
+            axes=tuple(sorted(axes, key=lambda axis: axis.depth)),
+            reduced=reduced.union(axis.name for axis in new) if self.reduces(old[0]) else reduced,
+        )
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its arguments are the addresses of `buffers`, then the values of `variables`. `opts` made it what it is."""
+
+    stages: tuple[Stage, ...]
+    buffers: tuple[Storage, ...]
+    variables: tuple[Symbol, ...] = ()
+    opts: tuple[Opt, ...] = ()
+    title: str = ""
+    """The name that its author gave it."""
+    warp: int = 0
+    """How many threads can exchange values without memory, on the target that the opts were applied for."""
+
+    @functools.cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        """Every loop, in nest order."""
+        return tuple(dict.fromkeys(axis for stage in self.stages for axis in stage.axes))
+
+    @property
+    def written(self) -> list[Storage]:
+        return list(dict.fromkeys(store.storage for stage in self.stages for store in stage.stores))
+
+    @property
+    def staged_bytes(self) -> int:
+        return sum(each.size * each.dtype.itemsize for each in self.written if each.space is Space.LOCAL)
+
+    @property
+    def operands(self) -> list[Storage]:
+        """The buffers that are only read."""
+        written = self.written
+        return [buffer for buffer in self.buffers if buffer not in written]
+
+    @property
+    def name(self) -> str:
+        kind = "reduce" if any(stage.reduced for stage in self.stages) else "map"
+        extents = (str(axis.size) + "v" * (not isinstance(axis.extent, int)) for axis in self.axes)
+        return "_".join([self.title or kind, *extents])
+
+    def inside(self, axis: Axis) -> list[Stage]:
+        return [stage for stage in self.stages if axis in stage.axes]
+
+    def with_stages(self, stages: Iterable[Stage]) -> Kernel:
+        return replace(self, stages=tuple(stages))
+
+    def fresh_names(self, stem: str) -> Iterator[str]:
+        """Names that start with `stem`, and that no axis has."""
+        taken = {axis.name for axis in self.axes}
+        candidates = itertools.chain([stem], (f"{stem}{number}" for number in itertools.count(2)))
+        return (name for name in candidates if name not in taken)
+
+
+def branches(stages: Sequence[Stage], depth: int) -> list[tuple[Axis | None, list[Stage]]]:
+    """The children of a loop that `stages` share down to `depth`: a shared loop with its stages, or a lone stage."""
+    found: list[tuple[Axis | None, list[Stage]]] = []
+    for head, group in itertools.groupby(stages, lambda stage: stage.axes[depth : depth + 1]):
+        members = list(group)
+        is_shared = head and (len(members) > 1 or head[0].is_fenced)
+        found += [(head[0], members)] if is_shared else [(None, [stage]) for stage in members]
+    return found
+
+
+def verify_kernel(kernel: Kernel) -> None:
+    verify(len({axis.name for axis in kernel.axes}) == len(kernel.axes), "two axes have one name")
+    for axis in kernel.axes:
+        places = [place for place, stage in enumerate(kernel.stages) if axis in stage.axes]
+        paths = {stage.axes[: stage.axes.index(axis)] for stage in kernel.inside(axis)}
+        verify(len(paths) == 1 and places[-1] - places[0] + 1 == len(places), f"{axis.name} is not one loop")
+        verify(axis.type not in TILE or (len(places) == 1 and isinstance(axis.extent, int)), f"{axis.name} is no tile")
+        verify(axis.type not in GRID or len(places) == len(kernel.stages), f"{axis.name} leaves a stage out")
+    ready = set(kernel.buffers)
+    for stage in kernel.stages:
+        depths = [axis.depth for axis in stage.axes]
+        verify(depths == sorted(depths), "a stage's axes are out of order")
+        verify(sum(axis.type is AxisType.VECTOR for axis in stage.axes) <= 1, "a stage has two lane axes")
+        known = {*kernel.variables, *(axis.symbol for axis in stage.axes)}
+        verify(stage.symbols <= known, f"{set(stage.symbols - known)} are not bound")
+        totals = [expr for expr in walk(expressions_of(stage.stores)) if isinstance(expr, Total)]
+        verify(len(totals) == bool(stage.reduced), "a stage needs one total exactly if it reduces")
+        verify(all(each.storage in ready for each in stage.loads), "a buffer is read before it is written")
+        for store in stage.stores:
+            verify(store.value.dtype is store.storage.dtype, f"a store to {store.storage} has the wrong dtype")
+            verify(store.storage in ready or store.storage.space is not Space.GLOBAL, f"{store.storage} is no argument")
+            verify(not any(each.name in stage.reduced for each in symbols(store.address)), "a store is inside its sum")
+            ready.add(store.storage)

@@ -1,0 +1,45 @@
+"""How much a kernel, as the scheduler made it, computes and touches: the numerators of GFLOP/s and GB/s."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from treadle.ir.index import Symbol, evaluate, symbols
+from treadle.ir.ops import Op
+from treadle.kernel.ir.expression import Apply, Space, Storage, Total, loads, walk
+from treadle.kernel.ir.stages import Axis, Kernel, expressions_of
+
+_OPERATIONS = {Op.FMA: 2, Op.CAST: 0, Op.BITCAST: 0}
+
+
+def _points(axes: Iterable[Axis], values: Mapping[Symbol, int]) -> int:
+    return math.prod(evaluate(axis.extent, values) for axis in axes)
+
+
+def operations(kernel: Kernel, values: Mapping[Symbol, int]) -> int:
+    """Each op counts once for every point of the loops that it varies along; a maths function counts as one."""
+    count, shared = 0, {axis for axis in kernel.axes if len(kernel.inside(axis)) > 1}
+    for stage in kernel.stages:
+        in_term = set(walk([stage.total])) if stage.total else set()
+        for expr in walk(expressions_of(stage.stores)):
+            axes = [
+                axis
+                for axis in stage.axes
+                if (axis.symbol in expr.symbols or (axis in shared and loads([expr])))
+                and (expr in in_term or not stage.reduces(axis))
+            ]
+            weight = _OPERATIONS.get(expr.op, 1) if isinstance(expr, Apply) else isinstance(expr, Total)
+            count += weight * _points(axes, values)
+    return count
+
+
+def bytes_touched(kernel: Kernel, values: Mapping[Symbol, int]) -> int:
+    """Each element of a tensor counts once, however often it is read."""
+    elements: dict[Storage, int] = {}
+    for stage in kernel.stages:
+        for access in stage.accesses:
+            if (storage := access.storage).space is Space.GLOBAL:
+                points = _points((axis for axis in stage.axes if axis.symbol in symbols(access.address)), values)
+                elements[storage] = max(elements.get(storage, 0), min(points, storage.size))
+    return sum(count * storage.dtype.itemsize for storage, count in elements.items())

@@ -1,0 +1,1 @@
+"""Internal: from a kernel to a nest that a back end can render."""

@@ -1,0 +1,164 @@
+"""Guards as statements: loop bounds where they can be, conditions on whole tiles, and masks at the edges alone."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from treadle.ir.index import Index, high, low, stride, substitute, symbols
+from treadle.ir.ops import Op
+from treadle.ir.opt import AxisType
+from treadle.kernel.ir.expression import Expr, Guards, IndexValue, Load, Rewriter, Space, load, never_hold, open_guards
+from treadle.kernel.ir.footprints import is_one_to_one
+from treadle.kernel.ir.nest import Assign, Block, For, If
+from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Store
+from treadle.kernel.lower.prefetch import Prefetch
+
+MOST_CUTS = 4
+"""Each is one more copy of a tile's code."""
+
+
+def at_corner(guard: Index, axes: Sequence[Axis], is_best: bool) -> Index:
+    """The greatest or least value of `guard` over `axes`. Guards are affine in the loop counters."""
+    steps = {axis: stride(guard, axis.symbol) or 0 for axis in axes}
+    return substitute(
+        guard, {axis.symbol: axis.extent - 1 if (step > 0) == is_best else 0 for axis, step in steps.items()}
+    )
+
+
+def _involves(index: Index, axes: Sequence[Axis]) -> bool:
+    return any(axis.symbol in symbols(index) for axis in axes)
+
+
+def conditional(guards: Guards, then: Callable[[], Block], otherwise: Callable[[], Block] = tuple) -> Block:
+    guards = open_guards(guards)
+    if not guards or never_hold(guards):
+        return otherwise() if guards else then()
+    first, second = then(), otherwise()
+    return first if first == second else (If(guards, first, second),)
+
+
+def full_or_edge(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards], Block]) -> Block:
+    """Only a tile that some guard cuts through pays for masks."""
+    whole = tuple(at_corner(guard, tile, is_best=False) for guard in guards)
+    return conditional(whole, lambda: build(()), lambda: build(guards))
+
+
+def _at_edge(guard: Index, tile: Sequence[Axis]) -> Index | None:
+    """What `guard` comes to in a tile that it cuts through, if that is always the same."""
+    start = at_corner(guard, tile, is_best=True)
+    fall = guard - start
+    rest = start % (1 - low(fall))
+    return rest + fall if isinstance(rest, int) else None
+
+
+def by_edges(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards], Block], fixed: Guards = ()) -> Block:
+    """As `full_or_edge`, with a version for each combination of known edges, whose masks are then constants."""
+    for guard in guards if len(guards) + len(fixed) <= 2 else ():
+        if (edge := _at_edge(guard, tile)) is not None:
+            others = tuple(each for each in guards if each != guard)
+            return conditional(
+                (at_corner(guard, tile, is_best=False),),
+                functools.partial(by_edges, others, tile, build, fixed),
+                functools.partial(by_edges, others, tile, build, (*fixed, edge)),
+            )
+    return full_or_edge(guards, tile, lambda left: build(fixed + left))
+
+
+def bounded_loops(
+    axes: Sequence[Axis], tile: Sequence[Axis], guards: Guards, build: Callable[[Guards], Block]
+) -> Block:
+    """Loops over `axes` that skip what `guards` rule out, around `build` of the guards that cut through the tile."""
+
+    def nested(depth: int) -> Block:
+        if depth == len(axes):
+            return build(tuple(guard for guard in guards if _involves(guard, tile)))
+        axis, start, stop = axes[depth], IndexValue(0), IndexValue(axes[depth].extent)
+        limits: list[Expr] = [start, stop]
+        for guard in guards:
+            if step := stride(guard, axis.symbol):
+                rest = at_corner(guard - step * axis.index, [*axes[depth + 1 :], *tile], is_best=True)
+                if step > 0:
+                    limits[0] = limits[0].apply(Op.MAX, IndexValue(-(rest // step)))
+                elif low((end := rest // -step + 1) - axis.extent) < 0:
+                    limits[1] = limits[1].apply(Op.MIN, IndexValue(end))
+        return (For(axis, limits[0], limits[1], nested(depth + 1)),)
+
+    outside = tuple(at_corner(guard, tile, is_best=True) for guard in guards if not _involves(guard, axes))
+    return conditional(outside, lambda: nested(0))
+
+
+def _cuts(guard: Index, tile: Sequence[Axis]) -> list[tuple[int, int]] | None:
+    """If `guard` cuts through a tile's rows in few ways, its least and greatest value at the best row for each."""
+    axes = [axis for axis in tile if axis.symbol in symbols(guard)]
+    if [axis.type for axis in axes] != [AxisType.UPCAST]:
+        return None
+    best, step = at_corner(guard, axes, is_best=True), abs(stride(guard, axes[0].symbol) or 1)
+    span = step * axes[0].size
+    starts = range(max(low(best), 0) // step * step, min(high(best) + 1, span - step), step)
+    cuts = [(start, start + step - 1) for start in starts if low((best - start) % span) < step]
+    return cuts if len(cuts) <= MOST_CUTS else None
+
+
+def loops_by_cuts(
+    axes: Sequence[Axis], tile: Sequence[Axis], guards: Guards, build: Callable[[Guards], Block], fixed: Guards = ()
+) -> Block:
+    """As `bounded_loops`, in any order: first where the guards hold for the whole tile, then where each cut is known.
+
+    So a window that hangs over an edge leaves out some rows of the tile, and no loop has a mask or a branch inside it.
+    """
+    if any(high(first + second) < 0 for first, second in itertools.combinations(guards, 2)):
+        return ()
+    for guard in guards:
+        if (cuts := _cuts(guard, tile)) is not None:
+            others, best = tuple(each for each in guards if each != guard), at_corner(guard, tile, is_best=True)
+            block = loops_by_cuts(axes, tile, (*others, at_corner(guard, tile, is_best=False)), build, fixed)
+            for least, greatest in cuts:
+                limits = (*others, best - least, greatest - best)
+                reached = open_guards(at_corner(each, [*axes, *tile], is_best=True) for each in limits)
+                loops = functools.partial(loops_by_cuts, axes, tile, limits, build, (*fixed, guard - best + least))
+                block += conditional(reached, loops)
+            return block
+    return bounded_loops(axes, tile, guards, lambda cut: full_or_edge(cut, tile, lambda left: build(fixed + left)))
+
+
+def masking(guards: Guards) -> Rewriter:
+    """Guards the loads that could otherwise leave their buffers. The rest may read what nobody uses."""
+
+    def mask(expr: Expr) -> Expr:
+        if not isinstance(expr, Load) or expr.storage.contains(expr.address):
+            return expr
+        relevant = [guard for guard in guards if symbols(guard) & symbols(expr.address)]
+        return load(expr.storage, expr.address, (*expr.guards, *relevant))
+
+    return Rewriter(change=mask)
+
+
+def _has_room(store: Store) -> bool:
+    """Whether every point of the loops, those of the padding too, has an element of scratch to itself."""
+    storage, address = store.storage, store.address
+    return storage.space is Space.LOCAL and storage.contains(address) and is_one_to_one(address)
+
+
+def assignment(tile: Sequence[Axis], stores: Sequence[Store], guards: Guards, is_padding: bool) -> Block:
+    if not guards:
+        return (Assign(tuple(tile), tuple(stores)),)
+    masked = masking(guards)
+    # Scratch that has room for the padding takes it, which spares a mask here and another where it is read.
+    has_room = is_padding and all(map(_has_room, stores))
+    return (Assign(tuple(tile), tuple(each.rewritten(masked) for each in stores), () if has_room else guards),)
+
+
+def hinted(block: Block, hints: tuple[Prefetch, ...]) -> Block:
+    return tuple(replace(each, prefetches=hints) if isinstance(each, Assign) else each for each in block)
+
+
+def plain_stores(axes: Sequence[Axis], stores: Sequence[Store], guards: Guards, is_padding: bool) -> Block:
+    serial, tile = [axis for axis in axes if axis.type in SERIAL], [axis for axis in axes if axis.type in TILE]
+
+    def body(cutting: Guards) -> Block:
+        return full_or_edge(cutting, tile, lambda left: assignment(tile, stores, left, is_padding))
+
+    return bounded_loops(serial, tile, guards, body)

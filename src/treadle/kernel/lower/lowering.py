@@ -1,0 +1,382 @@
+"""Lowering a kernel to a nest: guards become loop bounds or masks, and totals become accumulators."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from treadle.ir.dtype import DType, dtypes
+from treadle.ir.index import Index, flatten, is_affine, low, stride, symbols
+from treadle.ir.ops import Op, identity_of
+from treadle.ir.opt import AxisType
+from treadle.kernel.ir.expression import (
+    Const,
+    Expr,
+    Guards,
+    IndexValue,
+    Load,
+    Rewriter,
+    Shuffle,
+    Space,
+    Storage,
+    Total,
+    cost,
+    load,
+    open_guards,
+)
+from treadle.kernel.ir.nest import Assign, Barrier, Block, For, Nest, read_in, written_in
+from treadle.kernel.ir.reindex import padded, tiled
+from treadle.kernel.ir.stages import (
+    COPIES,
+    GRID,
+    SERIAL,
+    THREADS,
+    TILE,
+    Axis,
+    Kernel,
+    Stage,
+    Store,
+    branches,
+    expressions_of,
+)
+from treadle.kernel.lower.guards import (
+    assignment,
+    at_corner,
+    bounded_loops,
+    by_edges,
+    conditional,
+    full_or_edge,
+    hinted,
+    loops_by_cuts,
+    masking,
+    plain_stores,
+)
+from treadle.kernel.lower.lookahead import with_lookahead
+from treadle.kernel.lower.prefetch import double_buffered, prefetches
+from treadle.kernel.opts.tensor_cores import core_step
+
+LONGEST_CHAIN = 512
+"""The most terms that are added one after another in a register. Of equal terms, these lose under 1e-5."""
+SHORT_SUM = 1024
+"""A sum of no more terms is one chain, since cutting it would cost more than it gains."""
+SUM_BLOCK = 256
+LONGEST_FLOAT32_SUM = 1 << 14
+"""Past this many terms in one lane, the sums of blocks are added in float64."""
+LARGEST_UNROLLED_EPILOGUE = 300
+"""In instructions. A larger one runs as a loop over the register tile, which compiles far sooner."""
+
+
+def _is_float_sum(stage: Stage) -> bool:
+    return stage.total is not None and stage.total.combine is Op.ADD and stage.total.dtype.is_float
+
+
+def _register_run(stage: Stage) -> tuple[list[Axis], int]:
+    """The innermost serial loops that accumulate in registers; and how many terms they add."""
+    run: list[Axis] = []
+    summed = [axis for axis in stage.axes if stage.reduces(axis) and not (stage.core and axis.name in stage.core.names)]
+    chain = math.prod(axis.size for axis in summed if axis.type is AxisType.UNROLL)
+    is_long = _is_float_sum(stage) and math.prod(axis.size for axis in summed) > SHORT_SUM
+    for axis in reversed([axis for axis in stage.axes if axis.type in SERIAL]):
+        if not stage.reduces(axis) or (is_long and chain * axis.size > LONGEST_CHAIN):
+            break
+        run, chain = [axis, *run], chain * axis.size
+    return run, chain
+
+
+def _with_blocked_sums(kernel: Kernel) -> Kernel:
+    for place in range(len(kernel.stages)):
+        stage = kernel.stages[place]
+        run, chain = _register_run(stage)
+        around = [axis for axis in stage.axes if axis.type in SERIAL and axis not in run][-1:]
+        if around and stage.reduces(axis := around[0]) and (most := SUM_BLOCK // chain) > 1:
+            amount = next((each for each in range(most, most // 2, -1) if axis.extent % each == 0), most)
+            if axis.extent % amount != 0:
+                position, kernel = stage.axes.index(axis), padded(kernel, axis, amount)
+                axis = kernel.stages[place].axes[position]
+            kernel = tiled(kernel, axis, amount)
+    return kernel
+
+
+def _with_guarded_empty_sums(kernel: Kernel) -> Kernel:
+    """An outer reduction loop runs once even if it is empty, since its last iteration writes the result."""
+
+    def guarded(stage: Stage) -> Stage:
+        outer = [axis for axis in stage.axes if axis.type is AxisType.REDUCE and low(axis.extent) < 1]
+        own = tuple(axis.extent - 1 - axis.index for axis in outer if stage.reduces(axis))
+        others = tuple(axis.extent - 1 - axis.index for axis in outer if not stage.reduces(axis))
+        return replace(stage, guards=stage.guards + others, term_guards=stage.term_guards + own)
+
+    return kernel.with_stages(map(guarded, kernel.stages))
+
+
+def _with_support_as_guards(kernel: Kernel) -> Kernel:
+    def guarded(stage: Stage) -> Stage:
+        on_terms = tuple(guard for guard in stage.support if any(each.name in stage.reduced for each in symbols(guard)))
+        others = tuple(guard for guard in stage.support if guard not in on_terms)
+        return replace(stage, guards=stage.guards + others, term_guards=stage.term_guards + on_terms, support=())
+
+    return kernel.with_stages(map(guarded, kernel.stages))
+
+
+def _without_padding_terms(stage: Stage) -> Stage:
+    """A convolution skips the terms in which its window is over padding, unless only some lanes have them."""
+    if stage.total is None or not _is_float_sum(stage) or getattr(term := stage.total.term, "op", None) is not Op.MUL:
+        return stage
+    lanes = {axis.symbol for axis in stage.axes if axis.type in TILE and axis.type not in COPIES}
+    summed = {axis.symbol for axis in stage.axes if stage.reduces(axis)}
+    outputs = {axis.symbol for axis in stage.axes} - summed
+
+    def is_window_edge(guard: Index) -> bool:
+        used = symbols(guard)
+        return is_affine(guard) and not used & lanes and bool(used & summed and used & outputs)
+
+    for factor, other in itertools.permutations(term.operands):
+        is_reused = bool((other.symbols - factor.symbols) & outputs)
+        if isinstance(factor, Load) and is_reused and (moved := tuple(filter(is_window_edge, factor.guards))):
+            plain = load(factor.storage, factor.address, (each for each in factor.guards if each not in moved))
+            stage = stage.rewritten(Rewriter(replaced={stage.total: Total(Op.ADD, plain * other)}))
+            return replace(stage, term_guards=stage.term_guards + moved)
+    return stage
+
+
+def _whole_loop(axis: Axis, body: Block) -> For:
+    stop: Expr = IndexValue(axis.extent)
+    is_forced = axis.type is AxisType.REDUCE and low(axis.extent) < 1
+    return For(axis, IndexValue(0), stop.apply(Op.MAX, 1) if is_forced else stop, body)
+
+
+class _Reduction:
+    """Lowers a stage that has a total.
+
+    The innermost reduction loops, its `run`, accumulate into a tile of registers. Reduction loops further out, if there
+    are any, accumulate into scratch that is indexed by the output loops inside them. Their last iteration runs the
+    epilogue. Other stages may share the run's loops, and then its `opening` and `closing` stand outside those.
+    """
+
+    def __init__(self, kernel: Kernel, stage: Stage) -> None:
+        assert stage.total is not None
+        self.stage, self.total, self.number = stage, stage.total, kernel.stages.index(stage)
+        self.hints, self.warp = prefetches(kernel, stage), kernel.warp
+        self.run = _register_run(stage)[0]
+        self.around = [axis for axis in stage.axes if axis.type not in TILE and axis not in self.run]
+        self.tile = [axis for axis in stage.axes if axis.type in TILE]
+        self.group = [axis for axis in self.tile if axis.type is AxisType.GROUP_REDUCE]
+        self.outputs = [axis for axis in self.tile if not stage.reduces(axis) or axis in self.group]
+        self.held = [axis for axis in self.tile if axis.type is not AxisType.UNROLL]
+        self.scratch = Space.PRIVATE if any(axis.type in THREADS for axis in self.tile) else Space.LOCAL
+        self.sums = self._buffer("sums", self.total.dtype.arithmetic, self.held, Space.REGISTER)
+
+    def _buffer(self, name: str, dtype: DType, axes: Sequence[Axis], space: Space) -> Load:
+        axes = [axis for axis in axes if axis.type not in THREADS or space is Space.LOCAL]
+        sizes = [axis.size for axis in axes]
+        storage = Storage(f"{name}{self.number}", dtype, math.prod(sizes), space)
+        return Load(storage, flatten([axis.index for axis in axes], sizes), ())
+
+    def _set(self, place: Load, value: Expr, tile: Sequence[Axis], guards: Guards = ()) -> Block:
+        return (Assign(tuple(tile), (Store(place.storage, place.address, value.cast(place.dtype)),), guards),)
+
+    def lowered(self, depth: int) -> Block:
+        """The part of the stage that lies inside its first `depth` loops, which it shares."""
+        if depth > len(self.around):
+            run = self.run[depth - len(self.around) :]
+            return bounded_loops([], self.outputs, self.stage.guards, lambda cut: self._accumulation(run, cut))
+        own = self.around[depth:]
+
+        def tile(guards: Guards) -> Block:
+            return self.opening() + self._accumulation(self.run, guards) + self._finished(guards)
+
+        def nested(start: int, guards: Guards) -> Block:
+            outputs = list(itertools.takewhile(lambda axis: not self.stage.reduces(axis), own[start:]))
+            end = start + len(outputs)
+            if end == len(own):
+                return bounded_loops(outputs, self.outputs, guards, tile)
+            inside = [axis for axis in own[end:] if not self.stage.reduces(axis)] + self.outputs
+            return bounded_loops(outputs, inside, guards, lambda left: (_whole_loop(own[end], nested(end + 1, left)),))
+
+        return nested(0, self.stage.guards)
+
+    def opening(self) -> Block:
+        return self._set(self.sums, Const(identity_of(self.total.combine, self.total.dtype)), self.held)
+
+    def closing(self) -> Block:
+        return bounded_loops([], self.outputs, self.stage.guards, self._finished)
+
+    @property
+    def _member(self) -> Index:
+        return flatten([axis.index for axis in self.group], [axis.size for axis in self.group])
+
+    def _by_shuffles(self, own: Load, count: int) -> tuple[Block, Load]:
+        combine = self.total.combine
+        block: Block = ()
+        for step in range(min(count, self.warp).bit_length() - 1):
+            block += self._set(own, own.apply(combine, Shuffle(own, 1 << step)), self.outputs)
+        if count > self.warp:
+            warps = Axis("warps", count // self.warp)
+            row = self._buffer(
+                "group", own.dtype, [*(axis for axis in self.outputs if axis not in self.group), warps], Space.LOCAL
+            )
+            first = row.address - warps.index
+            mine = Load(row.storage, first + self._member // self.warp, ())
+            parts: list[Expr] = [Load(row.storage, first + number, ()) for number in range(warps.size)]
+            block += (Barrier(), *self._set(mine, own, self.outputs, (-(self._member % self.warp),)), Barrier())
+            block += self._set(own, functools.reduce(lambda a, b: a.apply(combine, b), parts), self.outputs)
+        return block, own
+
+    def _across_group(self, own: Load) -> tuple[Block, Load]:
+        """Gives every thread of the group its total: by shuffles in a warp, and else by halving a shared row."""
+        threads, count = (
+            [axis for axis in self.outputs if axis.type in THREADS],
+            math.prod(axis.size for axis in self.group),
+        )
+        is_innermost = threads[-len(self.group) :] == self.group and count & count - 1 == 0
+        if self.warp and is_innermost and math.prod(axis.size for axis in threads) % self.warp == 0:
+            return self._by_shuffles(own, count)
+        others = [axis for axis in self.outputs if axis not in self.group]
+        row = self._buffer("group", own.dtype, others + self.group, Space.LOCAL)
+        member = self._member
+        block = (Barrier(), *self._set(row, own, self.outputs), Barrier())
+        while count > 1:
+            half = (count + 1) // 2
+            has_partner = (count - half - 1 - member,)
+            pair = (load(row.storage, row.address + shift, has_partner) for shift in (0, half))
+            block += (
+                *self._set(row, next(pair).apply(self.total.combine, *pair), self.outputs, has_partner),
+                Barrier(),
+            )
+            count = half
+        return block, Load(row.storage, row.address - member, ())
+
+    def _finished(self, guards: Guards) -> Block:
+        combine, result = self.total.combine, self.sums
+        block: Block = ()
+        if self.held != self.outputs:
+            result = self._buffer("across", result.dtype, self.outputs, Space.REGISTER)
+            block += self._set(result, Total(combine, self.sums), self.held)
+        if self.group:
+            sharing, result = self._across_group(result)
+            block += sharing
+            if any(store.storage.space is not Space.PRIVATE for store in self.stage.stores):
+                guards += open_guards(-axis.index for axis in self.group)
+        outer = [axis for axis in self.around if self.stage.reduces(axis)]
+        if not outer:
+            return block + self._epilogue(result, guards)
+
+        length = math.prod(axis.size for axis in self.stage.axes if self.stage.reduces(axis) and axis not in self.held)
+        dtype = dtypes.float64 if _is_float_sum(self.stage) and length > LONGEST_FLOAT32_SUM else result.dtype
+        inside = [axis for axis in self.around[self.around.index(outer[0]) :] if axis not in outer]
+        partial = self._buffer("partial", dtype, inside + self.outputs, self.scratch)
+        merged = self._buffer("merged", dtype, self.outputs, Space.REGISTER)
+        block += conditional(
+            tuple(-axis.index for axis in outer),
+            lambda: self._set(merged, result, self.outputs),
+            lambda: self._set(merged, partial.apply(combine, result.cast(dtype)), self.outputs),
+        )
+        return block + conditional(
+            tuple(axis.index + 1 - axis.extent for axis in outer),
+            lambda: self._epilogue(merged, guards),
+            lambda: self._set(partial, merged, self.outputs),
+        )
+
+    def _accumulation(self, run: Sequence[Axis], guards: Guards) -> Block:
+        lanes = [axis for axis in self.outputs if axis.type not in COPIES]
+
+        def update(output_guards: Guards, term_guards: Guards) -> Block:
+            term = masking(output_guards + term_guards)(self.total.term).cast(self.sums.dtype)
+            if self.stage.core:
+                return (core_step(self.stage, self.tile, term, self.sums, term_guards),)
+            if _is_float_sum(self.stage) and getattr(term, "op", None) is Op.MUL:
+                value = term.operands[0].apply(Op.FMA, term.operands[1], self.sums)
+            else:
+                value = self.sums.apply(self.total.combine, term)
+            # Copies that lie wholly in the padding are left out.
+            constant = (guard for guard in output_guards if symbols(guard) <= {axis.symbol for axis in self.outputs})
+            needed = open_guards(at_corner(guard, lanes, is_best=True) for guard in constant)
+            return hinted(self._set(self.sums, value, self.tile, needed + term_guards), self.hints)
+
+        def terms(output_guards: Guards) -> Block:
+            return loops_by_cuts(run, self.tile, self.stage.term_guards, functools.partial(update, output_guards))
+
+        return by_edges(guards, self.outputs, terms)
+
+    def _epilogue(self, result: Load, guards: Guards) -> Block:
+        def stores_of(value: Load) -> list[Store]:
+            rewriter = Rewriter(replaced={self.total: value.cast(self.total.dtype)})
+            return [store.rewritten(rewriter) for store in self.stage.stores]
+
+        copies = [axis for axis in self.outputs if axis.type in COPIES]
+        size = cost(expressions_of(stores_of(result))) * math.prod(axis.size for axis in copies)
+        is_padding = self.stage.is_only_padded and not self.group
+
+        def finish(cutting: Guards) -> Block:
+            if not copies or self.scratch is Space.PRIVATE or (not cutting and size <= LARGEST_UNROLLED_EPILOGUE):
+                return assignment(self.outputs, stores_of(result), cutting, is_padding)
+            # Copies that are neighbours in memory stay together, so that they can be transposed in registers.
+            # Otherwise a few stay, so that the core has independent work.
+            neighbours = [axis for axis in copies if stride(self.stage.stores[0].address, axis.symbol) == 1]
+            kept = [] if cutting else neighbours or [axis for axis in copies[1:][-1:] if axis.size <= 4]
+            axes = [
+                replace(axis, type=AxisType.LOOP) if axis in copies and axis not in kept else axis
+                for axis in self.outputs
+            ]
+            spilled = self._buffer("spilled", result.dtype, self.outputs, Space.LOCAL)
+            return self._set(spilled, result, self.outputs) + plain_stores(
+                axes, stores_of(spilled), cutting, is_padding
+            )
+
+        return full_or_edge(guards, self.outputs, finish)
+
+
+def _synchronised(parts: Sequence[Block], is_repeated: bool) -> Block:
+    """The parts in order, with a barrier wherever one may touch what other threads touched in an earlier one."""
+    accesses = [
+        [
+            {each for each in found if each.space in (Space.LOCAL, Space.GLOBAL)}
+            for found in (read_in(part), written_in(part))
+        ]
+        for part in parts
+    ]
+    pending: list[int] = []
+
+    def conflicts(number: int) -> bool:
+        reads, writes = accesses[number]
+        earlier = (accesses[each] for each in pending if each != number)
+        return any(written & (reads | writes) or read & writes for read, written in earlier)
+
+    block: Block = ()
+    for number, part in enumerate(parts):
+        if conflicts(number):
+            block, pending = (*block, Barrier()), []
+        block += part
+        pending.append(number)
+    return (*block, Barrier()) if is_repeated and any(map(conflicts, range(len(parts)))) else block
+
+
+def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeated: bool = False) -> Block:
+    parts: list[Block] = []
+    for axis, members in branches(stages, depth):
+        stage = members[0]
+        if axis is not None:
+            open_here = [_Reduction(kernel, each) for each in members if _register_run(each)[0][:1] == [axis]]
+            parts += [each.opening() for each in open_here]
+            body = _lower_stages(kernel, members, depth + 1, is_repeated=True)
+            parts.append((_whole_loop(axis, (*body, Barrier()) if axis.is_fenced else body),))
+            parts += [each.closing() for each in open_here]
+        elif stage.total is None:
+            block = plain_stores(stage.axes[depth:], stage.stores, stage.guards, stage.is_only_padded)
+            parts.append(with_lookahead(block, kernel, stage))
+        else:
+            reduction = _Reduction(kernel, stage)
+            parts.append(with_lookahead(reduction.lowered(depth), kernel, stage, reduction.run))
+    has_threads = any(axis.type in THREADS for axis in kernel.axes)
+    return _synchronised(parts, is_repeated) if has_threads else sum(parts, ())
+
+
+@functools.lru_cache(64)
+def lower(kernel: Kernel) -> Nest:
+    kernel = kernel.with_stages(map(_without_padding_terms, kernel.stages))
+    kernel = double_buffered(_with_guarded_empty_sums(_with_blocked_sums(_with_support_as_guards(kernel))))
+    grid = tuple(axis for axis in kernel.axes if axis.type in GRID)
+    return Nest(kernel.buffers, kernel.variables, grid, _lower_stages(kernel, kernel.stages, len(grid)))

@@ -1,0 +1,1 @@
+"""Internal: the checked transformations of a kernel's loops."""

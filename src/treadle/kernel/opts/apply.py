@@ -1,0 +1,234 @@
+"""Opts. Each checks its conditions and then gives a new kernel, or refuses with the condition that failed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from treadle.ir.index import ceil_divide, flatten, high
+from treadle.ir.opt import AxisType, Opt, OptOps
+from treadle.kernel.ir.expression import Expr, Load, Rewriter, Space, load, open_guards
+from treadle.kernel.ir.nest import written_in
+from treadle.kernel.ir.reindex import padded
+from treadle.kernel.ir.stages import COPIES, GRID, THREADS, TILE, Axis, Kernel, Stage, Store
+from treadle.kernel.lower.guards import at_corner
+from treadle.kernel.lower.lowering import lower
+from treadle.kernel.opts.refusal import Refusal, demand
+from treadle.kernel.opts.staging import stage_operand
+from treadle.kernel.opts.tensor_cores import use_core
+from treadle.support.errors import KernelOptError
+from treadle.targets.target import Target
+
+_OUTPUT_PIECES = (AxisType.UPCAST, AxisType.VECTOR, AxisType.THREAD, AxisType.LOCAL, AxisType.LOOP)
+_REDUCTION_PIECES = (AxisType.UNROLL, AxisType.VECTOR, AxisType.GROUP_REDUCE, AxisType.REDUCE)
+PIECES = {
+    **dict.fromkeys([AxisType.GLOBAL, AxisType.THREAD, AxisType.LOOP, AxisType.LOCAL], _OUTPUT_PIECES),
+    **dict.fromkeys([AxisType.REDUCE, AxisType.GROUP_REDUCE], _REDUCTION_PIECES),
+}
+"""For each role, the roles that may be split from it."""
+LARGEST_PIECE = {AxisType.UPCAST: 16, AxisType.UNROLL: 32, AxisType.VECTOR: 128}
+MOST_COPIES = 256
+"""Of one stage's body. Far more than any register file holds, and still quick to compile."""
+MOST_PRIVATE_BYTES = 16 << 10
+_LETTERS = {
+    AxisType.THREAD: "t", AxisType.LOOP: "l", AxisType.REDUCE: "l", AxisType.UPCAST: "u", AxisType.UNROLL: "u",
+    AxisType.VECTOR: "v", AxisType.LOCAL: "t", AxisType.GROUP_REDUCE: "g",
+}  # fmt: skip
+_UNREDUCED = {AxisType.UNROLL: AxisType.UPCAST, AxisType.GROUP_REDUCE: AxisType.LOCAL}
+"""The role that a piece takes in a stage that only stands inside another's reduction."""
+
+
+def _find_axis(kernel: Kernel, reference: object) -> Axis:
+    for position, axis in enumerate(kernel.axes):
+        if (type(reference) is int and reference == position) or (type(reference) is str and reference == axis.name):
+            return axis
+    known = ", ".join(axis.name for axis in kernel.axes) or "none"
+    raise Refusal(f"{reference!r} is not the name or position of an axis. The axes are: {known}.")
+
+
+def _split_argument(arg: Any) -> tuple[int, AxisType, bool]:
+    kinds = [type(item) for item in arg] if isinstance(arg, tuple) else None
+    demand(
+        kinds in ([int, AxisType], [int, AxisType, bool]),
+        f"the argument must be (amount, AxisType) or (amount, AxisType, top), got {arg!r}.",
+    )
+    return arg[0], arg[1], len(arg) == 3 and arg[2]
+
+
+def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
+    amount, role, top = _split_argument(arg)
+    demand(amount == 0 or amount > 1, "the amount must be 0, for the whole axis, or above 1.")
+    demand(not axis.ordered, "each of its iterations depends on the one before.")
+    demand(role in PIECES.get(axis.type, ()), f"a {role.name} piece cannot come from a {axis.type.name} axis.")
+    demand(role not in THREADS or target.has_work_groups, f"{role.name} needs a target with work groups.")
+    demand(role is not AxisType.THREAD or not target.has_work_groups, "a GPU's threads are LOCAL, not THREAD.")
+    demand(amount or role is not axis.type, f"it is a {role.name} axis already.")
+    demand(
+        amount == 0 or axis.extent % amount == 0,
+        f"{amount} does not divide its extent {axis.extent}. Apply PADTO {axis.name} {amount} first.",
+    )
+    extent, stages = amount or axis.extent, kernel.inside(axis)
+    if role in TILE:
+        demand(isinstance(extent, int), f"a {role.name} piece needs a constant extent, not {extent}.")
+        largest = LARGEST_PIECE.get(role, target.block_threads)
+        demand(high(extent) <= largest, f"a {role.name} piece is at most {largest} long.")
+    if role is AxisType.GROUP_REDUCE:
+        summing = [stage for stage in stages if stage.reduces(axis)]
+        around = (each for stage in summing for each in stage.axes if each.type is AxisType.REDUCE)
+        is_nested = any(not stage.reduces(each) for each in around for stage in summing)
+        demand(not is_nested, "a grouped reduction cannot stand inside another reduction.")
+    if role is AxisType.THREAD:
+        demand(len(stages) == len(kernel.stages), "only a loop around every stage can be shared among threads.")
+
+    names = kernel.fresh_names(f"{axis.name}{_LETTERS[role]}")
+    piece = Axis(next(names) if amount else axis.name, extent, role)
+    rest = replace(axis, extent=axis.extent // amount) if amount else None
+
+    def divided(stage: Stage, own: Axis) -> Stage:
+        order = [own] if rest is None else [own, rest] if top else [rest, own]
+        value = flatten([each.index for each in order], [each.extent for each in order])
+        demand(len(order) == 1 or isinstance(order[1].extent, int), "a top piece needs a constant extent below it.")
+        return stage.reindexed([axis], order, {axis.symbol: value})
+
+    if role not in TILE:
+        return kernel.with_stages(divided(stage, piece) if stage in stages else stage for stage in kernel.stages)
+    return _distributed(kernel, axis, piece, divided)
+
+
+def _distributed(kernel: Kernel, axis: Axis, piece: Axis, divided: Callable[[Stage, Axis], Stage]) -> Kernel:
+    """Gives each stage inside `axis` its own `piece`, and each buffer that passes between them room for it."""
+    inside = kernel.inside(axis)
+    passed = [store.storage for stage in inside for store in stage.stores if store.storage.space is Space.LOCAL]
+    shared = {each.storage for stage in kernel.stages if stage not in inside for each in stage.loads}
+    widened = {old: old.resized(old.size * piece.size) for old in passed if old not in shared}
+    names = (name for name in kernel.fresh_names(piece.name) if name != piece.name)
+
+    def with_own_piece(stage: Stage) -> Stage:
+        role = piece.type if stage.reduces(axis) else _UNREDUCED.get(piece.type, piece.type)
+        own = replace(piece, name=piece.name if stage is inside[-1] else next(names), type=role)
+
+        def widen(expr: Expr) -> Expr:
+            if isinstance(expr, Load) and expr.storage in widened:
+                return load(widened[expr.storage], expr.address * own.size + own.index, expr.guards)
+            return expr
+
+        stage = divided(stage, own)
+        if len(inside) > 1 and all(each in inside for each in kernel.stages if each.support):
+            # A mask skips whole pieces only, which keeps it out of the tiles. No stage may read what another skips.
+            stage = replace(stage, support=open_guards(at_corner(each, [own], is_best=True) for each in stage.support))
+        if not widened:
+            return stage
+        stage = stage.rewritten(Rewriter(change=widen))
+        stores = [
+            Store(widened[storage], address * own.size + own.index, value)
+            if storage in widened
+            else Store(storage, address, value)
+            for storage, address, value in stage.stores
+        ]
+        return replace(stage, stores=tuple(stores))
+
+    return kernel.with_stages(with_own_piece(stage) if stage in inside else stage for stage in kernel.stages)
+
+
+def _demote(kernel: Kernel, axis: Axis, amount: Any, target: Target) -> Kernel:
+    demand(type(amount) is int and amount > 1, f"the amount must be an integer above 1, got {amount!r}.")
+    demand(axis.type in (*GRID, AxisType.LOOP), f"it is a {axis.type.name} axis, not a loop over outputs.")
+    demand(not axis.ordered, "each of its iterations depends on the one before.")
+    demand(len(kernel.inside(axis)) > 1, "no stage shares it with its reader.")
+    demand(
+        axis.extent % amount == 0,
+        f"{amount} does not divide its extent {axis.extent}. Apply PADTO {axis.name} {amount} first.",
+    )
+    rest, shared = (
+        replace(axis, extent=axis.extent // amount),
+        {each for each in kernel.axes if len(kernel.inside(each)) > 1},
+    )
+
+    def divided(stage: Stage, own: Axis) -> Stage:
+        """The piece becomes the stage's innermost loop over outputs."""
+        stage = stage.reindexed([axis], [rest], {axis.symbol: rest.index * amount + own.index})
+        before = [each for each in stage.axes if each in shared or each == rest or each.type is AxisType.LOOP]
+        place = stage.axes.index(before[-1]) + 1
+        return replace(
+            stage, axes=tuple(sorted((*stage.axes[:place], own, *stage.axes[place:]), key=lambda each: each.depth))
+        )
+
+    kernel = _distributed(kernel, axis, Axis(next(kernel.fresh_names(f"{axis.name}d")), amount), divided)
+    budget = 2 * target.staging_bytes
+    demand(
+        kernel.staged_bytes <= budget,
+        f"the staged tiles would take {kernel.staged_bytes:,} bytes; the budget is {budget:,}.",
+    )
+    return kernel
+
+
+def _swap(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
+    other = _find_axis(kernel, arg)
+    demand(other != axis, "an axis cannot be swapped with itself.")
+    demand(axis.depth == other.depth, f"a {axis.type.name} axis cannot change places with a {other.type.name} axis.")
+    demand(kernel.inside(axis) == kernel.inside(other), f"it does not enclose the same stages as {other.name}.")
+    demand(axis.type is not AxisType.WARP, "the order of WARP axes is the hardware's.")
+    exchanged = {axis: other, other: axis}
+    return kernel.with_stages(
+        replace(stage, axes=tuple(exchanged.get(each, each) for each in stage.axes)) for stage in kernel.stages
+    )
+
+
+def _pad(kernel: Kernel, axis: Axis, multiple: Any, target: Target) -> Kernel:
+    demand(type(multiple) is int and multiple > 1, f"the multiple must be an integer above 1, got {multiple!r}.")
+    demand(axis.type in PIECES, f"a {axis.type.name} axis cannot be padded.")
+    demand(axis.extent % multiple != 0, f"its extent {axis.extent} is a multiple of {multiple} already.")
+    demand(ceil_divide(axis.size, multiple) * multiple < 4 * axis.size, "padding would quadruple the work.")
+    return padded(kernel, axis, multiple)
+
+
+def _check_limits(kernel: Kernel, target: Target) -> None:
+    for stage in kernel.stages:
+        covered = stage.core.names if stage.core else ()
+        lanes = [axis.name for axis in stage.axes if axis.type is AxisType.VECTOR]
+        demand(len(lanes) <= 1, f"a stage has one VECTOR axis at most, and this would give it {' and '.join(lanes)}.")
+        copies = math.prod(axis.size for axis in stage.axes if axis.type in COPIES and axis.name not in covered)
+        demand(not (lanes and covered), "a stage on a tensor core cannot have a VECTOR axis.")
+        demand(copies <= MOST_COPIES, f"it would make {copies} copies of the body; the limit is {MOST_COPIES}.")
+    nest, memory = lower(kernel), "shared memory" if target.has_work_groups else "scratch"
+    private = sum(each.size * each.dtype.itemsize for each in written_in(nest.body) if each.space is Space.PRIVATE)
+    for needed, limit, what in (
+        (nest.block_size, target.block_threads, "threads in a block"),
+        (nest.scratch_bytes, target.scratch_bytes, f"bytes of {memory}"),
+        (private, MOST_PRIVATE_BYTES, "bytes for each thread"),
+    ):
+        demand(needed <= limit, f"it would need {needed:,} {what}; the limit is {limit:,}.")
+
+
+_TRANSFORMS: dict[OptOps, Callable[[Kernel, Axis, Any, Target], Kernel]] = {
+    OptOps.SPLIT: _split,
+    OptOps.SWAP: _swap,
+    OptOps.PADTO: _pad,
+    OptOps.STAGE: stage_operand,
+    OptOps.DEMOTE: _demote,
+}
+
+
+def apply_opt(kernel: Kernel, opt: Opt, target: Target) -> Kernel:
+    try:
+        demand(isinstance(opt.op, OptOps), "its op is not one of OptOps.")
+        if opt.op is OptOps.TC:
+            changed = use_core(kernel, opt.axis, opt.arg, target)
+        else:
+            changed = _TRANSFORMS[opt.op](kernel, _find_axis(kernel, opt.axis), opt.arg, target)
+    except Refusal as reason:
+        raise KernelOptError(f"{opt!r} on {kernel.name}: {reason}") from None
+    return replace(changed, opts=(*kernel.opts, opt), warp=target.warp)
+
+
+def apply_opts(kernel: Kernel, opts: Iterable[Opt], target: Target) -> Kernel:
+    """Applies `opts` in order. Limits hold for the whole resulting kernel, so they are checked at the end."""
+    for opt in opts:
+        kernel = apply_opt(kernel, opt, target)
+    try:
+        _check_limits(kernel, target)
+    except Refusal as reason:
+        raise KernelOptError(f"{kernel.name} with the opts {list(kernel.opts)} does not fit: {reason}") from None
+    return kernel

@@ -1,0 +1,99 @@
+"""The opt STAGE: an operand is computed into a buffer that is indexed by the loops inside a chosen place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from treadle.ir.index import Index, flatten, substitute, symbols
+from treadle.ir.opt import AxisType
+from treadle.kernel.ir.expression import Expr, Guards, Load, Rewriter, Space, Storage, Total, load, open_guards, walk
+from treadle.kernel.ir.reindex import merged
+from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, expressions_of
+from treadle.kernel.opts.refusal import demand
+from treadle.kernel.opts.tensor_cores import narrowest
+from treadle.support.traversal import postorder
+from treadle.targets.target import Target
+
+BANK_PADDING_BYTES = 16
+"""Added to each row in shared memory, so that the rows of a column lie in different banks."""
+
+
+def _enclosing_total(stage: Stage, place: Axis) -> Total | None:
+    """The stage's total, if `place` is inside its loops. Only its term is computed there, and the epilogue later."""
+    return stage.total if any(map(stage.reduces, stage.axes[: stage.axes.index(place) + 1])) else None
+
+
+def _staged_values(stage: Stage, place: Axis, operand: Storage, written: Iterable[Storage]) -> list[Expr]:
+    """The largest expressions around each load of `operand` that vary along no other axis than it does."""
+    total, unsettled = _enclosing_total(stage, place), set(written)
+    roots = expressions_of(stage.stores) if total is None else [total.term]
+    axes = {axis.symbol for axis in stage.axes}
+    is_movable: dict[Expr, bool] = {}
+    candidates: dict[Expr, None] = {}
+    for expr in walk(roots):
+        is_barred = isinstance(expr, Total) or (isinstance(expr, Load) and expr.storage in unsettled)
+        is_movable[expr] = not is_barred and all(is_movable[each] for each in expr.operands)
+        is_source = isinstance(expr, Load) and expr.storage is operand
+        wraps = any(each in candidates and expr.symbols & axes <= each.symbols for each in expr.operands)
+        if is_movable[expr] and (is_source or wraps):
+            candidates[expr] = None
+    outside = [expr for expr in walk(roots) if expr not in candidates]
+    reached = {*roots, *(each for expr in outside for each in expr.operands)}
+    return [expr for expr in candidates if expr in reached]
+
+
+def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target: Target) -> tuple[Stage, Expr]:
+    """The stage that fills a buffer with `value` inside `place`, and the load that replaces it in `reader`."""
+    depth = reader.axes.index(place) + 1
+    used = [axis for axis in reader.axes[depth:] if axis.symbol in value.symbols]
+    sizes, wanted = [axis.size for axis in used], value.dtype
+    if target.has_work_groups:
+        value = narrowest(value)
+        if len(sizes) > 1 and sizes[-1] * value.dtype.itemsize % (2 * BANK_PADDING_BYTES) == 0:
+            sizes[-1] += BANK_PADDING_BYTES // value.dtype.itemsize
+    own = [
+        Axis(
+            next(kernel.fresh_names(f"{axis.name}s")),
+            axis.extent,
+            AxisType.LOCAL if axis.type in THREADS else axis.type if axis.type is AxisType.VECTOR else AxisType.LOOP,
+        )
+        for axis in used
+    ]
+    # Padding only ever adds iterations at the end, so an axis that the value ignores is taken at its start.
+    values: dict[Any, Index] = {axis.symbol: 0 for axis in reader.axes[depth:]}
+    values |= {old.symbol: new.index for old, new in zip(used, own)}
+    # The epilogue runs even where there are no terms.
+    after = postorder(expressions_of(reader.stores), lambda expr: () if expr is reader.total else expr.operands)
+    term_guards = () if value in after and _enclosing_total(reader, place) is None else reader.term_guards
+    guards: Guards = open_guards(substitute(guard, values) for guard in reader.guards + term_guards)
+    guards = tuple(guard for guard in guards if symbols(guard) & {*value.symbols, *(axis.symbol for axis in own)})
+    count = sum(storage.space is Space.LOCAL for storage in kernel.written)
+    buffer = Storage(f"packed{count}", value.dtype, math.prod(sizes), Space.LOCAL)
+    store = Store(buffer, flatten([axis.index for axis in own], sizes), Rewriter(values)(value))
+    filler = Stage((*reader.axes[:depth], *sorted(own, key=lambda axis: axis.depth)), (store,), guards=guards)
+    return filler, load(buffer, flatten([axis.index for axis in used], sizes)).cast(wanted)
+
+
+def stage_operand(kernel: Kernel, axis: Axis, name: Any, target: Target) -> Kernel:
+    operand = next((each for each in kernel.operands if type(name) is str and each.name == name), None)
+    known = ", ".join(each.name for each in kernel.operands) or "none"
+    demand(operand, f"{name!r} is not an operand. The operands are: {known}.")
+    demand(axis.type not in TILE, f"a {axis.type.name} axis is not a loop that a stage can stand in.")
+    threads = [each for each in kernel.axes if each.type in GRID]
+    demand(axis.type in SERIAL or axis == threads[-1], "a stage must stand inside all THREAD and GLOBAL axes.")
+    assert operand is not None
+    readers = [stage for stage in kernel.inside(axis) if _staged_values(stage, axis, operand, kernel.written)]
+    demand(readers, f"nothing inside it reads {name} in a way that can be staged.")
+    reader, before = readers[-1], {each.name for each in kernel.axes}
+    replaced = {}
+    for value in _staged_values(reader, axis, operand, kernel.written):
+        filler, replaced[value] = _stage_value(kernel, reader, axis, value, target)
+        first = kernel.stages.index(kernel.inside(axis)[0])
+        kernel = kernel.with_stages([*kernel.stages[:first], filler, *kernel.stages[first:]])
+    if (total := _enclosing_total(reader, axis)) is not None:
+        replaced = {total: Rewriter(replaced=replaced)(total)}
+    staged = reader.rewritten(Rewriter(replaced=replaced))
+    kernel = kernel.with_stages(staged if stage is reader else stage for stage in kernel.stages)
+    return merged(kernel, {each.name for each in kernel.axes if each.type is AxisType.LOOP} - before)

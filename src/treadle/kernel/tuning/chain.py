@@ -1,0 +1,59 @@
+"""Schedules for kernels that stage a contraction: rows become tiles, and each stage is then scheduled by itself."""
+
+from __future__ import annotations
+
+from treadle.ir.ops import Op
+from treadle.ir.opt import OptOps
+from treadle.kernel.ir.expression import loads
+from treadle.kernel.ir.stages import Axis, Kernel
+from treadle.kernel.tuning.contraction import best_tiles, schedule_contraction
+from treadle.kernel.tuning.costs import THREADED_CYCLES, pieces, volume
+from treadle.kernel.tuning.general import tile_stage
+from treadle.kernel.tuning.tiles import as_contraction
+from treadle.kernel.tuning.tuner import Tuner
+
+ROWS = (128, 64, 32, 16, 8)
+MASKED_ROWS = 64
+"""A mask skips whole tiles only, so on average half a tile's length is wasted along each row."""
+TASKS_PER_THREAD = 4
+
+
+def row_axis(kernel: Kernel) -> Axis | None:
+    """The longest shared loop along which a whole matrix is read again on each iteration."""
+    shared = [axis for axis in kernel.axes if len(kernel.inside(axis)) == len(kernel.stages) > 1]
+    found = []
+    for stage in kernel.stages:
+        if stage.total and getattr(stage.total.term, "op", None) is Op.MUL:
+            own = {axis.symbol for axis in stage.axes if len(kernel.inside(axis)) == 1}
+            matrices = [factor for factor in stage.total.term.operands if len(own) > 1 and own <= factor.symbols]
+            matrices = [
+                factor for factor in matrices if {each.storage for each in loads([factor])} <= {*kernel.buffers}
+            ]
+            found += [axis for factor in matrices for axis in shared if axis.symbol not in factor.symbols]
+    return max((axis for axis in found if axis.size > 1 and not axis.ordered), key=lambda axis: axis.size, default=None)
+
+
+def schedule_chain(tuner: Tuner, axis: Axis) -> None:
+    kernel, target = tuner.kernel, tuner.target
+    shared = [each for each in kernel.axes if len(kernel.inside(each)) == len(kernel.stages) and not each.ordered]
+    is_threaded = target.threads > 1 and sum(volume(stage.axes) for stage in kernel.stages) > 16 * THREADED_CYCLES
+    wanted = TASKS_PER_THREAD * target.threads if is_threaded else 1
+    most = min(
+        target.staging_bytes // kernel.staged_bytes,
+        MASKED_ROWS if any(stage.support for stage in kernel.stages) else ROWS[0],
+        max(pieces(volume(shared), wanted), 16),
+        2 * axis.size - 1,
+    )
+    rows = next((each for each in ROWS if each <= most), min(axis.size, most))
+    if rows > 1:
+        tuner.pad(axis.name, rows)
+        tuner.apply(OptOps.DEMOTE, axis.name, rows)
+    if is_threaded:
+        tuner.share_out([each.name for each in shared])
+    # Counted from the end, since packing adds stages before the one that reads them.
+    for place in range(-len(kernel.stages), 0):
+        stage = tuner.kernel.stages[place]
+        if (contraction := as_contraction(tuner.kernel, stage)) and (tiles := best_tiles(contraction, target)):
+            schedule_contraction(tuner, contraction, tiles[0])
+        else:
+            tile_stage(tuner, place)

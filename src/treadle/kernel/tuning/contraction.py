@@ -1,0 +1,247 @@
+"""Schedules for sums of products in which both factors are reused: matrix products and convolutions alike.
+
+The cheapest register tile is blocked for the caches and shared out among the threads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle.ir.index import high, symbols
+from treadle.ir.opt import AxisType, OptOps
+from treadle.kernel.ir.stages import GRID, Axis
+from treadle.kernel.lower.lowering import LONGEST_CHAIN, SHORT_SUM
+from treadle.kernel.tuning.costs import (
+    MEMORY_BYTES_PER_CYCLE,
+    PREFETCHED_RUN_BYTES,
+    THREADED_CYCLES,
+    even_piece,
+    pieces,
+    volume,
+)
+from treadle.kernel.tuning.general import STREAMS, tile_copy
+from treadle.kernel.tuning.tiles import (
+    ISSUE_WIDTH,
+    TILE_CYCLES,
+    Contraction,
+    Factor,
+    Tile,
+    is_strided,
+    left_packing_cycles,
+    priced_tiles,
+)
+from treadle.kernel.tuning.tuner import Tuner
+from treadle.targets.target import Target
+
+MISS_CYCLES = 40
+"""Starting to read a run of memory that the prefetcher has not seen."""
+LARGEST_PACKED_BYTES = 512 << 10
+"""A larger block gains nothing, and leaves no room for the next one to arrive."""
+MOST_SCHEDULES = 6
+MOST_BLOCKED = 12
+CLOSE = 1.25
+"""Blocking changes the cost of a tile by about this factor at most."""
+
+
+class Blocks(NamedTuple):
+    """A task takes `strips` along the first axis of `left`, and `panels` tiles of `right`, `terms` at a time."""
+
+    cycles: float
+    strips: int
+    panels: int
+    terms: int
+
+
+class _Blocking:
+    """The ways to divide a contraction with a given tile among the caches and the threads."""
+
+    def __init__(self, contraction: Contraction, tile: Tile, threads: int, target: Target) -> None:
+        self.contraction, self.tile, self.threads, self.target = contraction, tile, threads, target
+        left, right = tile.left, tile.right
+        (self.strips, *inner), (self.panels,) = tile.counts(left.own), tile.counts([tile.column_axis])
+        self.terms, self.strip_rows = volume(contraction.summed), math.prod(inner) * tile.rows
+        along_lane = 1 if tile.lane is tile.column_axis else tile.count([tile.lane])
+        self.panel_vectors = along_lane * tile.columns
+        self.panel_bytes = self.panel_vectors * tile.width * right.value.dtype.itemsize
+        """Of one term."""
+        self.repeats = volume(contraction.batch) * tile.count(right.own) // (self.panels * along_lane)
+        self.pair_cycles = tile.cycles / tile.count(left.own + right.own) * along_lane * math.prod(inner)
+        """For one strip and one panel."""
+        step = right.step_bytes(contraction.summed[-1])
+        self.misses = right.nbytes > target.l2_bytes and step >= PREFETCHED_RUN_BYTES
+        self.left_packing = left_packing_cycles(left, contraction.summed, target)
+
+    def _reading_cycles(self, factor: Factor, nbytes: int) -> float:
+        """A large factor comes from beyond the core's caches, and about half of that time is hidden."""
+        is_far = factor.nbytes // volume(self.contraction.batch) > self.target.l2_bytes // 4
+        return is_far * nbytes / (2 * MEMORY_BYTES_PER_CYCLE)
+
+    def _priced(self, strips: int, panels: int, terms: int) -> Blocks:
+        tile, rows, vectors = self.tile, strips * self.strip_rows, panels * self.panel_vectors
+        cycles = strips * panels * self.pair_cycles
+        cycles += self.terms * (vectors * tile.pack_cycles + self.misses * MISS_CYCLES)
+        cycles += (pieces(self.terms, terms) - 1) * rows * vectors * (3 + TILE_CYCLES / (tile.rows * tile.columns))
+        cycles += self._reading_cycles(tile.left, rows * self.terms * tile.left.source.dtype.itemsize)
+        cycles += self._reading_cycles(tile.right, panels * self.terms * self.panel_bytes)
+        cycles += rows * self.terms * self.left_packing
+        # Tasks that divide the output's rows between them fight for the cache lines at the cuts.
+        cycles += (panels < self.panels) * rows * MISS_CYCLES
+        if terms * panels * self.panel_bytes > self.target.l2_bytes // 2 and self.strips > 1:
+            cycles *= 1.5
+        tasks = self.repeats * pieces(self.strips, strips) * pieces(self.panels, panels)
+        # Cores differ in speed, so the last task often runs alone for part of its time.
+        return Blocks(cycles * (pieces(tasks, self.threads) + (self.threads > 1) / 16), strips, panels, terms)
+
+    def _term_counts(self) -> list[int]:
+        if self.misses and not self.tile.pack_cycles and self.tile.count(self.tile.left.own) <= 2:
+            return [even_piece(self.terms, 2 * STREAMS)]  # It streams by, a few rows at a time.
+        longest = SHORT_SUM if self.terms <= SHORT_SUM else LONGEST_CHAIN
+        return [even_piece(self.terms, longest // share) for share in (1, 2, 4)]
+
+    def _panel_counts(self, terms: int) -> set[int]:
+        room = min(self.target.l2_bytes // 2, LARGEST_PACKED_BYTES)
+        fewest = pieces(self.panels, max(room // (terms * self.panel_bytes), 1))
+        return {pieces(self.panels, count) for count in range(fewest, fewest + 2 * self.threads + 1)}
+
+    def _strip_counts(self, panels: int, terms: int) -> set[int]:
+        """Partial sums, and a packed block of `left`, must stay near."""
+        rows, left, cache = self.strips * self.strip_rows, self.tile.left, self.target.l2_bytes
+        fewest = pieces(rows * panels * self.panel_bytes, 2 * cache) if terms < self.terms else 1
+        if is_strided(left, self.contraction.summed, self.target):
+            fewest = max(fewest, pieces(rows * terms * left.value.dtype.itemsize, cache // 2))
+        return {pieces(self.strips, fewest * count) for count in (*range(1, 2 * self.threads + 1), 4 * self.threads)}
+
+    def best(self) -> Blocks:
+        return min(
+            self._priced(strips, panels, terms)
+            for terms in self._term_counts()
+            for panels in self._panel_counts(terms)
+            for strips in self._strip_counts(panels, terms)
+        )
+
+
+def _block_terms(tuner: Tuner, summed: Sequence[Axis], terms: int, width: int) -> tuple[list[str], list[str]]:
+    """The loops over blocks of about `terms` terms, and the loops within a block."""
+    cut = next(place for place in range(len(summed) + 1) if volume(summed[place:]) <= terms)
+    outer, inner = ([axis.name for axis in part] for part in (summed[:cut], summed[cut:]))
+    if not outer:
+        return outer, inner
+    axis = summed[cut - 1]
+    amount = even_piece(axis.size, max(terms // volume(summed[cut:]), 1))
+    if exact := [each for each in range(amount, amount * 2 // 3, -1) if axis.extent % each == 0 and inner]:
+        amount = exact[0]  # Padding would keep the packing from treating the terms as one run.
+    elif not inner and amount > 4 * width:
+        amount = pieces(amount, width) * width  # Whole vectors, for a packing that transposes.
+    return outer, tuner.split(axis.name, amount, AxisType.REDUCE) + inner
+
+
+def _taps_outermost(tuner: Tuner, terms: list[str]) -> list[str]:
+    """Loops that padding cuts short cost more to enter, so they go outside any longer one that it does not."""
+    guards = [guard for each in tuner.kernel.inside(tuner[terms[-1]])[0].loads for guard in each.guards]
+    taps = [name for name in terms if any(tuner[name].symbol in symbols(guard) for guard in guards)]
+    others = [name for name in terms if name not in taps]
+    return taps + others if others and tuner[others[-1]].size > tuner[terms[-1]].size else terms
+
+
+def _stage(tuner: Tuner, place: str, factor: Factor) -> None:
+    count = len(tuner.kernel.stages)
+    first = tuner.kernel.stages.index(tuner.kernel.inside(tuner[place])[0])
+    tuner.apply(OptOps.STAGE, place, factor.source.storage.name)
+    for added in range(len(tuner.kernel.stages) - count):
+        tile_copy(tuner, first + added)
+
+
+def outermost_place(tuner: Tuner, place: str, factor: Factor) -> str:
+    """A factor that is the same for every block of a staged row is packed once, outside the loop over the blocks."""
+    path = tuner.kernel.inside(tuner[place])[-1].axes
+    path = path[: path.index(tuner[place]) + 1]
+    while len(path) > 1 and path[-1].type not in GRID and (path[-1].extent == 1 or path[-1].ordered):
+        if path[-1].extent != 1 and path[-1].symbol in factor.value.symbols:
+            break
+        path = path[:-1]
+    return path[-1].name
+
+
+def _split_tile(tuner: Tuner, tile: Tile) -> list[str]:
+    """The columns go inside the rows, so that only one value of `left` is live at a time."""
+    tuner.split(tile.lane.name, tile.width, AxisType.VECTOR)
+    copies = tuner.split(tile.row_axis.name, tile.rows, AxisType.UPCAST)
+    copies += tuner.split(tile.column_axis.name, tile.columns, AxisType.UPCAST)
+    tuner.reorder(copies)
+    return copies
+
+
+def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile, threads: int) -> None:
+    left, right, lane, column_axis = tile.left, tile.right, tile.lane, tile.column_axis
+    blocks = _Blocking(contraction, tile, threads, tuner.target).best()
+    tuner.pad(column_axis.name, blocks.panels * tile.columns * (tile.width if column_axis is lane else 1))
+    tuner.pad(left.own[0].name, blocks.strips * (tile.rows if left.own[0] is tile.row_axis else 1))
+    copies = _split_tile(tuner, tile)
+
+    tasks = [axis.name for axis in contraction.batch + right.own if axis is not lane and axis is not column_axis]
+    tasks.append(column_axis.name)
+    strips = [axis.name for axis in left.own]
+    if blocks.strips < tuner[strips[0]].size:
+        tasks.append(strips[0])
+        strips[:1] = tuner.split(strips[0], blocks.strips, AxisType.LOOP)
+    panels = tuner.split(column_axis.name, blocks.panels, AxisType.LOOP) + [lane.name] * (lane is not column_axis)
+    passes, terms = _block_terms(tuner, contraction.summed, blocks.terms, tile.width)
+    is_cut = any(factor.source.guards for factor in contraction.factors)
+    terms = _taps_outermost(tuner, terms) if is_cut and terms else terms
+    tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
+    length = tuner[terms[-1]].extent if terms else 1
+    is_small = tile.rows * tile.columns <= 4 * ISSUE_WIDTH < high(length)
+    # Unrolled, a tile that has lost a row to padding makes LLVM spill.
+    if length % 2 == 0 and tuner.target.has_fma and is_small and not is_cut:
+        tuner.reorder(tuner.split(terms[-1], 2, AxisType.UNROLL) + copies)
+    if threads > 1:
+        tuner.share_out(tasks)
+    if tile.pack_cycles:
+        _stage(tuner, outermost_place(tuner, [*tasks, *passes][-1], right), right)
+    if left_packing_cycles(left, contraction.summed, tuner.target) and volume(map(tuner.__getitem__, panels)) > 1:
+        # Neighbouring strips of a strided factor share cache lines, so they are packed together.
+        _stage(tuner, [*tasks, *passes, *strips * (not is_strided(left, contraction.summed, tuner.target))][-1], left)
+
+
+def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, threads: int) -> None:
+    _split_tile(tuner, tile)
+    outer, inner = ([axis.name for axis in axes] for axes in (contraction.batch + tile.right.own, tile.left.own))
+    tuner.reorder(outer + inner)
+    if threads > 1:
+        tuner.share_out(outer if volume(map(tuner.__getitem__, outer)) >= 4 * threads else outer + inner)
+
+
+def _kind(tile: Tile) -> tuple[object, ...]:
+    return tile.lane, tile.row_axis, tile.column_axis, bool(tile.pack_cycles)
+
+
+def best_tiles(contraction: Contraction, target: Target, threads: int = 1) -> list[Tile]:
+    """The cheapest tile for each choice of axes and of packing, the best first."""
+    widths: dict[tuple[object, ...], Tile] = {}
+    for tile in sorted(priced_tiles(contraction, target), key=lambda each: each.cycles):
+        widths.setdefault((*_kind(tile), tile.columns), tile)
+    tiles = list(widths.values())
+
+    def is_close(tile: Tile) -> bool:
+        return tile.lane not in contraction.summed and tile.cycles < CLOSE * tiles[0].cycles
+
+    if len(close := [*itertools.takewhile(is_close, tiles[:MOST_BLOCKED])]) > 1:
+        tiles[: len(close)] = sorted(
+            close, key=lambda tile: _Blocking(contraction, tile, threads, target).best().cycles
+        )
+    kinds: dict[tuple[object, ...], Tile] = {}
+    for tile in tiles:
+        kinds.setdefault(_kind(tile), tile)
+    return list(kinds.values())[:MOST_SCHEDULES]
+
+
+def schedule_contraction(tuner: Tuner, contraction: Contraction, tile: Tile) -> None:
+    target = tuner.target
+    traffic = sum(factor.nbytes for factor in contraction.factors) / MEMORY_BYTES_PER_CYCLE
+    is_threaded = len(tuner.kernel.stages) == 1 and tile.cycles * volume(contraction.batch) + traffic > THREADED_CYCLES
+    threads = target.threads if is_threaded else 1
+    schedule = _schedule_dot_products if tile.lane in contraction.summed else _schedule_outer_products
+    schedule(tuner, contraction, tile, threads)

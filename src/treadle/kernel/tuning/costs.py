@@ -1,0 +1,85 @@
+"""Estimates in cycles, for a core that starts two vector operations and two loads in each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from treadle.ir.index import Index, stride
+from treadle.kernel.ir.expression import Apply, Expr, IndexValue, Load, Rewriter, const, loads, walk
+from treadle.kernel.ir.stages import Axis, Stage, expressions_of
+from treadle.support.traversal import postorder
+from treadle.targets.target import Target
+
+PORTS = 2
+LATENCY = 4
+"""Of a multiply-add. `PORTS * LATENCY` independent sums keep a core busy."""
+ACROSS_LANES = 6
+TRANSPOSED = 3.5
+"""For each vector: the short loads or stores, and one shuffle for each halving of the lanes."""
+THREADED_CYCLES = 12_000
+"""Handing a kernel to the pool, and moving its data between caches, costs a microsecond or two."""
+MEMORY_BYTES_PER_CYCLE = 16
+PREFETCHED_RUN_BYTES = 1024
+"""Runs of memory shorter than this end before the hardware prefetcher has caught up."""
+
+
+def pieces(size: int, piece: int) -> int:
+    return -(-size // piece)
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def even_piece(size: int, most: int) -> int:
+    """The length of the fewest equal pieces, none above `most`, that cover `size`."""
+    return pieces(size, pieces(size, max(most, 1)))
+
+
+def lane_count(roots: Iterable[Expr], target: Target) -> int:
+    """How many of the widest values fill a register. Indices do not count, since most are narrowed at once."""
+    values = postorder(roots, lambda expr: () if isinstance(expr, Load) else expr.operands)
+    typed = (expr for expr in values if isinstance(expr, Load) or (isinstance(expr, Apply) and expr.dtype.is_float))
+    return target.vector_bytes // max((expr.dtype.arithmetic.itemsize for expr in typed), default=4)
+
+
+def width_for(axis: Axis, lanes: int) -> int:
+    return min(lanes, 1 << (axis.size - 1).bit_length())
+
+
+def transposing_partner(address: Index, lane: Axis, others: Sequence[Axis]) -> Axis | None:
+    """An axis that is contiguous where the lanes are not, so that a tile of both can be transposed in registers."""
+    if (step := stride(address, lane.symbol)) in (None, 0, 1, -1):
+        return None
+    usable = (axis for axis in others if axis != lane and not axis.ordered and axis.size > 1)
+    # Every other element is picked from two loads, which beats transposing rows that overlap.
+    usable = (axis for axis in usable if step != 2 or axis.size == 2)
+    return next((axis for axis in usable if stride(address, axis.symbol) == 1), None)
+
+
+def access_cycles(address: Index, lane: Axis | None, width: int, others: Sequence[Axis] = ()) -> float:
+    step = stride(address, lane.symbol) if lane else 0
+    if lane is None or step in (0, 1, -1):
+        return 1 / PORTS
+    if partner := transposing_partner(address, lane, others):
+        return TRANSPOSED if step == partner.size else max(TRANSPOSED, width / partner.size)
+    return 1.5 if step == 2 else 1.5 * width
+
+
+def compute_cycles(roots: Sequence[Expr], lane: Axis | None, width: int, others: Sequence[Axis] = ()) -> float:
+    """For one vector of each of `roots`."""
+    operations = sum(expr.op.cost if isinstance(expr, Apply) else isinstance(expr, IndexValue) for expr in walk(roots))
+    return operations / PORTS + sum(access_cycles(each.address, lane, width, others) for each in loads(roots))
+
+
+def epilogue_of(stage: Stage) -> list[Expr]:
+    """The stage's expressions, without the terms of its total."""
+    rewriter = Rewriter(replaced={stage.total: const(0, stage.total.dtype)} if stage.total else {})
+    return [rewriter(expr) for expr in expressions_of(stage.stores)]
+
+
+def store_cycles(stage: Stage, lane: Axis | None, width: int, others: Sequence[Axis] = ()) -> float:
+    """For one vector of the stage's outputs, apart from its total."""
+    stores = sum(2 * access_cycles(store.address, lane, width, others) for store in stage.stores)
+    return stores + compute_cycles(epilogue_of(stage), lane, width, others)

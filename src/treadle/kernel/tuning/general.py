@@ -1,0 +1,245 @@
+"""Schedules for maps, for reductions that reuse at most one operand, and for kernels of several stages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle.ir.index import Index, stride
+from treadle.ir.opt import AxisType
+from treadle.kernel.ir.expression import Expr, Space, cost, loads
+from treadle.kernel.ir.stages import SERIAL, Axis, Kernel, Stage, expressions_of
+from treadle.kernel.ir.work import bytes_touched
+from treadle.kernel.tuning.costs import (
+    ACROSS_LANES,
+    LATENCY,
+    MEMORY_BYTES_PER_CYCLE,
+    PREFETCHED_RUN_BYTES,
+    THREADED_CYCLES,
+    compute_cycles,
+    epilogue_of,
+    even_piece,
+    lane_count,
+    pieces,
+    store_cycles,
+    transposing_partner,
+    volume,
+    width_for,
+)
+from treadle.kernel.tuning.tuner import Tuner
+from treadle.targets.target import Target
+
+LARGEST_BODY = 600
+"""Instructions in all the copies of one body."""
+LONG_CHAIN = 14
+SHORTEST_TASK_CYCLES = 1500
+TASKS_PER_THREAD = 8
+STREAMS = 8
+"""Rows that are read side by side. Prefetchers follow about twice as many."""
+
+
+def _own_axes(kernel: Kernel, stage: Stage) -> list[Axis]:
+    return [axis for axis in stage.axes if axis.type in SERIAL and len(kernel.inside(axis)) == 1]
+
+
+def _lanes(stage: Stage, target: Target) -> int:
+    return lane_count(expressions_of(stage.stores), target)
+
+
+def _cycles(stage: Stage, lane: Axis | None, own: Sequence[Axis], target: Target) -> float:
+    width = width_for(lane, _lanes(stage, target)) if lane else 1
+    share = pieces(lane.size, width) / lane.size if lane else 1
+    outputs = [axis for axis in stage.axes if not stage.reduces(axis)]
+    if lane is not None and stage.reduces(lane):
+        cycles = volume(outputs) * (ACROSS_LANES + store_cycles(stage, None, 1))
+    else:
+        cycles = volume(outputs) * share * store_cycles(stage, lane, width, own)
+    if stage.total:
+        cycles += volume(stage.axes) * share * (0.5 + compute_cycles([stage.total.term], lane, width, own))
+    return cycles
+
+
+def _best_lane(stage: Stage, own: Sequence[Axis], target: Target) -> tuple[float, Axis | None]:
+    """Inner axes win ties."""
+    candidates = [*(axis for axis in reversed(own) if axis.size > 1 and not axis.ordered), None]
+    return min(((_cycles(stage, lane, own, target), lane) for lane in candidates), key=lambda pair: pair[0])
+
+
+def _widest(axis: Axis, lanes: int, registers: int) -> int:
+    """Up to `registers` vectors side by side, so that a sum does not wait for itself; unless padding wastes them."""
+    widths = [lanes * count for count in (8, 4, 2) if count <= registers and lanes * count <= 128]
+    fitting = (width for width in widths if pieces(axis.size, width) * width <= 1.1 * pieces(axis.size, lanes) * lanes)
+    return next(fitting, width_for(axis, lanes))
+
+
+def _copy(tuner: Tuner, stage: Stage, axis: Axis, amount: int) -> None:
+    tuner.take(axis.name, amount, AxisType.UNROLL if stage.reduces(axis) else AxisType.UPCAST)
+
+
+def _addresses(stage: Stage) -> list[Index]:
+    return [each.address for each in reversed(stage.accesses)]
+
+
+def _transpose(tuner: Tuner, stage: Stage, lane: Axis, width: int, own: Sequence[Axis]) -> bool:
+    """Adds the register copies that turn strided accesses into transposed ones, if there are any."""
+    partners = (transposing_partner(address, lane, own) for address in _addresses(stage))
+    if (partner := next(filter(None, partners), None)) is None:
+        return False
+    body = max(cost(expressions_of(stage.stores)), 1)  # Storing a constant has no cost but the store.
+    affordable = 1 << max(LARGEST_BODY // body, 1).bit_length() - 1
+    _copy(tuner, stage, partner, min(partner.size, width, affordable, 16))
+    return True
+
+
+def _slides(term: Expr, axis: Axis, taps: Sequence[Axis]) -> bool:
+    """Whether neighbours along `axis` read overlapping windows, so that their copies share loads."""
+    steps = (
+        (stride(each.address, axis.symbol), stride(each.address, tap.symbol), tap.size)
+        for each in loads([term])
+        for tap in taps
+    )
+    return any(own and other and own % other == 0 and abs(own // other) < size for own, other, size in steps)
+
+
+def _tile_along_terms(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Sequence[Axis], sums: int) -> None:
+    """Lanes along a reduced axis. Rows share the loads of an operand that they all read."""
+    along = [each for each in loads([term]) if lane.symbol in each.symbols]
+    outputs = (axis for axis in own if not stage.reduces(axis) and axis.size > 1)
+    sharing = [axis for axis in outputs if any(axis.symbol not in each.symbols for each in along)]
+    rows = even_piece(sharing[-1].size, sums) if sharing and cost(epilogue_of(stage)) < LARGEST_BODY // 4 else 1
+    tuner.take(lane.name, _widest(lane, _lanes(stage, tuner.target), sums // rows), AxisType.VECTOR)
+    if rows == 1:
+        return
+    *outer, last = sharing
+    if isinstance(last.extent, int) and last.size > rows:
+        # Rows from far apart make long streams. Short neighbours, read side by side, defeat the prefetcher.
+        tuner.split(last.name, rows, AxisType.UPCAST, top=True)
+        return
+    if (
+        outer
+        and rows == last.size
+        and isinstance(outer[-1].extent, int)
+        and rows * outer[-1].size < tuner.target.registers - 2
+    ):
+        _copy(tuner, stage, outer[-1], outer[-1].size)  # A window is short, so all its taps fit in registers.
+        for axis in (axis for axis in own if stage.reduces(axis) and axis != lane and axis.extent % 2 == 0):
+            _copy(tuner, stage, axis, 2 if _slides(term, axis, sharing) else 1)
+    _copy(tuner, stage, last, rows)
+
+
+def _tile_along_outputs(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Sequence[Axis], sums: int) -> None:
+    """Lanes along an output axis. Short reductions are unrolled."""
+    lanes, reduced = _lanes(stage, tuner.target), [axis for axis in own if stage.reduces(axis)]
+    tuner.take(lane.name, width := _widest(lane, lanes, sums), AxisType.VECTOR)
+    copies = 1
+    for axis in [axis for axis in own if axis != lane and axis not in reduced and axis.size > 1][-1:]:
+        copies = even_piece(axis.size, sums * (1 + _slides(term, axis, reduced)) // pieces(width, lanes))
+        _copy(tuner, stage, axis, copies)
+    for axis in reversed(reduced):
+        copies *= axis.size
+        if not isinstance(axis.extent, int) or axis.size > 7 or copies * cost([term]) > LARGEST_BODY // 2:
+            break
+        _copy(tuner, stage, axis, axis.size)
+
+
+def _tile_reduction(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Sequence[Axis]) -> None:
+    most = LATENCY if tuner.target.has_fma else 2  # Without it, products need registers of their own.
+    sums = max(min(most, 64 // max(cost([term]), 1)), 1)
+    (_tile_along_terms if stage.reduces(lane) else _tile_along_outputs)(tuner, stage, term, lane, own, sums)
+
+
+def tile_stage(tuner: Tuner, place: int) -> None:
+    stage = tuner.kernel.stages[place]
+    own = _own_axes(tuner.kernel, stage)
+    if (lane := _best_lane(stage, own, tuner.target)[1]) is None:
+        return
+    width = width_for(lane, _lanes(stage, tuner.target))
+    if _transpose(tuner, stage, lane, width, own):
+        tuner.take(lane.name, width, AxisType.VECTOR)
+    elif stage.total is None:
+        # A long chain of dependent steps fills the core's queues before the next iteration can start beside it.
+        is_long = LONG_CHAIN <= cost(expressions_of(stage.stores)) < LARGEST_BODY // 4
+        is_long &= all(stride(address, lane.symbol) in (0, 1) for address in _addresses(stage))
+        width = _widest(lane, _lanes(stage, tuner.target), 4 if is_long else 1)
+        # A vector of just the axis's length is moved in pieces, which is quicker than under a mask.
+        tuner.take(lane.name, min(width, lane.size) if isinstance(lane.extent, int) else width, AxisType.VECTOR)
+    else:
+        _tile_reduction(tuner, stage, stage.total.term, lane, own)
+
+
+def tile_copy(tuner: Tuner, place: int) -> None:
+    """Schedules a stage that packs an operand: its loops follow the memory that it reads."""
+    stage = tuner.kernel.stages[place]
+    own, source = _own_axes(tuner.kernel, stage), stage.loads[-1].address
+    tuner.reorder([axis.name for axis in sorted(own, key=lambda axis: -abs(stride(source, axis.symbol) or 0))])
+    if stage.axes[-1].type is AxisType.VECTOR:
+        _transpose(tuner, stage, stage.axes[-1], stage.axes[-1].size, own)
+    else:
+        tile_stage(tuner, place)
+
+
+def _stream_rows(tuner: Tuner, is_threaded: bool) -> bool:
+    """Column sums walk a few whole rows at a time, since a walk down each column would defeat the prefetcher."""
+    stage, target = tuner.kernel.stages[0], tuner.target
+    serial, lane = [axis for axis in stage.axes if axis.type in SERIAL], stage.axes[-1]
+    if stage.total is None or len(serial) < 2 or lane.type is not AxisType.VECTOR or stage.reduces(lane):
+        return False
+    *outer, columns, rows = serial
+    if stage.reduces(columns) or not stage.reduces(rows) or rows.size < 4 * STREAMS or columns.size < 2:
+        return False
+    steps = [abs(stride(each.address, rows.symbol) or 0) * each.dtype.itemsize for each in loads([stage.total.term])]
+    if max(steps, default=0) < PREFETCHED_RUN_BYTES or max(steps) * rows.size <= target.l2_bytes // 2:
+        return False
+    blocks = pieces(target.threads, volume(outer)) if is_threaded else 1
+    most = (
+        target.l1_bytes
+        // 2
+        // (volume(axis for axis in stage.axes if axis.type not in SERIAL) * stage.total.dtype.itemsize)
+    )
+    blocks *= pieces(pieces(columns.size, blocks), max(most, 1))
+    inner = tuner.split(columns.name, pieces(columns.size, blocks), AxisType.LOOP)
+    tuner.split(rows.name, STREAMS, AxisType.UNROLL)
+    tuner.reorder([rows.name, *inner])
+    if is_threaded:
+        tuner.share_out([axis.name for axis in (*outer, columns)])
+    return True
+
+
+def _share_out(tuner: Tuner, cycles: float) -> None:
+    """Takes outer loops until there are tasks enough, and cuts the last into chunks if its iterations are short."""
+    kernel, wanted = tuner.kernel, TASKS_PER_THREAD * tuner.target.threads
+    around = [axis for axis in kernel.stages[0].axes if len(kernel.inside(axis)) == len(kernel.stages)]
+    tasks = 1
+    for axis in (axis for axis in around if axis.type is AxisType.LOOP and not axis.ordered and axis.size > 1):
+        chunk = int(SHORTEST_TASK_CYCLES * tasks * axis.size // cycles)
+        if any(each.ordered for each in around[: around.index(axis)]):
+            chunk = max(chunk, axis.size * tasks // tuner.target.threads)  # Each task walks the whole ordered loop.
+        if tasks >= wanted or chunk >= axis.size:
+            return
+        if chunk > 1:
+            chunk = next((each for each in range(chunk, 2 * chunk) if axis.extent % each == 0), chunk)
+            tuner.split(axis.name, chunk, AxisType.LOOP)
+        tuner.share_out([axis.name])
+        tasks *= tuner[axis.name].size
+
+
+def schedule_general(tuner: Tuner) -> None:
+    kernel, target = tuner.kernel, tuner.target
+    cycles = sum(_best_lane(stage, _own_axes(kernel, stage), target)[0] for stage in kernel.stages)
+    shared = [axis for axis in kernel.axes if len(kernel.inside(axis)) > 1][-1:]
+    together = [sum(_cycles(stage, axis, (), target) for stage in kernel.stages) for axis in shared]
+    if together and together[0] < cycles and shared[0].size > 1:
+        lanes = min(_lanes(stage, target) for stage in kernel.stages)
+        room = target.l2_bytes // sum(
+            each.size * each.dtype.itemsize for each in kernel.written if each.space is Space.LOCAL
+        )
+        is_contiguous = stride(kernel.stages[-1].stores[0].address, shared[0].symbol) == 1
+        width = min(_widest(shared[0], lanes, LATENCY if is_contiguous else 1), 1 << max(4 * room, 1).bit_length() - 1)
+        tuner.take(shared[0].name, width, AxisType.VECTOR)
+        cycles = together[0]
+    else:
+        for place in range(len(kernel.stages)):
+            tile_stage(tuner, place)
+    cycles += bytes_touched(kernel, {each: each.high for each in kernel.variables}) / MEMORY_BYTES_PER_CYCLE
+    is_threaded = target.threads > 1 and cycles > THREADED_CYCLES
+    if not (len(kernel.stages) == 1 and kernel.axes and _stream_rows(tuner, is_threaded)) and is_threaded:
+        _share_out(tuner, cycles)

@@ -1,0 +1,234 @@
+"""The register tiles that a sum of products could have, each with its price."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from treadle.ir.dtype import dtypes
+from treadle.ir.index import stride, symbols
+from treadle.ir.ops import Op
+from treadle.kernel.ir.expression import Apply, Expr, Load, Space, loads
+from treadle.kernel.ir.stages import Axis, Kernel, Stage
+from treadle.kernel.lower.lowering import LONGEST_CHAIN
+from treadle.kernel.tuning.costs import (
+    ACROSS_LANES,
+    LATENCY,
+    PORTS,
+    PREFETCHED_RUN_BYTES,
+    compute_cycles,
+    lane_count,
+    pieces,
+    store_cycles,
+    volume,
+    width_for,
+)
+from treadle.targets.target import Target, architecture
+
+ISSUE_WIDTH = 4
+SECOND_CACHE_CYCLES = 0.15
+"""What each vector of `right` adds to a step, since its panels stream from the second cache."""
+TILE_CYCLES = 25
+"""Entering and leaving a tile: its addresses, a mispredicted branch, and draining the last sums."""
+JUMP_CYCLES = 0.5
+"""What a step loses when `left` has each term in a cache line and a page that the last one did not bring."""
+ROW_CYCLES = 2
+"""Each row of a tile ends in a cache line that it shares with the next tile."""
+SCATTERED_LOADS = 1.4
+"""What a load of `left` counts for, if the rows could have been nearer to each other, as pixels are than images."""
+MASK_CYCLES = 2
+"""Finding the lanes of a vector that are not padding."""
+PAGE_BYTES = 4096
+CACHE_WAYS = 8
+"""Of the first cache. More rows than this, a multiple of a page apart, keep evicting each other."""
+PANELS_PER_PACKING = 8
+"""About how many tiles of the other factor pass by a packed strip before it is dropped."""
+
+
+class Factor(NamedTuple):
+    value: Expr
+    source: Load
+    own: list[Axis]
+    """The output axes that only this factor varies along."""
+    nbytes: int
+    is_operand: bool
+    """It comes from tensors alone, and so can be packed."""
+    blocks: int
+    """How many blocks of a staged row one packing of it serves."""
+
+    def step_bytes(self, axis: Axis) -> int:
+        step = stride(self.source.address, axis.symbol)
+        return PAGE_BYTES if step is None else abs(step) * self.source.dtype.itemsize
+
+
+class Contraction(NamedTuple):
+    stage: Stage
+    factors: tuple[Factor, Factor]
+    batch: list[Axis]
+    summed: list[Axis]
+
+
+class Tile(NamedTuple):
+    """`rows` elements of the factor `left` times `columns` of `right`, in each of `width` lanes along `lane`."""
+
+    cycles: float
+    left: Factor
+    right: Factor
+    lane: Axis
+    width: int
+    row_axis: Axis
+    rows: int
+    column_axis: Axis
+    columns: int
+    pack_cycles: float = 0
+    """For each vector of `right`; 0 if that is read in place."""
+
+    def counts(self, axes: Sequence[Axis]) -> list[int]:
+        """How many tiles there are along each axis."""
+        extents = [(self.lane, self.width), (self.row_axis, self.rows), (self.column_axis, self.columns)]
+        counts = [axis.size for axis in axes]
+        for tiled, extent in extents:
+            counts = [pieces(count, extent) if axis is tiled else count for axis, count in zip(axes, counts)]
+        return counts
+
+    def count(self, axes: Sequence[Axis]) -> int:
+        return math.prod(self.counts(axes))
+
+
+def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
+    """The stage as a contraction over the loops that are its own."""
+    term = stage.total.term if stage.total else None
+    if not isinstance(term, Apply) or term.op is not Op.MUL:
+        return None
+    axes = [axis for axis in stage.axes if len(kernel.inside(axis)) == 1]
+    outputs = [axis for axis in axes if not stage.reduces(axis)]
+    factors = []
+    for value, other in (term.operands, term.operands[::-1]):
+        own = [axis for axis in outputs if axis.symbol in value.symbols - other.symbols]
+        if volume(own) == 1 or not (sources := loads([value])):
+            return None
+        source = max(sources, key=lambda each: len(each.symbols))
+        count = min(source.storage.size, volume(axis for axis in axes if axis.symbol in source.symbols))
+        is_operand = all(each.storage.space is Space.GLOBAL for each in sources)
+        blocks = volume(axis for axis in stage.axes if axis.ordered and axis.symbol not in value.symbols)
+        factors.append(Factor(value, source, own, count * source.dtype.itemsize, is_operand, blocks))
+    batch = [axis for axis in outputs if not any(axis in factor.own for factor in factors)]
+    return Contraction(stage, (factors[0], factors[1]), batch, [axis for axis in axes if stage.reduces(axis)])
+
+
+def _shapes(most_rows: int, most_columns: int, target: Target) -> Iterator[tuple[int, int]]:
+    """Tiles whose sums fit in registers beside one row of `right` and one value of `left`, and a product if need be."""
+    spare = target.registers - 1 - (not target.has_fma)
+    if architecture(target.triple) == "aarch64":
+        spare -= 2  # LLVM loads values of `left` ahead, since a multiplication there cannot read memory.
+    for columns in range(1, min(most_columns, 6) + 1):
+        for rows in range(1, min(most_rows, 14, (spare - columns) // columns) + 1):
+            yield rows, columns
+
+
+def _step_cycles(rows: int, columns: int, row_load: float, column_load: float) -> float:
+    """One term for a whole tile. It is bound by the multipliers, their latency, the loads, or instruction issue."""
+    sums, loading = rows * columns, rows * row_load + columns * column_load
+    bound = max(sums / PORTS, 1.08 * LATENCY, loading, (sums + PORTS * loading + 2) / ISSUE_WIDTH)
+    return bound + loading / 4 + columns * SECOND_CACHE_CYCLES
+
+
+def _mean_step_cycles(tile: Tile, row_load: float, column_load: float) -> float:
+    """Over whole tiles and those at the edges, which leave out the copies that they do not need."""
+
+    def shares(axis: Axis, amount: int) -> list[tuple[int, float]]:
+        size = pieces(axis.size, tile.width) if axis is tile.lane else axis.size
+        last = 1 / pieces(size, amount) if size % amount and isinstance(axis.extent, int) else 0
+        return [(amount, 1 - last), (size % amount, last)]
+
+    pairs = itertools.product(shares(tile.row_axis, tile.rows), shares(tile.column_axis, tile.columns))
+    return sum(a * b * _step_cycles(rows, columns, row_load, column_load) for (rows, a), (columns, b) in pairs)
+
+
+def _in_place_penalty(factor: Factor, summed: Sequence[Axis], target: Target) -> float:
+    """Rows far apart need many pages, and those a multiple of a page apart also compete for few cache sets."""
+    axis = max(summed, key=factor.step_bytes)
+    if factor.step_bytes(axis) * axis.size == volume(summed) * target.vector_bytes and factor.value is factor.source:
+        return 1  # It lies as packing would leave it.
+    if not factor.is_operand or factor.step_bytes(axis) * axis.size <= target.l2_bytes // 8:
+        return 1.01
+    return 1.5 if factor.step_bytes(axis) % (PAGE_BYTES // 4) == 0 or volume(summed) < 3 * axis.size else 1.05
+
+
+def is_strided(left: Factor, summed: Sequence[Axis], target: Target) -> bool:
+    """Whether the terms lie each on a page of its own, or in so few cache sets that a block of them does not stay."""
+    step = left.step_bytes(summed[-1])
+    is_crowded = math.gcd(step, 2 * PAGE_BYTES) * 4 * LONGEST_CHAIN > target.l2_bytes
+    return left.is_operand and (is_crowded or step > PAGE_BYTES) and step * summed[-1].size > 16 * PAGE_BYTES
+
+
+def left_packing_cycles(left: Factor, summed: Sequence[Axis], target: Target) -> float:
+    """For each element of the broadcast factor; 0 if that is read in place."""
+    if not left.is_operand:
+        return 0
+    if left.value is not left.source:
+        return 1 + compute_cycles([left.value], None, 1)
+    return 0.5 if is_strided(left, summed, target) else 0
+
+
+def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, target: Target) -> Iterator[Tile]:
+    """Lanes along an output axis: elements of `left` are broadcast, and `right` may be packed."""
+    stage, terms = contraction.stage, volume(contraction.summed)
+    converting = left_packing_cycles(left, contraction.summed, target)
+    is_jumping = not converting and left.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES
+    for lane, row_axis in itertools.product(right.own, left.own):
+        width = width_for(lane, lane_count([left.value, right.value], target))
+        is_masked = any(lane.symbol in symbols(guard) for guard in right.source.guards)
+        reading = compute_cycles([right.value], lane, width) + is_masked * MASK_CYCLES
+        packing = (2 + compute_cycles([right.value], lane, width, contraction.summed)) / right.blocks
+        penalty = _in_place_penalty(right, contraction.summed, target)
+        is_aliased = not converting and left.step_bytes(row_axis) % PAGE_BYTES == 0
+        is_scattered = any(
+            left.step_bytes(row_axis) > left.step_bytes(axis) for axis in left.own if axis.size > LATENCY
+        )
+        others = [axis for axis in right.own if axis is not lane]
+        for column_axis in [lane, *others[-1:]] if width > 1 else ():
+            most_columns = pieces(lane.size, width) if column_axis is lane else column_axis.size
+            storing = {}
+            for rows, columns in _shapes(row_axis.size, most_columns, target):
+                if rows not in storing:
+                    storing[rows] = store_cycles(
+                        stage, lane, width, [Axis(row_axis.name, row_axis.size)] if 1 < rows <= width else ()
+                    )
+                tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
+                strips, panels = tile.count(left.own), tile.count(right.own)
+                ending = TILE_CYCLES + rows * (columns * storing[rows] + ROW_CYCLES)
+                ending += terms * (rows * converting / min(panels, PANELS_PER_PACKING) + is_jumping * JUMP_CYCLES)
+                row_load = (2 if is_aliased and rows > CACHE_WAYS else SCATTERED_LOADS if is_scattered else 1) / PORTS
+                in_place = terms * _mean_step_cycles(tile, row_load, reading) * (penalty if strips > 2 else 1)
+                yield tile._replace(cycles=panels * strips * (in_place + ending))
+                packed = strips * (terms * _mean_step_cycles(tile, row_load, 1 / PORTS) + ending)
+                if right.is_operand:
+                    yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
+
+
+def _dot_product_tiles(contraction: Contraction, left: Factor, right: Factor, target: Target) -> Iterator[Tile]:
+    """Lanes along a summed axis: nothing is packed, but every sum ends with a step across the lanes."""
+    lane, row_axis, column_axis = contraction.summed[-1], left.own[-1], right.own[-1]
+    width = width_for(lane, lane_count([left.value, right.value], target))
+    if width == 1 or left.nbytes > right.nbytes:
+        return
+    readings = [compute_cycles([factor.value], lane, width) for factor in (left, right)]
+    ending = ACROSS_LANES + store_cycles(contraction.stage, None, 1)
+    # All of `left` passes by each tile of `right`, and from beyond the first cache it comes at half the rate.
+    per_batch = left.nbytes // volume(contraction.batch)
+    readings[0] *= 1 if per_batch <= target.l1_bytes // 2 else 4 if per_batch <= target.l2_bytes // 2 else 10
+    # Without an instruction for them, halves take several registers to widen.
+    is_decoded = not target.has_f16c and dtypes.float16 in (left.source.dtype, right.source.dtype)
+    for rows, columns in _shapes(row_axis.size, 1 if is_decoded else column_axis.size, target):
+        tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
+        summing = tile.count(contraction.summed) * _mean_step_cycles(tile, *readings)
+        yield tile._replace(cycles=tile.count(left.own + right.own) * (summing + TILE_CYCLES + rows * columns * ending))
+
+
+def priced_tiles(contraction: Contraction, target: Target) -> Iterator[Tile]:
+    for left, right in (contraction.factors, contraction.factors[::-1]):
+        yield from _outer_product_tiles(contraction, left, right, target)
+        yield from _dot_product_tiles(contraction, left, right, target)

@@ -1,0 +1,1 @@
+"""Internal: passes, each from a graph to a graph."""

@@ -1,0 +1,1 @@
+"""Internal: from a graph to the graph of its gradients."""

@@ -1,0 +1,157 @@
+"""The adjoint of a loop: a reversed loop that recomputes the body from the carries that it needs, which are stacked."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from treadle.ir.index import Index
+from treadle.ir.loop import Loop, closed_loop, loop_index, row, stand_ins
+from treadle.ir.node import Node, call_results, constant, inverse_order, parameter, pending_order
+from treadle.ir.ops import Op, Span
+from treadle.support.errors import GradientError
+
+Differentiate: TypeAlias = Callable[[Mapping[Node, Node], Collection[Node]], dict[Node, Node]]
+"""From the gradients of some outputs to those of some targets."""
+
+
+def _is_zero(node: Node) -> bool:
+    return node.op is Op.CONSTANT and node.arg.value == 0
+
+
+def _accumulated(total: Node, part: Node) -> Node:
+    """`total + part`. A part that is zero outside a few elements touches only those, or the loop would be quadratic."""
+    if part.result is not None or not any(each.op in (Op.PAD, Op.SCATTER, Op.UPDATE) for each in _views_under(part)):
+        return total + part
+    first = part.sources[0]
+    match part.op:
+        case Op.ADD:
+            return _accumulated(_accumulated(total, first), part.sources[1])
+        case Op.RESHAPE:
+            return _accumulated(total.reshape(first.shape), first).reshape(total.shape)
+        case Op.PERMUTE:
+            return _accumulated(total.permute(inverse_order(part.arg)), first).permute(part.arg)
+        case Op.SCATTER if _is_zero(first) and part.arg.combine is Op.ADD:
+            return part.with_sources((total, *part.sources[1:]))
+        case Op.UPDATE if _is_zero(first):
+            return total.apply(Op.UPDATE, total.apply(Op.SLICE, arg=part.arg) + part.sources[1], arg=part.arg)
+        case Op.PAD if part.arg.fill.value == 0:
+            spans = tuple(Span(before, size) for (before, _), size in zip(part.arg.widths, first.shape))
+            return total.apply(Op.UPDATE, _accumulated(total.apply(Op.SLICE, arg=spans), first), arg=spans)
+    return total + part
+
+
+def _views_under(part: Node) -> list[Node]:
+    found = [part]
+    for node in found:
+        found += node.sources if node.op in (Op.ADD, Op.RESHAPE, Op.PERMUTE) and len(found) < 64 else ()
+    return found
+
+
+def _continuing(parts: dict[Node, Node], totals: Collection[Node]) -> tuple[dict[Node, Node], set[Node]]:
+    """`parts`, where an inner loop that sums a part from zero starts from its total instead; and those totals.
+
+    Otherwise every iteration would clear and add a whole gradient, though the inner loop touches a few rows of it.
+    """
+    order = pending_order(parts.values())
+    readers = Counter([*parts.values(), *(source for node in order for source in node.sources)])
+    starts: dict[Node, dict[int, Node]] = {}
+    for total in totals:
+        part = parts.get(total)
+        if part and part.op is Op.OUTPUT and readers[part] == 1 and part.sources[0].op is Op.LOOP:
+            call = part.sources[0]
+            if 0 < call.arg.body.carries - part.arg <= call.arg.body.totals and _is_zero(call.sources[part.arg]):
+                starts.setdefault(call, {})[part.arg] = total
+    done: dict[Node, Node] = {}
+    for node in order:
+        own = starts.get(node, {})
+        sources = (own.get(number) or done.get(source, source) for number, source in enumerate(node.sources))
+        done[node] = node.with_sources(tuple(sources))
+    continued = {total for own in starts.values() for total in own.values()}
+    return {total: done[part] for total, part in parts.items()}, continued
+
+
+def _seeds(outputs: Sequence[Node], gradients: Sequence[Node | None]) -> dict[Node, Node]:
+    """One node may be several outputs, so each gets a node of its own."""
+    return {output.apply(Op.ALIAS): gradient for output, gradient in zip(outputs, gradients) if gradient is not None}
+
+
+def _repeated(
+    trips: int, count: int, inputs: Sequence[Node], body: Callable[[Index, list[Node]], list[Node]]
+) -> list[Node]:
+    """A loop whose first `count` inputs are carries. `body` gets the index and what stands in for the inputs."""
+    index, inner = loop_index(trips), stand_ins(inputs)
+    pairs = list(zip(inner, inputs))
+    return closed_loop(trips, index, dict(pairs[:count]), dict(pairs[count:]), body(index.index, inner))
+
+
+def _part(loop: Loop, start: Index, trips: int, inputs: Sequence[Node]) -> list[Node]:
+    """`trips` iterations of the loop from `start` on."""
+    return _repeated(trips, loop.body.carries, inputs, lambda index, inner: loop.iteration(start + index, inner))
+
+
+def _in_segments(loop: Loop, inputs: Sequence[Node]) -> list[Node]:
+    """The same results from a loop of loops. Its adjoint stacks the carries of only one segment at a time."""
+    count, length = loop.body.carries, max(math.isqrt(int(loop.trips)), 1)
+    segments, rest = divmod(int(loop.trips), length)
+    results = _repeated(segments, count, inputs, lambda index, inner: _part(loop, index * length, length, inner))
+    stacks = [each.reshape((segments * length, *each.shape[2:])) for each in results[count:]]
+    if not rest:
+        return results[:count] + stacks
+    last = _part(loop, segments * length, rest, [*results[:count], *inputs[count:]])
+    return last[:count] + [first.apply(Op.CONCATENATE, second, arg=0) for first, second in zip(stacks, last[count:])]
+
+
+def loop_adjoint(
+    call: Node, gradients: Sequence[Node | None], needed: Sequence[bool], differentiate: Differentiate
+) -> list[Node | None]:
+    loop: Loop = call.arg
+    count, body = loop.body.carries, loop.body
+    if body.has_condition:
+        raise GradientError(
+            "a while_loop has no gradient. Use scan, with where() to leave finished values as they are."
+        )
+    if body.is_checkpointed:
+        targets = [source.apply(Op.ALIAS) for source in call.sources]
+        wanted = list(itertools.compress(targets, needed))
+        found = differentiate(_seeds(_in_segments(loop, targets), gradients), wanted)
+        return [found.get(target) for target in targets]
+
+    index = loop_index(loop.trips)
+    step = loop.trips - 1 - index.index
+    stacks = [parameter((loop.trips, *source.shape), source.dtype, source.device) for source in call.sources[:count]]
+    captured = dict(zip(stand_ins(call.sources[count:]), call.sources[count:]))
+    inputs = [*(row(stack, step).apply(Op.ALIAS) for stack in stacks), *captured]
+    # A carry that leads to no gradient is left out: its zeros would turn an infinite slope into NaN.
+    reached = body.reached_from(number for number, gradient in enumerate(gradients) if gradient is not None)
+    places = [place for place in sorted(reached) if place < count or needed[place]]
+    totals = {place: parameter(*inputs[place].type) for place in places}
+    seeds = [totals.get(place) for place in range(count)]
+    for gradient in gradients[count:]:
+        if gradient is not None:
+            captured[stacked := parameter(*gradient.type)] = gradient
+        seeds.append(None if gradient is None else row(stacked, step))
+    found = differentiate(_seeds(loop.iteration(step, inputs), seeds), [inputs[place] for place in places])
+
+    sums = [total for place, total in totals.items() if place >= count]
+    parts = {total: found[inputs[place]] for place, total in totals.items() if inputs[place] in found}
+    parts, continued = _continuing(parts, sums)
+    results, carries = [], {}
+    for place, total in totals.items():
+        part, zeros = parts.get(total), constant(0, *total.type)
+        is_whole = place < count or total in continued
+        results.append((part or zeros) if is_whole else _accumulated(total, part) if part else total)
+        carries[total] = (place < count and gradients[place]) or zeros
+    read = set(pending_order(results))
+    if saved := [place for place, stack in enumerate(stacks) if stack in read]:
+        # The graph starts with its carries, so their places are their numbers.
+        saving = replace(body, graph=body.graph._replace(outputs=(*body.graph.outputs, *saved)))
+        again = call_results(Op.LOOP, call.sources, loop._replace(body=saving))
+        captured |= {stacks[place]: stack for place, stack in zip(saved, again[len(gradients) :])}
+    ends = closed_loop(loop.trips, index, carries, captured, results, totals=len(sums)) if results else []
+    adjoints = dict(zip(totals, ends))
+    return [adjoints.get(place) for place in range(len(inputs))]

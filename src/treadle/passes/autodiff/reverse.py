@@ -1,0 +1,102 @@
+"""Reverse-mode differentiation, as a transform from a graph to a larger one."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from treadle.ir.node import Node, constant, with_size
+from treadle.ir.ops import Op
+from treadle.passes.autodiff.loops import loop_adjoint
+from treadle.passes.autodiff.rules import RULES
+from treadle.support.recorder import recorder
+from treadle.support.traversal import postorder
+
+
+def _sources(node: Node) -> tuple[Node, ...]:
+    if node.op is Op.DEFERRED:
+        node.op, node.sources, node.arg = Op.ALIAS, (node.arg(),), None
+    return tuple(source for source in node.differentiable_sources if source.dtype.is_float)
+
+
+def differentiable_order(outputs: Iterable[Node]) -> list[Node]:
+    """The outputs and all that a gradient can reach from them, sources first."""
+    return postorder(outputs, _sources)
+
+
+def _padded_axis(node: Node) -> int | None:
+    """The axis along which `node` pads its source with a constant number of zeros, if that is all that it does."""
+    if node.op is not Op.PAD or not node.sources or node.arg.fill.value != 0:
+        return None
+    axes = [axis for axis, pair in enumerate(node.arg.widths) if pair != (0, 0)]
+    return (
+        axes[0]
+        if len(axes) == 1 and all(type(each) is int for each in (*node.arg.widths[axes[0]], *node.shape))
+        else None
+    )
+
+
+def _joined(parts: Sequence[Node], axis: int) -> list[Node]:
+    """Padded parts that do not overlap are concatenated, so that the gradients of n slices take linear time."""
+    whole, pieces, rest, end = parts[0], [], [], 0
+    for part in sorted(parts, key=lambda each: each.arg.widths[axis]):
+        if (gap := part.arg.widths[axis][0] - end) < 0:
+            rest.append(part)
+            continue
+        pieces += [constant(0, with_size(whole.shape, axis, gap), whole.dtype, whole.device)] * (gap > 0)
+        pieces.append(part.sources[0])
+        end = whole.shape[axis] - part.arg.widths[axis][1]
+    return [pieces[0].apply(Op.CONCATENATE, *pieces[1:], arg=axis).pad(axis, 0, whole.shape[axis] - end), *rest]
+
+
+def _total(parts: Sequence[Node]) -> Node:
+    by_axis: dict[int | None, list[Node]] = defaultdict(list)
+    for part in parts:
+        by_axis[_padded_axis(part)].append(part)
+    groups = (group if axis is None or len(group) == 1 else _joined(group, axis) for axis, group in by_axis.items())
+    return functools.reduce(operator.add, (part for group in groups for part in group))
+
+
+def _differentiated(seeds: Mapping[Node, Node], targets: Collection[Node]) -> dict[Node, Node]:
+    return gradients(differentiable_order(seeds), seeds, targets)
+
+
+def gradients(order: Sequence[Node], seeds: Mapping[Node, Node], targets: Collection[Node]) -> dict[Node, Node]:
+    """The gradient of each target that has one. `order` is that of the outputs, and `seeds` their gradients."""
+    wanted = set(targets)
+    needed = set(wanted)
+    for node in order:
+        if not needed.isdisjoint(node.differentiable_sources):
+            needed.add(node)
+    parts: dict[Node, list[Node]] = defaultdict(list, {node: [seed] for node, seed in seeds.items()})
+    results: dict[Node, list[list[Node]]] = {}
+    found = {}
+    flat = []
+    for node in recorder.attributed(reversed(order), is_gradient=True):
+        if node in results:
+            own = results.pop(node)
+            are_needed = [source in needed for source in node.sources]
+            given = [_total(each) if each else None for each in own]
+            is_loop = node.op is Op.LOOP
+            adjoints = (
+                loop_adjoint(node, given, are_needed, _differentiated) if is_loop else node.arg.adjoint(node, given)
+            )
+            for source, part, is_needed in zip(node.sources, adjoints, are_needed):
+                if is_needed and part is not None:
+                    parts[source].append(part)
+        if node not in parts:
+            continue
+        gradient = _total(parts.pop(node))
+        if node in wanted:
+            found[node] = gradient
+        for number, source in enumerate(node.differentiable_sources):
+            if source in needed and node.op is Op.OUTPUT:
+                results.setdefault(source, [[] for _ in source.arg.types])[node.arg].append(gradient)
+            elif source in needed and (part := RULES[node.op](gradient, node, number)) is not None:
+                parts[source].append(part)
+            elif source in needed:
+                flat.append(source)
+    # A step function's zero is given to the targets directly: on the way it would cost work, and might meet infinity.
+    return {node: node.filled(0) for node in differentiable_order(flat) if node in wanted} | found

@@ -1,0 +1,209 @@
+"""Batching: from the graph of one example to that of many. The examples lie along a new first axis.
+
+What is the same for all examples is computed once, and is expanded only where it meets something that is not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from treadle.ir.index import Index
+from treadle.ir.loop import Loop, closed_loop, loop_index, row, stand_ins
+from treadle.ir.node import Node, call_results, constant, parameter, pending_order, with_size
+from treadle.ir.ops import Kind, Op, Span
+from treadle.ir.sharding import moved
+from treadle.passes.rule_table import RuleTable
+from treadle.support.recorder import recorder
+
+
+class Value(NamedTuple):
+    """What a node of one example's graph becomes."""
+
+    node: Node
+    is_batched: bool = False
+
+
+class Batch(NamedTuple):
+    size: Index
+    running: Node | None = None
+    """In a while_loop, a bool for each example: whether its results are still wanted."""
+
+    def whole(self, value: Value) -> Node:
+        """`value` for every example."""
+        node = value.node
+        if value.is_batched:
+            return node
+        # Two expansions would have two sums for a gradient, and the first would be stored.
+        narrow = node.sources[0] if node.op is Op.EXPAND and node.result is None else node
+        return narrow.expand((self.size, *node.shape))
+
+
+def with_axis_moved(node: Node, source: int, target: int) -> Node:
+    """`node` with its axis `source` at `target`."""
+    order = [axis for axis in range(len(node.shape)) if axis != source]
+    return node.permute([*order[:target], source, *order[target:]])
+
+
+Rule: TypeAlias = Callable[[Batch, Node, Sequence[Value]], Node]
+"""Gets a node and what its sources have become, of which at least one is batched."""
+RULES = RuleTable[Rule]()
+rule = RULES.rule
+
+
+# These ops stay as they are but for their arg. Each function gets the number of examples and the old arg.
+_ARGS: dict[Op, Callable[..., object]] = {
+    **{op: lambda size, arg: arg for op in Op if op.kind in (Kind.ELEMENTWISE, Kind.IDENTITY)},
+    Op.COPY: lambda size, device: device,
+    Op.SHARD: lambda size, split: split and split._replace(axis=split.axis + 1),
+    Op.SHARD_LIKE: lambda size, arg: arg,
+    Op.CONTIGUOUS: lambda size, opts: None if opts else opts,  # Opts name the axes of one example's kernel.
+    Op.RESHAPE: lambda size, shape: (size, *shape),
+    Op.EXPAND: lambda size, shape: (size, *shape),
+    Op.PERMUTE: lambda size, order: (0, *(axis + 1 for axis in order)),
+    Op.SLICE: lambda size, spans: (Span(0, size), *spans),
+    Op.UPDATE: lambda size, spans: (Span(0, size), *spans),
+    Op.PAD: lambda size, padding: padding._replace(widths=((0, 0), *padding.widths)),
+    Op.WINDOW: lambda size, windows: tuple(window._replace(axis=window.axis + 1) for window in windows),
+    Op.CONCATENATE: lambda size, axis: axis + 1,
+    Op.REDUCE: lambda size, reduction: reduction._replace(axes=tuple(axis + 1 for axis in reduction.axes)),
+    Op.PREFIX: lambda size, reduction: reduction._replace(axes=(reduction.axes[0] + 1,)),
+}
+
+
+@rule(*_ARGS)
+def _same_op(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
+    first, *others = map(batch.whole, sources)
+    return first.apply(node.op, *others, arg=_ARGS[node.op](batch.size, node.arg))
+
+
+def _chosen(running: Node, new: Node, otherwise: Node | int) -> Node:
+    """`new` for the examples that are running."""
+    flags = moved(running, new.device).reshape(running.shape + (1,) * (len(new.shape) - 1))
+    return flags.expand(new.shape).where(new, otherwise)
+
+
+@rule(Op.CHECK)
+def _check(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
+    """A finished example often holds an index one past the end, which is no fault since it would never be used."""
+    positions = sources[0].node
+    if batch.running is not None:
+        positions = _chosen(batch.running, positions, 0)
+    return positions.apply(Op.CHECK, arg=node.arg)
+
+
+def _broadcast(positions: Value) -> Node:
+    return positions.node if positions.is_batched else positions.node.reshape((1, *positions.node.shape))
+
+
+@rule(Op.GATHER)
+def _gather(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
+    (source, positions), axis = sources, node.arg
+    count, shape = node.shape[axis], node.sources[1].shape
+    if source.is_batched or not all(isinstance(size, int) for size in (batch.size, *node.shape)):
+        return batch.whole(source).apply(Op.GATHER, _broadcast(positions), arg=axis + 1)
+    # One longer gather from a shared table, so that the gradient is one table and not one for each example.
+    merged = with_axis_moved(positions.node, 0, axis).reshape(with_size(shape, axis, batch.size * count))
+    found = source.node.apply(Op.GATHER, merged, arg=axis)
+    return with_axis_moved(found.reshape((*node.shape[:axis], batch.size, *node.shape[axis:])), axis, 0)
+
+
+@rule(Op.SCATTER)
+def _scatter(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
+    base, positions, values = sources
+    scattering = node.arg._replace(axis=node.arg.axis + 1)
+    return batch.whole(base).apply(Op.SCATTER, _broadcast(positions), batch.whole(values), arg=scattering)
+
+
+def _custom(batch: Batch, call: Node, sources: Sequence[Value]) -> list[Value]:
+    """A kernel's axes are its author's, so it runs once for each example."""
+    if batch.size == 0:
+        return [Value(constant(0, (0, *shape), dtype, device), True) for shape, dtype, device in call.arg.types]
+    index, outer = loop_index(batch.size), [each.node for each in sources]
+    inner = stand_ins(outer)
+    operands = [row(node, index.index) if each.is_batched else node for node, each in zip(inner, sources)]
+    results = call_results(Op.CUSTOM, operands, call.arg)
+    return [Value(stack, True) for stack in closed_loop(batch.size, index, {}, dict(zip(inner, outer)), results)]
+
+
+def _loop(batch: Batch, call: Node, sources: Sequence[Value]) -> list[Value]:
+    loop: Loop = call.arg
+    body, count = loop.body, loop.body.carries
+    index, inputs = loop_index(loop.trips), stand_ins(call.sources)
+    iteration = loop.iteration(index.index, inputs)
+    running = batch.running and parameter(*batch.running.type)
+
+    # A carry is batched if it ever becomes so, which may take an iteration to reach each next one.
+    are_batched = [each.is_batched for each in sources]
+    while True:
+        starts = [Value(batch.whole(each), True) if flag else each for each, flag in zip(sources, are_batched)]
+        inner = stand_ins([each.node for each in starts])
+        diverges = body.has_condition and are_batched[0]
+        given = dict(zip(inputs, map(Value, inner, are_batched)))
+        results = batched(Batch(batch.size, inner[0] if diverges else running), iteration, given)
+        grown = [place for place in range(count) if not are_batched[place] and (diverges or results[place].is_batched)]
+        if not grown:
+            break
+        for place in grown:
+            are_batched[place] = True
+
+    carries = {node: start.node for node, start in zip(inner[:count], starts)}
+    captured = {node: start.node for node, start in zip(inner[count:], starts[count:])}
+    nexts = [batch.whole(each) if flag else each.node for each, flag in zip(results[:count], are_batched)]
+    if diverges:
+        # The loop goes on while any example does, and the others keep what they have.
+        if batch.running is not None:
+            carries[inner[0]] &= moved(batch.running, inner[0].device)
+        nexts = [_chosen(inner[0], new, old) for new, old in zip(nexts, inner)]
+        first = _any(carries[inner[0]])
+        carries, nexts = {parameter(*first.type): first, **carries}, [_any(nexts[0]), *nexts]
+    elif running and batch.running:
+        captured[running] = batch.running
+    outputs = results[count:]
+    nodes = [*nexts, *(each.node for each in outputs)]
+    ends = closed_loop(loop.trips, index, carries, captured, nodes, body.has_condition, body.is_checkpointed)[diverges:]
+    stacks = (
+        Value(with_axis_moved(stack, 1, 0), True) if flag else Value(stack)
+        for stack, (_, flag) in zip(ends[count:], outputs)
+    )
+    return [*map(Value, ends[:count], are_batched), *stacks]
+
+
+def _any(flags: Node) -> Node:
+    return flags.reduce(Op.MAX, [0]).reshape(())
+
+
+CALL_RULES: dict[Op, Callable[[Batch, Node, Sequence[Value]], list[Value]]] = {Op.CUSTOM: _custom, Op.LOOP: _loop}
+
+
+def _call(batch: Batch, call: Node, sources: Sequence[Value]) -> list[Value]:
+    if any(each.is_batched for each in sources):
+        return CALL_RULES[call.op](batch, call, sources)
+    return [*map(Value, call_results(call.op, [each.node for each in sources], call.arg))]
+
+
+def _value(batch: Batch, node: Node, sources: Sequence[Value]) -> Value:
+    if any(each.is_batched for each in sources):
+        return Value(RULES[node.op](batch, node, sources), True)
+    rebuilt = node.with_sources(tuple(each.node for each in sources))
+    if callable(node.tracking):
+        rebuilt.tracking = node.tracking
+    return Value(rebuilt)
+
+
+def batched(batch: Batch, outputs: Sequence[Node], given: Mapping[Node, Value]) -> list[Value]:
+    """What `outputs` become when the nodes in `given` are replaced."""
+    done = dict(given)
+    calls: dict[Node, list[Value]] = {}
+    for node in recorder.attributed(pending_order(outputs)):
+        if node in done:
+            continue
+        if node.result is not None:
+            done[node] = Value(node)
+        elif node.op is Op.OUTPUT:
+            done[node] = calls[node.sources[0]][node.arg]
+        elif node.op.kind is Kind.CALL:
+            calls[node] = _call(batch, node, [done[source] for source in node.sources])
+        else:
+            done[node] = _value(batch, node, [done[source] for source in node.sources])
+    return [done[node] for node in outputs]

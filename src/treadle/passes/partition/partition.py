@@ -1,0 +1,320 @@
+"""Partitioning: from a graph on groups of devices to one on single devices, with collective calls between them.
+
+Each node gets the layout that its op gives most cheaply. Data moves only when a reader needs another layout, so a
+partial result may be added to others, and is reduced to just the members that want it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle.ir.index import capacity
+from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins
+from treadle.ir.node import Node, call_results, constant, inverse_order, parameter, pending_order, with_size
+from treadle.ir.ops import Kind, Op, Span
+from treadle.ir.sharding import (
+    Collective,
+    Layout,
+    Partial,
+    Placement,
+    Split,
+    is_distributed,
+    is_group,
+    members,
+    moved,
+    own_members,
+)
+from treadle.passes.partition.exchange import TOKEN, Exchange
+from treadle.passes.partition.rules import RULES, Choice, Source
+from treadle.passes.simplify import simplify
+from treadle.support.recorder import recorder
+from treadle.support.traversal import postorder
+
+Parts = list[Node]
+"""A node for each member that this process computes for."""
+
+_PLACING = (Op.COPY, Op.SHARD, Op.SHARD_LIKE)
+_SAME_DATA = (Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.WINDOW)
+
+
+class Setup(NamedTuple):
+    rank: int
+    sends_16_bits: bool
+    """Whether partial sums that end as 16-bit floats are rounded before they travel."""
+
+
+def _stored(layout: Layout) -> Placement:
+    return layout if isinstance(layout, Split) else None
+
+
+def _flat(values: Sequence[Parts]) -> list[Node]:
+    return [part for parts in values for part in parts]
+
+
+def _joined(pieces: Sequence[Node], axis: int, device: str) -> Node:
+    first, *others = (moved(piece, device) for piece in pieces)
+    return first.apply(Op.CONCATENATE, *others, arg=axis)
+
+
+def _leading(part: Node, axis: int) -> list[int]:
+    """The order that brings `axis` first, where each member's share is one dense range."""
+    return [axis, *(each for each in range(len(part.shape)) if each != axis)]
+
+
+class Partition:
+    def __init__(self, setup: Setup) -> None:
+        self.exchange, self._setup = Exchange(), setup
+        self.layouts: dict[Node, Layout] = {}
+        self._parts: dict[tuple[Node, Layout], Parts] = {}
+        self._stages: dict[Node, int] = {}
+        """At most how many collectives, one after another, a node's parts depend on."""
+        self._cores: dict[Node, Node] = {}
+        """For a view, the node whose data it shows. Moving that costs no more, and often far less."""
+        self._free: dict[Node, dict[str, Node]] = {}
+        """The nodes that depend on no data, and so can be computed on any device instead of being moved."""
+        self._origins: dict[Node, Node] = {}
+        """For a copy to a group, the value on a single device."""
+        self._results: dict[Node, list[tuple[Placement, Parts]]] = {}
+
+    def _own(self, node: Node) -> dict[int, str]:
+        return own_members(node.device, self._setup.rank)
+
+    def _set(self, node: Node, layout: Layout, parts: Parts) -> None:
+        self.layouts[node], self._parts[node, layout] = layout, parts
+
+    def enter(self, node: Node, placement: Placement) -> Parts:
+        """Makes `node` an input. Gives the parameters that stand for its parts."""
+        parts = []
+        for member, device in self._own(node).items():
+            shape = with_size(node.shape, placement.axis, placement.sizes[member]) if placement else node.shape
+            parts.append(parameter(shape, node.dtype, device))
+        self._set(node, placement, parts)
+        self._stages[node] = 0
+        return parts
+
+    def placement(self, node: Node) -> Placement:
+        return _stored(self.layouts[node])
+
+    # Computing.
+
+    def add(self, outputs: Sequence[Node]) -> None:
+        for node in recorder.attributed(pending_order(outputs)):
+            if node in self.layouts:
+                continue
+            self._stages[node] = max((self._stages[source] for source in node.sources), default=0)
+            read = node.sources[:1] if node.op in _PLACING else node.sources
+            if node.op.kind is not Kind.CALL and all(source in self._free for source in read):
+                self._free[node] = {}
+            if node.op in _SAME_DATA:
+                self._cores[node] = self._cores.get(node.sources[0], node.sources[0])
+            if node.op.kind is Kind.CALL:
+                self.layouts[node] = None
+                self._results[node] = self._loop(node) if node.op is Op.LOOP else self._custom(node)
+            elif node.op is Op.OUTPUT:
+                self._set(node, *self._results[node.sources[0]][node.arg])
+            elif node in self._free:
+                self.layouts[node] = _stored(self._choose(node).layout)
+            elif node.op is Op.COPY:
+                self._copy(node)
+            else:
+                self._compute(node, self._choose(node))
+
+    def _choose(self, node: Node) -> Choice:
+        layouts = [self.layouts[source] for source in node.sources]
+        if node.op in (Op.SHARD, Op.SHARD_LIKE):
+            placement = node.arg if node.op is Op.SHARD else _stored(layouts[1])
+            return Choice(placement, [placement], lambda _, parts: parts[0])
+        is_narrowing = node.op is Op.CAST and node.sources[0].dtype.is_float and node.dtype.arithmetic is not node.dtype
+        if is_narrowing and self._setup.sends_16_bits and layouts == [Partial(Op.ADD)]:
+            return Choice(layouts[0], layouts)
+        whole = Choice(None, [None] * len(layouts))
+        if node.op is Op.COPY or not any(layouts):
+            return whole
+        weights = (0 if each in self._free else capacity(self._cores.get(each, each).shape) for each in node.sources)
+        return RULES[node.op](node, [*map(Source, layouts, weights)]) or whole
+
+    def _needed(self, reader: Node, source: Node, layout: Layout) -> Parts:
+        if self.layouts[source] not in (None, layout) and source not in self._free:
+            self._stages[reader] = max(self._stages[reader], self._stages[source] + 1)
+        return self.parts(source, layout)
+
+    def _compute(self, node: Node, choice: Choice) -> None:
+        source = node.sources[0]
+        if node.op is Op.SHARD and node.arg is None and source in self._origins and is_distributed(node.device):
+            self._broadcast(node, source)
+            return
+        needed = [self._needed(node, *pair) for pair in zip(node.sources, choice.needs)]
+        build = choice.build or (lambda _, parts: parts[0].apply(node.op, *parts[1:], arg=node.arg))
+        self._set(node, choice.layout, [build(member, parts) for member, *parts in zip(self._own(node), *needed)])
+
+    def _custom(self, call: Node) -> list[tuple[Placement, Parts]]:
+        """A kernel's axes are its author's, so every member runs all of it."""
+        needed = [self._needed(call, source, None) for source in call.sources]
+        results = []
+        for device, *sources in zip(self._own(call).values(), *needed):
+            types = tuple((shape, dtype, device) for shape, dtype, _ in call.arg.types)
+            results.append(call_results(call.op, sources, dataclasses.replace(call.arg, types=types)))
+        return [(None, list(parts)) for parts in zip(*results)]
+
+    def _settled_body(
+        self, call: Node, inputs: list[Node], results: list[Node]
+    ) -> tuple[Partition, list[Parts], list[Placement]]:
+        """A loop's body, partitioned so that each carry ends as it starts; and its inputs' parts and placements.
+
+        A carry that starts replicated is split if it ever becomes so, which may take an iteration to reach the next.
+        """
+        count, placements = call.arg.body.carries, [*map(self.placement, call.sources)]
+        while True:
+            body = Partition(self._setup)
+            inner = [*map(body.enter, inputs, placements)]
+            body.add(results)
+            ends = [start or body.placement(result) for start, result in zip(placements[:count], results)]
+            if ends == placements[:count]:
+                return body, inner, placements
+            placements[:count] = ends
+
+    def _loop(self, call: Node) -> list[tuple[Placement, Parts]]:
+        loop: Loop = call.arg
+        index, inputs, count = loop_index(loop.trips), stand_ins(call.sources), loop.body.carries
+        results = simplify(loop.iteration(index.index, inputs))
+        body, inner, placements = self._settled_body(call, inputs, results)
+        outer = [self._needed(call, source, placement) for source, placement in zip(call.sources, placements)]
+        ends = [*placements[:count], *map(body.placement, results[count:])]
+        nexts = [*map(body.parts, results, ends)]
+        carries = dict(zip(_flat(inner[:count]), _flat(outer[:count])))
+        captured = dict(zip(_flat(inner[count:]), _flat(outer[count:])))
+        updates, outputs = _flat(nexts[:count]), _flat(nexts[count:])
+
+        # The token that orders the collectives between ranks is one more carry.
+        first_token, token_before = parameter(*TOKEN), Node(Op.ALIAS, (), None, *TOKEN)
+        last_token = body.exchange.finish(first_token)
+        if body.exchange.crosses_ranks:
+            carries[first_token] = token_before
+            updates.append(last_token)
+
+        closed = iter(closed_loop(loop.trips, index, carries, captured, updates + outputs, loop.body.has_condition))
+        found = [(placement, [next(closed) for _ in parts]) for placement, parts in zip(ends[:count], nexts)]
+        if body.exchange.crosses_ranks:
+            self.exchange.take_turn(self._stages[call], token_before, next(closed))
+        self._stages[call] += 1
+        stacked = (split and split._replace(axis=split.axis + 1) for split in ends[count:])
+        return found + [(split, [next(closed) for _ in parts]) for split, parts in zip(stacked, nexts[count:])]
+
+    # Moving.
+
+    def _copy(self, node: Node) -> None:
+        (source,) = node.sources
+        self._stages[node] += self.layouts[source] is not None
+        if not is_group(node.device):
+            self._set(node, None, [self._collected(source, node.device)])
+            return
+        origin = self._origins[node] = self._collected(source, next(iter(self._own(source).values())))
+        self._set(node, None, [moved(origin, device) for device in self._own(node).values()])
+
+    def _collected(self, node: Node, device: str) -> Node:
+        """All of `node` on one device of this process."""
+        layout, core = self.layouts[node], self._cores.get(node, node)
+        if layout is None or is_distributed(node.device) or (core, None) in self._parts:
+            wholes = self.parts(node, None)
+            return moved(next((whole for whole in wholes if whole.device == device), wholes[0]), device)
+        if isinstance(layout, Split):
+            return _joined(self._parts[node, layout], layout.axis, device)
+        return self._reduced(node, layout, [device])[0]
+
+    def _broadcast(self, node: Node, source: Node) -> None:
+        """Replicas must be equal, and each rank has made a value of its own. That of rank 0 counts."""
+        size, parts = capacity(node.shape), self.parts(source, None)
+        bounds = (0, *[size] * len(members(node.device)))
+        collective = Collective(node.device, None, size, bounds, (parts[0].type,))
+        self._set(node, None, self.exchange.request(self._stages[node], collective, parts))
+        self._stages[node] += 1
+
+    def parts(self, node: Node, layout: Layout) -> Parts:
+        """The members' parts of `node`, which has been added, in `layout`."""
+        if (node, layout) not in self._parts:
+            assert not isinstance(layout, Partial)
+            self._parts[node, layout] = self._whole(node) if layout is None else self._split(node, layout)
+        return self._parts[node, layout]
+
+    def _whole(self, node: Node) -> Parts:
+        if node in self._free:
+            return [self._computed_on(node, device) for device in self._own(node).values()]
+        views = []
+        while node.op in _SAME_DATA and (node, None) not in self._parts:
+            views.append(node)
+            node = node.sources[0]
+        if (node, None) not in self._parts:
+            layout = self.layouts[node]
+            assert layout is not None
+            if isinstance(layout, Split):
+                self._parts[node, None] = self._gathered(node, layout)
+            else:
+                self._parts[node, None] = self._reduced(node, layout, list(self._own(node).values()))
+        parts = self._parts[node, None]
+        for view in reversed(views):
+            parts = self._parts[view, None] = [part.apply(view.op, arg=view.arg) for part in parts]
+        return parts
+
+    def _computed_on(self, node: Node, device: str) -> Node:
+        def needs(each: Node) -> Sequence[Node]:
+            return () if device in self._free[each] else each.sources[:1] if each.op in _PLACING else each.sources
+
+        for each in postorder([node], needs):
+            if sources := tuple(self._free[source][device] for source in needs(each)):
+                own = sources[0] if each.op in _PLACING else sources[0].apply(each.op, *sources[1:], arg=each.arg)
+                self._free[each][device] = own
+            else:
+                self._free[each].setdefault(device, Node(each.op, (), each.arg, each.shape, each.dtype, device))
+        return self._free[node][device]
+
+    def _split(self, node: Node, split: Split) -> Parts:
+        own, layout, core = self._own(node), self.layouts[node], self._cores.get(node, node)
+        if node in self._origins:
+            return [moved(self._origins[node].slice(split.axis, split.span(each)), own[each]) for each in own]
+        is_at_hand = layout is None or node in self._free or (core, None) in self._parts
+        if not is_at_hand and capacity(core.shape) == capacity(node.shape):
+            if isinstance(layout, Partial):
+                return self._reduced(node, layout, list(own.values()), split)
+            if layout and not is_distributed(node.device):
+                return [self._fetched(node, layout, split, each) for each in own]
+        return [whole.slice(split.axis, split.span(each)) for each, whole in zip(own, self.parts(node, None))]
+
+    def _fetched(self, node: Node, old: Split, new: Split, member: int) -> Node:
+        """A member's new part, made of what each of the others has of it."""
+        start, stop = new.bounds[member : member + 2]
+        pieces = []
+        for other, part in enumerate(self._parts[node, old]):
+            first, size = (old.bounds[other], old.sizes[other]) if old.axis == new.axis else (0, new.bounds[-1])
+            low, high = (min(max(bound - first, 0), size) for bound in (start, stop))
+            pieces.append(part.slice(new.axis, Span(low, high - low)))
+        return _joined(pieces, old.axis, self._own(node)[member])
+
+    def _gathered(self, node: Node, split: Split) -> Parts:
+        parts = self._parts[node, split]
+        if not is_distributed(node.device):
+            return [_joined(parts, split.axis, device) for device in self._own(node).values()]
+        order = _leading(node, split.axis)
+        shape = tuple(node.shape[axis] for axis in order)
+        bounds = tuple(bound * capacity(shape[1:]) for bound in split.bounds)
+        collective = Collective(node.device, None, bounds[-1], bounds, ((shape, node.dtype, parts[0].device),))
+        (whole,) = self.exchange.request(self._stages[node], collective, [parts[0].permute(order)])
+        return [whole.permute(inverse_order(order))]
+
+    def _reduced(self, node: Node, partial: Partial, devices: Sequence[str], split: Split | None = None) -> Parts:
+        """The parts, combined: all of the result on each of `devices`, or its own share of `split`."""
+        order = _leading(node, split.axis) if split else list(range(len(node.shape)))
+        parts = [part.permute(order) for part in self._parts[node, partial]]
+        shape, dtype, _ = parts[0].type
+        shapes = [(split.sizes[each], *shape[1:]) for each in self._own(node)] if split else [shape] * len(devices)
+        bounds = split and tuple(bound * capacity(shape[1:]) for bound in split.bounds)
+        types = tuple((each, dtype, device) for each, device in zip(shapes, devices))
+        collective = Collective(node.device, partial.combine, capacity(shape), bounds, types)
+        results = self.exchange.request(self._stages[node], collective, parts)
+        return [result.permute(inverse_order(order)).cast(node.dtype) for result in results]
+
+    def finish(self) -> Parts:
+        """Completes the graph. Gives what must be computed with it, for no rank to leave out a call."""
+        token = self.exchange.finish(constant(0, *TOKEN))
+        return [token] * self.exchange.crosses_ranks

@@ -1,0 +1,231 @@
+"""How each op works on a group: the layout that it gives, and those that it needs of its sources.
+
+A rule is asked only if some source is not replicated. If it gives None, every member computes the whole result.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from treadle.ir.index import Affine, Shape, capacity
+from treadle.ir.node import Node, spans_along, with_size
+from treadle.ir.ops import Kind, Op, Span, identity_of
+from treadle.ir.sharding import Layout, Partial, Split
+from treadle.passes.rule_table import RuleTable
+
+Build: TypeAlias = Callable[[int, list[Node]], Node]
+"""A member's part of a node, from the member's number and its parts of the sources."""
+
+
+class Source(NamedTuple):
+    layout: Layout
+    weight: int
+    """How many elements would have to move to give it another layout."""
+
+
+class Choice(NamedTuple):
+    layout: Layout
+    needs: Sequence[Layout]
+    build: Build | None = None
+    """By default, the same op with the same arg."""
+
+
+Rule: TypeAlias = Callable[[Node, Sequence[Source]], Choice | None]
+RULES = RuleTable[Rule]()
+rule = RULES.rule
+
+
+def _heaviest(sources: Sequence[Source], fits: Callable[[Split], bool] = lambda split: True) -> Split | None:
+    """The split that leaves the most data where it is."""
+    splits = [(layout, weight) for layout, weight in sources if isinstance(layout, Split) and fits(layout)]
+    return max(splits, key=lambda pair: pair[1])[0] if splits else None
+
+
+def _with_arg(node: Node, arg: Callable[[int], Any]) -> Build:
+    return lambda member, parts: parts[0].apply(node.op, *parts[1:], arg=arg(member))
+
+
+def _with_own_shape(node: Node, split: Split) -> Build:
+    return _with_arg(node, lambda member: with_size(node.shape, split.axis, split.sizes[member]))
+
+
+@rule(*(op for op in Op if op.kind is Kind.ELEMENTWISE), Op.CONTIGUOUS, Op.CHECK)
+def _elementwise(node: Node, sources: Sequence[Source]) -> Choice | None:
+    is_sum = node.op is Op.ADD and node.dtype.arithmetic is node.dtype
+    if is_sum and all(layout == Partial(Op.ADD) for layout, _ in sources):
+        return Choice(Partial(Op.ADD), [Partial(Op.ADD)] * 2)
+    if node.op is Op.CONTIGUOUS and node.arg is not None:
+        return None  # Its opts name the axes of the whole kernel.
+    split = _heaviest(sources)
+    return split and Choice(split, [split] * len(sources))
+
+
+@rule(Op.PERMUTE)
+def _permute(node: Node, sources: Sequence[Source]) -> Choice:
+    layout = sources[0].layout
+    return Choice(layout._replace(axis=node.arg.index(layout.axis)) if isinstance(layout, Split) else layout, [layout])
+
+
+def _run_time_sizes(shape: Shape) -> list[Affine]:
+    return [size for size in shape if isinstance(size, Affine)]
+
+
+@rule(Op.RESHAPE)
+def _reshape(node: Node, sources: Sequence[Source]) -> Choice | None:
+    """A split survives on the new axis that starts where the old one does."""
+    split, old, new = sources[0].layout, node.sources[0].shape, node.shape
+    if not isinstance(split, Split):
+        return Choice(split, [split])
+    outer = capacity(old[: split.axis])
+    axis = max((axis for axis in range(len(new)) if capacity(new[:axis]) == outer), default=None)
+    if axis is None or not isinstance(size := new[axis], int):
+        return None
+    if any(_run_time_sizes(old[own]) != _run_time_sizes(new[other]) for own, other in _sides(split.axis, axis)):
+        return None
+    old_step, new_step = capacity(old[split.axis + 1 :]), capacity(new[axis + 1 :])
+    if any(bound * old_step % new_step for bound in split.bounds):
+        if new_step % old_step:
+            return None
+        even = Split.even(axis, size, len(split.sizes))
+        split = split._replace(bounds=tuple(bound * new_step // old_step for bound in even.bounds))
+    result = Split(axis, tuple(bound * old_step // new_step for bound in split.bounds))
+    return Choice(result, [split], _with_own_shape(node, result))
+
+
+def _sides(first: int, second: int) -> list[tuple[slice, slice]]:
+    return [(slice(first), slice(second)), (slice(first + 1, None), slice(second + 1, None))]
+
+
+@rule(Op.EXPAND)
+def _expand(node: Node, sources: Sequence[Source]) -> Choice | None:
+    split = _heaviest(sources, lambda each: node.shape[each.axis] == node.sources[0].shape[each.axis])
+    return split and Choice(split, [split], _with_own_shape(node, split))
+
+
+@rule(Op.WINDOW)
+def _window(node: Node, sources: Sequence[Source]) -> Choice | None:
+    split = _heaviest(sources, lambda each: all(window.axis != each.axis for window in node.arg))
+    return split and Choice(split, [split])
+
+
+@rule(Op.PREFIX)
+def _prefix(node: Node, sources: Sequence[Source]) -> Choice | None:
+    split = _heaviest(sources, lambda each: each.axis not in node.arg.axes)
+    return split and Choice(split, [split])
+
+
+@rule(Op.CONCATENATE)
+def _concatenate(node: Node, sources: Sequence[Source]) -> Choice | None:
+    split = _heaviest(sources, lambda each: each.axis != node.arg)
+    return split and Choice(split, [split] * len(sources))
+
+
+@rule(Op.PAD)
+def _pad(node: Node, sources: Sequence[Source]) -> Choice | None:
+    """Along the split axis, the first member takes what goes before, and the last what goes after."""
+    if (split := _heaviest(sources, lambda each: not _run_time_sizes(node.arg.widths[each.axis]))) is None:
+        return None
+    (axis, bounds), widths = split, node.arg.widths
+    before, after = widths[axis]
+
+    def padding(member: int) -> Any:
+        own = (before * (member == 0), after * (member == len(bounds) - 2))
+        return node.arg._replace(widths=(*widths[:axis], own, *widths[axis + 1 :]))
+
+    padded = Split(axis, (0, *(before + bound for bound in bounds[1:-1]), before + bounds[-1] + after))
+    return Choice(padded, [split], _with_arg(node, padding))
+
+
+def _sliced(spans: Sequence[Span], split: Layout) -> tuple[Split, Callable[[int], tuple[Span, ...]]] | None:
+    """How a slice lies if each member keeps what it has of it, and the spans that a member takes of its own part."""
+    if not isinstance(split, Split):
+        return None
+    axis, (start, size, step) = split.axis, spans[split.axis]
+    if isinstance(start, Affine) or isinstance(size, Affine) or step < 0:
+        return None
+    kept = Split(axis, tuple(min(max(-((start - bound) // step), 0), size) for bound in split.bounds))
+
+    def own_spans(member: int) -> tuple[Span, ...]:
+        first = start + kept.bounds[member] * step - split.bounds[member] if kept.sizes[member] else 0
+        return (*spans[:axis], Span(first, kept.sizes[member], step), *spans[axis + 1 :])
+
+    return kept, own_spans
+
+
+@rule(Op.SLICE)
+def _slice(node: Node, sources: Sequence[Source]) -> Choice | None:
+    found = _sliced(node.arg, split := sources[0].layout)
+    return found and Choice(found[0], [split], _with_arg(node, found[1]))
+
+
+@rule(Op.UPDATE)
+def _update(node: Node, sources: Sequence[Source]) -> Choice | None:
+    """The base stays where it is, since it is the larger and is written in place, unless it costs nothing to move."""
+    whole = spans_along(node.shape, -1, Span(0, 0))
+    split = sources[0].layout
+    if not sources[0].weight:
+        split = _heaviest(sources[1:], lambda each: node.arg[each.axis] == whole[each.axis]) or split
+    found = _sliced(node.arg, split)
+    return found and Choice(split, [split, found[0]], _with_arg(node, found[1]))
+
+
+@rule(Op.REDUCE)
+def _reduce(node: Node, sources: Sequence[Source]) -> Choice | None:
+    layout, (combine, axes, _) = sources[0].layout, node.arg
+    if isinstance(layout, Partial) and layout.combine is not combine:
+        return None
+    if isinstance(layout, Split) and layout.axis not in axes:
+        return Choice(layout, [layout])
+    is_rounded = combine in (Op.ADD, Op.MUL) and node.dtype.is_float
+
+    def build(_: int, parts: list[Node]) -> Node:
+        part = parts[0].cast(node.dtype.arithmetic) if is_rounded else parts[0]
+        return part.reduce(combine, [axis for axis in axes if part.shape[axis] != 1])
+
+    return Choice(Partial(combine), [layout], build)
+
+
+def _for_positions(positions: Node, split: Split) -> Split | None:
+    """Positions may be broadcast along the split axis, and then every member needs them."""
+    return split if positions.shape[split.axis] == split.bounds[-1] else None
+
+
+def _gather_own(node: Node, split: Split, member: int, parts: list[Node]) -> Node:
+    """Each member gives the rows that it has, and -0.0, which changes no sum, for the others."""
+    (table, positions), start, size = parts, split.bounds[member], split.sizes[member]
+    nothing = -0.0 if node.dtype.is_float else 0
+    if not size:
+        return positions.expand(node.shape).filled(nothing, node.dtype)
+    is_own = (positions > start - 1) & (positions < start + size)
+    found = table.apply(Op.GATHER, is_own.where(positions - start, 0), arg=node.arg)
+    return is_own.expand(node.shape).where(found, nothing)
+
+
+@rule(Op.GATHER)
+def _gather(node: Node, sources: Sequence[Source]) -> Choice | None:
+    (table, positions), axis, own = node.sources, node.arg, sources[0].layout
+    is_summable = node.dtype.is_float or node.dtype.is_integer
+    if isinstance(own, Split) and own.axis == axis:
+        if is_summable and capacity(node.shape) < capacity(table.shape):
+            return Choice(Partial(Op.ADD), [own, None], functools.partial(_gather_own, node, own))
+        sources = sources[1:]
+    split = _heaviest(sources, lambda each: each.bounds[-1] == node.shape[each.axis])
+    return split and Choice(split, [None if split.axis == axis else split, _for_positions(positions, split)])
+
+
+@rule(Op.SCATTER)
+def _scatter(node: Node, sources: Sequence[Source]) -> Choice | None:
+    (_, positions, values), (combine, axis) = node.sources, node.arg
+    if split := _heaviest(sources, lambda each: each.axis != axis and each.bounds[-1] == values.shape[each.axis]):
+        return Choice(split, [split, _for_positions(positions, split), split])
+    split = _heaviest(sources[1:], lambda each: each.axis == axis and each.bounds[-1] == values.shape[axis])
+    if split is None or combine is None or node.dtype.arithmetic is not node.dtype:
+        return None
+
+    def build(member: int, parts: list[Node]) -> Node:
+        base = parts[0].filled(identity_of(combine, node.dtype).value) if member else parts[0]
+        return base.apply(Op.SCATTER, *parts[1:], arg=node.arg)
+
+    return Choice(Partial(combine), [None, _for_positions(positions, split), split], build)

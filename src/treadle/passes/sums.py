@@ -1,0 +1,144 @@
+"""Exchanging nested sums, where that lets a sum over a large intermediate reuse a contraction that the graph has.
+
+sum_j P[i, j] * (sum_e G[i, e] * V[j, e]) = sum_e G[i, e] * (sum_j P[i, j] * V[j, e])
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from treadle.analysis.rematerialisation import RECOMPUTED_BYTES, RECOMPUTED_WIDENING
+from treadle.ir.index import capacity
+from treadle.ir.node import Node, pending_order
+from treadle.ir.ops import Kind, Op
+from treadle.support.traversal import postorder
+
+
+class Factor(NamedTuple):
+    """`base`, with the axis of a product's term that each of its axes runs along. Axes of size 1 are left out."""
+
+    base: Node
+    along: dict[int, int]
+
+
+def _long_axes(node: Node) -> list[int]:
+    return [axis for axis, size in enumerate(node.shape) if size != 1]
+
+
+def as_factor(node: Node) -> Factor:
+    along = {axis: axis for axis in _long_axes(node)}
+    while node.op in (Op.EXPAND, Op.PERMUTE, Op.RESHAPE) or node.op.kind is Kind.IDENTITY:
+        (source,) = node.sources
+        if node.op is Op.EXPAND:
+            along = {axis: along[axis] for axis in _long_axes(source)}
+        elif node.op is Op.PERMUTE:
+            along = {node.arg[axis]: label for axis, label in along.items()}
+        elif [size for size in source.shape if size != 1] == [size for size in node.shape if size != 1]:
+            along = {inner: along[outer] for inner, outer in zip(_long_axes(source), _long_axes(node))}
+        else:
+            break
+        node = source
+    return Factor(node, along)
+
+
+def is_sum(node: Node) -> bool:
+    return node.op is Op.REDUCE and node.arg.combine is Op.ADD and node.dtype.is_float
+
+
+def _factors(term: Node) -> Iterator[tuple[Factor, ...]]:
+    return itertools.permutations(map(as_factor, term.sources if term.op is Op.MUL else ()), 2)
+
+
+def arranged(factor: Factor, rank: int) -> Node:
+    """`factor.base`, with its axes where `along` puts them."""
+    base, along = factor
+    sizes = {label: base.shape[axis] for axis, label in along.items()}
+    order = [*sorted(along, key=along.__getitem__), *(axis for axis in range(len(base.shape)) if axis not in along)]
+    return base.permute(order).reshape(sizes.get(label, 1) for label in range(rank))
+
+
+def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: Factor, values: Factor) -> Node | None:
+    """The sum of `term` over `axes` by way of `known`, which is the sum of `weights` times `values`."""
+    for own, (inner, places) in _factors(term):
+        if own.base is not weights.base or not is_sum(inner) or len(own.along) != len(_long_axes(term)):
+            continue
+        labels = {own.along[axis]: label for axis, label in weights.along.items()}
+        if {labels.get(axis) for axis in axes} != {*known.arg.axes}:
+            continue
+        for other, same in _factors(inner.sources[0]):
+            if same.base is not values.base:
+                continue
+            outer = {axis: labels[place] for axis, place in places.items()}
+            found = {same.along[axis]: label for axis, label in values.along.items()}
+            summed = [found.get(axis, -1) for axis in inner.arg.axes]
+            if {*summed} != {*_long_axes(known)} - {*labels.values()} or (outer | found) != (found | outer):
+                continue
+            along = {axis: (outer | found)[place] for axis, place in other.along.items()}
+            if {*along.values()}.isdisjoint(known.arg.axes):
+                total = (arranged(Factor(other.base, along), len(known.shape)).expand(known.shape) * known).reduce(
+                    Op.ADD, summed
+                )
+                back = {label: axis for axis, label in labels.items() if axis not in axes}
+                return arranged(Factor(total, back), len(term.shape))
+    return None
+
+
+def _worth_making(term: Node, axes: tuple[int, ...]) -> Iterator[tuple[Node, Factor, Factor]]:
+    """Contractions that the graph lacks, and that cost no more than computing the huge inner sum again would."""
+    for own, (inner, places) in _factors(term):
+        if not is_sum(inner) or capacity(inner.shape) * inner.dtype.itemsize <= RECOMPUTED_BYTES:
+            continue
+        labels, shape = {place: axis for axis, place in places.items()}, inner.sources[0].shape
+        if not {*own.along.values(), *axes} <= labels.keys():
+            continue
+        weights, summed = (
+            Factor(own.base, {axis: labels[at] for axis, at in own.along.items()}),
+            {labels[at] for at in axes},
+        )
+        for other, values in _factors(inner.sources[0]):
+            is_wide = RECOMPUTED_WIDENING * (capacity(other.base.shape) + capacity(values.base.shape)) <= capacity(
+                inner.shape
+            )
+            if is_wide and summed <= {*values.along.values()}:
+                first, second = (arranged(each, len(shape)).expand(shape) for each in (weights, values))
+                yield (first * second).reduce(Op.ADD, summed), weights, values
+
+
+def exchange_sums(outputs: Sequence[Node]) -> list[Node]:
+    contractions: dict[Node, list[tuple[Node, Factor, Factor]]] = defaultdict(list)
+
+    def through_factors(term: Node, axes: tuple[int, ...]) -> Node | None:
+        """A sign, and a factor that does not vary along the sum, move out of it."""
+        if term.op is Op.NEG:
+            return (inner := through_factors(term.sources[0], axes)) and -inner
+        for place, source in enumerate(term.sources if term.op in (Op.MUL, Op.DIV) else ()):
+            is_invariant = source.op is Op.EXPAND and all(source.sources[0].shape[axis] == 1 for axis in axes)
+            if is_invariant and (place or term.op is Op.MUL) and term.sources[1 - place].op in (Op.MUL, Op.NEG):
+                inner = through_factors(term.sources[1 - place], axes)
+                return inner and inner.apply(term.op, source.sources[0].expand(inner.shape))
+        known = (each for own, _ in _factors(term) for each in contractions.get(own.base, ()))
+        candidates = itertools.chain(known, _worth_making(term, axes))
+        smaller = (each for each in candidates if capacity(each[0].shape) < capacity(term.shape))
+        return next(filter(None, (_exchanged(term, axes, *each) for each in smaller)), None)
+
+    order = pending_order(outputs)
+    for node in filter(is_sum, order):
+        for weights, values in _factors(node.sources[0]):
+            contractions[weights.base].append((node, weights, values))
+    # Nested this way, the known contraction reads nothing that the exchanged sum does not, so no cycle arises.
+    exchanged = {
+        node: new for node in filter(is_sum, order) if (new := through_factors(node.sources[0], node.arg.axes))
+    }
+    if not exchanged:
+        return list(outputs)
+    done: dict[Node, Node] = {}
+    for node in postorder(outputs, lambda each: (exchanged[each],) if each in exchanged else each.sources):
+        done[node] = (
+            done[exchanged[node]]
+            if node in exchanged
+            else node.with_sources(tuple(map(done.__getitem__, node.sources)))
+        )
+    return [done[node] for node in outputs]

@@ -1,0 +1,126 @@
+"""Overlap-add: the adjoint of taking windows. It is also the transposed convolution.
+
+Position `q * step + phase` of the result gets only the taps `phase`, `phase + step`, ... So each phase is a sum over
+windows of step 1, and no work is spent on taps that miss it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from treadle.ir.dtype import Constant
+from treadle.ir.index import Index, Shape, capacity, ceil_divide, low
+from treadle.ir.node import Node, constant, spans_along, with_size
+from treadle.ir.ops import Op, Padding, Span, Window
+
+
+class Phases(NamedTuple):
+    """`number` consecutive phases from `first` on, which each get `taps` taps."""
+
+    first: int
+    number: int
+    taps: int
+
+
+def _phases(window: Window) -> Iterator[Phases]:
+    taps, extra = divmod(window.size, window.step)
+    return (each for each in (Phases(0, extra, taps + 1), Phases(extra, window.step - extra, taps)) if all(each[1:]))
+
+
+def _reach(window: Window) -> int:
+    """How many positions of one phase a window covers beyond its first."""
+    return int(ceil_divide(window.size, window.step) - 1) * window.dilation
+
+
+def _narrow(node: Node) -> Node:
+    return node.sources[0] if node.op is Op.EXPAND and node.sources else node
+
+
+def _as_sum_of_products(values: Node, windows: Sequence[Window]) -> tuple[Node, list[Node], tuple[int, ...]]:
+    """The factor that varies along the positions, any other, and the summed axes."""
+    is_sum = values.op is Op.REDUCE and values.sources and values.arg.combine is Op.ADD
+    term, summed = (values.sources[0], values.arg.axes) if is_sum else (values, ())
+    axes, taps = [window.axis for window in windows], range(len(values.shape) - len(windows), len(values.shape))
+    has_weights = term.op is Op.MUL and any(term.shape[axis] != 1 for axis in axes)  # One window shares nothing.
+    if has_weights and not {*axes, *taps} & {*summed}:
+        for moving, fixed in itertools.permutations(map(_narrow, term.sources)):
+            spans_positions = all(moving.shape[axis] == term.shape[axis] for axis in axes)
+            spans_sum = all(term.shape[axis] in (moving.shape[axis], fixed.shape[axis]) for axis in summed)
+            if spans_positions and spans_sum and all(fixed.shape[axis] == 1 for axis in axes):
+                return moving, [fixed], summed
+    narrow = _narrow(values)
+    return narrow if all(narrow.shape[axis] == values.shape[axis] for axis in axes) else values, [], ()
+
+
+def _with_taps(factor: Node, axis: int, window: Window, phases: Phases) -> Node:
+    """The tap axis `axis` becomes the phases, and a new last axis has their taps, latest first."""
+    if factor.shape[axis] == 1:
+        return factor.reshape((*factor.shape, 1))
+    grouped = factor.apply(Op.WINDOW, arg=(Window(axis, phases.taps, 1, window.step),))
+    return grouped.slice(axis, Span(phases.first, phases.number)).flip(len(factor.shape))
+
+
+def _with_shifts(factor: Node, window: Window, phases: Phases, positions: Index) -> Node:
+    """Each tap on the last axis reads the padded positions from one step further on."""
+    shifted = factor.apply(Op.WINDOW, arg=(Window(window.axis, phases.taps, 1, window.dilation),))
+    shifted = shifted.slice(window.axis, Span(_reach(window) - (phases.taps - 1) * window.dilation, positions))
+    *others, own, _ = shifted.shape
+    square = shifted.reshape((*others, own * phases.taps))
+    return square if own == 1 else square.slice(len(others), Span(0, phases.taps, phases.taps + 1))
+
+
+def _spread(values: Node, window: Window) -> Node:
+    """With zeros between the positions, so that the step becomes 1."""
+    count = values.shape[window.axis]
+    shape = with_size(values.shape, window.axis, (count - 1) * window.step + 1)
+    zeros = constant(0, shape, values.dtype, values.device)
+    return zeros.apply(Op.UPDATE, values, arg=spans_along(shape, window.axis, Span(0, count, window.step)))
+
+
+def overlap_add(values: Node, windows: Sequence[Window], shape: Shape) -> Node:
+    """A tensor of `shape` in which each element is the sum of the `values` that `windows` would take from it."""
+    if not capacity(values.shape):
+        return constant(0, shape, values.dtype, values.device)
+    windows, rank = list(windows), len(shape)
+    for number, window in enumerate(windows):
+        if window.step > 1 < window.dilation:
+            values, windows[number] = _spread(values, window), window._replace(step=1)
+    moving, others, summed = _as_sum_of_products(values, windows)
+    widths, counts, terms = [(0, 0)] * len(values.shape), list(shape), list(values.shape[:rank])
+    for window in windows:
+        widths[window.axis] = (_reach(window), _reach(window))
+        counts[window.axis] = terms[window.axis] = values.shape[window.axis] + _reach(window)
+    for axis in summed:
+        terms[axis] = next((each.shape[axis] for each in (moving, *others) if each.shape[axis] != 1), 1)
+    moving = moving.apply(Op.PAD, arg=Padding(tuple(widths), Constant.of(0, values.dtype)))
+
+    pieces = []
+    for group in itertools.product(*map(_phases, windows)):
+        factors = [moving, *others]
+        for axis, (window, phases) in enumerate(zip(windows, group), rank):
+            factors = [_with_taps(factor, axis, window, phases) for factor in factors]
+            factors[0] = _with_shifts(factors[0], window, phases, counts[window.axis])
+        whole = (*terms, *(phases.number for phases in group), *(phases.taps for phases in group))
+        piece = functools.reduce(operator.mul, (factor.expand(whole) for factor in factors))
+        piece = piece.reduce(Op.ADD, [*summed, *range(len(values.shape), len(whole))])
+        piece = piece.reshape(piece.shape[: len(values.shape)])
+        for axis, (window, phases) in enumerate(zip(windows, group), rank):
+            piece = piece.pad(axis, phases.first, window.step - phases.first - phases.number)
+        pieces.append(piece)
+
+    phase_axes = {window.axis: [axis] for axis, window in enumerate(windows, rank)}
+    total = functools.reduce(operator.add, pieces)
+    total = total.permute(each for axis in range(rank) for each in (axis, *phase_axes.get(axis, ())))
+    for window in windows:
+        counts[window.axis] *= window.step
+    total = total.reshape(counts)
+    for window in windows:
+        missing = shape[window.axis] - counts[window.axis]
+        total = total.pad(
+            window.axis, 0, missing if low(missing) >= 0 else window.step * (not isinstance(missing, int))
+        )
+    return total.apply(Op.SLICE, arg=tuple(Span(0, size) for size in shape))

@@ -1,0 +1,99 @@
+"""The plan of a loop's body, and its place in the memory of the plan around it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from treadle.ir.index import Index, capacity, high
+from treadle.ir.loop import Loop, loop_index
+from treadle.ir.node import Node, Type, parameter, spans_along
+from treadle.ir.ops import Op, Span
+from treadle.planner.emit import Value, combining_kernel
+from treadle.planner.plan import Call, Plan, Region, Repetition
+from treadle.support.memory import aligned
+from treadle.support.recorder import recorder
+
+
+def _updated_results(call: Node, index: Index) -> list[Node]:
+    """The loop's results after one iteration: the next carries, and each stack with its row written."""
+    loop: Loop = call.arg
+    count, types = loop.body.carries, loop.types
+    captured = [source.type for source in call.sources[count:]]
+    inputs = [parameter(*each, number) for number, each in enumerate([*types, *captured])]
+    results = loop.iteration(index, inputs[:count] + inputs[len(types) :])
+    for place, stack in enumerate(inputs[count : len(types)], count):
+        row = results[place].reshape((1, *stack.shape[1:]))
+        results[place] = stack.apply(Op.UPDATE, row, arg=spans_along(stack.shape, 0, Span(index, 1)))
+    return results
+
+
+class BodyPlan:
+    """A loop's body as a plan whose inputs are the loop's results, which it updates, and then the captured values."""
+
+    def __init__(self, call: Node, schedule: Callable[[list[Node], list[tuple[int, int]]], Plan]) -> None:
+        loop: Loop = call.arg
+        count, types = loop.body.carries, loop.types
+        self.index, self.trips = loop_index(loop.trips), high(loop.trips)
+        results = _updated_results(call, self.index.index)
+        self.has_condition = loop.body.has_condition
+        with recorder.telling(recorder.story) as self.story:
+            plan = schedule(results, [(each, each) for each in range(len(types))])
+
+        # A carry that the body never reads is computed straight into its own memory.
+        used = {region[:2] for region in (*plan.outputs, *(each for call in plan.calls for each in call.regions))}
+        self._homes = {
+            source.number: number
+            for number, source in enumerate(plan.outputs[:count])
+            if source.block == "result" and ("input", number) not in used
+        }
+
+        commits, temporaries = self._commits(plan.outputs, types, len(plan.result_bytes))
+        self.calls = (*plan.calls, *commits)
+        sizes = [plan.scratch_bytes, *plan.result_bytes, *temporaries]
+        *self.starts, self.workspace_bytes = itertools.accumulate(map(aligned, sizes), initial=0)
+
+    def _commits(self, outputs: Sequence[Region], types: Sequence[Type], results: int) -> tuple[list[Call], list[int]]:
+        """The copies that bring `outputs` home, and the sizes of the temporaries that they add after the `results`.
+
+        Carries commit together, so one that lies in another's memory goes by way of a temporary.
+        """
+        temporaries: list[int] = []
+        early: list[Call] = []
+        late: list[Call] = []
+        for number, (source, (shape, dtype, device)) in enumerate(zip(outputs, types)):
+            value, home = Value(dtype, capacity(shape)), Region("input", number)
+            is_home = source == home or (source.block == "result" and self._homes.get(source.number) == number)
+            if value.size and not is_home:
+                kernel = combining_kernel(dtype, value.size)
+                if source.block == "input" and source.number < len(types):
+                    temporary = Region("result", results + len(temporaries))
+                    early.append(Call("kernel", kernel, (temporary, source), (), device))
+                    temporaries.append(value.nbytes)
+                    source = temporary
+                late.append(Call("kernel", kernel, (home, source), (), device))
+        return early + late, temporaries
+
+    def placed(self, places: Sequence[Region], workspace: Region) -> Repetition:
+        def moved(region: Region) -> Region:
+            if region.block == "fault":
+                return region
+            if region.block == "result" and region.number in self._homes:
+                region = Region("input", self._homes[region.number], region.offset)
+            if region.block == "input":
+                return places[region.number]._replace(offset=places[region.number].offset + region.offset)
+            start = self.starts[0 if region.block == "scratch" else region.number + 1]
+            return workspace._replace(offset=workspace.offset + start + region.offset)
+
+        def relocated(call: Call) -> Call:
+            inner = call.loop
+            if inner:
+                inner = inner._replace(
+                    condition=inner.condition and moved(inner.condition), calls=tuple(map(relocated, inner.calls))
+                )
+            return replace(call, regions=tuple(map(moved, call.regions)), loop=inner)
+
+        return Repetition(
+            self.index, self.trips, places[0] if self.has_condition else None, tuple(map(relocated, self.calls))
+        )

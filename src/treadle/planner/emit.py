@@ -1,0 +1,330 @@
+"""From fusion's decisions to kernels: build each expression, and give each kernel a form that others like it share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from treadle.analysis.rematerialisation import Policy
+from treadle.ir.dtype import DType, dtypes
+from treadle.ir.index import Index, Symbol, capacity, high, low, substitute, symbols
+from treadle.ir.node import Node, with_size
+from treadle.ir.ops import Kind, Op, identity_of
+from treadle.ir.opt import AxisType
+from treadle.kernel.blockwise import blockwise, pruned
+from treadle.kernel.ir.expression import (
+    Apply,
+    Const,
+    Expr,
+    IndexValue,
+    Load,
+    Lookup,
+    Rewriter,
+    Space,
+    Storage,
+    Total,
+    const,
+    holds,
+    load,
+    never_hold,
+)
+from treadle.kernel.ir.masks import folded
+from treadle.kernel.ir.reindex import reindexed
+from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store
+from treadle.planner.fusion.decisions import Fusion
+from treadle.planner.fusion.groups import KernelDraft, StageDraft, Use, Write
+from treadle.planner.fusion.views import Position, address_of, broadcast
+from treadle.planner.layouts import blockings
+
+FAULT_WORDS = 4
+"""Whether an index was out of range, and that index; then two words that take the stores of indices in range."""
+ROW_BLOCKS = (128, 64)
+"""Elements of a staged row that are computed at a time, on a CPU and on a GPU."""
+FEWEST_ROWS = 8
+"""A register tile takes at least this many staged rows side by side."""
+
+
+@dataclass(eq=False)
+class Value:
+    """A stored tensor. Several values may come to share memory, one after another."""
+
+    dtype: DType
+    size: int
+    input: int | None = None
+    continues: Value | None = None
+    """The value that its memory must hold before it is written."""
+    device: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Task:
+    """A kernel, with the value and first element of each of its buffers, and the meaning of each of its variables."""
+
+    node: Node
+    kernel: Kernel
+    bindings: list[tuple[Value, int]]
+    variables: tuple[Symbol, ...]
+    draft: KernelDraft | None = None
+
+    @functools.cached_property
+    def reads(self) -> list[Value]:
+        operands = self.kernel.operands
+        return [value for buffer, (value, _) in zip(self.kernel.buffers, self.bindings) if buffer in operands]
+
+    @functools.cached_property
+    def writes(self) -> list[Value]:
+        operands = self.kernel.operands
+        return [value for buffer, (value, _) in zip(self.kernel.buffers, self.bindings) if buffer not in operands]
+
+
+@dataclass(eq=False)
+class NestedTask(Task):
+    """A loop or a collective. Its bindings are the results, what it reads, and last the memory that it works in."""
+
+    @functools.cached_property
+    def writes(self) -> list[Value]:
+        return [value for value, _ in self.bindings[: len(self.node.arg.types)]]
+
+    @functools.cached_property
+    def reads(self) -> list[Value]:
+        return [value for value, _ in self.bindings[len(self.writes) : -1]]
+
+
+@functools.lru_cache(4096)
+def _standard(
+    stages: tuple[Stage, ...], buffers: tuple[Storage, ...], block: int = 0
+) -> tuple[Kernel, list[int | None], tuple[Symbol, ...]]:
+    """The kernel with each buffer cut down to the part that it touches, where those parts start, and its variables."""
+    addresses: dict[Storage, list[Index]] = {}
+    for stage in stages:
+        for access in stage.accesses:
+            addresses.setdefault(access.storage, []).append(access.address)
+    used = [buffer for buffer in buffers if buffer in addresses]
+    starts = {buffer: max(min(map(low, addresses[buffer])), 0) for buffer in used}
+    cut = {
+        buffer: buffer.resized(min(max(map(high, addresses[buffer])) + 1, buffer.size) - starts[buffer])
+        for buffer in used
+    }
+    axes = {axis for stage in stages for axis in stage.axes}
+    free = frozenset().union(*(stage.symbols for stage in stages), *(symbols(axis.extent) for axis in axes))
+    variables = tuple(sorted(free - {axis.symbol for axis in axes}, key=lambda each: each.name))
+    renamed = {each: Symbol(f"v{number}", each.low, each.high) for number, each in enumerate(variables)}
+    values = {old: new.index for old, new in renamed.items()}
+
+    def rebased(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and expr.storage in cut:
+            return load(cut[expr.storage], expr.address - starts[expr.storage], expr.guards)
+        return expr
+
+    def standard(stage: Stage) -> Stage:
+        stage = stage.rewritten(Rewriter(values, rebased))
+        own = (replace(axis, extent=substitute(axis.extent, values)) for axis in stage.axes)
+        stores = (Store(cut.get(to, to), at - starts.get(to, 0), value) for to, at, value in stage.stores)
+        return replace(stage, axes=tuple(own), stores=tuple(stores))
+
+    kernel = pruned(Kernel(tuple(map(standard, stages)), tuple(cut.values()), tuple(renamed.values())))
+    return (
+        reindexed(blockwise(kernel, block) if block else kernel),
+        [starts.get(buffer) for buffer in buffers],
+        variables,
+    )
+
+
+class Emitter:
+    def __init__(self, order: Sequence[Node], fusion: Fusion) -> None:
+        self.fusion = fusion
+        self.fault = Value(dtypes.int64, FAULT_WORDS)
+        self.values: dict[Node, Value] = {}
+        self.oversized: set[Node] = set()
+        """The transients of kernels whose staged rows turned out too long."""
+        self.unblocked: set[Node] = set()
+        """The roots of kernels that could not take their rows in blocks, but might without other reductions."""
+        self._blockings = blockings(fusion)
+        self._results: dict[Node, list[Value]] = {}
+        self._exprs: dict[tuple[Node, Use], Expr] = {}
+        self._buffers: dict[KernelDraft, dict[object, tuple[Storage, Value]]] = {each: {} for each in fusion.kernels}
+        self._locals: dict[tuple[Node, KernelDraft], tuple[Storage, Write]] = {}
+        for kernel in fusion.kernels:
+            for number, staged in enumerate(stage.staged for stage in kernel.stages[:0:-1] if stage.staged):
+                storage = Storage(f"local{number}", staged.node.dtype, capacity(staged.place), Space.LOCAL)
+                self._locals[staged.node, kernel] = storage, staged
+        inputs: dict[int, Value] = {}
+        for node in order:
+            value = Value(node.dtype, capacity(node.shape), device=node.device)
+            if node.op is Op.PARAMETER:
+                value = inputs.setdefault(node.arg, replace(value, input=node.arg))
+            elif node.op.kind is Kind.CALL:
+                self._results[node] = [Value(dtype, capacity(shape), device=on) for shape, dtype, on in node.arg.types]
+            elif node.op is Op.OUTPUT:
+                value = self._results[node.sources[0]][node.arg]
+            elif node.op in (Op.UPDATE, Op.SCATTER):
+                value.continues = self.values[node.sources[0]]
+            self.values[node] = self.values[node.sources[0]] if node in fusion.aliases else value
+            if node.op is not Op.SCATTER:
+                for use, needs in fusion.computed.get(node, {}).items():
+                    self._exprs[node, use] = self._compute(node, use, needs)
+
+    def _buffer(self, kernel: KernelDraft, value: Value, stem: str, access: object = None) -> Storage:
+        buffers = self._buffers[kernel]
+        if (key := (value, stem, access)) not in buffers:
+            number = sum(storage.name.startswith(stem) for storage, _ in buffers.values())
+            buffers[key] = Storage(f"{stem}{number}", value.dtype, value.size, Space.GLOBAL), value
+        return buffers[key][0]
+
+    def _address(self, node: Node, position: Position) -> Index:
+        blocking = self._blockings.get(node)
+        return blocking.address(position, node.shape) if blocking else address_of(position, node.shape)
+
+    def _read(self, node: Node, use: Use) -> Expr:
+        if (expr := self._exprs.get((node, use))) is not None:
+            return expr
+        if never_hold(use.guards) or not capacity(node.shape):
+            return const(0, node.dtype)
+        if local := self._locals.get((node, use.stage.kernel)):
+            storage, shape = local[0], local[1].place
+            address = address_of(broadcast(use.position, shape), shape)
+        else:
+            address = self._address(node, use.position)
+            # The two factors of x @ x.T are two operands, since they are best staged in different places.
+            access = address if use.in_term and use.stage.has_contraction else None
+            storage = self._buffer(use.stage.kernel, self.values[node], "in", access)
+        return load(storage, address, use.guards if use.is_gathered or not storage.contains(address) else ())
+
+    def _compute(self, node: Node, use: Use, needs: list[Use]) -> Expr:
+        operands = tuple(map(self._read, node.sources, needs))
+        if node.op.kind is Kind.ELEMENTWISE:
+            return folded(Apply(node.op, node.dtype, operands))
+        match node.op:
+            case Op.CONSTANT:
+                return Const(node.arg)
+            case Op.IOTA | Op.SIZE:
+                return IndexValue(use.position[0] if node.op is Op.IOTA else node.arg).cast(node.dtype)
+            case Op.REDUCE:
+                return Total(node.arg.combine, operands[0])
+            case Op.GATHER:
+                found = Lookup(operands[1].cast(dtypes.int64), high(node.sources[0].shape[node.arg]))
+                return Rewriter({self.fusion.unknowns[node, use]: found.index})(operands[0])
+        chosen = Const(node.arg.fill) if node.op is Op.PAD else operands[-1]
+        for operand, guards in zip(operands, self.fusion.guards[node, use]):
+            is_masked = isinstance(operand, Load) and operand.guards == guards and chosen is const(0, node.dtype)
+            chosen = operand if is_masked or operand is chosen else holds(guards).where(operand, chosen)
+        return chosen
+
+    def _stores(self, write: Write) -> list[Store]:
+        node, place, source, use = write
+        kernel, value = use.stage.kernel, self._read(source, use)
+        storage = self._buffer(kernel, self.values[node], "out")
+        if node.op is Op.SCATTER:
+            positions = self._read(node.sources[1], self.fusion.computed[node][use][0]).cast(dtypes.int64)
+            place = with_size(place, node.arg.axis, Lookup(positions, high(node.shape[node.arg.axis])).index)
+        address = self._address(node, place)
+        if node.op is Op.SCATTER and node.arg.combine is not None:
+            value = load(storage, address).apply(node.arg.combine, value)
+        elif node.op is Op.PREFIX:
+            return self._running_stores(write, Store(storage, address, value))
+        elif node.op is Op.CHECK:
+            return self._checking_stores(write, Store(storage, address, value))
+        return [Store(storage, address, value)]
+
+    def _running_stores(self, write: Write, store: Store) -> list[Store]:
+        """Floats run in float64, because each result is the end of one long chain."""
+        node, (combine, (axis,), _) = write.node, write.node.arg
+        dtype, shape = dtypes.float64 if node.dtype.is_float else node.dtype, with_size(node.shape, axis, 1)
+        running = self._buffer(write.use.stage.kernel, Value(dtype, capacity(shape)), "running")
+        address = address_of(broadcast(write.place, shape), shape)
+        before = holds([-write.place[axis]]).where(Const(identity_of(combine, dtype)), load(running, address))
+        total = before.apply(combine, store.value.cast(dtype))
+        return [store._replace(value=total.cast(node.dtype)), Store(running, address, total)]
+
+    def _checking_stores(self, write: Write, store: Store) -> list[Store]:
+        size, index = IndexValue(write.node.arg), store.value.cast(dtypes.int64)
+        position = index if store.value.dtype.kind != "signed" else (index < 0).where(index + size, index)
+        is_inside = position.cast(dtypes.uint64) < size.cast(dtypes.uint64)
+        fault = self._buffer(write.use.stage.kernel, self.fault, "fault")
+        word = 2 * Lookup(is_inside.cast(dtypes.int64), 2).index
+        return [
+            store._replace(value=position),
+            Store(fault, word, const(1, dtypes.int64)),
+            Store(fault, word + 1, index),
+        ]
+
+    def _stage(self, draft: StageDraft) -> Stage:
+        stores = [store for write in reversed(draft.writes) for store in self._stores(write)]
+        if draft.staged:
+            node, shape, _, use = draft.staged
+            address = address_of(broadcast(use.position, shape), shape)
+            stores.insert(0, Store(self._locals[node, draft.kernel][0], address, self._read(node, use)))
+        stage = Stage(tuple(dict.fromkeys([*(draft.kernel.shared or ()), *draft.axes])), tuple(stores))
+        if stage.total is None:
+            return replace(stage, axes=tuple(axis for axis in stage.axes if axis.type is AxisType.LOOP))
+        return replace(stage, reduced=frozenset(axis.name for axis in stage.axes if axis.type is AxisType.REDUCE))
+
+    def tasks(self) -> list[Task]:
+        ranked = [(draft.rank, self._task(draft)) for draft in self.fusion.kernels]
+        ranked += [(rank, self._call(node)) for rank, node in self.fusion.calls]
+        return [task for _, task in sorted(ranked, key=lambda pair: pair[0])]
+
+    def _call(self, node: Node) -> Task:
+        results, sources = self._results[node], [self.values[source] for source in node.sources]
+        if node.op is Op.LOOP:
+            for result, source in zip(results, sources[: node.arg.body.carries]):
+                result.continues = source
+            values = [*results, *sources[node.arg.body.carries :], Value(dtypes.uint8, 0)]
+            return NestedTask(node, Kernel((), ()), [(value, 0) for value in values], ())
+        if node.op is Op.ALLREDUCE:
+            values = [*results, *sources, Value(dtypes.uint8, 0)]
+            return NestedTask(node, Kernel((), (), title=node.arg.name), [(value, 0) for value in values], ())
+        # A custom kernel's last sources are what some of its results start from.
+        for number in reversed(node.arg.continued):
+            results[number].continues = sources.pop()
+        return Task(node, node.arg.kernel, [(value, 0) for value in results + sources], ())
+
+    def _task(self, draft: KernelDraft) -> Task:
+        stages = tuple(map(self._stage, reversed(draft.stages)))
+        bound = sorted(self._buffers[draft].values(), key=lambda pair: pair[0].name.startswith("in"))
+        target = self.fusion.target
+        block = ROW_BLOCKS[target.has_work_groups] if draft.transients else 0
+        kernel, starts, variables = _standard(stages, tuple(storage for storage, _ in bound), block)
+        is_blocked = any(axis.ordered for axis in kernel.axes)
+        if block and not is_blocked and stages[-1].total and draft.node not in self.fusion.policy.isolated:
+            self.unblocked.add(draft.node)
+        elif kernel.staged_bytes * FEWEST_ROWS > target.staging_bytes:
+            self.oversized |= draft.transients
+        bindings = [(value, start) for (_, value), start in zip(bound, starts) if start is not None]
+        return Task(draft.node, kernel, bindings, variables, draft)
+
+
+def fitting_tasks(order: Sequence[Node], outputs: Sequence[Node], policy: Policy) -> tuple[Emitter, list[Task]]:
+    """Whether rows can be taken in blocks shows only once their kernel is built, so fusion may have to try again."""
+    while True:
+        emitter = Emitter(order, Fusion(order, outputs, policy))
+        tasks = emitter.tasks()
+        if not emitter.oversized and not emitter.unblocked:
+            return emitter, tasks
+        policy = policy._replace(
+            refused=policy.refused | emitter.oversized, isolated=policy.isolated | emitter.unblocked
+        )
+
+
+@functools.lru_cache(4096)
+def combining_kernel(dtype: DType, size: int, count: int = 1, combine: Op | None = None) -> Kernel:
+    """Combines `count` dense operands element by element, from the left. One operand is copied."""
+    axis = Axis("a00", size, AxisType.LOOP)
+    axes, index = ((), 0) if size == 1 else ((axis,), axis.index)
+    output, *operands = (
+        Storage(name, dtype, size, Space.GLOBAL) for name in ["out0", *map("in{}".format, range(count))]
+    )
+    value = load(operands[0], index)
+    for operand in operands[1:]:
+        assert combine is not None
+        value = value.apply(combine, load(operand, index))
+    return _standard((Stage(axes, (Store(output, index, value),)),), (output, *operands))[0]
+
+
+def copying_task(node: Node, source: Value, copy: Value) -> Task:
+    return Task(node, combining_kernel(source.dtype, source.size), [(copy, 0), (source, 0)], ())

@@ -1,0 +1,1 @@
+"""Internal: deciding which nodes share a kernel."""

@@ -1,0 +1,103 @@
+"""Kernels while fusion is still deciding what goes into them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from treadle.ir.index import Index, Shape, Symbol, high, symbols
+from treadle.ir.node import Node
+from treadle.ir.opt import AxisType
+from treadle.kernel.ir.expression import Guards
+from treadle.kernel.ir.stages import Axis
+from treadle.planner.fusion.views import Position
+
+
+class Use(NamedTuple):
+    """A stage needs a node's element at `position`, wherever `guards` hold."""
+
+    stage: StageDraft
+    position: Position
+    guards: Guards = ()
+    in_term: bool = False
+    """It is needed inside the stage's reduction."""
+    is_whole: bool = True
+    """The stage's loops reach every element exactly once."""
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset().union(*map(symbols, self.position))
+
+    @property
+    def is_gathered(self) -> bool:
+        return bool(self.stage.kernel.unknowns) and not self.symbols.isdisjoint(self.stage.kernel.unknowns)
+
+    def evaluations(self, hoisted: bool = True) -> int:
+        """How often the element is needed. Work is `hoisted` out of the inner loops that it does not vary with."""
+        axes = [axis for axis in self.stage.axes if self.in_term or axis.type is AxisType.LOOP]
+        if hoisted and not self.is_gathered:
+            varying = self.symbols
+            while axes and axes[-1].symbol not in varying:
+                axes.pop()
+        return math.prod(axis.size for axis in axes)
+
+
+class Write(NamedTuple):
+    """The element of `source` that `use` names becomes the element of `node` at `place`."""
+
+    node: Node
+    place: Position
+    source: Node
+    use: Use
+
+
+@dataclass(eq=False)
+class StageDraft:
+    kernel: KernelDraft
+    axes: list[Axis] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    staged: Write | None = None
+    """What it leaves in a local buffer for later stages."""
+    takes_total: bool = True
+    has_contraction: bool = False
+    ops: int = 0
+
+    def loops(self, shape: Shape, role: AxisType = AxisType.LOOP, ordered: Collection[int] = ()) -> Position:
+        """Opens a loop for each axis of `shape`, and gives the position that they visit."""
+        position: list[Index] = []
+        for number, size in enumerate(shape):
+            if size != 1:
+                self.axes.append(Axis(f"a{next(self.kernel.numbers):02}", size, role, number in ordered))
+            position.append(0 if size == 1 else self.axes[-1].index)
+        return tuple(position)
+
+
+class KernelDraft:
+    """The first of `stages` is the root, which runs last. Kernels can run in the order of their `rank`."""
+
+    def __init__(self, node: Node, rank: tuple[int, int], takes_stages: bool) -> None:
+        self.node, self.rank, self.takes_stages = node, rank, takes_stages
+        self.takes_outputs = True
+        self.stages = [StageDraft(self)]
+        self.shared: list[Axis] | None = None
+        """The root's loops that enclose all stages, once there are several."""
+        self.loads: set[Node] = set()
+        """The nodes that it needs, and does not compute so far."""
+        self.staged_bytes = 0
+        self.transients: set[Node] = set()
+        """The large contractions that it stages."""
+        self.unknowns: list[Symbol] = []
+        self.numbers = itertools.count()
+
+    @property
+    def buffers(self) -> int:
+        """How many it would have if nothing more were fused into it."""
+        return len(self.loads) + sum(len(stage.writes) for stage in self.stages)
+
+    def unknown(self, size: Index) -> Symbol:
+        """Stands for a position that is read from a tensor, until that tensor's expression is built."""
+        self.unknowns.append(Symbol(f"g{len(self.unknowns)}", 0, max(high(size) - 1, 1)))
+        return self.unknowns[-1]

@@ -1,0 +1,46 @@
+"""When a convolution reads its input in place and skips the terms in the padding, in place of a padded copy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from treadle.analysis.estimate import Estimates
+from treadle.ir.index import capacity, is_affine, symbols
+from treadle.ir.node import Node
+from treadle.ir.ops import Op
+from treadle.ir.opt import AxisType
+from treadle.planner.fusion.groups import Use
+from treadle.targets.target import Target
+
+FEWEST_CHANNELS = 8
+"""Skipping cuts the loops over a window short, which pays only around a loop over this many other terms."""
+CROWDING_BYTES = 1024
+"""Channels that lie a multiple of this apart compete for few cache sets, and a padded copy moves them out of step."""
+
+
+def is_better_skipped(node: Node, uses: Sequence[Use], estimates: Estimates, target: Target) -> bool:
+    """Whether only windows read the padding `node`, in products whose lanes will lie along their output channels."""
+    (source,), itemsize = node.sources, node.dtype.itemsize
+    padded = [number for number, widths in enumerate(node.arg.widths) if widths != (0, 0)]
+    if target.has_work_groups or node.arg.fill.value != 0 or not node.dtype.is_float or not padded:
+        return False
+    is_converted = node.dtype != node.dtype.arithmetic or source.op is Op.CAST
+    is_repeated = estimates[source].distinct < estimates[source].size
+    if is_converted or is_repeated or capacity(source.shape[padded[0] :]) * itemsize % CROWDING_BYTES == 0:
+        return False  # The copy does more than pad.
+
+    def suits(use: Use) -> bool:
+        positions = [use.position[number] for number in padded]
+        cut = {symbol for position in positions for symbol in symbols(position)}
+        whole = (axis for axis in use.stage.axes if axis.type is AxisType.REDUCE and axis.symbol not in cut)
+        outputs = (axis for axis in use.stage.axes if axis.type is AxisType.LOOP and axis.symbol not in use.symbols)
+        return (
+            use.in_term
+            and use.stage.has_contraction
+            and all(is_affine(position) and len(symbols(position)) > 1 for position in positions)
+            and math.prod(axis.size for axis in whole) >= FEWEST_CHANNELS
+            and math.prod(axis.size for axis in outputs) * itemsize % target.vector_bytes == 0
+        )
+
+    return all(map(suits, uses))

@@ -1,0 +1,1 @@
+"""Internal: deciding where in memory each value of a plan lies."""

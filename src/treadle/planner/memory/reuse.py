@@ -1,0 +1,135 @@
+"""Ordering tasks, and proving when a new value may take over the memory of an old one."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from treadle.ir.node import Node
+from treadle.ir.ops import Kind, Op
+from treadle.planner.emit import Task, Value, copying_task
+
+
+def _ordered(tasks: Sequence[Task], needs: dict[Task, set[Task]], wishes: dict[Task, set[Task]]) -> list[Task]:
+    """Every task after those that it needs, after those that it wishes for where that can be, and else as given."""
+    number = {task: place for place, task in enumerate(tasks)}
+    waits = [{task: len(needs[task]) for task in tasks}, {task: len(needs[task] | wishes[task]) for task in tasks}]
+    followers: dict[Task, list[Task]] = defaultdict(list)
+    for task in tasks:
+        for earlier in needs[task] | wishes[task]:
+            followers[earlier].append(task)
+    possible, welcome = ([number[task] for task in tasks if not counts[task]] for counts in waits)
+    done: dict[Task, None] = {}
+    while welcome or possible:
+        if (task := tasks[heapq.heappop(welcome or possible)]) in done:
+            continue
+        done[task] = None
+        for later in followers[task]:
+            for counts, ready, counted in zip(waits, (possible, welcome), (task in needs[later], True)):
+                counts[later] -= counted
+                if counted and not counts[later]:
+                    heapq.heappush(ready, number[later])
+    return list(done)
+
+
+def _reads_only_what_it_writes(task: Task, old: Value, new: Value) -> bool:
+    """Whether each read of `old` is of the very element of `new` that is about to be written."""
+    if task.node.op.kind is Kind.CALL:
+        return False  # It may come to an element more than once.
+    bound = dict(zip(task.kernel.buffers, task.bindings))
+    for stage in task.kernel.stages:
+        reads, writes = (
+            {each.address + bound[each.storage][1] for each in accesses if bound.get(each.storage, [None])[0] is value}
+            for accesses, value in ((stage.loads, old), (stage.stores, new))
+        )
+        if reads and (reads != writes or any(axis.ordered for axis in stage.axes)):
+            return False
+    return old.dtype.itemsize == new.dtype.itemsize
+
+
+class Reuse:
+    """`tasks` are in running order, and `home` gives the first value that lived in the memory of each."""
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        outputs: Collection[Value],
+        donations: Sequence[tuple[Value, Value]],
+        is_atomic: bool = True,
+    ) -> None:
+        self._outputs, self._donated = set(outputs), {old for _, old in donations}
+        self._readers: dict[Value, list[Task]] = defaultdict(list)
+        self._writers: dict[Value, list[Task]] = defaultdict(list)
+        self._heirs: Counter[Value] = Counter()
+        self._homes: dict[Value, Value] = {}
+        for task in tasks:
+            for value in task.reads + [each.continues for each in task.writes if each.continues]:
+                self._readers[value].append(task)
+            for value in task.writes:
+                self._writers[value].append(task)
+        # A failed check, or an interrupted loop, must leave every input as it was.
+        self._checks = [task for task in tasks if task.node.op in (Op.CHECK, Op.LOOP) and is_atomic]
+
+        donations = [(self._first_version(new), old) for new, old in donations]
+        order = self._running_order(tasks, donations)
+        self._time = {task: time for time, task in enumerate(order)}
+
+        self.tasks: list[Task] = []
+        for task in order:
+            for new in task.writes:
+                if new.continues and new.size and not self._take_over(new, new.continues):
+                    copy = Node(Op.ALIAS, (), None, (new.size,), new.dtype, new.device)
+                    self.tasks.append(copying_task(copy, new.continues, new))
+            self.tasks.append(task)
+        for new, old in donations:
+            if new.input is None and new.nbytes == old.nbytes and new not in self._homes:
+                self._take_over(new, old)
+
+    def _running_order(self, tasks: Sequence[Task], donations: Sequence[tuple[Value, Value]]) -> list[Task]:
+        """Readers follow writers. Where it can, a task also follows its rivals for memory that it would take over."""
+        needs: dict[Task, set[Task]] = defaultdict(set)
+        for value, readers in self._readers.items():
+            for task in readers:
+                needs[task].update(self._writers[value])
+        continued = [(value, value.continues) for task in tasks for value in task.writes if value.continues]
+        wishes: dict[Task, set[Task]] = defaultdict(set)
+        for new, old in [*continued, *donations]:
+            for task in self._writers[new] if self._may_be_overwritten(old) else ():
+                wishes[task] |= {*self._rivals(old)} - {task}
+        return _ordered(tasks, needs, wishes)
+
+    def home(self, value: Value) -> Value:
+        path = []
+        while value in self._homes:
+            path.append(value)
+            value = self._homes[value]
+        self._homes.update(dict.fromkeys(path, value))
+        return value
+
+    @staticmethod
+    def _first_version(value: Value) -> Value:
+        while value.continues:
+            value = value.continues
+        return value
+
+    def _may_be_overwritten(self, value: Value) -> bool:
+        return value not in self._outputs and (value.input is None or value in self._donated)
+
+    def _rivals(self, value: Value) -> Iterable[Task]:
+        """The tasks that must run before `value` is overwritten."""
+        return self._readers[value] + (self._checks if self.home(value).input is not None else [])
+
+    def _take_over(self, new: Value, old: Value) -> bool:
+        writers = self._writers[new]
+        if not writers or new.device != old.device or self._heirs[old] or not self._may_be_overwritten(old):
+            return False
+        first = min(writers, key=self._time.__getitem__)
+        may_fail = first in self._checks and self.home(old).input is not None
+        if may_fail or any(self._time[task] > self._time[first] for task in self._rivals(old)):
+            return False
+        if old in first.reads and not (len(writers) == 1 and _reads_only_what_it_writes(first, old, new)):
+            return False
+        self._heirs[old] += 1
+        self._homes[new] = old
+        return True

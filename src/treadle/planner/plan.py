@@ -1,0 +1,145 @@
+"""The plan form: calls in order, and where in memory each of their buffers lies."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from treadle.ir.index import Index, Symbol
+from treadle.ir.opt import Opt
+from treadle.ir.sharding import Collective, is_distributed
+from treadle.kernel.ir.stages import Kernel, verify_kernel
+from treadle.support.errors import verify
+from treadle.support.recorder import Story
+
+CallKind = Literal["kernel", "copy", "allreduce", "loop"]
+
+
+class Region(NamedTuple):
+    """Bytes from `offset` on, in a block of memory: an input, a new result, the temporaries or the fault record."""
+
+    block: Literal["input", "result", "scratch", "fault"]
+    number: int
+    offset: int = 0
+
+    def __str__(self) -> str:
+        name = f"{self.block}{self.number}" if self.block in ("input", "result") else self.block
+        return f"{name}+{self.offset}" if self.offset else name
+
+
+@dataclass(frozen=True)
+class Call:
+    kind: CallKind
+    kernel: Kernel
+    regions: tuple[Region, ...]
+    variables: tuple[Symbol, ...]
+    device: str
+    opts: tuple[Opt, ...] | None = None
+    """The user's, if they gave any."""
+    checked_size: Index = 0
+    """For a call that checks indices, the size of the axis that they must lie in."""
+    loop: Repetition | None = None
+    source: str = ""
+    """For a copy, the device that it reads."""
+    expansion: Expansion | None = None
+    """For a collective. Its regions are the results, the sources, and then a workspace."""
+
+    @property
+    def crosses_ranks(self) -> bool:
+        return self.expansion is not None and is_distributed(self.expansion.collective.group)
+
+    @property
+    def ends(self) -> tuple[Region, Region]:
+        """For a call that crosses ranks, its result and its source. A token follows each."""
+        return self.regions[0], self.regions[2]
+
+    @functools.cached_property
+    def steps(self) -> list[Call]:
+        """The calls that run: for a collective within this process its expansion, and otherwise itself."""
+        if self.expansion is None or self.crosses_ranks:
+            return [self]
+
+        def placed(region: Region) -> Region:
+            return self.regions[region.number]._replace(offset=self.regions[region.number].offset + region.offset)
+
+        return [replace(call, regions=tuple(map(placed, call.regions))) for call in self.expansion.calls]
+
+
+class Expansion(NamedTuple):
+    """How a collective is carried out. The inputs of its calls are the regions of the collective's own call."""
+
+    collective: Collective
+    algorithm: str
+    calls: tuple[Call, ...]
+    workspace_bytes: int
+
+
+class Repetition(NamedTuple):
+    """Makes `calls` for each value of `index` below `trips`, for as long as the bool at `condition` is true."""
+
+    index: Symbol  # type: ignore[assignment]
+    trips: int
+    condition: Region | None
+    calls: tuple[Call, ...]
+
+
+def expanded(calls: Sequence[Call]) -> list[Call]:
+    return [step for call in calls for step in call.steps]
+
+
+def innermost(calls: Sequence[Call]) -> list[Call]:
+    """The calls, with each loop replaced by those of its body, and each collective by its steps."""
+    return [each for call in calls for each in (innermost(call.loop.calls) if call.loop else call.steps)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    calls: tuple[Call, ...]
+    outputs: tuple[Region, ...]
+    result_bytes: tuple[int, ...]
+    scratch_bytes: int
+    overwritten: tuple[int, ...]
+    """The inputs that the calls write to."""
+    unchanged: tuple[tuple[int, int], ...]
+    """Pairs (output, input) that are the same value."""
+    story: Story | None = field(default=None, compare=False, repr=False)
+    """How it was made, under VIZ."""
+
+
+def _lines(calls: Sequence[Call]) -> list[str]:
+    lines = []
+    for call in calls:
+        if call.loop:
+            lines += [f"loop {call.loop.index} < {call.loop.trips}", *(f"  {line}" for line in _lines(call.loop.calls))]
+        else:
+            lines.append(f"{call.kind} {call.kernel.name}({', '.join(map(str, call.regions + call.variables))})")
+    return lines
+
+
+def plan_text(plan: Plan) -> str:
+    return "\n".join([*_lines(plan.calls), f"return {', '.join(map(str, plan.outputs))}"])
+
+
+def verify_plan(plan: Plan) -> None:
+    filled = {("fault", 0)}
+    for kernel in {call.kernel for call in innermost(plan.calls)}:
+        verify_kernel(kernel)
+    for call in innermost(plan.calls):
+        kernel, written = call.kernel, call.kernel.written
+        if call.crosses_ranks:
+            filled.update(region[:2] for region in call.regions)
+            continue
+        verify(len(call.regions) == len(kernel.buffers), f"{kernel.name} gets the wrong number of buffers")
+        verify(len(call.variables) == len(kernel.variables), f"{kernel.name} gets the wrong number of variables")
+        for buffer, region in zip(kernel.buffers, call.regions):
+            block, number, offset = region
+            end = offset + buffer.size * buffer.dtype.itemsize
+            room = plan.scratch_bytes if block == "scratch" else plan.result_bytes[number] if block == "result" else end
+            verify(end <= room, f"{kernel.name} reaches past the end of {region}")
+            if buffer in written:
+                verify(block != "input" or number in plan.overwritten, f"{kernel.name} overwrites {region} unannounced")
+            else:
+                verify(block == "input" or (block, number) in filled, f"{kernel.name} reads {region} too early")
+        filled.update(region[:2] for buffer, region in zip(kernel.buffers, call.regions) if buffer in written)

@@ -1,0 +1,109 @@
+"""From a graph to a plan: prepare, fuse, emit kernels, order them, and lay out memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from treadle.analysis.rematerialisation import Policy
+from treadle.ir.node import Node, pending_order
+from treadle.ir.ops import Op
+from treadle.planner.body import BodyPlan
+from treadle.planner.collectives import expansion_of
+from treadle.planner.emit import Task, Value, fitting_tasks
+from treadle.planner.memory.arena import Lifetime, lay_out
+from treadle.planner.memory.reuse import Reuse
+from treadle.planner.plan import Call, CallKind, Expansion, Plan, Region
+from treadle.planner.prepare import prepared
+from treadle.support.recorder import recorder
+
+
+class _Places:
+    """Where each value lies: in an input, in a new result, or in the scratch block."""
+
+    def __init__(
+        self, reuse: Reuse, inputs: Mapping[int | None, Value], results: Sequence[Value], fault: Value
+    ) -> None:
+        regions = {value: Region("input", number) for number, value in inputs.items() if number is not None}
+        regions[fault] = Region("fault", 0)
+        self.fresh = [home for home in dict.fromkeys(map(reuse.home, results)) if home not in regions]
+        regions |= {value: Region("result", number) for number, value in enumerate(self.fresh)}
+        lifetimes: dict[Value, Lifetime] = {}
+        for time, task in enumerate(reuse.tasks):
+            for home in (reuse.home(value) for value, _ in task.bindings):
+                if home not in regions:
+                    lifetimes[home] = lifetimes.get(home, Lifetime(home.nbytes, time, time))._replace(last=time)
+        offsets, self.scratch_bytes = lay_out(lifetimes)
+        self._regions = regions | {value: Region("scratch", 0, offset) for value, offset in offsets.items()}
+        self._reuse = reuse
+
+    def region(self, value: Value, start: int = 0) -> Region:
+        block, number, offset = self._regions[self._reuse.home(value)]
+        return Region(block, number, offset + start * value.dtype.itemsize)
+
+
+def _kind(node: Node) -> CallKind:
+    if node.op is Op.ALLREDUCE:
+        return "allreduce" if node.arg.combine else "copy"
+    return "copy" if node.op is Op.COPY else "kernel"
+
+
+def _call(task: Task, places: _Places, body: BodyPlan | None, expansion: Expansion | None) -> Call:
+    node, regions = task.node, tuple(places.region(*binding) for binding in task.bindings)
+    if body is not None:
+        own, workspace = regions[:-1], regions[-1]
+        return Call("loop", task.kernel, own, (), node.device, loop=body.placed(own, workspace))
+    return Call(
+        _kind(node),
+        task.kernel,
+        regions,
+        task.variables,
+        node.device,
+        opts=node.arg if node.op is Op.CONTIGUOUS else () if node.op is Op.CUSTOM else None,
+        checked_size=node.arg if node.op is Op.CHECK else 0,
+        source=node.sources[0].device if node.op is Op.COPY else "",
+        expansion=expansion,
+    )
+
+
+def schedule(
+    outputs: Sequence[Node], donations: Sequence[tuple[int, int]], policy: Policy, is_body: bool = False
+) -> Plan:
+    """Each of `donations`, a pair (output, input), lets the plan overwrite that input, best with that output."""
+    outputs = prepared(recorder.passed("as written", list(outputs)), policy)
+    emitter, tasks = fitting_tasks(pending_order(outputs), outputs, policy)
+    recorder.passed("fusion", outputs)
+    afresh = policy._replace(refused=frozenset(), isolated=frozenset())
+    schedule_body = functools.partial(schedule, policy=afresh, is_body=True)
+    bodies: dict[Task, BodyPlan] = {
+        task: BodyPlan(task.node, schedule_body) for task in tasks if task.node.op is Op.LOOP
+    }
+    expansions = {task: expansion_of(task.node.arg, policy.allreduce) for task in tasks if task.node.op is Op.ALLREDUCE}
+    for nested in (bodies, expansions):
+        for task, inner in nested.items():
+            task.bindings[-1][0].size = inner.workspace_bytes
+    results = [emitter.values[node] for node in outputs]
+    inputs = {value.input: value for value in emitter.values.values()}
+    reuse = Reuse(
+        tasks,
+        results,
+        [(results[output], inputs[number]) for output, number in donations if number in inputs],
+        is_atomic=not is_body,
+    )
+
+    places = _Places(reuse, inputs, results, emitter.fault)
+    calls = tuple(_call(task, places, bodies.get(task), expansions.get(task)) for task in reuse.tasks)
+
+    if story := recorder.story:
+        story.emitter, story.tasks = emitter, reuse.tasks
+        story.bodies = {task: body.story for task, body in bodies.items()}
+    homes = {reuse.home(value).input for task in reuse.tasks for value in task.writes}
+    return Plan(
+        calls,
+        tuple(map(places.region, results)),
+        tuple(value.nbytes for value in places.fresh),
+        places.scratch_bytes,
+        overwritten=tuple(sorted(number for number in homes if number is not None)),
+        unchanged=tuple((output, value.input) for output, value in enumerate(results) if value.input is not None),
+        story=story,
+    )

@@ -1,0 +1,188 @@
+"""Running a graph on groups of devices. Its partition depends on how its inputs lie, which their memory says."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from treadle.backends.interface import Backend, Donations, Program
+from treadle.ir.graph import Graph, record
+from treadle.ir.node import Node, pending_order
+from treadle.ir.ops import Kind, Op
+from treadle.ir.sharding import Placement, is_distributed, is_group
+from treadle.passes.partition.partition import Partition, Setup
+from treadle.passes.simplify import simplify
+from treadle.runtime.distributed.world import joined, own_rank
+from treadle.support.errors import DistributedError, verify
+from treadle.support.memory import Array, Memory
+from treadle.support.settings import Settings
+
+CACHED_PARTITIONS = 16
+
+Prepare: TypeAlias = Callable[[Graph, Donations, Settings], Program]
+
+
+class Shards(Memory):
+    """The memory of a value on a group: a block for each member that this process computes for.
+
+    Data that was made on the host for a group is one plain block instead, which counts as replicated.
+    """
+
+    __slots__ = ("lineage", "parts", "placement")
+
+    def __init__(self, parts: list[Memory], placement: Placement, lineage: int) -> None:
+        self.parts, self.placement, self.lineage = parts, placement, lineage
+        """`lineage` is a hash of how the value came to be. Ranks that mean the same value have the same one."""
+
+    def __del__(self) -> None:
+        """The parts free themselves."""
+
+    @property
+    def bytes(self) -> Array:  # type: ignore[override]
+        verify(self.placement is None, "a split value is gathered before it is read")
+        return self.parts[0].bytes
+
+    def copy(self) -> Memory:
+        return Shards([part.copy() for part in self.parts], self.placement, self.lineage)
+
+
+def placement_of(memory: Memory) -> Placement:
+    return memory.placement if isinstance(memory, Shards) else None
+
+
+def _graphs(graph: Graph) -> Iterator[Graph]:
+    """It, and the bodies of all its loops."""
+    found = [graph]
+    for each in found:
+        found += [step[2].body.graph for step in each.steps if step[0] is Op.LOOP]
+        yield each
+
+
+def _devices(graph: Graph) -> set[str]:
+    return {device for each in _graphs(graph) for device in each.devices}
+
+
+def is_sharded(graph: Graph) -> bool:
+    return any(map(is_group, _devices(graph)))
+
+
+def _digest(graph: Graph) -> int:
+    """A hash that is the same in every process. A call's results stand for its arg, which may hold addresses.
+
+    Single devices are left out, since each rank has a name of its own for its GPU.
+    """
+    steps = (
+        (op, sources, None if op.kind is Kind.CALL or op is Op.COPY else arg, shape, dtype, is_group(device))
+        for each in _graphs(graph)
+        for op, sources, arg, shape, dtype, device in each.steps
+    )
+    trips = (step[2][:2] for each in _graphs(graph) for step in each.steps if step[0] is Op.LOOP)
+    return int.from_bytes(hashlib.blake2b(repr([*steps, *trips, graph.outputs]).encode(), digest_size=7).digest())
+
+
+class Partitioned(NamedTuple):
+    graph: Graph
+    donations: Donations
+    inputs: list[tuple[int, int]]
+    """For each of the graph's inputs, the number of the whole input and of the part."""
+    variables: list[int]
+    """Where each of the graph's variables stands among those of the whole graph."""
+    outputs: list[tuple[Placement, range, bool]]
+    """For each whole output, how it lies, its parts among the graph's outputs, and whether it is on a group."""
+    crosses_ranks: bool
+
+
+def partitioned(graph: Graph, donations: Donations, placements: Sequence[Placement], settings: Settings) -> Partitioned:
+    partition, wholes = Partition(Setup(own_rank(), bool(settings.ALLREDUCE_16_BIT))), simplify(graph.rebuild())
+    places: dict[Node, tuple[int, int]] = {}
+    for node in pending_order(wholes):
+        if node.op is Op.PARAMETER:
+            places |= {part: (node.arg, at) for at, part in enumerate(partition.enter(node, placements[node.arg]))}
+    partition.add(wholes)
+    results: list[Node] = []
+    outputs = []
+    for whole in wholes:
+        parts = partition.parts(whole, placement := partition.placement(whole))
+        outputs.append((placement, range(len(results), len(results) + len(parts)), is_group(whole.device)))
+        results += parts
+    results += partition.finish()
+    own, parameters, variables = record(pending_order(results), results)
+    inputs = [places[node] for node in parameters]
+    numbers = {place: number for number, place in enumerate(inputs)}
+    pairs = [(part, (old, at)) for new, old in donations for at, part in enumerate(outputs[new][1])]
+    given = tuple((part, numbers[place]) for part, place in pairs if place in numbers)
+    order = [*map(graph.variables.index, variables)]
+    return Partitioned(own, given, inputs, order, outputs, partition.exchange.crosses_ranks)
+
+
+class ShardedProgram:
+    homes: tuple[Backend, ...] = ()
+    unchanged: tuple[tuple[int, int], ...] = ()
+
+    def __init__(self, graph: Graph, donations: Donations, settings: Settings, prepare: Prepare) -> None:
+        self.overwritten = tuple(sorted({number for _, number in donations}))
+        self._settings = settings
+        self._digest = _digest(graph) if any(map(is_distributed, _devices(graph))) else None
+
+        @functools.lru_cache(CACHED_PARTITIONS)
+        def program_for(placements: tuple[Placement, ...]) -> tuple[Partitioned, Program]:
+            own = partitioned(graph, donations, placements, settings)
+            has_replicas = any(is_on_group and not placement for placement, _, is_on_group in own.outputs)
+            # Ranks that do not meet cannot share a search's result, and replicas must be computed alike.
+            is_searched = self._digest is None or own.crosses_ranks or not has_replicas
+            return own, prepare(own.graph, own.donations, settings if is_searched else settings._replace(BEAM=0))
+
+        self._program_for = program_for
+
+    def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
+        own, program = self._program_for(tuple(map(placement_of, inputs)))
+        lineage = 0
+        if self._digest is not None:
+            lineage = hash((self._digest, *values, *(each.lineage for each in inputs if isinstance(each, Shards))))
+        if own.crosses_ranks:
+            joined().agree(lineage, self._settings.TIMEOUT)
+        memories = [
+            whole.parts[at] if isinstance(whole := inputs[number], Shards) else whole for number, at in own.inputs
+        ]
+        for number, home in enumerate(program.homes):
+            memories[number] = home.adopt(memories[number])
+        readers = Counter(memories)
+        for number in program.overwritten:
+            if readers[memories[number]] > 1:  # One block from the host serves all members.
+                memories[number] = memories[number].copy()
+        try:
+            results = program.run(memories, [values[place] for place in own.variables])
+        except BaseException as error:
+            if own.crosses_ranks and not isinstance(error, DistributedError):
+                joined().fail(f"a computation on rank {own_rank()} ended with {error!r}.")
+            raise
+        # A block has one owner, so a result that lies in an input's or in another result's is copied.
+        taken = {*memories} - {memories[number] for number in program.overwritten}
+        for number, memory in enumerate(results):
+            results[number] = memory.copy() if memory in taken else memory
+            taken.add(memory)
+        return [
+            Shards(results[parts.start : parts.stop], placement, hash((lineage, number)))
+            if is_on_group
+            else results[parts.start]
+            for number, (placement, parts, is_on_group) in enumerate(own.outputs)
+        ]
+
+
+def placed_like(value: Node, other: Node) -> Node:
+    """`value`, lying on their group as `other` does. It holds on to `other` only if that is not yet known."""
+    if not is_group(other.device):
+        return value
+    while other.result is None and (other.op.kind is Kind.IDENTITY or other.op is Op.SHARD_LIKE):
+        other = other.sources[-1]
+    if other.result is not None:
+        placement = placement_of(other.result.memory)
+    elif other.op is Op.SHARD:
+        placement = other.arg
+    else:
+        return value.apply(Op.SHARD_LIKE, other.apply(Op.DETACH))
+    is_there = value.result is not None and placement_of(value.result.memory) == placement
+    return value if is_there else value.apply(Op.SHARD, arg=placement)

@@ -1,0 +1,1 @@
+"""Internal: the processors and GPUs that code is made for, as data."""

@@ -1,0 +1,186 @@
+"""What the heuristics and the code generator know about a processor."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from treadle.targets.matrix_units import AMD, APPLE, NVIDIA, TF32, Core
+
+DEFAULT_L1_BYTES, DEFAULT_L2_BYTES = 32 << 10, 512 << 10
+"""Small among current cores, because a tile that overflows a cache loses more than one that leaves it part empty."""
+WARP = 32
+"""The threads of an NVIDIA GPU that run in step."""
+ARGUMENT_BYTES = 8
+"""Of a pointer or an integer that a GPU's kernel is given."""
+VARIABLE_BYTES = 8 * ARGUMENT_BYTES
+"""Of a kernel's arguments, what is left for its run-time variables."""
+CUDA_PARAMETER_BYTES = 4096
+"""All of a kernel's arguments may take this much on every NVIDIA GPU."""
+
+_SSE2 = frozenset({"sse2"})
+_AVX2 = _SSE2 | {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_NAMED = {
+    "avx512": ("x86_64", "x86-64-v4", _AVX512),
+    "avx2": ("x86_64", "x86-64-v3", _AVX2),
+    "sse2": ("x86_64", "x86-64", _SSE2),
+    "neon": ("aarch64", "generic", frozenset({"neon"})),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A CPU or a GPU to generate code for."""
+
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    """In LLVM's spelling: `+avx2,+fma,-avx512f`."""
+    vector_bytes: int
+    registers: int
+    """How many vector registers there are."""
+    has_fma: bool
+    has_f16c: bool
+    """Conversion between half and float is an instruction."""
+    has_masks: bool
+    """A masked vector load is about as cheap as a plain one."""
+    l1_bytes: int
+    l2_bytes: int
+    threads: int
+    """How many tasks run at once."""
+    block_threads: int = 1
+    """The most threads that may run one task together."""
+    scratch_bytes: int = 64 << 20
+    """The most that one task may use; on a GPU, the shared memory of a block."""
+    warp: int = 0
+    """How many threads can exchange values without memory."""
+    cores: tuple[Core, ...] = ()
+    has_ldexp: bool = False
+    """Scaling a vector by powers of two is an instruction."""
+    most_buffers: int = sys.maxsize
+    """How many one kernel can be given."""
+
+    @property
+    def has_work_groups(self) -> bool:
+        return self.block_threads > 1
+
+    @property
+    def staging_bytes(self) -> int:
+        """What a kernel's staged values may take."""
+        return min(self.l2_bytes, self.scratch_bytes) // 2
+
+
+def _gpu(name: str, triple: str, processors: int, l2_bytes: int, shared_bytes: int, cores: tuple[Core, ...]) -> Target:
+    return Target(
+        name, triple, name, "", vector_bytes=16, registers=255, has_fma=True, has_f16c=True, has_masks=True,
+        l1_bytes=128 << 10, l2_bytes=l2_bytes, threads=processors, block_threads=1024, scratch_bytes=shared_bytes,
+        warp=WARP, cores=cores, most_buffers=(CUDA_PARAMETER_BYTES - VARIABLE_BYTES) // ARGUMENT_BYTES,
+    )  # fmt: skip
+
+
+# Every NVIDIA GPU since sm_80 lets a block opt in to 99 KB of shared memory. The last two serve the simulator alone.
+GPUS = {
+    each.name: each
+    for each in (
+        _gpu("sm_80", "nvptx64-nvidia-cuda", 108, 40 << 20, 96 << 10, NVIDIA),
+        _gpu("sm_90", "nvptx64-nvidia-cuda", 132, 50 << 20, 96 << 10, NVIDIA),
+        _gpu("apple", "air64-apple-macosx", 16, 8 << 20, 32 << 10, APPLE),
+        _gpu("gfx1100", "amdgcn-amd-amdhsa", 96, 6 << 20, 64 << 10, AMD),
+    )
+}
+
+
+def tightest(targets: Sequence[Target]) -> Target:
+    """The one to plan for, so that the kernels fit all of `targets`."""
+    smallest = min(targets, key=lambda target: target.staging_bytes)
+    return replace(smallest, most_buffers=min(target.most_buffers for target in targets))
+
+
+def with_tf32(target: Target) -> Target:
+    return replace(target, cores=(*target.cores, TF32)) if target.cores == NVIDIA else target
+
+
+def architecture(triple: str) -> str:
+    """The instruction set of a triple, under one name on every system."""
+    return triple.partition("-")[0].replace("arm64", "aarch64")
+
+
+@functools.cache
+def target_for(name: str, threads: int) -> Target:
+    """The target for a value of the setting TARGET. One that runs here is given this machine's caches."""
+    if name in GPUS:
+        return GPUS[name]
+    triple = llvm.get_process_triple()
+    if name == "host":
+        cpu, features = llvm.get_host_cpu_name(), _host_features()
+    else:
+        wanted, cpu, names = _NAMED[name]
+        features = dict.fromkeys(names, True)
+        if wanted != architecture(triple):
+            triple = f"{wanted}-unknown-linux-gnu"
+    present = {feature for feature, is_present in features.items() if is_present}
+    is_arm, is_avx512 = architecture(triple) == "aarch64", present >= _AVX512
+    if is_avx512:
+        # LLVM's tuning for many of these CPUs prefers half-width registers, which would halve a register tile.
+        features = {**features, "prefer-256-bit": False}
+    target = Target(
+        name,
+        triple,
+        cpu,
+        ",".join(("+" if is_present else "-") + feature for feature, is_present in sorted(features.items())),
+        vector_bytes=64 if is_avx512 else 32 if "avx2" in present else 16,
+        registers=32 if is_avx512 or is_arm else 16,
+        has_fma=is_arm or "fma" in present,
+        has_f16c=is_arm or "f16c" in present,
+        has_masks="avx2" in present,
+        l1_bytes=DEFAULT_L1_BYTES,
+        l2_bytes=DEFAULT_L2_BYTES,
+        threads=threads,
+        has_ldexp=is_avx512,
+    )
+    if not runs_here(target):
+        return target
+    return replace(target, l1_bytes=_cache_bytes(1) or DEFAULT_L1_BYTES, l2_bytes=_cache_bytes(2) or DEFAULT_L2_BYTES)
+
+
+@functools.cache
+def runs_here(target: Target) -> bool:
+    """Whether this machine has every instruction that code for `target` may use."""
+    if target.triple != llvm.get_process_triple():
+        return False
+    needed = [feature[1:] for feature in target.features.split(",") if feature.startswith("+")]
+    return all(_host_features().get(feature) for feature in needed)
+
+
+@functools.cache
+def _host_features() -> dict[str, bool]:
+    try:
+        features = dict(llvm.get_host_cpu_features())
+    except RuntimeError:
+        features = {}  # LLVM cannot list them on every system; the CPU's name still implies them.
+    return {**features, "neon": True} if architecture(llvm.get_process_triple()) == "aarch64" else features
+
+
+@functools.cache
+def _cache_bytes(level: int) -> int:
+    """The size of a core's data cache at `level`, or 0 where the system does not tell."""
+    if sys.platform == "darwin":
+        size, width = ctypes.c_int64(0), ctypes.c_size_t(8)
+        name = b"hw.l1dcachesize" if level == 1 else b"hw.l2cachesize"
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(size), ctypes.byref(width), None, ctypes.c_size_t(0))
+        return size.value
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            if int((folder / "level").read_text()) == level and "Instruction" not in (folder / "type").read_text():
+                return int((folder / "size").read_text().strip().removesuffix("K")) << 10
+        except (OSError, ValueError):
+            continue
+    return 0

@@ -1,0 +1,315 @@
+"""The handle that users hold: its properties, reading it, and writing to it."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from treadle.ir.dtype import DType, DTypeLike, to_dtype
+from treadle.ir.index import Affine, Index, Shape, evaluate, product, upper_shape
+from treadle.ir.node import Node, inverse_order, type_text
+from treadle.ir.ops import Op
+from treadle.ir.opt import Opt
+from treadle.ir.sharding import is_group, members, moved
+from treadle.lazy.cell import Cell, GradientSlot, View, active_trace, visible
+from treadle.lazy.evaluation import compute, compute_apart, results_of
+from treadle.runtime.distributed.sharded import placement_of
+from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
+from treadle.support.memory import Array, Buffer
+from treadle.support.settings import settings
+from treadle.tensor.arguments import as_size
+from treadle.tensor.data import node_from_data
+from treadle.tensor.device import DeviceLike, resolve_device
+from treadle.tensor.operands import Operand, own_type, scalar_node
+
+
+def _unshared(node: Node) -> Node:
+    """`node`, or a copy of it if another library can write to its memory."""
+    if (buffer := node.result) is not None and buffer.sharer:
+        node = node.apply(Op.ALIAS)
+        node.result = Buffer(buffer.memory.copy())
+    return node
+
+
+class TensorBase:
+    """A cell, and which view of it this tensor is. Each family of methods is a subclass of the one before."""
+
+    __slots__ = ("__weakref__", "_cell", "_requires_grad", "_view")
+    __array_ufunc__ = None  # Makes an array on the left defer to the reflected operators.
+    _cell: Cell
+    _view: View | None
+    _requires_grad: bool | None
+
+    def __init__(
+        self,
+        data: Any,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> None:
+        wanted = None if dtype is None else to_dtype(dtype)
+        if isinstance(data, TensorBase):
+            node = data.detach().clone(device)._node.cast(wanted or data.dtype)
+        elif isinstance(data, Affine):
+            node = scalar_node(data, (), wanted or own_type(data), resolve_device(device))
+        else:
+            node = node_from_data(data, wanted, resolve_device(device))
+        self._cell, self._view = Cell(node, active_trace.get()), None
+        self.requires_grad = requires_grad
+
+    @classmethod
+    def _of(cls, node: Node) -> Self:
+        """A new tensor, with a cell of its own, whose value is `node`."""
+        node = _unshared(node)
+        if node.sources and settings().NO_GRAD and node.dtype.is_float:
+            node = node.apply(Op.DETACH)
+        tensor = object.__new__(cls)
+        tensor._cell, tensor._view = Cell(node, active_trace.get()), None
+        return tensor
+
+    @classmethod
+    def _handle(cls, cell: Cell, view: View | None) -> Self:
+        """Another handle to `cell`."""
+        tensor = object.__new__(cls)
+        tensor._cell, tensor._view = cell, view
+        return tensor
+
+    def _new(self, node: Node) -> Self:
+        """As `_of`, for an op that may have done nothing: its result still needs an identity of its own."""
+        return self._of(node.apply(Op.ALIAS) if node is self._node else node)
+
+    def _operand(self, name: str, value: Any) -> Operand:
+        """What the user gave the method `name` to combine with this tensor."""
+        if isinstance(value := as_size(value), TensorBase):
+            return value._node
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, (int, float, Affine)):
+            return value
+        if isinstance(value, list | tuple | np.ndarray):
+            is_weak = self.dtype.is_float and not isinstance(value, np.ndarray)
+            return node_from_data(value, self.dtype if is_weak else None, self._device)
+        raise DTypeError(f"{name} needs a tensor, an array or a number, got {type(value).__name__}.")
+
+    def _viewed(self, op: Op, arg: Any) -> Self:
+        """A view of this tensor: it sees later writes, and writing to it writes here."""
+        tensor = object.__new__(type(self))
+        parent = View(self._view, Op.DETACH, None) if settings().NO_GRAD else self._view
+        tensor._cell, tensor._view = self._cell, View(parent, op, arg)
+        return tensor
+
+    @property
+    def _node(self) -> Node:
+        """The value as it is now."""
+        return visible(self._cell).read(self._view)
+
+    def _write(self, value: Node, keeps_placement: bool = True) -> None:
+        """Replaces the value by `value`, which has this tensor's shape, dtype and device."""
+        value = _unshared(value)
+        visible(self._cell).write(self._view, value.apply(Op.DETACH) if settings().NO_GRAD else value, keeps_placement)
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis: an integer, or an expression of bound `Variable`s."""
+        return self._node.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self._cell.node.dtype
+
+    @property
+    def device(self) -> str | tuple[str, ...]:
+        """The name of the device; for a sharded tensor, a tuple of names."""
+        return members(self._device) if is_group(self._device) else self._device
+
+    @property
+    def _device(self) -> str:
+        return self._cell.node.device
+
+    @property
+    def requires_grad(self) -> builtins.bool | None:
+        """Whether gradients flow to this tensor or through it; None if not, and nothing was said.
+
+        Setting it to True makes `backward` fill `.grad`. Optimisers leave alone a tensor for which it is False.
+        """
+        return True if self._node.tracking else getattr(self, "_requires_grad", None)
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: builtins.bool | None) -> None:
+        if wanted and not self.dtype.is_float:
+            raise DTypeError(f"only a float tensor can require a gradient, got {self.dtype}.")
+        self._requires_grad = wanted
+        if wanted or self._cell.wanted:
+            shadow, slot = visible(self._cell), self._slot
+            shadow.slot = self._cell.slot
+            for cell in (self._cell, shadow):
+                cell.want_gradient(self._view, slot, bool(wanted))
+
+    @property
+    def _slot(self) -> GradientSlot:
+        holder = self._view or self._cell
+        if holder.slot is None:
+            holder.slot = GradientSlot(self._cell.trace)
+        return holder.slot
+
+    @property
+    def _is_leaf(self) -> builtins.bool:
+        return (self._view or self._cell).slot in self._cell.wanted
+
+    @property
+    def ndim(self) -> builtins.int:
+        """The number of axes."""
+        return len(self.shape)
+
+    def numel(self) -> Index:
+        """The number of elements."""
+        return product(self.shape)
+
+    def element_size(self) -> builtins.int:
+        """The size of one element in bytes."""
+        return self.dtype.itemsize
+
+    def nbytes(self) -> Index:
+        """The size of all elements in bytes."""
+        return self.numel() * self.dtype.itemsize
+
+    def is_floating_point(self) -> builtins.bool:
+        """Whether the elements are floats."""
+        return self.dtype.is_float
+
+    def __repr__(self) -> str:
+        return f"<Tensor {type_text(self.dtype, self.shape)} on {self._device}>"
+
+    def __len__(self) -> builtins.int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no len().")
+        return evaluate(self.shape[0])
+
+    def _node_to_compute(self) -> Node:
+        """A view of stored data needs no work; a view of a pending write needs that write."""
+        base = visible(self._cell).node
+        return base if base.result is not None or base.replaces else self._node
+
+    def realize(self, *others: TensorBase) -> Self:
+        """Computes this tensor and `others` together. In a jitted function it does nothing."""
+        tensors: tuple[TensorBase, ...] = (self, *others)
+        if not all(isinstance(tensor, TensorBase) for tensor in tensors):
+            raise DTypeError(f"realize needs tensors as separate arguments, got {tensors!r:.80}.")
+        if active_trace.get() is None:
+            compute_apart([tensor._node_to_compute() for tensor in tensors])
+        return self
+
+    def numpy(self) -> Array:
+        """A copy of the values as a NumPy array."""
+        node = self._node
+        if self._view:
+            compute([node], views=[node])
+        else:
+            compute_apart([node])
+        if placement_of(results_of([node])[0].memory):
+            node = node.apply(Op.DETACH).apply(Op.COPY, arg="REF" if node.device.startswith("(REF") else "CPU")
+            compute([node])
+        values = results_of([node])[0].memory.array(node.dtype.numpy, upper_shape(node.shape))
+        in_use: Any = (*(slice(evaluate(size)) for size in node.shape), ...)
+        return np.array(values[in_use])
+
+    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a tensor cannot become an array without a copy.")
+        return np.asarray(self.numpy(), dtype)
+
+    def data(self) -> memoryview:
+        """A copy of the values as a memoryview; bfloat16 comes as its 16-bit patterns."""
+        values = self.numpy()
+        return (values.view(np.uint16) if values.dtype.kind == "V" else values).data
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if evaluate(self.numel()) != 1:
+            raise ShapeError(f"only a tensor of one element can be read as a number, got shape {self.shape}.")
+        return self.numpy().item()
+
+    def __bool__(self) -> builtins.bool:
+        return bool(self.item())
+
+    def __int__(self) -> builtins.int:
+        return int(self.item())
+
+    def __float__(self) -> builtins.float:
+        return float(self.item())
+
+    def __index__(self) -> builtins.int:
+        if self.dtype.is_float or self.numel() != 1:
+            raise DTypeError(f"only a tensor of one integer can serve as a Python integer, got {self!r}.")
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def replace(self, x: TensorBase) -> Self:
+        """Makes this handle hold the value of `x`, whatever its dtype, device and placement."""
+        if x.shape != self.shape:
+            raise ShapeError(f"replace needs equal shapes, got {self.shape} and {x.shape}.")
+        if self._view is None and (x.dtype, x._device) == (self.dtype, self._device):
+            self._write(x._node, keeps_placement=False)
+        elif active_trace.get() not in (None, self._cell.trace):
+            raise TraceError("a jitted function cannot change the dtype or device of a tensor made outside it.")
+        elif self._view is None:
+            self._cell.set(self._cell.version(_unshared(x._node)))
+        else:
+            is_leaf, gradient = self._is_leaf, self._slot.cell
+            self._cell, self._view = (x.detach() if is_leaf else x.clone())._cell, None
+            self.requires_grad = True if is_leaf else getattr(self, "_requires_grad", None)
+            self._slot.cell = gradient
+        for slot in {self._cell.slot, *self._cell.wanted}:
+            if slot is not None and slot.cell is not None and slot.cell.node.device != self._device:
+                slot.cell = Cell(moved(slot.cell.node, self._device), slot.cell.trace)
+        return self
+
+    def _move(self, arrived: TensorBase) -> None:
+        """Makes this tensor lie where its copy `arrived` does. A transpose takes its base along, to stay tied to it."""
+        view, node = self._view, arrived._node
+        while view is not None and view.op in (Op.PERMUTE, Op.DETACH):
+            node = node.permute(inverse_order(view.arg)) if view.op is Op.PERMUTE else node
+            view = view.parent
+        if view is None:
+            self._handle(self._cell, None).replace(self._of(node))
+        else:
+            self.replace(arrived)
+
+    def clone(self, device: DeviceLike | None = None) -> Self:
+        """A tensor with the same values, which later writes to this one do not change."""
+        node = self._node
+        target = node.device if device is None else resolve_device(device)
+        return self._of(node.apply(Op.ALIAS) if target == node.device else node.apply(Op.COPY, arg=target))
+
+    def detach(self) -> Self:
+        """The same values, with no gradient flowing back through them."""
+        return self._of(self._node.apply(Op.DETACH))
+
+    def to(self, device: DeviceLike | None) -> Self:
+        """The same values on `device`. It gathers a sharded tensor, and on a new group it replicates."""
+        return self.clone(resolve_device(device))
+
+    def to_(self, device: DeviceLike | None) -> Self:
+        """Moves this tensor, and its `.grad`, to `device`."""
+        if resolve_device(device) != self._device:
+            self._move(self.to(device))
+        return self
+
+    def contiguous(self, opts: Iterable[Opt] | None = None) -> Self:
+        """The same values, stored densely by a kernel of their own. That kernel uses exactly `opts`, if given."""
+        if opts is not None:
+            chosen = tuple(opts) if isinstance(opts, Iterable) else None
+            if chosen is None or not all(isinstance(opt, Opt) for opt in chosen):
+                raise KernelOptError(f"opts must be a list of Opt, got {opts!r}.")
+            opts = chosen
+        return self._of(self._node.apply(Op.CONTIGUOUS, arg=opts))

@@ -1,0 +1,1 @@
+"""Internal: the methods of `Tensor`, by family."""

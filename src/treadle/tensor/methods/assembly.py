@@ -1,0 +1,201 @@
+"""New tensors put together from the elements of others: joined, padded, repeated or rolled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from treadle.ir.dtype import Constant, Number
+from treadle.ir.index import Index, Shape, high, low, product
+from treadle.ir.node import Node, with_size
+from treadle.ir.ops import Op, Padding, Span
+from treadle.lazy.cell import require
+from treadle.support.errors import ArgumentError, DTypeError, ShapeError
+from treadle.tensor.arguments import Sizes, is_sequence, require_rank, spread, to_axis, to_indices, to_integer, to_shape
+from treadle.tensor.methods.movement import Movement
+from treadle.tensor.operands import common_device, common_size, require_fit, resized, result_type
+
+Widths = list[tuple[Index, Index]]
+PAD_MODES = ("constant", "reflect", "replicate", "circular")
+
+
+def _concatenated(nodes: Sequence[Node], axis: int) -> Node:
+    first, *others = nodes  # Empty ones stay, so that they too get a gradient.
+    return first.apply(Op.CONCATENATE, *others, arg=axis) if others else first
+
+
+def _joinable(name: str, nodes: list[Node], free_axis: int | None) -> list[Node]:
+    """The nodes with one dtype, and with equal sizes on all axes but `free_axis`."""
+    common_device(name, nodes)
+    exception = "" if free_axis is None else f" except along axis {free_axis}"
+    problem = f"{name} needs equal shapes{exception}, got {{}} and {{}}."
+    shape = first = nodes[0].shape
+    for node in nodes[1:]:
+        if len(node.shape) != len(shape):
+            raise ShapeError(problem.format(first, node.shape))
+        shape = tuple(
+            size if axis == free_axis else common_size(size, own, problem, first, node.shape)
+            for axis, (size, own) in enumerate(zip(shape, node.shape))
+        )
+    dtype = result_type(nodes)
+    return [
+        resized(node.cast(dtype), shape if free_axis is None else with_size(shape, free_axis, node.shape[free_axis]))
+        for node in nodes
+    ]
+
+
+def _tensors(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Accepts PyTorch's `Tensor.cat([a, b])` too."""
+    tensors = spread(arguments)
+    if not tensors or not all(isinstance(each, Movement) for each in tensors):
+        raise DTypeError(f"{name} needs one or more tensors, with the axis as dim=, got {tensors!r:.80}.")
+    return tensors
+
+
+def _pad_widths(padding: Sequence[Any], shape: Shape) -> Widths:
+    """(before, after) for each axis, from either spelling."""
+    if any(each is None or is_sequence(each) for each in padding):
+        pairs = [(0, 0) if each is None else to_indices("pad", (each,)) for each in padding]
+    else:
+        flat = to_indices("pad", (padding,))
+        pairs = [flat[start : start + 2] for start in range(0, len(flat), 2)][::-1]
+        pairs = [(0, 0)] * (len(shape) - len(pairs)) + pairs
+    if len(pairs) != len(shape) or any(len(pair) != 2 for pair in pairs):
+        raise ShapeError(f"pad needs a (before, after) for each axis of shape {shape}, got {tuple(padding)}.")
+    return [(pair[0], pair[1]) for pair in pairs]
+
+
+def _split_width(width: Index) -> tuple[Index, Index]:
+    """(added, removed). A run-time width that may have either sign must add."""
+    if low(width) < 0 and high(width) <= 0:
+        return 0, -width
+    require(width, lambda at: ArgumentError(f"pad needs a Variable width to be 0 or more, got {at(width)}."))
+    return width, 0
+
+
+def _extended(node: Node, axis: int, before: Index, after: Index, mode: str) -> Node:
+    """`node`, padded along one axis with its own elements."""
+    size = node.shape[axis]
+    for width in (before, after):
+        margin = {"reflect": size - width - 1, "circular": size - width, "replicate": size - 1}[mode]
+        require(
+            margin,
+            lambda at: ShapeError(f"pad in {mode} mode cannot add {at(before), at(after)} to a size of {at(size)}."),
+        )
+
+    def edge(width: Index, reflected: Index, wrapped: Index, nearest: Index) -> list[Node]:
+        if width == 0:
+            return []
+        if mode == "replicate":
+            return [node.slice(axis, Span(nearest, 1)).expand(with_size(node.shape, axis, width))]
+        return [node.slice(axis, Span(reflected, width, -1) if mode == "reflect" else Span(wrapped, width))]
+
+    return _concatenated([*edge(before, before, size - before, 0), node, *edge(after, size - 2, 0, size - 1)], axis)
+
+
+class Assembly(Movement):
+    __slots__ = ()
+
+    def cat(self, *args: Self, dim: int = 0) -> Self:
+        """This tensor and `args`, joined along the existing axis `dim`."""
+        tensors = _tensors("cat", (self, *args))
+        first: Self = tensors[0]
+        require_rank("cat", first.shape, 1)
+        axis = to_axis("cat", dim, first.ndim)
+        nodes = [tensor._node for tensor in tensors]
+        joined = _concatenated(_joinable("cat", nodes, axis), axis)
+        return first._of(joined.apply(Op.ALIAS) if joined in nodes else joined)
+
+    def stack(self, *args: Self, dim: int = 0) -> Self:
+        """This tensor and `args`, which have one shape, joined along a new axis `dim`."""
+        tensors = _tensors("stack", (self, *args))
+        first: Self = tensors[0]
+        axis = to_axis("stack", dim, first.ndim + 1)
+        nodes = _joinable("stack", [tensor._node for tensor in tensors], None)
+        shape = (*nodes[0].shape[:axis], 1, *nodes[0].shape[axis:])
+        return first._of(_concatenated([node.reshape(shape) for node in nodes], axis))
+
+    def pad(
+        self, padding: Sequence[Index | tuple[Index, Index] | None], mode: str = "constant", value: Number = 0.0
+    ) -> Self:
+        """Pads by a `(before, after)` for each axis, or by a flat list from the last axis back. Negatives crop."""
+        if mode not in PAD_MODES:
+            raise ArgumentError(f"pad needs a mode among {', '.join(PAD_MODES)}, got {mode!r}.")
+        node = self._node
+        shape = node.shape
+        widths = _pad_widths(padding, shape)
+        sides = [(_split_width(before), _split_width(after)) for before, after in widths]
+        added = tuple((before[0], after[0]) for before, after in sides)
+
+        def cropped(node: Node) -> Node:
+            for axis, ((_, before), (_, after)) in enumerate(sides):
+                if (before, after) != (0, 0):
+                    size = node.shape[axis] - before - after
+                    require(size, lambda _: ShapeError(f"pad by {widths} crops more than all of shape {shape}."))
+                    node = node.slice(axis, Span(before, size))
+            return node
+
+        # As in PyTorch, a circle is made of what cropping leaves, while a reflection may show what is cropped.
+        if mode == "circular":
+            node = cropped(node)
+        if mode != "constant":
+            for axis, pair in enumerate(added):
+                node = node if pair == (0, 0) else _extended(node, axis, *pair, mode)
+        elif any(pair != (0, 0) for pair in added):
+            require_fit("pad", value, node.dtype)
+            node = node.apply(Op.PAD, arg=Padding(added, Constant.of(value, node.dtype)))
+        return self._new(node if mode == "circular" else cropped(node))
+
+    def repeat(self, repeats: Sizes, *args: Index) -> Self:
+        """The whole tensor, tiled `repeats[i]` times along axis `i`. Extra entries add axes in front."""
+        node, counts = self._node, to_shape("repeat", (repeats, *args))
+        if len(counts) < len(node.shape):
+            raise ShapeError(f"repeat needs a count for each axis of shape {node.shape}, got {counts}.")
+        pairs = list(zip(counts, (1,) * (len(counts) - len(node.shape)) + node.shape))
+        node = node.reshape(each for _, size in pairs for each in (1, size))
+        return self._new(node.expand(each for pair in pairs for each in pair).reshape(map(product, pairs)))
+
+    def repeat_interleave(self, repeats: Index, dim: int | None = None) -> Self:
+        """Each element `repeats` times in a row along `dim`, or along the flattened tensor."""
+        node = (self.flatten() if dim is None or not self.shape else self)._node
+        axis, shape = to_axis("repeat_interleave", dim or 0, len(node.shape)), node.shape
+        (count,) = to_shape("repeat_interleave", ([repeats],))
+        before, after = shape[: axis + 1], shape[axis + 1 :]
+        node = node.reshape((*before, 1, *after)).expand((*before, count, *after))
+        return self._of(node.reshape(with_size(shape, axis, shape[axis] * count)))
+
+    def roll(self, shifts: Sizes, dims: int | Sequence[int] | None = None) -> Self:
+        """The elements moved `shifts` places along `dims`, or along the flattened tensor, wrapping around."""
+        node = (self.flatten() if dims is None or not self.shape else self)._node
+        amounts, axes = to_indices("roll", (shifts,)), spread((0 if dims is None else dims,))
+        if len(amounts) != len(axes):
+            raise ArgumentError(f"roll needs one shift for each axis, got shifts {shifts} and dims {dims}.")
+        for amount, dim in zip(amounts, axes):
+            axis = to_axis("roll", dim, len(node.shape))
+            if (size := node.shape[axis]) != 0:
+                node = _concatenated([node, node], axis).slice(axis, Span(-amount % size, size))
+        return self._new(node.reshape(self.shape))
+
+    def diag(self) -> Self:
+        """A square matrix with this vector on its diagonal, or the diagonal of this matrix."""
+        if self.ndim not in (1, 2):
+            raise ShapeError(f"diag needs a vector or a matrix, got shape {self.shape}.")
+        if self.ndim == 2:
+            return self.diagonal()
+        (size,) = self.shape
+        spaced = self.unsqueeze(1).pad((0, size)).flatten()
+        return self._of(spaced._node.slice(0, Span(0, size * size)).reshape((size, size)))
+
+    def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
+        """The elements `offset` above the diagonal of axes `dim1` and `dim2`, along a new last axis."""
+        rank, offset = self.ndim, to_integer("diagonal", offset)
+        require_rank("diagonal", self.shape, 2)
+        pair = to_axis("diagonal", dim1, rank), to_axis("diagonal", dim2, rank)
+        if pair[0] == pair[1]:
+            raise ArgumentError(f"diagonal needs two different axes, got {dim1} and {dim2}.")
+        planes = self.permute([*(axis for axis in range(rank) if axis not in pair), *pair])
+        rows, columns = map(int, planes.shape[-2:])
+        row, column = max(-offset, 0), max(offset, 0)
+        count = max(min(rows - row, columns - column), 0)
+        span = Span(row * columns + column if count else 0, count, columns + 1)
+        return self._of(planes.flatten(-2)._node.slice(rank - 2, span))

@@ -1,0 +1,182 @@
+"""Tensors made from a shape and a rule."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype, to_dtype
+from treadle.ir.index import Affine, Index, bounds, capacity, ceil_divide, high
+from treadle.ir.node import Node, iota, stored
+from treadle.lazy.cell import require
+from treadle.runtime.distributed.sharded import placed_like
+from treadle.support.errors import ArgumentError, DTypeError
+from treadle.support.memory import Buffer, Memory
+from treadle.tensor.arguments import Sizes, as_size, to_integer, to_shape
+from treadle.tensor.device import DeviceLike, resolve_device
+from treadle.tensor.methods.indexing import Indexing
+from treadle.tensor.operands import Scalar, own_type, require_fit, scalar_node
+
+
+def dtype_or(default: DType, dtype: DTypeLike | None) -> DType:
+    return default if dtype is None else to_dtype(dtype)
+
+
+def _scalar(name: str, value: Any) -> Scalar:
+    value = value.item() if isinstance(value, np.generic) else as_size(value)
+    if not isinstance(value, int | float | Affine):
+        raise DTypeError(f"{name} needs a number, got {value!r:.60}.")
+    return value
+
+
+def _finite(name: str, value: Any) -> float:
+    number = _scalar(name, value)
+    if isinstance(number, Affine) or not math.isfinite(number):
+        raise ArgumentError(f"{name} with floats needs finite constants, got {number}.")
+    return number
+
+
+class Creation(Indexing):
+    __slots__ = ()
+
+    @classmethod
+    def _created(cls, node: Node, requires_grad: bool | None) -> Self:
+        tensor = cls._of(node)
+        tensor.requires_grad = requires_grad
+        return tensor
+
+    @classmethod
+    def empty(
+        cls,
+        *shape: Sizes,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        """A tensor in newly allocated memory, whose values are whatever was there."""
+        sizes, element = to_shape("empty", shape), dtype_or(dtypes.default_float, dtype)
+        memory = Memory(capacity(sizes) * element.itemsize)
+        if element is dtypes.bool:
+            memory.bytes[:] = 0  # Most bytes are not a valid bool.
+        return cls._created(stored(Buffer(memory), sizes, element, resolve_device(device)), requires_grad)
+
+    @classmethod
+    def full(
+        cls, shape: Sizes, fill_value: Scalar, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Self:  # fmt: skip
+        """A tensor with `fill_value` everywhere, by default of that number's dtype."""
+        value = _scalar("full", fill_value)
+        require_fit("full", value, element := dtype_or(own_type(value), dtype))
+        node = scalar_node(value, to_shape("full", (shape,)), element, resolve_device(device))
+        return cls._created(node, requires_grad)
+
+    @classmethod
+    def zeros(
+        cls,
+        *shape: Sizes,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        """A tensor of zeros, by default float32."""
+        return cls.full(to_shape("zeros", shape), 0.0, dtype, device, requires_grad)
+
+    @classmethod
+    def ones(
+        cls,
+        *shape: Sizes,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        """A tensor of ones, by default float32."""
+        return cls.full(to_shape("ones", shape), 1.0, dtype, device, requires_grad)
+
+    def full_like(
+        self, fill_value: Scalar, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Self:  # fmt: skip
+        """`fill_value` in this tensor's shape, and by default with its dtype and device."""
+        return self._beside(
+            self.full(self.shape, fill_value, dtype_or(self.dtype, dtype), device or self._device), requires_grad
+        )
+
+    def _beside(self, new: Self, requires_grad: bool | None) -> Self:
+        """A new tensor of this one's shape. On the same group of devices, it is also split alike."""
+        return self._created(
+            placed_like(new._node, self._node) if new._device == self._device else new._node, requires_grad
+        )
+
+    def zeros_like(
+        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
+    ) -> Self:
+        """Zeros in this tensor's shape, and by default with its dtype and device."""
+        return self.full_like(0, dtype, device, requires_grad)
+
+    def ones_like(
+        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
+    ) -> Self:
+        """Ones in this tensor's shape, and by default with its dtype and device."""
+        return self.full_like(1, dtype, device, requires_grad)
+
+    @classmethod
+    def _progression(cls, start: Scalar, step: float, count: Index, dtype: DType, device: DeviceLike | None) -> Self:
+        values = cls._of(iota(count, index_dtype(high(count)), resolve_device(device)).cast(dtype))
+        values = values if step == 1 else values * step
+        return values if start == 0 else values + start
+
+    @classmethod
+    def arange(
+        cls, start: Scalar, stop: Scalar | None = None, step: float = 1, dtype: DTypeLike | None = None,
+        device: DeviceLike | None = None, requires_grad: bool | None = None,
+    ) -> Self:  # fmt: skip
+        """`start`, `start + step`, ... up to but without `stop`. With one argument, from 0 up to that."""
+        first, end, stride = (
+            _scalar("arange", each) for each in ((0, start, step) if stop is None else (start, stop, step))
+        )
+        if isinstance(stride, Affine) or stride == 0:
+            raise ArgumentError(f"arange needs a constant step that is not 0, got {stride}.")
+        count: Index
+        if isinstance(first, float) or isinstance(end, float) or isinstance(stride, float):
+            distance = _finite("arange", end) - _finite("arange", first)
+            count = max(math.ceil(distance / _finite("arange", stride)), 0)
+            exact, element = dtypes.float64, dtype_or(dtypes.default_float, dtype)
+        else:
+            count = ceil_divide(end - first if stride > 0 else first - end, abs(stride))
+            count = max(count, 0) if isinstance(count, int) else count
+            require(count, lambda at: ArgumentError(f"arange cannot step by {step} from {at(first)} to {at(end)}."))
+            extremes = [*bounds(first), *bounds(first + (count - 1) * stride)] if count != 0 else [0]
+            exact = index_dtype(max(*extremes, *(~each for each in extremes)))
+            element = dtype_or(exact, dtype)
+            for each in extremes if isinstance(first, int) and isinstance(end, int) else ():
+                require_fit("arange", each, element if element.is_integer else exact)
+            exact = element if element is dtypes.uint64 else exact
+        return cls._created(cls._progression(first, stride, count, exact, device)._node.cast(element), requires_grad)
+
+    @classmethod
+    def linspace(
+        cls, start: float, stop: float, steps: int, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Self:  # fmt: skip
+        """`steps` evenly spaced values from `start` to `stop`, both included."""
+        first, last, count = _finite("linspace", start), _finite("linspace", stop), to_integer("linspace", steps)
+        if count < 0:
+            raise ArgumentError(f"linspace needs 0 or more steps, got {count}.")
+        gaps = max(count - 1, 1)
+        position, step = cls._progression(0, 1, count, dtypes.float64, device), (last - first) / gaps
+        # Each half is measured from its own end, so that both ends are exact.
+        values = (position < gaps / 2).where(first + position * step, last - (gaps - position) * step)
+        return cls._created(values._node.cast(dtype_or(dtypes.default_float, dtype)), requires_grad)
+
+    @classmethod
+    def eye(
+        cls, n: Index, m: Index | None = None, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Self:  # fmt: skip
+        """An `n` by `m` matrix, square by default, with ones on its diagonal and zeros elsewhere."""
+        rows, columns = (cls.arange(size, device=device) for size in to_shape("eye", (n, n if m is None else m)))
+        is_diagonal = rows.unsqueeze(1) == columns
+        return cls._created(is_diagonal._node.cast(dtype_or(dtypes.default_float, dtype)), requires_grad)

@@ -1,0 +1,212 @@
+"""Matrix products, and the layers made of them. All are sums of products over views; none is an op of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from treadle.ir.dtype import DType, DTypeLike, dtypes, promote
+from treadle.ir.node import Node
+from treadle.ir.ops import Op
+from treadle.support.errors import ArgumentError, DTypeError, ShapeError
+from treadle.support.settings import settings
+from treadle.tensor.arguments import Axes, require_rank, to_axes
+from treadle.tensor.methods.arithmetic import Value
+from treadle.tensor.methods.creation import dtype_or
+from treadle.tensor.methods.maths import in_float32
+from treadle.tensor.methods.random import Random
+from treadle.tensor.operands import (
+    accumulator_type,
+    broadcast_shape,
+    broadcast_to,
+    common_device,
+    common_size,
+    float_type,
+    resized,
+    result_type,
+)
+
+
+def _matrix_product(name: str, left: Node, right: Node, accumulator: DType) -> Node:
+    shapes = left.shape, right.shape
+    if not (left.shape and right.shape):
+        raise ShapeError(f"{name} needs tensors of 1 or more axes, got {left.shape} @ {right.shape}.")
+    common_device(name, (left, right))
+    left, right = left.cast(accumulator), right.cast(accumulator)
+    if (rank := len(right.shape)) > 1:
+        right = right.permute([*range(rank - 2), rank - 1, rank - 2])
+    problem = name + " needs the inner sizes to match, got {} @ {}."
+    inner = common_size(left.shape[-1], right.shape[-1], problem, *shapes)
+    left, right = (resized(node, (*node.shape[:-1], inner)) for node in (left, right))
+    if len(left.shape) > 1 and len(right.shape) > 1:
+        batch = broadcast_shape(f"{name}, before the last two axes,", [left.shape[:-2], right.shape[:-2]])
+        shape = (*batch, left.shape[-2], right.shape[-2], inner)
+        left = left.reshape((*left.shape[:-1], 1, inner))
+        right = right.reshape((*right.shape[:-2], 1, *right.shape[-2:]))
+    else:
+        shape = max(left.shape, right.shape, key=len)
+    terms = broadcast_to(name, left, shape).apply(Op.MUL, broadcast_to(name, right, shape))
+    return terms.reduce(Op.ADD, [len(shape) - 1]).reshape(shape[:-1])
+
+
+class Layers(Random):
+    __slots__ = ()
+
+    def _tensor_operand(self, name: str, value: Value) -> Node:
+        operand = self._operand(name, value)
+        if not isinstance(operand, Node):
+            raise ShapeError(f"{name} needs a tensor, got the number {operand}.")
+        return operand
+
+    def _product(self, name: str, left: Node, right: Node, dtype: DTypeLike | None) -> Self:
+        result = dtype_or(promote(left.dtype, right.dtype), dtype)
+        return self._of(_matrix_product(name, left, right, accumulator_type(result)).cast(result))
+
+    def matmul(self, x: Value, dtype: DTypeLike | None = None) -> Self:
+        """`self @ x`, by NumPy's rules. It is summed in 32 bits or more, and `dtype` is that of the result."""
+        return self._product("matmul", self._node, self._tensor_operand("matmul", x), dtype)
+
+    def dot(self, w: Value, dtype: DTypeLike | None = None) -> Self:
+        """The same as `matmul`."""
+        return self._product("dot", self._node, self._tensor_operand("dot", w), dtype)
+
+    def __matmul__(self, x: Value) -> Self:
+        return self.matmul(x)
+
+    def __rmatmul__(self, x: Value) -> Self:
+        return self._product("matmul", self._tensor_operand("matmul", x), self._node, None)
+
+    def __imatmul__(self, x: Value) -> Self:
+        return self._assign("@=", self @ x)
+
+    def linear(self, weight: Value, bias: Value | None = None, dtype: DTypeLike | None = None) -> Self:
+        """`self @ weight + bias`, for a `weight` of shape (inputs, outputs). A vector `weight` scales each input."""
+        node, weights = self._node, self._tensor_operand("linear", weight)
+        biases = [] if bias is None else [self._tensor_operand("linear", bias)]
+        result = dtype_or(result_type([node, weights, *biases]), dtype)
+        wide = accumulator_type(result)
+        if len(weights.shape) == 1:
+            total = self._as(wide)._arithmetic("linear", Op.MUL, self._of(weights.cast(wide)))
+        else:
+            total = self._of(_matrix_product("linear", node, weights, wide))
+        for each in biases:
+            total = total._arithmetic("linear", Op.ADD, self._of(each.cast(wide)))
+        return total._as(result)
+
+    def sequential(self, ll: Iterable[Callable[[Any], Any]]) -> Any:
+        """The result of applying each function in `ll` to the result of the one before."""
+        result = self
+        for function in ll:
+            result = function(result)
+        return result
+
+    @in_float32
+    def layernorm(self, axis: Axes = -1, eps: float = 1e-05) -> Self:
+        """The values shifted and scaled to mean 0 and variance 1 along `axis`."""
+        axes = to_axes("layernorm", axis, self.ndim)
+        centred = self - self.mean(axes, keepdim=True)
+        return centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
+
+    @in_float32
+    def batchnorm(self, weight: Value | None, bias: Value | None, mean: Value, invstd: Value, axis: Axes = 1) -> Self:
+        """`(self - mean) * invstd * weight + bias`, where each of those has an entry for every place along `axis`."""
+        axes = to_axes("batchnorm", axis, self.ndim)
+        shape = tuple(size if each in axes else 1 for each, size in enumerate(self.shape))
+
+        def per_channel(name: str, value: Value) -> Layers:
+            node = self._tensor_operand("batchnorm", value)
+            if [size for size in node.shape if size != 1] != [size for size in shape if size != 1]:
+                raise ShapeError(f"batchnorm needs {name} to match axes {axes} of {self.shape}, got {node.shape}.")
+            return self._of(node.cast(self.dtype).reshape(shape))
+
+        scale = per_channel("invstd", invstd)
+        if weight is not None:
+            scale = scale * per_channel("weight", weight)
+        result = (self - per_channel("mean", mean)) * scale
+        return result if bias is None else result + per_channel("bias", bias)
+
+    def _power_flat_at_zero(self, exponent: float) -> Self:
+        is_zero = self._equals(0)
+        return is_zero.where(0 if exponent > 0 else math.inf, is_zero.where(1, self) ** exponent)
+
+    @in_float32
+    def normalize(self, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Self:
+        """The values divided by their `p`-norm along `dim`, or by `eps` if that is greater."""
+        axes, sizes = to_axes("normalize", dim, self.ndim), self.abs()
+        if p == 0:
+            norm = sizes.bool().sum(axes, keepdim=True, dtype=self.dtype)
+        elif math.isinf(p):
+            norm = sizes._extremum("normalize", Op.MAX if p > 0 else Op.MIN, axes, keepdim=True)
+        else:
+            # Neither a root nor a power below 1 has a finite gradient at 0.
+            powers = sizes._power_flat_at_zero(p) if p < 1 else sizes**p
+            norm = powers.sum(axes, keepdim=True)._power_flat_at_zero(1 / p)
+        return self / norm.clamp(eps)
+
+    def dropout(self, p: float = 0.5) -> Self:
+        """In training mode, each value zeroed with probability `p`, and the rest scaled to keep the mean."""
+        if not 0 <= p <= 1:
+            raise ArgumentError(f"dropout needs a probability from 0 to 1, got {p}.")
+        if p == 0 or not settings().TRAINING:
+            return self.clone()
+        is_kept = self.rand(self.shape, device=self._device) >= p
+        return is_kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)
+
+    def _masked_softmax(self, mask: Self) -> Self:
+        """A row that is masked throughout gets weights of 0, not NaN."""
+        scores = mask.where(self, -math.inf) if mask.dtype is dtypes.bool else self + mask._as(self.dtype)
+        peak = scores._peak((self.ndim - 1,))
+        weights = (scores - peak._equals(-math.inf).where(0, peak)).exp()
+        total = weights.sum(-1, keepdim=True)
+        return weights._scaled_by(total._equals(0).where(1, total))
+
+    def _query_groups(self, name: str, key: Self, value: Self) -> int:
+        """How many query heads share each head of the keys and values."""
+        for tensor in (self, key, value):
+            require_rank(f"{name} with enable_gqa", tensor.shape, 3)
+        heads, shared, value_heads = (int(tensor.shape[-3]) for tensor in (self, key, value))
+        if shared != value_heads or not shared or heads % shared:
+            raise ShapeError(
+                f"{name} needs as many key heads as value heads, and a multiple of that many query heads, "
+                f"got {shared}, {value_heads} and {heads}."
+            )
+        return heads // shared
+
+    def scaled_dot_product_attention(
+        self, key: Self, value: Self, attn_mask: Self | None = None, dropout_p: float = 0.0, is_causal: bool = False,
+        enable_gqa: bool = False,
+    ) -> Self:  # fmt: skip
+        """`softmax(self @ key.T / sqrt(width)) @ value`. A bool mask keeps where it is true; a float one is added."""
+        name, query = "scaled_dot_product_attention", self
+        nodes = [self._tensor_operand(name, tensor) for tensor in (query, key, value)]
+        shapes = [node.shape for node in nodes]
+        for shape in shapes:
+            require_rank(name, shape, 2)
+        problem = name + " needs query (..., L, E), key (..., S, E) and value (..., S, V), got {}, {} and {}."
+        width = common_size(shapes[0][-1], shapes[1][-1], problem, *shapes)
+        common_size(shapes[1][-2], shapes[2][-2], problem, *shapes)
+        if attn_mask is not None and is_causal:
+            raise ArgumentError(f"{name} takes attn_mask or is_causal, not both.")
+        if attn_mask is not None and attn_mask.dtype.is_integer:
+            raise DTypeError(f"{name} needs a mask of bools or floats, got {attn_mask.dtype}.")
+        dtype = float_type(result_type(nodes))
+        groups = self._query_groups(name, key, value) if enable_gqa else 1
+        if groups > 1:
+            query, key, value = query.unflatten(-3, (-1, groups)), key.unsqueeze(-3), value.unsqueeze(-3)
+        scores = self._product(name, query._node, key.transpose(-1, -2)._node, dtype.arithmetic)
+        scores = scores * max(int(width), 1) ** -0.5
+        if attn_mask is not None:
+            by_head = scores.flatten(-4, -3).shape if groups > 1 else scores.shape
+            mask = broadcast_to(f"the mask of {name}", attn_mask._node, by_head)
+            weights = scores._masked_softmax(self._of(mask.reshape(scores.shape)))
+        elif is_causal:
+            rows, columns = (self.arange(size, device=self._device) for size in scores.shape[-2:])
+            weights = (columns <= rows.unsqueeze(1)).where(scores, -math.inf).softmax()
+        else:
+            weights = scores.softmax()
+        if dropout_p:
+            weights = weights.dropout(dropout_p)
+        # Weights in the values' own type let a tensor core take the product.
+        result = self._product(name, weights._node.cast(dtype), value._node, dtype)
+        return self._of(result.flatten(-4, -3)._node) if groups > 1 else result

@@ -1,0 +1,162 @@
+"""Formulas that name axes: Einstein's summation, and rearrangement in the notation of einops."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, Self
+
+from treadle.ir.dtype import DTypeLike
+from treadle.ir.index import Index, capacity, product
+from treadle.ir.node import Node
+from treadle.ir.ops import Op
+from treadle.support.errors import ArgumentError, DTypeError, ShapeError
+from treadle.tensor.arguments import spread, to_shape
+from treadle.tensor.methods.creation import dtype_or
+from treadle.tensor.methods.layers import Layers
+from treadle.tensor.operands import accumulator_type, aligned, broadcast_shape, common_device, result_type
+
+ELLIPSIS = "..."
+
+
+class _Term(NamedTuple):
+    """An operand, with a distinct label for each axis."""
+
+    node: Node
+    labels: list[str]
+
+    def arranged(self, labels: Sequence[str]) -> Node:
+        """With its axes in the order of `labels`, and one of size 1 for each that it lacks."""
+        sizes = dict(zip(self.labels, self.node.shape))
+        node = self.node.permute(self.labels.index(label) for label in labels if label in sizes)
+        return node.reshape(sizes.get(label, 1) for label in labels)
+
+    def summed_to(self, needed: Collection[str]) -> _Term:
+        node = self.node.reduce(Op.ADD, [axis for axis, label in enumerate(self.labels) if label not in needed])
+        kept = {label: size for label, size in zip(self.labels, node.shape) if label in needed}
+        return _Term(node.reshape(kept.values()), list(kept))
+
+
+def _contracted(terms: list[_Term], output: list[str], sizes: dict[str, Index]) -> _Term:
+    """Multiplies the terms two at a time, each time those with the smallest result."""
+
+    def needed(*used: int) -> list[str]:
+        others = [label for number, term in enumerate(terms) if number not in used for label in term.labels]
+        own = [label for number in used for label in terms[number].labels]
+        return [label for label in dict.fromkeys([*output, *others]) if label in own]
+
+    terms = [term.summed_to(needed(number)) for number, term in enumerate(terms)]
+    while len(terms) > 1:
+        pairs = itertools.combinations(range(len(terms)), 2)
+        pair = min(pairs, key=lambda each: capacity(tuple(sizes[label] for label in needed(*each))))
+        kept, (left, right) = needed(*pair), (terms[number] for number in pair)
+        labels = list(dict.fromkeys([*kept, *left.labels, *right.labels]))
+        first, second = aligned("einsum", [left.arranged(labels), right.arranged(labels)], left.node.dtype)
+        terms = [term for number, term in enumerate(terms) if number not in pair]
+        terms.append(_Term(first.apply(Op.MUL, second), labels).summed_to(kept))
+    return terms[0]
+
+
+def _subscripts(formula: str, text: str) -> list[str]:
+    if not re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", text):
+        raise ArgumentError(f"einsum needs letters and at most one '...' for each tensor, got {text!r} in {formula!r}.")
+    return re.findall(r"\.\.\.|.", text)
+
+
+def _spelled_out(labels: list[str], count: int) -> list[str]:
+    """With the ellipsis as `count` labels, numbered from the back because that is how axes broadcast."""
+    dots = [f"{ELLIPSIS}{number}" for number in reversed(range(count))]
+    return [each for label in labels for each in (dots if label == ELLIPSIS else [label])]
+
+
+def _groups(formula: str, side: str) -> list[list[str] | str]:
+    """A list of names for each axis. An ellipsis outside brackets stays a string."""
+    groups: list[list[str] | str] = []
+    for token in re.findall(r"\([^()]*\)|[^\s()]+|\S", side):
+        names = token[1:-1].split() if token.endswith(")") and len(token) > 1 else [token]
+        if not all(name.isidentifier() or name in ("1", ELLIPSIS) for name in names):
+            raise ArgumentError(f"rearrange needs names, 1, '...' and plain brackets, got {token!r} in {formula!r}.")
+        groups.append(token if token == ELLIPSIS else [name for name in names if name != "1"])
+    return groups
+
+
+def _spelled_groups(groups: list[list[str] | str], count: int) -> list[list[str]]:
+    alone = [[label] for label in _spelled_out([ELLIPSIS], count)]
+    return [each for group in groups for each in (alone if isinstance(group, str) else [_spelled_out(group, count)])]
+
+
+class Notation(Layers):
+    __slots__ = ()
+
+    def _term(self, labels: list[str]) -> _Term:
+        """Axes that share a label become their diagonal."""
+        tensor = self
+        while repeated := [label for label in labels if labels.count(label) > 1]:
+            pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
+            if tensor.shape[pair[0]] != tensor.shape[pair[1]]:
+                raise ShapeError(f"einsum needs equal sizes for the repeated {repeated[0]!r}, got shape {self.shape}.")
+            tensor = tensor.diagonal(0, *pair)
+            labels = [*(label for axis, label in enumerate(labels) if axis not in pair), repeated[0]]
+        return _Term(tensor._node, labels)
+
+    @classmethod
+    def einsum(cls, formula: str, *operands: Any, dtype: DTypeLike | None = None) -> Self:
+        """The sum of products that `formula`, such as "ij,jk->ik", describes. `dtype` is as in `matmul`.
+
+        "..." stands for any other axes. Without "->", the result has those, then the labels used once, in order.
+        """
+        tensors = spread(operands)
+        if not isinstance(formula, str) or not all(isinstance(tensor, Notation) for tensor in tensors):
+            raise DTypeError(f"einsum needs a formula and then tensors, got {(formula, *tensors)!r:.80}.")
+        left, arrow, right = formula.replace(" ", "").partition("->")
+        inputs = [_subscripts(formula, text) for text in left.split(",")]
+        if len(inputs) != len(tensors):
+            raise ArgumentError(f"einsum needs {len(inputs)} tensors for {formula!r}, got {len(tensors)}.")
+        nodes = [tensor._node for tensor in tensors]
+        common_device("einsum", nodes)
+        result = dtype_or(result_type(nodes), dtype)
+        terms, most_dots = [], 0
+        for labels, tensor in zip(inputs, tensors):
+            dots = tensor.ndim - len(labels) + 1 if ELLIPSIS in labels else 0
+            if len(spelled := _spelled_out(labels, dots)) != tensor.ndim:
+                raise ShapeError(f"einsum needs a label for each axis, got {''.join(labels)!r} for {tensor.shape}.")
+            terms.append(tensor._as(accumulator_type(result))._term(spelled))
+            most_dots = max(most_dots, dots)
+        uses = Counter(label for labels in inputs for label in labels if label != ELLIPSIS)
+        implied = [ELLIPSIS, *sorted(label for label, count in uses.items() if count == 1)]
+        output = _spelled_out(_subscripts(formula, right) if arrow else implied, most_dots)
+        every = list(dict.fromkeys(label for term in terms for label in term.labels))
+        if len(set(output)) < len(output) or not set(output) <= set(every):
+            raise ArgumentError(f"einsum needs distinct output labels that the inputs have, got {formula!r}.")
+        shape = broadcast_shape(f"einsum, over {' '.join(every)},", [term.arranged(every).shape for term in terms])
+        total = _contracted(terms, output, dict(zip(every, shape))).arranged(output).cast(result)
+        return cls._of(total.apply(Op.ALIAS))
+
+    def rearrange(self, formula: str, **sizes: Index) -> Self:
+        """A view with axes split, reordered and merged, as in "b (h d) t -> b h t d". `sizes` settle the splits."""
+        if len(sides := formula.split("->")) != 2:
+            raise ArgumentError(f"rearrange needs a formula with one '->', got {formula!r}.")
+        left, right = (_groups(formula, side) for side in sides)
+        names, reordered = ([name for group in side for name in spread((group,))] for side in (left, right))
+        if len(set(names)) < len(names) or sorted(names) != sorted(reordered) or not set(sizes) <= set(names):
+            raise ArgumentError(f"rearrange needs each name once on each side, got {formula!r} with sizes {sizes}.")
+        if ELLIPSIS in names and ELLIPSIS not in left:
+            raise ArgumentError(f"rearrange cannot split an axis into '...', got {formula!r}.")
+        before, after = (_spelled_groups(side, self.ndim - len(left) + 1) for side in (left, right))
+        if len(before) != self.ndim:
+            raise ShapeError(f"rearrange needs an entry for each axis of shape {self.shape}, got {formula!r}.")
+        known = dict(zip(sizes, to_shape("rearrange", (list(sizes.values()),))))
+        for group, size in zip(before, self.shape):
+            unknown, given = [name for name in group if name not in known], product(known.get(n, 1) for n in group)
+            if len(unknown) > 1:
+                raise ArgumentError(f"rearrange needs the sizes of all but one of {unknown} in {formula!r}.")
+            if unknown and given != 0:
+                known[unknown[0]] = size // given
+            if (unknown and given == 0) or product(known[name] for name in group) != size:
+                raise ShapeError(f"rearrange cannot split a size of {size} into ({' '.join(group)}) with {sizes}.")
+        order = [name for group in before for name in group]
+        split = self._reshaped([known[name] for name in order])
+        moved = split.permute([order.index(name) for group in after for name in group])
+        return moved._reshaped([product(known[name] for name in group) for group in after])

@@ -1,0 +1,128 @@
+"""Pooling over the last axes: as many as `kernel_size` has entries, or all after the first two for one number."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, Self, overload
+
+from treadle.ir.dtype import Number, dtypes, index_dtype
+from treadle.ir.index import Index, capacity, product
+from treadle.ir.node import Node, iota
+from treadle.ir.ops import Op, Reduction, Scattering, Window
+from treadle.passes.autodiff.rules import attains
+from treadle.support.errors import ArgumentError, ShapeError
+from treadle.tensor.arguments import is_sequence, require_rank
+from treadle.tensor.methods.convolution import Convolution, Margins, PerAxis, margins_of, span_of, windowed, windows_of
+from treadle.tensor.operands import float_type
+from treadle.tensor.subscripts import checked_positions
+
+
+def _with_overhang(margins: Margins, windows: Sequence[Window], shape: Sequence[Index]) -> Margins:
+    """Room for one more window, where elements would be left over and it starts before the padding at the end."""
+    widened = []
+    for (before, after), window in zip(margins, windows):
+        size = int(shape[window.axis]) + before
+        count = min(math.ceil((size + after - span_of(window)) / window.step) + 1, math.ceil(size / window.step))
+        widened.append((before, max(after, (count - 1) * window.step + span_of(window) - size)))
+    return widened
+
+
+class Pooling(Convolution):
+    __slots__ = ()
+
+    def _pooling(
+        self, name: str, kernel_size: PerAxis, stride: PerAxis | None, dilation: PerAxis, padding: PerAxis
+    ) -> tuple[list[Window], Margins]:
+        sizes = list(kernel_size) if is_sequence(kernel_size) else [kernel_size] * max(self.ndim - 2, 1)
+        require_rank(name, self.shape, len(sizes))
+        windows = windows_of(name, self.ndim - len(sizes), sizes, sizes if stride is None else stride, dilation)
+        if 0 in self.shape[windows[0].axis :]:
+            raise ShapeError(f"{name} needs elements along each axis that it pools, got shape {self.shape}.")
+        margins = margins_of(name, padding, len(sizes))
+        if not is_sequence(padding) or len(padding) != 2 * len(sizes):
+            for (width, _), window in zip(margins, windows):
+                if 2 * width > span_of(window):
+                    raise ArgumentError(f"{name} needs a padding of at most half the kernel size, got {padding}.")
+        return windows, margins
+
+    def _padded_by(self, node: Node, margins: Margins, fill: Number) -> Node:
+        return self._of(node).pad([*[None] * (len(node.shape) - len(margins)), *margins], value=fill)._node
+
+    def avg_pool2d(
+        self, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None, dilation: PerAxis = 1, padding: PerAxis = 0,
+        ceil_mode: bool = False, count_include_pad: bool = True,
+    ) -> Self:  # fmt: skip
+        """The mean of each window. `stride` is by default `kernel_size`, and `ceil_mode` keeps a partial one."""
+        name, dtype = "avg_pool2d", float_type(self.dtype)
+        windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
+        widened = _with_overhang(margins, windows, self.shape) if ceil_mode else margins
+        node, rank = self._node.cast(dtype.arithmetic), self.ndim
+
+        def sums(values: Node, widths: Margins) -> Node:
+            taps = windowed(name, self._padded_by(values, widths, 0), windows)
+            return taps.reduce(Op.ADD, range(rank, len(taps.shape))).reshape(taps.shape[:rank])
+
+        total = sums(node, widened)
+        counted = margins if count_include_pad else [(0, 0)] * len(margins)
+        if counted == widened:
+            return self._of((total / math.prod(window.size for window in windows)).cast(dtype))
+        ones = self.ones(*[1] * windows[0].axis, *node.shape[windows[0].axis :], dtype=node.dtype, device=node.device)
+        uncounted = [(wide[0] - own[0], wide[1] - own[1]) for wide, own in zip(widened, counted)]
+        return self._of(
+            (total / sums(self._padded_by(ones._node, counted, 1), uncounted).expand(total.shape)).cast(dtype)
+        )
+
+    @overload
+    def max_pool2d(
+        self, kernel_size: PerAxis = ..., stride: PerAxis | None = ..., dilation: PerAxis = ..., padding: PerAxis = ...,
+        ceil_mode: bool = ..., return_indices: Literal[False] = ...,
+    ) -> Self: ...  # fmt: skip
+    @overload
+    def max_pool2d(
+        self, kernel_size: PerAxis = ..., stride: PerAxis | None = ..., dilation: PerAxis = ..., padding: PerAxis = ...,
+        ceil_mode: bool = ..., *, return_indices: Literal[True],
+    ) -> tuple[Self, Self]: ...  # fmt: skip
+    def max_pool2d(
+        self, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None, dilation: PerAxis = 1, padding: PerAxis = 0,
+        ceil_mode: bool = False, return_indices: bool = False,
+    ) -> Self | tuple[Self, Self]:  # fmt: skip
+        """The maximum of each window; with `return_indices`, also its first position in the flattened pooled axes."""
+        name, node, rank = "max_pool2d", self._node, self.ndim
+        windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
+        margins = _with_overhang(margins, windows, node.shape) if ceil_mode else margins
+        taps = windowed(name, self._padded_by(node, margins, node.dtype.min), windows)
+        axes = tuple(range(rank, len(taps.shape)))
+        pooled = tuple((window, before) for window, (before, _) in zip(windows, margins))
+        peaks = taps.apply(Op.REDUCE, arg=Reduction(Op.MAX, axes, pooled))
+        result = self._of(peaks.reshape(taps.shape[:rank]))
+        if not return_indices:
+            return result
+        plane = node.shape[windows[0].axis :]
+        dtype = index_dtype(capacity(plane))
+        numbers = iota(product(plane), dtype, node.device).reshape((*[1] * windows[0].axis, *plane))
+        numbers = windowed(name, self._padded_by(numbers, margins, dtype.max), windows).expand(taps.shape)
+        first = attains(taps, peaks).where(numbers, dtype.max).reduce(Op.MIN, axes)
+        return result, self._of(first.reshape(taps.shape[:rank]))
+
+    def max_unpool2d(
+        self, indices: Self, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None, dilation: PerAxis = 1,
+        padding: PerAxis = 0, output_size: Sequence[int] | None = None,
+    ) -> Self:  # fmt: skip
+        """Zeros, with these values at the `indices` that `max_pool2d` returned."""
+        name, node = "max_unpool2d", self._node
+        windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
+        numbers, leading = self._require_integers(name, indices), node.shape[: windows[0].axis]
+        if numbers.shape != node.shape:
+            raise ShapeError(f"{name} needs indices of shape {node.shape}, got {numbers.shape}.")
+        plane = [
+            (node.shape[each.axis] - 1) * each.step + span_of(each) - sum(pair) for each, pair in zip(windows, margins)
+        ]
+        if output_size is not None:
+            require_rank(f"the output_size of {name}", tuple(output_size), len(windows))
+            plane = [*output_size[-len(windows) :]]
+        flat = (*leading, product(node.shape[len(leading) :]))
+        positions = checked_positions(numbers.reshape(flat).cast(dtypes.uint64), product(plane), node.device)
+        zeros = self.zeros(*leading, product(plane), dtype=node.dtype, device=node.device)._node
+        filled = zeros.apply(Op.SCATTER, positions, node.reshape(flat), arg=Scattering(None, len(leading)))
+        return self._of(filled.reshape((*leading, *plane)))

@@ -1,0 +1,210 @@
+"""Random tensors. Each element is a hash of the seed, the number of the draw and the element's position."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from typing import Any, Self
+
+import numpy as np
+
+from treadle.ir.dtype import DType, DTypeLike, dtypes
+from treadle.ir.index import Shape, product
+from treadle.ir.node import Node, iota
+from treadle.ir.ops import Op
+from treadle.lazy.cell import active_trace
+from treadle.runtime.program import lock
+from treadle.support.errors import ArgumentError, DTypeError, ShapeError
+from treadle.tensor.arguments import Sizes, to_integer, to_shape
+from treadle.tensor.data import node_from_data
+from treadle.tensor.device import DeviceLike, resolve_device
+from treadle.tensor.methods.creation import Creation, dtype_or
+from treadle.tensor.operands import require_fit
+
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+"""SplitMix64's increment: 2^64 over the golden ratio (Steele, Lea and Flood, 2014)."""
+
+_SIGNIFICANT_BITS = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
+
+
+def _state_node(seed: int, draws: int, device: str = "CPU") -> Node:
+    return node_from_data(np.array([seed, draws], np.uint64), None, device)
+
+
+seed_and_draws = Creation._of(_state_node(secrets.randbits(64), 0))
+"""The seed and the number of draws so far. As a tensor, it is captured and advanced by jit like any other state."""
+
+
+def set_state(seed: int, draws: int) -> None:
+    if active_trace.get() is None:
+        seed_and_draws._cell.set(_state_node(seed, draws))
+    else:
+        seed_and_draws._write(_state_node(seed, draws))
+
+
+def _take_state(device: str) -> Node:
+    """The state for one draw. Outside a trace it advances on the host, so that no chain of pending work grows."""
+    if active_trace.get() is None:
+        with lock:
+            seed, draws = seed_and_draws.tolist()
+            set_state(seed, draws + 1)
+        return _state_node(seed, draws, device)
+    node = seed_and_draws._node
+    seed_and_draws._write(node.apply(Op.ADD, iota(2, dtypes.int32, node.device).cast(dtypes.uint64)))
+    return node if node.device == device else node.apply(Op.COPY, arg=device)
+
+
+def _float_dtype(name: str, dtype: DTypeLike | None) -> DType:
+    element = dtype_or(dtypes.default_float, dtype)
+    if not element.is_float:
+        raise DTypeError(f"{name} needs a float dtype, got {element}.")
+    return element
+
+
+def _fans(name: str, shape: tuple[Sizes, ...]) -> tuple[int, int]:
+    """The first size, and the product of the others: how many outputs and inputs a weight of this shape has."""
+    if not (sizes := to_shape(name, shape)):
+        raise ShapeError(f"{name} needs a shape of 1 or more axes, got ().")
+    return max(int(sizes[0]), 1), max(int(product(sizes[1:])), 1)
+
+
+class Random(Creation):
+    __slots__ = ()
+
+    def _mixed(self) -> Self:
+        """SplitMix64's output function: a bijection of 64-bit words in which each bit affects every other."""
+        word = (self ^ (self >> 30)) * 0xBF58476D1CE4E5B9
+        word = (word ^ (word >> 27)) * 0x94D049BB133111EB
+        return word ^ (word >> 31)
+
+    @classmethod
+    def _random_words(cls, shape: Shape, device: DeviceLike | None) -> Self:
+        device = resolve_device(device)
+        seed, draws = cls._of(_take_state(device))
+        key = ((seed + GOLDEN_GAMMA)._mixed() + draws * GOLDEN_GAMMA)._mixed()
+        positions = cls._of(iota(product(shape), dtypes.int64, device).reshape(shape).cast(dtypes.uint64))
+        return (key + positions * GOLDEN_GAMMA)._mixed()
+
+    def _as_fraction(self, dtype: DType) -> Self:
+        """The top bits of these words as a float in [0, 1). No more are taken than `dtype` holds exactly."""
+        bits = _SIGNIFICANT_BITS[dtype]
+        whole = (self >> (64 - bits))._as(dtypes.int32 if bits < 32 else dtypes.int64)
+        return whole._as(dtype.arithmetic) * 2.0**-bits
+
+    @classmethod
+    def _standard_normal(cls, shape: Shape, dtype: DType, device: DeviceLike | None) -> Self:
+        """By the Box-Muller transform. One word has enough bits for both of its float32 fractions."""
+        words = cls._random_words(shape, device)
+        others = words._mixed() if dtype is dtypes.float64 else words << _SIGNIFICANT_BITS[dtype]
+        radius = (-2 * (1 - words._as_fraction(dtype)).log()).sqrt()
+        return radius * (others._as_fraction(dtype) * math.tau).cos()
+
+    @staticmethod
+    def manual_seed(seed: int = 0) -> None:
+        """Restarts the random numbers. A seed gives the same ones on every device, jitted or not."""
+        with lock:
+            set_state(to_integer("manual_seed", seed) % 2**64, 0)
+
+    @classmethod
+    def rand(
+        cls,
+        *shape: Sizes,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        """Uniform values from 0 up to but without 1."""
+        element = _float_dtype("rand", dtype)
+        fractions = cls._random_words(to_shape("rand", shape), device)._as_fraction(element)
+        return cls._created(fractions._node.cast(element), requires_grad)
+
+    def rand_like(
+        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
+    ) -> Self:
+        """`rand` in this tensor's shape, and by default with its dtype and device."""
+        element = dtype_or(self.dtype, dtype)
+        return self._beside(self.rand(self.shape, device=device or self._device, dtype=element), requires_grad)
+
+    @classmethod
+    def randn(
+        cls,
+        *shape: Sizes,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        """Normal values of mean 0 and standard deviation 1."""
+        element = _float_dtype("randn", dtype)
+        values = cls._standard_normal(to_shape("randn", shape), element.arithmetic, device)
+        return cls._created(values._node.cast(element), requires_grad)
+
+    def randn_like(
+        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
+    ) -> Self:
+        """`randn` in this tensor's shape, and by default with its dtype and device."""
+        element = dtype_or(self.dtype, dtype)
+        return self._beside(self.randn(self.shape, device=device or self._device, dtype=element), requires_grad)
+
+    @classmethod
+    def randint(
+        cls, *shape: Sizes, low: int = 0, high: int = 10, dtype: DTypeLike = dtypes.int32,
+        device: DeviceLike | None = None, requires_grad: bool | None = None,
+    ) -> Self:  # fmt: skip
+        """Uniform integers from `low` up to but without `high`."""
+        low, high, element = to_integer("randint", low), to_integer("randint", high), dtype_or(dtypes.int32, dtype)
+        if low >= high:
+            raise ArgumentError(f"randint needs low < high, got {low} and {high}.")
+        exact = element if element.is_integer else dtypes.int64
+        for end in (low, high - 1):
+            require_fit("randint", end, exact)
+        words = cls._random_words(to_shape("randint", shape), device)
+        values = (words % (high - low) if high - low < 2**64 else words) + low
+        return cls._created(values._node.cast(exact).cast(element), requires_grad)
+
+    @classmethod
+    def normal(
+        cls, *shape: Sizes, mean: float = 0.0, std: float = 1.0, device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None, requires_grad: bool | None = None,
+    ) -> Self:  # fmt: skip
+        """Normal values of the given mean and standard deviation."""
+        if not std >= 0:
+            raise ArgumentError(f"normal needs a std of 0 or more, got {std}.")
+        element = _float_dtype("normal", dtype)
+        values = cls._standard_normal(to_shape("normal", shape), element.arithmetic, device) * std + mean
+        return cls._created(values._node.cast(element), requires_grad)
+
+    @classmethod
+    def uniform(
+        cls, *shape: Sizes, low: float = 0.0, high: float = 1.0, dtype: DTypeLike | None = None,
+        device: DeviceLike | None = None, requires_grad: bool | None = None,
+    ) -> Self:  # fmt: skip
+        """Uniform values from `low` up to but without `high`."""
+        if not low <= high:
+            raise ArgumentError(f"uniform needs low <= high, got {low} and {high}.")
+        element = _float_dtype("uniform", dtype)
+        fractions = cls._random_words(to_shape("uniform", shape), device)._as_fraction(element.arithmetic)
+        values = (fractions * (high - low) + low)._as(element)
+        return cls._created((values >= high).where(low, values)._node, requires_grad)  # Rounding may reach `high`.
+
+    @classmethod
+    def scaled_uniform(cls, *shape: Sizes, **options: Any) -> Self:
+        """Uniform values within one over the square root of the number of elements, either side of 0."""
+        bound = max(int(product(to_shape("scaled_uniform", shape))), 1) ** -0.5
+        return cls.uniform(*shape, low=-bound, high=bound, **options)
+
+    @classmethod
+    def glorot_uniform(cls, *shape: Sizes, **options: Any) -> Self:
+        """Uniform weights within `sqrt(6 / (shape[0] + prod(shape[1:])))`, either side of 0."""
+        bound = math.sqrt(6 / sum(_fans("glorot_uniform", shape)))
+        return cls.uniform(*shape, low=-bound, high=bound, **options)
+
+    @classmethod
+    def kaiming_uniform(cls, *shape: Sizes, a: float = 0.01, **options: Any) -> Self:
+        """Uniform weights that keep the variance through a leaky ReLU of slope `a`."""
+        bound = math.sqrt(6 / (1 + a * a) / _fans("kaiming_uniform", shape)[1])
+        return cls.uniform(*shape, low=-bound, high=bound, **options)
+
+    @classmethod
+    def kaiming_normal(cls, *shape: Sizes, a: float = 0.01, **options: Any) -> Self:
+        """Normal weights that keep the variance through a leaky ReLU of slope `a`."""
+        return cls.normal(*shape, std=math.sqrt(2 / (1 + a * a) / _fans("kaiming_normal", shape)[1]), **options)

@@ -1,0 +1,201 @@
+"""Reductions along axes, and what is built on them. `axis` is one axis, several, or None for all."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype, to_dtype
+from treadle.ir.index import Index, Shape, high, product
+from treadle.ir.node import Node, iota
+from treadle.ir.ops import Op, Reduction
+from treadle.lazy.cell import require
+from treadle.support.errors import DTypeError, ShapeError
+from treadle.tensor.arguments import Axes, to_axes, to_axis
+from treadle.tensor.methods.activations import Activations
+from treadle.tensor.methods.arithmetic import Value
+from treadle.tensor.methods.maths import in_float32
+from treadle.tensor.operands import accumulator_type, float_type, scalar_node
+
+
+class EmptyAxisError(ShapeError, IndexError):
+    """There is no element to choose. PyTorch raises either built-in error for this."""
+
+
+def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple([size for axis, size in enumerate(shape) if axis not in axes])
+
+
+def _total_type(dtype: DType) -> DType:
+    """Integers stay as wide as they were accumulated; 16-bit floats are rounded back."""
+    return dtype if dtype.is_float else accumulator_type(dtype)
+
+
+class Reductions(Activations):
+    __slots__ = ()
+
+    def _reduced(self, node: Node, combine: Op, axes: tuple[int, ...], keepdim: bool, dtype: DType) -> Self:
+        result = node.reduce(combine, axes)
+        return self._new((result if keepdim else result.reshape(_without(node.shape, axes))).cast(dtype))
+
+    def _total(self, name: str, combine: Op, axis: Axes, keepdim: bool, dtype: DTypeLike | None) -> Self:
+        node = self._node if dtype is None else self._node.cast(to_dtype(dtype))
+        result = _total_type(node.dtype) if dtype is None else node.dtype
+        axes = to_axes(name, axis, len(node.shape))
+        return self._reduced(node.cast(accumulator_type(node.dtype)), combine, axes, keepdim, result)
+
+    def _extremum(self, name: str, combine: Op, axis: Axes, keepdim: bool) -> Self:
+        node = self._node
+        shape, axes = node.shape, to_axes(name, axis, len(node.shape))
+        for each in axes:
+            require(
+                shape[each] - 1,
+                lambda at: EmptyAxisError(
+                    f"{name} needs elements along axes {axes}, got shape {tuple(map(at, shape))}."
+                ),
+            )
+        return self._reduced(node, combine, axes, keepdim, node.dtype)
+
+    def _count(self, axes: tuple[int, ...]) -> Index:
+        shape = self.shape
+        return product(shape[axis] for axis in axes)
+
+    def _peak(self, axes: tuple[int, ...]) -> Self:
+        """The maximum, to subtract before `exp`. It cancels out of the result, so no gradient flows through it."""
+        return self._of(self._node.apply(Op.DETACH).reduce(Op.MAX, axes))
+
+    def _scaled_by(self, total: Self) -> Self:
+        return self._of(self._node.apply(Op.SCALE, total._node.expand(self.shape)))
+
+    def _position_of(self, name: str, combine: Op, axis: int | None, keepdim: bool) -> Self:
+        values = self.flatten() if axis is None or not self.shape else self
+        shape, device = values.shape, self._device
+        along = to_axis(name, axis or 0, len(shape))
+        is_best = values == values._extremum(name, combine, along, keepdim=True)
+        if self.dtype.is_float:
+            is_best = is_best | values.isnan()
+        dtype = index_dtype(high(shape[along]))
+        positions = iota(shape[along], dtype, device).reshape((shape[along], *[1] * (len(shape) - along - 1)))
+        beyond = scalar_node(high(shape[along]), shape, dtype, device)
+        first = is_best._node.apply(Op.WHERE, positions.expand(shape), beyond).reduce(Op.MIN, [along])
+        if values is not self:
+            return self._of(first.reshape([1] * self.ndim if keepdim else []))
+        return self._of(first if keepdim else first.reshape(_without(shape, (along,))))
+
+    def _running(self, name: str, combine: Op, axis: int) -> Self:
+        dtype, along = self.dtype, to_axis(name, axis, self.ndim)
+        node = self._node.cast(accumulator_type(dtype))
+        if node.shape:
+            node = node.apply(Op.PREFIX, arg=Reduction(combine, (along,)))
+        return self._new(node.cast(_total_type(dtype)))
+
+    def _for_softmax(self, name: str, dtype: DTypeLike | None) -> tuple[Self, DType]:
+        values = self if dtype is None else self._as(to_dtype(dtype))
+        if dtype is not None and not values.dtype.is_float:
+            raise DTypeError(f"{name} needs a float dtype, got {values.dtype}.")
+        result = float_type(values.dtype)
+        return values._as(result.arithmetic), result
+
+    def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
+        """The sum, of the values cast to `dtype` if it is given. Bools and narrow integers widen to 32 bits."""
+        return self._total("sum", Op.ADD, axis, keepdim, dtype)
+
+    def prod(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
+        """The product, with the same types as `sum`."""
+        return self._total("prod", Op.MUL, axis, keepdim, dtype)
+
+    def max(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """The greatest value; NaN if there is one."""
+        return self._extremum("max", Op.MAX, axis, keepdim)
+
+    def min(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """The least value; NaN if there is one."""
+        return self._extremum("min", Op.MIN, axis, keepdim)
+
+    def any(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """Whether some value is not zero."""
+        axes = to_axes("any", axis, self.ndim)
+        return self._reduced(self._node.cast(dtypes.bool), Op.MAX, axes, keepdim, dtypes.bool)
+
+    def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """Whether no value is zero."""
+        axes = to_axes("all", axis, self.ndim)
+        return self._reduced(self._node.cast(dtypes.bool), Op.MIN, axes, keepdim, dtypes.bool)
+
+    def allclose(self, other: Value, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> Self:
+        """Whether `isclose` holds for every element."""
+        return self.isclose(other, rtol, atol, equal_nan).all()
+
+    def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        """The position of the first maximum, or of the first NaN, along `axis` or in the flattened tensor."""
+        return self._position_of("argmax", Op.MAX, axis, keepdim)
+
+    def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        """The position of the first minimum, or of the first NaN, along `axis` or in the flattened tensor."""
+        return self._position_of("argmin", Op.MIN, axis, keepdim)
+
+    @in_float32
+    def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """The average; NaN of no elements."""
+        axes = to_axes("mean", axis, self.ndim)
+        return self.sum(axes, keepdim) / self._count(axes)
+
+    @in_float32
+    def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+        """The variance: the sum of squared deviations, divided by their number less `correction`."""
+        axes = to_axes("var", axis, self.ndim)
+        squares = (self - self.mean(axes, keepdim=True)).square().sum(axes, keepdim)
+        count = self._count(axes)
+        if isinstance(count, int):
+            return squares / max(count - correction, 0)
+        return squares / (self._of(scalar_node(count, (), self.dtype, self._device)) - correction).relu()
+
+    @in_float32
+    def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+        """The standard deviation: the square root of `var`."""
+        variance = self.var(to_axes("std", axis, self.ndim), keepdim, correction)
+        is_flat = variance._equals(0)  # The square root has no finite gradient there.
+        return is_flat.where(0, is_flat.where(1, variance).sqrt())
+
+    def var_mean(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> tuple[Self, Self]:
+        """The variance and the mean."""
+        return self.var(axis, keepdim, correction), self.mean(axis, keepdim)
+
+    def std_mean(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> tuple[Self, Self]:
+        """The standard deviation and the mean."""
+        return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
+
+    def softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+        """`exp(x)`, scaled to sum to 1 along `axis`. The values are first cast to `dtype`, if it is given."""
+        axes = to_axes("softmax", axis, self.ndim)
+        values, result = self._for_softmax("softmax", dtype)
+        weights = (values - values._peak(axes)).exp()
+        return weights._scaled_by(weights.sum(axes, keepdim=True))._as(result)
+
+    def log_softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+        """The logarithm of `softmax`, without underflow."""
+        axes = to_axes("log_softmax", axis, self.ndim)
+        values, result = self._for_softmax("log_softmax", dtype)
+        shifted = values - values._peak(axes)
+        return (shifted - shifted.exp().sum(axes, keepdim=True).log())._as(result)
+
+    def softmin(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+        """The `softmax` of `-x`."""
+        values, result = self._for_softmax("softmin", dtype)
+        return (-values).softmax(to_axes("softmin", axis, self.ndim))._as(result)
+
+    @in_float32
+    def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """`log(sum(exp(x)))`, without overflow."""
+        axes = to_axes("logsumexp", axis, self.ndim)
+        peak = self._peak(axes)
+        peak = peak.isinf().where(0, peak)
+        result = (self - peak).exp().sum(axes, keepdim=True).log() + peak
+        return result if keepdim else self._of(result._node.reshape(_without(self.shape, axes)))
+
+    def cumsum(self, axis: int = 0) -> Self:
+        """The running sum along `axis`, with the same types as `sum`."""
+        return self._running("cumsum", Op.ADD, axis)
+
+    def cumprod(self, axis: int) -> Self:
+        """The running product along `axis`, with the same types as `sum`."""
+        return self._running("cumprod", Op.MUL, axis)

@@ -1,0 +1,66 @@
+"""Resizing signals, images and volumes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self
+
+from treadle.ir.dtype import dtypes
+from treadle.support.errors import ArgumentError, ShapeError
+from treadle.tensor.arguments import to_shape
+from treadle.tensor.methods.sorting import Stepping
+from treadle.tensor.operands import float_type
+
+MODES = ("linear", "nearest", "nearest-exact")
+
+
+class Resampling(Stepping):
+    __slots__ = ()
+
+    def _new_places(self, axis: int, size: int) -> Self:
+        return self.arange(size, device=self._device).reshape(
+            [size if each == axis else 1 for each in range(self.ndim)]
+        )
+
+    def _nearest(self, axis: int, size: int, offset: float) -> Self:
+        """The coordinates are rounded as PyTorch rounds them, which decides those that fall between two elements."""
+        old, dtype = int(self.shape[axis]), float_type(self.dtype).arithmetic
+        coordinates = (self._new_places(axis, size).double() + offset) * dtype.convert(old / size)
+        # Float32 cannot count beyond 2^24.
+        return self._at(axis, (coordinates.float() if old <= 2**24 else coordinates).long().minimum(old - 1))
+
+    def _blended(self, axis: int, size: int, align_corners: bool) -> Self:
+        old, places = int(self.shape[axis]), self._new_places(axis, size).double()
+        if align_corners:
+            coordinates = places * ((old - 1) / max(size - 1, 1))
+        else:
+            coordinates = ((places + 0.5) * (old / size) - 0.5).maximum(0)
+        below = coordinates.long().minimum(old - 1).contiguous()
+        share = (coordinates - below)._as(self.dtype).contiguous()
+        return self._at(axis, below) * (1 - share) + self._at(axis, (below + 1).minimum(old - 1)) * share
+
+    def interpolate(self, size: int | Sequence[int], mode: str = "linear", align_corners: bool = False) -> Self:
+        """The last `len(size)` axes resampled to `size`, by "linear", "nearest" or "nearest-exact" interpolation.
+
+        With `align_corners`, the centres of the end elements stay in place, and otherwise their outer edges do.
+        Integers are rounded back to their own type.
+        """
+        sizes = [int(each) for each in to_shape("interpolate", (size,))]
+        if mode not in MODES:
+            raise ArgumentError(f"interpolate needs a mode among {', '.join(MODES)}, got {mode!r}.")
+        if align_corners and mode != "linear":
+            raise ArgumentError(f"interpolate takes align_corners only in linear mode, got {mode!r}.")
+        first = self.ndim - len(sizes)
+        if not sizes or first < 0 or 0 in (*sizes, *self.shape[first:]):
+            raise ShapeError(f"interpolate needs positive sizes for the last axes, got {size} for shape {self.shape}.")
+        exact = self.dtype.arithmetic if self.dtype.is_float else dtypes.float64
+        result = self._as(exact) if mode == "linear" else self
+        for axis, new in reversed(list(enumerate(sizes, first))):
+            if new != self.shape[axis]:
+                offset = 0.5 if mode == "nearest-exact" else 0.0
+                result = (
+                    result._blended(axis, new, align_corners)
+                    if mode == "linear"
+                    else result._nearest(axis, new, offset)
+                )
+        return (result if self.dtype.is_float else result.round()).cast(self.dtype)

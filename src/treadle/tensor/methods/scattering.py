@@ -1,0 +1,121 @@
+"""Sending elements to positions that are data: scatters, and packing the elements that a mask chooses."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from treadle.ir.dtype import Number, dtypes, index_dtype, kind_rank
+from treadle.ir.index import Index, high, product
+from treadle.ir.node import Node, constant, iota, with_size
+from treadle.ir.ops import Op, Scattering, Span, identity_of
+from treadle.lazy.cell import require
+from treadle.support.errors import ArgumentError, DTypeError, ShapeError
+from treadle.tensor.arguments import to_axis, to_shape
+from treadle.tensor.methods.arithmetic import Value
+from treadle.tensor.methods.layers import Layers
+from treadle.tensor.operands import accumulator_type, aligned, common_device, conformed, require_fit, resized
+from treadle.tensor.subscripts import checked_positions
+
+_COMBINES = {"sum": Op.ADD, "prod": Op.MUL, "mean": Op.ADD, "amax": Op.MAX, "amin": Op.MIN}
+
+
+def _scattered(base: Node, axis: int, positions: Node, values: Node, combine: Op | None) -> Node:
+    """Along the other axes, the positions may cover only the start of the base."""
+    part = resized(base, with_size(positions.shape, axis, base.shape[axis]))
+    result = part.apply(Op.SCATTER, positions, values, arg=Scattering(combine, axis))
+    return result if part is base else base.apply(Op.UPDATE, result, arg=tuple(Span(0, size) for size in part.shape))
+
+
+class Scatters(Layers):
+    __slots__ = ()
+
+    def _scatter_operands(self, name: str, dim: int, index: Value, src: Value) -> tuple[Node, int, Node, Node]:
+        """The base, the axis, the positions and a value for each, all with at least one axis."""
+        node, indices, source = self._node, self._require_integers(name, index), self._operand(name, src)
+        common_device(name, (node, indices))
+        axis, own, wanted = to_axis(name, dim, len(node.shape)), node.shape or (1,), indices.shape or (1,)
+        if 0 in wanted:
+            wanted = with_size(own, axis, 0)
+            indices = constant(0, wanted, indices.dtype, node.device)
+            source = self._of(source).flatten()[:0].reshape(wanted)._node if isinstance(source, Node) else source
+        given = (source.shape or (1,)) if isinstance(source, Node) else wanted
+        error = ShapeError(
+            f"{name} needs an index of the same rank as the tensor and src, no larger than src, and no larger than the "
+            f"tensor except along axis {axis}, got index {indices.shape}, tensor {node.shape} and src {given}."
+        )
+        if not len(own) == len(wanted) == len(given):
+            raise error
+        for size, used in zip((*with_size(own, axis, wanted[axis]), *given), wanted * 2):
+            require(size - used, lambda _: error)
+        if isinstance(source, Node):
+            if kind_rank(source.dtype) > kind_rank(node.dtype):
+                raise DTypeError(f"{name} cannot write {source.dtype} values to a {node.dtype} tensor. Cast first.")
+            source = resized(source.reshape(given), wanted)
+        positions = checked_positions(indices.reshape(wanted), own[axis], node.device)
+        return node.reshape(own), axis, positions, conformed(name, source, positions.filled(0, node.dtype))
+
+    def _scatter_reduce(self, name: str, dim: int, index: Value, src: Value, reduce: str, include_self: bool) -> Self:
+        base, axis, positions, values = self._scatter_operands(name, dim, index, src)
+        combine, wide = _COMBINES[reduce], accumulator_type(self.dtype)
+        base, values = base.cast(wide), values.cast(wide)
+        if not include_self:
+            base = _scattered(base, axis, positions, values.filled(identity_of(combine, wide).value), None)
+        result = self._of(_scattered(base, axis, positions, values, combine))
+        if reduce == "mean":
+            dtype = index_dtype(high(positions.shape[axis]) + 1)
+            counts = _scattered(base.filled(include_self, dtype), axis, positions, values.filled(1, dtype), Op.ADD)
+            result = result.div(self._of(counts).maximum(1)._as(wide), None if wide.is_float else "floor")
+        return self._of(result._node.cast(self.dtype).reshape(self.shape))
+
+    def scatter(self, dim: int, index: Value, src: Value, reduce: str | None = None) -> Self:
+        """A copy with each element of `src` put where `gather(dim, index)` would read it from.
+
+        The last of equal positions wins, unless `reduce` is "add" or "multiply". `src` may be a number.
+        """
+        if reduce is None:
+            return self._of(_scattered(*self._scatter_operands("scatter", dim, index, src), None).reshape(self.shape))
+        if reduce not in ("add", "multiply"):
+            raise ArgumentError(f"scatter needs reduce to be None, 'add' or 'multiply', got {reduce!r}.")
+        return self._scatter_reduce("scatter", dim, index, src, "sum" if reduce == "add" else "prod", True)
+
+    def scatter_reduce(self, dim: int, index: Value, src: Value, reduce: str, include_self: bool = True) -> Self:
+        """`scatter`, where all that meets at a position is combined by "sum", "prod", "mean", "amax" or "amin".
+
+        Without `include_self`, this tensor's own value counts only where nothing arrives.
+        """
+        if reduce not in _COMBINES:
+            raise ArgumentError(f"scatter_reduce needs reduce among {', '.join(_COMBINES)}, got {reduce!r}.")
+        return self._scatter_reduce("scatter_reduce", dim, index, src, reduce, include_self)
+
+    def _true_places(self, name: str, size: Index | None) -> Self:
+        """The flat positions of the first `size` true elements, and -1 for each that is lacking."""
+        mask = self._reshaped([self.numel()])
+        dtype = index_dtype(high(mask.numel()))
+        (count,) = to_shape(name, ([mask.sum(dtype=dtype).item() if size is None else size],))
+        # One extra slot takes all the elements that are not wanted.
+        slots = mask.where((mask._as(dtype).cumsum() - 1).long().minimum(count), count)
+        lacking, places = constant(-1, (count + 1,), dtype, self._device), iota(mask.numel(), dtype, self._device)
+        return self._of(_scattered(lacking, 0, slots._node, places, None).slice(0, Span(0, count)))
+
+    def masked_select(self, mask: Value, size: Index | None = None, fill_value: Number = 0) -> Self:
+        """A vector of the elements where `mask` is true.
+
+        Its length is read from the mask. To use it under jit, give `size`: it is cut, or padded with `fill_value`.
+        """
+        name, condition = "masked_select", self._operand("masked_select", mask)
+        if not isinstance(condition, Node) or condition.dtype is not dtypes.bool:
+            raise DTypeError(f"{name} needs a mask of bools, got {mask!r:.60}.")
+        (node,) = aligned(name, [self._node], self.dtype, beside=[condition])
+        places = self._of(conformed(name, condition, node.filled(False, dtypes.bool)))._true_places(name, size)
+        require_fit(name, fill_value, self.dtype)
+        padded = self._of(node.reshape([product(node.shape)])).pad((1, 0), value=fill_value)
+        return self._of(padded._node.apply(Op.GATHER, (places + 1).long()._node, arg=0))
+
+    def nonzero(self, size: Index | None = None, fill_value: int = 0) -> Self:
+        """A row of coordinates for each element that is not zero. `size` and `fill_value` are as in `masked_select`."""
+        places = self.bool()._true_places("nonzero", size)
+        require_fit("nonzero", fill_value, places.dtype)
+        if not self.shape:
+            return self.zeros(places.shape[0], 0, dtype=places.dtype, device=self._device)
+        columns = [places // product(self.shape[axis + 1 :]) % each for axis, each in enumerate(self.shape)]
+        return (places < 0).unsqueeze(1).where(fill_value, columns[0].stack(*columns[1:], dim=1))

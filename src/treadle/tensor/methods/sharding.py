@@ -1,0 +1,75 @@
+"""Putting a tensor on a group of devices."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from treadle.ir.index import Affine
+from treadle.ir.ops import Op
+from treadle.ir.sharding import Split, is_distributed, is_group, members, moved
+from treadle.lazy.cell import active_trace
+from treadle.lazy.evaluation import compute, results_of
+from treadle.runtime.distributed.sharded import Shards, placement_of
+from treadle.support.errors import DeviceError, ShapeError
+from treadle.tensor.arguments import to_axis, to_integer
+from treadle.tensor.base import TensorBase
+from treadle.tensor.device import resolve_device
+
+_serials = itertools.count()
+
+
+class Placement(NamedTuple):
+    """The axis along which a tensor is split and the size of each device's part, or None and () for whole copies."""
+
+    axis: int | None
+    sizes: tuple[int, ...]
+
+
+class Sharding(TensorBase):
+    __slots__ = ()
+
+    def _split_among(self, count: int, axis: int, sizes: Sequence[int] | None) -> Split:
+        axis = to_axis("shard", axis, self.ndim) if self.ndim else -1
+        if axis < 0 or isinstance(size := self.shape[axis], Affine):
+            raise ShapeError(f"shard needs an axis of constant size to split, got shape {self.shape}.")
+        if sizes is None:
+            return Split.even(axis, size, count)
+        parts = [to_integer("shard", each) for each in sizes]
+        if len(parts) != count or sum(parts) != size or min(parts) < 0:
+            raise ShapeError(f"shard needs {count} sizes of 0 or more that add up to {size}, got {tuple(parts)}.")
+        return Split(axis, tuple(itertools.accumulate(parts, initial=0)))
+
+    def shard(self, devices: Sequence[str], axis: int | None = None, sizes: Sequence[int] | None = None) -> Self:
+        """The same values on all of `devices`, or split among them along `axis`, evenly unless `sizes` are given."""
+        if not isinstance(devices, Sequence) or not is_group(group := resolve_device(devices)):
+            raise DeviceError(f"shard needs a tuple of devices, got {devices!r}.")
+        if axis is None and sizes is not None:
+            raise ShapeError("shard needs an axis to go with sizes.")
+        split = None if axis is None else self._split_among(len(members(group)), axis, sizes)
+        tensor = self._of(node := moved(self._node, group).apply(Op.SHARD, arg=split))
+        if is_distributed(group) and not is_group(self._device) and active_trace.get() is None:
+            # The rank can then let go of the whole. The serial tells this tensor from others of its shape.
+            compute([node])
+            shards = results_of([node])[0].memory
+            assert isinstance(shards, Shards)
+            shards.lineage = next(_serials)
+        return tensor
+
+    def shard_(self, devices: Sequence[str], axis: int | None = None, sizes: Sequence[int] | None = None) -> Self:
+        """As `shard`, in place. Shard a model's parameters before making their optimiser."""
+        sharded = self.shard(devices, axis, sizes)
+        # A view that has come along with its base must stay tied to it.
+        may_be_there = self._view is not None and self._device == sharded._device and active_trace.get() is None
+        if not (may_be_there and self.placement == sharded.placement):
+            self._move(sharded)
+            self._cell.keep()
+        return self
+
+    @property
+    def placement(self) -> Placement:
+        """How this tensor lies on its devices: `.axis`, or None if each has all of it, and `.sizes`. It computes it."""
+        compute([node := self._node])
+        split = placement_of(results_of([node])[0].memory)
+        return Placement(split.axis, split.sizes) if split else Placement(None, ())

@@ -1,0 +1,214 @@
+"""Order along an axis: sorting, running extremes, and the random draws that are made of them."""
+
+from __future__ import annotations
+
+import math
+from typing import Self
+
+from treadle.ir.dtype import DTypeLike, dtypes, index_dtype, to_dtype
+from treadle.ir.index import Index, high
+from treadle.ir.node import iota, with_size
+from treadle.ir.ops import Op, Reduction, Span
+from treadle.lazy.cell import require
+from treadle.support.errors import ArgumentError, DTypeError, ShapeError
+from treadle.tensor.arguments import to_axis, to_index, to_integer, to_shape
+from treadle.tensor.data import node_from_data
+from treadle.tensor.device import DeviceLike
+from treadle.tensor.methods.layers import Layers
+from treadle.tensor.methods.maths import in_float32
+from treadle.tensor.operands import accumulator_type, require_fit, scalar_node
+from treadle.tensor.subscripts import checked_positions
+
+PROBES = 4
+"""Steps of binary search in one kernel. More save passes over memory, but are wasted on short runs."""
+
+
+class Stepping(Layers):
+    """Tools for algorithms that repeat one step. What differs between steps is data, so that they share kernels."""
+
+    __slots__ = ()
+
+    def _as_data(self, number: int) -> Self:
+        return self._of(node_from_data(number, self.dtype, self._device))
+
+    def _places(self, axis: int) -> Self:
+        """0, 1, 2, ... along `axis`, with room for four times as much."""
+        size = self.shape[axis]
+        places = iota(size, index_dtype(4 * high(size)), self._device)
+        return self._of(places.reshape(with_size((1,) * self.ndim, axis, size)))
+
+    def _at(self, axis: int, positions: Self) -> Self:
+        """`gather`, for positions that are known to be in range."""
+        return self._of(self._node.apply(Op.GATHER, positions._node.cast(dtypes.int64), arg=axis))
+
+
+class Sorting(Stepping):
+    __slots__ = ()
+
+    def _keys(self, descending: bool) -> Self:
+        """Integers that ascend as the values should. NaN counts as greatest, and -0.0 as 0.0."""
+        keys = self.detach()._as(accumulator_type(self.dtype))
+        if keys.dtype.is_float:
+            signed = dtypes.int64 if keys.dtype is dtypes.float64 else dtypes.int32
+            sizes = keys.abs().bitcast(signed)
+            keys = keys.isnan().where(signed.max, (keys < 0).where(-sizes, sizes))
+        return ~keys if descending else keys
+
+    def _merging_order(self, run: int, zeros: Self) -> Self:
+        """For keys sorted in runs along the last axis, where each place reads from to merge the runs in pairs.
+
+        Each place finds by binary search how many of the keys before it come from the left run.
+        """
+        axis, size = self.ndim - 1, self.shape[-1]
+        place = self._places(axis)
+        length = place._as_data(run)
+        left = place & (-2 * length)
+        right, end = (left + length).minimum(size), (left + 2 * length).minimum(size)
+        # The next keys of the two runs are at positions that add up to `total`.
+        total = place + right
+        least, most = left.maximum(total - end), place.minimum(right)
+
+        def is_in_order(first: Self, second: Self, is_valid: Self) -> Self:
+            return is_valid & (self._at(axis, is_valid.where(first, 0)) <= self._at(axis, is_valid.where(second, 0)))
+
+        found = zeros
+        for power in reversed(range(0, run.bit_length(), PROBES)):
+            split, unit = least + found, place._as_data(1 << power)
+            for probe in reversed(range(PROBES)):
+                trial = split + (unit << probe)
+                split = is_in_order(trial - 1, total - trial, trial <= most).where(trial, split)
+            found = (split - least).contiguous()
+        first = least + found
+        second = total - first
+        takes_left = (second >= end) | is_in_order(first, second, (first < right) & (second < end))
+        return takes_left.where(first, second).contiguous()
+
+    def _order(self, axis: int, descending: bool) -> Self:
+        """A merge sort in which every element of every level is found on its own."""
+        if not self.shape or 0 in self.shape or high(self.shape[axis]) <= 1:
+            return self.zeros_like(dtypes.int32)
+        keys = self._keys(descending).transpose(axis, -1).contiguous()
+        last, size = self.ndim - 1, high(self.shape[axis])
+        dtype = index_dtype(size << PROBES)
+        order = keys._places(last)._as(index_dtype(size)).expand(keys.shape).contiguous()
+        zeros = keys.zeros_like(dtype).contiguous()
+        for level in range((size - 1).bit_length()):
+            sources = keys._merging_order(1 << level, zeros)
+            keys, order = keys._at(last, sources).contiguous(), order._at(last, sources).contiguous()
+        return order.transpose(axis, -1).clone()
+
+    def _with_values(self, axis: int, positions: Self) -> tuple[Self, Self]:
+        return self._at(axis, positions) if self.shape else self.clone(), positions
+
+    def sort(self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
+        """The values in order along `dim`, and where each was. Equal values keep their order, and NaN is greatest."""
+        axis = to_axis("sort", dim, self.ndim)
+        return self._with_values(axis, self._order(axis, descending))
+
+    def argsort(self, dim: int = -1, descending: bool = False) -> Self:
+        """The positions that `sort` gives."""
+        return self._order(to_axis("argsort", dim, self.ndim), descending)
+
+    def topk(self, k: Index, dim: int = -1, largest: bool = True, sorted_: bool = True) -> tuple[Self, Self]:
+        """The `k` greatest values along `dim`, or the least, and their positions. They always come in order."""
+        axis, count = to_axis("topk", dim, self.ndim), to_index("topk", k)
+        size = self.shape[axis] if self.shape else 1
+        for margin in (count, size - count):
+            require(margin, lambda at: ArgumentError(f"topk needs k from 0 to {at(size)}, got {at(count)}."))
+        if not self.shape:
+            return self.sort()
+        if count == 1:
+            return self._with_values(axis, self._keys(largest).argmin(axis, keepdim=True))
+        return self._with_values(axis, self._of(self._order(axis, largest)._node.slice(axis, Span(0, count))))
+
+    def _prefix(self, combine: Op, axis: int) -> Self:
+        return self._of(self._node.apply(Op.PREFIX, arg=Reduction(combine, (axis,))))
+
+    def _running_extreme(self, name: str, combine: Op, dim: int) -> tuple[Self, Self]:
+        axis = to_axis(name, dim, self.ndim)
+        if not self.shape:
+            return self.sort()
+        values = self.detach()._as(accumulator_type(self.dtype))
+        is_record = (values == values._prefix(combine, axis)) | values.isnan()
+        positions = is_record.where(self._places(axis), 0)._prefix(Op.MAX, axis)
+        return self._with_values(axis, positions._as(index_dtype(high(self.shape[axis]))))
+
+    def cummax(self, axis: int = 0) -> tuple[Self, Self]:
+        """The greatest value so far along `axis`, and the last position that had it. NaN wins."""
+        return self._running_extreme("cummax", Op.MAX, axis)
+
+    def cummin(self, axis: int = 0) -> tuple[Self, Self]:
+        """The least value so far along `axis`, and the last position that had it. NaN wins."""
+        return self._running_extreme("cummin", Op.MIN, axis)
+
+    @in_float32
+    def logcumsumexp(self, axis: int = 0) -> Self:
+        """`log(cumsum(exp(x)))`, without overflow or underflow for any range of values."""
+        along = to_axis("logcumsumexp", axis, self.ndim)
+        if not self.shape or 0 in self.shape:
+            return self.clone()
+        peaks, place = self.detach()._prefix(Op.MAX, along), self._places(along)
+
+        def relative(values: Self) -> Self:
+            return ((values == peaks) & peaks.isinf()).where(0, values - peaks).exp()
+
+        # Each total is kept relative to its own running maximum, and covers twice as many terms after each step.
+        totals = relative(self).contiguous()
+        for level in range((high(self.shape[along]) - 1).bit_length()):
+            earlier = place - place._as_data(1 << level)
+            source = earlier.maximum(0)
+            carried = totals._at(along, source) * relative(peaks._at(along, source))
+            totals = (totals + (earlier >= 0).where(carried, 0)).contiguous()
+        return totals.log() + peaks
+
+    @classmethod
+    def randperm(
+        cls,
+        n: int,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike = dtypes.int32,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        """The integers from 0 up to but without `n`, in random order."""
+        shape, element = to_shape("randperm", ([n],)), to_dtype(dtype)
+        require_fit("randperm", max(high(shape[0]) - 1, 0), element)
+        return cls._created(cls._random_words(shape, device).argsort()._node.cast(element), requires_grad)
+
+    def _drawn_with_replacement(self, count: int) -> Self:
+        """By binary search for uniform shares of the running total."""
+        axis, size = self.ndim - 1, self.shape[-1]
+        totals = self.cumsum(axis)
+        shares = self.rand(*self.shape[:-1], count, dtype=self.dtype, device=self._device) * totals[..., -1:]
+        shares = shares.contiguous()
+        passed = shares.zeros_like(index_dtype(2 * high(size)))
+        for power in reversed(range((high(size) - 1).bit_length())):
+            trial = (passed + (1 << power)).minimum(size - 1)
+            passed = (totals._at(axis, (trial - 1).maximum(0)) <= shares).where(trial, passed)
+        return passed
+
+    def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
+        """Positions drawn from each row, with chances in proportion to these weights.
+
+        A row with a negative or non-finite weight, or with none above 0, has no position to give. It raises
+        `IndexError` when the result is computed.
+        """
+        count = to_integer("multinomial", num_samples)
+        if self.ndim not in (1, 2) or self.shape[-1] == 0:
+            raise ShapeError(f"multinomial needs a vector or matrix of 1 or more weights a row, got {self.shape}.")
+        if self.dtype is dtypes.bool:
+            raise DTypeError("multinomial needs numbers as weights, got bool.")
+        size, weights = self.shape[-1], self.detach().double()
+        if count < 1:
+            raise ArgumentError(f"multinomial needs 1 or more samples, got {count}.")
+        if replacement or count == 1:
+            drawn = weights._drawn_with_replacement(count)
+        else:
+            problem = f"multinomial cannot draw {count} of {{}} without replacement."
+            require(size - count, lambda at: ArgumentError(problem.format(at(size))))
+            # The order of arrival, when each waits an exponential time whose rate is its weight.
+            waits = (weights > 0).where(-(1 - weights.rand_like()).log() / weights, math.inf)
+            drawn = waits.topk(count, largest=False)[1]
+        is_valid = ((weights >= 0) & weights.isfinite()).all(-1, keepdim=True) & (weights > 0).any(-1, keepdim=True)
+        beyond = self._of(scalar_node(size, (), drawn.dtype, self._device))
+        checked = checked_positions(is_valid.where(drawn, beyond)._node, size, self._device)
+        return self._of(checked.cast(index_dtype(high(size))))

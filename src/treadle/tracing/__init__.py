@@ -1,0 +1,1 @@
+"""Internal: the transforms of Python functions: `jit`, `grad`, `vmap` and loops."""

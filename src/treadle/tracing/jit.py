@@ -1,0 +1,177 @@
+"""`jit`: trace a function once for each signature, then replay its whole plan in one native call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import numpy as np
+
+from treadle.ir.graph import Renaming, map_sizes
+from treadle.ir.index import Affine, Symbol
+from treadle.lazy.cell import active_trace
+from treadle.runtime.program import lock
+from treadle.support.errors import TraceError
+from treadle.support.settings import settings
+from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
+from treadle.tensor.base import TensorBase
+from treadle.tracing.replay import Replay
+from treadle.tracing.shortcut import Shortcut
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+RETRACE_WARNING = 8
+"""This many traces of one function suggest that an argument should be a tensor or a Variable."""
+MAX_TRACES = 256
+MAX_VARIANTS = 8
+"""Of one signature: traces for different states of the captured tensors, such as with and without gradients."""
+
+
+def _describe(leaves: list[Any]) -> tuple[tuple[Hashable, ...], list[Symbol]]:
+    """What the signature knows of each argument, and the run-time integers in them."""
+    rename: Renaming | None = None
+    descriptions: list[Any] = []
+    for leaf in leaves:
+        if isinstance(leaf, TensorBase):
+            node = leaf._node
+            shape = node.shape
+            if Affine in map(type, shape):
+                shape = map_sizes(shape, rename := rename or Renaming())
+            descriptions.append((node.dtype, shape, node.device, callable(node.tracking)))
+        elif isinstance(leaf, Affine):
+            descriptions.append((rename := rename or Renaming())(leaf))
+        else:
+            # By text, so that 0.0 and -0.0 differ and NaN equals itself.
+            descriptions.append((type(leaf), repr(leaf) if isinstance(leaf, float | np.floating) else leaf))
+    return tuple(descriptions), list(rename.standard) if rename else []
+
+
+def _as_values(results: Result) -> Result:
+    """`results` with each tensor cloned: what a replay would give, for a call that is part of another trace."""
+    leaves: list[Any] = []
+    structure = flatten_tree(results, leaves)
+    values: Result = unflatten_tree(
+        structure, (leaf.clone() if isinstance(leaf, TensorBase) else leaf for leaf in leaves)
+    )
+    return values
+
+
+class Jit(Generic[Parameters, Result]):
+    """Compiles a function or method of tensors. Use it as the decorator `@td.jit`.
+
+    The function is traced once for each signature: the tensors' shapes, dtypes and devices, the bounds of `Variable`s,
+    the values of other arguments, and the settings. Tensors that it captures are inputs, and its writes happen on
+    every call.
+    """
+
+    def __init__(self, function: Callable[Parameters, Result]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._attribute: str | None = None
+        self._replays: dict[tuple[Any, ...], list[Replay]] = {}
+        self._shortcut: Shortcut | None = None
+        """That of the last call."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: Any, _: type | None = None) -> Callable[..., Result]:
+        if instance is None:
+            return self
+        if self._attribute is None or not hasattr(instance, "__dict__"):
+            return types.MethodType(self, instance)
+        # Kept on the instance, so that its traces, and the tensors that they capture, die with it.
+        key = f"_jit_{self._attribute}_{id(self)}"
+        bound: Jit[..., Result] | None = vars(instance).get(key)
+        if bound is None or getattr(bound._function, "__self__", None) is not instance:
+            bound = vars(instance)[key] = Jit(types.MethodType(self._function, instance))
+        return bound
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A copy starts without traces, because they capture the tensors of the original."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name  # The function cannot be pickled, since the decorator has taken its name.
+        return Jit, (self._function,)
+
+    def reset(self) -> None:
+        """Forgets every trace."""
+        self._replays.clear()
+        self._shortcut = None
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if active_trace.get() is not None:
+            return _as_values(self._function(*args, **kwargs))
+        if (shortcut := self._shortcut) and not kwargs:
+            with lock:
+                if (results := shortcut.run(args)) is not None:
+                    return results  # type: ignore[no-any-return]
+        leaves: list[Any] = []
+        structure = flatten_tree(args, leaves), flatten_tree(kwargs, leaves) if kwargs else None
+        descriptions, variables = _describe(leaves)
+        signature = (structure, descriptions, settings())
+        arguments = [leaf for leaf in leaves if isinstance(leaf, TensorBase)]
+        with lock:
+            try:
+                variants = self._replays.get(signature, ())
+            except TypeError:
+                raise self._unhashable(structure, leaves) from None
+            for replay in variants:
+                if replay.fits(arguments):
+                    break
+            else:
+                if not variants:
+                    self._make_room(signature)
+                replay = Replay(self._function, structure, leaves, variables)
+                self._replays[signature] = [replay, *variants[: MAX_VARIANTS - 1]]
+            self._shortcut = replay.shortcut
+            if replay.writes_through_alias(arguments):
+                # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
+                arguments, variables = [], []
+                replay = Replay(lambda: self._function(*args, **kwargs), (flatten_tree((), []), None), [], [])
+            return replay(arguments, variables)  # type: ignore[no-any-return]
+
+    def _argument_names(self, structure: tuple[Any, Any]) -> list[str]:
+        positional, named = structure
+        try:
+            parameters = list(inspect.signature(self._function).parameters.values())
+        except ValueError:
+            parameters = []
+        names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+        names += [f"args[{number}]" for number in range(len(names), len(positional[2]))]
+        parts = [*zip(names, positional[2]), *(zip(named[1], named[2]) if named else ())]
+        return [path for name, part in parts for path in leaf_paths(part, name)]
+
+    def _unhashable(self, structure: tuple[Structure, Structure], leaves: list[Any]) -> TraceError:
+        for name, leaf in zip(self._argument_names(structure), leaves):
+            try:
+                hash(leaf)
+            except TypeError:
+                return TraceError(
+                    f"argument '{name}' of jitted {self._name} has the unhashable type {type(leaf).__name__}. "
+                    "Pass a Tensor, a Variable or a hashable value."
+                )
+        raise AssertionError("some argument is unhashable")
+
+    def _make_room(self, signature: tuple[Any, ...]) -> None:
+        if len(self._replays) == MAX_TRACES:
+            del self._replays[next(iter(self._replays))]
+        if len(self._replays) + 1 == RETRACE_WARNING:
+            last = next(reversed(self._replays))
+            pairs = zip(self._argument_names(signature[0]), signature[1], last[1])
+            changed = [f"argument '{name}'" for name, now, before in pairs if now != before]
+            cause = ", ".join(changed) or (
+                "the settings" if signature[0] == last[0] else "the nesting of its arguments"
+            )
+            warnings.warn(
+                f"jitted {self._name} is being traced for the {RETRACE_WARNING}th time, because {cause} changed. "
+                "Pass changing numbers as tensors, and changing sizes as bound Variables.",
+                stacklevel=3,
+            )

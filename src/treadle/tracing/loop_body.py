@@ -1,0 +1,207 @@
+"""Tracing the body of a loop. Whatever it assigns, gradients and the random counter included, becomes a carry."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from treadle.ir.index import Affine, Index, Quotient, Symbol, low, substitute, symbols, terms
+from treadle.ir.loop import closed_loop, loop_index
+from treadle.ir.node import Node, constant, parameter, type_text
+from treadle.ir.ops import Op
+from treadle.lazy.cell import Cell, GradientSlot, Requirement, Result, Trace, active_trace, require
+from treadle.lazy.evaluation import compute
+from treadle.passes.autodiff.reverse import differentiable_order
+from treadle.runtime.watch import Watcher
+from treadle.support.errors import OutOfRangeError, TraceError
+from treadle.tensor.arguments import as_size
+from treadle.tensor.base import TensorBase
+from treadle.tensor.tensor import Tensor
+from treadle.tracing.boundaries import check_cuts
+
+
+def require_same_type(name: str, first: Node, last: Node) -> None:
+    if first.type != last.type:
+        enters, leaves = (
+            type_text(each.dtype, each.shape) + f" on {each.device}" * (first.device != last.device)
+            for each in (first, last)
+        )
+        raise TraceError(f"{name} enters as {enters} and leaves as {leaves}.")
+
+
+def _direction(index: Index, symbol: Symbol) -> int | None:
+    """1 if `index` never falls as `symbol` grows, -1 if it never rises, and None if it may do both."""
+    found = set()
+    for atom, factor in terms(index):
+        if symbol not in atom.symbols:
+            continue
+        is_scaled = isinstance(atom, Quotient) and symbol not in symbols(atom.operands[1])
+        own = 1 if atom is symbol else _direction(atom.operands[0], symbol) if is_scaled else None
+        found.add(own and (own if factor > 0 else -own))
+    return None if len(found) > 1 else next(iter(found), 1)
+
+
+def _arithmetic(operation: Callable[[Any, Any], Any], is_reversed: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: Counter, other: Any) -> Any:
+        size, other = as_size(self), as_size(other)
+        is_exact = isinstance(size, Affine) and isinstance(other, int | Affine)
+        own = size if is_exact or isinstance(other, TensorBase) else self.clone()
+        result = operation(other, own) if is_reversed else operation(own, other)
+        return Counter(result) if isinstance(result, Affine) else result
+
+    return method
+
+
+class Counter(Tensor):
+    """A loop's index: an integer tensor that also serves in indices, slices and sizes, as do its affine functions."""
+
+    __slots__ = ("_affine", "_trace")
+
+    def __init__(self, size: Affine) -> None:
+        super().__init__(size)
+        self._affine, self._trace = size, active_trace.get()
+
+    @property
+    def _size(self) -> Affine:
+        trace = self._trace
+        while trace is not None:
+            trace.refuse_spent_index(self._affine)
+            trace = trace.parent
+        return self._affine
+
+    @classmethod
+    def _of(cls, node: Node) -> Any:
+        return Tensor._of(node)
+
+    def _viewed(self, op: Op, arg: Any) -> Any:
+        return self.clone()._viewed(op, arg)
+
+    def _write(self, value: Node, keeps_placement: bool = True) -> None:
+        raise TraceError("a loop's index cannot be assigned.")
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
+    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
+    __floordiv__, __mod__ = _arithmetic(operator.floordiv), _arithmetic(operator.mod)
+    __iadd__, __isub__, __imul__, __ifloordiv__, __imod__ = __add__, __sub__, __mul__, __floordiv__, __mod__
+
+
+def _narrow_tracking(results: Sequence[Node], is_training: bool) -> None:
+    """A loop's result needs a gradient only if that can reach a source that does. Training is not differentiated."""
+    for number, result in enumerate(results):
+        call = result.sources[0]
+        if result.tracking:
+            reached = () if is_training else call.arg.body.reached_from([number])
+            result.tracking = any(call.sources[source].tracking for source in reached)
+
+
+class LoopBody:
+    """First `trace` the body, and then `finish` the loop."""
+
+    def __init__(self, trips: Index) -> None:
+        self.trips, self._index, self._outer = trips, loop_index(trips), active_trace.get()
+        self._trace = Trace(self._outer, trips)
+        self._carries: dict[Node, Node] = {}
+
+    def trace(self, body: Callable[[Counter], Result]) -> Result:
+        try:
+            return self._trace.call(lambda: body(Counter(self._index.index)))
+        finally:
+            self._trace.spent_index = self._index
+
+    def carry(self, start: Node) -> Node:
+        self._carries[stand_in := parameter(*start.type)] = start
+        return stand_in
+
+    def depends_on_index(self, node: Node) -> bool:
+        return any(self._index in symbols(size) for size in node.shape)
+
+    def _require_throughout(self, requirement: Requirement) -> None:
+        margin, error = requirement
+        if (step := _direction(margin, self._index)) is None:
+            raise OutOfRangeError(f"the loop's index {self._index} may leave its range: {error(lambda size: size)}")
+        worst = {self._index: 0 if step >= 0 else self.trips - 1}
+        require(substitute(margin, worst), lambda at: error(lambda size: at(substitute(size, worst))))
+
+    def _check_backward(self, before: Iterable[tuple[Node, Node]]) -> None:
+        """`before` pairs parameters with what they hold. `backward` stops at them, which must lose no gradient."""
+        for stand_in, value in before:
+            if stand_in not in self._trace.differentiated:
+                continue
+            if value.tracking is True or (value.tracking and value.tracking()):
+                raise TraceError(
+                    "backward in a loop cannot go on into the history of a tensor that was computed outside or in "
+                    "an earlier iteration, nor into xs or a carry. Compute that tensor inside, or detach() it."
+                )
+            if self._outer is not None:
+                self._outer.differentiated.update(
+                    node for node in differentiable_order([value]) if node.op is Op.PARAMETER and not node.tracking
+                )
+
+    def _carry_writes(self, may_not_run: bool) -> dict[Cell | GradientSlot, Node]:
+        """Makes a carry of each tensor and gradient that the body sets. Gives their values after an iteration."""
+        trace = self._trace
+        written: dict[Cell | GradientSlot, Node] = {}
+        for cell, shadow in trace.shadows.items():
+            if trace.is_written(shadow):
+                self._carries[trace.parameters[shadow]], written[cell] = cell.node, shadow.node
+        for slot, last in trace.gradients.items():
+            found = trace.found_gradients.get(slot)
+            if slot in trace.found_gradients and found is None and last is not None:
+                raise TraceError(
+                    "the body reads a .grad that is None only in its first iteration. Call zero_grad first."
+                )
+            if (like := last or found) is not None:
+                zeros = constant(0, *like.node.type)
+                outer = slot.get(adding=zeros) if found or may_not_run else None
+                first = trace.parameters[found] if found else parameter(*zeros.type)
+                self._carries[first], written[slot] = outer.node if outer else zeros, last.node if last else zeros
+        return written
+
+    def finish(
+        self, carries: Sequence[Node], outputs: Sequence[Node], report: Callable[[int], object] | None = None,
+        has_condition: bool = False, is_checkpointed: bool = False,
+    ) -> list[Node]:  # fmt: skip
+        """The last value of each of `carries`, and the stack of each of `outputs`. The body's writes are made."""
+        trace, starts = self._trace, self._carries
+        captured = {trace.parameters[shadow]: cell.node for cell, shadow in trace.shadows.items()}
+        for requirement in trace.requirements.values():
+            self._require_throughout(requirement)
+        written = self._carry_writes(has_condition or low(self.trips) == 0)
+        nexts = [*carries, *written.values()]
+        for start, last in zip(starts.values(), nexts):
+            require_same_type("a tensor that the loop's body assigns", start, last)
+        self._check_backward([*captured.items(), *starts.items(), *(zip(starts, nexts) if self.trips != 1 else ())])
+        check_cuts(trace, captured | starts, dict(zip(starts, nexts)) if self.trips != 1 else {})
+        cleared = [slot for slot, last in trace.gradients.items() if last is None]
+        is_training = bool(trace.gradients) or any(cell.wanted for cell in written if isinstance(cell, Cell))
+        trace.clear()
+        if self.trips == 0:
+            stacks = (constant(0, (0, *each.shape), each.dtype, each.device) for each in outputs)
+            return [*(start.apply(Op.ALIAS) for start in list(starts.values())[: len(carries)]), *stacks]
+
+        results = [*nexts, *outputs]
+        if results:
+            results = closed_loop(self.trips, self._index, starts, captured, results, has_condition, is_checkpointed)
+        _narrow_tracking(results, is_training)
+        runs_now = bool(results and self._outer is None and (written or report))
+        if runs_now:
+            # With these known, the plan's last loop is this one, which is the one that a watcher follows.
+            compute(results[0].sources[0].sources)
+        with Watcher(report).watching() if runs_now else nullcontext():
+            if runs_now:
+                compute(results)
+            results = [result.apply(Op.DETACH) if is_training else result for result in results]
+            for holder, result in zip(written, results[len(carries) :]):
+                if isinstance(holder, Cell):
+                    holder.write(None, result)
+                else:
+                    holder.set(Cell(result, self._outer))
+            for slot in cleared:
+                slot.set(None)
+        return results[: len(carries)] + results[len(nexts) :]

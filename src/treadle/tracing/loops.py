@@ -1,0 +1,205 @@
+"""Loops in the graph. The body is traced, planned and compiled once, however often it runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle.ir.dtype import dtypes
+from treadle.ir.index import Index, capacity, evaluate
+from treadle.ir.node import Node, constant
+from treadle.ir.ops import Op, identity_of
+from treadle.lazy.cell import active_trace
+from treadle.support.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
+from treadle.tensor.arguments import to_axis, to_shape
+from treadle.tensor.base import TensorBase
+from treadle.tensor.operands import accumulator_type, common_size
+from treadle.tensor.tensor import Tensor
+from treadle.tracing.loop_body import Counter, LoopBody, require_same_type
+
+Progress: TypeAlias = bool | Callable[[int], object]
+REDUCTIONS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
+
+
+class _Tree:
+    """Tensors nested in tuples, lists and dicts. Numbers and arrays become tensors, and None stays."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        leaves: list[Any] = []
+        self.name, self.structure = name, flatten_tree(value, leaves)
+        self.holes = [leaf is None for leaf in leaves]
+        self.paths = [path for path, leaf in zip(leaf_paths(self.structure, name), leaves) if leaf is not None]
+        self.nodes: list[Node] = []
+        for path, leaf in zip(self.paths, (leaf for leaf in leaves if leaf is not None)):
+            if not isinstance(leaf, TensorBase | int | float | np.ndarray | np.generic):
+                raise DTypeError(f"{path} must be a tensor, an array, a number or None, got {type(leaf).__name__}.")
+            self.nodes.append((leaf if isinstance(leaf, TensorBase) else Tensor(leaf))._node)
+
+    def of(self, nodes: list[Node]) -> Any:
+        tensors = map(Tensor._of, nodes)
+        return unflatten_tree(self.structure, (None if is_hole else next(tensors) for is_hole in self.holes))
+
+    def following(self, caller: str, value: Any) -> list[Node]:
+        """The nodes of `value`, which is what this carry becomes."""
+        after = _Tree(self.name, _ordered_as(self.structure, value))
+        if (_plain(after.structure), after.holes) != (_plain(self.structure), self.holes):
+            raise TraceError(f"{caller} carry enters as {self.paths} and leaves as {after.paths}.")
+        for path, first, last in zip(self.paths, self.nodes, after.nodes):
+            require_same_type(f"{caller} carry '{path}'", first, last)
+        return after.nodes
+
+
+def _plain(structure: Any) -> Structure:
+    """Lists and tuples count alike."""
+    return structure and (structure[1], tuple(map(_plain, structure[2])))
+
+
+def _ordered_as(structure: Any, value: Any) -> Any:
+    """`value` with each dict's keys in the order that `structure` has them, as far as the two nest alike."""
+    if structure is None:
+        return value
+    _, keys, parts = structure
+    if isinstance(value, dict) and keys is not None and value.keys() == set(keys):
+        return {key: _ordered_as(part, value[key]) for key, part in zip(keys, parts)}
+    if isinstance(value, tuple | list) and len(value) == len(parts):
+        return [*map(_ordered_as, parts, value)]
+    return value
+
+
+def _outputs(body: LoopBody, name: str, value: Any) -> _Tree:
+    tree = _Tree(name, value)
+    for path, node in zip(tree.paths, tree.nodes):
+        if body.depends_on_index(node):
+            raise TraceError(f"the shape {node.shape} of '{path}' changes with the index, so it cannot be stacked.")
+    return tree
+
+
+def _trips(name: str, count: Any, checkpoint: bool = False) -> Index:
+    (trips,) = to_shape(name, ([count],))
+    if checkpoint and not isinstance(trips, int):
+        raise ArgumentError(f"{name} with checkpoint=True needs a constant length, got {trips}.")
+    return trips
+
+
+@contextmanager
+def _reporting(progress: Progress, trips: Index) -> Iterator[Callable[[int], object] | None]:
+    if not progress or active_trace.get() is not None:
+        yield None
+    elif callable(progress):
+        yield progress
+        progress(evaluate(trips))
+    else:
+        import rich.console
+        import rich.progress
+
+        with rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True) as bar:
+            task = bar.add_task("loop", total=evaluate(trips))
+            yield lambda finished: bar.update(task, completed=finished)
+
+
+def _reducing(body: LoopBody, combine: Op, node: Node) -> list[Node]:
+    """The next values of the carries that reduce `node` over the iterations. The first is the total."""
+    is_extreme = combine in (Op.MAX, Op.MIN)
+    # A sum is one long chain, which stays accurate only in float64.
+    dtype = node.dtype if is_extreme else dtypes.float64 if node.dtype.is_float else accumulator_type(node.dtype)
+    total = body.carry(constant(identity_of(combine, dtype).value, node.shape, dtype, node.device))
+    combined = total.apply(combine, node.cast(dtype))
+    if not (is_extreme and dtype.is_float):
+        return [combined]
+    # The running mean of equal extremes is that extreme, and shares its gradient evenly among them.
+    earlier, is_tied = body.carry(node.filled(0, dtypes.int32)), (total - node).equals(0)
+    ties = is_tied.where(earlier + 1, combined.equals(total).where(earlier, 1))
+    step = (total - node).cast(dtype.arithmetic) / is_tied.where(ties, 1).cast(dtype.arithmetic)
+    return [is_tied.where(total - step.cast(dtype), combined), ties]
+
+
+def loop(
+    n: Index, body: Callable[[Any], Any], axis: int = 0, reduce: str | None = None, progress: Progress = False,
+    checkpoint: bool = False,
+) -> Any:  # fmt: skip
+    """The results of `body(i)` for `i` in `range(n)`, stacked along `axis`, or combined by `reduce`.
+
+    `reduce` is "sum", "prod", "max" or "min". The body may assign tensors, call `backward` and step an optimiser; such
+    a loop runs when it is called. `progress` is True for a bar, or a function of the number of finished iterations.
+    With `checkpoint`, the memory of a gradient grows with the square root of `n`.
+    """
+    if reduce is not None and reduce not in REDUCTIONS:
+        raise ArgumentError(f"loop needs reduce to be one of {', '.join(REDUCTIONS)}, got {reduce!r}.")
+    traced = LoopBody(_trips("loop", n, checkpoint))
+    outputs = traced.trace(lambda index: _outputs(traced, "result", body(index)))
+    places = [to_axis("loop", axis, len(node.shape) + 1) for node in outputs.nodes]
+    with _reporting(progress, traced.trips) as report:
+        if reduce is None:
+            stacks = traced.finish([], outputs.nodes, report, is_checkpointed=checkpoint)
+            moved = [
+                stack.permute([*range(1, at + 1), 0, *range(at + 1, len(stack.shape))])
+                for stack, at in zip(stacks, places)
+            ]
+            return outputs.of(moved)
+        carries = [_reducing(traced, REDUCTIONS[reduce], node) for node in outputs.nodes]
+        ends = traced.finish([each for own in carries for each in own], [], report, is_checkpointed=checkpoint)
+        totals = [ends[place] for place in itertools.accumulate(map(len, carries), initial=0) if place < len(ends)]
+        return outputs.of(
+            [total.cast(node.dtype) if node.dtype.is_float else total for total, node in zip(totals, outputs.nodes)]
+        )
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any = None, length: Index | None = None,
+    reverse: bool = False, checkpoint: bool = False, progress: Progress = False,
+) -> tuple[Any, Any]:  # fmt: skip
+    """Passes a carry through `step(carry, x)`, which returns `(carry, y)`, for each `x` along the first axis of `xs`.
+
+    Gives the last carry and the stacked `y`. All may nest in tuples, lists and dicts. The rest is as in `loop`.
+    """
+    start, inputs = _Tree("carry", init), _Tree("xs", xs)
+    for path, node in zip(inputs.paths, inputs.nodes):
+        if not node.shape:
+            hint = " A list holds several sequences: make one of it with Tensor or stack." * isinstance(xs, list)
+            raise ShapeError(f"scan needs '{path}' to have an axis to scan along, got shape ().{hint}")
+        length = node.shape[0] if length is None else _trips("scan", length)
+        length = common_size(length, node.shape[0], f"scan needs one length, got {length} and shape {{}}.", node.shape)
+    if length is None:
+        raise ArgumentError("scan needs xs or a length.")
+    traced, sequences = LoopBody(_trips("scan", length, checkpoint)), [*map(Tensor._of, inputs.nodes)]
+
+    def iteration(index: Counter) -> tuple[list[Node], _Tree]:
+        position = traced.trips - 1 - index._size if reverse else index._size
+        rows = inputs.of([sequence[position]._node for sequence in sequences])
+        result = step(start.of([*map(traced.carry, start.nodes)]), rows)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TraceError(f"scan needs a step that returns (carry, y), got {result!r:.60}.")
+        return start.following("scan", result[0]), _outputs(traced, "y", result[1])
+
+    carries, outputs = traced.trace(iteration)
+    with _reporting(progress, traced.trips) as report:
+        results = traced.finish(carries, outputs.nodes, report, is_checkpointed=checkpoint)
+    stacks = [stack.flip(0) if reverse and capacity(stack.shape) else stack for stack in results[len(carries) :]]
+    return start.of(results[: len(carries)]), outputs.of(stacks)
+
+
+def while_loop(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], init: Any, max_iterations: Index) -> Any:
+    """Replaces the carry by `body(carry)` for as long as `condition(carry)` is true, `max_iterations` times at most.
+
+    Gives the last carry. The body may assign tensors, as in `loop`. It has no gradient.
+    """
+
+    def verdict(carry: Any) -> Node:
+        value = condition(carry)
+        if not isinstance(value, TensorBase) or capacity(value.shape) != 1:
+            raise TraceError(f"while_loop needs a condition that gives a tensor of one element, got {value!r:.60}.")
+        return value._node.reshape(()).cast(dtypes.bool)
+
+    start, traced = _Tree("carry", init), LoopBody(_trips("while_loop", max_iterations))
+    traced.carry(verdict(start.of([node.apply(Op.ALIAS) for node in start.nodes])))
+
+    def iteration(_: Counter) -> list[Node]:
+        carries = start.following("while_loop", body(start.of([*map(traced.carry, start.nodes)])))
+        return [verdict(start.of(carries)), *carries]
+
+    return start.of(traced.finish(traced.trace(iteration), [], has_condition=True)[1:])

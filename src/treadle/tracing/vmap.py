@@ -1,0 +1,250 @@
+"""`vmap`: a function is traced for one example, and its graph is then batched."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.ir.index import Affine, Index
+from treadle.ir.node import Node, type_text, with_size
+from treadle.ir.ops import Op
+from treadle.lazy.cell import Cell, Trace, active_trace, require, visible
+from treadle.passes.autodiff.reverse import differentiable_order
+from treadle.passes.batching import Batch, Value, batched, with_axis_moved
+from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TraceError
+from treadle.support.tree import flatten_tree, leaf_paths, unflatten_tree
+from treadle.tensor.arguments import to_integer, to_shape
+from treadle.tensor.base import TensorBase
+from treadle.tensor.methods.random import seed_and_draws
+from treadle.tensor.operands import common_size, resized
+from treadle.tensor.tensor import Tensor
+from treadle.tracing.boundaries import check_cuts
+
+
+class _Leaf(NamedTuple):
+    path: str
+    value: Any
+    axis: int | None
+
+    def axis_among(self, rank: int) -> int:
+        assert self.axis is not None
+        if not -rank <= self.axis < rank:
+            raise OutOfRangeError(f"vmap got axis {self.axis} for '{self.path}', which has {rank} axes.")
+        return self.axis % rank
+
+
+def _leaves(setting: str, axes: Any, value: Any, path: str) -> Iterator[_Leaf]:
+    """Each leaf of `value` with its axis. `axes` is nested as `value` is, and may stop short at any depth."""
+    if isinstance(axes, dict) and isinstance(value, dict) and axes.keys() == value.keys():
+        for key, item in value.items():
+            yield from _leaves(setting, axes[key], item, f"{path}[{key!r}]")
+    elif isinstance(axes, tuple | list) and isinstance(value, tuple | list) and len(axes) == len(value):
+        for number, item in enumerate(value):
+            yield from _leaves(setting, axes[number], item, f"{path}[{number}]")
+    else:
+        leaves: list[Any] = []
+        paths = leaf_paths(flatten_tree(value, leaves), path)
+        if isinstance(axes, tuple | list | dict):
+            raise ArgumentError(f"vmap needs {setting} nested like '{path}', got {axes!r} for {paths}.")
+        axis = None if axes is None else to_integer(f"vmap's {setting}", axes)
+        yield from (_Leaf(each, leaf, None if leaf is None else axis) for each, leaf in zip(paths, leaves))
+
+
+def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        parameters = []
+    names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    return [*names[:count], *(f"args[{number}]" for number in range(len(names), count))]
+
+
+def _arguments(function: Callable[..., Any], in_axes: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[_Leaf]:
+    """The leaves of `(args, kwargs)`. Those that are mapped are tensors, and their axes count from the front."""
+    axes = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
+    if len(axes) != len(args):
+        raise ArgumentError(f"vmap got in_axes={in_axes!r}, but {len(args)} positional arguments.")
+    named = zip(axes, args, _argument_names(function, len(args)))
+    leaves = [leaf for each in named for leaf in _leaves("in_axes", *each)]
+    for name, value in kwargs.items():
+        own = _leaves("in_axes", 0, value, name)
+        leaves += [
+            leaf if isinstance(leaf.value, TensorBase | np.ndarray) else leaf._replace(axis=None) for leaf in own
+        ]
+    return [leaf if leaf.axis is None else _mapped(leaf) for leaf in leaves]
+
+
+def _mapped(leaf: _Leaf) -> _Leaf:
+    tensor = Tensor(leaf.value) if isinstance(leaf.value, np.ndarray) else leaf.value
+    if not isinstance(tensor, TensorBase):
+        raise DTypeError(
+            f"vmap needs '{leaf.path}' to be a tensor, got {type(tensor).__name__}. Give it None in in_axes."
+        )
+    return _Leaf(leaf.path, tensor, leaf.axis_among(tensor.ndim))
+
+
+def _batch_size(leaves: Sequence[_Leaf], axis_size: Index | None) -> Index:
+    sizes = [(f"axis {axis} of '{path}'", value.shape[axis]) for path, value, axis in leaves if axis is not None]
+    if axis_size is not None:
+        sizes.insert(0, ("axis_size", to_shape("vmap", ([axis_size],))[0]))
+    if not sizes:
+        raise ArgumentError("vmap needs a tensor to map over, or axis_size.")
+    (first, size), *others = sizes
+    for other, own in others:
+        names = (name.replace("{", "{{").replace("}", "}}") for name in (first, other))
+        problem = "vmap needs equal sizes, but {} is {{0[0]}} and {} is {{1[0]}}.".format(*names)
+        size = common_size(size, own, problem, (size,), (own,))
+    found: Index = size
+    return found
+
+
+def _shadow_of(cell: Cell, trace: Trace | None) -> Cell | None:
+    """What stands in for the global `cell`, if it has been touched."""
+    if trace is None:
+        return cell
+    return (outer := _shadow_of(cell, trace.parent)) and trace.shadows.get(outer)
+
+
+class _Example:
+    """The trace of one example, and what its parameters stand for."""
+
+    def __init__(self, size: Index) -> None:
+        self.batch, self.trace = Batch(size), Trace(active_trace.get())
+        self._given: dict[Node, Value] = {}
+        self._mapped: dict[Cell, _Leaf] = {}
+
+    def stand_in(self, leaf: _Leaf) -> Any:
+        if leaf.axis is None:
+            return leaf.value
+        node = with_axis_moved(leaf.value._node, leaf.axis, 0)
+        tensor = Tensor._of(node.filled(0))
+        tensor._cell = cell = self.trace.parameter(node.shape[1:], node.dtype, node.device)
+        self._given[cell.node] = Value(resized(node, with_size(node.shape, 0, self.batch.size)), True)
+        self._mapped[cell] = leaf
+        return tensor
+
+    def _bind_captured(self, shadows: dict[Cell, Cell]) -> None:
+        trace = self.trace
+        outer = {trace.parameters[shadow]: cell.node for cell, shadow in shadows.items()}
+        for slot, found in trace.found_gradients.items():
+            if found and (cell := slot.get()):
+                outer[trace.parameters[found]] = cell.node
+        for node in trace.differentiated:
+            source = self._given[node].node if node in self._given else outer.get(node)
+            if source and source.tracking:
+                raise TraceError(
+                    "backward in vmap cannot go on into a mapped argument, or the history of a tensor that was "
+                    "computed outside. Use grad, or call backward on vmap's result."
+                )
+            if source and trace.parent is not None:
+                trace.parent.differentiated.update(each for each in differentiable_order([source]) if not each.tracking)
+        check_cuts(trace, outer | {node: value.node for node, value in self._given.items()}, {})
+        for cell, shadow in shadows.items():
+            # A gradient may be asked of a view, so the result must come from that view's own node.
+            if shadow._derived and not trace.is_written(shadow):
+                outer |= {node: cell.read(view) for view, node in shadow._derived.items()}
+        # The alias keeps batching from looking through a node that a gradient may be asked of.
+        self._given |= {node: Value(source.apply(Op.ALIAS)) for node, source in outer.items()}
+
+    def _check_writes(self, shadows: dict[Cell, Cell]) -> None:
+        """The trace took each mapped argument to be independent of all else, which holds only until it is written."""
+        reached = [(visible(leaf.value._cell), cell) for cell, leaf in self._mapped.items()]
+        for outer, cell in reached:
+            sharing = [each for other, each in (*reached, *shadows.items()) if other is outer]
+            if len(sharing) > 1 and any(map(self.trace.is_written, sharing)):
+                raise TraceError(
+                    f"vmap cannot write to '{self._mapped[cell].path}', which the function also reaches in another "
+                    "way. Pass a clone() of it."
+                )
+
+    def finish(self, results: Sequence[_Leaf]) -> list[Node]:
+        """Each of `results` for the whole batch. The function's writes are made, unless one of them cannot be."""
+        trace, random = self.trace, _shadow_of(seed_and_draws._cell, self.trace)
+        for requirement in trace.requirements.values():
+            require(*requirement)
+        shadows = {cell: shadow for cell, shadow in trace.shadows.items() if shadow is not random}
+        self._check_writes(shadows)
+        self._bind_captured(shadows)
+        if random is not None:
+            seeds = Tensor._random_words((self.batch.size, 1), random.node.device)._node
+            self._given[trace.parameters[random]] = Value(seeds.pad(1, 0, 1), True)
+
+        arguments = {cell: leaf for cell, leaf in self._mapped.items() if trace.is_written(cell)}
+        written = {cell: shadow.node for cell, shadow in shadows.items() if trace.is_written(shadow)}
+        gradients = {
+            slot: cell.node if cell else None
+            for slot, cell in trace.gradients.items()
+            if cell is not trace.found_gradients.get(slot, slot) or (cell and trace.is_written(cell))
+        }
+        shared = [*written.values(), *filter(None, gradients.values())]
+        outputs = [*(leaf.value for leaf in results), *(cell.node for cell in arguments), *shared]
+        values = dict(zip(outputs, batched(self.batch, outputs, self._given)))
+        for node in (node for node in shared if values[node].is_batched):
+            what, remedy = ("captured tensor", "Return it") if node in written.values() else (".grad", "Use grad")
+            raise TraceError(
+                f"vmap cannot write a value that differs between examples to a {what} "
+                f"({type_text(node.dtype, node.shape)}). {remedy} instead."
+            )
+        stacked = [self._stacked(leaf, values[leaf.value]) for leaf in results]
+
+        for cell, leaf in arguments.items():
+            leaf.value._write(resized(self._stacked(leaf, values[cell.node]), leaf.value.shape))
+        for cell, node in written.items():
+            cell.write(None, values[node].node)
+        for slot, gradient in gradients.items():
+            slot.set(Cell(values[gradient].node.apply(Op.DETACH), trace.parent) if gradient else None)
+        return stacked
+
+    def _stacked(self, leaf: _Leaf, value: Value) -> Node:
+        if leaf.axis is not None:
+            node = self.batch.whole(value)
+            return with_axis_moved(node, 0, leaf.axis_among(len(node.shape)))
+        if value.is_batched:
+            raise ShapeError(f"vmap got None in out_axes for '{leaf.path}', which differs between examples.")
+        return value.node
+
+
+def _traced_result(leaf: _Leaf) -> _Leaf:
+    """`leaf`, with a node in place of a tensor or of what is to be stacked as one."""
+    if isinstance(leaf.value, TensorBase):
+        return leaf._replace(value=leaf.value._node)
+    if leaf.axis is None:
+        return leaf
+    if not isinstance(leaf.value, int | float | Affine | np.ndarray | np.generic):
+        raise DTypeError(f"vmap needs '{leaf.path}' to be a tensor, a number or None, got {type(leaf.value).__name__}.")
+    return leaf._replace(value=Tensor(leaf.value)._node)
+
+
+def vmap(
+    fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, axis_size: Index | None = None
+) -> Callable[..., Any]:
+    """A function that applies `fn` to each example along `in_axes`, and stacks the results along `out_axes`.
+
+    An axis may be negative, or None for what all examples share. Axes may nest as the positional arguments and the
+    results do. Tensors passed by keyword are mapped along axis 0. `axis_size` is the number of examples, for when no
+    argument is mapped.
+
+    Each example draws different random numbers. `fn` may write to a mapped argument. A write to any other tensor from
+    outside is made once, and raises if its value differs between examples.
+    """
+    if not callable(fn):
+        raise DTypeError(f"vmap needs a function, got {type(fn).__name__}.")
+
+    @functools.wraps(fn, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        leaves = _arguments(fn, in_axes, args, kwargs)
+        example = _Example(_batch_size(leaves, axis_size))
+        own_args, own_kwargs = unflatten_tree(flatten_tree((args, kwargs), []), map(example.stand_in, leaves))
+        returned = example.trace.call(lambda: fn(*own_args, **own_kwargs))
+        results = example.trace.call(lambda: [*map(_traced_result, _leaves("out_axes", out_axes, returned, "result"))])
+        nodes = example.finish([leaf for leaf in results if isinstance(leaf.value, Node)])
+        example.trace.clear()
+        tensors = (Tensor._of(node.apply(Op.ALIAS)) for node in nodes)
+        values = (next(tensors) if isinstance(leaf.value, Node) else leaf.value for leaf in results)
+        return unflatten_tree(flatten_tree(returned, []), values)
+
+    return mapped

@@ -1,1 +1,0 @@
-"""Internal: graph-to-graph transforms."""
