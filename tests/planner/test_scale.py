@@ -1,4 +1,4 @@
-"""Long programs: the work of scheduling grows linearly, and nothing recurses."""
+"""Long programs: the work of planning grows linearly, and nothing recurses."""
 
 import cProfile
 

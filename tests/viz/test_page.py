@@ -52,7 +52,7 @@ def test_a_kernel_opens_from_the_first_screen(browser, page):
     assert sum(float(text.strip("<%")) for text in browser.texts(".share")) == pytest.approx(100, abs=1)
     browser.follow("tr.clickable", "hidden = ")
     assert browser.all(".axis.role-VECTOR") and "Opt(OptOps.SPLIT" in browser.one(".opts").text
-    browser.press(".opt", "as scheduled")
+    browser.press(".opt", "as planned")
     assert browser.texts(".axis b") == ["8", "16", "16"]
     browser.one("body").send_keys(Keys.RIGHT)
     assert browser.all(".code .changed")

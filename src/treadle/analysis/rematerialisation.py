@@ -30,11 +30,11 @@ class Policy(NamedTuple):
     refused: frozenset[Node] = frozenset()
     """Contractions to store, however large they are."""
     isolated: frozenset[Node] = frozenset()
-    """The roots of kernels that are to stage no reduction over a transient."""
+    """The roots of kernels that are to stage no reduction over a rematerialised value."""
 
 
-class Transients:
-    """A node is transient if it is an elementwise function of a contraction that is computed where it is read."""
+class Rematerialisation:
+    """A node is rematerialised if it is an elementwise function of a contraction that is computed where it is read."""
 
     def __init__(self, order: Sequence[Node], outputs: Sequence[Node], estimates: Estimates, policy: Policy) -> None:
         self._estimates, self._policy = estimates, policy
@@ -76,7 +76,7 @@ class Transients:
         return terms <= RECOMPUTED_TERMS and (is_huge or (self._policy.level == 2 and self._widening(node) > 1))
 
     def refusal(self, contraction: Node) -> Reason | None:
-        """Why it is not a transient, if it is not."""
+        """Why it is not rematerialised, if it is not."""
         if not self._policy.level:
             return Reason.PCONTIG
         if not self._is_wide(contraction):
@@ -94,7 +94,7 @@ class Transients:
 
 
 def reduce_rows_first(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    """A reduction over both the rows and the columns of a transient has no loop to stage it in, so it becomes two."""
+    """A reduction over rows and columns leaves no loop to stage a rematerialised value in, so it becomes two."""
     order = pending_order(outputs)
     long = {
         node: [axis for axis, size in enumerate(node.sources[0].shape) if size != 1]
@@ -104,8 +104,8 @@ def reduce_rows_first(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     whole = [node for node, axes in long.items() if len(axes) > 1 and {*axes[-2:]} <= {*node.arg.axes}]
     if not whole:
         return list(outputs)
-    transients = Transients(order, outputs, estimates := Estimates(order), policy)
-    divided = {node for node in whole if transients.is_read_by(node) and not estimates.is_contraction(node)}
+    rematerialisation = Rematerialisation(order, outputs, estimates := Estimates(order), policy)
+    divided = {node for node in whole if rematerialisation.is_read_by(node) and not estimates.is_contraction(node)}
     done: dict[Node, Node] = {}
     for node in order:
         done[node] = node.with_sources(tuple(done.get(source, source) for source in node.sources))

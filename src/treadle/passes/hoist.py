@@ -1,4 +1,4 @@
-"""Loops before they are planned: twins are merged, and invariant work moves out of their bodies."""
+"""Loops before they are planned: equal ones are merged, and invariant work moves out of their bodies."""
 
 from __future__ import annotations
 
@@ -61,10 +61,10 @@ def prepared_loops(outputs: Sequence[Node], target: Target) -> list[Node]:
     for node in recorder.attributed(pending_order(outputs)):
         done[node] = node.with_sources(tuple(done[source] for source in node.sources))
         if _is_unprepared(node):
-            own, twin = node.arg.body, fullest[node.arg[:2], node.arg.body.graph.steps, node.sources]
-            serves = twin.body.graph.outputs[: len(own.graph.outputs)] == own.graph.outputs
-            is_alike = (twin.body.carries, twin.body.has_condition) == (own.carries, own.has_condition)
-            if (key := (twin if serves and is_alike else node.arg, done[node].sources)) not in made:
+            own, fuller = node.arg.body, fullest[node.arg[:2], node.arg.body.graph.steps, node.sources]
+            serves = fuller.body.graph.outputs[: len(own.graph.outputs)] == own.graph.outputs
+            is_alike = (fuller.body.carries, fuller.body.has_condition) == (own.carries, own.has_condition)
+            if (key := (fuller if serves and is_alike else node.arg, done[node].sources)) not in made:
                 made[key] = _hoisted(Node(Op.LOOP, key[1], key[0], *node.type), target)
             results[node] = made[key]
         elif node.op is Op.OUTPUT and node.sources[0] in results:

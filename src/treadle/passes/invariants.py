@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from treadle.ir.index import capacity
 from treadle.ir.node import Node, inverse_order, mapped, pending_order
 from treadle.ir.ops import STORED, Kind, Op
-from treadle.passes.sums import Factor, arranged, as_factor, is_sum
+from treadle.passes.sums import TermFactor, arranged, as_factor, is_sum
 from treadle.targets.target import Target
 
 FEWEST_PACKED_ROWS = 4
@@ -46,7 +46,7 @@ def _packed(factor: Node, other: Node, summed: Sequence[int], target: Target, ma
     order = [*(each for each in range(len(split.shape)) if each not in inner), *inner]
     copy = made.setdefault((base, axis, *order), split.permute(order).apply(Op.CONTIGUOUS))
     panels = copy.permute(inverse_order(order)).reshape(base.shape)
-    return arranged(Factor(panels, along), len(factor.shape)).expand(factor.shape)
+    return arranged(TermFactor(panels, along), len(factor.shape)).expand(factor.shape)
 
 
 def with_packed_factors(outputs: Sequence[Node], varies: Callable[[Node], bool], target: Target) -> list[Node]:

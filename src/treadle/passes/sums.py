@@ -17,7 +17,7 @@ from treadle.ir.ops import Kind, Op
 from treadle.support.traversal import postorder
 
 
-class Factor(NamedTuple):
+class TermFactor(NamedTuple):
     """`base`, with the axis of a product's term that each of its axes runs along. Axes of size 1 are left out."""
 
     base: Node
@@ -28,7 +28,7 @@ def _long_axes(node: Node) -> list[int]:
     return [axis for axis, size in enumerate(node.shape) if size != 1]
 
 
-def as_factor(node: Node) -> Factor:
+def as_factor(node: Node) -> TermFactor:
     along = {axis: axis for axis in _long_axes(node)}
     while node.op in (Op.EXPAND, Op.PERMUTE, Op.RESHAPE) or node.op.kind is Kind.IDENTITY:
         (source,) = node.sources
@@ -41,18 +41,18 @@ def as_factor(node: Node) -> Factor:
         else:
             break
         node = source
-    return Factor(node, along)
+    return TermFactor(node, along)
 
 
 def is_sum(node: Node) -> bool:
     return node.op is Op.REDUCE and node.arg.combine is Op.ADD and node.dtype.is_float
 
 
-def _factors(term: Node) -> Iterator[tuple[Factor, ...]]:
+def _factors(term: Node) -> Iterator[tuple[TermFactor, ...]]:
     return itertools.permutations(map(as_factor, term.sources if term.op is Op.MUL else ()), 2)
 
 
-def arranged(factor: Factor, rank: int) -> Node:
+def arranged(factor: TermFactor, rank: int) -> Node:
     """`factor.base`, with its axes where `along` puts them."""
     base, along = factor
     sizes = {label: base.shape[axis] for axis, label in along.items()}
@@ -60,7 +60,7 @@ def arranged(factor: Factor, rank: int) -> Node:
     return base.permute(order).reshape(sizes.get(label, 1) for label in range(rank))
 
 
-def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: Factor, values: Factor) -> Node | None:
+def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: TermFactor, values: TermFactor) -> Node | None:
     """The sum of `term` over `axes` by way of `known`, which is the sum of `weights` times `values`."""
     for own, (inner, places) in _factors(term):
         if own.base is not weights.base or not is_sum(inner) or len(own.along) != len(_long_axes(term)):
@@ -78,15 +78,15 @@ def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: Factor, 
                 continue
             along = {axis: (outer | found)[place] for axis, place in other.along.items()}
             if {*along.values()}.isdisjoint(known.arg.axes):
-                total = (arranged(Factor(other.base, along), len(known.shape)).expand(known.shape) * known).reduce(
+                total = (arranged(TermFactor(other.base, along), len(known.shape)).expand(known.shape) * known).reduce(
                     Op.ADD, summed
                 )
                 back = {label: axis for axis, label in labels.items() if axis not in axes}
-                return arranged(Factor(total, back), len(term.shape))
+                return arranged(TermFactor(total, back), len(term.shape))
     return None
 
 
-def _worth_making(term: Node, axes: tuple[int, ...]) -> Iterator[tuple[Node, Factor, Factor]]:
+def _worth_making(term: Node, axes: tuple[int, ...]) -> Iterator[tuple[Node, TermFactor, TermFactor]]:
     """Contractions that the graph lacks, and that cost no more than computing the huge inner sum again would."""
     for own, (inner, places) in _factors(term):
         if not is_sum(inner) or capacity(inner.shape) * inner.dtype.itemsize <= RECOMPUTED_BYTES:
@@ -95,7 +95,7 @@ def _worth_making(term: Node, axes: tuple[int, ...]) -> Iterator[tuple[Node, Fac
         if not {*own.along.values(), *axes} <= labels.keys():
             continue
         weights, summed = (
-            Factor(own.base, {axis: labels[at] for axis, at in own.along.items()}),
+            TermFactor(own.base, {axis: labels[at] for axis, at in own.along.items()}),
             {labels[at] for at in axes},
         )
         for other, values in _factors(inner.sources[0]):
@@ -108,7 +108,7 @@ def _worth_making(term: Node, axes: tuple[int, ...]) -> Iterator[tuple[Node, Fac
 
 
 def exchange_sums(outputs: Sequence[Node]) -> list[Node]:
-    contractions: dict[Node, list[tuple[Node, Factor, Factor]]] = defaultdict(list)
+    contractions: dict[Node, list[tuple[Node, TermFactor, TermFactor]]] = defaultdict(list)
 
     def through_factors(term: Node, axes: tuple[int, ...]) -> Node | None:
         """A sign, and a factor that does not vary along the sum, move out of it."""

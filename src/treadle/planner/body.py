@@ -10,7 +10,7 @@ from treadle.ir.index import Index, capacity, high
 from treadle.ir.loop import Loop, loop_index
 from treadle.ir.node import Node, Type, parameter, spans_along
 from treadle.ir.ops import Op, Span
-from treadle.planner.emit import Value, combining_kernel
+from treadle.planner.emit import StoredValue, combining_kernel
 from treadle.planner.plan import Call, Plan, Region, Repetition
 from treadle.support.memory import aligned
 from treadle.support.recorder import recorder
@@ -32,14 +32,14 @@ def _updated_results(call: Node, index: Index) -> list[Node]:
 class BodyPlan:
     """A loop's body as a plan whose inputs are the loop's results, which it updates, and then the captured values."""
 
-    def __init__(self, call: Node, schedule: Callable[[list[Node], list[tuple[int, int]]], Plan]) -> None:
+    def __init__(self, call: Node, make_plan: Callable[[list[Node], list[tuple[int, int]]], Plan]) -> None:
         loop: Loop = call.arg
         count, types = loop.body.carries, loop.types
         self.index, self.trips = loop_index(loop.trips), high(loop.trips)
         results = _updated_results(call, self.index.index)
         self.has_condition = loop.body.has_condition
         with recorder.telling(recorder.story) as self.story:
-            plan = schedule(results, [(each, each) for each in range(len(types))])
+            plan = make_plan(results, [(each, each) for each in range(len(types))])
 
         # A carry that the body never reads is computed straight into its own memory.
         used = {region[:2] for region in (*plan.outputs, *(each for call in plan.calls for each in call.regions))}
@@ -63,7 +63,7 @@ class BodyPlan:
         early: list[Call] = []
         late: list[Call] = []
         for number, (source, (shape, dtype, device)) in enumerate(zip(outputs, types)):
-            value, home = Value(dtype, capacity(shape)), Region("input", number)
+            value, home = StoredValue(dtype, capacity(shape)), Region("input", number)
             is_home = source == home or (source.block == "result" and self._homes.get(source.number) == number)
             if value.size and not is_home:
                 kernel = combining_kernel(dtype, value.size)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from treadle.ir.dtype import DType
 from treadle.ir.sharding import Collective, is_distributed, members
 from treadle.planner.emit import combining_kernel
-from treadle.planner.plan import Call, Expansion, Region
+from treadle.planner.plan import Call, CollectivePlan, Region
 from treadle.support.memory import ALIGNMENT, aligned
 
 FEW_BYTES = 256 << 10
@@ -94,7 +94,7 @@ def _algorithm(collective: Collective, wanted: str) -> str:
 
 
 @functools.lru_cache(1024)
-def _expansion(collective: Collective, wanted: str) -> Expansion:
+def _expansion(collective: Collective, wanted: str) -> CollectivePlan:
     steps, algorithm, targets = _Steps(collective), _algorithm(collective, wanted), len(collective.types)
     if algorithm == "naive":
         ranges = itertools.pairwise(collective.bounds) if collective.bounds else [(0, collective.size)] * targets
@@ -103,11 +103,11 @@ def _expansion(collective: Collective, wanted: str) -> Expansion:
     else:
         chunks = list(itertools.pairwise(chunk_bounds(collective.size, targets, collective.types[0][1])))
         (steps.ring if algorithm == "ring" else steps.all_to_all)(chunks)
-    return Expansion(collective, algorithm, tuple(steps.calls), steps.workspace_bytes)
+    return CollectivePlan(collective, algorithm, tuple(steps.calls), steps.workspace_bytes)
 
 
-def expansion_of(collective: Collective, wanted: str) -> Expansion:
+def expansion_of(collective: Collective, wanted: str) -> CollectivePlan:
     """`wanted` is the setting ALLREDUCE. Collectives of one size share their expansion, whatever their shapes."""
     if is_distributed(collective.group):
-        return Expansion(collective, "mpi", (), 0)
+        return CollectivePlan(collective, "mpi", (), 0)
     return _expansion(collective._replace(types=tuple(((), *each[1:]) for each in collective.types)), wanted)

@@ -33,7 +33,7 @@ from treadle.kernel.ir.masks import folded
 from treadle.kernel.ir.reindex import reindexed
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store
 from treadle.planner.fusion.decisions import Fusion
-from treadle.planner.fusion.groups import KernelDraft, StageDraft, Use, Write
+from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write
 from treadle.planner.fusion.views import Position, address_of, broadcast
 from treadle.planner.layouts import blockings
 
@@ -46,13 +46,13 @@ FEWEST_ROWS = 8
 
 
 @dataclass(eq=False)
-class Value:
+class StoredValue:
     """A stored tensor. Several values may come to share memory, one after another."""
 
     dtype: DType
     size: int
     input: int | None = None
-    continues: Value | None = None
+    continues: StoredValue | None = None
     """The value that its memory must hold before it is written."""
     device: str = ""
 
@@ -67,17 +67,17 @@ class Task:
 
     node: Node
     kernel: Kernel
-    bindings: list[tuple[Value, int]]
+    bindings: list[tuple[StoredValue, int]]
     variables: tuple[Symbol, ...]
-    draft: KernelDraft | None = None
+    group: FusionGroup | None = None
 
     @functools.cached_property
-    def reads(self) -> list[Value]:
+    def reads(self) -> list[StoredValue]:
         operands = self.kernel.operands
         return [value for buffer, (value, _) in zip(self.kernel.buffers, self.bindings) if buffer in operands]
 
     @functools.cached_property
-    def writes(self) -> list[Value]:
+    def writes(self) -> list[StoredValue]:
         operands = self.kernel.operands
         return [value for buffer, (value, _) in zip(self.kernel.buffers, self.bindings) if buffer not in operands]
 
@@ -87,11 +87,11 @@ class NestedTask(Task):
     """A loop or a collective. Its bindings are the results, what it reads, and last the memory that it works in."""
 
     @functools.cached_property
-    def writes(self) -> list[Value]:
+    def writes(self) -> list[StoredValue]:
         return [value for value, _ in self.bindings[: len(self.node.arg.types)]]
 
     @functools.cached_property
-    def reads(self) -> list[Value]:
+    def reads(self) -> list[StoredValue]:
         return [value for value, _ in self.bindings[len(self.writes) : -1]]
 
 
@@ -138,28 +138,32 @@ def _standard(
 class Emitter:
     def __init__(self, order: Sequence[Node], fusion: Fusion) -> None:
         self.fusion = fusion
-        self.fault = Value(dtypes.int64, FAULT_WORDS)
-        self.values: dict[Node, Value] = {}
+        self.fault = StoredValue(dtypes.int64, FAULT_WORDS)
+        self.values: dict[Node, StoredValue] = {}
         self.oversized: set[Node] = set()
-        """The transients of kernels whose staged rows turned out too long."""
+        """The rematerialised contractions of kernels whose staged rows turned out too long."""
         self.unblocked: set[Node] = set()
         """The roots of kernels that could not take their rows in blocks, but might without other reductions."""
         self._blockings = blockings(fusion)
-        self._results: dict[Node, list[Value]] = {}
+        self._results: dict[Node, list[StoredValue]] = {}
         self._exprs: dict[tuple[Node, Use], Expr] = {}
-        self._buffers: dict[KernelDraft, dict[object, tuple[Storage, Value]]] = {each: {} for each in fusion.kernels}
-        self._locals: dict[tuple[Node, KernelDraft], tuple[Storage, Write]] = {}
+        self._buffers: dict[FusionGroup, dict[object, tuple[Storage, StoredValue]]] = {
+            each: {} for each in fusion.kernels
+        }
+        self._locals: dict[tuple[Node, FusionGroup], tuple[Storage, Write]] = {}
         for kernel in fusion.kernels:
             for number, staged in enumerate(stage.staged for stage in kernel.stages[:0:-1] if stage.staged):
                 storage = Storage(f"local{number}", staged.node.dtype, capacity(staged.place), Space.LOCAL)
                 self._locals[staged.node, kernel] = storage, staged
-        inputs: dict[int, Value] = {}
+        inputs: dict[int, StoredValue] = {}
         for node in order:
-            value = Value(node.dtype, capacity(node.shape), device=node.device)
+            value = StoredValue(node.dtype, capacity(node.shape), device=node.device)
             if node.op is Op.PARAMETER:
                 value = inputs.setdefault(node.arg, replace(value, input=node.arg))
             elif node.op.kind is Kind.CALL:
-                self._results[node] = [Value(dtype, capacity(shape), device=on) for shape, dtype, on in node.arg.types]
+                self._results[node] = [
+                    StoredValue(dtype, capacity(shape), device=on) for shape, dtype, on in node.arg.types
+                ]
             elif node.op is Op.OUTPUT:
                 value = self._results[node.sources[0]][node.arg]
             elif node.op in (Op.UPDATE, Op.SCATTER):
@@ -169,7 +173,7 @@ class Emitter:
                 for use, needs in fusion.computed.get(node, {}).items():
                     self._exprs[node, use] = self._compute(node, use, needs)
 
-    def _buffer(self, kernel: KernelDraft, value: Value, stem: str, access: object = None) -> Storage:
+    def _buffer(self, kernel: FusionGroup, value: StoredValue, stem: str, access: object = None) -> Storage:
         buffers = self._buffers[kernel]
         if (key := (value, stem, access)) not in buffers:
             number = sum(storage.name.startswith(stem) for storage, _ in buffers.values())
@@ -235,7 +239,7 @@ class Emitter:
         """Floats run in float64, because each result is the end of one long chain."""
         node, (combine, (axis,), _) = write.node, write.node.arg
         dtype, shape = dtypes.float64 if node.dtype.is_float else node.dtype, with_size(node.shape, axis, 1)
-        running = self._buffer(write.use.stage.kernel, Value(dtype, capacity(shape)), "running")
+        running = self._buffer(write.use.stage.kernel, StoredValue(dtype, capacity(shape)), "running")
         address = address_of(broadcast(write.place, shape), shape)
         before = holds([-write.place[axis]]).where(Const(identity_of(combine, dtype)), load(running, address))
         total = before.apply(combine, store.value.cast(dtype))
@@ -253,19 +257,19 @@ class Emitter:
             Store(fault, word + 1, index),
         ]
 
-    def _stage(self, draft: StageDraft) -> Stage:
-        stores = [store for write in reversed(draft.writes) for store in self._stores(write)]
-        if draft.staged:
-            node, shape, _, use = draft.staged
+    def _stage(self, planned: GroupStage) -> Stage:
+        stores = [store for write in reversed(planned.writes) for store in self._stores(write)]
+        if planned.staged:
+            node, shape, _, use = planned.staged
             address = address_of(broadcast(use.position, shape), shape)
-            stores.insert(0, Store(self._locals[node, draft.kernel][0], address, self._read(node, use)))
-        stage = Stage(tuple(dict.fromkeys([*(draft.kernel.shared or ()), *draft.axes])), tuple(stores))
+            stores.insert(0, Store(self._locals[node, planned.kernel][0], address, self._read(node, use)))
+        stage = Stage(tuple(dict.fromkeys([*(planned.kernel.shared or ()), *planned.axes])), tuple(stores))
         if stage.total is None:
             return replace(stage, axes=tuple(axis for axis in stage.axes if axis.type is AxisType.LOOP))
         return replace(stage, reduced=frozenset(axis.name for axis in stage.axes if axis.type is AxisType.REDUCE))
 
     def tasks(self) -> list[Task]:
-        ranked = [(draft.rank, self._task(draft)) for draft in self.fusion.kernels]
+        ranked = [(group.rank, self._task(group)) for group in self.fusion.kernels]
         ranked += [(rank, self._call(node)) for rank, node in self.fusion.calls]
         return [task for _, task in sorted(ranked, key=lambda pair: pair[0])]
 
@@ -274,29 +278,29 @@ class Emitter:
         if node.op is Op.LOOP:
             for result, source in zip(results, sources[: node.arg.body.carries]):
                 result.continues = source
-            values = [*results, *sources[node.arg.body.carries :], Value(dtypes.uint8, 0)]
+            values = [*results, *sources[node.arg.body.carries :], StoredValue(dtypes.uint8, 0)]
             return NestedTask(node, Kernel((), ()), [(value, 0) for value in values], ())
         if node.op is Op.ALLREDUCE:
-            values = [*results, *sources, Value(dtypes.uint8, 0)]
+            values = [*results, *sources, StoredValue(dtypes.uint8, 0)]
             return NestedTask(node, Kernel((), (), title=node.arg.name), [(value, 0) for value in values], ())
         # A custom kernel's last sources are what some of its results start from.
         for number in reversed(node.arg.continued):
             results[number].continues = sources.pop()
         return Task(node, node.arg.kernel, [(value, 0) for value in results + sources], ())
 
-    def _task(self, draft: KernelDraft) -> Task:
-        stages = tuple(map(self._stage, reversed(draft.stages)))
-        bound = sorted(self._buffers[draft].values(), key=lambda pair: pair[0].name.startswith("in"))
+    def _task(self, group: FusionGroup) -> Task:
+        stages = tuple(map(self._stage, reversed(group.stages)))
+        bound = sorted(self._buffers[group].values(), key=lambda pair: pair[0].name.startswith("in"))
         target = self.fusion.target
-        block = ROW_BLOCKS[target.has_work_groups] if draft.transients else 0
+        block = ROW_BLOCKS[target.has_work_groups] if group.rematerialised else 0
         kernel, starts, variables = _standard(stages, tuple(storage for storage, _ in bound), block)
         is_blocked = any(axis.ordered for axis in kernel.axes)
-        if block and not is_blocked and stages[-1].total and draft.node not in self.fusion.policy.isolated:
-            self.unblocked.add(draft.node)
+        if block and not is_blocked and stages[-1].total and group.node not in self.fusion.policy.isolated:
+            self.unblocked.add(group.node)
         elif kernel.staged_bytes * FEWEST_ROWS > target.staging_bytes:
-            self.oversized |= draft.transients
+            self.oversized |= group.rematerialised
         bindings = [(value, start) for (_, value), start in zip(bound, starts) if start is not None]
-        return Task(draft.node, kernel, bindings, variables, draft)
+        return Task(group.node, kernel, bindings, variables, group)
 
 
 def fitting_tasks(order: Sequence[Node], outputs: Sequence[Node], policy: Policy) -> tuple[Emitter, list[Task]]:
@@ -326,5 +330,5 @@ def combining_kernel(dtype: DType, size: int, count: int = 1, combine: Op | None
     return _standard((Stage(axes, (Store(output, index, value),)),), (output, *operands))[0]
 
 
-def copying_task(node: Node, source: Value, copy: Value) -> Task:
+def copying_task(node: Node, source: StoredValue, copy: StoredValue) -> Task:
     return Task(node, combining_kernel(source.dtype, source.size), [(copy, 0), (source, 0)], ())

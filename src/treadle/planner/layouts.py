@@ -15,7 +15,7 @@ from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.planner.fusion.decisions import Fusion
-from treadle.planner.fusion.groups import KernelDraft, Use, Write
+from treadle.planner.fusion.groups import FusionGroup, Use, Write
 from treadle.planner.fusion.views import Position
 
 
@@ -46,7 +46,7 @@ def _reads(fusion: Fusion) -> dict[Node, list[Use]]:
     return found
 
 
-def _channel(fusion: Fusion, kernel: KernelDraft) -> Index | None:
+def _channel(fusion: Fusion, kernel: FusionGroup) -> Index | None:
     """If the kernel sums windows times weights, the index of the one output axis that only the weights vary along."""
     reduction = fusion.estimates[kernel.node].reduction
     if reduction is None or not fusion.estimates.is_tiled(reduction):
@@ -72,10 +72,10 @@ def _blocking(fusion: Fusion, write: Write, channel: Index) -> Blocking | None:
 class _Layouts:
     """Blocks are proposed from the convolutions onwards, and then withdrawn wherever they would slow a kernel."""
 
-    def __init__(self, fusion: Fusion, channels: dict[KernelDraft, Index]) -> None:
+    def __init__(self, fusion: Fusion, channels: dict[FusionGroup, Index]) -> None:
         self._fusion, self._channels, self._convolutions = fusion, channels, set(channels)
         self._reads = _reads(fusion)
-        self._loads: dict[KernelDraft, list[tuple[Node, Use]]] = defaultdict(list)
+        self._loads: dict[FusionGroup, list[tuple[Node, Use]]] = defaultdict(list)
         for node, uses in self._reads.items():
             for use in uses:
                 self._loads[use.stage.kernel].append((node, use))
@@ -115,7 +115,7 @@ class _Layouts:
             return any(index == axis.index for axis in use.stage.axes if axis.type is AxisType.REDUCE)
         return index == self._channels.get(kernel) and self._works_in_blocks(kernel)
 
-    def _works_in_blocks(self, kernel: KernelDraft) -> bool:
+    def _works_in_blocks(self, kernel: FusionGroup) -> bool:
         """Whether it is a convolution, or all that it touches along the channels and other axes too is in blocks."""
         if kernel in self._convolutions:
             return True

@@ -43,7 +43,7 @@ class Call:
     loop: Repetition | None = None
     source: str = ""
     """For a copy, the device that it reads."""
-    expansion: Expansion | None = None
+    expansion: CollectivePlan | None = None
     """For a collective. Its regions are the results, the sources, and then a workspace."""
 
     @property
@@ -67,7 +67,7 @@ class Call:
         return [replace(call, regions=tuple(map(placed, call.regions))) for call in self.expansion.calls]
 
 
-class Expansion(NamedTuple):
+class CollectivePlan(NamedTuple):
     """How a collective is carried out. The inputs of its calls are the regions of the collective's own call."""
 
     collective: Collective

@@ -10,10 +10,10 @@ from treadle.ir.node import Node, pending_order
 from treadle.ir.ops import Op
 from treadle.planner.body import BodyPlan
 from treadle.planner.collectives import expansion_of
-from treadle.planner.emit import Task, Value, fitting_tasks
+from treadle.planner.emit import StoredValue, Task, fitting_tasks
 from treadle.planner.memory.arena import Lifetime, lay_out
 from treadle.planner.memory.reuse import Reuse
-from treadle.planner.plan import Call, CallKind, Expansion, Plan, Region
+from treadle.planner.plan import Call, CallKind, CollectivePlan, Plan, Region
 from treadle.planner.prepare import prepared
 from treadle.support.recorder import recorder
 
@@ -22,13 +22,13 @@ class _Places:
     """Where each value lies: in an input, in a new result, or in the scratch block."""
 
     def __init__(
-        self, reuse: Reuse, inputs: Mapping[int | None, Value], results: Sequence[Value], fault: Value
+        self, reuse: Reuse, inputs: Mapping[int | None, StoredValue], results: Sequence[StoredValue], fault: StoredValue
     ) -> None:
         regions = {value: Region("input", number) for number, value in inputs.items() if number is not None}
         regions[fault] = Region("fault", 0)
         self.fresh = [home for home in dict.fromkeys(map(reuse.home, results)) if home not in regions]
         regions |= {value: Region("result", number) for number, value in enumerate(self.fresh)}
-        lifetimes: dict[Value, Lifetime] = {}
+        lifetimes: dict[StoredValue, Lifetime] = {}
         for time, task in enumerate(reuse.tasks):
             for home in (reuse.home(value) for value, _ in task.bindings):
                 if home not in regions:
@@ -37,7 +37,7 @@ class _Places:
         self._regions = regions | {value: Region("scratch", 0, offset) for value, offset in offsets.items()}
         self._reuse = reuse
 
-    def region(self, value: Value, start: int = 0) -> Region:
+    def region(self, value: StoredValue, start: int = 0) -> Region:
         block, number, offset = self._regions[self._reuse.home(value)]
         return Region(block, number, offset + start * value.dtype.itemsize)
 
@@ -48,7 +48,7 @@ def _kind(node: Node) -> CallKind:
     return "copy" if node.op is Op.COPY else "kernel"
 
 
-def _call(task: Task, places: _Places, body: BodyPlan | None, expansion: Expansion | None) -> Call:
+def _call(task: Task, places: _Places, body: BodyPlan | None, expansion: CollectivePlan | None) -> Call:
     node, regions = task.node, tuple(places.region(*binding) for binding in task.bindings)
     if body is not None:
         own, workspace = regions[:-1], regions[-1]
@@ -66,7 +66,7 @@ def _call(task: Task, places: _Places, body: BodyPlan | None, expansion: Expansi
     )
 
 
-def schedule(
+def make_plan(
     outputs: Sequence[Node], donations: Sequence[tuple[int, int]], policy: Policy, is_body: bool = False
 ) -> Plan:
     """Each of `donations`, a pair (output, input), lets the plan overwrite that input, best with that output."""
@@ -74,10 +74,8 @@ def schedule(
     emitter, tasks = fitting_tasks(pending_order(outputs), outputs, policy)
     recorder.passed("fusion", outputs)
     afresh = policy._replace(refused=frozenset(), isolated=frozenset())
-    schedule_body = functools.partial(schedule, policy=afresh, is_body=True)
-    bodies: dict[Task, BodyPlan] = {
-        task: BodyPlan(task.node, schedule_body) for task in tasks if task.node.op is Op.LOOP
-    }
+    plan_body = functools.partial(make_plan, policy=afresh, is_body=True)
+    bodies: dict[Task, BodyPlan] = {task: BodyPlan(task.node, plan_body) for task in tasks if task.node.op is Op.LOOP}
     expansions = {task: expansion_of(task.node.arg, policy.allreduce) for task in tasks if task.node.op is Op.ALLREDUCE}
     for nested in (bodies, expansions):
         for task, inner in nested.items():

@@ -1,4 +1,4 @@
-"""From a kernel as the scheduler made it to code in memory: choose its opts, render it, compile it, load it."""
+"""From a kernel as the planner made it to code in memory: choose its opts, render it, compile it, load it."""
 
 from __future__ import annotations
 

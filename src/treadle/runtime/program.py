@@ -15,7 +15,7 @@ from treadle.ir.index import capacity, upper_shape
 from treadle.ir.node import verify_graph
 from treadle.ir.ops import Op
 from treadle.planner.plan import Plan, innermost, verify_plan
-from treadle.planner.planning import schedule
+from treadle.planner.planning import make_plan
 from treadle.runtime.compiled import CompiledProgram
 from treadle.runtime.devices import backend_of, is_on_host, target_of
 from treadle.runtime.distributed.ranks import on_arrays, with_opts_of_rank_0
@@ -69,7 +69,7 @@ def plan_for(graph: Graph, donations: Donations, settings: Settings) -> Plan:
     targets = [target_of(device, settings) for device in sorted(graph.devices or {"CPU"})]
     policy = Policy(tightest(targets), settings.PCONTIG, settings.ALLREDUCE)
     with recorder.telling(settings.VIZ or recorder.story):
-        plan = schedule(graph.rebuild(), donations, policy)
+        plan = make_plan(graph.rebuild(), donations, policy)
     if settings.VERIFY:
         verify_plan(plan)
     return plan

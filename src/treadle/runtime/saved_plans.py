@@ -1,7 +1,7 @@
-"""Long plans for the CPU on disk, so that a second process does not schedule them.
+"""Long plans for the CPU on disk, so that a second process does not make them again.
 
 An entry is JSON: where each call's buffers lie, and the key of its code. It holds no kernel, so a plan that is to be
-shown, verified or searched is scheduled again.
+shown, verified or searched is planned again.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from treadle.runtime.kernels import Binary, find_binary
 from treadle.support.settings import Settings
 
 FEWEST_STEPS = 200
-"""A shorter graph is scheduled in about ten milliseconds, and a program without jit makes many of them."""
+"""A shorter graph is planned in about ten milliseconds, and a program without jit makes many of them."""
 
 
 def plan_key(graph: Graph, donations: Donations, settings: Settings) -> str | None:

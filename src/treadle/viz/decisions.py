@@ -1,4 +1,4 @@
-"""What fusion decided for each node, read back from its drafts."""
+"""What fusion decided for each node, read back from its groups."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from treadle.ir.index import capacity
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
 from treadle.planner.fusion.decisions import Fusion
-from treadle.planner.fusion.groups import KernelDraft
+from treadle.planner.fusion.groups import FusionGroup
 
 DEMANDS = (
     Reason.RESULT, Reason.CONTIGUOUS, Reason.CALL_OPERAND, Reason.WRITTEN_BASE, Reason.COPIED, Reason.BARRIER,
@@ -19,8 +19,8 @@ DEMANDS = (
 """With one of these a value is stored whatever it costs, so the others are beside the point."""
 
 
-Unit: TypeAlias = KernelDraft | Node
-"""What becomes one call: a kernel's draft, or the node of a loop, a collective or a custom kernel."""
+Unit: TypeAlias = FusionGroup | Node
+"""What becomes one call: a fusion group, or the node of a loop, a collective or a custom kernel."""
 
 
 class Decisions:
@@ -67,7 +67,7 @@ class Decisions:
             return demands
         reduction = fusion.estimates[node].reduction
         is_epilogue = fusion.estimates.follows_contraction(node) and reduction in self.members[self.writers[node][0]]
-        if reduction and is_epilogue and (refusal := fusion.transients.refusal(reduction)):
+        if reduction and is_epilogue and (refusal := fusion.rematerialisation.refusal(reduction)):
             found.append(refusal)
         return found
 

@@ -26,7 +26,7 @@ class Fold(NamedTuple):
 
 
 def _periods(codes: Array) -> list[int]:
-    """The likeliest: a node that a layer has once is a period away from its twin in the next layer."""
+    """The likeliest: a node that a layer has once is a period away from its like in the next layer."""
     order = np.argsort(codes, kind="stable")
     gaps = Counter(np.diff(order)[np.diff(codes[order]) == 0].tolist())
     return sorted(gaps, key=lambda gap: -gap * (gaps[gap] - 1))[:MOST_PERIODS]

@@ -44,7 +44,7 @@ class KernelEntry:
         self.tuned = optimised(self.request)
 
     def add_work(self, kernel: Kernel, values: Mapping[Symbol, int], count: int) -> None:
-        """`kernel` is this one as the scheduler made it."""
+        """`kernel` is this one as the planner made it."""
         if (key := tuple(values.values())) not in self._work:
             self._work[key] = operations(kernel, values), bytes_touched(kernel, values)
         self.count += count

@@ -16,7 +16,7 @@ LONGEST_ARGUMENT = 200
 _PURPOSES = {
     "as written": "The graph as the program built it, gradients included.",
     "simplify": "Applies algebraic rules that keep IEEE results, and merges equal nodes.",
-    "hoist from loops": "Merges twin loops, and moves invariant work out of their bodies.",
+    "hoist from loops": "Merges equal loops, and moves invariant work out of their bodies.",
     "exchange sums": "Exchanges nested sums, where that saves a pass over a large value.",
     "pad before widening": "Pads 16-bit floats before they become float32, so that tensor cores can take the copy.",
     "reduce rows first": "Reduces a fused product's rows before its columns, so that it has a loop to be staged in.",

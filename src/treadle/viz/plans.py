@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from treadle.analysis.reasons import Reason
 from treadle.ir.node import Node, type_text
 from treadle.ir.ops import Op
-from treadle.planner.emit import Value
+from treadle.planner.emit import StoredValue
 from treadle.planner.plan import Call, Region
 from treadle.support.recorder import Story
 from treadle.viz.decisions import DEMANDS, Decisions
@@ -32,7 +32,7 @@ class PlanEntry:
         self._positions = {node: at for at, node in enumerate(self._passes.order)}
 
     def _root(self, number: int) -> Node | None:
-        """None for a copy that the scheduler added."""
+        """None for a copy that the planner added."""
         tasks = self._story.tasks
         return tasks[number].node if number < len(tasks) and tasks[number].node in self._positions else None
 
@@ -47,7 +47,7 @@ class PlanEntry:
 
     def _sources(self) -> list[tuple[list[int], list[int]]]:
         """For each call, the calls whose results it reads, and the numbers of the inputs that it reads."""
-        writers: dict[Value | Region, list[int]] = defaultdict(list)
+        writers: dict[StoredValue | Region, list[int]] = defaultdict(list)
         found = []
         for number, call in enumerate(self._calls):
             if number < len(self._story.tasks):
@@ -65,7 +65,7 @@ class PlanEntry:
 
     def _call(self, number: int, sources: list[int], inputs: list[int]) -> Json:
         call, root, decisions = self._calls[number], self._root(number), self._decisions
-        unit = root and (self._story.tasks[number].draft or root)
+        unit = root and (self._story.tasks[number].group or root)
         members = list(decisions.members[unit]) if unit else []
         stored = [node for node in members if unit in decisions.writers.get(node, ())]
         places = map(self._passes.place, [decisions.heaviest(unit), *members] if unit else [self._copied_for(number)])

@@ -1,4 +1,4 @@
-"""How much a kernel, as the scheduler made it, computes and touches: the numerators of GFLOP/s and GB/s."""
+"""How much a kernel, as the planner made it, computes and touches: the numerators of GFLOP/s and GB/s."""
 
 from __future__ import annotations
 

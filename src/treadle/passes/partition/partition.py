@@ -27,7 +27,7 @@ from treadle.ir.sharding import (
     own_members,
 )
 from treadle.passes.partition.exchange import TOKEN, Exchange
-from treadle.passes.partition.rules import RULES, Choice, Source
+from treadle.passes.partition.rules import RULES, Source, Strategy
 from treadle.passes.simplify import simplify
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
@@ -121,15 +121,15 @@ class Partition:
             else:
                 self._compute(node, self._choose(node))
 
-    def _choose(self, node: Node) -> Choice:
+    def _choose(self, node: Node) -> Strategy:
         layouts = [self.layouts[source] for source in node.sources]
         if node.op in (Op.SHARD, Op.SHARD_LIKE):
             placement = node.arg if node.op is Op.SHARD else _stored(layouts[1])
-            return Choice(placement, [placement], lambda _, parts: parts[0])
+            return Strategy(placement, [placement], lambda _, parts: parts[0])
         is_narrowing = node.op is Op.CAST and node.sources[0].dtype.is_float and node.dtype.arithmetic is not node.dtype
         if is_narrowing and self._setup.sends_16_bits and layouts == [Partial(Op.ADD)]:
-            return Choice(layouts[0], layouts)
-        whole = Choice(None, [None] * len(layouts))
+            return Strategy(layouts[0], layouts)
+        whole = Strategy(None, [None] * len(layouts))
         if node.op is Op.COPY or not any(layouts):
             return whole
         weights = (0 if each in self._free else capacity(self._cores.get(each, each).shape) for each in node.sources)
@@ -140,7 +140,7 @@ class Partition:
             self._stages[reader] = max(self._stages[reader], self._stages[source] + 1)
         return self.parts(source, layout)
 
-    def _compute(self, node: Node, choice: Choice) -> None:
+    def _compute(self, node: Node, choice: Strategy) -> None:
         source = node.sources[0]
         if node.op is Op.SHARD and node.arg is None and source in self._origins and is_distributed(node.device):
             self._broadcast(node, source)

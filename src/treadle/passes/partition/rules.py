@@ -25,14 +25,14 @@ class Source(NamedTuple):
     """How many elements would have to move to give it another layout."""
 
 
-class Choice(NamedTuple):
+class Strategy(NamedTuple):
     layout: Layout
     needs: Sequence[Layout]
     build: Build | None = None
     """By default, the same op with the same arg."""
 
 
-Rule: TypeAlias = Callable[[Node, Sequence[Source]], Choice | None]
+Rule: TypeAlias = Callable[[Node, Sequence[Source]], Strategy | None]
 RULES = RuleTable[Rule]()
 rule = RULES.rule
 
@@ -52,20 +52,22 @@ def _with_own_shape(node: Node, split: Split) -> Build:
 
 
 @rule(*(op for op in Op if op.kind is Kind.ELEMENTWISE), Op.CONTIGUOUS, Op.CHECK)
-def _elementwise(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _elementwise(node: Node, sources: Sequence[Source]) -> Strategy | None:
     is_sum = node.op is Op.ADD and node.dtype.arithmetic is node.dtype
     if is_sum and all(layout == Partial(Op.ADD) for layout, _ in sources):
-        return Choice(Partial(Op.ADD), [Partial(Op.ADD)] * 2)
+        return Strategy(Partial(Op.ADD), [Partial(Op.ADD)] * 2)
     if node.op is Op.CONTIGUOUS and node.arg is not None:
         return None  # Its opts name the axes of the whole kernel.
     split = _heaviest(sources)
-    return split and Choice(split, [split] * len(sources))
+    return split and Strategy(split, [split] * len(sources))
 
 
 @rule(Op.PERMUTE)
-def _permute(node: Node, sources: Sequence[Source]) -> Choice:
+def _permute(node: Node, sources: Sequence[Source]) -> Strategy:
     layout = sources[0].layout
-    return Choice(layout._replace(axis=node.arg.index(layout.axis)) if isinstance(layout, Split) else layout, [layout])
+    return Strategy(
+        layout._replace(axis=node.arg.index(layout.axis)) if isinstance(layout, Split) else layout, [layout]
+    )
 
 
 def _run_time_sizes(shape: Shape) -> list[Affine]:
@@ -73,11 +75,11 @@ def _run_time_sizes(shape: Shape) -> list[Affine]:
 
 
 @rule(Op.RESHAPE)
-def _reshape(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _reshape(node: Node, sources: Sequence[Source]) -> Strategy | None:
     """A split survives on the new axis that starts where the old one does."""
     split, old, new = sources[0].layout, node.sources[0].shape, node.shape
     if not isinstance(split, Split):
-        return Choice(split, [split])
+        return Strategy(split, [split])
     outer = capacity(old[: split.axis])
     axis = max((axis for axis in range(len(new)) if capacity(new[:axis]) == outer), default=None)
     if axis is None or not isinstance(size := new[axis], int):
@@ -91,7 +93,7 @@ def _reshape(node: Node, sources: Sequence[Source]) -> Choice | None:
         even = Split.even(axis, size, len(split.sizes))
         split = split._replace(bounds=tuple(bound * new_step // old_step for bound in even.bounds))
     result = Split(axis, tuple(bound * old_step // new_step for bound in split.bounds))
-    return Choice(result, [split], _with_own_shape(node, result))
+    return Strategy(result, [split], _with_own_shape(node, result))
 
 
 def _sides(first: int, second: int) -> list[tuple[slice, slice]]:
@@ -99,31 +101,31 @@ def _sides(first: int, second: int) -> list[tuple[slice, slice]]:
 
 
 @rule(Op.EXPAND)
-def _expand(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _expand(node: Node, sources: Sequence[Source]) -> Strategy | None:
     split = _heaviest(sources, lambda each: node.shape[each.axis] == node.sources[0].shape[each.axis])
-    return split and Choice(split, [split], _with_own_shape(node, split))
+    return split and Strategy(split, [split], _with_own_shape(node, split))
 
 
 @rule(Op.WINDOW)
-def _window(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _window(node: Node, sources: Sequence[Source]) -> Strategy | None:
     split = _heaviest(sources, lambda each: all(window.axis != each.axis for window in node.arg))
-    return split and Choice(split, [split])
+    return split and Strategy(split, [split])
 
 
 @rule(Op.PREFIX)
-def _prefix(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _prefix(node: Node, sources: Sequence[Source]) -> Strategy | None:
     split = _heaviest(sources, lambda each: each.axis not in node.arg.axes)
-    return split and Choice(split, [split])
+    return split and Strategy(split, [split])
 
 
 @rule(Op.CONCATENATE)
-def _concatenate(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _concatenate(node: Node, sources: Sequence[Source]) -> Strategy | None:
     split = _heaviest(sources, lambda each: each.axis != node.arg)
-    return split and Choice(split, [split] * len(sources))
+    return split and Strategy(split, [split] * len(sources))
 
 
 @rule(Op.PAD)
-def _pad(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _pad(node: Node, sources: Sequence[Source]) -> Strategy | None:
     """Along the split axis, the first member takes what goes before, and the last what goes after."""
     if (split := _heaviest(sources, lambda each: not _run_time_sizes(node.arg.widths[each.axis]))) is None:
         return None
@@ -135,7 +137,7 @@ def _pad(node: Node, sources: Sequence[Source]) -> Choice | None:
         return node.arg._replace(widths=(*widths[:axis], own, *widths[axis + 1 :]))
 
     padded = Split(axis, (0, *(before + bound for bound in bounds[1:-1]), before + bounds[-1] + after))
-    return Choice(padded, [split], _with_arg(node, padding))
+    return Strategy(padded, [split], _with_arg(node, padding))
 
 
 def _sliced(spans: Sequence[Span], split: Layout) -> tuple[Split, Callable[[int], tuple[Span, ...]]] | None:
@@ -155,36 +157,36 @@ def _sliced(spans: Sequence[Span], split: Layout) -> tuple[Split, Callable[[int]
 
 
 @rule(Op.SLICE)
-def _slice(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _slice(node: Node, sources: Sequence[Source]) -> Strategy | None:
     found = _sliced(node.arg, split := sources[0].layout)
-    return found and Choice(found[0], [split], _with_arg(node, found[1]))
+    return found and Strategy(found[0], [split], _with_arg(node, found[1]))
 
 
 @rule(Op.UPDATE)
-def _update(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _update(node: Node, sources: Sequence[Source]) -> Strategy | None:
     """The base stays where it is, since it is the larger and is written in place, unless it costs nothing to move."""
     whole = spans_along(node.shape, -1, Span(0, 0))
     split = sources[0].layout
     if not sources[0].weight:
         split = _heaviest(sources[1:], lambda each: node.arg[each.axis] == whole[each.axis]) or split
     found = _sliced(node.arg, split)
-    return found and Choice(split, [split, found[0]], _with_arg(node, found[1]))
+    return found and Strategy(split, [split, found[0]], _with_arg(node, found[1]))
 
 
 @rule(Op.REDUCE)
-def _reduce(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _reduce(node: Node, sources: Sequence[Source]) -> Strategy | None:
     layout, (combine, axes, _) = sources[0].layout, node.arg
     if isinstance(layout, Partial) and layout.combine is not combine:
         return None
     if isinstance(layout, Split) and layout.axis not in axes:
-        return Choice(layout, [layout])
+        return Strategy(layout, [layout])
     is_rounded = combine in (Op.ADD, Op.MUL) and node.dtype.is_float
 
     def build(_: int, parts: list[Node]) -> Node:
         part = parts[0].cast(node.dtype.arithmetic) if is_rounded else parts[0]
         return part.reduce(combine, [axis for axis in axes if part.shape[axis] != 1])
 
-    return Choice(Partial(combine), [layout], build)
+    return Strategy(Partial(combine), [layout], build)
 
 
 def _for_positions(positions: Node, split: Split) -> Split | None:
@@ -204,22 +206,22 @@ def _gather_own(node: Node, split: Split, member: int, parts: list[Node]) -> Nod
 
 
 @rule(Op.GATHER)
-def _gather(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _gather(node: Node, sources: Sequence[Source]) -> Strategy | None:
     (table, positions), axis, own = node.sources, node.arg, sources[0].layout
     is_summable = node.dtype.is_float or node.dtype.is_integer
     if isinstance(own, Split) and own.axis == axis:
         if is_summable and capacity(node.shape) < capacity(table.shape):
-            return Choice(Partial(Op.ADD), [own, None], functools.partial(_gather_own, node, own))
+            return Strategy(Partial(Op.ADD), [own, None], functools.partial(_gather_own, node, own))
         sources = sources[1:]
     split = _heaviest(sources, lambda each: each.bounds[-1] == node.shape[each.axis])
-    return split and Choice(split, [None if split.axis == axis else split, _for_positions(positions, split)])
+    return split and Strategy(split, [None if split.axis == axis else split, _for_positions(positions, split)])
 
 
 @rule(Op.SCATTER)
-def _scatter(node: Node, sources: Sequence[Source]) -> Choice | None:
+def _scatter(node: Node, sources: Sequence[Source]) -> Strategy | None:
     (_, positions, values), (combine, axis) = node.sources, node.arg
     if split := _heaviest(sources, lambda each: each.axis != axis and each.bounds[-1] == values.shape[each.axis]):
-        return Choice(split, [split, _for_positions(positions, split), split])
+        return Strategy(split, [split, _for_positions(positions, split), split])
     split = _heaviest(sources[1:], lambda each: each.axis == axis and each.bounds[-1] == values.shape[axis])
     if split is None or combine is None or node.dtype.arithmetic is not node.dtype:
         return None
@@ -228,4 +230,4 @@ def _scatter(node: Node, sources: Sequence[Source]) -> Choice | None:
         base = parts[0].filled(identity_of(combine, node.dtype).value) if member else parts[0]
         return base.apply(Op.SCATTER, *parts[1:], arg=node.arg)
 
-    return Choice(Partial(combine), [None, _for_positions(positions, split), split], build)
+    return Strategy(Partial(combine), [None, _for_positions(positions, split), split], build)

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 from treadle.analysis.estimate import CHEAP, MEMORY_COST, Estimates
 from treadle.analysis.reasons import Reason
-from treadle.analysis.rematerialisation import Policy, Transients
+from treadle.analysis.rematerialisation import Policy, Rematerialisation
 from treadle.ir.index import Index, Shape, Symbol, atoms, capacity, flatten, symbols, terms
 from treadle.ir.node import Node, with_size
 from treadle.ir.ops import Kind, Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Guards, never_hold, open_guards
 from treadle.kernel.ir.stages import Axis
-from treadle.planner.fusion.groups import KernelDraft, StageDraft, Use, Write
+from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write
 from treadle.planner.fusion.padding import is_better_skipped
 from treadle.planner.fusion.views import broadcast, keeps_layout, pieces, sliced, source_position
 
@@ -43,8 +43,8 @@ _UNSTAGED = (Op.SCATTER, Op.PREFIX, Op.CHECK, Op.COPY)
 class Fusion:
     def __init__(self, order: Sequence[Node], outputs: Sequence[Node], policy: Policy) -> None:
         self.estimates, self.target, self.policy = Estimates(order), policy.target, policy
-        self.transients = Transients(order, outputs, self.estimates, policy)
-        self.kernels: list[KernelDraft] = []
+        self.rematerialisation = Rematerialisation(order, outputs, self.estimates, policy)
+        self.kernels: list[FusionGroup] = []
         self.calls: list[tuple[tuple[int, int], Node]] = []
         """The calls that are needed, each with its rank."""
         self.computed: dict[Node, dict[Use, list[Use]]] = defaultdict(dict)
@@ -100,7 +100,7 @@ class Fusion:
         self.refusals.append((node, reason))
         return False
 
-    def _is_crowded(self, kernel: KernelDraft) -> bool:
+    def _is_crowded(self, kernel: FusionGroup) -> bool:
         return kernel.buffers + SPARE_BUFFERS > self.target.most_buffers
 
     # Inlining.
@@ -122,7 +122,7 @@ class Fusion:
         if any(use.stage.has_contraction and use.in_term and use.evaluations(hoisted=False) > own.size for use in uses):
             return (node.op in (Op.CAST, Op.BITCAST) and not own.owns_reduction) or self._refuse(node, Reason.FACTOR)
         is_large = own.size * node.dtype.itemsize > self.target.staging_bytes or not own.inputs
-        if node in self.estimates.synthetic and is_large and all(use.stage.kernel.transients for use in uses):
+        if node in self.estimates.synthetic and is_large and all(use.stage.kernel.rematerialised for use in uses):
             if len(uses) > MOST_USES:
                 return self._refuse(node, Reason.MANY_USES)
             return own.work <= CHEAP or own.size > SERIAL_WORK or self._refuse(node, Reason.COSTLY)
@@ -155,10 +155,10 @@ class Fusion:
         if not self._could_take_total(node, use):
             return False
         if kernel.shared is None:
-            # A transient is staged inside the loops that walk its own axes, and a reshape may have merged those.
+            # A rematerialised value is staged in the loops that walk its own axes, which a reshape may have merged.
             is_merged = any(atom.operands or len(terms(index)) > 1 for index in use.position for atom in atoms(index))
-            return not (is_merged and self.transients.is_read_by(node)) or self._refuse(node, Reason.MERGED_AXES)
-        if kernel.node in self.policy.isolated and self.transients.is_read_by(node):
+            return not (is_merged and self.rematerialisation.is_read_by(node)) or self._refuse(node, Reason.MERGED_AXES)
+        if kernel.node in self.policy.isolated and self.rematerialisation.is_read_by(node):
             return self._refuse(node, Reason.ISOLATED)
         if self.estimates.is_contraction(node):
             return self._refuse(node, Reason.CONTRACTION_IN_STAGES)
@@ -185,7 +185,7 @@ class Fusion:
             return [use] * len(node.sources)
         if node.op is Op.REDUCE:
             stage.takes_total, stage.has_contraction = False, self.estimates.is_contraction(node)
-            stage.kernel.takes_stages &= not self.estimates.is_tiled(node) or bool(stage.kernel.transients)
+            stage.kernel.takes_stages &= not self.estimates.is_tiled(node) or bool(stage.kernel.rematerialised)
             reduced = tuple(size if axis in node.arg.axes else 1 for axis, size in enumerate(source.shape))
             inner = stage.loops(reduced, AxisType.REDUCE)
             merged = tuple((inner if axis in node.arg.axes else position)[axis] for axis in range(len(inner)))
@@ -236,32 +236,32 @@ class Fusion:
         return self._stage(node, own, is_stored) if kernel.takes_stages else self._refuse(node, Reason.NO_STAGES)
 
     def _compute_in_readers(self, node: Node, uses: list[Use]) -> bool:
-        """Computes a transient in each kernel that reads it, inlined if it has one plain use there, and else staged."""
-        if node not in self.transients.origins:
+        """Computes a rematerialised value in each kernel that reads it: inlined for one plain use, or else staged."""
+        if node not in self.rematerialisation.origins:
             return False
         if any(_is_full(use) or use.guards or use.is_gathered for use in uses):
             return self._refuse(node, Reason.GUARDED)
-        by_kernel: dict[KernelDraft, list[Use]] = defaultdict(list)
+        by_kernel: dict[FusionGroup, list[Use]] = defaultdict(list)
         for use in uses:
             by_kernel[use.stage.kernel].append(use)
         if any(map(self._is_crowded, by_kernel)):
             return self._refuse(node, Reason.MANY_BUFFERS)
-        if len(by_kernel) > 1 and not self.transients.may_repeat(node):
+        if len(by_kernel) > 1 and not self.rematerialisation.may_repeat(node):
             return self._refuse(node, Reason.NOT_WORTH_REPEATING)
-        places: dict[KernelDraft, SharedLoops | None] = {}
+        places: dict[FusionGroup, SharedLoops | None] = {}
         for kernel, own in by_kernel.items():
-            if len(own) == 1 and self._inlines_transient(node, own[0]):
+            if len(own) == 1 and self._inlines_rematerialised(node, own[0]):
                 places[kernel] = None
                 continue
             places[kernel] = shared = self._shared_loops(node, own)
-            is_reduced = kernel.transients or any(use.in_term for use in own) or kernel.shared is not None
+            is_reduced = kernel.rematerialised or any(use.in_term for use in own) or kernel.shared is not None
             if not shared or kernel.node.op in _UNSTAGED:
                 return self._refuse(node, Reason.NO_SHARED_LOOP)
             if not (is_reduced or self.policy.level == 2):
                 return self._refuse(node, Reason.NOT_REDUCED)
         for kernel, shared in places.items():
             if shared is not None or kernel.shared is not None:
-                kernel.transients |= self.transients.origins[node]
+                kernel.rematerialised |= self.rematerialisation.origins[node]
                 kernel.takes_stages = True
             if shared is None:
                 self._compute(node, by_kernel[kernel][0])
@@ -269,7 +269,7 @@ class Fusion:
                 self._open_stage(node, kernel, shared, is_stored=False)
         return True
 
-    def _inlines_transient(self, node: Node, use: Use) -> bool:
+    def _inlines_rematerialised(self, node: Node, use: Use) -> bool:
         """`use` is its only one in that kernel."""
         if use.in_term and use.stage.has_contraction:
             is_widening = node.op is Op.CAST and node.sources[0].dtype.arithmetic is node.dtype
@@ -288,7 +288,7 @@ class Fusion:
     def _shared_loops(self, node: Node, uses: list[Use]) -> SharedLoops | None:
         """The loops that walk axes of the node in every use. Inside them nothing is repeated."""
         kernel = uses[0].stage.kernel
-        may_merge = node in self.transients.origins or bool(kernel.transients)
+        may_merge = node in self.rematerialisation.origins or bool(kernel.rematerialised)
         loops = [axis for axis in kernel.stages[0].axes if axis.type is AxisType.LOOP]
         agreed = {
             number: index
@@ -305,7 +305,7 @@ class Fusion:
         if not self._has_work_for_all(list(shared), node):
             return False
         is_isolated = kernel.node in self.policy.isolated
-        if is_isolated and estimate.reduction and self.transients.is_read_by(estimate.reduction):
+        if is_isolated and estimate.reduction and self.rematerialisation.is_read_by(estimate.reduction):
             return self._refuse(node, Reason.ISOLATED)
         if kernel.shared is None:
             outputs = [axis for axis in kernel.stages[0].axes if axis.type is AxisType.LOOP]
@@ -322,11 +322,11 @@ class Fusion:
         self._open_stage(node, kernel, shared, is_stored)
         return True
 
-    def _open_stage(self, node: Node, kernel: KernelDraft, shared: SharedLoops, is_stored: bool) -> None:
+    def _open_stage(self, node: Node, kernel: FusionGroup, shared: SharedLoops, is_stored: bool) -> None:
         outer = {number: index for walked in shared.values() for number, index in walked.items()}
         shape = tuple(1 if number in outer else size for number, size in enumerate(node.shape))
         kernel.shared = list(shared)
-        kernel.stages.append(stage := StageDraft(kernel, list(shared)))
+        kernel.stages.append(stage := GroupStage(kernel, list(shared)))
         inner = stage.loops(shape)
         use = Use(stage, tuple(outer.get(number, index) for number, index in enumerate(inner)))
         stage.staged = Write(node, shape, node, use)
@@ -342,7 +342,7 @@ class Fusion:
 
     def _open_kernel(self, node: Node, source: Node, ordered: Sequence[int] = ()) -> Use:
         rank = (self.estimates.place[node], len(self.kernels))
-        kernel = KernelDraft(node, rank, takes_stages=not self.estimates.is_tiled(self.estimates[source].reduction))
+        kernel = FusionGroup(node, rank, takes_stages=not self.estimates.is_tiled(self.estimates[source].reduction))
         self.kernels.append(kernel)
         return Use(kernel.stages[0], kernel.stages[0].loops(source.shape, ordered=ordered))
 

@@ -19,7 +19,7 @@ from treadle.planner.fusion.views import Position
 class Use(NamedTuple):
     """A stage needs a node's element at `position`, wherever `guards` hold."""
 
-    stage: StageDraft
+    stage: GroupStage
     position: Position
     guards: Guards = ()
     in_term: bool = False
@@ -55,8 +55,8 @@ class Write(NamedTuple):
 
 
 @dataclass(eq=False)
-class StageDraft:
-    kernel: KernelDraft
+class GroupStage:
+    kernel: FusionGroup
     axes: list[Axis] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
     staged: Write | None = None
@@ -75,19 +75,19 @@ class StageDraft:
         return tuple(position)
 
 
-class KernelDraft:
+class FusionGroup:
     """The first of `stages` is the root, which runs last. Kernels can run in the order of their `rank`."""
 
     def __init__(self, node: Node, rank: tuple[int, int], takes_stages: bool) -> None:
         self.node, self.rank, self.takes_stages = node, rank, takes_stages
         self.takes_outputs = True
-        self.stages = [StageDraft(self)]
+        self.stages = [GroupStage(self)]
         self.shared: list[Axis] | None = None
         """The root's loops that enclose all stages, once there are several."""
         self.loads: set[Node] = set()
         """The nodes that it needs, and does not compute so far."""
         self.staged_bytes = 0
-        self.transients: set[Node] = set()
+        self.rematerialised: set[Node] = set()
         """The large contractions that it stages."""
         self.unknowns: list[Symbol] = []
         self.numbers = itertools.count()

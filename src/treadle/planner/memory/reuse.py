@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
-from treadle.planner.emit import Task, Value, copying_task
+from treadle.planner.emit import StoredValue, Task, copying_task
 
 
 def _ordered(tasks: Sequence[Task], needs: dict[Task, set[Task]], wishes: dict[Task, set[Task]]) -> list[Task]:
@@ -33,7 +33,7 @@ def _ordered(tasks: Sequence[Task], needs: dict[Task, set[Task]], wishes: dict[T
     return list(done)
 
 
-def _reads_only_what_it_writes(task: Task, old: Value, new: Value) -> bool:
+def _reads_only_what_it_writes(task: Task, old: StoredValue, new: StoredValue) -> bool:
     """Whether each read of `old` is of the very element of `new` that is about to be written."""
     if task.node.op.kind is Kind.CALL:
         return False  # It may come to an element more than once.
@@ -54,15 +54,15 @@ class Reuse:
     def __init__(
         self,
         tasks: Sequence[Task],
-        outputs: Collection[Value],
-        donations: Sequence[tuple[Value, Value]],
+        outputs: Collection[StoredValue],
+        donations: Sequence[tuple[StoredValue, StoredValue]],
         is_atomic: bool = True,
     ) -> None:
         self._outputs, self._donated = set(outputs), {old for _, old in donations}
-        self._readers: dict[Value, list[Task]] = defaultdict(list)
-        self._writers: dict[Value, list[Task]] = defaultdict(list)
-        self._heirs: Counter[Value] = Counter()
-        self._homes: dict[Value, Value] = {}
+        self._readers: dict[StoredValue, list[Task]] = defaultdict(list)
+        self._writers: dict[StoredValue, list[Task]] = defaultdict(list)
+        self._heirs: Counter[StoredValue] = Counter()
+        self._homes: dict[StoredValue, StoredValue] = {}
         for task in tasks:
             for value in task.reads + [each.continues for each in task.writes if each.continues]:
                 self._readers[value].append(task)
@@ -86,7 +86,7 @@ class Reuse:
             if new.input is None and new.nbytes == old.nbytes and new not in self._homes:
                 self._take_over(new, old)
 
-    def _running_order(self, tasks: Sequence[Task], donations: Sequence[tuple[Value, Value]]) -> list[Task]:
+    def _running_order(self, tasks: Sequence[Task], donations: Sequence[tuple[StoredValue, StoredValue]]) -> list[Task]:
         """Readers follow writers. Where it can, a task also follows its rivals for memory that it would take over."""
         needs: dict[Task, set[Task]] = defaultdict(set)
         for value, readers in self._readers.items():
@@ -99,7 +99,7 @@ class Reuse:
                 wishes[task] |= {*self._rivals(old)} - {task}
         return _ordered(tasks, needs, wishes)
 
-    def home(self, value: Value) -> Value:
+    def home(self, value: StoredValue) -> StoredValue:
         path = []
         while value in self._homes:
             path.append(value)
@@ -108,19 +108,19 @@ class Reuse:
         return value
 
     @staticmethod
-    def _first_version(value: Value) -> Value:
+    def _first_version(value: StoredValue) -> StoredValue:
         while value.continues:
             value = value.continues
         return value
 
-    def _may_be_overwritten(self, value: Value) -> bool:
+    def _may_be_overwritten(self, value: StoredValue) -> bool:
         return value not in self._outputs and (value.input is None or value in self._donated)
 
-    def _rivals(self, value: Value) -> Iterable[Task]:
+    def _rivals(self, value: StoredValue) -> Iterable[Task]:
         """The tasks that must run before `value` is overwritten."""
         return self._readers[value] + (self._checks if self.home(value).input is not None else [])
 
-    def _take_over(self, new: Value, old: Value) -> bool:
+    def _take_over(self, new: StoredValue, old: StoredValue) -> bool:
         writers = self._writers[new]
         if not writers or new.device != old.device or self._heirs[old] or not self._may_be_overwritten(old):
             return False

@@ -39,7 +39,7 @@ function stepper(steps) {
     fill(shown, axesView(steps[chosen].axes), loopsView(steps[chosen].text, steps[chosen - 1]?.text));
   };
   const brief = (opt) => opt.replace(/OptOps\.|AxisType\.|^Opt|[(),']/g, "");
-  const buttons = steps.map(({ opt }, at) => h("button.item.opt", { title: opt, onclick: () => choose(at) }, opt ? brief(opt) : "as scheduled"));
+  const buttons = steps.map(({ opt }, at) => h("button.item.opt", { title: opt, onclick: () => choose(at) }, opt ? brief(opt) : "as planned"));
   const list = h("div.steps", {}, buttons);
   choose(steps.length - 1);
   return h("div.stepper", {}, list, shown);

@@ -113,7 +113,7 @@ class Timeline {
     if (!event) return hideTip();
     const [{ site, run }, taken] = [event, duration(event.end - event.start)];
     if (site) return showTip(pointer, kernelName(index.kernels[site.kernel]), ` ${taken}`, h("div", {}, placeView(site.places[0])));
-    if (!run) return showTip(pointer, `Scheduling and compiling, ${taken}`);
+    if (!run) return showTip(pointer, `Planning and compiling, ${taken}`);
     const plan = index.plans[run.plan];
     showTip(pointer, h("b", {}, planName(run.plan)), ` ${taken}`, h("div", {}, placeView(plan.place)),
       h("div", {}, `${size(run.bytes)} live, of which ${size(plan.scratchBytes)} are temporaries`));
