@@ -13,7 +13,7 @@ from treadle.backends.reference import simulator
 from treadle.backends.reference.simulator import simulate
 from treadle.ir.index import Symbol
 from treadle.ir.ops import Op
-from treadle.kernel.ir.expression import IndexValue, Space, Storage, Total, const, load
+from treadle.kernel.ir.expression import IndexValue, Reduce, Space, Storage, const, load
 from treadle.kernel.ir.nest import Assign, Barrier, For, If, Nest
 from treadle.kernel.ir.stages import Axis, Store
 from treadle.kernel.lower.lowering import lower
@@ -142,7 +142,7 @@ def test_copies_run_in_turn_and_lanes_at_once(axis):
 
 
 def test_a_total_combines_lanes():
-    result = run(put(OUT, u, Total(Op.MAX, load(IN, 2 * u + v)), (COPY, LANE)), grid=())
+    result = run(put(OUT, u, Reduce(Op.MAX, load(IN, 2 * u + v)), (COPY, LANE)), grid=())
     np.testing.assert_array_equal(result[0], [VALUES[2 * each :][:4].max() for each in range(4)])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import treadle as td
 from fuzz.worker import Worker
 from treadle import Opt, OptOps, Tensor
-from treadle.backends.llvm.access import Memory
+from treadle.backends.llvm.access import VectorMemory
 from treadle.kernel.ir.expression import Space
 
 ROWS, COLUMNS, DEPTH = 3, 5, 7
@@ -29,7 +29,7 @@ class Stray(NamedTuple):
     is_in_loop: bool = False
 
     def check(self):
-        plain = Memory._pointer
+        plain = VectorMemory._pointer
 
         def pointer(memory, storage, address, point):
             is_chosen = storage.space is not Space.REGISTER and BUFFERS[self.buffer](storage)
@@ -41,7 +41,7 @@ class Stray(NamedTuple):
                 opts=[Opt(OptOps.STAGE, 0, "in1")]
             )
 
-        with mock.patch.object(Memory, "_pointer", pointer):
+        with mock.patch.object(VectorMemory, "_pointer", pointer):
             (td.loop(2, product, reduce="sum") if self.is_in_loop else product(1)).realize()
 
     def simpler(self):

@@ -16,7 +16,7 @@ from treadle.targets.target import GPUS, with_tf32
 CORES = [
     (name, number, core)
     for name in ("sm_80", "apple", "gfx1100")
-    for number, core in enumerate(with_tf32(GPUS[name]).cores)
+    for number, core in enumerate(with_tf32(GPUS[name]).matrix_units)
 ]
 each_core = pytest.mark.parametrize(("target", "number", "core"), CORES, ids=[repr(each[2]) for each in CORES])
 

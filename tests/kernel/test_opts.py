@@ -8,7 +8,7 @@ from tensor.oracle import assert_close, assert_same, normal
 import treadle as td
 from treadle import AxisType, KernelOptError, Opt, OptOps, Tensor, Variable, dtypes
 from treadle.ir.ops import Op
-from treadle.kernel.ir.expression import Space, Storage, Total, load
+from treadle.kernel.ir.expression import Reduce, Space, Storage, load
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store
 from treadle.kernel.opts import apply as opts_module
 from treadle.targets.target import target_for
@@ -171,8 +171,8 @@ def test_no_grouped_reduction_inside_another():
     outer, inner = Axis("r0", 6, REDUCE), Axis("r1", 8, REDUCE)
     out, source = Storage("out0", dtypes.float32, 1, Space.GLOBAL), Storage("in0", dtypes.float32, 48, Space.GLOBAL)
     largest, element = Storage("local0", dtypes.float32, 1, Space.LOCAL), load(source, 8 * outer.index + inner.index)
-    maxima = Stage((outer, inner), (Store(largest, 0, Total(Op.MAX, element)),), frozenset(["r1"]))
-    total = Stage((outer,), (Store(out, 0, Total(Op.ADD, load(largest, 0))),), frozenset(["r0"]))
+    maxima = Stage((outer, inner), (Store(largest, 0, Reduce(Op.MAX, element)),), frozenset(["r1"]))
+    total = Stage((outer,), (Store(out, 0, Reduce(Op.ADD, load(largest, 0))),), frozenset(["r0"]))
     kernel, target = Kernel((maxima, total), (out, source)), target_for("sm_80", 1)
     assert opts_module.apply_opts(kernel, [split("r0", 2, GROUP)], target).opts
     with pytest.raises(KernelOptError, match="inside another reduction"):

@@ -87,9 +87,9 @@ KERNEL_FAULTS = {
     "two lane axes": lambda stage: with_roles(stage, AxisType.VECTOR, AxisType.VECTOR),
     "one total": lambda stage: replace(stage, reduced=frozenset()),
     "inside its sum": lambda stage: with_store(stage, address=stage.axes[1].index),
-    "wrong dtype": lambda stage: with_store(stage, value=stage.total.cast(dtypes.int32)),
+    "wrong dtype": lambda stage: with_store(stage, value=stage.reduction.cast(dtypes.int32)),
     "no argument": lambda stage: with_store(stage, storage=STRAY),
-    "read before it is written": lambda stage: with_store(stage, value=stage.total + load(STRAY, 0)),
+    "read before it is written": lambda stage: with_store(stage, value=stage.reduction + load(STRAY, 0)),
 }
 
 

@@ -12,7 +12,7 @@ import pytest
 import treadle as td
 from treadle import AxisType, Context, Opt, OptOps, Tensor, Variable
 from treadle.cli.main import main
-from treadle.kernel.ir.expression import Rewriter, Total, holds
+from treadle.kernel.ir.expression import Reduce, Rewriter, holds
 from treadle.kernel.ir.text import kernel_text
 from treadle.kernel.opts.apply import apply_opts
 from treadle.kernel.tuning import tuned
@@ -131,7 +131,7 @@ def test_a_hopeless_candidate_runs_once(rig, row_sums):
 
 def with_total(kernel, change):
     (stage,) = kernel.stages
-    return kernel.with_stages([stage.rewritten(Rewriter(replaced={stage.total: change(stage.total)}))])
+    return kernel.with_stages([stage.rewritten(Rewriter(replaced={stage.reduction: change(stage.reduction)}))])
 
 
 def test_a_winner_with_wrong_numbers_is_dropped(rig, row_sums):
@@ -266,7 +266,7 @@ def test_the_check_allows_a_maximum_nothing():
     default, accepts = checker_for(Tensor(normal(6, 50)).max(1))
     assert accepts(default)
     assert not accepts(with_total(default, lambda total: total * (1 + 2**-23)))
-    assert not accepts(with_total(default, lambda total: Total(total.combine, total.term.apply(total.combine, 0))))
+    assert not accepts(with_total(default, lambda total: Reduce(total.combine, total.term.apply(total.combine, 0))))
 
 
 def test_a_long_kernel_is_sampled_and_yet_every_output_is_checked(monkeypatch):

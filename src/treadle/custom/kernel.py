@@ -17,7 +17,7 @@ from treadle.ir.node import Node, Type, call_results, constant, result_of, type_
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.ir.sharding import own_members
-from treadle.kernel.ir.expression import Expr, Guards, Load, Rewriter, Space, Storage, Total, load, open_guards
+from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, load, open_guards
 from treadle.kernel.ir.footprints import covers
 from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, Axis, Kernel, Store
 from treadle.kernel.opts.apply import LARGEST_PIECE, apply_opts
@@ -162,7 +162,7 @@ class Builder:
         guards = open_guards(guard for some, _ in paddings for guard in some)
         # The store's guards hold for its value too, and are cheaper there: only tiles at the edge test them.
         expr = Rewriter(change=functools.partial(_without_guards, guards))(expr)
-        expr = Total(combine, expr) if combine and reduced else expr
+        expr = Reduce(combine, expr) if combine and reduced else expr
         serial = tuple(loop for loop in self._loops if loop.axis.type in SERIAL)
         statement = Statement(Store(storage, address, expr.cast(view.dtype)), guards, reduced, serial)
         self._check_indices(statement)

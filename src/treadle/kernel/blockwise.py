@@ -30,10 +30,10 @@ from treadle.kernel.ir.expression import (
     Guards,
     Holds,
     Load,
+    Reduce,
     Rewriter,
     Space,
     Storage,
-    Total,
     const,
     holds,
     load,
@@ -53,7 +53,7 @@ class _NotBlockwise(Exception):
     """Some stage needs a whole row, or a finished reduction over it."""
 
 
-class _Term(NamedTuple):
+class _Factored(NamedTuple):
     """A value, as `varying` times `factor`. If `varying` is relative to a provisional maximum, `peak` has it."""
 
     varying: Expr
@@ -81,7 +81,7 @@ def _by_reciprocal(expr: Expr) -> Expr:
     if (
         isinstance(divisor, Const)
         and 1e-30 < abs(divisor.constant.value) < 1e30
-        and any(isinstance(each, Total) for each in walk([total]))
+        and any(isinstance(each, Reduce) for each in walk([total]))
     ):
         return total * const(1 / divisor.constant.value, expr.dtype)
     return expr
@@ -117,7 +117,7 @@ def _find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
     return rows, buffers
 
 
-class _Blocking:
+class _RowBlocking:
     def __init__(self, kernel: Kernel, block: int) -> None:
         self.kernel, (self.rows, self.buffers) = kernel, _find_rows(kernel)
         self.shared = tuple(axis for axis in kernel.axes if len(kernel.inside(axis)) == len(kernel.stages))
@@ -136,7 +136,7 @@ class _Blocking:
         self.after: list[Stage] = []
         self.late: set[Storage] = set()
         """The buffers whose values are known only after the loop."""
-        self.terms: dict[Storage, _Term] = {}
+        self.terms: dict[Storage, _Factored] = {}
         self.peaks: dict[Expr, _Peak] = {}
         self.choices: dict[Expr, tuple[Expr, Load]] = {}
         """For a condition: its value as staged, and 1 if it has held anywhere in the row so far."""
@@ -154,8 +154,8 @@ class _Blocking:
         along = {self.inner.symbol, *(axis.symbol for axis in self.loops)}
         return not expr.symbols & along and not any(each.storage in self.buffers for each in loads([expr]))
 
-    def _factored(self, root: Expr) -> _Term:
-        found: dict[Expr, _Term | None] = {}
+    def _factored(self, root: Expr) -> _Factored:
+        found: dict[Expr, _Factored | None] = {}
         for expr in walk([root]):
             parts = [found[operand] for operand in expr.operands]
             if isinstance(expr, Load) and expr.storage in self.buffers:
@@ -163,8 +163,8 @@ class _Blocking:
             elif isinstance(expr, Load) and expr.storage in self.late:
                 found[expr] = None
             elif all(part and part.factor is None for part in parts):
-                is_rebuilt = isinstance(expr, Apply | Total)
-                found[expr] = _Term(
+                is_rebuilt = isinstance(expr, Apply | Reduce)
+                found[expr] = _Factored(
                     expr.rebuild(tuple(each.varying for each in filter(None, parts)), ()) if is_rebuilt else expr
                 )
                 if not is_rebuilt and any(each.storage in self.buffers for each in loads(expr.operands)):
@@ -175,7 +175,7 @@ class _Blocking:
             raise _NotBlockwise
         return term
 
-    def _homogeneous(self, expr: Apply, found: dict[Expr, _Term | None]) -> _Term | None:
+    def _homogeneous(self, expr: Apply, found: dict[Expr, _Factored | None]) -> _Factored | None:
         """`expr`, some of whose operands depend on what is known only after the loop."""
         op, operands, parts = expr.op, expr.operands, [found[operand] for operand in expr.operands]
         first, last = parts[0], parts[-1]
@@ -185,7 +185,7 @@ class _Blocking:
             values, shift = operands[0].operands
             own = found[values]
             if own and own.factor is None and (peak := self.peaks.get(own.varying)) and self._is_invariant(shift):
-                return _Term((own.varying - peak.provisional).apply(op), (peak.provisional - shift).apply(op), peak)
+                return _Factored((own.varying - peak.provisional).apply(op), (peak.provisional - shift).apply(op), peak)
         elif op is Op.CAST and first and first.factor:
             return first._replace(
                 varying=first.varying.cast(expr.dtype), factor=first.factor.cast(expr.dtype.arithmetic)
@@ -193,7 +193,7 @@ class _Blocking:
         elif op is Op.MUL and first and last and not (first.peak and last.peak):
             factor = first.factor * last.factor if first.factor and last.factor else first.factor or last.factor
             is_one = last.varying is const(1, expr.dtype)  # What is left of a reciprocal.
-            return _Term(first.varying if is_one else first.varying * last.varying, factor, first.peak or last.peak)
+            return _Factored(first.varying if is_one else first.varying * last.varying, factor, first.peak or last.peak)
         elif op is Op.DIV and first and last and last.factor is None:
             return first._replace(varying=first.varying / last.varying)
         elif op in (Op.MUL, Op.DIV):
@@ -209,18 +209,18 @@ class _Blocking:
                     return self._chosen(term, first.varying, is_negated=place == 2)
         return None
 
-    def _chosen(self, term: _Term, condition: Expr, is_negated: bool) -> _Term | None:
+    def _chosen(self, term: _Factored, condition: Expr, is_negated: bool) -> _Factored | None:
         """`term` where `condition` holds, else 0. Where it never holds, a factor that is NaN must not be applied."""
         assert term.factor is not None
         own = {axis.symbol for axis in self.kernel.axes if axis not in self.shared}
-        if condition.symbols & own or any(isinstance(each, Total) for each in walk([condition])):
+        if condition.symbols & own or any(isinstance(each, Reduce) for each in walk([condition])):
             return None
         no, yes = const(0, dtypes.float32), const(1, dtypes.float32)
         flag = condition.where(no, yes) if is_negated else condition.where(yes, no)
         if flag not in self.choices:
             row, seen = self._scratch("chosen", flag.dtype, [self.inner]), self._scratch("seen", flag.dtype, ())
             self.within.append(Stage((self.inner,), (Store(row.storage, row.address, flag),), guards=self.inside_row))
-            self._accumulate(seen, no, (), [Store(seen.storage, 0, seen.apply(Op.MAX, Total(Op.MAX, row)))])
+            self._accumulate(seen, no, (), [Store(seen.storage, 0, seen.apply(Op.MAX, Reduce(Op.MAX, row)))])
             self.choices[flag] = no < row, seen
         is_chosen, seen = self.choices[flag]
 
@@ -228,7 +228,7 @@ class _Blocking:
             return (no < seen).where(factor, const(1, factor.dtype))
 
         peak = term.peak and term.peak._replace(rescaling=if_seen(term.peak.rescaling))
-        return _Term(is_chosen.where(term.varying, const(0, term.varying.dtype)), if_seen(term.factor), peak)
+        return _Factored(is_chosen.where(term.varying, const(0, term.varying.dtype)), if_seen(term.factor), peak)
 
     def _accumulate(self, running: Load, start: Expr, outputs: Sequence[Axis], stores: Sequence[Store]) -> None:
         axes = (*outputs, replace(self.inner, type=AxisType.REDUCE))
@@ -253,15 +253,15 @@ class _Blocking:
             self.within.append(Stage(axes, tuple(stores), stage.reduced, guards=self.inside_row))
 
     def _add_reduction(self, stage: Stage, outputs: Sequence[Axis]) -> None:
-        assert stage.total is not None
-        combine, term = stage.total.combine, self._factored(stage.total.term)
+        assert stage.reduction is not None
+        combine, term = stage.reduction.combine, self._factored(stage.reduction.term)
         if term.factor and (combine is not Op.ADD or term.factor.dtype is not term.varying.dtype):
             raise _NotBlockwise
         dtype = term.varying.dtype
         is_long = combine is Op.ADD and dtype.is_float and self.block_count > MOST_NARROW_BLOCKS
         running = self._scratch("running", dtypes.float64 if is_long else dtype, outputs)
         earlier = running * term.peak.rescaling.cast(running.dtype) if term.peak else running
-        merged = earlier.apply(combine, Total(combine, term.varying).cast(running.dtype))
+        merged = earlier.apply(combine, Reduce(combine, term.varying).cast(running.dtype))
         stores = [Store(running.storage, running.address, merged)]
         if combine is Op.MAX and running.dtype.is_float and running.dtype.itemsize > 2 and not outputs:
             rescaling = self._scratch("rescaling", running.dtype, ())
@@ -274,7 +274,7 @@ class _Blocking:
             self.after.append(Stage((), (Store(factor.storage, 0, term.factor),)))
             term = term._replace(factor=factor)
         finished = Rewriter(
-            replaced={stage.total: self.has_terms.where(total * term.factor, total) if term.factor else total}
+            replaced={stage.reduction: self.has_terms.where(total * term.factor, total) if term.factor else total}
         )
         self.after.append(Stage(tuple(outputs), tuple(store.rewritten(finished) for store in stage.stores)))
         self.late.update(store.storage for store in stage.stores)
@@ -289,10 +289,10 @@ class _Blocking:
         def is_support(guard: Index) -> bool:
             outside: dict[Storage, Number | None] = {}
             for stage in (each for each in self.within if each.stores[0].storage not in seen):
-                if stage.total and self.inner.name in stage.reduced:
+                if stage.reduction and self.inner.name in stage.reduced:
                     if (
-                        value_outside(stage.total.term, guard, outside)
-                        != identity_of(stage.total.combine, stage.total.dtype).value
+                        value_outside(stage.reduction.term, guard, outside)
+                        != identity_of(stage.reduction.combine, stage.reduction.dtype).value
                     ):
                         return False
                     continue
@@ -345,7 +345,7 @@ def pruned(kernel: Kernel) -> Kernel:
     for stage in reversed(kernel.stages):
         if stores := tuple(each for each in stage.stores if each.storage in read or each.storage in kernel.buffers):
             stage = replace(stage, stores=stores)
-            if stage.total is None:
+            if stage.reduction is None:
                 axes = tuple(axis for axis in stage.axes if not stage.reduces(axis))
                 stage = replace(stage, axes=axes, reduced=frozenset(), term_guards=())
             read.update(each.storage for each in stage.loads)
@@ -356,6 +356,6 @@ def pruned(kernel: Kernel) -> Kernel:
 def blockwise(kernel: Kernel, block: int) -> Kernel:
     """`kernel` with its longest staged rows taken about `block` elements at a time, if they can be."""
     try:
-        return pruned(_Blocking(kernel, block).blocked())
+        return pruned(_RowBlocking(kernel, block).blocked())
     except _NotBlockwise:
         return kernel

@@ -20,10 +20,10 @@ from treadle.kernel.ir.expression import (
     IndexValue,
     Load,
     Lookup,
+    Reduce,
     Rewriter,
     Space,
     Storage,
-    Total,
     const,
     holds,
     load,
@@ -209,7 +209,7 @@ class Emitter:
             case Op.IOTA | Op.SIZE:
                 return IndexValue(use.position[0] if node.op is Op.IOTA else node.arg).cast(node.dtype)
             case Op.REDUCE:
-                return Total(node.arg.combine, operands[0])
+                return Reduce(node.arg.combine, operands[0])
             case Op.GATHER:
                 found = Lookup(operands[1].cast(dtypes.int64), high(node.sources[0].shape[node.arg]))
                 return Rewriter({self.fusion.unknowns[node, use]: found.index})(operands[0])
@@ -264,7 +264,7 @@ class Emitter:
             address = address_of(broadcast(use.position, shape), shape)
             stores.insert(0, Store(self._locals[node, planned.kernel][0], address, self._read(node, use)))
         stage = Stage(tuple(dict.fromkeys([*(planned.kernel.shared or ()), *planned.axes])), tuple(stores))
-        if stage.total is None:
+        if stage.reduction is None:
             return replace(stage, axes=tuple(axis for axis in stage.axes if axis.type is AxisType.LOOP))
         return replace(stage, reduced=frozenset(axis.name for axis in stage.axes if axis.type is AxisType.REDUCE))
 
@@ -295,7 +295,7 @@ class Emitter:
         block = ROW_BLOCKS[target.has_work_groups] if group.rematerialised else 0
         kernel, starts, variables = _standard(stages, tuple(storage for storage, _ in bound), block)
         is_blocked = any(axis.ordered for axis in kernel.axes)
-        if block and not is_blocked and stages[-1].total and group.node not in self.fusion.policy.isolated:
+        if block and not is_blocked and stages[-1].reduction and group.node not in self.fusion.policy.isolated:
             self.unblocked.add(group.node)
         elif kernel.staged_bytes * FEWEST_ROWS > target.staging_bytes:
             self.oversized |= group.rematerialised

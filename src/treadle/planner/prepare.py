@@ -125,7 +125,7 @@ def prepared(outputs: Sequence[Node], policy: Policy) -> list[Node]:
         outputs = recorder.passed("hoist from loops", simplify(hoisted))
     if policy.level and (exchanged := exchange_sums(outputs)) != outputs:
         outputs = recorder.passed("exchange sums", simplify(exchanged))
-    if policy.target.cores and (narrowed := _narrowing.rewrite(outputs)) != outputs:
+    if policy.target.matrix_units and (narrowed := _narrowing.rewrite(outputs)) != outputs:
         outputs = recorder.passed("pad before widening", simplify(narrowed))
     order = pending_order(outputs)
     # Explicit opts name the axes of the kernel as it was written.

@@ -54,7 +54,7 @@ def pieces_of(bits: tuple[Bit, ...]) -> list[Piece]:
 
 
 @dataclass(frozen=True)
-class Core:
+class MatrixUnit:
     """It multiplies operands of `dtype`, of which it keeps `mantissa` bits if that is given, and sums in float32."""
 
     name: str
@@ -73,10 +73,10 @@ class Core:
         return 1 << sum(bit[0] == dimension for bit in layout.lanes + layout.registers)
 
 
-class CoreUse(NamedTuple):
+class UnitUse(NamedTuple):
     """A stage's use of a core: the names of the axes that the instruction covers, and which factor is `left`."""
 
-    core: Core
+    unit: MatrixUnit
     pieces: tuple[tuple[str, Piece], ...]
     left: int
 
@@ -85,22 +85,22 @@ class CoreUse(NamedTuple):
         return {name for name, _ in self.pieces}
 
 
-def _nvidia(depth: int, dtype: DType, kind: str, left: str, right: str, mantissa: int | None = None) -> Core:
+def _nvidia(depth: int, dtype: DType, kind: str, left: str, right: str, mantissa: int | None = None) -> MatrixUnit:
     """From "Matrix Fragments for mma.m16n8k16" and "... mma.m16n8k8" in the PTX manual."""
     instruction = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32"
     sums = Layout.of("n1 n2 m0 m1 m2 | n0 m3")
-    return Core(f"mma_16x8x{depth}_{kind}", dtype, Layout.of(left), Layout.of(right), sums, instruction, mantissa)
+    return MatrixUnit(f"mma_16x8x{depth}_{kind}", dtype, Layout.of(left), Layout.of(right), sums, instruction, mantissa)
 
 
-def _apple(dtype: DType) -> Core:
+def _apple(dtype: DType) -> MatrixUnit:
     left, right, sums = (Layout.of("{1}1 {0}0 {0}1 {1}2 {0}2 | {1}0".format(*pair)) for pair in ("mk", "kn", "mn"))
-    return Core(f"simdgroup_8x8x8_{dtype}", dtype, left, right, sums)
+    return MatrixUnit(f"simdgroup_8x8x8_{dtype}", dtype, left, right, sums)
 
 
-def _amd(dtype: DType) -> Core:
+def _amd(dtype: DType) -> MatrixUnit:
     """RDNA 3 with 32 threads to a wave. Both halves of the wave hold the operands."""
     left, right = (Layout.of(f"{each}0 {each}1 {each}2 {each}3 - | k0 k1 k2 k3") for each in "mn")
-    return Core(f"wmma_16x16x16_{dtype}", dtype, left, right, Layout.of("n0 n1 n2 n3 m0 | m1 m2 m3"))
+    return MatrixUnit(f"wmma_16x16x16_{dtype}", dtype, left, right, Layout.of("n0 n1 n2 n3 m0 | m1 m2 m3"))
 
 
 NVIDIA = tuple(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from treadle.targets.matrix_units import AMD, APPLE, NVIDIA, TF32, Core
+from treadle.targets.matrix_units import AMD, APPLE, NVIDIA, TF32, MatrixUnit
 
 DEFAULT_L1_BYTES, DEFAULT_L2_BYTES = 32 << 10, 512 << 10
 """Small among current cores, because a tile that overflows a cache loses more than one that leaves it part empty."""
@@ -62,7 +62,7 @@ class Target:
     """The most that one task may use; on a GPU, the shared memory of a block."""
     warp: int = 0
     """How many threads can exchange values without memory."""
-    cores: tuple[Core, ...] = ()
+    matrix_units: tuple[MatrixUnit, ...] = ()
     has_ldexp: bool = False
     """Scaling a vector by powers of two is an instruction."""
     most_buffers: int = sys.maxsize
@@ -78,11 +78,13 @@ class Target:
         return min(self.l2_bytes, self.scratch_bytes) // 2
 
 
-def _gpu(name: str, triple: str, processors: int, l2_bytes: int, shared_bytes: int, cores: tuple[Core, ...]) -> Target:
+def _gpu(
+    name: str, triple: str, processors: int, l2_bytes: int, shared_bytes: int, matrix_units: tuple[MatrixUnit, ...]
+) -> Target:
     return Target(
         name, triple, name, "", vector_bytes=16, registers=255, has_fma=True, has_f16c=True, has_masks=True,
         l1_bytes=128 << 10, l2_bytes=l2_bytes, threads=processors, block_threads=1024, scratch_bytes=shared_bytes,
-        warp=WARP, cores=cores, most_buffers=(CUDA_PARAMETER_BYTES - VARIABLE_BYTES) // ARGUMENT_BYTES,
+        warp=WARP, matrix_units=matrix_units, most_buffers=(CUDA_PARAMETER_BYTES - VARIABLE_BYTES) // ARGUMENT_BYTES,
     )  # fmt: skip
 
 
@@ -105,7 +107,7 @@ def tightest(targets: Sequence[Target]) -> Target:
 
 
 def with_tf32(target: Target) -> Target:
-    return replace(target, cores=(*target.cores, TF32)) if target.cores == NVIDIA else target
+    return replace(target, matrix_units=(*target.matrix_units, TF32)) if target.matrix_units == NVIDIA else target
 
 
 def architecture(triple: str) -> str:

@@ -48,7 +48,7 @@ def _target(device: object) -> Target:
 
 
 @dataclass(eq=False)
-class Function:
+class CudaFunction:
     handle: Any
     blocks: int
     block_size: int
@@ -131,19 +131,19 @@ class CudaDevice(Accelerator):
     def compile(self, nest: Nest) -> bytes:
         return nvrtc.compile_cubin(render(nest, self.target, CUDA), self.target.cpu)
 
-    def load(self, code: bytes, geometry: Geometry) -> Function:
+    def load(self, code: bytes, geometry: Geometry) -> CudaFunction:
         if self._dropped:
             self.synchronize()
         module = self.call("cuModuleLoadData", code)
         handle = self.call("cuModuleGetFunction", module, SYMBOL.encode())
-        function = Function(handle, min(geometry.tasks, MOST_BLOCKS), geometry.block_size, geometry.shared_bytes)
+        function = CudaFunction(handle, min(geometry.tasks, MOST_BLOCKS), geometry.block_size, geometry.shared_bytes)
         self.release_with(function, "cuModuleUnload", module)
         if geometry.shared_bytes > PLAIN_SHARED_BYTES:
             limit = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self.call("cuFuncSetAttribute", handle, limit, geometry.shared_bytes)
         return function
 
-    def launch(self, code: Function, places: Sequence[Place], values: Sequence[int]) -> None:
+    def launch(self, code: CudaFunction, places: Sequence[Place], values: Sequence[int]) -> None:
         if code.blocks:
             arguments = np.array([*(memory.address + offset for memory, offset in places), *values], np.int64)
             pointers, sizes = _pointers_to(arguments), (code.blocks, 1, 1, code.block_size, 1, 1, code.shared_bytes)
@@ -158,7 +158,7 @@ class CudaDevice(Accelerator):
             nonlocal graph, has_run
             if has_run and graph is None:
                 with suppress(MemoryError):  # Inputs may be overwritten already, so the run must go on.
-                    graph = _Graph(self, steps, blocks, values)
+                    graph = _CudaGraph(self, steps, blocks, values)
             has_run = True
             (graph.run if graph else one_by_one)(blocks, values)
 
@@ -173,7 +173,7 @@ class CudaDevice(Accelerator):
         return float(self.call("cuEventElapsedTime", start, end)) / 1e3
 
 
-class _Graph:
+class _CudaGraph:
     """A chain of kernels that one call launches. Before that, those whose arguments have changed are given the new."""
 
     def __init__(

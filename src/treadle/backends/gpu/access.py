@@ -16,7 +16,7 @@ from treadle.kernel.ir.expression import Guards, Space, Storage
 WIDEST_BYTES = 16
 
 
-class Access(NamedTuple):
+class Element(NamedTuple):
     """The element `step` past `base`, which has no constant term."""
 
     storage: Storage
@@ -25,13 +25,13 @@ class Access(NamedTuple):
     step: int
 
     @staticmethod
-    def of(storage: Storage, address: Index, guards: Guards) -> Access:
-        return Access(storage, address - offset(address), guards, offset(address))
+    def of(storage: Storage, address: Index, guards: Guards) -> Element:
+        return Element(storage, address - offset(address), guards, offset(address))
 
-    def at(self, step: int) -> Access:
-        return Access(self.storage, self.base, self.guards, step)
+    def at(self, step: int) -> Element:
+        return Element(self.storage, self.base, self.guards, step)
 
-    def run_among(self, others: Collection[Access]) -> list[Access]:
+    def run_among(self, others: Collection[Element]) -> list[Element]:
         """The longest aligned run that has this element, and otherwise only `others`."""
         count = WIDEST_BYTES // self.storage.dtype.itemsize if is_in_memory(self.storage) else 1
         while count > 1:
@@ -53,35 +53,35 @@ def _is_paired(storage: Storage) -> bool:
     return not is_in_memory(storage) and storage.dtype.itemsize == 2
 
 
-class Memory:
+class ThreadMemory:
     """Stores wait for their neighbours until the statement ends, or until a load may need them."""
 
     def __init__(self, indices: Indices, dialect: Dialect, names: Mapping[Storage, str]) -> None:
         self.indices, self.writer, self.dialect, self.names = indices, indices.writer, dialect, names
         self.widest: dict[Storage, int] = {}
         """In bytes, for the buffers with an access of several elements."""
-        self.wanted: set[Access] = set()
+        self.wanted: set[Element] = set()
         """Elements that the statement is sure to read."""
-        self._loaded: defaultdict[Storage, dict[Access, str]] = defaultdict(dict)
-        self._waiting: dict[Storage, dict[Access, str]] = {}
+        self._loaded: defaultdict[Storage, dict[Element, str]] = defaultdict(dict)
+        self._waiting: dict[Storage, dict[Element, str]] = {}
 
     def declare(self, storage: Storage) -> None:
         name, size = self.names[storage], max(storage.size, 1)
         pairs = f"u32 {name}[{(size + 1) // 2}] = {{0}};"
         self.writer.line(pairs if _is_paired(storage) else f"{stored_type(storage.dtype)} {name}[{size}];")
 
-    def _half(self, access: Access) -> tuple[str, str]:
+    def _half(self, access: Element) -> tuple[str, str]:
         """The word that holds a paired element, and its first bit."""
         address, value = access.base + access.step, self.indices.value
         return f"{self.names[access.storage]}[{value(address // 2)}]", value(address % 2 * 16)
 
-    def _assignment(self, access: Access, value: str) -> str:
+    def _assignment(self, access: Element, value: str) -> str:
         if not _is_paired(access.storage):
             return f"{self.element(access)} = {value};"
         word, bit = self._half(access)
         return f"{word} = ({word} & ~(0xFFFFu << {bit})) | (u32)(u16){value} << {bit};"
 
-    def element(self, access: Access) -> str:
+    def element(self, access: Element) -> str:
         name = self.names[access.storage]
         return (
             f"({name} + {self.indices.value(access.base)})[{access.step}]"
@@ -89,12 +89,12 @@ class Memory:
             else f"{name}[{access.step}]"
         )
 
-    def _place(self, run: list[Access]) -> str:
+    def _place(self, run: list[Element]) -> str:
         storage = run[0].storage
         self.widest[storage] = max(self.widest.get(storage, 0), len(run) * storage.dtype.itemsize)
         return f"&{self.element(run[0])}"
 
-    def load(self, access: Access) -> str:
+    def load(self, access: Element) -> str:
         storage, kind = access.storage, value_type(access.storage.dtype)
         if any(each.base != access.base or each.step == access.step for each in self._waiting.get(storage, ())):
             self._flush(storage)
@@ -109,7 +109,7 @@ class Memory:
                 loaded.update((each, self.writer.let(kind, value)) for each, value in zip(run, values))
         return loaded[access]
 
-    def store(self, access: Access, value: str) -> None:
+    def store(self, access: Element, value: str) -> None:
         waiting = self._waiting.setdefault(access.storage, {})
         waiting.pop(access, None)
         waiting[access] = value

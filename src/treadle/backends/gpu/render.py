@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Hashable, Iterator, Sequence
 
-from treadle.backends.gpu.access import Access, Memory, is_in_memory
+from treadle.backends.gpu.access import Element, ThreadMemory, is_in_memory
 from treadle.backends.gpu.arithmetic import legal, literal, operation
 from treadle.backends.gpu.dialects import Dialect
 from treadle.backends.gpu.indices import Indices, index_type, reduced
@@ -26,10 +26,10 @@ from treadle.kernel.ir.expression import (
     Holds,
     IndexValue,
     Load,
+    Reduce,
     Rewriter,
     Shuffle,
     Storage,
-    Total,
     const,
     lookups,
     never_hold,
@@ -38,7 +38,7 @@ from treadle.kernel.ir.expression import (
 from treadle.kernel.ir.nest import Assign, Barrier, Block, For, If, Nest, written_in
 from treadle.kernel.ir.stages import COPIES, Axis, expressions_of
 from treadle.support.traversal import postorder
-from treadle.targets.matrix_units import Core
+from treadle.targets.matrix_units import MatrixUnit
 from treadle.targets.target import Target
 
 
@@ -48,8 +48,8 @@ def _points(axes: Sequence[Axis]) -> Iterator[dict[Atom, Index]]:
 
 
 def _factors(fragment: Fragment) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
-    middle = fragment.core.left.elements
-    return fragment.operands[:middle], fragment.operands[middle : middle + fragment.core.right.elements]
+    middle = fragment.unit.left.elements
+    return fragment.operands[:middle], fragment.operands[middle : middle + fragment.unit.right.elements]
 
 
 def _is_direct(expr: Expr) -> bool:
@@ -65,7 +65,7 @@ def _needed_first(expr: Expr) -> Sequence[Expr]:
     return [*(each for each in factors if not _is_direct(each)), *expr.operands[len(factors) :]]
 
 
-class _Point:
+class _LanePoint:
     """One lane of one register copy. `values` names the expressions that have been evaluated there."""
 
     def __init__(self, indices: Indices, counters: dict[Atom, Index]) -> None:
@@ -80,23 +80,23 @@ class _Point:
     def guards(self, guards: Guards) -> Guards:
         return reduced(map(self.fixed, guards))
 
-    def access(self, load: Load) -> Access:
+    def access(self, load: Load) -> Element:
         """Where the statement's guards fail, memory is not touched."""
         address = self.fixed(load.address)
         is_harmless = not is_in_memory(load.storage) and load.storage.contains(address)
-        return Access.of(load.storage, address, reduced(self.guards(load.guards) + (() if is_harmless else self.live)))
+        return Element.of(load.storage, address, reduced(self.guards(load.guards) + (() if is_harmless else self.live)))
 
 
-class _Renderer:
+class _CRenderer:
     def __init__(self, nest: Nest, target: Target, dialect: Dialect) -> None:
         self.nest, self.dialect, self.writer = nest, dialect, Writer()
         self.indices = Indices(self.writer)
         storages = dict.fromkeys([*nest.buffers, *written_in(nest.body)])
         self.names = {each: f"m{at}_{re.sub('[^a-zA-Z0-9]', '', each.name)}" for at, each in enumerate(storages)}
-        self.memory = Memory(self.indices, dialect, self.names)
+        self.memory = ThreadMemory(self.indices, dialect, self.names)
         self.legalise = Rewriter(change=functools.partial(legal, target=target, dialect=dialect))
         self.thread: Index = 0
-        self.factors: dict[tuple[Access, ...], str] = {}
+        self.factors: dict[tuple[Element, ...], str] = {}
         """The cores' operands that this statement has read."""
         self.written: set[Storage] = set()
         """By this statement."""
@@ -150,9 +150,9 @@ class _Renderer:
                         with self.writer.scope("else"):
                             self.block(otherwise)
 
-    def uniform(self, roots: Sequence[Expr]) -> _Point:
+    def uniform(self, roots: Sequence[Expr]) -> _LanePoint:
         """Evaluates expressions that stand outside any tile."""
-        point = _Point(self.indices, {})
+        point = _LanePoint(self.indices, {})
         for expr in walk(map(self.legalise, roots)):
             point.values[expr] = self.value(expr, point, [point])
         point.values |= {root: point.values[self.legalise(root)] for root in roots}
@@ -174,7 +174,7 @@ class _Renderer:
             self.indices.names[loop.axis.symbol] = counter
             self.block(loop.body)
 
-    def value(self, expr: Expr, point: _Point, lanes: Sequence[_Point]) -> str:
+    def value(self, expr: Expr, point: _LanePoint, lanes: Sequence[_LanePoint]) -> str:
         """The value of `expr`, whose operands have theirs on all the lanes."""
         dialect, dtype = self.dialect, expr.dtype
         let = functools.partial(self.writer.let, value_type(dtype))
@@ -195,20 +195,20 @@ class _Renderer:
                 return self.indices.condition(point.guards(guards)) or self.value(const(1, dtypes.bool), point, lanes)
             case Shuffle(value=value, mask=mask):
                 return shuffled(self.writer, point.values[value], dtype, mask)
-            case Fragment(core=core, number=number):
-                left, right = (self.factor(core, elements, point) for elements in _factors(expr))
-                sums = [point.values[each] for each in expr.operands[-core.sums.elements :]]
-                return f"{multiplied(self.writer, core, left, right, sums)}.at[{number}]"
-        assert isinstance(expr, Total)
+            case Fragment(unit=unit, number=number):
+                left, right = (self.factor(unit, elements, point) for elements in _factors(expr))
+                sums = [point.values[each] for each in expr.operands[-unit.sums.elements :]]
+                return f"{multiplied(self.writer, unit, left, right, sums)}.at[{number}]"
+        assert isinstance(expr, Reduce)
         parts = [lane.values[expr.term] for lane in lanes]
         while len(parts) > 1:
             parts = [*parts[2:], let(operation(expr.combine, dtype, dtype, parts[:2], dialect))]
         return parts[0]
 
-    def factor(self, core: Core, elements: Sequence[Expr], point: _Point) -> str:
+    def factor(self, unit: MatrixUnit, elements: Sequence[Expr], point: _LanePoint) -> str:
         def one_by_one() -> str:
             values = [self.value(each, point, [point]) if _is_direct(each) else point.values[each] for each in elements]
-            return packed(self.writer, core, values)
+            return packed(self.writer, unit, values)
 
         accesses = tuple(point.access(each) for each in elements if isinstance(each, Load) and _is_direct(each))
         if len(accesses) < len(elements) or any(each.storage in self.written for each in accesses):
@@ -228,7 +228,7 @@ class _Renderer:
         common = tuple(guard for guard in assign.guards if own.isdisjoint(symbols(guard)) and not lookups([guard]))
         with (
             self.writer.provided(f"thread < {count}" if count < self.nest.block_size else ""),
-            self.writer.provided(self.indices.condition(_Point(self.indices, threads).guards(common))),
+            self.writer.provided(self.indices.condition(_LanePoint(self.indices, threads).guards(common))),
         ):
             self.tile(assign, threads, tuple(guard for guard in assign.guards if guard not in common))
             self.memory.end_statement()
@@ -238,7 +238,7 @@ class _Renderer:
         for_guards, for_stores = walk(each.value for each in lookups(guards)), walk(expressions_of(stores))
         lane_points = list(_points([assign.lane] if assign.lane else []))
         copies = [
-            [_Point(self.indices, threads | copy | lane) for lane in lane_points]
+            [_LanePoint(self.indices, threads | copy | lane) for lane in lane_points]
             for copy in _points([axis for axis in assign.tile if axis.type in COPIES])
         ]
         order, changing = postorder(expressions_of(stores), _needed_first), set[Expr]()
@@ -247,7 +247,7 @@ class _Renderer:
                 changing.add(expr)
         known: dict[Hashable, str] = {}
 
-        def evaluate(exprs: Sequence[Expr], lanes: Sequence[_Point]) -> None:
+        def evaluate(exprs: Sequence[Expr], lanes: Sequence[_LanePoint]) -> None:
             for expr, point in itertools.product(exprs, lanes):
                 key = (expr, point.live, *(point.counters.get(symbol) for symbol in expr.symbols))
                 if expr in changing or key not in known:
@@ -268,9 +268,9 @@ class _Renderer:
                 continue
             evaluate(order, lanes)
             for (storage, address, value), point in itertools.product(stores, live):
-                self.memory.store(Access.of(storage, point.fixed(address), point.live), point.values[value])
+                self.memory.store(Element.of(storage, point.fixed(address), point.live), point.values[value])
 
 
 def render(nest: Nest, target: Target, dialect: Dialect) -> str:
     """Source that defines the kernel `SYMBOL`, for a launch of any number of blocks of `nest.block_size` threads."""
-    return _Renderer(nest, target, dialect).source()
+    return _CRenderer(nest, target, dialect).source()

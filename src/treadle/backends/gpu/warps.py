@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.backends.gpu.access import Access, Memory
+from treadle.backends.gpu.access import Element, ThreadMemory
 from treadle.backends.gpu.indices import unit_of
 from treadle.backends.gpu.writer import Writer, value_type, word_of
 from treadle.ir.dtype import DType
 from treadle.ir.index import Atom, Index, Symbol, combination, high, offset, stride, substitute, terms
 from treadle.kernel.ir.expression import Space
 from treadle.support.errors import verify
-from treadle.targets.matrix_units import Core
+from treadle.targets.matrix_units import MatrixUnit
 from treadle.targets.target import WARP
 
 _ROW = 8
@@ -32,7 +32,7 @@ class _Matrix(NamedTuple):
     is_transposed: bool
 
 
-def _matrix(first: Access, second: Access, thread: Index) -> _Matrix | None:
+def _matrix(first: Element, second: Element, thread: Index) -> _Matrix | None:
     """Lane i gets the elements 2 * (i % 4) and the next of row i // 4; or, transposed, of that column."""
     warp = Symbol("warp number", 0, high(thread) // WARP)
     by_bits = combination([(warp.index, WARP), *((bit.index, 1 << place) for place, bit in enumerate(_LANE_BITS))])
@@ -52,7 +52,7 @@ def _matrix(first: Access, second: Access, thread: Index) -> _Matrix | None:
     return found if unit_of(found.row) % _ROW == offset(found.row) % _ROW == 0 else None
 
 
-def matrix_load(memory: Memory, accesses: Sequence[Access], thread: Index) -> str | None:
+def matrix_load(memory: ThreadMemory, accesses: Sequence[Element], thread: Index) -> str | None:
     """An operand of a core from one `ldmatrix`, if its elements lie in memory as that instruction needs them."""
     storage = accesses[0].storage
     is_plain = all(each.storage is storage and not each.guards for each in accesses)
@@ -68,24 +68,24 @@ def matrix_load(memory: Memory, accesses: Sequence[Access], thread: Index) -> st
             [even + (odd - even) * (thread // lanes % 2) for even, odd in zip(rows[::2], rows[1::2])],
             2 * lanes,
         )
-    pack, place = f"Pack<u32, {len(matrices)}>", memory.element(Access.of(storage, rows[0], ()))
+    pack, place = f"Pack<u32, {len(matrices)}>", memory.element(Element.of(storage, rows[0], ()))
     return memory.writer.read(pack, f"load_matrices<{pack}, {int(matrices[0].is_transposed)}>(&{place})")
 
 
-def packed(writer: Writer, core: Core, values: Sequence[str]) -> str:
+def packed(writer: Writer, unit: MatrixUnit, values: Sequence[str]) -> str:
     """An operand of a core, from its elements."""
-    if core.mantissa:
+    if unit.mantissa:
         words = [writer.let("u32", f"tf32_from_f32({value})") for value in values]
     else:
         words = [word_of(pair) for pair in zip(values[::2], values[1::2])]
     return writer.let(f"Pack<u32, {len(words)}>", f"{{{{{', '.join(words)}}}}}")
 
 
-def multiplied(writer: Writer, core: Core, left: str, right: str, sums: Sequence[str]) -> str:
+def multiplied(writer: Writer, unit: MatrixUnit, left: str, right: str, sums: Sequence[str]) -> str:
     """The name of the pack that holds this thread's part of left * right + sums."""
-    verify(core.instruction, f"the core {core} has no instruction in CUDA")
-    name, result = core.instruction.replace(".", "_"), f"Pack<f32, {len(sums)}>"
-    words = [layout.elements * core.dtype.itemsize // 4 for layout in (core.left, core.right)]
+    verify(unit.instruction, f"the core {unit} has no instruction in CUDA")
+    name, result = unit.instruction.replace(".", "_"), f"Pack<f32, {len(sums)}>"
+    words = [layout.elements * unit.dtype.itemsize // 4 for layout in (unit.left, unit.right)]
     counts = {"d": len(sums), "a": words[0], "b": words[1], "c": len(sums)}
     numbers = iter(range(sum(counts.values())))
     slots = ", ".join("{" + ", ".join(f"%{next(numbers)}" for _ in range(count)) + "}" for count in counts.values())
@@ -96,7 +96,7 @@ def multiplied(writer: Writer, core: Core, left: str, right: str, sums: Sequence
     definition = f"""#ifdef __CUDACC__
 HELPER {result} {name}(Pack<u32, {words[0]}> a, Pack<u32, {words[1]}> b, {result} c) {{
   {result} d;
-  asm volatile("{core.instruction} {slots};"
+  asm volatile("{unit.instruction} {slots};"
     : {outputs}
     : {", ".join(inputs)});
   return d;

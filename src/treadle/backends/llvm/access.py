@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from treadle.backends.llvm.arithmetic import element_type
-from treadle.backends.llvm.builder import Builder, Value, integer, integers, vector_type
-from treadle.backends.llvm.indices import Point
+from treadle.backends.llvm.builder import IrBuilder, IrValue, integer, integers, vector_type
+from treadle.backends.llvm.indices import VectorPoint
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, offset, stride
 from treadle.kernel.ir.expression import Guards, Load, Space, Storage, lookups, never_hold
@@ -24,7 +24,7 @@ def stored_type(storage: Storage) -> str:
     return "i8" if storage.dtype is dtypes.bool else element_type(storage.dtype)
 
 
-def transposing_axis(address: Index, tile: Sequence[Axis], point: Point) -> Axis | None:
+def transposing_axis(address: Index, tile: Sequence[Axis], point: VectorPoint) -> Axis | None:
     """The axis of register copies that is contiguous in memory, when the lanes are not."""
     lanes = point.lanes
     if point.lane_stride(address) in (None, 0, 1, -1) or lanes & lanes - 1 or lookups([address]):
@@ -36,11 +36,11 @@ def transposing_axis(address: Index, tile: Sequence[Axis], point: Point) -> Axis
     return next((axis for axis in copies if stride(address, axis.symbol) == 1), None)
 
 
-def _first_lanes(count: int, width: int) -> Value:
+def _first_lanes(count: int, width: int) -> IrValue:
     return integers([int(lane < count) for lane in range(width)], "i1")
 
 
-def _unzipped(builder: Builder, vectors: list[Value]) -> list[Value]:
+def _unzipped(builder: IrBuilder, vectors: list[IrValue]) -> list[IrValue]:
     """Sorts the elements of n vectors, a power of two, by their position modulo n."""
     picks = range(2 * vectors[0].lanes)
     for _ in range(len(vectors).bit_length() - 1):
@@ -49,7 +49,7 @@ def _unzipped(builder: Builder, vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def _zipped(builder: Builder, vectors: list[Value]) -> list[Value]:
+def _zipped(builder: IrBuilder, vectors: list[IrValue]) -> list[IrValue]:
     """The inverse of `_unzipped`."""
     lanes, half = vectors[0].lanes, len(vectors) // 2
     picks = [lane + side for lane in range(lanes) for side in (0, lanes)]
@@ -59,7 +59,7 @@ def _zipped(builder: Builder, vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def _fenced(builder: Builder, value: Value, itemsize: int) -> Value:
+def _fenced(builder: IrBuilder, value: IrValue, itemsize: int) -> IrValue:
     """The same bits, behind a fence that takes no instruction.
 
     For AVX-512, LLVM 22 folds a masked load into an instruction with the same mask. It may then unfold the load
@@ -76,20 +76,20 @@ def _fenced(builder: Builder, value: Value, itemsize: int) -> Value:
     return builder.shuffle(whole, None, range(value.lanes))
 
 
-class Memory:
-    def __init__(self, builder: Builder, target: Target) -> None:
+class VectorMemory:
+    def __init__(self, builder: IrBuilder, target: Target) -> None:
         self.builder, self._has_mask_registers = builder, "+avx512f" in target.features.split(",")
-        self.bases: dict[Storage, Value] = {}
+        self.bases: dict[Storage, IrValue] = {}
         self.versions: Counter[Storage] = Counter()
         """Loads of one address are the same value only while the version stays."""
-        self._registers: dict[tuple[Storage, Index], Value] = {}
+        self._registers: dict[tuple[Storage, Index], IrValue] = {}
 
-    def allocate(self, kind: str) -> Value:
+    def allocate(self, kind: str) -> IrValue:
         name = f"%{self.builder.fresh('slot')}"
         self.builder.scopes[0].lines.insert(0, f"{name} = alloca {kind}")
-        return Value(name, "ptr")
+        return IrValue(name, "ptr")
 
-    def _pointer(self, storage: Storage, address: Index, point: Point) -> Value:
+    def _pointer(self, storage: Storage, address: Index, point: VectorPoint) -> IrValue:
         """The constant is added last, so that the copies of a tile share one register."""
         pointer, address = self.bases[storage], point.fixed(address)
         for step in (point.value(address - offset(address)), integer(offset(address))):
@@ -98,17 +98,17 @@ class Memory:
                 pointer = self.builder.emit(text, "ptr", max(pointer.lanes, step.lanes), (pointer, step))
         return pointer
 
-    def _lane_pointer(self, storage: Storage, address: Index, point: Point, lane: int) -> Value:
+    def _lane_pointer(self, storage: Storage, address: Index, point: VectorPoint, lane: int) -> IrValue:
         return self._pointer(storage, address, point.at(point.lane.symbol, lane) if point.lane else point)
 
-    def _register(self, storage: Storage, address: Index, point: Point) -> tuple[Value, int]:
+    def _register(self, storage: Storage, address: Index, point: VectorPoint) -> tuple[IrValue, int]:
         lanes = point.lanes if point.lane_stride(address) else 0
         key = (storage, offset(point.fixed(address)))
         if key not in self._registers:
             self._registers[key] = self.allocate(vector_type(element_type(storage.dtype), lanes))
         return self._registers[key], lanes
 
-    def _read(self, source: Load, text: str, lanes: int, operands: Sequence[Value]) -> Value:
+    def _read(self, source: Load, text: str, lanes: int, operands: Sequence[IrValue]) -> IrValue:
         """A load leaves no loop that writes its buffer, and only one that cannot fault leaves its conditions."""
         storage, is_safe = source.storage, source.storage.contains(source.address)
         scopes = enumerate(self.builder.scopes)
@@ -117,20 +117,20 @@ class Memory:
         )
         return self.builder.emit(text, stored_type(storage), lanes, operands, floor, self.versions[storage])
 
-    def _read_at(self, source: Load, pointer: Value, lanes: int) -> Value:
+    def _read_at(self, source: Load, pointer: IrValue, lanes: int) -> IrValue:
         kind = vector_type(stored_type(source.storage), lanes)
         return self._read(source, f"load {kind}, {pointer}, align {source.dtype.itemsize}", lanes, [pointer])
 
-    def _from_memory(self, storage: Storage, value: Value) -> Value:
+    def _from_memory(self, storage: Storage, value: IrValue) -> IrValue:
         return self.builder.binary("icmp ne", value, integer(0, "i8")) if storage.dtype is dtypes.bool else value
 
-    def _to_memory(self, storage: Storage, value: Value, lanes: int) -> Value:
+    def _to_memory(self, storage: Storage, value: IrValue, lanes: int) -> IrValue:
         return self.builder.splat(self.builder.convert("zext", value, stored_type(storage)), lanes)
 
-    def _reversed(self, value: Value) -> Value:
+    def _reversed(self, value: IrValue) -> IrValue:
         return self.builder.shuffle(value, None, range(value.lanes)[::-1])
 
-    def load(self, source: Load, point: Point) -> Value:
+    def load(self, source: Load, point: VectorPoint) -> IrValue:
         builder, storage, address = self.builder, source.storage, source.address
         if storage.space is Space.REGISTER:
             slot, lanes = self._register(storage, address, point)
@@ -143,7 +143,7 @@ class Memory:
             if mask is not None and is_masked_by_lane:
                 value = self._masked_read(source, "load", pointer, self._reversed(mask) if step == -1 else mask)
             else:
-                pointer = pointer if mask is None else builder.select(mask, pointer, Value("@zeros", "ptr"))
+                pointer = pointer if mask is None else builder.select(mask, pointer, IrValue("@zeros", "ptr"))
                 value = self._read_at(source, pointer, lanes if step else 0)
             value = self._reversed(value) if step == -1 else value
         elif step == 2 and lanes % 2 == 0:
@@ -164,19 +164,19 @@ class Memory:
             value = self._masked_read(source, "gather", pointers, builder.splat(mask or integer(1, "i1"), lanes))
         return self._from_memory(storage, value)
 
-    def prefetch(self, hint: Prefetch, point: Point) -> None:
+    def prefetch(self, hint: Prefetch, point: VectorPoint) -> None:
         storage, address, is_soon = hint
         for lane in range(0, point.lanes or 1, ALIGNMENT // storage.dtype.itemsize):
             pointer = self._lane_pointer(storage, address, point, lane)
             self.builder.line(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {2 + is_soon}, i32 1)")
 
-    def _masked_read(self, source: Load, how: str, pointer: Value, mask: Value) -> Value:
+    def _masked_read(self, source: Load, how: str, pointer: IrValue, mask: IrValue) -> IrValue:
         kind = vector_type(stored_type(source.storage), mask.lanes)
         arguments = f"{pointer.type} align {source.dtype.itemsize} {pointer.name}, {mask}, {kind} zeroinitializer"
         value = self._read(source, f"call {kind} @llvm.masked.{how}({arguments})", mask.lanes, (pointer, mask))
         return _fenced(self.builder, value, source.dtype.itemsize)
 
-    def store(self, storage: Storage, address: Index, value: Value, guards: Guards, point: Point) -> None:
+    def store(self, storage: Storage, address: Index, value: IrValue, guards: Guards, point: VectorPoint) -> None:
         builder, mask = self.builder, point.mask(guards)
         self.versions[storage] += 1
         if storage.space is Space.REGISTER:
@@ -201,7 +201,7 @@ class Memory:
         return self._write_at(storage, value, pointer, mask)
 
     def _store_in_parts(
-        self, storage: Storage, address: Index, value: Value, guards: Guards, point: Point, cut: int
+        self, storage: Storage, address: Index, value: IrValue, guards: Guards, point: VectorPoint, cut: int
     ) -> None:
         """A masked store takes tens of cycles on some cores, and two short ones take a few."""
         assert point.lane is not None
@@ -211,16 +211,16 @@ class Memory:
                 piece = self.builder.shuffle(value, None, part)
                 self._write_at(storage, piece, self._pointer(storage, address, first), first.mask(guards))
 
-    def _write_at(self, storage: Storage, value: Value, pointer: Value, condition: Value | None = None) -> None:
+    def _write_at(self, storage: Storage, value: IrValue, pointer: IrValue, condition: IrValue | None = None) -> None:
         if condition is not None:
             pointer = self.builder.select(condition, pointer, self.allocate(value.type))
         self.builder.line(f"store {value}, {pointer}, align {storage.dtype.itemsize}")
 
-    def _masked_write(self, storage: Storage, how: str, value: Value, pointer: Value, mask: Value) -> None:
+    def _masked_write(self, storage: Storage, how: str, value: IrValue, pointer: IrValue, mask: IrValue) -> None:
         place = f"{pointer.type} align {storage.dtype.itemsize} {pointer.name}"
         self.builder.line(f"call void @llvm.masked.{how}({value}, {place}, {mask})")
 
-    def load_transposed(self, source: Load, axis: Axis, point: Point) -> list[Value]:
+    def load_transposed(self, source: Load, axis: Axis, point: VectorPoint) -> list[IrValue]:
         """The value for every copy along `axis`, from one short row of memory for each lane."""
         builder, lanes, point = self.builder, point.lanes, point.at(axis.symbol, 0)
         width = 1 << (axis.size - 1).bit_length()
@@ -238,13 +238,13 @@ class Memory:
         return [self._from_memory(source.storage, column) for column in _unzipped(builder, rows)[: axis.size]]
 
     def store_transposed(
-        self, storage: Storage, address: Index, columns: list[Value], axis: Axis, point: Point
+        self, storage: Storage, address: Index, columns: list[IrValue], axis: Axis, point: VectorPoint
     ) -> None:
         builder, lanes, point = self.builder, point.lanes, point.at(axis.symbol, 0)
         self.versions[storage] += 1
         width = 1 << (axis.size - 1).bit_length()
         columns = [self._to_memory(storage, column, lanes) for column in columns]
-        vectors = _zipped(builder, columns + [Value("poison", columns[0].element, lanes)] * (width - axis.size))
+        vectors = _zipped(builder, columns + [IrValue("poison", columns[0].element, lanes)] * (width - axis.size))
         is_dense = point.lane_stride(address) == axis.size == width
         for lane in range(0, lanes, lanes // width if is_dense else 1):
             number, start = divmod(lane * width, lanes)

@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 
-from treadle.backends.llvm.builder import Builder, Value, integer
+from treadle.backends.llvm.builder import IrBuilder, IrValue, integer
 from treadle.ir.dtype import Constant, DType, dtypes
 from treadle.ir.ops import Op
 from treadle.targets.target import Target
@@ -36,15 +36,15 @@ def element_type(dtype: DType) -> str:
     return "i1" if dtype is dtypes.bool else f"i{dtype.bits}"
 
 
-def literal(constant: Constant) -> Value:
+def literal(constant: Constant) -> IrValue:
     dtype, element = constant.dtype, element_type(constant.dtype)
     if element in ("float", "double"):
-        return Value(f"0x{struct.pack('>d', constant.value).hex()}", element)
+        return IrValue(f"0x{struct.pack('>d', constant.value).hex()}", element)
     bits = np.array(constant.value, dtype.numpy).view(f"i{dtype.itemsize}")
     return integer(int(bits), element)
 
 
-def _number(value: float, dtype: DType) -> Value:
+def _number(value: float, dtype: DType) -> IrValue:
     return literal(Constant.of(value, dtype))
 
 
@@ -52,7 +52,7 @@ def _sign(dtype: DType) -> str:
     return "s" if dtype.kind == "signed" else "u"
 
 
-def _cast(builder: Builder, value: Value, source: DType, result: DType) -> Value:
+def _cast(builder: IrBuilder, value: IrValue, source: DType, result: DType) -> IrValue:
     element = element_type(result)
     if source is dtypes.float16:
         return builder.convert("fpext", builder.convert("bitcast", value, "half"), element)
@@ -78,19 +78,19 @@ def _cast(builder: Builder, value: Value, source: DType, result: DType) -> Value
     return converted
 
 
-def _library_call(builder: Builder, op: Op, operands: list[Value]) -> Value:
+def _library_call(builder: IrBuilder, op: Op, operands: list[IrValue]) -> IrValue:
     """A function of C's maths library, lane by lane."""
     element, lanes = operands[0].element, max(operand.lanes for operand in operands)
     name = op.name.lower() + "f" * (element == "float")
     builder.declarations[f"declare {element} @{name}({', '.join([element] * len(operands))}) nobuiltin"] = None
-    result = Value("poison", element, lanes)
+    result = IrValue("poison", element, lanes)
     for number in range(lanes):
         one = builder.call(name, *(builder.lane(operand, number) for operand in operands))
         result = builder.emit(f"insertelement {result}, {one}, i32 {number}", element, lanes, (result, one))
     return result if lanes else builder.call(name, *operands)
 
 
-def _float_op(builder: Builder, op: Op, operands: list[Value], target: Target) -> Value:
+def _float_op(builder: IrBuilder, op: Op, operands: list[IrValue], target: Target) -> IrValue:
     first = operands[0]
     if op in _FLOAT_INSTRUCTIONS:
         return builder.binary(_FLOAT_INSTRUCTIONS[op], *operands)
@@ -109,12 +109,12 @@ def _float_op(builder: Builder, op: Op, operands: list[Value], target: Target) -
             is_better = builder.binary("fcmp ogt" if op is Op.MAX else "fcmp olt", second, first)
             is_nan = builder.binary("fcmp uno", second, second)
             # Choosing `second` itself would make LLVM join the two conditions, which takes more instructions.
-            nan = Value("0x7FF8000000000000", first.element)
+            nan = IrValue("0x7FF8000000000000", first.element)
             return builder.select(is_nan, nan, builder.select(is_better, second, first))
     return _library_call(builder, op, operands)
 
 
-def _divide(builder: Builder, op: Op, dtype: DType, dividend: Value, divisor: Value) -> Value:
+def _divide(builder: IrBuilder, op: Op, dtype: DType, dividend: IrValue, divisor: IrValue) -> IrValue:
     zero, one = _number(0, dtype), _number(1, dtype)
     is_zero = builder.binary("icmp eq", divisor, zero)
     safe = builder.select(is_zero, one, divisor)
@@ -126,7 +126,7 @@ def _divide(builder: Builder, op: Op, dtype: DType, dividend: Value, divisor: Va
     return builder.select(is_zero, zero, builder.binary(_sign(dtype) + op.name.lower(), dividend, safe))
 
 
-def _integer_op(builder: Builder, op: Op, dtype: DType, operands: list[Value]) -> Value:
+def _integer_op(builder: IrBuilder, op: Op, dtype: DType, operands: list[IrValue]) -> IrValue:
     first, sign, zero = operands[0], _sign(dtype), _number(0, dtype)
     if op in _INTEGER_INSTRUCTIONS:
         return builder.binary(_INTEGER_INSTRUCTIONS[op].format(sign), *operands)
@@ -147,7 +147,9 @@ def _integer_op(builder: Builder, op: Op, dtype: DType, operands: list[Value]) -
     return builder.select(builder.binary("icmp ule", operands[1], widest), shifted, zero)
 
 
-def apply_op(builder: Builder, op: Op, source: DType, result: DType, operands: list[Value], target: Target) -> Value:
+def apply_op(
+    builder: IrBuilder, op: Op, source: DType, result: DType, operands: list[IrValue], target: Target
+) -> IrValue:
     """`op` on operands, of which the first has the dtype `source`."""
     match op:
         case Op.WHERE:
@@ -161,8 +163,8 @@ def apply_op(builder: Builder, op: Op, source: DType, result: DType, operands: l
     return _float_op(builder, op, operands, target) if source.is_float else _integer_op(builder, op, source, operands)
 
 
-def across_lanes(builder: Builder, combine: Op, dtype: DType, value: Value, target: Target) -> Value:
-    def combined(first: Value, second: Value) -> Value:
+def across_lanes(builder: IrBuilder, combine: Op, dtype: DType, value: IrValue, target: Target) -> IrValue:
+    def combined(first: IrValue, second: IrValue) -> IrValue:
         return apply_op(builder, combine, dtype, dtype, [first, second], target)
 
     while value.lanes % 2 == 0:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 LIKELY = 16
 
 
-class Value(NamedTuple):
+class IrValue(NamedTuple):
     """An operand. With no `lanes` it is a scalar, which stands for the same value in every lane."""
 
     name: str
@@ -32,12 +32,12 @@ def vector_type(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
 
 
-def integer(number: int, element: str = "i64") -> Value:
-    return Value(str(number), element)
+def integer(number: int, element: str = "i64") -> IrValue:
+    return IrValue(str(number), element)
 
 
-def integers(numbers: Sequence[int], element: str) -> Value:
-    return Value(f"<{', '.join(f'{element} {number}' for number in numbers)}>", element, len(numbers))
+def integers(numbers: Sequence[int], element: str) -> IrValue:
+    return IrValue(f"<{', '.join(f'{element} {number}' for number in numbers)}>", element, len(numbers))
 
 
 def _odds(weight: int) -> str:
@@ -54,11 +54,11 @@ class Scope:
     keys: list[Hashable] = field(default_factory=list)
 
 
-class Builder:
+class IrBuilder:
     def __init__(self) -> None:
         self.scopes = [Scope(False, False, ())]
         self.declarations: dict[str, None] = {}
-        self._known: dict[Hashable, Value] = {}
+        self._known: dict[Hashable, IrValue] = {}
         self._numbers = itertools.count()
 
     @property
@@ -72,60 +72,60 @@ class Builder:
         self.scopes[-1].lines.append(text)
 
     def emit(
-        self, text: str, element: str, lanes: int, operands: Iterable[Value], floor: int = 0, version: Hashable = None
-    ) -> Value:
+        self, text: str, element: str, lanes: int, operands: Iterable[IrValue], floor: int = 0, version: Hashable = None
+    ) -> IrValue:
         """The result of an instruction without side effects, placed no further out than the scope `floor`."""
         if (known := self._known.get(key := (text, version))) is not None:
             return known
         level = max([floor, *(operand.level for operand in operands)])
         while level < self.level and not self.scopes[level + 1].is_loop:
             level += 1  # Leaving a branch gains nothing unless it also leaves a loop.
-        value = self._known[key] = Value(f"%{self.fresh()}", element, lanes, level)
+        value = self._known[key] = IrValue(f"%{self.fresh()}", element, lanes, level)
         self.scopes[level].lines.append(f"{value.name} = {text}")
         self.scopes[level].keys.append(key)
         return value
 
-    def splat(self, value: Value, lanes: int) -> Value:
+    def splat(self, value: IrValue, lanes: int) -> IrValue:
         if value.lanes or not lanes:
             return value
         if value.name[0] not in "%@":
-            return Value(f"splat ({value})", value.element, lanes)
+            return IrValue(f"splat ({value})", value.element, lanes)
         first = self.emit(f"insertelement <1 x {value.element}> poison, {value}, i32 0", value.element, 1, [value])
         return self.shuffle(first, None, [0] * lanes)
 
-    def alike(self, *values: Value) -> list[Value]:
+    def alike(self, *values: IrValue) -> list[IrValue]:
         lanes = max(value.lanes for value in values)
         return [self.splat(value, lanes) for value in values]
 
-    def binary(self, instruction: str, left: Value, right: Value) -> Value:
+    def binary(self, instruction: str, left: IrValue, right: IrValue) -> IrValue:
         left, right = self.alike(left, right)
         element = "i1" if instruction[1:4] == "cmp" else left.element
         return self.emit(f"{instruction} {left}, {right.name}", element, left.lanes, (left, right))
 
-    def select(self, condition: Value, chosen: Value, otherwise: Value) -> Value:
+    def select(self, condition: IrValue, chosen: IrValue, otherwise: IrValue) -> IrValue:
         operands = self.alike(condition, chosen, otherwise)
         text = "select {}, {}, {}".format(*operands)
         return self.emit(text, chosen.element, operands[0].lanes, operands)
 
-    def convert(self, instruction: str, value: Value, element: str) -> Value:
+    def convert(self, instruction: str, value: IrValue, element: str) -> IrValue:
         if element == value.element:
             return value
         return self.emit(f"{instruction} {value} to {vector_type(element, value.lanes)}", element, value.lanes, [value])
 
-    def call(self, function: str, *operands: Value) -> Value:
+    def call(self, function: str, *operands: IrValue) -> IrValue:
         """A function whose result has the type of its first operand."""
         arguments = self.alike(*operands)
         first = arguments[0]
         text = f"call {first.type} @{function}({', '.join(map(str, arguments))})"
         return self.emit(text, first.element, first.lanes, arguments)
 
-    def shuffle(self, first: Value, second: Value | None, picks: Sequence[int]) -> Value:
+    def shuffle(self, first: IrValue, second: IrValue | None, picks: Sequence[int]) -> IrValue:
         """Lanes picked from `first` followed by `second`."""
-        second = second or Value("poison", first.element, first.lanes)
+        second = second or IrValue("poison", first.element, first.lanes)
         text = f"shufflevector {first}, {second}, {integers(picks, 'i32')}"
         return self.emit(text, first.element, len(picks), (first, second))
 
-    def lane(self, value: Value, number: int) -> Value:
+    def lane(self, value: IrValue, number: int) -> IrValue:
         return self.emit(f"extractelement {value}, i32 {number}", value.element, 0, [value]) if value.lanes else value
 
     @contextmanager
@@ -139,12 +139,12 @@ class Builder:
 
     @contextmanager
     def loop(
-        self, name: str, start: Value, stop: Value, trips: int, may_be_empty: bool, written: Collection[Hashable]
-    ) -> Iterator[Value]:
+        self, name: str, start: IrValue, stop: IrValue, trips: int, may_be_empty: bool, written: Collection[Hashable]
+    ) -> Iterator[IrValue]:
         label, scope = self.fresh(name), Scope(True, may_be_empty, written)
         enters = self.binary("icmp slt", start, stop)
         with self._scope(scope):
-            yield Value(f"%{label}", "i64", 0, self.level)
+            yield IrValue(f"%{label}", "i64", 0, self.level)
         self.scopes[-1].lines += [
             f"br label %{label}.before", f"{label}.before:",
             f"br {enters}, label %{label}.body, label %{label}.after", f"{label}.body:",
@@ -162,7 +162,7 @@ class Builder:
         with self._scope(scope := Scope(False, True, written)):
             yield scope.lines
 
-    def branch(self, condition: Value, then: list[str], otherwise: list[str]) -> None:
+    def branch(self, condition: IrValue, then: list[str], otherwise: list[str]) -> None:
         label = self.fresh("if")
         self.scopes[-1].lines += [
             f"br {condition}, label %{label}.then, label %{label}.else{_odds(LIKELY)}",

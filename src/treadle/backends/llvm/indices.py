@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from treadle.backends.llvm.builder import Builder, Value, integer, integers
+from treadle.backends.llvm.builder import IrBuilder, IrValue, integer, integers
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Atom, Index, Product, Quotient, Symbol, atoms, high, low, offset, stride, substitute, terms
 from treadle.kernel.ir.expression import Expr, Guards, Lookup, open_guards
@@ -14,21 +14,21 @@ from treadle.kernel.ir.stages import Axis
 
 
 @dataclass(frozen=True)
-class Point:
+class VectorPoint:
     """One register copy of a tile, on all its lanes."""
 
-    builder: Builder
-    counters: Mapping[Symbol, Value]
+    builder: IrBuilder
+    counters: Mapping[Symbol, IrValue]
     lane: Axis | None
     copy: Mapping[Symbol, int]
-    values: Mapping[Expr, Value]
+    values: Mapping[Expr, IrValue]
     """The expressions evaluated so far, for the lookups."""
 
     @property
     def lanes(self) -> int:
         return self.lane.size if self.lane else 0
 
-    def at(self, symbol: Symbol, number: int) -> Point:
+    def at(self, symbol: Symbol, number: int) -> VectorPoint:
         return replace(self, copy={**self.copy, symbol: number})
 
     def fixed(self, index: Index) -> Index:
@@ -37,7 +37,7 @@ class Point:
     def lane_stride(self, index: Index) -> int | None:
         return stride(index, self.lane.symbol) if self.lane else 0
 
-    def _atom(self, atom: Atom, element: str) -> Value:
+    def _atom(self, atom: Atom, element: str) -> IrValue:
         builder = self.builder
         if self.lane and atom is self.lane.symbol:
             return integers(range(self.lanes), element)
@@ -60,7 +60,7 @@ class Point:
             )
         return builder.select(is_negative, builder.binary("add", remainder, divisor), remainder)
 
-    def _sum(self, index: Index, element: str) -> Value:
+    def _sum(self, index: Index, element: str) -> IrValue:
         """Adds scalars before vectors, and outer terms first, so that the partial sums leave the inner loops."""
         parts = [integer(offset(index), element)] if offset(index) or not terms(index) else []
         for atom, factor in terms(index):
@@ -69,14 +69,14 @@ class Point:
         parts.sort(key=lambda part: (part.lanes, part.level))
         return functools.reduce(functools.partial(self.builder.binary, "add"), parts)
 
-    def value(self, index: Index) -> Value:
+    def value(self, index: Index) -> IrValue:
         """An i64, or a vector of the narrowest type that holds every step of the computation."""
         index = self.fixed(index)
         steps = [index, *(operand for atom in atoms(index) for operand in atom.operands)]
         fits = all(dtypes.int32.min <= low(step) and high(step) <= dtypes.int32.max for step in steps)
         return self._sum(index, "i32" if fits and self.lane_stride(index) != 0 else "i64")
 
-    def mask(self, guards: Guards) -> Value | None:
+    def mask(self, guards: Guards) -> IrValue | None:
         """Where the guards hold, or None if that is everywhere."""
         values = [self.value(guard) for guard in open_guards(map(self.fixed, guards))]
         if not values:

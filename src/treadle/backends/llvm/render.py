@@ -6,10 +6,10 @@ import functools
 import itertools
 from collections.abc import Hashable
 
-from treadle.backends.llvm.access import ZEROS, Memory, stored_type, transposing_axis
+from treadle.backends.llvm.access import ZEROS, VectorMemory, stored_type, transposing_axis
 from treadle.backends.llvm.arithmetic import across_lanes, apply_op, literal
-from treadle.backends.llvm.builder import Builder, Value, integer
-from treadle.backends.llvm.indices import Point
+from treadle.backends.llvm.builder import IrBuilder, IrValue, integer
+from treadle.backends.llvm.indices import VectorPoint
 from treadle.ir.index import Symbol, low, product
 from treadle.kernel.ir.expression import (
     Apply,
@@ -18,10 +18,10 @@ from treadle.kernel.ir.expression import (
     Holds,
     IndexValue,
     Load,
+    Reduce,
     Rewriter,
     Space,
     Storage,
-    Total,
     never_hold,
     walk,
 )
@@ -33,13 +33,13 @@ from treadle.targets.target import Target
 SYMBOL = "kernel"
 
 
-class _Renderer:
+class _LlvmRenderer:
     def __init__(self, target: Target) -> None:
-        self.target, self.builder = target, Builder()
-        self.memory = Memory(self.builder, target)
-        self.counters: dict[Symbol, Value] = {}
+        self.target, self.builder = target, IrBuilder()
+        self.memory = VectorMemory(self.builder, target)
+        self.counters: dict[Symbol, IrValue] = {}
         self.legalise = Rewriter(change=functools.partial(legalised, target=target))
-        self.outside_tiles = Point(self.builder, self.counters, None, {}, {})
+        self.outside_tiles = VectorPoint(self.builder, self.counters, None, {}, {})
 
     def function(self, nest: Nest) -> str:
         builder, bases = self.builder, self.memory.bases
@@ -57,8 +57,8 @@ class _Renderer:
             bases[storage] = self.memory.allocate(f"[{storage.size} x {stored_type(storage)}], align 64")
 
         count = self.outside_tiles.value(product(axis.extent for axis in nest.threads))
-        stop = builder.call("llvm.smin", Value("%end", "i64"), count)
-        with builder.loop("task", Value("%start", "i64"), stop, 1, True, written_in(nest.body)) as task:
+        stop = builder.call("llvm.smin", IrValue("%end", "i64"), count)
+        with builder.loop("task", IrValue("%start", "i64"), stop, 1, True, written_in(nest.body)) as task:
             for axis in reversed(nest.threads[1:]):
                 extent = self.outside_tiles.value(axis.extent)
                 self.counters[axis.symbol] = builder.binary("urem", task, extent)
@@ -82,8 +82,8 @@ class _Renderer:
                 self.branch(statement)
 
     def loop(self, loop: For) -> None:
-        values: dict[Expr, Value] = {}
-        point = Point(self.builder, self.counters, None, {}, values)
+        values: dict[Expr, IrValue] = {}
+        point = VectorPoint(self.builder, self.counters, None, {}, values)
         for expr in walk([loop.start, loop.stop]):
             values[expr] = self.value(expr, point)
         is_whole = loop.start is IndexValue(0) and loop.stop is IndexValue(loop.axis.extent)
@@ -102,7 +102,7 @@ class _Renderer:
             arms.append(lines)
         self.builder.branch(condition, *arms)
 
-    def value(self, expr: Expr, point: Point) -> Value:
+    def value(self, expr: Expr, point: VectorPoint) -> IrValue:
         """The value of `expr`, whose operands have theirs."""
         operands = [point.values[operand] for operand in expr.operands]
         match expr:
@@ -116,7 +116,7 @@ class _Renderer:
                 return self.builder.convert("sext", point.value(index), "i64")
             case Holds(guards=guards):
                 return point.mask(guards) or integer(1, "i1")
-        assert isinstance(expr, Total)
+        assert isinstance(expr, Reduce)
         return across_lanes(self.builder, expr.combine, expr.dtype, operands[0], self.target)
 
     def assign(self, assign: Assign) -> None:
@@ -127,13 +127,13 @@ class _Renderer:
         for expr in order:
             if (isinstance(expr, Load) and expr.storage in written) or not changing.isdisjoint(expr.operands):
                 changing.add(expr)
-        known: dict[Hashable, Value] = {}
-        columns: dict[Hashable, list[Value]] = {}
+        known: dict[Hashable, IrValue] = {}
+        columns: dict[Hashable, list[IrValue]] = {}
 
-        def key_of(expr: Expr, point: Point) -> Hashable:
+        def key_of(expr: Expr, point: VectorPoint) -> Hashable:
             return expr, *(number for symbol, number in point.copy.items() if symbol in expr.symbols)
 
-        def evaluate(expr: Expr, point: Point) -> Value:
+        def evaluate(expr: Expr, point: VectorPoint) -> IrValue:
             if expr in changing:
                 return self.value(expr, point)
             if (key := key_of(expr, point)) in known:
@@ -146,9 +146,9 @@ class _Renderer:
             return known.setdefault(key, self.value(expr, point))
 
         for numbers in itertools.product(*(range(axis.size) for axis in copies)):
-            values: dict[Expr, Value] = {}
+            values: dict[Expr, IrValue] = {}
             copy = {axis.symbol: number for axis, number in zip(copies, numbers)}
-            point = Point(self.builder, self.counters, assign.lane, copy, values)
+            point = VectorPoint(self.builder, self.counters, assign.lane, copy, values)
             if never_hold(tuple(map(point.fixed, assign.guards))):
                 continue
             for expr in order:
@@ -168,4 +168,4 @@ class _Renderer:
 
 def render(nest: Nest, target: Target) -> str:
     """A module that defines the function `SYMBOL`, with the signature that the thread pool calls."""
-    return _Renderer(target).function(nest)
+    return _LlvmRenderer(target).function(nest)

@@ -91,7 +91,7 @@ def _uses_float64(source: str) -> bool:
     return re.search(r"\b(f64|(as_)?double\d*)\b", source.replace(OPENCL.prelude, "")) is not None
 
 
-class Function(NamedTuple):
+class OpenClFunction(NamedTuple):
     kernel: Any
     groups: int
     block_size: int
@@ -169,7 +169,7 @@ class OpenClDevice(Accelerator):
             )
         return source.encode()
 
-    def load(self, code: bytes, geometry: Geometry) -> Function:
+    def load(self, code: bytes, geometry: Geometry) -> OpenClFunction:
         cl = self._cl
         with self._checked(), warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             kernel = cl.Kernel(cl.Program(self._context, code.decode()).build(self._options), SYMBOL)
@@ -179,9 +179,9 @@ class OpenClDevice(Accelerator):
                 f"{self.name} has registers for {most} threads of a kernel that needs {geometry.block_size}. "
                 "Give it smaller LOCAL axes with contiguous(opts=...)."
             )
-        return Function(kernel, min(geometry.tasks, MOST_GROUPS), geometry.block_size)
+        return OpenClFunction(kernel, min(geometry.tasks, MOST_GROUPS), geometry.block_size)
 
-    def launch(self, code: Function, places: Sequence[Place], values: Sequence[int]) -> None:
+    def launch(self, code: OpenClFunction, places: Sequence[Place], values: Sequence[int]) -> None:
         kernel, groups, block_size = code
         if not groups:
             return

@@ -28,10 +28,10 @@ from treadle.kernel.ir.expression import (
     IndexValue,
     Load,
     Lookup,
+    Reduce,
     Shuffle,
     Space,
     Storage,
-    Total,
     loads,
     lookups,
     walk,
@@ -40,7 +40,7 @@ from treadle.kernel.ir.nest import Assign, Barrier, Block, For, If, Nest, writte
 from treadle.kernel.ir.stages import COPIES, THREADS, Axis, expressions_of
 from treadle.support.errors import VerificationError, verify
 from treadle.support.memory import Array
-from treadle.targets.matrix_units import Core, Layout
+from treadle.targets.matrix_units import Layout, MatrixUnit
 
 BATCH_ELEMENTS = 1 << 22
 """About how many elements of scratch the tasks that run together may have."""
@@ -69,7 +69,7 @@ def _garbage(storage: Storage, owners: int) -> Array:
 
 
 @dataclass
-class _Memory:
+class _WatchedArray:
     """A buffer's elements. Buffers that overlap share ledgers, in which an element is `width` places from `start`."""
 
     elements: Array
@@ -113,24 +113,24 @@ def _coordinates(layout: Layout, dimensions: str) -> Any:
     )
 
 
-def _multiplied(core: Core, operands: Sequence[Array]) -> list[Array]:
+def _multiplied(unit: MatrixUnit, operands: Sequence[Array]) -> list[Array]:
     """Assembles each warp's matrices from its threads' registers, and hands the result out again."""
     held = np.moveaxis(np.stack([each.astype(np.float32) for each in operands], -1), _THREAD, -2)
-    held = held.reshape(*held.shape[:-2], -1, 1 << len(core.sums.lanes), len(operands))
+    held = held.reshape(*held.shape[:-2], -1, 1 << len(unit.sums.lanes), len(operands))
     matrices = []
-    for layout, dimensions in ((core.left, "mk"), (core.right, "kn"), (core.sums, "mn")):
+    for layout, dimensions in ((unit.left, "mk"), (unit.right, "kn"), (unit.sums, "mn")):
         own, held = np.split(held, [layout.elements], -1)
-        if core.mantissa and dimensions != "mn":
-            dropped = 23 - core.mantissa
+        if unit.mantissa and dimensions != "mn":
+            dropped = 23 - unit.mantissa
             own = np.where(
                 np.isfinite(own),
                 ((own.view(np.uint32) + (1 << dropped - 1)) >> dropped << dropped).view(np.float32),
                 own,
             )
-        matrices.append(np.empty((*own.shape[:-2], *map(core.size, dimensions))))
+        matrices.append(np.empty((*own.shape[:-2], *map(unit.size, dimensions))))
         matrices[-1][_coordinates(layout, dimensions)] = own
-    result = (matrices[0] @ matrices[1] + matrices[2])[_coordinates(core.sums, "mn")]
-    result = np.moveaxis(result.reshape(*result.shape[:-3], -1, core.sums.elements), -2, _THREAD)
+    result = (matrices[0] @ matrices[1] + matrices[2])[_coordinates(unit.sums, "mn")]
+    result = np.moveaxis(result.reshape(*result.shape[:-3], -1, unit.sums.elements), -2, _THREAD)
     return list(np.moveaxis(result, -1, 0))
 
 
@@ -144,7 +144,7 @@ class _Recipe(NamedTuple):
     for_stores: list[Expr]
 
 
-class _Point:
+class _ArrayPoint:
     """Indices at some values of the counters. `values` has the expressions that have been evaluated there."""
 
     def __init__(self, counters: Counters) -> None:
@@ -187,7 +187,7 @@ class _Simulator:
         self.extents = [max(evaluate(axis.extent, self.counters), 0) for axis in nest.threads]
         self.scratch = [storage for storage in written if storage.space is not Space.GLOBAL]
         self.recipes: dict[int, _Recipe] = {}
-        self.memories: dict[Storage, _Memory] = {}
+        self.memories: dict[Storage, _WatchedArray] = {}
         self.regions = {storage: storage for storage in self.scratch}
         """One buffer that stands for all those that overlap."""
         cut = {storage: array[: storage.size] for storage, array in zip(nest.buffers, arrays)}
@@ -199,7 +199,10 @@ class _Simulator:
             threads = Ledger(size) if is_watched and self.block_size > 1 else None
             for each in group:
                 start, width = (cut[each].ctypes.data - first) // unit, each.dtype.itemsize // unit
-                self.memories[each], self.regions[each] = _Memory(cut[each], tasks, threads, start, width), group[0]
+                self.memories[each], self.regions[each] = (
+                    _WatchedArray(cut[each], tasks, threads, start, width),
+                    group[0],
+                )
 
     def run(self) -> None:
         owners = {storage: 1 if storage.space is Space.LOCAL else self.block_size for storage in self.scratch}
@@ -212,7 +215,7 @@ class _Simulator:
             for storage, count in owners.items():
                 elements = _garbage(storage, len(self.numbers) * count)
                 is_shared = storage.space is Space.LOCAL and self.block_size > 1
-                self.memories[storage] = _Memory(elements, threads=Ledger(len(elements)) if is_shared else None)
+                self.memories[storage] = _WatchedArray(elements, threads=Ledger(len(elements)) if is_shared else None)
             self.block(self.nest.body, np.arange(len(self.numbers)))
 
     def block(self, block: Block, tasks: Array) -> None:
@@ -228,12 +231,12 @@ class _Simulator:
                 case Barrier():
                     self.epochs[tasks] += 1
                 case If(guards, then, otherwise):
-                    point = self.evaluate(walk(each.value for each in lookups(guards)), _Point(counters), crew)
+                    point = self.evaluate(walk(each.value for each in lookups(guards)), _ArrayPoint(counters), crew)
                     is_taken = np.broadcast_to(np.ravel(point.holds(guards)), tasks.shape)
                     self.block(then, tasks[is_taken])
                     self.block(otherwise, tasks[~is_taken])
                 case For(axis, start, stop, body):
-                    values = self.evaluate(walk([start, stop]), _Point(counters), crew).values
+                    values = self.evaluate(walk([start, stop]), _ArrayPoint(counters), crew).values
                     starts, stops = (np.broadcast_to(np.ravel(values[end]), tasks.shape) for end in (start, stop))
                     for counter in range(starts.min(), stops.max()):
                         self.counters[axis.symbol] = counter
@@ -268,7 +271,7 @@ class _Simulator:
         everyone = _Crew(crew.tasks, recipe.threads, assign.lane.size if assign.lane else 1)
         for numbers in itertools.product(*(range(axis.size) for axis in recipe.in_turn)):
             copy = {axis.symbol: number for axis, number in zip(recipe.in_turn, numbers)}
-            point = self.evaluate(recipe.for_guards, _Point(counters | recipe.counters | copy), everyone)
+            point = self.evaluate(recipe.for_guards, _ArrayPoint(counters | recipe.counters | copy), everyone)
             crew = everyone._replace(live=point.holds(assign.guards))
             if not crew.live.any():
                 continue
@@ -278,12 +281,12 @@ class _Simulator:
                 places, values, live = np.broadcast_arrays(places, point.values[value], crew.live)
                 self.memories[storage].elements[places[live]] = values[live]
 
-    def evaluate(self, order: Sequence[Expr], point: _Point, crew: _Crew) -> _Point:
+    def evaluate(self, order: Sequence[Expr], point: _ArrayPoint, crew: _Crew) -> _ArrayPoint:
         for expr in order:
             point.values[expr] = np.asarray(self._value(expr, point, crew), expr.dtype.numpy)
         return point
 
-    def _value(self, expr: Expr, point: _Point, crew: _Crew) -> Any:
+    def _value(self, expr: Expr, point: _ArrayPoint, crew: _Crew) -> Any:
         if isinstance(expr, Apply):
             operands = [point.values[operand] for operand in expr.operands]
             return apply_elementwise(expr.op, expr.operands[0].dtype, expr.dtype, operands)
@@ -305,9 +308,9 @@ class _Simulator:
         if isinstance(expr, Fragment):
             if expr.operands not in point.products:
                 held = np.broadcast_arrays(*(self._by_thread(point.values[each], crew) for each in expr.operands))
-                point.products[expr.operands] = _multiplied(expr.core, held)
+                point.products[expr.operands] = _multiplied(expr.unit, held)
             return point.products[expr.operands][expr.number]
-        assert isinstance(expr, Total)
+        assert isinstance(expr, Reduce)
         combine: Any = FUNCTIONS[expr.combine]
         term, _ = np.broadcast_arrays(widened(point.values[expr.term]), _along(_LANE, np.arange(crew.lanes)))
         return combine.reduce(term, _LANE, term.dtype, keepdims=True)

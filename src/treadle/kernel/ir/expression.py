@@ -14,7 +14,7 @@ from treadle.ir.index import Atom, Index, Symbol, atoms, high, low
 from treadle.ir.ops import COMPARISONS, Op
 from treadle.support.interning import Interned
 from treadle.support.traversal import postorder
-from treadle.targets.matrix_units import Core
+from treadle.targets.matrix_units import MatrixUnit
 
 Guards: TypeAlias = tuple[Index, ...]
 """Conditions, each of which holds when it is not negative."""
@@ -181,7 +181,7 @@ class Apply(Expr):
         return operands[0].where(*operands[1:]) if self.op is Op.WHERE else Apply(self.op, self.dtype, operands)
 
 
-class Total(Expr):
+class Reduce(Expr):
     """`term`, combined over its stage's reduced axes. In a nest: combined across the lanes."""
 
     def __init__(self, combine: Op, term: Expr) -> None:
@@ -189,7 +189,7 @@ class Total(Expr):
         self.combine, self.term = combine, term
 
     def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
-        return Total(self.combine, operands[0])
+        return Reduce(self.combine, operands[0])
 
 
 class Shuffle(Expr):
@@ -206,12 +206,12 @@ class Shuffle(Expr):
 class Fragment(Expr):
     """In a nest: this thread's element `number` of a core's result, from its elements of left, right and sums."""
 
-    def __init__(self, core: Core, number: int, operands: tuple[Expr, ...]) -> None:
+    def __init__(self, unit: MatrixUnit, number: int, operands: tuple[Expr, ...]) -> None:
         super().__init__(dtypes.float32, operands)
-        self.core, self.number = core, number
+        self.unit, self.number = unit, number
 
     def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
-        return Fragment(self.core, self.number, operands)
+        return Fragment(self.unit, self.number, operands)
 
 
 class Lookup(Atom):

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from treadle.ir.index import Index, Symbol, high, symbols
 from treadle.ir.opt import AxisType, Opt
-from treadle.kernel.ir.expression import Expr, Guards, Load, Rewriter, Space, Storage, Total, loads, lookups, walk
+from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, loads, lookups, walk
 from treadle.support.errors import verify
-from treadle.targets.matrix_units import CoreUse
+from treadle.targets.matrix_units import UnitUse
 
 SERIAL = (AxisType.LOOP, AxisType.REDUCE)
 COPIES = (AxisType.UPCAST, AxisType.UNROLL)
@@ -79,7 +79,7 @@ def expressions_of(stores: Iterable[Store]) -> list[Expr]:
 class Stage:
     """At each point of `axes` where `guards` hold, computes all the values and then stores them.
 
-    The values may share one `Total`. It runs over the `reduced` axes, and leaves out terms where `term_guards` fail.
+    The values may share one `Reduce`. It runs over the `reduced` axes, and leaves out terms where `term_guards` fail.
     """
 
     axes: tuple[Axis, ...]
@@ -89,13 +89,13 @@ class Stage:
     term_guards: Guards = ()
     support: Guards = ()
     """Where one of these fails, the terms are the identity and the values are unread, so they may be skipped."""
-    core: CoreUse | None = None
+    unit: UnitUse | None = None
     is_only_padded: bool = True
     """The guards rule out nothing but padding, so a scratch buffer that has room for it may take it."""
 
     @functools.cached_property
-    def total(self) -> Total | None:
-        return next((expr for expr in walk(expressions_of(self.stores)) if isinstance(expr, Total)), None)
+    def reduction(self) -> Reduce | None:
+        return next((expr for expr in walk(expressions_of(self.stores)) if isinstance(expr, Reduce)), None)
 
     @functools.cached_property
     def loads(self) -> list[Load]:
@@ -215,7 +215,7 @@ def verify_kernel(kernel: Kernel) -> None:
         verify(sum(axis.type is AxisType.VECTOR for axis in stage.axes) <= 1, "a stage has two lane axes")
         known = {*kernel.variables, *(axis.symbol for axis in stage.axes)}
         verify(stage.symbols <= known, f"{set(stage.symbols - known)} are not bound")
-        totals = [expr for expr in walk(expressions_of(stage.stores)) if isinstance(expr, Total)]
+        totals = [expr for expr in walk(expressions_of(stage.stores)) if isinstance(expr, Reduce)]
         verify(len(totals) == bool(stage.reduced), "a stage needs one total exactly if it reduces")
         verify(all(each.storage in ready for each in stage.loads), "a buffer is read before it is written")
         for store in stage.stores:

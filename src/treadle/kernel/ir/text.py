@@ -16,9 +16,9 @@ from treadle.kernel.ir.expression import (
     Holds,
     IndexValue,
     Load,
+    Reduce,
     Shuffle,
     Space,
-    Total,
     lookups,
     walk,
 )
@@ -30,7 +30,7 @@ _INFIX = {
     Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<",
     Op.SHR: ">>", Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!=",
 }  # fmt: skip
-_TOTALS = {Op.ADD: "sum", Op.MUL: "product", Op.MAX: "maximum", Op.MIN: "minimum"}
+_REDUCTIONS = {Op.ADD: "sum", Op.MUL: "product", Op.MAX: "maximum", Op.MIN: "minimum"}
 
 
 class _Printer:
@@ -67,12 +67,12 @@ class _Printer:
                 return f"({self.guards(guards)})"
             case Load(storage=storage, address=address, guards=guards):
                 return f"{storage.name}[{self.index(address)}{' if ' * bool(guards)}{self.guards(guards)}]"
-            case Total(combine=combine):
-                return f"{_TOTALS[combine]}({operands[0]}{over})"
+            case Reduce(combine=combine):
+                return f"{_REDUCTIONS[combine]}({operands[0]}{over})"
             case Shuffle(mask=mask):
                 return f"shuffle({operands[0]}, {mask})"
-            case Fragment(core=core, number=number):
-                return f"{core}({', '.join(operands)})[{number}]"
+            case Fragment(unit=unit, number=number):
+                return f"{unit}({', '.join(operands)})[{number}]"
             case Apply(op=Op.CAST):
                 return f"{expr.dtype}({operands[0]})"
             case Apply(op=Op.BITCAST):
@@ -115,7 +115,7 @@ def kernel_text(kernel: Kernel) -> str:
         opened.update(stage.axes)
         lines += [f"{INDENT * (len(stage.axes) + 1)}only where {guards_text(stage.support)}"] * bool(stage.support)
         over = " over " + ", ".join(axis.name for axis in stage.axes if stage.reduces(axis))
-        over += f" on {stage.core.core}" if stage.core else ""
+        over += f" on {stage.unit.unit}" if stage.unit else ""
         over += f" if {guards_text(stage.term_guards)}" if stage.term_guards else ""
         lines += [INDENT * (len(stage.axes) + 1) + line for line in store_lines(stage.stores, stage.guards, over)]
     return "\n".join(lines)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from treadle.ir.index import Symbol, evaluate, symbols
 from treadle.ir.ops import Op
-from treadle.kernel.ir.expression import Apply, Space, Storage, Total, loads, walk
+from treadle.kernel.ir.expression import Apply, Reduce, Space, Storage, loads, walk
 from treadle.kernel.ir.stages import Axis, Kernel, expressions_of
 
 _OPERATIONS = {Op.FMA: 2, Op.CAST: 0, Op.BITCAST: 0}
@@ -21,7 +21,7 @@ def operations(kernel: Kernel, values: Mapping[Symbol, int]) -> int:
     """Each op counts once for every point of the loops that it varies along; a maths function counts as one."""
     count, shared = 0, {axis for axis in kernel.axes if len(kernel.inside(axis)) > 1}
     for stage in kernel.stages:
-        in_term = set(walk([stage.total])) if stage.total else set()
+        in_term = set(walk([stage.reduction])) if stage.reduction else set()
         for expr in walk(expressions_of(stage.stores)):
             axes = [
                 axis
@@ -29,7 +29,7 @@ def operations(kernel: Kernel, values: Mapping[Symbol, int]) -> int:
                 if (axis.symbol in expr.symbols or (axis in shared and loads([expr])))
                 and (expr in in_term or not stage.reduces(axis))
             ]
-            weight = _OPERATIONS.get(expr.op, 1) if isinstance(expr, Apply) else isinstance(expr, Total)
+            weight = _OPERATIONS.get(expr.op, 1) if isinstance(expr, Apply) else isinstance(expr, Reduce)
             count += weight * _points(axes, values)
     return count
 

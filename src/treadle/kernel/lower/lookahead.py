@@ -99,7 +99,7 @@ def _blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Iterator[tuple
     if not run:
         depth = max(_shared_depth(stage, other) for other in others)
         yield from ((each, depth, stage.axes[depth:]) for each in stage.accesses)
-    for each in loads([stage.total.term] if run and stage.total else []):
+    for each in loads([stage.reduction.term] if run and stage.reduction else []):
         serial = (axis for axis in stage.axes if axis.type in SERIAL and axis.size > 1)
         reusing = next((axis for axis in serial if axis.symbol not in each.symbols), run[0])
         depth = min(stage.axes.index(run[0]), stage.axes.index(reusing))
@@ -109,7 +109,7 @@ def _blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Iterator[tuple
 def _operations(stage: Stage, axes: Iterable[Axis]) -> int:
     """Vector operations in all iterations of `axes`. Loading two operands comes free with the first."""
     count = math.prod(-(-axis.size // LANES) if axis.type is AxisType.VECTOR else axis.size for axis in axes)
-    return count * max(cost([stage.total.term] if stage.total else expressions_of(stage.stores)) - 2, 1)
+    return count * max(cost([stage.reduction.term] if stage.reduction else expressions_of(stage.stores)) - 2, 1)
 
 
 def _counter(axes: Sequence[Axis], inner: Index = 0, count: int = 1) -> tuple[Index, int]:
@@ -139,9 +139,9 @@ def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pa
 
 
 def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Errand]:
-    assert stage.total is not None
+    assert stage.reduction is not None
     loop, period = pace
-    tile, terms = [axis for axis in stage.axes if axis.type in TILE], loads([stage.total.term])
+    tile, terms = [axis for axis in stage.axes if axis.type in TILE], loads([stage.reduction.term])
     visit, visits = _counter(run[: run.index(loop)], loop.index // period, -(-loop.size // period))
     passes = [axis for axis in stage.axes if axis.type in SERIAL and stage.reduces(axis) and axis not in run]
     for access in dict.fromkeys(each for each in stage.accesses if each not in terms):

@@ -18,11 +18,11 @@ from treadle.kernel.ir.expression import (
     Guards,
     IndexValue,
     Load,
+    Reduce,
     Rewriter,
     Shuffle,
     Space,
     Storage,
-    Total,
     cost,
     load,
     open_guards,
@@ -56,7 +56,7 @@ from treadle.kernel.lower.guards import (
 )
 from treadle.kernel.lower.lookahead import with_lookahead
 from treadle.kernel.lower.prefetch import double_buffered, prefetches
-from treadle.kernel.opts.tensor_cores import core_step
+from treadle.kernel.opts.tensor_cores import matrix_step
 
 LONGEST_CHAIN = 512
 """The most terms that are added one after another in a register. Of equal terms, these lose under 1e-5."""
@@ -70,13 +70,13 @@ LARGEST_UNROLLED_EPILOGUE = 300
 
 
 def _is_float_sum(stage: Stage) -> bool:
-    return stage.total is not None and stage.total.combine is Op.ADD and stage.total.dtype.is_float
+    return stage.reduction is not None and stage.reduction.combine is Op.ADD and stage.reduction.dtype.is_float
 
 
 def _register_run(stage: Stage) -> tuple[list[Axis], int]:
     """The innermost serial loops that accumulate in registers; and how many terms they add."""
     run: list[Axis] = []
-    summed = [axis for axis in stage.axes if stage.reduces(axis) and not (stage.core and axis.name in stage.core.names)]
+    summed = [axis for axis in stage.axes if stage.reduces(axis) and not (stage.unit and axis.name in stage.unit.names)]
     chain = math.prod(axis.size for axis in summed if axis.type is AxisType.UNROLL)
     is_long = _is_float_sum(stage) and math.prod(axis.size for axis in summed) > SHORT_SUM
     for axis in reversed([axis for axis in stage.axes if axis.type in SERIAL]):
@@ -123,7 +123,11 @@ def _with_support_as_guards(kernel: Kernel) -> Kernel:
 
 def _without_padding_terms(stage: Stage) -> Stage:
     """A convolution skips the terms in which its window is over padding, unless only some lanes have them."""
-    if stage.total is None or not _is_float_sum(stage) or getattr(term := stage.total.term, "op", None) is not Op.MUL:
+    if (
+        stage.reduction is None
+        or not _is_float_sum(stage)
+        or getattr(term := stage.reduction.term, "op", None) is not Op.MUL
+    ):
         return stage
     lanes = {axis.symbol for axis in stage.axes if axis.type in TILE and axis.type not in COPIES}
     summed = {axis.symbol for axis in stage.axes if stage.reduces(axis)}
@@ -137,7 +141,7 @@ def _without_padding_terms(stage: Stage) -> Stage:
         is_reused = bool((other.symbols - factor.symbols) & outputs)
         if isinstance(factor, Load) and is_reused and (moved := tuple(filter(is_window_edge, factor.guards))):
             plain = load(factor.storage, factor.address, (each for each in factor.guards if each not in moved))
-            stage = stage.rewritten(Rewriter(replaced={stage.total: Total(Op.ADD, plain * other)}))
+            stage = stage.rewritten(Rewriter(replaced={stage.reduction: Reduce(Op.ADD, plain * other)}))
             return replace(stage, term_guards=stage.term_guards + moved)
     return stage
 
@@ -148,7 +152,7 @@ def _whole_loop(axis: Axis, body: Block) -> For:
     return For(axis, IndexValue(0), stop.apply(Op.MAX, 1) if is_forced else stop, body)
 
 
-class _Reduction:
+class _Accumulator:
     """Lowers a stage that has a total.
 
     The innermost reduction loops, its `run`, accumulate into a tile of registers. Reduction loops further out, if there
@@ -157,8 +161,8 @@ class _Reduction:
     """
 
     def __init__(self, kernel: Kernel, stage: Stage) -> None:
-        assert stage.total is not None
-        self.stage, self.total, self.number = stage, stage.total, kernel.stages.index(stage)
+        assert stage.reduction is not None
+        self.stage, self.reduction, self.number = stage, stage.reduction, kernel.stages.index(stage)
         self.hints, self.warp = prefetches(kernel, stage), kernel.warp
         self.run = _register_run(stage)[0]
         self.around = [axis for axis in stage.axes if axis.type not in TILE and axis not in self.run]
@@ -167,7 +171,7 @@ class _Reduction:
         self.outputs = [axis for axis in self.tile if not stage.reduces(axis) or axis in self.group]
         self.held = [axis for axis in self.tile if axis.type is not AxisType.UNROLL]
         self.scratch = Space.PRIVATE if any(axis.type in THREADS for axis in self.tile) else Space.LOCAL
-        self.sums = self._buffer("sums", self.total.dtype.arithmetic, self.held, Space.REGISTER)
+        self.sums = self._buffer("sums", self.reduction.dtype.arithmetic, self.held, Space.REGISTER)
 
     def _buffer(self, name: str, dtype: DType, axes: Sequence[Axis], space: Space) -> Load:
         axes = [axis for axis in axes if axis.type not in THREADS or space is Space.LOCAL]
@@ -199,7 +203,7 @@ class _Reduction:
         return nested(0, self.stage.guards)
 
     def opening(self) -> Block:
-        return self._set(self.sums, Const(identity_of(self.total.combine, self.total.dtype)), self.held)
+        return self._set(self.sums, Const(identity_of(self.reduction.combine, self.reduction.dtype)), self.held)
 
     def closing(self) -> Block:
         return bounded_loops([], self.outputs, self.stage.guards, self._finished)
@@ -209,7 +213,7 @@ class _Reduction:
         return flatten([axis.index for axis in self.group], [axis.size for axis in self.group])
 
     def _by_shuffles(self, own: Load, count: int) -> tuple[Block, Load]:
-        combine = self.total.combine
+        combine = self.reduction.combine
         block: Block = ()
         for step in range(min(count, self.warp).bit_length() - 1):
             block += self._set(own, own.apply(combine, Shuffle(own, 1 << step)), self.outputs)
@@ -243,18 +247,18 @@ class _Reduction:
             has_partner = (count - half - 1 - member,)
             pair = (load(row.storage, row.address + shift, has_partner) for shift in (0, half))
             block += (
-                *self._set(row, next(pair).apply(self.total.combine, *pair), self.outputs, has_partner),
+                *self._set(row, next(pair).apply(self.reduction.combine, *pair), self.outputs, has_partner),
                 Barrier(),
             )
             count = half
         return block, Load(row.storage, row.address - member, ())
 
     def _finished(self, guards: Guards) -> Block:
-        combine, result = self.total.combine, self.sums
+        combine, result = self.reduction.combine, self.sums
         block: Block = ()
         if self.held != self.outputs:
             result = self._buffer("across", result.dtype, self.outputs, Space.REGISTER)
-            block += self._set(result, Total(combine, self.sums), self.held)
+            block += self._set(result, Reduce(combine, self.sums), self.held)
         if self.group:
             sharing, result = self._across_group(result)
             block += sharing
@@ -284,13 +288,13 @@ class _Reduction:
         lanes = [axis for axis in self.outputs if axis.type not in COPIES]
 
         def update(output_guards: Guards, term_guards: Guards) -> Block:
-            term = masking(output_guards + term_guards)(self.total.term).cast(self.sums.dtype)
-            if self.stage.core:
-                return (core_step(self.stage, self.tile, term, self.sums, term_guards),)
+            term = masking(output_guards + term_guards)(self.reduction.term).cast(self.sums.dtype)
+            if self.stage.unit:
+                return (matrix_step(self.stage, self.tile, term, self.sums, term_guards),)
             if _is_float_sum(self.stage) and getattr(term, "op", None) is Op.MUL:
                 value = term.operands[0].apply(Op.FMA, term.operands[1], self.sums)
             else:
-                value = self.sums.apply(self.total.combine, term)
+                value = self.sums.apply(self.reduction.combine, term)
             # Copies that lie wholly in the padding are left out.
             constant = (guard for guard in output_guards if symbols(guard) <= {axis.symbol for axis in self.outputs})
             needed = open_guards(at_corner(guard, lanes, is_best=True) for guard in constant)
@@ -303,7 +307,7 @@ class _Reduction:
 
     def _epilogue(self, result: Load, guards: Guards) -> Block:
         def stores_of(value: Load) -> list[Store]:
-            rewriter = Rewriter(replaced={self.total: value.cast(self.total.dtype)})
+            rewriter = Rewriter(replaced={self.reduction: value.cast(self.reduction.dtype)})
             return [store.rewritten(rewriter) for store in self.stage.stores]
 
         copies = [axis for axis in self.outputs if axis.type in COPIES]
@@ -359,16 +363,16 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
     for axis, members in branches(stages, depth):
         stage = members[0]
         if axis is not None:
-            open_here = [_Reduction(kernel, each) for each in members if _register_run(each)[0][:1] == [axis]]
+            open_here = [_Accumulator(kernel, each) for each in members if _register_run(each)[0][:1] == [axis]]
             parts += [each.opening() for each in open_here]
             body = _lower_stages(kernel, members, depth + 1, is_repeated=True)
             parts.append((_whole_loop(axis, (*body, Barrier()) if axis.is_fenced else body),))
             parts += [each.closing() for each in open_here]
-        elif stage.total is None:
+        elif stage.reduction is None:
             block = plain_stores(stage.axes[depth:], stage.stores, stage.guards, stage.is_only_padded)
             parts.append(with_lookahead(block, kernel, stage))
         else:
-            reduction = _Reduction(kernel, stage)
+            reduction = _Accumulator(kernel, stage)
             parts.append(with_lookahead(reduction.lowered(depth), kernel, stage, reduction.run))
     has_threads = any(axis.type in THREADS for axis in kernel.axes)
     return _synchronised(parts, is_repeated) if has_threads else sum(parts, ())

@@ -36,7 +36,7 @@ def _streams(stage: Stage) -> list[Prefetch]:
     lane, everything = stage.axes[-1], {axis.symbol for axis in stage.axes if axis.size > 1}
     return [
         Prefetch(each.storage, each.address + STREAM_DISTANCE_BYTES // each.dtype.itemsize)
-        for each in loads([stage.total] if stage.total else [])
+        for each in loads([stage.reduction] if stage.reduction else [])
         if is_large(each.storage) and everything <= each.symbols and stride(each.address, lane.symbol) == 1
         if stage.reduces(lane) and not lookups([each.address])
     ]
@@ -56,7 +56,7 @@ def prefetches(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
 def _fetched_ahead(kernel: Kernel, stage: Stage) -> Axis | None:
     """The reduction loop in each iteration of which a block's threads copy one tile from tensors to shared memory."""
     loops = [axis for axis in stage.axes if axis.type not in TILE]
-    is_copy = stage.total is None and len(stage.stores) == 1 and stage.stores[0].storage.space is Space.LOCAL
+    is_copy = stage.reduction is None and len(stage.stores) == 1 and stage.stores[0].storage.space is Space.LOCAL
     if not (is_copy and loops and any(axis.type in THREADS for axis in stage.axes)):
         return None
     is_shared = loops[-1].type is AxisType.REDUCE and len(kernel.inside(loops[-1])) > 1

@@ -17,7 +17,7 @@ from treadle.kernel.lower.guards import at_corner
 from treadle.kernel.lower.lowering import lower
 from treadle.kernel.opts.refusal import Refusal, demand
 from treadle.kernel.opts.staging import stage_operand
-from treadle.kernel.opts.tensor_cores import use_core
+from treadle.kernel.opts.tensor_cores import use_matrix_unit
 from treadle.support.errors import KernelOptError
 from treadle.targets.target import Target
 
@@ -186,7 +186,7 @@ def _pad(kernel: Kernel, axis: Axis, multiple: Any, target: Target) -> Kernel:
 
 def _check_limits(kernel: Kernel, target: Target) -> None:
     for stage in kernel.stages:
-        covered = stage.core.names if stage.core else ()
+        covered = stage.unit.names if stage.unit else ()
         lanes = [axis.name for axis in stage.axes if axis.type is AxisType.VECTOR]
         demand(len(lanes) <= 1, f"a stage has one VECTOR axis at most, and this would give it {' and '.join(lanes)}.")
         copies = math.prod(axis.size for axis in stage.axes if axis.type in COPIES and axis.name not in covered)
@@ -215,7 +215,7 @@ def apply_opt(kernel: Kernel, opt: Opt, target: Target) -> Kernel:
     try:
         demand(isinstance(opt.op, OptOps), "its op is not one of OptOps.")
         if opt.op is OptOps.TC:
-            changed = use_core(kernel, opt.axis, opt.arg, target)
+            changed = use_matrix_unit(kernel, opt.axis, opt.arg, target)
         else:
             changed = _TRANSFORMS[opt.op](kernel, _find_axis(kernel, opt.axis), opt.arg, target)
     except Refusal as reason:

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.ir.index import Index, flatten, substitute, symbols
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Expr, Guards, Load, Rewriter, Space, Storage, Total, load, open_guards, walk
+from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, load, open_guards, walk
 from treadle.kernel.ir.reindex import merged
 from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, expressions_of
 from treadle.kernel.opts.refusal import demand
@@ -20,20 +20,20 @@ BANK_PADDING_BYTES = 16
 """Added to each row in shared memory, so that the rows of a column lie in different banks."""
 
 
-def _enclosing_total(stage: Stage, place: Axis) -> Total | None:
+def _enclosing_reduction(stage: Stage, place: Axis) -> Reduce | None:
     """The stage's total, if `place` is inside its loops. Only its term is computed there, and the epilogue later."""
-    return stage.total if any(map(stage.reduces, stage.axes[: stage.axes.index(place) + 1])) else None
+    return stage.reduction if any(map(stage.reduces, stage.axes[: stage.axes.index(place) + 1])) else None
 
 
 def _staged_values(stage: Stage, place: Axis, operand: Storage, written: Iterable[Storage]) -> list[Expr]:
     """The largest expressions around each load of `operand` that vary along no other axis than it does."""
-    total, unsettled = _enclosing_total(stage, place), set(written)
+    total, unsettled = _enclosing_reduction(stage, place), set(written)
     roots = expressions_of(stage.stores) if total is None else [total.term]
     axes = {axis.symbol for axis in stage.axes}
     is_movable: dict[Expr, bool] = {}
     candidates: dict[Expr, None] = {}
     for expr in walk(roots):
-        is_barred = isinstance(expr, Total) or (isinstance(expr, Load) and expr.storage in unsettled)
+        is_barred = isinstance(expr, Reduce) or (isinstance(expr, Load) and expr.storage in unsettled)
         is_movable[expr] = not is_barred and all(is_movable[each] for each in expr.operands)
         is_source = isinstance(expr, Load) and expr.storage is operand
         wraps = any(each in candidates and expr.symbols & axes <= each.symbols for each in expr.operands)
@@ -65,8 +65,8 @@ def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target
     values: dict[Any, Index] = {axis.symbol: 0 for axis in reader.axes[depth:]}
     values |= {old.symbol: new.index for old, new in zip(used, own)}
     # The epilogue runs even where there are no terms.
-    after = postorder(expressions_of(reader.stores), lambda expr: () if expr is reader.total else expr.operands)
-    term_guards = () if value in after and _enclosing_total(reader, place) is None else reader.term_guards
+    after = postorder(expressions_of(reader.stores), lambda expr: () if expr is reader.reduction else expr.operands)
+    term_guards = () if value in after and _enclosing_reduction(reader, place) is None else reader.term_guards
     guards: Guards = open_guards(substitute(guard, values) for guard in reader.guards + term_guards)
     guards = tuple(guard for guard in guards if symbols(guard) & {*value.symbols, *(axis.symbol for axis in own)})
     count = sum(storage.space is Space.LOCAL for storage in kernel.written)
@@ -92,7 +92,7 @@ def stage_operand(kernel: Kernel, axis: Axis, name: Any, target: Target) -> Kern
         filler, replaced[value] = _stage_value(kernel, reader, axis, value, target)
         first = kernel.stages.index(kernel.inside(axis)[0])
         kernel = kernel.with_stages([*kernel.stages[:first], filler, *kernel.stages[first:]])
-    if (total := _enclosing_total(reader, axis)) is not None:
+    if (total := _enclosing_reduction(reader, axis)) is not None:
         replaced = {total: Rewriter(replaced=replaced)(total)}
     staged = reader.rewritten(Rewriter(replaced=replaced))
     kernel = kernel.with_stages(staged if stage is reader else stage for stage in kernel.stages)

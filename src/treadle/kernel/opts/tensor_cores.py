@@ -16,7 +16,7 @@ from treadle.kernel.ir.nest import Assign
 from treadle.kernel.ir.reindex import padded
 from treadle.kernel.ir.stages import TILE, Axis, Kernel, Stage, Store
 from treadle.kernel.opts.refusal import Refusal, demand
-from treadle.targets.matrix_units import Core, CoreUse, Layout, Piece, pieces_of
+from treadle.targets.matrix_units import Layout, MatrixUnit, Piece, UnitUse, pieces_of
 from treadle.targets.target import Target
 
 
@@ -31,7 +31,7 @@ def factors_of(term: Expr) -> tuple[Expr, ...]:
     return tuple(map(narrowest, product.operands)) if isinstance(product, Apply) and product.op is Op.MUL else ()
 
 
-class Choice(NamedTuple):
+class AxisChoice(NamedTuple):
     """A stage's place, which of its factors is the core's left one, and the axes that become m, n and k."""
 
     place: int
@@ -39,15 +39,15 @@ class Choice(NamedTuple):
     axes: tuple[Axis, ...]
 
 
-def choices(kernel: Kernel, place: int, core: Core, level: int) -> Iterator[Choice]:
+def choices(kernel: Kernel, place: int, unit: MatrixUnit, level: int) -> Iterator[AxisChoice]:
     """Inner axes come first. It refuses if there is none."""
     stage = kernel.stages[place]
-    assert stage.total is not None
-    factors = factors_of(stage.total.term)
-    demand(factors and stage.total.combine is Op.ADD, "the reduction is not a sum of products.")
+    assert stage.reduction is not None
+    factors = factors_of(stage.reduction.term)
+    demand(factors and stage.reduction.combine is Op.ADD, "the reduction is not a sum of products.")
     demand(not any(axis.type is AxisType.WARP for axis in stage.axes), "the reduction is on a core already.")
-    is_typed = stage.total.dtype is dtypes.float32 and all(each.dtype is core.dtype for each in factors)
-    demand(is_typed, f"it multiplies {factors[0].dtype} by {factors[1].dtype}, and {core} takes {core.dtype}.")
+    is_typed = stage.reduction.dtype is dtypes.float32 and all(each.dtype is unit.dtype for each in factors)
+    demand(is_typed, f"it multiplies {factors[0].dtype} by {factors[1].dtype}, and {unit} takes {unit.dtype}.")
     own = [
         axis
         for axis in reversed(stage.axes)
@@ -62,13 +62,15 @@ def choices(kernel: Kernel, place: int, core: Core, level: int) -> Iterator[Choi
     demand(
         all(sides) and summed, "it needs a reduction axis, and an axis of its own that each factor alone varies along."
     )
-    sizes = [core.size(dimension) for dimension in "mnk"]
+    sizes = [unit.size(dimension) for dimension in "mnk"]
 
     def fits(axis: Axis, size: int) -> bool:
         return axis.extent % size == 0 or (level == 2 and axis.size + -axis.size % size < 4 * axis.size)
 
     every = (
-        Choice(place, left, axes) for left in (0, 1) for axes in itertools.product(sides[left], sides[1 - left], summed)
+        AxisChoice(place, left, axes)
+        for left in (0, 1)
+        for axes in itertools.product(sides[left], sides[1 - left], summed)
     )
     found = [choice for choice in every if all(map(fits, choice.axes, sizes))]
     demand(
@@ -78,17 +80,17 @@ def choices(kernel: Kernel, place: int, core: Core, level: int) -> Iterator[Choi
     return iter(found)
 
 
-def _tiled(kernel: Kernel, core: Core, choice: Choice, is_used: bool) -> Kernel:
+def _tiled(kernel: Kernel, unit: MatrixUnit, choice: AxisChoice, is_used: bool) -> Kernel:
     places = [kernel.stages[choice.place].axes.index(axis) for axis in choice.axes]
     for dimension, place in zip("mnk", places):
-        if (axis := kernel.stages[choice.place].axes[place]).extent % core.size(dimension) != 0:
-            kernel = padded(kernel, axis, core.size(dimension))
+        if (axis := kernel.stages[choice.place].axes[place]).extent % unit.size(dimension) != 0:
+            kernel = padded(kernel, axis, unit.size(dimension))
     stage = kernel.stages[choice.place]
     wholes = {dimension: stage.axes[place] for dimension, place in zip("mnk", places)}
     roles = [
-        *((piece, AxisType.WARP) for piece in pieces_of(core.sums.lanes)),
-        *((piece, AxisType.UPCAST) for piece in pieces_of(core.sums.registers)),
-        (Piece("k", 0, core.size("k").bit_length() - 1), AxisType.UNROLL),
+        *((piece, AxisType.WARP) for piece in pieces_of(unit.sums.lanes)),
+        *((piece, AxisType.UPCAST) for piece in pieces_of(unit.sums.registers)),
+        (Piece("k", 0, unit.size("k").bit_length() - 1), AxisType.UNROLL),
     ]
     own = {
         piece: Axis(
@@ -99,69 +101,72 @@ def _tiled(kernel: Kernel, core: Core, choice: Choice, is_used: bool) -> Kernel:
         for piece, role in roles
     }
     for dimension, whole in wholes.items():
-        rest = replace(whole, extent=whole.extent // core.size(dimension))
+        rest = replace(whole, extent=whole.extent // unit.size(dimension))
         inside = combination(
             (axis.index, 1 << piece.low) for piece, axis in own.items() if piece.dimension == dimension
         )
-        stage = stage.reindexed([whole], [rest], {whole.symbol: rest.index * core.size(dimension) + inside})
+        stage = stage.reindexed([whole], [rest], {whole.symbol: rest.index * unit.size(dimension) + inside})
     stage = replace(
         stage,
         axes=tuple(sorted([*stage.axes, *own.values()], key=lambda axis: axis.depth)),
         reduced=stage.reduced | {axis.name for piece, axis in own.items() if piece.dimension == "k"},
-        core=CoreUse(core, tuple((axis.name, piece) for piece, axis in own.items()), choice.left) if is_used else None,
+        unit=UnitUse(unit, tuple((axis.name, piece) for piece, axis in own.items()), choice.left) if is_used else None,
     )
     return kernel.with_stages(stage if place == choice.place else each for place, each in enumerate(kernel.stages))
 
 
-def use_core(kernel: Kernel, number: Any, arg: Any, target: Target) -> Kernel:
+def use_matrix_unit(kernel: Kernel, number: Any, arg: Any, target: Target) -> Kernel:
     """`number` picks among the choices of axes, over the reductions in order. Each core is tried in turn."""
     is_well_formed = isinstance(arg, tuple) and len(arg) in (3, 4) and all(type(each) is int for each in arg)
     demand(is_well_formed, f"the argument must be (core, level, mode) or (core, level, mode, reduction), got {arg!r}.")
     wanted, level, mode, *which = arg
     demand(type(number) is int and number >= 0, f"its axis must be the number of a choice, from 0 on, got {number!r}.")
-    demand(target.cores, f"the target {target.name} has no tensor cores.")
-    demand(-1 <= wanted < len(target.cores), f"the core must be -1 or the number of one of {list(target.cores)}.")
+    demand(target.matrix_units, f"the target {target.name} has no tensor cores.")
+    demand(
+        -1 <= wanted < len(target.matrix_units),
+        f"the core must be -1 or the number of one of {list(target.matrix_units)}.",
+    )
     demand(level in (0, 1, 2) and mode in (1, 2), "the level must be 0, 1 or 2, and the mode 1 or 2.")
-    places = [place for place, stage in enumerate(kernel.stages) if stage.total]
+    places = [place for place, stage in enumerate(kernel.stages) if stage.reduction]
     demand(places, "the kernel has no reduction.")
     demand(all(0 <= each < len(places) for each in which), f"the reduction must be from 0 to {len(places) - 1}.")
     reasons: list[str] = []
-    for core in target.cores if wanted < 0 else target.cores[wanted : wanted + 1]:
-        found: list[Choice] = []
+    for unit in target.matrix_units if wanted < 0 else target.matrix_units[wanted : wanted + 1]:
+        found: list[AxisChoice] = []
         for place in [places[each] for each in which] or places:
             try:
-                found += choices(kernel, place, core, level)
+                found += choices(kernel, place, unit, level)
             except Refusal as reason:
                 reasons.append(str(reason))
         if number < len(found):
-            return _tiled(kernel, core, found[number], is_used=mode == 1)
-        reasons += [f"{core} has {len(found)} choices of axes."] * bool(found)
+            return _tiled(kernel, unit, found[number], is_used=mode == 1)
+        reasons += [f"{unit} has {len(found)} choices of axes."] * bool(found)
     raise Refusal(" ".join(dict.fromkeys(reasons)))
 
 
-def core_step(stage: Stage, tile: Sequence[Axis], term: Expr, sums: Load, term_guards: Guards) -> Assign:
+def matrix_step(stage: Stage, tile: Sequence[Axis], term: Expr, sums: Load, term_guards: Guards) -> Assign:
     """One instruction for each copy of the core's tile. Both operands are zero where a term is left out."""
-    assert stage.core is not None
-    core, by_name = stage.core.core, {axis.name: axis for axis in tile}
-    lane = Axis("lane", 1 << len(core.sums.lanes), AxisType.WARP)
+    assert stage.unit is not None
+    unit, by_name = stage.unit.unit, {axis.name: axis for axis in tile}
+    lane = Axis("lane", 1 << len(unit.sums.lanes), AxisType.WARP)
 
     def at(layout: Layout, register: int) -> dict[Any, Index]:
-        assert stage.core is not None
+        assert stage.unit is not None
         bits = layout.bits(lane.index, register)
         return {
             by_name[name].symbol: combination((bits.get((dimension, low + bit), 0), 1 << bit) for bit in range(width))
-            for name, (dimension, low, width) in stage.core.pieces
+            for name, (dimension, low, width) in stage.unit.pieces
         }
 
-    factors, operands = factors_of(term)[:: 1 - 2 * stage.core.left], []
-    for factor, layout in zip(factors, (core.left, core.right)):
+    factors, operands = factors_of(term)[:: 1 - 2 * stage.unit.left], []
+    for factor, layout in zip(factors, (unit.left, unit.right)):
         value = holds(term_guards).where(factor, 0)
         operands += [Rewriter(at(layout, register))(value) for register in range(layout.elements)]
-    addresses = [substitute(sums.address, at(core.sums, register)) for register in range(core.sums.elements)]
+    addresses = [substitute(sums.address, at(unit.sums, register)) for register in range(unit.sums.elements)]
     operands += [Load(sums.storage, address, ()) for address in addresses]
     stores = (
-        Store(sums.storage, address, Fragment(core, number, tuple(operands)))
+        Store(sums.storage, address, Fragment(unit, number, tuple(operands)))
         for number, address in enumerate(addresses)
     )
-    others = [axis for axis in tile if axis.name not in stage.core.names]
+    others = [axis for axis in tile if axis.name not in stage.unit.names]
     return Assign(tuple(sorted([*others, lane], key=lambda axis: axis.depth)), tuple(stores))

@@ -17,7 +17,7 @@ from treadle.kernel.tuning.threads import BLOCK_THREADS, by_stride, power_above,
 from treadle.kernel.tuning.tiles import Contraction, as_contraction
 from treadle.kernel.tuning.tuner import Tuner
 from treadle.support.errors import KernelOptError
-from treadle.targets.matrix_units import Core
+from treadle.targets.matrix_units import MatrixUnit
 from treadle.targets.target import WARP, Target
 
 SIDES = (128, 64, 32)
@@ -31,26 +31,26 @@ CHAIN_ROWS = (64, 32, 16)
 CHAIN_THREADS = 128
 
 
-def _core_for(contraction: Contraction, target: Target) -> Core | None:
-    assert contraction.stage.total is not None
-    dtypes = {factor.dtype for factor in factors_of(contraction.stage.total.term)}
-    return next((core for core in target.cores if dtypes == {core.dtype}), None)
+def _unit_for(contraction: Contraction, target: Target) -> MatrixUnit | None:
+    assert contraction.stage.reduction is not None
+    dtypes = {factor.dtype for factor in factors_of(contraction.stage.reduction.term)}
+    return next((unit for unit in target.matrix_units if dtypes == {unit.dtype}), None)
 
 
 def _longest(axes: list[Axis]) -> Axis:
     return max(reversed(axes), key=lambda axis: axis.size)
 
 
-def _on_core(tuner: Tuner, place: int, core: Core, names: list[str], threads: int) -> None:
+def _on_matrix_unit(tuner: Tuner, place: int, unit: MatrixUnit, names: list[str], threads: int) -> None:
     kernel = tuner.kernel
     place %= len(kernel.stages)
-    options = [[axis.name for axis in choice.axes] for choice in choices(kernel, place, core, 1)]
-    reduction = sum(stage.total is not None for stage in kernel.stages[:place])
-    tuner.apply(OptOps.TC, options.index(names), (tuner.target.cores.index(core), 1, 1, reduction))
+    options = [[axis.name for axis in choice.axes] for choice in choices(kernel, place, unit, 1)]
+    reduction = sum(stage.reduction is not None for stage in kernel.stages[:place])
+    tuner.apply(OptOps.TC, options.index(names), (tuner.target.matrix_units.index(unit), 1, 1, reduction))
     warps = dict.fromkeys(names[:2], 1)
     for _ in range((threads // WARP).bit_length() - 1):
         # Warps divide the longer side, so that each loads as few fragments as can be.
-        sides = {name: tuner[name].size // warps[name] * core.size(side) for name, side in zip(warps, "mn")}
+        sides = {name: tuner[name].size // warps[name] * unit.size(side) for name, side in zip(warps, "mn")}
         if divisible := [name for name in warps if tuner[name].size > warps[name]]:
             warps[max(divisible, key=sides.__getitem__)] *= 2
     for name, count in warps.items():
@@ -75,7 +75,7 @@ def _on_threads(tuner: Tuner, names: list[str], threads: int) -> None:
 def _tile_product(
     tuner: Tuner, place: int, contraction: Contraction, side: int, threads: int, is_chained: bool
 ) -> None:
-    stage, core = contraction.stage, _core_for(contraction, tuner.target)
+    stage, unit = contraction.stage, _unit_for(contraction, tuner.target)
     # The columns are the side along which the result is contiguous.
     factors = sorted(
         contraction.factors, key=lambda each: stride(stage.stores[0].address, _longest(each.own).symbol) == 1
@@ -84,11 +84,11 @@ def _tile_product(
     depth = (
         WHOLE_DEPTH
         if is_chained and axes[2].size <= WHOLE_DEPTH
-        else DEPTH_BYTES // (core.dtype.itemsize if core else 4)
+        else DEPTH_BYTES // (unit.dtype.itemsize if unit else 4)
     )
     sizes = [min(most, power_above(axis.size)) for axis, most in zip(axes, (side, side, depth))]
-    if core and any(size < core.size(dimension) for size, dimension in zip(sizes, "mnk")):
-        core = None
+    if unit and any(size < unit.size(dimension) for size, dimension in zip(sizes, "mnk")):
+        unit = None
     names = [
         (tuner.split(axis.name, size, axis.type if axis == axes[2] else AxisType.LOOP) or [axis.name])[0]
         for axis, size in zip(axes, sizes)
@@ -103,7 +103,7 @@ def _tile_product(
     for factor, axis, name in zip(factors, axes, names):
         if factor.is_operand:
             # A core reads either layout, so the copy keeps the tensor's. Threads read their runs along the rows.
-            is_along_terms = core is not None and by_stride(factor.source, [axis, axes[2]])[0] == axes[2]
+            is_along_terms = unit is not None and by_stride(factor.source, [axis, axes[2]])[0] == axes[2]
             inner = [name, names[2]] if is_along_terms else [names[2], name]
             free = [each for each in outer if len(tuner.kernel.inside(tuner[each])) == 1]
             tuner.reorder([*free, *(each for each in names if each not in inner), *inner])
@@ -113,8 +113,8 @@ def _tile_product(
             tuner.apply(OptOps.STAGE, at, factor.source.storage.name)
             for added in range(len(tuner.kernel.stages) - count):
                 spread_copy(tuner, first + added, threads)
-    if core:
-        _on_core(tuner, place, core, names, threads)
+    if unit:
+        _on_matrix_unit(tuner, place, unit, names, threads)
     else:
         _on_threads(tuner, names, threads)
 
@@ -150,7 +150,7 @@ def _schedule_stages(tuner: Tuner) -> None:
         spread(tuner, place, min(BLOCK_THREADS, tuner.target.block_threads))
 
 
-def _plans(kernel: Kernel, target: Target) -> Iterator[Callable[[Tuner], None]]:
+def _heuristics(kernel: Kernel, target: Target) -> Iterator[Callable[[Tuner], None]]:
     grid = [axis for axis in kernel.axes if axis.type is AxisType.GLOBAL]
     if axis := row_axis(kernel):
         yield from (functools.partial(_schedule_chain, axis, rows) for rows in CHAIN_ROWS if rows < 2 * axis.size)
@@ -172,7 +172,7 @@ def _plans(kernel: Kernel, target: Target) -> Iterator[Callable[[Tuner], None]]:
 
 def block_schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     """Those that fit the target's limits, the likeliest to be fast first. One thread to a block always fits."""
-    for plan in _plans(kernel, target):
+    for plan in _heuristics(kernel, target):
         try:
             plan(tuner := Tuner(kernel, target))
             yield apply_opts(tuner.kernel, (), target)

@@ -23,9 +23,9 @@ def row_axis(kernel: Kernel) -> Axis | None:
     shared = [axis for axis in kernel.axes if len(kernel.inside(axis)) == len(kernel.stages) > 1]
     found = []
     for stage in kernel.stages:
-        if stage.total and getattr(stage.total.term, "op", None) is Op.MUL:
+        if stage.reduction and getattr(stage.reduction.term, "op", None) is Op.MUL:
             own = {axis.symbol for axis in stage.axes if len(kernel.inside(axis)) == 1}
-            matrices = [factor for factor in stage.total.term.operands if len(own) > 1 and own <= factor.symbols]
+            matrices = [factor for factor in stage.reduction.term.operands if len(own) > 1 and own <= factor.symbols]
             matrices = [
                 factor for factor in matrices if {each.storage for each in loads([factor])} <= {*kernel.buffers}
             ]

@@ -27,7 +27,7 @@ from treadle.kernel.tuning.tiles import (
     ISSUE_WIDTH,
     TILE_CYCLES,
     Contraction,
-    Factor,
+    Multiplicand,
     Tile,
     is_strided,
     left_packing_cycles,
@@ -55,7 +55,7 @@ class Blocks(NamedTuple):
     terms: int
 
 
-class _Blocking:
+class _CacheBlocking:
     """The ways to divide a contraction with a given tile among the caches and the threads."""
 
     def __init__(self, contraction: Contraction, tile: Tile, threads: int, target: Target) -> None:
@@ -74,7 +74,7 @@ class _Blocking:
         self.misses = right.nbytes > target.l2_bytes and step >= PREFETCHED_RUN_BYTES
         self.left_packing = left_packing_cycles(left, contraction.summed, target)
 
-    def _reading_cycles(self, factor: Factor, nbytes: int) -> float:
+    def _reading_cycles(self, factor: Multiplicand, nbytes: int) -> float:
         """A large factor comes from beyond the core's caches, and about half of that time is hidden."""
         is_far = factor.nbytes // volume(self.contraction.batch) > self.target.l2_bytes // 4
         return is_far * nbytes / (2 * MEMORY_BYTES_PER_CYCLE)
@@ -146,7 +146,7 @@ def _taps_outermost(tuner: Tuner, terms: list[str]) -> list[str]:
     return taps + others if others and tuner[others[-1]].size > tuner[terms[-1]].size else terms
 
 
-def _stage(tuner: Tuner, place: str, factor: Factor) -> None:
+def _stage(tuner: Tuner, place: str, factor: Multiplicand) -> None:
     count = len(tuner.kernel.stages)
     first = tuner.kernel.stages.index(tuner.kernel.inside(tuner[place])[0])
     tuner.apply(OptOps.STAGE, place, factor.source.storage.name)
@@ -154,7 +154,7 @@ def _stage(tuner: Tuner, place: str, factor: Factor) -> None:
         tile_copy(tuner, first + added)
 
 
-def outermost_place(tuner: Tuner, place: str, factor: Factor) -> str:
+def outermost_place(tuner: Tuner, place: str, factor: Multiplicand) -> str:
     """A factor that is the same for every block of a staged row is packed once, outside the loop over the blocks."""
     path = tuner.kernel.inside(tuner[place])[-1].axes
     path = path[: path.index(tuner[place]) + 1]
@@ -176,7 +176,7 @@ def _split_tile(tuner: Tuner, tile: Tile) -> list[str]:
 
 def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile, threads: int) -> None:
     left, right, lane, column_axis = tile.left, tile.right, tile.lane, tile.column_axis
-    blocks = _Blocking(contraction, tile, threads, tuner.target).best()
+    blocks = _CacheBlocking(contraction, tile, threads, tuner.target).best()
     tuner.pad(column_axis.name, blocks.panels * tile.columns * (tile.width if column_axis is lane else 1))
     tuner.pad(left.own[0].name, blocks.strips * (tile.rows if left.own[0] is tile.row_axis else 1))
     copies = _split_tile(tuner, tile)
@@ -230,7 +230,7 @@ def best_tiles(contraction: Contraction, target: Target, threads: int = 1) -> li
 
     if len(close := [*itertools.takewhile(is_close, tiles[:MOST_BLOCKED])]) > 1:
         tiles[: len(close)] = sorted(
-            close, key=lambda tile: _Blocking(contraction, tile, threads, target).best().cycles
+            close, key=lambda tile: _CacheBlocking(contraction, tile, threads, target).best().cycles
         )
     kinds: dict[tuple[object, ...], Tile] = {}
     for tile in tiles:

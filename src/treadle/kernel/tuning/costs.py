@@ -75,7 +75,7 @@ def compute_cycles(roots: Sequence[Expr], lane: Axis | None, width: int, others:
 
 def epilogue_of(stage: Stage) -> list[Expr]:
     """The stage's expressions, without the terms of its total."""
-    rewriter = Rewriter(replaced={stage.total: const(0, stage.total.dtype)} if stage.total else {})
+    rewriter = Rewriter(replaced={stage.reduction: const(0, stage.reduction.dtype)} if stage.reduction else {})
     return [rewriter(expr) for expr in expressions_of(stage.stores)]
 
 

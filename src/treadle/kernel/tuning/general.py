@@ -53,8 +53,8 @@ def _cycles(stage: Stage, lane: Axis | None, own: Sequence[Axis], target: Target
         cycles = volume(outputs) * (ACROSS_LANES + store_cycles(stage, None, 1))
     else:
         cycles = volume(outputs) * share * store_cycles(stage, lane, width, own)
-    if stage.total:
-        cycles += volume(stage.axes) * share * (0.5 + compute_cycles([stage.total.term], lane, width, own))
+    if stage.reduction:
+        cycles += volume(stage.axes) * share * (0.5 + compute_cycles([stage.reduction.term], lane, width, own))
     return cycles
 
 
@@ -155,7 +155,7 @@ def tile_stage(tuner: Tuner, place: int) -> None:
     width = width_for(lane, _lanes(stage, tuner.target))
     if _transpose(tuner, stage, lane, width, own):
         tuner.take(lane.name, width, AxisType.VECTOR)
-    elif stage.total is None:
+    elif stage.reduction is None:
         # A long chain of dependent steps fills the core's queues before the next iteration can start beside it.
         is_long = LONG_CHAIN <= cost(expressions_of(stage.stores)) < LARGEST_BODY // 4
         is_long &= all(stride(address, lane.symbol) in (0, 1) for address in _addresses(stage))
@@ -163,7 +163,7 @@ def tile_stage(tuner: Tuner, place: int) -> None:
         # A vector of just the axis's length is moved in pieces, which is quicker than under a mask.
         tuner.take(lane.name, min(width, lane.size) if isinstance(lane.extent, int) else width, AxisType.VECTOR)
     else:
-        _tile_reduction(tuner, stage, stage.total.term, lane, own)
+        _tile_reduction(tuner, stage, stage.reduction.term, lane, own)
 
 
 def tile_copy(tuner: Tuner, place: int) -> None:
@@ -181,19 +181,21 @@ def _stream_rows(tuner: Tuner, is_threaded: bool) -> bool:
     """Column sums walk a few whole rows at a time, since a walk down each column would defeat the prefetcher."""
     stage, target = tuner.kernel.stages[0], tuner.target
     serial, lane = [axis for axis in stage.axes if axis.type in SERIAL], stage.axes[-1]
-    if stage.total is None or len(serial) < 2 or lane.type is not AxisType.VECTOR or stage.reduces(lane):
+    if stage.reduction is None or len(serial) < 2 or lane.type is not AxisType.VECTOR or stage.reduces(lane):
         return False
     *outer, columns, rows = serial
     if stage.reduces(columns) or not stage.reduces(rows) or rows.size < 4 * STREAMS or columns.size < 2:
         return False
-    steps = [abs(stride(each.address, rows.symbol) or 0) * each.dtype.itemsize for each in loads([stage.total.term])]
+    steps = [
+        abs(stride(each.address, rows.symbol) or 0) * each.dtype.itemsize for each in loads([stage.reduction.term])
+    ]
     if max(steps, default=0) < PREFETCHED_RUN_BYTES or max(steps) * rows.size <= target.l2_bytes // 2:
         return False
     blocks = pieces(target.threads, volume(outer)) if is_threaded else 1
     most = (
         target.l1_bytes
         // 2
-        // (volume(axis for axis in stage.axes if axis.type not in SERIAL) * stage.total.dtype.itemsize)
+        // (volume(axis for axis in stage.axes if axis.type not in SERIAL) * stage.reduction.dtype.itemsize)
     )
     blocks *= pieces(pieces(columns.size, blocks), max(most, 1))
     inner = tuner.split(columns.name, pieces(columns.size, blocks), AxisType.LOOP)

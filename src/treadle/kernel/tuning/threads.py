@@ -34,7 +34,9 @@ def by_stride(access: Load | Store, axes: Sequence[Axis]) -> list[Axis]:
 
 def _leading(stage: Stage) -> list[Load | Store]:
     """The accesses that matter most first: those of the terms, of tensors, and of the most elements."""
-    accesses: Sequence[Load | Store] = loads([stage.total]) if stage.total and loads([stage.total]) else stage.accesses
+    accesses: Sequence[Load | Store] = (
+        loads([stage.reduction]) if stage.reduction and loads([stage.reduction]) else stage.accesses
+    )
     return sorted(accesses, key=lambda each: (each.storage.space is not Space.GLOBAL, -each.storage.size))
 
 

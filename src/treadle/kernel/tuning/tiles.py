@@ -47,7 +47,7 @@ PANELS_PER_PACKING = 8
 """About how many tiles of the other factor pass by a packed strip before it is dropped."""
 
 
-class Factor(NamedTuple):
+class Multiplicand(NamedTuple):
     value: Expr
     source: Load
     own: list[Axis]
@@ -65,7 +65,7 @@ class Factor(NamedTuple):
 
 class Contraction(NamedTuple):
     stage: Stage
-    factors: tuple[Factor, Factor]
+    factors: tuple[Multiplicand, Multiplicand]
     batch: list[Axis]
     summed: list[Axis]
 
@@ -74,8 +74,8 @@ class Tile(NamedTuple):
     """`rows` elements of the factor `left` times `columns` of `right`, in each of `width` lanes along `lane`."""
 
     cycles: float
-    left: Factor
-    right: Factor
+    left: Multiplicand
+    right: Multiplicand
     lane: Axis
     width: int
     row_axis: Axis
@@ -99,7 +99,7 @@ class Tile(NamedTuple):
 
 def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
     """The stage as a contraction over the loops that are its own."""
-    term = stage.total.term if stage.total else None
+    term = stage.reduction.term if stage.reduction else None
     if not isinstance(term, Apply) or term.op is not Op.MUL:
         return None
     axes = [axis for axis in stage.axes if len(kernel.inside(axis)) == 1]
@@ -113,7 +113,7 @@ def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
         count = min(source.storage.size, volume(axis for axis in axes if axis.symbol in source.symbols))
         is_operand = all(each.storage.space is Space.GLOBAL for each in sources)
         blocks = volume(axis for axis in stage.axes if axis.ordered and axis.symbol not in value.symbols)
-        factors.append(Factor(value, source, own, count * source.dtype.itemsize, is_operand, blocks))
+        factors.append(Multiplicand(value, source, own, count * source.dtype.itemsize, is_operand, blocks))
     batch = [axis for axis in outputs if not any(axis in factor.own for factor in factors)]
     return Contraction(stage, (factors[0], factors[1]), batch, [axis for axis in axes if stage.reduces(axis)])
 
@@ -147,7 +147,7 @@ def _mean_step_cycles(tile: Tile, row_load: float, column_load: float) -> float:
     return sum(a * b * _step_cycles(rows, columns, row_load, column_load) for (rows, a), (columns, b) in pairs)
 
 
-def _in_place_penalty(factor: Factor, summed: Sequence[Axis], target: Target) -> float:
+def _in_place_penalty(factor: Multiplicand, summed: Sequence[Axis], target: Target) -> float:
     """Rows far apart need many pages, and those a multiple of a page apart also compete for few cache sets."""
     axis = max(summed, key=factor.step_bytes)
     if factor.step_bytes(axis) * axis.size == volume(summed) * target.vector_bytes and factor.value is factor.source:
@@ -157,14 +157,14 @@ def _in_place_penalty(factor: Factor, summed: Sequence[Axis], target: Target) ->
     return 1.5 if factor.step_bytes(axis) % (PAGE_BYTES // 4) == 0 or volume(summed) < 3 * axis.size else 1.05
 
 
-def is_strided(left: Factor, summed: Sequence[Axis], target: Target) -> bool:
+def is_strided(left: Multiplicand, summed: Sequence[Axis], target: Target) -> bool:
     """Whether the terms lie each on a page of its own, or in so few cache sets that a block of them does not stay."""
     step = left.step_bytes(summed[-1])
     is_crowded = math.gcd(step, 2 * PAGE_BYTES) * 4 * LONGEST_CHAIN > target.l2_bytes
     return left.is_operand and (is_crowded or step > PAGE_BYTES) and step * summed[-1].size > 16 * PAGE_BYTES
 
 
-def left_packing_cycles(left: Factor, summed: Sequence[Axis], target: Target) -> float:
+def left_packing_cycles(left: Multiplicand, summed: Sequence[Axis], target: Target) -> float:
     """For each element of the broadcast factor; 0 if that is read in place."""
     if not left.is_operand:
         return 0
@@ -173,7 +173,9 @@ def left_packing_cycles(left: Factor, summed: Sequence[Axis], target: Target) ->
     return 0.5 if is_strided(left, summed, target) else 0
 
 
-def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, target: Target) -> Iterator[Tile]:
+def _outer_product_tiles(
+    contraction: Contraction, left: Multiplicand, right: Multiplicand, target: Target
+) -> Iterator[Tile]:
     """Lanes along an output axis: elements of `left` are broadcast, and `right` may be packed."""
     stage, terms = contraction.stage, volume(contraction.summed)
     converting = left_packing_cycles(left, contraction.summed, target)
@@ -209,7 +211,9 @@ def _outer_product_tiles(contraction: Contraction, left: Factor, right: Factor, 
                     yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
 
 
-def _dot_product_tiles(contraction: Contraction, left: Factor, right: Factor, target: Target) -> Iterator[Tile]:
+def _dot_product_tiles(
+    contraction: Contraction, left: Multiplicand, right: Multiplicand, target: Target
+) -> Iterator[Tile]:
     """Lanes along a summed axis: nothing is packed, but every sum ends with a step across the lanes."""
     lane, row_axis, column_axis = contraction.summed[-1], left.own[-1], right.own[-1]
     width = width_for(lane, lane_count([left.value, right.value], target))

@@ -16,7 +16,7 @@ import numpy as np
 from treadle.ir.index import symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Apply, Load, Rewriter, Total, walk
+from treadle.kernel.ir.expression import Apply, Load, Reduce, Rewriter, walk
 from treadle.kernel.ir.stages import GRID, Kernel, Stage
 from treadle.runtime.search.bench import Arguments, Bench, Timer
 from treadle.runtime.search.scratch import Fill, Scratch, is_fault_record
@@ -30,11 +30,13 @@ _EXACT_OPS = (Op.CAST, Op.NEG, Op.ADD, Op.SUB, Op.MUL)
 
 
 def _depends_on_order(stage: Stage) -> bool:
-    return stage.total is not None and stage.total.dtype.is_float and stage.total.combine in (Op.ADD, Op.MUL)
+    return (
+        stage.reduction is not None and stage.reduction.dtype.is_float and stage.reduction.combine in (Op.ADD, Op.MUL)
+    )
 
 
 def _is_exact_on_signs(kernel: Kernel) -> bool:
-    terms = [stage.total.term for stage in kernel.stages if stage.total and _depends_on_order(stage)]
+    terms = [stage.reduction.term for stage in kernel.stages if stage.reduction and _depends_on_order(stage)]
     return all(
         each.storage in kernel.operands if isinstance(each, Load) else isinstance(each, Apply) and each.op in _EXACT_OPS
         for each in walk(terms)
@@ -42,10 +44,10 @@ def _is_exact_on_signs(kernel: Kernel) -> bool:
 
 
 def _nudged(kernel: Kernel, stage: Stage, sign: int) -> Kernel:
-    assert stage.total is not None
-    total, term = stage.total, stage.total.term.cast(stage.total.dtype.arithmetic)
+    assert stage.reduction is not None
+    total, term = stage.reduction, stage.reduction.term.cast(stage.reduction.dtype.arithmetic)
     share = sign * float(np.finfo(term.dtype.numpy).eps) * (SUM_ROUNDINGS if total.combine is Op.ADD else 2)
-    moved = Total(total.combine, term + term.apply(Op.ABS) * share).cast(total.dtype)
+    moved = Reduce(total.combine, term + term.apply(Op.ABS) * share).cast(total.dtype)
     changed = stage.rewritten(Rewriter(replaced={total: moved}))
     return kernel.with_stages(changed if each is stage else each for each in kernel.stages)
 

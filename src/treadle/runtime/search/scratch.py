@@ -79,7 +79,7 @@ class Scratch:
         values: Array = random.random(size, np.float32) * (most - least) + least
         if not dtype.is_float:
             values = (values * LARGEST_INTEGER).astype(np.int8)
-        elif any(stage.total and stage.total.combine is Op.MUL for stage in self.kernel.stages):
+        elif any(stage.reduction and stage.reduction.combine is Op.MUL for stage in self.kernel.stages):
             values = 1 + values / 128  # A long product of other values would vanish.
         return values
 
