@@ -3,13 +3,14 @@ BIN := .venv/bin
 GPU ?= CUDA
 TORCH_DEVICE ?= cuda
 MINUTES ?= 10
+BASE ?= HEAD
 FUZZ := PYTHONPATH=tests $(BIN)/python -m fuzz
 PROMPT ?= Explain in two sentences why the sky is blue.
 export PROMPT
 
 # System packages come before the steps that need them, even under -j.
 .NOTPARALLEL:
-.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth lint demo reference generate bench install-check
+.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth lint demo reference generate bench compare-code install-check
 
 test: packages-for-test .venv/installed-dev
 	$(BIN)/pytest -q -n auto
@@ -71,6 +72,9 @@ generate: .venv/installed-models
 
 bench: packages-for-bench .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ROWS)
+
+compare-code: .venv/installed-dev
+	$(BIN)/python -m benchmarks.compare_code --base "$(BASE)" $(NAMES)
 
 install-check:
 	PYTHON="$(PYTHON)" tests/install_check.sh
