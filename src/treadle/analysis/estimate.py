@@ -14,6 +14,8 @@ MEMORY_COST = 4
 """Reading or writing a tensor's element, in instructions."""
 CHEAP = 3 * MEMORY_COST
 """A value that costs no more is better computed twice than written once and read twice."""
+MOST_OPS = 200
+"""In one stage. Code generation takes more than linear time, and registers run out."""
 
 
 class Estimate(NamedTuple):

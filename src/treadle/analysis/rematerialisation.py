@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from treadle.analysis.estimate import Estimates
 from treadle.analysis.reasons import Reason
-from treadle.ir.node import Node, pending_order
+from treadle.ir.node import Node
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.targets.target import Target
 
@@ -91,25 +91,3 @@ class Rematerialisation:
     def may_repeat(self, node: Node) -> bool:
         """Whether several kernels may each compute it."""
         return all(map(self._is_recomputed, self.origins[node]))
-
-
-def reduce_rows_first(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    """A reduction over rows and columns leaves no loop to stage a rematerialised value in, so it becomes two."""
-    order = pending_order(outputs)
-    long = {
-        node: [axis for axis, size in enumerate(node.sources[0].shape) if size != 1]
-        for node in order
-        if node.op is Op.REDUCE
-    }
-    whole = [node for node, axes in long.items() if len(axes) > 1 and {*axes[-2:]} <= {*node.arg.axes}]
-    if not whole:
-        return list(outputs)
-    rematerialisation = Rematerialisation(order, outputs, estimates := Estimates(order), policy)
-    divided = {node for node in whole if rematerialisation.is_read_by(node) and not estimates.is_contraction(node)}
-    done: dict[Node, Node] = {}
-    for node in order:
-        done[node] = node.with_sources(tuple(done.get(source, source) for source in node.sources))
-        if node in divided:
-            rows = done[node].sources[0].reduce(node.arg.combine, long[node][-1:]).apply(Op.CONTIGUOUS)
-            done[node] = rows.reduce(node.arg.combine, node.arg.axes)
-    return [done.get(node, node) for node in outputs]

@@ -2,30 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import Index, high
-from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins, substituted, uses_symbol
+from treadle.ir.index import Index, Symbol, high
+from treadle.ir.loop import Body, Loop, closed_loop, loop_index, stand_ins, substituted, uses_symbol
 from treadle.ir.node import Node, parameter, pending_order
-from treadle.ir.ops import Op
-from treadle.passes.invariants import invariants, with_packed_factors
+from treadle.ir.ops import STORED, Kind, Op
+from treadle.passes.pack import pack_factors
 from treadle.passes.simplify import simplify
 from treadle.support.recorder import recorder
 from treadle.targets.target import Target
+
+MOST_REPEATED_COST = 2
+"""An op of no more instructions costs less to repeat than its stored result costs to read."""
+
+
+def _invariant(order: Sequence[Node], carries: Collection[Node], index: Symbol) -> set[Node]:
+    """The nodes that are the same in every iteration. One that may fail is left out, so it fails only if reached."""
+    found: set[Node] = set()
+    for node in order:
+        may_fail = node.op is Op.CHECK or (node.op is Op.LOOP and node.arg.body.may_fail)
+        varies = node in carries or not found.issuperset(node.sources) or uses_symbol((node.arg, node.shape), index)
+        if not (may_fail or varies):
+            found.add(node)
+    return found
+
+
+def _worth_hoisting(results: Sequence[Node], carries: Collection[Node], index: Symbol) -> list[Node]:
+    """The last invariant nodes that cost more to compute than to read."""
+    order = pending_order(results)
+    invariant = _invariant(order, carries, index)
+    costly: set[Node] = set()
+    for node in order:
+        is_costly = node.op is Op.REDUCE or node.op.kind in STORED or node.op.cost > MOST_REPEATED_COST
+        if node in invariant and (is_costly or not costly.isdisjoint(node.sources)):
+            costly.add(node)
+    read = [*results, *(source for node in order if node not in invariant for source in node.sources)]
+    found = []
+    for node in read:
+        if node in costly and node.op.kind is Kind.VIEW and node.op is not Op.GATHER:
+            read += node.sources  # A view stays in the body, where it is only index arithmetic.
+        elif node in costly:
+            found.append(node)
+    return list(dict.fromkeys(found))
 
 
 def _hoisted(call: Node, target: Target) -> list[Node]:
     loop: Loop = call.arg
     index, inputs, count = loop_index(loop.trips), stand_ins(call.sources), loop.body.carries
     carries, captured = dict(zip(inputs[:count], call.sources)), dict(zip(inputs[count:], call.sources[count:]))
-
-    def varies(node: Node) -> bool:
-        return node in carries or uses_symbol((node.arg, node.shape), index)
-
-    results = simplify(prepared_loops(simplify(loop.iteration(index.index, inputs)), target))
-    results = with_packed_factors(results, varies, target)
-    moved = {node: parameter(*node.type) for node in invariants(results, varies)}
+    results = simplify(hoist_from_loops(simplify(loop.iteration(index.index, inputs)), target))
+    results, _ = pack_factors(results, _invariant(pending_order(results), carries, index), target)
+    moved = {node: parameter(*node.type) for node in _worth_hoisting(results, carries, index)}
     captured |= dict(zip(moved.values(), substituted(list(moved), captured)))
     results = substituted(results, moved)
     if not isinstance(loop.trips, int):
@@ -47,26 +76,37 @@ def _is_unprepared(node: Node) -> bool:
     return node.op is Op.LOOP and not node.arg.body.is_hoisted
 
 
-def prepared_loops(outputs: Sequence[Node], target: Target) -> list[Node]:
-    """A gradient runs a loop again to stack its carries. That one has all the first one's results, so it serves."""
+def _same_work(call: Node) -> object:
+    """Equal for loops that differ at most in which of their body's values they give."""
+    return call.arg.trips, call.arg.sizes, call.arg.body.graph.steps, call.sources
+
+
+def _serves_for(fuller: Body, body: Body) -> bool:
+    is_alike = (fuller.carries, fuller.has_condition) == (body.carries, body.has_condition)
+    return is_alike and fuller.graph.outputs[: len(body.graph.outputs)] == body.graph.outputs
+
+
+def hoist_from_loops(outputs: Sequence[Node], target: Target) -> list[Node]:
+    """A gradient runs a loop again to stack its carries. That run has all the first one's results, so it serves."""
+    order = pending_order(outputs)
     fullest: dict[object, Loop] = {}
-    for node in (node for node in pending_order(outputs) if _is_unprepared(node)):
-        kin = (node.arg[:2], node.arg.body.graph.steps, node.sources)
-        fullest[kin] = max(fullest.get(kin, node.arg), node.arg, key=lambda loop: len(loop.body.graph.outputs))
+    for call in filter(_is_unprepared, order):
+        rival = fullest.get(_same_work(call), call.arg)
+        fullest[_same_work(call)] = max(rival, call.arg, key=lambda loop: len(loop.body.graph.outputs))
     if not fullest:
         return list(outputs)
     done: dict[Node, Node] = {}
     made: dict[object, list[Node]] = {}
     results: dict[Node, list[Node]] = {}
-    for node in recorder.attributed(pending_order(outputs)):
-        done[node] = node.with_sources(tuple(done[source] for source in node.sources))
+    for node in recorder.attributed(order):
+        sources = tuple(done[source] for source in node.sources)
+        done[node] = node.with_sources(sources)
         if _is_unprepared(node):
-            own, fuller = node.arg.body, fullest[node.arg[:2], node.arg.body.graph.steps, node.sources]
-            serves = fuller.body.graph.outputs[: len(own.graph.outputs)] == own.graph.outputs
-            is_alike = (fuller.body.carries, fuller.body.has_condition) == (own.carries, own.has_condition)
-            if (key := (fuller if serves and is_alike else node.arg, done[node].sources)) not in made:
-                made[key] = _hoisted(Node(Op.LOOP, key[1], key[0], *node.type), target)
-            results[node] = made[key]
+            fuller = fullest[_same_work(node)]
+            loop = fuller if _serves_for(fuller.body, node.arg.body) else node.arg
+            if (loop, sources) not in made:
+                made[loop, sources] = _hoisted(Node(Op.LOOP, sources, loop, *node.type), target)
+            results[node] = made[loop, sources]
         elif node.op is Op.OUTPUT and node.sources[0] in results:
             whole = results[node.sources[0]][node.arg]
             done[node] = Node(Op.OUTPUT, whole.sources, whole.arg, *node.type)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from treadle.analysis.rematerialisation import RECOMPUTED_BYTES, RECOMPUTED_WIDENING
+from treadle.analysis.rematerialisation import RECOMPUTED_BYTES, RECOMPUTED_WIDENING, Policy
 from treadle.ir.index import capacity
 from treadle.ir.node import Node, pending_order
 from treadle.ir.ops import Kind, Op
@@ -24,20 +24,20 @@ class TermFactor(NamedTuple):
     along: dict[int, int]
 
 
-def _long_axes(node: Node) -> list[int]:
+def long_axes(node: Node) -> list[int]:
     return [axis for axis, size in enumerate(node.shape) if size != 1]
 
 
 def as_factor(node: Node) -> TermFactor:
-    along = {axis: axis for axis in _long_axes(node)}
+    along = {axis: axis for axis in long_axes(node)}
     while node.op in (Op.EXPAND, Op.PERMUTE, Op.RESHAPE) or node.op.kind is Kind.IDENTITY:
         (source,) = node.sources
         if node.op is Op.EXPAND:
-            along = {axis: along[axis] for axis in _long_axes(source)}
+            along = {axis: along[axis] for axis in long_axes(source)}
         elif node.op is Op.PERMUTE:
             along = {node.arg[axis]: label for axis, label in along.items()}
         elif [size for size in source.shape if size != 1] == [size for size in node.shape if size != 1]:
-            along = {inner: along[outer] for inner, outer in zip(_long_axes(source), _long_axes(node))}
+            along = {inner: along[outer] for inner, outer in zip(long_axes(source), long_axes(node))}
         else:
             break
         node = source
@@ -63,7 +63,7 @@ def arranged(factor: TermFactor, rank: int) -> Node:
 def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: TermFactor, values: TermFactor) -> Node | None:
     """The sum of `term` over `axes` by way of `known`, which is the sum of `weights` times `values`."""
     for own, (inner, places) in _factors(term):
-        if own.base is not weights.base or not is_sum(inner) or len(own.along) != len(_long_axes(term)):
+        if own.base is not weights.base or not is_sum(inner) or len(own.along) != len(long_axes(term)):
             continue
         labels = {own.along[axis]: label for axis, label in weights.along.items()}
         if {labels.get(axis) for axis in axes} != {*known.arg.axes}:
@@ -74,7 +74,7 @@ def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: TermFact
             outer = {axis: labels[place] for axis, place in places.items()}
             found = {same.along[axis]: label for axis, label in values.along.items()}
             summed = [found.get(axis, -1) for axis in inner.arg.axes]
-            if {*summed} != {*_long_axes(known)} - {*labels.values()} or (outer | found) != (found | outer):
+            if {*summed} != {*long_axes(known)} - {*labels.values()} or (outer | found) != (found | outer):
                 continue
             along = {axis: (outer | found)[place] for axis, place in other.along.items()}
             if {*along.values()}.isdisjoint(known.arg.axes):
@@ -107,7 +107,9 @@ def _worth_making(term: Node, axes: tuple[int, ...]) -> Iterator[tuple[Node, Ter
                 yield (first * second).reduce(Op.ADD, summed), weights, values
 
 
-def exchange_sums(outputs: Sequence[Node]) -> list[Node]:
+def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
+    if not policy.level:
+        return list(outputs)
     contractions: dict[Node, list[tuple[Node, TermFactor, TermFactor]]] = defaultdict(list)
 
     def through_factors(term: Node, axes: tuple[int, ...]) -> Node | None:

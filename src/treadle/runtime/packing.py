@@ -11,7 +11,7 @@ from treadle.ir.loop import substituted
 from treadle.ir.node import Node, parameter, pending_order
 from treadle.ir.ops import Op
 from treadle.lazy.evaluation import Inputs
-from treadle.passes.invariants import packed_inputs
+from treadle.passes.pack import packed_inputs
 from treadle.runtime.devices import backend_of, target_of
 from treadle.runtime.program import prepare
 from treadle.support.memory import Buffer

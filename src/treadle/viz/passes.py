@@ -8,6 +8,7 @@ from typing import Any
 
 from treadle.ir.node import Node, pending_order, type_text
 from treadle.ir.ops import Kind, Op
+from treadle.planner.prepare import PASSES
 from treadle.support.recorder import Story
 from treadle.viz.folding import folds
 from treadle.viz.places import Json, Places
@@ -15,15 +16,7 @@ from treadle.viz.places import Json, Places
 LONGEST_ARGUMENT = 200
 _PURPOSES = {
     "as written": "The graph as the program built it, gradients included.",
-    "simplify": "Applies algebraic rules that keep IEEE results, and merges equal nodes.",
-    "hoist from loops": "Merges equal loops, and moves invariant work out of their bodies.",
-    "exchange sums": "Exchanges nested sums, where that saves a pass over a large value.",
-    "pad before widening": "Pads 16-bit floats before they become float32, so that tensor cores can take the copy.",
-    "reduce rows first": "Reduces a fused product's rows before its columns, so that it has a loop to be staged in.",
-    "split reductions": "Cuts a long reduction with few outputs into a partial one, for every core, and a final one.",
-    "isolate writes": "Stores values that read the base they are written to, so that the write can be in place.",
-    "isolate opts": "Gives a kernel with explicit opts its own copy of what it computes.",
-    "form FMAs": "Turns a * b + c into one fused multiply-add, where nothing else reads the product.",
+    **{each.name: each.purpose for each in PASSES},
     "fusion": "Decides for each node whether it is inlined in its readers, staged in their kernel, or stored.",
 }
 _REDUCTIONS = {Op.ADD: "sum", Op.MUL: "product", Op.MAX: "maximum", Op.MIN: "minimum"}

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from treadle.analysis.estimate import CHEAP, MEMORY_COST, Estimates
+from treadle.analysis.estimate import CHEAP, MEMORY_COST, MOST_OPS, Estimates
 from treadle.analysis.reasons import Reason
 from treadle.analysis.rematerialisation import Policy, Rematerialisation
 from treadle.ir.index import Index, Shape, Symbol, atoms, capacity, flatten, symbols, terms
@@ -19,8 +19,6 @@ from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write
 from treadle.planner.fusion.padding import is_better_skipped
 from treadle.planner.fusion.views import broadcast, keeps_layout, pieces, sliced, source_position
 
-MOST_OPS = 200
-"""In one stage. Code generation takes more than linear time, and registers run out."""
 MOST_USES = 8
 MOST_ATOMS = 32
 """In one position. Nested reshapes can double the divisions at every step."""

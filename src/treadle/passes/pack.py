@@ -1,0 +1,71 @@
+"""Packing: a matrix that stays the same from run to run is copied once into the layout that its product reads best."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Container, Sequence
+
+from treadle.ir.index import capacity
+from treadle.ir.node import Node, inverse_order, mapped, pending_order
+from treadle.ir.ops import Op
+from treadle.passes.sums import TermFactor, arranged, as_factor, is_sum
+from treadle.targets.target import Target
+
+FEWEST_PACKED_ROWS = 4
+"""With fewer rows on the other side, a product streams its matrix once, in any layout."""
+FEWEST_PRODUCTS = 1 << 16
+"""Packing an input gains less on a smaller product than looking after the copy costs."""
+
+_WHOLE_VIEWS = (Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.ALIAS, Op.DETACH)
+
+
+def _packed(factor: Node, other: Node, summed: Sequence[int], target: Target, copies: dict[object, Node]) -> Node:
+    """`factor`, read from a copy that holds one panel after another, each as wide as a vector."""
+    base, along = as_factor(factor)
+    others = as_factor(other).along.values()
+    columns = [axis for axis, label in along.items() if label not in others and label not in summed]
+    rows = capacity(tuple(other.shape[label] for label in others if label not in along.values()))
+    if len(columns) != 1 or rows < FEWEST_PACKED_ROWS or base.op is Op.CAST:
+        return factor
+    axis, width = columns[0], target.vector_bytes // base.dtype.itemsize
+    if base.shape[axis] % width != 0:
+        return factor
+    split = base.reshape((*base.shape[:axis], base.shape[axis] // width, width, *base.shape[axis + 1 :]))
+    terms = sorted((each for each in along if along[each] in summed), key=along.__getitem__)
+    inner = [*(each + 1 if each > axis else each for each in terms), axis + 1]
+    order = [*(each for each in range(len(split.shape)) if each not in inner), *inner]
+    copy = copies.setdefault((base, axis, *order), split.permute(order).apply(Op.CONTIGUOUS))
+    panels = copy.permute(inverse_order(order)).reshape(base.shape)
+    return arranged(TermFactor(panels, along), len(factor.shape)).expand(factor.shape)
+
+
+def pack_factors(
+    outputs: Sequence[Node], steady: Container[Node], target: Target, pays: Callable[[Node], bool] = lambda term: True
+) -> tuple[list[Node], list[Node]]:
+    """Packs the `steady` factor of each product whose other factor is not. Gives the graph, and the packed copies."""
+    copies: dict[object, Node] = {}
+
+    def pack(node: Node) -> Node:
+        if target.has_work_groups or not is_sum(node) or (term := node.sources[0]).op is not Op.MUL or not pays(term):
+            return node
+        left, right = term.sources
+        if left in steady and right not in steady:
+            left = _packed(left, right, node.arg.axes, target, copies)
+        elif right in steady and left not in steady:
+            right = _packed(right, left, node.arg.axes, target, copies)
+        return node.with_sources((term.with_sources((left, right)),))
+
+    return mapped(outputs, pack), list(copies.values())
+
+
+def _is_large(term: Node) -> bool:
+    return capacity(term.shape) >= FEWEST_PRODUCTS and all(isinstance(size, int) for size in term.shape)
+
+
+def packed_inputs(outputs: Sequence[Node], numbers: Collection[int], target: Target) -> tuple[list[Node], list[Node]]:
+    """`pack_factors` for a jitted function, where the inputs with these `numbers`, and views of them, are steady."""
+    steady: set[Node] = set()
+    for node in pending_order(outputs):
+        is_weight = node.op is Op.PARAMETER and node.arg in numbers and node.dtype.arithmetic is node.dtype
+        if is_weight or (node.op in _WHOLE_VIEWS and node.sources[0] in steady):
+            steady.add(node)
+    return pack_factors(outputs, steady, target, _is_large)

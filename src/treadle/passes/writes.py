@@ -1,0 +1,46 @@
+"""Keeping a write in place when the values that it writes are made from its own base."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from treadle.analysis.estimate import MOST_OPS
+from treadle.analysis.rematerialisation import Policy
+from treadle.ir.node import Node, pending_order
+from treadle.ir.ops import STORED, Kind, Op
+from treadle.ir.pattern import Pattern, Rules
+
+rule = Rules()
+_WRITES = (Op.UPDATE, Op.SCATTER)
+
+
+def _fusible(values: Node, aligned: Node | None) -> Iterator[Node]:
+    """What the kernel of `values` may read, leaving out what it reaches through `aligned` element for element."""
+    pending, seen = [(values, True)], {(values, True)}
+    for node, is_aligned in pending:
+        if is_aligned and node is aligned:
+            continue
+        yield node
+        if node.op.kind not in STORED:
+            keeps = node.op.kind is Kind.ELEMENTWISE or node.op is Op.RESHAPE
+            found = [each for source in node.sources if (each := (source, is_aligned and keeps)) not in seen]
+            seen.update(found)
+            pending += found
+
+
+@rule(Pattern(_WRITES))
+def store_values_that_read_the_base(node: Node) -> Node | None:
+    """Otherwise the write could not be made in place, and the whole base would be copied."""
+    base, *middle, values = node.sources
+    nearby = list(itertools.islice(_fusible(values, None), MOST_OPS))
+    if values is base or base not in nearby:
+        return None
+    same = (each for each in nearby if each.op is Op.SLICE and each.sources[0] is base and each.arg == node.arg)
+    if base not in itertools.islice(_fusible(values, next(same, None)), MOST_OPS):
+        return None
+    return node.with_sources((base, *middle, values.apply(Op.CONTIGUOUS)))
+
+
+def isolate_writes(outputs: Sequence[Node], policy: Policy) -> list[Node]:
+    return rule.rewrite(outputs) if any(node.op in _WRITES for node in pending_order(outputs)) else list(outputs)
