@@ -1,4 +1,4 @@
-"""Runs the fuzzers in turn, under guard pages, and prints each failure as a short program."""
+"""Runs the fuzzers in turn, and prints each failure as a short program."""
 
 import argparse
 import importlib
@@ -9,7 +9,10 @@ from collections import Counter
 
 from fuzz.worker import Worker
 
-SHARES = {"mixed": 8, "products": 8, "programs": 2, "opts": 2, "chains": 2, "shardings": 1, "loops": 1, "kernels": 0.3}
+SHARES = {
+    "mixed": 8, "products": 8, "threads": 3, "programs": 2, "opts": 2, "chains": 2, "shardings": 1, "loops": 1,
+    "kernels": 0.3,
+}  # fmt: skip
 """How the time is divided."""
 
 
@@ -27,7 +30,9 @@ def main():
     fuzzers = {name: importlib.import_module(f"fuzz.{name}") for name in options.only or SHARES}
     first = random.randrange(10**9) if options.seed is None else options.seed
     print(f"Fuzzing {', '.join(fuzzers)} from seed {first}.", flush=True)
-    counts, failures, seconds, worker = Counter(), Counter(), Counter(), Worker()
+    counts, failures, seconds = Counter(), Counter(), Counter()
+    # Guards take the place of the native runner and the memory pool, which are what threads must share safely.
+    guarded, unguarded = Worker(), Worker(has_guards=False)
 
     def unfinished():
         if options.count is not None:
@@ -38,6 +43,7 @@ def main():
         while names := unfinished():
             name = min(names, key=lambda name: seconds[name] / SHARES[name])
             seed, start = first + counts[name], time.monotonic()
+            worker = unguarded if name == "threads" else guarded
             if found := worker.failure(fuzzers[name].draw, seed):
                 print(f"\n# FAILED. To repeat: make fuzz FUZZERS={name} SEED={seed} COUNT=1\n{found}", flush=True)
                 failures[name] += 1
@@ -46,7 +52,8 @@ def main():
     except KeyboardInterrupt:
         print("Interrupted.")
     finally:
-        worker.stop()
+        guarded.stop()
+        unguarded.stop()
     rows = [(name, counts[name], failures[name], seconds[name]) for name in counts]
     for name, count, failed, spent in [*rows, ("all", counts.total(), failures.total(), seconds.total())]:
         print(f"{name:10} {count:7,} programs {failed:4} failed {60 * count / max(spent, 1e-9):7,.0f} a minute")

@@ -1,4 +1,4 @@
-"""Checking cases in a child process, under guard pages. The parent must not have computed anything."""
+"""Checking cases in a child process, by default under guard pages. The parent must not have computed anything."""
 
 import faulthandler
 import multiprocessing
@@ -15,13 +15,15 @@ from fuzz.shrinking import commented, problem_of, report
 CASE_SECONDS = 300
 """A case that takes longer counts as a hang."""
 CASES_PER_WORKER = 300
+CRASH_LINES = 120
+"""Enough for the stacks of several threads that wait for each other."""
 
 
 class Worker:
     """A child process that draws and checks cases, so that a crash or a hang is one more failure to report."""
 
-    def __init__(self):
-        self._process = None
+    def __init__(self, has_guards=True):
+        self._process, self._has_guards = None, has_guards
 
     def _start(self):
         self._folder, self._calls = tempfile.TemporaryDirectory(prefix="treadle-fuzz-"), 0
@@ -35,7 +37,8 @@ class Worker:
         os.dup2(os.open(f"{self._folder.name}/errors", os.O_WRONLY | os.O_CREAT), 2)
         faulthandler.enable(2, all_threads=False)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        guards.install()
+        if self._has_guards:
+            guards.install()
         with td.Context(DEV="CPU", VERIFY=1, CACHE_DIR=f"{self._folder.name}/cache"):
             while True:
                 function, argument = pipe.recv()
@@ -67,7 +70,7 @@ class Worker:
             status = self._process.exitcode
             with open(f"{self._folder.name}/errors", errors="replace") as errors:
                 ending = signal.Signals(-status).name if status < 0 else f"status {status}"
-                problem = f"The worker crashed with {ending}.\n{''.join(errors.readlines()[:12])}"
+                problem = f"The worker crashed with {ending}.\n{''.join(errors.readlines()[:CRASH_LINES])}"
         self.stop()
         return None, problem
 
