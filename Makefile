@@ -10,7 +10,7 @@ export PROMPT
 
 # System packages come before the steps that need them, even under -j.
 .NOTPARALLEL:
-.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth lint demo reference generate bench compare-code install-check
+.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth lint demo reference generate bench bench-waits compare-code install-check
 
 test: packages-for-test .venv/installed-dev
 	$(BIN)/pytest -q -n auto
@@ -72,6 +72,9 @@ generate: .venv/installed-models
 
 bench: packages-for-bench .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ROWS)
+
+bench-waits: .venv/installed-dev
+	$(BIN)/python -m benchmarks.waits
 
 compare-code: .venv/installed-dev
 	$(BIN)/python -m benchmarks.compare_code --base "$(BASE)" $(NAMES)
