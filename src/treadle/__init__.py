@@ -11,6 +11,7 @@ from treadle.custom.kernel import CustomKernel
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.index import Variable
 from treadle.ir.opt import AxisType, Opt, OptOps
+from treadle.lazy.transaction import atomic
 from treadle.support.counters import counters
 from treadle.support.errors import (
     ArgumentError,
@@ -31,8 +32,9 @@ from treadle.support.errors import (
 from treadle.support.settings import Context
 from treadle.tensor.device import Device
 from treadle.tensor.inspection import plan
-from treadle.tensor.methods.gradients import grad, no_grad, value_and_grad
+from treadle.tensor.methods.gradients import no_grad
 from treadle.tensor.tensor import Tensor
+from treadle.tracing.grad import grad, value_and_grad
 from treadle.tracing.jit import Jit
 from treadle.tracing.loops import loop, scan, while_loop
 from treadle.tracing.vmap import vmap
@@ -49,8 +51,8 @@ __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "DistributedError",
     "FileFormatError", "GradientError", "KernelError", "KernelOptError", "Opt", "OptOps", "OutOfRangeError",
     "SettingError", "ShapeError", "Tensor", "TinyJit", "TraceError", "TreadleError", "Variable", "WriteError",
-    "counters", "custom_kernel", "distributed", "dtypes", "from_dlpack", "grad", "jit", "loop", "nn", "no_grad", "plan",
-    "scan", "value_and_grad", "vmap", "while_loop",
+    "atomic", "counters", "custom_kernel", "distributed", "dtypes", "from_dlpack", "grad", "jit", "loop", "nn",
+    "no_grad", "plan", "scan", "value_and_grad", "vmap", "while_loop",
 ]  # fmt: skip
 
 

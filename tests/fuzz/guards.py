@@ -21,8 +21,9 @@ from treadle.backends.llvm import pool
 from treadle.kernel.ir.expression import Space
 from treadle.kernel.ir.nest import Nest, written_in
 from treadle.kernel.lower.lowering import lower
-from treadle.runtime.compiled import CompiledProgram
-from treadle.runtime.kernels import Request, optimised
+from treadle.runtime import compiling
+from treadle.runtime.kernels import name_of, optimised
+from treadle.runtime.loaded import LoadedProgram
 from treadle.support import memory
 
 POISON = 0xFF
@@ -130,9 +131,8 @@ class _GuardedCall:
             else:
                 fenced.forbid_writes(number)
         scratches = [Fenced(self._staged) for _ in range(self._threads)]
-        with mock.patch.object(pool, "_scratch", lambda thread, _: (None, scratches[thread].base)):
-            runner = pool.Runner([self._call], 0, self._threads)
-        runner.run(slots)
+        with mock.patch.object(pool, "_scratch", lambda _, seat, __: (None, scratches[seat].base)):
+            pool.Runner([self._call], 1, self._threads).run(slots)
         for each in (fenced, *scratches):
             each.check_red_zones()
         for result in results if at_end else ():
@@ -140,18 +140,21 @@ class _GuardedCall:
 
 
 def install():
-    plain = CompiledProgram._native
+    plain, requests = LoadedProgram._native, {}
 
-    def guarded(program, call):
-        native = plain(program, call)
-        if call.loop or call.expansion:
-            return native
-        nest = lower(optimised(Request.of(call, program._settings)))
-        stand_in = _GuardedCall(native, call.kernel, nest, program._settings.THREADS)
-        vars(program).setdefault("stand_ins", []).append(stand_in)
-        return native._replace(function=stand_in.address, is_threaded=False)
+    def noted(request):
+        requests[name_of(request)] = request
+        return name_of(request)
 
-    CompiledProgram._native = guarded
+    def guarded(loaded, launch):
+        native, request = plain(loaded, launch), requests[launch.kernel]
+        stand_in = _GuardedCall(native, request.kernel, lower(optimised(request)), loaded._settings.THREADS)
+        vars(loaded).setdefault("stand_ins", []).append(stand_in)
+        diverted = native._replace(function=stand_in.address, is_threaded=False)
+        loaded._checks[diverted] = launch
+        return diverted
+
+    compiling.name_of, LoadedProgram._native = noted, guarded
     Nest.scratch_offsets = property(_scratch_offsets)
     memory.allocate = _allocate
     memory.Memory._pool.blocks.clear()

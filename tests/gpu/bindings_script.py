@@ -81,7 +81,7 @@ def program(fake):
         chain = (Tensor(a) @ Tensor(b) @ Tensor(c)).contiguous(opts=[td.Opt(td.OptOps.DEMOTE, 0, 16)])
         assert_close(chain, a @ b @ c, atol=1e-3)
     del step
-    td.runtime.program.prepare.cache_clear()
+    td.runtime.compiling.compile_graph.cache_clear()
     td.runtime.kernels._loaded_on_accelerator.cache_clear()
     gc.collect()
     td.Device["CUDA"].synchronize()

@@ -176,7 +176,7 @@ def test_dlpack_carries_cuda_memory(cuda_driver, view, dtype):
 def test_dlpack_shares_cuda_memory_and_never_overwrites_it(cuda_driver):
     x = (Tensor([1.0, 2.0], "CUDA") * 2).realize()
     other = td.from_dlpack(x)
-    assert other._node.result.memory.address == x._node.result.memory.address > fake_cuda.TAG
+    assert other._value.buffer.memory.address == x._value.buffer.memory.address > fake_cuda.TAG
     assert other.assign(other * 2).tolist() == [4, 8]
     assert x.tolist() == [2, 4]
     assert np.from_dlpack(x, device="cpu").tolist() == [2, 4]
@@ -185,7 +185,7 @@ def test_dlpack_shares_cuda_memory_and_never_overwrites_it(cuda_driver):
 def imported(values):
     """A tensor over another owner's CUDA memory, and a weak reference that lasts until the owner is told to free it."""
     owner = (Tensor(values, "CUDA") * 1).realize()
-    return td.from_dlpack(owner), weakref.ref(owner._node.result)
+    return td.from_dlpack(owner), weakref.ref(owner._value.buffer)
 
 
 @pytest.mark.parametrize("wait", [Tensor.tolist, lambda _: td.Device["CUDA"].synchronize()])
@@ -202,7 +202,7 @@ def test_imported_memory_is_held_until_the_kernels_that_read_it_have_run(cuda_dr
 def test_imported_memory_does_not_pile_up_in_a_program_that_never_waits(cuda_driver, monkeypatch):
     monkeypatch.setattr(cuda, "MOST_HELD_BYTES", 2 * cuda.LEAST_HELD_BYTES)
     owners = [(Tensor([float(each)], "CUDA") * 1).realize() for each in range(9)]
-    watchers = [weakref.ref(each._node.result) for each in owners]
+    watchers = [weakref.ref(each._value.buffer) for each in owners]
     capsules, total = [owners.pop().__dlpack__() for _ in watchers], Tensor([0.0], "CUDA")
     while capsules:
         total = (total + td.from_dlpack(capsules.pop())).realize()

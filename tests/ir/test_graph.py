@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.node import Node, graph_text, iota, pending_order, verify_graph
+from treadle.ir.node import Node, graph_text, iota, verify_graph
 from treadle.ir.ops import Op, Span, Window
 from treadle.support.errors import VerificationError
-from treadle.support.memory import Buffer
 
 
 def parameter(*shape, dtype=dtypes.float32, device="REF"):
@@ -44,12 +43,10 @@ def test_text_names_each_value_once_with_its_type():
     ]
 
 
-def test_a_computed_node_needs_no_sources():
-    computed = X.apply(Op.EXP)
-    computed.result = Buffer.of(np.ones((2, 6)), np.dtype(np.float32))
-    negated = computed.apply(Op.NEG)
-    assert pending_order([negated]) == [computed, negated]
-    assert graph_text([negated]).startswith("%0: float32[2, 6] = buffer()")
+@pytest.mark.parametrize("field", ["op", "sources", "arg", "shape", "dtype", "device", "origin", "anything_else"])
+def test_a_node_is_frozen(field):
+    with pytest.raises((AttributeError, TypeError)):
+        setattr(X.apply(Op.EXP), field, None)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Pattern matching and rewriting."""
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.node import Node, pending_order
+from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
 from treadle.ir.pattern import Pattern, Rules
 
@@ -61,4 +61,4 @@ def test_deep_and_shared_graphs_take_no_recursion_and_one_visit_a_node():
     node = X
     for _ in range(3000):
         node = node.apply(Op.ADD, node.apply(Op.NEG).apply(Op.NEG))
-    assert len(pending_order(rules.rewrite([node]))) == 3001
+    assert len(topological_order(rules.rewrite([node]))) == 3001

@@ -258,7 +258,7 @@ def test_a_tensor_that_is_unfrozen_later_trains_as_in_pytorch(wrap):
     own_step = wrap(lambda: step(ours, optimizer))
     for number in range(6):
         if number == 3:
-            assert optimizer.exp_avg[1]._node.result is None
+            assert optimizer.exp_avg[1]._value.buffer is None
             ours[1].requires_grad = theirs[1].requires_grad = True
         own_step()
         step(theirs, oracle)

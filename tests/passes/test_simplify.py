@@ -5,16 +5,21 @@ import pytest
 from tensor.oracle import assert_close, assert_same, normal
 
 from treadle import Tensor
-from treadle.ir.node import pending_order, verify_graph
+from treadle.ir.node import topological_order, verify_graph
 from treadle.ir.ops import Kind
+from treadle.lazy.snapshot import Snapshot
 from treadle.passes.simplify import contract_multiply_adds, simplify
 
 VALUES = normal(6, 8)
 
 
+def frozen(*tensors):
+    return Snapshot().freeze([tensor._value for tensor in tensors])
+
+
 def ops_of(nodes):
     verify_graph(nodes)
-    return " ".join(node.op.name.lower() for node in pending_order(nodes) if node.op.kind is not Kind.LEAF)
+    return " ".join(node.op.name.lower() for node in topological_order(nodes) if node.op.kind is not Kind.LEAF)
 
 
 def written(x, view):
@@ -44,13 +49,13 @@ CASES = {
 def test_rule(name):
     expression, ops = CASES[name]
     result = expression(Tensor(VALUES))
-    assert ops_of(simplify([result._node])) == ops
+    assert ops_of(simplify(frozen(result))) == ops
     assert_same(result, expression(VALUES.copy()))
 
 
 def test_work_is_done_before_broadcasting():
     result = Tensor(VALUES[:1]).expand(5, 8).exp()
-    assert ops_of(simplify([result._node])) == "exp expand"
+    assert ops_of(simplify(frozen(result))) == "exp expand"
     assert_close(result, np.exp(VALUES[[0] * 5]))
 
 
@@ -66,6 +71,6 @@ def test_a_product_is_contracted_only_where_nothing_else_reads_it():
     x = Tensor(VALUES)
     product = x * x
     total = product + x
-    assert ops_of(contract_multiply_adds([total._node])) == "fma"
-    assert ops_of(contract_multiply_adds([total._node, product._node])) == "mul add"
+    assert ops_of(contract_multiply_adds(frozen(total))) == "fma"
+    assert ops_of(contract_multiply_adds(frozen(total, product))) == "mul add"
     assert_same(total.realize(product), VALUES * VALUES + VALUES)

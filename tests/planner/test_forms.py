@@ -13,7 +13,7 @@ from treadle.kernel.ir.text import kernel_text
 from treadle.kernel.lower.lowering import lower
 from treadle.lazy.evaluation import gather_work
 from treadle.planner.plan import Region, plan_text, verify_plan
-from treadle.runtime.program import plan_for
+from treadle.runtime.compiling import plan_for
 from treadle.support.errors import VerificationError
 from treadle.support.settings import settings
 
@@ -23,7 +23,7 @@ STRAY = Storage("stray", dtypes.float32, 64, Space.GLOBAL)
 @pytest.fixture(scope="module")
 def plan():
     total = (Tensor(normal(3, 16)) + 1).contiguous().sum(1)
-    _, recording, donations = gather_work([total._node])
+    _, recording, donations, *_ = gather_work([total._value])
     return plan_for(recording.graph, donations, settings())
 
 

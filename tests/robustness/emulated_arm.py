@@ -36,7 +36,9 @@ define i32 @main() {{
   store ptr @{SYMBOL}, ptr %kernel.at
   %slots = getelementptr i8, ptr %table, i64 {SLOTS}
   %outcome = call i64 @run(ptr %table, ptr %slots)
-  %has_failed = icmp ne i64 %outcome, -1
+  %stop.at = getelementptr i8, ptr %table, i64 %outcome
+  %stop = load i64, ptr %stop.at
+  %has_failed = icmp ne i64 %stop, {pool._STOP}
   %status = zext i1 %has_failed to i32
   ret i32 %status
 }}
@@ -68,18 +70,19 @@ class Emulator:
 
     def __call__(self, nest, arrays, values):
         count = len(arrays) + len(values)
-        sizes = [8 * count, 8 * count, 8 * THREADS, pool._POOL_BYTES, *[nest.scratch_bytes] * THREADS]
+        sizes = [8 * (count + pool._STATE_WORDS), 8 * THREADS, pool._POOL_BYTES, *[nest.scratch_bytes] * THREADS]
         sizes += [array.nbytes for array in arrays]
         starts = SLOTS + np.cumsum([0, *(2 * aligned(size) for size in sizes)])
-        _, arguments, scratches, state, *rest = (BASE + starts[:-1]).tolist()
+        _, scratches, state, *rest = (BASE + starts[:-1]).tolist()
         # Buffers that are one in memory, as in a write in place, stay one.
         places = {}
         for array, address in sorted(zip(arrays, rest[THREADS:]), key=lambda pair: pair[0].nbytes):
             places[array.ctypes.data] = address
         addresses = [places[array.ctypes.data] for array in arrays]
-        table = [state, THREADS, scratches, arguments, pool._HEADER_BYTES, pool._THREADED_CALL, 0, -1, count]
+        table = [state, THREADS, scratches, count, count, pool._THREADED_CALL, 0, -1, count]
         table += [*(number for slot in range(count) for number in (slot, 0)), pool._STOP]
-        words = {BASE: table, BASE + SLOTS: [*addresses, *values], scratches: rest[:THREADS]}
+        frame = [*addresses, *values, pool._HEADER_BYTES, 0, rest[0]]
+        words = {BASE: table, BASE + SLOTS: frame, scratches: rest[:THREADS]}
 
         path = self.folder / "memory"
         memory = np.memmap(path, np.uint8, "w+", shape=starts[-1])

@@ -6,6 +6,7 @@ import itertools
 import linecache
 import os
 import random
+import re
 import signal
 import sys
 import weakref
@@ -20,7 +21,8 @@ from treadle.backends.llvm.pool import Runner
 from treadle.runtime import kernels
 
 IMPOSSIBLE = 2**50
-RUNTIME = ("compute.py", "compiled.py", "pool.py", "replay.py")
+RUNTIME = ("evaluation.py", "transaction.py", "ownership.py", "loaded.py", "pool.py", "replay.py")
+LOCKING = re.compile(r"with (bookkeeping|.*lock):")
 
 
 def interrupted_at(line, function):
@@ -30,13 +32,13 @@ def interrupted_at(line, function):
     def on_line(frame, event, _):
         # Python looks for no signal at a `try`, nor between the end of a `with` block and its exit.
         text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-        if event == "line" and text not in ("try:", "with lock:") and next(lines) == line:
+        if event == "line" and text != "try:" and not LOCKING.fullmatch(text) and next(lines) == line:
             raise KeyboardInterrupt
         return on_line
 
     def on_call(frame, *_):
         code = frame.f_code
-        return on_line if code.co_filename.endswith(RUNTIME) or code.co_qualname.startswith("PendingWrites") else None
+        return on_line if code.co_filename.endswith(RUNTIME) else None
 
     before = sys.gettrace()
     sys.settrace(on_call)
@@ -184,9 +186,9 @@ def test_a_tensor_that_is_assigned_and_never_read_does_not_keep_every_value():
     x, buffers = Tensor([0.0]), []
     for number in range(10):
         x.assign((value := Tensor([float(number)])) * 2)
-        buffers.append(weakref.ref(value._node.result))
+        buffers.append(weakref.ref(value._value.buffer))
     assert sum(buffer() is not None for buffer in buffers) == 2
-    assert len(x._node.undo.versions) <= 3
+    assert len(x._value.undo.versions) <= 3
 
 
 @pytest.mark.parametrize("is_jitted", [False, True])

@@ -6,7 +6,7 @@ from tensor.oracle import assert_close, normal
 
 import treadle as td
 from treadle import Tensor
-from treadle.runtime import kernels, program
+from treadle.runtime import compiling, kernels
 
 LAYERS = 40
 
@@ -14,8 +14,8 @@ LAYERS = 40
 @pytest.fixture
 def scheduled(tmp_path, monkeypatch):
     """The graphs that have been scheduled."""
-    graphs, plan_for = [], program.plan_for
-    monkeypatch.setattr(program, "plan_for", lambda graph, *others: graphs.append(graph) or plan_for(graph, *others))
+    graphs, plan_for = [], compiling.plan_for
+    monkeypatch.setattr(compiling, "plan_for", lambda graph, *others: graphs.append(graph) or plan_for(graph, *others))
     with td.Context(VERIFY=0, CACHE_DIR=tmp_path, DEV="CPU"):
         yield graphs
 
@@ -27,7 +27,7 @@ def network(x, weight, factor):
 
 
 def check_in_a_new_process(factor=0.25, rows=3, bound=6, row=1, seed=0):
-    program.prepare.cache_clear()
+    compiling.compile_graph.cache_clear()
     kernels._binaries.clear()
     values, weight = normal(6, 5, seed=seed), normal(5, 5, seed=seed + 1) / 2
     x, total = Tensor(values), Tensor(values[:1])
@@ -66,7 +66,7 @@ def test_plans_that_differ_in_a_constant_a_bound_or_a_setting_are_kept_apart(sch
 def test_a_damaged_plan_or_kernel_is_made_again(scheduled, tmp_path, is_plan):
     check_in_a_new_process()
     for path in tmp_path.glob("objects/*/*"):
-        if (b'"kernel"' in (entry := path.read_bytes())) == is_plan:
+        if (b'"Launch"' in (entry := path.read_bytes())) == is_plan:
             path.write_bytes(entry[:-1])
     check_in_a_new_process()
     check_in_a_new_process()

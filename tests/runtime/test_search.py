@@ -17,7 +17,7 @@ from treadle.kernel.ir.text import kernel_text
 from treadle.kernel.opts.apply import apply_opts
 from treadle.kernel.tuning import tuned
 from treadle.runtime import search
-from treadle.runtime.program import prepare
+from treadle.runtime.compiling import compile_graph
 from treadle.runtime.search import beam, check, moves
 from treadle.runtime.search.bench import CpuBench
 from treadle.runtime.search.scratch import Fill, Scratch
@@ -38,7 +38,7 @@ def request_of(tensor, number=-1):
 
 def forget():
     search.searched.cache_clear()
-    prepare.cache_clear()
+    compile_graph.cache_clear()
 
 
 class Rig:

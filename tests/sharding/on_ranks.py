@@ -56,7 +56,7 @@ def every_combiner(devices):
 def collectives(devices):
     count, rank, data = len(devices), td.distributed.rank, normal(5, 7)
     x = Tensor(data).shard(devices, 0, (0, 5, *[0] * (count - 2)))
-    assert x.realize()._node.result.memory.parts[0].nbytes == data.nbytes * (rank == 1)
+    assert x.realize()._value.buffer.memory.parts[0].nbytes == data.nbytes * (rank == 1)
     assert_close(x.sum(0), data.sum(0))
     y = Tensor(data).shard(devices, 1)
     assert_same(y.to(devices[1]), data)

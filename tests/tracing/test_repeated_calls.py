@@ -8,7 +8,7 @@ from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
 from treadle import Tensor
-from treadle.lazy.history import LEAST_COMPACTED, Trail
+from treadle.lazy.history import LEAST_COMPACTED, Provenance
 
 X, Y, W = (normal(4, 4, seed=seed) for seed in range(3))
 
@@ -100,7 +100,7 @@ def test_indices_are_checked_on_every_call():
 def test_a_long_chain_of_calls_remembers_its_start_in_bounded_memory():
     def trails():
         gc.collect()
-        return sum(type(each) is Trail for each in gc.get_objects())
+        return sum(type(each) is Provenance for each in gc.get_objects())
 
     jitted, start, unrelated = td.jit(lambda x: x + 1), Tensor(X), Tensor(Y)
     before, x = trails(), start

@@ -32,10 +32,10 @@ def test_nothing_is_recorded_when_it_is_off(recorded, monkeypatch):
     recorded(lambda: None)
     for name in ("users_lines", "Origin", "Story", "Session"):
         monkeypatch.setattr(recording, name, None)
-    monkeypatch.setattr("treadle.runtime.compiled.Stopwatch", None)
+    monkeypatch.setattr("treadle.runtime.loaded.Stopwatch", None)
     x = Tensor(A)
     assert_close((x * x).sum().gradient(x)[0], 2 * A)
-    assert not recorder.askers and x._node.origin is None
+    assert not recorder.askers and x._value.origin is None
 
 
 @pytest.mark.parametrize("device", ["CPU", "SIM"])

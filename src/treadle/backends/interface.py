@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,10 +23,10 @@ GRANULE = 512
 Place: TypeAlias = tuple[Memory, int]
 """A block and a byte offset in it."""
 Batch: TypeAlias = Callable[[Sequence[Memory], Sequence[int]], None]
-"""Starts some kernels in order, given the blocks and the integers that their steps refer to."""
+"""Starts some kernels in order, given the blocks and the integers that their dispatches refer to."""
 
 
-class Step(NamedTuple):
+class Dispatch(NamedTuple):
     """A loaded kernel. Each buffer is the number of a block and an offset; each variable, the number of an integer."""
 
     code: Any
@@ -45,6 +47,9 @@ class Geometry(NamedTuple):
 
 class Backend(ABC):
     """Work runs in the order in which it was given. Only `download`, `time` and `synchronize` wait for it."""
+
+    lock: AbstractContextManager[Any] = nullcontext()
+    """Held around each use of a device that has state of its own: a queue, staging memory, kernels' arguments."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...
@@ -68,7 +73,7 @@ class Backend(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
-    def batch(self, steps: Sequence[Step]) -> Batch:
+    def batch(self, steps: Sequence[Dispatch]) -> Batch:
         def run(blocks: Sequence[Memory], values: Sequence[int]) -> None:
             for code, buffers, variables in steps:
                 places = [(blocks[number], offset) for number, offset in buffers]
@@ -88,33 +93,17 @@ class Backend(ABC):
         """`memory` if it is here, and otherwise a copy that is."""
         if self.holds(memory):
             return memory
-        own = self.allocate(memory.nbytes)
-        if memory.nbytes:
-            self.upload((own, 0), memory.bytes)
+        own, data = self.allocate(memory.nbytes), memory.bytes
+        with self.lock:
+            if memory.nbytes:
+                self.upload((own, 0), data)
         return own
-
-
-Donations = tuple[tuple[int, int], ...]
-"""Pairs (output, input): the output is the input's new value, so the input's memory may be overwritten."""
-
-
-class Program(Protocol):
-    overwritten: tuple[int, ...]
-    """The inputs whose memory a run overwrites. A run that fails has overwritten none, but a signal may come later."""
-    unchanged: tuple[tuple[int, int], ...]
-    """Pairs (output, input) that are the same value in the same memory."""
-    homes: tuple[Backend, ...]
-    """Where each input must lie. Empty if they may all stay where they are."""
-
-    def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
-        """The memory of each output, which may be that of an input or of another output."""
 
 
 class Host(Backend):
     """The CPU and the simulator. Their loaded kernels are functions of places and values, which finish at once."""
 
-    def allocate(self, nbytes: int) -> Memory:
-        return Memory(nbytes)
+    allocate = Memory
 
     def holds(self, memory: Memory) -> bool:
         return not isinstance(memory, DeviceMemory)
@@ -143,6 +132,7 @@ class Accelerator(Backend):
 
     def __init__(self, name: str, title: str, target: Target, total_bytes: int) -> None:
         self.name, self.title, self.target, self.total_bytes = name, title, target, total_bytes
+        self.lock = threading.RLock()
         self._spare: dict[int, list[Any]] = {}
         self._spare_bytes = self._reserved_bytes = 0
 
@@ -164,6 +154,10 @@ class Accelerator(Backend):
         return isinstance(memory, DeviceMemory) and memory.device is self
 
     def allocate(self, nbytes: int) -> DeviceMemory:
+        with self.lock:
+            return self._allocate(nbytes)
+
+    def _allocate(self, nbytes: int) -> DeviceMemory:
         if spare := self._spare.get(size := _block_size(nbytes)):
             self._spare_bytes -= size
             return _PooledMemory(self, spare.pop(), nbytes)
@@ -220,12 +214,14 @@ class DeviceMemory(Memory):
 
     @property
     def bytes(self) -> Array:  # type: ignore[override]
-        return self.device.download((self, 0), self.nbytes) if self.nbytes else np.empty(0, np.uint8)
+        with self.device.lock:
+            return self.device.download((self, 0), self.nbytes) if self.nbytes else np.empty(0, np.uint8)
 
     def copy(self) -> Memory:
         other = self.device.allocate(self.nbytes)
-        if self.nbytes:
-            self.device.copy((other, 0), (self, 0), self.nbytes)
+        with self.device.lock:
+            if self.nbytes:
+                self.device.copy((other, 0), (self, 0), self.nbytes)
         return other
 
 

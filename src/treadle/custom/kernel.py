@@ -13,7 +13,7 @@ from treadle.custom.arrays import Element, Expression, View, as_expression, conv
 from treadle.custom.statements import Loop, Nesting, Statement
 from treadle.ir.dtype import DTypeLike, dtypes, to_dtype
 from treadle.ir.index import Affine, symbols, terms
-from treadle.ir.node import Node, Type, call_results, constant, result_of, type_text
+from treadle.ir.node import Type, type_text
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.ir.sharding import own_members
@@ -21,6 +21,7 @@ from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, S
 from treadle.kernel.ir.footprints import covers
 from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, Axis, Kernel, Store
 from treadle.kernel.opts.apply import LARGEST_PIECE, apply_opts
+from treadle.lazy.value import Value, live_results
 from treadle.runtime.devices import target_of
 from treadle.runtime.distributed.world import own_rank
 from treadle.support.errors import GradientError, KernelError, KernelOptError, ShapeError
@@ -211,23 +212,27 @@ class _Traced:
     def __repr__(self) -> str:
         return self.kernel.title
 
-    def results(self, nodes: Sequence[Node]) -> Any:
+    def results(self, nodes: Sequence[Value]) -> Any:
         return tuple(map(Tensor._of, nodes)) if self.returns_tuple else Tensor._of(nodes[0])
 
-    def adjoint(self, call: Node, gradients: Sequence[Node | None]) -> list[Node | None]:
+    def adjoint(self, call: Value, gradients: Sequence[Value | None]) -> list[Value | None]:
         name, backward = self.kernel.title, self.owner._backward
         if backward is None:
             raise GradientError(f"the custom kernel {name} has no gradient. Give it one with @{name}.gradient.")
-        outputs, sources = [result_of(call, number) for number in range(len(self.types))], iter(call.sources)
+        # A result that has been computed is not computed again.
+        live, sources = {result.arg: result for result in live_results(call)}, iter(call.sources)
+        outputs = [
+            live.get(number) or Value(Op.OUTPUT, (call,), number, *each) for number, each in enumerate(self.types)
+        ]
         seeds = [gradient or output.filled(0) for gradient, output in zip(gradients, outputs)]
         arguments = [Tensor._of(next(sources)) if isinstance(each, _Operand) else each for each in self.arguments]
         found = spread((backward(self.results(seeds), self.results(outputs), *arguments, **self.options),))
         inputs = call.sources[: len(call.sources) - len(self.continued)]
-        types = [each._node.type if isinstance(each, TensorBase) else each for each in found]
+        types = [each._value.type if isinstance(each, TensorBase) else each for each in found]
         if len(found) != len(inputs) or any(own is not None and own != node.type for own, node in zip(types, inputs)):
             expected = ", ".join(type_text(node.dtype, node.shape) for node in inputs)
             raise GradientError(f"the gradient of {name} must give None or a tensor for {expected}, got {found}.")
-        return [*(None if each is None else each._node for each in found), *[None] * len(self.continued)]
+        return [*(None if each is None else each._value for each in found), *[None] * len(self.continued)]
 
 
 @dataclass(frozen=True)
@@ -274,9 +279,9 @@ class CustomKernel:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if any(isinstance(value, TensorBase) for value in options.values()):
             raise KernelError("a custom kernel takes its tensors as positional arguments.")
-        nodes = [each._node for each in arguments if isinstance(each, TensorBase)]
+        nodes = [each._value for each in arguments if isinstance(each, TensorBase)]
         device = common_device("a custom kernel", nodes) if nodes else resolve_device(None)
-        signature = [_Operand(each._node.type) if isinstance(each, TensorBase) else each for each in arguments]
+        signature = [_Operand(each._value.type) if isinstance(each, TensorBase) else each for each in arguments]
         try:
             hash((*signature, *options.values()))
         except TypeError as error:
@@ -289,5 +294,5 @@ class CustomKernel:
             *signature,
             **options,
         )
-        zeros = [constant(0, *traced.types[number]) for number in traced.continued]
-        return traced.results(call_results(Op.CUSTOM, [*nodes, *zeros], traced))
+        zeros = [Value.constant(0, *traced.types[number]) for number in traced.continued]
+        return traced.results(Value.call_results(Op.CUSTOM, [*nodes, *zeros], traced))

@@ -8,7 +8,6 @@ threads side by side, would change the meaning, the kernel is refused.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +17,7 @@ from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Expr, Guards, Load, Rewriter, Space, Storage, load, loads
 from treadle.kernel.ir.footprints import Access, clash, covers, elements, is_one_to_one
 from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, Axis, Stage, Store
+from treadle.support.caching import cached_property
 from treadle.support.errors import KernelError
 
 _ROLES = [
@@ -64,7 +64,7 @@ class Statement:
     def write(self) -> Access:
         return Access(self.storage, self.store.address, self.guards)
 
-    @functools.cached_property
+    @cached_property
     def reads(self) -> list[Access]:
         return [Access(each.storage, each.address, each.guards + self.guards) for each in loads([self.store.value])]
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from treadle.support.caching import cached_property
 from treadle.support.errors import DTypeError
 from treadle.support.interning import Interned
 
@@ -33,7 +34,7 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return to_dtype, (self.name,)
 
-    @functools.cached_property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self.name != "bfloat16":
             return np.dtype(self.name)
@@ -191,7 +192,7 @@ class Constant(metaclass=Interned):
     def of(value: Number, dtype: DType) -> Constant:
         return Constant(repr(dtype.convert(value)), dtype)
 
-    @functools.cached_property
+    @cached_property
     def value(self) -> Number:
         return (
             float(self.text)

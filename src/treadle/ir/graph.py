@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple
 
 from treadle.ir.dtype import DType
 from treadle.ir.index import Affine, Index, Shape, Symbol, substitute, symbols
-from treadle.ir.node import Node, pending_order
+from treadle.ir.node import AnyOperation, Node, topological_order
 from treadle.ir.ops import Op
 from treadle.support.origins import Origins
 from treadle.support.recorder import recorder
 
 Step = tuple[Op, tuple[int, ...], Any, Shape, DType, str]
-"""A node's op, the places of its sources on the graph, and its arg, shape, dtype and device."""
+"""A node's op, the places of its sources among the steps, and its arg, shape, dtype and device."""
 
 _WITHOUT_SIZES = frozenset([Op.CONSTANT, Op.CAST, Op.PERMUTE, Op.REDUCE])
 _SHAPING = frozenset([Op.RESHAPE, Op.EXPAND])
@@ -30,33 +30,38 @@ class Graph(NamedTuple):
     def devices(self) -> set[str]:
         return {step[-1] for step in self.steps}
 
+    @property
+    def input_devices(self) -> tuple[str, ...]:
+        devices = {arg: device for op, _, arg, _, _, device in self.steps if op is Op.PARAMETER}
+        return tuple(devices[number] for number in sorted(devices))
+
     def rebuild(
         self, make_input: Callable[[Node], Node] = lambda node: node, values: Sequence[Index] = ()
     ) -> list[Node]:
-        """The outputs of a new graph. `make_input` replaces each PARAMETER, and `values` the variables."""
+        """The outputs, as new nodes. `make_input` replaces each PARAMETER, and `values` the variables."""
         renamed = dict(zip(self.variables, values))
         nodes: list[Node] = []
         for op, sources, arg, shape, dtype, device in self.steps:
             if renamed:
                 arg, shape = map_sizes((arg, shape), lambda size: substitute(size, renamed))
-            node = Node(op, tuple(nodes[source] for source in sources), arg, shape, dtype, device)
-            if self.origins and (origin := self.origins.each[len(nodes)]):
-                node.origin = origin.copy()
+            origin = self.origins and self.origins.each[len(nodes)]
+            operands = tuple(nodes[source] for source in sources)
+            node = Node(op, operands, arg, shape, dtype, device, origin.copy() if origin else recorder.origin())
             nodes.append(make_input(node) if op is Op.PARAMETER else node)
         return [nodes[place] for place in self.outputs]
 
     def changed(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
-        """The graph of a graph that was made from a rebuilt one. Parameters and variables keep their numbers."""
-        places = {node: place for place, node in enumerate(pending_order([*inputs, *outputs]))}
+        """The graph of nodes that were made from this one's. Parameters and variables keep their numbers."""
+        places = {node: place for place, node in enumerate(topological_order([*inputs, *outputs]))}
         steps = tuple((node.op, tuple(map(places.__getitem__, node.sources)), node.arg, *node.type) for node in places)
         origins = self.origins and Origins([node.origin for node in places])
         return Graph(steps, tuple(map(places.__getitem__, outputs)), self.variables, origins)
 
 
-class Recording(NamedTuple):
+class Recording(NamedTuple, Generic[AnyOperation]):
     graph: Graph
-    inputs: list[Node]
-    """A node for each distinct buffer or parameter, in the order of the graph's PARAMETER numbers."""
+    inputs: list[AnyOperation]
+    """One for each distinct buffer or parameter, in the order of the graph's PARAMETER numbers."""
     variables: list[Symbol]
     """What the graph's variables stand for."""
 
@@ -86,18 +91,20 @@ class Renaming:
         return self._sizes[size]
 
 
-def record(order: Sequence[Node], outputs: Sequence[Node]) -> Recording:
-    """Records `order`, which is `pending_order(outputs)`."""
-    places: dict[Node, int] = {}
+def record(
+    order: Sequence[AnyOperation], outputs: Sequence[AnyOperation], stored: Mapping[AnyOperation, Hashable] = {}
+) -> Recording[AnyOperation]:
+    """`order` has all that `outputs` need, sources first. Those in `stored` are inputs, one for each buffer."""
+    places: dict[AnyOperation, int] = {}
     numbers: dict[object, int] = {}
-    inputs: list[Node] = []
+    inputs: list[AnyOperation] = []
     steps: list[Step] = []
     rename = Renaming()
     for node in order:
         places[node] = len(steps)
         shape = map_sizes(node.shape, rename) if Affine in map(type, node.shape) else node.shape
-        if node.result is not None or node.op is Op.PARAMETER:
-            number = numbers.setdefault(node.result or node, len(inputs))
+        if node in stored or node.op is Op.PARAMETER:
+            number = numbers.setdefault(stored.get(node, node), len(inputs))
             if number == len(inputs):
                 inputs.append(node)
             steps.append((Op.PARAMETER, (), number, shape, node.dtype, node.device))

@@ -6,7 +6,6 @@ which a stride is a coefficient to read.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -14,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from treadle.support.caching import cached_property
 from treadle.support.errors import ArgumentError, OutOfRangeError, TraceError
 from treadle.support.interning import Interned
 
@@ -30,11 +30,11 @@ class Atom(metaclass=Interned):
         """The same operation on other operands."""
         return self.index
 
-    @functools.cached_property
+    @cached_property
     def bounds(self) -> tuple[int, int]:
         return self._bounds()
 
-    @functools.cached_property
+    @cached_property
     def text(self) -> str:
         return str(self)
 
@@ -60,7 +60,7 @@ class Symbol(Atom):
     def _bounds(self) -> tuple[int, int]:
         return self.low, self.high
 
-    @functools.cached_property
+    @cached_property
     def text(self) -> str:
         return f"{self.name} {self.serial}"
 

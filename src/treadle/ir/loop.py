@@ -1,4 +1,4 @@
-"""The loop op. Its body is a closed graph; transforms open it to a graph, change that, and close it again."""
+"""The loop op. Its body is a closed graph; passes open it to nodes, change those, and close it again."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from treadle.ir.graph import Graph, map_sizes, record
 from treadle.ir.index import Affine, Index, Symbol, fresh_symbol, high, substitute, symbols
-from treadle.ir.node import Node, Type, call_results, parameter, pending_order
+from treadle.ir.node import Node, Type, call_results, parameter, topological_order
 from treadle.ir.ops import Op, Span
 from treadle.support.bits import set_bits
+from treadle.support.caching import cached_property
 from treadle.support.traversal import postorder
 
 
@@ -30,11 +31,11 @@ class Body:
     totals: int = 0
     """How many of the last carries are only added to, so that adding to their start adds to their end."""
 
-    @functools.cached_property
+    @cached_property
     def may_fail(self) -> bool:
         return any(op is Op.CHECK or (op is Op.LOOP and arg.body.may_fail) for op, _, arg, *_ in self.graph.steps)
 
-    @functools.cached_property
+    @cached_property
     def _influences(self) -> list[set[int]]:
         """For each result, the inputs that its gradient reaches within one iteration."""
         masks: list[int] = []
@@ -58,7 +59,7 @@ class Body:
             pending += [each for each in found if each < self.carries]
         return reached
 
-    @functools.cached_property
+    @cached_property
     def _hash(self) -> int:
         return hash(self.graph)
 
@@ -125,10 +126,7 @@ def closed_loop(
 
     The body is a graph over parameters. `carries` and `captured` give what each stands for outside.
     """
-    # A graph has one input for each buffer, but the body may see one buffer under several shapes.
-    if computed := {node: parameter(*node.type) for node in pending_order(results) if node.result is not None}:
-        results, captured = substituted(results, computed), {**captured, **{new: old for old, new in computed.items()}}
-    order = list(dict.fromkeys([*carries, *pending_order(results)]))
+    order = list(dict.fromkeys([*carries, *topological_order(results)]))
     graph, inputs, variables = record(order, results)
     sources = [carries.get(node) or captured.get(node, node) for node in inputs]
     sizes = tuple(None if variable is index else variable.index for variable in variables)

@@ -45,8 +45,7 @@ class Op(Enum):
     def __repr__(self) -> str:
         return self.name
 
-    BUFFER = Kind.LEAF, 0  # Its values are the node's result.
-    DEFERRED = Kind.LEAF, 0  # As BUFFER. A function gives an equal node with a history, if a gradient needs one.
+    BUFFER = Kind.LEAF, 0  # Data that is at hand. In a graph, a PARAMETER stands for it.
     PARAMETER = Kind.LEAF, 0  # The number of the input.
     CONSTANT = Kind.LEAF, 0  # A Constant.
     IOTA = Kind.LEAF, 0  # 0, 1, 2, ... along its one axis.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from treadle.ir.node import Node, pending_order
+from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
 from treadle.support.recorder import recorder
 
@@ -83,7 +83,7 @@ class Rules:
         final: dict[Node, Node] = {}
         merged: dict[Hashable, Node] = {}
         forwarded: dict[Node, Node] = {}
-        stack = pending_order(outputs)[::-1]
+        stack = topological_order(outputs)[::-1]
         first_rewrite = self._attributed_rewrite if recorder.askers else self._first_rewrite
         while stack:
             node = stack.pop()
@@ -96,7 +96,7 @@ class Rules:
                 final[node] = final[forwarded[node]]
             else:
                 current = node.with_sources(tuple([final[source] for source in node.sources]))
-                key = (node.op, current.sources, node.arg, node.shape, node.dtype, node.device, node.result)
+                key = (node.op, current.sources, node.arg, node.shape, node.dtype, node.device)
                 if key in merged:
                     final[node] = merged[key]
                 elif (rewritten := first_rewrite(current)) is None:

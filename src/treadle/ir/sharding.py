@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from treadle.ir.node import Node, Type
+from treadle.ir.node import AnyOperation, Type
 from treadle.ir.ops import Op, Span
 
 
@@ -89,5 +89,5 @@ class Collective(NamedTuple):
         return f"{'reduce_scatter' if self.bounds else 'allreduce'}_{self.combine.name.lower()}"
 
 
-def moved(node: Node, device: str) -> Node:
+def moved(node: AnyOperation, device: str) -> AnyOperation:
     return node if node.device == device else node.apply(Op.COPY, arg=device)

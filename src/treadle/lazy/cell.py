@@ -1,22 +1,24 @@
-"""Where mutation lives: cells that hold a current node, views of them, and the trace that shadows them."""
+"""A cell holds the current value of a tensor and of all its views. A write points it at a new value."""
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from treadle.ir.dtype import DType
-from treadle.ir.index import Index, Shape, Symbol, evaluate, high, low, symbols
-from treadle.ir.loop import uses_symbol
-from treadle.ir.node import Node, inverse_order, pending_order
+from treadle.ir.node import inverse_order
 from treadle.ir.ops import Op
-from treadle.lazy.undo import note_write
-from treadle.runtime.distributed.sharded import placed_like
-from treadle.support.errors import TraceError, WriteError
+from treadle.lazy.transaction import active_transaction, bookkeeping
+from treadle.lazy.undo import Undo, note_write
+from treadle.lazy.value import Value, placed_like
+from treadle.support.errors import WriteError
+from treadle.support.memory import Buffer
 
-Result = TypeVar("Result")
+if TYPE_CHECKING:
+    from treadle.lazy.trace import Trace
+
+active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 class GradientSlot:
@@ -27,18 +29,24 @@ class GradientSlot:
     def __init__(self, trace: Trace | None, cell: Cell | None = None) -> None:
         self.trace, self.cell = trace, cell
 
-    def get(self, adding: Node | None = None) -> Cell | None:
+    def get(self, adding: Value | None = None) -> Cell | None:
         """`adding` is what the caller is about to add to it."""
         return self.seen_from(active_trace.get(), adding)
 
-    def seen_from(self, trace: Trace | None, adding: Node | None = None) -> Cell | None:
+    def seen_from(self, trace: Trace | None, adding: Value | None = None) -> Cell | None:
         return self.cell if trace is None or trace is self.trace else trace.gradient(self, adding)
 
     def set(self, cell: Cell | None) -> None:
-        if (trace := active_trace.get()) is None or trace is self.trace:
-            self.cell = cell
-        else:
+        if (trace := active_trace.get()) is not None and trace is not self.trace:
             trace.gradients[self] = cell
+            return
+        if transaction := active_transaction.get():
+            transaction.note(None, functools.partial(self._restore, self.cell, cell))
+        self.cell = cell
+
+    def _restore(self, old: Cell | None, new: Cell | None) -> None:
+        if self.cell is new:
+            self.cell = old
 
 
 class View:
@@ -60,58 +68,71 @@ def same_steps(first: View | None, second: View | None) -> bool:
     return True
 
 
-def _no_buffer() -> None:
-    return None
-
-
 class Cell:
-    """The current value of a tensor and of all its views."""
-
-    __slots__ = ("__weakref__", "_derived", "node", "slot", "trace", "wanted")
+    __slots__ = ("__weakref__", "slot", "trace", "value", "views", "wanted")
     _NOTHING: frozenset[GradientSlot] = frozenset()
 
-    def __init__(self, node: Node, trace: Trace | None) -> None:
-        self.node, self.trace = node, trace
+    def __init__(self, value: Value, trace: Trace | None) -> None:
+        value.readers.note(self)
+        self.value, self.trace = value, trace
         self.slot: GradientSlot | None = None
         self.wanted = self._NOTHING
         """The slots, of the cell and of its views, that `backward` fills."""
-        self._derived: weakref.WeakKeyDictionary[View, Node] | None = None
+        self.views: weakref.WeakKeyDictionary[View, Value] | None = None
+        """The value of each view that has been read since the last write."""
 
-    def read(self, view: View | None) -> Node:
+    def read(self, view: View | None) -> Value:
         if view is None:
-            return self.node
-        if self._derived is None:
-            self._derived = weakref.WeakKeyDictionary()
-        missing = []
-        while view is not None and view not in self._derived:
-            missing.append(view)
-            view = view.parent
-        node = self.node if view is None else self._derived[view]
-        for step in reversed(missing):
-            if step.trace is not None:
-                step.trace.refuse_spent_index(step.arg)
-            node = self._derived[step] = node.apply(step.op, arg=step.arg)
-            if step.slot in self.wanted:
-                node.tracking = weakref.ref(step.slot)
-        return node
+            return self.value
+        with bookkeeping:
+            if self.views is None:
+                self.views = weakref.WeakKeyDictionary()
+            missing = []
+            while view is not None and view not in self.views:
+                missing.append(view)
+                view = view.parent
+            value = self.value if view is None else self.views[view]
+            for step in reversed(missing):
+                if step.trace is not None:
+                    step.trace.refuse_spent_index(step.arg)
+                value = self.views[step] = (
+                    value.detached() if step.op is Op.DETACH else value.apply(step.op, arg=step.arg)
+                )
+                if step.slot in self.wanted:
+                    value.track(weakref.ref(step.slot))
+            return value
 
     def want_gradient(self, view: View | None, slot: GradientSlot, is_wanted: bool) -> None:
-        if (slot in self.wanted) == is_wanted:
-            return
-        self.wanted ^= {slot}
-        node = self.read(view)
-        node.tracking = weakref.ref(slot) if is_wanted else node.leads_to_leaf
-        self._derived = weakref.WeakKeyDictionary({view: node}) if view else None
-        if is_wanted:
-            self.keep()
+        with bookkeeping:
+            if (slot in self.wanted) == is_wanted:
+                return
+            self.wanted ^= {slot}
+            value = self.read(view)
+            value.track(weakref.ref(slot) if is_wanted else None)
+            self.views = weakref.WeakKeyDictionary({view: value}) if view else None
+            if is_wanted:
+                self.keep()
 
     def keep(self) -> None:
         """Has the value computed once, by whatever first needs it."""
-        if self.trace is None and self.node.result is None:
-            self.node.replaces = self.node.replaces or _no_buffer
+        if self.trace is None:
+            self.value.is_kept = True
 
-    def write(self, view: View | None, value: Node, keeps_placement: bool = True) -> None:
-        """Makes `view` read as `value`, by undoing its steps one at a time."""
+    def write(self, view: View | None, value: Value, keeps_placement: bool = True) -> None:
+        """Makes `view` read as `value`."""
+        with bookkeeping:
+            whole, is_partial = self._around(view, value)
+            old = self.value
+            new = self.version(placed_like(whole, old) if keeps_placement else whole)
+            self.set(new)
+            if self.trace is None:
+                new.replaces = old.replaces if old.buffer is None else weakref.ref(old.buffer)
+                new.is_kept = old.buffer is not None or old.is_kept or is_partial
+                note_write(self, old, new)
+            old.replaces, old.is_kept = None, False
+
+    def _around(self, view: View | None, value: Value) -> tuple[Value, bool]:
+        """The whole value in which `view` reads as `value`, and whether some of the old one is left in it."""
         is_partial = False
         while view is not None:
             around = self.read(view.parent)
@@ -127,145 +148,28 @@ class Cell:
                     "of the base. Write to a clone() of it."
                 )
             view = view.parent
-        old, new = self.node, self.version(placed_like(value, self.node) if keeps_placement else value)
-        if self.trace is None:
-            new.replaces = (
-                weakref.ref(old.result) if old.result else old.replaces or (_no_buffer if is_partial else None)
-            )
-            note_write(self, new)
-        old.replaces = None
-        self.set(new)
+        return value, is_partial
 
-    def version(self, value: Node) -> Node:
-        """A node of its own for `value`. A tensor that wants a gradient starts a new history with each write."""
-        return value.apply(Op.DETACH if self.wanted else Op.ALIAS)
+    def version(self, value: Value) -> Value:
+        """An equal value of the cell's own. A tensor that wants a gradient starts a new history with each write."""
+        return value.detached() if self.wanted else value.alias()
 
-    def set(self, node: Node) -> None:
-        self.node, self._derived = node, None
-        if self.slot in self.wanted and node.dtype.is_float:
-            node.tracking = weakref.ref(self.slot)
+    def set(self, value: Value) -> None:
+        with bookkeeping:
+            if transaction := active_transaction.get():
+                old = self.value
+                undo = old.undo and Undo(old.undo.cell, old.undo.versions.copy())
+                transaction.note(old, functools.partial(self._restore, old, value, old.is_kept, old.replaces, undo))
+            value.readers.note(self)
+            if self.slot in self.wanted and value.dtype.is_float:
+                value.track(weakref.ref(self.slot))
+            self.views, self.value = None, value
 
-
-class Requirement(NamedTuple):
-    """`margin` must not be negative. `error` builds the error from a function that evaluates sizes."""
-
-    margin: Index
-    error: Callable[[Callable[[Index], Index]], Exception]
-
-
-class Cut(NamedTuple):
-    """The parameters at which a `gradient` had to stop, and those of its targets that came from outside the trace."""
-
-    reached: frozenset[Node]
-    targets: list[tuple[Cell, View | None]]
-
-
-class Trace:
-    """Records what a function does to the tensors around it, and leaves them as they are."""
-
-    spent_index: Symbol | None = None
-    """The index of a loop whose body has returned."""
-
-    def __init__(self, parent: Trace | None = None, trips: Index | None = None) -> None:
-        self.parent, self.trips = parent, trips
-        """The trace that this one is part of; and for the body of a loop, how often it runs."""
-        self.shadows: dict[Cell, Cell] = {}
-        """For each outer cell that was touched, the cell that stands in for it."""
-        self.captured: list[Cell | GradientSlot] = []
-        """What each parameter after the arguments stands for."""
-        self.gradients: dict[GradientSlot, Cell | None] = {}
-        """The outer tensors' gradients as the function sees them."""
-        self.found_gradients: dict[GradientSlot, Cell | None] = {}
-        """What it found in those that it read before setting them."""
-        self.differentiated: set[Node] = set()
-        """The parameters at which a `backward` had to stop."""
-        self.cuts: list[Cut] = []
-        self.parameters: dict[Cell, Node] = {}
-        """What each stand-in held at first."""
-        self.requirements: dict[Index, Requirement] = {}
-
-    def call(self, function: Callable[[], Result]) -> Result:
-        """Calls `function` with this trace active. An interrupt could skip the end of a `with` block, but not this."""
-        outer = active_trace.get()
-        try:
-            active_trace.set(self)
-            return function()
-        finally:
-            active_trace.set(outer)
-
-    def clear(self) -> None:
-        """Lets go of the traced graph, since tensors that were left behind keep this object alive."""
-        self.__init__()  # type: ignore[misc]
-
-    def refuse_spent_index(self, sizes: object) -> None:
-        if self.spent_index is not None and uses_symbol(sizes, self.spent_index):
-            raise TraceError(
-                f"the index '{self.spent_index.name}' has escaped its loop: it has no value outside the body. "
-                "Return what depends on it from the body."
-            )
-
-    def refuse_escaped(self, cell: Cell) -> None:
-        """What a loop's body left behind may be used only if it was the same in every iteration."""
-        for node in pending_order([cell.node]):
-            self.refuse_spent_index((node.arg, node.shape))
-            if node.op is Op.PARAMETER and node.result is None:
-                raise TraceError(
-                    "this tensor has escaped from a loop's body, and has no value outside it. "
-                    "Return it from the body, or assign it to a tensor made outside."
-                )
-
-    def parameter(self, shape: Shape, dtype: DType, device: str) -> Cell:
-        cell = Cell(Node(Op.PARAMETER, (), None, shape, dtype, device), self)
-        self.parameters[cell] = cell.node
-        return cell
-
-    def is_written(self, stand_in: Cell) -> bool:
-        return stand_in.node is not self.parameters[stand_in]
-
-    def shadow(self, cell: Cell) -> Cell:
-        if self.parent is not None and cell.trace is not self.parent:
-            cell = self.parent.shadow(cell)
-        if cell not in self.shadows:
-            self.captured.append(cell)
-            shadow = self.shadows[cell] = self.parameter(*cell.node.type)
-            shadow.slot, shadow.wanted = cell.slot, cell.wanted
-            shadow.set(shadow.node)
-        return self.shadows[cell]
-
-    def gradient(self, slot: GradientSlot, adding: Node | None) -> Cell | None:
-        if slot not in self.gradients:
-            outer = slot.seen_from(self.parent, adding)
-            # A loop may add to what its last iteration left, so there an absent gradient counts as zero.
-            like = outer.node if outer else adding if self.trips is not None else None
-            self.captured += [slot] if like else []
-            self.gradients[slot] = self.found_gradients[slot] = self.parameter(*like.type) if like else None
-        return self.gradients[slot]
-
-
-active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
-
-
-def visible(cell: Cell) -> Cell:
-    """`cell`, or its stand-in while a function is traced."""
-    trace = active_trace.get()
-    if cell.trace is trace:
-        return cell
-    if cell.trace is not None and cell.trace.spent_index is not None:
-        cell.trace.refuse_escaped(cell)
-        cell.trace = None
-    return cell if trace is None else trace.shadow(cell)
-
-
-def require(margin: Index, error: Callable[[Callable[[Index], Index]], Exception]) -> None:
-    """Demands `margin >= 0`: now if its value is known, and otherwise on each call of the function being traced."""
-    if low(margin) >= 0:
-        return
-    trace = active_trace.get()
-    if trace is not None and trace.trips == 0:
-        return
-    if trace is not None and any(symbol.value is None for symbol in symbols(margin)):
-        if high(margin) < 0 and trace.trips is None:
-            raise error(lambda size: size)
-        trace.requirements.setdefault(margin, Requirement(margin, error))
-    elif evaluate(margin) < 0:
-        raise error(evaluate)
+    def _restore(
+        self, old: Value, new: Value, is_kept: bool, replaces: weakref.ref[Buffer] | None, undo: Undo | None
+    ) -> None:
+        """Takes back `set`, unless another thread has written since."""
+        if self.value is new:
+            if old.buffer is None:
+                old.is_kept, old.replaces, old.undo = is_kept, replaces, undo
+            self.views, self.value = None, old

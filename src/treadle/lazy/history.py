@@ -1,8 +1,8 @@
-"""What computed nodes were made from, kept without keeping anything alive.
+"""What computed values were made from, kept without keeping anything alive.
 
-Computing drops a node's sources. A gradient that met such a node could not tell an unrelated value from one whose
-contribution is lost, so the node keeps a trail for each source in `made_from`. Trails outlive their nodes, and those of
-dead nodes are merged from time to time.
+Computing drops a value's sources. A gradient that met such a value could not tell an unrelated target from one whose
+contribution is lost, so the value keeps the provenance of each source in `made_from`. A provenance outlives its value,
+and those of dead values are merged from time to time.
 """
 
 from __future__ import annotations
@@ -12,24 +12,24 @@ import weakref
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from treadle.ir.node import Node
+from treadle.lazy.value import Value
 from treadle.support.traversal import postorder
 
 LEAST_COMPACTED = 1024
 MOST_MERGED = 4096
-"""A dead node with more live ancestors stays, so that merging takes linear time."""
+"""A dead value with more live ancestors stays, so that merging takes linear time."""
 
 
-class Trail(weakref.ref[Node]):
-    """Stands for a node that something was made from."""
+class Provenance(weakref.ref[Value]):
+    """Stands for a value that something was made from."""
 
     __slots__ = ("made_from",)
-    made_from: Trails
-    # A plain reference hashes as its node did, and the nodes of a loop take one address in turn.
+    made_from: Provenances
+    # A plain reference hashes as its value did, and the values of a loop take one address in turn.
     __hash__, __eq__ = object.__hash__, object.__eq__
 
 
-Trails: TypeAlias = tuple[Trail, ...] | frozenset[Trail]
+Provenances: TypeAlias = tuple[Provenance, ...] | frozenset[Provenance]
 
 
 class _Gone:
@@ -38,72 +38,72 @@ class _Gone:
 
 class History:
     def __init__(self) -> None:
-        self._trails: list[Trail] = []
+        self._provenances: list[Provenance] = []
         """Those that may yet be shortened, sources first."""
         self._limit = LEAST_COMPACTED
 
-    def trail(self, node: Node) -> Trail:
-        node.trail = node.trail or self._listed(Trail(node), node.made_from)
-        return node.trail
+    def provenance(self, value: Value) -> Provenance:
+        value.provenance = value.provenance or self._listed(Provenance(value), value.made_from)
+        return value.provenance
 
-    def trails(self, nodes: Iterable[Node]) -> Trails:
-        return tuple([node.trail or self.trail(node) for node in nodes])
+    def provenances(self, values: Iterable[Value]) -> Provenances:
+        return tuple([value.provenance or self.provenance(value) for value in values])
 
-    def junction(self, sources: Trails) -> Trail:
-        """The trail of a dead node that was made from `sources`."""
-        return self._listed(Trail(_Gone()), sources)  # type: ignore[arg-type]
+    def junction(self, sources: Provenances) -> Provenance:
+        """The provenance of a dead value that was made from `sources`."""
+        return self._listed(Provenance(_Gone()), sources)  # type: ignore[arg-type]
 
-    def _listed(self, trail: Trail, made_from: Trails) -> Trail:
-        trail.made_from = made_from
+    def _listed(self, provenance: Provenance, made_from: Provenances) -> Provenance:
+        provenance.made_from = made_from
         if made_from:
-            self._trails.append(trail)
-            if len(self._trails) >= self._limit:
+            self._provenances.append(provenance)
+            if len(self._provenances) >= self._limit:
                 self._compact()
-        return trail
+        return provenance
 
-    def remember(self, nodes: Iterable[Node]) -> None:
-        """Notes the sources of `nodes`, and of all before them, such as a clone, that have not been noted yet."""
-        self.note(postorder(nodes, _unknown_sources))
+    def remember(self, values: Iterable[Value]) -> None:
+        """Notes the sources of `values`, and of all before them, such as a clone, that have not been noted yet."""
+        self.note(postorder(values, _unknown_sources))
 
-    def note(self, order: Iterable[Node]) -> None:
+    def note(self, order: Iterable[Value]) -> None:
         """As `remember`, where whatever is still to be noted is in `order`, sources first."""
-        for node in order:
-            if sources := _unknown_sources(node):
-                node.made_from = self.trails(sources)
-                if node.trail:
-                    node.trail.made_from = node.made_from
+        for value in order:
+            if sources := _unknown_sources(value):
+                value.made_from = self.provenances(sources)
+                if value.provenance:
+                    value.provenance.made_from = value.made_from
 
     def _compact(self) -> None:
-        kept = []
-        distinct: dict[Trails, Trails] = {}
+        listed, self._provenances, kept = self._provenances, [], []  # Other threads go on listing meanwhile.
+        distinct: dict[Provenances, Provenances] = {}
 
         # The steps of a loop have the same live ancestors, so most unions have been taken before.
         @functools.cache
-        def union(*parts: Trails) -> Trails:
-            found = frozenset[Trail]().union(*parts)
+        def union(*parts: Provenances) -> Provenances:
+            found = frozenset[Provenance]().union(*parts)
             return distinct.setdefault(found, found)
 
-        for trail in self._trails:
-            sources = trail.made_from
+        for provenance in listed:
+            sources = provenance.made_from
             parts = [(each,) if each() or len(each.made_from) > MOST_MERGED else each.made_from for each in sources]
-            trail.made_from = union(*parts)
-            if node := trail():
-                node.made_from = trail.made_from
-                kept.append(trail)
-        self._trails, self._limit = kept, 2 * len(kept) + LEAST_COMPACTED
+            provenance.made_from = union(*parts)
+            if value := provenance():
+                value.made_from = provenance.made_from
+                kept.append(provenance)
+        self._provenances[:0], self._limit = kept, 2 * len(kept) + LEAST_COMPACTED
 
-    def may_be_ancestors(self, nodes: Iterable[Node]) -> bool:
-        """Whether anything was computed from one of `nodes`. It is quick, and false for weights just updated."""
-        return any(node.trail for node in nodes)
+    def may_be_ancestors(self, values: Iterable[Value]) -> bool:
+        """Whether anything was computed from one of `values`. It is quick, and false for weights just updated."""
+        return any(value.provenance for value in values)
 
-    def ancestors(self, nodes: Iterable[Node]) -> set[Node]:
-        """The live nodes that a gradient could have reached from `nodes`, had their sources been kept."""
-        starts = [source for node in nodes for source in node.made_from]
-        return {node for each in postorder(starts, lambda each: each.made_from) if (node := each())}
+    def ancestors(self, values: Iterable[Value]) -> set[Value]:
+        """The live values that a gradient could have reached from `values`, had their sources been kept."""
+        starts = [source for value in values for source in value.made_from]
+        return {value for each in postorder(starts, lambda each: each.made_from) if (value := each())}
 
 
-def _unknown_sources(node: Node) -> tuple[Node, ...]:
-    return () if not node.sources or node.made_from else node.differentiable_sources
+def _unknown_sources(value: Value) -> tuple[Value, ...]:
+    return () if not value.sources or value.made_from else value.differentiable_sources
 
 
 history = History()

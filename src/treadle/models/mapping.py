@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from treadle import Tensor
-from treadle.lazy.evaluation import results_of
+from treadle.lazy.evaluation import buffers_of
+from treadle.lazy.ownership import hold
 from treadle.nn.files import read_tensors, safe_load
-from treadle.runtime.program import lock
 from treadle.support.background import Background
 from treadle.support.memory import Array, Borrowed, Memory, packed
 
@@ -23,16 +23,14 @@ def load_mapped(path: Path) -> dict[str, Tensor]:
     if path.stat().st_size < FEWEST_BYTES:
         return safe_load(path)
     tensors = read_tensors(path, _in_place)
-    # Nothing overwrites the memory of a buffer that is held, so the copies cannot be stale.
-    buffers = results_of([tensor._node for tensor in tensors.values()])
-    mapped = [buffer.memory for buffer in buffers]
+    # Nothing overwrites the memory of a value that is held, so the copies cannot be stale.
+    held = hold(tensor._value for tensor in tensors.values())
+    mapped = [buffer.memory for buffer in buffers_of(held)]
 
     def move() -> None:
-        copies = packed([memory.bytes for memory in mapped])
-        with lock:
-            for buffer, old, new in zip(buffers, mapped, copies):
-                if buffer.memory is old:  # Otherwise it has moved to a GPU.
-                    buffer.memory = new
+        for buffer, old, new in zip(buffers_of(held), mapped, packed([memory.bytes for memory in mapped])):
+            if buffer.memory is old:  # Otherwise it has moved to a GPU.
+                buffer.memory = new
 
     Background(move)  # If there is no room for the copy, the file goes on serving.
     return tensors

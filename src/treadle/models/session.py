@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import treadle as td
 from treadle import ArgumentError, Tensor, Variable, dtypes
 from treadle.ir.index import Index
-from treadle.ir.node import stored
+from treadle.lazy.value import Value
 from treadle.models.decoder import Cache, Decoder
 from treadle.support.memory import Buffer, reserved
 
@@ -60,7 +60,7 @@ class Session:
         shape, place = (heads, self.context, head_size), self.decoder.lm_head.weight._device
 
         def empty() -> Tensor:
-            cache = Tensor._of(stored(Buffer(reserved(4 * math.prod(shape))), shape, dtypes.float32, place))
+            cache = Tensor._of(Value.stored(Buffer(reserved(4 * math.prod(shape))), shape, dtypes.float32, place))
             return cache.shard(device, 0) if isinstance(device, tuple) and self.decoder.splits_keys() else cache
 
         self._caches = [Cache(empty(), empty()) for _ in range(layers)]

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from treadle.ir.dtype import ALL_DTYPES
-from treadle.ir.node import stored
 from treadle.ir.ops import Op
 from treadle.ir.sharding import is_distributed
+from treadle.lazy.value import Value
 from treadle.runtime.distributed.world import joined
 from treadle.support.errors import ArgumentError, FileFormatError
 from treadle.support.memory import Array, Buffer, Memory, packed
@@ -68,7 +68,9 @@ def read_tensors(path: str | os.PathLike[str], place: Callable[[list[Array]], li
     # Copied as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
     memories = place([data[slice(*entry["data_offsets"])] for entry in entries.values()])
     return {
-        name: Tensor._of(stored(Buffer(memory), tuple(entry["shape"]), _FILE_DTYPES[entry["dtype"]], Device.DEFAULT))
+        name: Tensor._of(
+            Value.stored(Buffer(memory), tuple(entry["shape"]), _FILE_DTYPES[entry["dtype"]], Device.DEFAULT)
+        )
         for (name, entry), memory in zip(entries.items(), memories)
     }
 
@@ -82,7 +84,7 @@ def safe_save(
     """
     require_tensors("safe_save", tensors)
     # A constant, such as the optimiser's state for a frozen weight, is read through a clone so that it stays lazy.
-    arrays = {name: (each.clone() if each._node.op is Op.CONSTANT else each).numpy() for name, each in tensors.items()}
+    arrays = {name: (each.clone() if each._value.op is Op.CONSTANT else each).numpy() for name, each in tensors.items()}
     if not any(is_distributed(each._device) for each in tensors.values()):
         _write(arrays, path, metadata)
         return

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import product
-from treadle.lazy.undo import clock
+from treadle.lazy.transaction import atomic
 from treadle.nn.initial import also_spelled, parameter, require_tensor
-from treadle.nn.parameters import Statistic, as_one_write
+from treadle.nn.parameters import Statistic
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import is_sequence
 from treadle.tensor.tensor import Tensor
@@ -170,13 +170,12 @@ class BatchNorm(_ChannelNorm):
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         # Nothing reads these while training, so without this each would keep every batch so far alive.
-        start, statistics = next(clock), [self.running_mean, self.running_var, self.num_batches_tracked]
-        Tensor.realize(*statistics)
-        self.num_batches_tracked += 1
-        share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
-        for running, seen in ((self.running_mean, mean), (self.running_var, variance)):
-            running.assign(running.detach() * (1 - share) + seen * share)
-        as_one_write(start, statistics)
+        Tensor.realize(self.running_mean, self.running_var, self.num_batches_tracked)
+        with atomic():
+            self.num_batches_tracked += 1
+            share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+            for running, seen in ((self.running_mean, mean), (self.running_var, variance)):
+                running.assign(running.detach() * (1 - share) + seen * share)
 
 
 BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm

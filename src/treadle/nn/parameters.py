@@ -1,10 +1,9 @@
-"""Internal: which of a model's tensors are parameters in their own right, and which change together."""
+"""Internal: which of a model's tensors are parameters in their own right."""
 
 from collections.abc import Iterable, Iterator
 
-from treadle.ir.node import Node
 from treadle.lazy.cell import Cell, View
-from treadle.lazy.undo import tie_writes
+from treadle.lazy.value import Value
 from treadle.tensor.tensor import Tensor
 
 Place = tuple[Cell, View | None]
@@ -16,7 +15,7 @@ class Statistic(Tensor):
     __slots__ = ()
 
     @classmethod
-    def _of(cls, node: Node) -> Tensor:  # type: ignore[override]
+    def _of(cls, node: Value) -> Tensor:  # type: ignore[override]
         return Tensor._of(node)
 
     @property
@@ -50,9 +49,3 @@ def untied(tensors: Iterable[Tensor]) -> list[Tensor]:
         return not above or (tensor._is_leaf and all(each.requires_grad is False for each in above))
 
     return [tensor for tensor in listed.values() if stands_alone(tensor)]
-
-
-def as_one_write(start: int, tensors: list[Tensor]) -> list[Tensor]:
-    """If one write to `tensors` since `start` fails, all are taken back, even those that did not need the cause."""
-    tie_writes(start, [tensor._cell.node for tensor in tensors])
-    return tensors

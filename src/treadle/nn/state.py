@@ -99,7 +99,7 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
 
 def _taken(entry: Tensor, like: Tensor) -> Tensor:
     """The value of `entry`, placed as `like` is. It is computed at once if another library could change it."""
-    value, buffer = like._beside(entry.to(like.device), None), entry._cell.node.result
+    value, buffer = like._beside(entry.to(like.device), None), entry._cell.value.buffer
     if is_group(value._device):
         value._cell.keep()
     return value.realize() if buffer is not None and buffer.sharer else value
@@ -107,7 +107,7 @@ def _taken(entry: Tensor, like: Tensor) -> Tensor:
 
 def random_state() -> Tensor:
     """The seed and the number of draws so far, as a tensor that follows them. Loading it rewinds the random numbers."""
-    state = Tensor._of(random.seed_and_draws._node)
+    state = Tensor._of(random.seed_and_draws._value)
     state._cell = random.seed_and_draws._cell
     return state
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ import numpy as np
 from treadle import ArgumentError, Context, FileFormatError, Tensor, TreadleError
 from treadle.onnx.registry import Operator
 from treadle.onnx.values import HOST, Value, current_run, derived, is_small, values_in
+from treadle.support.caching import cached_property
 
 Scope = Mapping[str, Any]
 """By name: a `Value`, a list of them for a sequence, or None for an absent optional one."""

@@ -10,18 +10,19 @@ from typing import NamedTuple, TypeAlias
 
 from treadle.ir.index import Index
 from treadle.ir.loop import Loop, closed_loop, loop_index, row, stand_ins
-from treadle.ir.node import Node, call_results, constant, parameter, pending_order, with_size
+from treadle.ir.node import AnyOperation, Node, call_results, constant, parameter, topological_order, with_size
 from treadle.ir.ops import Kind, Op, Span
 from treadle.ir.sharding import moved
 from treadle.passes.rule_table import RuleTable
 from treadle.support.recorder import recorder
 
 
-class Value(NamedTuple):
+class Batched(NamedTuple):
     """What a node of one example's graph becomes."""
 
     node: Node
-    is_batched: bool = False
+    varies: bool = False
+    """It differs between the examples, and so has an axis for them."""
 
 
 class Batch(NamedTuple):
@@ -29,23 +30,23 @@ class Batch(NamedTuple):
     running: Node | None = None
     """In a while_loop, a bool for each example: whether its results are still wanted."""
 
-    def whole(self, value: Value) -> Node:
+    def whole(self, value: Batched) -> Node:
         """`value` for every example."""
         node = value.node
-        if value.is_batched:
+        if value.varies:
             return node
         # Two expansions would have two sums for a gradient, and the first would be stored.
-        narrow = node.sources[0] if node.op is Op.EXPAND and node.result is None else node
+        narrow = node.sources[0] if node.op is Op.EXPAND else node
         return narrow.expand((self.size, *node.shape))
 
 
-def with_axis_moved(node: Node, source: int, target: int) -> Node:
+def with_axis_moved(node: AnyOperation, source: int, target: int) -> AnyOperation:
     """`node` with its axis `source` at `target`."""
     order = [axis for axis in range(len(node.shape)) if axis != source]
     return node.permute([*order[:target], source, *order[target:]])
 
 
-Rule: TypeAlias = Callable[[Batch, Node, Sequence[Value]], Node]
+Rule: TypeAlias = Callable[[Batch, Node, Sequence[Batched]], Node]
 """Gets a node and what its sources have become, of which at least one is batched."""
 RULES = RuleTable[Rule]()
 rule = RULES.rule
@@ -72,7 +73,7 @@ _ARGS: dict[Op, Callable[..., object]] = {
 
 
 @rule(*_ARGS)
-def _same_op(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
+def _same_op(batch: Batch, node: Node, sources: Sequence[Batched]) -> Node:
     first, *others = map(batch.whole, sources)
     return first.apply(node.op, *others, arg=_ARGS[node.op](batch.size, node.arg))
 
@@ -84,7 +85,7 @@ def _chosen(running: Node, new: Node, otherwise: Node | int) -> Node:
 
 
 @rule(Op.CHECK)
-def _check(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
+def _check(batch: Batch, node: Node, sources: Sequence[Batched]) -> Node:
     """A finished example often holds an index one past the end, which is no fault since it would never be used."""
     positions = sources[0].node
     if batch.running is not None:
@@ -92,15 +93,15 @@ def _check(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
     return positions.apply(Op.CHECK, arg=node.arg)
 
 
-def _broadcast(positions: Value) -> Node:
-    return positions.node if positions.is_batched else positions.node.reshape((1, *positions.node.shape))
+def _broadcast(positions: Batched) -> Node:
+    return positions.node if positions.varies else positions.node.reshape((1, *positions.node.shape))
 
 
 @rule(Op.GATHER)
-def _gather(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
+def _gather(batch: Batch, node: Node, sources: Sequence[Batched]) -> Node:
     (source, positions), axis = sources, node.arg
     count, shape = node.shape[axis], node.sources[1].shape
-    if source.is_batched or not all(isinstance(size, int) for size in (batch.size, *node.shape)):
+    if source.varies or not all(isinstance(size, int) for size in (batch.size, *node.shape)):
         return batch.whole(source).apply(Op.GATHER, _broadcast(positions), arg=axis + 1)
     # One longer gather from a shared table, so that the gradient is one table and not one for each example.
     merged = with_axis_moved(positions.node, 0, axis).reshape(with_size(shape, axis, batch.size * count))
@@ -109,24 +110,24 @@ def _gather(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
 
 
 @rule(Op.SCATTER)
-def _scatter(batch: Batch, node: Node, sources: Sequence[Value]) -> Node:
+def _scatter(batch: Batch, node: Node, sources: Sequence[Batched]) -> Node:
     base, positions, values = sources
     scattering = node.arg._replace(axis=node.arg.axis + 1)
     return batch.whole(base).apply(Op.SCATTER, _broadcast(positions), batch.whole(values), arg=scattering)
 
 
-def _custom(batch: Batch, call: Node, sources: Sequence[Value]) -> list[Value]:
+def _custom(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]:
     """A kernel's axes are its author's, so it runs once for each example."""
     if batch.size == 0:
-        return [Value(constant(0, (0, *shape), dtype, device), True) for shape, dtype, device in call.arg.types]
+        return [Batched(constant(0, (0, *shape), dtype, device), True) for shape, dtype, device in call.arg.types]
     index, outer = loop_index(batch.size), [each.node for each in sources]
     inner = stand_ins(outer)
-    operands = [row(node, index.index) if each.is_batched else node for node, each in zip(inner, sources)]
+    operands = [row(node, index.index) if each.varies else node for node, each in zip(inner, sources)]
     results = call_results(Op.CUSTOM, operands, call.arg)
-    return [Value(stack, True) for stack in closed_loop(batch.size, index, {}, dict(zip(inner, outer)), results)]
+    return [Batched(stack, True) for stack in closed_loop(batch.size, index, {}, dict(zip(inner, outer)), results)]
 
 
-def _loop(batch: Batch, call: Node, sources: Sequence[Value]) -> list[Value]:
+def _loop(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]:
     loop: Loop = call.arg
     body, count = loop.body, loop.body.carries
     index, inputs = loop_index(loop.trips), stand_ins(call.sources)
@@ -134,14 +135,14 @@ def _loop(batch: Batch, call: Node, sources: Sequence[Value]) -> list[Value]:
     running = batch.running and parameter(*batch.running.type)
 
     # A carry is batched if it ever becomes so, which may take an iteration to reach each next one.
-    are_batched = [each.is_batched for each in sources]
+    are_batched = [each.varies for each in sources]
     while True:
-        starts = [Value(batch.whole(each), True) if flag else each for each, flag in zip(sources, are_batched)]
+        starts = [Batched(batch.whole(each), True) if flag else each for each, flag in zip(sources, are_batched)]
         inner = stand_ins([each.node for each in starts])
         diverges = body.has_condition and are_batched[0]
-        given = dict(zip(inputs, map(Value, inner, are_batched)))
+        given = dict(zip(inputs, map(Batched, inner, are_batched)))
         results = batched(Batch(batch.size, inner[0] if diverges else running), iteration, given)
-        grown = [place for place in range(count) if not are_batched[place] and (diverges or results[place].is_batched)]
+        grown = [place for place in range(count) if not are_batched[place] and (diverges or results[place].varies)]
         if not grown:
             break
         for place in grown:
@@ -163,44 +164,39 @@ def _loop(batch: Batch, call: Node, sources: Sequence[Value]) -> list[Value]:
     nodes = [*nexts, *(each.node for each in outputs)]
     ends = closed_loop(loop.trips, index, carries, captured, nodes, body.has_condition, body.is_checkpointed)[diverges:]
     stacks = (
-        Value(with_axis_moved(stack, 1, 0), True) if flag else Value(stack)
+        Batched(with_axis_moved(stack, 1, 0), True) if flag else Batched(stack)
         for stack, (_, flag) in zip(ends[count:], outputs)
     )
-    return [*map(Value, ends[:count], are_batched), *stacks]
+    return [*map(Batched, ends[:count], are_batched), *stacks]
 
 
 def _any(flags: Node) -> Node:
     return flags.reduce(Op.MAX, [0]).reshape(())
 
 
-CALL_RULES: dict[Op, Callable[[Batch, Node, Sequence[Value]], list[Value]]] = {Op.CUSTOM: _custom, Op.LOOP: _loop}
+CALL_RULES: dict[Op, Callable[[Batch, Node, Sequence[Batched]], list[Batched]]] = {Op.CUSTOM: _custom, Op.LOOP: _loop}
 
 
-def _call(batch: Batch, call: Node, sources: Sequence[Value]) -> list[Value]:
-    if any(each.is_batched for each in sources):
+def _call(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]:
+    if any(each.varies for each in sources):
         return CALL_RULES[call.op](batch, call, sources)
-    return [*map(Value, call_results(call.op, [each.node for each in sources], call.arg))]
+    return [*map(Batched, call_results(call.op, [each.node for each in sources], call.arg))]
 
 
-def _value(batch: Batch, node: Node, sources: Sequence[Value]) -> Value:
-    if any(each.is_batched for each in sources):
-        return Value(RULES[node.op](batch, node, sources), True)
-    rebuilt = node.with_sources(tuple(each.node for each in sources))
-    if callable(node.tracking):
-        rebuilt.tracking = node.tracking
-    return Value(rebuilt)
+def _value(batch: Batch, node: Node, sources: Sequence[Batched]) -> Batched:
+    if any(each.varies for each in sources):
+        return Batched(RULES[node.op](batch, node, sources), True)
+    return Batched(node.with_sources(tuple(each.node for each in sources)))
 
 
-def batched(batch: Batch, outputs: Sequence[Node], given: Mapping[Node, Value]) -> list[Value]:
+def batched(batch: Batch, outputs: Sequence[Node], given: Mapping[Node, Batched]) -> list[Batched]:
     """What `outputs` become when the nodes in `given` are replaced."""
     done = dict(given)
-    calls: dict[Node, list[Value]] = {}
-    for node in recorder.attributed(pending_order(outputs)):
+    calls: dict[Node, list[Batched]] = {}
+    for node in recorder.attributed(topological_order(outputs)):
         if node in done:
             continue
-        if node.result is not None:
-            done[node] = Value(node)
-        elif node.op is Op.OUTPUT:
+        if node.op is Op.OUTPUT:
             done[node] = calls[node.sources[0]][node.arg]
         elif node.op.kind is Kind.CALL:
             calls[node] = _call(batch, node, [done[source] for source in node.sources])

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, Symbol, high
 from treadle.ir.loop import Body, Loop, closed_loop, loop_index, stand_ins, substituted, uses_symbol
-from treadle.ir.node import Node, parameter, pending_order
+from treadle.ir.node import Node, parameter, topological_order
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.passes.pack import pack_factors
 from treadle.passes.simplify import simplify
@@ -31,7 +31,7 @@ def _invariant(order: Sequence[Node], carries: Collection[Node], index: Symbol) 
 
 def _worth_hoisting(results: Sequence[Node], carries: Collection[Node], index: Symbol) -> list[Node]:
     """The last invariant nodes that cost more to compute than to read."""
-    order = pending_order(results)
+    order = topological_order(results)
     invariant = _invariant(order, carries, index)
     costly: set[Node] = set()
     for node in order:
@@ -53,7 +53,7 @@ def _hoisted(call: Node, target: Target) -> list[Node]:
     index, inputs, count = loop_index(loop.trips), stand_ins(call.sources), loop.body.carries
     carries, captured = dict(zip(inputs[:count], call.sources)), dict(zip(inputs[count:], call.sources[count:]))
     results = simplify(hoist_from_loops(simplify(loop.iteration(index.index, inputs)), target))
-    results, _ = pack_factors(results, _invariant(pending_order(results), carries, index), target)
+    results, _ = pack_factors(results, _invariant(topological_order(results), carries, index), target)
     moved = {node: parameter(*node.type) for node in _worth_hoisting(results, carries, index)}
     captured |= dict(zip(moved.values(), substituted(list(moved), captured)))
     results = substituted(results, moved)
@@ -88,7 +88,7 @@ def _serves_for(fuller: Body, body: Body) -> bool:
 
 def hoist_from_loops(outputs: Sequence[Node], target: Target) -> list[Node]:
     """A gradient runs a loop again to stack its carries. That run has all the first one's results, so it serves."""
-    order = pending_order(outputs)
+    order = topological_order(outputs)
     fullest: dict[object, Loop] = {}
     for call in filter(_is_unprepared, order):
         rival = fullest.get(_same_work(call), call.arg)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Container, Sequence
 
 from treadle.ir.index import capacity
-from treadle.ir.node import Node, inverse_order, mapped, pending_order
+from treadle.ir.node import Node, inverse_order, mapped, topological_order
 from treadle.ir.ops import Op
 from treadle.passes.sums import TermFactor, arranged, as_factor, is_sum
 from treadle.targets.target import Target
@@ -64,7 +64,7 @@ def _is_large(term: Node) -> bool:
 def packed_inputs(outputs: Sequence[Node], numbers: Collection[int], target: Target) -> tuple[list[Node], list[Node]]:
     """`pack_factors` for a jitted function, where the inputs with these `numbers`, and views of them, are steady."""
     steady: set[Node] = set()
-    for node in pending_order(outputs):
+    for node in topological_order(outputs):
         is_weight = node.op is Op.PARAMETER and node.arg in numbers and node.dtype.arithmetic is node.dtype
         if is_weight or (node.op in _WHOLE_VIEWS and node.sources[0] in steady):
             steady.add(node)

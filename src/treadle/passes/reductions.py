@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from treadle.analysis.estimate import Estimates
 from treadle.analysis.rematerialisation import Policy, Rematerialisation
 from treadle.ir.index import capacity
-from treadle.ir.node import Node, pending_order
+from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op, Span
 from treadle.ir.pattern import Pattern, Rules
 from treadle.passes.sums import long_axes
@@ -52,7 +52,7 @@ def reduce_in_parts(node: Node, x: Node) -> Node | None:
 
 
 def split_reductions(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    order = pending_order(outputs)
+    order = topological_order(outputs)
     is_needed = any(node.op is Op.REDUCE and reduce_in_parts(node, *node.sources) for node in order)
     return rule.rewrite(outputs) if is_needed and not any(map(has_opts, order)) else list(outputs)
 
@@ -63,7 +63,7 @@ def _reduces_rows_and_columns(node: Node) -> bool:
 
 def reduce_rows_first(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     """A reduction over rows and columns leaves no loop to stage a rematerialised value in, so it becomes two."""
-    order = pending_order(outputs)
+    order = topological_order(outputs)
     whole = set(filter(_reduces_rows_and_columns, order))
     if not whole or any(map(has_opts, order)):
         return list(outputs)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from treadle.ir.index import capacity
-from treadle.ir.node import Node, constant, inverse_order, pending_order
+from treadle.ir.node import Node, constant, inverse_order, topological_order
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.pattern import Pattern, Rules
 from treadle.support.recorder import recorder
@@ -157,7 +157,7 @@ def contract_multiply_adds(outputs: Sequence[Node]) -> list[Node]:
 
     This is decided on the graph, so that a value which several kernels recompute is the same in all of them.
     """
-    order = pending_order(outputs)
+    order = topological_order(outputs)
     readers = Counter([*outputs, *(source for node in order for source in node.sources)])
     rebuilt: dict[Node, Node] = {}
     for node in recorder.attributed(order):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from treadle.analysis.rematerialisation import RECOMPUTED_BYTES, RECOMPUTED_WIDENING, Policy
 from treadle.ir.index import capacity
-from treadle.ir.node import Node, pending_order
+from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op
 from treadle.support.traversal import postorder
 
@@ -126,7 +126,7 @@ def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
         smaller = (each for each in candidates if capacity(each[0].shape) < capacity(term.shape))
         return next(filter(None, (_exchanged(term, axes, *each) for each in smaller)), None)
 
-    order = pending_order(outputs)
+    order = topological_order(outputs)
     for node in filter(is_sum, order):
         for weights, values in _factors(node.sources[0]):
             contractions[weights.base].append((node, weights, values))

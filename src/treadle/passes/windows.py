@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from treadle.ir.dtype import Constant
 from treadle.ir.index import Index, Shape, capacity, ceil_divide, low
-from treadle.ir.node import Node, constant, spans_along, with_size
+from treadle.ir.node import AnyOperation, spans_along, with_size
 from treadle.ir.ops import Op, Padding, Span, Window
 
 
@@ -36,11 +36,13 @@ def _reach(window: Window) -> int:
     return int(ceil_divide(window.size, window.step) - 1) * window.dilation
 
 
-def _narrow(node: Node) -> Node:
+def _narrow(node: AnyOperation) -> AnyOperation:
     return node.sources[0] if node.op is Op.EXPAND and node.sources else node
 
 
-def _as_sum_of_products(values: Node, windows: Sequence[Window]) -> tuple[Node, list[Node], tuple[int, ...]]:
+def _as_sum_of_products(
+    values: AnyOperation, windows: Sequence[Window]
+) -> tuple[AnyOperation, list[AnyOperation], tuple[int, ...]]:
     """The factor that varies along the positions, any other, and the summed axes."""
     is_sum = values.op is Op.REDUCE and values.sources and values.arg.combine is Op.ADD
     term, summed = (values.sources[0], values.arg.axes) if is_sum else (values, ())
@@ -56,7 +58,7 @@ def _as_sum_of_products(values: Node, windows: Sequence[Window]) -> tuple[Node, 
     return narrow if all(narrow.shape[axis] == values.shape[axis] for axis in axes) else values, [], ()
 
 
-def _with_taps(factor: Node, axis: int, window: Window, phases: Phases) -> Node:
+def _with_taps(factor: AnyOperation, axis: int, window: Window, phases: Phases) -> AnyOperation:
     """The tap axis `axis` becomes the phases, and a new last axis has their taps, latest first."""
     if factor.shape[axis] == 1:
         return factor.reshape((*factor.shape, 1))
@@ -64,7 +66,7 @@ def _with_taps(factor: Node, axis: int, window: Window, phases: Phases) -> Node:
     return grouped.slice(axis, Span(phases.first, phases.number)).flip(len(factor.shape))
 
 
-def _with_shifts(factor: Node, window: Window, phases: Phases, positions: Index) -> Node:
+def _with_shifts(factor: AnyOperation, window: Window, phases: Phases, positions: Index) -> AnyOperation:
     """Each tap on the last axis reads the padded positions from one step further on."""
     shifted = factor.apply(Op.WINDOW, arg=(Window(window.axis, phases.taps, 1, window.dilation),))
     shifted = shifted.slice(window.axis, Span(_reach(window) - (phases.taps - 1) * window.dilation, positions))
@@ -73,18 +75,18 @@ def _with_shifts(factor: Node, window: Window, phases: Phases, positions: Index)
     return square if own == 1 else square.slice(len(others), Span(0, phases.taps, phases.taps + 1))
 
 
-def _spread(values: Node, window: Window) -> Node:
+def _spread(values: AnyOperation, window: Window) -> AnyOperation:
     """With zeros between the positions, so that the step becomes 1."""
     count = values.shape[window.axis]
     shape = with_size(values.shape, window.axis, (count - 1) * window.step + 1)
-    zeros = constant(0, shape, values.dtype, values.device)
+    zeros = values.constant(0, shape, values.dtype, values.device)
     return zeros.apply(Op.UPDATE, values, arg=spans_along(shape, window.axis, Span(0, count, window.step)))
 
 
-def overlap_add(values: Node, windows: Sequence[Window], shape: Shape) -> Node:
+def overlap_add(values: AnyOperation, windows: Sequence[Window], shape: Shape) -> AnyOperation:
     """A tensor of `shape` in which each element is the sum of the `values` that `windows` would take from it."""
     if not capacity(values.shape):
-        return constant(0, shape, values.dtype, values.device)
+        return values.constant(0, shape, values.dtype, values.device)
     windows, rank = list(windows), len(shape)
     for number, window in enumerate(windows):
         if window.step > 1 < window.dilation:

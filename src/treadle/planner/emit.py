@@ -36,6 +36,7 @@ from treadle.planner.fusion.decisions import Fusion
 from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write
 from treadle.planner.fusion.views import Position, address_of, broadcast
 from treadle.planner.layouts import blockings
+from treadle.support.caching import cached_property
 
 FAULT_WORDS = 4
 """Whether an index was out of range, and that index; then two words that take the stores of indices in range."""
@@ -71,12 +72,12 @@ class Task:
     variables: tuple[Symbol, ...]
     group: FusionGroup | None = None
 
-    @functools.cached_property
+    @cached_property
     def reads(self) -> list[StoredValue]:
         operands = self.kernel.operands
         return [value for buffer, (value, _) in zip(self.kernel.buffers, self.bindings) if buffer in operands]
 
-    @functools.cached_property
+    @cached_property
     def writes(self) -> list[StoredValue]:
         operands = self.kernel.operands
         return [value for buffer, (value, _) in zip(self.kernel.buffers, self.bindings) if buffer not in operands]
@@ -86,11 +87,11 @@ class Task:
 class NestedTask(Task):
     """A loop or a collective. Its bindings are the results, what it reads, and last the memory that it works in."""
 
-    @functools.cached_property
+    @cached_property
     def writes(self) -> list[StoredValue]:
         return [value for value, _ in self.bindings[: len(self.node.arg.types)]]
 
-    @functools.cached_property
+    @cached_property
     def reads(self) -> list[StoredValue]:
         return [value for value, _ in self.bindings[len(self.writes) : -1]]
 

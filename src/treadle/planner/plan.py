@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -11,6 +10,7 @@ from treadle.ir.index import Index, Symbol
 from treadle.ir.opt import Opt
 from treadle.ir.sharding import Collective, is_distributed
 from treadle.kernel.ir.stages import Kernel, verify_kernel
+from treadle.support.caching import cached_property
 from treadle.support.errors import verify
 from treadle.support.recorder import Story
 
@@ -55,7 +55,7 @@ class Call:
         """For a call that crosses ranks, its result and its source. A token follows each."""
         return self.regions[0], self.regions[2]
 
-    @functools.cached_property
+    @cached_property
     def steps(self) -> list[Call]:
         """The calls that run: for a collective within this process its expansion, and otherwise itself."""
         if self.expansion is None or self.crosses_ranks:

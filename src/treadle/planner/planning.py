@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from treadle.analysis.rematerialisation import Policy
-from treadle.ir.node import Node, pending_order
+from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
 from treadle.planner.body import BodyPlan
 from treadle.planner.collectives import expansion_of
@@ -71,7 +71,7 @@ def make_plan(
 ) -> Plan:
     """Each of `donations`, a pair (output, input), lets the plan overwrite that input, best with that output."""
     outputs = prepared(recorder.passed("as written", list(outputs)), policy)
-    emitter, tasks = fitting_tasks(pending_order(outputs), outputs, policy)
+    emitter, tasks = fitting_tasks(topological_order(outputs), outputs, policy)
     recorder.passed("fusion", outputs)
     afresh = policy._replace(refused=frozenset(), isolated=frozenset())
     plan_body = functools.partial(make_plan, policy=afresh, is_body=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from treadle.analysis.rematerialisation import Policy
-from treadle.ir.node import Node, mapped, pending_order
+from treadle.ir.node import Node, mapped, topological_order
 from treadle.ir.ops import Op
 from treadle.passes.hoist import hoist_from_loops
 from treadle.passes.reductions import has_opts, reduce_rows_first, split_reductions
@@ -20,7 +20,7 @@ from treadle.support.recorder import recorder
 
 def _unshared(node: Node, policy: Policy) -> Node:
     """`node` over its own copy of what its kernel computes, so that other readers cannot change that kernel."""
-    order = pending_order([node])
+    order = topological_order([node])
     fusion = fitting_tasks(order, [node], policy)[0].fusion
     copies: dict[Node, Node] = {}
     for each in order:

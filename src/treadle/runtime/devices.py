@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import threading
 import warnings
 
 from treadle.backends.cuda import driver
 from treadle.backends.interface import Accelerator, Backend, Host
 from treadle.runtime.distributed.world import local_rank
 from treadle.support.errors import DeviceError
+from treadle.support.forks import fork_delay
 from treadle.support.settings import Settings, parse_device
 from treadle.targets.target import GPUS, Target, target_for, with_tf32
 
@@ -18,6 +20,7 @@ HOST = Host()
 
 opened: dict[str, Accelerator | str] = {}
 """Each accelerator that has been asked for, or why it cannot be used."""
+_opening = threading.RLock()
 
 
 def backend_of(device: str) -> str:
@@ -57,10 +60,11 @@ def _open(device: str) -> Accelerator:
 
 def _tried(device: str) -> Accelerator | str:
     if device not in opened:
-        try:
-            opened[device] = _open(device)
-        except DeviceError as error:
-            opened[device] = str(error)
+        with fork_delay.lock, _opening:
+            try:
+                opened[device] = opened.get(device) or _open(device)
+            except DeviceError as error:
+                opened[device] = str(error)
     return opened[device]
 
 
@@ -76,7 +80,7 @@ def backend_for(device: str) -> Backend:
 
 def accelerator_with(target: Target) -> Accelerator | None:
     """One that is in use and runs code for `target`."""
-    usable = (each for each in opened.values() if not isinstance(each, str))
+    usable = (each for each in opened.copy().values() if not isinstance(each, str))
     return next((each for each in usable if target in (each.target, with_tf32(each.target))), None)
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import math
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -13,7 +15,6 @@ from typing import NamedTuple
 from treadle.backends.interface import Accelerator, Geometry, Place
 from treadle.backends.llvm.cache import cached_object, find_object, store_object
 from treadle.backends.llvm.compiler import Loaded, compile_objects, load
-from treadle.backends.llvm.pool import NativeCall, Runner
 from treadle.backends.llvm.render import SYMBOL, render
 from treadle.backends.reference.simulator import simulate
 from treadle.ir.opt import AxisType, Opt
@@ -28,9 +29,11 @@ from treadle.planner.plan import Call
 from treadle.runtime.devices import accelerator, backend_of, target_of
 from treadle.runtime.search import searched
 from treadle.runtime.terminal import shown_text
+from treadle.support.caching import made_once
 from treadle.support.counters import counters
+from treadle.support.errors import DeviceError
 from treadle.support.settings import Settings, settings
-from treadle.targets.target import Target
+from treadle.targets.target import Target, runs_here
 
 LOADED_KERNELS = 4096
 """Kept beyond those that programs hold. Each takes two memory mappings, of which a process has about 65,000."""
@@ -54,10 +57,11 @@ class Request(NamedTuple):
 
 
 class Binary(NamedTuple):
-    key: str
     code: Loaded
     is_threaded: bool
     scratch_bytes: int
+    iterations: int
+    """Of all its stages together, at most."""
 
 
 @functools.lru_cache(256)
@@ -81,65 +85,69 @@ def source_of(request: Request) -> str:
 
 
 @functools.lru_cache(LOADED_KERNELS)
-def _key(request: Request) -> str:
+def name_of(request: Request) -> str:
     text = f"{kernel_text(request.kernel)}\n{request.opts}\n{request.target}"
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 _binaries: dict[str, Binary] = {}
 """The least recently used come first."""
+_keeping = threading.Lock()
 
 
-def _kept(binary: Binary) -> Binary:
-    _binaries[binary.key] = binary
-    if len(_binaries) > LOADED_KERNELS:
-        del _binaries[next(iter(_binaries))]
+def _kept(name: str, binary: Binary) -> Binary:
+    with _keeping:
+        _binaries.pop(name, None)
+        _binaries[name] = binary
+        if len(_binaries) > LOADED_KERNELS:
+            del _binaries[next(iter(_binaries))]
     return binary
 
 
-def _loaded(key: str, entry: bytes) -> Binary:
+def _loaded(name: str, entry: bytes) -> Binary:
     """An entry is a line of facts, then the object code. With both on disk, a later process runs no heuristics."""
     facts, _, code = entry.partition(b"\n")
-    return _kept(Binary(key, load(code, SYMBOL), *json.loads(facts)))
+    return _kept(name, Binary(load(code, SYMBOL), *json.loads(facts)))
 
 
-def find_binary(key: str) -> Binary | None:
+def find_binary(name: str) -> Binary | None:
     """From memory, or else from disk."""
-    if binary := _binaries.pop(key, None):
-        return _kept(binary)
-    return _loaded(key, entry) if (entry := find_object(key)) else None
+    if binary := _binaries.get(name):
+        return _kept(name, binary)
+    return _loaded(name, entry) if (entry := find_object(name)) else None
 
 
 def _built(requests: dict[str, Request], threads: int) -> dict[str, Binary]:
     facts: dict[str, str] = {}
 
     def sources() -> Iterator[str]:
-        for key, request in requests.items():
+        for name, request in requests.items():
             kernel = optimised(request)
             is_threaded = any(axis.type is AxisType.THREAD for axis in kernel.axes)
-            facts[key] = json.dumps([is_threaded, lower(kernel).scratch_bytes])
+            iterations = sum(math.prod(axis.size for axis in stage.axes) for stage in kernel.stages)
+            facts[name] = json.dumps([is_threaded, lower(kernel).scratch_bytes, iterations])
             yield source_of(request)
 
     binaries = {}
     (target,) = {request.target for request in requests.values()}
     with closing(compile_objects(sources(), target, min(threads, len(requests)))) as objects:
-        for key, code in zip(requests, objects):
+        for name, code in zip(requests, objects):
             counters.compiled += 1
-            store_object(key, entry := f"{facts[key]}\n".encode() + code)
-            binaries[key] = _loaded(key, entry)
+            store_object(name, entry := f"{facts[name]}\n".encode() + code)
+            binaries[name] = _loaded(name, entry)
     return binaries
 
 
-def binaries_for(requests: Sequence[Request], threads: int) -> list[Binary]:
+def _binaries_for(requests: Sequence[Request], threads: int) -> dict[str, Binary]:
     """The code of kernels for one CPU. Those that no cache has are compiled side by side."""
-    keys = [*map(_key, requests)]
-    found = {key: binary for key in dict.fromkeys(keys) if (binary := find_binary(key))}
-    if missing := {key: request for key, request in zip(keys, requests) if key not in found}:
+    named = {name_of(request): request for request in requests}
+    found = {name: binary for name in named if (binary := find_binary(name))}
+    if missing := {name: request for name, request in named.items() if name not in found}:
         found |= _built(missing, threads)
-    return [found[key] for key in keys]
+    return found
 
 
-@functools.lru_cache(LOADED_KERNELS)
+@made_once(LOADED_KERNELS)
 def _loaded_on_accelerator(device: Accelerator, request: Request) -> object:
     def build() -> bytes:
         nest = lower(optimised(request))
@@ -147,8 +155,9 @@ def _loaded_on_accelerator(device: Accelerator, request: Request) -> object:
         counters.compiled += 1
         return f"{json.dumps(Geometry.of(nest))}\n".encode() + code
 
-    geometry, _, code = cached_object(_key(request), build).partition(b"\n")
-    return device.load(code, Geometry(*json.loads(geometry)))
+    geometry, _, code = cached_object(name_of(request), build).partition(b"\n")
+    with device.lock:
+        return device.load(code, Geometry(*json.loads(geometry)))
 
 
 def _simulate(nest: Nest, places: Sequence[Place], values: Sequence[int]) -> None:
@@ -159,19 +168,21 @@ def _simulate(nest: Nest, places: Sequence[Place], values: Sequence[int]) -> Non
     simulate(nest, arrays, values)
 
 
-def _run_native(runner: Runner, kept_loaded: Binary, places: Sequence[Place], values: Sequence[int]) -> None:
-    runner.run([*(memory.address + offset for memory, offset in places), *values])
+def loaded_kernels(wanted: Sequence[tuple[str, Request]], chosen: Settings) -> dict[tuple[str, str], object]:
+    """For each device and name of a kernel, what the device's back end launches."""
+    native = [request for device, request in wanted if backend_of(device) == "CPU"]
+    if native and not runs_here(native[0].target):
+        raise DeviceError(f"this CPU cannot run code for TARGET={chosen.TARGET}. td.plan shows that code.")
+    binaries = _binaries_for(native, chosen.THREADS)
 
-
-def loaded_on(device: str, request: Request, threads: int) -> object:
-    """One kernel, as the back end of `device` launches it."""
-    if backend_of(device) == "SIM":
-        return functools.partial(_simulate, lower(optimised(request)))
-    if backend_of(device) != "CPU":
+    def loaded(device: str, request: Request) -> object:
+        if backend_of(device) == "CPU":
+            return binaries[name_of(request)]
+        if backend_of(device) == "SIM":
+            return functools.partial(_simulate, lower(optimised(request)))
         return _loaded_on_accelerator(accelerator(device), request)
-    (binary,), count = binaries_for([request], threads), len(request.kernel.buffers) + len(request.kernel.variables)
-    call = NativeCall(binary.code.address, tuple((slot, 0) for slot in range(count)), binary.is_threaded)
-    return functools.partial(_run_native, Runner([call], binary.scratch_bytes, threads), binary)
+
+    return {(device, name_of(request)): loaded(device, request) for device, request in wanted}
 
 
 def describe(request: Request, level: int) -> None:

@@ -1,104 +1,182 @@
-"""A graph made ready to run, on whichever back end it names."""
+"""A plan as plain data, with kernels by name and no addresses. The same value is run, and saved to disk as JSON.
+
+A program's blocks of memory are numbered: the graph's inputs, then those that each run allocates. So are its integers:
+the graph's variables, then a counter for each loop.
+"""
 
 from __future__ import annotations
 
-import functools
-import threading
-from collections.abc import Sequence
-from typing import Any
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from treadle.analysis.rematerialisation import Policy
-from treadle.backends.interface import Backend, Donations, Program
-from treadle.backends.reference.evaluator import evaluate_graph
 from treadle.ir.graph import Graph
-from treadle.ir.index import capacity, upper_shape
-from treadle.ir.node import verify_graph
-from treadle.ir.ops import Op
-from treadle.planner.plan import Plan, innermost, verify_plan
-from treadle.planner.planning import make_plan
-from treadle.runtime.compiled import CompiledProgram
-from treadle.runtime.devices import backend_of, is_on_host, target_of
-from treadle.runtime.distributed.ranks import on_arrays, with_opts_of_rank_0
-from treadle.runtime.distributed.sharded import ShardedProgram, is_sharded
-from treadle.runtime.saved_plans import find_plan, plan_key, save_plan
-from treadle.runtime.stepped import SteppedProgram
-from treadle.support.collector import collector_paused
-from treadle.support.counters import counters
-from treadle.support.memory import Memory
-from treadle.support.recorder import recorder
-from treadle.support.settings import Settings
-from treadle.targets.target import tightest
+from treadle.ir.index import Index
+from treadle.ir.sharding import Collective
+from treadle.planner.emit import FAULT_WORDS
+from treadle.planner.plan import Call, Plan, Region, expanded
+from treadle.runtime.devices import backend_of, is_on_host
+from treadle.runtime.distributed.world import joined
 
-CACHED_PROGRAMS = 512
-
-lock = threading.RLock()
-"""Held while a graph is computed, since that changes its nodes and takes the whole thread pool."""
+Location: TypeAlias = tuple[int, int]
+"""The number of a block, and a byte offset in it."""
+FAULT = -1
+"""In place of a block's number, the fault record of a kernel on the CPU. It is part of the run's own state."""
 
 
-class ReferenceProgram:
-    overwritten: tuple[int, ...] = ()
-    unchanged: tuple[tuple[int, int], ...] = ()
-    homes: tuple[Backend, ...] = ()
-
-    def __init__(self, graph: Graph, settings: Settings) -> None:
-        self._across = functools.partial(on_arrays, settings.TIMEOUT)
-        self._outputs, self._variables = graph.rebuild(), graph.variables
-        self._transfers = sum(step[0] is Op.COPY for step in graph.steps)
-
-    def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
-        arrays = evaluate_graph(
-            self._outputs,
-            lambda node: inputs[node.arg].array(node.dtype.numpy, upper_shape(node.shape)),
-            dict(zip(self._variables, values)),
-            self._across,
-        )
-        results = [Memory(capacity(node.shape) * node.dtype.itemsize) for node in self._outputs]
-        for node, array, memory in zip(self._outputs, arrays, results):
-            in_use: Any = (*map(slice, array.shape), ...)
-            memory.array(node.dtype.numpy, upper_shape(node.shape))[in_use] = array
-        counters.transfers += self._transfers
-        return results
+class Launch(NamedTuple):
+    kernel: str
+    """The name of its code."""
+    device: str
+    buffers: tuple[Location, ...]
+    integers: tuple[int, ...]
+    fault: int | None
+    """For a kernel that checks indices, which of its buffers is the fault record."""
+    checked_size: Index
 
 
-def runs_on_reference(graph: Graph) -> bool:
-    """Any memory can be read from the host, so a graph that touches REF at all is simply evaluated there."""
-    return any(device.startswith("REF") for device in graph.devices)
+class Transfer(NamedTuple):
+    device: str
+    to: Location
+    source_device: str
+    source: Location
+    nbytes: int
 
 
-def plan_for(graph: Graph, donations: Donations, settings: Settings) -> Plan:
-    targets = [target_of(device, settings) for device in sorted(graph.devices or {"CPU"})]
-    policy = Policy(tightest(targets), settings.PCONTIG, settings.ALLREDUCE)
-    with recorder.telling(settings.VIZ or recorder.story):
-        plan = make_plan(graph.rebuild(), donations, policy)
-    if settings.VERIFY:
-        verify_plan(plan)
-    return plan
+class Exchange(NamedTuple):
+    """A collective across MPI ranks."""
+
+    collective: Collective
+    device: str
+    to: Location
+    source: Location
 
 
-@functools.lru_cache(CACHED_PROGRAMS)
-def prepare(graph: Graph, donations: Donations, settings: Settings) -> Program:
-    with recorder.compiling(settings.VIZ), collector_paused():
-        return _program_for(graph, donations, settings)
+class Repeat(NamedTuple):
+    counter: int
+    trips: int
+    device: str
+    condition: Location | None
+    steps: tuple[Step, ...]
 
 
-def _program_for(graph: Graph, donations: Donations, settings: Settings) -> Program:
-    if settings.VERIFY:
-        verify_graph(graph.rebuild())
-    if is_sharded(graph):
-        return ShardedProgram(graph, donations, settings, prepare.__wrapped__)
-    if runs_on_reference(graph):
-        return ReferenceProgram(graph, settings)
-    if (key := plan_key(graph, donations, settings)) and (found := find_plan(key, graph)):
-        plan, binaries = found
-        return CompiledProgram(plan, graph.variables, settings, binaries)
-    plan = plan_for(graph, donations, settings)
-    if settings.BEAM and any(call.crosses_ranks for call in innermost(plan.calls)):
-        plan, settings = with_opts_of_rank_0(plan, settings), settings._replace(BEAM=0)
-    is_native = all(backend_of(call.device) == "CPU" for call in innermost(plan.calls))
-    if is_native and all(map(is_on_host, graph.devices)):
-        program = CompiledProgram(plan, graph.variables, settings)
-        if key:
-            save_plan(key, graph, plan, program.binaries)
-        return program
-    homes = {arg: device for op, _, arg, _, _, device in graph.steps if op is Op.PARAMETER}
-    return SteppedProgram(plan, graph.variables, settings, [homes[number] for number in sorted(homes)])
+Step: TypeAlias = Launch | Transfer | Exchange | Repeat
+
+
+class Program(NamedTuple):
+    steps: tuple[Step, ...]
+    input_devices: tuple[str, ...]
+    blocks: tuple[tuple[str, int], ...]
+    """The device and the size of each block that a run allocates."""
+    outputs: tuple[int, ...]
+    overwritten: tuple[int, ...]
+    unchanged: tuple[tuple[int, int], ...]
+    transfers: int
+    """How many copies between devices a run makes, if no loop ends early."""
+
+
+def launches(steps: Sequence[Step]) -> list[Launch]:
+    found = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            found += launches(step.steps)
+        elif isinstance(step, Launch):
+            found.append(step)
+    return found
+
+
+def is_launched(call: Call) -> bool:
+    """Whether the call runs its kernel. A copy's kernel moves one dense range, which a device's driver does itself."""
+    if call.kind == "copy":
+        return backend_of(call.device) == backend_of(call.source or call.device) == "CPU"
+    return call.kind == "kernel"
+
+
+class _Linker:
+    def __init__(self, plan: Plan, graph: Graph, name_of: Callable[[Call], str]) -> None:
+        self._name_of, self._first = name_of, len(graph.input_devices)
+        self._integers = {variable: number for number, variable in enumerate(graph.variables)}
+        self.blocks = [("CPU", nbytes) for nbytes in plan.result_bytes]
+        self._numbers: dict[tuple[str, str], int] = {}
+
+    def location(self, region: Region, device: str, nbytes: int) -> Location:
+        """Each accelerator has its own temporaries and fault record, which grow to hold every region in them."""
+        if region.block == "input":
+            return region.number, region.offset
+        if region.block == "fault" and backend_of(device) == "CPU":
+            return FAULT, region.offset
+        home, number = "CPU" if is_on_host(device) else device, region.number
+        if region.block != "result":
+            number = self._numbers.setdefault((region.block, home), len(self.blocks))
+        if number == len(self.blocks):
+            self.blocks.append((home, 8 * FAULT_WORDS if region.block == "fault" else 0))
+        self.blocks[number] = home, max(self.blocks[number][1], region.offset + nbytes)
+        return self._first + number, region.offset
+
+    def steps(self, calls: Sequence[Call]) -> tuple[Step, ...]:
+        return tuple(map(self._step, expanded(calls)))
+
+    def _step(self, call: Call) -> Step:
+        device, regions = call.device, call.regions
+        if loop := call.loop:
+            counter = self._integers.setdefault(loop.index, len(self._integers))
+            condition = loop.condition and self.location(loop.condition, device, 1)
+            return Repeat(counter, loop.trips, device, condition, self.steps(loop.calls))
+        if call.expansion:
+            collective = call.expansion.collective
+            to, source = map(self.location, call.ends, (device, device), joined().extents(collective))
+            return Exchange(collective, device, to, source)
+        sizes = [buffer.size * buffer.dtype.itemsize for buffer in call.kernel.buffers]
+        if not is_launched(call):
+            source_device = call.source or device
+            if len(regions) < 2:  # The copy of an empty value has no buffers.
+                return Transfer(device, (0, 0), source_device, (0, 0), 0)
+            to, source = map(self.location, regions, (device, source_device), sizes)
+            return Transfer(device, to, source_device, source, max(sizes))
+        buffers = tuple(self.location(region, device, nbytes) for region, nbytes in zip(regions, sizes))
+        integers = tuple(self._integers[variable] for variable in call.variables)
+        fault = next((number for number, region in enumerate(regions) if region.block == "fault"), None)
+        return Launch(self._name_of(call), device, buffers, integers, fault, call.checked_size)
+
+
+def link(plan: Plan, graph: Graph, name_of: Callable[[Call], str]) -> Program:
+    """`plan` is that of `graph`, and `name_of` names the code of a call that is launched."""
+    linker, inputs = _Linker(plan, graph, name_of), graph.input_devices
+    steps = linker.steps(plan.calls)
+    outputs = tuple(each.number if each.block == "input" else len(inputs) + each.number for each in plan.outputs)
+    return Program(
+        steps, inputs, tuple(linker.blocks), outputs, plan.overwritten, plan.unchanged, _transfers(plan.calls)
+    )
+
+
+def _transfers(calls: Sequence[Call]) -> int:
+    total = 0
+    for call in expanded(calls):
+        total += call.loop.trips * _transfers(call.loop.calls) if call.loop else call.kind != "kernel"
+    return total
+
+
+_RECORDS = {record.__name__: record for record in (Program, Launch, Transfer, Repeat)}
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in _RECORDS.values():
+        return {type(value).__name__: [*map(_plain, value)]}
+    return [*map(_plain, value)] if type(value) is tuple else value
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, dict):
+        ((name, fields),) = value.items()
+        return _RECORDS[name](*map(_restored, fields))
+    return tuple(map(_restored, value)) if isinstance(value, list) else value
+
+
+def to_json(program: Program) -> str:
+    """Raises TypeError for a program that exchanges with other ranks, or checks indices against a run-time size."""
+    return json.dumps(_plain(program), separators=(",", ":"))
+
+
+def from_json(text: str | bytes) -> Program:
+    program: Program = _restored(json.loads(text))
+    return program

@@ -5,16 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
-from treadle.backends.llvm.stopwatch import Times
+from treadle.backends.llvm.stopwatch import Log, Times
 from treadle.ir.index import Symbol
 from treadle.kernel.ir.work import bytes_touched, operations
 from treadle.planner.plan import Call, Plan, expanded, innermost
 from treadle.runtime.kernels import Request, optimised
 from treadle.runtime.terminal import shown_name
 from treadle.support.counters import counters
-from treadle.support.recorder import Run, now, recorder
+from treadle.support.recorder import Run, Session, now, recorder
 from treadle.support.settings import Settings
 
 NAME_COLUMNS = 48
@@ -30,44 +28,29 @@ def own_values(call: Call, values: Mapping[Symbol, int]) -> dict[Symbol, int]:
     return {inner: values.get(outer, (outer.low + outer.high) // 2) for inner, outer in pairs}
 
 
-class Laps:
-    """The times of a run whose calls are timed one by one from Python."""
-
-    def __init__(self, calls: int, room: int) -> None:
-        self._counts, self._nanoseconds = np.zeros((2, calls), np.int64)
-        self._laps: list[tuple[int, int, int]] = []
-        self._room = room
-
-    def add(self, call: int, start: int, nanoseconds: int) -> None:
-        self._counts[call] += 1
-        self._nanoseconds[call] += nanoseconds
-        if len(self._laps) < self._room:
-            self._laps.append((call, start, nanoseconds))
-
-    def times(self) -> Times:
-        return Times(self._counts, self._nanoseconds, np.array(self._laps, np.int64).reshape(-1, 3))
-
-
 class Timing:
     """One run of `plan`, from now until `report`."""
 
-    def __init__(self, plan: Plan, settings: Settings, values: Mapping[Symbol, int]) -> None:
+    def __init__(self, plan: Plan, settings: Settings, values: Mapping[Symbol, int], calls: int) -> None:
         self._plan, self._settings, self._values = plan, settings, values
         self._session = recorder.session if settings.VIZ else None
-        self.room = self._session.room if self._session else 0
-        """How many laps are wanted."""
+        self.log = Log(calls, self._session.room if self._session else 0)
         self._live_bytes, self._start = counters.live_bytes, now()
 
+    def _keep(self, session: Session, times: Times) -> None:
+        tally, values = session.tally(self._plan, self._settings), tuple(self._values.items())
+        tally.runs += 1
+        tally.nanoseconds = tally.nanoseconds + times.nanoseconds
+        tally.counts[values] = tally.counts.get(values, 0) + times.counts
+        session.peak_bytes = max(session.peak_bytes, self._live_bytes)
+        if session.room:
+            session.runs.append(Run(tally, self._start, now(), self._live_bytes, times.laps))
+            session.room = max(session.room - max(len(times.laps), 1), 0)
+
     def report(self, times: Times) -> None:
-        if session := self._session:
-            tally, values = session.tally(self._plan, self._settings), tuple(self._values.items())
-            tally.runs += 1
-            tally.nanoseconds = tally.nanoseconds + times.nanoseconds
-            tally.counts[values] = tally.counts.get(values, 0) + times.counts
-            session.peak_bytes = max(session.peak_bytes, self._live_bytes)
-            if session.room:
-                session.runs.append(Run(tally, self._start, now(), self._live_bytes, times.laps))
-                session.room = max(session.room - max(len(times.laps), 1), 0)
+        if self._session:
+            with self._session.lock:
+                self._keep(self._session, times)
         if self._settings.DEBUG >= 2:
             for line in self._lines(self._plan.calls, times, 0, ""):
                 print(line, file=sys.stderr)

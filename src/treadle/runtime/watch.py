@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -62,18 +62,26 @@ def _handling_ctrl_c(handler: Callable[..., None]) -> Iterator[None]:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Holds a first Ctrl-C back until the block ends, unless the program has a handler of its own."""
-    is_pressed = False
+    presses: list[object] = []
 
-    def on_interrupt(*_: object) -> None:
-        nonlocal is_pressed
-        if is_pressed:
-            raise KeyboardInterrupt
-        is_pressed = True
+    def on_interrupt(*press: object) -> None:
+        raise_held_interrupt()
+        presses.append(press)
 
-    with _handling_ctrl_c(on_interrupt):
-        yield
-    if is_pressed:
+    token = _presses.set(presses)
+    try:
+        with _handling_ctrl_c(on_interrupt):
+            yield
+        raise_held_interrupt()
+    finally:
+        _presses.reset(token)
+
+
+def raise_held_interrupt() -> None:
+    """For a place where a run may be abandoned. In a loop it may, since inputs are overwritten only after loops."""
+    if _presses.get():
         raise KeyboardInterrupt
 
 
+_presses: ContextVar[Sequence[object]] = ContextVar("presses", default=())
 watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)

@@ -10,7 +10,8 @@ def collector_paused() -> Iterator[None]:
     """A growing graph sets off full collections, each of which walks every object of the process and finds nothing."""
     was_enabled = gc.isenabled()
     try:
-        gc.disable()
+        if was_enabled:  # Otherwise the thread that paused it might resume it just before this line.
+            gc.disable()
         yield
     finally:
         if was_enabled:

@@ -1,24 +1,44 @@
-"""A fork copies one thread only, so the child must inherit no lock that another thread holds."""
+"""A fork copies one thread only, so the child must inherit no work half done, and no lock that another thread holds."""
 
-import functools
 import os
-import sys
 import threading
+import weakref
+from contextlib import ExitStack
 from typing import Any
+
+_registering = threading.RLock()
+_delays: weakref.WeakSet[Any] = weakref.WeakSet()
+_brief_locks: list[Any] = []
+_held: list[ExitStack] = []
+
+
+class _ForkDelay(threading.local):
+    """A thread holds `lock` while it compiles or writes. Each thread has its own, so only a fork ever waits for one."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        with _registering:
+            _delays.add(self.lock)
+
+
+fork_delay = _ForkDelay()
 
 
 def hold_across_forks(lock: Any) -> None:
-    """Has each fork wait for `lock`. Locks are taken in the reverse order of these calls."""
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    """Has each fork wait for `lock` too. Such locks are taken after the delays, in the reverse order of these calls."""
+    _brief_locks.insert(0, lock)
 
 
-def _renew_property_locks() -> None:
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("treadle.")]
-    classes = {each for module in modules for each in vars(module).values() if isinstance(each, type)}
-    for member in (member for each in classes for member in vars(each).values()):
-        if isinstance(member, functools.cached_property):
-            vars(member)["lock"] = threading.RLock()
+def _before_fork() -> None:
+    locks = ExitStack()
+    locks.enter_context(_registering)
+    _held.append(locks)
+    for lock in [*_delays, *_brief_locks]:
+        locks.enter_context(lock)
 
 
-if sys.version_info < (3, 12):  # There each cached_property has one lock for all its instances.
-    os.register_at_fork(after_in_child=_renew_property_locks)
+def _after_fork() -> None:
+    _held.pop().close()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import mmap
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -117,19 +118,31 @@ def packed(parts: Sequence[Array]) -> list[Memory]:
     return [Borrowed(block[start : start + len(part)]) for start, part in zip(starts, parts)]
 
 
+class Readers(set[weakref.ref[Any]]):
+    """Those who may still read something. It keeps none of them alive, and each leaves it as it dies."""
+
+    __slots__ = ()
+
+    def note(self, reader: object) -> None:
+        self.add(weakref.ref(reader, self.discard))
+
+    def alive(self) -> list[object]:
+        return [reader for each in self.copy() if (reader := each()) is not None]
+
+
 class Buffer:
-    """An unchanging value in memory.
+    """The memory of a computed value, and the record of who may still read it."""
 
-    The memory may be overwritten only once its buffer is gone. Everything that needs the value holds the buffer, so a
-    weak reference to it tells exactly whether anything still does.
-    """
-
-    __slots__ = ("__weakref__", "memory", "sharer")
+    __slots__ = ("__weakref__", "memory", "readers", "sharer", "version", "writer")
 
     def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+        self.memory, self.readers = memory, Readers()
         self.sharer: Callable[[], object] | None = None
-        """Set once another library can write to the memory. It gives the one node that is meant to see that."""
+        """Set once another library can write to the memory. It gives the one value that is meant to see that."""
+        self.writer: Any = None
+        """The transaction that is overwriting the memory now."""
+        self.version = 0
+        """How often it has been overwritten."""
 
     @staticmethod
     def of(values: Array, dtype: np.dtype[Any]) -> Buffer:

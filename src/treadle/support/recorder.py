@@ -9,6 +9,7 @@ import atexit
 import functools
 import importlib
 import os
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,7 +28,8 @@ now = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
 
 
 class HasOrigin(Protocol):
-    origin: Origin | None
+    @property
+    def origin(self) -> Origin | None: ...
 
 
 Made = TypeVar("Made", bound=HasOrigin)
@@ -91,6 +93,7 @@ class Session:
     room: int = MOST_LAPS
     """How many more calls the timeline takes."""
     peak_bytes: int = 0
+    lock: Any = field(default_factory=threading.RLock)
 
     def tally(self, plan: Any, settings: Any) -> Tally:
         return self.tallies.get(id(plan)) or self.tallies.setdefault(id(plan), Tally(plan, settings))
@@ -101,16 +104,24 @@ def viewer() -> Any:
     return importlib.import_module("treadle.viz.page")
 
 
+class _Planning(threading.local):
+    story: Story | None = None
+    blamed: Origin | None = None
+
+
 class Recorder:
-    __slots__ = ("_blamed", "_session", "askers", "story")
+    __slots__ = ("_planning", "_session", "askers")
 
     def __init__(self) -> None:
         self.askers = 0
         """How many settings in force have VIZ on. While any has, nodes note their origins."""
-        self.story: Story | None = None
-        """That of the plan being made."""
         self._session: Session | None = None
-        self._blamed: Origin | None = None
+        self._planning = _Planning()
+
+    @property
+    def story(self) -> Story | None:
+        """That of the plan that this thread is making."""
+        return self._planning.story
 
     @property
     def session(self) -> Session:
@@ -131,10 +142,12 @@ class Recorder:
 
     # Origins.
 
-    def origin(self) -> Origin:
+    def origin(self) -> Origin | None:
         """That of a node being made."""
-        if self._blamed:
-            return self._blamed.copy()
+        if not self.askers:
+            return None
+        if self._planning.blamed:
+            return self._planning.blamed.copy()
         return Origin() if self.story else Origin(users_lines())
 
     def attributed(self, nodes: Iterable[Made], is_gradient: bool = False) -> Iterable[Made]:
@@ -142,27 +155,28 @@ class Recorder:
         return self._blaming(nodes, is_gradient) if self.askers else nodes
 
     def _blaming(self, nodes: Iterable[Made], is_gradient: bool) -> Iterator[Made]:
-        before = self._blamed
+        before = self._planning.blamed
         try:
             for node in nodes:
                 own = node.origin
-                self._blamed = Origin(own.lines, is_gradient or own.is_gradient) if own else before
+                self._planning.blamed = Origin(own.lines, is_gradient or own.is_gradient) if own else before
                 yield node
         finally:
-            self._blamed = before
+            self._planning.blamed = before
 
     # Passes.
 
     @contextmanager
     def telling(self, is_wanted: object) -> Iterator[Story | None]:
         """Passes inside the block report to a new story, if one `is_wanted`."""
-        before, self.story = self.story, Story(users_lines()) if is_wanted else None
-        self.askers += bool(is_wanted)
+        before, askers = self.story, int(bool(is_wanted))
+        self._planning.story = Story(users_lines()) if is_wanted else None
+        self.askers += askers
         try:
             yield self.story
         finally:
-            self.askers -= bool(is_wanted)
-            self.story = before
+            self.askers -= askers
+            self._planning.story = before
 
     def passed(self, name: str, outputs: list[Made]) -> list[Made]:
         """Notes that a pass has ended with the graph of `outputs`, and gives them back."""

@@ -218,4 +218,5 @@ class Context(ContextDecorator):
 
     def __exit__(self, *_: object) -> None:
         _stack.set(_stack.get()[:-1])
-        recorder.askers -= self._values.get("VIZ", 0)
+        askers = self._values.get("VIZ", 0)
+        recorder.askers -= askers

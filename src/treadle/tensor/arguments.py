@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from treadle.ir.index import Affine, Index, Shape, low
-from treadle.lazy.cell import require
+from treadle.lazy.trace import require
 from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 
 if TYPE_CHECKING:

@@ -10,27 +10,29 @@ import numpy as np
 
 from treadle.ir.dtype import DType, DTypeLike, to_dtype
 from treadle.ir.index import Affine, Index, Shape, evaluate, product, upper_shape
-from treadle.ir.node import Node, inverse_order, type_text
+from treadle.ir.node import inverse_order, type_text
 from treadle.ir.ops import Op
 from treadle.ir.opt import Opt
 from treadle.ir.sharding import is_group, members, moved
-from treadle.lazy.cell import Cell, GradientSlot, View, active_trace, visible
-from treadle.lazy.evaluation import compute, compute_apart, results_of
+from treadle.lazy.cell import Cell, GradientSlot, View, active_trace
+from treadle.lazy.evaluation import buffers_of, compute, compute_apart
+from treadle.lazy.trace import visible
+from treadle.lazy.value import Value, unshared
 from treadle.runtime.distributed.sharded import placement_of
 from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
-from treadle.support.memory import Array, Buffer
+from treadle.support.memory import Array
 from treadle.support.settings import settings
 from treadle.tensor.arguments import as_size
-from treadle.tensor.data import node_from_data
+from treadle.tensor.data import value_from_data
 from treadle.tensor.device import DeviceLike, resolve_device
-from treadle.tensor.operands import Operand, own_type, scalar_node
+from treadle.tensor.operands import Operand, own_type, scalar_value
 
 
-def _unshared(node: Node) -> Node:
+def _unshared(node: Value) -> Value:
     """`node`, or a copy of it if another library can write to its memory."""
-    if (buffer := node.result) is not None and buffer.sharer:
-        node = node.apply(Op.ALIAS)
-        node.result = Buffer(buffer.memory.copy())
+    if (buffer := node.buffer) is not None and buffer.sharer:
+        node = node.alias()
+        node.fill(unshared(buffer))
     return node
 
 
@@ -52,20 +54,20 @@ class TensorBase:
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if isinstance(data, TensorBase):
-            node = data.detach().clone(device)._node.cast(wanted or data.dtype)
+            node = data.detach().clone(device)._value.cast(wanted or data.dtype)
         elif isinstance(data, Affine):
-            node = scalar_node(data, (), wanted or own_type(data), resolve_device(device))
+            node = scalar_value(data, (), wanted or own_type(data), resolve_device(device))
         else:
-            node = node_from_data(data, wanted, resolve_device(device))
+            node = value_from_data(data, wanted, resolve_device(device))
         self._cell, self._view = Cell(node, active_trace.get()), None
         self.requires_grad = requires_grad
 
     @classmethod
-    def _of(cls, node: Node) -> Self:
+    def _of(cls, node: Value) -> Self:
         """A new tensor, with a cell of its own, whose value is `node`."""
         node = _unshared(node)
         if node.sources and settings().NO_GRAD and node.dtype.is_float:
-            node = node.apply(Op.DETACH)
+            node = node.detached()
         tensor = object.__new__(cls)
         tensor._cell, tensor._view = Cell(node, active_trace.get()), None
         return tensor
@@ -77,21 +79,21 @@ class TensorBase:
         tensor._cell, tensor._view = cell, view
         return tensor
 
-    def _new(self, node: Node) -> Self:
+    def _new(self, node: Value) -> Self:
         """As `_of`, for an op that may have done nothing: its result still needs an identity of its own."""
-        return self._of(node.apply(Op.ALIAS) if node is self._node else node)
+        return self._of(node.alias() if node is self._value else node)
 
     def _operand(self, name: str, value: Any) -> Operand:
         """What the user gave the method `name` to combine with this tensor."""
         if isinstance(value := as_size(value), TensorBase):
-            return value._node
+            return value._value
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, (int, float, Affine)):
             return value
         if isinstance(value, list | tuple | np.ndarray):
             is_weak = self.dtype.is_float and not isinstance(value, np.ndarray)
-            return node_from_data(value, self.dtype if is_weak else None, self._device)
+            return value_from_data(value, self.dtype if is_weak else None, self._device)
         raise DTypeError(f"{name} needs a tensor, an array or a number, got {type(value).__name__}.")
 
     def _viewed(self, op: Op, arg: Any) -> Self:
@@ -102,24 +104,24 @@ class TensorBase:
         return tensor
 
     @property
-    def _node(self) -> Node:
+    def _value(self) -> Value:
         """The value as it is now."""
         return visible(self._cell).read(self._view)
 
-    def _write(self, value: Node, keeps_placement: bool = True) -> None:
+    def _write(self, value: Value, keeps_placement: bool = True) -> None:
         """Replaces the value by `value`, which has this tensor's shape, dtype and device."""
         value = _unshared(value)
-        visible(self._cell).write(self._view, value.apply(Op.DETACH) if settings().NO_GRAD else value, keeps_placement)
+        visible(self._cell).write(self._view, value.detached() if settings().NO_GRAD else value, keeps_placement)
 
     @property
     def shape(self) -> Shape:
         """The size of each axis: an integer, or an expression of bound `Variable`s."""
-        return self._node.shape
+        return self._value.shape
 
     @property
     def dtype(self) -> DType:
         """The type of the elements."""
-        return self._cell.node.dtype
+        return self._cell.value.dtype
 
     @property
     def device(self) -> str | tuple[str, ...]:
@@ -128,7 +130,7 @@ class TensorBase:
 
     @property
     def _device(self) -> str:
-        return self._cell.node.device
+        return self._cell.value.device
 
     @property
     def requires_grad(self) -> builtins.bool | None:
@@ -136,7 +138,7 @@ class TensorBase:
 
         Setting it to True makes `backward` fill `.grad`. Optimisers leave alone a tensor for which it is False.
         """
-        return True if self._node.tracking else getattr(self, "_requires_grad", None)
+        return True if self._value.is_tracked else getattr(self, "_requires_grad", None)
 
     @requires_grad.setter
     def requires_grad(self, wanted: builtins.bool | None) -> None:
@@ -189,10 +191,10 @@ class TensorBase:
             raise TypeError("a 0-d tensor has no len().")
         return evaluate(self.shape[0])
 
-    def _node_to_compute(self) -> Node:
+    def _value_to_compute(self) -> Value:
         """A view of stored data needs no work; a view of a pending write needs that write."""
-        base = visible(self._cell).node
-        return base if base.result is not None or base.replaces else self._node
+        base = visible(self._cell).value
+        return base if base.buffer is not None or base.is_kept or base.transaction else self._value
 
     def realize(self, *others: TensorBase) -> Self:
         """Computes this tensor and `others` together. In a jitted function it does nothing."""
@@ -200,20 +202,16 @@ class TensorBase:
         if not all(isinstance(tensor, TensorBase) for tensor in tensors):
             raise DTypeError(f"realize needs tensors as separate arguments, got {tensors!r:.80}.")
         if active_trace.get() is None:
-            compute_apart([tensor._node_to_compute() for tensor in tensors])
+            compute_apart([tensor._value_to_compute() for tensor in tensors])
         return self
 
     def numpy(self) -> Array:
         """A copy of the values as a NumPy array."""
-        node = self._node
-        if self._view:
-            compute([node], views=[node])
-        else:
-            compute_apart([node])
-        if placement_of(results_of([node])[0].memory):
-            node = node.apply(Op.DETACH).apply(Op.COPY, arg="REF" if node.device.startswith("(REF") else "CPU")
-            compute([node])
-        values = results_of([node])[0].memory.array(node.dtype.numpy, upper_shape(node.shape))
+        node = self._value
+        held = compute([node], views=[node]) if self._view else compute_apart([node])
+        if placement_of(buffers_of(held)[0].memory):
+            held = compute([node.detached().apply(Op.COPY, arg="REF" if node.device.startswith("(REF") else "CPU")])
+        values = buffers_of(held)[0].memory.array(node.dtype.numpy, upper_shape(node.shape))
         in_use: Any = (*(slice(evaluate(size)) for size in node.shape), ...)
         return np.array(values[in_use])
 
@@ -259,24 +257,24 @@ class TensorBase:
         if x.shape != self.shape:
             raise ShapeError(f"replace needs equal shapes, got {self.shape} and {x.shape}.")
         if self._view is None and (x.dtype, x._device) == (self.dtype, self._device):
-            self._write(x._node, keeps_placement=False)
+            self._write(x._value, keeps_placement=False)
         elif active_trace.get() not in (None, self._cell.trace):
             raise TraceError("a jitted function cannot change the dtype or device of a tensor made outside it.")
         elif self._view is None:
-            self._cell.set(self._cell.version(_unshared(x._node)))
+            self._cell.set(self._cell.version(_unshared(x._value)))
         else:
             is_leaf, gradient = self._is_leaf, self._slot.cell
             self._cell, self._view = (x.detach() if is_leaf else x.clone())._cell, None
             self.requires_grad = True if is_leaf else getattr(self, "_requires_grad", None)
             self._slot.cell = gradient
         for slot in {self._cell.slot, *self._cell.wanted}:
-            if slot is not None and slot.cell is not None and slot.cell.node.device != self._device:
-                slot.cell = Cell(moved(slot.cell.node, self._device), slot.cell.trace)
+            if slot is not None and slot.cell is not None and slot.cell.value.device != self._device:
+                slot.cell = Cell(moved(slot.cell.value, self._device), slot.cell.trace)
         return self
 
     def _move(self, arrived: TensorBase) -> None:
         """Makes this tensor lie where its copy `arrived` does. A transpose takes its base along, to stay tied to it."""
-        view, node = self._view, arrived._node
+        view, node = self._view, arrived._value
         while view is not None and view.op in (Op.PERMUTE, Op.DETACH):
             node = node.permute(inverse_order(view.arg)) if view.op is Op.PERMUTE else node
             view = view.parent
@@ -287,13 +285,13 @@ class TensorBase:
 
     def clone(self, device: DeviceLike | None = None) -> Self:
         """A tensor with the same values, which later writes to this one do not change."""
-        node = self._node
+        node = self._value
         target = node.device if device is None else resolve_device(device)
-        return self._of(node.apply(Op.ALIAS) if target == node.device else node.apply(Op.COPY, arg=target))
+        return self._of(node.alias() if target == node.device else node.apply(Op.COPY, arg=target))
 
     def detach(self) -> Self:
         """The same values, with no gradient flowing back through them."""
-        return self._of(self._node.apply(Op.DETACH))
+        return self._of(self._value.detached())
 
     def to(self, device: DeviceLike | None) -> Self:
         """The same values on `device`. It gathers a sharded tensor, and on a new group it replicates."""
@@ -312,4 +310,4 @@ class TensorBase:
             if chosen is None or not all(isinstance(opt, Opt) for opt in chosen):
                 raise KernelOptError(f"opts must be a list of Opt, got {opts!r}.")
             opts = chosen
-        return self._of(self._node.apply(Op.CONTIGUOUS, arg=opts))
+        return self._of(self._value.apply(Op.CONTIGUOUS, arg=opts))

@@ -26,7 +26,7 @@ def _copied_view(view: View | None, memo: dict[int, Any]) -> View | None:
 def _shows_all(cell: Cell, view: View | None) -> bool:
     while view is not None and view.op in (Op.RESHAPE, Op.PERMUTE, Op.DETACH):
         view = view.parent
-    return view is None and Affine not in map(type, cell.node.shape)
+    return view is None and Affine not in map(type, cell.value.shape)
 
 
 def _restored_cell(values: Array, device: str, placement: Placement) -> Cell:

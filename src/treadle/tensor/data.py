@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.dtype import DType, dtypes, to_dtype
-from treadle.ir.node import Node, stored
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.support.memory import Array, Buffer
 from treadle.tensor.arguments import MAX_RANK
@@ -46,7 +46,7 @@ def _from_python(data: Any, dtype: DType | None) -> tuple[Array, DType]:
     return values, dtype
 
 
-def node_from_data(data: Any, dtype: DType | None, device: str) -> Node:
+def value_from_data(data: Any, dtype: DType | None, device: str) -> Value:
     """A copy of a number, a nested list, bytes or an array."""
     if isinstance(data, bytes | bytearray):
         dtype = dtype or dtypes.uint8
@@ -60,4 +60,4 @@ def node_from_data(data: Any, dtype: DType | None, device: str) -> Node:
     else:
         values, dtype = _from_python(data, dtype)
     with np.errstate(all="ignore"):
-        return stored(Buffer.of(values, dtype.numpy), values.shape, dtype, device)
+        return Value.stored(Buffer.of(values, dtype.numpy), values.shape, dtype, device)

@@ -7,7 +7,6 @@ from typing import TypeAlias
 from treadle.ir.sharding import group_of, is_distributed, is_group, members, own_members
 from treadle.runtime.devices import backend_for, default_device
 from treadle.runtime.distributed.world import own_rank, rank_devices
-from treadle.runtime.program import lock
 from treadle.support.errors import DeviceError
 from treadle.support.settings import parse_device, settings
 
@@ -21,9 +20,9 @@ class DeviceHandle:
 
     def synchronize(self) -> None:
         """Waits for the device's work. Host devices finish theirs before a call returns; GPUs may not."""
-        with lock:
-            for member in own_members(self.name, own_rank()).values():
-                backend_for(member).synchronize()
+        for backend in map(backend_for, own_members(self.name, own_rank()).values()):
+            with backend.lock:
+                backend.synchronize()
 
 
 class _Devices:

@@ -1,15 +1,13 @@
 """Sharing memory with other libraries through DLPack. NumPy makes and reads the capsules.
 
-Memory is overwritten or pooled only once its `Buffer` is dead, so whatever shares memory keeps the buffer alive.
+Shared memory is never overwritten, and is not pooled while its `Buffer` lives, so whatever shares it keeps that alive.
 CUDA memory passes through NumPy labelled as the host's, in arrays whose elements must never be touched.
 """
 
 from __future__ import annotations
 
 import ctypes
-import sys
 import weakref
-from collections import Counter
 from typing import Any, Self
 
 import numpy as np
@@ -17,15 +15,17 @@ import numpy as np
 from treadle.backends.interface import DeviceMemory
 from treadle.ir.dtype import dtypes, to_dtype
 from treadle.ir.index import evaluate, upper_shape
-from treadle.ir.node import Node, inverse_order, stored
+from treadle.ir.node import inverse_order
 from treadle.ir.ops import Op
 from treadle.ir.sharding import is_group
-from treadle.lazy.cell import Cell, View, visible
-from treadle.lazy.evaluation import compute_apart, results_of
+from treadle.lazy.cell import Cell, View
+from treadle.lazy.evaluation import buffers_of, compute_apart
+from treadle.lazy.ownership import Hold, Ownership, hold
+from treadle.lazy.trace import visible
+from treadle.lazy.value import Value
 from treadle.runtime.devices import accelerator, backend_of, is_on_host, number_of
-from treadle.runtime.program import lock
 from treadle.support.errors import DeviceError, DTypeError
-from treadle.support.memory import Array, Buffer, Memory
+from treadle.support.memory import Array, Buffer, Memory, Readers
 from treadle.support.settings import parse_device
 from treadle.tensor.device import resolve_device
 from treadle.tensor.methods.layers import Layers
@@ -119,10 +119,11 @@ class _ForeignBuffer(Buffer):
     __slots__ = ("address", "block", "device", "is_read_only")
 
     def __init__(self, block: Array, device: str, is_read_only: bool) -> None:
-        self.block, self.address, self.device, self.sharer = block, block.ctypes.data, device, None
+        self.block, self.address, self.device = block, block.ctypes.data, device
+        self.readers, self.sharer, self.writer, self.version = Readers(), None, None, 0
         self.is_read_only = is_read_only
         if not is_on_host(device):
-            with lock:
+            with accelerator(device).lock:
                 accelerator(device).hold_past(self, block)
 
     @property
@@ -130,12 +131,11 @@ class _ForeignBuffer(Buffer):
         return _ForeignMemory(self) if is_on_host(self.device) else _ForeignDeviceMemory(self)
 
 
-def _lent(node: Node, is_copy: bool = False) -> Array:
-    compute_apart([node])
-    (buffer,) = results_of([node])
+def _lent(node: Value, is_copy: bool = False) -> Array:
+    (buffer,) = buffers_of(compute_apart([node]))
     if not is_on_host(node.device):
-        with lock:
-            if not (device := accelerator(node.device)).holds(buffer.memory):
+        with (device := accelerator(node.device)).lock:
+            if not device.holds(buffer.memory):
                 buffer.memory = device.adopt(buffer.memory)
             buffer = Buffer(buffer.memory.copy()) if is_copy else buffer
             device.synchronize()  # So it is ready on whichever stream reads it.
@@ -145,7 +145,7 @@ def _lent(node: Node, is_copy: bool = False) -> Array:
     return np.asarray(values[in_use])
 
 
-def _strided(base: Node, view: View | None) -> Array | None:
+def _strided(base: Value, view: View | None) -> Array | None:
     """A view as strides over its base, if it can be. PyTorch takes no negative strides."""
     if view is None:
         return _lent(base)
@@ -170,34 +170,19 @@ def _on_host(values: Array, device: str) -> Array:
     if is_on_host(device) or not values.size:
         return values
     low, high = np.lib.array_utils.byte_bounds(values)
-    with lock:
-        span = DeviceMemory(accelerator(device), low, high - low).bytes
+    span = DeviceMemory(accelerator(device), low, high - low).bytes
     return np.ndarray(values.shape, values.dtype, span.data, values.ctypes.data - low, values.strides)
 
 
-def _share(node: Node) -> None:
-    results_of([node])[0].sharer = weakref.ref(node)
+def _share(node: Value) -> None:
+    buffers_of([node])[0].sharer = weakref.ref(node)
 
 
-def _holders(cell: Cell, view: View | None) -> tuple[list[object], list[int]]:
-    """A view's buffer and the tensor's own nodes that lead to it, with how often the tensor itself refers to each."""
-    chain = [cell.read(view)]
-    while chain[-1].sources and chain[-1].sources[0].result is chain[0].result:
-        chain.append(chain[-1].sources[0])
-    views = list((cell._derived or {}).values())
-    nodes = {*chain, *views}
-    counts = Counter([cell.node, *views, *(each for node in nodes for each in (node.result, *node.sources))])
-    counts[chain[0].result] += 1  # The array that is about to be exported.
-    held: list[Any] = [*nodes, chain[0].result]
-    return held, [counts[each] for each in held]
-
-
-def _is_alone(cell: Cell, view: View | None) -> bool:
-    """Whether no other tensor, computed or not, needs this buffer. Nodes list no users, so those are counted."""
-    held, expected = _holders(cell, view)
-    held.append(object())  # Shows how many references the counting itself makes.
-    *found, own = map(sys.getrefcount, held)
-    return [count - own for count in found] == expected
+def _is_alone(cell: Cell, value: Value, held: Hold) -> bool:
+    """Whether no other tensor, computed or not, needs the buffer of `value`, which is that of `cell` or of a view."""
+    (buffer,) = buffers_of([value])
+    views = {*(cell.views or {}).values()}
+    return Ownership([buffer], (), lambda reader, each: reader is cell, held, views).is_sole(buffer)
 
 
 class Sharing(Layers):
@@ -224,17 +209,18 @@ class Sharing(Layers):
                 raise BufferError(f"a tensor on {self._device} can only be copied to the host, got {dl_device}.")
             return self.to("CPU").__dlpack__(max_version=max_version, copy=copy)
         cell = visible(self._cell)
-        values = None if cell.node.result is None else _strided(cell.node, self._view)
-        view = self._view if values is None else None
-        values = _lent(self._node) if values is None else values
+        held = base, own_value = hold([cell.value, cell.read(self._view)])
+        values = None if base.buffer is None else _strided(base, self._view)
+        lent = own_value if values is None else base
+        values = _lent(own_value) if values is None else values
         is_copy = bool(copy)
         if not values.flags.writeable and (max_version is None or max_version[0] < 1):
             if copy is False:
                 raise BufferError("this tensor's memory is read-only, which a capsule can say only from DLPack 1.0 on.")
             is_copy = True
-        if not is_copy and not results_of([cell.read(view)])[0].sharer:
-            if _is_alone(cell, view):
-                _share(cell.read(view))
+        if not is_copy and not buffers_of([lent])[0].sharer:
+            if _is_alone(cell, lent, held):
+                _share(lent)
             elif copy is None:
                 is_copy = True
             else:
@@ -242,7 +228,7 @@ class Sharing(Layers):
         if is_host:
             capsule = values.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=is_copy)
         else:
-            capsule = (_lent(self._node, is_copy=True) if is_copy else values).__dlpack__(max_version=max_version)
+            capsule = (_lent(own_value, is_copy=True) if is_copy else values).__dlpack__(max_version=max_version)
         header = _header(capsule)
         header.device_type, header.device_id = own
         if self.dtype is dtypes.bfloat16:
@@ -281,8 +267,8 @@ class Sharing(Layers):
         order = sorted(range(values.ndim), key=lambda axis: -values.strides[axis])
         dense = values if values.flags.c_contiguous else values.transpose(order)
         if not (values.size and dense.flags.c_contiguous and dense.flags.aligned):
-            return cls._of(stored(Buffer.of(_on_host(values, device), values.dtype), values.shape, dtype, device))
+            return cls._of(Value.stored(Buffer.of(_on_host(values, device), values.dtype), values.shape, dtype, device))
         buffer = _ForeignBuffer(dense.reshape(-1).view(np.uint8), device, is_read_only)
-        tensor = cls._of(stored(buffer, dense.shape, dtype, device))
-        _share(tensor._cell.node)
+        tensor = cls._of(Value.stored(buffer, dense.shape, dtype, device))
+        _share(tensor._cell.value)
         return tensor if dense is values else tensor.permute(inverse_order(order))

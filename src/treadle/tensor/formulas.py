@@ -5,50 +5,50 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.node import Node
 from treadle.ir.ops import Op
+from treadle.lazy.value import Value
 
-Binary = Callable[[Node, Node], Node]
+Binary = Callable[[Value, Value], Value]
 
 MOST_MULTIPLIED_POWER = 4
 """Each product rounds, so higher float powers would leave the bound of 4 ulp."""
 
 
-def _with(node: Node, op: Op, number: float) -> Node:
+def _with(node: Value, op: Op, number: float) -> Value:
     return node.apply(op, node.filled(number))
 
 
-def flat_in(operand: Node, values: Node) -> Node:
+def flat_in(operand: Value, values: Value) -> Value:
     """`values`, as a step function of `operand`, which therefore gets a gradient of zero."""
     if not operand.dtype.is_float:
         return values
     return values.filled(False, dtypes.bool).where(operand.apply(Op.TRUNC), values)
 
 
-def quotient(dividend: Node, divisor: Node) -> Node:
+def quotient(dividend: Value, divisor: Value) -> Value:
     """Rounded towards zero."""
     exact = dividend.apply(Op.DIV, divisor)
     return exact.apply(Op.TRUNC) if exact.dtype.is_float else exact
 
 
-def remainder(dividend: Node, divisor: Node) -> Node:
+def remainder(dividend: Value, divisor: Value) -> Value:
     return dividend.apply(Op.REM, divisor)
 
 
-def _is_rounded_up(rest: Node, divisor: Node) -> Node:
+def _is_rounded_up(rest: Value, divisor: Value) -> Value:
     """Whether the truncating division that left `rest` lies above the flooring one."""
     signs_differ = _with(rest, Op.LT, 0).apply(Op.XOR, _with(divisor, Op.LT, 0))
     return _with(rest, Op.NE, 0).apply(Op.AND, signs_differ)
 
 
-def floor_remainder(dividend: Node, divisor: Node) -> Node:
+def floor_remainder(dividend: Value, divisor: Value) -> Value:
     rest = remainder(dividend, divisor)
     if rest.dtype.kind == "unsigned":
         return rest
     return _is_rounded_up(rest, divisor).apply(Op.WHERE, rest.apply(Op.ADD, divisor), rest)
 
 
-def floor_quotient(dividend: Node, divisor: Node) -> Node:
+def floor_quotient(dividend: Value, divisor: Value) -> Value:
     plain, rest = dividend.apply(Op.DIV, divisor), remainder(dividend, divisor)
     if plain.dtype.kind == "unsigned":
         return plain
@@ -60,7 +60,7 @@ def floor_quotient(dividend: Node, divisor: Node) -> Node:
     return _with(divisor, Op.EQ, 0).apply(Op.WHERE, plain.apply(Op.FLOOR), whole)
 
 
-def _by_squaring(base: Node, exponent: int) -> Node:
+def _by_squaring(base: Value, exponent: int) -> Value:
     result = base
     for bit in bin(exponent)[3:]:
         result = result.apply(Op.MUL, result)
@@ -69,7 +69,7 @@ def _by_squaring(base: Node, exponent: int) -> Node:
     return result
 
 
-def constant_power(base: Node, exponent: float) -> Node:
+def constant_power(base: Value, exponent: float) -> Value:
     if exponent == 0:
         return flat_in(base, base.filled(1))
     if base.dtype.is_integer or exponent in range(1, MOST_MULTIPLIED_POWER + 1):
@@ -83,7 +83,7 @@ def constant_power(base: Node, exponent: float) -> Node:
     return _with(base, Op.POW, exponent)
 
 
-def power(base: Node, exponent: Node) -> Node:
+def power(base: Value, exponent: Value) -> Value:
     if base.dtype.is_float:
         return base.apply(Op.POW, exponent)
     is_signed = base.dtype.kind == "signed"

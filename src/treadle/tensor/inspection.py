@@ -1,12 +1,13 @@
 """`plan`: what computing some tensors would run."""
 
+import functools
+
 from treadle.lazy.evaluation import gather_work
-from treadle.planner.plan import Plan
+from treadle.runtime.compiling import plan_for, runs_on_reference
 from treadle.runtime.distributed.sharded import is_sharded, partitioned, placement_of
-from treadle.runtime.program import lock, plan_for, runs_on_reference
 from treadle.runtime.report import PlanReport
 from treadle.support.errors import DeviceError, DTypeError
-from treadle.support.settings import Settings, settings
+from treadle.support.settings import settings
 from treadle.tensor.base import TensorBase
 
 
@@ -15,18 +16,12 @@ def plan(*tensors: TensorBase) -> PlanReport:
     for tensor in tensors:
         if not isinstance(tensor, TensorBase):
             raise DTypeError(f"plan needs tensors, got {type(tensor).__name__}.")
-    with lock:
-        _, recording, donations = gather_work([tensor._node_to_compute() for tensor in tensors])
+    _, recording, donations, *_ = gather_work([tensor._value_to_compute() for tensor in tensors])
     graph = recording.graph
     if is_sharded(graph):
-        placements = [placement_of(node.result.memory) if node.result else None for node in recording.inputs]
+        placements = [placement_of(node.buffer.memory) if node.buffer else None for node in recording.inputs]
         graph, donations, *_ = partitioned(graph, donations, placements, settings())
     if runs_on_reference(graph):
         raise DeviceError("the REF device evaluates graphs without kernels, so it has no plan. Use CPU.")
-
-    def make_plan(chosen: Settings) -> Plan:
-        with lock:
-            return plan_for(graph, donations, chosen)
-
-    with lock:  # A search runs kernels.
-        return PlanReport(make_plan(settings()), settings(), make_plan)
+    make_plan = functools.partial(plan_for, graph, donations)
+    return PlanReport(make_plan(settings()), settings(), make_plan)

@@ -9,14 +9,14 @@ from typing import TypeAlias
 
 from treadle.ir.dtype import DType, Number, dtype_of_number, dtypes, index_dtype, kind_rank, promote
 from treadle.ir.index import Affine, Index, Shape, high
-from treadle.ir.node import Node, constant
 from treadle.ir.ops import Op, Span
 from treadle.ir.sharding import is_group
-from treadle.lazy.cell import require
+from treadle.lazy.trace import require
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DeviceError, ShapeError
 
 Scalar: TypeAlias = Number | Affine
-Operand: TypeAlias = Node | Scalar
+Operand: TypeAlias = Value | Scalar
 
 
 def float_type(dtype: DType) -> DType:
@@ -32,7 +32,7 @@ def accumulator_type(dtype: DType) -> DType:
 
 
 def own_type(operand: Operand) -> DType:
-    if isinstance(operand, Node):
+    if isinstance(operand, Value):
         return operand.dtype
     if isinstance(operand, Affine):
         return index_dtype(max(operand.high, -operand.low))
@@ -41,17 +41,17 @@ def own_type(operand: Operand) -> DType:
 
 def result_type(operands: Sequence[Operand]) -> DType:
     """The promoted type of the tensors. A scalar changes it only by being of a higher kind."""
-    strong = [operand.dtype for operand in operands if isinstance(operand, Node)]
+    strong = [operand.dtype for operand in operands if isinstance(operand, Value)]
     dtype = functools.reduce(promote, strong) if strong else dtypes.bool
     for operand in operands:
-        if not isinstance(operand, Node) and kind_rank(weak := own_type(operand)) > kind_rank(dtype):
+        if not isinstance(operand, Value) and kind_rank(weak := own_type(operand)) > kind_rank(dtype):
             dtype = weak
     return dtype
 
 
 def fits(operand: Operand, dtype: DType) -> bool:
     """False for a Python number that an integer type has no room for."""
-    if isinstance(operand, Node | Affine) or not dtype.is_integer:
+    if isinstance(operand, Value | Affine) or not dtype.is_integer:
         return True
     return dtype.min - 1 < operand < dtype.max + 1
 
@@ -64,19 +64,19 @@ def require_fit(name: str, operand: Operand, dtype: DType) -> None:
 def comparable(operand: Operand, dtype: DType, device: str) -> Operand:
     """An integer beyond the range of `dtype` must compare as itself, not as what it would wrap to."""
     if isinstance(operand, Affine) and not (fits(operand.low, dtype) and fits(operand.high, dtype)):
-        return scalar_node(operand, (), own_type(operand), device)
+        return scalar_value(operand, (), own_type(operand), device)
     if isinstance(operand, int) and not fits(operand, dtype):
         return math.inf if operand > 0 else -math.inf
     return operand
 
 
-def scalar_node(value: Scalar, shape: Shape, dtype: DType, device: str) -> Node:
+def scalar_value(value: Scalar, shape: Shape, dtype: DType, device: str) -> Value:
     if isinstance(value, Affine):
-        return Node(Op.SIZE, (), value, (), own_type(value), device).cast(dtype).expand(shape)
-    return constant(value, shape, dtype, device)
+        return Value(Op.SIZE, (), value, (), own_type(value), device).cast(dtype).expand(shape)
+    return Value.constant(value, shape, dtype, device)
 
 
-def common_device(name: str, nodes: Sequence[Node]) -> str:
+def common_device(name: str, nodes: Sequence[Value]) -> str:
     device = nodes[0].device
     for node in nodes:
         if node.device != device:
@@ -96,7 +96,7 @@ def common_size(first: Index, second: Index, problem: str, *shapes: Shape) -> In
     return min(first, second, key=lambda size: (isinstance(size, Affine), high(size)))
 
 
-def resized(node: Node, shape: Shape) -> Node:
+def resized(node: Value, shape: Shape) -> Value:
     """`node`, under other expressions for the sizes that it has at run time."""
     return node if node.shape == shape else node.apply(Op.SLICE, arg=tuple(Span(0, size) for size in shape))
 
@@ -118,7 +118,7 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
-def broadcast_to(name: str, node: Node, shape: Shape) -> Node:
+def broadcast_to(name: str, node: Value, shape: Shape) -> Value:
     if node.shape == shape:
         return node
     problem = name + " cannot broadcast shape {} to {}."
@@ -131,24 +131,24 @@ def broadcast_to(name: str, node: Node, shape: Shape) -> Node:
     return resized(node, tuple(1 if own == 1 else wanted for own, wanted in pairs)).expand(shape)
 
 
-def conformed(name: str, operand: Operand, like: Node) -> Node:
+def conformed(name: str, operand: Operand, like: Value) -> Value:
     """`operand`, with the shape and dtype of `like`."""
-    if isinstance(operand, Node):
+    if isinstance(operand, Value):
         common_device(name, (like, operand))
         return broadcast_to(name, operand.cast(like.dtype), like.shape)
     require_fit(name, operand, like.dtype)
-    return scalar_node(operand, like.shape, like.dtype, like.device)
+    return scalar_value(operand, like.shape, like.dtype, like.device)
 
 
-def aligned(name: str, operands: Sequence[Operand], dtype: DType, beside: Sequence[Node] = ()) -> list[Node]:
+def aligned(name: str, operands: Sequence[Operand], dtype: DType, beside: Sequence[Value] = ()) -> list[Value]:
     """The operands as `dtype`, broadcast with each other and with the nodes `beside` them."""
-    nodes = [operand for operand in (*beside, *operands) if isinstance(operand, Node)]
+    nodes = [operand for operand in (*beside, *operands) if isinstance(operand, Value)]
     shape, device = nodes[0].shape, nodes[0].device
     if len(nodes) > 1:
         shape, device = broadcast_shape(name, [node.shape for node in nodes]), common_device(name, nodes)
     return [
         broadcast_to(name, operand.cast(dtype), shape)
-        if isinstance(operand, Node)
-        else scalar_node(operand, shape, dtype, device)
+        if isinstance(operand, Value)
+        else scalar_value(operand, shape, dtype, device)
         for operand in operands
     ]

@@ -8,14 +8,14 @@ import numpy as np
 
 from treadle.ir.dtype import dtypes, index_dtype
 from treadle.ir.index import Affine, Index, Shape, Variable, ceil_divide, high, low
-from treadle.ir.node import Node
 from treadle.ir.ops import Op, Span
-from treadle.lazy.cell import require
+from treadle.lazy.trace import require
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, OutOfRangeError, TreadleError, index_out_of_range
 from treadle.support.memory import Array
 from treadle.tensor.arguments import as_size
 from treadle.tensor.base import TensorBase
-from treadle.tensor.data import node_from_data
+from treadle.tensor.data import value_from_data
 from treadle.tensor.operands import common_size
 
 
@@ -171,14 +171,14 @@ def _require_mask_shape(own: Shape, sizes: Shape) -> None:
         common_size(first, second, problem, own, sizes)
 
 
-def checked_positions(indices: Node | Array, size: Index, device: str) -> Node:
+def checked_positions(indices: Value | Array, size: Index, device: str) -> Value:
     """Positions from 0 to `size - 1`. Those on the host are checked now, and those of a tensor when it is computed."""
-    if isinstance(indices, Node):
+    if isinstance(indices, Value):
         if size == 0 and all(low(each) > 0 for each in indices.shape):
             raise OutOfRangeError("no index is in range for an axis of size 0.")
         return indices.apply(Op.CHECK, arg=size)
     if isinstance(size, Affine):
-        return node_from_data(indices, None, device).apply(Op.CHECK, arg=size)
+        return value_from_data(indices, None, device).apply(Op.CHECK, arg=size)
     if (outside := indices[(indices < -size) | (indices >= size)]).size:
         raise index_out_of_range(outside[0], size)
-    return node_from_data(indices.astype(np.int64) % max(size, 1), index_dtype(size), device).cast(dtypes.int64)
+    return value_from_data(indices.astype(np.int64) % max(size, 1), index_dtype(size), device).cast(dtypes.int64)

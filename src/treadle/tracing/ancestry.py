@@ -6,9 +6,9 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from treadle.ir.node import Node
-from treadle.lazy.history import Trail, Trails, history
-from treadle.passes.autodiff.reverse import differentiable_order
+from treadle.lazy.autograd import differentiable_order
+from treadle.lazy.history import Provenance, Provenances, history
+from treadle.lazy.value import Value
 from treadle.support.bits import set_bits
 
 FEWEST_SHARED = 8
@@ -20,13 +20,13 @@ class Ancestry:
     """Each layer's output has all the ancestors of the one before. A junction stands for those, so that the history
     of a call grows with its layers, and not with their square."""
 
-    def __init__(self, outputs: list[Node], operands: dict[Node, int]) -> None:
-        masks: dict[Node, int] = {}
-        for node in differentiable_order(outputs):
-            own = 1 << operands[node] if node in operands and node.dtype.is_float else 0
-            sources = (masks.get(each, 0) for each in node.differentiable_sources)
-            masks[node] = functools.reduce(operator.or_, sources, own)
-        self.masks = [masks[node] for node in outputs]
+    def __init__(self, outputs: list[Value], operands: dict[Value, int]) -> None:
+        masks: dict[Value, int] = {}
+        for value in differentiable_order(outputs):
+            own = 1 << operands[value] if value in operands and value.dtype.is_float else 0
+            sources = (masks.get(each, 0) for each in value.differentiable_sources)
+            masks[value] = functools.reduce(operator.or_, sources, own)
+        self.masks = [masks[value] for value in outputs]
         """For each output, a bit for each ancestor."""
         self._junctions: list[list[int]] = []
         """The sources of each. They are numbered after the operands."""
@@ -37,9 +37,16 @@ class Ancestry:
             joined[mask] = len(operands) + len(joined)
         self._sources = [[joined[mask]] if mask in joined else set_bits(mask) for mask in self.masks]
 
-    def made_from(self, operands: Sequence[Node]) -> list[Trails]:
+    def made_from(self, operands: Sequence[Value]) -> list[Provenances]:
         """The history of each output of one call."""
-        trails: list[Trail] = [*history.trails(operands)]
+        provenances: list[Provenance] = []
+        for value in operands:
+            if value.sources and not value.made_from:
+                history.remember([value])
+            provenances.append(value.provenance or history.provenance(value))
         for sources in self._junctions:
-            trails.append(history.junction(tuple(map(trails.__getitem__, sources))))
-        return [tuple(map(trails.__getitem__, sources)) for sources in self._sources]
+            provenances.append(history.junction(tuple(map(provenances.__getitem__, sources))))
+        found: list[Provenances] = []
+        for sources in self._sources:
+            found.append(tuple(map(provenances.__getitem__, sources)))
+        return found

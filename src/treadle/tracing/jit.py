@@ -5,23 +5,24 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import threading
 import types
 import warnings
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from treadle.ir.graph import Renaming, map_sizes
 from treadle.ir.index import Affine, Symbol
+from treadle.ir.node import Type
 from treadle.lazy.cell import active_trace
-from treadle.runtime.program import lock
 from treadle.support.errors import TraceError
-from treadle.support.settings import settings
+from treadle.support.forks import fork_delay
+from treadle.support.settings import Settings, settings
 from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.base import TensorBase
-from treadle.tracing.replay import Replay
-from treadle.tracing.shortcut import Shortcut
+from treadle.tracing.replay import UNFIT, Replay
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -39,11 +40,11 @@ def _describe(leaves: list[Any]) -> tuple[tuple[Hashable, ...], list[Symbol]]:
     descriptions: list[Any] = []
     for leaf in leaves:
         if isinstance(leaf, TensorBase):
-            node = leaf._node
+            node = leaf._value
             shape = node.shape
             if Affine in map(type, shape):
                 shape = map_sizes(shape, rename := rename or Renaming())
-            descriptions.append((node.dtype, shape, node.device, callable(node.tracking)))
+            descriptions.append((node.dtype, shape, node.device, node.slot is not None))
         elif isinstance(leaf, Affine):
             descriptions.append((rename := rename or Renaming())(leaf))
         else:
@@ -62,6 +63,37 @@ def _as_values(results: Result) -> Result:
     return values
 
 
+class _Traces:
+    """Those of one signature. The lock is held to make one, so only callers that need the same trace wait for it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.replays: list[Replay] = []
+
+    def fitting(self, arguments: Sequence[TensorBase]) -> Replay | None:
+        return next((replay for replay in self.replays if replay.fits(arguments)), None)
+
+
+class _Shortcut(NamedTuple):
+    """The signature of a call with only positional tensors, in a form that is checked without being built again."""
+
+    replay: Replay
+    types: list[Type]
+    settings: Settings
+
+    def accepts(self, arguments: tuple[Any, ...]) -> bool:
+        _, types, traced = self
+        if len(arguments) != len(types) or ((now := settings()) is not traced and now != traced):
+            return False
+        for argument, (shape, dtype, device) in zip(arguments, types):
+            if not isinstance(argument, TensorBase) or argument._view is not None or argument._cell.trace is not None:
+                return False
+            value = argument._cell.value
+            if value.shape != shape or value.dtype is not dtype or value.device != device or value.slot:
+                return False
+        return True
+
+
 class Jit(Generic[Parameters, Result]):
     """Compiles a function or method of tensors. Use it as the decorator `@td.jit`.
 
@@ -75,8 +107,8 @@ class Jit(Generic[Parameters, Result]):
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
         self._attribute: str | None = None
-        self._replays: dict[tuple[Any, ...], list[Replay]] = {}
-        self._shortcut: Shortcut | None = None
+        self._traces: dict[tuple[Any, ...], _Traces] = {}
+        self._shortcut: _Shortcut | None = None
         """That of the last call."""
 
     def __set_name__(self, _: type, name: str) -> None:
@@ -103,40 +135,47 @@ class Jit(Generic[Parameters, Result]):
 
     def reset(self) -> None:
         """Forgets every trace."""
-        self._replays.clear()
+        self._traces = {}
         self._shortcut = None
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if active_trace.get() is not None:
             return _as_values(self._function(*args, **kwargs))
-        if (shortcut := self._shortcut) and not kwargs:
-            with lock:
-                if (results := shortcut.run(args)) is not None:
-                    return results  # type: ignore[no-any-return]
+        if (shortcut := self._shortcut) and not kwargs and shortcut.accepts(args):
+            results = shortcut.replay(args, ())  # type: ignore[arg-type]
+            if results is not UNFIT:
+                return results  # type: ignore[no-any-return]
+        while (results := self._call_by_signature(args, kwargs)) is UNFIT:
+            pass  # Another thread has changed a captured tensor's type or gradient since the trace was chosen.
+        return results  # type: ignore[no-any-return]
+
+    def _call_by_signature(self, args: Any, kwargs: Any) -> Any:
         leaves: list[Any] = []
         structure = flatten_tree(args, leaves), flatten_tree(kwargs, leaves) if kwargs else None
         descriptions, variables = _describe(leaves)
         signature = (structure, descriptions, settings())
         arguments = [leaf for leaf in leaves if isinstance(leaf, TensorBase)]
-        with lock:
-            try:
-                variants = self._replays.get(signature, ())
-            except TypeError:
-                raise self._unhashable(structure, leaves) from None
-            for replay in variants:
-                if replay.fits(arguments):
-                    break
-            else:
-                if not variants:
-                    self._make_room(signature)
-                replay = Replay(self._function, structure, leaves, variables)
-                self._replays[signature] = [replay, *variants[: MAX_VARIANTS - 1]]
-            self._shortcut = replay.shortcut
-            if replay.writes_through_alias(arguments):
-                # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
-                arguments, variables = [], []
-                replay = Replay(lambda: self._function(*args, **kwargs), (flatten_tree((), []), None), [], [])
-            return replay(arguments, variables)  # type: ignore[no-any-return]
+        try:
+            traces = self._traces.get(signature)
+        except TypeError:
+            raise self._unhashable(structure, leaves) from None
+        if traces is None:
+            self._make_room(signature)
+            traces = self._traces.setdefault(signature, _Traces())
+        if (replay := traces.fitting(arguments)) is None:
+            with fork_delay.lock, traces.lock:
+                if (replay := traces.fitting(arguments)) is None:
+                    replay = Replay(self._function, structure, leaves, variables)
+                    traces.replays = [replay, *traces.replays[: MAX_VARIANTS - 1]]
+        if replay.writes_through_alias(arguments):
+            # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
+            return Replay(lambda: self._function(*args, **kwargs), (flatten_tree((), []), None), [], [])((), ())
+        is_plain = not (kwargs or variables or replay.has_effects) and all(
+            isinstance(each, TensorBase) for each in args
+        )
+        if is_plain and not any(tensor._value.slot for tensor in arguments):
+            self._shortcut = _Shortcut(replay, [tensor._value.type for tensor in arguments], settings())
+        return replay(arguments, variables)
 
     def _argument_names(self, structure: tuple[Any, Any]) -> list[str]:
         positional, named = structure
@@ -161,10 +200,11 @@ class Jit(Generic[Parameters, Result]):
         raise AssertionError("some argument is unhashable")
 
     def _make_room(self, signature: tuple[Any, ...]) -> None:
-        if len(self._replays) == MAX_TRACES:
-            del self._replays[next(iter(self._replays))]
-        if len(self._replays) + 1 == RETRACE_WARNING:
-            last = next(reversed(self._replays))
+        signatures = [each for each, traces in self._traces.copy().items() if traces.replays]
+        for oldest in [*self._traces][: 1 - MAX_TRACES]:
+            self._traces.pop(oldest, None)
+        if len(signatures) + 1 == RETRACE_WARNING:
+            last = signatures[-1]
             pairs = zip(self._argument_names(signature[0]), signature[1], last[1])
             changed = [f"argument '{name}'" for name, now, before in pairs if now != before]
             cause = ", ".join(changed) or (
@@ -173,5 +213,5 @@ class Jit(Generic[Parameters, Result]):
             warnings.warn(
                 f"jitted {self._name} is being traced for the {RETRACE_WARNING}th time, because {cause} changed. "
                 "Pass changing numbers as tensors, and changing sizes as bound Variables.",
-                stacklevel=3,
+                stacklevel=4,
             )

@@ -9,20 +9,23 @@ from typing import Any
 
 from treadle.ir.index import Affine, Index, Quotient, Symbol, low, substitute, symbols, terms
 from treadle.ir.loop import closed_loop, loop_index
-from treadle.ir.node import Node, constant, parameter, type_text
+from treadle.ir.node import type_text
 from treadle.ir.ops import Op
-from treadle.lazy.cell import Cell, GradientSlot, Requirement, Result, Trace, active_trace, require
+from treadle.lazy.autograd import differentiable_order
+from treadle.lazy.boundaries import check_boundaries
+from treadle.lazy.cell import Cell, GradientSlot, active_trace
 from treadle.lazy.evaluation import compute
-from treadle.passes.autodiff.reverse import differentiable_order
+from treadle.lazy.snapshot import Snapshot
+from treadle.lazy.trace import Requirement, Result, Trace, require
+from treadle.lazy.value import Value
 from treadle.runtime.watch import Watcher
 from treadle.support.errors import OutOfRangeError, TraceError
 from treadle.tensor.arguments import as_size
 from treadle.tensor.base import TensorBase
 from treadle.tensor.tensor import Tensor
-from treadle.tracing.boundaries import check_cuts
 
 
-def require_same_type(name: str, first: Node, last: Node) -> None:
+def require_same_type(name: str, first: Value, last: Value) -> None:
     if first.type != last.type:
         enters, leaves = (
             type_text(each.dtype, each.shape) + f" on {each.device}" * (first.device != last.device)
@@ -72,13 +75,13 @@ class Counter(Tensor):
         return self._affine
 
     @classmethod
-    def _of(cls, node: Node) -> Any:
+    def _of(cls, node: Value) -> Any:
         return Tensor._of(node)
 
     def _viewed(self, op: Op, arg: Any) -> Any:
         return self.clone()._viewed(op, arg)
 
-    def _write(self, value: Node, keeps_placement: bool = True) -> None:
+    def _write(self, value: Value, keeps_placement: bool = True) -> None:
         raise TraceError("a loop's index cannot be assigned.")
 
     def __neg__(self) -> Any:
@@ -91,13 +94,13 @@ class Counter(Tensor):
     __iadd__, __isub__, __imul__, __ifloordiv__, __imod__ = __add__, __sub__, __mul__, __floordiv__, __mod__
 
 
-def _narrow_tracking(results: Sequence[Node], is_training: bool) -> None:
+def _narrow_tracking(results: Sequence[Value], is_training: bool) -> None:
     """A loop's result needs a gradient only if that can reach a source that does. Training is not differentiated."""
     for number, result in enumerate(results):
         call = result.sources[0]
-        if result.tracking:
+        if result.is_tracked:
             reached = () if is_training else call.arg.body.reached_from([number])
-            result.tracking = any(call.sources[source].tracking for source in reached)
+            result.is_tracked = any(call.sources[source].is_tracked for source in reached)
 
 
 class LoopBody:
@@ -106,7 +109,7 @@ class LoopBody:
     def __init__(self, trips: Index) -> None:
         self.trips, self._index, self._outer = trips, loop_index(trips), active_trace.get()
         self._trace = Trace(self._outer, trips)
-        self._carries: dict[Node, Node] = {}
+        self._carries: dict[Value, Value] = {}
 
     def trace(self, body: Callable[[Counter], Result]) -> Result:
         try:
@@ -114,11 +117,11 @@ class LoopBody:
         finally:
             self._trace.spent_index = self._index
 
-    def carry(self, start: Node) -> Node:
-        self._carries[stand_in := parameter(*start.type)] = start
+    def carry(self, start: Value) -> Value:
+        self._carries[stand_in := Value.parameter(*start.type)] = start
         return stand_in
 
-    def depends_on_index(self, node: Node) -> bool:
+    def depends_on_index(self, node: Value) -> bool:
         return any(self._index in symbols(size) for size in node.shape)
 
     def _require_throughout(self, requirement: Requirement) -> None:
@@ -128,28 +131,28 @@ class LoopBody:
         worst = {self._index: 0 if step >= 0 else self.trips - 1}
         require(substitute(margin, worst), lambda at: error(lambda size: at(substitute(size, worst))))
 
-    def _check_backward(self, before: Iterable[tuple[Node, Node]]) -> None:
+    def _check_backward(self, before: Iterable[tuple[Value, Value]]) -> None:
         """`before` pairs parameters with what they hold. `backward` stops at them, which must lose no gradient."""
         for stand_in, value in before:
             if stand_in not in self._trace.differentiated:
                 continue
-            if value.tracking is True or (value.tracking and value.tracking()):
+            if value.is_tracked and (value.slot is None or value.slot()):
                 raise TraceError(
                     "backward in a loop cannot go on into the history of a tensor that was computed outside or in "
                     "an earlier iteration, nor into xs or a carry. Compute that tensor inside, or detach() it."
                 )
             if self._outer is not None:
                 self._outer.differentiated.update(
-                    node for node in differentiable_order([value]) if node.op is Op.PARAMETER and not node.tracking
+                    node for node in differentiable_order([value]) if node.op is Op.PARAMETER and not node.is_tracked
                 )
 
-    def _carry_writes(self, may_not_run: bool) -> dict[Cell | GradientSlot, Node]:
+    def _carry_writes(self, may_not_run: bool) -> dict[Cell | GradientSlot, Value]:
         """Makes a carry of each tensor and gradient that the body sets. Gives their values after an iteration."""
         trace = self._trace
-        written: dict[Cell | GradientSlot, Node] = {}
+        written: dict[Cell | GradientSlot, Value] = {}
         for cell, shadow in trace.shadows.items():
             if trace.is_written(shadow):
-                self._carries[trace.parameters[shadow]], written[cell] = cell.node, shadow.node
+                self._carries[trace.parameters[shadow]], written[cell] = cell.value, shadow.value
         for slot, last in trace.gradients.items():
             found = trace.found_gradients.get(slot)
             if slot in trace.found_gradients and found is None and last is not None:
@@ -157,19 +160,19 @@ class LoopBody:
                     "the body reads a .grad that is None only in its first iteration. Call zero_grad first."
                 )
             if (like := last or found) is not None:
-                zeros = constant(0, *like.node.type)
+                zeros = Value.constant(0, *like.value.type)
                 outer = slot.get(adding=zeros) if found or may_not_run else None
-                first = trace.parameters[found] if found else parameter(*zeros.type)
-                self._carries[first], written[slot] = outer.node if outer else zeros, last.node if last else zeros
+                first = trace.parameters[found] if found else Value.parameter(*zeros.type)
+                self._carries[first], written[slot] = outer.value if outer else zeros, last.value if last else zeros
         return written
 
     def finish(
-        self, carries: Sequence[Node], outputs: Sequence[Node], report: Callable[[int], object] | None = None,
+        self, carries: Sequence[Value], outputs: Sequence[Value], report: Callable[[int], object] | None = None,
         has_condition: bool = False, is_checkpointed: bool = False,
-    ) -> list[Node]:  # fmt: skip
+    ) -> list[Value]:  # fmt: skip
         """The last value of each of `carries`, and the stack of each of `outputs`. The body's writes are made."""
         trace, starts = self._trace, self._carries
-        captured = {trace.parameters[shadow]: cell.node for cell, shadow in trace.shadows.items()}
+        captured = {trace.parameters[shadow]: cell.value for cell, shadow in trace.shadows.items()}
         for requirement in trace.requirements.values():
             self._require_throughout(requirement)
         written = self._carry_writes(has_condition or low(self.trips) == 0)
@@ -177,17 +180,21 @@ class LoopBody:
         for start, last in zip(starts.values(), nexts):
             require_same_type("a tensor that the loop's body assigns", start, last)
         self._check_backward([*captured.items(), *starts.items(), *(zip(starts, nexts) if self.trips != 1 else ())])
-        check_cuts(trace, captured | starts, dict(zip(starts, nexts)) if self.trips != 1 else {})
+        check_boundaries(trace, captured | starts, dict(zip(starts, nexts)) if self.trips != 1 else {})
         cleared = [slot for slot, last in trace.gradients.items() if last is None]
         is_training = bool(trace.gradients) or any(cell.wanted for cell in written if isinstance(cell, Cell))
         trace.clear()
         if self.trips == 0:
-            stacks = (constant(0, (0, *each.shape), each.dtype, each.device) for each in outputs)
-            return [*(start.apply(Op.ALIAS) for start in list(starts.values())[: len(carries)]), *stacks]
+            stacks = (Value.constant(0, (0, *each.shape), each.dtype, each.device) for each in outputs)
+            return [*(start.alias() for start in list(starts.values())[: len(carries)]), *stacks]
 
         results = [*nexts, *outputs]
         if results:
-            results = closed_loop(self.trips, self._index, starts, captured, results, has_condition, is_checkpointed)
+            snapshot = Snapshot()
+            body = snapshot.freeze(results)
+            carried, outer = snapshot.pairs(starts), snapshot.pairs(captured)
+            closed = closed_loop(self.trips, self._index, carried, outer, body, has_condition, is_checkpointed)
+            results = snapshot.thaw(closed)
         _narrow_tracking(results, is_training)
         runs_now = bool(results and self._outer is None and (written or report))
         if runs_now:
@@ -196,7 +203,7 @@ class LoopBody:
         with Watcher(report).watching() if runs_now else nullcontext():
             if runs_now:
                 compute(results)
-            results = [result.apply(Op.DETACH) if is_training else result for result in results]
+            results = [result.detached() if is_training else result for result in results]
             for holder, result in zip(written, results[len(carries) :]):
                 if isinstance(holder, Cell):
                     holder.write(None, result)

@@ -11,9 +11,9 @@ import numpy as np
 
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, capacity, evaluate
-from treadle.ir.node import Node, constant
 from treadle.ir.ops import Op, identity_of
 from treadle.lazy.cell import active_trace
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.arguments import to_axis, to_shape
@@ -34,17 +34,17 @@ class _Tree:
         self.name, self.structure = name, flatten_tree(value, leaves)
         self.holes = [leaf is None for leaf in leaves]
         self.paths = [path for path, leaf in zip(leaf_paths(self.structure, name), leaves) if leaf is not None]
-        self.nodes: list[Node] = []
+        self.nodes: list[Value] = []
         for path, leaf in zip(self.paths, (leaf for leaf in leaves if leaf is not None)):
             if not isinstance(leaf, TensorBase | int | float | np.ndarray | np.generic):
                 raise DTypeError(f"{path} must be a tensor, an array, a number or None, got {type(leaf).__name__}.")
-            self.nodes.append((leaf if isinstance(leaf, TensorBase) else Tensor(leaf))._node)
+            self.nodes.append((leaf if isinstance(leaf, TensorBase) else Tensor(leaf))._value)
 
-    def of(self, nodes: list[Node]) -> Any:
+    def of(self, nodes: list[Value]) -> Any:
         tensors = map(Tensor._of, nodes)
         return unflatten_tree(self.structure, (None if is_hole else next(tensors) for is_hole in self.holes))
 
-    def following(self, caller: str, value: Any) -> list[Node]:
+    def following(self, caller: str, value: Any) -> list[Value]:
         """The nodes of `value`, which is what this carry becomes."""
         after = _Tree(self.name, _ordered_as(self.structure, value))
         if (_plain(after.structure), after.holes) != (_plain(self.structure), self.holes):
@@ -102,12 +102,12 @@ def _reporting(progress: Progress, trips: Index) -> Iterator[Callable[[int], obj
             yield lambda finished: bar.update(task, completed=finished)
 
 
-def _reducing(body: LoopBody, combine: Op, node: Node) -> list[Node]:
+def _reducing(body: LoopBody, combine: Op, node: Value) -> list[Value]:
     """The next values of the carries that reduce `node` over the iterations. The first is the total."""
     is_extreme = combine in (Op.MAX, Op.MIN)
     # A sum is one long chain, which stays accurate only in float64.
     dtype = node.dtype if is_extreme else dtypes.float64 if node.dtype.is_float else accumulator_type(node.dtype)
-    total = body.carry(constant(identity_of(combine, dtype).value, node.shape, dtype, node.device))
+    total = body.carry(Value.constant(identity_of(combine, dtype).value, node.shape, dtype, node.device))
     combined = total.apply(combine, node.cast(dtype))
     if not (is_extreme and dtype.is_float):
         return [combined]
@@ -168,9 +168,9 @@ def scan(
         raise ArgumentError("scan needs xs or a length.")
     traced, sequences = LoopBody(_trips("scan", length, checkpoint)), [*map(Tensor._of, inputs.nodes)]
 
-    def iteration(index: Counter) -> tuple[list[Node], _Tree]:
+    def iteration(index: Counter) -> tuple[list[Value], _Tree]:
         position = traced.trips - 1 - index._size if reverse else index._size
-        rows = inputs.of([sequence[position]._node for sequence in sequences])
+        rows = inputs.of([sequence[position]._value for sequence in sequences])
         result = step(start.of([*map(traced.carry, start.nodes)]), rows)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TraceError(f"scan needs a step that returns (carry, y), got {result!r:.60}.")
@@ -189,16 +189,16 @@ def while_loop(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], i
     Gives the last carry. The body may assign tensors, as in `loop`. It has no gradient.
     """
 
-    def verdict(carry: Any) -> Node:
+    def verdict(carry: Any) -> Value:
         value = condition(carry)
         if not isinstance(value, TensorBase) or capacity(value.shape) != 1:
             raise TraceError(f"while_loop needs a condition that gives a tensor of one element, got {value!r:.60}.")
-        return value._node.reshape(()).cast(dtypes.bool)
+        return value._value.reshape(()).cast(dtypes.bool)
 
     start, traced = _Tree("carry", init), LoopBody(_trips("while_loop", max_iterations))
-    traced.carry(verdict(start.of([node.apply(Op.ALIAS) for node in start.nodes])))
+    traced.carry(verdict(start.of([node.alias() for node in start.nodes])))
 
-    def iteration(_: Counter) -> list[Node]:
+    def iteration(_: Counter) -> list[Value]:
         carries = start.following("while_loop", body(start.of([*map(traced.carry, start.nodes)])))
         return [verdict(start.of(carries)), *carries]
 

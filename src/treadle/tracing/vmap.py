@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.ir.index import Affine, Index
-from treadle.ir.node import Node, type_text, with_size
-from treadle.ir.ops import Op
-from treadle.lazy.cell import Cell, Trace, active_trace, require, visible
-from treadle.passes.autodiff.reverse import differentiable_order
-from treadle.passes.batching import Batch, Value, batched, with_axis_moved
+from treadle.ir.node import type_text, with_size
+from treadle.lazy.autograd import differentiable_order
+from treadle.lazy.boundaries import check_boundaries
+from treadle.lazy.cell import Cell, active_trace
+from treadle.lazy.snapshot import Snapshot
+from treadle.lazy.trace import Trace, require, visible
+from treadle.lazy.value import Value, pending_order
+from treadle.passes.batching import Batch, Batched, batched, with_axis_moved
 from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TraceError
 from treadle.support.tree import flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.arguments import to_integer, to_shape
@@ -22,7 +25,6 @@ from treadle.tensor.base import TensorBase
 from treadle.tensor.methods.random import seed_and_draws
 from treadle.tensor.operands import common_size, resized
 from treadle.tensor.tensor import Tensor
-from treadle.tracing.boundaries import check_cuts
 
 
 class _Leaf(NamedTuple):
@@ -109,46 +111,55 @@ def _shadow_of(cell: Cell, trace: Trace | None) -> Cell | None:
     return (outer := _shadow_of(cell, trace.parent)) and trace.shadows.get(outer)
 
 
+class _Examples(NamedTuple):
+    """What a value of one example becomes: as `Batched`, for a value."""
+
+    value: Value
+    varies: bool = False
+
+
 class _Example:
     """The trace of one example, and what its parameters stand for."""
 
     def __init__(self, size: Index) -> None:
         self.batch, self.trace = Batch(size), Trace(active_trace.get())
-        self._given: dict[Node, Value] = {}
+        self._given: dict[Value, _Examples] = {}
         self._mapped: dict[Cell, _Leaf] = {}
 
     def stand_in(self, leaf: _Leaf) -> Any:
         if leaf.axis is None:
             return leaf.value
-        node = with_axis_moved(leaf.value._node, leaf.axis, 0)
+        node = with_axis_moved(leaf.value._value, leaf.axis, 0)
         tensor = Tensor._of(node.filled(0))
         tensor._cell = cell = self.trace.parameter(node.shape[1:], node.dtype, node.device)
-        self._given[cell.node] = Value(resized(node, with_size(node.shape, 0, self.batch.size)), True)
+        self._given[cell.value] = _Examples(resized(node, with_size(node.shape, 0, self.batch.size)), True)
         self._mapped[cell] = leaf
         return tensor
 
     def _bind_captured(self, shadows: dict[Cell, Cell]) -> None:
         trace = self.trace
-        outer = {trace.parameters[shadow]: cell.node for cell, shadow in shadows.items()}
+        outer = {trace.parameters[shadow]: cell.value for cell, shadow in shadows.items()}
         for slot, found in trace.found_gradients.items():
             if found and (cell := slot.get()):
-                outer[trace.parameters[found]] = cell.node
+                outer[trace.parameters[found]] = cell.value
         for node in trace.differentiated:
-            source = self._given[node].node if node in self._given else outer.get(node)
-            if source and source.tracking:
+            source = self._given[node].value if node in self._given else outer.get(node)
+            if source and source.is_tracked:
                 raise TraceError(
                     "backward in vmap cannot go on into a mapped argument, or the history of a tensor that was "
                     "computed outside. Use grad, or call backward on vmap's result."
                 )
             if source and trace.parent is not None:
-                trace.parent.differentiated.update(each for each in differentiable_order([source]) if not each.tracking)
-        check_cuts(trace, outer | {node: value.node for node, value in self._given.items()}, {})
+                trace.parent.differentiated.update(
+                    each for each in differentiable_order([source]) if not each.is_tracked
+                )
+        check_boundaries(trace, outer | {node: value.value for node, value in self._given.items()}, {})
         for cell, shadow in shadows.items():
             # A gradient may be asked of a view, so the result must come from that view's own node.
-            if shadow._derived and not trace.is_written(shadow):
-                outer |= {node: cell.read(view) for view, node in shadow._derived.items()}
+            if shadow.views and not trace.is_written(shadow):
+                outer |= {node: cell.read(view) for view, node in shadow.views.items()}
         # The alias keeps batching from looking through a node that a gradient may be asked of.
-        self._given |= {node: Value(source.apply(Op.ALIAS)) for node, source in outer.items()}
+        self._given |= {node: _Examples(source.alias()) for node, source in outer.items()}
 
     def _check_writes(self, shadows: dict[Cell, Cell]) -> None:
         """The trace took each mapped argument to be independent of all else, which holds only until it is written."""
@@ -161,7 +172,7 @@ class _Example:
                     "way. Pass a clone() of it."
                 )
 
-    def finish(self, results: Sequence[_Leaf]) -> list[Node]:
+    def finish(self, results: Sequence[_Leaf]) -> list[Value]:
         """Each of `results` for the whole batch. The function's writes are made, unless one of them cannot be."""
         trace, random = self.trace, _shadow_of(seed_and_draws._cell, self.trace)
         for requirement in trace.requirements.values():
@@ -170,20 +181,20 @@ class _Example:
         self._check_writes(shadows)
         self._bind_captured(shadows)
         if random is not None:
-            seeds = Tensor._random_words((self.batch.size, 1), random.node.device)._node
-            self._given[trace.parameters[random]] = Value(seeds.pad(1, 0, 1), True)
+            seeds = Tensor._random_words((self.batch.size, 1), random.value.device)._value
+            self._given[trace.parameters[random]] = _Examples(seeds.pad(1, 0, 1), True)
 
         arguments = {cell: leaf for cell, leaf in self._mapped.items() if trace.is_written(cell)}
-        written = {cell: shadow.node for cell, shadow in shadows.items() if trace.is_written(shadow)}
+        written = {cell: shadow.value for cell, shadow in shadows.items() if trace.is_written(shadow)}
         gradients = {
-            slot: cell.node if cell else None
+            slot: cell.value if cell else None
             for slot, cell in trace.gradients.items()
             if cell is not trace.found_gradients.get(slot, slot) or (cell and trace.is_written(cell))
         }
         shared = [*written.values(), *filter(None, gradients.values())]
-        outputs = [*(leaf.value for leaf in results), *(cell.node for cell in arguments), *shared]
-        values = dict(zip(outputs, batched(self.batch, outputs, self._given)))
-        for node in (node for node in shared if values[node].is_batched):
+        outputs = [*(leaf.value for leaf in results), *(cell.value for cell in arguments), *shared]
+        values = self._batched(outputs)
+        for node in (node for node in shared if values[node].varies):
             what, remedy = ("captured tensor", "Return it") if node in written.values() else (".grad", "Use grad")
             raise TraceError(
                 f"vmap cannot write a value that differs between examples to a {what} "
@@ -192,31 +203,48 @@ class _Example:
         stacked = [self._stacked(leaf, values[leaf.value]) for leaf in results]
 
         for cell, leaf in arguments.items():
-            leaf.value._write(resized(self._stacked(leaf, values[cell.node]), leaf.value.shape))
+            leaf.value._write(resized(self._stacked(leaf, values[cell.value]), leaf.value.shape))
         for cell, node in written.items():
-            cell.write(None, values[node].node)
+            cell.write(None, values[node].value)
         for slot, gradient in gradients.items():
-            slot.set(Cell(values[gradient].node.apply(Op.DETACH), trace.parent) if gradient else None)
+            slot.set(Cell(values[gradient].value.detached(), trace.parent) if gradient else None)
         return stacked
 
-    def _stacked(self, leaf: _Leaf, value: Value) -> Node:
+    def _batched(self, outputs: Sequence[Value]) -> dict[Value, _Examples]:
+        snapshot = Snapshot()
+        for stand_in in self._given:  # So that freezing stops there.
+            snapshot.node(stand_in)
+        # A tensor that the function has made, and that wants a gradient, still does if it is made anew.
+        leaves = [value for value in pending_order(outputs) if value.slot and value not in self._given]
+        nodes = snapshot.freeze([*outputs, *leaves])
+        given = {
+            snapshot.node(key): Batched(snapshot.node(value), varies) for key, (value, varies) in self._given.items()
+        }
+        found = batched(self.batch, nodes, given)
+        for leaf, (node, varies) in zip(leaves, found[len(outputs) :]):
+            if not varies:
+                snapshot.thaw([node])[0].track(leaf.slot)
+        values = snapshot.thaw(node for node, _ in found)
+        return {output: _Examples(value, varies) for output, value, (_, varies) in zip(outputs, values, found)}
+
+    def _stacked(self, leaf: _Leaf, value: _Examples) -> Value:
         if leaf.axis is not None:
-            node = self.batch.whole(value)
+            node = value.value if value.varies else value.value.expand((self.batch.size, *value.value.shape))
             return with_axis_moved(node, 0, leaf.axis_among(len(node.shape)))
-        if value.is_batched:
+        if value.varies:
             raise ShapeError(f"vmap got None in out_axes for '{leaf.path}', which differs between examples.")
-        return value.node
+        return value.value
 
 
 def _traced_result(leaf: _Leaf) -> _Leaf:
     """`leaf`, with a node in place of a tensor or of what is to be stacked as one."""
     if isinstance(leaf.value, TensorBase):
-        return leaf._replace(value=leaf.value._node)
+        return leaf._replace(value=leaf.value._value)
     if leaf.axis is None:
         return leaf
     if not isinstance(leaf.value, int | float | Affine | np.ndarray | np.generic):
         raise DTypeError(f"vmap needs '{leaf.path}' to be a tensor, a number or None, got {type(leaf.value).__name__}.")
-    return leaf._replace(value=Tensor(leaf.value)._node)
+    return leaf._replace(value=Tensor(leaf.value)._value)
 
 
 def vmap(
@@ -241,10 +269,10 @@ def vmap(
         own_args, own_kwargs = unflatten_tree(flatten_tree((args, kwargs), []), map(example.stand_in, leaves))
         returned = example.trace.call(lambda: fn(*own_args, **own_kwargs))
         results = example.trace.call(lambda: [*map(_traced_result, _leaves("out_axes", out_axes, returned, "result"))])
-        nodes = example.finish([leaf for leaf in results if isinstance(leaf.value, Node)])
+        nodes = example.finish([leaf for leaf in results if isinstance(leaf.value, Value)])
         example.trace.clear()
-        tensors = (Tensor._of(node.apply(Op.ALIAS)) for node in nodes)
-        values = (next(tensors) if isinstance(leaf.value, Node) else leaf.value for leaf in results)
+        tensors = (Tensor._of(node.alias()) for node in nodes)
+        values = (next(tensors) if isinstance(leaf.value, Value) else leaf.value for leaf in results)
         return unflatten_tree(flatten_tree(returned, []), values)
 
     return mapped

@@ -15,7 +15,6 @@ from pathlib import Path
 
 from treadle.planner.plan import Plan
 from treadle.runtime.distributed.world import own_rank
-from treadle.runtime.program import lock
 from treadle.support.recorder import DEFAULT_PAGE, Session, recorder
 from treadle.support.settings import Context, Settings
 from treadle.viz.document import Document
@@ -37,7 +36,7 @@ def _packed(name: str, part: object) -> str:
 
 
 def render(session: Session, title: str, is_picture: bool = False) -> str:
-    with lock, Context(VIZ=0, DEBUG=0):
+    with session.lock, Context(VIZ=0, DEBUG=0):
         parts = Document(session, title, is_picture).parts
     return string.Template(_static("page.html")).substitute(
         style=_static("style.css"),

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.ir.node import Node, pending_order, type_text
+from treadle.ir.node import Node, topological_order, type_text
 from treadle.ir.ops import Kind, Op
 from treadle.planner.prepare import PASSES
 from treadle.support.recorder import Story
@@ -67,7 +67,7 @@ class Passes:
         """That of the last graph."""
         graphs: list[Json] = []
         for name, outputs, rules, nanoseconds in story.passes:
-            before, self.order = self.order, pending_order(outputs)
+            before, self.order = self.order, topological_order(outputs)
             if self.order != before or not graphs:
                 graphs.append(self._graph(outputs))
             old, new = set(map(_lineage, before or self.order)), set(map(_lineage, self.order))

@@ -14,7 +14,7 @@ import numpy as np
 from treadle.backends.cuda import driver, nvrtc
 from treadle.backends.gpu.dialects import CUDA, SYMBOL
 from treadle.backends.gpu.render import render
-from treadle.backends.interface import Accelerator, Batch, Geometry, Place, Step
+from treadle.backends.interface import Accelerator, Batch, Dispatch, Geometry, Place
 from treadle.kernel.ir.nest import Nest
 from treadle.support.errors import DeviceError
 from treadle.support.memory import Array, Memory, aligned
@@ -149,7 +149,7 @@ class CudaDevice(Accelerator):
             pointers, sizes = _pointers_to(arguments), (code.blocks, 1, 1, code.block_size, 1, 1, code.shared_bytes)
             self.call("cuLaunchKernel", code.handle, *sizes, self.stream, pointers.ctypes.data, 0)
 
-    def batch(self, steps: Sequence[Step]) -> Batch:
+    def batch(self, steps: Sequence[Dispatch]) -> Batch:
         """A graph costs more to build than its kernels do to launch, so it is made when they run a second time."""
         steps = [step for step in steps if step.code.blocks]
         one_by_one, graph, has_run = super().batch(steps), None, False
@@ -177,7 +177,7 @@ class _CudaGraph:
     """A chain of kernels that one call launches. Before that, those whose arguments have changed are given the new."""
 
     def __init__(
-        self, device: CudaDevice, steps: Sequence[Step], blocks: Sequence[Memory], values: Sequence[int]
+        self, device: CudaDevice, steps: Sequence[Dispatch], blocks: Sequence[Memory], values: Sequence[int]
     ) -> None:
         self._device = device
         self._used = sorted({number for step in steps for number, _ in step.buffers})

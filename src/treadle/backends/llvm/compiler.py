@@ -25,7 +25,7 @@ LOADS_PER_LINKER = 64
 
 _library_numbers = itertools.count()
 _idle_machines: dict[tuple[str, str, str], list[tuple[Any, str]]] = collections.defaultdict(list)
-# LLVM is also entered without the runtime's lock, to unload code for one, and a fork must not catch it there.
+# LLVM is also entered outside of compiling, to unload code for one, and a fork must not catch it there.
 hold_across_forks(llvm.ffi.lib._lock._lock)
 
 

@@ -9,12 +9,13 @@
 
 ; What different threads write is kept 128 bytes apart: one cache line on Apple's cores, a prefetched pair on x86.
 %Pool = type {
-  i64,        ; 0 workers started; first, because the child of a fork clears it
-  i64,        ; 1 the latest job's number
-  [14 x i64],
-  i64,        ; 3 units that workers have finished, over all jobs
+  i64,        ; 0 workers started; this and the next are first, because the child of a fork clears them
+  i64,        ; 1 whether a caller has the pool
+  i64,        ; 2 the latest job's number
+  [13 x i64],
+  i64,        ; 4 units that workers have finished, over all jobs
   [15 x i64],
-  [0 x %Seat] ; 5 the caller's seat, then the workers'
+  [0 x %Seat] ; 6 the caller's seat, then the workers'
 }
 %Seat = type {
   i64,        ; 0 the range
@@ -43,6 +44,22 @@ declare i32 @pthread_cond_signal(ptr)
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
 
+; Whether the pool was free. If so, it is now the caller's.
+define internal i1 @take_pool(ptr %table) nounwind {
+  %pool = load ptr, ptr %table
+  %is_taken.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %was_taken = atomicrmw xchg ptr %is_taken.at, i64 1 acquire
+  %was_free = icmp eq i64 %was_taken, 0
+  ret i1 %was_free
+}
+
+define internal void @give_back_pool(ptr %table) nounwind {
+  %pool = load ptr, ptr %table
+  %is_taken.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  store atomic i64 0, ptr %is_taken.at release, align 8
+  ret void
+}
+
 ; The caller's side of a job: hand out the ranges, wake the sleepers, work, and wait for the chunks that others took.
 define internal void @run_job(ptr %table, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks) nounwind {
 entry:
@@ -56,13 +73,13 @@ entry:
   %units = add i64 %last_unit, 1
   %threads = call i64 @llvm.umin.i64(i64 %most, i64 %units)
   call void @start_workers(ptr %pool, i64 %threads)
-  %job.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %job.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %job.before = load i64, ptr %job.at
   %job.wide = add i64 %job.before, 1
   %job = and i64 %job.wide, 4294967295
   store i64 %job, ptr %job.at
   %job.bits = shl i64 %job, 32
-  %finished.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %finished.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %finished.before = load atomic i64, ptr %finished.at monotonic, align 8
   br label %offer
 offer:
@@ -74,7 +91,7 @@ offer:
   %first.bits = shl i64 %first, 16
   %bounds = or i64 %first.bits, %end
   %range = or i64 %job.bits, %bounds
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 5, i64 %k
+  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 6, i64 %k
   %kernel.at = getelementptr %Seat, ptr %seat, i64 0, i32 1
   store ptr %kernel, ptr %kernel.at
   %arguments.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
@@ -94,7 +111,7 @@ offered:
   br label %rouse
 rouse:
   %worker = phi i64 [ 1, %offered ], [ %worker.next, %rouse ]
-  %worker.seat = getelementptr %Pool, ptr %pool, i64 0, i32 5, i64 %worker
+  %worker.seat = getelementptr %Pool, ptr %pool, i64 0, i32 6, i64 %worker
   call void @wake(ptr %worker.seat)
   %worker.next = add i64 %worker, 1
   %is_roused = icmp uge i64 %worker.next, %threads
@@ -121,7 +138,7 @@ done:
 ; after each seat, so that the caller does not wait while it looks for more.
 define internal i64 @take_part(ptr %pool, i64 %self, i64 %threads, i64 %job) nounwind {
 entry:
-  %finished.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %finished.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %is_worker = icmp ne i64 %self, 0
   br label %visit
 visit:
@@ -129,7 +146,7 @@ visit:
   %total = phi i64 [ 0, %entry ], [ %total.next, %visited ]
   %unwrapped = add i64 %self, %step
   %number = urem i64 %unwrapped, %threads
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 5, i64 %number
+  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 6, i64 %number
   %is_own = icmp eq i64 %step, 0
   %units = call i64 @drain(ptr %seat, i64 %self, i1 %is_own, i64 %job)
   %has_run = icmp ne i64 %units, 0
@@ -208,7 +225,7 @@ test:
   br i1 %is_needed, label %start, label %done
 start:
   ; After a fork the seat is as the parent's worker left it, so every field that a worker reads first is set.
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 5, i64 %number
+  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 6, i64 %number
   store i64 0, ptr %seat
   %sleeps.at = getelementptr %Seat, ptr %seat, i64 0, i32 7
   store i64 0, ptr %sleeps.at

@@ -3,24 +3,26 @@
 A kernel is `i64 f(ptr arguments, i64 start, i64 end, ptr scratch)`. It performs those of tasks start to end - 1 that it
 has, and returns how many it has in all. `scratch` is aligned memory that only the running thread uses.
 
-The calls become a table of int64: a header, then instructions that each begin with an opcode.
+The calls become a table of int64: a header, then instructions that each begin with an opcode. Runs share the table,
+and each has its own frame.
 """
 
 from __future__ import annotations
 
 import array
 import ctypes
-import functools
 import os
 import string
 import struct
+import threading
 import time
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from treadle.backends.llvm.cache import cached_object
 from treadle.backends.llvm.compiler import Loaded, compile_object, load
+from treadle.support.caching import made_once
 from treadle.support.errors import verify
 from treadle.support.memory import Array, allocate
 from treadle.support.settings import MAX_THREADS
@@ -34,11 +36,10 @@ SPINS_PER_YIELD = 256
 PAUSE_NANOSECONDS = 100_000_000
 """How long loops run before Python gets a turn."""
 
-_STOP, _CALL, _THREADED_CALL, _ENTER, _NEXT = range(5)
-_START, _HEADER_BYTES = 4, 40
-_COUNTER = 2
-"""The field of a `%Jump` that holds the counter's slot."""
-_PAUSED = -2
+_STOP, _CALL, _THREADED_CALL, _ENTER, _NEXT, _HOST_CALL = range(6)
+_HEADER_BYTES = 40
+_POSITION, _DEADLINE, _STATE_WORDS = -3, -2, 3
+"""Where the fields of `%State` lie in a frame."""
 _PAUSES = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
 _POOL_ALIGNMENT = 128
 _POOL_BYTES = 256 + 384 * MAX_THREADS
@@ -55,85 +56,107 @@ class NativeCall(NamedTuple):
     """An argument that points to an int64. If that is not zero after the call, the run stops."""
 
 
+class HostCall(NamedTuple):
+    """The run stops here, for its caller to act, and then goes on."""
+
+    action: Callable[..., object]
+
+
 class NativeLoop(NamedTuple):
-    calls: Sequence[NativeCall | NativeLoop]
+    calls: Sequence[Instruction]
     counter: int
     """The counter's slot. The one after it holds the bound."""
     condition: tuple[int, int] | None
     """The (slot, addend) of the address of a bool that must be true for another iteration."""
 
 
-def _innermost(calls: Sequence[NativeCall | NativeLoop]) -> list[NativeCall]:
-    return [each for call in calls for each in (_innermost(call.calls) if isinstance(call, NativeLoop) else [call])]
+Instruction: TypeAlias = NativeCall | HostCall | NativeLoop
+Frame: TypeAlias = "ctypes.Array[ctypes.c_int64]"
+"""The slots of one run, and then its state."""
 
 
 class Runner:
-    """A fixed list of calls, run with different slots. No two runs may overlap, even of different runners."""
+    """A fixed list of instructions, run with different slots. Any number of threads may run it at once."""
 
-    __slots__ = ("_address", "_has_loops", "_numbers", "_owned", "_pack", "_run", "_slot_count", "_table")
-
-    def __init__(self, calls: Sequence[NativeCall | NativeLoop], scratch_bytes: int, threads: int) -> None:
+    def __init__(
+        self, instructions: Sequence[Instruction], scratch_bytes: int, threads: int, slots: int = 0,
+        is_brief: bool = False,
+    ) -> None:  # fmt: skip
+        """A run is given `slots`, or as many as the calls read. Unless it `is_brief`, it releases the GIL."""
         verify(1 <= threads <= MAX_THREADS, f"a runner cannot use {threads} threads")
-        kernels = _innermost(calls)
-        if not any(call.is_threaded for call in kernels):
-            threads = 1
-        pool = _pool()
-        blocks = [_scratch(thread, scratch_bytes) for thread in range(threads)]
-        scratches = array.array("q", [address for _, address in blocks])
-        arguments = array.array("q", [0]) * max((len(call.arguments) for call in kernels), default=0)
-        self._table = array.array("q", [pool.state, threads, _address(scratches), _address(arguments), 0])
-        self._numbers: dict[int, int] = {}
-        self._slot_count = 1 + max((slot for call in kernels for slot, _ in call.arguments), default=-1)
-        self._encode(calls, threads)
+        self.calls: list[NativeCall | HostCall] = []
+        """Those inside loops too, in order."""
+        self._table = array.array("q", bytes(_HEADER_BYTES))
+        self._stops: dict[int, int | NativeLoop] = {}
+        """For each place in the table, the number of its call or the loop that it repeats."""
+        self._slot_count, self._scratch_bytes = slots, scratch_bytes
+        self._encode(instructions, threads)
+        self._end = 8 * len(self._table)
         self._table.append(_STOP)
-        self._has_loops = any(isinstance(call, NativeLoop) for call in calls)
-        self._pack = struct.Struct(f"{self._slot_count}q").pack
-        self._run, self._address = pool.run, ctypes.c_void_p(_address(self._table))
-        self._owned = (arguments, scratches, blocks, pool)
 
-    def _encode(self, calls: Sequence[NativeCall | NativeLoop], threads: int) -> None:
+        kernels, pool = [call for call in self.calls if isinstance(call, NativeCall)], _pool()
+        threads = threads if any(call.is_threaded for call in kernels) else 1
+        blocks = [_scratch(_worker_blocks, worker, scratch_bytes) for worker in range(1, threads)]
+        scratches = array.array("q", [0, *(address for _, address in blocks)])
+        most_arguments = max((len(call.arguments) for call in kernels), default=0)
+        self._table[:5] = array.array("q", [pool.state, threads, _address(scratches), most_arguments, self._slot_count])
+        self.new_frame: Callable[[], Frame] = ctypes.c_int64 * (self._slot_count + _STATE_WORDS)
+        self._fill = struct.Struct(f"{self._slot_count + _STATE_WORDS}q").pack_into
+        self._run = pool.run_briefly if is_brief else pool.run
+        self._address, self._owned = ctypes.c_void_p(_address(self._table)), (scratches, blocks)
+
+    def _encode(self, instructions: Sequence[Instruction], threads: int) -> None:
         table = self._table
-        for call in calls:
-            if isinstance(call, NativeLoop):
-                table.extend((_ENTER, 0, call.counter, -1, 0))
+        for each in instructions:
+            if isinstance(each, NativeLoop):
+                table.extend((_ENTER, 0, each.counter, -1, 0))
                 body = len(table)
-                self._encode(call.calls, threads)
-                table[body - 4] = 8 * len(table)
-                table.extend((_NEXT, 8 * body, call.counter, *(call.condition or (-1, 0))))
-                self._slot_count = max(self._slot_count, call.counter + 2)
+                self._encode(each.calls, threads)
+                table[body - 4], self._stops[8 * len(table)] = 8 * len(table), each
+                table.extend((_NEXT, 8 * body, each.counter, *(each.condition or (-1, 0))))
+                self._slot_count = max(self._slot_count, each.counter + 2)
                 continue
-            self._numbers[8 * len(table)] = len(self._numbers)
-            opcode = _THREADED_CALL if call.is_threaded and threads > 1 else _CALL
-            table.extend((opcode, call.function, -1 if call.fault is None else call.fault, len(call.arguments)))
-            table.extend([number for pair in call.arguments for number in pair])
+            self._stops[8 * len(table)] = len(self.calls)
+            self.calls.append(each)
+            if isinstance(each, HostCall):
+                table.append(_HOST_CALL)
+                continue
+            opcode = _THREADED_CALL if each.is_threaded and threads > 1 else _CALL
+            table.extend((opcode, each.function, -1 if each.fault is None else each.fault, len(each.arguments)))
+            table.extend([number for pair in each.arguments for number in pair])
+            self._slot_count = max([self._slot_count, *(slot + 1 for slot, _ in each.arguments)])
 
     def run(
-        self, slots: Sequence[int], on_pause: Callable[[MutableSequence[int], int], None] | None = None
-    ) -> int | None:
-        """Makes the calls in order, with the GIL released. Returns the number of the call that faulted, if one did.
+        self, slots: Sequence[int], on_stop: Callable[[Frame, HostCall | NativeLoop], None] | None = None,
+        frame: Frame | None = None,
+    ) -> int | None:  # fmt: skip
+        """Makes the calls in order. Returns the number of the one that faulted, if one did.
 
-        Loops pause now and then. `on_pause` then gets the slots, which it may change, and the counter's slot of
-        the loop that is between two iterations.
+        `on_stop` gets the frame, which it may change, at each host call. Now and then it also gets a loop that is
+        between two iterations.
         """
-        if len(slots) < self._slot_count:
+        if len(slots) != self._slot_count:
             raise IndexError(f"the calls read {self._slot_count} slots, got {len(slots)}")
-        self._table[_START] = _HEADER_BYTES
-        if self._has_loops:
-            own = array.array("q", slots)
-            while (outcome := self._run(self._address, ctypes.c_void_p(_address(own)))) == _PAUSED:
-                if on_pause:
-                    on_pause(own, self._table[self._table[_START] // 8 + _COUNTER])
-        else:  # Only loops write to the slots, and bytes are the quickest thing to pass.
-            outcome = self._run(self._address, self._pack(*slots[: self._slot_count]))
-        return None if outcome < 0 else self._numbers[outcome]
+        frame = self.new_frame() if frame is None else frame
+        scratch = _scratch(vars(_caller_blocks), 0, self._scratch_bytes) if self._scratch_bytes else _NO_SCRATCH
+        self._fill(frame, 0, *slots, _HEADER_BYTES, 0, scratch[1])
+        while (place := self._run(self._address, frame)) != self._end:
+            stop = self._stops[place]
+            at = self.calls[stop] if isinstance(stop, int) else stop
+            if isinstance(at, NativeCall):
+                assert isinstance(stop, int)
+                return stop
+            if on_stop:
+                on_stop(frame, at)
+            if isinstance(at, HostCall):
+                frame[_POSITION] = place + 8
+            else:
+                frame[_DEADLINE] = 0
+        return None
 
-    def rewind(self) -> None:
-        self._table[_START] = _HEADER_BYTES
-
-    @property
-    def has_finished(self) -> bool:
-        """Whether a run has come to its end since `rewind`. Native code records that, so no exception can hide it."""
-        return self._table[_START] == 8 * (len(self._table) - 1) > _HEADER_BYTES
+    def has_finished(self, frame: Frame) -> bool:
+        """Whether a run came to its end. Native code records that, so no exception can hide it."""
+        return bool(frame[_POSITION] == self._end)
 
     def timed(self, slots: Sequence[int]) -> tuple[int | None, float]:
         """As `run`, and also how many seconds the calls took."""
@@ -158,12 +181,14 @@ def pool_source(target: Target) -> str:
 
 
 class _Pool(NamedTuple):
-    run: Callable[[ctypes.c_void_p, ctypes.c_void_p | bytes], int]
+    run: Callable[[ctypes.c_void_p, Frame], int]
+    run_briefly: Callable[[ctypes.c_void_p, Frame], int]
+    """The same function, called with the GIL held."""
     state: int
     code: Loaded
 
 
-@functools.cache
+@made_once(1)
 def _pool() -> _Pool:
     host = target_for("host", 1)
     code = load(cached_object(f"pool {host}", lambda: compile_object(pool_source(host), host)), "run")
@@ -173,24 +198,23 @@ def _pool() -> _Pool:
     if not (block := calloc(_POOL_BYTES + _POOL_ALIGNMENT, 1)):
         raise MemoryError(f"cannot allocate {_POOL_BYTES:,} bytes.")
     state = block + -block % _POOL_ALIGNMENT
-    # A fork copies no threads. With its count of workers cleared, the child starts its own.
-    os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, 8))
+    # A fork copies no threads. With its count of workers cleared, and the pool free, the child starts its own.
+    os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, 16))
     # Declared types of arguments would be converted on each call, which takes longer than a small kernel.
-    pool = _Pool(ctypes.CFUNCTYPE(ctypes.c_int64)(code.address), state, code)
-    _pools.append(pool)
-    return pool
+    run, run_briefly = (kind(ctypes.c_int64)(code.address) for kind in (ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE))
+    return _Pool(run, run_briefly, state, code)
 
 
-_pools: list[_Pool] = []
-"""Threads that race to make the first runner each make a pool, and no pool's code may ever be unloaded."""
-_scratch_blocks: dict[int, tuple[Array, int]] = {}
+_worker_blocks: dict[int, tuple[Array, int]] = {}
+_caller_blocks = threading.local()
+_NO_SCRATCH = allocate(0)
 
 
-def _scratch(thread: int, nbytes: int) -> tuple[Array, int]:
+def _scratch(blocks: dict[Any, tuple[Array, int]], seat: int, nbytes: int) -> tuple[Array, int]:
     """A thread's scratch. A runner keeps the blocks that it was given, and sizes double, so at most half is stale."""
-    block = _scratch_blocks.get(thread)
+    block = blocks.get(seat)
     if block is None or len(block[0]) < nbytes:
-        block = _scratch_blocks[thread] = allocate(1 << max(nbytes - 1, 0).bit_length())
+        block = blocks[seat] = allocate(1 << max(nbytes - 1, 0).bit_length())
     return block
 
 

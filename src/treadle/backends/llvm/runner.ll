@@ -4,9 +4,15 @@
 %Header = type {
   ptr,        ; 0 the pool
   i64,        ; 1 the most threads to use
-  ptr,        ; 2 each thread's scratch address
-  ptr,        ; 3 room for one call's arguments
-  i64         ; 4 where to start, in bytes from the table's own start
+  ptr,        ; 2 each thread's scratch address, for whoever has the pool
+  i64,        ; 3 the most arguments of one call
+  i64         ; 4 how many slots there are
+}
+; Each run has its own frame: the slots, and then this.
+%State = type {
+  i64,        ; 0 where to start, in bytes from the table's own start
+  i64,        ; 1 when a loop is to pause, or 0
+  ptr         ; 2 the calling thread's scratch
 }
 %Call = type {
   i64,        ; 0 opcode
@@ -24,29 +30,30 @@
   i64         ; 4 what to add to that address
 }
 
-; Runs the table's instructions. Returns where the call that faulted stands, -1 at the end, or -2 for a pause.
-; After a pause, and at the end, the header says where to go on.
+; Runs the table's instructions, and returns where it stopped: at the end, at a call that faulted, at one that Python
+; must make, or at a loop that pauses. The frame says so too.
 define i64 @run(ptr %table, ptr %slots) nounwind {
 entry:
-  %arguments.at = getelementptr %Header, ptr %table, i64 0, i32 3
-  %arguments = load ptr, ptr %arguments.at
-  %scratches.at = getelementptr %Header, ptr %table, i64 0, i32 2
-  %scratches = load ptr, ptr %scratches.at
-  %scratch = load ptr, ptr %scratches
-  %start.at = getelementptr %Header, ptr %table, i64 0, i32 4
-  %start = load i64, ptr %start.at
+  %room.at = getelementptr %Header, ptr %table, i64 0, i32 3
+  %room = load i64, ptr %room.at
+  %arguments = alloca i64, i64 %room
+  %slot_count.at = getelementptr %Header, ptr %table, i64 0, i32 4
+  %slot_count = load i64, ptr %slot_count.at
+  %state = getelementptr i64, ptr %slots, i64 %slot_count
+  %deadline.at = getelementptr %State, ptr %state, i64 0, i32 1
+  %scratch.at = getelementptr %State, ptr %state, i64 0, i32 2
+  %scratch = load ptr, ptr %scratch.at
+  %start = load i64, ptr %state
   %first = getelementptr i8, ptr %table, i64 %start
-  %deadline.at = alloca i64
-  store i64 0, ptr %deadline.at
   br label %decode
 decode:
   %call = phi ptr [ %first, %entry ], [ %following, %advance ], [ %target, %enter ], [ %target, %repeat ],
                   [ %after, %next ], [ %after, %condition ]
   %opcode = load i64, ptr %call
-  switch i64 %opcode, label %finished [ i64 $CALL, label %prepare
-                                        i64 $THREADED_CALL, label %prepare
-                                        i64 $ENTER, label %jump
-                                        i64 $NEXT, label %jump ]
+  switch i64 %opcode, label %leave [ i64 $CALL, label %prepare
+                                     i64 $THREADED_CALL, label %prepare
+                                     i64 $ENTER, label %jump
+                                     i64 $NEXT, label %jump ]
 jump:
   %after = getelementptr %Jump, ptr %call, i64 1
   %place.at = getelementptr %Jump, ptr %call, i64 0, i32 1
@@ -90,7 +97,7 @@ clock:
   %deadline = select i1 %is_first, i64 %later, i64 %known
   store i64 %deadline, ptr %deadline.at
   %is_late = icmp sgt i64 %now, %deadline
-  br i1 %is_late, label %paused, label %repeat
+  br i1 %is_late, label %leave, label %repeat
 repeat:
   store i64 %counter.next, ptr %counter.at
   br label %decode
@@ -103,9 +110,17 @@ prepare:
 count:
   %tasks = call i64 %kernel(ptr %arguments, i64 0, i64 0, ptr %scratch)
   %is_shared = icmp sgt i64 %tasks, 1
-  br i1 %is_shared, label %share, label %alone
+  br i1 %is_shared, label %ask, label %alone
+ask:
+  ; If another caller has the pool, this kernel runs on this thread alone.
+  %is_ours = call i1 @take_pool(ptr %table)
+  br i1 %is_ours, label %share, label %alone
 share:
+  %scratches.at = getelementptr %Header, ptr %table, i64 0, i32 2
+  %scratches = load ptr, ptr %scratches.at
+  store ptr %scratch, ptr %scratches
   call void @run_job(ptr %table, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks)
+  call void @give_back_pool(ptr %table)
   br label %called
 alone:
   call i64 %kernel(ptr %arguments, i64 0, i64 9223372036854775807, ptr %scratch)
@@ -120,24 +135,15 @@ check:
   %flag.at = load ptr, ptr %flag.at.at
   %flag = load i64, ptr %flag.at
   %has_faulted = icmp ne i64 %flag, 0
-  br i1 %has_faulted, label %faulted, label %advance
+  br i1 %has_faulted, label %leave, label %advance
 advance:
   br label %decode
-paused:
-  br label %leave
-faulted:
-  br label %leave
-finished:
-  br label %leave
 leave:
-  %kind = phi i64 [ -2, %paused ], [ 0, %faulted ], [ -1, %finished ]
   %here = ptrtoint ptr %call to i64
   %origin = ptrtoint ptr %table to i64
   %offset = sub i64 %here, %origin
-  store i64 %offset, ptr %start.at
-  %is_fault = icmp eq i64 %kind, 0
-  %result = select i1 %is_fault, i64 %offset, i64 %kind
-  ret i64 %result
+  store i64 %offset, ptr %state
+  ret i64 %offset
 }
 
 ; arguments[k] = slots[slot] + addend. Returns the instruction after the call.

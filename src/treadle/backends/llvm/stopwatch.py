@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
+import ctypes
 import string
 import time
-from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from treadle.backends.llvm.cache import cached_object
 from treadle.backends.llvm.compiler import Loaded, compile_object, load
-from treadle.backends.llvm.pool import NativeCall, NativeLoop, Runner
+from treadle.backends.llvm.pool import HostCall, Instruction, NativeCall
+from treadle.support.caching import made_once
 from treadle.support.memory import Array
+from treadle.support.recorder import now
 from treadle.targets.target import target_for
 
-Calls: TypeAlias = Sequence[NativeCall | NativeLoop]
 _LOG_WORDS, _TOTAL_WORDS = 4, 3
 
 
@@ -31,7 +30,7 @@ class Times(NamedTuple):
     """Rows of (call, start, nanoseconds), for as many as there was room."""
 
 
-@functools.cache
+@made_once(1)
 def _stamp() -> Loaded:
     host, text = target_for("host", 1), Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")
     source = string.Template(text).substitute(CLOCK=time.CLOCK_MONOTONIC)
@@ -39,30 +38,31 @@ def _stamp() -> Loaded:
 
 
 class Stopwatch:
-    """A runner that also times its calls. It adds one slot, for its log."""
+    """Puts a reading of the clock on each side of some calls. They find their run's `Log` through a slot."""
 
-    def __init__(self, calls: Calls, make_runner: Callable[[Calls], Runner], slot: int) -> None:
-        """`slot` is the number of slots that a run is given."""
-        self._slot, self._code, numbers = slot, _stamp(), itertools.count()
-        self._runner = make_runner(list(self._stamped(calls, numbers)))
-        self._count = next(numbers)
+    def __init__(self) -> None:
+        self.count = 0
 
-    def _stamped(self, calls: Calls, numbers: Iterator[int]) -> Iterator[NativeCall | NativeLoop]:
-        for call in calls:
-            if isinstance(call, NativeLoop):
-                yield call._replace(calls=list(self._stamped(call.calls, numbers)))
-                continue
-            log, total = (self._slot, 0), (self._slot, 8 * (_LOG_WORDS + _TOTAL_WORDS * next(numbers)))
-            yield NativeCall(self._code.address, (log, log), is_threaded=False)
-            yield call
-            yield NativeCall(self._code.address, (log, total), is_threaded=False)
+    def around(self, call: NativeCall | HostCall, slot: int) -> list[Instruction]:
+        log, total = (slot, 0), (slot, 8 * (_LOG_WORDS + _TOTAL_WORDS * self.count))
+        self.count += 1
+        before, after = (NativeCall(_stamp().address, (log, each), is_threaded=False) for each in (log, total))
+        return [before, call, after]
 
-    def run(
-        self, slots: Sequence[int], on_pause: Callable[[MutableSequence[int], int], None] | None, room: int
-    ) -> tuple[int | None, Times]:
-        """As `Runner.run`, and the times, with at most `room` laps."""
-        log, laps = np.zeros(_LOG_WORDS + _TOTAL_WORDS * self._count, np.int64), np.empty((room, 3), np.int64)
-        totals = log[_LOG_WORDS:].reshape(-1, _TOTAL_WORDS)
-        log[2:4], totals[:, 0] = (room, laps.ctypes.data), np.arange(self._count)
-        faulted = self._runner.run([*slots, log.ctypes.data], on_pause)
-        return None if faulted is None else faulted // 3, Times(totals[:, 1], totals[:, 2], laps[: log[1]].copy())
+    @staticmethod
+    def correct(log_address: int, seconds: float) -> None:
+        """Has the call that is ending count as `seconds`, which a device has measured by its own clock."""
+        ctypes.c_int64.from_address(log_address).value = now() - round(1e9 * seconds)
+
+
+class Log:
+    """What the stopwatch notes during one run, with at most `room` laps."""
+
+    def __init__(self, calls: int, room: int) -> None:
+        self._words, self._laps = np.zeros(_LOG_WORDS + _TOTAL_WORDS * calls, np.int64), np.empty((room, 3), np.int64)
+        self._totals = self._words[_LOG_WORDS:].reshape(-1, _TOTAL_WORDS)
+        self._words[2:4], self._totals[:, 0] = (room, self._laps.ctypes.data), np.arange(calls)
+        self.address: int = self._words.ctypes.data
+
+    def times(self) -> Times:
+        return Times(self._totals[:, 1], self._totals[:, 2], self._laps[: self._words[1]].copy())

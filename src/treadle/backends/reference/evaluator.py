@@ -13,7 +13,7 @@ from treadle.backends.reference.elementwise import FUNCTIONS, apply_elementwise,
 from treadle.ir.graph import map_sizes
 from treadle.ir.index import Symbol, evaluate
 from treadle.ir.loop import loop_index, stand_ins
-from treadle.ir.node import Node, pending_order
+from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.sharding import is_distributed
 from treadle.support.errors import DeviceError, KernelOptError, index_out_of_range
@@ -137,7 +137,7 @@ def evaluate_graph(
     across: AcrossRanks | None = None,
 ) -> list[Array]:
     """The values of `outputs`. `read` gives each parameter's, laid out at its upper bounds."""
-    order = pending_order(outputs)
+    order = topological_order(outputs)
     readers = Counter([*outputs, *(source for node in order for source in node.sources)])
     values: dict[Node, Array] = {}
     with np.errstate(all="ignore"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from treadle.kernel.ir.expression import Expr, Guards, Space, Storage, loads
 from treadle.kernel.ir.stages import THREADS, TILE, Axis, Store, expressions_of
 from treadle.kernel.ir.text import INDENT, axis_text, guards_text, store_lines, value_text
 from treadle.kernel.lower.prefetch import Prefetch
+from treadle.support.caching import cached_property
 from treadle.support.errors import verify
 from treadle.support.memory import aligned
 
@@ -94,12 +94,12 @@ class Nest:
     threads: tuple[Axis, ...]
     body: Block
 
-    @functools.cached_property
+    @cached_property
     def block_size(self) -> int:
         """How many threads run each task."""
         return max((math.prod(axis.size for axis in each.threads) for each in assignments(self.body)), default=1)
 
-    @functools.cached_property
+    @cached_property
     def scratch_offsets(self) -> dict[Storage, int]:
         offsets, end = {}, 0
         for storage in written_in(self.body):

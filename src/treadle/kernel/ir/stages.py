@@ -5,7 +5,6 @@ Stages that stand together and whose paths start alike share those loops, so the
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from treadle.ir.index import Index, Symbol, high, symbols
 from treadle.ir.opt import AxisType, Opt
 from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, loads, lookups, walk
+from treadle.support.caching import cached_property
 from treadle.support.errors import verify
 from treadle.targets.matrix_units import UnitUse
 
@@ -43,7 +43,7 @@ class Axis:
     is_fenced: bool = False
     """Each iteration ends at a barrier."""
 
-    @functools.cached_property
+    @cached_property
     def symbol(self) -> Symbol:
         return Symbol(self.name, 0, max(high(self.extent) - 1, 0))
 
@@ -93,11 +93,11 @@ class Stage:
     is_only_padded: bool = True
     """The guards rule out nothing but padding, so a scratch buffer that has room for it may take it."""
 
-    @functools.cached_property
+    @cached_property
     def reduction(self) -> Reduce | None:
         return next((expr for expr in walk(expressions_of(self.stores)) if isinstance(expr, Reduce)), None)
 
-    @functools.cached_property
+    @cached_property
     def loads(self) -> list[Load]:
         return loads(expressions_of(self.stores))
 
@@ -105,13 +105,13 @@ class Stage:
     def accesses(self) -> list[Load | Store]:
         return [*self.stores, *self.loads]
 
-    @functools.cached_property
+    @cached_property
     def indices(self) -> list[Index]:
         """Every address, guard and index value."""
         inner = [index for expr in walk(expressions_of(self.stores)) for index in expr.indices]
         return [*(store.address for store in self.stores), *inner, *self.guards, *self.term_guards, *self.support]
 
-    @functools.cached_property
+    @cached_property
     def symbols(self) -> frozenset[Symbol]:
         return frozenset().union(*map(symbols, self.indices))
 
@@ -152,7 +152,7 @@ class Kernel:
     warp: int = 0
     """How many threads can exchange values without memory, on the target that the opts were applied for."""
 
-    @functools.cached_property
+    @cached_property
     def axes(self) -> tuple[Axis, ...]:
         """Every loop, in nest order."""
         return tuple(dict.fromkeys(axis for stage in self.stages for axis in stage.axes))

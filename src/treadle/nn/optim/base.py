@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Variable
-from treadle.lazy.undo import clock
-from treadle.nn.parameters import Statistic, as_one_write, untied
+from treadle.lazy.transaction import atomic
+from treadle.nn.parameters import Statistic, untied
 from treadle.support.errors import ArgumentError, DeviceError
 from treadle.tensor.tensor import Tensor
 
@@ -113,6 +113,7 @@ class Optimizer(ABC):
         for param in self.params:
             param.grad = None if set_to_none or param.grad is None else param.zeros_like()
 
+    @atomic()
     def schedule_step(self) -> list[Tensor]:
         """Writes one step and returns the tensors to compute. A parameter whose `grad` is None stays as it is."""
         for kind in self._state():
@@ -122,7 +123,7 @@ class Optimizer(ABC):
                         f"{type(self).__name__} keeps its state on {kept._device}, but parameter {number} is now on "
                         f"{param._device}. Move or shard the parameters before making their optimiser."
                     )
-        start, gradients = next(clock), [param.grad for param in self.params]
+        gradients = [param.grad for param in self.params]
         is_missing = [gradient is None for gradient in gradients]
         if any(is_missing):
             self.skipped += Tensor(is_missing, self.skipped.device)
@@ -139,7 +140,7 @@ class Optimizer(ABC):
             self.lr = self._schedule(self.steps)
         # The state of a frozen parameter is left out, so its zeros take no memory.
         state = [each for kind in self._state() for each, is_idle in zip(kind, is_missing) if not is_idle]
-        return as_one_write(start, [*self.params, *state, self.steps, self.skipped, self.lr]) + self.buffers
+        return [*self.params, *state, self.steps, self.skipped, self.lr, *self.buffers]
 
     def step(self) -> None:
         """Updates the parameters from their gradients."""
@@ -168,9 +169,10 @@ class OptimizerGroup:
         for optimizer in self.optimizers:
             optimizer.zero_grad(set_to_none)
 
+    @atomic()
     def schedule_step(self) -> list[Tensor]:
         """Writes a step of each optimiser and returns the tensors to compute."""
-        return as_one_write(next(clock), [tensor for each in self.optimizers for tensor in each.schedule_step()])
+        return [tensor for each in self.optimizers for tensor in each.schedule_step()]
 
     def step(self) -> None:
         """Updates all the parameters together."""

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from treadle.ir.index import Index
 from treadle.ir.loop import Loop, closed_loop, loop_index, row, stand_ins
-from treadle.ir.node import Node, call_results, constant, inverse_order, parameter, pending_order
+from treadle.ir.node import Node, call_results, constant, inverse_order, parameter, topological_order
 from treadle.ir.ops import Op, Span
 from treadle.support.errors import GradientError
 
@@ -25,7 +25,7 @@ def _is_zero(node: Node) -> bool:
 
 def _accumulated(total: Node, part: Node) -> Node:
     """`total + part`. A part that is zero outside a few elements touches only those, or the loop would be quadratic."""
-    if part.result is not None or not any(each.op in (Op.PAD, Op.SCATTER, Op.UPDATE) for each in _views_under(part)):
+    if not any(each.op in (Op.PAD, Op.SCATTER, Op.UPDATE) for each in _views_under(part)):
         return total + part
     first = part.sources[0]
     match part.op:
@@ -57,7 +57,7 @@ def _continuing(parts: dict[Node, Node], totals: Collection[Node]) -> tuple[dict
 
     Otherwise every iteration would clear and add a whole gradient, though the inner loop touches a few rows of it.
     """
-    order = pending_order(parts.values())
+    order = topological_order(parts.values())
     readers = Counter([*parts.values(), *(source for node in order for source in node.sources)])
     starts: dict[Node, dict[int, Node]] = {}
     for total in totals:
@@ -146,7 +146,7 @@ def loop_adjoint(
         is_whole = place < count or total in continued
         results.append((part or zeros) if is_whole else _accumulated(total, part) if part else total)
         carries[total] = (place < count and gradients[place]) or zeros
-    read = set(pending_order(results))
+    read = set(topological_order(results))
     if saved := [place for place, stack in enumerate(stacks) if stack in read]:
         # The graph starts with its carries, so their places are their numbers.
         saving = replace(body, graph=body.graph._replace(outputs=(*body.graph.outputs, *saved)))

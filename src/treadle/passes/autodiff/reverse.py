@@ -1,34 +1,36 @@
-"""Reverse-mode differentiation, as a transform from a graph to a larger one."""
+"""Reverse-mode differentiation, as a pass from a graph to a larger one."""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
-from treadle.ir.node import Node, constant, with_size
+from treadle.ir.node import AnyOperation, Node, constant, with_size
 from treadle.ir.ops import Op
 from treadle.passes.autodiff.loops import loop_adjoint
 from treadle.passes.autodiff.rules import RULES
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 
+CustomAdjoint: TypeAlias = Callable[[Node, Sequence[Node | None]], Sequence[Node | None]]
+"""From a call of a custom kernel and its results' gradients to those of its sources."""
 
-def _sources(node: Node) -> tuple[Node, ...]:
-    if node.op is Op.DEFERRED:
-        node.op, node.sources, node.arg = Op.ALIAS, (node.arg(),), None
-    return tuple(source for source in node.differentiable_sources if source.dtype.is_float)
+
+def gradient_sources(operation: AnyOperation) -> list[AnyOperation]:
+    return [source for source in operation.differentiable_sources if source.dtype.is_float]
 
 
 def differentiable_order(outputs: Iterable[Node]) -> list[Node]:
     """The outputs and all that a gradient can reach from them, sources first."""
-    return postorder(outputs, _sources)
+    return postorder(outputs, gradient_sources)
 
 
 def _padded_axis(node: Node) -> int | None:
     """The axis along which `node` pads its source with a constant number of zeros, if that is all that it does."""
-    if node.op is not Op.PAD or not node.sources or node.arg.fill.value != 0:
+    if node.op is not Op.PAD or node.arg.fill.value != 0:
         return None
     axes = [axis for axis, pair in enumerate(node.arg.widths) if pair != (0, 0)]
     return (
@@ -59,12 +61,9 @@ def _total(parts: Sequence[Node]) -> Node:
     return functools.reduce(operator.add, (part for group in groups for part in group))
 
 
-def _differentiated(seeds: Mapping[Node, Node], targets: Collection[Node]) -> dict[Node, Node]:
-    return gradients(differentiable_order(seeds), seeds, targets)
-
-
-def gradients(order: Sequence[Node], seeds: Mapping[Node, Node], targets: Collection[Node]) -> dict[Node, Node]:
-    """The gradient of each target that has one. `order` is that of the outputs, and `seeds` their gradients."""
+def gradients(seeds: Mapping[Node, Node], targets: Collection[Node], custom_adjoint: CustomAdjoint) -> dict[Node, Node]:
+    """The gradient of each target that has one. `seeds` gives the gradient of each output."""
+    order = differentiable_order(seeds)
     wanted = set(targets)
     needed = set(wanted)
     for node in order:
@@ -79,10 +78,13 @@ def gradients(order: Sequence[Node], seeds: Mapping[Node, Node], targets: Collec
             own = results.pop(node)
             are_needed = [source in needed for source in node.sources]
             given = [_total(each) if each else None for each in own]
-            is_loop = node.op is Op.LOOP
-            adjoints = (
-                loop_adjoint(node, given, are_needed, _differentiated) if is_loop else node.arg.adjoint(node, given)
-            )
+            adjoints: Sequence[Node | None]
+            if node.op is Op.LOOP:
+                adjoints = loop_adjoint(
+                    node, given, are_needed, functools.partial(gradients, custom_adjoint=custom_adjoint)
+                )
+            else:
+                adjoints = custom_adjoint(node, given)
             for source, part, is_needed in zip(node.sources, adjoints, are_needed):
                 if is_needed and part is not None:
                     parts[source].append(part)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from treadle.ir.dtype import Constant, dtypes, index_dtype
 from treadle.ir.index import capacity, combination, high, product
-from treadle.ir.node import Node, inverse_order, iota
+from treadle.ir.node import AnyOperation, Node, inverse_order, iota
 from treadle.ir.ops import Op, Padding, Reduction, Scattering, Span, Window
 from treadle.passes.rule_table import RuleTable
 from treadle.passes.windows import overlap_add
@@ -225,7 +225,7 @@ def _along_one_axis(source: Node, axes: tuple[int, ...], function: Callable[[Nod
     return function(flat, kept).reshape(moved.shape).permute(inverse_order(order))
 
 
-def attains(source: Node, extreme: Node) -> Node:
+def attains(source: AnyOperation, extreme: AnyOperation) -> AnyOperation:
     return source.equals(extreme.expand(source.shape)) | source.apply(Op.NE, source)
 
 

@@ -10,11 +10,16 @@ from treadle.ir.dtype import dtypes
 from treadle.ir.node import Node, Type, call_results
 from treadle.ir.ops import Op, Span
 from treadle.ir.sharding import Collective, is_distributed
+from treadle.support.traversal import postorder
 
 TOKEN: Type = ((), dtypes.uint8, "CPU")
 SMALL_BYTES = 1 << 20
 """Below this, starting a transfer costs more than writing the data into a shared buffer."""
 BUCKET_BYTES = 16 << 20
+
+
+def placeholder(of: Type) -> Node:
+    return Node(Op.ALIAS, (), None, *of)
 
 
 class _Request(NamedTuple):
@@ -24,7 +29,7 @@ class _Request(NamedTuple):
     """None for a loop that makes calls of its own. Its result is the token that it takes, and its source the next."""
     sources: Sequence[Node]
     results: list[Node]
-    """They have no sources until the exchange is finished."""
+    """They are placeholders until the exchange is finished."""
 
     @property
     def nbytes(self) -> int:
@@ -69,20 +74,24 @@ class Exchange:
         return any(each.collective is None or is_distributed(each.collective.group) for each in self._requests)
 
     def request(self, stage: int, collective: Collective, sources: Sequence[Node]) -> list[Node]:
-        results = [Node(Op.ALIAS, (), None, *each) for each in collective.types]
+        results = [placeholder(each) for each in collective.types]
         self._requests.append(_Request(stage, collective, sources, results))
         return results
 
     def take_turn(self, stage: int, before: Node, after: Node) -> None:
-        """Gives a loop its place in the order. `before` is an ALIAS without a source, to be given the token."""
+        """Gives a loop its place in the order. `before` is a placeholder for the token."""
         self._requests.append(_Request(stage, None, [after], [before]))
 
-    def finish(self, token: Node) -> Node:
-        """Makes the calls. Those across ranks follow `token`, and the result follows them."""
+    def finish(self, token: Node, outputs: Sequence[Node]) -> tuple[Node, list[Node]]:
+        """Makes the calls, and gives `outputs` with their results in place.
+
+        Those across ranks follow `token`, and the token that is given back follows them.
+        """
+        answers: dict[Node, Node] = {}
         for bucket in _buckets(self._requests):
             _, collective, sources, results = bucket[0]
             if collective is None:
-                results[0].sources, token = (token,), sources[0]
+                answers[results[0]], token = token, sources[0]
                 continue
             sizes = [each.collective.size for each in bucket if each.collective]
             if len(bucket) > 1:
@@ -97,5 +106,12 @@ class Exchange:
             for request, start, size in zip(bucket, itertools.accumulate(sizes, initial=0), sizes):
                 for result, whole in zip(request.results, wholes):
                     own = whole.slice(0, Span(start, size)).reshape(result.shape) if len(bucket) > 1 else whole
-                    result.sources = (own,)
-        return token
+                    answers[result] = own
+
+        def sources_of(node: Node) -> tuple[Node, ...]:
+            return (answers[node],) if node in answers else node.sources
+
+        done: dict[Node, Node] = {}
+        for node in postorder([token, *outputs], sources_of):
+            done[node] = node.with_sources(tuple(done[source] for source in sources_of(node)))
+        return done[token], [done[node] for node in outputs]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from treadle.ir.index import capacity
 from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins
-from treadle.ir.node import Node, call_results, constant, inverse_order, parameter, pending_order, with_size
+from treadle.ir.node import Node, call_results, constant, inverse_order, parameter, topological_order, with_size
 from treadle.ir.ops import Kind, Op, Span
 from treadle.ir.sharding import (
     Collective,
@@ -26,7 +26,7 @@ from treadle.ir.sharding import (
     moved,
     own_members,
 )
-from treadle.passes.partition.exchange import TOKEN, Exchange
+from treadle.passes.partition.exchange import TOKEN, Exchange, placeholder
 from treadle.passes.partition.rules import RULES, Source, Strategy
 from treadle.passes.simplify import simplify
 from treadle.support.recorder import recorder
@@ -100,7 +100,7 @@ class Partition:
     # Computing.
 
     def add(self, outputs: Sequence[Node]) -> None:
-        for node in recorder.attributed(pending_order(outputs)):
+        for node in recorder.attributed(topological_order(outputs)):
             if node in self.layouts:
                 continue
             self._stages[node] = max((self._stages[source] for source in node.sources), default=0)
@@ -188,8 +188,9 @@ class Partition:
         updates, outputs = _flat(nexts[:count]), _flat(nexts[count:])
 
         # The token that orders the collectives between ranks is one more carry.
-        first_token, token_before = parameter(*TOKEN), Node(Op.ALIAS, (), None, *TOKEN)
-        last_token = body.exchange.finish(first_token)
+        first_token, token_before = parameter(*TOKEN), placeholder(TOKEN)
+        last_token, whole = body.exchange.finish(first_token, updates + outputs)
+        updates, outputs = whole[: len(updates)], whole[len(updates) :]
         if body.exchange.crosses_ranks:
             carries[first_token] = token_before
             updates.append(last_token)
@@ -314,7 +315,7 @@ class Partition:
         results = self.exchange.request(self._stages[node], collective, parts)
         return [result.permute(inverse_order(order)).cast(node.dtype) for result in results]
 
-    def finish(self) -> Parts:
-        """Completes the graph. Gives what must be computed with it, for no rank to leave out a call."""
-        token = self.exchange.finish(constant(0, *TOKEN))
-        return [token] * self.exchange.crosses_ranks
+    def finish(self, outputs: Parts) -> Parts:
+        """The complete graph of `outputs`, and then what must be computed with it, for no rank to leave out a call."""
+        token, outputs = self.exchange.finish(constant(0, *TOKEN), outputs)
+        return [*outputs, token] if self.exchange.crosses_ranks else outputs

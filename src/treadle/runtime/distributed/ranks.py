@@ -1,54 +1,21 @@
-"""What a plan needs in order to run on several ranks: a way from native code to MPI, and the same opts on all."""
+"""Running on several ranks: collectives for the reference evaluator, and the same opts on all."""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from treadle.ir.index import upper_shape
 from treadle.ir.node import Node
 from treadle.ir.opt import Opt
-from treadle.ir.sharding import Collective
 from treadle.kernel.ir.text import kernel_text
 from treadle.planner.plan import Call, Plan, innermost
 from treadle.runtime.distributed.world import joined
 from treadle.runtime.kernels import Request
 from treadle.support.memory import Array
 from treadle.support.settings import Settings
-
-_Word = ctypes.c_int64
-_Kernel = ctypes.CFUNCTYPE(_Word, ctypes.POINTER(_Word), _Word, _Word, _Word)
-
-
-def _bytes_at(address: int, nbytes: int) -> Array:
-    return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
-
-
-class Bridge:
-    """A collective across ranks, as a kernel whose arguments are the result, the source and the fault record."""
-
-    def __init__(self, collective: Collective, seconds: float) -> None:
-        self._errors = errors = list[BaseException]()
-        world, extents = joined(), joined().extents(collective)
-
-        def perform(arguments: Any, *_: int) -> int:
-            try:
-                result, source = map(_bytes_at, arguments[:2], extents)
-                world.perform(collective, result, source, seconds)
-            except BaseException as error:  # It cannot pass through native code.
-                errors.append(error)
-                _Word.from_address(arguments[2]).value = 1
-            return 1
-
-        self._function = _Kernel(perform)
-        self.address = ctypes.cast(self._function, ctypes.c_void_p).value or 0
-
-    def take_error(self) -> BaseException:
-        return self._errors.pop()
 
 
 def on_arrays(seconds: float, call: Node, source: Array) -> Array:

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple, TypeAlias
 
-from treadle.backends.interface import Backend, Donations, Program
 from treadle.ir.graph import Graph, record
-from treadle.ir.node import Node, pending_order
+from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op
 from treadle.ir.sharding import Placement, is_distributed, is_group
 from treadle.passes.partition.partition import Partition, Setup
 from treadle.passes.simplify import simplify
 from treadle.runtime.distributed.world import joined, own_rank
+from treadle.runtime.executable import Donations, Executable
+from treadle.support.caching import made_once
 from treadle.support.errors import DistributedError, verify
 from treadle.support.memory import Array, Memory
 from treadle.support.settings import Settings
 
 CACHED_PARTITIONS = 16
 
-Prepare: TypeAlias = Callable[[Graph, Donations, Settings], Program]
+Compile: TypeAlias = Callable[[Graph, Donations, Settings], Executable]
 
 
 class Shards(Memory):
@@ -98,7 +99,7 @@ class Partitioned(NamedTuple):
 def partitioned(graph: Graph, donations: Donations, placements: Sequence[Placement], settings: Settings) -> Partitioned:
     partition, wholes = Partition(Setup(own_rank(), bool(settings.ALLREDUCE_16_BIT))), simplify(graph.rebuild())
     places: dict[Node, tuple[int, int]] = {}
-    for node in pending_order(wholes):
+    for node in topological_order(wholes):
         if node.op is Op.PARAMETER:
             places |= {part: (node.arg, at) for at, part in enumerate(partition.enter(node, placements[node.arg]))}
     partition.add(wholes)
@@ -108,8 +109,8 @@ def partitioned(graph: Graph, donations: Donations, placements: Sequence[Placeme
         parts = partition.parts(whole, placement := partition.placement(whole))
         outputs.append((placement, range(len(results), len(results) + len(parts)), is_group(whole.device)))
         results += parts
-    results += partition.finish()
-    own, parameters, variables = record(pending_order(results), results)
+    results = partition.finish(results)
+    own, parameters, variables = record(topological_order(results), results)
     inputs = [places[node] for node in parameters]
     numbers = {place: number for number, place in enumerate(inputs)}
     pairs = [(part, (old, at)) for new, old in donations for at, part in enumerate(outputs[new][1])]
@@ -118,49 +119,53 @@ def partitioned(graph: Graph, donations: Donations, placements: Sequence[Placeme
     return Partitioned(own, given, inputs, order, outputs, partition.exchange.crosses_ranks)
 
 
-class ShardedProgram:
-    homes: tuple[Backend, ...] = ()
-    unchanged: tuple[tuple[int, int], ...] = ()
-
-    def __init__(self, graph: Graph, donations: Donations, settings: Settings, prepare: Prepare) -> None:
+class ShardedExecutable(Executable):
+    def __init__(self, graph: Graph, donations: Donations, settings: Settings, compile_parts: Compile) -> None:
         self.overwritten = tuple(sorted({number for _, number in donations}))
         self._settings = settings
         self._digest = _digest(graph) if any(map(is_distributed, _devices(graph))) else None
 
-        @functools.lru_cache(CACHED_PARTITIONS)
-        def program_for(placements: tuple[Placement, ...]) -> tuple[Partitioned, Program]:
+        @made_once(CACHED_PARTITIONS)
+        def executable_for(placements: tuple[Placement, ...]) -> tuple[Partitioned, Executable]:
             own = partitioned(graph, donations, placements, settings)
             has_replicas = any(is_on_group and not placement for placement, _, is_on_group in own.outputs)
             # Ranks that do not meet cannot share a search's result, and replicas must be computed alike.
             is_searched = self._digest is None or own.crosses_ranks or not has_replicas
-            return own, prepare(own.graph, own.donations, settings if is_searched else settings._replace(BEAM=0))
+            return own, compile_parts(own.graph, own.donations, settings if is_searched else settings._replace(BEAM=0))
 
-        self._program_for = program_for
+        self._executable_for = executable_for
 
-    def run(self, inputs: list[Memory], values: Sequence[int]) -> list[Memory]:
-        own, program = self._program_for(tuple(map(placement_of, inputs)))
+    def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
+        own, executable = self._executable_for(tuple(map(placement_of, inputs)))
+        with joined().lock if own.crosses_ranks else nullcontext():
+            results += self._run_parts(own, executable, inputs, sizes)
+
+    def _run_parts(
+        self, own: Partitioned, executable: Executable, inputs: list[Memory], sizes: Sequence[int]
+    ) -> list[Memory]:
         lineage = 0
         if self._digest is not None:
-            lineage = hash((self._digest, *values, *(each.lineage for each in inputs if isinstance(each, Shards))))
+            lineage = hash((self._digest, *sizes, *(each.lineage for each in inputs if isinstance(each, Shards))))
         if own.crosses_ranks:
             joined().agree(lineage, self._settings.TIMEOUT)
         memories = [
             whole.parts[at] if isinstance(whole := inputs[number], Shards) else whole for number, at in own.inputs
         ]
-        for number, home in enumerate(program.homes):
+        for number, home in enumerate(executable.homes):
             memories[number] = home.adopt(memories[number])
         readers = Counter(memories)
-        for number in program.overwritten:
+        for number in executable.overwritten:
             if readers[memories[number]] > 1:  # One block from the host serves all members.
                 memories[number] = memories[number].copy()
+        results: list[Memory] = []
         try:
-            results = program.run(memories, [values[place] for place in own.variables])
+            executable.run(memories, [sizes[place] for place in own.variables], results)
         except BaseException as error:
             if own.crosses_ranks and not isinstance(error, DistributedError):
                 joined().fail(f"a computation on rank {own_rank()} ended with {error!r}.")
             raise
         # A block has one owner, so a result that lies in an input's or in another result's is copied.
-        taken = {*memories} - {memories[number] for number in program.overwritten}
+        taken = {*memories} - {memories[number] for number in executable.overwritten}
         for number, memory in enumerate(results):
             results[number] = memory.copy() if memory in taken else memory
             taken.add(memory)
@@ -170,19 +175,3 @@ class ShardedProgram:
             else results[parts.start]
             for number, (placement, parts, is_on_group) in enumerate(own.outputs)
         ]
-
-
-def placed_like(value: Node, other: Node) -> Node:
-    """`value`, lying on their group as `other` does. It holds on to `other` only if that is not yet known."""
-    if not is_group(other.device):
-        return value
-    while other.result is None and (other.op.kind is Kind.IDENTITY or other.op is Op.SHARD_LIKE):
-        other = other.sources[-1]
-    if other.result is not None:
-        placement = placement_of(other.result.memory)
-    elif other.op is Op.SHARD:
-        placement = other.arg
-    else:
-        return value.apply(Op.SHARD_LIKE, other.apply(Op.DETACH))
-    is_there = value.result is not None and placement_of(value.result.memory) == placement
-    return value if is_there else value.apply(Op.SHARD, arg=placement)

@@ -10,6 +10,7 @@ import io
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -79,6 +80,8 @@ class World:
         self._data, self._control = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
         self.rank, self.size = self._data.rank, self._data.size
         self.devices: tuple[str, ...] = ()
+        self.lock = threading.RLock()
+        """Held for a whole run that communicates, since collectives are matched by their order alone."""
         self.local_rank: int | None = None
         self._failure: DistributedError | None = None
         self._unfinished: list[object] = []

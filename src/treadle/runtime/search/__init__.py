@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import sys
+import threading
 
 from treadle.ir.opt import Opt
 from treadle.kernel.ir.stages import Kernel
@@ -12,20 +12,24 @@ from treadle.runtime.search.beam import Search
 from treadle.runtime.search.bench import bench_for
 from treadle.runtime.search.scratch import Scratch
 from treadle.runtime.terminal import progress_bar, shown_name
+from treadle.support.caching import made_once
 from treadle.support.settings import Settings
 from treadle.targets.target import Target
 
+_timing = threading.RLock()
+"""Searches take turns, since two at once would spoil each other's times."""
 
-@functools.lru_cache(4096)
+
+@made_once(4096)
 def searched(kernel: Kernel, target: Target, chosen: Settings) -> tuple[Opt, ...] | None:
-    """The fastest opts that are known for `kernel`, or None if it cannot be timed here. Needs the runtime's lock."""
+    """The fastest opts that are known for `kernel`, or None if it cannot be timed here."""
     earlier = saved.read(kernel, target)
     if earlier and earlier.width >= chosen.BEAM and earlier.budget >= chosen.BEAM_SECONDS:
         return earlier.opts
     bench, scratch = bench_for(target), Scratch.of(kernel)
     if bench is None or scratch is None:
         return earlier.opts if earlier else None
-    with progress_bar(f"Tuning {kernel.name}") as show:
+    with _timing, progress_bar(f"Tuning {kernel.name}") as show:
         search = Search(kernel, target, bench, scratch, chosen.BEAM, chosen.BEAM_SECONDS)
         try:
             search.explore([earlier.opts] if earlier else [], show)

@@ -16,7 +16,7 @@ from treadle.kernel.ir.stages import Kernel
 from treadle.kernel.lower.lowering import lower
 from treadle.runtime.devices import accelerator_with
 from treadle.support.counters import counters
-from treadle.support.memory import Array, allocate
+from treadle.support.memory import Array, Borrowed, allocate
 from treadle.targets.target import Target, runs_here
 
 Timer = Callable[[], float]
@@ -83,15 +83,21 @@ class AcceleratorBench:
     def hold(self, arguments: Arguments) -> None:
         self._places, self._dtypes, self._values = [], [each.dtype for each in arguments.arrays], arguments.values
         for array, start in zip(arguments.arrays, arguments.starts):
-            memory = self._device.allocate(array.nbytes)
-            self._device.upload((memory, 0), array.view(np.uint8))
+            memory = self._device.adopt(Borrowed(array.view(np.uint8)))
             self._places.append((memory, start * array.itemsize))
 
     def build(self, kernel: Kernel) -> Timer:
         device, nest = self._device, lower(kernel)
-        code = device.load(device.compile(nest), Geometry.of(nest))
+        compiled = device.compile(nest)
         counters.compiled += 1
-        return lambda: device.time(lambda: device.launch(code, self._places, self._values))
+        with device.lock:
+            code = device.load(compiled, Geometry.of(nest))
+
+        def timer() -> float:
+            with device.lock:
+                return device.time(lambda: device.launch(code, self._places, self._values))
+
+        return timer
 
     def read(self, number: int) -> Array:
         return self._places[number][0].bytes.view(self._dtypes[number])

@@ -6,7 +6,6 @@ differ by as much as that moves it. So an output that depends on no float total 
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +19,7 @@ from treadle.kernel.ir.expression import Apply, Load, Reduce, Rewriter, walk
 from treadle.kernel.ir.stages import GRID, Kernel, Stage
 from treadle.runtime.search.bench import Arguments, Bench, Timer
 from treadle.runtime.search.scratch import Fill, Scratch, is_fault_record
+from treadle.support.caching import cached_property
 from treadle.support.memory import Array
 
 UNTUNED_POINTS = 1 << 23
@@ -95,7 +95,7 @@ class Checker:
         self._written = [number for number, buffer in enumerate(kernel.buffers) if buffer in kernel.written]
         self._fills = [fill for fill in Fill if fill is not Fill.SIGNS or _is_exact_on_signs(kernel)]
 
-    @functools.cached_property
+    @cached_property
     def _nudged_pairs(self) -> list[list[Timer]]:
         stages = filter(_depends_on_order, self._default.stages)
         return [[self._bench.build(_nudged(self._default, stage, sign)) for sign in (1, -1)] for stage in stages]

@@ -15,7 +15,7 @@ class Activations(Maths):
 
     def relu(self) -> Self:
         """`max(x, 0)`."""
-        node = self._node
+        node = self._value
         zero = node.filled(0)
         return self._of(node.apply(Op.LE, zero).apply(Op.WHERE, zero, node))
 

@@ -7,9 +7,10 @@ from typing import Any, Self
 
 from treadle.ir.dtype import Constant, Number
 from treadle.ir.index import Index, Shape, high, low, product
-from treadle.ir.node import Node, with_size
+from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Padding, Span
-from treadle.lazy.cell import require
+from treadle.lazy.trace import require
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import Sizes, is_sequence, require_rank, spread, to_axis, to_indices, to_integer, to_shape
 from treadle.tensor.methods.movement import Movement
@@ -19,12 +20,12 @@ Widths = list[tuple[Index, Index]]
 PAD_MODES = ("constant", "reflect", "replicate", "circular")
 
 
-def _concatenated(nodes: Sequence[Node], axis: int) -> Node:
+def _concatenated(nodes: Sequence[Value], axis: int) -> Value:
     first, *others = nodes  # Empty ones stay, so that they too get a gradient.
     return first.apply(Op.CONCATENATE, *others, arg=axis) if others else first
 
 
-def _joinable(name: str, nodes: list[Node], free_axis: int | None) -> list[Node]:
+def _joinable(name: str, nodes: list[Value], free_axis: int | None) -> list[Value]:
     """The nodes with one dtype, and with equal sizes on all axes but `free_axis`."""
     common_device(name, nodes)
     exception = "" if free_axis is None else f" except along axis {free_axis}"
@@ -73,7 +74,7 @@ def _split_width(width: Index) -> tuple[Index, Index]:
     return width, 0
 
 
-def _extended(node: Node, axis: int, before: Index, after: Index, mode: str) -> Node:
+def _extended(node: Value, axis: int, before: Index, after: Index, mode: str) -> Value:
     """`node`, padded along one axis with its own elements."""
     size = node.shape[axis]
     for width in (before, after):
@@ -83,7 +84,7 @@ def _extended(node: Node, axis: int, before: Index, after: Index, mode: str) -> 
             lambda at: ShapeError(f"pad in {mode} mode cannot add {at(before), at(after)} to a size of {at(size)}."),
         )
 
-    def edge(width: Index, reflected: Index, wrapped: Index, nearest: Index) -> list[Node]:
+    def edge(width: Index, reflected: Index, wrapped: Index, nearest: Index) -> list[Value]:
         if width == 0:
             return []
         if mode == "replicate":
@@ -102,16 +103,16 @@ class Assembly(Movement):
         first: Self = tensors[0]
         require_rank("cat", first.shape, 1)
         axis = to_axis("cat", dim, first.ndim)
-        nodes = [tensor._node for tensor in tensors]
+        nodes = [tensor._value for tensor in tensors]
         joined = _concatenated(_joinable("cat", nodes, axis), axis)
-        return first._of(joined.apply(Op.ALIAS) if joined in nodes else joined)
+        return first._of(joined.alias() if joined in nodes else joined)
 
     def stack(self, *args: Self, dim: int = 0) -> Self:
         """This tensor and `args`, which have one shape, joined along a new axis `dim`."""
         tensors = _tensors("stack", (self, *args))
         first: Self = tensors[0]
         axis = to_axis("stack", dim, first.ndim + 1)
-        nodes = _joinable("stack", [tensor._node for tensor in tensors], None)
+        nodes = _joinable("stack", [tensor._value for tensor in tensors], None)
         shape = (*nodes[0].shape[:axis], 1, *nodes[0].shape[axis:])
         return first._of(_concatenated([node.reshape(shape) for node in nodes], axis))
 
@@ -121,13 +122,13 @@ class Assembly(Movement):
         """Pads by a `(before, after)` for each axis, or by a flat list from the last axis back. Negatives crop."""
         if mode not in PAD_MODES:
             raise ArgumentError(f"pad needs a mode among {', '.join(PAD_MODES)}, got {mode!r}.")
-        node = self._node
+        node = self._value
         shape = node.shape
         widths = _pad_widths(padding, shape)
         sides = [(_split_width(before), _split_width(after)) for before, after in widths]
         added = tuple((before[0], after[0]) for before, after in sides)
 
-        def cropped(node: Node) -> Node:
+        def cropped(node: Value) -> Value:
             for axis, ((_, before), (_, after)) in enumerate(sides):
                 if (before, after) != (0, 0):
                     size = node.shape[axis] - before - after
@@ -148,7 +149,7 @@ class Assembly(Movement):
 
     def repeat(self, repeats: Sizes, *args: Index) -> Self:
         """The whole tensor, tiled `repeats[i]` times along axis `i`. Extra entries add axes in front."""
-        node, counts = self._node, to_shape("repeat", (repeats, *args))
+        node, counts = self._value, to_shape("repeat", (repeats, *args))
         if len(counts) < len(node.shape):
             raise ShapeError(f"repeat needs a count for each axis of shape {node.shape}, got {counts}.")
         pairs = list(zip(counts, (1,) * (len(counts) - len(node.shape)) + node.shape))
@@ -157,7 +158,7 @@ class Assembly(Movement):
 
     def repeat_interleave(self, repeats: Index, dim: int | None = None) -> Self:
         """Each element `repeats` times in a row along `dim`, or along the flattened tensor."""
-        node = (self.flatten() if dim is None or not self.shape else self)._node
+        node = (self.flatten() if dim is None or not self.shape else self)._value
         axis, shape = to_axis("repeat_interleave", dim or 0, len(node.shape)), node.shape
         (count,) = to_shape("repeat_interleave", ([repeats],))
         before, after = shape[: axis + 1], shape[axis + 1 :]
@@ -166,7 +167,7 @@ class Assembly(Movement):
 
     def roll(self, shifts: Sizes, dims: int | Sequence[int] | None = None) -> Self:
         """The elements moved `shifts` places along `dims`, or along the flattened tensor, wrapping around."""
-        node = (self.flatten() if dims is None or not self.shape else self)._node
+        node = (self.flatten() if dims is None or not self.shape else self)._value
         amounts, axes = to_indices("roll", (shifts,)), spread((0 if dims is None else dims,))
         if len(amounts) != len(axes):
             raise ArgumentError(f"roll needs one shift for each axis, got shifts {shifts} and dims {dims}.")
@@ -184,7 +185,7 @@ class Assembly(Movement):
             return self.diagonal()
         (size,) = self.shape
         spaced = self.unsqueeze(1).pad((0, size)).flatten()
-        return self._of(spaced._node.slice(0, Span(0, size * size)).reshape((size, size)))
+        return self._of(spaced._value.slice(0, Span(0, size * size)).reshape((size, size)))
 
     def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
         """The elements `offset` above the diagonal of axes `dim1` and `dim2`, along a new last axis."""
@@ -198,4 +199,4 @@ class Assembly(Movement):
         row, column = max(-offset, 0), max(offset, 0)
         count = max(min(rows - row, columns - column), 0)
         span = Span(row * columns + column if count else 0, count, columns + 1)
-        return self._of(planes.flatten(-2)._node.slice(rank - 2, span))
+        return self._of(planes.flatten(-2)._value.slice(rank - 2, span))

@@ -7,13 +7,13 @@ from typing import Self, TypeAlias
 
 from treadle.ir.dtype import DType, DTypeLike
 from treadle.ir.index import Index
-from treadle.ir.node import Node
 from treadle.ir.ops import Op, Window
-from treadle.lazy.cell import require
+from treadle.lazy.trace import require
+from treadle.lazy.value import Value
 from treadle.passes.windows import overlap_add
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import is_sequence, to_integer
-from treadle.tensor.methods.arithmetic import Value
+from treadle.tensor.methods.arithmetic import TensorLike
 from treadle.tensor.methods.creation import dtype_or
 from treadle.tensor.methods.layers import Layers
 from treadle.tensor.operands import accumulator_type, common_device, result_type
@@ -51,7 +51,7 @@ def span_of(window: Window) -> int:
     return (window.size - 1) * window.dilation + 1
 
 
-def windowed(name: str, node: Node, windows: Sequence[Window]) -> Node:
+def windowed(name: str, node: Value, windows: Sequence[Window]) -> Value:
     sizes, spans = tuple(node.shape[window.axis] for window in windows), tuple(map(span_of, windows))
     for size, span in zip(sizes, spans):
         require(
@@ -65,10 +65,10 @@ class Convolution(Layers):
     __slots__ = ()
 
     def _convolution_operands(
-        self, name: str, weight: Value, bias: Value | None, groups: int, dtype: DTypeLike | None
-    ) -> tuple[Node, Node, Node | None, DType]:
+        self, name: str, weight: TensorLike, bias: TensorLike | None, groups: int, dtype: DTypeLike | None
+    ) -> tuple[Value, Value, Value | None, DType]:
         """The input with a batch axis, the weight and the bias, all in the type of the sum; and the result's type."""
-        nodes = [self._node, *(self._tensor_operand(name, each) for each in (weight, bias) if each is not None)]
+        nodes = [self._value, *(self._tensor_operand(name, each) for each in (weight, bias) if each is not None)]
         common_device(name, nodes)
         result = dtype_or(result_type(nodes), dtype)
         x, weights, *biases = (node.cast(accumulator_type(result)) for node in nodes)
@@ -83,7 +83,7 @@ class Convolution(Layers):
             )
         return x.reshape((1, *x.shape)[-len(weights.shape) :]), weights, next(iter(biases), None), result
 
-    def _with_bias(self, name: str, sums: Node, bias: Node | None, dtype: DType) -> Self:
+    def _with_bias(self, name: str, sums: Value, bias: Value | None, dtype: DType) -> Self:
         if bias is not None:
             if bias.shape != sums.shape[1:2]:
                 raise ShapeError(f"{name} needs a bias of shape {sums.shape[1:2]}, got {bias.shape}.")
@@ -91,9 +91,15 @@ class Convolution(Layers):
         return self._of(sums.reshape(sums.shape[-self.ndim :]).cast(dtype))
 
     def conv2d(
-        self, weight: Value, bias: Value | None = None, groups: int = 1, stride: PerAxis = 1, dilation: PerAxis = 1,
-        padding: PerAxis = 0, dtype: DTypeLike | None = None,
-    ) -> Self:  # fmt: skip
+        self,
+        weight: TensorLike,
+        bias: TensorLike | None = None,
+        groups: int = 1,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        padding: PerAxis = 0,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
         """Convolves (batch, channels, ...) with a `weight` of (outputs, channels / groups, ...), in any dimension.
 
         `padding` is one width, one for each spatial axis, or a before and an after for each from the last axis back.
@@ -106,7 +112,7 @@ class Convolution(Layers):
                 f"{name} with a weight of {weights.shape} in {groups} groups needs {inputs * groups} channels, "
                 f"got shape {self.shape}."
             )
-        x = self._of(x).pad([None, None, *margins_of(name, padding, len(taps))])._node
+        x = self._of(x).pad([None, None, *margins_of(name, padding, len(taps))])._value
         x = windowed(
             name, x.reshape((batch, groups, 1, inputs, *x.shape[2:])), windows_of(name, 4, taps, stride, dilation)
         )
@@ -117,9 +123,15 @@ class Convolution(Layers):
         return self._with_bias(name, sums.reshape((batch, outputs, *places)), biases, result)
 
     def conv_transpose2d(
-        self, weight: Value, bias: Value | None = None, groups: int = 1, stride: PerAxis = 1, dilation: PerAxis = 1,
-        padding: PerAxis = 0, output_padding: PerAxis = 0,
-    ) -> Self:  # fmt: skip
+        self,
+        weight: TensorLike,
+        bias: TensorLike | None = None,
+        groups: int = 1,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        padding: PerAxis = 0,
+        output_padding: PerAxis = 0,
+    ) -> Self:
         """The adjoint of `conv2d`, for a `weight` of (channels, outputs / groups, ...), in any dimension."""
         name = "conv_transpose2d"
         x, weights, biases, result = self._convolution_operands(name, weight, bias, groups, None)
@@ -142,4 +154,4 @@ class Convolution(Layers):
             require(size - before - after - 1, lambda _: ShapeError(f"{name} with padding {padding} has no output."))
         whole = self._of(sums.reshape((batch, groups * outputs, *sizes)))
         cropped = whole.pad([None, None, *((-before, -after) for before, after in margins)])
-        return self._with_bias(name, cropped._node, biases, result)
+        return self._with_bias(name, cropped._value, biases, result)

@@ -9,15 +9,14 @@ import numpy as np
 
 from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype, to_dtype
 from treadle.ir.index import Affine, Index, bounds, capacity, ceil_divide, high
-from treadle.ir.node import Node, iota, stored
-from treadle.lazy.cell import require
-from treadle.runtime.distributed.sharded import placed_like
+from treadle.lazy.trace import require
+from treadle.lazy.value import Value, placed_like
 from treadle.support.errors import ArgumentError, DTypeError
 from treadle.support.memory import Buffer, Memory
 from treadle.tensor.arguments import Sizes, as_size, to_integer, to_shape
 from treadle.tensor.device import DeviceLike, resolve_device
 from treadle.tensor.methods.indexing import Indexing
-from treadle.tensor.operands import Scalar, own_type, require_fit, scalar_node
+from treadle.tensor.operands import Scalar, own_type, require_fit, scalar_value
 
 
 def dtype_or(default: DType, dtype: DTypeLike | None) -> DType:
@@ -42,7 +41,7 @@ class Creation(Indexing):
     __slots__ = ()
 
     @classmethod
-    def _created(cls, node: Node, requires_grad: bool | None) -> Self:
+    def _created(cls, node: Value, requires_grad: bool | None) -> Self:
         tensor = cls._of(node)
         tensor.requires_grad = requires_grad
         return tensor
@@ -60,7 +59,7 @@ class Creation(Indexing):
         memory = Memory(capacity(sizes) * element.itemsize)
         if element is dtypes.bool:
             memory.bytes[:] = 0  # Most bytes are not a valid bool.
-        return cls._created(stored(Buffer(memory), sizes, element, resolve_device(device)), requires_grad)
+        return cls._created(Value.stored(Buffer(memory), sizes, element, resolve_device(device)), requires_grad)
 
     @classmethod
     def full(
@@ -70,7 +69,7 @@ class Creation(Indexing):
         """A tensor with `fill_value` everywhere, by default of that number's dtype."""
         value = _scalar("full", fill_value)
         require_fit("full", value, element := dtype_or(own_type(value), dtype))
-        node = scalar_node(value, to_shape("full", (shape,)), element, resolve_device(device))
+        node = scalar_value(value, to_shape("full", (shape,)), element, resolve_device(device))
         return cls._created(node, requires_grad)
 
     @classmethod
@@ -107,7 +106,7 @@ class Creation(Indexing):
     def _beside(self, new: Self, requires_grad: bool | None) -> Self:
         """A new tensor of this one's shape. On the same group of devices, it is also split alike."""
         return self._created(
-            placed_like(new._node, self._node) if new._device == self._device else new._node, requires_grad
+            placed_like(new._value, self._value) if new._device == self._device else new._value, requires_grad
         )
 
     def zeros_like(
@@ -124,7 +123,7 @@ class Creation(Indexing):
 
     @classmethod
     def _progression(cls, start: Scalar, step: float, count: Index, dtype: DType, device: DeviceLike | None) -> Self:
-        values = cls._of(iota(count, index_dtype(high(count)), resolve_device(device)).cast(dtype))
+        values = cls._of(Value.iota(count, index_dtype(high(count)), resolve_device(device)).cast(dtype))
         values = values if step == 1 else values * step
         return values if start == 0 else values + start
 
@@ -154,7 +153,7 @@ class Creation(Indexing):
             for each in extremes if isinstance(first, int) and isinstance(end, int) else ():
                 require_fit("arange", each, element if element.is_integer else exact)
             exact = element if element is dtypes.uint64 else exact
-        return cls._created(cls._progression(first, stride, count, exact, device)._node.cast(element), requires_grad)
+        return cls._created(cls._progression(first, stride, count, exact, device)._value.cast(element), requires_grad)
 
     @classmethod
     def linspace(
@@ -169,7 +168,7 @@ class Creation(Indexing):
         position, step = cls._progression(0, 1, count, dtypes.float64, device), (last - first) / gaps
         # Each half is measured from its own end, so that both ends are exact.
         values = (position < gaps / 2).where(first + position * step, last - (gaps - position) * step)
-        return cls._created(values._node.cast(dtype_or(dtypes.default_float, dtype)), requires_grad)
+        return cls._created(values._value.cast(dtype_or(dtypes.default_float, dtype)), requires_grad)
 
     @classmethod
     def eye(
@@ -179,4 +178,4 @@ class Creation(Indexing):
         """An `n` by `m` matrix, square by default, with ones on its diagonal and zeros elsewhere."""
         rows, columns = (cls.arange(size, device=device) for size in to_shape("eye", (n, n if m is None else m)))
         is_diagonal = rows.unsqueeze(1) == columns
-        return cls._created(is_diagonal._node.cast(dtype_or(dtypes.default_float, dtype)), requires_grad)
+        return cls._created(is_diagonal._value.cast(dtype_or(dtypes.default_float, dtype)), requires_grad)

@@ -9,29 +9,30 @@ import numpy as np
 
 from treadle.ir.dtype import dtypes, index_dtype
 from treadle.ir.index import Index, Shape, high, product
-from treadle.ir.node import Node, iota, with_size
+from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Scattering
-from treadle.lazy.cell import require
+from treadle.lazy.trace import require
+from treadle.lazy.value import Value
 from treadle.support.errors import DTypeError, ShapeError
 from treadle.support.memory import Array
 from treadle.tensor.arguments import require_rank, to_axis, to_index, to_shape
 from treadle.tensor.base import TensorBase
-from treadle.tensor.data import node_from_data
-from treadle.tensor.methods.arithmetic import Value
+from treadle.tensor.data import value_from_data
+from treadle.tensor.methods.arithmetic import TensorLike
 from treadle.tensor.methods.reductions import Reductions
-from treadle.tensor.operands import Operand, aligned, common_device, conformed, resized, scalar_node
+from treadle.tensor.operands import Operand, aligned, common_device, conformed, resized, scalar_value
 from treadle.tensor.subscripts import Selection, SubscriptError, checked_positions, is_mask, select
 
 
-def _positions_by_axis(selection: Selection, base: Node) -> dict[int, Node]:
+def _positions_by_axis(selection: Selection, base: Value) -> dict[int, Value]:
     """A mask is read on the host, because the number of elements that it chooses is a size."""
-    indices: dict[int, Node | Array] = {}
+    indices: dict[int, Value | Array] = {}
     for axis, array in selection.arrays.items():
         if is_mask(array):
             indices.update(enumerate(np.nonzero(np.atleast_1d(np.asarray(array))), axis))
         elif isinstance(array, TensorBase):
-            common_device("indexing", (base, array._node))
-            indices[axis] = array._node
+            common_device("indexing", (base, array._value))
+            indices[axis] = array._value
         else:
             indices[axis] = array
     return {axis: checked_positions(each, base.shape[axis], base.device) for axis, each in indices.items()}
@@ -39,7 +40,7 @@ def _positions_by_axis(selection: Selection, base: Node) -> dict[int, Node]:
 
 def _without_leading_ones(operand: Operand, rank: int) -> Operand:
     """NumPy lets a value have more axes than its target, if the extra ones have size 1."""
-    if isinstance(operand, Node) and (extra := len(operand.shape) - rank) > 0 and set(operand.shape[:extra]) == {1}:
+    if isinstance(operand, Value) and (extra := len(operand.shape) - rank) > 0 and set(operand.shape[:extra]) == {1}:
         return operand.reshape(operand.shape[extra:])
     return operand
 
@@ -51,9 +52,9 @@ class Indexing(Reductions):
         view = self._sliced(selection.spans)
         return view if selection.shape == [span.size for span in selection.spans] else view._reshaped(selection.shape)
 
-    def _linearised(self, selection: Selection) -> tuple[Self, Node, Shape]:
+    def _linearised(self, selection: Selection) -> tuple[Self, Value, Shape]:
         """A view with the indexed axes merged at `selection.place`, positions along it, and the result's shape."""
-        node, place = self._node, selection.place
+        node, place = self._value, selection.place
         chosen = _positions_by_axis(selection, node)
         try:
             flat, *later = aligned("indexing", list(chosen.values()), dtypes.int64)
@@ -61,7 +62,7 @@ class Indexing(Reductions):
             raise SubscriptError(str(error)) from None
         sizes = [node.shape[axis] for axis in chosen]
         for positions, size in zip(later, sizes[1:]):
-            flat = flat.apply(Op.MUL, scalar_node(size, flat.shape, flat.dtype, flat.device)).apply(Op.ADD, positions)
+            flat = flat.apply(Op.MUL, scalar_value(size, flat.shape, flat.dtype, flat.device)).apply(Op.ADD, positions)
         others = [axis for axis in range(len(node.shape)) if axis not in chosen]
         before, after = ([node.shape[axis] for axis in part] for part in (others[:place], others[place:]))
         order = [*others[:place], *chosen, *others[place:]]
@@ -78,29 +79,29 @@ class Indexing(Reductions):
         if not selection.arrays:
             return view
         merged, positions, shape = view._linearised(selection)
-        return self._of(merged._node.apply(Op.GATHER, positions, arg=selection.place).reshape(shape))
+        return self._of(merged._value.apply(Op.GATHER, positions, arg=selection.place).reshape(shape))
 
-    def __setitem__(self, indices: Any, value: Value) -> None:
+    def __setitem__(self, indices: Any, value: TensorLike) -> None:
         """Writes `value`, cast and broadcast, to what `self[indices]` reads. The last of equal positions wins."""
         selection = select(indices, self.shape)
         view = self._basic_view(selection)
         if not selection.arrays and view._is_same_view(value):
             return  # `t[i] += v` has already written through the view, and now hands it back.
-        name, node = "index assignment", view._node
+        name, node = "index assignment", view._value
         is_list = isinstance(value, list | tuple)
-        operand = node_from_data(value, node.dtype, node.device) if is_list else self._operand(name, value)
+        operand = value_from_data(value, node.dtype, node.device) if is_list else self._operand(name, value)
         if not selection.arrays:
             return view._write(conformed(name, _without_leading_ones(operand, len(node.shape)), node))
         (axis, array), *others = selection.arrays.items()
-        is_uniform = not isinstance(operand, Node) or operand.shape in ((), (1,))
+        is_uniform = not isinstance(operand, Value) or operand.shape in ((), (1,))
         if is_uniform and not others and is_mask(array) and array.ndim:
             # One value under one mask needs no count of the elements, so this also works in a jitted function.
-            mask = array._node if isinstance(array, TensorBase) else node_from_data(array, None, node.device)
+            mask = array._value if isinstance(array, TensorBase) else value_from_data(array, None, node.device)
             mask = mask.reshape(mask.shape + (1,) * (len(node.shape) - axis - array.ndim))
             return view._write(view._filled_where(name, mask, operand))
         merged, positions, shape = view._linearised(selection)
-        base, place = merged._node, selection.place
-        like = scalar_node(0, shape, base.dtype, base.device)
+        base, place = merged._value, selection.place
+        like = scalar_value(0, shape, base.dtype, base.device)
         values = conformed(name, _without_leading_ones(operand, len(shape)), like)
         values = values.reshape(with_size(base.shape, place, positions.shape[place]))
         return merged._write(base.apply(Op.SCATTER, positions, values, arg=Scattering(None, place)))
@@ -110,29 +111,29 @@ class Indexing(Reductions):
             raise TypeError("a 0-d tensor cannot be iterated over.")
         return (self[row] for row in range(len(self)))
 
-    def __contains__(self, value: Value) -> bool:
+    def __contains__(self, value: TensorLike) -> bool:
         return bool((self == value).any())
 
-    def _filled_where(self, name: str, mask: Node, value: Operand) -> Node:
-        node = self._node
+    def _filled_where(self, name: str, mask: Value, value: Operand) -> Value:
+        node = self._value
         return conformed(name, mask, node.filled(False, dtypes.bool)).apply(
             Op.WHERE, conformed(name, value, node), node
         )
 
-    def _require_integers(self, name: str, indices: Value) -> Node:
+    def _require_integers(self, name: str, indices: TensorLike) -> Value:
         node = (
             self._operand(name, indices)
             if isinstance(indices, TensorBase)
-            else node_from_data(indices, None, self._device)
+            else value_from_data(indices, None, self._device)
         )
-        assert isinstance(node, Node)
+        assert isinstance(node, Value)
         if not node.dtype.is_integer:
             raise DTypeError(f"{name} needs integer indices, got {node.dtype}.")
         return node
 
-    def gather(self, dim: int, index: Value) -> Self:
+    def gather(self, dim: int, index: TensorLike) -> Self:
         """For each element of `index`, the element at that position along `dim`, and at its own along other axes."""
-        node, indices = self._node, self._require_integers("gather", index)
+        node, indices = self._value, self._require_integers("gather", index)
         common_device("gather", (node, indices))
         axis, own, wanted = to_axis("gather", dim, len(node.shape)), node.shape or (1,), indices.shape or (1,)
         problem = (
@@ -146,12 +147,12 @@ class Indexing(Reductions):
         positions = checked_positions(indices.reshape(wanted), own[axis], node.device)
         return self._of(resized(node.reshape(own), needed).apply(Op.GATHER, positions, arg=axis).reshape(indices.shape))
 
-    def masked_fill(self, mask: Value, value: Value) -> Self:
+    def masked_fill(self, mask: TensorLike, value: TensorLike) -> Self:
         """`value`, cast to this tensor's dtype, where `mask` is true, and this tensor elsewhere."""
         condition = self._operand("masked_fill", mask)
-        if not isinstance(condition, Node) or condition.dtype is not dtypes.bool:
+        if not isinstance(condition, Value) or condition.dtype is not dtypes.bool:
             raise DTypeError(f"masked_fill needs a mask of bools, got {mask!r:.60}.")
-        (node,) = aligned("masked_fill", [self._node], self.dtype, beside=[condition])
+        (node,) = aligned("masked_fill", [self._value], self.dtype, beside=[condition])
         return self._of(self._of(node)._filled_where("masked_fill", condition, self._operand("masked_fill", value)))
 
     def one_hot(self, num_classes: Index) -> Self:
@@ -160,7 +161,7 @@ class Indexing(Reductions):
         (count,) = to_shape("one_hot", ([num_classes],))
         # As unsigned integers, negative classes are out of range, and do not count from the end.
         classes = checked_positions(node.cast(dtypes.uint64), count, node.device).reshape((*node.shape, 1))
-        return (self._of(classes) == self._of(iota(count, dtypes.int64, node.device)))._as(dtypes.default_int)
+        return (self._of(classes) == self._of(Value.iota(count, dtypes.int64, node.device)))._as(dtypes.default_int)
 
     def _triangle(self, name: str, diagonal: Index, is_upper: bool) -> Self:
         require_rank(name, self.shape, 2)
@@ -169,8 +170,8 @@ class Indexing(Reductions):
         if isinstance(offset, int):
             offset = max(-high(rows), min(offset, high(columns)))
         dtype = index_dtype(high(rows) + high(columns))
-        row = self._of(iota(rows, dtype, self._device).reshape((rows, 1)))
-        column = self._of(iota(columns, dtype, self._device))
+        row = self._of(Value.iota(rows, dtype, self._device).reshape((rows, 1)))
+        column = self._of(Value.iota(columns, dtype, self._device))
         edge = row if offset == 0 else row + offset
         return (column >= edge if is_upper else column <= edge).where(self, False)
 

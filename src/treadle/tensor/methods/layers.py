@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from treadle.ir.dtype import DType, DTypeLike, dtypes, promote
-from treadle.ir.node import Node
 from treadle.ir.ops import Op
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.support.settings import settings
 from treadle.tensor.arguments import Axes, require_rank, to_axes
-from treadle.tensor.methods.arithmetic import Value
+from treadle.tensor.methods.arithmetic import TensorLike
 from treadle.tensor.methods.creation import dtype_or
 from treadle.tensor.methods.maths import in_float32
 from treadle.tensor.methods.random import Random
@@ -28,7 +28,7 @@ from treadle.tensor.operands import (
 )
 
 
-def _matrix_product(name: str, left: Node, right: Node, accumulator: DType) -> Node:
+def _matrix_product(name: str, left: Value, right: Value, accumulator: DType) -> Value:
     shapes = left.shape, right.shape
     if not (left.shape and right.shape):
         raise ShapeError(f"{name} needs tensors of 1 or more axes, got {left.shape} @ {right.shape}.")
@@ -53,36 +53,36 @@ def _matrix_product(name: str, left: Node, right: Node, accumulator: DType) -> N
 class Layers(Random):
     __slots__ = ()
 
-    def _tensor_operand(self, name: str, value: Value) -> Node:
+    def _tensor_operand(self, name: str, value: TensorLike) -> Value:
         operand = self._operand(name, value)
-        if not isinstance(operand, Node):
+        if not isinstance(operand, Value):
             raise ShapeError(f"{name} needs a tensor, got the number {operand}.")
         return operand
 
-    def _product(self, name: str, left: Node, right: Node, dtype: DTypeLike | None) -> Self:
+    def _product(self, name: str, left: Value, right: Value, dtype: DTypeLike | None) -> Self:
         result = dtype_or(promote(left.dtype, right.dtype), dtype)
         return self._of(_matrix_product(name, left, right, accumulator_type(result)).cast(result))
 
-    def matmul(self, x: Value, dtype: DTypeLike | None = None) -> Self:
+    def matmul(self, x: TensorLike, dtype: DTypeLike | None = None) -> Self:
         """`self @ x`, by NumPy's rules. It is summed in 32 bits or more, and `dtype` is that of the result."""
-        return self._product("matmul", self._node, self._tensor_operand("matmul", x), dtype)
+        return self._product("matmul", self._value, self._tensor_operand("matmul", x), dtype)
 
-    def dot(self, w: Value, dtype: DTypeLike | None = None) -> Self:
+    def dot(self, w: TensorLike, dtype: DTypeLike | None = None) -> Self:
         """The same as `matmul`."""
-        return self._product("dot", self._node, self._tensor_operand("dot", w), dtype)
+        return self._product("dot", self._value, self._tensor_operand("dot", w), dtype)
 
-    def __matmul__(self, x: Value) -> Self:
+    def __matmul__(self, x: TensorLike) -> Self:
         return self.matmul(x)
 
-    def __rmatmul__(self, x: Value) -> Self:
-        return self._product("matmul", self._tensor_operand("matmul", x), self._node, None)
+    def __rmatmul__(self, x: TensorLike) -> Self:
+        return self._product("matmul", self._tensor_operand("matmul", x), self._value, None)
 
-    def __imatmul__(self, x: Value) -> Self:
+    def __imatmul__(self, x: TensorLike) -> Self:
         return self._assign("@=", self @ x)
 
-    def linear(self, weight: Value, bias: Value | None = None, dtype: DTypeLike | None = None) -> Self:
+    def linear(self, weight: TensorLike, bias: TensorLike | None = None, dtype: DTypeLike | None = None) -> Self:
         """`self @ weight + bias`, for a `weight` of shape (inputs, outputs). A vector `weight` scales each input."""
-        node, weights = self._node, self._tensor_operand("linear", weight)
+        node, weights = self._value, self._tensor_operand("linear", weight)
         biases = [] if bias is None else [self._tensor_operand("linear", bias)]
         result = dtype_or(result_type([node, weights, *biases]), dtype)
         wide = accumulator_type(result)
@@ -109,12 +109,14 @@ class Layers(Random):
         return centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
 
     @in_float32
-    def batchnorm(self, weight: Value | None, bias: Value | None, mean: Value, invstd: Value, axis: Axes = 1) -> Self:
+    def batchnorm(
+        self, weight: TensorLike | None, bias: TensorLike | None, mean: TensorLike, invstd: TensorLike, axis: Axes = 1
+    ) -> Self:
         """`(self - mean) * invstd * weight + bias`, where each of those has an entry for every place along `axis`."""
         axes = to_axes("batchnorm", axis, self.ndim)
         shape = tuple(size if each in axes else 1 for each, size in enumerate(self.shape))
 
-        def per_channel(name: str, value: Value) -> Layers:
+        def per_channel(name: str, value: TensorLike) -> Layers:
             node = self._tensor_operand("batchnorm", value)
             if [size for size in node.shape if size != 1] != [size for size in shape if size != 1]:
                 raise ShapeError(f"batchnorm needs {name} to match axes {axes} of {self.shape}, got {node.shape}.")
@@ -194,11 +196,11 @@ class Layers(Random):
         groups = self._query_groups(name, key, value) if enable_gqa else 1
         if groups > 1:
             query, key, value = query.unflatten(-3, (-1, groups)), key.unsqueeze(-3), value.unsqueeze(-3)
-        scores = self._product(name, query._node, key.transpose(-1, -2)._node, dtype.arithmetic)
+        scores = self._product(name, query._value, key.transpose(-1, -2)._value, dtype.arithmetic)
         scores = scores * max(int(width), 1) ** -0.5
         if attn_mask is not None:
             by_head = scores.flatten(-4, -3).shape if groups > 1 else scores.shape
-            mask = broadcast_to(f"the mask of {name}", attn_mask._node, by_head)
+            mask = broadcast_to(f"the mask of {name}", attn_mask._value, by_head)
             weights = scores._masked_softmax(self._of(mask.reshape(scores.shape)))
         elif is_causal:
             rows, columns = (self.arange(size, device=self._device) for size in scores.shape[-2:])
@@ -208,5 +210,5 @@ class Layers(Random):
         if dropout_p:
             weights = weights.dropout(dropout_p)
         # Weights in the values' own type let a tensor core take the product.
-        result = self._product(name, weights._node.cast(dtype), value._node, dtype)
-        return self._of(result.flatten(-4, -3)._node) if groups > 1 else result
+        result = self._product(name, weights._value.cast(dtype), value._value, dtype)
+        return self._of(result.flatten(-4, -3)._value) if groups > 1 else result

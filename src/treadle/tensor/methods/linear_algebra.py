@@ -8,9 +8,10 @@ from typing import Self
 import numpy as np
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.node import Node, Type, call_results
+from treadle.ir.node import Type
 from treadle.ir.ops import Op
 from treadle.lazy.cell import active_trace
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, GradientError
 from treadle.support.memory import Buffer
 from treadle.tensor.arguments import require_rank
@@ -29,12 +30,13 @@ class _DerivativeLimit:
         self.types: list[Type] = [((), dtypes.float64, device)]
         self.orders = orders
 
-    def zero(self, source: Node) -> Node:
-        (node,) = call_results(Op.CUSTOM, [source], self)
-        node.result = Buffer.of(np.zeros(()), node.dtype.numpy)
+    def zero(self, source: Value) -> Value:
+        (node,) = Value.call_results(Op.CUSTOM, [source], self)
+        # It keeps its source even if that is not tracked, since the point is that a gradient meets this call.
+        node.buffer = Buffer.of(np.zeros(()), node.dtype.numpy)
         return node
 
-    def adjoint(self, call: Node, gradients: Sequence[Node | None]) -> list[Node]:
+    def adjoint(self, call: Value, gradients: Sequence[Value | None]) -> list[Value]:
         if not self.orders:
             raise GradientError("svd can be differentiated twice, and this is a third derivative.")
         (source,) = call.sources
@@ -164,7 +166,7 @@ class LinearAlgebra(Sorting):
         # `change` is 0, but carries the gradient. The midpoint rule makes the second derivative exact too.
         factors, change = (left, values, right), matrix - fixed
         # The third would be wrong, so it raises. A replay keeps only arithmetic, and there the power makes it NaN.
-        change = change + self._of(_DerivativeLimit(self._device, 2).zero(self._node)) + change.abs() ** 2.5
+        change = change + self._of(_DerivativeLimit(self._device, 2).zero(self._value)) + change.abs() ** 2.5
         halfway = [each + step / 2 for each, step in zip(factors, change._svd_change(*factors))]
         left, values, right = (each + step for each, step in zip(factors, change._svd_change(*halfway)))
         return left.cat(basis[..., columns:], dim=-1), values * scale.squeeze(-1), right

@@ -6,12 +6,13 @@ from typing import Self
 
 from treadle.ir.dtype import dtypes, index_dtype
 from treadle.ir.index import high
-from treadle.ir.node import iota, with_size
+from treadle.ir.node import with_size
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import require_rank, to_integer
 from treadle.tensor.base import TensorBase
-from treadle.tensor.data import node_from_data
-from treadle.tensor.methods.arithmetic import Value
+from treadle.tensor.data import value_from_data
+from treadle.tensor.methods.arithmetic import TensorLike
 from treadle.tensor.methods.layers import Layers
 from treadle.tensor.methods.maths import in_float32
 from treadle.tensor.operands import common_size, conformed, resized
@@ -39,9 +40,9 @@ class Losses(Layers):
             return self.mean()
         return self.sum() / weights.sum()
 
-    def _targets(self, name: str, targets: Value) -> Self:
+    def _targets(self, name: str, targets: TensorLike) -> Self:
         """They must have this tensor's very shape: broadcasting (n, 1) with (n,) gives a plausible but wrong loss."""
-        node, operand = self._node, self._operand(name, targets)
+        node, operand = self._value, self._operand(name, targets)
         shape, problem = getattr(operand, "shape", ()), name + " needs targets of the input's shape {}, got {}."
         if len(shape) != len(node.shape):
             raise ShapeError(problem.format(node.shape, shape))
@@ -53,14 +54,14 @@ class Losses(Layers):
         require_rank(name, self.shape, 1)
         return min(self.ndim - 1, 1)
 
-    def _class_weights(self, name: str, weight: Value, axis: int) -> Self:
+    def _class_weights(self, name: str, weight: TensorLike, axis: int) -> Self:
         """One weight for each class, along `axis`."""
         node, classes = self._tensor_operand(name, weight), self.shape[axis]
         if node.shape != (classes,):
             raise ShapeError(f"{name} needs a weight for each of {classes} classes, got shape {node.shape}.")
         return self._of(node.cast(self.dtype).reshape(with_size((1,) * self.ndim, axis, classes)))
 
-    def _labels(self, name: str, labels: Value, axis: int, ignore_index: int | None) -> tuple[Self, Self]:
+    def _labels(self, name: str, labels: TensorLike, axis: int, ignore_index: int | None) -> tuple[Self, Self]:
         """Where the class along `axis` is the labelled one, and which labels count."""
         node, shape = self._require_integers(name, labels), self.shape
         wanted, classes = (*shape[:axis], *shape[axis + 1 :]), shape[axis]
@@ -74,15 +75,22 @@ class Losses(Layers):
         if ignore_index is not None:
             counts = ~chosen._equals(to_integer(name, ignore_index))
         # As unsigned integers, negative labels are out of range, and do not count from the end.
-        checked = checked_positions(counts.where(chosen, 0)._node.cast(dtypes.uint64), classes, node.device)
+        checked = checked_positions(counts.where(chosen, 0)._value.cast(dtypes.uint64), classes, node.device)
         dtype = index_dtype(high(classes))
-        every_class = iota(classes, dtype, self._device).reshape(with_size((1,) * len(shape), axis, classes))
+        every_class = Value.iota(classes, dtype, self._device).reshape(with_size((1,) * len(shape), axis, classes))
         return self._of(checked.cast(dtype)).unsqueeze(axis) == self._of(every_class), counts
 
     def _class_loss(
-        self, name: str, labels: Value, axis: int, weight: Value | None, ignore_index: int | None, smoothing: float,
-        reduction: str, from_logits: bool,
-    ) -> Self:  # fmt: skip
+        self,
+        name: str,
+        labels: TensorLike,
+        axis: int,
+        weight: TensorLike | None,
+        ignore_index: int | None,
+        smoothing: float,
+        reduction: str,
+        from_logits: bool,
+    ) -> Self:
         """A mask picks the class. Unlike a gather, it fuses with the softmax in the gradient too."""
         _require_share(name, smoothing)
         is_label, counts = self._labels(name, labels, axis, ignore_index)
@@ -104,7 +112,7 @@ class Losses(Layers):
         return counts.where(losses.squeeze(axis), 0)._reduced_loss(name, reduction, shares)
 
     @in_float32
-    def binary_crossentropy(self, Y: Value, reduction: str = "mean") -> Self:
+    def binary_crossentropy(self, Y: TensorLike, reduction: str = "mean") -> Self:
         """The cross entropy of these probabilities with the targets `Y`. A probability outside 0 to 1 gives NaN."""
         name = "binary_crossentropy"
         targets, fixed = self._targets(name, Y), self.detach()
@@ -117,12 +125,14 @@ class Losses(Layers):
         return losses._reduced_loss(name, reduction)
 
     @in_float32
-    def binary_crossentropy_logits(self, Y: Value, reduction: str = "mean", pos_weight: Value | None = None) -> Self:
+    def binary_crossentropy_logits(
+        self, Y: TensorLike, reduction: str = "mean", pos_weight: TensorLike | None = None
+    ) -> Self:
         """`binary_crossentropy` of `sigmoid(self)`, without overflow. `pos_weight` scales the positive term."""
         name = "binary_crossentropy_logits"
         positive = targets = self._targets(name, Y)
         if pos_weight is not None:
-            positive = targets * self._of(conformed(name, self._operand(name, pos_weight), self._node))
+            positive = targets * self._of(conformed(name, self._operand(name, pos_weight), self._value))
         # softplus(x) and softplus(-x) share this term.
         is_negative = self < 0
         bend = is_negative.where(self, -self).exp()._log1p()
@@ -131,7 +141,7 @@ class Losses(Layers):
 
     @in_float32
     def sparse_categorical_crossentropy(
-        self, Y: Value, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
+        self, Y: TensorLike, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
     ) -> Self:
         """The cross entropy of logits, whose last axis is the class, with the class indices `Y`.
 
@@ -143,7 +153,7 @@ class Losses(Layers):
 
     @in_float32
     def cross_entropy(
-        self, Y: Value, reduction: str = "mean", label_smoothing: float = 0.0, *, weight: Value | None = None,
+        self, Y: TensorLike, reduction: str = "mean", label_smoothing: float = 0.0, *, weight: TensorLike | None = None,
         ignore_index: int | None = -100,
     ) -> Self:  # fmt: skip
         """The cross entropy of logits, whose axis 1 is the class, with class indices or with probabilities.
@@ -153,7 +163,7 @@ class Losses(Layers):
         name = "cross_entropy"
         axis, given = (
             self._class_axis(name),
-            Y._node if isinstance(Y, TensorBase) else node_from_data(Y, None, self._device),
+            Y._value if isinstance(Y, TensorBase) else value_from_data(Y, None, self._device),
         )
         if given.dtype.is_integer and len(given.shape) != self.ndim:
             return self._class_loss(name, self._of(given), axis, weight, ignore_index, label_smoothing, reduction, True)
@@ -169,7 +179,7 @@ class Losses(Layers):
 
     @in_float32
     def nll_loss(
-        self, Y: Value, weight: Value | None = None, ignore_index: int | None = None, reduction: str = "mean"
+        self, Y: TensorLike, weight: TensorLike | None = None, ignore_index: int | None = None, reduction: str = "mean"
     ) -> Self:
         """Minus the log-probability of each class in `Y`, where axis 1 is the class. `weight` has an entry for each."""
         return self._class_loss("nll_loss", Y, self._class_axis("nll_loss"), weight, ignore_index, 0, reduction, False)

@@ -15,7 +15,7 @@ from treadle.ir.dtype import DType, dtypes, promote
 from treadle.ir.ops import Op
 from treadle.support.errors import ArgumentError
 from treadle.tensor.formulas import flat_in
-from treadle.tensor.methods.arithmetic import Value
+from treadle.tensor.methods.arithmetic import TensorLike
 from treadle.tensor.methods.operators import Operators
 from treadle.tensor.operands import aligned, float_type, result_type
 
@@ -50,15 +50,15 @@ class Maths(Operators):
     __slots__ = ()
 
     def _function(self, op: Op) -> Self:
-        node = self._node
+        node = self._value
         return self._of(node.cast(float_type(node.dtype)).apply(op))
 
     def _rounded(self, op: Op) -> Self:
-        return self._of(self._node.apply(op if self.dtype.is_float else Op.ALIAS))
+        return self._of(self._value.apply(op)) if self.dtype.is_float else self.clone()
 
-    def _with_floats(self, name: str, *others: Value) -> tuple[DType, list[Self]]:
+    def _with_floats(self, name: str, *others: TensorLike) -> tuple[DType, list[Self]]:
         """The float type of the result, and this tensor and `others` ready for arithmetic towards it."""
-        operands = [self._node, *(self._operand(name, other) for other in others)]
+        operands = [self._value, *(self._operand(name, other) for other in others)]
         dtype = float_type(result_type(operands))
         return dtype, [self._of(node) for node in aligned(name, operands, dtype.arithmetic)]
 
@@ -73,7 +73,7 @@ class Maths(Operators):
 
     def _flat_in(self, operand: Self) -> Self:
         """For values that only comparisons of `operand` decide, and through which `backward` must still reach it."""
-        return self._of(flat_in(operand._node, self._node)) if operand.requires_grad else self
+        return self._of(flat_in(operand._value, self._value)) if operand.requires_grad else self
 
     def exp(self) -> Self:
         """e to the power of each value."""
@@ -224,7 +224,7 @@ class Maths(Operators):
         """Whether each value is neither infinite nor NaN."""
         return self.abs() < math.inf
 
-    def clamp(self, min_: Value | None = None, max_: Value | None = None) -> Self:
+    def clamp(self, min_: TensorLike | None = None, max_: TensorLike | None = None) -> Self:
         """The values raised to at least `min_`, then lowered to at most `max_`. NaN stays NaN."""
         if min_ is None and max_ is None:
             raise ArgumentError("clamp needs min_, max_ or both.")
@@ -236,22 +236,22 @@ class Maths(Operators):
                 result = is_inside.where(result, result._extreme("clamp", Op.MIN if is_upper else Op.MAX, bound))
         return result
 
-    def clip(self, min_: Value | None = None, max_: Value | None = None) -> Self:
+    def clip(self, min_: TensorLike | None = None, max_: TensorLike | None = None) -> Self:
         """The same as `clamp`."""
         return self.clamp(min_, max_)
 
-    def lerp(self, end: Value, weight: Value) -> Self:
+    def lerp(self, end: TensorLike, weight: TensorLike) -> Self:
         """`self + weight * (end - self)`, exact at both ends."""
         dtype, (start, stop, share) = self._with_floats("lerp", end, weight)
         is_early = share < 0.5
         return (is_early.where(start, stop) + is_early.where(share, share - 1) * (stop - start))._as(dtype)
 
-    def copysign(self, other: Value) -> Self:
+    def copysign(self, other: TensorLike) -> Self:
         """These magnitudes, with the signs of `other`."""
         dtype, (size, sign) = self._with_floats("copysign", other)
         return sign._is_sign_set().where(-size.abs(), size.abs())._flat_in(sign)._as(dtype)
 
-    def logaddexp(self, other: Value) -> Self:
+    def logaddexp(self, other: TensorLike) -> Self:
         """`log(exp(self) + exp(other))`, without overflow."""
         dtype, (first, second) = self._with_floats("logaddexp", other)
         is_less = first < second
@@ -259,7 +259,7 @@ class Maths(Operators):
         gap = ((smaller == larger) & larger.isinf()).where(0, smaller - larger)
         return (larger + gap.exp()._log1p())._as(dtype)
 
-    def isclose(self, other: Value, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> Self:
+    def isclose(self, other: TensorLike, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> Self:
         """Whether each value is within `atol + rtol * abs(other)` of `other`."""
         _, (first, second) = self._with_floats("isclose", other)
         gap = (first - second).abs()

@@ -8,7 +8,7 @@ from typing import Any, Self, overload
 from treadle.ir.index import Affine, Index, Shape, ceil_divide, high, low, product, terms
 from treadle.ir.node import spans_along
 from treadle.ir.ops import Op, Span, Window
-from treadle.lazy.cell import require
+from treadle.lazy.trace import require
 from treadle.support.errors import ArgumentError, OutOfRangeError, ShapeError
 from treadle.tensor.arguments import (
     Sizes,

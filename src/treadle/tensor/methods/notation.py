@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 
 from treadle.ir.dtype import DTypeLike
 from treadle.ir.index import Index, capacity, product
-from treadle.ir.node import Node
 from treadle.ir.ops import Op
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import spread, to_shape
 from treadle.tensor.methods.creation import dtype_or
@@ -24,10 +24,10 @@ ELLIPSIS = "..."
 class _Term(NamedTuple):
     """An operand, with a distinct label for each axis."""
 
-    node: Node
+    node: Value
     labels: list[str]
 
-    def arranged(self, labels: Sequence[str]) -> Node:
+    def arranged(self, labels: Sequence[str]) -> Value:
         """With its axes in the order of `labels`, and one of size 1 for each that it lacks."""
         sizes = dict(zip(self.labels, self.node.shape))
         node = self.node.permute(self.labels.index(label) for label in labels if label in sizes)
@@ -99,7 +99,7 @@ class Notation(Layers):
                 raise ShapeError(f"einsum needs equal sizes for the repeated {repeated[0]!r}, got shape {self.shape}.")
             tensor = tensor.diagonal(0, *pair)
             labels = [*(label for axis, label in enumerate(labels) if axis not in pair), repeated[0]]
-        return _Term(tensor._node, labels)
+        return _Term(tensor._value, labels)
 
     @classmethod
     def einsum(cls, formula: str, *operands: Any, dtype: DTypeLike | None = None) -> Self:
@@ -114,7 +114,7 @@ class Notation(Layers):
         inputs = [_subscripts(formula, text) for text in left.split(",")]
         if len(inputs) != len(tensors):
             raise ArgumentError(f"einsum needs {len(inputs)} tensors for {formula!r}, got {len(tensors)}.")
-        nodes = [tensor._node for tensor in tensors]
+        nodes = [tensor._value for tensor in tensors]
         common_device("einsum", nodes)
         result = dtype_or(result_type(nodes), dtype)
         terms, most_dots = [], 0
@@ -132,7 +132,7 @@ class Notation(Layers):
             raise ArgumentError(f"einsum needs distinct output labels that the inputs have, got {formula!r}.")
         shape = broadcast_shape(f"einsum, over {' '.join(every)},", [term.arranged(every).shape for term in terms])
         total = _contracted(terms, output, dict(zip(every, shape))).arranged(output).cast(result)
-        return cls._of(total.apply(Op.ALIAS))
+        return cls._of(total.alias())
 
     def rearrange(self, formula: str, **sizes: Index) -> Self:
         """A view with axes split, reordered and merged, as in "b (h d) t -> b h t d". `sizes` settle the splits."""

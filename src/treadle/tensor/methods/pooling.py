@@ -8,8 +8,8 @@ from typing import Literal, Self, overload
 
 from treadle.ir.dtype import Number, dtypes, index_dtype
 from treadle.ir.index import Index, capacity, product
-from treadle.ir.node import Node, iota
 from treadle.ir.ops import Op, Reduction, Scattering, Window
+from treadle.lazy.value import Value
 from treadle.passes.autodiff.rules import attains
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import is_sequence, require_rank
@@ -46,8 +46,8 @@ class Pooling(Convolution):
                     raise ArgumentError(f"{name} needs a padding of at most half the kernel size, got {padding}.")
         return windows, margins
 
-    def _padded_by(self, node: Node, margins: Margins, fill: Number) -> Node:
-        return self._of(node).pad([*[None] * (len(node.shape) - len(margins)), *margins], value=fill)._node
+    def _padded_by(self, node: Value, margins: Margins, fill: Number) -> Value:
+        return self._of(node).pad([*[None] * (len(node.shape) - len(margins)), *margins], value=fill)._value
 
     def avg_pool2d(
         self, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None, dilation: PerAxis = 1, padding: PerAxis = 0,
@@ -57,9 +57,9 @@ class Pooling(Convolution):
         name, dtype = "avg_pool2d", float_type(self.dtype)
         windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
         widened = _with_overhang(margins, windows, self.shape) if ceil_mode else margins
-        node, rank = self._node.cast(dtype.arithmetic), self.ndim
+        node, rank = self._value.cast(dtype.arithmetic), self.ndim
 
-        def sums(values: Node, widths: Margins) -> Node:
+        def sums(values: Value, widths: Margins) -> Value:
             taps = windowed(name, self._padded_by(values, widths, 0), windows)
             return taps.reduce(Op.ADD, range(rank, len(taps.shape))).reshape(taps.shape[:rank])
 
@@ -70,7 +70,7 @@ class Pooling(Convolution):
         ones = self.ones(*[1] * windows[0].axis, *node.shape[windows[0].axis :], dtype=node.dtype, device=node.device)
         uncounted = [(wide[0] - own[0], wide[1] - own[1]) for wide, own in zip(widened, counted)]
         return self._of(
-            (total / sums(self._padded_by(ones._node, counted, 1), uncounted).expand(total.shape)).cast(dtype)
+            (total / sums(self._padded_by(ones._value, counted, 1), uncounted).expand(total.shape)).cast(dtype)
         )
 
     @overload
@@ -88,7 +88,7 @@ class Pooling(Convolution):
         ceil_mode: bool = False, return_indices: bool = False,
     ) -> Self | tuple[Self, Self]:  # fmt: skip
         """The maximum of each window; with `return_indices`, also its first position in the flattened pooled axes."""
-        name, node, rank = "max_pool2d", self._node, self.ndim
+        name, node, rank = "max_pool2d", self._value, self.ndim
         windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
         margins = _with_overhang(margins, windows, node.shape) if ceil_mode else margins
         taps = windowed(name, self._padded_by(node, margins, node.dtype.min), windows)
@@ -100,7 +100,7 @@ class Pooling(Convolution):
             return result
         plane = node.shape[windows[0].axis :]
         dtype = index_dtype(capacity(plane))
-        numbers = iota(product(plane), dtype, node.device).reshape((*[1] * windows[0].axis, *plane))
+        numbers = Value.iota(product(plane), dtype, node.device).reshape((*[1] * windows[0].axis, *plane))
         numbers = windowed(name, self._padded_by(numbers, margins, dtype.max), windows).expand(taps.shape)
         first = attains(taps, peaks).where(numbers, dtype.max).reduce(Op.MIN, axes)
         return result, self._of(first.reshape(taps.shape[:rank]))
@@ -110,7 +110,7 @@ class Pooling(Convolution):
         padding: PerAxis = 0, output_size: Sequence[int] | None = None,
     ) -> Self:  # fmt: skip
         """Zeros, with these values at the `indices` that `max_pool2d` returned."""
-        name, node = "max_unpool2d", self._node
+        name, node = "max_unpool2d", self._value
         windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
         numbers, leading = self._require_integers(name, indices), node.shape[: windows[0].axis]
         if numbers.shape != node.shape:
@@ -123,6 +123,6 @@ class Pooling(Convolution):
             plane = [*output_size[-len(windows) :]]
         flat = (*leading, product(node.shape[len(leading) :]))
         positions = checked_positions(numbers.reshape(flat).cast(dtypes.uint64), product(plane), node.device)
-        zeros = self.zeros(*leading, product(plane), dtype=node.dtype, device=node.device)._node
+        zeros = self.zeros(*leading, product(plane), dtype=node.dtype, device=node.device)._value
         filled = zeros.apply(Op.SCATTER, positions, node.reshape(flat), arg=Scattering(None, len(leading)))
         return self._of(filled.reshape((*leading, *plane)))

@@ -10,13 +10,13 @@ import numpy as np
 
 from treadle.ir.dtype import DType, DTypeLike, dtypes
 from treadle.ir.index import Shape, product
-from treadle.ir.node import Node, iota
 from treadle.ir.ops import Op
 from treadle.lazy.cell import active_trace
-from treadle.runtime.program import lock
+from treadle.lazy.transaction import bookkeeping
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import Sizes, to_integer, to_shape
-from treadle.tensor.data import node_from_data
+from treadle.tensor.data import value_from_data
 from treadle.tensor.device import DeviceLike, resolve_device
 from treadle.tensor.methods.creation import Creation, dtype_or
 from treadle.tensor.operands import require_fit
@@ -27,30 +27,33 @@ GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 _SIGNIFICANT_BITS = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
 
 
-def _state_node(seed: int, draws: int, device: str = "CPU") -> Node:
-    return node_from_data(np.array([seed, draws], np.uint64), None, device)
+def _state_value(seed: int, draws: int, device: str = "CPU") -> Value:
+    return value_from_data(np.array([seed, draws], np.uint64), None, device)
 
 
-seed_and_draws = Creation._of(_state_node(secrets.randbits(64), 0))
+seed_and_draws = Creation._of(_state_value(secrets.randbits(64), 0))
 """The seed and the number of draws so far. As a tensor, it is captured and advanced by jit like any other state."""
 
 
 def set_state(seed: int, draws: int) -> None:
     if active_trace.get() is None:
-        seed_and_draws._cell.set(_state_node(seed, draws))
+        seed_and_draws._cell.set(_state_value(seed, draws))
     else:
-        seed_and_draws._write(_state_node(seed, draws))
+        seed_and_draws._write(_state_value(seed, draws))
 
 
-def _take_state(device: str) -> Node:
+def _take_state(device: str) -> Value:
     """The state for one draw. Outside a trace it advances on the host, so that no chain of pending work grows."""
     if active_trace.get() is None:
-        with lock:
-            seed, draws = seed_and_draws.tolist()
-            set_state(seed, draws + 1)
-        return _state_node(seed, draws, device)
-    node = seed_and_draws._node
-    seed_and_draws._write(node.apply(Op.ADD, iota(2, dtypes.int32, node.device).cast(dtypes.uint64)))
+        while True:
+            state = seed_and_draws._value
+            seed, draws = seed_and_draws._of(state).tolist()
+            with bookkeeping:
+                if seed_and_draws._value is state:  # Otherwise another thread has taken this draw.
+                    set_state(seed, draws + 1)
+                    return _state_value(seed, draws, device)
+    node = seed_and_draws._value
+    seed_and_draws._write(node.apply(Op.ADD, Value.iota(2, dtypes.int32, node.device).cast(dtypes.uint64)))
     return node if node.device == device else node.apply(Op.COPY, arg=device)
 
 
@@ -82,7 +85,7 @@ class Random(Creation):
         device = resolve_device(device)
         seed, draws = cls._of(_take_state(device))
         key = ((seed + GOLDEN_GAMMA)._mixed() + draws * GOLDEN_GAMMA)._mixed()
-        positions = cls._of(iota(product(shape), dtypes.int64, device).reshape(shape).cast(dtypes.uint64))
+        positions = cls._of(Value.iota(product(shape), dtypes.int64, device).reshape(shape).cast(dtypes.uint64))
         return (key + positions * GOLDEN_GAMMA)._mixed()
 
     def _as_fraction(self, dtype: DType) -> Self:
@@ -102,8 +105,7 @@ class Random(Creation):
     @staticmethod
     def manual_seed(seed: int = 0) -> None:
         """Restarts the random numbers. A seed gives the same ones on every device, jitted or not."""
-        with lock:
-            set_state(to_integer("manual_seed", seed) % 2**64, 0)
+        set_state(to_integer("manual_seed", seed) % 2**64, 0)
 
     @classmethod
     def rand(
@@ -116,7 +118,7 @@ class Random(Creation):
         """Uniform values from 0 up to but without 1."""
         element = _float_dtype("rand", dtype)
         fractions = cls._random_words(to_shape("rand", shape), device)._as_fraction(element)
-        return cls._created(fractions._node.cast(element), requires_grad)
+        return cls._created(fractions._value.cast(element), requires_grad)
 
     def rand_like(
         self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
@@ -136,7 +138,7 @@ class Random(Creation):
         """Normal values of mean 0 and standard deviation 1."""
         element = _float_dtype("randn", dtype)
         values = cls._standard_normal(to_shape("randn", shape), element.arithmetic, device)
-        return cls._created(values._node.cast(element), requires_grad)
+        return cls._created(values._value.cast(element), requires_grad)
 
     def randn_like(
         self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
@@ -159,7 +161,7 @@ class Random(Creation):
             require_fit("randint", end, exact)
         words = cls._random_words(to_shape("randint", shape), device)
         values = (words % (high - low) if high - low < 2**64 else words) + low
-        return cls._created(values._node.cast(exact).cast(element), requires_grad)
+        return cls._created(values._value.cast(exact).cast(element), requires_grad)
 
     @classmethod
     def normal(
@@ -171,7 +173,7 @@ class Random(Creation):
             raise ArgumentError(f"normal needs a std of 0 or more, got {std}.")
         element = _float_dtype("normal", dtype)
         values = cls._standard_normal(to_shape("normal", shape), element.arithmetic, device) * std + mean
-        return cls._created(values._node.cast(element), requires_grad)
+        return cls._created(values._value.cast(element), requires_grad)
 
     @classmethod
     def uniform(
@@ -184,7 +186,7 @@ class Random(Creation):
         element = _float_dtype("uniform", dtype)
         fractions = cls._random_words(to_shape("uniform", shape), device)._as_fraction(element.arithmetic)
         values = (fractions * (high - low) + low)._as(element)
-        return cls._created((values >= high).where(low, values)._node, requires_grad)  # Rounding may reach `high`.
+        return cls._created((values >= high).where(low, values)._value, requires_grad)  # Rounding may reach `high`.
 
     @classmethod
     def scaled_uniform(cls, *shape: Sizes, **options: Any) -> Self:

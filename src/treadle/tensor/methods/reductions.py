@@ -6,15 +6,15 @@ from typing import Self
 
 from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype, to_dtype
 from treadle.ir.index import Index, Shape, high, product
-from treadle.ir.node import Node, iota
 from treadle.ir.ops import Op, Reduction
-from treadle.lazy.cell import require
+from treadle.lazy.trace import require
+from treadle.lazy.value import Value
 from treadle.support.errors import DTypeError, ShapeError
 from treadle.tensor.arguments import Axes, to_axes, to_axis
 from treadle.tensor.methods.activations import Activations
-from treadle.tensor.methods.arithmetic import Value
+from treadle.tensor.methods.arithmetic import TensorLike
 from treadle.tensor.methods.maths import in_float32
-from treadle.tensor.operands import accumulator_type, float_type, scalar_node
+from treadle.tensor.operands import accumulator_type, float_type, scalar_value
 
 
 class EmptyAxisError(ShapeError, IndexError):
@@ -33,18 +33,18 @@ def _total_type(dtype: DType) -> DType:
 class Reductions(Activations):
     __slots__ = ()
 
-    def _reduced(self, node: Node, combine: Op, axes: tuple[int, ...], keepdim: bool, dtype: DType) -> Self:
+    def _reduced(self, node: Value, combine: Op, axes: tuple[int, ...], keepdim: bool, dtype: DType) -> Self:
         result = node.reduce(combine, axes)
         return self._new((result if keepdim else result.reshape(_without(node.shape, axes))).cast(dtype))
 
     def _total(self, name: str, combine: Op, axis: Axes, keepdim: bool, dtype: DTypeLike | None) -> Self:
-        node = self._node if dtype is None else self._node.cast(to_dtype(dtype))
+        node = self._value if dtype is None else self._value.cast(to_dtype(dtype))
         result = _total_type(node.dtype) if dtype is None else node.dtype
         axes = to_axes(name, axis, len(node.shape))
         return self._reduced(node.cast(accumulator_type(node.dtype)), combine, axes, keepdim, result)
 
     def _extremum(self, name: str, combine: Op, axis: Axes, keepdim: bool) -> Self:
-        node = self._node
+        node = self._value
         shape, axes = node.shape, to_axes(name, axis, len(node.shape))
         for each in axes:
             require(
@@ -61,10 +61,10 @@ class Reductions(Activations):
 
     def _peak(self, axes: tuple[int, ...]) -> Self:
         """The maximum, to subtract before `exp`. It cancels out of the result, so no gradient flows through it."""
-        return self._of(self._node.apply(Op.DETACH).reduce(Op.MAX, axes))
+        return self._of(self._value.detached().reduce(Op.MAX, axes))
 
     def _scaled_by(self, total: Self) -> Self:
-        return self._of(self._node.apply(Op.SCALE, total._node.expand(self.shape)))
+        return self._of(self._value.apply(Op.SCALE, total._value.expand(self.shape)))
 
     def _position_of(self, name: str, combine: Op, axis: int | None, keepdim: bool) -> Self:
         values = self.flatten() if axis is None or not self.shape else self
@@ -74,16 +74,16 @@ class Reductions(Activations):
         if self.dtype.is_float:
             is_best = is_best | values.isnan()
         dtype = index_dtype(high(shape[along]))
-        positions = iota(shape[along], dtype, device).reshape((shape[along], *[1] * (len(shape) - along - 1)))
-        beyond = scalar_node(high(shape[along]), shape, dtype, device)
-        first = is_best._node.apply(Op.WHERE, positions.expand(shape), beyond).reduce(Op.MIN, [along])
+        positions = Value.iota(shape[along], dtype, device).reshape((shape[along], *[1] * (len(shape) - along - 1)))
+        beyond = scalar_value(high(shape[along]), shape, dtype, device)
+        first = is_best._value.apply(Op.WHERE, positions.expand(shape), beyond).reduce(Op.MIN, [along])
         if values is not self:
             return self._of(first.reshape([1] * self.ndim if keepdim else []))
         return self._of(first if keepdim else first.reshape(_without(shape, (along,))))
 
     def _running(self, name: str, combine: Op, axis: int) -> Self:
         dtype, along = self.dtype, to_axis(name, axis, self.ndim)
-        node = self._node.cast(accumulator_type(dtype))
+        node = self._value.cast(accumulator_type(dtype))
         if node.shape:
             node = node.apply(Op.PREFIX, arg=Reduction(combine, (along,)))
         return self._new(node.cast(_total_type(dtype)))
@@ -114,14 +114,14 @@ class Reductions(Activations):
     def any(self, axis: Axes = None, keepdim: bool = False) -> Self:
         """Whether some value is not zero."""
         axes = to_axes("any", axis, self.ndim)
-        return self._reduced(self._node.cast(dtypes.bool), Op.MAX, axes, keepdim, dtypes.bool)
+        return self._reduced(self._value.cast(dtypes.bool), Op.MAX, axes, keepdim, dtypes.bool)
 
     def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
         """Whether no value is zero."""
         axes = to_axes("all", axis, self.ndim)
-        return self._reduced(self._node.cast(dtypes.bool), Op.MIN, axes, keepdim, dtypes.bool)
+        return self._reduced(self._value.cast(dtypes.bool), Op.MIN, axes, keepdim, dtypes.bool)
 
-    def allclose(self, other: Value, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> Self:
+    def allclose(self, other: TensorLike, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> Self:
         """Whether `isclose` holds for every element."""
         return self.isclose(other, rtol, atol, equal_nan).all()
 
@@ -147,7 +147,7 @@ class Reductions(Activations):
         count = self._count(axes)
         if isinstance(count, int):
             return squares / max(count - correction, 0)
-        return squares / (self._of(scalar_node(count, (), self.dtype, self._device)) - correction).relu()
+        return squares / (self._of(scalar_value(count, (), self.dtype, self._device)) - correction).relu()
 
     @in_float32
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
@@ -190,7 +190,7 @@ class Reductions(Activations):
         peak = self._peak(axes)
         peak = peak.isinf().where(0, peak)
         result = (self - peak).exp().sum(axes, keepdim=True).log() + peak
-        return result if keepdim else self._of(result._node.reshape(_without(self.shape, axes)))
+        return result if keepdim else self._of(result._value.reshape(_without(self.shape, axes)))
 
     def cumsum(self, axis: int = 0) -> Self:
         """The running sum along `axis`, with the same types as `sum`."""

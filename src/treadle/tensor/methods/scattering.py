@@ -6,12 +6,13 @@ from typing import Self
 
 from treadle.ir.dtype import Number, dtypes, index_dtype, kind_rank
 from treadle.ir.index import Index, high, product
-from treadle.ir.node import Node, constant, iota, with_size
+from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Scattering, Span, identity_of
-from treadle.lazy.cell import require
+from treadle.lazy.trace import require
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import to_axis, to_shape
-from treadle.tensor.methods.arithmetic import Value
+from treadle.tensor.methods.arithmetic import TensorLike
 from treadle.tensor.methods.layers import Layers
 from treadle.tensor.operands import accumulator_type, aligned, common_device, conformed, require_fit, resized
 from treadle.tensor.subscripts import checked_positions
@@ -19,7 +20,7 @@ from treadle.tensor.subscripts import checked_positions
 _COMBINES = {"sum": Op.ADD, "prod": Op.MUL, "mean": Op.ADD, "amax": Op.MAX, "amin": Op.MIN}
 
 
-def _scattered(base: Node, axis: int, positions: Node, values: Node, combine: Op | None) -> Node:
+def _scattered(base: Value, axis: int, positions: Value, values: Value, combine: Op | None) -> Value:
     """Along the other axes, the positions may cover only the start of the base."""
     part = resized(base, with_size(positions.shape, axis, base.shape[axis]))
     result = part.apply(Op.SCATTER, positions, values, arg=Scattering(combine, axis))
@@ -29,16 +30,18 @@ def _scattered(base: Node, axis: int, positions: Node, values: Node, combine: Op
 class Scatters(Layers):
     __slots__ = ()
 
-    def _scatter_operands(self, name: str, dim: int, index: Value, src: Value) -> tuple[Node, int, Node, Node]:
+    def _scatter_operands(
+        self, name: str, dim: int, index: TensorLike, src: TensorLike
+    ) -> tuple[Value, int, Value, Value]:
         """The base, the axis, the positions and a value for each, all with at least one axis."""
-        node, indices, source = self._node, self._require_integers(name, index), self._operand(name, src)
+        node, indices, source = self._value, self._require_integers(name, index), self._operand(name, src)
         common_device(name, (node, indices))
         axis, own, wanted = to_axis(name, dim, len(node.shape)), node.shape or (1,), indices.shape or (1,)
         if 0 in wanted:
             wanted = with_size(own, axis, 0)
-            indices = constant(0, wanted, indices.dtype, node.device)
-            source = self._of(source).flatten()[:0].reshape(wanted)._node if isinstance(source, Node) else source
-        given = (source.shape or (1,)) if isinstance(source, Node) else wanted
+            indices = Value.constant(0, wanted, indices.dtype, node.device)
+            source = self._of(source).flatten()[:0].reshape(wanted)._value if isinstance(source, Value) else source
+        given = (source.shape or (1,)) if isinstance(source, Value) else wanted
         error = ShapeError(
             f"{name} needs an index of the same rank as the tensor and src, no larger than src, and no larger than the "
             f"tensor except along axis {axis}, got index {indices.shape}, tensor {node.shape} and src {given}."
@@ -47,14 +50,16 @@ class Scatters(Layers):
             raise error
         for size, used in zip((*with_size(own, axis, wanted[axis]), *given), wanted * 2):
             require(size - used, lambda _: error)
-        if isinstance(source, Node):
+        if isinstance(source, Value):
             if kind_rank(source.dtype) > kind_rank(node.dtype):
                 raise DTypeError(f"{name} cannot write {source.dtype} values to a {node.dtype} tensor. Cast first.")
             source = resized(source.reshape(given), wanted)
         positions = checked_positions(indices.reshape(wanted), own[axis], node.device)
         return node.reshape(own), axis, positions, conformed(name, source, positions.filled(0, node.dtype))
 
-    def _scatter_reduce(self, name: str, dim: int, index: Value, src: Value, reduce: str, include_self: bool) -> Self:
+    def _scatter_reduce(
+        self, name: str, dim: int, index: TensorLike, src: TensorLike, reduce: str, include_self: bool
+    ) -> Self:
         base, axis, positions, values = self._scatter_operands(name, dim, index, src)
         combine, wide = _COMBINES[reduce], accumulator_type(self.dtype)
         base, values = base.cast(wide), values.cast(wide)
@@ -65,9 +70,9 @@ class Scatters(Layers):
             dtype = index_dtype(high(positions.shape[axis]) + 1)
             counts = _scattered(base.filled(include_self, dtype), axis, positions, values.filled(1, dtype), Op.ADD)
             result = result.div(self._of(counts).maximum(1)._as(wide), None if wide.is_float else "floor")
-        return self._of(result._node.cast(self.dtype).reshape(self.shape))
+        return self._of(result._value.cast(self.dtype).reshape(self.shape))
 
-    def scatter(self, dim: int, index: Value, src: Value, reduce: str | None = None) -> Self:
+    def scatter(self, dim: int, index: TensorLike, src: TensorLike, reduce: str | None = None) -> Self:
         """A copy with each element of `src` put where `gather(dim, index)` would read it from.
 
         The last of equal positions wins, unless `reduce` is "add" or "multiply". `src` may be a number.
@@ -78,7 +83,9 @@ class Scatters(Layers):
             raise ArgumentError(f"scatter needs reduce to be None, 'add' or 'multiply', got {reduce!r}.")
         return self._scatter_reduce("scatter", dim, index, src, "sum" if reduce == "add" else "prod", True)
 
-    def scatter_reduce(self, dim: int, index: Value, src: Value, reduce: str, include_self: bool = True) -> Self:
+    def scatter_reduce(
+        self, dim: int, index: TensorLike, src: TensorLike, reduce: str, include_self: bool = True
+    ) -> Self:
         """`scatter`, where all that meets at a position is combined by "sum", "prod", "mean", "amax" or "amin".
 
         Without `include_self`, this tensor's own value counts only where nothing arrives.
@@ -94,22 +101,25 @@ class Scatters(Layers):
         (count,) = to_shape(name, ([mask.sum(dtype=dtype).item() if size is None else size],))
         # One extra slot takes all the elements that are not wanted.
         slots = mask.where((mask._as(dtype).cumsum() - 1).long().minimum(count), count)
-        lacking, places = constant(-1, (count + 1,), dtype, self._device), iota(mask.numel(), dtype, self._device)
-        return self._of(_scattered(lacking, 0, slots._node, places, None).slice(0, Span(0, count)))
+        lacking, places = (
+            Value.constant(-1, (count + 1,), dtype, self._device),
+            Value.iota(mask.numel(), dtype, self._device),
+        )
+        return self._of(_scattered(lacking, 0, slots._value, places, None).slice(0, Span(0, count)))
 
-    def masked_select(self, mask: Value, size: Index | None = None, fill_value: Number = 0) -> Self:
+    def masked_select(self, mask: TensorLike, size: Index | None = None, fill_value: Number = 0) -> Self:
         """A vector of the elements where `mask` is true.
 
         Its length is read from the mask. To use it under jit, give `size`: it is cut, or padded with `fill_value`.
         """
         name, condition = "masked_select", self._operand("masked_select", mask)
-        if not isinstance(condition, Node) or condition.dtype is not dtypes.bool:
+        if not isinstance(condition, Value) or condition.dtype is not dtypes.bool:
             raise DTypeError(f"{name} needs a mask of bools, got {mask!r:.60}.")
-        (node,) = aligned(name, [self._node], self.dtype, beside=[condition])
+        (node,) = aligned(name, [self._value], self.dtype, beside=[condition])
         places = self._of(conformed(name, condition, node.filled(False, dtypes.bool)))._true_places(name, size)
         require_fit(name, fill_value, self.dtype)
         padded = self._of(node.reshape([product(node.shape)])).pad((1, 0), value=fill_value)
-        return self._of(padded._node.apply(Op.GATHER, (places + 1).long()._node, arg=0))
+        return self._of(padded._value.apply(Op.GATHER, (places + 1).long()._value, arg=0))
 
     def nonzero(self, size: Index | None = None, fill_value: int = 0) -> Self:
         """A row of coordinates for each element that is not zero. `size` and `fill_value` are as in `masked_select`."""

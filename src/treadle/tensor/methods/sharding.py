@@ -10,7 +10,7 @@ from treadle.ir.index import Affine
 from treadle.ir.ops import Op
 from treadle.ir.sharding import Split, is_distributed, is_group, members, moved
 from treadle.lazy.cell import active_trace
-from treadle.lazy.evaluation import compute, results_of
+from treadle.lazy.evaluation import buffers_of, compute
 from treadle.runtime.distributed.sharded import Shards, placement_of
 from treadle.support.errors import DeviceError, ShapeError
 from treadle.tensor.arguments import to_axis, to_integer
@@ -48,11 +48,11 @@ class Sharding(TensorBase):
         if axis is None and sizes is not None:
             raise ShapeError("shard needs an axis to go with sizes.")
         split = None if axis is None else self._split_among(len(members(group)), axis, sizes)
-        tensor = self._of(node := moved(self._node, group).apply(Op.SHARD, arg=split))
+        tensor = self._of(node := moved(self._value, group).apply(Op.SHARD, arg=split))
         if is_distributed(group) and not is_group(self._device) and active_trace.get() is None:
             # The rank can then let go of the whole. The serial tells this tensor from others of its shape.
             compute([node])
-            shards = results_of([node])[0].memory
+            shards = buffers_of([node])[0].memory
             assert isinstance(shards, Shards)
             shards.lineage = next(_serials)
         return tensor
@@ -70,6 +70,6 @@ class Sharding(TensorBase):
     @property
     def placement(self) -> Placement:
         """How this tensor lies on its devices: `.axis`, or None if each has all of it, and `.sizes`. It computes it."""
-        compute([node := self._node])
-        split = placement_of(results_of([node])[0].memory)
+        compute([node := self._value])
+        split = placement_of(buffers_of([node])[0].memory)
         return Placement(split.axis, split.sizes) if split else Placement(None, ())

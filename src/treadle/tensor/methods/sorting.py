@@ -7,16 +7,17 @@ from typing import Self
 
 from treadle.ir.dtype import DTypeLike, dtypes, index_dtype, to_dtype
 from treadle.ir.index import Index, high
-from treadle.ir.node import iota, with_size
+from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Reduction, Span
-from treadle.lazy.cell import require
+from treadle.lazy.trace import require
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import to_axis, to_index, to_integer, to_shape
-from treadle.tensor.data import node_from_data
+from treadle.tensor.data import value_from_data
 from treadle.tensor.device import DeviceLike
 from treadle.tensor.methods.layers import Layers
 from treadle.tensor.methods.maths import in_float32
-from treadle.tensor.operands import accumulator_type, require_fit, scalar_node
+from treadle.tensor.operands import accumulator_type, require_fit, scalar_value
 from treadle.tensor.subscripts import checked_positions
 
 PROBES = 4
@@ -29,17 +30,17 @@ class Stepping(Layers):
     __slots__ = ()
 
     def _as_data(self, number: int) -> Self:
-        return self._of(node_from_data(number, self.dtype, self._device))
+        return self._of(value_from_data(number, self.dtype, self._device))
 
     def _places(self, axis: int) -> Self:
         """0, 1, 2, ... along `axis`, with room for four times as much."""
         size = self.shape[axis]
-        places = iota(size, index_dtype(4 * high(size)), self._device)
+        places = Value.iota(size, index_dtype(4 * high(size)), self._device)
         return self._of(places.reshape(with_size((1,) * self.ndim, axis, size)))
 
     def _at(self, axis: int, positions: Self) -> Self:
         """`gather`, for positions that are known to be in range."""
-        return self._of(self._node.apply(Op.GATHER, positions._node.cast(dtypes.int64), arg=axis))
+        return self._of(self._value.apply(Op.GATHER, positions._value.cast(dtypes.int64), arg=axis))
 
 
 class Sorting(Stepping):
@@ -119,10 +120,10 @@ class Sorting(Stepping):
             return self.sort()
         if count == 1:
             return self._with_values(axis, self._keys(largest).argmin(axis, keepdim=True))
-        return self._with_values(axis, self._of(self._order(axis, largest)._node.slice(axis, Span(0, count))))
+        return self._with_values(axis, self._of(self._order(axis, largest)._value.slice(axis, Span(0, count))))
 
     def _prefix(self, combine: Op, axis: int) -> Self:
-        return self._of(self._node.apply(Op.PREFIX, arg=Reduction(combine, (axis,))))
+        return self._of(self._value.apply(Op.PREFIX, arg=Reduction(combine, (axis,))))
 
     def _running_extreme(self, name: str, combine: Op, dim: int) -> tuple[Self, Self]:
         axis = to_axis(name, dim, self.ndim)
@@ -172,7 +173,7 @@ class Sorting(Stepping):
         """The integers from 0 up to but without `n`, in random order."""
         shape, element = to_shape("randperm", ([n],)), to_dtype(dtype)
         require_fit("randperm", max(high(shape[0]) - 1, 0), element)
-        return cls._created(cls._random_words(shape, device).argsort()._node.cast(element), requires_grad)
+        return cls._created(cls._random_words(shape, device).argsort()._value.cast(element), requires_grad)
 
     def _drawn_with_replacement(self, count: int) -> Self:
         """By binary search for uniform shares of the running total."""
@@ -209,6 +210,6 @@ class Sorting(Stepping):
             waits = (weights > 0).where(-(1 - weights.rand_like()).log() / weights, math.inf)
             drawn = waits.topk(count, largest=False)[1]
         is_valid = ((weights >= 0) & weights.isfinite()).all(-1, keepdim=True) & (weights > 0).any(-1, keepdim=True)
-        beyond = self._of(scalar_node(size, (), drawn.dtype, self._device))
-        checked = checked_positions(is_valid.where(drawn, beyond)._node, size, self._device)
+        beyond = self._of(scalar_value(size, (), drawn.dtype, self._device))
+        checked = checked_positions(is_valid.where(drawn, beyond)._value, size, self._device)
         return self._of(checked.cast(index_dtype(high(size))))

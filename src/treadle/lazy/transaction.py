@@ -1,0 +1,218 @@
+"""A transaction makes some writes all together, or none of them. Plain code, `jit` and `atomic` all write through one.
+
+Threads meet here alone. A transaction marks the values that it is computing and the buffers that it overwrites, and
+only a thread that needs one of those waits for it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
+
+from treadle.lazy.ownership import Hold, Ownership, values_in
+from treadle.lazy.value import Value, unshared
+from treadle.runtime.executable import Executable
+from treadle.runtime.watch import uninterrupted
+from treadle.support.errors import WriteError
+from treadle.support.forks import fork_delay, hold_across_forks
+from treadle.support.memory import Buffer, Memory
+
+Result = TypeVar("Result")
+
+bookkeeping = threading.RLock()
+"""Held to change cells, so that a call sees its operands at one moment. Nothing compiles or runs under it."""
+hold_across_forks(bookkeeping)
+
+active_transaction: ContextVar[Transaction | None] = ContextVar("transaction", default=None)
+
+
+class Transaction:
+    def __init__(self) -> None:
+        self._outer = active_transaction.get()
+        self.group: object = self._outer.group if self._outer else object()
+        """Pending writes of one group are taken back together if one of them cannot be computed."""
+        self._lock, self._thread = threading.Lock(), threading.get_ident()
+        self._restores: list[Callable[[], None]] = []
+        self._outputs: Sequence[Value] = ()
+        self._written: Mapping[Any, Value] = {}
+        self._views: Collection[Value] = ()
+        self._claimed: list[Buffer] = []
+        self._heirs: dict[Buffer, Value] = {}
+        self._superseded: list[tuple[Value, Value]] = []
+        self._run: tuple[Executable, Sequence[Buffer]] | None = None
+        self._results: list[Memory] = []
+        self.buffers: list[Buffer] = []
+        """Those of the executable's outputs, once the transaction has been committed."""
+
+    def perform(self, work: Callable[[Transaction], Result]) -> Result:
+        """Calls `work`, which marks values and runs an executable. Commits if that run came to its end."""
+        with fork_delay.lock, self._lock:
+            try:
+                return work(self)
+            finally:
+                self._end()
+
+    def wait(self) -> None:
+        """Returns once this has ended. An interrupt may have stopped its own thread from ending it."""
+        if self._thread == threading.get_ident() and self._lock.locked():
+            raise WriteError("a signal handler cannot read a tensor that its own thread is still computing.")
+        with fork_delay.lock, self._lock:
+            self._end()
+
+    # Writing to cells.
+
+    def record(self, write: Callable[[], object]) -> None:
+        """Calls `write`, whose writes to cells become part of this transaction."""
+        context = copy_context()  # No interrupt can leave the variable set in a copy.
+        context.run(active_transaction.set, self)
+        context.run(write)
+
+    def note(self, old: Value | None, restore: Callable[[], None]) -> None:
+        """`restore` takes back a write that replaced `old`."""
+        if old is not None:
+            old.readers.note(self)
+        self._restores.append(restore)
+        if self._outer is not None:
+            self._outer.note(old, restore)
+
+    def roll_back(self) -> None:
+        with bookkeeping:
+            for restore in reversed(self._restores):
+                restore()
+
+    # Computing.
+
+    def mark(self, outputs: Sequence[Value], written: Mapping[Any, Value], views: Collection[Value] = ()) -> None:
+        """The first outputs of the run will fill the pending `outputs`, some of which are the values of the cells
+        `written`. Only `views` may be left in memory that another library shares."""
+        self._outputs, self._written, self._views = outputs, written, views
+        for value in outputs:
+            value.transaction = self
+
+    def run(self, executable: Executable, inputs: Sequence[Buffer], sizes: Sequence[int], held: Hold) -> None:
+        """Runs `executable`, on a copy of each input that it overwrites and that someone else may need."""
+        memories = _memories(executable, inputs)
+        if executable.overwritten:
+            self._claim([inputs[number] for number in executable.overwritten], held)
+        for number in executable.overwritten:
+            if inputs[number] not in self._heirs:
+                memories[number] = memories[number].copy()
+        self._run = executable, inputs
+        with uninterrupted() if executable.overwritten and not executable.is_indivisible else nullcontext():
+            executable.run(memories, sizes, self._results)
+
+    def _is_own(self, reader: object, value: Value) -> bool:
+        """A cell that this transaction writes has no more use for its earlier values."""
+        new = self._written.get(reader)
+        return reader is self or (new is not None and new is not value and new.type == value.type)
+
+    def _claim(self, buffers: Sequence[Buffer], held: Hold) -> None:
+        """A buffer is marked before its readers are looked at, so a thread that comes later sees the mark."""
+        self._claimed = [buffer for buffer in buffers if not buffer.sharer]
+        for buffer in self._claimed:
+            buffer.writer = self
+        finishing = {value for value in self._outputs if not value.leads_to_leaf}
+        ownership = Ownership(self._claimed, finishing, self._is_own, held)
+        successors = {
+            value: {self._written[reader] for reader in readers if reader in self._written}
+            for value, readers in ownership.unneeded.items()
+        }
+        for buffer in self._claimed:
+            heirs = {heir for value in values_in(buffer) for heir in successors.get(value, ())}
+            if ownership.is_sole(buffer) and len(heirs) == 1:
+                self._heirs[buffer] = heirs.pop()
+            else:
+                buffer.writer = None
+        if self._heirs:
+            self._superseded = [(value, new) for value, own in successors.items() for new in own if not value.buffer]
+
+    def _end(self) -> None:
+        """Each step may be repeated, and the marks go last. So whoever meets a mark can finish an interrupted end."""
+        if self._results:
+            self._commit()
+        else:
+            self.roll_back()
+        for buffer in self._claimed:
+            if buffer.writer is self:
+                buffer.writer = None
+        for value in self._outputs:
+            if value.transaction is self:
+                if value.buffer is None:
+                    value.redo = None
+                value.transaction = None
+        self._results, self._restores = [], []
+
+    def _commit(self) -> None:
+        """Another thread may have read a cell just before it was written, and not yet have noted that it did. It must
+        find the new value and not overwritten memory. So an overwritten buffer passes to the value that replaces it,
+        and the cell's pending versions in between become that value too."""
+        assert self._run is not None
+        self._restores = []
+        if not self.buffers:
+            places = {value: place for place, value in enumerate(self._outputs)}
+            heirs = {places[value]: buffer for buffer, value in self._heirs.items()}
+            self.buffers = _result_buffers(*self._run, self._results, heirs)
+        for value, buffer in zip(self._outputs, self.buffers):
+            value.fill(buffer if value in self._views else unshared(buffer))
+        for value, new in self._superseded:
+            assert new.buffer is not None
+            value.fill(new.buffer)
+
+
+def rival_of(values: Iterable[Value]) -> Transaction | None:
+    """A transaction that is computing one of `values`, or overwriting its buffer."""
+    for value in values:
+        if rival := value.transaction or ((buffer := value.buffer) and buffer.writer):
+            return rival
+    return None
+
+
+def execute(executable: Executable, inputs: Sequence[Buffer], sizes: Sequence[int]) -> list[Buffer]:
+    """The outputs of an executable that overwrites nothing, and so needs no transaction."""
+    results: list[Memory] = []
+    executable.run(_memories(executable, inputs), sizes, results)
+    return _result_buffers(executable, inputs, results, {})
+
+
+def _memories(executable: Executable, inputs: Sequence[Buffer]) -> list[Memory]:
+    """Data starts on the host, whatever its tensor's device, and moves when an executable first needs it."""
+    for buffer, home in zip(inputs, executable.homes):
+        if not home.holds(memory := buffer.memory):
+            buffer.memory = home.adopt(memory)
+    return [buffer.memory for buffer in inputs]
+
+
+def _result_buffers(
+    executable: Executable, inputs: Sequence[Buffer], results: Sequence[Memory], heirs: Mapping[int, Buffer]
+) -> list[Buffer]:
+    """A buffer for each result of a run, such that no two have the same memory. `heirs` are given for some."""
+    owners = {results[output]: inputs[number] for output, number in executable.unchanged}
+    for output, buffer in heirs.items():
+        memory = results[output]
+        buffer.memory = memory if owners.setdefault(memory, buffer) is buffer else memory.copy()
+        buffer.version += 1
+    for memory in results:
+        if memory not in owners:
+            owners[memory] = Buffer(memory)
+    return [heirs.get(output) or owners[memory] for output, memory in enumerate(results)]
+
+
+@contextmanager
+def atomic() -> Iterator[None]:
+    """A context or decorator whose writes to tensors are kept or taken back all together.
+
+    They are taken back if the block raises, Ctrl-C included, or if one that is still pending when it ends cannot be
+    computed. Other threads may see the writes as they are made.
+    """
+    transaction, outer = Transaction(), active_transaction.get()
+    try:
+        active_transaction.set(transaction)
+        yield
+    except BaseException:
+        transaction.roll_back()
+        raise
+    finally:
+        active_transaction.set(outer)

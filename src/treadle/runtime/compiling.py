@@ -1,0 +1,129 @@
+"""From a graph to an executable, on whichever back ends it names. Each is made once, and long ones are kept on disk."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from treadle.analysis.rematerialisation import Policy
+from treadle.backends.llvm.cache import find_object, store_object
+from treadle.backends.reference.evaluator import evaluate_graph
+from treadle.ir.graph import Graph
+from treadle.ir.index import capacity, upper_shape
+from treadle.ir.node import verify_graph
+from treadle.ir.ops import Kind, Op
+from treadle.planner.plan import Plan, innermost, verify_plan
+from treadle.planner.planning import make_plan
+from treadle.runtime.devices import target_of
+from treadle.runtime.distributed.ranks import on_arrays, with_opts_of_rank_0
+from treadle.runtime.distributed.sharded import ShardedExecutable, is_sharded
+from treadle.runtime.executable import Donations, Executable
+from treadle.runtime.kernels import Request, describe, find_binary, loaded_kernels, name_of
+from treadle.runtime.loaded import LoadedProgram
+from treadle.runtime.program import from_json, is_launched, launches, link, to_json
+from treadle.support.caching import made_once
+from treadle.support.collector import collector_paused
+from treadle.support.counters import counters
+from treadle.support.memory import Memory
+from treadle.support.recorder import recorder
+from treadle.support.settings import Settings
+from treadle.targets.target import tightest
+
+CACHED_EXECUTABLES = 512
+FEWEST_SAVED_STEPS = 200
+"""A shorter graph is planned in about ten milliseconds, and a program without jit makes many of them."""
+
+
+class ReferenceExecutable(Executable):
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        self._across = functools.partial(on_arrays, settings.TIMEOUT)
+        self._outputs, self._variables = graph.rebuild(), graph.variables
+        self._transfers = sum(step[0] is Op.COPY for step in graph.steps)
+
+    def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
+        arrays = evaluate_graph(
+            self._outputs,
+            lambda node: inputs[node.arg].array(node.dtype.numpy, upper_shape(node.shape)),
+            dict(zip(self._variables, sizes)),
+            self._across,
+        )
+        memories = [Memory(capacity(node.shape) * node.dtype.itemsize) for node in self._outputs]
+        for node, array, memory in zip(self._outputs, arrays, memories):
+            in_use: Any = (*map(slice, array.shape), ...)
+            memory.array(node.dtype.numpy, upper_shape(node.shape))[in_use] = array
+        counters.transfers += self._transfers
+        results += memories
+
+
+def runs_on_reference(graph: Graph) -> bool:
+    """Any memory can be read from the host, so a graph that touches REF at all is simply evaluated there."""
+    return any(device.startswith("REF") for device in graph.devices)
+
+
+def plan_for(graph: Graph, donations: Donations, settings: Settings) -> Plan:
+    targets = [target_of(device, settings) for device in sorted(graph.devices or {"CPU"})]
+    policy = Policy(tightest(targets), settings.PCONTIG, settings.ALLREDUCE)
+    with recorder.telling(settings.VIZ or recorder.story):
+        plan = make_plan(graph.rebuild(), donations, policy)
+    if settings.VERIFY:
+        verify_plan(plan)
+    return plan
+
+
+@made_once(CACHED_EXECUTABLES)
+def compile_graph(graph: Graph, donations: Donations, settings: Settings) -> Executable:
+    with recorder.compiling(settings.VIZ), collector_paused():
+        if settings.VERIFY:
+            verify_graph(graph.rebuild())
+        if is_sharded(graph):
+            return ShardedExecutable(graph, donations, settings, compile_graph.make)
+        if runs_on_reference(graph):
+            return ReferenceExecutable(graph, settings)
+        key = _saved_key(graph, donations, settings)
+        if key and (saved := _saved(key, graph, settings)):
+            return saved
+        built = _built(plan_for(graph, donations, settings), graph, settings)
+        if key:
+            with suppress(TypeError):
+                store_object(key, to_json(built.program).encode())
+        return built
+
+
+def _built(plan: Plan, graph: Graph, settings: Settings) -> LoadedProgram:
+    if settings.BEAM and any(call.crosses_ranks for call in innermost(plan.calls)):
+        plan, settings = with_opts_of_rank_0(plan, settings), settings._replace(BEAM=0)
+    calls = innermost(plan.calls)
+    requests = {id(call): Request.of(call, settings) for call in calls if is_launched(call)}
+    if settings.DEBUG >= 1:
+        print(f"treadle: {len(calls)} calls, {plan.scratch_bytes:,} bytes of temporaries", file=sys.stderr)
+    if settings.DEBUG >= 3:
+        for request in dict.fromkeys(requests.values()):
+            describe(request, settings.DEBUG)
+    code = loaded_kernels([(call.device, requests[id(call)]) for call in calls if id(call) in requests], settings)
+    program = link(plan, graph, lambda call: name_of(requests[id(call)]))
+    return LoadedProgram(program, code, graph.variables, settings, plan)
+
+
+def _saved_key(graph: Graph, donations: Donations, settings: Settings) -> str | None:
+    """All that decides the program, as text; or None if it is not to be saved.
+
+    A program holds no kernels, so one that is to be shown, verified or searched is planned again. The text of a loop or
+    a custom kernel does not say all of it.
+    """
+    if len(graph.steps) < FEWEST_SAVED_STEPS or settings.DEBUG or settings.VIZ or settings.VERIFY or settings.BEAM:
+        return None
+    if any(step[0].kind is Kind.CALL or step[-1] != "CPU" for step in graph.steps):
+        return None
+    return f"program {graph.steps, graph.outputs, graph.variables, donations, settings, target_of('CPU', settings)}"
+
+
+def _saved(key: str, graph: Graph, settings: Settings) -> LoadedProgram | None:
+    """The program that an earlier process saved, if the cache still has all of its code."""
+    if (entry := find_object(key)) is None:
+        return None
+    program = from_json(entry)
+    code = {(each.device, each.kernel): find_binary(each.kernel) for each in launches(program.steps)}
+    return LoadedProgram(program, code, graph.variables, settings) if all(code.values()) else None

@@ -1,0 +1,32 @@
+"""What a graph compiles to. It knows nothing of tensors, and any number of threads may run it at once."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from treadle.backends.interface import Backend
+from treadle.support.memory import Memory
+
+Donations: TypeAlias = tuple[tuple[int, int], ...]
+"""Pairs (output, input): the output is the input's new value, so the input's memory may be overwritten."""
+
+
+class Executable(ABC):
+    overwritten: tuple[int, ...] = ()
+    """The inputs whose memory a run overwrites. A run that fails has overwritten none, but a signal may come later."""
+    unchanged: tuple[tuple[int, int], ...] = ()
+    """Pairs (output, input) that are the same value in the same memory."""
+    homes: tuple[Backend, ...] = ()
+    """Where each input must lie. Empty if they may all stay where they are."""
+    is_indivisible = False
+    """No Python runs from the first write to an input until the last, so no signal's handler can come between."""
+
+    @abstractmethod
+    def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
+        """Adds the memory of each output to `results`. It may be that of an input, or of another output.
+
+        Python sees a signal only once native code has returned, and by then the old values are overwritten. So the
+        results are not returned: a run that came to its end gives them even if it then raises.
+        """

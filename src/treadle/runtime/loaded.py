@@ -1,0 +1,255 @@
+"""A program with its kernels loaded. The native runner walks it, and stops for the steps that Python must start."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.backends.interface import Dispatch
+from treadle.backends.llvm.pool import Frame, HostCall, Instruction, NativeCall, NativeLoop, Runner
+from treadle.backends.llvm.stopwatch import Stopwatch
+from treadle.ir.index import Symbol, evaluate, symbols
+from treadle.planner.emit import FAULT_WORDS
+from treadle.planner.plan import Plan
+from treadle.runtime.devices import HOST, backend_for, backend_of
+from treadle.runtime.distributed.world import joined
+from treadle.runtime.executable import Executable
+from treadle.runtime.kernels import Binary
+from treadle.runtime.program import FAULT, Exchange, Launch, Location, Program, Repeat, Step, Transfer, launches
+from treadle.runtime.timing import Timing, is_timed
+from treadle.runtime.watch import raise_held_interrupt, watcher
+from treadle.support.counters import counters
+from treadle.support.errors import OutOfRangeError, index_out_of_range
+from treadle.support.memory import Memory
+from treadle.support.settings import Settings
+
+Action = Callable[[list[Memory], Frame], object]
+"""What Python does for a step, given the run's blocks and slots."""
+
+BRIEF_ITERATIONS = 1 << 14
+"""Kernels this short end within microseconds. Taking the GIL back from a busy thread would take five milliseconds."""
+
+_FRAME, _FAULT_RECORD, _CONDITION = 0, 1, 1 + FAULT_WORDS
+_FIXED_SLOTS = [0] * (FAULT_WORDS + 1)
+_FIRST_VARIABLE = 1 + len(_FIXED_SLOTS)
+
+
+class LoadedProgram(Executable):
+    """The slots of a run are the address of the slots themselves, the fault record, the last condition that was read
+    from a device, the variables, each loop's counter and bound, the log of a timed run, and the address of each block
+    that the CPU uses."""
+
+    def __init__(
+        self, program: Program, code: Mapping[tuple[str, str], Any], variables: Sequence[Symbol], settings: Settings,
+        plan: Plan | None = None,
+    ) -> None:  # fmt: skip
+        """`code` is what was loaded for each device and name of a kernel. A timed run needs the `plan`."""
+        self.program, self.overwritten, self.unchanged = program, program.overwritten, program.unchanged
+        self._code, self._variables, self._settings = code, variables, settings
+        homes = tuple(map(backend_for, program.input_devices))
+        self.homes = homes if any(home is not HOST for home in homes) else ()
+        self._allocations = [(backend_for(device).allocate, nbytes) for device, nbytes in program.blocks]
+        self._counters = self._counters_of(program.steps)
+        self._log_slot = _FIRST_VARIABLE + len(variables) + len(self._counters)
+        self._addressed: dict[int, int] = {}
+        """The slot of each block that has one."""
+        self._checks: dict[NativeCall | HostCall, Launch] = {}
+        self._stopwatch = Stopwatch() if is_timed(settings) else None
+        self._plan = plan if self._stopwatch else None
+        instructions = self._instructions(program.steps)
+        self._watched = next((each for each in reversed(instructions) if isinstance(each, NativeLoop)), None)
+
+        binaries = [code[each.device, each.kernel] for each in launches(program.steps) if _is_native(each)]
+        scratch_bytes = max((binary.scratch_bytes for binary in binaries), default=0)
+        is_brief = not self._counters and sum(binary.iterations for binary in binaries) <= BRIEF_ITERATIONS
+        slots = self._log_slot + bool(self._stopwatch) + len(self._addressed)
+        self._runner = Runner(instructions, scratch_bytes, settings.THREADS, slots, is_brief)
+        self.is_indivisible = not any(isinstance(call, HostCall) for call in self._runner.calls)
+        self._may_stop = bool(self._counters) or not self.is_indivisible
+
+    def _counters_of(self, steps: Sequence[Step]) -> list[int]:
+        """The slots of the loops, as a run starts."""
+        loops = (step for step in steps if isinstance(step, Repeat))
+        return [number for loop in loops for number in (-1, loop.trips, *self._counters_of(loop.steps))]
+
+    def _integer_slot(self, number: int) -> int:
+        return _FIRST_VARIABLE + number + max(number - len(self._variables), 0)
+
+    def _address(self, location: Location) -> tuple[int, int]:
+        block, offset = location
+        if block == FAULT:
+            return _FRAME, 8 * _FAULT_RECORD + offset
+        first = self._log_slot + bool(self._stopwatch)
+        return self._addressed.setdefault(block, first + len(self._addressed)), offset
+
+    # From steps to the runner's instructions.
+
+    def _instructions(self, steps: Sequence[Step]) -> list[Instruction]:
+        found: list[Instruction] = []
+        for stretch in self._stretches(steps):
+            step = stretch[0]
+            if isinstance(step, Repeat):
+                found += self._loop(step)
+                continue
+            call = self._native(step) if isinstance(step, Launch) and _is_native(step) else self._host(stretch)
+            found += self._stopwatch.around(call, self._log_slot) if self._stopwatch else [call]
+        return found
+
+    def _stretches(self, steps: Sequence[Step]) -> list[list[Any]]:
+        """Kernels that follow each other on a device are started together, up to one whose fault record is read."""
+        stretches: list[list[Step]] = []
+        for before, step in itertools.pairwise([None, *steps]):
+            assert step is not None
+            is_open = isinstance(before, Launch) and not _is_native(before) and before.fault is None
+            if before and is_open and isinstance(step, Launch) and step.device == before.device and not self._stopwatch:
+                stretches[-1].append(step)
+            else:
+                stretches.append([step])
+        return stretches
+
+    def _native(self, launch: Launch) -> NativeCall:
+        binary: Binary = self._code[launch.device, launch.kernel]
+        arguments = (*map(self._address, launch.buffers), *((self._integer_slot(each), 0) for each in launch.integers))
+        call = NativeCall(binary.code.address, arguments, binary.is_threaded, launch.fault)
+        self._checks[call] = launch
+        return call
+
+    def _loop(self, loop: Repeat) -> list[Instruction]:
+        counter, body, backend = (
+            self._integer_slot(loop.counter),
+            self._instructions(loop.steps),
+            backend_for(loop.device),
+        )
+        if loop.condition is None or backend is HOST:
+            return [NativeLoop(body, counter, loop.condition and self._address(loop.condition))]
+        block, offset = loop.condition
+
+        def read_condition(blocks: list[Memory], slots: Frame) -> None:
+            with backend.lock:
+                slots[_CONDITION] = int(backend.download((blocks[block], offset), 1)[0])
+
+        read = HostCall(read_condition)
+        return [read, NativeLoop([*body, read], counter, (_FRAME, 8 * _CONDITION))]
+
+    def _host(self, stretch: Sequence[Any]) -> HostCall:
+        step, backend = stretch[0], backend_for(stretch[0].device)
+        action: Action
+        if isinstance(step, Transfer):
+            action = functools.partial(_transfer, step)
+        elif isinstance(step, Exchange):
+            action = functools.partial(_exchange, step, self._settings.TIMEOUT)
+        else:
+            action = self._launching(stretch)
+        if not self._stopwatch or backend is HOST or not isinstance(step, Launch):
+            return HostCall(action)
+
+        def timed(blocks: list[Memory], slots: Frame) -> None:
+            with backend.lock:
+                Stopwatch.correct(slots[self._log_slot], backend.time(lambda: action(blocks, slots)))
+
+        return HostCall(timed)
+
+    def _launching(self, stretch: Sequence[Launch]) -> Action:
+        last, backend = stretch[-1], backend_for(stretch[-1].device)
+        batch = backend.batch(
+            [
+                Dispatch(self._code[each.device, each.kernel], each.buffers, (*map(self._integer_slot, each.integers),))
+                for each in stretch
+            ]
+        )
+
+        def launch(blocks: list[Memory], slots: Frame) -> None:
+            with backend.lock:
+                if last.fault is None:
+                    return batch(blocks, slots[:])
+                record = blocks[last.buffers[last.fault][0]], 0
+                backend.upload(record, np.zeros(8 * FAULT_WORDS, np.uint8))
+                batch(blocks, slots[:])
+                has_failed, index = backend.download(record, 16).view(np.int64).tolist()
+            if has_failed:
+                raise self._out_of_range(last, index, slots)
+
+        return launch
+
+    # Running.
+
+    def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
+        # All memory is taken first, so running out of it leaves the inputs as they were.
+        blocks = inputs.copy()
+        for allocate, nbytes in self._allocations:
+            blocks.append(allocate(nbytes))
+        frame = self._runner.new_frame()
+        slots = [ctypes.addressof(frame), *_FIXED_SLOTS, *sizes, *self._counters]
+        timing = None
+        if self._plan and self._stopwatch:
+            timing = Timing(self._plan, self._settings, dict(zip(self._variables, sizes)), self._stopwatch.count)
+            slots.append(timing.log.address)
+        for number in self._addressed:
+            slots.append(blocks[number].address)
+        on_stop = functools.partial(self._on_stop, blocks) if self._may_stop else None
+        try:
+            faulted = self._runner.run(slots, on_stop, frame)
+            if faulted is None:
+                results += map(blocks.__getitem__, self.program.outputs)
+        except BaseException:
+            if self._runner.has_finished(frame):
+                results[:] = map(blocks.__getitem__, self.program.outputs)
+            raise
+        if timing:
+            timing.report(timing.log.times())
+        if faulted is not None:
+            raise self._out_of_range(self._checks[self._runner.calls[faulted]], frame[_FAULT_RECORD + 1], frame)
+        counters.transfers += self.program.transfers
+
+    def _on_stop(self, blocks: list[Memory], slots: Frame, at: HostCall | NativeLoop) -> None:
+        if isinstance(at, HostCall):
+            at.action(blocks, slots)
+            return
+        raise_held_interrupt()
+        if self._watched and (watching := watcher.get()):
+            for backend in self.homes:  # Progress and Ctrl-C must not run far ahead of a device's queue.
+                with backend.lock:
+                    backend.synchronize()
+            counter = self._watched.counter
+            watching.note(max(slots[counter] + (at is self._watched), 0))
+            if watching.is_interrupted:
+                slots[counter + 1] = 0
+
+    def _out_of_range(self, launch: Launch, index: int, slots: Frame) -> OutOfRangeError:
+        values = {symbol: symbol.high for symbol in symbols(launch.checked_size)}
+        values.update(zip(self._variables, slots[_FIRST_VARIABLE:]))
+        return index_out_of_range(index, evaluate(launch.checked_size, values))
+
+
+def _is_native(launch: Launch) -> bool:
+    return backend_of(launch.device) == "CPU"
+
+
+def _download(device: str, blocks: list[Memory], source: Location, nbytes: int) -> Any:
+    with (backend := backend_for(device)).lock:
+        return backend.download((blocks[source[0]], source[1]), nbytes) if nbytes else np.empty(0, np.uint8)
+
+
+def _upload(device: str, blocks: list[Memory], to: Location, data: Any) -> None:
+    with (backend := backend_for(device)).lock:
+        if len(data):
+            backend.upload((blocks[to[0]], to[1]), data)
+
+
+def _transfer(step: Transfer, blocks: list[Memory], _: Frame) -> None:
+    _upload(step.device, blocks, step.to, _download(step.source_device, blocks, step.source, step.nbytes))
+
+
+def _exchange(step: Exchange, seconds: float, blocks: list[Memory], _: Frame) -> None:
+    """By way of the host, where the data is used in place."""
+    result_bytes, source_bytes = joined().extents(step.collective)
+    is_on_host = backend_for(step.device) is HOST
+    result = _download(step.device, blocks, step.to, result_bytes) if is_on_host else np.empty(result_bytes, np.uint8)
+    joined().perform(step.collective, result, _download(step.device, blocks, step.source, source_bytes), seconds)
+    if not is_on_host:
+        _upload(step.device, blocks, step.to, result)
