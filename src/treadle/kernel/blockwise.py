@@ -42,8 +42,7 @@ from treadle.kernel.ir.expression import (
     walk,
 )
 from treadle.kernel.ir.masks import value_outside
-from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, expressions_of
-from treadle.kernel.lower.guards import at_corner
+from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, at_corner, expressions_of
 
 MOST_NARROW_BLOCKS = 256
 """With more, a running sum is kept in float64, since its error grows with every block."""

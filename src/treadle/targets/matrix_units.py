@@ -74,11 +74,12 @@ class MatrixUnit:
 
 
 class UnitUse(NamedTuple):
-    """A stage's use of a core: the names of the axes that the instruction covers, and which factor is `left`."""
+    """A stage's use of a matrix unit. `pieces` names the axes that the instruction covers."""
 
     unit: MatrixUnit
     pieces: tuple[tuple[str, Piece], ...]
-    left: int
+    is_swapped: bool
+    """The product's second factor is the unit's left operand."""
 
     @property
     def names(self) -> set[str]:

@@ -11,8 +11,8 @@ from treadle.backends.llvm.indices import VectorPoint
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, offset, stride
 from treadle.kernel.ir.expression import Guards, Load, Space, Storage, lookups, never_hold
+from treadle.kernel.ir.nest import Prefetch
 from treadle.kernel.ir.stages import COPIES, Axis
-from treadle.kernel.lower.prefetch import Prefetch
 from treadle.support.memory import ALIGNMENT
 from treadle.targets.target import Target
 

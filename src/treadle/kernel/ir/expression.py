@@ -235,6 +235,22 @@ def const(value: Number, dtype: DType) -> Expr:
     return Const(Constant.of(value, dtype))
 
 
+def operands_of(expr: Expr | None, op: Op) -> tuple[Expr, ...]:
+    """The operands of `expr` if it applies `op`, and otherwise none."""
+    return expr.operands if isinstance(expr, Apply) and expr.op is op else ()
+
+
+def narrowest(value: Expr) -> Expr:
+    """`value` without a cast that only widens it."""
+    sources = operands_of(value, Op.CAST)
+    return sources[0] if sources and sources[0].dtype.arithmetic is value.dtype else value
+
+
+def factors_of(term: Expr) -> tuple[Expr, ...]:
+    """What `term` multiplies, before any widening; none if it is no product."""
+    return tuple(map(narrowest, operands_of(narrowest(term), Op.MUL)))
+
+
 def open_guards(guards: Iterable[Index]) -> Guards:
     """The guards that bounds alone do not prove."""
     return tuple(dict.fromkeys(guard for guard in guards if low(guard) < 0))

@@ -5,17 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from treadle.ir.index import Symbol, symbols
+from treadle.ir.index import Index, Symbol, symbols
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Expr, Guards, Space, Storage, loads
 from treadle.kernel.ir.stages import THREADS, TILE, Axis, Store, expressions_of
 from treadle.kernel.ir.text import INDENT, axis_text, guards_text, store_lines, value_text
-from treadle.kernel.lower.prefetch import Prefetch
 from treadle.support.caching import cached_property
 from treadle.support.errors import verify
 from treadle.support.memory import aligned
+
+
+class Prefetch(NamedTuple):
+    """A hint. It has no effect on values, and its address may be anywhere."""
+
+    storage: Storage
+    address: Index
+    is_soon: bool = True
+    """It is wanted in the first cache, not just the second."""
 
 
 @dataclass(frozen=True)

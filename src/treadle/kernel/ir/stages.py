@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from treadle.ir.index import Index, Symbol, high, symbols
+from treadle.ir.index import Index, Symbol, high, stride, substitute, symbols
 from treadle.ir.opt import AxisType, Opt
 from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, loads, lookups, walk
 from treadle.support.caching import cached_property
@@ -60,6 +60,14 @@ class Axis:
     def depth(self) -> int:
         """A path has the grid outermost, then serial loops, a block's threads, register copies, and lanes."""
         return _DEPTHS[self.type]
+
+
+def at_corner(guard: Index, axes: Sequence[Axis], is_best: bool) -> Index:
+    """The greatest or least value of `guard` over `axes`. Guards are affine in the loop counters."""
+    steps = {axis: stride(guard, axis.symbol) or 0 for axis in axes}
+    return substitute(
+        guard, {axis.symbol: axis.extent - 1 if (step > 0) == is_best else 0 for axis, step in steps.items()}
+    )
 
 
 class Store(NamedTuple):

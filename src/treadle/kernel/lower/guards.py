@@ -5,27 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from treadle.ir.index import Index, high, low, stride, substitute, symbols
+from treadle.ir.index import Index, high, low, stride, symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Expr, Guards, IndexValue, Load, Rewriter, Space, load, never_hold, open_guards
 from treadle.kernel.ir.footprints import is_one_to_one
 from treadle.kernel.ir.nest import Assign, Block, For, If
-from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Store
-from treadle.kernel.lower.prefetch import Prefetch
+from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Store, at_corner
 
 MOST_CUTS = 4
 """Each is one more copy of a tile's code."""
-
-
-def at_corner(guard: Index, axes: Sequence[Axis], is_best: bool) -> Index:
-    """The greatest or least value of `guard` over `axes`. Guards are affine in the loop counters."""
-    steps = {axis: stride(guard, axis.symbol) or 0 for axis in axes}
-    return substitute(
-        guard, {axis.symbol: axis.extent - 1 if (step > 0) == is_best else 0 for axis, step in steps.items()}
-    )
 
 
 def _involves(index: Index, axes: Sequence[Axis]) -> bool:
@@ -149,10 +139,6 @@ def assignment(tile: Sequence[Axis], stores: Sequence[Store], guards: Guards, is
     # Scratch that has room for the padding takes it, which spares a mask here and another where it is read.
     has_room = is_padding and all(map(_has_room, stores))
     return (Assign(tuple(tile), tuple(each.rewritten(masked) for each in stores), () if has_room else guards),)
-
-
-def hinted(block: Block, hints: tuple[Prefetch, ...]) -> Block:
-    return tuple(replace(each, prefetches=hints) if isinstance(each, Assign) else each for each in block)
 
 
 def plain_stores(axes: Sequence[Axis], stores: Sequence[Store], guards: Guards, is_padding: bool) -> Block:

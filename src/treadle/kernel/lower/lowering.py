@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle.ir.dtype import DType, dtypes
-from treadle.ir.index import Index, flatten, is_affine, low, stride, symbols
+from treadle.ir.index import Index, Symbol, combination, flatten, is_affine, low, stride, substitute, symbols
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import (
     Const,
     Expr,
+    Fragment,
     Guards,
     IndexValue,
     Load,
@@ -24,6 +25,8 @@ from treadle.kernel.ir.expression import (
     Space,
     Storage,
     cost,
+    factors_of,
+    holds,
     load,
     open_guards,
 )
@@ -39,24 +42,23 @@ from treadle.kernel.ir.stages import (
     Kernel,
     Stage,
     Store,
+    at_corner,
     branches,
     expressions_of,
 )
+from treadle.kernel.lower.double_buffer import double_buffered
 from treadle.kernel.lower.guards import (
     assignment,
-    at_corner,
     bounded_loops,
     by_edges,
     conditional,
     full_or_edge,
-    hinted,
     loops_by_cuts,
     masking,
     plain_stores,
 )
-from treadle.kernel.lower.lookahead import with_lookahead
-from treadle.kernel.lower.prefetch import double_buffered, prefetches
-from treadle.kernel.opts.tensor_cores import matrix_step
+from treadle.kernel.lower.prefetch import with_prefetches
+from treadle.targets.matrix_units import Layout, UnitUse
 
 LONGEST_CHAIN = 512
 """The most terms that are added one after another in a register. Of equal terms, these lose under 1e-5."""
@@ -152,6 +154,33 @@ def _whole_loop(axis: Axis, body: Block) -> For:
     return For(axis, IndexValue(0), stop.apply(Op.MAX, 1) if is_forced else stop, body)
 
 
+def _matrix_step(use: UnitUse, tile: Sequence[Axis], term: Expr, sums: Load, term_guards: Guards) -> Assign:
+    """One instruction for each copy of the matrix unit's tile. Both operands are zero where a term is left out."""
+    unit, by_name = use.unit, {axis.name: axis for axis in tile}
+    lane = Axis("lane", 1 << len(unit.sums.lanes), AxisType.WARP)
+
+    def at(layout: Layout, register: int) -> dict[Symbol, Index]:
+        bits = layout.bits(lane.index, register)
+        return {
+            by_name[name].symbol: combination((bits.get((dimension, low + bit), 0), 1 << bit) for bit in range(width))
+            for name, (dimension, low, width) in use.pieces
+        }
+
+    left, right = factors_of(term)
+    if use.is_swapped:
+        left, right = right, left
+    operands = []
+    for factor, layout in ((left, unit.left), (right, unit.right)):
+        value = holds(term_guards).where(factor, 0)
+        operands += [Rewriter(at(layout, register))(value) for register in range(layout.elements)]
+    addresses = [substitute(sums.address, at(unit.sums, register)) for register in range(unit.sums.elements)]
+    operands += [Load(sums.storage, address, ()) for address in addresses]
+    results = [Fragment(unit, number, tuple(operands)) for number in range(unit.sums.elements)]
+    stores = tuple(Store(sums.storage, address, result) for address, result in zip(addresses, results))
+    others = [axis for axis in tile if axis.name not in use.names]
+    return Assign(tuple(sorted([*others, lane], key=lambda axis: axis.depth)), stores)
+
+
 class _Accumulator:
     """Lowers a stage that has a total.
 
@@ -163,7 +192,7 @@ class _Accumulator:
     def __init__(self, kernel: Kernel, stage: Stage) -> None:
         assert stage.reduction is not None
         self.stage, self.reduction, self.number = stage, stage.reduction, kernel.stages.index(stage)
-        self.hints, self.warp = prefetches(kernel, stage), kernel.warp
+        self.warp = kernel.warp
         self.run = _register_run(stage)[0]
         self.around = [axis for axis in stage.axes if axis.type not in TILE and axis not in self.run]
         self.tile = [axis for axis in stage.axes if axis.type in TILE]
@@ -290,7 +319,7 @@ class _Accumulator:
         def update(output_guards: Guards, term_guards: Guards) -> Block:
             term = masking(output_guards + term_guards)(self.reduction.term).cast(self.sums.dtype)
             if self.stage.unit:
-                return (matrix_step(self.stage, self.tile, term, self.sums, term_guards),)
+                return (_matrix_step(self.stage.unit, self.tile, term, self.sums, term_guards),)
             if _is_float_sum(self.stage) and getattr(term, "op", None) is Op.MUL:
                 value = term.operands[0].apply(Op.FMA, term.operands[1], self.sums)
             else:
@@ -298,7 +327,7 @@ class _Accumulator:
             # Copies that lie wholly in the padding are left out.
             constant = (guard for guard in output_guards if symbols(guard) <= {axis.symbol for axis in self.outputs})
             needed = open_guards(at_corner(guard, lanes, is_best=True) for guard in constant)
-            return hinted(self._set(self.sums, value, self.tile, needed + term_guards), self.hints)
+            return self._set(self.sums, value, self.tile, needed + term_guards)
 
         def terms(output_guards: Guards) -> Block:
             return loops_by_cuts(run, self.tile, self.stage.term_guards, functools.partial(update, output_guards))
@@ -370,10 +399,10 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
             parts += [each.closing() for each in open_here]
         elif stage.reduction is None:
             block = plain_stores(stage.axes[depth:], stage.stores, stage.guards, stage.is_only_padded)
-            parts.append(with_lookahead(block, kernel, stage))
+            parts.append(with_prefetches(block, kernel, stage))
         else:
             reduction = _Accumulator(kernel, stage)
-            parts.append(with_lookahead(reduction.lowered(depth), kernel, stage, reduction.run))
+            parts.append(with_prefetches(reduction.lowered(depth), kernel, stage, reduction.run))
     has_threads = any(axis.type in THREADS for axis in kernel.axes)
     return _synchronised(parts, is_repeated) if has_threads else sum(parts, ())
 

@@ -1,94 +1,225 @@
-"""Asking for memory ahead of time, where the hardware's own prefetcher falls behind."""
+"""Prefetching on a CPU: asking for memory ahead of time, where the hardware's own prefetcher falls behind.
+
+A sum that reads a large operand once asks for it a fixed distance ahead. A kernel's busiest stage leaves memory idle,
+so it fetches, bit by bit, what the other stages will touch in the next iteration of the loops that they share with it,
+such as the next block to pack. A register tile also fetches the next block of a factor that it reads in place, and
+what its own epilogue will touch.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from treadle.ir.index import Index, flatten, stride
+from treadle.ir.index import Index, flatten, stride, substitute, unflatten
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Rewriter, Space, Storage, load, loads, lookups, open_guards
-from treadle.kernel.ir.stages import THREADS, TILE, Axis, Kernel, Stage, Store
+from treadle.kernel.ir.expression import Guards, Load, Space, Storage, cost, loads, lookups
+from treadle.kernel.ir.nest import Assign, Block, For, If, Prefetch, Statement, read_in
+from treadle.kernel.ir.stages import SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, expressions_of
+from treadle.kernel.lower.guards import conditional
+from treadle.support.memory import ALIGNMENT
 
 LARGE_BYTES = 128 << 10
 """A smaller tensor is probably in a core's own cache."""
 STREAM_DISTANCE_BYTES = 1024
 """What arrives from memory while one request is under way. It carries a stream across the edge of a page."""
+LANES = 16
+"""Of the widest registers. On narrower ones the visits are further apart, as are the requests' answers."""
+FEWEST_COPIES = 6
+"""A smaller tile is waiting for memory already."""
+VISIT_OPERATIONS = 128
+"""Vector operations from one batch of requests to the next: enough to hide working out their addresses."""
+MOST_LINES = 12
+"""In one batch. A core has about this many requests under way at a time."""
+NEAR_LINES = 80
+"""So few can wait in the first cache."""
+LARGEST_BLOCK_BYTES = 1 << 20
+MOST_VISITS_PER_LINE = 16
+"""Where a block is reused more than this, waiting for it costs less than the room that it would take in the cache."""
 
 
-class Prefetch(NamedTuple):
-    """A hint. It has no effect on values, and its address may be anywhere."""
-
-    storage: Storage
-    address: Index
-    is_soon: bool = True
-    """It is wanted in the first cache, not just the second."""
+class Errand(NamedTuple):
+    guards: Guards
+    hints: tuple[Prefetch, ...]
 
 
-def is_large(storage: Storage) -> bool:
+class Pace(NamedTuple):
+    """A visit, at which the errands are run, starts each `period`-th iteration of `loop`."""
+
+    loop: Axis
+    period: int
+
+
+def _is_large(storage: Storage) -> bool:
     return storage.space is Space.GLOBAL and storage.size * storage.dtype.itemsize >= LARGE_BYTES
 
 
-def _streams(stage: Stage) -> list[Prefetch]:
-    """Operands of a sum that are read once, along the lanes."""
-    lane, everything = stage.axes[-1], {axis.symbol for axis in stage.axes if axis.size > 1}
-    return [
-        Prefetch(each.storage, each.address + STREAM_DISTANCE_BYTES // each.dtype.itemsize)
-        for each in loads([stage.reduction] if stage.reduction else [])
-        if is_large(each.storage) and everything <= each.symbols and stride(each.address, lane.symbol) == 1
-        if stage.reduces(lane) and not lookups([each.address])
-    ]
-
-
-def prefetches(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
-    """What the innermost body of `stage` asks for."""
-    if (
-        not stage.axes
-        or stage.axes[-1].type is not AxisType.VECTOR
-        or any(axis.type in THREADS for axis in kernel.axes)
-    ):
+def _streams(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
+    """Requests for the operands of a lone sum that are read once, along the lanes."""
+    if len(kernel.stages) > 1 or stage.reduction is None:
         return ()
-    return tuple(_streams(stage)) if len(kernel.stages) == 1 else ()
-
-
-def _fetched_ahead(kernel: Kernel, stage: Stage) -> Axis | None:
-    """The reduction loop in each iteration of which a block's threads copy one tile from tensors to shared memory."""
-    loops = [axis for axis in stage.axes if axis.type not in TILE]
-    is_copy = stage.reduction is None and len(stage.stores) == 1 and stage.stores[0].storage.space is Space.LOCAL
-    if not (is_copy and loops and any(axis.type in THREADS for axis in stage.axes)):
-        return None
-    is_shared = loops[-1].type is AxisType.REDUCE and len(kernel.inside(loops[-1])) > 1
-    return (
-        loops[-1]
-        if is_shared and loops[-1].size > 1 and {each.storage for each in stage.loads} <= {*kernel.operands}
-        else None
+    lane, everything = stage.axes[-1], {axis.symbol for axis in stage.axes if axis.size > 1}
+    if lane.type is not AxisType.VECTOR or not stage.reduces(lane):
+        return ()
+    return tuple(
+        Prefetch(each.storage, each.address + STREAM_DISTANCE_BYTES // each.dtype.itemsize)
+        for each in loads([stage.reduction])
+        if _is_large(each.storage) and everything <= each.symbols
+        if stride(each.address, lane.symbol) == 1 and not lookups([each.address])
     )
 
 
-def double_buffered(kernel: Kernel) -> Kernel:
-    """Each tile is read into registers an iteration early, so that it arrives while the one before is being used."""
-    for number, stage in enumerate(kernel.stages):
-        if (axis := _fetched_ahead(kernel, stage)) is None:
+def _lines(access: Load | Store, axes: Sequence[Axis]) -> list[tuple[int, int]] | None:
+    """The cache lines that `axes` reach, as a count and a step in elements for each dimension, the densest last."""
+    steps = [stride(access.address, axis.symbol) for axis in axes]
+    if lookups([access.address]) or any(step is None or step < 0 for step in steps):
+        return None
+    line = ALIGNMENT // access.storage.dtype.itemsize
+    merged = [(1, 1)]
+    for step, size in sorted((step, axis.size) for step, axis in zip(steps, axes) if step and axis.size > 1):
+        count, unit = merged[-1]
+        if step % unit == 0 and step <= max(count * unit, line):
+            merged[-1] = count + (size - 1) * (step // unit), unit
+        else:
+            merged.append((size, step))
+    start = substitute(access.address, {axis.symbol: 0 for axis in axes})
+    is_aligned = start % line == 0 and all(step % line == 0 for _, step in merged[1:])
+    return [*merged[:0:-1], (-(-(merged[0][0] + (not is_aligned) * (line - 1)) // line), line)]
+
+
+def _errand(access: Load | Store, start: Index, lines: list[tuple[int, int]], visit: Index, visits: int) -> Errand:
+    """Shares `lines` out among the visits. If there are plenty, the first ones are left idle."""
+    wanted = min(-(-math.prod(count for count, _ in lines) // visits), MOST_LINES)
+    batch: list[range] = []
+    rounds: list[tuple[int, int]] = []
+    for count, step in reversed(lines):
+        pieces = -(-count // wanted)
+        taken = -(-count // pieces)
+        batch.append(range(0, taken * step, step))
+        rounds.insert(0, (pieces, taken * step))
+        wanted = -(-wanted // taken) if pieces == 1 else 1
+    needed = math.prod(count for count, _ in rounds)
+    is_soon = math.prod(count for count, _ in lines) <= NEAR_LINES
+    visit -= max(visits - 2 * needed, 0)
+    start += sum(at * step for at, (_, step) in zip(unflatten(visit, [count for count, _ in rounds]), rounds))
+    hints = (Prefetch(access.storage, start + sum(each), is_soon) for each in itertools.product(*batch))
+    return Errand((visit, needed - 1 - visit), tuple(hints))
+
+
+def _shared_depth(stage: Stage, other: Stage) -> int:
+    return sum(axis in other.axes for axis in stage.axes)
+
+
+def _blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Iterator[tuple[Load | Store, int, Sequence[Axis]]]:
+    """Each access, how many of the stage's loops stand around one block of it, and the block's axes."""
+    others = [other for other in kernel.stages if other is not stage]
+    for other in others:
+        depth = _shared_depth(stage, other)
+        yield from ((each, depth, other.axes[depth:]) for each in other.accesses)
+    if not run:
+        depth = max(_shared_depth(stage, other) for other in others)
+        yield from ((each, depth, stage.axes[depth:]) for each in stage.accesses)
+    for each in loads([stage.reduction.term] if run and stage.reduction else []):
+        serial = (axis for axis in stage.axes if axis.type in SERIAL and axis.size > 1)
+        reusing = next((axis for axis in serial if axis.symbol not in each.symbols), run[0])
+        depth = min(stage.axes.index(run[0]), stage.axes.index(reusing))
+        yield each, depth, stage.axes[depth:]
+
+
+def _operations(stage: Stage, axes: Iterable[Axis]) -> int:
+    """Vector operations in all iterations of `axes`. Loading two operands comes free with the first."""
+    count = math.prod(-(-axis.size // LANES) if axis.type is AxisType.VECTOR else axis.size for axis in axes)
+    return count * max(cost([stage.reduction.term] if stage.reduction else expressions_of(stage.stores)) - 2, 1)
+
+
+def _counter(axes: Sequence[Axis], inner: Index = 0, count: int = 1) -> tuple[Index, int]:
+    """The number of the iteration of `axes`, each of which has `count` steps, and how many steps there are in all."""
+    sizes = [axis.size for axis in axes]
+    return flatten([axis.index for axis in axes], sizes) * count + inner, math.prod(sizes) * count
+
+
+def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Errand]:
+    loop, period = pace
+    around, seen = stage.axes[: stage.axes.index(loop)], set()
+    for access, depth, axes in _blocks(kernel, stage, run):
+        if not _is_large(access.storage) or not (lines := _lines(access, axes)) or depth > len(around):
             continue
-        (storage, address, value), depth = stage.stores[0], stage.axes.index(axis)
-        tile = stage.axes[depth + 1 :]
-        own = [each for each in tile if each.type not in THREADS]
-        held = Storage(f"ahead{number}", value.dtype, math.prod(each.size for each in own), Space.PRIVATE)
-        place = flatten([each.index for each in own], [each.size for each in own])
-        fetching = replace(stage, stores=(Store(held, place, value),))
-        first = _moved(fetching, axis, 0, stage.axes[:depth], "first")
-        later = _moved(fetching, axis, axis.index + 1, stage.axes[: depth + 1], "next")
-        stages, inside = list(kernel.stages), kernel.inside(axis)
-        start, position = stages.index(inside[0]), stages.index(stage)
-        stages[position : position + 1] = [replace(stage, stores=(Store(storage, address, load(held, place)),)), later]
-        kernel = kernel.with_stages([*stages[:start], first, *stages[start:]])
-    return kernel
+        outer, (number, count) = around[:depth], _counter(around[:depth])
+        visit, visits = _counter(around[depth:], loop.index // period, -(-loop.size // period))
+        total = math.prod(each for each, _ in lines)
+        if count > 1 and total * ALIGNMENT <= LARGEST_BLOCK_BYTES and visits <= MOST_VISITS_PER_LINE * total:
+            following = zip(outer, unflatten(number + 1, [axis.size for axis in outer]))
+            start = substitute(
+                access.address, {axis.symbol: 0 for axis in axes} | {axis.symbol: at for axis, at in following}
+            )
+            if (access.storage, start) not in seen:
+                seen.add((access.storage, start))
+                guards, hints = _errand(access, start, lines, visit, visits)
+                yield Errand((*guards, count - 2 - number), hints)
 
 
-def _moved(stage: Stage, axis: Axis, step: Index, loops: Sequence[Axis], suffix: str) -> Stage:
-    """`stage` as it is at `step` of `axis`, if there is such a step, inside `loops` and with a tile of its own."""
-    tile = {each: replace(each, name=f"{each.name}_{suffix}") for each in stage.axes if each.type in TILE}
-    moved = stage.rewritten(Rewriter({axis.symbol: step} | {old.symbol: new.index for old, new in tile.items()}))
-    return replace(moved, axes=(*loops, *tile.values()), guards=open_guards([*moved.guards, axis.extent - 1 - step]))
+def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Errand]:
+    assert stage.reduction is not None
+    loop, period = pace
+    tile, terms = [axis for axis in stage.axes if axis.type in TILE], loads([stage.reduction.term])
+    visit, visits = _counter(run[: run.index(loop)], loop.index // period, -(-loop.size // period))
+    passes = [axis for axis in stage.axes if axis.type in SERIAL and stage.reduces(axis) and axis not in run]
+    for access in dict.fromkeys(each for each in stage.accesses if each not in terms):
+        if _is_large(access.storage) and (lines := _lines(access, tile)):
+            start = substitute(access.address, {axis.symbol: 0 for axis in tile})
+            guards, hints = _errand(access, start, lines, visit, visits)
+            yield Errand((*guards, *(axis.index + 1 - axis.extent for axis in passes)), hints)
+
+
+def _pace(stage: Stage, loops: Sequence[Axis]) -> Pace:
+    place, operations = len(loops) - 1, _operations(stage, (axis for axis in stage.axes if axis.type in TILE))
+    while place and operations * loops[place].size < VISIT_OPERATIONS:
+        operations, place = operations * loops[place].size, place - 1
+    return Pace(loops[place], 1 << (-(-VISIT_OPERATIONS // operations) - 1).bit_length())
+
+
+def _asking(errand: Errand) -> Block:
+    return conditional(errand.guards, lambda: (Assign((), (), prefetches=errand.hints),))
+
+
+def _visits(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> dict[Axis, Block]:
+    """If `stage` is the busiest, the loop whose body starts with its errands, and the statements that run them."""
+    if math.prod(axis.size for axis in stage.axes if axis.type is AxisType.UPCAST) < FEWEST_COPIES:
+        run = ()
+    loops = run or [axis for axis in stage.axes if axis.type in SERIAL and len(kernel.inside(axis)) == 1]
+    if not loops or not (run or len(kernel.stages) > 1):
+        return {}
+    if stage is not max(kernel.stages, key=lambda each: _operations(each, each.axes)):
+        return {}
+    loop, period = pace = _pace(stage, loops)
+    errands = list(_for_next_blocks(kernel, stage, run, pace))
+    if run:
+        errands += _for_epilogue(stage, run, pace)
+    # On most iterations there is no visit, so that is the likelier branch.
+    return {loop: conditional((loop.index % period - 1,), tuple, lambda: sum(map(_asking, errands), ()))}
+
+
+def _inserted(block: Block, streams: tuple[Prefetch, ...], visits: Mapping[Axis, Block]) -> Block:
+    """`block`, with `streams` asked for wherever a term is added, and with `visits` in the likelier branches."""
+
+    def changed(statement: Statement) -> Statement:
+        match statement:
+            case For(axis=axis, body=body):
+                return replace(statement, body=visits.get(axis, ()) + _inserted(body, streams, visits))
+            case If(guards, then, otherwise):
+                return If(guards, _inserted(then, streams, visits), _inserted(otherwise, streams, {}))
+            case Assign(stores=[Store(storage=Storage(space=Space.REGISTER) as sums)]) if streams:
+                return replace(statement, prefetches=streams) if sums in read_in((statement,)) else statement
+        return statement
+
+    return tuple(map(changed, block))
+
+
+def with_prefetches(block: Block, kernel: Kernel, stage: Stage, run: Sequence[Axis] = ()) -> Block:
+    """`block` is `stage` lowered, and `run` are the loops over which its reduction accumulates in registers."""
+    if any(axis.type in THREADS for axis in kernel.axes):
+        return block
+    return _inserted(block, _streams(kernel, stage), _visits(kernel, stage, run))

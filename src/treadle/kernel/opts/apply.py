@@ -12,8 +12,7 @@ from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.kernel.ir.expression import Expr, Load, Rewriter, Space, load, open_guards
 from treadle.kernel.ir.nest import written_in
 from treadle.kernel.ir.reindex import padded
-from treadle.kernel.ir.stages import COPIES, GRID, THREADS, TILE, Axis, Kernel, Stage, Store
-from treadle.kernel.lower.guards import at_corner
+from treadle.kernel.ir.stages import COPIES, GRID, THREADS, TILE, Axis, Kernel, Stage, Store, at_corner
 from treadle.kernel.lower.lowering import lower
 from treadle.kernel.opts.refusal import Refusal, demand
 from treadle.kernel.opts.staging import stage_operand

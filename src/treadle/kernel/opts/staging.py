@@ -8,11 +8,22 @@ from typing import Any
 
 from treadle.ir.index import Index, flatten, substitute, symbols
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, load, open_guards, walk
+from treadle.kernel.ir.expression import (
+    Expr,
+    Guards,
+    Load,
+    Reduce,
+    Rewriter,
+    Space,
+    Storage,
+    load,
+    narrowest,
+    open_guards,
+    walk,
+)
 from treadle.kernel.ir.reindex import merged
 from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, expressions_of
 from treadle.kernel.opts.refusal import demand
-from treadle.kernel.opts.tensor_cores import narrowest
 from treadle.support.traversal import postorder
 from treadle.targets.target import Target
 

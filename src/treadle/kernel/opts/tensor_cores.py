@@ -1,41 +1,29 @@
-"""The opt TC, which lays a tile of a sum of products out as a core holds it, and the step that replaces that tile."""
+"""The opt TC, which lays a tile of a sum of products out as a matrix unit holds it."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import Index, combination, substitute
+from treadle.ir.index import combination
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Apply, Expr, Fragment, Guards, Load, Rewriter, holds
-from treadle.kernel.ir.nest import Assign
+from treadle.kernel.ir.expression import factors_of
 from treadle.kernel.ir.reindex import padded
-from treadle.kernel.ir.stages import TILE, Axis, Kernel, Stage, Store
+from treadle.kernel.ir.stages import TILE, Axis, Kernel
 from treadle.kernel.opts.refusal import Refusal, demand
-from treadle.targets.matrix_units import Layout, MatrixUnit, Piece, UnitUse, pieces_of
+from treadle.targets.matrix_units import MatrixUnit, Piece, UnitUse, pieces_of
 from treadle.targets.target import Target
 
 
-def narrowest(value: Expr) -> Expr:
-    """`value` without a cast that only widens it."""
-    is_cast = isinstance(value, Apply) and value.op is Op.CAST
-    return value.operands[0] if is_cast and value.operands[0].dtype.arithmetic is value.dtype else value
-
-
-def factors_of(term: Expr) -> tuple[Expr, ...]:
-    product = narrowest(term)
-    return tuple(map(narrowest, product.operands)) if isinstance(product, Apply) and product.op is Op.MUL else ()
-
-
 class AxisChoice(NamedTuple):
-    """A stage's place, which of its factors is the core's left one, and the axes that become m, n and k."""
+    """A stage's place, whether its second factor is the unit's left operand, and the axes that become m, n and k."""
 
     place: int
-    left: int
+    is_swapped: bool
     axes: tuple[Axis, ...]
 
 
@@ -67,11 +55,9 @@ def choices(kernel: Kernel, place: int, unit: MatrixUnit, level: int) -> Iterato
     def fits(axis: Axis, size: int) -> bool:
         return axis.extent % size == 0 or (level == 2 and axis.size + -axis.size % size < 4 * axis.size)
 
-    every = (
-        AxisChoice(place, left, axes)
-        for left in (0, 1)
-        for axes in itertools.product(sides[left], sides[1 - left], summed)
-    )
+    first, second = sides
+    every = [AxisChoice(place, False, axes) for axes in itertools.product(first, second, summed)]
+    every += [AxisChoice(place, True, axes) for axes in itertools.product(second, first, summed)]
     found = [choice for choice in every if all(map(fits, choice.axes, sizes))]
     demand(
         found,
@@ -110,7 +96,9 @@ def _tiled(kernel: Kernel, unit: MatrixUnit, choice: AxisChoice, is_used: bool) 
         stage,
         axes=tuple(sorted([*stage.axes, *own.values()], key=lambda axis: axis.depth)),
         reduced=stage.reduced | {axis.name for piece, axis in own.items() if piece.dimension == "k"},
-        unit=UnitUse(unit, tuple((axis.name, piece) for piece, axis in own.items()), choice.left) if is_used else None,
+        unit=UnitUse(unit, tuple((axis.name, piece) for piece, axis in own.items()), choice.is_swapped)
+        if is_used
+        else None,
     )
     return kernel.with_stages(stage if place == choice.place else each for place, each in enumerate(kernel.stages))
 
@@ -142,31 +130,3 @@ def use_matrix_unit(kernel: Kernel, number: Any, arg: Any, target: Target) -> Ke
             return _tiled(kernel, unit, found[number], is_used=mode == 1)
         reasons += [f"{unit} has {len(found)} choices of axes."] * bool(found)
     raise Refusal(" ".join(dict.fromkeys(reasons)))
-
-
-def matrix_step(stage: Stage, tile: Sequence[Axis], term: Expr, sums: Load, term_guards: Guards) -> Assign:
-    """One instruction for each copy of the core's tile. Both operands are zero where a term is left out."""
-    assert stage.unit is not None
-    unit, by_name = stage.unit.unit, {axis.name: axis for axis in tile}
-    lane = Axis("lane", 1 << len(unit.sums.lanes), AxisType.WARP)
-
-    def at(layout: Layout, register: int) -> dict[Any, Index]:
-        assert stage.unit is not None
-        bits = layout.bits(lane.index, register)
-        return {
-            by_name[name].symbol: combination((bits.get((dimension, low + bit), 0), 1 << bit) for bit in range(width))
-            for name, (dimension, low, width) in stage.unit.pieces
-        }
-
-    factors, operands = factors_of(term)[:: 1 - 2 * stage.unit.left], []
-    for factor, layout in zip(factors, (unit.left, unit.right)):
-        value = holds(term_guards).where(factor, 0)
-        operands += [Rewriter(at(layout, register))(value) for register in range(layout.elements)]
-    addresses = [substitute(sums.address, at(unit.sums, register)) for register in range(unit.sums.elements)]
-    operands += [Load(sums.storage, address, ()) for address in addresses]
-    stores = (
-        Store(sums.storage, address, Fragment(unit, number, tuple(operands)))
-        for number, address in enumerate(addresses)
-    )
-    others = [axis for axis in tile if axis.name not in stage.unit.names]
-    return Assign(tuple(sorted([*others, lane], key=lambda axis: axis.depth)), tuple(stores))

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 
 from treadle.ir.index import stride
 from treadle.ir.opt import AxisType, OptOps
+from treadle.kernel.ir.expression import factors_of
 from treadle.kernel.ir.stages import Axis, Kernel
 from treadle.kernel.opts.apply import apply_opts
-from treadle.kernel.opts.tensor_cores import choices, factors_of
+from treadle.kernel.opts.tensor_cores import choices
 from treadle.kernel.tuning.chain import row_axis
 from treadle.kernel.tuning.contraction import outermost_place
 from treadle.kernel.tuning.costs import pieces, volume
