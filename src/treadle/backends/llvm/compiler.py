@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import ctypes
 import functools
 import itertools
 import weakref
@@ -13,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
-from llvmlite.binding.newpassmanagers import NewPassManager
 
+from treadle.backends.llvm.llvmlite_private import emit_object_unlocked, free_pass_manager, global_lock
 from treadle.support.background import Background
 from treadle.support.forks import hold_across_forks
 from treadle.support.settings import settings
@@ -26,7 +25,7 @@ LOADS_PER_LINKER = 64
 _library_numbers = itertools.count()
 _idle_machines: dict[tuple[str, str, str], list[tuple[Any, str]]] = collections.defaultdict(list)
 # LLVM is also entered outside of compiling, to unload code for one, and a fork must not catch it there.
-hold_across_forks(llvm.ffi.lib._lock._lock)
+hold_across_forks(global_lock())
 
 
 @dataclass(frozen=True)
@@ -66,24 +65,9 @@ def _start(source: str, target: Target) -> Background[bytes]:
 
     def finish() -> bytes:
         with held:
-            return _emit_unlocked(machine, module)
+            return emit_object_unlocked(machine, module)
 
     return Background(finish)
-
-
-def _emit_unlocked(machine: Any, module: Any) -> bytes:
-    """`machine.emit_object(module)`, outside the one lock that llvmlite holds around every call.
-
-    LLVM asks only that threads share no context and no target machine.
-    """
-    library = llvm.ffi.lib
-    with llvm.ffi.OutputString() as error:
-        if not (code := library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, True, error)):
-            raise RuntimeError(str(error))
-    try:
-        return ctypes.string_at(library.LLVMPY_GetBufferStart(code), library.LLVMPY_GetBufferSize(code))
-    finally:
-        library.LLVMPY_DisposeMemoryBuffer(code)
 
 
 def assembly(source: str, target: Target) -> str:
@@ -132,9 +116,7 @@ def _run_passes(module: Any, machine: Any) -> None:
         with llvm.create_pipeline_tuning_options() as options, llvm.create_pass_builder(machine, options) as builder:
             passes.run(module, builder)
     finally:
-        # `close` finds an empty `_dispose` in another base class first, and so frees nothing.
-        NewPassManager._dispose(passes)
-        passes.detach()
+        free_pass_manager(passes)
 
 
 @functools.cache
