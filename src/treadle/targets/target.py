@@ -65,6 +65,10 @@ class Target:
     matrix_units: tuple[MatrixUnit, ...] = ()
     has_ldexp: bool = False
     """Scaling a vector by powers of two is an instruction."""
+    rounds_to_bfloat16: bool = False
+    """Conversion from float to bfloat16 is an instruction."""
+    has_poison: bool = False
+    """A shift or a conversion that is out of range spoils only its own result, as in LLVM IR. In C it is undefined."""
     most_buffers: int = sys.maxsize
     """How many one kernel can be given."""
 
@@ -78,13 +82,12 @@ class Target:
         return min(self.l2_bytes, self.scratch_bytes) // 2
 
 
-def _gpu(
-    name: str, triple: str, processors: int, l2_bytes: int, shared_bytes: int, matrix_units: tuple[MatrixUnit, ...]
-) -> Target:
+def _gpu(name: str, triple: str, threads: int, l2_bytes: int, scratch: int, units: tuple[MatrixUnit, ...]) -> Target:
     return Target(
         name, triple, name, "", vector_bytes=16, registers=255, has_fma=True, has_f16c=True, has_masks=True,
-        l1_bytes=128 << 10, l2_bytes=l2_bytes, threads=processors, block_threads=1024, scratch_bytes=shared_bytes,
-        warp=WARP, matrix_units=matrix_units, most_buffers=(CUDA_PARAMETER_BYTES - VARIABLE_BYTES) // ARGUMENT_BYTES,
+        l1_bytes=128 << 10, l2_bytes=l2_bytes, threads=threads, block_threads=1024, scratch_bytes=scratch,
+        warp=WARP, matrix_units=units, rounds_to_bfloat16=True,
+        most_buffers=(CUDA_PARAMETER_BYTES - VARIABLE_BYTES) // ARGUMENT_BYTES,
     )  # fmt: skip
 
 
@@ -147,6 +150,7 @@ def target_for(name: str, threads: int) -> Target:
         l2_bytes=DEFAULT_L2_BYTES,
         threads=threads,
         has_ldexp=is_avx512,
+        has_poison=True,
     )
     if not runs_here(target):
         return target

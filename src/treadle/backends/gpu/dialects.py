@@ -26,7 +26,6 @@ class Dialect(ABC):
     barrier: str
     float_suffix: str
     """Ends the name of a maths function of float32."""
-    converts_halves: bool
 
     @abstractmethod
     def bitcast(self, value: str, dtype: DType) -> str: ...
@@ -49,7 +48,7 @@ class Dialect(ABC):
 class _Cuda(Dialect):
     prelude = _header("cuda.h")
     thread, block, blocks, barrier = "threadIdx.x", "blockIdx.x", "gridDim.x", "__syncthreads();"
-    float_suffix, converts_halves = "f", True
+    float_suffix = "f"
 
     def bitcast(self, value: str, dtype: DType) -> str:
         return f"same_bits<{value_type(dtype)}>({value})"
@@ -103,7 +102,7 @@ class _OpenCl(Dialect):
     prelude = _header("opencl.h")
     thread, block, blocks = "get_local_id(0)", "get_group_id(0)", "get_num_groups(0)"
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
-    float_suffix, converts_halves = "", False
+    float_suffix = ""
 
     def _built_in(self, dtype: DType) -> str:
         kind = stored_type(dtype)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 
 from treadle.backends.gpu.access import Element, ThreadMemory, is_in_memory
-from treadle.backends.gpu.arithmetic import legal, literal, operation
+from treadle.backends.gpu.arithmetic import literal, operation
 from treadle.backends.gpu.dialects import Dialect
 from treadle.backends.gpu.indices import Indices, index_type, reduced
 from treadle.backends.gpu.warps import matrix_load, multiplied, packed, shuffled
@@ -27,7 +27,6 @@ from treadle.kernel.ir.expression import (
     IndexValue,
     Load,
     Reduce,
-    Rewriter,
     Shuffle,
     Storage,
     const,
@@ -37,6 +36,7 @@ from treadle.kernel.ir.expression import (
 )
 from treadle.kernel.ir.nest import Assign, Barrier, Block, For, If, Nest, written_in
 from treadle.kernel.ir.stages import COPIES, Axis, expressions_of
+from treadle.kernel.lower.legalise import legaliser
 from treadle.support.traversal import postorder
 from treadle.targets.matrix_units import MatrixUnit
 from treadle.targets.target import Target
@@ -94,7 +94,7 @@ class _CRenderer:
         storages = dict.fromkeys([*nest.buffers, *written_in(nest.body)])
         self.names = {each: f"m{at}_{re.sub('[^a-zA-Z0-9]', '', each.name)}" for at, each in enumerate(storages)}
         self.memory = ThreadMemory(self.indices, dialect, self.names)
-        self.legalise = Rewriter(change=functools.partial(legal, target=target, dialect=dialect))
+        self.legalise = legaliser(target)
         self.thread: Index = 0
         self.factors: dict[tuple[Element, ...], str] = {}
         """The cores' operands that this statement has read."""

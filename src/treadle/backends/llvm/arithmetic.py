@@ -1,4 +1,4 @@
-"""The LLVM instructions for each legal op. None of them traps, so each may run in a lane whose result is unused."""
+"""The LLVM instructions for each legal op."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ _FLOAT_INTRINSICS = {
     Op.LDEXP: "ldexp",
 }
 _INTEGER_INSTRUCTIONS = {
-    Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul", Op.AND: "and", Op.OR: "or", Op.XOR: "xor",
-    Op.LT: "icmp {}lt", Op.LE: "icmp {}le", Op.EQ: "icmp eq", Op.NE: "icmp ne",
+    Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul", Op.AND: "and", Op.OR: "or", Op.XOR: "xor", Op.SHL: "shl",
+    Op.DIV: "{}div", Op.REM: "{}rem", Op.LT: "icmp {}lt", Op.LE: "icmp {}le", Op.EQ: "icmp eq", Op.NE: "icmp ne",
 }  # fmt: skip
 
 
@@ -44,8 +44,8 @@ def literal(constant: Constant) -> IrValue:
     return integer(int(bits), element)
 
 
-def _number(value: float, dtype: DType) -> IrValue:
-    return literal(Constant.of(value, dtype))
+def _zero(dtype: DType) -> IrValue:
+    return literal(Constant.of(0, dtype))
 
 
 def _sign(dtype: DType) -> str:
@@ -59,23 +59,19 @@ def _cast(builder: IrBuilder, value: IrValue, source: DType, result: DType) -> I
     if result is dtypes.float16:
         return builder.convert("bitcast", builder.convert("fptrunc", value, "half"), element)
     if result is dtypes.bool:
-        return builder.binary("fcmp une" if source.is_float else "icmp ne", value, _number(0, source))
+        return builder.binary("fcmp une" if source.is_float else "icmp ne", value, _zero(source))
     grows = result.bits > source.bits or source is dtypes.bool
-    if result.is_float:
-        return builder.convert(
-            f"fp{'ext' if grows else 'trunc'}" if source.is_float else f"{_sign(source)}itofp", value, element
-        )
-    if not source.is_float:
-        return builder.convert(("sext" if source.kind == "signed" else "zext") if grows else "trunc", value, element)
-    converted = builder.convert(f"fpto{_sign(result)}i", value, element)
-    for comparison, limit, saturated in (
-        ("oge", result.max + 1, result.max),
-        ("ole", result.min, result.min),
-        ("uno", 0, 0),
-    ):
-        is_outside = builder.binary(f"fcmp {comparison}", value, _number(float(limit), source))
-        converted = builder.select(is_outside, _number(saturated, result), converted)
-    return converted
+    if source.is_float and result.is_float:
+        instruction = "fpext" if grows else "fptrunc"
+    elif source.is_float:
+        instruction = f"fpto{_sign(result)}i"
+    elif result.is_float:
+        instruction = f"{_sign(source)}itofp"
+    elif grows:
+        instruction = "sext" if source.kind == "signed" else "zext"
+    else:
+        instruction = "trunc"
+    return builder.convert(instruction, value, element)
 
 
 def _library_call(builder: IrBuilder, op: Op, operands: list[IrValue]) -> IrValue:
@@ -114,37 +110,18 @@ def _float_op(builder: IrBuilder, op: Op, operands: list[IrValue], target: Targe
     return _library_call(builder, op, operands)
 
 
-def _divide(builder: IrBuilder, op: Op, dtype: DType, dividend: IrValue, divisor: IrValue) -> IrValue:
-    zero, one = _number(0, dtype), _number(1, dtype)
-    is_zero = builder.binary("icmp eq", divisor, zero)
-    safe = builder.select(is_zero, one, divisor)
-    if dtype.kind == "signed":
-        # The least integer over -1 traps, so the sign moves to the dividend, where it wraps.
-        is_minus_one = builder.binary("icmp eq", divisor, _number(-1, dtype))
-        dividend = builder.select(is_minus_one, builder.binary("sub", zero, dividend), dividend)
-        safe = builder.select(is_minus_one, one, safe)
-    return builder.select(is_zero, zero, builder.binary(_sign(dtype) + op.name.lower(), dividend, safe))
-
-
 def _integer_op(builder: IrBuilder, op: Op, dtype: DType, operands: list[IrValue]) -> IrValue:
-    first, sign, zero = operands[0], _sign(dtype), _number(0, dtype)
-    if op in _INTEGER_INSTRUCTIONS:
-        return builder.binary(_INTEGER_INSTRUCTIONS[op].format(sign), *operands)
+    first, is_signed = operands[0], dtype.kind == "signed"
     match op:
         case Op.NEG:
-            return builder.binary("sub", zero, first)
+            return builder.binary("sub", _zero(dtype), first)
         case Op.ABS:
-            return builder.call(f"llvm.{sign}max", first, builder.binary("sub", zero, first)) if sign == "s" else first
+            return builder.call("llvm.smax", first, builder.binary("sub", _zero(dtype), first)) if is_signed else first
         case Op.MAX | Op.MIN:
-            return builder.call(f"llvm.{sign}{op.name.lower()}", *operands)
-        case Op.DIV | Op.REM:
-            return _divide(builder, op, dtype, *operands)
-    assert op in (Op.SHL, Op.SHR), f"{op} is not defined on {dtype}"
-    widest = _number(dtype.bits - 1, dtype)
-    if op is Op.SHR and sign == "s":
-        return builder.binary("ashr", first, builder.call("llvm.umin", operands[1], widest))
-    shifted = builder.binary("shl" if op is Op.SHL else "lshr", *operands)
-    return builder.select(builder.binary("icmp ule", operands[1], widest), shifted, zero)
+            return builder.call(f"llvm.{_sign(dtype)}{op.name.lower()}", *operands)
+        case Op.SHR:
+            return builder.binary("ashr" if is_signed else "lshr", *operands)
+    return builder.binary(_INTEGER_INSTRUCTIONS[op].format(_sign(dtype)), *operands)
 
 
 def apply_op(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Hashable
 
@@ -19,7 +18,6 @@ from treadle.kernel.ir.expression import (
     IndexValue,
     Load,
     Reduce,
-    Rewriter,
     Space,
     Storage,
     never_hold,
@@ -27,7 +25,7 @@ from treadle.kernel.ir.expression import (
 )
 from treadle.kernel.ir.nest import Assign, Block, For, If, Nest, written_in
 from treadle.kernel.ir.stages import COPIES, expressions_of
-from treadle.kernel.lower.legalise import legalised
+from treadle.kernel.lower.legalise import evaluation_order, legaliser
 from treadle.targets.target import Target
 
 SYMBOL = "kernel"
@@ -38,7 +36,7 @@ class _LlvmRenderer:
         self.target, self.builder = target, IrBuilder()
         self.memory = VectorMemory(self.builder, target)
         self.counters: dict[Symbol, IrValue] = {}
-        self.legalise = Rewriter(change=functools.partial(legalised, target=target))
+        self.legalise = legaliser(target)
         self.outside_tiles = VectorPoint(self.builder, self.counters, None, {}, {})
 
     def function(self, nest: Nest) -> str:
@@ -84,11 +82,12 @@ class _LlvmRenderer:
     def loop(self, loop: For) -> None:
         values: dict[Expr, IrValue] = {}
         point = VectorPoint(self.builder, self.counters, None, {}, values)
-        for expr in walk([loop.start, loop.stop]):
+        bounds = [self.legalise(loop.start), self.legalise(loop.stop)]
+        for expr in walk(bounds):
             values[expr] = self.value(expr, point)
         is_whole = loop.start is IndexValue(0) and loop.stop is IndexValue(loop.axis.extent)
         may_be_empty = not is_whole or low(loop.axis.extent) < 1
-        start, stop, written = values[loop.start], values[loop.stop], written_in(loop.body)
+        (start, stop), written = (values[each] for each in bounds), written_in(loop.body)
         with self.builder.loop(loop.axis.name, start, stop, loop.axis.size - 1, may_be_empty, written) as counter:
             self.counters[loop.axis.symbol] = counter
             self.block(loop.body)
@@ -121,8 +120,9 @@ class _LlvmRenderer:
 
     def assign(self, assign: Assign) -> None:
         stores = [store.rewritten(self.legalise) for store in assign.stores]
+        guards = tuple(map(self.legalise.index, assign.guards))
         copies = [axis for axis in assign.tile if axis.type in COPIES]
-        order, written = walk(expressions_of(stores)), {store.storage for store in stores}
+        order, written = evaluation_order(expressions_of(stores)), {store.storage for store in stores}
         changing: set[Expr] = set()
         for expr in order:
             if (isinstance(expr, Load) and expr.storage in written) or not changing.isdisjoint(expr.operands):
@@ -149,16 +149,16 @@ class _LlvmRenderer:
             values: dict[Expr, IrValue] = {}
             copy = {axis.symbol: number for axis, number in zip(copies, numbers)}
             point = VectorPoint(self.builder, self.counters, assign.lane, copy, values)
-            if never_hold(tuple(map(point.fixed, assign.guards))):
+            if never_hold(tuple(map(point.fixed, guards))):
                 continue
             for expr in order:
                 values[expr] = evaluate(expr, point)
             for hint in assign.prefetches:
                 self.memory.prefetch(hint, point)
             for place, (storage, address, value) in enumerate(stores):
-                is_plain = not assign.guards and storage.space is not Space.REGISTER
+                is_plain = not guards and storage.space is not Space.REGISTER
                 if not is_plain or (axis := transposing_axis(address, copies, point)) is None:
-                    self.memory.store(storage, address, values[value], assign.guards, point)
+                    self.memory.store(storage, address, values[value], guards, point)
                     continue
                 gathered = columns.setdefault((place, *point.at(axis.symbol, 0).copy.values()), [])
                 gathered.append(values[value])

@@ -1,14 +1,32 @@
-"""Leaves only ops that processors have: 16-bit floats are computed in float32, and functions become polynomials."""
+"""Leaves only ops that processors have, on operands for which they are defined. Every renderer starts with this.
+
+16-bit floats are computed in float32, and maths functions become polynomials. Integer division, shifts and casts of
+floats to integers get the values that `Op` promises at their edge cases, so a renderer writes the bare instruction.
+None of those traps or is undefined, so each may run in a lane or a thread whose result is unused.
+"""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
+
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.ops import Op
-from treadle.kernel.ir.expression import Apply, Expr, const
+from treadle.kernel.ir.expression import Apply, Expr, Rewriter, const
 from treadle.kernel.lower.maths import expand
+from treadle.support.traversal import postorder
 from treadle.targets.target import Target
 
 _FLOAT32_INFINITY = 0x7F800000
+_FROM_GPU_LIBRARY = (Op.EXP, Op.SIN, Op.COS, Op.POW)
+"""A GPU has an instruction for most of the first. Our expansions of the others need float64, which it may lack."""
+
+
+class _Patch(Apply):
+    """A WHERE that gives an instruction's edge cases their values."""
+
+    def __init__(self, condition: Expr, chosen: Expr, otherwise: Expr) -> None:
+        super().__init__(Op.WHERE, chosen.dtype, (condition, chosen, otherwise))
 
 
 def _is_half(dtype: DType) -> bool:
@@ -34,7 +52,8 @@ def _rounded_shift(bits: Expr, count: int) -> Expr:
 
 
 def _narrowed(value: Expr, dtype: DType, target: Target) -> Expr:
-    if not _is_half(dtype) or (dtype is dtypes.float16 and target.has_f16c):
+    has_instruction = target.has_f16c if dtype is dtypes.float16 else target.rounds_to_bfloat16
+    if not _is_half(dtype) or has_instruction:
         return value.cast(dtype)
     bits, is_nan = value.bitcast(dtypes.uint32), value.apply(Op.NE, value)
     if dtype is dtypes.bfloat16:
@@ -47,13 +66,71 @@ def _narrowed(value: Expr, dtype: DType, target: Target) -> Expr:
     return (is_nan.where(0x7E00, finite) | bits >> 16 & 0x8000).cast(dtypes.uint16).bitcast(dtype)
 
 
-def legalised(expr: Expr, target: Target) -> Expr:
-    """`expr`, whose operands are legal already. Half floats remain only where bits are moved, or `has_f16c` allows."""
+def _divided(op: Op, dividend: Expr, divisor: Expr) -> Expr:
+    is_zero = divisor.apply(Op.EQ, 0)
+    safe = is_zero.where(1, divisor)
+    if divisor.dtype.kind == "signed":
+        # The least integer over -1 traps, so the sign moves to the dividend, where it wraps.
+        is_minus_one = divisor.apply(Op.EQ, -1)
+        dividend, safe = is_minus_one.where(-dividend, dividend), is_minus_one.where(1, safe)
+    return _Patch(is_zero, const(0, divisor.dtype), dividend.apply(op, safe))
+
+
+def _shifted(op: Op, value: Expr, count: Expr, target: Target) -> Expr:
+    dtype, widest = value.dtype, value.dtype.bits - 1
+    unsigned = count.bitcast(getattr(dtypes, f"uint{dtype.bits}"))  # So a negative count is too large.
+    if op is Op.SHR and dtype.kind == "signed":
+        return value >> unsigned.apply(Op.MIN, widest).bitcast(dtype)
+    if not target.has_poison:
+        count &= widest
+    return _Patch(unsigned.apply(Op.LE, widest), value.apply(op, count), const(0, dtype))
+
+
+def _saturated(value: Expr, dtype: DType, target: Target) -> Expr:
+    is_high = const(float(dtype.max + 1), value.dtype).apply(Op.LE, value)
+    is_low, is_nan = value.apply(Op.LE, float(dtype.min)), value.apply(Op.NE, value)
+    if not target.has_poison:
+        value = (is_high | is_low | is_nan).where(0, value)
+    result = value.cast(dtype)
+    for is_outside, limit in ((is_high, dtype.max), (is_low, dtype.min), (is_nan, 0)):
+        result = _Patch(is_outside, const(limit, dtype), result)
+    return result
+
+
+def _with_edge_cases(expr: Expr, target: Target) -> Expr:
+    if not isinstance(expr, Apply) or expr.dtype.is_float:
+        return expr
+    if expr.op in (Op.DIV, Op.REM):
+        return _divided(expr.op, *expr.operands)
+    if expr.op in (Op.SHL, Op.SHR):
+        return _shifted(expr.op, expr.operands[0], expr.operands[1], target)
+    if expr.op is Op.CAST and expr.dtype.is_integer and expr.operands[0].dtype.is_float:
+        return _saturated(expr.operands[0], expr.dtype, target)
+    return expr
+
+
+def _legalised(expr: Expr, target: Target) -> Expr:
+    """`expr`, whose operands are legal already. Half floats remain only where they are moved or converted."""
     if not isinstance(expr, Apply) or expr.op in (Op.WHERE, Op.BITCAST):
         return expr
-    operands = tuple(_widened(operand, target) for operand in expr.operands)
-    wide = expr.dtype.arithmetic
+    operands, wide = tuple(_widened(operand, target) for operand in expr.operands), expr.dtype.arithmetic
     if expr.op is Op.CAST:
-        return _narrowed(operands[0].cast(wide), expr.dtype, target)
-    result = expand(expr.op, operands, target.has_ldexp) or Apply(expr.op, wide, operands)
-    return _narrowed(result, expr.dtype, target)
+        result = operands[0].cast(wide)
+    elif target.has_work_groups and expr.op in _FROM_GPU_LIBRARY:
+        result = Apply(expr.op, wide, operands)
+    else:
+        result = expand(expr.op, operands, target.has_ldexp) or Apply(expr.op, wide, operands)
+    result = _narrowed(result, expr.dtype, target)
+    if result is expr:
+        return _with_edge_cases(expr, target)
+    already_legal = {operand: operand for operand in expr.operands}
+    return Rewriter(change=functools.partial(_with_edge_cases, target=target), replaced=already_legal)(result)
+
+
+def legaliser(target: Target) -> Rewriter:
+    return Rewriter(change=functools.partial(_legalised, target=target))
+
+
+def evaluation_order(roots: Iterable[Expr]) -> list[Expr]:
+    """As `walk`, with each instruction before the check of its edge cases, so that the check is live only briefly."""
+    return postorder(roots, lambda expr: expr.operands[::-1] if isinstance(expr, _Patch) else expr.operands)
