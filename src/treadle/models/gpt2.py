@@ -29,7 +29,7 @@ class Projection:
         return x.linear(self.weight, self.bias)
 
 
-class Attention:
+class GPT2Attention:
     def __init__(self, config: Config, layer: int) -> None:
         width, self.heads = config.size("n_embd"), config.size("n_head")
         if width % self.heads:
@@ -44,7 +44,7 @@ class Attention:
         return self.c_proj(attend(query, keys, values, self.scale, position, cache))
 
 
-class FeedForward:
+class GPT2FeedForward:
     def __init__(self, config: Config) -> None:
         width = config.size("n_embd")
         inner = config.size("n_inner", 4 * width)
@@ -55,10 +55,10 @@ class FeedForward:
         return self.c_proj(self.activation(self.c_fc(x)))
 
 
-class Block:
+class GPT2Block:
     def __init__(self, config: Config, layer: int) -> None:
-        self.ln_1, self.attn = _norm(config), Attention(config, layer)
-        self.ln_2, self.mlp = _norm(config), FeedForward(config)
+        self.ln_1, self.attn = _norm(config), GPT2Attention(config, layer)
+        self.ln_2, self.mlp = _norm(config), GPT2FeedForward(config)
 
     def __call__(self, x: Tensor, position: Index, cache: Cache | None) -> Tensor:
         x = x + self.attn(self.ln_1(x), position, cache)
@@ -78,7 +78,7 @@ class GPT2(Decoder):
         vocabulary, width, heads = config.size("vocab_size"), config.size("n_embd"), config.size("n_head")
         self.max_context = config.size("n_positions", 1024)
         self.wte, self.wpe = nn.Embedding(vocabulary, width), nn.Embedding(self.max_context, width)
-        self.h = [Block(config, layer) for layer in range(config.size("n_layer"))]
+        self.h = [GPT2Block(config, layer) for layer in range(config.size("n_layer"))]
         self.ln_f = _norm(config)
         self.lm_head = nn.Linear(width, vocabulary, bias=False)
         if config.flag("tie_word_embeddings", True):
@@ -94,3 +94,7 @@ class GPT2(Decoder):
 
 def _norm(config: Config) -> nn.LayerNorm:
     return nn.LayerNorm(config.size("n_embd"), config.number("layer_norm_epsilon", 1e-5))
+
+
+Attention, FeedForward, Block = GPT2Attention, GPT2FeedForward, GPT2Block
+"""The names that older pickles use."""

@@ -18,7 +18,7 @@ DEFAULT_FULL_LAYERS = 28
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
-class Attention:
+class LlamaAttention:
     def __init__(self, config: Config) -> None:
         width, self.heads = config.size("hidden_size"), config.size("num_attention_heads")
         self.key_heads = config.size("num_key_value_heads", self.heads)
@@ -38,7 +38,7 @@ class Attention:
         return self.o_proj(attend(query, keys, values, self.head_size**-0.5, position, cache))
 
 
-class FeedForward:
+class LlamaFeedForward:
     def __init__(self, config: Config) -> None:
         width, inner = config.size("hidden_size"), config.size("intermediate_size")
         has_bias = _has_bias(config, "mlp_bias")
@@ -50,10 +50,10 @@ class FeedForward:
         return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Block:
+class LlamaBlock:
     def __init__(self, config: Config) -> None:
-        self.input_layernorm, self.self_attn = _norm(config), Attention(config)
-        self.post_attention_layernorm, self.mlp = _norm(config), FeedForward(config)
+        self.input_layernorm, self.self_attn = _norm(config), LlamaAttention(config)
+        self.post_attention_layernorm, self.mlp = _norm(config), LlamaFeedForward(config)
 
     def __call__(self, x: Tensor, rotate: Rotation, position: Index, cache: Cache | None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rotate, position, cache)
@@ -72,7 +72,7 @@ class Llama(Decoder):
         config.require(EVERY_DECODER)
         vocabulary, width = config.size("vocab_size"), config.size("hidden_size")
         self.embed_tokens = nn.Embedding(vocabulary, width)
-        self.layers = [Block(config) for _ in range(config.size("num_hidden_layers"))]
+        self.layers = [LlamaBlock(config) for _ in range(config.size("num_hidden_layers"))]
         self.norm = _norm(config)
         self.lm_head = nn.Linear(width, vocabulary, bias=False)
         if config.flag("tie_word_embeddings", False):
@@ -125,3 +125,7 @@ def _sliding_window(entries: Mapping[str, Any]) -> int | None:
         slides = config.count("max_window_layers", DEFAULT_FULL_LAYERS) < config.size("num_hidden_layers")
     has_size = entries.get("sliding_window", DEFAULT_WINDOW) is not None
     return config.size("sliding_window", DEFAULT_WINDOW) if slides and has_size else None
+
+
+Attention, FeedForward, Block = LlamaAttention, LlamaFeedForward, LlamaBlock
+"""The names that older pickles use."""

@@ -16,21 +16,21 @@ import numpy as np
 
 from treadle import ArgumentError, Context, FileFormatError, Tensor, TreadleError
 from treadle.onnx.registry import Operator
-from treadle.onnx.values import HOST, Value, current_run, derived, is_small, values_in
+from treadle.onnx.values import HOST, OnnxValue, current_traversal, derived, is_small, values_in
 from treadle.support.caching import cached_property
 
 Scope = Mapping[str, Any]
-"""By name: a `Value`, a list of them for a sequence, or None for an absent optional one."""
+"""By name: an `OnnxValue`, a list of them for a sequence, or None for an absent optional one."""
 
 
 class Expansion(NamedTuple):
     """A function's body, or what makes it from the inputs."""
 
-    body: Graph | Callable[[Sequence[Any]], Graph]
+    body: OnnxGraph | Callable[[Sequence[Any]], OnnxGraph]
 
 
 @dataclass
-class Node:
+class OnnxNode:
     kind: str
     label: str
     inputs: list[str]
@@ -40,8 +40,8 @@ class Node:
     attributes: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def subgraphs(self) -> list[Graph]:
-        return [each for each in self.attributes.values() if isinstance(each, Graph)]
+    def subgraphs(self) -> list[OnnxGraph]:
+        return [each for each in self.attributes.values() if isinstance(each, OnnxGraph)]
 
     @property
     def reads(self) -> list[str]:
@@ -49,11 +49,11 @@ class Node:
 
 
 @dataclass
-class Graph:
+class OnnxGraph:
     inputs: list[str]
     outputs: list[str]
-    nodes: list[Node]
-    constants: dict[str, Value]
+    nodes: list[OnnxNode]
+    constants: dict[str, OnnxValue]
 
     @cached_property
     def captured(self) -> list[str]:
@@ -65,13 +65,13 @@ class Graph:
         return list(dict.fromkeys(captured + [name for name in self.outputs if name not in own]))
 
     @cached_property
-    def _last_readers(self) -> dict[str, Node]:
+    def _last_readers(self) -> dict[str, OnnxNode]:
         return {name: node for node in self.nodes for name in node.reads if name not in self.outputs}
 
     def trace(self, inputs: Sequence[Any], outer: Scope) -> list[Any]:
         live: dict[str, Any] = dict.fromkeys(self.inputs) | dict(zip(self.inputs, inputs))
         scope = ChainMap(live, self.constants, outer)  # type: ignore[arg-type]
-        current_run().scopes.append(live)
+        current_traversal().scopes.append(live)
         try:
             for node in self.nodes:
                 results = zip(node.outputs, evaluate(node, scope))
@@ -82,14 +82,14 @@ class Graph:
                     (name, value) for name, value in results if name in self._last_readers or name in self.outputs
                 )
         finally:
-            current_run().scopes.pop()
+            current_traversal().scopes.pop()
         return [scope.get(name) for name in self.outputs]
 
 
 class Closure(NamedTuple):
     """A branch or a loop's body, with the values around it."""
 
-    graph: Graph
+    graph: OnnxGraph
     scope: Scope
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -98,11 +98,11 @@ class Closure(NamedTuple):
         return self.graph.trace(inputs, self.scope)
 
     @property
-    def captured(self) -> list[Value]:
+    def captured(self) -> list[OnnxValue]:
         return list(values_in([self.scope[name] for name in self.graph.captured]))
 
 
-def evaluate(node: Node, scope: Scope) -> Sequence[Any]:
+def evaluate(node: OnnxNode, scope: Scope) -> Sequence[Any]:
     """The outputs of `node`. A fault is told with the node's name."""
     inputs = [scope[name] if name else None for name in node.inputs]
     try:
@@ -120,19 +120,19 @@ def evaluate(node: Node, scope: Scope) -> Sequence[Any]:
         ) from error
 
 
-def _results(node: Node, inputs: list[Any], scope: Scope) -> Sequence[Any]:
+def _results(node: OnnxNode, inputs: list[Any], scope: Scope) -> Sequence[Any]:
     action, attributes = node.action, node.attributes
     if isinstance(action, Expansion):
-        return (action.body if isinstance(action.body, Graph) else action.body(inputs)).trace(inputs, {})
+        return (action.body if isinstance(action.body, OnnxGraph) else action.body(inputs)).trace(inputs, {})
     if action.is_structural:
         return action(
             inputs,
-            {name: Closure(each, scope) if isinstance(each, Graph) else each for name, each in attributes.items()},
+            {name: Closure(each, scope) if isinstance(each, OnnxGraph) else each for name, each in attributes.items()},
         )
     return apply(action, inputs, attributes)
 
 
-def apply(action: Operator, inputs: Sequence[Value | None], attributes: dict[str, Any]) -> list[Value]:
+def apply(action: Operator, inputs: Sequence[OnnxValue | None], attributes: dict[str, Any]) -> list[OnnxValue]:
     """The results of an operator on tensors, folded where they can be."""
     sources = list(values_in(inputs))
     if action.is_random or any(source.known is None for source in sources):
@@ -142,7 +142,7 @@ def apply(action: Operator, inputs: Sequence[Value | None], attributes: dict[str
     # A float that comes from an input or a weight stays a tensor, or its gradient would be lost.
     has_origins = any(source.origins for source in sources)
     folded = [
-        Value(known=np.asarray(twin))
+        OnnxValue(known=np.asarray(twin))
         if not isinstance(twin, Tensor) or (is_small(twin) and not (has_origins and twin.dtype.is_float))
         else None
         for twin in twins
@@ -154,5 +154,5 @@ def apply(action: Operator, inputs: Sequence[Value | None], attributes: dict[str
     ]
 
 
-def _value(result: Any, sources: Sequence[Value], twin: Tensor | None = None) -> Value:
-    return derived(result, sources, twin) if isinstance(result, Tensor) else Value(known=result)
+def _value(result: Any, sources: Sequence[OnnxValue], twin: Tensor | None = None) -> OnnxValue:
+    return derived(result, sources, twin) if isinstance(result, Tensor) else OnnxValue(known=result)

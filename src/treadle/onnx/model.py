@@ -15,9 +15,9 @@ import treadle as td
 from treadle import ArgumentError, Context, DType, DTypeError, FileFormatError, ShapeError, Tensor
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.files import read_model
-from treadle.onnx.graph import Graph
+from treadle.onnx.graph import OnnxGraph
 from treadle.onnx.parsing import Parser, constant, opsets_of
-from treadle.onnx.values import Array, Run, Value, ValueNeededError, dtype_of, is_small, running
+from treadle.onnx.values import Array, OnnxValue, Traversal, ValueNeededError, dtype_of, is_small, traversing
 from treadle.onnx.weights import fold_weights, weight_names
 
 Tensors = dict[str, Tensor]
@@ -95,7 +95,7 @@ class Model:
             self.weights = {name: Tensor(arrays.pop(name)) for name in weight_names(graph, arrays)}
             constants = {name: constant(array) for name, array in arrays.items()}
 
-        def trace_graph(scope: dict[str, Value]) -> list[Any]:
+        def trace_graph(scope: dict[str, OnnxValue]) -> list[Any]:
             return graph.trace([], constants | scope)
 
         self._trace_graph = trace_graph  # A closure, in which `nn.state` does not look for weights.
@@ -103,7 +103,7 @@ class Model:
         """The inputs and weights whose values were found to decide a shape or a branch."""
         self._programs: dict[Hashable, Callable[[Tensors], Tensors]] = {}
 
-    def _parse(self, model: onnx.ModelProto, path: Path | None) -> tuple[Graph, dict[str, Array]]:
+    def _parse(self, model: onnx.ModelProto, path: Path | None) -> tuple[OnnxGraph, dict[str, Array]]:
         parser, proto = Parser(model, path), model.graph
         arrays = parser.arrays(proto)
         for info in proto.input:
@@ -115,7 +115,7 @@ class Model:
         for info in proto.output:
             with parser.noting():
                 self.outputs[info.name] = _port(info)
-        graph = Graph([], list(self.outputs), parser.nodes(proto.node, opsets_of(model)), {})
+        graph = OnnxGraph([], list(self.outputs), parser.nodes(proto.node, opsets_of(model)), {})
         parser.raise_what_is_lacking()
         if not graph.outputs:
             raise FileFormatError("the model has no outputs.")
@@ -191,12 +191,13 @@ class Model:
 
     def _traced(self, known: dict[str, Array], is_differentiated: bool, can_read: bool, tensors: Tensors) -> Tensors:
         scope = {
-            name: Value(tensor, known.get(name), frozenset([name])) for name, tensor in (self.weights | tensors).items()
+            name: OnnxValue(tensor, known.get(name), frozenset([name]))
+            for name, tensor in (self.weights | tensors).items()
         }
         try:
-            with Context(DEV=self.device), running(Run(is_differentiated, can_read)):
+            with Context(DEV=self.device), traversing(Traversal(is_differentiated, can_read)):
                 results = self._trace_graph(scope)
-                if not all(isinstance(result, Value) for result in results):
+                if not all(isinstance(result, OnnxValue) for result in results):
                     raise UnsupportedError("the model has an output that is not a tensor.")
                 return {name: result.tensor.clone() for name, result in zip(self.outputs, results)}
         except ShapeError as error:

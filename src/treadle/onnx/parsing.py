@@ -15,9 +15,9 @@ from treadle import FileFormatError, Tensor
 from treadle.onnx import operators  # noqa: F401 (importing them fills the table)
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.files import read_array
-from treadle.onnx.graph import Expansion, Graph, Node
+from treadle.onnx.graph import Expansion, OnnxGraph, OnnxNode
 from treadle.onnx.registry import LAST_OPSET, OPERATORS, Operator
-from treadle.onnx.values import CODES, SMALL, Array, Value
+from treadle.onnx.values import CODES, SMALL, Array, OnnxValue
 
 Opsets = Mapping[str, int]
 Attributes = Mapping[str, AttributeProto]
@@ -31,9 +31,9 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def constant(array: Array) -> Value:
+def constant(array: Array) -> OnnxValue:
     """A large one is stored once, for all signatures."""
-    return Value(Tensor(array) if array.size > SMALL else None, array)
+    return OnnxValue(Tensor(array) if array.size > SMALL else None, array)
 
 
 def _bind(nodes: Iterable[NodeProto], given: Attributes) -> None:
@@ -55,7 +55,7 @@ def _body_version(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def _with_logarithms_of_sums(nodes: list[Node]) -> list[Node]:
+def _with_logarithms_of_sums(nodes: list[OnnxNode]) -> list[OnnxNode]:
     """Log of ReduceSum becomes ReduceLogSum, which does not round the sum first."""
     sums = {name: node for node in nodes if node.action is OPERATORS["ReduceSum"] for name in node.outputs}
     return [
@@ -94,19 +94,19 @@ class Parser:
                 arrays[name] = read_array(tensor, self._path)
         return arrays
 
-    def nodes(self, nodes: Iterable[NodeProto], opsets: Opsets) -> list[Node]:
+    def nodes(self, nodes: Iterable[NodeProto], opsets: Opsets) -> list[OnnxNode]:
         parsed = []
         for node in nodes:
             with self.noting():
                 parsed.append(self._node(node, opsets))
         return _with_logarithms_of_sums(parsed)
 
-    def _subgraph(self, graph: onnx.GraphProto, opsets: Opsets) -> Graph:
+    def _subgraph(self, graph: onnx.GraphProto, opsets: Opsets) -> OnnxGraph:
         constants = {name: constant(array) for name, array in self.arrays(graph).items()}
         inputs, outputs = ([each.name for each in ports] for ports in (graph.input, graph.output))
-        return Graph(inputs, outputs, self.nodes(graph.node, opsets), constants)
+        return OnnxGraph(inputs, outputs, self.nodes(graph.node, opsets), constants)
 
-    def _node(self, node: NodeProto, opsets: Opsets) -> Node:
+    def _node(self, node: NodeProto, opsets: Opsets) -> OnnxNode:
         domain, inputs = _domain(node.domain), list(node.input)
         label = f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
         while inputs and not inputs[-1]:
@@ -115,13 +115,15 @@ class Parser:
         if function := self._functions.get((domain, node.op_type, node.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             body = self._body(function, defaults | given, opsets)
-            return Node(node.op_type, label, inputs, list(node.output), Expansion(body))
+            return OnnxNode(node.op_type, label, inputs, list(node.output), Expansion(body))
         schema = self._schema(node, domain, opsets)
         self._check(node, schema, label)
         if domain or node.op_type not in OPERATORS:
-            return Node(node.op_type, label, inputs, list(node.output), self._expansion(node, schema, opsets))
+            return OnnxNode(node.op_type, label, inputs, list(node.output), self._expansion(node, schema, opsets))
         operator = OPERATORS[node.op_type]
-        return Node(node.op_type, label, inputs, list(node.output), operator, self._arguments(node, operator, opsets))
+        return OnnxNode(
+            node.op_type, label, inputs, list(node.output), operator, self._arguments(node, operator, opsets)
+        )
 
     def _schema(self, node: NodeProto, domain: str, opsets: Opsets) -> Any:
         name, opset = f"the operator {domain}{'.' * bool(domain)}{node.op_type}", opsets.get(domain, 0)
@@ -170,7 +172,7 @@ class Parser:
                 return self._subgraph(value, opsets)
         return value
 
-    def _body(self, function: FunctionProto, attributes: Attributes, opsets: Opsets) -> Graph:
+    def _body(self, function: FunctionProto, attributes: Attributes, opsets: Opsets) -> OnnxGraph:
         if function in self._expanding:
             raise FileFormatError(f"the function {function.name} calls itself.")
         bound = FunctionProto()
@@ -181,7 +183,7 @@ class Parser:
             nodes = self.nodes(bound.node, {**opsets, **opsets_of(function)})
         finally:
             self._expanding.pop()
-        return Graph(list(function.input), list(function.output), nodes, {})
+        return OnnxGraph(list(function.input), list(function.output), nodes, {})
 
     def _expansion(self, node: NodeProto, schema: Any, opsets: Opsets) -> Expansion:
         """The body that the specification gives. Some depend on the inputs' types, so they are made while tracing."""
@@ -193,10 +195,10 @@ class Parser:
             return Expansion(self._body(FunctionProto.FromString(text), attributes, opsets))
         version, call = _body_version(schema.context_dependent_function_opset_versions, opset), node.SerializeToString()
 
-        def body_for(inputs: Sequence[Any]) -> Graph:
+        def body_for(inputs: Sequence[Any]) -> OnnxGraph:
             types = [
                 onnx.helper.make_tensor_type_proto(CODES[each.dtype], each.shape)
-                if isinstance(each, Value)
+                if isinstance(each, OnnxValue)
                 else onnx.TypeProto()
                 for each in inputs
             ]

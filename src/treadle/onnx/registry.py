@@ -2,7 +2,7 @@
 
 An operator is a function whose parameters are the specification's inputs, in order, and then its attributes, in snake
 case. So an attribute that a later opset made an input needs no second version. An input's annotation says what it is
-given: a `Tensor`, the `Value` itself, or the elements, read while tracing, as `Array`, `Ints`, `int` or `Number`.
+given: a `Tensor`, the `OnnxValue` itself, or the elements, read while tracing, as `Array`, `Ints`, `int` or `Number`.
 A keyword `opset` gets the node's opset, and `outputs` the number of its outputs.
 """
 
@@ -13,17 +13,17 @@ from typing import Any, Literal, TypeVar
 
 from treadle import DType, Tensor
 from treadle.onnx.errors import UnsupportedError
-from treadle.onnx.values import Array, Ints, Number, Value, dtype_of
+from treadle.onnx.values import Array, Ints, Number, OnnxValue, dtype_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FIRST_OPSET, LAST_OPSET = 7, 29
 """Broadcasting has been NumPy's since the first. An operator that changed after the last might mean anything."""
 
-_READERS: dict[Any, Callable[[Value], Any]] = {
+_READERS: dict[Any, Callable[[OnnxValue], Any]] = {
     Tensor: lambda value: value.tensor,
-    Value: lambda value: value,
-    Array: Value.array,
+    OnnxValue: lambda value: value,
+    Array: OnnxValue.array,
     Ints: lambda value: [int(each) for each in value.array().flat],
     int: lambda value: int(value.array().item()),
     Number: lambda value: value.array().item(),
@@ -36,7 +36,7 @@ class Operator:
         self.function, self.since, self.is_structural, self.is_random = function, since, is_structural, is_random
         self.signature = inspect.signature(function)
         inputs = [each for each in self.signature.parameters.values() if each.kind < each.KEYWORD_ONLY]
-        self._readers = [_READERS.get(each.annotation, _READERS[Value]) for each in inputs]
+        self._readers = [_READERS.get(each.annotation, _READERS[OnnxValue]) for each in inputs]
         self._defaults = [None if each.default is each.empty else each.default for each in inputs]
 
     def attribute(self, name: str, value: Any) -> Any:

@@ -61,7 +61,7 @@ class ValueNeededError(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class OnnxValue:
     """A tensor, what is known of it on the host, or both."""
 
     held: Tensor | None = None
@@ -93,21 +93,21 @@ class Value:
     def array(self, is_condition: bool = False) -> Array:
         if self.known is not None:
             return np.asarray(self.known)
-        if ITERATION in self.origins or not current_run().can_read:
+        if ITERATION in self.origins or not current_traversal().can_read:
             raise ValueNeededError(self.origins, is_condition)
-        current_run().compute([self])
+        current_traversal().compute([self])
         return np.asarray(self.held)
 
-    def on_host(self) -> Value:
-        return Value(self.known, self.known) if isinstance(self.known, Tensor) else Value(known=self.known)
+    def on_host(self) -> OnnxValue:
+        return OnnxValue(self.known, self.known) if isinstance(self.known, Tensor) else OnnxValue(known=self.known)
 
 
-def derived(tensor: Tensor, sources: Iterable[Value], known: Tensor | None = None) -> Value:
+def derived(tensor: Tensor, sources: Iterable[OnnxValue], known: Tensor | None = None) -> OnnxValue:
     """`tensor`, as a value that is computed from `sources`."""
-    return Value(tensor, known, frozenset[str]().union(*(source.origins for source in sources)))
+    return OnnxValue(tensor, known, frozenset[str]().union(*(source.origins for source in sources)))
 
 
-def values_in(items: Iterable[Any]) -> Iterator[Value]:
+def values_in(items: Iterable[Any]) -> Iterator[OnnxValue]:
     """The values among `items`, and in those that are sequences."""
     for item in items:
         if item is not None:
@@ -115,7 +115,7 @@ def values_in(items: Iterable[Any]) -> Iterator[Value]:
 
 
 @dataclass
-class Run:
+class Traversal:
     """One pass over a model's graph."""
 
     is_differentiated: bool = False
@@ -133,14 +133,14 @@ class Run:
             Tensor.realize(*tensors)
 
 
-_run: ContextVar[Run] = ContextVar("run")
-current_run = _run.get
+_traversal: ContextVar[Traversal] = ContextVar("traversal")
+current_traversal = _traversal.get
 
 
 @contextlib.contextmanager
-def running(run: Run) -> Iterator[None]:
-    token = _run.set(run)
+def traversing(traversal: Traversal) -> Iterator[None]:
+    token = _traversal.set(traversal)
     try:
         yield
     finally:
-        _run.reset(token)
+        _traversal.reset(token)

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from treadle import Context
-from treadle.onnx.graph import Graph, Node, evaluate
+from treadle.onnx.graph import OnnxGraph, OnnxNode, evaluate
 from treadle.onnx.registry import Operator
-from treadle.onnx.values import HOST, SMALL, Array, Value
+from treadle.onnx.values import HOST, SMALL, Array, OnnxValue
 
 FOLDED = {"Cast", "DequantizeLinear", "Transpose", "Concat"}
 """What exporters leave between a weight and its use, and costs time on every call. A reshape costs none."""
@@ -14,17 +14,17 @@ SCALING = {"Mul", "Div", "Pow", "Sqrt", "Resize", "Upsample"}
 
 
 def _is_float(array: Array) -> bool:
-    return Value(known=array).dtype.is_float
+    return OnnxValue(known=array).dtype.is_float
 
 
-def fold_weights(graph: Graph, arrays: dict[str, Array], kept: Collection[str]) -> None:
+def fold_weights(graph: OnnxGraph, arrays: dict[str, Array], kept: Collection[str]) -> None:
     """Replaces a node that only rearranges or converts stored tensors by its result, under the result's name.
 
     A float tensor that has another use is left alone, so that tied weights stay tied. So are those in `kept`.
     """
     uses = Counter([*(name for node in graph.nodes for name in node.reads), *graph.outputs, *kept])
 
-    def is_foldable(node: Node) -> bool:
+    def is_foldable(node: OnnxNode) -> bool:
         names = node.reads
         return (
             node.kind in FOLDED
@@ -40,7 +40,7 @@ def fold_weights(graph: Graph, arrays: dict[str, Array], kept: Collection[str]) 
             remaining.append(node)
             continue
         with Context(DEV=HOST):
-            (result,) = evaluate(node, {name: Value(known=arrays[name]) for name in node.reads})
+            (result,) = evaluate(node, {name: OnnxValue(known=arrays[name]) for name in node.reads})
         arrays[node.outputs[0]] = result.array()
         uses.subtract(node.reads)
     graph.nodes = remaining
@@ -48,7 +48,7 @@ def fold_weights(graph: Graph, arrays: dict[str, Array], kept: Collection[str]) 
         del arrays[name]
 
 
-def weight_names(graph: Graph, arrays: dict[str, Array]) -> list[str]:
+def weight_names(graph: OnnxGraph, arrays: dict[str, Array]) -> list[str]:
     """The float tensors, but for the numbers that exporters store among them: an epsilon, a factor, a zoom."""
     users = defaultdict(set)
     for node in graph.nodes:

@@ -17,11 +17,11 @@ from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.graph import Closure, apply
 from treadle.onnx.operators.axes import moved
 from treadle.onnx.registry import OPERATORS, operator
-from treadle.onnx.values import ITERATION, Ints, Value, ValueNeededError, current_run, derived, values_in
+from treadle.onnx.values import ITERATION, Ints, OnnxValue, ValueNeededError, current_traversal, derived, values_in
 
 MOST_ITERATIONS = 2**62
 """Stands for no bound."""
-TRUE = Value(known=np.array(True))
+TRUE = OnnxValue(known=np.array(True))
 
 
 class _MisfitError(Exception):
@@ -29,16 +29,16 @@ class _MisfitError(Exception):
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    if not all(isinstance(value, Value) for value in values):
+    if not all(isinstance(value, OnnxValue) for value in values):
         raise _MisfitError
     return [value.tensor for value in values]
 
 
-def _varying(tensors: Sequence[Tensor]) -> list[Value]:
-    return [Value(tensor, origins=frozenset([ITERATION])) for tensor in tensors]
+def _varying(tensors: Sequence[Tensor]) -> list[OnnxValue]:
+    return [OnnxValue(tensor, origins=frozenset([ITERATION])) for tensor in tensors]
 
 
-def _in_graph(build: Callable[[], Sequence[Tensor]], sources: Sequence[Any]) -> tuple[Value, ...] | None:
+def _in_graph(build: Callable[[], Sequence[Tensor]], sources: Sequence[Any]) -> tuple[OnnxValue, ...] | None:
     """The results of `build`, or None if its loop does not fit."""
     try:
         return tuple(derived(tensor, values_in(sources)) for tensor in build())
@@ -50,7 +50,7 @@ def _in_graph(build: Callable[[], Sequence[Tensor]], sources: Sequence[Any]) -> 
     return None
 
 
-def _holds(condition: Value) -> bool:
+def _holds(condition: OnnxValue) -> bool:
     return bool(condition.array(is_condition=True).item())
 
 
@@ -71,8 +71,8 @@ def _chosen(condition: Tensor, branches: Sequence[Closure]) -> list[Tensor]:
 
 
 @operator("If", is_structural=True)
-def choose(condition: Value, *, then_branch: Closure, else_branch: Closure) -> tuple[Any, ...]:
-    run = current_run()
+def choose(condition: OnnxValue, *, then_branch: Closure, else_branch: Closure) -> tuple[Any, ...]:
+    run = current_traversal()
     if condition.known is None and not (run.can_read or run.is_differentiated):
         sources = [condition, *then_branch.captured, *else_branch.captured]
         if results := _in_graph(lambda: _chosen(condition.tensor, (then_branch, else_branch)), sources):
@@ -80,12 +80,12 @@ def choose(condition: Value, *, then_branch: Closure, else_branch: Closure) -> t
     return tuple((then_branch if _holds(condition) else else_branch)())
 
 
-def _stacked(rows: Sequence[Sequence[Value]]) -> list[Value]:
+def _stacked(rows: Sequence[Sequence[OnnxValue]]) -> list[OnnxValue]:
     columns = [[apply(OPERATORS["Unsqueeze"], [value], {"axes": [0]})[0] for value in column] for column in zip(*rows)]
     return [apply(OPERATORS["Concat"], column, {"axis": 0})[0] for column in columns]
 
 
-def _counted(trips: int, carries: Sequence[Value], body: Closure) -> list[Tensor]:
+def _counted(trips: int, carries: Sequence[OnnxValue], body: Closure) -> list[Tensor]:
     """A loop that its body never stops."""
 
     def step(tensors: list[Tensor], number: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -98,7 +98,9 @@ def _counted(trips: int, carries: Sequence[Value], body: Closure) -> list[Tensor
     return [*last, *stacks]
 
 
-def _conditional(limit: Value | None, condition: Value, carries: Sequence[Value], body: Closure) -> list[Tensor]:
+def _conditional(
+    limit: OnnxValue | None, condition: OnnxValue, carries: Sequence[OnnxValue], body: Closure
+) -> list[Tensor]:
     trips = MOST_ITERATIONS if limit is None else limit.tensor.reshape(())
 
     def step(state: list[Tensor]) -> list[Tensor]:
@@ -109,14 +111,14 @@ def _conditional(limit: Value | None, condition: Value, carries: Sequence[Value]
     return list(td.while_loop(lambda state: state[1] & (state[0] < trips), step, start, MOST_ITERATIONS)[2:])
 
 
-def _unrolled(limit: Value | None, condition: Value, carries: Sequence[Any], body: Closure) -> tuple[Any, ...]:
+def _unrolled(limit: OnnxValue | None, condition: OnnxValue, carries: Sequence[Any], body: Closure) -> tuple[Any, ...]:
     rows, state = [], list(carries)
     for number in range(int(limit.array().item())) if limit else itertools.count():
         if not _holds(condition):
             break
-        condition, *values = body(Value(known=np.array(number, np.int64)), TRUE, *state)
-        if current_run().can_read:
-            current_run().compute([condition, *values])
+        condition, *values = body(OnnxValue(known=np.array(number, np.int64)), TRUE, *state)
+        if current_traversal().can_read:
+            current_traversal().compute([condition, *values])
         state = values[: len(carries)]
         rows.append(values[len(carries) :])
     return *state, *_stacked(rows)
@@ -130,11 +132,13 @@ def _never_stopping(body: Closure) -> Closure:
 
 
 @operator("Loop", is_structural=True)
-def loop(limit: Value | None = None, given: Value | None = None, *carries: Any, body: Closure) -> tuple[Any, ...]:
+def loop(
+    limit: OnnxValue | None = None, given: OnnxValue | None = None, *carries: Any, body: Closure
+) -> tuple[Any, ...]:
     """Unless a condition is `given`, the one that the body computes is ignored."""
     condition, body = (given, body) if given else (TRUE, _never_stopping(body))
     sources, outputs = [limit, condition, *carries, *body.captured], len(body.graph.outputs) - 1
-    needs_count = outputs > len(carries) or current_run().is_differentiated
+    needs_count = outputs > len(carries) or current_traversal().is_differentiated
     if limit and (needs_count or (limit.known is not None and condition.known is not None)):
         trips = max(int(limit.array().item()), 0) if _holds(condition) else 0
         if trips < MOST_ITERATIONS and (results := _in_graph(lambda: _counted(trips, carries, body), sources)):
@@ -149,10 +153,10 @@ def loop(limit: Value | None = None, given: Value | None = None, *carries: Any, 
 
 @operator("Scan", since=9, is_structural=True)
 def scan(
-    *inputs: Value, body: Closure, num_scan_inputs: int, scan_input_axes: Ints | None = None,
+    *inputs: OnnxValue, body: Closure, num_scan_inputs: int, scan_input_axes: Ints | None = None,
     scan_input_directions: Ints | None = None, scan_output_axes: Ints | None = None,
     scan_output_directions: Ints | None = None,
-) -> tuple[Value, ...]:  # fmt: skip
+) -> tuple[OnnxValue, ...]:  # fmt: skip
     count, zeros = len(inputs) - num_scan_inputs, [0] * (len(inputs) + len(body.graph.outputs))
     fronts = [moved(value.tensor, axis, 0) for value, axis in zip(inputs[count:], scan_input_axes or zeros)]
     xs = [x.flip(0) if is_reversed else x for x, is_reversed in zip(fronts, scan_input_directions or zeros)]

@@ -6,23 +6,24 @@ from treadle import DType, Tensor, dtypes
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.operators.axes import along, positive
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Array, Ints, Number, Value
+from treadle.onnx.values import Array, Ints, Number, OnnxValue
 
 
 @operator("Constant", is_structural=True)
 def constant(
-    *, value: Value | None = None, sparse_value: Value | None = None, value_int: int | None = None,
+    *, value: OnnxValue | None = None, sparse_value: OnnxValue | None = None, value_int: int | None = None,
     value_ints: Ints | None = None, value_float: float | None = None, value_floats: list[float] | None = None,
-) -> Value:  # fmt: skip
+) -> OnnxValue:  # fmt: skip
     plain = [(value_int, np.int64), (value_ints, np.int64), (value_float, np.float32), (value_floats, np.float32)]
     (given,) = filter(
-        None, [value, sparse_value, *(Value(known=np.array(each, kind)) for each, kind in plain if each is not None)]
+        None,
+        [value, sparse_value, *(OnnxValue(known=np.array(each, kind)) for each, kind in plain if each is not None)],
     )
     return given
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(shape: Ints, *, value: Value | None = None) -> Tensor:
+def constant_of_shape(shape: Ints, *, value: OnnxValue | None = None) -> Tensor:
     return Tensor.zeros(shape) if value is None else Tensor.full(shape, value.array().item(), value.dtype)
 
 

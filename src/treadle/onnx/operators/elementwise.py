@@ -9,7 +9,7 @@ import ml_dtypes
 from treadle import DType, Tensor, dtypes
 from treadle.onnx.graph import apply
 from treadle.onnx.registry import OPERATORS, operator
-from treadle.onnx.values import Value
+from treadle.onnx.values import OnnxValue
 
 UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": Tensor.abs, "Neg": Tensor.neg, "Reciprocal": Tensor.reciprocal, "Sqrt": Tensor.sqrt, "Exp": Tensor.exp,
@@ -77,7 +77,7 @@ def remainder(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 @operator("Pow")
-def power(base: Tensor, exponent: Value) -> Tensor:
+def power(base: Tensor, exponent: OnnxValue) -> Tensor:
     """A constant exponent is given as a number, so that a square is a product."""
     if base.dtype.is_float and exponent.number is not None and len(exponent.shape) <= base.ndim:
         return base**exponent.number
@@ -138,7 +138,7 @@ def cast(x: Tensor, *, to: DType, saturate: int = 1, round_mode: str = "up") -> 
 
 
 @operator("CastLike", is_structural=True)
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast_like(x: OnnxValue, like: OnnxValue, *, saturate: int = 1, round_mode: str = "up") -> OnnxValue:
     """Structural, so that a constant stays one whatever `like` is."""
     return apply(OPERATORS["Cast"], [x], {"to": like.dtype})[0]
 

@@ -7,14 +7,14 @@ from treadle import Tensor
 from treadle.onnx.operators.axes import along, places, positive, take
 from treadle.onnx.operators.integers import scattered_mean
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Value, sizes_of
+from treadle.onnx.values import OnnxValue, sizes_of
 
 Combining: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 @operator("Gather")
-def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
+def gather(x: Tensor, indices: OnnxValue, *, axis: int = 0) -> Tensor:
     """One constant index gives a view."""
     if indices.number is None:
         return take(x, axis, indices.tensor)

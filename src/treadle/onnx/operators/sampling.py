@@ -13,7 +13,7 @@ from treadle.onnx.operators.axes import along, take
 from treadle.onnx.operators.convolution import windows_over
 from treadle.onnx.operators.resizing import cubic_pieces
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Ints, Value, sizes_of
+from treadle.onnx.values import Ints, OnnxValue, sizes_of
 
 Taps: TypeAlias = list[tuple[Tensor, Tensor]]
 """Along one axis: whole positions, as floats, and their weights."""
@@ -97,7 +97,7 @@ def deformed_convolve(
 
 @operator("RoiAlign")
 def align_regions(
-    x: Tensor, rois: Value, batch_indices: Tensor, *,
+    x: Tensor, rois: OnnxValue, batch_indices: Tensor, *,
     coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel", ""] = "",
     mode: Literal["avg", "max"] = "avg", output_height: int = 1, output_width: int = 1, sampling_ratio: int = 0,
     spatial_scale: float = 1.0, opset: int,

@@ -5,7 +5,7 @@ import numpy as np
 from treadle import Tensor
 from treadle.onnx.operators.axes import take
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Array, Number, Value
+from treadle.onnx.values import Array, Number, OnnxValue
 
 
 @operator("NonZero")
@@ -19,7 +19,7 @@ def compress(x: Tensor, condition: Array, *, axis: int | None = None) -> Tensor:
 
 
 @operator("Unique")
-def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, Array, Array, Array]:
+def unique(x: OnnxValue, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, Array, Array, Array]:
     values = x.array().astype(x.dtype.arithmetic.numpy)
     _, firsts, inverse, counts = np.unique(
         values, return_index=True, return_inverse=True, return_counts=True, axis=axis

@@ -7,7 +7,7 @@ import numpy as np
 from treadle import DType, OutOfRangeError
 from treadle.onnx.graph import Closure, apply
 from treadle.onnx.registry import OPERATORS, operator
-from treadle.onnx.values import Array, Value
+from treadle.onnx.values import Array, OnnxValue
 
 
 def _place(position: int, length: int, is_between: bool = False) -> int:
@@ -17,39 +17,39 @@ def _place(position: int, length: int, is_between: bool = False) -> int:
 
 
 @operator("SequenceEmpty", is_structural=True)
-def empty(*, dtype: DType | None = None) -> list[Value]:
+def empty(*, dtype: DType | None = None) -> list[OnnxValue]:
     return []
 
 
 @operator("SequenceConstruct", is_structural=True)
-def construct(*items: Value) -> list[Value]:
+def construct(*items: OnnxValue) -> list[OnnxValue]:
     return list(items)
 
 
 @operator("SequenceLength", is_structural=True)
-def length(items: list[Value]) -> Value:
-    return Value(known=np.array(len(items), np.int64))
+def length(items: list[OnnxValue]) -> OnnxValue:
+    return OnnxValue(known=np.array(len(items), np.int64))
 
 
 @operator("SequenceAt", is_structural=True)
-def item_at(items: list[Value], position: int) -> Value:
+def item_at(items: list[OnnxValue], position: int) -> OnnxValue:
     return items[_place(position, len(items))]
 
 
 @operator("SequenceInsert", is_structural=True)
-def insert(items: list[Value], item: Value, position: int | None = None) -> list[Value]:
+def insert(items: list[OnnxValue], item: OnnxValue, position: int | None = None) -> list[OnnxValue]:
     place = len(items) if position is None else _place(position, len(items), is_between=True)
     return [*items[:place], item, *items[place:]]
 
 
 @operator("SequenceErase", is_structural=True)
-def erase(items: list[Value], position: int = -1) -> list[Value]:
+def erase(items: list[OnnxValue], position: int = -1) -> list[OnnxValue]:
     place = _place(position, len(items))
     return [*items[:place], *items[place + 1 :]]
 
 
 @operator("SequenceMap", is_structural=True)
-def map_over(items: list[Value], *others: Any, body: Closure, outputs: int) -> tuple[list[Value], ...]:
+def map_over(items: list[OnnxValue], *others: Any, body: Closure, outputs: int) -> tuple[list[OnnxValue], ...]:
     rows = [
         body(item, *(each[at] if isinstance(each, list) else each for each in others)) for at, item in enumerate(items)
     ]
@@ -57,7 +57,7 @@ def map_over(items: list[Value], *others: Any, body: Closure, outputs: int) -> t
 
 
 @operator("SplitToSequence", is_structural=True)
-def split_up(x: Value, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Value]:
+def split_up(x: OnnxValue, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[OnnxValue]:
     size, step = x.shape[axis], 1 if split is None else split.tolist()
     sizes = step if isinstance(step, list) else [min(step, size - start) for start in range(0, size, step)]
     parts = apply(OPERATORS["Split"], [x], {"split": sizes, "axis": axis, "outputs": len(sizes)}) if sizes else []
@@ -69,7 +69,7 @@ def split_up(x: Value, split: Array | None = None, *, axis: int = 0, keepdims: i
 
 
 @operator("ConcatFromSequence", is_structural=True)
-def join(items: list[Value], *, axis: int, new_axis: int = 0) -> Value:
+def join(items: list[OnnxValue], *, axis: int, new_axis: int = 0) -> OnnxValue:
     parts = [apply(OPERATORS["Unsqueeze"], [item], {"axes": [axis]})[0] for item in items] if new_axis else items
     return apply(OPERATORS["Concat"], parts, {"axis": axis})[0]
 
@@ -80,5 +80,5 @@ def optional(item: Any = None, *, type: object = None) -> Any:
 
 
 @operator("OptionalHasElement", is_structural=True)
-def has_element(item: Any = None) -> Value:
-    return Value(known=np.array(item is not None))
+def has_element(item: Any = None) -> OnnxValue:
+    return OnnxValue(known=np.array(item is not None))

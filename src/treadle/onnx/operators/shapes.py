@@ -8,22 +8,22 @@ import numpy as np
 from treadle import ArgumentError, ShapeError, Tensor
 from treadle.onnx.operators.axes import along, places, positive, take
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Ints, Value, sizes_of
+from treadle.onnx.values import Ints, OnnxValue, sizes_of
 
 
 @operator("Identity", is_structural=True)
-def identity(x: Value) -> Value:
+def identity(x: OnnxValue) -> OnnxValue:
     return x
 
 
 @operator("Shape", is_structural=True)
-def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return Value(known=np.array(x.shape[start:end], np.int64))
+def shape_of(x: OnnxValue, *, start: int = 0, end: int | None = None) -> OnnxValue:
+    return OnnxValue(known=np.array(x.shape[start:end], np.int64))
 
 
 @operator("Size", is_structural=True)
-def size_of(x: Value) -> Value:
-    return Value(known=np.array(math.prod(x.shape), np.int64))
+def size_of(x: OnnxValue) -> OnnxValue:
+    return OnnxValue(known=np.array(math.prod(x.shape), np.int64))
 
 
 @operator("Reshape")
@@ -95,7 +95,7 @@ def cut(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: In
     return x
 
 
-def _filled(x: Tensor, widths: list[tuple[int, int]], fill: Value | None) -> Tensor:
+def _filled(x: Tensor, widths: list[tuple[int, int]], fill: OnnxValue | None) -> Tensor:
     if fill is None or fill.number is not None or 0 in fill.shape:
         return x.pad(widths, value=0 if fill is None or fill.number is None else fill.number)
     return x.ones_like("bool").pad(widths, value=False).where(x.pad(widths, value=0), fill.tensor.reshape(()))
@@ -103,7 +103,7 @@ def _filled(x: Tensor, widths: list[tuple[int, int]], fill: Value | None) -> Ten
 
 @operator("Pad")
 def pad(
-    x: Tensor, pads: Ints, constant_value: Value | None = None, axes: Ints | None = None, *,
+    x: Tensor, pads: Ints, constant_value: OnnxValue | None = None, axes: Ints | None = None, *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant", value: float | None = None,
 ) -> Tensor:  # fmt: skip
     chosen = [positive(axis, x.ndim) for axis in (range(x.ndim) if axes is None else axes)]
@@ -112,7 +112,7 @@ def pad(
     by_axis = dict(zip(chosen, zip(pads, pads[len(chosen) :])))
     widths = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
     if mode == "constant":
-        return _filled(x, widths, constant_value if value is None else Value(known=np.array(value)))
+        return _filled(x, widths, constant_value if value is None else OnnxValue(known=np.array(value)))
     x = x.pad([(min(before, 0), min(after, 0)) for before, after in widths])
     widths = [(max(before, 0), max(after, 0)) for before, after in widths]
     if all(max(pair) < size for pair, size in zip(widths, sizes_of(x))):
