@@ -29,6 +29,7 @@ from treadle.support.errors import (
     TreadleError,
     WriteError,
 )
+from treadle.support.recorder import recorder as _recorder
 from treadle.support.settings import Context
 from treadle.tensor.device import Device
 from treadle.tensor.inspection import plan
@@ -46,6 +47,7 @@ __version__ = "0.1.0"
 jit = TinyJit = Jit
 custom_kernel = CustomKernel
 from_dlpack = Tensor.from_dlpack
+_recorder.load_viewer = lambda: importlib.import_module("treadle.viz.page")  # Only when there is something to draw.
 
 __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "DistributedError",

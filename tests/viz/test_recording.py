@@ -30,7 +30,7 @@ def recorded(tmp_path):
 
 def test_nothing_is_recorded_when_it_is_off(recorded, monkeypatch):
     recorded(lambda: None)
-    for name in ("users_lines", "Origin", "Story", "Session"):
+    for name in ("users_lines", "Origin", "Story", "Profile"):
         monkeypatch.setattr(recording, name, None)
     monkeypatch.setattr("treadle.runtime.loaded.Stopwatch", None)
     x = Tensor(A)
@@ -70,7 +70,7 @@ def test_work_follows_a_variable_and_a_replay_is_seen_by_a_later_page(recorded):
 
 
 def test_totals_go_on_when_the_timeline_is_full(recorded, monkeypatch):
-    monkeypatch.setattr(page, "Session", lambda: recording.Session(room=5))
+    monkeypatch.setattr(page, "Profile", lambda: recording.Profile(room=5))
     x = Tensor(A).realize()
 
     def halve(_):

@@ -14,7 +14,7 @@ from treadle.kernel.lower.lowering import lower
 from treadle.planner.plan import Call, Plan, innermost
 from treadle.runtime.kernels import Request, optimised, source_of
 from treadle.runtime.terminal import shown_name, shown_text
-from treadle.support.recorder import recorder, viewer
+from treadle.support.recorder import recorder
 from treadle.support.settings import Settings
 
 
@@ -102,7 +102,7 @@ class PlanReport:
     def __init__(self, plan: Plan, settings: Settings, plan_again: Callable[[Settings], Plan]) -> None:
         self._plan, self._settings, self._plan_again = plan, settings, plan_again
         if settings.VIZ:
-            recorder.session.tally(plan, settings)
+            recorder.profile.tally(plan, settings)
         self.calls = _reports(plan.calls, settings)
         requests = (Request.of(call, settings) for call in innermost(plan.calls))
         # Each CPU thread has a block for its stages. A GPU keeps them in shared memory, which is not allocated.
@@ -120,4 +120,4 @@ class PlanReport:
     def _repr_html_(self) -> str:
         """Its picture, for a notebook. Without VIZ the passes were not recorded, so they run again."""
         plan = self._plan if self._plan.story else self._plan_again(self._settings._replace(VIZ=1))
-        return str(viewer().picture(plan, self._settings))
+        return str(recorder.load_viewer().picture(plan, self._settings))

@@ -12,7 +12,7 @@ from treadle.planner.plan import Call, Plan, expanded, innermost
 from treadle.runtime.kernels import Request, optimised
 from treadle.runtime.terminal import shown_name
 from treadle.support.counters import counters
-from treadle.support.recorder import Run, Session, now, recorder
+from treadle.support.recorder import Profile, Run, now, recorder
 from treadle.support.settings import Settings
 
 NAME_COLUMNS = 48
@@ -33,24 +33,24 @@ class Timing:
 
     def __init__(self, plan: Plan, settings: Settings, values: Mapping[Symbol, int], calls: int) -> None:
         self._plan, self._settings, self._values = plan, settings, values
-        self._session = recorder.session if settings.VIZ else None
-        self.log = Log(calls, self._session.room if self._session else 0)
+        self._profile = recorder.profile if settings.VIZ else None
+        self.log = Log(calls, self._profile.room if self._profile else 0)
         self._live_bytes, self._start = counters.live_bytes, now()
 
-    def _keep(self, session: Session, times: Times) -> None:
-        tally, values = session.tally(self._plan, self._settings), tuple(self._values.items())
+    def _keep(self, profile: Profile, times: Times) -> None:
+        tally, values = profile.tally(self._plan, self._settings), tuple(self._values.items())
         tally.runs += 1
         tally.nanoseconds = tally.nanoseconds + times.nanoseconds
         tally.counts[values] = tally.counts.get(values, 0) + times.counts
-        session.peak_bytes = max(session.peak_bytes, self._live_bytes)
-        if session.room:
-            session.runs.append(Run(tally, self._start, now(), self._live_bytes, times.laps))
-            session.room = max(session.room - max(len(times.laps), 1), 0)
+        profile.peak_bytes = max(profile.peak_bytes, self._live_bytes)
+        if profile.room:
+            profile.runs.append(Run(tally, self._start, now(), self._live_bytes, times.laps))
+            profile.room = max(profile.room - max(len(times.laps), 1), 0)
 
     def report(self, times: Times) -> None:
-        if self._session:
-            with self._session.lock:
-                self._keep(self._session, times)
+        if self._profile:
+            with self._profile.lock:
+                self._keep(self._profile, times)
         if self._settings.DEBUG >= 2:
             for line in self._lines(self._plan.calls, times, 0, ""):
                 print(line, file=sys.stderr)

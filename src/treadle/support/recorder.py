@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import atexit
 import functools
-import importlib
 import os
 import threading
 import time
@@ -83,7 +82,7 @@ class Run(NamedTuple):
 
 
 @dataclass(eq=False)
-class Session:
+class Profile:
     """All that one page shows."""
 
     start: int = field(default_factory=now)
@@ -99,23 +98,20 @@ class Session:
         return self.tallies.get(id(plan)) or self.tallies.setdefault(id(plan), Tally(plan, settings))
 
 
-def viewer() -> Any:
-    """`treadle.viz`. It is built on the layers above this one, and is loaded only when there is something to draw."""
-    return importlib.import_module("treadle.viz.page")
-
-
 class _Planning(threading.local):
     story: Story | None = None
     blamed: Origin | None = None
 
 
 class Recorder:
-    __slots__ = ("_planning", "_session", "askers")
+    __slots__ = ("_planning", "_profile", "askers", "load_viewer")
+    load_viewer: Callable[[], Any]
+    """Gives the module that draws pages. That is built on the layers above this one, so the package sets this."""
 
     def __init__(self) -> None:
         self.askers = 0
         """How many settings in force have VIZ on. While any has, nodes note their origins."""
-        self._session: Session | None = None
+        self._profile: Profile | None = None
         self._planning = _Planning()
 
     @property
@@ -124,21 +120,21 @@ class Recorder:
         return self._planning.story
 
     @property
-    def session(self) -> Session:
+    def profile(self) -> Profile:
         """Unless `recording` has given one, it lasts as long as the process, and its page is written at exit."""
-        if self._session is None:
-            self._session = session = Session()
+        if self._profile is None:
+            self._profile = profile = Profile()
             path = os.path.abspath(DEFAULT_PAGE)
-            atexit.register(lambda: viewer().write_at_exit(session, path))
-        return self._session
+            atexit.register(lambda: self.load_viewer().write_at_exit(profile, path))
+        return self._profile
 
     @contextmanager
-    def recording(self, session: Session) -> Iterator[None]:
-        before, self._session = self._session, session
+    def recording(self, profile: Profile) -> Iterator[None]:
+        before, self._profile = self._profile, profile
         try:
             yield
         finally:
-            self._session = before
+            self._profile = before
 
     # Origins.
 
@@ -191,10 +187,10 @@ class Recorder:
 
     @contextmanager
     def compiling(self, is_wanted: object) -> Iterator[None]:
-        session, start = self.session if is_wanted else None, now()
+        profile, start = self.profile if is_wanted else None, now()
         yield
-        if session and session.room:
-            session.compilations.append((start, now()))
+        if profile and profile.room:
+            profile.compilations.append((start, now()))
 
 
 recorder = Recorder()

@@ -1,4 +1,4 @@
-"""A session as the data of a page. Each plan and kernel is a part of its own, unpacked only when it is opened."""
+"""A profile as the data of a page. Each plan and kernel is a part of its own, unpacked only when it is opened."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from treadle.runtime.devices import backend_of
 from treadle.runtime.kernels import Request
 from treadle.runtime.timing import own_values
 from treadle.support.origins import Origin
-from treadle.support.recorder import Session, Story, Tally
+from treadle.support.recorder import Profile, Story, Tally
 from treadle.viz.folding import folds
 from treadle.viz.kernels import KernelEntry
 from treadle.viz.places import Json, Places
@@ -25,15 +25,15 @@ MOST_ASSEMBLED = 200
 class Document:
     """A site is one of a plan's innermost calls: a place where a kernel is launched, and what the timeline shows."""
 
-    def __init__(self, session: Session, title: str, is_picture: bool) -> None:
+    def __init__(self, profile: Profile, title: str, is_picture: bool) -> None:
         self.parts: dict[str, Json] = {}
-        self._session, self._places = session, Places()
+        self._profile, self._places = profile, Places()
         self._kernels: dict[tuple[str, Request], KernelEntry] = {}
         self._plans: list[Json] = []
         self._sites: list[Json] = []
         self._firsts: dict[Tally, tuple[int, int]] = {}
         """The number of each plan, and of its first site."""
-        for tally in session.tallies.values():
+        for tally in profile.tallies.values():
             self._firsts[tally] = len(self._plans), len(self._sites)
             self._add_plan(tally, tally.plan.story, tally.plan.calls)
         for rank, kernel in enumerate(sorted(self._kernels.values(), key=lambda each: -each.nanoseconds)):
@@ -45,7 +45,7 @@ class Document:
             "plans": self._plans,
             "sites": self._sites,
             "roofs": self._roofs(),
-            "peakBytes": session.peak_bytes,
+            "peakBytes": profile.peak_bytes,
             **self._timeline(),
             **self._places.tables(),
         }
@@ -108,11 +108,11 @@ class Document:
 
     def _timeline(self) -> Json:
         """Laps are a flat list of (site, start within the run, nanoseconds)."""
-        session, runs = self._session, []
-        for tally, start, end, live_bytes, laps in session.runs:
+        profile, runs = self._profile, []
+        for tally, start, end, live_bytes, laps in profile.runs:
             plan, first = self._firsts[tally]
             own = (laps + np.array([first, -start, 0])).ravel().tolist()
-            times = {"start": start - session.start, "end": end - session.start}
+            times = {"start": start - profile.start, "end": end - profile.start}
             runs.append({"plan": plan, "bytes": live_bytes, "laps": own, **times})
-        compilations = [[time - session.start for time in each] for each in session.compilations]
+        compilations = [[time - profile.start for time in each] for each in profile.compilations]
         return {"runs": runs, "compilations": compilations}

@@ -1,4 +1,4 @@
-"""Putting a session and the viewer's own files into one page."""
+"""Putting a profile and the viewer's own files into one page."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from treadle.planner.plan import Plan
 from treadle.runtime.distributed.world import own_rank
-from treadle.support.recorder import DEFAULT_PAGE, Session, recorder
+from treadle.support.recorder import DEFAULT_PAGE, Profile, recorder
 from treadle.support.settings import Context, Settings
 from treadle.viz.document import Document
 
@@ -35,9 +35,9 @@ def _packed(name: str, part: object) -> str:
     return f'<script type="application/gzip" id="data-{name}">{text}</script>'
 
 
-def render(session: Session, title: str, is_picture: bool = False) -> str:
-    with session.lock, Context(VIZ=0, DEBUG=0):
-        parts = Document(session, title, is_picture).parts
+def render(profile: Profile, title: str, is_picture: bool = False) -> str:
+    with profile.lock, Context(VIZ=0, DEBUG=0):
+        parts = Document(profile, title, is_picture).parts
     return string.Template(_static("page.html")).substitute(
         style=_static("style.css"),
         data="\n".join(_packed(name, part) for name, part in parts.items()),
@@ -75,18 +75,18 @@ def _write(path: Path, page: str) -> None:
 def record(path: str | os.PathLike[str] = DEFAULT_PAGE, title: str | None = None) -> Iterator[None]:
     """Turns `VIZ` on inside a `with` block, and writes the page to `path` when the block ends, even by an error."""
     _check_writable(path := Path(path).absolute())
-    session, title = Session(), title or _program_name()
+    profile, title = Profile(), title or _program_name()
     try:
-        with recorder.recording(session), Context(VIZ=1):
+        with recorder.recording(profile), Context(VIZ=1):
             yield
     finally:
-        _write(own_page(path), render(session, title))
+        _write(own_page(path), render(profile, title))
 
 
-def write_at_exit(session: Session, path: str) -> None:
+def write_at_exit(profile: Profile, path: str) -> None:
     page = own_page(Path(path))
     try:
-        _write(page, render(session, _program_name()))
+        _write(page, render(profile, _program_name()))
     except OSError as error:
         print(f"treadle: cannot write the page for VIZ: {error}", file=sys.stderr)
     else:
@@ -95,7 +95,7 @@ def write_at_exit(session: Session, path: str) -> None:
 
 def picture(plan: Plan, settings: Settings) -> str:
     """One plan, for a notebook. The frame keeps the page's styles and scripts apart from the notebook's."""
-    (session := Session()).tally(plan, settings)
-    page = html.escape(render(session, "Plan", is_picture=True))
+    (profile := Profile()).tally(plan, settings)
+    page = html.escape(render(profile, "Plan", is_picture=True))
     style = f"width: 100%; height: {PICTURE_PIXELS}px; border: 1px solid #8884; border-radius: 8px"
     return f'<iframe title="Plan" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from treadle.support.counters import counters
-from treadle.support.recorder import Session, recorder
+from treadle.support.recorder import Profile, recorder
 from treadle.support.settings import Context
 from treadle.tensor.tensor import Tensor
 from treadle.viz.places import Json
@@ -21,10 +21,10 @@ TRIES, PATIENCE = 6, 200_000_000
 
 def _best_nanoseconds(compute: Callable[[Tensor], Tensor], side: int) -> int:
     square, times = Tensor.ones(side, side).contiguous().realize(), list[int]()
-    with recorder.recording(session := Session()), Context(VIZ=1):
+    with recorder.recording(profile := Profile()), Context(VIZ=1):
         while len(times) < TRIES and sum(times) < PATIENCE:
             compute(square).realize()
-            times.append(int(session.runs[-1].laps[:, 2].sum()))
+            times.append(int(profile.runs[-1].laps[:, 2].sum()))
     return max(min(times), 1)
 
 
