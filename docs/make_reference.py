@@ -11,6 +11,7 @@ import treadle as td
 from treadle import models, nn, onnx, viz
 from treadle.custom.arrays import Expression, View
 from treadle.custom.kernel import Builder
+from treadle.tensor.base import TensorBase
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = (td, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, td.distributed, models, onnx, viz)
@@ -113,8 +114,8 @@ def render() -> str:
     top, *others = (_section(module.__name__, _text(module), _module_entries(module)) for module in MODULES)
     families = [
         _section(_family_title(family), "", entries)
-        for family in reversed(td.Tensor.__mro__)
-        if _is_ours(family) and (entries := list(_members(family)))
+        for family in (TensorBase, *td.Tensor.__bases__, td.Tensor)
+        if (entries := list(_members(family)))
     ]
     kernel_entries = (
         entry

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from treadle.ir.dtype import DType, DTypeLike, to_dtype
 from treadle.ir.index import Affine, Index, Shape, low
 from treadle.lazy.trace import require
 from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
@@ -86,3 +87,7 @@ def to_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:
 def require_rank(name: str, shape: Shape, least: int) -> None:
     if len(shape) < least:
         raise ShapeError(f"{name} needs a tensor of {least} or more axes, got shape {shape}.")
+
+
+def dtype_or(default: DType, dtype: DTypeLike | None) -> DType:
+    return default if dtype is None else to_dtype(dtype)

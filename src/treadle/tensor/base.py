@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from treadle.support.settings import settings
 from treadle.tensor.arguments import as_size
 from treadle.tensor.data import value_from_data
 from treadle.tensor.device import DeviceLike, resolve_device
-from treadle.tensor.operands import Operand, own_type, scalar_value
+from treadle.tensor.operands import Operand, Scalar, own_type, scalar_value
 
 
 def _unshared(node: Value) -> Value:
@@ -37,7 +37,7 @@ def _unshared(node: Value) -> Value:
 
 
 class TensorBase:
-    """A cell, and which view of it this tensor is. Each family of methods is a subclass of the one before."""
+    """A cell, and which view of it this tensor is. Each family of methods derives from it, and `Tensor` from all."""
 
     __slots__ = ("__weakref__", "_cell", "_requires_grad", "_view")
     __array_ufunc__ = None  # Makes an array on the left defer to the reflected operators.
@@ -311,3 +311,7 @@ class TensorBase:
                 raise KernelOptError(f"opts must be a list of Opt, got {opts!r}.")
             opts = chosen
         return self._of(self._value.apply(Op.CONTIGUOUS, arg=opts))
+
+
+TensorLike: TypeAlias = TensorBase | Scalar | Array | np.generic | Sequence[Any]
+"""Whatever can stand beside a tensor in arithmetic."""

@@ -9,6 +9,7 @@ from treadle.ir.index import Affine
 from treadle.ir.ops import Op
 from treadle.lazy.cell import Cell, View
 from treadle.support.memory import Array
+from treadle.tensor.base import TensorBase
 from treadle.tensor.methods.sharding import Placement, Sharding
 
 
@@ -30,12 +31,12 @@ def _shows_all(cell: Cell, view: View | None) -> bool:
 
 
 def _restored_cell(values: Array, device: str, placement: Placement) -> Cell:
-    tensor = Copying(values, device)
+    tensor = Sharding(values, device)
     return (tensor if placement.axis is None else tensor.shard_(device, *placement))._cell
 
 
 def _reduced_cell(cell: Cell) -> tuple[Any, ...]:
-    tensor = Copying._handle(cell, None)
+    tensor = Sharding._handle(cell, None)
     return _restored_cell, (tensor.numpy(), tensor._device, tensor.placement)
 
 
@@ -43,7 +44,7 @@ copyreg.pickle(Cell, _reduced_cell)
 copyreg.pickle(View, lambda view: (View, (view.parent, view.op, view.arg)))
 
 
-class Copying(Sharding):
+class Copying(TensorBase):
     __slots__ = ()
 
     @classmethod

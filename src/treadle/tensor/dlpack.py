@@ -27,8 +27,8 @@ from treadle.runtime.devices import accelerator, backend_of, is_on_host, number_
 from treadle.support.errors import DeviceError, DTypeError
 from treadle.support.memory import Array, Buffer, Memory, Readers
 from treadle.support.settings import parse_device
+from treadle.tensor.base import TensorBase
 from treadle.tensor.device import resolve_device
-from treadle.tensor.methods.layers import Layers
 
 # From dlpack.h: kDLCPU, kDLCUDA, kDLUInt, kDLBfloat, and where the DLTensor lies in what each kind of capsule holds.
 _HOST, _CUDA, _UNSIGNED, _BFLOAT = 1, 2, 1, 4
@@ -185,7 +185,7 @@ def _is_alone(cell: Cell, value: Value, held: Hold) -> bool:
     return Ownership([buffer], (), lambda reader, each: reader is cell, held, views).is_sole(buffer)
 
 
-class Sharing(Layers):
+class Sharing(TensorBase):
     __slots__ = ()
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -271,4 +271,4 @@ class Sharing(Layers):
         buffer = _ForeignBuffer(dense.reshape(-1).view(np.uint8), device, is_read_only)
         tensor = cls._of(Value.stored(buffer, dense.shape, dtype, device))
         _share(tensor._cell.value)
-        return tensor if dense is values else tensor.permute(inverse_order(order))
+        return tensor if dense is values else tensor._viewed(Op.PERMUTE, tuple(inverse_order(order)))

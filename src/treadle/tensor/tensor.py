@@ -1,16 +1,30 @@
-"""`Tensor`: the last of the chain of method families."""
+"""`Tensor`: all the families of methods in one class. Their order is only that of the reference's sections."""
 
 from treadle.support.errors import SettingError
 from treadle.support.settings import Context, settings
 from treadle.tensor.copying import Copying
 from treadle.tensor.dlpack import Sharing
+from treadle.tensor.methods.activations import Activations
+from treadle.tensor.methods.arithmetic import Arithmetic, Casts
+from treadle.tensor.methods.assembly import Assembly
+from treadle.tensor.methods.convolution import Convolution
+from treadle.tensor.methods.creation import Creation
 from treadle.tensor.methods.gradients import Gradients
+from treadle.tensor.methods.indexing import Indexing
+from treadle.tensor.methods.layers import Layers
 from treadle.tensor.methods.linear_algebra import LinearAlgebra
 from treadle.tensor.methods.losses import Losses
+from treadle.tensor.methods.maths import Maths
+from treadle.tensor.methods.movement import Movement
 from treadle.tensor.methods.notation import Notation
+from treadle.tensor.methods.operators import Operators
 from treadle.tensor.methods.pooling import Pooling
+from treadle.tensor.methods.random import Random
+from treadle.tensor.methods.reductions import Reductions
 from treadle.tensor.methods.resampling import Resampling
 from treadle.tensor.methods.scattering import Scatters
+from treadle.tensor.methods.sharding import Sharding
+from treadle.tensor.methods.sorting import Sorting
 
 
 class _TensorType(type):
@@ -27,8 +41,10 @@ class _TensorType(type):
 
 
 class Tensor(
-    Gradients, Pooling, LinearAlgebra, Notation, Resampling, Scatters, Sharing, Copying, Losses, metaclass=_TensorType
-):
+    Movement, Assembly, Casts, Arithmetic, Operators, Maths, Activations, Reductions, Indexing, Creation, Random,
+    Layers, Losses, Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, LinearAlgebra, Convolution,
+    Pooling, Gradients, metaclass=_TensorType,
+):  # fmt: skip
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 
     Nothing is computed until a value is read or `realize` is called, and that never changes a result.

@@ -3,58 +3,62 @@
 from __future__ import annotations
 
 import math
-from typing import Self
+from typing import TYPE_CHECKING
 
 from treadle.ir.ops import Op
 from treadle.support.errors import ArgumentError
-from treadle.tensor.methods.maths import Maths, in_float32
+from treadle.tensor.base import TensorBase
+from treadle.tensor.precision import in_float32
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 
-class Activations(Maths):
+class Activations(TensorBase):
     __slots__ = ()
 
-    def relu(self) -> Self:
+    def relu(self: Tensor) -> Tensor:
         """`max(x, 0)`."""
         node = self._value
         zero = node.filled(0)
         return self._of(node.apply(Op.LE, zero).apply(Op.WHERE, zero, node))
 
-    def relu6(self) -> Self:
+    def relu6(self: Tensor) -> Tensor:
         """`min(max(x, 0), 6)`."""
         return self.hardtanh(0, 6)
 
-    def hardtanh(self, min_val: float = -1, max_val: float = 1) -> Self:
+    def hardtanh(self: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
         """`min(max(x, min_val), max_val)`."""
         if min_val > max_val:
             raise ArgumentError(f"hardtanh needs min_val <= max_val, got {min_val} and {max_val}.")
         return (self <= min_val).where(min_val, (self >= max_val).where(max_val, self))
 
     @in_float32
-    def leaky_relu(self, neg_slope: float = 0.01) -> Self:
+    def leaky_relu(self: Tensor, neg_slope: float = 0.01) -> Tensor:
         """`x` where it is positive, and `neg_slope * x` elsewhere."""
         return (self > 0).where(self, self * neg_slope)
 
-    def sigmoid(self) -> Self:
+    def sigmoid(self: Tensor) -> Tensor:
         """`1 / (1 + exp(-x))`."""
         return self._function(Op.SIGMOID)
 
     @in_float32
-    def logsigmoid(self) -> Self:
+    def logsigmoid(self: Tensor) -> Tensor:
         """`log(sigmoid(x))`, without overflow."""
         return -(-self).softplus()
 
     @in_float32
-    def hardsigmoid(self, alpha: float = 1 / 6, beta: float = 0.5) -> Self:
+    def hardsigmoid(self: Tensor, alpha: float = 1 / 6, beta: float = 0.5) -> Tensor:
         """`alpha * x + beta`, kept between 0 and 1."""
         return (self * alpha + beta).hardtanh(0, 1)
 
     @in_float32
-    def hardswish(self) -> Self:
+    def hardswish(self: Tensor) -> Tensor:
         """`x * relu6(x + 3) / 6`."""
         return self * (self + 3).relu6() / 6
 
     @in_float32
-    def elu(self, alpha: float = 1.0) -> Self:
+    def elu(self: Tensor, alpha: float = 1.0) -> Tensor:
         """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
         is_positive = self > 0
         # exp(x) - 1 = 2t / (1 - t) for t = tanh(x / 2), which does not cancel near 0.
@@ -62,28 +66,28 @@ class Activations(Maths):
         return is_positive.where(self, tangent * (2 * alpha) / (1 - tangent))
 
     @in_float32
-    def celu(self, alpha: float = 1.0) -> Self:
+    def celu(self: Tensor, alpha: float = 1.0) -> Tensor:
         """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
         if alpha <= 0:
             raise ArgumentError(f"celu needs a positive alpha, got {alpha}.")
         return (self > 0).where(self, (self / alpha).elu(alpha))
 
     @in_float32
-    def selu(self, alpha: float = 1.67326, gamma: float = 1.0507) -> Self:
+    def selu(self: Tensor, alpha: float = 1.67326, gamma: float = 1.0507) -> Tensor:
         """`gamma * elu(x, alpha)`."""
         return self.elu(alpha) * gamma
 
     @in_float32
-    def silu(self) -> Self:
+    def silu(self: Tensor) -> Tensor:
         """`x * sigmoid(x)`."""
         return self * self.sigmoid()
 
-    def swish(self) -> Self:
+    def swish(self: Tensor) -> Tensor:
         """The same as `silu`."""
         return self.silu()
 
     @in_float32
-    def gelu(self, approximate: str = "tanh") -> Self:
+    def gelu(self: Tensor, approximate: str = "tanh") -> Tensor:
         """`x` times the normal distribution function of `x`: by its "tanh" approximation, or exactly with "none"."""
         if approximate == "none":
             return self * 0.5 * (1 + (self * math.sqrt(0.5)).erf())
@@ -93,12 +97,12 @@ class Activations(Maths):
         return self * ((self + self * self * self * 0.044715) * math.sqrt(8 / math.pi)).sigmoid()
 
     @in_float32
-    def quick_gelu(self) -> Self:
+    def quick_gelu(self: Tensor) -> Tensor:
         """`x * sigmoid(1.702 * x)`."""
         return self * (self * 1.702).sigmoid()
 
     @in_float32
-    def softplus(self, beta: float = 1.0) -> Self:
+    def softplus(self: Tensor, beta: float = 1.0) -> Tensor:
         """`log(1 + exp(beta * x)) / beta`, without overflow."""
         scaled = self if beta == 1 else self * beta
         is_negative = scaled < 0
@@ -106,11 +110,11 @@ class Activations(Maths):
         return is_negative.where(0, self) + (bend if beta == 1 else bend / beta)
 
     @in_float32
-    def mish(self) -> Self:
+    def mish(self: Tensor) -> Tensor:
         """`x * tanh(softplus(x))`."""
         return self * self.softplus().tanh()
 
     @in_float32
-    def softsign(self) -> Self:
+    def softsign(self: Tensor) -> Tensor:
         """`x / (1 + abs(x))`."""
         return self / (1 + self.abs())

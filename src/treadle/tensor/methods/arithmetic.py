@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
-
-import numpy as np
+from typing import Self
 
 from treadle.ir.dtype import DType, DTypeLike, dtypes, kind_rank, to_dtype
 from treadle.ir.ops import Op
 from treadle.lazy.cell import same_steps
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError
-from treadle.support.memory import Array
 from treadle.tensor import formulas
-from treadle.tensor.base import TensorBase
-from treadle.tensor.methods.assembly import Assembly
+from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import (
     Operand,
     Scalar,
@@ -29,9 +24,6 @@ from treadle.tensor.operands import (
     result_type,
 )
 
-TensorLike: TypeAlias = TensorBase | Scalar | Array | np.generic | Sequence[Any]
-"""Whatever can stand beside a tensor in arithmetic."""
-
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MUL: Op.AND}
 
 
@@ -40,7 +32,7 @@ def _refuse_bool(name: str, dtype: DType) -> None:
         raise DTypeError(f"{name} needs numbers, got bool. Cast first, or use the operators ~, &, | and ^.")
 
 
-class Casts(Assembly):
+class Casts(TensorBase):
     __slots__ = ()
 
     def _as(self, dtype: DType) -> Self:
@@ -93,7 +85,7 @@ class Casts(Assembly):
         return self.cast(dtypes.bool)
 
 
-class Arithmetic(Casts):
+class Arithmetic(TensorBase):
     __slots__ = ()
 
     def _pair(self, name: str, other: TensorLike, reverse: bool = False) -> tuple[Operand, Operand]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from treadle.ir.dtype import Constant, Number
 from treadle.ir.index import Index, Shape, high, low, product
@@ -13,8 +13,11 @@ from treadle.lazy.trace import require
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import Sizes, is_sequence, require_rank, spread, to_axis, to_indices, to_integer, to_shape
-from treadle.tensor.methods.movement import Movement
+from treadle.tensor.base import TensorBase
 from treadle.tensor.operands import common_device, common_size, require_fit, resized, result_type
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 Widths = list[tuple[Index, Index]]
 PAD_MODES = ("constant", "reflect", "replicate", "circular")
@@ -48,7 +51,7 @@ def _joinable(name: str, nodes: list[Value], free_axis: int | None) -> list[Valu
 def _tensors(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Accepts PyTorch's `Tensor.cat([a, b])` too."""
     tensors = spread(arguments)
-    if not tensors or not all(isinstance(each, Movement) for each in tensors):
+    if not tensors or not all(isinstance(each, TensorBase) for each in tensors):
         raise DTypeError(f"{name} needs one or more tensors, with the axis as dim=, got {tensors!r:.80}.")
     return tensors
 
@@ -94,31 +97,31 @@ def _extended(node: Value, axis: int, before: Index, after: Index, mode: str) ->
     return _concatenated([*edge(before, before, size - before, 0), node, *edge(after, size - 2, 0, size - 1)], axis)
 
 
-class Assembly(Movement):
+class Assembly(TensorBase):
     __slots__ = ()
 
-    def cat(self, *args: Self, dim: int = 0) -> Self:
+    def cat(self: Tensor, *args: Tensor, dim: int = 0) -> Tensor:
         """This tensor and `args`, joined along the existing axis `dim`."""
         tensors = _tensors("cat", (self, *args))
-        first: Self = tensors[0]
+        first: Tensor = tensors[0]
         require_rank("cat", first.shape, 1)
         axis = to_axis("cat", dim, first.ndim)
         nodes = [tensor._value for tensor in tensors]
         joined = _concatenated(_joinable("cat", nodes, axis), axis)
         return first._of(joined.alias() if joined in nodes else joined)
 
-    def stack(self, *args: Self, dim: int = 0) -> Self:
+    def stack(self: Tensor, *args: Tensor, dim: int = 0) -> Tensor:
         """This tensor and `args`, which have one shape, joined along a new axis `dim`."""
         tensors = _tensors("stack", (self, *args))
-        first: Self = tensors[0]
+        first: Tensor = tensors[0]
         axis = to_axis("stack", dim, first.ndim + 1)
         nodes = _joinable("stack", [tensor._value for tensor in tensors], None)
         shape = (*nodes[0].shape[:axis], 1, *nodes[0].shape[axis:])
         return first._of(_concatenated([node.reshape(shape) for node in nodes], axis))
 
     def pad(
-        self, padding: Sequence[Index | tuple[Index, Index] | None], mode: str = "constant", value: Number = 0.0
-    ) -> Self:
+        self: Tensor, padding: Sequence[Index | tuple[Index, Index] | None], mode: str = "constant", value: Number = 0.0
+    ) -> Tensor:
         """Pads by a `(before, after)` for each axis, or by a flat list from the last axis back. Negatives crop."""
         if mode not in PAD_MODES:
             raise ArgumentError(f"pad needs a mode among {', '.join(PAD_MODES)}, got {mode!r}.")
@@ -147,7 +150,7 @@ class Assembly(Movement):
             node = node.apply(Op.PAD, arg=Padding(added, Constant.of(value, node.dtype)))
         return self._new(node if mode == "circular" else cropped(node))
 
-    def repeat(self, repeats: Sizes, *args: Index) -> Self:
+    def repeat(self: Tensor, repeats: Sizes, *args: Index) -> Tensor:
         """The whole tensor, tiled `repeats[i]` times along axis `i`. Extra entries add axes in front."""
         node, counts = self._value, to_shape("repeat", (repeats, *args))
         if len(counts) < len(node.shape):
@@ -156,7 +159,7 @@ class Assembly(Movement):
         node = node.reshape(each for _, size in pairs for each in (1, size))
         return self._new(node.expand(each for pair in pairs for each in pair).reshape(map(product, pairs)))
 
-    def repeat_interleave(self, repeats: Index, dim: int | None = None) -> Self:
+    def repeat_interleave(self: Tensor, repeats: Index, dim: int | None = None) -> Tensor:
         """Each element `repeats` times in a row along `dim`, or along the flattened tensor."""
         node = (self.flatten() if dim is None or not self.shape else self)._value
         axis, shape = to_axis("repeat_interleave", dim or 0, len(node.shape)), node.shape
@@ -165,7 +168,7 @@ class Assembly(Movement):
         node = node.reshape((*before, 1, *after)).expand((*before, count, *after))
         return self._of(node.reshape(with_size(shape, axis, shape[axis] * count)))
 
-    def roll(self, shifts: Sizes, dims: int | Sequence[int] | None = None) -> Self:
+    def roll(self: Tensor, shifts: Sizes, dims: int | Sequence[int] | None = None) -> Tensor:
         """The elements moved `shifts` places along `dims`, or along the flattened tensor, wrapping around."""
         node = (self.flatten() if dims is None or not self.shape else self)._value
         amounts, axes = to_indices("roll", (shifts,)), spread((0 if dims is None else dims,))
@@ -177,7 +180,7 @@ class Assembly(Movement):
                 node = _concatenated([node, node], axis).slice(axis, Span(-amount % size, size))
         return self._new(node.reshape(self.shape))
 
-    def diag(self) -> Self:
+    def diag(self: Tensor) -> Tensor:
         """A square matrix with this vector on its diagonal, or the diagonal of this matrix."""
         if self.ndim not in (1, 2):
             raise ShapeError(f"diag needs a vector or a matrix, got shape {self.shape}.")
@@ -187,7 +190,7 @@ class Assembly(Movement):
         spaced = self.unsqueeze(1).pad((0, size)).flatten()
         return self._of(spaced._value.slice(0, Span(0, size * size)).reshape((size, size)))
 
-    def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
+    def diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
         """The elements `offset` above the diagonal of axes `dim1` and `dim2`, along a new last axis."""
         rank, offset = self.ndim, to_integer("diagonal", offset)
         require_rank("diagonal", self.shape, 2)

@@ -2,70 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Self, TypeAlias
+from typing import TYPE_CHECKING
 
 from treadle.ir.dtype import DType, DTypeLike
-from treadle.ir.index import Index
-from treadle.ir.ops import Op, Window
+from treadle.ir.ops import Op
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value
 from treadle.passes.windows import overlap_add
 from treadle.support.errors import ArgumentError, ShapeError
-from treadle.tensor.arguments import is_sequence, to_integer
-from treadle.tensor.methods.arithmetic import TensorLike
-from treadle.tensor.methods.creation import dtype_or
-from treadle.tensor.methods.layers import Layers
+from treadle.tensor.arguments import dtype_or, to_integer
+from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import accumulator_type, common_device, result_type
+from treadle.tensor.windows import PerAxis, margins_of, per_axis, span_of, windowed, windows_of
 
-PerAxis: TypeAlias = int | Sequence[int]
-Margins: TypeAlias = list[tuple[int, int]]
-
-
-def per_axis(name: str, what: str, value: PerAxis, count: int, least: int = 1) -> list[int]:
-    given = [to_integer(name, each) for each in (value if is_sequence(value) else [value])]
-    if len(given) not in (1, count) or any(each < least for each in given):
-        raise ArgumentError(f"{name} needs a {what} of {least} or more, once or for each of {count} axes, got {value}.")
-    return given * (count // len(given))
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 
-def margins_of(name: str, padding: PerAxis, count: int) -> Margins:
-    """One width for all axes, one for each, or a before and an after for each from the last axis back."""
-    if isinstance(padding, str):
-        raise ArgumentError(
-            f'{name} needs padding as sizes, got {padding!r:.60}. Only nn.Conv2d and its like take "same".'
-        )
-    if is_sequence(padding) and len(padding) == 2 * count:
-        widths = [to_integer(name, each) for each in padding]
-        return list(zip(widths[::2], widths[1::2]))[::-1]
-    return [(each, each) for each in per_axis(name, "padding", padding, count, least=0)]
-
-
-def windows_of(name: str, first_axis: int, sizes: Sequence[Index], stride: PerAxis, dilation: PerAxis) -> list[Window]:
-    taps = per_axis(name, "kernel size", [int(size) for size in sizes], len(sizes))
-    steps, gaps = per_axis(name, "stride", stride, len(taps)), per_axis(name, "dilation", dilation, len(taps))
-    return [Window(axis, *each) for axis, each in enumerate(zip(taps, steps, gaps), first_axis)]
-
-
-def span_of(window: Window) -> int:
-    return (window.size - 1) * window.dilation + 1
-
-
-def windowed(name: str, node: Value, windows: Sequence[Window]) -> Value:
-    sizes, spans = tuple(node.shape[window.axis] for window in windows), tuple(map(span_of, windows))
-    for size, span in zip(sizes, spans):
-        require(
-            size - span,
-            lambda at: ShapeError(f"{name} needs a padded input of at least {spans}, got {tuple(map(at, sizes))}."),
-        )
-    return node.apply(Op.WINDOW, arg=tuple(windows))
-
-
-class Convolution(Layers):
+class Convolution(TensorBase):
     __slots__ = ()
 
     def _convolution_operands(
-        self, name: str, weight: TensorLike, bias: TensorLike | None, groups: int, dtype: DTypeLike | None
+        self: Tensor, name: str, weight: TensorLike, bias: TensorLike | None, groups: int, dtype: DTypeLike | None
     ) -> tuple[Value, Value, Value | None, DType]:
         """The input with a batch axis, the weight and the bias, all in the type of the sum; and the result's type."""
         nodes = [self._value, *(self._tensor_operand(name, each) for each in (weight, bias) if each is not None)]
@@ -83,7 +41,7 @@ class Convolution(Layers):
             )
         return x.reshape((1, *x.shape)[-len(weights.shape) :]), weights, next(iter(biases), None), result
 
-    def _with_bias(self, name: str, sums: Value, bias: Value | None, dtype: DType) -> Self:
+    def _with_bias(self: Tensor, name: str, sums: Value, bias: Value | None, dtype: DType) -> Tensor:
         if bias is not None:
             if bias.shape != sums.shape[1:2]:
                 raise ShapeError(f"{name} needs a bias of shape {sums.shape[1:2]}, got {bias.shape}.")
@@ -91,7 +49,7 @@ class Convolution(Layers):
         return self._of(sums.reshape(sums.shape[-self.ndim :]).cast(dtype))
 
     def conv2d(
-        self,
+        self: Tensor,
         weight: TensorLike,
         bias: TensorLike | None = None,
         groups: int = 1,
@@ -99,7 +57,7 @@ class Convolution(Layers):
         dilation: PerAxis = 1,
         padding: PerAxis = 0,
         dtype: DTypeLike | None = None,
-    ) -> Self:
+    ) -> Tensor:
         """Convolves (batch, channels, ...) with a `weight` of (outputs, channels / groups, ...), in any dimension.
 
         `padding` is one width, one for each spatial axis, or a before and an after for each from the last axis back.
@@ -123,7 +81,7 @@ class Convolution(Layers):
         return self._with_bias(name, sums.reshape((batch, outputs, *places)), biases, result)
 
     def conv_transpose2d(
-        self,
+        self: Tensor,
         weight: TensorLike,
         bias: TensorLike | None = None,
         groups: int = 1,
@@ -131,7 +89,7 @@ class Convolution(Layers):
         dilation: PerAxis = 1,
         padding: PerAxis = 0,
         output_padding: PerAxis = 0,
-    ) -> Self:
+    ) -> Tensor:
         """The adjoint of `conv2d`, for a `weight` of (channels, outputs / groups, ...), in any dimension."""
         name = "conv_transpose2d"
         x, weights, biases, result = self._convolution_operands(name, weight, bias, groups, None)

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype, to_dtype
+from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype
 from treadle.ir.index import Affine, Index, bounds, capacity, ceil_divide, high
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value, placed_like
 from treadle.support.errors import ArgumentError, DTypeError
 from treadle.support.memory import Buffer, Memory
-from treadle.tensor.arguments import Sizes, as_size, to_integer, to_shape
+from treadle.tensor.arguments import Sizes, as_size, dtype_or, to_integer, to_shape
+from treadle.tensor.base import TensorBase
 from treadle.tensor.device import DeviceLike, resolve_device
-from treadle.tensor.methods.indexing import Indexing
 from treadle.tensor.operands import Scalar, own_type, require_fit, scalar_value
 
-
-def dtype_or(default: DType, dtype: DTypeLike | None) -> DType:
-    return default if dtype is None else to_dtype(dtype)
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 
 def _scalar(name: str, value: Any) -> Scalar:
@@ -37,23 +36,23 @@ def _finite(name: str, value: Any) -> float:
     return number
 
 
-class Creation(Indexing):
+class Creation(TensorBase):
     __slots__ = ()
 
     @classmethod
-    def _created(cls, node: Value, requires_grad: bool | None) -> Self:
+    def _created(cls: type[Tensor], node: Value, requires_grad: bool | None) -> Tensor:
         tensor = cls._of(node)
         tensor.requires_grad = requires_grad
         return tensor
 
     @classmethod
     def empty(
-        cls,
+        cls: type[Tensor],
         *shape: Sizes,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
-    ) -> Self:
+    ) -> Tensor:
         """A tensor in newly allocated memory, whose values are whatever was there."""
         sizes, element = to_shape("empty", shape), dtype_or(dtypes.default_float, dtype)
         memory = Memory(capacity(sizes) * element.itemsize)
@@ -63,9 +62,9 @@ class Creation(Indexing):
 
     @classmethod
     def full(
-        cls, shape: Sizes, fill_value: Scalar, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
-        requires_grad: bool | None = None,
-    ) -> Self:  # fmt: skip
+        cls: type[Tensor], shape: Sizes, fill_value: Scalar, dtype: DTypeLike | None = None,
+        device: DeviceLike | None = None, requires_grad: bool | None = None,
+    ) -> Tensor:  # fmt: skip
         """A tensor with `fill_value` everywhere, by default of that number's dtype."""
         value = _scalar("full", fill_value)
         require_fit("full", value, element := dtype_or(own_type(value), dtype))
@@ -74,64 +73,72 @@ class Creation(Indexing):
 
     @classmethod
     def zeros(
-        cls,
+        cls: type[Tensor],
         *shape: Sizes,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
-    ) -> Self:
+    ) -> Tensor:
         """A tensor of zeros, by default float32."""
         return cls.full(to_shape("zeros", shape), 0.0, dtype, device, requires_grad)
 
     @classmethod
     def ones(
-        cls,
+        cls: type[Tensor],
         *shape: Sizes,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
-    ) -> Self:
+    ) -> Tensor:
         """A tensor of ones, by default float32."""
         return cls.full(to_shape("ones", shape), 1.0, dtype, device, requires_grad)
 
     def full_like(
-        self, fill_value: Scalar, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
+        self: Tensor, fill_value: Scalar, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
         requires_grad: bool | None = None,
-    ) -> Self:  # fmt: skip
+    ) -> Tensor:  # fmt: skip
         """`fill_value` in this tensor's shape, and by default with its dtype and device."""
         return self._beside(
             self.full(self.shape, fill_value, dtype_or(self.dtype, dtype), device or self._device), requires_grad
         )
 
-    def _beside(self, new: Self, requires_grad: bool | None) -> Self:
+    def _beside(self: Tensor, new: Tensor, requires_grad: bool | None) -> Tensor:
         """A new tensor of this one's shape. On the same group of devices, it is also split alike."""
         return self._created(
             placed_like(new._value, self._value) if new._device == self._device else new._value, requires_grad
         )
 
     def zeros_like(
-        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
-    ) -> Self:
+        self: Tensor,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Tensor:
         """Zeros in this tensor's shape, and by default with its dtype and device."""
         return self.full_like(0, dtype, device, requires_grad)
 
     def ones_like(
-        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
-    ) -> Self:
+        self: Tensor,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Tensor:
         """Ones in this tensor's shape, and by default with its dtype and device."""
         return self.full_like(1, dtype, device, requires_grad)
 
     @classmethod
-    def _progression(cls, start: Scalar, step: float, count: Index, dtype: DType, device: DeviceLike | None) -> Self:
+    def _progression(
+        cls: type[Tensor], start: Scalar, step: float, count: Index, dtype: DType, device: DeviceLike | None
+    ) -> Tensor:
         values = cls._of(Value.iota(count, index_dtype(high(count)), resolve_device(device)).cast(dtype))
         values = values if step == 1 else values * step
         return values if start == 0 else values + start
 
     @classmethod
     def arange(
-        cls, start: Scalar, stop: Scalar | None = None, step: float = 1, dtype: DTypeLike | None = None,
+        cls: type[Tensor], start: Scalar, stop: Scalar | None = None, step: float = 1, dtype: DTypeLike | None = None,
         device: DeviceLike | None = None, requires_grad: bool | None = None,
-    ) -> Self:  # fmt: skip
+    ) -> Tensor:  # fmt: skip
         """`start`, `start + step`, ... up to but without `stop`. With one argument, from 0 up to that."""
         first, end, stride = (
             _scalar("arange", each) for each in ((0, start, step) if stop is None else (start, stop, step))
@@ -157,9 +164,9 @@ class Creation(Indexing):
 
     @classmethod
     def linspace(
-        cls, start: float, stop: float, steps: int, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
-        requires_grad: bool | None = None,
-    ) -> Self:  # fmt: skip
+        cls: type[Tensor], start: float, stop: float, steps: int, dtype: DTypeLike | None = None,
+        device: DeviceLike | None = None, requires_grad: bool | None = None,
+    ) -> Tensor:  # fmt: skip
         """`steps` evenly spaced values from `start` to `stop`, both included."""
         first, last, count = _finite("linspace", start), _finite("linspace", stop), to_integer("linspace", steps)
         if count < 0:
@@ -172,9 +179,9 @@ class Creation(Indexing):
 
     @classmethod
     def eye(
-        cls, n: Index, m: Index | None = None, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
-        requires_grad: bool | None = None,
-    ) -> Self:  # fmt: skip
+        cls: type[Tensor], n: Index, m: Index | None = None, dtype: DTypeLike | None = None,
+        device: DeviceLike | None = None, requires_grad: bool | None = None,
+    ) -> Tensor:  # fmt: skip
         """An `n` by `m` matrix, square by default, with ones on its diagonal and zeros elsewhere."""
         rows, columns = (cls.arange(size, device=device) for size in to_shape("eye", (n, n if m is None else m)))
         is_diagonal = rows.unsqueeze(1) == columns

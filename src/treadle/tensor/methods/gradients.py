@@ -17,7 +17,6 @@ from treadle.support.errors import DTypeError, GradientError, ShapeError
 from treadle.support.settings import Context
 from treadle.support.traversal import postorder
 from treadle.tensor.base import TensorBase
-from treadle.tensor.methods.layers import Layers
 from treadle.tensor.operands import common_device, conformed
 
 
@@ -42,7 +41,7 @@ def seed_of(name: str, output: Value, gradient: TensorBase | None) -> Value:
     return conformed(name, given, output)
 
 
-class Gradients(Layers):
+class Gradients(TensorBase):
     __slots__ = ()
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,12 +16,13 @@ from treadle.lazy.value import Value
 from treadle.support.errors import DTypeError, ShapeError
 from treadle.support.memory import Array
 from treadle.tensor.arguments import require_rank, to_axis, to_index, to_shape
-from treadle.tensor.base import TensorBase
+from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.data import value_from_data
-from treadle.tensor.methods.arithmetic import TensorLike
-from treadle.tensor.methods.reductions import Reductions
 from treadle.tensor.operands import Operand, aligned, common_device, conformed, resized, scalar_value
 from treadle.tensor.subscripts import Selection, SubscriptError, checked_positions, is_mask, select
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 
 def _positions_by_axis(selection: Selection, base: Value) -> dict[int, Value]:
@@ -45,14 +46,14 @@ def _without_leading_ones(operand: Operand, rank: int) -> Operand:
     return operand
 
 
-class Indexing(Reductions):
+class Indexing(TensorBase):
     __slots__ = ()
 
-    def _basic_view(self, selection: Selection) -> Self:
+    def _basic_view(self: Tensor, selection: Selection) -> Tensor:
         view = self._sliced(selection.spans)
         return view if selection.shape == [span.size for span in selection.spans] else view._reshaped(selection.shape)
 
-    def _linearised(self, selection: Selection) -> tuple[Self, Value, Shape]:
+    def _linearised(self: Tensor, selection: Selection) -> tuple[Tensor, Value, Shape]:
         """A view with the indexed axes merged at `selection.place`, positions along it, and the result's shape."""
         node, place = self._value, selection.place
         chosen = _positions_by_axis(selection, node)
@@ -72,7 +73,7 @@ class Indexing(Reductions):
         along = flat.reshape(with_size((1,) * (len(others) + 1), place, product(flat.shape)))
         return view, along, (*before, *flat.shape, *after)
 
-    def __getitem__(self, indices: Any) -> Self:
+    def __getitem__(self: Tensor, indices: Any) -> Tensor:
         """PyTorch's indexing. Integers, slices, None and `...` give a view; tensors, lists and masks give a value."""
         selection = select(indices, self.shape)
         view = self._basic_view(selection)
@@ -81,7 +82,7 @@ class Indexing(Reductions):
         merged, positions, shape = view._linearised(selection)
         return self._of(merged._value.apply(Op.GATHER, positions, arg=selection.place).reshape(shape))
 
-    def __setitem__(self, indices: Any, value: TensorLike) -> None:
+    def __setitem__(self: Tensor, indices: Any, value: TensorLike) -> None:
         """Writes `value`, cast and broadcast, to what `self[indices]` reads. The last of equal positions wins."""
         selection = select(indices, self.shape)
         view = self._basic_view(selection)
@@ -106,21 +107,21 @@ class Indexing(Reductions):
         values = values.reshape(with_size(base.shape, place, positions.shape[place]))
         return merged._write(base.apply(Op.SCATTER, positions, values, arg=Scattering(None, place)))
 
-    def __iter__(self) -> Iterator[Self]:
+    def __iter__(self: Tensor) -> Iterator[Tensor]:
         if not self.shape:
             raise TypeError("a 0-d tensor cannot be iterated over.")
         return (self[row] for row in range(len(self)))
 
-    def __contains__(self, value: TensorLike) -> bool:
+    def __contains__(self: Tensor, value: TensorLike) -> bool:
         return bool((self == value).any())
 
-    def _filled_where(self, name: str, mask: Value, value: Operand) -> Value:
+    def _filled_where(self: Tensor, name: str, mask: Value, value: Operand) -> Value:
         node = self._value
         return conformed(name, mask, node.filled(False, dtypes.bool)).apply(
             Op.WHERE, conformed(name, value, node), node
         )
 
-    def _require_integers(self, name: str, indices: TensorLike) -> Value:
+    def _require_integers(self: Tensor, name: str, indices: TensorLike) -> Value:
         node = (
             self._operand(name, indices)
             if isinstance(indices, TensorBase)
@@ -131,7 +132,21 @@ class Indexing(Reductions):
             raise DTypeError(f"{name} needs integer indices, got {node.dtype}.")
         return node
 
-    def gather(self, dim: int, index: TensorLike) -> Self:
+    def _as_data(self: Tensor, number: int) -> Tensor:
+        """`number` in memory. Steps of an algorithm that differ only in such data share their kernels."""
+        return self._of(value_from_data(number, self.dtype, self._device))
+
+    def _places(self: Tensor, axis: int) -> Tensor:
+        """0, 1, 2, ... along `axis`, with room for four times as much."""
+        size = self.shape[axis]
+        places = Value.iota(size, index_dtype(4 * high(size)), self._device)
+        return self._of(places.reshape(with_size((1,) * self.ndim, axis, size)))
+
+    def _at(self: Tensor, axis: int, positions: Tensor) -> Tensor:
+        """`gather`, for positions that are known to be in range."""
+        return self._of(self._value.apply(Op.GATHER, positions._value.cast(dtypes.int64), arg=axis))
+
+    def gather(self: Tensor, dim: int, index: TensorLike) -> Tensor:
         """For each element of `index`, the element at that position along `dim`, and at its own along other axes."""
         node, indices = self._value, self._require_integers("gather", index)
         common_device("gather", (node, indices))
@@ -147,7 +162,7 @@ class Indexing(Reductions):
         positions = checked_positions(indices.reshape(wanted), own[axis], node.device)
         return self._of(resized(node.reshape(own), needed).apply(Op.GATHER, positions, arg=axis).reshape(indices.shape))
 
-    def masked_fill(self, mask: TensorLike, value: TensorLike) -> Self:
+    def masked_fill(self: Tensor, mask: TensorLike, value: TensorLike) -> Tensor:
         """`value`, cast to this tensor's dtype, where `mask` is true, and this tensor elsewhere."""
         condition = self._operand("masked_fill", mask)
         if not isinstance(condition, Value) or condition.dtype is not dtypes.bool:
@@ -155,7 +170,7 @@ class Indexing(Reductions):
         (node,) = aligned("masked_fill", [self._value], self.dtype, beside=[condition])
         return self._of(self._of(node)._filled_where("masked_fill", condition, self._operand("masked_fill", value)))
 
-    def one_hot(self, num_classes: Index) -> Self:
+    def one_hot(self: Tensor, num_classes: Index) -> Tensor:
         """A new last axis of `num_classes` int32 zeros, with a 1 at each of these indices."""
         node = self._require_integers("one_hot", self)
         (count,) = to_shape("one_hot", ([num_classes],))
@@ -163,7 +178,7 @@ class Indexing(Reductions):
         classes = checked_positions(node.cast(dtypes.uint64), count, node.device).reshape((*node.shape, 1))
         return (self._of(classes) == self._of(Value.iota(count, dtypes.int64, node.device)))._as(dtypes.default_int)
 
-    def _triangle(self, name: str, diagonal: Index, is_upper: bool) -> Self:
+    def _triangle(self: Tensor, name: str, diagonal: Index, is_upper: bool) -> Tensor:
         require_rank(name, self.shape, 2)
         rows, columns = self.shape[-2:]
         offset = to_index(name, diagonal)
@@ -175,10 +190,10 @@ class Indexing(Reductions):
         edge = row if offset == 0 else row + offset
         return (column >= edge if is_upper else column <= edge).where(self, False)
 
-    def triu(self, diagonal: Index = 0) -> Self:
+    def triu(self: Tensor, diagonal: Index = 0) -> Tensor:
         """The last two axes with zeros below the `diagonal`-th diagonal."""
         return self._triangle("triu", diagonal, is_upper=True)
 
-    def tril(self, diagonal: Index = 0) -> Self:
+    def tril(self: Tensor, diagonal: Index = 0) -> Tensor:
         """The last two axes with zeros above the `diagonal`-th diagonal."""
         return self._triangle("tril", diagonal, is_upper=False)

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from treadle.ir.dtype import DType, DTypeLike, dtypes, promote
 from treadle.ir.ops import Op
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.support.settings import settings
-from treadle.tensor.arguments import Axes, require_rank, to_axes
-from treadle.tensor.methods.arithmetic import TensorLike
-from treadle.tensor.methods.creation import dtype_or
-from treadle.tensor.methods.maths import in_float32
-from treadle.tensor.methods.random import Random
+from treadle.tensor.arguments import Axes, dtype_or, require_rank, to_axes
+from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import (
     accumulator_type,
     broadcast_shape,
@@ -26,6 +23,10 @@ from treadle.tensor.operands import (
     resized,
     result_type,
 )
+from treadle.tensor.precision import in_float32
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 
 def _matrix_product(name: str, left: Value, right: Value, accumulator: DType) -> Value:
@@ -50,37 +51,39 @@ def _matrix_product(name: str, left: Value, right: Value, accumulator: DType) ->
     return terms.reduce(Op.ADD, [len(shape) - 1]).reshape(shape[:-1])
 
 
-class Layers(Random):
+class Layers(TensorBase):
     __slots__ = ()
 
-    def _tensor_operand(self, name: str, value: TensorLike) -> Value:
+    def _tensor_operand(self: Tensor, name: str, value: TensorLike) -> Value:
         operand = self._operand(name, value)
         if not isinstance(operand, Value):
             raise ShapeError(f"{name} needs a tensor, got the number {operand}.")
         return operand
 
-    def _product(self, name: str, left: Value, right: Value, dtype: DTypeLike | None) -> Self:
+    def _product(self: Tensor, name: str, left: Value, right: Value, dtype: DTypeLike | None) -> Tensor:
         result = dtype_or(promote(left.dtype, right.dtype), dtype)
         return self._of(_matrix_product(name, left, right, accumulator_type(result)).cast(result))
 
-    def matmul(self, x: TensorLike, dtype: DTypeLike | None = None) -> Self:
+    def matmul(self: Tensor, x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
         """`self @ x`, by NumPy's rules. It is summed in 32 bits or more, and `dtype` is that of the result."""
         return self._product("matmul", self._value, self._tensor_operand("matmul", x), dtype)
 
-    def dot(self, w: TensorLike, dtype: DTypeLike | None = None) -> Self:
+    def dot(self: Tensor, w: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
         """The same as `matmul`."""
         return self._product("dot", self._value, self._tensor_operand("dot", w), dtype)
 
-    def __matmul__(self, x: TensorLike) -> Self:
+    def __matmul__(self: Tensor, x: TensorLike) -> Tensor:
         return self.matmul(x)
 
-    def __rmatmul__(self, x: TensorLike) -> Self:
+    def __rmatmul__(self: Tensor, x: TensorLike) -> Tensor:
         return self._product("matmul", self._tensor_operand("matmul", x), self._value, None)
 
-    def __imatmul__(self, x: TensorLike) -> Self:
+    def __imatmul__(self: Tensor, x: TensorLike) -> Tensor:
         return self._assign("@=", self @ x)
 
-    def linear(self, weight: TensorLike, bias: TensorLike | None = None, dtype: DTypeLike | None = None) -> Self:
+    def linear(
+        self: Tensor, weight: TensorLike, bias: TensorLike | None = None, dtype: DTypeLike | None = None
+    ) -> Tensor:
         """`self @ weight + bias`, for a `weight` of shape (inputs, outputs). A vector `weight` scales each input."""
         node, weights = self._value, self._tensor_operand("linear", weight)
         biases = [] if bias is None else [self._tensor_operand("linear", bias)]
@@ -94,7 +97,7 @@ class Layers(Random):
             total = total._arithmetic("linear", Op.ADD, self._of(each.cast(wide)))
         return total._as(result)
 
-    def sequential(self, ll: Iterable[Callable[[Any], Any]]) -> Any:
+    def sequential(self: Tensor, ll: Iterable[Callable[[Any], Any]]) -> Any:
         """The result of applying each function in `ll` to the result of the one before."""
         result = self
         for function in ll:
@@ -102,7 +105,7 @@ class Layers(Random):
         return result
 
     @in_float32
-    def layernorm(self, axis: Axes = -1, eps: float = 1e-05) -> Self:
+    def layernorm(self: Tensor, axis: Axes = -1, eps: float = 1e-05) -> Tensor:
         """The values shifted and scaled to mean 0 and variance 1 along `axis`."""
         axes = to_axes("layernorm", axis, self.ndim)
         centred = self - self.mean(axes, keepdim=True)
@@ -110,13 +113,18 @@ class Layers(Random):
 
     @in_float32
     def batchnorm(
-        self, weight: TensorLike | None, bias: TensorLike | None, mean: TensorLike, invstd: TensorLike, axis: Axes = 1
-    ) -> Self:
+        self: Tensor,
+        weight: TensorLike | None,
+        bias: TensorLike | None,
+        mean: TensorLike,
+        invstd: TensorLike,
+        axis: Axes = 1,
+    ) -> Tensor:
         """`(self - mean) * invstd * weight + bias`, where each of those has an entry for every place along `axis`."""
         axes = to_axes("batchnorm", axis, self.ndim)
         shape = tuple(size if each in axes else 1 for each, size in enumerate(self.shape))
 
-        def per_channel(name: str, value: TensorLike) -> Layers:
+        def per_channel(name: str, value: TensorLike) -> Tensor:
             node = self._tensor_operand("batchnorm", value)
             if [size for size in node.shape if size != 1] != [size for size in shape if size != 1]:
                 raise ShapeError(f"batchnorm needs {name} to match axes {axes} of {self.shape}, got {node.shape}.")
@@ -128,12 +136,12 @@ class Layers(Random):
         result = (self - per_channel("mean", mean)) * scale
         return result if bias is None else result + per_channel("bias", bias)
 
-    def _power_flat_at_zero(self, exponent: float) -> Self:
+    def _power_flat_at_zero(self: Tensor, exponent: float) -> Tensor:
         is_zero = self._equals(0)
         return is_zero.where(0 if exponent > 0 else math.inf, is_zero.where(1, self) ** exponent)
 
     @in_float32
-    def normalize(self, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Self:
+    def normalize(self: Tensor, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Tensor:
         """The values divided by their `p`-norm along `dim`, or by `eps` if that is greater."""
         axes, sizes = to_axes("normalize", dim, self.ndim), self.abs()
         if p == 0:
@@ -146,7 +154,7 @@ class Layers(Random):
             norm = powers.sum(axes, keepdim=True)._power_flat_at_zero(1 / p)
         return self / norm.clamp(eps)
 
-    def dropout(self, p: float = 0.5) -> Self:
+    def dropout(self: Tensor, p: float = 0.5) -> Tensor:
         """In training mode, each value zeroed with probability `p`, and the rest scaled to keep the mean."""
         if not 0 <= p <= 1:
             raise ArgumentError(f"dropout needs a probability from 0 to 1, got {p}.")
@@ -155,7 +163,7 @@ class Layers(Random):
         is_kept = self.rand(self.shape, device=self._device) >= p
         return is_kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)
 
-    def _masked_softmax(self, mask: Self) -> Self:
+    def _masked_softmax(self: Tensor, mask: Tensor) -> Tensor:
         """A row that is masked throughout gets weights of 0, not NaN."""
         scores = mask.where(self, -math.inf) if mask.dtype is dtypes.bool else self + mask._as(self.dtype)
         peak = scores._peak((self.ndim - 1,))
@@ -163,7 +171,7 @@ class Layers(Random):
         total = weights.sum(-1, keepdim=True)
         return weights._scaled_by(total._equals(0).where(1, total))
 
-    def _query_groups(self, name: str, key: Self, value: Self) -> int:
+    def _query_groups(self: Tensor, name: str, key: Tensor, value: Tensor) -> int:
         """How many query heads share each head of the keys and values."""
         for tensor in (self, key, value):
             require_rank(f"{name} with enable_gqa", tensor.shape, 3)
@@ -176,9 +184,9 @@ class Layers(Random):
         return heads // shared
 
     def scaled_dot_product_attention(
-        self, key: Self, value: Self, attn_mask: Self | None = None, dropout_p: float = 0.0, is_causal: bool = False,
-        enable_gqa: bool = False,
-    ) -> Self:  # fmt: skip
+        self: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+        is_causal: bool = False, enable_gqa: bool = False,
+    ) -> Tensor:  # fmt: skip
         """`softmax(self @ key.T / sqrt(width)) @ value`. A bool mask keeps where it is true; a float one is added."""
         name, query = "scaled_dot_product_attention", self
         nodes = [self._tensor_operand(name, tensor) for tensor in (query, key, value)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,8 +15,11 @@ from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, GradientError
 from treadle.support.memory import Buffer
 from treadle.tensor.arguments import require_rank
-from treadle.tensor.methods.sorting import Sorting
+from treadle.tensor.base import TensorBase
 from treadle.tensor.operands import float_type
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 NEGLIGIBLE = 1e-280
 """A square below this, beside values scaled to 1, is close enough to underflow to have lost its precision."""
@@ -43,27 +46,27 @@ class _DerivativeLimit:
         return [_DerivativeLimit(source.device, self.orders - 1).zero(source).expand(source.shape)]
 
 
-class LinearAlgebra(Sorting):
+class LinearAlgebra(TensorBase):
     __slots__ = ()
 
-    def _mirrored(self) -> Self:
+    def _mirrored(self: Tensor) -> Tensor:
         return self.transpose(-1, -2)
 
-    def _identities(self, rows: int, columns: int) -> Self:
+    def _identities(self: Tensor, rows: int, columns: int) -> Tensor:
         identities = self.eye(rows, columns, self.dtype, self._device).expand(*self.shape[:-2], rows, columns)
         # They are the factors of an empty matrix, which gets its gradient through this sum of nothing.
         return identities + self.sum() if 0 in self.shape else identities
 
-    def _scale(self, *axes: int) -> Self:
+    def _scale(self: Tensor, *axes: int) -> Tensor:
         """What to divide by so that squares neither overflow nor underflow."""
         peak = self.abs()._peak(tuple(self.ndim + axis for axis in axes))
         return (peak > 0).where(peak, 1).contiguous()
 
-    def _reflected(self, normal: Self) -> Self:
+    def _reflected(self: Tensor, normal: Tensor) -> Tensor:
         """The columns reflected in the plane whose normal, of length sqrt(2), is given."""
         return self - normal * (normal * self).sum(-2, keepdim=True).contiguous()
 
-    def _householder(self, width: int) -> tuple[Self, Self]:
+    def _householder(self: Tensor, width: int) -> tuple[Tensor, Tensor]:
         """The first `width` columns of Q and rows of R, with LAPACK's signs."""
         rows, columns = map(int, self.shape[-2:])
         scale, row = self._scale(-2), self._places(self.ndim - 2)
@@ -87,7 +90,7 @@ class LinearAlgebra(Sorting):
             basis = (basis * signs)._reflected(normal).contiguous()
         return basis, (upper * scale)[..., :width, :].triu()
 
-    def qr(self, mode: str = "reduced") -> tuple[Self, Self]:
+    def qr(self: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
         """`Q` with orthonormal columns and upper triangular `R`, whose product is this matrix.
 
         `Q` has as many columns as the shorter side, or is square if `mode` is "complete".
@@ -99,7 +102,7 @@ class LinearAlgebra(Sorting):
         basis, upper = self.double()._householder(rows if mode == "complete" else min(rows, columns))
         return basis.cast(float_type(self.dtype)), upper.cast(float_type(self.dtype))
 
-    def _rotated(self, length: int, seats: Self) -> Self:
+    def _rotated(self: Tensor, length: int, seats: Tensor) -> Tensor:
         """Rotates each row of the first half with its partner in the second, and moves all on to their next seats.
 
         The rotation makes the first `length` elements of the two orthogonal.
@@ -118,7 +121,7 @@ class LinearAlgebra(Sorting):
         turned = ((upper - lower * tangent) * cosine).cat((lower + upper * tangent) * cosine, dim=-2)
         return turned.contiguous()._at(self.ndim - 2, seats).contiguous()
 
-    def _jacobi(self) -> Self:
+    def _jacobi(self: Tensor) -> Tensor:
         """An orthogonal V such that `self @ V` has orthogonal columns, by one-sided Jacobi rotations."""
         rows, columns = map(int, self.shape[-2:])
         work = self._mirrored().cat(self._identities(columns, columns), dim=-1).pad((0, 0, 0, columns % 2)).contiguous()
@@ -137,12 +140,12 @@ class LinearAlgebra(Sorting):
                 break  # Further sweeps would change nothing, so a trace that runs them all gets the same result.
         return work[..., :columns, rows:]._mirrored()
 
-    def _svd_change(self, left: Self, values: Self, right: Self) -> tuple[Self, Self, Self]:
+    def _svd_change(self: Tensor, left: Tensor, values: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """How U, S and V change, to first order, when their matrix changes by this tensor."""
         moved = self @ right
         inner, across, down = left._mirrored() @ moved, values.unsqueeze(-2), values.unsqueeze(-1)
 
-        def inverse(gaps: Self) -> Self:
+        def inverse(gaps: Tensor) -> Tensor:
             is_tied = gaps.abs() < EPSILON**2
             return is_tied.where(0, 1 / is_tied.where(1, gaps))
 
@@ -152,7 +155,7 @@ class LinearAlgebra(Sorting):
         outside = (moved - left @ inner) * inverse(across)
         return left @ turn_left + outside, inner.diagonal(0, -2, -1), right @ turn_right
 
-    def _tall_svd(self, full_matrices: bool) -> tuple[Self, Self, Self]:
+    def _tall_svd(self: Tensor, full_matrices: bool) -> tuple[Tensor, Tensor, Tensor]:
         rows, columns = map(int, self.shape[-2:])
         scale = self._scale(-2, -1)
         matrix = self / scale
@@ -171,7 +174,7 @@ class LinearAlgebra(Sorting):
         left, values, right = (each + step for each, step in zip(factors, change._svd_change(*halfway)))
         return left.cat(basis[..., columns:], dim=-1), values * scale.squeeze(-1), right
 
-    def svd(self, full_matrices: bool = True) -> tuple[Self, Self, Self]:
+    def svd(self: Tensor, full_matrices: bool = True) -> tuple[Tensor, Tensor, Tensor]:
         """`U`, the descending singular values `S`, and `Vh`, such that `U @ diag(S) @ Vh` is this matrix.
 
         `U` and `Vh` are square with `full_matrices`. The signs of their vectors are arbitrary. Outside jit, most of

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import TYPE_CHECKING
 
 from treadle.ir.dtype import dtypes, index_dtype
 from treadle.ir.index import high
@@ -10,13 +10,14 @@ from treadle.ir.node import with_size
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import require_rank, to_integer
-from treadle.tensor.base import TensorBase
+from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.data import value_from_data
-from treadle.tensor.methods.arithmetic import TensorLike
-from treadle.tensor.methods.layers import Layers
-from treadle.tensor.methods.maths import in_float32
 from treadle.tensor.operands import common_size, conformed, resized
+from treadle.tensor.precision import in_float32
 from treadle.tensor.subscripts import checked_positions
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 LEAST_LOG = -100.0
 LEAST_VARIANCE = 1e-12
@@ -28,10 +29,10 @@ def _require_share(name: str, label_smoothing: float) -> None:
         raise ArgumentError(f"{name} needs a label_smoothing from 0 to 1, got {label_smoothing}.")
 
 
-class Losses(Layers):
+class Losses(TensorBase):
     __slots__ = ()
 
-    def _reduced_loss(self, name: str, reduction: str, weights: Self | None = None) -> Self:
+    def _reduced_loss(self: Tensor, name: str, reduction: str, weights: Tensor | None = None) -> Tensor:
         if reduction not in ("mean", "sum", "none"):
             raise ArgumentError(f"{name} needs a reduction of 'mean', 'sum' or 'none', got {reduction!r}.")
         if reduction != "mean":
@@ -40,7 +41,7 @@ class Losses(Layers):
             return self.mean()
         return self.sum() / weights.sum()
 
-    def _targets(self, name: str, targets: TensorLike) -> Self:
+    def _targets(self: Tensor, name: str, targets: TensorLike) -> Tensor:
         """They must have this tensor's very shape: broadcasting (n, 1) with (n,) gives a plausible but wrong loss."""
         node, operand = self._value, self._operand(name, targets)
         shape, problem = getattr(operand, "shape", ()), name + " needs targets of the input's shape {}, got {}."
@@ -50,18 +51,20 @@ class Losses(Layers):
             common_size(size, given, problem, node.shape, shape)
         return self._of(conformed(name, operand, node))
 
-    def _class_axis(self, name: str) -> int:
+    def _class_axis(self: Tensor, name: str) -> int:
         require_rank(name, self.shape, 1)
         return min(self.ndim - 1, 1)
 
-    def _class_weights(self, name: str, weight: TensorLike, axis: int) -> Self:
+    def _class_weights(self: Tensor, name: str, weight: TensorLike, axis: int) -> Tensor:
         """One weight for each class, along `axis`."""
         node, classes = self._tensor_operand(name, weight), self.shape[axis]
         if node.shape != (classes,):
             raise ShapeError(f"{name} needs a weight for each of {classes} classes, got shape {node.shape}.")
         return self._of(node.cast(self.dtype).reshape(with_size((1,) * self.ndim, axis, classes)))
 
-    def _labels(self, name: str, labels: TensorLike, axis: int, ignore_index: int | None) -> tuple[Self, Self]:
+    def _labels(
+        self: Tensor, name: str, labels: TensorLike, axis: int, ignore_index: int | None
+    ) -> tuple[Tensor, Tensor]:
         """Where the class along `axis` is the labelled one, and which labels count."""
         node, shape = self._require_integers(name, labels), self.shape
         wanted, classes = (*shape[:axis], *shape[axis + 1 :]), shape[axis]
@@ -81,7 +84,7 @@ class Losses(Layers):
         return self._of(checked.cast(dtype)).unsqueeze(axis) == self._of(every_class), counts
 
     def _class_loss(
-        self,
+        self: Tensor,
         name: str,
         labels: TensorLike,
         axis: int,
@@ -90,7 +93,7 @@ class Losses(Layers):
         smoothing: float,
         reduction: str,
         from_logits: bool,
-    ) -> Self:
+    ) -> Tensor:
         """A mask picks the class. Unlike a gather, it fuses with the softmax in the gradient too."""
         _require_share(name, smoothing)
         is_label, counts = self._labels(name, labels, axis, ignore_index)
@@ -112,7 +115,7 @@ class Losses(Layers):
         return counts.where(losses.squeeze(axis), 0)._reduced_loss(name, reduction, shares)
 
     @in_float32
-    def binary_crossentropy(self, Y: TensorLike, reduction: str = "mean") -> Self:
+    def binary_crossentropy(self: Tensor, Y: TensorLike, reduction: str = "mean") -> Tensor:
         """The cross entropy of these probabilities with the targets `Y`. A probability outside 0 to 1 gives NaN."""
         name = "binary_crossentropy"
         targets, fixed = self._targets(name, Y), self.detach()
@@ -126,8 +129,8 @@ class Losses(Layers):
 
     @in_float32
     def binary_crossentropy_logits(
-        self, Y: TensorLike, reduction: str = "mean", pos_weight: TensorLike | None = None
-    ) -> Self:
+        self: Tensor, Y: TensorLike, reduction: str = "mean", pos_weight: TensorLike | None = None
+    ) -> Tensor:
         """`binary_crossentropy` of `sigmoid(self)`, without overflow. `pos_weight` scales the positive term."""
         name = "binary_crossentropy_logits"
         positive = targets = self._targets(name, Y)
@@ -141,8 +144,8 @@ class Losses(Layers):
 
     @in_float32
     def sparse_categorical_crossentropy(
-        self, Y: TensorLike, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
-    ) -> Self:
+        self: Tensor, Y: TensorLike, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
+    ) -> Tensor:
         """The cross entropy of logits, whose last axis is the class, with the class indices `Y`.
 
         Labels equal to `ignore_index` do not count. Any other that is out of range raises `IndexError`.
@@ -153,9 +156,9 @@ class Losses(Layers):
 
     @in_float32
     def cross_entropy(
-        self, Y: TensorLike, reduction: str = "mean", label_smoothing: float = 0.0, *, weight: TensorLike | None = None,
-        ignore_index: int | None = -100,
-    ) -> Self:  # fmt: skip
+        self: Tensor, Y: TensorLike, reduction: str = "mean", label_smoothing: float = 0.0, *,
+        weight: TensorLike | None = None, ignore_index: int | None = -100,
+    ) -> Tensor:  # fmt: skip
         """The cross entropy of logits, whose axis 1 is the class, with class indices or with probabilities.
 
         `weight` has an entry for each class. Labels equal to `ignore_index` do not count.
@@ -179,7 +182,11 @@ class Losses(Layers):
 
     @in_float32
     def nll_loss(
-        self, Y: TensorLike, weight: TensorLike | None = None, ignore_index: int | None = None, reduction: str = "mean"
-    ) -> Self:
+        self: Tensor,
+        Y: TensorLike,
+        weight: TensorLike | None = None,
+        ignore_index: int | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
         """Minus the log-probability of each class in `Y`, where axis 1 is the class. `weight` has an entry for each."""
         return self._class_loss("nll_loss", Y, self._class_axis("nll_loss"), weight, ignore_index, 0, reduction, False)

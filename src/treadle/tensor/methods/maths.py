@@ -6,154 +6,132 @@ is not taken would be 0 times infinity.
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING
 
-from treadle.ir.dtype import DType, dtypes, promote
+from treadle.ir.dtype import DType, dtypes
 from treadle.ir.ops import Op
 from treadle.support.errors import ArgumentError
+from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.formulas import flat_in
-from treadle.tensor.methods.arithmetic import TensorLike
-from treadle.tensor.methods.operators import Operators
 from treadle.tensor.operands import aligned, float_type, result_type
+from treadle.tensor.precision import in_float32, in_float64
 
-Arguments = ParamSpec("Arguments")
-T = TypeVar("T", bound=Operators)
-Method = Callable[Concatenate[T, Arguments], T]
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 SQUARE_ABSORBS_ONE = 2.0**28
 """From here on, x * x + 1 rounds to x * x even in float64."""
 
 
-def _computed_in(least: DType, method: Method[T, Arguments]) -> Method[T, Arguments]:
-    @functools.wraps(method)
-    def widened(self: T, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
-        dtype = float_type(self.dtype)
-        return method(self._as(promote(dtype, least)), *args, **kwargs)._as(dtype)
-
-    return widened
-
-
-def in_float32(method: Method[T, Arguments]) -> Method[T, Arguments]:
-    """Runs a composite in at least float32, so that a 16-bit result is rounded once. Integers give float32."""
-    return _computed_in(dtypes.float32, method)
-
-
-def in_float64(method: Method[T, Arguments]) -> Method[T, Arguments]:
-    """For a formula whose several roundings in float32 could add up to more than 4 ulp."""
-    return _computed_in(dtypes.float64, method)
-
-
-class Maths(Operators):
+class Maths(TensorBase):
     __slots__ = ()
 
-    def _function(self, op: Op) -> Self:
+    def _function(self: Tensor, op: Op) -> Tensor:
         node = self._value
         return self._of(node.cast(float_type(node.dtype)).apply(op))
 
-    def _rounded(self, op: Op) -> Self:
+    def _rounded(self: Tensor, op: Op) -> Tensor:
         return self._of(self._value.apply(op)) if self.dtype.is_float else self.clone()
 
-    def _with_floats(self, name: str, *others: TensorLike) -> tuple[DType, list[Self]]:
+    def _with_floats(self: Tensor, name: str, *others: TensorLike) -> tuple[DType, list[Tensor]]:
         """The float type of the result, and this tensor and `others` ready for arithmetic towards it."""
         operands = [self._value, *(self._operand(name, other) for other in others)]
         dtype = float_type(result_type(operands))
         return dtype, [self._of(node) for node in aligned(name, operands, dtype.arithmetic)]
 
-    def _log1p(self) -> Self:
+    def _log1p(self: Tensor) -> Tensor:
         """log(1 + x), with what rounding 1 + x lost added back."""
         total = self + 1
         lost = (self - (total - 1)) / total
         return total.log() + lost.isnan().where(0, lost).detach()
 
-    def _is_sign_set(self) -> Self:
+    def _is_sign_set(self: Tensor) -> Tensor:
         return self.bitcast(dtypes.int64 if self.dtype is dtypes.float64 else dtypes.int32) < 0
 
-    def _flat_in(self, operand: Self) -> Self:
+    def _flat_in(self: Tensor, operand: Tensor) -> Tensor:
         """For values that only comparisons of `operand` decide, and through which `backward` must still reach it."""
         return self._of(flat_in(operand._value, self._value)) if operand.requires_grad else self
 
-    def exp(self) -> Self:
+    def exp(self: Tensor) -> Tensor:
         """e to the power of each value."""
         return self._function(Op.EXP)
 
     @in_float32
-    def exp2(self) -> Self:
+    def exp2(self: Tensor) -> Tensor:
         """2 to the power of each value."""
         return self._power(2, reverse=True)
 
-    def log(self) -> Self:
+    def log(self: Tensor) -> Tensor:
         """The natural logarithm."""
         return self._function(Op.LOG)
 
     @in_float64
-    def log2(self) -> Self:
+    def log2(self: Tensor) -> Tensor:
         """The logarithm to base 2."""
         return self.log() / math.log(2)
 
     @in_float64
-    def log10(self) -> Self:
+    def log10(self: Tensor) -> Tensor:
         """The logarithm to base 10."""
         return self.log() / math.log(10)
 
-    def sqrt(self) -> Self:
+    def sqrt(self: Tensor) -> Tensor:
         """The square root."""
         return self._function(Op.SQRT)
 
     @in_float32
-    def rsqrt(self) -> Self:
+    def rsqrt(self: Tensor) -> Tensor:
         """One over the square root."""
         return 1 / self.sqrt()
 
-    def reciprocal(self) -> Self:
+    def reciprocal(self: Tensor) -> Tensor:
         """One over each value."""
         return 1 / self
 
-    def square(self) -> Self:
+    def square(self: Tensor) -> Tensor:
         """Each value times itself."""
         return self * self
 
-    def sin(self) -> Self:
+    def sin(self: Tensor) -> Tensor:
         """The sine of radians."""
         return self._function(Op.SIN)
 
-    def cos(self) -> Self:
+    def cos(self: Tensor) -> Tensor:
         """The cosine of radians."""
         return self._function(Op.COS)
 
     @in_float64
-    def tan(self) -> Self:
+    def tan(self: Tensor) -> Tensor:
         """The tangent of radians."""
         return self.sin() / self.cos()
 
     @in_float64
-    def asin(self) -> Self:
+    def asin(self: Tensor) -> Tensor:
         """The inverse sine, in radians."""
         return 2 * (self / (1 + (1 - self).sqrt() * (1 + self).sqrt())).atan()
 
     @in_float64
-    def acos(self) -> Self:
+    def acos(self: Tensor) -> Tensor:
         """The inverse cosine, in radians."""
         return 4 * ((1 - self).sqrt() / (math.sqrt(2) + (1 + self).sqrt())).atan()
 
-    def atan(self) -> Self:
+    def atan(self: Tensor) -> Tensor:
         """The inverse tangent, in radians."""
         return self._function(Op.ATAN)
 
-    def tanh(self) -> Self:
+    def tanh(self: Tensor) -> Tensor:
         """The hyperbolic tangent."""
         return self._function(Op.TANH)
 
     @in_float64
-    def sinh(self) -> Self:
+    def sinh(self: Tensor) -> Tensor:
         """The hyperbolic sine."""
         ratio = self.tanh()
         return ratio.abs()._equals(1).where(ratio.detach(), ratio) * self.cosh()
 
     @in_float64
-    def cosh(self) -> Self:
+    def cosh(self: Tensor) -> Tensor:
         """The hyperbolic cosine."""
         size = (self < 0).where(-self, self)
         rising = (size * 0.5).exp()  # exp(x) itself overflows before exp(x) / 2 does.
@@ -161,7 +139,7 @@ class Maths(Operators):
         return rising * 0.5 * rising + falling * 0.5 * falling
 
     @in_float64
-    def asinh(self) -> Self:
+    def asinh(self: Tensor) -> Tensor:
         """The inverse hyperbolic sine."""
         is_negative = self < 0
         size = is_negative.where(-self, self)
@@ -172,7 +150,7 @@ class Maths(Operators):
         return is_negative.where(-result, result)
 
     @in_float64
-    def acosh(self) -> Self:
+    def acosh(self: Tensor) -> Tensor:
         """The inverse hyperbolic cosine."""
         is_large = self > SQUARE_ABSORBS_ONE
         excess = is_large.where(2, self) - 1
@@ -180,51 +158,51 @@ class Maths(Operators):
         return is_large.where(self.log() + math.log(2), near)
 
     @in_float64
-    def atanh(self) -> Self:
+    def atanh(self: Tensor) -> Tensor:
         """The inverse hyperbolic tangent."""
         return 0.5 * (self._log1p() - (-self)._log1p())
 
-    def erf(self) -> Self:
+    def erf(self: Tensor) -> Tensor:
         """The error function."""
         return self._function(Op.ERF)
 
-    def trunc(self) -> Self:
+    def trunc(self: Tensor) -> Tensor:
         """Rounded towards zero."""
         return self._rounded(Op.TRUNC)
 
-    def floor(self) -> Self:
+    def floor(self: Tensor) -> Tensor:
         """Rounded down."""
         return self._rounded(Op.FLOOR)
 
-    def ceil(self) -> Self:
+    def ceil(self: Tensor) -> Tensor:
         """Rounded up."""
         return -(-self).floor() if self.dtype.is_float else self.clone()
 
-    def round(self) -> Self:
+    def round(self: Tensor) -> Tensor:
         """Rounded to the nearest whole number, and halves to the even one."""
         return self._rounded(Op.ROUND)
 
-    def sign(self) -> Self:
+    def sign(self: Tensor) -> Tensor:
         """1 for positive values, -1 for negative ones, and 0 for zero and NaN."""
         if self.dtype is dtypes.bool:
             return self.clone()
         return ((self > 0)._as(self.dtype) - (self < 0)._as(self.dtype))._flat_in(self)
 
-    def isnan(self) -> Self:
+    def isnan(self: Tensor) -> Tensor:
         """Whether each value is NaN."""
         return self != self
 
-    def isinf(self, detect_positive: bool = True, detect_negative: bool = True) -> Self:
+    def isinf(self: Tensor, detect_positive: bool = True, detect_negative: bool = True) -> Tensor:
         """Whether each value is an infinity of a sign that is asked for."""
         if detect_positive and detect_negative:
             return self.abs()._equals(math.inf)
         return self._equals(math.inf if detect_positive else -math.inf if detect_negative else math.nan)
 
-    def isfinite(self) -> Self:
+    def isfinite(self: Tensor) -> Tensor:
         """Whether each value is neither infinite nor NaN."""
         return self.abs() < math.inf
 
-    def clamp(self, min_: TensorLike | None = None, max_: TensorLike | None = None) -> Self:
+    def clamp(self: Tensor, min_: TensorLike | None = None, max_: TensorLike | None = None) -> Tensor:
         """The values raised to at least `min_`, then lowered to at most `max_`. NaN stays NaN."""
         if min_ is None and max_ is None:
             raise ArgumentError("clamp needs min_, max_ or both.")
@@ -236,22 +214,22 @@ class Maths(Operators):
                 result = is_inside.where(result, result._extreme("clamp", Op.MIN if is_upper else Op.MAX, bound))
         return result
 
-    def clip(self, min_: TensorLike | None = None, max_: TensorLike | None = None) -> Self:
+    def clip(self: Tensor, min_: TensorLike | None = None, max_: TensorLike | None = None) -> Tensor:
         """The same as `clamp`."""
         return self.clamp(min_, max_)
 
-    def lerp(self, end: TensorLike, weight: TensorLike) -> Self:
+    def lerp(self: Tensor, end: TensorLike, weight: TensorLike) -> Tensor:
         """`self + weight * (end - self)`, exact at both ends."""
         dtype, (start, stop, share) = self._with_floats("lerp", end, weight)
         is_early = share < 0.5
         return (is_early.where(start, stop) + is_early.where(share, share - 1) * (stop - start))._as(dtype)
 
-    def copysign(self, other: TensorLike) -> Self:
+    def copysign(self: Tensor, other: TensorLike) -> Tensor:
         """These magnitudes, with the signs of `other`."""
         dtype, (size, sign) = self._with_floats("copysign", other)
         return sign._is_sign_set().where(-size.abs(), size.abs())._flat_in(sign)._as(dtype)
 
-    def logaddexp(self, other: TensorLike) -> Self:
+    def logaddexp(self: Tensor, other: TensorLike) -> Tensor:
         """`log(exp(self) + exp(other))`, without overflow."""
         dtype, (first, second) = self._with_floats("logaddexp", other)
         is_less = first < second
@@ -259,7 +237,9 @@ class Maths(Operators):
         gap = ((smaller == larger) & larger.isinf()).where(0, smaller - larger)
         return (larger + gap.exp()._log1p())._as(dtype)
 
-    def isclose(self, other: TensorLike, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> Self:
+    def isclose(
+        self: Tensor, other: TensorLike, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
+    ) -> Tensor:
         """Whether each value is within `atol + rtol * abs(other)` of `other`."""
         _, (first, second) = self._with_floats("isclose", other)
         gap = (first - second).abs()

@@ -6,17 +6,19 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.ir.dtype import DTypeLike
 from treadle.ir.index import Index, capacity, product
 from treadle.ir.ops import Op
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
-from treadle.tensor.arguments import spread, to_shape
-from treadle.tensor.methods.creation import dtype_or
-from treadle.tensor.methods.layers import Layers
+from treadle.tensor.arguments import dtype_or, spread, to_shape
+from treadle.tensor.base import TensorBase
 from treadle.tensor.operands import accumulator_type, aligned, broadcast_shape, common_device, result_type
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 ELLIPSIS = "..."
 
@@ -87,10 +89,10 @@ def _spelled_groups(groups: list[list[str] | str], count: int) -> list[list[str]
     return [each for group in groups for each in (alone if isinstance(group, str) else [_spelled_out(group, count)])]
 
 
-class Notation(Layers):
+class Notation(TensorBase):
     __slots__ = ()
 
-    def _term(self, labels: list[str]) -> _Term:
+    def _term(self: Tensor, labels: list[str]) -> _Term:
         """Axes that share a label become their diagonal."""
         tensor = self
         while repeated := [label for label in labels if labels.count(label) > 1]:
@@ -102,13 +104,13 @@ class Notation(Layers):
         return _Term(tensor._value, labels)
 
     @classmethod
-    def einsum(cls, formula: str, *operands: Any, dtype: DTypeLike | None = None) -> Self:
+    def einsum(cls: type[Tensor], formula: str, *operands: Any, dtype: DTypeLike | None = None) -> Tensor:
         """The sum of products that `formula`, such as "ij,jk->ik", describes. `dtype` is as in `matmul`.
 
         "..." stands for any other axes. Without "->", the result has those, then the labels used once, in order.
         """
         tensors = spread(operands)
-        if not isinstance(formula, str) or not all(isinstance(tensor, Notation) for tensor in tensors):
+        if not isinstance(formula, str) or not all(isinstance(tensor, TensorBase) for tensor in tensors):
             raise DTypeError(f"einsum needs a formula and then tensors, got {(formula, *tensors)!r:.80}.")
         left, arrow, right = formula.replace(" ", "").partition("->")
         inputs = [_subscripts(formula, text) for text in left.split(",")]
@@ -134,7 +136,7 @@ class Notation(Layers):
         total = _contracted(terms, output, dict(zip(every, shape))).arranged(output).cast(result)
         return cls._of(total.alias())
 
-    def rearrange(self, formula: str, **sizes: Index) -> Self:
+    def rearrange(self: Tensor, formula: str, **sizes: Index) -> Tensor:
         """A view with axes split, reordered and merged, as in "b (h d) t -> b h t d". `sizes` settle the splits."""
         if len(sides := formula.split("->")) != 2:
             raise ArgumentError(f"rearrange needs a formula with one '->', got {formula!r}.")

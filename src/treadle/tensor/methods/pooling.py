@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, Self, overload
+from typing import TYPE_CHECKING, Literal, overload
 
 from treadle.ir.dtype import Number, dtypes, index_dtype
 from treadle.ir.index import Index, capacity, product
@@ -13,9 +13,13 @@ from treadle.lazy.value import Value
 from treadle.passes.autodiff.rules import attains
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import is_sequence, require_rank
-from treadle.tensor.methods.convolution import Convolution, Margins, PerAxis, margins_of, span_of, windowed, windows_of
+from treadle.tensor.base import TensorBase
 from treadle.tensor.operands import float_type
 from treadle.tensor.subscripts import checked_positions
+from treadle.tensor.windows import Margins, PerAxis, margins_of, span_of, windowed, windows_of
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 
 def _with_overhang(margins: Margins, windows: Sequence[Window], shape: Sequence[Index]) -> Margins:
@@ -28,11 +32,11 @@ def _with_overhang(margins: Margins, windows: Sequence[Window], shape: Sequence[
     return widened
 
 
-class Pooling(Convolution):
+class Pooling(TensorBase):
     __slots__ = ()
 
     def _pooling(
-        self, name: str, kernel_size: PerAxis, stride: PerAxis | None, dilation: PerAxis, padding: PerAxis
+        self: Tensor, name: str, kernel_size: PerAxis, stride: PerAxis | None, dilation: PerAxis, padding: PerAxis
     ) -> tuple[list[Window], Margins]:
         sizes = list(kernel_size) if is_sequence(kernel_size) else [kernel_size] * max(self.ndim - 2, 1)
         require_rank(name, self.shape, len(sizes))
@@ -46,13 +50,13 @@ class Pooling(Convolution):
                     raise ArgumentError(f"{name} needs a padding of at most half the kernel size, got {padding}.")
         return windows, margins
 
-    def _padded_by(self, node: Value, margins: Margins, fill: Number) -> Value:
+    def _padded_by(self: Tensor, node: Value, margins: Margins, fill: Number) -> Value:
         return self._of(node).pad([*[None] * (len(node.shape) - len(margins)), *margins], value=fill)._value
 
     def avg_pool2d(
-        self, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None, dilation: PerAxis = 1, padding: PerAxis = 0,
-        ceil_mode: bool = False, count_include_pad: bool = True,
-    ) -> Self:  # fmt: skip
+        self: Tensor, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None, dilation: PerAxis = 1,
+        padding: PerAxis = 0, ceil_mode: bool = False, count_include_pad: bool = True,
+    ) -> Tensor:  # fmt: skip
         """The mean of each window. `stride` is by default `kernel_size`, and `ceil_mode` keeps a partial one."""
         name, dtype = "avg_pool2d", float_type(self.dtype)
         windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
@@ -75,18 +79,18 @@ class Pooling(Convolution):
 
     @overload
     def max_pool2d(
-        self, kernel_size: PerAxis = ..., stride: PerAxis | None = ..., dilation: PerAxis = ..., padding: PerAxis = ...,
-        ceil_mode: bool = ..., return_indices: Literal[False] = ...,
-    ) -> Self: ...  # fmt: skip
+        self: Tensor, kernel_size: PerAxis = ..., stride: PerAxis | None = ..., dilation: PerAxis = ...,
+        padding: PerAxis = ..., ceil_mode: bool = ..., return_indices: Literal[False] = ...,
+    ) -> Tensor: ...  # fmt: skip
     @overload
     def max_pool2d(
-        self, kernel_size: PerAxis = ..., stride: PerAxis | None = ..., dilation: PerAxis = ..., padding: PerAxis = ...,
-        ceil_mode: bool = ..., *, return_indices: Literal[True],
-    ) -> tuple[Self, Self]: ...  # fmt: skip
+        self: Tensor, kernel_size: PerAxis = ..., stride: PerAxis | None = ..., dilation: PerAxis = ...,
+        padding: PerAxis = ..., ceil_mode: bool = ..., *, return_indices: Literal[True],
+    ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
     def max_pool2d(
-        self, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None, dilation: PerAxis = 1, padding: PerAxis = 0,
-        ceil_mode: bool = False, return_indices: bool = False,
-    ) -> Self | tuple[Self, Self]:  # fmt: skip
+        self: Tensor, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None, dilation: PerAxis = 1,
+        padding: PerAxis = 0, ceil_mode: bool = False, return_indices: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
         """The maximum of each window; with `return_indices`, also its first position in the flattened pooled axes."""
         name, node, rank = "max_pool2d", self._value, self.ndim
         windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
@@ -106,9 +110,9 @@ class Pooling(Convolution):
         return result, self._of(first.reshape(taps.shape[:rank]))
 
     def max_unpool2d(
-        self, indices: Self, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None, dilation: PerAxis = 1,
-        padding: PerAxis = 0, output_size: Sequence[int] | None = None,
-    ) -> Self:  # fmt: skip
+        self: Tensor, indices: Tensor, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None,
+        dilation: PerAxis = 1, padding: PerAxis = 0, output_size: Sequence[int] | None = None,
+    ) -> Tensor:  # fmt: skip
         """Zeros, with these values at the `indices` that `max_pool2d` returned."""
         name, node = "max_unpool2d", self._value
         windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)

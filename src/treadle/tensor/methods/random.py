@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,11 +15,14 @@ from treadle.lazy.cell import active_trace
 from treadle.lazy.transaction import bookkeeping
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
-from treadle.tensor.arguments import Sizes, to_integer, to_shape
+from treadle.tensor.arguments import Sizes, dtype_or, to_integer, to_shape
+from treadle.tensor.base import TensorBase
 from treadle.tensor.data import value_from_data
 from treadle.tensor.device import DeviceLike, resolve_device
-from treadle.tensor.methods.creation import Creation, dtype_or
 from treadle.tensor.operands import require_fit
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 """SplitMix64's increment: 2^64 over the golden ratio (Steele, Lea and Flood, 2014)."""
@@ -31,7 +34,7 @@ def _state_value(seed: int, draws: int, device: str = "CPU") -> Value:
     return value_from_data(np.array([seed, draws], np.uint64), None, device)
 
 
-seed_and_draws = Creation._of(_state_value(secrets.randbits(64), 0))
+seed_and_draws = TensorBase._of(_state_value(secrets.randbits(64), 0))
 """The seed and the number of draws so far. As a tensor, it is captured and advanced by jit like any other state."""
 
 
@@ -71,31 +74,31 @@ def _fans(name: str, shape: tuple[Sizes, ...]) -> tuple[int, int]:
     return max(int(sizes[0]), 1), max(int(product(sizes[1:])), 1)
 
 
-class Random(Creation):
+class Random(TensorBase):
     __slots__ = ()
 
-    def _mixed(self) -> Self:
+    def _mixed(self: Tensor) -> Tensor:
         """SplitMix64's output function: a bijection of 64-bit words in which each bit affects every other."""
         word = (self ^ (self >> 30)) * 0xBF58476D1CE4E5B9
         word = (word ^ (word >> 27)) * 0x94D049BB133111EB
         return word ^ (word >> 31)
 
     @classmethod
-    def _random_words(cls, shape: Shape, device: DeviceLike | None) -> Self:
+    def _random_words(cls: type[Tensor], shape: Shape, device: DeviceLike | None) -> Tensor:
         device = resolve_device(device)
         seed, draws = cls._of(_take_state(device))
         key = ((seed + GOLDEN_GAMMA)._mixed() + draws * GOLDEN_GAMMA)._mixed()
         positions = cls._of(Value.iota(product(shape), dtypes.int64, device).reshape(shape).cast(dtypes.uint64))
         return (key + positions * GOLDEN_GAMMA)._mixed()
 
-    def _as_fraction(self, dtype: DType) -> Self:
+    def _as_fraction(self: Tensor, dtype: DType) -> Tensor:
         """The top bits of these words as a float in [0, 1). No more are taken than `dtype` holds exactly."""
         bits = _SIGNIFICANT_BITS[dtype]
         whole = (self >> (64 - bits))._as(dtypes.int32 if bits < 32 else dtypes.int64)
         return whole._as(dtype.arithmetic) * 2.0**-bits
 
     @classmethod
-    def _standard_normal(cls, shape: Shape, dtype: DType, device: DeviceLike | None) -> Self:
+    def _standard_normal(cls: type[Tensor], shape: Shape, dtype: DType, device: DeviceLike | None) -> Tensor:
         """By the Box-Muller transform. One word has enough bits for both of its float32 fractions."""
         words = cls._random_words(shape, device)
         others = words._mixed() if dtype is dtypes.float64 else words << _SIGNIFICANT_BITS[dtype]
@@ -109,49 +112,55 @@ class Random(Creation):
 
     @classmethod
     def rand(
-        cls,
+        cls: type[Tensor],
         *shape: Sizes,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
-    ) -> Self:
+    ) -> Tensor:
         """Uniform values from 0 up to but without 1."""
         element = _float_dtype("rand", dtype)
         fractions = cls._random_words(to_shape("rand", shape), device)._as_fraction(element)
         return cls._created(fractions._value.cast(element), requires_grad)
 
     def rand_like(
-        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
-    ) -> Self:
+        self: Tensor,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Tensor:
         """`rand` in this tensor's shape, and by default with its dtype and device."""
         element = dtype_or(self.dtype, dtype)
         return self._beside(self.rand(self.shape, device=device or self._device, dtype=element), requires_grad)
 
     @classmethod
     def randn(
-        cls,
+        cls: type[Tensor],
         *shape: Sizes,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
-    ) -> Self:
+    ) -> Tensor:
         """Normal values of mean 0 and standard deviation 1."""
         element = _float_dtype("randn", dtype)
         values = cls._standard_normal(to_shape("randn", shape), element.arithmetic, device)
         return cls._created(values._value.cast(element), requires_grad)
 
     def randn_like(
-        self, dtype: DTypeLike | None = None, device: DeviceLike | None = None, requires_grad: bool | None = None
-    ) -> Self:
+        self: Tensor,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Tensor:
         """`randn` in this tensor's shape, and by default with its dtype and device."""
         element = dtype_or(self.dtype, dtype)
         return self._beside(self.randn(self.shape, device=device or self._device, dtype=element), requires_grad)
 
     @classmethod
     def randint(
-        cls, *shape: Sizes, low: int = 0, high: int = 10, dtype: DTypeLike = dtypes.int32,
+        cls: type[Tensor], *shape: Sizes, low: int = 0, high: int = 10, dtype: DTypeLike = dtypes.int32,
         device: DeviceLike | None = None, requires_grad: bool | None = None,
-    ) -> Self:  # fmt: skip
+    ) -> Tensor:  # fmt: skip
         """Uniform integers from `low` up to but without `high`."""
         low, high, element = to_integer("randint", low), to_integer("randint", high), dtype_or(dtypes.int32, dtype)
         if low >= high:
@@ -165,9 +174,9 @@ class Random(Creation):
 
     @classmethod
     def normal(
-        cls, *shape: Sizes, mean: float = 0.0, std: float = 1.0, device: DeviceLike | None = None,
+        cls: type[Tensor], *shape: Sizes, mean: float = 0.0, std: float = 1.0, device: DeviceLike | None = None,
         dtype: DTypeLike | None = None, requires_grad: bool | None = None,
-    ) -> Self:  # fmt: skip
+    ) -> Tensor:  # fmt: skip
         """Normal values of the given mean and standard deviation."""
         if not std >= 0:
             raise ArgumentError(f"normal needs a std of 0 or more, got {std}.")
@@ -177,9 +186,9 @@ class Random(Creation):
 
     @classmethod
     def uniform(
-        cls, *shape: Sizes, low: float = 0.0, high: float = 1.0, dtype: DTypeLike | None = None,
+        cls: type[Tensor], *shape: Sizes, low: float = 0.0, high: float = 1.0, dtype: DTypeLike | None = None,
         device: DeviceLike | None = None, requires_grad: bool | None = None,
-    ) -> Self:  # fmt: skip
+    ) -> Tensor:  # fmt: skip
         """Uniform values from `low` up to but without `high`."""
         if not low <= high:
             raise ArgumentError(f"uniform needs low <= high, got {low} and {high}.")
@@ -189,24 +198,24 @@ class Random(Creation):
         return cls._created((values >= high).where(low, values)._value, requires_grad)  # Rounding may reach `high`.
 
     @classmethod
-    def scaled_uniform(cls, *shape: Sizes, **options: Any) -> Self:
+    def scaled_uniform(cls: type[Tensor], *shape: Sizes, **options: Any) -> Tensor:
         """Uniform values within one over the square root of the number of elements, either side of 0."""
         bound = max(int(product(to_shape("scaled_uniform", shape))), 1) ** -0.5
         return cls.uniform(*shape, low=-bound, high=bound, **options)
 
     @classmethod
-    def glorot_uniform(cls, *shape: Sizes, **options: Any) -> Self:
+    def glorot_uniform(cls: type[Tensor], *shape: Sizes, **options: Any) -> Tensor:
         """Uniform weights within `sqrt(6 / (shape[0] + prod(shape[1:])))`, either side of 0."""
         bound = math.sqrt(6 / sum(_fans("glorot_uniform", shape)))
         return cls.uniform(*shape, low=-bound, high=bound, **options)
 
     @classmethod
-    def kaiming_uniform(cls, *shape: Sizes, a: float = 0.01, **options: Any) -> Self:
+    def kaiming_uniform(cls: type[Tensor], *shape: Sizes, a: float = 0.01, **options: Any) -> Tensor:
         """Uniform weights that keep the variance through a leaky ReLU of slope `a`."""
         bound = math.sqrt(6 / (1 + a * a) / _fans("kaiming_uniform", shape)[1])
         return cls.uniform(*shape, low=-bound, high=bound, **options)
 
     @classmethod
-    def kaiming_normal(cls, *shape: Sizes, a: float = 0.01, **options: Any) -> Self:
+    def kaiming_normal(cls: type[Tensor], *shape: Sizes, a: float = 0.01, **options: Any) -> Tensor:
         """Normal weights that keep the variance through a leaky ReLU of slope `a`."""
         return cls.normal(*shape, std=math.sqrt(2 / (1 + a * a) / _fans("kaiming_normal", shape)[1]), **options)

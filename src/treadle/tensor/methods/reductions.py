@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import TYPE_CHECKING
 
 from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype, to_dtype
 from treadle.ir.index import Index, Shape, high, product
@@ -11,10 +11,12 @@ from treadle.lazy.trace import require
 from treadle.lazy.value import Value
 from treadle.support.errors import DTypeError, ShapeError
 from treadle.tensor.arguments import Axes, to_axes, to_axis
-from treadle.tensor.methods.activations import Activations
-from treadle.tensor.methods.arithmetic import TensorLike
-from treadle.tensor.methods.maths import in_float32
+from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import accumulator_type, float_type, scalar_value
+from treadle.tensor.precision import in_float32
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 
 class EmptyAxisError(ShapeError, IndexError):
@@ -30,20 +32,20 @@ def _total_type(dtype: DType) -> DType:
     return dtype if dtype.is_float else accumulator_type(dtype)
 
 
-class Reductions(Activations):
+class Reductions(TensorBase):
     __slots__ = ()
 
-    def _reduced(self, node: Value, combine: Op, axes: tuple[int, ...], keepdim: bool, dtype: DType) -> Self:
+    def _reduced(self: Tensor, node: Value, combine: Op, axes: tuple[int, ...], keepdim: bool, dtype: DType) -> Tensor:
         result = node.reduce(combine, axes)
         return self._new((result if keepdim else result.reshape(_without(node.shape, axes))).cast(dtype))
 
-    def _total(self, name: str, combine: Op, axis: Axes, keepdim: bool, dtype: DTypeLike | None) -> Self:
+    def _total(self: Tensor, name: str, combine: Op, axis: Axes, keepdim: bool, dtype: DTypeLike | None) -> Tensor:
         node = self._value if dtype is None else self._value.cast(to_dtype(dtype))
         result = _total_type(node.dtype) if dtype is None else node.dtype
         axes = to_axes(name, axis, len(node.shape))
         return self._reduced(node.cast(accumulator_type(node.dtype)), combine, axes, keepdim, result)
 
-    def _extremum(self, name: str, combine: Op, axis: Axes, keepdim: bool) -> Self:
+    def _extremum(self: Tensor, name: str, combine: Op, axis: Axes, keepdim: bool) -> Tensor:
         node = self._value
         shape, axes = node.shape, to_axes(name, axis, len(node.shape))
         for each in axes:
@@ -55,18 +57,18 @@ class Reductions(Activations):
             )
         return self._reduced(node, combine, axes, keepdim, node.dtype)
 
-    def _count(self, axes: tuple[int, ...]) -> Index:
+    def _count(self: Tensor, axes: tuple[int, ...]) -> Index:
         shape = self.shape
         return product(shape[axis] for axis in axes)
 
-    def _peak(self, axes: tuple[int, ...]) -> Self:
+    def _peak(self: Tensor, axes: tuple[int, ...]) -> Tensor:
         """The maximum, to subtract before `exp`. It cancels out of the result, so no gradient flows through it."""
         return self._of(self._value.detached().reduce(Op.MAX, axes))
 
-    def _scaled_by(self, total: Self) -> Self:
+    def _scaled_by(self: Tensor, total: Tensor) -> Tensor:
         return self._of(self._value.apply(Op.SCALE, total._value.expand(self.shape)))
 
-    def _position_of(self, name: str, combine: Op, axis: int | None, keepdim: bool) -> Self:
+    def _position_of(self: Tensor, name: str, combine: Op, axis: int | None, keepdim: bool) -> Tensor:
         values = self.flatten() if axis is None or not self.shape else self
         shape, device = values.shape, self._device
         along = to_axis(name, axis or 0, len(shape))
@@ -81,66 +83,68 @@ class Reductions(Activations):
             return self._of(first.reshape([1] * self.ndim if keepdim else []))
         return self._of(first if keepdim else first.reshape(_without(shape, (along,))))
 
-    def _running(self, name: str, combine: Op, axis: int) -> Self:
+    def _running(self: Tensor, name: str, combine: Op, axis: int) -> Tensor:
         dtype, along = self.dtype, to_axis(name, axis, self.ndim)
         node = self._value.cast(accumulator_type(dtype))
         if node.shape:
             node = node.apply(Op.PREFIX, arg=Reduction(combine, (along,)))
         return self._new(node.cast(_total_type(dtype)))
 
-    def _for_softmax(self, name: str, dtype: DTypeLike | None) -> tuple[Self, DType]:
+    def _for_softmax(self: Tensor, name: str, dtype: DTypeLike | None) -> tuple[Tensor, DType]:
         values = self if dtype is None else self._as(to_dtype(dtype))
         if dtype is not None and not values.dtype.is_float:
             raise DTypeError(f"{name} needs a float dtype, got {values.dtype}.")
         result = float_type(values.dtype)
         return values._as(result.arithmetic), result
 
-    def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
+    def sum(self: Tensor, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Tensor:
         """The sum, of the values cast to `dtype` if it is given. Bools and narrow integers widen to 32 bits."""
         return self._total("sum", Op.ADD, axis, keepdim, dtype)
 
-    def prod(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
+    def prod(self: Tensor, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Tensor:
         """The product, with the same types as `sum`."""
         return self._total("prod", Op.MUL, axis, keepdim, dtype)
 
-    def max(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def max(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """The greatest value; NaN if there is one."""
         return self._extremum("max", Op.MAX, axis, keepdim)
 
-    def min(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def min(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """The least value; NaN if there is one."""
         return self._extremum("min", Op.MIN, axis, keepdim)
 
-    def any(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def any(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """Whether some value is not zero."""
         axes = to_axes("any", axis, self.ndim)
         return self._reduced(self._value.cast(dtypes.bool), Op.MAX, axes, keepdim, dtypes.bool)
 
-    def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def all(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """Whether no value is zero."""
         axes = to_axes("all", axis, self.ndim)
         return self._reduced(self._value.cast(dtypes.bool), Op.MIN, axes, keepdim, dtypes.bool)
 
-    def allclose(self, other: TensorLike, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> Self:
+    def allclose(
+        self: Tensor, other: TensorLike, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
+    ) -> Tensor:
         """Whether `isclose` holds for every element."""
         return self.isclose(other, rtol, atol, equal_nan).all()
 
-    def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
+    def argmax(self: Tensor, axis: int | None = None, keepdim: bool = False) -> Tensor:
         """The position of the first maximum, or of the first NaN, along `axis` or in the flattened tensor."""
         return self._position_of("argmax", Op.MAX, axis, keepdim)
 
-    def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
+    def argmin(self: Tensor, axis: int | None = None, keepdim: bool = False) -> Tensor:
         """The position of the first minimum, or of the first NaN, along `axis` or in the flattened tensor."""
         return self._position_of("argmin", Op.MIN, axis, keepdim)
 
     @in_float32
-    def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def mean(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """The average; NaN of no elements."""
         axes = to_axes("mean", axis, self.ndim)
         return self.sum(axes, keepdim) / self._count(axes)
 
     @in_float32
-    def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+    def var(self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Tensor:
         """The variance: the sum of squared deviations, divided by their number less `correction`."""
         axes = to_axes("var", axis, self.ndim)
         squares = (self - self.mean(axes, keepdim=True)).square().sum(axes, keepdim)
@@ -150,41 +154,45 @@ class Reductions(Activations):
         return squares / (self._of(scalar_value(count, (), self.dtype, self._device)) - correction).relu()
 
     @in_float32
-    def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+    def std(self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Tensor:
         """The standard deviation: the square root of `var`."""
         variance = self.var(to_axes("std", axis, self.ndim), keepdim, correction)
         is_flat = variance._equals(0)  # The square root has no finite gradient there.
         return is_flat.where(0, is_flat.where(1, variance).sqrt())
 
-    def var_mean(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> tuple[Self, Self]:
+    def var_mean(
+        self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Tensor, Tensor]:
         """The variance and the mean."""
         return self.var(axis, keepdim, correction), self.mean(axis, keepdim)
 
-    def std_mean(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> tuple[Self, Self]:
+    def std_mean(
+        self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Tensor, Tensor]:
         """The standard deviation and the mean."""
         return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
 
-    def softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+    def softmax(self: Tensor, axis: Axes = -1, dtype: DTypeLike | None = None) -> Tensor:
         """`exp(x)`, scaled to sum to 1 along `axis`. The values are first cast to `dtype`, if it is given."""
         axes = to_axes("softmax", axis, self.ndim)
         values, result = self._for_softmax("softmax", dtype)
         weights = (values - values._peak(axes)).exp()
         return weights._scaled_by(weights.sum(axes, keepdim=True))._as(result)
 
-    def log_softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+    def log_softmax(self: Tensor, axis: Axes = -1, dtype: DTypeLike | None = None) -> Tensor:
         """The logarithm of `softmax`, without underflow."""
         axes = to_axes("log_softmax", axis, self.ndim)
         values, result = self._for_softmax("log_softmax", dtype)
         shifted = values - values._peak(axes)
         return (shifted - shifted.exp().sum(axes, keepdim=True).log())._as(result)
 
-    def softmin(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+    def softmin(self: Tensor, axis: Axes = -1, dtype: DTypeLike | None = None) -> Tensor:
         """The `softmax` of `-x`."""
         values, result = self._for_softmax("softmin", dtype)
         return (-values).softmax(to_axes("softmin", axis, self.ndim))._as(result)
 
     @in_float32
-    def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def logsumexp(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """`log(sum(exp(x)))`, without overflow."""
         axes = to_axes("logsumexp", axis, self.ndim)
         peak = self._peak(axes)
@@ -192,10 +200,10 @@ class Reductions(Activations):
         result = (self - peak).exp().sum(axes, keepdim=True).log() + peak
         return result if keepdim else self._of(result._value.reshape(_without(self.shape, axes)))
 
-    def cumsum(self, axis: int = 0) -> Self:
+    def cumsum(self: Tensor, axis: int = 0) -> Tensor:
         """The running sum along `axis`, with the same types as `sum`."""
         return self._running("cumsum", Op.ADD, axis)
 
-    def cumprod(self, axis: int) -> Self:
+    def cumprod(self: Tensor, axis: int) -> Tensor:
         """The running product along `axis`, with the same types as `sum`."""
         return self._running("cumprod", Op.MUL, axis)

@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Self
+from typing import TYPE_CHECKING
 
 from treadle.ir.dtype import dtypes
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import to_shape
-from treadle.tensor.methods.sorting import Stepping
+from treadle.tensor.base import TensorBase
 from treadle.tensor.operands import float_type
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 MODES = ("linear", "nearest", "nearest-exact")
 
 
-class Resampling(Stepping):
+class Resampling(TensorBase):
     __slots__ = ()
 
-    def _new_places(self, axis: int, size: int) -> Self:
+    def _new_places(self: Tensor, axis: int, size: int) -> Tensor:
         return self.arange(size, device=self._device).reshape(
             [size if each == axis else 1 for each in range(self.ndim)]
         )
 
-    def _nearest(self, axis: int, size: int, offset: float) -> Self:
+    def _nearest(self: Tensor, axis: int, size: int, offset: float) -> Tensor:
         """The coordinates are rounded as PyTorch rounds them, which decides those that fall between two elements."""
         old, dtype = int(self.shape[axis]), float_type(self.dtype).arithmetic
         coordinates = (self._new_places(axis, size).double() + offset) * dtype.convert(old / size)
         # Float32 cannot count beyond 2^24.
         return self._at(axis, (coordinates.float() if old <= 2**24 else coordinates).long().minimum(old - 1))
 
-    def _blended(self, axis: int, size: int, align_corners: bool) -> Self:
+    def _blended(self: Tensor, axis: int, size: int, align_corners: bool) -> Tensor:
         old, places = int(self.shape[axis]), self._new_places(axis, size).double()
         if align_corners:
             coordinates = places * ((old - 1) / max(size - 1, 1))
@@ -39,7 +42,9 @@ class Resampling(Stepping):
         share = (coordinates - below)._as(self.dtype).contiguous()
         return self._at(axis, below) * (1 - share) + self._at(axis, (below + 1).minimum(old - 1)) * share
 
-    def interpolate(self, size: int | Sequence[int], mode: str = "linear", align_corners: bool = False) -> Self:
+    def interpolate(
+        self: Tensor, size: int | Sequence[int], mode: str = "linear", align_corners: bool = False
+    ) -> Tensor:
         """The last `len(size)` axes resampled to `size`, by "linear", "nearest" or "nearest-exact" interpolation.
 
         With `align_corners`, the centres of the end elements stay in place, and otherwise their outer edges do.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import TYPE_CHECKING
 
 from treadle.ir.dtype import Number, dtypes, index_dtype, kind_rank
 from treadle.ir.index import Index, high, product
@@ -12,10 +12,12 @@ from treadle.lazy.trace import require
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import to_axis, to_shape
-from treadle.tensor.methods.arithmetic import TensorLike
-from treadle.tensor.methods.layers import Layers
+from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import accumulator_type, aligned, common_device, conformed, require_fit, resized
 from treadle.tensor.subscripts import checked_positions
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 _COMBINES = {"sum": Op.ADD, "prod": Op.MUL, "mean": Op.ADD, "amax": Op.MAX, "amin": Op.MIN}
 
@@ -27,11 +29,11 @@ def _scattered(base: Value, axis: int, positions: Value, values: Value, combine:
     return result if part is base else base.apply(Op.UPDATE, result, arg=tuple(Span(0, size) for size in part.shape))
 
 
-class Scatters(Layers):
+class Scatters(TensorBase):
     __slots__ = ()
 
     def _scatter_operands(
-        self, name: str, dim: int, index: TensorLike, src: TensorLike
+        self: Tensor, name: str, dim: int, index: TensorLike, src: TensorLike
     ) -> tuple[Value, int, Value, Value]:
         """The base, the axis, the positions and a value for each, all with at least one axis."""
         node, indices, source = self._value, self._require_integers(name, index), self._operand(name, src)
@@ -58,8 +60,8 @@ class Scatters(Layers):
         return node.reshape(own), axis, positions, conformed(name, source, positions.filled(0, node.dtype))
 
     def _scatter_reduce(
-        self, name: str, dim: int, index: TensorLike, src: TensorLike, reduce: str, include_self: bool
-    ) -> Self:
+        self: Tensor, name: str, dim: int, index: TensorLike, src: TensorLike, reduce: str, include_self: bool
+    ) -> Tensor:
         base, axis, positions, values = self._scatter_operands(name, dim, index, src)
         combine, wide = _COMBINES[reduce], accumulator_type(self.dtype)
         base, values = base.cast(wide), values.cast(wide)
@@ -72,7 +74,7 @@ class Scatters(Layers):
             result = result.div(self._of(counts).maximum(1)._as(wide), None if wide.is_float else "floor")
         return self._of(result._value.cast(self.dtype).reshape(self.shape))
 
-    def scatter(self, dim: int, index: TensorLike, src: TensorLike, reduce: str | None = None) -> Self:
+    def scatter(self: Tensor, dim: int, index: TensorLike, src: TensorLike, reduce: str | None = None) -> Tensor:
         """A copy with each element of `src` put where `gather(dim, index)` would read it from.
 
         The last of equal positions wins, unless `reduce` is "add" or "multiply". `src` may be a number.
@@ -84,8 +86,8 @@ class Scatters(Layers):
         return self._scatter_reduce("scatter", dim, index, src, "sum" if reduce == "add" else "prod", True)
 
     def scatter_reduce(
-        self, dim: int, index: TensorLike, src: TensorLike, reduce: str, include_self: bool = True
-    ) -> Self:
+        self: Tensor, dim: int, index: TensorLike, src: TensorLike, reduce: str, include_self: bool = True
+    ) -> Tensor:
         """`scatter`, where all that meets at a position is combined by "sum", "prod", "mean", "amax" or "amin".
 
         Without `include_self`, this tensor's own value counts only where nothing arrives.
@@ -94,7 +96,7 @@ class Scatters(Layers):
             raise ArgumentError(f"scatter_reduce needs reduce among {', '.join(_COMBINES)}, got {reduce!r}.")
         return self._scatter_reduce("scatter_reduce", dim, index, src, reduce, include_self)
 
-    def _true_places(self, name: str, size: Index | None) -> Self:
+    def _true_places(self: Tensor, name: str, size: Index | None) -> Tensor:
         """The flat positions of the first `size` true elements, and -1 for each that is lacking."""
         mask = self._reshaped([self.numel()])
         dtype = index_dtype(high(mask.numel()))
@@ -107,7 +109,7 @@ class Scatters(Layers):
         )
         return self._of(_scattered(lacking, 0, slots._value, places, None).slice(0, Span(0, count)))
 
-    def masked_select(self, mask: TensorLike, size: Index | None = None, fill_value: Number = 0) -> Self:
+    def masked_select(self: Tensor, mask: TensorLike, size: Index | None = None, fill_value: Number = 0) -> Tensor:
         """A vector of the elements where `mask` is true.
 
         Its length is read from the mask. To use it under jit, give `size`: it is cut, or padded with `fill_value`.
@@ -121,7 +123,7 @@ class Scatters(Layers):
         padded = self._of(node.reshape([product(node.shape)])).pad((1, 0), value=fill_value)
         return self._of(padded._value.apply(Op.GATHER, (places + 1).long()._value, arg=0))
 
-    def nonzero(self, size: Index | None = None, fill_value: int = 0) -> Self:
+    def nonzero(self: Tensor, size: Index | None = None, fill_value: int = 0) -> Tensor:
         """A row of coordinates for each element that is not zero. `size` and `fill_value` are as in `masked_select`."""
         places = self.bool()._true_places("nonzero", size)
         require_fit("nonzero", fill_value, places.dtype)

@@ -3,50 +3,31 @@
 from __future__ import annotations
 
 import math
-from typing import Self
+from typing import TYPE_CHECKING
 
 from treadle.ir.dtype import DTypeLike, dtypes, index_dtype, to_dtype
 from treadle.ir.index import Index, high
-from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Reduction, Span
 from treadle.lazy.trace import require
-from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import to_axis, to_index, to_integer, to_shape
-from treadle.tensor.data import value_from_data
+from treadle.tensor.base import TensorBase
 from treadle.tensor.device import DeviceLike
-from treadle.tensor.methods.layers import Layers
-from treadle.tensor.methods.maths import in_float32
 from treadle.tensor.operands import accumulator_type, require_fit, scalar_value
+from treadle.tensor.precision import in_float32
 from treadle.tensor.subscripts import checked_positions
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
 
 PROBES = 4
 """Steps of binary search in one kernel. More save passes over memory, but are wasted on short runs."""
 
 
-class Stepping(Layers):
-    """Tools for algorithms that repeat one step. What differs between steps is data, so that they share kernels."""
-
+class Sorting(TensorBase):
     __slots__ = ()
 
-    def _as_data(self, number: int) -> Self:
-        return self._of(value_from_data(number, self.dtype, self._device))
-
-    def _places(self, axis: int) -> Self:
-        """0, 1, 2, ... along `axis`, with room for four times as much."""
-        size = self.shape[axis]
-        places = Value.iota(size, index_dtype(4 * high(size)), self._device)
-        return self._of(places.reshape(with_size((1,) * self.ndim, axis, size)))
-
-    def _at(self, axis: int, positions: Self) -> Self:
-        """`gather`, for positions that are known to be in range."""
-        return self._of(self._value.apply(Op.GATHER, positions._value.cast(dtypes.int64), arg=axis))
-
-
-class Sorting(Stepping):
-    __slots__ = ()
-
-    def _keys(self, descending: bool) -> Self:
+    def _keys(self: Tensor, descending: bool) -> Tensor:
         """Integers that ascend as the values should. NaN counts as greatest, and -0.0 as 0.0."""
         keys = self.detach()._as(accumulator_type(self.dtype))
         if keys.dtype.is_float:
@@ -55,7 +36,7 @@ class Sorting(Stepping):
             keys = keys.isnan().where(signed.max, (keys < 0).where(-sizes, sizes))
         return ~keys if descending else keys
 
-    def _merging_order(self, run: int, zeros: Self) -> Self:
+    def _merging_order(self: Tensor, run: int, zeros: Tensor) -> Tensor:
         """For keys sorted in runs along the last axis, where each place reads from to merge the runs in pairs.
 
         Each place finds by binary search how many of the keys before it come from the left run.
@@ -69,7 +50,7 @@ class Sorting(Stepping):
         total = place + right
         least, most = left.maximum(total - end), place.minimum(right)
 
-        def is_in_order(first: Self, second: Self, is_valid: Self) -> Self:
+        def is_in_order(first: Tensor, second: Tensor, is_valid: Tensor) -> Tensor:
             return is_valid & (self._at(axis, is_valid.where(first, 0)) <= self._at(axis, is_valid.where(second, 0)))
 
         found = zeros
@@ -84,7 +65,7 @@ class Sorting(Stepping):
         takes_left = (second >= end) | is_in_order(first, second, (first < right) & (second < end))
         return takes_left.where(first, second).contiguous()
 
-    def _order(self, axis: int, descending: bool) -> Self:
+    def _order(self: Tensor, axis: int, descending: bool) -> Tensor:
         """A merge sort in which every element of every level is found on its own."""
         if not self.shape or 0 in self.shape or high(self.shape[axis]) <= 1:
             return self.zeros_like(dtypes.int32)
@@ -98,19 +79,21 @@ class Sorting(Stepping):
             keys, order = keys._at(last, sources).contiguous(), order._at(last, sources).contiguous()
         return order.transpose(axis, -1).clone()
 
-    def _with_values(self, axis: int, positions: Self) -> tuple[Self, Self]:
+    def _with_values(self: Tensor, axis: int, positions: Tensor) -> tuple[Tensor, Tensor]:
         return self._at(axis, positions) if self.shape else self.clone(), positions
 
-    def sort(self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
+    def sort(self: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
         """The values in order along `dim`, and where each was. Equal values keep their order, and NaN is greatest."""
         axis = to_axis("sort", dim, self.ndim)
         return self._with_values(axis, self._order(axis, descending))
 
-    def argsort(self, dim: int = -1, descending: bool = False) -> Self:
+    def argsort(self: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
         """The positions that `sort` gives."""
         return self._order(to_axis("argsort", dim, self.ndim), descending)
 
-    def topk(self, k: Index, dim: int = -1, largest: bool = True, sorted_: bool = True) -> tuple[Self, Self]:
+    def topk(
+        self: Tensor, k: Index, dim: int = -1, largest: bool = True, sorted_: bool = True
+    ) -> tuple[Tensor, Tensor]:
         """The `k` greatest values along `dim`, or the least, and their positions. They always come in order."""
         axis, count = to_axis("topk", dim, self.ndim), to_index("topk", k)
         size = self.shape[axis] if self.shape else 1
@@ -122,10 +105,10 @@ class Sorting(Stepping):
             return self._with_values(axis, self._keys(largest).argmin(axis, keepdim=True))
         return self._with_values(axis, self._of(self._order(axis, largest)._value.slice(axis, Span(0, count))))
 
-    def _prefix(self, combine: Op, axis: int) -> Self:
+    def _prefix(self: Tensor, combine: Op, axis: int) -> Tensor:
         return self._of(self._value.apply(Op.PREFIX, arg=Reduction(combine, (axis,))))
 
-    def _running_extreme(self, name: str, combine: Op, dim: int) -> tuple[Self, Self]:
+    def _running_extreme(self: Tensor, name: str, combine: Op, dim: int) -> tuple[Tensor, Tensor]:
         axis = to_axis(name, dim, self.ndim)
         if not self.shape:
             return self.sort()
@@ -134,23 +117,23 @@ class Sorting(Stepping):
         positions = is_record.where(self._places(axis), 0)._prefix(Op.MAX, axis)
         return self._with_values(axis, positions._as(index_dtype(high(self.shape[axis]))))
 
-    def cummax(self, axis: int = 0) -> tuple[Self, Self]:
+    def cummax(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
         """The greatest value so far along `axis`, and the last position that had it. NaN wins."""
         return self._running_extreme("cummax", Op.MAX, axis)
 
-    def cummin(self, axis: int = 0) -> tuple[Self, Self]:
+    def cummin(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
         """The least value so far along `axis`, and the last position that had it. NaN wins."""
         return self._running_extreme("cummin", Op.MIN, axis)
 
     @in_float32
-    def logcumsumexp(self, axis: int = 0) -> Self:
+    def logcumsumexp(self: Tensor, axis: int = 0) -> Tensor:
         """`log(cumsum(exp(x)))`, without overflow or underflow for any range of values."""
         along = to_axis("logcumsumexp", axis, self.ndim)
         if not self.shape or 0 in self.shape:
             return self.clone()
         peaks, place = self.detach()._prefix(Op.MAX, along), self._places(along)
 
-        def relative(values: Self) -> Self:
+        def relative(values: Tensor) -> Tensor:
             return ((values == peaks) & peaks.isinf()).where(0, values - peaks).exp()
 
         # Each total is kept relative to its own running maximum, and covers twice as many terms after each step.
@@ -164,18 +147,18 @@ class Sorting(Stepping):
 
     @classmethod
     def randperm(
-        cls,
+        cls: type[Tensor],
         n: int,
         device: DeviceLike | None = None,
         dtype: DTypeLike = dtypes.int32,
         requires_grad: bool | None = None,
-    ) -> Self:
+    ) -> Tensor:
         """The integers from 0 up to but without `n`, in random order."""
         shape, element = to_shape("randperm", ([n],)), to_dtype(dtype)
         require_fit("randperm", max(high(shape[0]) - 1, 0), element)
         return cls._created(cls._random_words(shape, device).argsort()._value.cast(element), requires_grad)
 
-    def _drawn_with_replacement(self, count: int) -> Self:
+    def _drawn_with_replacement(self: Tensor, count: int) -> Tensor:
         """By binary search for uniform shares of the running total."""
         axis, size = self.ndim - 1, self.shape[-1]
         totals = self.cumsum(axis)
@@ -187,7 +170,7 @@ class Sorting(Stepping):
             passed = (totals._at(axis, (trial - 1).maximum(0)) <= shares).where(trial, passed)
         return passed
 
-    def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
+    def multinomial(self: Tensor, num_samples: int = 1, replacement: bool = False) -> Tensor:
         """Positions drawn from each row, with chances in proportion to these weights.
 
         A row with a negative or non-finite weight, or with none above 0, has no position to give. It raises

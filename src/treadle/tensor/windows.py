@@ -1,0 +1,53 @@
+"""The windows and margins of convolutions and pooling, from the sizes that users pass."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from treadle.ir.index import Index
+from treadle.ir.ops import Op, Window
+from treadle.lazy.trace import require
+from treadle.lazy.value import Value
+from treadle.support.errors import ArgumentError, ShapeError
+from treadle.tensor.arguments import is_sequence, to_integer
+
+PerAxis: TypeAlias = int | Sequence[int]
+Margins: TypeAlias = list[tuple[int, int]]
+
+
+def per_axis(name: str, what: str, value: PerAxis, count: int, least: int = 1) -> list[int]:
+    given = [to_integer(name, each) for each in (value if is_sequence(value) else [value])]
+    if len(given) not in (1, count) or any(each < least for each in given):
+        raise ArgumentError(f"{name} needs a {what} of {least} or more, once or for each of {count} axes, got {value}.")
+    return given * (count // len(given))
+
+
+def margins_of(name: str, padding: PerAxis, count: int) -> Margins:
+    """One width for all axes, one for each, or a before and an after for each from the last axis back."""
+    if isinstance(padding, str):
+        raise ArgumentError(
+            f'{name} needs padding as sizes, got {padding!r:.60}. Only nn.Conv2d and its like take "same".'
+        )
+    if is_sequence(padding) and len(padding) == 2 * count:
+        widths = [to_integer(name, each) for each in padding]
+        return list(zip(widths[::2], widths[1::2]))[::-1]
+    return [(each, each) for each in per_axis(name, "padding", padding, count, least=0)]
+
+
+def windows_of(name: str, first_axis: int, sizes: Sequence[Index], stride: PerAxis, dilation: PerAxis) -> list[Window]:
+    taps = per_axis(name, "kernel size", [int(size) for size in sizes], len(sizes))
+    steps, gaps = per_axis(name, "stride", stride, len(taps)), per_axis(name, "dilation", dilation, len(taps))
+    return [Window(axis, *each) for axis, each in enumerate(zip(taps, steps, gaps), first_axis)]
+
+
+def span_of(window: Window) -> int:
+    return (window.size - 1) * window.dilation + 1
+
+
+def windowed(name: str, node: Value, windows: Sequence[Window]) -> Value:
+    sizes, spans = tuple(node.shape[window.axis] for window in windows), tuple(map(span_of, windows))
+    for size, span in zip(sizes, spans):
+        require(
+            size - span,
+            lambda at: ShapeError(f"{name} needs a padded input of at least {spans}, got {tuple(map(at, sizes))}."),
+        )
+    return node.apply(Op.WINDOW, arg=tuple(windows))
