@@ -12,6 +12,7 @@ from treadle.ir.dtype import DType, dtypes
 from treadle.ir.index import Variable
 from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.lazy.transaction import atomic
+from treadle.migration import register_former_modules
 from treadle.support.counters import counters
 from treadle.support.errors import (
     ArgumentError,
@@ -48,6 +49,7 @@ jit = TinyJit = Jit
 custom_kernel = CustomKernel
 from_dlpack = Tensor.from_dlpack
 _recorder.load_viewer = lambda: importlib.import_module("treadle.viz.page")  # Only when there is something to draw.
+register_former_modules()
 
 __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "DistributedError",

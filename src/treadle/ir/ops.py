@@ -36,7 +36,7 @@ class Op(Enum):
 
     def __new__(cls, kind: Kind, arity: int | None, cost: int = 0) -> Op:
         member = object.__new__(cls)
-        member._value_ = len(cls.__members__)
+        member._value_ = object()  # Not a number, which would change when an op is added before this one.
         member.kind, member.arity, member.cost = kind, arity, cost
         return member
 
@@ -44,6 +44,15 @@ class Op(Enum):
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return getattr, (Op, self.name)
+
+    @classmethod
+    def _missing_(cls, number: object) -> Op | None:
+        """Commit e3792bf pickled the ops of a tensor's views by these numbers."""
+        numbered: dict[object, Op] = {44: cls.DETACH, 46: cls.RESHAPE, 47: cls.PERMUTE}
+        return numbered.get(number)
 
     BUFFER = Kind.LEAF, 0  # Data that is at hand. In a graph, a PARAMETER stands for it.
     PARAMETER = Kind.LEAF, 0  # The number of the input.
