@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
-from fuzz import mixed, planted, products
+import treadle as td
+from fuzz import mixed, planted, products, thread_scenes, threads
 from fuzz.script import Script
 from fuzz.shrinking import failure
 from treadle import Tensor
@@ -17,6 +19,31 @@ from treadle import Tensor
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_program_matches_pytorch(fuzzer, seed):
     assert fuzzer.draw(seed).check()
+
+
+def test_threads_get_what_is_guaranteed_in_every_scene():
+    # In a process of its own, since a hang ends the process.
+    options = ["--only", "threads", "--seed", "0", "--count", str(len(thread_scenes.SCENES))]
+    subprocess.run([sys.executable, "-m", "fuzz", *options], cwd=Path(__file__).parents[1], check=True)
+
+
+def test_calls_that_are_not_atomic_are_noticed(monkeypatch):
+    def in_two_calls(own, other):
+        add = td.jit(lambda: own.assign(own + 1).max())
+
+        def call():
+            add()
+            both_have_added.wait()
+            total = own + other
+            both_have_added.wait()
+            return total
+
+        return call
+
+    both_have_added = threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(thread_scenes.CrossedCalls, "_crossed", staticmethod(in_two_calls))
+    with pytest.raises(AssertionError, match="no serial order"):
+        threads.Case(0, ("CrossedCalls",), "REF", size=16, threads=2, steps=3).check()
 
 
 def test_a_wrong_value_is_shrunk_to_a_program_that_runs(monkeypatch):

@@ -154,6 +154,7 @@ class JittedWrites(Watched):
         self.looped = td.jit(lambda: td.loop(3, lambda _: self._add()[0]))
         self.indexed, self.with_argument = td.jit(self._add_from_table), td.jit(self._add_to)
         self.both = td.jit(lambda: (self.count.clone(), self.twin.clone()))
+        self.too_large = td.jit(lambda: (self._add(), self.count[:1].expand(1 << 55).contiguous()))
         self.has_forks = draw.random() < 0.3
 
     def _add_to(self, count, amount=1):
@@ -196,6 +197,9 @@ class JittedWrites(Watched):
     def fail(self, draw):
         with raising(IndexError):
             self.indexed(self.tensor([BAD_INDEX]))
+        if self.device == "CPU":
+            with raising(MemoryError):
+                self.too_large()
 
     def read_both(self, draw):
         (count, twin), allowed = self.ledger.around(self.both)
