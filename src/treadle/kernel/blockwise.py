@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.ir.dtype import DType, Number, dtypes
-from treadle.ir.index import Index, ceil_divide, flatten, is_affine, stride, symbols
+from treadle.ir.index import Index, ceil_divide, is_affine, stride, symbols
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import (
@@ -39,10 +39,11 @@ from treadle.kernel.ir.expression import (
     load,
     loads,
     open_guards,
+    operands_of,
     walk,
 )
 from treadle.kernel.ir.masks import value_outside
-from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, at_corner, expressions_of
+from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, at_corner, expressions_of, offset_in, volume
 
 MOST_NARROW_BLOCKS = 256
 """With more, a running sum is kept in float64, since its error grows with every block."""
@@ -59,6 +60,10 @@ class _Factored(NamedTuple):
     factor: Expr | None = None
     peak: _Peak | None = None
 
+    def scaled(self, op: Op, scale: Expr) -> _Factored:
+        wide = scale.dtype.arithmetic
+        return self._replace(factor=(self.factor or const(1, wide)).apply(op, scale.cast(wide)))
+
 
 class _Peak(NamedTuple):
     provisional: Expr
@@ -74,20 +79,11 @@ def _finite(value: Expr) -> Expr:
 
 def _by_reciprocal(expr: Expr) -> Expr:
     """sum(t) / c = sum(t) * (1 / c). A division would take as long as tens of the sum's terms."""
-    if not (isinstance(expr, Apply) and expr.op is Op.DIV and expr.dtype in (dtypes.float32, dtypes.float64)):
-        return expr
-    total, divisor = expr.operands
-    if (
-        isinstance(divisor, Const)
-        and 1e-30 < abs(divisor.constant.value) < 1e30
-        and any(isinstance(each, Reduce) for each in walk([total]))
-    ):
-        return total * const(1 / divisor.constant.value, expr.dtype)
+    match operands_of(expr, Op.DIV):
+        case (total, Const(constant=divisor)) if expr.dtype in (dtypes.float32, dtypes.float64):
+            if 1e-30 < abs(divisor.value) < 1e30 and any(isinstance(each, Reduce) for each in walk([total])):
+                return total * const(1 / divisor.value, expr.dtype)
     return expr
-
-
-def _offset(axes: Sequence[Axis]) -> Index:
-    return flatten([axis.index for axis in axes], [axis.size for axis in axes])
 
 
 def _find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
@@ -95,21 +91,21 @@ def _find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
 
     def whole_buffers(stage: Stage, axes: Sequence[Axis]) -> set[Storage]:
         local = (each for each in stage.accesses if each.storage.space is Space.LOCAL and axes)
-        return {each.storage for each in local if each.address == _offset(axes)}
+        return {each.storage for each in local if each.address == offset_in(axes)}
 
-    reduced = ([axis for axis in stage.axes if stage.reduces(axis)] for stage in kernel.stages)
-    candidates = [(axes, found) for stage, axes in zip(kernel.stages, reduced) if (found := whole_buffers(stage, axes))]
+    found = ((stage.reduced_axes, whole_buffers(stage, stage.reduced_axes)) for stage in kernel.stages)
+    candidates = [(axes, buffers) for axes, buffers in found if buffers]
     if not candidates:
         raise _NotBlockwise
     model, buffers = max(reversed(candidates), key=lambda pair: math.prod(axis.size for axis in pair[0]))
     rows: dict[int, list[Axis]] = {}
-    for _, (place, stage) in itertools.product(kernel.stages, enumerate(kernel.stages)):
+    extents = [axis.extent for axis in model]
+    # A round may find more buffers that hold rows, so there are as many rounds as stages.
+    for place, stage in list(enumerate(kernel.stages)) * len(kernel.stages):
         for access in (each for each in stage.accesses if each.storage in buffers):
             axes = [axis for axis in stage.axes if axis.symbol in symbols(access.address)]
             axes.sort(key=lambda axis: -(stride(access.address, axis.symbol) or 0))
-            is_whole = access.address == _offset(axes) and [each.extent for each in axes] == [
-                each.extent for each in model
-            ]
+            is_whole = access.address == offset_in(axes) and [each.extent for each in axes] == extents
             if not is_whole or (isinstance(access, Load) and access.guards) or rows.setdefault(place, axes) != axes:
                 raise _NotBlockwise
             buffers |= whole_buffers(stage, axes)
@@ -119,7 +115,7 @@ def _find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
 class _RowBlocking:
     def __init__(self, kernel: Kernel, block: int) -> None:
         self.kernel, (self.rows, self.buffers) = kernel, _find_rows(kernel)
-        self.shared = tuple(axis for axis in kernel.axes if len(kernel.inside(axis)) == len(kernel.stages))
+        self.shared = kernel.outer_axes
         self.numbers = itertools.count()
         *outer, last = next(iter(self.rows.values()))
         block = next((each for each in range(block, block // 2, -8) if last.extent % each == 0), block)
@@ -139,15 +135,14 @@ class _RowBlocking:
         self.peaks: dict[Expr, _Peak] = {}
         self.choices: dict[Expr, tuple[Expr, Load]] = {}
         """For a condition: its value as staged, and 1 if it has held anywhere in the row so far."""
-        self.block_count = math.prod(axis.size for axis in self.loops)
+        self.block_count = volume(self.loops)
         self.has_terms = holds(axis.extent - 1 for axis in (*outer, last))
 
     def _name(self, stem: str) -> str:
         return f"{stem}{next(self.numbers)}"
 
     def _scratch(self, stem: str, dtype: DType, axes: Sequence[Axis]) -> Load:
-        size = math.prod(axis.size for axis in axes)
-        return Load(Storage(self._name(stem), dtype, size, Space.LOCAL), _offset(axes), ())
+        return Load(Storage(self._name(stem), dtype, volume(axes), Space.LOCAL), offset_in(axes), ())
 
     def _is_invariant(self, expr: Expr) -> bool:
         along = {self.inner.symbol, *(axis.symbol for axis in self.loops)}
@@ -161,15 +156,14 @@ class _RowBlocking:
                 found[expr] = self.terms[expr.storage]
             elif isinstance(expr, Load) and expr.storage in self.late:
                 found[expr] = None
-            elif all(part and part.factor is None for part in parts):
-                is_rebuilt = isinstance(expr, Apply | Reduce)
-                found[expr] = _Factored(
-                    expr.rebuild(tuple(each.varying for each in filter(None, parts)), ()) if is_rebuilt else expr
-                )
-                if not is_rebuilt and any(each.storage in self.buffers for each in loads(expr.operands)):
-                    raise _NotBlockwise
-            else:
+            elif any(part is None or part.factor for part in parts):
                 found[expr] = self._homogeneous(expr, found) if isinstance(expr, Apply) else None
+            elif isinstance(expr, Apply | Reduce):
+                found[expr] = _Factored(expr.rebuild(tuple(part.varying for part in parts if part), ()))
+            elif any(each.storage in self.buffers for each in loads(expr.operands)):
+                raise _NotBlockwise
+            else:
+                found[expr] = _Factored(expr)
         if (term := found[root]) is None:
             raise _NotBlockwise
         return term
@@ -180,32 +174,27 @@ class _RowBlocking:
         first, last = parts[0], parts[-1]
         if not expr.dtype.is_float:
             return None
-        if op is Op.EXP and isinstance(operands[0], Apply) and operands[0].op is Op.SUB:
+        if op is Op.EXP and operands_of(operands[0], Op.SUB):
             values, shift = operands[0].operands
             own = found[values]
             if own and own.factor is None and (peak := self.peaks.get(own.varying)) and self._is_invariant(shift):
                 return _Factored((own.varying - peak.provisional).apply(op), (peak.provisional - shift).apply(op), peak)
         elif op is Op.CAST and first and first.factor:
-            return first._replace(
-                varying=first.varying.cast(expr.dtype), factor=first.factor.cast(expr.dtype.arithmetic)
-            )
+            return _Factored(first.varying.cast(expr.dtype), first.factor.cast(expr.dtype.arithmetic), first.peak)
         elif op is Op.MUL and first and last and not (first.peak and last.peak):
             factor = first.factor * last.factor if first.factor and last.factor else first.factor or last.factor
             is_one = last.varying is const(1, expr.dtype)  # What is left of a reciprocal.
             return _Factored(first.varying if is_one else first.varying * last.varying, factor, first.peak or last.peak)
         elif op is Op.DIV and first and last and last.factor is None:
             return first._replace(varying=first.varying / last.varying)
-        elif op in (Op.MUL, Op.DIV):
-            for term, other in ((first, operands[1]), (last, operands[0]))[: 1 + (op is Op.MUL)]:
-                if term and self._is_invariant(other):
-                    wide = expr.dtype.arithmetic
-                    so_far = term.factor or Const(identity_of(Op.MUL, wide))
-                    return term._replace(factor=so_far.apply(op, other.cast(wide)))
+        elif op in (Op.MUL, Op.DIV) and first and self._is_invariant(operands[1]):
+            return first.scaled(op, operands[1])
+        elif op is Op.MUL and last and self._is_invariant(operands[0]):
+            return last.scaled(op, operands[0])
         elif op is Op.WHERE and first and first.factor is None:
-            for place in (1, 2):
-                zero, term = operands[3 - place], parts[place]
-                if term and isinstance(zero, Const) and zero.constant.value == 0:
-                    return self._chosen(term, first.varying, is_negated=place == 2)
+            for term, other, is_negated in ((parts[1], operands[2], False), (parts[2], operands[1], True)):
+                if term and isinstance(other, Const) and other.constant.value == 0:
+                    return self._chosen(term, first.varying, is_negated)
         return None
 
     def _chosen(self, term: _Factored, condition: Expr, is_negated: bool) -> _Factored | None:
@@ -226,7 +215,7 @@ class _RowBlocking:
         def if_seen(factor: Expr) -> Expr:
             return (no < seen).where(factor, const(1, factor.dtype))
 
-        peak = term.peak and term.peak._replace(rescaling=if_seen(term.peak.rescaling))
+        peak = term.peak._replace(rescaling=if_seen(term.peak.rescaling)) if term.peak else None
         return _Factored(is_chosen.where(term.varying, const(0, term.varying.dtype)), if_seen(term.factor), peak)
 
     def _accumulate(self, running: Load, start: Expr, outputs: Sequence[Axis], stores: Sequence[Store]) -> None:
@@ -268,13 +257,13 @@ class _RowBlocking:
             self.peaks[term.varying] = _Peak(_finite(running), rescaling)
         self._accumulate(running, Const(identity_of(combine, running.dtype)), outputs, stores)
         total = running.cast(dtype)
-        if term.factor and outputs:  # It is the same for all of them.
+        if term.factor and outputs:  # The factor is the same for every output, so it is computed once.
             factor = self._scratch("factor", term.factor.dtype, ())
             self.after.append(Stage((), (Store(factor.storage, 0, term.factor),)))
             term = term._replace(factor=factor)
-        finished = Rewriter(
-            replaced={stage.reduction: self.has_terms.where(total * term.factor, total) if term.factor else total}
-        )
+        if term.factor:
+            total = self.has_terms.where(total * term.factor, total)
+        finished = Rewriter(replaced={stage.reduction: total})
         self.after.append(Stage(tuple(outputs), tuple(store.rewritten(finished) for store in stage.stores)))
         self.late.update(store.storage for store in stage.stores)
 
@@ -288,11 +277,9 @@ class _RowBlocking:
         def is_support(guard: Index) -> bool:
             outside: dict[Storage, Number | None] = {}
             for stage in (each for each in self.within if each.stores[0].storage not in seen):
-                if stage.reduction and self.inner.name in stage.reduced:
-                    if (
-                        value_outside(stage.reduction.term, guard, outside)
-                        != identity_of(stage.reduction.combine, stage.reduction.dtype).value
-                    ):
+                if (reduction := stage.reduction) and self.inner.name in stage.reduced:
+                    identity = identity_of(reduction.combine, reduction.dtype)
+                    if value_outside(reduction.term, guard, outside) != identity.value:
                         return False
                     continue
                 for storage, _, value in stage.stores:
@@ -304,14 +291,10 @@ class _RowBlocking:
         return tuple(filter(is_support, dict.fromkeys(each for guard in guards for each in (guard, -1 - guard))))
 
     def _placed(self, stages: Sequence[Stage], loops: Sequence[Axis] = ()) -> Iterator[Stage]:
-        """Inside the shared loops, each with axes of its own."""
+        """The stages inside the shared loops, each with axes of its own."""
         for stage in stages:
-            own = {axis: replace(axis, name=self._name("c")) for axis in stage.axes}
-            yield replace(
-                stage.rewritten(Rewriter({old.symbol: new.index for old, new in own.items()})),
-                axes=(*self.shared, *loops, *own.values()),
-                reduced=frozenset(new.name for old, new in own.items() if stage.reduces(old)),
-            )
+            stage = stage.renamed({axis.name: self._name("c") for axis in stage.axes})
+            yield replace(stage, axes=(*self.shared, *loops, *stage.axes))
 
     def blocked(self) -> Kernel:
         for place, stage in enumerate(self.kernel.stages):
@@ -338,15 +321,14 @@ class _RowBlocking:
 
 
 def pruned(kernel: Kernel) -> Kernel:
-    """Without the staged values that no later stage reads, and the loops of totals that a mask has folded away."""
+    """Without the staged values that no later stage reads, and the loops of reductions that a mask has folded away."""
     stages: list[Stage] = []
     read: set[Storage] = set()
     for stage in reversed(kernel.stages):
         if stores := tuple(each for each in stage.stores if each.storage in read or each.storage in kernel.buffers):
             stage = replace(stage, stores=stores)
             if stage.reduction is None:
-                axes = tuple(axis for axis in stage.axes if not stage.reduces(axis))
-                stage = replace(stage, axes=axes, reduced=frozenset(), term_guards=())
+                stage = replace(stage, axes=tuple(stage.output_axes), reduced=frozenset(), term_guards=())
             read.update(each.storage for each in stage.loads)
             stages.append(stage)
     return kernel.with_stages(reversed(stages))

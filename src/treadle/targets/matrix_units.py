@@ -55,7 +55,7 @@ def pieces_of(bits: tuple[Bit, ...]) -> list[Piece]:
 
 @dataclass(frozen=True)
 class MatrixUnit:
-    """It multiplies operands of `dtype`, of which it keeps `mantissa` bits if that is given, and sums in float32."""
+    """An instruction that multiplies operands of `dtype`, cut to `mantissa` bits if given, and sums in float32."""
 
     name: str
     dtype: DType

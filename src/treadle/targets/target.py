@@ -14,11 +14,11 @@ import llvmlite.binding as llvm
 from treadle.targets.matrix_units import AMD, APPLE, NVIDIA, TF32, MatrixUnit
 
 DEFAULT_L1_BYTES, DEFAULT_L2_BYTES = 32 << 10, 512 << 10
-"""Small among current cores, because a tile that overflows a cache loses more than one that leaves it part empty."""
+"""Small caches for today, because a tile that overflows a cache loses more than one that leaves it part empty."""
 WARP = 32
 """The threads of an NVIDIA GPU that run in step."""
 ARGUMENT_BYTES = 8
-"""Of a pointer or an integer that a GPU's kernel is given."""
+"""The size of a pointer or an integer that a GPU's kernel is given."""
 VARIABLE_BYTES = 8 * ARGUMENT_BYTES
 """Of a kernel's arguments, what is left for its run-time variables."""
 CUDA_PARAMETER_BYTES = 4096
@@ -70,7 +70,7 @@ class Target:
     has_poison: bool = False
     """A shift or a conversion that is out of range spoils only its own result, as in LLVM IR. In C it is undefined."""
     most_buffers: int = sys.maxsize
-    """How many one kernel can be given."""
+    """How many buffers one kernel can be given."""
 
     @property
     def has_work_groups(self) -> bool:
@@ -133,7 +133,9 @@ def target_for(name: str, threads: int) -> Target:
             triple = f"{wanted}-unknown-linux-gnu"
     present = {feature for feature, is_present in features.items() if is_present}
     is_arm, is_avx512 = architecture(triple) == "aarch64", present >= _AVX512
+    vector_bytes = 32 if "avx2" in present else 16
     if is_avx512:
+        vector_bytes = 64
         # LLVM's tuning for many of these CPUs prefers half-width registers, which would halve a register tile.
         features = {**features, "prefer-256-bit": False}
     target = Target(
@@ -141,7 +143,7 @@ def target_for(name: str, threads: int) -> Target:
         triple,
         cpu,
         ",".join(("+" if is_present else "-") + feature for feature, is_present in sorted(features.items())),
-        vector_bytes=64 if is_avx512 else 32 if "avx2" in present else 16,
+        vector_bytes=vector_bytes,
         registers=32 if is_avx512 or is_arm else 16,
         has_fma=is_arm or "fma" in present,
         has_f16c=is_arm or "f16c" in present,

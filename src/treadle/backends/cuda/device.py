@@ -27,7 +27,7 @@ PLAIN_SHARED_BYTES = 48 << 10
 STAGING_BYTES = 8 << 20
 """Page-locked memory, from which an upload goes on while the host does other work."""
 MOST_HELD_BYTES = 256 << 20
-"""Of other libraries' memory that only queued work still needs. Past this, taking in more waits for that work."""
+"""Other libraries' memory that only queued work still needs. Past this much, taking in more waits for that work."""
 LEAST_HELD_BYTES = 1 << 20
 """What a small block counts as, since it may keep a far larger one alive."""
 
@@ -160,7 +160,8 @@ class CudaDevice(Accelerator):
                 with suppress(MemoryError):  # Inputs may be overwritten already, so the run must go on.
                     graph = _CudaGraph(self, steps, blocks, values)
             has_run = True
-            (graph.run if graph else one_by_one)(blocks, values)
+            launch = graph.run if graph else one_by_one
+            launch(blocks, values)
 
         return run if len(steps) > 1 else one_by_one
 

@@ -16,7 +16,7 @@ from treadle.kernel.ir.expression import Guards, Space, Storage
 WIDEST_BYTES = 16
 
 
-class Element(NamedTuple):
+class Location(NamedTuple):
     """The element `step` past `base`, which has no constant term."""
 
     storage: Storage
@@ -25,13 +25,13 @@ class Element(NamedTuple):
     step: int
 
     @staticmethod
-    def of(storage: Storage, address: Index, guards: Guards) -> Element:
-        return Element(storage, address - offset(address), guards, offset(address))
+    def of(storage: Storage, address: Index, guards: Guards) -> Location:
+        return Location(storage, address - offset(address), guards, offset(address))
 
-    def at(self, step: int) -> Element:
-        return Element(self.storage, self.base, self.guards, step)
+    def at(self, step: int) -> Location:
+        return Location(self.storage, self.base, self.guards, step)
 
-    def run_among(self, others: Collection[Element]) -> list[Element]:
+    def run_among(self, others: Collection[Location]) -> list[Location]:
         """The longest aligned run that has this element, and otherwise only `others`."""
         count = WIDEST_BYTES // self.storage.dtype.itemsize if is_in_memory(self.storage) else 1
         while count > 1:
@@ -59,42 +59,39 @@ class ThreadMemory:
     def __init__(self, indices: Indices, dialect: Dialect, names: Mapping[Storage, str]) -> None:
         self.indices, self.writer, self.dialect, self.names = indices, indices.writer, dialect, names
         self.widest: dict[Storage, int] = {}
-        """In bytes, for the buffers with an access of several elements."""
-        self.wanted: set[Element] = set()
+        """The bytes of the widest access, for each buffer with an access of several elements."""
+        self.wanted: set[Location] = set()
         """Elements that the statement is sure to read."""
-        self._loaded: defaultdict[Storage, dict[Element, str]] = defaultdict(dict)
-        self._waiting: dict[Storage, dict[Element, str]] = {}
+        self._loaded: defaultdict[Storage, dict[Location, str]] = defaultdict(dict)
+        self._waiting: dict[Storage, dict[Location, str]] = {}
 
     def declare(self, storage: Storage) -> None:
         name, size = self.names[storage], max(storage.size, 1)
         pairs = f"u32 {name}[{(size + 1) // 2}] = {{0}};"
         self.writer.line(pairs if _is_paired(storage) else f"{stored_type(storage.dtype)} {name}[{size}];")
 
-    def _half(self, access: Element) -> tuple[str, str]:
+    def _half(self, access: Location) -> tuple[str, str]:
         """The word that holds a paired element, and its first bit."""
         address, value = access.base + access.step, self.indices.value
         return f"{self.names[access.storage]}[{value(address // 2)}]", value(address % 2 * 16)
 
-    def _assignment(self, access: Element, value: str) -> str:
+    def _assignment(self, access: Location, value: str) -> str:
         if not _is_paired(access.storage):
             return f"{self.element(access)} = {value};"
         word, bit = self._half(access)
         return f"{word} = ({word} & ~(0xFFFFu << {bit})) | (u32)(u16){value} << {bit};"
 
-    def element(self, access: Element) -> str:
+    def element(self, access: Location) -> str:
         name = self.names[access.storage]
-        return (
-            f"({name} + {self.indices.value(access.base)})[{access.step}]"
-            if access.base != 0
-            else f"{name}[{access.step}]"
-        )
+        start = name if access.base == 0 else f"({name} + {self.indices.value(access.base)})"
+        return f"{start}[{access.step}]"
 
-    def _place(self, run: list[Element]) -> str:
+    def _place(self, run: list[Location]) -> str:
         storage = run[0].storage
         self.widest[storage] = max(self.widest.get(storage, 0), len(run) * storage.dtype.itemsize)
         return f"&{self.element(run[0])}"
 
-    def load(self, access: Element) -> str:
+    def load(self, access: Location) -> str:
         storage, kind = access.storage, value_type(access.storage.dtype)
         if any(each.base != access.base or each.step == access.step for each in self._waiting.get(storage, ())):
             self._flush(storage)
@@ -109,7 +106,7 @@ class ThreadMemory:
                 loaded.update((each, self.writer.let(kind, value)) for each, value in zip(run, values))
         return loaded[access]
 
-    def store(self, access: Element, value: str) -> None:
+    def store(self, access: Location, value: str) -> None:
         waiting = self._waiting.setdefault(access.storage, {})
         waiting.pop(access, None)
         waiting[access] = value

@@ -25,7 +25,7 @@ def literal(constant: Constant, dialect: Dialect) -> str:
     dtype, value = constant.dtype, constant.value
     kind = value_type(dtype)
     if kind.startswith("f") and math.isfinite(value):
-        return f"({float(value)!r}{'f' * (dtype is dtypes.float32)})"
+        return f"({float(value)!r}{'f' if dtype is dtypes.float32 else ''})"
     if dtype.is_integer and abs(value) < 1 << 31:
         return f"({value})" if dtype is dtypes.int32 else f"(({kind}){value})"
     bits = hex(int(np.array(value, dtype.numpy).view(f"u{dtype.itemsize}")))
@@ -48,7 +48,8 @@ def _float_op(op: Op, dtype: DType, operands: Sequence[str], dialect: Dialect) -
         return f"-{first}"
     if op in (Op.MAX, Op.MIN):
         return f"({last} {'>' if op is Op.MAX else '<'} {first} || {last} != {last}) ? {last} : {first}"
-    name = _FUNCTIONS.get(op, op.name.lower()) + dialect.float_suffix * (dtype is dtypes.float32)
+    suffix = dialect.float_suffix if dtype is dtypes.float32 else ""
+    name = _FUNCTIONS.get(op, op.name.lower()) + suffix
     return f"{name}({', '.join(operands)})"
 
 

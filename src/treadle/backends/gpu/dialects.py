@@ -87,13 +87,14 @@ class _Cuda(Dialect):
         ]
         # A tensor may start at any element, and a wide access that is not aligned faults.
         excess = " | ".join(f"(u64){names[each]} % {widest[each]}" for each in nest.buffers if each in widest)
+        unaligned = f"if ({excess}) tasks<false>({arguments}); else " if excess else ""
         return [
             f"template <bool ALIGNED> HELPER void tasks({parameters}) {{",
             *shared,
             *body,
             "}",
             f'extern "C" __global__ void __launch_bounds__({nest.block_size}) {SYMBOL}({parameters}) {{',
-            f"  {f'if ({excess}) tasks<false>({arguments}); else ' * bool(excess)}tasks<true>({arguments});",
+            f"  {unaligned}tasks<true>({arguments});",
             "}",
         ]
 
@@ -108,7 +109,8 @@ class _OpenCl(Dialect):
         kind = stored_type(dtype)
         if kind.startswith("f"):
             return "float" if dtype is dtypes.float32 else "double"
-        return "u" * kind.startswith("u") + {1: "char", 2: "short", 4: "int", 8: "long"}[dtype.itemsize]
+        name = {1: "char", 2: "short", 4: "int", 8: "long"}[dtype.itemsize]
+        return f"u{name}" if kind.startswith("u") else name
 
     def bitcast(self, value: str, dtype: DType) -> str:
         return f"as_{self._built_in(dtype)}({value})"

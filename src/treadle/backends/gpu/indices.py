@@ -70,8 +70,10 @@ class Indices:
         kind = index_type(index)
         if offset(index):
             return self.writer.let(kind, f"({kind}){self.value(index - offset(index))} + {offset(index)}")
-        widened = "(i64)" * (kind == "i64")
-        parts = [f"{widened}{self._atom(atom)}{f' * {factor}' * (factor != 1)}" for atom, factor in terms(index)]
+        widened, parts = "(i64)" if kind == "i64" else "", []
+        for atom, factor in terms(index):
+            value = widened + self._atom(atom)
+            parts.append(value if factor == 1 else f"{value} * {factor}")
         return parts[0] if parts[0].isidentifier() and len(parts) == 1 else self.writer.let(kind, " + ".join(parts))
 
     def condition(self, guards: Guards) -> str:

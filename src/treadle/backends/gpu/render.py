@@ -6,16 +6,16 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
-from treadle.backends.gpu.access import Element, ThreadMemory, is_in_memory
+from treadle.backends.gpu.access import Location, ThreadMemory, is_in_memory
 from treadle.backends.gpu.arithmetic import literal, operation
 from treadle.backends.gpu.dialects import Dialect
 from treadle.backends.gpu.indices import Indices, index_type, reduced
 from treadle.backends.gpu.warps import matrix_load, multiplied, packed, shuffled
 from treadle.backends.gpu.writer import Writer, value_type
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import Atom, Index, Symbol, high, product, substitute, symbols, unflatten
+from treadle.ir.index import Index, Symbol, high, product, substitute, symbols, unflatten
 from treadle.ir.ops import Op
 from treadle.kernel.ir.expression import (
     Apply,
@@ -32,19 +32,15 @@ from treadle.kernel.ir.expression import (
     const,
     lookups,
     never_hold,
+    readers_of,
     walk,
 )
 from treadle.kernel.ir.nest import Assign, Barrier, Block, For, If, Nest, written_in
-from treadle.kernel.ir.stages import COPIES, Axis, expressions_of
+from treadle.kernel.ir.stages import COPIES, expressions_of, of_type, points
 from treadle.kernel.lower.legalise import legaliser
 from treadle.support.traversal import postorder
 from treadle.targets.matrix_units import MatrixUnit
 from treadle.targets.target import Target
-
-
-def _points(axes: Sequence[Axis]) -> Iterator[dict[Atom, Index]]:
-    for numbers in itertools.product(*(range(axis.size) for axis in axes)):
-        yield {axis.symbol: number for axis, number in zip(axes, numbers)}
 
 
 def _factors(fragment: Fragment) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
@@ -58,7 +54,7 @@ def _is_direct(expr: Expr) -> bool:
 
 
 def _needed_first(expr: Expr) -> Sequence[Expr]:
-    """A core fetches its own factors, since it may have a better way than element by element."""
+    """A matrix unit fetches its own factors, since it may have a better way than element by element."""
     if not isinstance(expr, Fragment):
         return expr.operands
     factors = sum(_factors(expr), ())
@@ -68,7 +64,7 @@ def _needed_first(expr: Expr) -> Sequence[Expr]:
 class _LanePoint:
     """One lane of one register copy. `values` names the expressions that have been evaluated there."""
 
-    def __init__(self, indices: Indices, counters: dict[Atom, Index]) -> None:
+    def __init__(self, indices: Indices, counters: dict[Symbol, Index]) -> None:
         self.indices, self.counters = indices, counters
         self.values: dict[Expr, str] = {}
         self.live: Guards = ()
@@ -80,11 +76,13 @@ class _LanePoint:
     def guards(self, guards: Guards) -> Guards:
         return reduced(map(self.fixed, guards))
 
-    def access(self, load: Load) -> Element:
+    def access(self, load: Load) -> Location:
         """Where the statement's guards fail, memory is not touched."""
         address = self.fixed(load.address)
         is_harmless = not is_in_memory(load.storage) and load.storage.contains(address)
-        return Element.of(load.storage, address, reduced(self.guards(load.guards) + (() if is_harmless else self.live)))
+        return Location.of(
+            load.storage, address, reduced(self.guards(load.guards) + (() if is_harmless else self.live))
+        )
 
 
 class _CRenderer:
@@ -96,10 +94,10 @@ class _CRenderer:
         self.memory = ThreadMemory(self.indices, dialect, self.names)
         self.legalise = legaliser(target)
         self.thread: Index = 0
-        self.factors: dict[tuple[Element, ...], str] = {}
-        """The cores' operands that this statement has read."""
+        self.factors: dict[tuple[Location, ...], str] = {}
+        """The matrix units' operands that this statement has read."""
         self.written: set[Storage] = set()
-        """By this statement."""
+        """The buffers that this statement writes."""
 
     def source(self) -> str:
         nest, writer, dialect = self.nest, self.writer, self.dialect
@@ -115,11 +113,11 @@ class _CRenderer:
         stop = " * ".join(extents) or "1"
         with writer.scope(f"for ({kind} task = {dialect.block}; task < {stop}; task += {dialect.blocks})"):
             rest = "task"
-            for axis, extent in zip(nest.threads[:0:-1], extents[:0:-1]):
+            for axis, extent in reversed(list(zip(nest.threads, extents))[1:]):
                 self.bind(axis.symbol, f"{rest} % {extent}")
                 rest = writer.let(kind, f"{rest} / {extent}")
-            for axis in nest.threads[:1]:
-                self.bind(axis.symbol, rest)
+            if nest.threads:
+                self.bind(nest.threads[0].symbol, rest)
             self.block(nest.body)
             if nest.scratch_bytes and nest.block_size > 1 and high(count) > 1:
                 writer.line(dialect.barrier)  # The block's next task uses the same shared memory.
@@ -186,9 +184,9 @@ class _CRenderer:
                 return literal(constant, dialect)
             case Load():
                 access = point.access(expr)
-                return (
-                    self.value(const(0, dtype), point, lanes) if never_hold(access.guards) else self.memory.load(access)
-                )
+                if never_hold(access.guards):
+                    return self.value(const(0, dtype), point, lanes)
+                return self.memory.load(access)
             case IndexValue(index=index):
                 return let(self.indices.value(point.fixed(index)))
             case Holds(guards=guards):
@@ -223,7 +221,7 @@ class _CRenderer:
         count = math.prod(sizes)
         thread = self.indices.named("thread", 0, count - 1)
         self.thread, self.factors, self.written = thread, {}, {store.storage for store in assign.stores}
-        threads: dict[Atom, Index] = {axis.symbol: at for axis, at in zip(assign.threads, unflatten(thread, sizes))}
+        threads: dict[Symbol, Index] = {axis.symbol: at for axis, at in zip(assign.threads, unflatten(thread, sizes))}
         own = {axis.symbol for axis in assign.tile if axis not in assign.threads}
         common = tuple(guard for guard in assign.guards if own.isdisjoint(symbols(guard)) and not lookups([guard]))
         with (
@@ -233,18 +231,16 @@ class _CRenderer:
             self.tile(assign, threads, tuple(guard for guard in assign.guards if guard not in common))
             self.memory.end_statement()
 
-    def tile(self, assign: Assign, threads: dict[Atom, Index], guards: Guards) -> None:
+    def tile(self, assign: Assign, threads: dict[Symbol, Index], guards: Guards) -> None:
         stores, guards = [store.rewritten(self.legalise) for store in assign.stores], self.legalise.guards(guards)
         for_guards, for_stores = walk(each.value for each in lookups(guards)), walk(expressions_of(stores))
-        lane_points = list(_points([assign.lane] if assign.lane else []))
+        lane_points = list(points([assign.lane] if assign.lane else []))
         copies = [
-            [_LanePoint(self.indices, threads | copy | lane) for lane in lane_points]
-            for copy in _points([axis for axis in assign.tile if axis.type in COPIES])
+            [_LanePoint(self.indices, {**threads, **copy, **lane}) for lane in lane_points]
+            for copy in points(of_type(assign.tile, *COPIES))
         ]
-        order, changing = postorder(expressions_of(stores), _needed_first), set[Expr]()
-        for expr in (*for_guards, *for_stores):
-            if (isinstance(expr, Load) and expr.storage in self.written) or not changing.isdisjoint(expr.operands):
-                changing.add(expr)
+        order = postorder(expressions_of(stores), _needed_first)
+        changing = readers_of(self.written, for_guards + for_stores)
         known: dict[Hashable, str] = {}
 
         def evaluate(exprs: Sequence[Expr], lanes: Sequence[_LanePoint]) -> None:
@@ -268,7 +264,7 @@ class _CRenderer:
                 continue
             evaluate(order, lanes)
             for (storage, address, value), point in itertools.product(stores, live):
-                self.memory.store(Element.of(storage, point.fixed(address), point.live), point.values[value])
+                self.memory.store(Location.of(storage, point.fixed(address), point.live), point.values[value])
 
 
 def render(nest: Nest, target: Target, dialect: Dialect) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.backends.gpu.access import Element, ThreadMemory
+from treadle.backends.gpu.access import Location, ThreadMemory
 from treadle.backends.gpu.indices import unit_of
 from treadle.backends.gpu.writer import Writer, value_type, word_of
 from treadle.ir.dtype import DType
@@ -21,8 +21,8 @@ _LANE_BITS = [Symbol(f"lane bit {place}", 0, 1) for place in range(5)]
 
 
 def shuffled(writer: Writer, value: str, dtype: DType, mask: int) -> str:
-    kind = value_type(dtype)
-    return writer.let(kind, f"__shfl_xor_sync(0xFFFFFFFF, {'(u32)' * (dtype.itemsize < 4)}{value}, {mask})")
+    word = f"(u32){value}" if dtype.itemsize < 4 else value
+    return writer.let(value_type(dtype), f"__shfl_xor_sync(0xFFFFFFFF, {word}, {mask})")
 
 
 class _Matrix(NamedTuple):
@@ -32,7 +32,7 @@ class _Matrix(NamedTuple):
     is_transposed: bool
 
 
-def _matrix(first: Element, second: Element, thread: Index) -> _Matrix | None:
+def _matrix(first: Location, second: Location, thread: Index) -> _Matrix | None:
     """Lane i gets the elements 2 * (i % 4) and the next of row i // 4; or, transposed, of that column."""
     warp = Symbol("warp number", 0, high(thread) // WARP)
     by_bits = combination([(warp.index, WARP), *((bit.index, 1 << place) for place, bit in enumerate(_LANE_BITS))])
@@ -52,8 +52,8 @@ def _matrix(first: Element, second: Element, thread: Index) -> _Matrix | None:
     return found if unit_of(found.row) % _ROW == offset(found.row) % _ROW == 0 else None
 
 
-def matrix_load(memory: ThreadMemory, accesses: Sequence[Element], thread: Index) -> str | None:
-    """An operand of a core from one `ldmatrix`, if its elements lie in memory as that instruction needs them."""
+def matrix_load(memory: ThreadMemory, accesses: Sequence[Location], thread: Index) -> str | None:
+    """An operand of a matrix unit from one `ldmatrix`, if its elements lie in memory as that instruction needs them."""
     storage = accesses[0].storage
     is_plain = all(each.storage is storage and not each.guards for each in accesses)
     if not is_plain or storage.space is not Space.LOCAL or storage.dtype.itemsize != 2:
@@ -64,16 +64,14 @@ def matrix_load(memory: ThreadMemory, accesses: Sequence[Element], thread: Index
         return None
     rows, lanes = [each.row for each in matrices], _ROW
     while len(rows) > 1:  # Each eight lanes name the rows of the next matrix.
-        rows, lanes = (
-            [even + (odd - even) * (thread // lanes % 2) for even, odd in zip(rows[::2], rows[1::2])],
-            2 * lanes,
-        )
-    pack, place = f"Pack<u32, {len(matrices)}>", memory.element(Element.of(storage, rows[0], ()))
+        rows = [even + (odd - even) * (thread // lanes % 2) for even, odd in zip(rows[::2], rows[1::2])]
+        lanes *= 2
+    pack, place = f"Pack<u32, {len(matrices)}>", memory.element(Location.of(storage, rows[0], ()))
     return memory.writer.read(pack, f"load_matrices<{pack}, {int(matrices[0].is_transposed)}>(&{place})")
 
 
 def packed(writer: Writer, unit: MatrixUnit, values: Sequence[str]) -> str:
-    """An operand of a core, from its elements."""
+    """An operand of a matrix unit, from its elements."""
     if unit.mantissa:
         words = [writer.let("u32", f"tf32_from_f32({value})") for value in values]
     else:
@@ -83,7 +81,7 @@ def packed(writer: Writer, unit: MatrixUnit, values: Sequence[str]) -> str:
 
 def multiplied(writer: Writer, unit: MatrixUnit, left: str, right: str, sums: Sequence[str]) -> str:
     """The name of the pack that holds this thread's part of left * right + sums."""
-    verify(unit.instruction, f"the core {unit} has no instruction in CUDA")
+    verify(unit.instruction, f"the matrix unit {unit} has no instruction in CUDA")
     name, result = unit.instruction.replace(".", "_"), f"Pack<f32, {len(sums)}>"
     words = [layout.elements * unit.dtype.itemsize // 4 for layout in (unit.left, unit.right)]
     counts = {"d": len(sums), "a": words[0], "b": words[1], "c": len(sums)}

@@ -14,8 +14,9 @@ def value_type(dtype: DType) -> str:
     """The type in registers. 16-bit floats are only ever moved, as their bits."""
     if dtype is dtypes.bool:
         return "bool"
-    letter = "i" if dtype.kind == "signed" else "f" if dtype.is_float and dtype.itemsize > 2 else "u"
-    return f"{letter}{dtype.bits}"
+    if dtype.is_float and dtype.itemsize > 2:
+        return f"f{dtype.bits}"
+    return f"i{dtype.bits}" if dtype.kind == "signed" else f"u{dtype.bits}"
 
 
 def stored_type(dtype: DType) -> str:

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from treadle.backends.llvm.arithmetic import element_type
-from treadle.backends.llvm.builder import IrBuilder, IrValue, integer, integers, vector_type
+from treadle.backends.llvm.builder import TRUE, IrBuilder, IrValue, integer, integers, vector_type
 from treadle.backends.llvm.indices import VectorPoint
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, offset, stride
+from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Guards, Load, Space, Storage, lookups, never_hold
 from treadle.kernel.ir.nest import Prefetch
 from treadle.kernel.ir.stages import COPIES, Axis
@@ -27,11 +28,10 @@ def stored_type(storage: Storage) -> str:
 def transposing_axis(address: Index, tile: Sequence[Axis], point: VectorPoint) -> Axis | None:
     """The axis of register copies that is contiguous in memory, when the lanes are not."""
     lanes = point.lanes
-    if point.lane_stride(address) in (None, 0, 1, -1) or lanes & lanes - 1 or lookups([address]):
+    if point.lane_stride(address) in (None, 0, 1, -1) or lanes.bit_count() > 1 or lookups([address]):
         return None
-    longest = (
-        min(2, lanes) if point.lane_stride(address) == 2 else lanes
-    )  # Two loads and a shuffle give every other element.
+    # Two loads and a shuffle give every other element.
+    longest = min(2, lanes) if point.lane_stride(address) == 2 else lanes
     copies = (axis for axis in tile if axis.type in COPIES and 1 < axis.size <= longest)
     return next((axis for axis in copies if stride(address, axis.symbol) == 1), None)
 
@@ -68,7 +68,7 @@ def _fenced(builder: IrBuilder, value: IrValue, itemsize: int) -> IrValue:
     """
     if value.element in ("float", "double"):
         return builder.call("llvm.arithmetic.fence", value)
-    count = -(-value.lanes * itemsize // 4)  # Only floats can be fenced.
+    count = pieces(value.lanes * itemsize, 4)  # Only floats can be fenced.
     whole = builder.shuffle(value, None, [min(lane, value.lanes) for lane in range(count * 4 // itemsize)])
     floats = builder.emit(f"bitcast {whole} to <{count} x float>", "float", count, [whole])
     floats = builder.call("llvm.arithmetic.fence", floats)
@@ -111,10 +111,10 @@ class VectorMemory:
     def _read(self, source: Load, text: str, lanes: int, operands: Sequence[IrValue]) -> IrValue:
         """A load leaves no loop that writes its buffer, and only one that cannot fault leaves its conditions."""
         storage, is_safe = source.storage, source.storage.contains(source.address)
-        scopes = enumerate(self.builder.scopes)
-        floor = max(
-            [0, *(at for at, each in scopes if storage in each.written or (each.may_be_skipped and not is_safe))]
-        )
+        floor = 0
+        for level, scope in enumerate(self.builder.scopes):
+            if storage in scope.written or (scope.may_be_skipped and not is_safe):
+                floor = level
         return self.builder.emit(text, stored_type(storage), lanes, operands, floor, self.versions[storage])
 
     def _read_at(self, source: Load, pointer: IrValue, lanes: int) -> IrValue:
@@ -153,22 +153,21 @@ class VectorMemory:
                 first, second = (self._read_at(source, pointer, lanes) for pointer in halves)
             else:
                 wide, never = builder.splat(mask, lanes), builder.splat(integer(0, "i1"), lanes)
-                picks = [
-                    [lanes if (at + side) % 2 else (side * lanes + at) // 2 for at in range(lanes)] for side in (0, 1)
-                ]
-                masks = (builder.shuffle(wide, never, each) for each in picks)
+                picks = [lanes] * (2 * lanes)  # Elements that are not wanted take their mask from `never`.
+                picks[:lanes:2], picks[lanes + 1 :: 2] = range(lanes // 2), range(lanes // 2, lanes)
+                masks = (builder.shuffle(wide, never, each) for each in (picks[:lanes], picks[lanes:]))
                 first, second = (self._masked_read(source, "load", *pair) for pair in zip(halves, masks))
             value = builder.shuffle(first, second, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
         else:
             pointers = builder.splat(self._pointer(storage, address, point), lanes)
-            value = self._masked_read(source, "gather", pointers, builder.splat(mask or integer(1, "i1"), lanes))
+            value = self._masked_read(source, "gather", pointers, builder.splat(mask or TRUE, lanes))
         return self._from_memory(storage, value)
 
     def prefetch(self, hint: Prefetch, point: VectorPoint) -> None:
         storage, address, is_soon = hint
         for lane in range(0, point.lanes or 1, ALIGNMENT // storage.dtype.itemsize):
             pointer = self._lane_pointer(storage, address, point, lane)
-            self.builder.line(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {2 + is_soon}, i32 1)")
+            self.builder.line(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {3 if is_soon else 2}, i32 1)")
 
     def _masked_read(self, source: Load, how: str, pointer: IrValue, mask: IrValue) -> IrValue:
         kind = vector_type(stored_type(source.storage), mask.lanes)
@@ -191,9 +190,7 @@ class VectorMemory:
         value = self._to_memory(storage, value, 0 if is_scalar else lanes)
         if step not in (1, -1) and not is_scalar:
             pointers = builder.splat(self._pointer(storage, address, point), lanes)
-            return self._masked_write(
-                storage, "scatter", value, pointers, builder.splat(mask or integer(1, "i1"), lanes)
-            )
+            return self._masked_write(storage, "scatter", value, pointers, builder.splat(mask or TRUE, lanes))
         pointer = self._lane_pointer(storage, address, point, lanes - 1 if step == -1 else 0)
         value = self._reversed(value) if step == -1 else value
         if mask is not None and mask.lanes:
@@ -223,7 +220,7 @@ class VectorMemory:
     def load_transposed(self, source: Load, axis: Axis, point: VectorPoint) -> list[IrValue]:
         """The value for every copy along `axis`, from one short row of memory for each lane."""
         builder, lanes, point = self.builder, point.lanes, point.at(axis.symbol, 0)
-        width = 1 << (axis.size - 1).bit_length()
+        width = power_above(axis.size)
         is_dense = point.lane_stride(source.address) == axis.size == width
         starts = range(0, lanes, lanes // width if is_dense else 1)
         pointers = [self._lane_pointer(source.storage, source.address, point, lane) for lane in starts]
@@ -242,7 +239,7 @@ class VectorMemory:
     ) -> None:
         builder, lanes, point = self.builder, point.lanes, point.at(axis.symbol, 0)
         self.versions[storage] += 1
-        width = 1 << (axis.size - 1).bit_length()
+        width = power_above(axis.size)
         columns = [self._to_memory(storage, column, lanes) for column in columns]
         vectors = _zipped(builder, columns + [IrValue("poison", columns[0].element, lanes)] * (width - axis.size))
         is_dense = point.lane_stride(address) == axis.size == width

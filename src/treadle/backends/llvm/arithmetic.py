@@ -77,13 +77,15 @@ def _cast(builder: IrBuilder, value: IrValue, source: DType, result: DType) -> I
 def _library_call(builder: IrBuilder, op: Op, operands: list[IrValue]) -> IrValue:
     """A function of C's maths library, lane by lane."""
     element, lanes = operands[0].element, max(operand.lanes for operand in operands)
-    name = op.name.lower() + "f" * (element == "float")
+    name = op.name.lower() + ("f" if element == "float" else "")
     builder.declarations[f"declare {element} @{name}({', '.join([element] * len(operands))}) nobuiltin"] = None
+    if not lanes:
+        return builder.call(name, *operands)
     result = IrValue("poison", element, lanes)
     for number in range(lanes):
         one = builder.call(name, *(builder.lane(operand, number) for operand in operands))
         result = builder.emit(f"insertelement {result}, {one}, i32 {number}", element, lanes, (result, one))
-    return result if lanes else builder.call(name, *operands)
+    return result
 
 
 def _float_op(builder: IrBuilder, op: Op, operands: list[IrValue], target: Target) -> IrValue:
@@ -131,12 +133,10 @@ def apply_op(
     match op:
         case Op.WHERE:
             return builder.select(*operands)
-        case Op.CAST:
-            return _cast(builder, operands[0], source, result)
-        case Op.BITCAST if dtypes.bool in (source, result):
-            return _cast(builder, operands[0], source, result)
-        case Op.BITCAST:
+        case Op.BITCAST if dtypes.bool not in (source, result):
             return builder.convert("bitcast", operands[0], element_type(result))
+        case Op.CAST | Op.BITCAST:
+            return _cast(builder, operands[0], source, result)
     return _float_op(builder, op, operands, target) if source.is_float else _integer_op(builder, op, source, operands)
 
 

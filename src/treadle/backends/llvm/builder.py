@@ -36,6 +36,9 @@ def integer(number: int, element: str = "i64") -> IrValue:
     return IrValue(str(number), element)
 
 
+TRUE = integer(1, "i1")
+
+
 def integers(numbers: Sequence[int], element: str) -> IrValue:
     return IrValue(f"<{', '.join(f'{element} {number}' for number in numbers)}>", element, len(numbers))
 
@@ -99,7 +102,7 @@ class IrBuilder:
 
     def binary(self, instruction: str, left: IrValue, right: IrValue) -> IrValue:
         left, right = self.alike(left, right)
-        element = "i1" if instruction[1:4] == "cmp" else left.element
+        element = "i1" if instruction.startswith(("icmp", "fcmp")) else left.element
         return self.emit(f"{instruction} {left}, {right.name}", element, left.lanes, (left, right))
 
     def select(self, condition: IrValue, chosen: IrValue, otherwise: IrValue) -> IrValue:
@@ -130,7 +133,7 @@ class IrBuilder:
 
     @contextmanager
     def _scope(self, scope: Scope) -> Iterator[None]:
-        """Its lines join the parent's at the end, so that what is hoisted meanwhile comes before them."""
+        """The scope's lines join the parent's at the end, so that what is hoisted meanwhile comes before them."""
         self.scopes.append(scope)
         yield
         self.scopes.pop()

@@ -55,9 +55,8 @@ class VectorPoint:
         remainder = builder.binary("srem", numerator, divisor)
         is_negative = builder.binary("icmp slt", remainder, integer(0, element))
         if isinstance(atom, Quotient):
-            return builder.binary(
-                "add", builder.binary("sdiv", numerator, divisor), builder.convert("sext", is_negative, element)
-            )
+            truncated = builder.binary("sdiv", numerator, divisor)
+            return builder.binary("add", truncated, builder.convert("sext", is_negative, element))
         return builder.select(is_negative, builder.binary("add", remainder, divisor), remainder)
 
     def _sum(self, index: Index, element: str) -> IrValue:
@@ -76,6 +75,11 @@ class VectorPoint:
         fits = all(dtypes.int32.min <= low(step) and high(step) <= dtypes.int32.max for step in steps)
         return self._sum(index, "i32" if fits and self.lane_stride(index) != 0 else "i64")
 
+    def _high_word(self, value: IrValue) -> IrValue:
+        if value.element == "i32":
+            return value
+        return self.builder.convert("trunc", self.builder.binary("ashr", value, integer(32)), "i32")
+
     def mask(self, guards: Guards) -> IrValue | None:
         """Where the guards hold, or None if that is everywhere."""
         values = [self.value(guard) for guard in open_guards(map(self.fixed, guards))]
@@ -85,12 +89,7 @@ class VectorPoint:
         # a mask that is the `and` of a broadcast bit and a constant.
         builder = self.builder
         if any(value.element == "i32" for value in values):
-            values = [
-                value
-                if value.element == "i32"
-                else builder.convert("trunc", builder.binary("ashr", value, integer(32)), "i32")
-                for value in values
-            ]
+            values = [self._high_word(value) for value in values]
         values.sort(key=lambda value: (value.lanes, value.level))
         signs = functools.reduce(functools.partial(builder.binary, "or"), values)
         return builder.binary("icmp sge", signs, integer(0, signs.element))

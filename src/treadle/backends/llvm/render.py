@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable
 
 from treadle.backends.llvm.access import ZEROS, VectorMemory, stored_type, transposing_axis
 from treadle.backends.llvm.arithmetic import across_lanes, apply_op, literal
-from treadle.backends.llvm.builder import IrBuilder, IrValue, integer
+from treadle.backends.llvm.builder import TRUE, IrBuilder, IrValue
 from treadle.backends.llvm.indices import VectorPoint
 from treadle.ir.index import Symbol, low, product
 from treadle.kernel.ir.expression import (
@@ -21,10 +20,11 @@ from treadle.kernel.ir.expression import (
     Space,
     Storage,
     never_hold,
+    readers_of,
     walk,
 )
 from treadle.kernel.ir.nest import Assign, Block, For, If, Nest, written_in
-from treadle.kernel.ir.stages import COPIES, expressions_of
+from treadle.kernel.ir.stages import COPIES, expressions_of, of_type, points
 from treadle.kernel.lower.legalise import evaluation_order, legaliser
 from treadle.targets.target import Target
 
@@ -61,7 +61,8 @@ class _LlvmRenderer:
                 extent = self.outside_tiles.value(axis.extent)
                 self.counters[axis.symbol] = builder.binary("urem", task, extent)
                 task = builder.binary("udiv", task, extent)
-            self.counters.update({axis.symbol: task for axis in nest.threads[:1]})
+            if nest.threads:
+                self.counters[nest.threads[0].symbol] = task
             self.block(nest.body)
         lines = [line if line.endswith(":") else f"  {line}" for line in [*builder.scopes[0].lines, f"ret {count}"]]
         header = f"define i64 @{SYMBOL}(ptr %arguments, i64 %start, i64 %end, ptr %scratch) nounwind {{"
@@ -93,7 +94,7 @@ class _LlvmRenderer:
             self.block(loop.body)
 
     def branch(self, branch: If) -> None:
-        condition = self.outside_tiles.mask(branch.guards) or integer(1, "i1")
+        condition = self.outside_tiles.mask(branch.guards) or TRUE
         arms = []
         for block in (branch.then, branch.otherwise):
             with self.builder.arm(written_in(block)) as lines:
@@ -114,19 +115,16 @@ class _LlvmRenderer:
             case IndexValue(index=index):
                 return self.builder.convert("sext", point.value(index), "i64")
             case Holds(guards=guards):
-                return point.mask(guards) or integer(1, "i1")
+                return point.mask(guards) or TRUE
         assert isinstance(expr, Reduce)
         return across_lanes(self.builder, expr.combine, expr.dtype, operands[0], self.target)
 
     def assign(self, assign: Assign) -> None:
         stores = [store.rewritten(self.legalise) for store in assign.stores]
         guards = tuple(map(self.legalise.index, assign.guards))
-        copies = [axis for axis in assign.tile if axis.type in COPIES]
+        copies = of_type(assign.tile, *COPIES)
         order, written = evaluation_order(expressions_of(stores)), {store.storage for store in stores}
-        changing: set[Expr] = set()
-        for expr in order:
-            if (isinstance(expr, Load) and expr.storage in written) or not changing.isdisjoint(expr.operands):
-                changing.add(expr)
+        changing = readers_of(written, order)
         known: dict[Hashable, IrValue] = {}
         columns: dict[Hashable, list[IrValue]] = {}
 
@@ -145,9 +143,8 @@ class _LlvmRenderer:
                 return known[key]
             return known.setdefault(key, self.value(expr, point))
 
-        for numbers in itertools.product(*(range(axis.size) for axis in copies)):
+        for copy in points(copies):
             values: dict[Expr, IrValue] = {}
-            copy = {axis.symbol: number for axis, number in zip(copies, numbers)}
             point = VectorPoint(self.builder, self.counters, assign.lane, copy, values)
             if never_hold(tuple(map(point.fixed, guards))):
                 continue

@@ -37,7 +37,7 @@ def _pyopencl() -> Any:
 
 
 def found_devices() -> list[Any]:
-    """Those of every platform, GPUs first."""
+    """The devices of every platform, GPUs first."""
     cl, devices = _pyopencl(), []
     try:
         platforms = cl.get_platforms()
@@ -99,9 +99,8 @@ class OpenClFunction(NamedTuple):
 
 class OpenClDevice(Accelerator):
     def __init__(self, name: str, device: Any) -> None:
-        super().__init__(
-            name, f"{device.name.strip()} ({device.platform.name})", _target(device), device.global_mem_size
-        )
+        title = f"{device.name.strip()} ({device.platform.name})"
+        super().__init__(name, title, _target(device), device.global_mem_size)
         self._cl, self._device = (cl := _pyopencl()), device
         self.has_float64 = "cl_khr_fp64" in device.extensions
         with self._checked():

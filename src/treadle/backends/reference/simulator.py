@@ -7,7 +7,6 @@ which is one of the orders that a device might choose. The ledgers prove that an
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ import numpy as np
 
 from treadle.backends.reference.elementwise import FUNCTIONS, apply_elementwise, widened
 from treadle.backends.reference.races import Ledger
-from treadle.ir.index import Atom, Index, Product, Quotient, Symbol, evaluate, offset, stride, terms
+from treadle.ir.index import Index, Symbol, evaluate, stride
 from treadle.kernel.ir.expression import (
     Apply,
     Const,
@@ -27,7 +26,6 @@ from treadle.kernel.ir.expression import (
     Holds,
     IndexValue,
     Load,
-    Lookup,
     Reduce,
     Shuffle,
     Space,
@@ -36,8 +34,9 @@ from treadle.kernel.ir.expression import (
     lookups,
     walk,
 )
+from treadle.kernel.ir.footprints import on_arrays
 from treadle.kernel.ir.nest import Assign, Barrier, Block, For, If, Nest, written_in
-from treadle.kernel.ir.stages import COPIES, THREADS, Axis, expressions_of
+from treadle.kernel.ir.stages import COPIES, Axis, expressions_of, of_type, points, volume
 from treadle.support.errors import VerificationError, verify
 from treadle.support.memory import Array
 from treadle.targets.matrix_units import Layout, MatrixUnit
@@ -45,7 +44,7 @@ from treadle.targets.matrix_units import Layout, MatrixUnit
 BATCH_ELEMENTS = 1 << 22
 """About how many elements of scratch the tasks that run together may have."""
 _SMALLEST_TASK = 1 << 10
-"""In elements. It stands for a task's temporary values."""
+"""The elements that stand for a task's temporary values."""
 _TASK, _THREAD, _COPY, _LANE = range(4)
 
 Counters = dict[Symbol, Any]
@@ -57,8 +56,8 @@ def _along(dimension: int, values: Array) -> Array:
 
 def _spread(dimension: int, axes: Sequence[Axis]) -> Counters:
     """Every point of `axes`, in row-major order along one dimension."""
-    points = np.indices([axis.size for axis in axes])
-    return {axis.symbol: _along(dimension, counter.ravel()) for axis, counter in zip(axes, points)}
+    grid = np.indices([axis.size for axis in axes])
+    return {axis.symbol: _along(dimension, counter.ravel()) for axis, counter in zip(axes, grid)}
 
 
 def _garbage(storage: Storage, owners: int) -> Array:
@@ -122,11 +121,8 @@ def _multiplied(unit: MatrixUnit, operands: Sequence[Array]) -> list[Array]:
         own, held = np.split(held, [layout.elements], -1)
         if unit.mantissa and dimensions != "mn":
             dropped = 23 - unit.mantissa
-            own = np.where(
-                np.isfinite(own),
-                ((own.view(np.uint32) + (1 << dropped - 1)) >> dropped << dropped).view(np.float32),
-                own,
-            )
+            rounded = (own.view(np.uint32) + (1 << (dropped - 1))) >> dropped << dropped
+            own = np.where(np.isfinite(own), rounded.view(np.float32), own)
         matrices.append(np.empty((*own.shape[:-2], *map(unit.size, dimensions))))
         matrices[-1][_coordinates(layout, dimensions)] = own
     result = (matrices[0] @ matrices[1] + matrices[2])[_coordinates(unit.sums, "mn")]
@@ -145,25 +141,14 @@ class _Recipe(NamedTuple):
 
 
 class _ArrayPoint:
-    """Indices at some values of the counters. `values` has the expressions that have been evaluated there."""
+    """Indices at some values of the counters. `values` has those, and the expressions evaluated there."""
 
     def __init__(self, counters: Counters) -> None:
-        self.counters = counters
-        self.values: dict[Expr, Array] = {}
+        self.values: dict[Any, Any] = dict(counters)
         self.products: dict[tuple[Expr, ...], list[Array]] = {}
 
     def index(self, index: Index) -> Any:
-        return sum((factor * self._atom(atom) for atom, factor in terms(index)), offset(index))
-
-    def _atom(self, atom: Atom) -> Any:
-        if isinstance(atom, Symbol):
-            return self.counters[atom]
-        if isinstance(atom, Lookup):
-            return self.values[atom.value]
-        operands = [self.index(operand) for operand in atom.operands]
-        if isinstance(atom, Product):
-            return math.prod(operands)
-        return (np.floor_divide if isinstance(atom, Quotient) else np.mod)(*operands)
+        return on_arrays(index, self.values)
 
     def holds(self, guards: Guards, given: Any = np.True_) -> Any:
         for guard in guards:
@@ -199,10 +184,8 @@ class _Simulator:
             threads = Ledger(size) if is_watched and self.block_size > 1 else None
             for each in group:
                 start, width = (cut[each].ctypes.data - first) // unit, each.dtype.itemsize // unit
-                self.memories[each], self.regions[each] = (
-                    _WatchedArray(cut[each], tasks, threads, start, width),
-                    group[0],
-                )
+                self.memories[each] = _WatchedArray(cut[each], tasks, threads, start, width)
+                self.regions[each] = group[0]
 
     def run(self) -> None:
         owners = {storage: 1 if storage.space is Space.LOCAL else self.block_size for storage in self.scratch}
@@ -244,9 +227,9 @@ class _Simulator:
 
     def _recipe(self, assign: Assign) -> _Recipe:
         """Copies run together along the axes that give each its own elements, in every buffer that is stored to."""
-        copies, lanes = [axis for axis in assign.tile if axis.type in COPIES], [assign.lane] if assign.lane else []
-        threads, roots = [axis for axis in assign.tile if axis.type in THREADS], expressions_of(assign.stores)
-        count = math.prod(axis.size for axis in threads)
+        copies, lanes = of_type(assign.tile, *COPIES), [assign.lane] if assign.lane else []
+        threads, roots = assign.threads, expressions_of(assign.stores)
+        count = volume(threads)
         verify(count <= self.block_size, f"a statement has {count} threads, in a block of {self.block_size}")
         accesses = [(each.storage, each.address) for each in loads(roots)] + [each[:2] for each in assign.stores]
 
@@ -269,8 +252,7 @@ class _Simulator:
     def assign(self, assign: Assign, counters: Counters, crew: _Crew) -> None:
         recipe = self.recipes.get(id(assign)) or self.recipes.setdefault(id(assign), self._recipe(assign))
         everyone = _Crew(crew.tasks, recipe.threads, assign.lane.size if assign.lane else 1)
-        for numbers in itertools.product(*(range(axis.size) for axis in recipe.in_turn)):
-            copy = {axis.symbol: number for axis, number in zip(recipe.in_turn, numbers)}
+        for copy in points(recipe.in_turn):
             point = self.evaluate(recipe.for_guards, _ArrayPoint(counters | recipe.counters | copy), everyone)
             crew = everyone._replace(live=point.holds(assign.guards))
             if not crew.live.any():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeAlias
@@ -42,6 +42,10 @@ class Storage(metaclass=Interned):
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype}[{self.size}]"
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     def resized(self, size: int) -> Storage:
         return Storage(self.name, self.dtype, size, self.space)
@@ -204,7 +208,7 @@ class Shuffle(Expr):
 
 
 class Fragment(Expr):
-    """In a nest: this thread's element `number` of a core's result, from its elements of left, right and sums."""
+    """In a nest: this thread's element `number` of a MatrixUnit's result, from its elements of left, right and sums."""
 
     def __init__(self, unit: MatrixUnit, number: int, operands: tuple[Expr, ...]) -> None:
         super().__init__(dtypes.float32, operands)
@@ -262,7 +266,9 @@ def never_hold(guards: Guards) -> bool:
 
 def holds(guards: Iterable[Index]) -> Expr:
     guards = open_guards(guards)
-    return Holds(guards) if guards and not never_hold(guards) else const(not guards, dtypes.bool)
+    if never_hold(guards):
+        return const(False, dtypes.bool)
+    return Holds(guards) if guards else const(True, dtypes.bool)
 
 
 def load(storage: Storage, address: Index, guards: Iterable[Index] = ()) -> Expr:
@@ -290,7 +296,16 @@ def loads(roots: Iterable[Expr]) -> list[Load]:
 
 def cost(roots: Iterable[Expr]) -> int:
     """About how many vector instructions the expressions take."""
-    return sum(expr.op.cost if isinstance(expr, Apply) else not isinstance(expr, Const) for expr in walk(roots))
+    return sum(expr.op.cost if isinstance(expr, Apply) else 1 for expr in walk(roots) if not isinstance(expr, Const))
+
+
+def readers_of(buffers: Collection[Storage], order: Iterable[Expr]) -> set[Expr]:
+    """The expressions that depend on any of `buffers`. `order` has operands first."""
+    found: set[Expr] = set()
+    for expr in order:
+        if (isinstance(expr, Load) and expr.storage in buffers) or not found.isdisjoint(expr.operands):
+            found.add(expr)
+    return found
 
 
 class Rewriter:

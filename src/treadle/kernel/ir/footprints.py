@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.ir.index import Atom, Index, Quotient, Remainder, Symbol, offset, symbols, terms
-from treadle.kernel.ir.expression import Guards, Storage
+from treadle.kernel.ir.expression import Guards, Lookup, Storage
 from treadle.kernel.ir.stages import Axis
 
 MOST_POINTS = 1 << 16
@@ -37,35 +37,41 @@ def _steps(address: Index) -> list[tuple[int, int]] | None:
 
 
 def is_one_to_one(address: Index) -> bool:
-    """Whether its strides prove that different values of its axes give different elements."""
-    steps, span = _steps(address), 0
-    for step, extent in steps or ():
+    """Whether the strides of `address` prove that different values of its axes give different elements."""
+    if (steps := _steps(address)) is None:
+        return False
+    span = 0
+    for step, extent in steps:
         if step <= span:
             return False
         span += step * (extent - 1)
-    return steps is not None
+    return True
 
 
 def covers(access: Access) -> bool:
-    """Whether its strides prove that it touches every element of its buffer."""
+    """Whether the strides prove that `access` touches every element of its buffer."""
     count = math.prod(extent for _, extent in _steps(access.address) or ())
     return not access.guards and is_one_to_one(access.address) and count == access.storage.size
 
 
-def _evaluated(index: Index, values: Mapping[Symbol, _Integers]) -> Any:
-    def of(atom: Atom) -> Any:
+def on_arrays(index: Index, values: Mapping[Any, Any]) -> Any:
+    """As `evaluate`, on NumPy arrays. `values` has those of the symbols, and of the expressions in lookups."""
+
+    def value_of(atom: Atom) -> Any:
         if isinstance(atom, Symbol):
             return values[atom]
-        parts = [_evaluated(operand, values) for operand in atom.operands]
-        if isinstance(atom, Quotient | Remainder):
-            return np.divmod(*parts)[isinstance(atom, Remainder)]
-        return math.prod(parts)
+        if isinstance(atom, Lookup):
+            return values[atom.value]
+        operands = [on_arrays(operand, values) for operand in atom.operands]
+        if isinstance(atom, Quotient):
+            return np.floor_divide(*operands)
+        return np.mod(*operands) if isinstance(atom, Remainder) else math.prod(operands)
 
-    return sum((of(atom) * factor for atom, factor in terms(index)), offset(index))
+    return sum((factor * value_of(atom) for atom, factor in terms(index)), offset(index))
 
 
 def _tried(access: Access, others: Iterable[Axis], *indices: Index) -> list[_Integers]:
-    """The values of `indices` at points where the guards hold. Of `others` that the access ignores, the ends do."""
+    """The values of `indices` at points where the guards hold. Axes in `others` that it ignores take their ends."""
     counts = {axis.symbol: min(axis.size, 2) for axis in others} | {each: each.bounds[1] + 1 for each in access.symbols}
     order = sorted(counts, key=str)
     while math.prod(counts.values()) > MOST_POINTS:
@@ -75,12 +81,12 @@ def _tried(access: Access, others: Iterable[Axis], *indices: Index) -> list[_Int
     values = dict(zip(order, np.meshgrid(*ends, indexing="ij", sparse=True)))
     is_inside = np.ones([counts[each] for each in order], bool)
     for guard in access.guards:
-        is_inside &= _evaluated(guard, values) >= 0
-    return [np.broadcast_to(_evaluated(index, values), is_inside.shape)[is_inside] for index in indices]
+        is_inside &= on_arrays(guard, values) >= 0
+    return [np.broadcast_to(on_arrays(index, values), is_inside.shape)[is_inside] for index in indices]
 
 
 def elements(access: Access) -> set[int] | None:
-    """Every address that it touches, or None if there are too many points to try."""
+    """Every address that `access` touches, or None if there are too many points to try."""
     if math.prod(each.bounds[1] + 1 for each in access.symbols) > MOST_POINTS:
         return None
     return set(_tried(access, (), access.address)[0].tolist())

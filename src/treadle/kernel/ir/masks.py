@@ -10,7 +10,14 @@ from typing import Any
 from treadle.ir.dtype import DType, Number, dtypes
 from treadle.ir.index import Index, bounds
 from treadle.ir.ops import Op
-from treadle.kernel.ir.expression import Apply, Const, Expr, Holds, IndexValue, Load, Storage, holds, walk
+from treadle.kernel.ir.expression import Apply, Const, Expr, Holds, IndexValue, Load, Storage, holds, operands_of, walk
+
+_OPERATORS: dict[Op, Callable[..., Any]] = {
+    Op.NEG: operator.neg, Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.AND: operator.and_,
+    Op.OR: operator.or_, Op.XOR: operator.xor, Op.LT: operator.lt, Op.LE: operator.le, Op.EQ: operator.eq,
+    Op.NE: operator.ne,
+}  # fmt: skip
+_AT_MINUS_INFINITY = {Op.EXP: 0.0, Op.SIGMOID: 0.0}
 
 
 def _is_exact(index: Index, dtype: DType) -> bool:
@@ -19,12 +26,14 @@ def _is_exact(index: Index, dtype: DType) -> bool:
 
 
 def _as_index(expr: Expr) -> Index | None:
-    index: Index | None = None
-    if isinstance(expr, Const) and math.isfinite(expr.constant.value) and expr.constant.value % 1 == 0:
-        index = int(expr.constant.value)
-    elif isinstance(inner := expr.operands[0] if getattr(expr, "op", None) is Op.CAST else expr, IndexValue):
+    (inner,) = operands_of(expr, Op.CAST) or (expr,)
+    if isinstance(inner, IndexValue):
         index = inner.index
-    return index if index is not None and _is_exact(index, expr.dtype) else None
+    elif isinstance(expr, Const) and math.isfinite(expr.constant.value) and expr.constant.value % 1 == 0:
+        index = int(expr.constant.value)
+    else:
+        return None
+    return index if _is_exact(index, expr.dtype) else None
 
 
 def folded(expr: Apply) -> Expr:
@@ -38,37 +47,23 @@ def folded(expr: Apply) -> Expr:
     if first is None or second is None:
         return expr
     if op in (Op.LT, Op.LE):
-        return holds([second - first - (op is Op.LT)])
+        return holds([second - first - 1 if op is Op.LT else second - first])
     if op is Op.MUL and (expr.dtype.is_float or not any(isinstance(each, Const) for each in operands)):
         return expr  # A float product may be -0.0.
-    index = (
-        first + second
-        if op is Op.ADD
-        else first - second
-        if op is Op.SUB
-        else first * second
-        if op is Op.MUL
-        else first
-    )
+    index = first if op is Op.CAST else _OPERATORS[op](first, second)
     return IndexValue(index).cast(expr.dtype) if _is_exact(index, expr.dtype) else expr
-
-
-_ON_CONSTANTS: dict[Op, Callable[..., Any]] = {
-    Op.NEG: operator.neg, Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.AND: operator.and_,
-    Op.OR: operator.or_, Op.XOR: operator.xor, Op.LT: operator.lt, Op.LE: operator.le, Op.EQ: operator.eq,
-    Op.NE: operator.ne,
-}  # fmt: skip
-_AT_MINUS_INFINITY = {Op.EXP: 0.0, Op.SIGMOID: 0.0}
 
 
 def _apply_outside(expr: Apply, values: list[Number | None]) -> Number | None:
     op, first, last = expr.op, values[0], values[-1]
     # Only what comes from the mask absorbs the other operand: a plain x * 0 keeps its NaN.
     masked = [None if isinstance(operand, Const) else value for operand, value in zip(expr.operands, values)]
+    if op is Op.WHERE and first is None:
+        return last if values[1] == last else None
     if op is Op.WHERE:
-        return (values[1] if first else last) if first is not None else last if values[1] == last else None
-    if None not in values and op in _ON_CONSTANTS:
-        return expr.dtype.convert(_ON_CONSTANTS[op](*values))
+        return values[1] if first else last
+    if None not in values and op in _OPERATORS:
+        return expr.dtype.convert(_OPERATORS[op](*values))
     if op is Op.CAST and first is not None and (expr.dtype.is_float or first in (0, 1)):
         return expr.dtype.convert(first)
     if op in _AT_MINUS_INFINITY and first == -math.inf:
@@ -90,8 +85,10 @@ def value_outside(root: Expr, guard: Index, buffers: Mapping[Storage, Number | N
         match expr:
             case Const(constant=constant):
                 values[expr] = constant.value
-            case Holds(guards=guards):
-                values[expr] = False if guard in guards else True if guards == (-1 - guard,) else None
+            case Holds(guards=guards) if guard in guards:
+                values[expr] = False
+            case Holds(guards=guards) if guards == (-1 - guard,):
+                values[expr] = True
             case Apply():
                 values[expr] = _apply_outside(expr, [values[operand] for operand in expr.operands])
             case _:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -10,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from treadle.ir.index import Index, Symbol, symbols
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Expr, Guards, Space, Storage, loads
-from treadle.kernel.ir.stages import THREADS, TILE, Axis, Store, expressions_of
+from treadle.kernel.ir.stages import THREADS, TILE, Axis, Store, expressions_of, of_type, volume
 from treadle.kernel.ir.text import INDENT, axis_text, guards_text, store_lines, value_text
 from treadle.support.caching import cached_property
 from treadle.support.errors import verify
@@ -42,7 +41,7 @@ class Assign:
     @property
     def threads(self) -> list[Axis]:
         """Its points go to the first threads of the block, in row-major order. The others idle."""
-        return [axis for axis in self.tile if axis.type in THREADS]
+        return of_type(self.tile, *THREADS)
 
 
 @dataclass(frozen=True)
@@ -73,16 +72,14 @@ Statement: TypeAlias = Assign | For | If | Barrier
 Block: TypeAlias = tuple[Statement, ...]
 
 
-def statements(block: Block) -> Iterator[Statement]:
-    pending = list(block[::-1])
-    while pending:
-        yield (statement := pending.pop())
-        if isinstance(statement, For | If):
-            pending += (statement.body if isinstance(statement, For) else statement.then + statement.otherwise)[::-1]
-
-
 def assignments(block: Block) -> Iterator[Assign]:
-    return (each for each in statements(block) if isinstance(each, Assign))
+    for statement in block:
+        if isinstance(statement, Assign):
+            yield statement
+        elif isinstance(statement, For):
+            yield from assignments(statement.body)
+        elif isinstance(statement, If):
+            yield from assignments(statement.then + statement.otherwise)
 
 
 def written_in(block: Block) -> list[Storage]:
@@ -105,20 +102,20 @@ class Nest:
     @cached_property
     def block_size(self) -> int:
         """How many threads run each task."""
-        return max((math.prod(axis.size for axis in each.threads) for each in assignments(self.body)), default=1)
+        return max((volume(each.threads) for each in assignments(self.body)), default=1)
 
     @cached_property
     def scratch_offsets(self) -> dict[Storage, int]:
         offsets, end = {}, 0
         for storage in written_in(self.body):
             if storage.space is Space.LOCAL:
-                offsets[storage], end = end, end + aligned(storage.size * storage.dtype.itemsize)
+                offsets[storage], end = end, end + aligned(storage.nbytes)
         return offsets
 
     @property
     def scratch_bytes(self) -> int:
         """The scratch memory that each task needs."""
-        return sum(aligned(storage.size * storage.dtype.itemsize) for storage in self.scratch_offsets)
+        return sum(aligned(storage.nbytes) for storage in self.scratch_offsets)
 
 
 def _block_lines(block: Block) -> list[str]:
@@ -126,28 +123,33 @@ def _block_lines(block: Block) -> list[str]:
     for statement in block:
         match statement:
             case For(axis, start, stop, body):
-                lines += [f"for {axis.name} in {value_text(start)} .. {value_text(stop)}", *_indented(body)]
+                lines += [
+                    f"for {axis.name} in {value_text(start)} .. {value_text(stop)}",
+                    *_indented(_block_lines(body)),
+                ]
             case If(guards, then, otherwise):
-                lines += [f"if {guards_text(guards)}", *_indented(then)]
-                lines += ["else", *_indented(otherwise)] if otherwise else []
+                lines += [f"if {guards_text(guards)}", *_indented(_block_lines(then))]
+                lines += ["else", *_indented(_block_lines(otherwise))] if otherwise else []
             case Barrier():
                 lines.append("barrier")
             case Assign(tile, stores, guards):
-                lines += [", ".join(map(axis_text, tile))] if tile else []
-                lines += [INDENT * bool(tile) + line for line in store_lines(stores, guards)]
-                lines += [f"{INDENT * bool(tile)}prefetch {each.name}[{at}]" for each, at, _ in statement.prefetches]
+                own = store_lines(stores, guards)
+                own += [f"prefetch {each.storage.name}[{each.address}]" for each in statement.prefetches]
+                lines += _in_loops(tile, own)
     return lines
 
 
-def _indented(block: Block) -> list[str]:
-    return [INDENT + line for line in _block_lines(block)]
+def _indented(lines: list[str]) -> list[str]:
+    return [INDENT + line for line in lines]
+
+
+def _in_loops(axes: tuple[Axis, ...], lines: list[str]) -> list[str]:
+    return [", ".join(map(axis_text, axes)), *_indented(lines)] if axes else lines
 
 
 def nest_text(nest: Nest) -> str:
     lines = [f"{each.space.name.lower()} {each}" for each in written_in(nest.body) if each.space is not Space.GLOBAL]
-    if not nest.threads:
-        return "\n".join(lines + _block_lines(nest.body))
-    return "\n".join([*lines, ", ".join(map(axis_text, nest.threads)), *_indented(nest.body)])
+    return "\n".join(lines + _in_loops(nest.threads, _block_lines(nest.body)))
 
 
 def verify_nest(nest: Nest) -> None:

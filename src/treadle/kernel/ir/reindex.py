@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from treadle.ir.index import Affine, Quotient, Remainder, Symbol, atoms, ceil_divide, symbols, terms
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Rewriter, open_guards
+from treadle.kernel.ir.expression import open_guards
 from treadle.kernel.ir.stages import Axis, Kernel, Stage
 
 
@@ -29,10 +29,7 @@ def tiled(kernel: Kernel, axis: Axis, amount: int) -> Kernel:
     """Makes two nested loops of `axis`. The inner one has `amount` iterations, which divides the extent."""
     slow = replace(axis, extent=axis.extent // amount)
     fast = replace(axis, name=next(kernel.fresh_names(f"{axis.name}l")), extent=amount)
-    value = {axis.symbol: slow.index * amount + fast.index}
-    return kernel.with_stages(
-        stage.reindexed([axis], [slow, fast], value) if axis in stage.axes else stage for stage in kernel.stages
-    )
+    return kernel.reindexed([axis], [slow, fast], {axis.symbol: slow.index * amount + fast.index})
 
 
 def _useful_splits(kernel: Kernel) -> Iterator[tuple[Axis, int]]:
@@ -76,10 +73,7 @@ def merged(kernel: Kernel, among: Collection[str] | None = None) -> Kernel:
             return kernel
         slow, fast = found
         whole = replace(slow, extent=slow.extent * fast.extent)
-        values = {slow.symbol: 0, fast.symbol: whole.index}
-        kernel = kernel.with_stages(
-            stage.reindexed(found, [whole], values) if slow in stage.axes else stage for stage in kernel.stages
-        )
+        kernel = kernel.reindexed(found, [whole], {slow.symbol: 0, fast.symbol: whole.index})
 
 
 def _numbered(kernel: Kernel) -> Kernel:
@@ -89,16 +83,7 @@ def _numbered(kernel: Kernel) -> Kernel:
     for letter, is_reduced in (("i", False), ("r", True)):
         group = [axis for axis in kernel.axes if (axis.name in reduced) == is_reduced]
         names |= {axis.name: f"{letter}{number}" for number, axis in enumerate(group)}
-    renamed = {axis: replace(axis, name=names[axis.name]) for axis in kernel.axes}
-    rewriter = Rewriter({old.symbol: new.index for old, new in renamed.items()})
-    return kernel.with_stages(
-        replace(
-            stage.rewritten(rewriter),
-            axes=tuple(renamed[axis] for axis in stage.axes),
-            reduced=frozenset(names[name] for name in stage.reduced),
-        )
-        for stage in kernel.stages
-    )
+    return kernel.with_stages(stage.renamed(names) for stage in kernel.stages)
 
 
 def reindexed(kernel: Kernel) -> Kernel:
@@ -108,8 +93,7 @@ def reindexed(kernel: Kernel) -> Kernel:
 
 def with_grid(kernel: Kernel) -> Kernel:
     """For a GPU: the output loops that enclose every stage become the grid."""
-    around = [axis for axis in kernel.axes if len(kernel.inside(axis)) == len(kernel.stages)]
-    for axis in (axis for axis in around if axis.type is AxisType.LOOP and not axis.ordered):
-        block = [replace(axis, type=AxisType.GLOBAL)]
-        kernel = kernel.with_stages(stage.reindexed([axis], block, {}) for stage in kernel.stages)
+    for axis in kernel.outer_axes:
+        if axis.type is AxisType.LOOP and not axis.ordered:
+            kernel = kernel.reindexed([axis], [replace(axis, type=AxisType.GLOBAL)], {})
     return kernel

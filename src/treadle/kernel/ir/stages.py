@@ -6,11 +6,12 @@ Stages that stand together and whose paths start alike share those loops, so the
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from treadle.ir.index import Index, Symbol, high, stride, substitute, symbols
+from treadle.ir.index import Index, Symbol, flatten, high, stride, substitute, symbols
 from treadle.ir.opt import AxisType, Opt
 from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, loads, lookups, walk
 from treadle.support.caching import cached_property
@@ -62,6 +63,29 @@ class Axis:
         return _DEPTHS[self.type]
 
 
+def volume(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def offset_in(axes: Sequence[Axis]) -> Index:
+    """The number of the current point of `axes`, in row-major order."""
+    return flatten([axis.index for axis in axes], [axis.size for axis in axes])
+
+
+def points(axes: Sequence[Axis]) -> Iterator[dict[Symbol, int]]:
+    """The counters at each point of `axes`, in row-major order."""
+    for numbers in itertools.product(*(range(axis.size) for axis in axes)):
+        yield {axis.symbol: number for axis, number in zip(axes, numbers)}
+
+
+def of_type(axes: Iterable[Axis], *types: AxisType) -> list[Axis]:
+    return [axis for axis in axes if axis.type in types]
+
+
+def by_depth(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    return tuple(sorted(axes, key=lambda axis: axis.depth))
+
+
 def at_corner(guard: Index, axes: Sequence[Axis], is_best: bool) -> Index:
     """The greatest or least value of `guard` over `axes`. Guards are affine in the loop counters."""
     steps = {axis: stride(guard, axis.symbol) or 0 for axis in axes}
@@ -109,6 +133,10 @@ class Stage:
     def loads(self) -> list[Load]:
         return loads(expressions_of(self.stores))
 
+    @cached_property
+    def term_loads(self) -> list[Load]:
+        return loads([self.reduction]) if self.reduction else []
+
     @property
     def accesses(self) -> list[Load | Store]:
         return [*self.stores, *self.loads]
@@ -126,6 +154,14 @@ class Stage:
     def reduces(self, axis: Axis) -> bool:
         return axis.name in self.reduced
 
+    @property
+    def reduced_axes(self) -> list[Axis]:
+        return [axis for axis in self.axes if self.reduces(axis)]
+
+    @property
+    def output_axes(self) -> list[Axis]:
+        return [axis for axis in self.axes if not self.reduces(axis)]
+
     def rewritten(self, rewriter: Rewriter) -> Stage:
         return replace(
             self,
@@ -135,6 +171,12 @@ class Stage:
             support=rewriter.guards(self.support),
         )
 
+    def renamed(self, names: Mapping[str, str]) -> Stage:
+        """With the name in `names` for each of its axes."""
+        axes = tuple(replace(axis, name=names[axis.name]) for axis in self.axes)
+        stage = self.rewritten(Rewriter({old.symbol: new.index for old, new in zip(self.axes, axes)}))
+        return replace(stage, axes=axes, reduced=frozenset(names[axis.name] for axis in self.reduced_axes))
+
     def reindexed(self, old: Sequence[Axis], new: Sequence[Axis], values: dict[Symbol, Index]) -> Stage:
         """With the loops `old`, whose counters become `values`, replaced by `new`."""
         place = self.axes.index(old[0])
@@ -142,7 +184,7 @@ class Stage:
         reduced = self.reduced - {axis.name for axis in old}
         return replace(
             self.rewritten(Rewriter(values)),
-            axes=tuple(sorted(axes, key=lambda axis: axis.depth)),
+            axes=by_depth(axes),
             reduced=reduced.union(axis.name for axis in new) if self.reduces(old[0]) else reduced,
         )
 
@@ -171,7 +213,7 @@ class Kernel:
 
     @property
     def staged_bytes(self) -> int:
-        return sum(each.size * each.dtype.itemsize for each in self.written if each.space is Space.LOCAL)
+        return sum(each.nbytes for each in self.written if each.space is Space.LOCAL)
 
     @property
     def operands(self) -> list[Storage]:
@@ -188,8 +230,25 @@ class Kernel:
     def inside(self, axis: Axis) -> list[Stage]:
         return [stage for stage in self.stages if axis in stage.axes]
 
+    def is_shared(self, axis: Axis) -> bool:
+        return len(self.inside(axis)) > 1
+
+    def own_axes(self, stage: Stage) -> list[Axis]:
+        """The loops of `stage` that no other stage is in."""
+        return [axis for axis in stage.axes if not self.is_shared(axis)]
+
+    @property
+    def outer_axes(self) -> list[Axis]:
+        """The loops around every stage."""
+        return [axis for axis in self.axes if len(self.inside(axis)) == len(self.stages)]
+
     def with_stages(self, stages: Iterable[Stage]) -> Kernel:
         return replace(self, stages=tuple(stages))
+
+    def reindexed(self, old: Sequence[Axis], new: Sequence[Axis], values: dict[Symbol, Index]) -> Kernel:
+        """As `Stage.reindexed`, for every stage inside the loops `old`."""
+        stages = (stage.reindexed(old, new, values) if old[0] in stage.axes else stage for stage in self.stages)
+        return self.with_stages(stages)
 
     def fresh_names(self, stem: str) -> Iterator[str]:
         """Names that start with `stem`, and that no axis has."""
@@ -204,7 +263,10 @@ def branches(stages: Sequence[Stage], depth: int) -> list[tuple[Axis | None, lis
     for head, group in itertools.groupby(stages, lambda stage: stage.axes[depth : depth + 1]):
         members = list(group)
         is_shared = head and (len(members) > 1 or head[0].is_fenced)
-        found += [(head[0], members)] if is_shared else [(None, [stage]) for stage in members]
+        if is_shared:
+            found.append((head[0], members))
+        else:
+            found += [(None, [stage]) for stage in members]
     return found
 
 
@@ -223,8 +285,8 @@ def verify_kernel(kernel: Kernel) -> None:
         verify(sum(axis.type is AxisType.VECTOR for axis in stage.axes) <= 1, "a stage has two lane axes")
         known = {*kernel.variables, *(axis.symbol for axis in stage.axes)}
         verify(stage.symbols <= known, f"{set(stage.symbols - known)} are not bound")
-        totals = [expr for expr in walk(expressions_of(stage.stores)) if isinstance(expr, Reduce)]
-        verify(len(totals) == bool(stage.reduced), "a stage needs one total exactly if it reduces")
+        reductions = [expr for expr in walk(expressions_of(stage.stores)) if isinstance(expr, Reduce)]
+        verify(len(reductions) == (1 if stage.reduced else 0), "a stage needs one Reduce exactly if it reduces")
         verify(all(each.storage in ready for each in stage.loads), "a buffer is read before it is written")
         for store in stage.stores:
             verify(store.value.dtype is store.storage.dtype, f"a store to {store.storage} has the wrong dtype")

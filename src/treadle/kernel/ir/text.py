@@ -56,6 +56,9 @@ class _Printer:
     def guards(self, guards: Guards) -> str:
         return " and ".join(f"{self.index(guard)} >= 0" for guard in guards)
 
+    def condition(self, guards: Guards) -> str:
+        return f" if {self.guards(guards)}" if guards else ""
+
     def _text(self, expr: Expr, over: str) -> str:
         operands = [self.texts[operand] for operand in expr.operands]
         match expr:
@@ -66,7 +69,7 @@ class _Printer:
             case Holds(guards=guards):
                 return f"({self.guards(guards)})"
             case Load(storage=storage, address=address, guards=guards):
-                return f"{storage.name}[{self.index(address)}{' if ' * bool(guards)}{self.guards(guards)}]"
+                return f"{storage.name}[{self.index(address)}{self.condition(guards)}]"
             case Reduce(combine=combine):
                 return f"{_REDUCTIONS[combine]}({operands[0]}{over})"
             case Shuffle(mask=mask):
@@ -94,15 +97,14 @@ def value_text(value: Expr) -> str:
 
 def store_lines(stores: Sequence[Store], guards: Guards, over: str = "") -> list[str]:
     printer = _Printer(expressions_of(stores), over)
-    condition = f" if {printer.guards(guards)}" if guards else ""
     return printer.lines + [
-        f"{storage.name}[{printer.index(address)}] = {printer.texts[value]}{condition}"
+        f"{storage.name}[{printer.index(address)}] = {printer.texts[value]}{printer.condition(guards)}"
         for storage, address, value in stores
     ]
 
 
 def axis_text(axis: Axis) -> str:
-    return f"{'ordered ' * axis.ordered}{axis.type.name.lower()} {axis.name} < {axis.extent}"
+    return f"{'ordered ' if axis.ordered else ''}{axis.type.name.lower()} {axis.name} < {axis.extent}"
 
 
 def kernel_text(kernel: Kernel) -> str:
@@ -113,7 +115,8 @@ def kernel_text(kernel: Kernel) -> str:
     for stage in kernel.stages:
         lines += [INDENT * depth + axis_text(axis) for depth, axis in enumerate(stage.axes, 1) if axis not in opened]
         opened.update(stage.axes)
-        lines += [f"{INDENT * (len(stage.axes) + 1)}only where {guards_text(stage.support)}"] * bool(stage.support)
+        if stage.support:
+            lines.append(f"{INDENT * (len(stage.axes) + 1)}only where {guards_text(stage.support)}")
         over = " over " + ", ".join(axis.name for axis in stage.axes if stage.reduces(axis))
         over += f" on {stage.unit.unit}" if stage.unit else ""
         over += f" if {guards_text(stage.term_guards)}" if stage.term_guards else ""

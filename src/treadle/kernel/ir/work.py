@@ -19,17 +19,19 @@ def _points(axes: Iterable[Axis], values: Mapping[Symbol, int]) -> int:
 
 def operations(kernel: Kernel, values: Mapping[Symbol, int]) -> int:
     """Each op counts once for every point of the loops that it varies along; a maths function counts as one."""
-    count, shared = 0, {axis for axis in kernel.axes if len(kernel.inside(axis)) > 1}
+    count = 0
     for stage in kernel.stages:
         in_term = set(walk([stage.reduction])) if stage.reduction else set()
         for expr in walk(expressions_of(stage.stores)):
+            if not isinstance(expr, Apply | Reduce):
+                continue
             axes = [
                 axis
                 for axis in stage.axes
-                if (axis.symbol in expr.symbols or (axis in shared and loads([expr])))
+                if (axis.symbol in expr.symbols or (kernel.is_shared(axis) and loads([expr])))
                 and (expr in in_term or not stage.reduces(axis))
             ]
-            weight = _OPERATIONS.get(expr.op, 1) if isinstance(expr, Apply) else isinstance(expr, Reduce)
+            weight = _OPERATIONS.get(expr.op, 1) if isinstance(expr, Apply) else 1
             count += weight * _points(axes, values)
     return count
 

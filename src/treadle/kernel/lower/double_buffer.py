@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treadle.ir.index import Index, flatten
+from treadle.ir.index import Index
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Rewriter, Space, Storage, load, open_guards
-from treadle.kernel.ir.stages import THREADS, TILE, Axis, Kernel, Stage, Store
+from treadle.kernel.ir.stages import THREADS, TILE, Axis, Kernel, Stage, Store, offset_in, volume
 
 
 def _fetched_ahead(kernel: Kernel, stage: Stage) -> Axis | None:
@@ -18,7 +17,7 @@ def _fetched_ahead(kernel: Kernel, stage: Stage) -> Axis | None:
     is_copy = stage.reduction is None and len(stage.stores) == 1 and stage.stores[0].storage.space is Space.LOCAL
     if not (is_copy and loops and any(axis.type in THREADS for axis in stage.axes)):
         return None
-    is_shared = loops[-1].type is AxisType.REDUCE and len(kernel.inside(loops[-1])) > 1
+    is_shared = loops[-1].type is AxisType.REDUCE and kernel.is_shared(loops[-1])
     reads_tensors = all(each.storage in kernel.operands for each in stage.loads)
     return loops[-1] if is_shared and loops[-1].size > 1 and reads_tensors else None
 
@@ -30,8 +29,8 @@ def double_buffered(kernel: Kernel) -> Kernel:
         (storage, address, value), depth = stage.stores[0], stage.axes.index(axis)
         tile = stage.axes[depth + 1 :]
         own = [each for each in tile if each.type not in THREADS]
-        held = Storage(f"ahead{number}", value.dtype, math.prod(each.size for each in own), Space.PRIVATE)
-        place = flatten([each.index for each in own], [each.size for each in own])
+        held = Storage(f"ahead{number}", value.dtype, volume(own), Space.PRIVATE)
+        place = offset_in(own)
         fetching = replace(stage, stores=(Store(held, place, value),))
         first = _moved(fetching, axis, 0, stage.axes[:depth], "first")
         later = _moved(fetching, axis, axis.index + 1, stage.axes[: depth + 1], "next")

@@ -12,8 +12,10 @@ from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Expr, Guards, IndexValue, Load, Rewriter, Space, load, never_hold, open_guards
 from treadle.kernel.ir.footprints import is_one_to_one
 from treadle.kernel.ir.nest import Assign, Block, For, If
-from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Store, at_corner
+from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Store, at_corner, of_type
 
+MOST_EDGES = 2
+"""Each doubles a tile's code."""
 MOST_CUTS = 4
 """Each is one more copy of a tile's code."""
 
@@ -23,9 +25,10 @@ def _involves(index: Index, axes: Sequence[Axis]) -> bool:
 
 
 def conditional(guards: Guards, then: Callable[[], Block], otherwise: Callable[[], Block] = tuple) -> Block:
-    guards = open_guards(guards)
-    if not guards or never_hold(guards):
-        return otherwise() if guards else then()
+    if not (guards := open_guards(guards)):
+        return then()
+    if never_hold(guards):
+        return otherwise()
     first, second = then(), otherwise()
     return first if first == second else (If(guards, first, second),)
 
@@ -46,8 +49,8 @@ def _at_edge(guard: Index, tile: Sequence[Axis]) -> Index | None:
 
 def by_edges(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards], Block], fixed: Guards = ()) -> Block:
     """As `full_or_edge`, with a version for each combination of known edges, whose masks are then constants."""
-    for guard in guards if len(guards) + len(fixed) <= 2 else ():
-        if (edge := _at_edge(guard, tile)) is not None:
+    for guard in guards:
+        if len(guards) + len(fixed) <= MOST_EDGES and (edge := _at_edge(guard, tile)) is not None:
             others = tuple(each for each in guards if each != guard)
             return conditional(
                 (at_corner(guard, tile, is_best=False),),
@@ -65,16 +68,17 @@ def bounded_loops(
     def nested(depth: int) -> Block:
         if depth == len(axes):
             return build(tuple(guard for guard in guards if _involves(guard, tile)))
-        axis, start, stop = axes[depth], IndexValue(0), IndexValue(axes[depth].extent)
-        limits: list[Expr] = [start, stop]
+        axis = axes[depth]
+        start: Expr = IndexValue(0)
+        stop: Expr = IndexValue(axis.extent)
         for guard in guards:
             if step := stride(guard, axis.symbol):
                 rest = at_corner(guard - step * axis.index, [*axes[depth + 1 :], *tile], is_best=True)
                 if step > 0:
-                    limits[0] = limits[0].apply(Op.MAX, IndexValue(-(rest // step)))
+                    start = start.apply(Op.MAX, IndexValue(-(rest // step)))
                 elif low((end := rest // -step + 1) - axis.extent) < 0:
-                    limits[1] = limits[1].apply(Op.MIN, IndexValue(end))
-        return (For(axis, limits[0], limits[1], nested(depth + 1)),)
+                    stop = stop.apply(Op.MIN, IndexValue(end))
+        return (For(axis, start, stop, nested(depth + 1)),)
 
     outside = tuple(at_corner(guard, tile, is_best=True) for guard in guards if not _involves(guard, axes))
     return conditional(outside, lambda: nested(0))
@@ -142,7 +146,7 @@ def assignment(tile: Sequence[Axis], stores: Sequence[Store], guards: Guards, is
 
 
 def plain_stores(axes: Sequence[Axis], stores: Sequence[Store], guards: Guards, is_padding: bool) -> Block:
-    serial, tile = [axis for axis in axes if axis.type in SERIAL], [axis for axis in axes if axis.type in TILE]
+    serial, tile = of_type(axes, *SERIAL), of_type(axes, *TILE)
 
     def body(cutting: Guards) -> Block:
         return full_or_edge(cutting, tile, lambda left: assignment(tile, stores, left, is_padding))

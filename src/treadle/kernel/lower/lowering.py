@@ -1,15 +1,14 @@
-"""Lowering a kernel to a nest: guards become loop bounds or masks, and totals become accumulators."""
+"""Lowering a kernel to a nest: guards become loop bounds or masks, and reductions become accumulators."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle.ir.dtype import DType, dtypes
-from treadle.ir.index import Index, Symbol, combination, flatten, is_affine, low, stride, substitute, symbols
+from treadle.ir.index import Index, Symbol, combination, is_affine, low, stride, substitute, symbols
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import (
@@ -29,6 +28,7 @@ from treadle.kernel.ir.expression import (
     holds,
     load,
     open_guards,
+    operands_of,
 )
 from treadle.kernel.ir.nest import Assign, Barrier, Block, For, Nest, read_in, written_in
 from treadle.kernel.ir.reindex import padded, tiled
@@ -44,7 +44,11 @@ from treadle.kernel.ir.stages import (
     Store,
     at_corner,
     branches,
+    by_depth,
     expressions_of,
+    of_type,
+    offset_in,
+    volume,
 )
 from treadle.kernel.lower.double_buffer import double_buffered
 from treadle.kernel.lower.guards import (
@@ -78,10 +82,10 @@ def _is_float_sum(stage: Stage) -> bool:
 def _register_run(stage: Stage) -> tuple[list[Axis], int]:
     """The innermost serial loops that accumulate in registers; and how many terms they add."""
     run: list[Axis] = []
-    summed = [axis for axis in stage.axes if stage.reduces(axis) and not (stage.unit and axis.name in stage.unit.names)]
-    chain = math.prod(axis.size for axis in summed if axis.type is AxisType.UNROLL)
-    is_long = _is_float_sum(stage) and math.prod(axis.size for axis in summed) > SHORT_SUM
-    for axis in reversed([axis for axis in stage.axes if axis.type in SERIAL]):
+    summed = [axis for axis in stage.reduced_axes if not (stage.unit and axis.name in stage.unit.names)]
+    chain = volume(of_type(summed, AxisType.UNROLL))
+    is_long = _is_float_sum(stage) and volume(summed) > SHORT_SUM
+    for axis in reversed(of_type(stage.axes, *SERIAL)):
         if not stage.reduces(axis) or (is_long and chain * axis.size > LONGEST_CHAIN):
             break
         run, chain = [axis, *run], chain * axis.size
@@ -92,8 +96,8 @@ def _with_blocked_sums(kernel: Kernel) -> Kernel:
     for place in range(len(kernel.stages)):
         stage = kernel.stages[place]
         run, chain = _register_run(stage)
-        around = [axis for axis in stage.axes if axis.type in SERIAL and axis not in run][-1:]
-        if around and stage.reduces(axis := around[0]) and (most := SUM_BLOCK // chain) > 1:
+        around = [axis for axis in stage.axes if axis.type in SERIAL and axis not in run]
+        if around and stage.reduces(axis := around[-1]) and (most := SUM_BLOCK // chain) > 1:
             amount = next((each for each in range(most, most // 2, -1) if axis.extent % each == 0), most)
             if axis.extent % amount != 0:
                 position, kernel = stage.axes.index(axis), padded(kernel, axis, amount)
@@ -125,11 +129,7 @@ def _with_support_as_guards(kernel: Kernel) -> Kernel:
 
 def _without_padding_terms(stage: Stage) -> Stage:
     """A convolution skips the terms in which its window is over padding, unless only some lanes have them."""
-    if (
-        stage.reduction is None
-        or not _is_float_sum(stage)
-        or getattr(term := stage.reduction.term, "op", None) is not Op.MUL
-    ):
+    if stage.reduction is None or not _is_float_sum(stage):
         return stage
     lanes = {axis.symbol for axis in stage.axes if axis.type in TILE and axis.type not in COPIES}
     summed = {axis.symbol for axis in stage.axes if stage.reduces(axis)}
@@ -139,7 +139,8 @@ def _without_padding_terms(stage: Stage) -> Stage:
         used = symbols(guard)
         return is_affine(guard) and not used & lanes and bool(used & summed and used & outputs)
 
-    for factor, other in itertools.permutations(term.operands):
+    factors = operands_of(stage.reduction.term, Op.MUL)
+    for factor, other in itertools.permutations(factors, 2):
         is_reused = bool((other.symbols - factor.symbols) & outputs)
         if isinstance(factor, Load) and is_reused and (moved := tuple(filter(is_window_edge, factor.guards))):
             plain = load(factor.storage, factor.address, (each for each in factor.guards if each not in moved))
@@ -178,11 +179,11 @@ def _matrix_step(use: UnitUse, tile: Sequence[Axis], term: Expr, sums: Load, ter
     results = [Fragment(unit, number, tuple(operands)) for number in range(unit.sums.elements)]
     stores = tuple(Store(sums.storage, address, result) for address, result in zip(addresses, results))
     others = [axis for axis in tile if axis.name not in use.names]
-    return Assign(tuple(sorted([*others, lane], key=lambda axis: axis.depth)), stores)
+    return Assign(by_depth([*others, lane]), stores)
 
 
 class _Accumulator:
-    """Lowers a stage that has a total.
+    """Lowers a stage that has a reduction.
 
     The innermost reduction loops, its `run`, accumulate into a tile of registers. Reduction loops further out, if there
     are any, accumulate into scratch that is indexed by the output loops inside them. Their last iteration runs the
@@ -195,8 +196,8 @@ class _Accumulator:
         self.warp = kernel.warp
         self.run = _register_run(stage)[0]
         self.around = [axis for axis in stage.axes if axis.type not in TILE and axis not in self.run]
-        self.tile = [axis for axis in stage.axes if axis.type in TILE]
-        self.group = [axis for axis in self.tile if axis.type is AxisType.GROUP_REDUCE]
+        self.tile = of_type(stage.axes, *TILE)
+        self.group = of_type(self.tile, AxisType.GROUP_REDUCE)
         self.outputs = [axis for axis in self.tile if not stage.reduces(axis) or axis in self.group]
         self.held = [axis for axis in self.tile if axis.type is not AxisType.UNROLL]
         self.scratch = Space.PRIVATE if any(axis.type in THREADS for axis in self.tile) else Space.LOCAL
@@ -204,9 +205,7 @@ class _Accumulator:
 
     def _buffer(self, name: str, dtype: DType, axes: Sequence[Axis], space: Space) -> Load:
         axes = [axis for axis in axes if axis.type not in THREADS or space is Space.LOCAL]
-        sizes = [axis.size for axis in axes]
-        storage = Storage(f"{name}{self.number}", dtype, math.prod(sizes), space)
-        return Load(storage, flatten([axis.index for axis in axes], sizes), ())
+        return Load(Storage(f"{name}{self.number}", dtype, volume(axes), space), offset_in(axes), ())
 
     def _set(self, place: Load, value: Expr, tile: Sequence[Axis], guards: Guards = ()) -> Block:
         return (Assign(tuple(tile), (Store(place.storage, place.address, value.cast(place.dtype)),), guards),)
@@ -237,48 +236,38 @@ class _Accumulator:
     def closing(self) -> Block:
         return bounded_loops([], self.outputs, self.stage.guards, self._finished)
 
-    @property
-    def _member(self) -> Index:
-        return flatten([axis.index for axis in self.group], [axis.size for axis in self.group])
-
     def _by_shuffles(self, own: Load, count: int) -> tuple[Block, Load]:
-        combine = self.reduction.combine
+        combine, member = self.reduction.combine, offset_in(self.group)
         block: Block = ()
         for step in range(min(count, self.warp).bit_length() - 1):
             block += self._set(own, own.apply(combine, Shuffle(own, 1 << step)), self.outputs)
         if count > self.warp:
             warps = Axis("warps", count // self.warp)
-            row = self._buffer(
-                "group", own.dtype, [*(axis for axis in self.outputs if axis not in self.group), warps], Space.LOCAL
-            )
+            others = [axis for axis in self.outputs if axis not in self.group]
+            row = self._buffer("group", own.dtype, [*others, warps], Space.LOCAL)
             first = row.address - warps.index
-            mine = Load(row.storage, first + self._member // self.warp, ())
+            mine = Load(row.storage, first + member // self.warp, ())
             parts: list[Expr] = [Load(row.storage, first + number, ()) for number in range(warps.size)]
-            block += (Barrier(), *self._set(mine, own, self.outputs, (-(self._member % self.warp),)), Barrier())
+            block += (Barrier(), *self._set(mine, own, self.outputs, (-(member % self.warp),)), Barrier())
             block += self._set(own, functools.reduce(lambda a, b: a.apply(combine, b), parts), self.outputs)
         return block, own
 
     def _across_group(self, own: Load) -> tuple[Block, Load]:
         """Gives every thread of the group its total: by shuffles in a warp, and else by halving a shared row."""
-        threads, count = (
-            [axis for axis in self.outputs if axis.type in THREADS],
-            math.prod(axis.size for axis in self.group),
-        )
-        is_innermost = threads[-len(self.group) :] == self.group and count & count - 1 == 0
-        if self.warp and is_innermost and math.prod(axis.size for axis in threads) % self.warp == 0:
+        threads, count = of_type(self.outputs, *THREADS), volume(self.group)
+        is_innermost = threads[-len(self.group) :] == self.group and count.bit_count() == 1
+        if self.warp and is_innermost and volume(threads) % self.warp == 0:
             return self._by_shuffles(own, count)
         others = [axis for axis in self.outputs if axis not in self.group]
         row = self._buffer("group", own.dtype, others + self.group, Space.LOCAL)
-        member = self._member
+        member = offset_in(self.group)
         block = (Barrier(), *self._set(row, own, self.outputs), Barrier())
         while count > 1:
             half = (count + 1) // 2
             has_partner = (count - half - 1 - member,)
-            pair = (load(row.storage, row.address + shift, has_partner) for shift in (0, half))
-            block += (
-                *self._set(row, next(pair).apply(self.reduction.combine, *pair), self.outputs, has_partner),
-                Barrier(),
-            )
+            mine, partner = (load(row.storage, row.address + shift, has_partner) for shift in (0, half))
+            merged = mine.apply(self.reduction.combine, partner)
+            block += (*self._set(row, merged, self.outputs, has_partner), Barrier())
             count = half
         return block, Load(row.storage, row.address - member, ())
 
@@ -297,7 +286,7 @@ class _Accumulator:
         if not outer:
             return block + self._epilogue(result, guards)
 
-        length = math.prod(axis.size for axis in self.stage.axes if self.stage.reduces(axis) and axis not in self.held)
+        length = volume(axis for axis in self.stage.axes if self.stage.reduces(axis) and axis not in self.held)
         dtype = dtypes.float64 if _is_float_sum(self.stage) and length > LONGEST_FLOAT32_SUM else result.dtype
         inside = [axis for axis in self.around[self.around.index(outer[0]) :] if axis not in outer]
         partial = self._buffer("partial", dtype, inside + self.outputs, self.scratch)
@@ -320,8 +309,8 @@ class _Accumulator:
             term = masking(output_guards + term_guards)(self.reduction.term).cast(self.sums.dtype)
             if self.stage.unit:
                 return (_matrix_step(self.stage.unit, self.tile, term, self.sums, term_guards),)
-            if _is_float_sum(self.stage) and getattr(term, "op", None) is Op.MUL:
-                value = term.operands[0].apply(Op.FMA, term.operands[1], self.sums)
+            if _is_float_sum(self.stage) and (factors := operands_of(term, Op.MUL)):
+                value = factors[0].apply(Op.FMA, factors[1], self.sums)
             else:
                 value = self.sums.apply(self.reduction.combine, term)
             # Copies that lie wholly in the padding are left out.
@@ -339,44 +328,36 @@ class _Accumulator:
             rewriter = Rewriter(replaced={self.reduction: value.cast(self.reduction.dtype)})
             return [store.rewritten(rewriter) for store in self.stage.stores]
 
-        copies = [axis for axis in self.outputs if axis.type in COPIES]
-        size = cost(expressions_of(stores_of(result))) * math.prod(axis.size for axis in copies)
+        copies = of_type(self.outputs, *COPIES)
+        size = cost(expressions_of(stores_of(result))) * volume(copies)
         is_padding = self.stage.is_only_padded and not self.group
 
         def finish(cutting: Guards) -> Block:
             if not copies or self.scratch is Space.PRIVATE or (not cutting and size <= LARGEST_UNROLLED_EPILOGUE):
                 return assignment(self.outputs, stores_of(result), cutting, is_padding)
             # Copies that are neighbours in memory stay together, so that they can be transposed in registers.
-            # Otherwise a few stay, so that the core has independent work.
+            # Otherwise a few stay, so that the processor has independent work.
             neighbours = [axis for axis in copies if stride(self.stage.stores[0].address, axis.symbol) == 1]
             kept = [] if cutting else neighbours or [axis for axis in copies[1:][-1:] if axis.size <= 4]
-            axes = [
-                replace(axis, type=AxisType.LOOP) if axis in copies and axis not in kept else axis
-                for axis in self.outputs
-            ]
+            rolled = [axis for axis in copies if axis not in kept]
+            axes = [replace(axis, type=AxisType.LOOP) if axis in rolled else axis for axis in self.outputs]
             spilled = self._buffer("spilled", result.dtype, self.outputs, Space.LOCAL)
-            return self._set(spilled, result, self.outputs) + plain_stores(
-                axes, stores_of(spilled), cutting, is_padding
-            )
+            spilling = self._set(spilled, result, self.outputs)
+            return spilling + plain_stores(axes, stores_of(spilled), cutting, is_padding)
 
         return full_or_edge(guards, self.outputs, finish)
 
 
 def _synchronised(parts: Sequence[Block], is_repeated: bool) -> Block:
     """The parts in order, with a barrier wherever one may touch what other threads touched in an earlier one."""
-    accesses = [
-        [
-            {each for each in found if each.space in (Space.LOCAL, Space.GLOBAL)}
-            for found in (read_in(part), written_in(part))
-        ]
-        for part in parts
-    ]
+    shared = (Space.LOCAL, Space.GLOBAL)
+    reads = [{each for each in read_in(part) if each.space in shared} for part in parts]
+    writes = [{each for each in written_in(part) if each.space in shared} for part in parts]
     pending: list[int] = []
 
     def conflicts(number: int) -> bool:
-        reads, writes = accesses[number]
-        earlier = (accesses[each] for each in pending if each != number)
-        return any(written & (reads | writes) or read & writes for read, written in earlier)
+        touched, earlier = reads[number] | writes[number], (each for each in pending if each != number)
+        return any(writes[each] & touched or reads[each] & writes[number] for each in earlier)
 
     block: Block = ()
     for number, part in enumerate(parts):
@@ -411,5 +392,5 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
 def lower(kernel: Kernel) -> Nest:
     kernel = kernel.with_stages(map(_without_padding_terms, kernel.stages))
     kernel = double_buffered(_with_guarded_empty_sums(_with_blocked_sums(_with_support_as_guards(kernel))))
-    grid = tuple(axis for axis in kernel.axes if axis.type in GRID)
+    grid = tuple(of_type(kernel.axes, *GRID))
     return Nest(kernel.buffers, kernel.variables, grid, _lower_stages(kernel, kernel.stages, len(grid)))

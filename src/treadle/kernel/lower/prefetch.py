@@ -14,11 +14,24 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from treadle.ir.index import Index, flatten, stride, substitute, unflatten
+from treadle.ir.index import Index, stride, substitute, unflatten
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Guards, Load, Space, Storage, cost, loads, lookups
+from treadle.kernel.ir.counts import pieces, power_above
+from treadle.kernel.ir.expression import Guards, Load, Space, Storage, cost, lookups
 from treadle.kernel.ir.nest import Assign, Block, For, If, Prefetch, Statement, read_in
-from treadle.kernel.ir.stages import SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, expressions_of
+from treadle.kernel.ir.stages import (
+    SERIAL,
+    THREADS,
+    TILE,
+    Axis,
+    Kernel,
+    Stage,
+    Store,
+    expressions_of,
+    of_type,
+    offset_in,
+    volume,
+)
 from treadle.kernel.lower.guards import conditional
 from treadle.support.memory import ALIGNMENT
 
@@ -27,15 +40,15 @@ LARGE_BYTES = 128 << 10
 STREAM_DISTANCE_BYTES = 1024
 """What arrives from memory while one request is under way. It carries a stream across the edge of a page."""
 LANES = 16
-"""Of the widest registers. On narrower ones the visits are further apart, as are the requests' answers."""
+"""The lanes of the widest registers. On narrower ones the visits are further apart, as are the requests' answers."""
 FEWEST_COPIES = 6
-"""A smaller tile is waiting for memory already."""
+"""A tile of fewer register copies is waiting for memory already."""
 VISIT_OPERATIONS = 128
 """Vector operations from one batch of requests to the next: enough to hide working out their addresses."""
 MOST_LINES = 12
-"""In one batch. A core has about this many requests under way at a time."""
+"""Cache lines in one batch. A core has about this many requests under way at a time."""
 NEAR_LINES = 80
-"""So few can wait in the first cache."""
+"""So few lines can wait in the first cache."""
 LARGEST_BLOCK_BYTES = 1 << 20
 MOST_VISITS_PER_LINE = 16
 """Where a block is reused more than this, waiting for it costs less than the room that it would take in the cache."""
@@ -54,7 +67,7 @@ class Pace(NamedTuple):
 
 
 def _is_large(storage: Storage) -> bool:
-    return storage.space is Space.GLOBAL and storage.size * storage.dtype.itemsize >= LARGE_BYTES
+    return storage.space is Space.GLOBAL and storage.nbytes >= LARGE_BYTES
 
 
 def _streams(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
@@ -66,7 +79,7 @@ def _streams(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
         return ()
     return tuple(
         Prefetch(each.storage, each.address + STREAM_DISTANCE_BYTES // each.dtype.itemsize)
-        for each in loads([stage.reduction])
+        for each in stage.term_loads
         if _is_large(each.storage) and everything <= each.symbols
         if stride(each.address, lane.symbol) == 1 and not lookups([each.address])
     )
@@ -87,25 +100,26 @@ def _lines(access: Load | Store, axes: Sequence[Axis]) -> list[tuple[int, int]] 
             merged.append((size, step))
     start = substitute(access.address, {axis.symbol: 0 for axis in axes})
     is_aligned = start % line == 0 and all(step % line == 0 for _, step in merged[1:])
-    return [*merged[:0:-1], (-(-(merged[0][0] + (not is_aligned) * (line - 1)) // line), line)]
+    length = merged[0][0] if is_aligned else merged[0][0] + line - 1
+    return [*reversed(merged[1:]), (pieces(length, line), line)]
 
 
 def _errand(access: Load | Store, start: Index, lines: list[tuple[int, int]], visit: Index, visits: int) -> Errand:
     """Shares `lines` out among the visits. If there are plenty, the first ones are left idle."""
-    wanted = min(-(-math.prod(count for count, _ in lines) // visits), MOST_LINES)
+    total = math.prod(count for count, _ in lines)
+    wanted = min(pieces(total, visits), MOST_LINES)
     batch: list[range] = []
     rounds: list[tuple[int, int]] = []
     for count, step in reversed(lines):
-        pieces = -(-count // wanted)
-        taken = -(-count // pieces)
+        turns = pieces(count, wanted)
+        taken = pieces(count, turns)
         batch.append(range(0, taken * step, step))
-        rounds.insert(0, (pieces, taken * step))
-        wanted = -(-wanted // taken) if pieces == 1 else 1
+        rounds.insert(0, (turns, taken * step))
+        wanted = pieces(wanted, taken) if turns == 1 else 1
     needed = math.prod(count for count, _ in rounds)
-    is_soon = math.prod(count for count, _ in lines) <= NEAR_LINES
     visit -= max(visits - 2 * needed, 0)
     start += sum(at * step for at, (_, step) in zip(unflatten(visit, [count for count, _ in rounds]), rounds))
-    hints = (Prefetch(access.storage, start + sum(each), is_soon) for each in itertools.product(*batch))
+    hints = (Prefetch(access.storage, start + sum(each), total <= NEAR_LINES) for each in itertools.product(*batch))
     return Errand((visit, needed - 1 - visit), tuple(hints))
 
 
@@ -122,7 +136,8 @@ def _blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Iterator[tuple
     if not run:
         depth = max(_shared_depth(stage, other) for other in others)
         yield from ((each, depth, stage.axes[depth:]) for each in stage.accesses)
-    for each in loads([stage.reduction.term] if run and stage.reduction else []):
+        return
+    for each in stage.term_loads:
         serial = (axis for axis in stage.axes if axis.type in SERIAL and axis.size > 1)
         reusing = next((axis for axis in serial if axis.symbol not in each.symbols), run[0])
         depth = min(stage.axes.index(run[0]), stage.axes.index(reusing))
@@ -131,14 +146,13 @@ def _blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Iterator[tuple
 
 def _operations(stage: Stage, axes: Iterable[Axis]) -> int:
     """Vector operations in all iterations of `axes`. Loading two operands comes free with the first."""
-    count = math.prod(-(-axis.size // LANES) if axis.type is AxisType.VECTOR else axis.size for axis in axes)
+    count = math.prod(pieces(axis.size, LANES) if axis.type is AxisType.VECTOR else axis.size for axis in axes)
     return count * max(cost([stage.reduction.term] if stage.reduction else expressions_of(stage.stores)) - 2, 1)
 
 
 def _counter(axes: Sequence[Axis], inner: Index = 0, count: int = 1) -> tuple[Index, int]:
     """The number of the iteration of `axes`, each of which has `count` steps, and how many steps there are in all."""
-    sizes = [axis.size for axis in axes]
-    return flatten([axis.index for axis in axes], sizes) * count + inner, math.prod(sizes) * count
+    return offset_in(axes) * count + inner, volume(axes) * count
 
 
 def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Errand]:
@@ -148,13 +162,12 @@ def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pa
         if not _is_large(access.storage) or not (lines := _lines(access, axes)) or depth > len(around):
             continue
         outer, (number, count) = around[:depth], _counter(around[:depth])
-        visit, visits = _counter(around[depth:], loop.index // period, -(-loop.size // period))
+        visit, visits = _counter(around[depth:], loop.index // period, pieces(loop.size, period))
         total = math.prod(each for each, _ in lines)
         if count > 1 and total * ALIGNMENT <= LARGEST_BLOCK_BYTES and visits <= MOST_VISITS_PER_LINE * total:
             following = zip(outer, unflatten(number + 1, [axis.size for axis in outer]))
-            start = substitute(
-                access.address, {axis.symbol: 0 for axis in axes} | {axis.symbol: at for axis, at in following}
-            )
+            values = {axis.symbol: 0 for axis in axes} | {axis.symbol: at for axis, at in following}
+            start = substitute(access.address, values)
             if (access.storage, start) not in seen:
                 seen.add((access.storage, start))
                 guards, hints = _errand(access, start, lines, visit, visits)
@@ -162,12 +175,11 @@ def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pa
 
 
 def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Errand]:
-    assert stage.reduction is not None
     loop, period = pace
-    tile, terms = [axis for axis in stage.axes if axis.type in TILE], loads([stage.reduction.term])
-    visit, visits = _counter(run[: run.index(loop)], loop.index // period, -(-loop.size // period))
+    tile = of_type(stage.axes, *TILE)
+    visit, visits = _counter(run[: run.index(loop)], loop.index // period, pieces(loop.size, period))
     passes = [axis for axis in stage.axes if axis.type in SERIAL and stage.reduces(axis) and axis not in run]
-    for access in dict.fromkeys(each for each in stage.accesses if each not in terms):
+    for access in dict.fromkeys(each for each in stage.accesses if each not in stage.term_loads):
         if _is_large(access.storage) and (lines := _lines(access, tile)):
             start = substitute(access.address, {axis.symbol: 0 for axis in tile})
             guards, hints = _errand(access, start, lines, visit, visits)
@@ -175,10 +187,10 @@ def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Err
 
 
 def _pace(stage: Stage, loops: Sequence[Axis]) -> Pace:
-    place, operations = len(loops) - 1, _operations(stage, (axis for axis in stage.axes if axis.type in TILE))
+    place, operations = len(loops) - 1, _operations(stage, of_type(stage.axes, *TILE))
     while place and operations * loops[place].size < VISIT_OPERATIONS:
         operations, place = operations * loops[place].size, place - 1
-    return Pace(loops[place], 1 << (-(-VISIT_OPERATIONS // operations) - 1).bit_length())
+    return Pace(loops[place], power_above(pieces(VISIT_OPERATIONS, operations)))
 
 
 def _asking(errand: Errand) -> Block:
@@ -187,9 +199,9 @@ def _asking(errand: Errand) -> Block:
 
 def _visits(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> dict[Axis, Block]:
     """If `stage` is the busiest, the loop whose body starts with its errands, and the statements that run them."""
-    if math.prod(axis.size for axis in stage.axes if axis.type is AxisType.UPCAST) < FEWEST_COPIES:
+    if volume(of_type(stage.axes, AxisType.UPCAST)) < FEWEST_COPIES:
         run = ()
-    loops = run or [axis for axis in stage.axes if axis.type in SERIAL and len(kernel.inside(axis)) == 1]
+    loops = run or of_type(kernel.own_axes(stage), *SERIAL)
     if not loops or not (run or len(kernel.stages) > 1):
         return {}
     if stage is not max(kernel.stages, key=lambda each: _operations(each, each.axes)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,19 @@ from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.kernel.ir.expression import Expr, Load, Rewriter, Space, load, open_guards
 from treadle.kernel.ir.nest import written_in
 from treadle.kernel.ir.reindex import padded
-from treadle.kernel.ir.stages import COPIES, GRID, THREADS, TILE, Axis, Kernel, Stage, Store, at_corner
+from treadle.kernel.ir.stages import (
+    COPIES,
+    GRID,
+    THREADS,
+    TILE,
+    Axis,
+    Kernel,
+    Stage,
+    Store,
+    at_corner,
+    by_depth,
+    volume,
+)
 from treadle.kernel.lower.lowering import lower
 from treadle.kernel.opts.refusal import Refusal, demand
 from treadle.kernel.opts.staging import stage_operand
@@ -29,7 +40,7 @@ PIECES = {
 """For each role, the roles that may be split from it."""
 LARGEST_PIECE = {AxisType.UPCAST: 16, AxisType.UNROLL: 32, AxisType.VECTOR: 128}
 MOST_COPIES = 256
-"""Of one stage's body. Far more than any register file holds, and still quick to compile."""
+"""Copies of one stage's body. Far more than any register file holds, and still quick to compile."""
 MOST_PRIVATE_BYTES = 16 << 10
 _LETTERS = {
     AxisType.THREAD: "t", AxisType.LOOP: "l", AxisType.REDUCE: "l", AxisType.UPCAST: "u", AxisType.UNROLL: "u",
@@ -56,6 +67,13 @@ def _split_argument(arg: Any) -> tuple[int, AxisType, bool]:
     return arg[0], arg[1], len(arg) == 3 and arg[2]
 
 
+def _rest(axis: Axis, amount: int) -> Axis:
+    """What is left of `axis` once a piece of `amount` is taken from it."""
+    remedy = f"Apply PADTO {axis.name} {amount} first."
+    demand(axis.extent % amount == 0, f"{amount} does not divide its extent {axis.extent}. {remedy}")
+    return replace(axis, extent=axis.extent // amount)
+
+
 def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
     amount, role, top = _split_argument(arg)
     demand(amount == 0 or amount > 1, "the amount must be 0, for the whole axis, or above 1.")
@@ -64,10 +82,7 @@ def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
     demand(role not in THREADS or target.has_work_groups, f"{role.name} needs a target with work groups.")
     demand(role is not AxisType.THREAD or not target.has_work_groups, "a GPU's threads are LOCAL, not THREAD.")
     demand(amount or role is not axis.type, f"it is a {role.name} axis already.")
-    demand(
-        amount == 0 or axis.extent % amount == 0,
-        f"{amount} does not divide its extent {axis.extent}. Apply PADTO {axis.name} {amount} first.",
-    )
+    rest = _rest(axis, amount) if amount else None
     extent, stages = amount or axis.extent, kernel.inside(axis)
     if role in TILE:
         demand(isinstance(extent, int), f"a {role.name} piece needs a constant extent, not {extent}.")
@@ -83,12 +98,13 @@ def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
 
     names = kernel.fresh_names(f"{axis.name}{_LETTERS[role]}")
     piece = Axis(next(names) if amount else axis.name, extent, role)
-    rest = replace(axis, extent=axis.extent // amount) if amount else None
 
     def divided(stage: Stage, own: Axis) -> Stage:
-        order = [own] if rest is None else [own, rest] if top else [rest, own]
+        if rest is None:
+            return stage.reindexed([axis], [own], {axis.symbol: own.index})
+        order = [own, rest] if top else [rest, own]
         value = flatten([each.index for each in order], [each.extent for each in order])
-        demand(len(order) == 1 or isinstance(order[1].extent, int), "a top piece needs a constant extent below it.")
+        demand(isinstance(order[1].extent, int), "a top piece needs a constant extent below it.")
         return stage.reindexed([axis], order, {axis.symbol: value})
 
     if role not in TILE:
@@ -113,6 +129,11 @@ def _distributed(kernel: Kernel, axis: Axis, piece: Axis, divided: Callable[[Sta
                 return load(widened[expr.storage], expr.address * own.size + own.index, expr.guards)
             return expr
 
+        def widen_store(store: Store) -> Store:
+            if store.storage in widened:
+                return Store(widened[store.storage], store.address * own.size + own.index, store.value)
+            return store
+
         stage = divided(stage, own)
         if len(inside) > 1 and all(each in inside for each in kernel.stages if each.support):
             # A mask skips whole pieces only, which keeps it out of the tiles. No stage may read what another skips.
@@ -120,13 +141,7 @@ def _distributed(kernel: Kernel, axis: Axis, piece: Axis, divided: Callable[[Sta
         if not widened:
             return stage
         stage = stage.rewritten(Rewriter(change=widen))
-        stores = [
-            Store(widened[storage], address * own.size + own.index, value)
-            if storage in widened
-            else Store(storage, address, value)
-            for storage, address, value in stage.stores
-        ]
-        return replace(stage, stores=tuple(stores))
+        return replace(stage, stores=tuple(map(widen_store, stage.stores)))
 
     return kernel.with_stages(with_own_piece(stage) if stage in inside else stage for stage in kernel.stages)
 
@@ -135,31 +150,19 @@ def _demote(kernel: Kernel, axis: Axis, amount: Any, target: Target) -> Kernel:
     demand(type(amount) is int and amount > 1, f"the amount must be an integer above 1, got {amount!r}.")
     demand(axis.type in (*GRID, AxisType.LOOP), f"it is a {axis.type.name} axis, not a loop over outputs.")
     demand(not axis.ordered, "each of its iterations depends on the one before.")
-    demand(len(kernel.inside(axis)) > 1, "no stage shares it with its reader.")
-    demand(
-        axis.extent % amount == 0,
-        f"{amount} does not divide its extent {axis.extent}. Apply PADTO {axis.name} {amount} first.",
-    )
-    rest, shared = (
-        replace(axis, extent=axis.extent // amount),
-        {each for each in kernel.axes if len(kernel.inside(each)) > 1},
-    )
+    demand(kernel.is_shared(axis), "no stage shares it with its reader.")
+    rest, shared = _rest(axis, amount), set(filter(kernel.is_shared, kernel.axes))
 
     def divided(stage: Stage, own: Axis) -> Stage:
         """The piece becomes the stage's innermost loop over outputs."""
         stage = stage.reindexed([axis], [rest], {axis.symbol: rest.index * amount + own.index})
         before = [each for each in stage.axes if each in shared or each == rest or each.type is AxisType.LOOP]
         place = stage.axes.index(before[-1]) + 1
-        return replace(
-            stage, axes=tuple(sorted((*stage.axes[:place], own, *stage.axes[place:]), key=lambda each: each.depth))
-        )
+        return replace(stage, axes=by_depth([*stage.axes[:place], own, *stage.axes[place:]]))
 
     kernel = _distributed(kernel, axis, Axis(next(kernel.fresh_names(f"{axis.name}d")), amount), divided)
-    budget = 2 * target.staging_bytes
-    demand(
-        kernel.staged_bytes <= budget,
-        f"the staged tiles would take {kernel.staged_bytes:,} bytes; the budget is {budget:,}.",
-    )
+    needed, budget = kernel.staged_bytes, 2 * target.staging_bytes
+    demand(needed <= budget, f"the staged tiles would take {needed:,} bytes; the budget is {budget:,}.")
     return kernel
 
 
@@ -188,11 +191,11 @@ def _check_limits(kernel: Kernel, target: Target) -> None:
         covered = stage.unit.names if stage.unit else ()
         lanes = [axis.name for axis in stage.axes if axis.type is AxisType.VECTOR]
         demand(len(lanes) <= 1, f"a stage has one VECTOR axis at most, and this would give it {' and '.join(lanes)}.")
-        copies = math.prod(axis.size for axis in stage.axes if axis.type in COPIES and axis.name not in covered)
+        copies = volume(axis for axis in stage.axes if axis.type in COPIES and axis.name not in covered)
         demand(not (lanes and covered), "a stage on a tensor core cannot have a VECTOR axis.")
         demand(copies <= MOST_COPIES, f"it would make {copies} copies of the body; the limit is {MOST_COPIES}.")
     nest, memory = lower(kernel), "shared memory" if target.has_work_groups else "scratch"
-    private = sum(each.size * each.dtype.itemsize for each in written_in(nest.body) if each.space is Space.PRIVATE)
+    private = sum(each.nbytes for each in written_in(nest.body) if each.space is Space.PRIVATE)
     for needed, limit, what in (
         (nest.block_size, target.block_threads, "threads in a block"),
         (nest.scratch_bytes, target.scratch_bytes, f"bytes of {memory}"),

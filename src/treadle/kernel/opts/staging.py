@@ -22,7 +22,7 @@ from treadle.kernel.ir.expression import (
     walk,
 )
 from treadle.kernel.ir.reindex import merged
-from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, expressions_of
+from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, by_depth, expressions_of
 from treadle.kernel.opts.refusal import demand
 from treadle.support.traversal import postorder
 from treadle.targets.target import Target
@@ -32,14 +32,14 @@ BANK_PADDING_BYTES = 16
 
 
 def _enclosing_reduction(stage: Stage, place: Axis) -> Reduce | None:
-    """The stage's total, if `place` is inside its loops. Only its term is computed there, and the epilogue later."""
+    """The stage's reduction, if `place` is inside its loops. Its term is computed there, and the epilogue later."""
     return stage.reduction if any(map(stage.reduces, stage.axes[: stage.axes.index(place) + 1])) else None
 
 
 def _staged_values(stage: Stage, place: Axis, operand: Storage, written: Iterable[Storage]) -> list[Expr]:
     """The largest expressions around each load of `operand` that vary along no other axis than it does."""
-    total, unsettled = _enclosing_reduction(stage, place), set(written)
-    roots = expressions_of(stage.stores) if total is None else [total.term]
+    reduction, unsettled = _enclosing_reduction(stage, place), set(written)
+    roots = expressions_of(stage.stores) if reduction is None else [reduction.term]
     axes = {axis.symbol for axis in stage.axes}
     is_movable: dict[Expr, bool] = {}
     candidates: dict[Expr, None] = {}
@@ -55,6 +55,12 @@ def _staged_values(stage: Stage, place: Axis, operand: Storage, written: Iterabl
     return [expr for expr in candidates if expr in reached]
 
 
+def _filling_role(axis: Axis) -> AxisType:
+    if axis.type in THREADS:
+        return AxisType.LOCAL
+    return AxisType.VECTOR if axis.type is AxisType.VECTOR else AxisType.LOOP
+
+
 def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target: Target) -> tuple[Stage, Expr]:
     """The stage that fills a buffer with `value` inside `place`, and the load that replaces it in `reader`."""
     depth = reader.axes.index(place) + 1
@@ -64,14 +70,7 @@ def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target
         value = narrowest(value)
         if len(sizes) > 1 and sizes[-1] * value.dtype.itemsize % (2 * BANK_PADDING_BYTES) == 0:
             sizes[-1] += BANK_PADDING_BYTES // value.dtype.itemsize
-    own = [
-        Axis(
-            next(kernel.fresh_names(f"{axis.name}s")),
-            axis.extent,
-            AxisType.LOCAL if axis.type in THREADS else axis.type if axis.type is AxisType.VECTOR else AxisType.LOOP,
-        )
-        for axis in used
-    ]
+    own = [Axis(next(kernel.fresh_names(f"{axis.name}s")), axis.extent, _filling_role(axis)) for axis in used]
     # Padding only ever adds iterations at the end, so an axis that the value ignores is taken at its start.
     values: dict[Any, Index] = {axis.symbol: 0 for axis in reader.axes[depth:]}
     values |= {old.symbol: new.index for old, new in zip(used, own)}
@@ -83,7 +82,7 @@ def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target
     count = sum(storage.space is Space.LOCAL for storage in kernel.written)
     buffer = Storage(f"packed{count}", value.dtype, math.prod(sizes), Space.LOCAL)
     store = Store(buffer, flatten([axis.index for axis in own], sizes), Rewriter(values)(value))
-    filler = Stage((*reader.axes[:depth], *sorted(own, key=lambda axis: axis.depth)), (store,), guards=guards)
+    filler = Stage((*reader.axes[:depth], *by_depth(own)), (store,), guards=guards)
     return filler, load(buffer, flatten([axis.index for axis in used], sizes)).cast(wanted)
 
 
@@ -103,8 +102,8 @@ def stage_operand(kernel: Kernel, axis: Axis, name: Any, target: Target) -> Kern
         filler, replaced[value] = _stage_value(kernel, reader, axis, value, target)
         first = kernel.stages.index(kernel.inside(axis)[0])
         kernel = kernel.with_stages([*kernel.stages[:first], filler, *kernel.stages[first:]])
-    if (total := _enclosing_reduction(reader, axis)) is not None:
-        replaced = {total: Rewriter(replaced=replaced)(total)}
+    if (reduction := _enclosing_reduction(reader, axis)) is not None:
+        replaced = {reduction: Rewriter(replaced=replaced)(reduction)}
     staged = reader.rewritten(Rewriter(replaced=replaced))
     kernel = kernel.with_stages(staged if stage is reader else stage for stage in kernel.stages)
     return merged(kernel, {each.name for each in kernel.axes if each.type is AxisType.LOOP} - before)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import combination
+from treadle.ir.index import ceil_divide, combination
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import factors_of
 from treadle.kernel.ir.reindex import padded
-from treadle.kernel.ir.stages import TILE, Axis, Kernel
+from treadle.kernel.ir.stages import TILE, Axis, Kernel, by_depth
 from treadle.kernel.opts.refusal import Refusal, demand
 from treadle.targets.matrix_units import MatrixUnit, Piece, UnitUse, pieces_of
 from treadle.targets.target import Target
@@ -27,8 +26,8 @@ class AxisChoice(NamedTuple):
     axes: tuple[Axis, ...]
 
 
-def choices(kernel: Kernel, place: int, unit: MatrixUnit, level: int) -> Iterator[AxisChoice]:
-    """Inner axes come first. It refuses if there is none."""
+def choices(kernel: Kernel, place: int, unit: MatrixUnit, level: int) -> list[AxisChoice]:
+    """The ways to put a stage on `unit`, those with inner axes first. Refuses if there is none."""
     stage = kernel.stages[place]
     assert stage.reduction is not None
     factors = factors_of(stage.reduction.term)
@@ -36,34 +35,26 @@ def choices(kernel: Kernel, place: int, unit: MatrixUnit, level: int) -> Iterato
     demand(not any(axis.type is AxisType.WARP for axis in stage.axes), "the reduction is on a core already.")
     is_typed = stage.reduction.dtype is dtypes.float32 and all(each.dtype is unit.dtype for each in factors)
     demand(is_typed, f"it multiplies {factors[0].dtype} by {factors[1].dtype}, and {unit} takes {unit.dtype}.")
-    own = [
-        axis
-        for axis in reversed(stage.axes)
-        if len(kernel.inside(axis)) == 1 and axis.type not in TILE and not axis.ordered
-    ]
+    own = [axis for axis in reversed(kernel.own_axes(stage)) if axis.type not in TILE and not axis.ordered]
     summed = [axis for axis in own if stage.reduces(axis)]
     demand(level or len(stage.reduced) == 1, "level 0 takes a single reduction axis.")
-    sides = [
-        [axis for axis in own if not stage.reduces(axis) and axis.symbol in first.symbols - second.symbols]
-        for first, second in (factors, factors[::-1])
-    ]
-    demand(
-        all(sides) and summed, "it needs a reduction axis, and an axis of its own that each factor alone varies along."
+    first, second = (
+        [axis for axis in own if axis not in summed and axis.symbol in factor.symbols - other.symbols]
+        for factor, other in itertools.permutations(factors)
     )
+    needed = "it needs a reduction axis, and an axis of its own that each factor alone varies along."
+    demand(first and second and summed, needed)
     sizes = [unit.size(dimension) for dimension in "mnk"]
 
     def fits(axis: Axis, size: int) -> bool:
-        return axis.extent % size == 0 or (level == 2 and axis.size + -axis.size % size < 4 * axis.size)
+        return axis.extent % size == 0 or (level == 2 and ceil_divide(axis.size, size) * size < 4 * axis.size)
 
-    first, second = sides
     every = [AxisChoice(place, False, axes) for axes in itertools.product(first, second, summed)]
     every += [AxisChoice(place, True, axes) for axes in itertools.product(second, first, summed)]
     found = [choice for choice in every if all(map(fits, choice.axes, sizes))]
-    demand(
-        found,
-        "no axes are multiples of {} x {} x {}".format(*sizes) + (", nor near." if level == 2 else ". Level 2 pads."),
-    )
-    return iter(found)
+    ending = ", nor near." if level == 2 else ". Level 2 pads."
+    demand(found, "no axes are multiples of {} x {} x {}".format(*sizes) + ending)
+    return found
 
 
 def _tiled(kernel: Kernel, unit: MatrixUnit, choice: AxisChoice, is_used: bool) -> Kernel:
@@ -78,55 +69,51 @@ def _tiled(kernel: Kernel, unit: MatrixUnit, choice: AxisChoice, is_used: bool) 
         *((piece, AxisType.UPCAST) for piece in pieces_of(unit.sums.registers)),
         (Piece("k", 0, unit.size("k").bit_length() - 1), AxisType.UNROLL),
     ]
-    own = {
-        piece: Axis(
-            next(kernel.fresh_names(f"{wholes[piece.dimension].name}{piece.dimension}{piece.low}")),
-            1 << piece.width,
-            role,
-        )
-        for piece, role in roles
-    }
+    own = {}
+    for piece, role in roles:
+        stem = f"{wholes[piece.dimension].name}{piece.dimension}{piece.low}"
+        own[piece] = Axis(next(kernel.fresh_names(stem)), 1 << piece.width, role)
     for dimension, whole in wholes.items():
         rest = replace(whole, extent=whole.extent // unit.size(dimension))
-        inside = combination(
-            (axis.index, 1 << piece.low) for piece, axis in own.items() if piece.dimension == dimension
-        )
-        stage = stage.reindexed([whole], [rest], {whole.symbol: rest.index * unit.size(dimension) + inside})
+        bits = [(axis.index, 1 << piece.low) for piece, axis in own.items() if piece.dimension == dimension]
+        stage = stage.reindexed([whole], [rest], {whole.symbol: rest.index * unit.size(dimension) + combination(bits)})
+    use = UnitUse(unit, tuple((axis.name, piece) for piece, axis in own.items()), choice.is_swapped)
     stage = replace(
         stage,
-        axes=tuple(sorted([*stage.axes, *own.values()], key=lambda axis: axis.depth)),
+        axes=by_depth([*stage.axes, *own.values()]),
         reduced=stage.reduced | {axis.name for piece, axis in own.items() if piece.dimension == "k"},
-        unit=UnitUse(unit, tuple((axis.name, piece) for piece, axis in own.items()), choice.is_swapped)
-        if is_used
-        else None,
+        unit=use if is_used else None,
     )
     return kernel.with_stages(stage if place == choice.place else each for place, each in enumerate(kernel.stages))
 
 
 def use_matrix_unit(kernel: Kernel, number: Any, arg: Any, target: Target) -> Kernel:
-    """`number` picks among the choices of axes, over the reductions in order. Each core is tried in turn."""
+    """`number` picks among the choices of axes, over the reductions in order. Each matrix unit is tried in turn."""
     is_well_formed = isinstance(arg, tuple) and len(arg) in (3, 4) and all(type(each) is int for each in arg)
     demand(is_well_formed, f"the argument must be (core, level, mode) or (core, level, mode, reduction), got {arg!r}.")
     wanted, level, mode, *which = arg
     demand(type(number) is int and number >= 0, f"its axis must be the number of a choice, from 0 on, got {number!r}.")
-    demand(target.matrix_units, f"the target {target.name} has no tensor cores.")
-    demand(
-        -1 <= wanted < len(target.matrix_units),
-        f"the core must be -1 or the number of one of {list(target.matrix_units)}.",
-    )
+    units = list(target.matrix_units)
+    demand(units, f"the target {target.name} has no tensor cores.")
+    demand(-1 <= wanted < len(units), f"the core must be -1 or the number of one of {units}.")
     demand(level in (0, 1, 2) and mode in (1, 2), "the level must be 0, 1 or 2, and the mode 1 or 2.")
     places = [place for place, stage in enumerate(kernel.stages) if stage.reduction]
     demand(places, "the kernel has no reduction.")
     demand(all(0 <= each < len(places) for each in which), f"the reduction must be from 0 to {len(places) - 1}.")
+    if which:
+        places = [places[which[0]]]
+    if wanted >= 0:
+        units = [units[wanted]]
     reasons: list[str] = []
-    for unit in target.matrix_units if wanted < 0 else target.matrix_units[wanted : wanted + 1]:
+    for unit in units:
         found: list[AxisChoice] = []
-        for place in [places[each] for each in which] or places:
+        for place in places:
             try:
                 found += choices(kernel, place, unit, level)
             except Refusal as reason:
                 reasons.append(str(reason))
         if number < len(found):
             return _tiled(kernel, unit, found[number], is_used=mode == 1)
-        reasons += [f"{unit} has {len(found)} choices of axes."] * bool(found)
+        if found:
+            reasons.append(f"{unit} has {len(found)} choices of axes.")
     raise Refusal(" ".join(dict.fromkeys(reasons)))

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 
 from treadle.ir.index import stride
 from treadle.ir.opt import AxisType, OptOps
+from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import factors_of
-from treadle.kernel.ir.stages import Axis, Kernel
+from treadle.kernel.ir.stages import Axis, Kernel, of_type, volume
 from treadle.kernel.opts.apply import apply_opts
 from treadle.kernel.opts.tensor_cores import choices
 from treadle.kernel.tuning.chain import row_axis
 from treadle.kernel.tuning.contraction import outermost_place
-from treadle.kernel.tuning.costs import pieces, volume
-from treadle.kernel.tuning.threads import BLOCK_THREADS, by_stride, power_above, spread, spread_copy
+from treadle.kernel.tuning.threads import BLOCK_THREADS, by_stride, spread, spread_copy
 from treadle.kernel.tuning.tiles import Contraction, as_contraction
 from treadle.kernel.tuning.tuner import Tuner
 from treadle.support.errors import KernelOptError
@@ -22,9 +22,9 @@ from treadle.targets.matrix_units import MatrixUnit
 from treadle.targets.target import WARP, Target
 
 SIDES = (128, 64, 32)
-"""Of a block's tile of a product."""
+"""The sides of a block's tile of a product."""
 DEPTH_BYTES = 64
-"""Of the terms that are staged at a time: two sectors of memory for each row."""
+"""The bytes of the terms that are staged at a time: two sectors of memory for each row."""
 WHOLE_DEPTH = 128
 """In a chain, a sum of no more terms is staged whole, so that a factor can stay for all the blocks of a row."""
 SMALLEST_SIDE = 8
@@ -73,70 +73,58 @@ def _on_threads(tuner: Tuner, names: list[str], threads: int) -> None:
         tuner.convert(name, AxisType.UPCAST)
 
 
-def _tile_product(
-    tuner: Tuner, place: int, contraction: Contraction, side: int, threads: int, is_chained: bool
-) -> None:
-    stage, unit = contraction.stage, _unit_for(contraction, tuner.target)
+def _is_tiled(contraction: Contraction) -> bool:
+    sides = [_longest(factor.own).size for factor in contraction.factors]
+    return min(sides) >= SMALLEST_SIDE and volume(contraction.summed) > 1
+
+
+def _tile_product(tuner: Tuner, place: int, contraction: Contraction, side: int, threads: int) -> None:
+    stage, unit, is_chained = contraction.stage, _unit_for(contraction, tuner.target), len(tuner.kernel.stages) > 1
     # The columns are the side along which the result is contiguous.
-    factors = sorted(
-        contraction.factors, key=lambda each: stride(stage.stores[0].address, _longest(each.own).symbol) == 1
-    )
-    axes = [*(_longest(factor.own) for factor in factors), _longest(contraction.summed)]
-    depth = (
-        WHOLE_DEPTH
-        if is_chained and axes[2].size <= WHOLE_DEPTH
-        else DEPTH_BYTES // (unit.dtype.itemsize if unit else 4)
-    )
+    result = stage.stores[0].address
+    factors = sorted(contraction.factors, key=lambda each: stride(result, _longest(each.own).symbol) == 1)
+    summed = _longest(contraction.summed)
+    axes = [*(_longest(factor.own) for factor in factors), summed]
+    depth = DEPTH_BYTES // (unit.dtype.itemsize if unit else 4)
+    if is_chained and summed.size <= WHOLE_DEPTH:
+        depth = WHOLE_DEPTH
     sizes = [min(most, power_above(axis.size)) for axis, most in zip(axes, (side, side, depth))]
     if unit and any(size < unit.size(dimension) for size, dimension in zip(sizes, "mnk")):
         unit = None
-    names = [
-        (tuner.split(axis.name, size, axis.type if axis == axes[2] else AxisType.LOOP) or [axis.name])[0]
-        for axis, size in zip(axes, sizes)
-    ]
-    own = [
-        axis.name
-        for axis in stage.axes
-        if axis.type is AxisType.LOOP and len(tuner.kernel.inside(tuner[axis.name])) == 1
-    ]
-    outer = [*own, *(axis.name for axis in contraction.summed if axis != axes[2]), axes[2].name]
+    names = []
+    for axis, size in zip(axes, sizes):
+        added = tuner.split(axis.name, size, axis.type if axis == summed else AxisType.LOOP)
+        names.append(added[0] if added else axis.name)
+    own = [axis.name for axis in of_type(stage.axes, AxisType.LOOP) if not tuner.kernel.is_shared(tuner[axis.name])]
+    outer = [*own, *(axis.name for axis in contraction.summed if axis != summed), summed.name]
     threads = min(threads, max(sizes[0] * sizes[1] // 4, WARP))
     for factor, axis, name in zip(factors, axes, names):
         if factor.is_operand:
-            # A core reads either layout, so the copy keeps the tensor's. Threads read their runs along the rows.
-            is_along_terms = unit is not None and by_stride(factor.source, [axis, axes[2]])[0] == axes[2]
+            # A matrix unit reads either layout, so the copy keeps the tensor's. Threads read their runs along the rows.
+            is_along_terms = unit is not None and by_stride(factor.source, [axis, summed])[0] == summed
             inner = [name, names[2]] if is_along_terms else [names[2], name]
-            free = [each for each in outer if len(tuner.kernel.inside(tuner[each])) == 1]
+            free = [each for each in outer if not tuner.kernel.is_shared(tuner[each])]
             tuner.reorder([*free, *(each for each in names if each not in inner), *inner])
-            before, count = tuner.kernel.stages, len(tuner.kernel.stages)
-            at = outermost_place(tuner, outer[-1], factor) if is_chained else outer[-1]
-            first = before.index(tuner.kernel.inside(tuner[at])[0])
-            tuner.apply(OptOps.STAGE, at, factor.source.storage.name)
-            for added in range(len(tuner.kernel.stages) - count):
-                spread_copy(tuner, first + added, threads)
+            loop = outermost_place(tuner, outer[-1], factor) if is_chained else outer[-1]
+            for copy in tuner.stage(loop, factor.source.storage):
+                spread_copy(tuner, copy, threads)
     if unit:
         _on_matrix_unit(tuner, place, unit, names, threads)
     else:
         _on_threads(tuner, names, threads)
 
 
-def _is_tiled(contraction: Contraction) -> bool:
-    sides = [_longest(factor.own).size for factor in contraction.factors]
-    return min(sides) >= SMALLEST_SIDE and volume(contraction.summed) > 1
-
-
 def _schedule_product(contraction: Contraction, side: int, tuner: Tuner) -> None:
-    _tile_product(tuner, -1, contraction, side, BLOCK_THREADS if side == SIDES[0] else BLOCK_THREADS // 2, False)
+    _tile_product(tuner, -1, contraction, side, BLOCK_THREADS if side == SIDES[0] else BLOCK_THREADS // 2)
 
 
 def _schedule_chain(axis: Axis, rows: int, tuner: Tuner) -> None:
-    tuner.pad(axis.name, rows)
-    tuner.apply(OptOps.DEMOTE, axis.name, rows)
+    tuner.demote(axis.name, rows)
     # Counted from the end, since staging adds stages before the one that reads them.
     for place in range(-len(tuner.kernel.stages), 0):
         contraction = as_contraction(tuner.kernel, tuner.kernel.stages[place])
         if contraction and _is_tiled(contraction):
-            _tile_product(tuner, place, contraction, SIDES[0], CHAIN_THREADS, is_chained=True)
+            _tile_product(tuner, place, contraction, SIDES[0], CHAIN_THREADS)
         else:
             spread(tuner, place, CHAIN_THREADS)
 
@@ -152,7 +140,7 @@ def _schedule_stages(tuner: Tuner) -> None:
 
 
 def _heuristics(kernel: Kernel, target: Target) -> Iterator[Callable[[Tuner], None]]:
-    grid = [axis for axis in kernel.axes if axis.type is AxisType.GLOBAL]
+    grid = of_type(kernel.axes, AxisType.GLOBAL)
     if axis := row_axis(kernel):
         yield from (functools.partial(_schedule_chain, axis, rows) for rows in CHAIN_ROWS if rows < 2 * axis.size)
     elif len(kernel.stages) > 1:
@@ -165,17 +153,16 @@ def _heuristics(kernel: Kernel, target: Target) -> Iterator[Callable[[Tuner], No
             tiles = pieces(sides[0].size, side) * pieces(sides[1].size, side)
             return tiles * volume(grid) // volume(sides) < target.threads and side > SIDES[-1]
 
-        yield from (
-            functools.partial(_schedule_product, contraction, side) for side in sorted(SIDES, key=is_short_of_blocks)
-        )
+        for side in sorted(SIDES, key=is_short_of_blocks):
+            yield functools.partial(_schedule_product, contraction, side)
     yield _schedule_stages
 
 
 def block_schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
-    """Those that fit the target's limits, the likeliest to be fast first. One thread to a block always fits."""
-    for plan in _heuristics(kernel, target):
+    """The schedules that fit the target's limits, the likeliest to be fast first. One thread to a block always fits."""
+    for heuristic in _heuristics(kernel, target):
         try:
-            plan(tuner := Tuner(kernel, target))
+            heuristic(tuner := Tuner(kernel, target))
             yield apply_opts(tuner.kernel, (), target)
         except KernelOptError:
             continue

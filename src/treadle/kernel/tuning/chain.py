@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from treadle.ir.ops import Op
-from treadle.ir.opt import OptOps
-from treadle.kernel.ir.expression import loads
-from treadle.kernel.ir.stages import Axis, Kernel
+from treadle.kernel.ir.counts import pieces
+from treadle.kernel.ir.expression import loads, operands_of
+from treadle.kernel.ir.stages import Axis, Kernel, volume
 from treadle.kernel.tuning.contraction import best_tiles, schedule_contraction
-from treadle.kernel.tuning.costs import THREADED_CYCLES, pieces, volume
+from treadle.kernel.tuning.costs import THREADED_CYCLES
 from treadle.kernel.tuning.general import tile_stage
 from treadle.kernel.tuning.tiles import as_contraction
 from treadle.kernel.tuning.tuner import Tuner
@@ -20,22 +20,20 @@ TASKS_PER_THREAD = 4
 
 def row_axis(kernel: Kernel) -> Axis | None:
     """The longest shared loop along which a whole matrix is read again on each iteration."""
-    shared = [axis for axis in kernel.axes if len(kernel.inside(axis)) == len(kernel.stages) > 1]
-    found = []
+    shared, found = list(filter(kernel.is_shared, kernel.outer_axes)), []
     for stage in kernel.stages:
-        if stage.reduction and getattr(stage.reduction.term, "op", None) is Op.MUL:
-            own = {axis.symbol for axis in stage.axes if len(kernel.inside(axis)) == 1}
-            matrices = [factor for factor in stage.reduction.term.operands if len(own) > 1 and own <= factor.symbols]
-            matrices = [
-                factor for factor in matrices if {each.storage for each in loads([factor])} <= {*kernel.buffers}
-            ]
-            found += [axis for factor in matrices for axis in shared if axis.symbol not in factor.symbols]
+        own = {axis.symbol for axis in kernel.own_axes(stage)}
+        if stage.reduction is None or len(own) < 2:
+            continue
+        for factor in operands_of(stage.reduction.term, Op.MUL):
+            if own <= factor.symbols and all(each.storage in kernel.buffers for each in loads([factor])):
+                found += [axis for axis in shared if axis.symbol not in factor.symbols]
     return max((axis for axis in found if axis.size > 1 and not axis.ordered), key=lambda axis: axis.size, default=None)
 
 
 def schedule_chain(tuner: Tuner, axis: Axis) -> None:
     kernel, target = tuner.kernel, tuner.target
-    shared = [each for each in kernel.axes if len(kernel.inside(each)) == len(kernel.stages) and not each.ordered]
+    shared = [each for each in kernel.outer_axes if not each.ordered]
     is_threaded = target.threads > 1 and sum(volume(stage.axes) for stage in kernel.stages) > 16 * THREADED_CYCLES
     wanted = TASKS_PER_THREAD * target.threads if is_threaded else 1
     most = min(
@@ -46,8 +44,7 @@ def schedule_chain(tuner: Tuner, axis: Axis) -> None:
     )
     rows = next((each for each in ROWS if each <= most), min(axis.size, most))
     if rows > 1:
-        tuner.pad(axis.name, rows)
-        tuner.apply(OptOps.DEMOTE, axis.name, rows)
+        tuner.demote(axis.name, rows)
     if is_threaded:
         tuner.share_out([each.name for each in shared])
     # Counted from the end, since packing adds stages before the one that reads them.

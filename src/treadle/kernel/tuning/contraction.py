@@ -11,17 +11,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.ir.index import high, symbols
-from treadle.ir.opt import AxisType, OptOps
-from treadle.kernel.ir.stages import GRID, Axis
+from treadle.ir.opt import AxisType
+from treadle.kernel.ir.counts import pieces
+from treadle.kernel.ir.stages import GRID, Axis, volume
 from treadle.kernel.lower.lowering import LONGEST_CHAIN, SHORT_SUM
-from treadle.kernel.tuning.costs import (
-    MEMORY_BYTES_PER_CYCLE,
-    PREFETCHED_RUN_BYTES,
-    THREADED_CYCLES,
-    even_piece,
-    pieces,
-    volume,
-)
+from treadle.kernel.tuning.costs import MEMORY_BYTES_PER_CYCLE, PREFETCHED_RUN_BYTES, THREADED_CYCLES, even_piece
 from treadle.kernel.tuning.general import STREAMS, tile_copy
 from treadle.kernel.tuning.tiles import (
     ISSUE_WIDTH,
@@ -66,38 +60,41 @@ class _CacheBlocking:
         along_lane = 1 if tile.lane is tile.column_axis else tile.count([tile.lane])
         self.panel_vectors = along_lane * tile.columns
         self.panel_bytes = self.panel_vectors * tile.width * right.value.dtype.itemsize
-        """Of one term."""
+        """The bytes of a panel for one term."""
         self.repeats = volume(contraction.batch) * tile.count(right.own) // (self.panels * along_lane)
         self.pair_cycles = tile.cycles / tile.count(left.own + right.own) * along_lane * math.prod(inner)
-        """For one strip and one panel."""
+        """The cycles for one strip and one panel."""
         step = right.step_bytes(contraction.summed[-1])
-        self.misses = right.nbytes > target.l2_bytes and step >= PREFETCHED_RUN_BYTES
+        is_missed = right.nbytes > target.l2_bytes and step >= PREFETCHED_RUN_BYTES
+        self.miss_cycles = MISS_CYCLES if is_missed else 0
         self.left_packing = left_packing_cycles(left, contraction.summed, target)
 
     def _reading_cycles(self, factor: Multiplicand, nbytes: int) -> float:
         """A large factor comes from beyond the core's caches, and about half of that time is hidden."""
         is_far = factor.nbytes // volume(self.contraction.batch) > self.target.l2_bytes // 4
-        return is_far * nbytes / (2 * MEMORY_BYTES_PER_CYCLE)
+        return nbytes / (2 * MEMORY_BYTES_PER_CYCLE) if is_far else 0
 
     def _priced(self, strips: int, panels: int, terms: int) -> Blocks:
         tile, rows, vectors = self.tile, strips * self.strip_rows, panels * self.panel_vectors
         cycles = strips * panels * self.pair_cycles
-        cycles += self.terms * (vectors * tile.pack_cycles + self.misses * MISS_CYCLES)
+        cycles += self.terms * (vectors * tile.pack_cycles + self.miss_cycles)
         cycles += (pieces(self.terms, terms) - 1) * rows * vectors * (3 + TILE_CYCLES / (tile.rows * tile.columns))
         cycles += self._reading_cycles(tile.left, rows * self.terms * tile.left.source.dtype.itemsize)
         cycles += self._reading_cycles(tile.right, panels * self.terms * self.panel_bytes)
         cycles += rows * self.terms * self.left_packing
         # Tasks that divide the output's rows between them fight for the cache lines at the cuts.
-        cycles += (panels < self.panels) * rows * MISS_CYCLES
+        if panels < self.panels:
+            cycles += rows * MISS_CYCLES
         if terms * panels * self.panel_bytes > self.target.l2_bytes // 2 and self.strips > 1:
             cycles *= 1.5
         tasks = self.repeats * pieces(self.strips, strips) * pieces(self.panels, panels)
         # Cores differ in speed, so the last task often runs alone for part of its time.
-        return Blocks(cycles * (pieces(tasks, self.threads) + (self.threads > 1) / 16), strips, panels, terms)
+        rounds = pieces(tasks, self.threads) + (1 / 16 if self.threads > 1 else 0)
+        return Blocks(cycles * rounds, strips, panels, terms)
 
     def _term_counts(self) -> list[int]:
-        if self.misses and not self.tile.pack_cycles and self.tile.count(self.tile.left.own) <= 2:
-            return [even_piece(self.terms, 2 * STREAMS)]  # It streams by, a few rows at a time.
+        if self.miss_cycles and not self.tile.pack_cycles and self.tile.count(self.tile.left.own) <= 2:
+            return [even_piece(self.terms, 2 * STREAMS)]  # The right factor is read in place, a few rows at a time.
         longest = SHORT_SUM if self.terms <= SHORT_SUM else LONGEST_CHAIN
         return [even_piece(self.terms, longest // share) for share in (1, 2, 4)]
 
@@ -146,12 +143,9 @@ def _taps_outermost(tuner: Tuner, terms: list[str]) -> list[str]:
     return taps + others if others and tuner[others[-1]].size > tuner[terms[-1]].size else terms
 
 
-def _stage(tuner: Tuner, place: str, factor: Multiplicand) -> None:
-    count = len(tuner.kernel.stages)
-    first = tuner.kernel.stages.index(tuner.kernel.inside(tuner[place])[0])
-    tuner.apply(OptOps.STAGE, place, factor.source.storage.name)
-    for added in range(len(tuner.kernel.stages) - count):
-        tile_copy(tuner, first + added)
+def _pack(tuner: Tuner, loop: str, factor: Multiplicand) -> None:
+    for place in tuner.stage(loop, factor.source.storage):
+        tile_copy(tuner, place)
 
 
 def outermost_place(tuner: Tuner, place: str, factor: Multiplicand) -> str:
@@ -187,7 +181,9 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     if blocks.strips < tuner[strips[0]].size:
         tasks.append(strips[0])
         strips[:1] = tuner.split(strips[0], blocks.strips, AxisType.LOOP)
-    panels = tuner.split(column_axis.name, blocks.panels, AxisType.LOOP) + [lane.name] * (lane is not column_axis)
+    panels = tuner.split(column_axis.name, blocks.panels, AxisType.LOOP)
+    if lane is not column_axis:
+        panels.append(lane.name)
     passes, terms = _block_terms(tuner, contraction.summed, blocks.terms, tile.width)
     is_cut = any(factor.source.guards for factor in contraction.factors)
     terms = _taps_outermost(tuner, terms) if is_cut and terms else terms
@@ -200,10 +196,11 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     if threads > 1:
         tuner.share_out(tasks)
     if tile.pack_cycles:
-        _stage(tuner, outermost_place(tuner, [*tasks, *passes][-1], right), right)
-    if left_packing_cycles(left, contraction.summed, tuner.target) and volume(map(tuner.__getitem__, panels)) > 1:
+        _pack(tuner, outermost_place(tuner, [*tasks, *passes][-1], right), right)
+    if left_packing_cycles(left, contraction.summed, tuner.target) and volume(tuner[name] for name in panels) > 1:
         # Neighbouring strips of a strided factor share cache lines, so they are packed together.
-        _stage(tuner, [*tasks, *passes, *strips * (not is_strided(left, contraction.summed, tuner.target))][-1], left)
+        is_whole = is_strided(left, contraction.summed, tuner.target)
+        _pack(tuner, [*tasks, *passes][-1] if is_whole else strips[-1], left)
 
 
 def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, threads: int) -> None:
@@ -211,7 +208,7 @@ def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, t
     outer, inner = ([axis.name for axis in axes] for axes in (contraction.batch + tile.right.own, tile.left.own))
     tuner.reorder(outer + inner)
     if threads > 1:
-        tuner.share_out(outer if volume(map(tuner.__getitem__, outer)) >= 4 * threads else outer + inner)
+        tuner.share_out(outer if volume(tuner[name] for name in outer) >= 4 * threads else outer + inner)
 
 
 def _kind(tile: Tile) -> tuple[object, ...]:
@@ -229,9 +226,8 @@ def best_tiles(contraction: Contraction, target: Target, threads: int = 1) -> li
         return tile.lane not in contraction.summed and tile.cycles < CLOSE * tiles[0].cycles
 
     if len(close := [*itertools.takewhile(is_close, tiles[:MOST_BLOCKED])]) > 1:
-        tiles[: len(close)] = sorted(
-            close, key=lambda tile: _CacheBlocking(contraction, tile, threads, target).best().cycles
-        )
+        close.sort(key=lambda tile: _CacheBlocking(contraction, tile, threads, target).best().cycles)
+        tiles[: len(close)] = close
     kinds: dict[tuple[object, ...], Tile] = {}
     for tile in tiles:
         kinds.setdefault(_kind(tile), tile)
@@ -243,5 +239,5 @@ def schedule_contraction(tuner: Tuner, contraction: Contraction, tile: Tile) -> 
     traffic = sum(factor.nbytes for factor in contraction.factors) / MEMORY_BYTES_PER_CYCLE
     is_threaded = len(tuner.kernel.stages) == 1 and tile.cycles * volume(contraction.batch) + traffic > THREADED_CYCLES
     threads = target.threads if is_threaded else 1
-    schedule = _schedule_dot_products if tile.lane in contraction.summed else _schedule_outer_products
-    schedule(tuner, contraction, tile, threads)
+    heuristic = _schedule_dot_products if tile.lane in contraction.summed else _schedule_outer_products
+    heuristic(tuner, contraction, tile, threads)

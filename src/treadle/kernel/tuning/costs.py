@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 
 from treadle.ir.index import Index, stride
+from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Apply, Expr, IndexValue, Load, Rewriter, const, loads, walk
 from treadle.kernel.ir.stages import Axis, Stage, expressions_of
 from treadle.support.traversal import postorder
@@ -13,7 +13,7 @@ from treadle.targets.target import Target
 
 PORTS = 2
 LATENCY = 4
-"""Of a multiply-add. `PORTS * LATENCY` independent sums keep a core busy."""
+"""The cycles of a multiply-add. `PORTS * LATENCY` independent sums keep a core busy."""
 ACROSS_LANES = 6
 TRANSPOSED = 3.5
 """For each vector: the short loads or stores, and one shuffle for each halving of the lanes."""
@@ -22,14 +22,6 @@ THREADED_CYCLES = 12_000
 MEMORY_BYTES_PER_CYCLE = 16
 PREFETCHED_RUN_BYTES = 1024
 """Runs of memory shorter than this end before the hardware prefetcher has caught up."""
-
-
-def pieces(size: int, piece: int) -> int:
-    return -(-size // piece)
-
-
-def volume(axes: Iterable[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)
 
 
 def even_piece(size: int, most: int) -> int:
@@ -45,7 +37,7 @@ def lane_count(roots: Iterable[Expr], target: Target) -> int:
 
 
 def width_for(axis: Axis, lanes: int) -> int:
-    return min(lanes, 1 << (axis.size - 1).bit_length())
+    return min(lanes, power_above(axis.size))
 
 
 def transposing_partner(address: Index, lane: Axis, others: Sequence[Axis]) -> Axis | None:
@@ -69,17 +61,18 @@ def access_cycles(address: Index, lane: Axis | None, width: int, others: Sequenc
 
 def compute_cycles(roots: Sequence[Expr], lane: Axis | None, width: int, others: Sequence[Axis] = ()) -> float:
     """For one vector of each of `roots`."""
-    operations = sum(expr.op.cost if isinstance(expr, Apply) else isinstance(expr, IndexValue) for expr in walk(roots))
+    computed = (expr for expr in walk(roots) if isinstance(expr, Apply | IndexValue))
+    operations = sum(expr.op.cost if isinstance(expr, Apply) else 1 for expr in computed)
     return operations / PORTS + sum(access_cycles(each.address, lane, width, others) for each in loads(roots))
 
 
 def epilogue_of(stage: Stage) -> list[Expr]:
-    """The stage's expressions, without the terms of its total."""
+    """The stage's expressions, without the terms of its reduction."""
     rewriter = Rewriter(replaced={stage.reduction: const(0, stage.reduction.dtype)} if stage.reduction else {})
     return [rewriter(expr) for expr in expressions_of(stage.stores)]
 
 
 def store_cycles(stage: Stage, lane: Axis | None, width: int, others: Sequence[Axis] = ()) -> float:
-    """For one vector of the stage's outputs, apart from its total."""
+    """For one vector of the stage's outputs, apart from its reduction."""
     stores = sum(2 * access_cycles(store.address, lane, width, others) for store in stage.stores)
     return stores + compute_cycles(epilogue_of(stage), lane, width, others)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from treadle.ir.index import Index, stride
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Expr, Space, cost, loads
-from treadle.kernel.ir.stages import SERIAL, Axis, Kernel, Stage, expressions_of
+from treadle.kernel.ir.counts import pieces, power_below
+from treadle.kernel.ir.expression import Expr, cost, loads
+from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Kernel, Stage, expressions_of, of_type, volume
 from treadle.kernel.ir.work import bytes_touched
 from treadle.kernel.tuning.costs import (
     ACROSS_LANES,
@@ -19,10 +20,8 @@ from treadle.kernel.tuning.costs import (
     epilogue_of,
     even_piece,
     lane_count,
-    pieces,
     store_cycles,
     transposing_partner,
-    volume,
     width_for,
 )
 from treadle.kernel.tuning.tuner import Tuner
@@ -38,7 +37,7 @@ STREAMS = 8
 
 
 def _own_axes(kernel: Kernel, stage: Stage) -> list[Axis]:
-    return [axis for axis in stage.axes if axis.type in SERIAL and len(kernel.inside(axis)) == 1]
+    return of_type(kernel.own_axes(stage), *SERIAL)
 
 
 def _lanes(stage: Stage, target: Target) -> int:
@@ -48,7 +47,7 @@ def _lanes(stage: Stage, target: Target) -> int:
 def _cycles(stage: Stage, lane: Axis | None, own: Sequence[Axis], target: Target) -> float:
     width = width_for(lane, _lanes(stage, target)) if lane else 1
     share = pieces(lane.size, width) / lane.size if lane else 1
-    outputs = [axis for axis in stage.axes if not stage.reduces(axis)]
+    outputs = stage.output_axes
     if lane is not None and stage.reduces(lane):
         cycles = volume(outputs) * (ACROSS_LANES + store_cycles(stage, None, 1))
     else:
@@ -85,7 +84,7 @@ def _transpose(tuner: Tuner, stage: Stage, lane: Axis, width: int, own: Sequence
     if (partner := next(filter(None, partners), None)) is None:
         return False
     body = max(cost(expressions_of(stage.stores)), 1)  # Storing a constant has no cost but the store.
-    affordable = 1 << max(LARGEST_BODY // body, 1).bit_length() - 1
+    affordable = power_below(LARGEST_BODY // body)
     _copy(tuner, stage, partner, min(partner.size, width, affordable, 16))
     return True
 
@@ -114,12 +113,8 @@ def _tile_along_terms(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: S
         # Rows from far apart make long streams. Short neighbours, read side by side, defeat the prefetcher.
         tuner.split(last.name, rows, AxisType.UPCAST, top=True)
         return
-    if (
-        outer
-        and rows == last.size
-        and isinstance(outer[-1].extent, int)
-        and rows * outer[-1].size < tuner.target.registers - 2
-    ):
+    is_window = outer and rows == last.size and isinstance(outer[-1].extent, int)
+    if is_window and rows * outer[-1].size < tuner.target.registers - 2:
         _copy(tuner, stage, outer[-1], outer[-1].size)  # A window is short, so all its taps fit in registers.
         for axis in (axis for axis in own if stage.reduces(axis) and axis != lane and axis.extent % 2 == 0):
             _copy(tuner, stage, axis, 2 if _slides(term, axis, sharing) else 1)
@@ -131,9 +126,10 @@ def _tile_along_outputs(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own:
     lanes, reduced = _lanes(stage, tuner.target), [axis for axis in own if stage.reduces(axis)]
     tuner.take(lane.name, width := _widest(lane, lanes, sums), AxisType.VECTOR)
     copies = 1
-    for axis in [axis for axis in own if axis != lane and axis not in reduced and axis.size > 1][-1:]:
-        copies = even_piece(axis.size, sums * (1 + _slides(term, axis, reduced)) // pieces(width, lanes))
-        _copy(tuner, stage, axis, copies)
+    if others := [axis for axis in own if axis != lane and axis not in reduced and axis.size > 1]:
+        most = 2 * sums if _slides(term, others[-1], reduced) else sums
+        copies = even_piece(others[-1].size, most // pieces(width, lanes))
+        _copy(tuner, stage, others[-1], copies)
     for axis in reversed(reduced):
         copies *= axis.size
         if not isinstance(axis.extent, int) or axis.size > 7 or copies * cost([term]) > LARGEST_BODY // 2:
@@ -142,9 +138,10 @@ def _tile_along_outputs(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own:
 
 
 def _tile_reduction(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Sequence[Axis]) -> None:
-    most = LATENCY if tuner.target.has_fma else 2  # Without it, products need registers of their own.
+    most = LATENCY if tuner.target.has_fma else 2  # Without FMA, products need registers of their own.
     sums = max(min(most, 64 // max(cost([term]), 1)), 1)
-    (_tile_along_terms if stage.reduces(lane) else _tile_along_outputs)(tuner, stage, term, lane, own, sums)
+    tile = _tile_along_terms if stage.reduces(lane) else _tile_along_outputs
+    tile(tuner, stage, term, lane, own, sums)
 
 
 def tile_stage(tuner: Tuner, place: int) -> None:
@@ -180,23 +177,17 @@ def tile_copy(tuner: Tuner, place: int) -> None:
 def _stream_rows(tuner: Tuner, is_threaded: bool) -> bool:
     """Column sums walk a few whole rows at a time, since a walk down each column would defeat the prefetcher."""
     stage, target = tuner.kernel.stages[0], tuner.target
-    serial, lane = [axis for axis in stage.axes if axis.type in SERIAL], stage.axes[-1]
+    serial, lane = of_type(stage.axes, *SERIAL), stage.axes[-1]
     if stage.reduction is None or len(serial) < 2 or lane.type is not AxisType.VECTOR or stage.reduces(lane):
         return False
     *outer, columns, rows = serial
     if stage.reduces(columns) or not stage.reduces(rows) or rows.size < 4 * STREAMS or columns.size < 2:
         return False
-    steps = [
-        abs(stride(each.address, rows.symbol) or 0) * each.dtype.itemsize for each in loads([stage.reduction.term])
-    ]
+    steps = [abs(stride(each.address, rows.symbol) or 0) * each.dtype.itemsize for each in stage.term_loads]
     if max(steps, default=0) < PREFETCHED_RUN_BYTES or max(steps) * rows.size <= target.l2_bytes // 2:
         return False
     blocks = pieces(target.threads, volume(outer)) if is_threaded else 1
-    most = (
-        target.l1_bytes
-        // 2
-        // (volume(axis for axis in stage.axes if axis.type not in SERIAL) * stage.reduction.dtype.itemsize)
-    )
+    most = target.l1_bytes // 2 // (volume(of_type(stage.axes, *TILE)) * stage.reduction.dtype.itemsize)
     blocks *= pieces(pieces(columns.size, blocks), max(most, 1))
     inner = tuner.split(columns.name, pieces(columns.size, blocks), AxisType.LOOP)
     tuner.split(rows.name, STREAMS, AxisType.UNROLL)
@@ -208,8 +199,7 @@ def _stream_rows(tuner: Tuner, is_threaded: bool) -> bool:
 
 def _share_out(tuner: Tuner, cycles: float) -> None:
     """Takes outer loops until there are tasks enough, and cuts the last into chunks if its iterations are short."""
-    kernel, wanted = tuner.kernel, TASKS_PER_THREAD * tuner.target.threads
-    around = [axis for axis in kernel.stages[0].axes if len(kernel.inside(axis)) == len(kernel.stages)]
+    around, wanted = tuner.kernel.outer_axes, TASKS_PER_THREAD * tuner.target.threads
     tasks = 1
     for axis in (axis for axis in around if axis.type is AxisType.LOOP and not axis.ordered and axis.size > 1):
         chunk = int(SHORTEST_TASK_CYCLES * tasks * axis.size // cycles)
@@ -227,21 +217,20 @@ def _share_out(tuner: Tuner, cycles: float) -> None:
 def schedule_general(tuner: Tuner) -> None:
     kernel, target = tuner.kernel, tuner.target
     cycles = sum(_best_lane(stage, _own_axes(kernel, stage), target)[0] for stage in kernel.stages)
-    shared = [axis for axis in kernel.axes if len(kernel.inside(axis)) > 1][-1:]
-    together = [sum(_cycles(stage, axis, (), target) for stage in kernel.stages) for axis in shared]
-    if together and together[0] < cycles and shared[0].size > 1:
+    shared = next(filter(kernel.is_shared, reversed(kernel.axes)), None)  # Lanes along it would serve every stage.
+    together = sum(_cycles(stage, shared, (), target) for stage in kernel.stages) if shared else cycles
+    if shared and together < cycles and shared.size > 1:
         lanes = min(_lanes(stage, target) for stage in kernel.stages)
-        room = target.l2_bytes // sum(
-            each.size * each.dtype.itemsize for each in kernel.written if each.space is Space.LOCAL
-        )
-        is_contiguous = stride(kernel.stages[-1].stores[0].address, shared[0].symbol) == 1
-        width = min(_widest(shared[0], lanes, LATENCY if is_contiguous else 1), 1 << max(4 * room, 1).bit_length() - 1)
-        tuner.take(shared[0].name, width, AxisType.VECTOR)
-        cycles = together[0]
+        is_contiguous = stride(kernel.stages[-1].stores[0].address, shared.symbol) == 1
+        most = power_below(4 * (target.l2_bytes // kernel.staged_bytes))
+        tuner.take(shared.name, min(_widest(shared, lanes, LATENCY if is_contiguous else 1), most), AxisType.VECTOR)
+        cycles = together
     else:
         for place in range(len(kernel.stages)):
             tile_stage(tuner, place)
     cycles += bytes_touched(kernel, {each: each.high for each in kernel.variables}) / MEMORY_BYTES_PER_CYCLE
     is_threaded = target.threads > 1 and cycles > THREADED_CYCLES
-    if not (len(kernel.stages) == 1 and kernel.axes and _stream_rows(tuner, is_threaded)) and is_threaded:
+    if len(kernel.stages) == 1 and kernel.axes and _stream_rows(tuner, is_threaded):
+        return
+    if is_threaded:
         _share_out(tuner, cycles)

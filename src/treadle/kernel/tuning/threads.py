@@ -6,25 +6,20 @@ from collections.abc import Sequence
 
 from treadle.ir.index import stride
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Load, Space, loads
-from treadle.kernel.ir.stages import TILE, Axis, Kernel, Stage, Store
-from treadle.kernel.tuning.costs import volume
+from treadle.kernel.ir.counts import power_above
+from treadle.kernel.ir.expression import Load, Space
+from treadle.kernel.ir.stages import TILE, Axis, Kernel, Stage, Store, of_type, volume
 from treadle.kernel.tuning.tuner import Tuner
 from treadle.targets.target import WARP
 
 BLOCK_THREADS = 256
 BUSY_THREADS = 1024
-"""For each processor. With fewer, the latency of memory shows."""
+"""Threads for each processor. With fewer, the latency of memory shows."""
 MOST_UNROLLED = 16
 
 
-def power_above(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 def free_axes(kernel: Kernel, stage: Stage) -> list[Axis]:
-    own = (axis for axis in stage.axes if len(kernel.inside(axis)) == 1)
-    return [axis for axis in own if axis.type not in TILE and not axis.ordered and axis.size > 1]
+    return [axis for axis in kernel.own_axes(stage) if axis.type not in TILE and not axis.ordered and axis.size > 1]
 
 
 def by_stride(access: Load | Store, axes: Sequence[Axis]) -> list[Axis]:
@@ -34,9 +29,7 @@ def by_stride(access: Load | Store, axes: Sequence[Axis]) -> list[Axis]:
 
 def _leading(stage: Stage) -> list[Load | Store]:
     """The accesses that matter most first: those of the terms, of tensors, and of the most elements."""
-    accesses: Sequence[Load | Store] = (
-        loads([stage.reduction]) if stage.reduction and loads([stage.reduction]) else stage.accesses
-    )
+    accesses: Sequence[Load | Store] = stage.term_loads or stage.accesses
     return sorted(accesses, key=lambda each: (each.storage.space is not Space.GLOBAL, -each.storage.size))
 
 
@@ -56,8 +49,7 @@ def spread(tuner: Tuner, place: int, threads: int = BLOCK_THREADS) -> None:
     if not (own := free_axes(tuner.kernel, stage)):
         return
     orders = [by_stride(access, own) for access in _leading(stage)[:2]]
-    outputs = volume(axis for axis in stage.axes if not stage.reduces(axis))
-    is_busy = outputs >= BUSY_THREADS * tuner.target.threads and len(tuner.kernel.stages) == 1
+    is_busy = volume(stage.output_axes) >= BUSY_THREADS * tuner.target.threads and len(tuner.kernel.stages) == 1
 
     def is_spread(axis: Axis) -> bool:
         """Threads share a reduction that runs along memory, or for which there are too few outputs."""
@@ -87,8 +79,7 @@ def spread(tuner: Tuner, place: int, threads: int = BLOCK_THREADS) -> None:
 def spread_copy(tuner: Tuner, place: int, threads: int) -> None:
     """What is left for each thread is unrolled, so that all its loads are under way at once."""
     spread(tuner, place, threads)
-    stage = tuner.kernel.stages[place]
-    rest = [axis for axis in stage.axes if axis.type is AxisType.LOOP and len(tuner.kernel.inside(axis)) == 1]
+    rest = of_type(tuner.kernel.own_axes(tuner.kernel.stages[place]), AxisType.LOOP)
     if volume(rest) <= MOST_UNROLLED and all(isinstance(axis.extent, int) for axis in rest):
         for axis in rest:
             tuner.convert(axis.name, AxisType.UPCAST)

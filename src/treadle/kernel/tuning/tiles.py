@@ -10,8 +10,9 @@ from typing import NamedTuple
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import stride, symbols
 from treadle.ir.ops import Op
-from treadle.kernel.ir.expression import Apply, Expr, Load, Space, loads
-from treadle.kernel.ir.stages import Axis, Kernel, Stage
+from treadle.kernel.ir.counts import pieces
+from treadle.kernel.ir.expression import Expr, Load, Space, loads, operands_of
+from treadle.kernel.ir.stages import Axis, Kernel, Stage, volume
 from treadle.kernel.lower.lowering import LONGEST_CHAIN
 from treadle.kernel.tuning.costs import (
     ACROSS_LANES,
@@ -20,9 +21,7 @@ from treadle.kernel.tuning.costs import (
     PREFETCHED_RUN_BYTES,
     compute_cycles,
     lane_count,
-    pieces,
     store_cycles,
-    volume,
     width_for,
 )
 from treadle.targets.target import Target, architecture
@@ -42,7 +41,7 @@ MASK_CYCLES = 2
 """Finding the lanes of a vector that are not padding."""
 PAGE_BYTES = 4096
 CACHE_WAYS = 8
-"""Of the first cache. More rows than this, a multiple of a page apart, keep evicting each other."""
+"""The ways of the first cache. More rows than this, a multiple of a page apart, keep evicting each other."""
 PANELS_PER_PACKING = 8
 """About how many tiles of the other factor pass by a packed strip before it is dropped."""
 
@@ -54,7 +53,7 @@ class Multiplicand(NamedTuple):
     """The output axes that only this factor varies along."""
     nbytes: int
     is_operand: bool
-    """It comes from tensors alone, and so can be packed."""
+    """The factor comes from tensors alone, and so can be packed."""
     blocks: int
     """How many blocks of a staged row one packing of it serves."""
 
@@ -83,7 +82,7 @@ class Tile(NamedTuple):
     column_axis: Axis
     columns: int
     pack_cycles: float = 0
-    """For each vector of `right`; 0 if that is read in place."""
+    """The cycles to pack each vector of `right`; 0 if that is read in place."""
 
     def counts(self, axes: Sequence[Axis]) -> list[int]:
         """How many tiles there are along each axis."""
@@ -99,13 +98,12 @@ class Tile(NamedTuple):
 
 def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
     """The stage as a contraction over the loops that are its own."""
-    term = stage.reduction.term if stage.reduction else None
-    if not isinstance(term, Apply) or term.op is not Op.MUL:
+    if stage.reduction is None or not (operands := operands_of(stage.reduction.term, Op.MUL)):
         return None
-    axes = [axis for axis in stage.axes if len(kernel.inside(axis)) == 1]
+    axes = kernel.own_axes(stage)
     outputs = [axis for axis in axes if not stage.reduces(axis)]
     factors = []
-    for value, other in (term.operands, term.operands[::-1]):
+    for value, other in itertools.permutations(operands):
         own = [axis for axis in outputs if axis.symbol in value.symbols - other.symbols]
         if volume(own) == 1 or not (sources := loads([value])):
             return None
@@ -120,7 +118,7 @@ def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
 
 def _shapes(most_rows: int, most_columns: int, target: Target) -> Iterator[tuple[int, int]]:
     """Tiles whose sums fit in registers beside one row of `right` and one value of `left`, and a product if need be."""
-    spare = target.registers - 1 - (not target.has_fma)
+    spare = target.registers - (1 if target.has_fma else 2)
     if architecture(target.triple) == "aarch64":
         spare -= 2  # LLVM loads values of `left` ahead, since a multiplication there cannot read memory.
     for columns in range(1, min(most_columns, 6) + 1):
@@ -151,7 +149,7 @@ def _in_place_penalty(factor: Multiplicand, summed: Sequence[Axis], target: Targ
     """Rows far apart need many pages, and those a multiple of a page apart also compete for few cache sets."""
     axis = max(summed, key=factor.step_bytes)
     if factor.step_bytes(axis) * axis.size == volume(summed) * target.vector_bytes and factor.value is factor.source:
-        return 1  # It lies as packing would leave it.
+        return 1  # The factor lies as packing would leave it.
     if not factor.is_operand or factor.step_bytes(axis) * axis.size <= target.l2_bytes // 8:
         return 1.01
     return 1.5 if factor.step_bytes(axis) % (PAGE_BYTES // 4) == 0 or volume(summed) < 3 * axis.size else 1.05
@@ -165,7 +163,7 @@ def is_strided(left: Multiplicand, summed: Sequence[Axis], target: Target) -> bo
 
 
 def left_packing_cycles(left: Multiplicand, summed: Sequence[Axis], target: Target) -> float:
-    """For each element of the broadcast factor; 0 if that is read in place."""
+    """The cycles to pack each element of the broadcast factor; 0 if that is read in place."""
     if not left.is_operand:
         return 0
     if left.value is not left.source:
@@ -180,30 +178,32 @@ def _outer_product_tiles(
     stage, terms = contraction.stage, volume(contraction.summed)
     converting = left_packing_cycles(left, contraction.summed, target)
     is_jumping = not converting and left.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES
+    jumping = JUMP_CYCLES if is_jumping else 0
     for lane, row_axis in itertools.product(right.own, left.own):
         width = width_for(lane, lane_count([left.value, right.value], target))
-        is_masked = any(lane.symbol in symbols(guard) for guard in right.source.guards)
-        reading = compute_cycles([right.value], lane, width) + is_masked * MASK_CYCLES
+        if width <= 1:
+            continue
+        reading = compute_cycles([right.value], lane, width)
+        if any(lane.symbol in symbols(guard) for guard in right.source.guards):
+            reading += MASK_CYCLES
         packing = (2 + compute_cycles([right.value], lane, width, contraction.summed)) / right.blocks
         penalty = _in_place_penalty(right, contraction.summed, target)
         is_aliased = not converting and left.step_bytes(row_axis) % PAGE_BYTES == 0
-        is_scattered = any(
-            left.step_bytes(row_axis) > left.step_bytes(axis) for axis in left.own if axis.size > LATENCY
-        )
+        steps = (left.step_bytes(axis) for axis in left.own if axis.size > LATENCY)
+        row_loads = SCATTERED_LOADS if any(step < left.step_bytes(row_axis) for step in steps) else 1
         others = [axis for axis in right.own if axis is not lane]
-        for column_axis in [lane, *others[-1:]] if width > 1 else ():
+        for column_axis in [lane, *others[-1:]]:
             most_columns = pieces(lane.size, width) if column_axis is lane else column_axis.size
             storing = {}
             for rows, columns in _shapes(row_axis.size, most_columns, target):
                 if rows not in storing:
-                    storing[rows] = store_cycles(
-                        stage, lane, width, [Axis(row_axis.name, row_axis.size)] if 1 < rows <= width else ()
-                    )
+                    partners = [Axis(row_axis.name, row_axis.size)] if 1 < rows <= width else []
+                    storing[rows] = store_cycles(stage, lane, width, partners)
                 tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
                 strips, panels = tile.count(left.own), tile.count(right.own)
                 ending = TILE_CYCLES + rows * (columns * storing[rows] + ROW_CYCLES)
-                ending += terms * (rows * converting / min(panels, PANELS_PER_PACKING) + is_jumping * JUMP_CYCLES)
-                row_load = (2 if is_aliased and rows > CACHE_WAYS else SCATTERED_LOADS if is_scattered else 1) / PORTS
+                ending += terms * (rows * converting / min(panels, PANELS_PER_PACKING) + jumping)
+                row_load = (2 if is_aliased and rows > CACHE_WAYS else row_loads) / PORTS
                 in_place = terms * _mean_step_cycles(tile, row_load, reading) * (penalty if strips > 2 else 1)
                 yield tile._replace(cycles=panels * strips * (in_place + ending))
                 packed = strips * (terms * _mean_step_cycles(tile, row_load, 1 / PORTS) + ending)
@@ -223,7 +223,8 @@ def _dot_product_tiles(
     ending = ACROSS_LANES + store_cycles(contraction.stage, None, 1)
     # All of `left` passes by each tile of `right`, and from beyond the first cache it comes at half the rate.
     per_batch = left.nbytes // volume(contraction.batch)
-    readings[0] *= 1 if per_batch <= target.l1_bytes // 2 else 4 if per_batch <= target.l2_bytes // 2 else 10
+    if per_batch > target.l1_bytes // 2:
+        readings[0] *= 4 if per_batch <= target.l2_bytes // 2 else 10
     # Without an instruction for them, halves take several registers to widen.
     is_decoded = not target.has_f16c and dtypes.float16 in (left.source.dtype, right.source.dtype)
     for rows, columns in _shapes(row_axis.size, 1 if is_decoded else column_axis.size, target):
@@ -233,6 +234,6 @@ def _dot_product_tiles(
 
 
 def priced_tiles(contraction: Contraction, target: Target) -> Iterator[Tile]:
-    for left, right in (contraction.factors, contraction.factors[::-1]):
+    for left, right in itertools.permutations(contraction.factors):
         yield from _outer_product_tiles(contraction, left, right, target)
         yield from _dot_product_tiles(contraction, left, right, target)

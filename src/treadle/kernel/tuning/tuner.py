@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.ir.opt import AxisType, Opt, OptOps
+from treadle.kernel.ir.expression import Storage
 from treadle.kernel.ir.stages import Axis, Kernel
 from treadle.kernel.opts.apply import apply_opt
 from treadle.targets.target import Target
@@ -46,6 +47,16 @@ class Tuner:
     def share_out(self, names: Sequence[str]) -> None:
         for name in names:
             self.convert(name, AxisType.THREAD)
+
+    def demote(self, name: str, rows: int) -> None:
+        self.pad(name, rows)
+        self.apply(OptOps.DEMOTE, name, rows)
+
+    def stage(self, name: str, operand: Storage) -> range:
+        """Stages `operand` inside the loop `name`. Gives the places of the stages that this adds."""
+        count, first = len(self.kernel.stages), self.kernel.stages.index(self.kernel.inside(self[name])[0])
+        self.apply(OptOps.STAGE, name, operand.name)
+        return range(first, first + len(self.kernel.stages) - count)
 
     def reorder(self, names: Sequence[str]) -> None:
         """Puts these loops in this order, in the places that they have between them."""
