@@ -85,7 +85,7 @@ KERNEL_FAULTS = {
     "one name": lambda stage: replace(stage, axes=(*stage.axes, replace(stage.axes[0], extent=2))),
     "out of order": lambda stage: with_roles(stage, AxisType.VECTOR, AxisType.REDUCE),
     "two lane axes": lambda stage: with_roles(stage, AxisType.VECTOR, AxisType.VECTOR),
-    "one total": lambda stage: replace(stage, reduced=frozenset()),
+    "one Reduce": lambda stage: replace(stage, reduced=frozenset()),
     "inside its sum": lambda stage: with_store(stage, address=stage.axes[1].index),
     "wrong dtype": lambda stage: with_store(stage, value=stage.reduction.cast(dtypes.int32)),
     "no argument": lambda stage: with_store(stage, storage=STRAY),

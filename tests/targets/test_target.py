@@ -12,21 +12,19 @@ IS_X86 = platform.machine() == "x86_64"
 
 
 @pytest.mark.parametrize(
-    ("name", "instruction_set", "vector_bytes", "registers", "has_fma", "has_masks"),
+    ("name", "instruction_set", "vector_bytes", "registers", "has_fma"),
     [
-        ("avx512", "x86_64", 64, 32, True, True),
-        ("avx2", "x86_64", 32, 16, True, True),
-        ("sse2", "x86_64", 16, 16, False, False),
-        ("neon", "aarch64", 16, 32, True, False),
+        ("avx512", "x86_64", 64, 32, True),
+        ("avx2", "x86_64", 32, 16, True),
+        ("sse2", "x86_64", 16, 16, False),
+        ("neon", "aarch64", 16, 32, True),
     ],
 )
-def test_named_targets_describe_their_instruction_sets(
-    name, instruction_set, vector_bytes, registers, has_fma, has_masks
-):
+def test_named_targets_describe_their_instruction_sets(name, instruction_set, vector_bytes, registers, has_fma):
     target = target_for(name, 3)
     assert architecture(target.triple) == instruction_set
     assert (target.name, target.vector_bytes, target.registers, target.threads) == (name, vector_bytes, registers, 3)
-    assert (target.has_fma, target.has_f16c, target.has_masks) == (has_fma, has_fma, has_masks)
+    assert (target.has_fma, target.has_f16c) == (has_fma, has_fma)
 
 
 def test_the_host_is_as_wide_as_the_widest_named_target_that_runs_here():

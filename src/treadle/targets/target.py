@@ -50,8 +50,6 @@ class Target:
     has_fma: bool
     has_f16c: bool
     """Conversion between half and float is an instruction."""
-    has_masks: bool
-    """A masked vector load is about as cheap as a plain one."""
     l1_bytes: int
     l2_bytes: int
     threads: int
@@ -84,7 +82,7 @@ class Target:
 
 def _gpu(name: str, triple: str, threads: int, l2_bytes: int, scratch: int, units: tuple[MatrixUnit, ...]) -> Target:
     return Target(
-        name, triple, name, "", vector_bytes=16, registers=255, has_fma=True, has_f16c=True, has_masks=True,
+        name, triple, name, "", vector_bytes=16, registers=255, has_fma=True, has_f16c=True,
         l1_bytes=128 << 10, l2_bytes=l2_bytes, threads=threads, block_threads=1024, scratch_bytes=scratch,
         warp=WARP, matrix_units=units, rounds_to_bfloat16=True,
         most_buffers=(CUDA_PARAMETER_BYTES - VARIABLE_BYTES) // ARGUMENT_BYTES,
@@ -147,7 +145,6 @@ def target_for(name: str, threads: int) -> Target:
         registers=32 if is_avx512 or is_arm else 16,
         has_fma=is_arm or "fma" in present,
         has_f16c=is_arm or "f16c" in present,
-        has_masks="avx2" in present,
         l1_bytes=DEFAULT_L1_BYTES,
         l2_bytes=DEFAULT_L2_BYTES,
         threads=threads,

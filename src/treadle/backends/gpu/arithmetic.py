@@ -10,13 +10,9 @@ import numpy as np
 from treadle.backends.gpu.dialects import Dialect
 from treadle.backends.gpu.writer import value_type
 from treadle.ir.dtype import Constant, DType, dtypes
-from treadle.ir.ops import Op
+from treadle.ir.ops import COMPARISONS, Op
+from treadle.kernel.ir.text import INFIX
 
-_COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
-_OPERATORS = {
-    Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.REM: "%", Op.AND: "&", Op.OR: "|", Op.XOR: "^",
-    Op.SHL: "<<", Op.SHR: ">>",
-}  # fmt: skip
 _FUNCTIONS = {Op.ABS: "fabs", Op.ROUND: "rint", Op.REM: "fmod"}
 """Other functions have the op's name."""
 
@@ -43,7 +39,7 @@ def _cast(value: str, source: DType, result: DType) -> str:
 def _float_op(op: Op, dtype: DType, operands: Sequence[str], dialect: Dialect) -> str:
     first, last = operands[0], operands[-1]
     if op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV):
-        return f"{first} {_OPERATORS[op]} {last}"
+        return f"{first} {INFIX[op]} {last}"
     if op is Op.NEG:
         return f"-{first}"
     if op in (Op.MAX, Op.MIN):
@@ -64,9 +60,11 @@ def _integer_op(op: Op, dtype: DType, operands: Sequence[str]) -> str:
             return f"{first} < 0 ? {negated} : {first}" if dtype.kind == "signed" else first
         case Op.MAX | Op.MIN:
             return f"{last} {'>' if op is Op.MAX else '<'} {first} ? {last} : {first}"
-        case Op.DIV | Op.REM | Op.SHR:
-            return f"{first} {_OPERATORS[op]} {last}"
-    return f"{unsigned}{first} {_OPERATORS[op]} {unsigned}{last}"
+        case Op.REM:
+            return f"{first} % {last}"
+        case Op.DIV | Op.SHR:
+            return f"{first} {INFIX[op]} {last}"
+    return f"{unsigned}{first} {INFIX[op]} {unsigned}{last}"
 
 
 def operation(op: Op, source: DType, result: DType, operands: Sequence[str], dialect: Dialect) -> str:
@@ -78,6 +76,6 @@ def operation(op: Op, source: DType, result: DType, operands: Sequence[str], dia
     if op is Op.BITCAST:
         has_float = any(value_type(each).startswith("f") for each in (source, result))
         return dialect.bitcast(operands[0], result) if has_float else f"({value_type(result)}){operands[0]}"
-    if op in _COMPARISONS:
-        return f" {_COMPARISONS[op]} ".join(operands)
+    if op in COMPARISONS:
+        return f" {INFIX[op]} ".join(operands)
     return _float_op(op, source, operands, dialect) if source.is_float else _integer_op(op, source, operands)

@@ -66,7 +66,6 @@ def _target(device: Any) -> Target:
         registers=128,  # OpenCL does not tell. AMD's, Apple's and Intel's GPUs have at least this many a thread.
         has_fma=True,
         has_f16c=False,
-        has_masks=True,
         l1_bytes=device.local_mem_size,
         l2_bytes=max(device.global_mem_cache_size, device.local_mem_size),
         threads=device.max_compute_units,

@@ -117,9 +117,6 @@ class Expr(metaclass=Interned):
     def __or__(self, other: Expr | Number) -> Expr:
         return self.apply(Op.OR, other)
 
-    def __xor__(self, other: Expr | Number) -> Expr:
-        return self.apply(Op.XOR, other)
-
     def __lshift__(self, other: Expr | int) -> Expr:
         return self.apply(Op.SHL, other)
 

@@ -5,24 +5,20 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from treadle.ir.index import Affine, Quotient, Remainder, Symbol, atoms, ceil_divide, symbols, terms
+from treadle.ir.index import Affine, Quotient, Remainder, Symbol, atoms, ceil_divide, low, symbols, terms
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import open_guards
-from treadle.kernel.ir.stages import Axis, Kernel, Stage
+from treadle.kernel.ir.stages import Axis, Kernel
 
 
 def padded(kernel: Kernel, axis: Axis, multiple: int) -> Kernel:
     """Rounds the extent of `axis` up, and guards the iterations that this adds."""
     longer = replace(axis, extent=ceil_divide(axis.extent, multiple) * multiple)
-    guard = open_guards([axis.extent - 1 - longer.index])
-
-    def guarded(stage: Stage) -> Stage:
-        stage = stage.reindexed([axis], [longer], {axis.symbol: longer.index})
-        if stage.reduces(axis):
-            return replace(stage, term_guards=stage.term_guards + guard)
-        return replace(stage, guards=stage.guards + guard)
-
-    return kernel.with_stages(guarded(stage) if axis in stage.axes else stage for stage in kernel.stages)
+    guard = axis.extent - 1 - longer.index
+    kernel = kernel.reindexed([axis], [longer], {axis.symbol: longer.index})
+    if low(guard) >= 0:
+        return kernel
+    stages = (stage.guarded(guard, stage.reduces(axis)) if longer in stage.axes else stage for stage in kernel.stages)
+    return kernel.with_stages(stages)
 
 
 def tiled(kernel: Kernel, axis: Axis, amount: int) -> Kernel:

@@ -171,6 +171,11 @@ class Stage:
             support=rewriter.guards(self.support),
         )
 
+    def guarded(self, guard: Index, is_on_terms: bool) -> Stage:
+        if is_on_terms:
+            return replace(self, term_guards=(*self.term_guards, guard))
+        return replace(self, guards=(*self.guards, guard))
+
     def renamed(self, names: Mapping[str, str]) -> Stage:
         """With the name in `names` for each of its axes."""
         axes = tuple(replace(axis, name=names[axis.name]) for axis in self.axes)

@@ -26,7 +26,7 @@ from treadle.kernel.ir.stages import Axis, Kernel, Store, expressions_of
 
 INDENT = "  "
 LONGEST_INLINE = 60
-_INFIX = {
+INFIX = {
     Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<",
     Op.SHR: ">>", Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!=",
 }  # fmt: skip
@@ -81,8 +81,8 @@ class _Printer:
             case Apply(op=Op.BITCAST):
                 return f"bitcast({operands[0]}, {expr.dtype})"
         assert isinstance(expr, Apply)
-        if expr.op in _INFIX:
-            return f"({operands[0]} {_INFIX[expr.op]} {operands[1]})"
+        if expr.op in INFIX:
+            return f"({operands[0]} {INFIX[expr.op]} {operands[1]})"
         return f"{expr.op.name.lower()}({', '.join(operands)})"
 
 

@@ -106,25 +106,18 @@ def _with_blocked_sums(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def _with_guarded_empty_sums(kernel: Kernel) -> Kernel:
+def _with_guarded_empty_sums(stage: Stage) -> Stage:
     """An outer reduction loop runs once even if it is empty, since its last iteration writes the result."""
-
-    def guarded(stage: Stage) -> Stage:
-        outer = [axis for axis in stage.axes if axis.type is AxisType.REDUCE and low(axis.extent) < 1]
-        own = tuple(axis.extent - 1 - axis.index for axis in outer if stage.reduces(axis))
-        others = tuple(axis.extent - 1 - axis.index for axis in outer if not stage.reduces(axis))
-        return replace(stage, guards=stage.guards + others, term_guards=stage.term_guards + own)
-
-    return kernel.with_stages(map(guarded, kernel.stages))
+    for axis in of_type(stage.axes, AxisType.REDUCE):
+        if low(axis.extent) < 1:
+            stage = stage.guarded(axis.extent - 1 - axis.index, stage.reduces(axis))
+    return stage
 
 
-def _with_support_as_guards(kernel: Kernel) -> Kernel:
-    def guarded(stage: Stage) -> Stage:
-        on_terms = tuple(guard for guard in stage.support if any(each.name in stage.reduced for each in symbols(guard)))
-        others = tuple(guard for guard in stage.support if guard not in on_terms)
-        return replace(stage, guards=stage.guards + others, term_guards=stage.term_guards + on_terms, support=())
-
-    return kernel.with_stages(map(guarded, kernel.stages))
+def _with_support_as_guards(stage: Stage) -> Stage:
+    for guard in stage.support:
+        stage = stage.guarded(guard, any(each.name in stage.reduced for each in symbols(guard)))
+    return replace(stage, support=())
 
 
 def _without_padding_terms(stage: Stage) -> Stage:
@@ -390,7 +383,8 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
 
 @functools.lru_cache(64)
 def lower(kernel: Kernel) -> Nest:
-    kernel = kernel.with_stages(map(_without_padding_terms, kernel.stages))
-    kernel = double_buffered(_with_guarded_empty_sums(_with_blocked_sums(_with_support_as_guards(kernel))))
+    kernel = kernel.with_stages(_with_support_as_guards(_without_padding_terms(stage)) for stage in kernel.stages)
+    kernel = _with_blocked_sums(kernel)
+    kernel = double_buffered(kernel.with_stages(map(_with_guarded_empty_sums, kernel.stages)))
     grid = tuple(of_type(kernel.axes, *GRID))
     return Nest(kernel.buffers, kernel.variables, grid, _lower_stages(kernel, kernel.stages, len(grid)))

@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from treadle.ir.index import Index, stride, substitute, unflatten
 from treadle.ir.opt import AxisType
@@ -54,9 +54,8 @@ MOST_VISITS_PER_LINE = 16
 """Where a block is reused more than this, waiting for it costs less than the room that it would take in the cache."""
 
 
-class Errand(NamedTuple):
-    guards: Guards
-    hints: tuple[Prefetch, ...]
+Lines: TypeAlias = list[tuple[int, int]]
+"""Cache lines, as a count and a step in elements for each dimension, the densest last."""
 
 
 class Pace(NamedTuple):
@@ -85,8 +84,7 @@ def _streams(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
     )
 
 
-def _lines(access: Load | Store, axes: Sequence[Axis]) -> list[tuple[int, int]] | None:
-    """The cache lines that `axes` reach, as a count and a step in elements for each dimension, the densest last."""
+def _lines(access: Load | Store, axes: Sequence[Axis]) -> Lines | None:
     steps = [stride(access.address, axis.symbol) for axis in axes]
     if lookups([access.address]) or any(step is None or step < 0 for step in steps):
         return None
@@ -104,8 +102,8 @@ def _lines(access: Load | Store, axes: Sequence[Axis]) -> list[tuple[int, int]] 
     return [*reversed(merged[1:]), (pieces(length, line), line)]
 
 
-def _errand(access: Load | Store, start: Index, lines: list[tuple[int, int]], visit: Index, visits: int) -> Errand:
-    """Shares `lines` out among the visits. If there are plenty, the first ones are left idle."""
+def _errand(storage: Storage, start: Index, lines: Lines, visit: Index, visits: int, guards: Guards) -> Block:
+    """Asks for a share of `lines` at each visit where `guards` hold. Of plenty of visits, the first are left idle."""
     total = math.prod(count for count, _ in lines)
     wanted = min(pieces(total, visits), MOST_LINES)
     batch: list[range] = []
@@ -119,8 +117,8 @@ def _errand(access: Load | Store, start: Index, lines: list[tuple[int, int]], vi
     needed = math.prod(count for count, _ in rounds)
     visit -= max(visits - 2 * needed, 0)
     start += sum(at * step for at, (_, step) in zip(unflatten(visit, [count for count, _ in rounds]), rounds))
-    hints = (Prefetch(access.storage, start + sum(each), total <= NEAR_LINES) for each in itertools.product(*batch))
-    return Errand((visit, needed - 1 - visit), tuple(hints))
+    hints = tuple(Prefetch(storage, start + sum(each), total <= NEAR_LINES) for each in itertools.product(*batch))
+    return conditional((visit, needed - 1 - visit, *guards), lambda: (Assign((), (), prefetches=hints),))
 
 
 def _shared_depth(stage: Stage, other: Stage) -> int:
@@ -155,7 +153,7 @@ def _counter(axes: Sequence[Axis], inner: Index = 0, count: int = 1) -> tuple[In
     return offset_in(axes) * count + inner, volume(axes) * count
 
 
-def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Errand]:
+def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Statement]:
     loop, period = pace
     around, seen = stage.axes[: stage.axes.index(loop)], set()
     for access, depth, axes in _blocks(kernel, stage, run):
@@ -170,20 +168,19 @@ def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pa
             start = substitute(access.address, values)
             if (access.storage, start) not in seen:
                 seen.add((access.storage, start))
-                guards, hints = _errand(access, start, lines, visit, visits)
-                yield Errand((*guards, count - 2 - number), hints)
+                yield from _errand(access.storage, start, lines, visit, visits, (count - 2 - number,))
 
 
-def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Errand]:
+def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Statement]:
     loop, period = pace
     tile = of_type(stage.axes, *TILE)
     visit, visits = _counter(run[: run.index(loop)], loop.index // period, pieces(loop.size, period))
     passes = [axis for axis in stage.axes if axis.type in SERIAL and stage.reduces(axis) and axis not in run]
+    is_last_pass = tuple(axis.index + 1 - axis.extent for axis in passes)
     for access in dict.fromkeys(each for each in stage.accesses if each not in stage.term_loads):
         if _is_large(access.storage) and (lines := _lines(access, tile)):
             start = substitute(access.address, {axis.symbol: 0 for axis in tile})
-            guards, hints = _errand(access, start, lines, visit, visits)
-            yield Errand((*guards, *(axis.index + 1 - axis.extent for axis in passes)), hints)
+            yield from _errand(access.storage, start, lines, visit, visits, is_last_pass)
 
 
 def _pace(stage: Stage, loops: Sequence[Axis]) -> Pace:
@@ -191,10 +188,6 @@ def _pace(stage: Stage, loops: Sequence[Axis]) -> Pace:
     while place and operations * loops[place].size < VISIT_OPERATIONS:
         operations, place = operations * loops[place].size, place - 1
     return Pace(loops[place], power_above(pieces(VISIT_OPERATIONS, operations)))
-
-
-def _asking(errand: Errand) -> Block:
-    return conditional(errand.guards, lambda: (Assign((), (), prefetches=errand.hints),))
 
 
 def _visits(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> dict[Axis, Block]:
@@ -207,11 +200,11 @@ def _visits(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> dict[Axis, Blo
     if stage is not max(kernel.stages, key=lambda each: _operations(each, each.axes)):
         return {}
     loop, period = pace = _pace(stage, loops)
-    errands = list(_for_next_blocks(kernel, stage, run, pace))
+    errands = tuple(_for_next_blocks(kernel, stage, run, pace))
     if run:
-        errands += _for_epilogue(stage, run, pace)
+        errands += tuple(_for_epilogue(stage, run, pace))
     # On most iterations there is no visit, so that is the likelier branch.
-    return {loop: conditional((loop.index % period - 1,), tuple, lambda: sum(map(_asking, errands), ()))}
+    return {loop: conditional((loop.index % period - 1,), tuple, lambda: errands)}
 
 
 def _inserted(block: Block, streams: tuple[Prefetch, ...], visits: Mapping[Axis, Block]) -> Block:

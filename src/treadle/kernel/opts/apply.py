@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from treadle.ir.index import ceil_divide, flatten, high
+from treadle.ir.index import flatten, high
 from treadle.ir.opt import AxisType, Opt, OptOps
+from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Expr, Load, Rewriter, Space, load, open_guards
 from treadle.kernel.ir.nest import written_in
 from treadle.kernel.ir.reindex import padded
@@ -182,7 +183,7 @@ def _pad(kernel: Kernel, axis: Axis, multiple: Any, target: Target) -> Kernel:
     demand(type(multiple) is int and multiple > 1, f"the multiple must be an integer above 1, got {multiple!r}.")
     demand(axis.type in PIECES, f"a {axis.type.name} axis cannot be padded.")
     demand(axis.extent % multiple != 0, f"its extent {axis.extent} is a multiple of {multiple} already.")
-    demand(ceil_divide(axis.size, multiple) * multiple < 4 * axis.size, "padding would quadruple the work.")
+    demand(pieces(axis.size, multiple) * multiple < 4 * axis.size, "padding would quadruple the work.")
     return padded(kernel, axis, multiple)
 
 

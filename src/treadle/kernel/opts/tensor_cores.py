@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import ceil_divide, combination
+from treadle.ir.index import combination
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
+from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import factors_of
 from treadle.kernel.ir.reindex import padded
 from treadle.kernel.ir.stages import TILE, Axis, Kernel, by_depth
@@ -47,7 +48,7 @@ def choices(kernel: Kernel, place: int, unit: MatrixUnit, level: int) -> list[Ax
     sizes = [unit.size(dimension) for dimension in "mnk"]
 
     def fits(axis: Axis, size: int) -> bool:
-        return axis.extent % size == 0 or (level == 2 and ceil_divide(axis.size, size) * size < 4 * axis.size)
+        return axis.extent % size == 0 or (level == 2 and pieces(axis.size, size) * size < 4 * axis.size)
 
     every = [AxisChoice(place, False, axes) for axes in itertools.product(first, second, summed)]
     every += [AxisChoice(place, True, axes) for axes in itertools.product(second, first, summed)]
