@@ -80,6 +80,8 @@ def _entries(name: str, thing: object) -> Iterator[Entry]:
         has_arguments = any("__init__" in vars(base) for base in thing.__mro__ if _is_ours(base))
         yield name + _arguments(thing.__init__) * has_arguments, _text(thing)
         yield from _members(thing, f"{name}.") if thing is not td.Tensor else _members(type(thing), "Tensor.")
+    elif thing is td.Index:
+        yield name, "The type of a size or an index, for annotations: an integer, or an expression of bound variables."
     elif inspect.isroutine(thing):
         yield name + _arguments(thing), _text(thing)
     elif _is_ours(type(thing)):

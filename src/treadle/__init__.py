@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.custom.kernel import CustomKernel
 from treadle.ir.dtype import DType, dtypes
-from treadle.ir.index import Variable
+from treadle.ir.index import Index, Variable
 from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.lazy.transaction import atomic
 from treadle.migration import register_former_modules
@@ -23,6 +23,7 @@ from treadle.support.errors import (
     GradientError,
     KernelError,
     KernelOptError,
+    MissingExtraError,
     OutOfRangeError,
     SettingError,
     ShapeError,
@@ -35,13 +36,13 @@ from treadle.support.settings import Context
 from treadle.tensor.device import Device
 from treadle.tensor.inspection import plan
 from treadle.tensor.methods.gradients import no_grad
+from treadle.tensor.storage import from_file, reserve
 from treadle.tensor.tensor import Tensor
+from treadle.tensor.untrained import Statistic, random_state
 from treadle.tracing.grad import grad, value_and_grad
 from treadle.tracing.jit import Jit
 from treadle.tracing.loops import loop, scan, while_loop
 from treadle.tracing.vmap import vmap
-
-from treadle import distributed, nn  # isort: skip (they are written on the names above)
 
 __version__ = "0.1.0"
 
@@ -51,12 +52,15 @@ from_dlpack = Tensor.from_dlpack
 _recorder.load_viewer = lambda: importlib.import_module("treadle.viz.page")  # Only when there is something to draw.
 register_former_modules()
 
+from treadle import distributed, nn  # noqa: E402 (nn is written on the names above)
+
 __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "DistributedError",
-    "FileFormatError", "GradientError", "KernelError", "KernelOptError", "Opt", "OptOps", "OutOfRangeError",
-    "SettingError", "ShapeError", "Tensor", "TinyJit", "TraceError", "TreadleError", "Variable", "WriteError",
-    "atomic", "counters", "custom_kernel", "distributed", "dtypes", "from_dlpack", "grad", "jit", "loop", "nn",
-    "no_grad", "plan", "scan", "value_and_grad", "vmap", "while_loop",
+    "FileFormatError", "GradientError", "Index", "KernelError", "KernelOptError", "MissingExtraError", "Opt", "OptOps",
+    "OutOfRangeError", "SettingError", "ShapeError", "Statistic", "Tensor", "TinyJit", "TraceError", "TreadleError",
+    "Variable", "WriteError", "atomic", "counters", "custom_kernel", "distributed", "dtypes", "from_dlpack",
+    "from_file", "grad", "jit", "loop", "nn", "no_grad", "plan", "random_state", "reserve", "scan", "value_and_grad",
+    "vmap", "while_loop",
 ]  # fmt: skip
 
 

@@ -1,15 +1,19 @@
 """One script on several processes or machines, started by `mpiexec`."""
 
+import operator
 import os
+from collections.abc import Callable
 
+from treadle.ir import sharding
 from treadle.runtime.devices import backend_for, backend_of, default_device, has_cuda, own_device
 from treadle.runtime.distributed.world import World, joined
-from treadle.support.errors import DeviceError
+from treadle.support.errors import DeviceError, DistributedError
 from treadle.support.settings import limit_threads, parse_device, settings, usable_cpus
 from treadle.tensor.device import Device
 from treadle.tensor.methods import random
+from treadle.tensor.tensor import Tensor
 
-__all__ = ["init"]
+__all__ = ["init", "is_distributed", "run_once"]
 
 rank = 0
 """This process's number, once `init` has been called."""
@@ -56,3 +60,30 @@ def init(device: str | None = None) -> tuple[str, ...]:
         random.set_state(*world.gathered(random.seed_and_draws.tolist())[0])
         world.devices = tuple(f"{own}@{number}" for number, own in enumerate(devices))
     return world.devices
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether `tensor` lies on the devices that `init` gave, so that all ranks must compute and read it together."""
+    return sharding.is_distributed(str(tensor.device))
+
+
+def run_once(work: Callable[[], object], tag: int = 0) -> None:
+    """Every rank calls this with the same `tag`. Rank 0 alone calls `work`, and all return once that has ended.
+
+    If `work` raises, so does every rank: an `OSError` as it is, and any other error as a `DistributedError`.
+    """
+    world, seconds, mark = joined(), settings().TIMEOUT, hash(operator.index(tag))
+    world.agree(mark, seconds)
+    failure: Exception | None = None
+    if world.rank == 0:
+        try:
+            work()
+        except OSError as error:
+            failure = error
+        except Exception as error:  # It may not survive being pickled for the other ranks.
+            failure = DistributedError(f"rank 0 failed with {error!r}.")
+            failure.__cause__ = error
+    world.agree(mark, seconds)
+    # Every rank raises, so that they stay in step if the program handles the error.
+    if sent := world.gathered(failure)[0]:
+        raise failure or sent

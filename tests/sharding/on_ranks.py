@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 from fuzz.shardings import failure
 from sharding.training import Plain, Rich, Training, assert_trained_alike
 from tensor.oracle import EVERY_DTYPE, assert_close, assert_same, normal
@@ -96,6 +97,13 @@ def reference(devices, folder):
     training(devices, Plain, [("data", "jit"), ("tensor", "plain"), ("parameters", "loop")])
     nn.state.safe_save({"x": Tensor(normal(4, 5)).shard(devices, 1)}, folder / "x.safetensors")
     assert_same(nn.state.safe_load(folder / "x.safetensors")["x"], normal(4, 5))
+    assert td.distributed.is_distributed(Tensor.zeros(4).shard(devices))
+    assert not td.distributed.is_distributed(Tensor.zeros(4))
+    td.distributed.run_once((folder / "once").mkdir)  # A second call would raise.
+    with pytest.raises(FileExistsError):
+        td.distributed.run_once((folder / "once").mkdir)
+    with pytest.raises(td.DistributedError, match="ZeroDivisionError"):
+        td.distributed.run_once(lambda: 1 / 0)
 
 
 def compiled(devices, folder):

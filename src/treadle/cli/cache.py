@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Cache: {cache_folder()}")
     for kind in [arguments.only] if arguments.only else kinds:
         noun, paths = kinds[kind]
-        summary = f"{len(paths):,} {noun}{'s' * (len(paths) != 1)}"
+        summary = f"1 {noun}" if len(paths) == 1 else f"{len(paths):,} {noun}s"
         if arguments.action == "clear":
             for path in paths:
                 path.unlink(missing_ok=True)

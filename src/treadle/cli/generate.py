@@ -11,8 +11,6 @@ import sys
 import treadle as td
 from treadle import models
 from treadle.models.generation import DEFAULT_MAX_TOKENS
-from treadle.models.loading import load_with
-from treadle.models.mapping import load_mapped
 from treadle.models.session import DEFAULT_CONTEXT
 from treadle.support.collector import collector_paused
 
@@ -44,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         sys.stdout.reconfigure(errors="replace")
 
     with collector_paused():
-        model = load_with(load_mapped, arguments.model, arguments.context)
+        model = models.load(arguments.model, arguments.context, non_blocking=True)
         if arguments.int8:
             models.to_int8(model.session.decoder)
         generation = model.generate(arguments.prompt, arguments.max_tokens, sampler, arguments.raw)
@@ -62,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _check_prompt(prompt: str) -> None:
-    """Before the model loads. Python gives a byte that the locale cannot decode as a lone surrogate."""
+    """Refuses a prompt before the model loads. Python gives a byte that the locale cannot decode as a surrogate."""
     if not prompt:
         raise td.ArgumentError("the prompt is empty.")
     try:
@@ -75,7 +73,7 @@ def _check_prompt(prompt: str) -> None:
 
 
 class _Progress:
-    """Rich draws this again several times a second."""
+    """The text beside the spinner, which Rich draws again several times a second."""
 
     def __init__(self) -> None:
         self._before = td.counters.compiled

@@ -43,9 +43,8 @@ def _made_up_inputs(ports: Mapping[str, Any], sizes: dict[str, list[int]]) -> di
             )
     generator, inputs = np.random.default_rng(0), {}
     for name, port in ports.items():
-        shape = sizes.get(
-            name, [size if isinstance(size, int) else sizes.get(size, [1])[0] for size in port.shape or ()]
-        )
+        declared = [size if isinstance(size, int) else sizes.get(size, [1])[0] for size in port.shape or ()]
+        shape = sizes.get(name, declared)
         dtype = port.dtype or td.dtypes.float32
         inputs[name] = td.Tensor(generator.standard_normal(shape) if dtype.is_float else np.ones(shape), dtype=dtype)
     return inputs

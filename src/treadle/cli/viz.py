@@ -8,7 +8,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from treadle.support.errors import ArgumentError
+from treadle import ArgumentError
 from treadle.support.recorder import DEFAULT_PAGE
 from treadle.support.settings import defaults_changed
 

@@ -86,7 +86,7 @@ class DType:
 
 
 class dtypes:
-    """The element types."""
+    """The element types. `dtypes.all` lists them."""
 
     bool = DType("bool", "bool", 1)
     int8 = DType("int8", "signed", 1)
@@ -101,6 +101,7 @@ class dtypes:
     bfloat16 = DType("bfloat16", "float", 2)
     float32 = DType("float32", "float", 4)
     float64 = DType("float64", "float", 8)
+    all = (bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, bfloat16, float32, float64)
 
     short = int16
     int = default_int = int32
@@ -121,7 +122,7 @@ class dtypes:
 
 
 _BY_NAME = {name: value for name, value in vars(dtypes).items() if isinstance(value, DType)}
-ALL_DTYPES = tuple(dict.fromkeys(_BY_NAME.values()))
+ALL_DTYPES = dtypes.all
 DTypeLike: TypeAlias = DType | str | type | np.dtype[Any]
 
 

@@ -1,5 +1,6 @@
 """Pretrained models, written on the public API: `print(*load().generate("Hello"), sep="")`."""
 
+from treadle import MissingExtraError
 from treadle.models.decoder import Decoder
 from treadle.models.eight_bits import to_int8
 from treadle.models.errors import HubUnreachableError, ModelError
@@ -11,7 +12,6 @@ from treadle.models.resnet import ResNet, load_resnet
 from treadle.models.sampling import Sampler
 from treadle.models.session import Session
 from treadle.models.text import Tokenizer
-from treadle.support.errors import MissingExtraError
 
 __all__ = [
     "DEFAULT_MODEL", "GPT2", "Decoder", "Generation", "HubUnreachableError", "LanguageModel", "Llama",

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,8 @@ HUB_PATIENCE = 30
 
 
 class Checkpoint:
-    """The weights are fetched last, so that a model is refused before the long download, and so that a cached model
-    with weights is known to be whole without asking the hub. It must also hold the files that its user `needs`."""
+    """A model's files. The weights are fetched last, so that a model is refused before the long download, and so that
+    a cached model with weights, and the files that its user `needs`, is known to be whole without asking the hub."""
 
     def __init__(self, source: str | os.PathLike[str], needs: Sequence[str] = ()) -> None:
         self.name = os.fspath(source)
@@ -54,7 +54,7 @@ class Checkpoint:
         from huggingface_hub import hf_hub_download, model_info
 
         with self._hub_errors():
-            # Asked first because it fails at once with no network, where a download would retry for half a minute.
+            # The list comes first: it fails at once with no network, where a download would retry for half a minute.
             self._on_hub = {file.rfilename for file in model_info(self.name, timeout=HUB_PATIENCE).siblings or ()}
         if CONFIG not in self._on_hub:
             raise ModelError(f"{self.name} has no {CONFIG}.")
@@ -131,9 +131,9 @@ class Checkpoint:
             raise FileFormatError(f"{self.folder / SHARD_INDEX} needs a weight_map that names files in its own folder.")
         return sorted(set(places.values()))
 
-    def weights(self, read: Callable[[Path], dict[str, Tensor]] = nn.state.safe_load) -> dict[str, Tensor]:
+    def weights(self, non_blocking: bool = False) -> dict[str, Tensor]:
         """Every stored tensor, from one file or from its shards."""
         names = self._weight_files()
         self._download(names)
         paths = [self.path(name) for name in names]
-        return {name: tensor for path in paths for name, tensor in read(path).items()}
+        return {name: tensor for path in paths for name, tensor in nn.state.safe_load(path, non_blocking).items()}

@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from treadle import ShapeError, Tensor, nn
-from treadle.ir.index import Index
+from treadle import Index, ShapeError, Tensor, nn
 
 
 class Cache(NamedTuple):

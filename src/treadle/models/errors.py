@@ -3,8 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from treadle import TreadleError
-from treadle.support.errors import MissingExtraError
+from treadle import MissingExtraError, TreadleError
 
 
 class ModelError(TreadleError, ValueError):

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle import Tensor, nn
-from treadle.ir.index import Index
+from treadle import Index, Tensor, nn
 from treadle.models.config import ACTIVATIONS, EVERY_DECODER, Config
 from treadle.models.decoder import Cache, Decoder, attend, split_heads
 from treadle.models.errors import ModelError

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from treadle import Tensor, nn
@@ -26,15 +25,13 @@ ARCHITECTURES: dict[str, Callable[[Mapping[str, Any]], Decoder]] = {
 }
 
 
-def load(source: str | os.PathLike[str] = DEFAULT_MODEL, context: int | None = None) -> LanguageModel:
-    """A language model from a folder, or else from the hub. `context` is how many tokens it can hold."""
-    return load_with(nn.state.safe_load, source, context)
-
-
-def load_with(
-    read: Callable[[Path], dict[str, Tensor]], source: str | os.PathLike[str], context: int | None
+def load(
+    source: str | os.PathLike[str] = DEFAULT_MODEL, context: int | None = None, non_blocking: bool = False
 ) -> LanguageModel:
-    """Internal: `load`, where `read` gives the tensors of each file of weights."""
+    """A language model from a folder, or else from the hub. `context` is how many tokens it can hold.
+
+    With `non_blocking` it starts sooner: weights are read from their files until a thread has copied them.
+    """
     checkpoint = Checkpoint(source, needs=[TOKENIZER])
     decoder = _unloaded_decoder(checkpoint)
     context, tokenizer = choose_context(decoder, context), Tokenizer(checkpoint)
@@ -43,7 +40,7 @@ def load_with(
     generation_config = checkpoint.json(GENERATION_CONFIG if checkpoint.has(GENERATION_CONFIG) else CONFIG)
     for entries in (checkpoint.json(CONFIG), generation_config):
         stop_tokens |= Config(entries).token_ids("eos_token_id")
-    _load_weights(decoder, checkpoint.weights(read))
+    _load_weights(decoder, checkpoint.weights(non_blocking))
     return LanguageModel(Session(decoder, context), tokenizer, stop_tokens, generation_config)
 
 

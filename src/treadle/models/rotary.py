@@ -5,8 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import Tensor
-from treadle.ir.index import Index
+from treadle import Index, Tensor
 from treadle.models.config import Config
 from treadle.models.errors import ModelError
 
@@ -40,7 +39,7 @@ class Rotary:
         section = config.section("rope_scaling") or config.section("rope_parameters")
         if any(isinstance(value, dict) for value in section.values()):
             raise ModelError("rope_parameters for each type of layer are not supported.")
-        # Of all the settings, this one alone is taken from outside the section first.
+        # Of all the settings, the original length alone is taken from outside the section first.
         original = config.entries.get(ORIGINAL) or section.get(ORIGINAL) or trained_positions
         settings = Config({**config.entries, "rope_type": section.get("type"), **section, ORIGINAL: original})
         if head_size % 2 or settings.number("partial_rotary_factor", 1) != 1:

@@ -1,6 +1,5 @@
 """Running a decoder step by step, with a cache of keys and values."""
 
-import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import treadle as td
-from treadle import ArgumentError, Tensor, Variable, dtypes
-from treadle.ir.index import Index
-from treadle.lazy.value import Value
+from treadle import ArgumentError, Index, Tensor, Variable
 from treadle.models.decoder import Cache, Decoder
-from treadle.support.memory import Buffer, reserved
 
 CHUNK = 256
 """A prompt goes in at most this many tokens at a time: enough to amortise reading the weights, with bounded scratch."""
@@ -54,13 +50,12 @@ class Session:
         vars(self).update(state, _lock=threading.RLock())
 
     def _make_caches(self) -> None:
-        """Beside the weights, and split by head if the keys are."""
+        """The caches lie beside the weights, and are split by head if the keys are."""
         self._device = device = self.decoder.lm_head.weight.device
         layers, heads, head_size = self.decoder.cache_shape
-        shape, place = (heads, self.context, head_size), self.decoder.lm_head.weight._device
 
         def empty() -> Tensor:
-            cache = Tensor._of(Value.stored(Buffer(reserved(4 * math.prod(shape))), shape, dtypes.float32, place))
+            cache = td.reserve(heads, self.context, head_size, device=device)
             return cache.shard(device, 0) if isinstance(device, tuple) and self.decoder.splits_keys() else cache
 
         self._caches = [Cache(empty(), empty()) for _ in range(layers)]
@@ -83,7 +78,7 @@ class Session:
         """The logits after the whole sequence `tokens`. The start that it shares with the last one is not run again."""
         tokens = list(tokens)
         self.check_length(len(tokens))
-        # Held for one call only: each names its whole sequence, so a generation that is paused holds nothing.
+        # The lock is held for one call only: each names its whole sequence, so a paused generation holds nothing.
         with self._lock:
             return self._run(tokens)
 
@@ -94,7 +89,8 @@ class Session:
             self._step.reset()  # type: ignore[attr-defined]
         del self._cached[len(tokens) - 1 :]  # The last token always runs, since logits are not kept.
         if self._cached != tokens[: len(self._cached)]:
-            del self._cached[next(place for place, token in enumerate(self._cached) if token != tokens[place]) :]
+            first_difference = next(place for place, token in enumerate(self._cached) if token != tokens[place])
+            del self._cached[first_difference:]
         for position in range(len(self._cached), len(tokens), CHUNK):
             chunk = tokens[position : position + CHUNK]
             length: Index

@@ -5,10 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from treadle.nn.initial import require_tensor, uniform_parameter
-from treadle.support.errors import ArgumentError, ShapeError
-from treadle.tensor.arguments import is_sequence
-from treadle.tensor.tensor import Tensor
+from treadle import ArgumentError, ShapeError, Tensor
+from treadle.nn.initial import as_sizes, require_tensor, uniform_parameter
 
 PerAxis = int | Sequence[int]
 """One size for all spatial axes, or one for each."""
@@ -23,7 +21,7 @@ class _Convolution(ABC):
     def __init__(
         self, channels: tuple[int, int], kernel_size: PerAxis, stride: PerAxis, dilation: PerAxis, groups: int
     ) -> None:
-        self.kernel_size = (*kernel_size,) if is_sequence(kernel_size) else (kernel_size,) * self._rank
+        self.kernel_size = as_sizes(kernel_size, self._rank)
         self.kernel_size = self._per_axis("kernel_size", self.kernel_size, 1)
         self.stride, self.dilation = self._per_axis("stride", stride, 1), self._per_axis("dilation", dilation, 1)
         if groups < 1 or any(count % groups for count in channels):
@@ -35,7 +33,7 @@ class _Convolution(ABC):
 
     def _per_axis(self, name: str, value: PerAxis, least: int, per_side: bool = False) -> tuple[int, ...]:
         rank = len(self.kernel_size)
-        sizes = (*value,) if is_sequence(value) else (value,) * rank
+        sizes = as_sizes(value, rank)
         if len(sizes) not in (rank, 2 * rank if per_side else rank) or any(size < least for size in sizes):
             raise ArgumentError(
                 f"{type(self).__name__} needs {name} to be 1 or {rank} integers of {least} or more, got {value}."

@@ -1,31 +1,19 @@
 """Reading and writing safetensors files. `nn.state` gives the public names."""
 
 import json
-import mmap
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-
-from treadle.ir.dtype import ALL_DTYPES
-from treadle.ir.ops import Op
-from treadle.ir.sharding import is_distributed
-from treadle.lazy.value import Value
-from treadle.runtime.distributed.world import joined
-from treadle.support.errors import ArgumentError, FileFormatError
-from treadle.support.memory import Array, Buffer, Memory, packed
-from treadle.support.replacing import replacing
-from treadle.support.settings import settings
-from treadle.tensor.arguments import MAX_RANK
-from treadle.tensor.device import Device
-from treadle.tensor.tensor import Tensor
+from treadle import ArgumentError, FileFormatError, ShapeError, Tensor, distributed, dtypes, from_file
+from treadle.nn.replacing import replacing
 
 _LENGTH_BYTES = 8
 """A safetensors file starts with the length of its JSON header, and the data follows that header."""
 _FILE_DTYPES = {
     {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, f"{dtype.name[0].upper()}{dtype.bits}"): dtype
-    for dtype in ALL_DTYPES
+    for dtype in dtypes.all
 }
 
 
@@ -41,38 +29,30 @@ def require_tensors(caller: str, tensors: Mapping[str, Tensor]) -> None:
             raise ArgumentError(f"{caller} needs Treadle tensors by name, got {kind} under {name!r}.{remedy}")
 
 
-def safe_load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, in their stored dtypes. Later changes to the file do not reach them."""
-    return read_tensors(path, packed)
+def safe_load(path: str | os.PathLike[str], non_blocking: bool = False) -> dict[str, Tensor]:
+    """The tensors of a safetensors file, in their stored dtypes. Later changes to the file do not reach them.
 
-
-def read_tensors(path: str | os.PathLike[str], place: Callable[[list[Array]], list[Memory]]) -> dict[str, Tensor]:
-    """Internal: `place` gives each tensor its memory, from its bytes in the mapped file."""
+    With `non_blocking` it returns before they are copied, as `from_file` does. Do not write to the file meanwhile.
+    """
     import safetensors
 
     with open(path, "rb") as file:
         try:
-            # The library checks every size and offset. Its arrays would be a second copy, so the file is mapped.
+            # The library checks every size and offset. Its arrays would be a second copy, so they are not used.
             safetensors.safe_open(path, "numpy")
         except safetensors.SafetensorError as error:
             raise FileFormatError(f"{path} is truncated or is not a safetensors file ({error}).") from None
-        content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-    header, data = np.split(content[_LENGTH_BYTES:], [int.from_bytes(content[:_LENGTH_BYTES].tobytes(), "little")])
-    entries = json.loads(header.tobytes())
-    entries.pop("__metadata__", None)
-    for name, entry in entries.items():
-        if entry["dtype"] not in _FILE_DTYPES:
-            raise FileFormatError(f"{name} in {path} has the unsupported dtype {entry['dtype']}.")
-        if len(entry["shape"]) > MAX_RANK:
-            raise FileFormatError(f"{name} in {path} has {len(entry['shape']):,} axes; the limit is {MAX_RANK}.")
-    # Copied as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
-    memories = place([data[slice(*entry["data_offsets"])] for entry in entries.values()])
-    return {
-        name: Tensor._of(
-            Value.stored(Buffer(memory), tuple(entry["shape"]), _FILE_DTYPES[entry["dtype"]], Device.DEFAULT)
-        )
-        for (name, entry), memory in zip(entries.items(), memories)
-    }
+        entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+        entries.pop("__metadata__", None)
+        layout, data_start = {}, file.tell()
+        for name, entry in entries.items():
+            if entry["dtype"] not in _FILE_DTYPES:
+                raise FileFormatError(f"{name} in {path} has the unsupported dtype {entry['dtype']}.")
+            layout[name] = data_start + entry["data_offsets"][0], _FILE_DTYPES[entry["dtype"]], entry["shape"]
+        try:
+            return from_file(file, layout, non_blocking)
+        except ShapeError as error:
+            raise FileFormatError(str(error)) from None
 
 
 def safe_save(
@@ -83,26 +63,14 @@ def safe_save(
     If any tensor is distributed, every rank must call this. Rank 0 writes, and all return once it has.
     """
     require_tensors("safe_save", tensors)
-    # A constant, such as the optimiser's state for a frozen weight, is read through a clone so that it stays lazy.
-    arrays = {name: (each.clone() if each._value.op is Op.CONSTANT else each).numpy() for name, each in tensors.items()}
-    if not any(is_distributed(each._device) for each in tensors.values()):
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    if any(map(distributed.is_distributed, tensors.values())):
+        distributed.run_once(lambda: _write(arrays, path, metadata), tag=len(arrays))
+    else:
         _write(arrays, path, metadata)
-        return
-    world, seconds = joined(), settings().TIMEOUT
-    world.agree(len(arrays), seconds)
-    failure = None
-    if world.rank == 0:
-        try:
-            _write(arrays, path, metadata)
-        except OSError as error:
-            failure = error
-    world.agree(len(arrays), seconds)
-    # Every rank raises, so that they stay in step if the program handles the error.
-    if failure := world.gathered(failure)[0]:
-        raise failure
 
 
-def _write(arrays: dict[str, Array], path: str | os.PathLike[str], metadata: dict[str, str] | None) -> None:
+def _write(arrays: dict[str, Any], path: str | os.PathLike[str], metadata: dict[str, str] | None) -> None:
     import safetensors.numpy
 
     with replacing(path) as partial:

@@ -4,10 +4,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
-from treadle.support.errors import DTypeError
-from treadle.tensor.tensor import Tensor
+import numpy as np
+
+from treadle import DTypeError, Tensor
 
 Method = TypeVar("Method", bound=Callable[..., object])
 
@@ -27,6 +28,11 @@ def skip_init() -> Iterator[None]:
 def require_tensor(layer: object, value: object) -> None:
     if not isinstance(value, Tensor):
         raise DTypeError(f"{type(layer).__name__} needs a Tensor, got {type(value).__name__}. Wrap it in Tensor().")
+
+
+def as_sizes(sizes: Any, count: int) -> tuple[int, ...]:
+    """Several sizes as they are, or a single one `count` times."""
+    return tuple(sizes) if np.ndim(sizes) else (sizes,) * count
 
 
 def parameter(initial: Callable[..., Tensor], *shape: int) -> Tensor:

@@ -1,9 +1,7 @@
 """Layers made of one matrix or two, with PyTorch's parameter names, layouts and initial values."""
 
-from treadle.ir.dtype import dtypes
+from treadle import ArgumentError, DTypeError, ShapeError, Tensor, dtypes
 from treadle.nn.initial import also_spelled, parameter, require_tensor, uniform_parameter
-from treadle.support.errors import ArgumentError, DTypeError, ShapeError
-from treadle.tensor.tensor import Tensor
 
 
 class Linear:
@@ -61,10 +59,13 @@ class LSTMCell:
     def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         require_tensor(self, x)
         shape = (*x.shape[:-1], self.weight_hh.shape[1])
-        hidden, cell = (Tensor.zeros(shape, dtype=x.dtype, device=x.device),) * 2 if hc is None else hc
+        if hc is None:
+            hidden = cell = Tensor.zeros(shape, dtype=x.dtype, device=x.device)
+        else:
+            hidden, cell = hc
         if (hidden.shape, cell.shape) != (shape, shape):
             raise ShapeError(f"LSTMCell needs h and c of shape {shape}, got {hidden.shape} and {cell.shape}.")
         gates = x.linear(self.weight_ih.T, self.bias_ih) + hidden.linear(self.weight_hh.T, self.bias_hh)
-        admit, keep, candidate, show = gates.chunk(4, -1)
-        cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-        return show.sigmoid() * cell.tanh(), cell
+        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+        cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+        return output_gate.sigmoid() * cell.tanh(), cell

@@ -1,19 +1,14 @@
 """Normalisation layers. Statistics are taken in 32 bits or more, and a float input keeps its dtype."""
 
+import math
 from collections.abc import Sequence
 
-from treadle.ir.dtype import dtypes
-from treadle.ir.index import product
-from treadle.lazy.transaction import atomic
-from treadle.nn.initial import also_spelled, parameter, require_tensor
-from treadle.nn.parameters import Statistic
-from treadle.support.errors import ArgumentError, ShapeError
-from treadle.tensor.arguments import is_sequence
-from treadle.tensor.tensor import Tensor
+from treadle import ArgumentError, ShapeError, Statistic, Tensor, atomic, dtypes
+from treadle.nn.initial import also_spelled, as_sizes, parameter, require_tensor
 
 
 def _widened(x: Tensor) -> Tensor:
-    """Squares overflow float16."""
+    """`x` in 32 bits or more, because squares overflow float16."""
     return x if x.dtype in (dtypes.float32, dtypes.float64) else x.float()
 
 
@@ -25,7 +20,7 @@ class _Norm:
     """Normalises over the last axes, whose sizes are `normalized_shape`."""
 
     def __init__(self, normalized_shape: int | Sequence[int], eps: float, elementwise_affine: bool) -> None:
-        self.normalized_shape = (*normalized_shape,) if is_sequence(normalized_shape) else (normalized_shape,)
+        self.normalized_shape = as_sizes(normalized_shape, 1)
         self.eps = eps
         self.weight = parameter(Tensor.ones, *self.normalized_shape) if elementwise_affine else None
 
@@ -127,7 +122,7 @@ class InstanceNorm(_ChannelNorm):
         super().__init__(num_features, eps, affine)
 
     def _normalised(self, x: Tensor) -> Tensor:
-        if product(x.shape[2:]) == 1:
+        if math.prod(x.shape[2:]) == 1:
             raise ShapeError(f"InstanceNorm needs more than one value in each channel of a sample, got {x.shape}.")
         return x.layernorm(tuple(range(2, x.ndim)), self.eps)
 
@@ -157,7 +152,7 @@ class BatchNorm(_ChannelNorm):
             centred, variance = x - _along_channels(self.running_mean.detach(), x), _widened(self.running_var.detach())
         else:
             axes = (0, *range(2, x.ndim))
-            count = product([x.shape[axis] for axis in axes])
+            count = math.prod(x.shape[axis] for axis in axes)
             if count == 1:
                 raise ShapeError(f"BatchNorm needs more than one value in each channel of a batch, got {x.shape}.")
             mean = x.mean(axes)
@@ -169,7 +164,7 @@ class BatchNorm(_ChannelNorm):
         return centred * _along_channels((variance + self.eps).rsqrt(), x)
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
-        # Nothing reads these while training, so without this each would keep every batch so far alive.
+        # Nothing reads the statistics while training. Left lazy, they would keep every batch so far alive.
         Tensor.realize(self.running_mean, self.running_var, self.num_batches_tracked)
         with atomic():
             self.num_batches_tracked += 1

@@ -5,27 +5,23 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from treadle.ir.sharding import is_group
+from treadle import ArgumentError, Tensor, jit, random_state
 from treadle.nn.files import require_tensors, safe_load, safe_save
-from treadle.nn.parameters import place_of, places_above, untied
-from treadle.support.errors import ArgumentError
-from treadle.tensor.methods import random
-from treadle.tensor.tensor import Tensor
-from treadle.tracing.jit import Jit
+from treadle.nn.parameters import untied
 
 __all__ = [
     "get_parameters", "get_state_dict", "load_checkpoint", "load_state_dict", "random_state", "safe_load", "safe_save",
     "save_checkpoint",
 ]  # fmt: skip
 
-_NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, Jit)
+_NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, jit)
 
 
 def _members(holder: Any) -> Iterable[tuple[object, object]]:
     if isinstance(holder, dict):
         return [*holder.items(), *_attributes(holder)]
     if isinstance(holder, Mapping):
-        return holder.items()  # Its attributes are where it keeps those.
+        return holder.items()  # A mapping's attributes are only where it keeps its items.
     if isinstance(holder, list | tuple):
         return [*zip(getattr(holder, "_fields", range(len(holder))), holder), *_attributes(holder)]
     return _attributes(holder)
@@ -71,27 +67,27 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
     """
     own = get_state_dict(model)
     require_tensors("load_state_dict", state_dict)
-    shared = [name for name in own if name in state_dict]
-    loaded = {place_of(own[name]) for name in shared}  # A tied tensor needs only one of its names.
-    covered = {name for name in own if not loaded.isdisjoint(places_above(own[name]))}
+    given = [name for name in own if name in state_dict]
+    loaded = {own[name].ancestry[0] for name in given}  # A tied tensor needs only one of its names.
     faults = {
-        "missing": [name for name in own if strict and place_of(own[name]) not in loaded and name not in covered],
+        "missing": [name for name in own if strict and loaded.isdisjoint(own[name].ancestry)],
         "unexpected": [name for name in state_dict if strict and name not in own],
         "wrong shape": [
             f"{name} (expected {own[name].shape}, got {state_dict[name].shape})"
-            for name in shared
+            for name in given
             if own[name].shape != state_dict[name].shape
         ],
     }
     if any(faults.values()):
         listed = "; ".join(f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names)
         raise ArgumentError(f"the weights do not fit the model; {listed}.")
+    names = [name for name in given if loaded.isdisjoint(own[name].ancestry[1:])]  # A view follows its base.
     # Every value is taken first, since the entries may be the model's own tensors under other names.
-    values = [(own[name], _taken(state_dict[name], own[name])) for name in shared if name not in covered]
-    places = {place_of(tensor) for tensor in own.values()}
-    tied = {tensor._cell for tensor in own.values() if not places.isdisjoint(places_above(tensor))}
+    values = [(own[name], _taken(state_dict[name], own[name])) for name in names]
+    keys = {tensor.ancestry[0] for tensor in own.values()}
+    tied = {tensor.ancestry[-1] for tensor in own.values() if not keys.isdisjoint(tensor.ancestry[1:])}
     for tensor, value in values:
-        if tensor._view is not None and tensor._cell in tied:
+        if not tied.isdisjoint(tensor.ancestry[1:]):
             tensor.assign(value.cast(tensor.dtype))  # Replacing a view would part it from its base.
         else:
             tensor.replace(value)
@@ -99,17 +95,8 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
 
 def _taken(entry: Tensor, like: Tensor) -> Tensor:
     """The value of `entry`, placed as `like` is. It is computed at once if another library could change it."""
-    value, buffer = like._beside(entry.to(like.device), None), entry._cell.value.buffer
-    if is_group(value._device):
-        value._cell.keep()
-    return value.realize() if buffer is not None and buffer.sharer else value
-
-
-def random_state() -> Tensor:
-    """The seed and the number of draws so far, as a tensor that follows them. Loading it rewinds the random numbers."""
-    state = Tensor._of(random.seed_and_draws._value)
-    state._cell = random.seed_and_draws._cell
-    return state
+    value = entry.shard_like(like)
+    return value.realize() if entry.is_shared else value
 
 
 def _checkpoint_tensors(holders: Mapping[str, object]) -> dict[str, Tensor]:

@@ -4,9 +4,8 @@ import functools
 import math
 from collections.abc import Iterable
 
+from treadle import ArgumentError, Tensor
 from treadle.nn.optim.base import beside, distinct_tensors, widened
-from treadle.support.errors import ArgumentError
-from treadle.tensor.tensor import Tensor
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 

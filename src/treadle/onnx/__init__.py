@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from treadle.support.errors import MissingExtraError
+from treadle import MissingExtraError
 
 if importlib.util.find_spec("onnx") is None:
     raise MissingExtraError('ONNX models need onnx. In Treadle\'s source folder, run: pip install ".[onnx]"')

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,6 @@ import numpy as np
 from treadle import ArgumentError, Context, FileFormatError, Tensor, TreadleError
 from treadle.onnx.registry import Operator
 from treadle.onnx.values import HOST, OnnxValue, current_traversal, derived, is_small, values_in
-from treadle.support.caching import cached_property
 
 Scope = Mapping[str, Any]
 """By name: an `OnnxValue`, a list of them for a sequence, or None for an absent optional one."""
@@ -34,7 +34,7 @@ class OnnxNode:
     kind: str
     label: str
     inputs: list[str]
-    """An optional one that is left out has an empty name."""
+    """An optional input that is left out has an empty name."""
     outputs: list[str]
     action: Operator | Expansion
     attributes: dict[str, Any] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class OnnxGraph:
 
     @cached_property
     def captured(self) -> list[str]:
-        """The names that it reads from the graphs around it."""
+        """The names that this graph reads from the graphs around it."""
         own, captured = {*self.inputs, *self.constants}, []
         for node in self.nodes:
             captured += [name for name in node.reads if name not in own]
@@ -123,12 +123,11 @@ def evaluate(node: OnnxNode, scope: Scope) -> Sequence[Any]:
 def _results(node: OnnxNode, inputs: list[Any], scope: Scope) -> Sequence[Any]:
     action, attributes = node.action, node.attributes
     if isinstance(action, Expansion):
-        return (action.body if isinstance(action.body, OnnxGraph) else action.body(inputs)).trace(inputs, {})
+        body = action.body if isinstance(action.body, OnnxGraph) else action.body(inputs)
+        return body.trace(inputs, {})
     if action.is_structural:
-        return action(
-            inputs,
-            {name: Closure(each, scope) if isinstance(each, OnnxGraph) else each for name, each in attributes.items()},
-        )
+        closures = {name: Closure(each, scope) for name, each in attributes.items() if isinstance(each, OnnxGraph)}
+        return action(inputs, attributes | closures)
     return apply(action, inputs, attributes)
 
 

@@ -45,27 +45,29 @@ def _port(info: onnx.ValueInfoProto) -> Port:
         each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else each.dim_param or None
         for each in tensor.shape.dim
     ]
-    return Port(
-        dtype_of(tensor.elem_type) if tensor.elem_type else None, tuple(sizes) if tensor.HasField("shape") else None
-    )
+    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
+    return Port(dtype, tuple(sizes) if tensor.HasField("shape") else None)
 
 
 def _as_input(name: str, given: Any, port: Port, device: str) -> Tensor:
     """Lists take the declared dtype. Arrays and tensors are only widened, within their kind."""
     try:
-        if not isinstance(given, Tensor) and not hasattr(given, "__array__"):
+        if isinstance(given, Tensor):
+            tensor = given
+        elif hasattr(given, "__array__"):
+            tensor = Tensor(given, device)
+        else:
             tensor = Tensor(np.asarray(given), device)
             if port.dtype and (port.dtype.is_float or not tensor.dtype.is_float or not tensor.numel()):
                 tensor = Tensor(given, device, port.dtype)
-        else:
-            tensor = given if isinstance(given, Tensor) else Tensor(given, device)
     except (ValueError, TypeError) as error:
         raise DTypeError(f"input {name!r} must be {port}: {error}") from None
     if port.dtype and tensor.dtype is not port.dtype:
         if tensor.dtype.kind != port.dtype.kind or tensor.dtype.itemsize >= port.dtype.itemsize:
             raise DTypeError(f"input {name!r} must be {port.dtype}, got {tensor.dtype}. Cast it first.")
         tensor = tensor.cast(port.dtype)
-    shape, wanted = tensor.shape, tensor.shape if port.shape is None else port.shape
+    shape = tensor.shape
+    wanted = shape if port.shape is None else port.shape
     if not all(isinstance(size, int) for size in shape):
         raise ShapeError(f"input {name!r} needs constant sizes, got {shape}.")
     if len(shape) != len(wanted) or any(isinstance(own, int) and own != size for own, size in zip(wanted, shape)):
@@ -173,10 +175,8 @@ class Model:
         return any(tensor.requires_grad for group in (tensors, self.weights) for tensor in group.values())
 
     def _known(self, tensors: Tensors) -> dict[str, Array]:
-        deciding = {
-            name: tensors[name] if name in tensors else self.weights.get(name) for name in sorted(self._deciding)
-        }
-        return {name: each.numpy() for name, each in deciding.items() if each is not None and is_small(each)}
+        given = self.weights | tensors if self._deciding else {}
+        return {name: given[name].numpy() for name in sorted(self._deciding) if name in given and is_small(given[name])}
 
     def _learn(self, need: ValueNeededError, tensors: Tensors) -> bool:
         """Puts what the value comes from into the signature, if it is a few numbers that are likely to recur."""
@@ -210,11 +210,12 @@ class Model:
 
     def _disagreement(self, tensors: Tensors) -> str:
         """Exporters give one name to sizes that may differ, so this only explains a fault that came anyway."""
-        seen: dict[str, tuple[str, Any]] = {}
+        seen: dict[object, tuple[str, Any]] = {}
         for name, port in self.inputs.items():
             for label, size in zip(port.shape or (), tensors[name].shape):
-                if isinstance(label, str) and (first := seen.setdefault(label, (name, size)))[1] != size:
-                    return f"{label} is {first[1]} in input {first[0]!r}, but {size} in {name!r}. "
+                first_name, first_size = seen.setdefault(label, (name, size))
+                if isinstance(label, str) and first_size != size:
+                    return f"{label} is {first_size} in input {first_name!r}, but {size} in {name!r}. "
         return ""
 
 

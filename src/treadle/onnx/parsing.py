@@ -32,7 +32,7 @@ def _domain(name: str) -> str:
 
 
 def constant(array: Array) -> OnnxValue:
-    """A large one is stored once, for all signatures."""
+    """A large constant is stored once, for all signatures."""
     return OnnxValue(Tensor(array) if array.size > SMALL else None, array)
 
 
@@ -107,7 +107,7 @@ class Parser:
         return OnnxGraph(inputs, outputs, self.nodes(graph.node, opsets), constants)
 
     def _node(self, node: NodeProto, opsets: Opsets) -> OnnxNode:
-        domain, inputs = _domain(node.domain), list(node.input)
+        domain, inputs, outputs = _domain(node.domain), list(node.input), list(node.output)
         label = f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
         while inputs and not inputs[-1]:
             inputs.pop()
@@ -115,18 +115,17 @@ class Parser:
         if function := self._functions.get((domain, node.op_type, node.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             body = self._body(function, defaults | given, opsets)
-            return OnnxNode(node.op_type, label, inputs, list(node.output), Expansion(body))
+            return OnnxNode(node.op_type, label, inputs, outputs, Expansion(body))
         schema = self._schema(node, domain, opsets)
         self._check(node, schema, label)
         if domain or node.op_type not in OPERATORS:
-            return OnnxNode(node.op_type, label, inputs, list(node.output), self._expansion(node, schema, opsets))
+            return OnnxNode(node.op_type, label, inputs, outputs, self._expansion(node, schema, opsets))
         operator = OPERATORS[node.op_type]
-        return OnnxNode(
-            node.op_type, label, inputs, list(node.output), operator, self._arguments(node, operator, opsets)
-        )
+        return OnnxNode(node.op_type, label, inputs, outputs, operator, self._arguments(node, operator, opsets))
 
     def _schema(self, node: NodeProto, domain: str, opsets: Opsets) -> Any:
-        name, opset = f"the operator {domain}{'.' * bool(domain)}{node.op_type}", opsets.get(domain, 0)
+        name = f"the operator {domain}.{node.op_type}" if domain else f"the operator {node.op_type}"
+        opset = opsets.get(domain, 0)
         if not onnx.defs.has(node.op_type, opset, domain):
             raise UnsupportedError(f"{name} in opset {opset}" if onnx.defs.has(node.op_type, domain) else name)
         schema: Any = onnx.defs.get_schema(node.op_type, opset, domain)

@@ -12,8 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from treadle import DType, Tensor
-from treadle.ir.dtype import ALL_DTYPES
+from treadle import DType, Tensor, dtypes
 from treadle.onnx.errors import UnsupportedError
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -27,7 +26,7 @@ SMALL = 64
 ITERATION = ""
 """The origin of what varies with a loop's iteration. No value of a graph has this name."""
 
-DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype.numpy)): dtype for dtype in ALL_DTYPES}
+DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype.numpy)): dtype for dtype in dtypes.all}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -81,9 +80,9 @@ class OnnxValue:
 
     @property
     def dtype(self) -> DType:
-        return (
-            DTYPES[onnx.helper.np_dtype_to_tensor_dtype(self.array().dtype)] if self.held is None else self.held.dtype
-        )
+        if self.held is None:
+            return DTYPES[onnx.helper.np_dtype_to_tensor_dtype(self.array().dtype)]
+        return self.held.dtype
 
     @property
     def number(self) -> Number | None:
@@ -119,9 +118,9 @@ class Traversal:
     """One pass over a model's graph."""
 
     is_differentiated: bool = False
-    """Whether a gradient may be taken of it."""
+    """Whether a gradient may be taken of the outputs."""
     can_read: bool = False
-    """Whether it goes without `jit`, so that any value can be read."""
+    """Whether the pass goes without `jit`, so that any value can be read."""
     scopes: list[dict[str, Any]] = field(default_factory=list)
     """Of each graph that is being traced, the values that later nodes will read."""
 

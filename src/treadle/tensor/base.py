@@ -208,6 +208,8 @@ class TensorBase:
     def numpy(self) -> Array:
         """A copy of the values as a NumPy array."""
         node = self._value
+        if node.op is Op.CONSTANT and node.buffer is None:
+            node = node.alias()  # A constant stays lazy, so saving an optimiser's unused zeros leaves them unstored.
         held = compute([node], views=[node]) if self._view else compute_apart([node])
         if placement_of(buffers_of(held)[0].memory):
             held = compute([node.detached().apply(Op.COPY, arg="REF" if node.device.startswith("(REF") else "CPU")])

@@ -25,6 +25,7 @@ from treadle.tensor.methods.resampling import Resampling
 from treadle.tensor.methods.scattering import Scatters
 from treadle.tensor.methods.sharding import Sharding
 from treadle.tensor.methods.sorting import Sorting
+from treadle.tensor.ties import Ties
 
 
 class _TensorType(type):
@@ -43,7 +44,7 @@ class _TensorType(type):
 class Tensor(
     Movement, Assembly, Casts, Arithmetic, Operators, Maths, Activations, Reductions, Indexing, Creation, Random,
     Layers, Losses, Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, LinearAlgebra, Convolution,
-    Pooling, Gradients, metaclass=_TensorType,
+    Pooling, Gradients, Ties, metaclass=_TensorType,
 ):  # fmt: skip
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
+
+from treadle import ArgumentError, Tensor
 from treadle.nn.optim.base import LearningRate, Optimizer, norm
-from treadle.support.errors import ArgumentError
-from treadle.tensor.arguments import is_sequence
-from treadle.tensor.tensor import Tensor
 
 
 def _bias_correction(beta: float, updates: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False, b1: float | None = None, b2: float | None = None,
     ) -> None:  # fmt: skip
         name = type(self).__name__
-        if not is_sequence(betas) or len(betas) != 2:
+        if np.shape(betas) != (2,):
             raise ArgumentError(f"{name} needs betas to be a pair, got {betas!r}. To give them apart, name b1 and b2.")
         self.betas = (float(betas[0] if b1 is None else b1), float(betas[1] if b2 is None else b2))
         if not all(0 <= beta < 1 for beta in self.betas):

@@ -3,12 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
-from treadle.ir.dtype import dtypes
-from treadle.ir.index import Variable
-from treadle.lazy.transaction import atomic
-from treadle.nn.parameters import Statistic, untied
-from treadle.support.errors import ArgumentError, DeviceError
-from treadle.tensor.tensor import Tensor
+from treadle import ArgumentError, DeviceError, Statistic, Tensor, Variable, atomic, dtypes
+from treadle.nn.parameters import untied
 
 Schedule = Callable[[Tensor], Tensor]
 """The learning rate, as a function of the number of steps taken so far (an int32 tensor)."""
@@ -17,13 +13,13 @@ LearningRate = float | Tensor | Schedule
 
 def distinct_tensors(caller: str, params: Iterable[Tensor]) -> list[Tensor]:
     """Internal: `params` as a list in which a tied tensor comes once."""
-    given = list(params) if isinstance(params, Iterable) and not isinstance(params, Tensor) else None
-    for each in [params] if given is None else given:
-        if given is None or not isinstance(each, Tensor):
-            raise ArgumentError(
-                f"{caller} needs a list of tensors, as nn.state.get_parameters gives, got {type(each).__name__}."
-            )
-    return untied(given or ())
+    need = f"{caller} needs a list of tensors, as nn.state.get_parameters gives"
+    if isinstance(params, Tensor) or not isinstance(params, Iterable):
+        raise ArgumentError(f"{need}, got {type(params).__name__}.")
+    tensors = list(params)
+    if others := [each for each in tensors if not isinstance(each, Tensor)]:
+        raise ArgumentError(f"{need}, got {type(others[0]).__name__}.")
+    return untied(tensors)
 
 
 def _is_trainable(tensor: Tensor) -> bool:
@@ -70,7 +66,7 @@ class Optimizer(ABC):
         self.steps = Tensor(0, device, requires_grad=False)
         """How many steps have been taken."""
         self.skipped = Tensor([0] * len(self.params), device, requires_grad=False)
-        """In how many of them each parameter had no gradient."""
+        """In how many steps each parameter had no gradient."""
         self._schedule = lr if callable(lr) else None
         if not (callable(lr) or isinstance(lr, Tensor)):
             self._require_not_negative(lr=lr)
@@ -118,10 +114,10 @@ class Optimizer(ABC):
         """Writes one step and returns the tensors to compute. A parameter whose `grad` is None stays as it is."""
         for kind in self._state():
             for number, (param, kept) in enumerate(zip(self.params, kind)):
-                if kept._device != param._device:
+                if kept.device != param.device:
                     raise DeviceError(
-                        f"{type(self).__name__} keeps its state on {kept._device}, but parameter {number} is now on "
-                        f"{param._device}. Move or shard the parameters before making their optimiser."
+                        f"{type(self).__name__} keeps its state on {kept.device}, but parameter {number} is now on "
+                        f"{param.device}. Move or shard the parameters before making their optimiser."
                     )
         gradients = [param.grad for param in self.params]
         is_missing = [gradient is None for gradient in gradients]

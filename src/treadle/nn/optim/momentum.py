@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterable
 
+from treadle import ArgumentError, Tensor
 from treadle.nn.initial import also_spelled
 from treadle.nn.optim.base import LearningRate, Optimizer, norm
-from treadle.support.errors import ArgumentError
-from treadle.tensor.tensor import Tensor
 
 
 class _Momentum(Optimizer):

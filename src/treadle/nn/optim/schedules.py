@@ -6,9 +6,8 @@ of the step's graph, so it works under `jit` and resumes with the optimiser's st
 
 import math
 
+from treadle import ArgumentError, Tensor
 from treadle.nn.optim.base import Schedule
-from treadle.support.errors import ArgumentError
-from treadle.tensor.tensor import Tensor
 
 __all__ = ["cosine", "linear", "one_cycle", "step_decay", "warmup"]
 

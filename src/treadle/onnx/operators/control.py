@@ -72,8 +72,8 @@ def _chosen(condition: Tensor, branches: Sequence[Closure]) -> list[Tensor]:
 
 @operator("If", is_structural=True)
 def choose(condition: OnnxValue, *, then_branch: Closure, else_branch: Closure) -> tuple[Any, ...]:
-    run = current_traversal()
-    if condition.known is None and not (run.can_read or run.is_differentiated):
+    traversal = current_traversal()
+    if condition.known is None and not (traversal.can_read or traversal.is_differentiated):
         sources = [condition, *then_branch.captured, *else_branch.captured]
         if results := _in_graph(lambda: _chosen(condition.tensor, (then_branch, else_branch)), sources):
             return results

@@ -8,6 +8,7 @@ import numpy as np
 from treadle import ShapeError, Tensor
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.operators.axes import along
+from treadle.onnx.operators.shapes import transpose
 from treadle.onnx.registry import operator
 from treadle.onnx.values import Array, Ints, sizes_of
 
@@ -85,9 +86,8 @@ def convolve_transposed(
     windows = windows_over(sizes, sizes_of(weight)[2:], strides, dilations, pads, auto_pad)
     whole = x.conv_transpose2d(weight, None, group, windows.strides, windows.dilations, 0, output_padding or 0)
     if output_shape or auto_pad.startswith("SAME"):
-        wanted = (
-            output_shape[-len(sizes) :] if output_shape else [size * step for size, step in zip(sizes, windows.strides)]
-        )
+        strided = [size * step for size, step in zip(sizes, windows.strides)]
+        wanted = output_shape[-len(sizes) :] if output_shape else strided
         totals = [size - own for size, own in zip(sizes_of(whole)[2:], wanted)]
         windows = windows._replace(margins=[_halves(total, auto_pad) if total > 0 else (0, total) for total in totals])
     y = whole.pad([-width for width in windows.padding])
@@ -112,7 +112,9 @@ def fold(
 
 
 def _averages(x: Tensor, windows: Windows, ceil_mode: int, counts_padding: bool) -> Tensor:
-    return x.avg_pool2d(*windows[:3], windows.padding, bool(ceil_mode), counts_padding)
+    return x.avg_pool2d(
+        windows.taps, windows.strides, windows.dilations, windows.padding, bool(ceil_mode), counts_padding
+    )
 
 
 @operator("AveragePool")
@@ -155,16 +157,13 @@ def max_pool(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     batch, channels, *sizes = sizes_of(x)
     windows = windows_over(sizes, kernel_shape, strides, dilations, pads, auto_pad)
+    is_ceiled = bool(ceil_mode) and auto_pad == "NOTSET"
     y, positions = x.max_pool2d(
-        *windows[:3], windows.padding, bool(ceil_mode) and auto_pad == "NOTSET", return_indices=True
+        windows.taps, windows.strides, windows.dilations, windows.padding, is_ceiled, return_indices=True
     )
     if storage_order:
-        positions = (
-            Tensor.arange(math.prod(sizes))
-            .reshape(sizes[::-1])
-            .permute(list(range(len(sizes)))[::-1])
-            .flatten()[positions]
-        )
+        column_major = transpose(Tensor.arange(math.prod(sizes)).reshape(sizes[::-1]))
+        positions = column_major.flatten()[positions]
     planes = Tensor.arange(batch * channels, dtype="int64").reshape(batch, channels, *[1] * len(sizes))
     return y, planes * math.prod(sizes) + positions
 

@@ -15,10 +15,8 @@ def constant(
     value_ints: Ints | None = None, value_float: float | None = None, value_floats: list[float] | None = None,
 ) -> OnnxValue:  # fmt: skip
     plain = [(value_int, np.int64), (value_ints, np.int64), (value_float, np.float32), (value_floats, np.float32)]
-    (given,) = filter(
-        None,
-        [value, sparse_value, *(OnnxValue(known=np.array(each, kind)) for each, kind in plain if each is not None)],
-    )
+    numbers = [OnnxValue(known=np.array(each, dtype)) for each, dtype in plain if each is not None]
+    (given,) = filter(None, [value, sparse_value, *numbers])
     return given
 
 

@@ -15,7 +15,7 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def truncated_mean(x: Tensor, axes: Ints) -> Tensor:
-    """Rounded towards zero. The axes are kept."""
+    """The mean, rounded towards zero. The axes are kept."""
     terms, count = _wide(x), max(math.prod(sizes_of(x)[axis] for axis in axes), 1)
     remainders = (terms % count).sum(axes, True)
     floor = (terms // count).sum(axes, True) + remainders // count
@@ -23,7 +23,7 @@ def truncated_mean(x: Tensor, axes: Ints) -> Tensor:
 
 
 def scattered_mean(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    """Of each element and the updates that reach it, rounded down."""
+    """The mean of each element and the updates that reach it, rounded down."""
 
     def total(own: Tensor, added: Tensor) -> Tensor:
         return own.scatter_reduce(axis, indices, added, "sum")

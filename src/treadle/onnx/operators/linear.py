@@ -15,7 +15,8 @@ def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0, trans_a: int = 0,
     trans_b: int = 0,
 ) -> Tensor:  # fmt: skip
-    left, wide = a.transpose(-1, -2) if trans_a and a.ndim > 1 else a, a.dtype.arithmetic
+    left = a.transpose(-1, -2) if trans_a and a.ndim > 1 else a
+    wide = a.dtype.arithmetic
 
     def scaled(x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else (x if wide.is_float else x.double()) * factor

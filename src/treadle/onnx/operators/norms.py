@@ -24,14 +24,18 @@ def batch_norm(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     if opset < 14 and outputs > 1:
         raise UnsupportedError("its training form is not supported before opset 14.")
-    wide, axis = _wide(x) if x.ndim > 1 else _wide(x).unsqueeze(1), 1
+    wide = _wide(x) if x.ndim > 1 else _wide(x).unsqueeze(1)
+
+    def normalised(centre: Tensor, spread: Tensor) -> Tensor:
+        return wide.batchnorm(scale, bias, centre, (spread + epsilon).rsqrt()).reshape(x.shape).cast(x.dtype)
+
+    def running(old: Tensor, new: Tensor) -> Tensor:
+        return (old * momentum + new * (1 - momentum)).cast(old.dtype)
+
     if not training_mode:
-        return (wide.batchnorm(scale, bias, mean, (_wide(variance) + epsilon).rsqrt()).reshape(x.shape).cast(x.dtype),)
-    spread, centre = wide.var_mean([each for each in range(wide.ndim) if each != axis], correction=0)
-    running = [
-        (old * momentum + new * (1 - momentum)).cast(old.dtype) for old, new in ((mean, centre), (variance, spread))
-    ]
-    return wide.batchnorm(scale, bias, centre, (spread + epsilon).rsqrt()).reshape(x.shape).cast(x.dtype), *running
+        return (normalised(mean, _wide(variance)),)
+    spread, centre = wide.var_mean([0, *range(2, wide.ndim)], correction=0)
+    return normalised(centre, spread), running(mean, centre), running(variance, spread)
 
 
 @operator("InstanceNormalization")

@@ -13,7 +13,7 @@ Reducer = Callable[[Tensor, Ints], Tensor]
 
 
 def _extreme(x: Tensor, axes: Ints, is_maximum: bool) -> Tensor:
-    """Of no elements, it is the type's limit."""
+    """The maximum or minimum. That of no elements is the type's limit."""
     if any(x.shape[axis] == 0 for axis in axes):
         return x.sum(axes, True).full_like(x.dtype.min if is_maximum else x.dtype.max, x.dtype)
     return x.max(axes, True) if is_maximum else x.min(axes, True)
@@ -72,7 +72,8 @@ operator("ArgMin")(_position(Tensor.argmin))
 
 def _running(total: Callable[[Tensor, int], Tensor], start: int) -> Callable[..., Tensor]:
     def accumulate(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-        axis, terms = positive(axis, x.ndim), x.flip(axis) if reverse else x
+        axis = positive(axis, x.ndim)
+        terms = x.flip(axis) if reverse else x
         if exclusive:
             terms = take(terms.pad([(int(each == axis), 0) for each in range(x.ndim)], value=start), axis, slice(-1))
         totals = total(terms, axis).cast(x.dtype)

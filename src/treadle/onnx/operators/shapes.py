@@ -33,7 +33,8 @@ def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
 
 @operator("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
-    sizes, axis = sizes_of(x), axis if axis == x.ndim else positive(axis, x.ndim)
+    sizes = sizes_of(x)
+    axis = axis if axis == x.ndim else positive(axis, x.ndim)
     return x.reshape(math.prod(sizes[:axis]), math.prod(sizes[axis:]))
 
 
@@ -86,9 +87,8 @@ def split_apart(
 
 @operator("Slice")
 def cut(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
-    for start, end, axis, step in zip(
-        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
-    ):
+    axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         # Going backwards from before the first element, Python takes nothing and ONNX takes that element.
         size = sizes_of(x)[positive(axis, x.ndim)]
         x = take(x, axis, slice(max(start, -size), end, max(-size - 1, min(step, size + 1))))

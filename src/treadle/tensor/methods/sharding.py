@@ -11,8 +11,9 @@ from treadle.ir.ops import Op
 from treadle.ir.sharding import Split, is_distributed, is_group, members, moved
 from treadle.lazy.cell import active_trace
 from treadle.lazy.evaluation import buffers_of, compute
+from treadle.lazy.value import placed_like
 from treadle.runtime.distributed.sharded import Shards, placement_of
-from treadle.support.errors import DeviceError, ShapeError
+from treadle.support.errors import DeviceError, DTypeError, ShapeError
 from treadle.tensor.arguments import to_axis, to_integer
 from treadle.tensor.base import TensorBase
 from treadle.tensor.device import resolve_device
@@ -66,6 +67,17 @@ class Sharding(TensorBase):
             self._move(sharded)
             self._cell.keep()
         return self
+
+    def shard_like(self, other: TensorBase) -> Self:
+        """The same values on the device or devices of `other`, which has the same shape, and split as it is."""
+        if not isinstance(other, TensorBase):
+            raise DTypeError(f"shard_like needs a tensor, got {type(other).__name__}.")
+        if other.shape != self.shape:
+            raise ShapeError(f"shard_like needs equal shapes, got {self.shape} and {other.shape}.")
+        tensor = self._of(placed_like(self.to(other.device)._value, other._value))
+        if is_group(tensor._device):
+            tensor._cell.keep()  # Otherwise each reader would send the parts again.
+        return tensor
 
     @property
     def placement(self) -> Placement:

@@ -54,14 +54,14 @@ def _locked_folder(parent: Path) -> Iterator[Path]:
         with open(folder / "locking", "wb") as lock:
             with suppress(OSError):  # Some file systems have no locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                # It gets its name only now, or another writer could find it free and remove the folder.
+                # The lock gets its name only now, or another writer could find it free and remove the folder.
                 (folder / "locking").rename(folder / "lock")
             yield folder
 
 
 def _remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(PATTERN):
-        with suppress(OSError):  # It may be another user's, or have just gone.
+        with suppress(OSError):  # The folder may be another user's, or have just gone.
             if _is_abandoned(folder):
                 shutil.rmtree(folder)
 
