@@ -45,13 +45,11 @@ class _Default:
 
 
 def _arguments(function: object) -> str:
-    parameters = [
-        each.replace(
-            annotation=each.empty, default=each.empty if each.default is each.empty else _Default(each.default)
-        )
-        for each in inspect.signature(function).parameters.values()
-        if each.name not in ("self", "cls")
-    ]
+    parameters = []
+    for each in inspect.signature(function).parameters.values():
+        if each.name not in ("self", "cls"):
+            default = each.empty if each.default is each.empty else _Default(each.default)
+            parameters.append(each.replace(annotation=each.empty, default=default))
     return str(inspect.Signature(parameters))
 
 
@@ -78,8 +76,10 @@ def _entries(name: str, thing: object) -> Iterator[Entry]:
         yield name, f"{_text(thing)} Subclasses {', '.join(f'`{base.__name__}`' for base in thing.__bases__)}."
     elif isinstance(thing, type):
         has_arguments = any("__init__" in vars(base) for base in thing.__mro__ if _is_ours(base))
-        yield name + _arguments(thing.__init__) * has_arguments, _text(thing)
-        yield from _members(thing, f"{name}.") if thing is not td.Tensor else _members(type(thing), "Tensor.")
+        arguments = _arguments(thing.__init__) if has_arguments else ""
+        yield name + arguments, _text(thing)
+        # Tensor's methods have sections of their own, which leaves those of its metaclass.
+        yield from _members(type(thing) if thing is td.Tensor else thing, f"{name}.")
     elif thing is td.Index:
         yield name, "The type of a size or an index, for annotations: an integer, or an expression of bound variables."
     elif inspect.isroutine(thing):
@@ -97,7 +97,10 @@ def _module_entries(module: ModuleType) -> Iterator[Entry]:
         thing = getattr(module, name)
         if not isinstance(thing, ModuleType):
             first = first_names.setdefault(id(thing), name)
-            yield from _entries(name, thing) if first == name else [(name, f"The same as `{first}`.")]
+            if first == name:
+                yield from _entries(name, thing)
+            else:
+                yield name, f"The same as `{first}`."
 
 
 def _section(title: str, opening: str, entries: Iterable[Entry]) -> tuple[str, str]:

@@ -85,6 +85,13 @@ def test_swapped_duplicated_and_unchanged_carries(device):
     assert [each.item() for each in carry] == [55, 89, 55, 7]
 
 
+def test_the_index_serves_where_a_tensor_of_indices_is_needed(device):
+    close(td.loop(3, lambda i: i.one_hot(4)), np.eye(3, 4))
+    a = normal(3)
+    t = Tensor(a)
+    close(td.loop(3, lambda i: t.gather(0, i)), a)
+
+
 def test_the_index_on_any_axis_in_expressions_and_as_a_value(device):
     a = normal(10, 20)
     t = Tensor(a)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,15 +17,22 @@ from treadle.ir.ops import COMPARISONS, Op
 from treadle.kernel.ir.expression import Expr, Guards, IndexValue, Storage, const, holds, load, open_guards
 from treadle.support.errors import DTypeError, KernelError, OutOfRangeError, ShapeError
 from treadle.tensor.arguments import spread, to_axes, to_integer
-from treadle.tensor.operands import broadcast_shape, float_type
-
-if TYPE_CHECKING:
-    from treadle.custom.kernel import Builder
+from treadle.tensor.operands import broadcast_shape, float_type, own_type
 
 Position: TypeAlias = tuple[Index, ...]
 Element: TypeAlias = "Expression | Number | Affine"
-Read: TypeAlias = "tuple[Builder, Storage, int]"
-"""A buffer that an expression reads, and how long its builder's history was then."""
+
+
+class BufferOwner(Protocol):
+    """What a view needs of the kernel that declared its buffer."""
+
+    @property
+    def _time(self) -> int: ...
+    def _store(self, view: View, value: Element, combine: Op | None = None, over: Sequence[Affine] = ()) -> None: ...
+
+
+Read: TypeAlias = tuple[BufferOwner, Storage, int]
+"""A buffer that an expression reads, and its owner's time when the expression was written."""
 
 
 def _operator(op: Op, is_reversed: bool = False) -> Callable[[Expression, Element], Expression]:
@@ -97,7 +105,7 @@ class Expression:
             )
         if accumulator.dtype is dtypes.bool and combine in (Op.ADD, Op.MUL):
             raise DTypeError(f"a {op} needs an accumulator of numbers. For any and all of bools, use max and min.")
-        accumulator._builder._store(accumulator, self, combine, spread((over,)))
+        accumulator._owner._store(accumulator, self, combine, spread((over,)))
 
     __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, True)
     __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, True)
@@ -119,8 +127,7 @@ class Expression:
         """The absolute values."""
         return _applied(Op.ABS, self)
 
-    def __abs__(self) -> Expression:
-        return self.abs()
+    __abs__ = abs
 
     def __invert__(self) -> Expression:
         return self ^ (True if self.dtype is dtypes.bool else -1)
@@ -133,7 +140,7 @@ def _plain(value: Any) -> Any:
 def as_expression(value: Any) -> Expression:
     value = _plain(value)
     if isinstance(value, Affine):
-        dtype = dtypes.int32 if max(map(abs, bounds(value))) < 1 << 31 else dtypes.int64
+        dtype = own_type(value)
         return Expression((), dtype, lambda _: IndexValue(value).cast(dtype))
     if isinstance(value, int | float):
         return Expression((), dtype_of_number(value), lambda _: const(value, dtype_of_number(value)))
@@ -149,11 +156,10 @@ def converted(value: Element, dtype: DType) -> Expression:
 
 
 def _promoted(operands: Sequence[Element], least: DType = dtypes.bool) -> list[Expression]:
-    dtype = dtypes.bool
-    for operand in operands:
-        dtype = promote(dtype, operand.dtype) if isinstance(operand, Expression) else dtype
-    for weak in (*(as_expression(operand).dtype for operand in operands), least):
-        dtype = weak if kind_rank(weak) > kind_rank(dtype) else dtype
+    strong = [operand.dtype for operand in operands if isinstance(operand, Expression)]
+    weak = [as_expression(operand).dtype for operand in operands]
+    # A number changes the type only by being of a higher kind: `max` keeps the first of equals.
+    dtype = max([functools.reduce(promote, strong, dtypes.bool), *weak, least], key=kind_rank)
     return [converted(operand, dtype) for operand in operands]
 
 
@@ -164,10 +170,12 @@ def _elementwise(name: str, operands: Sequence[Expression], dtype: DType, functi
 
 
 def _applied(op: Op, *elements: Element) -> Expression:
-    is_bitwise = op in (Op.AND, Op.OR, Op.XOR)
-    operands = _promoted(elements, dtypes.float32 if op is Op.DIV else dtypes.bool if is_bitwise else dtypes.int32)
-    if is_bitwise and operands[0].dtype.is_float:
-        raise DTypeError(f"{op.name.lower()} needs integers or bools, got {operands[0].dtype}.")
+    if op in (Op.AND, Op.OR, Op.XOR):
+        operands = _promoted(elements)
+        if operands[0].dtype.is_float:
+            raise DTypeError(f"{op.name.lower()} needs integers or bools, got {operands[0].dtype}.")
+    else:
+        operands = _promoted(elements, dtypes.float32 if op is Op.DIV else dtypes.int32)
     dtype = dtypes.bool if op in COMPARISONS else operands[0].dtype
     return _elementwise(op.name.lower(), operands, dtype, lambda first, *others: first.apply(op, *others))
 
@@ -179,9 +187,11 @@ Locator: TypeAlias = Callable[[Position], tuple[Index, list[tuple[Guards, Number
 class View(Expression):
     """Some of a buffer's elements, to read or to assign. Index it with integers, slices and expressions of axes."""
 
-    def __init__(self, builder: Builder, storage: Storage, shape: Sequence[int], locate: Locator | None = None) -> None:
+    def __init__(
+        self, owner: BufferOwner, storage: Storage, shape: Sequence[int], locate: Locator | None = None
+    ) -> None:
         super().__init__(shape, storage.dtype, self._load)
-        self._builder, self._storage = builder, storage
+        self._owner, self._storage = owner, storage
         self._is_whole = locate is None
         self._selection: tuple[View, Any] | None = None
         """The view and the key that indexing made this from."""
@@ -190,10 +200,10 @@ class View(Expression):
     @property
     def _reads(self) -> frozenset[Read]:
         """A view shows its buffer as it is now."""
-        return frozenset([(self._builder, self._storage, len(self._builder._history))])
+        return frozenset([(self._owner, self._storage, self._owner._time)])
 
-    def _is_whole_of(self, builder: Builder) -> bool:
-        return self._is_whole and self._builder is builder
+    def _is_whole_of(self, owner: BufferOwner) -> bool:
+        return self._is_whole and self._owner is owner
 
     def _load(self, position: Position) -> Expr:
         address, paddings = self._locate(position)
@@ -204,12 +214,12 @@ class View(Expression):
         return value
 
     def _moved(self, shape: Sequence[int], source: Callable[[Position], Sequence[Index]]) -> View:
-        return View(self._builder, self._storage, shape, lambda position: self._locate(tuple(source(position))))
+        return View(self._owner, self._storage, shape, lambda position: self._locate(tuple(source(position))))
 
     def reshape(self, *shape: int | Sequence[int]) -> View:
         """The elements in row-major order, with another shape. One size may be -1."""
         asked = [to_integer("reshape", size) for size in spread(shape)]
-        missing = math.prod(self.shape) // max(-math.prod(asked), 1)
+        missing = math.prod(self.shape) // max(-math.prod(asked), 1)  # The -1 makes the product negative.
         sizes = [missing if size == -1 else size for size in asked]
         if math.prod(sizes) != math.prod(self.shape) or min(sizes, default=1) < 1:
             raise ShapeError(f"reshape needs the same number of elements, got {self.shape} to {tuple(asked)}.")
@@ -248,7 +258,6 @@ class View(Expression):
             raise ShapeError(
                 f"pad needs a (before, after) of 0 or more for each dimension of {self.shape}, got {widths}."
             )
-
         pairs = [(to_integer("pad", before), to_integer("pad", after)) for before, after in pairs]
 
         def locate(position: Position) -> tuple[Index, list[tuple[Guards, Number]]]:
@@ -257,12 +266,12 @@ class View(Expression):
             margins = (margin for index, size in zip(inner, self.shape) for margin in (index, size - 1 - index))
             return address, [*paddings, (open_guards(margins), value)]
 
-        return View(self._builder, self._storage, [size + sum(pair) for size, pair in zip(self.shape, pairs)], locate)
+        return View(self._owner, self._storage, [size + sum(pair) for size, pair in zip(self.shape, pairs)], locate)
 
     def __getitem__(self, key: Any) -> View:
         items = [*map(_plain, key if isinstance(key, tuple) else [key])]
         place = next((number for number, item in enumerate(items) if item is ...), len(items))
-        given = sum(item is not None and item is not ... for item in items)
+        given = len([item for item in items if item is not None and item is not ...])
         if given > len(self.shape):
             raise OutOfRangeError(f"too many indices for shape {self.shape}: got {given}.")
         items[place : place + 1] = [slice(None)] * (len(self.shape) - given)
@@ -278,7 +287,8 @@ class View(Expression):
                 parts.append((start, step, len(shape)))
                 shape.append(count)
             elif isinstance(item, int | Affine) and not isinstance(item, bool):
-                start, count, step = item + size if isinstance(item, int) and item < 0 else item, 1, 1
+                start = item + size if isinstance(item, int) and item < 0 else item
+                count, step = 1, 1
                 parts.append((start, 0, None))
             else:
                 raise KernelError(f"an index must be an integer, a slice or an expression of axes, got {item!r:.60}.")
@@ -298,7 +308,7 @@ class View(Expression):
         # `view[key] += value` ends by assigning the selection, which has been updated, to itself.
         selection = value._selection if isinstance(value, View) else None
         if selection is None or selection[0] is not self or selection[1] is not key:
-            self._builder._store(self[key], value)
+            self._owner._store(self[key], value)
 
     __iadd__, __isub__, __imul__, __itruediv__ = map(_update, (Op.ADD, Op.SUB, Op.MUL, Op.DIV))
     __iand__, __ior__, __ixor__ = map(_update, (Op.AND, Op.OR, Op.XOR))
@@ -311,7 +321,7 @@ def _span(item: slice, size: int) -> tuple[Index, int, int]:
         length = (size if item.stop is None else item.stop) - start
         if not isinstance(length, int) or length < 1 or step < 1:
             raise KernelError(f"a slice needs a constant, positive length and step, got {length} and {step}.")
-        return start, -(-length // step), step
+        return start, len(range(0, length, step)), step
     if not (chosen := range(size)[item]):
         raise KernelError(f"the slice {item} of a dimension of size {size} is empty.")
     return chosen.start, len(chosen), chosen.step

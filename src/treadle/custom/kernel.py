@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from treadle.custom.arrays import Element, Expression, View, as_expression, converted
-from treadle.custom.statements import Loop, Nesting, Statement
+from treadle.custom.statements import LoopScope, Nesting, Statement, unused_name
 from treadle.ir.dtype import DTypeLike, dtypes, to_dtype
 from treadle.ir.index import Affine, symbols, terms
 from treadle.ir.node import Type, type_text
@@ -45,14 +44,18 @@ class Builder:
         self._axes: list[Axis] = []
         self._buffers: dict[Storage, tuple[int, ...]] = {}
         self._statements: list[Statement] = []
-        self._loops: list[Loop] = []
+        self._loops: list[LoopScope] = []
         """The `for` loops that have begun and not ended."""
         self._ended: list[Axis] = []
-        self._history: list[Storage | Loop] = []
+        self._history: list[Storage | LoopScope] = []
         """Each store's buffer and each loop, in order. An expression notes how much of this came before it."""
-        self._held: set[tuple[Loop, Storage]] = set()
+        self._held: set[tuple[LoopScope, Storage]] = set()
         """Buffers that a loop reads through an expression from before the loop."""
         self._is_finished = False
+
+    @property
+    def _time(self) -> int:
+        return len(self._history)
 
     def axis(self, extent: int, role: AxisType = AxisType.LOOP, name: str | None = None) -> Affine:
         """An index from 0 up to `extent`. GLOBAL and THREAD both mean the target's tasks: GPU blocks or CPU threads."""
@@ -68,11 +71,11 @@ class Builder:
         name = f"a{len(self._axes)}" if name is None else name
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
             raise KernelError(f"an axis's name must be an ASCII identifier, got {name!r}.")
-        taken = {axis.name for axis in self._axes}
-        candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        name = next(each for each in candidates if each not in taken)
-        role = GRID[self._target.has_work_groups] if role in GRID else AxisType.LOCAL if role in THREADS else role
-        self._axes.append(Axis(name, int(extent), role))
+        if role in GRID:
+            role = AxisType.GLOBAL if self._target.has_work_groups else AxisType.THREAD
+        elif role in THREADS:
+            role = AxisType.LOCAL
+        self._axes.append(Axis(unused_name(name, {axis.name for axis in self._axes}), int(extent), role))
         return self._axes[-1].symbol.index
 
     def axes(self, role: AxisType = AxisType.LOOP, /, **extents: int) -> list[Affine]:
@@ -82,7 +85,7 @@ class Builder:
     def loop(self, extent: int, role: AxisType = AxisType.LOOP, name: str | None = None) -> Iterator[Affine]:
         """For `for i in k.loop(n):`, which runs its body in order. Roles but LOOP and REDUCE act as in `axis`."""
         index = self.axis(extent, role, name)
-        loop = Loop(self._axes[-1], len(self._statements), 0, is_explicit=True)
+        loop = LoopScope(self._axes[-1], len(self._statements), 0, is_explicit=True)
         self._loops.append(loop)
         self._history.append(loop)
         yield index
@@ -101,7 +104,7 @@ class Builder:
         sizes = tuple(to_integer("a buffer", size) for size in spread((shape,)))
         if min(sizes, default=1) < 1:
             raise ShapeError(f"a custom kernel's buffers need sizes of 1 or more, got {sizes}.")
-        number = sum(storage.name.startswith(stem) for storage in self._buffers)
+        number = len([storage for storage in self._buffers if storage.name.startswith(stem)])
         self._buffers[storage := Storage(f"{stem}{number}", to_dtype(dtype), math.prod(sizes), space)] = sizes
         return View(self, storage, sizes)
 
@@ -120,13 +123,15 @@ class Builder:
     def _check_current(self, source: Expression, target: Storage) -> None:
         """An expression is computed where it is used, so what it reads must not have changed since it was written."""
         stale = []
-        for builder, storage, time in source._reads:
-            if builder is not self:
+        for owner, storage, time in source._reads:
+            if owner is not self:
                 raise KernelError(f"the store to {target.name} reads a view from another kernel.")
             since = self._history[time:]
-            stale += [storage] * (storage in since)
+            if storage in since:
+                stale.append(storage)
             self._held |= {(loop, storage) for loop in self._loops if loop in since and loop.axis.type in SERIAL}
-        stale += [target for loop in self._loops if (loop, target) in self._held]
+        if any((loop, target) in self._held for loop in self._loops):
+            stale.append(target)
         if stale:
             raise KernelError(
                 f"an expression of {stale[0].name} is used after a store to {stale[0].name} has changed it. To keep "
@@ -163,7 +168,8 @@ class Builder:
         guards = open_guards(guard for some, _ in paddings for guard in some)
         # The store's guards hold for its value too, and are cheaper there: only tiles at the edge test them.
         expr = Rewriter(change=functools.partial(_without_guards, guards))(expr)
-        expr = Reduce(combine, expr) if combine and reduced else expr
+        if combine and reduced:
+            expr = Reduce(combine, expr)
         serial = tuple(loop for loop in self._loops if loop.axis.type in SERIAL)
         statement = Statement(Store(storage, address, expr.cast(view.dtype)), guards, reduced, serial)
         self._check_indices(statement)
@@ -212,8 +218,8 @@ class _Traced:
     def __repr__(self) -> str:
         return self.kernel.title
 
-    def results(self, nodes: Sequence[Value]) -> Any:
-        return tuple(map(Tensor._of, nodes)) if self.returns_tuple else Tensor._of(nodes[0])
+    def results(self, values: Sequence[Value]) -> Any:
+        return tuple(map(Tensor._of, values)) if self.returns_tuple else Tensor._of(values[0])
 
     def adjoint(self, call: Value, gradients: Sequence[Value | None]) -> list[Value | None]:
         name, backward = self.kernel.title, self.owner._backward
@@ -225,18 +231,22 @@ class _Traced:
             live.get(number) or Value(Op.OUTPUT, (call,), number, *each) for number, each in enumerate(self.types)
         ]
         seeds = [gradient or output.filled(0) for gradient, output in zip(gradients, outputs)]
-        arguments = [Tensor._of(next(sources)) if isinstance(each, _Operand) else each for each in self.arguments]
+        arguments = [
+            Tensor._of(next(sources)) if isinstance(each, _TensorArgument) else each for each in self.arguments
+        ]
         found = spread((backward(self.results(seeds), self.results(outputs), *arguments, **self.options),))
         inputs = call.sources[: len(call.sources) - len(self.continued)]
         types = [each._value.type if isinstance(each, TensorBase) else each for each in found]
-        if len(found) != len(inputs) or any(own is not None and own != node.type for own, node in zip(types, inputs)):
-            expected = ", ".join(type_text(node.dtype, node.shape) for node in inputs)
+        if len(found) != len(inputs) or any(own is not None and own != value.type for own, value in zip(types, inputs)):
+            expected = ", ".join(type_text(value.dtype, value.shape) for value in inputs)
             raise GradientError(f"the gradient of {name} must give None or a tensor for {expected}, got {found}.")
         return [*(None if each is None else each._value for each in found), *[None] * len(self.continued)]
 
 
 @dataclass(frozen=True)
-class _Operand:
+class _TensorArgument:
+    """What stands for a tensor in a signature."""
+
     type: Type
 
 
@@ -261,7 +271,7 @@ class CustomKernel:
     def _trace(self, device: str, target: Target, _: str, /, *arguments: Any, **options: Any) -> _Traced:
         builder, title = Builder(target), getattr(self._function, "__name__", "custom")
         views = [
-            builder._buffer("in", *each.type[:2], Space.GLOBAL) if isinstance(each, _Operand) else each
+            builder._buffer("in", *each.type[:2], Space.GLOBAL) if isinstance(each, _TensorArgument) else each
             for each in arguments
         ]
         inputs = list(builder._buffers)
@@ -277,22 +287,17 @@ class CustomKernel:
         return _Traced(self, arguments, options, kernel, types, continued, not isinstance(returned, View))
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if any(isinstance(value, TensorBase) for value in options.values()):
+        if any(isinstance(option, TensorBase) for option in options.values()):
             raise KernelError("a custom kernel takes its tensors as positional arguments.")
-        nodes = [each._value for each in arguments if isinstance(each, TensorBase)]
-        device = common_device("a custom kernel", nodes) if nodes else resolve_device(None)
-        signature = [_Operand(each._value.type) if isinstance(each, TensorBase) else each for each in arguments]
+        values = [each._value for each in arguments if isinstance(each, TensorBase)]
+        device = common_device("a custom kernel", values) if values else resolve_device(None)
+        signature = [_TensorArgument(each._value.type) if isinstance(each, TensorBase) else each for each in arguments]
         try:
             hash((*signature, *options.values()))
         except TypeError as error:
             raise KernelError(f"a custom kernel takes tensors and hashable values, such as tuples: {error}.") from None
-        # The text tells 1 from 1.0 and 0.0 from -0.0.
-        traced = self._traced(
-            device,
-            target_of(next(iter(own_members(device, own_rank()).values())), settings()),
-            repr((signature, options)),
-            *signature,
-            **options,
-        )
+        target = target_of(next(iter(own_members(device, own_rank()).values())), settings())
+        # The signature's text is part of the cache's key, since it tells 1 from 1.0 and 0.0 from -0.0.
+        traced = self._traced(device, target, repr((signature, options)), *signature, **options)
         zeros = [Value.constant(0, *traced.types[number]) for number in traced.continued]
-        return traced.results(Value.call_results(Op.CUSTOM, [*nodes, *zeros], traced))
+        return traced.results(Value.call_results(Op.CUSTOM, [*values, *zeros], traced))

@@ -9,7 +9,7 @@ threads side by side, would change the meaning, the kernel is refused.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from treadle.ir.index import Symbol, symbols
@@ -20,19 +20,20 @@ from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, Axis, Stage, Store
 from treadle.support.caching import cached_property
 from treadle.support.errors import KernelError
 
-_ROLES = [
-    (AxisType.LOOP, AxisType.REDUCE),
-    (AxisType.UPCAST, AxisType.UNROLL),
-    (AxisType.LOCAL, AxisType.GROUP_REDUCE),
-]
-"""Pairs of roles: over outputs, and over the terms of a reduction."""
+_REDUCING_ROLES = {
+    AxisType.LOOP: AxisType.REDUCE,
+    AxisType.UPCAST: AxisType.UNROLL,
+    AxisType.LOCAL: AxisType.GROUP_REDUCE,
+}
+"""For each role over outputs, its counterpart over the terms of a reduction."""
+_OUTPUT_ROLES = {reducing: role for role, reducing in _REDUCING_ROLES.items()}
 _OWNERS = {Space.GLOBAL: (), Space.LOCAL: GRID, Space.PRIVATE: (*GRID, *THREADS)}
 """The roles along which each value has a buffer of its own."""
 _IN_ORDER = "For steps in order, use `for ... in k.loop(n)`."
 
 
 @dataclass(eq=False)
-class Loop:
+class LoopScope:
     """One loop over `axis`, around the statements from `first` to `last`."""
 
     axis: Axis
@@ -49,7 +50,7 @@ class Statement:
     store: Store
     guards: Guards
     reduced: frozenset[Axis]
-    explicit: tuple[Loop, ...]
+    explicit: tuple[LoopScope, ...]
     """The `for` loops that it was written in."""
     varying: set[Axis] = field(default_factory=set)
     """The axes that its value varies along, through the buffers that it reads too."""
@@ -75,8 +76,9 @@ class Statement:
         return KernelError(f"the store to {self.storage.name} {reason}")
 
 
-def _in_role(axis: Axis, is_reduced: bool) -> Axis:
-    return replace(axis, type=next((pair[is_reduced] for pair in _ROLES if axis.type in pair), axis.type))
+def unused_name(stem: str, taken: Container[str]) -> str:
+    candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    return next(name for name in candidates if name not in taken)
 
 
 def _guarding(storage: Storage, guards: Guards) -> Rewriter:
@@ -91,6 +93,8 @@ def _guarding(storage: Storage, guards: Guards) -> Rewriter:
 
 
 class Nesting:
+    """The loops around each statement of one kernel. `stages` checks them for races, and gives the stages."""
+
     def __init__(self, axes: Sequence[Axis], statements: Sequence[Statement]) -> None:
         self._axes, self._statements = list(axes), statements
         self._loops = list(dict.fromkeys(loop for statement in statements for loop in statement.explicit))
@@ -115,10 +119,10 @@ class Nesting:
     def _stores_to(self, storage: Storage) -> list[int]:
         return [number for number, statement in enumerate(self._statements) if statement.storage is storage]
 
-    def _inside(self, loop: Loop) -> Sequence[Statement]:
+    def _inside(self, loop: LoopScope) -> Sequence[Statement]:
         return self._statements[loop.first : loop.last + 1]
 
-    def _is_reduced(self, loop: Loop) -> bool:
+    def _is_reduced(self, loop: LoopScope) -> bool:
         return any(loop.axis in each.reduced for each in self._inside(loop))
 
     def _used(self, statement: Statement) -> set[Axis]:
@@ -168,12 +172,12 @@ class Nesting:
         for statement in self._statements:
             add(statement, self._among(statement.store.value.symbols))
         edges = [(place, number) for number, _, sources in self._flows for place in sources]
-        while sum(add(self._statements[number], self._statements[place].inherited) for place, number in edges):
+        while any(add(self._statements[number], self._statements[place].inherited) for place, number in edges):
             pass
         for place, number in edges:
             serial = self._statements[place].inherited & {axis for axis in self._axes if axis.type in SERIAL}
             for axis in sorted(serial, key=self._axes.index):
-                self._loops.append(Loop(axis, min(place, number), max(place, number)))
+                self._loops.append(LoopScope(axis, min(place, number), max(place, number)))
                 self._join_overlapping()
 
     def _join_overlapping(self) -> bool:
@@ -221,8 +225,8 @@ class Nesting:
             for statement in uneven[0]:
                 statement.threads = threads
 
-    def _around(self, number: int) -> list[Loop]:
-        def order(loop: Loop) -> tuple[int, ...]:
+    def _around(self, number: int) -> list[LoopScope]:
+        def order(loop: LoopScope) -> tuple[int, ...]:
             is_innermost = self._is_reduced(loop) and not loop.is_explicit
             return loop.first, -loop.last, not loop.is_explicit, is_innermost, self._axes.index(loop.axis)
 
@@ -242,7 +246,7 @@ class Nesting:
         return (*statement.guards, *(-axis.index for axis in spare))
 
     def _accesses(self, statement: Statement) -> list[Access]:
-        """Its write and then its reads, where they really happen."""
+        """The statement's write and then its reads, under the guards that they run with."""
         guards = self._guards(statement)
         return [each._replace(guards=each.guards + guards) for each in (statement.write, *statement.reads)]
 
@@ -267,11 +271,12 @@ class Nesting:
         """No two values of one of `axes` may touch an element that `writer` stores."""
         write = self._accesses(writer)[0]
         for other, axis in itertools.product((each for each in others if each.touches(write.storage)), axes):
-            for place, access in enumerate(self._accesses(other)):
-                if clash(write, access, axis, fixed):
-                    what = f"one value of {axis.name} reads an element that another writes"
-                    what = what if place else f"different values of {axis.name} write the same element"
-                    raise writer.refusal(f"races: {what}. {_IN_ORDER}")
+            other_write, *reads = self._accesses(other)
+            if clash(write, other_write, axis, fixed):
+                raise writer.refusal(f"races: different values of {axis.name} write the same element. {_IN_ORDER}")
+            if any(clash(write, read, axis, fixed) for read in reads):
+                race = f"one value of {axis.name} reads an element that another writes"
+                raise writer.refusal(f"races: {race}. {_IN_ORDER}")
 
     def _check(self, number: int) -> None:
         statement, around = self._statements[number], self._around(number)
@@ -291,7 +296,7 @@ class Nesting:
         own = [axis for axis in self._own(number) if axis in indexing]
         self._check_races(statement, [statement], own, [*dict.fromkeys(outer)])
 
-    def _needs_fence(self, loop: Loop) -> bool:
+    def _needs_fence(self, loop: LoopScope) -> bool:
         """Whether a thread may touch what another stored with the same statement, on an earlier iteration."""
 
         def changes_hands(statement: Statement) -> bool:
@@ -308,9 +313,9 @@ class Nesting:
         names = {axis.name for axis in self._grid}
 
         def fresh(axis: Axis, is_reduced: bool, is_fenced: bool = False) -> Axis:
-            candidates = (f"{axis.name}_{number}" if number > 1 else axis.name for number in itertools.count(1))
-            names.add(name := next(each for each in candidates if each not in names))
-            return replace(_in_role(axis, is_reduced), name=name, is_fenced=is_fenced)
+            names.add(name := unused_name(axis.name, names))
+            roles = _REDUCING_ROLES if is_reduced else _OUTPUT_ROLES
+            return replace(axis, type=roles.get(axis.type, axis.type), name=name, is_fenced=is_fenced)
 
         shared = {loop: fresh(loop.axis, self._is_reduced(loop), self._needs_fence(loop)) for loop in self._loops}
         stages = []
@@ -319,7 +324,8 @@ class Nesting:
             path = {axis: axis for axis in self._grid} | {loop.axis: shared[loop] for loop in self._around(number)}
             path |= {axis: fresh(axis, axis in statement.reduced) for axis in self._own(number)}
             stage = Stage((), (statement.store,), guards=self._guards(statement), is_only_padded=False)
-            stage = stage.rewritten(_guarding(statement.storage, stage.guards)) if statement.reduced else stage
+            if statement.reduced:
+                stage = stage.rewritten(_guarding(statement.storage, stage.guards))
             stage = stage.rewritten(Rewriter({old.symbol: new.index for old, new in path.items()}))
             reduced = frozenset(path[axis].name for axis in statement.reduced)
             stages.append(replace(stage, axes=tuple(path.values()), reduced=reduced))

@@ -23,26 +23,27 @@ Axes: TypeAlias = int | Sequence[int] | None
 Sizes: TypeAlias = Index | Sequence[Index]
 
 
-def to_integer(name: str, value: Any) -> int:
+def to_integer(name: str, given: Any) -> int:
     try:
-        return operator.index(value)
+        return operator.index(given)
     except TypeError:
-        raise DTypeError(f"{name} needs an integer, got {value!r:.60}.") from None
+        raise DTypeError(f"{name} needs an integer, got {given!r:.60}.") from None
 
 
-def as_size(value: Any) -> Any:
-    """The run-time integer that a loop's index stands for. Any other value stays as it is."""
-    return getattr(value, "_size", value)
+def as_size(given: Any) -> Any:
+    """The run-time integer that a loop's index stands for. Anything else stays as it is."""
+    return getattr(given, "_size", given)
 
 
-def to_index(name: str, value: Any) -> Index:
-    value = value if type(value) is int else as_size(value)
-    return value if type(value) is int or isinstance(value, Affine) else to_integer(name, value)
+def to_index(name: str, given: Any) -> Index:
+    if type(given) is int or isinstance(given := as_size(given), Affine):
+        return given
+    return to_integer(name, given)
 
 
-def is_sequence(value: Any) -> TypeIs[Sequence[Any]]:
-    """Whether `value` holds several sizes, as a tuple or an array does, and is not one."""
-    return isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
+def is_sequence(given: Any) -> TypeIs[Sequence[Any]]:
+    """Whether `given` holds several sizes, as a tuple or an array does, and is not one."""
+    return isinstance(given, Sequence) or (isinstance(given, np.ndarray) and given.ndim > 0)
 
 
 def spread(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

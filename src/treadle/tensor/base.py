@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -23,17 +22,17 @@ from treadle.support.errors import DTypeError, KernelOptError, ShapeError, Trace
 from treadle.support.memory import Array
 from treadle.support.settings import settings
 from treadle.tensor.arguments import as_size
-from treadle.tensor.data import value_from_data
+from treadle.tensor.data import part_in_use, value_from_data
 from treadle.tensor.device import DeviceLike, resolve_device
 from treadle.tensor.operands import Operand, Scalar, own_type, scalar_value
 
 
-def _unshared(node: Value) -> Value:
-    """`node`, or a copy of it if another library can write to its memory."""
-    if (buffer := node.buffer) is not None and buffer.sharer:
-        node = node.alias()
-        node.fill(unshared(buffer))
-    return node
+def _unshared(value: Value) -> Value:
+    """`value`, or a copy of it if another library can write to its memory."""
+    if (buffer := value.buffer) is not None and buffer.sharer:
+        value = value.alias()
+        value.fill(unshared(buffer))
+    return value
 
 
 class TensorBase:
@@ -54,22 +53,22 @@ class TensorBase:
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if isinstance(data, TensorBase):
-            node = data.detach().clone(device)._value.cast(wanted or data.dtype)
+            value = data.detach().clone(device)._value.cast(wanted or data.dtype)
         elif isinstance(data, Affine):
-            node = scalar_value(data, (), wanted or own_type(data), resolve_device(device))
+            value = scalar_value(data, (), wanted or own_type(data), resolve_device(device))
         else:
-            node = value_from_data(data, wanted, resolve_device(device))
-        self._cell, self._view = Cell(node, active_trace.get()), None
+            value = value_from_data(data, wanted, resolve_device(device))
+        self._cell, self._view = Cell(value, active_trace.get()), None
         self.requires_grad = requires_grad
 
     @classmethod
-    def _of(cls, node: Value) -> Self:
-        """A new tensor, with a cell of its own, whose value is `node`."""
-        node = _unshared(node)
-        if node.sources and settings().NO_GRAD and node.dtype.is_float:
-            node = node.detached()
+    def _of(cls, value: Value) -> Self:
+        """A new tensor, with a cell of its own, that holds `value`."""
+        value = _unshared(value)
+        if value.sources and settings().NO_GRAD and value.dtype.is_float:
+            value = value.detached()
         tensor = object.__new__(cls)
-        tensor._cell, tensor._view = Cell(node, active_trace.get()), None
+        tensor._cell, tensor._view = Cell(value, active_trace.get()), None
         return tensor
 
     @classmethod
@@ -79,22 +78,22 @@ class TensorBase:
         tensor._cell, tensor._view = cell, view
         return tensor
 
-    def _new(self, node: Value) -> Self:
+    def _new(self, value: Value) -> Self:
         """As `_of`, for an op that may have done nothing: its result still needs an identity of its own."""
-        return self._of(node.alias() if node is self._value else node)
+        return self._of(value.alias() if value is self._value else value)
 
-    def _operand(self, name: str, value: Any) -> Operand:
+    def _operand(self, name: str, given: Any) -> Operand:
         """What the user gave the method `name` to combine with this tensor."""
-        if isinstance(value := as_size(value), TensorBase):
-            return value._value
-        if isinstance(value, np.generic):
-            value = value.item()
-        if isinstance(value, (int, float, Affine)):
-            return value
-        if isinstance(value, list | tuple | np.ndarray):
-            is_weak = self.dtype.is_float and not isinstance(value, np.ndarray)
-            return value_from_data(value, self.dtype if is_weak else None, self._device)
-        raise DTypeError(f"{name} needs a tensor, an array or a number, got {type(value).__name__}.")
+        if isinstance(given := as_size(given), TensorBase):
+            return given._value
+        if isinstance(given, np.generic):
+            given = given.item()
+        if isinstance(given, (int, float, Affine)):
+            return given
+        if isinstance(given, list | tuple | np.ndarray):
+            is_weak = self.dtype.is_float and not isinstance(given, np.ndarray)
+            return value_from_data(given, self.dtype if is_weak else None, self._device)
+        raise DTypeError(f"{name} needs a tensor, an array or a number, got {type(given).__name__}.")
 
     def _viewed(self, op: Op, arg: Any) -> Self:
         """A view of this tensor: it sees later writes, and writing to it writes here."""
@@ -133,7 +132,7 @@ class TensorBase:
         return self._cell.value.device
 
     @property
-    def requires_grad(self) -> builtins.bool | None:
+    def requires_grad(self) -> bool | None:
         """Whether gradients flow to this tensor or through it; None if not, and nothing was said.
 
         Setting it to True makes `backward` fill `.grad`. Optimisers leave alone a tensor for which it is False.
@@ -141,7 +140,7 @@ class TensorBase:
         return True if self._value.is_tracked else getattr(self, "_requires_grad", None)
 
     @requires_grad.setter
-    def requires_grad(self, wanted: builtins.bool | None) -> None:
+    def requires_grad(self, wanted: bool | None) -> None:
         if wanted and not self.dtype.is_float:
             raise DTypeError(f"only a float tensor can require a gradient, got {self.dtype}.")
         self._requires_grad = wanted
@@ -159,11 +158,11 @@ class TensorBase:
         return holder.slot
 
     @property
-    def _is_leaf(self) -> builtins.bool:
+    def _is_leaf(self) -> bool:
         return (self._view or self._cell).slot in self._cell.wanted
 
     @property
-    def ndim(self) -> builtins.int:
+    def ndim(self) -> int:
         """The number of axes."""
         return len(self.shape)
 
@@ -171,7 +170,7 @@ class TensorBase:
         """The number of elements."""
         return product(self.shape)
 
-    def element_size(self) -> builtins.int:
+    def element_size(self) -> int:
         """The size of one element in bytes."""
         return self.dtype.itemsize
 
@@ -179,14 +178,14 @@ class TensorBase:
         """The size of all elements in bytes."""
         return self.numel() * self.dtype.itemsize
 
-    def is_floating_point(self) -> builtins.bool:
+    def is_floating_point(self) -> bool:
         """Whether the elements are floats."""
         return self.dtype.is_float
 
     def __repr__(self) -> str:
         return f"<Tensor {type_text(self.dtype, self.shape)} on {self._device}>"
 
-    def __len__(self) -> builtins.int:
+    def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a 0-d tensor has no len().")
         return evaluate(self.shape[0])
@@ -207,17 +206,16 @@ class TensorBase:
 
     def numpy(self) -> Array:
         """A copy of the values as a NumPy array."""
-        node = self._value
-        if node.op is Op.CONSTANT and node.buffer is None:
-            node = node.alias()  # A constant stays lazy, so saving an optimiser's unused zeros leaves them unstored.
-        held = compute([node], views=[node]) if self._view else compute_apart([node])
+        value = self._value
+        if value.op is Op.CONSTANT and value.buffer is None:
+            value = value.alias()  # A constant stays lazy, so saving an optimiser's unused zeros leaves them unstored.
+        held = compute([value], views=[value]) if self._view else compute_apart([value])
         if placement_of(buffers_of(held)[0].memory):
-            held = compute([node.detached().apply(Op.COPY, arg="REF" if node.device.startswith("(REF") else "CPU")])
-        values = buffers_of(held)[0].memory.array(node.dtype.numpy, upper_shape(node.shape))
-        in_use: Any = (*(slice(evaluate(size)) for size in node.shape), ...)
-        return np.array(values[in_use])
+            held = compute([value.detached().apply(Op.COPY, arg="REF" if value.device.startswith("(REF") else "CPU")])
+        array = buffers_of(held)[0].memory.array(value.dtype.numpy, upper_shape(value.shape))
+        return np.array(part_in_use(array, value.shape))
 
-    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Array:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a tensor cannot become an array without a copy.")
         return np.asarray(self.numpy(), dtype)
@@ -237,16 +235,16 @@ class TensorBase:
             raise ShapeError(f"only a tensor of one element can be read as a number, got shape {self.shape}.")
         return self.numpy().item()
 
-    def __bool__(self) -> builtins.bool:
+    def __bool__(self) -> bool:
         return bool(self.item())
 
-    def __int__(self) -> builtins.int:
+    def __int__(self) -> int:
         return int(self.item())
 
-    def __float__(self) -> builtins.float:
+    def __float__(self) -> float:
         return float(self.item())
 
-    def __index__(self) -> builtins.int:
+    def __index__(self) -> int:
         if self.dtype.is_float or self.numel() != 1:
             raise DTypeError(f"only a tensor of one integer can serve as a Python integer, got {self!r}.")
         return int(self.item())
@@ -276,20 +274,21 @@ class TensorBase:
 
     def _move(self, arrived: TensorBase) -> None:
         """Makes this tensor lie where its copy `arrived` does. A transpose takes its base along, to stay tied to it."""
-        view, node = self._view, arrived._value
+        view, value = self._view, arrived._value
         while view is not None and view.op in (Op.PERMUTE, Op.DETACH):
-            node = node.permute(inverse_order(view.arg)) if view.op is Op.PERMUTE else node
+            if view.op is Op.PERMUTE:
+                value = value.permute(inverse_order(view.arg))
             view = view.parent
         if view is None:
-            self._handle(self._cell, None).replace(self._of(node))
+            self._handle(self._cell, None).replace(self._of(value))
         else:
             self.replace(arrived)
 
     def clone(self, device: DeviceLike | None = None) -> Self:
         """A tensor with the same values, which later writes to this one do not change."""
-        node = self._value
-        target = node.device if device is None else resolve_device(device)
-        return self._of(node.alias() if target == node.device else node.apply(Op.COPY, arg=target))
+        value = self._value
+        target = value.device if device is None else resolve_device(device)
+        return self._of(value.alias() if target == value.device else value.apply(Op.COPY, arg=target))
 
     def detach(self) -> Self:
         """The same values, with no gradient flowing back through them."""

@@ -1,4 +1,4 @@
-"""Turning the user's data into a stored node."""
+"""Between the user's data and stored values."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.dtype import DType, dtypes, to_dtype
+from treadle.ir.index import Shape, evaluate
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.support.memory import Array, Buffer
@@ -61,3 +62,9 @@ def value_from_data(data: Any, dtype: DType | None, device: str) -> Value:
         values, dtype = _from_python(data, dtype)
     with np.errstate(all="ignore"):
         return Value.stored(Buffer.of(values, dtype.numpy), values.shape, dtype, device)
+
+
+def part_in_use(array: Array, shape: Shape) -> Array:
+    """The part of `array`, which has room for the greatest sizes of `shape`, that its present sizes cover."""
+    part: Any = (*(slice(evaluate(size)) for size in shape), ...)
+    return np.asarray(array[part])

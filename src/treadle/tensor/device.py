@@ -52,13 +52,13 @@ def _group(names: Sequence[str]) -> str:
 
 
 def resolve_device(name: DeviceLike | None) -> str:
-    """The name that nodes use. The device of one rank stands for this rank's own, since all ranks get each value."""
+    """The name that values use. The device of one rank stands for this rank's own, since all ranks get each value."""
     if name is None:
         return default_device(settings().DEV)
     if isinstance(name, tuple | list):
         return _group(name)
     if isinstance(name, str) and name and is_group(name):
         return _group(members(name))
-    return (
-        own_members(group_of(rank_devices()), own_rank())[own_rank()] if name in rank_devices() else parse_device(name)
-    )
+    if name in rank_devices():
+        return own_members(group_of(rank_devices()), own_rank())[own_rank()]
+    return parse_device(name)

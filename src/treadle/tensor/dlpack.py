@@ -28,6 +28,7 @@ from treadle.support.errors import DeviceError, DTypeError
 from treadle.support.memory import Array, Buffer, Memory, Readers
 from treadle.support.settings import parse_device
 from treadle.tensor.base import TensorBase
+from treadle.tensor.data import part_in_use
 from treadle.tensor.device import resolve_device
 
 # From dlpack.h: kDLCPU, kDLCUDA, kDLUInt, kDLBfloat, and where the DLTensor lies in what each kind of capsule holds.
@@ -102,7 +103,7 @@ class _ForeignMemory(Memory):
         self.nbytes = buffer.block.nbytes
 
     def __del__(self) -> None:
-        """It is neither counted nor pooled."""
+        """Foreign memory is neither counted nor pooled."""
 
 
 class _ForeignDeviceMemory(DeviceMemory):
@@ -114,7 +115,7 @@ class _ForeignDeviceMemory(DeviceMemory):
 
 
 class _ForeignBuffer(Buffer):
-    """Its memory keeps it alive, and is made anew on each use so that the two form no cycle."""
+    """Another library's buffer. Its memory keeps it alive, and is made anew on each use so that they form no cycle."""
 
     __slots__ = ("address", "block", "device", "is_read_only")
 
@@ -131,18 +132,17 @@ class _ForeignBuffer(Buffer):
         return _ForeignMemory(self) if is_on_host(self.device) else _ForeignDeviceMemory(self)
 
 
-def _lent(node: Value, is_copy: bool = False) -> Array:
-    (buffer,) = buffers_of(compute_apart([node]))
-    if not is_on_host(node.device):
-        with (device := accelerator(node.device)).lock:
+def _lent(source: Value, is_copy: bool = False) -> Array:
+    (buffer,) = buffers_of(compute_apart([source]))
+    if not is_on_host(source.device):
+        with (device := accelerator(source.device)).lock:
             if not device.holds(buffer.memory):
                 buffer.memory = device.adopt(buffer.memory)
             buffer = Buffer(buffer.memory.copy()) if is_copy else buffer
-            device.synchronize()  # So it is ready on whichever stream reads it.
-    element = np.dtype(np.uint16) if node.dtype is dtypes.bfloat16 else node.dtype.numpy
-    values = np.asarray(_Lent(buffer)).view(element).reshape(upper_shape(node.shape))
-    in_use: Any = (*(slice(evaluate(size)) for size in node.shape), ...)
-    return np.asarray(values[in_use])
+            device.synchronize()  # So the memory is ready on whichever stream reads it.
+    element = np.dtype(np.uint16) if source.dtype is dtypes.bfloat16 else source.dtype.numpy
+    values = np.asarray(_Lent(buffer)).view(element).reshape(upper_shape(source.shape))
+    return part_in_use(values, source.shape)
 
 
 def _strided(base: Value, view: View | None) -> Array | None:
@@ -174,8 +174,8 @@ def _on_host(values: Array, device: str) -> Array:
     return np.ndarray(values.shape, values.dtype, span.data, values.ctypes.data - low, values.strides)
 
 
-def _share(node: Value) -> None:
-    buffers_of([node])[0].sharer = weakref.ref(node)
+def _share(value: Value) -> None:
+    buffers_of([value])[0].sharer = weakref.ref(value)
 
 
 def _is_alone(cell: Cell, value: Value, held: Hold) -> bool:
@@ -271,4 +271,4 @@ class Sharing(TensorBase):
         buffer = _ForeignBuffer(dense.reshape(-1).view(np.uint8), device, is_read_only)
         tensor = cls._of(Value.stored(buffer, dense.shape, dtype, device))
         _share(tensor._cell.value)
-        return tensor if dense is values else tensor._viewed(Op.PERMUTE, tuple(inverse_order(order)))
+        return tensor if dense is values else tensor._viewed(Op.PERMUTE, inverse_order(order))

@@ -14,10 +14,6 @@ MOST_MULTIPLIED_POWER = 4
 """Each product rounds, so higher float powers would leave the bound of 4 ulp."""
 
 
-def _with(node: Value, op: Op, number: float) -> Value:
-    return node.apply(op, node.filled(number))
-
-
 def flat_in(operand: Value, values: Value) -> Value:
     """`values`, as a step function of `operand`, which therefore gets a gradient of zero."""
     if not operand.dtype.is_float:
@@ -27,7 +23,7 @@ def flat_in(operand: Value, values: Value) -> Value:
 
 def quotient(dividend: Value, divisor: Value) -> Value:
     """Rounded towards zero."""
-    exact = dividend.apply(Op.DIV, divisor)
+    exact = dividend / divisor
     return exact.apply(Op.TRUNC) if exact.dtype.is_float else exact
 
 
@@ -37,35 +33,35 @@ def remainder(dividend: Value, divisor: Value) -> Value:
 
 def _is_rounded_up(rest: Value, divisor: Value) -> Value:
     """Whether the truncating division that left `rest` lies above the flooring one."""
-    signs_differ = _with(rest, Op.LT, 0).apply(Op.XOR, _with(divisor, Op.LT, 0))
-    return _with(rest, Op.NE, 0).apply(Op.AND, signs_differ)
+    signs_differ = (rest < 0).apply(Op.XOR, divisor < 0)
+    return rest.combined(Op.NE, 0) & signs_differ
 
 
 def floor_remainder(dividend: Value, divisor: Value) -> Value:
     rest = remainder(dividend, divisor)
     if rest.dtype.kind == "unsigned":
         return rest
-    return _is_rounded_up(rest, divisor).apply(Op.WHERE, rest.apply(Op.ADD, divisor), rest)
+    return _is_rounded_up(rest, divisor).where(rest + divisor, rest)
 
 
 def floor_quotient(dividend: Value, divisor: Value) -> Value:
-    plain, rest = dividend.apply(Op.DIV, divisor), remainder(dividend, divisor)
+    plain, rest = dividend / divisor, remainder(dividend, divisor)
     if plain.dtype.kind == "unsigned":
         return plain
     excess = _is_rounded_up(rest, divisor).cast(plain.dtype)
     if not plain.dtype.is_float:
-        return plain.apply(Op.SUB, excess)
+        return plain - excess
     # floor(a / b) is wrong where the quotient rounds up to a whole number, as 1 / 0.1 does.
-    whole = dividend.apply(Op.SUB, rest).apply(Op.DIV, divisor).apply(Op.SUB, excess).apply(Op.ROUND)
-    return _with(divisor, Op.EQ, 0).apply(Op.WHERE, plain.apply(Op.FLOOR), whole)
+    whole = ((dividend - rest) / divisor - excess).apply(Op.ROUND)
+    return divisor.equals(0).where(plain.apply(Op.FLOOR), whole)
 
 
 def _by_squaring(base: Value, exponent: int) -> Value:
     result = base
-    for bit in bin(exponent)[3:]:
-        result = result.apply(Op.MUL, result)
+    for bit in f"{exponent:b}"[1:]:
+        result *= result
         if bit == "1":
-            result = result.apply(Op.MUL, base)
+            result *= base
     return result
 
 
@@ -79,20 +75,19 @@ def constant_power(base: Value, exponent: float) -> Value:
     if exponent == -2:  # The gradient of 1 / (x * x) would be infinity times 0 at 0.
         return _by_squaring(constant_power(base, -1), 2)
     if exponent in (-0.5, -1):
-        return base.filled(1).apply(Op.DIV, constant_power(base, -exponent))
-    return _with(base, Op.POW, exponent)
+        return base.filled(1) / constant_power(base, -exponent)
+    return base.combined(Op.POW, exponent)
 
 
 def power(base: Value, exponent: Value) -> Value:
     if base.dtype.is_float:
         return base.apply(Op.POW, exponent)
-    is_signed = base.dtype.kind == "signed"
     result, square = base.filled(1), base
-    for bit in range(base.dtype.bits - is_signed):
-        is_set = _with(exponent, Op.AND, 1 << bit).cast(dtypes.bool)
-        result, square = is_set.apply(Op.WHERE, result.apply(Op.MUL, square), result), square.apply(Op.MUL, square)
-    if not is_signed:
+    for bit in range(int(base.dtype.max).bit_length()):
+        is_set = exponent.combined(Op.AND, 1 << bit).cast(dtypes.bool)
+        result, square = is_set.where(result * square, result), square * square
+    if base.dtype.kind == "unsigned":
         return result
     # A negative power truncates to 0, unless the base is 1 or -1, where the lowest bit has already decided it.
-    vanishes = _with(exponent, Op.LT, 0).apply(Op.AND, _with(base.apply(Op.ABS), Op.NE, 1))
-    return vanishes.apply(Op.WHERE, result.filled(0), result)
+    vanishes = (exponent < 0) & base.apply(Op.ABS).combined(Op.NE, 1)
+    return vanishes.where(0, result)

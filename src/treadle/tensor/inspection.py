@@ -19,7 +19,7 @@ def plan(*tensors: TensorBase) -> PlanReport:
     _, recording, donations, *_ = gather_work([tensor._value_to_compute() for tensor in tensors])
     graph = recording.graph
     if is_sharded(graph):
-        placements = [placement_of(node.buffer.memory) if node.buffer else None for node in recording.inputs]
+        placements = [placement_of(value.buffer.memory) if value.buffer else None for value in recording.inputs]
         graph, donations, *_ = partitioned(graph, donations, placements, settings())
     if runs_on_reference(graph):
         raise DeviceError("the REF device evaluates graphs without kernels, so it has no plan. Use CPU.")

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from treadle.ir.dtype import DType, Number, dtype_of_number, dtypes, index_dtype, kind_rank, promote
-from treadle.ir.index import Affine, Index, Shape, high
+from treadle.ir.index import Affine, Index, Shape, high, product
+from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Span
 from treadle.ir.sharding import is_group
 from treadle.lazy.trace import require
@@ -70,19 +71,19 @@ def comparable(operand: Operand, dtype: DType, device: str) -> Operand:
     return operand
 
 
-def scalar_value(value: Scalar, shape: Shape, dtype: DType, device: str) -> Value:
-    if isinstance(value, Affine):
-        return Value(Op.SIZE, (), value, (), own_type(value), device).cast(dtype).expand(shape)
-    return Value.constant(value, shape, dtype, device)
+def scalar_value(scalar: Scalar, shape: Shape, dtype: DType, device: str) -> Value:
+    if isinstance(scalar, Affine):
+        return Value(Op.SIZE, (), scalar, (), own_type(scalar), device).cast(dtype).expand(shape)
+    return Value.constant(scalar, shape, dtype, device)
 
 
-def common_device(name: str, nodes: Sequence[Value]) -> str:
-    device = nodes[0].device
-    for node in nodes:
-        if node.device != device:
+def common_device(name: str, values: Sequence[Value]) -> str:
+    device = values[0].device
+    for value in values:
+        if value.device != device:
             raise DeviceError(
-                f"{name} needs tensors on one device, got {device} and {node.device}. "
-                f"Move one with {'shard()' if is_group(device) or is_group(node.device) else 'to()'}."
+                f"{name} needs tensors on one device, got {device} and {value.device}. "
+                f"Move one with {'shard()' if is_group(device) or is_group(value.device) else 'to()'}."
             )
     return device
 
@@ -96,39 +97,55 @@ def common_size(first: Index, second: Index, problem: str, *shapes: Shape) -> In
     return min(first, second, key=lambda size: (isinstance(size, Affine), high(size)))
 
 
-def resized(node: Value, shape: Shape) -> Value:
-    """`node`, under other expressions for the sizes that it has at run time."""
-    return node if node.shape == shape else node.apply(Op.SLICE, arg=tuple(Span(0, size) for size in shape))
+def require_shape(given: Shape, wanted: Shape, problem: str, *shapes: Shape) -> None:
+    """Demands that the two be equal at run time. `problem` and `shapes` are as for `common_size`."""
+    if len(given) != len(wanted):
+        raise ShapeError(problem.format(*shapes))
+    for size, own in zip(wanted, given):
+        common_size(size, own, problem, *shapes)
+
+
+def along(vector: Value, axis: int, rank: int) -> Value:
+    """The elements of `vector` along `axis`, among `rank` axes whose others have size 1."""
+    return vector.reshape(with_size((1,) * rank, axis, product(vector.shape)))
+
+
+def resized(value: Value, shape: Shape) -> Value:
+    """`value`, under other expressions for the sizes that it has at run time."""
+    return value if value.shape == shape else value.apply(Op.SLICE, arg=tuple(Span(0, size) for size in shape))
 
 
 def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
     result = shapes[0]
     for shape in shapes:
         if shape != result:
+            problem, sizes = name + " needs shapes that broadcast, got {} and {}.", []
             rank = max(len(shape), len(result))
-            problem = name + " needs shapes that broadcast, got {} and {}."
-            result = tuple(
-                new if old == 1 else old if new == 1 else common_size(old, new, problem, result, shape)
-                for old, new in zip(_with_rank(result, rank), _with_rank(shape, rank))
-            )
+            for old, new in zip(with_rank(result, rank), with_rank(shape, rank)):
+                if old == 1 or new == 1:
+                    sizes.append(new if old == 1 else old)
+                else:
+                    sizes.append(common_size(old, new, problem, result, shape))
+            result = tuple(sizes)
     return result
 
 
-def _with_rank(shape: Shape, rank: int) -> Shape:
+def with_rank(shape: Shape, rank: int) -> Shape:
+    """`shape`, with axes of size 1 in front to make up `rank`."""
     return (1,) * (rank - len(shape)) + shape
 
 
-def broadcast_to(name: str, node: Value, shape: Shape) -> Value:
-    if node.shape == shape:
-        return node
+def broadcast_to(name: str, value: Value, shape: Shape) -> Value:
+    if value.shape == shape:
+        return value
     problem = name + " cannot broadcast shape {} to {}."
-    if len(node.shape) > len(shape):
-        raise ShapeError(problem.format(node.shape, shape))
-    pairs = list(zip(node.shape, shape[len(shape) - len(node.shape) :]))
+    if len(value.shape) > len(shape):
+        raise ShapeError(problem.format(value.shape, shape))
+    pairs = list(zip(value.shape, shape[len(shape) - len(value.shape) :]))
     for own, wanted in pairs:
         if own != 1:
-            common_size(own, wanted, problem, node.shape, shape)
-    return resized(node, tuple(1 if own == 1 else wanted for own, wanted in pairs)).expand(shape)
+            common_size(own, wanted, problem, value.shape, shape)
+    return resized(value, tuple(1 if own == 1 else wanted for own, wanted in pairs)).expand(shape)
 
 
 def conformed(name: str, operand: Operand, like: Value) -> Value:
@@ -141,11 +158,11 @@ def conformed(name: str, operand: Operand, like: Value) -> Value:
 
 
 def aligned(name: str, operands: Sequence[Operand], dtype: DType, beside: Sequence[Value] = ()) -> list[Value]:
-    """The operands as `dtype`, broadcast with each other and with the nodes `beside` them."""
-    nodes = [operand for operand in (*beside, *operands) if isinstance(operand, Value)]
-    shape, device = nodes[0].shape, nodes[0].device
-    if len(nodes) > 1:
-        shape, device = broadcast_shape(name, [node.shape for node in nodes]), common_device(name, nodes)
+    """The operands as `dtype`, broadcast with each other and with the values `beside` them."""
+    values = [operand for operand in (*beside, *operands) if isinstance(operand, Value)]
+    shape, device = values[0].shape, values[0].device
+    if len(values) > 1:
+        shape, device = broadcast_shape(name, [value.shape for value in values]), common_device(name, values)
     return [
         broadcast_to(name, operand.cast(dtype), shape)
         if isinstance(operand, Value)

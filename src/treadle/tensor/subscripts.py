@@ -38,17 +38,17 @@ def is_mask(array: TensorBase | Array) -> bool:
     return array.dtype is dtypes.bool if isinstance(array, TensorBase) else array.dtype.kind == "b"
 
 
-def _integer(value: Any) -> Index:
-    if type(value) is int or isinstance(value := as_size(value), Affine):
-        return value
-    if isinstance(value, Variable):
-        raise SubscriptError(f"variable '{value.name}' needs a value before it can index. Call its bind().")
+def _integer(item: Any) -> Index:
+    if type(item) is int or isinstance(item := as_size(item), Affine):
+        return item
+    if isinstance(item, Variable):
+        raise SubscriptError(f"variable '{item.name}' needs a value before it can index. Call its bind().")
     try:
-        return int(value.__index__())
+        return int(item.__index__())
     except (AttributeError, TypeError):
         raise SubscriptError(
             f"an index must be an integer, a slice of integers, None, ..., or integers or bools in a tensor, list or "
-            f"array, got {value!r:.60}."
+            f"array, got {item!r:.60}."
         ) from None
 
 
@@ -92,8 +92,10 @@ def _bound(given: Any, default: Index, size: Index, least: int) -> Index:
         return default
     index = _integer(given)
     bound = index + size if high(index) < 0 else index
-    if isinstance(index, int):
-        return least if high(bound) <= least else size + least if low(bound - size) >= least else bound
+    if isinstance(index, int) and high(bound) <= least:
+        return least
+    if isinstance(index, int) and low(bound - size) >= least:
+        return size + least
     return bound
 
 
@@ -121,16 +123,18 @@ def _span(item: slice, size: Index) -> Span:
 
 
 def select(key: Any, shape: Shape) -> Selection:
-    items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
+    items = [_normalised(item) for item in key] if isinstance(key, tuple) else [_normalised(key)]
     spare = len(shape) - sum(map(_axes_taken, items))
     if spare < 0:
         raise OutOfRangeError(f"too many indices for shape {shape}: got {len(shape) - spare}.")
-    if (ellipses := sum(item is ... for item in items)) > 1:
+    if (ellipses := len([item for item in items if item is ...])) > 1:
         raise SubscriptError(f"an index may hold one ellipsis, got {ellipses}.")
+    if not ellipses:
+        items.append(...)
     spans: list[Span] = []
     kept: list[Index] = []
     arrays: dict[int, TensorBase | Array] = {}
-    for item in items if ellipses else [*items, ...]:
+    for item in items:
         axis = len(spans)
         if item is None:
             kept.append(1)
@@ -139,14 +143,16 @@ def select(key: Any, shape: Shape) -> Selection:
             kept.append(spans[-1].size)
         elif isinstance(item, int | Affine):
             spans.append(Span(_position(item, shape[axis]), 1))
+        elif item is ...:
+            spans += [Span(0, size) for size in shape[axis : axis + spare]]
+            kept += shape[axis : axis + spare]
         else:
-            sizes = shape[axis : axis + (spare if item is ... else _axes_taken(item))]
-            if item is not ...:
-                arrays[len(kept)] = item
-                if is_mask(item):
-                    _require_mask_shape(item.shape, sizes)
+            sizes = shape[axis : axis + _axes_taken(item)]
+            if is_mask(item):
+                _require_mask_shape(item.shape, sizes)
+            arrays[len(kept)] = item
             spans += [Span(0, size) for size in sizes]
-            kept += sizes if sizes or item is ... else [1]
+            kept += sizes or [1]  # A 0-d mask takes no axis, and chooses along a new one.
     return Selection(spans, kept, arrays, _place_of(arrays))
 
 

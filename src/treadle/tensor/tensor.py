@@ -5,8 +5,9 @@ from treadle.support.settings import Context, settings
 from treadle.tensor.copying import Copying
 from treadle.tensor.dlpack import Sharing
 from treadle.tensor.methods.activations import Activations
-from treadle.tensor.methods.arithmetic import Arithmetic, Casts
+from treadle.tensor.methods.arithmetic import Arithmetic
 from treadle.tensor.methods.assembly import Assembly
+from treadle.tensor.methods.casts import Casts
 from treadle.tensor.methods.convolution import Convolution
 from treadle.tensor.methods.creation import Creation
 from treadle.tensor.methods.gradients import Gradients
@@ -17,7 +18,6 @@ from treadle.tensor.methods.losses import Losses
 from treadle.tensor.methods.maths import Maths
 from treadle.tensor.methods.movement import Movement
 from treadle.tensor.methods.notation import Notation
-from treadle.tensor.methods.operators import Operators
 from treadle.tensor.methods.pooling import Pooling
 from treadle.tensor.methods.random import Random
 from treadle.tensor.methods.reductions import Reductions
@@ -42,9 +42,9 @@ class _TensorType(type):
 
 
 class Tensor(
-    Movement, Assembly, Casts, Arithmetic, Operators, Maths, Activations, Reductions, Indexing, Creation, Random,
-    Layers, Losses, Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, LinearAlgebra, Convolution,
-    Pooling, Gradients, Ties, metaclass=_TensorType,
+    Movement, Assembly, Casts, Arithmetic, Maths, Activations, Reductions, Indexing, Creation, Random, Layers, Losses,
+    Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, LinearAlgebra, Convolution, Pooling, Gradients,
+    Ties, metaclass=_TensorType,
 ):  # fmt: skip
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 

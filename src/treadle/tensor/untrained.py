@@ -11,8 +11,8 @@ class Statistic(Tensor):
     __slots__ = ()
 
     @classmethod
-    def _of(cls, node: Value) -> Tensor:  # type: ignore[override]
-        return Tensor._of(node)
+    def _of(cls, value: Value) -> Tensor:  # type: ignore[override]
+        return Tensor._of(value)
 
     @property
     def requires_grad(self) -> bool | None:

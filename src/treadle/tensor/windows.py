@@ -14,11 +14,12 @@ PerAxis: TypeAlias = int | Sequence[int]
 Margins: TypeAlias = list[tuple[int, int]]
 
 
-def per_axis(name: str, what: str, value: PerAxis, count: int, least: int = 1) -> list[int]:
-    given = [to_integer(name, each) for each in (value if is_sequence(value) else [value])]
+def per_axis(name: str, what: str, sizes: PerAxis, count: int, least: int = 1) -> list[int]:
+    listed = sizes if is_sequence(sizes) else [sizes]
+    given = [to_integer(name, each) for each in listed]
     if len(given) not in (1, count) or any(each < least for each in given):
-        raise ArgumentError(f"{name} needs a {what} of {least} or more, once or for each of {count} axes, got {value}.")
-    return given * (count // len(given))
+        raise ArgumentError(f"{name} needs a {what} of {least} or more, once or for each of {count} axes, got {sizes}.")
+    return given * count if len(given) == 1 else given
 
 
 def margins_of(name: str, padding: PerAxis, count: int) -> Margins:
@@ -43,11 +44,11 @@ def span_of(window: Window) -> int:
     return (window.size - 1) * window.dilation + 1
 
 
-def windowed(name: str, node: Value, windows: Sequence[Window]) -> Value:
-    sizes, spans = tuple(node.shape[window.axis] for window in windows), tuple(map(span_of, windows))
+def windowed(name: str, value: Value, windows: Sequence[Window]) -> Value:
+    sizes, spans = tuple(value.shape[window.axis] for window in windows), tuple(map(span_of, windows))
     for size, span in zip(sizes, spans):
         require(
             size - span,
             lambda at: ShapeError(f"{name} needs a padded input of at least {spans}, got {tuple(map(at, sizes))}."),
         )
-    return node.apply(Op.WINDOW, arg=tuple(windows))
+    return value.apply(Op.WINDOW, arg=tuple(windows))

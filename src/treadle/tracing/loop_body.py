@@ -75,8 +75,8 @@ class Counter(Tensor):
         return self._affine
 
     @classmethod
-    def _of(cls, node: Value) -> Any:
-        return Tensor._of(node)
+    def _of(cls, value: Value) -> Any:
+        return Tensor._of(value)
 
     def _viewed(self, op: Op, arg: Any) -> Any:
         return self.clone()._viewed(op, arg)

@@ -19,9 +19,9 @@ class Activations(TensorBase):
 
     def relu(self: Tensor) -> Tensor:
         """`max(x, 0)`."""
-        node = self._value
-        zero = node.filled(0)
-        return self._of(node.apply(Op.LE, zero).apply(Op.WHERE, zero, node))
+        value = self._value
+        zero = value.filled(0)
+        return self._of(value.apply(Op.LE, zero).apply(Op.WHERE, zero, value))
 
     def relu6(self: Tensor) -> Tensor:
         """`min(max(x, 0), 6)`."""

@@ -14,7 +14,7 @@ from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import Sizes, is_sequence, require_rank, spread, to_axis, to_indices, to_integer, to_shape
 from treadle.tensor.base import TensorBase
-from treadle.tensor.operands import common_device, common_size, require_fit, resized, result_type
+from treadle.tensor.operands import common_device, common_size, require_fit, resized, result_type, with_rank
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
@@ -23,32 +23,32 @@ Widths = list[tuple[Index, Index]]
 PAD_MODES = ("constant", "reflect", "replicate", "circular")
 
 
-def _concatenated(nodes: Sequence[Value], axis: int) -> Value:
-    first, *others = nodes  # Empty ones stay, so that they too get a gradient.
+def _concatenated(values: Sequence[Value], axis: int) -> Value:
+    first, *others = values  # Empty operands stay, so that they too get a gradient.
     return first.apply(Op.CONCATENATE, *others, arg=axis) if others else first
 
 
-def _joinable(name: str, nodes: list[Value], free_axis: int | None) -> list[Value]:
-    """The nodes with one dtype, and with equal sizes on all axes but `free_axis`."""
-    common_device(name, nodes)
+def _joinable(name: str, values: list[Value], free_axis: int | None) -> list[Value]:
+    """The values with one dtype, and with equal sizes on all axes but `free_axis`."""
+    common_device(name, values)
     exception = "" if free_axis is None else f" except along axis {free_axis}"
     problem = f"{name} needs equal shapes{exception}, got {{}} and {{}}."
-    shape = first = nodes[0].shape
-    for node in nodes[1:]:
-        if len(node.shape) != len(shape):
-            raise ShapeError(problem.format(first, node.shape))
+    shape = first = values[0].shape
+    for value in values[1:]:
+        if len(value.shape) != len(shape):
+            raise ShapeError(problem.format(first, value.shape))
         shape = tuple(
-            size if axis == free_axis else common_size(size, own, problem, first, node.shape)
-            for axis, (size, own) in enumerate(zip(shape, node.shape))
+            size if axis == free_axis else common_size(size, own, problem, first, value.shape)
+            for axis, (size, own) in enumerate(zip(shape, value.shape))
         )
-    dtype = result_type(nodes)
+    dtype = result_type(values)
     return [
-        resized(node.cast(dtype), shape if free_axis is None else with_size(shape, free_axis, node.shape[free_axis]))
-        for node in nodes
+        resized(value.cast(dtype), shape if free_axis is None else with_size(shape, free_axis, value.shape[free_axis]))
+        for value in values
     ]
 
 
-def _tensors(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def _tensors(name: str, arguments: tuple[Any, ...]) -> tuple[Tensor, ...]:
     """Accepts PyTorch's `Tensor.cat([a, b])` too."""
     tensors = spread(arguments)
     if not tensors or not all(isinstance(each, TensorBase) for each in tensors):
@@ -77,9 +77,9 @@ def _split_width(width: Index) -> tuple[Index, Index]:
     return width, 0
 
 
-def _extended(node: Value, axis: int, before: Index, after: Index, mode: str) -> Value:
-    """`node`, padded along one axis with its own elements."""
-    size = node.shape[axis]
+def _extended(value: Value, axis: int, before: Index, after: Index, mode: str) -> Value:
+    """`value`, padded along one axis with its own elements."""
+    size = value.shape[axis]
     for width in (before, after):
         margin = {"reflect": size - width - 1, "circular": size - width, "replicate": size - 1}[mode]
         require(
@@ -91,10 +91,10 @@ def _extended(node: Value, axis: int, before: Index, after: Index, mode: str) ->
         if width == 0:
             return []
         if mode == "replicate":
-            return [node.slice(axis, Span(nearest, 1)).expand(with_size(node.shape, axis, width))]
-        return [node.slice(axis, Span(reflected, width, -1) if mode == "reflect" else Span(wrapped, width))]
+            return [value.slice(axis, Span(nearest, 1)).expand(with_size(value.shape, axis, width))]
+        return [value.slice(axis, Span(reflected, width, -1) if mode == "reflect" else Span(wrapped, width))]
 
-    return _concatenated([*edge(before, before, size - before, 0), node, *edge(after, size - 2, 0, size - 1)], axis)
+    return _concatenated([*edge(before, before, size - before, 0), value, *edge(after, size - 2, 0, size - 1)], axis)
 
 
 class Assembly(TensorBase):
@@ -103,21 +103,21 @@ class Assembly(TensorBase):
     def cat(self: Tensor, *args: Tensor, dim: int = 0) -> Tensor:
         """This tensor and `args`, joined along the existing axis `dim`."""
         tensors = _tensors("cat", (self, *args))
-        first: Tensor = tensors[0]
+        first = tensors[0]
         require_rank("cat", first.shape, 1)
         axis = to_axis("cat", dim, first.ndim)
-        nodes = [tensor._value for tensor in tensors]
-        joined = _concatenated(_joinable("cat", nodes, axis), axis)
-        return first._of(joined.alias() if joined in nodes else joined)
+        values = [tensor._value for tensor in tensors]
+        joined = _concatenated(_joinable("cat", values, axis), axis)
+        return first._of(joined.alias() if joined in values else joined)
 
     def stack(self: Tensor, *args: Tensor, dim: int = 0) -> Tensor:
         """This tensor and `args`, which have one shape, joined along a new axis `dim`."""
         tensors = _tensors("stack", (self, *args))
-        first: Tensor = tensors[0]
+        first = tensors[0]
         axis = to_axis("stack", dim, first.ndim + 1)
-        nodes = _joinable("stack", [tensor._value for tensor in tensors], None)
-        shape = (*nodes[0].shape[:axis], 1, *nodes[0].shape[axis:])
-        return first._of(_concatenated([node.reshape(shape) for node in nodes], axis))
+        values = _joinable("stack", [tensor._value for tensor in tensors], None)
+        shape = (*values[0].shape[:axis], 1, *values[0].shape[axis:])
+        return first._of(_concatenated([value.reshape(shape) for value in values], axis))
 
     def pad(
         self: Tensor, padding: Sequence[Index | tuple[Index, Index] | None], mode: str = "constant", value: Number = 0.0
@@ -125,60 +125,61 @@ class Assembly(TensorBase):
         """Pads by a `(before, after)` for each axis, or by a flat list from the last axis back. Negatives crop."""
         if mode not in PAD_MODES:
             raise ArgumentError(f"pad needs a mode among {', '.join(PAD_MODES)}, got {mode!r}.")
-        node = self._value
-        shape = node.shape
+        source = self._value
+        shape = source.shape
         widths = _pad_widths(padding, shape)
         sides = [(_split_width(before), _split_width(after)) for before, after in widths]
         added = tuple((before[0], after[0]) for before, after in sides)
 
-        def cropped(node: Value) -> Value:
+        def cropped(source: Value) -> Value:
             for axis, ((_, before), (_, after)) in enumerate(sides):
                 if (before, after) != (0, 0):
-                    size = node.shape[axis] - before - after
+                    size = source.shape[axis] - before - after
                     require(size, lambda _: ShapeError(f"pad by {widths} crops more than all of shape {shape}."))
-                    node = node.slice(axis, Span(before, size))
-            return node
+                    source = source.slice(axis, Span(before, size))
+            return source
 
         # As in PyTorch, a circle is made of what cropping leaves, while a reflection may show what is cropped.
         if mode == "circular":
-            node = cropped(node)
+            source = cropped(source)
         if mode != "constant":
             for axis, pair in enumerate(added):
-                node = node if pair == (0, 0) else _extended(node, axis, *pair, mode)
+                if pair != (0, 0):
+                    source = _extended(source, axis, *pair, mode)
         elif any(pair != (0, 0) for pair in added):
-            require_fit("pad", value, node.dtype)
-            node = node.apply(Op.PAD, arg=Padding(added, Constant.of(value, node.dtype)))
-        return self._new(node if mode == "circular" else cropped(node))
+            require_fit("pad", value, source.dtype)
+            source = source.apply(Op.PAD, arg=Padding(added, Constant.of(value, source.dtype)))
+        return self._new(source if mode == "circular" else cropped(source))
 
     def repeat(self: Tensor, repeats: Sizes, *args: Index) -> Tensor:
         """The whole tensor, tiled `repeats[i]` times along axis `i`. Extra entries add axes in front."""
-        node, counts = self._value, to_shape("repeat", (repeats, *args))
-        if len(counts) < len(node.shape):
-            raise ShapeError(f"repeat needs a count for each axis of shape {node.shape}, got {counts}.")
-        pairs = list(zip(counts, (1,) * (len(counts) - len(node.shape)) + node.shape))
-        node = node.reshape(each for _, size in pairs for each in (1, size))
-        return self._new(node.expand(each for pair in pairs for each in pair).reshape(map(product, pairs)))
+        value, counts = self._value, to_shape("repeat", (repeats, *args))
+        if len(counts) < len(value.shape):
+            raise ShapeError(f"repeat needs a count for each axis of shape {value.shape}, got {counts}.")
+        pairs = list(zip(counts, with_rank(value.shape, len(counts))))
+        value = value.reshape(each for _, size in pairs for each in (1, size))
+        return self._new(value.expand(each for pair in pairs for each in pair).reshape(map(product, pairs)))
 
     def repeat_interleave(self: Tensor, repeats: Index, dim: int | None = None) -> Tensor:
         """Each element `repeats` times in a row along `dim`, or along the flattened tensor."""
-        node = (self.flatten() if dim is None or not self.shape else self)._value
-        axis, shape = to_axis("repeat_interleave", dim or 0, len(node.shape)), node.shape
+        value = (self.flatten() if dim is None or not self.shape else self)._value
+        axis, shape = to_axis("repeat_interleave", dim or 0, len(value.shape)), value.shape
         (count,) = to_shape("repeat_interleave", ([repeats],))
         before, after = shape[: axis + 1], shape[axis + 1 :]
-        node = node.reshape((*before, 1, *after)).expand((*before, count, *after))
-        return self._of(node.reshape(with_size(shape, axis, shape[axis] * count)))
+        value = value.reshape((*before, 1, *after)).expand((*before, count, *after))
+        return self._of(value.reshape(with_size(shape, axis, shape[axis] * count)))
 
     def roll(self: Tensor, shifts: Sizes, dims: int | Sequence[int] | None = None) -> Tensor:
         """The elements moved `shifts` places along `dims`, or along the flattened tensor, wrapping around."""
-        node = (self.flatten() if dims is None or not self.shape else self)._value
+        value = (self.flatten() if dims is None or not self.shape else self)._value
         amounts, axes = to_indices("roll", (shifts,)), spread((0 if dims is None else dims,))
         if len(amounts) != len(axes):
             raise ArgumentError(f"roll needs one shift for each axis, got shifts {shifts} and dims {dims}.")
         for amount, dim in zip(amounts, axes):
-            axis = to_axis("roll", dim, len(node.shape))
-            if (size := node.shape[axis]) != 0:
-                node = _concatenated([node, node], axis).slice(axis, Span(-amount % size, size))
-        return self._new(node.reshape(self.shape))
+            axis = to_axis("roll", dim, len(value.shape))
+            if (size := value.shape[axis]) != 0:
+                value = _concatenated([value, value], axis).slice(axis, Span(-amount % size, size))
+        return self._new(value.reshape(self.shape))
 
     def diag(self: Tensor) -> Tensor:
         """A square matrix with this vector on its diagonal, or the diagonal of this matrix."""

@@ -12,7 +12,7 @@ from treadle.passes.windows import overlap_add
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import dtype_or, to_integer
 from treadle.tensor.base import TensorBase, TensorLike
-from treadle.tensor.operands import accumulator_type, common_device, result_type
+from treadle.tensor.operands import accumulator_type, common_device, result_type, with_rank
 from treadle.tensor.windows import PerAxis, margins_of, per_axis, span_of, windowed, windows_of
 
 if TYPE_CHECKING:
@@ -26,10 +26,10 @@ class Convolution(TensorBase):
         self: Tensor, name: str, weight: TensorLike, bias: TensorLike | None, groups: int, dtype: DTypeLike | None
     ) -> tuple[Value, Value, Value | None, DType]:
         """The input with a batch axis, the weight and the bias, all in the type of the sum; and the result's type."""
-        nodes = [self._value, *(self._tensor_operand(name, each) for each in (weight, bias) if each is not None)]
-        common_device(name, nodes)
-        result = dtype_or(result_type(nodes), dtype)
-        x, weights, *biases = (node.cast(accumulator_type(result)) for node in nodes)
+        values = [self._value, *(self._tensor_operand(name, each) for each in (weight, bias) if each is not None)]
+        common_device(name, values)
+        result = dtype_or(result_type(values), dtype)
+        x, weights, *biases = (value.cast(accumulator_type(result)) for value in values)
         if len(weights.shape) < 3 or len(weights.shape) - len(x.shape) not in (0, 1):
             raise ShapeError(
                 f"{name} needs an input (batch, channels, ...) and a weight of the same rank, 3 or more, "
@@ -39,7 +39,7 @@ class Convolution(TensorBase):
             raise ShapeError(
                 f"{name} needs groups that divide the weight's first axis, got {groups} for {weights.shape}."
             )
-        return x.reshape((1, *x.shape)[-len(weights.shape) :]), weights, next(iter(biases), None), result
+        return x.reshape(with_rank(x.shape, len(weights.shape))), weights, biases[0] if biases else None, result
 
     def _with_bias(self: Tensor, name: str, sums: Value, bias: Value | None, dtype: DType) -> Tensor:
         if bias is not None:
@@ -71,9 +71,8 @@ class Convolution(TensorBase):
                 f"got shape {self.shape}."
             )
         x = self._of(x).pad([None, None, *margins_of(name, padding, len(taps))])._value
-        x = windowed(
-            name, x.reshape((batch, groups, 1, inputs, *x.shape[2:])), windows_of(name, 4, taps, stride, dilation)
-        )
+        windows = windows_of(name, 4, taps, stride, dilation)
+        x = windowed(name, x.reshape((batch, groups, 1, inputs, *x.shape[2:])), windows)
         places = x.shape[4 : 4 + len(taps)]
         shape = (batch, groups, outputs // groups, inputs, *places, *taps)
         terms = x.expand(shape) * weights.reshape((1, *shape[1:4], *[1] * len(taps), *taps)).expand(shape)

@@ -22,15 +22,15 @@ if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
 
 
-def _scalar(name: str, value: Any) -> Scalar:
-    value = value.item() if isinstance(value, np.generic) else as_size(value)
-    if not isinstance(value, int | float | Affine):
-        raise DTypeError(f"{name} needs a number, got {value!r:.60}.")
-    return value
+def _scalar(name: str, given: Any) -> Scalar:
+    given = given.item() if isinstance(given, np.generic) else as_size(given)
+    if not isinstance(given, int | float | Affine):
+        raise DTypeError(f"{name} needs a number, got {given!r:.60}.")
+    return given
 
 
-def _finite(name: str, value: Any) -> float:
-    number = _scalar(name, value)
+def _finite(name: str, given: Any) -> float:
+    number = _scalar(name, given)
     if isinstance(number, Affine) or not math.isfinite(number):
         raise ArgumentError(f"{name} with floats needs finite constants, got {number}.")
     return number
@@ -40,8 +40,8 @@ class Creation(TensorBase):
     __slots__ = ()
 
     @classmethod
-    def _created(cls: type[Tensor], node: Value, requires_grad: bool | None) -> Tensor:
-        tensor = cls._of(node)
+    def _created(cls: type[Tensor], value: Value, requires_grad: bool | None) -> Tensor:
+        tensor = cls._of(value)
         tensor.requires_grad = requires_grad
         return tensor
 
@@ -66,10 +66,10 @@ class Creation(TensorBase):
         device: DeviceLike | None = None, requires_grad: bool | None = None,
     ) -> Tensor:  # fmt: skip
         """A tensor with `fill_value` everywhere, by default of that number's dtype."""
-        value = _scalar("full", fill_value)
-        require_fit("full", value, element := dtype_or(own_type(value), dtype))
-        node = scalar_value(value, to_shape("full", (shape,)), element, resolve_device(device))
-        return cls._created(node, requires_grad)
+        fill = _scalar("full", fill_value)
+        require_fit("full", fill, element := dtype_or(own_type(fill), dtype))
+        value = scalar_value(fill, to_shape("full", (shape,)), element, resolve_device(device))
+        return cls._created(value, requires_grad)
 
     @classmethod
     def zeros(
@@ -98,15 +98,13 @@ class Creation(TensorBase):
         requires_grad: bool | None = None,
     ) -> Tensor:  # fmt: skip
         """`fill_value` in this tensor's shape, and by default with its dtype and device."""
-        return self._beside(
-            self.full(self.shape, fill_value, dtype_or(self.dtype, dtype), device or self._device), requires_grad
-        )
+        filled = self.full(self.shape, fill_value, dtype_or(self.dtype, dtype), device or self._device)
+        return self._beside(filled, requires_grad)
 
     def _beside(self: Tensor, new: Tensor, requires_grad: bool | None) -> Tensor:
         """A new tensor of this one's shape. On the same group of devices, it is also split alike."""
-        return self._created(
-            placed_like(new._value, self._value) if new._device == self._device else new._value, requires_grad
-        )
+        value = placed_like(new._value, self._value) if new._device == self._device else new._value
+        return self._created(value, requires_grad)
 
     def zeros_like(
         self: Tensor,
@@ -140,9 +138,9 @@ class Creation(TensorBase):
         device: DeviceLike | None = None, requires_grad: bool | None = None,
     ) -> Tensor:  # fmt: skip
         """`start`, `start + step`, ... up to but without `stop`. With one argument, from 0 up to that."""
-        first, end, stride = (
-            _scalar("arange", each) for each in ((0, start, step) if stop is None else (start, stop, step))
-        )
+        if stop is None:
+            start, stop = 0, start
+        first, end, stride = (_scalar("arange", each) for each in (start, stop, step))
         if isinstance(stride, Affine) or stride == 0:
             raise ArgumentError(f"arange needs a constant step that is not 0, got {stride}.")
         count: Index
@@ -155,10 +153,11 @@ class Creation(TensorBase):
             count = max(count, 0) if isinstance(count, int) else count
             require(count, lambda at: ArgumentError(f"arange cannot step by {step} from {at(first)} to {at(end)}."))
             extremes = [*bounds(first), *bounds(first + (count - 1) * stride)] if count != 0 else [0]
-            exact = index_dtype(max(*extremes, *(~each for each in extremes)))
+            exact = index_dtype(max(*extremes, -min(extremes) - 1))
             element = dtype_or(exact, dtype)
-            for each in extremes if isinstance(first, int) and isinstance(end, int) else ():
-                require_fit("arange", each, element if element.is_integer else exact)
+            if isinstance(first, int) and isinstance(end, int):
+                for each in extremes:
+                    require_fit("arange", each, element if element.is_integer else exact)
             exact = element if element is dtypes.uint64 else exact
         return cls._created(cls._progression(first, stride, count, exact, device)._value.cast(element), requires_grad)
 

@@ -50,15 +50,16 @@ class Gradients(TensorBase):
         return None if (cell := self._slot.get()) is None else self._handle(cell, None)
 
     @grad.setter
-    def grad(self, value: TensorBase | None) -> None:
-        if value is not None:
-            node, own = float_value("grad", value), self._cell.read(self._view)
-            common_device("grad", (own, node))
-            if node.type != own.type:
-                raise ShapeError(
-                    f"grad must be {type_text(own.dtype, own.shape)}, got {type_text(node.dtype, node.shape)}."
-                )
-        self._slot.set(None if value is None else visible((value.clone() if value._view else value)._cell))
+    def grad(self, tensor: TensorBase | None) -> None:
+        if tensor is None:
+            self._slot.set(None)
+            return
+        given, own = float_value("grad", tensor), self._cell.read(self._view)
+        common_device("grad", (own, given))
+        if given.type != own.type:
+            wanted = type_text(own.dtype, own.shape)
+            raise ShapeError(f"grad must be {wanted}, got {type_text(given.dtype, given.shape)}.")
+        self._slot.set(visible((tensor.clone() if tensor._view else tensor)._cell))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Sets `requires_grad`, and returns this tensor."""
@@ -67,17 +68,18 @@ class Gradients(TensorBase):
 
     def gradient(self, *targets: Self, gradient: Self | None = None) -> list[Self]:
         """The gradient of this tensor for each of `targets`. One of several elements needs its own `gradient`."""
-        output, nodes = float_value("gradient", self), [float_value("gradient", target) for target in targets]
-        found = gradients_for(output, seed_of("gradient", output, gradient), nodes)
-        if missing := [node for node in nodes if node not in found]:
-            ancestors = set(postorder([output], lambda node: node.sources))
-            is_higher_order = any(node.arg is GRADIENT for node in ancestors)
-            for node in (node for node in missing if node not in ancestors and not is_higher_order):
-                raise GradientError(f"gradient: this tensor was not computed from target {nodes.index(node)}.")
+        output, values = float_value("gradient", self), [float_value("gradient", target) for target in targets]
+        found = gradients_for(output, seed_of("gradient", output, gradient), values)
+        if missing := [value for value in values if value not in found]:
+            ancestors = set(postorder([output], lambda value: value.sources))
+            is_higher_order = any(value.arg is GRADIENT for value in ancestors)
+            unrelated = [value for value in missing if value not in ancestors]
+            if unrelated and not is_higher_order:
+                raise GradientError(f"gradient: this tensor was not computed from target {values.index(unrelated[0])}.")
         if (trace := active_trace.get()) is not None:
             places = [(visible(target._cell), target._view) for target in targets]
             trace.boundaries.append(boundary_of(trace, differentiable_order([output]), places))
-        return [self._of(given_out(found, node)) for node in nodes]
+        return [self._of(given_out(found, value)) for value in values]
 
     def backward(self, gradient: Self | None = None) -> Self:
         """Adds the gradient to the `.grad` of each tensor that was given `requires_grad`. Returns this tensor."""
@@ -87,7 +89,7 @@ class Gradients(TensorBase):
             raise GradientError("backward needs a tensor that was computed from one with requires_grad=True.")
         differentiation = Differentiation(output)
         order = differentiation.order
-        slots = {node: slot for node in order if node.slot and (slot := node.slot())}
+        slots = {value: slot for value in order if value.slot and (slot := value.slot())}
         found = differentiation.gradients(seed, slots)
         with bookkeeping:  # Several threads may add to one gradient.
             for leaf, part in found.items():
@@ -95,7 +97,7 @@ class Gradients(TensorBase):
                 total = part if before is None else before.value.cast(part.dtype) + part
                 slots[leaf].set(Cell(total.detached(), trace))
         if trace is not None:
-            trace.differentiated.update(node for node in order if node.op is Op.PARAMETER and not node.is_tracked)
+            trace.differentiated.update(value for value in order if value.op is Op.PARAMETER and not value.is_tracked)
         return self
 
     def contiguous_backward(self) -> Self:

@@ -18,7 +18,7 @@ from treadle.support.memory import Array
 from treadle.tensor.arguments import require_rank, to_axis, to_index, to_shape
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.data import value_from_data
-from treadle.tensor.operands import Operand, aligned, common_device, conformed, resized, scalar_value
+from treadle.tensor.operands import Operand, aligned, along, common_device, conformed, resized, scalar_value
 from treadle.tensor.subscripts import Selection, SubscriptError, checked_positions, is_mask, select
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def _positions_by_axis(selection: Selection, base: Value) -> dict[int, Value]:
 
 
 def _without_leading_ones(operand: Operand, rank: int) -> Operand:
-    """NumPy lets a value have more axes than its target, if the extra ones have size 1."""
+    """NumPy lets what is assigned have more axes than its target, if the extra ones have size 1."""
     if isinstance(operand, Value) and (extra := len(operand.shape) - rank) > 0 and set(operand.shape[:extra]) == {1}:
         return operand.reshape(operand.shape[extra:])
     return operand
@@ -55,23 +55,22 @@ class Indexing(TensorBase):
 
     def _linearised(self: Tensor, selection: Selection) -> tuple[Tensor, Value, Shape]:
         """A view with the indexed axes merged at `selection.place`, positions along it, and the result's shape."""
-        node, place = self._value, selection.place
-        chosen = _positions_by_axis(selection, node)
+        value, place = self._value, selection.place
+        chosen = _positions_by_axis(selection, value)
         try:
             flat, *later = aligned("indexing", list(chosen.values()), dtypes.int64)
         except ShapeError as error:
             raise SubscriptError(str(error)) from None
-        sizes = [node.shape[axis] for axis in chosen]
+        sizes = [value.shape[axis] for axis in chosen]
         for positions, size in zip(later, sizes[1:]):
-            flat = flat.apply(Op.MUL, scalar_value(size, flat.shape, flat.dtype, flat.device)).apply(Op.ADD, positions)
-        others = [axis for axis in range(len(node.shape)) if axis not in chosen]
-        before, after = ([node.shape[axis] for axis in part] for part in (others[:place], others[place:]))
+            flat = flat * scalar_value(size, flat.shape, flat.dtype, flat.device) + positions
+        others = [axis for axis in range(len(value.shape)) if axis not in chosen]
+        before, after = ([value.shape[axis] for axis in part] for part in (others[:place], others[place:]))
         order = [*others[:place], *chosen, *others[place:]]
         view = self if order == sorted(order) else self.permute(order)
         if later:
             view = view._reshaped([*before, product(sizes), *after])
-        along = flat.reshape(with_size((1,) * (len(others) + 1), place, product(flat.shape)))
-        return view, along, (*before, *flat.shape, *after)
+        return view, along(flat, place, len(others) + 1), (*before, *flat.shape, *after)
 
     def __getitem__(self: Tensor, indices: Any) -> Tensor:
         """PyTorch's indexing. Integers, slices, None and `...` give a view; tensors, lists and masks give a value."""
@@ -88,18 +87,19 @@ class Indexing(TensorBase):
         view = self._basic_view(selection)
         if not selection.arrays and view._is_same_view(value):
             return  # `t[i] += v` has already written through the view, and now hands it back.
-        name, node = "index assignment", view._value
+        name, source = "index assignment", view._value
         is_list = isinstance(value, list | tuple)
-        operand = value_from_data(value, node.dtype, node.device) if is_list else self._operand(name, value)
+        operand = value_from_data(value, source.dtype, source.device) if is_list else self._operand(name, value)
         if not selection.arrays:
-            return view._write(conformed(name, _without_leading_ones(operand, len(node.shape)), node))
+            return view._write(conformed(name, _without_leading_ones(operand, len(source.shape)), source))
         (axis, array), *others = selection.arrays.items()
         is_uniform = not isinstance(operand, Value) or operand.shape in ((), (1,))
         if is_uniform and not others and is_mask(array) and array.ndim:
             # One value under one mask needs no count of the elements, so this also works in a jitted function.
-            mask = array._value if isinstance(array, TensorBase) else value_from_data(array, None, node.device)
-            mask = mask.reshape(mask.shape + (1,) * (len(node.shape) - axis - array.ndim))
-            return view._write(view._filled_where(name, mask, operand))
+            mask = self._as_value(array)
+            mask = mask.reshape(mask.shape + (1,) * (len(source.shape) - axis - array.ndim))
+            mask = conformed(name, mask, source.filled(False, dtypes.bool))
+            return view._write(mask.where(conformed(name, operand, source), source))
         merged, positions, shape = view._linearised(selection)
         base, place = merged._value, selection.place
         like = scalar_value(0, shape, base.dtype, base.device)
@@ -115,32 +115,32 @@ class Indexing(TensorBase):
     def __contains__(self: Tensor, value: TensorLike) -> bool:
         return bool((self == value).any())
 
-    def _filled_where(self: Tensor, name: str, mask: Value, value: Operand) -> Value:
-        node = self._value
-        return conformed(name, mask, node.filled(False, dtypes.bool)).apply(
-            Op.WHERE, conformed(name, value, node), node
-        )
+    def _with_mask(self: Tensor, name: str, mask: TensorLike) -> tuple[Value, Value]:
+        """This tensor's value and that of `mask`, broadcast together."""
+        condition = self._operand(name, mask)
+        if not isinstance(condition, Value) or condition.dtype is not dtypes.bool:
+            raise DTypeError(f"{name} needs a mask of bools, got {mask!r:.60}.")
+        (value,) = aligned(name, [self._value], self.dtype, beside=[condition])
+        return value, conformed(name, condition, value.filled(False, dtypes.bool))
+
+    def _as_value(self: Tensor, given: TensorLike) -> Value:
+        """The value of a tensor; or data, with its own dtype, on this tensor's device."""
+        return given._value if isinstance(given, TensorBase) else value_from_data(given, None, self._device)
 
     def _require_integers(self: Tensor, name: str, indices: TensorLike) -> Value:
-        node = (
-            self._operand(name, indices)
-            if isinstance(indices, TensorBase)
-            else value_from_data(indices, None, self._device)
-        )
-        assert isinstance(node, Value)
-        if not node.dtype.is_integer:
-            raise DTypeError(f"{name} needs integer indices, got {node.dtype}.")
-        return node
+        value = self._as_value(indices)
+        if not value.dtype.is_integer:
+            raise DTypeError(f"{name} needs integer indices, got {value.dtype}.")
+        return value
 
     def _as_data(self: Tensor, number: int) -> Tensor:
         """`number` in memory. Steps of an algorithm that differ only in such data share their kernels."""
         return self._of(value_from_data(number, self.dtype, self._device))
 
     def _places(self: Tensor, axis: int) -> Tensor:
-        """0, 1, 2, ... along `axis`, with room for four times as much."""
+        """0, 1, 2, ... along `axis`, in a dtype that holds four times its size."""
         size = self.shape[axis]
-        places = Value.iota(size, index_dtype(4 * high(size)), self._device)
-        return self._of(places.reshape(with_size((1,) * self.ndim, axis, size)))
+        return self._of(along(Value.iota(size, index_dtype(4 * high(size)), self._device), axis, self.ndim))
 
     def _at(self: Tensor, axis: int, positions: Tensor) -> Tensor:
         """`gather`, for positions that are known to be in range."""
@@ -148,35 +148,33 @@ class Indexing(TensorBase):
 
     def gather(self: Tensor, dim: int, index: TensorLike) -> Tensor:
         """For each element of `index`, the element at that position along `dim`, and at its own along other axes."""
-        node, indices = self._value, self._require_integers("gather", index)
-        common_device("gather", (node, indices))
-        axis, own, wanted = to_axis("gather", dim, len(node.shape)), node.shape or (1,), indices.shape or (1,)
+        value, indices = self._value, self._require_integers("gather", index)
+        common_device("gather", (value, indices))
+        axis, own, wanted = to_axis("gather", dim, len(value.shape)), value.shape or (1,), indices.shape or (1,)
         problem = (
             f"gather needs an index of the tensor's rank, and no larger except along axis {axis}, got {{}} for {{}}."
         )
         if len(own) != len(wanted):
-            raise ShapeError(problem.format(indices.shape, node.shape))
+            raise ShapeError(problem.format(indices.shape, value.shape))
         needed = with_size(wanted, axis, own[axis])
         for size, used in zip(own, needed):
             require(size - used, lambda at: ShapeError(problem.format(tuple(map(at, wanted)), tuple(map(at, own)))))
-        positions = checked_positions(indices.reshape(wanted), own[axis], node.device)
-        return self._of(resized(node.reshape(own), needed).apply(Op.GATHER, positions, arg=axis).reshape(indices.shape))
+        positions = checked_positions(indices.reshape(wanted), own[axis], value.device)
+        gathered = resized(value.reshape(own), needed).apply(Op.GATHER, positions, arg=axis)
+        return self._of(gathered.reshape(indices.shape))
 
     def masked_fill(self: Tensor, mask: TensorLike, value: TensorLike) -> Tensor:
         """`value`, cast to this tensor's dtype, where `mask` is true, and this tensor elsewhere."""
-        condition = self._operand("masked_fill", mask)
-        if not isinstance(condition, Value) or condition.dtype is not dtypes.bool:
-            raise DTypeError(f"masked_fill needs a mask of bools, got {mask!r:.60}.")
-        (node,) = aligned("masked_fill", [self._value], self.dtype, beside=[condition])
-        return self._of(self._of(node)._filled_where("masked_fill", condition, self._operand("masked_fill", value)))
+        source, condition = self._with_mask("masked_fill", mask)
+        return self._of(condition.where(conformed("masked_fill", self._operand("masked_fill", value), source), source))
 
     def one_hot(self: Tensor, num_classes: Index) -> Tensor:
         """A new last axis of `num_classes` int32 zeros, with a 1 at each of these indices."""
-        node = self._require_integers("one_hot", self)
+        value = self._require_integers("one_hot", self)
         (count,) = to_shape("one_hot", ([num_classes],))
         # As unsigned integers, negative classes are out of range, and do not count from the end.
-        classes = checked_positions(node.cast(dtypes.uint64), count, node.device).reshape((*node.shape, 1))
-        return (self._of(classes) == self._of(Value.iota(count, dtypes.int64, node.device)))._as(dtypes.default_int)
+        classes = checked_positions(value.cast(dtypes.uint64), count, value.device).reshape((*value.shape, 1))
+        return (self._of(classes) == self._of(Value.iota(count, dtypes.int64, value.device)))._as(dtypes.default_int)
 
     def _triangle(self: Tensor, name: str, diagonal: Index, is_upper: bool) -> Tensor:
         require_rank(name, self.shape, 2)
@@ -188,7 +186,7 @@ class Indexing(TensorBase):
         row = self._of(Value.iota(rows, dtype, self._device).reshape((rows, 1)))
         column = self._of(Value.iota(columns, dtype, self._device))
         edge = row if offset == 0 else row + offset
-        return (column >= edge if is_upper else column <= edge).where(self, False)
+        return (column >= edge if is_upper else column <= edge).where(self, False)  # 0 would promote bools.
 
     def triu(self: Tensor, diagonal: Index = 0) -> Tensor:
         """The last two axes with zeros below the `diagonal`-th diagonal."""

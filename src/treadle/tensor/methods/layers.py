@@ -39,7 +39,7 @@ def _matrix_product(name: str, left: Value, right: Value, accumulator: DType) ->
         right = right.permute([*range(rank - 2), rank - 1, rank - 2])
     problem = name + " needs the inner sizes to match, got {} @ {}."
     inner = common_size(left.shape[-1], right.shape[-1], problem, *shapes)
-    left, right = (resized(node, (*node.shape[:-1], inner)) for node in (left, right))
+    left, right = (resized(value, (*value.shape[:-1], inner)) for value in (left, right))
     if len(left.shape) > 1 and len(right.shape) > 1:
         batch = broadcast_shape(f"{name}, before the last two axes,", [left.shape[:-2], right.shape[:-2]])
         shape = (*batch, left.shape[-2], right.shape[-2], inner)
@@ -47,15 +47,15 @@ def _matrix_product(name: str, left: Value, right: Value, accumulator: DType) ->
         right = right.reshape((*right.shape[:-2], 1, *right.shape[-2:]))
     else:
         shape = max(left.shape, right.shape, key=len)
-    terms = broadcast_to(name, left, shape).apply(Op.MUL, broadcast_to(name, right, shape))
+    terms = broadcast_to(name, left, shape) * broadcast_to(name, right, shape)
     return terms.reduce(Op.ADD, [len(shape) - 1]).reshape(shape[:-1])
 
 
 class Layers(TensorBase):
     __slots__ = ()
 
-    def _tensor_operand(self: Tensor, name: str, value: TensorLike) -> Value:
-        operand = self._operand(name, value)
+    def _tensor_operand(self: Tensor, name: str, given: TensorLike) -> Value:
+        operand = self._operand(name, given)
         if not isinstance(operand, Value):
             raise ShapeError(f"{name} needs a tensor, got the number {operand}.")
         return operand
@@ -85,14 +85,14 @@ class Layers(TensorBase):
         self: Tensor, weight: TensorLike, bias: TensorLike | None = None, dtype: DTypeLike | None = None
     ) -> Tensor:
         """`self @ weight + bias`, for a `weight` of shape (inputs, outputs). A vector `weight` scales each input."""
-        node, weights = self._value, self._tensor_operand("linear", weight)
+        value, weights = self._value, self._tensor_operand("linear", weight)
         biases = [] if bias is None else [self._tensor_operand("linear", bias)]
-        result = dtype_or(result_type([node, weights, *biases]), dtype)
+        result = dtype_or(result_type([value, weights, *biases]), dtype)
         wide = accumulator_type(result)
         if len(weights.shape) == 1:
             total = self._as(wide)._arithmetic("linear", Op.MUL, self._of(weights.cast(wide)))
         else:
-            total = self._of(_matrix_product("linear", node, weights, wide))
+            total = self._of(_matrix_product("linear", value, weights, wide))
         for each in biases:
             total = total._arithmetic("linear", Op.ADD, self._of(each.cast(wide)))
         return total._as(result)
@@ -124,11 +124,11 @@ class Layers(TensorBase):
         axes = to_axes("batchnorm", axis, self.ndim)
         shape = tuple(size if each in axes else 1 for each, size in enumerate(self.shape))
 
-        def per_channel(name: str, value: TensorLike) -> Tensor:
-            node = self._tensor_operand("batchnorm", value)
-            if [size for size in node.shape if size != 1] != [size for size in shape if size != 1]:
-                raise ShapeError(f"batchnorm needs {name} to match axes {axes} of {self.shape}, got {node.shape}.")
-            return self._of(node.cast(self.dtype).reshape(shape))
+        def per_channel(name: str, given: TensorLike) -> Tensor:
+            value = self._tensor_operand("batchnorm", given)
+            if [size for size in value.shape if size != 1] != [size for size in shape if size != 1]:
+                raise ShapeError(f"batchnorm needs {name} to match axes {axes} of {self.shape}, got {value.shape}.")
+            return self._of(value.cast(self.dtype).reshape(shape))
 
         scale = per_channel("invstd", invstd)
         if weight is not None:
@@ -164,7 +164,7 @@ class Layers(TensorBase):
         return is_kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)
 
     def _masked_softmax(self: Tensor, mask: Tensor) -> Tensor:
-        """A row that is masked throughout gets weights of 0, not NaN."""
+        """Softmax along the last axis, where a row that is masked throughout gets weights of 0, not NaN."""
         scores = mask.where(self, -math.inf) if mask.dtype is dtypes.bool else self + mask._as(self.dtype)
         peak = scores._peak((self.ndim - 1,))
         weights = (scores - peak._equals(-math.inf).where(0, peak)).exp()
@@ -189,8 +189,8 @@ class Layers(TensorBase):
     ) -> Tensor:  # fmt: skip
         """`softmax(self @ key.T / sqrt(width)) @ value`. A bool mask keeps where it is true; a float one is added."""
         name, query = "scaled_dot_product_attention", self
-        nodes = [self._tensor_operand(name, tensor) for tensor in (query, key, value)]
-        shapes = [node.shape for node in nodes]
+        sources = [self._tensor_operand(name, tensor) for tensor in (query, key, value)]
+        shapes = [source.shape for source in sources]
         for shape in shapes:
             require_rank(name, shape, 2)
         problem = name + " needs query (..., L, E), key (..., S, E) and value (..., S, V), got {}, {} and {}."
@@ -200,7 +200,7 @@ class Layers(TensorBase):
             raise ArgumentError(f"{name} takes attn_mask or is_causal, not both.")
         if attn_mask is not None and attn_mask.dtype.is_integer:
             raise DTypeError(f"{name} needs a mask of bools or floats, got {attn_mask.dtype}.")
-        dtype = float_type(result_type(nodes))
+        dtype = float_type(result_type(sources))
         groups = self._query_groups(name, key, value) if enable_gqa else 1
         if groups > 1:
             query, key, value = query.unflatten(-3, (-1, groups)), key.unsqueeze(-3), value.unsqueeze(-3)

@@ -34,10 +34,10 @@ class _DerivativeLimit:
         self.orders = orders
 
     def zero(self, source: Value) -> Value:
-        (node,) = Value.call_results(Op.CUSTOM, [source], self)
-        # It keeps its source even if that is not tracked, since the point is that a gradient meets this call.
-        node.buffer = Buffer.of(np.zeros(()), node.dtype.numpy)
-        return node
+        (value,) = Value.call_results(Op.CUSTOM, [source], self)
+        # The result keeps its source even if that is untracked, since the point is that a gradient meets this call.
+        value.buffer = Buffer.of(np.zeros(()), value.dtype.numpy)
+        return value
 
     def adjoint(self, call: Value, gradients: Sequence[Value | None]) -> list[Value]:
         if not self.orders:
@@ -54,7 +54,7 @@ class LinearAlgebra(TensorBase):
 
     def _identities(self: Tensor, rows: int, columns: int) -> Tensor:
         identities = self.eye(rows, columns, self.dtype, self._device).expand(*self.shape[:-2], rows, columns)
-        # They are the factors of an empty matrix, which gets its gradient through this sum of nothing.
+        # The identities are the factors of an empty matrix, which gets its gradient through this sum of nothing.
         return identities + self.sum() if 0 in self.shape else identities
 
     def _scale(self: Tensor, *axes: int) -> Tensor:
@@ -129,10 +129,10 @@ class LinearAlgebra(TensorBase):
         half = (columns + 1) // 2
         ring = [*range(1, half), *reversed(range(half, 2 * half))]
         moves = {0: 0} | dict(zip(ring, ring[-1:] + ring))
-        seats = type(self)([moves[seat] for seat in range(2 * half)], self._device).reshape(
-            *[1] * (self.ndim - 2), -1, 1
-        )
-        for _ in range(8 + 3 * columns.bit_length() if columns > 1 else 0):
+        seats = type(self)([moves[seat] for seat in range(2 * half)], self._device)
+        seats = seats.reshape(*[1] * (self.ndim - 2), -1, 1)
+        most_sweeps = 8 + 3 * columns.bit_length() if columns > 1 else 0
+        for _ in range(most_sweeps):
             before = work.realize()
             for _ in ring:
                 work = work._rotated(rows, seats).realize()  # So one step is planned, and not thousands.
@@ -168,7 +168,7 @@ class LinearAlgebra(TensorBase):
         left = basis[..., :columns] * (upper.diagonal(0, -2, -1) < 0).where(-1, 1).unsqueeze(-2)
         # `change` is 0, but carries the gradient. The midpoint rule makes the second derivative exact too.
         factors, change = (left, values, right), matrix - fixed
-        # The third would be wrong, so it raises. A replay keeps only arithmetic, and there the power makes it NaN.
+        # A third derivative would be wrong, so it raises. A replay keeps only arithmetic; there the power makes it NaN.
         change = change + self._of(_DerivativeLimit(self._device, 2).zero(self._value)) + change.abs() ** 2.5
         halfway = [each + step / 2 for each, step in zip(factors, change._svd_change(*factors))]
         left, values, right = (each + step for each, step in zip(factors, change._svd_change(*halfway)))
@@ -184,9 +184,8 @@ class LinearAlgebra(TensorBase):
         rows, columns = map(int, self.shape[-2:])
         dtype, matrix = float_type(self.dtype), self._as(dtypes.float64)
         if 0 in self.shape:
-            left, right = (
-                matrix._identities(size, size if full_matrices else min(rows, columns)) for size in (rows, columns)
-            )
+            left = matrix._identities(rows, rows if full_matrices else min(rows, columns))
+            right = matrix._identities(columns, columns if full_matrices else min(rows, columns))
             values = matrix.diagonal(0, -2, -1)
         elif rows >= columns:
             left, values, right = matrix._tall_svd(full_matrices)

@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING
 
 from treadle.ir.dtype import dtypes, index_dtype
 from treadle.ir.index import high
-from treadle.ir.node import with_size
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import require_rank, to_integer
 from treadle.tensor.base import TensorBase, TensorLike
-from treadle.tensor.data import value_from_data
-from treadle.tensor.operands import common_size, conformed, resized
+from treadle.tensor.operands import along, conformed, require_shape, resized
 from treadle.tensor.precision import in_float32
 from treadle.tensor.subscripts import checked_positions
 
@@ -35,21 +33,18 @@ class Losses(TensorBase):
     def _reduced_loss(self: Tensor, name: str, reduction: str, weights: Tensor | None = None) -> Tensor:
         if reduction not in ("mean", "sum", "none"):
             raise ArgumentError(f"{name} needs a reduction of 'mean', 'sum' or 'none', got {reduction!r}.")
-        if reduction != "mean":
-            return self.sum() if reduction == "sum" else self
-        if weights is None:
-            return self.mean()
-        return self.sum() / weights.sum()
+        if reduction == "none":
+            return self
+        if reduction == "sum":
+            return self.sum()
+        return self.mean() if weights is None else self.sum() / weights.sum()
 
     def _targets(self: Tensor, name: str, targets: TensorLike) -> Tensor:
-        """They must have this tensor's very shape: broadcasting (n, 1) with (n,) gives a plausible but wrong loss."""
-        node, operand = self._value, self._operand(name, targets)
+        """Targets must have this tensor's shape: broadcasting (n, 1) with (n,) gives a plausible but wrong loss."""
+        value, operand = self._value, self._operand(name, targets)
         shape, problem = getattr(operand, "shape", ()), name + " needs targets of the input's shape {}, got {}."
-        if len(shape) != len(node.shape):
-            raise ShapeError(problem.format(node.shape, shape))
-        for size, given in zip(node.shape, shape):
-            common_size(size, given, problem, node.shape, shape)
-        return self._of(conformed(name, operand, node))
+        require_shape(shape, value.shape, problem, value.shape, shape)
+        return self._of(conformed(name, operand, value))
 
     def _class_axis(self: Tensor, name: str) -> int:
         require_rank(name, self.shape, 1)
@@ -57,30 +52,27 @@ class Losses(TensorBase):
 
     def _class_weights(self: Tensor, name: str, weight: TensorLike, axis: int) -> Tensor:
         """One weight for each class, along `axis`."""
-        node, classes = self._tensor_operand(name, weight), self.shape[axis]
-        if node.shape != (classes,):
-            raise ShapeError(f"{name} needs a weight for each of {classes} classes, got shape {node.shape}.")
-        return self._of(node.cast(self.dtype).reshape(with_size((1,) * self.ndim, axis, classes)))
+        value, classes = self._tensor_operand(name, weight), self.shape[axis]
+        if value.shape != (classes,):
+            raise ShapeError(f"{name} needs a weight for each of {classes} classes, got shape {value.shape}.")
+        return self._of(along(value.cast(self.dtype), axis, self.ndim))
 
     def _labels(
         self: Tensor, name: str, labels: TensorLike, axis: int, ignore_index: int | None
     ) -> tuple[Tensor, Tensor]:
         """Where the class along `axis` is the labelled one, and which labels count."""
-        node, shape = self._require_integers(name, labels), self.shape
+        value, shape = self._require_integers(name, labels), self.shape
         wanted, classes = (*shape[:axis], *shape[axis + 1 :]), shape[axis]
         problem = name + " needs labels of shape {} for an input of shape {}, got {}."
-        if len(node.shape) != len(wanted):
-            raise ShapeError(problem.format(wanted, shape, node.shape))
-        for size, given in zip(wanted, node.shape):
-            common_size(size, given, problem, wanted, shape, node.shape)
-        chosen = self._of(resized(node, wanted))
+        require_shape(value.shape, wanted, problem, wanted, shape, value.shape)
+        chosen = self._of(resized(value, wanted))
         counts = chosen.ones_like(dtypes.bool)
         if ignore_index is not None:
             counts = ~chosen._equals(to_integer(name, ignore_index))
         # As unsigned integers, negative labels are out of range, and do not count from the end.
-        checked = checked_positions(counts.where(chosen, 0)._value.cast(dtypes.uint64), classes, node.device)
+        checked = checked_positions(counts.where(chosen, 0)._value.cast(dtypes.uint64), classes, value.device)
         dtype = index_dtype(high(classes))
-        every_class = Value.iota(classes, dtype, self._device).reshape(with_size((1,) * len(shape), axis, classes))
+        every_class = along(Value.iota(classes, dtype, self._device), axis, len(shape))
         return self._of(checked.cast(dtype)).unsqueeze(axis) == self._of(every_class), counts
 
     def _class_loss(
@@ -94,15 +86,14 @@ class Losses(TensorBase):
         reduction: str,
         from_logits: bool,
     ) -> Tensor:
-        """A mask picks the class. Unlike a gather, it fuses with the softmax in the gradient too."""
+        """The loss for labels. A mask picks the class: unlike a gather, it fuses with softmax in the gradient too."""
         _require_share(name, smoothing)
         is_label, counts = self._labels(name, labels, axis, ignore_index)
-        scores = self - self._peak((axis,)) if from_logits else self
-        normaliser = (
-            scores.exp().sum(axis, keepdim=True).log()
-            if from_logits
-            else self.zeros(dtype=self.dtype, device=self._device)
-        )
+        if from_logits:
+            scores = self - self._peak((axis,))
+            normaliser = scores.exp().sum(axis, keepdim=True).log()
+        else:
+            scores, normaliser = self, self.zeros(dtype=self.dtype, device=self._device)
         losses = normaliser - is_label.where(scores, 0).sum(axis, keepdim=True)
         shares, class_weights = counts._as(self.dtype), None
         if weight is not None:
@@ -164,10 +155,7 @@ class Losses(TensorBase):
         `weight` has an entry for each class. Labels equal to `ignore_index` do not count.
         """
         name = "cross_entropy"
-        axis, given = (
-            self._class_axis(name),
-            Y._value if isinstance(Y, TensorBase) else value_from_data(Y, None, self._device),
-        )
+        axis, given = self._class_axis(name), self._as_value(Y)
         if given.dtype.is_integer and len(given.shape) != self.ndim:
             return self._class_loss(name, self._of(given), axis, weight, ignore_index, label_smoothing, reduction, True)
         if len(given.shape) != self.ndim or not given.dtype.is_float:

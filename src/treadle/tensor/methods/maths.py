@@ -28,8 +28,8 @@ class Maths(TensorBase):
     __slots__ = ()
 
     def _function(self: Tensor, op: Op) -> Tensor:
-        node = self._value
-        return self._of(node.cast(float_type(node.dtype)).apply(op))
+        value = self._value
+        return self._of(value.cast(float_type(value.dtype)).apply(op))
 
     def _rounded(self: Tensor, op: Op) -> Tensor:
         return self._of(self._value.apply(op)) if self.dtype.is_float else self.clone()
@@ -38,16 +38,13 @@ class Maths(TensorBase):
         """The float type of the result, and this tensor and `others` ready for arithmetic towards it."""
         operands = [self._value, *(self._operand(name, other) for other in others)]
         dtype = float_type(result_type(operands))
-        return dtype, [self._of(node) for node in aligned(name, operands, dtype.arithmetic)]
+        return dtype, [self._of(value) for value in aligned(name, operands, dtype.arithmetic)]
 
     def _log1p(self: Tensor) -> Tensor:
         """log(1 + x), with what rounding 1 + x lost added back."""
         total = self + 1
         lost = (self - (total - 1)) / total
         return total.log() + lost.isnan().where(0, lost).detach()
-
-    def _is_sign_set(self: Tensor) -> Tensor:
-        return self.bitcast(dtypes.int64 if self.dtype is dtypes.float64 else dtypes.int32) < 0
 
     def _flat_in(self: Tensor, operand: Tensor) -> Tensor:
         """For values that only comparisons of `operand` decide, and through which `backward` must still reach it."""
@@ -194,9 +191,9 @@ class Maths(TensorBase):
 
     def isinf(self: Tensor, detect_positive: bool = True, detect_negative: bool = True) -> Tensor:
         """Whether each value is an infinity of a sign that is asked for."""
-        if detect_positive and detect_negative:
-            return self.abs()._equals(math.inf)
-        return self._equals(math.inf if detect_positive else -math.inf if detect_negative else math.nan)
+        if detect_positive:
+            return (self.abs() if detect_negative else self)._equals(math.inf)
+        return self._equals(-math.inf if detect_negative else math.nan)  # Nothing equals NaN.
 
     def isfinite(self: Tensor) -> Tensor:
         """Whether each value is neither infinite nor NaN."""
@@ -206,12 +203,14 @@ class Maths(TensorBase):
         """The values raised to at least `min_`, then lowered to at most `max_`. NaN stays NaN."""
         if min_ is None and max_ is None:
             raise ArgumentError("clamp needs min_, max_ or both.")
+        # Not plain maximum and minimum: a value that equals its bound keeps its whole gradient.
         result = self
-        for bound, is_upper in ((min_, False), (max_, True)):
-            if bound is not None:
-                # Not plain maximum and minimum: a value that equals its bound keeps its whole gradient.
-                is_inside = result._compare("clamp", Op.LE, bound, reverse=not is_upper)
-                result = is_inside.where(result, result._extreme("clamp", Op.MIN if is_upper else Op.MAX, bound))
+        if min_ is not None:
+            is_inside = result._compare("clamp", Op.LE, min_, reverse=True)
+            result = is_inside.where(result, result._extreme("clamp", Op.MAX, min_))
+        if max_ is not None:
+            is_inside = result._compare("clamp", Op.LE, max_)
+            result = is_inside.where(result, result._extreme("clamp", Op.MIN, max_))
         return result
 
     def clip(self: Tensor, min_: TensorLike | None = None, max_: TensorLike | None = None) -> Tensor:
@@ -227,7 +226,8 @@ class Maths(TensorBase):
     def copysign(self: Tensor, other: TensorLike) -> Tensor:
         """These magnitudes, with the signs of `other`."""
         dtype, (size, sign) = self._with_floats("copysign", other)
-        return sign._is_sign_set().where(-size.abs(), size.abs())._flat_in(sign)._as(dtype)
+        is_negative = sign.bitcast(dtypes.int64 if sign.dtype is dtypes.float64 else dtypes.int32) < 0
+        return is_negative.where(-size.abs(), size.abs())._flat_in(sign)._as(dtype)
 
     def logaddexp(self: Tensor, other: TensorLike) -> Tensor:
         """`log(exp(self) + exp(other))`, without overflow."""

@@ -23,7 +23,7 @@ from treadle.tensor.arguments import (
     to_shape,
 )
 from treadle.tensor.base import TensorBase
-from treadle.tensor.operands import common_size
+from treadle.tensor.operands import common_size, with_rank
 
 
 def _missing_size(old: Shape, known: list[Index]) -> Index:
@@ -100,7 +100,7 @@ class Movement(TensorBase):
         problem, added = "expand cannot broadcast shape {} to {}.", len(asked) - len(old)
         if added < 0 or -1 in asked[:added]:
             raise ShapeError(problem.format(old, asked))
-        padded = (1,) * added + old
+        padded = with_rank(old, len(asked))
         new = to_shape("expand", ([own if size == -1 else size for own, size in zip(padded, asked)],))
         for own, size in zip(padded, new):
             if own != 1:
@@ -133,12 +133,11 @@ class Movement(TensorBase):
     def flip(self, axis: int | Sequence[int], *args: int) -> Self:
         """A view with the given axes reversed."""
         axes = to_axes("flip", spread((axis, *args)), self.ndim)
-        return self._sliced(
-            [
-                Span(size - 1, size, -1) if each in axes and high(size) > 1 else Span(0, size)
-                for each, size in enumerate(self.shape)
-            ]
-        )
+        spans = [Span(0, size) for size in self.shape]
+        for each in axes:
+            if high(size := spans[each].size) > 1:
+                spans[each] = Span(size - 1, size, -1)
+        return self._sliced(spans)
 
     def shrink(self, arg: Sequence[tuple[Index, Index] | None]) -> Self:
         """A view of `start:stop` along each axis, given as `(start, stop)`, or None for the whole axis."""

@@ -26,19 +26,19 @@ ELLIPSIS = "..."
 class _Term(NamedTuple):
     """An operand, with a distinct label for each axis."""
 
-    node: Value
+    value: Value
     labels: list[str]
 
     def arranged(self, labels: Sequence[str]) -> Value:
-        """With its axes in the order of `labels`, and one of size 1 for each that it lacks."""
-        sizes = dict(zip(self.labels, self.node.shape))
-        node = self.node.permute(self.labels.index(label) for label in labels if label in sizes)
-        return node.reshape(sizes.get(label, 1) for label in labels)
+        """The operand with its axes in the order of `labels`, and one of size 1 for each that it lacks."""
+        sizes = dict(zip(self.labels, self.value.shape))
+        value = self.value.permute(self.labels.index(label) for label in labels if label in sizes)
+        return value.reshape(sizes.get(label, 1) for label in labels)
 
     def summed_to(self, needed: Collection[str]) -> _Term:
-        node = self.node.reduce(Op.ADD, [axis for axis, label in enumerate(self.labels) if label not in needed])
-        kept = {label: size for label, size in zip(self.labels, node.shape) if label in needed}
-        return _Term(node.reshape(kept.values()), list(kept))
+        value = self.value.reduce(Op.ADD, [axis for axis, label in enumerate(self.labels) if label not in needed])
+        kept = {label: size for label, size in zip(self.labels, value.shape) if label in needed}
+        return _Term(value.reshape(kept.values()), list(kept))
 
 
 def _contracted(terms: list[_Term], output: list[str], sizes: dict[str, Index]) -> _Term:
@@ -55,9 +55,9 @@ def _contracted(terms: list[_Term], output: list[str], sizes: dict[str, Index]) 
         pair = min(pairs, key=lambda each: capacity(tuple(sizes[label] for label in needed(*each))))
         kept, (left, right) = needed(*pair), (terms[number] for number in pair)
         labels = list(dict.fromkeys([*kept, *left.labels, *right.labels]))
-        first, second = aligned("einsum", [left.arranged(labels), right.arranged(labels)], left.node.dtype)
+        first, second = aligned("einsum", [left.arranged(labels), right.arranged(labels)], left.value.dtype)
         terms = [term for number, term in enumerate(terms) if number not in pair]
-        terms.append(_Term(first.apply(Op.MUL, second), labels).summed_to(kept))
+        terms.append(_Term(first * second, labels).summed_to(kept))
     return terms[0]
 
 
@@ -68,9 +68,12 @@ def _subscripts(formula: str, text: str) -> list[str]:
 
 
 def _spelled_out(labels: list[str], count: int) -> list[str]:
-    """With the ellipsis as `count` labels, numbered from the back because that is how axes broadcast."""
+    """`labels`, with the ellipsis as `count` labels. These are numbered from the back, as axes broadcast."""
     dots = [f"{ELLIPSIS}{number}" for number in reversed(range(count))]
-    return [each for label in labels for each in (dots if label == ELLIPSIS else [label])]
+    spelled = []
+    for label in labels:
+        spelled += dots if label == ELLIPSIS else [label]
+    return spelled
 
 
 def _groups(formula: str, side: str) -> list[list[str] | str]:
@@ -85,15 +88,20 @@ def _groups(formula: str, side: str) -> list[list[str] | str]:
 
 
 def _spelled_groups(groups: list[list[str] | str], count: int) -> list[list[str]]:
-    alone = [[label] for label in _spelled_out([ELLIPSIS], count)]
-    return [each for group in groups for each in (alone if isinstance(group, str) else [_spelled_out(group, count)])]
+    spelled = []
+    for group in groups:
+        if isinstance(group, str):
+            spelled += [[label] for label in _spelled_out([ELLIPSIS], count)]
+        else:
+            spelled.append(_spelled_out(group, count))
+    return spelled
 
 
 class Notation(TensorBase):
     __slots__ = ()
 
     def _term(self: Tensor, labels: list[str]) -> _Term:
-        """Axes that share a label become their diagonal."""
+        """This tensor as a term. Axes that share a label become their diagonal."""
         tensor = self
         while repeated := [label for label in labels if labels.count(label) > 1]:
             pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
@@ -116,9 +124,9 @@ class Notation(TensorBase):
         inputs = [_subscripts(formula, text) for text in left.split(",")]
         if len(inputs) != len(tensors):
             raise ArgumentError(f"einsum needs {len(inputs)} tensors for {formula!r}, got {len(tensors)}.")
-        nodes = [tensor._value for tensor in tensors]
-        common_device("einsum", nodes)
-        result = dtype_or(result_type(nodes), dtype)
+        values = [tensor._value for tensor in tensors]
+        common_device("einsum", values)
+        result = dtype_or(result_type(values), dtype)
         terms, most_dots = [], 0
         for labels, tensor in zip(inputs, tensors):
             dots = tensor.ndim - len(labels) + 1 if ELLIPSIS in labels else 0

@@ -14,7 +14,7 @@ from treadle.passes.autodiff.rules import attains
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import is_sequence, require_rank
 from treadle.tensor.base import TensorBase
-from treadle.tensor.operands import float_type
+from treadle.tensor.operands import float_type, with_rank
 from treadle.tensor.subscripts import checked_positions
 from treadle.tensor.windows import Margins, PerAxis, margins_of, span_of, windowed, windows_of
 
@@ -50,8 +50,8 @@ class Pooling(TensorBase):
                     raise ArgumentError(f"{name} needs a padding of at most half the kernel size, got {padding}.")
         return windows, margins
 
-    def _padded_by(self: Tensor, node: Value, margins: Margins, fill: Number) -> Value:
-        return self._of(node).pad([*[None] * (len(node.shape) - len(margins)), *margins], value=fill)._value
+    def _padded_by(self: Tensor, value: Value, margins: Margins, fill: Number) -> Value:
+        return self._of(value).pad([*[None] * (len(value.shape) - len(margins)), *margins], value=fill)._value
 
     def avg_pool2d(
         self: Tensor, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None, dilation: PerAxis = 1,
@@ -61,21 +61,21 @@ class Pooling(TensorBase):
         name, dtype = "avg_pool2d", float_type(self.dtype)
         windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
         widened = _with_overhang(margins, windows, self.shape) if ceil_mode else margins
-        node, rank = self._value.cast(dtype.arithmetic), self.ndim
+        source, rank = self._value.cast(dtype.arithmetic), self.ndim
 
         def sums(values: Value, widths: Margins) -> Value:
             taps = windowed(name, self._padded_by(values, widths, 0), windows)
             return taps.reduce(Op.ADD, range(rank, len(taps.shape))).reshape(taps.shape[:rank])
 
-        total = sums(node, widened)
+        total = sums(source, widened)
         counted = margins if count_include_pad else [(0, 0)] * len(margins)
         if counted == widened:
             return self._of((total / math.prod(window.size for window in windows)).cast(dtype))
-        ones = self.ones(*[1] * windows[0].axis, *node.shape[windows[0].axis :], dtype=node.dtype, device=node.device)
+        plane = source.shape[windows[0].axis :]
+        ones = Value.constant(1, with_rank(plane, rank), source.dtype, source.device)
         uncounted = [(wide[0] - own[0], wide[1] - own[1]) for wide, own in zip(widened, counted)]
-        return self._of(
-            (total / sums(self._padded_by(ones._value, counted, 1), uncounted).expand(total.shape)).cast(dtype)
-        )
+        counts = sums(self._padded_by(ones, counted, 1), uncounted)
+        return self._of((total / counts.expand(total.shape)).cast(dtype))
 
     @overload
     def max_pool2d(
@@ -92,19 +92,19 @@ class Pooling(TensorBase):
         padding: PerAxis = 0, ceil_mode: bool = False, return_indices: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
         """The maximum of each window; with `return_indices`, also its first position in the flattened pooled axes."""
-        name, node, rank = "max_pool2d", self._value, self.ndim
+        name, value, rank = "max_pool2d", self._value, self.ndim
         windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
-        margins = _with_overhang(margins, windows, node.shape) if ceil_mode else margins
-        taps = windowed(name, self._padded_by(node, margins, node.dtype.min), windows)
+        margins = _with_overhang(margins, windows, value.shape) if ceil_mode else margins
+        taps = windowed(name, self._padded_by(value, margins, value.dtype.min), windows)
         axes = tuple(range(rank, len(taps.shape)))
         pooled = tuple((window, before) for window, (before, _) in zip(windows, margins))
         peaks = taps.apply(Op.REDUCE, arg=Reduction(Op.MAX, axes, pooled))
         result = self._of(peaks.reshape(taps.shape[:rank]))
         if not return_indices:
             return result
-        plane = node.shape[windows[0].axis :]
+        plane = value.shape[windows[0].axis :]
         dtype = index_dtype(capacity(plane))
-        numbers = Value.iota(product(plane), dtype, node.device).reshape((*[1] * windows[0].axis, *plane))
+        numbers = Value.iota(product(plane), dtype, value.device).reshape(with_rank(plane, rank))
         numbers = windowed(name, self._padded_by(numbers, margins, dtype.max), windows).expand(taps.shape)
         first = attains(taps, peaks).where(numbers, dtype.max).reduce(Op.MIN, axes)
         return result, self._of(first.reshape(taps.shape[:rank]))
@@ -114,19 +114,19 @@ class Pooling(TensorBase):
         dilation: PerAxis = 1, padding: PerAxis = 0, output_size: Sequence[int] | None = None,
     ) -> Tensor:  # fmt: skip
         """Zeros, with these values at the `indices` that `max_pool2d` returned."""
-        name, node = "max_unpool2d", self._value
+        name, value = "max_unpool2d", self._value
         windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
-        numbers, leading = self._require_integers(name, indices), node.shape[: windows[0].axis]
-        if numbers.shape != node.shape:
-            raise ShapeError(f"{name} needs indices of shape {node.shape}, got {numbers.shape}.")
+        numbers, leading = self._require_integers(name, indices), value.shape[: windows[0].axis]
+        if numbers.shape != value.shape:
+            raise ShapeError(f"{name} needs indices of shape {value.shape}, got {numbers.shape}.")
         plane = [
-            (node.shape[each.axis] - 1) * each.step + span_of(each) - sum(pair) for each, pair in zip(windows, margins)
+            (value.shape[each.axis] - 1) * each.step + span_of(each) - sum(pair) for each, pair in zip(windows, margins)
         ]
         if output_size is not None:
             require_rank(f"the output_size of {name}", tuple(output_size), len(windows))
             plane = [*output_size[-len(windows) :]]
-        flat = (*leading, product(node.shape[len(leading) :]))
-        positions = checked_positions(numbers.reshape(flat).cast(dtypes.uint64), product(plane), node.device)
-        zeros = self.zeros(*leading, product(plane), dtype=node.dtype, device=node.device)._value
-        filled = zeros.apply(Op.SCATTER, positions, node.reshape(flat), arg=Scattering(None, len(leading)))
+        flat = (*leading, product(value.shape[len(leading) :]))
+        positions = checked_positions(numbers.reshape(flat).cast(dtypes.uint64), product(plane), value.device)
+        zeros = self.zeros(*leading, product(plane), dtype=value.dtype, device=value.device)._value
+        filled = zeros.apply(Op.SCATTER, positions, value.reshape(flat), arg=Scattering(None, len(leading)))
         return self._of(filled.reshape((*leading, *plane)))

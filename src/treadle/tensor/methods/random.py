@@ -55,9 +55,9 @@ def _take_state(device: str) -> Value:
                 if seed_and_draws._value is state:  # Otherwise another thread has taken this draw.
                     set_state(seed, draws + 1)
                     return _state_value(seed, draws, device)
-    node = seed_and_draws._value
-    seed_and_draws._write(node.apply(Op.ADD, Value.iota(2, dtypes.int32, node.device).cast(dtypes.uint64)))
-    return node if node.device == device else node.apply(Op.COPY, arg=device)
+    value = seed_and_draws._value
+    seed_and_draws._write(value + Value.iota(2, dtypes.int32, value.device).cast(dtypes.uint64))  # Adds [0, 1].
+    return value if value.device == device else value.apply(Op.COPY, arg=device)
 
 
 def _float_dtype(name: str, dtype: DTypeLike | None) -> DType:
@@ -99,7 +99,7 @@ class Random(TensorBase):
 
     @classmethod
     def _standard_normal(cls: type[Tensor], shape: Shape, dtype: DType, device: DeviceLike | None) -> Tensor:
-        """By the Box-Muller transform. One word has enough bits for both of its float32 fractions."""
+        """Normal values, by the Box-Muller transform. One word has enough bits for both of its float32 fractions."""
         words = cls._random_words(shape, device)
         others = words._mixed() if dtype is dtypes.float64 else words << _SIGNIFICANT_BITS[dtype]
         radius = (-2 * (1 - words._as_fraction(dtype)).log()).sqrt()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype, to_dtype
 from treadle.ir.index import Index, Shape, high, product
@@ -35,27 +35,26 @@ def _total_type(dtype: DType) -> DType:
 class Reductions(TensorBase):
     __slots__ = ()
 
-    def _reduced(self: Tensor, node: Value, combine: Op, axes: tuple[int, ...], keepdim: bool, dtype: DType) -> Tensor:
-        result = node.reduce(combine, axes)
-        return self._new((result if keepdim else result.reshape(_without(node.shape, axes))).cast(dtype))
+    def _reduced(self: Tensor, value: Value, combine: Op, axes: tuple[int, ...], keepdim: bool, dtype: DType) -> Tensor:
+        result = value.reduce(combine, axes)
+        return self._new((result if keepdim else result.reshape(_without(value.shape, axes))).cast(dtype))
 
     def _total(self: Tensor, name: str, combine: Op, axis: Axes, keepdim: bool, dtype: DTypeLike | None) -> Tensor:
-        node = self._value if dtype is None else self._value.cast(to_dtype(dtype))
-        result = _total_type(node.dtype) if dtype is None else node.dtype
-        axes = to_axes(name, axis, len(node.shape))
-        return self._reduced(node.cast(accumulator_type(node.dtype)), combine, axes, keepdim, result)
+        value = self._value if dtype is None else self._value.cast(to_dtype(dtype))
+        result = _total_type(value.dtype) if dtype is None else value.dtype
+        axes = to_axes(name, axis, len(value.shape))
+        return self._reduced(value.cast(accumulator_type(value.dtype)), combine, axes, keepdim, result)
 
     def _extremum(self: Tensor, name: str, combine: Op, axis: Axes, keepdim: bool) -> Tensor:
-        node = self._value
-        shape, axes = node.shape, to_axes(name, axis, len(node.shape))
+        value = self._value
+        shape, axes = value.shape, to_axes(name, axis, len(value.shape))
+
+        def error(at: Any) -> Exception:
+            return EmptyAxisError(f"{name} needs elements along axes {axes}, got shape {tuple(map(at, shape))}.")
+
         for each in axes:
-            require(
-                shape[each] - 1,
-                lambda at: EmptyAxisError(
-                    f"{name} needs elements along axes {axes}, got shape {tuple(map(at, shape))}."
-                ),
-            )
-        return self._reduced(node, combine, axes, keepdim, node.dtype)
+            require(shape[each] - 1, error)
+        return self._reduced(value, combine, axes, keepdim, value.dtype)
 
     def _count(self: Tensor, axes: tuple[int, ...]) -> Index:
         shape = self.shape
@@ -78,17 +77,17 @@ class Reductions(TensorBase):
         dtype = index_dtype(high(shape[along]))
         positions = Value.iota(shape[along], dtype, device).reshape((shape[along], *[1] * (len(shape) - along - 1)))
         beyond = scalar_value(high(shape[along]), shape, dtype, device)
-        first = is_best._value.apply(Op.WHERE, positions.expand(shape), beyond).reduce(Op.MIN, [along])
+        first = is_best._value.where(positions.expand(shape), beyond).reduce(Op.MIN, [along])
         if values is not self:
             return self._of(first.reshape([1] * self.ndim if keepdim else []))
         return self._of(first if keepdim else first.reshape(_without(shape, (along,))))
 
     def _running(self: Tensor, name: str, combine: Op, axis: int) -> Tensor:
         dtype, along = self.dtype, to_axis(name, axis, self.ndim)
-        node = self._value.cast(accumulator_type(dtype))
-        if node.shape:
-            node = node.apply(Op.PREFIX, arg=Reduction(combine, (along,)))
-        return self._new(node.cast(_total_type(dtype)))
+        value = self._value.cast(accumulator_type(dtype))
+        if value.shape:
+            value = value.apply(Op.PREFIX, arg=Reduction(combine, (along,)))
+        return self._new(value.cast(_total_type(dtype)))
 
     def _for_softmax(self: Tensor, name: str, dtype: DTypeLike | None) -> tuple[Tensor, DType]:
         values = self if dtype is None else self._as(to_dtype(dtype))

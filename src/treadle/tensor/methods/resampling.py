@@ -9,7 +9,7 @@ from treadle.ir.dtype import dtypes
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import to_shape
 from treadle.tensor.base import TensorBase
-from treadle.tensor.operands import float_type
+from treadle.tensor.operands import along, float_type
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
@@ -21,19 +21,17 @@ class Resampling(TensorBase):
     __slots__ = ()
 
     def _new_places(self: Tensor, axis: int, size: int) -> Tensor:
-        return self.arange(size, device=self._device).reshape(
-            [size if each == axis else 1 for each in range(self.ndim)]
-        )
+        return self._of(along(self.arange(size, device=self._device)._value, axis, self.ndim)).double()
 
     def _nearest(self: Tensor, axis: int, size: int, offset: float) -> Tensor:
         """The coordinates are rounded as PyTorch rounds them, which decides those that fall between two elements."""
         old, dtype = int(self.shape[axis]), float_type(self.dtype).arithmetic
-        coordinates = (self._new_places(axis, size).double() + offset) * dtype.convert(old / size)
+        coordinates = (self._new_places(axis, size) + offset) * dtype.convert(old / size)
         # Float32 cannot count beyond 2^24.
         return self._at(axis, (coordinates.float() if old <= 2**24 else coordinates).long().minimum(old - 1))
 
     def _blended(self: Tensor, axis: int, size: int, align_corners: bool) -> Tensor:
-        old, places = int(self.shape[axis]), self._new_places(axis, size).double()
+        old, places = int(self.shape[axis]), self._new_places(axis, size)
         if align_corners:
             coordinates = places * ((old - 1) / max(size - 1, 1))
         else:
@@ -61,11 +59,10 @@ class Resampling(TensorBase):
         exact = self.dtype.arithmetic if self.dtype.is_float else dtypes.float64
         result = self._as(exact) if mode == "linear" else self
         for axis, new in reversed(list(enumerate(sizes, first))):
-            if new != self.shape[axis]:
-                offset = 0.5 if mode == "nearest-exact" else 0.0
-                result = (
-                    result._blended(axis, new, align_corners)
-                    if mode == "linear"
-                    else result._nearest(axis, new, offset)
-                )
+            if new == self.shape[axis]:
+                continue
+            if mode == "linear":
+                result = result._blended(axis, new, align_corners)
+            else:
+                result = result._nearest(axis, new, 0.5 if mode == "nearest-exact" else 0.0)
         return (result if self.dtype.is_float else result.round()).cast(self.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from treadle.ir.dtype import Number, dtypes, index_dtype, kind_rank
+from treadle.ir.dtype import Number, index_dtype, kind_rank
 from treadle.ir.index import Index, high, product
 from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Scattering, Span, identity_of
@@ -13,7 +13,7 @@ from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import to_axis, to_shape
 from treadle.tensor.base import TensorBase, TensorLike
-from treadle.tensor.operands import accumulator_type, aligned, common_device, conformed, require_fit, resized
+from treadle.tensor.operands import accumulator_type, common_device, conformed, require_fit, resized
 from treadle.tensor.subscripts import checked_positions
 
 if TYPE_CHECKING:
@@ -36,28 +36,29 @@ class Scatters(TensorBase):
         self: Tensor, name: str, dim: int, index: TensorLike, src: TensorLike
     ) -> tuple[Value, int, Value, Value]:
         """The base, the axis, the positions and a value for each, all with at least one axis."""
-        node, indices, source = self._value, self._require_integers(name, index), self._operand(name, src)
-        common_device(name, (node, indices))
-        axis, own, wanted = to_axis(name, dim, len(node.shape)), node.shape or (1,), indices.shape or (1,)
+        value, indices, source = self._value, self._require_integers(name, index), self._operand(name, src)
+        common_device(name, (value, indices))
+        axis, own, wanted = to_axis(name, dim, len(value.shape)), value.shape or (1,), indices.shape or (1,)
         if 0 in wanted:
             wanted = with_size(own, axis, 0)
-            indices = Value.constant(0, wanted, indices.dtype, node.device)
-            source = self._of(source).flatten()[:0].reshape(wanted)._value if isinstance(source, Value) else source
+            indices = Value.constant(0, wanted, indices.dtype, value.device)
+            if isinstance(source, Value):
+                source = self._of(source).flatten()[:0].reshape(wanted)._value
         given = (source.shape or (1,)) if isinstance(source, Value) else wanted
         error = ShapeError(
             f"{name} needs an index of the same rank as the tensor and src, no larger than src, and no larger than the "
-            f"tensor except along axis {axis}, got index {indices.shape}, tensor {node.shape} and src {given}."
+            f"tensor except along axis {axis}, got index {indices.shape}, tensor {value.shape} and src {given}."
         )
         if not len(own) == len(wanted) == len(given):
             raise error
-        for size, used in zip((*with_size(own, axis, wanted[axis]), *given), wanted * 2):
+        for size, used in [*zip(with_size(own, axis, wanted[axis]), wanted), *zip(given, wanted)]:
             require(size - used, lambda _: error)
         if isinstance(source, Value):
-            if kind_rank(source.dtype) > kind_rank(node.dtype):
-                raise DTypeError(f"{name} cannot write {source.dtype} values to a {node.dtype} tensor. Cast first.")
+            if kind_rank(source.dtype) > kind_rank(value.dtype):
+                raise DTypeError(f"{name} cannot write {source.dtype} values to a {value.dtype} tensor. Cast first.")
             source = resized(source.reshape(given), wanted)
-        positions = checked_positions(indices.reshape(wanted), own[axis], node.device)
-        return node.reshape(own), axis, positions, conformed(name, source, positions.filled(0, node.dtype))
+        positions = checked_positions(indices.reshape(wanted), own[axis], value.device)
+        return value.reshape(own), axis, positions, conformed(name, source, positions.filled(0, value.dtype))
 
     def _scatter_reduce(
         self: Tensor, name: str, dim: int, index: TensorLike, src: TensorLike, reduce: str, include_self: bool
@@ -70,7 +71,9 @@ class Scatters(TensorBase):
         result = self._of(_scattered(base, axis, positions, values, combine))
         if reduce == "mean":
             dtype = index_dtype(high(positions.shape[axis]) + 1)
-            counts = _scattered(base.filled(include_self, dtype), axis, positions, values.filled(1, dtype), Op.ADD)
+            counts = _scattered(
+                base.filled(1 if include_self else 0, dtype), axis, positions, values.filled(1, dtype), Op.ADD
+            )
             result = result.div(self._of(counts).maximum(1)._as(wide), None if wide.is_float else "floor")
         return self._of(result._value.cast(self.dtype).reshape(self.shape))
 
@@ -103,10 +106,8 @@ class Scatters(TensorBase):
         (count,) = to_shape(name, ([mask.sum(dtype=dtype).item() if size is None else size],))
         # One extra slot takes all the elements that are not wanted.
         slots = mask.where((mask._as(dtype).cumsum() - 1).long().minimum(count), count)
-        lacking, places = (
-            Value.constant(-1, (count + 1,), dtype, self._device),
-            Value.iota(mask.numel(), dtype, self._device),
-        )
+        lacking = Value.constant(-1, (count + 1,), dtype, self._device)
+        places = Value.iota(mask.numel(), dtype, self._device)
         return self._of(_scattered(lacking, 0, slots._value, places, None).slice(0, Span(0, count)))
 
     def masked_select(self: Tensor, mask: TensorLike, size: Index | None = None, fill_value: Number = 0) -> Tensor:
@@ -114,13 +115,11 @@ class Scatters(TensorBase):
 
         Its length is read from the mask. To use it under jit, give `size`: it is cut, or padded with `fill_value`.
         """
-        name, condition = "masked_select", self._operand("masked_select", mask)
-        if not isinstance(condition, Value) or condition.dtype is not dtypes.bool:
-            raise DTypeError(f"{name} needs a mask of bools, got {mask!r:.60}.")
-        (node,) = aligned(name, [self._value], self.dtype, beside=[condition])
-        places = self._of(conformed(name, condition, node.filled(False, dtypes.bool)))._true_places(name, size)
+        name = "masked_select"
+        value, condition = self._with_mask(name, mask)
+        places = self._of(condition)._true_places(name, size)
         require_fit(name, fill_value, self.dtype)
-        padded = self._of(node.reshape([product(node.shape)])).pad((1, 0), value=fill_value)
+        padded = self._of(value.reshape([product(value.shape)])).pad((1, 0), value=fill_value)
         return self._of(padded._value.apply(Op.GATHER, (places + 1).long()._value, arg=0))
 
     def nonzero(self: Tensor, size: Index | None = None, fill_value: int = 0) -> Tensor:

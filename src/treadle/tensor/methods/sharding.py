@@ -49,11 +49,11 @@ class Sharding(TensorBase):
         if axis is None and sizes is not None:
             raise ShapeError("shard needs an axis to go with sizes.")
         split = None if axis is None else self._split_among(len(members(group)), axis, sizes)
-        tensor = self._of(node := moved(self._value, group).apply(Op.SHARD, arg=split))
+        tensor = self._of(value := moved(self._value, group).apply(Op.SHARD, arg=split))
         if is_distributed(group) and not is_group(self._device) and active_trace.get() is None:
             # The rank can then let go of the whole. The serial tells this tensor from others of its shape.
-            compute([node])
-            shards = buffers_of([node])[0].memory
+            compute([value])
+            shards = buffers_of([value])[0].memory
             assert isinstance(shards, Shards)
             shards.lineage = next(_serials)
         return tensor
@@ -82,6 +82,6 @@ class Sharding(TensorBase):
     @property
     def placement(self) -> Placement:
         """How this tensor lies on its devices: `.axis`, or None if each has all of it, and `.sizes`. It computes it."""
-        compute([node := self._value])
-        split = placement_of(buffers_of([node])[0].memory)
+        compute([value := self._value])
+        split = placement_of(buffers_of([value])[0].memory)
         return Placement(split.axis, split.sizes) if split else Placement(None, ())

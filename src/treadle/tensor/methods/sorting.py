@@ -159,7 +159,7 @@ class Sorting(TensorBase):
         return cls._created(cls._random_words(shape, device).argsort()._value.cast(element), requires_grad)
 
     def _drawn_with_replacement(self: Tensor, count: int) -> Tensor:
-        """By binary search for uniform shares of the running total."""
+        """Positions, found by binary search for uniform shares of the running total of these weights."""
         axis, size = self.ndim - 1, self.shape[-1]
         totals = self.cumsum(axis)
         shares = self.rand(*self.shape[:-1], count, dtype=self.dtype, device=self._device) * totals[..., -1:]
