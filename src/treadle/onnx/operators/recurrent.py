@@ -15,6 +15,8 @@ Activation: TypeAlias = Callable[[Tensor], Tensor]
 State: TypeAlias = list[Tensor]
 Floats: TypeAlias = list[float] | None
 
+DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
+"""How many scans each takes."""
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "relu": (Tensor.relu, ()),
     "tanh": (Tensor.tanh, ()),
@@ -67,9 +69,11 @@ def _recur(
 
     An empty sequence ends in zeros, as in ONNX Runtime. The specification leaves that open.
     """
-    x, count = x.transpose(0, 1) if layout else x, 2 if direction == "bidirectional" else 1
+    if layout:
+        x, initial = x.transpose(0, 1), [None if each is None else each.transpose(0, 1) for each in initial]
+    count = DIRECTIONS[direction]
     zeros = Tensor.zeros(count, x.shape[1], r.shape[2], dtype=x.dtype)
-    starts = [zeros if each is None else each.transpose(0, 1) if layout else each for each in initial]
+    starts = [zeros if each is None else each for each in initial]
     if x.shape[0] == 0:
         starts = [zeros for _ in starts]
     elif lengths is not None:
@@ -89,7 +93,7 @@ def _recur(
     results, share = [], len(functions) // count
     for number in range(count):
         is_reversed = direction == "reverse" or number == 1
-        layer = Layer(number, r[number].T, biases[1][number], functions[number * share :][:share])
+        layer = Layer(number, r[number].T, biases[1][number], functions[number * share : (number + 1) * share])
         gates = (turned(x) if is_reversed else x).linear(w[number].T, biases[0][number])
         last, y = td.scan(
             functools.partial(step, layer), [each[number] for each in starts], (gates, Tensor.arange(x.shape[0]))
@@ -98,10 +102,6 @@ def _recur(
     ys, *states = zip(*results)
     y = Tensor.stack(*ys, dim=1)
     return y.permute(2, 0, 1, 3) if layout else y, *(Tensor.stack(*each, dim=layout) for each in states)
-
-
-def _defaults(names: list[str], direction: Direction) -> list[str]:
-    return names * (2 if direction == "bidirectional" else 1)
 
 
 @operator("RNN")
@@ -113,7 +113,8 @@ def rnn(
     def cell(layer: Layer, state: State, gates: Tensor) -> State:
         return [layer.functions[0](_clipped(gates + state[0].linear(layer.weight, layer.bias), clip))]
 
-    functions = _activations(activations or _defaults(["Tanh"], direction), activation_alpha, activation_beta)
+    names = activations or ["Tanh"] * DIRECTIONS[direction]
+    functions = _activations(names, activation_alpha, activation_beta)
     return _recur(cell, x, w, r, b, lengths, [h], functions, direction, layout)
 
 
@@ -125,17 +126,16 @@ def gru(
     linear_before_reset: int = 0,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     def cell(layer: Layer, state: State, gates: Tensor) -> State:
-        (hidden,), (f, g), cut = state, layer.functions, 2 * r.shape[2]
-        update, reset = f(
-            _clipped(gates[:, :cut] + hidden.linear(layer.weight[:, :cut], layer.bias[:cut]), clip)
-        ).chunk(2, 1)
+        (hidden,), (f, g) = state, layer.functions
+        cut = 2 * r.shape[2]  # The update and reset gates come first.
+        sums = gates[:, :cut] + hidden.linear(layer.weight[:, :cut], layer.bias[:cut])
+        update, reset = f(_clipped(sums, clip)).chunk(2, 1)
         weight, bias = layer.weight[:, cut:], layer.bias[cut:]
         recalled = reset * hidden.linear(weight, bias) if linear_before_reset else (reset * hidden).linear(weight, bias)
         return [(1 - update) * g(_clipped(gates[:, cut:] + recalled, clip)) + update * hidden]
 
-    functions = _activations(
-        activations or _defaults(["Sigmoid", "Tanh"], direction), activation_alpha, activation_beta
-    )
+    names = activations or ["Sigmoid", "Tanh"] * DIRECTIONS[direction]
+    functions = _activations(names, activation_alpha, activation_beta)
     return _recur(cell, x, w, r, b, lengths, [h], functions, direction, layout)
 
 
@@ -151,15 +151,15 @@ def lstm(
         sums = (gates + hidden.linear(layer.weight, layer.bias)).chunk(4, 1)
 
         def gate(place: int, seen: Tensor) -> Tensor:
-            """In the order input, output, forget."""
+            """The gates are in the order input, output, forget."""
             total = sums[place] if peepholes is None else sums[place] + peepholes[layer.number].chunk(3)[place] * seen
             return f(_clipped(total, clip))
 
-        admit = gate(0, memory)
-        memory = (1 - admit if input_forget else gate(2, memory)) * memory + admit * g(_clipped(sums[3], clip))
+        input_gate = gate(0, memory)
+        forget_gate = 1 - input_gate if input_forget else gate(2, memory)
+        memory = forget_gate * memory + input_gate * g(_clipped(sums[3], clip))
         return [gate(1, memory) * squash(memory), memory]
 
-    functions = _activations(
-        activations or _defaults(["Sigmoid", "Tanh", "Tanh"], direction), activation_alpha, activation_beta
-    )
+    names = activations or ["Sigmoid", "Tanh", "Tanh"] * DIRECTIONS[direction]
+    functions = _activations(names, activation_alpha, activation_beta)
     return _recur(cell, x, w, r, b, lengths, [h, c], functions, direction, layout)

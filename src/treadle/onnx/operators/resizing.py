@@ -73,11 +73,10 @@ def _interpolated(x: Tensor, axis: int, sources: Array, cubic: float | None, str
     size, reach = sizes_of(x)[axis], math.ceil((1 if cubic is None else 2) * stretch)
     taps = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)
     distance = np.abs(taps - sources[:, None]) / stretch
-    weights = (
-        (1 - distance).clip(0)
-        if cubic is None
-        else np.select([distance <= 1, distance < 2], cubic_pieces(distance, cubic))
-    )
+    if cubic is None:
+        weights = (1 - distance).clip(0)
+    else:
+        weights = np.select([distance <= 1, distance < 2], cubic_pieces(distance, cubic))
     weights = weights * ((taps >= 0) & (taps < size)) if is_cut else weights
     weights = weights / weights.sum(1, keepdims=True)
     factors = Tensor(weights.reshape(*weights.shape, *[1] * (x.ndim - 1 - axis)), dtype=x.dtype)
@@ -122,9 +121,8 @@ def resize(
             y = _nearest(y, axis, sources, nearest_mode)
         else:
             stretch = max(1, 1 / scale) if antialias else 1
-            y = _interpolated(
-                y, axis, sources, cubic_coeff_a if mode == "cubic" else None, stretch, bool(exclude_outside)
-            )
+            cubic = cubic_coeff_a if mode == "cubic" else None
+            y = _interpolated(y, axis, sources, cubic, stretch, bool(exclude_outside))
         if is_cropped:
             outside.append(along(Tensor(_is_outside_crop(old[axis], count, start, end)), axis, x.ndim))
     for mask in outside:

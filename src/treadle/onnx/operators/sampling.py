@@ -27,7 +27,11 @@ def _taps(position: Tensor, mode: Mode = "linear") -> Taps:
     part = position - base
     if mode.endswith("linear"):
         return [(base, 1 - part), (base + 1, part)]
-    return [(base + step, cubic_pieces((part - step).abs(), -0.75)[step in (-1, 2)]) for step in (-1, 0, 1, 2)]
+    taps = []
+    for step in (-1, 0, 1, 2):
+        near, far = cubic_pieces((part - step).abs(), -0.75)
+        taps.append((base + step, near if step in (0, 1) else far))
+    return taps
 
 
 def _terms(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> Iterator[Tensor]:
@@ -41,9 +45,9 @@ def _terms(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> Iterator[Tensor]:
 
 
 def _reflected(position: Tensor, low: float, high: float) -> Tensor:
-    return (
-        high - ((position - low) % (2 * (high - low)) - (high - low)).abs() if high > low else position.full_like(low)
-    )
+    if (span := high - low) <= 0:
+        return position.full_like(low)
+    return high - ((position - low) % (2 * span) - span).abs()
 
 
 @operator("GridSample")
@@ -55,11 +59,9 @@ def grid_sample(
         low, high = (0, size - 1) if align_corners else (-0.5, size - 0.5)
 
         def bounded(at: Tensor) -> Tensor:
-            return (
-                at
-                if padding_mode == "zeros"
-                else (at if padding_mode == "border" else _reflected(at, low, high)).clamp(0, size - 1)
-            )
+            if padding_mode == "reflection":
+                at = _reflected(at, low, high)
+            return at if padding_mode == "zeros" else at.clamp(0, size - 1)
 
         position = (grid[..., -1 - axis].cast(grid.dtype.arithmetic) + 1) / 2 * (high - low) + low
         if mode.endswith("cubic"):
@@ -85,9 +87,8 @@ def deformed_convolve(
         + Tensor(np.expand_dims(origins, [at for at in range(2 * rank) if at % rank != axis]))
         for axis, origins in enumerate(windows_over(sizes, taps, strides, dilations, pads).origins(sizes))
     ]
-    terms = _terms(
-        x.reshape(images, -1, *sizes), along(Tensor.arange(images), 0, 1 + 2 * rank), [*map(_taps, positions)]
-    )
+    image_numbers = along(Tensor.arange(images), 0, 1 + 2 * rank)
+    terms = _terms(x.reshape(images, -1, *sizes), image_numbers, [_taps(position) for position in positions])
     columns = functools.reduce(Tensor.add, terms).reshape(images, math.prod(taps) * math.prod(plane), -1)
     columns = columns if mask is None else columns * mask.reshape(images, -1, 1)
     columns = columns.transpose(1, 2).reshape(batch, group, -1, math.prod(plane))
@@ -104,20 +105,18 @@ def align_regions(
 ) -> Tensor:  # fmt: skip
     """Samples lie along (region, bin row, bin column, row, column). Regions with fewer give the rest no weight."""
     is_shifted = coordinate_transformation_mode == "half_pixel" or (not coordinate_transformation_mode and opset >= 16)
-    corners = (
-        rois.tensor.cast(rois.dtype.arithmetic).reshape(rois.shape[0], 1, 1, 1, 1, 4) * spatial_scale - 0.5 * is_shifted
-    )
+    shift = 0.5 if is_shifted else 0.0
+    corners = rois.tensor.cast(rois.dtype.arithmetic).reshape(rois.shape[0], 1, 1, 1, 1, 4) * spatial_scale - shift
     taps, used, counts = [], [], []
     for axis, (bins, size) in enumerate(zip((output_height, output_width), sizes_of(x)[2:])):
         start, extent = corners[..., 1 - axis], corners[..., 3 - axis] - corners[..., 1 - axis]
         step = (extent if is_shifted else extent.maximum(1)) / bins
-        count = step.full_like(sampling_ratio) if sampling_ratio > 0 else step.ceil()
-        # One more than the host finds, in case the device rounds the other way.
-        most = (
-            sampling_ratio
-            if sampling_ratio > 0
-            else 1 + math.ceil(max(np.ptp(rois.array()[:, 1 - axis :: 2], 1).max(initial=0) * spatial_scale, 1) / bins)
-        )
+        if sampling_ratio > 0:
+            count, most = step.full_like(sampling_ratio), sampling_ratio
+        else:
+            longest = np.ptp(rois.array()[:, 1 - axis :: 2], 1).max(initial=0) * spatial_scale
+            # One more sample than the host finds, in case the device rounds the other way.
+            count, most = step.ceil(), 1 + math.ceil(max(longest, 1) / bins)
         sample = along(Tensor.arange(most), 3 + axis, 5)
         at = start + step * (along(Tensor.arange(bins), 1 + axis, 5) + (sample + 0.5) / count.maximum(1))
         is_near = (at >= -1) & (at <= size)

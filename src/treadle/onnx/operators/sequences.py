@@ -61,11 +61,9 @@ def split_up(x: OnnxValue, split: Array | None = None, *, axis: int = 0, keepdim
     size, step = x.shape[axis], 1 if split is None else split.tolist()
     sizes = step if isinstance(step, list) else [min(step, size - start) for start in range(0, size, step)]
     parts = apply(OPERATORS["Split"], [x], {"split": sizes, "axis": axis, "outputs": len(sizes)}) if sizes else []
-    return (
-        parts
-        if keepdims or split is not None
-        else [apply(OPERATORS["Squeeze"], [part], {"axes": [axis]})[0] for part in parts]
-    )
+    if keepdims or split is not None:
+        return parts
+    return [apply(OPERATORS["Squeeze"], [part], {"axes": [axis]})[0] for part in parts]
 
 
 @operator("ConcatFromSequence", is_structural=True)

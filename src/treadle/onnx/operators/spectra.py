@@ -19,13 +19,12 @@ LARGEST_PRIME = 2048
 def _rotations(rows: int, columns: int, period: int) -> Tensor:
     """At [j, k], the real 2x2 matrix that multiplies by exp(-2 pi i j k / period)."""
     angles = 2 * np.pi / period * (np.outer(np.arange(rows), np.arange(columns)) % period)
-    return Tensor(
-        np.moveaxis(np.array([[np.cos(angles), -np.sin(angles)], [np.sin(angles), np.cos(angles)]]), (0, 1), (2, 3))
-    )
+    cos, sin = np.cos(angles), np.sin(angles)
+    return Tensor(np.moveaxis(np.array([[cos, -sin], [sin, cos]]), (0, 1), (2, 3)))
 
 
 def _transform(x: Tensor) -> Tensor:
-    """Along the last axis of complex numbers, by Cooley and Tukey's splitting, in float64."""
+    """The transform along the last axis of complex numbers, by Cooley and Tukey's splitting, in float64."""
     length = sizes_of(x)[-2]
     inner = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
     if length <= DIRECT_LENGTH or inner == 1:
@@ -45,7 +44,7 @@ def _conjugate(x: Tensor) -> Tensor:
 
 
 def _complex(x: Tensor, length: int) -> Tensor:
-    """Cut or padded to `length`."""
+    """`x` as complex numbers, cut or padded to `length`."""
     *_, size, parts = sizes_of(x)
     return x.double().pad((0, 2 - parts, 0, length - size))
 
