@@ -21,17 +21,17 @@ MOST_OPS = 200
 class Estimate(NamedTuple):
     size: int
     distinct: int
-    """At most how many different elements there are. It is below `size` for broadcasts and overlapping windows."""
+    """At most how many different elements there are. That is below `size` for broadcasts and overlapping windows."""
     work: int = 0
     """The instructions that compute one element from `inputs`."""
     inputs: frozenset[Node] = frozenset()
-    """The tensors of like size, probably stored, that computing it reads."""
+    """The tensors of like size, probably stored, that computing the node reads."""
     reduction: Node | None = None
-    """The latest reduction that it follows without being stored in between."""
+    """The latest reduction that the node follows without being stored in between."""
     owns_reduction: bool = False
-    """Whether computing it twice would compute a reduction twice."""
+    """Whether computing the node twice would compute a reduction twice."""
     is_broadcast: bool = False
-    """It is a view of an expansion."""
+    """The node is a view of an expansion."""
 
     @property
     def cost(self) -> int:
@@ -99,11 +99,9 @@ class Estimates(dict[Node, Estimate]):
 
     def is_tiled(self, node: Node | None) -> bool:
         """Whether a contraction gets a register tile and packing, as it does unless only overlap reuses a factor."""
-        return (
-            node is not None
-            and self.is_contraction(node)
-            and all(self[each].is_broadcast for each in node.sources[0].sources)
-        )
+        if node is None or not self.is_contraction(node):
+            return False
+        return all(self[each].is_broadcast for each in node.sources[0].sources)
 
     def follows_contraction(self, node: Node) -> bool:
         """Such a node is best computed in the contraction's own kernel, while the sums are in registers."""

@@ -41,11 +41,13 @@ class Rematerialisation:
         origins: dict[Node, frozenset[Node]] = {}
         readers: Counter[Node] = Counter()
         barred, returned = set(policy.refused), set(outputs)
-        for node in order if policy.level else ():
+        for node in order:
             found = frozenset().union(*(origins.get(source, ()) for source in node.sources))
-            if node.op is Op.REDUCE:
-                readers.update(found if estimates.is_contraction(node) else ())
-                found = frozenset([node] if estimates.is_contraction(node) and self._is_wide(node) else ())
+            if node.op is Op.REDUCE and estimates.is_contraction(node):
+                readers.update(found)
+                found = frozenset([node] if policy.level and self._is_wide(node) else ())
+            elif node.op is Op.REDUCE:
+                found = frozenset()
             is_rearranged = node.op.kind is not Kind.VIEW or node.op in (Op.RESHAPE, Op.PERMUTE, Op.EXPAND)
             if node in returned or node.op.kind in STORED or not is_rearranged or len(found) > MOST_ORIGINS:
                 barred |= found
@@ -76,7 +78,7 @@ class Rematerialisation:
         return terms <= RECOMPUTED_TERMS and (is_huge or (self._policy.level == 2 and self._widening(node) > 1))
 
     def refusal(self, contraction: Node) -> Reason | None:
-        """Why it is not rematerialised, if it is not."""
+        """Why a contraction is not rematerialised, if it is not."""
         if not self._policy.level:
             return Reason.PCONTIG
         if not self._is_wide(contraction):
@@ -89,5 +91,5 @@ class Rematerialisation:
         return not self._reached.get(reduction.sources[0], frozenset()) <= self._barred
 
     def may_repeat(self, node: Node) -> bool:
-        """Whether several kernels may each compute it."""
+        """Whether several kernels may each compute the node."""
         return all(map(self._is_recomputed, self.origins[node]))

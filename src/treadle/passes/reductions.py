@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from treadle.analysis.estimate import Estimates
 from treadle.analysis.rematerialisation import Policy, Rematerialisation
+from treadle.analysis.shapes import long_axes
 from treadle.ir.index import capacity
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op, Span
 from treadle.ir.pattern import Pattern, Rules
-from treadle.passes.sums import long_axes
 
 LONG_REDUCTION = 1 << 18
 """Terms in all. A reduction this long takes tens of microseconds, which is worth sharing out."""
@@ -33,7 +33,7 @@ def has_opts(node: Node) -> bool:
 def reduce_in_parts(node: Node, x: Node) -> Node | None:
     """A long reduction with few outputs becomes a partial one, which has work for every core, and a final one."""
     combine, axes, _ = node.arg
-    innermost = max(long_axes(x), default=0)
+    innermost = max(long_axes(x.shape), default=0)
     few = FEW_OUTPUTS if innermost in axes else FEW_ADJACENT_OUTPUTS
     long = [axis for axis in axes if isinstance(size := x.shape[axis], int) and size >= 2 * PARTS]
     if capacity(x.shape) < LONG_REDUCTION or capacity(node.shape) > few or not long:
@@ -58,7 +58,7 @@ def split_reductions(outputs: Sequence[Node], policy: Policy) -> list[Node]:
 
 
 def _reduces_rows_and_columns(node: Node) -> bool:
-    return node.op is Op.REDUCE and len({*long_axes(node.sources[0])[-2:]} & {*node.arg.axes}) == 2
+    return node.op is Op.REDUCE and len({*long_axes(node.sources[0].shape)[-2:]} & {*node.arg.axes}) == 2
 
 
 def reduce_rows_first(outputs: Sequence[Node], policy: Policy) -> list[Node]:
@@ -74,6 +74,6 @@ def reduce_rows_first(outputs: Sequence[Node], policy: Policy) -> list[Node]:
         done[node] = node.with_sources(tuple(done[source] for source in node.sources))
         if node in whole and rematerialisation.is_read_by(node) and not estimates.is_contraction(node):
             (term,) = done[node].sources
-            rows = term.reduce(node.arg.combine, long_axes(term)[-1:]).apply(Op.CONTIGUOUS)
+            rows = term.reduce(node.arg.combine, long_axes(term.shape)[-1:]).apply(Op.CONTIGUOUS)
             done[node] = rows.reduce(node.arg.combine, node.arg.axes)
     return [done[node] for node in outputs]

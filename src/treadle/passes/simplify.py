@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from treadle.analysis.shapes import long_sizes
 from treadle.ir.index import capacity
 from treadle.ir.node import Node, constant, inverse_order, topological_order
 from treadle.ir.ops import Kind, Op, Span, identity_of
@@ -42,14 +43,17 @@ def empty_is_constant(node: Node) -> Node | None:
 def reduce_nothing_or_one(node: Node, x: Node) -> Node | None:
     if _is_empty(x):
         return node.filled(identity_of(node.arg.combine, node.dtype).value)
+    if x.shape != node.shape:
+        return None
     # A float sum starts from 0.0, which turns a lone -0.0 positive.
-    is_float_sum = node.arg.combine is Op.ADD and node.dtype.is_float
-    return None if x.shape != node.shape else x.apply(Op.ADD, x.filled(0)) if is_float_sum else x
+    return x + 0 if node.arg.combine is Op.ADD and node.dtype.is_float else x
 
 
 @rule(Pattern(Op.PAD, "x"))
 def pad_nothing(node: Node, x: Node) -> Node | None:
-    return node.filled(node.arg.fill.value) if _is_empty(x) else x if x.shape == node.shape else None
+    if _is_empty(x):
+        return node.filled(node.arg.fill.value)
+    return x if x.shape == node.shape else None
 
 
 @rule(Pattern(Op.CONCATENATE))
@@ -71,7 +75,9 @@ def view_of_constant(node: Node, x: Node) -> Node:
 @rule(Pattern([Op.RESHAPE, Op.EXPAND], "x"))
 def same_shape(node: Node, x: Node) -> Node | None:
     """A second reshape, or a second expansion, replaces the first."""
-    return x if x.shape == node.shape else node.with_sources(x.sources) if x.op is node.op else None
+    if x.shape == node.shape:
+        return x
+    return node.with_sources(x.sources) if x.op is node.op else None
 
 
 @rule(Pattern(Op.PERMUTE, Pattern(Op.PERMUTE, "x", name="inner")))
@@ -137,11 +143,9 @@ def update_once(node: Node, base: Node, view: Node, inner: Node, values: Node) -
 @rule(Pattern(Op.RESHAPE, Pattern(Op.UPDATE, Pattern(Op.RESHAPE, "base"), "values", name="inner")))
 def update_before_squeezing(node: Node, inner: Node, base: Node, values: Node) -> Node | None:
     """Axes of size 1, which integer indices drop, do not stand between a write and its base."""
-    if base.shape != node.shape or [size for size in base.shape if size != 1] != [
-        size for size in inner.shape if size != 1
-    ]:
+    if base.shape != node.shape or long_sizes(base.shape) != long_sizes(inner.shape):
         return None
-    if any(size == 1 != span.size for span, size in zip(inner.arg, inner.shape)):
+    if any(size == 1 and span.size != 1 for span, size in zip(inner.arg, inner.shape)):
         return None
     wide = (span for span, size in zip(inner.arg, inner.shape) if size != 1)
     spans = tuple(Span(0, 1) if size == 1 else next(wide) for size in base.shape)
@@ -162,10 +166,11 @@ def contract_multiply_adds(outputs: Sequence[Node]) -> list[Node]:
     rebuilt: dict[Node, Node] = {}
     for node in recorder.attributed(order):
         sources = [rebuilt[source] for source in node.sources]
-        products = [place for place, source in enumerate(node.sources) if source.op is Op.MUL and readers[source] == 1]
+        products = [source for source in node.sources if source.op is Op.MUL and readers[source] == 1]
         if node.op is Op.ADD and node.dtype.is_float and node.dtype.itemsize > 2 and products:
-            left, right = sources[products[0]].sources
-            rebuilt[node] = left.apply(Op.FMA, right, sources[1 - products[0]])
+            product, addend = sources if products[0] is node.sources[0] else reversed(sources)
+            left, right = product.sources
+            rebuilt[node] = left.apply(Op.FMA, right, addend)
         else:
             rebuilt[node] = node.with_sources(tuple(sources))
     return [rebuilt[node] for node in outputs]

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from treadle.analysis.rematerialisation import RECOMPUTED_BYTES, RECOMPUTED_WIDENING, Policy
+from treadle.analysis.shapes import long_axes, long_sizes
 from treadle.ir.index import capacity
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op
@@ -24,20 +25,16 @@ class TermFactor(NamedTuple):
     along: dict[int, int]
 
 
-def long_axes(node: Node) -> list[int]:
-    return [axis for axis, size in enumerate(node.shape) if size != 1]
-
-
 def as_factor(node: Node) -> TermFactor:
-    along = {axis: axis for axis in long_axes(node)}
+    along = {axis: axis for axis in long_axes(node.shape)}
     while node.op in (Op.EXPAND, Op.PERMUTE, Op.RESHAPE) or node.op.kind is Kind.IDENTITY:
         (source,) = node.sources
         if node.op is Op.EXPAND:
-            along = {axis: along[axis] for axis in long_axes(source)}
+            along = {axis: along[axis] for axis in long_axes(source.shape)}
         elif node.op is Op.PERMUTE:
             along = {node.arg[axis]: label for axis, label in along.items()}
-        elif [size for size in source.shape if size != 1] == [size for size in node.shape if size != 1]:
-            along = {inner: along[outer] for inner, outer in zip(long_axes(source), long_axes(node))}
+        elif long_sizes(source.shape) == long_sizes(node.shape):
+            along = {inner: along[outer] for inner, outer in zip(long_axes(source.shape), long_axes(node.shape))}
         else:
             break
         node = source
@@ -63,7 +60,7 @@ def arranged(factor: TermFactor, rank: int) -> Node:
 def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: TermFactor, values: TermFactor) -> Node | None:
     """The sum of `term` over `axes` by way of `known`, which is the sum of `weights` times `values`."""
     for own, (inner, places) in _factors(term):
-        if own.base is not weights.base or not is_sum(inner) or len(own.along) != len(long_axes(term)):
+        if own.base is not weights.base or not is_sum(inner) or len(own.along) != len(long_axes(term.shape)):
             continue
         labels = {own.along[axis]: label for axis, label in weights.along.items()}
         if {labels.get(axis) for axis in axes} != {*known.arg.axes}:
@@ -74,13 +71,12 @@ def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: TermFact
             outer = {axis: labels[place] for axis, place in places.items()}
             found = {same.along[axis]: label for axis, label in values.along.items()}
             summed = [found.get(axis, -1) for axis in inner.arg.axes]
-            if {*summed} != {*long_axes(known)} - {*labels.values()} or (outer | found) != (found | outer):
+            if {*summed} != {*long_axes(known.shape)} - {*labels.values()} or (outer | found) != (found | outer):
                 continue
             along = {axis: (outer | found)[place] for axis, place in other.along.items()}
             if {*along.values()}.isdisjoint(known.arg.axes):
-                total = (arranged(TermFactor(other.base, along), len(known.shape)).expand(known.shape) * known).reduce(
-                    Op.ADD, summed
-                )
+                factor = arranged(TermFactor(other.base, along), len(known.shape)).expand(known.shape)
+                total = (factor * known).reduce(Op.ADD, summed)
                 back = {label: axis for axis, label in labels.items() if axis not in axes}
                 return arranged(TermFactor(total, back), len(term.shape))
     return None
@@ -94,14 +90,11 @@ def _worth_making(term: Node, axes: tuple[int, ...]) -> Iterator[tuple[Node, Ter
         labels, shape = {place: axis for axis, place in places.items()}, inner.sources[0].shape
         if not {*own.along.values(), *axes} <= labels.keys():
             continue
-        weights, summed = (
-            TermFactor(own.base, {axis: labels[at] for axis, at in own.along.items()}),
-            {labels[at] for at in axes},
-        )
+        weights = TermFactor(own.base, {axis: labels[at] for axis, at in own.along.items()})
+        summed = {labels[at] for at in axes}
         for other, values in _factors(inner.sources[0]):
-            is_wide = RECOMPUTED_WIDENING * (capacity(other.base.shape) + capacity(values.base.shape)) <= capacity(
-                inner.shape
-            )
+            read = capacity(other.base.shape) + capacity(values.base.shape)
+            is_wide = RECOMPUTED_WIDENING * read <= capacity(inner.shape)
             if is_wide and summed <= {*values.along.values()}:
                 first, second = (arranged(each, len(shape)).expand(shape) for each in (weights, values))
                 yield (first * second).reduce(Op.ADD, summed), weights, values
@@ -116,11 +109,14 @@ def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
         """A sign, and a factor that does not vary along the sum, move out of it."""
         if term.op is Op.NEG:
             return (inner := through_factors(term.sources[0], axes)) and -inner
-        for place, source in enumerate(term.sources if term.op in (Op.MUL, Op.DIV) else ()):
-            is_invariant = source.op is Op.EXPAND and all(source.sources[0].shape[axis] == 1 for axis in axes)
-            if is_invariant and (place or term.op is Op.MUL) and term.sources[1 - place].op in (Op.MUL, Op.NEG):
-                inner = through_factors(term.sources[1 - place], axes)
-                return inner and inner.apply(term.op, source.sources[0].expand(inner.shape))
+        pairs = [term.sources] if term.op in (Op.MUL, Op.DIV) else []
+        if term.op is Op.MUL:
+            pairs.insert(0, term.sources[::-1])
+        for rest, scale in pairs:
+            is_invariant = scale.op is Op.EXPAND and all(scale.sources[0].shape[axis] == 1 for axis in axes)
+            if is_invariant and rest.op in (Op.MUL, Op.NEG):
+                inner = through_factors(rest, axes)
+                return inner and inner.apply(term.op, scale.sources[0].expand(inner.shape))
         known = (each for own, _ in _factors(term) for each in contractions.get(own.base, ()))
         candidates = itertools.chain(known, _worth_making(term, axes))
         smaller = (each for each in candidates if capacity(each[0].shape) < capacity(term.shape))
@@ -138,9 +134,8 @@ def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
         return list(outputs)
     done: dict[Node, Node] = {}
     for node in postorder(outputs, lambda each: (exchanged[each],) if each in exchanged else each.sources):
-        done[node] = (
-            done[exchanged[node]]
-            if node in exchanged
-            else node.with_sources(tuple(map(done.__getitem__, node.sources)))
-        )
+        if node in exchanged:
+            done[node] = done[exchanged[node]]
+        else:
+            done[node] = node.with_sources(tuple(done[source] for source in node.sources))
     return [done[node] for node in outputs]

@@ -82,18 +82,15 @@ class BodyPlan:
             if region.block == "result" and region.number in self._homes:
                 region = Region("input", self._homes[region.number], region.offset)
             if region.block == "input":
-                return places[region.number]._replace(offset=places[region.number].offset + region.offset)
+                return places[region.number].shifted(region.offset)
             start = self.starts[0 if region.block == "scratch" else region.number + 1]
-            return workspace._replace(offset=workspace.offset + start + region.offset)
+            return workspace.shifted(start + region.offset)
 
         def relocated(call: Call) -> Call:
-            inner = call.loop
-            if inner:
-                inner = inner._replace(
-                    condition=inner.condition and moved(inner.condition), calls=tuple(map(relocated, inner.calls))
-                )
+            if inner := call.loop:
+                condition = inner.condition and moved(inner.condition)
+                inner = inner._replace(condition=condition, calls=tuple(map(relocated, inner.calls)))
             return replace(call, regions=tuple(map(moved, call.regions)), loop=inner)
 
-        return Repetition(
-            self.index, self.trips, places[0] if self.has_condition else None, tuple(map(relocated, self.calls))
-        )
+        condition = places[0] if self.has_condition else None
+        return Repetition(self.index, self.trips, condition, tuple(map(relocated, self.calls)))

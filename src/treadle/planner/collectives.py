@@ -51,15 +51,16 @@ class _Steps:
 
     def collect(self, target: int, offset: int, start: int, stop: int) -> None:
         """Fetches a range from every member and combines it, always in one order, at `offset` in a target's result."""
+        if stop == start:
+            return
         operands, used = [], 0
-        for member, device in enumerate(self._sources if stop > start else ()):
+        for member, device in enumerate(self._sources):
             operands.append(self._source(member, start))
             if device != self._targets[target]:
                 temporary = Region("input", len(self._devices), used)
                 self._copy(temporary, self._targets[target], operands[-1], stop - start)
                 operands[-1], used = temporary, used + aligned((stop - start) * self._dtype.itemsize)
-        if operands:
-            self._reduce(self._at(target, offset), operands, stop - start)
+        self._reduce(self._at(target, offset), operands, stop - start)
         self.workspace_bytes = max(self.workspace_bytes, used)
 
     def all_to_all(self, chunks: Sequence[tuple[int, int]]) -> None:
@@ -78,7 +79,8 @@ class _Steps:
             for first, (start, stop) in enumerate(chunks):
                 sender, receiver = (first + step) % count, (first + step + 1) % count
                 if stop > start:
-                    to, sent = self._at(receiver, start), (self._at if step else self._source)(sender, start)
+                    to = self._at(receiver, start)
+                    sent = self._at(sender, start) if step else self._source(sender, start)
                     self._copy(to, self._targets[receiver], sent, stop - start)
                     if step < count - 1:
                         self._reduce(to, [to, self._source(receiver, start)], stop - start)
@@ -90,19 +92,23 @@ def _algorithm(collective: Collective, wanted: str) -> str:
         return "naive"
     if wanted != "auto":
         return wanted
-    return "naive" if nbytes < FEW_BYTES else "all2all" if nbytes < MANY_BYTES and count > 2 else "ring"
+    if nbytes < FEW_BYTES:
+        return "naive"
+    return "all2all" if nbytes < MANY_BYTES and count > 2 else "ring"
 
 
 @functools.lru_cache(1024)
 def _expansion(collective: Collective, wanted: str) -> CollectivePlan:
     steps, algorithm, targets = _Steps(collective), _algorithm(collective, wanted), len(collective.types)
-    if algorithm == "naive":
+    chunks = list(itertools.pairwise(chunk_bounds(collective.size, targets, collective.types[0][1])))
+    if algorithm == "ring":
+        steps.ring(chunks)
+    elif algorithm == "all2all":
+        steps.all_to_all(chunks)
+    else:
         ranges = itertools.pairwise(collective.bounds) if collective.bounds else [(0, collective.size)] * targets
         for target, (start, stop) in enumerate(ranges):
             steps.collect(target, 0, start, stop)
-    else:
-        chunks = list(itertools.pairwise(chunk_bounds(collective.size, targets, collective.types[0][1])))
-        (steps.ring if algorithm == "ring" else steps.all_to_all)(chunks)
     return CollectivePlan(collective, algorithm, tuple(steps.calls), steps.workspace_bytes)
 
 

@@ -40,8 +40,8 @@ from treadle.support.caching import cached_property
 
 FAULT_WORDS = 4
 """Whether an index was out of range, and that index; then two words that take the stores of indices in range."""
-ROW_BLOCKS = (128, 64)
-"""Elements of a staged row that are computed at a time, on a CPU and on a GPU."""
+CPU_ROW_BLOCK, GPU_ROW_BLOCK = 128, 64
+"""Elements of a staged row that are computed at a time."""
 FEWEST_ROWS = 8
 """A register tile takes at least this many staged rows side by side."""
 
@@ -54,7 +54,7 @@ class StoredValue:
     size: int
     input: int | None = None
     continues: StoredValue | None = None
-    """The value that its memory must hold before it is written."""
+    """The value that this one's memory must hold before this one is written."""
     device: str = ""
 
     @property
@@ -71,6 +71,17 @@ class Task:
     bindings: list[tuple[StoredValue, int]]
     variables: tuple[Symbol, ...]
     group: FusionGroup | None = None
+
+    @property
+    def members(self) -> list[Node]:
+        """The nodes that the task computes, sources first."""
+        return list(reversed(self.group.members)) if self.group else [self.node]
+
+    @property
+    def heaviest(self) -> Node:
+        """The node that the task's time is put down to: its largest reduction, or else what it was opened for."""
+        reductions = [node for node in self.members if node.op is Op.REDUCE]
+        return max(reductions, key=lambda node: capacity(node.sources[0].shape), default=self.node)
 
     @cached_property
     def reads(self) -> list[StoredValue]:
@@ -107,10 +118,8 @@ def _standard(
             addresses.setdefault(access.storage, []).append(access.address)
     used = [buffer for buffer in buffers if buffer in addresses]
     starts = {buffer: max(min(map(low, addresses[buffer])), 0) for buffer in used}
-    cut = {
-        buffer: buffer.resized(min(max(map(high, addresses[buffer])) + 1, buffer.size) - starts[buffer])
-        for buffer in used
-    }
+    stops = {buffer: min(max(map(high, addresses[buffer])) + 1, buffer.size) for buffer in used}
+    cut = {buffer: buffer.resized(stops[buffer] - starts[buffer]) for buffer in used}
     axes = {axis for stage in stages for axis in stage.axes}
     free = frozenset().union(*(stage.symbols for stage in stages), *(symbols(axis.extent) for axis in axes))
     variables = tuple(sorted(free - {axis.symbol for axis in axes}, key=lambda each: each.name))
@@ -129,11 +138,9 @@ def _standard(
         return replace(stage, axes=tuple(own), stores=tuple(stores))
 
     kernel = pruned(Kernel(tuple(map(standard, stages)), tuple(cut.values()), tuple(renamed.values())))
-    return (
-        reindexed(blockwise(kernel, block) if block else kernel),
-        [starts.get(buffer) for buffer in buffers],
-        variables,
-    )
+    if block:
+        kernel = blockwise(kernel, block)
+    return reindexed(kernel), [starts.get(buffer) for buffer in buffers], variables
 
 
 class Emitter:
@@ -149,13 +156,13 @@ class Emitter:
         self._results: dict[Node, list[StoredValue]] = {}
         self._exprs: dict[tuple[Node, Use], Expr] = {}
         self._buffers: dict[FusionGroup, dict[object, tuple[Storage, StoredValue]]] = {
-            each: {} for each in fusion.kernels
+            each: {} for each in fusion.groups
         }
-        self._locals: dict[tuple[Node, FusionGroup], tuple[Storage, Write]] = {}
-        for kernel in fusion.kernels:
-            for number, staged in enumerate(stage.staged for stage in kernel.stages[:0:-1] if stage.staged):
+        self._locals: dict[tuple[Node, FusionGroup], tuple[Storage, Position]] = {}
+        for group in fusion.groups:
+            for number, staged in enumerate(group.staged):
                 storage = Storage(f"local{number}", staged.node.dtype, capacity(staged.place), Space.LOCAL)
-                self._locals[staged.node, kernel] = storage, staged
+                self._locals[staged.node, group] = storage, staged.place
         inputs: dict[int, StoredValue] = {}
         for node in order:
             value = StoredValue(node.dtype, capacity(node.shape), device=node.device)
@@ -174,8 +181,8 @@ class Emitter:
                 for use, needs in fusion.computed.get(node, {}).items():
                     self._exprs[node, use] = self._compute(node, use, needs)
 
-    def _buffer(self, kernel: FusionGroup, value: StoredValue, stem: str, access: object = None) -> Storage:
-        buffers = self._buffers[kernel]
+    def _buffer(self, group: FusionGroup, value: StoredValue, stem: str, access: object = None) -> Storage:
+        buffers = self._buffers[group]
         if (key := (value, stem, access)) not in buffers:
             number = sum(storage.name.startswith(stem) for storage, _ in buffers.values())
             buffers[key] = Storage(f"{stem}{number}", value.dtype, value.size, Space.GLOBAL), value
@@ -190,14 +197,14 @@ class Emitter:
             return expr
         if never_hold(use.guards) or not capacity(node.shape):
             return const(0, node.dtype)
-        if local := self._locals.get((node, use.stage.kernel)):
-            storage, shape = local[0], local[1].place
+        if local := self._locals.get((node, use.group)):
+            storage, shape = local
             address = address_of(broadcast(use.position, shape), shape)
         else:
             address = self._address(node, use.position)
             # The two factors of x @ x.T are two operands, since they are best staged in different places.
-            access = address if use.in_term and use.stage.has_contraction else None
-            storage = self._buffer(use.stage.kernel, self.values[node], "in", access)
+            access = address if use.is_factor else None
+            storage = self._buffer(use.group, self.values[node], "in", access)
         return load(storage, address, use.guards if use.is_gathered or not storage.contains(address) else ())
 
     def _compute(self, node: Node, use: Use, needs: list[Use]) -> Expr:
@@ -222,8 +229,8 @@ class Emitter:
 
     def _stores(self, write: Write) -> list[Store]:
         node, place, source, use = write
-        kernel, value = use.stage.kernel, self._read(source, use)
-        storage = self._buffer(kernel, self.values[node], "out")
+        group, value = use.group, self._read(source, use)
+        storage = self._buffer(group, self.values[node], "out")
         if node.op is Op.SCATTER:
             positions = self._read(node.sources[1], self.fusion.computed[node][use][0]).cast(dtypes.int64)
             place = with_size(place, node.arg.axis, Lookup(positions, high(node.shape[node.arg.axis])).index)
@@ -240,7 +247,7 @@ class Emitter:
         """Floats run in float64, because each result is the end of one long chain."""
         node, (combine, (axis,), _) = write.node, write.node.arg
         dtype, shape = dtypes.float64 if node.dtype.is_float else node.dtype, with_size(node.shape, axis, 1)
-        running = self._buffer(write.use.stage.kernel, StoredValue(dtype, capacity(shape)), "running")
+        running = self._buffer(write.use.group, StoredValue(dtype, capacity(shape)), "running")
         address = address_of(broadcast(write.place, shape), shape)
         before = holds([-write.place[axis]]).where(Const(identity_of(combine, dtype)), load(running, address))
         total = before.apply(combine, store.value.cast(dtype))
@@ -250,7 +257,7 @@ class Emitter:
         size, index = IndexValue(write.node.arg), store.value.cast(dtypes.int64)
         position = index if store.value.dtype.kind != "signed" else (index < 0).where(index + size, index)
         is_inside = position.cast(dtypes.uint64) < size.cast(dtypes.uint64)
-        fault = self._buffer(write.use.stage.kernel, self.fault, "fault")
+        fault = self._buffer(write.use.group, self.fault, "fault")
         word = 2 * Lookup(is_inside.cast(dtypes.int64), 2).index
         return [
             store._replace(value=position),
@@ -263,14 +270,14 @@ class Emitter:
         if planned.staged:
             node, shape, _, use = planned.staged
             address = address_of(broadcast(use.position, shape), shape)
-            stores.insert(0, Store(self._locals[node, planned.kernel][0], address, self._read(node, use)))
-        stage = Stage(tuple(dict.fromkeys([*(planned.kernel.shared or ()), *planned.axes])), tuple(stores))
+            stores.insert(0, Store(self._locals[node, planned.group][0], address, self._read(node, use)))
+        stage = Stage(tuple(dict.fromkeys([*(planned.group.shared or ()), *planned.axes])), tuple(stores))
         if stage.reduction is None:
             return replace(stage, axes=tuple(axis for axis in stage.axes if axis.type is AxisType.LOOP))
         return replace(stage, reduced=frozenset(axis.name for axis in stage.axes if axis.type is AxisType.REDUCE))
 
     def tasks(self) -> list[Task]:
-        ranked = [(group.rank, self._task(group)) for group in self.fusion.kernels]
+        ranked = [(group.rank, self._task(group)) for group in self.fusion.groups]
         ranked += [(rank, self._call(node)) for rank, node in self.fusion.calls]
         return [task for _, task in sorted(ranked, key=lambda pair: pair[0])]
 
@@ -293,7 +300,9 @@ class Emitter:
         stages = tuple(map(self._stage, reversed(group.stages)))
         bound = sorted(self._buffers[group].values(), key=lambda pair: pair[0].name.startswith("in"))
         target = self.fusion.target
-        block = ROW_BLOCKS[target.has_work_groups] if group.rematerialised else 0
+        block = 0
+        if group.rematerialised:
+            block = GPU_ROW_BLOCK if target.has_work_groups else CPU_ROW_BLOCK
         kernel, starts, variables = _standard(stages, tuple(storage for storage, _ in bound), block)
         is_blocked = any(axis.ordered for axis in kernel.axes)
         if block and not is_blocked and stages[-1].reduction and group.node not in self.fusion.policy.isolated:
@@ -311,9 +320,8 @@ def fitting_tasks(order: Sequence[Node], outputs: Sequence[Node], policy: Policy
         tasks = emitter.tasks()
         if not emitter.oversized and not emitter.unblocked:
             return emitter, tasks
-        policy = policy._replace(
-            refused=policy.refused | emitter.oversized, isolated=policy.isolated | emitter.unblocked
-        )
+        refused, isolated = policy.refused | emitter.oversized, policy.isolated | emitter.unblocked
+        policy = policy._replace(refused=refused, isolated=isolated)
 
 
 @functools.lru_cache(4096)
@@ -321,15 +329,10 @@ def combining_kernel(dtype: DType, size: int, count: int = 1, combine: Op | None
     """Combines `count` dense operands element by element, from the left. One operand is copied."""
     axis = Axis("a00", size, AxisType.LOOP)
     axes, index = ((), 0) if size == 1 else ((axis,), axis.index)
-    output, *operands = (
-        Storage(name, dtype, size, Space.GLOBAL) for name in ["out0", *map("in{}".format, range(count))]
-    )
+    output = Storage("out0", dtype, size, Space.GLOBAL)
+    operands = [Storage(f"in{number}", dtype, size, Space.GLOBAL) for number in range(count)]
     value = load(operands[0], index)
     for operand in operands[1:]:
         assert combine is not None
         value = value.apply(combine, load(operand, index))
     return _standard((Stage(axes, (Store(output, index, value),)),), (output, *operands))[0]
-
-
-def copying_task(node: Node, source: StoredValue, copy: StoredValue) -> Task:
-    return Task(node, combining_kernel(source.dtype, source.size), [(copy, 0), (source, 0)], ())

@@ -33,27 +33,25 @@ class Blocking(NamedTuple):
 
 def _reads(fusion: Fusion) -> dict[Node, list[Use]]:
     """Where each node is loaded from memory."""
-    stages = [stage for kernel in fusion.kernels for stage in kernel.stages]
-    staged = {(stage.staged.node, stage.kernel) for stage in stages if stage.staged}
-    needs = [(write.source, write.use) for stage in stages for write in stage.writes]
-    needs += [
-        pair for node, uses in fusion.computed.items() for each in uses.values() for pair in zip(node.sources, each)
-    ]
+    staged = {(write.node, group) for group in fusion.groups for write in group.staged}
+    needs = [(write.source, write.use) for group in fusion.groups for write in group.writes]
+    for node, uses in fusion.computed.items():
+        needs += [pair for source_uses in uses.values() for pair in zip(node.sources, source_uses)]
     found = defaultdict(list)
     for node, use in needs:
-        if use not in fusion.computed.get(node, ()) and (node, use.stage.kernel) not in staged:
+        if use not in fusion.computed.get(node, ()) and (node, use.group) not in staged:
             found[node].append(use)
     return found
 
 
-def _channel(fusion: Fusion, kernel: FusionGroup) -> Index | None:
+def _channel(fusion: Fusion, group: FusionGroup) -> Index | None:
     """If the kernel sums windows times weights, the index of the one output axis that only the weights vary along."""
-    reduction = fusion.estimates[kernel.node].reduction
+    reduction = fusion.estimates[group.node].reduction
     if reduction is None or not fusion.estimates.is_tiled(reduction):
         return None
-    uses = [use for use in fusion.computed.get(reduction, ()) if use.stage.kernel is kernel]
-    for factor in reduction.sources[0].sources if uses else ():
-        if factor.op is Op.EXPAND and (windows := factor.sources[0]).op is Op.WINDOW:
+    uses = [use for use in fusion.computed.get(reduction, ()) if use.group is group]
+    for factor in reduction.sources[0].sources:
+        if uses and factor.op is Op.EXPAND and (windows := factor.sources[0]).op is Op.WINDOW:
             own = [at for at, size, whole in zip(uses[0].position, windows.shape, factor.shape) if size != whole]
             return own[0] if len(own) == 1 else None
     return None
@@ -78,24 +76,21 @@ class _Layouts:
         self._loads: dict[FusionGroup, list[tuple[Node, Use]]] = defaultdict(list)
         for node, uses in self._reads.items():
             for use in uses:
-                self._loads[use.stage.kernel].append((node, use))
-        self._writes = {
-            kernel: [write for stage in kernel.stages for write in stage.writes] for kernel in fusion.kernels
-        }
-        self._writers = {write.node: kernel for kernel, writes in self._writes.items() for write in writes}
+                self._loads[use.group].append((node, use))
+        self._writers = {write.node: group for group in fusion.groups for write in group.writes}
         self.found: dict[Node, Blocking] = {}
 
     def propose(self) -> None:
         """A kernel without contractions takes its channel from the blocks that it reads, if they agree."""
-        for kernel in sorted(self._fusion.kernels, key=lambda each: each.rank):
-            if kernel not in self._convolutions and not any(stage.has_contraction for stage in kernel.stages):
+        for group in sorted(self._fusion.groups, key=lambda each: each.rank):
+            if group not in self._convolutions and not any(stage.has_contraction for stage in group.stages):
                 indices = {
-                    use.position[self.found[node].axis] for node, use in self._loads[kernel] if node in self.found
+                    use.position[self.found[node].axis] for node, use in self._loads[group] if node in self.found
                 }
                 if len(indices) == 1:
-                    self._channels[kernel] = indices.pop()
-            for write in self._writes[kernel] if kernel in self._channels else ():
-                if blocking := _blocking(self._fusion, write, self._channels[kernel]):
+                    self._channels[group] = indices.pop()
+            for write in group.writes:
+                if group in self._channels and (blocking := _blocking(self._fusion, write, self._channels[group])):
                     self.found[write.node] = blocking
 
     def withdraw(self) -> None:
@@ -104,28 +99,27 @@ class _Layouts:
                 del self.found[node]
 
     def _suits_all(self, node: Node) -> bool:
-        return all(self._is_welcome(node, use) for use in self._reads[node]) and self._works_in_blocks(
-            self._writers[node]
-        )
+        suits_readers = all(self._is_welcome(node, use) for use in self._reads[node])
+        return suits_readers and self._works_in_blocks(self._writers[node])
 
     def _is_welcome(self, node: Node, use: Use) -> bool:
         """Whether a read of blocks is as quick as any."""
-        kernel, index = use.stage.kernel, use.position[self.found[node].axis]
-        if kernel in self._convolutions and use.in_term:
+        group, index = use.group, use.position[self.found[node].axis]
+        if group in self._convolutions and use.in_term:
             return any(index == axis.index for axis in use.stage.axes if axis.type is AxisType.REDUCE)
-        return index == self._channels.get(kernel) and self._works_in_blocks(kernel)
+        return index == self._channels.get(group) and self._works_in_blocks(group)
 
-    def _works_in_blocks(self, kernel: FusionGroup) -> bool:
-        """Whether it is a convolution, or all that it touches along the channels and other axes too is in blocks."""
-        if kernel in self._convolutions:
+    def _works_in_blocks(self, group: FusionGroup) -> bool:
+        """Whether the kernel is a convolution, or all that it touches along channels and other axes is in blocks."""
+        if group in self._convolutions:
             return True
-        channel = self._channels[kernel]
-        wide = (node for node, use in self._loads[kernel] if channel in use.position and len(use.symbols) > 1)
-        return all(node in self.found for node in (*wide, *(write.node for write in self._writes[kernel])))
+        channel = self._channels[group]
+        wide = (node for node, use in self._loads[group] if channel in use.position and len(use.symbols) > 1)
+        return all(node in self.found for node in (*wide, *(write.node for write in group.writes)))
 
 
 def blockings(fusion: Fusion) -> dict[Node, Blocking]:
-    channels = {kernel: index for kernel in fusion.kernels if (index := _channel(fusion, kernel)) is not None}
+    channels = {group: index for group in fusion.groups if (index := _channel(fusion, group)) is not None}
     if not channels or fusion.target.has_work_groups:
         return {}
     layouts = _Layouts(fusion, channels)

@@ -24,6 +24,9 @@ class Region(NamedTuple):
     number: int
     offset: int = 0
 
+    def shifted(self, nbytes: int) -> Region:
+        return self._replace(offset=self.offset + nbytes)
+
     def __str__(self) -> str:
         name = f"{self.block}{self.number}" if self.block in ("input", "result") else self.block
         return f"{name}+{self.offset}" if self.offset else name
@@ -37,7 +40,7 @@ class Call:
     variables: tuple[Symbol, ...]
     device: str
     opts: tuple[Opt, ...] | None = None
-    """The user's, if they gave any."""
+    """The opts that the user gave, if any."""
     checked_size: Index = 0
     """For a call that checks indices, the size of the axis that they must lie in."""
     loop: Repetition | None = None
@@ -62,7 +65,7 @@ class Call:
             return [self]
 
         def placed(region: Region) -> Region:
-            return self.regions[region.number]._replace(offset=self.regions[region.number].offset + region.offset)
+            return self.regions[region.number].shifted(region.offset)
 
         return [replace(call, regions=tuple(map(placed, call.regions))) for call in self.expansion.calls]
 
@@ -105,7 +108,7 @@ class Plan:
     unchanged: tuple[tuple[int, int], ...]
     """Pairs (output, input) that are the same value."""
     story: Story | None = field(default=None, compare=False, repr=False)
-    """How it was made, under VIZ."""
+    """How the plan was made, under VIZ."""
 
 
 def _lines(calls: Sequence[Call]) -> list[str]:
@@ -136,8 +139,9 @@ def verify_plan(plan: Plan) -> None:
         for buffer, region in zip(kernel.buffers, call.regions):
             block, number, offset = region
             end = offset + buffer.size * buffer.dtype.itemsize
-            room = plan.scratch_bytes if block == "scratch" else plan.result_bytes[number] if block == "result" else end
-            verify(end <= room, f"{kernel.name} reaches past the end of {region}")
+            if block in ("scratch", "result"):
+                room = plan.scratch_bytes if block == "scratch" else plan.result_bytes[number]
+                verify(end <= room, f"{kernel.name} reaches past the end of {region}")
             if buffer in written:
                 verify(block != "input" or number in plan.overwritten, f"{kernel.name} overwrites {region} unannounced")
             else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from treadle.analysis.rematerialisation import Policy
 from treadle.ir.node import Node, topological_order
@@ -13,7 +14,7 @@ from treadle.planner.collectives import expansion_of
 from treadle.planner.emit import StoredValue, Task, fitting_tasks
 from treadle.planner.memory.arena import Lifetime, lay_out
 from treadle.planner.memory.reuse import Reuse
-from treadle.planner.plan import Call, CallKind, CollectivePlan, Plan, Region
+from treadle.planner.plan import Call, CollectivePlan, Plan, Region
 from treadle.planner.prepare import prepared
 from treadle.support.recorder import recorder
 
@@ -38,32 +39,27 @@ class _Places:
         self._reuse = reuse
 
     def region(self, value: StoredValue, start: int = 0) -> Region:
-        block, number, offset = self._regions[self._reuse.home(value)]
-        return Region(block, number, offset + start * value.dtype.itemsize)
+        return self._regions[self._reuse.home(value)].shifted(start * value.dtype.itemsize)
 
 
-def _kind(node: Node) -> CallKind:
-    if node.op is Op.ALLREDUCE:
-        return "allreduce" if node.arg.combine else "copy"
-    return "copy" if node.op is Op.COPY else "kernel"
-
-
-def _call(task: Task, places: _Places, body: BodyPlan | None, expansion: CollectivePlan | None) -> Call:
+def _call(task: Task, places: _Places, inner: BodyPlan | CollectivePlan | None) -> Call:
     node, regions = task.node, tuple(places.region(*binding) for binding in task.bindings)
-    if body is not None:
+    call = Call("kernel", task.kernel, regions, task.variables, node.device)
+    if isinstance(inner, BodyPlan):
         own, workspace = regions[:-1], regions[-1]
-        return Call("loop", task.kernel, own, (), node.device, loop=body.placed(own, workspace))
-    return Call(
-        _kind(node),
-        task.kernel,
-        regions,
-        task.variables,
-        node.device,
-        opts=node.arg if node.op is Op.CONTIGUOUS else () if node.op is Op.CUSTOM else None,
-        checked_size=node.arg if node.op is Op.CHECK else 0,
-        source=node.sources[0].device if node.op is Op.COPY else "",
-        expansion=expansion,
-    )
+        return replace(call, kind="loop", regions=own, loop=inner.placed(own, workspace))
+    match node.op:
+        case Op.ALLREDUCE:
+            return replace(call, kind="allreduce" if node.arg.combine else "copy", expansion=inner)
+        case Op.COPY:
+            return replace(call, kind="copy", source=node.sources[0].device)
+        case Op.CONTIGUOUS:
+            return replace(call, opts=node.arg)
+        case Op.CUSTOM:
+            return replace(call, opts=())
+        case Op.CHECK:
+            return replace(call, checked_size=node.arg)
+    return call
 
 
 def make_plan(
@@ -73,24 +69,19 @@ def make_plan(
     outputs = prepared(recorder.passed("as written", list(outputs)), policy)
     emitter, tasks = fitting_tasks(topological_order(outputs), outputs, policy)
     recorder.passed("fusion", outputs)
-    afresh = policy._replace(refused=frozenset(), isolated=frozenset())
-    plan_body = functools.partial(make_plan, policy=afresh, is_body=True)
-    bodies: dict[Task, BodyPlan] = {task: BodyPlan(task.node, plan_body) for task in tasks if task.node.op is Op.LOOP}
-    expansions = {task: expansion_of(task.node.arg, policy.allreduce) for task in tasks if task.node.op is Op.ALLREDUCE}
-    for nested in (bodies, expansions):
-        for task, inner in nested.items():
-            task.bindings[-1][0].size = inner.workspace_bytes
+    plan_body = functools.partial(make_plan, policy=policy, is_body=True)
+    bodies = {task: BodyPlan(task.node, plan_body) for task in tasks if task.node.op is Op.LOOP}
+    nested: dict[Task, BodyPlan | CollectivePlan] = dict(bodies.items())
+    nested |= {task: expansion_of(task.node.arg, policy.allreduce) for task in tasks if task.node.op is Op.ALLREDUCE}
+    for task, inner in nested.items():
+        workspace, _ = task.bindings[-1]
+        workspace.size = inner.workspace_bytes
     results = [emitter.values[node] for node in outputs]
     inputs = {value.input: value for value in emitter.values.values()}
-    reuse = Reuse(
-        tasks,
-        results,
-        [(results[output], inputs[number]) for output, number in donations if number in inputs],
-        is_atomic=not is_body,
-    )
-
+    takeovers = [(results[output], inputs[number]) for output, number in donations if number in inputs]
+    reuse = Reuse(tasks, results, takeovers, is_atomic=not is_body)
     places = _Places(reuse, inputs, results, emitter.fault)
-    calls = tuple(_call(task, places, bodies.get(task), expansions.get(task)) for task in reuse.tasks)
+    calls = tuple(_call(task, places, nested.get(task)) for task in reuse.tasks)
 
     if story := recorder.story:
         story.emitter, story.tasks = emitter, reuse.tasks

@@ -24,7 +24,7 @@ def _unshared(node: Node, policy: Policy) -> Node:
     fusion = fitting_tasks(order, [node], policy)[0].fusion
     copies: dict[Node, Node] = {}
     for each in order:
-        if each is node or any(use.stage.kernel.node is node for use in fusion.computed.get(each, ())):
+        if each is node or any(use.group.node is node for use in fusion.computed.get(each, ())):
             copies[each] = Node(each.op, tuple(map(copies.__getitem__, each.sources)), each.arg, *each.type)
         else:
             copies[each] = each if each.op is Op.PARAMETER else each.apply(Op.CONTIGUOUS)

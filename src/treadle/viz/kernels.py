@@ -78,10 +78,10 @@ class KernelEntry:
         if target.has_work_groups and not is_cuda and target.triple != "opencl":
             return {"noCode": "This target is only simulated, so its nest is all the code that it has."}
         source = source_of(self.request)
-        language = "CUDA C" if is_cuda else "OpenCL C" if target.has_work_groups else "LLVM IR"
-        code = {"source": source, "language": language}
-        if language == "OpenCL C":
-            return code | {"noCode": "An OpenCL driver keeps its assembly to itself."}
+        if target.triple == "opencl":
+            excuse = "An OpenCL driver keeps its assembly to itself."
+            return {"source": source, "language": "OpenCL C", "noCode": excuse}
+        code = {"source": source, "language": "CUDA C" if is_cuda else "LLVM IR"}
         if not is_assembled:
             return code | {"noCode": "Assembly is left out of a notebook's picture, and for a page's quickest kernels."}
         try:

@@ -64,23 +64,22 @@ class Passes:
         self._inherited: dict[object, int | None] = {}
         self.steps: list[Json] = []
         self.order: list[Node] = []
-        """That of the last graph."""
-        graphs: list[Json] = []
+        """The nodes of the last graph."""
+        self.graphs: list[Json] = []
         for name, outputs, rules, nanoseconds in story.passes:
             before, self.order = self.order, topological_order(outputs)
-            if self.order != before or not graphs:
-                graphs.append(self._graph(outputs))
+            if self.order != before or not self.graphs:
+                self.graphs.append(self._graph(outputs))
             old, new = set(map(_lineage, before or self.order)), set(map(_lineage, self.order))
             self.steps.append({
                 "name": name,
                 "purpose": _PURPOSES.get(name, ""),
-                "graph": len(graphs) - 1,
+                "graph": len(self.graphs) - 1,
                 "nanoseconds": nanoseconds,
                 "added": [at for at, node in enumerate(self.order) if _lineage(node) not in old],
                 "removed": [at for at, node in enumerate(before) if _lineage(node) not in new],
                 "rules": [_rule(*each) for each in rules.most_common()],
             })  # fmt: skip
-        self.graphs = graphs
 
     def place(self, node: Node) -> int | None:
         own = self._places.number(node.origin)

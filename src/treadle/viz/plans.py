@@ -28,11 +28,15 @@ class PlanEntry:
         """For a body, `homes` is where each result of its loop lies."""
         self._homes = homes
         self._story, self._calls, self._passes = story, calls, Passes(story, places)
-        self._decisions = Decisions(story.emitter.fusion, self._passes.order)
+        self._decisions = Decisions(story.emitter.fusion)
         self._positions = {node: at for at, node in enumerate(self._passes.order)}
+        self._results: dict[Node, list[Node]] = defaultdict(list)
+        for node in self._passes.order:
+            if node.op is Op.OUTPUT:
+                self._results[node.sources[0]].append(node)
 
     def _root(self, number: int) -> Node | None:
-        """None for a copy that the planner added."""
+        """The node that a call was made for. None for a copy that the planner added."""
         tasks = self._story.tasks
         return tasks[number].node if number < len(tasks) and tasks[number].node in self._positions else None
 
@@ -64,20 +68,24 @@ class PlanEntry:
         return found
 
     def _call(self, number: int, sources: list[int], inputs: list[int]) -> Json:
-        call, root, decisions = self._calls[number], self._root(number), self._decisions
-        unit = root and (self._story.tasks[number].group or root)
-        members = list(decisions.members[unit]) if unit else []
-        stored = [node for node in members if unit in decisions.writers.get(node, ())]
-        places = map(self._passes.place, [decisions.heaviest(unit), *members] if unit else [self._copied_for(number)])
+        call, root = self._calls[number], self._root(number)
+        if root is None:
+            kind, members, stored, placed = "copy", [], [], [self._copied_for(number)]
+        else:
+            task = self._story.tasks[number]
+            kind = "custom" if root.op is Op.CUSTOM else call.kind
+            stored = [write.node for write in task.group.writes] if task.group else self._results[root]
+            members = list(dict.fromkeys([*task.members, *stored]))
+            placed = [task.heaviest, *members]
         return {
-            "kind": "copy" if not root else "custom" if root.op is Op.CUSTOM else call.kind,
+            "kind": kind,
             "algorithm": call.expansion and call.expansion.algorithm,
             "device": str(call.device),
             "sources": sources,
             "inputs": inputs,
             "nodes": [self._positions[node] for node in members],
-            "stored": [self._positions[node] for node in stored],
-            "places": [place for place in dict.fromkeys(places) if place is not None],
+            "stored": sorted({self._positions[node] for node in stored}),
+            "places": [place for place in dict.fromkeys(map(self._passes.place, placed)) if place is not None],
             "note": "" if root else "The value cannot be updated in place, because its old one is still needed.",
         }
 
@@ -95,7 +103,7 @@ class PlanEntry:
             "reasons": {at: [reason.name for reason in found] for at, found in reasons.items()},
             "sentences": {reason.name: reason.value for reason in Reason},
             "demands": [reason.name for reason in DEMANDS],
-            "bytes": {self._positions[node]: values[node].nbytes for node in decisions.writers},
+            "bytes": {at: values[node].nbytes for at, node in enumerate(order) if decisions.fate(node) == "stored"},
             "inputs": {
                 node.arg: {"name": node_name(node), "type": type_text(node.dtype, node.shape), "node": at}
                 for at, node in enumerate(order)

@@ -1,10 +1,13 @@
-"""Fusion. Walking back from the outputs, each node learns all its uses, and is then inlined, staged or stored."""
+"""Fusion. Walking back from the outputs, each node learns all its uses, and is then inlined, staged or stored.
+
+A method that gives `Reason | None` gives the reason why something cannot be done, or None if it can.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from treadle.analysis.estimate import CHEAP, MEMORY_COST, MOST_OPS, Estimates
 from treadle.analysis.reasons import Reason
@@ -17,7 +20,7 @@ from treadle.kernel.ir.expression import Guards, never_hold, open_guards
 from treadle.kernel.ir.stages import Axis
 from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write
 from treadle.planner.fusion.padding import is_better_skipped
-from treadle.planner.fusion.views import broadcast, keeps_layout, pieces, sliced, source_position
+from treadle.planner.fusion.views import broadcast, keeps_layout, pieces, sliced, source_positions
 
 MOST_USES = 8
 MOST_ATOMS = 32
@@ -42,7 +45,7 @@ class Fusion:
     def __init__(self, order: Sequence[Node], outputs: Sequence[Node], policy: Policy) -> None:
         self.estimates, self.target, self.policy = Estimates(order), policy.target, policy
         self.rematerialisation = Rematerialisation(order, outputs, self.estimates, policy)
-        self.kernels: list[FusionGroup] = []
+        self.groups: list[FusionGroup] = []
         self.calls: list[tuple[tuple[int, int], Node]] = []
         """The calls that are needed, each with its rank."""
         self.computed: dict[Node, dict[Use, list[Use]]] = defaultdict(dict)
@@ -62,115 +65,122 @@ class Fusion:
             self._decide(node, list(self._uses.pop(node, ())))
 
     def _decide(self, node: Node, uses: list[Use]) -> None:
-        is_due = node in self._due
+        is_due, kind = node in self._due, node.op.kind
         if node.op is Op.PARAMETER or not (uses or is_due) or not capacity(node.shape):
             return
+        may_rematerialise = kind is not Kind.VIEW and not is_due and node in self.rematerialisation.origins
         if keeps_layout(node) and (is_due or node.op is Op.CONTIGUOUS):
             self.aliases.add(node)
-            rank = min([self._due.get(node, _NEVER), *(_rank(use) for use in uses)])
+            rank = min([self._due.get(node, _NEVER), *(use.group.rank for use in uses)])
             self._require_stored(node.sources[0], rank, Reason.CONTIGUOUS if node.op is Op.CONTIGUOUS else None)
-        elif node.op.kind in (Kind.CALL, Kind.OUTPUT):
+        elif kind in (Kind.CALL, Kind.OUTPUT):
             rank = (self.estimates.place[node], 0)
-            self.calls += [(rank, node)] if node.op.kind is Kind.CALL else []
+            if kind is Kind.CALL:
+                self.calls.append((rank, node))
             for source in node.sources:
                 self._require_stored(source, rank, Reason.CALL_OPERAND)
-        elif node.op.kind is Kind.BARRIER:
+        elif kind is Kind.BARRIER:
             self._open_barrier(node)
-        elif node.op.kind is not Kind.VIEW and not is_due and self._compute_in_readers(node, uses):
+        elif may_rematerialise and self._allows(node, self._compute_in_readers(node, uses)):
             return
-        elif node.op.kind is Kind.LEAF or (not is_due and self._pays_to_inline(node, uses)):
+        elif kind is Kind.LEAF or (not is_due and self._allows(node, self._why_not_inline(node, uses))):
             for use in uses:
                 self._compute(node, use)
             if is_due:
                 self._store(node, is_read=bool(uses))
         elif node.op is Op.CONCATENATE:
             for piece, start in pieces(node):
-                use = self._open_kernel(node, piece)
+                use = self._open_group(node, piece)
                 self._write(node, with_size(use.position, node.arg, use.position[node.arg] + start), piece, use)
-        elif not (uses and self._join_first_reader(node, uses)):
+        elif not (uses and self._allows(node, self._join_first_reader(node, uses))):
             self._store(node, is_read=bool(uses))
 
     def is_required(self, node: Node) -> bool:
-        """Whether something other than a kernel's loads needs it in memory, and so in the usual order."""
+        """Whether something other than a kernel's loads needs the node in memory, and so in the usual order."""
         return node in self._due
 
-    def _refuse(self, node: Node, reason: Reason) -> bool:
-        self.refusals.append((node, reason))
-        return False
+    def _allows(self, node: Node, refusal: Reason | None) -> bool:
+        """Whether there is no `refusal`. If there is one, it is noted for the viewer."""
+        if refusal:
+            self.refusals.append((node, refusal))
+        return refusal is None
 
-    def _is_crowded(self, kernel: FusionGroup) -> bool:
-        return kernel.buffers + SPARE_BUFFERS > self.target.most_buffers
+    def _is_crowded(self, group: FusionGroup) -> bool:
+        return group.buffers + SPARE_BUFFERS > self.target.most_buffers
 
     # Inlining.
 
-    def _pays_to_inline(self, node: Node, uses: list[Use]) -> bool:
+    def _why_not_inline(self, node: Node, uses: list[Use]) -> Reason | None:
         own = self.estimates[node]
-        if any(_is_full(use) for use in uses):
-            return node.op is Op.EXPAND or self._refuse(node, Reason.FULL)
-        if len(node.sources) > 1 and any(self._is_crowded(use.stage.kernel) for use in uses):
-            return self._refuse(node, Reason.MANY_BUFFERS)
+        if any(map(_is_full, uses)):
+            return None if node.op is Op.EXPAND else Reason.FULL
+        if len(node.sources) > 1 and any(self._is_crowded(use.group) for use in uses):
+            return Reason.MANY_BUFFERS
         if node.op is Op.REDUCE:
-            return self._takes_total(node, uses[0]) if len(uses) == 1 else self._refuse(node, Reason.REDUCTION_SHARED)
+            return self._why_not_reduce(node, uses[0]) if len(uses) == 1 else Reason.REDUCTION_SHARED
         if node.op.kind is Kind.VIEW and node.op not in (Op.PAD, Op.CONCATENATE, Op.GATHER):
-            return True
+            return None
         if node.op is Op.CONCATENATE and (len(node.sources) > MOST_PIECES or not own.is_cheap):
-            return self._refuse(node, Reason.MANY_PIECES)
+            return Reason.MANY_PIECES
         if node.op is Op.PAD and is_better_skipped(node, uses, self.estimates, self.target):
-            return True
-        if any(use.stage.has_contraction and use.in_term and use.evaluations(hoisted=False) > own.size for use in uses):
-            return (node.op in (Op.CAST, Op.BITCAST) and not own.owns_reduction) or self._refuse(node, Reason.FACTOR)
+            return None
+        if any(use.is_factor and use.evaluations(hoisted=False) > own.size for use in uses):
+            return None if node.op in (Op.CAST, Op.BITCAST) and not own.owns_reduction else Reason.FACTOR
         is_large = own.size * node.dtype.itemsize > self.target.staging_bytes or not own.inputs
-        if node in self.estimates.synthetic and is_large and all(use.stage.kernel.rematerialised for use in uses):
+        if node in self.estimates.synthetic and is_large and all(use.group.rematerialised for use in uses):
             if len(uses) > MOST_USES:
-                return self._refuse(node, Reason.MANY_USES)
-            return own.work <= CHEAP or own.size > SERIAL_WORK or self._refuse(node, Reason.COSTLY)
+                return Reason.MANY_USES
+            return None if own.work <= CHEAP or own.size > SERIAL_WORK else Reason.COSTLY
         if len(uses) == 1 and self.estimates.follows_contraction(node) and own.owns_reduction:
-            return self._could_take_total(node, uses[0])
+            return self._why_no_room_to_reduce(node, uses[0])
         times = sum(use.evaluations() for use in uses) / own.size
+        if own.owns_reduction and len(uses) > 1:
+            return Reason.REDUCTION_SHARED
         if times <= 1:
-            return len(uses) == 1 or not own.owns_reduction or self._refuse(node, Reason.REDUCTION_SHARED)
+            return None
         if own.owns_reduction:
-            return self._refuse(node, Reason.REDUCTION_SHARED if len(uses) > 1 else Reason.REDUCTION_BROADCAST)
+            return Reason.REDUCTION_BROADCAST
         if len(uses) > MOST_USES:
-            return self._refuse(node, Reason.MANY_USES)
+            return Reason.MANY_USES
         if len(uses) == 1 and not uses[0].in_term and own.work <= MEMORY_COST:
-            return True  # What is broadcast is small, so reading its inputs again costs next to nothing.
+            return None  # What is broadcast is small, so reading its inputs again costs next to nothing.
         storing = (times + 1) * MEMORY_COST + KERNEL_COST / own.size
-        return (times - 1) * own.cost <= storing or self._refuse(node, Reason.COSTLY)
+        return None if (times - 1) * own.cost <= storing else Reason.COSTLY
 
-    def _could_take_total(self, node: Node, use: Use) -> bool:
+    def _why_no_room_to_reduce(self, node: Node, use: Use) -> Reason | None:
+        """Why the stage of `use` cannot take the reduction that `node` is, or follows."""
         if use.in_term:
-            return self._refuse(node, Reason.REDUCTION_IN_REDUCTION)
+            return Reason.REDUCTION_IN_REDUCTION
         if use.guards or use.is_gathered:
-            return self._refuse(node, Reason.REDUCTION_GUARDED)
-        if not use.stage.takes_total:
-            return self._refuse(node, Reason.READER_REDUCES)
-        is_once = use.evaluations(hoisted=False) <= self.estimates[node].size
-        return is_once or self._refuse(node, Reason.REDUCTION_BROADCAST)
+            return Reason.REDUCTION_GUARDED
+        if not use.stage.takes_reduction:
+            return Reason.READER_REDUCES
+        return Reason.REDUCTION_BROADCAST if use.evaluations(hoisted=False) > self.estimates[node].size else None
 
-    def _takes_total(self, node: Node, use: Use) -> bool:
-        kernel = use.stage.kernel
-        if not self._could_take_total(node, use):
-            return False
-        if kernel.shared is None:
+    def _why_not_reduce(self, node: Node, use: Use) -> Reason | None:
+        if refusal := self._why_no_room_to_reduce(node, use):
+            return refusal
+        if use.group.shared is None:
             # A rematerialised value is staged in the loops that walk its own axes, which a reshape may have merged.
             is_merged = any(atom.operands or len(terms(index)) > 1 for index in use.position for atom in atoms(index))
-            return not (is_merged and self.rematerialisation.is_read_by(node)) or self._refuse(node, Reason.MERGED_AXES)
-        if kernel.node in self.policy.isolated and self.rematerialisation.is_read_by(node):
-            return self._refuse(node, Reason.ISOLATED)
+            return Reason.MERGED_AXES if is_merged and self.rematerialisation.is_read_by(node) else None
+        if use.group.node in self.policy.isolated and self.rematerialisation.is_read_by(node):
+            return Reason.ISOLATED
         if self.estimates.is_contraction(node):
-            return self._refuse(node, Reason.CONTRACTION_IN_STAGES)
-        return self._has_work_for_all(kernel.shared, node)
+            return Reason.CONTRACTION_IN_STAGES
+        return Reason.NO_THREADS if self._starves_threads(use.group.shared, node) else None
 
     def _need(self, node: Node, use: Use) -> Use:
         self._uses[node][use] = None
-        use.stage.kernel.loads.add(node)
+        use.group.loads.add(node)
         return use
 
     def _compute(self, node: Node, use: Use) -> None:
         """Puts `node` into the stage of `use`, which then needs the node's sources."""
-        use.stage.ops += node.op.kind is not Kind.LEAF
-        use.stage.kernel.loads.discard(node)
+        if node.op.kind is not Kind.LEAF:
+            use.stage.ops += 1
+        use.group.members[node] = None
+        use.group.loads.discard(node)
         needs = self._source_uses(node, use) if node.sources else []
         self.computed[node][use] = needs
         for source, need in zip(node.sources, needs):
@@ -182,200 +192,202 @@ class Fusion:
         if node.op.kind is Kind.ELEMENTWISE:
             return [use] * len(node.sources)
         if node.op is Op.REDUCE:
-            stage.takes_total, stage.has_contraction = False, self.estimates.is_contraction(node)
-            stage.kernel.takes_stages &= not self.estimates.is_tiled(node) or bool(stage.kernel.rematerialised)
+            stage.takes_reduction, stage.has_contraction = False, self.estimates.is_contraction(node)
+            if self.estimates.is_tiled(node) and not use.group.rematerialised:
+                use.group.takes_stages = False
             reduced = tuple(size if axis in node.arg.axes else 1 for axis, size in enumerate(source.shape))
             inner = stage.loops(reduced, AxisType.REDUCE)
-            merged = tuple((inner if axis in node.arg.axes else position)[axis] for axis in range(len(inner)))
+            merged = tuple(index if axis in node.arg.axes else position[axis] for axis, index in enumerate(inner))
             return [use._replace(position=merged, in_term=True)]
         partial = use._replace(is_whole=False)
         if node.op is Op.GATHER:
-            unknown = self.unknowns[node, use] = stage.kernel.unknown(source.shape[node.arg])
+            unknown = self.unknowns[node, use] = stage.group.unknown(source.shape[node.arg])
             places = with_size(position, node.arg, unknown.index), broadcast(position, node.sources[1].shape)
             return [partial._replace(position=place) for place in places]
-        if node.op is Op.CONCATENATE:
-            found = []
-            for number, (piece, start) in enumerate(pieces(node)):
-                index = position[node.arg] - start
-                limits = [index] * (number > 0) + [piece.shape[node.arg] - 1 - index] * (number + 1 < len(node.sources))
-                found.append((broadcast(with_size(position, node.arg, index), piece.shape), open_guards(limits)))
-        else:
-            found = [source_position(node, position)]
+        found = source_positions(node, position)
         self.guards[node, use] = [guards for _, guards in found]
         kept = use if node.op in (Op.RESHAPE, Op.PERMUTE) else partial
         return [kept._replace(position=place, guards=open_guards(use.guards + guards)) for place, guards in found]
 
     # Staging, and storing from a kernel that computes the node anyway.
 
-    def _join_first_reader(self, node: Node, uses: list[Use]) -> bool:
+    def _join_first_reader(self, node: Node, uses: list[Use]) -> Reason | None:
         """Computes `node` in the first kernel that reads it, which also stores it if others need it."""
-        kernel = min((use.stage.kernel for use in uses), key=lambda each: each.rank)
-        own = [use for use in uses if use.stage.kernel is kernel]
+        group = min((use.group for use in uses), key=lambda each: each.rank)
+        own = [use for use in uses if use.group is group]
         is_stored = node in self._due or len(own) < len(uses)
         if any(map(_is_full, own)):
-            return self._refuse(node, Reason.FULL)
-        if self._is_crowded(kernel):
-            return self._refuse(node, Reason.MANY_BUFFERS)
-        if is_stored and not (kernel.takes_outputs and kernel.rank < self._due.get(node, _NEVER)):
-            return self._refuse(node, Reason.NEEDED_EARLIER if kernel.takes_outputs else Reason.NO_OUTPUTS)
-        use = own[0]
-        if is_stored and len(own) == 1 and use.is_whole and not use.in_term:
-            wants_total = node.op is Op.REDUCE or self.estimates.follows_contraction(node)
-            if not wants_total or (
-                self._takes_total(node, use)
-                if node.op is Op.REDUCE
-                else self._could_take_total(node, use) and kernel.shared is None
-            ):
-                use.stage.writes.append(Write(node, use.position, node, use))
-                self._compute(node, use)
-                return True
+            return Reason.FULL
+        if self._is_crowded(group):
+            return Reason.MANY_BUFFERS
+        if is_stored and not group.takes_outputs:
+            return Reason.NO_OUTPUTS
+        if is_stored and group.rank >= self._due.get(node, _NEVER):
+            return Reason.NEEDED_EARLIER
+        if is_stored and len(own) == 1 and self._can_store_at(node, own[0]):
+            self._compute_and_store(node, own[0])
+            return None
         if self.estimates.follows_contraction(node):
-            return self._refuse(node, Reason.EPILOGUE)
-        return self._stage(node, own, is_stored) if kernel.takes_stages else self._refuse(node, Reason.NO_STAGES)
+            return Reason.EPILOGUE
+        return self._stage(node, own, is_stored) if group.takes_stages else Reason.NO_STAGES
 
-    def _compute_in_readers(self, node: Node, uses: list[Use]) -> bool:
-        """Computes a rematerialised value in each kernel that reads it: inlined for one plain use, or else staged."""
-        if node not in self.rematerialisation.origins:
+    def _can_store_at(self, node: Node, use: Use) -> bool:
+        if not use.is_whole or use.in_term:
             return False
-        if any(_is_full(use) or use.guards or use.is_gathered for use in uses):
-            return self._refuse(node, Reason.GUARDED)
-        by_kernel: dict[FusionGroup, list[Use]] = defaultdict(list)
-        for use in uses:
-            by_kernel[use.stage.kernel].append(use)
-        if any(map(self._is_crowded, by_kernel)):
-            return self._refuse(node, Reason.MANY_BUFFERS)
-        if len(by_kernel) > 1 and not self.rematerialisation.may_repeat(node):
-            return self._refuse(node, Reason.NOT_WORTH_REPEATING)
-        places: dict[FusionGroup, SharedLoops | None] = {}
-        for kernel, own in by_kernel.items():
-            if len(own) == 1 and self._inlines_rematerialised(node, own[0]):
-                places[kernel] = None
-                continue
-            places[kernel] = shared = self._shared_loops(node, own)
-            is_reduced = kernel.rematerialised or any(use.in_term for use in own) or kernel.shared is not None
-            if not shared or kernel.node.op in _UNSTAGED:
-                return self._refuse(node, Reason.NO_SHARED_LOOP)
-            if not (is_reduced or self.policy.level == 2):
-                return self._refuse(node, Reason.NOT_REDUCED)
-        for kernel, shared in places.items():
-            if shared is not None or kernel.shared is not None:
-                kernel.rematerialised |= self.rematerialisation.origins[node]
-                kernel.takes_stages = True
-            if shared is None:
-                self._compute(node, by_kernel[kernel][0])
-            else:
-                self._open_stage(node, kernel, shared, is_stored=False)
+        if node.op is Op.REDUCE:
+            return self._allows(node, self._why_not_reduce(node, use))
+        if self.estimates.follows_contraction(node):
+            return self._allows(node, self._why_no_room_to_reduce(node, use)) and use.group.shared is None
         return True
 
+    def _compute_in_readers(self, node: Node, uses: list[Use]) -> Reason | None:
+        """Computes a rematerialised value in each kernel that reads it: inlined for one plain use, or else staged."""
+        if any(_is_full(use) or use.guards or use.is_gathered for use in uses):
+            return Reason.GUARDED
+        by_group: dict[FusionGroup, list[Use]] = defaultdict(list)
+        for use in uses:
+            by_group[use.group].append(use)
+        if any(map(self._is_crowded, by_group)):
+            return Reason.MANY_BUFFERS
+        if len(by_group) > 1 and not self.rematerialisation.may_repeat(node):
+            return Reason.NOT_WORTH_REPEATING
+        staged: dict[FusionGroup, SharedLoops] = {}
+        for group, own in by_group.items():
+            if len(own) == 1 and self._inlines_rematerialised(node, own[0]):
+                continue
+            if not (shared := self._shared_loops(node, own)) or group.node.op in _UNSTAGED:
+                return Reason.NO_SHARED_LOOP
+            is_reduced = group.rematerialised or any(use.in_term for use in own) or group.shared is not None
+            if not (is_reduced or self.policy.level == 2):
+                return Reason.NOT_REDUCED
+            staged[group] = shared
+        for group, own in by_group.items():
+            if group in staged or group.shared is not None:
+                group.rematerialised |= self.rematerialisation.origins[node]
+                group.takes_stages = True
+            if group in staged:
+                self._open_stage(node, group, staged[group], is_stored=False)
+            else:
+                self._compute(node, own[0])
+        return None
+
     def _inlines_rematerialised(self, node: Node, use: Use) -> bool:
-        """`use` is its only one in that kernel."""
-        if use.in_term and use.stage.has_contraction:
+        """`use` is the node's only one in that kernel."""
+        own = self.estimates[node]
+        if use.is_factor:
             is_widening = node.op is Op.CAST and node.sources[0].dtype.arithmetic is node.dtype
             return is_widening and self.target.has_work_groups  # A tensor core takes the narrow values.
-        has_total = self.estimates[node].owns_reduction and self.estimates.follows_contraction(node)
-        is_once = use.evaluations(hoisted=False) <= self.estimates[node].size
-        return is_once and (not has_total or self._could_take_total(node, use))
+        if use.evaluations(hoisted=False) > own.size:
+            return False
+        is_epilogue = own.owns_reduction and self.estimates.follows_contraction(node)
+        return not is_epilogue or self._allows(node, self._why_no_room_to_reduce(node, use))
 
-    def _has_work_for_all(self, shared: Sequence[Axis], node: Node) -> bool:
-        reduction = self.estimates[node].reduction if self.estimates[node].owns_reduction else None
-        work = self.estimates[reduction.sources[0] if reduction else node].size
-        return (
-            work <= SERIAL_WORK or math.prod(axis.size for axis in shared) > 1 or self._refuse(node, Reason.NO_THREADS)
-        )
+    def _starves_threads(self, shared: Collection[Axis], node: Node) -> bool:
+        """Whether `node` is much work, and the loops `shared` have only one iteration to share out."""
+        own = self.estimates[node]
+        work = self.estimates[own.reduction.sources[0]].size if own.owns_reduction and own.reduction else own.size
+        return work > SERIAL_WORK and math.prod(axis.size for axis in shared) <= 1
 
     def _shared_loops(self, node: Node, uses: list[Use]) -> SharedLoops | None:
         """The loops that walk axes of the node in every use. Inside them nothing is repeated."""
-        kernel = uses[0].stage.kernel
-        may_merge = node in self.rematerialisation.origins or bool(kernel.rematerialised)
-        loops = [axis for axis in kernel.stages[0].axes if axis.type is AxisType.LOOP]
+        group = uses[0].group
+        may_merge = node in self.rematerialisation.origins or bool(group.rematerialised)
         agreed = {
             number: index
             for number, index in enumerate(uses[0].position)
             if all(use.position[number] == index for use in uses)
         }
-        shared = _walked(loops if kernel.shared is None else kernel.shared, node.shape, agreed, may_merge)
-        return shared if kernel.shared is None or list(shared) == kernel.shared else None
+        if group.shared is None:
+            return _walked(group.stages[0].output_axes, node.shape, agreed, may_merge)
+        shared = _walked(group.shared, node.shape, agreed, may_merge)
+        return shared if list(shared) == group.shared else None
 
-    def _stage(self, node: Node, uses: list[Use], is_stored: bool) -> bool:
-        kernel, estimate = uses[0].stage.kernel, self.estimates[node]
+    def _stage(self, node: Node, uses: list[Use], is_stored: bool) -> Reason | None:
+        group, estimate = uses[0].group, self.estimates[node]
         if (shared := self._shared_loops(node, uses)) is None:
-            return self._refuse(node, Reason.OTHER_LOOPS)
-        if not self._has_work_for_all(list(shared), node):
-            return False
-        is_isolated = kernel.node in self.policy.isolated
+            return Reason.OTHER_LOOPS
+        if self._starves_threads(shared, node):
+            return Reason.NO_THREADS
+        is_isolated = group.node in self.policy.isolated
         if is_isolated and estimate.reduction and self.rematerialisation.is_read_by(estimate.reduction):
-            return self._refuse(node, Reason.ISOLATED)
-        if kernel.shared is None:
-            outputs = [axis for axis in kernel.stages[0].axes if axis.type is AxisType.LOOP]
+            return Reason.ISOLATED
+        if group.shared is None:
+            outputs = group.stages[0].output_axes
             turns_loops_inside_out = list(shared) != outputs and outputs[-1:] == list(shared)[-1:]
-            is_large = math.prod(axis.size for axis in kernel.stages[0].axes) > SERIAL_WORK
+            is_large = math.prod(axis.size for axis in group.stages[0].axes) > SERIAL_WORK
             if turns_loops_inside_out and not estimate.owns_reduction:
-                return self._refuse(node, Reason.LOOP_ORDER)
+                return Reason.LOOP_ORDER
             if is_large and not shared:
-                return self._refuse(node, Reason.NO_THREADS)
+                return Reason.NO_THREADS
         nbytes = estimate.size // math.prod(axis.size for axis in shared) * node.dtype.itemsize
-        if kernel.staged_bytes + nbytes > self.target.staging_bytes:
-            return self._refuse(node, Reason.TOO_LARGE)
-        kernel.staged_bytes += nbytes
-        self._open_stage(node, kernel, shared, is_stored)
-        return True
+        if group.staged_bytes + nbytes > self.target.staging_bytes:
+            return Reason.TOO_LARGE
+        group.staged_bytes += nbytes
+        self._open_stage(node, group, shared, is_stored)
+        return None
 
-    def _open_stage(self, node: Node, kernel: FusionGroup, shared: SharedLoops, is_stored: bool) -> None:
+    def _open_stage(self, node: Node, group: FusionGroup, shared: SharedLoops, is_stored: bool) -> None:
         outer = {number: index for walked in shared.values() for number, index in walked.items()}
         shape = tuple(1 if number in outer else size for number, size in enumerate(node.shape))
-        kernel.shared = list(shared)
-        kernel.stages.append(stage := GroupStage(kernel, list(shared)))
+        group.shared = list(shared)
+        group.stages.append(stage := GroupStage(group, list(shared)))
         inner = stage.loops(shape)
         use = Use(stage, tuple(outer.get(number, index) for number, index in enumerate(inner)))
         stage.staged = Write(node, shape, node, use)
-        stage.writes += [Write(node, use.position, node, use)] if is_stored else []
+        if is_stored:
+            stage.writes.append(Write(node, use.position, node, use))
         self._compute(node, use)
 
     # Storing.
 
     def _require_stored(self, node: Node, rank: tuple[float, int], reason: Reason | None) -> None:
-        """With no `reason`, it has those of an alias."""
-        self.refusals += [(node, reason)] if reason else []
+        """With no `reason`, the node is stored for an alias, whose reasons it has."""
+        if reason:
+            self.refusals.append((node, reason))
         self._due[node] = min(rank, self._due.get(node, _NEVER))
 
-    def _open_kernel(self, node: Node, source: Node, ordered: Sequence[int] = ()) -> Use:
-        rank = (self.estimates.place[node], len(self.kernels))
-        kernel = FusionGroup(node, rank, takes_stages=not self.estimates.is_tiled(self.estimates[source].reduction))
-        self.kernels.append(kernel)
-        return Use(kernel.stages[0], kernel.stages[0].loops(source.shape, ordered=ordered))
+    def _open_group(self, node: Node, source: Node, ordered: Sequence[int] = ()) -> Use:
+        rank = (self.estimates.place[node], len(self.groups))
+        group = FusionGroup(node, rank, takes_stages=not self.estimates.is_tiled(self.estimates[source].reduction))
+        self.groups.append(group)
+        return Use(group.stages[0], group.stages[0].loops(source.shape, ordered=ordered))
 
     def _write(self, node: Node, place: Shape, source: Node, use: Use) -> None:
+        use.group.members[node] = None
         use.stage.writes.append(Write(node, place, source, self._need(source, use)))
 
-    def _store(self, node: Node, is_read: bool) -> None:
-        """In a kernel of its own; or, for an output that nothing reads, in one that reads the same input."""
-        own = self.estimates[node]
-        keys = [(node.shape, each) for each in sorted(own.inputs, key=self.estimates.place.__getitem__)]
-        is_free = node.op.kind is Kind.ELEMENTWISE and not own.owns_reduction
-        hosts = [self._siblings[key] for key in keys if key in self._siblings and is_free]
-        hosts = [use for use in hosts if not _is_full(use) and use.stage.kernel.takes_stages]
-        hosts = [use for use in hosts if not self._is_crowded(use.stage.kernel)]
-        is_unread = self._due.get(node) == _NEVER and not is_read
-        use = hosts[0] if hosts and is_unread else self._open_kernel(node, node)
-        if is_free and is_unread:
-            self._siblings.update(dict.fromkeys(keys, use))
+    def _compute_and_store(self, node: Node, use: Use) -> None:
         use.stage.writes.append(Write(node, use.position, node, use))
         self._compute(node, use)
 
+    def _store(self, node: Node, is_read: bool) -> None:
+        """Stores `node` from a kernel of its own; or, for an unread output, from one with the same input."""
+        own = self.estimates[node]
+        keys = [(node.shape, each) for each in sorted(own.inputs, key=self.estimates.place.__getitem__)]
+        is_unread = self._due.get(node) == _NEVER and not is_read
+        may_share = is_unread and node.op.kind is Kind.ELEMENTWISE and not own.owns_reduction
+        hosts = [self._siblings[key] for key in keys if may_share and key in self._siblings]
+        hosts = [use for use in hosts if use.group.takes_stages and not (_is_full(use) or self._is_crowded(use.group))]
+        use = hosts[0] if hosts else self._open_group(node, node)
+        if may_share:
+            self._siblings.update(dict.fromkeys(keys, use))
+        self._compute_and_store(node, use)
+
     def _open_barrier(self, node: Node) -> None:
         source = node.sources[-1]
-        self._refuse(node, Reason.CONTIGUOUS if node.op is Op.CONTIGUOUS else Reason.BARRIER)
-        ordered = [node.arg.axis] if node.op is Op.SCATTER else node.arg.axes if node.op is Op.PREFIX else []
-        use = self._open_kernel(node, source, ordered)
-        kernel, place = use.stage.kernel, use.position
+        self.refusals.append((node, Reason.CONTIGUOUS if node.op is Op.CONTIGUOUS else Reason.BARRIER))
+        ordered = node.arg.axes if node.op is Op.PREFIX else ()
+        if node.op is Op.SCATTER:
+            ordered = (node.arg.axis,)
+        use = self._open_group(node, source, ordered)
+        group, place = use.group, use.position
         if node.op is not Op.UPDATE:
-            kernel.takes_outputs = False
+            group.takes_outputs = False
         if node.op in _UNSTAGED:
-            kernel.takes_stages = use.stage.takes_total = False
+            group.takes_stages = use.stage.takes_reduction = False
         if node.op in (Op.UPDATE, Op.SCATTER, Op.COPY):
-            self._require_stored(
-                node.sources[0], kernel.rank, Reason.COPIED if node.op is Op.COPY else Reason.WRITTEN_BASE
-            )
+            reason = Reason.COPIED if node.op is Op.COPY else Reason.WRITTEN_BASE
+            self._require_stored(node.sources[0], group.rank, reason)
         if node.op is Op.UPDATE:
             place = sliced(place, node.arg)
         elif node.op is Op.SCATTER:
@@ -390,9 +402,10 @@ def _walked(loops: Sequence[Axis], shape: Shape, position: dict[int, Index], may
     for loop in loops:
         numbers = [number for number, index in position.items() if loop.symbol in symbols(index)]
         used = frozenset().union(*(symbols(position[number]) for number in numbers))
-        groups = [([loop], [number]) for number in reversed(numbers)]
-        groups += [([each for each in loops if each.symbol in used], numbers)] if may_merge and numbers else []
-        for own, axes in groups:
+        candidates = [([loop], [number]) for number in reversed(numbers)]
+        if may_merge and numbers:
+            candidates.append(([each for each in loops if each.symbol in used], numbers))
+        for own, axes in candidates:
             extents, sizes = [each.extent for each in own], [shape[number] for number in axes]
             if all(isinstance(each, int) for each in (*extents[1:], *sizes[1:])) and (
                 math.prod(extents) == math.prod(sizes)
@@ -406,10 +419,6 @@ def _walked(loops: Sequence[Axis], shape: Shape, position: dict[int, Index], may
         return all(symbols(index) <= walkers for index in axes.values())
 
     return {loop: axes for loop, axes in found.items() if is_complete(axes)}
-
-
-def _rank(use: Use) -> tuple[int, int]:
-    return use.stage.kernel.rank
 
 
 def _is_full(use: Use) -> bool:

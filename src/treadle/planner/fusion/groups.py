@@ -1,4 +1,4 @@
-"""Kernels while fusion is still deciding what goes into them."""
+"""Fusion groups. A group is the nodes that will become one kernel, while fusion is still adding to them."""
 
 from __future__ import annotations
 
@@ -23,21 +23,29 @@ class Use(NamedTuple):
     position: Position
     guards: Guards = ()
     in_term: bool = False
-    """It is needed inside the stage's reduction."""
+    """The element is needed inside the stage's reduction."""
     is_whole: bool = True
     """The stage's loops reach every element exactly once."""
+
+    @property
+    def group(self) -> FusionGroup:
+        return self.stage.group
 
     @property
     def symbols(self) -> frozenset[Symbol]:
         return frozenset().union(*map(symbols, self.position))
 
     @property
+    def is_factor(self) -> bool:
+        return self.in_term and self.stage.has_contraction
+
+    @property
     def is_gathered(self) -> bool:
-        return bool(self.stage.kernel.unknowns) and not self.symbols.isdisjoint(self.stage.kernel.unknowns)
+        return bool(self.group.unknowns) and not self.symbols.isdisjoint(self.group.unknowns)
 
     def evaluations(self, hoisted: bool = True) -> int:
         """How often the element is needed. Work is `hoisted` out of the inner loops that it does not vary with."""
-        axes = [axis for axis in self.stage.axes if self.in_term or axis.type is AxisType.LOOP]
+        axes = list(self.stage.axes) if self.in_term else self.stage.output_axes
         if hoisted and not self.is_gathered:
             varying = self.symbols
             while axes and axes[-1].symbol not in varying:
@@ -56,27 +64,31 @@ class Write(NamedTuple):
 
 @dataclass(eq=False)
 class GroupStage:
-    kernel: FusionGroup
+    group: FusionGroup
     axes: list[Axis] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
     staged: Write | None = None
-    """What it leaves in a local buffer for later stages."""
-    takes_total: bool = True
+    """What the stage leaves in a local buffer for later stages."""
+    takes_reduction: bool = True
     has_contraction: bool = False
     ops: int = 0
+
+    @property
+    def output_axes(self) -> list[Axis]:
+        return [axis for axis in self.axes if axis.type is AxisType.LOOP]
 
     def loops(self, shape: Shape, role: AxisType = AxisType.LOOP, ordered: Collection[int] = ()) -> Position:
         """Opens a loop for each axis of `shape`, and gives the position that they visit."""
         position: list[Index] = []
         for number, size in enumerate(shape):
             if size != 1:
-                self.axes.append(Axis(f"a{next(self.kernel.numbers):02}", size, role, number in ordered))
+                self.axes.append(Axis(f"a{next(self.group.numbers):02}", size, role, number in ordered))
             position.append(0 if size == 1 else self.axes[-1].index)
         return tuple(position)
 
 
 class FusionGroup:
-    """The first of `stages` is the root, which runs last. Kernels can run in the order of their `rank`."""
+    """The first of `stages` is the root, which runs last. Groups can run in the order of their `rank`."""
 
     def __init__(self, node: Node, rank: tuple[int, int], takes_stages: bool) -> None:
         self.node, self.rank, self.takes_stages = node, rank, takes_stages
@@ -84,17 +96,28 @@ class FusionGroup:
         self.stages = [GroupStage(self)]
         self.shared: list[Axis] | None = None
         """The root's loops that enclose all stages, once there are several."""
+        self.members: dict[Node, None] = {}
+        """The nodes that the group computes or stores, readers first."""
         self.loads: set[Node] = set()
-        """The nodes that it needs, and does not compute so far."""
+        """The nodes that the group needs, and does not compute so far."""
         self.staged_bytes = 0
         self.rematerialised: set[Node] = set()
-        """The large contractions that it stages."""
+        """The large contractions that the group stages."""
         self.unknowns: list[Symbol] = []
         self.numbers = itertools.count()
 
     @property
+    def writes(self) -> list[Write]:
+        return [write for stage in self.stages for write in stage.writes]
+
+    @property
+    def staged(self) -> list[Write]:
+        """What the stages leave in local buffers, in running order."""
+        return [stage.staged for stage in reversed(self.stages) if stage.staged]
+
+    @property
     def buffers(self) -> int:
-        """How many it would have if nothing more were fused into it."""
+        """How many buffers the kernel would have if nothing more were fused into it."""
         return len(self.loads) + sum(len(stage.writes) for stage in self.stages)
 
     def unknown(self, size: Index) -> Symbol:

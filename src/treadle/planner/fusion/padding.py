@@ -34,10 +34,9 @@ def is_better_skipped(node: Node, uses: Sequence[Use], estimates: Estimates, tar
         positions = [use.position[number] for number in padded]
         cut = {symbol for position in positions for symbol in symbols(position)}
         whole = (axis for axis in use.stage.axes if axis.type is AxisType.REDUCE and axis.symbol not in cut)
-        outputs = (axis for axis in use.stage.axes if axis.type is AxisType.LOOP and axis.symbol not in use.symbols)
+        outputs = (axis for axis in use.stage.output_axes if axis.symbol not in use.symbols)
         return (
-            use.in_term
-            and use.stage.has_contraction
+            use.is_factor
             and all(is_affine(position) and len(symbols(position)) > 1 for position in positions)
             and math.prod(axis.size for axis in whole) >= FEWEST_CHANNELS
             and math.prod(axis.size for axis in outputs) * itemsize % target.vector_bytes == 0

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+from treadle.analysis.shapes import long_axes, long_sizes
 from treadle.ir.index import Affine, Index, Shape, flatten, product, unflatten, upper_shape
 from treadle.ir.node import Node, inverse_order, with_size
 from treadle.ir.ops import Op, Span
@@ -16,24 +17,27 @@ Position: TypeAlias = tuple[Index, ...]
 
 def _reshaped(position: Position, shape: Shape, source: Shape) -> Position:
     """Each group of axes that maps onto a group is handled alone, so that no other axis meets a division."""
-    own = [(index, size) for index, size in zip(position, shape) if size != 1]
-    sizes = [size for size in source if size != 1]
+    own = [position[axis] for axis in long_axes(shape)]
+    outer, inner = long_sizes(shape), long_sizes(source)
     indices: list[Index] = []
-    while sizes:
-        pairs = ((some, count) for count in range(1, len(sizes) + 1) for some in range(1, len(own) + 1))
-        some, count = next(
-            (pair for pair in pairs if product(size for _, size in own[: pair[0]]) == product(sizes[: pair[1]])),
-            (len(own), len(sizes)),
-        )
-        flat = flatten([index for index, _ in own[:some]], [size for _, size in own[:some]])
-        indices += unflatten(flat, sizes[:count])
-        own, sizes = own[some:], sizes[count:]
+    while inner:
+        counts = ((some, count) for count in range(1, len(inner) + 1) for some in range(1, len(outer) + 1))
+        equal = ((some, count) for some, count in counts if product(outer[:some]) == product(inner[:count]))
+        some, count = next(equal, (len(outer), len(inner)))
+        indices += unflatten(flatten(own[:some], outer[:some]), inner[:count])
+        own, outer, inner = own[some:], outer[some:], inner[count:]
     remaining = iter(indices)
     return tuple(0 if size == 1 else next(remaining) for size in source)
 
 
 def sliced(position: Position, spans: Sequence[Span]) -> Position:
     return tuple(span.start + index * span.step for index, span in zip(position, spans))
+
+
+def _inside(index: Index, size: Index, may_precede: bool, may_follow: bool) -> Guards:
+    """The guards that hold where `index` lies on an axis of `size`."""
+    guards: Guards = (index,) if may_precede else ()
+    return (*guards, size - 1 - index) if may_follow else guards
 
 
 @functools.lru_cache(4096)
@@ -53,13 +57,20 @@ def _source_position(op: Op, arg: Any, source: Shape, position: Position) -> tup
         case Op.PAD:
             position = tuple(index - before for index, (before, _) in zip(position, arg.widths))
             for index, size, (before, after) in zip(position, source, arg.widths):
-                guards += (index,) * (before != 0) + (size - 1 - index,) * (after != 0)
+                guards += _inside(index, size, before != 0, after != 0)
     return broadcast(position, source), open_guards(guards)
 
 
-def source_position(view: Node, position: Position) -> tuple[Position, Guards]:
-    """For a view of one source: the source's element, and the guards that hold unless this is padding."""
-    return _source_position(view.op, view.arg, view.sources[0].shape, position)
+def source_positions(view: Node, position: Position) -> list[tuple[Position, Guards]]:
+    """For each source of a view: its element, and the guards that hold where the view shows that element."""
+    if view.op is not Op.CONCATENATE:
+        return [_source_position(view.op, view.arg, view.sources[0].shape, position)]
+    found = []
+    for number, (piece, start) in enumerate(pieces(view)):
+        index = position[view.arg] - start
+        guards = _inside(index, piece.shape[view.arg], number > 0, number + 1 < len(view.sources))
+        found.append((broadcast(with_size(position, view.arg, index), piece.shape), open_guards(guards)))
+    return found
 
 
 def broadcast(position: Position, shape: Shape) -> Position:
@@ -83,5 +94,5 @@ def keeps_layout(node: Node) -> bool:
     """Whether the memory of the node's source, once that is stored, also serves as the node's."""
     if node.op is not Op.RESHAPE:
         return node.op is Op.CONTIGUOUS and node.arg is None
-    first, second = ([size for size in each.shape if size != 1] for each in (node, node.sources[0]))
+    first, second = long_sizes(node.shape), long_sizes(node.sources[0].shape)
     return first == second or not any(isinstance(size, Affine) for size in first[1:] + second[1:])

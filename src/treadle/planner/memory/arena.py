@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -23,23 +22,28 @@ def lay_out(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
     offsets: dict[Key, int] = {}
     gaps: list[tuple[int, int]] = []
     top = 0
-    events: dict[tuple[int, bool], list[Key]] = defaultdict(list)
-    for key, lifetime in lifetimes.items():
-        events[lifetime.first, False].append(key)
-        events[lifetime.last, True].append(key)
-    for (_, is_end), keys in sorted(events.items(), key=lambda event: event[0]):
-        for key in keys:
-            nbytes = aligned(lifetimes[key].nbytes)
-            if is_end:
-                _release(gaps, offsets[key], offsets[key] + nbytes)
-                continue
-            fitting = [gap for gap in gaps if gap[1] - gap[0] >= nbytes] or [gap for gap in gaps[-1:] if gap[1] == top]
-            start, stop = min(fitting, key=lambda gap: gap[1] - gap[0], default=(top, top))
-            if fitting:
-                place = gaps.index((start, stop))
-                gaps[place : place + 1] = [(start + nbytes, stop)] if start + nbytes < stop else []
-            offsets[key], top = start, max(top, start + nbytes)
+    events = [(each.first, False, key) for key, each in lifetimes.items()]
+    events += [(each.last, True, key) for key, each in lifetimes.items()]
+    for _, is_end, key in sorted(events, key=lambda event: event[:2]):
+        nbytes = aligned(lifetimes[key].nbytes)
+        if is_end:
+            _release(gaps, offsets[key], offsets[key] + nbytes)
+        else:
+            offsets[key] = _take(gaps, nbytes, top)
+            top = max(top, offsets[key] + nbytes)
     return offsets, top
+
+
+def _take(gaps: list[tuple[int, int]], nbytes: int, top: int) -> int:
+    """If no gap is large enough, one that ends at the `top` of the block will do, since the block can grow."""
+    fitting = [gap for gap in gaps if gap[1] - gap[0] >= nbytes] or [gap for gap in gaps[-1:] if gap[1] == top]
+    if not fitting:
+        return top
+    start, stop = min(fitting, key=lambda gap: gap[1] - gap[0])
+    gaps.remove((start, stop))
+    if start + nbytes < stop:
+        bisect.insort(gaps, (start + nbytes, stop))
+    return start
 
 
 def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:

@@ -3,46 +3,56 @@
 from __future__ import annotations
 
 import heapq
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+from treadle.ir.index import Index
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
-from treadle.planner.emit import StoredValue, Task, copying_task
+from treadle.kernel.ir.expression import Load
+from treadle.kernel.ir.stages import Store
+from treadle.planner.emit import StoredValue, Task, combining_kernel
+
+Takeovers = Sequence[tuple[StoredValue, StoredValue]]
+"""Pairs of a result and the input whose memory it may take."""
 
 
 def _ordered(tasks: Sequence[Task], needs: dict[Task, set[Task]], wishes: dict[Task, set[Task]]) -> list[Task]:
     """Every task after those that it needs, after those that it wishes for where that can be, and else as given."""
     number = {task: place for place, task in enumerate(tasks)}
-    waits = [{task: len(needs[task]) for task in tasks}, {task: len(needs[task] | wishes[task]) for task in tasks}]
+    needs = {task: set(needs[task]) for task in tasks}
+    awaited = {task: needs[task] | wishes[task] for task in tasks}
     followers: dict[Task, list[Task]] = defaultdict(list)
     for task in tasks:
-        for earlier in needs[task] | wishes[task]:
+        for earlier in awaited[task]:
             followers[earlier].append(task)
-    possible, welcome = ([number[task] for task in tasks if not counts[task]] for counts in waits)
+    possible = [number[task] for task in tasks if not needs[task]]
+    welcome = [number[task] for task in tasks if not awaited[task]]
     done: dict[Task, None] = {}
     while welcome or possible:
         if (task := tasks[heapq.heappop(welcome or possible)]) in done:
             continue
         done[task] = None
         for later in followers[task]:
-            for counts, ready, counted in zip(waits, (possible, welcome), (task in needs[later], True)):
-                counts[later] -= counted
-                if counted and not counts[later]:
-                    heapq.heappush(ready, number[later])
+            needs[later].discard(task)
+            awaited[later].discard(task)
+            if not needs[later]:
+                heapq.heappush(possible if awaited[later] else welcome, number[later])
     return list(done)
 
 
 def _reads_only_what_it_writes(task: Task, old: StoredValue, new: StoredValue) -> bool:
     """Whether each read of `old` is of the very element of `new` that is about to be written."""
     if task.node.op.kind is Kind.CALL:
-        return False  # It may come to an element more than once.
+        return False  # A call may come to an element more than once.
     bound = dict(zip(task.kernel.buffers, task.bindings))
+
+    def addresses(accesses: Iterable[Load | Store], value: StoredValue) -> set[Index]:
+        own = (each for each in accesses if each.storage in bound and bound[each.storage][0] is value)
+        return {each.address + bound[each.storage][1] for each in own}
+
     for stage in task.kernel.stages:
-        reads, writes = (
-            {each.address + bound[each.storage][1] for each in accesses if bound.get(each.storage, [None])[0] is value}
-            for accesses, value in ((stage.loads, old), (stage.stores, new))
-        )
+        reads, writes = addresses(stage.loads, old), addresses(stage.stores, new)
         if reads and (reads != writes or any(axis.ordered for axis in stage.axes)):
             return False
     return old.dtype.itemsize == new.dtype.itemsize
@@ -52,16 +62,12 @@ class Reuse:
     """`tasks` are in running order, and `home` gives the first value that lived in the memory of each."""
 
     def __init__(
-        self,
-        tasks: Sequence[Task],
-        outputs: Collection[StoredValue],
-        donations: Sequence[tuple[StoredValue, StoredValue]],
-        is_atomic: bool = True,
+        self, tasks: Sequence[Task], outputs: Collection[StoredValue], donations: Takeovers, is_atomic: bool
     ) -> None:
         self._outputs, self._donated = set(outputs), {old for _, old in donations}
         self._readers: dict[StoredValue, list[Task]] = defaultdict(list)
         self._writers: dict[StoredValue, list[Task]] = defaultdict(list)
-        self._heirs: Counter[StoredValue] = Counter()
+        self._taken: set[StoredValue] = set()
         self._homes: dict[StoredValue, StoredValue] = {}
         for task in tasks:
             for value in task.reads + [each.continues for each in task.writes if each.continues]:
@@ -80,13 +86,14 @@ class Reuse:
             for new in task.writes:
                 if new.continues and new.size and not self._take_over(new, new.continues):
                     copy = Node(Op.ALIAS, (), None, (new.size,), new.dtype, new.device)
-                    self.tasks.append(copying_task(copy, new.continues, new))
+                    kernel = combining_kernel(new.continues.dtype, new.continues.size)
+                    self.tasks.append(Task(copy, kernel, [(new, 0), (new.continues, 0)], ()))
             self.tasks.append(task)
         for new, old in donations:
             if new.input is None and new.nbytes == old.nbytes and new not in self._homes:
                 self._take_over(new, old)
 
-    def _running_order(self, tasks: Sequence[Task], donations: Sequence[tuple[StoredValue, StoredValue]]) -> list[Task]:
+    def _running_order(self, tasks: Sequence[Task], donations: Takeovers) -> list[Task]:
         """Readers follow writers. Where it can, a task also follows its rivals for memory that it would take over."""
         needs: dict[Task, set[Task]] = defaultdict(set)
         for value, readers in self._readers.items():
@@ -95,8 +102,9 @@ class Reuse:
         continued = [(value, value.continues) for task in tasks for value in task.writes if value.continues]
         wishes: dict[Task, set[Task]] = defaultdict(set)
         for new, old in [*continued, *donations]:
-            for task in self._writers[new] if self._may_be_overwritten(old) else ():
-                wishes[task] |= {*self._rivals(old)} - {task}
+            if self._may_be_overwritten(old):
+                for task in self._writers[new]:
+                    wishes[task] |= {*self._rivals(old)} - {task}
         return _ordered(tasks, needs, wishes)
 
     def home(self, value: StoredValue) -> StoredValue:
@@ -122,7 +130,7 @@ class Reuse:
 
     def _take_over(self, new: StoredValue, old: StoredValue) -> bool:
         writers = self._writers[new]
-        if not writers or new.device != old.device or self._heirs[old] or not self._may_be_overwritten(old):
+        if not writers or new.device != old.device or old in self._taken or not self._may_be_overwritten(old):
             return False
         first = min(writers, key=self._time.__getitem__)
         may_fail = first in self._checks and self.home(old).input is not None
@@ -130,6 +138,6 @@ class Reuse:
             return False
         if old in first.reads and not (len(writers) == 1 and _reads_only_what_it_writes(first, old, new)):
             return False
-        self._heirs[old] += 1
+        self._taken.add(old)
         self._homes[new] = old
         return True
