@@ -73,7 +73,7 @@ def test_softmax_is_lazy_and_runs_under_jit(wide):
 
 def test_the_plan_has_the_name_and_the_source(wide):
     (call,) = td.plan(softmax(Tensor(random(3, 13)).realize(), wide)).calls
-    assert call.name.startswith("softmax_3_13")
+    assert call.name == "softmax" and "softmax[3x13" in repr(call)
     assert ("exp(" if wide is LOCAL else "define i64 @kernel") in call.source
     assert ("barrier" in call.nest) == (wide is LOCAL)
 

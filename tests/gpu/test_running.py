@@ -120,7 +120,7 @@ def test_another_thread_may_compute(device):
 def test_debug_times_each_kernel(device, capsys):
     with Context(DEBUG=2):
         (Tensor([1.0, 2.0]) * 2).realize()
-    assert re.search(rf"^{device} +map\w* +[\d.]+ us", capsys.readouterr().err, re.MULTILINE)
+    assert re.search(rf"^{device} +mul\[\w*\] +[\d.]+ us", capsys.readouterr().err, re.MULTILINE)
 
 
 def test_search_times_on_the_device(device, capsys):

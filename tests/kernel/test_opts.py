@@ -95,7 +95,7 @@ def test_axes_keep_their_names_and_the_kernel_shows_their_extents():
     assert axes_of(product(), *opts) == [
         ("i1t", 2, THREAD), ("i0", 4, LOOP), ("i1", 9, LOOP), ("r0", 4, REDUCE), ("r0u", 5, UNROLL), ("i0u", 3, UPCAST),
     ]  # fmt: skip
-    assert planned(product(), *opts).name == "reduce_2_4_9_4_5_3"
+    assert "matmul[2x4x9x4x5x3]" in repr(planned(product(), *opts))
 
 
 def test_a_position_counts_after_the_opts_before_it():

@@ -136,4 +136,4 @@ def test_a_scanned_transformer_has_the_kernels_of_one_layer():
         return x + (x @ weights[3]).gelu() @ weights[4], None
 
     shallow, deep = (td.plan(td.scan(layer, data(8, 16), data(depth, 5, 16, 16))[0]) for depth in (2, 24))
-    assert [kernel.name for kernel in kernels(shallow)] == [kernel.name for kernel in kernels(deep)]
+    assert [(each.name, each.axes) for each in kernels(shallow)] == [(each.name, each.axes) for each in kernels(deep)]

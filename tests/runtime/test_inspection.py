@@ -25,7 +25,7 @@ def test_a_plan_describes_each_call():
         plan = td.plan(result)
         (call,) = plan.calls
         assert_close(result, LEFT @ RIGHT)
-    assert (call.kind, call.device, call.name, call.opts) == ("kernel", "CPU", "reduce_19_29_23", [])
+    assert (call.kind, call.device, call.name, call.opts) == ("kernel", "CPU", "matmul", [])
     assert (call.outputs, call.operands) == (["out0"], ["in0", "in1"])
     assert [(axis.name, axis.extent, axis.type) for axis in call.axes] == [
         ("i0", 19, AxisType.LOOP),
@@ -34,7 +34,7 @@ def test_a_plan_describes_each_call():
     ]
     assert repr(plan).splitlines() == [
         "plan of 1 call, 0 bytes of scratch",
-        "  result0 = kernel reduce_19_29_23(input0, input1)",
+        "  result0 = kernel matmul[19x29x23](input0, input1)",
         "  return result0",
     ]
     assert "sum(" in str(call) and "for r0" in call.nest

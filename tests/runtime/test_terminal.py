@@ -9,7 +9,7 @@ import treadle as td
 from treadle import AxisType, Context, Opt, OptOps, Tensor
 from treadle.runtime.terminal import progress_bar
 
-COLOURED = "reduce_3_\x1b[31m5\x1b[0m_\x1b[33m2\x1b[0m"
+COLOURED = "sum[3x\x1b[31m5\x1b[0mx\x1b[33m2\x1b[0m]"
 
 
 def pretend_terminal(monkeypatch):
@@ -30,7 +30,7 @@ def test_names_are_coloured_by_role_on_a_terminal(sums, capsys, monkeypatch):
     pretend_terminal(monkeypatch)
     shown = f"{plan}\n{plan.calls[0]}"
     assert shown.count(COLOURED) == 2 and re.sub("\x1b.*?m", "", shown) == plain
-    assert plan.calls[0].name == "reduce_3_5_2"
+    assert plan.calls[0].name == "sum" and "sum[3x5x2]" in plain
     monkeypatch.setenv("NO_COLOR", "1")
     assert f"{plan}\n{plan.calls[0]}" == plain
 

@@ -97,7 +97,7 @@ def test_debug_lists_the_kernels_in_a_loop(capsys):
 
     with Context(DEBUG=2):
         td.loop(4, halve)
-    assert re.search(r"loop_4 .* us\nCPU +map\w* .* GB/s  4 calls", capsys.readouterr().err)
+    assert re.search(r"loop_4 .* us.*\nCPU +(div|mul)\[\w*\] .* GB/s  4 calls", capsys.readouterr().err)
     assert_close(x, A / 16)
 
 

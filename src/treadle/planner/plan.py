@@ -48,6 +48,10 @@ class Call:
     """For a copy, the device that it reads."""
     expansion: CollectivePlan | None = None
     """For a collective. Its regions are the results, the sources, and then a workspace."""
+    name: str = field(default="copy", compare=False)
+    """What the call computes, in the user's words. It is distinct within a plan, and is only ever shown."""
+    line: str = field(default="", compare=False)
+    """Where the user wrote that, if origins were recorded."""
 
     @property
     def crosses_ranks(self) -> bool:
@@ -67,7 +71,10 @@ class Call:
         def placed(region: Region) -> Region:
             return self.regions[region.number].shifted(region.offset)
 
-        return [replace(call, regions=tuple(map(placed, call.regions))) for call in self.expansion.calls]
+        return [
+            replace(call, regions=tuple(map(placed, call.regions)), name=f"{self.name}.{number}", line=self.line)
+            for number, call in enumerate(self.expansion.calls, 1)
+        ]
 
 
 class CollectivePlan(NamedTuple):
@@ -108,7 +115,7 @@ class Plan:
     unchanged: tuple[tuple[int, int], ...]
     """Pairs (output, input) that are the same value."""
     story: Story | None = field(default=None, compare=False, repr=False)
-    """How the plan was made, under VIZ."""
+    """How the plan was made, if it is to be shown."""
 
 
 def _lines(calls: Sequence[Call]) -> list[str]:

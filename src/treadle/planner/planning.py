@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from treadle.planner.collectives import expansion_of
 from treadle.planner.emit import StoredValue, Task, fitting_tasks
 from treadle.planner.memory.arena import Lifetime, lay_out
 from treadle.planner.memory.reuse import Reuse
+from treadle.planner.names import distinctly_named, line_of, name_of
 from treadle.planner.plan import Call, CollectivePlan, Plan, Region
 from treadle.planner.prepare import prepared
 from treadle.support.recorder import recorder
@@ -44,7 +46,7 @@ class _Places:
 
 def _call(task: Task, places: _Places, inner: BodyPlan | CollectivePlan | None) -> Call:
     node, regions = task.node, tuple(places.region(*binding) for binding in task.bindings)
-    call = Call("kernel", task.kernel, regions, task.variables, node.device)
+    call = Call("kernel", task.kernel, regions, task.variables, node.device, name=name_of(task), line=line_of(task))
     if isinstance(inner, BodyPlan):
         own, workspace = regions[:-1], regions[-1]
         return replace(call, kind="loop", regions=own, loop=inner.placed(own, workspace))
@@ -88,7 +90,7 @@ def make_plan(
         story.bodies = {task: body.story for task, body in bodies.items()}
     homes = {reuse.home(value).input for task in reuse.tasks for value in task.writes}
     return Plan(
-        calls,
+        calls if is_body else distinctly_named(calls, Counter()),
         tuple(map(places.region, results)),
         tuple(value.nbytes for value in places.fresh),
         places.scratch_bytes,

@@ -66,7 +66,7 @@ def runs_on_reference(graph: Graph) -> bool:
 def plan_for(graph: Graph, donations: Donations, settings: Settings) -> Plan:
     targets = [target_of(device, settings) for device in sorted(graph.devices or {"CPU"})]
     policy = Policy(tightest(targets), settings.PCONTIG, settings.ALLREDUCE)
-    with recorder.telling(settings.VIZ or recorder.story):
+    with recorder.telling(settings.VIZ or settings.DEBUG >= 2 or recorder.story):
         plan = make_plan(graph.rebuild(), donations, policy)
     if settings.VERIFY:
         verify_plan(plan)
@@ -100,8 +100,9 @@ def _built(plan: Plan, graph: Graph, settings: Settings) -> LoadedProgram:
     if settings.DEBUG >= 1:
         print(f"treadle: {len(calls)} calls, {plan.scratch_bytes:,} bytes of temporaries", file=sys.stderr)
     if settings.DEBUG >= 3:
+        firsts = {requests[id(call)]: call for call in reversed(calls) if id(call) in requests}
         for request in dict.fromkeys(requests.values()):
-            describe(request, settings.DEBUG)
+            describe(firsts[request].name, request, settings.DEBUG)
     code = loaded_kernels([(call.device, requests[id(call)]) for call in calls if id(call) in requests], settings)
     program = link(plan, graph, lambda call: name_of(requests[id(call)]))
     return LoadedProgram(program, code, graph.variables, settings, plan)

@@ -185,9 +185,9 @@ def loaded_kernels(wanted: Sequence[tuple[str, Request]], chosen: Settings) -> d
     return {(device, name_of(request)): loaded(device, request) for device, request in wanted}
 
 
-def describe(request: Request, level: int) -> None:
+def describe(name: str, request: Request, level: int) -> None:
     """What DEBUG shows of a kernel when a plan that uses it is prepared."""
     kernel = optimised(request)
-    print(f"{shown_text(kernel, sys.stderr)}\nopts={list(kernel.opts)}", file=sys.stderr)
+    print(f"{shown_text(name, kernel, sys.stderr)}\nopts={list(kernel.opts)}", file=sys.stderr)
     if level >= 4:
         print(source_of(request), file=sys.stderr)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from treadle.ir.opt import AxisType, Opt
@@ -28,7 +28,8 @@ class CallReport:
         self.device: str = call.device
         self.origin: str = call.source or call.device
         """For a copy, the device that it reads."""
-        self.name: str = kernel.name
+        self.name: str = call.name
+        self.line: str = call.line
         self.axes: list[Axis] = list(kernel.axes)
         self.operands: list[str] = [storage.name for storage in kernel.operands]
         self.outputs: list[str] = [storage.name for storage in kernel.buffers if storage in kernel.written]
@@ -46,12 +47,13 @@ class CallReport:
         return self.nest if is_interpreted else source_of(self._request)
 
     def __str__(self) -> str:
-        return shown_text(self._kernel, sys.stdout)
+        return shown_text(self.name, self._kernel, sys.stdout)
 
     def __repr__(self) -> str:
         places = dict(zip((storage.name for storage in self._kernel.buffers), map(str, self._call.regions)))
         outputs, operands = (", ".join(places[name] for name in names) for names in (self.outputs, self.operands))
-        return f"{outputs} = {self.kind} {shown_name(self._kernel, sys.stdout)}({operands})"
+        text = f"{outputs} = {self.kind} {shown_name(self.name, self._kernel, sys.stdout)}({operands})"
+        return f"{text}  # {self.line}" if self.line else text
 
 
 class LoopReport:
@@ -61,7 +63,7 @@ class LoopReport:
 
     def __init__(self, call: Call, settings: Settings) -> None:
         assert call.loop is not None
-        self.device, self.name = call.device, f"loop_{call.loop.trips}"
+        self.device, self.name, self.line = call.device, call.name, call.line
         self.axes = [Axis(call.loop.index.name, call.loop.trips, AxisType.OUTER)]
         self.calls = _reports(call.loop.calls, settings)
 
@@ -76,7 +78,7 @@ class CollectiveReport:
         assert call.expansion is not None
         collective, self.algorithm, _, _ = call.expansion
         self._call, self._results = call, len(collective.types)
-        self.kind, self.device, self.name = call.kind, members(collective.group), f"{collective.name}_{collective.size}"
+        self.kind, self.device, self.name, self.line = call.kind, members(collective.group), call.name, call.line
         self.calls = [] if call.crosses_ranks else _reports(call.steps, settings)
 
     def __str__(self) -> str:
@@ -84,23 +86,29 @@ class CollectiveReport:
 
     def __repr__(self) -> str:
         regions = self._call.regions
-        ends = [[end] for end in self._call.ends] if self._call.crosses_ranks else None
-        results, sources = (
-            ", ".join(map(str, each)) for each in ends or (regions[: self._results], regions[self._results : -1])
-        )
+        if self._call.crosses_ranks:
+            results, sources = map(str, self._call.ends)
+        else:
+            results = ", ".join(map(str, regions[: self._results]))
+            sources = ", ".join(map(str, regions[self._results : -1]))
         return f"{results} = {self.name}({sources}) by {self.algorithm}"
 
 
+def _report(call: Call, settings: Settings) -> Any:
+    if call.loop:
+        return LoopReport(call, settings)
+    return CollectiveReport(call, settings) if call.expansion else CallReport(call, settings)
+
+
 def _reports(calls: Sequence[Call], settings: Settings) -> list[Any]:
-    kinds = (LoopReport if call.loop else CollectiveReport if call.expansion else CallReport for call in calls)
-    return [kind(call, settings) for kind, call in zip(kinds, calls)]
+    return [_report(call, settings) for call in calls]
 
 
 class PlanReport:
     """The calls that computing some tensors would make, and the bytes of temporary memory that they would need."""
 
-    def __init__(self, plan: Plan, settings: Settings, plan_again: Callable[[Settings], Plan]) -> None:
-        self._plan, self._settings, self._plan_again = plan, settings, plan_again
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        self._plan, self._settings = plan, settings
         if settings.VIZ:
             recorder.profile.tally(plan, settings)
         self.calls = _reports(plan.calls, settings)
@@ -111,13 +119,11 @@ class PlanReport:
         self.scratch_bytes = plan.scratch_bytes + private * settings.THREADS
 
     def __repr__(self) -> str:
-        heading = (
-            f"plan of {len(self.calls)} call{'s' * (len(self.calls) != 1)}, {self.scratch_bytes:,} bytes of scratch"
-        )
+        count = "1 call" if len(self.calls) == 1 else f"{len(self.calls)} calls"
+        heading = f"plan of {count}, {self.scratch_bytes:,} bytes of scratch"
         lines = [*map(repr, self.calls), f"return {', '.join(map(str, self._plan.outputs))}"]
         return "\n".join([heading, *lines]).replace("\n", "\n  ")
 
     def _repr_html_(self) -> str:
-        """Its picture, for a notebook. Without VIZ the passes were not recorded, so they run again."""
-        plan = self._plan if self._plan.story else self._plan_again(self._settings._replace(VIZ=1))
-        return str(recorder.load_viewer().picture(plan, self._settings))
+        """Its picture, for a notebook."""
+        return str(recorder.load_viewer().picture(self._plan, self._settings))

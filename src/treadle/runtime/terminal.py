@@ -1,10 +1,10 @@
-"""What is shown only on a terminal: kernel names coloured by role, and a progress bar."""
+"""What is shown only on a terminal: a kernel's extents coloured by role, and a progress bar."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
@@ -32,23 +32,18 @@ def _is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def coloured(name: str, roles: Sequence[AxisType], stream: TextIO) -> str:
-    """A kernel's name, which ends in an extent for each of `roles`, as it should be written to `stream`."""
-    if os.environ.get("NO_COLOR") or not _is_terminal(stream):
-        return name
-    stem, *extents = name.rsplit("_", len(roles))
-    if len(extents) != len(roles) or not all(extent[:1].isdigit() for extent in extents):
-        return name
-    parts = (f"\x1b[{COLOURS[role]}m{text}\x1b[0m" if role in COLOURS else text for text, role in zip(extents, roles))
-    return "_".join([stem, *parts])
+def shown_name(name: str, kernel: Kernel, stream: TextIO | None = None) -> str:
+    """A call's name with its kernel's extents, as `matmul[64x32x128]`. They are coloured if `stream` is a terminal."""
+    has_colour = _is_terminal(stream) and not os.environ.get("NO_COLOR")
+    extents = []
+    for axis in kernel.axes:
+        extent = f"{axis.size}" if isinstance(axis.extent, int) else f"{axis.size}v"
+        extents.append(f"\x1b[{COLOURS[axis.type]}m{extent}\x1b[0m" if has_colour and axis.type in COLOURS else extent)
+    return f"{name}[{'x'.join(extents)}]"
 
 
-def shown_name(kernel: Kernel, stream: TextIO) -> str:
-    return coloured(kernel.name, [axis.type for axis in kernel.axes], stream)
-
-
-def shown_text(kernel: Kernel, stream: TextIO) -> str:
-    return kernel_text(kernel).replace(f" {kernel.name}(", f" {shown_name(kernel, stream)}(", 1)
+def shown_text(name: str, kernel: Kernel, stream: TextIO | None = None) -> str:
+    return kernel_text(kernel).replace(f" {kernel.name}(", f" {shown_name(name, kernel, stream)}(", 1)
 
 
 @contextmanager

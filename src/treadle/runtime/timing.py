@@ -61,17 +61,18 @@ class Timing:
             end = first + len(innermost([call]))
             nanoseconds = max(int(times.nanoseconds[first:end].sum()), 1)
             if call.loop:
-                yield _line(call, indent + f"loop_{call.loop.trips}", 0, nanoseconds)
+                yield f"{_line(call, indent + call.name, 0, nanoseconds)}  {call.line}".rstrip()
                 yield from self._lines(call.loop.calls, times, first, indent + "  ")
             elif count := int(times.counts[first]):
                 kernel, own = optimised(Request.of(call, self._settings)), own_values(call, self._values)
-                name = shown_name(kernel, sys.stderr)
+                name = shown_name(call.name, kernel, sys.stderr)
+                unseen = len(name) - len(shown_name(call.name, kernel))
+                repeats = f"  {count:,} calls" if indent else ""
                 yield (
-                    f"{_line(call, indent + name, len(name) - len(kernel.name), nanoseconds)} "
+                    f"{_line(call, indent + name, unseen, nanoseconds)} "
                     f"{count * operations(call.kernel, own) / nanoseconds:8.1f} GFLOP/s "
-                    f"{count * bytes_touched(call.kernel, own) / nanoseconds:7.1f} GB/s"
-                    f"{f'  {count:,} calls' * bool(indent)}"
-                )
+                    f"{count * bytes_touched(call.kernel, own) / nanoseconds:7.1f} GB/s{repeats}  {call.line}"
+                ).rstrip()
             first = end
 
 

@@ -15,6 +15,9 @@ MOST_FRAMES = 4
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PROGRAMS = tuple(_PACKAGE + part for part in ("models", "onnx", os.path.join("cli", "demo")))
 """These are written on the public API, as a user's model is."""
+_METHODS = _PACKAGE + os.path.join("tensor", "methods", "")
+_UNTELLING = ("backward", "gradient", "assign")
+"""These methods say nothing of what the nodes that they make compute."""
 
 
 class Line(NamedTuple):
@@ -23,18 +26,22 @@ class Line(NamedTuple):
     function: str
     text: str
 
+    @property
+    def label(self) -> str:
+        return f"{os.path.basename(self.path)}:{self.number}"
+
 
 class Origin:
     """The lines that made a node, innermost first. Giving a node new sources keeps this very object, so it also
     follows the node from pass to pass."""
 
-    __slots__ = ("is_gradient", "lines")
+    __slots__ = ("is_gradient", "lines", "method")
 
-    def __init__(self, lines: tuple[Line, ...] = (), is_gradient: bool = False) -> None:
-        self.lines, self.is_gradient = lines, is_gradient
+    def __init__(self, lines: tuple[Line, ...] = (), method: str = "", is_gradient: bool = False) -> None:
+        self.lines, self.method, self.is_gradient = lines, method, is_gradient
 
-    def copy(self) -> Origin:
-        return Origin(self.lines, self.is_gradient)
+    def copy(self, is_gradient: bool = False) -> Origin:
+        return Origin(self.lines, self.method, self.is_gradient or is_gradient)
 
 
 class Origins:
@@ -78,3 +85,15 @@ def users_lines() -> tuple[Line, ...]:
                 break  # Beyond it lies only what launched the program.
         frame = frame.f_back
     return tuple(lines)
+
+
+def users_method() -> str:
+    """The outermost public Tensor method that is running on behalf of the user's innermost line, if there is one."""
+    method = ""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not _is_users((code := frame.f_code).co_filename):
+        is_method = code.co_filename.startswith(_METHODS) and code.co_qualname.count(".") == 1
+        if is_method and not code.co_name.startswith("_") and code.co_name not in _UNTELLING:
+            method = code.co_name.removesuffix("_")
+        frame = frame.f_back
+    return method

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from treadle.support.origins import Line, Origin, users_lines
+from treadle.support.origins import Line, Origin, users_lines, users_method
 
 DEFAULT_PAGE = "treadle-viz.html"
 MOST_LAPS = 100_000
@@ -110,7 +110,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.askers = 0
-        """How many settings in force have VIZ on. While any has, nodes note their origins."""
+        """How many settings in force have VIZ on, or DEBUG at 2 or more. While any has, nodes note their origins."""
         self._profile: Profile | None = None
         self._planning = _Planning()
 
@@ -144,7 +144,7 @@ class Recorder:
             return None
         if self._planning.blamed:
             return self._planning.blamed.copy()
-        return Origin() if self.story else Origin(users_lines())
+        return Origin() if self.story else Origin(users_lines(), users_method())
 
     def attributed(self, nodes: Iterable[Made], is_gradient: bool = False) -> Iterable[Made]:
         """`nodes`. Whatever is made while a loop over them is at one, comes from that one's lines."""
@@ -155,7 +155,7 @@ class Recorder:
         try:
             for node in nodes:
                 own = node.origin
-                self._planning.blamed = Origin(own.lines, is_gradient or own.is_gradient) if own else before
+                self._planning.blamed = own.copy(is_gradient) if own else before
                 yield node
         finally:
             self._planning.blamed = before

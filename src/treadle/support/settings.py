@@ -159,6 +159,10 @@ def usable_cpus() -> int:
 _thread_limits: list[int] = []
 
 
+def _asks_for_origins(values: dict[str, Any]) -> int:
+    return 1 if values.get("VIZ") or values.get("DEBUG", 0) >= 2 else 0
+
+
 def limit_threads(count: int) -> None:
     """Lowers the default of THREADS, for a process that shares its cores."""
     _thread_limits.append(count)
@@ -176,7 +180,7 @@ def _from_environment() -> Settings:
                 values[name] = _parse(name, os.environ[name])
             except SettingError:
                 continue  # A bare name with a foreign value belongs to another program.
-    recorder.askers += values.get("VIZ", 0)
+    recorder.askers += _asks_for_origins(values)
     return Settings(**values)
 
 
@@ -207,7 +211,7 @@ class Context(ContextDecorator):
         self._values = {name: _parse(name, value) for name, value in values.items()}
 
     def __enter__(self) -> Context:
-        outer, own, askers = _stack.get(), settings()._replace(**self._values), self._values.get("VIZ", 0)
+        outer, own, askers = _stack.get(), settings()._replace(**self._values), _asks_for_origins(self._values)
         try:
             _stack.set((*outer, own))
         except BaseException:  # An interrupt here would skip `__exit__`.
@@ -218,5 +222,5 @@ class Context(ContextDecorator):
 
     def __exit__(self, *_: object) -> None:
         _stack.set(_stack.get()[:-1])
-        askers = self._values.get("VIZ", 0)
+        askers = _asks_for_origins(self._values)
         recorder.askers -= askers

@@ -1,12 +1,11 @@
 """`plan`: what computing some tensors would run."""
 
-import functools
-
 from treadle.lazy.evaluation import gather_work
 from treadle.runtime.compiling import plan_for, runs_on_reference
 from treadle.runtime.distributed.sharded import is_sharded, partitioned, placement_of
 from treadle.runtime.report import PlanReport
 from treadle.support.errors import DeviceError, DTypeError
+from treadle.support.recorder import recorder
 from treadle.support.settings import settings
 from treadle.tensor.base import TensorBase
 
@@ -16,12 +15,13 @@ def plan(*tensors: TensorBase) -> PlanReport:
     for tensor in tensors:
         if not isinstance(tensor, TensorBase):
             raise DTypeError(f"plan needs tensors, got {type(tensor).__name__}.")
-    _, recording, donations, *_ = gather_work([tensor._value_to_compute() for tensor in tensors])
-    graph = recording.graph
-    if is_sharded(graph):
-        placements = [placement_of(value.buffer.memory) if value.buffer else None for value in recording.inputs]
-        graph, donations, *_ = partitioned(graph, donations, placements, settings())
-    if runs_on_reference(graph):
-        raise DeviceError("the REF device evaluates graphs without kernels, so it has no plan. Use CPU.")
-    make_plan = functools.partial(plan_for, graph, donations)
-    return PlanReport(make_plan(settings()), settings(), make_plan)
+    with recorder.telling(True):  # The origins name the calls, and the story is what a notebook draws.
+        _, recording, donations, *_ = gather_work([tensor._value_to_compute() for tensor in tensors])
+        graph = recording.graph
+        if is_sharded(graph):
+            placements = [placement_of(value.buffer.memory) if value.buffer else None for value in recording.inputs]
+            graph, donations, *_ = partitioned(graph, donations, placements, settings())
+        if runs_on_reference(graph):
+            raise DeviceError("the REF device evaluates graphs without kernels, so it has no plan. Use CPU.")
+        planned = plan_for(graph, donations, settings())
+    return PlanReport(planned, settings())

@@ -80,7 +80,9 @@ class Document:
 
     def _add_site(self, tally: Tally, call: Call, facts: Json, plan: int, at: int) -> None:
         key = (facts["kind"], Request.of(call, tally.settings))
-        kernel = self._kernels.get(key) or self._kernels.setdefault(key, KernelEntry(len(self._kernels), *key))
+        if key not in self._kernels:
+            self._kernels[key] = KernelEntry(len(self._kernels), call.name, *key)
+        kernel = self._kernels[key]
         place, before = len(self._sites) - self._firsts[tally][1], kernel.count
         for values, counts in tally.counts.items():
             kernel.add_work(call.kernel, own_values(call, dict(values)), int(counts[place]))

@@ -11,11 +11,11 @@ from treadle.backends.llvm.compiler import assembly
 from treadle.ir.index import Symbol
 from treadle.kernel.ir.nest import nest_text
 from treadle.kernel.ir.stages import Kernel
-from treadle.kernel.ir.text import kernel_text
 from treadle.kernel.ir.work import bytes_touched, operations
 from treadle.kernel.lower.lowering import lower
 from treadle.kernel.opts.apply import apply_opt
 from treadle.runtime.kernels import Request, optimised, source_of
+from treadle.runtime.terminal import shown_text
 from treadle.support.errors import DeviceError
 from treadle.viz.places import Json
 
@@ -32,6 +32,8 @@ class KernelEntry:
     """One kernel, over all the calls that share its code."""
 
     number: int
+    name: str
+    """That of the first call."""
     kind: str
     request: Request
     count: int = 0
@@ -53,7 +55,7 @@ class KernelEntry:
 
     def summary(self) -> Json:
         return {
-            "name": self.tuned.name,
+            "name": self.name,
             "kind": self.kind,
             "axes": _axes(self.tuned),
             "target": self.request.target.name,
@@ -68,7 +70,7 @@ class KernelEntry:
         opts = self.tuned.opts[len(first.opts) :]
         kernels = itertools.accumulate(opts, lambda kernel, opt: apply_opt(kernel, opt, target), initial=first)
         return [
-            {"opt": opt and repr(opt), "text": kernel_text(kernel), "axes": _axes(kernel)}
+            {"opt": opt and repr(opt), "text": shown_text(self.name, kernel), "axes": _axes(kernel)}
             for opt, kernel in zip([None, *opts], kernels)
         ]
 

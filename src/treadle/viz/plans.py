@@ -78,6 +78,7 @@ class PlanEntry:
             members = list(dict.fromkeys([*task.members, *stored]))
             placed = [task.heaviest, *members]
         return {
+            "name": call.name,
             "kind": kind,
             "algorithm": call.expansion and call.expansion.algorithm,
             "device": str(call.device),

@@ -117,10 +117,9 @@ const shareCell = (share) =>
 const kindBadge = (kind) => h(`span.badge.kind-${kind}`, {}, kind);
 
 function kernelName(kernel) {
-  const parts = kernel.name.split("_");
-  const extents = parts.splice(parts.length - kernel.axes.length);
-  const coloured = extents.map((text, at) => ["_", h("wbr"), h(`span.role-${kernel.axes[at].role}`, {}, text)]);
-  return h("span.kernel-name", { title: kernel.name }, parts.join("_"), coloured);
+  const extents = kernel.axes.map(({ extent, size, role }, at) =>
+    [at > 0 && "x", h("wbr"), h(`span.role-${role}`, { title: extent }, extent === `${size}` ? extent : `${size}v`)]);
+  return h("span.kernel-name", { title: kernel.name }, kernel.name, "[", extents, "]");
 }
 
 const lineLabel = (line) => `${line.file}:${line.number}`;

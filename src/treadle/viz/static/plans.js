@@ -42,7 +42,7 @@ class PlanView {
 
   callName(call) {
     if (call.kind === "loop") return `× ${whole(call.trips)}`;
-    return call.algorithm ? `(${call.algorithm})` : index.kernels[this.sites(call)[0].kernel].name;
+    return call.algorithm ? `(${call.algorithm})` : call.name;
   }
 
   show(focus) {
