@@ -28,7 +28,8 @@ class Phases(NamedTuple):
 
 def _phases(window: Window) -> Iterator[Phases]:
     taps, extra = divmod(window.size, window.step)
-    return (each for each in (Phases(0, extra, taps + 1), Phases(extra, window.step - extra, taps)) if all(each[1:]))
+    both = Phases(0, extra, taps + 1), Phases(extra, window.step - extra, taps)
+    return (phases for phases in both if phases.number and phases.taps)
 
 
 def _reach(window: Window) -> int:
@@ -89,7 +90,7 @@ def overlap_add(values: AnyOperation, windows: Sequence[Window], shape: Shape) -
         return values.constant(0, shape, values.dtype, values.device)
     windows, rank = list(windows), len(shape)
     for number, window in enumerate(windows):
-        if window.step > 1 < window.dilation:
+        if window.step > 1 and window.dilation > 1:
             values, windows[number] = _spread(values, window), window._replace(step=1)
     moving, others, summed = _as_sum_of_products(values, windows)
     widths, counts, terms = [(0, 0)] * len(values.shape), list(shape), list(values.shape[:rank])
@@ -122,7 +123,8 @@ def overlap_add(values: AnyOperation, windows: Sequence[Window], shape: Shape) -
     total = total.reshape(counts)
     for window in windows:
         missing = shape[window.axis] - counts[window.axis]
-        total = total.pad(
-            window.axis, 0, missing if low(missing) >= 0 else window.step * (not isinstance(missing, int))
-        )
+        if low(missing) >= 0:
+            total = total.pad(window.axis, 0, missing)
+        elif not isinstance(missing, int):  # Its sign is known only at run time, and a whole step always covers it.
+            total = total.pad(window.axis, 0, window.step)
     return total.apply(Op.SLICE, arg=tuple(Span(0, size) for size in shape))

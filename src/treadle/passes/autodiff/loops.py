@@ -48,7 +48,8 @@ def _accumulated(total: Node, part: Node) -> Node:
 def _views_under(part: Node) -> list[Node]:
     found = [part]
     for node in found:
-        found += node.sources if node.op in (Op.ADD, Op.RESHAPE, Op.PERMUTE) and len(found) < 64 else ()
+        if node.op in (Op.ADD, Op.RESHAPE, Op.PERMUTE) and len(found) < 64:
+            found += node.sources
     return found
 
 
@@ -143,9 +144,11 @@ def loop_adjoint(
     results, carries = [], {}
     for place, total in totals.items():
         part, zeros = parts.get(total), constant(0, *total.type)
-        is_whole = place < count or total in continued
-        results.append((part or zeros) if is_whole else _accumulated(total, part) if part else total)
-        carries[total] = (place < count and gradients[place]) or zeros
+        if place < count or total in continued:
+            results.append(part or zeros)
+        else:
+            results.append(_accumulated(total, part) if part else total)
+        carries[total] = (gradients[place] or zeros) if place < count else zeros
     read = set(topological_order(results))
     if saved := [place for place, stack in enumerate(stacks) if stack in read]:
         # The graph starts with its carries, so their places are their numbers.

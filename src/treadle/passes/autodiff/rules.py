@@ -194,8 +194,9 @@ def _scatter(gradient: Node, node: Node, number: int) -> Node:
         factor = others.equals(0).where(1, others.equals(1).where(other, 0))
         return _times(at_source(gradient * rest) / is_zero.where(1, own), factor)
     best = _again(node)
-    wins = [base.equals(best).cast(node.dtype), values.equals(at_values(best)).cast(node.dtype)]
-    return at_source(gradient / _scattered(wins[0], positions, wins[1], axis)) * wins[bool(number)]
+    base_wins, value_wins = base.equals(best).cast(node.dtype), values.equals(at_values(best)).cast(node.dtype)
+    share = at_source(gradient / _scattered(base_wins, positions, value_wins, axis))
+    return share * (value_wins if number else base_wins)
 
 
 def _shifted(node: Node, axis: int, distance: int, fill: float) -> Node:

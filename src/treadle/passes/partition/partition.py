@@ -49,6 +49,10 @@ def _stored(layout: Layout) -> Placement:
     return layout if isinstance(layout, Split) else None
 
 
+def _data_sources(node: Node) -> Sequence[Node]:
+    return node.sources[:1] if node.op in _PLACING else node.sources
+
+
 def _flat(values: Sequence[Parts]) -> list[Node]:
     return [part for parts in values for part in parts]
 
@@ -104,8 +108,7 @@ class Partition:
             if node in self.layouts:
                 continue
             self._stages[node] = max((self._stages[source] for source in node.sources), default=0)
-            read = node.sources[:1] if node.op in _PLACING else node.sources
-            if node.op.kind is not Kind.CALL and all(source in self._free for source in read):
+            if node.op.kind is not Kind.CALL and all(source in self._free for source in _data_sources(node)):
                 self._free[node] = {}
             if node.op in _SAME_DATA:
                 self._cores[node] = self._cores.get(node.sources[0], node.sources[0])
@@ -207,7 +210,8 @@ class Partition:
 
     def _copy(self, node: Node) -> None:
         (source,) = node.sources
-        self._stages[node] += self.layouts[source] is not None
+        if self.layouts[source] is not None:
+            self._stages[node] += 1
         if not is_group(node.device):
             self._set(node, None, [self._collected(source, node.device)])
             return
@@ -260,7 +264,7 @@ class Partition:
 
     def _computed_on(self, node: Node, device: str) -> Node:
         def needs(each: Node) -> Sequence[Node]:
-            return () if device in self._free[each] else each.sources[:1] if each.op in _PLACING else each.sources
+            return () if device in self._free[each] else _data_sources(each)
 
         for each in postorder([node], needs):
             if sources := tuple(self._free[source][device] for source in needs(each)):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from treadle.ir.index import Affine, Shape, capacity
-from treadle.ir.node import Node, spans_along, with_size
+from treadle.ir.node import Node, with_size
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.sharding import Layout, Partial, Split
 from treadle.passes.rule_table import RuleTable
@@ -84,7 +84,8 @@ def _reshape(node: Node, sources: Sequence[Source]) -> Strategy | None:
     axis = max((axis for axis in range(len(new)) if capacity(new[:axis]) == outer), default=None)
     if axis is None or not isinstance(size := new[axis], int):
         return None
-    if any(_run_time_sizes(old[own]) != _run_time_sizes(new[other]) for own, other in _sides(split.axis, axis)):
+    sides = (old[: split.axis], new[:axis]), (old[split.axis + 1 :], new[axis + 1 :])
+    if any(_run_time_sizes(before) != _run_time_sizes(after) for before, after in sides):
         return None
     old_step, new_step = capacity(old[split.axis + 1 :]), capacity(new[axis + 1 :])
     if any(bound * old_step % new_step for bound in split.bounds):
@@ -94,10 +95,6 @@ def _reshape(node: Node, sources: Sequence[Source]) -> Strategy | None:
         split = split._replace(bounds=tuple(bound * new_step // old_step for bound in even.bounds))
     result = Split(axis, tuple(bound * old_step // new_step for bound in split.bounds))
     return Strategy(result, [split], _with_own_shape(node, result))
-
-
-def _sides(first: int, second: int) -> list[tuple[slice, slice]]:
-    return [(slice(first), slice(second)), (slice(first + 1, None), slice(second + 1, None))]
 
 
 @rule(Op.EXPAND)
@@ -133,7 +130,7 @@ def _pad(node: Node, sources: Sequence[Source]) -> Strategy | None:
     before, after = widths[axis]
 
     def padding(member: int) -> Any:
-        own = (before * (member == 0), after * (member == len(bounds) - 2))
+        own = (before if member == 0 else 0, after if member == len(split.sizes) - 1 else 0)
         return node.arg._replace(widths=(*widths[:axis], own, *widths[axis + 1 :]))
 
     padded = Split(axis, (0, *(before + bound for bound in bounds[1:-1]), before + bounds[-1] + after))
@@ -165,7 +162,7 @@ def _slice(node: Node, sources: Sequence[Source]) -> Strategy | None:
 @rule(Op.UPDATE)
 def _update(node: Node, sources: Sequence[Source]) -> Strategy | None:
     """The base stays where it is, since it is the larger and is written in place, unless it costs nothing to move."""
-    whole = spans_along(node.shape, -1, Span(0, 0))
+    whole = [Span(0, size) for size in node.shape]
     split = sources[0].layout
     if not sources[0].weight:
         split = _heaviest(sources[1:], lambda each: node.arg[each.axis] == whole[each.axis]) or split
