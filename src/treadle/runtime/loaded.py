@@ -20,7 +20,7 @@ from treadle.runtime.devices import HOST, backend_for, backend_of
 from treadle.runtime.distributed.world import joined
 from treadle.runtime.executable import Executable
 from treadle.runtime.kernels import Binary
-from treadle.runtime.program import FAULT, Exchange, Launch, Location, Program, Repeat, Step, Transfer, launches
+from treadle.runtime.program import FAULT, Launch, Location, Program, RankExchange, Repeat, Step, Transfer, launches
 from treadle.runtime.timing import Timing, is_timed
 from treadle.runtime.watch import raise_held_interrupt, watcher
 from treadle.support.counters import counters
@@ -141,7 +141,7 @@ class LoadedProgram(Executable):
         action: Action
         if isinstance(step, Transfer):
             action = functools.partial(_transfer, step)
-        elif isinstance(step, Exchange):
+        elif isinstance(step, RankExchange):
             action = functools.partial(_exchange, step, self._settings.TIMEOUT)
         else:
             action = self._launching(stretch)
@@ -245,7 +245,7 @@ def _transfer(step: Transfer, blocks: list[Memory], _: Frame) -> None:
     _upload(step.device, blocks, step.to, _download(step.source_device, blocks, step.source, step.nbytes))
 
 
-def _exchange(step: Exchange, seconds: float, blocks: list[Memory], _: Frame) -> None:
+def _exchange(step: RankExchange, seconds: float, blocks: list[Memory], _: Frame) -> None:
     """By way of the host, where the data is used in place."""
     result_bytes, source_bytes = joined().extents(step.collective)
     is_on_host = backend_for(step.device) is HOST

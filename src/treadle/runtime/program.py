@@ -43,7 +43,7 @@ class Transfer(NamedTuple):
     nbytes: int
 
 
-class Exchange(NamedTuple):
+class RankExchange(NamedTuple):
     """A collective across MPI ranks."""
 
     collective: Collective
@@ -60,7 +60,7 @@ class Repeat(NamedTuple):
     steps: tuple[Step, ...]
 
 
-Step: TypeAlias = Launch | Transfer | Exchange | Repeat
+Step: TypeAlias = Launch | Transfer | RankExchange | Repeat
 
 
 class Program(NamedTuple):
@@ -125,7 +125,7 @@ class _Linker:
         if call.expansion:
             collective = call.expansion.collective
             to, source = map(self.location, call.ends, (device, device), joined().extents(collective))
-            return Exchange(collective, device, to, source)
+            return RankExchange(collective, device, to, source)
         sizes = [buffer.size * buffer.dtype.itemsize for buffer in call.kernel.buffers]
         if not is_launched(call):
             source_device = call.source or device

@@ -180,7 +180,7 @@ def pool_source(target: Target) -> str:
     )
 
 
-class _Pool(NamedTuple):
+class _ThreadPool(NamedTuple):
     run: Callable[[ctypes.c_void_p, Frame], int]
     run_briefly: Callable[[ctypes.c_void_p, Frame], int]
     """The same function, called with the GIL held."""
@@ -189,7 +189,7 @@ class _Pool(NamedTuple):
 
 
 @made_once(1)
-def _pool() -> _Pool:
+def _pool() -> _ThreadPool:
     host = target_for("host", 1)
     code = load(cached_object(f"pool {host}", lambda: compile_object(pool_source(host), host)), "run")
     # Workers are never stopped, so their state must outlive everything that the interpreter frees as it exits.
@@ -202,7 +202,7 @@ def _pool() -> _Pool:
     os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, 16))
     # Declared types of arguments would be converted on each call, which takes longer than a small kernel.
     run, run_briefly = (kind(ctypes.c_int64)(code.address) for kind in (ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE))
-    return _Pool(run, run_briefly, state, code)
+    return _ThreadPool(run, run_briefly, state, code)
 
 
 _worker_blocks: dict[int, tuple[Array, int]] = {}
