@@ -69,8 +69,9 @@ class PlanEntry:
 
     def _call(self, number: int, sources: list[int], inputs: list[int]) -> Json:
         call, root = self._calls[number], self._root(number)
+        stored: list[Node] = []
         if root is None:
-            kind, members, stored, placed = "copy", [], [], [self._copied_for(number)]
+            kind, members, placed = "copy", [], [self._copied_for(number)]
         else:
             task = self._story.tasks[number]
             kind = "custom" if root.op is Op.CUSTOM else call.kind

@@ -11,7 +11,7 @@ from treadle.runtime.search import saved
 from treadle.runtime.search.beam import Search
 from treadle.runtime.search.bench import bench_for
 from treadle.runtime.search.scratch import Scratch
-from treadle.runtime.terminal import progress_bar, shown_name
+from treadle.runtime.terminal import progress_bar
 from treadle.support.caching import made_once
 from treadle.support.settings import Settings
 from treadle.targets.target import Target
@@ -41,7 +41,7 @@ def searched(kernel: Kernel, target: Target, chosen: Settings) -> tuple[Opt, ...
     saved.write(kernel, target, result)
     if chosen.DEBUG >= 1:
         print(
-            f"treadle: timed {len(search.trials)} schedules of {shown_name(kernel, sys.stderr)}: "
+            f"treadle: timed {len(search.trials)} schedules of {kernel.name}: "
             f"{result.default_seconds * 1e6:.1f} us -> {result.seconds * 1e6:.1f} us",
             file=sys.stderr,
         )
