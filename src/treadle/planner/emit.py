@@ -122,7 +122,7 @@ def _standard(
     cut = {buffer: buffer.resized(stops[buffer] - starts[buffer]) for buffer in used}
     axes = {axis for stage in stages for axis in stage.axes}
     free = frozenset().union(*(stage.symbols for stage in stages), *(symbols(axis.extent) for axis in axes))
-    variables = tuple(sorted(free - {axis.symbol for axis in axes}, key=lambda each: each.name))
+    variables = tuple(sorted(free - {axis.symbol for axis in axes}, key=lambda each: (each.name, each.serial)))
     renamed = {each: Symbol(f"v{number}", each.low, each.high) for number, each in enumerate(variables)}
     values = {old: new.index for old, new in renamed.items()}
 
