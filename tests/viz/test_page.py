@@ -125,7 +125,7 @@ def test_every_view_opens_and_users_text_stays_text(browser, page):
     texts, images = zip(*browser.driver.execute_async_script(visit, routes))
     assert not any(images) and MARKUP in texts[0] and "<img src=x onerror=console.error(2)>.py:7" in texts[0]
     assert browser.one("#title").get_attribute("textContent") == MARKUP
-    for label in ("allreduce (naive)", "copy map", "loop \N{MULTIPLICATION SIGN} 5", "Open the body"):
+    for label in ("allreduce (naive)", "copy to CPU", "loop \N{MULTIPLICATION SIGN} 5", "Open the body"):
         assert any(label in text for text in texts)
     assert not any(word in text for text in texts for word in ("undefined", "NaN", "null", "[object"))
 

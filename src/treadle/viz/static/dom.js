@@ -116,10 +116,12 @@ const shareCell = (share) =>
   h("td.number", {}, h("div.share", {}, h("i", { style: `width: ${100 * share}%` }), h("span", {}, percent(share))));
 const kindBadge = (kind) => h(`span.badge.kind-${kind}`, {}, kind);
 
+const extentLabel = ({ extent, size }) => (extent === `${size}` ? extent : `${size}v`);
+const kernelLabel = (kernel) => `${kernel.name}[${kernel.axes.map(extentLabel).join("x")}]`;
+
 function kernelName(kernel) {
-  const extents = kernel.axes.map(({ extent, size, role }, at) =>
-    [at > 0 && "x", h("wbr"), h(`span.role-${role}`, { title: extent }, extent === `${size}` ? extent : `${size}v`)]);
-  return h("span.kernel-name", { title: kernel.name }, kernel.name, "[", extents, "]");
+  const extents = kernel.axes.map((axis, at) => [at > 0 && "x", h("wbr"), h(`span.role-${axis.role}`, {}, extentLabel(axis))]);
+  return h("span.kernel-name", { title: kernelLabel(kernel) }, kernel.name, "[", extents, "]");
 }
 
 const lineLabel = (line) => `${line.file}:${line.number}`;

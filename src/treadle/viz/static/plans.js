@@ -42,6 +42,7 @@ class PlanView {
 
   callName(call) {
     if (call.kind === "loop") return `× ${whole(call.trips)}`;
+    if (call.kind === "copy" && !call.algorithm) return `to ${call.device}`;
     return call.algorithm ? `(${call.algorithm})` : call.name;
   }
 

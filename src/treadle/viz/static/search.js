@@ -10,7 +10,7 @@ async function search(query) {
 
   const kernels = index.ranked.flatMap((kernel) => {
     const place = kernel.sites.flatMap((site) => site.places).find(isAtMatch);
-    if (!matches(kernel.name, kernel.kind) && place == null) return [];
+    if (!matches(kernelLabel(kernel), kernel.kind) && place == null) return [];
     return [{ route: `kernel/${kernel.number}`, label: kernelName(kernel), place: place ?? byLine(kernel.sites)[0].place }];
   });
   const all = planTree().map(({ plan }) => plan);
