@@ -158,4 +158,4 @@ def install():
     Nest.scratch_offsets = property(_scratch_offsets)
     memory.allocate = _allocate
     memory.Memory._pool.blocks.clear()
-    memory.Memory._limits = (0, 0)  # A block from the pool would hold plausible numbers.
+    memory.Memory._pool.most_bytes = 0  # A block from the pool would hold plausible numbers.

@@ -30,7 +30,8 @@ class HeapReport(ctypes.Structure):
 def heap_bytes():
     """What malloc has handed out. Unlike the resident size, it does not hide a leak in pages that were freed before."""
     gc.collect()
-    Memory._pool.blocks, Memory._pool.nbytes = {}, 0  # Freed tensors rise to a bound of their own, and then fall.
+    Memory._pool.blocks.clear()  # Freed tensors rise to a bound of their own, and then fall.
+    Memory._pool.nbytes = 0
     sys._clear_type_cache()  # It holds the last few thousand attribute names, and NumPy makes some anew on each call.
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = HeapReport

@@ -50,7 +50,7 @@ def test_eight_threads_call_shared_and_own_jitted_functions(hasty_switching):
 
 
 def test_a_tensor_can_be_used_while_another_thread_writes_it(monkeypatch):
-    x, seen, run = Tensor([1, 2]), [], Runner.run
+    x, seen, run = Tensor([1, 2]), [], Runner.run_in
 
     def use_and_run(*arguments):
         user = threading.Thread(target=lambda: seen.append(x * 10))
@@ -59,7 +59,7 @@ def test_a_tensor_can_be_used_while_another_thread_writes_it(monkeypatch):
         return run(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "run", use_and_run)
+        patch.setattr(Runner, "run_in", use_and_run)
         td.jit(lambda: x.assign(x + 1))()
     assert seen[0].tolist() in ([10, 20], [20, 30])
 

@@ -14,6 +14,10 @@ from treadle.support.origins import Origin
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 
+# Looking a member up on an enum takes a tenth of the time of making a node, so those that every node meets are named.
+_COPY, _DETACH, _ELEMENTWISE = Op.COPY, Op.DETACH, Kind.ELEMENTWISE
+_WITH_OWN_DTYPE = frozenset([Op.CAST, Op.BITCAST, Op.CHECK, Op.WHERE, *COMPARISONS])
+
 
 class Operation:
     """An op on some sources. It is either a frozen `Node` or a lazy `Value`, and what is built on it is of its kind."""
@@ -56,12 +60,12 @@ class Operation:
 
     @property
     def differentiable_sources(self) -> tuple[Self, ...]:
-        return self.sources if self.dtype.is_float and self.op is not Op.DETACH else ()
+        return self.sources if self.dtype.is_float and self.op is not _DETACH else ()
 
     def apply(self, op: Op, *others: Self, arg: Any = None) -> Self:
         """The operation `op(self, *others)`."""
         sources = (self, *others)
-        device = arg if op is Op.COPY else self.device
+        device = arg if op is _COPY else self.device
         return self.__class__(op, sources, arg, _shape_of(op, sources, arg), _dtype_of(op, sources, arg), device)
 
     def filled(self, value: Number, dtype: DType | None = None) -> Self:
@@ -192,6 +196,8 @@ def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
 
 def _shape_of(op: Op, sources: tuple[Operation, ...], arg: Any) -> Shape:
     shape = sources[0].shape
+    if op.kind is _ELEMENTWISE:
+        return shape
     if op.kind is Kind.REDUCTION:
         return tuple(1 if axis in arg.axes else size for axis, size in enumerate(shape))
     if op.kind is not Kind.VIEW:
@@ -215,13 +221,13 @@ def _shape_of(op: Op, sources: tuple[Operation, ...], arg: Any) -> Shape:
 
 
 def _dtype_of(op: Op, sources: tuple[Operation, ...], arg: Any) -> DType:
-    if op is Op.CAST or op is Op.BITCAST:
-        return arg  # type: ignore[no-any-return]
+    if op not in _WITH_OWN_DTYPE:
+        return sources[0].dtype
     if op in COMPARISONS:
         return dtypes.bool
-    if op is Op.CHECK:
-        return dtypes.int64
-    return sources[1].dtype if op is Op.WHERE else sources[0].dtype
+    if op is Op.WHERE:
+        return sources[1].dtype
+    return dtypes.int64 if op is Op.CHECK else arg  # type: ignore[no-any-return]
 
 
 def topological_order(outputs: Iterable[Node]) -> list[Node]:

@@ -14,6 +14,7 @@ from treadle.lazy.transaction import bookkeeping
 from treadle.lazy.value import Value, placed_like
 from treadle.passes.autodiff.reverse import gradient_sources, gradients
 from treadle.support.errors import GradientError
+from treadle.support.memory import note_reader
 from treadle.support.traversal import postorder
 
 GRADIENT = "gradient"
@@ -23,7 +24,8 @@ GRADIENT = "gradient"
 def _gradient_sources(value: Value) -> Sequence[Value]:
     """A result of `jit` gets its sources when a gradient first needs them."""
     if (redo := value.redo) is not None and value.buffer is not None:
-        (redone := redo()).readers.note(value)
+        redone = redo()
+        note_reader(redone.readers, value)
         with bookkeeping:
             if value.redo is not None:
                 value.op, value.sources, value.redo = Op.ALIAS, (redone,), None

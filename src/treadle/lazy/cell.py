@@ -13,7 +13,7 @@ from treadle.lazy.transaction import active_transaction, bookkeeping
 from treadle.lazy.undo import Undo, note_write
 from treadle.lazy.value import Value, placed_like
 from treadle.support.errors import WriteError
-from treadle.support.memory import Buffer
+from treadle.support.memory import Buffer, note_reader
 
 if TYPE_CHECKING:
     from treadle.lazy.trace import Trace
@@ -41,10 +41,10 @@ class GradientSlot:
             trace.gradients[self] = cell
             return
         if transaction := active_transaction.get():
-            transaction.note(None, functools.partial(self._restore, self.cell, cell))
+            transaction.note(None, functools.partial(self.restore, self.cell, cell))
         self.cell = cell
 
-    def _restore(self, old: Cell | None, new: Cell | None) -> None:
+    def restore(self, old: Cell | None, new: Cell | None) -> None:
         if self.cell is new:
             self.cell = old
 
@@ -73,7 +73,7 @@ class Cell:
     _NOTHING: frozenset[GradientSlot] = frozenset()
 
     def __init__(self, value: Value, trace: Trace | None) -> None:
-        value.readers.note(self)
+        note_reader(value.readers, self)
         self.value, self.trace = value, trace
         self.slot: GradientSlot | None = None
         self.wanted = self._NOTHING
@@ -155,15 +155,15 @@ class Cell:
         return value.detached() if self.wanted else value.alias()
 
     def set(self, value: Value) -> None:
-        with bookkeeping:
-            if transaction := active_transaction.get():
-                old = self.value
-                undo = old.undo and Undo(old.undo.cell, old.undo.versions.copy())
-                transaction.note(old, functools.partial(self._restore, old, value, old.is_kept, old.replaces, undo))
-            value.readers.note(self)
-            if self.slot in self.wanted and value.dtype.is_float:
-                value.track(weakref.ref(self.slot))
-            self.views, self.value = None, value
+        """The caller holds `bookkeeping`, unless no other thread can have this cell."""
+        if transaction := active_transaction.get():
+            old = self.value
+            undo = old.undo and Undo(old.undo.cell, old.undo.versions.copy())
+            transaction.note(old, functools.partial(self._restore, old, value, old.is_kept, old.replaces, undo))
+        note_reader(value.readers, self)
+        if self.slot in self.wanted and value.dtype.is_float:
+            value.track(weakref.ref(self.slot))
+        self.views, self.value = None, value
 
     def _restore(
         self, old: Value, new: Value, is_kept: bool, replaces: weakref.ref[Buffer] | None, undo: Undo | None

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from treadle.lazy.value import Value
@@ -100,6 +100,11 @@ class History:
         """The live values that a gradient could have reached from `values`, had their sources been kept."""
         starts = [source for value in values for source in value.made_from]
         return {value for each in postorder(starts, lambda each: each.made_from) if (value := each())}
+
+
+def are_unrelated(provenances: Sequence[Provenance]) -> bool:
+    """A quick test that they are those of distinct values, none of which was made from another."""
+    return not any(each.made_from for each in provenances) and len(set(provenances)) == len(provenances)
 
 
 def _unknown_sources(value: Value) -> tuple[Value, ...]:

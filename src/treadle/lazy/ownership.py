@@ -7,11 +7,11 @@ that has held it, and whatever else keeps it for later. Code that uses a buffer 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
 from treadle.lazy.value import Value
 from treadle.support.memory import Buffer
-from treadle.support.traversal import postorder
 
 
 class Hold(list[Value]):
@@ -21,55 +21,91 @@ class Hold(list[Value]):
     __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
 
-_holds: set[weakref.ref[Hold]] = set()
-_forget = _holds.discard
+holds: set[Callable[[], list[Value] | None]] = set()
+"""Each gives the values that some code is using, or None once it has finished."""
 
 
 def hold(values: Iterable[Value]) -> Hold:
     held = Hold(values)
-    _holds.add(weakref.ref(held, _forget))
+    holds.add(weakref.ref(held, holds.discard))
     return held
 
 
-def values_in(buffer: Buffer) -> list[Value]:
-    return [each for each in buffer.readers.alive() if isinstance(each, Value) and each.buffer is buffer]
-
-
-def _readers_of(value: Value) -> list[object]:
-    """A value that has let go of its sources is still listed by them, but reads them no more."""
-    return [reader for reader in value.readers.alive() if not isinstance(reader, Value) or reader.sources]
+def _are_alike(first: Value, second: Value) -> bool:
+    return first.shape == second.shape and first.dtype is second.dtype and first.device == second.device
 
 
 class Ownership:
-    """Which of some buffers are needed by no one but the asker.
+    """Answers whether anyone but the asker may still read a buffer.
 
-    The values `finishing` are about to let go of their sources. `is_own(reader, value)` says whether a reader that is
-    no value belongs to the asker, as `held` and the `cached` values do.
+    The asker's are `held`, the values that are `finishing` and so about to let go of their sources, and the `cells`.
+    Each of those is given with the one value that it still needs, if any.
     """
 
-    def __init__(
-        self, buffers: Iterable[Buffer], finishing: Collection[Value], is_own: Callable[[object, Value], bool],
-        held: Hold, cached: Collection[Value] = (),
-    ) -> None:  # fmt: skip
-        others = (each() for each in _holds.copy())
+    def __init__(self, held: Hold, finishing: Collection[Value], cells: Mapping[Any, Value | None]) -> None:
+        others = (each() for each in holds.copy())
         self._held = {value.buffer for other in others if other and other is not held for value in other}
-        self._values = {buffer: values_in(buffer) for buffer in buffers}
-        self.unneeded: dict[Value, list[object]] = {}
-        """The values that only the asker can reach, each with its readers."""
-        readers: dict[Value, list[object]] = {}
+        self._finishing, self._cells = finishing, cells
+        self._is_needed: dict[Value, bool] = {}
+        self.cell_of: dict[Value, Any] = {}
+        """For each value that is known to be a version or a view of one of the cells, that cell."""
 
-        def later(value: Value) -> list[Value]:
-            readers[value] = _readers_of(value)
-            return [each for each in readers[value] if isinstance(each, Value) and each not in finishing]
+    def sole_cell(self, buffer: Buffer) -> Any:
+        """The one of the cells that has held a value in `buffer`, if no one else may read it. Otherwise None."""
+        found = None
+        for reference in buffer.readers[:]:
+            if (reader := reference()) is None or (reader.__class__ is Value and reader.buffer is not buffer):
+                continue
+            if reader.__class__ is not Value or (later := self._later(reader)) is None:
+                return None
+            if later and self._may_be_read(later):
+                return None
+            cell = self.cell_of.get(reader)
+            if found and cell and cell is not found:
+                return None
+            found = found or cell
+        return None if buffer in self._held else found
 
-        for value in postorder((value for own in self._values.values() for value in own), later):
-            # A value that lives with no reader at all is in the hands of code that is about to give it one.
-            if (readers[value] or value in cached) and all(
-                reader in finishing or reader in self.unneeded if isinstance(reader, Value) else is_own(reader, value)
-                for reader in readers[value]
-            ):
-                self.unneeded[value] = readers[value]
+    def _later(self, value: Value) -> list[Value] | None:
+        """The values through which someone else might read `value`, or None if someone else reads it directly."""
+        later, is_read = [], value in self.cell_of
+        for reference in value.readers[:]:
+            if (reader := reference()) is None:
+                continue
+            if reader.__class__ is not Value:
+                current = self._cells.get(reader, value)
+                if current is value or (current and not _are_alike(current, value)):
+                    return None
+                if self.cell_of.setdefault(value, reader) is not reader:
+                    return None
+            elif not reader.sources:  # It has been computed since.
+                continue
+            elif reader not in self._finishing:
+                later.append(reader)
+            is_read = True
+        # A value that lives with no reader at all is in the hands of code that is about to give it one.
+        return later if is_read else None
 
-    def is_sole(self, buffer: Buffer) -> bool:
-        is_kept = any(not isinstance(reader, Value) for reader in buffer.readers.alive())
-        return not is_kept and buffer not in self._held and all(each in self.unneeded for each in self._values[buffer])
+    def _may_be_read(self, values: list[Value]) -> bool:
+        """Searches depth first, and remembers, so that all the buffers of one run take linear time together."""
+        known, path, waiting = self._is_needed, list[Value](), [values]
+        while waiting:
+            if not waiting[-1]:
+                waiting.pop()
+                del path[-1:]
+                continue
+            value = waiting[-1].pop()
+            if known.get(value) is False:
+                continue
+            if value in known or (later := self._later(value)) is None:
+                known.update(dict.fromkeys([*path, value], True))
+                return True
+            known[value] = False  # Until a reader is found behind it. No path leads back to it meanwhile.
+            if later:
+                path.append(value)
+                waiting.append(later)
+        return False
+
+    def pending_versions(self) -> list[tuple[Value, Any]]:
+        """Those that no one else may read, each with its cell."""
+        return [each for each in self.cell_of.items() if not each[0].buffer and self._is_needed.get(each[0]) is False]

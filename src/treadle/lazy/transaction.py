@@ -6,21 +6,26 @@ only a thread that needs one of those waits for it.
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from treadle.lazy.ownership import Hold, Ownership, values_in
+from treadle.lazy.ownership import Hold, Ownership
 from treadle.lazy.value import Value, unshared
 from treadle.runtime.executable import Executable
 from treadle.runtime.watch import uninterrupted
 from treadle.support.errors import WriteError
 from treadle.support.forks import fork_delay, hold_across_forks
-from treadle.support.memory import Buffer, Memory
+from treadle.support.memory import Buffer, Memory, note_reader
+
+if TYPE_CHECKING:
+    from treadle.lazy.cell import Cell, GradientSlot
 
 Result = TypeVar("Result")
+_memory_of = operator.attrgetter("memory")
 
 bookkeeping = threading.RLock()
 """Held to change cells, so that a call sees its operands at one moment. Nothing compiles or runs under it."""
@@ -37,9 +42,9 @@ class Transaction:
         self._lock, self._thread = threading.Lock(), threading.get_ident()
         self._restores: list[Callable[[], None]] = []
         self._outputs: Sequence[Value] = ()
-        self._written: Mapping[Any, Value] = {}
+        self._written: Mapping[Cell, Value] = {}
         self._views: Collection[Value] = ()
-        self._claimed: list[Buffer] = []
+        self._claimed: Sequence[Buffer] = ()
         self._heirs: dict[Buffer, Value] = {}
         self._superseded: list[tuple[Value, Value]] = []
         self._run: tuple[Executable, Sequence[Buffer]] | None = None
@@ -72,8 +77,8 @@ class Transaction:
 
     def note(self, old: Value | None, restore: Callable[[], None]) -> None:
         """`restore` takes back a write that replaced `old`."""
-        if old is not None:
-            old.readers.note(self)
+        if old is not None and not self._outputs:  # A transaction with a run takes nothing back once that overwrites.
+            note_reader(old.readers, self)
         self._restores.append(restore)
         if self._outer is not None:
             self._outer.note(old, restore)
@@ -85,12 +90,36 @@ class Transaction:
 
     # Computing.
 
-    def mark(self, outputs: Sequence[Value], written: Mapping[Any, Value], views: Collection[Value] = ()) -> None:
+    def mark(self, outputs: Sequence[Value], written: Mapping[Cell, Value], views: Collection[Value] = ()) -> None:
         """The first outputs of the run will fill the pending `outputs`, some of which are the values of the cells
         `written`. Only `views` may be left in memory that another library shares."""
         self._outputs, self._written, self._views = outputs, written, views
         for value in outputs:
             value.transaction = self
+
+    def replace(self, olds: Sequence[Value | None], gradients: Mapping[GradientSlot, Cell | None]) -> None:
+        """Gives the cells that are written their marked values now, and sets some gradients.
+
+        `olds` is what each marked value replaces. Other threads may build on those values before the run has ended, so
+        if it fails they come to stand for the old ones, or for zeros.
+        """
+        cells = [(cell, cell.value, new) for cell, new in self._written.items()]
+        slots = [(slot, slot.cell, new) for slot, new in gradients.items()]
+
+        def restore() -> None:
+            for new, old in zip(self._outputs, olds):
+                new.become(old if old and old.type == new.type else new.filled(0))
+            for cell, old, new in cells:
+                if cell.value is new:
+                    cell.set(old)
+            for slot, before, after in slots:
+                slot.restore(before, after)
+
+        self._restores.append(restore)
+        for cell, _, new in cells:
+            cell.set(new)
+        for slot, _, after in slots:
+            slot.set(after)
 
     def run(self, executable: Executable, inputs: Sequence[Buffer], sizes: Sequence[int], held: Hold) -> None:
         """Runs `executable`, on a copy of each input that it overwrites and that someone else may need."""
@@ -104,30 +133,20 @@ class Transaction:
         with uninterrupted() if executable.overwritten and not executable.is_indivisible else nullcontext():
             executable.run(memories, sizes, self._results)
 
-    def _is_own(self, reader: object, value: Value) -> bool:
-        """A cell that this transaction writes has no more use for its earlier values."""
-        new = self._written.get(reader)
-        return reader is self or (new is not None and new is not value and new.type == value.type)
-
     def _claim(self, buffers: Sequence[Buffer], held: Hold) -> None:
         """A buffer is marked before its readers are looked at, so a thread that comes later sees the mark."""
-        self._claimed = [buffer for buffer in buffers if not buffer.sharer]
-        for buffer in self._claimed:
+        self._claimed = buffers
+        for buffer in buffers:
             buffer.writer = self
-        finishing = {value for value in self._outputs if not value.leads_to_leaf}
-        ownership = Ownership(self._claimed, finishing, self._is_own, held)
-        successors = {
-            value: {self._written[reader] for reader in readers if reader in self._written}
-            for value, readers in ownership.unneeded.items()
-        }
-        for buffer in self._claimed:
-            heirs = {heir for value in values_in(buffer) for heir in successors.get(value, ())}
-            if ownership.is_sole(buffer) and len(heirs) == 1:
-                self._heirs[buffer] = heirs.pop()
+        finishing = {value for value in self._outputs if value.sources and not value.leads_to_leaf}
+        ownership = Ownership(held, finishing, self._written)
+        for buffer in buffers:
+            if not buffer.sharer and (cell := ownership.sole_cell(buffer)):
+                self._heirs[buffer] = self._written[cell]
             else:
                 buffer.writer = None
         if self._heirs:
-            self._superseded = [(value, new) for value, own in successors.items() for new in own if not value.buffer]
+            self._superseded = [(old, self._written[cell]) for old, cell in ownership.pending_versions()]
 
     def _end(self) -> None:
         """Each step may be repeated, and the marks go last. So whoever meets a mark can finish an interrupted end."""
@@ -140,8 +159,6 @@ class Transaction:
                 buffer.writer = None
         for value in self._outputs:
             if value.transaction is self:
-                if value.buffer is None:
-                    value.redo = None
                 value.transaction = None
         self._results, self._restores = [], []
 
@@ -152,11 +169,11 @@ class Transaction:
         assert self._run is not None
         self._restores = []
         if not self.buffers:
-            places = {value: place for place, value in enumerate(self._outputs)}
-            heirs = {places[value]: buffer for buffer, value in self._heirs.items()}
+            inherited = dict(zip(self._heirs.values(), self._heirs))
+            heirs = {place: inherited[value] for place, value in enumerate(self._outputs) if value in inherited}
             self.buffers = _result_buffers(*self._run, self._results, heirs)
         for value, buffer in zip(self._outputs, self.buffers):
-            value.fill(buffer if value in self._views else unshared(buffer))
+            value.fill(unshared(buffer) if buffer.sharer and value not in self._views else buffer)
         for value, new in self._superseded:
             assert new.buffer is not None
             value.fill(new.buffer)
@@ -179,10 +196,11 @@ def execute(executable: Executable, inputs: Sequence[Buffer], sizes: Sequence[in
 
 def _memories(executable: Executable, inputs: Sequence[Buffer]) -> list[Memory]:
     """Data starts on the host, whatever its tensor's device, and moves when an executable first needs it."""
-    for buffer, home in zip(inputs, executable.homes):
-        if not home.holds(memory := buffer.memory):
-            buffer.memory = home.adopt(memory)
-    return [buffer.memory for buffer in inputs]
+    if executable.homes:
+        for buffer, home in zip(inputs, executable.homes):
+            if not home.holds(memory := buffer.memory):
+                buffer.memory = home.adopt(memory)
+    return [*map(_memory_of, inputs)]
 
 
 def _result_buffers(

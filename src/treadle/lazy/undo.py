@@ -57,17 +57,24 @@ def note_write(cell: Cell, old: Value, new: Value) -> None:
 
 def _take_back(write: Value, groups: Collection[object]) -> bool:
     """Returns the cell of `write` to what it held before its first write in one of `groups`, if there was one."""
-    with bookkeeping:
-        undo = write.undo
-        if undo is None or write.transaction or (cell := undo.cell()) is None or cell.value is not write:
-            return False
-        for place, version in enumerate(undo.versions):
-            if version.group in groups and (value := version.value()) is not None:
-                cell.set(value)
-                cell.keep()
-                value.undo = Undo(undo.cell, undo.versions[:place]) if value.buffer is None else None
-                write.undo, write.replaces, write.is_kept = None, None, False
-                return True
+    while True:
+        with bookkeeping:
+            if (rival := write.transaction) is None:
+                return _take_back_now(write, groups)
+        rival.wait()  # Another thread is trying the same write.
+
+
+def _take_back_now(write: Value, groups: Collection[object]) -> bool:
+    undo = write.undo
+    if undo is None or (cell := undo.cell()) is None or cell.value is not write:
+        return False
+    for place, version in enumerate(undo.versions):
+        if version.group in groups and (value := version.value()) is not None:
+            cell.set(value)
+            cell.keep()
+            value.undo = Undo(undo.cell, undo.versions[:place]) if value.buffer is None else None
+            write.undo, write.replaces, write.is_kept = None, None, False
+            return True
     return False
 
 

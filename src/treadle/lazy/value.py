@@ -12,7 +12,7 @@ from treadle.ir.node import Operation
 from treadle.ir.ops import Kind, Op
 from treadle.ir.sharding import is_group
 from treadle.runtime.distributed.sharded import placement_of
-from treadle.support.memory import Buffer, Readers
+from treadle.support.memory import Buffer, Readers, note_reader
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 
@@ -53,7 +53,8 @@ class Value(Operation):
         self.op, self.sources, self.arg = op, sources, arg
         self.shape, self.dtype, self.device = shape, dtype, device
         self.origin = recorder.origin() if recorder.askers else None
-        self.buffer, self.readers = buffer, Readers()
+        self.buffer = buffer
+        self.readers: Readers = []
         self.transaction: Transaction | None = None
         self.is_kept = self.is_tracked = False
         self.replaces: weakref.ref[Buffer] | None = None
@@ -63,9 +64,9 @@ class Value(Operation):
         self.made_from: Provenances = ()
         self.provenance: Provenance | None = None
         if buffer is not None:
-            buffer.readers.note(self)
+            note_reader(buffer.readers, self)
         for source in sources:
-            source.readers.note(self)
+            note_reader(source.readers, self)
             if source.is_tracked and not self.is_tracked:
                 self.is_tracked = bool(self.differentiable_sources)
 
@@ -86,7 +87,10 @@ class Value(Operation):
     @property
     def leads_to_leaf(self) -> bool:
         """Whether `backward` needs this value's sources, which must then outlive its computation."""
-        return any(source.is_tracked for source in self.differentiable_sources)
+        for source in self.sources:
+            if source.is_tracked:
+                return bool(self.differentiable_sources)
+        return False
 
     def track(self, slot: Callable[[], GradientSlot | None] | None) -> None:
         """Makes this a leaf whose gradient goes to `slot`; or with None, a value like any other."""
@@ -94,10 +98,15 @@ class Value(Operation):
 
     def fill(self, buffer: Buffer) -> None:
         """Makes this a computed value. Another thread that finds no sources must find the buffer, so that is first."""
-        buffer.readers.note(self)
+        note_reader(buffer.readers, self)
         self.buffer, self.replaces, self.undo = buffer, None, None
-        if not self.leads_to_leaf:
+        if self.sources and not self.leads_to_leaf:
             self.sources = ()
+
+    def become(self, other: Value) -> None:
+        """Makes an output that its run has not filled stand for `other`."""
+        note_reader(other.readers, self)
+        self.op, self.sources, self.redo = Op.DETACH, (other,), None
 
 
 def pending_sources(value: Value) -> tuple[Value, ...]:
@@ -111,7 +120,7 @@ def pending_order(values: Iterable[Value]) -> list[Value]:
 
 def live_results(call: Value) -> list[Value]:
     """Those results of a call that something still holds, in order."""
-    results = [reader for reader in call.readers.alive() if isinstance(reader, Value) and reader.op is Op.OUTPUT]
+    results = [each for reader in call.readers[:] if isinstance(each := reader(), Value) and each.op is Op.OUTPUT]
     return sorted(results, key=lambda result: result.arg)
 
 

@@ -20,6 +20,8 @@ class Executable(ABC):
     """Pairs (output, input) that are the same value in the same memory."""
     homes: tuple[Backend, ...] = ()
     """Where each input must lie. Empty if they may all stay where they are."""
+    has_own_results = False
+    """Each output lies in new memory of its own."""
     is_indivisible = False
     """No Python runs from the first write to an input until the last, so no signal's handler can come between."""
 

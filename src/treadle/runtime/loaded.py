@@ -33,10 +33,11 @@ Action = Callable[[list[Memory], Frame], object]
 
 BRIEF_ITERATIONS = 1 << 14
 """Kernels this short end within microseconds. Taking the GIL back from a busy thread would take five milliseconds."""
+ITERATIONS_QUEUED = 16
+"""A watched loop waits for its device this often, so that progress and Ctrl-C are not far from the work."""
 
 _FRAME, _FAULT_RECORD, _CONDITION = 0, 1, 1 + FAULT_WORDS
-_FIXED_SLOTS = [0] * (FAULT_WORDS + 1)
-_FIRST_VARIABLE = 1 + len(_FIXED_SLOTS)
+_FIRST_VARIABLE = _CONDITION + 1
 
 
 class LoadedProgram(Executable):
@@ -63,14 +64,22 @@ class LoadedProgram(Executable):
         self._plan = plan if self._stopwatch else None
         instructions = self._instructions(program.steps)
         self._watched = next((each for each in reversed(instructions) if isinstance(each, NativeLoop)), None)
+        self._reports_each_iteration = not all(map(_is_native, launches(program.steps)))
+        if self._watched and self._reports_each_iteration:
+            self._watched.calls.append(HostCall(self._end_iteration))
 
         binaries = [code[each.device, each.kernel] for each in launches(program.steps) if _is_native(each)]
         scratch_bytes = max((binary.scratch_bytes for binary in binaries), default=0)
         is_brief = not self._counters and sum(binary.iterations for binary in binaries) <= BRIEF_ITERATIONS
         slots = self._log_slot + bool(self._stopwatch) + len(self._addressed)
         self._runner = Runner(instructions, scratch_bytes, settings.THREADS, slots, is_brief)
+        start = [*[0] * (_FIRST_VARIABLE + len(variables)), *self._counters]
+        self._new_frame = self._runner.frames(start + [0] * (slots - len(start)))
+        self._outputs, self._transfers, self._slots = program.outputs, program.transfers, list(self._addressed.items())
+        self.has_own_results = sorted({*program.outputs} - {*range(len(homes))}) == sorted(program.outputs)
         self.is_indivisible = not any(isinstance(call, HostCall) for call in self._runner.calls)
         self._may_stop = bool(self._counters) or not self.is_indivisible
+        self._uses_frame = self._may_stop or any(each.fault is not None for each in self._checks.values())
 
     def _counters_of(self, steps: Sequence[Step]) -> list[int]:
         """The slots of the loops, as a run starts."""
@@ -180,45 +189,58 @@ class LoadedProgram(Executable):
 
     def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
         # All memory is taken first, so running out of it leaves the inputs as they were.
-        blocks = inputs.copy()
+        blocks = [*inputs]
         for allocate, nbytes in self._allocations:
             blocks.append(allocate(nbytes))
-        frame = self._runner.new_frame()
-        slots = [ctypes.addressof(frame), *_FIXED_SLOTS, *sizes, *self._counters]
-        timing = None
-        if self._plan and self._stopwatch:
+        frame, timing = self._new_frame(), None
+        if self._uses_frame:
+            frame[_FRAME] = ctypes.addressof(frame)
+        for block, slot in self._slots:
+            frame[slot] = blocks[block].address
+        if sizes:
+            frame[_FIRST_VARIABLE : _FIRST_VARIABLE + len(sizes)] = sizes
+        if self._stopwatch:
+            assert self._plan is not None
             timing = Timing(self._plan, self._settings, dict(zip(self._variables, sizes)), self._stopwatch.count)
-            slots.append(timing.log.address)
-        for number in self._addressed:
-            slots.append(blocks[number].address)
+            frame[self._log_slot] = timing.log.address
         on_stop = functools.partial(self._on_stop, blocks) if self._may_stop else None
         try:
-            faulted = self._runner.run(slots, on_stop, frame)
+            faulted = self._runner.run_in(frame, on_stop)
             if faulted is None:
-                results += map(blocks.__getitem__, self.program.outputs)
+                for number in self._outputs:
+                    results.append(blocks[number])
         except BaseException:
             if self._runner.has_finished(frame):
-                results[:] = map(blocks.__getitem__, self.program.outputs)
+                results[:] = map(blocks.__getitem__, self._outputs)
             raise
         if timing:
             timing.report(timing.log.times())
         if faulted is not None:
             raise self._out_of_range(self._checks[self._runner.calls[faulted]], frame[_FAULT_RECORD + 1], frame)
-        counters.transfers += self.program.transfers
+        if self._transfers:
+            counters.transfers += self._transfers
 
     def _on_stop(self, blocks: list[Memory], slots: Frame, at: HostCall | NativeLoop) -> None:
         if isinstance(at, HostCall):
             at.action(blocks, slots)
             return
         raise_held_interrupt()
-        if self._watched and (watching := watcher.get()):
-            for backend in self.homes:  # Progress and Ctrl-C must not run far ahead of a device's queue.
+        if self._watched and not self._reports_each_iteration:
+            self._report(slots, self._watched.counter, at is self._watched)
+
+    def _end_iteration(self, _: list[Memory], slots: Frame) -> None:
+        assert self._watched is not None
+        if watcher.get() and (slots[self._watched.counter] + 1) % ITERATIONS_QUEUED == 0:
+            for backend in self.homes:
                 with backend.lock:
                     backend.synchronize()
-            counter = self._watched.counter
-            watching.note(max(slots[counter] + (at is self._watched), 0))
+        self._report(slots, self._watched.counter, has_ended_iteration=True)
+
+    def _report(self, slots: Frame, counter: int, has_ended_iteration: bool) -> None:
+        if watching := watcher.get():
+            watching.note(max(slots[counter] + has_ended_iteration, 0))
             if watching.is_interrupted:
-                slots[counter + 1] = 0
+                slots[counter + 1] = 0  # The loop's bound.
 
     def _out_of_range(self, launch: Launch, index: int, slots: Frame) -> OutOfRangeError:
         values = {symbol: symbol.high for symbol in symbols(launch.checked_size)}

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import itertools
 import mmap
-import weakref
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
+from weakref import ref
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.support.counters import counters
+from treadle.support.counters import Counters, counters
+from treadle.support.forks import hold_across_forks
 
 ALIGNMENT = 64
 """A cache line, and the widest vector register."""
 POOL_BYTES = 256 << 20
 """Freed blocks are kept up to this total, because touching fresh pages costs more than most kernels."""
 POOL_SIZES = 1024
+FEWEST_PRUNED = 8
 
 Array = NDArray[Any]
 
@@ -43,21 +47,24 @@ def allocate(nbytes: int) -> tuple[Array, int]:
 
 class _Pool:
     def __init__(self) -> None:
-        self.blocks: dict[int, list[tuple[Array, int]]] = {}
-        self.nbytes = 0
+        self.blocks: dict[int, list[tuple[Array, int]]] = defaultdict(list)
+        self.nbytes, self.most_bytes, self.most_sizes = 0, POOL_BYTES, POOL_SIZES
+
+
+_POOL = _Pool()
 
 
 class Memory:
     """A block of bytes that goes back to the pool when it is dropped."""
 
     __slots__ = ("address", "bytes", "nbytes")
-    # Class attributes outlive the module's globals while the interpreter shuts down.
-    _pool, _counters, _limits = _Pool(), counters, (POOL_BYTES, POOL_SIZES)
+    # Class attributes and defaults outlive the module's globals while the interpreter shuts down.
+    _pool, _counters = _POOL, counters
 
     def __init__(self, nbytes: int) -> None:
         try:
-            self.bytes, self.address = self._pool.blocks[nbytes].pop()
-            self._pool.nbytes -= nbytes
+            self.bytes, self.address = _POOL.blocks[nbytes].pop()
+            _POOL.nbytes -= nbytes
         except LookupError:
             self.bytes, self.address = allocate(nbytes)
         self.nbytes = nbytes
@@ -65,16 +72,17 @@ class Memory:
         if live > counters.peak_bytes:
             counters.peak_bytes = live
 
-    def __del__(self) -> None:
+    def __del__(self, pool: _Pool = _POOL, counters: Counters = counters) -> None:
         try:
-            pool, nbytes, (most_bytes, most_sizes) = self._pool, self.nbytes, self._limits
+            nbytes = self.nbytes
         except AttributeError:  # Allocating it failed, or was interrupted.
             return
-        self._counters.live_bytes -= nbytes
-        if 0 < nbytes <= most_bytes:
-            if pool.nbytes + nbytes > most_bytes or len(pool.blocks) > most_sizes:
-                pool.blocks, pool.nbytes = {}, 0
-            pool.blocks.setdefault(nbytes, []).append((self.bytes, self.address))
+        counters.live_bytes -= nbytes
+        if 0 < nbytes <= pool.most_bytes:
+            if pool.nbytes + nbytes > pool.most_bytes or len(pool.blocks) > pool.most_sizes:
+                pool.blocks.clear()
+                pool.nbytes = 0
+            pool.blocks[nbytes].append((self.bytes, self.address))
             pool.nbytes += nbytes
 
     def array(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
@@ -118,16 +126,21 @@ def packed(parts: Sequence[Array]) -> list[Memory]:
     return [Borrowed(block[start : start + len(part)]) for start, part in zip(starts, parts)]
 
 
-class Readers(set[weakref.ref[Any]]):
-    """Those who may still read something. It keeps none of them alive, and each leaves it as it dies."""
+Readers: TypeAlias = list[ref[Any]]
+"""Those who may still read something. The list keeps none of them alive."""
+_pruning = threading.RLock()
+hold_across_forks(_pruning)
 
-    __slots__ = ()
 
-    def note(self, reader: object) -> None:
-        self.add(weakref.ref(reader, self.discard))
-
-    def alive(self) -> list[object]:
-        return [reader for each in self.copy() if (reader := each()) is not None]
+def note_reader(readers: Readers, reader: object) -> None:
+    readers.append(ref(reader))
+    if len(readers) >= FEWEST_PRUNED and (count := len(readers)).bit_count() == 1:
+        with _pruning:  # Other threads may append meanwhile.
+            first = readers[:count]
+            alive = [each for each in first if each() is not None]
+            # Otherwise the list is left to double, or it would be searched again within a few notes.
+            if 2 * len(alive) <= count:
+                readers[: len(first)] = alive
 
 
 class Buffer:
@@ -136,7 +149,8 @@ class Buffer:
     __slots__ = ("__weakref__", "memory", "readers", "sharer", "version", "writer")
 
     def __init__(self, memory: Memory) -> None:
-        self.memory, self.readers = memory, Readers()
+        self.memory = memory
+        self.readers: Readers = []
         self.sharer: Callable[[], object] | None = None
         """Set once another library can write to the memory. It gives the one value that is meant to see that."""
         self.writer: Any = None

@@ -16,6 +16,7 @@ from treadle.ir.sharding import is_group, members, moved
 from treadle.lazy.cell import Cell, GradientSlot, View, active_trace
 from treadle.lazy.evaluation import buffers_of, compute, compute_apart
 from treadle.lazy.trace import visible
+from treadle.lazy.transaction import bookkeeping
 from treadle.lazy.value import Value, unshared
 from treadle.runtime.distributed.sharded import placement_of
 from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
@@ -261,7 +262,9 @@ class TensorBase:
         elif active_trace.get() not in (None, self._cell.trace):
             raise TraceError("a jitted function cannot change the dtype or device of a tensor made outside it.")
         elif self._view is None:
-            self._cell.set(self._cell.version(_unshared(x._value)))
+            value = _unshared(x._value)
+            with bookkeeping:
+                self._cell.set(self._cell.version(value))
         else:
             is_leaf, gradient = self._is_leaf, self._slot.cell
             self._cell, self._view = (x.detach() if is_leaf else x.clone())._cell, None

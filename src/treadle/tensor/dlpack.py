@@ -25,7 +25,7 @@ from treadle.lazy.trace import visible
 from treadle.lazy.value import Value
 from treadle.runtime.devices import accelerator, backend_of, is_on_host, number_of
 from treadle.support.errors import DeviceError, DTypeError
-from treadle.support.memory import Array, Buffer, Memory, Readers
+from treadle.support.memory import Array, Buffer, Memory
 from treadle.support.settings import parse_device
 from treadle.tensor.base import TensorBase
 from treadle.tensor.data import part_in_use
@@ -121,7 +121,7 @@ class _ForeignBuffer(Buffer):
 
     def __init__(self, block: Array, device: str, is_read_only: bool) -> None:
         self.block, self.address, self.device = block, block.ctypes.data, device
-        self.readers, self.sharer, self.writer, self.version = Readers(), None, None, 0
+        self.readers, self.sharer, self.writer, self.version = [], None, None, 0
         self.is_read_only = is_read_only
         if not is_on_host(device):
             with accelerator(device).lock:
@@ -181,8 +181,9 @@ def _share(value: Value) -> None:
 def _is_alone(cell: Cell, value: Value, held: Hold) -> bool:
     """Whether no other tensor, computed or not, needs the buffer of `value`, which is that of `cell` or of a view."""
     (buffer,) = buffers_of([value])
-    views = {*(cell.views or {}).values()}
-    return Ownership([buffer], (), lambda reader, each: reader is cell, held, views).is_sole(buffer)
+    ownership = Ownership(held, (), {cell: None})
+    ownership.cell_of.update(dict.fromkeys((cell.views or {}).values(), cell))
+    return ownership.sole_cell(buffer) is cell
 
 
 class Sharing(TensorBase):

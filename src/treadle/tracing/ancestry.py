@@ -35,7 +35,9 @@ class Ancestry:
             base = next((each for each in [*joined][: -LOOK_BACK - 1 : -1] if not each & ~mask), 0)
             self._junctions.append(set_bits(mask & ~base) + ([joined[base]] if base else []))
             joined[mask] = len(operands) + len(joined)
-        self._sources = [[joined[mask]] if mask in joined else set_bits(mask) for mask in self.masks]
+        every = [*range(len(operands) + len(joined))]
+        sources = ([joined[mask]] if mask in joined else set_bits(mask) for mask in self.masks)
+        self._sources = [None if each == every else each for each in sources]
 
     def made_from(self, operands: Sequence[Value]) -> list[Provenances]:
         """The history of each output of one call."""
@@ -48,5 +50,5 @@ class Ancestry:
             provenances.append(history.junction(tuple(map(provenances.__getitem__, sources))))
         found: list[Provenances] = []
         for sources in self._sources:
-            found.append(tuple(map(provenances.__getitem__, sources)))
+            found.append(tuple(provenances if sources is None else map(provenances.__getitem__, sources)))
         return found

@@ -9,20 +9,20 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
 from treadle.ir.graph import Renaming, map_sizes
 from treadle.ir.index import Affine, Symbol
-from treadle.ir.node import Type
 from treadle.lazy.cell import active_trace
 from treadle.support.errors import TraceError
 from treadle.support.forks import fork_delay
-from treadle.support.settings import Settings, settings
+from treadle.support.settings import settings
 from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.base import TensorBase
 from treadle.tracing.replay import UNFIT, Replay
+from treadle.tracing.shortcut import Shortcut
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -69,29 +69,15 @@ class _Traces:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.replays: list[Replay] = []
+        self._shortcut: Shortcut | None = None
+
+    def shortcut_to(self, replay: Replay, arguments: Sequence[TensorBase]) -> Shortcut:
+        if self._shortcut is None or self._shortcut.replay is not replay:
+            self._shortcut = Shortcut(replay, arguments)
+        return self._shortcut
 
     def fitting(self, arguments: Sequence[TensorBase]) -> Replay | None:
         return next((replay for replay in self.replays if replay.fits(arguments)), None)
-
-
-class _Shortcut(NamedTuple):
-    """The signature of a call with only positional tensors, in a form that is checked without being built again."""
-
-    replay: Replay
-    types: list[Type]
-    settings: Settings
-
-    def accepts(self, arguments: tuple[Any, ...]) -> bool:
-        _, types, traced = self
-        if len(arguments) != len(types) or ((now := settings()) is not traced and now != traced):
-            return False
-        for argument, (shape, dtype, device) in zip(arguments, types):
-            if not isinstance(argument, TensorBase) or argument._view is not None or argument._cell.trace is not None:
-                return False
-            value = argument._cell.value
-            if value.shape != shape or value.dtype is not dtype or value.device != device or value.slot:
-                return False
-        return True
 
 
 class Jit(Generic[Parameters, Result]):
@@ -108,7 +94,7 @@ class Jit(Generic[Parameters, Result]):
         self._name = getattr(function, "__name__", type(function).__name__)
         self._attribute: str | None = None
         self._traces: dict[tuple[Any, ...], _Traces] = {}
-        self._shortcut: _Shortcut | None = None
+        self._shortcut: Shortcut | None = None
         """That of the last call."""
 
     def __set_name__(self, _: type, name: str) -> None:
@@ -141,12 +127,9 @@ class Jit(Generic[Parameters, Result]):
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if active_trace.get() is not None:
             return _as_values(self._function(*args, **kwargs))
-        if (shortcut := self._shortcut) and not kwargs and shortcut.accepts(args):
-            results = shortcut.replay(args, ())  # type: ignore[arg-type]
-            if results is not UNFIT:
-                return results  # type: ignore[no-any-return]
-        while (results := self._call_by_signature(args, kwargs)) is UNFIT:
-            pass  # Another thread has changed a captured tensor's type or gradient since the trace was chosen.
+        results = shortcut.run(args) if (shortcut := self._shortcut) and not kwargs else UNFIT
+        while results is UNFIT:  # Again only if another thread has just changed the type of a captured tensor.
+            results = self._call_by_signature(args, kwargs)
         return results  # type: ignore[no-any-return]
 
     def _call_by_signature(self, args: Any, kwargs: Any) -> Any:
@@ -170,11 +153,9 @@ class Jit(Generic[Parameters, Result]):
         if replay.writes_through_alias(arguments):
             # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
             return Replay(lambda: self._function(*args, **kwargs), (flatten_tree((), []), None), [], [])((), ())
-        is_plain = not (kwargs or variables or replay.has_effects) and all(
-            isinstance(each, TensorBase) for each in args
-        )
+        is_plain = not (kwargs or variables) and all(isinstance(each, TensorBase) for each in args)
         if is_plain and not any(tensor._value.slot for tensor in arguments):
-            self._shortcut = _Shortcut(replay, [tensor._value.type for tensor in arguments], settings())
+            self._shortcut = traces.shortcut_to(replay, arguments)
         return replay(arguments, variables)
 
     def _argument_names(self, structure: tuple[Any, Any]) -> list[str]:

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from treadle.ir.graph import Graph, map_sizes, record
-from treadle.ir.index import Affine, Index, Symbol, evaluate, fresh_symbol, substitute
+from treadle.ir.index import Affine, Symbol, evaluate, fresh_symbol, substitute
 from treadle.ir.node import Node, Type
 from treadle.ir.ops import Op
 from treadle.lazy.boundaries import refuse_dependence
 from treadle.lazy.cell import Cell, GradientSlot
 from treadle.lazy.evaluation import compute
-from treadle.lazy.history import Provenances
 from treadle.lazy.ownership import Hold, hold
 from treadle.lazy.snapshot import Snapshot
 from treadle.lazy.trace import Trace
 from treadle.lazy.transaction import Transaction, bookkeeping, execute
-from treadle.lazy.value import Value, pending_order
+from treadle.lazy.value import Value, pending_order, unshared
 from treadle.runtime.compiling import compile_graph
 from treadle.runtime.packing import with_packing
+from treadle.support.bits import set_bits
 from treadle.support.errors import TraceError
-from treadle.support.memory import Buffer
+from treadle.support.memory import Buffer, note_reader
 from treadle.support.settings import settings
 from treadle.support.tree import flatten_tree, unflatten_tree
 from treadle.tensor.base import TensorBase
@@ -32,17 +33,7 @@ UNFIT: Any = object()
 """What a replay gives, with nothing done, if the captured tensors are no longer as they were traced."""
 
 _BUFFER = Op.BUFFER  # Looking it up on the enum takes as long as making a cell.
-
-
-class _Source(NamedTuple):
-    """Where the outputs of one call come from."""
-
-    made_from: list[Provenances]
-    tracked: int
-    """A bit for each operand that a gradient may flow to."""
-    redo: _Redo | None
-    sizes: Mapping[Symbol, Index]
-    """What the caller gave for each of the trace's variables."""
+_value_of, _is_tracked = operator.attrgetter("value"), operator.attrgetter("is_tracked")
 
 
 class _Redo:
@@ -51,7 +42,7 @@ class _Redo:
     def __init__(self, graph: Graph, inputs: Sequence[Value | Buffer], sizes: Sequence[int]) -> None:
         self._graph, self._inputs, self._sizes = graph, inputs, sizes
         for each in inputs:
-            each.readers.note(self)
+            note_reader(each.readers, self)
 
     def __call__(self, number: int) -> Value:
         snapshot, graph = Snapshot(), self._graph
@@ -86,13 +77,13 @@ class Replay:
         gradients = {
             slot: cell for slot, cell in trace.gradients.items() if cell is not trace.found_gradients.get(slot, slot)
         }
-        self._gradients = {slot: cell and cell.value.type for slot, cell in gradients.items()}
+        self._gradients = {slot: cell is not None for slot, cell in gradients.items()}
         self.has_effects = bool(written or gradients)
         # A step of training is not differentiated, and a history would keep its old weights from being overwritten.
         self._keeps_history = not gradients and not any(cell.wanted for cell in written)
 
         effects = [cell.value for cell in (*written, *gradients.values()) if cell]
-        self._first_result = len(effects)
+        self._first_result, self._types = len(effects), tuple(value.type for value in (*effects, *returned))
         self._compile([*effects, *returned], operands)
         self._ancestry = Ancestry([*effects, *returned], operands)
         trace.clear()
@@ -122,15 +113,13 @@ class Replay:
         args = unflatten_tree(structure[0], leaves)
         kwargs = unflatten_tree(structure[1], leaves) if structure[1] else {}
         results: list[Any] = []
-        self._structure = flatten_tree(function(*args, **kwargs), results)
-        self._results = [
-            (type(leaf), leaf._value.type) if isinstance(leaf, TensorBase) else (None, leaf) for leaf in results
-        ]
+        self.structure = flatten_tree(function(*args, **kwargs), results)
+        self._results = [(type(leaf), None) if isinstance(leaf, TensorBase) else (None, leaf) for leaf in results]
         return [leaf._value for leaf in results if isinstance(leaf, TensorBase)]
 
     def _note_conditions(self, trace: Trace, operands: dict[Value, int]) -> None:
         """What the trace took for granted, which each call must check."""
-        self._guards = [(cell, cell.value.dtype, cell.value.device, cell.wanted) for cell in trace.shadows]
+        self.guards = [(cell, cell.value.dtype, cell.value.device, cell.wanted) for cell in trace.shadows]
         self._found = {slot: cell and cell.value.type for slot, cell in trace.found_gradients.items()}
         self._requirements = list(trace.requirements.values())
         self._differentiated = [operands[value] for value in trace.differentiated if value in operands]
@@ -142,6 +131,7 @@ class Replay:
             for reached, targets in trace.boundaries
             if targets and len(reached) > 1
         ]
+        self.has_gradient_checks = bool(self._differentiated or self._boundaries)
 
     def _compile(self, outputs: list[Value], operands: dict[Value, int]) -> None:
         order = pending_order(outputs)
@@ -149,16 +139,27 @@ class Replay:
         self._graph, inputs, self._graph_variables = record(order, outputs, stored)
         if any(value not in stored and value not in operands for value in inputs):
             raise TraceError("a jitted function used a tensor that was left behind by another trace.")
-        self._inputs = [stored.get(value) or operands[value] for value in inputs]
+        self.inputs = [stored.get(value) or operands[value] for value in inputs]
         """For each input of the executable, a buffer that was made while tracing, or the number of an operand."""
         for buffer in stored.values():
-            buffer.readers.note(self)
-        places = {each: number for number, each in enumerate(self._inputs)}
+            note_reader(buffer.readers, self)
+        places = {each: number for number, each in enumerate(self.inputs)}
         donations = tuple((output, places[each]) for output, each in enumerate(self._written) if each in places)
         only_read = {*range(len(self._argument_slots), len(operands))} - {*self._written}
         steady = {number for each, number in places.items() if isinstance(each, Buffer) or each in only_read}
-        packed, self._packing = with_packing(self._graph, steady, settings())
-        self._executable = compile_graph(packed, donations, settings())
+        packed, self.packing = with_packing(self._graph, steady, settings())
+        self.executable = compile_graph(packed, donations, settings())
+
+    def new_tensors(self) -> list[tuple[type[TensorBase], Type, list[int] | None]]:
+        """If the function only returns new tensors on the host: each one's class and type, and the operands that its
+        gradient would reach, or None for all."""
+        executable, kinds = self.executable, [kind for kind, _ in self._results if kind]
+        if self.has_effects or self._found or self._graph_variables or len(kinds) < len(self._results):
+            return []
+        if executable.homes or not executable.has_own_results:
+            return []
+        every = (1 << len(self._argument_slots) + len(self._captured)) - 1
+        return [*zip(kinds, self._types, (None if mask == every else set_bits(mask) for mask in self._ancestry.masks))]
 
     # Checking a call.
 
@@ -173,7 +174,7 @@ class Replay:
 
     def fits(self, arguments: Sequence[TensorBase]) -> bool:
         """Whether the captured tensors, and the gradients that the function reads, are as they were traced."""
-        for cell, dtype, device, wanted in self._guards:
+        for cell, dtype, device, wanted in self.guards:
             if cell.value.dtype is not dtype or cell.value.device != device or cell.wanted != wanted:
                 return False
         for slot, gradient_type in self._found.items():
@@ -213,36 +214,35 @@ class Replay:
     # Calling.
 
     def __call__(self, arguments: Sequence[TensorBase], variables: Sequence[Symbol]) -> Any:
-        """The results, or UNFIT. Its loops are plain, since a comprehension is a call, and a fiftieth of the whole."""
+        """The results, or UNFIT."""
         sizes = self._checked_sizes(variables) if variables or self._graph_variables else ()
-        if (operands := self._operands(arguments)) is None:
-            return UNFIT
-        if self._differentiated or self._boundaries:
-            self._refuse_lost_gradients(arguments, operands)
         if self.has_effects:
-            # A pending write that fails can be taken back only while it is still the value of its cell.
-            self._compute_pending(arguments, operands)
-            del operands
             transaction = Transaction()
-            source = transaction.perform(functools.partial(self._run_with_effects, arguments, variables, sizes))
-            if source is None:
+            outputs = transaction.perform(functools.partial(self._run_with_effects, arguments, variables, sizes))
+            if outputs is None:
                 return UNFIT
             buffers = transaction.buffers
         else:
-            source = self._source(operands, variables, sizes)
-            buffers = execute(self._executable, self._input_buffers(arguments, operands), sizes)
+            if (operands := self._operands(arguments)) is None:
+                return UNFIT
+            if self.has_gradient_checks:
+                self._refuse_lost_gradients(arguments, operands)
+            outputs = self._new_outputs(operands, variables, sizes)
+            buffers = execute(self.executable, self._all_inputs(arguments, operands), sizes)
 
         results, number = [], self._first_result
         for kind, result in self._results:
-            if source.sizes:
-                result = map_sizes(result, lambda size: substitute(size, source.sizes))
             if kind is not None:
-                shape, dtype, device = result
-                value = Value(_BUFFER, (), None, shape, dtype, device, buffers[number])
-                result = kind._of(self._with_history(value, number, source))
-                number += 1
+                outputs[number].fill(unshared(buffers[number]))
+                result, number = kind._of(outputs[number]), number + 1
+            elif variables:
+                result = self._with_actual_sizes(result, variables)
             results.append(result)
-        return results[0] if self._structure is None else unflatten_tree(self._structure, iter(results))
+        return results[0] if self.structure is None else unflatten_tree(self.structure, iter(results))
+
+    def _with_actual_sizes(self, traced: Any, variables: Sequence[Symbol]) -> Any:
+        actual = {own: variable.index for own, variable in zip(self._variables, variables)}
+        return map_sizes(traced, lambda size: substitute(size, actual))
 
     def _operands(self, arguments: Sequence[TensorBase]) -> Hold | None:
         """Their values at one moment, or None if the trace does not fit that moment."""
@@ -252,85 +252,89 @@ class Replay:
                 return None
             for tensor in arguments:
                 operands.append(tensor._cell.read(tensor._view))
-            for cell in self._cells(arguments):
-                operands.append(cell.value)
+            operands += map(_value_of, self._cells(arguments))
         return operands
 
-    def _compute_pending(self, arguments: Sequence[TensorBase], operands: Sequence[Value]) -> None:
-        used = [operands[each] for each in self._inputs if isinstance(each, int)]
-        if pending := [value for value in used if value.buffer is None and value.transaction is None]:
-            compute(pending, [value for value, tensor in zip(operands, arguments) if tensor._view])
-
-    def _input_buffers(self, arguments: Sequence[TensorBase], operands: Sequence[Value]) -> list[Buffer]:
+    def input_buffers(self, arguments: Sequence[TensorBase], operands: Sequence[Value]) -> list[Buffer]:
         buffers = []
-        for each in self._inputs:
-            buffer = operands[each].buffer if isinstance(each, int) else each
+        for each in self.inputs:
+            buffer = operands[each].buffer if each.__class__ is int else each
             if buffer is None or buffer.writer:
-                used = [operands[each] for each in self._inputs if isinstance(each, int)]
-                compute(used, [value for value, tensor in zip(operands, arguments) if tensor._view])
-                return self._input_buffers(arguments, operands)
+                compute(self._used(operands), [value for value, tensor in zip(operands, arguments) if tensor._view])
+                return self.input_buffers(arguments, operands)
             buffers.append(buffer)
-        return buffers + self._packing.copies(buffers) if self._packing else buffers
+        return buffers
 
-    def _source(self, operands: Sequence[Value], variables: Sequence[Symbol], sizes: Sequence[int]) -> _Source:
-        tracked, redo = 0, None
-        for number, value in enumerate(operands) if self._keeps_history else ():
-            if value.is_tracked:
-                tracked |= 1 << number
-        if tracked and any(tracked & mask for mask in self._ancestry.masks):
+    def _all_inputs(self, arguments: Sequence[TensorBase], operands: Sequence[Value]) -> list[Buffer]:
+        buffers = self.input_buffers(arguments, operands)
+        return buffers + self.packing.copies(buffers) if self.packing else buffers
+
+    def _used(self, operands: Sequence[Value]) -> list[Value]:
+        return [operands[each] for each in self.inputs if isinstance(each, int)]
+
+    def _new_outputs(self, operands: Sequence[Value], variables: Sequence[Symbol], sizes: Sequence[int]) -> list[Value]:
+        """Values for the run to fill."""
+        types = self._with_actual_sizes(self._types, variables) if variables else self._types
+        outputs = [Value(_BUFFER, (), None, shape, dtype, device) for shape, dtype, device in types]
+        for value, made_from in zip(outputs, self._ancestry.made_from(operands)):
+            value.made_from = made_from
+        if self._keeps_history and any(map(_is_tracked, operands)):
+            self._track(outputs, operands, sizes)
+        return outputs
+
+    def _track(self, outputs: Sequence[Value], operands: Sequence[Value], sizes: Sequence[int]) -> None:
+        """Gives each output a way back to the operands, if a gradient may need one."""
+        tracked = sum(1 << number for number, value in enumerate(operands) if value.is_tracked)
+        if reached := [number for number, mask in enumerate(self._ancestry.masks) if mask & tracked]:
             redo = _Redo(
-                self._graph, [operands[each] if isinstance(each, int) else each for each in self._inputs], sizes
+                self._graph, [operands[each] if isinstance(each, int) else each for each in self.inputs], sizes
             )
-        actual = {own: variable.index for own, variable in zip(self._variables, variables)} if variables else {}
-        return _Source(self._ancestry.made_from(operands), tracked, redo, actual)
-
-    def _with_history(self, value: Value, number: int, source: _Source) -> Value:
-        """Gives output `number` a way back to the operands if a gradient may need one, and else only its provenance."""
-        if source.redo and source.tracked & self._ancestry.masks[number]:
-            value.is_tracked, value.redo = True, functools.partial(source.redo, number)
-        else:
-            value.made_from = source.made_from[number]
-        return value
+            for number in reached:
+                value = outputs[number]
+                value.is_tracked, value.redo, value.made_from = True, functools.partial(redo, number), ()
 
     def _run_with_effects(
         self, arguments: Sequence[TensorBase], variables: Sequence[Symbol], sizes: Sequence[int],
         transaction: Transaction,
-    ) -> _Source | None:  # fmt: skip
+    ) -> list[Value] | None:  # fmt: skip
         """The writes are made before the run, so calls from several threads take effect in the order they began."""
-        with bookkeeping:
-            if (operands := self._operands(arguments)) is None:
-                return None
-            source = self._source(operands, variables, sizes)
-            transaction.record(lambda: self._write(arguments, operands, source, transaction))
-        transaction.run(self._executable, self._input_buffers(arguments, operands), sizes, operands)
-        return source
+        while True:
+            with bookkeeping:
+                if (operands := self._operands(arguments)) is None:
+                    return None
+                pending = [value for value in self._used(operands) if not value.buffer and not value.transaction]
+                if not pending:
+                    if self.has_gradient_checks:
+                        self._refuse_lost_gradients(arguments, operands)
+                    outputs = self._write(arguments, operands, variables, sizes, transaction)
+                    break
+            # A pending write that fails can be taken back only while it is still the value of its cell.
+            compute(pending, [value for value, tensor in zip(operands, arguments) if tensor._view])
+        transaction.run(self.executable, self._all_inputs(arguments, operands), sizes, operands)
+        return outputs
 
     def _write(
-        self, arguments: Sequence[TensorBase], operands: Sequence[Value], source: _Source, transaction: Transaction
-    ) -> None:
-        """Gives each tensor that is written a value for the run to fill. If the run fails, that stands for the old."""
-        olds, slots = [operands[operand] for operand in self._written], {}
-        for traced, gradient_type in self._gradients.items():
-            slots[slot := self._slot(traced, arguments)] = len(olds) if gradient_type else None
-            if gradient_type:
-                actual: Type = map_sizes(gradient_type, lambda size: substitute(size, source.sizes))
-                olds.append(
-                    slot.cell.value if slot.cell and slot.cell.value.type == actual else Value.constant(0, *actual)
-                )
-        news = [
-            self._with_history(Value(Op.DETACH, (old,), None, *old.type), number, source)
-            for number, old in enumerate(olds)
-        ]
-        places = [
-            *((tensor._cell, tensor._view) for tensor in arguments),
-            *((cell, None) for cell in self._cells(arguments)),
-        ]
-        written = [(*places[operand], new) for operand, new in zip(self._written, news)]
-        transaction.mark(news, {cell: new for cell, view, new in written if view is None})
-        for cell, view, new in written:
-            if view is None:
-                cell.set(new)
+        self, arguments: Sequence[TensorBase], operands: Sequence[Value], variables: Sequence[Symbol],
+        sizes: Sequence[int], transaction: Transaction,
+    ) -> list[Value]:  # fmt: skip
+        """Gives each tensor that is written, and each gradient that is set, its output of the run."""
+        outputs = self._new_outputs(operands, variables, sizes)
+        cells = [tensor._cell for tensor in arguments] + self._cells(arguments)
+        written, through_views = {}, []
+        for operand, new in zip(self._written, outputs):
+            if operand < len(arguments) and (view := arguments[operand]._view):
+                through_views.append((cells[operand], view, new))
             else:
-                cell.write(view, new)
-        for slot, number in slots.items():
-            slot.set(None if number is None else Cell(news[number], None))
+                written[cells[operand]] = new
+        olds: list[Value | None] = [*map(operands.__getitem__, self._written)]
+        gradients: dict[GradientSlot, Cell | None] = {}
+        for traced, is_set in self._gradients.items():
+            slot = self._slot(traced, arguments)
+            gradients[slot] = Cell(outputs[len(olds)], None) if is_set else None
+            if is_set:
+                olds.append(slot.cell and slot.cell.value)
+        transaction.mark(outputs[: len(olds)], written)
+        transaction.replace(olds, gradients)
+        for cell, view, new in through_views:
+            transaction.record(functools.partial(cell.write, view, new))
+        return outputs

@@ -11,9 +11,9 @@ from __future__ import annotations
 
 import array
 import ctypes
+import functools
 import os
 import string
-import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ PAUSE_NANOSECONDS = 100_000_000
 
 _STOP, _CALL, _THREADED_CALL, _ENTER, _NEXT, _HOST_CALL = range(6)
 _HEADER_BYTES = 40
-_POSITION, _DEADLINE, _STATE_WORDS = -3, -2, 3
+_POSITION, _DEADLINE, _SCRATCH, _STATE_WORDS = -3, -2, -1, 3
 """Where the fields of `%State` lie in a frame."""
 _PAUSES = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
 _POOL_ALIGNMENT = 128
@@ -63,7 +63,7 @@ class HostCall(NamedTuple):
 
 
 class NativeLoop(NamedTuple):
-    calls: Sequence[Instruction]
+    calls: list[Instruction]
     counter: int
     """The counter's slot. The one after it holds the bound."""
     condition: tuple[int, int] | None
@@ -100,8 +100,7 @@ class Runner:
         scratches = array.array("q", [0, *(address for _, address in blocks)])
         most_arguments = max((len(call.arguments) for call in kernels), default=0)
         self._table[:5] = array.array("q", [pool.state, threads, _address(scratches), most_arguments, self._slot_count])
-        self.new_frame: Callable[[], Frame] = ctypes.c_int64 * (self._slot_count + _STATE_WORDS)
-        self._fill = struct.Struct(f"{self._slot_count + _STATE_WORDS}q").pack_into
+        self._frame_type = ctypes.c_int64 * (self._slot_count + _STATE_WORDS)
         self._run = pool.run_briefly if is_brief else pool.run
         self._address, self._owned = ctypes.c_void_p(_address(self._table)), (scratches, blocks)
 
@@ -126,20 +125,22 @@ class Runner:
             table.extend([number for pair in each.arguments for number in pair])
             self._slot_count = max([self._slot_count, *(slot + 1 for slot, _ in each.arguments)])
 
-    def run(
-        self, slots: Sequence[int], on_stop: Callable[[Frame, HostCall | NativeLoop], None] | None = None,
-        frame: Frame | None = None,
-    ) -> int | None:  # fmt: skip
-        """Makes the calls in order. Returns the number of the one that faulted, if one did.
-
-        `on_stop` gets the frame, which it may change, at each host call. Now and then it also gets a loop that is
-        between two iterations.
-        """
+    def frames(self, slots: Sequence[int]) -> Callable[[], Frame]:
+        """A function that gives a new frame with these slots, for one run."""
         if len(slots) != self._slot_count:
             raise IndexError(f"the calls read {self._slot_count} slots, got {len(slots)}")
-        frame = self.new_frame() if frame is None else frame
-        scratch = _scratch(vars(_caller_blocks), 0, self._scratch_bytes) if self._scratch_bytes else _NO_SCRATCH
-        self._fill(frame, 0, *slots, _HEADER_BYTES, 0, scratch[1])
+        start = array.array("q", [*slots, _HEADER_BYTES, 0, 0]).tobytes()
+        return functools.partial(self._frame_type.from_buffer_copy, start)
+
+    def run(self, slots: Sequence[int]) -> int | None:
+        """Makes the calls in order. Returns the number of the one that faulted, if one did."""
+        return self.run_in(self.frames(slots)(), None)
+
+    def run_in(self, frame: Frame, on_stop: Callable[[Frame, HostCall | NativeLoop], None] | None) -> int | None:
+        """As `run`. `on_stop` gets the frame, which it may change, at each host call. Now and then it also gets a loop
+        that is between two iterations."""
+        if self._scratch_bytes:
+            frame[_SCRATCH] = _scratch(vars(_caller_blocks), 0, self._scratch_bytes)[1]
         while (place := self._run(self._address, frame)) != self._end:
             stop = self._stops[place]
             at = self.calls[stop] if isinstance(stop, int) else stop
@@ -160,8 +161,8 @@ class Runner:
 
     def timed(self, slots: Sequence[int]) -> tuple[int | None, float]:
         """As `run`, and also how many seconds the calls took."""
-        start = time.perf_counter()
-        return self.run(slots), time.perf_counter() - start
+        frame, start = self.frames(slots)(), time.perf_counter()
+        return self.run_in(frame, None), time.perf_counter() - start
 
 
 def pool_source(target: Target) -> str:
@@ -207,7 +208,6 @@ def _pool() -> _ThreadPool:
 
 _worker_blocks: dict[int, tuple[Array, int]] = {}
 _caller_blocks = threading.local()
-_NO_SCRATCH = allocate(0)
 
 
 def _scratch(blocks: dict[Any, tuple[Array, int]], seat: int, nbytes: int) -> tuple[Array, int]:

@@ -40,7 +40,8 @@ seed_and_draws = TensorBase._of(_state_value(secrets.randbits(64), 0))
 
 def set_state(seed: int, draws: int) -> None:
     if active_trace.get() is None:
-        seed_and_draws._cell.set(_state_value(seed, draws))
+        with bookkeeping:
+            seed_and_draws._cell.set(_state_value(seed, draws))
     else:
         seed_and_draws._write(_state_value(seed, draws))
 

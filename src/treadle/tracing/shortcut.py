@@ -1,0 +1,92 @@
+"""The commonest call of a jitted function: like the last one, with only positional tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.ir.ops import Op
+from treadle.lazy.cell import Cell
+from treadle.lazy.history import are_unrelated, history
+from treadle.lazy.ownership import holds
+from treadle.lazy.transaction import bookkeeping
+from treadle.lazy.value import Value
+from treadle.support.memory import Buffer, Memory
+from treadle.support.settings import settings
+from treadle.support.tree import unflatten_tree
+from treadle.tensor.base import TensorBase
+from treadle.tracing.replay import UNFIT, Replay
+
+_BUFFER = Op.BUFFER  # Looking it up on the enum takes as long as making a cell.
+
+
+class Shortcut:
+    """Checks such a call without building its signature.
+
+    Most often nothing is pending, written or differentiated either, and the replay's bookkeeping would take longer than
+    a small kernel. Then the replay's executable is run from here.
+    """
+
+    __slots__ = ("_guards", "_results", "_settings", "_types", "replay")
+
+    def __init__(self, replay: Replay, arguments: Sequence[TensorBase]) -> None:
+        self.replay, self._settings = replay, settings()
+        self._types = [tensor._value.type for tensor in arguments]
+        self._results = [
+            (number, kind, *of, ancestors) for number, (kind, of, ancestors) in enumerate(replay.new_tensors())
+        ]
+        self._guards = replay.guards if self._results else []
+
+    def run(self, arguments: tuple[Any, ...]) -> Any:
+        """The results; or UNFIT, with nothing done. Its loops are plain, since a comprehension is one more call."""
+        if len(arguments) != len(self._types) or ((now := settings()) is not self._settings and now != self._settings):
+            return UNFIT
+        replay = self.replay
+        operands: list[Value] = []
+        try:
+            holds.add(operands.copy)  # This takes a third of the time of a `Hold`.
+            with bookkeeping:
+                for argument, (shape, dtype, device) in zip(arguments, self._types):
+                    if not isinstance(argument, TensorBase) or argument._view is not None or argument._cell.trace:
+                        return UNFIT
+                    value = argument._cell.value
+                    if value.shape != shape or value.dtype is not dtype or value.device != device or value.slot:
+                        return UNFIT
+                    operands.append(value)
+                for cell, dtype, device, wanted in self._guards:
+                    value = cell.value
+                    if value.dtype is not dtype or value.device != device or cell.wanted != wanted:
+                        return UNFIT
+                    operands.append(value)
+            if not self._results:
+                operands.clear()  # The replay would have to copy what it overwrites.
+                return UNFIT if replay.writes_through_alias(arguments) else replay(arguments, ())
+
+            provenances = []
+            for value in operands:
+                if (buffer := value.buffer) is None or buffer.writer or value.is_tracked:
+                    return replay(arguments, ())
+                if value.sources and not value.made_from:
+                    history.remember([value])
+                provenances.append(value.provenance or history.provenance(value))
+            # A gradient that the function takes for one operand is whole only if no other was computed from that one.
+            if replay.has_gradient_checks and not are_unrelated(provenances):
+                return replay(arguments, ())
+            memories: list[Memory] = []
+            for each in replay.inputs:
+                memories.append((operands[each].buffer if each.__class__ is int else each).memory)  # type: ignore[call-overload, union-attr]
+            if replay.packing:
+                memories += [copy.memory for copy in replay.packing.copies(replay.input_buffers(arguments, operands))]
+            results: list[Memory] = []
+            replay.executable.run(memories, (), results)
+        finally:
+            holds.discard(operands.copy)
+
+        tensors = []
+        for number, kind, shape, dtype, device, ancestors in self._results:
+            value = Value(_BUFFER, (), None, shape, dtype, device, Buffer(results[number]))
+            value.made_from = tuple(provenances if ancestors is None else map(provenances.__getitem__, ancestors))
+            tensor = object.__new__(kind)
+            tensor._cell, tensor._view = Cell(value, None), None
+            tensors.append(tensor)
+        return tensors[0] if replay.structure is None else unflatten_tree(replay.structure, iter(tensors))
