@@ -31,7 +31,7 @@ class Shortcut:
 
     def __init__(self, replay: Replay, arguments: Sequence[TensorBase]) -> None:
         self.replay, self._settings = replay, settings()
-        self._types = [tensor._value.type for tensor in arguments]
+        self._types = [(number, *tensor._value.type) for number, tensor in enumerate(arguments)]
         self._results = [
             (number, kind, *of, ancestors) for number, (kind, of, ancestors) in enumerate(replay.new_tensors())
         ]
@@ -46,7 +46,8 @@ class Shortcut:
         try:
             holds.add(operands.copy)  # This takes a third of the time of a `Hold`.
             with bookkeeping:
-                for argument, (shape, dtype, device) in zip(arguments, self._types):
+                for number, shape, dtype, device in self._types:
+                    argument = arguments[number]
                     if not isinstance(argument, TensorBase) or argument._view is not None or argument._cell.trace:
                         return UNFIT
                     value = argument._cell.value
