@@ -19,7 +19,8 @@ ENDS_WITHIN_SECONDS = 20
 
 def run(command, seconds=200, **environment):
     """The exit status, and all that was printed."""
-    environment = os.environ | {"PYTHONPATH": str(TESTS), "OPENBLAS_NUM_THREADS": "1"} | environment
+    path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"} | environment
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen([*map(str, command)], env=environment, text=True, **pipes) as job:
         try:

@@ -227,7 +227,7 @@ def _dtype_of(op: Op, sources: tuple[Operation, ...], arg: Any) -> DType:
         return dtypes.bool
     if op is Op.WHERE:
         return sources[1].dtype
-    return dtypes.int64 if op is Op.CHECK else arg  # type: ignore[no-any-return]
+    return dtypes.int64 if op is Op.CHECK else arg
 
 
 def topological_order(outputs: Iterable[Node]) -> list[Node]:

@@ -198,7 +198,7 @@ class LoadedProgram(Executable):
         for block, slot in self._slots:
             frame[slot] = blocks[block].address
         if sizes:
-            frame[_FIRST_VARIABLE : _FIRST_VARIABLE + len(sizes)] = sizes
+            frame[_FIRST_VARIABLE : _FIRST_VARIABLE + len(sizes)] = [*sizes]
         if self._stopwatch:
             assert self._plan is not None
             timing = Timing(self._plan, self._settings, dict(zip(self._variables, sizes)), self._stopwatch.count)

@@ -13,7 +13,7 @@ from weakref import ref
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.support.counters import Counters, counters
+from treadle.support.counters import counters
 from treadle.support.forks import hold_across_forks
 
 ALIGNMENT = 64
@@ -58,7 +58,7 @@ class Memory:
     """A block of bytes that goes back to the pool when it is dropped."""
 
     __slots__ = ("address", "bytes", "nbytes")
-    # Class attributes and defaults outlive the module's globals while the interpreter shuts down.
+    # Class attributes outlive the module's globals while the interpreter shuts down.
     _pool, _counters = _POOL, counters
 
     def __init__(self, nbytes: int) -> None:
@@ -72,12 +72,12 @@ class Memory:
         if live > counters.peak_bytes:
             counters.peak_bytes = live
 
-    def __del__(self, pool: _Pool = _POOL, counters: Counters = counters) -> None:
+    def __del__(self) -> None:
         try:
-            nbytes = self.nbytes
+            pool, nbytes = self._pool, self.nbytes
         except AttributeError:  # Allocating it failed, or was interrupted.
             return
-        counters.live_bytes -= nbytes
+        self._counters.live_bytes -= nbytes
         if 0 < nbytes <= pool.most_bytes:
             if pool.nbytes + nbytes > pool.most_bytes or len(pool.blocks) > pool.most_sizes:
                 pool.blocks.clear()
@@ -137,7 +137,7 @@ def note_reader(readers: Readers, reader: object) -> None:
     if len(readers) >= FEWEST_PRUNED and (count := len(readers)).bit_count() == 1:
         with _pruning:  # Other threads may append meanwhile.
             first = readers[:count]
-            alive = [each for each in first if each() is not None]
+            alive = {id(each): each for each in first if each() is not None}.values()
             # Otherwise the list is left to double, or it would be searched again within a few notes.
             if 2 * len(alive) <= count:
                 readers[: len(first)] = alive

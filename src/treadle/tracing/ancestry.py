@@ -35,9 +35,7 @@ class Ancestry:
             base = next((each for each in [*joined][: -LOOK_BACK - 1 : -1] if not each & ~mask), 0)
             self._junctions.append(set_bits(mask & ~base) + ([joined[base]] if base else []))
             joined[mask] = len(operands) + len(joined)
-        every = [*range(len(operands) + len(joined))]
-        sources = ([joined[mask]] if mask in joined else set_bits(mask) for mask in self.masks)
-        self._sources = [None if each == every else each for each in sources]
+        self._sources = [[joined[mask]] if mask in joined else set_bits(mask) for mask in self.masks]
 
     def made_from(self, operands: Sequence[Value]) -> list[Provenances]:
         """The history of each output of one call."""
@@ -48,7 +46,4 @@ class Ancestry:
             provenances.append(value.provenance or history.provenance(value))
         for sources in self._junctions:
             provenances.append(history.junction(tuple(map(provenances.__getitem__, sources))))
-        found: list[Provenances] = []
-        for sources in self._sources:
-            found.append(tuple(provenances if sources is None else map(provenances.__getitem__, sources)))
-        return found
+        return [tuple(map(provenances.__getitem__, sources)) for sources in self._sources]

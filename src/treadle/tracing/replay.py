@@ -258,7 +258,7 @@ class Replay:
     def input_buffers(self, arguments: Sequence[TensorBase], operands: Sequence[Value]) -> list[Buffer]:
         buffers = []
         for each in self.inputs:
-            buffer = operands[each].buffer if each.__class__ is int else each
+            buffer = operands[each].buffer if isinstance(each, int) else each
             if buffer is None or buffer.writer:
                 compute(self._used(operands), [value for value, tensor in zip(operands, arguments) if tensor._view])
                 return self.input_buffers(arguments, operands)
@@ -332,7 +332,7 @@ class Replay:
             slot = self._slot(traced, arguments)
             gradients[slot] = Cell(outputs[len(olds)], None) if is_set else None
             if is_set:
-                olds.append(slot.cell and slot.cell.value)
+                olds.append(slot.cell.value if slot.cell else None)
         transaction.mark(outputs[: len(olds)], written)
         transaction.replace(olds, gradients)
         for cell, view, new in through_views:

@@ -75,7 +75,7 @@ class Shortcut:
                 return replay(arguments, ())
             memories: list[Memory] = []
             for each in replay.inputs:
-                memories.append((operands[each].buffer if each.__class__ is int else each).memory)  # type: ignore[call-overload, union-attr]
+                memories.append((operands[each].buffer if isinstance(each, int) else each).memory)  # type: ignore[union-attr]
             if replay.packing:
                 memories += [copy.memory for copy in replay.packing.copies(replay.input_buffers(arguments, operands))]
             results: list[Memory] = []
