@@ -72,7 +72,7 @@ def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> 
         if (rival := rival_of(order)) or any(value.buffer for value in pending):
             return rival
         cells = {value.undo.cell(): value for value in outputs if value.undo}
-        transaction.mark(outputs, {cell: value for cell, value in cells.items() if cell is not None}, views)
+        transaction.mark(outputs, {cell: value for cell, value in cells.items() if cell and cell.value is value}, views)
     history.remember([value for value in order if value.buffer is not None and value.sources])
     history.note(order)
     buffers, sizes = buffers_of(inputs), [evaluate(variable.index) for variable in variables]

@@ -1,6 +1,7 @@
 """Values nested in tuples, lists and dicts, taken apart into leaves and a hashable structure."""
 
-from collections.abc import Hashable, Iterator
+import inspect
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 Structure = Hashable
@@ -37,3 +38,13 @@ def leaf_paths(structure: Any, prefix: str) -> list[str]:
     return [
         path for key, part in zip(keys or range(len(parts)), parts) for path in leaf_paths(part, f"{prefix}[{key!r}]")
     ]
+
+
+def argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    """Those of the first `count` positional arguments, for messages."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        parameters = []
+    names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    return [*names[:count], *(f"args[{number}]" for number in range(len(names), count))]

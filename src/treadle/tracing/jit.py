@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
@@ -19,7 +18,7 @@ from treadle.lazy.cell import active_trace
 from treadle.support.errors import TraceError
 from treadle.support.forks import fork_delay
 from treadle.support.settings import settings
-from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
+from treadle.support.tree import Structure, argument_names, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.base import TensorBase
 from treadle.tracing.replay import UNFIT, Replay
 from treadle.tracing.shortcut import Shortcut
@@ -34,17 +33,17 @@ MAX_VARIANTS = 8
 """Of one signature: traces for different states of the captured tensors, such as with and without gradients."""
 
 
-def _describe(leaves: list[Any]) -> tuple[tuple[Hashable, ...], list[Symbol]]:
+def _describe(leaves: list[Any]) -> tuple[tuple[Any, ...], list[Symbol]]:
     """What the signature knows of each argument, and the run-time integers in them."""
     rename: Renaming | None = None
     descriptions: list[Any] = []
     for leaf in leaves:
         if isinstance(leaf, TensorBase):
-            node = leaf._value
-            shape = node.shape
+            value = leaf._value
+            shape = value.shape
             if Affine in map(type, shape):
                 shape = map_sizes(shape, rename := rename or Renaming())
-            descriptions.append((node.dtype, shape, node.device, node.slot is not None))
+            descriptions.append((shape, value.dtype, value.device, value.slot is not None))
         elif isinstance(leaf, Affine):
             descriptions.append((rename := rename or Renaming())(leaf))
         else:
@@ -71,9 +70,9 @@ class _Traces:
         self.replays: list[Replay] = []
         self._shortcut: Shortcut | None = None
 
-    def shortcut_to(self, replay: Replay, arguments: Sequence[TensorBase]) -> Shortcut:
+    def shortcut_to(self, replay: Replay, descriptions: Sequence[Any]) -> Shortcut:
         if self._shortcut is None or self._shortcut.replay is not replay:
-            self._shortcut = Shortcut(replay, arguments)
+            self._shortcut = Shortcut(replay, [each[:3] for each in descriptions])
         return self._shortcut
 
     def fitting(self, arguments: Sequence[TensorBase]) -> Replay | None:
@@ -154,18 +153,13 @@ class Jit(Generic[Parameters, Result]):
             # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
             return Replay(lambda: self._function(*args, **kwargs), (flatten_tree((), []), None), [], [])((), ())
         is_plain = not (kwargs or variables) and all(isinstance(each, TensorBase) for each in args)
-        if is_plain and not any(tensor._value.slot for tensor in arguments):
-            self._shortcut = traces.shortcut_to(replay, arguments)
+        if is_plain and not any(is_leaf for *_, is_leaf in descriptions):
+            self._shortcut = traces.shortcut_to(replay, descriptions)
         return replay(arguments, variables)
 
     def _argument_names(self, structure: tuple[Any, Any]) -> list[str]:
         positional, named = structure
-        try:
-            parameters = list(inspect.signature(self._function).parameters.values())
-        except ValueError:
-            parameters = []
-        names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
-        names += [f"args[{number}]" for number in range(len(names), len(positional[2]))]
+        names = argument_names(self._function, len(positional[2]))
         parts = [*zip(names, positional[2]), *(zip(named[1], named[2]) if named else ())]
         return [path for name, part in parts for path in leaf_paths(part, name)]
 

@@ -28,7 +28,7 @@ from treadle.tensor.tensor import Tensor
 def require_same_type(name: str, first: Value, last: Value) -> None:
     if first.type != last.type:
         enters, leaves = (
-            type_text(each.dtype, each.shape) + f" on {each.device}" * (first.device != last.device)
+            type_text(each.dtype, each.shape) + (f" on {each.device}" if first.device != last.device else "")
             for each in (first, last)
         )
         raise TraceError(f"{name} enters as {enters} and leaves as {leaves}.")
@@ -121,8 +121,8 @@ class LoopBody:
         self._carries[stand_in := Value.parameter(*start.type)] = start
         return stand_in
 
-    def depends_on_index(self, node: Value) -> bool:
-        return any(self._index in symbols(size) for size in node.shape)
+    def depends_on_index(self, value: Value) -> bool:
+        return any(self._index in symbols(size) for size in value.shape)
 
     def _require_throughout(self, requirement: Requirement) -> None:
         margin, error = requirement
@@ -143,7 +143,7 @@ class LoopBody:
                 )
             if self._outer is not None:
                 self._outer.differentiated.update(
-                    node for node in differentiable_order([value]) if node.op is Op.PARAMETER and not node.is_tracked
+                    each for each in differentiable_order([value]) if each.op is Op.PARAMETER and not each.is_tracked
                 )
 
     def _carry_writes(self, may_not_run: bool) -> dict[Cell | GradientSlot, Value]:

@@ -29,29 +29,29 @@ REDUCTIONS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
 class _Tree:
     """Tensors nested in tuples, lists and dicts. Numbers and arrays become tensors, and None stays."""
 
-    def __init__(self, name: str, value: Any) -> None:
+    def __init__(self, name: str, tree: Any) -> None:
         leaves: list[Any] = []
-        self.name, self.structure = name, flatten_tree(value, leaves)
+        self.name, self.structure = name, flatten_tree(tree, leaves)
         self.holes = [leaf is None for leaf in leaves]
         self.paths = [path for path, leaf in zip(leaf_paths(self.structure, name), leaves) if leaf is not None]
-        self.nodes: list[Value] = []
+        self.values: list[Value] = []
         for path, leaf in zip(self.paths, (leaf for leaf in leaves if leaf is not None)):
             if not isinstance(leaf, TensorBase | int | float | np.ndarray | np.generic):
                 raise DTypeError(f"{path} must be a tensor, an array, a number or None, got {type(leaf).__name__}.")
-            self.nodes.append((leaf if isinstance(leaf, TensorBase) else Tensor(leaf))._value)
+            self.values.append((leaf if isinstance(leaf, TensorBase) else Tensor(leaf))._value)
 
-    def of(self, nodes: list[Value]) -> Any:
-        tensors = map(Tensor._of, nodes)
+    def of(self, values: list[Value]) -> Any:
+        tensors = map(Tensor._of, values)
         return unflatten_tree(self.structure, (None if is_hole else next(tensors) for is_hole in self.holes))
 
-    def following(self, caller: str, value: Any) -> list[Value]:
-        """The nodes of `value`, which is what this carry becomes."""
-        after = _Tree(self.name, _ordered_as(self.structure, value))
+    def following(self, caller: str, tree: Any) -> list[Value]:
+        """The values of `tree`, which is what this carry becomes."""
+        after = _Tree(self.name, _ordered_as(self.structure, tree))
         if (_plain(after.structure), after.holes) != (_plain(self.structure), self.holes):
             raise TraceError(f"{caller} carry enters as {self.paths} and leaves as {after.paths}.")
-        for path, first, last in zip(self.paths, self.nodes, after.nodes):
+        for path, first, last in zip(self.paths, self.values, after.values):
             require_same_type(f"{caller} carry '{path}'", first, last)
-        return after.nodes
+        return after.values
 
 
 def _plain(structure: Any) -> Structure:
@@ -71,11 +71,11 @@ def _ordered_as(structure: Any, value: Any) -> Any:
     return value
 
 
-def _outputs(body: LoopBody, name: str, value: Any) -> _Tree:
-    tree = _Tree(name, value)
-    for path, node in zip(tree.paths, tree.nodes):
-        if body.depends_on_index(node):
-            raise TraceError(f"the shape {node.shape} of '{path}' changes with the index, so it cannot be stacked.")
+def _outputs(body: LoopBody, name: str, returned: Any) -> _Tree:
+    tree = _Tree(name, returned)
+    for path, value in zip(tree.paths, tree.values):
+        if body.depends_on_index(value):
+            raise TraceError(f"the shape {value.shape} of '{path}' changes with the index, so it cannot be stacked.")
     return tree
 
 
@@ -102,19 +102,19 @@ def _reporting(progress: Progress, trips: Index) -> Iterator[Callable[[int], obj
             yield lambda finished: bar.update(task, completed=finished)
 
 
-def _reducing(body: LoopBody, combine: Op, node: Value) -> list[Value]:
-    """The next values of the carries that reduce `node` over the iterations. The first is the total."""
+def _reducing(body: LoopBody, combine: Op, value: Value) -> list[Value]:
+    """The next values of the carries that reduce `value` over the iterations. The first is the total."""
     is_extreme = combine in (Op.MAX, Op.MIN)
     # A sum is one long chain, which stays accurate only in float64.
-    dtype = node.dtype if is_extreme else dtypes.float64 if node.dtype.is_float else accumulator_type(node.dtype)
-    total = body.carry(Value.constant(identity_of(combine, dtype).value, node.shape, dtype, node.device))
-    combined = total.apply(combine, node.cast(dtype))
+    dtype = value.dtype if is_extreme else dtypes.float64 if value.dtype.is_float else accumulator_type(value.dtype)
+    total = body.carry(Value.constant(identity_of(combine, dtype).value, value.shape, dtype, value.device))
+    combined = total.apply(combine, value.cast(dtype))
     if not (is_extreme and dtype.is_float):
         return [combined]
     # The running mean of equal extremes is that extreme, and shares its gradient evenly among them.
-    earlier, is_tied = body.carry(node.filled(0, dtypes.int32)), (total - node).equals(0)
+    earlier, is_tied = body.carry(value.filled(0, dtypes.int32)), (total - value).equals(0)
     ties = is_tied.where(earlier + 1, combined.equals(total).where(earlier, 1))
-    step = (total - node).cast(dtype.arithmetic) / is_tied.where(ties, 1).cast(dtype.arithmetic)
+    step = (total - value).cast(dtype.arithmetic) / is_tied.where(ties, 1).cast(dtype.arithmetic)
     return [is_tied.where(total - step.cast(dtype), combined), ties]
 
 
@@ -132,20 +132,20 @@ def loop(
         raise ArgumentError(f"loop needs reduce to be one of {', '.join(REDUCTIONS)}, got {reduce!r}.")
     traced = LoopBody(_trips("loop", n, checkpoint))
     outputs = traced.trace(lambda index: _outputs(traced, "result", body(index)))
-    places = [to_axis("loop", axis, len(node.shape) + 1) for node in outputs.nodes]
+    places = [to_axis("loop", axis, len(value.shape) + 1) for value in outputs.values]
     with _reporting(progress, traced.trips) as report:
         if reduce is None:
-            stacks = traced.finish([], outputs.nodes, report, is_checkpointed=checkpoint)
+            stacks = traced.finish([], outputs.values, report, is_checkpointed=checkpoint)
             moved = [
                 stack.permute([*range(1, at + 1), 0, *range(at + 1, len(stack.shape))])
                 for stack, at in zip(stacks, places)
             ]
             return outputs.of(moved)
-        carries = [_reducing(traced, REDUCTIONS[reduce], node) for node in outputs.nodes]
+        carries = [_reducing(traced, REDUCTIONS[reduce], value) for value in outputs.values]
         ends = traced.finish([each for own in carries for each in own], [], report, is_checkpointed=checkpoint)
         totals = [ends[place] for place in itertools.accumulate(map(len, carries), initial=0) if place < len(ends)]
         return outputs.of(
-            [total.cast(node.dtype) if node.dtype.is_float else total for total, node in zip(totals, outputs.nodes)]
+            [total.cast(value.dtype) if value.dtype.is_float else total for total, value in zip(totals, outputs.values)]
         )
 
 
@@ -158,27 +158,31 @@ def scan(
     Gives the last carry and the stacked `y`. All may nest in tuples, lists and dicts. The rest is as in `loop`.
     """
     start, inputs = _Tree("carry", init), _Tree("xs", xs)
-    for path, node in zip(inputs.paths, inputs.nodes):
-        if not node.shape:
-            hint = " A list holds several sequences: make one of it with Tensor or stack." * isinstance(xs, list)
+    for path, value in zip(inputs.paths, inputs.values):
+        if not value.shape:
+            hint = (
+                " A list holds several sequences: make one of it with Tensor or stack." if isinstance(xs, list) else ""
+            )
             raise ShapeError(f"scan needs '{path}' to have an axis to scan along, got shape ().{hint}")
-        length = node.shape[0] if length is None else _trips("scan", length)
-        length = common_size(length, node.shape[0], f"scan needs one length, got {length} and shape {{}}.", node.shape)
+        length = value.shape[0] if length is None else _trips("scan", length)
+        length = common_size(
+            length, value.shape[0], f"scan needs one length, got {length} and shape {{}}.", value.shape
+        )
     if length is None:
         raise ArgumentError("scan needs xs or a length.")
-    traced, sequences = LoopBody(_trips("scan", length, checkpoint)), [*map(Tensor._of, inputs.nodes)]
+    traced, sequences = LoopBody(_trips("scan", length, checkpoint)), [*map(Tensor._of, inputs.values)]
 
     def iteration(index: Counter) -> tuple[list[Value], _Tree]:
         position = traced.trips - 1 - index._size if reverse else index._size
         rows = inputs.of([sequence[position]._value for sequence in sequences])
-        result = step(start.of([*map(traced.carry, start.nodes)]), rows)
+        result = step(start.of([*map(traced.carry, start.values)]), rows)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TraceError(f"scan needs a step that returns (carry, y), got {result!r:.60}.")
         return start.following("scan", result[0]), _outputs(traced, "y", result[1])
 
     carries, outputs = traced.trace(iteration)
     with _reporting(progress, traced.trips) as report:
-        results = traced.finish(carries, outputs.nodes, report, is_checkpointed=checkpoint)
+        results = traced.finish(carries, outputs.values, report, is_checkpointed=checkpoint)
     stacks = [stack.flip(0) if reverse and capacity(stack.shape) else stack for stack in results[len(carries) :]]
     return start.of(results[: len(carries)]), outputs.of(stacks)
 
@@ -196,10 +200,10 @@ def while_loop(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], i
         return value._value.reshape(()).cast(dtypes.bool)
 
     start, traced = _Tree("carry", init), LoopBody(_trips("while_loop", max_iterations))
-    traced.carry(verdict(start.of([node.alias() for node in start.nodes])))
+    traced.carry(verdict(start.of([value.alias() for value in start.values])))
 
     def iteration(_: Counter) -> list[Value]:
-        carries = start.following("while_loop", body(start.of([*map(traced.carry, start.nodes)])))
+        carries = start.following("while_loop", body(start.of([*map(traced.carry, start.values)])))
         return [verdict(start.of(carries)), *carries]
 
     return start.of(traced.finish(traced.trace(iteration), [], has_condition=True)[1:])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.ir.node import Type
 from treadle.ir.ops import Op
 from treadle.lazy.cell import Cell
 from treadle.lazy.history import are_unrelated, history
@@ -29,9 +30,9 @@ class Shortcut:
 
     __slots__ = ("_guards", "_results", "_settings", "_types", "replay")
 
-    def __init__(self, replay: Replay, arguments: Sequence[TensorBase]) -> None:
+    def __init__(self, replay: Replay, types: Sequence[Type]) -> None:
         self.replay, self._settings = replay, settings()
-        self._types = [(number, *tensor._value.type) for number, tensor in enumerate(arguments)]
+        self._types = [(number, *each) for number, each in enumerate(types)]
         self._results = [
             (number, kind, *of, ancestors) for number, (kind, of, ancestors) in enumerate(replay.new_tensors())
         ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from treadle.lazy.trace import Trace, require, visible
 from treadle.lazy.value import Value, pending_order
 from treadle.passes.batching import Batch, Batched, batched, with_axis_moved
 from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TraceError
-from treadle.support.tree import flatten_tree, leaf_paths, unflatten_tree
+from treadle.support.tree import argument_names, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.arguments import to_integer, to_shape
 from treadle.tensor.base import TensorBase
 from treadle.tensor.methods.random import seed_and_draws
@@ -29,7 +28,7 @@ from treadle.tensor.tensor import Tensor
 
 class _Leaf(NamedTuple):
     path: str
-    value: Any
+    item: Any
     axis: int | None
 
     def axis_among(self, rank: int) -> int:
@@ -56,32 +55,21 @@ def _leaves(setting: str, axes: Any, value: Any, path: str) -> Iterator[_Leaf]:
         yield from (_Leaf(each, leaf, None if leaf is None else axis) for each, leaf in zip(paths, leaves))
 
 
-def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:
-        parameters = []
-    names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
-    return [*names[:count], *(f"args[{number}]" for number in range(len(names), count))]
-
-
 def _arguments(function: Callable[..., Any], in_axes: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[_Leaf]:
     """The leaves of `(args, kwargs)`. Those that are mapped are tensors, and their axes count from the front."""
     axes = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
     if len(axes) != len(args):
         raise ArgumentError(f"vmap got in_axes={in_axes!r}, but {len(args)} positional arguments.")
-    named = zip(axes, args, _argument_names(function, len(args)))
+    named = zip(axes, args, argument_names(function, len(args)))
     leaves = [leaf for each in named for leaf in _leaves("in_axes", *each)]
     for name, value in kwargs.items():
         own = _leaves("in_axes", 0, value, name)
-        leaves += [
-            leaf if isinstance(leaf.value, TensorBase | np.ndarray) else leaf._replace(axis=None) for leaf in own
-        ]
+        leaves += [leaf if isinstance(leaf.item, TensorBase | np.ndarray) else leaf._replace(axis=None) for leaf in own]
     return [leaf if leaf.axis is None else _mapped(leaf) for leaf in leaves]
 
 
 def _mapped(leaf: _Leaf) -> _Leaf:
-    tensor = Tensor(leaf.value) if isinstance(leaf.value, np.ndarray) else leaf.value
+    tensor = Tensor(leaf.item) if isinstance(leaf.item, np.ndarray) else leaf.item
     if not isinstance(tensor, TensorBase):
         raise DTypeError(
             f"vmap needs '{leaf.path}' to be a tensor, got {type(tensor).__name__}. Give it None in in_axes."
@@ -90,7 +78,7 @@ def _mapped(leaf: _Leaf) -> _Leaf:
 
 
 def _batch_size(leaves: Sequence[_Leaf], axis_size: Index | None) -> Index:
-    sizes = [(f"axis {axis} of '{path}'", value.shape[axis]) for path, value, axis in leaves if axis is not None]
+    sizes = [(f"axis {axis} of '{path}'", item.shape[axis]) for path, item, axis in leaves if axis is not None]
     if axis_size is not None:
         sizes.insert(0, ("axis_size", to_shape("vmap", ([axis_size],))[0]))
     if not sizes:
@@ -112,7 +100,7 @@ def _shadow_of(cell: Cell, trace: Trace | None) -> Cell | None:
 
 
 class _Examples(NamedTuple):
-    """What a value of one example becomes: as `Batched`, for a value."""
+    """What a value of one example becomes for the whole batch."""
 
     value: Value
     varies: bool = False
@@ -128,11 +116,11 @@ class _Example:
 
     def stand_in(self, leaf: _Leaf) -> Any:
         if leaf.axis is None:
-            return leaf.value
-        node = with_axis_moved(leaf.value._value, leaf.axis, 0)
-        tensor = Tensor._of(node.filled(0))
-        tensor._cell = cell = self.trace.parameter(node.shape[1:], node.dtype, node.device)
-        self._given[cell.value] = _Examples(resized(node, with_size(node.shape, 0, self.batch.size)), True)
+            return leaf.item
+        value = with_axis_moved(leaf.item._value, leaf.axis, 0)
+        tensor = Tensor._of(value.filled(0))
+        tensor._cell = cell = self.trace.parameter(value.shape[1:], value.dtype, value.device)
+        self._given[cell.value] = _Examples(resized(value, with_size(value.shape, 0, self.batch.size)), True)
         self._mapped[cell] = leaf
         return tensor
 
@@ -142,8 +130,8 @@ class _Example:
         for slot, found in trace.found_gradients.items():
             if found and (cell := slot.get()):
                 outer[trace.parameters[found]] = cell.value
-        for node in trace.differentiated:
-            source = self._given[node].value if node in self._given else outer.get(node)
+        for value in trace.differentiated:
+            source = self._given[value].value if value in self._given else outer.get(value)
             if source and source.is_tracked:
                 raise TraceError(
                     "backward in vmap cannot go on into a mapped argument, or the history of a tensor that was "
@@ -153,17 +141,17 @@ class _Example:
                 trace.parent.differentiated.update(
                     each for each in differentiable_order([source]) if not each.is_tracked
                 )
-        check_boundaries(trace, outer | {node: value.value for node, value in self._given.items()}, {})
+        check_boundaries(trace, outer | {stand_in: given.value for stand_in, given in self._given.items()}, {})
         for cell, shadow in shadows.items():
-            # A gradient may be asked of a view, so the result must come from that view's own node.
+            # A gradient may be asked of a view, so the result must come from that view's own value.
             if shadow.views and not trace.is_written(shadow):
-                outer |= {node: cell.read(view) for view, node in shadow.views.items()}
-        # The alias keeps batching from looking through a node that a gradient may be asked of.
-        self._given |= {node: _Examples(source.alias()) for node, source in outer.items()}
+                outer |= {value: cell.read(view) for view, value in shadow.views.items()}
+        # The alias keeps batching from looking through a value that a gradient may be asked of.
+        self._given |= {value: _Examples(source.alias()) for value, source in outer.items()}
 
     def _check_writes(self, shadows: dict[Cell, Cell]) -> None:
         """The trace took each mapped argument to be independent of all else, which holds only until it is written."""
-        reached = [(visible(leaf.value._cell), cell) for cell, leaf in self._mapped.items()]
+        reached = [(visible(leaf.item._cell), cell) for cell, leaf in self._mapped.items()]
         for outer, cell in reached:
             sharing = [each for other, each in (*reached, *shadows.items()) if other is outer]
             if len(sharing) > 1 and any(map(self.trace.is_written, sharing)):
@@ -192,22 +180,22 @@ class _Example:
             if cell is not trace.found_gradients.get(slot, slot) or (cell and trace.is_written(cell))
         }
         shared = [*written.values(), *filter(None, gradients.values())]
-        outputs = [*(leaf.value for leaf in results), *(cell.value for cell in arguments), *shared]
-        values = self._batched(outputs)
-        for node in (node for node in shared if values[node].varies):
-            what, remedy = ("captured tensor", "Return it") if node in written.values() else (".grad", "Use grad")
+        outputs = [*(leaf.item for leaf in results), *(cell.value for cell in arguments), *shared]
+        examples = self._batched(outputs)
+        if value := next((each for each in shared if examples[each].varies), None):
+            what, remedy = ("captured tensor", "Return it") if value in written.values() else (".grad", "Use grad")
             raise TraceError(
                 f"vmap cannot write a value that differs between examples to a {what} "
-                f"({type_text(node.dtype, node.shape)}). {remedy} instead."
+                f"({type_text(value.dtype, value.shape)}). {remedy} instead."
             )
-        stacked = [self._stacked(leaf, values[leaf.value]) for leaf in results]
+        stacked = [self._stacked(leaf, examples[leaf.item]) for leaf in results]
 
         for cell, leaf in arguments.items():
-            leaf.value._write(resized(self._stacked(leaf, values[cell.value]), leaf.value.shape))
-        for cell, node in written.items():
-            cell.write(None, values[node].value)
+            leaf.item._write(resized(self._stacked(leaf, examples[cell.value]), leaf.item.shape))
+        for cell, value in written.items():
+            cell.write(None, examples[value].value)
         for slot, gradient in gradients.items():
-            slot.set(Cell(values[gradient].value.detached(), trace.parent) if gradient else None)
+            slot.set(Cell(examples[gradient].value.detached(), trace.parent) if gradient else None)
         return stacked
 
     def _batched(self, outputs: Sequence[Value]) -> dict[Value, _Examples]:
@@ -227,24 +215,25 @@ class _Example:
         values = snapshot.thaw(node for node, _ in found)
         return {output: _Examples(value, varies) for output, value, (_, varies) in zip(outputs, values, found)}
 
-    def _stacked(self, leaf: _Leaf, value: _Examples) -> Value:
+    def _stacked(self, leaf: _Leaf, examples: _Examples) -> Value:
+        value, varies = examples
         if leaf.axis is not None:
-            node = value.value if value.varies else value.value.expand((self.batch.size, *value.value.shape))
-            return with_axis_moved(node, 0, leaf.axis_among(len(node.shape)))
-        if value.varies:
+            whole = value if varies else value.expand((self.batch.size, *value.shape))
+            return with_axis_moved(whole, 0, leaf.axis_among(len(whole.shape)))
+        if varies:
             raise ShapeError(f"vmap got None in out_axes for '{leaf.path}', which differs between examples.")
-        return value.value
+        return value
 
 
 def _traced_result(leaf: _Leaf) -> _Leaf:
-    """`leaf`, with a node in place of a tensor or of what is to be stacked as one."""
-    if isinstance(leaf.value, TensorBase):
-        return leaf._replace(value=leaf.value._value)
+    """`leaf`, with a value in place of a tensor or of what is to be stacked as one."""
+    if isinstance(leaf.item, TensorBase):
+        return leaf._replace(item=leaf.item._value)
     if leaf.axis is None:
         return leaf
-    if not isinstance(leaf.value, int | float | Affine | np.ndarray | np.generic):
-        raise DTypeError(f"vmap needs '{leaf.path}' to be a tensor, a number or None, got {type(leaf.value).__name__}.")
-    return leaf._replace(value=Tensor(leaf.value)._value)
+    if not isinstance(leaf.item, int | float | Affine | np.ndarray | np.generic):
+        raise DTypeError(f"vmap needs '{leaf.path}' to be a tensor, a number or None, got {type(leaf.item).__name__}.")
+    return leaf._replace(item=Tensor(leaf.item)._value)
 
 
 def vmap(
@@ -269,10 +258,10 @@ def vmap(
         own_args, own_kwargs = unflatten_tree(flatten_tree((args, kwargs), []), map(example.stand_in, leaves))
         returned = example.trace.call(lambda: fn(*own_args, **own_kwargs))
         results = example.trace.call(lambda: [*map(_traced_result, _leaves("out_axes", out_axes, returned, "result"))])
-        nodes = example.finish([leaf for leaf in results if isinstance(leaf.value, Value)])
+        stacked = example.finish([leaf for leaf in results if isinstance(leaf.item, Value)])
         example.trace.clear()
-        tensors = (Tensor._of(node.alias()) for node in nodes)
-        values = (next(tensors) if isinstance(leaf.value, Value) else leaf.value for leaf in results)
+        tensors = (Tensor._of(value.alias()) for value in stacked)
+        values = (next(tensors) if isinstance(leaf.item, Value) else leaf.item for leaf in results)
         return unflatten_tree(flatten_tree(returned, []), values)
 
     return mapped
