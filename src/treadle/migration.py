@@ -8,7 +8,7 @@ import sys
 import types
 
 from treadle.custom.kernel import CustomKernel
-from treadle.lazy.cell import View
+from treadle.lazy.cell import ViewStep
 from treadle.tensor.methods.gradients import no_grad
 from treadle.tensor.methods.sharding import Placement
 from treadle.tensor.tensor import Tensor
@@ -34,7 +34,7 @@ def register_former_modules() -> None:
     stand_in = types.ModuleType("treadle.migration.stand_in")
     vars(stand_in).update(
         dict.fromkeys(FORMER_BASES_OF_TENSOR, Tensor),
-        CustomKernel=CustomKernel, Jit=Jit, Placement=Placement, View=View, grad=grad, loop=loop, no_grad=no_grad,
+        CustomKernel=CustomKernel, Jit=Jit, Placement=Placement, View=ViewStep, grad=grad, loop=loop, no_grad=no_grad,
         scan=scan, value_and_grad=value_and_grad, vmap=vmap, while_loop=while_loop,
     )  # fmt: skip
     for name in FORMER_MODULES:

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from treadle.ir.ops import Op
 from treadle.lazy.autograd import differentiable_order
-from treadle.lazy.cell import Cell, View
+from treadle.lazy.cell import Cell, ViewStep
 from treadle.lazy.history import history
 from treadle.lazy.trace import Boundary, Trace
 from treadle.lazy.value import Value
 from treadle.support.errors import TraceError
 
 
-def boundary_of(trace: Trace, order: Iterable[Value], targets: Iterable[tuple[Cell, View | None]]) -> Boundary:
+def boundary_of(trace: Trace, order: Iterable[Value], targets: Iterable[tuple[Cell, ViewStep | None]]) -> Boundary:
     """Where a gradient along `order` leaves `trace`, and those of its targets that were there before the trace."""
     outside = [
         (cell, view)

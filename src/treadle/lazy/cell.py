@@ -49,17 +49,17 @@ class GradientSlot:
             self.cell = old
 
 
-class View:
+class ViewStep:
     """One step from a cell's value, or from another view of it."""
 
     __slots__ = ("__weakref__", "arg", "op", "parent", "slot", "trace")
 
-    def __init__(self, parent: View | None, op: Op, arg: Any) -> None:
+    def __init__(self, parent: ViewStep | None, op: Op, arg: Any) -> None:
         self.parent, self.op, self.arg, self.trace = parent, op, arg, active_trace.get()
         self.slot: GradientSlot | None = None
 
 
-def same_steps(first: View | None, second: View | None) -> bool:
+def same_steps(first: ViewStep | None, second: ViewStep | None) -> bool:
     """Whether two views of one cell are made alike, and so show the same elements."""
     while first is not second:
         if first is None or second is None or (first.op, first.arg) != (second.op, second.arg):
@@ -78,10 +78,10 @@ class Cell:
         self.slot: GradientSlot | None = None
         self.wanted = self._NOTHING
         """The slots, of the cell and of its views, that `backward` fills."""
-        self.views: weakref.WeakKeyDictionary[View, Value] | None = None
+        self.views: weakref.WeakKeyDictionary[ViewStep, Value] | None = None
         """The value of each view that has been read since the last write."""
 
-    def read(self, view: View | None) -> Value:
+    def read(self, view: ViewStep | None) -> Value:
         if view is None:
             return self.value
         with bookkeeping:
@@ -102,7 +102,7 @@ class Cell:
                     value.track(weakref.ref(step.slot))
             return value
 
-    def want_gradient(self, view: View | None, slot: GradientSlot, is_wanted: bool) -> None:
+    def want_gradient(self, view: ViewStep | None, slot: GradientSlot, is_wanted: bool) -> None:
         with bookkeeping:
             if (slot in self.wanted) == is_wanted:
                 return
@@ -118,7 +118,7 @@ class Cell:
         if self.trace is None:
             self.value.is_kept = True
 
-    def write(self, view: View | None, value: Value, keeps_placement: bool = True) -> None:
+    def write(self, view: ViewStep | None, value: Value, keeps_placement: bool = True) -> None:
         """Makes `view` read as `value`."""
         with bookkeeping:
             whole, is_partial = self._around(view, value)
@@ -131,7 +131,7 @@ class Cell:
                 note_write(self, old, new)
             old.replaces, old.is_kept = None, False
 
-    def _around(self, view: View | None, value: Value) -> tuple[Value, bool]:
+    def _around(self, view: ViewStep | None, value: Value) -> tuple[Value, bool]:
         """The whole value in which `view` reads as `value`, and whether some of the old one is left in it."""
         is_partial = False
         while view is not None:

@@ -9,7 +9,7 @@ from treadle.ir.dtype import DType
 from treadle.ir.index import Index, Shape, Symbol, evaluate, high, low, symbols
 from treadle.ir.loop import uses_symbol
 from treadle.ir.ops import Op
-from treadle.lazy.cell import Cell, GradientSlot, View, active_trace
+from treadle.lazy.cell import Cell, GradientSlot, ViewStep, active_trace
 from treadle.lazy.value import Value, pending_order
 from treadle.support.errors import TraceError
 
@@ -27,7 +27,7 @@ class Boundary(NamedTuple):
     """The parameters at which a `gradient` had to stop, and those of its targets that came from outside the trace."""
 
     reached: frozenset[Value]
-    targets: list[tuple[Cell, View | None]]
+    targets: list[tuple[Cell, ViewStep | None]]
 
 
 class Trace:

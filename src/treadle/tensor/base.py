@@ -13,7 +13,7 @@ from treadle.ir.node import inverse_order, type_text
 from treadle.ir.ops import Op
 from treadle.ir.opt import Opt
 from treadle.ir.sharding import is_group, members, moved
-from treadle.lazy.cell import Cell, GradientSlot, View, active_trace
+from treadle.lazy.cell import Cell, GradientSlot, ViewStep, active_trace
 from treadle.lazy.evaluation import buffers_of, compute, compute_apart
 from treadle.lazy.trace import visible
 from treadle.lazy.transaction import bookkeeping
@@ -42,7 +42,7 @@ class TensorBase:
     __slots__ = ("__weakref__", "_cell", "_requires_grad", "_view")
     __array_ufunc__ = None  # Makes an array on the left defer to the reflected operators.
     _cell: Cell
-    _view: View | None
+    _view: ViewStep | None
     _requires_grad: bool | None
 
     def __init__(
@@ -73,7 +73,7 @@ class TensorBase:
         return tensor
 
     @classmethod
-    def _handle(cls, cell: Cell, view: View | None) -> Self:
+    def _handle(cls, cell: Cell, view: ViewStep | None) -> Self:
         """Another handle to `cell`."""
         tensor = object.__new__(cls)
         tensor._cell, tensor._view = cell, view
@@ -99,8 +99,8 @@ class TensorBase:
     def _viewed(self, op: Op, arg: Any) -> Self:
         """A view of this tensor: it sees later writes, and writing to it writes here."""
         tensor = object.__new__(type(self))
-        parent = View(self._view, Op.DETACH, None) if settings().NO_GRAD else self._view
-        tensor._cell, tensor._view = self._cell, View(parent, op, arg)
+        parent = ViewStep(self._view, Op.DETACH, None) if settings().NO_GRAD else self._view
+        tensor._cell, tensor._view = self._cell, ViewStep(parent, op, arg)
         return tensor
 
     @property

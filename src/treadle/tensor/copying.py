@@ -7,24 +7,24 @@ from typing import Any, Self
 
 from treadle.ir.index import Affine
 from treadle.ir.ops import Op
-from treadle.lazy.cell import Cell, View
+from treadle.lazy.cell import Cell, ViewStep
 from treadle.support.memory import Array
 from treadle.tensor.base import TensorBase
 from treadle.tensor.methods.sharding import Placement, Sharding
 
 
-def _copied_view(view: View | None, memo: dict[int, Any]) -> View | None:
+def _copied_view(view: ViewStep | None, memo: dict[int, Any]) -> ViewStep | None:
     steps = []
     while view is not None and id(view) not in memo:
         steps.append(view)
         view = view.parent
-    copied: View | None = view and memo[id(view)]
+    copied: ViewStep | None = view and memo[id(view)]
     for step in reversed(steps):
-        copied = memo[id(step)] = View(copied, step.op, step.arg)
+        copied = memo[id(step)] = ViewStep(copied, step.op, step.arg)
     return copied
 
 
-def _shows_all(cell: Cell, view: View | None) -> bool:
+def _shows_all(cell: Cell, view: ViewStep | None) -> bool:
     while view is not None and view.op in (Op.RESHAPE, Op.PERMUTE, Op.DETACH):
         view = view.parent
     return view is None and Affine not in map(type, cell.value.shape)
@@ -41,14 +41,14 @@ def _reduced_cell(cell: Cell) -> tuple[Any, ...]:
 
 
 copyreg.pickle(Cell, _reduced_cell)
-copyreg.pickle(View, lambda view: (View, (view.parent, view.op, view.arg)))
+copyreg.pickle(ViewStep, lambda view: (ViewStep, (view.parent, view.op, view.arg)))
 
 
 class Copying(TensorBase):
     __slots__ = ()
 
     @classmethod
-    def _restored(cls, cell: Cell, view: View | None, requires_grad: bool | None) -> Self:
+    def _restored(cls, cell: Cell, view: ViewStep | None, requires_grad: bool | None) -> Self:
         tensor = cls._handle(cell, view)
         tensor.requires_grad = requires_grad
         return tensor

@@ -18,7 +18,7 @@ from treadle.ir.index import evaluate, upper_shape
 from treadle.ir.node import inverse_order
 from treadle.ir.ops import Op
 from treadle.ir.sharding import is_group
-from treadle.lazy.cell import Cell, View
+from treadle.lazy.cell import Cell, ViewStep
 from treadle.lazy.evaluation import buffers_of, compute_apart
 from treadle.lazy.ownership import Hold, Ownership, hold
 from treadle.lazy.trace import visible
@@ -145,7 +145,7 @@ def _lent(source: Value, is_copy: bool = False) -> Array:
     return part_in_use(values, source.shape)
 
 
-def _strided(base: Value, view: View | None) -> Array | None:
+def _strided(base: Value, view: ViewStep | None) -> Array | None:
     """A view as strides over its base, if it can be. PyTorch takes no negative strides."""
     if view is None:
         return _lent(base)
