@@ -69,6 +69,29 @@ def test_a_write_that_fails_later_takes_the_others_along():
     assert (count.tolist(), total.tolist(), before.tolist()) == ([0], [0], [1])
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_failing_write_is_found_whichever_tensor_is_read_first(first):
+    tensors = Tensor([10]), Tensor([0, 0])
+    with td.atomic():
+        tensors[0].assign(tensors[0] - 3)
+        tensors[1][Tensor([5])] = 3
+    with pytest.raises(IndexError):
+        tensors[first].tolist()
+    assert [each.tolist() for each in tensors] == [[10], [0, 0]]
+
+
+def test_a_block_whose_end_is_skipped_takes_nothing_back_later():
+    x, block = Tensor([0]), td.atomic()
+    block.__enter__()
+    x += 1
+    del block
+    x += 10
+    x[Tensor([3])] = 0
+    with pytest.raises(IndexError):
+        x.realize()
+    assert x.tolist() == [11]
+
+
 def test_gradients_are_taken_back_too():
     x = Tensor([1.0, 2.0], requires_grad=True)
     (x * x).sum().backward()

@@ -282,3 +282,11 @@ def test_clipping_to_a_limit_of_shape_1_keeps_the_shape_of_a_scalar():
     weight.square().backward()
     assert nn.utils.clip_grad_norm_(weight, Tensor([0.5])).item() == 4
     assert weight.grad.tolist() == pytest.approx(0.5)
+
+
+def test_a_statistic_of_zeros_is_not_trained():
+    mean, weight = td.Statistic.zeros(2), Tensor.ones(2)
+    optimiser = nn.optim.SGD([mean, weight], lr=1.0)
+    (mean + weight).sum().backward()
+    optimiser.step()
+    assert (mean.tolist(), weight.tolist(), type(mean.ones_like())) == ([0, 0], [0, 0], Tensor)

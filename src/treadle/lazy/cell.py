@@ -40,7 +40,7 @@ class GradientSlot:
         if (trace := active_trace.get()) is not None and trace is not self.trace:
             trace.gradients[self] = cell
             return
-        if transaction := active_transaction.get():
+        if transaction := active_transaction.get()():
             transaction.note(None, functools.partial(self.restore, self.cell, cell))
         self.cell = cell
 
@@ -156,7 +156,7 @@ class Cell:
 
     def set(self, value: Value) -> None:
         """The caller holds `bookkeeping`, unless no other thread can have this cell."""
-        if transaction := active_transaction.get():
+        if transaction := active_transaction.get()():
             old = self.value
             undo = old.undo and Undo(old.undo.cell, old.undo.versions.copy())
             transaction.note(old, functools.partial(self._restore, old, value, old.is_kept, old.replaces, undo))

@@ -12,13 +12,15 @@ from treadle.ir.ops import Kind
 from treadle.lazy.history import history
 from treadle.lazy.ownership import Hold, hold
 from treadle.lazy.transaction import Transaction, bookkeeping, rival_of
-from treadle.lazy.undo import LASTING_ERRORS, undo_failed
+from treadle.lazy.undo import LASTING_ERRORS, companions, undo_failed
 from treadle.lazy.value import Value, live_results, pending_order, unshared
 from treadle.runtime.compiling import compile_graph
 from treadle.runtime.executable import Donations
 from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer
 from treadle.support.settings import settings
+
+_CALL = Kind.CALL
 
 
 class Work(NamedTuple):
@@ -33,12 +35,11 @@ class Work(NamedTuple):
 
 def gather_work(values: Sequence[Value]) -> Work:
     """Pending writes that the values depend on are computed with them, and so are the other results of their calls.
-    Otherwise every later read would repeat them."""
-    wanted = [value for value in values if value.buffer is None]
+    Otherwise every later read would repeat them. A write brings the others of its group, which fail with it."""
+    wanted = dict.fromkeys(value for value in values if value.buffer is None)
     order = pending_order(wanted)
-    calls = (value for value in order if value.op.kind is Kind.CALL)
-    if siblings := [each for call in calls for each in live_results(call) if each.buffer is None]:
-        wanted += siblings
+    while more := [value for value in _belonging_to(order) if value not in wanted]:
+        wanted.update(dict.fromkeys(more))
         order = pending_order(wanted)
     held = hold(order)
     stored = {value: value.buffer for value in order if value.buffer is not None}
@@ -49,6 +50,16 @@ def gather_work(values: Sequence[Value]) -> Work:
     olds = [replaces() if (replaces := value.replaces) else None for value in outputs]
     donations = tuple((output, numbers[old]) for output, old in enumerate(olds) if old in numbers)
     return Work(outputs, recording, donations, held, pending)
+
+
+def _belonging_to(order: Sequence[Value]) -> list[Value]:
+    found = []
+    for value in order:
+        if value.op.kind is _CALL:
+            found += live_results(value)
+    if writes := [value for value in order if value.undo]:
+        found += companions(writes)
+    return [value for value in found if value.buffer is None]
 
 
 def _is_kept(value: Value) -> bool:

@@ -6,12 +6,15 @@ only a thread that needs one of those waits for it.
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
-from typing import TYPE_CHECKING, TypeVar
+from types import NoneType
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from treadle.lazy.ownership import Hold, Ownership
 from treadle.lazy.value import Value, unshared
@@ -24,6 +27,7 @@ from treadle.support.memory import Buffer, Memory, note_reader
 if TYPE_CHECKING:
     from treadle.lazy.cell import Cell, GradientSlot
 
+Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 _memory_of = operator.attrgetter("memory")
 
@@ -31,14 +35,22 @@ bookkeeping = threading.RLock()
 """Held to change cells, so that a call sees its operands at one moment. Nothing compiles or runs under it."""
 hold_across_forks(bookkeeping)
 
-active_transaction: ContextVar[Transaction | None] = ContextVar("transaction", default=None)
+active_transaction: ContextVar[Callable[[], Transaction | None]] = ContextVar("transaction", default=NoneType)
+"""It is held weakly, since an interrupt can skip the end of a `with` block."""
+
+
+class WriteGroup:
+    """The cells that a transaction has written. Their pending writes are computed together, or taken back together."""
+
+    def __init__(self) -> None:
+        self.cells: list[weakref.ref[Cell]] = []
 
 
 class Transaction:
     def __init__(self) -> None:
-        self._outer = active_transaction.get()
-        self.group: object = self._outer.group if self._outer else object()
-        """Pending writes of one group are taken back together if one of them cannot be computed."""
+        self.outer_reference = active_transaction.get()
+        self._outer = self.outer_reference()
+        self._group: WriteGroup | None = None
         self._lock, self._thread = threading.Lock(), threading.get_ident()
         self._restores: list[Callable[[], None]] = []
         self._outputs: Sequence[Value] = ()
@@ -69,11 +81,16 @@ class Transaction:
 
     # Writing to cells.
 
-    def record(self, write: Callable[[], object]) -> None:
+    @property
+    def group(self) -> WriteGroup:
+        self._group = self._group or (self._outer.group if self._outer else WriteGroup())
+        return self._group
+
+    def record(self, write: Callable[[], Result]) -> Result:
         """Calls `write`, whose writes to cells become part of this transaction."""
         context = copy_context()  # No interrupt can leave the variable set in a copy.
-        context.run(active_transaction.set, self)
-        context.run(write)
+        context.run(active_transaction.set, weakref.ref(self))
+        return context.run(write)
 
     def note(self, old: Value | None, restore: Callable[[], None]) -> None:
         """`restore` takes back a write that replaced `old`."""
@@ -218,19 +235,33 @@ def _result_buffers(
     return [heirs.get(output) or owners[memory] for output, memory in enumerate(results)]
 
 
-@contextmanager
-def atomic() -> Iterator[None]:
+class atomic:
     """A context or decorator whose writes to tensors are kept or taken back all together.
 
-    They are taken back if the block raises, Ctrl-C included, or if one that is still pending when it ends cannot be
-    computed. Other threads may see the writes as they are made.
+    They are taken back if the block raises, Ctrl-C included. Those that are still pending when it ends are computed
+    together, and taken back together if one cannot be. Other threads may see the writes as they are made.
     """
-    transaction, outer = Transaction(), active_transaction.get()
-    try:
-        active_transaction.set(transaction)
-        yield
-    except BaseException:
-        transaction.roll_back()
-        raise
-    finally:
-        active_transaction.set(outer)
+
+    def __init__(self) -> None:
+        self._open: list[Transaction] = []
+
+    def __enter__(self) -> None:
+        self._open.append(transaction := Transaction())
+        active_transaction.set(weakref.ref(transaction))
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        active_transaction.set((transaction := self._open.pop()).outer_reference)
+        if kind is not None:
+            transaction.roll_back()
+
+    def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        @functools.wraps(function)
+        def wrapped(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+            transaction = Transaction()
+            try:
+                return transaction.record(lambda: function(*args, **kwargs))
+            except BaseException:
+                transaction.roll_back()
+                raise
+
+        return wrapped

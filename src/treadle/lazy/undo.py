@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from treadle.ir.index import capacity
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.ir.sharding import is_distributed
-from treadle.lazy.transaction import active_transaction, bookkeeping
+from treadle.lazy.transaction import WriteGroup, active_transaction, bookkeeping
 from treadle.lazy.value import Value, pending_order
 from treadle.support.errors import KernelOptError, OutOfRangeError
 
@@ -27,9 +27,8 @@ class Version:
 
     __slots__ = ("group", "held", "value")
 
-    def __init__(self, value: Value) -> None:
-        transaction = active_transaction.get()
-        self.group = transaction.group if transaction else object()
+    def __init__(self, value: Value, group: WriteGroup | None) -> None:
+        self.group = group
         self.value = weakref.ref(value)
         self.held: Value | None = value
 
@@ -50,13 +49,26 @@ def note_write(cell: Cell, old: Value, new: Value) -> None:
     while versions and versions[-1].value() is None:
         versions.pop()
     if new.buffer is None:
-        versions.append(Version(old))
+        transaction = active_transaction.get()()
+        if group := transaction.group if transaction else None:
+            group.cells.append(weakref.ref(cell))
+        versions.append(Version(old, group))
         new.undo = Undo(weakref.ref(cell, _written.discard), versions)
         _written.add(new.undo.cell)
 
 
-def _take_back(write: Value, groups: Collection[object]) -> bool:
-    """Returns the cell of `write` to what it held before its first write in one of `groups`, if there was one."""
+def companions(values: Iterable[Value]) -> list[Value]:
+    """The pending writes that share a group with a write among `values`."""
+    groups = dict.fromkeys(version.group for version in _versions(values) if version.group)
+    writes = dict.fromkeys(cell.value for group in groups for each in group.cells if (cell := each()))
+    return [write for write in writes if any(version.group in groups for version in _versions([write]))]
+
+
+def _take_back(write: Value, groups: Collection[WriteGroup | Version]) -> bool:
+    """Returns the cell of `write` to what it held before its first write in one of `groups`, if there was one.
+
+    A write that is in no group is given by its version.
+    """
     while True:
         with bookkeeping:
             if (rival := write.transaction) is None:
@@ -64,12 +76,12 @@ def _take_back(write: Value, groups: Collection[object]) -> bool:
         rival.wait()  # Another thread is trying the same write.
 
 
-def _take_back_now(write: Value, groups: Collection[object]) -> bool:
+def _take_back_now(write: Value, groups: Collection[WriteGroup | Version]) -> bool:
     undo = write.undo
     if undo is None or (cell := undo.cell()) is None or cell.value is not write:
         return False
     for place, version in enumerate(undo.versions):
-        if version.group in groups and (value := version.value()) is not None:
+        if (version.group or version) in groups and (value := version.value()) is not None:
             cell.set(value)
             cell.keep()
             value.undo = Undo(undo.cell, undo.versions[:place]) if value.buffer is None else None
@@ -101,7 +113,7 @@ def undo_failed(
         failed = _following(suspects, lambda value: value in included and _may_raise(value) and fails([value]))
     groups = set()
     for write in failed.intersection(writes):
-        sound = [each.group for each in _versions([write]) if (value := each.value()) and value not in failed]
+        sound = [each.group or each for each in _versions([write]) if (value := each.value()) and value not in failed]
         groups.update(sound[-1:])
     if count := sum(_take_back(write, groups) for write in writes):
         error.add_note(f"The write that failed, and any after it, were taken back in {count} of your tensors.")

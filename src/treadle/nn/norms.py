@@ -166,11 +166,14 @@ class BatchNorm(_ChannelNorm):
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         # Nothing reads the statistics while training. Left lazy, they would keep every batch so far alive.
         Tensor.realize(self.running_mean, self.running_var, self.num_batches_tracked)
-        with atomic():
-            self.num_batches_tracked += 1
-            share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
-            for running, seen in ((self.running_mean, mean), (self.running_var, variance)):
-                running.assign(running.detach() * (1 - share) + seen * share)
+        self._update(mean, variance)
+
+    @atomic()
+    def _update(self, mean: Tensor, variance: Tensor) -> None:
+        self.num_batches_tracked += 1
+        share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+        for running, seen in ((self.running_mean, mean), (self.running_var, variance)):
+            running.assign(running.detach() * (1 - share) + seen * share)
 
 
 BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm

@@ -1,18 +1,28 @@
 """State that is not trained: running statistics, and that of the random numbers."""
 
+from typing import Any
+
 from treadle.lazy.value import Value
 from treadle.tensor.methods.random import seed_and_draws
 from treadle.tensor.tensor import Tensor
 
 
 class Statistic(Tensor):
-    """A tensor that its layer updates, such as a running mean. Optimisers never train it. Made as a `Tensor` is."""
+    """A tensor that its layer updates, such as a running mean. Optimisers never train it.
+
+    Make one from data, or with `zeros`, `ones` or `full`. What is computed from it is a plain tensor.
+    """
 
     __slots__ = ()
 
     @classmethod
     def _of(cls, value: Value) -> Tensor:  # type: ignore[override]
         return Tensor._of(value)
+
+    @classmethod
+    def full(cls, *arguments: Any, **options: Any) -> Tensor:
+        """As `Tensor.full`."""
+        return cls(Tensor.full(*arguments, **options))
 
     @property
     def requires_grad(self) -> bool | None:
