@@ -132,7 +132,7 @@ def test_ctrl_c_in_a_step_outside_jit_steps_every_parameter_or_none(name):
     for own, other, slope in zip(ours, theirs, slopes):
         own.grad, other.grad = Tensor(slope), torch.tensor(slope)
     outcomes = set()
-    for call in itertools.count(-37, 37):  # The first step is whole, and compiles.
+    for call in itertools.count(-97, 97):  # The first step is whole, and compiles.
         steps = optimiser.steps.item()
         was_interrupted = interrupted_at(call, optimiser.step)
         if has_stepped := optimiser.steps.item() > steps:

@@ -157,6 +157,7 @@ def usable_cpus() -> int:
 
 
 _thread_limits: list[int] = []
+_environment: dict[str, Any] = {}
 
 
 def _asks_for_origins(values: dict[str, Any]) -> int:
@@ -180,7 +181,10 @@ def _from_environment() -> Settings:
                 values[name] = _parse(name, os.environ[name])
             except SettingError:
                 continue  # A bare name with a foreign value belongs to another program.
-    recorder.askers += _asks_for_origins(values)
+    change = _asks_for_origins(values) - _asks_for_origins(_environment)  # Clearing the cache has it read again.
+    recorder.askers += change
+    _environment.clear()
+    _environment.update(values)
     return Settings(**values)
 
 
@@ -209,18 +213,18 @@ class Context(ContextDecorator):
 
     def __init__(self, **values: object) -> None:
         self._values = {name: _parse(name, value) for name, value in values.items()}
+        self._askers = _asks_for_origins(self._values)
 
     def __enter__(self) -> Context:
-        outer, own, askers = _stack.get(), settings()._replace(**self._values), _asks_for_origins(self._values)
+        outer, own = _stack.get(), settings()._replace(**self._values)
         try:
             _stack.set((*outer, own))
         except BaseException:  # An interrupt here would skip `__exit__`.
             _stack.set(outer)
             raise
-        recorder.askers += askers
+        recorder.askers += self._askers
         return self
 
     def __exit__(self, *_: object) -> None:
         _stack.set(_stack.get()[:-1])
-        askers = _asks_for_origins(self._values)
-        recorder.askers -= askers
+        recorder.askers -= self._askers

@@ -200,7 +200,8 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     if left_packing_cycles(left, contraction.summed, tuner.target) and volume(tuner[name] for name in panels) > 1:
         # Neighbouring strips of a strided factor share cache lines, so they are packed together.
         is_whole = is_strided(left, contraction.summed, tuner.target)
-        _pack(tuner, [*tasks, *passes][-1] if is_whole else strips[-1], left)
+        around = [*tasks, *passes] if is_whole else [*tasks, *passes, *strips]
+        _pack(tuner, around[-1], left)
 
 
 def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, threads: int) -> None:
