@@ -15,6 +15,7 @@ from treadle.support.recorder import recorder
 Step = tuple[Op, tuple[int, ...], Any, Shape, DType, str]
 """A node's op, the places of its sources among the steps, and its arg, shape, dtype and device."""
 
+_PARAMETER = Op.PARAMETER  # Looking it up on the enum is slow, and plain code records on every run.
 _WITHOUT_SIZES = frozenset([Op.CONSTANT, Op.CAST, Op.PERMUTE, Op.REDUCE])
 _SHAPING = frozenset([Op.RESHAPE, Op.EXPAND])
 """Their arg is their shape."""
@@ -103,11 +104,11 @@ def record(
     for node in order:
         places[node] = len(steps)
         shape = map_sizes(node.shape, rename) if Affine in map(type, node.shape) else node.shape
-        if node in stored or node.op is Op.PARAMETER:
+        if node in stored or node.op is _PARAMETER:
             number = numbers.setdefault(stored.get(node, node), len(inputs))
             if number == len(inputs):
                 inputs.append(node)
-            steps.append((Op.PARAMETER, (), number, shape, node.dtype, node.device))
+            steps.append((_PARAMETER, (), number, shape, node.dtype, node.device))
         else:
             arg = node.arg
             if arg is not None and node.op not in _WITHOUT_SIZES:

@@ -68,15 +68,17 @@ def same_steps(first: ViewStep | None, second: ViewStep | None) -> bool:
     return True
 
 
+_NO_SLOTS: frozenset[GradientSlot] = frozenset()
+
+
 class Cell:
     __slots__ = ("__weakref__", "slot", "trace", "value", "views", "wanted")
-    _NOTHING: frozenset[GradientSlot] = frozenset()
 
     def __init__(self, value: Value, trace: Trace | None) -> None:
         note_reader(value.readers, self)
         self.value, self.trace = value, trace
         self.slot: GradientSlot | None = None
-        self.wanted = self._NOTHING
+        self.wanted = _NO_SLOTS
         """The slots, of the cell and of its views, that `backward` fills."""
         self.views: weakref.WeakKeyDictionary[ViewStep, Value] | None = None
         """The value of each view that has been read since the last write."""

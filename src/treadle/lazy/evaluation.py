@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from treadle.support.memory import Buffer
 from treadle.support.settings import settings
 
 _CALL = Kind.CALL
+_buffer_of, _is_kept = map(operator.attrgetter, ("buffer", "is_kept"))
 
 
 class Work(NamedTuple):
@@ -62,10 +64,6 @@ def _belonging_to(order: Sequence[Value]) -> list[Value]:
     return [value for value in found if value.buffer is None]
 
 
-def _is_kept(value: Value) -> bool:
-    return value.is_kept
-
-
 def buffers_of(values: Sequence[Value]) -> list[Buffer]:
     buffers = [value.buffer for value in values if value.buffer is not None]
     if len(buffers) != len(values):
@@ -80,11 +78,15 @@ def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> 
     """Does nothing if another thread has come first to a part of the work. Gives its transaction, if that is open."""
     outputs, (graph, inputs, variables), donations, order, pending = work
     with bookkeeping:
-        if (rival := rival_of(order)) or any(value.buffer for value in pending):
+        if (rival := rival_of(order)) or any(map(_buffer_of, pending)):
             return rival
-        cells = {value.undo.cell(): value for value in outputs if value.undo}
-        transaction.mark(outputs, {cell: value for cell, value in cells.items() if cell and cell.value is value}, views)
-    history.remember([value for value in order if value.buffer is not None and value.sources])
+        written = {}
+        for value in outputs:
+            if value.undo and (cell := value.undo.cell()) and cell.value is value:
+                written[cell] = value
+        transaction.mark(outputs, written, views)
+    if computed := [value for value in order if value.buffer and value.sources]:
+        history.remember(computed)
     history.note(order)
     buffers, sizes = buffers_of(inputs), [evaluate(variable.index) for variable in variables]
     transaction.run(compile_graph(graph, donations, settings()), buffers, sizes, order)
@@ -92,16 +94,12 @@ def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> 
 
 
 def _compute(values: Sequence[Value], views: Collection[Value] = ()) -> None:
-    while True:
-        if rival := rival_of(values):
-            rival.wait()
-        elif all(value.buffer is not None for value in values):
-            return
-        elif (work := gather_work(values)).outputs:
+    while (rival := rival_of(values)) or not all(map(_buffer_of, values)):
+        if rival is None and (work := gather_work(values)).outputs:
             rival = Transaction().perform(functools.partial(_attempt, work, views))
             del work  # Its hold would make the rival copy.
-            if rival:
-                rival.wait()
+        if rival:
+            rival.wait()
 
 
 def _fails(values: Sequence[Value]) -> bool:

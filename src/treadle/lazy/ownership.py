@@ -7,7 +7,7 @@ that has held it, and whatever else keeps it for later. Code that uses a buffer 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from treadle.lazy.value import Value
@@ -38,14 +38,16 @@ def _are_alike(first: Value, second: Value) -> bool:
 class Ownership:
     """Answers whether anyone but the asker may still read a buffer.
 
-    The asker's are `held`, the values that are `finishing` and so about to let go of their sources, and the `cells`.
-    Each of those is given with the one value that it still needs, if any.
+    The asker's are `held`, the values that its `transaction` is computing and that will let go of their sources, and
+    the `cells`. Each of those is given with the one value that it still needs, if any.
     """
 
-    def __init__(self, held: Hold, finishing: Collection[Value], cells: Mapping[Any, Value | None]) -> None:
-        others = (each() for each in holds.copy())
-        self._held = {value.buffer for other in others if other and other is not held for value in other}
-        self._finishing, self._cells = finishing, cells
+    def __init__(self, held: Hold, transaction: object, cells: Mapping[Any, Value | None]) -> None:
+        self._held: set[Buffer | None] = set()
+        for each in holds.copy():
+            if (other := each()) and other is not held:
+                self._held.update(value.buffer for value in other)
+        self._transaction, self._cells = transaction, cells
         self._is_needed: dict[Value, bool] = {}
         self.cell_of: dict[Value, Any] = {}
         """For each value that is known to be a version or a view of one of the cells, that cell."""
@@ -80,7 +82,7 @@ class Ownership:
                     return None
             elif not reader.sources:  # It has been computed since.
                 continue
-            elif reader not in self._finishing:
+            elif reader.transaction is not self._transaction or reader.leads_to_leaf:
                 later.append(reader)
             is_read = True
         # A value that lives with no reader at all is in the hands of code that is about to give it one.
@@ -106,6 +108,11 @@ class Ownership:
                 waiting.append(later)
         return False
 
+    @property
     def pending_versions(self) -> list[tuple[Value, Any]]:
         """Those that no one else may read, each with its cell."""
-        return [each for each in self.cell_of.items() if not each[0].buffer and self._is_needed.get(each[0]) is False]
+        found = []
+        for value, is_needed in self._is_needed.items():
+            if not is_needed and value.buffer is None and value in self.cell_of:
+                found.append((value, self.cell_of[value]))
+        return found

@@ -11,8 +11,8 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
+from itertools import zip_longest
 from types import NoneType
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
@@ -47,22 +47,24 @@ class WriteGroup:
 
 
 class Transaction:
+    _group: WriteGroup | None = None
+    _outputs: Sequence[Value] = ()
+    _written: Mapping[Cell, Value] = {}
+    _views: Collection[Value] = ()
+    _claimed: Sequence[Buffer] = ()
+    _superseded: Sequence[tuple[Value, Cell]] = ()
+    _run: tuple[Executable, Sequence[Buffer]]
+    buffers: Sequence[Buffer] = ()
+    """Those of the executable's outputs, once the transaction has been committed."""
+
     def __init__(self) -> None:
         self.outer_reference = active_transaction.get()
         self._outer = self.outer_reference()
-        self._group: WriteGroup | None = None
         self._lock, self._thread = threading.Lock(), threading.get_ident()
         self._restores: list[Callable[[], None]] = []
-        self._outputs: Sequence[Value] = ()
-        self._written: Mapping[Cell, Value] = {}
-        self._views: Collection[Value] = ()
-        self._claimed: Sequence[Buffer] = ()
         self._heirs: dict[Buffer, Value] = {}
-        self._superseded: list[tuple[Value, Value]] = []
-        self._run: tuple[Executable, Sequence[Buffer]] | None = None
+        """For each buffer that is overwritten in place, the value that replaces the one in it."""
         self._results: list[Memory] = []
-        self.buffers: list[Buffer] = []
-        """Those of the executable's outputs, once the transaction has been committed."""
 
     def perform(self, work: Callable[[Transaction], Result]) -> Result:
         """Calls `work`, which marks values and runs an executable. Commits if that run came to its end."""
@@ -120,50 +122,48 @@ class Transaction:
         `olds` is what each marked value replaces. Other threads may build on those values before the run has ended, so
         if it fails they come to stand for the old ones, or for zeros.
         """
-        cells = [(cell, cell.value, new) for cell, new in self._written.items()]
-        slots = [(slot, slot.cell, new) for slot, new in gradients.items()]
-
-        def restore() -> None:
-            for new, old in zip(self._outputs, olds):
-                new.become(old if old and old.type == new.type else new.filled(0))
-            for cell, old, new in cells:
-                if cell.value is new:
-                    cell.set(old)
-            for slot, before, after in slots:
-                slot.restore(before, after)
-
-        self._restores.append(restore)
-        for cell, _, new in cells:
+        self._restores.append(functools.partial(self._restore_values, olds))
+        for cell, new in self._written.items():
             cell.set(new)
-        for slot, _, after in slots:
-            slot.set(after)
+        for slot, gradient in gradients.items():
+            self._restores.append(functools.partial(slot.restore, slot.cell, gradient))
+            slot.set(gradient)
+
+    def _restore_values(self, olds: Sequence[Value | None]) -> None:
+        for new, old in zip(self._outputs, olds):
+            new.become(old if old and old.type == new.type else new.filled(0))
+        for cell, new in self._written.items():
+            if cell.value is new:
+                cell.set(new.sources[0])
 
     def run(self, executable: Executable, inputs: Sequence[Buffer], sizes: Sequence[int], held: Hold) -> None:
         """Runs `executable`, on a copy of each input that it overwrites and that someone else may need."""
         memories = _memories(executable, inputs)
-        if executable.overwritten:
-            self._claim([inputs[number] for number in executable.overwritten], held)
+        self._run = executable, inputs
+        if not executable.overwritten:
+            return executable.run(memories, sizes, self._results)
+        self._claim([*map(inputs.__getitem__, executable.overwritten)], held)
         for number in executable.overwritten:
             if inputs[number] not in self._heirs:
                 memories[number] = memories[number].copy()
-        self._run = executable, inputs
-        with uninterrupted() if executable.overwritten and not executable.is_indivisible else nullcontext():
-            executable.run(memories, sizes, self._results)
+        if executable.is_indivisible:
+            return executable.run(memories, sizes, self._results)
+        with uninterrupted():
+            return executable.run(memories, sizes, self._results)
 
     def _claim(self, buffers: Sequence[Buffer], held: Hold) -> None:
         """A buffer is marked before its readers are looked at, so a thread that comes later sees the mark."""
         self._claimed = buffers
         for buffer in buffers:
             buffer.writer = self
-        finishing = {value for value in self._outputs if value.sources and not value.leads_to_leaf}
-        ownership = Ownership(held, finishing, self._written)
+        ownership = Ownership(held, self, self._written)
         for buffer in buffers:
             if not buffer.sharer and (cell := ownership.sole_cell(buffer)):
                 self._heirs[buffer] = self._written[cell]
             else:
                 buffer.writer = None
         if self._heirs:
-            self._superseded = [(old, self._written[cell]) for old, cell in ownership.pending_versions()]
+            self._superseded = ownership.pending_versions
 
     def _end(self) -> None:
         """Each step may be repeated, and the marks go last. So whoever meets a mark can finish an interrupted end."""
@@ -183,17 +183,15 @@ class Transaction:
         """Another thread may have read a cell just before it was written, and not yet have noted that it did. It must
         find the new value and not overwritten memory. So an overwritten buffer passes to the value that replaces it,
         and the cell's pending versions in between become that value too."""
-        assert self._run is not None
         self._restores = []
         if not self.buffers:
-            inherited = dict(zip(self._heirs.values(), self._heirs))
-            heirs = {place: inherited[value] for place, value in enumerate(self._outputs) if value in inherited}
-            self.buffers = _result_buffers(*self._run, self._results, heirs)
+            heirs = dict(zip(self._heirs.values(), self._heirs))
+            self.buffers = _result_buffers(*self._run, self._results, [*map(heirs.get, self._outputs)] if heirs else ())
         for value, buffer in zip(self._outputs, self.buffers):
             value.fill(unshared(buffer) if buffer.sharer and value not in self._views else buffer)
-        for value, new in self._superseded:
-            assert new.buffer is not None
-            value.fill(new.buffer)
+        for value, cell in self._superseded:
+            if (latest := self._written[cell].buffer) is not None:
+                value.fill(latest)
 
 
 def rival_of(values: Iterable[Value]) -> Transaction | None:
@@ -208,7 +206,7 @@ def execute(executable: Executable, inputs: Sequence[Buffer], sizes: Sequence[in
     """The outputs of an executable that overwrites nothing, and so needs no transaction."""
     results: list[Memory] = []
     executable.run(_memories(executable, inputs), sizes, results)
-    return _result_buffers(executable, inputs, results, {})
+    return _result_buffers(executable, inputs, results, ())
 
 
 def _memories(executable: Executable, inputs: Sequence[Buffer]) -> list[Memory]:
@@ -221,18 +219,20 @@ def _memories(executable: Executable, inputs: Sequence[Buffer]) -> list[Memory]:
 
 
 def _result_buffers(
-    executable: Executable, inputs: Sequence[Buffer], results: Sequence[Memory], heirs: Mapping[int, Buffer]
+    executable: Executable, inputs: Sequence[Buffer], results: Sequence[Memory], heirs: Sequence[Buffer | None]
 ) -> list[Buffer]:
-    """A buffer for each result of a run, such that no two have the same memory. `heirs` are given for some."""
-    owners = {results[output]: inputs[number] for output, number in executable.unchanged}
-    for output, buffer in heirs.items():
-        memory = results[output]
-        buffer.memory = memory if owners.setdefault(memory, buffer) is buffer else memory.copy()
-        buffer.version += 1
-    for memory in results:
-        if memory not in owners:
-            owners[memory] = Buffer(memory)
-    return [heirs.get(output) or owners[memory] for output, memory in enumerate(results)]
+    """A buffer for each result of a run, such that no two have the same memory. The first may have `heirs`."""
+    owners: dict[Memory, Buffer] = {}
+    for output, number in executable.unchanged:
+        owners[results[output]] = inputs[number]
+    for heir, memory in zip(heirs, results):
+        if heir is not None:
+            heir.memory = memory if owners.setdefault(memory, heir) is heir else memory.copy()
+            heir.version += 1
+    buffers = []
+    for heir, memory in zip_longest(heirs, results):
+        buffers.append(heir or owners.get(memory) or owners.setdefault(memory, Buffer(memory)))
+    return buffers
 
 
 class atomic:

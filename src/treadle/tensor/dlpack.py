@@ -181,7 +181,7 @@ def _share(value: Value) -> None:
 def _is_alone(cell: Cell, value: Value, held: Hold) -> bool:
     """Whether no other tensor, computed or not, needs the buffer of `value`, which is that of `cell` or of a view."""
     (buffer,) = buffers_of([value])
-    ownership = Ownership(held, (), {cell: None})
+    ownership = Ownership(held, object(), {cell: None})
     ownership.cell_of.update(dict.fromkeys((cell.views or {}).values(), cell))
     return ownership.sole_cell(buffer) is cell
 

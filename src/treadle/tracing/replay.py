@@ -33,7 +33,7 @@ UNFIT: Any = object()
 """What a replay gives, with nothing done, if the captured tensors are no longer as they were traced."""
 
 _BUFFER = Op.BUFFER  # Looking it up on the enum takes as long as making a cell.
-_value_of, _is_tracked = operator.attrgetter("value"), operator.attrgetter("is_tracked")
+_cell_of, _value_of, _is_tracked = map(operator.attrgetter, ("_cell", "value", "is_tracked"))
 
 
 class _Redo:
@@ -141,6 +141,7 @@ class Replay:
             raise TraceError("a jitted function used a tensor that was left behind by another trace.")
         self.inputs = [stored.get(value) or operands[value] for value in inputs]
         """For each input of the executable, a buffer that was made while tracing, or the number of an operand."""
+        self._used = [each for each in self.inputs if isinstance(each, int)]
         for buffer in stored.values():
             note_reader(buffer.readers, self)
         places = {each: number for number, each in enumerate(self.inputs)}
@@ -186,9 +187,9 @@ class Replay:
         """Whether a written tensor is also reached as another operand, which the trace took to be independent."""
         if not arguments or not self.has_effects:
             return False
-        if len({self._slot(slot, arguments) for slot in self._gradients}) < len(self._gradients):
+        if self._gradients and len({self._slot(slot, arguments) for slot in self._gradients}) < len(self._gradients):
             return True
-        cells = [*(tensor._cell for tensor in arguments), *self._cells(arguments)]
+        cells = [*map(_cell_of, arguments), *self._cells(arguments)]
         return len(set(cells)) < len(cells) and any(cells.count(cells[operand]) > 1 for operand in self._written)
 
     def _checked_sizes(self, variables: Sequence[Symbol]) -> list[int]:
@@ -260,7 +261,8 @@ class Replay:
         for each in self.inputs:
             buffer = operands[each].buffer if isinstance(each, int) else each
             if buffer is None or buffer.writer:
-                compute(self._used(operands), [value for value, tensor in zip(operands, arguments) if tensor._view])
+                used = [operands[number] for number in self._used]
+                compute(used, [value for value, tensor in zip(operands, arguments) if tensor._view])
                 return self.input_buffers(arguments, operands)
             buffers.append(buffer)
         return buffers
@@ -268,9 +270,6 @@ class Replay:
     def _all_inputs(self, arguments: Sequence[TensorBase], operands: Sequence[Value]) -> list[Buffer]:
         buffers = self.input_buffers(arguments, operands)
         return buffers + self.packing.copies(buffers) if self.packing else buffers
-
-    def _used(self, operands: Sequence[Value]) -> list[Value]:
-        return [operands[each] for each in self.inputs if isinstance(each, int)]
 
     def _new_outputs(self, operands: Sequence[Value], variables: Sequence[Symbol], sizes: Sequence[int]) -> list[Value]:
         """Values for the run to fill."""
@@ -302,7 +301,8 @@ class Replay:
             with bookkeeping:
                 if (operands := self._operands(arguments)) is None:
                     return None
-                pending = [value for value in self._used(operands) if not value.buffer and not value.transaction]
+                used = map(operands.__getitem__, self._used)
+                pending = [value for value in used if not value.buffer and not value.transaction]
                 if not pending:
                     if self.has_gradient_checks:
                         self._refuse_lost_gradients(arguments, operands)
@@ -319,7 +319,7 @@ class Replay:
     ) -> list[Value]:  # fmt: skip
         """Gives each tensor that is written, and each gradient that is set, its output of the run."""
         outputs = self._new_outputs(operands, variables, sizes)
-        cells = [tensor._cell for tensor in arguments] + self._cells(arguments)
+        cells = [*map(_cell_of, arguments), *self._cells(arguments)]
         written, through_views = {}, []
         for operand, new in zip(self._written, outputs):
             if operand < len(arguments) and (view := arguments[operand]._view):

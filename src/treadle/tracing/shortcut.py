@@ -44,8 +44,9 @@ class Shortcut:
             return UNFIT
         replay = self.replay
         operands: list[Value] = []
+        held = operands.copy
         try:
-            holds.add(operands.copy)  # This takes a third of the time of a `Hold`.
+            holds.add(held)  # This takes a third of the time of a `Hold`.
             with bookkeeping:
                 for number, shape, dtype, device in self._types:
                     argument = arguments[number]
@@ -82,7 +83,7 @@ class Shortcut:
             results: list[Memory] = []
             replay.executable.run(memories, (), results)
         finally:
-            holds.discard(operands.copy)
+            holds.discard(held)
 
         tensors = []
         for number, kind, shape, dtype, device, ancestors in self._results:
