@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -153,3 +154,18 @@ def test_treadle_works_without_the_extra():
     script = "import sys; sys.modules['onnx'] = None; from treadle.cli.main import main; sys.exit(main(['onnx', 'a']))"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and 'pip install ".[onnx]"' in result.stderr
+
+
+def test_threads_that_learn_together_what_decides_a_shape_each_get_their_result():
+    model = td.onnx.load(model_of("g (float[12] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"))
+    x, shapes = normal(12), [(3, 4), (3, 4), (2, 6), (3, 4), (12, 1), (2, 6)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(len(shapes)) as executor:
+            results = list(executor.map(lambda shape: model({"x": x, "shape": np.array(shape)})["y"].numpy(), shapes))
+    finally:
+        sys.setswitchinterval(interval)
+    for result, shape in zip(results, shapes):
+        np.testing.assert_array_equal(result, x.reshape(shape))
+    assert all(isinstance(program, td.TinyJit) for program in model._programs.values())

@@ -137,21 +137,22 @@ def apply(action: Operator, inputs: Sequence[OnnxValue | None], attributes: dict
     if action.is_random or any(source.known is None for source in sources):
         return [_value(result, sources) for result in action(inputs, attributes)]
     with Context(DEV=HOST):
-        twins = action([each and each.on_host() for each in inputs], attributes)
+        copies = action([each and each.on_host() for each in inputs], attributes)
     # A float that comes from an input or a weight stays a tensor, or its gradient would be lost.
     has_origins = any(source.origins for source in sources)
     folded = [
-        OnnxValue(known=np.asarray(twin))
-        if not isinstance(twin, Tensor) or (is_small(twin) and not (has_origins and twin.dtype.is_float))
+        OnnxValue(known=np.asarray(copy))
+        if not isinstance(copy, Tensor) or (is_small(copy) and not (has_origins and copy.dtype.is_float))
         else None
-        for twin in twins
+        for copy in copies
     ]
     if all(folded):
         return list(filter(None, folded))
     return [
-        value or _value(result, sources, twin) for value, result, twin in zip(folded, action(inputs, attributes), twins)
+        value or _value(result, sources, copy)
+        for value, result, copy in zip(folded, action(inputs, attributes), copies)
     ]
 
 
-def _value(result: Any, sources: Sequence[OnnxValue], twin: Tensor | None = None) -> OnnxValue:
-    return derived(result, sources, twin) if isinstance(result, Tensor) else OnnxValue(known=result)
+def _value(result: Any, sources: Sequence[OnnxValue], copy: Tensor | None = None) -> OnnxValue:
+    return derived(result, sources, copy) if isinstance(result, Tensor) else OnnxValue(known=result)

@@ -132,18 +132,19 @@ class Model:
 
         def run(known: dict[str, Array], is_differentiated: bool) -> Tensors:
             key = shapes, tuple((name, array.tobytes()) for name, array in known.items()), is_differentiated
-            if key not in self._programs:
-                if len(self._programs) == MAX_PROGRAMS:
-                    del self._programs[next(iter(self._programs))]
-                self._programs[key] = td.jit(functools.partial(self._traced, known, is_differentiated, False))
+            if (program := self._programs.get(key)) is None:
+                for oldest in [*self._programs][: 1 - MAX_PROGRAMS]:
+                    self._programs.pop(oldest, None)  # Another thread may be making room too.
+                jitted = td.jit(functools.partial(self._traced, known, is_differentiated, False))
+                program = self._programs.setdefault(key, jitted)
             try:
-                return self._programs[key](tensors)
+                return program(tensors)
             except ValueNeededError as need:
-                if self._learn(need, tensors):
-                    del self._programs[key]
+                if self._learn(need, tensors, known):
+                    self._programs.pop(key, None)
                     return run(self._known(tensors), is_differentiated)
-            self._programs[key] = functools.partial(self._without_jit, known, is_differentiated)
-            return self._programs[key](tensors)
+            program = self._programs[key] = functools.partial(self._without_jit, known, is_differentiated)
+            return program(tensors)
 
         return run(self._known(tensors), self._is_differentiated(tensors))
 
@@ -151,11 +152,12 @@ class Model:
         """As a call, but without `jit`: the outputs are not yet computed, so `td.plan` can show them."""
         tensors = self._checked(inputs)
         while True:
-            traced = functools.partial(self._traced, self._known(tensors), self._is_differentiated(tensors))
+            known = self._known(tensors)
+            traced = functools.partial(self._traced, known, self._is_differentiated(tensors))
             try:
                 return traced(False, tensors)
             except ValueNeededError as need:
-                if not self._learn(need, tensors):
+                if not self._learn(need, tensors, known):
                     return traced(True, tensors)
 
     def _checked(self, inputs: Mapping[str, Any]) -> Tensors:
@@ -178,13 +180,13 @@ class Model:
         given = self.weights | tensors if self._deciding else {}
         return {name: given[name].numpy() for name in sorted(self._deciding) if name in given and is_small(given[name])}
 
-    def _learn(self, need: ValueNeededError, tensors: Tensors) -> bool:
+    def _learn(self, need: ValueNeededError, tensors: Tensors, known: dict[str, Array]) -> bool:
         """Puts what the value comes from into the signature, if it is a few numbers that are likely to recur."""
         sources = [(self.weights | tensors).get(name) for name in need.origins]
         can_enter = all(
             each is not None and is_small(each) and not (need.is_condition and each.dtype.is_float) for each in sources
         )
-        if not can_enter or need.origins <= self._deciding:
+        if not can_enter or need.origins <= known.keys():
             return False
         self._deciding |= need.origins
         return True
