@@ -1,8 +1,9 @@
 """A thread waits only for what it needs. Each test stops one thread at a chosen point while the main one goes on."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from tensor.oracle import assert_close, normal
@@ -10,7 +11,10 @@ from tensor.oracle import assert_close, normal
 import treadle as td
 from treadle import Tensor
 from treadle.backends.llvm.pool import Runner
+from treadle.lazy import evaluation
+from treadle.lazy.transaction import Transaction
 from treadle.runtime import compiling
+from treadle.tracing import replay
 
 SECONDS = 60
 """Only a test that fails waits this long."""
@@ -104,3 +108,28 @@ def test_a_run_does_not_overwrite_what_another_is_reading():
     with stopped_in(Runner, "run_in", read) as reading:
         write()
     assert (reading.result().tolist(), x.tolist()) == ([10, 20], [2, 3])
+
+
+def failing_write(x):
+    with pytest.raises(IndexError):
+        td.jit(lambda places: x.assign(x[places]))(Tensor([0, 5]))
+
+
+def test_a_call_that_began_during_a_failing_write_sees_no_later_one():
+    x, write = Tensor([1, 2]), td.jit(lambda x: x.assign(x + 1))
+    with ExitStack() as reading:
+        with stopped_in(Runner, "run_in", lambda: failing_write(x)):
+            result = reading.enter_context(stopped_in(replay, "compute", td.jit(lambda: x * 10)))
+        write(x)
+    assert (result.result().tolist(), x.tolist()) == ([10, 20], [2, 3])
+
+
+def test_a_read_that_began_during_a_failing_write_gets_the_old_value(monkeypatch):
+    x = Tensor([1, 2])
+    with ThreadPoolExecutor(1) as executor:
+        with stopped_in(Runner, "run_in", lambda: failing_write(x)) as writing:
+            # The reader finds what is pending now, but begins its transaction only once the write has failed.
+            monkeypatch.setattr(evaluation, "Transaction", lambda: writing.result() or Transaction())
+            reading = executor.submit((x + 1).tolist)
+            time.sleep(0.1)
+        assert reading.result(SECONDS) == [2, 3]

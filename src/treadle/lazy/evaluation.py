@@ -14,12 +14,13 @@ from treadle.lazy.history import history
 from treadle.lazy.ownership import Hold, hold
 from treadle.lazy.transaction import Transaction, bookkeeping, rival_of
 from treadle.lazy.undo import LASTING_ERRORS, companions, undo_failed
-from treadle.lazy.value import Value, live_results, pending_order, unshared
+from treadle.lazy.value import Value, live_results, unshared
 from treadle.runtime.compiling import compile_graph
 from treadle.runtime.executable import Donations
 from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer
 from treadle.support.settings import settings
+from treadle.support.traversal import postorder
 
 _CALL = Kind.CALL
 _buffer_of, _is_kept = map(operator.attrgetter, ("buffer", "is_kept"))
@@ -39,10 +40,10 @@ def gather_work(values: Sequence[Value]) -> Work:
     """Pending writes that the values depend on are computed with them, and so are the other results of their calls.
     Otherwise every later read would repeat them. A write brings the others of its group, which fail with it."""
     wanted = dict.fromkeys(value for value in values if value.buffer is None)
-    order = pending_order(wanted)
+    order = postorder(wanted, _settled_sources)
     while more := [value for value in _belonging_to(order) if value not in wanted]:
         wanted.update(dict.fromkeys(more))
-        order = pending_order(wanted)
+        order = postorder(wanted, _settled_sources)
     held = hold(order)
     stored = {value: value.buffer for value in order if value.buffer is not None}
     pending = [value for value in order if value not in stored]
@@ -52,6 +53,13 @@ def gather_work(values: Sequence[Value]) -> Work:
     olds = [replaces() if (replaces := value.replaces) else None for value in outputs]
     donations = tuple((output, numbers[old]) for output, old in enumerate(olds) if old in numbers)
     return Work(outputs, recording, donations, held, pending)
+
+
+def _settled_sources(value: Value) -> tuple[Value, ...]:
+    """What a jitted call is writing gets a buffer if the call succeeds, and a source if it fails."""
+    if rival := value.transaction:
+        rival.wait()
+    return value.sources if value.buffer is None else ()
 
 
 def _belonging_to(order: Sequence[Value]) -> list[Value]:

@@ -15,7 +15,7 @@ from treadle.support.memory import Buffer
 
 
 class Hold(list[Value]):
-    """For as long as this list lasts, no run begins to overwrite the buffers of its values."""
+    """For as long as this list lasts, no run begins to overwrite a buffer that its values need."""
 
     __slots__ = ("__weakref__",)
     __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
@@ -43,10 +43,10 @@ class Ownership:
     """
 
     def __init__(self, held: Hold, transaction: object, cells: Mapping[Any, Value | None]) -> None:
-        self._held: set[Buffer | None] = set()
+        self._held: set[Value] = set()
         for each in holds.copy():
             if (other := each()) and other is not held:
-                self._held.update(value.buffer for value in other)
+                self._held.update(other)
         self._transaction, self._cells = transaction, cells
         self._is_needed: dict[Value, bool] = {}
         self.cell_of: dict[Value, Any] = {}
@@ -66,10 +66,12 @@ class Ownership:
             if found and cell and cell is not found:
                 return None
             found = found or cell
-        return None if buffer in self._held else found
+        return found
 
     def _later(self, value: Value) -> list[Value] | None:
         """The values through which someone else might read `value`, or None if someone else reads it directly."""
+        if value in self._held:
+            return None
         later, is_read = [], value in self.cell_of
         for reference in value.readers[:]:
             if (reader := reference()) is None:

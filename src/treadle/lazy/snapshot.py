@@ -34,7 +34,7 @@ class Snapshot:
         """The nodes of `values`. A value none of whose sources are `followed` becomes a parameter."""
         for value in postorder(values, lambda each: () if each in self.nodes else followed(each)):
             sources = value.sources  # Another thread may compute the value meanwhile.
-            is_leaf = not sources and value.buffer is None
+            is_leaf = not sources and value.buffer is None and value.op is not Op.BUFFER
             if value not in self.nodes and (is_leaf or (sources and followed(value))):
                 self._paired(value, Node(value.op, (*map(self.node, sources),), value.arg, *value.type, value.origin))
             else:
