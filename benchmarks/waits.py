@@ -1,6 +1,7 @@
 """Times how long one thread's small calls wait for another thread's large work, and prints Markdown tables."""
 
 import argparse
+import gc
 import itertools
 import multiprocessing
 import os
@@ -47,6 +48,12 @@ def _compiling() -> Work:
     return lambda: step(np.resize(rows, (next(sizes), gpt.LENGTH + 1)))
 
 
+def _compiling_without_collector() -> Work:
+    """Python's cycle collector stops every thread. This shows what is left without it."""
+    gc.disable()
+    return _compiling()
+
+
 def _warmed(function: Callable[[td.Tensor], td.Tensor], side: int) -> Work:
     jitted, x = td.jit(function), (td.Tensor.randn(side, side) / side**0.5).realize()
     jitted(x)
@@ -64,6 +71,7 @@ def _long_loop() -> Work:
 NEIGHBOURS: dict[str, Callable[[], Work]] = {
     "sleeps": _idle,
     "compiles GPT steps": _compiling,
+    "the same, after `gc.disable()`": _compiling_without_collector,
     "runs a long threaded plan": _long_plan,
     "runs a long loop": _long_loop,
 }
