@@ -76,6 +76,8 @@ def test_sliding_window_bounds_the_context(tmp_path):
         models.load(tmp_path).session.next_logits(random_tokens(41))
     with pytest.raises(td.ArgumentError, match="sliding window"):
         models.load(tmp_path, context=41)
+    with pytest.raises(td.ShapeError, match=r"1 to 40 tokens \(its sliding window"):
+        models.load_decoder(tmp_path)(Tensor(random_tokens(1, 41)))
 
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 8, "layer_types": None}

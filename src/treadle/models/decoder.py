@@ -46,7 +46,10 @@ class Decoder(ABC):
         """The logits after every token, with no cache: (..., length) to (..., length, vocabulary)."""
         length = tokens.shape[-1] if tokens.ndim else 0
         if isinstance(length, int) and not 1 <= length <= self.max_context:
-            raise ShapeError(f"the model takes rows of 1 to {self.max_context} tokens, got shape {tokens.shape}.")
+            raise ShapeError(
+                f"the model takes rows of 1 to {self.max_context} tokens ({self.context_limit}), "
+                f"got shape {tokens.shape}."
+            )
         return self.lm_head(self.hidden(tokens, 0, [None] * self.cache_shape[0]))
 
 

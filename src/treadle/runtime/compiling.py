@@ -98,7 +98,8 @@ def _built(plan: Plan, graph: Graph, settings: Settings) -> LoadedProgram:
     calls = innermost(plan.calls)
     requests = {id(call): Request.of(call, settings) for call in calls if is_launched(call)}
     if settings.DEBUG >= 1:
-        print(f"treadle: {len(calls)} calls, {plan.scratch_bytes:,} bytes of temporaries", file=sys.stderr)
+        count = "1 call" if len(calls) == 1 else f"{len(calls)} calls"
+        print(f"treadle: {count}, {plan.scratch_bytes:,} bytes of temporaries", file=sys.stderr)
     if settings.DEBUG >= 3:
         firsts = {requests[id(call)]: call for call in reversed(calls) if id(call) in requests}
         for request in dict.fromkeys(requests.values()):
