@@ -1,11 +1,12 @@
 """Writes inside `td.atomic` are kept or taken back together. Optimisers' steps rest on that."""
 
+import inspect
 import itertools
-import sys
 
 import numpy as np
 import pytest
 import torch
+from interrupts import is_interrupted
 from tensor.oracle import assert_close, normal
 
 import treadle as td
@@ -108,19 +109,11 @@ def interrupted_at(call, function):
     def on_call(frame, *_):
         code = frame.f_code
         # Python ignores what a finaliser or a dropped generator raises.
-        can_raise = code.co_name != "__del__" and not code.co_flags & 0x20
+        can_raise = code.co_name != "__del__" and not code.co_flags & inspect.CO_GENERATOR
         if can_raise and "/treadle/" in code.co_filename and next(calls) == call:
             raise KeyboardInterrupt
 
-    before = sys.gettrace()
-    sys.settrace(on_call)
-    try:
-        function()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
+    return is_interrupted(function, on_call)
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam"])

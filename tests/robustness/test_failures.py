@@ -14,6 +14,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from interrupts import is_interrupted
 
 import treadle as td
 from treadle import Opt, OptOps, Tensor, nn
@@ -40,15 +41,7 @@ def interrupted_at(line, function):
         code = frame.f_code
         return on_line if code.co_filename.endswith(RUNTIME) else None
 
-    before = sys.gettrace()
-    sys.settrace(on_call)
-    try:
-        function()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
+    return is_interrupted(function, on_call)
 
 
 @pytest.mark.parametrize("is_jitted", [False, True])
