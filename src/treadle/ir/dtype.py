@@ -10,6 +10,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from treadle.ir.dimensions import fits_below
+from treadle.ir.index import Index
 from treadle.support.caching import cached_property
 from treadle.support.errors import DTypeError
 from treadle.support.interning import Interned
@@ -172,9 +174,9 @@ def dtype_of_number(number: Number) -> DType:
     return dtypes.default_int if isinstance(number, int) else dtypes.default_float
 
 
-def index_dtype(largest: int) -> DType:
+def index_dtype(largest: Index) -> DType:
     """Indices are int32 while they fit."""
-    return dtypes.int32 if largest <= dtypes.int32.max else dtypes.int64
+    return dtypes.int32 if fits_below(largest, int(dtypes.int32.max)) else dtypes.int64
 
 
 def kind_rank(dtype: DType) -> int:

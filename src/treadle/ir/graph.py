@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple
 
+from treadle.ir.dimensions import resolved
 from treadle.ir.dtype import DType
 from treadle.ir.index import Affine, Index, Shape, Symbol, substitute, symbols
 from treadle.ir.node import AnyOperation, Node, topological_order
@@ -51,6 +53,22 @@ class Graph(NamedTuple):
             nodes.append(make_input(node) if op is Op.PARAMETER else node)
         return [nodes[place] for place in self.outputs]
 
+    def opened(self) -> tuple[list[Node], list[Node]]:
+        """The inputs and the outputs, as new nodes."""
+        inputs = [place for place, step in enumerate(self.steps) if step[0] is Op.PARAMETER]
+        nodes = self._replace(outputs=(*inputs, *self.outputs)).rebuild()
+        return nodes[: len(inputs)], nodes[len(inputs) :]
+
+    def narrowed(self, values: Sequence[Index]) -> Graph:
+        """With `values` for the variables. Each is a number, or a symbol that takes the variable's place."""
+        renamed = dict(zip(self.variables, values))
+        change = functools.cache(lambda size: substitute(size, renamed))
+        steps: Any = tuple(
+            (op, sources, *map_sizes((arg, shape), change), *rest) for op, sources, arg, shape, *rest in self.steps
+        )
+        variables = tuple(next(iter(symbols(new)), old) for old, new in renamed.items())
+        return Graph(steps, self.outputs, variables, self.origins)
+
     def changed(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
         """The graph of nodes that were made from this one's. Parameters and variables keep their numbers."""
         places = {node: place for place, node in enumerate(topological_order([*inputs, *outputs]))}
@@ -77,6 +95,13 @@ def map_sizes(value: Any, change: Callable[[Affine], Index]) -> Any:
     return tuple(items) if type(value) is tuple else type(value)(*items)
 
 
+def symbols_in(value: Any) -> frozenset[Symbol]:
+    """Those of the run-time sizes in `value` or in its tuples."""
+    if isinstance(value, tuple):
+        return frozenset().union(*[symbols_in(item) for item in value if type(item) is not int])
+    return symbols(value) if isinstance(value, Affine) else frozenset()
+
+
 class Renaming:
     """Gives run-time integers standard names, in the order that they are met."""
 
@@ -86,9 +111,10 @@ class Renaming:
 
     def __call__(self, size: Affine) -> Index:
         if size not in self._sizes:
-            for symbol in sorted(symbols(size) - self.standard.keys(), key=lambda each: (each.name, each.serial)):
+            simplest = resolved(size)
+            for symbol in sorted(symbols(simplest) - self.standard.keys(), key=lambda each: (each.name, each.serial)):
                 self.standard[symbol] = Symbol(f"v{len(self.standard)}", symbol.low, symbol.high)
-            self._sizes[size] = substitute(size, {symbol: self.standard[symbol].index for symbol in symbols(size)})
+            self._sizes[size] = substitute(simplest, {each: self.standard[each].index for each in symbols(simplest)})
         return self._sizes[size]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from typing import Any, TypeAlias
 from treadle.support.caching import cached_property
 from treadle.support.errors import ArgumentError, OutOfRangeError, TraceError
 from treadle.support.interning import Interned
+
+UNBOUNDED = 1 << 60
+"""The upper bound of a size that has none. No memory holds as many elements, and sums of a few such fit an int64."""
 
 
 class Atom(metaclass=Interned):
@@ -67,6 +71,15 @@ class Symbol(Atom):
     @property
     def symbols(self) -> frozenset[Symbol]:
         return frozenset([self])
+
+    def read(self) -> int:
+        if self.value is None:
+            raise TraceError(
+                f"variable '{self.name}' has no value here: it changes with each call of a jitted function or each "
+                "iteration of a loop, and cannot be read inside or used outside. It can index a Tensor, but not a "
+                "list or an array. In place of `if`, use where()."
+            )
+        return self.value
 
     def __str__(self) -> str:
         return self.name if self.value is None else f"{self.name}={self.value}"
@@ -196,7 +209,7 @@ Shape: TypeAlias = tuple[Index, ...]
 
 
 def _is_index(value: object) -> bool:
-    return isinstance(value, int | Affine) or (hasattr(value, "__index__") and not hasattr(value, "__len__"))
+    return isinstance(value, int | Affine | numbers.Integral)
 
 
 def _grouped(index: Index) -> str:
@@ -302,14 +315,8 @@ def evaluate(index: Index, values: Mapping[Symbol, int] | None = None) -> int:
             total += factor * int(atom.rebuild(*(evaluate(operand, values) for operand in atom.operands)))
         elif values is not None and atom in values:
             total += factor * values[atom]
-        elif atom.value is not None:
-            total += factor * atom.value
         else:
-            raise TraceError(
-                f"variable '{atom.name}' has no value here: it changes with each call of a jitted function or each "
-                "iteration of a loop, and cannot be read inside or used outside. It can index a Tensor, but not a "
-                "list or an array. In place of `if`, use where()."
-            )
+            total += factor * atom.read()
     return total
 
 
@@ -433,32 +440,41 @@ def unflatten(flat: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     return (flat, *reversed(position)) if shape else ()
 
 
-_serials = itertools.count(1)
+next_serial = itertools.count(1).__next__
 
 
 def fresh_symbol(name: str, least: int, most: int, value: int | None = None) -> Symbol:
-    return Symbol(name, least, most, next(_serials), value)
+    return Symbol(name, least, most, next_serial(), value)
 
 
 @dataclass(frozen=True)
 class Variable:
-    """A run-time integer from `lo` to `hi`, for indices, slice bounds and sizes. One compilation serves every value."""
+    """A run-time integer from `lo` to `hi`, for indices, slice bounds and sizes. One compilation serves every value.
+
+    Without `hi` it has no bound, and one compilation serves each class of sizes.
+    """
 
     name: str
     lo: int
-    hi: int
+    hi: int | None = None
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.name, str) and all(hasattr(end, "__index__") for end in (self.lo, self.hi))):
-            raise ArgumentError(f"Variable needs a name and two integers, got {self}.")
-        if self.lo > self.hi:
-            raise ArgumentError(f"Variable '{self.name}' needs lo <= hi, got {self.lo} and {self.hi}.")
+        if not (isinstance(self.name, str) and all(hasattr(end, "__index__") for end in (self.lo, self._high))):
+            raise ArgumentError(f"Variable needs a name and one or two integers, got {self}.")
+        if self.lo > self._high:
+            raise ArgumentError(f"Variable '{self.name}' needs lo <= hi, got {self.lo} and {self._high}.")
+
+    @property
+    def _high(self) -> int:
+        return UNBOUNDED if self.hi is None else self.hi
 
     def bind(self, value: int) -> Affine:
         """This variable with the value `value`. Each call gives a separate integer."""
-        if not self.lo <= (value := operator.index(value)) <= self.hi:
-            raise VariableRangeError(f"variable '{self.name}' takes values from {self.lo} to {self.hi}, got {value}.")
-        return fresh_symbol(self.name, int(self.lo), int(self.hi), value).index
+        if not self.lo <= (value := operator.index(value)) <= self._high:
+            raise VariableRangeError(
+                f"variable '{self.name}' takes values from {self.lo} to {self._high}, got {value}."
+            )
+        return fresh_symbol(self.name, int(self.lo), int(self._high), value).index
 
 
 class VariableRangeError(OutOfRangeError, ValueError):

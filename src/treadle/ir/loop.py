@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treadle.ir.graph import Graph, map_sizes, record
-from treadle.ir.index import Affine, Index, Symbol, fresh_symbol, high, substitute, symbols
+from treadle.ir.graph import Graph, map_sizes, record, symbols_in
+from treadle.ir.index import Index, Symbol, fresh_symbol, high, substitute
 from treadle.ir.node import Node, Type, call_results, parameter, topological_order
 from treadle.ir.ops import Op, Span
 from treadle.support.bits import set_bits
@@ -105,9 +105,7 @@ def row(stack: Node, index: Index) -> Node:
 
 def uses_symbol(value: object, symbol: Symbol) -> bool:
     """Whether a size in `value`, or in its tuples, depends on `symbol`."""
-    if isinstance(value, tuple):
-        return any(uses_symbol(item, symbol) for item in value)
-    return isinstance(value, Affine) and symbol in symbols(value)
+    return symbol in symbols_in(value)
 
 
 def substituted(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from treadle.ir.dtype import Constant, DType, Number, dtypes, index_dtype
-from treadle.ir.index import Index, Shape, combination, high, product
+from treadle.ir.index import Index, Shape, combination, product
 from treadle.ir.ops import COMPARISONS, Kind, Op, Padding, Reduction, Span
 from treadle.support.errors import verify
 from treadle.support.origins import Origin
@@ -124,7 +124,7 @@ class Operation:
     def positions(self, axis: int) -> Self:
         """Each element's position along `axis`."""
         size = self.shape[axis]
-        along = self.iota(size, index_dtype(high(size)), self.device)
+        along = self.iota(size, index_dtype(size), self.device)
         return along.reshape(with_size((1,) * len(self.shape), axis, size)).expand(self.shape)
 
     def reshape(self, shape: Iterable[Index]) -> Self:

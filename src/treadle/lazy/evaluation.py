@@ -17,6 +17,7 @@ from treadle.lazy.undo import LASTING_ERRORS, companions, undo_failed
 from treadle.lazy.value import Value, live_results, unshared
 from treadle.runtime.compiling import compile_graph
 from treadle.runtime.executable import Donations
+from treadle.runtime.versions import Versions
 from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer
 from treadle.support.settings import settings
@@ -97,7 +98,11 @@ def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> 
         history.remember(computed)
     history.note(order)
     buffers, sizes = buffers_of(inputs), [evaluate(variable.index) for variable in variables]
-    transaction.run(compile_graph(graph, donations, settings()), buffers, sizes, order)
+    if sizes:
+        executable = Versions(graph, donations, settings()).executable(sizes)
+    else:
+        executable = compile_graph(graph, donations, settings())
+    transaction.run(executable, buffers, sizes, order)
     return None
 
 

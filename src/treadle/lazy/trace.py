@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from treadle.ir.dimensions import at_least, hint_of, is_dynamic
 from treadle.ir.dtype import DType
 from treadle.ir.index import Index, Shape, Symbol, evaluate, high, low, symbols
 from treadle.ir.loop import uses_symbol
@@ -53,6 +54,8 @@ class Trace:
         self.parameters: dict[Cell, Value] = {}
         """What each stand-in held at first."""
         self.requirements: dict[Index, Requirement] = {}
+        self.measure: Callable[[Value], Index] | None = None
+        """Gives a size for the one integer in a value, if this trace can find that on each call."""
 
     def call(self, function: Callable[[], Result]) -> Result:
         """Calls `function` with this trace active. An interrupt could skip the end of a `with` block, but not this."""
@@ -130,7 +133,10 @@ def require(margin: Index, error: Callable[[Callable[[Index], Index]], Exception
     trace = active_trace.get()
     if trace is not None and trace.trips == 0:
         return
-    if trace is not None and any(symbol.value is None for symbol in symbols(margin)):
+    if is_dynamic(margin):
+        if not at_least(margin, 0):
+            raise error(hint_of)
+    elif trace is not None and any(symbol.value is None for symbol in symbols(margin)):
         if high(margin) < 0 and trace.trips is None:
             raise error(lambda size: size)
         trace.requirements.setdefault(margin, Requirement(margin, error))

@@ -97,7 +97,7 @@ class Session:
             if len(chunk) == 1:
                 padded, length = chunk, 1
             else:
-                padded, length = chunk + [0] * (self._length.hi - len(chunk)), self._length.bind(len(chunk))
+                padded, length = chunk + [0] * (min(CHUNK, self.context) - len(chunk)), self._length.bind(len(chunk))
             logits = self._step(Tensor(padded, self._device), self._position.bind(position), length).numpy()
             self._cached += chunk
         return logits

@@ -58,7 +58,7 @@ def pack_factors(
 
 
 def _is_large(term: Node) -> bool:
-    return capacity(term.shape) >= FEWEST_PRODUCTS and all(isinstance(size, int) for size in term.shape)
+    return capacity(term.shape) >= FEWEST_PRODUCTS
 
 
 def packed_inputs(outputs: Sequence[Node], numbers: Collection[int], target: Target) -> tuple[list[Node], list[Node]]:

@@ -63,11 +63,10 @@ def with_packing(graph: Graph, steady: Collection[int], settings: Settings) -> t
         return graph, None
     if any(op is Op.CONTIGUOUS and arg is not None for op, _, arg, *_ in graph.steps):
         return graph, None  # Explicit opts name the axes of the kernel as it was written.
-    order = topological_order(written := graph.rebuild())
+    inputs, written = graph.opened()
     outputs, copies = packed_inputs(written, steady, target_of("CPU", settings))
     if not copies:
         return graph, None
-    inputs = [node for node in order if node.op is Op.PARAMETER]
     first = max(node.arg for node in inputs) + 1
     stand_ins = {copy: parameter(*copy.type, number) for number, copy in enumerate(copies, first)}
     return graph.changed(inputs, substituted(outputs, stand_ins)), Packing(copies, settings)

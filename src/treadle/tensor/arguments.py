@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from treadle.ir.dimensions import is_dynamic, number_of
 from treadle.ir.dtype import DType, DTypeLike, to_dtype
 from treadle.ir.index import Affine, Index, Shape, low
 from treadle.lazy.trace import require
@@ -25,13 +26,13 @@ Sizes: TypeAlias = Index | Sequence[Index]
 
 def to_integer(name: str, given: Any) -> int:
     try:
-        return operator.index(given)
+        return number_of(given) if isinstance(given, Affine) and is_dynamic(given) else operator.index(given)
     except TypeError:
         raise DTypeError(f"{name} needs an integer, got {given!r:.60}.") from None
 
 
 def as_size(given: Any) -> Any:
-    """The run-time integer that a loop's index stands for. Anything else stays as it is."""
+    """The run-time integer that a `Size` or a loop's index stands for. Anything else stays as it is."""
     return getattr(given, "_size", given)
 
 

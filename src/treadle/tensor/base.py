@@ -7,8 +7,9 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from treadle.ir.dtype import DType, DTypeLike, to_dtype
-from treadle.ir.index import Affine, Index, Shape, evaluate, product, upper_shape
+from treadle.ir.dimensions import are_equal, number_of
+from treadle.ir.dtype import DType, DTypeLike, dtypes, to_dtype
+from treadle.ir.index import Affine, Index, Shape, product, upper_shape
 from treadle.ir.node import inverse_order, type_text
 from treadle.ir.ops import Op
 from treadle.ir.opt import Opt
@@ -25,7 +26,8 @@ from treadle.support.settings import settings
 from treadle.tensor.arguments import as_size
 from treadle.tensor.data import part_in_use, value_from_data
 from treadle.tensor.device import DeviceLike, resolve_device
-from treadle.tensor.operands import Operand, Scalar, own_type, scalar_value
+from treadle.tensor.operands import Operand, Scalar, own_type, resized, scalar_value
+from treadle.tensor.size import Size, shown
 
 
 def _unshared(value: Value) -> Value:
@@ -55,7 +57,8 @@ class TensorBase:
         wanted = None if dtype is None else to_dtype(dtype)
         if isinstance(data, TensorBase):
             value = data.detach().clone(device)._value.cast(wanted or data.dtype)
-        elif isinstance(data, Affine):
+        elif isinstance(data, Affine | Size):
+            data = as_size(data)
             value = scalar_value(data, (), wanted or own_type(data), resolve_device(device))
         else:
             value = value_from_data(data, wanted, resolve_device(device))
@@ -114,9 +117,14 @@ class TensorBase:
         visible(self._cell).write(self._view, value.detached() if settings().NO_GRAD else value, keeps_placement)
 
     @property
-    def shape(self) -> Shape:
-        """The size of each axis: an integer, or an expression of bound `Variable`s."""
+    def _shape(self) -> Shape:
         return self._value.shape
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis: an integer, an expression of bound `Variable`s, or in `jit` a size that varies."""
+        shape = self._value.shape
+        return tuple(map(shown, shape)) if Affine in map(type, shape) else shape
 
     @property
     def dtype(self) -> DType:
@@ -165,11 +173,11 @@ class TensorBase:
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self.shape)
+        return len(self._shape)
 
     def numel(self) -> Index:
         """The number of elements."""
-        return product(self.shape)
+        return shown(product(self._shape))  # type: ignore[no-any-return]
 
     def element_size(self) -> int:
         """The size of one element in bytes."""
@@ -184,12 +192,12 @@ class TensorBase:
         return self.dtype.is_float
 
     def __repr__(self) -> str:
-        return f"<Tensor {type_text(self.dtype, self.shape)} on {self._device}>"
+        return f"<Tensor {type_text(self.dtype, self._shape)} on {self._device}>"
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not self._shape:
             raise TypeError("a 0-d tensor has no len().")
-        return evaluate(self.shape[0])
+        return number_of(self._shape[0])
 
     def _value_to_compute(self) -> Value:
         """A view of stored data needs no work; a view of a pending write needs that write."""
@@ -232,9 +240,25 @@ class TensorBase:
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        if evaluate(self.numel()) != 1:
-            raise ShapeError(f"only a tensor of one element can be read as a number, got shape {self.shape}.")
+        if number_of(product(self._shape)) != 1:
+            raise ShapeError(f"only a tensor of one element can be read as a number, got shape {self._shape}.")
         return self.numpy().item()
+
+    def as_size(self) -> Index:
+        """The only element, an integer, as a size. A jitted function finds it anew on each call."""
+        if not self.dtype.is_integer or not are_equal(product(self._shape), 1):
+            raise DTypeError(f"as_size needs a tensor of one integer, got {self!r}.")
+        return shown(self._measured())  # type: ignore[no-any-return]
+
+    def _measured(self) -> Index:
+        if (trace := active_trace.get()) is None:
+            return int(self.item())
+        if trace.measure is None:
+            raise TraceError(
+                "a size that depends on data cannot be found in a loop's body or a vmap, whose results have one shape. "
+                "Use where() or a mask."
+            )
+        return trace.measure(resized(self._value.cast(dtypes.int64), (1,) * self.ndim).reshape(()))
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -255,8 +279,10 @@ class TensorBase:
 
     def replace(self, x: TensorBase) -> Self:
         """Makes this handle hold the value of `x`, whatever its dtype, device and placement."""
-        if x.shape != self.shape:
+        if len(x._shape) != self.ndim or not all(map(are_equal, x._shape, self._shape)):
             raise ShapeError(f"replace needs equal shapes, got {self.shape} and {x.shape}.")
+        if x._shape != self._shape:
+            x = x._of(resized(x._value, self._shape))
         if self._view is None and (x.dtype, x._device) == (self.dtype, self._device):
             self._write(x._value, keeps_placement=False)
         elif active_trace.get() not in (None, self._cell.trace):

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from treadle.ir.dimensions import are_equal, hint_of
 from treadle.ir.dtype import DType, Number, dtype_of_number, dtypes, index_dtype, kind_rank, promote
 from treadle.ir.index import Affine, Index, Shape, high, product
 from treadle.ir.node import with_size
@@ -36,7 +37,7 @@ def own_type(operand: Operand) -> DType:
     if isinstance(operand, Value):
         return operand.dtype
     if isinstance(operand, Affine):
-        return index_dtype(max(operand.high, -operand.low))
+        return promote(index_dtype(operand), index_dtype(-operand))
     return dtype_of_number(operand)
 
 
@@ -92,8 +93,9 @@ def common_size(first: Index, second: Index, problem: str, *shapes: Shape) -> In
     """The size that two sizes must both be. `problem` is the message otherwise, with a `{}` for each shape."""
     if first == second:
         return first
-    for margin in (first - second, second - first):
-        require(margin, lambda at: ShapeError(problem.format(*(tuple(map(at, shape)) for shape in shapes))))
+    if not are_equal(first, second):
+        for margin in (first - second, second - first):
+            require(margin, lambda at: ShapeError(problem.format(*(tuple(map(at, shape)) for shape in shapes))))
     return min(first, second, key=lambda size: (isinstance(size, Affine), high(size)))
 
 
@@ -115,6 +117,13 @@ def resized(value: Value, shape: Shape) -> Value:
     return value if value.shape == shape else value.apply(Op.SLICE, arg=tuple(Span(0, size) for size in shape))
 
 
+def is_stretched(size: Index, other: Index) -> bool:
+    """Whether `size` is 1, and is to be repeated along `other`. Sizes that vary and are both 1 count as equal."""
+    if type(size) is int:
+        return size == 1
+    return hint_of(size) == 1 and hint_of(other) != 1 and are_equal(size, 1)
+
+
 def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
     result = shapes[0]
     for shape in shapes:
@@ -122,8 +131,10 @@ def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
             problem, sizes = name + " needs shapes that broadcast, got {} and {}.", []
             rank = max(len(shape), len(result))
             for old, new in zip(with_rank(result, rank), with_rank(shape, rank)):
-                if old == 1 or new == 1:
-                    sizes.append(new if old == 1 else old)
+                if is_stretched(old, new):
+                    sizes.append(new)
+                elif is_stretched(new, old):
+                    sizes.append(old)
                 else:
                     sizes.append(common_size(old, new, problem, result, shape))
             result = tuple(sizes)
@@ -141,11 +152,14 @@ def broadcast_to(name: str, value: Value, shape: Shape) -> Value:
     problem = name + " cannot broadcast shape {} to {}."
     if len(value.shape) > len(shape):
         raise ShapeError(problem.format(value.shape, shape))
-    pairs = list(zip(value.shape, shape[len(shape) - len(value.shape) :]))
-    for own, wanted in pairs:
-        if own != 1:
+    narrow: list[Index] = []
+    for own, wanted in zip(value.shape, shape[len(shape) - len(value.shape) :]):
+        if is_stretched(own, wanted):
+            narrow.append(1)
+        else:
             common_size(own, wanted, problem, value.shape, shape)
-    return resized(value, tuple(1 if own == 1 else wanted for own, wanted in pairs)).expand(shape)
+            narrow.append(wanted)
+    return resized(value, tuple(narrow)).expand(shape)
 
 
 def conformed(name: str, operand: Operand, like: Value) -> Value:

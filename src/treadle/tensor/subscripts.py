@@ -149,7 +149,7 @@ def select(key: Any, shape: Shape) -> Selection:
         else:
             sizes = shape[axis : axis + _axes_taken(item)]
             if is_mask(item):
-                _require_mask_shape(item.shape, sizes)
+                _require_mask_shape(item._shape if isinstance(item, TensorBase) else item.shape, sizes)
             arrays[len(kept)] = item
             spans += [Span(0, size) for size in sizes]
             kept += sizes or [1]  # A 0-d mask takes no axis, and chooses along a new one.

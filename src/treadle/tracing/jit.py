@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
@@ -20,7 +20,8 @@ from treadle.support.forks import fork_delay
 from treadle.support.settings import settings
 from treadle.support.tree import Structure, argument_names, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.base import TensorBase
-from treadle.tracing.replay import UNFIT, Replay
+from treadle.tracing.binding import Binding
+from treadle.tracing.replay import UNFIT, Call, Replay, Unfit, dynamic_axes
 from treadle.tracing.shortcut import Shortcut
 
 Parameters = ParamSpec("Parameters")
@@ -29,18 +30,23 @@ Result = TypeVar("Result")
 RETRACE_WARNING = 8
 """This many traces of one function suggest that an argument should be a tensor or a Variable."""
 MAX_TRACES = 256
-MAX_VARIANTS = 8
-"""Of one signature: traces for different states of the captured tensors, such as with and without gradients."""
+MAX_VARIANTS = 64
+"""Of one signature: traces for different states of the captured tensors, such as with and without gradients, and for
+sizes that take the function's Python different ways."""
 
 
-def _describe(leaves: list[Any]) -> tuple[tuple[Any, ...], list[Symbol]]:
-    """What the signature knows of each argument, and the run-time integers in them."""
+def _describe(leaves: list[Any], is_dynamic: bool) -> tuple[tuple[Any, ...], list[Symbol], list[int]]:
+    """What the signature knows of each argument, the `Variable`s in them, and the sizes that it leaves open."""
     rename: Renaming | None = None
     descriptions: list[Any] = []
+    sizes: list[Any] = []
     for leaf in leaves:
         if isinstance(leaf, TensorBase):
             value = leaf._value
-            shape = value.shape
+            shape: Any = value.shape
+            if is_dynamic and (varying := dynamic_axes(value)):
+                sizes += [shape[axis] for axis in varying]
+                shape = tuple([None if axis in varying else size for axis, size in enumerate(shape)])
             if Affine in map(type, shape):
                 shape = map_sizes(shape, rename := rename or Renaming())
             descriptions.append((shape, value.dtype, value.device, value.slot is not None))
@@ -49,7 +55,7 @@ def _describe(leaves: list[Any]) -> tuple[tuple[Any, ...], list[Symbol]]:
         else:
             # By text, so that 0.0 and -0.0 differ and NaN equals itself.
             descriptions.append((type(leaf), repr(leaf) if isinstance(leaf, float | np.floating) else leaf))
-    return tuple(descriptions), list(rename.standard) if rename else []
+    return tuple(descriptions), list(rename.standard) if rename else [], sizes
 
 
 def _as_values(results: Result) -> Result:
@@ -70,13 +76,17 @@ class _Traces:
         self.replays: list[Replay] = []
         self._shortcut: Shortcut | None = None
 
-    def shortcut_to(self, replay: Replay, descriptions: Sequence[Any]) -> Shortcut:
-        if self._shortcut is None or self._shortcut.replay is not replay:
-            self._shortcut = Shortcut(replay, [each[:3] for each in descriptions])
-        return self._shortcut
+    def shortcut_to(self, replay: Replay, binding: Binding, call: Call) -> Shortcut:
+        if (shortcut := self._shortcut) is None or shortcut.binding is not binding:
+            types = [each._value.type for each in call.arguments]
+            shortcut = self._shortcut = Shortcut(replay, binding, types, call.integers)
+        return shortcut
 
-    def fitting(self, arguments: Sequence[TensorBase]) -> Replay | None:
-        return next((replay for replay in self.replays if replay.fits(arguments)), None)
+    def fitting(self, call: Call, tried: Container[Replay]) -> tuple[Replay, Binding] | None:
+        for replay in self.replays:
+            if replay not in tried and replay.fits(call.arguments) and (binding := replay.bind(call.integers)):
+                return replay, binding
+        return None
 
 
 class Jit(Generic[Parameters, Result]):
@@ -84,10 +94,15 @@ class Jit(Generic[Parameters, Result]):
 
     The function is traced once for each signature: the tensors' shapes, dtypes and devices, the bounds of `Variable`s,
     the values of other arguments, and the settings. Tensors that it captures are inputs, and its writes happen on
-    every call.
+    every call. With `dynamic`, as in `@td.jit(dynamic=True)`, the sizes of tensor arguments are run-time integers.
     """
 
-    def __init__(self, function: Callable[Parameters, Result]) -> None:
+    def __new__(cls, function: Callable[Parameters, Result] | None = None, *, dynamic: bool = False) -> Any:
+        return functools.partial(cls, dynamic=dynamic) if function is None else super().__new__(cls)
+
+    def __init__(self, function: Callable[Parameters, Result] | None = None, *, dynamic: bool = False) -> None:
+        assert function is not None
+        self._is_dynamic = bool(dynamic)
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
@@ -108,7 +123,7 @@ class Jit(Generic[Parameters, Result]):
         key = f"_jit_{self._attribute}_{id(self)}"
         bound: Jit[..., Result] | None = vars(instance).get(key)
         if bound is None or getattr(bound._function, "__self__", None) is not instance:
-            bound = vars(instance)[key] = Jit(types.MethodType(self._function, instance))
+            bound = vars(instance)[key] = Jit(types.MethodType(self._function, instance), dynamic=self._is_dynamic)
         return bound
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -116,7 +131,7 @@ class Jit(Generic[Parameters, Result]):
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name  # The function cannot be pickled, since the decorator has taken its name.
-        return Jit, (self._function,)
+        return functools.partial(Jit, dynamic=True) if self._is_dynamic else Jit, (self._function,)
 
     def reset(self) -> None:
         """Forgets every trace."""
@@ -134,9 +149,10 @@ class Jit(Generic[Parameters, Result]):
     def _call_by_signature(self, args: Any, kwargs: Any) -> Any:
         leaves: list[Any] = []
         structure = flatten_tree(args, leaves), flatten_tree(kwargs, leaves) if kwargs else None
-        descriptions, variables = _describe(leaves)
+        descriptions, variables, sizes = _describe(leaves, self._is_dynamic)
         signature = (structure, descriptions, settings())
         arguments = [leaf for leaf in leaves if isinstance(leaf, TensorBase)]
+        call = Call(arguments, variables, (*[each.read() for each in variables], *sizes))
         try:
             traces = self._traces.get(signature)
         except TypeError:
@@ -144,18 +160,36 @@ class Jit(Generic[Parameters, Result]):
         if traces is None:
             self._make_room(signature)
             traces = self._traces.setdefault(signature, _Traces())
-        if (replay := traces.fitting(arguments)) is None:
-            with fork_delay.lock, traces.lock:
-                if (replay := traces.fitting(arguments)) is None:
-                    replay = Replay(self._function, structure, leaves, variables)
-                    traces.replays = [replay, *traces.replays[: MAX_VARIANTS - 1]]
-        if replay.writes_through_alias(arguments):
-            # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
-            return Replay(lambda: self._function(*args, **kwargs), (flatten_tree((), []), None), [], [])((), ())
         is_plain = not (kwargs or variables) and all(isinstance(each, TensorBase) for each in args)
-        if is_plain and not any(is_leaf for *_, is_leaf in descriptions):
-            self._shortcut = traces.shortcut_to(replay, descriptions)
-        return replay(arguments, variables)
+        tried: list[Replay] = []
+        measured: tuple[int, ...] = ()
+        while True:
+            if (found := traces.fitting(call, tried)) is None:
+                with fork_delay.lock, traces.lock:
+                    while (found := traces.fitting(call, tried)) is None:
+                        self._add(
+                            traces, Replay(self._function, structure, leaves, variables, self._is_dynamic, measured)
+                        )
+            replay, binding = found
+            if replay.writes_through_alias(arguments):
+                # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
+                return Jit(lambda: self._function(*args, **kwargs))()
+            if is_plain and not replay.measures and not any(is_leaf for *_, is_leaf in descriptions):
+                self._shortcut = traces.shortcut_to(replay, binding, call)
+            if not isinstance(results := replay(call, binding), Unfit):
+                return results
+            tried.append(replay)
+            measured = results.measured
+
+    def _add(self, traces: _Traces, replay: Replay) -> None:
+        traces.replays = [replay, *traces.replays[: MAX_VARIANTS - 1]]
+        if len(traces.replays) == RETRACE_WARNING and replay.assumes_sizes:
+            warnings.warn(
+                f"jitted {self._name} is being traced for the {RETRACE_WARNING}th time, because its Python needs a "
+                "size as a number, as len(), range(), int() and arithmetic with floats do. Use x.shape in integer "
+                "arithmetic or with tensors, and td.loop in place of range.",
+                stacklevel=4,
+            )
 
     def _argument_names(self, structure: tuple[Any, Any]) -> list[str]:
         positional, named = structure
@@ -187,6 +221,6 @@ class Jit(Generic[Parameters, Result]):
             )
             warnings.warn(
                 f"jitted {self._name} is being traced for the {RETRACE_WARNING}th time, because {cause} changed. "
-                "Pass changing numbers as tensors, and changing sizes as bound Variables.",
+                "Pass changing numbers as tensors. For changing sizes, use jit(dynamic=True).",
                 stacklevel=4,
             )

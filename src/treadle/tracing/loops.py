@@ -195,7 +195,7 @@ def while_loop(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], i
 
     def verdict(carry: Any) -> Value:
         value = condition(carry)
-        if not isinstance(value, TensorBase) or capacity(value.shape) != 1:
+        if not isinstance(value, TensorBase) or capacity(value._shape) != 1:
             raise TraceError(f"while_loop needs a condition that gives a tensor of one element, got {value!r:.60}.")
         return value._value.reshape(()).cast(dtypes.bool)
 

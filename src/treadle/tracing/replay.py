@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
 
-from treadle.ir.graph import Graph, map_sizes, record
-from treadle.ir.index import Affine, Symbol, evaluate, fresh_symbol, substitute
+from treadle.ir.dimensions import Assumptions
+from treadle.ir.graph import Graph, Recording, record
+from treadle.ir.index import UNBOUNDED, Affine, Index, Symbol, evaluate, fresh_symbol, substitute
 from treadle.ir.node import Node, Type
 from treadle.ir.ops import Op
 from treadle.lazy.boundaries import refuse_dependence
 from treadle.lazy.cell import Cell, GradientSlot
-from treadle.lazy.evaluation import compute
+from treadle.lazy.evaluation import buffers_of, compute
 from treadle.lazy.ownership import Hold, hold
 from treadle.lazy.snapshot import Snapshot
-from treadle.lazy.trace import Trace
+from treadle.lazy.trace import Requirement, Trace
 from treadle.lazy.transaction import Transaction, bookkeeping, execute
 from treadle.lazy.value import Value, pending_order, unshared
-from treadle.runtime.compiling import compile_graph
 from treadle.runtime.packing import with_packing
+from treadle.runtime.versions import Versions
 from treadle.support.bits import set_bits
 from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer, note_reader
 from treadle.support.settings import settings
 from treadle.support.tree import flatten_tree, unflatten_tree
+from treadle.tensor.arguments import as_size
 from treadle.tensor.base import TensorBase
 from treadle.tracing.ancestry import Ancestry
+from treadle.tracing.binding import Binding, Bindings, with_values
 
 UNFIT: Any = object()
 """What a replay gives, with nothing done, if the captured tensors are no longer as they were traced."""
@@ -35,24 +39,60 @@ UNFIT: Any = object()
 _BUFFER = Op.BUFFER  # Looking it up on the enum takes as long as making a cell.
 _cell_of, _value_of, _is_tracked = map(operator.attrgetter, ("_cell", "value", "is_tracked"))
 
+LEAST_DYNAMIC = 2
+"""Sizes of 0 and 1 have traces of their own, since they broadcast and squeeze as no other size does."""
+
+
+def dynamic_axes(value: Value) -> list[int]:
+    """The axes of an argument whose sizes `dynamic=True` makes run-time integers."""
+    return [axis for axis, size in enumerate(value.shape) if type(size) is int and size >= LEAST_DYNAMIC]
+
+
+def _recorded(outputs: Sequence[Value], operands: Container[Value]) -> Recording[Value]:
+    order = pending_order(outputs)
+    stored = {value: value.buffer for value in order if value.buffer is not None}
+    recording = record(order, outputs, stored)
+    if any(value not in stored and value not in operands for value in recording.inputs):
+        raise TraceError("a jitted function used a tensor that was left behind by another trace.")
+    return recording
+
+
+def _integer_in(count: Buffer) -> int:
+    return int.from_bytes(count.memory.bytes.tobytes(), sys.byteorder, signed=True)
+
 
 class _Redo:
     """Gives the outputs of one call again, with their sources, for a gradient."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Value | Buffer], sizes: Sequence[int]) -> None:
-        self._graph, self._inputs, self._sizes = graph, inputs, sizes
+    def __init__(self, graph: Graph, inputs: Sequence[Value | Buffer]) -> None:
+        self._graph, self._inputs = graph, inputs
+        self.sizes: Sequence[Index] = ()
         for each in inputs:
             note_reader(each.readers, self)
 
     def __call__(self, number: int) -> Value:
-        snapshot, graph = Snapshot(), self._graph
+        snapshot = Snapshot()
 
         def input_node(parameter: Node) -> Node:
             given = self._inputs[parameter.arg]
             return snapshot.node(given if isinstance(given, Value) else Value.stored(given, *parameter.type))
 
-        bound = [fresh_symbol(each.name, each.low, each.high, at) for each, at in zip(graph.variables, self._sizes)]
-        return snapshot.thaw([graph.rebuild(input_node, [each.index for each in bound])[number]])[0]
+        return snapshot.thaw([self._graph.rebuild(input_node, self.sizes)[number]])[0]
+
+
+class Call(NamedTuple):
+    """What a call gives a trace."""
+
+    arguments: Sequence[TensorBase]
+    variables: Sequence[Symbol] = ()
+    integers: tuple[int, ...] = ()
+    """The values of the variables, and then the sizes of the tensors, as far as those vary."""
+
+
+class Unfit(NamedTuple):
+    """What a replay gives, with nothing done, if the sizes that it `measured` take the function another way."""
+
+    measured: tuple[int, ...]
 
 
 class Replay:
@@ -62,13 +102,23 @@ class Replay:
     """
 
     def __init__(
-        self, function: Callable[..., Any], structure: tuple[Any, Any], leaves: list[Any], variables: list[Symbol]
-    ) -> None:
-        self._variables = [fresh_symbol(each.name, each.low, each.high) for each in variables]
-        trace = Trace()
+        self, function: Callable[..., Any], structure: tuple[Any, Any], leaves: list[Any], variables: list[Symbol],
+        is_dynamic: bool = False, hints: Sequence[int] = (),
+    ) -> None:  # fmt: skip
+        """`hints` are the first of the sizes that depend on data, if this call has measured any already."""
+        trace, self._assumptions = Trace(), Assumptions()
+        self._variables = [self._own_variable(each) for each in variables]
+        self._dimensions: list[Symbol] = []
         self._argument_slots: dict[GradientSlot, int] = {}
-        returned = trace.call(lambda: self._call_traced(function, structure, self._stand_ins(trace, leaves, variables)))
-
+        self._counts: list[Value] = []
+        trace.measure = functools.partial(self._measure, trace, leaves, variables, hints)
+        try:
+            returned = trace.call(
+                lambda: self._call_traced(function, structure, self._stand_ins(trace, leaves, variables, is_dynamic))
+            )
+        finally:
+            trace.measure = None
+            self._assumptions.close()
         operands = {parameter: number for number, parameter in enumerate(trace.parameters.values())}
         self._captured = trace.captured
         self._note_conditions(trace, operands)
@@ -83,27 +133,67 @@ class Replay:
         self._keeps_history = not gradients and not any(cell.wanted for cell in written)
 
         effects = [cell.value for cell in (*written, *gradients.values()) if cell]
-        self._first_result, self._types = len(effects), tuple(value.type for value in (*effects, *returned))
-        self._compile([*effects, *returned], operands)
+        self._first_result, self.measures = len(effects), len(self._counts)
+        self._compile([*effects, *returned], operands, list(trace.requirements.values()))
         self._ancestry = Ancestry([*effects, *returned], operands)
+        self.assumes_sizes = bool(self._assumptions.made)
+        self._counts.clear()
         trace.clear()
 
     # Tracing.
 
-    def _stand_ins(self, trace: Trace, leaves: list[Any], variables: list[Symbol]) -> list[Any]:
+    def _own_variable(self, given: Symbol) -> Symbol:
+        if given.high == UNBOUNDED:
+            return self._assumptions.symbol(given.name, given.low, given.read(), is_dimension=False)
+        return fresh_symbol(given.name, given.low, given.high)
+
+    def _dimension(self, size: int) -> Index:
+        self._dimensions.append(self._assumptions.symbol(f"n{len(self._dimensions)}", LEAST_DYNAMIC, size))
+        return self._dimensions[-1].index
+
+    def _stand_ins(self, trace: Trace, leaves: list[Any], variables: list[Symbol], is_dynamic: bool) -> list[Any]:
         traced = {variable: own.index for variable, own in zip(variables, self._variables)}
         stand_ins = []
         for leaf in leaves:
             if isinstance(leaf, TensorBase):
                 value, real = leaf._cell.read(leaf._view), leaf
-                shape = map_sizes(value.shape, lambda size: substitute(size, traced))
+                varying = dynamic_axes(value) if is_dynamic else ()
+                shape = with_values(value.shape, traced)
+                shape = tuple(self._dimension(size) if axis in varying else size for axis, size in enumerate(shape))
                 leaf = leaf._of(value.filled(0))
                 leaf._cell = trace.parameter(shape, value.dtype, value.device)
-                slot = leaf._cell.slot = GradientSlot(None, real._slot.cell)
+                # The trace takes only the type of a gradient that it finds.
+                found = real._slot.cell and Cell(Value.parameter(shape, *real._slot.cell.value.type[1:]), None)
+                slot = leaf._cell.slot = GradientSlot(None, found)
                 self._argument_slots[slot] = len(self._argument_slots)
                 leaf.requires_grad = True if real._is_leaf else None
             stand_ins.append(substitute(leaf, traced) if isinstance(leaf, Affine) else leaf)
         return stand_ins
+
+    def _measure(
+        self, trace: Trace, leaves: list[Any], variables: list[Symbol], hints: Sequence[int], count: Value
+    ) -> Index:
+        """A new size, which each call reads from `count`."""
+        assumptions, number = self._assumptions, len(self._counts)
+        hint = hints[number] if number < len(hints) else self._read_now(trace, leaves, variables, count)
+        assumptions.measured.append(assumptions.symbol(f"m{number}", 0 if hint >= 0 else -UNBOUNDED, hint))
+        self._counts.append(count)
+        return assumptions.measured[-1].index
+
+    def _read_now(self, trace: Trace, leaves: list[Any], variables: list[Symbol], count: Value) -> int:
+        """What `count` is in the call that is being traced."""
+        arguments = [leaf for leaf in leaves if isinstance(leaf, TensorBase)]
+        cells = (each if isinstance(each, Cell) else self._slot(each, arguments).cell for each in trace.captured)
+        actual = [*(each._cell.read(each._view) for each in arguments), *(cell.value for cell in cells if cell)]
+        operands = dict(zip(trace.parameters.values(), actual))
+        graph, inputs, unknowns = _recorded([count], operands)
+        values = self._assumptions.hints | {own: given.read() for own, given in zip(self._variables, variables)}
+        for margin, error in trace.requirements.values():
+            if evaluate(margin, values) < 0:
+                raise error(lambda size: evaluate(size, values))
+        sizes = [evaluate(each.index, values) for each in unknowns]
+        held = compute([operands.get(value, value) for value in inputs])
+        return _integer_in(execute(Versions(graph, (), settings()).executable(sizes), buffers_of(held), sizes)[0])
 
     def _call_traced(
         self, function: Callable[..., Any], structure: tuple[Any, Any], stand_ins: list[Any]
@@ -114,14 +204,15 @@ class Replay:
         kwargs = unflatten_tree(structure[1], leaves) if structure[1] else {}
         results: list[Any] = []
         self.structure = flatten_tree(function(*args, **kwargs), results)
-        self._results = [(type(leaf), None) if isinstance(leaf, TensorBase) else (None, leaf) for leaf in results]
+        self._results = [
+            (type(leaf), None) if isinstance(leaf, TensorBase) else (None, as_size(leaf)) for leaf in results
+        ]
         return [leaf._value for leaf in results if isinstance(leaf, TensorBase)]
 
     def _note_conditions(self, trace: Trace, operands: dict[Value, int]) -> None:
         """What the trace took for granted, which each call must check."""
         self.guards = [(cell, cell.value.dtype, cell.value.device, cell.wanted) for cell in trace.shadows]
-        self._found = {slot: cell and cell.value.type for slot, cell in trace.found_gradients.items()}
-        self._requirements = list(trace.requirements.values())
+        self._found = {slot: cell and cell.value.type[1:] for slot, cell in trace.found_gradients.items()}
         self._differentiated = [operands[value] for value in trace.differentiated if value in operands]
         self._boundaries = [
             (
@@ -133,34 +224,34 @@ class Replay:
         ]
         self.has_gradient_checks = bool(self._differentiated or self._boundaries)
 
-    def _compile(self, outputs: list[Value], operands: dict[Value, int]) -> None:
-        order = pending_order(outputs)
-        stored = {value: value.buffer for value in order if value.buffer is not None}
-        self._graph, inputs, self._graph_variables = record(order, outputs, stored)
-        if any(value not in stored and value not in operands for value in inputs):
-            raise TraceError("a jitted function used a tensor that was left behind by another trace.")
-        self.inputs = [stored.get(value) or operands[value] for value in inputs]
+    def _compile(self, outputs: list[Value], operands: dict[Value, int], requirements: list[Requirement]) -> None:
+        self._graph, inputs, self._graph_variables = _recorded([*outputs, *self._counts], operands)
+        self.inputs: list[Buffer | int] = [value.buffer or operands[value] for value in inputs]
         """For each input of the executable, a buffer that was made while tracing, or the number of an operand."""
         self._used = [each for each in self.inputs if isinstance(each, int)]
-        for buffer in stored.values():
-            note_reader(buffer.readers, self)
+        for each in self.inputs:
+            if isinstance(each, Buffer):
+                note_reader(each.readers, self)
         places = {each: number for number, each in enumerate(self.inputs)}
         donations = tuple((output, places[each]) for output, each in enumerate(self._written) if each in places)
         only_read = {*range(len(self._argument_slots), len(operands))} - {*self._written}
         steady = {number for each, number in places.items() if isinstance(each, Buffer) or each in only_read}
         packed, self.packing = with_packing(self._graph, steady, settings())
-        self.executable = compile_graph(packed, donations, settings())
+        types, own = tuple(value.type for value in outputs), (self._variables, self._dimensions)
+        self.bind = Bindings(packed, self._graph_variables, donations, types, own, self._assumptions, requirements).of
 
-    def new_tensors(self) -> list[tuple[type[TensorBase], Type, list[int] | None]]:
+    def new_tensors(self, binding: Binding) -> list[tuple[type[TensorBase], Type, list[int] | None]]:
         """If the function only returns new tensors on the host: each one's class and type, and the operands that its
         gradient would reach, or None for all."""
-        executable, kinds = self.executable, [kind for kind, _ in self._results if kind]
-        if self.has_effects or self._found or self._graph_variables or len(kinds) < len(self._results):
+        executable, kinds = binding.executable, [kind for kind, _ in self._results if kind]
+        if self.has_effects or self._found or self.measures or len(kinds) < len(self._results):
             return []
         if executable.homes or not executable.has_own_results:
             return []
         every = (1 << len(self._argument_slots) + len(self._captured)) - 1
-        return [*zip(kinds, self._types, (None if mask == every else set_bits(mask) for mask in self._ancestry.masks))]
+        return [
+            *zip(kinds, binding.types, (None if mask == every else set_bits(mask) for mask in self._ancestry.masks))
+        ]
 
     # Checking a call.
 
@@ -179,7 +270,7 @@ class Replay:
             if cell.value.dtype is not dtype or cell.value.device != device or cell.wanted != wanted:
                 return False
         for slot, gradient_type in self._found.items():
-            if ((gradient := self._slot(slot, arguments).cell) and gradient.value.type) != gradient_type:
+            if ((gradient := self._slot(slot, arguments).cell) and gradient.value.type[1:]) != gradient_type:
                 return False
         return True
 
@@ -191,14 +282,6 @@ class Replay:
             return True
         cells = [*map(_cell_of, arguments), *self._cells(arguments)]
         return len(set(cells)) < len(cells) and any(cells.count(cells[operand]) > 1 for operand in self._written)
-
-    def _checked_sizes(self, variables: Sequence[Symbol]) -> list[int]:
-        """The value of each of the graph's variables, given the caller's for the trace's own."""
-        values = {own: evaluate(variable.index) for own, variable in zip(self._variables, variables)}
-        for margin, error in self._requirements if variables else ():
-            if evaluate(margin, values) < 0:
-                raise error(lambda size: evaluate(size, values))
-        return [values[each] if each in values else evaluate(each.index) for each in self._graph_variables]
 
     def _refuse_lost_gradients(self, arguments: Sequence[TensorBase], operands: Sequence[Value]) -> None:
         if any(operands[number].is_tracked and not operands[number].slot for number in self._differentiated):
@@ -214,36 +297,39 @@ class Replay:
 
     # Calling.
 
-    def __call__(self, arguments: Sequence[TensorBase], variables: Sequence[Symbol]) -> Any:
-        """The results, or UNFIT."""
-        sizes = self._checked_sizes(variables) if variables or self._graph_variables else ()
+    def __call__(self, call: Call, binding: Binding) -> Any:
+        """The results, UNFIT, or an `Unfit`."""
         if self.has_effects:
             transaction = Transaction()
-            outputs = transaction.perform(functools.partial(self._run_with_effects, arguments, variables, sizes))
-            if outputs is None:
-                return UNFIT
-            buffers = transaction.buffers
+            ran = transaction.perform(functools.partial(self._run_with_effects, call, binding))
+            if ran is UNFIT or isinstance(ran, Unfit):
+                return ran
+            (outputs, binding), buffers = ran, transaction.buffers
         else:
-            if (operands := self._operands(arguments)) is None:
+            if (operands := self._operands(call.arguments)) is None:
                 return UNFIT
             if self.has_gradient_checks:
-                self._refuse_lost_gradients(arguments, operands)
-            outputs = self._new_outputs(operands, variables, sizes)
-            buffers = execute(self.executable, self._all_inputs(arguments, operands), sizes)
-
+                self._refuse_lost_gradients(call.arguments, operands)
+            outputs, redo = self._new_outputs(operands, call, binding)
+            if isinstance(ready := self._ready(call, binding, operands, outputs, redo), Unfit):
+                return ready
+            binding, inputs = ready
+            buffers = execute(binding.executable, inputs, binding.sizes)
         results, number = [], self._first_result
         for kind, result in self._results:
             if kind is not None:
                 outputs[number].fill(unshared(buffers[number]))
                 result, number = kind._of(outputs[number]), number + 1
-            elif variables:
-                result = self._with_actual_sizes(result, variables)
+            elif isinstance(result, Affine):
+                result = self._with_variables(with_values(result, binding.dimensions), call)
             results.append(result)
         return results[0] if self.structure is None else unflatten_tree(self.structure, iter(results))
 
-    def _with_actual_sizes(self, traced: Any, variables: Sequence[Symbol]) -> Any:
-        actual = {own: variable.index for own, variable in zip(self._variables, variables)}
-        return map_sizes(traced, lambda size: substitute(size, actual))
+    def _with_variables(self, traced: Any, call: Call) -> Any:
+        """With the caller's `Variable`s for the trace's own."""
+        if not call.variables:
+            return traced
+        return with_values(traced, {own: given.index for own, given in zip(self._variables, call.variables)})
 
     def _operands(self, arguments: Sequence[TensorBase]) -> Hold | None:
         """Their values at one moment, or None if the trace does not fit that moment."""
@@ -267,58 +353,74 @@ class Replay:
             buffers.append(buffer)
         return buffers
 
-    def _all_inputs(self, arguments: Sequence[TensorBase], operands: Sequence[Value]) -> list[Buffer]:
-        buffers = self.input_buffers(arguments, operands)
-        return buffers + self.packing.copies(buffers) if self.packing else buffers
+    def _ready(
+        self, call: Call, binding: Binding, operands: Sequence[Value], outputs: Sequence[Value], redo: _Redo | None
+    ) -> tuple[Binding, list[Buffer]] | Unfit:
+        """The last executable's binding and inputs. Finding the sizes that depend on data writes nothing."""
+        inputs, integers = self.input_buffers(call.arguments, operands), call.integers
+        if self.packing:
+            inputs += self.packing.copies(inputs)
+        for _ in range(self.measures):
+            count, *handed = execute(binding.executable, inputs, binding.sizes)
+            inputs += [Buffer(each.memory.copy()) if each in inputs else each for each in handed]
+            if (following := self.bind(integers := (*integers, _integer_in(count)))) is None:
+                return Unfit(integers[len(call.integers) :])
+            binding = following
+        if self.measures:
+            for value, (shape, _, _) in zip(outputs, self._with_variables(binding.types, call)):
+                value.shape = shape
+        if redo:
+            redo.sizes = [
+                size if symbol in binding.dimensions else fresh_symbol(symbol.name, symbol.low, symbol.high, size).index
+                for symbol, size in zip(self._graph_variables, binding.sizes)
+            ]
+        return binding, inputs
 
-    def _new_outputs(self, operands: Sequence[Value], variables: Sequence[Symbol], sizes: Sequence[int]) -> list[Value]:
-        """Values for the run to fill."""
-        types = self._with_actual_sizes(self._types, variables) if variables else self._types
+    def _new_outputs(self, operands: Sequence[Value], call: Call, binding: Binding) -> tuple[list[Value], _Redo | None]:
+        """Values for the run to fill. Each has a way back to the operands, if a gradient may need one."""
+        types = self._with_variables(binding.types, call)
         outputs = [Value(_BUFFER, (), None, shape, dtype, device) for shape, dtype, device in types]
         for value, made_from in zip(outputs, self._ancestry.made_from(operands)):
             value.made_from = made_from
-        if self._keeps_history and any(map(_is_tracked, operands)):
-            self._track(outputs, operands, sizes)
-        return outputs
-
-    def _track(self, outputs: Sequence[Value], operands: Sequence[Value], sizes: Sequence[int]) -> None:
-        """Gives each output a way back to the operands, if a gradient may need one."""
+        if not self._keeps_history or not any(map(_is_tracked, operands)):
+            return outputs, None
         tracked = sum(1 << number for number, value in enumerate(operands) if value.is_tracked)
-        if reached := [number for number, mask in enumerate(self._ancestry.masks) if mask & tracked]:
-            redo = _Redo(
-                self._graph, [operands[each] if isinstance(each, int) else each for each in self.inputs], sizes
-            )
-            for number in reached:
-                value = outputs[number]
-                value.is_tracked, value.redo, value.made_from = True, functools.partial(redo, number), ()
+        if not (reached := [number for number, mask in enumerate(self._ancestry.masks) if mask & tracked]):
+            return outputs, None
+        redo = _Redo(self._graph, [operands[each] if isinstance(each, int) else each for each in self.inputs])
+        for number in reached:
+            value = outputs[number]
+            value.is_tracked, value.redo, value.made_from = True, functools.partial(redo, number), ()
+        return outputs, redo
 
-    def _run_with_effects(
-        self, arguments: Sequence[TensorBase], variables: Sequence[Symbol], sizes: Sequence[int],
-        transaction: Transaction,
-    ) -> list[Value] | None:  # fmt: skip
+    def _run_with_effects(self, call: Call, binding: Binding, transaction: Transaction) -> Any:
         """The writes are made before the run, so calls from several threads take effect in the order they began."""
+        arguments = call.arguments
         while True:
             with bookkeeping:
                 if (operands := self._operands(arguments)) is None:
-                    return None
+                    return UNFIT
                 used = map(operands.__getitem__, self._used)
                 pending = [value for value in used if not value.buffer and not value.transaction]
                 if not pending:
                     if self.has_gradient_checks:
                         self._refuse_lost_gradients(arguments, operands)
-                    outputs = self._write(arguments, operands, variables, sizes, transaction)
+                    outputs, redo = self._new_outputs(operands, call, binding)
+                    self._write(arguments, operands, outputs, transaction)
                     break
             # A pending write that fails can be taken back only while it is still the value of its cell.
             compute(pending, [value for value, tensor in zip(operands, arguments) if tensor._view])
-        transaction.run(self.executable, self._all_inputs(arguments, operands), sizes, operands)
-        return outputs
+        if isinstance(ready := self._ready(call, binding, operands, outputs, redo), Unfit):
+            return ready
+        binding, inputs = ready
+        transaction.run(binding.executable, inputs, binding.sizes, operands)
+        return outputs, binding
 
     def _write(
-        self, arguments: Sequence[TensorBase], operands: Sequence[Value], variables: Sequence[Symbol],
-        sizes: Sequence[int], transaction: Transaction,
-    ) -> list[Value]:  # fmt: skip
+        self, arguments: Sequence[TensorBase], operands: Sequence[Value], outputs: Sequence[Value],
+        transaction: Transaction,
+    ) -> None:  # fmt: skip
         """Gives each tensor that is written, and each gradient that is set, its output of the run."""
-        outputs = self._new_outputs(operands, variables, sizes)
         cells = [*map(_cell_of, arguments), *self._cells(arguments)]
         written, through_views = {}, []
         for operand, new in zip(self._written, outputs):
@@ -337,4 +439,3 @@ class Replay:
         transaction.replace(olds, gradients)
         for cell, view, new in through_views:
             transaction.record(functools.partial(cell.write, view, new))
-        return outputs

@@ -16,7 +16,8 @@ from treadle.support.memory import Buffer, Memory
 from treadle.support.settings import settings
 from treadle.support.tree import unflatten_tree
 from treadle.tensor.base import TensorBase
-from treadle.tracing.replay import UNFIT, Replay
+from treadle.tracing.binding import Binding
+from treadle.tracing.replay import UNFIT, Call, Replay
 
 _BUFFER = Op.BUFFER  # Looking it up on the enum takes as long as making a cell.
 
@@ -28,15 +29,18 @@ class Shortcut:
     a small kernel. Then the replay's executable is run from here.
     """
 
-    __slots__ = ("_guards", "_results", "_settings", "_types", "replay")
+    __slots__ = ("_guards", "_integers", "_results", "_settings", "_types", "binding", "replay")
 
-    def __init__(self, replay: Replay, types: Sequence[Type]) -> None:
-        self.replay, self._settings = replay, settings()
+    def __init__(self, replay: Replay, binding: Binding, types: Sequence[Type], integers: tuple[int, ...]) -> None:
+        self.replay, self.binding, self._integers, self._settings = replay, binding, integers, settings()
         self._types = [(number, *each) for number, each in enumerate(types)]
         self._results = [
-            (number, kind, *of, ancestors) for number, (kind, of, ancestors) in enumerate(replay.new_tensors())
+            (number, kind, *of, ancestors) for number, (kind, of, ancestors) in enumerate(replay.new_tensors(binding))
         ]
         self._guards = replay.guards if self._results else []
+
+    def _replayed(self, arguments: tuple[Any, ...]) -> Any:
+        return self.replay(Call(arguments, (), self._integers), self.binding)
 
     def run(self, arguments: tuple[Any, ...]) -> Any:
         """The results; or UNFIT, with nothing done. Its loops are plain, since a comprehension is one more call."""
@@ -63,25 +67,25 @@ class Shortcut:
                     operands.append(value)
             if not self._results:
                 operands.clear()  # The replay would have to copy what it overwrites.
-                return UNFIT if replay.writes_through_alias(arguments) else replay(arguments, ())
+                return UNFIT if replay.writes_through_alias(arguments) else self._replayed(arguments)
 
             provenances = []
             for value in operands:
                 if (buffer := value.buffer) is None or buffer.writer or value.is_tracked:
-                    return replay(arguments, ())
+                    return self._replayed(arguments)
                 if value.sources and not value.made_from:
                     history.remember([value])
                 provenances.append(value.provenance or history.provenance(value))
             # A gradient that the function takes for one operand is whole only if no other was computed from that one.
             if replay.has_gradient_checks and not are_unrelated(provenances):
-                return replay(arguments, ())
+                return self._replayed(arguments)
             memories: list[Memory] = []
             for each in replay.inputs:
                 memories.append((operands[each].buffer if isinstance(each, int) else each).memory)  # type: ignore[union-attr]
             if replay.packing:
                 memories += [copy.memory for copy in replay.packing.copies(replay.input_buffers(arguments, operands))]
             results: list[Memory] = []
-            replay.executable.run(memories, (), results)
+            self.binding.executable.run(memories, self.binding.sizes, results)
         finally:
             holds.discard(held)
 

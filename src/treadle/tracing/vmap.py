@@ -78,7 +78,7 @@ def _mapped(leaf: _Leaf) -> _Leaf:
 
 
 def _batch_size(leaves: Sequence[_Leaf], axis_size: Index | None) -> Index:
-    sizes = [(f"axis {axis} of '{path}'", item.shape[axis]) for path, item, axis in leaves if axis is not None]
+    sizes = [(f"axis {axis} of '{path}'", item._shape[axis]) for path, item, axis in leaves if axis is not None]
     if axis_size is not None:
         sizes.insert(0, ("axis_size", to_shape("vmap", ([axis_size],))[0]))
     if not sizes:
@@ -191,7 +191,7 @@ class _Example:
         stacked = [self._stacked(leaf, examples[leaf.item]) for leaf in results]
 
         for cell, leaf in arguments.items():
-            leaf.item._write(resized(self._stacked(leaf, examples[cell.value]), leaf.item.shape))
+            leaf.item._write(resized(self._stacked(leaf, examples[cell.value]), leaf.item._shape))
         for cell, value in written.items():
             cell.write(None, examples[value].value)
         for slot, gradient in gradients.items():

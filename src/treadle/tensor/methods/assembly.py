@@ -104,7 +104,7 @@ class Assembly(TensorBase):
         """This tensor and `args`, joined along the existing axis `dim`."""
         tensors = _tensors("cat", (self, *args))
         first = tensors[0]
-        require_rank("cat", first.shape, 1)
+        require_rank("cat", first._shape, 1)
         axis = to_axis("cat", dim, first.ndim)
         values = [tensor._value for tensor in tensors]
         joined = _concatenated(_joinable("cat", values, axis), axis)
@@ -162,7 +162,7 @@ class Assembly(TensorBase):
 
     def repeat_interleave(self: Tensor, repeats: Index, dim: int | None = None) -> Tensor:
         """Each element `repeats` times in a row along `dim`, or along the flattened tensor."""
-        value = (self.flatten() if dim is None or not self.shape else self)._value
+        value = (self.flatten() if dim is None or not self._shape else self)._value
         axis, shape = to_axis("repeat_interleave", dim or 0, len(value.shape)), value.shape
         (count,) = to_shape("repeat_interleave", ([repeats],))
         before, after = shape[: axis + 1], shape[axis + 1 :]
@@ -171,7 +171,7 @@ class Assembly(TensorBase):
 
     def roll(self: Tensor, shifts: Sizes, dims: int | Sequence[int] | None = None) -> Tensor:
         """The elements moved `shifts` places along `dims`, or along the flattened tensor, wrapping around."""
-        value = (self.flatten() if dims is None or not self.shape else self)._value
+        value = (self.flatten() if dims is None or not self._shape else self)._value
         amounts, axes = to_indices("roll", (shifts,)), spread((0 if dims is None else dims,))
         if len(amounts) != len(axes):
             raise ArgumentError(f"roll needs one shift for each axis, got shifts {shifts} and dims {dims}.")
@@ -179,27 +179,27 @@ class Assembly(TensorBase):
             axis = to_axis("roll", dim, len(value.shape))
             if (size := value.shape[axis]) != 0:
                 value = _concatenated([value, value], axis).slice(axis, Span(-amount % size, size))
-        return self._new(value.reshape(self.shape))
+        return self._new(value.reshape(self._shape))
 
     def diag(self: Tensor) -> Tensor:
         """A square matrix with this vector on its diagonal, or the diagonal of this matrix."""
         if self.ndim not in (1, 2):
-            raise ShapeError(f"diag needs a vector or a matrix, got shape {self.shape}.")
+            raise ShapeError(f"diag needs a vector or a matrix, got shape {self._shape}.")
         if self.ndim == 2:
             return self.diagonal()
-        (size,) = self.shape
+        (size,) = self._shape
         spaced = self.unsqueeze(1).pad((0, size)).flatten()
         return self._of(spaced._value.slice(0, Span(0, size * size)).reshape((size, size)))
 
     def diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
         """The elements `offset` above the diagonal of axes `dim1` and `dim2`, along a new last axis."""
         rank, offset = self.ndim, to_integer("diagonal", offset)
-        require_rank("diagonal", self.shape, 2)
+        require_rank("diagonal", self._shape, 2)
         pair = to_axis("diagonal", dim1, rank), to_axis("diagonal", dim2, rank)
         if pair[0] == pair[1]:
             raise ArgumentError(f"diagonal needs two different axes, got {dim1} and {dim2}.")
         planes = self.permute([*(axis for axis in range(rank) if axis not in pair), *pair])
-        rows, columns = map(int, planes.shape[-2:])
+        rows, columns = map(int, planes._shape[-2:])
         row, column = max(-offset, 0), max(offset, 0)
         count = max(min(rows - row, columns - column), 0)
         span = Span(row * columns + column if count else 0, count, columns + 1)

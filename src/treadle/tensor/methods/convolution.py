@@ -68,7 +68,7 @@ class Convolution(TensorBase):
         if channels != inputs * groups:
             raise ShapeError(
                 f"{name} with a weight of {weights.shape} in {groups} groups needs {inputs * groups} channels, "
-                f"got shape {self.shape}."
+                f"got shape {self._shape}."
             )
         x = self._of(x).pad([None, None, *margins_of(name, padding, len(taps))])._value
         windows = windows_of(name, 4, taps, stride, dilation)
@@ -94,7 +94,7 @@ class Convolution(TensorBase):
         x, weights, biases, result = self._convolution_operands(name, weight, bias, groups, None)
         (batch, channels, *places), (inputs, outputs, *taps) = x.shape, weights.shape
         if channels != inputs:
-            raise ShapeError(f"{name} with a weight of {weights.shape} needs {inputs} channels, got {self.shape}.")
+            raise ShapeError(f"{name} with a weight of {weights.shape} needs {inputs} channels, got {self._shape}.")
         windows, ones = windows_of(name, 4, taps, stride, dilation), [1] * len(taps)
         extras = per_axis(name, "output_padding", output_padding, len(taps), least=0)
         if any(extra >= max(window.step, window.dilation) for extra, window in zip(extras, windows)):

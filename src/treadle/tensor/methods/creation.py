@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype
-from treadle.ir.index import Affine, Index, bounds, capacity, ceil_divide, high
+from treadle.ir.dimensions import at_least, is_dynamic
+from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype, promote
+from treadle.ir.index import Affine, Index, capacity, ceil_divide
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value, placed_like
 from treadle.support.errors import ArgumentError, DTypeError
@@ -98,7 +100,7 @@ class Creation(TensorBase):
         requires_grad: bool | None = None,
     ) -> Tensor:  # fmt: skip
         """`fill_value` in this tensor's shape, and by default with its dtype and device."""
-        filled = self.full(self.shape, fill_value, dtype_or(self.dtype, dtype), device or self._device)
+        filled = self.full(self._shape, fill_value, dtype_or(self.dtype, dtype), device or self._device)
         return self._beside(filled, requires_grad)
 
     def _beside(self: Tensor, new: Tensor, requires_grad: bool | None) -> Tensor:
@@ -128,7 +130,7 @@ class Creation(TensorBase):
     def _progression(
         cls: type[Tensor], start: Scalar, step: float, count: Index, dtype: DType, device: DeviceLike | None
     ) -> Tensor:
-        values = cls._of(Value.iota(count, index_dtype(high(count)), resolve_device(device)).cast(dtype))
+        values = cls._of(Value.iota(count, index_dtype(count), resolve_device(device)).cast(dtype))
         values = values if step == 1 else values * step
         return values if start == 0 else values + start
 
@@ -150,10 +152,11 @@ class Creation(TensorBase):
             exact, element = dtypes.float64, dtype_or(dtypes.default_float, dtype)
         else:
             count = ceil_divide(end - first if stride > 0 else first - end, abs(stride))
-            count = max(count, 0) if isinstance(count, int) else count
+            if (isinstance(count, int) or is_dynamic(count)) and not at_least(count, 0):
+                count = 0
             require(count, lambda at: ArgumentError(f"arange cannot step by {step} from {at(first)} to {at(end)}."))
-            extremes = [*bounds(first), *bounds(first + (count - 1) * stride)] if count != 0 else [0]
-            exact = index_dtype(max(*extremes, -min(extremes) - 1))
+            extremes = [first, first + (count - 1) * stride] if count != 0 else [0]
+            exact = functools.reduce(promote, (index_dtype(each) for end in extremes for each in (end, -1 - end)))
             element = dtype_or(exact, dtype)
             if isinstance(first, int) and isinstance(end, int):
                 for each in extremes:

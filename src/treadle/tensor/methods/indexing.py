@@ -74,7 +74,7 @@ class Indexing(TensorBase):
 
     def __getitem__(self: Tensor, indices: Any) -> Tensor:
         """PyTorch's indexing. Integers, slices, None and `...` give a view; tensors, lists and masks give a value."""
-        selection = select(indices, self.shape)
+        selection = select(indices, self._shape)
         view = self._basic_view(selection)
         if not selection.arrays:
             return view
@@ -83,7 +83,7 @@ class Indexing(TensorBase):
 
     def __setitem__(self: Tensor, indices: Any, value: TensorLike) -> None:
         """Writes `value`, cast and broadcast, to what `self[indices]` reads. The last of equal positions wins."""
-        selection = select(indices, self.shape)
+        selection = select(indices, self._shape)
         view = self._basic_view(selection)
         if not selection.arrays and view._is_same_view(value):
             return  # `t[i] += v` has already written through the view, and now hands it back.
@@ -108,7 +108,7 @@ class Indexing(TensorBase):
         return merged._write(base.apply(Op.SCATTER, positions, values, arg=Scattering(None, place)))
 
     def __iter__(self: Tensor) -> Iterator[Tensor]:
-        if not self.shape:
+        if not self._shape:
             raise TypeError("a 0-d tensor cannot be iterated over.")
         return (self[row] for row in range(len(self)))
 
@@ -139,7 +139,7 @@ class Indexing(TensorBase):
 
     def _places(self: Tensor, axis: int) -> Tensor:
         """0, 1, 2, ... along `axis`, in a dtype that holds four times its size."""
-        size = self.shape[axis]
+        size = self._shape[axis]
         return self._of(along(Value.iota(size, index_dtype(4 * high(size)), self._device), axis, self.ndim))
 
     def _at(self: Tensor, axis: int, positions: Tensor) -> Tensor:
@@ -177,8 +177,8 @@ class Indexing(TensorBase):
         return (self._of(classes) == self._of(Value.iota(count, dtypes.int64, value.device)))._as(dtypes.default_int)
 
     def _triangle(self: Tensor, name: str, diagonal: Index, is_upper: bool) -> Tensor:
-        require_rank(name, self.shape, 2)
-        rows, columns = self.shape[-2:]
+        require_rank(name, self._shape, 2)
+        rows, columns = self._shape[-2:]
         offset = to_index(name, diagonal)
         if isinstance(offset, int):
             offset = max(-high(rows), min(offset, high(columns)))

@@ -122,12 +122,12 @@ class Layers(TensorBase):
     ) -> Tensor:
         """`(self - mean) * invstd * weight + bias`, where each of those has an entry for every place along `axis`."""
         axes = to_axes("batchnorm", axis, self.ndim)
-        shape = tuple(size if each in axes else 1 for each, size in enumerate(self.shape))
+        shape = tuple(size if each in axes else 1 for each, size in enumerate(self._shape))
 
         def per_channel(name: str, given: TensorLike) -> Tensor:
             value = self._tensor_operand("batchnorm", given)
             if [size for size in value.shape if size != 1] != [size for size in shape if size != 1]:
-                raise ShapeError(f"batchnorm needs {name} to match axes {axes} of {self.shape}, got {value.shape}.")
+                raise ShapeError(f"batchnorm needs {name} to match axes {axes} of {self._shape}, got {value.shape}.")
             return self._of(value.cast(self.dtype).reshape(shape))
 
         scale = per_channel("invstd", invstd)
@@ -160,7 +160,7 @@ class Layers(TensorBase):
             raise ArgumentError(f"dropout needs a probability from 0 to 1, got {p}.")
         if p == 0 or not settings().TRAINING:
             return self.clone()
-        is_kept = self.rand(self.shape, device=self._device) >= p
+        is_kept = self.rand(self._shape, device=self._device) >= p
         return is_kept.where(self * (1 / (1 - p) if p < 1 else 0.0), 0)
 
     def _masked_softmax(self: Tensor, mask: Tensor) -> Tensor:
@@ -174,8 +174,8 @@ class Layers(TensorBase):
     def _query_groups(self: Tensor, name: str, key: Tensor, value: Tensor) -> int:
         """How many query heads share each head of the keys and values."""
         for tensor in (self, key, value):
-            require_rank(f"{name} with enable_gqa", tensor.shape, 3)
-        heads, shared, value_heads = (int(tensor.shape[-3]) for tensor in (self, key, value))
+            require_rank(f"{name} with enable_gqa", tensor._shape, 3)
+        heads, shared, value_heads = (int(tensor._shape[-3]) for tensor in (self, key, value))
         if shared != value_heads or not shared or heads % shared:
             raise ShapeError(
                 f"{name} needs as many key heads as value heads, and a multiple of that many query heads, "

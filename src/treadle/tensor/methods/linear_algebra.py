@@ -53,9 +53,9 @@ class LinearAlgebra(TensorBase):
         return self.transpose(-1, -2)
 
     def _identities(self: Tensor, rows: int, columns: int) -> Tensor:
-        identities = self.eye(rows, columns, self.dtype, self._device).expand(*self.shape[:-2], rows, columns)
+        identities = self.eye(rows, columns, self.dtype, self._device).expand(*self._shape[:-2], rows, columns)
         # The identities are the factors of an empty matrix, which gets its gradient through this sum of nothing.
-        return identities + self.sum() if 0 in self.shape else identities
+        return identities + self.sum() if 0 in self._shape else identities
 
     def _scale(self: Tensor, *axes: int) -> Tensor:
         """What to divide by so that squares neither overflow nor underflow."""
@@ -68,7 +68,7 @@ class LinearAlgebra(TensorBase):
 
     def _householder(self: Tensor, width: int) -> tuple[Tensor, Tensor]:
         """The first `width` columns of Q and rows of R, with LAPACK's signs."""
-        rows, columns = map(int, self.shape[-2:])
+        rows, columns = map(int, self._shape[-2:])
         scale, row = self._scale(-2), self._places(self.ndim - 2)
         upper, steps = (self / scale).contiguous(), []
         for number in range(min(rows, columns)):
@@ -95,10 +95,10 @@ class LinearAlgebra(TensorBase):
 
         `Q` has as many columns as the shorter side, or is square if `mode` is "complete".
         """
-        require_rank("qr", self.shape, 2)
+        require_rank("qr", self._shape, 2)
         if mode not in ("reduced", "complete"):
             raise ArgumentError(f"qr needs a mode of 'reduced' or 'complete', got {mode!r}.")
-        rows, columns = map(int, self.shape[-2:])
+        rows, columns = map(int, self._shape[-2:])
         basis, upper = self.double()._householder(rows if mode == "complete" else min(rows, columns))
         return basis.cast(float_type(self.dtype)), upper.cast(float_type(self.dtype))
 
@@ -123,7 +123,7 @@ class LinearAlgebra(TensorBase):
 
     def _jacobi(self: Tensor) -> Tensor:
         """An orthogonal V such that `self @ V` has orthogonal columns, by one-sided Jacobi rotations."""
-        rows, columns = map(int, self.shape[-2:])
+        rows, columns = map(int, self._shape[-2:])
         work = self._mirrored().cat(self._identities(columns, columns), dim=-1).pad((0, 0, 0, columns % 2)).contiguous()
         # A round-robin tournament: seat 0 stays, the rest move round, and after one sweep all are back.
         half = (columns + 1) // 2
@@ -156,7 +156,7 @@ class LinearAlgebra(TensorBase):
         return left @ turn_left + outside, inner.diagonal(0, -2, -1), right @ turn_right
 
     def _tall_svd(self: Tensor, full_matrices: bool) -> tuple[Tensor, Tensor, Tensor]:
-        rows, columns = map(int, self.shape[-2:])
+        rows, columns = map(int, self._shape[-2:])
         scale = self._scale(-2, -1)
         matrix = self / scale
         fixed = matrix.detach().contiguous()
@@ -180,10 +180,10 @@ class LinearAlgebra(TensorBase):
         `U` and `Vh` are square with `full_matrices`. The signs of their vectors are arbitrary. Outside jit, most of
         the work is done at once. It can be differentiated twice; a third time raises.
         """
-        require_rank("svd", self.shape, 2)
-        rows, columns = map(int, self.shape[-2:])
+        require_rank("svd", self._shape, 2)
+        rows, columns = map(int, self._shape[-2:])
         dtype, matrix = float_type(self.dtype), self._as(dtypes.float64)
-        if 0 in self.shape:
+        if 0 in self._shape:
             left = matrix._identities(rows, rows if full_matrices else min(rows, columns))
             right = matrix._identities(columns, columns if full_matrices else min(rows, columns))
             values = matrix.diagonal(0, -2, -1)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from treadle.ir.dtype import dtypes, index_dtype
-from treadle.ir.index import high
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import require_rank, to_integer
@@ -47,12 +46,12 @@ class Losses(TensorBase):
         return self._of(conformed(name, operand, value))
 
     def _class_axis(self: Tensor, name: str) -> int:
-        require_rank(name, self.shape, 1)
+        require_rank(name, self._shape, 1)
         return min(self.ndim - 1, 1)
 
     def _class_weights(self: Tensor, name: str, weight: TensorLike, axis: int) -> Tensor:
         """One weight for each class, along `axis`."""
-        value, classes = self._tensor_operand(name, weight), self.shape[axis]
+        value, classes = self._tensor_operand(name, weight), self._shape[axis]
         if value.shape != (classes,):
             raise ShapeError(f"{name} needs a weight for each of {classes} classes, got shape {value.shape}.")
         return self._of(along(value.cast(self.dtype), axis, self.ndim))
@@ -61,7 +60,7 @@ class Losses(TensorBase):
         self: Tensor, name: str, labels: TensorLike, axis: int, ignore_index: int | None
     ) -> tuple[Tensor, Tensor]:
         """Where the class along `axis` is the labelled one, and which labels count."""
-        value, shape = self._require_integers(name, labels), self.shape
+        value, shape = self._require_integers(name, labels), self._shape
         wanted, classes = (*shape[:axis], *shape[axis + 1 :]), shape[axis]
         problem = name + " needs labels of shape {} for an input of shape {}, got {}."
         require_shape(value.shape, wanted, problem, wanted, shape, value.shape)
@@ -71,7 +70,7 @@ class Losses(TensorBase):
             counts = ~chosen._equals(to_integer(name, ignore_index))
         # As unsigned integers, negative labels are out of range, and do not count from the end.
         checked = checked_positions(counts.where(chosen, 0)._value.cast(dtypes.uint64), classes, value.device)
-        dtype = index_dtype(high(classes))
+        dtype = index_dtype(classes)
         every_class = along(Value.iota(classes, dtype, self._device), axis, len(shape))
         return self._of(checked.cast(dtype)).unsqueeze(axis) == self._of(every_class), counts
 
@@ -142,7 +141,7 @@ class Losses(TensorBase):
         Labels equal to `ignore_index` do not count. Any other that is out of range raises `IndexError`.
         """
         name = "sparse_categorical_crossentropy"
-        require_rank(name, self.shape, 1)
+        require_rank(name, self._shape, 1)
         return self._class_loss(name, Y, self.ndim - 1, None, ignore_index, label_smoothing, reduction, True)
 
     @in_float32
@@ -159,11 +158,11 @@ class Losses(TensorBase):
         if given.dtype.is_integer and len(given.shape) != self.ndim:
             return self._class_loss(name, self._of(given), axis, weight, ignore_index, label_smoothing, reduction, True)
         if len(given.shape) != self.ndim or not given.dtype.is_float:
-            raise DTypeError(f"{name} needs integer labels, or floats of shape {self.shape}, got {Y!r:.60}.")
+            raise DTypeError(f"{name} needs integer labels, or floats of shape {self._shape}, got {Y!r:.60}.")
         _require_share(name, label_smoothing)
         shares = self._targets(name, self._of(given))
         if label_smoothing:
-            shares = shares * (1 - label_smoothing) + label_smoothing / max(int(self.shape[axis]), 1)
+            shares = shares * (1 - label_smoothing) + label_smoothing / max(int(self._shape[axis]), 1)
         if weight is not None:
             shares = shares * self._class_weights(name, weight, axis)
         return (-(self.log_softmax(axis) * shares).sum(axis))._reduced_loss(name, reduction)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self, overload
 
+from treadle.ir.dimensions import are_equal, resolved
 from treadle.ir.index import Affine, Index, Shape, ceil_divide, high, low, product, terms
 from treadle.ir.node import spans_along
 from treadle.ir.ops import Op, Span, Window
@@ -60,7 +61,7 @@ class Movement(TensorBase):
 
     def _sliced(self, spans: Sequence[Span]) -> Self:
         """Whole axes need no SLICE, so that a write through them replaces the value outright."""
-        shape = self.shape
+        shape = self._shape
         if all(span == (0, size, 1) for span, size in zip(spans, shape)):
             return self._reshaped(shape)
         return self._viewed(Op.SLICE, tuple(spans))
@@ -78,13 +79,13 @@ class Movement(TensorBase):
 
     def reshape(self, shape: Sizes, *args: Index) -> Self:
         """A view of the elements, in row-major order, with another shape. One size may be -1, to be inferred."""
-        old, given = self.shape, spread((shape, *args))
+        old, given = self._shape, spread((shape, *args))
         if None in given:
             given = tuple(old[axis] if size is None and axis < len(old) else size for axis, size in enumerate(given))
         asked = to_indices("reshape", (given,))
         new = _with_inferred_size("reshape", old, asked)
         before, after = product(old), product(new)
-        if before == after:
+        if before == after or (are_equal(before, after) and resolved(before) == resolved(after)):
             return self._viewed(Op.RESHAPE, new)
         common_size(before, after, "reshape needs the same number of elements, got {} to {}.", old, asked)
         return self._reshaped([before])._sliced([Span(0, after)])._reshaped(new)
@@ -95,7 +96,7 @@ class Movement(TensorBase):
 
     def expand(self, shape: Sizes, *args: Index) -> Self:
         """A view that repeats axes of size 1, and may add axes in front. A size of -1 keeps an axis as it is."""
-        old = self.shape
+        old = self._shape
         asked = to_indices("expand", ([-1 if size is None else size for size in spread((shape, *args))],))
         problem, added = "expand cannot broadcast shape {} to {}.", len(asked) - len(old)
         if added < 0 or -1 in asked[:added]:
@@ -115,7 +116,7 @@ class Movement(TensorBase):
         """A view whose axis `i` is this tensor's axis `order[i]`."""
         given = spread((order, *args))
         if len(given) != self.ndim:
-            raise ShapeError(f"permute needs one entry for each axis of shape {self.shape}, got {given}.")
+            raise ShapeError(f"permute needs one entry for each axis of shape {self._shape}, got {given}.")
         return self._viewed(Op.PERMUTE, to_axes("permute", given, len(given)))
 
     def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
@@ -128,12 +129,12 @@ class Movement(TensorBase):
     @property
     def T(self) -> Self:
         """A view with the first two axes exchanged. A tensor with fewer stays as it is."""
-        return self.transpose() if self.ndim > 1 else self._reshaped(self.shape)
+        return self.transpose() if self.ndim > 1 else self._reshaped(self._shape)
 
     def flip(self, axis: int | Sequence[int], *args: int) -> Self:
         """A view with the given axes reversed."""
         axes = to_axes("flip", spread((axis, *args)), self.ndim)
-        spans = [Span(0, size) for size in self.shape]
+        spans = [Span(0, size) for size in self._shape]
         for each in axes:
             if high(size := spans[each].size) > 1:
                 spans[each] = Span(size - 1, size, -1)
@@ -141,7 +142,7 @@ class Movement(TensorBase):
 
     def shrink(self, arg: Sequence[tuple[Index, Index] | None]) -> Self:
         """A view of `start:stop` along each axis, given as `(start, stop)`, or None for the whole axis."""
-        shape = self.shape
+        shape = self._shape
         if len(arg) != len(shape) or any(each is not None and len(each) != 2 for each in arg):
             raise ShapeError(f"shrink needs a (start, stop) or None for each axis of shape {shape}, got {arg}.")
         ranges = [(0, size) if each is None else to_indices("shrink", (each,)) for each, size in zip(arg, shape)]
@@ -157,19 +158,19 @@ class Movement(TensorBase):
 
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
         """A view without the axes of size 1, or without those among `dim`."""
-        shape = self.shape
+        shape = self._shape
         axes = to_axes("squeeze", dim, len(shape))
         return self._reshaped([size for axis, size in enumerate(shape) if size != 1 or axis not in axes])
 
     def unsqueeze(self, dim: int) -> Self:
         """A view with a new axis of size 1 at `dim`."""
-        shape = self.shape
+        shape = self._shape
         axis = to_axis("unsqueeze", dim, len(shape) + 1)
         return self._reshaped((*shape[:axis], 1, *shape[axis:]))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         """A view with the axes from `start_dim` to `end_dim`, inclusive, merged into one."""
-        shape = self.shape
+        shape = self._shape
         first, last = to_axis("flatten", start_dim, len(shape)), to_axis("flatten", end_dim, len(shape))
         if first > last:
             raise ArgumentError(f"flatten needs start_dim to come before end_dim, got {start_dim} and {end_dim}.")
@@ -177,7 +178,7 @@ class Movement(TensorBase):
 
     def unflatten(self, dim: int, sizes: Sequence[Index]) -> Self:
         """A view with axis `dim` split into `sizes`, of which one may be -1."""
-        shape = self.shape
+        shape = self._shape
         require_rank("unflatten", shape, 1)
         axis, asked = to_axis("unflatten", dim, len(shape)), to_indices("unflatten", (sizes,))
         old = shape[axis : axis + 1]
@@ -187,7 +188,7 @@ class Movement(TensorBase):
 
     def split(self, sizes: Sizes, dim: int = 0) -> tuple[Self, ...]:
         """Views of consecutive pieces along `dim`: of the listed sizes, or all of one size but the last."""
-        shape = self.shape
+        shape = self._shape
         require_rank("split", shape, 1)
         axis = to_axis("split", dim, len(shape))
         if is_sequence(sizes):
@@ -208,15 +209,15 @@ class Movement(TensorBase):
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         """Views of at most `chunks` pieces along `dim`, all of one size but the last."""
-        require_rank("chunk", self.shape, 1)
+        require_rank("chunk", self._shape, 1)
         if (chunks := to_integer("chunk", chunks)) < 1:
             raise ArgumentError(f"chunk needs a positive number of chunks, got {chunks}.")
-        total = self.shape[to_axis("chunk", dim, self.ndim)]
+        total = self._shape[to_axis("chunk", dim, self.ndim)]
         return self.split([total // chunks] * chunks if total % chunks == 0 else ceil_divide(total, chunks), dim)
 
     def unfold(self, dim: int, size: int, step: int) -> Self:
         """A view of windows of `size` elements, every `step` along `dim`. Each window lies along a new last axis."""
-        shape = self.shape
+        shape = self._shape
         axis, size, step = to_axis("unfold", dim, len(shape)), to_integer("unfold", size), to_integer("unfold", step)
         if size < 0 or step < 1:
             raise ArgumentError(f"unfold needs a size of 0 or more and a positive step, got {size} and {step}.")
@@ -233,8 +234,8 @@ class Movement(TensorBase):
             raise ArgumentError(f"meshgrid needs indexing 'ij' or 'xy', got {indexing!r}.")
         vectors = (self, *args)
         if any(vector.ndim > 1 for vector in vectors):
-            raise ShapeError(f"meshgrid needs vectors, got shapes {[vector.shape for vector in vectors]}.")
-        shape = [vector.numel() for vector in vectors]
+            raise ShapeError(f"meshgrid needs vectors, got shapes {[vector._shape for vector in vectors]}.")
+        shape = [product(vector._shape) for vector in vectors]
         grids = [
             vector._reshaped([size if each == axis else 1 for each, size in enumerate(shape)]).expand(shape)
             for axis, vector in enumerate(vectors)

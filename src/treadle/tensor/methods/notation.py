@@ -105,8 +105,8 @@ class Notation(TensorBase):
         tensor = self
         while repeated := [label for label in labels if labels.count(label) > 1]:
             pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
-            if tensor.shape[pair[0]] != tensor.shape[pair[1]]:
-                raise ShapeError(f"einsum needs equal sizes for the repeated {repeated[0]!r}, got shape {self.shape}.")
+            if tensor._shape[pair[0]] != tensor._shape[pair[1]]:
+                raise ShapeError(f"einsum needs equal sizes for the repeated {repeated[0]!r}, got shape {self._shape}.")
             tensor = tensor.diagonal(0, *pair)
             labels = [*(label for axis, label in enumerate(labels) if axis not in pair), repeated[0]]
         return _Term(tensor._value, labels)
@@ -156,9 +156,9 @@ class Notation(TensorBase):
             raise ArgumentError(f"rearrange cannot split an axis into '...', got {formula!r}.")
         before, after = (_spelled_groups(side, self.ndim - len(left) + 1) for side in (left, right))
         if len(before) != self.ndim:
-            raise ShapeError(f"rearrange needs an entry for each axis of shape {self.shape}, got {formula!r}.")
+            raise ShapeError(f"rearrange needs an entry for each axis of shape {self._shape}, got {formula!r}.")
         known = dict(zip(sizes, to_shape("rearrange", (list(sizes.values()),))))
-        for group, size in zip(before, self.shape):
+        for group, size in zip(before, self._shape):
             unknown, given = [name for name in group if name not in known], product(known.get(n, 1) for n in group)
             if len(unknown) > 1:
                 raise ArgumentError(f"rearrange needs the sizes of all but one of {unknown} in {formula!r}.")

@@ -39,10 +39,10 @@ class Pooling(TensorBase):
         self: Tensor, name: str, kernel_size: PerAxis, stride: PerAxis | None, dilation: PerAxis, padding: PerAxis
     ) -> tuple[list[Window], Margins]:
         sizes = list(kernel_size) if is_sequence(kernel_size) else [kernel_size] * max(self.ndim - 2, 1)
-        require_rank(name, self.shape, len(sizes))
+        require_rank(name, self._shape, len(sizes))
         windows = windows_of(name, self.ndim - len(sizes), sizes, sizes if stride is None else stride, dilation)
-        if 0 in self.shape[windows[0].axis :]:
-            raise ShapeError(f"{name} needs elements along each axis that it pools, got shape {self.shape}.")
+        if 0 in self._shape[windows[0].axis :]:
+            raise ShapeError(f"{name} needs elements along each axis that it pools, got shape {self._shape}.")
         margins = margins_of(name, padding, len(sizes))
         if not is_sequence(padding) or len(padding) != 2 * len(sizes):
             for (width, _), window in zip(margins, windows):
@@ -60,7 +60,7 @@ class Pooling(TensorBase):
         """The mean of each window. `stride` is by default `kernel_size`, and `ceil_mode` keeps a partial one."""
         name, dtype = "avg_pool2d", float_type(self.dtype)
         windows, margins = self._pooling(name, kernel_size, stride, dilation, padding)
-        widened = _with_overhang(margins, windows, self.shape) if ceil_mode else margins
+        widened = _with_overhang(margins, windows, self._shape) if ceil_mode else margins
         source, rank = self._value.cast(dtype.arithmetic), self.ndim
 
         def sums(values: Value, widths: Margins) -> Value:

@@ -132,7 +132,7 @@ class Random(TensorBase):
     ) -> Tensor:
         """`rand` in this tensor's shape, and by default with its dtype and device."""
         element = dtype_or(self.dtype, dtype)
-        return self._beside(self.rand(self.shape, device=device or self._device, dtype=element), requires_grad)
+        return self._beside(self.rand(self._shape, device=device or self._device, dtype=element), requires_grad)
 
     @classmethod
     def randn(
@@ -155,7 +155,7 @@ class Random(TensorBase):
     ) -> Tensor:
         """`randn` in this tensor's shape, and by default with its dtype and device."""
         element = dtype_or(self.dtype, dtype)
-        return self._beside(self.randn(self.shape, device=device or self._device, dtype=element), requires_grad)
+        return self._beside(self.randn(self._shape, device=device or self._device, dtype=element), requires_grad)
 
     @classmethod
     def randint(

@@ -57,7 +57,7 @@ class Reductions(TensorBase):
         return self._reduced(value, combine, axes, keepdim, value.dtype)
 
     def _count(self: Tensor, axes: tuple[int, ...]) -> Index:
-        shape = self.shape
+        shape = self._shape
         return product(shape[axis] for axis in axes)
 
     def _peak(self: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -65,16 +65,16 @@ class Reductions(TensorBase):
         return self._of(self._value.detached().reduce(Op.MAX, axes))
 
     def _scaled_by(self: Tensor, total: Tensor) -> Tensor:
-        return self._of(self._value.apply(Op.SCALE, total._value.expand(self.shape)))
+        return self._of(self._value.apply(Op.SCALE, total._value.expand(self._shape)))
 
     def _position_of(self: Tensor, name: str, combine: Op, axis: int | None, keepdim: bool) -> Tensor:
-        values = self.flatten() if axis is None or not self.shape else self
-        shape, device = values.shape, self._device
+        values = self.flatten() if axis is None or not self._shape else self
+        shape, device = values._shape, self._device
         along = to_axis(name, axis or 0, len(shape))
         is_best = values == values._extremum(name, combine, along, keepdim=True)
         if self.dtype.is_float:
             is_best = is_best | values.isnan()
-        dtype = index_dtype(high(shape[along]))
+        dtype = index_dtype(shape[along])
         positions = Value.iota(shape[along], dtype, device).reshape((shape[along], *[1] * (len(shape) - along - 1)))
         beyond = scalar_value(high(shape[along]), shape, dtype, device)
         first = is_best._value.where(positions.expand(shape), beyond).reduce(Op.MIN, [along])
@@ -197,7 +197,7 @@ class Reductions(TensorBase):
         peak = self._peak(axes)
         peak = peak.isinf().where(0, peak)
         result = (self - peak).exp().sum(axes, keepdim=True).log() + peak
-        return result if keepdim else self._of(result._value.reshape(_without(self.shape, axes)))
+        return result if keepdim else self._of(result._value.reshape(_without(self._shape, axes)))
 
     def cumsum(self: Tensor, axis: int = 0) -> Tensor:
         """The running sum along `axis`, with the same types as `sum`."""

@@ -25,13 +25,13 @@ class Resampling(TensorBase):
 
     def _nearest(self: Tensor, axis: int, size: int, offset: float) -> Tensor:
         """The coordinates are rounded as PyTorch rounds them, which decides those that fall between two elements."""
-        old, dtype = int(self.shape[axis]), float_type(self.dtype).arithmetic
+        old, dtype = int(self._shape[axis]), float_type(self.dtype).arithmetic
         coordinates = (self._new_places(axis, size) + offset) * dtype.convert(old / size)
         # Float32 cannot count beyond 2^24.
         return self._at(axis, (coordinates.float() if old <= 2**24 else coordinates).long().minimum(old - 1))
 
     def _blended(self: Tensor, axis: int, size: int, align_corners: bool) -> Tensor:
-        old, places = int(self.shape[axis]), self._new_places(axis, size)
+        old, places = int(self._shape[axis]), self._new_places(axis, size)
         if align_corners:
             coordinates = places * ((old - 1) / max(size - 1, 1))
         else:
@@ -54,12 +54,12 @@ class Resampling(TensorBase):
         if align_corners and mode != "linear":
             raise ArgumentError(f"interpolate takes align_corners only in linear mode, got {mode!r}.")
         first = self.ndim - len(sizes)
-        if not sizes or first < 0 or 0 in (*sizes, *self.shape[first:]):
-            raise ShapeError(f"interpolate needs positive sizes for the last axes, got {size} for shape {self.shape}.")
+        if not sizes or first < 0 or 0 in (*sizes, *self._shape[first:]):
+            raise ShapeError(f"interpolate needs positive sizes for the last axes, got {size} for shape {self._shape}.")
         exact = self.dtype.arithmetic if self.dtype.is_float else dtypes.float64
         result = self._as(exact) if mode == "linear" else self
         for axis, new in reversed(list(enumerate(sizes, first))):
-            if new == self.shape[axis]:
+            if new == self._shape[axis]:
                 continue
             if mode == "linear":
                 result = result._blended(axis, new, align_corners)

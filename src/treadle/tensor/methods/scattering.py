@@ -75,7 +75,7 @@ class Scatters(TensorBase):
                 base.filled(1 if include_self else 0, dtype), axis, positions, values.filled(1, dtype), Op.ADD
             )
             result = result.div(self._of(counts).maximum(1)._as(wide), None if wide.is_float else "floor")
-        return self._of(result._value.cast(self.dtype).reshape(self.shape))
+        return self._of(result._value.cast(self.dtype).reshape(self._shape))
 
     def scatter(self: Tensor, dim: int, index: TensorLike, src: TensorLike, reduce: str | None = None) -> Tensor:
         """A copy with each element of `src` put where `gather(dim, index)` would read it from.
@@ -83,7 +83,7 @@ class Scatters(TensorBase):
         The last of equal positions wins, unless `reduce` is "add" or "multiply". `src` may be a number.
         """
         if reduce is None:
-            return self._of(_scattered(*self._scatter_operands("scatter", dim, index, src), None).reshape(self.shape))
+            return self._of(_scattered(*self._scatter_operands("scatter", dim, index, src), None).reshape(self._shape))
         if reduce not in ("add", "multiply"):
             raise ArgumentError(f"scatter needs reduce to be None, 'add' or 'multiply', got {reduce!r}.")
         return self._scatter_reduce("scatter", dim, index, src, "sum" if reduce == "add" else "prod", True)
@@ -101,13 +101,13 @@ class Scatters(TensorBase):
 
     def _true_places(self: Tensor, name: str, size: Index | None) -> Tensor:
         """The flat positions of the first `size` true elements, and -1 for each that is lacking."""
-        mask = self._reshaped([self.numel()])
-        dtype = index_dtype(high(mask.numel()))
+        mask = self._reshaped([product(self._shape)])
+        dtype = index_dtype(mask._shape[0])
         (count,) = to_shape(name, ([mask.sum(dtype=dtype).item() if size is None else size],))
         # One extra slot takes all the elements that are not wanted.
         slots = mask.where((mask._as(dtype).cumsum() - 1).long().minimum(count), count)
         lacking = Value.constant(-1, (count + 1,), dtype, self._device)
-        places = Value.iota(mask.numel(), dtype, self._device)
+        places = Value.iota(mask._shape[0], dtype, self._device)
         return self._of(_scattered(lacking, 0, slots._value, places, None).slice(0, Span(0, count)))
 
     def masked_select(self: Tensor, mask: TensorLike, size: Index | None = None, fill_value: Number = 0) -> Tensor:
@@ -126,7 +126,7 @@ class Scatters(TensorBase):
         """A row of coordinates for each element that is not zero. `size` and `fill_value` are as in `masked_select`."""
         places = self.bool()._true_places("nonzero", size)
         require_fit("nonzero", fill_value, places.dtype)
-        if not self.shape:
-            return self.zeros(places.shape[0], 0, dtype=places.dtype, device=self._device)
-        columns = [places // product(self.shape[axis + 1 :]) % each for axis, each in enumerate(self.shape)]
+        if not self._shape:
+            return self.zeros(places._shape[0], 0, dtype=places.dtype, device=self._device)
+        columns = [places // product(self._shape[axis + 1 :]) % each for axis, each in enumerate(self._shape)]
         return (places < 0).unsqueeze(1).where(fill_value, columns[0].stack(*columns[1:], dim=1))

@@ -33,8 +33,8 @@ class Sharding(TensorBase):
 
     def _split_among(self, count: int, axis: int, sizes: Sequence[int] | None) -> Split:
         axis = to_axis("shard", axis, self.ndim) if self.ndim else -1
-        if axis < 0 or isinstance(size := self.shape[axis], Affine):
-            raise ShapeError(f"shard needs an axis of constant size to split, got shape {self.shape}.")
+        if axis < 0 or isinstance(size := self._shape[axis], Affine):
+            raise ShapeError(f"shard needs an axis of constant size to split, got shape {self._shape}.")
         if sizes is None:
             return Split.even(axis, size, count)
         parts = [to_integer("shard", each) for each in sizes]
@@ -72,8 +72,8 @@ class Sharding(TensorBase):
         """The same values on the device or devices of `other`, which has the same shape, and split as it is."""
         if not isinstance(other, TensorBase):
             raise DTypeError(f"shard_like needs a tensor, got {type(other).__name__}.")
-        if other.shape != self.shape:
-            raise ShapeError(f"shard_like needs equal shapes, got {self.shape} and {other.shape}.")
+        if other._shape != self._shape:
+            raise ShapeError(f"shard_like needs equal shapes, got {self._shape} and {other._shape}.")
         tensor = self._of(placed_like(self.to(other.device)._value, other._value))
         if is_group(tensor._device):
             tensor._cell.keep()  # Otherwise each reader would send the parts again.

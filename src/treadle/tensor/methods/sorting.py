@@ -41,7 +41,7 @@ class Sorting(TensorBase):
 
         Each place finds by binary search how many of the keys before it come from the left run.
         """
-        axis, size = self.ndim - 1, self.shape[-1]
+        axis, size = self.ndim - 1, self._shape[-1]
         place = self._places(axis)
         length = place._as_data(run)
         left = place & (-2 * length)
@@ -67,12 +67,12 @@ class Sorting(TensorBase):
 
     def _order(self: Tensor, axis: int, descending: bool) -> Tensor:
         """A merge sort in which every element of every level is found on its own."""
-        if not self.shape or 0 in self.shape or high(self.shape[axis]) <= 1:
+        if not self._shape or 0 in self._shape or high(self._shape[axis]) <= 1:
             return self.zeros_like(dtypes.int32)
         keys = self._keys(descending).transpose(axis, -1).contiguous()
-        last, size = self.ndim - 1, high(self.shape[axis])
+        last, size = self.ndim - 1, high(self._shape[axis])
         dtype = index_dtype(size << PROBES)
-        order = keys._places(last)._as(index_dtype(size)).expand(keys.shape).contiguous()
+        order = keys._places(last)._as(index_dtype(size)).expand(keys._shape).contiguous()
         zeros = keys.zeros_like(dtype).contiguous()
         for level in range((size - 1).bit_length()):
             sources = keys._merging_order(1 << level, zeros)
@@ -80,7 +80,7 @@ class Sorting(TensorBase):
         return order.transpose(axis, -1).clone()
 
     def _with_values(self: Tensor, axis: int, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._at(axis, positions) if self.shape else self.clone(), positions
+        return self._at(axis, positions) if self._shape else self.clone(), positions
 
     def sort(self: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
         """The values in order along `dim`, and where each was. Equal values keep their order, and NaN is greatest."""
@@ -96,10 +96,10 @@ class Sorting(TensorBase):
     ) -> tuple[Tensor, Tensor]:
         """The `k` greatest values along `dim`, or the least, and their positions. They always come in order."""
         axis, count = to_axis("topk", dim, self.ndim), to_index("topk", k)
-        size = self.shape[axis] if self.shape else 1
+        size = self._shape[axis] if self._shape else 1
         for margin in (count, size - count):
             require(margin, lambda at: ArgumentError(f"topk needs k from 0 to {at(size)}, got {at(count)}."))
-        if not self.shape:
+        if not self._shape:
             return self.sort()
         if count == 1:
             return self._with_values(axis, self._keys(largest).argmin(axis, keepdim=True))
@@ -110,12 +110,12 @@ class Sorting(TensorBase):
 
     def _running_extreme(self: Tensor, name: str, combine: Op, dim: int) -> tuple[Tensor, Tensor]:
         axis = to_axis(name, dim, self.ndim)
-        if not self.shape:
+        if not self._shape:
             return self.sort()
         values = self.detach()._as(accumulator_type(self.dtype))
         is_record = (values == values._prefix(combine, axis)) | values.isnan()
         positions = is_record.where(self._places(axis), 0)._prefix(Op.MAX, axis)
-        return self._with_values(axis, positions._as(index_dtype(high(self.shape[axis]))))
+        return self._with_values(axis, positions._as(index_dtype(self._shape[axis])))
 
     def cummax(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
         """The greatest value so far along `axis`, and the last position that had it. NaN wins."""
@@ -129,7 +129,7 @@ class Sorting(TensorBase):
     def logcumsumexp(self: Tensor, axis: int = 0) -> Tensor:
         """`log(cumsum(exp(x)))`, without overflow or underflow for any range of values."""
         along = to_axis("logcumsumexp", axis, self.ndim)
-        if not self.shape or 0 in self.shape:
+        if not self._shape or 0 in self._shape:
             return self.clone()
         peaks, place = self.detach()._prefix(Op.MAX, along), self._places(along)
 
@@ -138,7 +138,7 @@ class Sorting(TensorBase):
 
         # Each total is kept relative to its own running maximum, and covers twice as many terms after each step.
         totals = relative(self).contiguous()
-        for level in range((high(self.shape[along]) - 1).bit_length()):
+        for level in range((high(self._shape[along]) - 1).bit_length()):
             earlier = place - place._as_data(1 << level)
             source = earlier.maximum(0)
             carried = totals._at(along, source) * relative(peaks._at(along, source))
@@ -160,9 +160,9 @@ class Sorting(TensorBase):
 
     def _drawn_with_replacement(self: Tensor, count: int) -> Tensor:
         """Positions, found by binary search for uniform shares of the running total of these weights."""
-        axis, size = self.ndim - 1, self.shape[-1]
+        axis, size = self.ndim - 1, self._shape[-1]
         totals = self.cumsum(axis)
-        shares = self.rand(*self.shape[:-1], count, dtype=self.dtype, device=self._device) * totals[..., -1:]
+        shares = self.rand(*self._shape[:-1], count, dtype=self.dtype, device=self._device) * totals[..., -1:]
         shares = shares.contiguous()
         passed = shares.zeros_like(index_dtype(2 * high(size)))
         for power in reversed(range((high(size) - 1).bit_length())):
@@ -177,11 +177,11 @@ class Sorting(TensorBase):
         `IndexError` when the result is computed.
         """
         count = to_integer("multinomial", num_samples)
-        if self.ndim not in (1, 2) or self.shape[-1] == 0:
-            raise ShapeError(f"multinomial needs a vector or matrix of 1 or more weights a row, got {self.shape}.")
+        if self.ndim not in (1, 2) or self._shape[-1] == 0:
+            raise ShapeError(f"multinomial needs a vector or matrix of 1 or more weights a row, got {self._shape}.")
         if self.dtype is dtypes.bool:
             raise DTypeError("multinomial needs numbers as weights, got bool.")
-        size, weights = self.shape[-1], self.detach().double()
+        size, weights = self._shape[-1], self.detach().double()
         if count < 1:
             raise ArgumentError(f"multinomial needs 1 or more samples, got {count}.")
         if replacement or count == 1:
@@ -195,4 +195,4 @@ class Sorting(TensorBase):
         is_valid = ((weights >= 0) & weights.isfinite()).all(-1, keepdim=True) & (weights > 0).any(-1, keepdim=True)
         beyond = self._of(scalar_value(size, (), drawn.dtype, self._device))
         checked = checked_positions(is_valid.where(drawn, beyond)._value, size, self._device)
-        return self._of(checked.cast(index_dtype(high(size))))
+        return self._of(checked.cast(index_dtype(size)))

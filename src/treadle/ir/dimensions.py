@@ -1,0 +1,209 @@
+"""Sizes that vary from call to call, and what a trace has taken for granted about them.
+
+While a function is traced, each such size is a symbol with a hint, which is its value in that call. A question that the
+symbol's range does not settle is answered by the hint, and the answer becomes an assumption. The trace then serves the
+calls for which all its assumptions hold.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import NoneType
+from typing import NamedTuple
+
+from treadle.ir.index import (
+    UNBOUNDED,
+    Affine,
+    Index,
+    Quotient,
+    Remainder,
+    Symbol,
+    evaluate,
+    high,
+    low,
+    next_serial,
+    substitute,
+    symbols,
+    terms,
+)
+from treadle.support.errors import TraceError
+
+
+class Assumption(NamedTuple):
+    """`relation(value, 0)` holds."""
+
+    value: Index
+    relation: Callable[[int, int], bool]
+
+    def holds(self, values: Mapping[Symbol, int]) -> bool:
+        return self.relation(evaluate(self.value, values), 0)
+
+    @property
+    def is_proven(self) -> bool:
+        least, most = low(self.value), high(self.value)
+        if self.relation is operator.ne:
+            return least > 0 or most < 0
+        return self.relation(least, 0) and self.relation(most, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Hinted(Symbol):
+    """A run-time integer of a trace, whose value in the traced call is known."""
+
+    owner: Callable[[], Assumptions | None] = NoneType
+    """A weak reference, since the table of interned atoms would keep a cycle alive."""
+    is_dimension: bool = True
+    """It stands for a size that plain code has as a Python integer, and not for a `Variable`."""
+
+    def read(self) -> int:
+        return number_of(self.index)
+
+    def __str__(self) -> str:
+        assumptions = self.owner()
+        return f"{self.name}={assumptions.hints[self]}" if assumptions and self in assumptions.hints else self.name
+
+
+class Assumptions:
+    """Those of one trace."""
+
+    def __init__(self) -> None:
+        self.hints: dict[Symbol, int] = {}
+        self.made: dict[Assumption, None] = {}
+        self.measured: list[Symbol] = []
+        """The sizes that depend on data, in the order in which a call finds them."""
+        self.definitions: dict[Symbol, Index] = {}
+        """A size that proves to be a multiple of k is written as k times a new symbol. This gives that symbol."""
+        self._solved: dict[Symbol, Index] = {}
+
+    def symbol(self, name: str, least: int, hint: int, is_dimension: bool = True) -> Symbol:
+        symbol = Hinted(name, least, UNBOUNDED, next_serial(), None, weakref.ref(self), is_dimension)
+        self.hints[symbol] = hint
+        return symbol
+
+    def close(self) -> None:
+        """Ends the trace. A size that was left behind has no value from now on."""
+        self.hints.clear()
+
+    def resolved(self, index: Index) -> Index:
+        """`index` without the symbols that have proved equal to something else."""
+        return index if self._solved.keys().isdisjoint(symbols(index)) else substitute(index, self._solved)
+
+    def hint(self, index: Index) -> int:
+        return evaluate(index, self.hints)
+
+    def answer(self, index: Index, relation: Callable[[int, int], bool]) -> bool:
+        """Whether `relation(index, 0)` holds, for `operator.ge` or `operator.eq`."""
+        index = self.resolved(index)
+        is_so = relation(self.hint(index), 0)
+        if is_so:
+            assumption = Assumption(index, relation)
+        elif relation is operator.ge:
+            assumption = Assumption(-1 - index, operator.ge)
+        else:
+            assumption = Assumption(index, operator.ne)
+        if not assumption.is_proven:
+            self.made[assumption] = None
+            if assumption.relation is operator.eq:
+                self._solve(index)
+        return is_so
+
+    def _solve(self, zero: Index) -> None:
+        """Removes a symbol, if `zero == 0` allows. Kernels then see that two sizes are one, or that one is constant."""
+        # A size that is known before the data has been read cannot be written in terms of one that is not.
+        latest = max(symbols(zero), key=self._rank)
+        for atom, factor in reversed(terms(zero)):
+            rest = zero - factor * atom.index
+            is_free = isinstance(atom, Symbol) and atom not in symbols(rest) and self._rank(atom) == self._rank(latest)
+            if isinstance(atom, Symbol) and is_free and rest % factor == 0:
+                return self._replace(atom, -rest // factor)
+        for atom, _ in terms(zero):
+            if isinstance(atom, Quotient | Remainder) and isinstance(divisor := atom.operands[1], int):
+                whole, *others = symbols(atom.operands[0])
+                if not others and atom.operands[0] == whole.index:
+                    return self._factor(whole, divisor, zero)
+
+    def _factor(self, whole: Symbol, divisor: int, zero: Index) -> None:
+        """Writes `whole` in terms of its quotient, if all that `zero == 0` says is what the division leaves."""
+        remainder = self.hints[whole] % divisor
+        part = self.symbol(f"{whole.name}_{divisor}", whole.low // divisor, self.hints[whole] // divisor)
+        forms = (substitute(zero, {whole: part.index * divisor + each}) for each in (remainder, remainder + 1))
+        if next(forms) == 0 and next(forms) != 0:
+            self.made[Assumption(whole.index % divisor - remainder, operator.eq)] = None
+            self.definitions[part] = whole.index // divisor
+            self._replace(whole, part.index * divisor + remainder)
+
+    def _rank(self, symbol: Symbol) -> int:
+        """How many sizes a call has measured once it knows `symbol`."""
+        if symbol in self.definitions:
+            return max(map(self._rank, symbols(self.definitions[symbol])))
+        return self.measured.index(symbol) + 1 if symbol in self.measured else 0
+
+    def _replace(self, symbol: Symbol, value: Index) -> None:
+        self._solved = {old: substitute(new, {symbol: value}) for old, new in self._solved.items()} | {symbol: value}
+
+
+def assumptions_of(index: Index) -> Assumptions | None:
+    """Those of the trace that can answer questions about `index`, if there is one."""
+    owners = {each.owner if isinstance(each, Hinted) else None for each in symbols(index)}
+    if len(owners) != 1 or (owner := owners.pop()) is None:
+        return None
+    if (assumptions := owner()) is None or not assumptions.hints:
+        raise TraceError("this size has escaped from a jitted function, and has no value outside. Return it instead.")
+    return assumptions
+
+
+def is_dynamic(index: Index) -> bool:
+    """Whether `index` would be a Python integer if the function were not traced, and so follows an integer's rules."""
+    own = symbols(index)
+    return bool(own) and all(isinstance(each, Hinted) and each.is_dimension for each in own)
+
+
+def resolved(index: Index) -> Index:
+    """`index` in its simplest form, given what the trace has assumed so far."""
+    for symbol in symbols(index):
+        if isinstance(symbol, Hinted) and (assumptions := symbol.owner()):
+            return assumptions.resolved(index)
+    return index
+
+
+def hint_of(index: Index) -> Index:
+    """The value in the traced call, with nothing assumed. It is for messages, and for choices that change no result."""
+    assumptions = assumptions_of(index)
+    return index if assumptions is None else assumptions.hint(index)
+
+
+def at_least(index: Index, least: Index) -> bool:
+    """Whether `index >= least`. Of a `Variable` that is so only if its bounds prove it."""
+    margin = index - least
+    if isinstance(margin, Affine) and margin.low < 0 <= margin.high and (assumptions := assumptions_of(margin)):
+        return assumptions.answer(margin, operator.ge)
+    return low(margin) >= 0
+
+
+def are_equal(first: Index, second: Index) -> bool:
+    """Whether two sizes are the same number. Of `Variable`s that is so only if they are the same expression."""
+    if first == second or (type(first) is int and type(second) is int):
+        return first == second
+    difference = first - second
+    assumptions = assumptions_of(difference)
+    return assumptions is not None and is_dynamic(difference) and assumptions.answer(difference, operator.eq)
+
+
+def number_of(index: Index) -> int:
+    """The value of `index`. A trace then serves only the calls in which it has that value."""
+    if (assumptions := assumptions_of(index)) is None:
+        return evaluate(index)
+    number = assumptions.hint(index)
+    assumptions.answer(index - number, operator.eq)
+    return number
+
+
+def fits_below(index: Index, limit: int) -> bool:
+    """Whether `index <= limit`, to choose a dtype or an algorithm. A `Variable` with no bound counts as its value."""
+    if type(index) is int:
+        return index <= limit
+    given = {each: each.value for each in symbols(index) if each.value is not None and each.high == UNBOUNDED}
+    return at_least(limit, substitute(index, given) if given else index)
