@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.floors import floor_seconds, peak_operations
-from benchmarks.measure import Results, measure
+from benchmarks.measure import Result, Results, measure
 from benchmarks.report import detail, report
 from benchmarks.rows import ROWS
 from benchmarks.saved import load, save
@@ -38,7 +38,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--save", type=Path, metavar="FILE", help="add each row to this JSON file, and print all its rows"
     )
-    parser.add_argument("--seconds", type=float, default=1, help="of slices, for each engine and shape (default 1)")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=1,
+        help="of slices, for each engine and shape (default 1); below 1, also the share of new lengths that is timed",
+    )
     parser.add_argument(
         "--patience", type=float, default=60, help="seconds to wait for a slow peer, such as tinygrad (default 60)"
     )
@@ -68,6 +73,14 @@ def chosen_workers(arguments: argparse.Namespace) -> dict[str, Worker]:
     return {name: Worker(name, arguments.verbose) for name in arguments.engines}
 
 
+def measure_case(row: Row, case: int, workers: dict[str, Worker], arguments: argparse.Namespace) -> Result:
+    with contextlib.ExitStack() as stack:
+        if row.turns:
+            for name in workers.keys() & row.engines:
+                stack.enter_context(workers[name].afresh())
+        return measure(row, case, workers, arguments.seconds * row.effort, arguments.patience)
+
+
 def main() -> int:
     arguments = parse_arguments()
     workers, has_floors = chosen_workers(arguments), not (arguments.quick or arguments.baseline)
@@ -79,7 +92,7 @@ def main() -> int:
             chosen = {name: workers[name] for name in workers if not arguments.quick or name in (OURS, row.quick_peer)}
             cases, started = [], time.perf_counter()
             for number in range(len(row.cases)):
-                result = measure(row, number, chosen, arguments.seconds * row.effort, arguments.patience)
+                result = measure_case(row, number, chosen, arguments)
                 result.floor = floor_seconds(result.case.amount) if has_floors else 0
                 print(detail(row, result), file=sys.stderr)
                 cases.append(result)

@@ -1,4 +1,4 @@
-"""An AdamW step of a small GPT: warm, and as the first thing that a process does."""
+"""An AdamW step of a small GPT: warm, on batches of new lengths, and as the first thing that a process does."""
 
 import functools
 import importlib
@@ -9,11 +9,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from benchmarks.kernels import normal
+from benchmarks.lengths import Lengths, Service
 from benchmarks.ops import Ops, jax_ops, method_ops, torch_ops
 from benchmarks.work import OURS, Amount, Runner
 
@@ -25,7 +27,7 @@ COMPARED_STEPS = 4
 
 Arrays = dict[str, np.ndarray]
 Trainer = Callable[[np.ndarray], float]
-"""Takes one step on rows of `LENGTH + 1` tokens, and returns the loss before it."""
+"""Takes one step on rows of at most `LENGTH + 1` tokens, and returns the loss before it."""
 
 
 def initial_weights() -> Arrays:
@@ -48,22 +50,23 @@ def loss_of(ops: Ops, weights: dict[str, Any], rows: Any) -> Any:
         return op(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
 
     linear, norm = functools.partial(apply, ops.linear), functools.partial(apply, ops.layer_norm)
-    x = ops.embed(weights["tokens"], rows[:, :-1]) + weights["places"]
+    length = rows.shape[1] - 1
+    x = ops.embed(weights["tokens"], rows[:, :-1]) + weights["places"][:length]
     for layer in range(LAYERS):
         qkv = linear(f"{layer}.qkv", norm(f"{layer}.norm1", x))
-        q, k, v = (ops.swap(part.reshape(len(rows), LENGTH, HEADS, -1), 1, 2) for part in ops.split(qkv, 3))
-        x = x + linear(f"{layer}.mix", ops.swap(ops.attention(q, k, v), 1, 2).reshape(-1, LENGTH, WIDTH))
+        q, k, v = (ops.swap(part.reshape(len(rows), length, HEADS, -1), 1, 2) for part in ops.split(qkv, 3))
+        x = x + linear(f"{layer}.mix", ops.swap(ops.attention(q, k, v), 1, 2).reshape(-1, length, WIDTH))
         x = x + linear(f"{layer}.down", ops.gelu(linear(f"{layer}.up", norm(f"{layer}.norm2", x))))
     return ops.cross_entropy(linear("head", norm("norm", x)).reshape(-1, VOCABULARY), rows[:, 1:].reshape(-1))
 
 
-def _treadle(arrays: Arrays) -> Trainer:
+def _treadle(arrays: Arrays, **jit_options: bool) -> Trainer:
     import treadle as td
 
     ops, weights = method_ops(td.Tensor), {name: td.Tensor(array) for name, array in arrays.items()}
     optimiser = td.nn.optim.AdamW(list(weights.values()), lr=RATE, betas=BETAS, eps=EPSILON, weight_decay=DECAY)
 
-    @td.jit
+    @functools.partial(td.jit, **jit_options)
     def step(rows: Any) -> Any:
         optimiser.zero_grad()
         loss = loss_of(ops, weights, rows).backward()
@@ -89,14 +92,14 @@ def _tinygrad(arrays: Arrays) -> Trainer:
     return lambda rows: step(Tensor(rows).realize()).item()
 
 
-def _torch(arrays: Arrays, is_compiled: bool = False) -> Trainer:
+def _torch(arrays: Arrays, is_compiled: bool = False, dynamic: bool = False) -> Trainer:
     import torch
 
     weights = {name: torch.tensor(array, requires_grad=True) for name, array in arrays.items()}
     optimiser = torch.optim.AdamW(weights.values(), RATE, BETAS, EPSILON, DECAY, fused=True)
     forward = functools.partial(loss_of, torch_ops(), weights)
     if is_compiled:
-        forward = torch.compile(forward, fullgraph=True, dynamic=False)
+        forward = torch.compile(forward, fullgraph=True, dynamic=dynamic)
 
     def step(rows: np.ndarray) -> float:
         optimiser.zero_grad()
@@ -136,7 +139,7 @@ def _jax(arrays: Arrays) -> Trainer:
     return step
 
 
-TRAINERS: dict[str, Callable[[Arrays], Trainer]] = {
+TRAINERS: dict[str, Callable[..., Trainer]] = {
     OURS: _treadle,
     "torch": _torch,
     "torch-compiled": functools.partial(_torch, is_compiled=True),
@@ -162,6 +165,26 @@ class Step:
             step(batches[0])  # One batch again and again, so that a wrong update shows plainly in its loss.
         following = itertools.cycle(batches)
         return Runner(lambda: step(next(following)))
+
+
+@dataclass(frozen=True)
+class StepsOfNewLengths:
+    lengths: Lengths
+    amount = Amount(1, "steps")
+
+    @property
+    def label(self) -> str:
+        return f"{LAYERS} layers, width {WIDTH}, {BATCH} rows of {self.lengths.label} tokens"
+
+    def prepare(self, engine: str) -> Runner:
+        batches, untimed = batches_of_rows(), self.lengths.warm + self.lengths.compared
+
+        def batch_of(length: int) -> np.ndarray:
+            # The untimed steps share their tokens, so that a wrong update shows plainly in the compared losses.
+            number = 0 if length in untimed else length % len(batches)
+            return batches[number, :, : length + 1].copy()
+
+        return Service(TRAINERS[engine](initial_weights(), dynamic=True), batch_of, self.lengths).runner()
 
 
 class FirstStep:

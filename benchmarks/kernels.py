@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.onnx_models import onnxruntime_session
 from benchmarks.ops import jax_ops, method_ops, numpy_ops, torch_ops
-from benchmarks.work import CORES, Amount, Runner, each
+from benchmarks.work import Amount, Runner, each
 
 CACHE_LINE = 64
 
@@ -133,11 +134,7 @@ def _onnxruntime(function: Function, arrays: Sequence[np.ndarray], weights: Weig
 
 def onnxruntime_runner(model: bytes | str, feed: Mapping[str, np.ndarray]) -> Runner:
     """`model` is an ONNX file's bytes or its path."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = CORES
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime_session(model)
     return Runner(lambda: session.run(None, feed))
 
 

@@ -1,17 +1,15 @@
 """A whole language model: decoding, prefill, and the time from process start to the first token."""
 
 import functools
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.decoders import ENGINES, MODEL, Feed
+from benchmarks.processes import time_to_output
 from benchmarks.work import OURS, Amount, Runner
 
 LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
@@ -93,19 +91,7 @@ class FirstToken:
 
         def start() -> tuple[float, bytes]:
             with tempfile.TemporaryDirectory() as empty:
-                return _time_to_output([sys.executable, "-m", *arguments], lasting.name if self.is_warm else empty)
+                return time_to_output([sys.executable, "-m", *arguments], lasting.name if self.is_warm else empty)
 
         model_folder()
         return Runner(lambda: start()[1], lambda text: np.frombuffer(text, np.uint8), lambda: start()[0])
-
-
-def _time_to_output(command: list[str], compile_cache: str) -> tuple[float, bytes]:
-    caches = {"TREADLE_CACHE_DIR": compile_cache, "CACHEDB": os.path.join(compile_cache, "tinygrad.db")}
-    started = time.perf_counter()
-    with subprocess.Popen(command, env=os.environ | caches, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        first = os.read(process.stdout.fileno(), 1)
-        seconds = time.perf_counter() - started
-        rest, errors = process.communicate()
-    if process.returncode:
-        raise RuntimeError(errors.decode(errors="replace").strip().rpartition("\n")[2])
-    return seconds, (first + rest).strip()

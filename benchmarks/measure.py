@@ -21,7 +21,7 @@ class Result:
 
     case: Case
     seconds: dict[str, float] = field(default_factory=dict)
-    """Each engine's time for a call, in its best slice."""
+    """Each engine's time for a call, in its best slice, or over all turns if the row counts those."""
     failures: dict[str, str] = field(default_factory=dict)
     """Why an engine has no time."""
     floor: float = 0
@@ -56,6 +56,12 @@ def measure(row: Row, case: int, workers: dict[str, Worker], seconds: float, pat
 
     outputs = ask([name for name in row.engines if name in workers], "prepare", row.name, case)
     result.failures |= _disagreements(outputs, row.tolerance)
+    if row.turns:
+        timed = list(outputs)
+        for _ in range(_turns(row, seconds)):
+            timed = [name for name in timed if name not in result.failures]
+            result.seconds = ask(timed, "time_slice")
+        return result
     spent = {name: 0.0 for name in outputs if name not in result.failures}
     racing, rounds = list(spent), 0
     while racing and (rounds < LEAST_ROUNDS or min(spent[name] for name in racing) < seconds):
@@ -68,6 +74,11 @@ def measure(row: Row, case: int, workers: dict[str, Worker], seconds: float, pat
         racing = [name for name in racing if spent[name] < seconds or _can_matter(name, row, result.seconds)]
         rounds += 1
     return result
+
+
+def _turns(row: Row, seconds: float) -> int:
+    """A second or more stands for all of them, and less for that share."""
+    return max(1, round(row.turns * min(seconds, 1)))
 
 
 def _can_matter(name: str, row: Row, seconds: dict[str, float]) -> bool:

@@ -4,7 +4,8 @@ import statistics
 from collections.abc import Collection, Iterable
 
 from benchmarks.measure import Result, Results
-from benchmarks.work import OURS, Row
+from benchmarks.onnx_models import SERIAL_ONNXRUNTIME
+from benchmarks.work import FIXED, OURS, Row
 
 TITLES = {
     "numpy": "NumPy",
@@ -17,6 +18,8 @@ TITLES = {
     "jax-nhwc": "JAX, channels last",
     "onnxruntime": "ONNX Runtime",
     "onnxruntime-fused": "ONNX Runtime",
+    SERIAL_ONNXRUNTIME: "ONNX Runtime, one thread a request",
+    FIXED: "Treadle at fixed sizes",
     "transformers-f32": "transformers",
     "llama.cpp-no-flash": "llama.cpp",
     "llama.cpp-bf16": "llama.cpp",
@@ -59,7 +62,8 @@ def _reaches_target(row: Row, cases: list[Result]) -> bool:
 
 
 def _summary(results: Results) -> str:
-    ratios = [ratio for _, cases in results if (ratio := _row_ratio(cases))]
+    """The mean is a claim about other engines, so it leaves out the rows that compare Treadle with itself."""
+    ratios = [ratio for row, cases in results if FIXED not in row.peers and (ratio := _row_ratio(cases))]
     if not ratios:
         return ""
     reached = sum(_reaches_target(row, cases) for row, cases in results)

@@ -11,18 +11,14 @@ from benchmarks.loops import Scan, TrainingLoop
 from benchmarks.minilm import MiniLM
 from benchmarks.ranks import StepOnRanks
 from benchmarks.resnet import ResNet
-from benchmarks.work import Amount, Row, flops
+from benchmarks.varying_rows import VARYING_ROWS
+from benchmarks.work import Row, flops, traffic
 
 TRAINERS = ("torch", "torch-compiled", "jax", "tinygrad")
 ATTENDERS = (*TRAINERS, "torch-flex", "onnxruntime", "onnxruntime-fused")
 CONVOLVERS = ("torch", "torch-nhwc", "torch-compiled", "torch-compiled-nhwc", "jax-nhwc", "onnxruntime", "tinygrad")
 TRANSFORMERS = ("transformers-f32", "transformers")
 DECODERS = (*TRANSFORMERS, "llama.cpp", "llama.cpp-no-flash", "llama.cpp-bf16", "tinygrad")
-
-
-def traffic(floats: int) -> Amount:
-    """For work that is bound by memory: the floats that it must read and write."""
-    return Amount(4 * floats / 1e9, "GB", nbytes=4 * floats)
 
 
 def matmul(m: int, k: int, n: int, layout: str = "NN") -> Kernel:
@@ -203,4 +199,5 @@ ROWS = [
     language_row("prefill", Prefill("SmolLM2-135M, 16-bit weights, 256 tokens", tokens=256), 1.4),
     start_row("warm-start", FirstToken("From process start to the first token", is_warm=True), 8.0),
     start_row("cold-start", FirstToken("The same with an empty compile cache", is_warm=False), 1.2),
+    *VARYING_ROWS,
 ]

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 import treadle as td
-from benchmarks import gpt
-from benchmarks.minilm import VOCABULARY
-from benchmarks.work import CORES, OURS
+from benchmarks import gpt, minilm
+from benchmarks.onnx_models import load_model
+from benchmarks.work import OURS
 
 TARGET_SECONDS = 0.020
 PAUSE_SECONDS = 0.001
@@ -99,27 +99,12 @@ def waits_beside(neighbour: str, call: str, seconds: float) -> list[float]:
     return waits
 
 
-def _encoder(engine: str) -> Callable[[dict[str, np.ndarray]], Any]:
-    import onnxruntime
-    from huggingface_hub import hf_hub_download
-
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    if engine == OURS:
-        return td.onnx.load(path)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = CORES
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda feed: session.run(None, feed)
-
-
-def _feed(ids: np.ndarray) -> dict[str, np.ndarray]:
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-
-
 def service_latencies(engine: str, has_new_length: bool, seconds: float) -> list[float]:
     """Of requests with warm lengths, from when each was due. One with a new length may come a quarter of the way in."""
-    encode, generator = _encoder(engine), np.random.default_rng(0)
-    *warm, new = (_feed(generator.integers(0, VOCABULARY, (1, length))) for length in (*WARM_LENGTHS, NEW_LENGTH))
+    encode, generator = load_model(engine, minilm.path()), np.random.default_rng(0)
+    *warm, new = (
+        minilm.feed_of(generator.integers(0, minilm.VOCABULARY, (1, length))) for length in (*WARM_LENGTHS, NEW_LENGTH)
+    )
     for feed in warm * 2:
         encode(feed)
     started = time.perf_counter()

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 OURS = "treadle"
+FIXED = "treadle-fixed"
+"""Treadle with code for one size, as the peer of its code for any size."""
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -43,6 +45,11 @@ def flops(count: int) -> Amount:
     return Amount(count / 1e9, "GFLOP", operations=count)
 
 
+def traffic(floats: int) -> Amount:
+    """For work that is bound by memory: the floats that it must read and write."""
+    return Amount(4 * floats / 1e9, "GB", nbytes=4 * floats)
+
+
 class Case(Protocol):
     label: str
     amount: Amount | None
@@ -71,6 +78,9 @@ class Row:
     """Multiplies the time spent, for work so long that few calls would fit."""
     quick_peer: str = "torch"
     """The only peer of a quick run."""
+    turns: int = 0
+    """Unless 0, the case never repeats a call, and has calls for this many turns. All of them count, not the best:
+    its stopwatch returns the time over all turns so far."""
 
     @property
     def engines(self) -> tuple[str, ...]:

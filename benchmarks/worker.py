@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
@@ -37,12 +39,15 @@ class Worker:
         self._source = source
         self._engine, self._output = engine, sys.stderr if is_verbose else subprocess.DEVNULL
         self._process: subprocess.Popen[bytes] | None = None
+        self._compile_cache: str | None = None
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._connection, theirs = Pipe()
         environment = {name: value for name, value in os.environ.items() if name not in UNSET}
         if self._source:
             environment["PYTHONPATH"] = str(self._source)
+        if self._compile_cache:
+            environment["TREADLE_CACHE_DIR"] = self._compile_cache
         with theirs:
             return subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.worker", self._engine, str(theirs.fileno())],
@@ -72,6 +77,17 @@ class Worker:
         if failure:
             raise EngineError(failure)
         return answer
+
+    @contextlib.contextmanager
+    def afresh(self) -> Iterator[None]:
+        """Questions go to a new process with an empty compile cache, so no earlier case or run has met their shapes."""
+        self.close()
+        with tempfile.TemporaryDirectory() as self._compile_cache:
+            try:
+                yield
+            finally:
+                self.close()
+                self._compile_cache = None
 
     def close(self) -> None:
         if self._process is not None:

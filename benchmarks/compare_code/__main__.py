@@ -21,6 +21,7 @@ from pathlib import Path
 from benchmarks.compare_code import capture
 from benchmarks.compare_code.differences import Code, differences
 from benchmarks.rows import ROWS
+from benchmarks.varying_rows import VARYING_ROWS
 
 ROOT = Path(__file__).parents[2]
 THREADS = 2
@@ -30,6 +31,8 @@ PROGRAMS = {
     **{path.stem: [str(path)] for path in sorted(ROOT.glob("examples/*.py"))},
 }
 """Python's arguments for each row and example."""
+USUAL = [name for name in PROGRAMS if name not in {row.name for row in VARYING_ROWS}]
+"""The rows whose sizes vary compile a version for each size class, which takes too long unless they are asked for."""
 
 
 class ProgramError(Exception):
@@ -118,7 +121,12 @@ def _compare(name: str, base: Side, ours: Side) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare_code", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"from {', '.join(PROGRAMS)} (default: all)")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"from {', '.join(PROGRAMS)} (default: all but the rows whose sizes vary)",
+    )
     parser.add_argument("--base", default="HEAD", help="a commit, or the folder of a checkout (default HEAD)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in PROGRAMS]:
@@ -131,7 +139,7 @@ def main() -> int:
         except subprocess.CalledProcessError:
             parser.error(f"{arguments.base} is neither a commit nor a checkout of Treadle")
         ours = Side(ROOT / "src", cache)
-        differing = [name for name in arguments.names or PROGRAMS if not _compare(name, base, ours)]
+        differing = [name for name in arguments.names or USUAL if not _compare(name, base, ours)]
     print(f"Not the same: {' '.join(differing)}" if differing else "The generated code is the same.")
     return bool(differing)
 

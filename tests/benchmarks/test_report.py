@@ -10,7 +10,7 @@ from benchmarks.measure import Result, measure
 from benchmarks.report import report
 from benchmarks.rows import ROWS
 from benchmarks.saved import load, save
-from benchmarks.work import OURS, Row
+from benchmarks.work import FIXED, OURS, Row
 
 PEERS = ("numpy", "torch", "tinygrad")
 
@@ -38,6 +38,13 @@ def test_a_target_against_one_peer_changes_neither_the_ratio_nor_the_mean():
     text = report([timed("a", (10, 1, 6, 50), target=0.5, target_peers=("torch",))])
     assert "| 1 s, NumPy | 50 s | 0.10 | 0.5 against PyTorch (is 0.60) |" in text
     assert "rows is 0.10" in text
+
+
+def test_the_mean_leaves_out_a_row_against_treadle_itself():
+    own = Row("b", "Work", [None], 0.9, (FIXED,)), [Result(None, {OURS: 2, FIXED: 1})]
+    text = report([timed("a", (1, 3, 3, 3)), own])
+    assert "mean of 1 rows is 3.00" in text
+    assert "| 1 s, Treadle at fixed sizes |  | 0.50 | 0.9, missed |" in text
 
 
 def test_a_missing_time_is_named_and_a_row_without_ours_has_no_ratio():
