@@ -85,6 +85,7 @@ SCATTERS = [
     *(scatter_reduce([MATRIX, CROWDED, floats(4, 11)], 1, reduce, reduce != "mean") for reduce in REDUCES[1:4]),
     case("masked_select", [MATRIX, bools(19)]),
     case("nonzero", [tied(3, 4, 5)]),
+    case("unique", [integers(5, 7)], return_inverse=True, return_counts=True),
     *on_ref(
         both("scatter", [MATRIX, CROWDED], lambda x, i: x.scatter(-1, i, 2.5)),
         both("scatter", [SCALAR, given(0, np.int32), SCALAR], lambda x, i, y: x.scatter(0, i, y)),

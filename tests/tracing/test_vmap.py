@@ -54,14 +54,14 @@ def test_every_op_has_a_rule():
     assert {*RULES, *CALL_RULES} == {op for op in Op if op.kind not in (Kind.LEAF, Kind.OUTPUT)} - {Op.ALLREDUCE}
 
 
-READERS = ["item", "tolist", "numpy", "data", "masked_select", "nonzero", "__getitem__"]
+READERS = ["item", "tolist", "numpy", "data", "masked_select", "nonzero", "unique", "__getitem__"]
 """Some forms of these read a value, or count a mask."""
 CASES = [case for case in [*BASIC_CASES, *COMPOSITE_CASES, *EDGES] if case not in RANDOM]
 
 
-def cannot_be_jitted(fn, args):
+def cannot_be_looped(fn, args):
     try:
-        td.jit(fn)(*args)
+        td.loop(2, lambda _: fn(*args))
     except td.TraceError:
         return True
     return False
@@ -80,8 +80,8 @@ def test_methods(case, on_ref):
         def on_copies(*tensors):
             return fn(*(each.clone() for each in tensors))
 
-        if case.method in READERS and cannot_be_jitted(on_copies, [Tensor(array[0]) for array in arrays]):
-            with pytest.raises(td.TraceError, match="no value to read"):
+        if case.method in READERS and cannot_be_looped(on_copies, [Tensor(array[0]) for array in arrays]):
+            with pytest.raises(td.TraceError, match=r"no value to read|depends on data"):
                 td.vmap(on_copies)(*map(Tensor, arrays))
         else:
             check(on_copies, *args, in_axes=in_axes)

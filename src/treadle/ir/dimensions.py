@@ -12,19 +12,24 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import NoneType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle.ir.index import (
     UNBOUNDED,
     Affine,
+    Atom,
     Index,
+    Product,
     Quotient,
     Remainder,
+    Shape,
     Symbol,
     evaluate,
     high,
     low,
     next_serial,
+    offset,
+    product,
     substitute,
     symbols,
     terms,
@@ -64,6 +69,13 @@ class Hinted(Symbol):
     def __str__(self) -> str:
         assumptions = self.owner()
         return f"{self.name}={assumptions.hints[self]}" if assumptions and self in assumptions.hints else self.name
+
+
+@dataclass(frozen=True, eq=False)
+class LoopIndex(Symbol):
+    """The index of a loop whose length is a run-time integer."""
+
+    last: Index = 0
 
 
 class Assumptions:
@@ -158,7 +170,16 @@ def assumptions_of(index: Index) -> Assumptions | None:
 def is_dynamic(index: Index) -> bool:
     """Whether `index` would be a Python integer if the function were not traced, and so follows an integer's rules."""
     own = symbols(index)
-    return bool(own) and all(isinstance(each, Hinted) and each.is_dimension for each in own)
+    return bool(own) and all(map(_is_dimension, own))
+
+
+def is_number(index: Index) -> bool:
+    """Whether `index` is a Python integer, or would be one if the function were not traced."""
+    return all(map(_is_dimension, symbols(index)))
+
+
+def _is_dimension(symbol: Symbol) -> bool:
+    return isinstance(symbol, Hinted) and symbol.is_dimension
 
 
 def resolved(index: Index) -> Index:
@@ -173,6 +194,16 @@ def hint_of(index: Index) -> Index:
     """The value in the traced call, with nothing assumed. It is for messages, and for choices that change no result."""
     assumptions = assumptions_of(index)
     return index if assumptions is None else assumptions.hint(index)
+
+
+def hints_in(sizes: Any) -> Any:
+    """A size, or tuples and lists of sizes, as a message of plain code would show them."""
+    if type(sizes) in (tuple, list):
+        return type(sizes)(map(hints_in, sizes))
+    for symbol in filter(_is_dimension, symbols(sizes)):
+        if isinstance(symbol, Hinted) and (assumptions := symbol.owner()) and assumptions.hints:
+            sizes = substitute(sizes, {symbol: assumptions.hints[symbol]})
+    return sizes
 
 
 def at_least(index: Index, least: Index) -> bool:
@@ -192,6 +223,30 @@ def are_equal(first: Index, second: Index) -> bool:
     return assumptions is not None and is_dynamic(difference) and assumptions.answer(difference, operator.eq)
 
 
+def are_same_shape(first: Shape, second: Shape) -> bool:
+    return len(first) == len(second) and all(map(are_equal, first, second))
+
+
+def is_empty(shape: Shape) -> bool:
+    return 0 in shape or any(low(size) <= 0 and are_equal(size, 0) for size in shape)
+
+
+def smaller(first: Index, second: Index) -> Index:
+    margin = second - first
+    if at_least(margin, 0):
+        return first
+    if at_least(0, margin):
+        return second
+    if all(symbol.value is not None for symbol in symbols(margin)):
+        return first if evaluate(margin) >= 0 else second
+    # The quotient is -1 where the margin is negative, and 0 elsewhere.
+    return first - margin // (max(-low(margin), high(margin)) + 1) * margin
+
+
+def larger(first: Index, second: Index) -> Index:
+    return first + second - smaller(first, second)
+
+
 def number_of(index: Index) -> int:
     """The value of `index`. A trace then serves only the calls in which it has that value."""
     if (assumptions := assumptions_of(index)) is None:
@@ -201,9 +256,59 @@ def number_of(index: Index) -> int:
     return number
 
 
+def _extreme(index: Index, is_upper: bool, is_kept: Callable[[Symbol], bool]) -> Index:
+    """A bound of `index` in terms of the symbols that are kept."""
+
+    def of_atom(atom: Atom, is_upper: bool) -> Index:
+        if all(map(is_kept, atom.symbols)):
+            return atom.index
+        if isinstance(atom, LoopIndex) and is_upper:
+            return _extreme(atom.last, True, is_kept)
+        if isinstance(atom, Quotient) and all(map(is_kept, symbols(atom.operands[1]))):
+            return _extreme(atom.operands[0], is_upper, is_kept) // atom.operands[1]
+        if isinstance(atom, Remainder) and is_upper:
+            return _extreme(atom.operands[1], True, is_kept) - 1
+        if isinstance(atom, Product) and all(low(each) >= 0 for each in atom.operands):
+            return product(_extreme(each, is_upper, is_kept) for each in atom.operands)
+        return atom.bounds[is_upper]
+
+    total: Index = offset(index)
+    for atom, factor in terms(index):
+        total += factor * of_atom(atom, is_upper == (factor > 0))
+    return total
+
+
+def _over_loops(index: Index) -> Index:
+    """The most that `index` is in any iteration. It comes first, so that a loop's length cancels against its index."""
+    return _extreme(index, True, lambda symbol: not isinstance(symbol, LoopIndex))
+
+
+def most_of(index: Index) -> Index:
+    """The upper bound that plain code has for `index`: `Variable`s are at their bounds, and sizes that vary stay."""
+    return index if type(index) is int else _extreme(_over_loops(index), True, _is_dimension)
+
+
+def least_of(index: Index) -> Index:
+    return -most_of(-index)
+
+
+def largest_of(index: Index) -> Index:
+    """As `most_of`, but a `Variable` with no bound counts as its value."""
+    index = _over_loops(index)
+    given = {each: each.value for each in symbols(index) if each.value is not None and each.high == UNBOUNDED}
+    return _extreme(substitute(index, given) if given else index, True, lambda symbol: isinstance(symbol, Hinted))
+
+
 def fits_below(index: Index, limit: int) -> bool:
     """Whether `index <= limit`, to choose a dtype or an algorithm. A `Variable` with no bound counts as its value."""
     if type(index) is int:
         return index <= limit
-    given = {each: each.value for each in symbols(index) if each.value is not None and each.high == UNBOUNDED}
-    return at_least(limit, substitute(index, given) if given else index)
+    return high(index) <= limit or at_least(limit, largest_of(index))
+
+
+def doublings(size: Index) -> int:
+    """How often 1 must be doubled to reach `size`. A trace then serves the sizes that need no more."""
+    largest = largest_of(size)
+    count = max(int(hint_of(largest)) - 1, 0).bit_length()
+    at_least(1 << count, largest)
+    return count

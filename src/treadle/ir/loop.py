@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from treadle.ir.dimensions import LoopIndex
 from treadle.ir.graph import Graph, map_sizes, record, symbols_in
-from treadle.ir.index import Index, Symbol, fresh_symbol, high, substitute
+from treadle.ir.index import Index, Symbol, fresh_symbol, high, next_serial, substitute
 from treadle.ir.node import Node, Type, call_results, parameter, topological_order
 from treadle.ir.ops import Op, Span
 from treadle.support.bits import set_bits
@@ -92,7 +93,9 @@ class Loop(NamedTuple):
 
 
 def loop_index(trips: Index) -> Symbol:
-    return fresh_symbol("i", 0, max(high(trips) - 1, 0))
+    if isinstance(trips, int):
+        return fresh_symbol("i", 0, max(trips - 1, 0))
+    return LoopIndex("i", 0, max(high(trips) - 1, 0), next_serial(), None, trips - 1)
 
 
 def stand_ins(nodes: Sequence[Node]) -> list[Node]:

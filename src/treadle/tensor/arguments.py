@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from treadle.ir.dimensions import is_dynamic, number_of
+from treadle.ir.dimensions import (
+    hints_in,
+    is_dynamic,
+    is_number,
+    number_of,
+)
 from treadle.ir.dtype import DType, DTypeLike, to_dtype
 from treadle.ir.index import Affine, Index, Shape, low
 from treadle.lazy.trace import require
@@ -40,6 +45,11 @@ def to_index(name: str, given: Any) -> Index:
     if type(given) is int or isinstance(given := as_size(given), Affine):
         return given
     return to_integer(name, given)
+
+
+def as_number(index: Index) -> Index:
+    """A size that follows an integer's rules: a `Variable` is read, and a size that varies stays as it is."""
+    return index if is_number(index) else int(index)
 
 
 def is_sequence(given: Any) -> TypeIs[Sequence[Any]]:
@@ -88,7 +98,7 @@ def to_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:
 
 def require_rank(name: str, shape: Shape, least: int) -> None:
     if len(shape) < least:
-        raise ShapeError(f"{name} needs a tensor of {least} or more axes, got shape {shape}.")
+        raise ShapeError(f"{name} needs a tensor of {least} or more axes, got shape {hints_in(shape)}.")
 
 
 def dtype_or(default: DType, dtype: DTypeLike | None) -> DType:

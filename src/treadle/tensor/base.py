@@ -7,8 +7,14 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from treadle.ir.dimensions import are_equal, number_of
+from treadle.ir.dimensions import (
+    are_equal,
+    are_same_shape,
+    hints_in,
+    number_of,
+)
 from treadle.ir.dtype import DType, DTypeLike, dtypes, to_dtype
+from treadle.ir.graph import symbols_in
 from treadle.ir.index import Affine, Index, Shape, product, upper_shape
 from treadle.ir.node import inverse_order, type_text
 from treadle.ir.ops import Op
@@ -18,7 +24,7 @@ from treadle.lazy.cell import Cell, GradientSlot, ViewStep, active_trace
 from treadle.lazy.evaluation import buffers_of, compute, compute_apart
 from treadle.lazy.trace import visible
 from treadle.lazy.transaction import bookkeeping
-from treadle.lazy.value import Value, unshared
+from treadle.lazy.value import Value, pending_order, unshared
 from treadle.runtime.distributed.sharded import placement_of
 from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
 from treadle.support.memory import Array
@@ -36,6 +42,16 @@ def _unshared(value: Value) -> Value:
         value = value.alias()
         value.fill(unshared(buffer))
     return value
+
+
+def _is_known(value: Value) -> bool:
+    """Whether `value` can be computed while a function is traced, and so is the same in every call."""
+    for each in pending_order([value]):
+        if each.op is Op.PARAMETER and each.buffer is None:
+            return False
+        if any(symbol.value is None for symbol in symbols_in((each.arg, each.shape))):
+            return False
+    return True
 
 
 class TensorBase:
@@ -192,7 +208,7 @@ class TensorBase:
         return self.dtype.is_float
 
     def __repr__(self) -> str:
-        return f"<Tensor {type_text(self.dtype, self._shape)} on {self._device}>"
+        return f"<Tensor {type_text(self.dtype, hints_in(self._shape))} on {self._device}>"
 
     def __len__(self) -> int:
         if not self._shape:
@@ -241,7 +257,7 @@ class TensorBase:
     def item(self) -> Any:
         """The only element, as a Python number."""
         if number_of(product(self._shape)) != 1:
-            raise ShapeError(f"only a tensor of one element can be read as a number, got shape {self._shape}.")
+            raise ShapeError(f"only a tensor of one element can be read as a number, got shape {self.shape}.")
         return self.numpy().item()
 
     def as_size(self) -> Index:
@@ -251,7 +267,7 @@ class TensorBase:
         return shown(self._measured())  # type: ignore[no-any-return]
 
     def _measured(self) -> Index:
-        if (trace := active_trace.get()) is None:
+        if (trace := active_trace.get()) is None or _is_known(self._value):
             return int(self.item())
         if trace.measure is None:
             raise TraceError(
@@ -279,7 +295,7 @@ class TensorBase:
 
     def replace(self, x: TensorBase) -> Self:
         """Makes this handle hold the value of `x`, whatever its dtype, device and placement."""
-        if len(x._shape) != self.ndim or not all(map(are_equal, x._shape, self._shape)):
+        if not are_same_shape(x._shape, self._shape):
             raise ShapeError(f"replace needs equal shapes, got {self.shape} and {x.shape}.")
         if x._shape != self._shape:
             x = x._of(resized(x._value, self._shape))

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.dtype import DType, dtypes, to_dtype
-from treadle.ir.index import Shape, evaluate
+from treadle.ir.index import Affine, Shape, evaluate
+from treadle.ir.ops import Op, Span
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.support.memory import Array, Buffer
-from treadle.tensor.arguments import MAX_RANK
+from treadle.tensor.arguments import MAX_RANK, as_size
+from treadle.tensor.operands import require_fit, scalar_value
+from treadle.tensor.size import Size
 
 _PYTHON_DEFAULTS = {"b": dtypes.bool, "i": dtypes.default_int, "u": dtypes.default_int, "f": dtypes.default_float}
 
@@ -25,12 +28,38 @@ def _require_shallow(data: Any) -> None:
     raise ValueError
 
 
-def _from_python(data: Any, dtype: DType | None) -> tuple[Array, DType]:
+def _array_of(data: Any) -> Array:
     try:
         _require_shallow(data)
-        values = np.array(data)
+        return np.array(data)
     except ValueError:
         raise ShapeError(f"a tensor needs nested lists of equal lengths, at most {MAX_RANK} deep.") from None
+
+
+def holds_sizes(values: Array) -> bool:
+    """Whether some elements are run-time integers."""
+    return values.dtype.kind == "O" and any(isinstance(each, Size | Affine) for each in values.flat)
+
+
+def _from_sizes(values: Array, dtype: DType | None, device: str) -> Value:
+    """The numbers are stored, and joined with the run-time integers between them."""
+    items = [as_size(each) for each in values.flat]
+    numbers = value_from_data([0 if isinstance(each, Affine) else each for each in items], dtype, device)
+    pieces, start = [], 0
+    for place, item in enumerate(items):
+        if isinstance(item, Affine):
+            require_fit("a tensor", item, numbers.dtype)
+            if start < place:
+                pieces.append(numbers.slice(0, Span(start, place - start)))
+            pieces.append(scalar_value(item, (1,), numbers.dtype, device))
+            start = place + 1
+    if start < len(items):
+        pieces.append(numbers.slice(0, Span(start, len(items) - start)))
+    first, *others = pieces
+    return (first.apply(Op.CONCATENATE, *others, arg=0) if others else first).reshape(values.shape)
+
+
+def _from_python(data: Any, values: Array, dtype: DType | None) -> tuple[Array, DType]:
     if values.dtype.kind in "OUSc":
         raise DTypeError(f"a tensor holds bools, floats and integers of up to 64 bits, got {data!r:.60}.")
     if values.dtype.kind == "V":
@@ -58,8 +87,10 @@ def value_from_data(data: Any, dtype: DType | None, device: str) -> Value:
         values = np.asarray(data)
         own = to_dtype(values.dtype)
         dtype = dtype or own
+    elif holds_sizes(values := _array_of(data)):
+        return _from_sizes(values, dtype, device)
     else:
-        values, dtype = _from_python(data, dtype)
+        values, dtype = _from_python(data, values, dtype)
     with np.errstate(all="ignore"):
         return Value.stored(Buffer.of(values, dtype.numpy), values.shape, dtype, device)
 

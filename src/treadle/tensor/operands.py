@@ -7,7 +7,13 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from treadle.ir.dimensions import are_equal, hint_of
+from treadle.ir.dimensions import (
+    are_equal,
+    at_least,
+    hint_of,
+    hints_in,
+    is_dynamic,
+)
 from treadle.ir.dtype import DType, Number, dtype_of_number, dtypes, index_dtype, kind_rank, promote
 from treadle.ir.index import Affine, Index, Shape, high, product
 from treadle.ir.node import with_size
@@ -53,14 +59,17 @@ def result_type(operands: Sequence[Operand]) -> DType:
 
 def fits(operand: Operand, dtype: DType) -> bool:
     """False for a Python number that an integer type has no room for."""
-    if isinstance(operand, Value | Affine) or not dtype.is_integer:
+    if isinstance(operand, Value) or not dtype.is_integer:
         return True
+    if isinstance(operand, Affine):
+        return not is_dynamic(operand) or (at_least(operand, int(dtype.min)) and at_least(int(dtype.max), operand))
     return dtype.min - 1 < operand < dtype.max + 1
 
 
 def require_fit(name: str, operand: Operand, dtype: DType) -> None:
     if not fits(operand, dtype):
-        raise ArgumentError(f"{name} needs a value that {dtype} holds ({dtype.min} to {dtype.max}), got {operand}.")
+        given = hints_in(operand)
+        raise ArgumentError(f"{name} needs a value that {dtype} holds ({dtype.min} to {dtype.max}), got {given}.")
 
 
 def comparable(operand: Operand, dtype: DType, device: str) -> Operand:
@@ -102,7 +111,7 @@ def common_size(first: Index, second: Index, problem: str, *shapes: Shape) -> In
 def require_shape(given: Shape, wanted: Shape, problem: str, *shapes: Shape) -> None:
     """Demands that the two be equal at run time. `problem` and `shapes` are as for `common_size`."""
     if len(given) != len(wanted):
-        raise ShapeError(problem.format(*shapes))
+        raise ShapeError(problem.format(*hints_in(shapes)))
     for size, own in zip(wanted, given):
         common_size(size, own, problem, *shapes)
 
@@ -151,7 +160,7 @@ def broadcast_to(name: str, value: Value, shape: Shape) -> Value:
         return value
     problem = name + " cannot broadcast shape {} to {}."
     if len(value.shape) > len(shape):
-        raise ShapeError(problem.format(value.shape, shape))
+        raise ShapeError(problem.format(*hints_in((value.shape, shape))))
     narrow: list[Index] = []
     for own, wanted in zip(value.shape, shape[len(shape) - len(value.shape) :]):
         if is_stretched(own, wanted):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.dimensions import are_equal, at_least, is_dynamic, number_of, resolved
+from treadle.ir.division import exact_quotient
 from treadle.ir.index import Affine, Index, product
 
 MOST_EXACT_POWER = 8
@@ -36,6 +37,8 @@ def _dividing(divide: Callable[[Any, Any], Any]) -> Callable[[Index, Index], Ind
 
     def divided(dividend: Index, divisor: Index) -> Any:
         if at_least(divisor, 1):
+            if isinstance(divisor, Affine) and (quotient := exact_quotient(dividend, divisor)) is not None:
+                return divide(quotient, 1)
             return divide(dividend, divisor)
         if (number := number_of(divisor)) == 0:
             raise ZeroDivisionError("integer division or modulo by zero")

@@ -6,8 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.ir.dimensions import (
+    are_equal,
+    at_least,
+    hints_in,
+    is_dynamic,
+    is_number,
+    least_of,
+    most_of,
+    number_of,
+    smaller,
+)
 from treadle.ir.dtype import dtypes, index_dtype
-from treadle.ir.index import Affine, Index, Shape, Variable, ceil_divide, high, low
+from treadle.ir.index import UNBOUNDED, Affine, Index, Shape, Variable, ceil_divide, high, low
 from treadle.ir.ops import Op, Span
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value
@@ -15,7 +26,7 @@ from treadle.support.errors import ArgumentError, OutOfRangeError, TreadleError,
 from treadle.support.memory import Array
 from treadle.tensor.arguments import as_size
 from treadle.tensor.base import TensorBase
-from treadle.tensor.data import value_from_data
+from treadle.tensor.data import holds_sizes, value_from_data
 from treadle.tensor.operands import common_size
 
 
@@ -68,6 +79,8 @@ def _normalised(item: Any) -> Any:
         array = np.asarray(item)
     except ValueError:
         raise SubscriptError(f"an index list needs rows of equal lengths, got {item!r:.60}.") from None
+    if holds_sizes(array) and all(isinstance(as_size(each), int | np.integer | Affine) for each in array.flat):
+        return array
     if array.dtype.kind not in "biu" and array.size:
         raise SubscriptError(f"an index list or array must hold integers or bools, got {array.dtype}.")
     return array if array.dtype.kind in "biu" else array.astype(np.int64)
@@ -82,25 +95,33 @@ def _axes_taken(item: Any) -> int:
 def _position(index: Index, size: Index) -> Index:
     for margin in (index + size, size - 1 - index):
         require(margin, lambda at: index_out_of_range(at(index), at(size)))
-    # The quotient is -1 for a negative index and 0 otherwise. It folds away wherever the sign is known.
+    if at_least(least_of(index), 0):
+        return index
+    if at_least(-1, most_of(index)):
+        return index + size
+    # The quotient is -1 for a negative index and 0 otherwise.
     return index - index // (max(-low(index), high(index)) + 1) * size
 
 
 def _bound(given: Any, default: Index, size: Index, least: int) -> Index:
-    """One end of a slice, from `least` to `size + least`. Only a plain integer is clamped to that range."""
+    """One end of a slice, from `least` to `size + least`. A `Variable` is not clamped to that range."""
     if given is None:
         return default
     index = _integer(given)
-    bound = index + size if high(index) < 0 else index
-    if isinstance(index, int) and high(bound) <= least:
+    bound = index if at_least(most_of(index), 0) else index + size
+    if not is_number(index):
+        return bound
+    if is_number(size):
+        return smaller(bound, size + least) if at_least(bound, least) else least
+    if at_least(least, most_of(bound)):
         return least
-    if isinstance(index, int) and low(bound - size) >= least:
-        return size + least
-    return bound
+    return size + least if at_least(least_of(bound - size), least) else bound
 
 
 def _span(item: slice, size: Index) -> Span:
     step = 1 if item.step is None else _integer(item.step)
+    if is_dynamic(step):
+        step = number_of(step)
     if isinstance(step, Affine) or step == 0:
         raise ArgumentError(f"a slice needs a constant step that is not 0, got {step}.")
     if step > 0:
@@ -109,8 +130,10 @@ def _span(item: slice, size: Index) -> Span:
     else:
         start = _bound(item.start, size - 1, size, -1)
         lower, upper = _bound(item.stop, -1, size, -1) + 1, start + 1
-    if not (isinstance(item.start, Affine) or isinstance(item.stop, Affine)) and high(upper - lower) <= 0:
-        return Span(0, 0)
+    if is_number(item.start) and is_number(item.stop):
+        longest = most_of(upper - lower)
+        if high(longest) <= 0 or not at_least(longest, 0):
+            return Span(0, 0)
 
     def error(at: Any) -> Exception:
         ends = ":".join("" if end is None else str(at(end)) for end in (item.start, item.stop))
@@ -118,6 +141,8 @@ def _span(item: slice, size: Index) -> Span:
 
     for margin in (lower, upper - lower, size - upper):
         require(margin, error)
+    if abs(step) >= UNBOUNDED and is_dynamic(upper - lower):  # Rounding up to such a step would overflow.
+        return Span(start, smaller(1, upper - lower))
     count = ceil_divide(upper - lower, abs(step))
     return Span(start, count, step if high(count) > 1 else 1)
 
@@ -126,7 +151,7 @@ def select(key: Any, shape: Shape) -> Selection:
     items = [_normalised(item) for item in key] if isinstance(key, tuple) else [_normalised(key)]
     spare = len(shape) - sum(map(_axes_taken, items))
     if spare < 0:
-        raise OutOfRangeError(f"too many indices for shape {shape}: got {len(shape) - spare}.")
+        raise OutOfRangeError(f"too many indices for shape {hints_in(shape)}: got {len(shape) - spare}.")
     if (ellipses := len([item for item in items if item is ...])) > 1:
         raise SubscriptError(f"an index may hold one ellipsis, got {ellipses}.")
     if not ellipses:
@@ -172,17 +197,19 @@ def _place_of(arrays: dict[int, TensorBase | Array]) -> int:
 def _require_mask_shape(own: Shape, sizes: Shape) -> None:
     problem = "a mask of shape {} cannot index axes of sizes {}."
     for first, second in zip(own, sizes):
-        if isinstance(first, int) and isinstance(second, int) and first != second:
-            raise SubscriptError(problem.format(own, sizes))
+        if is_number(first) and is_number(second) and not are_equal(first, second):
+            raise SubscriptError(problem.format(hints_in(own), hints_in(sizes)))
         common_size(first, second, problem, own, sizes)
 
 
 def checked_positions(indices: Value | Array, size: Index, device: str) -> Value:
     """Positions from 0 to `size - 1`. Those on the host are checked now, and those of a tensor when it is computed."""
     if isinstance(indices, Value):
-        if size == 0 and all(low(each) > 0 for each in indices.shape):
+        if hints_in(size) == 0 and are_equal(size, 0) and all(at_least(least_of(each), 1) for each in indices.shape):
             raise OutOfRangeError("no index is in range for an axis of size 0.")
         return indices.apply(Op.CHECK, arg=size)
+    if holds_sizes(indices):
+        return value_from_data(indices.tolist(), dtypes.int64, device).apply(Op.CHECK, arg=size)
     if isinstance(size, Affine):
         return value_from_data(indices, None, device).apply(Op.CHECK, arg=size)
     if (outside := indices[(indices < -size) | (indices >= size)]).size:

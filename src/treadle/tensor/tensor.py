@@ -10,6 +10,7 @@ from treadle.tensor.methods.assembly import Assembly
 from treadle.tensor.methods.casts import Casts
 from treadle.tensor.methods.convolution import Convolution
 from treadle.tensor.methods.creation import Creation
+from treadle.tensor.methods.distinct import Distinct
 from treadle.tensor.methods.gradients import Gradients
 from treadle.tensor.methods.indexing import Indexing
 from treadle.tensor.methods.layers import Layers
@@ -43,8 +44,8 @@ class _TensorType(type):
 
 class Tensor(
     Movement, Assembly, Casts, Arithmetic, Maths, Activations, Reductions, Indexing, Creation, Random, Layers, Losses,
-    Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, LinearAlgebra, Convolution, Pooling, Gradients,
-    Ties, metaclass=_TensorType,
+    Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, Distinct, LinearAlgebra, Convolution, Pooling,
+    Gradients, Ties, metaclass=_TensorType,
 ):  # fmt: skip
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 

@@ -8,6 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from treadle.ir.dimensions import (
+    at_least,
+    is_dynamic,
+    number_of,
+)
 from treadle.ir.dtype import DType, dtypes, kind_rank
 from treadle.ir.index import Affine
 from treadle.ir.ops import Op
@@ -28,6 +33,7 @@ from treadle.tensor.operands import (
     require_fit,
     result_type,
 )
+from treadle.tensor.size import Size
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
@@ -36,7 +42,7 @@ Operator: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
 How = TypeVar("How", Op, Binary)
 """What an operator computes: one op, or a formula of several."""
 
-_COMPARABLE = (TensorBase, int, float, Affine, np.ndarray, np.generic, list, tuple)
+_COMPARABLE: tuple[type[Any], ...] = (TensorBase, int, float, Affine, Size, np.ndarray, np.generic, list, tuple)
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MUL: Op.AND}
 
 
@@ -127,6 +133,8 @@ class Arithmetic(TensorBase):
             if dtype.is_integer and exponent < 0:
                 raise ArgumentError(f"pow of {dtype} needs an exponent of 0 or more, got {exponent}. Cast to a float.")
             return self._new(constant_power(base.cast(dtype.arithmetic), exponent).cast(dtype))
+        if isinstance(exponent, Affine) and is_dynamic(exponent) and dtype.is_integer and not at_least(exponent, 0):
+            return self._power(number_of(exponent))
         return self._of(power(*aligned("pow", pair, dtype.arithmetic)).cast(dtype))
 
     def neg(self: Tensor) -> Tensor:

@@ -5,16 +5,44 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.ir.dtype import Constant, Number
+from treadle.ir.dimensions import (
+    are_equal,
+    at_least,
+    hints_in,
+    is_empty,
+    larger,
+    most_of,
+    smaller,
+)
+from treadle.ir.dtype import Constant, Number, dtypes
 from treadle.ir.index import Index, Shape, high, low, product
 from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Padding, Span
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
-from treadle.tensor.arguments import Sizes, is_sequence, require_rank, spread, to_axis, to_indices, to_integer, to_shape
-from treadle.tensor.base import TensorBase
-from treadle.tensor.operands import common_device, common_size, require_fit, resized, result_type, with_rank
+from treadle.tensor.arguments import (
+    Sizes,
+    as_size,
+    is_sequence,
+    require_rank,
+    spread,
+    to_axis,
+    to_index,
+    to_indices,
+    to_shape,
+)
+from treadle.tensor.base import TensorBase, TensorLike
+from treadle.tensor.operands import (
+    along,
+    common_device,
+    common_size,
+    require_fit,
+    resized,
+    result_type,
+    scalar_value,
+    with_rank,
+)
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
@@ -36,7 +64,7 @@ def _joinable(name: str, values: list[Value], free_axis: int | None) -> list[Val
     shape = first = values[0].shape
     for value in values[1:]:
         if len(value.shape) != len(shape):
-            raise ShapeError(problem.format(first, value.shape))
+            raise ShapeError(problem.format(hints_in(first), hints_in(value.shape)))
         shape = tuple(
             size if axis == free_axis else common_size(size, own, problem, first, value.shape)
             for axis, (size, own) in enumerate(zip(shape, value.shape))
@@ -65,13 +93,15 @@ def _pad_widths(padding: Sequence[Any], shape: Shape) -> Widths:
         pairs = [flat[start : start + 2] for start in range(0, len(flat), 2)][::-1]
         pairs = [(0, 0)] * (len(shape) - len(pairs)) + pairs
     if len(pairs) != len(shape) or any(len(pair) != 2 for pair in pairs):
-        raise ShapeError(f"pad needs a (before, after) for each axis of shape {shape}, got {tuple(padding)}.")
+        raise ShapeError(
+            f"pad needs a (before, after) for each axis of shape {hints_in(shape)}, got {hints_in(tuple(padding))}."
+        )
     return [(pair[0], pair[1]) for pair in pairs]
 
 
 def _split_width(width: Index) -> tuple[Index, Index]:
-    """(added, removed). A run-time width that may have either sign must add."""
-    if low(width) < 0 and high(width) <= 0:
+    """(added, removed). A `Variable` that may have either sign must add."""
+    if low(width) < 0 and (high(width) <= 0 or not at_least(most_of(width), 0)):
         return 0, -width
     require(width, lambda at: ArgumentError(f"pad needs a Variable width to be 0 or more, got {at(width)}."))
     return width, 0
@@ -80,6 +110,8 @@ def _split_width(width: Index) -> tuple[Index, Index]:
 def _extended(value: Value, axis: int, before: Index, after: Index, mode: str) -> Value:
     """`value`, padded along one axis with its own elements."""
     size = value.shape[axis]
+    if is_empty((size,)) and are_equal(before + after, 0):
+        return value
     for width in (before, after):
         margin = {"reflect": size - width - 1, "circular": size - width, "replicate": size - 1}[mode]
         require(
@@ -131,11 +163,15 @@ class Assembly(TensorBase):
         sides = [(_split_width(before), _split_width(after)) for before, after in widths]
         added = tuple((before[0], after[0]) for before, after in sides)
 
+        def error(at: Any) -> Exception:
+            given = [tuple(map(at, pair)) for pair in widths]
+            return ShapeError(f"pad by {given} crops more than all of shape {tuple(map(at, shape))}.")
+
         def cropped(source: Value) -> Value:
             for axis, ((_, before), (_, after)) in enumerate(sides):
                 if (before, after) != (0, 0):
                     size = source.shape[axis] - before - after
-                    require(size, lambda _: ShapeError(f"pad by {widths} crops more than all of shape {shape}."))
+                    require(size, error)
                     source = source.slice(axis, Span(before, size))
             return source
 
@@ -155,15 +191,20 @@ class Assembly(TensorBase):
         """The whole tensor, tiled `repeats[i]` times along axis `i`. Extra entries add axes in front."""
         value, counts = self._value, to_shape("repeat", (repeats, *args))
         if len(counts) < len(value.shape):
-            raise ShapeError(f"repeat needs a count for each axis of shape {value.shape}, got {counts}.")
+            raise ShapeError(f"repeat needs a count for each axis of shape {self.shape}, got {hints_in(counts)}.")
         pairs = list(zip(counts, with_rank(value.shape, len(counts))))
         value = value.reshape(each for _, size in pairs for each in (1, size))
         return self._new(value.expand(each for pair in pairs for each in pair).reshape(map(product, pairs)))
 
-    def repeat_interleave(self: Tensor, repeats: Index, dim: int | None = None) -> Tensor:
-        """Each element `repeats` times in a row along `dim`, or along the flattened tensor."""
+    def repeat_interleave(self: Tensor, repeats: Index | TensorLike, dim: int | None = None) -> Tensor:
+        """Each element `repeats` times in a row along `dim`, or along the flattened tensor.
+
+        `repeats` is one count, or a vector with a count for each element.
+        """
         value = (self.flatten() if dim is None or not self._shape else self)._value
         axis, shape = to_axis("repeat_interleave", dim or 0, len(value.shape)), value.shape
+        if isinstance(given := as_size(repeats), TensorBase) or is_sequence(given):
+            return self._of(value)._repeated_unevenly(axis, self._as_value(given))
         (count,) = to_shape("repeat_interleave", ([repeats],))
         before, after = shape[: axis + 1], shape[axis + 1 :]
         value = value.reshape((*before, 1, *after)).expand((*before, count, *after))
@@ -184,23 +225,29 @@ class Assembly(TensorBase):
     def diag(self: Tensor) -> Tensor:
         """A square matrix with this vector on its diagonal, or the diagonal of this matrix."""
         if self.ndim not in (1, 2):
-            raise ShapeError(f"diag needs a vector or a matrix, got shape {self._shape}.")
+            raise ShapeError(f"diag needs a vector or a matrix, got shape {self.shape}.")
         if self.ndim == 2:
             return self.diagonal()
         (size,) = self._shape
         spaced = self.unsqueeze(1).pad((0, size)).flatten()
         return self._of(spaced._value.slice(0, Span(0, size * size)).reshape((size, size)))
 
-    def diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    def diagonal(self: Tensor, offset: Index = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
         """The elements `offset` above the diagonal of axes `dim1` and `dim2`, along a new last axis."""
-        rank, offset = self.ndim, to_integer("diagonal", offset)
+        rank, shift = self.ndim, to_index("diagonal", offset)
         require_rank("diagonal", self._shape, 2)
         pair = to_axis("diagonal", dim1, rank), to_axis("diagonal", dim2, rank)
         if pair[0] == pair[1]:
             raise ArgumentError(f"diagonal needs two different axes, got {dim1} and {dim2}.")
         planes = self.permute([*(axis for axis in range(rank) if axis not in pair), *pair])
-        rows, columns = map(int, planes._shape[-2:])
-        row, column = max(-offset, 0), max(offset, 0)
-        count = max(min(rows - row, columns - column), 0)
-        span = Span(row * columns + column if count else 0, count, columns + 1)
-        return self._of(planes.flatten(-2)._value.slice(rank - 2, span))
+        *others, rows, columns = planes._shape
+        row, column = larger(0, -shift), larger(0, shift)
+        count = larger(0, smaller(rows - row, columns - column))
+        if isinstance(rows, int) and isinstance(columns, int) and isinstance(count, int):
+            span = Span(row * columns + column if count else 0, count, columns + 1)
+            return self._of(planes.flatten(-2)._value.slice(rank - 2, span))
+        # A slice has a constant step, so here each row is read at a column of its own.
+        strip = planes._value.slice(rank - 2, Span(row if count != 0 else 0, count))
+        places = Value.iota(count, dtypes.int64, self._device)
+        places += scalar_value(column, places.shape, dtypes.int64, self._device)
+        return self._of(strip.apply(Op.GATHER, along(places, rank - 2, rank), arg=rank - 1).reshape((*others, count)))

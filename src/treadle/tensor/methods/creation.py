@@ -8,20 +8,31 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.ir.dimensions import at_least, is_dynamic
+from treadle.ir.dimensions import (
+    at_least,
+    is_dynamic,
+    is_empty,
+    is_number,
+    larger,
+    number_of,
+)
 from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype, promote
 from treadle.ir.index import Affine, Index, capacity, ceil_divide
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value, placed_like
 from treadle.support.errors import ArgumentError, DTypeError
 from treadle.support.memory import Buffer, Memory
-from treadle.tensor.arguments import Sizes, as_size, dtype_or, to_integer, to_shape
+from treadle.tensor.arguments import Sizes, as_size, dtype_or, to_index, to_shape
 from treadle.tensor.base import TensorBase
 from treadle.tensor.device import DeviceLike, resolve_device
-from treadle.tensor.operands import Scalar, own_type, require_fit, scalar_value
+from treadle.tensor.operands import Scalar, fits, own_type, require_fit, scalar_value
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
+
+
+MOST_EXACT_RATIO = 1024
+"""A step that is a ratio of integers up to this divides any size in float64 with no rounding past a whole number."""
 
 
 def _scalar(name: str, given: Any) -> Scalar:
@@ -33,9 +44,22 @@ def _scalar(name: str, given: Any) -> Scalar:
 
 def _finite(name: str, given: Any) -> float:
     number = _scalar(name, given)
+    if isinstance(number, Affine) and is_dynamic(number):
+        number = number_of(number)
     if isinstance(number, Affine) or not math.isfinite(number):
         raise ArgumentError(f"{name} with floats needs finite constants, got {number}.")
     return number
+
+
+def _float_count(first: Scalar, end: Scalar, stride: Scalar) -> Index:
+    """How many steps of a range with floats lie before its end. A size that varies stays so where that is exact."""
+    ends: list[Any] = [int(each) if isinstance(each, float) and each.is_integer() else each for each in (first, end)]
+    if any(isinstance(each, Affine) for each in ends) and not any(isinstance(each, float) for each in ends):
+        distance = ends[1] - ends[0]
+        numerator, denominator = _finite("arange", stride).as_integer_ratio()
+        if is_number(distance) and max(abs(numerator), denominator) <= MOST_EXACT_RATIO:
+            return larger(0, ceil_divide(distance * (denominator if numerator > 0 else -denominator), abs(numerator)))
+    return max(math.ceil((_finite("arange", end) - _finite("arange", first)) / _finite("arange", stride)), 0)
 
 
 class Creation(TensorBase):
@@ -128,7 +152,7 @@ class Creation(TensorBase):
 
     @classmethod
     def _progression(
-        cls: type[Tensor], start: Scalar, step: float, count: Index, dtype: DType, device: DeviceLike | None
+        cls: type[Tensor], start: Scalar, step: Scalar, count: Index, dtype: DType, device: DeviceLike | None
     ) -> Tensor:
         values = cls._of(Value.iota(count, index_dtype(count), resolve_device(device)).cast(dtype))
         values = values if step == 1 else values * step
@@ -143,37 +167,43 @@ class Creation(TensorBase):
         if stop is None:
             start, stop = 0, start
         first, end, stride = (_scalar("arange", each) for each in (start, stop, step))
+        if isinstance(stride, Affine) and is_dynamic(stride):
+            stride = number_of(stride)
         if isinstance(stride, Affine) or stride == 0:
             raise ArgumentError(f"arange needs a constant step that is not 0, got {stride}.")
         count: Index
         if isinstance(first, float) or isinstance(end, float) or isinstance(stride, float):
-            distance = _finite("arange", end) - _finite("arange", first)
-            count = max(math.ceil(distance / _finite("arange", stride)), 0)
+            count = _float_count(first, end, stride)
             exact, element = dtypes.float64, dtype_or(dtypes.default_float, dtype)
         else:
             count = ceil_divide(end - first if stride > 0 else first - end, abs(stride))
-            if (isinstance(count, int) or is_dynamic(count)) and not at_least(count, 0):
+            if is_number(count) and not at_least(count, 0):
                 count = 0
             require(count, lambda at: ArgumentError(f"arange cannot step by {step} from {at(first)} to {at(end)}."))
             extremes = [first, first + (count - 1) * stride] if count != 0 else [0]
             exact = functools.reduce(promote, (index_dtype(each) for end in extremes for each in (end, -1 - end)))
             element = dtype_or(exact, dtype)
-            if isinstance(first, int) and isinstance(end, int):
+            if is_number(first) and is_number(end):
+                holder = element if element.is_integer else exact
                 for each in extremes:
-                    require_fit("arange", each, element if element.is_integer else exact)
+                    if not fits(each, holder) and not is_empty((count,)):
+                        require_fit("arange", each, holder)
             exact = element if element is dtypes.uint64 else exact
         return cls._created(cls._progression(first, stride, count, exact, device)._value.cast(element), requires_grad)
 
     @classmethod
     def linspace(
-        cls: type[Tensor], start: float, stop: float, steps: int, dtype: DTypeLike | None = None,
+        cls: type[Tensor], start: Scalar, stop: Scalar, steps: Index, dtype: DTypeLike | None = None,
         device: DeviceLike | None = None, requires_grad: bool | None = None,
     ) -> Tensor:  # fmt: skip
         """`steps` evenly spaced values from `start` to `stop`, both included."""
-        first, last, count = _finite("linspace", start), _finite("linspace", stop), to_integer("linspace", steps)
-        if count < 0:
-            raise ArgumentError(f"linspace needs 0 or more steps, got {count}.")
-        gaps = max(count - 1, 1)
+
+        def end(given: Any) -> Any:
+            return cls(given, device, dtypes.float64) if is_dynamic(as_size(given)) else _finite("linspace", given)
+
+        first, last, count = end(start), end(stop), to_index("linspace", steps)
+        require(count, lambda at: ArgumentError(f"linspace needs 0 or more steps, got {at(count)}."))
+        gaps = max(count - 1, 1) if isinstance(count, int) else cls(count - 1, device, dtypes.float64).maximum(1)
         position, step = cls._progression(0, 1, count, dtypes.float64, device), (last - first) / gaps
         # Each half is measured from its own end, so that both ends are exact.
         values = (position < gaps / 2).where(first + position * step, last - (gaps - position) * step)

@@ -7,10 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.ir.dtype import dtypes, index_dtype
+from treadle.ir.dimensions import (
+    are_same_shape,
+    hints_in,
+)
+from treadle.ir.dtype import dtypes, index_dtype, promote
 from treadle.ir.index import Index, Shape, high, product
 from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Scattering
+from treadle.ir.sharding import moved
+from treadle.lazy.cell import active_trace
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value
 from treadle.support.errors import DTypeError, ShapeError
@@ -18,31 +24,19 @@ from treadle.support.memory import Array
 from treadle.tensor.arguments import require_rank, to_axis, to_index, to_shape
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.data import value_from_data
-from treadle.tensor.operands import Operand, aligned, along, common_device, conformed, resized, scalar_value
+from treadle.tensor.operands import Operand, aligned, along, common_device, conformed, resized, scalar_value, with_rank
 from treadle.tensor.subscripts import Selection, SubscriptError, checked_positions, is_mask, select
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
 
 
-def _positions_by_axis(selection: Selection, base: Value) -> dict[int, Value]:
-    """A mask is read on the host, because the number of elements that it chooses is a size."""
-    indices: dict[int, Value | Array] = {}
-    for axis, array in selection.arrays.items():
-        if is_mask(array):
-            indices.update(enumerate(np.nonzero(np.atleast_1d(np.asarray(array))), axis))
-        elif isinstance(array, TensorBase):
-            common_device("indexing", (base, array._value))
-            indices[axis] = array._value
-        else:
-            indices[axis] = array
-    return {axis: checked_positions(each, base.shape[axis], base.device) for axis, each in indices.items()}
-
-
 def _without_leading_ones(operand: Operand, rank: int) -> Operand:
     """NumPy lets what is assigned have more axes than its target, if the extra ones have size 1."""
-    if isinstance(operand, Value) and (extra := len(operand.shape) - rank) > 0 and set(operand.shape[:extra]) == {1}:
-        return operand.reshape(operand.shape[extra:])
+    if not isinstance(operand, Value) or (extra := len(operand.shape) - rank) <= 0:
+        return operand
+    if are_same_shape(operand.shape[:extra], (1,) * extra):
+        return resized(operand, with_rank(operand.shape[extra:], rank + extra)).reshape(operand.shape[extra:])
     return operand
 
 
@@ -53,10 +47,35 @@ class Indexing(TensorBase):
         view = self._sliced(selection.spans)
         return view if selection.shape == [span.size for span in selection.spans] else view._reshaped(selection.shape)
 
+    def _mask_positions(self: Tensor, mask: Value) -> list[Value]:
+        """Positions along each axis of a traced mask. Those axes are merged next, so the last can count for all."""
+        places = self._of(mask)._true_places("indexing", None).maximum(0)._value.cast(dtypes.int64)
+        places = moved(places, self._device)
+        return [*[places.filled(0)] * (len(mask.shape) - 1), places]
+
+    def _positions_by_axis(self: Tensor, selection: Selection) -> dict[int, Value]:
+        """Plain code reads a mask on the host, because the number of elements that it chooses is a size."""
+        base, positions = self._value, {}
+
+        def check(axis: int, indices: Value | Array) -> None:
+            positions[axis] = checked_positions(indices, base.shape[axis], base.device)
+
+        for axis, array in selection.arrays.items():
+            if not is_mask(array):
+                if isinstance(array, TensorBase):
+                    common_device("indexing", (base, array._value))
+                check(axis, array._value if isinstance(array, TensorBase) else array)
+            elif isinstance(array, TensorBase) and active_trace.get() is not None:
+                positions.update(enumerate(self._mask_positions(array._value), axis))
+            else:
+                for own, indices in enumerate(np.nonzero(np.atleast_1d(np.asarray(array))), axis):
+                    check(own, indices)
+        return positions
+
     def _linearised(self: Tensor, selection: Selection) -> tuple[Tensor, Value, Shape]:
         """A view with the indexed axes merged at `selection.place`, positions along it, and the result's shape."""
         value, place = self._value, selection.place
-        chosen = _positions_by_axis(selection, value)
+        chosen = self._positions_by_axis(selection)
         try:
             flat, *later = aligned("indexing", list(chosen.values()), dtypes.int64)
         except ShapeError as error:
@@ -95,7 +114,7 @@ class Indexing(TensorBase):
         (axis, array), *others = selection.arrays.items()
         is_uniform = not isinstance(operand, Value) or operand.shape in ((), (1,))
         if is_uniform and not others and is_mask(array) and array.ndim:
-            # One value under one mask needs no count of the elements, so this also works in a jitted function.
+            # One value under one mask needs no count of the elements, so this also works in a loop or a vmap.
             mask = self._as_value(array)
             mask = mask.reshape(mask.shape + (1,) * (len(source.shape) - axis - array.ndim))
             mask = conformed(name, mask, source.filled(False, dtypes.bool))
@@ -140,7 +159,7 @@ class Indexing(TensorBase):
     def _places(self: Tensor, axis: int) -> Tensor:
         """0, 1, 2, ... along `axis`, in a dtype that holds four times its size."""
         size = self._shape[axis]
-        return self._of(along(Value.iota(size, index_dtype(4 * high(size)), self._device), axis, self.ndim))
+        return self._of(along(Value.iota(size, index_dtype(4 * size), self._device), axis, self.ndim))
 
     def _at(self: Tensor, axis: int, positions: Tensor) -> Tensor:
         """`gather`, for positions that are known to be in range."""
@@ -155,7 +174,7 @@ class Indexing(TensorBase):
             f"gather needs an index of the tensor's rank, and no larger except along axis {axis}, got {{}} for {{}}."
         )
         if len(own) != len(wanted):
-            raise ShapeError(problem.format(indices.shape, value.shape))
+            raise ShapeError(problem.format(hints_in(indices.shape), self.shape))
         needed = with_size(wanted, axis, own[axis])
         for size, used in zip(own, needed):
             require(size - used, lambda at: ShapeError(problem.format(tuple(map(at, wanted)), tuple(map(at, own)))))
@@ -182,7 +201,7 @@ class Indexing(TensorBase):
         offset = to_index(name, diagonal)
         if isinstance(offset, int):
             offset = max(-high(rows), min(offset, high(columns)))
-        dtype = index_dtype(high(rows) + high(columns))
+        dtype = promote(index_dtype(rows + columns), promote(index_dtype(rows + offset), index_dtype(-offset)))
         row = self._of(Value.iota(rows, dtype, self._device).reshape((rows, 1)))
         column = self._of(Value.iota(columns, dtype, self._device))
         edge = row if offset == 0 else row + offset

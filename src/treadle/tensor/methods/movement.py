@@ -5,14 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self, overload
 
-from treadle.ir.dimensions import are_equal, resolved
-from treadle.ir.index import Affine, Index, Shape, ceil_divide, high, low, product, terms
+from treadle.ir.dimensions import (
+    are_equal,
+    at_least,
+    hint_of,
+    hints_in,
+    is_empty,
+    number_of,
+    resolved,
+)
+from treadle.ir.division import exact_quotient
+from treadle.ir.index import Affine, Index, Shape, ceil_divide, high, low, product
 from treadle.ir.node import spans_along
 from treadle.ir.ops import Op, Span, Window
 from treadle.lazy.trace import require
 from treadle.support.errors import ArgumentError, OutOfRangeError, ShapeError
 from treadle.tensor.arguments import (
     Sizes,
+    as_number,
     is_sequence,
     require_rank,
     spread,
@@ -24,33 +34,51 @@ from treadle.tensor.arguments import (
     to_shape,
 )
 from treadle.tensor.base import TensorBase
-from treadle.tensor.operands import common_size, with_rank
+from treadle.tensor.operands import common_size, is_stretched, with_rank
 
 
-def _missing_size(old: Shape, known: list[Index]) -> Index:
-    """What the product of `known` must be multiplied by to give that of `old`."""
-    remaining, unmatched = list(old), []
-    for size in known:
-        if size in remaining:
-            remaining.remove(size)
+def _cancelled(old: Shape, new: Sequence[Index]) -> tuple[Index, Index]:
+    """The products of the two, without the run-time sizes of `new` that divide the first."""
+    total, others = product(map(resolved, old)), []
+    for size in map(resolved, new):
+        if isinstance(size, Affine) and (quotient := exact_quotient(total, size)) is not None:
+            total = quotient
         else:
-            unmatched.append(size)
-    total, divisor = product(remaining), product(unmatched)
-    if isinstance(total, Affine) and isinstance(divisor, Affine):
-        ratio = terms(total)[0][1] // terms(divisor)[0][1]
-        if divisor * ratio == total:
-            return ratio
-    return total // divisor
+            others.append(size)
+    return total, product(others)
+
+
+def _asked_sizes(name: str, sizes: Sequence[Any]) -> Shape:
+    """A size that varies has the meaning of -1 in a call in which it is that."""
+    return tuple([-1 if low(size) < 0 and are_equal(size, -1) else size for size in to_indices(name, (sizes,))])
 
 
 def _with_inferred_size(name: str, old: Shape, new: Shape) -> Shape:
-    known = [size for size in new if size != -1]
+    known = tuple([size for size in new if size != -1])
     if len(known) < len(new):
-        if len(known) + 1 < len(new) or 0 in known:
-            raise ShapeError(f"{name} cannot infer the -1 in {new} from {old}: it may be any of several sizes.")
-        missing = _missing_size(old, known)
-        new = tuple(missing if size == -1 else size for size in new)
+        if len(known) + 1 < len(new) or is_empty(known):
+            raise ShapeError(
+                f"{name} cannot infer the -1 in {hints_in(new)} from {hints_in(old)}: it may be any of several sizes."
+            )
+        total, divisor = _cancelled(old, known)
+        new = tuple(total // divisor if size == -1 else size for size in new)
     return to_shape(name, (new,))
+
+
+def _have_same_count(old: Shape, new: Shape) -> bool:
+    """Whether the numbers of elements are one expression, given what a trace may assume."""
+    total, wanted = _cancelled(old, new)
+    if hints_in(total) == hints_in(wanted):  # Otherwise what has cancelled may be 0.
+        are_equal(total, wanted)
+    return resolved(product(old)) == resolved(product(new))
+
+
+def _equal_pieces(total: Index, each: Index) -> Shape:
+    """Sizes that add up to `total`, of which all but the last are `each`."""
+    if not at_least(each, 0 if is_empty((total,)) else 1):
+        raise ArgumentError(f"split needs a positive size, got {hint_of(each)}.")
+    whole = 0 if is_empty((total,)) else number_of((total - 1) // each)
+    return (*[each] * whole, total - whole * each)
 
 
 class Movement(TensorBase):
@@ -82,10 +110,10 @@ class Movement(TensorBase):
         old, given = self._shape, spread((shape, *args))
         if None in given:
             given = tuple(old[axis] if size is None and axis < len(old) else size for axis, size in enumerate(given))
-        asked = to_indices("reshape", (given,))
+        asked = _asked_sizes("reshape", given)
         new = _with_inferred_size("reshape", old, asked)
         before, after = product(old), product(new)
-        if before == after or (are_equal(before, after) and resolved(before) == resolved(after)):
+        if before == after or _have_same_count(old, new):
             return self._viewed(Op.RESHAPE, new)
         common_size(before, after, "reshape needs the same number of elements, got {} to {}.", old, asked)
         return self._reshaped([before])._sliced([Span(0, after)])._reshaped(new)
@@ -97,16 +125,15 @@ class Movement(TensorBase):
     def expand(self, shape: Sizes, *args: Index) -> Self:
         """A view that repeats axes of size 1, and may add axes in front. A size of -1 keeps an axis as it is."""
         old = self._shape
-        asked = to_indices("expand", ([-1 if size is None else size for size in spread((shape, *args))],))
+        asked = _asked_sizes("expand", [-1 if size is None else size for size in spread((shape, *args))])
         problem, added = "expand cannot broadcast shape {} to {}.", len(asked) - len(old)
         if added < 0 or -1 in asked[:added]:
-            raise ShapeError(problem.format(old, asked))
+            raise ShapeError(problem.format(hints_in(old), hints_in(asked)))
         padded = with_rank(old, len(asked))
         new = to_shape("expand", ([own if size == -1 else size for own, size in zip(padded, asked)],))
-        for own, size in zip(padded, new):
-            if own != 1:
-                common_size(own, size, problem, old, asked)
-        narrow = tuple(1 if own == 1 else size for own, size in zip(padded, new))
+        narrow = tuple(1 if is_stretched(own, size) else size for own, size in zip(padded, new))
+        for own, size in zip(padded, narrow):
+            common_size(own, size, problem, old, asked)
         view = self._reshaped(padded) if added else self
         if narrow != padded:
             view = view._sliced([Span(0, size) for size in narrow])
@@ -116,7 +143,7 @@ class Movement(TensorBase):
         """A view whose axis `i` is this tensor's axis `order[i]`."""
         given = spread((order, *args))
         if len(given) != self.ndim:
-            raise ShapeError(f"permute needs one entry for each axis of shape {self._shape}, got {given}.")
+            raise ShapeError(f"permute needs one entry for each axis of shape {self.shape}, got {given}.")
         return self._viewed(Op.PERMUTE, to_axes("permute", given, len(given)))
 
     def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
@@ -144,7 +171,7 @@ class Movement(TensorBase):
         """A view of `start:stop` along each axis, given as `(start, stop)`, or None for the whole axis."""
         shape = self._shape
         if len(arg) != len(shape) or any(each is not None and len(each) != 2 for each in arg):
-            raise ShapeError(f"shrink needs a (start, stop) or None for each axis of shape {shape}, got {arg}.")
+            raise ShapeError(f"shrink needs a (start, stop) or None for each axis of shape {self.shape}, got {arg}.")
         ranges = [(0, size) if each is None else to_indices("shrink", (each,)) for each, size in zip(arg, shape)]
 
         def error(at: Any) -> Exception:
@@ -160,7 +187,9 @@ class Movement(TensorBase):
         """A view without the axes of size 1, or without those among `dim`."""
         shape = self._shape
         axes = to_axes("squeeze", dim, len(shape))
-        return self._reshaped([size for axis, size in enumerate(shape) if size != 1 or axis not in axes])
+        narrow = tuple(1 if axis in axes and are_equal(size, 1) else size for axis, size in enumerate(shape))
+        view = self if narrow == shape else self._sliced([Span(0, size) for size in narrow])
+        return view._reshaped([size for axis, size in enumerate(narrow) if size != 1 or axis not in axes])
 
     def unsqueeze(self, dim: int) -> Self:
         """A view with a new axis of size 1 at `dim`."""
@@ -180,11 +209,14 @@ class Movement(TensorBase):
         """A view with axis `dim` split into `sizes`, of which one may be -1."""
         shape = self._shape
         require_rank("unflatten", shape, 1)
-        axis, asked = to_axis("unflatten", dim, len(shape)), to_indices("unflatten", (sizes,))
+        axis, asked = to_axis("unflatten", dim, len(shape)), _asked_sizes("unflatten", sizes)
         old = shape[axis : axis + 1]
         new = _with_inferred_size("unflatten", old, asked)
         common_size(old[0], product(new), "unflatten cannot split an axis of size {0[0]} into {1}.", old, asked)
-        return self.reshape((*shape[:axis], *new, *shape[axis + 1 :]))
+        view = self
+        if resolved(old[0]) != resolved(product(new)):
+            view = self._sliced(spans_along(shape, axis, Span(0, product(new))))
+        return view._reshaped((*shape[:axis], *new, *shape[axis + 1 :]))
 
     def split(self, sizes: Sizes, dim: int = 0) -> tuple[Self, ...]:
         """Views of consecutive pieces along `dim`: of the listed sizes, or all of one size but the last."""
@@ -196,10 +228,7 @@ class Movement(TensorBase):
             problem = f"split needs sizes that add up to axis {axis} of shape {{}}, got {{}}."
             common_size(shape[axis], sum(pieces), problem, shape, pieces)
         else:
-            total, each = int(shape[axis]), int(to_index("split", sizes))
-            if each < min(total, 1):
-                raise ArgumentError(f"split needs a positive size, got {each}.")
-            pieces = tuple(min(each, total - start) for start in range(0, total, each)) if total else (0,)
+            pieces = _equal_pieces(as_number(shape[axis]), as_number(to_index("split", sizes)))
         start: Index = 0
         views = []
         for size in pieces:
@@ -213,7 +242,12 @@ class Movement(TensorBase):
         if (chunks := to_integer("chunk", chunks)) < 1:
             raise ArgumentError(f"chunk needs a positive number of chunks, got {chunks}.")
         total = self._shape[to_axis("chunk", dim, self.ndim)]
-        return self.split([total // chunks] * chunks if total % chunks == 0 else ceil_divide(total, chunks), dim)
+        # Equal pieces are worth a trace of their own, in which they can be combined without a check.
+        if hints_in(total % chunks) == 0 and are_equal(total % chunks, 0):
+            return self.split([resolved(total) // chunks] * chunks, dim)
+        if is_empty((total,)):
+            return self.split([0] * chunks, dim)
+        return self.split(ceil_divide(total, chunks), dim)
 
     def unfold(self, dim: int, size: int, step: int) -> Self:
         """A view of windows of `size` elements, every `step` along `dim`. Each window lies along a new last axis."""
@@ -234,7 +268,7 @@ class Movement(TensorBase):
             raise ArgumentError(f"meshgrid needs indexing 'ij' or 'xy', got {indexing!r}.")
         vectors = (self, *args)
         if any(vector.ndim > 1 for vector in vectors):
-            raise ShapeError(f"meshgrid needs vectors, got shapes {[vector._shape for vector in vectors]}.")
+            raise ShapeError(f"meshgrid needs vectors, got shapes {[vector.shape for vector in vectors]}.")
         shape = [product(vector._shape) for vector in vectors]
         grids = [
             vector._reshaped([size if each == axis else 1 for each, size in enumerate(shape)]).expand(shape)

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.ir.dtype import DType, DTypeLike, dtypes
-from treadle.ir.index import Shape, product
+from treadle.ir.index import Index, Shape, product
 from treadle.ir.ops import Op
 from treadle.lazy.cell import active_trace
+from treadle.lazy.trace import require
 from treadle.lazy.transaction import bookkeeping
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
-from treadle.tensor.arguments import Sizes, dtype_or, to_integer, to_shape
+from treadle.tensor.arguments import Sizes, dtype_or, to_index, to_integer, to_shape
 from treadle.tensor.base import TensorBase
 from treadle.tensor.data import value_from_data
 from treadle.tensor.device import DeviceLike, resolve_device
@@ -159,18 +160,17 @@ class Random(TensorBase):
 
     @classmethod
     def randint(
-        cls: type[Tensor], *shape: Sizes, low: int = 0, high: int = 10, dtype: DTypeLike = dtypes.int32,
+        cls: type[Tensor], *shape: Sizes, low: Index = 0, high: Index = 10, dtype: DTypeLike = dtypes.int32,
         device: DeviceLike | None = None, requires_grad: bool | None = None,
     ) -> Tensor:  # fmt: skip
         """Uniform integers from `low` up to but without `high`."""
-        low, high, element = to_integer("randint", low), to_integer("randint", high), dtype_or(dtypes.int32, dtype)
-        if low >= high:
-            raise ArgumentError(f"randint needs low < high, got {low} and {high}.")
+        low, high, element = to_index("randint", low), to_index("randint", high), dtype_or(dtypes.int32, dtype)
+        require(high - low - 1, lambda at: ArgumentError(f"randint needs low < high, got {at(low)} and {at(high)}."))
         exact = element if element.is_integer else dtypes.int64
         for end in (low, high - 1):
             require_fit("randint", end, exact)
         words = cls._random_words(to_shape("randint", shape), device)
-        values = (words % (high - low) if high - low < 2**64 else words) + low
+        values = (words % (high - low) if high - low != 2**64 else words) + low
         return cls._created(values._value.cast(exact).cast(element), requires_grad)
 
     @classmethod

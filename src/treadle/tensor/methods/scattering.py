@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from treadle.ir.dtype import Number, index_dtype, kind_rank
-from treadle.ir.index import Index, high, product
+from treadle.ir.dimensions import (
+    hints_in,
+    is_empty,
+)
+from treadle.ir.dtype import Number, dtypes, index_dtype, kind_rank
+from treadle.ir.index import Index, product
 from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Scattering, Span, identity_of
 from treadle.lazy.trace import require
@@ -13,7 +17,15 @@ from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import to_axis, to_shape
 from treadle.tensor.base import TensorBase, TensorLike
-from treadle.tensor.operands import accumulator_type, common_device, conformed, require_fit, resized
+from treadle.tensor.operands import (
+    accumulator_type,
+    along,
+    broadcast_to,
+    common_device,
+    conformed,
+    require_fit,
+    resized,
+)
 from treadle.tensor.subscripts import checked_positions
 
 if TYPE_CHECKING:
@@ -39,20 +51,24 @@ class Scatters(TensorBase):
         value, indices, source = self._value, self._require_integers(name, index), self._operand(name, src)
         common_device(name, (value, indices))
         axis, own, wanted = to_axis(name, dim, len(value.shape)), value.shape or (1,), indices.shape or (1,)
-        if 0 in wanted:
+        if 0 in wanted or (0 in hints_in(wanted) and is_empty(wanted)):
             wanted = with_size(own, axis, 0)
             indices = Value.constant(0, wanted, indices.dtype, value.device)
             if isinstance(source, Value):
                 source = self._of(source).flatten()[:0].reshape(wanted)._value
         given = (source.shape or (1,)) if isinstance(source, Value) else wanted
-        error = ShapeError(
-            f"{name} needs an index of the same rank as the tensor and src, no larger than src, and no larger than the "
-            f"tensor except along axis {axis}, got index {indices.shape}, tensor {value.shape} and src {given}."
-        )
+
+        def error(at: Any) -> Exception:
+            shapes = (tuple(map(at, shape)) for shape in (indices.shape, value.shape, given))
+            return ShapeError(
+                f"{name} needs an index of the same rank as the tensor and src, no larger than src, and no larger than "
+                "the tensor except along axis {}, got index {}, tensor {} and src {}.".format(axis, *shapes)
+            )
+
         if not len(own) == len(wanted) == len(given):
-            raise error
+            raise error(hints_in)
         for size, used in [*zip(with_size(own, axis, wanted[axis]), wanted), *zip(given, wanted)]:
-            require(size - used, lambda _: error)
+            require(size - used, error)
         if isinstance(source, Value):
             if kind_rank(source.dtype) > kind_rank(value.dtype):
                 raise DTypeError(f"{name} cannot write {source.dtype} values to a {value.dtype} tensor. Cast first.")
@@ -70,7 +86,7 @@ class Scatters(TensorBase):
             base = _scattered(base, axis, positions, values.filled(identity_of(combine, wide).value), None)
         result = self._of(_scattered(base, axis, positions, values, combine))
         if reduce == "mean":
-            dtype = index_dtype(high(positions.shape[axis]) + 1)
+            dtype = index_dtype(positions.shape[axis] + 1)
             counts = _scattered(
                 base.filled(1 if include_self else 0, dtype), axis, positions, values.filled(1, dtype), Op.ADD
             )
@@ -103,17 +119,32 @@ class Scatters(TensorBase):
         """The flat positions of the first `size` true elements, and -1 for each that is lacking."""
         mask = self._reshaped([product(self._shape)])
         dtype = index_dtype(mask._shape[0])
-        (count,) = to_shape(name, ([mask.sum(dtype=dtype).item() if size is None else size],))
+        (count,) = to_shape(name, ([mask.sum(dtype=dtype)._measured() if size is None else size],))
         # One extra slot takes all the elements that are not wanted.
         slots = mask.where((mask._as(dtype).cumsum() - 1).long().minimum(count), count)
         lacking = Value.constant(-1, (count + 1,), dtype, self._device)
         places = Value.iota(mask._shape[0], dtype, self._device)
         return self._of(_scattered(lacking, 0, slots._value, places, None).slice(0, Span(0, count)))
 
+    def _repeated_unevenly(self: Tensor, axis: int, repeats: Value) -> Tensor:
+        """`repeat_interleave` by a count for each element along `axis`, or by one for all."""
+        name, size = "repeat_interleave", self._shape[axis]
+        common_device(name, (self._value, repeats))
+        if not repeats.dtype.is_integer:
+            raise DTypeError(f"{name} needs integer counts, got {repeats.dtype}.")
+        counts = self._of(broadcast_to(name, repeats.cast(dtypes.int64), (size,))).contiguous().realize()
+        total = (counts < 0).any().where(-1, counts.sum())._measured()
+        require(total, lambda _: ArgumentError(f"{name} needs counts of 0 or more, got a negative one."))
+        # Each place reads the element whose number is that of the runs that have ended by then.
+        ends = counts.cumsum().clamp(0, total)._value
+        ended = _scattered(Value.constant(0, (total + 1,), dtypes.int64, self._device), 0, ends, ends.filled(1), Op.ADD)
+        places = self._of(ended.slice(0, Span(0, total))).cumsum().minimum(size - 1)
+        return self._at(axis, self._of(along(places._value, axis, self.ndim)))
+
     def masked_select(self: Tensor, mask: TensorLike, size: Index | None = None, fill_value: Number = 0) -> Tensor:
         """A vector of the elements where `mask` is true.
 
-        Its length is read from the mask. To use it under jit, give `size`: it is cut, or padded with `fill_value`.
+        Its length is read from the mask. With `size` it is cut, or padded with `fill_value`, as a loop or vmap needs.
         """
         name = "masked_select"
         value, condition = self._with_mask(name, mask)

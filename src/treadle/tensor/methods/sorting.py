@@ -5,12 +5,19 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from treadle.ir.dimensions import (
+    are_equal,
+    doublings,
+    is_empty,
+    larger,
+    largest_of,
+)
 from treadle.ir.dtype import DTypeLike, dtypes, index_dtype, to_dtype
 from treadle.ir.index import Index, high
 from treadle.ir.ops import Op, Reduction, Span
 from treadle.lazy.trace import require
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
-from treadle.tensor.arguments import to_axis, to_index, to_integer, to_shape
+from treadle.tensor.arguments import to_axis, to_index, to_shape
 from treadle.tensor.base import TensorBase
 from treadle.tensor.device import DeviceLike
 from treadle.tensor.operands import accumulator_type, require_fit, scalar_value
@@ -70,11 +77,11 @@ class Sorting(TensorBase):
         if not self._shape or 0 in self._shape or high(self._shape[axis]) <= 1:
             return self.zeros_like(dtypes.int32)
         keys = self._keys(descending).transpose(axis, -1).contiguous()
-        last, size = self.ndim - 1, high(self._shape[axis])
-        dtype = index_dtype(size << PROBES)
+        last, size = self.ndim - 1, self._shape[axis]
+        dtype = index_dtype(size * 2**PROBES)
         order = keys._places(last)._as(index_dtype(size)).expand(keys._shape).contiguous()
         zeros = keys.zeros_like(dtype).contiguous()
-        for level in range((size - 1).bit_length()):
+        for level in range(doublings(size)):
             sources = keys._merging_order(1 << level, zeros)
             keys, order = keys._at(last, sources).contiguous(), order._at(last, sources).contiguous()
         return order.transpose(axis, -1).clone()
@@ -138,7 +145,7 @@ class Sorting(TensorBase):
 
         # Each total is kept relative to its own running maximum, and covers twice as many terms after each step.
         totals = relative(self).contiguous()
-        for level in range((high(self._shape[along]) - 1).bit_length()):
+        for level in range(doublings(self._shape[along])):
             earlier = place - place._as_data(1 << level)
             source = earlier.maximum(0)
             carried = totals._at(along, source) * relative(peaks._at(along, source))
@@ -148,47 +155,46 @@ class Sorting(TensorBase):
     @classmethod
     def randperm(
         cls: type[Tensor],
-        n: int,
+        n: Index,
         device: DeviceLike | None = None,
         dtype: DTypeLike = dtypes.int32,
         requires_grad: bool | None = None,
     ) -> Tensor:
         """The integers from 0 up to but without `n`, in random order."""
         shape, element = to_shape("randperm", ([n],)), to_dtype(dtype)
-        require_fit("randperm", max(high(shape[0]) - 1, 0), element)
+        require_fit("randperm", larger(0, largest_of(shape[0]) - 1), element)
         return cls._created(cls._random_words(shape, device).argsort()._value.cast(element), requires_grad)
 
-    def _drawn_with_replacement(self: Tensor, count: int) -> Tensor:
+    def _drawn_with_replacement(self: Tensor, count: Index) -> Tensor:
         """Positions, found by binary search for uniform shares of the running total of these weights."""
         axis, size = self.ndim - 1, self._shape[-1]
         totals = self.cumsum(axis)
         shares = self.rand(*self._shape[:-1], count, dtype=self.dtype, device=self._device) * totals[..., -1:]
         shares = shares.contiguous()
-        passed = shares.zeros_like(index_dtype(2 * high(size)))
-        for power in reversed(range((high(size) - 1).bit_length())):
+        passed = shares.zeros_like(index_dtype(2 * size))
+        for power in reversed(range(doublings(size))):
             trial = (passed + (1 << power)).minimum(size - 1)
             passed = (totals._at(axis, (trial - 1).maximum(0)) <= shares).where(trial, passed)
         return passed
 
-    def multinomial(self: Tensor, num_samples: int = 1, replacement: bool = False) -> Tensor:
+    def multinomial(self: Tensor, num_samples: Index = 1, replacement: bool = False) -> Tensor:
         """Positions drawn from each row, with chances in proportion to these weights.
 
         A row with a negative or non-finite weight, or with none above 0, has no position to give. It raises
         `IndexError` when the result is computed.
         """
-        count = to_integer("multinomial", num_samples)
-        if self.ndim not in (1, 2) or self._shape[-1] == 0:
-            raise ShapeError(f"multinomial needs a vector or matrix of 1 or more weights a row, got {self._shape}.")
+        count = to_index("multinomial", num_samples)
+        if self.ndim not in (1, 2) or is_empty(self._shape[-1:]):
+            raise ShapeError(f"multinomial needs a vector or matrix of 1 or more weights a row, got {self.shape}.")
         if self.dtype is dtypes.bool:
             raise DTypeError("multinomial needs numbers as weights, got bool.")
         size, weights = self._shape[-1], self.detach().double()
-        if count < 1:
-            raise ArgumentError(f"multinomial needs 1 or more samples, got {count}.")
-        if replacement or count == 1:
+        require(count - 1, lambda at: ArgumentError(f"multinomial needs 1 or more samples, got {at(count)}."))
+        if replacement or are_equal(count, 1):
             drawn = weights._drawn_with_replacement(count)
         else:
-            problem = f"multinomial cannot draw {count} of {{}} without replacement."
-            require(size - count, lambda at: ArgumentError(problem.format(at(size))))
+            problem = "multinomial cannot draw {} of {} without replacement."
+            require(size - count, lambda at: ArgumentError(problem.format(at(count), at(size))))
             # The order of arrival, when each waits an exponential time whose rate is its weight.
             waits = (weights > 0).where(-(1 - weights.rand_like()).log() / weights, math.inf)
             drawn = waits.topk(count, largest=False)[1]

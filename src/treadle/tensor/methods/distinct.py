@@ -1,0 +1,78 @@
+"""The distinct elements of a tensor, or its distinct slices along an axis."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from treadle.ir.dimensions import doublings, is_empty
+from treadle.ir.dtype import dtypes, index_dtype
+from treadle.ir.index import ceil_divide, product
+from treadle.ir.node import with_size
+from treadle.ir.ops import Op, Scattering, Span
+from treadle.support.errors import ShapeError
+from treadle.tensor.arguments import require_rank, to_axis
+from treadle.tensor.base import TensorBase
+from treadle.tensor.operands import along
+
+if TYPE_CHECKING:
+    from treadle.tensor.tensor import Tensor
+
+
+class Distinct(TensorBase):
+    __slots__ = ()
+
+    def _runs(self: Tensor) -> tuple[Tensor, Tensor]:
+        """The order that sorts the last axis, and the places in that order at which a new value starts."""
+        axis = self.ndim - 1
+        values, order = self.contiguous().sort()
+        places = values._places(axis)
+        return order, (places._equals(0) | (values != values._at(axis, (places - 1).maximum(0)))).contiguous()
+
+    def _ranks(self: Tensor, starts: Tensor) -> Tensor:
+        """For this order and its `starts`, how many distinct values are less than each element."""
+        axis = self.ndim - 1
+        ranks = (starts._as(self.dtype).cumsum(axis) - 1)._value
+        positions = self._value.cast(dtypes.int64)
+        return self._of(ranks.filled(0).apply(Op.SCATTER, positions, ranks, arg=Scattering(None, axis)))
+
+    def _column_keys(self: Tensor) -> Tensor:
+        """For each column of this matrix, a value that orders it as a word. Each step merges the rows in pairs."""
+        keys, (rows, columns) = self, self._shape
+        for _ in range(doublings(rows)):
+            order, starts = keys._runs()
+            ranks, rows = order._ranks(starts)._value.cast(dtypes.int64).pad(0, 0, 1), ceil_divide(rows, 2)
+            even, odd = (self._of(ranks.slice(0, Span(first, rows, 2))) for first in (0, 1))
+            keys = even * columns + odd
+        return keys[0]
+
+    def unique(
+        self: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False,
+        dim: int | None = None,
+    ) -> Any:  # fmt: skip
+        """The distinct elements, or the distinct slices along `dim`. They always come in order, and NaNs all differ.
+
+        `return_inverse` adds the position of each element in the result, and `return_counts` how often each occurs.
+        A gradient flows to the first of equal elements.
+        """
+        if dim is None:
+            source, axis = self.flatten(), 0
+            keys = source.detach()
+        else:
+            require_rank("unique with dim", self._shape, 1)
+            source, axis = self, to_axis("unique", dim, self.ndim)
+            others = with_size(self._shape, axis, 1)
+            if is_empty(others):
+                raise ShapeError(f"unique along axis {axis} needs elements along the others, got shape {self.shape}.")
+            words = self.detach().permute([*(each for each in range(self.ndim) if each != axis), axis])
+            keys = words._reshaped([product(others), self._shape[axis]])._column_keys()
+        (size,), (order, starts) = keys._shape, keys._runs()
+        order.realize(starts)
+        firsts = starts._true_places("unique", None).maximum(0)
+        results = [source._at(axis, self._of(along(order._at(0, firsts)._value, axis, source.ndim)))]
+        if return_inverse:
+            ranks = order._ranks(starts)
+            results.append(self._of(ranks._value.reshape(self._shape)) if dim is None else ranks)
+        if return_counts:
+            ends = firsts.cat(self.full((1,), size, index_dtype(size), self._device))[1:]
+            results.append(ends - firsts)
+        return tuple(results) if len(results) > 1 else results[0]
