@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple
 
 from treadle.ir.dimensions import resolved
 from treadle.ir.dtype import DType
-from treadle.ir.index import Affine, Index, Shape, Symbol, substitute, symbols
+from treadle.ir.index import UNBOUNDED, Affine, Index, Shape, Symbol, capacity, substitute, symbols
 from treadle.ir.node import AnyOperation, Node, topological_order
 from treadle.ir.ops import Op
+from treadle.support.errors import ShapeError
 from treadle.support.origins import Origins
 from treadle.support.recorder import recorder
 
@@ -37,6 +39,11 @@ class Graph(NamedTuple):
     def input_devices(self) -> tuple[str, ...]:
         devices = {arg: device for op, _, arg, _, _, device in self.steps if op is Op.PARAMETER}
         return tuple(devices[number] for number in sorted(devices))
+
+    @property
+    def vast_shapes(self) -> set[Shape]:
+        """Those that may have more elements than an index can count."""
+        return {shape for shape in {step[3] for step in self.steps} if capacity(shape) > UNBOUNDED}
 
     def rebuild(
         self, make_input: Callable[[Node], Node] = lambda node: node, values: Sequence[Index] = ()
@@ -83,6 +90,11 @@ class Recording(NamedTuple, Generic[AnyOperation]):
     """One for each distinct buffer or parameter, in the order of the graph's PARAMETER numbers."""
     variables: list[Symbol]
     """What the graph's variables stand for."""
+
+
+def require_countable(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > UNBOUNDED:
+        raise ShapeError(f"a value of shape {shape} has more elements than an index can count, which is 2**60.")
 
 
 def map_sizes(value: Any, change: Callable[[Affine], Index]) -> Any:

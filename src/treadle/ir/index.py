@@ -10,7 +10,7 @@ import itertools
 import math
 import numbers
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -120,7 +120,7 @@ class Remainder(Atom):
 
 
 class Product(Atom):
-    """A product of atoms, which only sizes that are all run-time values give rise to."""
+    """A product of atoms, such as a row's number and a run-time length of rows."""
 
     def __init__(self, *factors: Atom) -> None:
         self.factors = factors
@@ -217,21 +217,20 @@ def _grouped(index: Index) -> str:
 
 
 def _times(*atoms: Atom) -> Affine:
-    factors = [factor for atom in atoms for factor in (atom.factors if isinstance(atom, Product) else (atom,))]
-    return Product(*sorted(factors, key=lambda factor: factor.text)).index
+    return Product(*sorted((each for atom in atoms for each in factors(atom)), key=lambda each: each.text)).index
 
 
 def combination(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
     """`constant + sum(index * scale)`, in canonical form."""
-    factors: dict[Atom, int] = {}
+    totals: dict[Atom, int] = {}
     for index, scale in parts:
         if isinstance(index, Affine):
             constant += index.constant * scale
             for atom, factor in index.terms:
-                factors[atom] = factors.get(atom, 0) + factor * scale
+                totals[atom] = totals.get(atom, 0) + factor * scale
         else:
             constant += operator.index(index) * scale
-    return _from_terms(factors.items(), constant)
+    return _from_terms(totals.items(), constant)
 
 
 def _from_terms(pairs: Iterable[tuple[Atom, int]], constant: int) -> Index:
@@ -269,8 +268,9 @@ def symbols(index: Index) -> frozenset[Symbol]:
     return index._symbols
 
 
-def is_affine(index: Index) -> bool:
-    return all(isinstance(atom, Symbol) for atom, _ in terms(index))
+def is_affine(index: Index, counters: Collection[Symbol]) -> bool:
+    """Whether `index` has a constant stride along each of `counters`."""
+    return all(isinstance(atom, Symbol) or atom.symbols.isdisjoint(counters) for atom, _ in terms(index))
 
 
 def atoms(index: Index) -> list[Atom]:
@@ -293,6 +293,31 @@ def stride(index: Index, symbol: Symbol) -> int | None:
     return step
 
 
+def factors(atom: Atom) -> tuple[Atom, ...]:
+    return atom.factors if isinstance(atom, Product) else (atom,)
+
+
+def _without(atom: Atom, divisor: Atom) -> Index | None:
+    """`atom` divided by `divisor`, if that is among its factors."""
+    rest = list(factors(atom))
+    for factor in factors(divisor):
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return product(each.index for each in rest)
+
+
+def run_time_stride(index: Index, symbol: Symbol) -> Index | None:
+    """As `stride`, but it may depend on other symbols, as the length of a row does."""
+    step: Index = 0
+    for atom, factor in terms(index):
+        if symbol in atom.symbols:
+            if (rest := _without(atom, symbol)) is None or symbol in symbols(rest):
+                return None
+            step += rest * factor
+    return step
+
+
 def substitute(index: Index, values: Mapping[Any, Index]) -> Index:
     if not isinstance(index, Affine):
         return index
@@ -312,7 +337,7 @@ def evaluate(index: Index, values: Mapping[Symbol, int] | None = None) -> int:
     total = index.constant
     for atom, factor in index.terms:
         if not isinstance(atom, Symbol):
-            total += factor * int(atom.rebuild(*(evaluate(operand, values) for operand in atom.operands)))
+            total += factor * int(atom.rebuild(*[evaluate(operand, values) for operand in atom.operands]))
         elif values is not None and atom in values:
             total += factor * values[atom]
         else:
@@ -344,9 +369,21 @@ def _common_unit(index: Affine, divisor: int) -> tuple[int, Index, Index] | None
     return None
 
 
+def _divide_polynomial(index: Index, divisor: Affine) -> tuple[Index, Index]:
+    """(whole, rest) such that index = whole * divisor + rest. Nothing is taken out unless that shortens the rest."""
+    leading, scale = max(divisor.terms, key=lambda term: len(factors(term[0])))
+    parts = ((_without(atom, leading), factor // scale) for atom, factor in terms(index) if factor % scale == 0)
+    whole = combination((part, factor) for part, factor in parts if part is not None)
+    rest = index - whole * divisor
+    return (whole, rest) if len(terms(rest)) < len(terms(index)) else (0, index)
+
+
 def floor_divide(numerator: Index, divisor: Index) -> Index:
     if isinstance(divisor, Affine):
-        return 0 if numerator == 0 else Quotient(numerator, divisor).index
+        whole, rest = _divide_polynomial(numerator, divisor)
+        return (
+            whole if rest == 0 or 0 <= low(rest) <= high(rest) < divisor.low else whole + Quotient(rest, divisor).index
+        )
     if not isinstance(numerator, Affine):
         return numerator // divisor if divisor else 0
     if divisor <= 0:
@@ -366,7 +403,8 @@ def floor_divide(numerator: Index, divisor: Index) -> Index:
 
 def modulo(numerator: Index, divisor: Index) -> Index:
     if isinstance(divisor, Affine):
-        return 0 if numerator == 0 else Remainder(numerator, divisor).index
+        _, rest = _divide_polynomial(numerator, divisor)
+        return rest if rest == 0 or 0 <= low(rest) <= high(rest) < divisor.low else Remainder(rest, divisor).index
     if not isinstance(numerator, Affine):
         return numerator % divisor if divisor else 0
     if divisor <= 0:
@@ -392,11 +430,12 @@ def recombine(index: Index) -> Index:
         return sum(isinstance(atom, Quotient | Remainder) for atom in atoms(candidate))
 
     for atom, factor in terms(index):
-        if isinstance(atom, Remainder) and isinstance(divisor := atom.operands[1], int):
-            numerator = atom.operands[0]
-            merged = index + (numerator - numerator // divisor * divisor - atom.index) * factor
-            if divisions(merged) < divisions(index):
-                return recombine(merged)
+        for each in factors(atom):
+            if isinstance(each, Remainder) and (scale := _without(atom, each)) is not None:
+                numerator, divisor = each.operands
+                merged = index + (numerator - numerator // divisor * divisor - each.index) * (scale * factor)
+                if divisions(merged) < divisions(index):
+                    return recombine(merged)
     return index
 
 
@@ -412,15 +451,20 @@ def ceil_divide(numerator: Index, divisor: int) -> Index:
 
 
 def upper_shape(shape: Shape) -> tuple[int, ...]:
-    """The shape that a buffer is laid out in: run-time sizes at their upper bounds, so that strides are constants."""
+    """With run-time sizes at their upper bounds. A kernel's own scratch is laid out so, for constant strides."""
     return tuple(max(size.high, 0) if isinstance(size, Affine) else size for size in shape)
 
 
 def capacity(shape: Shape) -> int:
+    """The most elements that a value of this shape can have."""
     total = 1
     for size in shape:
         total *= max(size.high, 0) if isinstance(size, Affine) else size
     return total
+
+
+def actual_shape(shape: Shape, values: Mapping[Symbol, int] | None = None) -> tuple[int, ...]:
+    return tuple([evaluate(size, values) for size in shape])
 
 
 def flatten(position: Sequence[Index], shape: Sequence[Index]) -> Index:

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from treadle.ir.index import Index, actual_shape
 from treadle.ir.node import AnyOperation, Type
 from treadle.ir.ops import Op, Span
 
@@ -78,9 +79,14 @@ class Collective(NamedTuple):
 
     group: str
     combine: Op | None
-    size: int
-    bounds: tuple[int, ...] | None
+    size: Index
+    bounds: tuple[Index, ...] | None
     types: Sequence[Type]
+
+    @property
+    def counts(self) -> tuple[int, tuple[int, ...]]:
+        """`size` and `bounds` as numbers. Within a process they are constants, and across ranks a run sets them."""
+        return int(self.size), actual_shape(self.bounds or ())
 
     @property
     def name(self) -> str:

@@ -272,6 +272,7 @@ class _RowBlocking:
         exprs = walk(expressions_of(store for stage in self.within for store in stage.stores))
         guards = [guard for expr in exprs if isinstance(expr, Holds) for guard in expr.guards]
         own = {axis.symbol for stage in self.within for axis in stage.axes} - {self.inner.symbol}
+        counters = {self.inner.symbol, *(axis.symbol for axis in (*self.shared, *self.loops))}
         seen = {each.storage for _, each in self.choices.values()}
 
         def is_support(guard: Index) -> bool:
@@ -286,7 +287,7 @@ class _RowBlocking:
                     if storage.space is Space.GLOBAL:
                         return False
                     outside[storage] = value_outside(value, guard, outside)
-            return not symbols(guard) & own and is_affine(guard)
+            return not symbols(guard) & own and is_affine(guard, counters)
 
         return tuple(filter(is_support, dict.fromkeys(each for guard in guards for each in (guard, -1 - guard))))
 

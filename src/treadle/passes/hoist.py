@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import Index, Symbol, high
+from treadle.ir.index import Index, Symbol, symbols
 from treadle.ir.loop import Body, Loop, closed_loop, loop_index, stand_ins, substituted, uses_symbol
 from treadle.ir.node import Node, parameter, topological_order
 from treadle.ir.ops import STORED, Kind, Op
@@ -48,17 +48,18 @@ def _worth_hoisting(results: Sequence[Node], carries: Collection[Node], index: S
     return list(dict.fromkeys(found))
 
 
-def _hoisted(call: Node, target: Target) -> list[Node]:
+def _hoisted(call: Node, target: Target, outer: frozenset[Symbol]) -> list[Node]:
     loop: Loop = call.arg
     index, inputs, count = loop_index(loop.trips), stand_ins(call.sources), loop.body.carries
     carries, captured = dict(zip(inputs[:count], call.sources)), dict(zip(inputs[count:], call.sources[count:]))
-    results = simplify(hoist_from_loops(simplify(loop.iteration(index.index, inputs)), target))
+    results = simplify(hoist_from_loops(simplify(loop.iteration(index.index, inputs)), target, outer | {index}))
     results, _ = pack_factors(results, _invariant(topological_order(results), carries, index), target)
     moved = {node: parameter(*node.type) for node in _worth_hoisting(results, carries, index)}
     captured |= dict(zip(moved.values(), substituted(list(moved), captured)))
     results = substituted(results, moved)
-    if not isinstance(loop.trips, int):
-        # The runner knows only constant bounds, so a count that is known at run time becomes a condition.
+    is_counted = outer.isdisjoint(symbols(loop.trips))
+    if not is_counted:
+        # A loop's bound is set as the run starts, so a count that depends on an outer loop's index becomes a condition.
         def is_left(done: Index) -> Node:
             return Node(Op.SIZE, (), loop.trips - done, (), dtypes.int64, call.device) > 0
 
@@ -67,8 +68,8 @@ def _hoisted(call: Node, target: Target) -> list[Node]:
         if loop.body.has_condition:
             start, again = start & call.sources[0], again & results[0]
         carries, results = {first: start, **carries}, [again, *results]
-    has_condition = loop.body.has_condition or not isinstance(loop.trips, int)
-    closed = closed_loop(high(loop.trips), index, carries, captured, results, has_condition, is_hoisted=True)
+    has_condition = loop.body.has_condition or not is_counted
+    closed = closed_loop(loop.trips, index, carries, captured, results, has_condition, is_hoisted=True)
     return closed[len(closed) - len(loop.body.graph.outputs) :]
 
 
@@ -86,7 +87,7 @@ def _serves_for(fuller: Body, body: Body) -> bool:
     return is_alike and fuller.graph.outputs[: len(body.graph.outputs)] == body.graph.outputs
 
 
-def hoist_from_loops(outputs: Sequence[Node], target: Target) -> list[Node]:
+def hoist_from_loops(outputs: Sequence[Node], target: Target, outer: frozenset[Symbol] = frozenset()) -> list[Node]:
     """A gradient runs a loop again to stack its carries. That run has all the first one's results, so it serves."""
     order = topological_order(outputs)
     fullest: dict[object, Loop] = {}
@@ -105,7 +106,7 @@ def hoist_from_loops(outputs: Sequence[Node], target: Target) -> list[Node]:
             fuller = fullest[_same_work(node)]
             loop = fuller if _serves_for(fuller.body, node.arg.body) else node.arg
             if (loop, sources) not in made:
-                made[loop, sources] = _hoisted(Node(Op.LOOP, sources, loop, *node.type), target)
+                made[loop, sources] = _hoisted(Node(Op.LOOP, sources, loop, *node.type), target, outer)
             results[node] = made[loop, sources]
         elif node.op is Op.OUTPUT and node.sources[0] in results:
             whole = results[node.sources[0]][node.arg]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from treadle.analysis.estimate import Estimates
 from treadle.analysis.rematerialisation import Policy, Rematerialisation
 from treadle.analysis.shapes import long_axes
-from treadle.ir.index import capacity
+from treadle.ir.index import capacity, low
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op, Span
 from treadle.ir.pattern import Pattern, Rules
@@ -35,11 +35,11 @@ def reduce_in_parts(node: Node, x: Node) -> Node | None:
     combine, axes, _ = node.arg
     innermost = max(long_axes(x.shape), default=0)
     few = FEW_OUTPUTS if innermost in axes else FEW_ADJACENT_OUTPUTS
-    long = [axis for axis in axes if isinstance(size := x.shape[axis], int) and size >= 2 * PARTS]
+    long = [axis for axis in axes if low(x.shape[axis]) >= 2 * PARTS]
     if capacity(x.shape) < LONG_REDUCTION or capacity(node.shape) > few or not long:
         return None
     axis, terms = long[0], capacity(x.shape) // capacity(node.shape)
-    size, parts = int(x.shape[axis]), min(PARTS, terms // SHORTEST_PART)
+    size, parts = x.shape[axis], min(PARTS, terms // SHORTEST_PART)
     parts = next((count for count in range(parts, parts // 4, -1) if size % count == 0), parts)
     if parts * capacity(node.shape) <= few:
         return None
@@ -48,7 +48,7 @@ def reduce_in_parts(node: Node, x: Node) -> Node | None:
     partial = cut.reduce(combine, [each + 1 if each >= axis else each for each in axes]).apply(Op.CONTIGUOUS)
     total = partial.reduce(combine, [axis]).reshape(node.shape)
     rest = x.slice(axis, Span(parts * length, size % parts))
-    return total.apply(combine, rest.reduce(combine, axes)) if size % parts else total
+    return total.apply(combine, rest.reduce(combine, axes)) if size % parts != 0 else total
 
 
 def split_reductions(outputs: Sequence[Node], policy: Policy) -> list[Node]:

@@ -42,11 +42,21 @@ class _Steps:
         return self._at(len(self._targets) + member, start)
 
     def _copy(self, to: Region, device: str, source: Region, count: int) -> None:
-        kernel = combining_kernel(self._dtype, count)
-        self.calls.append(Call("copy", kernel, (to, source), (), device, source=self._devices[source.number]))
+        kernel, _ = combining_kernel(self._dtype, count)
+        self.calls.append(
+            Call(
+                "copy",
+                kernel,
+                (to, source),
+                (),
+                device,
+                nbytes=count * self._dtype.itemsize,
+                source=self._devices[source.number],
+            )
+        )
 
     def _reduce(self, to: Region, operands: Sequence[Region], count: int) -> None:
-        kernel = combining_kernel(self._dtype, count, len(operands), self._combine)
+        kernel, _ = combining_kernel(self._dtype, count, len(operands), self._combine)
         self.calls.append(Call("kernel", kernel, (to, *operands), (), self._devices[to.number]))
 
     def collect(self, target: int, offset: int, start: int, stop: int) -> None:
@@ -87,7 +97,7 @@ class _Steps:
 
 
 def _algorithm(collective: Collective, wanted: str) -> str:
-    count, nbytes = len(members(collective.group)), collective.size * collective.types[0][1].itemsize
+    count, nbytes = len(members(collective.group)), collective.counts[0] * collective.types[0][1].itemsize
     if collective.bounds or len(collective.types) < count or count == 1:
         return "naive"
     if wanted != "auto":
@@ -100,13 +110,14 @@ def _algorithm(collective: Collective, wanted: str) -> str:
 @functools.lru_cache(1024)
 def _expansion(collective: Collective, wanted: str) -> CollectivePlan:
     steps, algorithm, targets = _Steps(collective), _algorithm(collective, wanted), len(collective.types)
-    chunks = list(itertools.pairwise(chunk_bounds(collective.size, targets, collective.types[0][1])))
+    size, bounds = collective.counts
+    chunks = list(itertools.pairwise(chunk_bounds(size, targets, collective.types[0][1])))
     if algorithm == "ring":
         steps.ring(chunks)
     elif algorithm == "all2all":
         steps.all_to_all(chunks)
     else:
-        ranges = itertools.pairwise(collective.bounds) if collective.bounds else [(0, collective.size)] * targets
+        ranges = itertools.pairwise(bounds) if bounds else [(0, size)] * targets
         for target, (start, stop) in enumerate(ranges):
             steps.collect(target, 0, start, stop)
     return CollectivePlan(collective, algorithm, tuple(steps.calls), steps.workspace_bytes)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from treadle.analysis.rematerialisation import Policy
 from treadle.ir.dtype import DType, dtypes
-from treadle.ir.index import Index, Symbol, capacity, high, low, substitute, symbols
+from treadle.ir.index import Index, Symbol, capacity, high, low, offset, product, substitute, symbols, upper_shape
 from treadle.ir.node import Node, with_size
 from treadle.ir.ops import Kind, Op, identity_of
 from treadle.ir.opt import AxisType
@@ -51,14 +51,14 @@ class StoredValue:
     """A stored tensor. Several values may come to share memory, one after another."""
 
     dtype: DType
-    size: int
+    size: Index
     input: int | None = None
     continues: StoredValue | None = None
     """The value that this one's memory must hold before this one is written."""
     device: str = ""
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Index:
         return self.size * self.dtype.itemsize
 
 
@@ -71,6 +71,8 @@ class Task:
     bindings: list[tuple[StoredValue, int]]
     variables: tuple[Symbol, ...]
     group: FusionGroup | None = None
+    workspaces: int = 0
+    """How many of the last bindings are memory that a loop or a collective works in."""
 
     @property
     def members(self) -> list[Node]:
@@ -104,7 +106,17 @@ class NestedTask(Task):
 
     @cached_property
     def reads(self) -> list[StoredValue]:
-        return [value for value, _ in self.bindings[len(self.writes) : -1]]
+        return [value for value, _ in self.bindings[len(self.writes) : len(self.bindings) - self.workspaces]]
+
+
+def _touched(buffer: Storage, addresses: Sequence[Index]) -> tuple[int, Storage]:
+    """Where the part of `buffer` that holds these addresses starts, and that part."""
+    start, stop = max(min(map(low, addresses)), 0), min(max(map(high, addresses)) + 1, buffer.size)
+    if not buffer.shortfall:
+        return start, buffer.resized(stop - start)
+    start = max(min(start, *map(offset, addresses)), 0)  # A bound of a run-time size would spoil its alignment.
+    least = max(min(buffer.size - buffer.shortfall, stop) - start, 0)
+    return start, Storage.of(buffer.name, buffer.dtype, Symbol("length", least, max(stop - start, least)).index)
 
 
 @functools.lru_cache(4096)
@@ -117,9 +129,10 @@ def _standard(
         for access in stage.accesses:
             addresses.setdefault(access.storage, []).append(access.address)
     used = [buffer for buffer in buffers if buffer in addresses]
-    starts = {buffer: max(min(map(low, addresses[buffer])), 0) for buffer in used}
-    stops = {buffer: min(max(map(high, addresses[buffer])) + 1, buffer.size) for buffer in used}
-    cut = {buffer: buffer.resized(stops[buffer] - starts[buffer]) for buffer in used}
+    starts, cut = {}, {}
+    for buffer in used:
+        starts[buffer], cut[buffer] = _touched(buffer, addresses[buffer])
+
     axes = {axis for stage in stages for axis in stage.axes}
     free = frozenset().union(*(stage.symbols for stage in stages), *(symbols(axis.extent) for axis in axes))
     variables = tuple(sorted(free - {axis.symbol for axis in axes}, key=lambda each: (each.name, each.serial)))
@@ -162,15 +175,15 @@ class Emitter:
         for group in fusion.groups:
             for number, staged in enumerate(group.staged):
                 storage = Storage(f"local{number}", staged.node.dtype, capacity(staged.place), Space.LOCAL)
-                self._locals[staged.node, group] = storage, staged.place
+                self._locals[staged.node, group] = storage, upper_shape(staged.place)
         inputs: dict[int, StoredValue] = {}
         for node in order:
-            value = StoredValue(node.dtype, capacity(node.shape), device=node.device)
+            value = StoredValue(node.dtype, product(node.shape), device=node.device)
             if node.op is Op.PARAMETER:
                 value = inputs.setdefault(node.arg, replace(value, input=node.arg))
             elif node.op.kind is Kind.CALL:
                 self._results[node] = [
-                    StoredValue(dtype, capacity(shape), device=on) for shape, dtype, on in node.arg.types
+                    StoredValue(dtype, product(shape), device=on) for shape, dtype, on in node.arg.types
                 ]
             elif node.op is Op.OUTPUT:
                 value = self._results[node.sources[0]][node.arg]
@@ -185,7 +198,7 @@ class Emitter:
         buffers = self._buffers[group]
         if (key := (value, stem, access)) not in buffers:
             number = sum(storage.name.startswith(stem) for storage, _ in buffers.values())
-            buffers[key] = Storage(f"{stem}{number}", value.dtype, value.size, Space.GLOBAL), value
+            buffers[key] = Storage.of(f"{stem}{number}", value.dtype, value.size), value
         return buffers[key][0]
 
     def _address(self, node: Node, position: Position) -> Index:
@@ -247,7 +260,7 @@ class Emitter:
         """Floats run in float64, because each result is the end of one long chain."""
         node, (combine, (axis,), _) = write.node, write.node.arg
         dtype, shape = dtypes.float64 if node.dtype.is_float else node.dtype, with_size(node.shape, axis, 1)
-        running = self._buffer(write.use.group, StoredValue(dtype, capacity(shape)), "running")
+        running = self._buffer(write.use.group, StoredValue(dtype, product(shape)), "running")
         address = address_of(broadcast(write.place, shape), shape)
         before = holds([-write.place[axis]]).where(Const(identity_of(combine, dtype)), load(running, address))
         total = before.apply(combine, store.value.cast(dtype))
@@ -268,9 +281,10 @@ class Emitter:
     def _stage(self, planned: GroupStage) -> Stage:
         stores = [store for write in reversed(planned.writes) for store in self._stores(write)]
         if planned.staged:
-            node, shape, _, use = planned.staged
+            node, _, _, use = planned.staged
+            storage, shape = self._locals[node, planned.group]
             address = address_of(broadcast(use.position, shape), shape)
-            stores.insert(0, Store(self._locals[node, planned.group][0], address, self._read(node, use)))
+            stores.insert(0, Store(storage, address, self._read(node, use)))
         stage = Stage(tuple(dict.fromkeys([*(planned.group.shared or ()), *planned.axes])), tuple(stores))
         if stage.reduction is None:
             return replace(stage, axes=tuple(axis for axis in stage.axes if axis.type is AxisType.LOOP))
@@ -286,10 +300,10 @@ class Emitter:
         if node.op is Op.LOOP:
             for result, source in zip(results, sources[: node.arg.body.carries]):
                 result.continues = source
-            values = [*results, *sources[node.arg.body.carries :], StoredValue(dtypes.uint8, 0)]
+            values = [*results, *sources[node.arg.body.carries :]]
             return NestedTask(node, Kernel((), ()), [(value, 0) for value in values], ())
         if node.op is Op.ALLREDUCE:
-            values = [*results, *sources, StoredValue(dtypes.uint8, 0)]
+            values = [*results, *sources]
             return NestedTask(node, Kernel((), (), title=node.arg.name), [(value, 0) for value in values], ())
         # A custom kernel's last sources are what some of its results start from.
         for number in reversed(node.arg.continued):
@@ -325,14 +339,17 @@ def fitting_tasks(order: Sequence[Node], outputs: Sequence[Node], policy: Policy
 
 
 @functools.lru_cache(4096)
-def combining_kernel(dtype: DType, size: int, count: int = 1, combine: Op | None = None) -> Kernel:
-    """Combines `count` dense operands element by element, from the left. One operand is copied."""
+def combining_kernel(
+    dtype: DType, size: Index, count: int = 1, combine: Op | None = None
+) -> tuple[Kernel, tuple[Symbol, ...]]:
+    """Combines `count` dense operands element by element, from the left; one is copied. It comes with its variables."""
     axis = Axis("a00", size, AxisType.LOOP)
     axes, index = ((), 0) if size == 1 else ((axis,), axis.index)
-    output = Storage("out0", dtype, size, Space.GLOBAL)
-    operands = [Storage(f"in{number}", dtype, size, Space.GLOBAL) for number in range(count)]
+    output = Storage.of("out0", dtype, size)
+    operands = [Storage.of(f"in{number}", dtype, size) for number in range(count)]
     value = load(operands[0], index)
     for operand in operands[1:]:
         assert combine is not None
         value = value.apply(combine, load(operand, index))
-    return _standard((Stage(axes, (Store(output, index, value),)),), (output, *operands))[0]
+    kernel, _, variables = _standard((Stage(axes, (Store(output, index, value),)),), (output, *operands))
+    return kernel, variables

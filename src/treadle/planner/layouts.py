@@ -63,7 +63,7 @@ def _blocking(fusion: Fusion, write: Write, channel: Index) -> Blocking | None:
     if node is not write.source or fusion.is_required(node) or channel not in write.place[:-1]:
         return None
     axis = write.place.index(channel)
-    is_whole = node.shape[axis] % lanes == 0 and all(type(size) is int for size in node.shape)
+    is_whole = node.shape[axis] % lanes == 0
     return Blocking(axis, lanes) if is_whole else None
 
 

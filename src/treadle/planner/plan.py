@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from treadle.ir.index import Index, Symbol
+from treadle.ir.index import Index, Symbol, high
 from treadle.ir.opt import Opt
 from treadle.ir.sharding import Collective, is_distributed
 from treadle.kernel.ir.stages import Kernel, verify_kernel
@@ -18,9 +18,12 @@ CallKind = Literal["kernel", "copy", "allreduce", "loop"]
 
 
 class Region(NamedTuple):
-    """Bytes from `offset` on, in a block of memory: an input, a new result, the temporaries or the fault record."""
+    """Bytes from `offset` on, in a block of memory: an input, a new result, temporaries or the fault record.
 
-    block: Literal["input", "result", "scratch", "fault"]
+    Temporaries of fixed sizes lie in the one scratch block, and those whose sizes vary in temporary blocks.
+    """
+
+    block: Literal["input", "result", "scratch", "temporary", "fault"]
     number: int
     offset: int = 0
 
@@ -28,7 +31,7 @@ class Region(NamedTuple):
         return self._replace(offset=self.offset + nbytes)
 
     def __str__(self) -> str:
-        name = f"{self.block}{self.number}" if self.block in ("input", "result") else self.block
+        name = f"{self.block}{self.number}" if self.block not in ("scratch", "fault") else self.block
         return f"{name}+{self.offset}" if self.offset else name
 
 
@@ -46,6 +49,8 @@ class Call:
     loop: Repetition | None = None
     source: str = ""
     """For a copy, the device that it reads."""
+    nbytes: Index = 0
+    """For a copy, how much it moves."""
     expansion: CollectivePlan | None = None
     """For a collective. Its regions are the results, the sources, and then a workspace."""
     name: str = field(default="copy", compare=False)
@@ -90,7 +95,7 @@ class Repetition(NamedTuple):
     """Makes `calls` for each value of `index` below `trips`, for as long as the bool at `condition` is true."""
 
     index: Symbol  # type: ignore[assignment]
-    trips: int
+    trips: Index
     condition: Region | None
     calls: tuple[Call, ...]
 
@@ -108,8 +113,10 @@ def innermost(calls: Sequence[Call]) -> list[Call]:
 class Plan:
     calls: tuple[Call, ...]
     outputs: tuple[Region, ...]
-    result_bytes: tuple[int, ...]
+    result_bytes: tuple[Index, ...]
     scratch_bytes: int
+    temporary_bytes: tuple[tuple[Index, ...], ...]
+    """For each temporary block, the sizes of the values that take turns in it."""
     overwritten: tuple[int, ...]
     """The inputs that the calls write to."""
     unchanged: tuple[tuple[int, int], ...]
@@ -147,7 +154,7 @@ def verify_plan(plan: Plan) -> None:
             block, number, offset = region
             end = offset + buffer.size * buffer.dtype.itemsize
             if block in ("scratch", "result"):
-                room = plan.scratch_bytes if block == "scratch" else plan.result_bytes[number]
+                room = plan.scratch_bytes if block == "scratch" else high(plan.result_bytes[number])
                 verify(end <= room, f"{kernel.name} reaches past the end of {region}")
             if buffer in written:
                 verify(block != "input" or number in plan.overwritten, f"{kernel.name} overwrites {region} unannounced")

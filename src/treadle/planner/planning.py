@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from treadle.analysis.rematerialisation import Policy
+from treadle.ir.dtype import dtypes
+from treadle.ir.index import high, product
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
 from treadle.planner.body import BodyPlan
 from treadle.planner.collectives import expansion_of
 from treadle.planner.emit import StoredValue, Task, fitting_tasks
-from treadle.planner.memory.arena import Lifetime, lay_out
+from treadle.planner.memory.arena import Lifetime, has_own_block, lay_out, share_blocks
 from treadle.planner.memory.reuse import Reuse
 from treadle.planner.names import distinctly_named, line_of, name_of
 from treadle.planner.plan import Call, CollectivePlan, Plan, Region
@@ -22,7 +24,7 @@ from treadle.support.recorder import recorder
 
 
 class _Places:
-    """Where each value lies: in an input, in a new result, or in the scratch block."""
+    """Where each value lies: in an input, in a new result, or among the temporaries."""
 
     def __init__(
         self, reuse: Reuse, inputs: Mapping[int | None, StoredValue], results: Sequence[StoredValue], fault: StoredValue
@@ -35,7 +37,11 @@ class _Places:
         for time, task in enumerate(reuse.tasks):
             for home in (reuse.home(value) for value, _ in task.bindings):
                 if home not in regions:
-                    lifetimes[home] = lifetimes.get(home, Lifetime(home.nbytes, time, time))._replace(last=time)
+                    lifetimes[home] = lifetimes.get(home, Lifetime(high(home.nbytes), time, time))._replace(last=time)
+        varying = {value: lifetimes.pop(value) for value in [*lifetimes] if has_own_block(value.nbytes)}
+        blocks = share_blocks(varying)
+        self.temporary_bytes = tuple(tuple(dict.fromkeys(value.nbytes for value in block)) for block in blocks)
+        regions |= {value: Region("temporary", number) for number, block in enumerate(blocks) for value in block}
         offsets, self.scratch_bytes = lay_out(lifetimes)
         self._regions = regions | {value: Region("scratch", 0, offset) for value, offset in offsets.items()}
         self._reuse = reuse
@@ -48,13 +54,15 @@ def _call(task: Task, places: _Places, inner: BodyPlan | CollectivePlan | None) 
     node, regions = task.node, tuple(places.region(*binding) for binding in task.bindings)
     call = Call("kernel", task.kernel, regions, task.variables, node.device, name=name_of(task), line=line_of(task))
     if isinstance(inner, BodyPlan):
-        own, workspace = regions[:-1], regions[-1]
-        return replace(call, kind="loop", regions=own, loop=inner.placed(own, workspace))
+        own = regions[: -task.workspaces]
+        return replace(call, kind="loop", regions=own, loop=inner.placed(own, regions[-task.workspaces :]))
     match node.op:
         case Op.ALLREDUCE:
             return replace(call, kind="allreduce" if node.arg.combine else "copy", expansion=inner)
         case Op.COPY:
-            return replace(call, kind="copy", source=node.sources[0].device)
+            return replace(
+                call, kind="copy", source=node.sources[0].device, nbytes=product(node.shape) * node.dtype.itemsize
+            )
         case Op.CONTIGUOUS:
             return replace(call, opts=node.arg)
         case Op.CUSTOM:
@@ -76,8 +84,9 @@ def make_plan(
     nested: dict[Task, BodyPlan | CollectivePlan] = dict(bodies.items())
     nested |= {task: expansion_of(task.node.arg, policy.allreduce) for task in tasks if task.node.op is Op.ALLREDUCE}
     for task, inner in nested.items():
-        workspace, _ = task.bindings[-1]
-        workspace.size = inner.workspace_bytes
+        sizes = inner.workspaces if isinstance(inner, BodyPlan) else [inner.workspace_bytes]
+        task.bindings += [(StoredValue(dtypes.uint8, nbytes), 0) for nbytes in sizes]
+        task.workspaces = len(sizes)
     results = [emitter.values[node] for node in outputs]
     inputs = {value.input: value for value in emitter.values.values()}
     takeovers = [(results[output], inputs[number]) for output, number in donations if number in inputs]
@@ -94,6 +103,7 @@ def make_plan(
         tuple(map(places.region, results)),
         tuple(value.nbytes for value in places.fresh),
         places.scratch_bytes,
+        places.temporary_bytes,
         overwritten=tuple(sorted(number for number in homes if number is not None)),
         unchanged=tuple((output, value.input) for output, value in enumerate(results) if value.input is not None),
         story=story,

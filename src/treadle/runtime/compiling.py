@@ -6,13 +6,12 @@ import functools
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from treadle.analysis.rematerialisation import Policy
 from treadle.backends.llvm.cache import find_object, store_object
 from treadle.backends.reference.evaluator import evaluate_graph
-from treadle.ir.graph import Graph
-from treadle.ir.index import capacity, upper_shape
+from treadle.ir.graph import Graph, require_countable
+from treadle.ir.index import actual_shape, low
 from treadle.ir.node import verify_graph
 from treadle.ir.ops import Kind, Op
 from treadle.planner.plan import Plan, innermost, verify_plan
@@ -27,7 +26,7 @@ from treadle.runtime.program import from_json, is_launched, launches, link, to_j
 from treadle.support.caching import made_once
 from treadle.support.collector import collector_paused
 from treadle.support.counters import counters
-from treadle.support.memory import Memory
+from treadle.support.memory import Buffer, Memory
 from treadle.support.recorder import recorder
 from treadle.support.settings import Settings
 from treadle.targets.target import tightest
@@ -44,16 +43,14 @@ class ReferenceExecutable(Executable):
         self._transfers = sum(step[0] is Op.COPY for step in graph.steps)
 
     def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
+        values = dict(zip(self._variables, sizes))
         arrays = evaluate_graph(
             self._outputs,
-            lambda node: inputs[node.arg].array(node.dtype.numpy, upper_shape(node.shape)),
-            dict(zip(self._variables, sizes)),
+            lambda node: inputs[node.arg].array(node.dtype.numpy, actual_shape(node.shape, values)),
+            values,
             self._across,
         )
-        memories = [Memory(capacity(node.shape) * node.dtype.itemsize) for node in self._outputs]
-        for node, array, memory in zip(self._outputs, arrays, memories):
-            in_use: Any = (*map(slice, array.shape), ...)
-            memory.array(node.dtype.numpy, upper_shape(node.shape))[in_use] = array
+        memories = [Buffer.of(array, node.dtype.numpy).memory for node, array in zip(self._outputs, arrays)]
         counters.transfers += self._transfers
         results += memories
 
@@ -76,6 +73,8 @@ def plan_for(graph: Graph, donations: Donations, settings: Settings) -> Plan:
 @made_once(CACHED_EXECUTABLES)
 def compile_graph(graph: Graph, donations: Donations, settings: Settings) -> Executable:
     with recorder.compiling(settings.VIZ), collector_paused():
+        for shape in graph.vast_shapes:
+            require_countable(tuple(max(low(size), 0) for size in shape))
         if settings.VERIFY:
             verify_graph(graph.rebuild())
         if is_sharded(graph):

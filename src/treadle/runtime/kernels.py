@@ -161,10 +161,10 @@ def _loaded_on_accelerator(device: Accelerator, request: Request) -> object:
 
 
 def _simulate(nest: Nest, places: Sequence[Place], values: Sequence[int]) -> None:
-    arrays = [
-        memory.bytes[offset : offset + buffer.size * buffer.dtype.itemsize].view(buffer.dtype.numpy)
-        for buffer, (memory, offset) in zip(nest.buffers, places)
-    ]
+    arrays = []
+    for buffer, (memory, offset) in zip(nest.buffers, places):
+        length = min(buffer.size, max(len(memory.bytes) - offset, 0) // buffer.dtype.itemsize)
+        arrays.append(memory.bytes[offset : offset + length * buffer.dtype.itemsize].view(buffer.dtype.numpy))
     simulate(nest, arrays, values)
 
 

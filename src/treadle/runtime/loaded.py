@@ -6,19 +6,21 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from treadle.backends.interface import Dispatch
 from treadle.backends.llvm.pool import Frame, HostCall, Instruction, NativeCall, NativeLoop, Runner
 from treadle.backends.llvm.stopwatch import Stopwatch
-from treadle.ir.index import Symbol, evaluate, symbols
+from treadle.ir.graph import map_sizes
+from treadle.ir.index import Index, Symbol, evaluate, symbols
 from treadle.planner.emit import FAULT_WORDS
 from treadle.planner.plan import Plan
 from treadle.runtime.devices import HOST, backend_for, backend_of
 from treadle.runtime.distributed.world import joined
 from treadle.runtime.executable import Executable
+from treadle.runtime.extents import extents_of, is_fixed, loops
 from treadle.runtime.kernels import Binary
 from treadle.runtime.program import FAULT, Launch, Location, Program, RankExchange, Repeat, Step, Transfer, launches
 from treadle.runtime.timing import Timing, is_timed
@@ -36,8 +38,18 @@ BRIEF_ITERATIONS = 1 << 14
 ITERATIONS_QUEUED = 16
 """A watched loop waits for its device this often, so that progress and Ctrl-C are not far from the work."""
 
+CACHED_STARTS = 512
+
 _FRAME, _FAULT_RECORD, _CONDITION = 0, 1, 1 + FAULT_WORDS
 _FIRST_VARIABLE = _CONDITION + 1
+
+
+class _Start(NamedTuple):
+    """What a run with some sizes begins with."""
+
+    allocations: list[tuple[Callable[[int], Memory], int]]
+    new_frame: Callable[[], Frame]
+    transfers: int
 
 
 class LoadedProgram(Executable):
@@ -54,9 +66,11 @@ class LoadedProgram(Executable):
         self._code, self._variables, self._settings = code, variables, settings
         homes = tuple(map(backend_for, program.input_devices))
         self.homes = homes if any(home is not HOST for home in homes) else ()
-        self._allocations = [(backend_for(device).allocate, nbytes) for device, nbytes in program.blocks]
-        self._counters = self._counters_of(program.steps)
-        self._log_slot = _FIRST_VARIABLE + len(variables) + len(self._counters)
+        self._allocators = [self._allocator(number) for number in range(len(program.blocks))]
+        self._loops = loops(program.steps)
+        self._log_slot = _FIRST_VARIABLE + len(variables) + 2 * len(self._loops)
+        places = {symbol: self._integer_slot(number) for number, symbol in enumerate(program.integers)}
+        self._evaluator = functools.partial(_evaluator, places)
         self._addressed: dict[int, int] = {}
         """The slot of each block that has one."""
         self._checks: dict[NativeCall | HostCall, Launch] = {}
@@ -70,21 +84,34 @@ class LoadedProgram(Executable):
 
         binaries = [code[each.device, each.kernel] for each in launches(program.steps) if _is_native(each)]
         scratch_bytes = max((binary.scratch_bytes for binary in binaries), default=0)
-        is_brief = not self._counters and sum(binary.iterations for binary in binaries) <= BRIEF_ITERATIONS
+        is_brief = not self._loops and sum(binary.iterations for binary in binaries) <= BRIEF_ITERATIONS
         slots = self._log_slot + bool(self._stopwatch) + len(self._addressed)
         self._runner = Runner(instructions, scratch_bytes, settings.THREADS, slots, is_brief)
-        start = [*[0] * (_FIRST_VARIABLE + len(variables)), *self._counters]
-        self._new_frame = self._runner.frames(start + [0] * (slots - len(start)))
-        self._outputs, self._transfers, self._slots = program.outputs, program.transfers, list(self._addressed.items())
+        self._slot_count, self._outputs, self._slots = slots, program.outputs, list(self._addressed.items())
+        self._starts: dict[tuple[int, ...], _Start] = {}
+        self._fixed = self._start([each.low for each in variables]) if is_fixed(program) else None
         self.has_own_results = sorted({*program.outputs} - {*range(len(homes))}) == sorted(program.outputs)
         self.is_indivisible = not any(isinstance(call, HostCall) for call in self._runner.calls)
-        self._may_stop = bool(self._counters) or not self.is_indivisible
+        self._may_stop = bool(self._loops) or not self.is_indivisible
         self._uses_frame = self._may_stop or any(each.fault is not None for each in self._checks.values())
 
-    def _counters_of(self, steps: Sequence[Step]) -> list[int]:
-        """The slots of the loops, as a run starts."""
-        loops = (step for step in steps if isinstance(step, Repeat))
-        return [number for loop in loops for number in (-1, loop.trips, *self._counters_of(loop.steps))]
+    def _allocator(self, number: int) -> Callable[[int], Memory]:
+        device, sizes = self.program.blocks[number]
+        backend, is_result = backend_for(device), number + len(self.program.input_devices) in self.program.outputs
+        if all(isinstance(size, int) for size in sizes):
+            return backend.allocate
+        return functools.partial(backend.allocate_varying, is_temporary=not is_result)
+
+    def _start(self, sizes: Sequence[int]) -> _Start:
+        block_bytes, trips, transfers = extents_of(self.program, self._loops, sizes)
+        slots = [0] * self._slot_count
+        for loop, count in zip(self._loops, trips):
+            counter = self._integer_slot(loop.counter)
+            slots[counter : counter + 2] = -1, count
+        start = _Start([*zip(self._allocators, block_bytes)], self._runner.frames(slots), transfers)
+        if len(self._starts) >= CACHED_STARTS:
+            self._starts = {}
+        return self._starts.setdefault(tuple(sizes), start)
 
     def _integer_slot(self, number: int) -> int:
         return _FIRST_VARIABLE + number + max(number - len(self._variables), 0)
@@ -149,9 +176,9 @@ class LoadedProgram(Executable):
         step, backend = stretch[0], backend_for(stretch[0].device)
         action: Action
         if isinstance(step, Transfer):
-            action = functools.partial(_transfer, step)
+            action = functools.partial(_transfer, step, self._evaluator)
         elif isinstance(step, RankExchange):
-            action = functools.partial(_exchange, step, self._settings.TIMEOUT)
+            action = functools.partial(_exchange, step, self._evaluator, self._settings.TIMEOUT)
         else:
             action = self._launching(stretch)
         if not self._stopwatch or backend is HOST or not isinstance(step, Launch):
@@ -189,10 +216,11 @@ class LoadedProgram(Executable):
 
     def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
         # All memory is taken first, so running out of it leaves the inputs as they were.
+        allocations, new_frame, transfers = self._fixed or self._starts.get(tuple(sizes)) or self._start(sizes)
         blocks = [*inputs]
-        for allocate, nbytes in self._allocations:
+        for allocate, nbytes in allocations:
             blocks.append(allocate(nbytes))
-        frame, timing = self._new_frame(), None
+        frame, timing = new_frame(), None
         if self._uses_frame:
             frame[_FRAME] = ctypes.addressof(frame)
         for block, slot in self._slots:
@@ -217,8 +245,8 @@ class LoadedProgram(Executable):
             timing.report(timing.log.times())
         if faulted is not None:
             raise self._out_of_range(self._checks[self._runner.calls[faulted]], frame[_FAULT_RECORD + 1], frame)
-        if self._transfers:
-            counters.transfers += self._transfers
+        if transfers:
+            counters.transfers += transfers
 
     def _on_stop(self, blocks: list[Memory], slots: Frame, at: HostCall | NativeLoop) -> None:
         if isinstance(at, HostCall):
@@ -243,9 +271,15 @@ class LoadedProgram(Executable):
                 slots[counter + 1] = 0  # The loop's bound.
 
     def _out_of_range(self, launch: Launch, index: int, slots: Frame) -> OutOfRangeError:
-        values = {symbol: symbol.high for symbol in symbols(launch.checked_size)}
-        values.update(zip(self._variables, slots[_FIRST_VARIABLE:]))
-        return index_out_of_range(index, evaluate(launch.checked_size, values))
+        return index_out_of_range(index, self._evaluator(slots)(launch.checked_size))
+
+
+Evaluator: TypeAlias = Callable[[Frame], Callable[[Index], int]]
+
+
+def _evaluator(places: Mapping[Symbol, int], slots: Frame) -> Callable[[Index], int]:
+    """Gives the value of a size at this point of a run."""
+    return lambda size: max(evaluate(size, {symbol: slots[places[symbol]] for symbol in symbols(size)}), 0)
 
 
 def _is_native(launch: Launch) -> bool:
@@ -263,15 +297,17 @@ def _upload(device: str, blocks: list[Memory], to: Location, data: Any) -> None:
             backend.upload((blocks[to[0]], to[1]), data)
 
 
-def _transfer(step: Transfer, blocks: list[Memory], _: Frame) -> None:
-    _upload(step.device, blocks, step.to, _download(step.source_device, blocks, step.source, step.nbytes))
+def _transfer(step: Transfer, evaluator: Evaluator, blocks: list[Memory], slots: Frame) -> None:
+    nbytes = evaluator(slots)(step.nbytes)
+    _upload(step.device, blocks, step.to, _download(step.source_device, blocks, step.source, nbytes))
 
 
-def _exchange(step: RankExchange, seconds: float, blocks: list[Memory], _: Frame) -> None:
+def _exchange(step: RankExchange, evaluator: Evaluator, seconds: float, blocks: list[Memory], slots: Frame) -> None:
     """By way of the host, where the data is used in place."""
-    result_bytes, source_bytes = joined().extents(step.collective)
+    collective = map_sizes(step.collective, evaluator(slots))
+    result_bytes, source_bytes = joined().extents(collective)
     is_on_host = backend_for(step.device) is HOST
     result = _download(step.device, blocks, step.to, result_bytes) if is_on_host else np.empty(result_bytes, np.uint8)
-    joined().perform(step.collective, result, _download(step.device, blocks, step.source, source_bytes), seconds)
+    joined().perform(collective, result, _download(step.device, blocks, step.source, source_bytes), seconds)
     if not is_on_host:
         _upload(step.device, blocks, step.to, result)

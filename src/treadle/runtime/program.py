@@ -7,11 +7,11 @@ the graph's variables, then a counter for each loop.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from treadle.ir.graph import Graph
-from treadle.ir.index import Index
+from treadle.ir.graph import Graph, map_sizes
+from treadle.ir.index import Affine, Index, Product, Quotient, Remainder, Symbol, high
 from treadle.ir.sharding import Collective
 from treadle.planner.emit import FAULT_WORDS
 from treadle.planner.plan import Call, Plan, Region, expanded
@@ -40,7 +40,7 @@ class Transfer(NamedTuple):
     to: Location
     source_device: str
     source: Location
-    nbytes: int
+    nbytes: Index
 
 
 class RankExchange(NamedTuple):
@@ -54,7 +54,7 @@ class RankExchange(NamedTuple):
 
 class Repeat(NamedTuple):
     counter: int
-    trips: int
+    trips: Index
     device: str
     condition: Location | None
     steps: tuple[Step, ...]
@@ -66,12 +66,13 @@ Step: TypeAlias = Launch | Transfer | RankExchange | Repeat
 class Program(NamedTuple):
     steps: tuple[Step, ...]
     input_devices: tuple[str, ...]
-    blocks: tuple[tuple[str, int], ...]
-    """The device and the size of each block that a run allocates."""
+    blocks: tuple[tuple[str, tuple[Index, ...]], ...]
+    """The device of each block that a run allocates, and the sizes that it must have room for."""
+    integers: tuple[Symbol, ...]
     outputs: tuple[int, ...]
     overwritten: tuple[int, ...]
     unchanged: tuple[tuple[int, int], ...]
-    transfers: int
+    transfers: Index
     """How many copies between devices a run makes, if no loop ends early."""
 
 
@@ -95,11 +96,12 @@ def is_launched(call: Call) -> bool:
 class _Linker:
     def __init__(self, plan: Plan, graph: Graph, name_of: Callable[[Call], str]) -> None:
         self._name_of, self._first = name_of, len(graph.input_devices)
-        self._integers = {variable: number for number, variable in enumerate(graph.variables)}
-        self.blocks = [("CPU", nbytes) for nbytes in plan.result_bytes]
-        self._numbers: dict[tuple[str, str], int] = {}
+        self.integers = {variable: number for number, variable in enumerate(graph.variables)}
+        self.blocks: list[tuple[str, tuple[Index, ...]]] = [("CPU", (nbytes,)) for nbytes in plan.result_bytes]
+        self._temporary_bytes = plan.temporary_bytes
+        self._numbers: dict[tuple[str, int, str], int] = {}
 
-    def location(self, region: Region, device: str, nbytes: int) -> Location:
+    def location(self, region: Region, device: str, nbytes: Index) -> Location:
         """Each accelerator has its own temporaries and fault record, which grow to hold every region in them."""
         if region.block == "input":
             return region.number, region.offset
@@ -107,10 +109,13 @@ class _Linker:
             return FAULT, region.offset
         home, number = "CPU" if is_on_host(device) else device, region.number
         if region.block != "result":
-            number = self._numbers.setdefault((region.block, home), len(self.blocks))
+            number = self._numbers.setdefault((region.block, region.number, home), len(self.blocks))
         if number == len(self.blocks):
-            self.blocks.append((home, 8 * FAULT_WORDS if region.block == "fault" else 0))
-        self.blocks[number] = home, max(self.blocks[number][1], region.offset + nbytes)
+            self.blocks.append((home, (8 * FAULT_WORDS if region.block == "fault" else 0,)))
+        sizes = self._temporary_bytes[region.number] if region.block == "temporary" else self.blocks[number][1]
+        if region.block == "scratch":
+            sizes = (max(high(sizes[0]), region.offset + high(nbytes)),)
+        self.blocks[number] = home, sizes
         return self._first + number, region.offset
 
     def steps(self, calls: Sequence[Call]) -> tuple[Step, ...]:
@@ -119,12 +124,12 @@ class _Linker:
     def _step(self, call: Call) -> Step:
         device, regions = call.device, call.regions
         if loop := call.loop:
-            counter = self._integers.setdefault(loop.index, len(self._integers))
+            counter = self.integers.setdefault(loop.index, len(self.integers))
             condition = loop.condition and self.location(loop.condition, device, 1)
             return Repeat(counter, loop.trips, device, condition, self.steps(loop.calls))
         if call.expansion:
             collective = call.expansion.collective
-            to, source = map(self.location, call.ends, (device, device), joined().extents(collective))
+            to, source = map(self.location, call.ends, (device, device), joined().extents(map_sizes(collective, high)))
             return RankExchange(collective, device, to, source)
         sizes = [buffer.size * buffer.dtype.itemsize for buffer in call.kernel.buffers]
         if not is_launched(call):
@@ -132,9 +137,9 @@ class _Linker:
             if len(regions) < 2:  # The copy of an empty value has no buffers.
                 return Transfer(device, (0, 0), source_device, (0, 0), 0)
             to, source = map(self.location, regions, (device, source_device), sizes)
-            return Transfer(device, to, source_device, source, max(sizes))
+            return Transfer(device, to, source_device, source, call.nbytes)
         buffers = tuple(self.location(region, device, nbytes) for region, nbytes in zip(regions, sizes))
-        integers = tuple(self._integers[variable] for variable in call.variables)
+        integers = tuple(self.integers[variable] for variable in call.variables)
         fault = next((number for number, region in enumerate(regions) if region.block == "fault"), None)
         return Launch(self._name_of(call), device, buffers, integers, fault, call.checked_size)
 
@@ -145,23 +150,42 @@ def link(plan: Plan, graph: Graph, name_of: Callable[[Call], str]) -> Program:
     steps = linker.steps(plan.calls)
     outputs = tuple(each.number if each.block == "input" else len(inputs) + each.number for each in plan.outputs)
     return Program(
-        steps, inputs, tuple(linker.blocks), outputs, plan.overwritten, plan.unchanged, _transfers(plan.calls)
-    )
+        steps, inputs, tuple(linker.blocks), tuple(linker.integers), outputs, plan.overwritten, plan.unchanged,
+        _transfers(plan.calls),
+    )  # fmt: skip
 
 
-def _transfers(calls: Sequence[Call]) -> int:
-    total = 0
+def _transfers(calls: Sequence[Call]) -> Index:
+    total: Index = 0
     for call in expanded(calls):
         total += call.loop.trips * _transfers(call.loop.calls) if call.loop else call.kind != "kernel"
     return total
 
 
-_RECORDS = {record.__name__: record for record in (Program, Launch, Transfer, Repeat)}
+_RECORDS: dict[str, Any] = {
+    record.__name__: record
+    for record in (Program, Launch, Transfer, Repeat, Affine, Symbol, Quotient, Remainder, Product)
+}
+
+
+def _fields(record: Any) -> Iterable[Any]:
+    match record:
+        case Affine():
+            return record.terms, record.constant
+        case Symbol():
+            return record.name, record.low, record.high, record.serial
+        case Product():
+            return record.factors
+        case Quotient() | Remainder():
+            return record.operands
+    return tuple(record)
 
 
 def _plain(value: Any) -> Any:
     if type(value) in _RECORDS.values():
-        return {type(value).__name__: [*map(_plain, value)]}
+        return {type(value).__name__: [*map(_plain, _fields(value))]}
+    if isinstance(value, RankExchange):
+        raise TypeError("a program that exchanges with other ranks cannot be saved.")
     return [*map(_plain, value)] if type(value) is tuple else value
 
 
@@ -173,7 +197,7 @@ def _restored(value: Any) -> Any:
 
 
 def to_json(program: Program) -> str:
-    """Raises TypeError for a program that exchanges with other ranks, or checks indices against a run-time size."""
+    """Raises TypeError for a program that exchanges with other ranks."""
     return json.dumps(_plain(program), separators=(",", ":"))
 
 

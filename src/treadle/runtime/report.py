@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.ir.index import high
 from treadle.ir.opt import AxisType, Opt
 from treadle.ir.sharding import members
 from treadle.kernel.ir.nest import nest_text
@@ -116,7 +117,8 @@ class PlanReport:
         # Each CPU thread has a block for its stages. A GPU keeps them in shared memory, which is not allocated.
         kernels = {optimised(request) for request in requests if not request.target.has_work_groups}
         private = max((lower(kernel).scratch_bytes for kernel in kernels), default=0)
-        self.scratch_bytes = plan.scratch_bytes + private * settings.THREADS
+        varying = sum(max(map(high, sizes)) for sizes in plan.temporary_bytes)
+        self.scratch_bytes = plan.scratch_bytes + varying + private * settings.THREADS
 
     def __repr__(self) -> str:
         count = "1 call" if len(self.calls) == 1 else f"{len(self.calls)} calls"

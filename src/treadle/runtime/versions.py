@@ -7,43 +7,65 @@ depend on roughly how large things are. Within a class, sizes are arguments of t
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from treadle.ir.graph import Graph, symbols_in
-from treadle.ir.index import UNBOUNDED, Index, Symbol
+from treadle.ir.graph import Graph, require_countable, symbols_in
+from treadle.ir.index import UNBOUNDED, Index, Shape, Symbol, actual_shape
 from treadle.ir.ops import Op
 from treadle.runtime.compiling import compile_graph
 from treadle.runtime.executable import Donations, Executable
 from treadle.support.settings import Settings
 
+FIRST_EDGE = 16
+GROWTH = 8
+"""The classes are 0, 1, 2 to 16, 17 to 128, 129 to 1,024, and so on."""
+
 
 def class_of(size: int) -> tuple[int, int]:
     """The least and the greatest size in the class of `size`."""
-    return size, size
+    if size <= 1:
+        return (size, size) if size >= 0 else (-UNBOUNDED, -1)
+    least, most = 2, FIRST_EDGE
+    while most < size:
+        least, most = most + 1, most * GROWTH
+    return least, most
 
 
 def _in_class(variable: Symbol, size: int) -> Index:
     least, most = class_of(size)
-    return size if least == most else Symbol(variable.name, max(least, variable.low), most).index
+    return size if least == most else Symbol(variable.name, max(least, variable.low), min(most, UNBOUNDED - 1)).index
+
+
+@dataclass
+class _Version:
+    graph: Graph
+    vast_shapes: set[Shape]
+    executable: Executable | None = None
 
 
 class Versions:
     def __init__(self, graph: Graph, donations: Donations, settings: Settings) -> None:
         self._graph, self._donations, self._settings = graph, donations, settings
         self._classed = _unbounded_extents(graph)
-        self._compiled: dict[tuple[tuple[int, int], ...], Executable] = {}
+        self._narrowed: dict[tuple[tuple[int, int], ...], _Version] = {}
+
+    def _version(self, sizes: Sequence[int]) -> _Version:
+        graph = self._graph
+        if self._classed:
+            values: list[Index] = [variable.index for variable in graph.variables]
+            for number in self._classed:
+                values[number] = _in_class(graph.variables[number], sizes[number])
+            graph = graph.narrowed(values)
+        return _Version(graph, graph.vast_shapes)
 
     def executable(self, sizes: Sequence[int]) -> Executable:
         """The one that serves these values of the graph's variables."""
         key = tuple([class_of(sizes[number]) for number in self._classed])
-        if key not in self._compiled:
-            graph = self._graph
-            if key:
-                values: list[Index] = [variable.index for variable in graph.variables]
-                for number in self._classed:
-                    values[number] = _in_class(graph.variables[number], sizes[number])
-                graph = graph.narrowed(values)
-            self._compiled[key] = compile_graph(graph, self._donations, self._settings)
-        return self._compiled[key]
+        version = self._narrowed.get(key) or self._narrowed.setdefault(key, self._version(sizes))
+        for shape in version.vast_shapes:
+            require_countable(actual_shape(shape, dict(zip(version.graph.variables, sizes))))
+        version.executable = version.executable or compile_graph(version.graph, self._donations, self._settings)
+        return version.executable
 
 
 def _unbounded_extents(graph: Graph) -> list[int]:

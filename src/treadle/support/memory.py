@@ -30,6 +30,12 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
+def standard_size(nbytes: int) -> int:
+    """The next of four sizes in each doubling, so a fifth of a block at most is spare."""
+    unit = max(1 << nbytes.bit_length() >> 3, ALIGNMENT)
+    return -(-nbytes // unit) * unit
+
+
 def allocate(nbytes: int) -> tuple[Array, int]:
     """Aligned bytes, and their address.
 
@@ -93,6 +99,36 @@ class Memory:
         other = Memory(self.nbytes)
         other.bytes[:] = self.bytes
         return other
+
+
+class Roomy(Memory):
+    """A block for a size that varies. It lies at the start of one of a few standard sizes, so the pool can reuse it."""
+
+    __slots__ = ("_whole",)
+
+    def __init__(self, nbytes: int, steps: int = 1) -> None:
+        """It takes a free block of any of the next `steps` standard sizes, before it makes a new one."""
+        room = wanted = standard_size(nbytes)
+        for _ in range(steps):
+            if _POOL.blocks.get(room):
+                wanted = room
+                break
+            room = standard_size(room + 1)
+        try:
+            whole, self.address = _POOL.blocks[wanted].pop()
+            _POOL.nbytes -= wanted
+        except LookupError:
+            whole, self.address = allocate(wanted)
+        self._whole, self.bytes, self.nbytes = whole, whole[:nbytes], nbytes
+        counters.live_bytes = live = counters.live_bytes + nbytes
+        if live > counters.peak_bytes:
+            counters.peak_bytes = live
+
+    def __del__(self) -> None:
+        if hasattr(self, "nbytes"):
+            self._counters.live_bytes += len(self._whole) - self.nbytes
+            self.bytes, self.nbytes = self._whole, len(self._whole)
+            super().__del__()
 
 
 class Borrowed(Memory):

@@ -15,7 +15,7 @@ from treadle.ir.dimensions import (
 )
 from treadle.ir.dtype import DType, DTypeLike, dtypes, to_dtype
 from treadle.ir.graph import symbols_in
-from treadle.ir.index import Affine, Index, Shape, product, upper_shape
+from treadle.ir.index import Affine, Index, Shape, actual_shape, product
 from treadle.ir.node import inverse_order, type_text
 from treadle.ir.ops import Op
 from treadle.ir.opt import Opt
@@ -30,7 +30,7 @@ from treadle.support.errors import DTypeError, KernelOptError, ShapeError, Trace
 from treadle.support.memory import Array
 from treadle.support.settings import settings
 from treadle.tensor.arguments import as_size
-from treadle.tensor.data import part_in_use, value_from_data
+from treadle.tensor.data import value_from_data
 from treadle.tensor.device import DeviceLike, resolve_device
 from treadle.tensor.operands import Operand, Scalar, own_type, resized, scalar_value
 from treadle.tensor.size import Size, shown
@@ -237,8 +237,7 @@ class TensorBase:
         held = compute([value], views=[value]) if self._view else compute_apart([value])
         if placement_of(buffers_of(held)[0].memory):
             held = compute([value.detached().apply(Op.COPY, arg="REF" if value.device.startswith("(REF") else "CPU")])
-        array = buffers_of(held)[0].memory.array(value.dtype.numpy, upper_shape(value.shape))
-        return np.array(part_in_use(array, value.shape))
+        return np.array(buffers_of(held)[0].memory.array(value.dtype.numpy, actual_shape(value.shape)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:

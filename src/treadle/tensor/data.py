@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.dtype import DType, dtypes, to_dtype
-from treadle.ir.index import Affine, Shape, evaluate
+from treadle.ir.index import Affine
 from treadle.ir.ops import Op, Span
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
@@ -93,9 +93,3 @@ def value_from_data(data: Any, dtype: DType | None, device: str) -> Value:
         values, dtype = _from_python(data, values, dtype)
     with np.errstate(all="ignore"):
         return Value.stored(Buffer.of(values, dtype.numpy), values.shape, dtype, device)
-
-
-def part_in_use(array: Array, shape: Shape) -> Array:
-    """The part of `array`, which has room for the greatest sizes of `shape`, that its present sizes cover."""
-    part: Any = (*(slice(evaluate(size)) for size in shape), ...)
-    return np.asarray(array[part])

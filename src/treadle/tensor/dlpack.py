@@ -14,7 +14,7 @@ import numpy as np
 
 from treadle.backends.interface import DeviceMemory
 from treadle.ir.dtype import dtypes, to_dtype
-from treadle.ir.index import evaluate, upper_shape
+from treadle.ir.index import actual_shape, evaluate
 from treadle.ir.node import inverse_order
 from treadle.ir.ops import Op
 from treadle.ir.sharding import is_group
@@ -28,7 +28,6 @@ from treadle.support.errors import DeviceError, DTypeError
 from treadle.support.memory import Array, Buffer, Memory
 from treadle.support.settings import parse_device
 from treadle.tensor.base import TensorBase
-from treadle.tensor.data import part_in_use
 from treadle.tensor.device import resolve_device
 
 # From dlpack.h: kDLCPU, kDLCUDA, kDLUInt, kDLBfloat, and where the DLTensor lies in what each kind of capsule holds.
@@ -141,8 +140,7 @@ def _lent(source: Value, is_copy: bool = False) -> Array:
             buffer = Buffer(buffer.memory.copy()) if is_copy else buffer
             device.synchronize()  # So the memory is ready on whichever stream reads it.
     element = np.dtype(np.uint16) if source.dtype is dtypes.bfloat16 else source.dtype.numpy
-    values = np.asarray(_Lent(buffer)).view(element).reshape(upper_shape(source.shape))
-    return part_in_use(values, source.shape)
+    return np.asarray(_Lent(buffer)).view(element).reshape(actual_shape(source.shape))
 
 
 def _strided(base: Value, view: ViewStep | None) -> Array | None:

@@ -1,6 +1,7 @@
 """Large tensors whose memory is chosen with care: those that are read from a file, and zeros that stay mostly so."""
 
 import io
+import math
 import mmap
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from treadle.ir.dtype import DTypeLike, dtypes, to_dtype
-from treadle.ir.index import capacity
+from treadle.ir.index import actual_shape
 from treadle.lazy.evaluation import buffers_of
 from treadle.lazy.ownership import hold
 from treadle.lazy.value import Value
@@ -42,7 +43,7 @@ def from_file(
     for name, (offset, dtype, sizes) in layout.items():
         label = f"{name} in {file.name}"
         start, element, shape = to_integer(label, offset), to_dtype(dtype), to_shape(label, (sizes,))
-        end = start + capacity(shape) * element.itemsize
+        end = start + math.prod(actual_shape(shape)) * element.itemsize
         if start < 0 or end > len(content):
             raise FileFormatError(f"{label} needs bytes {start:,} to {end:,}, but the file has {len(content):,}.")
         # Taken as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
@@ -75,6 +76,6 @@ def _pack_later(values: list[Value]) -> None:
 def reserve(*shape: Sizes, device: DeviceLike | None = None, dtype: DTypeLike = dtypes.float32) -> Tensor:
     """Stored zeros that take host memory only as their pages are written: for a large cache that fills slowly."""
     sizes, element = to_shape("reserve", shape), to_dtype(dtype)
-    nbytes = capacity(sizes) * element.itemsize
+    nbytes = math.prod(actual_shape(sizes)) * element.itemsize
     memory = reserved(nbytes) if nbytes else Memory(0)
     return Tensor._of(Value.stored(Buffer(memory), sizes, element, resolve_device(device)))

@@ -9,7 +9,7 @@ from treadle.backends.llvm.arithmetic import element_type
 from treadle.backends.llvm.builder import TRUE, IrBuilder, IrValue, integer, integers, vector_type
 from treadle.backends.llvm.indices import VectorPoint
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import Index, offset, stride
+from treadle.ir.index import Index, offset, run_time_stride, stride
 from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Guards, Load, Space, Storage, lookups, never_hold
 from treadle.kernel.ir.nest import Prefetch
@@ -28,7 +28,8 @@ def stored_type(storage: Storage) -> str:
 def transposing_axis(address: Index, tile: Sequence[Axis], point: VectorPoint) -> Axis | None:
     """The axis of register copies that is contiguous in memory, when the lanes are not."""
     lanes = point.lanes
-    if point.lane_stride(address) in (None, 0, 1, -1) or lanes.bit_count() > 1 or lookups([address]):
+    step = run_time_stride(address, point.lane.symbol) if point.lane else 0
+    if step in (None, 0, 1, -1) or lanes.bit_count() > 1 or lookups([address]):
         return None
     # Two loads and a shuffle give every other element.
     longest = min(2, lanes) if point.lane_stride(address) == 2 else lanes

@@ -15,12 +15,12 @@ from treadle.ir.index import Symbol, evaluate
 from treadle.ir.loop import loop_index, stand_ins
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op, Span, identity_of
-from treadle.ir.sharding import is_distributed
+from treadle.ir.sharding import Collective, is_distributed
 from treadle.support.errors import DeviceError, KernelOptError, index_out_of_range
 from treadle.support.memory import Array
 
-AcrossRanks: TypeAlias = Callable[[Node, Array], Array]
-"""Makes a collective call with this rank's source. Gives its result, laid out at its upper bounds."""
+AcrossRanks: TypeAlias = Callable[[Collective, Array], Array]
+"""Makes a collective call with this rank's source. Gives its result."""
 
 
 def _slices(spans: Sequence[Span]) -> Any:
@@ -121,8 +121,7 @@ def _evaluate_allreduce(
     call: Node, operands: list[Array], variables: Mapping[Symbol, int], across: AcrossRanks | None
 ) -> Any:
     if across and is_distributed(call.arg.group):
-        in_use = [Span(0, evaluate(size, variables)) for size in call.arg.types[0][0]]
-        return [across(call, operands[0])[_slices(in_use)], operands[1]]
+        return [across(map_sizes(call.arg, lambda size: evaluate(size, variables)), operands[0]), operands[1]]
     combine: Any = FUNCTIONS[call.arg.combine]
     total = functools.reduce(combine, map(widened, operands))
     if call.arg.bounds is None:
@@ -136,7 +135,7 @@ def evaluate_graph(
     variables: Mapping[Symbol, int],
     across: AcrossRanks | None = None,
 ) -> list[Array]:
-    """The values of `outputs`. `read` gives each parameter's, laid out at its upper bounds."""
+    """The values of `outputs`. `read` gives each parameter's."""
     order = topological_order(outputs)
     readers = Counter([*outputs, *(source for node in order for source in node.sources)])
     values: dict[Node, Array] = {}
@@ -144,7 +143,7 @@ def evaluate_graph(
         for node in order:
             arg, shape = map_sizes((node.arg, node.shape), lambda size: evaluate(size, variables))
             if node.op is Op.PARAMETER:
-                result = read(node)[_slices([Span(0, size) for size in shape])]
+                result = read(node)
             elif node.op in (Op.LOOP, Op.ALLREDUCE):
                 evaluate_call = _evaluate_loop if node.op is Op.LOOP else _evaluate_allreduce
                 result = evaluate_call(node, [values[source] for source in node.sources], variables, across)

@@ -306,7 +306,8 @@ class _Simulator:
         """Checks an access, and gives its places among the elements. One that is not live gets a harmless place."""
         memory, verb = self.memories[storage], "writes" if is_write else "reads"
         address = np.where(crew.live, address, 0) if crew.live.ndim else np.asarray(address)
-        if (is_outside := (address < 0) | (address >= storage.size)).any():
+        length = len(memory.elements) if storage.space is Space.GLOBAL else storage.size
+        if (is_outside := (address < 0) | (address >= length)).any():
             raise VerificationError(f"the kernel {verb} element {address[is_outside][0]} of {storage}: out of range")
         if storage.space is Space.GLOBAL:
             places = address

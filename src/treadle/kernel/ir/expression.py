@@ -33,15 +33,25 @@ class Space(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Storage(metaclass=Interned):
-    """A flat buffer of `size` elements."""
+    """A flat buffer of `size` elements. If its length varies from run to run, it may be up to `shortfall` shorter."""
 
     name: str
     dtype: DType
     size: int
     space: Space
+    shortfall: int = 0
 
     def __repr__(self) -> str:
-        return f"{self.name}: {self.dtype}[{self.size}]"
+        least = f"{self.size - self.shortfall}.." if self.shortfall else ""
+        return f"{self.name}: {self.dtype}[{least}{self.size}]"
+
+    @staticmethod
+    def of(name: str, dtype: DType, length: Index) -> Storage:
+        """A tensor's memory."""
+        least, most = max(low(length), 0), max(high(length), 0)
+        if least == most:
+            return Storage(name, dtype, most, Space.GLOBAL)
+        return Storage(name, dtype, most, Space.GLOBAL, most - least)
 
     @property
     def nbytes(self) -> int:
@@ -52,7 +62,7 @@ class Storage(metaclass=Interned):
 
     def contains(self, address: Index) -> bool:
         """Whether `address` is inside at every point of the loops, padded ones included."""
-        return low(address) >= 0 and high(address) < self.size and not lookups([address])
+        return low(address) >= 0 and high(address) < self.size - self.shortfall and not lookups([address])
 
 
 class Expr(metaclass=Interned):

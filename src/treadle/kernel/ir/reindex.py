@@ -4,9 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
-from treadle.ir.index import Affine, Quotient, Remainder, Symbol, atoms, ceil_divide, low, symbols, terms
+from treadle.ir.index import (
+    Index,
+    Quotient,
+    Remainder,
+    Symbol,
+    atoms,
+    ceil_divide,
+    high,
+    low,
+    run_time_stride,
+    substitute,
+    symbols,
+    terms,
+)
 from treadle.ir.opt import AxisType
+from treadle.kernel.ir.expression import Rewriter, lookups
 from treadle.kernel.ir.stages import Axis, Kernel
 
 
@@ -21,14 +36,14 @@ def padded(kernel: Kernel, axis: Axis, multiple: int) -> Kernel:
     return kernel.with_stages(stages)
 
 
-def tiled(kernel: Kernel, axis: Axis, amount: int) -> Kernel:
+def tiled(kernel: Kernel, axis: Axis, amount: Index) -> Kernel:
     """Makes two nested loops of `axis`. The inner one has `amount` iterations, which divides the extent."""
     slow = replace(axis, extent=axis.extent // amount)
     fast = replace(axis, name=next(kernel.fresh_names(f"{axis.name}l")), extent=amount)
     return kernel.reindexed([axis], [slow, fast], {axis.symbol: slow.index * amount + fast.index})
 
 
-def _useful_splits(kernel: Kernel) -> Iterator[tuple[Axis, int]]:
+def _useful_splits(kernel: Kernel) -> Iterator[tuple[Axis, Index]]:
     """Axes with a fast piece that would vanish from some quotient."""
     axes = {axis.symbol: axis for axis in kernel.axes if not axis.ordered}
     for stage in kernel.stages:
@@ -39,22 +54,59 @@ def _useful_splits(kernel: Kernel) -> Iterator[tuple[Axis, int]]:
                         axis, amount = axes[inner], divisor // abs(factor)
                         if 1 < amount < axis.size and axis.extent % amount == 0:
                             yield axis, amount
+            elif isinstance(atom, Quotient | Remainder) and symbols(length := atom.operands[1]).isdisjoint(axes):
+                for inner, factor in terms(atom.operands[0]):
+                    if isinstance(inner, Symbol) and inner in axes and factor > 0 and length % factor == 0:
+                        axis, part = axes[inner], length // factor
+                        if (
+                            axis.extent != part
+                            and axis.extent % part == 0
+                            and axis.extent // part * part == axis.extent
+                        ):
+                            yield axis, part
+
+
+def _without_needless_divisions(kernel: Kernel) -> Kernel:
+    """`i // n` is 0 and `i % n` is `i` in a loop of `n` iterations, which their bounds alone do not show."""
+
+    def is_below(index: Index, limit: Index) -> bool:
+        for axis in kernel.axes:
+            if (step := run_time_stride(index, axis.symbol)) is None or low(step) < 0:
+                return False
+            index += step * (axis.extent - 1 - axis.index)
+        return high(index - limit) < 0
+
+    values: dict[Any, Index] = {}
+    for atom in {atom for stage in kernel.stages for index in stage.indices for atom in atoms(index)}:
+        if not isinstance(atom, Quotient | Remainder) or isinstance(atom.operands[1], int) or lookups(atom.operands):
+            continue
+        if low(atom.operands[0]) >= 0 and is_below(*atom.operands):
+            values[atom] = 0 if isinstance(atom, Quotient) else atom.operands[0]
+    if not values:
+        return kernel
+    return _without_needless_divisions(kernel.with_stages(stage.rewritten(Rewriter(values)) for stage in kernel.stages))
 
 
 def _refined(kernel: Kernel) -> Kernel:
-    while found := next(_useful_splits(kernel), None):
+    while True:
+        if kernel.variables:
+            kernel = _without_needless_divisions(kernel)
+        if (found := next(_useful_splits(kernel), None)) is None:
+            return kernel
         kernel = tiled(kernel, *found)
-    return kernel
 
 
 def _are_contiguous(kernel: Kernel, slow: Axis, fast: Axis) -> bool:
     """Whether the two loops only ever appear as `slow * extent + fast`."""
     stages = kernel.inside(slow)
-    if slow.type is not fast.type or slow.ordered or fast.ordered or isinstance(fast.extent, Affine):
+    if slow.type is not fast.type or slow.ordered or fast.ordered:
         return False
     if stages != kernel.inside(fast) or any({slow.symbol, fast.symbol} & symbols(axis.extent) for axis in kernel.axes):
         return False
     outermost = [index for stage in stages for index in stage.indices]
+    if kernel.variables:
+        whole = {slow.symbol: 0, fast.symbol: slow.index * fast.extent + fast.index}
+        return all(substitute(index, whole) == index for index in outermost)
     nested = [operand for index in outermost for atom in atoms(index) for operand in atom.operands]
     factors = [dict(terms(index)) for index in outermost + nested]
     return all(each.get(slow.symbol, 0) == each.get(fast.symbol, 0) * fast.extent for each in factors)

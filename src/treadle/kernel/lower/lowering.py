@@ -130,7 +130,7 @@ def _without_padding_terms(stage: Stage) -> Stage:
 
     def is_window_edge(guard: Index) -> bool:
         used = symbols(guard)
-        return is_affine(guard) and not used & lanes and bool(used & summed and used & outputs)
+        return is_affine(guard, summed | outputs) and not used & lanes and bool(used & summed and used & outputs)
 
     factors = operands_of(stage.reduction.term, Op.MUL)
     for factor, other in itertools.permutations(factors, 2):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from treadle.ir.index import Index, stride
+from treadle.ir.index import Affine, Index, run_time_stride, stride
 from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Apply, Expr, IndexValue, Load, Rewriter, const, loads, walk
 from treadle.kernel.ir.stages import Axis, Stage, expressions_of
@@ -22,6 +22,12 @@ THREADED_CYCLES = 12_000
 MEMORY_BYTES_PER_CYCLE = 16
 PREFETCHED_RUN_BYTES = 1024
 """Runs of memory shorter than this end before the hardware prefetcher has caught up."""
+
+
+def likely_stride(address: Index, axis: Axis) -> int | None:
+    """The stride along `axis`. One that is known only at run time counts as a large odd number, which it may be."""
+    step = run_time_stride(address, axis.symbol)
+    return max(step.high, -step.low, 2) | 1 if isinstance(step, Affine) else step
 
 
 def even_piece(size: int, most: int) -> int:
@@ -42,7 +48,7 @@ def width_for(axis: Axis, lanes: int) -> int:
 
 def transposing_partner(address: Index, lane: Axis, others: Sequence[Axis]) -> Axis | None:
     """An axis that is contiguous where the lanes are not, so that a tile of both can be transposed in registers."""
-    if (step := stride(address, lane.symbol)) in (None, 0, 1, -1):
+    if (step := likely_stride(address, lane)) in (None, 0, 1, -1):
         return None
     usable = (axis for axis in others if axis != lane and not axis.ordered and axis.size > 1)
     # Every other element is picked from two loads, which beats transposing rows that overlap.
@@ -51,7 +57,7 @@ def transposing_partner(address: Index, lane: Axis, others: Sequence[Axis]) -> A
 
 
 def access_cycles(address: Index, lane: Axis | None, width: int, others: Sequence[Axis] = ()) -> float:
-    step = stride(address, lane.symbol) if lane else 0
+    step = likely_stride(address, lane) if lane else 0
     if lane is None or step in (0, 1, -1):
         return 1 / PORTS
     if partner := transposing_partner(address, lane, others):

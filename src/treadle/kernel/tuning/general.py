@@ -20,6 +20,7 @@ from treadle.kernel.tuning.costs import (
     epilogue_of,
     even_piece,
     lane_count,
+    likely_stride,
     store_cycles,
     transposing_partner,
     width_for,
@@ -167,7 +168,7 @@ def tile_copy(tuner: Tuner, place: int) -> None:
     """Schedules a stage that packs an operand: its loops follow the memory that it reads."""
     stage = tuner.kernel.stages[place]
     own, source = _own_axes(tuner.kernel, stage), stage.loads[-1].address
-    tuner.reorder([axis.name for axis in sorted(own, key=lambda axis: -abs(stride(source, axis.symbol) or 0))])
+    tuner.reorder([axis.name for axis in sorted(own, key=lambda axis: -abs(likely_stride(source, axis) or 0))])
     if stage.axes[-1].type is AxisType.VECTOR:
         _transpose(tuner, stage, stage.axes[-1], stage.axes[-1].size, own)
     else:
@@ -183,7 +184,7 @@ def _stream_rows(tuner: Tuner, is_threaded: bool) -> bool:
     *outer, columns, rows = serial
     if stage.reduces(columns) or not stage.reduces(rows) or rows.size < 4 * STREAMS or columns.size < 2:
         return False
-    steps = [abs(stride(each.address, rows.symbol) or 0) * each.dtype.itemsize for each in stage.term_loads]
+    steps = [abs(likely_stride(each.address, rows) or 0) * each.dtype.itemsize for each in stage.term_loads]
     if max(steps, default=0) < PREFETCHED_RUN_BYTES or max(steps) * rows.size <= target.l2_bytes // 2:
         return False
     blocks = pieces(target.threads, volume(outer)) if is_threaded else 1

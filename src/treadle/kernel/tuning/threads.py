@@ -9,6 +9,7 @@ from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import power_above
 from treadle.kernel.ir.expression import Load, Space
 from treadle.kernel.ir.stages import TILE, Axis, Kernel, Stage, Store, of_type, volume
+from treadle.kernel.tuning.costs import likely_stride
 from treadle.kernel.tuning.tuner import Tuner
 from treadle.targets.target import WARP
 
@@ -24,7 +25,7 @@ def free_axes(kernel: Kernel, stage: Stage) -> list[Axis]:
 
 def by_stride(access: Load | Store, axes: Sequence[Axis]) -> list[Axis]:
     """The fastest first, and of equals the inner."""
-    return sorted(axes, key=lambda axis: (abs(stride(access.address, axis.symbol) or 1 << 62), -axes.index(axis)))
+    return sorted(axes, key=lambda axis: (abs(likely_stride(access.address, axis) or 1 << 62), -axes.index(axis)))
 
 
 def _leading(stage: Stage) -> list[Load | Store]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import stride, symbols
+from treadle.ir.index import symbols
 from treadle.ir.ops import Op
 from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Expr, Load, Space, loads, operands_of
@@ -21,6 +21,7 @@ from treadle.kernel.tuning.costs import (
     PREFETCHED_RUN_BYTES,
     compute_cycles,
     lane_count,
+    likely_stride,
     store_cycles,
     width_for,
 )
@@ -58,7 +59,7 @@ class Multiplicand(NamedTuple):
     """How many blocks of a staged row one packing of it serves."""
 
     def step_bytes(self, axis: Axis) -> int:
-        step = stride(self.source.address, axis.symbol)
+        step = likely_stride(self.source.address, axis)
         return PAGE_BYTES if step is None else abs(step) * self.source.dtype.itemsize
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from treadle.ir.dtype import dtypes
+from treadle.ir.index import high
 from treadle.ir.node import Node, Type, call_results
 from treadle.ir.ops import Op, Span
 from treadle.ir.sharding import Collective, is_distributed
@@ -33,7 +34,7 @@ class _Request(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.collective.size * self.sources[0].dtype.itemsize if self.collective else 0
+        return high(self.collective.size) * self.sources[0].dtype.itemsize if self.collective else 0
 
     @property
     def kind(self) -> object:
@@ -93,7 +94,7 @@ class Exchange:
             if collective is None:
                 answers[results[0]], token = token, sources[0]
                 continue
-            sizes = [each.collective.size for each in bucket if each.collective]
+            sizes = [high(each.collective.size) for each in bucket if each.collective]
             if len(bucket) > 1:
                 sources = [_flat(parts, sizes) for parts in zip(*(each.sources for each in bucket))]
                 types = tuple(((sum(sizes),), *each[1:]) for each in collective.types)

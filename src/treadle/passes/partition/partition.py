@@ -7,10 +7,11 @@ partial result may be added to others, and is reduced to just the members that w
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.ir.index import capacity
+from treadle.ir.index import capacity, product
 from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins
 from treadle.ir.node import Node, call_results, constant, inverse_order, parameter, topological_order, with_size
 from treadle.ir.ops import Kind, Op, Span
@@ -55,6 +56,10 @@ def _data_sources(node: Node) -> Sequence[Node]:
 
 def _flat(values: Sequence[Parts]) -> list[Node]:
     return [part for parts in values for part in parts]
+
+
+def _combined(parts: Sequence[Node], device: str, combine: Op) -> Node:
+    return functools.reduce(lambda total, part: total.apply(combine, part), (moved(part, device) for part in parts))
 
 
 def _joined(pieces: Sequence[Node], axis: int, device: str) -> Node:
@@ -230,7 +235,7 @@ class Partition:
 
     def _broadcast(self, node: Node, source: Node) -> None:
         """Replicas must be equal, and each rank has made a value of its own. That of rank 0 counts."""
-        size, parts = capacity(node.shape), self.parts(source, None)
+        size, parts = product(node.shape), self.parts(source, None)
         bounds = (0, *[size] * len(members(node.device)))
         collective = Collective(node.device, None, size, bounds, (parts[0].type,))
         self._set(node, None, self.exchange.request(self._stages[node], collective, parts))
@@ -302,7 +307,7 @@ class Partition:
             return [_joined(parts, split.axis, device) for device in self._own(node).values()]
         order = _leading(node, split.axis)
         shape = tuple(node.shape[axis] for axis in order)
-        bounds = tuple(bound * capacity(shape[1:]) for bound in split.bounds)
+        bounds = tuple(bound * product(shape[1:]) for bound in split.bounds)
         collective = Collective(node.device, None, bounds[-1], bounds, ((shape, node.dtype, parts[0].device),))
         (whole,) = self.exchange.request(self._stages[node], collective, [parts[0].permute(order)])
         return [whole.permute(inverse_order(order))]
@@ -312,10 +317,15 @@ class Partition:
         order = _leading(node, split.axis) if split else list(range(len(node.shape)))
         parts = [part.permute(order) for part in self._parts[node, partial]]
         shape, dtype, _ = parts[0].type
+        if not is_distributed(node.device) and not isinstance(product(shape), int):
+            # The chunks of a collective lie at fixed offsets, so each device fetches what it needs and combines it.
+            shares = [[part.slice(0, split.span(each)) for part in parts] for each in self._own(node)] if split else []
+            totals = map(_combined, shares or [parts] * len(devices), devices, [partial.combine] * len(devices))
+            return [total.permute(inverse_order(order)).cast(node.dtype) for total in totals]
         shapes = [(split.sizes[each], *shape[1:]) for each in self._own(node)] if split else [shape] * len(devices)
-        bounds = split and tuple(bound * capacity(shape[1:]) for bound in split.bounds)
+        bounds = split and tuple(bound * product(shape[1:]) for bound in split.bounds)
         types = tuple((each, dtype, device) for each, device in zip(shapes, devices))
-        collective = Collective(node.device, partial.combine, capacity(shape), bounds, types)
+        collective = Collective(node.device, partial.combine, product(shape), bounds, types)
         results = self.exchange.request(self._stages[node], collective, parts)
         return [result.permute(inverse_order(order)).cast(node.dtype) for result in results]
 

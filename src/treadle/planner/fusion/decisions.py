@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from treadle.analysis.estimate import CHEAP, MEMORY_COST, MOST_OPS, Estimates
 from treadle.analysis.reasons import Reason
 from treadle.analysis.rematerialisation import Policy, Rematerialisation
-from treadle.ir.index import Index, Shape, Symbol, atoms, capacity, flatten, symbols, terms
+from treadle.ir.index import Index, Shape, Symbol, atoms, capacity, flatten, product, symbols, terms
 from treadle.ir.node import Node, with_size
 from treadle.ir.ops import Kind, Op
 from treadle.ir.opt import AxisType
@@ -407,10 +407,8 @@ def _walked(loops: Sequence[Axis], shape: Shape, position: dict[int, Index], may
             candidates.append(([each for each in loops if each.symbol in used], numbers))
         for own, axes in candidates:
             extents, sizes = [each.extent for each in own], [shape[number] for number in axes]
-            if all(isinstance(each, int) for each in (*extents[1:], *sizes[1:])) and (
-                math.prod(extents) == math.prod(sizes)
-                and flatten([each.index for each in own], extents) == flatten([position[each] for each in axes], sizes)
-            ):
+            place = flatten([position[each] for each in axes], sizes)
+            if product(extents) == product(sizes) and flatten([each.index for each in own], extents) == place:
                 found[loop] = {number: position[number] for number in axes}
                 break
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from treadle.analysis.estimate import Estimates
-from treadle.ir.index import capacity, is_affine, symbols
+from treadle.ir.index import is_affine, product, symbols
 from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
@@ -27,17 +27,18 @@ def is_better_skipped(node: Node, uses: Sequence[Use], estimates: Estimates, tar
         return False
     is_converted = node.dtype != node.dtype.arithmetic or source.op is Op.CAST
     is_repeated = estimates[source].distinct < estimates[source].size
-    if is_converted or is_repeated or capacity(source.shape[padded[0] :]) * itemsize % CROWDING_BYTES == 0:
+    if is_converted or is_repeated or product(source.shape[padded[0] :]) * itemsize % CROWDING_BYTES == 0:
         return False  # The copy does more than pad.
 
     def suits(use: Use) -> bool:
         positions = [use.position[number] for number in padded]
+        counters = {axis.symbol for axis in use.stage.axes}
         cut = {symbol for position in positions for symbol in symbols(position)}
         whole = (axis for axis in use.stage.axes if axis.type is AxisType.REDUCE and axis.symbol not in cut)
         outputs = (axis for axis in use.stage.output_axes if axis.symbol not in use.symbols)
         return (
             use.is_factor
-            and all(is_affine(position) and len(symbols(position)) > 1 for position in positions)
+            and all(is_affine(position, counters) and len(symbols(position) & counters) > 1 for position in positions)
             and math.prod(axis.size for axis in whole) >= FEWEST_CHANNELS
             and math.prod(axis.size for axis in outputs) * itemsize % target.vector_bytes == 0
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from treadle.analysis.shapes import long_axes, long_sizes
-from treadle.ir.index import Affine, Index, Shape, flatten, product, unflatten, upper_shape
+from treadle.ir.index import Index, Shape, flatten, product, unflatten
 from treadle.ir.node import Node, inverse_order, with_size
 from treadle.ir.ops import Op, Span
 from treadle.kernel.ir.expression import Guards, open_guards
@@ -87,12 +87,9 @@ def pieces(concatenation: Node) -> Iterator[tuple[Node, Index]]:
 
 @functools.lru_cache(4096)
 def address_of(position: Position, shape: Shape) -> Index:
-    return flatten(position, upper_shape(shape))
+    return flatten(position, shape)
 
 
 def keeps_layout(node: Node) -> bool:
     """Whether the memory of the node's source, once that is stored, also serves as the node's."""
-    if node.op is not Op.RESHAPE:
-        return node.op is Op.CONTIGUOUS and node.arg is None
-    first, second = long_sizes(node.shape), long_sizes(node.sources[0].shape)
-    return first == second or not any(isinstance(size, Affine) for size in first[1:] + second[1:])
+    return node.op is Op.RESHAPE or (node.op is Op.CONTIGUOUS and node.arg is None)

@@ -1,4 +1,4 @@
-"""Laying temporaries out in one block, so that those which are never live together share bytes."""
+"""Laying temporaries out, so that those which are never live together share bytes."""
 
 from __future__ import annotations
 
@@ -6,9 +6,17 @@ import bisect
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
+from treadle.ir.index import Index, high
 from treadle.support.memory import aligned
 
 Key = TypeVar("Key", bound=Hashable)
+
+SMALL_BYTES = 16 << 10
+"""A value that is never larger takes that much at a fixed offset, which costs less than a block of its own."""
+
+
+def has_own_block(nbytes: Index) -> bool:
+    return not isinstance(nbytes, int) and high(nbytes) > SMALL_BYTES
 
 
 class Lifetime(NamedTuple):
@@ -32,6 +40,25 @@ def lay_out(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
             offsets[key] = _take(gaps, nbytes, top)
             top = max(top, offsets[key] + nbytes)
     return offsets, top
+
+
+def share_blocks(lifetimes: Mapping[Key, Lifetime]) -> list[list[Key]]:
+    """For temporaries whose sizes vary, and so have no fixed offsets: which of them take turns in each block.
+
+    Each takes the free block that is nearest to it in size.
+    """
+    blocks: list[list[Key]] = []
+    sizes: list[int] = []
+    for key, (nbytes, first, _) in sorted(lifetimes.items(), key=lambda item: item[1].first):
+        free = [number for number, keys in enumerate(blocks) if lifetimes[keys[-1]].last < first]
+        if not free:
+            blocks.append([key])
+            sizes.append(nbytes)
+            continue
+        nearest = min(free, key=lambda number: abs(sizes[number] - nbytes))
+        blocks[nearest].append(key)
+        sizes[nearest] = max(sizes[nearest], nbytes)
+    return blocks
 
 
 def _take(gaps: list[tuple[int, int]], nbytes: int, top: int) -> int:

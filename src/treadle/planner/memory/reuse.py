@@ -6,7 +6,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from treadle.ir.index import Index
+from treadle.ir.index import Index, high
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
 from treadle.kernel.ir.expression import Load
@@ -84,10 +84,10 @@ class Reuse:
         self.tasks: list[Task] = []
         for task in order:
             for new in task.writes:
-                if new.continues and new.size and not self._take_over(new, new.continues):
+                if new.continues and high(new.size) > 0 and not self._take_over(new, new.continues):
                     copy = Node(Op.ALIAS, (), None, (new.size,), new.dtype, new.device)
-                    kernel = combining_kernel(new.continues.dtype, new.continues.size)
-                    self.tasks.append(Task(copy, kernel, [(new, 0), (new.continues, 0)], ()))
+                    kernel, variables = combining_kernel(new.continues.dtype, new.continues.size)
+                    self.tasks.append(Task(copy, kernel, [(new, 0), (new.continues, 0)], variables))
             self.tasks.append(task)
         for new, old in donations:
             if new.input is None and new.nbytes == old.nbytes and new not in self._homes:

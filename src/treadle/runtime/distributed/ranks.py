@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from treadle.ir.index import upper_shape
-from treadle.ir.node import Node
+from treadle.ir.index import actual_shape
 from treadle.ir.opt import Opt
+from treadle.ir.sharding import Collective
 from treadle.kernel.ir.text import kernel_text
 from treadle.planner.plan import Call, Plan, innermost
 from treadle.runtime.distributed.world import joined
@@ -18,12 +18,10 @@ from treadle.support.memory import Array
 from treadle.support.settings import Settings
 
 
-def on_arrays(seconds: float, call: Node, source: Array) -> Array:
+def on_arrays(seconds: float, collective: Collective, source: Array) -> Array:
     """A collective across ranks, for the reference evaluator."""
-    dtype = source.dtype
-    given, result = (np.zeros(upper_shape(shape), dtype) for shape in (call.sources[0].shape, call.arg.types[0][0]))
-    given[tuple(map(slice, source.shape))] = source
-    joined().perform(call.arg, result.reshape(-1).view(np.uint8), given.reshape(-1).view(np.uint8), seconds)
+    given, result = np.ascontiguousarray(source), np.zeros(actual_shape(collective.types[0][0]), source.dtype)
+    joined().perform(collective, result.reshape(-1).view(np.uint8), given.reshape(-1).view(np.uint8), seconds)
     return result
 
 

@@ -180,8 +180,9 @@ class World:
 
     def extents(self, collective: Collective) -> tuple[int, int]:
         """The bytes of this rank's result and of its source."""
-        own = Split(0, collective.bounds).sizes[self.rank] if collective.bounds else collective.size
-        sizes = (own, collective.size) if collective.combine else (collective.size, own)
+        size, bounds = collective.counts
+        own = Split(0, bounds).sizes[self.rank] if bounds else size
+        sizes = (own, size) if collective.combine else (size, own)
         itemsize = collective.types[0][1].itemsize
         return sizes[0] * itemsize, sizes[1] * itemsize
 
@@ -190,7 +191,7 @@ class World:
         self._check_in_step()
         element, operation = self._operation(collective.combine, collective.types[0][1])
         sent, data = [source, element], self._data
-        bounds = collective.bounds or ()
+        _, bounds = collective.counts
         counts = list(Split(0, bounds).sizes)
         if collective.combine is None:
             start = functools.partial(data.Iallgatherv, sent, [result, counts, bounds[:-1], element])

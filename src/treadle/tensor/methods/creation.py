@@ -81,6 +81,8 @@ class Creation(TensorBase):
     ) -> Tensor:
         """A tensor in newly allocated memory, whose values are whatever was there."""
         sizes, element = to_shape("empty", shape), dtype_or(dtypes.default_float, dtype)
+        if Affine in map(type, sizes):
+            return cls.full(sizes, 0, element, device, requires_grad)  # Each run has memory of its own size.
         memory = Memory(capacity(sizes) * element.itemsize)
         if element is dtypes.bool:
             memory.bytes[:] = 0  # Most bytes are not a valid bool.
