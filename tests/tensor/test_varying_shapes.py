@@ -87,7 +87,7 @@ def test_slices_follow_python(step):
         assert result.tolist() == list(range(size))[start:stop:step]
 
 
-@pytest.mark.parametrize("variable", [Variable("n", 0, 9)])
+@pytest.mark.parametrize("variable", [Variable("n", 0, 9), Variable("n", 0)])
 def test_a_variable_is_not_clamped(variable):
     f = td.jit(lambda x, n: x[:n], dynamic=True)
     assert f(Tensor.arange(5), variable.bind(3)).tolist() == [0, 1, 2]
@@ -95,7 +95,7 @@ def test_a_variable_is_not_clamped(variable):
         f(Tensor.arange(5), variable.bind(7))
 
 
-@pytest.mark.parametrize("bound", [9])
+@pytest.mark.parametrize("bound", [9, None])
 def test_diagonal_of_variable_sizes(bound):
     values = np.random.default_rng(0).standard_normal((9, 9)).astype(np.float32)
 

@@ -231,6 +231,10 @@ def is_empty(shape: Shape) -> bool:
     return 0 in shape or any(low(size) <= 0 and are_equal(size, 0) for size in shape)
 
 
+def has_one_element(shape: Shape) -> bool:
+    return all(high(size) == 1 or are_equal(size, 1) for size in shape)
+
+
 def smaller(first: Index, second: Index) -> Index:
     margin = second - first
     if at_least(margin, 0):
@@ -266,8 +270,10 @@ def _extreme(index: Index, is_upper: bool, is_kept: Callable[[Symbol], bool]) ->
             return _extreme(atom.last, True, is_kept)
         if isinstance(atom, Quotient) and all(map(is_kept, symbols(atom.operands[1]))):
             return _extreme(atom.operands[0], is_upper, is_kept) // atom.operands[1]
-        if isinstance(atom, Remainder) and is_upper:
+        if isinstance(atom, Remainder) and is_upper and low(atom.operands[1]) > 0:
             return _extreme(atom.operands[1], True, is_kept) - 1
+        if isinstance(atom, Remainder) and is_upper and is_dynamic(divisor := atom.operands[1]):
+            return larger(0, divisor - 1)
         if isinstance(atom, Product) and all(low(each) >= 0 for each in atom.operands):
             return product(_extreme(each, is_upper, is_kept) for each in atom.operands)
         return atom.bounds[is_upper]

@@ -159,7 +159,10 @@ class BatchNorm(_ChannelNorm):
             centred = x - _along_channels(mean, x)
             variance = centred.square().mean(axes)
             if self.track_running_stats and count != 0:
-                unbiased = variance.detach() * (count / (count - 1)) if isinstance(count, int) else x.detach().var(axes)
+                if isinstance(count, int):
+                    unbiased = variance.detach() * (count / (count - 1))
+                else:
+                    unbiased = variance.detach() * count / (count - 1)
                 self._track(mean.detach(), unbiased)
         return centred * _along_channels((variance + self.eps).rsqrt(), x)
 

@@ -8,6 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from treadle.ir.dimensions import (
+    is_number,
+)
 from treadle.ir.index import Index
 from treadle.ir.loop import Loop, closed_loop, loop_index, row, stand_ins
 from treadle.ir.node import AnyOperation, Node, call_results, constant, parameter, topological_order, with_size
@@ -101,7 +104,7 @@ def _broadcast(positions: Batched) -> Node:
 def _gather(batch: Batch, node: Node, sources: Sequence[Batched]) -> Node:
     (source, positions), axis = sources, node.arg
     count, shape = node.shape[axis], node.sources[1].shape
-    if source.varies or not all(isinstance(size, int) for size in (batch.size, *node.shape)):
+    if source.varies or not all(map(is_number, (batch.size, *node.shape))):
         return batch.whole(source).apply(Op.GATHER, _broadcast(positions), arg=axis + 1)
     # One longer gather from a shared table, so that the gradient is one table and not one for each example.
     merged = with_axis_moved(positions.node, 0, axis).reshape(with_size(shape, axis, batch.size * count))

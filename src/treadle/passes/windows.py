@@ -12,6 +12,9 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from treadle.ir.dimensions import (
+    resolved,
+)
 from treadle.ir.dtype import Constant
 from treadle.ir.index import Index, Shape, capacity, ceil_divide, low
 from treadle.ir.node import AnyOperation, spans_along, with_size
@@ -88,7 +91,7 @@ def overlap_add(values: AnyOperation, windows: Sequence[Window], shape: Shape) -
     """A tensor of `shape` in which each element is the sum of the `values` that `windows` would take from it."""
     if not capacity(values.shape):
         return values.constant(0, shape, values.dtype, values.device)
-    windows, rank = list(windows), len(shape)
+    windows, rank, steps = list(windows), len(shape), [window.step for window in windows]
     for number, window in enumerate(windows):
         if window.step > 1 and window.dilation > 1:
             values, windows[number] = _spread(values, window), window._replace(step=1)
@@ -121,10 +124,10 @@ def overlap_add(values: AnyOperation, windows: Sequence[Window], shape: Shape) -
     for window in windows:
         counts[window.axis] *= window.step
     total = total.reshape(counts)
-    for window in windows:
-        missing = shape[window.axis] - counts[window.axis]
+    for window, step in zip(windows, steps):
+        missing = resolved(shape[window.axis] - counts[window.axis])
         if low(missing) >= 0:
             total = total.pad(window.axis, 0, missing)
         elif not isinstance(missing, int):  # Its sign is known only at run time, and a whole step always covers it.
-            total = total.pad(window.axis, 0, window.step)
+            total = total.pad(window.axis, 0, step)
     return total.apply(Op.SLICE, arg=tuple(Span(0, size) for size in shape))

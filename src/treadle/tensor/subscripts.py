@@ -99,6 +99,8 @@ def _position(index: Index, size: Index) -> Index:
         return index
     if at_least(-1, most_of(index)):
         return index + size
+    if max(-low(index), high(index)) >= UNBOUNDED // 2:
+        return index % size
     # The quotient is -1 for a negative index and 0 otherwise.
     return index - index // (max(-low(index), high(index)) + 1) * size
 

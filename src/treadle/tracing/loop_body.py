@@ -7,6 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+from treadle.ir.dimensions import (
+    are_same_shape,
+    at_least,
+    hints_in,
+    is_dynamic,
+    is_number,
+    least_of,
+    number_of,
+)
 from treadle.ir.index import Affine, Index, Quotient, Symbol, low, substitute, symbols, terms
 from treadle.ir.loop import closed_loop, loop_index
 from treadle.ir.node import type_text
@@ -22,16 +31,19 @@ from treadle.runtime.watch import Watcher
 from treadle.support.errors import OutOfRangeError, TraceError
 from treadle.tensor.arguments import as_size
 from treadle.tensor.base import TensorBase
+from treadle.tensor.operands import resized
 from treadle.tensor.tensor import Tensor
 
 
-def require_same_type(name: str, first: Value, last: Value) -> None:
-    if first.type != last.type:
+def with_same_type(name: str, first: Value, last: Value) -> Value:
+    """`last`, which a carry becomes, with its sizes written as those of `first` are."""
+    if first.type[1:] != last.type[1:] or not are_same_shape(first.shape, last.shape):
         enters, leaves = (
-            type_text(each.dtype, each.shape) + (f" on {each.device}" if first.device != last.device else "")
+            type_text(each.dtype, hints_in(each.shape)) + (f" on {each.device}" if first.device != last.device else "")
             for each in (first, last)
         )
         raise TraceError(f"{name} enters as {enters} and leaves as {leaves}.")
+    return resized(last, first.shape)
 
 
 def _direction(index: Index, symbol: Symbol) -> int | None:
@@ -49,6 +61,8 @@ def _direction(index: Index, symbol: Symbol) -> int | None:
 def _arithmetic(operation: Callable[[Any, Any], Any], is_reversed: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Counter, other: Any) -> Any:
         size, other = as_size(self), as_size(other)
+        if operation in (operator.floordiv, operator.mod) and is_dynamic(other) and not at_least(other, 1):
+            other = number_of(other)  # The index algebra has only positive divisors.
         is_exact = isinstance(size, Affine) and isinstance(other, int | Affine)
         own = size if is_exact or isinstance(other, TensorBase) else self.clone()
         result = operation(other, own) if is_reversed else operation(own, other)
@@ -126,8 +140,10 @@ class LoopBody:
 
     def _require_throughout(self, requirement: Requirement) -> None:
         margin, error = requirement
+        if is_number(least := least_of(margin)) and at_least(least, 0):
+            return
         if (step := _direction(margin, self._index)) is None:
-            raise OutOfRangeError(f"the loop's index {self._index} may leave its range: {error(lambda size: size)}")
+            raise OutOfRangeError(f"the loop's index {self._index} may leave its range: {error(hints_in)}")
         worst = {self._index: 0 if step >= 0 else self.trips - 1}
         require(substitute(margin, worst), lambda at: error(lambda size: at(substitute(size, worst))))
 
@@ -176,9 +192,10 @@ class LoopBody:
         for requirement in trace.requirements.values():
             self._require_throughout(requirement)
         written = self._carry_writes(has_condition or low(self.trips) == 0)
-        nexts = [*carries, *written.values()]
-        for start, last in zip(starts.values(), nexts):
-            require_same_type("a tensor that the loop's body assigns", start, last)
+        nexts = [
+            with_same_type("a tensor that the loop's body assigns", start, last)
+            for start, last in zip(starts.values(), [*carries, *written.values()])
+        ]
         self._check_backward([*captured.items(), *starts.items(), *(zip(starts, nexts) if self.trips != 1 else ())])
         check_boundaries(trace, captured | starts, dict(zip(starts, nexts)) if self.trips != 1 else {})
         cleared = [slot for slot, last in trace.gradients.items() if last is None]

@@ -9,6 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from treadle.ir.dimensions import (
+    are_equal,
+    has_one_element,
+    hints_in,
+    is_number,
+)
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, capacity, evaluate
 from treadle.ir.ops import Op, identity_of
@@ -18,9 +24,10 @@ from treadle.support.errors import ArgumentError, DTypeError, ShapeError, TraceE
 from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.arguments import to_axis, to_shape
 from treadle.tensor.base import TensorBase
-from treadle.tensor.operands import accumulator_type, common_size
+from treadle.tensor.operands import accumulator_type, common_size, resized
+from treadle.tensor.size import Size
 from treadle.tensor.tensor import Tensor
-from treadle.tracing.loop_body import Counter, LoopBody, require_same_type
+from treadle.tracing.loop_body import Counter, LoopBody, with_same_type
 
 Progress: TypeAlias = bool | Callable[[int], object]
 REDUCTIONS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
@@ -36,7 +43,7 @@ class _Tree:
         self.paths = [path for path, leaf in zip(leaf_paths(self.structure, name), leaves) if leaf is not None]
         self.values: list[Value] = []
         for path, leaf in zip(self.paths, (leaf for leaf in leaves if leaf is not None)):
-            if not isinstance(leaf, TensorBase | int | float | np.ndarray | np.generic):
+            if not isinstance(leaf, TensorBase | int | float | Size | np.ndarray | np.generic):
                 raise DTypeError(f"{path} must be a tensor, an array, a number or None, got {type(leaf).__name__}.")
             self.values.append((leaf if isinstance(leaf, TensorBase) else Tensor(leaf))._value)
 
@@ -49,9 +56,8 @@ class _Tree:
         after = _Tree(self.name, _ordered_as(self.structure, tree))
         if (_plain(after.structure), after.holes) != (_plain(self.structure), self.holes):
             raise TraceError(f"{caller} carry enters as {self.paths} and leaves as {after.paths}.")
-        for path, first, last in zip(self.paths, self.values, after.values):
-            require_same_type(f"{caller} carry '{path}'", first, last)
-        return after.values
+        carries = zip(self.paths, self.values, after.values)
+        return [with_same_type(f"{caller} carry '{path}'", first, last) for path, first, last in carries]
 
 
 def _plain(structure: Any) -> Structure:
@@ -75,15 +81,19 @@ def _outputs(body: LoopBody, name: str, returned: Any) -> _Tree:
     tree = _Tree(name, returned)
     for path, value in zip(tree.paths, tree.values):
         if body.depends_on_index(value):
-            raise TraceError(f"the shape {value.shape} of '{path}' changes with the index, so it cannot be stacked.")
+            shape = hints_in(value.shape)
+            raise TraceError(f"the shape {shape} of '{path}' changes with the index, so it cannot be stacked.")
     return tree
 
 
 def _trips(name: str, count: Any, checkpoint: bool = False) -> Index:
     (trips,) = to_shape(name, ([count],))
-    if checkpoint and not isinstance(trips, int):
+    if checkpoint and not is_number(trips):
         raise ArgumentError(f"{name} with checkpoint=True needs a constant length, got {trips}.")
-    return trips
+    # A body that never runs is not checked, and one that runs once has no earlier iteration.
+    if are_equal(trips, 0):
+        return 0
+    return 1 if hints_in(trips) == 1 and are_equal(trips, 1) else trips
 
 
 @contextmanager
@@ -166,7 +176,7 @@ def scan(
             raise ShapeError(f"scan needs '{path}' to have an axis to scan along, got shape ().{hint}")
         length = value.shape[0] if length is None else _trips("scan", length)
         length = common_size(
-            length, value.shape[0], f"scan needs one length, got {length} and shape {{}}.", value.shape
+            length, value.shape[0], f"scan needs one length, got {hints_in(length)} and shape {{}}.", value.shape
         )
     if length is None:
         raise ArgumentError("scan needs xs or a length.")
@@ -195,9 +205,9 @@ def while_loop(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], i
 
     def verdict(carry: Any) -> Value:
         value = condition(carry)
-        if not isinstance(value, TensorBase) or capacity(value._shape) != 1:
+        if not isinstance(value, TensorBase) or not has_one_element(value._shape):
             raise TraceError(f"while_loop needs a condition that gives a tensor of one element, got {value!r:.60}.")
-        return value._value.reshape(()).cast(dtypes.bool)
+        return resized(value._value, (1,) * value.ndim).reshape(()).cast(dtypes.bool)
 
     start, traced = _Tree("carry", init), LoopBody(_trips("while_loop", max_iterations))
     traced.carry(verdict(start.of([value.alias() for value in start.values])))

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.ir.dimensions import (
+    hints_in,
+)
 from treadle.ir.index import Affine, Index
 from treadle.ir.node import type_text, with_size
 from treadle.lazy.autograd import differentiable_order
@@ -23,6 +26,7 @@ from treadle.tensor.arguments import to_integer, to_shape
 from treadle.tensor.base import TensorBase
 from treadle.tensor.methods.random import seed_and_draws
 from treadle.tensor.operands import common_size, resized
+from treadle.tensor.size import Size
 from treadle.tensor.tensor import Tensor
 
 
@@ -186,7 +190,7 @@ class _Example:
             what, remedy = ("captured tensor", "Return it") if value in written.values() else (".grad", "Use grad")
             raise TraceError(
                 f"vmap cannot write a value that differs between examples to a {what} "
-                f"({type_text(value.dtype, value.shape)}). {remedy} instead."
+                f"({type_text(value.dtype, hints_in(value.shape))}). {remedy} instead."
             )
         stacked = [self._stacked(leaf, examples[leaf.item]) for leaf in results]
 
@@ -231,7 +235,7 @@ def _traced_result(leaf: _Leaf) -> _Leaf:
         return leaf._replace(item=leaf.item._value)
     if leaf.axis is None:
         return leaf
-    if not isinstance(leaf.item, int | float | Affine | np.ndarray | np.generic):
+    if not isinstance(leaf.item, int | float | Affine | Size | np.ndarray | np.generic):
         raise DTypeError(f"vmap needs '{leaf.path}' to be a tensor, a number or None, got {type(leaf.item).__name__}.")
     return leaf._replace(item=Tensor(leaf.item)._value)
 

@@ -9,6 +9,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from treadle.ir.dimensions import (
+    doublings,
+)
 from treadle.ir.index import Index
 from treadle.ir.loop import Loop, closed_loop, loop_index, row, stand_ins
 from treadle.ir.node import Node, call_results, constant, inverse_order, parameter, topological_order
@@ -82,7 +85,7 @@ def _seeds(outputs: Sequence[Node], gradients: Sequence[Node | None]) -> dict[No
 
 
 def _repeated(
-    trips: int, count: int, inputs: Sequence[Node], body: Callable[[Index, list[Node]], list[Node]]
+    trips: Index, count: int, inputs: Sequence[Node], body: Callable[[Index, list[Node]], list[Node]]
 ) -> list[Node]:
     """A loop whose first `count` inputs are carries. `body` gets the index and what stands in for the inputs."""
     index, inner = loop_index(trips), stand_ins(inputs)
@@ -90,18 +93,19 @@ def _repeated(
     return closed_loop(trips, index, dict(pairs[:count]), dict(pairs[count:]), body(index.index, inner))
 
 
-def _part(loop: Loop, start: Index, trips: int, inputs: Sequence[Node]) -> list[Node]:
+def _part(loop: Loop, start: Index, trips: Index, inputs: Sequence[Node]) -> list[Node]:
     """`trips` iterations of the loop from `start` on."""
     return _repeated(trips, loop.body.carries, inputs, lambda index, inner: loop.iteration(start + index, inner))
 
 
 def _in_segments(loop: Loop, inputs: Sequence[Node]) -> list[Node]:
     """The same results from a loop of loops. Its adjoint stacks the carries of only one segment at a time."""
-    count, length = loop.body.carries, max(math.isqrt(int(loop.trips)), 1)
-    segments, rest = divmod(int(loop.trips), length)
+    count, trips = loop.body.carries, loop.trips
+    length = max(math.isqrt(trips), 1) if isinstance(trips, int) else 1 << doublings(trips) // 2
+    segments, rest = trips // length, trips % length
     results = _repeated(segments, count, inputs, lambda index, inner: _part(loop, index * length, length, inner))
     stacks = [each.reshape((segments * length, *each.shape[2:])) for each in results[count:]]
-    if not rest:
+    if rest == 0:
         return results[:count] + stacks
     last = _part(loop, segments * length, rest, [*results[:count], *inputs[count:]])
     return last[:count] + [first.apply(Op.CONCATENATE, second, arg=0) for first, second in zip(stacks, last[count:])]

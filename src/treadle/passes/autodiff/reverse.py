@@ -8,6 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
+from treadle.ir.dimensions import (
+    resolved,
+)
 from treadle.ir.node import AnyOperation, Node, constant, with_size
 from treadle.ir.ops import Op
 from treadle.passes.autodiff.loops import loop_adjoint
@@ -33,24 +36,24 @@ def _padded_axis(node: Node) -> int | None:
     if node.op is not Op.PAD or node.arg.fill.value != 0:
         return None
     axes = [axis for axis, pair in enumerate(node.arg.widths) if pair != (0, 0)]
-    return (
-        axes[0]
-        if len(axes) == 1 and all(type(each) is int for each in (*node.arg.widths[axes[0]], *node.shape))
-        else None
-    )
+    if len(axes) != 1:
+        return None
+    (axis,) = axes
+    return axis if all(type(each) is int for each in (*node.arg.widths[axis], resolved(node.shape[axis]))) else None
 
 
 def _joined(parts: Sequence[Node], axis: int) -> list[Node]:
     """Padded parts that do not overlap are concatenated, so that the gradients of n slices take linear time."""
     whole, pieces, rest, end = parts[0], [], [], 0
+    length = resolved(whole.shape[axis])
     for part in sorted(parts, key=lambda each: each.arg.widths[axis]):
         if (gap := part.arg.widths[axis][0] - end) < 0:
             rest.append(part)
             continue
         pieces += [constant(0, with_size(whole.shape, axis, gap), whole.dtype, whole.device)] * (gap > 0)
         pieces.append(part.sources[0])
-        end = whole.shape[axis] - part.arg.widths[axis][1]
-    return [pieces[0].apply(Op.CONCATENATE, *pieces[1:], arg=axis).pad(axis, 0, whole.shape[axis] - end), *rest]
+        end = length - part.arg.widths[axis][1]
+    return [pieces[0].apply(Op.CONCATENATE, *pieces[1:], arg=axis).pad(axis, 0, length - end), *rest]
 
 
 def _total(parts: Sequence[Node]) -> Node:

@@ -9,8 +9,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from treadle.ir.dimensions import (
+    doublings,
+    resolved,
+)
 from treadle.ir.dtype import Constant, dtypes, index_dtype
-from treadle.ir.index import capacity, combination, high, product
+from treadle.ir.index import combination, product
 from treadle.ir.node import AnyOperation, Node, inverse_order, iota
 from treadle.ir.ops import Op, Padding, Reduction, Scattering, Span, Window
 from treadle.passes.rule_table import RuleTable
@@ -117,7 +121,8 @@ def _permute(gradient: Node, node: Node, number: int) -> Node:
 
 @rule(Op.EXPAND)
 def _expand(gradient: Node, node: Node, number: int) -> Node:
-    axes = [axis for axis, size in enumerate(node.sources[0].shape) if size != node.shape[axis]]
+    pairs = zip(node.sources[0].shape, node.shape)
+    axes = [axis for axis, (narrow, wide) in enumerate(pairs) if resolved(narrow) == 1 and resolved(wide) != 1]
     return _wide(gradient).reduce(Op.ADD, axes).cast(node.dtype)
 
 
@@ -126,7 +131,9 @@ def _slice(gradient: Node, node: Node, number: int) -> Node:
     (source,) = node.sources
     if any(span.step != 1 for span in node.arg):
         return source.filled(0).apply(Op.UPDATE, gradient, arg=node.arg)
-    widths = tuple((start, whole - start - size) for (start, size, _), whole in zip(node.arg, source.shape))
+    widths = tuple(
+        (resolved(start), resolved(whole - start - size)) for (start, size, _), whole in zip(node.arg, source.shape)
+    )
     return gradient.apply(Op.PAD, arg=Padding(widths, Constant.of(0, node.dtype)))
 
 
@@ -233,7 +240,7 @@ def attains(source: AnyOperation, extreme: AnyOperation) -> AnyOperation:
 def ranks(source: Node, axes: tuple[int, ...]) -> Node:
     """Each element's number among those that a reduction over `axes` combines."""
     shape = tuple(size if axis in axes else 1 for axis, size in enumerate(source.shape))
-    return iota(product(shape), index_dtype(capacity(shape)), source.device).reshape(shape).expand(source.shape)
+    return iota(product(shape), index_dtype(product(shape)), source.device).reshape(shape).expand(source.shape)
 
 
 def _first_inside(like: Node, pooled: Sequence[tuple[Window, int]]) -> Node:
@@ -272,7 +279,7 @@ def _prefix(gradient: Node, node: Node, number: int) -> Node:
     if combine is Op.MUL:
         # total[i] = gradient[i] + source[i + 1] * total[i + 1], solved by doubling, since division fails at zeros.
         total, factor = gradient, _shifted(source, axis, 1, 0)
-        for level in range(max(high(source.shape[axis]) - 1, 0).bit_length()):
+        for level in range(doublings(source.shape[axis])):
             is_inside = _shifted(source.filled(True, dtypes.bool), axis, 1 << level, False)
             total += is_inside.where(_times(factor, _shifted(total, axis, 1 << level, 0)), 0)
             factor = _times(factor, _shifted(factor, axis, 1 << level, 0))

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from treadle.ir.dimensions import (
+    are_equal,
+    are_same_shape,
+    hints_in,
+    is_empty,
+    resolved,
+)
 from treadle.ir.dtype import DType, DTypeLike
+from treadle.ir.node import with_size
 from treadle.ir.ops import Op
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value
@@ -12,7 +20,7 @@ from treadle.passes.windows import overlap_add
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import dtype_or, to_integer
 from treadle.tensor.base import TensorBase, TensorLike
-from treadle.tensor.operands import accumulator_type, common_device, result_type, with_rank
+from treadle.tensor.operands import accumulator_type, along, common_device, resized, result_type, with_rank
 from treadle.tensor.windows import PerAxis, margins_of, per_axis, span_of, windowed, windows_of
 
 if TYPE_CHECKING:
@@ -33,19 +41,22 @@ class Convolution(TensorBase):
         if len(weights.shape) < 3 or len(weights.shape) - len(x.shape) not in (0, 1):
             raise ShapeError(
                 f"{name} needs an input (batch, channels, ...) and a weight of the same rank, 3 or more, "
-                f"got {x.shape} and {weights.shape}."
+                f"got {self.shape} and {hints_in(weights.shape)}."
             )
-        if to_integer(name, groups) < 1 or weights.shape[0] % groups != 0:
+        if groups < 1 or not are_equal(weights.shape[0] % groups, 0):
             raise ShapeError(
-                f"{name} needs groups that divide the weight's first axis, got {groups} for {weights.shape}."
+                f"{name} needs groups that divide the weight's first axis, got {groups} for {hints_in(weights.shape)}."
             )
+        # A window has a constant number of taps.
+        first, second, *taps = map(resolved, weights.shape)
+        weights = resized(weights, (first // groups * groups, second, *map(int, taps)))
         return x.reshape(with_rank(x.shape, len(weights.shape))), weights, biases[0] if biases else None, result
 
     def _with_bias(self: Tensor, name: str, sums: Value, bias: Value | None, dtype: DType) -> Tensor:
         if bias is not None:
-            if bias.shape != sums.shape[1:2]:
-                raise ShapeError(f"{name} needs a bias of shape {sums.shape[1:2]}, got {bias.shape}.")
-            sums += bias.reshape((*bias.shape, *[1] * (len(sums.shape) - 2))).expand(sums.shape)
+            if not are_same_shape(bias.shape, wanted := sums.shape[1:2]):
+                raise ShapeError(f"{name} needs a bias of shape {hints_in(wanted)}, got {hints_in(bias.shape)}.")
+            sums += along(resized(bias, wanted), 1, len(sums.shape)).expand(sums.shape)
         return self._of(sums.reshape(sums.shape[-self.ndim :]).cast(dtype))
 
     def conv2d(
@@ -62,14 +73,15 @@ class Convolution(TensorBase):
 
         `padding` is one width, one for each spatial axis, or a before and an after for each from the last axis back.
         """
-        name = "conv2d"
+        name, groups = "conv2d", to_integer("conv2d", groups)
         x, weights, biases, result = self._convolution_operands(name, weight, bias, groups, dtype)
         (batch, channels, *_), (outputs, inputs, *taps) = x.shape, weights.shape
-        if channels != inputs * groups:
+        if not are_equal(channels, inputs * groups):
             raise ShapeError(
-                f"{name} with a weight of {weights.shape} in {groups} groups needs {inputs * groups} channels, "
-                f"got shape {self._shape}."
+                f"{name} with a weight of {hints_in(weights.shape)} in {groups} groups needs "
+                f"{hints_in(inputs * groups)} channels, got shape {self.shape}."
             )
+        x = resized(x, with_size(x.shape, 1, inputs * groups))
         x = self._of(x).pad([None, None, *margins_of(name, padding, len(taps))])._value
         windows = windows_of(name, 4, taps, stride, dilation)
         x = windowed(name, x.reshape((batch, groups, 1, inputs, *x.shape[2:])), windows)
@@ -90,11 +102,15 @@ class Convolution(TensorBase):
         output_padding: PerAxis = 0,
     ) -> Tensor:
         """The adjoint of `conv2d`, for a `weight` of (channels, outputs / groups, ...), in any dimension."""
-        name = "conv_transpose2d"
+        name, groups = "conv_transpose2d", to_integer("conv_transpose2d", groups)
         x, weights, biases, result = self._convolution_operands(name, weight, bias, groups, None)
         (batch, channels, *places), (inputs, outputs, *taps) = x.shape, weights.shape
-        if channels != inputs:
-            raise ShapeError(f"{name} with a weight of {weights.shape} needs {inputs} channels, got {self._shape}.")
+        if not are_equal(channels, inputs):
+            given = hints_in(weights.shape)
+            raise ShapeError(f"{name} with a weight of {given} needs {given[0]} channels, got {self.shape}.")
+        if is_empty(tuple(places)):
+            places = [0 if are_equal(size, 0) else size for size in places]
+        x = resized(x, (batch, inputs, *places))
         windows, ones = windows_of(name, 4, taps, stride, dilation), [1] * len(taps)
         extras = per_axis(name, "output_padding", output_padding, len(taps), least=0)
         if any(extra >= max(window.step, window.dilation) for extra, window in zip(extras, windows)):

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import Self
 
-from treadle.ir.index import capacity
+from treadle.ir.dimensions import (
+    are_same_shape,
+    has_one_element,
+    hints_in,
+)
 from treadle.ir.node import type_text
 from treadle.ir.ops import Op
 from treadle.lazy.autograd import GRADIENT, Differentiation, differentiable_order, given_out, gradients_for
@@ -17,7 +21,7 @@ from treadle.support.errors import DTypeError, GradientError, ShapeError
 from treadle.support.settings import Context
 from treadle.support.traversal import postorder
 from treadle.tensor.base import TensorBase
-from treadle.tensor.operands import common_device, conformed
+from treadle.tensor.operands import common_device, conformed, resized
 
 
 def no_grad() -> Context:
@@ -33,11 +37,11 @@ def float_value(name: str, tensor: object) -> Value:
 
 def seed_of(name: str, output: Value, gradient: TensorBase | None) -> Value:
     if gradient is None:
-        if capacity(output.shape) != 1:
-            raise ShapeError(f"{name} needs a tensor of one element or gradient=, got shape {output.shape}.")
+        if not has_one_element(output.shape):
+            raise ShapeError(f"{name} needs a tensor of one element or gradient=, got shape {hints_in(output.shape)}.")
         return output.filled(1)
-    if (given := float_value(name, gradient)).shape != output.shape:
-        raise ShapeError(f"{name} needs a gradient of shape {output.shape}, got {given.shape}.")
+    if not are_same_shape((given := float_value(name, gradient)).shape, output.shape):
+        raise ShapeError(f"{name} needs a gradient of shape {hints_in(output.shape)}, got {gradient.shape}.")
     return conformed(name, given, output)
 
 
@@ -56,9 +60,11 @@ class Gradients(TensorBase):
             return
         given, own = float_value("grad", tensor), self._cell.read(self._view)
         common_device("grad", (own, given))
-        if given.type != own.type:
-            wanted = type_text(own.dtype, own.shape)
-            raise ShapeError(f"grad must be {wanted}, got {type_text(given.dtype, given.shape)}.")
+        if given.dtype is not own.dtype or not are_same_shape(given.shape, own.shape):
+            wanted, found = (type_text(each.dtype, hints_in(each.shape)) for each in (own, given))
+            raise ShapeError(f"grad must be {wanted}, got {found}.")
+        if given.shape != own.shape:
+            tensor = self._of(resized(given, own.shape))
         self._slot.set(visible((tensor.clone() if tensor._view else tensor)._cell))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:

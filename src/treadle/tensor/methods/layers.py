@@ -6,12 +6,20 @@ import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from treadle.ir.dimensions import (
+    are_equal,
+    are_same_shape,
+    hint_of,
+    hints_in,
+    resolved,
+)
 from treadle.ir.dtype import DType, DTypeLike, dtypes, promote
+from treadle.ir.index import Shape
 from treadle.ir.ops import Op
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.support.settings import settings
-from treadle.tensor.arguments import Axes, dtype_or, require_rank, to_axes
+from treadle.tensor.arguments import Axes, as_number, dtype_or, require_rank, to_axes
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import (
     accumulator_type,
@@ -32,7 +40,9 @@ if TYPE_CHECKING:
 def _matrix_product(name: str, left: Value, right: Value, accumulator: DType) -> Value:
     shapes = left.shape, right.shape
     if not (left.shape and right.shape):
-        raise ShapeError(f"{name} needs tensors of 1 or more axes, got {left.shape} @ {right.shape}.")
+        raise ShapeError(
+            f"{name} needs tensors of 1 or more axes, got {hints_in(left.shape)} @ {hints_in(right.shape)}."
+        )
     common_device(name, (left, right))
     left, right = left.cast(accumulator), right.cast(accumulator)
     if (rank := len(right.shape)) > 1:
@@ -51,13 +61,17 @@ def _matrix_product(name: str, left: Value, right: Value, accumulator: DType) ->
     return terms.reduce(Op.ADD, [len(shape) - 1]).reshape(shape[:-1])
 
 
+def _without_ones(shape: Shape) -> Shape:
+    return tuple(size for size in shape if not are_equal(size, 1))
+
+
 class Layers(TensorBase):
     __slots__ = ()
 
     def _tensor_operand(self: Tensor, name: str, given: TensorLike) -> Value:
         operand = self._operand(name, given)
         if not isinstance(operand, Value):
-            raise ShapeError(f"{name} needs a tensor, got the number {operand}.")
+            raise ShapeError(f"{name} needs a tensor, got the number {hints_in(operand)}.")
         return operand
 
     def _product(self: Tensor, name: str, left: Value, right: Value, dtype: DTypeLike | None) -> Tensor:
@@ -126,9 +140,10 @@ class Layers(TensorBase):
 
         def per_channel(name: str, given: TensorLike) -> Tensor:
             value = self._tensor_operand("batchnorm", given)
-            if [size for size in value.shape if size != 1] != [size for size in shape if size != 1]:
-                raise ShapeError(f"batchnorm needs {name} to match axes {axes} of {self._shape}, got {value.shape}.")
-            return self._of(value.cast(self.dtype).reshape(shape))
+            vector = self._of(value.cast(self.dtype))
+            if not are_same_shape(_without_ones(value.shape), _without_ones(shape)):
+                raise ShapeError(f"batchnorm needs {name} to match axes {axes} of {self.shape}, got {vector.shape}.")
+            return vector.reshape(shape)
 
         scale = per_channel("invstd", invstd)
         if weight is not None:
@@ -175,13 +190,14 @@ class Layers(TensorBase):
         """How many query heads share each head of the keys and values."""
         for tensor in (self, key, value):
             require_rank(f"{name} with enable_gqa", tensor._shape, 3)
-        heads, shared, value_heads = (int(tensor._shape[-3]) for tensor in (self, key, value))
-        if shared != value_heads or not shared or heads % shared:
+        heads, shared, value_heads = (as_number(tensor._shape[-3]) for tensor in (self, key, value))
+        groups = int(hint_of(heads) // max(int(hint_of(shared)), 1))
+        if not are_equal(shared, value_heads) or are_equal(shared, 0) or not are_equal(heads, groups * shared):
             raise ShapeError(
                 f"{name} needs as many key heads as value heads, and a multiple of that many query heads, "
-                f"got {shared}, {value_heads} and {heads}."
+                f"got {hint_of(shared)}, {hint_of(value_heads)} and {hint_of(heads)}."
             )
-        return heads // shared
+        return groups
 
     def scaled_dot_product_attention(
         self: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
@@ -205,13 +221,16 @@ class Layers(TensorBase):
         if groups > 1:
             query, key, value = query.unflatten(-3, (-1, groups)), key.unsqueeze(-3), value.unsqueeze(-3)
         scores = self._product(name, query._value, key.transpose(-1, -2)._value, dtype.arithmetic)
-        scores = scores * max(int(width), 1) ** -0.5
+        if isinstance(width := resolved(width), int):
+            scores = scores * max(width, 1) ** -0.5
+        else:
+            scores = scores * self.full((), width, scores.dtype, self._device).maximum(1).rsqrt()
         if attn_mask is not None:
-            by_head = scores.flatten(-4, -3).shape if groups > 1 else scores.shape
+            by_head = scores.flatten(-4, -3)._shape if groups > 1 else scores._shape
             mask = broadcast_to(f"the mask of {name}", attn_mask._value, by_head)
-            weights = scores._masked_softmax(self._of(mask.reshape(scores.shape)))
+            weights = scores._masked_softmax(self._of(mask.reshape(scores._shape)))
         elif is_causal:
-            rows, columns = (self.arange(size, device=self._device) for size in scores.shape[-2:])
+            rows, columns = (self.arange(size, device=self._device) for size in scores._shape[-2:])
             weights = (columns <= rows.unsqueeze(1)).where(scores, -math.inf).softmax()
         else:
             weights = scores.softmax()

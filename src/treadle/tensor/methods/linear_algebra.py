@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from treadle.ir.dimensions import (
+    is_empty,
+)
 from treadle.ir.dtype import dtypes
 from treadle.ir.node import Type
 from treadle.ir.ops import Op
@@ -55,7 +58,7 @@ class LinearAlgebra(TensorBase):
     def _identities(self: Tensor, rows: int, columns: int) -> Tensor:
         identities = self.eye(rows, columns, self.dtype, self._device).expand(*self._shape[:-2], rows, columns)
         # The identities are the factors of an empty matrix, which gets its gradient through this sum of nothing.
-        return identities + self.sum() if 0 in self._shape else identities
+        return identities + self.sum() if is_empty(self._shape) else identities
 
     def _scale(self: Tensor, *axes: int) -> Tensor:
         """What to divide by so that squares neither overflow nor underflow."""
@@ -183,7 +186,7 @@ class LinearAlgebra(TensorBase):
         require_rank("svd", self._shape, 2)
         rows, columns = map(int, self._shape[-2:])
         dtype, matrix = float_type(self.dtype), self._as(dtypes.float64)
-        if 0 in self._shape:
+        if is_empty(self._shape):
             left = matrix._identities(rows, rows if full_matrices else min(rows, columns))
             right = matrix._identities(columns, columns if full_matrices else min(rows, columns))
             values = matrix.diagonal(0, -2, -1)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from treadle.ir.dimensions import (
+    are_same_shape,
+    hints_in,
+)
 from treadle.ir.dtype import dtypes, index_dtype
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
-from treadle.tensor.arguments import require_rank, to_integer
+from treadle.tensor.arguments import require_rank, to_index
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import along, conformed, require_shape, resized
 from treadle.tensor.precision import in_float32
@@ -52,8 +56,10 @@ class Losses(TensorBase):
     def _class_weights(self: Tensor, name: str, weight: TensorLike, axis: int) -> Tensor:
         """One weight for each class, along `axis`."""
         value, classes = self._tensor_operand(name, weight), self._shape[axis]
-        if value.shape != (classes,):
-            raise ShapeError(f"{name} needs a weight for each of {classes} classes, got shape {value.shape}.")
+        if not are_same_shape(value.shape, (classes,)):
+            raise ShapeError(
+                f"{name} needs a weight for each of {hints_in(classes)} classes, got shape {hints_in(value.shape)}."
+            )
         return self._of(along(value.cast(self.dtype), axis, self.ndim))
 
     def _labels(
@@ -67,7 +73,7 @@ class Losses(TensorBase):
         chosen = self._of(resized(value, wanted))
         counts = chosen.ones_like(dtypes.bool)
         if ignore_index is not None:
-            counts = ~chosen._equals(to_integer(name, ignore_index))
+            counts = ~chosen._equals(to_index(name, ignore_index))
         # As unsigned integers, negative labels are out of range, and do not count from the end.
         checked = checked_positions(counts.where(chosen, 0)._value.cast(dtypes.uint64), classes, value.device)
         dtype = index_dtype(classes)
@@ -158,11 +164,13 @@ class Losses(TensorBase):
         if given.dtype.is_integer and len(given.shape) != self.ndim:
             return self._class_loss(name, self._of(given), axis, weight, ignore_index, label_smoothing, reduction, True)
         if len(given.shape) != self.ndim or not given.dtype.is_float:
-            raise DTypeError(f"{name} needs integer labels, or floats of shape {self._shape}, got {Y!r:.60}.")
+            raise DTypeError(f"{name} needs integer labels, or floats of shape {self.shape}, got {Y!r:.60}.")
         _require_share(name, label_smoothing)
         shares = self._targets(name, self._of(given))
         if label_smoothing:
-            shares = shares * (1 - label_smoothing) + label_smoothing / max(int(self._shape[axis]), 1)
+            classes = self._shape[axis]
+            divisor = max(classes, 1) if isinstance(classes, int) else self.full((), classes, self.dtype, self._device)
+            shares = shares * (1 - label_smoothing) + label_smoothing / divisor
         if weight is not None:
             shares = shares * self._class_weights(name, weight, axis)
         return (-(self.log_softmax(axis) * shares).sum(axis))._reduced_loss(name, reduction)

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from treadle.ir.dimensions import (
+    are_equal,
+    hint_of,
+    hints_in,
+    largest_of,
+    resolved,
+)
+from treadle.ir.division import exact_quotient
 from treadle.ir.dtype import DTypeLike
-from treadle.ir.index import Index, capacity, product
-from treadle.ir.ops import Op
+from treadle.ir.index import Index, product
+from treadle.ir.ops import Op, Span
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import dtype_or, spread, to_shape
@@ -49,10 +58,11 @@ def _contracted(terms: list[_Term], output: list[str], sizes: dict[str, Index]) 
         own = [label for number in used for label in terms[number].labels]
         return [label for label in dict.fromkeys([*output, *others]) if label in own]
 
+    typical = {label: int(hint_of(largest_of(size))) for label, size in sizes.items()}
     terms = [term.summed_to(needed(number)) for number, term in enumerate(terms)]
     while len(terms) > 1:
         pairs = itertools.combinations(range(len(terms)), 2)
-        pair = min(pairs, key=lambda each: capacity(tuple(sizes[label] for label in needed(*each))))
+        pair = min(pairs, key=lambda each: math.prod(typical[label] for label in needed(*each)))
         kept, (left, right) = needed(*pair), (terms[number] for number in pair)
         labels = list(dict.fromkeys([*kept, *left.labels, *right.labels]))
         first, second = aligned("einsum", [left.arranged(labels), right.arranged(labels)], left.value.dtype)
@@ -105,8 +115,8 @@ class Notation(TensorBase):
         tensor = self
         while repeated := [label for label in labels if labels.count(label) > 1]:
             pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
-            if tensor._shape[pair[0]] != tensor._shape[pair[1]]:
-                raise ShapeError(f"einsum needs equal sizes for the repeated {repeated[0]!r}, got shape {self._shape}.")
+            if not are_equal(tensor._shape[pair[0]], tensor._shape[pair[1]]):
+                raise ShapeError(f"einsum needs equal sizes for the repeated {repeated[0]!r}, got shape {self.shape}.")
             tensor = tensor.diagonal(0, *pair)
             labels = [*(label for axis, label in enumerate(labels) if axis not in pair), repeated[0]]
         return _Term(tensor._value, labels)
@@ -156,17 +166,21 @@ class Notation(TensorBase):
             raise ArgumentError(f"rearrange cannot split an axis into '...', got {formula!r}.")
         before, after = (_spelled_groups(side, self.ndim - len(left) + 1) for side in (left, right))
         if len(before) != self.ndim:
-            raise ShapeError(f"rearrange needs an entry for each axis of shape {self._shape}, got {formula!r}.")
+            raise ShapeError(f"rearrange needs an entry for each axis of shape {self.shape}, got {formula!r}.")
         known = dict(zip(sizes, to_shape("rearrange", (list(sizes.values()),))))
         for group, size in zip(before, self._shape):
             unknown, given = [name for name in group if name not in known], product(known.get(n, 1) for n in group)
             if len(unknown) > 1:
                 raise ArgumentError(f"rearrange needs the sizes of all but one of {unknown} in {formula!r}.")
-            if unknown and given != 0:
-                known[unknown[0]] = size // given
-            if (unknown and given == 0) or product(known[name] for name in group) != size:
-                raise ShapeError(f"rearrange cannot split a size of {size} into ({' '.join(group)}) with {sizes}.")
+            is_ambiguous = bool(unknown) and are_equal(given, 0)
+            if unknown and not is_ambiguous:
+                known[unknown[0]] = exact_quotient(resolved(size), resolved(given)) or size // given
+            if is_ambiguous or not are_equal(product(known[name] for name in group), size):
+                raise ShapeError(
+                    f"rearrange cannot split a size of {hints_in(size)} into ({' '.join(group)}) with {sizes}."
+                )
         order = [name for group in before for name in group]
-        split = self._reshaped([known[name] for name in order])
+        whole = self._sliced([Span(0, product(known[name] for name in group)) for group in before])
+        split = whole._reshaped([known[name] for name in order])
         moved = split.permute([order.index(name) for group in after for name in group])
         return moved._reshaped([product(known[name] for name in group) for group in after])

@@ -76,7 +76,7 @@ class Reductions(TensorBase):
             is_best = is_best | values.isnan()
         dtype = index_dtype(shape[along])
         positions = Value.iota(shape[along], dtype, device).reshape((shape[along], *[1] * (len(shape) - along - 1)))
-        beyond = scalar_value(high(shape[along]), shape, dtype, device)
+        beyond = scalar_value(min(high(shape[along]), int(dtype.max)), shape, dtype, device)
         first = is_best._value.where(positions.expand(shape), beyond).reduce(Op.MIN, [along])
         if values is not self:
             return self._of(first.reshape([1] * self.ndim if keepdim else []))
