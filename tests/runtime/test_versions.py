@@ -46,7 +46,7 @@ CASES = {
 def test_a_class_of_sizes_compiles_once(name):
     ours, theirs, shapes = CASES[name]
     f = td.jit(ours, dynamic=True)
-    for number, sizes in enumerate([(40, 50, 33), (17, 128, 61), (128, 17, 128), (97, 97, 17)]):
+    for number, sizes in enumerate([(40, 50, 33), (17, 64, 61), (64, 17, 64), (47, 47, 17)]):
         arrays = [random(*shape) / 2 for shape in shapes(*sizes)]
         td.counters.reset()
         np.testing.assert_allclose(f(*map(Tensor, arrays)).numpy(), theirs(*arrays), rtol=1e-4, atol=1e-4)

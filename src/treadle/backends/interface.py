@@ -14,14 +14,11 @@ import numpy as np
 
 from treadle.kernel.ir.nest import Nest
 from treadle.support.counters import counters
-from treadle.support.memory import Array, Memory, Roomy, standard_size
+from treadle.support.memory import Array, Memory, Roomy, spare_memory
 from treadle.targets.target import Target
 
 GRANULE = 512
 """Device blocks are a multiple of this size, so that near sizes share them."""
-
-TEMPORARY_STEPS = 12
-"""A temporary takes a free block of up to eight times its size, since fresh pages cost more than most kernels."""
 
 Place: TypeAlias = tuple[Memory, int]
 """A block and a byte offset in it."""
@@ -57,9 +54,13 @@ class Backend(ABC):
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...
 
-    def allocate_varying(self, nbytes: int, is_temporary: bool) -> Memory:
-        """For a size that differs from run to run. A temporary may be given more than it asks for."""
-        return self.allocate(standard_size(nbytes) if is_temporary else nbytes)
+    def allocate_result(self, nbytes: int) -> Memory:
+        """For a size that differs from run to run."""
+        return self.allocate(nbytes)
+
+    def allocate_temporary(self, nbytes: int) -> Memory:
+        """For a standard size. The block may be larger."""
+        return self.allocate(nbytes)
 
     @abstractmethod
     def holds(self, memory: Memory) -> bool: ...
@@ -110,10 +111,7 @@ class Backend(ABC):
 class Host(Backend):
     """The CPU and the simulator. Their loaded kernels are functions of places and values, which finish at once."""
 
-    allocate = Memory
-
-    def allocate_varying(self, nbytes: int, is_temporary: bool) -> Memory:
-        return Roomy(nbytes, TEMPORARY_STEPS if is_temporary else 1)
+    allocate, allocate_result, allocate_temporary = Memory, Roomy, staticmethod(spare_memory)
 
     def holds(self, memory: Memory) -> bool:
         return not isinstance(memory, DeviceMemory)

@@ -345,6 +345,14 @@ def evaluate(index: Index, values: Mapping[Symbol, int] | None = None) -> int:
     return total
 
 
+def likely(index: Index) -> int:
+    """A typical value, to tune for: each symbol is at half its upper bound."""
+    if not isinstance(index, Affine):
+        return index
+    value = evaluate(index, {each: max(each.low, (each.high + 1) // 2) for each in symbols(index)})
+    return value if value > 1 else high(index)  # A difference of sizes may be anything.
+
+
 def _divide_terms(index: Affine, divisor: int) -> tuple[Index, Index]:
     """(whole, rest) such that index = whole * divisor + rest."""
     whole = [(atom, factor // divisor) for atom, factor in index.terms if factor % divisor == 0]

@@ -27,7 +27,7 @@ from treadle.runtime.timing import Timing, is_timed
 from treadle.runtime.watch import raise_held_interrupt, watcher
 from treadle.support.counters import counters
 from treadle.support.errors import OutOfRangeError, index_out_of_range
-from treadle.support.memory import Memory
+from treadle.support.memory import Memory, standard_size
 from treadle.support.settings import Settings
 
 Action = Callable[[list[Memory], Frame], object]
@@ -66,7 +66,6 @@ class LoadedProgram(Executable):
         self._code, self._variables, self._settings = code, variables, settings
         homes = tuple(map(backend_for, program.input_devices))
         self.homes = homes if any(home is not HOST for home in homes) else ()
-        self._allocators = [self._allocator(number) for number in range(len(program.blocks))]
         self._loops = loops(program.steps)
         self._log_slot = _FIRST_VARIABLE + len(variables) + 2 * len(self._loops)
         places = {symbol: self._integer_slot(number) for number, symbol in enumerate(program.integers)}
@@ -95,20 +94,23 @@ class LoadedProgram(Executable):
         self._may_stop = bool(self._loops) or not self.is_indivisible
         self._uses_frame = self._may_stop or any(each.fault is not None for each in self._checks.values())
 
-    def _allocator(self, number: int) -> Callable[[int], Memory]:
+    def _allocation(self, number: int, nbytes: int) -> tuple[Callable[[int], Memory], int]:
         device, sizes = self.program.blocks[number]
         backend, is_result = backend_for(device), number + len(self.program.input_devices) in self.program.outputs
         if all(isinstance(size, int) for size in sizes):
-            return backend.allocate
-        return functools.partial(backend.allocate_varying, is_temporary=not is_result)
+            return backend.allocate, nbytes
+        return (backend.allocate_result, nbytes) if is_result else (backend.allocate_temporary, standard_size(nbytes))
 
     def _start(self, sizes: Sequence[int]) -> _Start:
         block_bytes, trips, transfers = extents_of(self.program, self._loops, sizes)
         slots = [0] * self._slot_count
+        slots[_FIRST_VARIABLE : _FIRST_VARIABLE + len(sizes)] = sizes
         for loop, count in zip(self._loops, trips):
             counter = self._integer_slot(loop.counter)
             slots[counter : counter + 2] = -1, count
-        start = _Start([*zip(self._allocators, block_bytes)], self._runner.frames(slots), transfers)
+        start = _Start(
+            [*itertools.starmap(self._allocation, enumerate(block_bytes))], self._runner.frames(slots), transfers
+        )
         if len(self._starts) >= CACHED_STARTS:
             self._starts = {}
         return self._starts.setdefault(tuple(sizes), start)
@@ -225,7 +227,7 @@ class LoadedProgram(Executable):
             frame[_FRAME] = ctypes.addressof(frame)
         for block, slot in self._slots:
             frame[slot] = blocks[block].address
-        if sizes:
+        if sizes and self._fixed:
             frame[_FIRST_VARIABLE : _FIRST_VARIABLE + len(sizes)] = [*sizes]
         if self._stopwatch:
             assert self._plan is not None

@@ -6,6 +6,7 @@ depend on roughly how large things are. Within a class, sizes are arguments of t
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,24 +17,21 @@ from treadle.runtime.compiling import compile_graph
 from treadle.runtime.executable import Donations, Executable
 from treadle.support.settings import Settings
 
-FIRST_EDGE = 16
-GROWTH = 8
-"""The classes are 0, 1, 2 to 16, 17 to 128, 129 to 1,024, and so on."""
+EDGES = (16, 64, 256, 1024, *(1 << bits for bits in range(12, 60, 4)), UNBOUNDED - 1)
+"""The greatest size of each class after 0 and 1. Past a few thousand, schedules hardly depend on the size."""
 
 
 def class_of(size: int) -> tuple[int, int]:
     """The least and the greatest size in the class of `size`."""
     if size <= 1:
         return (size, size) if size >= 0 else (-UNBOUNDED, -1)
-    least, most = 2, FIRST_EDGE
-    while most < size:
-        least, most = most + 1, most * GROWTH
-    return least, most
+    number = min(bisect.bisect_left(EDGES, size), len(EDGES) - 1)
+    return EDGES[number - 1] + 1 if number else 2, EDGES[number]
 
 
 def _in_class(variable: Symbol, size: int) -> Index:
     least, most = class_of(size)
-    return size if least == most else Symbol(variable.name, max(least, variable.low), min(most, UNBOUNDED - 1)).index
+    return size if least == most else Symbol(variable.name, max(least, variable.low), most).index
 
 
 @dataclass

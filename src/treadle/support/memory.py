@@ -21,6 +21,8 @@ ALIGNMENT = 64
 POOL_BYTES = 256 << 20
 """Freed blocks are kept up to this total, because touching fresh pages costs more than most kernels."""
 POOL_SIZES = 1024
+MOST_SPARE = 2
+"""A temporary takes a free block of up to this many times its size, in place of fresh pages."""
 FEWEST_PRUNED = 8
 
 Array = NDArray[Any]
@@ -102,33 +104,25 @@ class Memory:
 
 
 class Roomy(Memory):
-    """A block for a size that varies. It lies at the start of one of a few standard sizes, so the pool can reuse it."""
+    """The start of a block of a standard size. Results whose sizes vary can then take each other's from the pool."""
 
     __slots__ = ("_whole",)
 
-    def __init__(self, nbytes: int, steps: int = 1) -> None:
-        """It takes a free block of any of the next `steps` standard sizes, before it makes a new one."""
-        room = wanted = standard_size(nbytes)
-        for _ in range(steps):
-            if _POOL.blocks.get(room):
-                wanted = room
-                break
-            room = standard_size(room + 1)
-        try:
-            whole, self.address = _POOL.blocks[wanted].pop()
-            _POOL.nbytes -= wanted
-        except LookupError:
-            whole, self.address = allocate(wanted)
-        self._whole, self.bytes, self.nbytes = whole, whole[:nbytes], nbytes
-        counters.live_bytes = live = counters.live_bytes + nbytes
-        if live > counters.peak_bytes:
-            counters.peak_bytes = live
+    def __init__(self, nbytes: int) -> None:
+        self._whole = whole = Memory(standard_size(nbytes))
+        self.bytes, self.address, self.nbytes = whole.bytes[:nbytes], whole.address, nbytes
 
     def __del__(self) -> None:
-        if hasattr(self, "nbytes"):
-            self._counters.live_bytes += len(self._whole) - self.nbytes
-            self.bytes, self.nbytes = self._whole, len(self._whole)
-            super().__del__()
+        """The whole block frees itself."""
+
+
+def spare_memory(nbytes: int) -> Memory:
+    """A block of this standard size, or a larger one that the pool has."""
+    room = nbytes
+    while not _POOL.blocks.get(room):
+        if (room := standard_size(room + 1)) > MOST_SPARE * nbytes:
+            return Memory(nbytes)
+    return Memory(room)
 
 
 class Borrowed(Memory):

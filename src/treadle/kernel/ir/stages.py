@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from treadle.ir.index import Index, Symbol, flatten, high, stride, substitute, symbols
+from treadle.ir.index import Index, Symbol, flatten, high, likely, stride, substitute, symbols
 from treadle.ir.opt import AxisType, Opt
 from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, loads, lookups, walk
 from treadle.support.caching import cached_property
@@ -57,6 +57,11 @@ class Axis:
         """The greatest extent."""
         return high(self.extent)
 
+    @cached_property
+    def likely(self) -> int:
+        """The extent to tune for."""
+        return likely(self.extent)
+
     @property
     def depth(self) -> int:
         """A path has the grid outermost, then serial loops, a block's threads, register copies, and lanes."""
@@ -65,6 +70,10 @@ class Axis:
 
 def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
+
+
+def likely_volume(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.likely for axis in axes)
 
 
 def offset_in(axes: Sequence[Axis]) -> Index:

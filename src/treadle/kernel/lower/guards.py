@@ -9,13 +9,16 @@ from collections.abc import Callable, Sequence
 from treadle.ir.index import Index, high, low, stride, symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
+from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Expr, Guards, IndexValue, Load, Rewriter, Space, load, never_hold, open_guards
 from treadle.kernel.ir.footprints import is_one_to_one
 from treadle.kernel.ir.nest import Assign, Block, For, If
-from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Store, at_corner, of_type
+from treadle.kernel.ir.stages import SERIAL, THREADS, TILE, Axis, Store, at_corner, of_type
 
 MOST_EDGES = 2
 """Each doubles a tile's code."""
+MOST_REMAINDERS = 6
+"""Versions of a tile at an edge whose place is known only at run time."""
 MOST_CUTS = 4
 """Each is one more copy of a tile's code."""
 
@@ -57,7 +60,53 @@ def by_edges(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards], Blo
                 functools.partial(by_edges, others, tile, build, fixed),
                 functools.partial(by_edges, others, tile, build, (*fixed, edge)),
             )
-    return full_or_edge(guards, tile, lambda left: build(fixed + left))
+    return _by_remainders(guards, tile, lambda left: build(fixed + left))
+
+
+def _ends_at_run_time(guard: Index, axes: Sequence[Axis]) -> bool:
+    """Whether `guard` is the end of a run-time size, which may lie anywhere among the points of `axes`."""
+    steps = [stride(guard, axis.symbol) or 0 for axis in axes if axis.symbol in symbols(guard)]
+    return bool(steps) and max(steps) < 0 and _at_edge(guard, axes) is None and not of_type(axes, *THREADS)
+
+
+def _copies_along(guard: Index, tile: Sequence[Axis]) -> Axis | None:
+    """The register copies that an edge at a run-time size cuts through, if they are the slowest axis that it cuts."""
+    if not _ends_at_run_time(guard, tile):
+        return None
+    slowest = min(tile, key=lambda axis: stride(guard, axis.symbol) or 0)
+    return slowest if slowest.type is AxisType.UPCAST else None
+
+
+def _by_remainders(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards], Block]) -> Block:
+    """Where the size is known only at run time, an edge tile has a version for each number of copies that are left.
+
+    If two edges cut through it, only the one that cuts lanes chooses the version.
+    """
+    lanes = of_type(tile, AxisType.VECTOR)
+    guard = max(guards, key=lambda each: _involves(each, lanes), default=0)
+    if len(guards) > MOST_EDGES or not any(_copies_along(each, tile) for each in guards):
+        return full_or_edge(guards, tile, build)
+    others = tuple(each for each in guards if each != guard)
+    axis, best = _copies_along(guard, tile), at_corner(guard, tile, is_best=True)
+
+    def versions(count: int) -> Block:
+        """For at most `count` copies."""
+        assert axis is not None
+        spacing = pieces(axis.size, MOST_REMAINDERS)
+        fewer = (count - 1) // spacing * spacing
+        is_exact = count - fewer == 1 and guard == best - axis.index
+        own = open_guards([count - 1 - axis.index, *others, *([] if is_exact else [guard])])
+        if not fewer:
+            return build(own)
+        reaches = best + fewer * (stride(guard, axis.symbol) or 0)
+        return conditional((reaches,), lambda: build(own), lambda: versions(fewer))
+
+    def edge() -> Block:
+        if axis is None:
+            return build(guards)
+        return versions(axis.size - 1 if guard == best - axis.index else axis.size)
+
+    return conditional((at_corner(guard, tile, is_best=False),), lambda: _by_remainders(others, tile, build), edge)
 
 
 def bounded_loops(
@@ -115,7 +164,16 @@ def loops_by_cuts(
                 loops = functools.partial(loops_by_cuts, axes, tile, limits, build, (*fixed, guard - best + least))
                 block += conditional(reached, loops)
             return block
+    if axes and len(guards) == 1 and _ends_at_run_time(guards[0], tile) and _involves(guards[0], axes[-1:]):
+        return _peeled(axes, tile, guards[0], lambda left: build(fixed + left))
     return bounded_loops(axes, tile, guards, lambda cut: full_or_edge(cut, tile, lambda left: build(fixed + left)))
+
+
+def _peeled(axes: Sequence[Axis], tile: Sequence[Axis], guard: Index, build: Callable[[Guards], Block]) -> Block:
+    """The innermost loop runs over the whole tiles, with no branch in it, and then over the one that `guard` cuts."""
+    whole, last = at_corner(guard, tile, is_best=False), axes[-1:]
+    body = bounded_loops(last, tile, (whole,), build) + bounded_loops(last, tile, (guard, -1 - whole), build)
+    return bounded_loops(axes[:-1], [*last, *tile], (guard,), lambda _: body)
 
 
 def masking(guards: Guards) -> Rewriter:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from treadle.ir.ops import Op
 from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import loads, operands_of
-from treadle.kernel.ir.stages import Axis, Kernel, volume
+from treadle.kernel.ir.stages import Axis, Kernel, likely_volume
 from treadle.kernel.tuning.contraction import best_tiles, schedule_contraction
 from treadle.kernel.tuning.costs import THREADED_CYCLES
 from treadle.kernel.tuning.general import tile_stage
@@ -28,21 +28,25 @@ def row_axis(kernel: Kernel) -> Axis | None:
         for factor in operands_of(stage.reduction.term, Op.MUL):
             if own <= factor.symbols and all(each.storage in kernel.buffers for each in loads([factor])):
                 found += [axis for axis in shared if axis.symbol not in factor.symbols]
-    return max((axis for axis in found if axis.size > 1 and not axis.ordered), key=lambda axis: axis.size, default=None)
+    return max(
+        (axis for axis in found if axis.likely > 1 and not axis.ordered), key=lambda axis: axis.likely, default=None
+    )
 
 
 def schedule_chain(tuner: Tuner, axis: Axis) -> None:
     kernel, target = tuner.kernel, tuner.target
     shared = [each for each in kernel.outer_axes if not each.ordered]
-    is_threaded = target.threads > 1 and sum(volume(stage.axes) for stage in kernel.stages) > 16 * THREADED_CYCLES
+    is_threaded = (
+        target.threads > 1 and sum(likely_volume(stage.axes) for stage in kernel.stages) > 16 * THREADED_CYCLES
+    )
     wanted = TASKS_PER_THREAD * target.threads if is_threaded else 1
     most = min(
         target.staging_bytes // kernel.staged_bytes,
         MASKED_ROWS if any(stage.support for stage in kernel.stages) else ROWS[0],
-        max(pieces(volume(shared), wanted), 16),
-        2 * axis.size - 1,
+        max(pieces(likely_volume(shared), wanted), 16),
+        2 * axis.likely - 1,
     )
-    rows = next((each for each in ROWS if each <= most), min(axis.size, most))
+    rows = next((each for each in ROWS if each <= most), min(axis.likely, most))
     if rows > 1:
         tuner.demote(axis.name, rows)
     if is_threaded:

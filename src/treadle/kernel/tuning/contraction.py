@@ -10,10 +10,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.ir.index import high, symbols
+from treadle.ir.index import likely, symbols
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces
-from treadle.kernel.ir.stages import GRID, Axis, volume
+from treadle.kernel.ir.stages import GRID, Axis, likely_volume
 from treadle.kernel.lower.lowering import LONGEST_CHAIN, SHORT_SUM
 from treadle.kernel.tuning.costs import MEMORY_BYTES_PER_CYCLE, PREFETCHED_RUN_BYTES, THREADED_CYCLES, even_piece
 from treadle.kernel.tuning.general import STREAMS, tile_copy
@@ -56,12 +56,12 @@ class _CacheBlocking:
         self.contraction, self.tile, self.threads, self.target = contraction, tile, threads, target
         left, right = tile.left, tile.right
         (self.strips, *inner), (self.panels,) = tile.counts(left.own), tile.counts([tile.column_axis])
-        self.terms, self.strip_rows = volume(contraction.summed), math.prod(inner) * tile.rows
+        self.terms, self.strip_rows = likely_volume(contraction.summed), math.prod(inner) * tile.rows
         along_lane = 1 if tile.lane is tile.column_axis else tile.count([tile.lane])
         self.panel_vectors = along_lane * tile.columns
         self.panel_bytes = self.panel_vectors * tile.width * right.value.dtype.itemsize
         """The bytes of a panel for one term."""
-        self.repeats = volume(contraction.batch) * tile.count(right.own) // (self.panels * along_lane)
+        self.repeats = likely_volume(contraction.batch) * tile.count(right.own) // (self.panels * along_lane)
         self.pair_cycles = tile.cycles / tile.count(left.own + right.own) * along_lane * math.prod(inner)
         """The cycles for one strip and one panel."""
         step = right.step_bytes(contraction.summed[-1])
@@ -71,7 +71,7 @@ class _CacheBlocking:
 
     def _reading_cycles(self, factor: Multiplicand, nbytes: int) -> float:
         """A large factor comes from beyond the core's caches, and about half of that time is hidden."""
-        is_far = factor.nbytes // volume(self.contraction.batch) > self.target.l2_bytes // 4
+        is_far = factor.nbytes // likely_volume(self.contraction.batch) > self.target.l2_bytes // 4
         return nbytes / (2 * MEMORY_BYTES_PER_CYCLE) if is_far else 0
 
     def _priced(self, strips: int, panels: int, terms: int) -> Blocks:
@@ -90,6 +90,10 @@ class _CacheBlocking:
         tasks = self.repeats * pieces(self.strips, strips) * pieces(self.panels, panels)
         # Cores differ in speed, so the last task often runs alone for part of its time.
         rounds = pieces(tasks, self.threads) + (1 / 16 if self.threads > 1 else 0)
+        divided = [*self.contraction.batch, *tile.right.own, *(tile.left.own[:1] if strips < self.strips else ())]
+        if not all(isinstance(axis.extent, int) for axis in divided):
+            # Any number of tasks is as likely, so on average the threads idle for half of the last round.
+            rounds = tasks / self.threads + (1 - 1 / self.threads) / 2
         return Blocks(cycles * rounds, strips, panels, terms)
 
     def _term_counts(self) -> list[int]:
@@ -122,12 +126,12 @@ class _CacheBlocking:
 
 def _block_terms(tuner: Tuner, summed: Sequence[Axis], terms: int, width: int) -> tuple[list[str], list[str]]:
     """The loops over blocks of about `terms` terms, and the loops within a block."""
-    cut = next(place for place in range(len(summed) + 1) if volume(summed[place:]) <= terms)
+    cut = next(place for place in range(len(summed) + 1) if likely_volume(summed[place:]) <= terms)
     outer, inner = ([axis.name for axis in part] for part in (summed[:cut], summed[cut:]))
     if not outer:
         return outer, inner
     axis = summed[cut - 1]
-    amount = even_piece(axis.size, max(terms // volume(summed[cut:]), 1))
+    amount = even_piece(axis.likely, max(terms // likely_volume(summed[cut:]), 1))
     if exact := [each for each in range(amount, amount * 2 // 3, -1) if axis.extent % each == 0 and inner]:
         amount = exact[0]  # Padding would keep the packing from treating the terms as one run.
     elif not inner and amount > 4 * width:
@@ -140,7 +144,7 @@ def _taps_outermost(tuner: Tuner, terms: list[str]) -> list[str]:
     guards = [guard for each in tuner.kernel.inside(tuner[terms[-1]])[0].loads for guard in each.guards]
     taps = [name for name in terms if any(tuner[name].symbol in symbols(guard) for guard in guards)]
     others = [name for name in terms if name not in taps]
-    return taps + others if others and tuner[others[-1]].size > tuner[terms[-1]].size else terms
+    return taps + others if others and tuner[others[-1]].likely > tuner[terms[-1]].likely else terms
 
 
 def _pack(tuner: Tuner, loop: str, factor: Multiplicand) -> None:
@@ -172,13 +176,17 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     left, right, lane, column_axis = tile.left, tile.right, tile.lane, tile.column_axis
     blocks = _CacheBlocking(contraction, tile, threads, tuner.target).best()
     tuner.pad(column_axis.name, blocks.panels * tile.columns * (tile.width if column_axis is lane else 1))
-    tuner.pad(left.own[0].name, blocks.strips * (tile.rows if left.own[0] is tile.row_axis else 1))
+    is_divided = blocks.strips < tile.count(left.own[:1])
+    if is_divided:
+        tuner.pad(left.own[0].name, blocks.strips * (tile.rows if left.own[0] is tile.row_axis else 1))
+    elif left.own[0] is tile.row_axis:
+        tuner.pad(left.own[0].name, tile.rows)
     copies = _split_tile(tuner, tile)
 
     tasks = [axis.name for axis in contraction.batch + right.own if axis is not lane and axis is not column_axis]
     tasks.append(column_axis.name)
     strips = [axis.name for axis in left.own]
-    if blocks.strips < tuner[strips[0]].size:
+    if is_divided:
         tasks.append(strips[0])
         strips[:1] = tuner.split(strips[0], blocks.strips, AxisType.LOOP)
     panels = tuner.split(column_axis.name, blocks.panels, AxisType.LOOP)
@@ -189,7 +197,7 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     terms = _taps_outermost(tuner, terms) if is_cut and terms else terms
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
     length = tuner[terms[-1]].extent if terms else 1
-    is_small = tile.rows * tile.columns <= 4 * ISSUE_WIDTH < high(length)
+    is_small = tile.rows * tile.columns <= 4 * ISSUE_WIDTH < likely(length)
     # Unrolled, a tile that has lost a row to padding makes LLVM spill.
     if length % 2 == 0 and tuner.target.has_fma and is_small and not is_cut:
         tuner.reorder(tuner.split(terms[-1], 2, AxisType.UNROLL) + copies)
@@ -197,7 +205,10 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
         tuner.share_out(tasks)
     if tile.pack_cycles:
         _pack(tuner, outermost_place(tuner, [*tasks, *passes][-1], right), right)
-    if left_packing_cycles(left, contraction.summed, tuner.target) and volume(tuner[name] for name in panels) > 1:
+    if (
+        left_packing_cycles(left, contraction.summed, tuner.target)
+        and likely_volume(tuner[name] for name in panels) > 1
+    ):
         # Neighbouring strips of a strided factor share cache lines, so they are packed together.
         is_whole = is_strided(left, contraction.summed, tuner.target)
         around = [*tasks, *passes] if is_whole else [*tasks, *passes, *strips]
@@ -209,7 +220,7 @@ def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, t
     outer, inner = ([axis.name for axis in axes] for axes in (contraction.batch + tile.right.own, tile.left.own))
     tuner.reorder(outer + inner)
     if threads > 1:
-        tuner.share_out(outer if volume(tuner[name] for name in outer) >= 4 * threads else outer + inner)
+        tuner.share_out(outer if likely_volume(tuner[name] for name in outer) >= 4 * threads else outer + inner)
 
 
 def _kind(tile: Tile) -> tuple[object, ...]:
@@ -238,7 +249,9 @@ def best_tiles(contraction: Contraction, target: Target, threads: int = 1) -> li
 def schedule_contraction(tuner: Tuner, contraction: Contraction, tile: Tile) -> None:
     target = tuner.target
     traffic = sum(factor.nbytes for factor in contraction.factors) / MEMORY_BYTES_PER_CYCLE
-    is_threaded = len(tuner.kernel.stages) == 1 and tile.cycles * volume(contraction.batch) + traffic > THREADED_CYCLES
+    is_threaded = (
+        len(tuner.kernel.stages) == 1 and tile.cycles * likely_volume(contraction.batch) + traffic > THREADED_CYCLES
+    )
     threads = target.threads if is_threaded else 1
     heuristic = _schedule_dot_products if tile.lane in contraction.summed else _schedule_outer_products
     heuristic(tuner, contraction, tile, threads)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from treadle.ir.index import Affine, Index, run_time_stride, stride
+from treadle.ir.index import Affine, Index, likely, run_time_stride, stride
 from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Apply, Expr, IndexValue, Load, Rewriter, const, loads, walk
 from treadle.kernel.ir.stages import Axis, Stage, expressions_of
@@ -27,7 +27,7 @@ PREFETCHED_RUN_BYTES = 1024
 def likely_stride(address: Index, axis: Axis) -> int | None:
     """The stride along `axis`. One that is known only at run time counts as a large odd number, which it may be."""
     step = run_time_stride(address, axis.symbol)
-    return max(step.high, -step.low, 2) | 1 if isinstance(step, Affine) else step
+    return max(abs(likely(step)), 2) | 1 if isinstance(step, Affine) else step
 
 
 def even_piece(size: int, most: int) -> int:
@@ -43,16 +43,16 @@ def lane_count(roots: Iterable[Expr], target: Target) -> int:
 
 
 def width_for(axis: Axis, lanes: int) -> int:
-    return min(lanes, power_above(axis.size))
+    return min(lanes, power_above(axis.likely))
 
 
 def transposing_partner(address: Index, lane: Axis, others: Sequence[Axis]) -> Axis | None:
     """An axis that is contiguous where the lanes are not, so that a tile of both can be transposed in registers."""
     if (step := likely_stride(address, lane)) in (None, 0, 1, -1):
         return None
-    usable = (axis for axis in others if axis != lane and not axis.ordered and axis.size > 1)
+    usable = (axis for axis in others if axis != lane and not axis.ordered and axis.likely > 1)
     # Every other element is picked from two loads, which beats transposing rows that overlap.
-    usable = (axis for axis in usable if step != 2 or axis.size == 2)
+    usable = (axis for axis in usable if step != 2 or axis.likely == 2)
     return next((axis for axis in usable if stride(address, axis.symbol) == 1), None)
 
 
@@ -61,7 +61,7 @@ def access_cycles(address: Index, lane: Axis | None, width: int, others: Sequenc
     if lane is None or step in (0, 1, -1):
         return 1 / PORTS
     if partner := transposing_partner(address, lane, others):
-        return TRANSPOSED if step == partner.size else max(TRANSPOSED, width / partner.size)
+        return TRANSPOSED if step == partner.likely else max(TRANSPOSED, width / partner.likely)
     return 1.5 if step == 2 else 1.5 * width
 
 

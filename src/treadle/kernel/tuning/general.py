@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.ir.index import Index, stride
+from treadle.ir.index import Index, likely, stride
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces, power_below
 from treadle.kernel.ir.expression import Expr, cost, loads
-from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Kernel, Stage, expressions_of, of_type, volume
+from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Kernel, Stage, expressions_of, likely_volume, of_type
 from treadle.kernel.ir.work import bytes_touched
 from treadle.kernel.tuning.costs import (
     ACROSS_LANES,
@@ -47,27 +47,29 @@ def _lanes(stage: Stage, target: Target) -> int:
 
 def _cycles(stage: Stage, lane: Axis | None, own: Sequence[Axis], target: Target) -> float:
     width = width_for(lane, _lanes(stage, target)) if lane else 1
-    share = pieces(lane.size, width) / lane.size if lane else 1
+    share = pieces(lane.likely, width) / lane.likely if lane else 1
     outputs = stage.output_axes
     if lane is not None and stage.reduces(lane):
-        cycles = volume(outputs) * (ACROSS_LANES + store_cycles(stage, None, 1))
+        cycles = likely_volume(outputs) * (ACROSS_LANES + store_cycles(stage, None, 1))
     else:
-        cycles = volume(outputs) * share * store_cycles(stage, lane, width, own)
+        cycles = likely_volume(outputs) * share * store_cycles(stage, lane, width, own)
     if stage.reduction:
-        cycles += volume(stage.axes) * share * (0.5 + compute_cycles([stage.reduction.term], lane, width, own))
+        cycles += likely_volume(stage.axes) * share * (0.5 + compute_cycles([stage.reduction.term], lane, width, own))
     return cycles
 
 
 def _best_lane(stage: Stage, own: Sequence[Axis], target: Target) -> tuple[float, Axis | None]:
     """Inner axes win ties."""
-    candidates = [*(axis for axis in reversed(own) if axis.size > 1 and not axis.ordered), None]
+    candidates = [*(axis for axis in reversed(own) if axis.likely > 1 and not axis.ordered), None]
     return min(((_cycles(stage, lane, own, target), lane) for lane in candidates), key=lambda pair: pair[0])
 
 
 def _widest(axis: Axis, lanes: int, registers: int) -> int:
     """Up to `registers` vectors side by side, so that a sum does not wait for itself; unless padding wastes them."""
     widths = [lanes * count for count in (8, 4, 2) if count <= registers and lanes * count <= 128]
-    fitting = (width for width in widths if pieces(axis.size, width) * width <= 1.1 * pieces(axis.size, lanes) * lanes)
+    fitting = (
+        width for width in widths if pieces(axis.likely, width) * width <= 1.1 * pieces(axis.likely, lanes) * lanes
+    )
     return next(fitting, width_for(axis, lanes))
 
 
@@ -86,14 +88,14 @@ def _transpose(tuner: Tuner, stage: Stage, lane: Axis, width: int, own: Sequence
         return False
     body = max(cost(expressions_of(stage.stores)), 1)  # Storing a constant has no cost but the store.
     affordable = power_below(LARGEST_BODY // body)
-    _copy(tuner, stage, partner, min(partner.size, width, affordable, 16))
+    _copy(tuner, stage, partner, min(partner.likely, width, affordable, 16))
     return True
 
 
 def _slides(term: Expr, axis: Axis, taps: Sequence[Axis]) -> bool:
     """Whether neighbours along `axis` read overlapping windows, so that their copies share loads."""
     steps = (
-        (stride(each.address, axis.symbol), stride(each.address, tap.symbol), tap.size)
+        (stride(each.address, axis.symbol), stride(each.address, tap.symbol), tap.likely)
         for each in loads([term])
         for tap in taps
     )
@@ -103,20 +105,20 @@ def _slides(term: Expr, axis: Axis, taps: Sequence[Axis]) -> bool:
 def _tile_along_terms(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Sequence[Axis], sums: int) -> None:
     """Lanes along a reduced axis. Rows share the loads of an operand that they all read."""
     along = [each for each in loads([term]) if lane.symbol in each.symbols]
-    outputs = (axis for axis in own if not stage.reduces(axis) and axis.size > 1)
+    outputs = (axis for axis in own if not stage.reduces(axis) and axis.likely > 1)
     sharing = [axis for axis in outputs if any(axis.symbol not in each.symbols for each in along)]
-    rows = even_piece(sharing[-1].size, sums) if sharing and cost(epilogue_of(stage)) < LARGEST_BODY // 4 else 1
+    rows = even_piece(sharing[-1].likely, sums) if sharing and cost(epilogue_of(stage)) < LARGEST_BODY // 4 else 1
     tuner.take(lane.name, _widest(lane, _lanes(stage, tuner.target), sums // rows), AxisType.VECTOR)
     if rows == 1:
         return
     *outer, last = sharing
-    if isinstance(last.extent, int) and last.size > rows:
+    if isinstance(last.extent, int) and last.likely > rows:
         # Rows from far apart make long streams. Short neighbours, read side by side, defeat the prefetcher.
         tuner.split(last.name, rows, AxisType.UPCAST, top=True)
         return
-    is_window = outer and rows == last.size and isinstance(outer[-1].extent, int)
-    if is_window and rows * outer[-1].size < tuner.target.registers - 2:
-        _copy(tuner, stage, outer[-1], outer[-1].size)  # A window is short, so all its taps fit in registers.
+    is_window = outer and rows == last.likely and isinstance(outer[-1].extent, int)
+    if is_window and rows * outer[-1].likely < tuner.target.registers - 2:
+        _copy(tuner, stage, outer[-1], outer[-1].likely)  # A window is short, so all its taps fit in registers.
         for axis in (axis for axis in own if stage.reduces(axis) and axis != lane and axis.extent % 2 == 0):
             _copy(tuner, stage, axis, 2 if _slides(term, axis, sharing) else 1)
     _copy(tuner, stage, last, rows)
@@ -127,15 +129,15 @@ def _tile_along_outputs(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own:
     lanes, reduced = _lanes(stage, tuner.target), [axis for axis in own if stage.reduces(axis)]
     tuner.take(lane.name, width := _widest(lane, lanes, sums), AxisType.VECTOR)
     copies = 1
-    if others := [axis for axis in own if axis != lane and axis not in reduced and axis.size > 1]:
+    if others := [axis for axis in own if axis != lane and axis not in reduced and axis.likely > 1]:
         most = 2 * sums if _slides(term, others[-1], reduced) else sums
-        copies = even_piece(others[-1].size, most // pieces(width, lanes))
+        copies = even_piece(others[-1].likely, most // pieces(width, lanes))
         _copy(tuner, stage, others[-1], copies)
     for axis in reversed(reduced):
-        copies *= axis.size
-        if not isinstance(axis.extent, int) or axis.size > 7 or copies * cost([term]) > LARGEST_BODY // 2:
+        copies *= axis.likely
+        if not isinstance(axis.extent, int) or axis.likely > 7 or copies * cost([term]) > LARGEST_BODY // 2:
             break
-        _copy(tuner, stage, axis, axis.size)
+        _copy(tuner, stage, axis, axis.likely)
 
 
 def _tile_reduction(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Sequence[Axis]) -> None:
@@ -159,7 +161,7 @@ def tile_stage(tuner: Tuner, place: int) -> None:
         is_long &= all(stride(address, lane.symbol) in (0, 1) for address in _addresses(stage))
         width = _widest(lane, _lanes(stage, tuner.target), 4 if is_long else 1)
         # A vector of just the axis's length is moved in pieces, which is quicker than under a mask.
-        tuner.take(lane.name, min(width, lane.size) if isinstance(lane.extent, int) else width, AxisType.VECTOR)
+        tuner.take(lane.name, min(width, lane.likely) if isinstance(lane.extent, int) else width, AxisType.VECTOR)
     else:
         _tile_reduction(tuner, stage, stage.reduction.term, lane, own)
 
@@ -170,7 +172,7 @@ def tile_copy(tuner: Tuner, place: int) -> None:
     own, source = _own_axes(tuner.kernel, stage), stage.loads[-1].address
     tuner.reorder([axis.name for axis in sorted(own, key=lambda axis: -abs(likely_stride(source, axis) or 0))])
     if stage.axes[-1].type is AxisType.VECTOR:
-        _transpose(tuner, stage, stage.axes[-1], stage.axes[-1].size, own)
+        _transpose(tuner, stage, stage.axes[-1], stage.axes[-1].likely, own)
     else:
         tile_stage(tuner, place)
 
@@ -182,15 +184,15 @@ def _stream_rows(tuner: Tuner, is_threaded: bool) -> bool:
     if stage.reduction is None or len(serial) < 2 or lane.type is not AxisType.VECTOR or stage.reduces(lane):
         return False
     *outer, columns, rows = serial
-    if stage.reduces(columns) or not stage.reduces(rows) or rows.size < 4 * STREAMS or columns.size < 2:
+    if stage.reduces(columns) or not stage.reduces(rows) or rows.likely < 4 * STREAMS or columns.likely < 2:
         return False
     steps = [abs(likely_stride(each.address, rows) or 0) * each.dtype.itemsize for each in stage.term_loads]
-    if max(steps, default=0) < PREFETCHED_RUN_BYTES or max(steps) * rows.size <= target.l2_bytes // 2:
+    if max(steps, default=0) < PREFETCHED_RUN_BYTES or max(steps) * rows.likely <= target.l2_bytes // 2:
         return False
-    blocks = pieces(target.threads, volume(outer)) if is_threaded else 1
-    most = target.l1_bytes // 2 // (volume(of_type(stage.axes, *TILE)) * stage.reduction.dtype.itemsize)
-    blocks *= pieces(pieces(columns.size, blocks), max(most, 1))
-    inner = tuner.split(columns.name, pieces(columns.size, blocks), AxisType.LOOP)
+    blocks = pieces(target.threads, likely_volume(outer)) if is_threaded else 1
+    most = target.l1_bytes // 2 // (likely_volume(of_type(stage.axes, *TILE)) * stage.reduction.dtype.itemsize)
+    blocks *= pieces(pieces(columns.likely, blocks), max(most, 1))
+    inner = tuner.split(columns.name, pieces(columns.likely, blocks), AxisType.LOOP)
     tuner.split(rows.name, STREAMS, AxisType.UNROLL)
     tuner.reorder([rows.name, *inner])
     if is_threaded:
@@ -202,17 +204,17 @@ def _share_out(tuner: Tuner, cycles: float) -> None:
     """Takes outer loops until there are tasks enough, and cuts the last into chunks if its iterations are short."""
     around, wanted = tuner.kernel.outer_axes, TASKS_PER_THREAD * tuner.target.threads
     tasks = 1
-    for axis in (axis for axis in around if axis.type is AxisType.LOOP and not axis.ordered and axis.size > 1):
-        chunk = int(SHORTEST_TASK_CYCLES * tasks * axis.size // cycles)
+    for axis in (axis for axis in around if axis.type is AxisType.LOOP and not axis.ordered and axis.likely > 1):
+        chunk = int(SHORTEST_TASK_CYCLES * tasks * axis.likely // cycles)
         if any(each.ordered for each in around[: around.index(axis)]):
-            chunk = max(chunk, axis.size * tasks // tuner.target.threads)  # Each task walks the whole ordered loop.
-        if tasks >= wanted or chunk >= axis.size:
+            chunk = max(chunk, axis.likely * tasks // tuner.target.threads)  # Each task walks the whole ordered loop.
+        if tasks >= wanted or chunk >= axis.likely:
             return
         if chunk > 1:
             chunk = next((each for each in range(chunk, 2 * chunk) if axis.extent % each == 0), chunk)
             tuner.split(axis.name, chunk, AxisType.LOOP)
         tuner.share_out([axis.name])
-        tasks *= tuner[axis.name].size
+        tasks *= tuner[axis.name].likely
 
 
 def schedule_general(tuner: Tuner) -> None:
@@ -220,7 +222,7 @@ def schedule_general(tuner: Tuner) -> None:
     cycles = sum(_best_lane(stage, _own_axes(kernel, stage), target)[0] for stage in kernel.stages)
     shared = next(filter(kernel.is_shared, reversed(kernel.axes)), None)  # Lanes along it would serve every stage.
     together = sum(_cycles(stage, shared, (), target) for stage in kernel.stages) if shared else cycles
-    if shared and together < cycles and shared.size > 1:
+    if shared and together < cycles and shared.likely > 1:
         lanes = min(_lanes(stage, target) for stage in kernel.stages)
         is_contiguous = stride(kernel.stages[-1].stores[0].address, shared.symbol) == 1
         most = power_below(4 * (target.l2_bytes // kernel.staged_bytes))
@@ -229,7 +231,7 @@ def schedule_general(tuner: Tuner) -> None:
     else:
         for place in range(len(kernel.stages)):
             tile_stage(tuner, place)
-    cycles += bytes_touched(kernel, {each: each.high for each in kernel.variables}) / MEMORY_BYTES_PER_CYCLE
+    cycles += bytes_touched(kernel, {each: likely(each.index) for each in kernel.variables}) / MEMORY_BYTES_PER_CYCLE
     is_threaded = target.threads > 1 and cycles > THREADED_CYCLES
     if len(kernel.stages) == 1 and kernel.axes and _stream_rows(tuner, is_threaded):
         return

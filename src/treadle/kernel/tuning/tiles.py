@@ -12,7 +12,7 @@ from treadle.ir.index import symbols
 from treadle.ir.ops import Op
 from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Expr, Load, Space, loads, operands_of
-from treadle.kernel.ir.stages import Axis, Kernel, Stage, volume
+from treadle.kernel.ir.stages import Axis, Kernel, Stage, likely_volume
 from treadle.kernel.lower.lowering import LONGEST_CHAIN
 from treadle.kernel.tuning.costs import (
     ACROSS_LANES,
@@ -88,13 +88,26 @@ class Tile(NamedTuple):
     def counts(self, axes: Sequence[Axis]) -> list[int]:
         """How many tiles there are along each axis."""
         extents = [(self.lane, self.width), (self.row_axis, self.rows), (self.column_axis, self.columns)]
-        counts = [axis.size for axis in axes]
+        counts = [axis.likely for axis in axes]
         for tiled, extent in extents:
             counts = [pieces(count, extent) if axis is tiled else count for axis, count in zip(axes, counts)]
         return counts
 
     def count(self, axes: Sequence[Axis]) -> int:
         return math.prod(self.counts(axes))
+
+    def mean_count(self, axes: Sequence[Axis]) -> float:
+        """As `count`. Along a run-time size the last tile is partly padding, by half on average."""
+        total: float = 1
+        for axis, count in zip(axes, self.counts(axes)):
+            if isinstance(axis.extent, int):
+                total *= count
+                continue
+            width = self.width if axis is self.lane else 1
+            length = width * (self.rows if axis is self.row_axis else self.columns if axis is self.column_axis else 1)
+            # Copies in the padding are left out, though fewer are slower; lanes there are masked.
+            total *= axis.likely / length + (0.75 if width > 1 else 0.25 if length > 1 else 0)
+        return total
 
 
 def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
@@ -106,12 +119,12 @@ def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
     factors = []
     for value, other in itertools.permutations(operands):
         own = [axis for axis in outputs if axis.symbol in value.symbols - other.symbols]
-        if volume(own) == 1 or not (sources := loads([value])):
+        if likely_volume(own) == 1 or not (sources := loads([value])):
             return None
         source = max(sources, key=lambda each: len(each.symbols))
-        count = min(source.storage.size, volume(axis for axis in axes if axis.symbol in source.symbols))
+        count = min(source.storage.size, likely_volume(axis for axis in axes if axis.symbol in source.symbols))
         is_operand = all(each.storage.space is Space.GLOBAL for each in sources)
-        blocks = volume(axis for axis in stage.axes if axis.ordered and axis.symbol not in value.symbols)
+        blocks = likely_volume(axis for axis in stage.axes if axis.ordered and axis.symbol not in value.symbols)
         factors.append(Multiplicand(value, source, own, count * source.dtype.itemsize, is_operand, blocks))
     batch = [axis for axis in outputs if not any(axis in factor.own for factor in factors)]
     return Contraction(stage, (factors[0], factors[1]), batch, [axis for axis in axes if stage.reduces(axis)])
@@ -138,7 +151,7 @@ def _mean_step_cycles(tile: Tile, row_load: float, column_load: float) -> float:
     """Over whole tiles and those at the edges, which leave out the copies that they do not need."""
 
     def shares(axis: Axis, amount: int) -> list[tuple[int, float]]:
-        size = pieces(axis.size, tile.width) if axis is tile.lane else axis.size
+        size = pieces(axis.likely, tile.width) if axis is tile.lane else axis.likely
         last = 1 / pieces(size, amount) if size % amount and isinstance(axis.extent, int) else 0
         return [(amount, 1 - last), (size % amount, last)]
 
@@ -149,18 +162,21 @@ def _mean_step_cycles(tile: Tile, row_load: float, column_load: float) -> float:
 def _in_place_penalty(factor: Multiplicand, summed: Sequence[Axis], target: Target) -> float:
     """Rows far apart need many pages, and those a multiple of a page apart also compete for few cache sets."""
     axis = max(summed, key=factor.step_bytes)
-    if factor.step_bytes(axis) * axis.size == volume(summed) * target.vector_bytes and factor.value is factor.source:
+    if (
+        factor.step_bytes(axis) * axis.likely == likely_volume(summed) * target.vector_bytes
+        and factor.value is factor.source
+    ):
         return 1  # The factor lies as packing would leave it.
-    if not factor.is_operand or factor.step_bytes(axis) * axis.size <= target.l2_bytes // 8:
+    if not factor.is_operand or factor.step_bytes(axis) * axis.likely <= target.l2_bytes // 8:
         return 1.01
-    return 1.5 if factor.step_bytes(axis) % (PAGE_BYTES // 4) == 0 or volume(summed) < 3 * axis.size else 1.05
+    return 1.5 if factor.step_bytes(axis) % (PAGE_BYTES // 4) == 0 or likely_volume(summed) < 3 * axis.likely else 1.05
 
 
 def is_strided(left: Multiplicand, summed: Sequence[Axis], target: Target) -> bool:
     """Whether the terms lie each on a page of its own, or in so few cache sets that a block of them does not stay."""
     step = left.step_bytes(summed[-1])
     is_crowded = math.gcd(step, 2 * PAGE_BYTES) * 4 * LONGEST_CHAIN > target.l2_bytes
-    return left.is_operand and (is_crowded or step > PAGE_BYTES) and step * summed[-1].size > 16 * PAGE_BYTES
+    return left.is_operand and (is_crowded or step > PAGE_BYTES) and step * summed[-1].likely > 16 * PAGE_BYTES
 
 
 def left_packing_cycles(left: Multiplicand, summed: Sequence[Axis], target: Target) -> float:
@@ -176,7 +192,7 @@ def _outer_product_tiles(
     contraction: Contraction, left: Multiplicand, right: Multiplicand, target: Target
 ) -> Iterator[Tile]:
     """Lanes along an output axis: elements of `left` are broadcast, and `right` may be packed."""
-    stage, terms = contraction.stage, volume(contraction.summed)
+    stage, terms = contraction.stage, likely_volume(contraction.summed)
     converting = left_packing_cycles(left, contraction.summed, target)
     is_jumping = not converting and left.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES
     jumping = JUMP_CYCLES if is_jumping else 0
@@ -190,18 +206,18 @@ def _outer_product_tiles(
         packing = (2 + compute_cycles([right.value], lane, width, contraction.summed)) / right.blocks
         penalty = _in_place_penalty(right, contraction.summed, target)
         is_aliased = not converting and left.step_bytes(row_axis) % PAGE_BYTES == 0
-        steps = (left.step_bytes(axis) for axis in left.own if axis.size > LATENCY)
+        steps = (left.step_bytes(axis) for axis in left.own if axis.likely > LATENCY)
         row_loads = SCATTERED_LOADS if any(step < left.step_bytes(row_axis) for step in steps) else 1
         others = [axis for axis in right.own if axis is not lane]
         for column_axis in [lane, *others[-1:]]:
-            most_columns = pieces(lane.size, width) if column_axis is lane else column_axis.size
+            most_columns = pieces(lane.likely, width) if column_axis is lane else column_axis.likely
             storing = {}
-            for rows, columns in _shapes(row_axis.size, most_columns, target):
+            for rows, columns in _shapes(row_axis.likely, most_columns, target):
                 if rows not in storing:
-                    partners = [Axis(row_axis.name, row_axis.size)] if 1 < rows <= width else []
+                    partners = [Axis(row_axis.name, row_axis.likely)] if 1 < rows <= width else []
                     storing[rows] = store_cycles(stage, lane, width, partners)
                 tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
-                strips, panels = tile.count(left.own), tile.count(right.own)
+                strips, panels = tile.mean_count(left.own), tile.mean_count(right.own)
                 ending = TILE_CYCLES + rows * (columns * storing[rows] + ROW_CYCLES)
                 ending += terms * (rows * converting / min(panels, PANELS_PER_PACKING) + jumping)
                 row_load = (2 if is_aliased and rows > CACHE_WAYS else row_loads) / PORTS
@@ -223,15 +239,17 @@ def _dot_product_tiles(
     readings = [compute_cycles([factor.value], lane, width) for factor in (left, right)]
     ending = ACROSS_LANES + store_cycles(contraction.stage, None, 1)
     # All of `left` passes by each tile of `right`, and from beyond the first cache it comes at half the rate.
-    per_batch = left.nbytes // volume(contraction.batch)
+    per_batch = left.nbytes // likely_volume(contraction.batch)
     if per_batch > target.l1_bytes // 2:
         readings[0] *= 4 if per_batch <= target.l2_bytes // 2 else 10
     # Without an instruction for them, halves take several registers to widen.
     is_decoded = not target.has_f16c and dtypes.float16 in (left.source.dtype, right.source.dtype)
-    for rows, columns in _shapes(row_axis.size, 1 if is_decoded else column_axis.size, target):
+    for rows, columns in _shapes(row_axis.likely, 1 if is_decoded else column_axis.likely, target):
         tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
-        summing = tile.count(contraction.summed) * _mean_step_cycles(tile, *readings)
-        yield tile._replace(cycles=tile.count(left.own + right.own) * (summing + TILE_CYCLES + rows * columns * ending))
+        summing = tile.mean_count(contraction.summed) * _mean_step_cycles(tile, *readings)
+        yield tile._replace(
+            cycles=tile.mean_count(left.own + right.own) * (summing + TILE_CYCLES + rows * columns * ending)
+        )
 
 
 def priced_tiles(contraction: Contraction, target: Target) -> Iterator[Tile]:
