@@ -15,6 +15,7 @@ from treadle.ir.opt import AxisType
 from treadle.kernel.blockwise import blockwise, pruned
 from treadle.kernel.ir.expression import (
     Apply,
+    Argument,
     Const,
     Expr,
     IndexValue,
@@ -136,7 +137,7 @@ def _standard(
     axes = {axis for stage in stages for axis in stage.axes}
     free = frozenset().union(*(stage.symbols for stage in stages), *(symbols(axis.extent) for axis in axes))
     variables = tuple(sorted(free - {axis.symbol for axis in axes}, key=lambda each: (each.name, each.serial)))
-    renamed = {each: Symbol(f"v{number}", each.low, each.high) for number, each in enumerate(variables)}
+    renamed = {each: Argument(f"v{number}", each.low, each.high) for number, each in enumerate(variables)}
     values = {old: new.index for old, new in renamed.items()}
 
     def rebased(expr: Expr) -> Expr:

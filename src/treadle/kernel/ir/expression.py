@@ -20,6 +20,10 @@ Guards: TypeAlias = tuple[Index, ...]
 """Conditions, each of which holds when it is not negative."""
 
 
+class Argument(Symbol):
+    """An integer that a kernel is given on each call."""
+
+
 class Space(Enum):
     GLOBAL = auto()
     """A tensor's memory, passed as an argument."""

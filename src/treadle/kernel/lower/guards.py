@@ -10,7 +10,18 @@ from treadle.ir.index import Index, high, low, stride, symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces
-from treadle.kernel.ir.expression import Expr, Guards, IndexValue, Load, Rewriter, Space, load, never_hold, open_guards
+from treadle.kernel.ir.expression import (
+    Argument,
+    Expr,
+    Guards,
+    IndexValue,
+    Load,
+    Rewriter,
+    Space,
+    load,
+    never_hold,
+    open_guards,
+)
 from treadle.kernel.ir.footprints import is_one_to_one
 from treadle.kernel.ir.nest import Assign, Block, For, If
 from treadle.kernel.ir.stages import SERIAL, THREADS, TILE, Axis, Store, at_corner, of_type
@@ -50,22 +61,33 @@ def _at_edge(guard: Index, tile: Sequence[Axis]) -> Index | None:
     return rest + fall if isinstance(rest, int) else None
 
 
-def by_edges(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards], Block], fixed: Guards = ()) -> Block:
-    """As `full_or_edge`, with a version for each combination of known edges, whose masks are then constants."""
+def by_edges(
+    guards: Guards,
+    tile: Sequence[Axis],
+    build: Callable[[Guards], Block],
+    unknown: Callable[..., Block],
+    fixed: Guards = (),
+) -> Block:
+    """As `full_or_edge`, with a version for each combination of known edges, whose masks are then constants.
+
+    `unknown` deals with the other edges.
+    """
     for guard in guards:
         if len(guards) + len(fixed) <= MOST_EDGES and (edge := _at_edge(guard, tile)) is not None:
             others = tuple(each for each in guards if each != guard)
             return conditional(
                 (at_corner(guard, tile, is_best=False),),
-                functools.partial(by_edges, others, tile, build, fixed),
-                functools.partial(by_edges, others, tile, build, (*fixed, edge)),
+                functools.partial(by_edges, others, tile, build, unknown, fixed),
+                functools.partial(by_edges, others, tile, build, unknown, (*fixed, edge)),
             )
-    return _by_remainders(guards, tile, lambda left: build(fixed + left))
+    return unknown(guards, tile, lambda left: build(fixed + left))
 
 
 def _ends_at_run_time(guard: Index, axes: Sequence[Axis]) -> bool:
     """Whether `guard` is the end of a run-time size, which may lie anywhere among the points of `axes`."""
     steps = [stride(guard, axis.symbol) or 0 for axis in axes if axis.symbol in symbols(guard)]
+    if not any(isinstance(each, Argument) for each in symbols(guard)):
+        return False
     return bool(steps) and max(steps) < 0 and _at_edge(guard, axes) is None and not of_type(axes, *THREADS)
 
 
@@ -77,7 +99,7 @@ def _copies_along(guard: Index, tile: Sequence[Axis]) -> Axis | None:
     return slowest if slowest.type is AxisType.UPCAST else None
 
 
-def _by_remainders(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards], Block]) -> Block:
+def by_remainders(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards], Block]) -> Block:
     """Where the size is known only at run time, an edge tile has a version for each number of copies that are left.
 
     If two edges cut through it, only the one that cuts lanes chooses the version.
@@ -106,7 +128,7 @@ def _by_remainders(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards
             return build(guards)
         return versions(axis.size - 1 if guard == best - axis.index else axis.size)
 
-    return conditional((at_corner(guard, tile, is_best=False),), lambda: _by_remainders(others, tile, build), edge)
+    return conditional((at_corner(guard, tile, is_best=False),), lambda: by_remainders(others, tile, build), edge)
 
 
 def bounded_loops(
@@ -151,9 +173,17 @@ def loops_by_cuts(
     """As `bounded_loops`, in any order: first where the guards hold for the whole tile, then where each cut is known.
 
     So a window that hangs over an edge leaves out some rows of the tile, and no loop has a mask or a branch inside it.
+    Only a cut at a run-time size is masked, in loops of its own.
     """
     if any(high(first + second) < 0 for first, second in itertools.combinations(guards, 2)):
         return ()
+    for guard in guards:
+        if _ends_at_run_time(guard, tile):
+            others, whole = tuple(each for each in guards if each != guard), at_corner(guard, tile, is_best=False)
+            limits = (*guards, -1 - whole)
+            reached = open_guards(at_corner(each, [*axes, *tile], is_best=True) for each in limits)
+            edge = functools.partial(bounded_loops, axes, tile, limits, lambda cut: build(fixed + cut))
+            return loops_by_cuts(axes, tile, (*others, whole), build, fixed) + conditional(reached, edge)
     for guard in guards:
         if (cuts := _cuts(guard, tile)) is not None:
             others, best = tuple(each for each in guards if each != guard), at_corner(guard, tile, is_best=True)
@@ -164,16 +194,7 @@ def loops_by_cuts(
                 loops = functools.partial(loops_by_cuts, axes, tile, limits, build, (*fixed, guard - best + least))
                 block += conditional(reached, loops)
             return block
-    if axes and len(guards) == 1 and _ends_at_run_time(guards[0], tile) and _involves(guards[0], axes[-1:]):
-        return _peeled(axes, tile, guards[0], lambda left: build(fixed + left))
     return bounded_loops(axes, tile, guards, lambda cut: full_or_edge(cut, tile, lambda left: build(fixed + left)))
-
-
-def _peeled(axes: Sequence[Axis], tile: Sequence[Axis], guard: Index, build: Callable[[Guards], Block]) -> Block:
-    """The innermost loop runs over the whole tiles, with no branch in it, and then over the one that `guard` cuts."""
-    whole, last = at_corner(guard, tile, is_best=False), axes[-1:]
-    body = bounded_loops(last, tile, (whole,), build) + bounded_loops(last, tile, (guard, -1 - whole), build)
-    return bounded_loops(axes[:-1], [*last, *tile], (guard,), lambda _: body)
 
 
 def masking(guards: Guards) -> Rewriter:

@@ -55,6 +55,7 @@ from treadle.kernel.lower.guards import (
     assignment,
     bounded_loops,
     by_edges,
+    by_remainders,
     conditional,
     full_or_edge,
     loops_by_cuts,
@@ -314,7 +315,9 @@ class _Accumulator:
         def terms(output_guards: Guards) -> Block:
             return loops_by_cuts(run, self.tile, self.stage.term_guards, functools.partial(update, output_guards))
 
-        return by_edges(guards, self.outputs, terms)
+        # A window's own edges already make several versions of the tile, which each remainder would repeat.
+        is_window = any(axis.symbol in symbols(guard) for guard in self.stage.term_guards for axis in self.outputs)
+        return by_edges(guards, self.outputs, terms, full_or_edge if is_window else by_remainders)
 
     def _epilogue(self, result: Load, guards: Guards) -> Block:
         def stores_of(value: Load) -> list[Store]:

@@ -25,9 +25,9 @@ PREFETCHED_RUN_BYTES = 1024
 
 
 def likely_stride(address: Index, axis: Axis) -> int | None:
-    """The stride along `axis`. One that is known only at run time counts as a large odd number, which it may be."""
+    """The stride along `axis`. One that is known only at run time counts as a power of two, which is the worst."""
     step = run_time_stride(address, axis.symbol)
-    return max(abs(likely(step)), 2) | 1 if isinstance(step, Affine) else step
+    return power_above(max(abs(likely(step)), 4)) if isinstance(step, Affine) else step
 
 
 def even_piece(size: int, most: int) -> int:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from treadle.analysis.estimate import Estimates
-from treadle.ir.index import is_affine, product, symbols
+from treadle.ir.index import is_affine, low, product, symbols
 from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
@@ -15,6 +15,8 @@ from treadle.targets.target import Target
 
 FEWEST_CHANNELS = 8
 """Skipping cuts the loops over a window short, which pays only around a loop over this many other terms."""
+SHORTEST_VARYING_ROW = 128
+"""The tile at the end of a row of run-time length is masked, which costs more than a copy unless the row is long."""
 CROWDING_BYTES = 1024
 """Channels that lie a multiple of this apart compete for few cache sets, and a padded copy moves them out of step."""
 
@@ -29,6 +31,9 @@ def is_better_skipped(node: Node, uses: Sequence[Use], estimates: Estimates, tar
     is_repeated = estimates[source].distinct < estimates[source].size
     if is_converted or is_repeated or product(source.shape[padded[0] :]) * itemsize % CROWDING_BYTES == 0:
         return False  # The copy does more than pad.
+
+    if not isinstance(length := source.shape[padded[-1]], int) and low(length) < SHORTEST_VARYING_ROW:
+        return False
 
     def suits(use: Use) -> bool:
         positions = [use.position[number] for number in padded]
