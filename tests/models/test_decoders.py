@@ -162,11 +162,25 @@ def test_rotary_tables_cover_only_the_context(tmp_path):
     assert peak < 20e6  # Tables for every position are 72 MB.
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_one_trace_of_a_decoder_serves_every_batch(tmp_path, kind):
+    oracle, traces = save_model(tmp_path, kind), []
+    with td.Context(DEV="REF"):
+        decoder = models.load_decoder(tmp_path)
+        jitted = td.jit(lambda rows: traces.append(None) or decoder(rows), dynamic=True)
+        for batch, length in [(3, 3), (2, 37)]:
+            tokens = random_tokens(length)
+            assert_logits_close(jitted(Tensor([tokens] * batch)).numpy()[-1], oracle_logits(oracle, tokens))
+        assert len(traces) == 1
+        with pytest.raises(td.ShapeError, match=f"rows of 1 to {decoder.max_context} tokens"):
+            jitted(Tensor.zeros(2, decoder.max_context + 1, dtype="int32"))
+
+
 @pytest.mark.parametrize(("kind", "dtype"), [("llama", torch.bfloat16), ("gpt2", torch.float32)])
-def test_cache_serves_every_length_with_two_programs(tmp_path, kind, dtype):
+def test_cache_serves_every_length_with_a_program_for_each_class(tmp_path, kind, dtype):
     oracle, tokens = save_model(tmp_path, kind, dtype), random_tokens(CONTEXT)
     session, expected = models.load(tmp_path).session, oracle_logits(oracle, tokens)
-    for count in (5, 6):
+    for count in (200, 201, 240, 5, 6, 11):
         assert_logits_close(session.next_logits(tokens[:count]), expected[count - 1])
     compiled = td.counters.compiled
     for count in (7, 7, 30, 3, 290, 291, CONTEXT):

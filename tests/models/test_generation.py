@@ -71,7 +71,7 @@ def test_start_shared_with_an_abandoned_generation_is_not_run_again(tmp_path, or
     abandoned = model.generate("a long shared start, one", raw=True)
     next(abandoned)
     step, run = model.session._step, []
-    model.session._step = lambda padded, *others: run.append(padded.tolist()[:3]) or step(padded, *others)
+    model.session._step = lambda tokens, position: run.append(tokens.tolist()) or step(tokens, position)
     list(model.generate("a long shared start, two", 1, raw=True))
     assert run == [model.tokenizer.encode("two", add_special_tokens=False)]
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, SupportsIndex
 
 from treadle import Index, ShapeError, Tensor, nn
 
@@ -45,7 +45,7 @@ class Decoder(ABC):
     def __call__(self, tokens: Tensor) -> Tensor:
         """The logits after every token, with no cache: (..., length) to (..., length, vocabulary)."""
         length = tokens.shape[-1] if tokens.ndim else 0
-        if isinstance(length, int) and not 1 <= length <= self.max_context:
+        if isinstance(length, SupportsIndex) and not 1 <= length <= self.max_context:
             raise ShapeError(
                 f"the model takes rows of 1 to {self.max_context} tokens ({self.context_limit}), "
                 f"got shape {tokens.shape}."

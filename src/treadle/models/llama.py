@@ -91,7 +91,8 @@ class Llama(Decoder):
 
     def hidden(self, tokens: Tensor, position: Index, caches: Sequence[Cache | None]) -> Tensor:
         x = self.embed_tokens(tokens).float()
-        rotate = self.rotary.rotation(position, tokens.shape[-1], self.max_context)
+        limit = self.max_context if caches[0] is None else min(self.max_context, int(caches[0].keys.shape[1]))
+        rotate = self.rotary.rotation(position, tokens.shape[-1], limit)
         for block, cache in zip(self.layers, caches):
             x = block(x, rotate, position, cache)
         return self.norm(x)

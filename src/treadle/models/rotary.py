@@ -52,13 +52,21 @@ class Rotary:
         if settings.entries.get("rope_type") == "linear":  # Its angles reach those of training that much later.
             self.positions = int(trained_positions * max(settings.number("factor"), 1))
 
-    def rotation(self, position: Index, length: Index, limit: int) -> Rotation:
-        """Rotates (..., length, size), whose first row is at `position`. No position from `limit` on has an angle."""
-        end = position + length
+    def _tables(self, end: Index, limit: int) -> tuple[Tensor, Tensor]:
+        """The cosines and the signed sines, for at least the positions before `end`."""
+        signs = np.array([[-1], [1]], np.float32)
+        if not isinstance(end, Index):  # A size that varies has no bound, so each call makes the rows that it needs.
+            turned = Tensor.arange(end).float().reshape(-1, 1, 1) * self._frequencies
+            return turned.cos().contiguous(), (turned.sin() * signs).contiguous()
         # The tables reach only as far as this call can, and a jitted caller keeps them with its trace.
         rows = min(end if isinstance(end, int) else end.high, limit)
         angles = np.outer(np.arange(rows, dtype=np.float32), self._frequencies)[:, None]
-        tables = Tensor(np.cos(angles)), Tensor(np.sin(angles) * np.array([[-1], [1]], np.float32))
+        return Tensor(np.cos(angles)), Tensor(np.sin(angles) * signs)
+
+    def rotation(self, position: Index, length: Index, limit: int) -> Rotation:
+        """Rotates (..., length, size), whose first row is at `position`. No position from `limit` on has an angle."""
+        end = position + length
+        tables = self._tables(end, limit)
 
         def rotate(x: Tensor) -> Tensor:
             cos, signed_sin = (table[position:end].to(x.device) for table in tables)

@@ -30,7 +30,7 @@ def choose_context(decoder: Decoder, context: int | None) -> int:
 class Session:
     """Predicts what follows a sequence of up to `context` tokens.
 
-    Two programs are compiled, whatever the lengths: one for a chunk of tokens, and one for a single token.
+    A program is compiled for a single token, and one for each class of lengths that a chunk of a prompt has.
     Threads may share a session: their calls take turns.
     """
 
@@ -40,7 +40,6 @@ class Session:
         self._cached: list[int] = []
         self._make_caches()
         self._position = Variable("position", 0, self.context - 1)
-        self._length = Variable("length", 1, min(CHUNK, self.context))
 
     def __getstate__(self) -> dict[str, Any]:
         """A lock cannot be copied, so a copy makes its own."""
@@ -93,17 +92,12 @@ class Session:
             del self._cached[first_difference:]
         for position in range(len(self._cached), len(tokens), CHUNK):
             chunk = tokens[position : position + CHUNK]
-            length: Index
-            if len(chunk) == 1:
-                padded, length = chunk, 1
-            else:
-                padded, length = chunk + [0] * (min(CHUNK, self.context) - len(chunk)), self._length.bind(len(chunk))
-            logits = self._step(Tensor(padded, self._device), self._position.bind(position), length).numpy()
+            logits = self._step(Tensor(chunk, self._device), self._position.bind(position)).numpy()
             self._cached += chunk
         return logits
 
-    @td.jit
     @td.no_grad()
-    def _step(self, padded: Tensor, position: Index, length: Index) -> Tensor:
-        hidden = self.decoder.hidden(padded[:length], position, self._caches)
-        return self.decoder.lm_head(hidden[length - 1])
+    def _last_logits(self, tokens: Tensor, position: Index) -> Tensor:
+        return self.decoder.lm_head(self.decoder.hidden(tokens, position, self._caches)[-1])
+
+    _step = td.jit(_last_logits, dynamic=True)
