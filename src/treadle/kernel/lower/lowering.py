@@ -187,13 +187,14 @@ class _Accumulator:
     def __init__(self, kernel: Kernel, stage: Stage) -> None:
         assert stage.reduction is not None
         self.stage, self.reduction, self.number = stage, stage.reduction, kernel.stages.index(stage)
-        self.warp = kernel.warp
+        self.warp, self.has_arguments = kernel.warp, bool(kernel.variables)
         self.run = _register_run(stage)[0]
         self.around = [axis for axis in stage.axes if axis.type not in TILE and axis not in self.run]
         self.tile = of_type(stage.axes, *TILE)
         self.group = of_type(self.tile, AxisType.GROUP_REDUCE)
         self.outputs = [axis for axis in self.tile if not stage.reduces(axis) or axis in self.group]
         self.held = [axis for axis in self.tile if axis.type is not AxisType.UNROLL]
+        self.is_register_tile = len(of_type(self.tile, AxisType.UPCAST)) > 1 and not of_type(self.tile, *THREADS)
         self.scratch = Space.PRIVATE if any(axis.type in THREADS for axis in self.tile) else Space.LOCAL
         self.sums = self._buffer("sums", self.reduction.dtype.arithmetic, self.held, Space.REGISTER)
 
@@ -299,10 +300,10 @@ class _Accumulator:
     def _accumulation(self, run: Sequence[Axis], guards: Guards) -> Block:
         lanes = [axis for axis in self.outputs if axis.type not in COPIES]
 
-        def update(output_guards: Guards, term_guards: Guards) -> Block:
+        def update(tile: Sequence[Axis], output_guards: Guards, term_guards: Guards) -> Block:
             term = masking(output_guards + term_guards)(self.reduction.term).cast(self.sums.dtype)
             if self.stage.unit:
-                return (_matrix_step(self.stage.unit, self.tile, term, self.sums, term_guards),)
+                return (_matrix_step(self.stage.unit, tile, term, self.sums, term_guards),)
             if _is_float_sum(self.stage) and (factors := operands_of(term, Op.MUL)):
                 value = factors[0].apply(Op.FMA, factors[1], self.sums)
             else:
@@ -310,10 +311,15 @@ class _Accumulator:
             # Copies that lie wholly in the padding are left out.
             constant = (guard for guard in output_guards if symbols(guard) <= {axis.symbol for axis in self.outputs})
             needed = open_guards(at_corner(guard, lanes, is_best=True) for guard in constant)
-            return self._set(self.sums, value, self.tile, needed + term_guards)
+            return self._set(self.sums, value, tile, needed + term_guards)
 
         def terms(output_guards: Guards) -> Block:
-            return loops_by_cuts(run, self.tile, self.stage.term_guards, functools.partial(update, output_guards))
+            loops, tile = list(run), self.tile
+            if output_guards and self.has_arguments and self.is_register_tile:
+                # There are many versions of an edge at a run-time size, and unrolled they spill.
+                loops += [replace(axis, type=AxisType.REDUCE) for axis in of_type(tile, AxisType.UNROLL)]
+                tile = [axis for axis in tile if axis.type is not AxisType.UNROLL]
+            return loops_by_cuts(loops, tile, self.stage.term_guards, functools.partial(update, tile, output_guards))
 
         # A window's own edges already make several versions of the tile, which each remainder would repeat.
         is_window = any(axis.symbol in symbols(guard) for guard in self.stage.term_guards for axis in self.outputs)

@@ -199,7 +199,9 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     length = tuner[terms[-1]].extent if terms else 1
     is_small = tile.rows * tile.columns <= 4 * ISSUE_WIDTH < likely(length)
     # Unrolled, a tile that has lost a row to padding makes LLVM spill.
-    if length % 2 == 0 and tuner.target.has_fma and is_small and not is_cut:
+    # So does a last term that may be left over at run time.
+    is_whole = not tuner.kernel.inside(tuner[terms[-1]])[0].term_guards if terms and tuner.kernel.variables else True
+    if length % 2 == 0 and tuner.target.has_fma and is_small and is_whole and not is_cut:
         tuner.reorder(tuner.split(terms[-1], 2, AxisType.UNROLL) + copies)
     if threads > 1:
         tuner.share_out(tasks)
