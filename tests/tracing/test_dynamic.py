@@ -149,6 +149,12 @@ def test_a_size_from_data_is_found_on_each_call(dynamic):
     assert len(traces) == 2
 
 
+def test_a_size_from_data_may_be_any_int64():
+    f = td.jit(lambda n: n.as_size() - 1)
+    numbers = [2**63 - 1, 5, -(2**62), 2**62, 2**63 - 1, -3]
+    assert [f(Tensor(n, dtype="int64")) for n in numbers] == [n - 1 for n in numbers]
+
+
 def test_a_variable_needs_no_bound():
     length = Variable("length", 0)
     f, traces = counted(lambda n: Tensor.arange(n).float().sum())

@@ -176,8 +176,11 @@ class Replay:
         """A new size, which each call reads from `count`."""
         assumptions, number = self._assumptions, len(self._counts)
         hint = hints[number] if number < len(hints) else self._read_now(trace, leaves, variables, count)
-        assumptions.measured.append(assumptions.symbol(f"m{number}", 0 if hint >= 0 else -UNBOUNDED, hint))
         self._counts.append(count)
+        if abs(hint) > UNBOUNDED:  # No index holds it, so the trace takes it as a constant.
+            assumptions.measured.append(fresh_symbol(f"m{number}", hint, hint))
+            return hint
+        assumptions.measured.append(assumptions.symbol(f"m{number}", 0 if hint >= 0 else -UNBOUNDED, hint))
         return assumptions.measured[-1].index
 
     def _read_now(self, trace: Trace, leaves: list[Any], variables: list[Symbol], count: Value) -> int:
