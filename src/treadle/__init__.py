@@ -36,6 +36,7 @@ from treadle.support.settings import Context
 from treadle.tensor.device import Device
 from treadle.tensor.inspection import plan
 from treadle.tensor.methods.gradients import no_grad
+from treadle.tensor.size import Size
 from treadle.tensor.storage import from_file, reserve
 from treadle.tensor.tensor import Tensor
 from treadle.tensor.untrained import Statistic, random_state
@@ -57,10 +58,10 @@ from treadle import distributed, nn  # noqa: E402 (nn is written on the names ab
 __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "DistributedError",
     "FileFormatError", "GradientError", "Index", "KernelError", "KernelOptError", "MissingExtraError", "Opt", "OptOps",
-    "OutOfRangeError", "SettingError", "ShapeError", "Statistic", "Tensor", "TinyJit", "TraceError", "TreadleError",
-    "Variable", "WriteError", "atomic", "counters", "custom_kernel", "distributed", "dtypes", "from_dlpack",
-    "from_file", "grad", "jit", "loop", "nn", "no_grad", "plan", "random_state", "reserve", "scan", "value_and_grad",
-    "vmap", "while_loop",
+    "OutOfRangeError", "SettingError", "ShapeError", "Size", "Statistic", "Tensor", "TinyJit", "TraceError",
+    "TreadleError", "Variable", "WriteError", "atomic", "counters", "custom_kernel", "distributed", "dtypes",
+    "from_dlpack", "from_file", "grad", "jit", "loop", "nn", "no_grad", "plan", "random_state", "reserve", "scan",
+    "value_and_grad", "vmap", "while_loop",
 ]  # fmt: skip
 
 
