@@ -1,11 +1,13 @@
 """ONNX's official node cases, run through `treadle.onnx.backend`.
 
-    python tests/onnx_cases.py [PATTERN]
+    python tests/onnx_cases.py [--open] [PATTERN]
 
-runs all whose names match, prints each that does not pass, and fails if one is wrong or under 90% pass.
+runs all whose names match, prints each that does not pass, and fails if one is wrong or under 90% pass. With
+`--open`, every size of every input is declared as a name, so that the operators meet sizes that vary.
 """
 
 import collections
+import dataclasses
 import functools
 import re
 import sys
@@ -15,6 +17,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
+from onnx_models import with_open_sizes
 
 from treadle.onnx import UnsupportedError, backend
 from treadle.onnx.values import DTYPES
@@ -75,11 +78,16 @@ def verdict(case, formula=None):
     return ("rounded", "it agrees with float64, and not with the expected values") if formula else ("passed", "")
 
 
-def main(pattern=""):
+def opened(case):
+    return dataclasses.replace(case, model=with_open_sizes(case.model))
+
+
+def main(*arguments):
+    pattern = next((each for each in arguments if each != "--open"), "")
     counts = {True: collections.Counter(), False: collections.Counter()}
     for case in all_cases():
         if re.search(pattern, case.name):
-            outcome, reason = verdict(case)
+            outcome, reason = verdict(opened(case) if "--open" in arguments else case)
             counts[has_our_types(case)][outcome] += 1
             if outcome == "wrong" or (outcome != "passed" and has_our_types(case)):
                 print(f"{outcome} {case.name}: {reason}", flush=True)

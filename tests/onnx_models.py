@@ -1,5 +1,7 @@
 """Small ONNX models written as text, and ONNX Runtime as their oracle."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -25,6 +27,19 @@ def oracle(source):
     source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     return lambda inputs: dict(zip((each.name for each in session.get_outputs()), session.run(None, inputs)))
+
+
+def with_open_sizes(source):
+    """A copy in which each size of each input has a name of its own."""
+    model = copy.deepcopy(source)
+    for port in model.graph.input:
+        for axis, size in enumerate(port.type.tensor_type.shape.dim):
+            size.dim_param = f"{port.name}_{axis}"
+    return model
+
+
+def traces_of(model):
+    return sum(len(each.replays) for function in model._functions.values() for each in function._traces.values())
 
 
 def assert_matches(source, *feeds, tolerance=1e-5):

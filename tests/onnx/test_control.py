@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import assert_matches, model_of, normal
+from onnx_models import assert_matches, model_of, normal, traces_of
 
 import treadle as td
 from treadle import Tensor
@@ -63,7 +63,7 @@ def test_a_loop_that_stops_itself_compiles_once():
     ]
     source = model_of(DOUBLING, bound=np.array(100, np.float32))
     model = assert_matches(source, *feeds)
-    assert "loop" in kinds(model, feeds[0]) and len(model._programs) == 1
+    assert "loop" in kinds(model, feeds[0]) and traces_of(model) == 1
     gradient = td.grad(lambda x: model({"x": x, "most": 99})["y"].sum())(Tensor([1.0, 3.0]))
     assert gradient.tolist() == [64, 64]
 

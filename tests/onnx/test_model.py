@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from onnx_models import assert_matches, model_of, normal
+from onnx_models import assert_matches, model_of, normal, traces_of
 
 import treadle as td
 from treadle import Tensor, nn
@@ -42,11 +42,11 @@ def test_shape_arithmetic_runs_no_kernel():
     assert len(call.operands) == 1
 
 
-def test_indices_are_data_and_shapes_are_signature():
+def test_indices_and_shapes_are_data():
     text = "g (int64[2] at, int64[2] shape) => (float[a, b] y) { rows = Gather(table, at)  y = Reshape(rows, shape) }"
-    feeds = [{"at": at, "shape": shape} for shape in ([2, 3], [1, 6]) for at in ([0, 1], [4, -2], [3, 3])]
+    feeds = [{"at": at, "shape": shape} for shape in ([2, 3], [3, 2]) for at in ([0, 1], [4, -2], [3, 3])]
     model = assert_matches(model_of(text, table=normal(5, 3)), *feeds)
-    assert len(model._programs) == 2
+    assert traces_of(model) == 1
     with pytest.raises(IndexError, match="index 5"):
         model({"at": [5, 0], "shape": [2, 3]})
 
@@ -156,7 +156,7 @@ def test_treadle_works_without_the_extra():
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and 'pip install ".[onnx]"' in result.stderr
 
 
-def test_threads_that_learn_together_what_decides_a_shape_each_get_their_result():
+def test_threads_whose_inputs_decide_a_shape_each_get_their_result():
     model = td.onnx.load(model_of("g (float[12] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"))
     x, shapes = normal(12), [(3, 4), (3, 4), (2, 6), (3, 4), (12, 1), (2, 6)]
     interval = sys.getswitchinterval()
@@ -168,4 +168,4 @@ def test_threads_that_learn_together_what_decides_a_shape_each_get_their_result(
         sys.setswitchinterval(interval)
     for result, shape in zip(results, shapes):
         np.testing.assert_array_equal(result, x.reshape(shape))
-    assert all(isinstance(program, td.TinyJit) for program in model._programs.values())
+    assert 1 <= traces_of(model) <= len(set(shapes))

@@ -9,6 +9,7 @@ if importlib.util.find_spec("onnx") is None:
 
 from treadle.onnx import backend
 from treadle.onnx.errors import UnsupportedError
-from treadle.onnx.model import Model, Port, load
+from treadle.onnx.model import Model, load
+from treadle.onnx.ports import Port
 
 __all__ = ["Model", "Port", "UnsupportedError", "backend", "load"]

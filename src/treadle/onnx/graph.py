@@ -1,13 +1,14 @@
 """Internal: a parsed graph, and tracing it into tensors.
 
-A node whose inputs are all known without the model's data is also traced on the host device. Its small results are
-computed there and become constants, which is all of shape arithmetic. Large ones, such as a causal mask, stay lazy, so
-that the compiler sees how they are made.
+Shape arithmetic, on small integers that are constants or sizes, is worked out by an operator's rule and runs no kernel.
+Another node whose inputs are all constants is also traced on the host device. Its small results are computed there and
+become constants. Large ones, such as a causal mask, stay lazy, so that the compiler sees how they are made.
 """
 
 from __future__ import annotations
 
-from collections import ChainMap
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,12 +16,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle import ArgumentError, Context, FileFormatError, Tensor, TreadleError
-from treadle.onnx.registry import Operator
-from treadle.onnx.values import HOST, OnnxValue, current_traversal, derived, is_small, values_in
+from treadle import ArgumentError, Context, FileFormatError, TreadleError
+from treadle.onnx.registry import Operator, Rule
+from treadle.onnx.sizes import sizes_of
+from treadle.onnx.values import HOST, Formula, OnnxValue, is_small, values_in
 
 Scope = Mapping[str, Any]
 """By name: an `OnnxValue`, a list of them for a sequence, or None for an absent optional one."""
+DEEPEST_FORMULA = 32
+"""Solving one recurses. At the end of a longer chain, the value is read from its tensor."""
 
 
 class Expansion(NamedTuple):
@@ -64,26 +68,24 @@ class OnnxGraph:
             own.update(node.outputs)
         return list(dict.fromkeys(captured + [name for name in self.outputs if name not in own]))
 
-    @cached_property
-    def _last_readers(self) -> dict[str, OnnxNode]:
-        return {name: node for node in self.nodes for name in node.reads if name not in self.outputs}
-
     def trace(self, inputs: Sequence[Any], outer: Scope) -> list[Any]:
-        live: dict[str, Any] = dict.fromkeys(self.inputs) | dict(zip(self.inputs, inputs))
-        scope = ChainMap(live, self.constants, outer)  # type: ignore[arg-type]
-        current_traversal().scopes.append(live)
-        try:
-            for node in self.nodes:
-                results = zip(node.outputs, evaluate(node, scope))
-                for name in node.reads:
-                    if self._last_readers.get(name) is node:
-                        live.pop(name, None)
-                live.update(
-                    (name, value) for name, value in results if name in self._last_readers or name in self.outputs
-                )
-        finally:
-            current_traversal().scopes.pop()
+        # A function's body may leave out the optional outputs that it lists.
+        scope = {name: outer[name] for name in self.captured if name in outer} | self.constants
+        scope |= dict.fromkeys(self.inputs) | dict(zip(self.inputs, inputs))
+        for node, spent in zip(self.nodes, self._spent):
+            scope.update(zip(node.outputs, evaluate(node, scope)))
+            for name in spent:
+                scope.pop(name, None)
         return [scope.get(name) for name in self.outputs]
+
+    @cached_property
+    def _spent(self) -> list[set[str]]:
+        """For each node, the values that nothing needs after it. Without jit, they would keep their memory."""
+        needed, spent = set(self.outputs), []
+        for node in reversed(self.nodes):
+            spent.append({*node.reads, *node.outputs} - needed)
+            needed.update(node.reads)
+        return spent[::-1]
 
 
 class Closure(NamedTuple):
@@ -134,25 +136,42 @@ def _results(node: OnnxNode, inputs: list[Any], scope: Scope) -> Sequence[Any]:
 def apply(action: Operator, inputs: Sequence[OnnxValue | None], attributes: dict[str, Any]) -> list[OnnxValue]:
     """The results of an operator on tensors, folded where they can be."""
     sources = list(values_in(inputs))
+    if action.rule and all(is_small(source.shape) for source in sources):
+        if any(source.is_data for source in sources):
+            return _with_formulas(action.rule, inputs, attributes, _on_device(action, inputs, attributes))
+        if solved := action.rule(inputs, attributes):
+            return solved
     if action.is_random or any(source.known is None for source in sources):
-        return [_value(result, sources) for result in action(inputs, attributes)]
+        return _on_device(action, inputs, attributes)
     with Context(DEV=HOST):
         copies = action([each and each.on_host() for each in inputs], attributes)
-    # A float that comes from an input or a weight stays a tensor, or its gradient would be lost.
-    has_origins = any(source.origins for source in sources)
-    folded = [
-        OnnxValue(known=np.asarray(copy))
-        if not isinstance(copy, Tensor) or (is_small(copy) and not (has_origins and copy.dtype.is_float))
-        else None
-        for copy in copies
-    ]
+    folded = [OnnxValue(known=np.asarray(copy)) if is_small(sizes_of(copy)) else None for copy in copies]
     if all(folded):
         return list(filter(None, folded))
-    return [
-        value or _value(result, sources, copy)
-        for value, result, copy in zip(folded, action(inputs, attributes), copies)
-    ]
+    return [value or OnnxValue(result, copy) for value, result, copy in zip(folded, action(inputs, attributes), copies)]
 
 
-def _value(result: Any, sources: Sequence[OnnxValue], copy: Tensor | None = None) -> OnnxValue:
-    return derived(result, sources, copy) if isinstance(result, Tensor) else OnnxValue(known=result)
+def _on_device(action: Operator, inputs: Sequence[OnnxValue | None], attributes: dict[str, Any]) -> list[OnnxValue]:
+    """An operator that does nothing gives the value itself, with what has been read of it."""
+    given = {id(each.held): each for each in values_in(inputs) if each.is_data}
+    return [given.get(id(result)) or OnnxValue(result) for result in action(inputs, attributes)]
+
+
+def _with_formulas(
+    rule: Rule, inputs: Sequence[OnnxValue | None], attributes: dict[str, Any], results: list[OnnxValue]
+) -> list[OnnxValue]:
+    """Lets a shape that is built around a length from data read only that length, and keep its other sizes."""
+    data = [source for source in values_in(inputs) if source.is_data]
+    depth = 1 + max(source.formula.depth if source.formula else 0 for source in data)
+    if depth > DEEPEST_FORMULA or any(source.dtype.is_float for source in data):
+        return results
+
+    def solve(number: int) -> OnnxValue | None:
+        solved = rule(inputs, attributes)
+        return solved[number] if solved else None
+
+    most = max(math.prod(source.shape) for source in data)
+    for number, result in enumerate(results):
+        if result not in data and is_small(result.shape) and math.prod(result.shape) >= most:
+            result.formula = Formula(functools.partial(solve, number), depth)
+    return results

@@ -1,10 +1,10 @@
-"""A loaded model: its inputs, its weights, and a compiled program for each signature."""
+"""A loaded model: its inputs, its weights, and the jitted function that runs it."""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,67 +12,46 @@ import numpy as np
 import onnx
 
 import treadle as td
-from treadle import ArgumentError, Context, DType, DTypeError, FileFormatError, ShapeError, Tensor
+from treadle import ArgumentError, Context, DTypeError, FileFormatError, ShapeError, Tensor
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.files import read_model
-from treadle.onnx.graph import OnnxGraph
+from treadle.onnx.graph import Expansion, OnnxGraph
 from treadle.onnx.parsing import Parser, constant, opsets_of
-from treadle.onnx.values import Array, OnnxValue, Traversal, ValueNeededError, dtype_of, is_small, traversing
+from treadle.onnx.ports import Port, as_tensor, conformed, is_fixed, port_of
+from treadle.onnx.values import Array, DataNeededError, OnnxValue, Traversal, traversing
 from treadle.onnx.weights import fold_weights, weight_names
 
 Tensors = dict[str, Tensor]
-MAX_PROGRAMS = 256
 OVERRIDING_IR = 4
 """From this version of the format on, a stored tensor that is also listed as an input is that input's default."""
 
 
-class Port(NamedTuple):
-    """The `dtype` and `shape` that a model declares for an input or output. An open size is its name, or None."""
+class _Variant(NamedTuple):
+    """What is settled for a call before it is traced."""
 
-    dtype: DType | None
-    shape: tuple[int | str | None, ...] | None
-
-    def __str__(self) -> str:
-        sizes = ["..."] if self.shape is None else ["?" if size is None else str(size) for size in self.shape]
-        return f"{self.dtype or '?'}[{', '.join(sizes)}]"
+    names: tuple[str, ...]
+    """The inputs that it gives as tensors."""
+    flags: tuple[tuple[str, bool], ...]
+    is_differentiated: bool
 
 
-def _port(info: onnx.ValueInfoProto) -> Port:
-    if (kind := info.type.WhichOneof("value")) not in ("tensor_type", None):
-        raise UnsupportedError(f"an input or output of {kind.replace('_', ' ')}")
-    tensor = info.type.tensor_type
-    sizes = [
-        each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else each.dim_param or None
-        for each in tensor.shape.dim
-    ]
-    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
-    return Port(dtype, tuple(sizes) if tensor.HasField("shape") else None)
+def _is_flag(port: Port) -> bool:
+    return port.dtype is td.dtypes.bool and port.shape in ((), (1,))
 
 
-def _as_input(name: str, given: Any, port: Port, device: str) -> Tensor:
-    """Lists take the declared dtype. Arrays and tensors are only widened, within their kind."""
-    try:
-        if isinstance(given, Tensor):
-            tensor = given
-        elif hasattr(given, "__array__"):
-            tensor = Tensor(given, device)
-        else:
-            tensor = Tensor(np.asarray(given), device)
-            if port.dtype and (port.dtype.is_float or not tensor.dtype.is_float or not tensor.numel()):
-                tensor = Tensor(given, device, port.dtype)
-    except (ValueError, TypeError) as error:
-        raise DTypeError(f"input {name!r} must be {port}: {error}") from None
-    if port.dtype and tensor.dtype is not port.dtype:
-        if tensor.dtype.kind != port.dtype.kind or tensor.dtype.itemsize >= port.dtype.itemsize:
-            raise DTypeError(f"input {name!r} must be {port.dtype}, got {tensor.dtype}. Cast it first.")
-        tensor = tensor.cast(port.dtype)
-    shape = tensor.shape
-    wanted = shape if port.shape is None else port.shape
-    if not all(isinstance(size, int) for size in shape):
-        raise ShapeError(f"input {name!r} needs constant sizes, got {shape}.")
-    if len(shape) != len(wanted) or any(isinstance(own, int) and own != size for own, size in zip(wanted, shape)):
-        raise ShapeError(f"input {name!r} must be {port}, got shape {shape}.")
-    return tensor if tensor.device == device else tensor.to(device)
+def _is_on_host(given: Any, port: Port) -> bool:
+    return isinstance(given, np.ndarray | np.bool_) and given.dtype == bool and given.shape == port.shape
+
+
+def _has_control_by_data(graph: OnnxGraph, flags: Container[str]) -> bool:
+    """Whether there may be a loop or a branch in `graph` that is traced in another way for a gradient."""
+    for node in graph.nodes:
+        bodies = [node.action.body] if isinstance(node.action, Expansion) else node.subgraphs
+        if node.kind == "Loop" or (node.kind == "If" and node.inputs[0] not in flags):
+            return True
+        if any(not isinstance(body, OnnxGraph) or _has_control_by_data(body, ()) for body in bodies):
+            return True
+    return False
 
 
 class Model:
@@ -93,7 +72,7 @@ class Model:
         with Context(DEV=td.Device[device or td.Device.DEFAULT].name):
             self.device = td.Device.DEFAULT  # On an MPI rank, a GPU without a number is that rank's own.
             graph, arrays = self._parse(model, path)
-            fold_weights(graph, arrays, self._defaults)
+            graph = fold_weights(graph, arrays, self._defaults)
             self.weights = {name: Tensor(arrays.pop(name)) for name in weight_names(graph, arrays)}
             constants = {name: constant(array) for name, array in arrays.items()}
 
@@ -101,9 +80,12 @@ class Model:
             return graph.trace([], constants | scope)
 
         self._trace_graph = trace_graph  # A closure, in which `nn.state` does not look for weights.
-        self._deciding: set[str] = set()
-        """The inputs and weights whose values were found to decide a shape or a branch."""
-        self._programs: dict[Hashable, Callable[[Tensors], Tensors]] = {}
+        self._ports = self.inputs | self._defaults
+        conditions = {node.inputs[0] for node in graph.nodes if node.kind == "If"}
+        self._flags = [name for name, port in self.inputs.items() if name in conditions and _is_flag(port)]
+        """The inputs that choose a branch, such as a merged decoder's `use_cache_branch`."""
+        self._has_control_by_data = _has_control_by_data(graph, self._flags)
+        self._functions: dict[_Variant, Callable[..., Tensors]] = {}
 
     def _parse(self, model: onnx.ModelProto, path: Path | None) -> tuple[OnnxGraph, dict[str, Array]]:
         parser, proto = Parser(model, path), model.graph
@@ -111,12 +93,12 @@ class Model:
         for info in proto.input:
             with parser.noting():
                 if info.name not in arrays:
-                    self.inputs[info.name] = _port(info)
+                    self.inputs[info.name] = port_of(info)
                 elif model.ir_version >= OVERRIDING_IR:
-                    self._defaults[info.name] = _port(info)
+                    self._defaults[info.name] = port_of(info)
         for info in proto.output:
             with parser.noting():
-                self.outputs[info.name] = _port(info)
+                self.outputs[info.name] = port_of(info)
         graph = OnnxGraph([], list(self.outputs), parser.nodes(proto.node, opsets_of(model)), {})
         parser.raise_what_is_lacking()
         if not graph.outputs:
@@ -126,95 +108,77 @@ class Model:
         return graph, arrays
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The outputs by name, for arrays or tensors by name. Each signature is traced and compiled once."""
-        tensors = self._checked(inputs)
-        shapes = tuple((name, tensor.shape) for name, tensor in tensors.items())
-
-        def run(known: dict[str, Array], is_differentiated: bool) -> Tensors:
-            key = shapes, tuple((name, array.tobytes()) for name, array in known.items()), is_differentiated
-            if (program := self._programs.get(key)) is None:
-                for oldest in [*self._programs][: 1 - MAX_PROGRAMS]:
-                    self._programs.pop(oldest, None)  # Another thread may be making room too.
-                jitted = td.jit(functools.partial(self._traced, known, is_differentiated, False))
-                program = self._programs.setdefault(key, jitted)
-            try:
-                return program(tensors)
-            except ValueNeededError as need:
-                if self._learn(need, tensors, known):
-                    self._programs.pop(key, None)
-                    return run(self._known(tensors), is_differentiated)
-            program = self._programs[key] = functools.partial(self._without_jit, known, is_differentiated)
-            return program(tensors)
-
-        return run(self._known(tensors), self._is_differentiated(tensors))
+        """The outputs by name, for arrays or tensors by name. One trace serves all values of the open sizes."""
+        variant, tensors = self._arguments(inputs)
+        if (function := self._functions.get(variant)) is None:
+            function = self._functions.setdefault(variant, self._jitted(variant))
+        try:
+            return function(*tensors)
+        except DataNeededError:
+            function = self._functions[variant] = functools.partial(self._without_jit, variant)
+        return function(*tensors)
 
     def lazy(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """As a call, but without `jit`: the outputs are not yet computed, so `td.plan` can show them."""
-        tensors = self._checked(inputs)
-        while True:
-            known = self._known(tensors)
-            traced = functools.partial(self._traced, known, self._is_differentiated(tensors))
-            try:
-                return traced(False, tensors)
-            except ValueNeededError as need:
-                if not self._learn(need, tensors, known):
-                    return traced(True, tensors)
+        variant, tensors = self._arguments(inputs)
+        return self._traced(variant, False, *tensors)
 
-    def _checked(self, inputs: Mapping[str, Any]) -> Tensors:
+    def _arguments(self, inputs: Mapping[str, Any]) -> tuple[_Variant, list[Tensor]]:
         if not isinstance(inputs, Mapping):
             raise DTypeError(f"a model takes a dict with the keys {list(self.inputs)}, got {type(inputs).__name__}.")
-        ports = self.inputs | self._defaults
+        if inputs.keys() != self.inputs.keys():
+            self._check_names(inputs)
+        # A flag that is on the host already saves the call from reading it back.
+        flags = {name: bool(inputs[name]) for name in self._flags if _is_on_host(inputs[name], self.inputs[name])}
+        tensors = {
+            name: as_tensor(name, inputs[name], port, self.device)
+            for name, port in self._ports.items()
+            if name in inputs and name not in flags
+        }
+        is_differentiated = self._has_control_by_data and any(
+            tensor.requires_grad for group in (tensors, self.weights) for tensor in group.values()
+        )
+        return _Variant(tuple(tensors), tuple(flags.items()), is_differentiated), list(tensors.values())
+
+    def _check_names(self, inputs: Mapping[str, Any]) -> None:
         faults = [f"{name!r} is missing" for name in self.inputs if name not in inputs]
-        faults += [f"{name!r} is not one of them" for name in inputs if name not in ports]
+        faults += [f"{name!r} is not one of them" for name in inputs if name not in self._ports]
         if faults:
             listed = ", ".join(f"{name}: {port}" for name, port in self.inputs.items()) or "none"
             raise ArgumentError(f"the model's inputs are {listed}, but {' and '.join(faults)}.")
-        return {
-            name: _as_input(name, inputs[name], port, self.device) for name, port in ports.items() if name in inputs
-        }
 
-    def _is_differentiated(self, tensors: Tensors) -> bool:
-        return any(tensor.requires_grad for group in (tensors, self.weights) for tensor in group.values())
+    def _jitted(self, variant: _Variant) -> Callable[..., Tensors]:
+        function = functools.partial(self._traced, variant, True)
+        function.__name__ = "ONNX model"  # type: ignore[attr-defined]
+        return td.jit(function, dynamic=not all(is_fixed(self._ports[name]) for name in variant.names))
 
-    def _known(self, tensors: Tensors) -> dict[str, Array]:
-        given = self.weights | tensors if self._deciding else {}
-        return {name: given[name].numpy() for name in sorted(self._deciding) if name in given and is_small(given[name])}
-
-    def _learn(self, need: ValueNeededError, tensors: Tensors, known: dict[str, Array]) -> bool:
-        """Puts what the value comes from into the signature, if it is a few numbers that are likely to recur."""
-        sources = [(self.weights | tensors).get(name) for name in need.origins]
-        can_enter = all(
-            each is not None and is_small(each) and not (need.is_condition and each.dtype.is_float) for each in sources
-        )
-        if not can_enter or need.origins <= known.keys():
-            return False
-        self._deciding |= need.origins
-        return True
-
-    def _traced(self, known: dict[str, Array], is_differentiated: bool, can_read: bool, tensors: Tensors) -> Tensors:
-        scope = {
-            name: OnnxValue(tensor, known.get(name), frozenset([name]))
-            for name, tensor in (self.weights | tensors).items()
-        }
-        try:
-            with Context(DEV=self.device), traversing(Traversal(is_differentiated, can_read)):
+    def _traced(self, variant: _Variant, is_jitted: bool, *arguments: Tensor) -> Tensors:
+        with Context(DEV=self.device), traversing(Traversal(variant.is_differentiated, is_jitted)):
+            tensors = {
+                name: conformed(name, tensor, self._ports[name], self.device)
+                for name, tensor in zip(variant.names, arguments)
+            }
+            scope = {name: OnnxValue(tensor) for name, tensor in (self.weights | tensors).items()}
+            for name, flag in variant.flags:
+                scope[name] = OnnxValue(known=np.array(flag, ndmin=len(self.inputs[name].shape or ())))
+            try:
                 results = self._trace_graph(scope)
-                if not all(isinstance(result, OnnxValue) for result in results):
-                    raise UnsupportedError("the model has an output that is not a tensor.")
-                return {name: result.tensor.clone() for name, result in zip(self.outputs, results)}
-        except ShapeError as error:
-            raise ShapeError(f"{self._disagreement(tensors)}{error}") from None
+            except ShapeError as error:
+                raise ShapeError(f"{self._disagreement(tensors)}{error}") from None
+            if not all(isinstance(result, OnnxValue) for result in results):
+                raise UnsupportedError("the model has an output that is not a tensor.")
+            return {name: result.tensor.clone() for name, result in zip(self.outputs, results)}
 
-    def _without_jit(self, known: dict[str, Array], is_differentiated: bool, tensors: Tensors) -> Tensors:
-        outputs = self._traced(known, is_differentiated, True, tensors)
+    def _without_jit(self, variant: _Variant, *arguments: Tensor) -> Tensors:
+        outputs = self._traced(variant, False, *arguments)
         Tensor.realize(*outputs.values())
         return outputs
 
     def _disagreement(self, tensors: Tensors) -> str:
         """Exporters give one name to sizes that may differ, so this only explains a fault that came anyway."""
         seen: dict[object, tuple[str, Any]] = {}
-        for name, port in self.inputs.items():
-            for label, size in zip(port.shape or (), tensors[name].shape):
+        for name, tensor in tensors.items():
+            for label, size in zip(self._ports[name].shape or (), tensor.shape):
                 first_name, first_size = seen.setdefault(label, (name, size))
                 if isinstance(label, str) and first_size != size:
                     return f"{label} is {first_size} in input {first_name!r}, but {size} in {name!r}. "

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
 
 from treadle import FileFormatError, Tensor
-from treadle.onnx import operators  # noqa: F401 (importing them fills the table)
+from treadle.onnx import operators, shape_arithmetic  # noqa: F401 (importing them fills the table)
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.files import read_array
 from treadle.onnx.graph import Expansion, OnnxGraph, OnnxNode
 from treadle.onnx.registry import LAST_OPSET, OPERATORS, Operator
+from treadle.onnx.sizes import Size, are_fixed
 from treadle.onnx.values import CODES, SMALL, Array, OnnxValue
 
 Opsets = Mapping[str, int]
@@ -32,7 +33,7 @@ def _domain(name: str) -> str:
 
 
 def constant(array: Array) -> OnnxValue:
-    """A large constant is stored once, for all signatures."""
+    """A large constant is stored once, for all traces."""
     return OnnxValue(Tensor(array) if array.size > SMALL else None, array)
 
 
@@ -194,16 +195,20 @@ class Parser:
             return Expansion(self._body(FunctionProto.FromString(text), attributes, opsets))
         version, call = _body_version(schema.context_dependent_function_opset_versions, opset), node.SerializeToString()
 
-        def body_for(inputs: Sequence[Any]) -> OnnxGraph:
+        def text_for(inputs: Sequence[Any], declared: Callable[[Size], int | None]) -> Any:
             types = [
-                onnx.helper.make_tensor_type_proto(CODES[each.dtype], each.shape)
+                onnx.helper.make_tensor_type_proto(CODES[each.dtype], [declared(size) for size in each.shape])
                 if isinstance(each, OnnxValue)
                 else onnx.TypeProto()
                 for each in inputs
             ]
-            text = schema.get_context_dependent_function_with_opset_version(
+            return schema.get_context_dependent_function_with_opset_version(
                 version, call, [each.SerializeToString() for each in types]
             )
+
+        def body_for(inputs: Sequence[Any]) -> OnnxGraph:
+            # Few bodies need a size as a number.
+            text = text_for(inputs, lambda size: size if are_fixed(size) else None) or text_for(inputs, int)
             if not text:
                 raise UnsupportedError("the specification gives no body for these inputs and attributes.")
             body = self._body(FunctionProto.FromString(text), attributes, opsets)

@@ -2,17 +2,19 @@
 
 An operator is a function whose parameters are the specification's inputs, in order, and then its attributes, in snake
 case. So an attribute that a later opset made an input needs no second version. An input's annotation says what it is
-given: a `Tensor`, the `OnnxValue` itself, or the elements, read while tracing, as `Array`, `Ints`, `int` or `Number`.
+given: a `Tensor`, the `OnnxValue` itself, or the elements, read while tracing. As `Size` and `Sizes` these may vary
+between calls. As `Array`, `Ints`, `int` and `Number` they are plain numbers, and other values take another trace.
 A keyword `opset` gets the node's opset, and `outputs` the number of its outputs.
 """
 
 import inspect
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from treadle import DType, Tensor
 from treadle.onnx.errors import UnsupportedError
+from treadle.onnx.sizes import Size, Sizes
 from treadle.onnx.values import Array, Ints, Number, OnnxValue, dtype_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,9 +22,23 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FIRST_OPSET, LAST_OPSET = 7, 29
 """Broadcasting has been NumPy's since the first. An operator that changed after the last might mean anything."""
 
+
+def _sizes(value: OnnxValue) -> Sizes:
+    if value.dtype.is_float:
+        return [int(each) for each in value.array().flat]
+    return list(value.read().objects.flat)
+
+
+def _size(value: OnnxValue) -> Size:
+    (size,) = _sizes(value)
+    return size
+
+
 _READERS: dict[Any, Callable[[OnnxValue], Any]] = {
     Tensor: lambda value: value.tensor,
     OnnxValue: lambda value: value,
+    Sizes: _sizes,
+    Size: _size,
     Array: OnnxValue.array,
     Ints: lambda value: [int(each) for each in value.array().flat],
     int: lambda value: int(value.array().item()),
@@ -31,9 +47,14 @@ _READERS: dict[Any, Callable[[OnnxValue], Any]] = {
 _READERS |= {kind | None: reader for kind, reader in _READERS.items()}
 
 
+Rule: TypeAlias = Callable[[Sequence[Any], dict[str, Any]], list[OnnxValue] | None]
+"""An operator as shape arithmetic: from its inputs and attributes to its results, or to None if it cannot say."""
+
+
 class Operator:
     def __init__(self, function: Callable[..., Any], since: int, is_structural: bool, is_random: bool) -> None:
         self.function, self.since, self.is_structural, self.is_random = function, since, is_structural, is_random
+        self.rule: Rule | None = None
         self.signature = inspect.signature(function)
         inputs = [each for each in self.signature.parameters.values() if each.kind < each.KEYWORD_ONLY]
         self._readers = [_READERS.get(each.annotation, _READERS[OnnxValue]) for each in inputs]

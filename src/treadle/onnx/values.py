@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
 
-from treadle import DType, Tensor, dtypes
+from treadle import DType, Tensor, TraceError, dtypes
 from treadle.onnx.errors import UnsupportedError
+from treadle.onnx.sizes import Size, Sizes, are_fixed, number_of, scalar_of, sizes_of
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Ints: TypeAlias = list[int]
 Number: TypeAlias = int | float
 
 HOST = "REF"
-"""The device that evaluates shape arithmetic, because it compiles nothing."""
+"""The device that evaluates constants, because it compiles nothing."""
 SMALL = 64
-"""The most elements of a value that is computed while tracing, or that enters a signature. Shapes and pads fit."""
-ITERATION = ""
-"""The origin of what varies with a loop's iteration. No value of a graph has this name."""
+"""The most elements of a value that is computed while tracing. Shapes and pads fit."""
 
 DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype.numpy)): dtype for dtype in dtypes.all}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
+_OF_NUMPY = {np.dtype(dtype.numpy): dtype for dtype in dtypes.all}
 
 
 def dtype_of(code: int) -> DType:
@@ -37,12 +37,8 @@ def dtype_of(code: int) -> DType:
     return DTYPES[code]
 
 
-def sizes_of(tensor: Tensor) -> Ints:
-    return [int(size) for size in tensor.shape]
-
-
-def is_small(tensor: Tensor) -> bool:
-    return math.prod(sizes_of(tensor)) <= SMALL
+def is_small(shape: Sizes) -> bool:
+    return are_fixed(*shape) and math.prod(shape) <= SMALL
 
 
 def tensor_of(array: Array) -> Tensor:
@@ -52,58 +48,128 @@ def tensor_of(array: Array) -> Tensor:
     return Tensor(array)
 
 
-class ValueNeededError(Exception):
-    """A shape, or the way through the graph, depends on data. The model answers by tracing again, knowing more."""
+class ValueNeededError(TraceError):
+    """The elements of a value are needed where they cannot be read, as in a loop's body."""
 
-    def __init__(self, origins: frozenset[str], is_condition: bool = False) -> None:
-        self.origins, self.is_condition = origins, is_condition
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.values: list[OnnxValue] = []
+        """That value, and those that were to be worked out from it."""
 
 
-@dataclass(frozen=True, eq=False)
+class Elements(NamedTuple):
+    """A small tensor that is made of sizes: an array of Python's numbers, `td.Size`s and `Ratio`s."""
+
+    objects: Array
+    dtype: DType
+
+    def tensor(self) -> Tensor:
+        scalars = [scalar_of(each, self.dtype) for each in self.objects.flat]
+        return (Tensor.stack(*scalars) if len(scalars) > 1 else scalars[0]).reshape(self.objects.shape)
+
+    def array(self) -> Array:
+        """The numbers themselves. The trace then serves only the calls in which they are the same."""
+        numbers = [number_of(each) for each in self.objects.flat]
+        return np.array(numbers, self.dtype.numpy).reshape(self.objects.shape)
+
+
+class Formula(NamedTuple):
+    """Works a value's elements out from those of its sources, or gives None if shape arithmetic cannot."""
+
+    solve: Callable[[], OnnxValue | None]
+    depth: int
+
+
+@dataclass(eq=False, slots=True)
 class OnnxValue:
     """A tensor, what is known of it on the host, or both."""
 
     held: Tensor | None = None
     known: Array | Tensor | None = None
     """The elements, or a lazy tensor on `HOST` that gives them without the model's data."""
-    origins: frozenset[str] = frozenset()
-    """The inputs and weights that it is computed from."""
+    elements: Elements | None = None
+    """The elements, if they are sizes that vary, or have been read from `held` as such."""
+    formula: Formula | None = None
+
+    @staticmethod
+    def of_sizes(sizes: Any, dtype: DType = dtypes.int64) -> OnnxValue:
+        """For a size, or several in a list or an array. It is a constant if none of them varies."""
+        elements = Elements(np.asarray(sizes, object), dtype)
+        if are_fixed(*elements.objects.flat):
+            return OnnxValue(known=elements.array())
+        return OnnxValue(elements=elements)
 
     @property
     def tensor(self) -> Tensor:
-        """A constant is made anew for each use, because a tensor belongs to the trace that it is made in."""
-        return tensor_of(self.array()) if self.held is None else self.held
+        """What is not held is made anew for each use, because a tensor belongs to the trace that it is made in."""
+        if self.held is not None:
+            return self.held
+        return tensor_of(self.array()) if self.elements is None else self.elements.tensor()
 
     @property
-    def shape(self) -> Ints:
-        return list(self.array().shape) if self.held is None else sizes_of(self.held)
+    def shape(self) -> Sizes:
+        if self.held is not None:
+            return sizes_of(self.held)
+        return list((self.array() if self.elements is None else self.elements.objects).shape)
 
     @property
     def dtype(self) -> DType:
-        if self.held is None:
-            return DTYPES[onnx.helper.np_dtype_to_tensor_dtype(self.array().dtype)]
-        return self.held.dtype
+        if self.held is not None:
+            return self.held.dtype
+        return _OF_NUMPY[self.array().dtype] if self.elements is None else self.elements.dtype
 
     @property
     def number(self) -> Number | None:
         """The only element of a constant."""
-        return self.array().item() if self.held is None and self.array().size == 1 else None
+        is_constant = self.held is None and self.elements is None
+        return self.array().item() if is_constant and self.array().size == 1 else None
 
-    def array(self, is_condition: bool = False) -> Array:
+    @property
+    def is_data(self) -> bool:
+        """Whether it takes more than constants and shapes to know it."""
+        return self.held is not None and self.known is None
+
+    def array(self) -> Array:
+        """The numbers. If they vary, the trace serves only the calls in which they are the same."""
+        return np.asarray(self.known) if self.known is not None else self.read().array()
+
+    def read(self) -> Elements:
+        """The elements. Integers that depend on data become sizes, which each call finds anew."""
         if self.known is not None:
-            return np.asarray(self.known)
-        if ITERATION in self.origins or not current_traversal().can_read:
-            raise ValueNeededError(self.origins, is_condition)
-        current_traversal().compute([self])
-        return np.asarray(self.held)
+            return Elements(np.asarray(self.known).astype(object), self.dtype)
+        if self.elements is None:
+            try:
+                solved = self.formula and self.formula.solve()
+                self.elements = solved.read() if solved else _measured(self.tensor)
+            except ValueNeededError as need:
+                need.values.append(self)
+                raise
+        return self.elements
 
     def on_host(self) -> OnnxValue:
         return OnnxValue(self.known, self.known) if isinstance(self.known, Tensor) else OnnxValue(known=self.known)
 
 
-def derived(tensor: Tensor, sources: Iterable[OnnxValue], known: Tensor | None = None) -> OnnxValue:
-    """`tensor`, as a value that is computed from `sources`."""
-    return OnnxValue(tensor, known, frozenset[str]().union(*(source.origins for source in sources)))
+def _measured(tensor: Tensor) -> Elements:
+    try:
+        if tensor.dtype.is_float or tensor.dtype is dtypes.uint64:
+            # No size can stand for these, so the trace is tied to their bits.
+            bits = [int(each.as_size()) for each in tensor.bitcast(f"int{8 * tensor.dtype.itemsize}").flatten()]
+            objects = np.array(bits, f"i{tensor.dtype.itemsize}").view(tensor.dtype.numpy).astype(object)
+        else:
+            objects = np.array([each.as_size() for each in tensor.long().flatten()], object)
+    except TraceError as error:
+        try:
+            objects = tensor.numpy().astype(object)  # An array that is given inside a vmap or a loop is a constant.
+        except TraceError:
+            raise ValueNeededError(str(error)) from None
+    return Elements(objects.reshape([int(size) for size in tensor.shape]), tensor.dtype)
+
+
+def size_in(tensor: Tensor) -> Size:
+    """The only element of a tensor of integers."""
+    size: Size = _measured(tensor).objects.item()
+    return size
 
 
 def values_in(items: Iterable[Any]) -> Iterator[OnnxValue]:
@@ -119,17 +185,14 @@ class Traversal:
 
     is_differentiated: bool = False
     """Whether a gradient may be taken of the outputs."""
-    can_read: bool = False
-    """Whether the pass goes without `jit`, so that any value can be read."""
-    scopes: list[dict[str, Any]] = field(default_factory=list)
-    """Of each graph that is being traced, the values that later nodes will read."""
+    is_jitted: bool = False
+    """Whether the model's own `jit` is tracing it."""
+    nonzeros: dict[OnnxValue, OnnxValue] = field(default_factory=dict)
+    """The result of `NonZero` for each of its inputs so far."""
 
-    def compute(self, wanted: Iterable[Any]) -> None:
-        """Computes all else that is still needed too, or the work that it shares with `wanted` would be done again."""
-        values = values_in([*wanted, *(item for scope in self.scopes for item in scope.values())])
-        tensors = [each.held for each in values if each.held is not None and each.known is None]
-        if tensors:
-            Tensor.realize(*tensors)
+
+class DataNeededError(Exception):
+    """The way through the graph depends on more data than a trace could be tied to, so the model goes without jit."""
 
 
 _traversal: ContextVar[Traversal] = ContextVar("traversal")

@@ -1,5 +1,6 @@
 """Internal: which of a model's stored tensors are weights, and doing once the work that depends on them alone."""
 
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
@@ -17,7 +18,7 @@ def _is_float(array: Array) -> bool:
     return OnnxValue(known=array).dtype.is_float
 
 
-def fold_weights(graph: OnnxGraph, arrays: dict[str, Array], kept: Collection[str]) -> None:
+def fold_weights(graph: OnnxGraph, arrays: dict[str, Array], kept: Collection[str]) -> OnnxGraph:
     """Replaces a node that only rearranges or converts stored tensors by its result, under the result's name.
 
     A float tensor that has another use is left alone, so that tied weights stay tied. So are those in `kept`.
@@ -43,9 +44,9 @@ def fold_weights(graph: OnnxGraph, arrays: dict[str, Array], kept: Collection[st
             (result,) = evaluate(node, {name: OnnxValue(known=arrays[name]) for name in node.reads})
         arrays[node.outputs[0]] = result.array()
         uses.subtract(node.reads)
-    graph.nodes = remaining
     for name in [name for name in arrays if not uses[name]]:
         del arrays[name]
+    return dataclasses.replace(graph, nodes=remaining)
 
 
 def weight_names(graph: OnnxGraph, arrays: dict[str, Array]) -> list[str]:

@@ -8,7 +8,7 @@ from treadle import Tensor
 from treadle.onnx.operators.axes import places, positive
 from treadle.onnx.operators.reductions import log_of_sum
 from treadle.onnx.registry import operator
-from treadle.onnx.values import sizes_of
+from treadle.onnx.sizes import sizes_of
 
 
 @operator("LeakyRelu")

@@ -1,7 +1,7 @@
 """Convolution and pooling, over any number of spatial axes."""
 
 import math
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.operators.axes import along
 from treadle.onnx.operators.shapes import transpose
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Array, Ints, sizes_of
+from treadle.onnx.sizes import Size, Sizes, are_fixed, sizes_of
+from treadle.onnx.values import Ints
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
@@ -32,16 +33,22 @@ class Windows(NamedTuple):
         """As tensors' methods take it, from the last axis back."""
         return [width for pair in reversed(self.margins) for width in pair]
 
-    def origins(self, sizes: Ints) -> list[Array]:
-        """For each axis, where each tap of each window lies: an array of (taps, windows)."""
+    def origins(self, sizes: Sizes) -> list[Any]:
+        """For each axis, where each tap of each window lies: (taps, windows), as an array unless a size varies."""
+        arange: Any = np.arange if are_fixed(*sizes, *self.taps) else Tensor.arange
         return [
-            np.add.outer(np.arange(taps) * dilation, np.arange(-before, size + after - span + 1, stride))
+            arange(taps)[:, None] * dilation + arange(-before, size + after - span + 1, stride)
             for size, span, taps, stride, dilation, (before, after) in zip(sizes, self.spans, *self)
         ]
 
 
 def _halves(total: int, auto_pad: AutoPad) -> tuple[int, int]:
     return (total // 2, total - total // 2) if auto_pad == "SAME_UPPER" else (total - total // 2, total // 2)
+
+
+def _same_padding(size: Size, stride: int, span: int) -> Size:
+    total = span - 1 - (size - 1) % stride
+    return total if span >= stride else max(0, total)
 
 
 def windows_over(
@@ -58,11 +65,8 @@ def windows_over(
     if len(pads) != 2 * rank or any(len(field) != rank for field in windows):
         raise ShapeError(f"the kernel {taps}, and its strides, dilations and pads, must fit {rank} spatial axes.")
     if auto_pad.startswith("SAME"):
-        totals = [
-            (size - 1) // stride * stride + span - size
-            for size, stride, span in zip(sizes, windows.strides, windows.spans)
-        ]
-        return windows._replace(margins=[_halves(max(total, 0), auto_pad) for total in totals])
+        totals = [_same_padding(*each) for each in zip(sizes, windows.strides, windows.spans)]
+        return windows._replace(margins=[_halves(total, auto_pad) for total in totals])
     return windows
 
 
@@ -73,6 +77,8 @@ def convolve(
     strides: Ints | None = None,
 ) -> Tensor:  # fmt: skip
     windows = windows_over(sizes_of(x)[2:], sizes_of(weight)[2:], strides, dilations, pads, auto_pad)
+    if not are_fixed(*windows.padding):
+        return x.pad(windows.padding).conv2d(weight, bias, group, windows.strides, windows.dilations)
     return x.conv2d(weight, bias, group, windows.strides, windows.dilations, windows.padding)
 
 
@@ -153,10 +159,12 @@ def norm_pool(
 @operator("MaxPool")
 def max_pool(
     x: Tensor, *, kernel_shape: Ints, auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0, dilations: Ints | None = None,
-    pads: Ints | None = None, storage_order: int = 0, strides: Ints | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    pads: Ints | None = None, storage_order: int = 0, strides: Ints | None = None, outputs: int,
+) -> tuple[Tensor, ...]:  # fmt: skip
     batch, channels, *sizes = sizes_of(x)
     windows = windows_over(sizes, kernel_shape, strides, dilations, pads, auto_pad)
+    if outputs == 1 and not are_fixed(*windows.padding):
+        return (x.pad(windows.padding, value=x.dtype.min).max_pool2d(windows.taps, windows.strides, windows.dilations),)
     is_ceiled = bool(ceil_mode) and auto_pad == "NOTSET"
     y, positions = x.max_pool2d(
         windows.taps, windows.strides, windows.dilations, windows.padding, is_ceiled, return_indices=True
@@ -170,7 +178,7 @@ def max_pool(
 
 @operator("MaxUnpool")
 def max_unpool(
-    x: Tensor, indices: Tensor, output_shape: Ints | None = None, *, kernel_shape: Ints, pads: Ints | None = None,
+    x: Tensor, indices: Tensor, output_shape: Sizes | None = None, *, kernel_shape: Ints, pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:  # fmt: skip
     batch, channels, *sizes = sizes_of(x)

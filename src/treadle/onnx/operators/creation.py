@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from treadle import DType, Tensor, dtypes
+from treadle import ArgumentError, DType, Tensor, dtypes
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.operators.axes import along, positive
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Array, Ints, Number, OnnxValue
+from treadle.onnx.sizes import Size, Sizes, are_fixed, is_whole, whole
+from treadle.onnx.values import Ints, Number, OnnxValue, size_in
 
 
 @operator("Constant", is_structural=True)
@@ -14,14 +15,16 @@ def constant(
     *, value: OnnxValue | None = None, sparse_value: OnnxValue | None = None, value_int: int | None = None,
     value_ints: Ints | None = None, value_float: float | None = None, value_floats: list[float] | None = None,
 ) -> OnnxValue:  # fmt: skip
+    if value is not None:
+        return value
     plain = [(value_int, np.int64), (value_ints, np.int64), (value_float, np.float32), (value_floats, np.float32)]
     numbers = [OnnxValue(known=np.array(each, dtype)) for each, dtype in plain if each is not None]
-    (given,) = filter(None, [value, sparse_value, *numbers])
+    (given,) = filter(None, [sparse_value, *numbers])
     return given
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(shape: Ints, *, value: OnnxValue | None = None) -> Tensor:
+def constant_of_shape(shape: Sizes, *, value: OnnxValue | None = None) -> Tensor:
     return Tensor.zeros(shape) if value is None else Tensor.full(shape, value.array().item(), value.dtype)
 
 
@@ -32,12 +35,24 @@ def eye_like(x: Tensor, *, dtype: DType | None = None, k: int = 0) -> Tensor:
 
 
 @operator("Range")
-def progression(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Tensor:
-    return Tensor.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype.name)
+def progression(start: OnnxValue, limit: OnnxValue, delta: OnnxValue, *, stash_type: int = 1) -> Tensor:
+    bounds, dtype = (start, limit, delta), start.dtype
+    if not (dtype.is_float and any(each.is_data for each in bounds)):
+        first, end, step = (each.read().objects.item() for each in bounds)
+        if are_fixed(first, end, step):
+            return Tensor.arange(first, end, step, dtype=dtype)
+        if all(map(is_whole, (first, end, step))):
+            return Tensor.arange(whole(first), whole(end), int(step), dtype="int64").cast(dtype)
+    first, end, step = (each.tensor.reshape(()).double() for each in bounds)
+    steps = ((end - first) / step).ceil()
+    count = size_in(steps.isfinite().where(steps.maximum(0), -1).long())
+    if count < 0:
+        raise ArgumentError("it needs finite bounds, and a step that is not 0.")
+    return (Tensor.arange(count, dtype="int64").double() * step + first).cast(dtype)
 
 
 @operator("OneHot")
-def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> Tensor:
+def one_hot(indices: Tensor, depth: Size, values: Tensor, *, axis: int = -1) -> Tensor:
     axis, classes = positive(axis, indices.ndim + 1), indices.long()
     classes = (classes < 0).where(classes + depth, classes).unsqueeze(axis)
     return (classes == along(Tensor.arange(depth), axis, classes.ndim)).where(values[1], values[0])

@@ -7,7 +7,8 @@ from treadle import Tensor
 from treadle.onnx.operators.axes import along, places, positive, take
 from treadle.onnx.operators.integers import scattered_mean
 from treadle.onnx.registry import operator
-from treadle.onnx.values import OnnxValue, sizes_of
+from treadle.onnx.sizes import Size, sizes_of
+from treadle.onnx.values import OnnxValue
 
 Combining: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
@@ -70,6 +71,6 @@ def write_cache(
 
 
 @operator("TopK")
-def top(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+def top(x: Tensor, k: Size, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
     values, positions = x.topk(k, axis, bool(largest))
     return values, positions.long()

@@ -7,7 +7,8 @@ square of the count.
 import math
 
 from treadle import Tensor, dtypes
-from treadle.onnx.values import Ints, sizes_of
+from treadle.onnx.sizes import sizes_of
+from treadle.onnx.values import Ints
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from treadle.onnx.operators.axes import positive, take
 from treadle.onnx.operators.elementwise import log_one_plus
 from treadle.onnx.operators.integers import truncated_mean
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Ints, sizes_of
+from treadle.onnx.sizes import sizes_of
+from treadle.onnx.values import Ints
 
 Reducer = Callable[[Tensor, Ints], Tensor]
 

@@ -6,14 +6,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
-import numpy as np
-
-from treadle import Tensor
+from treadle import DType, Tensor
 from treadle.onnx.operators.axes import along, take
 from treadle.onnx.operators.convolution import windows_over
 from treadle.onnx.operators.resizing import cubic_pieces
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Ints, OnnxValue, sizes_of
+from treadle.onnx.sizes import Size, are_fixed, scalar_of, sizes_of
+from treadle.onnx.values import Ints, size_in
 
 Taps: TypeAlias = list[tuple[Tensor, Tensor]]
 """Along one axis: whole positions, as floats, and their weights."""
@@ -44,10 +43,10 @@ def _terms(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> Iterator[Tensor]:
         yield inside.unsqueeze(-1).where(values, 0) * weight.unsqueeze(-1)
 
 
-def _reflected(position: Tensor, low: float, high: float) -> Tensor:
-    if (span := high - low) <= 0:
-        return position.full_like(low)
-    return high - ((position - low) % (2 * span) - span).abs()
+def _edges(size: Size, is_aligned: bool, dtype: DType) -> tuple[float, float | Tensor]:
+    """Where an axis begins and ends, which is at the centres of its outer elements if corners are aligned."""
+    length = size if are_fixed(size) else scalar_of(size, dtype)
+    return (0, length - 1) if is_aligned else (-0.5, length - 0.5)
 
 
 @operator("GridSample")
@@ -55,12 +54,17 @@ def grid_sample(
     x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: Mode = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Tensor:  # fmt: skip
-    def taps_along(axis: int, size: int) -> Taps:
-        low, high = (0, size - 1) if align_corners else (-0.5, size - 0.5)
+    def taps_along(axis: int, size: Size) -> Taps:
+        low, high = _edges(size, bool(align_corners), grid.dtype.arithmetic)
+
+        def reflected(at: Tensor) -> Tensor:
+            if size <= align_corners:
+                return at.full_like(low)
+            return high - ((at - low) % (2 * (high - low)) - (high - low)).abs()
 
         def bounded(at: Tensor) -> Tensor:
             if padding_mode == "reflection":
-                at = _reflected(at, low, high)
+                at = reflected(at)
             return at if padding_mode == "zeros" else at.clamp(0, size - 1)
 
         position = (grid[..., -1 - axis].cast(grid.dtype.arithmetic) + 1) / 2 * (high - low) + low
@@ -84,7 +88,7 @@ def deformed_convolve(
     shifts = offset.cast(offset.dtype.arithmetic).reshape(images, *taps, rank, *plane)
     positions = [
         take(shifts, 1 + rank, axis)
-        + Tensor(np.expand_dims(origins, [at for at in range(2 * rank) if at % rank != axis]))
+        + Tensor(origins)[tuple(slice(None) if at % rank == axis else None for at in range(2 * rank))]
         for axis, origins in enumerate(windows_over(sizes, taps, strides, dilations, pads).origins(sizes))
     ]
     image_numbers = along(Tensor.arange(images), 0, 1 + 2 * rank)
@@ -98,7 +102,7 @@ def deformed_convolve(
 
 @operator("RoiAlign")
 def align_regions(
-    x: Tensor, rois: OnnxValue, batch_indices: Tensor, *,
+    x: Tensor, rois: Tensor, batch_indices: Tensor, *,
     coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel", ""] = "",
     mode: Literal["avg", "max"] = "avg", output_height: int = 1, output_width: int = 1, sampling_ratio: int = 0,
     spatial_scale: float = 1.0, opset: int,
@@ -106,7 +110,7 @@ def align_regions(
     """Samples lie along (region, bin row, bin column, row, column). Regions with fewer give the rest no weight."""
     is_shifted = coordinate_transformation_mode == "half_pixel" or (not coordinate_transformation_mode and opset >= 16)
     shift = 0.5 if is_shifted else 0.0
-    corners = rois.tensor.cast(rois.dtype.arithmetic).reshape(rois.shape[0], 1, 1, 1, 1, 4) * spatial_scale - shift
+    corners = rois.cast(rois.dtype.arithmetic).reshape(rois.shape[0], 1, 1, 1, 1, 4) * spatial_scale - shift
     taps, used, counts = [], [], []
     for axis, (bins, size) in enumerate(zip((output_height, output_width), sizes_of(x)[2:])):
         start, extent = corners[..., 1 - axis], corners[..., 3 - axis] - corners[..., 1 - axis]
@@ -114,9 +118,8 @@ def align_regions(
         if sampling_ratio > 0:
             count, most = step.full_like(sampling_ratio), sampling_ratio
         else:
-            longest = np.ptp(rois.array()[:, 1 - axis :: 2], 1).max(initial=0) * spatial_scale
-            # One more sample than the host finds, in case the device rounds the other way.
-            count, most = step.ceil(), 1 + math.ceil(max(longest, 1) / bins)
+            count = step.ceil()
+            most = size_in(count.flatten().pad((0, 1), value=1).max().long())
         sample = along(Tensor.arange(most), 3 + axis, 5)
         at = start + step * (along(Tensor.arange(bins), 1 + axis, 5) + (sample + 0.5) / count.maximum(1))
         is_near = (at >= -1) & (at <= size)

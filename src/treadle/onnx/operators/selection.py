@@ -1,55 +1,84 @@
-"""Operators whose results have a size that depends on data. What to keep is chosen on the host."""
+"""Operators whose results have a size that depends on data."""
+
+import math
 
 import numpy as np
 
-from treadle import Tensor
-from treadle.onnx.operators.axes import take
+import treadle as td
+from treadle import Index, Tensor
+from treadle.onnx.operators.axes import positive, take
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Array, Number, OnnxValue
+from treadle.onnx.values import OnnxValue, current_traversal
 
 
-@operator("NonZero")
-def nonzero(x: Array) -> Array:
-    return np.argwhere(x).T.astype(np.int64)
+def _nonzero(x: OnnxValue) -> OnnxValue:
+    if x.known is not None:
+        return OnnxValue(known=np.argwhere(x.array()).T.astype(np.int64))
+    return OnnxValue(x.tensor.nonzero().transpose().long())
+
+
+@operator("NonZero", is_structural=True)
+def nonzero(x: OnnxValue) -> OnnxValue:
+    """PyTorch exports one for each use of a mask. They share a result, and so its size."""
+    found = current_traversal().nonzeros
+    if x not in found:
+        found[x] = _nonzero(x)
+    return found[x]
 
 
 @operator("Compress")
-def compress(x: Tensor, condition: Array, *, axis: int | None = None) -> Tensor:
-    return take(x.flatten() if axis is None else x, axis or 0, np.flatnonzero(condition))
+def compress(x: Tensor, condition: OnnxValue, *, axis: int | None = None) -> Tensor:
+    return take(x.flatten() if axis is None else x, axis or 0, _nonzero(condition).tensor.flatten())
 
 
-@operator("Unique")
-def unique(x: OnnxValue, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, Array, Array, Array]:
-    values = x.array().astype(x.dtype.arithmetic.numpy)
-    _, firsts, inverse, counts = np.unique(
-        values, return_index=True, return_inverse=True, return_counts=True, axis=axis
-    )
-    order = np.arange(len(firsts)) if sorted else np.argsort(firsts)
-    kept = take(x.tensor.flatten() if axis is None else x.tensor, axis or 0, firsts[order])
-    return kept, firsts[order], np.argsort(order)[inverse.ravel()], counts[order]
+def _firsts(groups: Tensor, positions: Tensor, count: Index) -> Tensor:
+    """For each of `count` groups, the least of its members' `positions`."""
+    return Tensor.full((count,), positions.numel(), "int64").scatter_reduce(0, groups, positions, "amin")
 
 
-def _overlaps(lows: Array, highs: Array, best: int, others: Array) -> Array:
-    """The intersection over the union of one box with each of `others`."""
-    shared = (np.minimum(highs[best], highs[others]) - np.maximum(lows[best], lows[others])).clip(0).prod(-1)
-    union = (highs[best] - lows[best]).prod() + (highs[others] - lows[others]).prod(-1) - shared
-    return np.asarray(shared / np.where(union > 0, union, 1))
+@operator("Unique", is_structural=True)
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[OnnxValue, ...]:
+    x, axis = (x.flatten(), 0) if axis is None else (x, positive(axis, x.ndim))
+    kept, inverse, counts = x.unique(return_inverse=True, return_counts=True, dim=axis if x.ndim > 1 else None)
+    firsts = _firsts(inverse, Tensor.arange(x.shape[axis], dtype="int64"), kept.shape[axis])
+    if not sorted:
+        order = firsts.argsort()
+        kept, firsts, inverse, counts = take(kept, axis, order), firsts[order], order.argsort()[inverse], counts[order]
+    return OnnxValue(kept), *(OnnxValue(each.long()) for each in (firsts, inverse, counts))
 
 
-@operator("NonMaxSuppression")
+def _overlaps(lows: Tensor, highs: Tensor, others: Tensor) -> Tensor:
+    """The intersection over the union of each box with the one at its entry of `others`."""
+    shared = (highs.minimum(highs[others]) - lows.maximum(lows[others])).maximum(0).prod(-1)
+    areas = (highs - lows).prod(-1)
+    union = areas[others] + areas - shared
+    return shared / (union > 0).where(union, 1)
+
+
+@operator("NonMaxSuppression", is_structural=True)
 def suppress(
-    boxes: Array, scores: Array, most: int = 0, overlap: Number = 0, least_score: Number = -np.inf, *,
-    center_point_box: int = 0,
-) -> Array:  # fmt: skip
-    first, second = boxes[..., :2], boxes[..., 2:]
+    boxes: Tensor, scores: Tensor, most: Tensor | None = None, overlap: Tensor | None = None,
+    least_score: Tensor | None = None, *, center_point_box: int = 0,
+) -> OnnxValue:  # fmt: skip
+    """Candidates are sorted by image, class and falling score. A round keeps the first that waits in each class."""
+    rows = (scores > (-math.inf if least_score is None else least_score.reshape(()))).nonzero().long()
+    if most is None or rows.shape[0] == 0:
+        return OnnxValue(known=np.zeros((0, 3), np.int64))
+    rows = rows[scores.detach()[rows[:, 0], rows[:, 1], rows[:, 2]].argsort(descending=True)]
+    rows = rows[(rows[:, 0] * scores.shape[1] + rows[:, 1]).argsort()]
+    groups, positions = rows[:, 0] * scores.shape[1] + rows[:, 1], Tensor.arange(rows.shape[0], dtype="int64")
+    first, second = boxes.detach()[rows[:, 0], rows[:, 2]].chunk(2, 1)
     first, second = (first - second / 2, first + second / 2) if center_point_box else (first, second)
-    lows, highs = np.minimum(first, second), np.maximum(first, second)
-    chosen: list[tuple[int, int, int]] = []
-    for image, kind in np.ndindex(scores.shape[:2]):
-        waiting = np.argsort(-scores[image, kind], kind="stable")
-        waiting, limit = waiting[scores[image, kind, waiting] > least_score], len(chosen) + most
-        while waiting.size and len(chosen) < limit:
-            best, waiting = waiting[0], waiting[1:]
-            chosen.append((image, kind, best))
-            waiting = waiting[_overlaps(lows[image], highs[image], best, waiting) <= overlap]
-    return np.array(chosen, np.int64).reshape(-1, 3)
+    lows, highs = first.minimum(second), first.maximum(second)
+    rounds, limit = most.reshape(()), 0 if overlap is None else overlap.detach().reshape(())
+
+    def keep_best(state: list[Tensor]) -> list[Tensor]:
+        done, is_waiting, is_kept = state
+        last = rows.shape[0] - 1
+        best = _firsts(groups, is_waiting.where(positions, last), scores.shape[0] * scores.shape[1])[groups]
+        is_best = is_waiting & (positions == best)
+        return [done + 1, is_waiting & ~is_best & (_overlaps(lows, highs, best) <= limit), is_kept | is_best]
+
+    start = [rounds.zeros_like(), positions.ones_like("bool"), positions.zeros_like("bool")]
+    end = td.while_loop(lambda state: (state[0] < rounds) & state[1].any(), keep_best, start, rows.shape[0])
+    return OnnxValue(rows[end[2]])

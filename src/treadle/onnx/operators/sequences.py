@@ -7,7 +7,7 @@ import numpy as np
 from treadle import DType, OutOfRangeError
 from treadle.onnx.graph import Closure, apply
 from treadle.onnx.registry import OPERATORS, operator
-from treadle.onnx.values import Array, OnnxValue
+from treadle.onnx.values import OnnxValue
 
 
 def _place(position: int, length: int, is_between: bool = False) -> int:
@@ -57,8 +57,8 @@ def map_over(items: list[OnnxValue], *others: Any, body: Closure, outputs: int) 
 
 
 @operator("SplitToSequence", is_structural=True)
-def split_up(x: OnnxValue, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[OnnxValue]:
-    size, step = x.shape[axis], 1 if split is None else split.tolist()
+def split_up(x: OnnxValue, split: OnnxValue | None = None, *, axis: int = 0, keepdims: int = 1) -> list[OnnxValue]:
+    size, step = x.shape[axis], 1 if split is None else split.read().objects.tolist()
     sizes = step if isinstance(step, list) else [min(step, size - start) for start in range(0, size, step)]
     parts = apply(OPERATORS["Split"], [x], {"split": sizes, "axis": axis, "outputs": len(sizes)}) if sizes else []
     if keepdims or split is not None:

@@ -8,7 +8,11 @@ import numpy as np
 from treadle import ArgumentError, ShapeError, Tensor
 from treadle.onnx.operators.axes import along, places, positive, take
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Ints, OnnxValue, sizes_of
+from treadle.onnx.sizes import Size, Sizes, is_always, sizes_of
+from treadle.onnx.values import Ints, OnnxValue
+
+LONGEST_STEP = 2**40
+"""A longer step also takes one element of any axis, and could overflow an index."""
 
 
 @operator("Identity", is_structural=True)
@@ -18,17 +22,27 @@ def identity(x: OnnxValue) -> OnnxValue:
 
 @operator("Shape", is_structural=True)
 def shape_of(x: OnnxValue, *, start: int = 0, end: int | None = None) -> OnnxValue:
-    return OnnxValue(known=np.array(x.shape[start:end], np.int64))
+    return OnnxValue.of_sizes(x.shape[start:end])
 
 
 @operator("Size", is_structural=True)
 def size_of(x: OnnxValue) -> OnnxValue:
-    return OnnxValue(known=np.array(math.prod(x.shape), np.int64))
+    return OnnxValue.of_sizes(math.prod(x.shape))
+
+
+def with_copied_sizes(shape: Sizes, old: Sizes) -> Sizes:
+    """A 0 stands for the old size of its axis. A size is not compared with 0 where that would change nothing."""
+    return [
+        old[axis] if axis < len(old) and (is_always(size, old[axis]) or size == 0) else size
+        for axis, size in enumerate(shape)
+    ]
 
 
 @operator("Reshape")
-def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
-    return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
+def reshape(x: Tensor, shape: Sizes, *, allowzero: int = 0) -> Tensor:
+    if not allowzero and any(is_always(size, 0) for size in shape[x.ndim :]):
+        raise ShapeError(f"a 0 in {shape} copies a size that the shape {x.shape} lacks.")
+    return x.reshape(shape if allowzero else with_copied_sizes(shape, sizes_of(x)))
 
 
 @operator("Flatten")
@@ -61,13 +75,17 @@ def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
 
 
 @operator("Expand")
-def expand(x: Tensor, shape: Ints) -> Tensor:
-    own = [1] * (len(shape) - x.ndim) + sizes_of(x)
-    return x.expand([size if wanted == 1 else wanted for size, wanted in zip(own, [1] * (x.ndim - len(shape)) + shape)])
+def expand(x: Tensor, shape: Sizes) -> Tensor:
+    own, asked = [1] * (len(shape) - x.ndim) + sizes_of(x), [1] * (x.ndim - len(shape)) + shape
+    sizes = [
+        size if is_always(size, wanted) or (not is_always(size, 1) and wanted == 1) else wanted
+        for size, wanted in zip(own, asked)
+    ]
+    return x if len(sizes) == x.ndim and all(map(is_always, sizes, own)) else x.expand(sizes)
 
 
 @operator("Tile")
-def tile(x: Tensor, repeats: Ints) -> Tensor:
+def tile(x: Tensor, repeats: Sizes) -> Tensor:
     return x.repeat(repeats)
 
 
@@ -78,20 +96,24 @@ def concatenate(*parts: Tensor, axis: int) -> Tensor:
 
 @operator("Split")
 def split_apart(
-    x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
+    x: Tensor, split: Sizes | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
 ) -> tuple[Tensor, ...]:
     size, count = sizes_of(x)[positive(axis, x.ndim)], num_outputs or outputs
     most = -(-size // count)
     return x.split(split or [max(min(most, size - most * number), 0) for number in range(count)], axis)
 
 
+def slice_of(start: Size, end: Size, step: int, size: Size) -> slice:
+    if step < 0:
+        start = max(start, -size)  # From before the first element, Python takes nothing and ONNX takes that element.
+    return slice(start, end, max(-LONGEST_STEP, min(step, LONGEST_STEP)))
+
+
 @operator("Slice")
-def cut(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
+def cut(x: Tensor, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
     axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        # Going backwards from before the first element, Python takes nothing and ONNX takes that element.
-        size = sizes_of(x)[positive(axis, x.ndim)]
-        x = take(x, axis, slice(max(start, -size), end, max(-size - 1, min(step, size + 1))))
+        x = take(x, axis, slice_of(start, end, step, sizes_of(x)[positive(axis, x.ndim)]))
     return x
 
 
@@ -101,9 +123,20 @@ def _filled(x: Tensor, widths: list[tuple[int, int]], fill: OnnxValue | None) ->
     return x.ones_like("bool").pad(widths, value=False).where(x.pad(widths, value=0), fill.tensor.reshape(()))
 
 
+def _sources(positions: Tensor, size: Size, mode: str) -> Tensor:
+    """Where in an axis of `size` the padded `positions` come from."""
+    if size == 0:
+        raise ShapeError(f"an empty axis cannot be padded in the mode {mode!r}.")
+    if mode == "wrap":
+        return positions % size
+    if mode == "edge" or size == 1:
+        return positions.clamp(0, size - 1)
+    return size - 1 - (positions % (2 * size - 2) - (size - 1)).abs()
+
+
 @operator("Pad")
 def pad(
-    x: Tensor, pads: Ints, constant_value: OnnxValue | None = None, axes: Ints | None = None, *,
+    x: Tensor, pads: Sizes, constant_value: OnnxValue | None = None, axes: Ints | None = None, *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant", value: float | None = None,
 ) -> Tensor:  # fmt: skip
     chosen = [positive(axis, x.ndim) for axis in (range(x.ndim) if axes is None else axes)]
@@ -115,15 +148,16 @@ def pad(
         return _filled(x, widths, constant_value if value is None else OnnxValue(known=np.array(value)))
     x = x.pad([(min(before, 0), min(after, 0)) for before, after in widths])
     widths = [(max(before, 0), max(after, 0)) for before, after in widths]
-    if all(max(pair) < size for pair, size in zip(widths, sizes_of(x))):
+    if all(not width or width < size for pair, size in zip(widths, sizes_of(x)) for width in pair):
         return x.pad(widths, mode={"reflect": "reflect", "edge": "replicate", "wrap": "circular"}[mode])
-    for axis, size in enumerate(sizes_of(x)):
-        x = take(x, axis, np.pad(np.arange(size), widths[axis], mode))
+    for axis, (size, (before, after)) in enumerate(zip(sizes_of(x), widths)):
+        if before or after:
+            x = take(x, axis, _sources(Tensor.arange(-before, size + after, dtype="int64"), size, mode))
     return x
 
 
 @operator("Trilu")
-def triangle(x: Tensor, k: int = 0, *, upper: int = 1) -> Tensor:
+def triangle(x: Tensor, k: Size = 0, *, upper: int = 1) -> Tensor:
     return x.triu(k) if upper else x.tril(k)
 
 

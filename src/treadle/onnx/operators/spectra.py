@@ -8,7 +8,7 @@ from treadle import Tensor
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.operators.axes import moved, positive
 from treadle.onnx.registry import operator
-from treadle.onnx.values import sizes_of
+from treadle.onnx.sizes import sizes_of
 
 DIRECT_LENGTH = 64
 """Longer transforms are split into factors."""
@@ -25,7 +25,7 @@ def _rotations(rows: int, columns: int, period: int) -> Tensor:
 
 def _transform(x: Tensor) -> Tensor:
     """The transform along the last axis of complex numbers, by Cooley and Tukey's splitting, in float64."""
-    length = sizes_of(x)[-2]
+    length = int(x.shape[-2])  # Its factors decide the products.
     inner = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
     if length <= DIRECT_LENGTH or inner == 1:
         if length > LARGEST_PRIME:
