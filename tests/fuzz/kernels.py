@@ -33,14 +33,15 @@ def random_program(rng):
 
 
 @td.custom_kernel
-def kernel(k, x, program, roles):
+def kernel(k, x, program, roles, extent):
     buffers = {"x": x, "s": k.local(SIZE), "r": k.registers(SIZE), "out": k.output(SIZE)}
-    axes = {name: k.axis(EXTENT, role, name) for name, role in zip(AXES, roles)}
+    extents = [extent if role in (AxisType.LOOP, AxisType.GLOBAL) else EXTENT for role in roles]
+    axes = dict(zip(AXES, map(k.axis, extents, roles, AXES)))
     buffers["s"][:], buffers["r"][:], last = 1, 2, k.output((EXTENT,) * len(AXES) + (SIZE,))
     if not any(target == "out" for _, group in eval(program) for target, *_ in group):
         buffers["out"][0] = 0
     for is_loop, group in eval(program):
-        for n in k.loop(EXTENT, name="n") if is_loop else [0]:
+        for n in k.loop(extent, name="n") if is_loop else [0]:
             for target, place, sources, over in group:
                 value = sum(buffers[name][eval(at, dict(axes, n=n))] for name, at in sources)
                 value.reduce_into(buffers[target][eval(place, dict(axes, n=n))], axes[over] if over else ())
@@ -69,13 +70,19 @@ class Case(NamedTuple):
     program: list
     roles: tuple[str, ...]
     device: str
+    varies: bool = False
+    """Whether serial loops and tasks have a run-time extent."""
 
     def check(self):
         """Whether the kernel was accepted."""
         x = np.array([3, 17, 71, 293], np.float32)
         with td.Context(DEV=self.device, **({"TARGET": "sm_80"} if self.device == "SIM" else {})):
             try:
-                results = kernel(Tensor(x), repr(self.program), tuple(AxisType[role] for role in self.roles))
+                arguments = Tensor(x), repr(self.program), tuple(AxisType[role] for role in self.roles)
+                if self.varies:
+                    results = td.jit(kernel)(*arguments, td.Variable("extent", 0, 5).bind(EXTENT))
+                else:
+                    results = kernel(*arguments, EXTENT)
             except KernelError:
                 return False
             for found, expected in zip(results, meaning(x, self.program)):
@@ -91,4 +98,5 @@ class Case(NamedTuple):
 def draw(seed, device=None):
     device, rng = device or ("SIM", "CPU")[seed % 2], random.Random(seed)
     threads = "LOCAL" if device == "SIM" else "LOOP"
-    return Case(random_program(rng), ("LOOP", rng.choice(["LOOP", "UPCAST", threads]), threads, "GLOBAL"), device)
+    program, roles = random_program(rng), ("LOOP", rng.choice(["LOOP", "UPCAST", threads]), threads, "GLOBAL")
+    return Case(program, roles, device, varies=rng.random() < 0.25)

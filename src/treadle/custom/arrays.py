@@ -5,19 +5,25 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from treadle.custom.sizes import Checks, has_axes, to_constant, to_size
+from treadle.ir.dimensions import are_equal, at_least, hints_in, is_number, resolved
+from treadle.ir.division import exact_quotient
 from treadle.ir.dtype import DType, DTypeLike, Number, dtype_of_number, dtypes, kind_rank, promote, to_dtype
-from treadle.ir.index import Affine, Index, bounds, combination, flatten, unflatten
+from treadle.ir.index import Affine, Index, Shape, bounds, ceil_divide, combination, flatten, product, unflatten
 from treadle.ir.node import inverse_order, type_text
-from treadle.ir.ops import COMPARISONS, Op
+from treadle.ir.ops import COMPARISONS, Op, Span
 from treadle.kernel.ir.expression import Expr, Guards, IndexValue, Storage, const, holds, load, open_guards
 from treadle.support.errors import DTypeError, KernelError, OutOfRangeError, ShapeError
-from treadle.tensor.arguments import spread, to_axes, to_integer
-from treadle.tensor.operands import broadcast_shape, float_type, own_type
+from treadle.tensor.arguments import Sizes, as_size, spread, to_axes
+from treadle.tensor.operands import broadcast_shape, float_type, is_stretched, own_type
+from treadle.tensor.size import shown
+from treadle.tensor.subscripts import select
 
 Position: TypeAlias = tuple[Index, ...]
 Element: TypeAlias = "Expression | Number | Affine"
@@ -25,6 +31,8 @@ Element: TypeAlias = "Expression | Number | Affine"
 
 class BufferOwner(Protocol):
     """What a view needs of the kernel that declared its buffer."""
+
+    _checks: Checks
 
     @property
     def _time(self) -> int: ...
@@ -65,28 +73,33 @@ class Expression:
     __array_ufunc__ = None  # NumPy's scalars then leave their operators to this class.
 
     def __init__(
-        self, shape: Sequence[int], dtype: DType, element: Callable[[Position], Expr], reads: Iterable[Read] = ()
+        self, shape: Sequence[Index], dtype: DType, element: Callable[[Position], Expr], reads: Iterable[Read] = ()
     ) -> None:
-        self.shape, self.dtype, self._element, self._noted = tuple(shape), dtype, element, frozenset(reads)
+        self._shape, self.dtype, self._element, self._noted = tuple(shape), dtype, element, frozenset(reads)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The size of each dimension. One that varies is a run-time integer, as in a tensor's shape."""
+        return tuple(map(shown, self._shape))
 
     @property
     def _reads(self) -> frozenset[Read]:
         return self._noted
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {type_text(self.dtype, self.shape)}>"
+        return f"<{type(self).__name__} {type_text(self.dtype, self._shape)}>"
 
     def __bool__(self) -> bool:
         raise KernelError("a kernel's values are not known while it is written. Choose between values with where().")
 
-    def _at(self, position: Position) -> Expr:
-        own = position[len(position) - len(self.shape) :]
-        return self._element(tuple(0 if size == 1 else index for index, size in zip(own, self.shape)))
+    def _at(self, position: Position, shape: Shape) -> Expr:
+        """The element at `position`, with the values broadcast to `shape`."""
+        return self._element(_broadcast(position, shape, self._shape))
 
     def cast(self, dtype: DTypeLike) -> Expression:
         """The values converted to `dtype`."""
         wanted = to_dtype(dtype)
-        return Expression(self.shape, wanted, lambda position: self._element(position).cast(wanted), self._reads)
+        return Expression(self._shape, wanted, lambda position: self._element(position).cast(wanted), self._reads)
 
     def where(self, chosen: Element, otherwise: Element) -> Expression:
         """`chosen` where this is true, and `otherwise` elsewhere."""
@@ -134,7 +147,21 @@ class Expression:
 
 
 def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
+    return value.item() if isinstance(value, np.generic) else as_size(value)
+
+
+def _broadcast(position: Position, shape: Shape, narrow: Shape) -> Position:
+    """Where `position` in `shape` lies in `narrow`, which broadcasts to it."""
+    added = len(shape) - len(narrow)
+    places = zip(position[added:], shape[added:], narrow)
+    return tuple(0 if is_stretched(own, size) else index for index, size, own in places)
+
+
+def broadcasts_to(name: str, narrow: Shape, shape: Shape) -> bool:
+    common = broadcast_shape(name, [shape, narrow])
+    if len(common) > len(shape):
+        return False
+    return not any(is_stretched(own, size) and not are_equal(size, 1) for own, size in zip(shape, common))
 
 
 def as_expression(value: Any) -> Expression:
@@ -164,9 +191,9 @@ def _promoted(operands: Sequence[Element], least: DType = dtypes.bool) -> list[E
 
 
 def _elementwise(name: str, operands: Sequence[Expression], dtype: DType, function: Callable[..., Expr]) -> Expression:
-    shape = [*map(int, broadcast_shape(name, [operand.shape for operand in operands]))]
+    shape = broadcast_shape(name, [operand._shape for operand in operands])
     reads = (read for operand in operands for read in operand._reads)
-    return Expression(shape, dtype, lambda at: function(*(operand._at(at) for operand in operands)), reads)
+    return Expression(shape, dtype, lambda at: function(*(operand._at(at, shape) for operand in operands)), reads)
 
 
 def _applied(op: Op, *elements: Element) -> Expression:
@@ -188,7 +215,7 @@ class View(Expression):
     """Some of a buffer's elements, to read or to assign. Index it with integers, slices and expressions of axes."""
 
     def __init__(
-        self, owner: BufferOwner, storage: Storage, shape: Sequence[int], locate: Locator | None = None
+        self, owner: BufferOwner, storage: Storage, shape: Sequence[Index], locate: Locator | None = None
     ) -> None:
         super().__init__(shape, storage.dtype, self._load)
         self._owner, self._storage = owner, storage
@@ -213,69 +240,65 @@ class View(Expression):
                 value = holds(guards).where(value, fill)
         return value
 
-    def _moved(self, shape: Sequence[int], source: Callable[[Position], Sequence[Index]]) -> View:
+    def _moved(self, shape: Sequence[Index], source: Callable[[Position], Sequence[Index]]) -> View:
         return View(self._owner, self._storage, shape, lambda position: self._locate(tuple(source(position))))
 
-    def reshape(self, *shape: int | Sequence[int]) -> View:
+    def reshape(self, *shape: Sizes) -> View:
         """The elements in row-major order, with another shape. One size may be -1."""
-        asked = [to_integer("reshape", size) for size in spread(shape)]
-        missing = math.prod(self.shape) // max(-math.prod(asked), 1)  # The -1 makes the product negative.
-        sizes = [missing if size == -1 else size for size in asked]
-        if math.prod(sizes) != math.prod(self.shape) or min(sizes, default=1) < 1:
-            raise ShapeError(f"reshape needs the same number of elements, got {self.shape} to {tuple(asked)}.")
-        return self._moved(sizes, lambda position: unflatten(flatten(position, sizes), self.shape))
+        asked, old = tuple(to_size("reshape", size) for size in spread(shape)), tuple(map(resolved, self._shape))
+        sizes = tuple(_missing_size(product(old), asked) if size == -1 else size for size in asked)
+        are_equal(product(old), product(sizes))  # A trace that knows a size to be a multiple has simpler addresses.
+        self._owner._checks.add(_check_reshape, old, asked, sizes)
+        old, sizes = tuple(map(resolved, old)), tuple(map(resolved, sizes))
+        return self._moved(sizes, lambda position: _regrouped(position, sizes, old))
 
     def permute(self, *order: int | Sequence[int]) -> View:
         """A view whose dimension `i` is this one's dimension `order[i]`."""
-        if len(axes := to_axes("permute", spread(order), len(self.shape))) != len(self.shape):
-            raise ShapeError(f"permute needs one entry for each dimension of {self.shape}, got {spread(order)}.")
+        if len(axes := to_axes("permute", spread(order), len(self._shape))) != len(self._shape):
+            shape = hints_in(self._shape)
+            raise ShapeError(f"permute needs one entry for each dimension of {shape}, got {spread(order)}.")
         back = inverse_order(axes)
-        return self._moved([self.shape[axis] for axis in axes], lambda position: [position[axis] for axis in back])
+        return self._moved([self._shape[axis] for axis in axes], lambda position: [position[axis] for axis in back])
 
-    def expand(self, *shape: int | Sequence[int]) -> View:
+    def expand(self, *shape: Sizes) -> View:
         """Broadcasts to `shape`."""
-        sizes = tuple(to_integer("expand", size) for size in spread(shape))
-        if broadcast_shape("expand", [self.shape, sizes]) != sizes:
-            raise ShapeError(f"expand cannot broadcast shape {self.shape} to {sizes}.")
-        added = len(sizes) - len(self.shape)
-        return self._moved(sizes, lambda at: [0 if size == 1 else index for index, size in zip(at[added:], self.shape)])
+        sizes = tuple(to_size("expand", size) for size in spread(shape))
+        if not broadcasts_to("expand", self._shape, sizes):
+            raise ShapeError(f"expand cannot broadcast shape {hints_in(self._shape)} to {hints_in(sizes)}.")
+        self._owner._checks.add(check_positive, "expand", sizes)
+        return self._moved(sizes, lambda position: _broadcast(position, sizes, self._shape))
 
-    def strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> View:
+    def strided(self, shape: Sequence[Index], strides: Sequence[Index], offset: Index = 0) -> View:
         """A view with explicit steps, which may be zero or negative, through the elements in row-major order."""
-        shape, strides = ([to_integer("strided", each) for each in spread((some,))] for some in (shape, strides))
-        if len(shape) != len(strides) or min(shape, default=1) < 1:
-            raise ShapeError(f"strided needs a stride for each positive size, got {tuple(shape)} and {tuple(strides)}.")
-        for corner in itertools.product(*((0, size - 1) for size in shape)):
-            if not 0 <= (place := int(combination(zip(corner, strides), offset))) < math.prod(self.shape):
-                raise OutOfRangeError(f"strided reaches element {place} of {math.prod(self.shape)}.")
-        return self._moved(shape, lambda position: unflatten(combination(zip(position, strides), offset), self.shape))
+        sizes, steps = (tuple(to_size("strided", each) for each in spread((some,))) for some in (shape, strides))
+        start = to_size("strided", offset)
+        self._owner._checks.add(_check_strided, sizes, steps, start, product(self._shape))
+        return self._moved(sizes, lambda at: unflatten(sum(map(operator.mul, at, steps), start), self._shape))
 
-    def pad(self, *widths: tuple[int, int] | None, value: Number = 0) -> View:
+    def pad(self, *widths: tuple[Index, Index] | None, value: Number = 0) -> View:
         """With `(before, after)` more elements on each dimension, which read as `value` and ignore stores."""
-        pairs = [pair or (0, 0) for pair in widths]
-        are_widths = all(isinstance(each, Sequence) and len(each) == 2 and min(each) >= 0 for each in pairs)
-        if len(pairs) != len(self.shape) or not are_widths:
-            raise ShapeError(
-                f"pad needs a (before, after) of 0 or more for each dimension of {self.shape}, got {widths}."
-            )
-        pairs = [(to_integer("pad", before), to_integer("pad", after)) for before, after in pairs]
+        given = [pair or (0, 0) for pair in widths]
+        if len(given) != len(self._shape) or not all(isinstance(each, Sequence) and len(each) == 2 for each in given):
+            raise _bad_widths(hints_in(self._shape), widths)
+        pairs = tuple((to_size("pad", before), to_size("pad", after)) for before, after in given)
+        self._owner._checks.add(_check_widths, self._shape, pairs)
 
         def locate(position: Position) -> tuple[Index, list[tuple[Guards, Number]]]:
             inner = tuple(index - before for index, (before, _) in zip(position, pairs))
             address, paddings = self._locate(inner)
-            margins = (margin for index, size in zip(inner, self.shape) for margin in (index, size - 1 - index))
+            margins = (margin for index, size in zip(inner, self._shape) for margin in (index, size - 1 - index))
             return address, [*paddings, (open_guards(margins), value)]
 
-        return View(self._owner, self._storage, [size + sum(pair) for size, pair in zip(self.shape, pairs)], locate)
+        return View(self._owner, self._storage, [size + sum(pair) for size, pair in zip(self._shape, pairs)], locate)
 
     def __getitem__(self, key: Any) -> View:
         items = [*map(_plain, key if isinstance(key, tuple) else [key])]
         place = next((number for number, item in enumerate(items) if item is ...), len(items))
         given = len([item for item in items if item is not None and item is not ...])
-        if given > len(self.shape):
-            raise OutOfRangeError(f"too many indices for shape {self.shape}: got {given}.")
-        items[place : place + 1] = [slice(None)] * (len(self.shape) - given)
-        sizes, shape = iter(self.shape), []
+        if given > len(self._shape):
+            raise OutOfRangeError(f"too many indices for shape {hints_in(self._shape)}: got {given}.")
+        items[place : place + 1] = [slice(None)] * (len(self._shape) - given)
+        sizes, shape = iter(self._shape), list[Index]()
         parts: list[tuple[Index, int, int | None]] = []
         for item in items:
             if item is None:
@@ -283,21 +306,15 @@ class View(Expression):
                 continue
             size = next(sizes)
             if isinstance(item, slice):
-                start, count, step = _span(item, size)
-                parts.append((start, step, len(shape)))
-                shape.append(count)
+                span = _span(item, size)
+                parts.append((span.start, span.step, len(shape)))
+                shape.append(span.size)
             elif isinstance(item, int | Affine) and not isinstance(item, bool):
-                start = item + size if isinstance(item, int) and item < 0 else item
-                count, step = 1, 1
-                parts.append((start, 0, None))
+                span = Span(item + size if is_number(item) and not at_least(item, 0) else item, 1)
+                parts.append((span.start, 0, None))
             else:
                 raise KernelError(f"an index must be an integer, a slice or an expression of axes, got {item!r:.60}.")
-            ends = [*bounds(start), *bounds(start + (count - 1) * step)]
-            if min(ends) < 0 or max(ends) >= size:
-                raise OutOfRangeError(
-                    f"index {start} of {self._storage.name} runs from {min(ends)} to {max(ends)}, in a dimension of "
-                    f"size {size}. To leave out the rest, pad() the view."
-                )
+            self._owner._checks.add(_check_inside, self._storage.name, span, size)
         view = self._moved(
             shape, lambda at: [start + (0 if own is None else at[own] * step) for start, step, own in parts]
         )
@@ -314,14 +331,68 @@ class View(Expression):
     __iand__, __ior__, __ixor__ = map(_update, (Op.AND, Op.OR, Op.XOR))
 
 
-def _span(item: slice, size: int) -> tuple[Index, int, int]:
-    """The start, the count and the step."""
-    if isinstance(item.start, Affine) or isinstance(item.stop, Affine):
-        start, step = item.start if item.start is not None else 0, item.step or 1
-        length = (size if item.stop is None else item.stop) - start
-        if not isinstance(length, int) or length < 1 or step < 1:
-            raise KernelError(f"a slice needs a constant, positive length and step, got {length} and {step}.")
-        return start, len(range(0, length, step)), step
-    if not (chosen := range(size)[item]):
-        raise KernelError(f"the slice {item} of a dimension of size {size} is empty.")
-    return chosen.start, len(chosen), chosen.step
+def _span(item: slice, size: Index) -> Span:
+    start, stop = _plain(item.start), _plain(item.stop)
+    if not has_axes(start) and not has_axes(stop):
+        return select(item, (size,)).spans[0]
+    start, step = 0 if start is None else start, to_constant("a slice's step", item.step or 1)
+    length = (size if stop is None else stop) - start
+    if has_axes(length) or step < 1:
+        raise KernelError(f"a slice needs a length that no axis changes and a positive step, got {length} and {step}.")
+    return Span(start, ceil_divide(length, step), step)
+
+
+def _missing_size(count: Index, asked: Shape) -> Index:
+    """What a -1 among `asked` stands for, in a shape of `count` elements."""
+    varying = product(size for size in asked if isinstance(size, Affine))
+    fixed = max(-math.prod(size for size in asked if isinstance(size, int)), 1)  # The -1 makes the product negative.
+    share = exact_quotient(count, varying)
+    return count // (varying * fixed) if share is None else share // fixed
+
+
+def _regrouped(position: Position, new: Shape, old: Shape) -> Position:
+    """Where `position` in `new` lies in `old`. Dimensions that hold the same elements in both need no division."""
+    for ours, theirs in itertools.product(range(1, len(new)), range(1, len(old))):
+        if product(new[:ours]) == product(old[:theirs]) or product(new[ours:]) == product(old[theirs:]):
+            outer = _regrouped(position[:ours], new[:ours], old[:theirs])
+            return outer + _regrouped(position[ours:], new[ours:], old[theirs:])
+    return unflatten(flatten(position, new), old)
+
+
+def check_positive(name: str, sizes: tuple[int, ...]) -> None:
+    if min(sizes, default=1) < 1:
+        raise ShapeError(f"{name} needs sizes of 1 or more, got {sizes}.")
+
+
+def _check_reshape(old: tuple[int, ...], asked: tuple[int, ...], sizes: tuple[int, ...]) -> None:
+    if math.prod(sizes) != math.prod(old) or min(sizes, default=1) < 1:
+        raise ShapeError(f"reshape needs the same number of elements, got {old} to {asked}.")
+
+
+def _check_strided(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, count: int) -> None:
+    if len(shape) != len(strides) or min(shape, default=1) < 1:
+        raise ShapeError(f"strided needs a stride for each positive size, got {shape} and {strides}.")
+    for corner in itertools.product(*((0, size - 1) for size in shape)):
+        if not 0 <= (place := int(combination(zip(corner, strides), offset))) < count:
+            raise OutOfRangeError(f"strided reaches element {place} of {count}.")
+
+
+def _bad_widths(shape: Shape, widths: object) -> ShapeError:
+    return ShapeError(f"pad needs a (before, after) of 0 or more for each dimension of {shape}, got {widths}.")
+
+
+def _check_widths(shape: Shape, widths: tuple[tuple[int, int], ...]) -> None:
+    if any(min(pair) < 0 for pair in widths):
+        raise _bad_widths(shape, widths)
+
+
+def _check_inside(name: str, span: Span, size: int) -> None:
+    start, count, step = span
+    if int(count) < 1:
+        raise KernelError(f"a slice of {name} is empty, in a dimension of size {size}.")
+    ends = [*bounds(start), *bounds(start + (count - 1) * step)]
+    if min(ends) < 0 or max(ends) >= size:
+        raise OutOfRangeError(
+            f"index {start} of {name} runs from {min(ends)} to {max(ends)}, in a dimension of size {size}. To leave "
+            "out the rest, pad() the view."
+        )

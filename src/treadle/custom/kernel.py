@@ -3,37 +3,49 @@
 from __future__ import annotations
 
 import functools
-import math
+import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from treadle.custom.arrays import Element, Expression, View, as_expression, converted
+from treadle.custom.arrays import Element, Expression, View, as_expression, broadcasts_to, check_positive, converted
+from treadle.custom.calls import CustomCall, Definition, TensorArgument, with_sizes
+from treadle.custom.sizes import Checks, is_counter, to_constant, to_size
 from treadle.custom.statements import LoopScope, Nesting, Statement, unused_name
+from treadle.ir.dimensions import hints_in, number_of
 from treadle.ir.dtype import DTypeLike, dtypes, to_dtype
-from treadle.ir.index import Affine, symbols, terms
-from treadle.ir.node import Type, type_text
+from treadle.ir.graph import symbols_in
+from treadle.ir.index import Affine, Index, Shape, high, is_affine, product, symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.ir.sharding import own_members
 from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, load, open_guards
 from treadle.kernel.ir.footprints import covers
-from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, Axis, Kernel, Store
+from treadle.kernel.ir.resizing import resized
+from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, TILE, Axis, Kernel, Store
 from treadle.kernel.opts.apply import LARGEST_PIECE, apply_opts
-from treadle.lazy.value import Value, live_results
+from treadle.lazy.value import Value
 from treadle.runtime.devices import target_of
 from treadle.runtime.distributed.world import own_rank
-from treadle.support.errors import GradientError, KernelError, KernelOptError, ShapeError
+from treadle.support.errors import KernelError, KernelOptError, ShapeError, TraceError
 from treadle.support.settings import settings
 from treadle.targets.target import Target
-from treadle.tensor.arguments import spread, to_integer
+from treadle.tensor.arguments import Sizes, spread
 from treadle.tensor.base import TensorBase
 from treadle.tensor.device import resolve_device
-from treadle.tensor.operands import broadcast_shape, common_device
-from treadle.tensor.tensor import Tensor
+from treadle.tensor.operands import common_device
+from treadle.tensor.size import shown
 
 CACHED_SIGNATURES = 256
 _LEFT_EARLY = "a k.loop() must run to its end, without break, return or zip. Choose between values with where()."
+_VARIABLE_NAME = re.compile(r"v\d+")
+"""Those that a kernel's run-time sizes get."""
+
+
+def _check_axis(extent: int, role: AxisType) -> None:
+    if extent < 1 or not isinstance(role, AxisType) or role in (AxisType.OUTER, AxisType.DEVICE):
+        raise KernelError(f"an axis needs an extent of 1 or more and a role inside a kernel, got {extent}, {role!r}.")
+    if extent > LARGEST_PIECE.get(role, extent):
+        raise KernelError(f"a {role.name} axis is at most {LARGEST_PIECE[role]} long, got {extent}.")
 
 
 class Builder:
@@ -42,7 +54,8 @@ class Builder:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._axes: list[Axis] = []
-        self._buffers: dict[Storage, tuple[int, ...]] = {}
+        self._checks = Checks(self._axes)
+        self._buffers: dict[Storage, Shape] = {}
         self._statements: list[Statement] = []
         self._loops: list[LoopScope] = []
         """The `for` loops that have begun and not ended."""
@@ -57,17 +70,12 @@ class Builder:
     def _time(self) -> int:
         return len(self._history)
 
-    def axis(self, extent: int, role: AxisType = AxisType.LOOP, name: str | None = None) -> Affine:
+    def axis(self, extent: Index, role: AxisType = AxisType.LOOP, name: str | None = None) -> Affine:
         """An index from 0 up to `extent`. GLOBAL and THREAD both mean the target's tasks: GPU blocks or CPU threads."""
-        is_inner_role = isinstance(role, AxisType) and role not in (AxisType.OUTER, AxisType.DEVICE)
-        if to_integer("axis", extent) < 1 or not is_inner_role:
-            raise KernelError(
-                f"an axis needs an extent of 1 or more and a role inside a kernel, got {extent}, {role!r}."
-            )
+        size = to_constant(f"a {role.name} axis", extent) if role in TILE else to_size("axis", extent)
+        self._checks.add(_check_axis, size if isinstance(role, AxisType) else high(size), role)
         if role in THREADS and not self._target.has_work_groups:
             raise KernelError(f"a {role.name} axis needs a target with work groups, such as DEV=SIM with TARGET=sm_80.")
-        if extent > LARGEST_PIECE.get(role, extent):
-            raise KernelError(f"a {role.name} axis is at most {LARGEST_PIECE[role]} long, got {extent}.")
         name = f"a{len(self._axes)}" if name is None else name
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
             raise KernelError(f"an axis's name must be an ASCII identifier, got {name!r}.")
@@ -75,14 +83,15 @@ class Builder:
             role = AxisType.GLOBAL if self._target.has_work_groups else AxisType.THREAD
         elif role in THREADS:
             role = AxisType.LOCAL
-        self._axes.append(Axis(unused_name(name, {axis.name for axis in self._axes}), int(extent), role))
+        taken = {axis.name for axis in self._axes} | set(_VARIABLE_NAME.findall(name))
+        self._axes.append(Axis(unused_name(name, taken), size, role))
         return self._axes[-1].symbol.index
 
-    def axes(self, role: AxisType = AxisType.LOOP, /, **extents: int) -> list[Affine]:
+    def axes(self, role: AxisType = AxisType.LOOP, /, **extents: Index) -> list[Affine]:
         """An `axis` for each keyword, which names it: `i, j = k.axes(AxisType.LOCAL, i=16, j=8)`."""
         return [self.axis(extent, role, name) for name, extent in extents.items()]
 
-    def loop(self, extent: int, role: AxisType = AxisType.LOOP, name: str | None = None) -> Iterator[Affine]:
+    def loop(self, extent: Index, role: AxisType = AxisType.LOOP, name: str | None = None) -> Iterator[Affine]:
         """For `for i in k.loop(n):`, which runs its body in order. Roles but LOOP and REDUCE act as in `axis`."""
         index = self.axis(extent, role, name)
         loop = LoopScope(self._axes[-1], len(self._statements), 0, is_explicit=True)
@@ -99,16 +108,19 @@ class Builder:
         return as_expression(index)
 
     def _buffer(self, stem: str, shape: Any, dtype: DTypeLike, space: Space) -> View:
-        if any(isinstance(size, Affine) for size in spread((shape,))):
-            raise ShapeError(f"a custom kernel needs constant sizes, got {shape}.")
-        sizes = tuple(to_integer("a buffer", size) for size in spread((shape,)))
-        if min(sizes, default=1) < 1:
-            raise ShapeError(f"a custom kernel's buffers need sizes of 1 or more, got {sizes}.")
+        sizes: Shape
         number = len([storage for storage in self._buffers if storage.name.startswith(stem)])
-        self._buffers[storage := Storage(f"{stem}{number}", to_dtype(dtype), math.prod(sizes), space)] = sizes
+        if space is Space.GLOBAL:
+            sizes = tuple(to_size("a buffer", size) for size in spread((shape,)))
+            storage = Storage.of(f"{stem}{number}", to_dtype(dtype), product(sizes))
+        else:
+            sizes = tuple(to_constant(f"{stem}()", size) for size in spread((shape,)))
+            storage = Storage(f"{stem}{number}", to_dtype(dtype), int(product(sizes)), space)
+        self._checks.add(check_positive, "a custom kernel's buffer", sizes)
+        self._buffers[storage] = sizes
         return View(self, storage, sizes)
 
-    def output(self, shape: int | Sequence[int], dtype: DTypeLike = dtypes.float32) -> View:
+    def output(self, shape: Sizes, dtype: DTypeLike = dtypes.float32) -> View:
         """A global buffer for the kernel to return. Elements that it does not store are zero."""
         return self._buffer("out", shape, dtype, Space.GLOBAL)
 
@@ -140,12 +152,13 @@ class Builder:
 
     def _check_indices(self, statement: Statement) -> None:
         used = statement.store.value.symbols | statement.write.symbols | {axis.symbol for axis in statement.reduced}
-        if not used <= {axis.symbol for axis in self._axes}:
+        counters = {axis.symbol for axis in self._axes}
+        if not {*filter(is_counter, used)} <= counters:
             raise statement.refusal("uses an index that is not made of this kernel's axes.")
         for axis in self._ended:
             if axis.symbol in used:
                 raise statement.refusal(f"uses {axis.name} after its loop. Carry values out of a loop in a buffer.")
-        if any(atom.operands for guard in statement.guards for atom, _ in terms(guard)):
+        if not all(is_affine(guard, counters) for guard in statement.guards):
             raise statement.refusal(f"needs padding that is affine in the axes, got {statement.guards}.")
 
     def _store(self, view: View, value: Element, combine: Op | None = None, over: Sequence[Affine] = ()) -> None:
@@ -154,12 +167,13 @@ class Builder:
         storage, source = view._storage, converted(value, view.dtype.arithmetic if combine else view.dtype)
         if storage.name.startswith("in"):
             raise KernelError(f"{storage.name} is an argument, which a kernel cannot write. Store to an output().")
-        if broadcast_shape(f"a store to {storage.name}", [view.shape, source.shape]) != view.shape:
-            raise ShapeError(f"a store to {storage.name} needs a value of shape {view.shape}, got {source.shape}.")
+        if not broadcasts_to(f"a store to {storage.name}", source._shape, view._shape):
+            wanted, given = hints_in((view._shape, source._shape))
+            raise ShapeError(f"a store to {storage.name} needs a value of shape {wanted}, got {given}.")
         self._check_current(source, storage)
         known = len(self._axes)
-        position = tuple(self.axis(size) if size > 1 else 0 for size in view.shape)
-        (address, paddings), expr = view._locate(position), source._at(position)
+        position = tuple(0 if size == 1 else self.axis(size) for size in view._shape)
+        (address, paddings), expr = view._locate(position), source._at(position, view._shape)
         by_index = {axis.index: axis for axis in self._axes if axis.type not in GRID}
         if not all(isinstance(index, Affine) and index in by_index for index in over):
             raise KernelError(f"reduce_into needs axes of this kernel that are not tasks, got over={over}.")
@@ -193,7 +207,24 @@ class Builder:
 
     def _needs_zeros(self, output: Storage) -> bool:
         is_read = any(read.storage is output for each in self._statements for read in each.reads)
-        return is_read or not any(each.storage is output and covers(each.write) for each in self._statements)
+        writes = (each.write for each in self._statements if each.storage is output)
+        return is_read or not any(covers(write, self._axes, product(self._buffers[output])) for write in writes)
+
+    def _kernel(self, title: str, buffers: Sequence[Storage]) -> tuple[Kernel, Shape]:
+        """The checked kernel, and what each of its variables stands for."""
+        lengths = {storage: product(shape) for storage, shape in self._buffers.items()}
+        stages = Nesting(self._axes, self._statements, lengths, self._checks).stages()
+        self._checks.require()
+        used = self._checks.sizes_in(tuple(each for stage in stages for each in (*stage.axes, *stage.indices)))
+        variables = tuple(sorted(used, key=lambda each: (each.name, each.serial)))
+        written = Kernel(tuple(stages), tuple(buffers), variables, title=title)
+        kernel, sizes = resized(written, tuple(each.index for each in variables), [lengths[each] for each in buffers])
+        if not sizes:  # Otherwise its needs show once the class of its sizes is known.
+            try:
+                apply_opts(kernel, (), self._target)
+            except KernelOptError as error:
+                raise KernelError(str(error).replace(" with the opts []", "")) from None
+        return kernel, tuple(each.index for each in sizes)
 
 
 def _without_guards(guards: Guards, expr: Expr) -> Expr:
@@ -202,59 +233,17 @@ def _without_guards(guards: Guards, expr: Expr) -> Expr:
     return load(expr.storage, expr.address, (guard for guard in expr.guards if guard not in guards))
 
 
-@dataclass(frozen=True, eq=False)
-class _Traced:
-    """A custom kernel for one signature: the `arg` of its calls."""
-
-    owner: CustomKernel
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-    kernel: Kernel
-    types: tuple[Type, ...]
-    continued: tuple[int, ...]
-    """The results that start as zeros."""
-    returns_tuple: bool
-
-    def __repr__(self) -> str:
-        return self.kernel.title
-
-    def results(self, values: Sequence[Value]) -> Any:
-        return tuple(map(Tensor._of, values)) if self.returns_tuple else Tensor._of(values[0])
-
-    def adjoint(self, call: Value, gradients: Sequence[Value | None]) -> list[Value | None]:
-        name, backward = self.kernel.title, self.owner._backward
-        if backward is None:
-            raise GradientError(f"the custom kernel {name} has no gradient. Give it one with @{name}.gradient.")
-        # A result that has been computed is not computed again.
-        live, sources = {result.arg: result for result in live_results(call)}, iter(call.sources)
-        outputs = [
-            live.get(number) or Value(Op.OUTPUT, (call,), number, *each) for number, each in enumerate(self.types)
-        ]
-        seeds = [gradient or output.filled(0) for gradient, output in zip(gradients, outputs)]
-        arguments = [
-            Tensor._of(next(sources)) if isinstance(each, _TensorArgument) else each for each in self.arguments
-        ]
-        found = spread((backward(self.results(seeds), self.results(outputs), *arguments, **self.options),))
-        inputs = call.sources[: len(call.sources) - len(self.continued)]
-        types = [each._value.type if isinstance(each, TensorBase) else each for each in found]
-        if len(found) != len(inputs) or any(own is not None and own != value.type for own, value in zip(types, inputs)):
-            expected = ", ".join(type_text(value.dtype, value.shape) for value in inputs)
-            raise GradientError(f"the gradient of {name} must give None or a tensor for {expected}, got {found}.")
-        return [*(None if each is None else each._value for each in found), *[None] * len(self.continued)]
-
-
-@dataclass(frozen=True)
-class _TensorArgument:
-    """What stands for a tensor in a signature."""
-
-    type: Type
+def _with_numbers(argument: Any) -> Any:
+    if isinstance(argument, TensorArgument):
+        return argument._replace(shape=tuple(map(number_of, argument.shape)))
+    return with_sizes(argument, number_of)
 
 
 class CustomKernel:
     """Makes a kernel of a function, as the decorator `@td.custom_kernel`. It then takes and gives tensors.
 
     The function gets a `Builder`, then a view for each tensor and any other arguments as they are. It returns its
-    outputs. It runs once for each signature.
+    outputs. It runs once for each signature, and sizes that vary stay symbols in it.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -268,36 +257,55 @@ class CustomKernel:
         self._backward = backward
         return backward
 
-    def _trace(self, device: str, target: Target, _: str, /, *arguments: Any, **options: Any) -> _Traced:
+    def _trace(self, device: str, target: Target, _: str, /, *arguments: Any, **options: Any) -> CustomCall:
         builder, title = Builder(target), getattr(self._function, "__name__", "custom")
         views = [
-            builder._buffer("in", *each.type[:2], Space.GLOBAL) if isinstance(each, _TensorArgument) else each
+            builder._buffer("in", each.shape, each.dtype, Space.GLOBAL)
+            if isinstance(each, TensorArgument)
+            else with_sizes(each, shown)
             for each in arguments
         ]
         inputs = list(builder._buffers)
-        returned = self._function(builder, *views, **options)
+        returned = self._function(builder, *views, **dict(with_sizes(tuple(options.items()), shown)))
         outputs = builder._finish(title, returned)
-        stages = Nesting(builder._axes, builder._statements).stages()
-        try:
-            kernel = apply_opts(Kernel(tuple(stages), (*outputs, *inputs), title=title), (), target)
-        except KernelOptError as error:
-            raise KernelError(str(error).replace(" with the opts []", "")) from None
+        kernel, sizes = builder._kernel(title, [*outputs, *inputs])
         types = tuple((builder._buffers[storage], storage.dtype, device) for storage in outputs)
         continued = tuple(number for number, each in enumerate(outputs) if builder._needs_zeros(each))
-        return _Traced(self, arguments, options, kernel, types, continued, not isinstance(returned, View))
+        definition = Definition(self, kernel, continued, not isinstance(returned, View))
+        return CustomCall.of(definition, sizes, types, arguments, options)
+
+    def _call_for(self, device: str, target: Target, signature: tuple[Any, ...], options: dict[str, Any]) -> CustomCall:
+        if sizes := symbols_in((signature, *options.values())):
+            try:
+                # What the function learns of these sizes holds for one trace or one value, so the call is not kept.
+                return self._trace(device, target, "", *signature, **options)
+            except KernelError as error:
+                # Some kernels can be nested only once their sizes are known. Any other is refused again below.
+                try:
+                    for size in sizes:
+                        number_of(size.index)
+                except TraceError:
+                    raise error from None
+            signature = tuple(map(_with_numbers, signature))
+            options = {name: _with_numbers(option) for name, option in options.items()}
+        # The signature's text is part of the cache's key, since it tells 1 from 1.0 and 0.0 from -0.0.
+        return self._traced(device, target, repr((signature, options)), *signature, **options)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if any(isinstance(option, TensorBase) for option in options.values()):
             raise KernelError("a custom kernel takes its tensors as positional arguments.")
         values = [each._value for each in arguments if isinstance(each, TensorBase)]
         device = common_device("a custom kernel", values) if values else resolve_device(None)
-        signature = [_TensorArgument(each._value.type) if isinstance(each, TensorBase) else each for each in arguments]
+        signature = tuple(
+            TensorArgument(each._shape, each.dtype) if isinstance(each, TensorBase) else with_sizes(each)
+            for each in arguments
+        )
+        options = {name: with_sizes(option) for name, option in options.items()}
         try:
             hash((*signature, *options.values()))
         except TypeError as error:
             raise KernelError(f"a custom kernel takes tensors and hashable values, such as tuples: {error}.") from None
         target = target_of(next(iter(own_members(device, own_rank()).values())), settings())
-        # The signature's text is part of the cache's key, since it tells 1 from 1.0 and 0.0 from -0.0.
-        traced = self._traced(device, target, repr((signature, options)), *signature, **options)
-        zeros = [Value.constant(0, *traced.types[number]) for number in traced.continued]
-        return traced.results(Value.call_results(Op.CUSTOM, [*values, *zeros], traced))
+        call = self._call_for(device, target, signature, options)
+        zeros = [Value.constant(0, *call.types[number]) for number in call.continued]
+        return call.results(Value.call_results(Op.CUSTOM, [*values, *zeros], call))

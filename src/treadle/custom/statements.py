@@ -9,10 +9,11 @@ threads side by side, would change the meaning, the kernel is refused.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from treadle.ir.index import Symbol, symbols
+from treadle.custom.sizes import Checks
+from treadle.ir.index import Index, Symbol, symbols
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Expr, Guards, Load, Rewriter, Space, Storage, load, loads
 from treadle.kernel.ir.footprints import Access, clash, covers, elements, is_one_to_one
@@ -92,11 +93,24 @@ def _guarding(storage: Storage, guards: Guards) -> Rewriter:
     return Rewriter(change=guarded)
 
 
+def _check_set(reader: Statement, read: Access, writes: Sequence[Access]) -> None:
+    stored = [*map(elements, writes)]
+    if None not in stored and (unset := (elements(read) or set()).difference(*filter(None, stored))):
+        raise reader.refusal(f"reads element {min(unset)} of {read.storage.name}, which nothing has written yet.")
+
+
+def _check_apart(writer: Statement, write: Access, other: Access, axis: Axis, fixed: Sequence[Axis], race: str) -> None:
+    if clash(write, other, axis, fixed):
+        raise writer.refusal(f"races: {race}. {_IN_ORDER}")
+
+
 class Nesting:
     """The loops around each statement of one kernel. `stages` checks them for races, and gives the stages."""
 
-    def __init__(self, axes: Sequence[Axis], statements: Sequence[Statement]) -> None:
-        self._axes, self._statements = list(axes), statements
+    def __init__(
+        self, axes: Sequence[Axis], statements: Sequence[Statement], lengths: Mapping[Storage, Index], checks: Checks
+    ) -> None:
+        self._axes, self._statements, self._lengths, self._checks = list(axes), statements, lengths, checks
         self._loops = list(dict.fromkeys(loop for statement in statements for loop in statement.explicit))
         self._written = {storage: self._stores_to(storage) for storage in {each.storage for each in statements}}
         self._flows = [
@@ -128,18 +142,23 @@ class Nesting:
     def _used(self, statement: Statement) -> set[Axis]:
         return statement.varying | statement.reduced | self._among(statement.write.symbols)
 
+    def _elements(self, access: Access) -> set[int] | None:
+        """Every address that `access` touches, if those are known and are the same at all sizes."""
+        return None if self._checks.sizes_in(access) else elements(access)
+
     def _sources(self, number: int, read: Access) -> list[int]:
         """The stores back to those that set all that it reads, and those that earlier iterations leave for it."""
         reader, writers = self._statements[number], self._written.get(read.storage, [])
         under_way = {loop.axis.symbol for loop in reader.explicit}
-        found, missing, start = [], elements(read), -1
+        widest = read._replace(guards=tuple(guard for guard in read.guards if not self._checks.sizes_in(guard)))
+        found, missing, start = [], self._elements(widest), -1
         for place in reversed([place for place in writers if place < number]):
             found.append(place)
             write = self._statements[place].write
             is_finished = not write.symbols & under_way
-            is_whole = (is_finished and covers(write)) or write == read
+            is_whole = (is_finished and covers(write, self._axes, self._lengths[write.storage])) or write == read
             if is_finished and missing and not is_whole:
-                missing -= elements(write) or set()
+                missing -= self._elements(write) or set()
             if is_whole or missing == set():
                 start = place
                 break
@@ -154,11 +173,9 @@ class Nesting:
         repeating = [loop for loop in reader.explicit if start not in loop]
         carried = [place for place in writers if place >= number and any(place in loop for loop in repeating)]
         if start < 0 and read.storage.space is not Space.GLOBAL:
-            stored = [elements(self._statements[place].write) for place in found + carried]
-            unset = set() if None in stored else (missing or set()).difference(*filter(None, stored))
-            if unset or not found:
-                part = f"element {min(unset)} of " if found else ""
-                raise reader.refusal(f"reads {part}{read.storage.name}, which nothing has written yet.")
+            if not found:
+                raise reader.refusal(f"reads {read.storage.name}, which nothing has written yet.")
+            self._checks.add(_check_set, reader, read, tuple(self._statements[each].write for each in found + carried))
         return found + carried
 
     def _inherit(self) -> None:
@@ -272,11 +289,12 @@ class Nesting:
         write = self._accesses(writer)[0]
         for other, axis in itertools.product((each for each in others if each.touches(write.storage)), axes):
             other_write, *reads = self._accesses(other)
-            if clash(write, other_write, axis, fixed):
-                raise writer.refusal(f"races: different values of {axis.name} write the same element. {_IN_ORDER}")
-            if any(clash(write, read, axis, fixed) for read in reads):
-                race = f"one value of {axis.name} reads an element that another writes"
-                raise writer.refusal(f"races: {race}. {_IN_ORDER}")
+            races = {other_write: f"different values of {axis.name} write the same element"}
+            for read in reads:
+                races.setdefault(read, f"one value of {axis.name} reads an element that another writes")
+            for access, race in races.items():
+                if access.storage is write.storage:
+                    self._checks.add(_check_apart, writer, write, access, axis, tuple(fixed), race)
 
     def _check(self, number: int) -> None:
         statement, around = self._statements[number], self._around(number)

@@ -32,6 +32,7 @@ from treadle.kernel.ir.expression import (
 )
 from treadle.kernel.ir.masks import folded
 from treadle.kernel.ir.reindex import reindexed
+from treadle.kernel.ir.resizing import resized
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store
 from treadle.planner.fusion.decisions import Fusion
 from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write
@@ -309,7 +310,9 @@ class Emitter:
         # A custom kernel's last sources are what some of its results start from.
         for number in reversed(node.arg.continued):
             results[number].continues = sources.pop()
-        return Task(node, node.arg.kernel, [(value, 0) for value in results + sources], ())
+        values = [*results, *sources]
+        kernel, variables = resized(node.arg.kernel, node.arg.sizes, [value.size for value in values])
+        return Task(node, kernel, [(value, 0) for value in values], variables)
 
     def _task(self, group: FusionGroup) -> Task:
         stages = tuple(map(self._stage, reversed(group.stages)))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from treadle.ir.graph import Graph, require_countable, symbols_in
 from treadle.ir.index import UNBOUNDED, Index, Shape, Symbol, actual_shape
-from treadle.ir.ops import Op
+from treadle.ir.ops import Kind
 from treadle.runtime.compiling import compile_graph
 from treadle.runtime.executable import Donations, Executable
 from treadle.support.settings import Settings
@@ -72,5 +72,5 @@ def _unbounded_extents(graph: Graph) -> list[int]:
         return []
     found: set[Symbol] = set()
     for op, _, arg, shape, _, _ in graph.steps:
-        found |= symbols_in((shape, arg) if op is Op.LOOP else shape)
+        found |= symbols_in((shape, arg) if op.kind is Kind.CALL else shape)
     return [number for number, each in enumerate(graph.variables) if each.high == UNBOUNDED and each in found]

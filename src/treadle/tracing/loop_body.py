@@ -20,6 +20,7 @@ from treadle.ir.index import Affine, Index, Quotient, Symbol, low, substitute, s
 from treadle.ir.loop import closed_loop, loop_index
 from treadle.ir.node import type_text
 from treadle.ir.ops import Op
+from treadle.ir.verdict import verdict_in
 from treadle.lazy.autograd import differentiable_order
 from treadle.lazy.boundaries import check_boundaries
 from treadle.lazy.cell import Cell, GradientSlot, active_trace
@@ -142,6 +143,9 @@ class LoopBody:
         margin, error = requirement
         if is_number(least := least_of(margin)) and at_least(least, 0):
             return
+        if (verdict := verdict_in(margin)) and self._index in verdict.symbols:
+            whole = verdict.throughout(self._index, self.trips)
+            return require(whole.margin, whole.error)
         if (step := _direction(margin, self._index)) is None:
             raise OutOfRangeError(f"the loop's index {self._index} may leave its range: {error(hints_in)}")
         worst = {self._index: 0 if step >= 0 else self.trips - 1}

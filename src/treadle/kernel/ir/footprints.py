@@ -9,7 +9,20 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.ir.index import Atom, Index, Quotient, Remainder, Symbol, offset, symbols, terms
+from treadle.ir.dimensions import resolved
+from treadle.ir.index import (
+    Atom,
+    Index,
+    Quotient,
+    Remainder,
+    Symbol,
+    high,
+    offset,
+    product,
+    run_time_stride,
+    symbols,
+    terms,
+)
 from treadle.kernel.ir.expression import Guards, Lookup, Storage
 from treadle.kernel.ir.stages import Axis
 
@@ -29,29 +42,38 @@ class Access(NamedTuple):
         return symbols(self.address).union(*map(symbols, self.guards))
 
 
-def _steps(address: Index) -> list[tuple[int, int]] | None:
-    """The stride and the extent of each axis in an affine address, finest first."""
-    if any(atom.operands for atom, _ in terms(address)):
-        return None
-    return sorted((abs(step), atom.bounds[1] + 1) for atom, step in terms(address) if atom.bounds[1] > 0)
+def _span(part: Index, guards: Guards, scales: Sequence[int]) -> int:
+    """How far apart two values of `part` can be where the guards hold: adding a guard can only make a value larger."""
+    total = 0
+    for bound in (part, -part):
+        for guard in guards:
+            bound = min([bound, *(bound + guard * scale for scale in scales)], key=high)
+        total += high(bound)
+    return total
 
 
-def is_one_to_one(address: Index) -> bool:
+def is_one_to_one(address: Index, guards: Guards = ()) -> bool:
     """Whether the strides of `address` prove that different values of its axes give different elements."""
-    if (steps := _steps(address)) is None:
+    if any(atom.operands for atom, _ in terms(address)):
         return False
-    span = 0
-    for step, extent in steps:
-        if step <= span:
+    steps = sorted(((atom, step) for atom, step in terms(address) if atom.bounds[1] > 0), key=lambda term: abs(term[1]))
+    finer: Index = 0
+    for atom, step in steps:
+        if abs(step) <= _span(finer, guards, [abs(each) for _, each in steps]):
             return False
-        span += step * (extent - 1)
+        finer += atom.index * step
     return True
 
 
-def covers(access: Access) -> bool:
-    """Whether the strides prove that `access` touches every element of its buffer."""
-    count = math.prod(extent for _, extent in _steps(access.address) or ())
-    return not access.guards and is_one_to_one(access.address) and count == access.storage.size
+def covers(access: Access, axes: Iterable[Axis], length: Index) -> bool:
+    """Whether the strides prove that `access`, which stays inside its buffer of `length` elements, touches them all."""
+    address, reach = resolved(access.address), product(())
+    steps = {axis: run_time_stride(address, axis.symbol) for axis in axes if axis.symbol in symbols(address)}
+    steps = {axis: step for axis, step in steps.items() if axis.size > 1}
+    while finest := next((axis for axis, step in steps.items() if step in (reach, -reach)), None):
+        reach *= resolved(finest.extent)
+        del steps[finest]
+    return not access.guards and not steps and reach == resolved(length)
 
 
 def on_arrays(index: Index, values: Mapping[Any, Any]) -> Any:
@@ -95,7 +117,9 @@ def elements(access: Access) -> set[int] | None:
 def clash(first: Access, second: Access, axis: Axis, fixed: Sequence[Axis] = ()) -> bool:
     """Whether the two were seen to touch one element at different values of `axis`, and equal values of `fixed`."""
     is_alike = first.address == second.address and axis.symbol in symbols(first.address)
-    if first.storage is not second.storage or axis.size == 1 or (is_alike and is_one_to_one(first.address)):
+    if first.storage is not second.storage or axis.size == 1:
+        return False
+    if is_alike and is_one_to_one(first.address, tuple(guard for guard in first.guards if guard in second.guards)):
         return False
     fixed = [each for each in fixed if each.symbol in first.symbols & second.symbols]
 

@@ -6,7 +6,6 @@ partial result may be added to others, and is reduced to just the members that w
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -163,7 +162,7 @@ class Partition:
         results = []
         for device, *sources in zip(self._own(call).values(), *needed):
             types = tuple((shape, dtype, device) for shape, dtype, _ in call.arg.types)
-            results.append(call_results(call.op, sources, dataclasses.replace(call.arg, types=types)))
+            results.append(call_results(call.op, sources, call.arg._replace(types=types)))
         return [(None, list(parts)) for parts in zip(*results)]
 
     def _settled_body(
