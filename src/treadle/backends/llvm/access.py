@@ -9,7 +9,7 @@ from treadle.backends.llvm.arithmetic import element_type
 from treadle.backends.llvm.builder import TRUE, IrBuilder, IrValue, integer, integers, vector_type
 from treadle.backends.llvm.indices import VectorPoint
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import Index, offset, run_time_stride, stride
+from treadle.ir.index import Index, offset, run_time_stride, stride, symbols
 from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Guards, Load, Space, Storage, lookups, never_hold
 from treadle.kernel.ir.nest import Prefetch
@@ -35,6 +35,14 @@ def transposing_axis(address: Index, tile: Sequence[Axis], point: VectorPoint) -
     longest = min(2, lanes) if point.lane_stride(address) == 2 else lanes
     copies = (axis for axis in tile if axis.type in COPIES and 1 < axis.size <= longest)
     return next((axis for axis in copies if stride(address, axis.symbol) == 1), None)
+
+
+def transposing_load_axis(source: Load, tile: Sequence[Axis], point: VectorPoint) -> Axis | None:
+    """As `transposing_axis`. Each lane reads a row, so a guard may rule out only whole rows."""
+    if source.storage.space is Space.REGISTER or lookups(source.guards):
+        return None
+    axis = transposing_axis(source.address, tile, point)
+    return axis if axis and not any(axis.symbol in symbols(guard) for guard in source.guards) else None
 
 
 def _first_lanes(count: int, width: int) -> IrValue:
@@ -218,13 +226,19 @@ class VectorMemory:
         place = f"{pointer.type} align {storage.dtype.itemsize} {pointer.name}"
         self.builder.line(f"call void @llvm.masked.{how}({value}, {place}, {mask})")
 
+    def _row_pointer(self, source: Load, point: VectorPoint, lane: int) -> IrValue:
+        assert point.lane is not None
+        own = point.at(point.lane.symbol, lane)
+        pointer, mask = self._pointer(source.storage, source.address, own), own.mask(source.guards)
+        return pointer if mask is None else self.builder.select(mask, pointer, IrValue("@zeros", "ptr"))
+
     def load_transposed(self, source: Load, axis: Axis, point: VectorPoint) -> list[IrValue]:
         """The value for every copy along `axis`, from one short row of memory for each lane."""
         builder, lanes, point = self.builder, point.lanes, point.at(axis.symbol, 0)
         width = power_above(axis.size)
-        is_dense = point.lane_stride(source.address) == axis.size == width
+        is_dense = point.lane_stride(source.address) == axis.size == width and not source.guards
         starts = range(0, lanes, lanes // width if is_dense else 1)
-        pointers = [self._lane_pointer(source.storage, source.address, point, lane) for lane in starts]
+        pointers = [self._row_pointer(source, point, lane) for lane in starts]
         if axis.size < width and self._has_mask_registers:
             rows = [self._masked_read(source, "load", pointer, _first_lanes(axis.size, width)) for pointer in pointers]
         else:

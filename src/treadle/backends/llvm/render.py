@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from treadle.backends.llvm.access import ZEROS, VectorMemory, stored_type, transposing_axis
+from treadle.backends.llvm.access import ZEROS, VectorMemory, stored_type, transposing_axis, transposing_load_axis
 from treadle.backends.llvm.arithmetic import across_lanes, apply_op, literal
 from treadle.backends.llvm.builder import TRUE, IrBuilder, IrValue
 from treadle.backends.llvm.indices import VectorPoint
@@ -136,8 +136,7 @@ class _LlvmRenderer:
                 return self.value(expr, point)
             if (key := key_of(expr, point)) in known:
                 return known[key]
-            is_plain_load = isinstance(expr, Load) and not expr.guards and expr.storage.space is not Space.REGISTER
-            if isinstance(expr, Load) and is_plain_load and (axis := transposing_axis(expr.address, copies, point)):
+            if isinstance(expr, Load) and (axis := transposing_load_axis(expr, copies, point)):
                 for number, column in enumerate(self.memory.load_transposed(expr, axis, point)):
                     known[key_of(expr, point.at(axis.symbol, number))] = column
                 return known[key]

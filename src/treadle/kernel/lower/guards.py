@@ -203,7 +203,8 @@ def masking(guards: Guards) -> Rewriter:
     def mask(expr: Expr) -> Expr:
         if not isinstance(expr, Load) or expr.storage.contains(expr.address):
             return expr
-        relevant = [guard for guard in guards if symbols(guard) & symbols(expr.address)]
+        counters = {each for each in symbols(expr.address) if not isinstance(each, Argument)}
+        relevant = [guard for guard in guards if symbols(guard) & counters]
         return load(expr.storage, expr.address, (*expr.guards, *relevant))
 
     return Rewriter(change=mask)

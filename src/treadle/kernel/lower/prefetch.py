@@ -14,7 +14,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from treadle.ir.index import Index, stride, substitute, unflatten
+from treadle.ir.index import (
+    Affine,
+    Index,
+    ceil_divide,
+    flatten,
+    likely,
+    low,
+    product,
+    run_time_stride,
+    stride,
+    substitute,
+    unflatten,
+)
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Guards, Load, Space, Storage, cost, lookups
@@ -54,7 +66,7 @@ MOST_VISITS_PER_LINE = 16
 """Where a block is reused more than this, waiting for it costs less than the room that it would take in the cache."""
 
 
-Lines: TypeAlias = list[tuple[int, int]]
+Lines: TypeAlias = list[tuple[int, Index]]
 """Cache lines, as a count and a step in elements for each dimension, the densest last."""
 
 
@@ -85,33 +97,35 @@ def _streams(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
 
 
 def _lines(access: Load | Store, axes: Sequence[Axis]) -> Lines | None:
-    steps = [stride(access.address, axis.symbol) for axis in axes]
-    if lookups([access.address]) or any(step is None or step < 0 for step in steps):
+    steps = [run_time_stride(access.address, axis.symbol) for axis in axes]
+    if lookups([access.address]) or any(step is None or low(step) < 0 for step in steps):
         return None
+    rows: Lines = [(axis.size, step) for step, axis in zip(steps, axes) if isinstance(step, Affine) and axis.size > 1]
+    fixed = [(step, axis.size) for step, axis in zip(steps, axes) if isinstance(step, int) and step and axis.size > 1]
     line = ALIGNMENT // access.storage.dtype.itemsize
     merged = [(1, 1)]
-    for step, size in sorted((step, axis.size) for step, axis in zip(steps, axes) if step and axis.size > 1):
+    for step, size in sorted(fixed):
         count, unit = merged[-1]
         if step % unit == 0 and step <= max(count * unit, line):
             merged[-1] = count + (size - 1) * (step // unit), unit
         else:
             merged.append((size, step))
     start = substitute(access.address, {axis.symbol: 0 for axis in axes})
-    is_aligned = start % line == 0 and all(step % line == 0 for _, step in merged[1:])
+    is_aligned = start % line == 0 and all(step % line == 0 for _, step in [*rows, *merged[1:]])
     length = merged[0][0] if is_aligned else merged[0][0] + line - 1
-    return [*reversed(merged[1:]), (pieces(length, line), line)]
+    return [*rows, *reversed(merged[1:]), (pieces(length, line), line)]
 
 
 def _errand(storage: Storage, start: Index, lines: Lines, visit: Index, visits: int, guards: Guards) -> Block:
     """Asks for a share of `lines` at each visit where `guards` hold. Of plenty of visits, the first are left idle."""
     total = math.prod(count for count, _ in lines)
     wanted = min(pieces(total, visits), MOST_LINES)
-    batch: list[range] = []
-    rounds: list[tuple[int, int]] = []
+    batch: list[list[Index]] = []
+    rounds: Lines = []
     for count, step in reversed(lines):
         turns = pieces(count, wanted)
         taken = pieces(count, turns)
-        batch.append(range(0, taken * step, step))
+        batch.append([number * step for number in range(taken)])
         rounds.insert(0, (turns, taken * step))
         wanted = pieces(wanted, taken) if turns == 1 else 1
     needed = math.prod(count for count, _ in rounds)
@@ -148,19 +162,21 @@ def _operations(stage: Stage, axes: Iterable[Axis]) -> int:
     return count * max(cost([stage.reduction.term] if stage.reduction else expressions_of(stage.stores)) - 2, 1)
 
 
-def _counter(axes: Sequence[Axis], inner: Index = 0, count: int = 1) -> tuple[Index, int]:
-    """The number of the iteration of `axes`, each of which has `count` steps, and how many steps there are in all."""
-    return offset_in(axes) * count + inner, volume(axes) * count
+def _visit(axes: Sequence[Axis], pace: Pace) -> tuple[Index, int]:
+    """The number of this visit within `axes`, and how many there are likely to be."""
+    loop, period = pace
+    extents = [*(axis.extent for axis in axes), ceil_divide(loop.extent, period)]
+    return flatten([*(axis.index for axis in axes), loop.index // period], extents), max(likely(product(extents)), 1)
 
 
 def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Statement]:
-    loop, period = pace
-    around, seen = stage.axes[: stage.axes.index(loop)], set()
+    around, seen = stage.axes[: stage.axes.index(pace.loop)], set()
     for access, depth, axes in _blocks(kernel, stage, run):
         if not _is_large(access.storage) or not (lines := _lines(access, axes)) or depth > len(around):
             continue
-        outer, (number, count) = around[:depth], _counter(around[:depth])
-        visit, visits = _counter(around[depth:], loop.index // period, pieces(loop.size, period))
+        outer = around[:depth]
+        number, count = offset_in(outer), volume(outer)
+        visit, visits = _visit(around[depth:], pace)
         total = math.prod(each for each, _ in lines)
         if count > 1 and total * ALIGNMENT <= LARGEST_BLOCK_BYTES and visits <= MOST_VISITS_PER_LINE * total:
             following = zip(outer, unflatten(number + 1, [axis.size for axis in outer]))
@@ -172,9 +188,8 @@ def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pa
 
 
 def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Statement]:
-    loop, period = pace
     tile = of_type(stage.axes, *TILE)
-    visit, visits = _counter(run[: run.index(loop)], loop.index // period, pieces(loop.size, period))
+    visit, visits = _visit(run[: run.index(pace.loop)], pace)
     passes = [axis for axis in stage.axes if axis.type in SERIAL and stage.reduces(axis) and axis not in run]
     is_last_pass = tuple(axis.index + 1 - axis.extent for axis in passes)
     for access in dict.fromkeys(each for each in stage.accesses if each not in stage.term_loads):
