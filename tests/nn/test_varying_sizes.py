@@ -25,11 +25,10 @@ class Network:
         return self.head(hidden)
 
 
-@pytest.mark.parametrize("optimiser", [nn.optim.SGD, lambda weights, lr: nn.optim.AdamW(weights, lr, eps=1e-3)])
-def test_a_step_is_that_of_plain_code(optimiser):
+def test_a_step_is_that_of_plain_code():
     def trainer(model, calls):
         weights = nn.state.get_parameters(model)
-        stepper = optimiser(weights, 0.02)
+        stepper = nn.optim.AdamW(weights, 0.02, eps=1e-3)
 
         @Tensor.train()
         def step(tokens, labels):

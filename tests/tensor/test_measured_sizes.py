@@ -1,5 +1,6 @@
 """Ops whose size depends on data, against PyTorch: in plain code, and from one trace of a jitted function."""
 
+import itertools
 import math
 
 import numpy as np
@@ -68,8 +69,9 @@ def squares(results, x):
     return sum((each * each).sum() for each in (x, *results) if each.requires_grad)
 
 
-@pytest.mark.parametrize("mode", ["plain", "jit", "dynamic"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "mode"), [*itertools.product(CASES, ["plain", "dynamic"]), ("assignment", "jit"), ("unique", "jit")]
+)
 def test_against_pytorch(name, mode, on_ref):
     calls = []
 

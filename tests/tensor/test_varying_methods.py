@@ -85,6 +85,7 @@ CASES = {
     "loop": Varying(lambda x: td.loop(n := x.shape[0], lambda i: (x[i - 1] * x[(i + 1) % n], i, n - i)), PLANES),
     "empty loop": Varying(lambda x: td.loop(x.shape[0] - 2, lambda i: x[i + 2].exp(), reduce="sum"), PLANES, 2),
     "long loop": Varying(lambda x: td.loop(x.shape[1], lambda i: x[i]), PLANES),
+    "loop over a mask": Varying(lambda x: td.scan(lambda h, each: (h * each, h), x[0, 0], x[x > -1]), PLANES),
     "growing slices": Varying(lambda x: td.loop(x.shape[0], lambda i: x[: i + 1].softmax(0).argmax(0)), PLANES),
     "scan": Varying(
         lambda x, y: td.scan(lambda h, row: ((row * h).tanh(), h.sum()), y[::2], x, reverse=True),
@@ -111,13 +112,17 @@ def test_as_plain_code(name):
     check(CASES[name])
 
 
-NOT_JITTED = ["item", "tolist", "numpy", "data", "empty"]
-"""They read a value, or give one that is not defined."""
+LEFT_OUT = ["item", "tolist", "numpy", "data"]
+"""They read a value, which no jitted function can."""
 
 
 @pytest.mark.parametrize(
     "case",
-    [each for each in (*BASIC_CASES, *COMPOSITE_CASES) if each.inputs and each.method not in NOT_JITTED],
+    [
+        each
+        for each in (*BASIC_CASES, *COMPOSITE_CASES)
+        if each.is_compiled and each.inputs and each.method not in LEFT_OUT
+    ],
     ids=lambda case: case.method,
 )
 def test_every_method(case):

@@ -61,6 +61,7 @@ CASES = {
     "random": Varying(lambda x: (x.rand_like(), Tensor.randn(x.shape), Tensor.randint(9, high=x.shape[0])), PLANES),
     "permutation": Varying(lambda x: Tensor.randperm(x.shape[0]), vectors(7, 5, 2, 11), 2),
     "sizes as data": Varying(lambda x: (Tensor([[3, x.shape[0]], x.shape]), Tensor([x.shape[1], 0.5])), PLANES),
+    "sizes in an array": Varying(lambda x: Tensor(np.array(x.shape)), PLANES),
     "comparison": Varying(lambda x: ((x * 3).int() == x.shape[0], (x * 3).int() != x.shape[0]), PLANES),
     "narrow dtype": Varying(lambda x: x.cast("int8").maximum(x.shape[0]), vectors(7, 127, 128)),
 }

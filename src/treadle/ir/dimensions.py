@@ -175,7 +175,7 @@ def is_dynamic(index: Index) -> bool:
 
 def is_number(index: Index) -> bool:
     """Whether `index` is a Python integer, or would be one if the function were not traced."""
-    return all(map(_is_dimension, symbols(index)))
+    return not isinstance(index, Affine) or all(map(_is_dimension, symbols(index)))
 
 
 def _is_dimension(symbol: Symbol) -> bool:
@@ -228,7 +228,7 @@ def are_same_shape(first: Shape, second: Shape) -> bool:
 
 
 def is_empty(shape: Shape) -> bool:
-    return 0 in shape or any(low(size) <= 0 and are_equal(size, 0) for size in shape)
+    return 0 in shape or (Affine in map(type, shape) and any(are_equal(size, 0) for size in shape))
 
 
 def has_one_element(shape: Shape) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.ir.dimensions import hints_in
 from treadle.ir.dtype import DType, dtypes, to_dtype
 from treadle.ir.index import Affine
 from treadle.ir.ops import Op, Span
@@ -84,7 +85,9 @@ def value_from_data(data: Any, dtype: DType | None, device: str) -> Value:
             raise ShapeError(f"{len(data)} bytes are not a whole number of {dtype} elements.")
         values = np.frombuffer(data, dtype.numpy)
     elif hasattr(data, "__array__") or isinstance(data, memoryview):
-        values = np.asarray(data)
+        if holds_sizes(values := np.asarray(data)):
+            inferred = np.array([hints_in(as_size(each)) for each in values.flat]).dtype
+            return _from_sizes(values, dtype or to_dtype(inferred), device)
         own = to_dtype(values.dtype)
         dtype = dtype or own
     elif holds_sizes(values := _array_of(data)):

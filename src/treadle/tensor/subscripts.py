@@ -110,6 +110,8 @@ def _bound(given: Any, default: Index, size: Index, least: int) -> Index:
     if given is None:
         return default
     index = _integer(given)
+    if type(index) is int and type(size) is int:
+        return max(least, min(index if index >= 0 else index + size, size + least))
     bound = index if at_least(most_of(index), 0) else index + size
     if not is_number(index):
         return bound

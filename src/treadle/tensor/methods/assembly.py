@@ -204,7 +204,10 @@ class Assembly(TensorBase):
         value = (self.flatten() if dim is None or not self._shape else self)._value
         axis, shape = to_axis("repeat_interleave", dim or 0, len(value.shape)), value.shape
         if isinstance(given := as_size(repeats), TensorBase) or is_sequence(given):
-            return self._of(value)._repeated_unevenly(axis, self._as_value(given))
+            counts = self._as_value(given)
+            if counts.shape not in ((), (1,)) or not counts.dtype.is_integer:
+                return self._of(value)._repeated_unevenly(axis, counts)
+            repeats = self._of(counts)._measured()
         (count,) = to_shape("repeat_interleave", ([repeats],))
         before, after = shape[: axis + 1], shape[axis + 1 :]
         value = value.reshape((*before, 1, *after)).expand((*before, count, *after))

@@ -39,6 +39,8 @@ from treadle.tensor.operands import common_size, is_stretched, with_rank
 
 def _cancelled(old: Shape, new: Sequence[Index]) -> tuple[Index, Index]:
     """The products of the two, without the run-time sizes of `new` that divide the first."""
+    if Affine not in map(type, new):
+        return resolved(product(old)), product(new)
     total, others = product(map(resolved, old)), []
     for size in map(resolved, new):
         if isinstance(size, Affine) and (quotient := exact_quotient(total, size)) is not None:
@@ -50,7 +52,8 @@ def _cancelled(old: Shape, new: Sequence[Index]) -> tuple[Index, Index]:
 
 def _asked_sizes(name: str, sizes: Sequence[Any]) -> Shape:
     """A size that varies has the meaning of -1 in a call in which it is that."""
-    return tuple([-1 if low(size) < 0 and are_equal(size, -1) else size for size in to_indices(name, (sizes,))])
+    asked = to_indices(name, (sizes,))
+    return tuple([-1 if are_equal(size, -1) else size for size in asked]) if Affine in map(type, asked) else asked
 
 
 def _with_inferred_size(name: str, old: Shape, new: Shape) -> Shape:

@@ -127,7 +127,7 @@ class Scatters(TensorBase):
         return self._of(_scattered(lacking, 0, slots._value, places, None).slice(0, Span(0, count)))
 
     def _repeated_unevenly(self: Tensor, axis: int, repeats: Value) -> Tensor:
-        """`repeat_interleave` by a count for each element along `axis`, or by one for all."""
+        """`repeat_interleave` by a count for each element along `axis`."""
         name, size = "repeat_interleave", self._shape[axis]
         common_device(name, (self._value, repeats))
         if not repeats.dtype.is_integer:
