@@ -8,15 +8,17 @@ from typing import Any
 
 from treadle.ir.index import (
     Index,
+    Product,
     Quotient,
     Remainder,
     Symbol,
     atoms,
     ceil_divide,
+    combination,
+    factors,
     high,
     low,
     run_time_stride,
-    substitute,
     symbols,
     terms,
 )
@@ -104,12 +106,16 @@ def _are_contiguous(kernel: Kernel, slow: Axis, fast: Axis) -> bool:
     if stages != kernel.inside(fast) or any({slow.symbol, fast.symbol} & symbols(axis.extent) for axis in kernel.axes):
         return False
     outermost = [index for stage in stages for index in stage.indices]
-    if kernel.variables:
-        whole = {slow.symbol: 0, fast.symbol: slow.index * fast.extent + fast.index}
-        return all(substitute(index, whole) == index for index in outermost)
-    nested = [operand for index in outermost for atom in atoms(index) for operand in atom.operands]
-    factors = [dict(terms(index)) for index in outermost + nested]
-    return all(each.get(slow.symbol, 0) == each.get(fast.symbol, 0) * fast.extent for each in factors)
+    divisions = (atom for index in outermost for atom in atoms(index) if not isinstance(atom, Product))
+    pair, found = {slow.symbol, fast.symbol}, [*outermost, *(each for atom in divisions for each in atom.operands)]
+
+    def step(index: Index, axis: Axis) -> Index | None:
+        """Leaving out the divisions, whose operands are looked at by themselves."""
+        own = [(atom.index, factor) for atom, factor in terms(index) if not pair.isdisjoint(factors(atom))]
+        return run_time_stride(combination(own), axis.symbol)
+
+    steps = ((step(index, slow), step(index, fast)) for index in found)
+    return all(inner is not None and outer == inner * fast.extent for outer, inner in steps)
 
 
 def merged(kernel: Kernel, among: Collection[str] | None = None) -> Kernel:
