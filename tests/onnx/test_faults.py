@@ -1,5 +1,7 @@
 """Files and inputs that are wrong get a message that names the cause."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -68,6 +70,26 @@ def test_a_damaged_tensor_is_named():
     source.graph.initializer[0].raw_data = b"1234"
     with pytest.raises(td.FileFormatError, match="'w' is damaged"):
         td.onnx.load(source)
+
+
+LOOKUP = "g (int64[2] i) => (float[2] y) { k = Gather(table, i)  y = Gather(w, k) }"
+
+
+def test_large_tensors_outlive_their_file(tmp_path):
+    path, table = tmp_path / "model.onnx", np.arange(2000)[::-1]
+    onnx.save(model_of(LOOKUP, table=table, w=normal(2000)), path)
+    model = td.onnx.load(path)
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    path.write_bytes(b"")
+    np.testing.assert_array_equal(model({"i": [0, 7]})["y"].numpy(), normal(2000)[table[[0, 7]]])
+
+
+def test_a_large_tensor_that_is_damaged_is_named(tmp_path):
+    path, source = tmp_path / "model.onnx", model_of(LOOKUP, table=np.arange(2000), w=normal(2000))
+    source.graph.initializer[1].raw_data = bytes(7999)
+    onnx.save(source, path)
+    with pytest.raises(td.FileFormatError, match="'w' is damaged"):
+        td.onnx.load(path)
 
 
 @pytest.mark.parametrize(

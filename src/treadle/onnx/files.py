@@ -1,6 +1,7 @@
 """Internal: reading a model's file, and its tensors wherever they are stored."""
 
 import math
+import mmap
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from treadle import FileFormatError
 from treadle.onnx.values import Array, dtype_of
+from treadle.onnx.wire import parse_model
 
 LARGEST_FILE = 2**31
 """Protocol buffers end there. Larger models keep their weights as external data."""
@@ -17,18 +19,26 @@ SHARED_STORE_MARKER = ".huggingface-shared-blobs"
 """Marks the folder where huggingface_hub keeps the large files of all repositories, each as `<prefix>/<hash>`."""
 
 
-def read_model(path: Path) -> onnx.ModelProto:
-    model = onnx.ModelProto()
+def _contents(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        try:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError):  # A pipe or an empty file cannot be mapped.
+            return memoryview(file.read())
+
+
+def read_model(path: Path) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
+    """As `parse_model` gives it. The file is mapped, so whatever outlives the load must be copied out of it."""
     if path.stat().st_size >= LARGEST_FILE:
         raise FileFormatError(f"{path} is not an ONNX model: it is larger than 2 GiB.")
     try:
-        model.ParseFromString(path.read_bytes())
+        model, raw_data = parse_model(_contents(path))
     except DecodeError:
         raise FileFormatError(f"{path} is not an ONNX model, or it is truncated.") from None
     # A file that is cut between two fields still parses. The opsets come after the graph.
     if not (model.HasField("graph") and model.opset_import):
         raise FileFormatError(f"{path} is not an ONNX model, or it is truncated: it lacks a graph or its opsets.")
-    return model
+    return model, raw_data
 
 
 def _belongs_to(model: Path, file: Path) -> bool:
@@ -69,16 +79,21 @@ def _external_array(tensor: onnx.TensorProto, model: Path | None) -> Array:
     return np.fromfile(file, dtype.numpy, count, offset=offset).reshape(tensor.dims)
 
 
-def read_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None) -> Array:
+def read_array(
+    tensor: onnx.TensorProto | onnx.SparseTensorProto, model: Path | None, raw_data: memoryview | None = None
+) -> Array:
     if isinstance(tensor, onnx.SparseTensorProto):
         values, places = read_array(tensor.values, model), read_array(tensor.indices, model)
         dense = np.zeros(tensor.dims, values.dtype)
         dense.put(places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape), values)
         return dense
-    dtype_of(tensor.data_type)
+    dtype = dtype_of(tensor.data_type)
     try:
-        is_external = tensor.data_location == onnx.TensorProto.EXTERNAL
-        return _external_array(tensor, model) if is_external else onnx.numpy_helper.to_array(tensor)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return _external_array(tensor, model)
+        if raw_data is None and not tensor.HasField("raw_data"):
+            return onnx.numpy_helper.to_array(tensor)
+        return np.frombuffer(tensor.raw_data if raw_data is None else raw_data, dtype.numpy).reshape(tensor.dims)
     except FileFormatError:
         raise
     except ValueError as error:

@@ -43,11 +43,11 @@ class OnnxNode:
     action: Operator | Expansion
     attributes: dict[str, Any] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def subgraphs(self) -> list[OnnxGraph]:
         return [each for each in self.attributes.values() if isinstance(each, OnnxGraph)]
 
-    @property
+    @cached_property
     def reads(self) -> list[str]:
         return [*filter(None, self.inputs), *(name for graph in self.subgraphs for name in graph.captured)]
 

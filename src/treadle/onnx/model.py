@@ -64,14 +64,14 @@ class Model:
         if not isinstance(source, str | os.PathLike | onnx.ModelProto):
             raise DTypeError(f"load needs a path or an onnx.ModelProto, got {type(source).__name__}.")
         path = None if isinstance(source, onnx.ModelProto) else Path(source).expanduser()
-        model = read_model(path) if path else source
+        model, raw_data = read_model(path) if path else (source, {})
         assert isinstance(model, onnx.ModelProto)
         self.inputs: dict[str, Port] = {}
         self.outputs: dict[str, Port] = {}
         self._defaults: dict[str, Port] = {}
         with Context(DEV=td.Device[device or td.Device.DEFAULT].name):
             self.device = td.Device.DEFAULT  # On an MPI rank, a GPU without a number is that rank's own.
-            graph, arrays = self._parse(model, path)
+            graph, arrays = self._parse(model, path, raw_data)
             graph = fold_weights(graph, arrays, self._defaults)
             self.weights = {name: Tensor(arrays.pop(name)) for name in weight_names(graph, arrays)}
             constants = {name: constant(array) for name, array in arrays.items()}
@@ -87,9 +87,11 @@ class Model:
         self._has_control_by_data = _has_control_by_data(graph, self._flags)
         self._functions: dict[_Variant, Callable[..., Tensors]] = {}
 
-    def _parse(self, model: onnx.ModelProto, path: Path | None) -> tuple[OnnxGraph, dict[str, Array]]:
+    def _parse(
+        self, model: onnx.ModelProto, path: Path | None, raw_data: dict[int, memoryview]
+    ) -> tuple[OnnxGraph, dict[str, Array]]:
         parser, proto = Parser(model, path), model.graph
-        arrays = parser.arrays(proto)
+        arrays = parser.arrays(proto, raw_data)
         for info in proto.input:
             with parser.noting():
                 if info.name not in arrays:

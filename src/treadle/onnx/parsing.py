@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -33,8 +34,8 @@ def _domain(name: str) -> str:
 
 
 def constant(array: Array) -> OnnxValue:
-    """A large constant is stored once, for all traces."""
-    return OnnxValue(Tensor(array) if array.size > SMALL else None, array)
+    """A large constant is stored once, for all traces. `array` may lie in the mapped file."""
+    return OnnxValue(Tensor(array) if array.size > SMALL else None, array if array.flags.owndata else array.copy())
 
 
 def _bind(nodes: Iterable[NodeProto], given: Attributes) -> None:
@@ -67,6 +68,40 @@ def _with_logarithms_of_sums(nodes: list[OnnxNode]) -> list[OnnxNode]:
     ]
 
 
+@functools.cache
+def _schema(kind: str, domain: str, opset: int) -> Any:
+    name = f"the operator {domain}.{kind}" if domain else f"the operator {kind}"
+    if not onnx.defs.has(kind, opset, domain):
+        raise UnsupportedError(f"{name} in opset {opset}" if onnx.defs.has(kind, domain) else name)
+    schema: Any = onnx.defs.get_schema(kind, opset, domain)
+    if domain or kind not in OPERATORS:
+        if not (schema.has_function or schema.has_context_dependent_function):
+            raise UnsupportedError(name)
+    elif opset < (since := OPERATORS[kind].since):
+        if onnx.defs.get_schema(kind, since).since_version != schema.since_version:
+            raise UnsupportedError(f"{name} before opset {since}")
+    elif schema.since_version > LAST_OPSET or opset > max(LAST_OPSET, onnx.defs.onnx_opset_version()):
+        raise UnsupportedError(f"opset {opset}, which is later than {LAST_OPSET}")
+    return schema
+
+
+@functools.cache
+def _formal_attributes(schema: Any) -> dict[str, Any]:
+    """The schema builds them anew whenever it is asked."""
+    return dict(schema.attributes)
+
+
+def _check(node: NodeProto, schema: Any, label: str) -> None:
+    if not schema.min_input <= len(node.input) <= schema.max_input:
+        raise FileFormatError(f"the {label} cannot have {len(node.input)} inputs.")
+    kinds = {attribute.name: attribute.type for attribute in node.attribute}
+    for name, formal in _formal_attributes(schema).items():
+        if formal.required and name not in kinds:
+            raise FileFormatError(f"the {label} lacks the attribute {name}.")
+        if kinds.get(name, int(formal.type)) != int(formal.type):
+            raise FileFormatError(f"the {label} needs its attribute {name} to be {formal.type.name.lower()}.")
+
+
 class Parser:
     def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
         self._path = path
@@ -87,12 +122,13 @@ class Parser:
         if lacking:
             raise UnsupportedError(f"the model needs what Treadle does not support: {'; '.join(lacking)}.")
 
-    def arrays(self, graph: onnx.GraphProto) -> dict[str, Array]:
+    def arrays(self, graph: onnx.GraphProto, raw_data: Mapping[int, memoryview]) -> dict[str, Array]:
         arrays = {}
         named: list[tuple[str, Any]] = [(each.name, each) for each in graph.initializer]
-        for name, tensor in named + [(each.values.name, each) for each in graph.sparse_initializer]:
+        named += [(each.values.name, each) for each in graph.sparse_initializer]
+        for number, (name, tensor) in enumerate(named):
             with self.noting():
-                arrays[name] = read_array(tensor, self._path)
+                arrays[name] = read_array(tensor, self._path, raw_data.get(number))
         return arrays
 
     def nodes(self, nodes: Iterable[NodeProto], opsets: Opsets) -> list[OnnxNode]:
@@ -103,7 +139,7 @@ class Parser:
         return _with_logarithms_of_sums(parsed)
 
     def _subgraph(self, graph: onnx.GraphProto, opsets: Opsets) -> OnnxGraph:
-        constants = {name: constant(array) for name, array in self.arrays(graph).items()}
+        constants = {name: constant(array) for name, array in self.arrays(graph, {}).items()}
         inputs, outputs = ([each.name for each in ports] for ports in (graph.input, graph.output))
         return OnnxGraph(inputs, outputs, self.nodes(graph.node, opsets), constants)
 
@@ -117,38 +153,12 @@ class Parser:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             body = self._body(function, defaults | given, opsets)
             return OnnxNode(node.op_type, label, inputs, outputs, Expansion(body))
-        schema = self._schema(node, domain, opsets)
-        self._check(node, schema, label)
+        schema = _schema(node.op_type, domain, opsets.get(domain, 0))
+        _check(node, schema, label)
         if domain or node.op_type not in OPERATORS:
             return OnnxNode(node.op_type, label, inputs, outputs, self._expansion(node, schema, opsets))
         operator = OPERATORS[node.op_type]
         return OnnxNode(node.op_type, label, inputs, outputs, operator, self._arguments(node, operator, opsets))
-
-    def _schema(self, node: NodeProto, domain: str, opsets: Opsets) -> Any:
-        name = f"the operator {domain}.{node.op_type}" if domain else f"the operator {node.op_type}"
-        opset = opsets.get(domain, 0)
-        if not onnx.defs.has(node.op_type, opset, domain):
-            raise UnsupportedError(f"{name} in opset {opset}" if onnx.defs.has(node.op_type, domain) else name)
-        schema: Any = onnx.defs.get_schema(node.op_type, opset, domain)
-        if domain or node.op_type not in OPERATORS:
-            if not (schema.has_function or schema.has_context_dependent_function):
-                raise UnsupportedError(name)
-        elif opset < (since := OPERATORS[node.op_type].since):
-            if onnx.defs.get_schema(node.op_type, since).since_version != schema.since_version:
-                raise UnsupportedError(f"{name} before opset {since}")
-        elif schema.since_version > LAST_OPSET or opset > max(LAST_OPSET, onnx.defs.onnx_opset_version()):
-            raise UnsupportedError(f"opset {opset}, which is later than {LAST_OPSET}")
-        return schema
-
-    def _check(self, node: NodeProto, schema: Any, label: str) -> None:
-        if not schema.min_input <= len(node.input) <= schema.max_input:
-            raise FileFormatError(f"the {label} cannot have {len(node.input)} inputs.")
-        kinds = {attribute.name: attribute.type for attribute in node.attribute}
-        for name, formal in schema.attributes.items():
-            if formal.required and name not in kinds:
-                raise FileFormatError(f"the {label} lacks the attribute {name}.")
-            if kinds.get(name, int(formal.type)) != int(formal.type):
-                raise FileFormatError(f"the {label} needs its attribute {name} to be {formal.type.name.lower()}.")
 
     def _arguments(self, node: NodeProto, operator: Operator, opsets: Opsets) -> dict[str, Any]:
         facts = {"opset": opsets[""], "outputs": len(node.output)}

@@ -1,0 +1,75 @@
+"""Internal: parsing a model, but leaving its large tensors where they lie in the file.
+
+The protobuf library would copy each into the message, and again whenever it is asked for one. That is most of a load.
+"""
+
+from collections.abc import Iterator
+
+import onnx
+from google.protobuf.message import DecodeError
+
+VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
+"""The wire types of protocol buffers."""
+LONGEST_VARINT = 10
+LARGE = 4096
+"""Copying fewer bytes takes less time than taking a tensor's fields apart."""
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    """The number that starts at `at`, and where it ends."""
+    number = 0
+    for place, byte in enumerate(data[at : at + LONGEST_VARINT]):
+        number |= (byte & 127) << 7 * place
+        if byte < 128:
+            return number, at + place + 1
+    raise DecodeError
+
+
+def _parts(message: memoryview, wanted: int) -> tuple[bytes, list[memoryview]]:
+    """A message without its fields numbered `wanted`, and their contents."""
+    rest: list[memoryview] = []
+    contents, kept_from = [], 0
+    for key, start, content, end in _fields(message):
+        if key == wanted << 3 | BYTES:
+            rest.append(message[kept_from:start])
+            contents.append(message[content:end])
+            kept_from = end
+    return b"".join([*rest, message[kept_from:]]), contents
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's key, and where it starts, where its content starts and where it ends."""
+    start = 0
+    while start < len(message):
+        key, content = _varint(message, start)
+        if (kind := key & 7) in (VARINT, BYTES):
+            number, end = _varint(message, content)
+            if kind == BYTES:
+                content, end = end, end + number
+        elif kind in (FIXED32, FIXED64):
+            end = content + (4 if kind == FIXED32 else 8)
+        else:
+            raise DecodeError
+        if end > len(message):
+            raise DecodeError
+        yield key, start, content, end
+        start = end
+
+
+def parse_model(data: memoryview) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
+    """The model, and the `raw_data` that it leaves out, by the number of the main graph's initializer."""
+    rest, graphs = _parts(data, onnx.ModelProto.GRAPH_FIELD_NUMBER)
+    model, raw_data = onnx.ModelProto.FromString(rest), {}
+    for graph in graphs:
+        rest, tensors = _parts(graph, onnx.GraphProto.INITIALIZER_FIELD_NUMBER)
+        model.graph.SetInParent()
+        model.graph.MergeFromString(rest)
+        for tensor in tensors:
+            if len(tensor) < LARGE:
+                rest, contents = bytes(tensor), []
+            else:
+                rest, contents = _parts(tensor, onnx.TensorProto.RAW_DATA_FIELD_NUMBER)
+            if contents:
+                raw_data[len(model.graph.initializer)] = contents[-1]
+            model.graph.initializer.add().MergeFromString(rest)
+    return model, raw_data
