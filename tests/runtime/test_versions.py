@@ -93,16 +93,19 @@ def test_a_loop_takes_memory_for_its_own_trips():
     assert td.counters.peak_bytes - before < 6 * x.nbytes
 
 
-def test_captured_weights_are_packed_once_for_every_size():
-    w = random(64, 64)
+def test_captured_weights_are_packed_once_for_every_size_and_trace():
+    w = random(256, 256)
     weight = Tensor(w)
     f = td.jit(lambda x: x @ weight, dynamic=True)
-    for n in (20, 200):
-        x = random(n, 64)
-        np.testing.assert_allclose(f(Tensor(x)).numpy(), x @ w, rtol=1e-4, atol=1e-4)
-    (traces,) = f._traces.values()
-    (replay,) = traces.replays
-    assert replay.packing is not None
+    before = td.counters.live_bytes
+    for shape in [(1, 20, 256), (1, 200, 256), (3, 20, 256)]:
+        x = random(*shape)
+        np.testing.assert_allclose(f(Tensor(x)).numpy(), x @ w, rtol=1e-3, atol=1e-3)
+    assert td.counters.live_bytes - before == w.nbytes
+    weight.assign(-weight).realize()
+    for shape in [(1, 21, 256), (2, 21, 256)]:
+        x = random(*shape)
+        np.testing.assert_allclose(f(Tensor(x)).numpy(), x @ -w, rtol=1e-3, atol=1e-3)
 
 
 def test_a_size_that_overflows_is_refused():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Sequence
 
+from treadle.ir.graph import symbols_in
 from treadle.ir.index import capacity
 from treadle.ir.node import Node, inverse_order, mapped, topological_order
 from treadle.ir.ops import Op
@@ -57,10 +58,6 @@ def pack_factors(
     return mapped(outputs, pack), list(copies.values())
 
 
-def _is_large(term: Node) -> bool:
-    return capacity(term.shape) >= FEWEST_PRODUCTS
-
-
 def packed_inputs(outputs: Sequence[Node], numbers: Collection[int], target: Target) -> tuple[list[Node], list[Node]]:
     """`pack_factors` for a jitted function, where the inputs with these `numbers`, and views of them, are steady."""
     steady: set[Node] = set()
@@ -68,4 +65,10 @@ def packed_inputs(outputs: Sequence[Node], numbers: Collection[int], target: Tar
         is_weight = node.op is Op.PARAMETER and node.arg in numbers and node.dtype.arithmetic is node.dtype
         if is_weight or (node.op in _WHOLE_VIEWS and node.sources[0] in steady):
             steady.add(node)
-    return pack_factors(outputs, steady, target, _is_large)
+
+    def pays(term: Node) -> bool:
+        """A copy serves every call, so its own sizes must be constants."""
+        weights = (as_factor(factor).base for factor in term.sources if factor in steady)
+        return capacity(term.shape) >= FEWEST_PRODUCTS and not any(symbols_in(each.shape) for each in weights)
+
+    return pack_factors(outputs, steady, target, pays)

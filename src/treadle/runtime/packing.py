@@ -19,37 +19,54 @@ from treadle.support.memory import Buffer, Memory
 from treadle.support.settings import Settings
 
 
+class _Copies:
+    """The packed copies of some buffers, in one layout."""
+
+    def __init__(self, weights: Sequence[Buffer]) -> None:
+        self._weights = [weakref.ref(weight) for weight in weights]
+        self.packed: tuple[list[int], list[Buffer]] = [], []
+        """The version of each buffer when it was packed, and the copies."""
+        self.lock = threading.RLock()
+
+    def are_of(self, weights: Sequence[Buffer]) -> bool:
+        return all(own() is weight for own, weight in zip(self._weights, weights))
+
+    def current(self, weights: Sequence[Buffer]) -> list[Buffer] | None:
+        versions, copies = self.packed
+        for own, version, weight in zip(self._weights, versions, weights):
+            # Another library may write to a buffer that it shares at any time.
+            if own() is not weight or version != weight.version or weight.sharer:
+                return None
+        return copies
+
+
+_shared: weakref.WeakValueDictionary[tuple[object, ...], _Copies] = weakref.WeakValueDictionary()
+"""By layout and buffers. The traces of a function for other sizes pack alike, and need only one set of copies."""
+
+
 class Packing:
     """The packed copies of some inputs of a graph. They serve for as long as those hold the same values."""
 
     def __init__(self, copies: list[Node], settings: Settings) -> None:
-        graph, inputs, _ = record(topological_order(copies), copies)
-        self._executable, self._numbers = compile_graph(graph, (), settings), [node.arg for node in inputs]
-        self._packed: tuple[list[tuple[weakref.ref[Buffer], int]], list[Buffer]] = [], []
-        """Each buffer that was packed with its version, and the copies."""
-        self._lock = threading.RLock()
-
-    def _current(self, weights: Sequence[Buffer]) -> list[Buffer] | None:
-        versions, copies = self._packed
-        for (packed, version), weight in zip(versions, weights):
-            # Another library may write to a buffer that it shares at any time.
-            if packed() is not weight or version != weight.version or weight.sharer:
-                return None
-        return copies
-
-    def _pack(self, weights: Sequence[Buffer]) -> list[Buffer]:
-        self._packed = [], []  # The old copies' memory can then serve for the new.
-        results: list[Memory] = []
-        self._executable.run([weight.memory for weight in weights], (), results)
-        self._packed = [(weakref.ref(weight), weight.version) for weight in weights], [*map(Buffer, results)]
-        return self._packed[1]
+        self._graph, inputs, _ = record(topological_order(copies), copies)
+        self._executable, self._numbers = compile_graph(self._graph, (), settings), [node.arg for node in inputs]
+        self._copies = _Copies(())
 
     def copies(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         weights = [inputs[number] for number in self._numbers]
-        if copies := self._current(weights):
+        if copies := self._copies.current(weights):
             return copies
-        with fork_delay.lock, self._lock:
-            return self._current(weights) or self._pack(weights)
+        key = (self._graph.steps, self._graph.outputs, *map(id, weights))
+        if (own := _shared.get(key)) is None or not own.are_of(weights):
+            own = _shared[key] = _Copies(weights)
+        self._copies = own
+        with fork_delay.lock, own.lock:
+            if not (copies := own.current(weights)):
+                own.packed = [], []  # The old copies' memory can then serve for the new.
+                results: list[Memory] = []
+                self._executable.run([weight.memory for weight in weights], (), results)
+                own.packed = [weight.version for weight in weights], (copies := [*map(Buffer, results)])
+            return copies
 
 
 def with_packing(graph: Graph, steady: Collection[int], settings: Settings) -> tuple[Graph, Packing | None]:
