@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from fuzz.shardings import failure
 from sharding.training import Plain, Rich, Training, assert_trained_alike
+from sharding.varying import check_steps
 from tensor.oracle import EVERY_DTYPE, assert_close, assert_same, normal
 
 import treadle as td
@@ -94,6 +95,8 @@ def reference(devices, folder):
     every_combiner(devices)
     collectives(devices)
     programs(devices, 0, 4)
+    for style in ("data", "tensor", "parameters"):
+        check_steps(devices, style)
     training(devices, Plain, [("data", "jit"), ("tensor", "plain"), ("parameters", "loop")])
     nn.state.safe_save({"x": Tensor(normal(4, 5)).shard(devices, 1)}, folder / "x.safetensors")
     assert_same(nn.state.safe_load(folder / "x.safetensors")["x"], normal(4, 5))
@@ -108,6 +111,7 @@ def reference(devices, folder):
 
 def compiled(devices, folder):
     collectives(devices)
+    check_steps(devices, "tensor")
 
 
 def searched(devices, folder):

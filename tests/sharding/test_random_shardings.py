@@ -1,5 +1,6 @@
 """Programs and methods give NumPy's and one device's results, however their inputs are sharded."""
 
+import functools
 import os
 import random
 
@@ -52,17 +53,16 @@ def _with_gradients(case, tensors):
         tensor.requires_grad = True
     results = case.ours(*tensors)
     results = list(results) if isinstance(results, tuple | list) else [results]
-    rng = np.random.default_rng(1)
-    terms = [
-        (each * Tensor(rng.integers(1, 9, each.shape) / 8, each.device, each.dtype)).sum().float().to("REF")
-        for each in results
-        if each.requires_grad
-    ]
+    terms = [(each * _weights(each)).sum().float().to("REF") for each in results if each.requires_grad]
     if terms:
         sum(terms).backward()
-    results += [tensor.grad for tensor in floats if tensor.grad is not None]
-    Tensor.realize(*results)
-    return results
+    return results + [tensor.grad for tensor in floats if tensor.grad is not None]
+
+
+def _weights(like):
+    """Eighths in no simple order, whose shape stays symbolic in a trace."""
+    places = Tensor.arange(like.numel(), device=like.device).reshape(like.shape)
+    return ((places * places + 3 * places) % 11 % 8 + 1).cast(like.dtype) / 8
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.method)
@@ -71,11 +71,15 @@ def test_methods_and_their_gradients_match_one_device(case):
     rng, draw = np.random.default_rng(0), random.Random(CASES.index(case))
     arrays = [np.asarray(make(rng)) for make in case.inputs]
     expected = _with_gradients(case, [Tensor(array) for array in arrays])
-    for _ in range(ROUNDS or 1):
+    for turn in range(ROUNDS or 1):
         devices = group("REF", draw.randint(2, 4))
         placements = [random_placement(draw, array.shape, len(devices)) for array in arrays]
         tensors = [Tensor(array).shard(devices, *placement) for array, placement in zip(arrays, placements)]
-        for result, wanted in zip(_with_gradients(case, tensors), expected, strict=True):
+        function = functools.partial(_with_gradients, case)
+        is_dynamic = (CASES.index(case) + turn) % 3 == 0
+        results = (td.jit(function, dynamic=True) if is_dynamic else function)(tensors)
+        Tensor.realize(*results)
+        for result, wanted in zip(results, expected, strict=True):
             values = wanted.numpy()
             tolerance = 0 if not wanted.dtype.is_float else 1e-5 if wanted.dtype.itemsize > 2 else 1e-2
             scale = np.abs(np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)).max(initial=1)

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from treadle.ir.index import Index, actual_shape
+from treadle.ir.index import Index, actual_shape, ceil_divide
 from treadle.ir.node import AnyOperation, Type
 from treadle.ir.ops import Op, Span
 
@@ -40,18 +40,29 @@ def own_members(device: str, rank: int) -> dict[int, str]:
 
 
 class Split(NamedTuple):
-    """Member `k` holds the elements from `bounds[k]` up to `bounds[k + 1]` along `axis`."""
+    """Member `k` holds the elements from `bounds[k]` up to `bounds[k + 1]` along `axis`.
+
+    Where the axis's size varies, the last bound has its value at run time, but need not be the same expression.
+    """
 
     axis: int
-    bounds: tuple[int, ...]
+    bounds: tuple[Index, ...]
 
     @staticmethod
-    def even(axis: int, size: int, count: int) -> Split:
+    def even(axis: int, size: Index, count: int) -> Split:
         """Where `count` does not divide `size`, the first members get one more."""
-        return Split(axis, tuple(member * (size // count) + min(member, size % count) for member in range(count + 1)))
+        return Split.of(axis, [ceil_divide(size - member, count) for member in range(count)])
+
+    @staticmethod
+    def of(axis: int, sizes: Iterable[Index]) -> Split:
+        return Split(axis, (0, *itertools.accumulate(sizes)))
 
     @property
-    def sizes(self) -> tuple[int, ...]:
+    def is_constant(self) -> bool:
+        return all(isinstance(bound, int) for bound in self.bounds)
+
+    @property
+    def sizes(self) -> tuple[Index, ...]:
         return tuple(stop - start for start, stop in itertools.pairwise(self.bounds))
 
     def span(self, member: int) -> Span:

@@ -307,7 +307,7 @@ def _transfer(step: Transfer, evaluator: Evaluator, blocks: list[Memory], slots:
 def _exchange(step: RankExchange, evaluator: Evaluator, seconds: float, blocks: list[Memory], slots: Frame) -> None:
     """By way of the host, where the data is used in place."""
     collective = map_sizes(step.collective, evaluator(slots))
-    result_bytes, source_bytes = joined().extents(collective)
+    result_bytes, source_bytes = map(int, joined().extents(collective))
     is_on_host = backend_for(step.device) is HOST
     result = _download(step.device, blocks, step.to, result_bytes) if is_on_host else np.empty(result_bytes, np.uint8)
     joined().perform(collective, result, _download(step.device, blocks, step.source, source_bytes), seconds)

@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from treadle.ir.graph import Graph, map_sizes
+from treadle.ir.graph import Graph
 from treadle.ir.index import Affine, Index, Product, Quotient, Remainder, Symbol, high
 from treadle.ir.sharding import Collective
 from treadle.planner.emit import FAULT_WORDS
@@ -129,7 +129,7 @@ class _Linker:
             return Repeat(counter, loop.trips, device, condition, self.steps(loop.calls))
         if call.expansion:
             collective = call.expansion.collective
-            to, source = map(self.location, call.ends, (device, device), joined().extents(map_sizes(collective, high)))
+            to, source = map(self.location, call.ends, (device, device), joined().extents(collective))
             return RankExchange(collective, device, to, source)
         sizes = [buffer.size * buffer.dtype.itemsize for buffer in call.kernel.buffers]
         if not is_launched(call):

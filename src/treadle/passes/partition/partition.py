@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.ir.index import capacity, product
+from treadle.ir.index import Index, actual_shape, capacity, product
 from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins
 from treadle.ir.node import Node, call_results, constant, inverse_order, parameter, topological_order, with_size
 from treadle.ir.ops import Kind, Op, Span
@@ -61,9 +61,11 @@ def _combined(parts: Sequence[Node], device: str, combine: Op) -> Node:
     return functools.reduce(lambda total, part: total.apply(combine, part), (moved(part, device) for part in parts))
 
 
-def _joined(pieces: Sequence[Node], axis: int, device: str) -> Node:
+def _joined(pieces: Sequence[Node], axis: int, size: Index, device: str) -> Node:
+    """`size` is what the pieces add up to at run time, as the readers of the whole write it."""
     first, *others = (moved(piece, device) for piece in pieces)
-    return first.apply(Op.CONCATENATE, *others, arg=axis)
+    whole = first.apply(Op.CONCATENATE, *others, arg=axis)
+    return whole if whole.shape[axis] == size else whole.slice(axis, Span(0, size))
 
 
 def _leading(part: Node, axis: int) -> list[int]:
@@ -229,7 +231,7 @@ class Partition:
             wholes = self.parts(node, None)
             return moved(next((whole for whole in wholes if whole.device == device), wholes[0]), device)
         if isinstance(layout, Split):
-            return _joined(self._parts[node, layout], layout.axis, device)
+            return _joined(self._parts[node, layout], layout.axis, node.shape[layout.axis], device)
         return self._reduced(node, layout, [device])[0]
 
     def _broadcast(self, node: Node, source: Node) -> None:
@@ -283,27 +285,31 @@ class Partition:
         if node in self._origins:
             return [moved(self._origins[node].slice(split.axis, split.span(each)), own[each]) for each in own]
         is_at_hand = layout is None or node in self._free or (core, None) in self._parts
-        if not is_at_hand and capacity(core.shape) == capacity(node.shape):
+        if not is_at_hand and product(core.shape) == product(node.shape):
             if isinstance(layout, Partial):
                 return self._reduced(node, layout, list(own.values()), split)
-            if layout and not is_distributed(node.device):
+            # Which members' parts overlap along one axis is known only if the bounds are.
+            is_known = layout and (layout.axis != split.axis or (layout.is_constant and split.is_constant))
+            if layout and is_known and not is_distributed(node.device):
                 return [self._fetched(node, layout, split, each) for each in own]
         return [whole.slice(split.axis, split.span(each)) for each, whole in zip(own, self.parts(node, None))]
 
     def _fetched(self, node: Node, old: Split, new: Split, member: int) -> Node:
         """A member's new part, made of what each of the others has of it."""
-        start, stop = new.bounds[member : member + 2]
-        pieces = []
-        for other, part in enumerate(self._parts[node, old]):
-            first, size = (old.bounds[other], old.sizes[other]) if old.axis == new.axis else (0, new.bounds[-1])
-            low, high = (min(max(bound - first, 0), size) for bound in (start, stop))
+        parts, device = self._parts[node, old], self._own(node)[member]
+        if old.axis != new.axis:
+            pieces = [part.slice(new.axis, new.span(member)) for part in parts]
+            return _joined(pieces, old.axis, node.shape[old.axis], device)
+        pieces, ends = [], actual_shape(new.bounds[member : member + 2])
+        for part, first, size in zip(parts, actual_shape(old.bounds), actual_shape(old.sizes)):
+            low, high = (min(max(end - first, 0), size) for end in ends)
             pieces.append(part.slice(new.axis, Span(low, high - low)))
-        return _joined(pieces, old.axis, self._own(node)[member])
+        return _joined(pieces, old.axis, new.sizes[member], device)
 
     def _gathered(self, node: Node, split: Split) -> Parts:
         parts = self._parts[node, split]
         if not is_distributed(node.device):
-            return [_joined(parts, split.axis, device) for device in self._own(node).values()]
+            return [_joined(parts, split.axis, node.shape[split.axis], device) for device in self._own(node).values()]
         order = _leading(node, split.axis)
         shape = tuple(node.shape[axis] for axis in order)
         bounds = tuple(bound * product(shape[1:]) for bound in split.bounds)
@@ -316,7 +322,8 @@ class Partition:
         order = _leading(node, split.axis) if split else list(range(len(node.shape)))
         parts = [part.permute(order) for part in self._parts[node, partial]]
         shape, dtype, _ = parts[0].type
-        if not is_distributed(node.device) and not isinstance(product(shape), int):
+        is_constant = isinstance(product(shape), int) and (split is None or split.is_constant)
+        if not is_distributed(node.device) and not is_constant:
             # The chunks of a collective lie at fixed offsets, so each device fetches what it needs and combines it.
             shares = [[part.slice(0, split.span(each)) for part in parts] for each in self._own(node)] if split else []
             totals = map(_combined, shares or [parts] * len(devices), devices, [partial.combine] * len(devices))

@@ -9,7 +9,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from treadle.ir.index import Affine, Shape, capacity
+from treadle.ir.division import exact_quotient
+from treadle.ir.index import Affine, Index, Shape, actual_shape, capacity, product
 from treadle.ir.node import Node, with_size
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.sharding import Layout, Partial, Split
@@ -70,8 +71,10 @@ def _permute(node: Node, sources: Sequence[Source]) -> Strategy:
     )
 
 
-def _run_time_sizes(shape: Shape) -> list[Affine]:
-    return [size for size in shape if isinstance(size, Affine)]
+def _rescaled(bounds: Sequence[Index], old_step: Index, new_step: Index) -> tuple[Index, ...] | None:
+    """The same places counted in steps of another length, if each is a whole number of those at all sizes."""
+    found = [exact_quotient(bound * old_step, new_step) for bound in bounds]
+    return None if None in found else tuple(each for each in found if each is not None)
 
 
 @rule(Op.RESHAPE)
@@ -80,20 +83,17 @@ def _reshape(node: Node, sources: Sequence[Source]) -> Strategy | None:
     split, old, new = sources[0].layout, node.sources[0].shape, node.shape
     if not isinstance(split, Split):
         return Strategy(split, [split])
-    outer = capacity(old[: split.axis])
-    axis = max((axis for axis in range(len(new)) if capacity(new[:axis]) == outer), default=None)
-    if axis is None or not isinstance(size := new[axis], int):
+    outer = product(old[: split.axis])
+    axis = max((axis for axis in range(len(new)) if product(new[:axis]) == outer), default=None)
+    if axis is None or 0 in new:
         return None
-    sides = (old[: split.axis], new[:axis]), (old[split.axis + 1 :], new[axis + 1 :])
-    if any(_run_time_sizes(before) != _run_time_sizes(after) for before, after in sides):
-        return None
-    old_step, new_step = capacity(old[split.axis + 1 :]), capacity(new[axis + 1 :])
-    if any(bound * old_step % new_step for bound in split.bounds):
-        if new_step % old_step:
+    old_step, new_step = product(old[split.axis + 1 :]), product(new[axis + 1 :])
+    if (bounds := _rescaled(split.bounds, old_step, new_step)) is None:
+        bounds = Split.even(axis, new[axis], len(split.sizes)).bounds
+        if (needed := _rescaled(bounds, new_step, old_step)) is None:
             return None
-        even = Split.even(axis, size, len(split.sizes))
-        split = split._replace(bounds=tuple(bound * new_step // old_step for bound in even.bounds))
-    result = Split(axis, tuple(bound * old_step // new_step for bound in split.bounds))
+        split = split._replace(bounds=needed)
+    result = Split(axis, bounds)
     return Strategy(result, [split], _with_own_shape(node, result))
 
 
@@ -124,7 +124,7 @@ def _concatenate(node: Node, sources: Sequence[Source]) -> Strategy | None:
 @rule(Op.PAD)
 def _pad(node: Node, sources: Sequence[Source]) -> Strategy | None:
     """Along the split axis, the first member takes what goes before, and the last what goes after."""
-    if (split := _heaviest(sources, lambda each: not _run_time_sizes(node.arg.widths[each.axis]))) is None:
+    if (split := _heaviest(sources, lambda each: Affine not in map(type, node.arg.widths[each.axis]))) is None:
         return None
     (axis, bounds), widths = split, node.arg.widths
     before, after = widths[axis]
@@ -137,17 +137,21 @@ def _pad(node: Node, sources: Sequence[Source]) -> Strategy | None:
     return Strategy(padded, [split], _with_arg(node, padding))
 
 
-def _sliced(spans: Sequence[Span], split: Layout) -> tuple[Split, Callable[[int], tuple[Span, ...]]] | None:
+def _sliced(node: Node, split: Layout) -> tuple[Split, Callable[[int], tuple[Span, ...]]] | None:
     """How a slice lies if each member keeps what it has of it, and the spans that a member takes of its own part."""
     if not isinstance(split, Split):
         return None
-    axis, (start, size, step) = split.axis, spans[split.axis]
-    if isinstance(start, Affine) or isinstance(size, Affine) or step < 0:
+    spans, axis = node.arg, split.axis
+    start, size, step = spans[axis]
+    if spans[axis] == Span(0, node.sources[0].shape[axis]):
+        kept = split
+    elif isinstance(start, int) and isinstance(size, int) and split.is_constant and step > 0:
+        kept = Split(axis, tuple(min(max(-((start - bound) // step), 0), size) for bound in actual_shape(split.bounds)))
+    else:
         return None
-    kept = Split(axis, tuple(min(max(-((start - bound) // step), 0), size) for bound in split.bounds))
 
     def own_spans(member: int) -> tuple[Span, ...]:
-        first = start + kept.bounds[member] * step - split.bounds[member] if kept.sizes[member] else 0
+        first = start + kept.bounds[member] * step - split.bounds[member] if kept.sizes[member] != 0 else 0
         return (*spans[:axis], Span(first, kept.sizes[member], step), *spans[axis + 1 :])
 
     return kept, own_spans
@@ -155,7 +159,7 @@ def _sliced(spans: Sequence[Span], split: Layout) -> tuple[Split, Callable[[int]
 
 @rule(Op.SLICE)
 def _slice(node: Node, sources: Sequence[Source]) -> Strategy | None:
-    found = _sliced(node.arg, split := sources[0].layout)
+    found = _sliced(node, split := sources[0].layout)
     return found and Strategy(found[0], [split], _with_arg(node, found[1]))
 
 
@@ -166,7 +170,7 @@ def _update(node: Node, sources: Sequence[Source]) -> Strategy | None:
     split = sources[0].layout
     if not sources[0].weight:
         split = _heaviest(sources[1:], lambda each: node.arg[each.axis] == whole[each.axis]) or split
-    found = _sliced(node.arg, split)
+    found = _sliced(node, split)
     return found and Strategy(split, [split, found[0]], _with_arg(node, found[1]))
 
 
@@ -186,14 +190,23 @@ def _reduce(node: Node, sources: Sequence[Source]) -> Strategy | None:
     return Strategy(Partial(combine), [layout], build)
 
 
-def _for_positions(positions: Node, split: Split) -> Split | None:
-    """Positions may be broadcast along the split axis, and then every member needs them."""
-    return split if positions.shape[split.axis] == split.bounds[-1] else None
+def _for_positions(positions: Node, split: Split, shape: Shape) -> Split | None:
+    """Positions may be broadcast to `shape` along the split axis, and then every member needs them."""
+    return split if positions.shape[split.axis] == shape[split.axis] else None
+
+
+def _spanning(node: Node, sources: Sequence[Source], shape: Shape) -> list[Source]:
+    """The sources, without the splits of axes that are broadcast to `shape` or otherwise differ from it."""
+    found = []
+    for source, (layout, weight) in zip(node.sources, sources):
+        is_narrow = isinstance(layout, Split) and source.shape[layout.axis] != shape[layout.axis]
+        found.append(Source(None if is_narrow else layout, weight))
+    return found
 
 
 def _gather_own(node: Node, split: Split, member: int, parts: list[Node]) -> Node:
     """Each member gives the rows that it has, and -0.0, which changes no sum, for the others."""
-    (table, positions), start, size = parts, split.bounds[member], split.sizes[member]
+    (table, positions), start, size = parts, int(split.bounds[member]), int(split.sizes[member])
     nothing = -0.0 if node.dtype.is_float else 0
     if not size:
         return positions.expand(node.shape).filled(nothing, node.dtype)
@@ -206,20 +219,23 @@ def _gather_own(node: Node, split: Split, member: int, parts: list[Node]) -> Nod
 def _gather(node: Node, sources: Sequence[Source]) -> Strategy | None:
     (table, positions), axis, own = node.sources, node.arg, sources[0].layout
     is_summable = node.dtype.is_float or node.dtype.is_integer
+    sources = _spanning(node, sources, node.shape)
     if isinstance(own, Split) and own.axis == axis:
-        if is_summable and capacity(node.shape) < capacity(table.shape):
+        if is_summable and own.is_constant and capacity(node.shape) < capacity(table.shape):
             return Strategy(Partial(Op.ADD), [own, None], functools.partial(_gather_own, node, own))
         sources = sources[1:]
-    split = _heaviest(sources, lambda each: each.bounds[-1] == node.shape[each.axis])
-    return split and Strategy(split, [None if split.axis == axis else split, _for_positions(positions, split)])
+    if (split := _heaviest(sources)) is None:
+        return None
+    return Strategy(split, [None if split.axis == axis else split, _for_positions(positions, split, node.shape)])
 
 
 @rule(Op.SCATTER)
 def _scatter(node: Node, sources: Sequence[Source]) -> Strategy | None:
     (_, positions, values), (combine, axis) = node.sources, node.arg
-    if split := _heaviest(sources, lambda each: each.axis != axis and each.bounds[-1] == values.shape[each.axis]):
-        return Strategy(split, [split, _for_positions(positions, split), split])
-    split = _heaviest(sources[1:], lambda each: each.axis == axis and each.bounds[-1] == values.shape[axis])
+    sources = _spanning(node, sources, values.shape)
+    if split := _heaviest(sources, lambda each: each.axis != axis):
+        return Strategy(split, [split, _for_positions(positions, split, values.shape), split])
+    split = _heaviest(sources[1:], lambda each: each.axis == axis)
     if split is None or combine is None or node.dtype.arithmetic is not node.dtype:
         return None
 
@@ -227,4 +243,4 @@ def _scatter(node: Node, sources: Sequence[Source]) -> Strategy | None:
         base = parts[0].filled(identity_of(combine, node.dtype).value) if member else parts[0]
         return base.apply(Op.SCATTER, *parts[1:], arg=node.arg)
 
-    return Strategy(Partial(combine), [None, _for_positions(positions, split), split], build)
+    return Strategy(Partial(combine), [None, _for_positions(positions, split, values.shape), split], build)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple, TypeAlias
 
-from treadle.ir.graph import Graph, record
+from treadle.ir.graph import Graph, map_sizes, record
+from treadle.ir.index import evaluate
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op
-from treadle.ir.sharding import Placement, is_distributed, is_group
+from treadle.ir.sharding import Placement, Split, is_distributed, is_group
 from treadle.passes.partition.partition import Partition, Setup
 from treadle.passes.simplify import simplify
 from treadle.runtime.distributed.world import joined, own_rank
@@ -52,6 +54,21 @@ class Shards(Memory):
 
 def placement_of(memory: Memory) -> Placement:
     return memory.placement if isinstance(memory, Shards) else None
+
+
+class _Even(NamedTuple):
+    """An even split at any size, so that one partition serves an axis whose size varies."""
+
+    axis: int
+    members: int
+
+
+@functools.lru_cache(4096)
+def _general(placement: Placement) -> Placement | _Even:
+    if placement is None:
+        return None
+    axis, size, count = placement.axis, placement.bounds[-1], len(placement.sizes)
+    return _Even(axis, count) if placement == Split.even(axis, size, count) else placement
 
 
 def _graphs(graph: Graph) -> Iterator[Graph]:
@@ -96,12 +113,16 @@ class Partitioned(NamedTuple):
     crosses_ranks: bool
 
 
-def partitioned(graph: Graph, donations: Donations, placements: Sequence[Placement], settings: Settings) -> Partitioned:
+def partitioned(
+    graph: Graph, donations: Donations, placements: Sequence[Placement | _Even], settings: Settings
+) -> Partitioned:
     partition, wholes = Partition(Setup(own_rank(), bool(settings.ALLREDUCE_16_BIT))), simplify(graph.rebuild())
     places: dict[Node, tuple[int, int]] = {}
     for node in topological_order(wholes):
         if node.op is Op.PARAMETER:
-            places |= {part: (node.arg, at) for at, part in enumerate(partition.enter(node, placements[node.arg]))}
+            if isinstance(given := placements[node.arg], _Even):
+                given = Split.even(given.axis, node.shape[given.axis], given.members)
+            places |= {part: (node.arg, at) for at, part in enumerate(partition.enter(node, given))}
     partition.add(wholes)
     results: list[Node] = []
     outputs = []
@@ -122,11 +143,11 @@ def partitioned(graph: Graph, donations: Donations, placements: Sequence[Placeme
 class ShardedExecutable(Executable):
     def __init__(self, graph: Graph, donations: Donations, settings: Settings, compile_parts: Compile) -> None:
         self.overwritten = tuple(sorted({number for _, number in donations}))
-        self._settings = settings
+        self._settings, self._variables = settings, graph.variables
         self._digest = _digest(graph) if any(map(is_distributed, _devices(graph))) else None
 
         @made_once(CACHED_PARTITIONS)
-        def executable_for(placements: tuple[Placement, ...]) -> tuple[Partitioned, Executable]:
+        def executable_for(placements: tuple[Placement | _Even, ...]) -> tuple[Partitioned, Executable]:
             own = partitioned(graph, donations, placements, settings)
             has_replicas = any(is_on_group and not placement for placement, _, is_on_group in own.outputs)
             # Ranks that do not meet cannot share a search's result, and replicas must be computed alike.
@@ -136,7 +157,7 @@ class ShardedExecutable(Executable):
         self._executable_for = executable_for
 
     def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
-        own, executable = self._executable_for(tuple(map(placement_of, inputs)))
+        own, executable = self._executable_for(tuple([_general(placement_of(each)) for each in inputs]))
         with joined().lock if own.crosses_ranks else nullcontext():
             results += self._run_parts(own, executable, inputs, sizes)
 
@@ -169,8 +190,9 @@ class ShardedExecutable(Executable):
         for number, memory in enumerate(results):
             results[number] = memory.copy() if memory in taken else memory
             taken.add(memory)
+        actual = functools.partial(evaluate, values=dict(zip(self._variables, sizes)))
         return [
-            Shards(results[parts.start : parts.stop], placement, hash((lineage, number)))
+            Shards(results[parts.start : parts.stop], map_sizes(placement, actual), hash((lineage, number)))
             if is_on_group
             else results[parts.start]
             for number, (placement, parts, is_on_group) in enumerate(own.outputs)

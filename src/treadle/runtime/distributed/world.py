@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle.ir.dtype import DType
+from treadle.ir.index import Index
 from treadle.ir.ops import Op
 from treadle.ir.sharding import Collective, Split
 from treadle.support.errors import DistributedError
@@ -178,9 +179,9 @@ class World:
 
         return mpi.Datatype.fromcode(f"u{dtype.itemsize}"), combine and mpi.Op.Create(merge, commute=False)
 
-    def extents(self, collective: Collective) -> tuple[int, int]:
+    def extents(self, collective: Collective) -> tuple[Index, Index]:
         """The bytes of this rank's result and of its source."""
-        size, bounds = collective.counts
+        size, bounds = collective.size, collective.bounds
         own = Split(0, bounds).sizes[self.rank] if bounds else size
         sizes = (own, size) if collective.combine else (size, own)
         itemsize = collective.types[0][1].itemsize
@@ -192,7 +193,7 @@ class World:
         element, operation = self._operation(collective.combine, collective.types[0][1])
         sent, data = [source, element], self._data
         _, bounds = collective.counts
-        counts = list(Split(0, bounds).sizes)
+        counts = [*map(int, Split(0, bounds).sizes)]
         if collective.combine is None:
             start = functools.partial(data.Iallgatherv, sent, [result, counts, bounds[:-1], element])
         elif counts:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from treadle.ir.index import Affine
+from treadle.ir.dimensions import hints_in
+from treadle.ir.index import Index, actual_shape
 from treadle.ir.ops import Op
 from treadle.ir.sharding import Split, is_distributed, is_group, members, moved
 from treadle.lazy.cell import active_trace
 from treadle.lazy.evaluation import buffers_of, compute
+from treadle.lazy.trace import require
 from treadle.lazy.value import placed_like
 from treadle.runtime.distributed.sharded import Shards, placement_of
 from treadle.support.errors import DeviceError, DTypeError, ShapeError
-from treadle.tensor.arguments import to_axis, to_integer
+from treadle.tensor.arguments import as_number, to_axis, to_index
 from treadle.tensor.base import TensorBase
 from treadle.tensor.device import resolve_device
+from treadle.tensor.operands import require_shape, resized
 
 _serials = itertools.count()
 
@@ -32,15 +35,22 @@ class Sharding(TensorBase):
     __slots__ = ()
 
     def _split_among(self, count: int, axis: int, sizes: Sequence[int] | None) -> Split:
-        axis = to_axis("shard", axis, self.ndim) if self.ndim else -1
-        if axis < 0 or isinstance(size := self._shape[axis], Affine):
-            raise ShapeError(f"shard needs an axis of constant size to split, got shape {self._shape}.")
+        if not self.ndim:
+            raise ShapeError("shard needs an axis to split, got shape ().")
+        size = self._shape[axis := to_axis("shard", axis, self.ndim)]
         if sizes is None:
             return Split.even(axis, size, count)
-        parts = [to_integer("shard", each) for each in sizes]
-        if len(parts) != count or sum(parts) != size or min(parts) < 0:
-            raise ShapeError(f"shard needs {count} sizes of 0 or more that add up to {size}, got {tuple(parts)}.")
-        return Split(axis, tuple(itertools.accumulate(parts, initial=0)))
+        parts = [as_number(to_index("shard", each)) for each in sizes]
+
+        def error(at: Callable[[Index], Index]) -> ShapeError:
+            given = tuple(map(at, parts))
+            return ShapeError(f"shard needs {count} sizes of 0 or more that add up to {at(size)}, got {given}.")
+
+        if len(parts) != count:
+            raise error(hints_in)
+        for margin in (*parts, sum(parts) - size, size - sum(parts)):
+            require(margin, error)
+        return Split.of(axis, parts)
 
     def shard(self, devices: Sequence[str], axis: int | None = None, sizes: Sequence[int] | None = None) -> Self:
         """The same values on all of `devices`, or split among them along `axis`, evenly unless `sizes` are given."""
@@ -72,9 +82,9 @@ class Sharding(TensorBase):
         """The same values on the device or devices of `other`, which has the same shape, and split as it is."""
         if not isinstance(other, TensorBase):
             raise DTypeError(f"shard_like needs a tensor, got {type(other).__name__}.")
-        if other._shape != self._shape:
-            raise ShapeError(f"shard_like needs equal shapes, got {self._shape} and {other._shape}.")
-        tensor = self._of(placed_like(self.to(other.device)._value, other._value))
+        problem = "shard_like needs equal shapes, got {} and {}."
+        require_shape(self._shape, other._shape, problem, self._shape, other._shape)
+        tensor = self._of(placed_like(resized(self.to(other.device)._value, other._shape), other._value))
         if is_group(tensor._device):
             tensor._cell.keep()  # Otherwise each reader would send the parts again.
         return tensor
@@ -84,4 +94,4 @@ class Sharding(TensorBase):
         """How this tensor lies on its devices: `.axis`, or None if each has all of it, and `.sizes`. It computes it."""
         compute([value := self._value])
         split = placement_of(buffers_of([value])[0].memory)
-        return Placement(split.axis, split.sizes) if split else Placement(None, ())
+        return Placement(split.axis, actual_shape(split.sizes)) if split else Placement(None, ())
