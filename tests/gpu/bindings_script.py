@@ -82,7 +82,7 @@ def program(fake):
         assert_close(chain, a @ b @ c, atol=1e-3)
     del step
     td.runtime.compiling.compile_graph.cache_clear()
-    td.runtime.kernels._loaded_on_accelerator.cache_clear()
+    td.runtime.kernels._kernel_on.cache_clear()
     gc.collect()
     td.Device["CUDA"].synchronize()
     print(*sorted({name.removesuffix("WithFlags") for name in SIGNATURES} - {*fake.calls}), end="")

@@ -6,6 +6,7 @@ from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
 from treadle import Tensor
+from treadle.targets.target import runs_here, target_for
 
 X, Y, W, BIAS = normal(37, 53), normal(37, 53, seed=1), normal(53, 53), normal(53)
 
@@ -101,8 +102,9 @@ def test_contiguous_stops_fusion():
 
 def test_a_long_sum_is_shared_out_and_does_not_depend_on_the_threads():
     values, totals = normal(1_000_003), []
+    named = "neon" if runs_here(target_for("neon", 1)) else "sse2"  # The host's code is the same for any THREADS.
     for threads in (1, 3):
-        with td.Context(THREADS=threads):
+        with td.Context(TARGET=named, THREADS=threads):
             total = Tensor(values).sum()
             roles = {axis.type for call in td.plan(total).calls for axis in call.axes}
             assert (td.AxisType.THREAD in roles) == (threads > 1)

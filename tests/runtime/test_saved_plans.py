@@ -1,4 +1,10 @@
-"""A long plan is scheduled once, whichever process needs it, and is never taken for another."""
+"""A graph is planned once, whichever process needs it, and is never taken for another."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +12,7 @@ from tensor.oracle import assert_close, normal
 
 import treadle as td
 from treadle import Tensor
+from treadle.backends.llvm import program_cache
 from treadle.runtime import compiling, kernels
 
 LAYERS = 40
@@ -65,9 +72,73 @@ def test_plans_that_differ_in_a_constant_a_bound_or_a_setting_are_kept_apart(sch
 @pytest.mark.parametrize("is_plan", [True, False])
 def test_a_damaged_plan_or_kernel_is_made_again(scheduled, tmp_path, is_plan):
     check_in_a_new_process()
-    for path in tmp_path.glob("objects/*/*"):
-        if (b'"Launch"' in (entry := path.read_bytes())) == is_plan:
-            path.write_bytes(entry[:-1])
+    for path in tmp_path.glob("programs/*/*" if is_plan else "objects/*/*"):
+        path.write_bytes(path.read_bytes()[:-1])
     check_in_a_new_process()
     check_in_a_new_process()
+    assert len(scheduled) == 2
+
+
+def test_other_processes_compile_and_plan_nothing_on_any_number_of_threads(tmp_path):
+    def counts(threads, *arguments):
+        own = {"CACHE_DIR": tmp_path, "VERIFY": 0, "THREADS": threads}
+        environment = os.environ | {f"TREADLE_{name}": str(value) for name, value in own.items()}
+        command = [sys.executable, Path(__file__).with_name("every_program.py"), *arguments]
+        return json.loads(subprocess.check_output(command, env=environment))
+
+    assert min(counts(1)) > 0
+    assert counts(3, "shifted") == [0, 0]
+
+
+def fresh(compute):
+    compiling.compile_graph.cache_clear()
+    return compute().numpy()
+
+
+def test_loops_and_custom_kernels_that_look_alike_are_kept_apart(scheduled):
+    def scaling(factor):
+        @td.custom_kernel
+        def scaled(k, x):
+            out = k.output(x.shape)
+            out[:] = x * factor
+            return out
+
+        return scaled
+
+    x = Tensor(values := normal(4))
+    for factor in (2, 3, 2):
+        assert_close(Tensor(fresh(lambda factor=factor: scaling(factor)(x))), values * factor)
+        assert_close(Tensor(fresh(lambda factor=factor: td.loop(4, lambda i: x[i] * factor))), values * factor)
+    assert len(scheduled) == 4
+
+
+def test_short_programs_stay_within_their_bound_and_evict_no_kernel(scheduled, tmp_path, monkeypatch):
+    monkeypatch.setattr(program_cache, "LOGS", 1)
+    monkeypatch.setattr(program_cache, "LOG_BYTES", 8192)
+    values = normal(4)
+
+    def double(rank):
+        shaped = values.reshape(4, *[1] * rank)
+        np.testing.assert_array_equal(fresh(lambda: Tensor(shaped) * 2.5), shaped * 2.5)
+
+    double(0)
+    code = {*tmp_path.glob("objects/*/*")}
+    for rank in range(1, 40):
+        double(rank)
+        (log,) = tmp_path.glob("programs/*/*")
+        assert log.stat().st_size <= 8192
+    assert code == {*tmp_path.glob("objects/*/*")}
+    double(39)
+    assert len(scheduled) == 40
+    double(0)
+    assert len(scheduled) == 41
+
+
+@pytest.mark.parametrize("harm", [lambda log: log.write_bytes(log.read_bytes()[:-1]), lambda log: log.chmod(0o666)])
+def test_a_log_that_is_damaged_or_that_others_may_write_is_not_trusted(scheduled, tmp_path, harm):
+    x = Tensor(values := normal(4))
+    for number in range(3):
+        np.testing.assert_array_equal(fresh(lambda: x * 2), values * 2)
+        if number == 0:
+            harm(*tmp_path.glob("programs/*/*"))
     assert len(scheduled) == 2

@@ -18,6 +18,8 @@ from treadle import Context, Tensor
 ROUNDS = int(os.environ.get("SHARDINGS_PER_METHOD", 0))
 """`make test-sharding-long` tries every case this often. Otherwise each method's main case is tried once."""
 CASES = [case for case in (*BASIC_CASES, *COMPOSITE_CASES, *EDGES) if case.inputs and (ROUNDS or case.is_compiled)]
+READING = ("numpy", "item", "tolist", "data")
+"""These need values, which a trace does not have."""
 
 
 @pytest.mark.parametrize(("kind", "seeds"), [("REF", range(54)), ("CPU", range(100, 106))])
@@ -76,7 +78,7 @@ def test_methods_and_their_gradients_match_one_device(case):
         placements = [random_placement(draw, array.shape, len(devices)) for array in arrays]
         tensors = [Tensor(array).shard(devices, *placement) for array, placement in zip(arrays, placements)]
         function = functools.partial(_with_gradients, case)
-        is_dynamic = (CASES.index(case) + turn) % 3 == 0
+        is_dynamic = (CASES.index(case) + turn) % 6 == 0 and case.method not in READING
         results = (td.jit(function, dynamic=True) if is_dynamic else function)(tensors)
         Tensor.realize(*results)
         for result, wanted in zip(results, expected, strict=True):

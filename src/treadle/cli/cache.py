@@ -33,9 +33,10 @@ def _list_searches(paths: list[Path], with_opts: bool) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    programs = _files(cache_folder() / "programs", "*/*")
     kinds = {
         "searches": ("search result", _files(saved.folder(), "*")),
-        "code": ("compiled file", _files(cache_folder() / "objects", "[0-9a-f][0-9a-f]/*")),
+        "code": ("compiled file", _files(cache_folder() / "objects", "[0-9a-f][0-9a-f]/*") + programs),
     }
     print(f"Cache: {cache_folder()}")
     for kind in [arguments.only] if arguments.only else kinds:

@@ -27,7 +27,7 @@ def _described(name: str) -> str:
 
 def run(arguments: argparse.Namespace) -> None:
     cpu = target_of("CPU", settings())
-    rows = {"CPU": f"{cpu.cpu}: {cpu.threads} threads, {8 * cpu.vector_bytes}-bit vectors"}
+    rows = {"CPU": f"{cpu.cpu}: {settings().THREADS} threads, {8 * cpu.vector_bytes}-bit vectors"}
     for backend in ACCELERATORS:
         try:
             count = device_count(backend)

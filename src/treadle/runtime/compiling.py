@@ -1,28 +1,27 @@
-"""From a graph to an executable, on whichever back ends it names. Each is made once, and long ones are kept on disk."""
+"""From a graph to an executable, on whichever back ends it names. Each is made once, and kept on disk."""
 
 from __future__ import annotations
 
 import functools
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 
 from treadle.analysis.rematerialisation import Policy
-from treadle.backends.llvm.cache import find_object, store_object
 from treadle.backends.reference.evaluator import evaluate_graph
 from treadle.ir.graph import Graph, require_countable
 from treadle.ir.index import actual_shape, low
 from treadle.ir.node import verify_graph
-from treadle.ir.ops import Kind, Op
+from treadle.ir.ops import Op
 from treadle.planner.plan import Plan, innermost, verify_plan
 from treadle.planner.planning import make_plan
+from treadle.runtime import saved_programs
 from treadle.runtime.devices import target_of
 from treadle.runtime.distributed.ranks import on_arrays, with_opts_of_rank_0
 from treadle.runtime.distributed.sharded import ShardedExecutable, is_sharded
 from treadle.runtime.executable import Donations, Executable
-from treadle.runtime.kernels import Request, describe, find_binary, loaded_kernels, name_of
+from treadle.runtime.kernels import Request, describe, loaded_kernels, name_of
 from treadle.runtime.loaded import LoadedProgram
-from treadle.runtime.program import from_json, is_launched, launches, link, to_json
+from treadle.runtime.program import is_launched, link
 from treadle.support.caching import made_once
 from treadle.support.collector import collector_paused
 from treadle.support.counters import counters
@@ -32,8 +31,6 @@ from treadle.support.settings import Settings
 from treadle.targets.target import tightest
 
 CACHED_EXECUTABLES = 512
-FEWEST_SAVED_STEPS = 200
-"""A shorter graph is planned in about ten milliseconds, and a program without jit makes many of them."""
 
 
 class ReferenceExecutable(Executable):
@@ -61,6 +58,7 @@ def runs_on_reference(graph: Graph) -> bool:
 
 
 def plan_for(graph: Graph, donations: Donations, settings: Settings) -> Plan:
+    counters.planned += 1
     targets = [target_of(device, settings) for device in sorted(graph.devices or {"CPU"})]
     policy = Policy(tightest(targets), settings.PCONTIG, settings.ALLREDUCE)
     with recorder.telling(settings.VIZ or settings.DEBUG >= 2 or recorder.story):
@@ -81,13 +79,12 @@ def compile_graph(graph: Graph, donations: Donations, settings: Settings) -> Exe
             return ShardedExecutable(graph, donations, settings, compile_graph.make)
         if runs_on_reference(graph):
             return ReferenceExecutable(graph, settings)
-        key = _saved_key(graph, donations, settings)
-        if key and (saved := _saved(key, graph, settings)):
+        key = saved_programs.key_of(graph, donations, settings)
+        if key and (saved := saved_programs.load(key, graph, settings)):
             return saved
         built = _built(plan_for(graph, donations, settings), graph, settings)
         if key:
-            with suppress(TypeError):
-                store_object(key, to_json(built.program).encode())
+            saved_programs.save(key, built.program)
         return built
 
 
@@ -106,25 +103,3 @@ def _built(plan: Plan, graph: Graph, settings: Settings) -> LoadedProgram:
     code = loaded_kernels([(call.device, requests[id(call)]) for call in calls if id(call) in requests], settings)
     program = link(plan, graph, lambda call: name_of(requests[id(call)]))
     return LoadedProgram(program, code, graph.variables, settings, plan)
-
-
-def _saved_key(graph: Graph, donations: Donations, settings: Settings) -> str | None:
-    """All that decides the program, as text; or None if it is not to be saved.
-
-    A program holds no kernels, so one that is to be shown, verified or searched is planned again. The text of a loop or
-    a custom kernel does not say all of it.
-    """
-    if len(graph.steps) < FEWEST_SAVED_STEPS or settings.DEBUG or settings.VIZ or settings.VERIFY or settings.BEAM:
-        return None
-    if any(step[0].kind is Kind.CALL or step[-1] != "CPU" for step in graph.steps):
-        return None
-    return f"program {graph.steps, graph.outputs, graph.variables, donations, settings, target_of('CPU', settings)}"
-
-
-def _saved(key: str, graph: Graph, settings: Settings) -> LoadedProgram | None:
-    """The program that an earlier process saved, if the cache still has all of its code."""
-    if (entry := find_object(key)) is None:
-        return None
-    program = from_json(entry)
-    code = {(each.device, each.kernel): find_binary(each.kernel) for each in launches(program.steps)}
-    return LoadedProgram(program, code, graph.variables, settings) if all(code.values()) else None

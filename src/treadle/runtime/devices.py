@@ -11,12 +11,14 @@ from treadle.backends.interface import Accelerator, Backend, Host
 from treadle.runtime.distributed.world import local_rank
 from treadle.support.errors import DeviceError
 from treadle.support.forks import fork_delay
-from treadle.support.settings import Settings, parse_device
+from treadle.support.settings import Settings, default_threads, parse_device
 from treadle.targets.target import GPUS, Target, target_for, with_tf32
 
 ACCELERATORS = ("CUDA", "CL")
 DEFAULT_CUDA_TARGET = "sm_90"
 HOST = Host()
+FEWEST_TUNED_THREADS = 2
+"""Code that is tuned for one thread has no tasks, so it could not serve a process with more."""
 
 opened: dict[str, Accelerator | str] = {}
 """Each accelerator that has been asked for, or why it cannot be used."""
@@ -115,6 +117,11 @@ def default_device(named: str | None = None) -> str:
         return "CPU"
 
 
+def _tuned_threads(name: str, settings: Settings) -> int:
+    """The host's code is the same whatever THREADS says, so that one cache serves all. A search times what will run."""
+    return max(default_threads(), FEWEST_TUNED_THREADS) if name == "host" and not settings.BEAM else settings.THREADS
+
+
 def target_of(device: str, settings: Settings) -> Target:
     """A GPU that is present has its own. Otherwise TARGET counts for the devices that could run it; SIM runs any."""
     backend, name = backend_of(device), settings.TARGET
@@ -123,5 +130,6 @@ def target_of(device: str, settings: Settings) -> Target:
     elif backend == "CUDA":
         target = GPUS[name if name.startswith("sm_") else DEFAULT_CUDA_TARGET]
     else:
-        target = target_for("host" if backend == "CPU" and name in GPUS else name, settings.THREADS)
+        name = "host" if backend == "CPU" and name in GPUS else name
+        target = target_for(name, _tuned_threads(name, settings))
     return with_tf32(target) if settings.ALLOW_TF32 else target

@@ -13,7 +13,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from treadle.backends.interface import Accelerator, Geometry, Place
-from treadle.backends.llvm.cache import cached_object, find_object, store_object
+from treadle.backends.llvm.cache import find_object, store_object
 from treadle.backends.llvm.compiler import Loaded, compile_objects, load
 from treadle.backends.llvm.render import SYMBOL, render
 from treadle.backends.reference.simulator import simulate
@@ -32,6 +32,7 @@ from treadle.runtime.terminal import shown_text
 from treadle.support.caching import made_once
 from treadle.support.counters import counters
 from treadle.support.errors import DeviceError
+from treadle.support.forks import fork_delay
 from treadle.support.settings import Settings, settings
 from treadle.targets.target import Target, runs_here
 
@@ -147,17 +148,36 @@ def _binaries_for(requests: Sequence[Request], threads: int) -> dict[str, Binary
     return found
 
 
-@made_once(LOADED_KERNELS)
-def _loaded_on_accelerator(device: Accelerator, request: Request) -> object:
-    def build() -> bytes:
-        nest = lower(optimised(request))
-        code = device.compile(nest)
-        counters.compiled += 1
-        return f"{json.dumps(Geometry.of(nest))}\n".encode() + code
+class _AcceleratorKernel:
+    def __init__(self, device: Accelerator, name: str) -> None:
+        self._device, self._name, self._lock = device, name, threading.RLock()
+        self._code: object | None = None
 
-    geometry, _, code = cached_object(name_of(request), build).partition(b"\n")
-    with device.lock:
-        return device.load(code, Geometry(*json.loads(geometry)))
+    def _built(self, request: Request) -> bytes:
+        nest = lower(optimised(request))
+        entry = f"{json.dumps(Geometry.of(nest))}\n".encode() + self._device.compile(nest)
+        counters.compiled += 1
+        store_object(self._name, entry)
+        return entry
+
+    def code(self, request: Request | None = None) -> object | None:
+        """From memory or from disk; or else compiled, if there is a `request`."""
+        with fork_delay.lock, self._lock:
+            if self._code is None and (entry := find_object(self._name) or (request and self._built(request))):
+                geometry, _, code = entry.partition(b"\n")
+                with self._device.lock:
+                    self._code = self._device.load(code, Geometry(*json.loads(geometry)))
+            return self._code
+
+
+@made_once(LOADED_KERNELS)
+def _kernel_on(device: Accelerator, name: str) -> _AcceleratorKernel:
+    return _AcceleratorKernel(device, name)
+
+
+def find_code(device: str, name: str) -> object | None:
+    """What the back end of `device` launches for the kernel `name`, if a cache has it."""
+    return find_binary(name) if backend_of(device) == "CPU" else _kernel_on(accelerator(device), name).code()
 
 
 def _simulate(nest: Nest, places: Sequence[Place], values: Sequence[int]) -> None:
@@ -180,7 +200,7 @@ def loaded_kernels(wanted: Sequence[tuple[str, Request]], chosen: Settings) -> d
             return binaries[name_of(request)]
         if backend_of(device) == "SIM":
             return functools.partial(_simulate, lower(optimised(request)))
-        return _loaded_on_accelerator(accelerator(device), request)
+        return _kernel_on(accelerator(device), name_of(request)).code(request)
 
     return {(device, name_of(request)): loaded(device, request) for device, request in wanted}
 

@@ -10,8 +10,10 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from treadle.ir.dtype import DType, to_dtype
 from treadle.ir.graph import Graph
 from treadle.ir.index import Affine, Index, Product, Quotient, Remainder, Symbol, high
+from treadle.ir.ops import Op
 from treadle.ir.sharding import Collective
 from treadle.planner.emit import FAULT_WORDS
 from treadle.planner.plan import Call, Plan, Region, expanded
@@ -164,8 +166,20 @@ def _transfers(calls: Sequence[Call]) -> Index:
 
 _RECORDS: dict[str, Any] = {
     record.__name__: record
-    for record in (Program, Launch, Transfer, Repeat, Affine, Symbol, Quotient, Remainder, Product)
-}
+    for record in (
+        Program,
+        Launch,
+        Transfer,
+        RankExchange,
+        Repeat,
+        Collective,
+        Affine,
+        Symbol,
+        Quotient,
+        Remainder,
+        Product,
+    )
+} | {"Op": Op.__getitem__, "DType": to_dtype}
 
 
 def _fields(record: Any) -> Iterable[Any]:
@@ -174,6 +188,8 @@ def _fields(record: Any) -> Iterable[Any]:
             return record.terms, record.constant
         case Symbol():
             return record.name, record.low, record.high, record.serial
+        case Op() | DType():
+            return (record.name,)
         case Product():
             return record.factors
         case Quotient() | Remainder():
@@ -182,11 +198,12 @@ def _fields(record: Any) -> Iterable[Any]:
 
 
 def _plain(value: Any) -> Any:
-    if type(value) in _RECORDS.values():
-        return {type(value).__name__: [*map(_plain, _fields(value))]}
-    if isinstance(value, RankExchange):
-        raise TypeError("a program that exchanges with other ranks cannot be saved.")
-    return [*map(_plain, value)] if type(value) is tuple else value
+    if value is None or isinstance(value, int | str):
+        return value
+    if type(value) is tuple:
+        return [*map(_plain, value)]
+    # A loop's index is saved as a plain symbol, since a program needs only its range.
+    return {"Symbol" if isinstance(value, Symbol) else type(value).__name__: [*map(_plain, _fields(value))]}
 
 
 def _restored(value: Any) -> Any:
@@ -197,7 +214,6 @@ def _restored(value: Any) -> Any:
 
 
 def to_json(program: Program) -> str:
-    """Raises TypeError for a program that exchanges with other ranks."""
     return json.dumps(_plain(program), separators=(",", ":"))
 
 

@@ -9,6 +9,8 @@ class Counters:
 
     compiled: int = 0
     """Kernels built, as opposed to found in a cache."""
+    planned: int = 0
+    """Graphs planned, as opposed to found in a cache."""
     transfers: int = 0
     """Copies between devices."""
     peak_bytes: int = 0
@@ -17,8 +19,8 @@ class Counters:
     """The tensor memory that is live now."""
 
     def reset(self) -> None:
-        """Starts `compiled` and `transfers` again from 0, and `peak_bytes` from `live_bytes`."""
-        self.compiled = self.transfers = 0
+        """Starts `compiled`, `planned` and `transfers` again from 0, and `peak_bytes` from `live_bytes`."""
+        self.compiled = self.planned = self.transfers = 0
         self.peak_bytes = self.live_bytes
 
 

@@ -164,15 +164,22 @@ def _asks_for_origins(values: dict[str, Any]) -> int:
     return 1 if values.get("VIZ") or values.get("DEBUG", 0) >= 2 else 0
 
 
+@functools.cache
+def default_threads() -> int:
+    """What THREADS is unless it is set."""
+    return min([usable_cpus(), *_thread_limits])
+
+
 def limit_threads(count: int) -> None:
     """Lowers the default of THREADS, for a process that shares its cores."""
     _thread_limits.append(count)
+    default_threads.cache_clear()
     _from_environment.cache_clear()
 
 
 @functools.cache
 def _from_environment() -> Settings:
-    values: dict[str, Any] = {"THREADS": min([usable_cpus(), *_thread_limits])}
+    values: dict[str, Any] = {"THREADS": default_threads()}
     for name in _PARSERS:
         if text := os.environ.get(f"TREADLE_{name}"):
             values[name] = _parse(name, text)

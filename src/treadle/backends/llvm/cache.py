@@ -39,21 +39,29 @@ def cached_object(key: str, build: Callable[[], bytes]) -> bytes:
 
 
 def find_object(key: str) -> bytes | None:
-    return _read(*_place(key))
+    name = entry_name(key)
+    return read_entry(_path_of(name), name)
 
 
 def store_object(key: str, code: bytes) -> None:
-    folder, name = _place(key)
-    store(Path(folder, name), _checksum(name, code) + code, MAX_BYTES // SHARDS)
+    name = entry_name(key)
+    store(Path(_path_of(name)), with_checksum(name, code), MAX_BYTES // SHARDS)
 
 
-def _place(key: str) -> tuple[str, str]:
-    name = hashlib.sha256(_fingerprint() + key.encode(errors="surrogatepass")).hexdigest()
-    return os.path.join(cache_folder(), "objects", f"{int(name, 16) % SHARDS:02x}"), name
+def entry_name(key: str) -> str:
+    return hashlib.sha256(_fingerprint() + key.encode(errors="surrogatepass")).hexdigest()
+
+
+def _path_of(name: str) -> str:
+    return os.path.join(folder_name(), "objects", f"{int(name, 16) % SHARDS:02x}", name)
+
+
+def folder_name() -> str:
+    return settings().CACHE_DIR or _default_folder()
 
 
 def cache_folder() -> Path:
-    return Path(settings().CACHE_DIR or _default_folder())
+    return Path(folder_name())
 
 
 def compiler_version() -> str:
@@ -80,24 +88,37 @@ def _default_folder() -> str:
     return platformdirs.user_cache_dir("treadle")
 
 
-def _checksum(name: str, code: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + code).digest()
+def with_checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest() + code
 
 
-def _read(folder: str, name: str) -> bytes | None:
-    path = os.path.join(folder, name)
-    try:
-        with open(path, "rb", buffering=0) as file:
-            status, entry = os.fstat(file.fileno()), file.readall()
-    except OSError:
-        return None
-    # The code will be run, so it counts only if no other user can have written it.
-    is_private = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-    if not is_private or checksum != _checksum(name, code):
-        return None
+def checked(name: str, entry: bytes) -> bytes | None:
+    """The code in `entry`, if its checksum is right."""
+    code = entry[_CHECKSUM_BYTES:]
+    return code if entry == with_checksum(name, code) else None
+
+
+def is_private(status: os.stat_result) -> bool:
+    """What the cache holds will be run, so it counts only if no other user can have written it."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def read_private(path: str) -> bytes:
+    """Empty if the file is missing or does not count."""
     with suppress(OSError):
-        os.utime(path)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            status = os.fstat(descriptor)
+            return os.read(descriptor, status.st_size) if is_private(status) else b""
+        finally:
+            os.close(descriptor)
+    return b""
+
+
+def read_entry(path: str, name: str) -> bytes | None:
+    if (code := checked(name, read_private(path))) is not None:
+        with suppress(OSError):
+            os.utime(path)
     return code
 
 
