@@ -110,7 +110,7 @@ def test_views_take_sizes(name):
 
 def test_the_examples_serve_new_sizes():
     packed, tiled = (runpy.run_path(str(EXAMPLES / f"{name}_gemm.py"))["gemm"] for name in ("packed", "tiled"))
-    serve(packed, np.matmul, [(19, 20), (20, 128)], [(30, 20), (20, 64)])
+    serve(packed, np.matmul, [(19, 20), (20, 192)], [(30, 20), (20, 256)])
     with td.Context(DEV="SIM", TARGET="sm_80"):
         small = {"repeat": 1, "threads": 2, "depth": 2}
         serve(lambda a, b: tiled(a, b, **small), np.matmul, [(8, 4), (4, 12)], [(12, 6), (6, 8)])

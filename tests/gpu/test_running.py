@@ -12,6 +12,7 @@ from tiny_models import oracle_logits, random_tokens, save_model
 
 import treadle as td
 from treadle import Context, Tensor, Variable, models, nn
+from treadle.runtime import compiling, kernels
 
 
 def test_a_training_step_with_dropout(device):
@@ -49,6 +50,19 @@ def test_a_loop_with_a_condition_and_a_carry_on_each_device(device):
     value, count = td.while_loop(lambda both: both[0].sum() < 50, lambda both: (both[0] * 2, both[1] + 1), start, 9)
     assert (value.tolist(), count.item(), count.device) == ([32, 64], 5, "CPU")
     assert start[0].tolist() == [1, 2]
+
+
+def test_a_saved_program_runs_without_planning(device, tmp_path):
+    counts = []
+    for seed in range(2):
+        compiling.compile_graph.cache_clear()
+        kernels._kernel_on.cache_clear()
+        td.counters.reset()
+        with Context(VERIFY=0, CACHE_DIR=tmp_path):
+            x = Tensor(data := normal(3, 5, seed=seed), "CPU").to(device)
+            assert_close(td.loop(3, lambda i, x=x: x[i] * 3), data * 3)
+        counts.append((td.counters.compiled, td.counters.planned))
+    assert min(counts[0]) > 0 and counts[1] == (0, 0)
 
 
 def test_a_plan_that_mixes_devices(device):
@@ -143,3 +157,16 @@ def test_dlpack_shares_memory_with_pytorch(device):
     result = torch.from_dlpack(td.from_dlpack(theirs.T) + 1)
     assert result.is_cuda
     np.testing.assert_array_equal((result * 2).cpu(), (values.T * 2 + 1) * 2)
+
+
+def test_a_custom_kernel_serves_sizes_that_vary(device):
+    @td.custom_kernel
+    def doubled(k, x):
+        out, spare = k.output(x.shape), (0, -x.shape[0] % 4)
+        i = k.axis(-(-x.shape[0] // 4), td.AxisType.GLOBAL) * 4 + k.axis(4, td.AxisType.LOCAL)
+        out.pad(spare)[i] = x[::-1].pad(spare)[i] * 2
+        return out
+
+    jitted = td.jit(doubled, dynamic=True)
+    for size in (7, 16, 2):
+        assert_same(jitted(Tensor(data := normal(size), device)), data[::-1] * 2)

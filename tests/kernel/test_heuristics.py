@@ -110,7 +110,7 @@ def test_transpose(target, shape, order, dtype):
 def test_small_kernels_and_single_threads_use_no_pool():
     with td.Context(THREADS=8):
         assert AxisType.THREAD not in roles(Tensor(normal(16, 16)) @ Tensor(normal(16, 16)))
-    with td.Context(THREADS=1):
+    with td.Context(TARGET="avx2", THREADS=1):
         assert AxisType.THREAD not in roles(Tensor(normal(512, 512)) @ Tensor(normal(512, 512)))
 
 

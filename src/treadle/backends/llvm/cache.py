@@ -105,14 +105,12 @@ def is_private(status: os.stat_result) -> bool:
 
 def read_private(path: str) -> bytes:
     """Empty if the file is missing or does not count."""
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            status = os.fstat(descriptor)
-            return os.read(descriptor, status.st_size) if is_private(status) else b""
-        finally:
-            os.close(descriptor)
-    return b""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            return file.read(status.st_size) if is_private(status) else b""
+    except OSError:
+        return b""
 
 
 def read_entry(path: str, name: str) -> bytes | None:
