@@ -409,6 +409,20 @@ def test_refusals(gpu, code, error, reason):
         run(body, random(8))
 
 
+@pytest.mark.parametrize("columns", [5, 6])
+def test_padding_hides_a_race_only_if_it_covers_the_overlap(columns):
+    def body(k, x, out):
+        i, j = k.axes(i=3, j=8)
+        out.strided((3, columns), (5, 1)).pad(None, (0, 8 - columns))[i, j] = x[i, j]
+
+    x = random(3, 8)
+    if columns == 5:
+        close(run(body, x, 16), np.r_[x[:, :5].ravel(), 0])
+    else:
+        with pytest.raises(KernelError, match="races"):
+            run(body, x, 16)
+
+
 def test_a_race_between_the_ends_of_long_axes_is_found():
     def body(k, x, out):
         out[k.axis(1000, GLOBAL) * 99_999 + k.axis(100_000)] = x[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -42,16 +43,16 @@ class Access(NamedTuple):
         return symbols(self.address).union(*map(symbols, self.guards))
 
 
-def _span(part: Index, guards: Guards, scales: Sequence[int]) -> int:
-    """How far apart two values of `part` can be where the guards hold: adding a guard can only make a value larger."""
-    total = 0
-    for bound in (part, -part):
-        for guard in guards:
-            bound = min([bound, *(bound + guard * scale for scale in scales)], key=high)
-        total += high(bound)
-    return total
+def _most(part: Index, guards: Guards) -> int:
+    """A bound of `part` where the guards hold. Adding a guard cannot lower a value, but may cancel some of its axes."""
+    for guard in guards:
+        steps = dict(terms(part))
+        scales = {-steps.get(atom, 0) // step for atom, step in terms(guard)}
+        part = min([part, *(part + guard * scale for scale in scales if scale > 0)], key=high)
+    return high(part)
 
 
+@functools.lru_cache(1024)
 def is_one_to_one(address: Index, guards: Guards = ()) -> bool:
     """Whether the strides of `address` prove that different values of its axes give different elements."""
     if any(atom.operands for atom, _ in terms(address)):
@@ -59,7 +60,7 @@ def is_one_to_one(address: Index, guards: Guards = ()) -> bool:
     steps = sorted(((atom, step) for atom, step in terms(address) if atom.bounds[1] > 0), key=lambda term: abs(term[1]))
     finer: Index = 0
     for atom, step in steps:
-        if abs(step) <= _span(finer, guards, [abs(each) for _, each in steps]):
+        if abs(step) <= _most(finer, guards) + _most(-finer, guards):
             return False
         finer += atom.index * step
     return True
