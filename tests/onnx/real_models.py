@@ -1,25 +1,43 @@
-"""Real models give what ONNX Runtime gives, to 1e-3. `make onnx-models` runs this, which downloads about 700 MB."""
-
-from pathlib import Path
+"""Real models give what ONNX Runtime gives, to 1e-3. `make onnx-models` runs this, which downloads about 1.3 GB."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from onnx_models import normal, oracle
+from onnx_models import normal, oracle, traces_of
 
 import treadle as td
 
 
-def assert_agrees(path, feeds):
-    model, expected = td.onnx.load(path), oracle(path)
-    for feed in feeds:
-        ours = model(feed)
-        error = max(np.abs(ours[name].numpy() - array).max() for name, array in expected(feed).items())
-        kernels = len(td.plan(*model.lazy(feed).values()).calls)
-        print(f"\n{path.name} at {next(iter(feed.values())).shape}: {kernels} kernels, error {error:.1e}", end="")
+def checked(source, sensitive=None):
+    """The model, and a function that gives ONNX Runtime's outputs for a feed, once ours have agreed with them.
+
+    The output named `sensitive` is held to 2% of its peak.
+    """
+    model, expected = td.onnx.load(source), oracle(source)
+
+    def run(feed):
+        before, ours, theirs = td.counters.compiled, model(feed), expected(feed)
+        assert {name: each.shape for name, each in ours.items()} == {name: each.shape for name, each in theirs.items()}
+        errors = {name: np.abs(ours[name].numpy() - array).max(initial=0) for name, array in theirs.items()}
+        if sensitive:
+            assert errors.pop(sensitive) < 0.02 * np.abs(theirs[sensitive]).max()
+        error = max(errors.values())
+        shape, compiled = next(iter(theirs.values())).shape, td.counters.compiled - before
+        print(f"\n{shape}: {traces_of(model)} traces, {compiled} kernels compiled, error {error:.1e}", end="")
         assert error < 1e-3
+        return theirs
+
+    return model, run
+
+
+def assert_agrees(source, feeds, traces, sensitive=None):
+    model, run = checked(source, sensitive)
+    for feed in feeds:
+        run(feed)
+    assert traces_of(model) == traces
 
 
 def tokens(batch, length):
@@ -30,8 +48,63 @@ def tokens(batch, length):
 
 
 def test_minilm():
-    path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    assert_agrees(path, [tokens(*sizes) for sizes in [(1, 1), (1, 7), (3, 33), (1, 128), (8, 128), (2, 512)]])
+    """A batch of 1 and a length of 1 have traces of their own."""
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    sizes = [(1, 1), (1, 7), (3, 33), (1, 128), (1, 45), (8, 128), (2, 512)]
+    assert_agrees(path, [tokens(*each) for each in sizes], traces=3)
+
+
+def test_a_piper_voice():
+    def sentence(length):
+        ids = np.zeros((1, 2 * length + 3), np.int64)
+        ids[0, ::2] = [1, *np.random.default_rng(length).integers(14, 39, length), 2]
+        # The first and the last scale are those of the noise.
+        return {"input": ids, "input_lengths": np.array([ids.shape[1]]), "scales": np.float32([0, 1, 0])}
+
+    path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    assert_agrees(path, map(sentence, (20, 31, 25)), traces=1)
+
+
+def test_kokoro():
+    """Its vocoder is given `magnitude * sin(phase)` for a phase, which jumps by 2π where rounding changes a sign.
+
+    The waveform still comes from the sine of thousands of radians, so ONNX Runtime's own optimiser changes its third
+    digit. The features that the vocoder starts from are compared too.
+    """
+    source = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    nodes = source.graph.node
+    phase, magnitude = (f"/decoder/decoder/generator/{node}_output_0" for node in ("Where_1", "Sqrt"))
+    (place,) = (place for place, node in enumerate(nodes) if phase in node.output)
+    nodes[place].output[0] = "phase"
+    nodes.insert(place + 1, onnx.helper.make_node("Sin", ["phase"], ["sine"]))
+    nodes.insert(place + 2, onnx.helper.make_node("Mul", [magnitude, "sine"], [phase]))
+    source.graph.output.add(name="/decoder/decoder/decode.3/upsample/Resize_output_0")
+
+    def sentence(length):
+        ids = np.array([[0, *np.random.default_rng(length).integers(50, 69, length), 0]])
+        return {"input_ids": ids, "style": 0.1 * normal(1, 256), "speed": np.ones(1, np.float32)}
+
+    assert_agrees(source, map(sentence, (12, 9, 14)), traces=1, sensitive="waveform")
+
+
+def test_whisper_decodes_with_a_growing_past():
+    """The first step takes one branch, and all later ones the other."""
+    encoder, decoder = (
+        hf_hub_download("Xenova/whisper-tiny", f"onnx/{name}.onnx")
+        for name in ("encoder_model", "decoder_model_merged")
+    )
+    states = oracle(encoder)({"input_features": normal(1, 80, 3000)})["last_hidden_state"]
+    model, run = checked(decoder)
+    past = {name: np.zeros((1, 6, 0, 64), np.float32) for name in model.inputs if name.startswith("past")}
+    ids = np.array([[50258, 50259, 50359, 50363]])
+    for step in range(20):
+        feed = {"input_ids": ids, "encoder_hidden_states": states, "use_cache_branch": np.array([step > 0])}
+        outputs = run(feed | past)
+        # Only the first step gives the encoder's keys and values.
+        renewed = [name for name in past if step == 0 or ".decoder." in name]
+        past |= {name: outputs[name.replace("past_key_values", "present")] for name in renewed}
+        ids = np.array([[1000 + step]])
+    assert traces_of(model) == 2
 
 
 class FirstOutput(torch.nn.Module):
@@ -76,4 +149,4 @@ def test_exported_from_pytorch(name, exporter, tmp_path):
     torch.onnx.export(
         FirstOutput(make()).eval(), (torch.zeros(2, *shape),), path, input_names=["x"], verbose=False, **options
     )
-    assert_agrees(path, [{"x": normal(batch, *shape)} for batch in (1, 3)])
+    assert_agrees(path, [{"x": normal(batch, *shape)} for batch in (1, 3, 2)], traces=2)
