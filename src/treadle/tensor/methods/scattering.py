@@ -51,7 +51,10 @@ class Scatters(TensorBase):
         value, indices, source = self._value, self._require_integers(name, index), self._operand(name, src)
         common_device(name, (value, indices))
         axis, own, wanted = to_axis(name, dim, len(value.shape)), value.shape or (1,), indices.shape or (1,)
-        if 0 in wanted or (0 in hints_in(wanted) and is_empty(wanted)):
+        # An empty index may have any shape. One that fits anyway need not tie a trace to being empty.
+        fits_anyway = len(wanted) == len(own) and with_size(wanted, axis, own[axis]) == own
+        fits_anyway = fits_anyway and (not isinstance(source, Value) or source.shape == wanted)
+        if 0 in wanted or (0 in hints_in(wanted) and not fits_anyway and is_empty(wanted)):
             wanted = with_size(own, axis, 0)
             indices = Value.constant(0, wanted, indices.dtype, value.device)
             if isinstance(source, Value):
