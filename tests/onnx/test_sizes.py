@@ -11,7 +11,7 @@ NUMBERS = {
     "zero": 0, "one": 1, "two": 2, "three": 3, "minus": -1, "z": [0], "o": [1], "t": [2], "rest": [-1],
     "last": [2**63 - 1], "least": [-(2**63)],
 }  # fmt: skip
-FLOATS = {"fzero": 0, "fone": 1, "half": 0.5, "fthree": 3, "part": 0.6}
+FLOATS = {"fzero": 0, "fone": 1, "half": 0.5, "fthree": 3, "part": 0.6, "level": 2}
 SIZES = "s = Shape(x)  a = Gather(s, zero)  b = Gather(s, one)  av = Unsqueeze(a, z)  bv = Unsqueeze(b, z)"
 
 
@@ -84,6 +84,10 @@ FROM_DATA = {
     "nonzero twice": (
         f"{POSITIVE}  e = Expand(c, s)  i = NonZero(c)  j = NonZero(e)  k = Add(i, j)  y = Cast<to = 1>(k)", 1
     ),
+    "masked write": (
+        """c = Greater(x, level)  i = NonZero(c)  j = Transpose(i)  g = GatherND(x, j)  h = Neg(g)
+        y = ScatterND(x, j, h)""", 1
+    ),
     "compress": (f"{POSITIVE}  f = Reshape(c, rest)  y = Compress(x, f)", 1),
     "unique": (
         "r = Round(x)  u, i, j, n = Unique<sorted = 0>(r)  k = Add(i, n)  m = Gather(k, j)  y = Cast<to = 1>(m)", 1
@@ -101,6 +105,11 @@ def test_a_size_from_data_is_traced_once(name):
     nodes, cuts = FROM_DATA[name]
     model = assert_matches(built(nodes), *matrices())
     assert (traces_of(model), cuts_of(model)) == (1, cuts)
+
+
+def test_a_mask_may_choose_no_element_or_one():
+    feeds = [{"x": np.float32([[9, 8, 7], [6, 5, 4]]) - less} for less in (7, 6, 3)]
+    assert traces_of(assert_matches(built(FROM_DATA["masked write"][0]), *feeds)) == 1
 
 
 def test_sizes_from_data_run_compiled():
@@ -154,6 +163,14 @@ def test_a_flag_has_a_trace_for_each_way():
     assert (traces_of(model), len(model._functions)) == (2, 2)
     for flag, rows in ((True, 4), (False, 2)):
         assert model({"x": normal(2, 3), "c": Tensor([flag])})["y"].shape == (rows, 3)
+
+
+@pytest.mark.parametrize("given", [np.array, Tensor, list])
+def test_the_branch_of_a_flag_has_a_gradient(given):
+    model = td.onnx.load(built(BRANCHES.format("u = Mul(x, fthree)", "v = Neg(x)"), "float[A, B] x, bool[1] c"))
+    gradient = td.grad(lambda x, flag: model({"x": x, "c": given([flag])})["y"].sum())
+    for flag, slope in ((True, 3), (False, -1)):
+        assert gradient(Tensor(normal(2, 2)), flag).tolist() == [[slope] * 2] * 2
 
 
 def test_a_condition_on_sizes_has_a_trace_for_each_way():
@@ -231,8 +248,9 @@ def test_a_declared_number_is_checked_after_the_first_trace_too():
         model({"x": normal(4, 5)})
 
 
+@pytest.mark.parametrize("most", [9, None])
 @pytest.mark.parametrize("is_jitted", [False, True])
-def test_an_input_may_have_a_variable_size(is_jitted):
+def test_an_input_may_have_a_variable_size(is_jitted, most):
     source, x = built(SHAPE_ARITHMETIC["mask"]), normal(9, 4)
     model, expected = td.onnx.load(source), oracle(source)
 
@@ -241,7 +259,7 @@ def test_an_input_may_have_a_variable_size(is_jitted):
 
     run = td.jit(run) if is_jitted else run
     for rows in (5, 9, 1, 3):
-        y = run(Tensor(x), Variable("rows", 1, 9).bind(rows))
+        y = run(Tensor(x), Variable("rows", 1, most).bind(rows))
         np.testing.assert_array_equal(y.numpy(), expected({"x": x[:rows]})["y"], strict=True)
 
 

@@ -137,7 +137,8 @@ class Model:
             for name, port in self._ports.items()
             if name in inputs and name not in flags
         }
-        is_differentiated = self._has_control_by_data and any(
+        may_branch_on_data = self._has_control_by_data or len(flags) < len(self._flags)
+        is_differentiated = may_branch_on_data and any(
             tensor.requires_grad for group in (tensors, self.weights) for tensor in group.values()
         )
         return _Variant(tuple(tensors), tuple(flags.items()), is_differentiated), list(tensors.values())
