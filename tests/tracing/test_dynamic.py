@@ -3,7 +3,6 @@
 import gc
 import math
 import pickle
-import weakref
 
 import numpy as np
 import pytest
@@ -155,6 +154,15 @@ def test_a_size_from_data_may_be_any_int64():
     assert [f(Tensor(n, dtype="int64")) for n in numbers] == [n - 1 for n in numbers]
 
 
+def test_a_variable_is_checked_only_on_the_way_that_the_data_takes():
+    f = td.jit(lambda x, at: x[at] if (x > 0).sum().as_size() > 1 else x[0])
+    at = Variable("at", 0, 9)
+    assert f(Tensor([1, 2, 3]), at.bind(2)).item() == 3
+    assert f(Tensor([4, 0, 0]), at.bind(7)).item() == 4
+    with pytest.raises(IndexError):
+        f(Tensor([1, 2, 3]), at.bind(7))
+
+
 def test_a_variable_needs_no_bound():
     length = Variable("length", 0)
     f, traces = counted(lambda n: Tensor.arange(n).float().sum())
@@ -182,7 +190,7 @@ def test_a_copy_is_dynamic_and_a_dropped_function_frees_what_it_assumed():
     for n in (2, 3):
         f(Tensor.ones(n))
     (traces,) = f._traces.values()
-    reference = weakref.ref(traces.replays[0]._assumptions)
+    reference = traces.replays[0].bind.__wrapped__.__self__._symbols[0].owner
     del f, traces
     gc.collect()
     assert reference() is None

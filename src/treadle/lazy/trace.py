@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from treadle.ir.dimensions import at_least, hint_of, is_dynamic
@@ -22,6 +22,10 @@ class Requirement(NamedTuple):
 
     margin: Index
     error: Callable[[Callable[[Index], Index]], Exception]
+
+    def check(self, values: Mapping[Symbol, int]) -> None:
+        if evaluate(self.margin, values) < 0:
+            raise self.error(lambda size: evaluate(size, values))
 
 
 class Boundary(NamedTuple):

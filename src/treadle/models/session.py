@@ -96,8 +96,7 @@ class Session:
             self._cached += chunk
         return logits
 
+    @td.jit(dynamic=True)
     @td.no_grad()
-    def _last_logits(self, tokens: Tensor, position: Index) -> Tensor:
+    def _step(self, tokens: Tensor, position: Index) -> Tensor:
         return self.decoder.lm_head(self.decoder.hidden(tokens, position, self._caches)[-1])
-
-    _step = td.jit(_last_logits, dynamic=True)

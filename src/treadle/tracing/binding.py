@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from treadle.ir.dimensions import Assumptions
 from treadle.ir.graph import Graph, map_sizes
-from treadle.ir.index import Index, Symbol, evaluate, substitute, symbols
+from treadle.ir.index import Symbol, evaluate, symbols
 from treadle.ir.node import Type
 from treadle.lazy.trace import Requirement
 from treadle.passes.cutting import cut_at_sizes
 from treadle.runtime.executable import Donations, Executable
 from treadle.runtime.versions import Versions
 from treadle.support.settings import settings
+from treadle.tracing.integers import TracedIntegers, with_values
 
 CACHED_BINDINGS = 4096
 
@@ -29,10 +29,6 @@ class Binding(NamedTuple):
     """Those of the outputs. They may still hold `Variable`s, and sizes that are yet to be measured."""
 
 
-def with_values(traced: Any, values: dict[Symbol, Any]) -> Any:
-    return map_sizes(traced, lambda size: substitute(size, values)) if values else traced
-
-
 class Bindings:
     """A call's integers are its `Variable`s, the sizes of its tensors, and then each size that it has measured so far.
 
@@ -41,12 +37,13 @@ class Bindings:
 
     def __init__(
         self, graph: Graph, variables: Sequence[Symbol], donations: Donations, types: tuple[Type, ...],
-        own: tuple[Sequence[Symbol], Sequence[Symbol]], assumptions: Assumptions, requirements: Sequence[Requirement],
+        integers: TracedIntegers, requirements: Sequence[Requirement],
     ) -> None:  # fmt: skip
-        """`variables` are what the graph's own stand for. `own` are the trace's `Variable`s, and its tensors' sizes."""
-        self._variables, self._requirements, self._assumptions = variables, requirements, assumptions
-        self._named, self._first_measured = set(own[0]), len(own[0]) + len(own[1])
-        self._symbols = [*own[0], *own[1], *assumptions.measured]
+        """`variables` are what the graph's own stand for."""
+        self._variables, self._assumptions = variables, (assumptions := integers.assumptions)
+        self._requirements = [requirements[:count] for count in [*integers.requirements_before, len(requirements)]]
+        self._named, self._first_measured = set(integers.variables), len(integers.variables) + len(integers.dimensions)
+        self._symbols = [*integers.variables, *integers.dimensions, *assumptions.measured]
         self._types = map_sizes(types, assumptions.resolved)
         *measuring, last = cut_at_sizes(graph, len(assumptions.measured))
         self._versions = [
@@ -67,17 +64,14 @@ class Bindings:
         values = self._values(integers)
         unknown = {*self._symbols, *self._assumptions.definitions} - values.keys()
 
-        def is_known(index: Index) -> bool:
-            return not unknown or unknown.isdisjoint(symbols(index))
-
         if any(not symbol.low <= value <= symbol.high for symbol, value in values.items()):
             return None
-        if not all(each.holds(values) for each in self._assumptions.made if is_known(each.value)):
+        if not all(each.holds(values) for each in self._assumptions.made if unknown.isdisjoint(symbols(each.value))):
             return None
-        for margin, error in self._requirements:
-            if is_known(margin) and evaluate(margin, values) < 0:
-                raise error(lambda size: evaluate(size, values))
+        part = len(integers) - self._first_measured
+        for requirement in self._requirements[part]:
+            requirement.check(values)
         sizes = [each.low if each in unknown else evaluate(each.index, values) for each in self._variables]
         dimensions = {symbol: value for symbol, value in values.items() if symbol not in self._named}
-        executable = self._versions[len(integers) - self._first_measured].executable(sizes)
+        executable = self._versions[part].executable(sizes)
         return Binding(executable, sizes, dimensions, with_values(self._types, dimensions))

@@ -8,7 +8,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Container
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
 
@@ -21,7 +21,8 @@ from treadle.support.settings import settings
 from treadle.support.tree import Structure, argument_names, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.base import TensorBase
 from treadle.tracing.binding import Binding
-from treadle.tracing.replay import UNFIT, Call, Replay, Unfit, dynamic_axes
+from treadle.tracing.integers import dynamic_axes
+from treadle.tracing.replay import UNFIT, Call, Replay, Unfit
 from treadle.tracing.shortcut import Shortcut
 
 Parameters = ParamSpec("Parameters")
@@ -44,7 +45,7 @@ def _describe(leaves: list[Any], is_dynamic: bool) -> tuple[tuple[Any, ...], lis
         if isinstance(leaf, TensorBase):
             value = leaf._value
             shape: Any = value.shape
-            if is_dynamic and (varying := dynamic_axes(value)):
+            if is_dynamic and (varying := dynamic_axes(shape)):
                 sizes += [shape[axis] for axis in varying]
                 shape = tuple([None if axis in varying else size for axis, size in enumerate(shape)])
             if Affine in map(type, shape):
@@ -89,6 +90,10 @@ class _Traces:
         return None
 
 
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[Parameters, Result]) -> Jit[Parameters, Result]: ...
+
+
 class Jit(Generic[Parameters, Result]):
     """Compiles a function or method of tensors. Use it as the decorator `@td.jit`.
 
@@ -97,11 +102,14 @@ class Jit(Generic[Parameters, Result]):
     every call. With `dynamic`, as in `@td.jit(dynamic=True)`, the sizes of tensor arguments are run-time integers.
     """
 
-    def __new__(cls, function: Callable[Parameters, Result] | None = None, *, dynamic: bool = False) -> Any:
+    @overload
+    def __new__(cls, function: Callable[Parameters, Result], *, dynamic: bool = False) -> Jit[Parameters, Result]: ...
+    @overload
+    def __new__(cls, *, dynamic: bool = False) -> _Decorator: ...  # type: ignore[misc]
+    def __new__(cls, function: Any = None, *, dynamic: bool = False) -> Any:
         return functools.partial(cls, dynamic=dynamic) if function is None else super().__new__(cls)
 
-    def __init__(self, function: Callable[Parameters, Result] | None = None, *, dynamic: bool = False) -> None:
-        assert function is not None
+    def _start(self, function: Callable[Parameters, Result], *, dynamic: bool = False) -> None:
         self._is_dynamic = bool(dynamic)
         functools.update_wrapper(self, function, updated=())
         self._function = function
@@ -110,6 +118,9 @@ class Jit(Generic[Parameters, Result]):
         self._traces: dict[tuple[Any, ...], _Traces] = {}
         self._shortcut: Shortcut | None = None
         """That of the last call."""
+
+    if not TYPE_CHECKING:  # A checker that sees this ignores the two forms of `__new__`.
+        __init__ = _start
 
     def __set_name__(self, _: type, name: str) -> None:
         self._attribute = name

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from treadle.ir.dimensions import Assumptions
-from treadle.ir.graph import Graph, Recording, record
-from treadle.ir.index import UNBOUNDED, Affine, Index, Symbol, evaluate, fresh_symbol, substitute
+from treadle.ir.graph import Graph
+from treadle.ir.index import Affine, Index, Symbol, fresh_symbol
 from treadle.ir.node import Node, Type
 from treadle.ir.ops import Op
 from treadle.lazy.boundaries import refuse_dependence
 from treadle.lazy.cell import Cell, GradientSlot
-from treadle.lazy.evaluation import buffers_of, compute
+from treadle.lazy.evaluation import compute
 from treadle.lazy.ownership import Hold, hold
 from treadle.lazy.snapshot import Snapshot
 from treadle.lazy.trace import Requirement, Trace
 from treadle.lazy.transaction import Transaction, bookkeeping, execute
-from treadle.lazy.value import Value, pending_order, unshared
+from treadle.lazy.value import Value, unshared
 from treadle.runtime.packing import with_packing
-from treadle.runtime.versions import Versions
 from treadle.support.bits import set_bits
 from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer, note_reader
@@ -31,34 +28,14 @@ from treadle.support.tree import flatten_tree, unflatten_tree
 from treadle.tensor.arguments import as_size
 from treadle.tensor.base import TensorBase
 from treadle.tracing.ancestry import Ancestry
-from treadle.tracing.binding import Binding, Bindings, with_values
+from treadle.tracing.binding import Binding, Bindings
+from treadle.tracing.integers import TracedIntegers, integer_in, recorded, with_values
 
 UNFIT: Any = object()
 """What a replay gives, with nothing done, if the captured tensors are no longer as they were traced."""
 
 _BUFFER = Op.BUFFER  # Looking it up on the enum takes as long as making a cell.
 _cell_of, _value_of, _is_tracked = map(operator.attrgetter, ("_cell", "value", "is_tracked"))
-
-LEAST_DYNAMIC = 2
-"""Sizes of 0 and 1 have traces of their own, since they broadcast and squeeze as no other size does."""
-
-
-def dynamic_axes(value: Value) -> list[int]:
-    """The axes of an argument whose sizes `dynamic=True` makes run-time integers."""
-    return [axis for axis, size in enumerate(value.shape) if type(size) is int and size >= LEAST_DYNAMIC]
-
-
-def _recorded(outputs: Sequence[Value], operands: Container[Value]) -> Recording[Value]:
-    order = pending_order(outputs)
-    stored = {value: value.buffer for value in order if value.buffer is not None}
-    recording = record(order, outputs, stored)
-    if any(value not in stored and value not in operands for value in recording.inputs):
-        raise TraceError("a jitted function used a tensor that was left behind by another trace.")
-    return recording
-
-
-def _integer_in(count: Buffer) -> int:
-    return int.from_bytes(count.memory.bytes.tobytes(), sys.byteorder, signed=True)
 
 
 class _Redo:
@@ -106,19 +83,17 @@ class Replay:
         is_dynamic: bool = False, hints: Sequence[int] = (),
     ) -> None:  # fmt: skip
         """`hints` are the first of the sizes that depend on data, if this call has measured any already."""
-        trace, self._assumptions = Trace(), Assumptions()
-        self._variables = [self._own_variable(each) for each in variables]
-        self._dimensions: list[Symbol] = []
+        trace, integers = Trace(), TracedIntegers(variables, is_dynamic)
         self._argument_slots: dict[GradientSlot, int] = {}
-        self._counts: list[Value] = []
-        trace.measure = functools.partial(self._measure, trace, leaves, variables, hints)
+        self._variables = integers.variables
+        trace.measure = functools.partial(integers.measure, trace, lambda: self._actual(trace, leaves), hints)
         try:
             returned = trace.call(
-                lambda: self._call_traced(function, structure, self._stand_ins(trace, leaves, variables, is_dynamic))
+                lambda: self._call_traced(function, structure, self._stand_ins(trace, leaves, integers))
             )
         finally:
             trace.measure = None
-            self._assumptions.close()
+            integers.assumptions.close()
         operands = {parameter: number for number, parameter in enumerate(trace.parameters.values())}
         self._captured = trace.captured
         self._note_conditions(trace, operands)
@@ -133,33 +108,20 @@ class Replay:
         self._keeps_history = not gradients and not any(cell.wanted for cell in written)
 
         effects = [cell.value for cell in (*written, *gradients.values()) if cell]
-        self._first_result, self.measures = len(effects), len(self._counts)
-        self._compile([*effects, *returned], operands, list(trace.requirements.values()))
+        self._first_result, self.measures = len(effects), len(integers.counts)
+        self._compile([*effects, *returned], operands, integers, list(trace.requirements.values()))
         self._ancestry = Ancestry([*effects, *returned], operands)
-        self.assumes_sizes = bool(self._assumptions.made)
-        self._counts.clear()
+        self.assumes_sizes = bool(integers.assumptions.made)
         trace.clear()
 
     # Tracing.
 
-    def _own_variable(self, given: Symbol) -> Symbol:
-        if given.high == UNBOUNDED:
-            return self._assumptions.symbol(given.name, given.low, given.read(), is_dimension=False)
-        return fresh_symbol(given.name, given.low, given.high)
-
-    def _dimension(self, size: int) -> Index:
-        self._dimensions.append(self._assumptions.symbol(f"n{len(self._dimensions)}", LEAST_DYNAMIC, size))
-        return self._dimensions[-1].index
-
-    def _stand_ins(self, trace: Trace, leaves: list[Any], variables: list[Symbol], is_dynamic: bool) -> list[Any]:
-        traced = {variable: own.index for variable, own in zip(variables, self._variables)}
+    def _stand_ins(self, trace: Trace, leaves: list[Any], integers: TracedIntegers) -> list[Any]:
         stand_ins = []
         for leaf in leaves:
             if isinstance(leaf, TensorBase):
                 value, real = leaf._cell.read(leaf._view), leaf
-                varying = dynamic_axes(value) if is_dynamic else ()
-                shape = with_values(value.shape, traced)
-                shape = tuple(self._dimension(size) if axis in varying else size for axis, size in enumerate(shape))
+                shape = integers.shape(value.shape)
                 leaf = leaf._of(value.filled(0))
                 leaf._cell = trace.parameter(shape, value.dtype, value.device)
                 # The trace takes only the type of a gradient that it finds.
@@ -167,36 +129,15 @@ class Replay:
                 slot = leaf._cell.slot = GradientSlot(None, found)
                 self._argument_slots[slot] = len(self._argument_slots)
                 leaf.requires_grad = True if real._is_leaf else None
-            stand_ins.append(substitute(leaf, traced) if isinstance(leaf, Affine) else leaf)
+            stand_ins.append(integers.own(leaf) if isinstance(leaf, Affine) else leaf)
         return stand_ins
 
-    def _measure(
-        self, trace: Trace, leaves: list[Any], variables: list[Symbol], hints: Sequence[int], count: Value
-    ) -> Index:
-        """A new size, which each call reads from `count`."""
-        assumptions, number = self._assumptions, len(self._counts)
-        hint = hints[number] if number < len(hints) else self._read_now(trace, leaves, variables, count)
-        self._counts.append(count)
-        if abs(hint) > UNBOUNDED:  # No index holds it, so the trace takes it as a constant.
-            assumptions.measured.append(fresh_symbol(f"m{number}", hint, hint))
-            return hint
-        assumptions.measured.append(assumptions.symbol(f"m{number}", 0 if hint >= 0 else -UNBOUNDED, hint))
-        return assumptions.measured[-1].index
-
-    def _read_now(self, trace: Trace, leaves: list[Any], variables: list[Symbol], count: Value) -> int:
-        """What `count` is in the call that is being traced."""
+    def _actual(self, trace: Trace, leaves: list[Any]) -> dict[Value, Value]:
+        """What each of the parameters so far stands for, in the call that is being traced."""
         arguments = [leaf for leaf in leaves if isinstance(leaf, TensorBase)]
         cells = (each if isinstance(each, Cell) else self._slot(each, arguments).cell for each in trace.captured)
         actual = [*(each._cell.read(each._view) for each in arguments), *(cell.value for cell in cells if cell)]
-        operands = dict(zip(trace.parameters.values(), actual))
-        graph, inputs, unknowns = _recorded([count], operands)
-        values = self._assumptions.hints | {own: given.read() for own, given in zip(self._variables, variables)}
-        for margin, error in trace.requirements.values():
-            if evaluate(margin, values) < 0:
-                raise error(lambda size: evaluate(size, values))
-        sizes = [evaluate(each.index, values) for each in unknowns]
-        held = compute([operands.get(value, value) for value in inputs])
-        return _integer_in(execute(Versions(graph, (), settings()).executable(sizes), buffers_of(held), sizes)[0])
+        return dict(zip(trace.parameters.values(), actual))
 
     def _call_traced(
         self, function: Callable[..., Any], structure: tuple[Any, Any], stand_ins: list[Any]
@@ -227,8 +168,14 @@ class Replay:
         ]
         self.has_gradient_checks = bool(self._differentiated or self._boundaries)
 
-    def _compile(self, outputs: list[Value], operands: dict[Value, int], requirements: list[Requirement]) -> None:
-        self._graph, inputs, self._graph_variables = _recorded([*outputs, *self._counts], operands)
+    def _compile(
+        self,
+        outputs: list[Value],
+        operands: dict[Value, int],
+        integers: TracedIntegers,
+        requirements: list[Requirement],
+    ) -> None:
+        self._graph, inputs, self._graph_variables = recorded([*outputs, *integers.counts], operands)
         self.inputs: list[Buffer | int] = [value.buffer or operands[value] for value in inputs]
         """For each input of the executable, a buffer that was made while tracing, or the number of an operand."""
         self._used = [each for each in self.inputs if isinstance(each, int)]
@@ -240,8 +187,8 @@ class Replay:
         only_read = {*range(len(self._argument_slots), len(operands))} - {*self._written}
         steady = {number for each, number in places.items() if isinstance(each, Buffer) or each in only_read}
         packed, self.packing = with_packing(self._graph, steady, settings())
-        types, own = tuple(value.type for value in outputs), (self._variables, self._dimensions)
-        self.bind = Bindings(packed, self._graph_variables, donations, types, own, self._assumptions, requirements).of
+        types = tuple(value.type for value in outputs)
+        self.bind = Bindings(packed, self._graph_variables, donations, types, integers, requirements).of
 
     def new_tensors(self, binding: Binding) -> list[tuple[type[TensorBase], Type, list[int] | None]]:
         """If the function only returns new tensors on the host: each one's class and type, and the operands that its
@@ -366,7 +313,7 @@ class Replay:
         for _ in range(self.measures):
             count, *handed = execute(binding.executable, inputs, binding.sizes)
             inputs += [Buffer(each.memory.copy()) if each in inputs else each for each in handed]
-            if (following := self.bind(integers := (*integers, _integer_in(count)))) is None:
+            if (following := self.bind(integers := (*integers, integer_in(count)))) is None:
                 return Unfit(integers[len(call.integers) :])
             binding = following
         if self.measures:

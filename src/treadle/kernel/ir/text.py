@@ -104,7 +104,9 @@ def store_lines(stores: Sequence[Store], guards: Guards, over: str = "") -> list
 
 
 def axis_text(axis: Axis) -> str:
-    return f"{'ordered ' if axis.ordered else ''}{axis.type.name.lower()} {axis.name} < {axis.extent}"
+    return (
+        f"{'ordered ' * axis.ordered}{'fenced ' * axis.is_fenced}{axis.type.name.lower()} {axis.name} < {axis.extent}"
+    )
 
 
 def kernel_text(kernel: Kernel) -> str:

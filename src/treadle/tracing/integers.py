@@ -1,0 +1,101 @@
+"""The integers that differ between the calls of one trace: its `Variable`s, its tensors' sizes, and sizes from data."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+from treadle.ir.dimensions import Assumptions
+from treadle.ir.graph import Recording, map_sizes, record
+from treadle.ir.index import UNBOUNDED, Index, Shape, Symbol, evaluate, fresh_symbol, substitute
+from treadle.lazy.evaluation import buffers_of, compute
+from treadle.lazy.trace import Trace
+from treadle.lazy.transaction import execute
+from treadle.lazy.value import Value, pending_order
+from treadle.runtime.versions import Versions
+from treadle.support.errors import TraceError
+from treadle.support.memory import Buffer
+from treadle.support.settings import settings
+
+LEAST_DYNAMIC = 2
+"""Sizes of 0 and 1 have traces of their own, since they broadcast and squeeze as no other size does."""
+
+
+def dynamic_axes(shape: Shape) -> list[int]:
+    """The axes of an argument whose sizes `dynamic=True` makes run-time integers."""
+    return [axis for axis, size in enumerate(shape) if type(size) is int and size >= LEAST_DYNAMIC]
+
+
+def with_values(traced: Any, values: Mapping[Symbol, Index]) -> Any:
+    return map_sizes(traced, lambda size: substitute(size, values)) if values else traced
+
+
+def integer_in(count: Buffer) -> int:
+    return int.from_bytes(count.memory.bytes.tobytes(), sys.byteorder, signed=True)
+
+
+def recorded(outputs: Sequence[Value], operands: Container[Value]) -> Recording[Value]:
+    order = pending_order(outputs)
+    stored = {value: value.buffer for value in order if value.buffer is not None}
+    recording = record(order, outputs, stored)
+    if any(value not in stored and value not in operands for value in recording.inputs):
+        raise TraceError("a jitted function used a tensor that was left behind by another trace.")
+    return recording
+
+
+class TracedIntegers:
+    """Gives a trace a symbol for each. A call supplies them in the order of `variables`, `dimensions` and `counts`."""
+
+    def __init__(self, given: Sequence[Symbol], is_dynamic: bool) -> None:
+        self.assumptions, self._is_dynamic = Assumptions(), is_dynamic
+        self.variables = [self._variable(each) for each in given]
+        self._own = {theirs: own.index for theirs, own in zip(given, self.variables)}
+        self._values = {own: theirs.read() for theirs, own in zip(given, self.variables)}
+        self.dimensions: list[Symbol] = []
+        self.counts: list[Value] = []
+        """What each size from data is read from."""
+        self.requirements_before: list[int] = []
+        """How many requirements the trace had made by each of those. A call may never come to the later ones."""
+
+    def _variable(self, given: Symbol) -> Symbol:
+        if given.high == UNBOUNDED:
+            return self.assumptions.symbol(given.name, given.low, given.read(), is_dimension=False)
+        return fresh_symbol(given.name, given.low, given.high)
+
+    def own(self, index: Index) -> Index:
+        """With the trace's own `Variable`s for the caller's."""
+        return substitute(index, self._own)
+
+    def shape(self, given: Shape) -> Shape:
+        """That of an argument's stand-in."""
+        shape = [*map(self.own, given)]
+        for axis in dynamic_axes(given) if self._is_dynamic else ():
+            name = f"n{len(self.dimensions)}"
+            self.dimensions.append(self.assumptions.symbol(name, LEAST_DYNAMIC, int(given[axis])))
+            shape[axis] = self.dimensions[-1].index
+        return tuple(shape)
+
+    def measure(
+        self, trace: Trace, operands: Callable[[], Mapping[Value, Value]], hints: Sequence[int], count: Value
+    ) -> Index:
+        """A new size, which each call reads from `count`. `operands` gives the actual value behind each parameter."""
+        number, measured = len(self.counts), self.assumptions.measured
+        hint = hints[number] if number < len(hints) else self._read_now(trace, operands(), count)
+        self.counts.append(count)
+        self.requirements_before.append(len(trace.requirements))
+        if abs(hint) > UNBOUNDED:  # No index holds it, so the trace takes it as a constant.
+            measured.append(fresh_symbol(f"m{number}", hint, hint))
+            return hint
+        measured.append(self.assumptions.symbol(f"m{number}", 0 if hint >= 0 else -UNBOUNDED, hint))
+        return measured[-1].index
+
+    def _read_now(self, trace: Trace, operands: Mapping[Value, Value], count: Value) -> int:
+        """What `count` is in the call that is being traced."""
+        graph, inputs, variables = recorded([count], operands)
+        values = self.assumptions.hints | self._values
+        for requirement in trace.requirements.values():
+            requirement.check(values)
+        sizes = [evaluate(each.index, values) for each in variables]
+        held = compute([operands.get(value, value) for value in inputs])
+        return integer_in(execute(Versions(graph, (), settings()).executable(sizes), buffers_of(held), sizes)[0])
