@@ -1,0 +1,57 @@
+"""A graph without variables, taken apart into its skeleton and its numbers. The two together say all of it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from treadle.ir.dtype import Constant
+from treadle.ir.graph import Graph
+from treadle.ir.ops import Op
+
+_CONSTANT = Op.CONSTANT  # Looking it up on the enum is slow, and every new graph is taken apart.
+_WITH_NUMBERS = frozenset([Op.RESHAPE, Op.EXPAND, Op.SLICE, Op.UPDATE, Op.PAD, Op.CHECK])
+
+
+class Numbers(NamedTuple):
+    """Each kind is in the order of the graph's steps."""
+
+    sizes: tuple[int, ...]
+    """Those of every step's shape."""
+    offsets: tuple[int, ...]
+    """Where slices start, how much padding goes before each axis, and what indices are checked against."""
+    constants: tuple[Constant, ...]
+
+
+def offsets_of(op: Op, arg: Any) -> list[int]:
+    if op is Op.SLICE or op is Op.UPDATE:
+        return [span.start for span in arg]
+    if op is Op.PAD:
+        return [before for before, _ in arg.widths]
+    return [arg] if op is Op.CHECK else []
+
+
+def _structure_of(op: Op, arg: Any) -> Hashable:
+    """What neither the offsets nor the shapes say of `arg`."""
+    if op is Op.SLICE or op is Op.UPDATE:
+        return tuple([span.step for span in arg])
+    return arg.fill if op is Op.PAD else None
+
+
+def taken_apart(graph: Graph) -> tuple[Hashable, Numbers]:
+    """The skeleton says which sizes are 0 or 1, since those decide what is empty and what is broadcast."""
+    steps = []
+    sizes: list[Any] = []
+    offsets: list[int] = []
+    constants: list[Constant] = []
+    for op, sources, arg, shape, dtype, device in graph.steps:
+        sizes += shape
+        if op is _CONSTANT:
+            constants.append(arg)
+            arg = None
+        elif op in _WITH_NUMBERS:
+            offsets += offsets_of(op, arg)
+            arg = _structure_of(op, arg)
+        steps.append((op, sources, arg, len(shape), dtype, device))
+    short_sizes = bytes([size if size < 2 else 2 for size in sizes])
+    return (tuple(steps), graph.outputs, short_sizes), Numbers(tuple(sizes), tuple(offsets), tuple(constants))
