@@ -3,8 +3,18 @@
 import os
 import tempfile
 
+import pytest
+
 os.environ["TREADLE_VERIFY"] = "1"
 os.environ.setdefault("DEV", "CPU")  # Even beside a GPU.
 if "TREADLE_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="treadle-tests-")
     os.environ["TREADLE_CACHE_DIR"] = _cache.name
+
+
+@pytest.fixture(autouse=True)
+def _without_earlier_graphs():
+    """Whether a graph gets kernels for its exact sizes depends on those before it, so no test may see another's."""
+    from treadle.runtime.families import forget_families  # Not before the environment is set.
+
+    forget_families()

@@ -19,7 +19,7 @@ from emulation import compiled
 
 from treadle import Context
 from treadle.backends.cuda import driver, nvrtc
-from treadle.runtime import compiling, devices
+from treadle.runtime import compiling, devices, families
 
 TAG = 1 << 56
 """Added to a host address to make a device's, which no host code can follow."""
@@ -249,3 +249,4 @@ def _forget(kept):
     devices.opened.update(kept)
     devices.default_device.cache_clear()
     compiling.compile_graph.cache_clear()
+    families.forget_families()

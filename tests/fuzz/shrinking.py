@@ -4,11 +4,14 @@ import re
 import time
 import traceback
 
+from treadle.runtime.families import forget_families
+
 SHRINKING_SECONDS = 90
 
 
 def problem_of(case):
     """What went wrong, or None."""
+    forget_families()  # A case must fail alone as it did after the others.
     try:
         case.check()
     except Exception:

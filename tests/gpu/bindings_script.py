@@ -83,6 +83,7 @@ def program(fake):
     del step
     td.runtime.compiling.compile_graph.cache_clear()
     td.runtime.kernels._kernel_on.cache_clear()
+    td.runtime.families.forget_families()
     gc.collect()
     td.Device["CUDA"].synchronize()
     print(*sorted({name.removesuffix("WithFlags") for name in SIGNATURES} - {*fake.calls}), end="")

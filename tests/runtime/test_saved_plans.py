@@ -13,7 +13,7 @@ from tensor.oracle import assert_close, normal
 import treadle as td
 from treadle import Tensor
 from treadle.backends.llvm import program_cache
-from treadle.runtime import compiling, kernels
+from treadle.runtime import compiling, families, kernels
 
 LAYERS = 40
 
@@ -35,6 +35,7 @@ def network(x, weight, factor):
 
 def check_in_a_new_process(factor=0.25, rows=3, bound=6, row=1, seed=0):
     compiling.compile_graph.cache_clear()
+    families.forget_families()
     kernels._binaries.clear()
     values, weight = normal(6, 5, seed=seed), normal(5, 5, seed=seed + 1) / 2
     x, total = Tensor(values), Tensor(values[:1])

@@ -18,6 +18,7 @@ from treadle.kernel.opts.apply import apply_opts
 from treadle.kernel.tuning import tuned
 from treadle.runtime import search
 from treadle.runtime.compiling import compile_graph
+from treadle.runtime.families import forget_families
 from treadle.runtime.search import beam, check, moves
 from treadle.runtime.search.bench import CpuBench
 from treadle.runtime.search.scratch import Fill, Scratch
@@ -39,6 +40,7 @@ def request_of(tensor, number=-1):
 def forget():
     search.searched.cache_clear()
     compile_graph.cache_clear()
+    forget_families()
 
 
 class Rig:

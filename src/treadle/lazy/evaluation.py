@@ -15,8 +15,8 @@ from treadle.lazy.ownership import Hold, hold
 from treadle.lazy.transaction import Transaction, bookkeeping, rival_of
 from treadle.lazy.undo import LASTING_ERRORS, companions, undo_failed
 from treadle.lazy.value import Value, live_results, unshared
-from treadle.runtime.compiling import compile_graph
 from treadle.runtime.executable import Donations
+from treadle.runtime.families import executable_for
 from treadle.runtime.versions import Versions
 from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer
@@ -97,11 +97,12 @@ def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> 
     if computed := [value for value in order if value.buffer and value.sources]:
         history.remember(computed)
     history.note(order)
-    buffers, sizes = buffers_of(inputs), [evaluate(variable.index) for variable in variables]
-    if sizes:
+    buffers = buffers_of(inputs)
+    if variables:
+        sizes: Sequence[int] = [evaluate(variable.index) for variable in variables]
         executable = Versions(graph, donations, settings()).executable(sizes)
     else:
-        executable = compile_graph(graph, donations, settings())
+        executable, sizes = executable_for(graph, donations, settings())
     transaction.run(executable, buffers, sizes, order)
     return None
 

@@ -1,0 +1,186 @@
+"""Which executable runs a graph of plain code. Graphs that differ only in their numbers are a family.
+
+The first members of a family are compiled as they are. Later ones run on a general graph, whose sizes, offsets and
+scalars are arguments, until they have done enough work to pay for code of their own. Work is counted and never timed,
+so a program makes the same choices, and gives the same bits, on every run.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections import deque
+from collections.abc import Hashable, Sequence
+
+from treadle.ir.graph import Graph
+from treadle.ir.index import Index, combination, evaluate, product
+from treadle.ir.ops import Kind, Op
+from treadle.passes.generalising.general import GeneralGraph, generalise
+from treadle.passes.generalising.skeleton import Numbers, taken_apart
+from treadle.runtime.compiling import CACHED_EXECUTABLES, compile_graph, runs_on_reference
+from treadle.runtime.distributed.sharded import is_sharded
+from treadle.runtime.executable import Donations, Executable
+from treadle.runtime.versions import Versions
+from treadle.support.caching import made_once
+from treadle.support.forks import fork_delay
+from treadle.support.settings import Settings
+
+FEWEST_EXAMPLES = 3
+"""A line goes through any two points, so it takes three to tell which numbers follow one another."""
+MOST_EXAMPLES = 16
+MOST_SIZES = 6
+"""With more independent sizes, a graph would rarely fall in classes that have been compiled together before."""
+REMEMBERED_MEMBERS = 64
+"""How many graphs with code of their own, and how many shapes, a family keeps track of."""
+COMPILING_WORK = 1 << 27
+"""About how many operations on elements a core does in the millisecond or two that it takes to compile one step."""
+LEAST_WORK = 1 << 16
+"""A run with fewer operations spends its time in Python, so better code would gain nothing."""
+SCATTERED_RUN = 1 / 16
+"""What a run counts for when another member ran last. Code of its own saves only a small part of each run, which pays
+soon only for a graph that is running over and over."""
+
+
+def _can_be_generalised(graph: Graph, settings: Settings) -> bool:
+    """Opts, searches and custom kernels are for exact sizes. The reference compiles nothing, and is the oracle."""
+    if settings.BEAM or runs_on_reference(graph) or is_sharded(graph):
+        return False
+    return not any(op.kind is Kind.CALL or (op is Op.CONTIGUOUS and arg is not None) for op, _, arg, *_ in graph.steps)
+
+
+def _work_of(graph: Graph) -> Index:
+    """The operations on elements in one run. A write counts for what it writes, since it is mostly made in place."""
+    parts = []
+    for op, sources, _, shape, _, _ in graph.steps:
+        if op.kind is Kind.ELEMENTWISE:
+            parts.append((product(shape), op.cost))
+        elif op.kind in (Kind.REDUCTION, Kind.BARRIER):
+            parts.append((product(graph.steps[sources[-1]][3]), 1))
+    return combination(parts)
+
+
+class _Turns:
+    """Tells the runs that repeat the one before from those that do not."""
+
+    def __init__(self) -> None:
+        self._latest: object = None
+        self.is_repeating = False
+
+    def take(self, token: object) -> float:
+        """What the run of whoever holds `token` counts for."""
+        self.is_repeating, self._latest = self._latest is token, token
+        return 1 if self.is_repeating else SCATTERED_RUN
+
+
+class _SharedShape:
+    """The members that have the same sizes, and differ in offsets and scalars."""
+
+    def __init__(self, *sizes: int) -> None:
+        self.runs = 0.0
+        self.versions: Versions | None = None
+
+
+class _Generalisation:
+    def __init__(self, general: GeneralGraph, donations: Donations, settings: Settings) -> None:
+        self.general, self._donations, self._settings = general, donations, settings
+        self._versions, self._work = Versions(general.graph, donations, settings), _work_of(general.graph)
+        self._shape_of, self._turns = functools.lru_cache(REMEMBERED_MEMBERS)(_SharedShape), _Turns()
+
+    def runs_to_pay(self, values: Sequence[int]) -> float:
+        """How many runs take as long as a compilation."""
+        graph = self.general.graph
+        work = evaluate(self._work, dict(zip(graph.variables, values)))
+        return COMPILING_WORK * len(graph.steps) / work if work >= LEAST_WORK else math.inf
+
+    def executable(self, values: Sequence[int], runs_to_pay: float) -> Executable:
+        """For a new member. Sizes that keep returning with other offsets or scalars become constants again."""
+        graph, count = self.general.graph, self.general.size_count
+        if not 0 < count < len(values):
+            return self._versions.executable(values)
+        shape = self._shape_of(*values[:count])
+        if shape.versions is None and shape.runs >= runs_to_pay:
+            narrowed = graph.narrowed([*values[:count], *(variable.index for variable in graph.variables[count:])])
+            shape.versions = Versions(narrowed, self._donations, self._settings)
+        shape.runs += self._turns.take(shape)
+        return (shape.versions or self._versions).executable(values)
+
+
+class _Family:
+    def __init__(self, skeleton: Hashable, donations: Donations, settings: Settings) -> None:
+        self._donations, self._settings = donations, settings
+        self._lock = threading.RLock()
+        self._examples: deque[Numbers] = deque(maxlen=MOST_EXAMPLES)
+        self._generalisation: _Generalisation | None = None
+        self._compiled: deque[Numbers] = deque(maxlen=REMEMBERED_MEMBERS)
+        self.turns = _Turns()
+
+    def compile(self, graph: Graph, numbers: Numbers) -> Executable:
+        """Gives a member code of its own."""
+        with fork_delay.lock, self._lock:
+            if numbers not in self._compiled:
+                self._compiled.append(numbers)
+        return compile_graph(graph, self._donations, self._settings)
+
+    def serve(self, graph: Graph, numbers: Numbers) -> tuple[_Generalisation, list[int]] | None:
+        """A generalisation for a member, and the values of its variables. None if the member is to be compiled."""
+        with fork_delay.lock, self._lock:
+            if numbers in self._compiled:
+                return None
+            if (current := self._generalisation) and (values := current.general.values_for(numbers)) is not None:
+                return current, values
+            if not _can_be_generalised(graph, self._settings):
+                return None
+            if numbers not in self._examples:
+                self._examples.append(numbers)
+            if len(self._examples) < FEWEST_EXAMPLES:
+                return None
+            general = generalise(graph, self._examples)
+            if general.size_count > MOST_SIZES or (values := general.values_for(numbers)) is None:
+                return None
+            self._generalisation = _Generalisation(general, self._donations, self._settings)
+            return self._generalisation, values
+
+
+_family_of = made_once(CACHED_EXECUTABLES)(_Family)
+
+
+class _Member:
+    """One graph. Threads may lose one another's counts, which only delays a compilation."""
+
+    def __init__(self, graph: Graph, donations: Donations, settings: Settings) -> None:
+        skeleton, self._numbers = taken_apart(graph)
+        self._graph, self._family = graph, _family_of(skeleton, donations, settings)
+        self._token = object()  # The family must not hold its members, or the cache could not free them.
+        self._runs, self._runs_to_pay = 0.0, math.inf
+        self._choice: tuple[Executable, Sequence[int]]
+        if served := self._family.serve(graph, self._numbers):
+            generalisation, values = served
+            runs_to_pay = generalisation.runs_to_pay(values)
+            # If the last member ran over and over, then so may this one, and its first run may pay already.
+            if runs_to_pay > 1 or not self._family.turns.is_repeating:
+                self._choice = generalisation.executable(values, runs_to_pay), values
+                self._runs_to_pay = runs_to_pay
+                return
+        self._choice = self._family.compile(graph, self._numbers), ()
+
+    def next_run(self) -> tuple[Executable, Sequence[int]]:
+        weight = self._family.turns.take(self._token)
+        if self._runs and self._runs + weight >= self._runs_to_pay:
+            self._choice, self._runs_to_pay = (self._family.compile(self._graph, self._numbers), ()), math.inf
+        self._runs += weight
+        return self._choice
+
+
+_member_of = made_once(CACHED_EXECUTABLES)(_Member)
+
+
+def executable_for(graph: Graph, donations: Donations, settings: Settings) -> tuple[Executable, Sequence[int]]:
+    """What runs `graph`, which has no variables, this time; and the sizes to run it with."""
+    return _member_of(graph, donations, settings).next_run()
+
+
+def forget_families() -> None:
+    """Every graph is then the first of its family again."""
+    _member_of.cache_clear()
+    _family_of.cache_clear()
