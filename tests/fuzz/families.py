@@ -115,6 +115,7 @@ STATEMENTS = {
     "triangle": lambda d, x: x.reshape(-1, x.shape[-1]).triu(d.number(-3, 3)),
     "slice": lambda d, x: x[d.part(x)],
     "row": lambda d, x: x + x[d.number(0, len(x) - 1)],
+    "variable": lambda d, x: x + x[td.Variable("row", 0, 1).bind(d.number(0, min(len(x) - 1, 1)))],
     "flip": lambda d, x: x.flip(d.axis(x)),
     "roll": lambda d, x: x.roll(d.number(1, 5), d.axis(x)),
     "transpose": lambda d, x: x.transpose(0, -1),

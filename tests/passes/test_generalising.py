@@ -46,16 +46,16 @@ def data(*shape):
 def test_what_differs_becomes_a_variable():
     general = general_of(lambda n: data(n, 4).cat(data(1, 4)).flatten() * (n / 8), [(3,), (9,), (5,)])
     assert graph_text(general.graph.rebuild()).splitlines() == [
-        "%0: float32[v0, 4] = parameter(0)",
+        "%0: float32[n0, 4] = parameter(0)",
         "%1: float32[1, 4] = parameter(1)",
-        "%2: float32[v0 + 1, 4] = concatenate(%0, %1, 0)",
-        "%3: float32[4*v0 + 4] = reshape(%2)",
-        "%4: int64[] = size(v1)",
+        "%2: float32[n0 + 1, 4] = concatenate(%0, %1, 0)",
+        "%3: float32[4*n0 + 4] = reshape(%2)",
+        "%4: int64[] = size(s0)",
         "%5: int32[] = cast(%4, int32)",
         "%6: float32[] = bitcast(%5, float32)",
         "%7: float32[1] = reshape(%6)",
-        "%8: float32[4*v0 + 4] = expand(%7)",
-        "%9: float32[4*v0 + 4] = mul(%3, %8)",
+        "%8: float32[4*n0 + 4] = expand(%7)",
+        "%9: float32[4*n0 + 4] = mul(%3, %8)",
         "return %9",
     ]
 

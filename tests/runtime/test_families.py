@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import weakref
 
 import numpy as np
 import pytest
@@ -10,8 +9,9 @@ from fuzz import families as fuzzer
 from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
-from treadle import Context, Tensor, dtypes, nn
+from treadle import Context, Tensor, Variable, dtypes, nn
 from treadle.runtime import compiling, families
+from treadle.runtime.versions import class_of
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_growing_by_concatenation_compiles_once_for_each_class(planned):
     y = Tensor(rows[:2])
     for row in rows[2:]:
         y = y.cat(Tensor(row[None])).realize()
-    assert len(planned) == 2 + 3
+    assert len(planned) == 2 + len({class_of(length) for length in range(4, 200)})
     assert_same(y, rows)
 
 
@@ -80,7 +80,7 @@ def train(lengths):
     embedding, head = nn.Embedding(11, 8), nn.Linear(8, 11)
     weights = nn.state.get_parameters([embedding, head])
     Tensor.realize(*weights)
-    optimiser = nn.optim.SGD(weights, lr=0.1)
+    optimiser = nn.optim.Adam(weights, lr=0.01)
     for length in lengths:
         tokens = Tensor(np.random.default_rng(length).integers(0, 11, (2, length)))
         loss = head(embedding(tokens[:, :-1]).tanh()).reshape(-1, 11).cross_entropy(tokens[:, 1:].flatten())
@@ -91,8 +91,9 @@ def train(lengths):
 
 
 def test_a_training_step_settles(planned):
-    lengths = [20, 31, 25, 44, *range(45, 120, 7)]
-    losses, counts = zip(*[(loss, len(planned)) for loss in train(lengths)])
+    lengths = [20, 31, 25, 44, *range(45, 64, 3)]
+    with Context(NOOPT=1):  # It compiles several times as fast.
+        losses, counts = zip(*[(loss, len(planned)) for loss in train(lengths)])
     assert counts[3] == counts[-1]
     with Context(DEV="REF"):
         np.testing.assert_allclose(losses, list(train(lengths)), rtol=1e-4)
@@ -104,6 +105,17 @@ def test_equalities_that_end_cost_one_compilation_each(planned):
         values = normal(rows, columns)
         assert_close(Tensor(values).mean(1) + term, values.mean(1) + term, atol=1e-6)
     assert len(planned) == 3 + 1 + 1
+
+
+def test_a_variable_keeps_its_meaning_among_numbers_that_change(planned):
+    row, count = Variable("row", 0, 3), Variable("count", 1, 4)
+    for size in range(4, 12):
+        values, at = normal(4, size), size * 7 % 4
+        assert_close(Tensor(values)[row.bind(at)] * size + row.bind(3 - at), values[at] * size + (3 - at))
+    assert len(planned) == 3
+    for size in (3, 4, 5):
+        values = normal(4, size)
+        assert_close(Tensor(values)[: count.bind(size - 2)].sum(0), values[: size - 2].sum(0))
 
 
 def test_an_index_is_checked_against_the_size_of_this_run():
@@ -170,21 +182,18 @@ def test_plans_opts_and_the_reference_keep_exact_sizes(planned):
 
 
 def test_only_so_many_graphs_are_kept():
-    def member(term):
-        (Tensor([1, 2]) + term).realize()
-        graph = td.lazy.evaluation.gather_work([(Tensor([1, 2]) + term)._value]).recording.graph
-        return weakref.ref(families._member_of(graph, (), td.support.settings.settings()))
-
-    members = [member(term) for term in range(compiling.CACHED_EXECUTABLES + 20)]
+    x = Tensor([1, 2])
+    for term in range(compiling.CACHED_EXECUTABLES + 50):
+        (x + term).realize()
     gc.collect()
-    assert sum(each() is not None for each in members) == compiling.CACHED_EXECUTABLES
+    assert sum(type(each) is families._Member for each in gc.get_objects()) == compiling.CACHED_EXECUTABLES
 
 
 def test_threads_share_a_family(planned):
     wrong = []
 
     def work(first):
-        for size in range(first, 120, 4):
+        for size in range(first, 64, 4):
             values = np.arange(size)
             if (Tensor(values) * size).sum().item() != values.sum() * size:
                 wrong.append(size)

@@ -17,7 +17,6 @@ from treadle.lazy.undo import LASTING_ERRORS, companions, undo_failed
 from treadle.lazy.value import Value, live_results, unshared
 from treadle.runtime.executable import Donations
 from treadle.runtime.families import executable_for
-from treadle.runtime.versions import Versions
 from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer
 from treadle.support.settings import settings
@@ -97,12 +96,8 @@ def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> 
     if computed := [value for value in order if value.buffer and value.sources]:
         history.remember(computed)
     history.note(order)
-    buffers = buffers_of(inputs)
-    if variables:
-        sizes: Sequence[int] = [evaluate(variable.index) for variable in variables]
-        executable = Versions(graph, donations, settings()).executable(sizes)
-    else:
-        executable, sizes = executable_for(graph, donations, settings())
+    buffers, given = buffers_of(inputs), [evaluate(variable.index) for variable in variables] if variables else ()
+    executable, sizes = executable_for(graph, donations, settings(), given)
     transaction.run(executable, buffers, sizes, order)
     return None
 

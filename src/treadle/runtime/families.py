@@ -11,10 +11,11 @@ import functools
 import math
 import threading
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
 
 from treadle.ir.graph import Graph
-from treadle.ir.index import Index, combination, evaluate, product
+from treadle.ir.index import Affine, Index, combination, evaluate, product
 from treadle.ir.ops import Kind, Op
 from treadle.passes.generalising.general import GeneralGraph, generalise
 from treadle.passes.generalising.skeleton import Numbers, taken_apart
@@ -25,6 +26,9 @@ from treadle.runtime.versions import Versions
 from treadle.support.caching import made_once
 from treadle.support.forks import fork_delay
 from treadle.support.settings import Settings
+
+Choice: TypeAlias = tuple[Executable, Sequence[int]]
+"""An executable, and the sizes to run it with."""
 
 FEWEST_EXAMPLES = 3
 """A line goes through any two points, so it takes three to tell which numbers follow one another."""
@@ -41,12 +45,16 @@ SCATTERED_RUN = 1 / 16
 """What a run counts for when another member ran last. Code of its own saves only a small part of each run, which pays
 soon only for a graph that is running over and over."""
 
+_CALL, _CONTIGUOUS = Kind.CALL, Op.CONTIGUOUS  # Looking them up on an enum is slow, and every new graph is searched.
+
 
 def _can_be_generalised(graph: Graph, settings: Settings) -> bool:
-    """Opts, searches and custom kernels are for exact sizes. The reference compiles nothing, and is the oracle."""
+    """Opts, searches and calls are made for their shapes. The reference compiles nothing, and is the oracle."""
     if settings.BEAM or runs_on_reference(graph) or is_sharded(graph):
         return False
-    return not any(op.kind is Kind.CALL or (op is Op.CONTIGUOUS and arg is not None) for op, _, arg, *_ in graph.steps)
+    if graph.variables and any(Affine in map(type, step[3]) for step in graph.steps):
+        return False
+    return not any(step[0].kind is _CALL or (step[0] is _CONTIGUOUS and step[2] is not None) for step in graph.steps)
 
 
 def _work_of(graph: Graph) -> Index:
@@ -96,14 +104,16 @@ class _Generalisation:
     def executable(self, values: Sequence[int], runs_to_pay: float) -> Executable:
         """For a new member. Sizes that keep returning with other offsets or scalars become constants again."""
         graph, count = self.general.graph, self.general.size_count
+        # The member's own variables are in no shape, so any values of them choose the same version.
+        sizes = [*values, *(variable.low for variable in graph.variables[len(values) :])]
         if not 0 < count < len(values):
-            return self._versions.executable(values)
+            return self._versions.executable(sizes)
         shape = self._shape_of(*values[:count])
         if shape.versions is None and shape.runs >= runs_to_pay:
             narrowed = graph.narrowed([*values[:count], *(variable.index for variable in graph.variables[count:])])
             shape.versions = Versions(narrowed, self._donations, self._settings)
         shape.runs += self._turns.take(shape)
-        return (shape.versions or self._versions).executable(values)
+        return (shape.versions or self._versions).executable(sizes)
 
 
 class _Family:
@@ -123,14 +133,12 @@ class _Family:
         return compile_graph(graph, self._donations, self._settings)
 
     def serve(self, graph: Graph, numbers: Numbers) -> tuple[_Generalisation, list[int]] | None:
-        """A generalisation for a member, and the values of its variables. None if the member is to be compiled."""
+        """A generalisation for a member, and the values of its new variables. None if the member is to be compiled."""
         with fork_delay.lock, self._lock:
             if numbers in self._compiled:
                 return None
             if (current := self._generalisation) and (values := current.general.values_for(numbers)) is not None:
                 return current, values
-            if not _can_be_generalised(graph, self._settings):
-                return None
             if numbers not in self._examples:
                 self._examples.append(numbers)
             if len(self._examples) < FEWEST_EXAMPLES:
@@ -153,7 +161,7 @@ class _Member:
         self._graph, self._family = graph, _family_of(skeleton, donations, settings)
         self._token = object()  # The family must not hold its members, or the cache could not free them.
         self._runs, self._runs_to_pay = 0.0, math.inf
-        self._choice: tuple[Executable, Sequence[int]]
+        self._choice: Choice
         if served := self._family.serve(graph, self._numbers):
             generalisation, values = served
             runs_to_pay = generalisation.runs_to_pay(values)
@@ -164,23 +172,34 @@ class _Member:
                 return
         self._choice = self._family.compile(graph, self._numbers), ()
 
-    def next_run(self) -> tuple[Executable, Sequence[int]]:
+    def next_run(self, given: Sequence[int]) -> Choice:
         weight = self._family.turns.take(self._token)
         if self._runs and self._runs + weight >= self._runs_to_pay:
             self._choice, self._runs_to_pay = (self._family.compile(self._graph, self._numbers), ()), math.inf
         self._runs += weight
-        return self._choice
+        if not given:
+            return self._choice
+        executable, values = self._choice
+        return executable, [*values, *given]
 
 
-_member_of = made_once(CACHED_EXECUTABLES)(_Member)
+@made_once(CACHED_EXECUTABLES)
+def _chooser_for(graph: Graph, donations: Donations, settings: Settings) -> Callable[[Sequence[int]], Choice]:
+    if _can_be_generalised(graph, settings):
+        return _Member(graph, donations, settings).next_run
+    if graph.variables:
+        versions = Versions(graph, donations, settings)
+        return lambda given: (versions.executable(given), given)
+    executable = compile_graph(graph, donations, settings)
+    return lambda given: (executable, given)
 
 
-def executable_for(graph: Graph, donations: Donations, settings: Settings) -> tuple[Executable, Sequence[int]]:
-    """What runs `graph`, which has no variables, this time; and the sizes to run it with."""
-    return _member_of(graph, donations, settings).next_run()
+def executable_for(graph: Graph, donations: Donations, settings: Settings, given: Sequence[int]) -> Choice:
+    """What runs `graph` this time, when its variables have the values `given`."""
+    return _chooser_for(graph, donations, settings)(given)
 
 
 def forget_families() -> None:
     """Every graph is then the first of its family again."""
-    _member_of.cache_clear()
+    _chooser_for.cache_clear()
     _family_of.cache_clear()

@@ -114,6 +114,6 @@ class Fit:
         for known, expression in self._known.items():
             if line := _line_through(series, known):
                 return expression * line[0] + line[1]
-        variable = Symbol(f"v{len(self.variables)}", least, UNBOUNDED)
+        variable = Symbol(f"n{len(self.variables)}", least, UNBOUNDED)
         self.variables[variable] = series
         return variable.index

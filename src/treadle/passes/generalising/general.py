@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from treadle.ir.dtype import Constant
 from treadle.ir.graph import Graph
-from treadle.ir.index import Index, Shape, Symbol, evaluate, product
+from treadle.ir.index import Affine, Index, Shape, Symbol, evaluate, product
 from treadle.ir.node import Node
 from treadle.ir.ops import Op, Padding, Span
 from treadle.passes.generalising.fitting import Fit, Series, SeriesShape, reshape_groups
@@ -18,7 +18,7 @@ from treadle.passes.generalising.skeleton import Numbers, offsets_of
 
 class GeneralGraph(NamedTuple):
     graph: Graph
-    """Its variables are sizes, then offsets, then scalars."""
+    """Its variables are sizes, then offsets, then scalars, and last those that the examples had."""
     size_count: int
     """How many of the variables are sizes."""
     integer_places: tuple[int, ...]
@@ -32,7 +32,7 @@ class GeneralGraph(NamedTuple):
     """For each of a graph's constants, what it must be, or the place of the one that it must equal."""
 
     def values_for(self, numbers: Numbers) -> list[int] | None:
-        """The values of the variables that give exactly `numbers`, or None if there are none."""
+        """The values of the new variables that give exactly `numbers`, or None if there are none."""
         integers, given = numbers.sizes + numbers.offsets, numbers.constants
         values = [integers[place] for place in self.integer_places]
         bound = dict(zip(self.graph.variables, values))
@@ -62,10 +62,7 @@ def generalise(graph: Graph, examples: Sequence[Numbers]) -> GeneralGraph:
     size_count = len(fit.variables)
     expressions = [*map(fit.size, sizes), *map(fit.offset, offsets)]
     varying = [series for series in dict.fromkeys(constants) if len(set(series)) > 1]
-    scalars = {
-        series: scalar_variable(f"v{number}", series[0].dtype)
-        for number, series in enumerate(varying, len(fit.variables))
-    }
+    scalars = {series: scalar_variable(f"s{number}", series[0].dtype) for number, series in enumerate(varying)}
 
     nodes: list[Node] = []
     for place, (op, sources, arg, _, dtype, device) in enumerate(graph.steps):
@@ -80,14 +77,16 @@ def generalise(graph: Graph, examples: Sequence[Numbers]) -> GeneralGraph:
         elif op is Op.RESHAPE:
             node = _regrouped(operands[0], steps[sources[0]].shape, own.shape, fit).apply(op, arg=shape)
         else:
-            arg = _general_arg(op, arg, operands, shape, [*map(fit.offset, own.offsets)])
+            pairs = zip(offsets_of(op, arg), own.offsets)
+            fitted = [given if isinstance(given, Affine) else fit.offset(series) for given, series in pairs]
+            arg = _general_arg(op, arg, operands, shape, fitted)
             node = _resized(operands[0].apply(op, *operands[1:], arg=arg), shape)
         if graph.origins:
             node = Node(node.op, node.sources, node.arg, *node.type, graph.origins.each[place])
         nodes.append(node)
 
     inputs, outputs = [node for node in nodes if node.op is Op.PARAMETER], [nodes[place] for place in graph.outputs]
-    variables: tuple[Symbol, ...] = (*fit.variables, *scalars.values())
+    variables: tuple[Symbol, ...] = (*fit.variables, *scalars.values(), *graph.variables)
     integer_places, constant_places = _first_places([*sizes, *offsets]), _first_places(constants)
     numbering = {expression: number for number, expression in enumerate(dict.fromkeys(expressions))}
     return GeneralGraph(

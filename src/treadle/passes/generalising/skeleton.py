@@ -1,4 +1,4 @@
-"""A graph without variables, taken apart into its skeleton and its numbers. The two together say all of it."""
+"""A graph of constant shapes, taken apart into its skeleton and its numbers. The two together say all of it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from treadle.ir.dtype import Constant
 from treadle.ir.graph import Graph
+from treadle.ir.index import Affine, Index
 from treadle.ir.ops import Op
 
 _CONSTANT = Op.CONSTANT  # Looking it up on the enum is slow, and every new graph is taken apart.
@@ -19,11 +20,14 @@ class Numbers(NamedTuple):
     sizes: tuple[int, ...]
     """Those of every step's shape."""
     offsets: tuple[int, ...]
-    """Where slices start, how much padding goes before each axis, and what indices are checked against."""
+    """Where slices start, how much padding goes before each axis, and what indices are checked against.
+
+    One that is a run-time integer already is part of the skeleton, and is 0 here.
+    """
     constants: tuple[Constant, ...]
 
 
-def offsets_of(op: Op, arg: Any) -> list[int]:
+def offsets_of(op: Op, arg: Any) -> list[Index]:
     if op is Op.SLICE or op is Op.UPDATE:
         return [span.start for span in arg]
     if op is Op.PAD:
@@ -42,7 +46,7 @@ def taken_apart(graph: Graph) -> tuple[Hashable, Numbers]:
     """The skeleton says which sizes are 0 or 1, since those decide what is empty and what is broadcast."""
     steps = []
     sizes: list[Any] = []
-    offsets: list[int] = []
+    offsets: list[Any] = []
     constants: list[Constant] = []
     for op, sources, arg, shape, dtype, device in graph.steps:
         sizes += shape
@@ -54,4 +58,8 @@ def taken_apart(graph: Graph) -> tuple[Hashable, Numbers]:
             arg = _structure_of(op, arg)
         steps.append((op, sources, arg, len(shape), dtype, device))
     short_sizes = bytes([size if size < 2 else 2 for size in sizes])
-    return (tuple(steps), graph.outputs, short_sizes), Numbers(tuple(sizes), tuple(offsets), tuple(constants))
+    variable_offsets = tuple([(place, each) for place, each in enumerate(offsets) if type(each) is Affine])
+    for place, _ in variable_offsets:
+        offsets[place] = 0
+    skeleton = tuple(steps), graph.outputs, short_sizes, graph.variables, variable_offsets
+    return skeleton, Numbers(tuple(sizes), tuple(offsets), tuple(constants))
