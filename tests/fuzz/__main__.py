@@ -32,6 +32,7 @@ def main():
     print(f"Fuzzing {', '.join(fuzzers)} from seed {first}.", flush=True)
     counts, failures, seconds = Counter(), Counter(), Counter()
     # Guards take the place of the native runner and the memory pool, which are what threads must share safely.
+    # They also copy each buffer at its greatest length, which one that has a general graph's size does not reach.
     guarded, unguarded = Worker(), Worker(has_guards=False)
 
     def unfinished():
@@ -43,7 +44,7 @@ def main():
         while names := unfinished():
             name = min(names, key=lambda name: seconds[name] / SHARES[name])
             seed, start = first + counts[name], time.monotonic()
-            worker = unguarded if name == "threads" else guarded
+            worker = unguarded if name in ("threads", "families") else guarded
             if found := worker.failure(fuzzers[name].draw, seed):
                 print(f"\n# FAILED. To repeat: make fuzz FUZZERS={name} SEED={seed} COUNT=1\n{found}", flush=True)
                 failures[name] += 1
