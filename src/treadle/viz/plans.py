@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from treadle.analysis.reasons import Reason
+from treadle.ir.index import high
 from treadle.ir.node import Node, type_text
 from treadle.ir.ops import Op
 from treadle.planner.emit import StoredValue
@@ -105,7 +106,9 @@ class PlanEntry:
             "reasons": {at: [reason.name for reason in found] for at, found in reasons.items()},
             "sentences": {reason.name: reason.value for reason in Reason},
             "demands": [reason.name for reason in DEMANDS],
-            "bytes": {at: values[node].nbytes for at, node in enumerate(order) if decisions.fate(node) == "stored"},
+            "bytes": {
+                at: high(values[node].nbytes) for at, node in enumerate(order) if decisions.fate(node) == "stored"
+            },
             "inputs": {
                 node.arg: {"name": node_name(node), "type": type_text(node.dtype, node.shape), "node": at}
                 for at, node in enumerate(order)
