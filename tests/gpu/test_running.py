@@ -12,7 +12,7 @@ from tiny_models import oracle_logits, random_tokens, save_model
 
 import treadle as td
 from treadle import Context, Tensor, Variable, models, nn
-from treadle.runtime import compiling, kernels
+from treadle.runtime import compiling, families, kernels
 
 
 def test_a_training_step_with_dropout(device):
@@ -56,6 +56,7 @@ def test_a_saved_program_runs_without_planning(device, tmp_path):
     counts = []
     for seed in range(2):
         compiling.compile_graph.cache_clear()
+        families.forget_families()
         kernels._kernel_on.cache_clear()
         td.counters.reset()
         with Context(VERIFY=0, CACHE_DIR=tmp_path):

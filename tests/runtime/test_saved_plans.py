@@ -93,6 +93,7 @@ def test_other_processes_compile_and_plan_nothing_on_any_number_of_threads(tmp_p
 
 def fresh(compute):
     compiling.compile_graph.cache_clear()
+    families.forget_families()
     return compute().numpy()
 
 
