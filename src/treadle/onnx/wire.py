@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 """The wire types of protocol buffers."""
+RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 LONGEST_VARINT = 10
 LARGE = 4096
 """Copying fewer bytes takes less time than taking a tensor's fields apart."""
@@ -65,10 +66,7 @@ def parse_model(data: memoryview) -> tuple[onnx.ModelProto, dict[int, memoryview
         model.graph.SetInParent()
         model.graph.MergeFromString(rest)
         for tensor in tensors:
-            if len(tensor) < LARGE:
-                rest, contents = bytes(tensor), []
-            else:
-                rest, contents = _parts(tensor, onnx.TensorProto.RAW_DATA_FIELD_NUMBER)
+            rest, contents = _parts(tensor, RAW_DATA) if len(tensor) >= LARGE else (bytes(tensor), [])
             if contents:
                 raw_data[len(model.graph.initializer)] = contents[-1]
             model.graph.initializer.add().MergeFromString(rest)
