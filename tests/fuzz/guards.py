@@ -3,7 +3,8 @@
 A plan keeps its real layout. Each call is diverted to Python, which copies the kernel's buffers to pages of their own
 and runs it twice: with every buffer starting right after a page that may not be touched, and then ending right before
 one. Staged buffers in a thread's scratch end before such a page. The rest of each page is a red zone, which reads as
-NaN and is checked for writes. New memory reads as NaN too.
+NaN and is checked for writes. New memory reads as NaN too. A block whose size varies gets exactly the bytes
+that the run needs, and a buffer in it ends where the block does.
 
 `install` cannot be undone and changes the code of kernels, so it needs a process and a cache folder of its own.
 """
@@ -17,13 +18,13 @@ from unittest import mock
 
 import numpy as np
 
+from treadle.backends.interface import Host
 from treadle.backends.llvm import pool
 from treadle.kernel.ir.expression import Space
 from treadle.kernel.ir.nest import Nest, written_in
 from treadle.kernel.lower.lowering import lower
-from treadle.runtime import compiling
+from treadle.runtime import compiling, loaded
 from treadle.runtime.kernels import name_of, optimised
-from treadle.runtime.loaded import LoadedProgram
 from treadle.support import memory
 
 POISON = 0xFF
@@ -34,6 +35,8 @@ _NO_ACCESS = 0
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(ctypes.c_int64), *[ctypes.c_int64] * 3)
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+_block_bytes = {}
+"""The size of the block that was last given each address."""
 
 
 def _layout(sizes, at_end):
@@ -74,16 +77,20 @@ class Fenced:
 
 def _allocate(nbytes):
     fenced = Fenced([nbytes])
+    _block_bytes[fenced.addresses[0]] = nbytes
     return fenced.bytes[fenced.addresses[0] - fenced.base :][:nbytes], fenced.addresses[0]
 
 
-def _nbytes(storage):
-    return storage.size * storage.dtype.itemsize
+def _bytes_in_run(storage, address, offset):
+    """Those of a kernel's buffer that starts at `address`, which is `offset` bytes into its block."""
+    if not storage.shortfall:
+        return storage.nbytes
+    return min(storage.nbytes, max(_block_bytes[address - offset] - offset, 0))
 
 
 def _scratch_offsets(nest):
     staged = [storage for storage in written_in(nest.body) if storage.space is Space.LOCAL]
-    places, _ = _layout([*map(_nbytes, staged)], at_end=True)
+    places, _ = _layout([each.nbytes for each in staged], at_end=True)
     return {storage: start for storage, (start, _, _) in zip(staged, places)}
 
 
@@ -104,7 +111,8 @@ class _GuardedCall:
 
     def __init__(self, native, kernel, nest, threads):
         self._kernel, self._threads = kernel, threads if native.is_threaded else 1
-        self._staged = [*map(_nbytes, nest.scratch_offsets)]
+        self._staged = [each.nbytes for each in nest.scratch_offsets]
+        self._offsets = [offset for _, offset in native.arguments]
         self._call = native._replace(arguments=tuple((slot, 0) for slot in range(len(native.arguments))), fault=None)
         self._callback = _KERNEL(self._run_or_abort)
         self.address = ctypes.cast(self._callback, ctypes.c_void_p).value
@@ -120,7 +128,7 @@ class _GuardedCall:
 
     def _run(self, slots, at_end):
         buffers, written = self._kernel.buffers, self._kernel.written
-        spans = _spans(slots, [*map(_nbytes, buffers)])
+        spans = _spans(slots, [*map(_bytes_in_run, buffers, slots, self._offsets)])
         fenced, results = Fenced([stop - start for start, stop, _ in spans], at_end), []
         for number, ((start, stop, members), address) in enumerate(zip(spans, fenced.addresses)):
             ctypes.memmove(address, start, stop - start)
@@ -140,22 +148,24 @@ class _GuardedCall:
 
 
 def install():
-    plain, requests = LoadedProgram._native, {}
+    plain, requests = loaded.LoadedProgram._native, {}
 
     def noted(request):
         requests[name_of(request)] = request
         return name_of(request)
 
-    def guarded(loaded, launch):
-        native, request = plain(loaded, launch), requests[launch.kernel]
-        stand_in = _GuardedCall(native, request.kernel, lower(optimised(request)), loaded._settings.THREADS)
-        vars(loaded).setdefault("stand_ins", []).append(stand_in)
+    def guarded(program, launch):
+        native, request = plain(program, launch), requests[launch.kernel]
+        stand_in = _GuardedCall(native, request.kernel, lower(optimised(request)), program._settings.THREADS)
+        vars(program).setdefault("stand_ins", []).append(stand_in)
         diverted = native._replace(function=stand_in.address, is_threaded=False)
-        loaded._checks[diverted] = launch
+        program._checks[diverted] = launch
         return diverted
 
-    compiling.name_of, LoadedProgram._native = noted, guarded
+    compiling.name_of, loaded.LoadedProgram._native = noted, guarded
     Nest.scratch_offsets = property(_scratch_offsets)
     memory.allocate = _allocate
+    Host.allocate_result = Host.allocate_temporary = memory.Memory
+    loaded.standard_size = lambda nbytes: nbytes
     memory.Memory._pool.blocks.clear()
     memory.Memory._pool.most_bytes = 0  # A block from the pool would hold plausible numbers.

@@ -130,6 +130,7 @@ def _padded(x, padding, count, value=0):
 
 def _convolved(x, weight, bias=None, groups=1, stride=1, dilation=1, padding=0):
     count = weight.ndim - 2
+    need(x.shape[1])  # With no channels to read, PyTorch gives none either.
     return getattr(functional, f"conv{count}d")(_padded(x, padding, count), weight, bias, stride, 0, dilation, groups)
 
 
@@ -197,6 +198,18 @@ class Tensor:
     _gathered = _method(lambda x, *key: x[key], "moves")
     _sorted = _method(lambda x, axis: x.sort(dim=axis, stable=True).values, "kinks")
 
+    gather, masked_select, diagonal = (
+        _method(each, "moves")
+        for each in (lambda x, axis, at: x.gather(axis, at.long()), torch.masked_select, torch.diagonal)
+    )
+    nonzero = _method(torch.nonzero, "jumps", dtype="int32")
+    scatter_reduce = _method(lambda x, axis, at, source, how: x.scatter_reduce(axis, at.long(), source, how), "sums")
+    scaled_dot_product_attention = _method(functional.scaled_dot_product_attention, "sums", "rounds")
+
+    @staticmethod
+    def arange(count):
+        return Tensor(np.arange(count), "int32")
+
     def sort(self, axis):
         return [self._sorted(axis)]
 
@@ -236,7 +249,7 @@ class Tensor:
             self.values, [each.cell.elements for each in targets], create_graph=True, allow_unused=True
         )
         # Where a write replaced all that depended on a target, PyTorch gives zeros and Treadle finds no path.
-        need(all(each is not None and magnitude(each) > 0 for each in found))
+        need(all(each is not None and (magnitude(each) > 0 or not each.numel()) for each in found))
         doubts = self.cell.doubts | Doubt.ROUNDED | (Doubt.LOOSE if Doubt.SPECIAL in self.cell.doubts else Doubt.MASKED)
         return [
             _made(each.reshape(target.shape), target.dtype, (), doubts, self.cell.earlier_scale)

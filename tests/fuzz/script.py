@@ -37,7 +37,7 @@ def words(text):
     return set(re.findall(r"\w+", text))
 
 
-def _on_model(code, precision):
+def on_model(code, precision):
     model.state.precision, scope = precision, {**model.NAMES, "AxisType": AxisType, "OptOps": OptOps}
     try:
         exec(code, scope)
@@ -46,7 +46,7 @@ def _on_model(code, precision):
     return scope["results"]
 
 
-def _compare(found, wide, narrow, label):
+def compare(found, wide, narrow, label):
     assert (found.dtype.name, found.shape) == (wide.dtype, wide.shape), f"{label}: {found.dtype} {found.shape}"
     expected, rounded = (each.values.detach().numpy() for each in (wide, narrow))
     if wide.dtype not in model.FLOATS:
@@ -59,6 +59,30 @@ def _compare(found, wide, narrow, label):
     if Doubt.LOOSE in wide.cell.doubts:
         found, expected = found[is_finite], expected[is_finite]
     np.testing.assert_allclose(found, expected, 0, tolerance, err_msg=label)
+
+
+def without_line(script, place):
+    """Lines that read what it defined go too, and what they read takes their place among the results."""
+    lines, lost, read = list(script.lines[:place]), set(), set()
+    for number, line in enumerate(script.lines[place:]):
+        if number == 0 or lost & words(line):
+            lost, read = lost | set(re.findall(r"^(\w+) = ", line)), read | words(line)
+        else:
+            lines.append(line)
+    defined = [name for line in lines for name in re.findall(r"^(\w+) = ", line)]
+    results = [each for each in script.results if not lost & words(each)]
+    results += [name for name in defined if name in read and name not in results]
+    return script._replace(lines=tuple(lines), results=tuple(results))
+
+
+def with_input_for(script, place):
+    """Fresh data stands for what the line computed, going by its comment."""
+    match = re.fullmatch(r"(\w+) = .*  # (\w+)(\(.*\))", script.lines[place])
+    if not match:
+        return script
+    name, dtype, shape = match.groups()
+    inputs = {**script.inputs, name: f"data({place}, {shape}, {dtype!r})"}
+    return script._replace(inputs=inputs, lines=script.lines[:place] + script.lines[place + 1 :])
 
 
 class Script(NamedTuple):
@@ -103,7 +127,7 @@ class Script(NamedTuple):
 
     def expected(self):
         """The results in float64 and in float32."""
-        return [_on_model(self.code(), precision) for precision in (torch.float64, torch.float32)]
+        return [on_model(self.code(), precision) for precision in (torch.float64, torch.float32)]
 
     def is_suitable(self):
         try:
@@ -129,35 +153,13 @@ class Script(NamedTuple):
                     return False
                 raise
             for number, (found, *expected) in enumerate(zip(scope["results"], wide, narrow, strict=True)):
-                _compare(found.numpy(), *expected, f"results[{number}] on {device}, against PyTorch")
+                compare(found.numpy(), *expected, f"results[{number}] on {device}, against PyTorch")
         return True
-
-    def _without_line(self, place):
-        """Lines that read what it defined go too, and what they read takes their place among the results."""
-        lines, lost, read = list(self.lines[:place]), set(), set()
-        for number, line in enumerate(self.lines[place:]):
-            if number == 0 or lost & words(line):
-                lost, read = lost | set(re.findall(r"^(\w+) = ", line)), read | words(line)
-            else:
-                lines.append(line)
-        defined = [name for line in lines for name in re.findall(r"^(\w+) = ", line)]
-        results = [each for each in self.results if not lost & words(each)]
-        results += [name for name in defined if name in read and name not in results]
-        return self._replace(lines=tuple(lines), results=tuple(results))
-
-    def _with_input_for(self, place):
-        """Fresh data stands for what the line computed, going by its comment."""
-        match = re.fullmatch(r"(\w+) = .*  # (\w+)(\(.*\))", self.lines[place])
-        if not match:
-            return self
-        name, dtype, shape = match.groups()
-        inputs = {**self.inputs, name: f"data({place}, {shape}, {dtype!r})"}
-        return self._replace(inputs=inputs, lines=self.lines[:place] + self.lines[place + 1 :])
 
     def _candidates(self):
         yield from (self._replace(results=fewer) for fewer in without_each(self.results))
-        for change in (self._without_line, self._with_input_for):
-            yield from map(change, reversed(range(len(self.lines))))
+        for change in (without_line, with_input_for):
+            yield from (change(self, place) for place in reversed(range(len(self.lines))))
         yield self._replace(jit=False)
         yield self._replace(between="")
         yield self._replace(inputs={name: _SHARD.sub("", text) for name, text in self.inputs.items()})
