@@ -51,6 +51,8 @@ class Chain(NamedTuple):
     """`result`, and the inputs whose gradients are computed with it."""
     special: tuple[str, float] | None
     """An input, and a value that is not finite to put in it."""
+    varying: tuple[int, ...] = ()
+    """Which of `sizes` the compiled chain takes at run time."""
 
 
 def random_chain(seed, machine):
@@ -75,7 +77,29 @@ def random_chain(seed, machine):
     wanted = ["result"] if choose.random() < 0.6 else choose.sample(["result", *read], choose.randint(1, len(read) + 1))
     special = choose.choice(["bias", *read]), choose.choice([math.nan, math.inf, -math.inf])
     batch, n = choose.choice([(), (), (2,), (2, 1), (2, 3)]), choose.choice([0, 1, choose.randint(0, sizes[1])])
-    return Chain(seed, batch, sizes, n, tuple(steps), tuple(wanted), special if choose.random() < 0.3 else None)
+    special = special if choose.random() < 0.3 else None
+    varying = choose.choice([(), (), (), (), (0, 1), (0, 1), (0,), (1,), (0, 1, 2, 3)])
+    return Chain(seed, batch, sizes, n, tuple(steps), tuple(wanted), special, varying)
+
+
+def _result_and_gradients(chain, names):
+    rows, columns = names["bias"].shape[-2:]
+    names = names | {"i": Tensor.arange(rows)[:, None], "j": Tensor.arange(columns), "n": chain.n, "inf": math.inf}
+    result = names["q"] @ names["k"].transpose(-1, -2)
+    for step in chain.steps:
+        result = eval(step, {**names, "s": result})
+    inputs = [names[name] for name in chain.wanted if name != "result"]
+    if not inputs:
+        return [result]
+    return [result] * ("result" in chain.wanted) + (result * names["weights"]).sum().gradient(*inputs)
+
+
+def _at_run_time_sizes(chain, names):
+    """Reading a size as a number fixes it."""
+    for number, size in enumerate((*names["bias"].shape[-2:], names["q"].shape[-1], names["v"].shape[-1])):
+        if number not in chain.varying:
+            int(size)
+    return _result_and_gradients(chain, names)
 
 
 def evaluated(chain, dtype):
@@ -87,21 +111,20 @@ def evaluated(chain, dtype):
         spoilt = arrays[chain.special[0]]
         spoilt.flat[numbers.integers(spoilt.size)] = chain.special[1]
     names = {name: Tensor(array.astype(dtype)) for name, array in arrays.items()}
-    names |= {"i": Tensor.arange(rows)[:, None], "j": Tensor.arange(columns), "n": chain.n, "inf": math.inf}
     names["length"] = Variable("length", 0, columns).bind(chain.n)
-    result = names["q"] @ names["k"].transpose(-1, -2)
-    for step in chain.steps:
-        result = eval(step, {**names, "s": result})
-    weights = Tensor(numbers.uniform(-1, 1, result.shape)).cast(result.dtype)
-    inputs = [names[name] for name in chain.wanted if name != "result"]
-    found = [result] * ("result" in chain.wanted) + ((result * weights).sum().gradient(*inputs) if inputs else [])
+    (result,) = _result_and_gradients(chain._replace(wanted=("result",)), names)
+    names["weights"] = Tensor(numbers.uniform(-1, 1, result.shape)).cast(result.dtype)
+    if chain.varying:
+        found = td.jit(lambda names: _at_run_time_sizes(chain, names), dynamic=True)(names)
+    else:
+        found = _result_and_gradients(chain, names)
     Tensor.realize(*found)
     return [each.numpy() for each in found]
 
 
 def check(chain, machine):
     with td.Context(DEV="REF"):
-        exact, rounded = evaluated(chain, np.float64), evaluated(chain, np.float32)
+        exact, rounded = (evaluated(chain._replace(varying=()), dtype) for dtype in (np.float64, np.float32))
     with td.Context(PCONTIG=2, VERIFY=1, **MACHINES[machine]):
         found = evaluated(chain, np.float32)
     has_mask = any(word in step for step in chain.steps for word in ("j", "i < n", "tri"))

@@ -37,7 +37,7 @@ def kernel(k, x, program, roles, extent):
     buffers = {"x": x, "s": k.local(SIZE), "r": k.registers(SIZE), "out": k.output(SIZE)}
     extents = [extent if role in (AxisType.LOOP, AxisType.GLOBAL) else EXTENT for role in roles]
     axes = dict(zip(AXES, map(k.axis, extents, roles, AXES)))
-    buffers["s"][:], buffers["r"][:], last = 1, 2, k.output((EXTENT,) * len(AXES) + (SIZE,))
+    buffers["s"][:], buffers["r"][:], last = 1, 2, k.output((*extents, SIZE))
     if not any(target == "out" for _, group in eval(program) for target, *_ in group):
         buffers["out"][0] = 0
     for is_loop, group in eval(program):
@@ -71,7 +71,7 @@ class Case(NamedTuple):
     roles: tuple[str, ...]
     device: str
     varies: bool = False
-    """Whether serial loops and tasks have a run-time extent."""
+    """Whether serial loops and tasks have a run-time extent, and the last result run-time strides."""
 
     def check(self):
         """Whether the kernel was accepted."""

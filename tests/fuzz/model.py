@@ -293,7 +293,10 @@ def _grad(function):
     return gradient
 
 
-def _jit(function):
+def _jit(function=None, dynamic=False):
+    if function is None:
+        return _jit
+
     def jitted(*arguments):
         found = function(*arguments)
         return found.clone() if isinstance(found, Tensor) else found

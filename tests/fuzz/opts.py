@@ -7,6 +7,7 @@ import numpy as np
 
 import treadle as td
 from fuzz.shrinking import call_of, without_each
+from fuzz.varying import with_sizes
 from treadle import AxisType, KernelOptError, Opt, OptOps, Tensor, Variable
 from treadle.kernel.opts.apply import PIECES, apply_opt
 
@@ -25,19 +26,30 @@ def case(make):
 class Draw:
     """Random inputs, each as a tensor and as an exact array. `stored` marks the kernel that takes the opts."""
 
-    def __init__(self, seed, opts):
+    def __init__(self, seed, opts, varies=False):
         self.random, self.opts = np.random.default_rng(seed), opts
+        self._bounds = random.Random(seed) if varies else None
+
+    def varying(self, size):
+        """The size itself or, if sizes vary, most often a `Variable` with that value."""
+        if not self._bounds or self._bounds.random() < 0.25:
+            return size
+        least, most = self._bounds.choice([1, 2, 2, size // 2 + 1, size]), size + self._bounds.choice([0, 1, 7, size])
+        return Variable("size", least, most).bind(size)
 
     def sizes(self, count, most=32):
+        return [self.varying(size) for size in self.numbers(count, most)]
+
+    def numbers(self, count, most=32):
         return [int(size) for size in self.random.choice([size for size in SIZES if size <= most], count)]
 
     def floats(self, *shape, low=-1.0, high=1.0, dtype=np.float32):
-        values = self.random.uniform(low, high, shape).astype(dtype)
-        return Tensor(values), values.astype(np.float64)
+        values = self.random.uniform(low, high, [*map(int, shape)]).astype(dtype)
+        return with_sizes(Tensor(values), shape), values.astype(np.float64)
 
     def integers(self, *shape, low=1, high=9):
-        values = self.random.integers(low, high, shape, np.int32)
-        return Tensor(values), values
+        values = self.random.integers(low, int(high), [*map(int, shape)], np.int32)
+        return with_sizes(Tensor(values), shape), values
 
     def variable(self, most, least=1):
         size = int(self.random.integers(least, most + 1))
@@ -98,7 +110,7 @@ def product(draw):
 
 @case
 def long_sum(draw):
-    x, a = draw.floats(*draw.sizes(1, 4), int(draw.random.choice([1031, 1200, 2048])), low=0)
+    x, a = draw.floats(*draw.sizes(1, 4), draw.varying(int(draw.random.choice([1031, 1200, 2048]))), low=0)
     return draw.stored(x.mean(1)), a.mean(1)
 
 
@@ -181,7 +193,7 @@ def in_place_softmax(draw):
 
 @case
 def variable_matmul(draw):
-    limits = draw.sizes(3, 17)
+    limits = draw.numbers(3, 17)
     (x, a), (y, b) = draw.floats(limits[0], limits[2]), draw.floats(limits[2], limits[1])
     (m, rows), (n, columns), (k, terms) = (
         draw.variable(limit, least=0) if draw.random.random() < 0.6 else (limit, limit) for limit in limits
@@ -191,7 +203,7 @@ def variable_matmul(draw):
 
 @case
 def variable_softmax(draw):
-    limits = draw.sizes(2)
+    limits = draw.numbers(2)
     x, a = draw.floats(*limits, low=-9, high=-1)
     (m, rows), (n, columns) = (
         draw.variable(limit) if draw.random.random() < 0.7 else (limit, limit) for limit in limits
@@ -201,7 +213,7 @@ def variable_softmax(draw):
 
 @case
 def variable_sum_with_an_epilogue(draw):
-    m, limit = draw.sizes(2, 9)
+    m, limit = draw.numbers(2, 9)
     (x, a), (y, b), (z, c) = draw.floats(m, limit), draw.floats(m, limit + 1), draw.floats(m)
     k, terms = draw.variable(limit, least=0) if draw.random.random() < 0.5 else (Variable("n", 0, limit).bind(0), 0)
     result = (x[:, :k] * z.unsqueeze(1)).sum(1) + y[:, k] + z
@@ -224,6 +236,7 @@ def chain(draw):
 def _attention_inputs(draw, *batch):
     """The keys fill one block or several, on either machine."""
     (m,), (k, p), n = draw.sizes(1, 13), draw.sizes(2, 4), int(draw.random.choice([6, 24, 70, 96, 260]))
+    n = draw.varying(n)
     return draw.floats(*batch, m, k), draw.floats(*batch, k, n), draw.floats(*batch, n, p)
 
 
@@ -237,7 +250,8 @@ def attention(draw):
 def windowed_attention(draw):
     (x, a), (y, b), (z, c) = _attention_inputs(draw)
     m, n, reach = len(a), len(c), int(draw.random.integers(max(len(c) - 13, 1)))
-    ahead, exact = Tensor.arange(n) - Tensor.arange(m)[:, None], np.arange(n) - np.arange(m)[:, None]
+    ahead = Tensor.arange(z.shape[0]) - Tensor.arange(x.shape[0])[:, None]
+    exact = np.arange(n) - np.arange(m)[:, None]
     scores = ((ahead <= reach) & (ahead > reach - 20)).where(x @ y, -np.inf)
     expected = _softmax(np.where((exact <= reach) & (exact > reach - 20), a @ b, -np.inf), 1) @ c
     return draw.stored(scores.softmax(1) @ z), expected
@@ -294,9 +308,9 @@ def random_opts(choose, tensor):
     return opts
 
 
-def is_accepted(name, seed, opts):
+def is_accepted(name, seed, opts, varies=False):
     """Raises unless the opts are refused, or are all applied and give the right values."""
-    result, expected = CASES[name](Draw(seed, opts))
+    result, expected = CASES[name](Draw(seed, opts, varies))
     try:
         calls = td.plan(result).calls
     except KernelOptError:
@@ -317,11 +331,13 @@ class Case(NamedTuple):
     seed: int
     machine: str
     opts: list[Opt]
+    varies: bool = False
+    """Whether the inputs have run-time sizes, and so run-time strides."""
 
     def check(self):
         """Whether the opts were accepted."""
         with _settings(self.machine):
-            return is_accepted(self.name, self.seed, self.opts)
+            return is_accepted(self.name, self.seed, self.opts, self.varies)
 
     def simpler(self):
         return (self._replace(opts=fewer) for fewer in without_each(self.opts))
@@ -332,6 +348,7 @@ class Case(NamedTuple):
 
 def draw(seed, machine=None):
     machine = machine or random.Random(-seed).choice(list(MACHINES))
-    name = list(CASES)[seed % len(CASES)]
+    name, varies = list(CASES)[seed % len(CASES)], seed // len(CASES) % 2 == 1
     with _settings(machine):
-        return Case(name, seed, machine, random_opts(random.Random(seed), CASES[name](Draw(seed, []))[0]))
+        result, _ = CASES[name](Draw(seed, [], varies))
+        return Case(name, seed, machine, random_opts(random.Random(seed), result), varies)

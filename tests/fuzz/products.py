@@ -159,29 +159,34 @@ def _reduction(draft):
     return draft.line(f"{x}.{call}"), 0, draft.count(", ".join(shape))
 
 
-def _script(choose):
+def _script(choose, dynamic):
     draft = _Draft(choose)
     y, products, elements = choose.choice([_matmul] * 3 + [_convolution] * 5 + [_network] * 3 + [_reduction] * 2)(draft)
     if products > MOST_PRODUCTS or elements > MOST_ELEMENTS:
         return None
     results = [y := draft.line(choose.choice(EPILOGUES).format(y))]
     if draft.differentiable:
-        loss = f"({y} * data(7, {y}.shape, {draft.dtype!r})).sum()"
+        # Data of the result's shape would make the trace take its sizes as numbers.
+        counted = f"(Tensor.arange({y}.shape[-1]) % 5 - 2).cast({draft.dtype!r})"
+        weights = counted if dynamic else f"data(7, {y}.shape, {draft.dtype!r})"
+        loss = f"({y} * {weights}).sum()"
         results = [*results[: choose.randint(0, 1)], *(f"gradients[{n}]" for n in range(len(draft.differentiable)))]
         draft.lines.append(f"gradients = {loss}.gradient({', '.join(draft.differentiable)})")
-    jit = choose.random() < 0.55
-    captured = [name for name in draft.inputs if name != "x" and jit and choose.random() < 0.85]
+    jit = choose.random() < 0.55 or dynamic
+    share = choose.choice([0, 0.5, 1]) if dynamic else 0.85
+    captured = [name for name in draft.inputs if name != "x" and jit and choose.random() < share]
     steady = [name for name in captured if name not in draft.differentiable]
     between = "if call: {0}.assign(-{0}.flip(0))".format(choose.choice(steady)) if steady else ""
     settings = random_settings(choose)
-    return Script(draft.sizes, draft.inputs, frozenset(captured), (*draft.lines,), (*results,), settings, jit, between)
+    lines, results = tuple(draft.lines), tuple(results)
+    return Script(draft.sizes, draft.inputs, frozenset(captured), lines, results, settings, jit, between, dynamic)
 
 
 def draw(seed):
     choose = random.Random(seed)
     while True:
         try:
-            if (script := _script(choose)) and script._replace(jit=False).is_suitable():
+            if (script := _script(choose, dynamic=seed % 3 == 2)) and script._replace(jit=False).is_suitable():
                 return script
         except (RuntimeError, IndexError):  # PyTorch refuses it, as when a window is larger than its input.
             continue

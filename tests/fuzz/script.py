@@ -97,6 +97,8 @@ class Script(NamedTuple):
     jit: bool
     between: str = ""
     """What runs after each call of a jitted program, of which there are then three."""
+    dynamic: bool = False
+    """Whether a jitted program takes the sizes of its arguments at run time."""
 
     def code(self):
         used = words(" ".join((*self.lines, *self.results)))
@@ -107,7 +109,7 @@ class Script(NamedTuple):
         lines = [
             DATA,
             *(f"{name} = {size}" for name, size in self.sizes.items()),
-            *["@td.jit"] * self.jit,
+            *["@td.jit(dynamic=True)" if self.dynamic else "@td.jit"] * self.jit,
             f"def program({', '.join(arguments)}):",
             *(f"    {line}" for line in self.lines),
             f"    return [{', '.join(self.results)}]\n",
@@ -161,6 +163,7 @@ class Script(NamedTuple):
         for change in (without_line, with_input_for):
             yield from (change(self, place) for place in reversed(range(len(self.lines))))
         yield self._replace(jit=False)
+        yield self._replace(dynamic=False)
         yield self._replace(between="")
         yield self._replace(inputs={name: _SHARD.sub("", text) for name, text in self.inputs.items()})
         yield self._replace(inputs={name: re.sub(", special='.*?'", "", text) for name, text in self.inputs.items()})

@@ -6,8 +6,6 @@ from typing import NamedTuple
 SYMBOLS = ("n", "m", "k")
 WIDTHS = ["1", "2", "3", "4", "5", "8", "16", "17", "24", "32"]
 DERIVED = ["({} + 1)", "({} - 1)", "({} // 2)", "(2 * {})", "(4 * {})"]
-LOOP_WORK = "100"
-"""What an iteration of a loop in the model costs, in elements."""
 STEPS = []
 
 
@@ -62,6 +60,8 @@ class Draft:
         self.inputs, self.captured, self.lines, self.values = {}, [], [], []
         self.extents = []
         """The shapes of all values, and of the loops that compute them."""
+        self.trips = []
+        """The lengths of the program's own loops and maps."""
         self._symbols = SYMBOLS[: choose.choice([1, 2, 2, 3])]
 
     def copy(self):
@@ -150,8 +150,8 @@ def _reduction(draft, a):
 
 @step(4)
 def _along_an_axis(draft, a):
-    forms = ["{0}.softmax({1})", "{0}.log_softmax({1})", "{0}.layernorm({1}, 1.0)", "{0}.cumsum({1})", "{0}.cumsum({1})",
-             "{0}.flip({1})", "{0}.flip({1})", "{0}.roll(2, {1})", "{0} - {0}.max({1}, True)",
+    forms = ["{0}.softmax({1})", "{0}.log_softmax({1})", "{0}.layernorm({1}, 1.0)", "{0}.cumsum({1})",
+             "{0}.flip({1})", "{0}.sort({1})[0]", "{0}.roll(2, {1})", "{0} - {0}.max({1}, True)",
              "{0} + {0}.argmax({1}).unsqueeze({1}).cast({0}.dtype)"]  # fmt: skip
     return draft.choose.choice(forms).format(a, draft.axis(a)), a.shape
 
@@ -329,7 +329,7 @@ def _loop(draft, a):
     choose, count, rest = draft.choose, a.size(0), a.shape[1:]
     if not rest:
         return None
-    draft.extents.append((a.shape[0], LOOP_WORK))
+    draft.trips.append(a.shape[0])
     forms = [
         (f"td.loop({count}, lambda i: {a}[i] * 2 + {a}[{count} - 1 - i])", a.shape),
         (f"td.loop({count}, lambda i: {a}[i] * {a}[i // 2], reduce={choose.choice(['sum', 'max'])!r})", rest),
@@ -348,7 +348,7 @@ def _map(draft, a):
     if len(a.shape) < 2:
         return None
     axis, bodies = draft.axis(a), ["v.cumsum(0)", "v - v.sum(-1, True)", "v.flip(0) * v", "v[:1].cat(v[1:] * 2, dim=0)"]
-    draft.extents.append((a.shape[axis], LOOP_WORK))
+    draft.trips.append(a.shape[axis])
     return f"td.vmap(lambda v: {draft.choose.choice(bodies)}, {axis}, 0)({a})", (a.shape[axis], *a.resized(axis))
 
 

@@ -20,20 +20,19 @@ SIZES = [*SMALL, 17, 17, 23, 31, 32, 48, 64, 65, 67, 128, 131, 256, 257, 509, 10
 PROBE = (12, 7, 5)
 """The sizes at which each line is tried as it is drawn."""
 MOST_ELEMENTS = {"CPU": 150_000, "REF": 5_000, "SIM": 3_000, "CUDA": 10_000, "CL": 50_000}
+MOST_TRIPS = 70
+"""The model runs loops and maps in Python."""
 BOUND = 70
 DIVISORS = (1, 2, 3, 4, 8)
 """A trace may write a size as a multiple of another, and it is then that other's class that counts."""
 NEED_NUMBERS = (" if ", ":3]", "-20:", "groups=")
 """What a `Variable` cannot do: Python cannot compare it, and a slice is not cut short at its end."""
 OF_VARIABLES = """
-numbered = data
+from fuzz.varying import with_sizes
 
 
-def data(seed, shape, *options, **named):
-    values = numbered(seed, [int(size) for size in shape], *options)
-    room = [size.high - int(size) if isinstance(size, Affine) and size.high < 10**6 else 0 for size in shape]
-    padded = Tensor(np.pad(values.numpy(), [(0, each) for each in room]))
-    return padded[tuple(slice(size) for size in shape)].contiguous().realize()
+def data(seed, shape, *options, plain=data, requires_grad=None):
+    return with_sizes(plain(seed, [int(size) for size in shape], *options), shape)
 """
 
 
@@ -75,8 +74,7 @@ class Case(NamedTuple):
         if self.variables is None:
             return f"{IMPORTS}{DATA}\n{self.definitions()}\ngiven_for = lambda sizes: arguments(*sizes)"
         bound = f"(Variable(name, *{self.variables}).bind(size) for name, size in zip({SYMBOLS}, sizes))"
-        head = f"{IMPORTS}from treadle.ir.index import Affine\n{DATA}\n{OF_VARIABLES}"
-        return f"{head}\n{self.definitions()}\ngiven_for = lambda sizes: arguments(*{bound})"
+        return f"{IMPORTS}{DATA}{OF_VARIABLES}\n{self.definitions()}\ngiven_for = lambda sizes: arguments(*{bound})"
 
     def source(self):
         return (
@@ -150,6 +148,8 @@ def _probed(draft, results):
 
 
 def _fits(draft, sizes, most):
+    if max(_shape_at(draft.trips, sizes), default=0) > MOST_TRIPS:
+        return False
     return all(math.prod(max(size, 1) for size in _shape_at(shape, sizes)) <= most for shape in draft.extents)
 
 
@@ -203,6 +203,7 @@ def _settings(choose, device):
     settings = {"DEV": device, "PCONTIG": choose.choice([1, 1, 2])}
     if device == "CPU":
         settings |= random_settings(choose)
+        settings |= {"BEAM": 1, "BEAM_SECONDS": 0.2} if choose.random() < 0.04 else {}
     if device == "SIM":
         settings |= {"TARGET": choose.choice(["avx512", "neon", "sm_80", "sm_80"]), "THREADS": choose.choice([1, 4])}
     return settings
