@@ -232,6 +232,15 @@ def test_variables_are_at_mid_range_even_past_the_end_of_a_buffer():
     assert arguments.values == [50] and len(arguments.arrays[1]) == 2 * 10 + 50
 
 
+@pytest.mark.parametrize(("least", "most", "rank"), [(4097, 65536, 2), (17, 64, 5), (0, 1 << 20, 2)])
+def test_scratch_buffers_follow_the_sizes_that_are_timed_and_not_their_bounds(least, most, rank):
+    x = Tensor.ones(*(Variable("n", least, most).bind(least) for _ in range(rank))).contiguous()
+    kernel, _ = request_of(x)
+    scratch = Scratch.of(kernel)
+    assert [*map(len, scratch.spans.values())] == [np.prod([*scratch.values.values()])]
+    assert len(scratch.spans[kernel.buffers[0]]) <= max(2 * least**rank, 1 << 24)
+
+
 def test_a_new_amount_brings_its_own_padding():
     kernel, target = request_of(Tensor(normal(10, 7)).sum(1))
     start = apply_opts(kernel, [Opt(OptOps.PADTO, "i0", 4), Opt(OptOps.SPLIT, "i0", (4, AxisType.UPCAST))], target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -19,6 +20,10 @@ from treadle.support.memory import ALIGNMENT, Array
 LARGEST_INTEGER = 100
 SMALLEST_REACH = 1 << 20
 """Elements that a scratch buffer may always span, however small the kernel's own buffers are."""
+LARGEST_GUESS = 1 << 24
+"""Elements that a buffer whose length varies may always span. Its upper bound can be far more than any memory holds."""
+SHARES_OF_RANGE = (*(0.5**halvings for halvings in range(1, 31, 2)), 0, 1)
+"""Where in their ranges the variables are put, in the order in which that is tried."""
 
 
 class Fill(Enum):
@@ -34,6 +39,13 @@ def is_fault_record(buffer: Storage) -> bool:
     return buffer.name.startswith("fault")
 
 
+def _reach(buffer: Storage) -> int:
+    """What `buffer` adds to the elements that each scratch buffer may span."""
+    if not buffer.shortfall:
+        return 4 * buffer.size
+    return min(4 * buffer.size, max(2 * (buffer.size - buffer.shortfall), LARGEST_GUESS))
+
+
 @dataclass(frozen=True)
 class Scratch:
     kernel: Kernel
@@ -46,9 +58,9 @@ class Scratch:
     @staticmethod
     def of(kernel: Kernel) -> Scratch | None:
         """With variables at mid-range if possible. None if no data is known to keep the kernel inside its buffers."""
-        reach = max(SMALLEST_REACH, 4 * sum(buffer.size for buffer in kernel.buffers))
-        for halves in (1, 0, 2):
-            values = {each: each.low + ((each.high - each.low) * halves + 1) // 2 for each in kernel.variables}
+        reach = max(SMALLEST_REACH, sum(map(_reach, kernel.buffers)))
+        for share in SHARES_OF_RANGE:
+            values = {each: each.low + math.ceil((each.high - each.low) * share) for each in kernel.variables}
             spans, limits = _spans(kernel, values), _index_limits(kernel, values)
             if limits is not None and all(span.stop - span.start <= reach for span in spans.values()):
                 return Scratch(kernel, values, spans, limits)
@@ -88,7 +100,7 @@ def _spans(kernel: Kernel, values: Mapping[Symbol, int]) -> dict[Storage, range]
     known: dict[Symbol, Index] = dict(values)
     for axis in kernel.axes:
         known[axis.symbol] = Symbol(axis.name, 0, max(high(substitute(axis.extent, known)) - 1, 0)).index
-    spans = {buffer: range(max(buffer.size, 1)) for buffer in kernel.buffers}
+    spans = {buffer: range(max(buffer.size - buffer.shortfall, 1)) for buffer in kernel.buffers}
     for access in (access for stage in kernel.stages for access in stage.accesses if access.storage in spans):
         span, address = spans[access.storage], substitute(access.address, known)
         start = low(address) // ALIGNMENT * ALIGNMENT
