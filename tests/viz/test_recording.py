@@ -89,6 +89,13 @@ def test_a_bad_index_is_reported_as_without_timing(recorded):
     assert recorded(program)["index"]["runs"]
 
 
+def test_a_loop_whose_length_varies_shows_the_most_that_its_plan_serves(recorded):
+    doubled = td.jit(lambda x: td.loop(x.shape[0], lambda i: x[i] * 2), dynamic=True)
+    index = recorded(lambda: assert_close(doubled(Tensor(A[:5])), A[:5] * 2))["index"]
+    assert [plan.get("trips") for plan in index["plans"]] == [None, 16]
+    assert max(kernel["count"] for kernel in index["kernels"]) == 5
+
+
 def test_debug_lists_the_kernels_in_a_loop(capsys):
     x = Tensor(A).realize()
 

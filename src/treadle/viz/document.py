@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from treadle.ir.index import high
 from treadle.planner.plan import Call, Region, innermost
 from treadle.runtime.devices import backend_of
 from treadle.runtime.kernels import Request
@@ -61,9 +62,9 @@ class Document:
             if call.loop:
                 body = story.bodies[story.tasks[at]]
                 assert body is not None
-                facts["trips"] = call.loop.trips
+                facts["trips"] = trips = high(call.loop.trips)
                 facts["body"] = self._add_plan(tally, body, call.loop.calls, number, call.regions)
-                self._plans[facts["body"]] |= {"trips": call.loop.trips, "place": next(iter(facts["places"]), None)}
+                self._plans[facts["body"]] |= {"trips": trips, "place": next(iter(facts["places"]), None)}
             else:
                 for inner in innermost([call]):
                     self._add_site(tally, inner, facts, number, at)
