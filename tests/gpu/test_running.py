@@ -83,6 +83,27 @@ def test_moving_a_tensor_does_not_reuse_its_old_memory(device):
     assert x.to_(device).realize().to_("CPU").realize().tolist() == [1, 2]
 
 
+def test_one_compilation_serves_rows_of_any_length_and_alignment(device):
+    def program(x, w):
+        products = x[1:-1] @ w
+        return products, (products * 2).sum(0)
+
+    jitted = td.jit(program, dynamic=True)
+    for call, (rows, depth, width) in enumerate([(32, 8, 16), (19, 7, 5), (64, 16, 3), (17, 2, 13), (32, 8, 16)]):
+        x, w = normal(rows, depth, seed=call), normal(depth, width, seed=call + 1)
+        td.counters.reset()
+        products, sums = jitted(Tensor(x), Tensor(w))
+        assert call == 0 or td.counters.compiled == 0
+        assert_close(products, x[1:-1] @ w)
+        assert_close(sums, 2 * (x[1:-1] @ w).sum(0))
+
+
+def test_a_run_time_size_may_leave_the_grid_empty(device):
+    middle = td.jit(lambda x: x[1:-1] * 2, dynamic=True)
+    for values in ([1, -2, 3], [4, 5], [5, 6, -7, 8, 9]):
+        assert middle(Tensor(values)).tolist() == [2 * each for each in values[1:-1]]
+
+
 def test_writes_in_place_with_a_variable(device):
     cache, position, expected = Tensor(np.zeros((512, 8), "f")), Variable("position", 0, 511), np.zeros((512, 8))
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from treadle.ir import index as algebra
+from treadle.ir.division import exact_quotient
 from treadle.ir.index import Symbol, Variable, bounds, evaluate, flatten, stride, substitute, unflatten
 from treadle.support.errors import ArgumentError, TraceError
 
@@ -86,6 +87,74 @@ def test_reshaping_matches_numpy_and_leaves_no_division_behind(seed):
             assert evaluate(flat, values) == number
             assert tuple(evaluate(each, values) for each in position) == np.unravel_index(number, target)
         assert flatten(position, target) == flat, (source, target)
+
+
+ROW, COLUMN, HEIGHT, WIDTH = Symbol("r", 0, 4), Symbol("c", -1, 3), Symbol("h", 1, 3), Symbol("w", 2, 5)
+GRID = (ROW, COLUMN, HEIGHT, WIDTH)
+GRID_POINTS = [dict(zip(GRID, point)) for point in itertools.product(*(range(s.low, s.high + 1) for s in GRID))]
+H, W = HEIGHT.index, WIDTH.index
+LENGTHS = [H, W, W - 1, W + 2, 2 * W, 3 * H - 1, H * W, H + W, (H + 1) * (W - 1), W * W, W // 2, H * (W // 2), 7 - W]
+"""Run-time sizes, which are all positive."""
+
+
+def random_address(rng, length):
+    """A few counters and constants, times strides of which some are multiples of `length`."""
+    counters = [ROW.index, ROW.index, COLUMN.index, ROW.index // 2, COLUMN.index % H, 1, -1]
+    steps = [1, 1, 2, -1, length, length, 2 * length, -length, length * rng.choice(LENGTHS), rng.choice(LENGTHS)]
+    return sum(rng.choice(counters) * rng.choice(steps) for _ in range(rng.randint(1, 4)))
+
+
+def values_of(index):
+    return np.array([evaluate(index, point) for point in GRID_POINTS])
+
+
+@pytest.mark.parametrize("seed", SEEDS[:3])
+def test_division_by_a_run_time_size_agrees_with_brute_force_and_recombines(seed):
+    rng = random.Random(seed)
+    for length in LENGTHS:
+        address, scale = random_address(rng, length), rng.choice([1, -2, H, ROW.index])
+        quotient, remainder = address // length, address % length
+        for index, expected in zip((quotient, remainder), divmod(values_of(address), values_of(length))):
+            assert (values_of(index) == expected).all(), (address, length)
+            assert algebra.low(index) <= expected.min() and expected.max() <= algebra.high(index), index
+        # One sum is the address again, and the other only looks like it.
+        for whole in (quotient * length + remainder, quotient * (length + 1) + remainder):
+            assert (values_of(algebra.recombine(whole * scale)) == values_of(whole * scale)).all(), whole
+
+
+@pytest.mark.parametrize("length", LENGTHS, ids=str)
+def test_multiples_of_a_run_time_size_leave_no_division_behind(length):
+    row = ROW.index
+    assert (row * length // length, row * length % length) == (row, 0)
+    assert exact_quotient((row + H) * length, length) == row + H and exact_quotient(row * length + 1, length) is None
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_position_in_a_run_time_shape_flattens_to_where_it_came_from(seed):
+    rng, flat = random.Random(seed), Symbol("flat", 0, 99_999)
+    for _ in range(10):
+        shape, point = [rng.choice([*LENGTHS, 2, 3]) for _ in range(rng.randint(2, 3))], rng.choice(GRID_POINTS)
+        position, sizes = unflatten(flat.index, shape), algebra.actual_shape(shape, point)
+        for place in (rng.randrange(np.prod(sizes)) for _ in range(5)):
+            assert algebra.actual_shape(position, {**point, flat: place}) == np.unravel_index(place, sizes)
+            assert evaluate(flatten(position, shape), {**point, flat: place}) == place
+    assert flatten(unflatten(flat.index, (H, W, 3)), (H, W, 3)) == flat.index
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_run_time_stride_is_the_step_at_every_point(seed):
+    rng, varying = random.Random(seed), 0
+    for length in LENGTHS * 2:
+        address, symbol = random_address(rng, length), rng.choice([ROW, ROW, COLUMN, WIDTH])
+        if (step := algebra.run_time_stride(address, symbol)) is None:
+            assert stride(address, symbol) is None
+            continue
+        varying += not isinstance(step, int)
+        assert symbol not in algebra.symbols(step)
+        for point in rng.sample([point for point in GRID_POINTS if point[symbol] < symbol.high], 40):
+            following = {**point, symbol: point[symbol] + 1}
+            assert evaluate(address, following) - evaluate(address, point) == evaluate(step, point), address
+    assert varying
 
 
 def test_equal_sums_are_equal_and_constants_are_plain_integers():
