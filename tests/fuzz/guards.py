@@ -23,9 +23,12 @@ from treadle.backends.llvm import pool
 from treadle.kernel.ir.expression import Space
 from treadle.kernel.ir.nest import Nest, written_in
 from treadle.kernel.lower.lowering import lower
+from treadle.planner import planning
 from treadle.runtime import compiling, loaded
 from treadle.runtime.kernels import name_of, optimised
+from treadle.runtime.search import bench
 from treadle.support import memory
+from treadle.support.settings import settings
 
 POISON = 0xFF
 """NaN in every float type."""
@@ -92,6 +95,32 @@ def _scratch_offsets(nest):
     staged = [storage for storage in written_in(nest.body) if storage.space is Space.LOCAL]
     places, _ = _layout([each.nbytes for each in staged], at_end=True)
     return {storage: start for storage, (start, _, _) in zip(staged, places)}
+
+
+def _guard_search():
+    """Search runs its candidates itself, on buffers that then end at a guard page, and on unguarded scratch."""
+    plain = bench.CpuBench.build
+    spread = property(lambda nest: _layout([each.nbytes for each in nest.scratch_offsets], at_end=True)[1])
+
+    def build(own, kernel):
+        with mock.patch.object(Nest, "scratch_bytes", spread):
+            return plain(own, kernel)
+
+    bench.CpuBench.build, bench.allocate = build, _allocate
+
+
+def _separate_temporaries():
+    """With an odd number of threads, each temporary whose size varies has a block to itself, which ends with it.
+
+    The other plans keep their real layout, so that it is checked too.
+    """
+    has_own_block, share_blocks = planning.has_own_block, planning.share_blocks
+
+    def is_separate():
+        return settings().THREADS % 2 == 1
+
+    planning.has_own_block = lambda nbytes: not isinstance(nbytes, int) if is_separate() else has_own_block(nbytes)
+    planning.share_blocks = lambda lives: [[key] for key in lives] if is_separate() else share_blocks(lives)
 
 
 def _spans(addresses, sizes):
@@ -163,7 +192,13 @@ def install():
         return diverted
 
     compiling.name_of, loaded.LoadedProgram._native = noted, guarded
-    Nest.scratch_offsets = property(_scratch_offsets)
+    dense = Nest.scratch_offsets._make
+    # A GPU's shared memory has no room for guard pages.
+    Nest.scratch_offsets = property(
+        lambda nest: (dense if settings().DEV in ("CUDA", "CL") else _scratch_offsets)(nest)
+    )
+    _guard_search()
+    _separate_temporaries()
     memory.allocate = _allocate
     Host.allocate_result = Host.allocate_temporary = memory.Memory
     loaded.standard_size = lambda nbytes: nbytes

@@ -7,18 +7,23 @@ from unittest import mock
 import numpy as np
 
 import treadle as td
+from fuzz.varying import with_sizes
 from fuzz.worker import Worker
-from treadle import Opt, OptOps, Tensor
+from treadle import Opt, OptOps, Tensor, Variable
 from treadle.backends.llvm.access import VectorMemory
 from treadle.kernel.ir.expression import Space
 
 ROWS, COLUMNS, DEPTH = 3, 5, 7
 BUFFERS = {
-    "input": lambda storage: storage.size == ROWS * DEPTH,
-    "temporary": lambda storage: storage.size == DEPTH * COLUMNS and storage.space is not Space.LOCAL,
+    "input": lambda storage: _least(storage) == ROWS * DEPTH,
+    "temporary": lambda storage: _least(storage) == DEPTH * COLUMNS and storage.space is not Space.LOCAL,
     "staged": lambda storage: storage.space is Space.LOCAL,
-    "result": lambda storage: storage.size == ROWS * COLUMNS,
+    "result": lambda storage: _least(storage) == ROWS * COLUMNS,
 }
+
+
+def _least(storage):
+    return storage.size - storage.shortfall
 
 
 class Stray(NamedTuple):
@@ -27,21 +32,24 @@ class Stray(NamedTuple):
     buffer: str
     skip: int
     is_in_loop: bool = False
+    varies: bool = False
+    """Whether the rows and columns are run-time sizes, at the low end of their ranges."""
 
     def check(self):
         plain = VectorMemory._pointer
+        rows, columns = (Variable("n", size, 16).bind(size) if self.varies else size for size in (ROWS, COLUMNS))
 
         def pointer(memory, storage, address, point):
             is_chosen = storage.space is not Space.REGISTER and BUFFERS[self.buffer](storage)
             return plain(memory, storage, address + self.skip * is_chosen, point)
 
-        def product(step):
-            temporary = (Tensor(np.ones((DEPTH, 1), np.float32)) + Tensor.arange(COLUMNS) * step).contiguous()
-            return (Tensor(np.ones((ROWS, DEPTH), np.float32)) @ temporary).contiguous(
-                opts=[Opt(OptOps.STAGE, 0, "in1")]
-            )
+        left = with_sizes(Tensor(np.ones((ROWS, DEPTH), np.float32)), (rows, DEPTH))
 
-        with mock.patch.object(VectorMemory, "_pointer", pointer):
+        def product(step):
+            temporary = (Tensor(np.ones((DEPTH, 1), np.float32)) + Tensor.arange(columns) * step).contiguous()
+            return (left @ temporary).contiguous(opts=[Opt(OptOps.STAGE, 0, "in1")])
+
+        with mock.patch.object(VectorMemory, "_pointer", pointer), td.Context(**{"THREADS": 1} if self.varies else {}):
             (td.loop(2, product, reduce="sum") if self.is_in_loop else product(1)).realize()
 
     def simpler(self):
@@ -52,6 +60,7 @@ class Stray(NamedTuple):
 
 
 CASES = [Stray("input", 0), *(Stray(name, skip) for name in BUFFERS for skip in (1, -1)), Stray("temporary", 1, True)]
+CASES += [Stray("input", 0, varies=True), *(Stray(name, 1, varies=True) for name in ("input", "temporary", "result"))]
 
 
 def draw(seed):

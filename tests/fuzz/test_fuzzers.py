@@ -9,16 +9,31 @@ from pathlib import Path
 import pytest
 
 import treadle as td
-from fuzz import mixed, planted, products, thread_scenes, threads
+from fuzz import mixed, planted, products, sizes, thread_scenes, threads
 from fuzz.script import Script
 from fuzz.shrinking import failure
 from treadle import Tensor
+from treadle.runtime import versions
 
 
 @pytest.mark.parametrize("fuzzer", [mixed, products])
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_program_matches_pytorch(fuzzer, seed):
     assert fuzzer.draw(seed).check()
+
+
+@pytest.mark.parametrize(
+    ("device", "seed"), [*(("REF", seed) for seed in range(6)), ("SIM", 6), ("CPU", 7), ("CPU", 8)]
+)
+def test_one_trace_matches_pytorch_at_many_sizes(device, seed):
+    assert sizes.draw(seed, device).check() >= 3
+
+
+def test_a_size_that_is_compiled_again_is_noticed(monkeypatch):
+    monkeypatch.setattr(versions, "class_of", lambda size: (size, size))
+    inputs, calls = {"x": "data(0, (n, 3), 'float32')"}, ((48, 0, 0), (49, 0, 0))
+    with pytest.raises(AssertionError, match="compiled again"):
+        sizes.Case(inputs, frozenset(), (), ("x.flip(0) * 11",), calls, {"DEV": "CPU"}).check()
 
 
 def test_threads_get_what_is_guaranteed_in_every_scene():
