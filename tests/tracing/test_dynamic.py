@@ -190,7 +190,7 @@ def test_a_copy_is_dynamic_and_a_dropped_function_frees_what_it_assumed():
     for n in (2, 3):
         f(Tensor.ones(n))
     (traces,) = f._traces.values()
-    reference = traces.replays[0].bind.__wrapped__.__self__._symbols[0].owner
+    reference = traces.replays[0].bind.__wrapped__.__self__._parts[0].defined.popitem()[0].owner
     del f, traces
     gc.collect()
     assert reference() is None

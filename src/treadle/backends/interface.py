@@ -14,7 +14,7 @@ import numpy as np
 
 from treadle.kernel.ir.nest import Nest
 from treadle.support.counters import counters
-from treadle.support.memory import Array, Memory, Roomy, spare_memory
+from treadle.support.memory import Array, Memory, Roomy, spare_memory, standard_size
 from treadle.targets.target import Target
 
 GRANULE = 512
@@ -59,8 +59,8 @@ class Backend(ABC):
         return self.allocate(nbytes)
 
     def allocate_temporary(self, nbytes: int) -> Memory:
-        """For a standard size. The block may be larger."""
-        return self.allocate(nbytes)
+        """For a size that differs from run to run. The block may be larger."""
+        return self.allocate(standard_size(nbytes))
 
     @abstractmethod
     def holds(self, memory: Memory) -> bool: ...

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any, NamedTuple
@@ -42,9 +42,6 @@ class Assumption(NamedTuple):
 
     value: Index
     relation: Callable[[int, int], bool]
-
-    def holds(self, values: Mapping[Symbol, int]) -> bool:
-        return self.relation(evaluate(self.value, values), 0)
 
     @property
     def is_proven(self) -> bool:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from treadle.ir.index import Index, Symbol, evaluate, high, substitute, symbols
+from treadle.ir.formulas import formula
+from treadle.ir.graph import symbols_in
+from treadle.ir.index import Index, Symbol, high, substitute
 from treadle.runtime.program import Program, Repeat, Step
 
 
 class Extents(NamedTuple):
     block_bytes: list[int]
-    trips: list[int]
+    trips: Sequence[int]
     """For each of `loops`."""
     transfers: int
 
@@ -22,22 +24,32 @@ def loops(steps: Sequence[Step]) -> list[Repeat]:
 
 
 def is_fixed(program: Program) -> bool:
-    sizes = [size for _, own in program.blocks for size in own]
-    return all(isinstance(each, int) for each in (*sizes, *(loop.trips for loop in loops(program.steps))))
+    return not symbols_in((program.blocks, *(loop.trips for loop in loops(program.steps))))
 
 
-def extents_of(program: Program, repeats: Sequence[Repeat], sizes: Sequence[int]) -> Extents:
-    """What depends on a loop's counter is taken at its greatest."""
-    values = dict(zip(program.integers, sizes))
-    counters: dict[Symbol, Index] = {}
+def extents_function(program: Program, count: int) -> Callable[[Sequence[int]], Extents]:
+    """From the values of the program's `count` variables. What depends on a loop's counter is taken at its greatest."""
+    variables, repeats = program.integers[:count], loops(program.steps)
+    wanted = tuple(own for _, own in program.blocks), tuple(loop.trips for loop in repeats), program.transfers
+    if symbols_in(wanted) <= {*variables}:
+        values: Callable[..., Any] = formula(wanted, variables) if symbols_in(wanted) else lambda *_: wanted
 
-    def greatest(index: Index) -> int:
-        if counters and not symbols(index).isdisjoint(counters):
-            return max(high(substitute(index, {**values, **counters})), 0)
-        return max(evaluate(index, values), 0)
+        def by_formula(sizes: Sequence[int]) -> Extents:
+            blocks, trips, transfers = values(*sizes)
+            return Extents([max(0, *own) for own in blocks], trips, transfers)
 
-    trips = []
-    for loop in repeats:
-        trips.append(greatest(loop.trips))
-        counters[program.integers[loop.counter]] = Symbol(f"counter{loop.counter}", 0, max(trips[-1] - 1, 0)).index
-    return Extents([max(map(greatest, own)) for _, own in program.blocks], trips, greatest(program.transfers))
+        return by_formula
+
+    def by_bounds(sizes: Sequence[int]) -> Extents:
+        known: dict[Symbol, Index] = dict(zip(variables, sizes))
+
+        def greatest(index: Index) -> int:
+            return max(high(substitute(index, known)), 0)
+
+        trips = []
+        for loop in repeats:
+            trips.append(greatest(loop.trips))
+            known[program.integers[loop.counter]] = Symbol(f"counter{loop.counter}", 0, max(trips[-1] - 1, 0)).index
+        return Extents([max(map(greatest, own)) for own in wanted[0]], trips, greatest(program.transfers))
+
+    return by_bounds

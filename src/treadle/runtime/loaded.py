@@ -20,14 +20,14 @@ from treadle.planner.plan import Plan
 from treadle.runtime.devices import HOST, backend_for, backend_of
 from treadle.runtime.distributed.world import joined
 from treadle.runtime.executable import Executable
-from treadle.runtime.extents import extents_of, is_fixed, loops
+from treadle.runtime.extents import extents_function, is_fixed, loops
 from treadle.runtime.kernels import Binary
 from treadle.runtime.program import FAULT, Launch, Location, Program, RankExchange, Repeat, Step, Transfer, launches
 from treadle.runtime.timing import Timing, is_timed
 from treadle.runtime.watch import raise_held_interrupt, watcher
 from treadle.support.counters import counters
 from treadle.support.errors import OutOfRangeError, index_out_of_range
-from treadle.support.memory import Memory, standard_size
+from treadle.support.memory import Memory
 from treadle.support.settings import Settings
 
 Action = Callable[[list[Memory], Frame], object]
@@ -87,6 +87,8 @@ class LoadedProgram(Executable):
         slots = self._log_slot + bool(self._stopwatch) + len(self._addressed)
         self._runner = Runner(instructions, scratch_bytes, settings.THREADS, slots, is_brief)
         self._slot_count, self._outputs, self._slots = slots, program.outputs, list(self._addressed.items())
+        self._extents = extents_function(program, len(variables))
+        self._allocators = [*map(self._allocator, range(len(program.blocks)))]
         self._starts: dict[tuple[int, ...], _Start] = {}
         self._fixed = self._start([each.low for each in variables]) if is_fixed(program) else None
         self.has_own_results = sorted({*program.outputs} - {*range(len(homes))}) == sorted(program.outputs)
@@ -94,23 +96,21 @@ class LoadedProgram(Executable):
         self._may_stop = bool(self._loops) or not self.is_indivisible
         self._uses_frame = self._may_stop or any(each.fault is not None for each in self._checks.values())
 
-    def _allocation(self, number: int, nbytes: int) -> tuple[Callable[[int], Memory], int]:
+    def _allocator(self, number: int) -> Callable[[int], Memory]:
         device, sizes = self.program.blocks[number]
         backend, is_result = backend_for(device), number + len(self.program.input_devices) in self.program.outputs
         if all(isinstance(size, int) for size in sizes):
-            return backend.allocate, nbytes
-        return (backend.allocate_result, nbytes) if is_result else (backend.allocate_temporary, standard_size(nbytes))
+            return backend.allocate
+        return backend.allocate_result if is_result else backend.allocate_temporary
 
     def _start(self, sizes: Sequence[int]) -> _Start:
-        block_bytes, trips, transfers = extents_of(self.program, self._loops, sizes)
+        block_bytes, trips, transfers = self._extents(sizes)
         slots = [0] * self._slot_count
         slots[_FIRST_VARIABLE : _FIRST_VARIABLE + len(sizes)] = sizes
         for loop, count in zip(self._loops, trips):
             counter = self._integer_slot(loop.counter)
             slots[counter : counter + 2] = -1, count
-        start = _Start(
-            [*itertools.starmap(self._allocation, enumerate(block_bytes))], self._runner.frames(slots), transfers
-        )
+        start = _Start([*zip(self._allocators, block_bytes)], self._runner.frames(slots), transfers)
         if len(self._starts) >= CACHED_STARTS:
             self._starts = {}
         return self._starts.setdefault(tuple(sizes), start)

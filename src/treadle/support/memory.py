@@ -117,8 +117,8 @@ class Roomy(Memory):
 
 
 def spare_memory(nbytes: int) -> Memory:
-    """A block of this standard size, or a larger one that the pool has."""
-    room = nbytes
+    """A block of the next standard size, or a larger one that the pool has."""
+    room = nbytes = standard_size(nbytes)
     while not _POOL.blocks.get(room):
         if (room := standard_size(room + 1)) > MOST_SPARE * nbytes:
             return Memory(nbytes)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.ir.graph import Graph, map_sizes
-from treadle.ir.index import Symbol, evaluate, symbols
+from treadle.ir.dimensions import Assumption, Assumptions
+from treadle.ir.formulas import formula
+from treadle.ir.graph import Graph, map_sizes, symbols_in
+from treadle.ir.index import Index, Symbol, substitute, symbols
 from treadle.ir.node import Type
 from treadle.lazy.trace import Requirement
 from treadle.passes.cutting import cut_at_sizes
@@ -26,7 +30,33 @@ class Binding(NamedTuple):
     dimensions: dict[Symbol, int]
     """The value of each size of the trace that is not a `Variable`."""
     types: tuple[Type, ...]
-    """Those of the outputs. They may still hold `Variable`s, and sizes that are yet to be measured."""
+    """Those of the outputs. They may still hold `Variable`s, and any size until all have been measured."""
+
+
+class _Part:
+    """The graph up to the next size from data, or after the last, and the checks that are due before it runs."""
+
+    def __init__(
+        self, versions: Versions, known: Sequence[Symbol], assumptions: Assumptions, variables: Sequence[Symbol],
+        requirements: Sequence[Requirement],
+    ) -> None:  # fmt: skip
+        """`known` are the integers that a call has by then."""
+        self.versions, self.requirements = versions, requirements
+        self.defined: dict[Symbol, Index] = {symbol: symbol.index for symbol in known}
+        for symbol, definition in assumptions.definitions.items():
+            if symbols(definition) <= self.defined.keys():
+                self.defined[symbol] = substitute(definition, self.defined)
+        # The ranges of the other integers are those of the call's signature.
+        ranged = [each for each in self.defined if each in assumptions.measured or each in assumptions.definitions]
+        due = [
+            Assumption(end, operator.ge) for each in ranged for end in (each.index - each.low, each.high - each.index)
+        ]
+        due += [each for each in assumptions.made if symbols(each.value) <= self.defined.keys()]
+        self.relations = [each.relation for each in due]
+        later = {*assumptions.measured, *assumptions.definitions} - self.defined.keys()
+        sizes = tuple(each.low if each in later else each.index for each in variables)
+        self.values = formula(tuple(self.defined.values()), known)
+        self.checked_and_sizes = formula((tuple(each.value for each in due), sizes), [*self.defined])
 
 
 class Bindings:
@@ -40,38 +70,33 @@ class Bindings:
         integers: TracedIntegers, requirements: Sequence[Requirement],
     ) -> None:  # fmt: skip
         """`variables` are what the graph's own stand for."""
-        self._variables, self._assumptions = variables, (assumptions := integers.assumptions)
-        self._requirements = [requirements[:count] for count in [*integers.requirements_before, len(requirements)]]
-        self._named, self._first_measured = set(integers.variables), len(integers.variables) + len(integers.dimensions)
-        self._symbols = [*integers.variables, *integers.dimensions, *assumptions.measured]
-        self._types = map_sizes(types, assumptions.resolved)
-        *measuring, last = cut_at_sizes(graph, len(assumptions.measured))
-        self._versions = [
-            *(Versions(each, (), settings()) for each in measuring),
-            Versions(last, donations, settings()),
-        ]
+        assumptions, given = integers.assumptions, [*integers.variables, *integers.dimensions]
+        self._named, self._first_measured = set(integers.variables), len(given)
+        graphs, self._parts = cut_at_sizes(graph, len(assumptions.measured)), []
+        for number, count in enumerate([*integers.requirements_before, len(requirements)]):
+            versions = Versions(graphs[number], donations if number == len(graphs) - 1 else (), settings())
+            known = [*given, *assumptions.measured[:number]]
+            self._parts.append(_Part(versions, known, assumptions, variables, requirements[:count]))
+        self._types: tuple[Type, ...] = map_sizes(types, assumptions.resolved)
+        self._shapes = None
+        if symbols_in(self._types) <= self._parts[-1].defined.keys() - self._named:
+            self._shapes = formula(tuple(shape for shape, _, _ in self._types), [*self._parts[-1].defined])
         self.of = functools.lru_cache(CACHED_BINDINGS)(self._bind)
-
-    def _values(self, integers: tuple[int, ...]) -> dict[Symbol, int]:
-        values = dict(zip(self._symbols, integers))
-        for symbol, definition in self._assumptions.definitions.items():
-            if symbols(definition) <= values.keys():
-                values[symbol] = evaluate(definition, values)
-        return values
 
     def _bind(self, integers: tuple[int, ...]) -> Binding | None:
         """None if the function would have gone another way."""
-        values = self._values(integers)
-        unknown = {*self._symbols, *self._assumptions.definitions} - values.keys()
-
-        if any(not symbol.low <= value <= symbol.high for symbol, value in values.items()):
+        part = self._parts[len(integers) - self._first_measured]
+        checked, sizes = part.checked_and_sizes(*(numbers := part.values(*integers)))
+        if not all(map(operator.call, part.relations, checked, itertools.repeat(0))):
             return None
-        if not all(each.holds(values) for each in self._assumptions.made if unknown.isdisjoint(symbols(each.value))):
-            return None
-        part = len(integers) - self._first_measured
-        for requirement in self._requirements[part]:
+        values = dict(zip(part.defined, numbers))
+        for requirement in part.requirements:
             requirement.check(values)
-        sizes = [each.low if each in unknown else evaluate(each.index, values) for each in self._variables]
-        dimensions = {symbol: value for symbol, value in values.items() if symbol not in self._named}
-        executable = self._versions[part].executable(sizes)
-        return Binding(executable, sizes, dimensions, with_values(self._types, dimensions))
+        for symbol in self._named:
+            del values[symbol]
+        types = self._types
+        if part is self._parts[-1] and self._shapes:
+            types = tuple([(shape, dtype, on) for shape, (_, dtype, on) in zip(self._shapes(*numbers), types)])
+        elif part is self._parts[-1]:
+            types = with_values(types, values)
+        return Binding(part.versions.executable(sizes), sizes, values, types)

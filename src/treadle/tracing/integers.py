@@ -8,15 +8,17 @@ from typing import Any
 
 from treadle.ir.dimensions import Assumptions
 from treadle.ir.graph import Recording, map_sizes, record
-from treadle.ir.index import UNBOUNDED, Index, Shape, Symbol, evaluate, fresh_symbol, substitute
+from treadle.ir.index import UNBOUNDED, Index, Shape, Symbol, evaluate, fresh_symbol, product, substitute
+from treadle.ir.ops import Kind
 from treadle.lazy.evaluation import buffers_of, compute
 from treadle.lazy.trace import Trace
 from treadle.lazy.transaction import execute
-from treadle.lazy.value import Value, pending_order
+from treadle.lazy.value import Value, pending_sources
 from treadle.runtime.versions import Versions
 from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer
 from treadle.support.settings import settings
+from treadle.support.traversal import postorder
 
 LEAST_DYNAMIC = 2
 """Sizes of 0 and 1 have traces of their own, since they broadcast and squeeze as no other size does."""
@@ -35,9 +37,12 @@ def integer_in(count: Buffer) -> int:
     return int.from_bytes(count.memory.bytes.tobytes(), sys.byteorder, signed=True)
 
 
-def recorded(outputs: Sequence[Value], operands: Container[Value]) -> Recording[Value]:
-    order = pending_order(outputs)
-    stored = {value: value.buffer for value in order if value.buffer is not None}
+def recorded(
+    outputs: Sequence[Value], operands: Container[Value], known: Mapping[Value, Buffer] = {}
+) -> Recording[Value]:
+    """The values that are `known` count as computed."""
+    order = postorder(outputs, lambda value: () if value in known else pending_sources(value))
+    stored = {value: buffer for value in order if (buffer := value.buffer or known.get(value))}
     recording = record(order, outputs, stored)
     if any(value not in stored and value not in operands for value in recording.inputs):
         raise TraceError("a jitted function used a tensor that was left behind by another trace.")
@@ -52,6 +57,7 @@ class TracedIntegers:
         self.variables = [self._variable(each) for each in given]
         self._own = {theirs: own.index for theirs, own in zip(given, self.variables)}
         self._values = {own: theirs.read() for theirs, own in zip(given, self.variables)}
+        self._known: dict[Value, Buffer] = {}
         self.dimensions: list[Symbol] = []
         self.counts: list[Value] = []
         """What each size from data is read from."""
@@ -92,10 +98,24 @@ class TracedIntegers:
 
     def _read_now(self, trace: Trace, operands: Mapping[Value, Value], count: Value) -> int:
         """What `count` is in the call that is being traced."""
-        graph, inputs, variables = recorded([count], operands)
+        if count in self._known:
+            return integer_in(self._known[count])
         values = self.assumptions.hints | self._values
+
+        def single_numbers(value: Value) -> list[Value]:
+            sources = (each for each in pending_sources(value) if each.sources and each not in self._known)
+            return [
+                each for each in sources if each.op.kind is not Kind.CALL and evaluate(product(each.shape), values) == 1
+            ]
+
+        # The next size often comes from the same numbers, and should not compute all that is behind them again.
+        outputs = postorder([count], single_numbers)
+        graph, inputs, variables = recorded(outputs, operands, self._known)
         for requirement in trace.requirements.values():
             requirement.check(values)
         sizes = [evaluate(each.index, values) for each in variables]
-        held = compute([operands.get(value, value) for value in inputs])
-        return integer_in(execute(Versions(graph, (), settings()).executable(sizes), buffers_of(held), sizes)[0])
+        held = compute([operands.get(value, value) for value in inputs if value not in self._known])
+        computed = iter(buffers_of(held))
+        buffers = [self._known.get(value) or next(computed) for value in inputs]
+        self._known.update(zip(outputs, execute(Versions(graph, (), settings()).executable(sizes), buffers, sizes)))
+        return integer_in(self._known[count])
