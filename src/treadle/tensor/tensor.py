@@ -23,6 +23,7 @@ from treadle.tensor.methods.pooling import Pooling
 from treadle.tensor.methods.random import Random
 from treadle.tensor.methods.reductions import Reductions
 from treadle.tensor.methods.resampling import Resampling
+from treadle.tensor.methods.running import Running
 from treadle.tensor.methods.scattering import Scatters
 from treadle.tensor.methods.sharding import Sharding
 from treadle.tensor.methods.sorting import Sorting
@@ -44,8 +45,8 @@ class _TensorType(type):
 
 class Tensor(
     Movement, Assembly, Casts, Arithmetic, Maths, Activations, Reductions, Indexing, Creation, Random, Layers, Losses,
-    Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, Distinct, LinearAlgebra, Convolution, Pooling,
-    Gradients, Ties, metaclass=_TensorType,
+    Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, Running, Distinct, LinearAlgebra, Convolution,
+    Pooling, Gradients, Ties, metaclass=_TensorType,
 ):  # fmt: skip
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 

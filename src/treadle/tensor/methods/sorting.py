@@ -1,4 +1,4 @@
-"""Order along an axis: sorting, running extremes, and the random draws that are made of them."""
+"""Order along an axis: sorting, and the random draws that are made of it."""
 
 from __future__ import annotations
 
@@ -14,14 +14,13 @@ from treadle.ir.dimensions import (
 )
 from treadle.ir.dtype import DTypeLike, dtypes, index_dtype, to_dtype
 from treadle.ir.index import Index, high
-from treadle.ir.ops import Op, Reduction, Span
+from treadle.ir.ops import Span
 from treadle.lazy.trace import require
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import to_axis, to_index, to_shape
 from treadle.tensor.base import TensorBase
 from treadle.tensor.device import DeviceLike
 from treadle.tensor.operands import accumulator_type, require_fit, scalar_value
-from treadle.tensor.precision import in_float32
 from treadle.tensor.subscripts import checked_positions
 
 if TYPE_CHECKING:
@@ -111,46 +110,6 @@ class Sorting(TensorBase):
         if count == 1:
             return self._with_values(axis, self._keys(largest).argmin(axis, keepdim=True))
         return self._with_values(axis, self._of(self._order(axis, largest)._value.slice(axis, Span(0, count))))
-
-    def _prefix(self: Tensor, combine: Op, axis: int) -> Tensor:
-        return self._of(self._value.apply(Op.PREFIX, arg=Reduction(combine, (axis,))))
-
-    def _running_extreme(self: Tensor, name: str, combine: Op, dim: int) -> tuple[Tensor, Tensor]:
-        axis = to_axis(name, dim, self.ndim)
-        if not self._shape:
-            return self.sort()
-        values = self.detach()._as(accumulator_type(self.dtype))
-        is_record = (values == values._prefix(combine, axis)) | values.isnan()
-        positions = is_record.where(self._places(axis), 0)._prefix(Op.MAX, axis)
-        return self._with_values(axis, positions._as(index_dtype(self._shape[axis])))
-
-    def cummax(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
-        """The greatest value so far along `axis`, and the last position that had it. NaN wins."""
-        return self._running_extreme("cummax", Op.MAX, axis)
-
-    def cummin(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
-        """The least value so far along `axis`, and the last position that had it. NaN wins."""
-        return self._running_extreme("cummin", Op.MIN, axis)
-
-    @in_float32
-    def logcumsumexp(self: Tensor, axis: int = 0) -> Tensor:
-        """`log(cumsum(exp(x)))`, without overflow or underflow for any range of values."""
-        along = to_axis("logcumsumexp", axis, self.ndim)
-        if not self._shape or 0 in self._shape:
-            return self.clone()
-        peaks, place = self.detach()._prefix(Op.MAX, along), self._places(along)
-
-        def relative(values: Tensor) -> Tensor:
-            return ((values == peaks) & peaks.isinf()).where(0, values - peaks).exp()
-
-        # Each total is kept relative to its own running maximum, and covers twice as many terms after each step.
-        totals = relative(self).contiguous()
-        for level in range(doublings(self._shape[along])):
-            earlier = place - place._as_data(1 << level)
-            source = earlier.maximum(0)
-            carried = totals._at(along, source) * relative(peaks._at(along, source))
-            totals = (totals + (earlier >= 0).where(carried, 0)).contiguous()
-        return totals.log() + peaks
 
     @classmethod
     def randperm(
