@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 SYMBOLS = ("n", "m", "k")
-WIDTHS = ["1", "2", "3", "4", "5", "8", "16", "17", "24", "32"]
+WIDTHS = ["1", "2", "3", "4", "5", "8", "16", "17", "24", "32", "64", "100"]
 DERIVED = ["({} + 1)", "({} - 1)", "({} // 2)", "(2 * {})", "(4 * {})"]
 STEPS = []
 
@@ -94,6 +94,8 @@ class Draft:
             return self.choose.choice(earlier).name
         if is_measured(shape):
             return None
+        if self.choose.random() < 0.05:
+            shape = [f"min({size}, 24)" for size in shape]  # At larger sizes it no longer fits.
         if len(shape) > 1 and self.choose.random() < 0.3:
             return f"{self.input((*shape[:-2], shape[-1], shape[-2]))}.transpose(-1, -2)"
         return self.input(shape).name
@@ -162,7 +164,10 @@ def _product(draft, a):
         return None
     (*batch, rows, columns), size, kind = a.shape, draft.size(), draft.choose.randrange(5)
     others = draft.choose.choice([[], batch])
-    if kind == 0:
+    if kind == 4 and draft.dtype == "float32":
+        halves = (f"{each}.cast('float16').contiguous().cast('float32')" for each in (a, draft.operand(columns, size)))
+        text, shape = " @ ".join(halves), (rows, size)
+    elif kind == 0:
         text, shape = f"{a} @ {a}.transpose(-1, -2)", (rows, rows)
     elif kind == 1:
         text, shape = f"{draft.operand(*others, size, rows)} @ {a}", (size, columns)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+import re
 import tempfile
 from typing import NamedTuple
 
@@ -13,7 +14,9 @@ from fuzz.program_generator import Unsuitable
 from fuzz.script import DATA, IMPORTS, compare, on_model, random_settings, with_input_for, without_line, words
 from fuzz.shrinking import without_each
 from fuzz.size_generator import STEPS, SYMBOLS, Draft, is_measured
+from treadle import Tensor
 from treadle.runtime.versions import class_of
+from treadle.support.errors import TreadleError
 
 SMALL = [0, 1, 2, 2, 3, 4, 5, 6, 7, 8, 11, 12, 13, 15, 16]
 SIZES = [*SMALL, 17, 17, 23, 31, 32, 48, 64, 65, 67, 128, 131, 256, 257, 509, 1024, 1025, 4096, 4097, 65536, 65537]
@@ -25,8 +28,11 @@ MOST_TRIPS = 70
 BOUND = 70
 DIVISORS = (1, 2, 3, 4, 8)
 """A trace may write a size as a multiple of another, and it is then that other's class that counts."""
-NEED_NUMBERS = (" if ", ":3]", "-20:", "groups=")
+NEED_NUMBERS = (" if ", "min(", ":3]", "-20:", "groups=")
 """What a `Variable` cannot do: Python cannot compare it, and a slice is not cut short at its end."""
+REFUSALS = (RuntimeError, IndexError, ZeroDivisionError)
+MISFIT = re.compile("must match|cannot be multiplied|is invalid for input|Expected size for first two")
+OUTER_GRADIENT = "(results[0] * results[0].flip(0)).sum().gradient(given[0])"
 OF_VARIABLES = """
 from fuzz.varying import with_sizes
 
@@ -37,12 +43,18 @@ def data(seed, shape, *options, plain=data, requires_grad=None):
 
 
 def _model(definitions, sizes, results):
-    """In float64 and in float32. None if PyTorch refuses these sizes, or the result is left open."""
-    code = f"{definitions}\ngiven = arguments{sizes}\nresults = {results}"
+    """In float64 and in float32."""
+    code = f"{DATA}{definitions}\ngiven = arguments{sizes}\nresults = {results}"
+    return [on_model(code, precision) for precision in (torch.float64, torch.float32)]
+
+
+def _call_refused(jitted, given, refusal):
+    """Sizes that do not fit each other must raise. Others that PyTorch refuses may have a result, but never a crash."""
     try:
-        return [on_model(code, precision) for precision in (torch.float64, torch.float32)]
-    except (Unsuitable, RuntimeError, IndexError, ValueError, ZeroDivisionError):
-        return None
+        Tensor.realize(*jitted(*given)[0])
+    except (TreadleError, ZeroDivisionError):
+        return
+    assert not MISFIT.search(str(refusal)), f"sizes were accepted that PyTorch refuses: {refusal}"
 
 
 class Case(NamedTuple):
@@ -54,6 +66,8 @@ class Case(NamedTuple):
     settings: dict[str, object] | None = None
     variables: tuple[int, int | None] | None = None
     """The bounds of n, m and k, if they are `Variable`s. Otherwise the program has `dynamic=True`."""
+    is_differentiated: bool = False
+    """Whether a gradient is taken through each call, from outside."""
 
     def definitions(self):
         used = words(" ".join((*self.lines, *self.results)))
@@ -66,6 +80,8 @@ class Case(NamedTuple):
             f"def program({', '.join(arguments)}):",
             *(f"    {line}" for line in self.lines),
             f"    return [{', '.join(self.results)}]",
+            "def after(results, given):",
+            f"    return [*results, *given{f', *{OUTER_GRADIENT}' * self.is_differentiated}]",
         ]
         return "\n".join(lines)
 
@@ -80,7 +96,7 @@ class Case(NamedTuple):
         return (
             f"import treadle as td\ntd.Context(**{self.settings}).__enter__()\n{self._code()}\n"
             f"jitted = td.jit(program, dynamic={self.variables is None})\nfor sizes in {self.calls}:\n"
-            "    print([each.numpy() for each in jitted(*given_for(sizes))])"
+            "    given = given_for(sizes)\n    print([each.numpy() for each in after(jitted(*given), given)])"
         )
 
     def check(self):
@@ -104,7 +120,12 @@ class Case(NamedTuple):
         jitted = td.jit(numbered, dynamic=self.variables is None)
         has_selection = any(word in line for line in self.lines for word in ("nonzero", "masked_select", "] < "))
         for sizes in self.calls:
-            if not (expected := _model(DATA + self.definitions(), sizes, "[*program(*given), *given]")):
+            try:
+                expected = _model(self.definitions(), sizes, "after(program(*given), given)")
+            except (Unsuitable, ValueError):  # The result is left open, or an argument's size is negative.
+                continue
+            except REFUSALS as refusal:
+                _call_refused(jitted, scope["given_for"](sizes), refusal)
                 continue
             given, before = scope["given_for"](sizes), td.counters.compiled
             try:
@@ -118,7 +139,7 @@ class Case(NamedTuple):
             if classes in seen and not has_selection:
                 assert td.counters.compiled == before, f"{sizes} compiled again, in classes that had been seen"
             seen.add(classes)
-            for number, (found, *models) in enumerate(zip([*results, *given], *expected, strict=True)):
+            for number, (found, *models) in enumerate(zip(scope["after"](results, given), *expected, strict=True)):
                 compare(found.numpy(), *models, f"results[{number}] at {sizes}, against PyTorch")
             count += 1
         return count
@@ -129,6 +150,7 @@ class Case(NamedTuple):
         yield from (self._replace(results=fewer) for fewer in without_each(self.results))
         for change in (without_line, with_input_for):
             yield from (change(self, place) for place in reversed(range(len(self.lines))))
+        yield self._replace(is_differentiated=False)
         yield self._replace(settings={"DEV": "REF"})
 
     def simpler(self):
@@ -144,7 +166,11 @@ def _case_of(draft, results):
 
 
 def _probed(draft, results):
-    return _model(DATA + _case_of(draft, results).definitions(), PROBE, "program(*given)")
+    """The model's results, or None if it has none."""
+    try:
+        return _model(_case_of(draft, results).definitions(), PROBE, "program(*given)")
+    except (Unsuitable, ValueError, *REFUSALS):
+        return None
 
 
 def _fits(draft, sizes, most):
@@ -223,8 +249,10 @@ def draw(seed, device=None):
         draft, gradients = _with_gradients(draft)
         results += gradients
     variables = choose.choice([None] * 5 + [(choose.randint(0, 4), BOUND), (choose.randint(0, 4), None)])
-    if any(word in line for line in draft.lines for word in NEED_NUMBERS):
+    if any(word in text for text in (*draft.lines, *draft.inputs.values()) for word in NEED_NUMBERS):
         variables = None
     least, greatest = variables or (0, None)
     calls = _calls(draft, most, range(least, (greatest or max(SIZES)) + 1))
-    return _case_of(draft, results)._replace(calls=calls, settings=settings, variables=variables)
+    case = _case_of(draft, results)._replace(calls=calls, settings=settings, variables=variables)
+    is_plain = variables is None and draft.dtype != "int32" and "x0" not in draft.captured
+    return case._replace(is_differentiated=is_plain and choose.random() < 0.1)
