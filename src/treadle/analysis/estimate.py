@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from treadle.analysis.contractions import are_crossed, term_operands
 from treadle.ir.index import capacity
 from treadle.ir.node import Node
 from treadle.ir.ops import STORED, Kind, Op
@@ -46,6 +47,7 @@ class Estimates(dict[Node, Estimate]):
     def __init__(self, order: Sequence[Node]) -> None:
         self.place = {node: place for place, node in enumerate(order)}
         self._readers = Counter(source for node in order for source in set(node.sources))
+        self._operands: dict[Node, list[Node]] = {}
         self.synthetic: set[Node] = set()
         """The nodes that are made of indices and of far smaller tensors alone, such as masks and random numbers."""
         for node in order:
@@ -92,16 +94,26 @@ class Estimates(dict[Node, Estimate]):
             is_rearranged and sources[0].is_broadcast,
         )
 
+    def operands(self, reduction: Node) -> list[Node]:
+        """Those of a contraction's term, every element of which takes part many times. None for other reductions."""
+        if reduction not in self._operands:
+            operands, (term,) = term_operands(reduction), reduction.sources
+            is_reused = all(2 * self[each].distinct <= self[term].size for each in operands)
+            # Overlapping windows reuse a factor too, though it lacks no axis.
+            is_product = term.op is Op.MUL and operands == list(term.sources)
+            self._operands[reduction] = (
+                operands if is_reused and (is_product or are_crossed(reduction, operands)) else []
+            )
+        return self._operands[reduction]
+
     def is_contraction(self, node: Node) -> bool:
-        """Whether a reduction sums products in which every element of both factors takes part many times."""
-        term = node.sources[0]
-        return term.op is Op.MUL and all(2 * self[each].distinct <= self[term].size for each in term.sources)
+        return bool(self.operands(node))
 
     def is_tiled(self, node: Node | None) -> bool:
         """Whether a contraction gets a register tile and packing, as it does unless only overlap reuses a factor."""
         if node is None or not self.is_contraction(node):
             return False
-        return all(self[each].is_broadcast for each in node.sources[0].sources)
+        return all(self[each].is_broadcast for each in self.operands(node))
 
     def follows_contraction(self, node: Node) -> bool:
         """Such a node is best computed in the contraction's own kernel, while the sums are in registers."""

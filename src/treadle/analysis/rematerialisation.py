@@ -63,7 +63,9 @@ class Rematerialisation:
         }
 
     def _widening(self, node: Node) -> float:
-        return self._estimates[node].size / sum(self._estimates[each].distinct for each in node.sources[0].sources)
+        return self._estimates[node].size / sum(
+            self._estimates[each].distinct for each in self._estimates.operands(node)
+        )
 
     def _bytes(self, node: Node) -> int:
         return self._estimates[node].size * node.dtype.itemsize

@@ -3,8 +3,9 @@
 A sum can share that loop with another reduction that its terms depend on, in two ways:
 
 - A factor that does not vary along the row moves out of the sum, and is applied after the loop.
-- exp(x - f), where f comes from the maximum of x, is exp(x - p) * exp(p - f). The first factor takes the maximum so far
-  for p, and the sum is rescaled whenever that changes. The second is applied after the loop.
+- An exponential f(x) = exp(a * x + b), where a > 0 and b comes from the maximum of x, is exp(a * (x - p)) * f(p). The
+  first factor takes the maximum so far for p, and the sum is rescaled whenever that changes. The second is
+  applied after the loop.
 
 So the maximum and the sums form one reduction with an associative merge, and nothing else sees a provisional value.
 """
@@ -47,6 +48,8 @@ from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, at_corner, expr
 
 MOST_NARROW_BLOCKS = 256
 """With more, a running sum is kept in float64, since its error grows with every block."""
+LEAST_SLOPE = 1e-20
+"""An exponent's slope must be an ordinary number in float32."""
 
 
 class _NotBlockwise(Exception):
@@ -69,6 +72,15 @@ class _Peak(NamedTuple):
     provisional: Expr
     rescaling: Expr
     """What the sums so far are multiplied by in this block."""
+
+
+class _Maximum(NamedTuple):
+    """A running maximum, and the place among the loop's stages of the one that updates it."""
+
+    place: int
+    provisional: Expr
+    drop: Expr
+    """In that stage, the old maximum less the new."""
 
 
 def _finite(value: Expr) -> Expr:
@@ -132,7 +144,9 @@ class _RowBlocking:
         self.late: set[Storage] = set()
         """The buffers whose values are known only after the loop."""
         self.terms: dict[Storage, _Factored] = {}
-        self.peaks: dict[Expr, _Peak] = {}
+        self.maxima: dict[Expr, _Maximum] = {}
+        self.peaks: dict[tuple[Expr, float], _Peak] = {}
+        """By the values whose maximum it is, and their slope in the exponent."""
         self.choices: dict[Expr, tuple[Expr, Load]] = {}
         """For a condition: its value as staged, and 1 if it has held anywhere in the row so far."""
         self.block_count = volume(self.loops)
@@ -174,12 +188,9 @@ class _RowBlocking:
         first, last = parts[0], parts[-1]
         if not expr.dtype.is_float:
             return None
-        if op is Op.EXP and operands_of(operands[0], Op.SUB):
-            values, shift = operands[0].operands
-            own = found[values]
-            if own and own.factor is None and (peak := self.peaks.get(own.varying)) and self._is_invariant(shift):
-                return _Factored((own.varying - peak.provisional).apply(op), (peak.provisional - shift).apply(op), peak)
-        elif op is Op.CAST and first and first.factor:
+        if op in (Op.EXP, Op.POW):
+            return self._exponential(expr, found)
+        if op is Op.CAST and first and first.factor:
             return _Factored(first.varying.cast(expr.dtype), first.factor.cast(expr.dtype.arithmetic), first.peak)
         elif op is Op.MUL and first and last and not (first.peak and last.peak):
             factor = first.factor * last.factor if first.factor and last.factor else first.factor or last.factor
@@ -196,6 +207,45 @@ class _RowBlocking:
                 if term and isinstance(other, Const) and other.constant.value == 0:
                     return self._chosen(term, first.varying, is_negated)
         return None
+
+    def _slope(self, expr: Expr, found: dict[Expr, _Factored | None]) -> tuple[Expr, float] | None:
+        """(x, a), if `expr` is a * x + b along the row, for a constant a and an x whose maximum is being taken."""
+        if (own := found[expr]) and own.factor is None and own.varying in self.maxima:
+            return expr, 1.0
+        varying = [each for each in expr.operands if not self._is_invariant(each)]
+        if not isinstance(expr, Apply) or len(varying) != 1 or (inner := self._slope(varying[0], found)) is None:
+            return None
+        op, place = expr.op, expr.operands.index(varying[0])
+        if op is Op.ADD or (op, place) in ((Op.SUB, 0), (Op.FMA, 2)):
+            return inner
+        if op is Op.NEG or op is Op.SUB:
+            return inner[0], -inner[1]
+        if op in (Op.MUL, Op.FMA) and isinstance(other := expr.operands[1 - place], Const):
+            return inner[0], inner[1] * other.constant.value
+        if op is Op.DIV and isinstance(other := expr.operands[1], Const) and other.constant.value:
+            return inner[0], inner[1] / other.constant.value
+        return None
+
+    def _exponential(self, expr: Apply, found: dict[Expr, _Factored | None]) -> _Factored | None:
+        *bases, exponent = expr.operands
+        if not all(isinstance(base, Const) and base.constant.value > 0 for base in bases):
+            return None
+        if (line := self._slope(exponent, found)) is None or (own := found[line[0]]) is None:
+            return None
+        slope = line[1] * math.prod(math.log(base.constant.value) for base in bases if isinstance(base, Const))
+        if not LEAST_SLOPE < slope < 1 / LEAST_SLOPE:
+            return None
+
+        def falling(difference: Expr) -> Expr:
+            return (difference if slope == 1 else difference * slope).apply(Op.EXP)
+
+        place, provisional, drop = self.maxima[own.varying]
+        if (own.varying, slope) not in self.peaks:
+            rescaling, stage = self._scratch("rescaling", drop.dtype, ()), self.within[place]
+            self.within[place] = replace(stage, stores=(*stage.stores, Store(rescaling.storage, 0, falling(drop))))
+            self.peaks[own.varying, slope] = _Peak(provisional, rescaling)
+        at_peak = Rewriter(replaced={line[0]: provisional})(expr)
+        return _Factored(falling(own.varying - provisional), at_peak, self.peaks[own.varying, slope])
 
     def _chosen(self, term: _Factored, condition: Expr, is_negated: bool) -> _Factored | None:
         """`term` where `condition` holds, else 0. Where it never holds, a factor that is NaN must not be applied."""
@@ -252,9 +302,7 @@ class _RowBlocking:
         merged = earlier.apply(combine, Reduce(combine, term.varying).cast(running.dtype))
         stores = [Store(running.storage, running.address, merged)]
         if combine is Op.MAX and running.dtype.is_float and running.dtype.itemsize > 2 and not outputs:
-            rescaling = self._scratch("rescaling", running.dtype, ())
-            stores.append(Store(rescaling.storage, 0, (_finite(running) - _finite(merged)).apply(Op.EXP)))
-            self.peaks[term.varying] = _Peak(_finite(running), rescaling)
+            self.maxima[term.varying] = _Maximum(len(self.within), _finite(running), _finite(running) - _finite(merged))
         self._accumulate(running, Const(identity_of(combine, running.dtype)), outputs, stores)
         total = running.cast(dtype)
         if term.factor and outputs:  # The factor is the same for every output, so it is computed once.

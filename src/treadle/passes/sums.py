@@ -8,53 +8,18 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
 from treadle.analysis.rematerialisation import RECOMPUTED_BYTES, RECOMPUTED_WIDENING, Policy
-from treadle.analysis.shapes import long_axes, long_sizes
+from treadle.analysis.shapes import long_axes
 from treadle.ir.index import capacity
 from treadle.ir.node import Node, topological_order
-from treadle.ir.ops import Kind, Op
+from treadle.ir.ops import Op
 from treadle.support.traversal import postorder
-
-
-class TermFactor(NamedTuple):
-    """`base`, with the axis of a product's term that each of its axes runs along. Axes of size 1 are left out."""
-
-    base: Node
-    along: dict[int, int]
-
-
-def as_factor(node: Node) -> TermFactor:
-    along = {axis: axis for axis in long_axes(node.shape)}
-    while node.op in (Op.EXPAND, Op.PERMUTE, Op.RESHAPE) or node.op.kind is Kind.IDENTITY:
-        (source,) = node.sources
-        if node.op is Op.EXPAND:
-            along = {axis: along[axis] for axis in long_axes(source.shape)}
-        elif node.op is Op.PERMUTE:
-            along = {node.arg[axis]: label for axis, label in along.items()}
-        elif long_sizes(source.shape) == long_sizes(node.shape):
-            along = {inner: along[outer] for inner, outer in zip(long_axes(source.shape), long_axes(node.shape))}
-        else:
-            break
-        node = source
-    return TermFactor(node, along)
-
-
-def is_sum(node: Node) -> bool:
-    return node.op is Op.REDUCE and node.arg.combine is Op.ADD and node.dtype.is_float
 
 
 def _factors(term: Node) -> Iterator[tuple[TermFactor, ...]]:
     return itertools.permutations(map(as_factor, term.sources if term.op is Op.MUL else ()), 2)
-
-
-def arranged(factor: TermFactor, rank: int) -> Node:
-    """`factor.base`, with its axes where `along` puts them."""
-    base, along = factor
-    sizes = {label: base.shape[axis] for axis, label in along.items()}
-    order = [*sorted(along, key=along.__getitem__), *(axis for axis in range(len(base.shape)) if axis not in along)]
-    return base.permute(order).reshape(sizes.get(label, 1) for label in range(rank))
 
 
 def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: TermFactor, values: TermFactor) -> Node | None:

@@ -50,7 +50,7 @@ def _channel(fusion: Fusion, group: FusionGroup) -> Index | None:
     if reduction is None or not fusion.estimates.is_tiled(reduction):
         return None
     uses = [use for use in fusion.computed.get(reduction, ()) if use.group is group]
-    for factor in reduction.sources[0].sources:
+    for factor in fusion.estimates.operands(reduction):
         if uses and factor.op is Op.EXPAND and (windows := factor.sources[0]).op is Op.WINDOW:
             own = [at for at, size, whole in zip(uses[0].position, windows.shape, factor.shape) if size != whole]
             return own[0] if len(own) == 1 else None

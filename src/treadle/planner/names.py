@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from treadle.analysis.contractions import as_factor
 from treadle.ir.index import high
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
-from treadle.passes.sums import as_factor
 from treadle.planner.emit import Task
 from treadle.planner.plan import Call
 

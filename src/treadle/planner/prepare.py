@@ -8,6 +8,7 @@ from typing import NamedTuple
 from treadle.analysis.rematerialisation import Policy
 from treadle.ir.node import Node, mapped, topological_order
 from treadle.ir.ops import Op
+from treadle.passes.factors import regroup_factors
 from treadle.passes.hoist import hoist_from_loops
 from treadle.passes.reductions import has_opts, reduce_rows_first, split_reductions
 from treadle.passes.simplify import contract_multiply_adds, simplify
@@ -47,6 +48,9 @@ PASSES = (
     # First, because the others match plain forms, and find shared values only once equal nodes are merged.
     GraphPass("simplify", lambda outputs, _: simplify(outputs),
               "Applies algebraic rules that keep IEEE results, and merges equal nodes.", then_simplify=False),
+    # Before the passes that look for products of two factors.
+    GraphPass("regroup factors", regroup_factors,
+              "Moves constants out of a sum of products, and multiplies its other factors into two."),
     # Early, so that the work which leaves a body goes through the passes below. A body gets them when it is planned.
     GraphPass("hoist from loops", lambda outputs, policy: hoist_from_loops(outputs, policy.target),
               "Merges equal loops, and moves invariant work, such as packing weights, out of their bodies."),

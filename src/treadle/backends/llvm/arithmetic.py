@@ -107,7 +107,8 @@ def _float_op(builder: IrBuilder, op: Op, operands: list[IrValue], target: Targe
             is_better = builder.binary("fcmp ogt" if op is Op.MAX else "fcmp olt", second, first)
             is_nan = builder.binary("fcmp uno", second, second)
             # Choosing `second` itself would make LLVM join the two conditions, which takes more instructions.
-            nan = IrValue("0x7FF8000000000000", first.element)
+            # With all its bits set, the NaN is merged in by an `or`, which is quicker than a blend.
+            nan = IrValue("0xFFFFFFFFE0000000" if first.element == "float" else "0xFFFFFFFFFFFFFFFF", first.element)
             return builder.select(is_nan, nan, builder.select(is_better, second, first))
     return _library_call(builder, op, operands)
 

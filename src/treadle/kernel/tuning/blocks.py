@@ -34,6 +34,8 @@ CHAIN_THREADS = 128
 
 def _unit_for(contraction: Contraction, target: Target) -> MatrixUnit | None:
     assert contraction.stage.reduction is not None
+    if contraction.instructions > 1:
+        return None
     dtypes = {factor.dtype for factor in factors_of(contraction.stage.reduction.term)}
     return next((unit for unit in target.matrix_units if dtypes == {unit.dtype}), None)
 

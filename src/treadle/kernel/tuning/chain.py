@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from treadle.ir.ops import Op
 from treadle.kernel.ir.counts import pieces
-from treadle.kernel.ir.expression import loads, operands_of
+from treadle.kernel.ir.expression import loads
 from treadle.kernel.ir.stages import Axis, Kernel, likely_volume
+from treadle.kernel.ir.terms import term_operands
 from treadle.kernel.tuning.contraction import best_tiles, schedule_contraction
 from treadle.kernel.tuning.costs import THREADED_CYCLES
 from treadle.kernel.tuning.general import tile_stage
@@ -25,7 +25,7 @@ def row_axis(kernel: Kernel) -> Axis | None:
         own = {axis.symbol for axis in kernel.own_axes(stage)}
         if stage.reduction is None or len(own) < 2:
             continue
-        for factor in operands_of(stage.reduction.term, Op.MUL):
+        for factor in term_operands(stage):
             if own <= factor.symbols and all(each.storage in kernel.buffers for each in loads([factor])):
                 found += [axis for axis in shared if axis.symbol not in factor.symbols]
     return max(

@@ -1,4 +1,4 @@
-"""Schedules for sums of products in which both factors are reused: matrix products and convolutions alike.
+"""Schedules for reductions in which two operands are reused: matrix products, convolutions and distances alike.
 
 The cheapest register tile is blocked for the caches and shared out among the threads.
 """
@@ -197,7 +197,7 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     terms = _taps_outermost(tuner, terms) if is_cut and terms else terms
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
     length = tuner[terms[-1]].extent if terms else 1
-    is_small = tile.rows * tile.columns <= 4 * ISSUE_WIDTH < likely(length)
+    is_small = contraction.instructions * tile.rows * tile.columns <= 4 * ISSUE_WIDTH < likely(length)
     # Unrolled, a tile that has lost a row to padding makes LLVM spill.
     # So does a last term that may be left over at run time.
     is_whole = not tuner.kernel.inside(tuner[terms[-1]])[0].term_guards if terms and tuner.kernel.variables else True

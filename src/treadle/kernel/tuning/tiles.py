@@ -1,4 +1,4 @@
-"""The register tiles that a sum of products could have, each with its price."""
+"""The register tiles that a contraction could have, each with its price."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from treadle.analysis.contractions import MOST_TERM_COST
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import symbols
-from treadle.ir.ops import Op
 from treadle.kernel.ir.counts import pieces
-from treadle.kernel.ir.expression import Expr, Load, Space, loads, operands_of
+from treadle.kernel.ir.expression import Expr, Load, Space, loads
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, likely_volume
+from treadle.kernel.ir.terms import crossed_operands, term_instructions, term_operands
 from treadle.kernel.lower.lowering import LONGEST_CHAIN
 from treadle.kernel.tuning.costs import (
     ACROSS_LANES,
@@ -40,6 +41,8 @@ SCATTERED_LOADS = 1.4
 """What a load of `left` counts for, if the rows could have been nearer to each other, as pixels are than images."""
 MASK_CYCLES = 2
 """Finding the lanes of a vector that are not padding."""
+TEMPORARIES = 2
+"""Registers for the steps of a term that is more than one multiplication."""
 PAGE_BYTES = 4096
 CACHE_WAYS = 8
 """The ways of the first cache. More rows than this, a multiple of a page apart, keep evicting each other."""
@@ -68,6 +71,8 @@ class Contraction(NamedTuple):
     factors: tuple[Multiplicand, Multiplicand]
     batch: list[Axis]
     summed: list[Axis]
+    instructions: int
+    """For each term. It is 1 in a sum of products."""
 
 
 class Tile(NamedTuple):
@@ -112,10 +117,13 @@ class Tile(NamedTuple):
 
 def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
     """The stage as a contraction over the loops that are its own."""
-    if stage.reduction is None or not (operands := operands_of(stage.reduction.term, Op.MUL)):
+    if stage.reduction is None:
         return None
     axes = kernel.own_axes(stage)
     outputs = [axis for axis in axes if not stage.reduces(axis)]
+    operands = crossed_operands(stage, [axis.symbol for axis in outputs])
+    if operands is None or (instructions := term_instructions(stage)) > MOST_TERM_COST:
+        return None
     factors = []
     for value, other in itertools.permutations(operands):
         own = [axis for axis in outputs if axis.symbol in value.symbols - other.symbols]
@@ -127,12 +135,15 @@ def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
         blocks = likely_volume(axis for axis in stage.axes if axis.ordered and axis.symbol not in value.symbols)
         factors.append(Multiplicand(value, source, own, count * source.dtype.itemsize, is_operand, blocks))
     batch = [axis for axis in outputs if not any(axis in factor.own for factor in factors)]
-    return Contraction(stage, (factors[0], factors[1]), batch, [axis for axis in axes if stage.reduces(axis)])
+    summed = [axis for axis in axes if stage.reduces(axis)]
+    return Contraction(stage, (factors[0], factors[1]), batch, summed, instructions)
 
 
-def _shapes(most_rows: int, most_columns: int, target: Target) -> Iterator[tuple[int, int]]:
+def _shapes(contraction: Contraction, most_rows: int, most_columns: int, target: Target) -> Iterator[tuple[int, int]]:
     """Tiles whose sums fit in registers beside one row of `right` and one value of `left`, and a product if need be."""
     spare = target.registers - (1 if target.has_fma else 2)
+    if contraction.instructions > 1:
+        spare -= TEMPORARIES + len(term_operands(contraction.stage)) - 2
     if architecture(target.triple) == "aarch64":
         spare -= 2  # LLVM loads values of `left` ahead, since a multiplication there cannot read memory.
     for columns in range(1, min(most_columns, 6) + 1):
@@ -140,14 +151,14 @@ def _shapes(most_rows: int, most_columns: int, target: Target) -> Iterator[tuple
             yield rows, columns
 
 
-def _step_cycles(rows: int, columns: int, row_load: float, column_load: float) -> float:
+def _step_cycles(instructions: int, rows: int, columns: int, row_load: float, column_load: float) -> float:
     """One term for a whole tile. It is bound by the multipliers, their latency, the loads, or instruction issue."""
-    sums, loading = rows * columns, rows * row_load + columns * column_load
+    sums, loading = instructions * rows * columns, rows * row_load + columns * column_load
     bound = max(sums / PORTS, 1.08 * LATENCY, loading, (sums + PORTS * loading + 2) / ISSUE_WIDTH)
     return bound + loading / 4 + columns * SECOND_CACHE_CYCLES
 
 
-def _mean_step_cycles(tile: Tile, row_load: float, column_load: float) -> float:
+def _mean_step_cycles(contraction: Contraction, tile: Tile, row_load: float, column_load: float) -> float:
     """Over whole tiles and those at the edges, which leave out the copies that they do not need."""
 
     def shares(axis: Axis, amount: int) -> list[tuple[int, float]]:
@@ -156,7 +167,10 @@ def _mean_step_cycles(tile: Tile, row_load: float, column_load: float) -> float:
         return [(amount, 1 - last), (size % amount, last)]
 
     pairs = itertools.product(shares(tile.row_axis, tile.rows), shares(tile.column_axis, tile.columns))
-    return sum(a * b * _step_cycles(rows, columns, row_load, column_load) for (rows, a), (columns, b) in pairs)
+    return sum(
+        a * b * _step_cycles(contraction.instructions, rows, columns, row_load, column_load)
+        for (rows, a), (columns, b) in pairs
+    )
 
 
 def _in_place_penalty(factor: Multiplicand, summed: Sequence[Axis], target: Target) -> float:
@@ -212,7 +226,7 @@ def _outer_product_tiles(
         for column_axis in [lane, *others[-1:]]:
             most_columns = pieces(lane.likely, width) if column_axis is lane else column_axis.likely
             storing = {}
-            for rows, columns in _shapes(row_axis.likely, most_columns, target):
+            for rows, columns in _shapes(contraction, row_axis.likely, most_columns, target):
                 if rows not in storing:
                     partners = [Axis(row_axis.name, row_axis.likely)] if 1 < rows <= width else []
                     storing[rows] = store_cycles(stage, lane, width, partners)
@@ -221,9 +235,11 @@ def _outer_product_tiles(
                 ending = TILE_CYCLES + rows * (columns * storing[rows] + ROW_CYCLES)
                 ending += terms * (rows * converting / min(panels, PANELS_PER_PACKING) + jumping)
                 row_load = (2 if is_aliased and rows > CACHE_WAYS else row_loads) / PORTS
-                in_place = terms * _mean_step_cycles(tile, row_load, reading) * (penalty if strips > 2 else 1)
+                in_place = (
+                    terms * _mean_step_cycles(contraction, tile, row_load, reading) * (penalty if strips > 2 else 1)
+                )
                 yield tile._replace(cycles=panels * strips * (in_place + ending))
-                packed = strips * (terms * _mean_step_cycles(tile, row_load, 1 / PORTS) + ending)
+                packed = strips * (terms * _mean_step_cycles(contraction, tile, row_load, 1 / PORTS) + ending)
                 if right.is_operand:
                     yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
 
@@ -244,9 +260,9 @@ def _dot_product_tiles(
         readings[0] *= 4 if per_batch <= target.l2_bytes // 2 else 10
     # Without an instruction for them, halves take several registers to widen.
     is_decoded = not target.has_f16c and dtypes.float16 in (left.source.dtype, right.source.dtype)
-    for rows, columns in _shapes(row_axis.likely, 1 if is_decoded else column_axis.likely, target):
+    for rows, columns in _shapes(contraction, row_axis.likely, 1 if is_decoded else column_axis.likely, target):
         tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
-        summing = tile.mean_count(contraction.summed) * _mean_step_cycles(tile, *readings)
+        summing = tile.mean_count(contraction.summed) * _mean_step_cycles(contraction, tile, *readings)
         yield tile._replace(
             cycles=tile.mean_count(left.own + right.own) * (summing + TILE_CYCLES + rows * columns * ending)
         )

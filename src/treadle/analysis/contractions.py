@@ -1,0 +1,83 @@
+"""The structure of a reduction's term: its operands, and the axes that each varies along.
+
+If two operands each lack an output axis of the other, every element of both is used many times, and the reduction is a
+contraction. A matrix product is one, and so are squared distances and a min-plus product.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+from treadle.analysis.shapes import long_axes, long_sizes
+from treadle.ir.node import Node
+from treadle.ir.ops import Kind, Op
+from treadle.support.traversal import postorder
+
+MOST_TERM_COST = 12
+"""Instructions for each term. With more, loads no longer limit the speed, and a register tile would only spill."""
+
+
+class TermFactor(NamedTuple):
+    """`base`, with the axis of a term that each of its axes runs along. Axes of size 1 are left out."""
+
+    base: Node
+    along: dict[int, int]
+
+    @property
+    def axes(self) -> set[int]:
+        """Those of the term that it varies along."""
+        return set() if self.base.op is Op.CONSTANT else {*self.along.values()}
+
+
+def as_factor(node: Node) -> TermFactor:
+    along = {axis: axis for axis in long_axes(node.shape)}
+    while node.op in (Op.EXPAND, Op.PERMUTE, Op.RESHAPE) or node.op.kind is Kind.IDENTITY:
+        (source,) = node.sources
+        if node.op is Op.EXPAND:
+            along = {axis: along[axis] for axis in long_axes(source.shape)}
+        elif node.op is Op.PERMUTE:
+            along = {node.arg[axis]: label for axis, label in along.items()}
+        elif long_sizes(source.shape) == long_sizes(node.shape):
+            along = {inner: along[outer] for inner, outer in zip(long_axes(source.shape), long_axes(node.shape))}
+        else:
+            break
+        node = source
+    return TermFactor(node, along)
+
+
+def arranged(factor: TermFactor, rank: int) -> Node:
+    """`factor.base`, with its axes where `along` puts them."""
+    base, along = factor
+    sizes = {label: base.shape[axis] for axis, label in along.items()}
+    order = [*sorted(along, key=along.__getitem__), *(axis for axis in range(len(base.shape)) if axis not in along)]
+    return base.permute(order).reshape(sizes.get(label, 1) for label in range(rank))
+
+
+def is_sum(node: Node) -> bool:
+    return node.op is Op.REDUCE and node.arg.combine is Op.ADD and node.dtype.is_float
+
+
+def term_operands(reduction: Node) -> list[Node]:
+    """What the term computes with, element by element, apart from constants. None if it computes much."""
+    (term,) = reduction.sources
+    if term.op is Op.MUL and not any(each.op.kind is Kind.ELEMENTWISE for each in term.sources):
+        return list(term.sources)
+    spent = 0
+
+    def sources(node: Node) -> tuple[Node, ...]:
+        nonlocal spent
+        spent += node.op.cost
+        return node.sources if node.op.kind is Kind.ELEMENTWISE and spent <= MOST_TERM_COST else ()
+
+    nodes = postorder([term], sources)
+    if spent > MOST_TERM_COST:
+        return []
+    return [node for node in nodes if node.op.kind is not Kind.ELEMENTWISE and node.op is not Op.CONSTANT]
+
+
+def are_crossed(reduction: Node, operands: list[Node]) -> bool:
+    """Whether two operands run along the reduction, and each lacks an output axis of the other."""
+    summed = {*reduction.arg.axes}
+    outputs = [axes - summed for each in operands if (axes := as_factor(each).axes) & summed]
+    return any(first - second and second - first for first, second in itertools.combinations(outputs, 2))
