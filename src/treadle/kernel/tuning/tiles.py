@@ -188,9 +188,15 @@ def _in_place_penalty(factor: Multiplicand, summed: Sequence[Axis], target: Targ
 
 def is_strided(left: Multiplicand, summed: Sequence[Axis], target: Target) -> bool:
     """Whether the terms lie each on a page of its own, or in so few cache sets that a block of them does not stay."""
-    step = left.step_bytes(summed[-1])
-    is_crowded = math.gcd(step, 2 * PAGE_BYTES) * 4 * LONGEST_CHAIN > target.l2_bytes
-    return left.is_operand and (is_crowded or step > PAGE_BYTES) and step * summed[-1].likely > 16 * PAGE_BYTES
+
+    def misses(axis: Axis) -> bool:
+        step = left.step_bytes(axis)
+        is_crowded = math.gcd(step, 2 * PAGE_BYTES) * 4 * LONGEST_CHAIN > target.l2_bytes
+        if axis is not summed[-1]:  # The terms inside it share lines and pages.
+            is_crowded, step = step % PAGE_BYTES == 0, min(step, PAGE_BYTES)
+        return (is_crowded or step > PAGE_BYTES) and step * axis.likely > 16 * PAGE_BYTES
+
+    return left.is_operand and any(map(misses, summed))
 
 
 def left_packing_cycles(left: Multiplicand, summed: Sequence[Axis], target: Target) -> float:
