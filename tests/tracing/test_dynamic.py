@@ -61,6 +61,8 @@ def test_sizes_take_part_in_arithmetic_slices_and_shapes():
 READERS = {
     "comparison": (lambda n: 1 if n > 5 else 2, 2),
     "equality": (lambda n: 1 if n == 6 else 2, 2),
+    "fraction": (lambda n: 1 if 4.5 < n <= 7.0 else 2, 2),
+    "shift": (lambda n: (n >> 1) + (n << 2), 1),
     "parity": (lambda n: 1 if n % 2 else 2, 2),
     "minimum": (lambda n: min(n, 6), 2),
     "quotient": (lambda n: int(n // 6), 2),
@@ -152,6 +154,29 @@ def test_a_size_from_data_may_be_any_int64():
     f = td.jit(lambda n: n.as_size() - 1)
     numbers = [2**63 - 1, 5, -(2**62), 2**62, 2**63 - 1, -3]
     assert [f(Tensor(n, dtype="int64")) for n in numbers] == [n - 1 for n in numbers]
+
+
+def test_a_gradient_through_a_size_from_data_stops_compiling():
+    w = Tensor(values := random(3, 2), requires_grad=True)
+    f = td.jit(lambda x: (h := x @ w)[h > 0], dynamic=True)
+    for n in range(70, 80):
+        td.counters.reset()
+        x, w.grad = random(n, 3), None
+        x[: n // 2], x[n // 2 :] = np.abs(x[: n // 2]), -np.abs(x[: n - n // 2])
+        f(Tensor(x)).sum().backward()
+        close(w.grad, x.T @ (x @ values > 0).astype(np.float32))
+    assert td.counters.compiled == 0
+
+
+def test_a_custom_kernel_takes_a_size_of_one_beside_one_that_varies():
+    @td.custom_kernel
+    def twice(k, x):
+        out, i, j = k.output(x.shape), k.axis(x.shape[0]), k.axis(x.shape[1])
+        out[i, j] = x[i, j] * 2
+        return out
+
+    x = random(1, 3)
+    close(td.jit(twice, dynamic=True)(Tensor(x)), 2 * x)
 
 
 def test_a_variable_is_checked_only_on_the_way_that_the_data_takes():

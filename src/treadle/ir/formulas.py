@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.ir.index import Affine, Atom, Product, Quotient, Symbol
+from treadle.ir.index import Affine, Atom, Product, Quotient, Remainder, Symbol
 
 
 def formula(value: Any, parameters: Sequence[Symbol]) -> Callable[..., Any]:
@@ -13,24 +13,27 @@ def formula(value: Any, parameters: Sequence[Symbol]) -> Callable[..., Any]:
 
     It is some twenty times quicker than `evaluate`. Its text holds only numbers and names that are made here.
     """
-    names = {symbol: f"x{number}" for number, symbol in enumerate(parameters)}
-    text = f"lambda {', '.join(f'x{number}' for number in range(len(parameters)))}: {_text(value, names)}"
-    return eval(text, {"__builtins__": {}})  # type: ignore[no-any-return]
+    names: dict[Atom, str] = {symbol: f"x{number}" for number, symbol in enumerate(parameters)}
+    functions: dict[str, Any] = {"__builtins__": {}}
 
+    def text(item: Any) -> str:
+        if isinstance(item, tuple):
+            return f"({''.join(f'{text(each)}, ' for each in item)})"
+        if not isinstance(item, Affine):
+            return str(int(item))
+        return f"({''.join(f'{factor} * {atom_text(atom)} + ' for atom, factor in item.terms)}{item.constant})"
 
-def _text(value: Any, names: Mapping[Symbol, str]) -> str:
-    if isinstance(value, tuple):
-        return f"({''.join(f'{_text(item, names)}, ' for item in value)})"
-    if not isinstance(value, Affine):
-        return str(int(value))
-    return f"({''.join(f'{factor} * {_atom_text(atom, names)} + ' for atom, factor in value.terms)}{value.constant})"
+    def atom_text(atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            return names[atom] if atom in names else str(atom.read())
+        operands = [*map(text, atom.operands)]
+        if isinstance(atom, Product):
+            return " * ".join(operands)
+        if isinstance(atom, Quotient | Remainder):
+            numerator, divisor = operands
+            return f"({divisor} and {numerator} {'//' if isinstance(atom, Quotient) else '%'} {divisor})"
+        functions[name := f"f{len(functions)}"] = atom.rebuild
+        return f"{name}({', '.join(operands)})"
 
-
-def _atom_text(atom: Atom, names: Mapping[Symbol, str]) -> str:
-    if isinstance(atom, Symbol):
-        return names[atom] if atom in names else str(atom.read())
-    operands = [_text(operand, names) for operand in atom.operands]
-    if isinstance(atom, Product):
-        return " * ".join(operands)
-    numerator, divisor = operands
-    return f"({divisor} and {numerator} {'//' if isinstance(atom, Quotient) else '%'} {divisor})"
+    signature = ", ".join(f"x{number}" for number in range(len(parameters)))
+    return eval(f"lambda {signature}: {text(value)}", functions)  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple
 
 from treadle.ir.dimensions import resolved
-from treadle.ir.dtype import DType
+from treadle.ir.dtype import Constant, DType
 from treadle.ir.index import UNBOUNDED, Affine, Index, Shape, Symbol, capacity, substitute, symbols
 from treadle.ir.node import AnyOperation, Node, topological_order
 from treadle.ir.ops import Op
@@ -54,6 +54,8 @@ class Graph(NamedTuple):
         for op, sources, arg, shape, dtype, device in self.steps:
             if renamed:
                 arg, shape = map_sizes((arg, shape), lambda size: substitute(size, renamed))
+            if op is Op.SIZE and isinstance(arg, int):
+                op, arg = Op.CONSTANT, Constant.of(arg, dtype)
             origin = self.origins and self.origins.each[len(nodes)]
             operands = tuple(nodes[source] for source in sources)
             node = Node(op, operands, arg, shape, dtype, device, origin.copy() if origin else recorder.origin())

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from treadle.ir.graph import Recording, record
 from treadle.ir.index import evaluate
-from treadle.ir.ops import Kind
+from treadle.ir.ops import Kind, Op
+from treadle.lazy.cell import Cell
 from treadle.lazy.history import history
 from treadle.lazy.ownership import Hold, hold
 from treadle.lazy.transaction import Transaction, bookkeeping, rival_of
@@ -22,7 +23,7 @@ from treadle.support.memory import Buffer
 from treadle.support.settings import settings
 from treadle.support.traversal import postorder
 
-_CALL = Kind.CALL
+_CALL, _CONCATENATE = Kind.CALL, Op.CONCATENATE
 _buffer_of, _is_kept = map(operator.attrgetter, ("buffer", "is_kept"))
 
 
@@ -37,8 +38,9 @@ class Work(NamedTuple):
 
 
 def gather_work(values: Sequence[Value]) -> Work:
-    """Pending writes that the values depend on are computed with them, and so are the other results of their calls.
-    Otherwise every later read would repeat them. A write brings the others of its group, which fail with it."""
+    """Pending writes that the values depend on are computed with them, and so are tensors that grow and the other
+    results of their calls. Otherwise every later read would repeat them. A write brings the others of its group, which
+    fail with it."""
     wanted = dict.fromkeys(value for value in values if value.buffer is None)
     order = postorder(wanted, _settled_sources)
     while more := [value for value in _belonging_to(order) if value not in wanted]:
@@ -67,9 +69,18 @@ def _belonging_to(order: Sequence[Value]) -> list[Value]:
     for value in order:
         if value.op.kind is _CALL:
             found += live_results(value)
+        elif value.op is _CONCATENATE and _is_growing(value):
+            found.append(value)
     if writes := [value for value in order if value.undo]:
         found += companions(writes)
     return [value for value in found if value.buffer is None]
+
+
+def _is_growing(value: Value) -> bool:
+    """Whether a tensor holds this concatenation of an earlier one, as after `cache = cache.cat(row)`."""
+    if not any(source.op is _CONCATENATE for source in value.sources):
+        return False
+    return any(isinstance(cell := reader(), Cell) and cell.value is value for reader in value.readers[:])
 
 
 def buffers_of(values: Sequence[Value]) -> list[Buffer]:

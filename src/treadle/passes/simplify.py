@@ -39,11 +39,6 @@ def empty_is_constant(node: Node) -> Node | None:
     return node.filled(0) if _is_empty(node) else None
 
 
-@rule(Pattern(Op.SIZE))
-def size_is_constant(node: Node) -> Node | None:
-    return node.filled(node.arg) if isinstance(node.arg, int) else None
-
-
 @rule(Pattern(Op.REDUCE, "x"))
 def reduce_nothing_or_one(node: Node, x: Node) -> Node | None:
     if _is_empty(x):

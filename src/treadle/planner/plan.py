@@ -152,7 +152,7 @@ def verify_plan(plan: Plan) -> None:
         verify(len(call.variables) == len(kernel.variables), f"{kernel.name} gets the wrong number of variables")
         for buffer, region in zip(kernel.buffers, call.regions):
             block, number, offset = region
-            end = offset + buffer.size * buffer.dtype.itemsize
+            end = offset + (buffer.size - buffer.shortfall) * buffer.dtype.itemsize
             if block in ("scratch", "result"):
                 room = plan.scratch_bytes if block == "scratch" else high(plan.result_bytes[number])
                 verify(end <= room, f"{kernel.name} reaches past the end of {region}")

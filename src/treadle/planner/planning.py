@@ -20,6 +20,7 @@ from treadle.planner.memory.reuse import Reuse
 from treadle.planner.names import distinctly_named, line_of, name_of
 from treadle.planner.plan import Call, CollectivePlan, Plan, Region
 from treadle.planner.prepare import prepared
+from treadle.planner.sharing import with_shared_kernels
 from treadle.support.recorder import recorder
 
 
@@ -92,7 +93,7 @@ def make_plan(
     takeovers = [(results[output], inputs[number]) for output, number in donations if number in inputs]
     reuse = Reuse(tasks, results, takeovers, is_atomic=not is_body)
     places = _Places(reuse, inputs, results, emitter.fault)
-    calls = tuple(_call(task, places, nested.get(task)) for task in reuse.tasks)
+    calls = with_shared_kernels([_call(task, places, nested.get(task)) for task in reuse.tasks])
 
     if story := recorder.story:
         story.emitter, story.tasks = emitter, reuse.tasks

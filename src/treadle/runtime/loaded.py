@@ -67,7 +67,7 @@ class LoadedProgram(Executable):
         homes = tuple(map(backend_for, program.input_devices))
         self.homes = homes if any(home is not HOST for home in homes) else ()
         self._loops = loops(program.steps)
-        self._log_slot = _FIRST_VARIABLE + len(variables) + 2 * len(self._loops)
+        self._log_slot = _FIRST_VARIABLE + 2 * len(program.integers) - len(variables)
         places = {symbol: self._integer_slot(number) for number, symbol in enumerate(program.integers)}
         self._evaluator = functools.partial(_evaluator, places)
         self._addressed: dict[int, int] = {}
@@ -86,7 +86,10 @@ class LoadedProgram(Executable):
         is_brief = not self._loops and sum(binary.iterations for binary in binaries) <= BRIEF_ITERATIONS
         slots = self._log_slot + bool(self._stopwatch) + len(self._addressed)
         self._runner = Runner(instructions, scratch_bytes, settings.THREADS, slots, is_brief)
-        self._slot_count, self._outputs, self._slots = slots, program.outputs, list(self._addressed.items())
+        self._first_slots = [0] * slots
+        for symbol, place in places.items():
+            self._first_slots[place] = symbol.low
+        self._outputs, self._slots = program.outputs, list(self._addressed.items())
         self._extents = extents_function(program, len(variables))
         self._allocators = [*map(self._allocator, range(len(program.blocks)))]
         self._starts: dict[tuple[int, ...], _Start] = {}
@@ -105,7 +108,7 @@ class LoadedProgram(Executable):
 
     def _start(self, sizes: Sequence[int]) -> _Start:
         block_bytes, trips, transfers = self._extents(sizes)
-        slots = [0] * self._slot_count
+        slots = self._first_slots.copy()
         slots[_FIRST_VARIABLE : _FIRST_VARIABLE + len(sizes)] = sizes
         for loop, count in zip(self._loops, trips):
             counter = self._integer_slot(loop.counter)

@@ -1,7 +1,7 @@
 """A plan as plain data, with kernels by name and no addresses. The same value is run, and saved to disk as JSON.
 
 A program's blocks of memory are numbered: the graph's inputs, then those that each run allocates. So are its integers:
-the graph's variables, then a counter for each loop.
+the graph's variables, then each loop's counter and each number that a kernel is given.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ class _Linker:
         self._name_of, self._first = name_of, len(graph.input_devices)
         self.integers = {variable: number for number, variable in enumerate(graph.variables)}
         self.blocks: list[tuple[str, tuple[Index, ...]]] = [("CPU", (nbytes,)) for nbytes in plan.result_bytes]
-        self._temporary_bytes = plan.temporary_bytes
+        self._temporary_bytes, self._scratch_bytes = plan.temporary_bytes, plan.scratch_bytes
         self._numbers: dict[tuple[str, int, str], int] = {}
 
     def location(self, region: Region, device: str, nbytes: Index) -> Location:
@@ -116,7 +116,7 @@ class _Linker:
             self.blocks.append((home, (8 * FAULT_WORDS if region.block == "fault" else 0,)))
         sizes = self._temporary_bytes[region.number] if region.block == "temporary" else self.blocks[number][1]
         if region.block == "scratch":
-            sizes = (max(high(sizes[0]), region.offset + high(nbytes)),)
+            sizes = (min(max(high(sizes[0]), region.offset + high(nbytes)), self._scratch_bytes),)
         self.blocks[number] = home, sizes
         return self._first + number, region.offset
 
@@ -141,7 +141,7 @@ class _Linker:
             to, source = map(self.location, regions, (device, source_device), sizes)
             return Transfer(device, to, source_device, source, call.nbytes)
         buffers = tuple(self.location(region, device, nbytes) for region, nbytes in zip(regions, sizes))
-        integers = tuple(self.integers[variable] for variable in call.variables)
+        integers = tuple(self.integers.setdefault(each, len(self.integers)) for each in call.variables)
         fault = next((number for number, region in enumerate(regions) if region.block == "fault"), None)
         return Launch(self._name_of(call), device, buffers, integers, fault, call.checked_size)
 

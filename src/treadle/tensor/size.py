@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -59,6 +60,8 @@ _ON_INDICES: dict[Callable[[Any, Any], Any], Callable[[Any, Any], Any]] = {
     operator.floordiv: _dividing(operator.floordiv),
     operator.mod: _dividing(operator.mod),
     operator.pow: _power,
+    operator.lshift: lambda value, count: value * (1 << number_of(count)),
+    operator.rshift: lambda value, count: value // (1 << number_of(count)),
     operator.eq: are_equal,
     operator.ne: lambda a, b: not are_equal(a, b),
     operator.ge: at_least,
@@ -80,6 +83,9 @@ def _applied(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any
         if operation in _COMPARISONS and not is_dynamic(first - second):
             return operation(number_of(first - second), 0)
         return shown(_ON_INDICES[operation](first, second))
+    if operation in _COMPARISONS and isinstance(left, Size) and isinstance(right, float) and math.isfinite(right):
+        # Doubled, a number between two integers is the odd one between them.
+        return _applied(operation, 2 * left, math.floor(right) + math.ceil(right))
     if not all(isinstance(each, Size | int | float | complex | np.generic | np.ndarray) for each in (left, right)):
         return NotImplemented  # A tensor takes the size as it is, and a sequence asks for the number itself.
     return operation(*(int(each) if isinstance(each, Size) else each for each in (left, right)))
