@@ -1,0 +1,75 @@
+"""Equal ways to write a product or attention get the same kind of kernel."""
+
+import math
+
+import numpy as np
+import pytest
+
+import treadle as td
+from treadle import AxisType, Context, Tensor
+
+rng = np.random.default_rng(0)
+
+
+def is_register_tile(call):
+    return [axis.type for axis in call.axes].count(AxisType.UPCAST) >= 2
+
+
+TERMS = {
+    "scaled": lambda a, b: (a * b * 0.5).sum(1),
+    "negated and divided": lambda a, b: (-(a * b) / 3).sum(1),
+    "three factors": lambda a, b: (a * b * a[:1]).sum(1),
+    "squared distances": lambda a, b: ((a - b) ** 2).sum(1),
+    "manhattan": lambda a, b: abs(a - b).sum(1),
+    "min-plus": lambda a, b: (a + b).min(1),
+    "max-times": lambda a, b: (a * b).max(1),
+}
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_any_term_gets_a_register_tile(name):
+    a, b = rng.standard_normal((50, 67, 1)).astype(np.float32), rng.standard_normal((67, 45)).astype(np.float32)
+    a[3, 5], b[7, 2] = np.nan, np.inf
+    result = TERMS[name](Tensor(a), Tensor(b))
+    with Context(TARGET="avx2"):
+        product = td.plan(result).calls[-1]
+    assert is_register_tile(product)
+    np.testing.assert_allclose(result.numpy(), TERMS[name](a, b), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["scaled", "negated and divided", "three factors"])
+def test_a_longer_product_takes_one_instruction_for_each_term(name):
+    a, b = Tensor.empty(48, 64, 1), Tensor.empty(64, 48)
+    with Context(NOOPT=1):
+        nest = td.plan(TERMS[name](a, b)).calls[-1].nest
+    assert "sums0[0] = fma(in0[" in nest
+
+
+def test_a_sum_of_zeros_is_positive_and_a_tiny_constant_stays_in_its_terms():
+    zeros, huge = Tensor(np.zeros((8, 8, 1), np.float32)), Tensor(np.full((8, 8, 1), 1e19, np.float32))
+    assert not np.signbit((zeros * zeros[0].T * zeros[..., 0] * -2).sum(1).numpy()).any()
+    np.testing.assert_allclose((huge * huge[..., 0] * 1e-30).sum(1).numpy(), 8e8, rtol=1e-5)
+
+
+WEIGHTS = {
+    "scale after the maximum": lambda s, m: ((s - m) / 8).exp(),
+    "each scaled": lambda s, m: (s * 0.125 - m * 0.125).exp(),
+    "negated": lambda s, m: (-(m - s) / 8 + 1).exp(),
+    "exp2": lambda s, m: ((s - m) * (math.log2(math.e) / 8)).exp2(),
+    "another base": lambda s, m: 0.5 ** ((m - s) * (math.log2(math.e) / 8)),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_any_exponential_is_rescaled(name):
+    q, k, v = (4 * rng.standard_normal((300, 16)).astype(np.float32) for _ in range(3))
+    is_seen = np.tril(np.ones((300, 300), bool))
+    scores = (Tensor(q) @ Tensor(k).T).masked_fill(Tensor.ones(300, 300).triu(1).bool(), -math.inf)
+    weights = WEIGHTS[name](scores, scores.max(1, keepdim=True))
+    result = weights / weights.sum(1, keepdim=True) @ Tensor(v)
+    with Context(PCONTIG=2):
+        (call,) = td.plan(result).calls
+        assert any(axis.ordered for axis in call.axes)
+        actual = result.numpy()
+    exact = np.where(is_seen, np.exp(q.astype(np.float64) @ k.T / 8), 0)
+    np.testing.assert_allclose(actual, exact / exact.sum(1, keepdims=True) @ v, rtol=1e-3, atol=1e-4)
