@@ -23,6 +23,8 @@ ONE_KERNEL = {
                              X.T[3::2, ::-1].reshape(5, -1).max(0)),
     "padding into a sum": (lambda x, y, w, b: x.pad((2, 1), value=3.0).sum(1), X.sum(1) + 9),
     "concatenation into a sum": (lambda x, y, w, b: x.cat(y).sum(0), X.sum(0) + Y.sum(0)),
+    "pieces that share work": (lambda x, y, w, b: ((z := x.exp()) + y).cat(z - y),
+                               np.concatenate([np.exp(X) + Y, np.exp(X) - Y])),
     "windows into a maximum": (lambda x, y, w, b: x.unfold(1, 2, 1).max(2), np.maximum(X[:, 1:], X[:, :-1])),
     "elementwise after a sum": (lambda x, y, w, b: (x.sum(0) + b).relu(), np.maximum(X.sum(0) + BIAS, 0)),
     "matmul with an epilogue": (lambda x, y, w, b: (x @ w + b).relu() + y, np.maximum(X @ W + BIAS, 0) + Y),

@@ -20,6 +20,7 @@ from treadle.kernel.ir.expression import Guards, never_hold, open_guards
 from treadle.kernel.ir.stages import Axis
 from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write
 from treadle.planner.fusion.padding import is_better_skipped
+from treadle.planner.fusion.sharing import pieces_share_work
 from treadle.planner.fusion.views import broadcast, keeps_layout, pieces, sliced, source_positions
 
 MOST_USES = 8
@@ -89,9 +90,7 @@ class Fusion:
             if is_due:
                 self._store(node, is_read=bool(uses))
         elif node.op is Op.CONCATENATE:
-            for piece, start in pieces(node):
-                use = self._open_group(node, piece)
-                self._write(node, with_size(use.position, node.arg, use.position[node.arg] + start), piece, use)
+            self._store_pieces(node)
         elif not (uses and self._allows(node, self._join_first_reader(node, uses))):
             self._store(node, is_read=bool(uses))
 
@@ -372,6 +371,13 @@ class Fusion:
         if may_share:
             self._siblings.update(dict.fromkeys(keys, use))
         self._compute_and_store(node, use)
+
+    def _store_pieces(self, node: Node) -> None:
+        """Each piece of a concatenation has a kernel of its own, unless that would repeat work that they share."""
+        together = self._open_group(node, node.sources[0]) if pieces_share_work(node) else None
+        for piece, start in pieces(node):
+            use = together or self._open_group(node, piece)
+            self._write(node, with_size(use.position, node.arg, use.position[node.arg] + start), piece, use)
 
     def _open_barrier(self, node: Node) -> None:
         source = node.sources[-1]
