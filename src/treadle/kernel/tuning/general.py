@@ -159,7 +159,9 @@ def tile_stage(tuner: Tuner, place: int) -> None:
         # A long chain of dependent steps fills the core's queues before the next iteration can start beside it.
         is_long = LONG_CHAIN <= cost(expressions_of(stage.stores)) < LARGEST_BODY // 4
         is_long &= all(stride(address, lane.symbol) in (0, 1) for address in _addresses(stage))
-        width = _widest(lane, _lanes(stage, tuner.target), 4 if is_long else 1)
+        # Every value is computed before any is stored, so each copy takes a register for each store.
+        copies = min(4, (tuner.target.registers - 1) // len(stage.stores)) if is_long else 1
+        width = _widest(lane, _lanes(stage, tuner.target), copies)
         # A vector of just the axis's length is moved in pieces, which is quicker than under a mask.
         tuner.take(lane.name, min(width, lane.likely) if isinstance(lane.extent, int) else width, AxisType.VECTOR)
     else:
