@@ -29,6 +29,15 @@ class Sampler:
         self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
         self._generator = np.random.default_rng(seed)
 
+    def _candidates(self, logits: NDArray[np.float32]) -> NDArray[np.intp]:
+        """The tokens that may be drawn, with the likeliest first if any are to be left out."""
+        if self.top_k is not None and self.top_k < len(logits):
+            likeliest = np.argpartition(-logits, self.top_k)[: self.top_k]
+            return likeliest[np.argsort(-logits[likeliest])]
+        if self.top_k is not None or self.top_p < 1:
+            return np.argsort(-logits)
+        return np.arange(len(logits))
+
     def __call__(self, logits: NDArray[np.float32]) -> int:
         if (logits := np.asarray(logits)).ndim != 1:
             raise ShapeError(f"a sampler needs one logit for each token of the vocabulary, got shape {logits.shape}.")
@@ -37,8 +46,7 @@ class Sampler:
             raise ModelError(f"the model gave a logit of {logits[best]}. Its weights may be damaged.")
         if self.temperature == 0:
             return best
-        is_cut = self.top_k is not None or self.top_p < 1
-        candidates = np.argsort(-logits)[: self.top_k] if is_cut else np.arange(len(logits))
+        candidates = self._candidates(logits)
         with np.errstate(over="ignore"):
             totals = np.exp((logits[candidates].astype(np.float64) - logits[best]) / self.temperature).cumsum()
         kept = totals[totals.searchsorted(self.top_p * totals[-1])]
