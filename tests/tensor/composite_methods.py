@@ -48,17 +48,26 @@ def top(maker, k, dim=-1, largest=True):
     return case("topk", [maker], k, dim, largest, theirs=theirs)
 
 
+def ascending(*shape):
+    """Integers, so that no test puts a NaN where it would break the order."""
+    return lambda rng: np.sort(rng.integers(-2, 3, shape, np.int32))
+
+
 ORDER = [
     sorting(tied(5, 19), -1),
     top(tied(5, 19), 4),
     top(tied(5, 19), 1, 0, False),
     case("argsort", [tied(5, 19)], -1, True, theirs=lambda x: x.argsort(dim=-1, descending=True, stable=True)),
+    case("searchsorted", [ascending(5, 19), tied(5, 7)], theirs=torch.searchsorted),
     case("cummax", [tied(5, 19)], 1),
     case("cummin", [MATRIX], 0),
     case("logcumsumexp", [floats(5, 19, low=-300, high=300)], 1),
     *on_ref(
         sorting(CUBE, 1, True), sorting(INTEGERS, 0), sorting(bools(37), 0, True), sorting(floats(4, 1), 1),
         sorting(given([0.0, -0.0, 0.0, -1e-45, 1e-45, -0.0]), 0), top(MATRIX, 0), top(MATRIX, 5, 0, False),
+        case("searchsorted", [ascending(9), INTEGERS], True, theirs=lambda x, y: torch.searchsorted(x, y, right=True)),
+        case("bincount", [integers(30, low=0, high=7)], minlength=9),
+        case("bincount", [integers(30, low=0, high=7), integers(30)]),
         top(tied(5, 19), 1), case("logcumsumexp", [MATRIX], 0), case("cummax", [bools(5, 19, share=0.2)], -1),
     ),
 ]  # fmt: skip

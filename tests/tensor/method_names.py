@@ -16,6 +16,7 @@ meshgrid squeeze unsqueeze T transpose flatten unflatten diag diagonal roll rear
 sum prod max min any all isclose allclose mean var var_mean std std_mean softmax log_softmax softmin normalize
 logsumexp logcumsumexp argmax argmin avg_pool2d max_pool2d max_unpool2d conv2d conv_transpose2d dot matmul einsum
 cumsum cumprod cummax cummin triu tril interpolate scatter scatter_reduce masked_select masked_fill nonzero sort
+searchsorted bincount
 unique argsort topk multinomial linear sequential layernorm batchnorm dropout one_hot scaled_dot_product_attention
 binary_crossentropy binary_crossentropy_logits sparse_categorical_crossentropy cross_entropy nll_loss qr svd
 

@@ -29,11 +29,20 @@ def test_sort_orders_the_extremes_of_each_dtype(dtype, on_ref):
     assert_same(Tensor(values).sort(descending=True)[0], sorted(values, reverse=True))
 
 
-def test_sort_shares_its_kernels_between_levels():
-    values = normal(70_001)
-    order = Tensor(values).argsort()
-    assert len({call.source for call in td.plan(order).calls}) <= 10
-    assert_same(order, values.argsort(kind="stable"))
+def test_searchsorted_compares_numbers_as_they_are(on_ref):
+    row = Tensor([1, 3, 3, 255], dtype="uint8")
+    assert [row.searchsorted(value).item() for value in (-1, 2.5, 3, 255, 256)] == [0, 1, 1, 3, 4]
+
+
+def test_bincount_finds_its_size_on_each_call(on_ref):
+    count = td.jit(lambda x, weights: (x.bincount(), x.bincount(weights, minlength=4)), dynamic=True)
+    for bins in ([1, 1, 0], [6, 2, 6, 6, 0], [2], []):
+        bins, weights = np.array(bins, np.int32), normal(len(bins))
+        counts, totals = count(Tensor(bins), Tensor(weights))
+        assert_same(counts, np.bincount(bins))
+        assert_close(totals, np.bincount(bins, weights, minlength=4))
+    with pytest.raises(td.ArgumentError, match="negative"):
+        count(Tensor([1, -1, 0]), Tensor.ones(3))
 
 
 def test_sizes_given_in_advance_work_under_jit(on_ref):

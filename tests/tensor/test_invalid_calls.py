@@ -16,11 +16,15 @@ SAME = [
     "x[:2].scatter(1, j, x)", "j.scatter(0, j, x)", "x.scatter(0, j, 1.0, reduce='max')",
     "x.scatter_reduce(0, j, x, 'add')", "x.masked_select(x)", "x.masked_select(i > 0)", "x.multinomial(0)",
     "x.multinomial(5)", "x[None].multinomial(1)", "x[:, :0].multinomial(1)", "T.randperm(-1)",
+    "x.bincount()", "v.bincount()", "j.bincount()", "(i - 9).bincount()", "i.bincount(x)", "i.bincount(minlength=-1)",
     "T.einsum('ij,jk', x, x)", "T.einsum('i', x)", "T.einsum('ijk', x)", "T.einsum('ii', x)", "T.einsum('ij->k', x)",
     "T.einsum('ij->ii', x)", "T.einsum('ij,j', x)", "T.einsum('i1', x)", "T.einsum('......', x)",
     "T.einsum('...ijk', x)",
 ]  # fmt: skip
 DIFFERENT = [
+    ("x.searchsorted(v)", "torch.searchsorted(x, v)"),
+    ("x.searchsorted(x[:1])", "torch.searchsorted(x, x[:1])"),
+    ("v[0].searchsorted(v)", "torch.searchsorted(v[0], v)"),
     ("v.qr()", "torch.linalg.qr(v)"),
     ("v.svd()", "torch.linalg.svd(v)"),
     ("x.qr('thin')", "torch.linalg.qr(x, 'thin')"),

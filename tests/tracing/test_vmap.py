@@ -54,7 +54,7 @@ def test_every_op_has_a_rule():
     assert {*RULES, *CALL_RULES} == {op for op in Op if op.kind not in (Kind.LEAF, Kind.OUTPUT)} - {Op.ALLREDUCE}
 
 
-READERS = ["item", "tolist", "numpy", "data", "masked_select", "nonzero", "unique", "__getitem__"]
+READERS = ["item", "tolist", "numpy", "data", "masked_select", "nonzero", "unique", "bincount", "__getitem__"]
 """Some forms of these read a value, or count a mask."""
 CASES = [case for case in [*BASIC_CASES, *COMPOSITE_CASES, *EDGES] if case not in RANDOM]
 

@@ -16,7 +16,7 @@ from treadle.support.traversal import postorder
 
 # Looking a member up on an enum takes a tenth of the time of making a node, so those that every node meets are named.
 _COPY, _DETACH, _ELEMENTWISE = Op.COPY, Op.DETACH, Kind.ELEMENTWISE
-_WITH_OWN_DTYPE = frozenset([Op.CAST, Op.BITCAST, Op.CHECK, Op.WHERE, *COMPARISONS])
+_WITH_OWN_DTYPE = frozenset([Op.CAST, Op.BITCAST, Op.CHECK, Op.SORT, Op.SEARCH, Op.WHERE, *COMPARISONS])
 
 
 class Operation:
@@ -201,7 +201,7 @@ def _shape_of(op: Op, sources: tuple[Operation, ...], arg: Any) -> Shape:
     if op.kind is Kind.REDUCTION:
         return tuple(1 if axis in arg.axes else size for axis, size in enumerate(shape))
     if op.kind is not Kind.VIEW:
-        return shape
+        return sources[1].shape if op is Op.SEARCH else shape
     match op:
         case Op.PERMUTE:
             return tuple(shape[axis] for axis in arg)
@@ -227,6 +227,8 @@ def _dtype_of(op: Op, sources: tuple[Operation, ...], arg: Any) -> DType:
         return dtypes.bool
     if op is Op.WHERE:
         return sources[1].dtype
+    if op is Op.SORT or op is Op.SEARCH:
+        return arg.dtype  # type: ignore[no-any-return]
     return dtypes.int64 if op is Op.CHECK else arg
 
 

@@ -116,6 +116,8 @@ class Op(Enum):
     PREFIX = Kind.BARRIER, 1  # A Reduction over one axis: the running result, each element included.
     UPDATE = Kind.BARRIER, 2  # A Span for each axis. (base, values): the base with that slice replaced.
     SCATTER = Kind.BARRIER, 3  # A Scattering. (base, positions, values): the adjoint of GATHER.
+    SORT = Kind.BARRIER, 1  # An Ordering. The positions that put the source in order. A pass lowers it.
+    SEARCH = Kind.BARRIER, 2  # A Searching. (rows, values): where each value would go in its sorted row. Likewise.
     CHECK = Kind.BARRIER, 1  # A size. The source as int64 positions, negatives wrapped; others fail the run.
     CONTIGUOUS = Kind.BARRIER, 1  # The opts of its kernel, or None.
     COPY = Kind.BARRIER, 1  # The device, or a group of them.
@@ -177,6 +179,24 @@ class Scattering(NamedTuple):
 
     combine: Op | None
     axis: int
+
+
+class Ordering(NamedTuple):
+    """Equal values keep their order along `axis`. NaN is greatest, and -0.0 equals 0.0."""
+
+    axis: int
+    is_descending: bool
+    dtype: DType
+    """That of the positions."""
+
+
+class Searching(NamedTuple):
+    """Along the last axis, in the order of `Ordering`. The other axes of the rows and the values are the same."""
+
+    is_right: bool
+    """A value goes after those that equal it."""
+    dtype: DType
+    """That of the positions."""
 
 
 def identity_of(combine: Op, dtype: DType) -> Constant:

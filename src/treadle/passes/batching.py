@@ -69,6 +69,8 @@ _ARGS: dict[Op, Callable[..., object]] = {
     Op.UPDATE: lambda size, spans: (Span(0, size), *spans),
     Op.PAD: lambda size, padding: padding._replace(widths=((0, 0), *padding.widths)),
     Op.WINDOW: lambda size, windows: tuple(window._replace(axis=window.axis + 1) for window in windows),
+    Op.SORT: lambda size, ordering: ordering._replace(axis=ordering.axis + 1),
+    Op.SEARCH: lambda size, searching: searching,
     Op.CONCATENATE: lambda size, axis: axis + 1,
     Op.REDUCE: lambda size, reduction: reduction._replace(axes=tuple(axis + 1 for axis in reduction.axes)),
     Op.PREFIX: lambda size, reduction: reduction._replace(axes=(reduction.axes[0] + 1,)),

@@ -11,6 +11,7 @@ from treadle.ir.node import Node, parameter, topological_order
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.passes.pack import pack_factors
 from treadle.passes.simplify import simplify
+from treadle.passes.sorting.lowering import lower_sorts
 from treadle.support.recorder import recorder
 from treadle.targets.target import Target
 
@@ -52,7 +53,9 @@ def _hoisted(call: Node, target: Target, outer: frozenset[Symbol]) -> list[Node]
     loop: Loop = call.arg
     index, inputs, count = loop_index(loop.trips), stand_ins(call.sources), loop.body.carries
     carries, captured = dict(zip(inputs[:count], call.sources)), dict(zip(inputs[count:], call.sources[count:]))
-    results = simplify(hoist_from_loops(simplify(loop.iteration(index.index, inputs)), target, outer | {index}))
+    # A sort becomes loops, whose counts may depend on this one's index.
+    results = lower_sorts(simplify(loop.iteration(index.index, inputs)))
+    results = simplify(hoist_from_loops(results, target, outer | {index}))
     results, _ = pack_factors(results, _invariant(topological_order(results), carries, index), target)
     moved = {node: parameter(*node.type) for node in _worth_hoisting(results, carries, index)}
     captured |= dict(zip(moved.values(), substituted(list(moved), captured)))

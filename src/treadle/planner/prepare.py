@@ -12,6 +12,7 @@ from treadle.passes.factors import regroup_factors
 from treadle.passes.hoist import hoist_from_loops
 from treadle.passes.reductions import has_opts, reduce_rows_first, split_reductions
 from treadle.passes.simplify import contract_multiply_adds, simplify
+from treadle.passes.sorting.lowering import lower_sorts
 from treadle.passes.sums import exchange_sums
 from treadle.passes.widening import delay_widening
 from treadle.passes.writes import isolate_writes
@@ -51,6 +52,9 @@ PASSES = (
     # Before the passes that look for products of two factors.
     GraphPass("regroup factors", regroup_factors,
               "Moves constants out of a sum of products, and multiplies its other factors into two."),
+    # Before hoisting, which prepares the loops that this makes.
+    GraphPass("lower sorts", lambda outputs, _: lower_sorts(outputs),
+              "Builds each sort and search from ordinary ops and loops, and finds no more of an order than is read."),
     # Early, so that the work which leaves a body goes through the passes below. A body gets them when it is planned.
     GraphPass("hoist from loops", lambda outputs, policy: hoist_from_loops(outputs, policy.target),
               "Merges equal loops, and moves invariant work, such as packing weights, out of their bodies."),

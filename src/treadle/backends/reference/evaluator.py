@@ -88,6 +88,18 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
                 combine = FUNCTIONS[arg.combine]
                 combine.at(result, places, widened(operands[2]))
             return result
+        case Op.SORT:
+            values = widened(operands[0])
+            if not arg.is_descending:
+                return np.argsort(values, arg.axis, kind="stable")
+            # Reversing before and after keeps equal values in their order.
+            backwards = np.argsort(np.flip(values, arg.axis), arg.axis, kind="stable")
+            return shape[arg.axis] - 1 - np.flip(backwards, arg.axis)
+        case Op.SEARCH:
+            (rows, values), result = map(widened, operands), np.empty(shape, np.int64)
+            for row in np.ndindex(shape[:-1]):
+                result[row] = np.searchsorted(rows[row], values[row], "right" if arg.is_right else "left")
+            return result
         case Op.CHECK:
             positions = operands[0]
             if (bad := positions[(positions < -arg) | (positions >= arg)]).size:

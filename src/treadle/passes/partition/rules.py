@@ -115,6 +115,22 @@ def _prefix(node: Node, sources: Sequence[Source]) -> Strategy | None:
     return split and Strategy(split, [split])
 
 
+@rule(Op.SORT)
+def _sort(node: Node, sources: Sequence[Source]) -> Strategy | None:
+    split = _heaviest(sources, lambda each: each.axis != node.arg.axis)
+    return split and Strategy(split, [split])
+
+
+@rule(Op.SEARCH)
+def _search(node: Node, sources: Sequence[Source]) -> Strategy | None:
+    """Members may divide the rows, or else each row's values."""
+    last = len(node.shape) - 1
+    if split := _heaviest(sources, lambda each: each.axis != last):
+        return Strategy(split, [split, split])
+    split = _heaviest(sources[1:])
+    return split and Strategy(split, [None, split])
+
+
 @rule(Op.CONCATENATE)
 def _concatenate(node: Node, sources: Sequence[Source]) -> Strategy | None:
     split = _heaviest(sources, lambda each: each.axis != node.arg)

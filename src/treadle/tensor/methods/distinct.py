@@ -1,4 +1,4 @@
-"""The distinct elements of a tensor, or its distinct slices along an axis."""
+"""The distinct elements of a tensor, or its distinct slices along an axis, and how often each occurs."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.ir.dimensions import doublings, is_empty
 from treadle.ir.dtype import dtypes, index_dtype
-from treadle.ir.index import ceil_divide, product
+from treadle.ir.index import Index, ceil_divide, product
 from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Scattering, Span
-from treadle.support.errors import ShapeError
-from treadle.tensor.arguments import require_rank, to_axis
-from treadle.tensor.base import TensorBase
-from treadle.tensor.operands import along
+from treadle.lazy.trace import require
+from treadle.support.errors import ArgumentError, DTypeError, ShapeError
+from treadle.tensor.arguments import require_rank, to_axis, to_index
+from treadle.tensor.base import TensorBase, TensorLike
+from treadle.tensor.operands import along, require_shape
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
@@ -76,3 +77,28 @@ class Distinct(TensorBase):
             ends = firsts.cat(self.full((1,), size, index_dtype(size), self._device))[1:]
             results.append(ends - firsts)
         return tuple(results) if len(results) > 1 else results[0]
+
+    def bincount(self: Tensor, weights: TensorLike | None = None, minlength: Index = 0) -> Tensor:
+        """How often each of 0, 1, 2, ... occurs in this vector of integers, or the sum of its `weights`.
+
+        The result reaches the greatest element, or has `minlength` elements if that is more. Integer weights are summed
+        as float64.
+        """
+        name, least = "bincount", to_index("bincount", minlength)
+        if self.ndim != 1:
+            raise ShapeError(f"{name} needs a vector, got shape {self.shape}.")
+        if not self.dtype.is_integer:
+            raise DTypeError(f"{name} needs integers, got {self.dtype}.")
+        require(least, lambda at: ArgumentError(f"{name} needs a minlength of 0 or more, got {at(least)}."))
+        if weights is None:
+            terms = self.ones_like(index_dtype(self._shape[0]))
+        else:
+            terms = self._of(self._as_value(weights))
+            problem = f"{name} needs a weight for each element, got the shapes {{}} and {{}}."
+            require_shape(terms._shape, self._shape, problem, self._shape, terms._shape)
+            terms = terms if terms.dtype.is_float else terms.double()
+        bins = self.long()
+        needed = (bins + 1).pad((0, 1)).max().maximum(least)
+        length = (bins < 0).any().where(-1, needed)._measured()
+        require(length, lambda _: ArgumentError(f"{name} needs integers of 0 or more, got a negative one."))
+        return self.zeros(length, dtype=terms.dtype, device=self._device).scatter_reduce(0, bins, terms, "sum")

@@ -1,89 +1,43 @@
-"""Order along an axis: sorting, and the random draws that are made of it."""
+"""Order along an axis: sorting, searching, and the random draws that are made of them."""
 
 from __future__ import annotations
 
 import math
 from typing import TYPE_CHECKING
 
-from treadle.ir.dimensions import (
-    are_equal,
-    doublings,
-    is_empty,
-    larger,
-    largest_of,
-)
+from treadle.ir.dimensions import are_equal, is_empty, larger, largest_of
 from treadle.ir.dtype import DTypeLike, dtypes, index_dtype, to_dtype
-from treadle.ir.index import Index, high
-from treadle.ir.ops import Span
+from treadle.ir.index import Index, high, product
+from treadle.ir.ops import Op, Ordering, Searching, Span
 from treadle.lazy.trace import require
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
-from treadle.tensor.arguments import to_axis, to_index, to_shape
-from treadle.tensor.base import TensorBase
+from treadle.tensor.arguments import require_rank, to_axis, to_index, to_shape
+from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.device import DeviceLike
-from treadle.tensor.operands import accumulator_type, require_fit, scalar_value
+from treadle.tensor.operands import (
+    common_device,
+    comparable,
+    require_fit,
+    require_shape,
+    resized,
+    result_type,
+    scalar_value,
+)
 from treadle.tensor.subscripts import checked_positions
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
 
-PROBES = 4
-"""Steps of binary search in one kernel. More save passes over memory, but are wasted on short runs."""
-
 
 class Sorting(TensorBase):
     __slots__ = ()
 
-    def _keys(self: Tensor, descending: bool) -> Tensor:
-        """Integers that ascend as the values should. NaN counts as greatest, and -0.0 as 0.0."""
-        keys = self.detach()._as(accumulator_type(self.dtype))
-        if keys.dtype.is_float:
-            signed = dtypes.int64 if keys.dtype is dtypes.float64 else dtypes.int32
-            sizes = keys.abs().bitcast(signed)
-            keys = keys.isnan().where(signed.max, (keys < 0).where(-sizes, sizes))
-        return ~keys if descending else keys
-
-    def _merging_order(self: Tensor, run: int, zeros: Tensor) -> Tensor:
-        """For keys sorted in runs along the last axis, where each place reads from to merge the runs in pairs.
-
-        Each place finds by binary search how many of the keys before it come from the left run.
-        """
-        axis, size = self.ndim - 1, self._shape[-1]
-        place = self._places(axis)
-        length = place._as_data(run)
-        left = place & (-2 * length)
-        right, end = (left + length).minimum(size), (left + 2 * length).minimum(size)
-        # The next keys of the two runs are at positions that add up to `total`.
-        total = place + right
-        least, most = left.maximum(total - end), place.minimum(right)
-
-        def is_in_order(first: Tensor, second: Tensor, is_valid: Tensor) -> Tensor:
-            return is_valid & (self._at(axis, is_valid.where(first, 0)) <= self._at(axis, is_valid.where(second, 0)))
-
-        found = zeros
-        for power in reversed(range(0, run.bit_length(), PROBES)):
-            split, unit = least + found, place._as_data(1 << power)
-            for probe in reversed(range(PROBES)):
-                trial = split + (unit << probe)
-                split = is_in_order(trial - 1, total - trial, trial <= most).where(trial, split)
-            found = (split - least).contiguous()
-        first = least + found
-        second = total - first
-        takes_left = (second >= end) | is_in_order(first, second, (first < right) & (second < end))
-        return takes_left.where(first, second).contiguous()
-
     def _order(self: Tensor, axis: int, descending: bool) -> Tensor:
-        """A merge sort in which every element of every level is found on its own."""
         if not self._shape or 0 in self._shape or high(self._shape[axis]) <= 1:
             return self.zeros_like(dtypes.int32)
-        keys = self._keys(descending).transpose(axis, -1).contiguous()
-        last, size = self.ndim - 1, self._shape[axis]
-        dtype = index_dtype(size * 2**PROBES)
-        order = keys._places(last)._as(index_dtype(size)).expand(keys._shape).contiguous()
-        zeros = keys.zeros_like(dtype).contiguous()
-        for level in range(doublings(size)):
-            sources = keys._merging_order(1 << level, zeros)
-            keys, order = keys._at(last, sources).contiguous(), order._at(last, sources).contiguous()
-        return order.transpose(axis, -1).clone()
+        ordering = Ordering(axis, bool(descending), index_dtype(self._shape[axis]))
+        return self._of(self.detach()._value.apply(Op.SORT, arg=ordering))
 
     def _with_values(self: Tensor, axis: int, positions: Tensor) -> tuple[Tensor, Tensor]:
         return self._at(axis, positions) if self._shape else self.clone(), positions
@@ -107,9 +61,29 @@ class Sorting(TensorBase):
             require(margin, lambda at: ArgumentError(f"topk needs k from 0 to {at(size)}, got {at(count)}."))
         if not self._shape:
             return self.sort()
-        if count == 1:
-            return self._with_values(axis, self._keys(largest).argmin(axis, keepdim=True))
         return self._with_values(axis, self._of(self._order(axis, largest)._value.slice(axis, Span(0, count))))
+
+    def searchsorted(self: Tensor, values: TensorLike, right: bool = False) -> Tensor:
+        """Where each of `values` would go along the last axis, which must be in the order that `sort` gives.
+
+        That is before any equal elements, or with `right` after them. A vector serves values of any shape. Otherwise
+        each row has its own, and the shapes may differ only in the last axis.
+        """
+        name = "searchsorted"
+        require_rank(name, self._shape, 1)
+        pair = self._value, self._operand(name, values)
+        given = comparable(pair[1], result_type(pair), self._device)
+        dtype = result_type((self._value, given))
+        given = given.cast(dtype) if isinstance(given, Value) else scalar_value(given, (), dtype, self._device)
+        common_device(name, (self._value, given))
+        if self.ndim == 1:
+            sought = given.reshape([product(given.shape)])
+        else:
+            problem = f"{name} needs a vector, or values whose shape differs only in the last axis, got {{}} and {{}}."
+            require_shape(given.shape[:-1], self._shape[:-1], problem, self._shape, given.shape)
+            given = sought = resized(given, (*self._shape[:-1], given.shape[-1]))
+        searching = Searching(bool(right), index_dtype(self._shape[-1]))
+        return self._of(self._value.cast(dtype).apply(Op.SEARCH, sought, arg=searching).reshape(given.shape))
 
     @classmethod
     def randperm(
@@ -125,16 +99,10 @@ class Sorting(TensorBase):
         return cls._created(cls._random_words(shape, device).argsort()._value.cast(element), requires_grad)
 
     def _drawn_with_replacement(self: Tensor, count: Index) -> Tensor:
-        """Positions, found by binary search for uniform shares of the running total of these weights."""
-        axis, size = self.ndim - 1, self._shape[-1]
-        totals = self.cumsum(axis)
+        """Positions, found by searching for uniform shares of the running total of these weights."""
+        totals = self.cumsum(-1)
         shares = self.rand(*self._shape[:-1], count, dtype=self.dtype, device=self._device) * totals[..., -1:]
-        shares = shares.contiguous()
-        passed = shares.zeros_like(index_dtype(2 * size))
-        for power in reversed(range(doublings(size))):
-            trial = (passed + (1 << power)).minimum(size - 1)
-            passed = (totals._at(axis, (trial - 1).maximum(0)) <= shares).where(trial, passed)
-        return passed
+        return totals.searchsorted(shares, right=True).minimum(self._shape[-1] - 1)
 
     def multinomial(self: Tensor, num_samples: Index = 1, replacement: bool = False) -> Tensor:
         """Positions drawn from each row, with chances in proportion to these weights.

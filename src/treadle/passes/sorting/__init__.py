@@ -1,0 +1,1 @@
+"""Lowering SORT and SEARCH to ordinary ops, once the class of their sizes is known."""

@@ -1,0 +1,172 @@
+"""Batcher's bitonic sort as loops of the graph, so that the same few kernels serve every length.
+
+To merge two sorted runs, the network reverses the second, which makes the pair bitonic. It then has a stage for each
+bit of a position, from the highest down, that orders the pairs of elements whose positions differ in that bit.
+
+The elements lie in the columns of matrices, and each column is sorted by itself, so a vector's lanes never meet. A pass
+over memory does `STAGES` stages in registers. It reads each group of `WIRES` rows from wherever the pass before left
+them, and writes them side by side. If there are too few sequences to fill the columns, each is cut into `WIRES`
+columns, and the last `STAGES` merges start with a pass across those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle.ir.dtype import index_dtype
+from treadle.ir.index import Index, ceil_divide, high, likely
+from treadle.ir.loop import row
+from treadle.ir.node import Node, iota
+from treadle.ir.ops import Op, Span
+from treadle.passes.sorting.steps import exceeds, number_like, repeated
+
+STAGES = 3
+WIRES = 1 << STAGES
+"""Eight vectors and their temporaries fit in 16 registers, and eight int64 columns fill a cache line."""
+MANY_SEQUENCES = 2 * WIRES
+"""With this many, the columns that padding adds cost less than merging the pieces of each sequence would."""
+
+
+def _power(exponent: Node) -> Node:
+    return exponent.filled(1).apply(Op.SHL, exponent)
+
+
+def _exchanged(wires: Sequence[Node], bit: int) -> list[Node]:
+    """One stage: of each two wires whose numbers differ in `bit`, the earlier gets the lesser element."""
+    result = list(wires)
+    for lower in (number for number in range(len(wires)) if not number >> bit & 1):
+        upper = lower + (1 << bit)
+        result[lower], result[upper] = (wires[lower].apply(op, wires[upper]) for op in (Op.MIN, Op.MAX))
+    return result
+
+
+def _merged(wires: list[Node]) -> list[Node]:
+    """Bitonic wires, in order."""
+    for bit in reversed(range(len(wires).bit_length() - 1)):
+        wires = _exchanged(wires, bit)
+    return wires
+
+
+def _sorted(wires: list[Node]) -> list[Node]:
+    half = len(wires) // 2
+    return _merged(_sorted(wires[:half]) + _sorted(wires[half:])[::-1]) if half else wires
+
+
+def _wires(matrix: Node, places: Node) -> list[Node]:
+    """For each column of `places`, the rows of `matrix` that it names."""
+    (batch, _, width), groups = matrix.shape, places.shape[0]
+    columns = (places.slice(1, Span(number, 1)).reshape((1, groups, 1)) for number in range(WIRES))
+    return [matrix.apply(Op.GATHER, column, arg=1).reshape((batch, groups, 1, width)) for column in columns]
+
+
+def _joined(wires: Sequence[Node], like: Node) -> Node:
+    return wires[0].apply(Op.CONCATENATE, *wires[1:], arg=2).reshape(like.shape)
+
+
+def _lowest_bit(bits_left: Node) -> Node:
+    """Of those that a pass has stages for, when its merge has `bits_left` to go."""
+    return (bits_left - STAGES).combined(Op.MAX, 0)
+
+
+def _places(written: Node, bits_left: Node, left_before: Node, reverses: bool) -> Node:
+    """For each place that a pass writes, the place of the row that it reads on that wire."""
+    lowest, lowest_before = _lowest_bit(bits_left), _lowest_bit(left_before)
+    # A pass writes its wire's number in the last bits of a place. In a position, those lie above the `lowest` others.
+    wire, group = written.combined(Op.AND, WIRES - 1), written.combined(Op.SHR, STAGES)
+    below = group & (_power(lowest) - 1)
+    position = (group - below) * WIRES + wire.apply(Op.SHL, lowest) + below
+    if reverses:
+        half = _power(bits_left).combined(Op.SHR, 1)
+        is_reversed = lowest_before.equals(0) & ((position & half) > 0)
+        position = is_reversed.where(position.apply(Op.XOR, half - 1), position)
+    wire = position.apply(Op.SHR, lowest_before).combined(Op.AND, WIRES - 1)
+    below = position & (_power(lowest_before) - 1)
+    return position - wire.apply(Op.SHL, lowest_before) + below * (WIRES - 1) + wire
+
+
+def _passes(matrix: Node, schedule: Node, reverses: bool) -> Node:
+    """`schedule` has a 0, and then for each of an even number of passes how many bits its merge has to go.
+
+    With `reverses`, each merge starts from two sorted runs, and otherwise from a bitonic one. A pass with no bits to go
+    finds its groups in order, and changes nothing.
+    """
+    length = matrix.shape[1]
+
+    # With two passes to an iteration, the second writes where the first has read, and the carry is never copied.
+    def twice(index: Index, matrix: Node, schedule: Node) -> Node:
+        before, own = (schedule.slice(0, Span(2 * index + skip, 2)).reshape((2, 1)) for skip in (0, 1))
+        written = iota(length, schedule.dtype, matrix.device).expand((2, length))
+        places = _places(written, own.expand(written.shape), before.expand(written.shape), reverses)
+        places = places.apply(Op.CONTIGUOUS).reshape((2, length // WIRES, WIRES))
+        for number in range(2):
+            matrix = _joined(_merged(_wires(matrix, row(places, number))), matrix)
+        return matrix
+
+    return repeated((schedule.shape[0] - 1) // 2, matrix, [schedule], twice)
+
+
+def _sorted_columns(matrix: Node, passes: Index) -> Node:
+    """One kernel sorts each group. The merges then come in tiers of `STAGES`, which take 2, 3, 4, ... passes each."""
+    batch, length, width = matrix.shape
+    groups = matrix.apply(Op.CONTIGUOUS).reshape((batch, length // WIRES, WIRES, width))
+    matrix = _joined(_sorted([groups.slice(2, Span(number, 1)) for number in range(WIRES)]), matrix)
+
+    steps = iota(2 * ceil_divide(passes, 2) + 1, index_dtype(length), matrix.device)
+    steps = steps - number_like(1 + passes % 2, steps)  # An odd number of passes starts with one that does nothing.
+    tier, within = steps.filled(2), steps
+    number, start = 2, 2 * STAGES
+    while start < high(passes):
+        is_earlier = steps < start
+        tier, within = is_earlier.where(tier, number + 1), is_earlier.where(within, steps - start)
+        number, start = number + 1, start + STAGES * (number + 1)
+    bits = (tier - 1) * STAGES + within / tier + 1
+    return _passes(matrix, (steps < 0).where(0, bits - within.apply(Op.REM, tier) * STAGES), reverses=True)
+
+
+def _merged_columns(matrix: Node, column_bits: Index) -> Node:
+    """Merges sorted columns in twos, fours and so on, until the matrix is sorted in column-major order."""
+    batch, length, _ = matrix.shape
+    steps = iota(2 * ceil_divide(column_bits, 2 * STAGES) + 1, index_dtype(length), matrix.device)
+    bits_left = (number_like(column_bits + STAGES, steps) - steps * STAGES).combined(Op.MAX, 0)
+
+    def merge(index: Index, matrix: Node, schedule: Node) -> Node:
+        size = length * WIRES
+        written = iota(size, index_dtype(size), matrix.device)
+        half = _power(number_like(index, written))
+        mirrored = written.apply(Op.XOR, number_like(size - WIRES - 1, written) + half)
+        places = ((written & half) > 0).where(mirrored, written).reshape((length, WIRES))
+        wires = _wires(matrix.reshape((batch, size, 1)), places)
+        for bit in reversed(range(STAGES)):
+            is_wanted = number_like(index, wires[0]) > bit - 1
+            wires = [is_wanted.where(new, old) for new, old in zip(_exchanged(wires, bit), wires)]
+        return _passes(_joined(wires, matrix), schedule, reverses=False)
+
+    return repeated(STAGES, matrix, [steps.equals(0).where(0, bits_left)], merge)
+
+
+def _padded_column(size: Index) -> tuple[Index, Index, Index]:
+    """For a column of `size` elements: the power of two that it is padded to, its bits, and its merges' passes."""
+    length: Index = WIRES
+    bits: Index = STAGES
+    passes: Index = 0
+    for bit in range(STAGES, (high(size) - 1).bit_length()):
+        is_needed = exceeds(size, 1 << bit)
+        length += is_needed * (1 << bit)
+        bits += is_needed
+        passes += is_needed * (bit // STAGES + 1)
+    return length, bits, passes
+
+
+def sorted_words(words: Node) -> Node:
+    """Each row of a matrix of integers in ascending order."""
+    (batch, size), last = words.shape, words.dtype.max
+    if likely(batch) >= MANY_SEQUENCES:
+        (length, _, passes), blocks = _padded_column(size), ceil_divide(batch, WIRES)
+        padded = words.pad(0, 0, blocks * WIRES - batch).reshape((blocks, WIRES, size)).permute((0, 2, 1))
+        matrix = _sorted_columns(padded.pad(1, 0, length - size, last), passes)
+        rows = matrix.slice(1, Span(0, size)).permute((0, 2, 1)).reshape((blocks * WIRES, size))
+        return rows.apply(Op.CONTIGUOUS).slice(0, Span(0, batch))
+    length, bits, passes = _padded_column(ceil_divide(size, WIRES))
+    matrix = words.pad(1, 0, length * WIRES - size, last).reshape((batch, length, WIRES))
+    matrix = _merged_columns(_sorted_columns(matrix, passes), bits)
+    return matrix.permute((0, 2, 1)).reshape((batch, length * WIRES)).apply(Op.CONTIGUOUS).slice(1, Span(0, size))
