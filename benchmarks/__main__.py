@@ -62,7 +62,10 @@ def parse_arguments() -> argparse.Namespace:
 def chosen_rows(arguments: argparse.Namespace) -> list[Row]:
     rows = [row for row in ROWS if row.name in (arguments.rows or ROW_NAMES)]
     if arguments.baseline:
-        return [dataclasses.replace(row, target=1.0, peers=(BASELINE,), target_peers=()) for row in rows]
+        return [
+            dataclasses.replace(row, target=1.0, peers=(BASELINE,), target_peers=(), targets_floor=False)
+            for row in rows
+        ]
     return rows
 
 
@@ -93,7 +96,7 @@ def main() -> int:
             cases, started = [], time.perf_counter()
             for number in range(len(row.cases)):
                 result = measure_case(row, number, chosen, arguments)
-                result.floor = floor_seconds(result.case.amount) if has_floors else 0
+                result.floor = floor_seconds(result.case.amount) if has_floors or row.targets_floor else 0
                 print(detail(row, result), file=sys.stderr)
                 cases.append(result)
             print(f"{row.name} took {time.perf_counter() - started:.0f} s", file=sys.stderr)

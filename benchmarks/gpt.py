@@ -30,11 +30,11 @@ Trainer = Callable[[np.ndarray], float]
 """Takes one step on rows of at most `LENGTH + 1` tokens, and returns the loss before it."""
 
 
-def initial_weights() -> Arrays:
+def initial_weights(layers: int = LAYERS) -> Arrays:
     generator = np.random.default_rng(0)
     weights = {"tokens": normal(generator, (VOCABULARY, WIDTH)), "places": normal(generator, (LENGTH, WIDTH))}
     linears, norms = {"head": (VOCABULARY, WIDTH)}, ["norm"]
-    for layer in range(LAYERS):
+    for layer in range(layers):
         factors = {"qkv": (3, 1), "mix": (1, 1), "up": (4, 1), "down": (1, 4)}
         linears |= {f"{layer}.{name}": (rows * WIDTH, columns * WIDTH) for name, (rows, columns) in factors.items()}
         norms += [f"{layer}.norm1", f"{layer}.norm2"]
@@ -52,7 +52,7 @@ def loss_of(ops: Ops, weights: dict[str, Any], rows: Any) -> Any:
     linear, norm = functools.partial(apply, ops.linear), functools.partial(apply, ops.layer_norm)
     length = rows.shape[1] - 1
     x = ops.embed(weights["tokens"], rows[:, :-1]) + weights["places"][:length]
-    for layer in range(LAYERS):
+    for layer in range(sum(name.endswith("qkv.weight") for name in weights)):
         qkv = linear(f"{layer}.qkv", norm(f"{layer}.norm1", x))
         q, k, v = (ops.swap(part.reshape(len(rows), length, HEADS, -1), 1, 2) for part in ops.split(qkv, 3))
         x = x + linear(f"{layer}.mix", ops.swap(ops.attention(q, k, v), 1, 2).reshape(-1, length, WIDTH))
@@ -194,28 +194,34 @@ class FirstStep:
     amount = None
 
     def prepare(self, engine: str) -> Runner:
-        def start() -> tuple[float, float]:
-            with tempfile.TemporaryDirectory() as empty:
-                caches = {"TREADLE_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty, "CACHEDB": f"{empty}/cache.db"}
-                process = subprocess.run(
-                    [sys.executable, "-m", __name__, engine], env=os.environ | caches, capture_output=True, text=True
-                )
-            if process.returncode:
-                raise RuntimeError(process.stderr.strip().rpartition("\n")[2])
-            seconds, loss = map(float, process.stdout.split()[-2:])
-            return seconds, loss
-
-        return Runner(lambda: start()[1], stopwatch=lambda: start()[0])
+        return first_step_runner(__name__, engine)
 
 
-def _time_first_step(engine: str) -> None:
+def first_step_runner(module: str, argument: str) -> Runner:
+    """Runs a module that calls `print_first_step`, each time in a new process with an empty compile cache."""
+
+    def start() -> tuple[float, float]:
+        with tempfile.TemporaryDirectory() as empty:
+            caches = {"TREADLE_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty, "CACHEDB": f"{empty}/cache.db"}
+            process = subprocess.run(
+                [sys.executable, "-m", module, argument], env=os.environ | caches, capture_output=True, text=True
+            )
+        if process.returncode:
+            raise RuntimeError(process.stderr.strip().rpartition("\n")[2])
+        seconds, loss = map(float, process.stdout.split()[-2:])
+        return seconds, loss
+
+    return Runner(lambda: start()[1], stopwatch=lambda: start()[0])
+
+
+def print_first_step(engine: str, arrays: Arrays, rows: np.ndarray) -> None:
+    """Its seconds and its loss."""
     # PyTorch's optimisers import its compiler when they are first used, and imports are not to be timed.
     importlib.import_module("torch._dynamo" if engine.startswith("torch") else engine)
-    arrays, rows = initial_weights(), batches_of_rows()[0]
     started = time.perf_counter()
     loss = TRAINERS[engine](arrays)(rows)
     print(time.perf_counter() - started, loss)
 
 
 if __name__ == "__main__":
-    _time_first_step(sys.argv[1])
+    print_first_step(sys.argv[1], initial_weights(), batches_of_rows()[0])

@@ -30,12 +30,16 @@ class Kernel:
     scales: Mapping[int, float] = field(default_factory=dict)
     """The standard deviations of operands, by position, where they are not 1."""
     takes_gradients: bool = False
+    bounds: Mapping[int, int] = field(default_factory=dict)
+    """The operands that are indices, by position, each with the size of the axis that it indexes."""
 
     def prepare(self, engine: str) -> Runner:
         if self.takes_gradients and engine == "onnxruntime":
             raise NotImplementedError("it runs inference only")
         generator = np.random.default_rng(0)
         arrays = [normal(generator, shape, self.scales.get(place, 1)) for place, shape in enumerate(self.shapes)]
+        for place, bound in self.bounds.items():
+            arrays[place] = generator.integers(bound, size=self.shapes[place])
         return ENGINES[engine](self.function, arrays, {})
 
 

@@ -38,6 +38,15 @@ def method_ops(tensor: Any) -> Ops:
         cross_entropy=lambda logits, labels: logits.sparse_categorical_crossentropy(labels),
         attention=lambda q, k, v: q.scaled_dot_product_attention(k, v, is_causal=True),
         conv=lambda x, weight, bias, **options: x.conv2d(weight, bias, **options),
+        conv_transpose=tensor.conv_transpose2d,
+        scaled_product=lambda a, b, scale: (a[:, :, None] * b * scale).sum(1),
+        squared_distances=lambda a, b: (a[:, None] - b).square().sum(-1),
+        least=tensor.min,
+        sort=tensor.sort,
+        segment_sum=lambda rows, segments, count: tensor.zeros(count, rows.shape[1]).scatter_reduce(
+            0, segments[:, None].expand(rows.shape), rows, "sum"
+        ),
+        embed_gradient=lambda table, tokens, cotangent: table[tokens].gradient(table, gradient=cotangent),
         max_pool=lambda x, size, stride, padding: x.max_pool2d((size, size), stride, padding=padding),
         gradients=lambda function, operands, cotangent: function(*operands).gradient(*operands, gradient=cotangent),
     )
@@ -90,6 +99,16 @@ def torch_ops(threads: int = CORES) -> Ops:
         cross_entropy=lambda logits, labels: functional.cross_entropy(logits, labels.long()),
         attention=lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True),
         conv=functional.conv2d,
+        conv_transpose=functional.conv_transpose2d,
+        scaled_product=lambda a, b, scale: torch.addmm(a.new_empty(()), a, b, beta=0, alpha=scale),
+        squared_distances=lambda a, b: torch.cdist(a, b).square(),
+        least=torch.amin,
+        sort=lambda x: x.sort(stable=True),
+        segment_sum=lambda rows, segments, count: rows.new_zeros(count, rows.shape[1]).index_add_(0, segments, rows),
+        # What autograd calls. Going through it would add the time of the lookup.
+        embed_gradient=lambda table, tokens, cotangent: torch.ops.aten.embedding_dense_backward(
+            cotangent, tokens, len(table), -1, False
+        ),
         max_pool=functional.max_pool2d,
         gradients=gradients,
         conv_gradients=conv_gradients,

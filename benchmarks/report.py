@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from benchmarks.measure import Result, Results
 from benchmarks.onnx_models import SERIAL_ONNXRUNTIME
-from benchmarks.work import FIXED, OURS, Row
+from benchmarks.work import FIXED, OURS, SHALLOW, Row
 
 TITLES = {
     "numpy": "NumPy",
@@ -20,6 +20,7 @@ TITLES = {
     "onnxruntime-fused": "ONNX Runtime",
     SERIAL_ONNXRUNTIME: "ONNX Runtime, one thread a request",
     FIXED: "Treadle at fixed sizes",
+    SHALLOW: "Treadle with 12 layers",
     "transformers-f32": "transformers",
     "llama.cpp-no-flash": "llama.cpp",
     "llama.cpp-bf16": "llama.cpp",
@@ -56,14 +57,21 @@ def _row_ratio(cases: list[Result], among: Collection[str] = ()) -> float | None
     return _mean(result.ratio(among) for result in cases)
 
 
+def _targeted_ratio(row: Row, cases: list[Result]) -> float | None:
+    if row.targets_floor:
+        return _mean(result.floor / result.seconds[OURS] if OURS in result.seconds else None for result in cases)
+    return _row_ratio(cases, row.target_peers)
+
+
 def _reaches_target(row: Row, cases: list[Result]) -> bool:
-    ratio = _row_ratio(cases, row.target_peers)
+    ratio = _targeted_ratio(row, cases)
     return ratio is not None and round(ratio, 2) >= row.target  # As the table shows it.
 
 
 def _summary(results: Results) -> str:
     """The mean is a claim about other engines, so it leaves out the rows that compare Treadle with itself."""
-    ratios = [ratio for row, cases in results if FIXED not in row.peers and (ratio := _row_ratio(cases))]
+    against_others = [cases for row, cases in results if {FIXED, SHALLOW}.isdisjoint(row.peers)]
+    ratios = [ratio for cases in against_others if (ratio := _row_ratio(cases))]
     if not ratios:
         return ""
     reached = sum(_reaches_target(row, cases) for row, cases in results)
@@ -97,10 +105,10 @@ def _fastest_peers(cases: list[Result], among: Collection[str] = ()) -> str:
 
 
 def _target(row: Row, cases: list[Result]) -> str:
-    ratio = _row_ratio(cases, row.target_peers)
+    ratio = _targeted_ratio(row, cases)
     if ratio is None:
         return ""
-    text = str(row.target)
+    text = f"{row.target:.0%} of the floor" if row.targets_floor else str(row.target)
     if row.target_peers:
         text += f" against {_fastest_peers(cases, row.target_peers)} (is {ratio:.2f})"
     return text if _reaches_target(row, cases) else f"{text}, missed"

@@ -4,6 +4,7 @@
 
 from benchmarks import layers
 from benchmarks.attention import Attention, attention_gradient
+from benchmarks.cliff_rows import CLIFF_ROWS
 from benchmarks.gpt import FirstStep, Step
 from benchmarks.kernels import Kernel
 from benchmarks.language import Decode, FirstToken, Prefill
@@ -200,4 +201,5 @@ ROWS = [
     start_row("warm-start", FirstToken("From process start to the first token", is_warm=True), 8.0),
     start_row("cold-start", FirstToken("The same with an empty compile cache", is_warm=False), 1.2),
     *VARYING_ROWS,
+    *CLIFF_ROWS,
 ]

@@ -10,6 +10,8 @@ import numpy as np
 OURS = "treadle"
 FIXED = "treadle-fixed"
 """Treadle with code for one size, as the peer of its code for any size."""
+SHALLOW = "treadle-shallow"
+"""Treadle on a model of few layers, as the peer of its compile time for many."""
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -70,6 +72,8 @@ class Row:
     """The ratio is the time of the fastest of these over ours. Outputs are compared with the first one's."""
     target_peers: tuple[str, ...] = ()
     """Where the target is set against only some of the peers. The row's ratio still counts them all."""
+    targets_floor: bool = False
+    """Whether the target is for the floor's share of our time, and not for the ratio."""
     slow_peers: tuple[str, ...] = ("tinygrad",)
     """Far behind the fastest, so that a run may give up waiting for them. They count if they finish."""
     tolerance: float = 1e-4

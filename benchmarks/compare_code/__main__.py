@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from benchmarks.cliff_rows import DEEP_COMPILE
 from benchmarks.compare_code import capture
 from benchmarks.compare_code.differences import Code, differences
 from benchmarks.rows import ROWS
@@ -31,7 +32,7 @@ PROGRAMS = {
     **{path.stem: [str(path)] for path in sorted(ROOT.glob("examples/*.py"))},
 }
 """Python's arguments for each row and example."""
-USUAL = [name for name in PROGRAMS if name not in {row.name for row in VARYING_ROWS}]
+USUAL = [name for name in PROGRAMS if name not in {row.name for row in (*VARYING_ROWS, DEEP_COMPILE)}]
 """The rows whose sizes vary compile a version for each size class, which takes too long unless they are asked for."""
 
 

@@ -8,12 +8,12 @@ import pytest
 from benchmarks import lengths
 from benchmarks.lengths import Lengths, Service
 from benchmarks.measure import measure
-from benchmarks.rows import ROWS
+from benchmarks.varying_rows import VARYING_ROWS
 from benchmarks.work import OURS, Row
 from benchmarks.worker import EngineError
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if row.turns], ids=lambda row: row.name)
+@pytest.mark.parametrize("row", [row for row in VARYING_ROWS if row.turns], ids=lambda row: row.name)
 def test_a_row_serves_no_length_twice_and_stays_within_its_warm_up(row):
     chosen, served = row.cases[0].lengths, []
     runner = Service(served.append, int, chosen, threads=2).runner()

@@ -40,6 +40,15 @@ def test_a_target_against_one_peer_changes_neither_the_ratio_nor_the_mean():
     assert "rows is 0.10" in text
 
 
+@pytest.mark.parametrize(
+    ("floor", "cells"), [(3, "75% of the floor | 75%"), (2, "75% of the floor, missed | 50%"), (0, " | ")]
+)
+def test_a_target_for_the_floor_is_not_met_by_beating_the_peers(floor, cells):
+    row, cases = timed("a", (4, 8, 8, 8), target=0.75, targets_floor=True)
+    cases[0].floor = floor
+    assert f"| 2.00 | {cells} |" in report([(row, cases)])
+
+
 def test_the_mean_leaves_out_a_row_against_treadle_itself():
     own = Row("b", "Work", [None], 0.9, (FIXED,)), [Result(None, {OURS: 2, FIXED: 1})]
     text = report([timed("a", (1, 3, 3, 3)), own])

@@ -1,0 +1,27 @@
+"""A kernel that Treadle gets in another spelling than its peers."""
+
+import dataclasses
+
+from benchmarks.kernels import Function, Kernel
+from benchmarks.work import OURS, Amount, Runner
+
+USUAL = "treadle-usual"
+"""Treadle on the usual spelling, as the peer of another one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Respelled:
+    label: str
+    usual: Kernel
+    """What the peers run."""
+    function: Function
+    """What Treadle runs, on the same operands."""
+
+    @property
+    def amount(self) -> Amount | None:
+        return self.usual.amount
+
+    def prepare(self, engine: str) -> Runner:
+        if engine == OURS:
+            return dataclasses.replace(self.usual, function=self.function).prepare(OURS)
+        return self.usual.prepare(OURS if engine == USUAL else engine)
