@@ -23,7 +23,7 @@ def along_last_axis(function: Function, *shapes: tuple[int, ...]) -> list[Kernel
 
 def instructions(count: int) -> Amount:
     """For each lane. The peak is that of multiply-adds, which count as two operations."""
-    return Amount(count / 1e9, "G instructions", operations=2 * count)
+    return Amount(count / 1e9, "Gop", operations=2 * count)
 
 
 def _causal_scores(ops: Ops, q: Any, k: Any) -> Any:

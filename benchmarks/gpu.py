@@ -20,7 +20,7 @@ from benchmarks.ops import method_ops, torch_ops
 from benchmarks.report import detail, report
 from benchmarks.rows import traffic
 from benchmarks.work import OURS, Amount, Row, Runner, flops
-from benchmarks.worker import SLICE_SECONDS, EngineError
+from benchmarks.worker import EngineError
 from treadle import models
 
 SMOL_LM2 = {
@@ -172,7 +172,7 @@ class Engine:
             self._runner.run()
         self._devices.wait(self._name)
         seconds = (time.perf_counter() - started) / self._calls
-        self._calls = math.ceil(SLICE_SECONDS / seconds)
+        self._calls = math.ceil(Row.slice_seconds / seconds)
         return seconds
 
 

@@ -37,7 +37,7 @@ def detail(row: Row, result: Result) -> str:
     ratio = result.ratio()
     lines = [f"{row.name} {result.case.label}" + ("" if ratio is None else f": ratio {ratio:.2f}")]
     for engine in sorted(result.seconds, key=result.seconds.get):
-        lines.append(f"  {engine:<21}{_time(result.seconds[engine]):>9}{_rate(result, engine):>17}".rstrip())
+        lines.append(f"  {engine:<21}{duration(result.seconds[engine]):>9}{_rate(result, engine):>17}".rstrip())
     return "\n".join([*lines, *(f"  {engine:<21}{reason}" for engine, reason in result.failures.items())])
 
 
@@ -89,9 +89,9 @@ def _line(row: Row, cases: list[Result]) -> str:
     cells = [
         f"`{row.name}`",
         row.work,
-        _time(ours) if ours else "",
-        f"{_time(theirs)}, {_fastest_peers(cases)}" if theirs else "",
-        _time(tinygrad) if tinygrad else "",
+        duration(ours) if ours else "",
+        f"{duration(theirs)}, {_fastest_peers(cases)}" if theirs else "",
+        duration(tinygrad) if tinygrad else "",
         f"{ratio:.2f}" if ratio else "",
         _target(row, cases),
         f"{floor / ours:.0%}" if floor and ours else "",
@@ -130,6 +130,6 @@ def _rate(result: Result, engine: str) -> str:
     return f"{amount.count / result.seconds[engine]:.1f} {amount.unit}/s" if amount else ""
 
 
-def _time(seconds: float) -> str:
+def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
     return f"{seconds * scale:.3g} {unit}"

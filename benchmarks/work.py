@@ -80,6 +80,10 @@ class Row:
     """How far each output may differ, as a share of its largest magnitude."""
     effort: float = 1.0
     """Multiplies the time spent, for work so long that few calls would fit."""
+    slice_seconds: float = 0.05
+    """Long enough to hide the timer, and short enough that every engine sees the machine's fast moments."""
+    counts_cpu_time: bool = False
+    """Whether to leave out the time that other processes take. That is right only for engines of one thread."""
     quick_peer: str = "torch"
     """The only peer of a quick run."""
     turns: int = 0

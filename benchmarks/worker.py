@@ -16,11 +16,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.rows import ROWS
+from benchmarks.survey_rows import SURVEY_ROWS
 from benchmarks.sweep import sweep_row
-from benchmarks.work import Runner, each
+from benchmarks.work import Row, Runner, each
 
-SLICE_SECONDS = 0.05
-"""Long enough to hide the timer, and short enough that every engine sees the machine's fast moments."""
 BATCH_SECONDS = 1e-4
 """The clock is read no more often than this, since reading it takes a good part of the shortest calls."""
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
@@ -103,17 +102,15 @@ class Server:
 
     def __init__(self, engine: str) -> None:
         self._engine = engine
+        self._row: Row | None = None
         self._runner: Runner | None = None
         self._last_seconds = 0.0
 
     def prepare(self, row: str, case: int) -> list[np.ndarray]:
         """Makes a case ready and warm, and returns its outputs."""
         self._runner, self._last_seconds = None, 0.0
-        self._runner = (
-            (next((known for known in ROWS if known.name == row), None) or sweep_row(row))
-            .cases[case]
-            .prepare(self._engine)
-        )
+        self._row = next((known for known in (*ROWS, *SURVEY_ROWS) if known.name == row), None) or sweep_row(row)
+        self._runner = self._row.cases[case].prepare(self._engine)
         return [self._runner.read(output) for output in each(self._runner.run())]
 
     def time_slice(self) -> float:
@@ -121,14 +118,15 @@ class Server:
         run, _, stopwatch = self._runner
         if stopwatch:
             return stopwatch()
-        if 0 < self._last_seconds < SLICE_SECONDS:
+        clock = time.process_time if self._row.counts_cpu_time else time.perf_counter
+        if 0 < self._last_seconds < self._row.slice_seconds:
             run()  # Wakes the thread pool, and takes the caches back from the engine before.
         batch = range(math.ceil(BATCH_SECONDS / self._last_seconds) if self._last_seconds else 1)
-        calls, seconds, started = 0, 0.0, time.perf_counter()
-        while seconds < SLICE_SECONDS:
+        calls, seconds, started = 0, 0.0, clock()
+        while seconds < self._row.slice_seconds:
             for _ in batch:
                 run()
-            calls, seconds = calls + len(batch), time.perf_counter() - started
+            calls, seconds = calls + len(batch), clock() - started
         self._last_seconds = seconds / calls
         return self._last_seconds
 

@@ -1,0 +1,28 @@
+"""The cases of the surveys as rows, which is how a worker finds them. They are no part of the main table."""
+
+from collections.abc import Iterable
+
+from benchmarks.operation_table import GROUPS
+from benchmarks.work import CORES, Case, Row
+
+SLICE_SECONDS = 0.01
+"""Shorter than in the main table, since there are hundreds of cases."""
+
+
+def _row(name: str, cases: Iterable[Case], peer: str, tolerance: float = Row.tolerance) -> Row:
+    return Row(
+        name,
+        name,
+        list(cases),
+        1.0,
+        (peer,),
+        tolerance=tolerance,
+        slice_seconds=SLICE_SECONDS,
+        counts_cpu_time=CORES == 1,
+    )
+
+
+OPERATION_ROWS = [
+    _row(f"operations {number}", group.cases(), "torch", group.tolerance) for number, group in enumerate(GROUPS)
+]
+SURVEY_ROWS = [*OPERATION_ROWS]
