@@ -23,6 +23,7 @@ from treadle.kernel.ir.stages import (
     Store,
     at_corner,
     by_depth,
+    of_type,
     volume,
 )
 from treadle.kernel.lower.lowering import lower
@@ -78,7 +79,13 @@ def _rest(axis: Axis, amount: int) -> Axis:
 def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
     amount, role, top = _split_argument(arg)
     demand(amount == 0 or amount > 1, "the amount must be 0, for the whole axis, or above 1.")
-    demand(not axis.ordered, "each of its iterations depends on the one before.")
+    if axis.ordered:
+        # Register copies are made one after another, so they keep the order of a stage that has nothing else in it.
+        is_plain = len(kernel.stages) == 1 and kernel.stages[0].reduction is None
+        is_kept = role is AxisType.UPCAST and not top and is_plain
+        demand(is_kept, "each of its iterations depends on the one before.")
+    if role in COPIES and (copies := of_type(kernel.axes, *COPIES)):
+        demand(not any(each.ordered for each in (axis, *copies)), "ordered copies cannot stand beside other copies.")
     demand(role in PIECES.get(axis.type, ()), f"a {role.name} piece cannot come from a {axis.type.name} axis.")
     demand(role not in THREADS or target.has_work_groups, f"{role.name} needs a target with work groups.")
     demand(role is not AxisType.THREAD or not target.has_work_groups, "a GPU's threads are LOCAL, not THREAD.")
@@ -98,7 +105,7 @@ def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
         demand(len(stages) == len(kernel.stages), "only a loop around every stage can be shared among threads.")
 
     names = kernel.fresh_names(f"{axis.name}{_LETTERS[role]}")
-    piece = Axis(next(names) if amount else axis.name, extent, role)
+    piece = Axis(next(names) if amount else axis.name, extent, role, axis.ordered)
 
     def divided(stage: Stage, own: Axis) -> Stage:
         if rest is None:

@@ -61,7 +61,10 @@ class _CacheBlocking:
         self.panel_vectors = along_lane * tile.columns
         self.panel_bytes = self.panel_vectors * tile.width * right.value.dtype.itemsize
         """The bytes of a panel for one term."""
-        self.repeats = likely_volume(contraction.batch) * tile.count(right.own) // (self.panels * along_lane)
+        self.turns = likely_volume(axis for axis in contraction.batch if axis.ordered)
+        """How many products each task takes one after another."""
+        batch = likely_volume(contraction.batch) // self.turns
+        self.repeats = batch * tile.count(right.own) // (self.panels * along_lane)
         self.pair_cycles = tile.cycles / tile.count(left.own + right.own) * along_lane * math.prod(inner)
         """The cycles for one strip and one panel."""
         step = right.step_bytes(contraction.summed[-1])
@@ -94,7 +97,7 @@ class _CacheBlocking:
         if not all(isinstance(axis.extent, int) for axis in divided):
             # Any number of tasks is as likely, so on average the threads idle for half of the last round.
             rounds = tasks / self.threads + (1 - 1 / self.threads) / 2
-        return Blocks(cycles * rounds, strips, panels, terms)
+        return Blocks(cycles * self.turns * rounds, strips, panels, terms)
 
     def _term_counts(self) -> list[int]:
         if self.miss_cycles and not self.tile.pack_cycles and self.tile.count(self.tile.left.own) <= 2:
@@ -189,10 +192,13 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     if is_divided:
         tasks.append(strips[0])
         strips[:1] = tuner.split(strips[0], blocks.strips, AxisType.LOOP)
+    turns = [axis.name for axis in contraction.batch if axis.ordered]
+    tasks = [name for name in tasks if name not in turns]
     panels = tuner.split(column_axis.name, blocks.panels, AxisType.LOOP)
     if lane is not column_axis:
         panels.append(lane.name)
     passes, terms = _block_terms(tuner, contraction.summed, blocks.terms, tile.width)
+    passes = turns + passes
     is_cut = any(factor.source.guards for factor in contraction.factors)
     terms = _taps_outermost(tuner, terms) if is_cut and terms else terms
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
@@ -219,7 +225,8 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
 
 def _schedule_dot_products(tuner: Tuner, contraction: Contraction, tile: Tile, threads: int) -> None:
     _split_tile(tuner, tile)
-    outer, inner = ([axis.name for axis in axes] for axes in (contraction.batch + tile.right.own, tile.left.own))
+    batch = [axis for axis in contraction.batch if not axis.ordered]
+    outer, inner = ([axis.name for axis in axes] for axes in (batch + tile.right.own, tile.left.own))
     tuner.reorder(outer + inner)
     if threads > 1:
         tuner.share_out(outer if likely_volume(tuner[name] for name in outer) >= 4 * threads else outer + inner)

@@ -50,7 +50,7 @@ def transposing_partner(address: Index, lane: Axis, others: Sequence[Axis]) -> A
     """An axis that is contiguous where the lanes are not, so that a tile of both can be transposed in registers."""
     if (step := likely_stride(address, lane)) in (None, 0, 1, -1):
         return None
-    usable = (axis for axis in others if axis != lane and not axis.ordered and axis.likely > 1)
+    usable = (axis for axis in others if axis != lane and axis.likely > 1)
     # Every other element is picked from two loads, which beats transposing rows that overlap.
     usable = (axis for axis in usable if step != 2 or axis.likely == 2)
     return next((axis for axis in usable if stride(address, axis.symbol) == 1), None)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.ir.index import Index, likely, stride
+from treadle.ir.index import Index, Symbol, likely, stride
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces, power_below
-from treadle.kernel.ir.expression import Expr, cost, loads
+from treadle.kernel.ir.expression import Expr, cost, loads, lookups
 from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Kernel, Stage, expressions_of, likely_volume, of_type
 from treadle.kernel.ir.work import bytes_touched
 from treadle.kernel.tuning.costs import (
@@ -31,18 +31,24 @@ from treadle.targets.target import Target
 LARGEST_BODY = 600
 """Instructions in all the copies of one body."""
 LONG_CHAIN = 14
+CHAINED_COPIES = 8
+"""Steps of an ordered loop between which its running value stays in a register."""
 SHORTEST_TASK_CYCLES = 1500
+SHORTEST_RUN = 16
+"""Elements of 32 bits in a cache line."""
 TASKS_PER_THREAD = 8
 STREAMS = 8
 """Rows that are read side by side. Prefetchers follow about twice as many."""
 
 
 def _own_axes(kernel: Kernel, stage: Stage) -> list[Axis]:
-    return of_type(kernel.own_axes(stage), *SERIAL)
+    """The loops that a tile may take pieces of. An ordered one gives copies, but only to a lone stage with no sum."""
+    is_plain = len(kernel.stages) == 1 and stage.reduction is None
+    return [axis for axis in of_type(kernel.own_axes(stage), *SERIAL) if is_plain or not axis.ordered]
 
 
 def _lanes(stage: Stage, target: Target) -> int:
-    return lane_count(expressions_of(stage.stores), target)
+    return lane_count([store.value for store in stage.stores], target)
 
 
 def _cycles(stage: Stage, lane: Axis | None, own: Sequence[Axis], target: Target) -> float:
@@ -59,8 +65,12 @@ def _cycles(stage: Stage, lane: Axis | None, own: Sequence[Axis], target: Target
 
 
 def _best_lane(stage: Stage, own: Sequence[Axis], target: Target) -> tuple[float, Axis | None]:
-    """Inner axes win ties."""
-    candidates = [*(axis for axis in reversed(own) if axis.likely > 1 and not axis.ordered), None]
+    """Inner axes win ties. Lanes that scatter each to a place of its own are slower than a scalar loop."""
+    scattered: set[Symbol] = set()
+    if any(axis.ordered for axis in stage.axes):
+        scattered.update(*(each.symbols for each in lookups(store.address for store in stage.stores)))
+    free = [axis for axis in reversed(own) if not axis.ordered and axis.symbol not in scattered]
+    candidates = [*(axis for axis in free if axis.likely > 1), None]
     return min(((_cycles(stage, lane, own, target), lane) for lane in candidates), key=lambda pair: pair[0])
 
 
@@ -147,10 +157,19 @@ def _tile_reduction(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Seq
     tile(tuner, stage, term, lane, own, sums)
 
 
+def _unroll_chain(tuner: Tuner, stage: Stage, loops: Sequence[Axis]) -> None:
+    """If a scan's loop is the innermost, each step would wait for the last one's result to come back from memory."""
+    is_long_chain = bool(loops) and loops[-1].ordered and loops[-1].likely >= 4 * CHAINED_COPIES
+    is_scatter = bool(lookups(store.address for store in stage.stores))
+    if is_long_chain and not is_scatter and CHAINED_COPIES * cost(expressions_of(stage.stores)) < LARGEST_BODY // 2:
+        _copy(tuner, stage, loops[-1], CHAINED_COPIES)
+
+
 def tile_stage(tuner: Tuner, place: int) -> None:
     stage = tuner.kernel.stages[place]
     own = _own_axes(tuner.kernel, stage)
     if (lane := _best_lane(stage, own, tuner.target)[1]) is None:
+        _unroll_chain(tuner, stage, own)
         return
     width = width_for(lane, _lanes(stage, tuner.target))
     if _transpose(tuner, stage, lane, width, own):
@@ -164,6 +183,8 @@ def tile_stage(tuner: Tuner, place: int) -> None:
         width = _widest(lane, _lanes(stage, tuner.target), copies)
         # A vector of just the axis's length is moved in pieces, which is quicker than under a mask.
         tuner.take(lane.name, min(width, lane.likely) if isinstance(lane.extent, int) else width, AxisType.VECTOR)
+        if lane.likely <= width:
+            _unroll_chain(tuner, stage, [axis for axis in own if axis != lane])
     else:
         _tile_reduction(tuner, stage, stage.reduction.term, lane, own)
 
@@ -184,6 +205,8 @@ def _stream_rows(tuner: Tuner, is_threaded: bool) -> bool:
     stage, target = tuner.kernel.stages[0], tuner.target
     serial, lane = of_type(stage.axes, *SERIAL), stage.axes[-1]
     if stage.reduction is None or len(serial) < 2 or lane.type is not AxisType.VECTOR or stage.reduces(lane):
+        return False
+    if any(axis.ordered for axis in serial):
         return False
     *outer, columns, rows = serial
     if stage.reduces(columns) or not stage.reduces(rows) or rows.likely < 4 * STREAMS or columns.likely < 2:
@@ -209,7 +232,9 @@ def _share_out(tuner: Tuner, cycles: float) -> None:
     for axis in (axis for axis in around if axis.type is AxisType.LOOP and not axis.ordered and axis.likely > 1):
         chunk = int(SHORTEST_TASK_CYCLES * tasks * axis.likely // cycles)
         if any(each.ordered for each in around[: around.index(axis)]):
-            chunk = max(chunk, axis.likely * tasks // tuner.target.threads)  # Each task walks the whole ordered loop.
+            # Each task walks the whole ordered loop, and two that wrote the same cache line would fight at every step.
+            tile = likely_volume(of_type(tuner.kernel.stages[-1].axes, *TILE))
+            chunk = max(chunk, axis.likely * tasks // tuner.target.threads, SHORTEST_RUN // tile)
         if tasks >= wanted or chunk >= axis.likely:
             return
         if chunk > 1:

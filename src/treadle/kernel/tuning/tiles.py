@@ -120,7 +120,7 @@ def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
     if stage.reduction is None:
         return None
     axes = kernel.own_axes(stage)
-    outputs = [axis for axis in axes if not stage.reduces(axis)]
+    outputs = [axis for axis in axes if not stage.reduces(axis) and not axis.ordered]
     operands = crossed_operands(stage, [axis.symbol for axis in outputs])
     if operands is None or (instructions := term_instructions(stage)) > MOST_TERM_COST:
         return None
@@ -134,7 +134,7 @@ def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
         is_operand = all(each.storage.space is Space.GLOBAL for each in sources)
         blocks = likely_volume(axis for axis in stage.axes if axis.ordered and axis.symbol not in value.symbols)
         factors.append(Multiplicand(value, source, own, count * source.dtype.itemsize, is_operand, blocks))
-    batch = [axis for axis in outputs if not any(axis in factor.own for factor in factors)]
+    batch = [axis for axis in axes if not stage.reduces(axis) and not any(axis in each.own for each in factors)]
     summed = [axis for axis in axes if stage.reduces(axis)]
     return Contraction(stage, (factors[0], factors[1]), batch, summed, instructions)
 
