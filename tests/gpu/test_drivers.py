@@ -241,10 +241,11 @@ def test_opencl_refuses_dlpack():
 def test_a_device_without_float64_refuses_what_needs_it(monkeypatch):
     monkeypatch.setattr(devices.accelerator("CL"), "has_float64", False)
     x = Tensor(values := normal(19), "CL")
-    for result in (x.double() * 2, x.cumsum(0), x.tan()):
-        with pytest.raises(td.DTypeError, match=r"has no float64.*cumsum"):
+    for result in (x.double() * 2, x.tan()):
+        with pytest.raises(td.DTypeError, match=r"has no float64.*tan"):
             result.realize()
     assert_close(x.exp() + x.sin(), np.exp(values) + np.sin(values))
+    assert_close(x.cumsum(0) + x.cumprod(0), values.cumsum() + values.cumprod())
 
 
 def test_every_call_passes_through_the_real_bindings():

@@ -16,7 +16,19 @@ X, W = normal(5, 7), normal(7, 3)
 
 
 def test_every_op_that_gives_floats_has_a_rule():
-    exempt = {Op.DETACH, Op.FMA, Op.LDEXP, Op.CHECK, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR, *COMPARISONS}
+    exempt = {
+        Op.DETACH,
+        Op.FMA,
+        Op.LDEXP,
+        Op.BLOCK_PREFIX,
+        Op.CHECK,
+        Op.AND,
+        Op.OR,
+        Op.XOR,
+        Op.SHL,
+        Op.SHR,
+        *COMPARISONS,
+    }
     assert {op for op in Op if op.kind not in (Kind.LEAF, Kind.CALL, Kind.OUTPUT)} - exempt == set(RULES)
 
 

@@ -289,4 +289,4 @@ def verify_graph(outputs: Sequence[Node]) -> None:
             verify(fits and len(narrow.shape) == len(wide.shape), f"{where} does not broadcast")
 
 
-_CONTROLLING_SOURCES = {(Op.WHERE, 0), (Op.GATHER, 1), (Op.SCATTER, 1), (Op.SHARD_LIKE, 1)}
+_CONTROLLING_SOURCES = {(Op.WHERE, 0), (Op.GATHER, 1), (Op.SCATTER, 1), (Op.BLOCK_PREFIX, 1), (Op.SHARD_LIKE, 1)}

@@ -114,6 +114,7 @@ class Op(Enum):
     REDUCE = Kind.REDUCTION, 1  # A Reduction. Reduced axes keep a size of 1.
 
     PREFIX = Kind.BARRIER, 1  # A Reduction over one axis: the running result, each element included.
+    BLOCK_PREFIX = Kind.BARRIER, 2  # A BlockedScan. (values, starts). Only the compiler makes it.
     UPDATE = Kind.BARRIER, 2  # A Span for each axis. (base, values): the base with that slice replaced.
     SCATTER = Kind.BARRIER, 3  # A Scattering. (base, positions, values): the adjoint of GATHER.
     SORT = Kind.BARRIER, 1  # An Ordering. The positions that put the source in order. A pass lowers it.
@@ -131,6 +132,7 @@ class Op(Enum):
 
 
 STORED = frozenset([Kind.BARRIER, Kind.CALL, Kind.OUTPUT])
+SCANS = frozenset([Op.PREFIX, Op.BLOCK_PREFIX])
 COMPARISONS = frozenset([Op.LT, Op.LE, Op.EQ, Op.NE])
 
 
@@ -172,6 +174,14 @@ class Reduction(NamedTuple):
 
     Of equal extremes, the first that is not padding then takes the whole gradient. Otherwise they share it.
     """
+
+
+class BlockedScan(NamedTuple):
+    """As PREFIX, but each block of `length` elements along the axis begins from its own element of the starts."""
+
+    combine: Op
+    axes: tuple[int]
+    length: int
 
 
 class Scattering(NamedTuple):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from treadle.analysis.shapes import long_sizes
-from treadle.ir.index import capacity
+from treadle.ir.index import capacity, low
 from treadle.ir.node import Node, constant, inverse_order, topological_order
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.pattern import Pattern, Rules
@@ -109,6 +109,14 @@ def compute_before_expanding(node: Node) -> Node | None:
         for source in node.sources
     )
     return first.apply(node.op, *others, arg=node.arg).expand(node.shape)
+
+
+@rule(Pattern(Op.CHECK, Pattern(Op.EXPAND, "x")))
+def check_before_expanding(node: Node, x: Node) -> Node | None:
+    """check(expand(x)) = expand(check(x)), unless the expansion may leave nothing to check."""
+    if any(narrow != wide and low(wide) < 1 for narrow, wide in zip(x.shape, node.shape)):
+        return None
+    return x.apply(Op.CHECK, arg=node.arg).expand(node.shape)
 
 
 @rule(Pattern(Op.MUL, "x", Pattern(Op.CONSTANT, name="factor")))

@@ -8,9 +8,21 @@ from dataclasses import dataclass, replace
 
 from treadle.analysis.rematerialisation import Policy
 from treadle.ir.dtype import DType, dtypes
-from treadle.ir.index import Index, Symbol, capacity, high, low, offset, product, substitute, symbols, upper_shape
+from treadle.ir.index import (
+    Index,
+    Symbol,
+    capacity,
+    ceil_divide,
+    high,
+    low,
+    offset,
+    product,
+    substitute,
+    symbols,
+    upper_shape,
+)
 from treadle.ir.node import Node, with_size
-from treadle.ir.ops import Kind, Op, identity_of
+from treadle.ir.ops import SCANS, Kind, Op, identity_of
 from treadle.ir.opt import AxisType
 from treadle.kernel.blockwise import blockwise, pruned
 from treadle.kernel.ir.expression import (
@@ -34,6 +46,7 @@ from treadle.kernel.ir.masks import folded
 from treadle.kernel.ir.reindex import reindexed
 from treadle.kernel.ir.resizing import resized
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store
+from treadle.passes.scans import running_type
 from treadle.planner.fusion.decisions import Fusion
 from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write
 from treadle.planner.fusion.views import Position, address_of, broadcast
@@ -158,6 +171,16 @@ def _standard(
     return reindexed(kernel), [starts.get(buffer) for buffer in buffers], variables
 
 
+def _in_blocks(stage: Stage, length: int) -> Stage:
+    """The stage's ordered loop becomes a free loop over blocks, around an ordered one of `length`."""
+    (whole,) = (axis for axis in stage.axes if axis.ordered)
+    blocks = Axis(f"{whole.name}b", ceil_divide(whole.extent, length))
+    steps = Axis(f"{whole.name}s", length, ordered=True)
+    index = blocks.index * length + steps.index
+    stage = stage.reindexed([whole], [blocks, steps], {whole.symbol: index})
+    return stage if whole.extent % length == 0 else stage.guarded(whole.extent - 1 - index, is_on_terms=False)
+
+
 class Emitter:
     def __init__(self, order: Sequence[Node], fusion: Fusion) -> None:
         self.fusion = fusion
@@ -252,20 +275,25 @@ class Emitter:
         address = self._address(node, place)
         if node.op is Op.SCATTER and node.arg.combine is not None:
             value = load(storage, address).apply(node.arg.combine, value)
-        elif node.op is Op.PREFIX:
+        elif node.op in SCANS:
             return self._running_stores(write, Store(storage, address, value))
         elif node.op is Op.CHECK:
             return self._checking_stores(write, Store(storage, address, value))
         return [Store(storage, address, value)]
 
     def _running_stores(self, write: Write, store: Store) -> list[Store]:
-        """Floats run in float64, because each result is the end of one long chain."""
-        node, (combine, (axis,), _) = write.node, write.node.arg
-        dtype, shape = dtypes.float64 if node.dtype.is_float else node.dtype, with_size(node.shape, axis, 1)
+        """Each chain keeps its running result in an element of a buffer, from one iteration to the next."""
+        node, place, combine, (axis,) = write.node, write.place, write.node.arg.combine, write.node.arg.axes
+        dtype = running_type(combine, node.dtype, self.fusion.target)
+        start: Expr = Const(identity_of(combine, dtype))
+        shape, chain, step = with_size(node.shape, axis, 1), with_size(place, axis, 0), place[axis]
+        if node.op is Op.BLOCK_PREFIX:
+            shape = node.sources[1].shape
+            chain, step = with_size(place, axis, step // node.arg.length), step % node.arg.length
+            start = self._read(node.sources[1], write.use._replace(position=chain))
         running = self._buffer(write.use.group, StoredValue(dtype, product(shape)), "running")
-        address = address_of(broadcast(write.place, shape), shape)
-        before = holds([-write.place[axis]]).where(Const(identity_of(combine, dtype)), load(running, address))
-        total = before.apply(combine, store.value.cast(dtype))
+        address = address_of(chain, shape)
+        total = holds([-step]).where(start, load(running, address)).apply(combine, store.value.cast(dtype))
         return [store._replace(value=total.cast(node.dtype)), Store(running, address, total)]
 
     def _checking_stores(self, write: Write, store: Store) -> list[Store]:
@@ -288,6 +316,8 @@ class Emitter:
             address = address_of(broadcast(use.position, shape), shape)
             stores.insert(0, Store(storage, address, self._read(node, use)))
         stage = Stage(tuple(dict.fromkeys([*(planned.group.shared or ()), *planned.axes])), tuple(stores))
+        if planned.group.node.op is Op.BLOCK_PREFIX:
+            stage = _in_blocks(stage, planned.group.node.arg.length)
         if stage.reduction is None:
             return replace(stage, axes=tuple(axis for axis in stage.axes if axis.type is AxisType.LOOP))
         return replace(stage, reduced=frozenset(axis.name for axis in stage.axes if axis.type is AxisType.REDUCE))

@@ -13,7 +13,7 @@ from dataclasses import replace
 from treadle.analysis.contractions import as_factor
 from treadle.ir.index import high
 from treadle.ir.node import Node
-from treadle.ir.ops import Kind, Op
+from treadle.ir.ops import SCANS, Kind, Op
 from treadle.planner.emit import Task
 from treadle.planner.plan import Call
 
@@ -62,7 +62,7 @@ def _words(node: Node) -> str:
     if node.op is Op.REDUCE:
         word = REDUCTIONS[node.arg.combine]
         return f"{word}_pool" if _shows_windows(node.sources[0]) else word
-    if node.op is Op.PREFIX:
+    if node.op in SCANS:
         return f"cum{REDUCTIONS[node.arg.combine]}"
     if _is_gelu(node):
         return "gelu"

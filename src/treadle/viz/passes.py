@@ -30,7 +30,7 @@ def node_name(node: Node) -> str:
             return f"constant {node.arg.value:.6g}" if node.dtype.is_float else f"constant {node.arg}"
         case Op.REDUCE:
             return f"reduce {_REDUCTIONS[node.arg.combine]}"
-        case Op.PREFIX:
+        case Op.PREFIX | Op.BLOCK_PREFIX:
             return f"prefix {_REDUCTIONS[node.arg.combine]}"
         case Op.LOOP:
             return f"loop {node.arg.trips}"

@@ -161,9 +161,9 @@ class OpenClDevice(Accelerator):
         source = render(nest, self.target, OPENCL)
         if not self.has_float64 and _uses_float64(source):
             raise DTypeError(
-                f"{self.name}, {self.title}, has no float64. Besides float64 tensors, these need it: cumsum and "
-                "cumprod of floats, very long sums, linspace, arange of floats, factorisations, gradients for what a "
-                "loop captures, and rarer functions such as tan. Compute that part on CPU."
+                f"{self.name}, {self.title}, has no float64. Besides float64 tensors, these need it: very long "
+                "sums, linspace, arange of floats, factorisations, gradients for what a loop captures, and "
+                "rarer functions such as tan. Compute that part on CPU."
             )
         return source.encode()
 

@@ -14,11 +14,12 @@ from treadle.analysis.reasons import Reason
 from treadle.analysis.rematerialisation import Policy, Rematerialisation
 from treadle.ir.index import Index, Shape, Symbol, atoms, capacity, flatten, product, symbols, terms
 from treadle.ir.node import Node, with_size
-from treadle.ir.ops import Kind, Op
+from treadle.ir.ops import SCANS, Kind, Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Guards, never_hold, open_guards
 from treadle.kernel.ir.stages import Axis
 from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write
+from treadle.planner.fusion.lookups import adds_up_products, looks_up_matrices
 from treadle.planner.fusion.padding import is_better_skipped
 from treadle.planner.fusion.sharing import pieces_share_work
 from treadle.planner.fusion.views import broadcast, keeps_layout, pieces, sliced, source_positions
@@ -39,7 +40,7 @@ SharedLoops = dict[Axis, dict[int, Index]]
 """For each loop, the axes of a node that it walks, and the position along each."""
 
 _NEVER = (math.inf, 0)
-_UNSTAGED = (Op.SCATTER, Op.PREFIX, Op.CHECK, Op.COPY)
+_UNSTAGED = (Op.SCATTER, *SCANS, Op.CHECK, Op.COPY)
 
 
 class Fusion:
@@ -122,6 +123,8 @@ class Fusion:
         if node.op is Op.CONCATENATE and (len(node.sources) > MOST_PIECES or not own.is_cheap):
             return Reason.MANY_PIECES
         if node.op is Op.PAD and is_better_skipped(node, uses, self.estimates, self.target):
+            return None
+        if looks_up_matrices(node) and all(use.is_factor for use in uses):
             return None
         if any(use.is_factor and use.evaluations(hoisted=False) > own.size for use in uses):
             return None if node.op in (Op.CAST, Op.BITCAST) and not own.owns_reduction else Reason.FACTOR
@@ -380,9 +383,9 @@ class Fusion:
             self._write(node, with_size(use.position, node.arg, use.position[node.arg] + start), piece, use)
 
     def _open_barrier(self, node: Node) -> None:
-        source = node.sources[-1]
+        source = node.sources[0 if node.op in SCANS else -1]
         self.refusals.append((node, Reason.CONTIGUOUS if node.op is Op.CONTIGUOUS else Reason.BARRIER))
-        ordered = node.arg.axes if node.op is Op.PREFIX else ()
+        ordered = node.arg.axes if node.op in SCANS else ()
         if node.op is Op.SCATTER:
             ordered = (node.arg.axis,)
         use = self._open_group(node, source, ordered)
@@ -390,10 +393,13 @@ class Fusion:
         if node.op is not Op.UPDATE:
             group.takes_outputs = False
         if node.op in _UNSTAGED:
-            group.takes_stages = use.stage.takes_reduction = False
+            group.takes_stages = False
+            use.stage.takes_reduction = node.op is Op.SCATTER and adds_up_products(node)
         if node.op in (Op.UPDATE, Op.SCATTER, Op.COPY):
             reason = Reason.COPIED if node.op is Op.COPY else Reason.WRITTEN_BASE
             self._require_stored(node.sources[0], group.rank, reason)
+        if node.op is Op.BLOCK_PREFIX:
+            self._require_stored(node.sources[1], group.rank, Reason.BARRIER)
         if node.op is Op.UPDATE:
             place = sliced(place, node.arg)
         elif node.op is Op.SCATTER:

@@ -1,0 +1,96 @@
+"""Dividing a scan into blocks, so that it has work for every lane and core.
+
+Each block starts from the total of those before it. Those totals are a shorter scan, which is divided in turn. Sizes
+alone decide the blocks, so a result does not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from treadle.analysis.rematerialisation import Policy
+from treadle.ir.dtype import DType, dtypes
+from treadle.ir.index import Index, ceil_divide, high, likely, product
+from treadle.ir.node import Node, mapped, topological_order
+from treadle.ir.ops import BlockedScan, Op, Reduction, Span, identity_of
+from treadle.targets.target import Target
+
+CPU_BLOCK = 1040
+"""Long enough for the prefetcher. Blocks a multiple of a page apart would compete for the same cache sets."""
+FEWEST_BLOCKS = 8
+"""With fewer, the pass that finds their totals costs more than the lanes save."""
+ENOUGH_CHAINS = 64
+"""A scan with this many independent runs of memory keeps the cores busy as it is."""
+LINE_BYTES = 64
+GPU_BLOCK = 8
+"""Every thread reads its whole block, from the cache. Longer blocks cost more reads, and shorter ones more kernels."""
+
+
+def running_type(combine: Op, dtype: DType, target: Target) -> DType:
+    """What a chain of `dtype` is carried in. On a CPU a chain is long, and float64 costs little."""
+    is_rounded = dtype.is_float and combine in (Op.ADD, Op.MUL)
+    return dtypes.float64 if is_rounded and not target.has_work_groups else dtype
+
+
+def _in_blocks(x: Node, axis: int, count: Index, length: int) -> Node:
+    return x.reshape((*x.shape[:axis], count, length, *x.shape[axis + 1 :]))
+
+
+def _block_totals(x: Node, combine: Op, axis: int, length: int) -> Node:
+    """Of the whole blocks alone, since nothing starts after the last one."""
+    count = x.shape[axis] // length
+    blocks = _in_blocks(x.slice(axis, Span(0, count * length)), axis, count, length)
+    return blocks.reduce(combine, [axis + 1]).reshape((*x.shape[:axis], count, *x.shape[axis + 1 :]))
+
+
+def _in_chains(x: Node, combine: Op, axis: int, target: Target) -> Node:
+    """For a CPU: each lane walks along a block of its own."""
+    lines = math.ceil(likely(product(x.shape[axis + 1 :])) * x.dtype.itemsize / LINE_BYTES)
+    chains = likely(product(x.shape[:axis])) * lines
+    if chains >= ENOUGH_CHAINS or likely(x.shape[axis]) < FEWEST_BLOCKS * CPU_BLOCK:
+        return x.apply(Op.PREFIX, arg=Reduction(combine, (axis,)))
+    totals = _block_totals(x.cast(running_type(combine, x.dtype, target)), combine, axis, CPU_BLOCK)
+    starts = _in_chains(totals, combine, axis, target).pad(axis, 1, 0, identity_of(combine, totals.dtype).value)
+    return x.apply(Op.BLOCK_PREFIX, starts, arg=BlockedScan(combine, (axis,), CPU_BLOCK))
+
+
+def _up_to_each(x: Node, combine: Op, axis: int) -> Node:
+    """The scan along a short axis, as one reduction for each element."""
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    terms = x.reshape((*before, 1, size, *after)).expand((*before, size, size, *after))
+    is_later = terms.positions(axis) < terms.positions(axis + 1)
+    return is_later.where(identity_of(combine, x.dtype).value, terms).reduce(combine, [axis + 1]).reshape(x.shape)
+
+
+def _as_tree(x: Node, combine: Op, axis: int) -> Node:
+    """For a GPU: each thread finds one element. No chain is longer than a block, so float32 is accurate enough."""
+    size, identity = x.shape[axis], identity_of(combine, x.dtype).value
+    if high(size) <= GPU_BLOCK:
+        return _up_to_each(x, combine, axis)
+    count = ceil_divide(size, GPU_BLOCK)
+    padded = x.pad(axis, 0, count * GPU_BLOCK - size, identity)
+    blocks = _in_blocks(padded, axis, count, GPU_BLOCK)
+    totals = blocks.reduce(combine, [axis + 1]).apply(Op.CONTIGUOUS)
+    ends = _as_tree(totals, combine, axis).apply(Op.CONTIGUOUS)
+    starts = ends.pad(axis, 1, 0, identity).slice(axis, Span(0, count)).expand(blocks.shape)
+    scanned = starts.apply(combine, _up_to_each(blocks, combine, axis + 1))
+    return scanned.reshape(padded.shape).slice(axis, Span(0, size))
+
+
+def _is_divisible(node: Node) -> bool:
+    """The product of a block of floats may overflow where the running product, which has met a zero, does not."""
+    return node.op is Op.PREFIX and not (node.arg.combine is Op.MUL and node.dtype.is_float)
+
+
+def split_scans(outputs: Sequence[Node], policy: Policy) -> list[Node]:
+    def divided(node: Node) -> Node:
+        if not _is_divisible(node):
+            return node
+        (x,), combine, (axis,) = node.sources, node.arg.combine, node.arg.axes
+        if policy.target.has_work_groups:
+            return _as_tree(x.apply(Op.CONTIGUOUS), combine, axis).apply(Op.CONTIGUOUS)
+        blocked = _in_chains(x, combine, axis, policy.target)
+        return blocked if blocked.op is Op.BLOCK_PREFIX else node
+
+    return mapped(outputs, divided) if any(map(_is_divisible, topological_order(outputs))) else list(outputs)

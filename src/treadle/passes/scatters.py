@@ -1,0 +1,94 @@
+"""Long scatters and long checks of indices, in forms that many cores can share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle.analysis.rematerialisation import Policy
+from treadle.ir.dtype import dtypes
+from treadle.ir.index import high, likely, low, product
+from treadle.ir.node import Node, mapped, topological_order, with_size
+from treadle.ir.ops import Op, Scattering, Span, identity_of
+from treadle.targets.target import Target
+
+LONG_CHECK = 1 << 15
+"""Indices. Checking this many one by one takes longer than starting two more kernels."""
+LONG_SCATTER = 1 << 16
+"""Values. Scattering this many takes tens of microseconds, which is worth sharing out."""
+CPU_CHAINS, GPU_CHAINS = 64, 1 << 16
+"""How many independent walks over the positions are wanted. Fixed, so that no result depends on the threads."""
+CPU_RUN_BYTES = 256
+"""The least piece of a row that is worth a core of its own."""
+VALUES_PER_COPY = 4
+"""Each element of a private copy is filled and read again, which this many values must pay for."""
+SHORTEST_PART = 64
+
+
+def _is_long_check(node: Node) -> bool:
+    return node.op is Op.CHECK and low(product(node.shape)) > 0 and likely(product(node.shape)) >= LONG_CHECK
+
+
+def _check_greatest(node: Node) -> Node:
+    """All positions are in range if the greatest is, with negative ones taken as unsigned."""
+    (source,) = node.sources
+    indices = source.apply(Op.CONTIGUOUS).cast(dtypes.int64)  # Stored, so that what is used is what was checked.
+    size, is_signed = Node(Op.SIZE, (), node.arg, (), dtypes.int64, node.device), source.dtype.kind == "signed"
+    positions = (indices < 0).where(indices + size.expand(node.shape), indices) if is_signed else indices
+    greatest = positions.cast(dtypes.uint64).reduce(Op.MAX, range(len(node.shape))).reshape(())
+    if is_signed:
+        greatest = greatest.cast(dtypes.int64)
+        greatest = (greatest < 0).where(greatest - size, greatest)  # The error names the index as it was given.
+    # The minimum changes no position. It makes whatever reads them wait for the check.
+    return positions.apply(Op.MIN, greatest.apply(Op.CHECK, arg=node.arg).expand(node.shape))
+
+
+def shorten_checks(outputs: Sequence[Node], policy: Policy) -> list[Node]:
+    if not any(map(_is_long_check, topological_order(outputs))):
+        return list(outputs)
+    return mapped(outputs, lambda node: _check_greatest(node) if _is_long_check(node) else node)
+
+
+def _parts(node: Node, target: Target) -> int:
+    """Into how many parts to cut the values of `node`; 1 if it is best left whole."""
+    if node.op is not Op.SCATTER or node.arg.combine is None or node.dtype.arithmetic is not node.dtype:
+        return 1
+    if node.arg.combine is Op.MUL and node.dtype.is_float:
+        return 1  # A part may overflow where the whole, which has met a zero, does not.
+    shape, axis = node.sources[2].shape, node.arg.axis
+    if likely(product(shape)) < LONG_SCATTER:
+        return 1
+    before, after = (max(likely(product(part)), 1) for part in (shape[:axis], shape[axis + 1 :]))
+    if target.has_work_groups:
+        wanted = GPU_CHAINS // (before * after)
+    else:
+        wanted = CPU_CHAINS // (before * max(after * node.dtype.itemsize // CPU_RUN_BYTES, 1))
+    affordable = likely(shape[axis]) // max(VALUES_PER_COPY * high(node.shape[axis]), SHORTEST_PART)
+    return 1 << (max(min(wanted, affordable), 1).bit_length() - 1)
+
+
+def _in_parts(node: Node, parts: int) -> Node:
+    """Each part of the values goes to a private copy, and the copies are combined in a fixed order."""
+    if parts == 1:
+        return node
+    (base, positions, values), (combine, axis) = node.sources, node.arg
+    length, rest = values.shape[axis] // parts, values.shape[axis] % parts
+    positions = positions.expand(with_size(positions.shape, axis, values.shape[axis]))
+
+    def cut(whole: Node) -> Node:
+        shape = (*whole.shape[:axis], parts, length, *whole.shape[axis + 1 :])
+        return whole.slice(axis, Span(0, parts * length)).reshape(shape)
+
+    shape = (*base.shape[:axis], parts, *base.shape[axis:])
+    copies = Node.constant(identity_of(combine, node.dtype).value, shape, node.dtype, node.device)
+    copies = copies.apply(Op.SCATTER, cut(positions), cut(values), arg=Scattering(combine, axis + 1))
+    total = base.apply(combine, copies.reduce(combine, [axis]).reshape(base.shape))
+    if rest == 0:
+        return total
+    last = Span(parts * length, rest)
+    return total.apply(Op.SCATTER, positions.slice(axis, last), values.slice(axis, last), arg=node.arg)
+
+
+def split_scatters(outputs: Sequence[Node], policy: Policy) -> list[Node]:
+    if all(_parts(node, policy.target) == 1 for node in topological_order(outputs)):
+        return list(outputs)
+    return mapped(outputs, lambda node: _in_parts(node, _parts(node, policy.target)))
