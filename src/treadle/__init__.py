@@ -40,6 +40,7 @@ from treadle.tensor.size import Size
 from treadle.tensor.storage import from_file, reserve
 from treadle.tensor.tensor import Tensor
 from treadle.tensor.untrained import Statistic, random_state
+from treadle.tracing.associative import associative_scan
 from treadle.tracing.grad import grad, value_and_grad
 from treadle.tracing.jit import Jit
 from treadle.tracing.loops import loop, scan, while_loop
@@ -59,9 +60,9 @@ __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "DistributedError",
     "FileFormatError", "GradientError", "Index", "KernelError", "KernelOptError", "MissingExtraError", "Opt", "OptOps",
     "OutOfRangeError", "SettingError", "ShapeError", "Size", "Statistic", "Tensor", "TinyJit", "TraceError",
-    "TreadleError", "Variable", "WriteError", "atomic", "counters", "custom_kernel", "distributed", "dtypes",
-    "from_dlpack", "from_file", "grad", "jit", "loop", "nn", "no_grad", "plan", "random_state", "reserve", "scan",
-    "value_and_grad", "vmap", "while_loop",
+    "TreadleError", "Variable", "WriteError", "associative_scan", "atomic", "counters", "custom_kernel", "distributed",
+    "dtypes", "from_dlpack", "from_file", "grad", "jit", "loop", "nn", "no_grad", "plan", "random_state", "reserve",
+    "scan", "value_and_grad", "vmap", "while_loop",
 ]  # fmt: skip
 
 

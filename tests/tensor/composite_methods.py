@@ -87,6 +87,10 @@ def _padded(rows, size, fill):
     return torch.cat([rows, rows.new_full((size, *rows.shape[1:]), fill)])[:size]
 
 
+def _product_by_groups(x, weights, sizes):
+    return torch.cat([rows @ matrix for rows, matrix in zip(x.split(sizes.tolist()), weights)])
+
+
 CROWDED = integers(4, 11, low=0, high=7)
 REDUCES = ["sum", "prod", "mean", "amax", "amin"]
 SCATTERS = [
@@ -96,6 +100,10 @@ SCATTERS = [
     case("nonzero", [tied(3, 4, 5)]),
     case("unique", [integers(5, 7)], return_inverse=True, return_counts=True),
     *on_ref(
+        case("ragged_dot", [MATRIX, floats(3, 19, 4), given([2, 0, 3], np.int32)], theirs=_product_by_groups),
+        both("index_add", [MATRIX, integers(7, low=0, high=5), floats(7, 19)], lambda x, i, y: x.index_add(0, i, y)),
+        both("index_add", [INTEGERS, given(1, np.int32), INTEGERS],
+             lambda x, i, y: x.index_add(-1, i, y[:, :1], alpha=3)),
         both("scatter", [MATRIX, CROWDED], lambda x, i: x.scatter(-1, i, 2.5)),
         both("scatter", [SCALAR, given(0, np.int32), SCALAR], lambda x, i, y: x.scatter(0, i, y)),
         both("scatter", [MATRIX, integers(0, 3), floats(0, 3)], lambda x, i, y: x.scatter(0, i, y)),

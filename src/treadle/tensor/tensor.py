@@ -23,6 +23,7 @@ from treadle.tensor.methods.pooling import Pooling
 from treadle.tensor.methods.random import Random
 from treadle.tensor.methods.reductions import Reductions
 from treadle.tensor.methods.resampling import Resampling
+from treadle.tensor.methods.routing import Routing
 from treadle.tensor.methods.running import Running
 from treadle.tensor.methods.scattering import Scatters
 from treadle.tensor.methods.sharding import Sharding
@@ -46,7 +47,7 @@ class _TensorType(type):
 class Tensor(
     Movement, Assembly, Casts, Arithmetic, Maths, Activations, Reductions, Indexing, Creation, Random, Layers, Losses,
     Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, Running, Distinct, LinearAlgebra, Convolution,
-    Pooling, Gradients, Ties, metaclass=_TensorType,
+    Pooling, Routing, Gradients, Ties, metaclass=_TensorType,
 ):  # fmt: skip
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 

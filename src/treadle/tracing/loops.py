@@ -33,7 +33,7 @@ Progress: TypeAlias = bool | Callable[[int], object]
 REDUCTIONS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
 
 
-class _Tree:
+class TensorTree:
     """Tensors nested in tuples, lists and dicts. Numbers and arrays become tensors, and None stays."""
 
     def __init__(self, name: str, tree: Any) -> None:
@@ -51,13 +51,13 @@ class _Tree:
         tensors = map(Tensor._of, values)
         return unflatten_tree(self.structure, (None if is_hole else next(tensors) for is_hole in self.holes))
 
-    def following(self, caller: str, tree: Any) -> list[Value]:
+    def following(self, caller: str, tree: Any, role: str = "carry") -> list[Value]:
         """The values of `tree`, which is what this carry becomes."""
-        after = _Tree(self.name, _ordered_as(self.structure, tree))
+        after = TensorTree(self.name, _ordered_as(self.structure, tree))
         if (_plain(after.structure), after.holes) != (_plain(self.structure), self.holes):
-            raise TraceError(f"{caller} carry enters as {self.paths} and leaves as {after.paths}.")
+            raise TraceError(f"{caller} {role} enters as {self.paths} and leaves as {after.paths}.")
         carries = zip(self.paths, self.values, after.values)
-        return [with_same_type(f"{caller} carry '{path}'", first, last) for path, first, last in carries]
+        return [with_same_type(f"{caller} {role} '{path}'", first, last) for path, first, last in carries]
 
 
 def _plain(structure: Any) -> Structure:
@@ -77,8 +77,8 @@ def _ordered_as(structure: Any, value: Any) -> Any:
     return value
 
 
-def _outputs(body: LoopBody, name: str, returned: Any) -> _Tree:
-    tree = _Tree(name, returned)
+def _outputs(body: LoopBody, name: str, returned: Any) -> TensorTree:
+    tree = TensorTree(name, returned)
     for path, value in zip(tree.paths, tree.values):
         if body.depends_on_index(value):
             shape = hints_in(value.shape)
@@ -167,7 +167,7 @@ def scan(
 
     Gives the last carry and the stacked `y`. All may nest in tuples, lists and dicts. The rest is as in `loop`.
     """
-    start, inputs = _Tree("carry", init), _Tree("xs", xs)
+    start, inputs = TensorTree("carry", init), TensorTree("xs", xs)
     for path, value in zip(inputs.paths, inputs.values):
         if not value.shape:
             hint = (
@@ -182,7 +182,7 @@ def scan(
         raise ArgumentError("scan needs xs or a length.")
     traced, sequences = LoopBody(_trips("scan", length, checkpoint)), [*map(Tensor._of, inputs.values)]
 
-    def iteration(index: Counter) -> tuple[list[Value], _Tree]:
+    def iteration(index: Counter) -> tuple[list[Value], TensorTree]:
         position = traced.trips - 1 - index._size if reverse else index._size
         rows = inputs.of([sequence[position]._value for sequence in sequences])
         result = step(start.of([*map(traced.carry, start.values)]), rows)
@@ -209,7 +209,7 @@ def while_loop(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], i
             raise TraceError(f"while_loop needs a condition that gives a tensor of one element, got {value!r:.60}.")
         return resized(value._value, (1,) * value.ndim).reshape(()).cast(dtypes.bool)
 
-    start, traced = _Tree("carry", init), LoopBody(_trips("while_loop", max_iterations))
+    start, traced = TensorTree("carry", init), LoopBody(_trips("while_loop", max_iterations))
     traced.carry(verdict(start.of([value.alias() for value in start.values])))
 
     def iteration(_: Counter) -> list[Value]:

@@ -9,14 +9,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from treadle.ir.dimensions import (
-    doublings,
-    resolved,
-)
+from treadle.ir.dimensions import resolved
 from treadle.ir.dtype import Constant, dtypes, index_dtype
 from treadle.ir.index import combination, product
 from treadle.ir.node import AnyOperation, Node, inverse_order, iota
 from treadle.ir.ops import Op, Padding, Reduction, Scattering, Span, Window
+from treadle.passes.associative import scan_by_pairs
 from treadle.passes.rule_table import RuleTable
 from treadle.passes.windows import overlap_add
 
@@ -271,18 +269,20 @@ def _reduce(gradient: Node, node: Node, number: int) -> Node:
     return ((_wide(gradient) / wins.reduce(Op.ADD, axes)).expand(source.shape) * wins).cast(node.dtype)
 
 
+def _composed_steps(first: list[Node], second: list[Node]) -> list[Node]:
+    """Each step, `[factor, term]`, takes `total` to `factor * total + term`."""
+    return [_times(first[0], second[0]), _times(first[1], second[0]) + second[1]]
+
+
 @rule(Op.PREFIX)
 def _prefix(gradient: Node, node: Node, number: int) -> Node:
     (source,), (combine, (axis,), _) = node.sources, node.arg
     if combine is Op.ADD:
         return gradient.flip(axis).apply(Op.PREFIX, arg=node.arg).flip(axis)
     if combine is Op.MUL:
-        # total[i] = gradient[i] + source[i + 1] * total[i + 1], solved by doubling, since division fails at zeros.
-        total, factor = gradient, _shifted(source, axis, 1, 0)
-        for level in range(doublings(source.shape[axis])):
-            is_inside = _shifted(source.filled(True, dtypes.bool), axis, 1 << level, False)
-            total += is_inside.where(_times(factor, _shifted(total, axis, 1 << level, 0)), 0)
-            factor = _times(factor, _shifted(factor, axis, 1 << level, 0))
+        # total[i] = gradient[i] + source[i + 1] * total[i + 1]. Dividing the result by a factor would fail at zeros.
+        steps = [_shifted(source, axis, 1, 0).flip(axis), gradient.flip(axis)]
+        total = scan_by_pairs(_composed_steps, steps, [axis, axis])[1].flip(axis)
         return _times(_shifted(node, axis, -1, 1), total)
     latest = attains(source, _again(node)).where(source.positions(axis), 0)
     positions = latest.apply(Op.PREFIX, arg=Reduction(Op.MAX, (axis,))).cast(dtypes.int64)

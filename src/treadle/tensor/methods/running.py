@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
-from treadle.ir.dimensions import doublings
 from treadle.ir.dtype import dtypes, index_dtype
 from treadle.ir.ops import Op, Reduction
+from treadle.lazy.value import Value
+from treadle.passes.associative import scan_by_pairs
 from treadle.tensor.arguments import to_axis
 from treadle.tensor.base import TensorBase
 from treadle.tensor.operands import accumulator_type
@@ -14,6 +16,12 @@ from treadle.tensor.precision import in_float32
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
+
+
+def _relative(values: Value, peaks: Value) -> Value:
+    """`exp(values - peaks)`, which is 1 for equal infinities."""
+    is_infinite_peak = values.equals(peaks) & peaks.apply(Op.ABS).equals(math.inf)
+    return is_infinite_peak.where(0, values - peaks).apply(Op.EXP)
 
 
 class Running(TensorBase):
@@ -46,16 +54,11 @@ class Running(TensorBase):
         along = to_axis("logcumsumexp", axis, self.ndim)
         if not self._shape or 0 in self._shape:
             return self.clone()
-        peaks, place = self.detach()._prefix(Op.MAX, along), self._places(along)
+        peaks = self.detach()._prefix(Op.MAX, along)._value
 
-        def relative(values: Tensor) -> Tensor:
-            return ((values == peaks) & peaks.isinf()).where(0, values - peaks).exp()
+        # Each total is kept relative to the running maximum at its last term.
+        def combine(earlier: list[Value], later: list[Value]) -> list[Value]:
+            return [later[0], earlier[1] * _relative(earlier[0], later[0]) + later[1]]
 
-        # Each total is kept relative to its own running maximum, and covers twice as many terms after each step.
-        totals = relative(self).contiguous()
-        for level in range(doublings(self._shape[along])):
-            earlier = place - place._as_data(1 << level)
-            source = earlier.maximum(0)
-            carried = totals._at(along, source) * relative(peaks._at(along, source))
-            totals = (totals + (earlier >= 0).where(carried, 0)).contiguous()
-        return totals.log() + peaks
+        _, totals = scan_by_pairs(combine, [peaks, _relative(self._value, peaks)], [along, along])
+        return self._of(totals.apply(Op.LOG) + peaks)

@@ -8,7 +8,7 @@ from treadle.ir.dimensions import (
     hints_in,
     is_empty,
 )
-from treadle.ir.dtype import Number, dtypes, index_dtype, kind_rank
+from treadle.ir.dtype import Number, dtypes, index_dtype, kind_rank, promote
 from treadle.ir.index import Index, product
 from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Scattering, Span, identity_of
@@ -24,6 +24,7 @@ from treadle.tensor.operands import (
     common_device,
     conformed,
     require_fit,
+    require_shape,
     resized,
 )
 from treadle.tensor.subscripts import checked_positions
@@ -117,6 +118,28 @@ class Scatters(TensorBase):
         if reduce not in _COMBINES:
             raise ArgumentError(f"scatter_reduce needs reduce among {', '.join(_COMBINES)}, got {reduce!r}.")
         return self._scatter_reduce("scatter_reduce", dim, index, src, reduce, include_self)
+
+    def index_add(self: Tensor, dim: int, index: TensorLike, source: TensorLike, alpha: Number = 1) -> Tensor:
+        """A copy with `alpha` times each slice of `source` along `dim` added at its place in the vector `index`."""
+        name, own = "index_add", self._shape or (1,)
+        indices, given = self._require_integers(name, index), self._as_value(source)
+        axis = to_axis(name, dim, self.ndim)
+        common_device(name, (self._value, indices, given))
+        if len(indices.shape) > 1:
+            raise ShapeError(f"{name} needs a vector as its index, got shape {hints_in(indices.shape)}.")
+        wanted = with_size(own, axis, product(indices.shape))
+        problem = f"{name} needs a source of shape {{}}, with a slice along axis {axis} for each index, got {{}}."
+        require_shape(given.shape or (1,), wanted, problem, wanted, given.shape)
+        values = self._of(resized(given.reshape(given.shape or (1,)), wanted))
+        if alpha != 1:
+            values = values._as(accumulator_type(promote(self.dtype, values.dtype))) * alpha
+        if kind_rank(values.dtype) > kind_rank(self.dtype):
+            raise DTypeError(f"{name} cannot add {values.dtype} values to a {self.dtype} tensor. Cast first.")
+        positions = checked_positions(along(indices, axis, len(own)), own[axis], self._device)
+        wide = accumulator_type(self.dtype)
+        base = self._value.reshape(own).cast(wide)
+        total = base.apply(Op.SCATTER, positions, values._value.cast(wide), arg=Scattering(Op.ADD, axis))
+        return self._of(total.cast(self.dtype).reshape(self._shape))
 
     def _true_places(self: Tensor, name: str, size: Index | None) -> Tensor:
         """The flat positions of the first `size` true elements, and -1 for each that is lacking."""
