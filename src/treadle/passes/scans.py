@@ -64,9 +64,9 @@ def _up_to_each(x: Node, combine: Op, axis: int) -> Node:
 
 
 def _as_tree(x: Node, combine: Op, axis: int) -> Node:
-    """For a GPU: each thread finds one element. No chain is longer than a block, so float32 is accurate enough."""
+    """For a GPU: each thread finds one element. Every chain is short, so float32 is accurate enough."""
     size, identity = x.shape[axis], identity_of(combine, x.dtype).value
-    if high(size) <= GPU_BLOCK:
+    if high(size) < 2 * GPU_BLOCK:
         return _up_to_each(x, combine, axis)
     count = ceil_divide(size, GPU_BLOCK)
     padded = x.pad(axis, 0, count * GPU_BLOCK - size, identity)
