@@ -13,7 +13,7 @@ from treadle.analysis.rematerialisation import Policy
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.index import Index, ceil_divide, high, likely, product
 from treadle.ir.node import Node, mapped, topological_order
-from treadle.ir.ops import BlockedScan, Op, Reduction, Span, identity_of
+from treadle.ir.ops import BlockedScan, Op, Reduction, Span, Window, identity_of
 from treadle.targets.target import Target
 
 CPU_BLOCK = 1040
@@ -56,11 +56,10 @@ def _in_chains(x: Node, combine: Op, axis: int, target: Target) -> Node:
 
 
 def _up_to_each(x: Node, combine: Op, axis: int) -> Node:
-    """The scan along a short axis, as one reduction for each element."""
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    terms = x.reshape((*before, 1, size, *after)).expand((*before, size, size, *after))
-    is_later = terms.positions(axis) < terms.positions(axis + 1)
-    return is_later.where(identity_of(combine, x.dtype).value, terms).reduce(combine, [axis + 1]).reshape(x.shape)
+    """The scan along a short axis: each element is the total of a window that ends at it."""
+    taps = high(x.shape[axis])
+    padded = x.pad(axis, taps - 1, 0, identity_of(combine, x.dtype).value)
+    return padded.apply(Op.WINDOW, arg=(Window(axis, taps, 1),)).reduce(combine, [len(x.shape)]).reshape(x.shape)
 
 
 def _as_tree(x: Node, combine: Op, axis: int) -> Node:
