@@ -10,6 +10,7 @@ from treadle.backends.reference.evaluator import evaluate_graph
 from treadle.ir.node import parameter, topological_order, verify_graph
 from treadle.ir.ops import Op, Ordering, Searching, Span
 from treadle.passes.sorting.lowering import lower_sorts
+from treadle.targets.target import target_for
 
 
 def awkward(shape, dtype=td.dtypes.float32):
@@ -31,7 +32,7 @@ def stable_order(values, descending=False):
 
 def in_numpy(node, *arrays):
     """What the ops that `node` is lowered to give. It takes no compilation, so many sizes can be tried."""
-    lowered = lower_sorts([node])
+    lowered = lower_sorts([node], target_for("avx2", 1))
     verify_graph(lowered)
     assert not {each.op for each in topological_order(lowered)} & {Op.SORT, Op.SEARCH}
     return evaluate_graph(lowered, lambda each: arrays[each.arg], {})[0]

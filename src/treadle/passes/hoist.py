@@ -54,7 +54,7 @@ def _hoisted(call: Node, target: Target, outer: frozenset[Symbol]) -> list[Node]
     index, inputs, count = loop_index(loop.trips), stand_ins(call.sources), loop.body.carries
     carries, captured = dict(zip(inputs[:count], call.sources)), dict(zip(inputs[count:], call.sources[count:]))
     # A sort becomes loops, whose counts may depend on this one's index.
-    results = lower_sorts(simplify(loop.iteration(index.index, inputs)))
+    results = lower_sorts(simplify(loop.iteration(index.index, inputs)), target)
     results = simplify(hoist_from_loops(results, target, outer | {index}))
     results, _ = pack_factors(results, _invariant(topological_order(results), carries, index), target)
     moved = {node: parameter(*node.type) for node in _worth_hoisting(results, carries, index)}

@@ -55,7 +55,7 @@ PASSES = (
     GraphPass("regroup factors", regroup_factors,
               "Moves constants out of a sum of products, and multiplies its other factors into two."),
     # Before hoisting, which prepares the loops that this makes.
-    GraphPass("lower sorts", lambda outputs, _: lower_sorts(outputs),
+    GraphPass("lower sorts", lambda outputs, policy: lower_sorts(outputs, policy.target),
               "Builds each sort and search from ordinary ops and loops, and finds no more of an order than is read."),
     # Early, so that the work which leaves a body goes through the passes below. A body gets them when it is planned.
     GraphPass("hoist from loops", lambda outputs, policy: hoist_from_loops(outputs, policy.target),

@@ -12,6 +12,7 @@ from treadle.passes.sorting.keys import ascending_keys
 from treadle.passes.sorting.orders import order_of
 from treadle.passes.sorting.searching import insertion_points
 from treadle.support.recorder import recorder
+from treadle.targets.target import Target
 
 
 def _count_read(sort: Node, readers: Sequence[Node]) -> int | None:
@@ -25,17 +26,17 @@ def _count_read(sort: Node, readers: Sequence[Node]) -> int | None:
     return count if count < high(sort.shape[axis]) else None
 
 
-def _lowered(sort: Node, count: int | None) -> Node:
+def _lowered(sort: Node, count: int | None, target: Target) -> Node:
     axis, is_descending, dtype = sort.arg
     axes = [*(each for each in range(len(sort.shape)) if each != axis), axis]
     values = sort.sources[0].permute(axes)
     *others, size = values.shape
-    order = order_of(ascending_keys(values.reshape((product(others), size)), is_descending), count)
+    order = order_of(ascending_keys(values.reshape((product(others), size)), is_descending), count, target)
     positions = order.cast(dtype).apply(Op.CONTIGUOUS)
     return positions.reshape((*others, order.shape[1])).permute(inverse_order(axes))
 
 
-def lower_sorts(outputs: Sequence[Node]) -> list[Node]:
+def lower_sorts(outputs: Sequence[Node], target: Target) -> list[Node]:
     """A sort that is read only through slices becomes a shorter value, in which those slices still fit."""
     order = topological_order(outputs)
     if not any(node.op in (Op.SORT, Op.SEARCH) for node in order):
@@ -48,7 +49,8 @@ def lower_sorts(outputs: Sequence[Node]) -> list[Node]:
     for node in recorder.attributed(order):
         done[node] = node.with_sources(tuple(done[source] for source in node.sources))
         if node.op is Op.SORT:
-            done[node] = _lowered(done[node], None if node in outputs else _count_read(node, readers[node]))
+            count = None if node in outputs else _count_read(node, readers[node])
+            done[node] = _lowered(done[node], count, target)
         elif node.op is Op.SEARCH:
             rows, values = done[node].sources
             done[node] = insertion_points(rows, values, node.arg.is_right).cast(node.dtype)

@@ -13,16 +13,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.ir.dtype import index_dtype
+from treadle.ir.dtype import dtypes, index_dtype
 from treadle.ir.index import Index, ceil_divide, high, likely
 from treadle.ir.loop import row
 from treadle.ir.node import Node, iota
 from treadle.ir.ops import Op, Span
 from treadle.passes.sorting.steps import exceeds, number_like, repeated
+from treadle.targets.target import Target
 
 STAGES = 3
 WIRES = 1 << STAGES
 """Eight vectors and their temporaries fit in 16 registers, and eight int64 columns fill a cache line."""
+WORD_BITS = 60
+"""A word's magnitude is below 2 to this power, so that adding `AS_FLOAT` makes the bits of a positive, normal float."""
+AS_FLOAT = 3 << WORD_BITS
 MANY_SEQUENCES = 2 * WIRES
 """With this many, the columns that padding adds cost less than merging the pieces of each sequence would."""
 
@@ -31,12 +35,19 @@ def _power(exponent: Node) -> Node:
     return exponent.filled(1).apply(Op.SHL, exponent)
 
 
+def _in_order(first: Node, second: Node) -> tuple[Node, Node]:
+    if first.dtype.is_float:
+        # None is NaN, which MIN and MAX would spend instructions on. Each of these is a single one.
+        return (first < second).where(first, second), (first > second).where(first, second)
+    return first.apply(Op.MIN, second), first.apply(Op.MAX, second)
+
+
 def _exchanged(wires: Sequence[Node], bit: int) -> list[Node]:
     """One stage: of each two wires whose numbers differ in `bit`, the earlier gets the lesser element."""
     result = list(wires)
     for lower in (number for number in range(len(wires)) if not number >> bit & 1):
         upper = lower + (1 << bit)
-        result[lower], result[upper] = (wires[lower].apply(op, wires[upper]) for op in (Op.MIN, Op.MAX))
+        result[lower], result[upper] = _in_order(wires[lower], wires[upper])
     return result
 
 
@@ -157,8 +168,7 @@ def _padded_column(size: Index) -> tuple[Index, Index, Index]:
     return length, bits, passes
 
 
-def sorted_words(words: Node) -> Node:
-    """Each row of a matrix of integers in ascending order."""
+def _sorted_rows(words: Node) -> Node:
     (batch, size), last = words.shape, words.dtype.max
     if likely(batch) >= MANY_SEQUENCES:
         (length, _, passes), blocks = _padded_column(size), ceil_divide(batch, WIRES)
@@ -170,3 +180,12 @@ def sorted_words(words: Node) -> Node:
     matrix = words.pad(1, 0, length * WIRES - size, last).reshape((batch, length, WIRES))
     matrix = _merged_columns(_sorted_columns(matrix, passes), bits)
     return matrix.permute((0, 2, 1)).reshape((batch, length * WIRES)).apply(Op.CONTIGUOUS).slice(1, Span(0, size))
+
+
+def sorted_words(words: Node, target: Target) -> Node:
+    """Each row of a matrix of int64 in ascending order."""
+    if target.has_work_groups:
+        return _sorted_rows(words)  # A GPU may have slow float64, or none.
+    # Positive floats are in the order of their bits. Every CPU has a vector minimum for them, and few for int64.
+    floats = _sorted_rows((words + AS_FLOAT).apply(Op.BITCAST, arg=dtypes.float64))
+    return floats.apply(Op.BITCAST, arg=dtypes.int64) - AS_FLOAT

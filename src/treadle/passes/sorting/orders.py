@@ -6,8 +6,9 @@ from treadle.ir.dtype import dtypes, index_dtype
 from treadle.ir.index import Index, high, likely, low
 from treadle.ir.node import Node, iota
 from treadle.ir.ops import Op, Span
-from treadle.passes.sorting.network import sorted_words
+from treadle.passes.sorting.network import WORD_BITS, sorted_words
 from treadle.passes.sorting.steps import exceeds, number_like, repeated
+from treadle.targets.target import Target
 
 LONGEST_COUNTED = 128
 """Up to this length, comparing every pair of keys takes no longer than the network's passes over memory."""
@@ -64,16 +65,16 @@ def _by_counting(keys: Node, positions: Node, count: Index) -> Node:
     return ranks.equals(ranks.positions(2)).where(positions, 0).reduce(Op.ADD, [1]).reshape((batch, count))
 
 
-def _by_network(keys: Node) -> Node:
+def _by_network(keys: Node, target: Target) -> Node:
     """A key that is too wide to share a word with its position is sorted by digits, from the lowest."""
     position_bits = (high(keys.shape[1]) - 1).bit_length()
-    digit_bits, positions = 63 - position_bits, keys.positions(1)
+    digit_bits, positions = WORD_BITS - position_bits, keys.positions(1)
     order = positions
     for start in range(0, keys.dtype.bits, digit_bits):
         digits = _at(keys, order).combined(Op.SHR, start) if start else keys
         if start + digit_bits < keys.dtype.bits:
             digits = digits.cast(dtypes.int64).combined(Op.AND, (1 << digit_bits) - 1)
-        words = sorted_words(_words(digits, positions, position_bits))
+        words = sorted_words(_words(digits, positions, position_bits), target)
         found = words.combined(Op.AND, (1 << position_bits) - 1).cast(positions.dtype)
         order = _at(order, found) if start else found
     return order
@@ -109,16 +110,16 @@ def _by_narrowing(keys: Node, count: int) -> Node:
     return repeated(steps, starts, [keys.pad(1, 0, length - size, keys.dtype.max)], narrowed)
 
 
-def _selected(keys: Node, count: int) -> Node:
+def _selected(keys: Node, count: int, target: Target) -> Node:
     """The positions of the first `count` keys, in rows that may be longer."""
     if high(keys.shape[1]) <= LONGEST_COUNTED:
         return _by_counting(keys, keys.positions(1), count)
     if count <= LONGEST_COUNTED:
         return _by_narrowing(keys, count)
-    return _by_network(keys)
+    return _by_network(keys, target)
 
 
-def _by_groups(keys: Node, count: int) -> Node:
+def _by_groups(keys: Node, count: int, target: Target) -> Node:
     """As one step of narrowing into many parts. It reads the row once, in order, and leaves two short selections."""
     batch, size = keys.shape
     # There are then about as many groups as keys in the chosen ones, which makes the two selections cheapest.
@@ -134,21 +135,22 @@ def _by_groups(keys: Node, count: int) -> Node:
     last = padded.slice(1, Span(whole, groups - whole))
     least = first.reduce(Op.MIN, [2]).apply(Op.CONCATENATE, last.reduce(Op.MIN, [2]), arg=1)
     least = _stored(least).reshape((batch, groups))
-    chosen = _stored(_selected(least, count).slice(1, Span(0, count)))
+    chosen = _stored(_selected(least, count, target).slice(1, Span(0, count)))
     # Taking the groups in their own order keeps equal keys in theirs.
-    chosen = _stored(_at(chosen, _stored(order_of(chosen))))
+    chosen = _stored(_at(chosen, _stored(order_of(chosen, None, target))))
     candidates = _at(padded, chosen.reshape((batch, count, 1))).reshape((batch, count * width))
-    found, dtype = _stored(_selected(candidates, count).slice(1, Span(0, count))), index_dtype(groups * width)
+    found = _stored(_selected(candidates, count, target).slice(1, Span(0, count)))
+    dtype = index_dtype(groups * width)
     return _at(chosen, found / width).cast(dtype) * width + found.combined(Op.AND, width - 1).cast(dtype)
 
 
-def order_of(keys: Node, count: int | None = None) -> Node:
+def order_of(keys: Node, count: int | None, target: Target) -> Node:
     """The positions of each row's keys from the least up. With `count`, those after that many may be left out."""
     size = keys.shape[1]
     if count is None:
-        return _by_counting(keys, keys.positions(1), size) if high(size) <= LONGEST_COUNTED else _by_network(keys)
+        return _by_counting(keys, keys.positions(1), size) if high(size) <= LONGEST_COUNTED else _by_network(keys, target)
     if count == 1:
         return _first(keys)
     if likely(size) >= LEAST_SURPLUS * count and high(size) >= SHORTEST_GROUPED:
-        return _by_groups(keys, count)
-    return _selected(keys, count)
+        return _by_groups(keys, count, target)
+    return _selected(keys, count, target)
