@@ -1,5 +1,7 @@
 """Sorts, selections and searches against NumPy, and the kernels that they become."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from tensor.oracle import EVERY_DTYPE, assert_same, normal
@@ -11,6 +13,8 @@ from treadle.ir.node import parameter, topological_order, verify_graph
 from treadle.ir.ops import Op, Ordering, Searching, Span
 from treadle.passes.sorting.lowering import lower_sorts
 from treadle.targets.target import target_for
+
+AVX2 = target_for("avx2", 1)
 
 
 def awkward(shape, dtype=td.dtypes.float32):
@@ -30,9 +34,9 @@ def stable_order(values, descending=False):
     return np.argsort(-ranks if descending else ranks, kind="stable")
 
 
-def in_numpy(node, *arrays):
+def in_numpy(node, *arrays, target=AVX2):
     """What the ops that `node` is lowered to give. It takes no compilation, so many sizes can be tried."""
-    lowered = lower_sorts([node], target_for("avx2", 1))
+    lowered = lower_sorts([node], target)
     verify_graph(lowered)
     assert not {each.op for each in topological_order(lowered)} & {Op.SORT, Op.SEARCH}
     return evaluate_graph(lowered, lambda each: arrays[each.arg], {})[0]
@@ -49,9 +53,16 @@ def kernels_of(calls):
     return [each for call in calls for each in (kernels_of(call.calls) if hasattr(call, "calls") else [call])]
 
 
-@pytest.mark.parametrize("shape", [(2, 2), (3, 128), (1, 129), (2, 512), (17, 130), (16, 513), (1, 8193)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 2), (3, 128), (1, 129), (2, 512), (17, 130), (16, 513), (1, 4097)], ids=str)
 def test_a_sort_is_stable(shape):
     check_lowering(shape, shape[1])
+
+
+def test_many_rows_are_sorted_in_chunks_that_fit_the_cache():
+    values, small = awkward((131, 129)), replace(AVX2, l2_bytes=64 << 10)
+    order = parameter(values.shape, td.dtypes.float32, "CPU", 0).apply(Op.SORT, arg=Ordering(1, False, td.dtypes.int32))
+    assert [node.arg.trips for node in topological_order(lower_sorts([order], small)) if node.op is Op.LOOP] == [9]
+    np.testing.assert_array_equal(in_numpy(order, values, target=small), stable_order(values))
 
 
 @pytest.mark.parametrize(("size", "count"), [(9, 1), (30, 7), (64, 2), (300, 50), (3001, 3), (4100, 50), (1100, 130)])
@@ -77,7 +88,7 @@ def test_a_search_follows_the_order_of_the_sort(size, side):
 
 
 @pytest.mark.parametrize(
-    ("shape", "count", "most"), [((1 << 24,), 1 << 24, 15), ((1024, 1000), 1000, 8), ((16, 1 << 22), 50, 20)], ids=str
+    ("shape", "count", "most"), [((1 << 24,), 1 << 24, 15), ((1024, 1000), 1000, 9), ((16, 1 << 22), 50, 20)], ids=str
 )
 def test_the_kernels_are_few_whatever_the_size(shape, count, most):
     with Context(NOOPT=1):

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from treadle.ir.dtype import dtypes, index_dtype
-from treadle.ir.index import Index, high, likely, low
+from treadle.ir.index import Index, ceil_divide, high, likely, low
 from treadle.ir.node import Node, iota
 from treadle.ir.ops import Op, Span
-from treadle.passes.sorting.network import WORD_BITS, sorted_words
-from treadle.passes.sorting.steps import exceeds, number_like, repeated
+from treadle.passes.sorting.network import MANY_SEQUENCES, WIRES, WORD_BITS, sorted_words
+from treadle.passes.sorting.steps import exceeds, mapped_rows, number_like, repeated
 from treadle.targets.target import Target
 
 LONGEST_COUNTED = 128
 """Up to this length, comparing every pair of keys takes no longer than the network's passes over memory."""
 FEWEST_PARTS = 64
 """In a step of narrowing. Counting among fewer would leave lanes idle, and take more steps."""
+FEWEST_CHUNKS = 8
+"""Fewer would fit in the shared cache anyway, and padding the last one would waste a larger share."""
 SHORTEST_GROUPED = 32
 """In a shorter row, groups would save less than their kernels cost."""
 LEAST_SURPLUS = 8
@@ -65,8 +67,8 @@ def _by_counting(keys: Node, positions: Node, count: Index) -> Node:
     return ranks.equals(ranks.positions(2)).where(positions, 0).reduce(Op.ADD, [1]).reshape((batch, count))
 
 
-def _by_network(keys: Node, target: Target) -> Node:
-    """A key that is too wide to share a word with its position is sorted by digits, from the lowest."""
+def _by_digits(keys: Node, target: Target) -> Node:
+    """Sorts words in the network. A key that does not fit in one beside its position takes a sort for each digit."""
     position_bits = (high(keys.shape[1]) - 1).bit_length()
     digit_bits, positions = WORD_BITS - position_bits, keys.positions(1)
     order = positions
@@ -78,6 +80,20 @@ def _by_network(keys: Node, target: Target) -> Node:
         found = words.combined(Op.AND, (1 << position_bits) - 1).cast(positions.dtype)
         order = _at(order, found) if start else found
     return order
+
+
+def _by_network(keys: Node, target: Target) -> Node:
+    """A CPU takes many rows in chunks, so that each chunk stays in the cores' own caches for all of the passes."""
+    batch, size = keys.shape
+    # A pass reads one copy of the words and writes another.
+    blocks = target.staging_bytes // (2 * WIRES * likely(size) * dtypes.int64.itemsize)
+    rows = max(blocks * WIRES * target.threads, MANY_SEQUENCES)
+    if target.has_work_groups or blocks == 0 or likely(batch) < FEWEST_CHUNKS * rows:
+        return _by_digits(keys, target)
+    chunks = ceil_divide(batch, rows)
+    padded = keys.pad(0, 0, chunks * rows - batch).reshape((chunks, rows, size))
+    orders = mapped_rows(padded, lambda chunk: _by_digits(chunk, target))
+    return orders.reshape((chunks * rows, size)).slice(0, Span(0, batch))
 
 
 def _by_narrowing(keys: Node, count: int) -> Node:
@@ -148,7 +164,9 @@ def order_of(keys: Node, count: int | None, target: Target) -> Node:
     """The positions of each row's keys from the least up. With `count`, those after that many may be left out."""
     size = keys.shape[1]
     if count is None:
-        return _by_counting(keys, keys.positions(1), size) if high(size) <= LONGEST_COUNTED else _by_network(keys, target)
+        return (
+            _by_counting(keys, keys.positions(1), size) if high(size) <= LONGEST_COUNTED else _by_network(keys, target)
+        )
     if count == 1:
         return _first(keys)
     if likely(size) >= LEAST_SURPLUS * count and high(size) >= SHORTEST_GROUPED:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from treadle.ir.index import Index, high, low
-from treadle.ir.loop import closed_loop, loop_index, stand_ins
+from treadle.ir.loop import closed_loop, loop_index, row, stand_ins
 from treadle.ir.node import Node
 from treadle.ir.ops import Op
 
@@ -24,3 +24,9 @@ def repeated(trips: Index, start: Node, captured: Sequence[Node], body: Callable
     """A loop with one carry. `body` gets the index, the carry and the captured values."""
     index, (carry, *inner) = loop_index(trips), stand_ins([start, *captured])
     return closed_loop(trips, index, {carry: start}, dict(zip(inner, captured)), [body(index.index, carry, *inner)])[0]
+
+
+def mapped_rows(stack: Node, body: Callable[[Node], Node]) -> Node:
+    """A loop that stacks what `body` gives for each entry along the first axis."""
+    index, (inner,) = loop_index(stack.shape[0]), stand_ins([stack])
+    return closed_loop(stack.shape[0], index, {}, {inner: stack}, [body(row(inner, index.index))])[0]
