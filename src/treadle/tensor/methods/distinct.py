@@ -10,10 +10,11 @@ from treadle.ir.index import Index, ceil_divide, product
 from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Scattering, Span
 from treadle.lazy.trace import require
+from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import require_rank, to_axis, to_index
 from treadle.tensor.base import TensorBase, TensorLike
-from treadle.tensor.operands import along, require_shape
+from treadle.tensor.operands import along, common_device, require_shape, resized
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
@@ -97,8 +98,11 @@ class Distinct(TensorBase):
             problem = f"{name} needs a weight for each element, got the shapes {{}} and {{}}."
             require_shape(terms._shape, self._shape, problem, self._shape, terms._shape)
             terms = terms if terms.dtype.is_float else terms.double()
+        # A negative element counts as the greatest int64, so that one pass finds both it and the length.
         bins = self.long()
-        needed = (bins + 1).pad((0, 1)).max().maximum(least)
-        length = (bins < 0).any().where(-1, needed)._measured()
+        greatest = self._of((bins < 0).where(dtypes.int64.max, bins)._value.reduce(Op.MAX, [0])).maximum(least - 1)
+        length = greatest._equals(dtypes.int64.max).where(-1, greatest + 1)._measured()
         require(length, lambda _: ArgumentError(f"{name} needs integers of 0 or more, got a negative one."))
-        return self.zeros(length, dtype=terms.dtype, device=self._device).scatter_reduce(0, bins, terms, "sum")
+        values = resized(terms._value, self._shape).cast(terms.dtype.arithmetic)
+        zeros = Value.constant(0, (length,), values.dtype, common_device(name, (self._value, values)))
+        return self._of(zeros.apply(Op.SCATTER, bins._value, values, arg=Scattering(Op.ADD, 0)).cast(terms.dtype))
