@@ -1,9 +1,10 @@
-"""A case that is one line of Python for Treadle and one for PyTorch, over named random operands."""
+"""A case that is one line of Python for Treadle and one for its peer, over named random operands."""
 
 import ast
 import functools
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from benchmarks.kernels import normal
 from benchmarks.work import CORES, OURS, Runner, each
 
 Shape = tuple[int, ...]
+USUAL = "treadle-usual"
+"""Treadle on the usual spelling, as the peer of another one."""
 QUANTILES = np.linspace(0.05, 0.95, 19)
 
 
@@ -25,9 +28,9 @@ class Operand:
 @dataclass(frozen=True)
 class Expression:
     ours: str
-    """Besides the operands, it may use `td` and `Tensor`."""
+    """Besides the operands, it may use `td`, `Tensor` and `math`."""
     theirs: str
-    """Besides the operands, it may use `torch`, and `F` for its functional module."""
+    """The peer's. For PyTorch it may use `torch`, and `F` for its functional module."""
     available: Mapping[str, Any]
     """Operands, and plain values such as sizes, by name."""
     takes_gradients: bool = False
@@ -63,6 +66,8 @@ class Expression:
         return ", ".join(parts)
 
     def prepare(self, engine: str) -> Runner:
+        if engine == USUAL:
+            return replace(self, ours=self.theirs).prepare(OURS)
         if engine == OURS:
             import treadle as td
 
@@ -101,7 +106,7 @@ class Expression:
         """The function to jit, and its arguments."""
         import treadle as td
 
-        modules = {"td": td, "Tensor": td.Tensor}
+        modules = {"td": td, "Tensor": td.Tensor, "math": math}
         function, operands = self._bound(self.ours, modules, lambda array: td.Tensor(array).realize())
 
         def run(*operands: Any) -> list[Any]:

@@ -5,9 +5,6 @@ import dataclasses
 from benchmarks.kernels import Function, Kernel
 from benchmarks.work import OURS, Amount, Runner
 
-USUAL = "treadle-usual"
-"""Treadle on the usual spelling, as the peer of another one."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Respelled:
@@ -24,4 +21,4 @@ class Respelled:
     def prepare(self, engine: str) -> Runner:
         if engine == OURS:
             return dataclasses.replace(self.usual, function=self.function).prepare(OURS)
-        return self.usual.prepare(OURS if engine == USUAL else engine)
+        return self.usual.prepare(engine)

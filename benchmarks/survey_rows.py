@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
+from benchmarks.expressions import USUAL, Expression
 from benchmarks.operation_table import GROUPS
+from benchmarks.spelling_table import SPELLINGS
 from benchmarks.work import CORES, Case, Row
 
 SLICE_SECONDS = 0.01
@@ -25,4 +27,8 @@ def _row(name: str, cases: Iterable[Case], peer: str, tolerance: float = Row.tol
 OPERATION_ROWS = [
     _row(f"operations {number}", group.cases(), "torch", group.tolerance) for number, group in enumerate(GROUPS)
 ]
-SURVEY_ROWS = [*OPERATION_ROWS]
+SPELLING_ROWS = {
+    name: _row(f"spellings of {name}", (Expression(other, usual, available) for other in others), USUAL)
+    for name, (available, usual, others) in SPELLINGS.items()
+}
+SURVEY_ROWS = [*OPERATION_ROWS, *SPELLING_ROWS.values()]
