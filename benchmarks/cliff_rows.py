@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks import layers
 from benchmarks.depth import DeepFirstStep
+from benchmarks.experts import experts
 from benchmarks.kernels import Function, Kernel
 from benchmarks.ops import Ops
 from benchmarks.respelled import Respelled
@@ -163,6 +164,13 @@ CLIFF_ROWS = [
         "attention-spellings",
         "Causal, 8×2048×64, with `exp2` and with the scale after the maximum, beside fused attention",
         [attention("exp2", _attention_by_exp2), attention("scale after the maximum", _attention_scaled_late)],
+        1.2,
+        ("torch",),
+    ),
+    Row(
+        "experts",
+        "2,048 tokens of width 256 to 2 of 8 experts and to 4 of 64, none dropped, with gradients",
+        [experts(2048, 256, 512, count=8, chosen=2), experts(2048, 256, 128, count=64, chosen=4)],
         1.2,
         ("torch",),
     ),

@@ -43,6 +43,7 @@ def method_ops(tensor: Any) -> Ops:
         squared_distances=lambda a, b: (a[:, None] - b).square().sum(-1),
         least=tensor.min,
         sort=tensor.sort,
+        ragged_dot=lambda rows, matrices, sizes: rows.ragged_dot(matrices, sizes),
         segment_sum=lambda rows, segments, count: tensor.zeros(count, rows.shape[1]).scatter_reduce(
             0, segments[:, None].expand(rows.shape), rows, "sum"
         ),
@@ -104,6 +105,9 @@ def torch_ops(threads: int = CORES) -> Ops:
         squared_distances=lambda a, b: torch.cdist(a, b).square(),
         least=torch.amin,
         sort=lambda x: x.sort(stable=True),
+        ragged_dot=lambda rows, matrices, sizes: torch.cat(
+            [run @ matrix for run, matrix in zip(rows.split(sizes.tolist()), matrices)]
+        ),
         segment_sum=lambda rows, segments, count: rows.new_zeros(count, rows.shape[1]).index_add_(0, segments, rows),
         # What autograd calls. Going through it would add the time of the lookup.
         embed_gradient=lambda table, tokens, cotangent: torch.ops.aten.embedding_dense_backward(

@@ -14,6 +14,7 @@ def test_every_public_method_is_either_timed_or_exempt():
     public = {name for name in dir(Tensor) if not name.startswith("_") and callable(getattr(Tensor, name))}
     timed = {Expression(ours, "", {}).method for group in GROUPS for ours in (*group.smooth, *group.plain)}
     exempt = {name for names in EXEMPT.values() for name in names.split()}
+    assert timed - public == {"__getitem__"}
     assert public - timed == exempt, "add the method to a group of benchmarks/operation_table.py, or to its EXEMPT"
 
 
