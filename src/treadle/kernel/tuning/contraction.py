@@ -95,8 +95,8 @@ class _CacheBlocking:
         rounds = pieces(tasks, self.threads) + (1 / 16 if self.threads > 1 else 0)
         divided = [*self.contraction.batch, *tile.right.own, *(tile.left.own[:1] if strips < self.strips else ())]
         if not all(isinstance(axis.extent, int) for axis in divided):
-            # Any number of tasks is as likely, so on average the threads idle for half of the last round.
-            rounds = tasks / self.threads + (1 - 1 / self.threads) / 2
+            # Any number of tasks is as likely, and the smallest sizes suffer most from threads that idle at the end.
+            rounds = tasks / self.threads + 1 - 1 / self.threads
         return Blocks(cycles * self.turns * rounds, strips, panels, terms)
 
     def _term_counts(self) -> list[int]:

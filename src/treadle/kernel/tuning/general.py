@@ -8,7 +8,7 @@ from treadle.ir.index import Index, Symbol, likely, stride
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces, power_below
 from treadle.kernel.ir.expression import Expr, cost, loads, lookups
-from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Kernel, Stage, expressions_of, likely_volume, of_type
+from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Kernel, Stage, expressions_of, likely_volume, of_type, volume
 from treadle.kernel.ir.work import bytes_touched
 from treadle.kernel.tuning.costs import (
     ACROSS_LANES,
@@ -228,14 +228,15 @@ def _stream_rows(tuner: Tuner, is_threaded: bool) -> bool:
 def _share_out(tuner: Tuner, cycles: float) -> None:
     """Takes outer loops until there are tasks enough, and cuts the last into chunks if its iterations are short."""
     around, wanted = tuner.kernel.outer_axes, TASKS_PER_THREAD * tuner.target.threads
-    tasks = 1
+    # If only the larger of the run-time sizes pay for threads, the others must come to a single task.
+    tasks, shortest = 1, SHORTEST_TASK_CYCLES if cycles > THREADED_CYCLES else THREADED_CYCLES // 3
     for axis in (axis for axis in around if axis.type is AxisType.LOOP and not axis.ordered and axis.likely > 1):
-        chunk = int(SHORTEST_TASK_CYCLES * tasks * axis.likely // cycles)
+        chunk = int(shortest * tasks * axis.likely // cycles)
         if any(each.ordered for each in around[: around.index(axis)]):
             # Each task walks the whole ordered loop, and two that wrote the same cache line would fight at every step.
             tile = likely_volume(of_type(tuner.kernel.stages[-1].axes, *TILE))
             chunk = max(chunk, axis.likely * tasks // tuner.target.threads, SHORTEST_RUN // tile)
-        if tasks >= wanted or chunk >= axis.likely:
+        if tasks >= wanted or chunk >= axis.size:
             return
         if chunk > 1:
             chunk = next((each for each in range(chunk, 2 * chunk) if axis.extent % each == 0), chunk)
@@ -259,7 +260,9 @@ def schedule_general(tuner: Tuner) -> None:
         for place in range(len(kernel.stages)):
             tile_stage(tuner, place)
     cycles += bytes_touched(kernel, {each: likely(each.index) for each in kernel.variables}) / MEMORY_BYTES_PER_CYCLE
-    is_threaded = target.threads > 1 and cycles > THREADED_CYCLES
+    busiest = max(kernel.stages, key=lambda stage: volume(stage.axes), default=None)
+    growth = volume(busiest.axes) / max(likely_volume(busiest.axes), 1) if busiest else 1
+    is_threaded = target.threads > 1 and cycles * growth > THREADED_CYCLES
     if len(kernel.stages) == 1 and kernel.axes and _stream_rows(tuner, is_threaded):
         return
     if is_threaded:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from treadle.analysis.contractions import MOST_TERM_COST
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import symbols
+from treadle.ir.index import stride, symbols
 from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Expr, Load, Space, loads
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, likely_volume
@@ -65,6 +65,9 @@ class Multiplicand(NamedTuple):
         step = likely_stride(self.source.address, axis)
         return PAGE_BYTES if step is None else abs(step) * self.source.dtype.itemsize
 
+    def has_constant_step(self, axis: Axis) -> bool:
+        return stride(self.source.address, axis.symbol) is not None
+
 
 class Contraction(NamedTuple):
     stage: Stage
@@ -111,7 +114,7 @@ class Tile(NamedTuple):
             width = self.width if axis is self.lane else 1
             length = width * (self.rows if axis is self.row_axis else self.columns if axis is self.column_axis else 1)
             # Copies in the padding are left out, though fewer are slower; lanes there are masked.
-            total *= axis.likely / length + (0.75 if width > 1 else 0.25 if length > 1 else 0)
+            total *= axis.likely / length + (0.75 * width / length if width > 1 else 0) + (0.2 if length > width else 0)
         return total
 
 
@@ -192,8 +195,8 @@ def is_strided(left: Multiplicand, summed: Sequence[Axis], target: Target) -> bo
     def misses(axis: Axis) -> bool:
         step = left.step_bytes(axis)
         is_crowded = math.gcd(step, 2 * PAGE_BYTES) * 4 * LONGEST_CHAIN > target.l2_bytes
-        if axis is not summed[-1]:  # The terms inside it share lines and pages.
-            is_crowded, step = step % PAGE_BYTES == 0, min(step, PAGE_BYTES)
+        if axis is not summed[-1]:  # The terms inside it share lines and pages, so only a sure clash counts.
+            is_crowded, step = step % PAGE_BYTES == 0 and left.has_constant_step(axis), min(step, PAGE_BYTES)
         return (is_crowded or step > PAGE_BYTES) and step * axis.likely > 16 * PAGE_BYTES
 
     return left.is_operand and any(map(misses, summed))
@@ -225,7 +228,9 @@ def _outer_product_tiles(
             reading += MASK_CYCLES
         packing = (2 + compute_cycles([right.value], lane, width, contraction.summed)) / right.blocks
         penalty = _in_place_penalty(right, contraction.summed, target)
-        is_aliased = not converting and left.step_bytes(row_axis) % PAGE_BYTES == 0
+        # Rows at a run-time distance each take a register for their address, and there are few of those too.
+        is_far = left.step_bytes(row_axis) % PAGE_BYTES == 0 or not left.has_constant_step(row_axis)
+        is_aliased = not converting and is_far
         steps = (left.step_bytes(axis) for axis in left.own if axis.likely > LATENCY)
         row_loads = SCATTERED_LOADS if any(step < left.step_bytes(row_axis) for step in steps) else 1
         others = [axis for axis in right.own if axis is not lane]
