@@ -8,9 +8,35 @@ from dataclasses import dataclass, replace
 
 from treadle.backends.llvm.builder import IrBuilder, IrValue, integer, integers
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import Atom, Index, Product, Quotient, Symbol, atoms, high, low, offset, stride, substitute, terms
-from treadle.kernel.ir.expression import Expr, Guards, Lookup, open_guards
+from treadle.ir.index import (
+    Atom,
+    Index,
+    Product,
+    Quotient,
+    Symbol,
+    atoms,
+    factors,
+    high,
+    low,
+    offset,
+    product,
+    stride,
+    substitute,
+    terms,
+)
+from treadle.kernel.ir.expression import Argument, Expr, Guards, Lookup, open_guards
 from treadle.kernel.ir.stages import Axis
+
+
+def _strides(index: Index) -> dict[Atom, Index]:
+    """The terms of `index`, with one for each counter. A run-time stride is then worked out outside all loops."""
+    found: dict[Atom, Index] = {}
+    for atom, factor in terms(index):
+        varying = [each for each in factors(atom) if not all(isinstance(own, Argument) for own in each.symbols)]
+        key = varying[0] if len(varying) == 1 else atom
+        rest = product(each.index for each in factors(atom) if each is not key) if key is not atom else 1
+        found[key] = found.get(key, 0) + rest * factor
+    return found
 
 
 @dataclass(frozen=True)
@@ -62,9 +88,10 @@ class VectorPoint:
     def _sum(self, index: Index, element: str) -> IrValue:
         """Adds scalars before vectors, and outer terms first, so that the partial sums leave the inner loops."""
         parts = [integer(offset(index), element)] if offset(index) or not terms(index) else []
-        for atom, factor in terms(index):
+        for atom, step in _strides(index).items():
             value = self._atom(atom, element)
-            parts.append(value if factor == 1 else self.builder.binary("mul", value, integer(factor, element)))
+            scale = integer(step, element) if isinstance(step, int) else self._sum(step, element)
+            parts.append(value if step == 1 else self.builder.binary("mul", value, scale))
         parts.sort(key=lambda part: (part.lanes, part.level))
         return functools.reduce(functools.partial(self.builder.binary, "add"), parts)
 
