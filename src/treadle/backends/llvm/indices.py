@@ -93,7 +93,15 @@ class VectorPoint:
             scale = integer(step, element) if isinstance(step, int) else self._sum(step, element)
             parts.append(value if step == 1 else self.builder.binary("mul", value, scale))
         parts.sort(key=lambda part: (part.lanes, part.level))
-        return functools.reduce(functools.partial(self.builder.binary, "add"), parts)
+        return functools.reduce(self._add, parts)
+
+    def _add(self, outer: IrValue, inner: IrValue) -> IrValue:
+        # Given sums with run-time strides, LLVM's strength reduction moves them back into a short inner loop.
+        # It does not look through a `freeze`, which costs no instruction.
+        is_hoisted = 0 < outer.level < inner.level and not inner.lanes
+        if is_hoisted and any(isinstance(each, Argument) for each in self.counters):
+            outer = self.builder.emit(f"freeze {outer}", outer.element, 0, [outer])
+        return self.builder.binary("add", outer, inner)
 
     def value(self, index: Index) -> IrValue:
         """An i64, or a vector of the narrowest type that holds every step of the computation."""

@@ -116,7 +116,10 @@ class _CacheBlocking:
         fewest = pieces(rows * panels * self.panel_bytes, 2 * cache) if terms < self.terms else 1
         if is_strided(left, self.contraction.summed, self.target):
             fewest = max(fewest, pieces(rows * terms * left.value.dtype.itemsize, cache // 2))
-        return {pieces(self.strips, fewest * count) for count in (*range(1, 2 * self.threads + 1), 4 * self.threads)}
+        counts = [*range(1, 2 * self.threads + 1), 4 * self.threads]
+        if not isinstance(left.own[0].extent, int):
+            counts += [16 * self.threads, 64 * self.threads]  # Small tasks balance the smallest sizes of a class too.
+        return {pieces(self.strips, fewest * count) for count in counts}
 
     def best(self) -> Blocks:
         return min(
