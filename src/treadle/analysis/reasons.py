@@ -24,7 +24,7 @@ class Reason(Enum):
     MERGED_AXES = "Not inlined: a reshape merges its axes, which leaves no loop to stage the product that it reads."
     ISOLATED = "Not fused: with it, its reader's kernel could not take its rows in blocks."
     CONTRACTION_IN_STAGES = "Not inlined: it is a matrix product, and its reader's kernel has staged other values."
-    NO_THREADS = "Not fused: it shares no loop with its reader, so the whole kernel would run on one thread."
+    NO_THREADS = "Not fused: the loops that it shares with its reader are too short to keep the threads busy."
     MANY_PIECES = "Not inlined: every piece of a concatenation is evaluated for every element, and these cost too much."
     FACTOR = "Not inlined: it is a factor of a matrix product, which would compute each element many times."
     MANY_USES = "Not inlined: it has too many uses."

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+from treadle.analysis.contractions import are_crossed, as_factor, term_operands
 from treadle.analysis.estimate import Estimates
 from treadle.analysis.rematerialisation import Policy, Rematerialisation
 from treadle.analysis.shapes import long_axes
 from treadle.ir.index import capacity, low
-from treadle.ir.node import Node, topological_order
+from treadle.ir.node import Node, mapped, topological_order
 from treadle.ir.ops import Op, Span
-from treadle.ir.pattern import Pattern, Rules
 
 LONG_REDUCTION = 1 << 18
 """Terms in all. A reduction this long takes tens of microseconds, which is worth sharing out."""
-FEW_OUTPUTS = 4
-FEW_ADJACENT_OUTPUTS = 128
+LONG_TASK = 1 << 16
+"""Terms in one task. A shorter one takes little longer than a second kernel would."""
+ADJACENT_OUTPUTS = 64
 """Outputs that are neighbours in memory fill the lanes of a single task."""
 PARTS = 64
-"""Fixed, so that a result does not depend on the number of threads."""
 SHORTEST_PART = 64
-
-rule = Rules()
 
 
 def has_opts(node: Node) -> bool:
@@ -29,20 +28,37 @@ def has_opts(node: Node) -> bool:
     return node.op is Op.CONTIGUOUS and node.arg is not None
 
 
-@rule(Pattern(Op.REDUCE, "x"))
-def reduce_in_parts(node: Node, x: Node) -> Node | None:
+def _has_lanes_of_outputs(node: Node) -> bool:
+    """Whether a task holds neighbouring outputs in its lanes, and not neighbouring terms of one output."""
+    operands = term_operands(node) or list(node.sources)
+    if are_crossed(node, operands):
+        return True
+    along = max(map(as_factor, operands), key=lambda factor: capacity(factor.base.shape)).along
+    return bool(along) and along[max(along)] not in node.arg.axes
+
+
+def _wanted_parts(node: Node, threads: int) -> int:
+    """Into how many parts to cut each of a reduction's sums. With 1, its outputs alone keep the threads busy."""
+    shape, outputs = node.sources[0].shape, capacity(node.shape)
+    if capacity(shape) < LONG_REDUCTION or outputs > threads * ADJACENT_OUTPUTS:
+        return 1
+    tasks = math.ceil(outputs / ADJACENT_OUTPUTS) if _has_lanes_of_outputs(node) else outputs
+    if tasks > 2 * threads or capacity(shape) < tasks * LONG_TASK:
+        return 1
+    return min(
+        max(PARTS, 2 * threads), max(4 * PARTS, 8 * threads) // tasks, capacity(shape) // outputs // SHORTEST_PART
+    )
+
+
+def reduce_in_parts(node: Node, threads: int) -> Node:
     """A long reduction with few outputs becomes a partial one, which has work for every core, and a final one."""
-    combine, axes, _ = node.arg
-    innermost = max(long_axes(x.shape), default=0)
-    few = FEW_OUTPUTS if innermost in axes else FEW_ADJACENT_OUTPUTS
-    long = [axis for axis in axes if low(x.shape[axis]) >= 2 * PARTS]
-    if capacity(x.shape) < LONG_REDUCTION or capacity(node.shape) > few or not long:
-        return None
-    axis, terms = long[0], capacity(x.shape) // capacity(node.shape)
-    size, parts = x.shape[axis], min(PARTS, terms // SHORTEST_PART)
-    parts = next((count for count in range(parts, parts // 4, -1) if size % count == 0), parts)
-    if parts * capacity(node.shape) <= few:
-        return None
+    (x,), (combine, axes, _) = node.sources, node.arg
+    parts = _wanted_parts(node, threads)
+    long = [axis for axis in axes if low(x.shape[axis]) >= 2 * max(parts, PARTS)]
+    if parts < 2 or not long:
+        return node
+    axis, size = long[0], x.shape[long[0]]
+    parts = next((count for count in range(parts, max(parts // 4, 1), -1) if size % count == 0), parts)
     length = size // parts
     cut = x.slice(axis, Span(0, parts * length)).reshape((*x.shape[:axis], parts, length, *x.shape[axis + 1 :]))
     partial = cut.reduce(combine, [each + 1 if each >= axis else each for each in axes]).apply(Op.CONTIGUOUS)
@@ -52,9 +68,11 @@ def reduce_in_parts(node: Node, x: Node) -> Node | None:
 
 
 def split_reductions(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    order = topological_order(outputs)
-    is_needed = any(node.op is Op.REDUCE and reduce_in_parts(node, *node.sources) for node in order)
-    return rule.rewrite(outputs) if is_needed and not any(map(has_opts, order)) else list(outputs)
+    order, threads = topological_order(outputs), max(policy.target.threads, 2)
+    is_needed = any(node.op is Op.REDUCE and _wanted_parts(node, threads) > 1 for node in order)
+    if not is_needed or any(map(has_opts, order)):
+        return list(outputs)
+    return mapped(outputs, lambda node: reduce_in_parts(node, threads) if node.op is Op.REDUCE else node)
 
 
 def _reduces_rows_and_columns(node: Node) -> bool:

@@ -119,7 +119,9 @@ def default_device(named: str | None = None) -> str:
 
 def _tuned_threads(name: str, settings: Settings) -> int:
     """The host's code is the same whatever THREADS says, so that one cache serves all. A search times what will run."""
-    return max(default_threads(), FEWEST_TUNED_THREADS) if name == "host" and not settings.BEAM else settings.THREADS
+    usual = max(default_threads(), FEWEST_TUNED_THREADS)
+    is_another_machine = 4 * usual < settings.THREADS  # No one runs so many: they ask how a larger one would fare.
+    return usual if name == "host" and not settings.BEAM and not is_another_machine else settings.THREADS
 
 
 def target_of(device: str, settings: Settings) -> Target:

@@ -284,11 +284,15 @@ class Fusion:
         is_epilogue = own.owns_reduction and self.estimates.follows_contraction(node)
         return not is_epilogue or self._allows(node, self._why_no_room_to_reduce(node, use))
 
+    def _is_too_much(self, work: int, shared: Collection[Axis]) -> bool:
+        """Whether the loops `shared` would cut `work` into long tasks, and leave half of the threads without one."""
+        tasks = math.prod(axis.size for axis in shared)
+        return work > SERIAL_WORK * tasks and tasks <= max(self.target.threads // 2, 1)
+
     def _starves_threads(self, shared: Collection[Axis], node: Node) -> bool:
-        """Whether `node` is much work, and the loops `shared` have only one iteration to share out."""
         own = self.estimates[node]
         work = self.estimates[own.reduction.sources[0]].size if own.owns_reduction and own.reduction else own.size
-        return work > SERIAL_WORK and math.prod(axis.size for axis in shared) <= 1
+        return self._is_too_much(work, shared)
 
     def _shared_loops(self, node: Node, uses: list[Use]) -> SharedLoops | None:
         """The loops that walk axes of the node in every use. Inside them nothing is repeated."""
@@ -316,10 +320,9 @@ class Fusion:
         if group.shared is None:
             outputs = group.stages[0].output_axes
             turns_loops_inside_out = list(shared) != outputs and outputs[-1:] == list(shared)[-1:]
-            is_large = math.prod(axis.size for axis in group.stages[0].axes) > SERIAL_WORK
             if turns_loops_inside_out and not estimate.owns_reduction:
                 return Reason.LOOP_ORDER
-            if is_large and not shared:
+            if self._is_too_much(math.prod(axis.size for axis in group.stages[0].axes), shared):
                 return Reason.NO_THREADS
         nbytes = estimate.size // math.prod(axis.size for axis in shared) * node.dtype.itemsize
         if group.staged_bytes + nbytes > self.target.staging_bytes:
