@@ -16,7 +16,7 @@ from treadle.tensor.subscripts import checked_positions
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
 
-TILE_ROWS = ((2048, 128), (256, 64), (64, 32), (16, 16), (2, 4))
+TILE_ROWS = ((2048, 128), (256, 64), (128, 32), (32, 16), (8, 8), (2, 4))
 """The least mean size of a group for each height of tile. A tile reads a whole matrix, and a group wastes one tile."""
 
 
