@@ -235,6 +235,9 @@ def test_a_running_sum_keeps_its_order():
     (ordered,) = (axis.name for axis in kernel.axes if axis.ordered)
     with pytest.raises(KernelOptError, match="depends on the one before"):
         opts_module.apply_opt(kernel, split(ordered, 2, THREAD), target)
+    unrolled = opts_module.apply_opt(kernel, split(ordered, 2, AxisType.UPCAST), target)
+    with pytest.raises(KernelOptError, match="beside other copies"):
+        opts_module.apply_opt(unrolled, split("i0", 2, AxisType.UPCAST), target)
 
 
 def test_loops_of_different_stages_are_not_swapped_or_threaded():
