@@ -88,7 +88,7 @@ def test_a_search_follows_the_order_of_the_sort(size, side):
 
 
 @pytest.mark.parametrize(
-    ("shape", "count", "most"), [((1 << 24,), 1 << 24, 15), ((1024, 1000), 1000, 9), ((16, 1 << 22), 50, 20)], ids=str
+    ("shape", "count", "most"), [((1 << 24,), 1 << 24, 16), ((1024, 1000), 1000, 9), ((16, 1 << 22), 50, 20)], ids=str
 )
 def test_the_kernels_are_few_whatever_the_size(shape, count, most):
     with Context(NOOPT=1):

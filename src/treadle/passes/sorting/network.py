@@ -74,46 +74,51 @@ def _joined(wires: Sequence[Node], like: Node) -> Node:
     return wires[0].apply(Op.CONCATENATE, *wires[1:], arg=2).reshape(like.shape)
 
 
-def _lowest_bit(bits_left: Node) -> Node:
-    """Of those that a pass has stages for, when its merge has `bits_left` to go."""
-    return (bits_left - STAGES).combined(Op.MAX, 0)
+def _rotated(places: Node, bits: Node, count: Node) -> Node:
+    """With their lowest `bits` rotated to the left by `count`."""
+    mask = _power(bits) - 1
+    low = places & mask
+    return places - low + ((low.apply(Op.SHL, count) & mask) | low.apply(Op.SHR, bits - count))
 
 
-def _places(written: Node, bits_left: Node, left_before: Node, reverses: bool) -> Node:
-    """For each place that a pass writes, the place of the row that it reads on that wire."""
-    lowest, lowest_before = _lowest_bit(bits_left), _lowest_bit(left_before)
-    # A pass writes its wire's number in the last bits of a place. In a position, those lie above the `lowest` others.
-    wire, group = written.combined(Op.AND, WIRES - 1), written.combined(Op.SHR, STAGES)
-    below = group & (_power(lowest) - 1)
-    position = (group - below) * WIRES + wire.apply(Op.SHL, lowest) + below
+def _places(written: Node, bits: Node, bits_left: Node, left_before: Node, reverses: bool) -> Node:
+    """For each place that a pass writes, the place of the row that it reads on that wire.
+
+    A row's place is its position, rotated so that the bits which the merge has yet to do come first. That is Stone's
+    perfect shuffle: a pass writes one stream and reads `WIRES`, and a merge's last pass leaves the rows in order.
+    """
+    after, before = ((each - STAGES).combined(Op.MAX, 0) for each in (bits_left, left_before))
+    position = _rotated(written, bits, after)
     if reverses:
         half = _power(bits_left).combined(Op.SHR, 1)
-        is_reversed = lowest_before.equals(0) & ((position & half) > 0)
+        is_reversed = before.equals(0) & ((position & half) > 0)
         position = is_reversed.where(position.apply(Op.XOR, half - 1), position)
-    wire = position.apply(Op.SHR, lowest_before).combined(Op.AND, WIRES - 1)
-    below = position & (_power(lowest_before) - 1)
-    return position - wire.apply(Op.SHL, lowest_before) + below * (WIRES - 1) + wire
+    return _rotated(position, bits, bits - before)
 
 
-def _passes(matrix: Node, schedule: Node, reverses: bool) -> Node:
-    """`schedule` has a 0, and then for each of an even number of passes how many bits its merge has to go.
+def _passes(matrix: Node, bits: Node, bits_left: Node, reverses: bool) -> Node:
+    """Runs an even number of passes, given how many bits each one's merge has, and how many of those it has to go.
 
-    With `reverses`, each merge starts from two sorted runs, and otherwise from a bitonic one. A pass with no bits to go
-    finds its groups in order, and changes nothing.
+    Both vectors start with one more entry, which has none to go. Such a pass finds its groups in order, and changes
+    nothing. With `reverses`, each merge starts from two sorted runs, and otherwise from a bitonic one.
     """
     length = matrix.shape[1]
 
     # With two passes to an iteration, the second writes where the first has read, and the carry is never copied.
-    def twice(index: Index, matrix: Node, schedule: Node) -> Node:
-        before, own = (schedule.slice(0, Span(2 * index + skip, 2)).reshape((2, 1)) for skip in (0, 1))
-        written = iota(length, schedule.dtype, matrix.device).expand((2, length))
-        places = _places(written, own.expand(written.shape), before.expand(written.shape), reverses)
+    def twice(index: Index, matrix: Node, bits: Node, bits_left: Node) -> Node:
+        def entries(vector: Node, start: Index) -> Node:
+            return vector.slice(0, Span(start, 2)).reshape((2, 1)).expand((2, length))
+
+        written, first = iota(length, bits.dtype, matrix.device).expand((2, length)), 2 * index + 1
+        places = _places(
+            written, entries(bits, first), entries(bits_left, first), entries(bits_left, first - 1), reverses
+        )
         places = places.apply(Op.CONTIGUOUS).reshape((2, length // WIRES, WIRES))
         for number in range(2):
             matrix = _joined(_merged(_wires(matrix, row(places, number))), matrix)
         return matrix
 
-    return repeated((schedule.shape[0] - 1) // 2, matrix, [schedule], twice)
+    return repeated((bits.shape[0] - 1) // 2, matrix, [bits, bits_left], twice)
 
 
 def _sorted_columns(matrix: Node, passes: Index) -> Node:
@@ -131,16 +136,17 @@ def _sorted_columns(matrix: Node, passes: Index) -> Node:
         tier, within = is_earlier.where(tier, number + 1), is_earlier.where(within, steps - start)
         number, start = number + 1, start + STAGES * (number + 1)
     bits = (tier - 1) * STAGES + within / tier + 1
-    return _passes(matrix, (steps < 0).where(0, bits - within.apply(Op.REM, tier) * STAGES), reverses=True)
+    return _passes(matrix, bits, (steps < 0).where(0, bits - within.apply(Op.REM, tier) * STAGES), reverses=True)
 
 
 def _merged_columns(matrix: Node, column_bits: Index) -> Node:
     """Merges sorted columns in twos, fours and so on, until the matrix is sorted in column-major order."""
     batch, length, _ = matrix.shape
     steps = iota(2 * ceil_divide(column_bits, 2 * STAGES) + 1, index_dtype(length), matrix.device)
-    bits_left = (number_like(column_bits + STAGES, steps) - steps * STAGES).combined(Op.MAX, 0)
+    bits = number_like(column_bits, steps)
+    bits_left = steps.equals(0).where(0, (bits - (steps - 1) * STAGES).combined(Op.MAX, 0))
 
-    def merge(index: Index, matrix: Node, schedule: Node) -> Node:
+    def merge(index: Index, matrix: Node, bits: Node, bits_left: Node) -> Node:
         size = length * WIRES
         written = iota(size, index_dtype(size), matrix.device)
         half = _power(number_like(index, written))
@@ -150,9 +156,9 @@ def _merged_columns(matrix: Node, column_bits: Index) -> Node:
         for bit in reversed(range(STAGES)):
             is_wanted = number_like(index, wires[0]) > bit - 1
             wires = [is_wanted.where(new, old) for new, old in zip(_exchanged(wires, bit), wires)]
-        return _passes(_joined(wires, matrix), schedule, reverses=False)
+        return _passes(_joined(wires, matrix), bits, bits_left, reverses=False)
 
-    return repeated(STAGES, matrix, [steps.equals(0).where(0, bits_left)], merge)
+    return repeated(STAGES, matrix, [bits, bits_left], merge)
 
 
 def _padded_column(size: Index) -> tuple[Index, Index, Index]:
