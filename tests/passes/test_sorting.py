@@ -53,15 +53,19 @@ def kernels_of(calls):
     return [each for call in calls for each in (kernels_of(call.calls) if hasattr(call, "calls") else [call])]
 
 
-@pytest.mark.parametrize("shape", [(2, 2), (3, 128), (1, 129), (2, 512), (17, 130), (16, 513), (1, 4097)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 2), (3, 128), (1, 129), (2, 512), (17, 130), (16, 513)], ids=str)
 def test_a_sort_is_stable(shape):
     check_lowering(shape, shape[1])
 
 
-def test_many_rows_are_sorted_in_chunks_that_fit_the_cache():
-    values, small = awkward((131, 129)), replace(AVX2, l2_bytes=64 << 10)
-    order = parameter(values.shape, td.dtypes.float32, "CPU", 0).apply(Op.SORT, arg=Ordering(1, False, td.dtypes.int32))
-    assert [node.arg.trips for node in topological_order(lower_sorts([order], small)) if node.op is Op.LOOP] == [9]
+@pytest.mark.parametrize(
+    ("shape", "l2_bytes", "chunks"), [((131, 129), 64 << 10, 9), ((1, 4097), 32 << 10, 8)], ids=str
+)
+def test_many_rows_or_a_long_one_are_sorted_in_chunks_that_fit_the_cache(shape, l2_bytes, chunks):
+    values, small = awkward(shape), replace(AVX2, l2_bytes=l2_bytes)
+    order = parameter(shape, td.dtypes.float32, "CPU", 0).apply(Op.SORT, arg=Ordering(1, False, td.dtypes.int32))
+    loops = [node.arg for node in topological_order(lower_sorts([order], small)) if node.op is Op.LOOP]
+    assert loops[0].trips == chunks
     np.testing.assert_array_equal(in_numpy(order, values, target=small), stable_order(values))
 
 
@@ -88,7 +92,7 @@ def test_a_search_follows_the_order_of_the_sort(size, side):
 
 
 @pytest.mark.parametrize(
-    ("shape", "count", "most"), [((1 << 24,), 1 << 24, 16), ((1024, 1000), 1000, 9), ((16, 1 << 22), 50, 20)], ids=str
+    ("shape", "count", "most"), [((1 << 24,), 1 << 24, 23), ((1024, 1000), 1000, 9), ((16, 1 << 22), 50, 20)], ids=str
 )
 def test_the_kernels_are_few_whatever_the_size(shape, count, most):
     with Context(NOOPT=1):

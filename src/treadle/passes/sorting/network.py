@@ -14,11 +14,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.ir.dtype import dtypes, index_dtype
-from treadle.ir.index import Index, ceil_divide, high, likely
+from treadle.ir.index import Index, ceil_divide, high, likely, low
 from treadle.ir.loop import row
 from treadle.ir.node import Node, iota
 from treadle.ir.ops import Op, Span
-from treadle.passes.sorting.steps import exceeds, number_like, repeated
+from treadle.passes.sorting.steps import exceeds, mapped_rows, number_like, repeated
 from treadle.targets.target import Target
 
 STAGES = 3
@@ -27,6 +27,8 @@ WIRES = 1 << STAGES
 WORD_BITS = 60
 """A word's magnitude is below 2 to this power, so that adding `AS_FLOAT` makes the bits of a positive, normal float."""
 AS_FLOAT = 3 << WORD_BITS
+FEWEST_CHUNKS = 8
+"""Fewer would fit in the shared cache anyway, and padding the last one would waste a larger share."""
 MANY_SEQUENCES = 2 * WIRES
 """With this many, the columns that padding adds cost less than merging the pieces of each sequence would."""
 
@@ -77,8 +79,8 @@ def _joined(wires: Sequence[Node], like: Node) -> Node:
 def _rotated(places: Node, bits: Node, count: Node) -> Node:
     """With their lowest `bits` rotated to the left by `count`."""
     mask = _power(bits) - 1
-    low = places & mask
-    return places - low + ((low.apply(Op.SHL, count) & mask) | low.apply(Op.SHR, bits - count))
+    own = places & mask
+    return places - own + ((own.apply(Op.SHL, count) & mask) | own.apply(Op.SHR, bits - count))
 
 
 def _places(written: Node, bits: Node, bits_left: Node, left_before: Node, reverses: bool) -> Node:
@@ -121,22 +123,46 @@ def _passes(matrix: Node, bits: Node, bits_left: Node, reverses: bool) -> Node:
     return repeated((bits.shape[0] - 1) // 2, matrix, [bits, bits_left], twice)
 
 
-def _sorted_columns(matrix: Node, passes: Index) -> Node:
-    """One kernel sorts each group. The merges then come in tiers of `STAGES`, which take 2, 3, 4, ... passes each."""
-    batch, length, width = matrix.shape
-    groups = matrix.apply(Op.CONTIGUOUS).reshape((batch, length // WIRES, WIRES, width))
-    matrix = _joined(_sorted([groups.slice(2, Span(number, 1)) for number in range(WIRES)]), matrix)
+def _merged_runs(matrix: Node, first: Index, last: Index) -> Node:
+    """The passes from number `first` up to `last`, of those that merge sorted groups into sorted columns.
 
-    steps = iota(2 * ceil_divide(passes, 2) + 1, index_dtype(length), matrix.device)
-    steps = steps - number_like(1 + passes % 2, steps)  # An odd number of passes starts with one that does nothing.
+    The merges come in tiers of `STAGES`, which take 2, 3, 4, ... passes each.
+    """
+    count = last - first
+    steps = iota(2 * ceil_divide(count, 2) + 1, index_dtype(matrix.shape[1]), matrix.device)
+    steps += number_like(first - 1 - count % 2, steps)  # An odd number of passes starts with one that does nothing.
     tier, within = steps.filled(2), steps
     number, start = 2, 2 * STAGES
-    while start < high(passes):
+    while start < high(last):
         is_earlier = steps < start
         tier, within = is_earlier.where(tier, number + 1), is_earlier.where(within, steps - start)
         number, start = number + 1, start + STAGES * (number + 1)
     bits = (tier - 1) * STAGES + within / tier + 1
-    return _passes(matrix, bits, (steps < 0).where(0, bits - within.apply(Op.REM, tier) * STAGES), reverses=True)
+    bits_left = (steps < number_like(first, steps)).where(0, bits - within.apply(Op.REM, tier) * STAGES)
+    return _passes(matrix, bits, bits_left, reverses=True)
+
+
+def _sorted_columns(matrix: Node, passes: Index) -> Node:
+    batch, length, width = matrix.shape
+    groups = matrix.apply(Op.CONTIGUOUS).reshape((batch, length // WIRES, WIRES, width))
+    return _merged_runs(_joined(_sorted([groups.slice(2, Span(each, 1)) for each in range(WIRES)]), matrix), 0, passes)
+
+
+def cached_rows(target: Target) -> int:
+    """How many rows of a matrix one core can keep in its cache, beside the copy of them that a pass writes."""
+    return target.staging_bytes // (2 * WIRES * dtypes.int64.itemsize)
+
+
+def _sorted_long_columns(matrix: Node, passes: Index, target: Target) -> Node:
+    """On a CPU, the short merges are done a chunk at a time, with a block of rows in each core's cache."""
+    batch, length, _ = matrix.shape
+    rows, blocks = (1 << (each.bit_length() - 1) for each in (cached_rows(target), target.threads))
+    if target.has_work_groups or low(length) < FEWEST_CHUNKS * blocks * rows:
+        return _sorted_columns(matrix, passes)
+    done = _padded_column(rows)[2]
+    chunks = matrix.reshape((batch * (length // (blocks * rows)), blocks, rows, WIRES))
+    runs = mapped_rows(chunks, lambda chunk: _sorted_columns(chunk, done))
+    return _merged_runs(runs.reshape(matrix.shape), done, passes)
 
 
 def _merged_columns(matrix: Node, column_bits: Index) -> Node:
@@ -174,7 +200,7 @@ def _padded_column(size: Index) -> tuple[Index, Index, Index]:
     return length, bits, passes
 
 
-def _sorted_rows(words: Node) -> Node:
+def _sorted_rows(words: Node, target: Target) -> Node:
     (batch, size), last = words.shape, words.dtype.max
     if likely(batch) >= MANY_SEQUENCES:
         (length, _, passes), blocks = _padded_column(size), ceil_divide(batch, WIRES)
@@ -184,14 +210,14 @@ def _sorted_rows(words: Node) -> Node:
         return rows.apply(Op.CONTIGUOUS).slice(0, Span(0, batch))
     length, bits, passes = _padded_column(ceil_divide(size, WIRES))
     matrix = words.pad(1, 0, length * WIRES - size, last).reshape((batch, length, WIRES))
-    matrix = _merged_columns(_sorted_columns(matrix, passes), bits)
+    matrix = _merged_columns(_sorted_long_columns(matrix, passes, target), bits)
     return matrix.permute((0, 2, 1)).reshape((batch, length * WIRES)).apply(Op.CONTIGUOUS).slice(1, Span(0, size))
 
 
 def sorted_words(words: Node, target: Target) -> Node:
     """Each row of a matrix of int64 in ascending order."""
     if target.has_work_groups:
-        return _sorted_rows(words)  # A GPU may have slow float64, or none.
+        return _sorted_rows(words, target)  # A GPU may have slow float64, or none.
     # Positive floats are in the order of their bits. Every CPU has a vector minimum for them, and few for int64.
-    floats = _sorted_rows((words + AS_FLOAT).apply(Op.BITCAST, arg=dtypes.float64))
+    floats = _sorted_rows((words + AS_FLOAT).apply(Op.BITCAST, arg=dtypes.float64), target)
     return floats.apply(Op.BITCAST, arg=dtypes.int64) - AS_FLOAT

@@ -6,7 +6,7 @@ from treadle.ir.dtype import dtypes, index_dtype
 from treadle.ir.index import Index, ceil_divide, high, likely, low
 from treadle.ir.node import Node, iota
 from treadle.ir.ops import Op, Span
-from treadle.passes.sorting.network import MANY_SEQUENCES, WIRES, WORD_BITS, sorted_words
+from treadle.passes.sorting.network import FEWEST_CHUNKS, MANY_SEQUENCES, WIRES, WORD_BITS, cached_rows, sorted_words
 from treadle.passes.sorting.steps import exceeds, mapped_rows, number_like, repeated
 from treadle.targets.target import Target
 
@@ -14,8 +14,6 @@ LONGEST_COUNTED = 128
 """Up to this length, comparing every pair of keys takes no longer than the network's passes over memory."""
 FEWEST_PARTS = 64
 """In a step of narrowing. Counting among fewer would leave lanes idle, and take more steps."""
-FEWEST_CHUNKS = 8
-"""Fewer would fit in the shared cache anyway, and padding the last one would waste a larger share."""
 SHORTEST_GROUPED = 32
 """In a shorter row, groups would save less than their kernels cost."""
 LEAST_SURPLUS = 8
@@ -85,8 +83,7 @@ def _by_digits(keys: Node, target: Target) -> Node:
 def _by_network(keys: Node, target: Target) -> Node:
     """A CPU takes many rows in chunks, so that each chunk stays in the cores' own caches for all of the passes."""
     batch, size = keys.shape
-    # A pass reads one copy of the words and writes another.
-    blocks = target.staging_bytes // (2 * WIRES * likely(size) * dtypes.int64.itemsize)
+    blocks = cached_rows(target) // likely(size)
     rows = max(blocks * WIRES * target.threads, MANY_SEQUENCES)
     if target.has_work_groups or blocks == 0 or likely(batch) < FEWEST_CHUNKS * rows:
         return _by_digits(keys, target)
