@@ -15,6 +15,7 @@ import numpy as np
 from treadle.ir.graph import Renaming, map_sizes
 from treadle.ir.index import Affine, Symbol
 from treadle.lazy.cell import active_trace
+from treadle.support.collector import collector_paused
 from treadle.support.errors import TraceError
 from treadle.support.forks import fork_delay
 from treadle.support.settings import settings
@@ -176,7 +177,7 @@ class Jit(Generic[Parameters, Result]):
         measured: tuple[int, ...] = ()
         while True:
             if (found := traces.fitting(call, tried)) is None:
-                with fork_delay.lock, traces.lock:
+                with fork_delay.lock, traces.lock, collector_paused():
                     while (found := traces.fitting(call, tried)) is None:
                         self._add(
                             traces, Replay(self._function, structure, leaves, variables, self._is_dynamic, measured)
