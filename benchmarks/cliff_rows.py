@@ -183,7 +183,6 @@ CLIFF_ROWS = [
         ],
         1.1,
         CONVOLVERS,
-        quick_peer="torch-nhwc",
     ),
     Row(
         "transposed-convolution",
