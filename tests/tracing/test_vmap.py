@@ -51,7 +51,8 @@ def check(fn, *args, in_axes=0):
 
 
 def test_every_op_has_a_rule():
-    assert {*RULES, *CALL_RULES} == {op for op in Op if op.kind not in (Kind.LEAF, Kind.OUTPUT)} - {Op.ALLREDUCE}
+    made_later = {Op.ALLREDUCE, Op.BLOCK_PREFIX}
+    assert {*RULES, *CALL_RULES} == {op for op in Op if op.kind not in (Kind.LEAF, Kind.OUTPUT)} - made_later
 
 
 READERS = ["item", "tolist", "numpy", "data", "masked_select", "nonzero", "unique", "bincount", "__getitem__"]
