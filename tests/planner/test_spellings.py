@@ -73,3 +73,15 @@ def test_any_exponential_is_rescaled(name):
         actual = result.numpy()
     exact = np.where(is_seen, np.exp(q.astype(np.float64) @ k.T / 8), 0)
     np.testing.assert_allclose(actual, exact / exact.sum(1, keepdims=True) @ v, rtol=1e-3, atol=1e-4)
+
+
+def test_a_sum_in_two_steps_is_one_product_unless_the_inner_sums_are_needed():
+    a, b = (rng.standard_normal(shape).astype(np.float32) for shape in ((48, 4, 16, 1), (4, 16, 64)))
+    inner = (Tensor(a) * Tensor(b)).sum(2)
+    total = inner.permute(2, 1, 0).sum(1)
+    (call,) = td.plan(total).calls
+    assert is_register_tile(call)
+    np.testing.assert_allclose(total.numpy(), (a * b).sum((1, 2)).T, atol=1e-4)
+    scaled = inner / inner.abs().max() + inner.sum(1, keepdim=True)
+    expected = (a * b).sum(2) / abs((a * b).sum(2)).max() + (a * b).sum((1, 2))[:, None]
+    np.testing.assert_allclose(scaled.numpy(), expected, atol=1e-4)

@@ -1,6 +1,7 @@
 """Bringing a sum of longer products to the form of a matrix product, which takes one instruction for each term.
 
 sum(a * b * c) = sum(a * b) * c for a constant c, and a factor that varies only as `a` does is multiplied into `a`.
+A sum that is taken in two steps becomes one.
 """
 
 from __future__ import annotations
@@ -8,13 +9,16 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Container, Sequence
 
-from treadle.analysis.contractions import are_crossed, as_factor, is_sum, term_operands
+from treadle.analysis.contractions import TermFactor, are_crossed, arranged, as_factor, is_sum, term_operands
 from treadle.analysis.rematerialisation import Policy
-from treadle.ir.node import Node, mapped, topological_order
+from treadle.analysis.shapes import long_axes
+from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
 from treadle.passes.reductions import has_opts
+from treadle.support.recorder import recorder
 
 LEAST_CONSTANT, GREATEST_CONSTANT = 1e-12, 1e12
 """A constant beyond these may be there to keep the terms in range, so it stays in them."""
@@ -65,7 +69,31 @@ def _regrouped(node: Node) -> Node:
     return total if scale > 0 else total + 0  # A sum of zeros is never -0.0.
 
 
+def _merged(node: Node, shared: Container[Node]) -> Node:
+    """A sum of sums as one sum, unless the inner sums are among the `shared` nodes."""
+    if not is_sum(node):
+        return node
+    inner, along = as_factor(view := node.sources[0])
+    if not is_sum(inner) or len(along) != len(long_axes(view.shape)):
+        return node
+    while view is not inner and view not in shared:
+        view = view.sources[0]
+    if view in shared:
+        return node
+    kept = {axis: place for axis, place in along.items() if place not in node.arg.axes}
+    total = inner.sources[0].reduce(Op.ADD, sorted({*inner.arg.axes, *along} - {*kept}))
+    return arranged(TermFactor(total, kept), len(node.shape))
+
+
 def regroup_factors(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     order = topological_order(outputs)
-    is_needed = any(_regrouped(node) is not node for node in order)
-    return mapped(outputs, _regrouped) if is_needed and not any(map(has_opts, order)) else list(outputs)
+    readers = Counter([*outputs, *(source for node in order for source in node.sources)])
+    shared = {node for node, count in readers.items() if count > 1}
+    if all(_regrouped(_merged(node, shared)) is node for node in order) or any(map(has_opts, order)):
+        return list(outputs)
+    done: dict[Node, Node] = {}
+    for node in recorder.attributed(order):
+        done[node] = _regrouped(_merged(node.with_sources(tuple(done[source] for source in node.sources)), shared))
+        if node in shared:
+            shared.add(done[node])
+    return [done[node] for node in outputs]
