@@ -108,6 +108,13 @@ def test_float32_function_is_within_4_ulp(name):
     assert errors.max() <= 4, f"at {a[np.argmax(errors)]!r}"
 
 
+def test_whole_powers_of_two_are_exact():
+    exponents = np.arange(-160, 135)
+    with np.errstate(over="ignore"):
+        expected = np.ldexp(np.float32(1), exponents)
+    np.testing.assert_array_equal(Tensor(exponents.astype(np.float32)).exp2().numpy(), expected)
+
+
 def test_float32_power_is_within_4_ulp():
     rng = np.random.default_rng(2)
     base, exponent = np.exp(rng.uniform(-5, 5, 9000)).astype(np.float32), normal(9000) * 10

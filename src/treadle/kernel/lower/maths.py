@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.ops import Op
-from treadle.kernel.ir.expression import Apply, Expr, const
+from treadle.kernel.ir.expression import Apply, Const, Expr, const
 
 
 class _Format(NamedTuple):
@@ -156,6 +156,16 @@ def _exp_by_ldexp(x: Expr) -> Expr:
     return Apply(Op.LDEXP, x.dtype, ((x < -104).where(0, _polynomial(r, _EXP)), n))
 
 
+def _exp2(x: Expr) -> Expr:
+    """2^x = 2^f 2^m 2^n in float32, with |f| <= 1/2. It is exact for a whole x."""
+    bias = _FORMATS[x.dtype].bias
+    x = _at_most(_at_least(x, -152), 129)
+    m, first = _nearest_power(x, 0.5, bias)
+    n, second = _nearest_power(x - m, 1, bias)
+    # Scaling zero is quick, where an underflow to zero would take a hundred cycles for each masked score.
+    return (x < -151).where(0, _polynomial((x - m - n) * math.log(2), _EXP)) * first * second
+
+
 def _truncated(value: Fraction, places: int) -> Fraction:
     return Fraction(math.floor(value * 2**places), 2**places)
 
@@ -208,6 +218,8 @@ def _log1p(f: Expr) -> Expr:
 
 def _pow(x: Expr, y: Expr) -> Expr:
     """The exponential multiplies the logarithm's error by up to 100, so both are taken in float64."""
+    if isinstance(x, Const) and x.constant.value == 2:
+        return _exp2(y)
     size = x.apply(Op.ABS)
     power = _exp(y.cast(dtypes.float64) * _log(size.cast(dtypes.float64))).cast(x.dtype)
     power = (y.apply(Op.EQ, 0) | size.apply(Op.EQ, 1)).where(1, power)

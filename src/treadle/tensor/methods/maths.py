@@ -98,17 +98,17 @@ class Maths(TensorBase):
         """The cosine of radians."""
         return self._function(Op.COS)
 
-    @in_float64
+    @in_float32
     def tan(self: Tensor) -> Tensor:
         """The tangent of radians."""
         return self.sin() / self.cos()
 
-    @in_float64
+    @in_float32
     def asin(self: Tensor) -> Tensor:
         """The inverse sine, in radians."""
         return 2 * (self / (1 + (1 - self).sqrt() * (1 + self).sqrt())).atan()
 
-    @in_float64
+    @in_float32
     def acos(self: Tensor) -> Tensor:
         """The inverse cosine, in radians."""
         return 4 * ((1 - self).sqrt() / (math.sqrt(2) + (1 + self).sqrt())).atan()
