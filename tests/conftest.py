@@ -1,5 +1,6 @@
 """Every test runs with the verifiers on, and with a compile cache that lasts for one run."""
 
+import gc
 import os
 import tempfile
 
@@ -10,6 +11,10 @@ os.environ.setdefault("DEV", "CPU")  # Even beside a GPU.
 if "TREADLE_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="treadle-tests-")
     os.environ["TREADLE_CACHE_DIR"] = _cache.name
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks the million objects of the oracles' modules.
 
 
 @pytest.fixture(autouse=True)

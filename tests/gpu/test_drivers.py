@@ -241,10 +241,10 @@ def test_opencl_refuses_dlpack():
 def test_a_device_without_float64_refuses_what_needs_it(monkeypatch):
     monkeypatch.setattr(devices.accelerator("CL"), "has_float64", False)
     x = Tensor(values := normal(19), "CL")
-    for result in (x.double() * 2, x.tan()):
-        with pytest.raises(td.DTypeError, match=r"has no float64.*tan"):
+    for result in (x.double() * 2, x.sinh()):
+        with pytest.raises(td.DTypeError, match=r"has no float64.*sinh"):
             result.realize()
-    assert_close(x.exp() + x.sin(), np.exp(values) + np.sin(values))
+    assert_close(x.exp() + x.tan(), np.exp(values) + np.tan(values))
     assert_close(x.cumsum(0) + x.cumprod(0), values.cumsum() + values.cumprod())
 
 

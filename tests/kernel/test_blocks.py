@@ -124,12 +124,14 @@ def test_attention_is_one_kernel(dtype, cores, tolerance):
 @each_core
 @pytest.mark.parametrize("size", [0, 1], ids=["16", "unequal"])
 def test_a_chain_on_every_core(target, number, core, size):
-    """A quick run takes one pairing of rows and further splits for each use of the core. The pairings take turns."""
+    """A quick run takes one pairing of rows and further splits for each use of the core. The pairings take turns,
+    and the two sizes divide the uses between them."""
     sizes = ((16, 16, 16, 16), (48, 32, 64, 16) if IS_LONG else (48, 16, 32, 16))[size]
     (a, first), (b, second), (c, third) = (whole(*sizes[at : at + 2], dtype=core.dtype, seed=at) for at in range(3))
     pairings = list(itertools.product((8, 16), (False, True)))
     with Context(TARGET=target, PCONTIG=2, ALLOW_TF32=1):
-        for turn, reductions in enumerate([(), (0,), (1,), (0, 1)], CORES.index((target, number, core)) + size):
+        uses, place = [(), (0,), (1,), (0, 1)], CORES.index((target, number, core)) + size
+        for turn, reductions in enumerate(sweep(uses, uses[place % 2 :: 2]), place):
             for rows, is_split in sweep(pairings, [pairings[turn % 4]]):
                 result = (a @ b).matmul(c, dtype="float32")
                 opts = [Opt(OptOps.DEMOTE, 0, rows), *(Opt(OptOps.TC, 0, (number, 2, 1, each)) for each in reductions)]

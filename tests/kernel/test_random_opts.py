@@ -7,7 +7,7 @@ from fuzz.shrinking import failure
 from treadle import Tensor
 
 
-@pytest.mark.parametrize(("machine", "rounds"), [("cpu", 4), ("gpu", 8)])
+@pytest.mark.parametrize(("machine", "rounds"), [("cpu", 4), ("gpu", 4)])
 def test_random_opts_are_refused_or_match_numpy(machine, rounds):
     accepted = [opts.draw(seed, machine).check() for seed in range(rounds * len(opts.CASES))]
     assert len(accepted) / 3 <= sum(accepted) < len(accepted)

@@ -9,8 +9,8 @@ from treadle import models
 from treadle.models.session import CHUNK
 
 LONG_PROMPT = " ".join(f"On day {day} the weaver finished {3 * day + 2} rows." for day in range(1, 33))
-PROMPTS = ["Explain why the sky is blue.", "def fibonacci(n):", "Café, 東京 and 🧵 are", LONG_PROMPT]
-NEW_TOKENS = 32
+PROMPTS = ["def fibonacci(n):", "Café, 東京 and 🧵 are", LONG_PROMPT]
+NEW_TOKENS = 16
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])

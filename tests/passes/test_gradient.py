@@ -22,6 +22,8 @@ def test_every_op_that_gives_floats_has_a_rule():
         Op.LDEXP,
         Op.BLOCK_PREFIX,
         Op.CHECK,
+        Op.SORT,
+        Op.SEARCH,
         Op.AND,
         Op.OR,
         Op.XOR,

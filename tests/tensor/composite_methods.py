@@ -98,6 +98,7 @@ SCATTERS = [
     *(scatter_reduce([MATRIX, CROWDED, floats(4, 11)], 1, reduce, reduce != "mean") for reduce in REDUCES[1:4]),
     case("masked_select", [MATRIX, bools(19)]),
     case("nonzero", [tied(3, 4, 5)]),
+    both("bincount", [integers(35)], lambda x: x.abs().bincount(minlength=3)),
     case("unique", [integers(5, 7)], return_inverse=True, return_counts=True),
     *on_ref(
         case("ragged_dot", [MATRIX, floats(3, 19, 4), given([2, 0, 3], np.int32)], theirs=_product_by_groups),

@@ -59,7 +59,7 @@ CASES = {
     "linspace": Varying(lambda x: Tensor.linspace(-1, x.shape[1], x.shape[0] - 2), PLANES),
     "eye": Varying(lambda x: (Tensor.eye(*x.shape), Tensor.full(x.shape, x.shape[0]), x.ones_like()), PLANES),
     "random": Varying(lambda x: (x.rand_like(), Tensor.randn(x.shape), Tensor.randint(9, high=x.shape[0])), PLANES),
-    "permutation": Varying(lambda x: Tensor.randperm(x.shape[0]), vectors(7, 5, 2, 11), 2),
+    "permutation": Varying(lambda x: Tensor.randperm(x.shape[0]), vectors(7, 5, 2, 11)),
     "sizes as data": Varying(lambda x: (Tensor([[3, x.shape[0]], x.shape]), Tensor([x.shape[1], 0.5])), PLANES),
     "sizes in an array": Varying(lambda x: Tensor(np.array(x.shape)), PLANES),
     "comparison": Varying(lambda x: ((x * 3).int() == x.shape[0], (x * 3).int() != x.shape[0]), PLANES),

@@ -163,7 +163,7 @@ class OpenClDevice(Accelerator):
             raise DTypeError(
                 f"{self.name}, {self.title}, has no float64. Besides float64 tensors, these need it: very long "
                 "sums, linspace, arange of floats, factorisations, gradients for what a loop captures, and "
-                "rarer functions such as tan. Compute that part on CPU."
+                "rarer functions such as sinh. Compute that part on CPU."
             )
         return source.encode()
 
