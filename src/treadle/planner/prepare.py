@@ -53,7 +53,7 @@ PASSES = (
               "Applies algebraic rules that keep IEEE results, and merges equal nodes.", then_simplify=False),
     # Before the passes that look for products of two factors.
     GraphPass("regroup factors", regroup_factors,
-              "Merges a sum of sums, moves constants out of a sum of products, and multiplies its other factors into two."),
+              "Merges nested sums, moves constants out of their terms, and multiplies the other factors into two."),
     # Before hoisting, which prepares the loops that this makes.
     GraphPass("lower sorts", lambda outputs, policy: lower_sorts(outputs, policy.target),
               "Builds each sort and search from ordinary ops and loops, and finds no more of an order than is read."),
