@@ -23,3 +23,11 @@ def _without_earlier_graphs():
     from treadle.runtime.families import forget_families  # Not before the environment is set.
 
     forget_families()
+
+
+@pytest.fixture
+def on_ref():
+    from treadle import Context  # Not before the environment is set.
+
+    with Context(DEV="REF"):
+        yield

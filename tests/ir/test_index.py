@@ -9,7 +9,8 @@ import pytest
 
 from treadle.ir import index as algebra
 from treadle.ir.division import exact_quotient
-from treadle.ir.index import Symbol, Variable, bounds, evaluate, flatten, stride, substitute, unflatten
+from treadle.ir.index import Symbol, Variable, bounds, evaluate, stride, substitute
+from treadle.ir.shape import actual_shape, flatten, unflatten, upper_shape
 from treadle.support.errors import ArgumentError, TraceError
 
 SEEDS = range(8)
@@ -134,9 +135,9 @@ def test_a_position_in_a_run_time_shape_flattens_to_where_it_came_from(seed):
     rng, flat = random.Random(seed), Symbol("flat", 0, 99_999)
     for _ in range(10):
         shape, point = [rng.choice([*LENGTHS, 2, 3]) for _ in range(rng.randint(2, 3))], rng.choice(GRID_POINTS)
-        position, sizes = unflatten(flat.index, shape), algebra.actual_shape(shape, point)
+        position, sizes = unflatten(flat.index, shape), actual_shape(shape, point)
         for place in (rng.randrange(np.prod(sizes)) for _ in range(5)):
-            assert algebra.actual_shape(position, {**point, flat: place}) == np.unravel_index(place, sizes)
+            assert actual_shape(position, {**point, flat: place}) == np.unravel_index(place, sizes)
             assert evaluate(flatten(position, shape), {**point, flat: place}) == place
     assert flatten(unflatten(flat.index, (H, W, 3)), (H, W, 3)) == flat.index
 
@@ -178,7 +179,7 @@ def test_variables_keep_their_values_and_refuse_bad_ones():
     length = Variable("length", 1, 10)
     assert int(length.bind(4) * 3 + length.bind(5)) == 17
     assert length.bind(4) != length.bind(4)
-    assert algebra.upper_shape((length.bind(4) + 1, 2)) == (11, 2)
+    assert upper_shape((length.bind(4) + 1, 2)) == (11, 2)
     with pytest.raises(IndexError, match="from 1 to 10, got 11"):
         length.bind(11)
     with pytest.raises(ArgumentError, match="lo <= hi"):

@@ -7,13 +7,7 @@ import pytest
 from tensor.oracle import EVERY_DTYPE, assert_close, assert_same, normal
 
 import treadle as td
-from treadle import Context, Tensor, Variable
-
-
-@pytest.fixture
-def on_ref():
-    with Context(DEV="REF"):
-        yield
+from treadle import Tensor, Variable
 
 
 def test_sort_is_stable_at_every_length(on_ref):

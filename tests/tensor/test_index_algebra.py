@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from treadle.ir.index import Symbol, bounds, evaluate, flatten, recombine, stride, substitute, unflatten
+from treadle.ir.index import Symbol, bounds, evaluate, recombine, stride, substitute
+from treadle.ir.shape import flatten, unflatten
 
 SYMBOLS = [Symbol("i", 0, 7), Symbol("j", -3, 2), Symbol("k", 1, 4)]
 POINTS = list(itertools.product(*(range(symbol.low, symbol.high + 1) for symbol in SYMBOLS)))

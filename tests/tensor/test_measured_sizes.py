@@ -10,7 +10,7 @@ from tensor.oracle import assert_close, assert_same
 from tensor.varying import listed
 
 import treadle as td
-from treadle import ArgumentError, Context, DTypeError, ShapeError, Tensor, TraceError
+from treadle import ArgumentError, DTypeError, ShapeError, Tensor, TraceError
 
 
 def assigned(x):
@@ -37,12 +37,6 @@ CASES = {
     "unique rows": lambda x: (x > 0).int().unique(return_inverse=True, return_counts=True, dim=0),
     "unique columns": lambda x: (x[:, None] > 0).int().unique(return_inverse=True, return_counts=True, dim=-1),
 }
-
-
-@pytest.fixture
-def on_ref():
-    with Context(DEV="REF"):
-        yield
 
 
 def inputs(shapes):

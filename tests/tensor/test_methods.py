@@ -10,7 +10,7 @@ from tensor.method_names import METHOD_NAMES
 from tensor.methods import BASIC_CASES
 from tensor.oracle import assert_close, assert_same
 
-from treadle import Context, Tensor, TreadleError, dtypes
+from treadle import Tensor, TreadleError, dtypes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch's, about empty and 0-d input.
 
@@ -86,12 +86,6 @@ def check(case, arrays, order=1):
             # A gradient is a sum of terms, each rounded in proportion to its own size.
             scale = np.abs(values[np.isfinite(values)]).max(initial=1) if level else 1
             assert_close(result, values, coarsest, coarsest * scale, name)
-
-
-@pytest.fixture
-def on_ref():
-    with Context(DEV="REF"):
-        yield
 
 
 def test_every_method_has_a_case_that_is_compiled():

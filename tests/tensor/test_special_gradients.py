@@ -11,16 +11,10 @@ from tensor.methods import both, case
 from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
-from treadle import Context, Tensor
+from treadle import Tensor
 
 INF = math.inf
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning")
-
-
-@pytest.fixture
-def on_ref():
-    with Context(DEV="REF"):
-        yield
 
 
 def combinations(*choices):

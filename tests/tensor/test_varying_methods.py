@@ -9,7 +9,7 @@ from tensor.oracle import assert_close, normal
 from tensor.varying import Varying, assert_alike, check, listed, singles, vectors
 
 import treadle as td
-from treadle import Context, Tensor, Variable
+from treadle import Tensor, Variable
 
 PLANES = singles((5, 5), (3, 7), (2, 2))
 IMAGES = singles((2, 2, 7, 7), (3, 2, 5, 8), (2, 2, 12, 6))
@@ -102,10 +102,7 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def on_ref():
-    with Context(DEV="REF"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_ref")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -7,7 +7,7 @@ import pytest
 from tensor.varying import Varying, check, singles, vectors
 
 import treadle as td
-from treadle import Context, Tensor, Variable
+from treadle import Tensor, Variable
 
 PLANES = singles((5, 5), (3, 7), (11, 2), (2, 2))
 
@@ -67,10 +67,7 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def on_ref():
-    with Context(DEV="REF"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_ref")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -7,15 +7,9 @@ from tensor.methods import BASIC_CASES, RANDOM
 from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
-from treadle import AxisType, Context, Tensor, Variable, nn
+from treadle import AxisType, Tensor, Variable, nn
 from treadle.ir.ops import Kind, Op
 from treadle.passes.batching import CALL_RULES, RULES
-
-
-@pytest.fixture
-def on_ref():
-    with Context(DEV="REF"):
-        yield
 
 
 def tensor(*shape, seed=0, **options):

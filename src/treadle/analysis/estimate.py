@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.analysis.contractions import are_crossed, term_operands
-from treadle.ir.index import capacity
 from treadle.ir.node import Node
 from treadle.ir.ops import STORED, Kind, Op
+from treadle.ir.shape import capacity
 
 MEMORY_COST = 4
 """Reading or writing a tensor's element, in instructions."""

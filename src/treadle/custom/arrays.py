@@ -15,9 +15,10 @@ from treadle.custom.sizes import Checks, has_axes, to_constant, to_size
 from treadle.ir.dimensions import are_equal, at_least, hints_in, is_number, resolved
 from treadle.ir.division import exact_quotient
 from treadle.ir.dtype import DType, DTypeLike, Number, dtype_of_number, dtypes, kind_rank, promote, to_dtype
-from treadle.ir.index import Affine, Index, Shape, bounds, ceil_divide, combination, flatten, product, unflatten
+from treadle.ir.index import Affine, Index, Shape, bounds, ceil_divide, combination, product
 from treadle.ir.node import inverse_order, type_text
 from treadle.ir.ops import COMPARISONS, Op, Span
+from treadle.ir.shape import flatten, unflatten
 from treadle.kernel.ir.expression import Expr, Guards, IndexValue, Storage, const, holds, load, open_guards
 from treadle.support.errors import DTypeError, KernelError, OutOfRangeError, ShapeError
 from treadle.tensor.arguments import Sizes, as_size, spread, to_axes

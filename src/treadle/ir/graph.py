@@ -9,9 +9,10 @@ from typing import Any, Generic, NamedTuple
 
 from treadle.ir.dimensions import resolved
 from treadle.ir.dtype import Constant, DType
-from treadle.ir.index import UNBOUNDED, Affine, Index, Shape, Symbol, capacity, substitute, symbols
+from treadle.ir.index import UNBOUNDED, Affine, Index, Shape, Symbol, substitute, symbols
 from treadle.ir.node import AnyOperation, Node, topological_order
 from treadle.ir.ops import Op
+from treadle.ir.shape import capacity
 from treadle.support.errors import ShapeError
 from treadle.support.origins import Origins
 from treadle.support.recorder import recorder

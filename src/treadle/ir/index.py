@@ -10,7 +10,7 @@ import itertools
 import math
 import numbers
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -458,40 +458,6 @@ def ceil_divide(numerator: Index, divisor: int) -> Index:
     return (numerator + (divisor - 1)) // divisor
 
 
-def upper_shape(shape: Shape) -> tuple[int, ...]:
-    """With run-time sizes at their upper bounds. A kernel's own scratch is laid out so, for constant strides."""
-    return tuple(max(size.high, 0) if isinstance(size, Affine) else size for size in shape)
-
-
-def capacity(shape: Shape) -> int:
-    """The most elements that a value of this shape can have."""
-    total = 1
-    for size in shape:
-        total *= max(size.high, 0) if isinstance(size, Affine) else size
-    return total
-
-
-def actual_shape(shape: Shape, values: Mapping[Symbol, int] | None = None) -> tuple[int, ...]:
-    return tuple([evaluate(size, values) for size in shape])
-
-
-def flatten(position: Sequence[Index], shape: Sequence[Index]) -> Index:
-    """The row-major offset of `position` in `shape`."""
-    total: Index = 0
-    for index, size in zip(position, shape):
-        total = total * size + index
-    return recombine(total)
-
-
-def unflatten(flat: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
-    """The position in `shape` of a row-major offset."""
-    position = []
-    for size in reversed(shape[1:]):
-        position.append(flat % size)
-        flat = flat // size
-    return (flat, *reversed(position)) if shape else ()
-
-
 next_serial = itertools.count(1).__next__
 
 
@@ -499,6 +465,7 @@ def fresh_symbol(name: str, least: int, most: int, value: int | None = None) -> 
     return Symbol(name, least, most, next_serial(), value)
 
 
+# Released pickles name this class by its module, so it stays here.
 @dataclass(frozen=True)
 class Variable:
     """A run-time integer from `lo` to `hi`, for indices, slice bounds and sizes. One compilation serves every value.

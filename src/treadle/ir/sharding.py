@@ -10,9 +10,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from treadle.ir.index import Index, actual_shape, ceil_divide
+from treadle.ir.index import Index, ceil_divide
 from treadle.ir.node import AnyOperation, Type
 from treadle.ir.ops import Op, Span
+from treadle.ir.shape import actual_shape
 
 
 def group_of(devices: Iterable[str]) -> str:

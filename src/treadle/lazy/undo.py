@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from treadle.ir.index import capacity
 from treadle.ir.ops import STORED, Kind, Op
+from treadle.ir.shape import capacity
 from treadle.ir.sharding import is_distributed
 from treadle.lazy.transaction import WriteGroup, active_transaction, bookkeeping
 from treadle.lazy.value import Value, pending_order

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Container, Sequence
 
 from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
 from treadle.ir.graph import symbols_in
-from treadle.ir.index import capacity
 from treadle.ir.node import Node, inverse_order, mapped, topological_order
 from treadle.ir.ops import Op
+from treadle.ir.shape import capacity
 from treadle.targets.target import Target
 
 FEWEST_PACKED_ROWS = 4

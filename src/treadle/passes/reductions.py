@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from treadle.analysis.contractions import are_crossed, as_factor, term_operands
 from treadle.analysis.estimate import Estimates
 from treadle.analysis.rematerialisation import Policy, Rematerialisation
 from treadle.analysis.shapes import long_axes
-from treadle.ir.index import capacity, low
+from treadle.ir.index import ceil_divide, low
 from treadle.ir.node import Node, mapped, topological_order
 from treadle.ir.ops import Op, Span
+from treadle.ir.shape import capacity
 
 LONG_REDUCTION = 1 << 18
 """Terms in all. A reduction this long takes tens of microseconds, which is worth sharing out."""
@@ -42,12 +42,11 @@ def _wanted_parts(node: Node, threads: int) -> int:
     shape, outputs = node.sources[0].shape, capacity(node.shape)
     if capacity(shape) < LONG_REDUCTION or outputs > threads * ADJACENT_OUTPUTS:
         return 1
-    tasks = math.ceil(outputs / ADJACENT_OUTPUTS) if _has_lanes_of_outputs(node) else outputs
+    tasks = int(ceil_divide(outputs, ADJACENT_OUTPUTS)) if _has_lanes_of_outputs(node) else outputs
     if tasks > 2 * threads or capacity(shape) < tasks * LONG_TASK:
         return 1
-    return min(
-        max(PARTS, 2 * threads), max(4 * PARTS, 8 * threads) // tasks, capacity(shape) // outputs // SHORTEST_PART
-    )
+    wanted_tasks, terms = max(4 * PARTS, 8 * threads), capacity(shape) // outputs
+    return min(max(PARTS, 2 * threads), wanted_tasks // tasks, terms // SHORTEST_PART)
 
 
 def reduce_in_parts(node: Node, threads: int) -> Node:

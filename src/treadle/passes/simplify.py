@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from treadle.analysis.shapes import long_sizes
-from treadle.ir.index import capacity, low
+from treadle.ir.index import low
 from treadle.ir.node import Node, constant, inverse_order, topological_order
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.pattern import Pattern, Rules
+from treadle.ir.shape import capacity
 from treadle.support.recorder import recorder
 
 rule = Rules()

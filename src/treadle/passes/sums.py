@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
 from treadle.analysis.rematerialisation import RECOMPUTED_BYTES, RECOMPUTED_WIDENING, Policy
 from treadle.analysis.shapes import long_axes
-from treadle.ir.index import capacity
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
+from treadle.ir.shape import capacity
 from treadle.support.traversal import postorder
 
 

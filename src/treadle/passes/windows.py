@@ -16,9 +16,10 @@ from treadle.ir.dimensions import (
     resolved,
 )
 from treadle.ir.dtype import Constant
-from treadle.ir.index import Index, Shape, capacity, ceil_divide, low
+from treadle.ir.index import Index, Shape, ceil_divide, low
 from treadle.ir.node import AnyOperation, spans_along, with_size
 from treadle.ir.ops import Op, Padding, Span, Window
+from treadle.ir.shape import capacity
 
 
 class Phases(NamedTuple):

@@ -8,22 +8,11 @@ from dataclasses import dataclass, replace
 
 from treadle.analysis.rematerialisation import Policy
 from treadle.ir.dtype import DType, dtypes
-from treadle.ir.index import (
-    Index,
-    Symbol,
-    capacity,
-    ceil_divide,
-    high,
-    low,
-    offset,
-    product,
-    substitute,
-    symbols,
-    upper_shape,
-)
+from treadle.ir.index import Index, Symbol, ceil_divide, high, low, offset, product, substitute, symbols
 from treadle.ir.node import Node, with_size
 from treadle.ir.ops import SCANS, Kind, Op, identity_of
 from treadle.ir.opt import AxisType
+from treadle.ir.shape import capacity, upper_shape
 from treadle.kernel.blockwise import blockwise, pruned
 from treadle.kernel.ir.expression import (
     Apply,

@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from treadle.ir.index import Index, Shape, flatten
+from treadle.ir.index import Index, Shape
 from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
+from treadle.ir.shape import flatten
 from treadle.planner.fusion.decisions import Fusion
 from treadle.planner.fusion.groups import FusionGroup, Use, Write
 from treadle.planner.fusion.views import Position

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from treadle.analysis.rematerialisation import Policy
 from treadle.backends.reference.evaluator import evaluate_graph
 from treadle.ir.graph import Graph, require_countable
-from treadle.ir.index import actual_shape, low
+from treadle.ir.index import low
 from treadle.ir.node import verify_graph
 from treadle.ir.ops import Op
+from treadle.ir.shape import actual_shape
 from treadle.planner.plan import Plan, innermost, verify_plan
 from treadle.planner.planning import make_plan
 from treadle.runtime import saved_programs

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.ir.graph import Graph, require_countable, symbols_in
-from treadle.ir.index import UNBOUNDED, Index, Shape, Symbol, actual_shape
+from treadle.ir.index import UNBOUNDED, Index, Shape, Symbol
 from treadle.ir.ops import Kind
+from treadle.ir.shape import actual_shape
 from treadle.runtime.compiling import compile_graph
 from treadle.runtime.executable import Donations, Executable
 from treadle.support.settings import Settings

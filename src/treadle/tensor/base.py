@@ -15,10 +15,11 @@ from treadle.ir.dimensions import (
 )
 from treadle.ir.dtype import DType, DTypeLike, dtypes, to_dtype
 from treadle.ir.graph import symbols_in
-from treadle.ir.index import Affine, Index, Shape, actual_shape, product
+from treadle.ir.index import Affine, Index, Shape, product
 from treadle.ir.node import inverse_order, type_text
 from treadle.ir.ops import Op
 from treadle.ir.opt import Opt
+from treadle.ir.shape import actual_shape
 from treadle.ir.sharding import is_group, members, moved
 from treadle.lazy.cell import Cell, GradientSlot, ViewStep, active_trace
 from treadle.lazy.evaluation import buffers_of, compute, compute_apart

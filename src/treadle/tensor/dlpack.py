@@ -14,9 +14,10 @@ import numpy as np
 
 from treadle.backends.interface import DeviceMemory
 from treadle.ir.dtype import dtypes, to_dtype
-from treadle.ir.index import actual_shape, evaluate
+from treadle.ir.index import evaluate
 from treadle.ir.node import inverse_order
 from treadle.ir.ops import Op
+from treadle.ir.shape import actual_shape
 from treadle.ir.sharding import is_group
 from treadle.lazy.cell import Cell, ViewStep
 from treadle.lazy.evaluation import buffers_of, compute_apart

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from treadle.ir.dtype import DTypeLike, dtypes, to_dtype
-from treadle.ir.index import actual_shape
+from treadle.ir.shape import actual_shape
 from treadle.lazy.evaluation import buffers_of
 from treadle.lazy.ownership import hold
 from treadle.lazy.value import Value

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle.ir.dimensions import hints_in
-from treadle.ir.index import capacity
 from treadle.ir.node import with_size
+from treadle.ir.shape import capacity
 from treadle.lazy.value import Value
 from treadle.passes.associative import scan_by_pairs
 from treadle.support.errors import ArgumentError, ShapeError

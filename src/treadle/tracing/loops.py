@@ -16,8 +16,9 @@ from treadle.ir.dimensions import (
     is_number,
 )
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import Index, capacity, evaluate
+from treadle.ir.index import Index, evaluate
 from treadle.ir.ops import Op, identity_of
+from treadle.ir.shape import capacity
 from treadle.lazy.cell import active_trace
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError, TraceError

@@ -15,8 +15,9 @@ from treadle.backends.gpu.indices import Indices, index_type, reduced
 from treadle.backends.gpu.warps import matrix_load, multiplied, packed, shuffled
 from treadle.backends.gpu.writer import Writer, value_type
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import Index, Symbol, high, product, substitute, symbols, unflatten
+from treadle.ir.index import Index, Symbol, high, product, substitute, symbols
 from treadle.ir.ops import Op
+from treadle.ir.shape import unflatten
 from treadle.kernel.ir.expression import (
     Apply,
     Const,

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from treadle.ir.index import Index, Symbol, flatten, high, likely, stride, substitute, symbols
+from treadle.ir.index import Index, Symbol, high, likely, stride, substitute, symbols
 from treadle.ir.opt import AxisType, Opt
+from treadle.ir.shape import flatten
 from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, loads, lookups, walk
 from treadle.support.caching import cached_property
 from treadle.support.errors import verify

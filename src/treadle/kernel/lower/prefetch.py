@@ -14,20 +14,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from treadle.ir.index import (
-    Affine,
-    Index,
-    ceil_divide,
-    flatten,
-    likely,
-    low,
-    product,
-    run_time_stride,
-    stride,
-    substitute,
-    unflatten,
-)
+from treadle.ir.index import Affine, Index, ceil_divide, likely, low, product, run_time_stride, stride, substitute
 from treadle.ir.opt import AxisType
+from treadle.ir.shape import flatten, unflatten
 from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Guards, Load, Space, Storage, cost, lookups
 from treadle.kernel.ir.nest import Assign, Block, For, If, Prefetch, Statement, read_in

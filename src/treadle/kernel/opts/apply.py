@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from treadle.ir.index import flatten, high
+from treadle.ir.index import high
 from treadle.ir.opt import AxisType, Opt, OptOps
+from treadle.ir.shape import flatten
 from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Expr, Load, Rewriter, Space, load, open_guards
 from treadle.kernel.ir.nest import written_in

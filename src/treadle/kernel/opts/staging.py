@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from treadle.ir.index import Index, flatten, substitute, symbols
+from treadle.ir.index import Index, substitute, symbols
 from treadle.ir.opt import AxisType
+from treadle.ir.shape import flatten
 from treadle.kernel.ir.expression import (
     Expr,
     Guards,

@@ -10,10 +10,11 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.ir.index import Index, actual_shape, capacity, product
+from treadle.ir.index import Index, product
 from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins
 from treadle.ir.node import Node, call_results, constant, inverse_order, parameter, topological_order, with_size
 from treadle.ir.ops import Kind, Op, Span
+from treadle.ir.shape import actual_shape, capacity
 from treadle.ir.sharding import (
     Collective,
     Layout,

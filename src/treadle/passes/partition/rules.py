@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from treadle.ir.division import exact_quotient
-from treadle.ir.index import Affine, Index, Shape, actual_shape, capacity, product
+from treadle.ir.index import Affine, Index, Shape, product
 from treadle.ir.node import Node, with_size
 from treadle.ir.ops import Kind, Op, Span, identity_of
+from treadle.ir.shape import actual_shape, capacity
 from treadle.ir.sharding import Layout, Partial, Split
 from treadle.passes.rule_table import RuleTable
 

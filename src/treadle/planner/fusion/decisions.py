@@ -12,10 +12,11 @@ from collections.abc import Collection, Sequence
 from treadle.analysis.estimate import CHEAP, MEMORY_COST, MOST_OPS, Estimates
 from treadle.analysis.reasons import Reason
 from treadle.analysis.rematerialisation import Policy, Rematerialisation
-from treadle.ir.index import Index, Shape, Symbol, atoms, capacity, flatten, product, symbols, terms
+from treadle.ir.index import Index, Shape, Symbol, atoms, product, symbols, terms
 from treadle.ir.node import Node, with_size
 from treadle.ir.ops import SCANS, Kind, Op
 from treadle.ir.opt import AxisType
+from treadle.ir.shape import capacity, flatten
 from treadle.kernel.ir.expression import Guards, never_hold, open_guards
 from treadle.kernel.ir.stages import Axis
 from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from treadle.analysis.shapes import long_axes, long_sizes
-from treadle.ir.index import Index, Shape, flatten, product, unflatten
+from treadle.ir.index import Index, Shape, product
 from treadle.ir.node import Node, inverse_order, with_size
 from treadle.ir.ops import Op, Span
+from treadle.ir.shape import flatten, unflatten
 from treadle.kernel.ir.expression import Guards, open_guards
 
 Position: TypeAlias = tuple[Index, ...]

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from treadle.ir.index import actual_shape
 from treadle.ir.opt import Opt
+from treadle.ir.shape import actual_shape
 from treadle.ir.sharding import Collective
 from treadle.kernel.ir.text import kernel_text
 from treadle.planner.plan import Call, Plan, innermost

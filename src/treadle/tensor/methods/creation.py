@@ -17,7 +17,8 @@ from treadle.ir.dimensions import (
     number_of,
 )
 from treadle.ir.dtype import DType, DTypeLike, dtypes, index_dtype, promote
-from treadle.ir.index import Affine, Index, capacity, ceil_divide
+from treadle.ir.index import Affine, Index, ceil_divide
+from treadle.ir.shape import capacity
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value, placed_like
 from treadle.support.errors import ArgumentError, DTypeError

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 from treadle.ir.dimensions import hints_in
-from treadle.ir.index import Index, actual_shape
+from treadle.ir.index import Index
 from treadle.ir.ops import Op
+from treadle.ir.shape import actual_shape
 from treadle.ir.sharding import Split, is_distributed, is_group, members, moved
 from treadle.lazy.cell import active_trace
 from treadle.lazy.evaluation import buffers_of, compute
