@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.analysis.contractions import are_crossed, term_operands
+from treadle.analysis.cost import CostModel
 from treadle.ir.node import Node
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.ir.shape import capacity
+from treadle.targets.target import Target
 
-MEMORY_COST = 4
-"""Reading or writing a tensor's element, in instructions."""
-CHEAP = 3 * MEMORY_COST
-"""A value that costs no more is better computed twice than written once and read twice."""
 MOST_OPS = 200
 """In one stage. Code generation takes more than linear time, and registers run out."""
 
@@ -34,17 +32,10 @@ class Estimate(NamedTuple):
     is_broadcast: bool = False
     """The node is a view of an expansion."""
 
-    @property
-    def cost(self) -> int:
-        return self.work + MEMORY_COST * len(self.inputs)
-
-    @property
-    def is_cheap(self) -> bool:
-        return not self.owns_reduction and self.cost <= CHEAP
-
 
 class Estimates(dict[Node, Estimate]):
-    def __init__(self, order: Sequence[Node]) -> None:
+    def __init__(self, order: Sequence[Node], target: Target) -> None:
+        self.costs = CostModel(target)
         self.place = {node: place for place, node in enumerate(order)}
         self._readers = Counter(source for node in order for source in set(node.sources))
         self._operands: dict[Node, list[Node]] = {}
@@ -57,9 +48,13 @@ class Estimates(dict[Node, Estimate]):
             if node.op in (Op.CONSTANT, Op.IOTA, Op.SIZE) or is_broadcast or is_derived:
                 self.synthetic.add(node)
 
+    def is_cheap(self, node: Node) -> bool:
+        own = self[node]
+        return not own.owns_reduction and self.costs.computing(own.work, len(own.inputs)) <= self.costs.cheap
+
     def _as_source(self, node: Node) -> Estimate:
         own = self[node]
-        if own.is_cheap or self._readers[node] == 1:
+        if self._readers[node] == 1 or self.is_cheap(node):
             return own
         return Estimate(own.size, own.distinct, 0, frozenset([node]), own.reduction)
 

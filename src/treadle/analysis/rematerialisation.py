@@ -17,7 +17,6 @@ WIDENING = 2
 RECOMPUTED_WIDENING = 4
 RECOMPUTED_TERMS = 256
 """With more terms in each element, computing it again for every reader costs too much time for the memory saved."""
-RECOMPUTED_BYTES = 8 << 20
 MOST_ORIGINS = 4
 
 
@@ -42,7 +41,7 @@ class Rematerialisation:
         readers: Counter[Node] = Counter()
         barred, returned = set(policy.refused), set(outputs)
         for node in order:
-            found = frozenset().union(*(origins.get(source, ()) for source in node.sources))
+            found = frozenset().union(*(origins[source] for source in node.sources if source in origins))
             if node.op is Op.REDUCE and estimates.is_contraction(node):
                 readers.update(found)
                 found = frozenset([node] if policy.level and self._is_wide(node) else ())
@@ -71,12 +70,14 @@ class Rematerialisation:
         return self._estimates[node].size * node.dtype.itemsize
 
     def _is_wide(self, node: Node) -> bool:
-        is_large = self._bytes(node) > self._policy.target.staging_bytes
+        is_large = not self._estimates.costs.fits_staging(self._bytes(node))
         return self._policy.level == 2 or (is_large and self._widening(node) >= WIDENING)
 
     def _is_recomputed(self, node: Node) -> bool:
         terms = self._estimates[node.sources[0]].size // self._estimates[node].size
-        is_huge = self._bytes(node) > RECOMPUTED_BYTES and self._widening(node) >= RECOMPUTED_WIDENING
+        is_huge = (
+            self._estimates.costs.reaches_memory(self._bytes(node)) and self._widening(node) >= RECOMPUTED_WIDENING
+        )
         return terms <= RECOMPUTED_TERMS and (is_huge or (self._policy.level == 2 and self._widening(node) > 1))
 
     def refusal(self, contraction: Node) -> Reason | None:

@@ -84,7 +84,7 @@ def reduce_rows_first(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     whole = set(filter(_reduces_rows_and_columns, order))
     if not whole or any(map(has_opts, order)):
         return list(outputs)
-    estimates = Estimates(order)
+    estimates = Estimates(order, policy.target)
     rematerialisation = Rematerialisation(order, outputs, estimates, policy)
     done: dict[Node, Node] = {}
     for node in order:

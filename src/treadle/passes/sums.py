@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
-from treadle.analysis.rematerialisation import RECOMPUTED_BYTES, RECOMPUTED_WIDENING, Policy
+from treadle.analysis.cost import CostModel
+from treadle.analysis.rematerialisation import RECOMPUTED_WIDENING, Policy
 from treadle.analysis.shapes import long_axes
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
@@ -47,10 +48,10 @@ def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: TermFact
     return None
 
 
-def _worth_making(term: Node, axes: tuple[int, ...]) -> Iterator[tuple[Node, TermFactor, TermFactor]]:
+def _worth_making(term: Node, axes: tuple[int, ...], costs: CostModel) -> Iterator[tuple[Node, TermFactor, TermFactor]]:
     """Contractions that the graph lacks, and that cost no more than computing the huge inner sum again would."""
     for own, (inner, places) in _factors(term):
-        if not is_sum(inner) or capacity(inner.shape) * inner.dtype.itemsize <= RECOMPUTED_BYTES:
+        if not is_sum(inner) or not costs.reaches_memory(capacity(inner.shape) * inner.dtype.itemsize):
             continue
         labels, shape = {place: axis for axis, place in places.items()}, inner.sources[0].shape
         if not {*own.along.values(), *axes} <= labels.keys():
@@ -68,6 +69,7 @@ def _worth_making(term: Node, axes: tuple[int, ...]) -> Iterator[tuple[Node, Ter
 def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     if not policy.level:
         return list(outputs)
+    costs = CostModel(policy.target)
     contractions: dict[Node, list[tuple[Node, TermFactor, TermFactor]]] = defaultdict(list)
 
     def through_factors(term: Node, axes: tuple[int, ...]) -> Node | None:
@@ -83,7 +85,7 @@ def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
                 inner = through_factors(rest, axes)
                 return inner and inner.apply(term.op, scale.sources[0].expand(inner.shape))
         known = (each for own, _ in _factors(term) for each in contractions.get(own.base, ()))
-        candidates = itertools.chain(known, _worth_making(term, axes))
+        candidates = itertools.chain(known, _worth_making(term, axes, costs))
         smaller = (each for each in candidates if capacity(each[0].shape) < capacity(term.shape))
         return next(filter(None, (_exchanged(term, axes, *each) for each in smaller)), None)
 

@@ -36,9 +36,9 @@ from treadle.kernel.ir.reindex import reindexed
 from treadle.kernel.ir.resizing import resized
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store
 from treadle.passes.scans import running_type
-from treadle.planner.fusion.decisions import Fusion
 from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write
 from treadle.planner.fusion.views import Position, address_of, broadcast
+from treadle.planner.fusion.walk import Fusion
 from treadle.planner.layouts import blockings
 from treadle.support.caching import cached_property
 

@@ -15,9 +15,9 @@ from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.ir.shape import flatten
-from treadle.planner.fusion.decisions import Fusion
 from treadle.planner.fusion.groups import FusionGroup, Use, Write
 from treadle.planner.fusion.views import Position
+from treadle.planner.fusion.walk import Fusion
 
 
 class Blocking(NamedTuple):

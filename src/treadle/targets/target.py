@@ -69,6 +69,16 @@ class Target:
     """A shift or a conversion that is out of range spoils only its own result, as in LLVM IR. In C it is undefined."""
     most_buffers: int = sys.maxsize
     """How many buffers one kernel can be given."""
+    access_cost: int = 4
+    """Reading or writing a stored element, in instructions: the outer caches move a vector in about so many."""
+    launch_cost: int = 2000
+    """Starting one more kernel, in instructions on one element: a call, and the wait until its threads have ended."""
+    serial_elements: int = 1 << 15
+    """One thread computes so many elements in the few microseconds that it takes to share work out."""
+    shared_cache_bytes: int = 8 << 20
+    """How much of the last cache a value can count on, since other cores and other values use it too."""
+    crowding_bytes: int = 1024
+    """Addresses that lie a multiple of this apart fall into at most 4 of the 64 sets of an L1 cache."""
 
     @property
     def has_work_groups(self) -> bool:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from treadle.analysis.reasons import Reason
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
-from treadle.planner.fusion.decisions import Fusion
+from treadle.planner.fusion.walk import Fusion
 
 DEMANDS = (
     Reason.RESULT, Reason.CONTIGUOUS, Reason.CALL_OPERAND, Reason.WRITTEN_BASE, Reason.COPIED, Reason.BARRIER,

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from treadle.ir.index import Index, Shape, Symbol, high, symbols
 from treadle.ir.node import Node
@@ -14,6 +14,9 @@ from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Guards
 from treadle.kernel.ir.stages import Axis
 from treadle.planner.fusion.views import Position
+
+Rank: TypeAlias = tuple[float, int]
+"""Where a kernel comes in the running order."""
 
 
 class Use(NamedTuple):
@@ -93,6 +96,8 @@ class FusionGroup:
     def __init__(self, node: Node, rank: tuple[int, int], takes_stages: bool) -> None:
         self.node, self.rank, self.takes_stages = node, rank, takes_stages
         self.takes_outputs = True
+        self.takes_tiles = True
+        """Whether it can stage a rematerialised value, as a contraction can though it takes no other stages."""
         self.stages = [GroupStage(self)]
         self.shared: list[Axis] | None = None
         """The root's loops that enclose all stages, once there are several."""

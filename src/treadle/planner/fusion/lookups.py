@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from treadle.analysis.contractions import as_factor
+from treadle.analysis.estimate import Estimates
 from treadle.analysis.shapes import long_axes
 from treadle.ir.index import product
 from treadle.ir.node import Node
@@ -27,8 +29,8 @@ def _axis_in_source(view: Node, axis: int) -> int | None:
     return next(same, None)
 
 
-def adds_up_products(scatter: Node) -> bool:
-    """Whether `scatter` adds one matrix product at each position. Its ordered loop then stands around whole tiles."""
+def adds_up_products(scatter: Node, estimates: Estimates) -> bool:
+    """Whether `scatter` adds one contraction at each position. Its ordered loop then stands around whole tiles."""
     _, positions, values = scatter.sources
     if scatter.arg.combine is not Op.ADD or not _moves_matrices(positions, values):
         return False
@@ -37,6 +39,6 @@ def adds_up_products(scatter: Node) -> bool:
         if (axis := _axis_in_source(values, axis)) is None:
             return False
         values = values.sources[0]
-    if values.op is not Op.REDUCE or values.sources[0].op is not Op.MUL:
+    if values.op is not Op.REDUCE or not estimates.is_tiled(values):
         return False
-    return all(factor.op is Op.EXPAND and factor.sources[0].shape[axis] != 1 for factor in values.sources[0].sources)
+    return all(axis in as_factor(operand).axes for operand in estimates.operands(values))

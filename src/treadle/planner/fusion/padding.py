@@ -17,8 +17,6 @@ FEWEST_CHANNELS = 8
 """Skipping cuts the loops over a window short, which pays only around a loop over this many other terms."""
 SHORTEST_VARYING_ROW = 128
 """The tile at the end of a row of run-time length is masked, which costs more than a copy unless the row is long."""
-CROWDING_BYTES = 1024
-"""Channels that lie a multiple of this apart compete for few cache sets, and a padded copy moves them out of step."""
 
 
 def is_better_skipped(node: Node, uses: Sequence[Use], estimates: Estimates, target: Target) -> bool:
@@ -29,7 +27,9 @@ def is_better_skipped(node: Node, uses: Sequence[Use], estimates: Estimates, tar
         return False
     is_converted = node.dtype != node.dtype.arithmetic or source.op is Op.CAST
     is_repeated = estimates[source].distinct < estimates[source].size
-    if is_converted or is_repeated or product(source.shape[padded[0] :]) * itemsize % CROWDING_BYTES == 0:
+    # A padded copy moves channels out of step that would compete for the same cache sets.
+    is_crowded = product(source.shape[padded[0] :]) * itemsize % target.crowding_bytes == 0
+    if is_converted or is_repeated or is_crowded:
         return False  # The copy does more than pad.
 
     if not isinstance(length := source.shape[padded[-1]], int) and low(length) < SHORTEST_VARYING_ROW:
