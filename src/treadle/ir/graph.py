@@ -20,7 +20,6 @@ from treadle.support.recorder import recorder
 Step = tuple[Op, tuple[int, ...], Any, Shape, DType, str]
 """A node's op, the places of its sources among the steps, and its arg, shape, dtype and device."""
 
-_PARAMETER = Op.PARAMETER  # Looking it up on the enum is slow, and plain code records on every run.
 _WITHOUT_SIZES = frozenset([Op.CONSTANT, Op.CAST, Op.PERMUTE, Op.REDUCE])
 _SHAPING = frozenset([Op.RESHAPE, Op.EXPAND])
 """Their arg is their shape."""
@@ -58,7 +57,7 @@ class Graph(NamedTuple):
             if op is Op.SIZE and isinstance(arg, int):
                 op, arg = Op.CONSTANT, Constant.of(arg, dtype)
             origin = self.origins and self.origins.each[len(nodes)]
-            operands = tuple(nodes[source] for source in sources)
+            operands = tuple(map(nodes.__getitem__, sources))
             node = Node(op, operands, arg, shape, dtype, device, origin.copy() if origin else recorder.origin())
             nodes.append(make_input(node) if op is Op.PARAMETER else node)
         return [nodes[place] for place in self.outputs]
@@ -145,11 +144,11 @@ def record(
     for node in order:
         places[node] = len(steps)
         shape = map_sizes(node.shape, rename) if Affine in map(type, node.shape) else node.shape
-        if node in stored or node.op is _PARAMETER:
+        if node in stored or node.op is Op.PARAMETER:
             number = numbers.setdefault(stored.get(node, node), len(inputs))
             if number == len(inputs):
                 inputs.append(node)
-            steps.append((_PARAMETER, (), number, shape, node.dtype, node.device))
+            steps.append((Op.PARAMETER, (), number, shape, node.dtype, node.device))
         else:
             arg = node.arg
             if arg is not None and node.op not in _WITHOUT_SIZES:

@@ -6,6 +6,7 @@ which a stride is a coefficient to read.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import numbers
@@ -20,6 +21,8 @@ from treadle.support.interning import Interned
 
 UNBOUNDED = 1 << 60
 """The upper bound of a size that has none. No memory holds as many elements, and sums of a few such fit an int64."""
+REMEMBERED_RESULTS = 4096
+"""Of each operation. Kernels name their loops alike, so they compute the same few indices again and again."""
 
 
 class Atom(metaclass=Interned):
@@ -137,45 +140,46 @@ class Product(Atom):
         return "*".join(map(str, self.operands))
 
 
-class Affine:
+class Affine(metaclass=Interned):
     """`constant + sum(coefficient * atom)`, with at least one term. `Variable.bind` gives one to compute with."""
 
-    __slots__ = ("_hash", "_symbols", "constant", "high", "low", "terms")
+    __slots__ = ("__weakref__", "_symbols", "constant", "high", "low", "terms")
     __array_ufunc__ = None  # Makes a NumPy integer on the left defer to the reflected operators.
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...], constant: int) -> None:
-        self.terms, self.constant = terms, constant
-        self.low = self.high = constant
-        for atom, factor in terms:
+        # Equal sums are one object, so none may keep the NumPy integers that it happened to be made from first.
+        self.terms, self.constant = tuple([(atom, int(factor)) for atom, factor in terms]), int(constant)
+        self.low = self.high = self.constant
+        for atom, factor in self.terms:
             least, most = atom.bounds
             self.low += factor * (least if factor > 0 else most)
             self.high += factor * (most if factor > 0 else least)
-        self._hash = hash((terms, constant))
         self._symbols: frozenset[Symbol] | None = None
 
-    def __hash__(self) -> int:
-        return self._hash
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Affine, (self.terms, self.constant)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Affine) and self.terms == other.terms and self.constant == other.constant
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """Older pickles hold the slots."""
+        Affine.__init__(self, state[1]["terms"], state[1]["constant"])
 
     def __add__(self, other: Index) -> Index:
         if type(other) is int:
             return Affine(self.terms, self.constant + other) if other else self
-        return combination([(self, 1), (other, 1)]) if _is_index(other) else NotImplemented
+        return _plus(self, other, 1) if _is_index(other) else NotImplemented
 
     def __sub__(self, other: Index) -> Index:
-        return combination([(self, 1), (other, -1)]) if _is_index(other) else NotImplemented
+        return _plus(self, other, -1) if _is_index(other) else NotImplemented
 
     def __rsub__(self, other: Index) -> Index:
-        return combination([(self, -1), (other, 1)]) if _is_index(other) else NotImplemented
+        return _plus(other, self, -1) if _is_index(other) else NotImplemented
 
     def __neg__(self) -> Index:
         return self * -1
 
     def __mul__(self, other: Index) -> Index:
         if not isinstance(other, Affine):
-            return combination([(self, operator.index(other))]) if _is_index(other) else NotImplemented
+            return _plus(0, self, operator.index(other)) if _is_index(other) else NotImplemented
         crossed = [(_times(a, b), m * n) for a, m in self.terms for b, n in other.terms]
         return combination([*crossed, (self, other.constant), (other - other.constant, self.constant)])
 
@@ -209,7 +213,12 @@ Shape: TypeAlias = tuple[Index, ...]
 
 
 def _is_index(value: object) -> bool:
-    return isinstance(value, int | Affine | numbers.Integral)
+    return isinstance(value, (int, Affine, numbers.Integral))
+
+
+@functools.lru_cache(REMEMBERED_RESULTS)
+def _plus(index: Index, other: Index, scale: int) -> Index:
+    return combination([(index, 1), (other, scale)])
 
 
 def _grouped(index: Index) -> str:
@@ -273,13 +282,14 @@ def is_affine(index: Index, counters: Collection[Symbol]) -> bool:
     return all(isinstance(atom, Symbol) or atom.symbols.isdisjoint(counters) for atom, _ in terms(index))
 
 
-def atoms(index: Index) -> list[Atom]:
+@functools.lru_cache(REMEMBERED_RESULTS)
+def atoms(index: Index) -> tuple[Atom, ...]:
     """Every atom in `index`, nested ones included, outermost first."""
     found = [atom for atom, _ in terms(index)]
     for atom in found:
         for operand in atom.operands:
             found += [inner for inner, _ in terms(operand)]
-    return found
+    return tuple(found)
 
 
 def stride(index: Index, symbol: Symbol) -> int | None:
@@ -386,6 +396,7 @@ def _divide_polynomial(index: Index, divisor: Affine) -> tuple[Index, Index]:
     return (whole, rest) if len(terms(rest)) < len(terms(index)) else (0, index)
 
 
+@functools.lru_cache(REMEMBERED_RESULTS, typed=True)
 def floor_divide(numerator: Index, divisor: Index) -> Index:
     if isinstance(divisor, Affine):
         whole, rest = _divide_polynomial(numerator, divisor)
@@ -409,6 +420,7 @@ def floor_divide(numerator: Index, divisor: Index) -> Index:
     return whole + Quotient(rest, divisor).index
 
 
+@functools.lru_cache(REMEMBERED_RESULTS, typed=True)
 def modulo(numerator: Index, divisor: Index) -> Index:
     if isinstance(divisor, Affine):
         _, rest = _divide_polynomial(numerator, divisor)
@@ -431,6 +443,7 @@ def modulo(numerator: Index, divisor: Index) -> Index:
     return Remainder(rest, divisor).index
 
 
+@functools.lru_cache(REMEMBERED_RESULTS, typed=True)
 def recombine(index: Index) -> Index:
     """Applies (x // d) * d + x % d = x for as long as that removes divisions."""
 

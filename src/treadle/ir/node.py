@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from treadle.ir.dtype import Constant, DType, Number, dtypes, index_dtype
@@ -14,9 +15,8 @@ from treadle.support.origins import Origin
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 
-# Looking a member up on an enum takes a tenth of the time of making a node, so those that every node meets are named.
-_COPY, _DETACH, _ELEMENTWISE = Op.COPY, Op.DETACH, Kind.ELEMENTWISE
 _WITH_OWN_DTYPE = frozenset([Op.CAST, Op.BITCAST, Op.CHECK, Op.SORT, Op.SEARCH, Op.WHERE, *COMPARISONS])
+_sources_of = operator.attrgetter("sources")
 
 
 class Operation:
@@ -60,12 +60,12 @@ class Operation:
 
     @property
     def differentiable_sources(self) -> tuple[Self, ...]:
-        return self.sources if self.dtype.is_float and self.op is not _DETACH else ()
+        return self.sources if self.dtype.is_float and self.op is not Op.DETACH else ()
 
     def apply(self, op: Op, *others: Self, arg: Any = None) -> Self:
         """The operation `op(self, *others)`."""
         sources = (self, *others)
-        device = arg if op is _COPY else self.device
+        device = arg if op is Op.COPY else self.device
         return self.__class__(op, sources, arg, _shape_of(op, sources, arg), _dtype_of(op, sources, arg), device)
 
     def filled(self, value: Number, dtype: DType | None = None) -> Self:
@@ -154,7 +154,10 @@ class Operation:
 AnyOperation = TypeVar("AnyOperation", bound=Operation)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+_UNGIVEN: Any = object()
+
+
+@dataclass(frozen=True, slots=True, init=False, eq=False, repr=False)
 class Node(Operation):
     """Nodes have identity: equal ones merge only when a graph is simplified."""
 
@@ -164,12 +167,30 @@ class Node(Operation):
     shape: Shape
     dtype: DType
     device: str
-    origin: Origin | None = field(default_factory=recorder.origin)
+    origin: Origin | None
+
+    def __init__(
+        self, op: Op, sources: tuple[Node, ...], arg: Any, shape: Shape, dtype: DType, device: str,
+        origin: Origin | None = _UNGIVEN,
+    ) -> None:  # fmt: skip
+        # The initialiser that `dataclass` writes looks each slot up by name, and takes twice as long.
+        _set_op(self, op)
+        _set_sources(self, sources)
+        _set_arg(self, arg)
+        _set_shape(self, shape)
+        _set_dtype(self, dtype)
+        _set_device(self, device)
+        _set_origin(self, recorder.origin() if origin is _UNGIVEN else origin)
 
     def with_sources(self, sources: tuple[Node, ...]) -> Node:
-        return self if sources == self.sources else Node(self.op, sources, self.arg, *self.type, self.origin)
+        if sources == self.sources:
+            return self
+        return Node(self.op, sources, self.arg, self.shape, self.dtype, self.device, self.origin)
 
 
+_set_op, _set_sources, _set_arg, _set_shape, _set_dtype, _set_device, _set_origin = (
+    vars(Node)[field.name].__set__ for field in fields(Node)
+)
 constant, parameter, iota, call_results = Node.constant, Node.parameter, Node.iota, Node.call_results
 Type: TypeAlias = tuple[Shape, DType, str]
 
@@ -196,7 +217,7 @@ def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
 
 def _shape_of(op: Op, sources: tuple[Operation, ...], arg: Any) -> Shape:
     shape = sources[0].shape
-    if op.kind is _ELEMENTWISE:
+    if op.kind is Kind.ELEMENTWISE:
         return shape
     if op.kind is Kind.REDUCTION:
         return tuple(1 if axis in arg.axes else size for axis, size in enumerate(shape))
@@ -232,16 +253,24 @@ def _dtype_of(op: Op, sources: tuple[Operation, ...], arg: Any) -> DType:
     return dtypes.int64 if op is Op.CHECK else arg
 
 
+class Outputs(list[Node]):
+    """Those of a graph that many passes will look through, and most will leave as it is. It is walked only once."""
+
+    def __init__(self, outputs: Iterable[Node]) -> None:
+        super().__init__(outputs)
+        self.order = postorder(self, _sources_of)
+
+
 def topological_order(outputs: Iterable[Node]) -> list[Node]:
     """The outputs and all that they need, sources first."""
-    return postorder(outputs, lambda node: node.sources)
+    return outputs.order.copy() if isinstance(outputs, Outputs) else postorder(outputs, _sources_of)
 
 
 def mapped(outputs: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:
     """The graph with each node, from the leaves up, replaced by what `change` makes of it."""
     done: dict[Node, Node] = {}
     for node in recorder.attributed(topological_order(outputs)):
-        done[node] = change(node.with_sources(tuple(done[source] for source in node.sources)))
+        done[node] = change(node.with_sources(tuple(map(done.__getitem__, node.sources))))
     return [done[node] for node in outputs]
 
 

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from treadle.ir.dtype import Constant, DType, Number
 from treadle.ir.index import Index
+from treadle.support.enums import quick_members
 
 
+@quick_members
 class Kind(Enum):
     LEAF = auto()
     ELEMENTWISE = auto()
@@ -27,6 +29,7 @@ class Kind(Enum):
     __hash__ = object.__hash__
 
 
+@quick_members
 class Op(Enum):
     """An operation. `cost` is about how many vector instructions it takes; the comments give its `arg`."""
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from treadle.ir.node import Node, topological_order
@@ -12,6 +13,7 @@ from treadle.support.recorder import recorder
 Rewrite = TypeVar("Rewrite", bound=Callable[..., Node | None])
 Bindings = dict[str, Node]
 _COMMUTATIVE = frozenset([Op.ADD, Op.MUL, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE])
+_op_of = operator.attrgetter("op")
 
 
 class Pattern:
@@ -25,31 +27,36 @@ class Pattern:
         self.sources = tuple(Pattern(Op, name=source) if isinstance(source, str) else source for source in sources)
         self.name = name
         self._needed = [source.ops for source in self.sources if len(source.ops) < len(Op)]
+        names = [source for source in sources if isinstance(source, str)]
+        is_plain = name is None and len({*names}) == len(sources) and not (names and self.ops & _COMMUTATIVE)
+        self._plain_names = names if is_plain else None
+        """If the pattern only names the sources, each once and in a fixed order, then those names."""
 
-    def might_match(self, node: Node) -> bool:
-        """A quick look at the ops of the sources, which turns most nodes away."""
-        for ops in self._needed:
-            for source in node.sources:
-                if source.op in ops:
-                    break
-            else:
-                return False
-        return True
-
-    def matches(self, node: Node, bound: Bindings) -> Iterator[Bindings]:
+    def matches(self, node: Node, bound: Bindings) -> list[Bindings]:
         """Each way to match `node`. It recurses as deep as the pattern, not as deep as the graph."""
-        if node.op not in self.ops or (self.name is not None and bound.get(self.name, node) is not node):
-            return
+        if node.op not in self.ops or (self.sources and len(self.sources) != len(node.sources)):
+            return []
+        if self._plain_names is not None and not bound:
+            return [dict(zip(self._plain_names, node.sources))]
+        for ops in self._needed:  # A quick look at the ops of the sources turns most nodes away.
+            if ops.isdisjoint(map(_op_of, node.sources)):
+                return []
         if self.name is not None:
+            if bound.get(self.name, node) is not node:
+                return []
             bound = {**bound, self.name: node}
         if not self.sources:
-            yield bound
-        elif len(self.sources) == len(node.sources):
-            for sources in (node.sources, node.sources[::-1])[: 1 + (node.op in _COMMUTATIVE)]:
-                partial = [bound]
-                for pattern, source in zip(self.sources, sources):
-                    partial = [more for some in partial for more in pattern.matches(source, some)]
-                yield from partial
+            return [bound]
+        found = self._sources_match(node.sources, bound)
+        if node.op in _COMMUTATIVE:
+            found += self._sources_match(node.sources[::-1], bound)
+        return found
+
+    def _sources_match(self, sources: Sequence[Node], bound: Bindings) -> list[Bindings]:
+        partial = [bound]
+        for pattern, source in zip(self.sources, sources):
+            partial = [more for some in partial for more in pattern.matches(source, some)]
+        return partial
 
 
 class Rules:
@@ -68,7 +75,7 @@ class Rules:
 
     def _first_rewrite(self, node: Node) -> Node | None:
         for pattern, rule in self._by_op.get(node.op, ()):
-            for bound in pattern.matches(node, {}) if pattern.might_match(node) else ():
+            for bound in pattern.matches(node, {}):
                 if (rewritten := rule(node, **bound)) is not None and rewritten is not node:
                     recorder.fired(rule)
                     return rewritten
@@ -77,6 +84,15 @@ class Rules:
     def _attributed_rewrite(self, node: Node) -> Node | None:
         (rewritten,) = map(self._first_rewrite, recorder.attributed([node]))
         return rewritten
+
+    def fires(self, outputs: Sequence[Node]) -> bool:
+        """Whether any rule applies anywhere. That is far quicker to find out than `rewrite`, which merges nodes too."""
+        return any(
+            (rewritten := rule(node, **bound)) is not None and rewritten is not node
+            for node in topological_order(outputs)
+            for pattern, rule in self._by_op.get(node.op, ())
+            for bound in pattern.matches(node, {})
+        )
 
     def rewrite(self, outputs: Sequence[Node]) -> list[Node]:
         """Applies the rules from the leaves up until none fires, and merges equal nodes."""
@@ -89,19 +105,21 @@ class Rules:
             node = stack.pop()
             if node in final:
                 continue
-            needed = (forwarded[node],) if node in forwarded else node.sources
-            if waiting := [each for each in needed if each not in final]:
-                stack += [node, *waiting]
+            try:
+                sources = tuple(map(final.__getitem__, node.sources))
+            except KeyError:  # A rule has made the node, and some of its sources.
+                stack += [node, *node.sources]
+                continue
+            key = (node.op, sources, node.arg, node.shape, node.dtype, node.device)
+            if key in merged:
+                final[node] = merged[key]
             elif node in forwarded:
-                final[node] = final[forwarded[node]]
+                final[node] = merged[key] = final[forwarded[node]]
+            elif (rewritten := first_rewrite(current := node.with_sources(sources))) is None:
+                final[node] = final[current] = merged[key] = current
+            elif rewritten in final:
+                final[node] = merged[key] = final[rewritten]
             else:
-                current = node.with_sources(tuple([final[source] for source in node.sources]))
-                key = (node.op, current.sources, node.arg, node.shape, node.dtype, node.device)
-                if key in merged:
-                    final[node] = merged[key]
-                elif (rewritten := first_rewrite(current)) is None:
-                    final[node] = final[current] = merged[key] = current
-                else:
-                    forwarded[node] = rewritten
-                    stack.append(node)
+                forwarded[node] = rewritten
+                stack += [node, rewritten]
         return [final[node] for node in outputs]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
-from treadle.ir.index import Affine, Index, Shape, Symbol, evaluate, recombine
+from treadle.ir.index import REMEMBERED_RESULTS, Affine, Index, Shape, Symbol, evaluate, recombine
 
 
 def upper_shape(shape: Shape) -> tuple[int, ...]:
@@ -12,6 +13,7 @@ def upper_shape(shape: Shape) -> tuple[int, ...]:
     return tuple(max(size.high, 0) if isinstance(size, Affine) else size for size in shape)
 
 
+@functools.lru_cache(REMEMBERED_RESULTS)
 def capacity(shape: Shape) -> int:
     """The most elements that a value of this shape can have."""
     total = 1

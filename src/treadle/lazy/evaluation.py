@@ -23,7 +23,6 @@ from treadle.support.memory import Buffer
 from treadle.support.settings import settings
 from treadle.support.traversal import postorder
 
-_CALL, _CONCATENATE = Kind.CALL, Op.CONCATENATE
 _buffer_of, _is_kept = map(operator.attrgetter, ("buffer", "is_kept"))
 
 
@@ -67,9 +66,9 @@ def _settled_sources(value: Value) -> tuple[Value, ...]:
 def _belonging_to(order: Sequence[Value]) -> list[Value]:
     found = []
     for value in order:
-        if value.op.kind is _CALL:
+        if value.op.kind is Kind.CALL:
             found += live_results(value)
-        elif value.op is _CONCATENATE and _is_growing(value):
+        elif value.op is Op.CONCATENATE and _is_growing(value):
             found.append(value)
     if writes := [value for value in order if value.undo]:
         found += companions(writes)
@@ -78,7 +77,7 @@ def _belonging_to(order: Sequence[Value]) -> list[Value]:
 
 def _is_growing(value: Value) -> bool:
     """Whether a tensor holds this concatenation of an earlier one, as after `cache = cache.cat(row)`."""
-    if not any(source.op is _CONCATENATE for source in value.sources):
+    if not any(source.op is Op.CONCATENATE for source in value.sources):
         return False
     return any(isinstance(cell := reader(), Cell) and cell.value is value for reader in value.readers[:])
 

@@ -37,4 +37,4 @@ def pad_before_widening(node: Node, x: Node) -> Node | None:
 
 
 def delay_widening(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    return rule.rewrite(outputs) if policy.target.matrix_units else list(outputs)
+    return rule.rewrite(outputs) if policy.target.matrix_units and rule.fires(outputs) else list(outputs)

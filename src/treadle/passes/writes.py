@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from treadle.analysis.estimate import MOST_OPS
 from treadle.analysis.rematerialisation import Policy
-from treadle.ir.node import Node, topological_order
+from treadle.ir.node import Node
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.ir.pattern import Pattern, Rules
 
@@ -43,4 +43,4 @@ def store_values_that_read_the_base(node: Node) -> Node | None:
 
 
 def isolate_writes(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    return rule.rewrite(outputs) if any(node.op in _WRITES for node in topological_order(outputs)) else list(outputs)
+    return rule.rewrite(outputs) if rule.fires(outputs) else list(outputs)

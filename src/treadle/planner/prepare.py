@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from treadle.analysis.rematerialisation import Policy
-from treadle.ir.node import Node, mapped, topological_order
+from treadle.ir.node import Node, Outputs, mapped, topological_order
 from treadle.ir.ops import Op
 from treadle.passes.factors import regroup_factors
 from treadle.passes.hoist import hoist_from_loops
@@ -37,6 +37,8 @@ def _unshared(node: Node, policy: Policy) -> Node:
 
 def isolate_opts(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     """This pass asks fusion what each kernel would compute, so it cannot lie in `passes` with the others."""
+    if not any(map(has_opts, topological_order(outputs))):
+        return list(outputs)
     return mapped(outputs, lambda node: _unshared(node, policy) if has_opts(node) else node)
 
 
@@ -89,7 +91,8 @@ PASSES = (
 
 
 def prepared(outputs: list[Node], policy: Policy) -> list[Node]:
+    outputs = Outputs(outputs)
     for name, run, _, then_simplify in PASSES:
         if (changed := run(outputs, policy)) != outputs:
-            outputs = recorder.passed(name, simplify(changed) if then_simplify else changed)
+            outputs = Outputs(recorder.passed(name, simplify(changed) if then_simplify else changed))
     return outputs

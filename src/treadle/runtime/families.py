@@ -45,8 +45,6 @@ SCATTERED_RUN = 1 / 16
 """What a run counts for when another member ran last. Code of its own saves only a small part of each run, which pays
 soon only for a graph that is running over and over."""
 
-_CALL, _CONTIGUOUS = Kind.CALL, Op.CONTIGUOUS  # Looking them up on an enum is slow, and every new graph is searched.
-
 
 def _can_be_generalised(graph: Graph, settings: Settings) -> bool:
     """Opts, searches and calls are made for their shapes. The reference compiles nothing, and is the oracle."""
@@ -54,7 +52,9 @@ def _can_be_generalised(graph: Graph, settings: Settings) -> bool:
         return False
     if graph.variables and any(Affine in map(type, step[3]) for step in graph.steps):
         return False
-    return not any(step[0].kind is _CALL or (step[0] is _CONTIGUOUS and step[2] is not None) for step in graph.steps)
+    return not any(
+        step[0].kind is Kind.CALL or (step[0] is Op.CONTIGUOUS and step[2] is not None) for step in graph.steps
+    )
 
 
 def _work_of(graph: Graph) -> Index:

@@ -101,9 +101,10 @@ class LoadedProgram(Executable):
 
     def _allocator(self, number: int) -> Callable[[int], Memory]:
         device, sizes = self.program.blocks[number]
-        backend, is_result = backend_for(device), number + len(self.program.input_devices) in self.program.outputs
+        backend = backend_for(device)
         if all(isinstance(size, int) for size in sizes):
             return backend.allocate
+        is_result = number + len(self.program.input_devices) in self.program.outputs
         return backend.allocate_result if is_result else backend.allocate_temporary
 
     def _start(self, sizes: Sequence[int]) -> _Start:

@@ -2,4 +2,9 @@
 
 
 def set_bits(mask: int) -> list[int]:
-    return [bit for bit in range(mask.bit_length()) if mask >> bit & 1]
+    """In rising order. Only the bits that are set take a step, since a mask of thousands often has few."""
+    bits = []
+    while mask:
+        bits.append(mask.bit_length() - 1)
+        mask ^= 1 << bits[-1]
+    return bits[::-1]

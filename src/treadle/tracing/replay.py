@@ -34,7 +34,6 @@ from treadle.tracing.integers import TracedIntegers, integer_in, recorded, with_
 UNFIT: Any = object()
 """What a replay gives, with nothing done, if the captured tensors are no longer as they were traced."""
 
-_BUFFER = Op.BUFFER  # Looking it up on the enum takes as long as making a cell.
 _cell_of, _value_of, _is_tracked = map(operator.attrgetter, ("_cell", "value", "is_tracked"))
 
 
@@ -329,7 +328,7 @@ class Replay:
     def _new_outputs(self, operands: Sequence[Value], call: Call, binding: Binding) -> tuple[list[Value], _Redo | None]:
         """Values for the run to fill. Each has a way back to the operands, if a gradient may need one."""
         types = self._with_variables(binding.types, call)
-        outputs = [Value(_BUFFER, (), None, shape, dtype, device) for shape, dtype, device in types]
+        outputs = [Value(Op.BUFFER, (), None, shape, dtype, device) for shape, dtype, device in types]
         for value, made_from in zip(outputs, self._ancestry.made_from(operands)):
             value.made_from = made_from
         if not self._keeps_history or not any(map(_is_tracked, operands)):

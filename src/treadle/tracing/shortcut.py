@@ -19,8 +19,6 @@ from treadle.tensor.base import TensorBase
 from treadle.tracing.binding import Binding
 from treadle.tracing.replay import UNFIT, Call, Replay
 
-_BUFFER = Op.BUFFER  # Looking it up on the enum takes as long as making a cell.
-
 
 class Shortcut:
     """Checks such a call without building its signature.
@@ -91,7 +89,7 @@ class Shortcut:
 
         tensors = []
         for number, kind, shape, dtype, device, ancestors in self._results:
-            value = Value(_BUFFER, (), None, shape, dtype, device, Buffer(results[number]))
+            value = Value(Op.BUFFER, (), None, shape, dtype, device, Buffer(results[number]))
             value.made_from = tuple(provenances if ancestors is None else map(provenances.__getitem__, ancestors))
             tensor = object.__new__(kind)
             tensor._cell, tensor._view = Cell(value, None), None

@@ -10,7 +10,6 @@ from treadle.ir.graph import Graph
 from treadle.ir.index import Affine, Index
 from treadle.ir.ops import Op
 
-_CONSTANT = Op.CONSTANT  # Looking it up on the enum is slow, and every new graph is taken apart.
 _WITH_NUMBERS = frozenset([Op.RESHAPE, Op.EXPAND, Op.SLICE, Op.UPDATE, Op.PAD, Op.CHECK])
 
 
@@ -50,7 +49,7 @@ def taken_apart(graph: Graph) -> tuple[Hashable, Numbers]:
     constants: list[Constant] = []
     for op, sources, arg, shape, dtype, device in graph.steps:
         sizes += shape
-        if op is _CONSTANT:
+        if op is Op.CONSTANT:
             constants.append(arg)
             arg = None
         elif op in _WITH_NUMBERS:
