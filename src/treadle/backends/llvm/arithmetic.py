@@ -88,8 +88,25 @@ def _library_call(builder: IrBuilder, op: Op, operands: list[IrValue]) -> IrValu
     return result
 
 
+def _remainder(builder: IrBuilder, dividend: IrValue, divisor: IrValue) -> IrValue:
+    """One fused multiply-add is exact if a float can hold the whole quotient. `frem` calls C for each lane."""
+    dtype = dtypes.float32 if dividend.element == "float" else dtypes.float64
+    dividend, divisor = builder.alike(dividend, divisor)
+    size, step = builder.call("llvm.fabs", dividend), builder.call("llvm.fabs", divisor)
+    quotient = builder.call("llvm.trunc", builder.binary("fdiv", size, step))
+    rest = builder.call("llvm.fma", builder.binary("fsub", _zero(dtype), quotient), step, size)
+    # The division may have rounded up to a whole number.
+    rest = builder.select(builder.binary("fcmp olt", rest, _zero(dtype)), builder.binary("fadd", rest, step), rest)
+    is_held = builder.binary("fcmp olt", quotient, literal(Constant.of(2 / np.finfo(dtype.numpy).eps, dtype)))
+    is_exact = builder.binary("and", is_held, builder.binary("fcmp ord", rest, rest))
+    signed = builder.call("llvm.copysign", rest, dividend)
+    return builder.or_else(is_exact, signed, f"frem {dividend}, {divisor.name}", (dividend, divisor))
+
+
 def _float_op(builder: IrBuilder, op: Op, operands: list[IrValue], target: Target) -> IrValue:
     first = operands[0]
+    if op is Op.REM and target.has_fma:
+        return _remainder(builder, *operands)
     if op in _FLOAT_INSTRUCTIONS:
         return builder.binary(_FLOAT_INSTRUCTIONS[op], *operands)
     if op in _FLOAT_INTRINSICS:

@@ -131,6 +131,19 @@ class IrBuilder:
     def lane(self, value: IrValue, number: int) -> IrValue:
         return self.emit(f"extractelement {value}, i32 {number}", value.element, 0, [value]) if value.lanes else value
 
+    def or_else(self, is_valid: IrValue, usual: IrValue, text: str, operands: Iterable[IrValue]) -> IrValue:
+        """`usual` if `is_valid` holds in every lane. Otherwise the instruction `text` runs, and gives the value."""
+        if is_valid.lanes:
+            is_valid = self.emit(f"call i1 @llvm.vector.reduce.and({is_valid})", "i1", 0, [is_valid])
+        label, level = self.fresh("rare"), max(each.level for each in (is_valid, usual, *operands))
+        self.scopes[level].lines += [
+            f"br label %{label}.before", f"{label}.before:",
+            f"br {is_valid}, label %{label}.after, label %{label}.body{_odds(LIKELY)}",
+            f"{label}.body:", f"%{label}.found = {text}", f"br label %{label}.after", f"{label}.after:",
+            f"%{label} = phi {usual.type} [{usual.name}, %{label}.before], [%{label}.found, %{label}.body]",
+        ]  # fmt: skip
+        return usual._replace(name=f"%{label}", level=level)
+
     @contextmanager
     def _scope(self, scope: Scope) -> Iterator[None]:
         """The scope's lines join the parent's at the end, so that what is hoisted meanwhile comes before them."""

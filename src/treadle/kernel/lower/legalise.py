@@ -87,6 +87,11 @@ def _shifted(op: Op, value: Expr, count: Expr, target: Target) -> Expr:
 
 
 def _saturated(value: Expr, dtype: DType, target: Target) -> Expr:
+    if dtype.itemsize < 4:
+        # A float holds these limits exactly, and clamping it spares narrowing a mask for each.
+        value = value.apply(Op.EQ, value).where(value, 0)
+        value = (value > dtype.min).where(value, dtype.min)
+        return (value < dtype.max).where(value, dtype.max).cast(dtypes.int32).cast(dtype)
     is_high = const(float(dtype.max + 1), value.dtype).apply(Op.LE, value)
     is_low, is_nan = value.apply(Op.LE, float(dtype.min)), value.apply(Op.NE, value)
     if not target.has_poison:

@@ -46,6 +46,12 @@ class Maths(TensorBase):
         lost = (self - (total - 1)) / total
         return total.log() + lost.isnan().where(0, lost).detach()
 
+    def _is_power_of_two(self: Tensor) -> Tensor:
+        """For float32 or float64. Scaling makes a denormal normal, and then such a power has no bit of its mantissa."""
+        bits, mantissa = (dtypes.int64, 52) if self.dtype is dtypes.float64 else (dtypes.int32, 23)
+        normal = (self < 1).where(self * 2.0**mantissa, self)
+        return (normal.bitcast(bits) & ((1 << mantissa) - 1))._equals(0) & (self > 0) & (self < math.inf)
+
     def _flat_in(self: Tensor, operand: Tensor) -> Tensor:
         """For values that only comparisons of `operand` decide, and through which `backward` must still reach it."""
         return self._of(flat_in(operand._value, self._value)) if operand.requires_grad else self
@@ -63,10 +69,13 @@ class Maths(TensorBase):
         """The natural logarithm."""
         return self._function(Op.LOG)
 
-    @in_float64
+    @in_float32
     def log2(self: Tensor) -> Tensor:
         """The logarithm to base 2."""
-        return self.log() / math.log(2)
+        result = self.log() * (1 / math.log(2))
+        # The result for a power of two is within a few ulp of the whole number that it should be.
+        excess = self._is_power_of_two().where(result - result.round(), 0)
+        return result - excess.detach()
 
     @in_float64
     def log10(self: Tensor) -> Tensor:
@@ -154,7 +163,7 @@ class Maths(TensorBase):
         near = (excess + excess.sqrt() * (excess + 2).sqrt())._log1p()
         return is_large.where(self.log() + math.log(2), near)
 
-    @in_float64
+    @in_float32
     def atanh(self: Tensor) -> Tensor:
         """The inverse hyperbolic tangent."""
         return 0.5 * (self._log1p() - (-self)._log1p())
