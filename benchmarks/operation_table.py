@@ -66,12 +66,6 @@ def _distinct(generator: np.random.Generator, shape: Shape) -> np.ndarray:
     return (generator.permutation(count).reshape(shape) * (4 / count) - 2).astype(np.float32)
 
 
-def _factors(generator: np.random.Generator, shape: Shape) -> np.ndarray:
-    """Most are 1 or -1. A million inexact factors would round a float32 product by more than the tolerance."""
-    sizes = np.where(generator.random(shape) < 0.01, generator.uniform(0.99, 1.01, shape), 1)
-    return (sizes * generator.choice([-1, 1], shape)).astype(np.float32)
-
-
 def _with_specials(generator: np.random.Generator, shape: Shape) -> np.ndarray:
     return generator.choice(np.array([0, 1.5, -2, math.inf, -math.inf, math.nan], np.float32), shape)
 
@@ -97,7 +91,7 @@ def arrays(*shape: int) -> dict[str, Any]:
         "distinct": Operand(shape, _distinct),
         "positive": between(shape, 1.1, 4),
         "unit": between(shape, 0.05, 0.95),
-        "factors": Operand(shape, _factors),
+        "factors": between(shape, 0.999, 1.001),
         "special": Operand(shape, _with_specials, False),
         "mask": integers(shape, 2, np.bool_),
         "i": integers(shape, 1000, np.int32),

@@ -115,6 +115,22 @@ def test_whole_powers_of_two_are_exact():
     np.testing.assert_array_equal(Tensor(exponents.astype(np.float32)).exp2().numpy(), expected)
 
 
+@pytest.mark.parametrize(("dtype", "least", "beyond"), [(np.float32, -149, 128), (np.float64, -1074, 1024)])
+def test_logarithms_of_powers_of_two_are_exact(dtype, least, beyond):
+    exponents = np.arange(least, beyond)
+    assert_same(Tensor(np.ldexp(dtype(1), exponents)).log2(), exponents)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainder_is_exact_for_quotients_of_any_size(dtype):
+    rng = np.random.default_rng(3)
+    # Sorted, so that whole vectors have short quotients. Dividends next to a multiple make the quotient round up.
+    quotients = np.sort(np.rint(np.exp2(rng.uniform(-2, 60, 20_000))))
+    divisors = (normal(20_000) * np.exp2(rng.integers(-140, 40, 20_000))).astype(dtype)
+    dividends = np.nextafter((quotients * divisors).astype(dtype), rng.choice([-np.inf, np.inf], 20_000).astype(dtype))
+    assert_same_bits(Tensor(dividends).fmod(Tensor(divisors)), np.fmod(dividends, divisors))
+
+
 def test_float32_power_is_within_4_ulp():
     rng = np.random.default_rng(2)
     base, exponent = np.exp(rng.uniform(-5, 5, 9000)).astype(np.float32), normal(9000) * 10
@@ -170,6 +186,12 @@ def test_padding_with_zeros_still_multiplies_infinity():
 def test_long_sum_stays_accurate(shape):
     x = Tensor(np.full(shape, 0.1, np.float32))
     np.testing.assert_allclose(x.sum(shape.index(2**22)).numpy(), float(np.float32(0.1)) * 2**22, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(10**6,), (3, 5000), (5000, 3)], ids=str)
+def test_long_product_stays_accurate(shape):
+    a, axis = np.random.default_rng(4).uniform(0.9999, 1.0001, shape).astype(np.float32), np.argmax(shape).item()
+    assert_close(Tensor(a).prod(axis), a.prod(axis, np.float64), rtol=1e-7, atol=0)
 
 
 def test_long_products_means_and_running_sums_stay_accurate():

@@ -10,6 +10,7 @@ from treadle.ir.node import Node, Outputs, mapped, topological_order
 from treadle.ir.ops import Op
 from treadle.passes.factors import regroup_factors
 from treadle.passes.hoist import hoist_from_loops
+from treadle.passes.products import widen_products
 from treadle.passes.reductions import has_opts, reduce_rows_first, split_reductions
 from treadle.passes.scans import split_scans
 from treadle.passes.scatters import shorten_checks, split_scatters
@@ -66,6 +67,8 @@ PASSES = (
     GraphPass("exchange sums", exchange_sums, "Exchanges nested sums, where that saves a pass over a large value."),
     GraphPass("pad before widening", delay_widening,
               "Pads 16-bit floats before they become float32, so that tensor cores can take the copy."),
+    # Before any reduction is divided, so that its partial results are wide too.
+    GraphPass("widen products", widen_products, "Carries a long product of float32 in float64, on a CPU."),
     # Before splitting, whose reshape would merge the rows that a product is staged by.
     GraphPass("reduce rows first", reduce_rows_first,
               "Reduces a fused product's rows before its columns, so that it has a loop to be staged in."),
