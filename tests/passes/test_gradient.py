@@ -182,3 +182,12 @@ def test_the_input_gradient_takes_the_work_of_the_convolution_and_copies_no_wind
         plan = td.plan(*y.gradient(x, gradient=Tensor.empty(y.shape)))
     assert sum(operations(call._call.kernel, {}) for call in plan.calls) < 1.2 * 2 * y.numel() * 32 * taps**2
     assert plan.scratch_bytes < 1.5 * x.nbytes()
+
+
+def test_the_gradient_of_one_element_from_each_row_is_fused_into_what_computed_the_rows():
+    values, labels = normal(300, 100), np.random.default_rng(0).integers(100, size=300)
+    x, theirs = Tensor(values), torch.tensor(values, requires_grad=True)
+    (gradient,) = x.log_softmax(1).nll_loss(Tensor(labels)).gradient(x)
+    assert not any("scatter" in call.name for call in td.plan(gradient).calls)
+    F.nll_loss(theirs.log_softmax(1), torch.tensor(labels)).backward()
+    assert_close(gradient, theirs.grad)

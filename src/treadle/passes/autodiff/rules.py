@@ -13,7 +13,7 @@ from treadle.ir.dimensions import resolved
 from treadle.ir.dtype import Constant, dtypes, index_dtype
 from treadle.ir.index import combination, product
 from treadle.ir.node import AnyOperation, Node, inverse_order, iota
-from treadle.ir.ops import Op, Padding, Reduction, Scattering, Span, Window
+from treadle.ir.ops import Kind, Op, Padding, Reduction, Scattering, Span, Window
 from treadle.passes.associative import scan_by_pairs
 from treadle.passes.rule_table import RuleTable
 from treadle.passes.windows import overlap_add
@@ -166,6 +166,12 @@ def _scattered(base: Node, positions: Node, values: Node, axis: int, combine: Op
 @rule(Op.GATHER)
 def _gather(gradient: Node, node: Node, number: int) -> Node:
     source, positions = node.sources
+    if node.shape[node.arg] == 1 and positions.shape == node.shape and source.op.kind is Kind.ELEMENTWISE:
+        # Each row gives one element, so nothing is added up. The source's own rule reads all of this gradient, and
+        # can fuse with a mask. A scatter would be stored.
+        numbers = source.positions(node.arg)
+        is_chosen = numbers.equals(positions.cast(numbers.dtype).expand(source.shape))
+        return is_chosen.where(gradient.expand(source.shape), 0)
     return _scattered(source.filled(0, source.dtype.arithmetic), positions, gradient, node.arg).cast(node.dtype)
 
 
@@ -225,6 +231,8 @@ def _product_of_others(node: Node, axis: int) -> Node:
 
 def _along_one_axis(source: Node, axes: tuple[int, ...], function: Callable[[Node, int], Node]) -> Node:
     """`function` of `source` with `axes` merged into one."""
+    if len(axes) == 1:
+        return function(source, axes[0])
     order = [*(axis for axis in range(len(source.shape)) if axis not in axes), *axes]
     moved, kept = source.permute(order), len(order) - len(axes)
     flat = moved.reshape((*moved.shape[:kept], product(moved.shape[kept:])))

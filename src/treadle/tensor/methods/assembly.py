@@ -17,7 +17,7 @@ from treadle.ir.dimensions import (
 from treadle.ir.dtype import Constant, Number, dtypes
 from treadle.ir.index import Index, Shape, high, low, product
 from treadle.ir.node import with_size
-from treadle.ir.ops import Op, Padding, Span
+from treadle.ir.ops import Op, Padding, Scattering, Span
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
@@ -129,6 +129,14 @@ def _extended(value: Value, axis: int, before: Index, after: Index, mode: str) -
     return _concatenated([*edge(before, before, size - before, 0), value, *edge(after, size - 2, 0, size - 1)], axis)
 
 
+def _rolled(value: Value, axis: int, first: Index) -> Value:
+    """The elements from `first` on, and then those before it."""
+    size = value.shape[axis]
+    if not isinstance(first, int):  # Pieces whose sizes vary would each need a mask too.
+        return _concatenated([value, value], axis).slice(axis, Span(first, size))
+    return _concatenated([value.slice(axis, Span(first, size - first)), value.slice(axis, Span(0, first))], axis)
+
+
 class Assembly(TensorBase):
     __slots__ = ()
 
@@ -222,7 +230,7 @@ class Assembly(TensorBase):
         for amount, dim in zip(amounts, axes):
             axis = to_axis("roll", dim, len(value.shape))
             if (size := value.shape[axis]) != 0:
-                value = _concatenated([value, value], axis).slice(axis, Span(-amount % size, size))
+                value = _rolled(value, axis, -amount % size)
         return self._new(value.reshape(self._shape))
 
     def diag(self: Tensor) -> Tensor:
@@ -232,8 +240,9 @@ class Assembly(TensorBase):
         if self.ndim == 2:
             return self.diagonal()
         (size,) = self._shape
-        spaced = self.unsqueeze(1).pad((0, size)).flatten()
-        return self._of(spaced._value.slice(0, Span(0, size * size)).reshape((size, size)))
+        zeros = Value.constant(0, (size, size), self.dtype, self._device)
+        columns = Value.iota(size, dtypes.int64, self._device).reshape((size, 1))
+        return self._of(zeros.apply(Op.SCATTER, columns, self._value.reshape((size, 1)), arg=Scattering(None, 1)))
 
     def diagonal(self: Tensor, offset: Index = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
         """The elements `offset` above the diagonal of axes `dim1` and `dim2`, along a new last axis."""

@@ -65,7 +65,7 @@ class Losses(TensorBase):
     def _labels(
         self: Tensor, name: str, labels: TensorLike, axis: int, ignore_index: int | None
     ) -> tuple[Tensor, Tensor]:
-        """Where the class along `axis` is the labelled one, and which labels count."""
+        """The labels as positions along `axis`, and which of them count."""
         value, shape = self._require_integers(name, labels), self._shape
         wanted, classes = (*shape[:axis], *shape[axis + 1 :]), shape[axis]
         problem = name + " needs labels of shape {} for an input of shape {}, got {}."
@@ -76,9 +76,7 @@ class Losses(TensorBase):
             counts = ~chosen._equals(to_index(name, ignore_index))
         # As unsigned integers, negative labels are out of range, and do not count from the end.
         checked = checked_positions(counts.where(chosen, 0)._value.cast(dtypes.uint64), classes, value.device)
-        dtype = index_dtype(classes)
-        every_class = along(Value.iota(classes, dtype, self._device), axis, len(shape))
-        return self._of(checked.cast(dtype)).unsqueeze(axis) == self._of(every_class), counts
+        return self._of(checked).unsqueeze(axis), counts
 
     def _class_loss(
         self: Tensor,
@@ -91,15 +89,20 @@ class Losses(TensorBase):
         reduction: str,
         from_logits: bool,
     ) -> Tensor:
-        """The loss for labels. A mask picks the class: unlike a gather, it fuses with softmax in the gradient too."""
+        """The loss for labels."""
         _require_share(name, smoothing)
-        is_label, counts = self._labels(name, labels, axis, ignore_index)
+        positions, counts = self._labels(name, labels, axis, ignore_index)
+        dtype = index_dtype(self._shape[axis])
+        every_class = along(Value.iota(self._shape[axis], dtype, self._device), axis, self.ndim)
+        is_label = positions._as(dtype) == self._of(every_class)
         if from_logits:
             scores = self - self._peak((axis,))
             normaliser = scores.exp().sum(axis, keepdim=True).log()
+            # Whole rows are read anyway. A mask, unlike a gather, picks from them in the kernel that computes them.
+            losses = normaliser - is_label.where(scores, 0).sum(axis, keepdim=True)
         else:
             scores, normaliser = self, self.zeros(dtype=self.dtype, device=self._device)
-        losses = normaliser - is_label.where(scores, 0).sum(axis, keepdim=True)
+            losses = normaliser - scores._at(axis, positions)
         shares, class_weights = counts._as(self.dtype), None
         if weight is not None:
             class_weights = self._class_weights(name, weight, axis)
