@@ -86,6 +86,19 @@ def test_compiled():
         assert_same(f(Tensor(values)), values[values > 0] * 2)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_unique_of_many_values_that_share_hash_slots(dtype, on_ref):
+    values = np.random.default_rng(0).integers(-30_000, 30_000, 140_000).astype(dtype)
+    if dtype is np.float32:
+        values[[3, 5, 70_000, 90_000]] = -0.0, np.nan, np.nan, 0.0
+    x = Tensor(values)
+    expected = np.unique(values, return_index=True, return_inverse=True, return_counts=True, equal_nan=False)
+    distinct, inverse, counts = x.unique(return_inverse=True, return_counts=True)
+    assert distinct.numpy().tobytes() == values[expected[1]].tobytes()
+    np.testing.assert_array_equal(inverse.numpy(), expected[2])
+    np.testing.assert_array_equal(counts.numpy(), expected[3])
+
+
 def test_unique_of_special_values(on_ref):
     values = np.array([math.nan, 2, -0.0, math.inf, 0, 2, math.nan, -1], np.float32)
     for given in (values[1:6], values[:0], values[1], values > 0):

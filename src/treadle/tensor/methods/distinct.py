@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.ir.dimensions import doublings, is_empty
 from treadle.ir.dtype import dtypes, index_dtype
-from treadle.ir.index import Index, ceil_divide, product
+from treadle.ir.index import Index, ceil_divide, likely, product
 from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Scattering, Span
 from treadle.lazy.trace import require
@@ -14,10 +14,16 @@ from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import require_rank, to_axis, to_index
 from treadle.tensor.base import TensorBase, TensorLike
+from treadle.tensor.methods.random import GOLDEN_GAMMA
 from treadle.tensor.operands import along, common_device, require_shape, resized
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
+
+SLOT_BITS = 16
+"""A hash table of this many bits' worth of positions stays in a core's own cache."""
+MANY_KEYS = 2 << SLOT_BITS
+"""From here on, dropping repeats with the table costs a small share of the sort that it may shorten."""
 
 
 class Distinct(TensorBase):
@@ -47,6 +53,32 @@ class Distinct(TensorBase):
             keys = even * columns + odd
         return keys[0]
 
+    def _distinct_by_sorting(self: Tensor) -> tuple[Tensor, Tensor]:
+        """For a vector: the first position of each distinct value, from the least up, and each element's rank."""
+        order, starts = self._runs()
+        order.realize(starts)
+        return order._at(0, starts._true_places("unique", None).maximum(0)), order._ranks(starts)
+
+    def _originals(self: Tensor) -> Tensor:
+        """For a vector: the position of the first element in each one's hash slot if that is equal, or else its own."""
+        bits = self.double().bitcast(dtypes.uint64) if self.dtype.is_float else self._as(dtypes.uint64)
+        slots = (bits * GOLDEN_GAMMA >> (64 - SLOT_BITS)).long()
+        places = self._places(0)
+        table = Value.constant(places.dtype.max, (1 << SLOT_BITS,), places.dtype, self._device)
+        table = table.apply(Op.SCATTER, slots._value, places._value, arg=Scattering(Op.MIN, 0))
+        firsts = self._of(table)._at(0, slots)
+        return (self._at(0, firsts) == self).where(firsts, places)
+
+    def _distinct_by_hashing(self: Tensor) -> tuple[Tensor, Tensor]:
+        """As `_distinct_by_sorting`, which gets only the elements that a hash table does not show to be repeats."""
+        keys = self.contiguous()
+        originals = keys._originals().contiguous().realize(keys)
+        kept = (originals == keys._places(0))._true_places("unique", None).maximum(0).contiguous().realize()
+        firsts, ranks = keys._at(0, kept)._distinct_by_sorting()
+        spread = Value.constant(0, self._shape, ranks.dtype, self._device)
+        spread = spread.apply(Op.SCATTER, kept.long()._value, ranks._value, arg=Scattering(None, 0))
+        return kept._at(0, firsts), self._of(spread)._at(0, originals)
+
     def unique(
         self: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False,
         dim: int | None = None,
@@ -67,16 +99,15 @@ class Distinct(TensorBase):
                 raise ShapeError(f"unique along axis {axis} needs elements along the others, got shape {self.shape}.")
             words = self.detach().permute([*(each for each in range(self.ndim) if each != axis), axis])
             keys = words._reshaped([product(others), self._shape[axis]])._column_keys()
-        (size,), (order, starts) = keys._shape, keys._runs()
-        order.realize(starts)
-        firsts = starts._true_places("unique", None).maximum(0)
-        results = [source._at(axis, self._of(along(order._at(0, firsts)._value, axis, source.ndim)))]
+        (size,) = keys._shape
+        firsts, ranks = keys._distinct_by_hashing() if likely(size) >= MANY_KEYS else keys._distinct_by_sorting()
+        ranks = ranks._as(index_dtype(size))
+        results = [source._at(axis, self._of(along(firsts._value, axis, source.ndim)))]
         if return_inverse:
-            ranks = order._ranks(starts)
             results.append(self._of(ranks._value.reshape(self._shape)) if dim is None else ranks)
         if return_counts:
-            ends = firsts.cat(self.full((1,), size, index_dtype(size), self._device))[1:]
-            results.append(ends - firsts)
+            zeros, ones = firsts._value.filled(0, ranks.dtype), ranks._value.filled(1)
+            results.append(self._of(zeros.apply(Op.SCATTER, ranks.long()._value, ones, arg=Scattering(Op.ADD, 0))))
         return tuple(results) if len(results) > 1 else results[0]
 
     def bincount(self: Tensor, weights: TensorLike | None = None, minlength: Index = 0) -> Tensor:
