@@ -11,7 +11,7 @@ from treadle.backends.llvm.indices import VectorPoint
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, offset, run_time_stride, stride, symbols
 from treadle.kernel.ir.counts import pieces, power_above
-from treadle.kernel.ir.expression import Guards, Load, Space, Storage, lookups, never_hold
+from treadle.kernel.ir.expression import Guards, Load, Space, Storage, lookups, never_hold, open_guards
 from treadle.kernel.ir.nest import Prefetch
 from treadle.kernel.ir.stages import COPIES, Axis
 from treadle.support.memory import ALIGNMENT
@@ -139,6 +139,18 @@ class VectorMemory:
     def _reversed(self, value: IrValue) -> IrValue:
         return self.builder.shuffle(value, None, range(value.lanes)[::-1])
 
+    def _single_lanes(self, address: Index, guards: Guards, point: VectorPoint) -> list[int] | None:
+        """The lanes to move one by one, if they lie a constant step apart and it is known where the guards hold.
+
+        Only AVX-512 has a quick gather or scatter. Elsewhere LLVM works out a vector of addresses and takes it apart.
+        """
+        if self._has_mask_registers or point.lane is None or not point.lane_stride(point.fixed(address)):
+            return None
+        by_lane = [open_guards(map(point.at(point.lane.symbol, lane).fixed, guards)) for lane in range(point.lanes)]
+        if any(own and not never_hold(own) for own in by_lane):
+            return None
+        return [lane for lane, own in enumerate(by_lane) if not own]
+
     def load(self, source: Load, point: VectorPoint) -> IrValue:
         builder, storage, address = self.builder, source.storage, source.address
         if storage.space is Space.REGISTER:
@@ -167,6 +179,11 @@ class VectorMemory:
                 masks = (builder.shuffle(wide, never, each) for each in (picks[:lanes], picks[lanes:]))
                 first, second = (self._masked_read(source, "load", *pair) for pair in zip(halves, masks))
             value = builder.shuffle(first, second, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
+        elif (wanted := self._single_lanes(address, source.guards, point)) is not None:
+            value = IrValue("zeroinitializer", stored_type(storage), lanes)
+            for lane in wanted:
+                one = self._read_at(source, self._lane_pointer(storage, address, point, lane), 0)
+                value = builder.emit(f"insertelement {value}, {one}, i32 {lane}", one.element, lanes, (value, one))
         else:
             pointers = builder.splat(self._pointer(storage, address, point), lanes)
             value = self._masked_read(source, "gather", pointers, builder.splat(mask or TRUE, lanes))
@@ -198,6 +215,10 @@ class VectorMemory:
         is_scalar = step == 0 and not value.lanes and not (mask and mask.lanes)
         value = self._to_memory(storage, value, 0 if is_scalar else lanes)
         if step not in (1, -1) and not is_scalar:
+            if (wanted := self._single_lanes(address, guards, point)) is not None:
+                for lane in wanted:
+                    self._write_at(storage, builder.lane(value, lane), self._lane_pointer(storage, address, point, lane))
+                return None
             pointers = builder.splat(self._pointer(storage, address, point), lanes)
             return self._masked_write(storage, "scatter", value, pointers, builder.splat(mask or TRUE, lanes))
         pointer = self._lane_pointer(storage, address, point, lanes - 1 if step == -1 else 0)

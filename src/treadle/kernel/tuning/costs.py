@@ -17,6 +17,8 @@ LATENCY = 4
 ACROSS_LANES = 6
 TRANSPOSED = 3.5
 """For each vector: the short loads or stores, and one shuffle for each halving of the lanes."""
+SINGLE_LANE = 1.5
+"""Loading one element, and putting it into its lane."""
 THREADED_CYCLES = 12_000
 """Handing a kernel to the pool, and moving its data between caches, costs a microsecond or two."""
 MEMORY_BYTES_PER_CYCLE = 16
@@ -62,7 +64,7 @@ def access_cycles(address: Index, lane: Axis | None, width: int, others: Sequenc
         return 1 / PORTS
     if partner := transposing_partner(address, lane, others):
         return TRANSPOSED if step == partner.likely else max(TRANSPOSED, width / partner.likely)
-    return 1.5 if step == 2 else 1.5 * width
+    return 1.5 if step == 2 else SINGLE_LANE * width
 
 
 def compute_cycles(roots: Sequence[Expr], lane: Axis | None, width: int, others: Sequence[Axis] = ()) -> float:
@@ -78,7 +80,14 @@ def epilogue_of(stage: Stage) -> list[Expr]:
     return [rewriter(expr) for expr in expressions_of(stage.stores)]
 
 
+def _storing_cycles(address: Index, lane: Axis | None, width: int, others: Sequence[Axis]) -> float:
+    """Every other element can be picked from two loads, but must be stored by itself."""
+    if lane and likely_stride(address, lane) == 2 and not transposing_partner(address, lane, others):
+        return 2 * SINGLE_LANE * width
+    return 2 * access_cycles(address, lane, width, others)
+
+
 def store_cycles(stage: Stage, lane: Axis | None, width: int, others: Sequence[Axis] = ()) -> float:
     """For one vector of the stage's outputs, apart from its reduction."""
-    stores = sum(2 * access_cycles(store.address, lane, width, others) for store in stage.stores)
+    stores = sum(_storing_cycles(store.address, lane, width, others) for store in stage.stores)
     return stores + compute_cycles(epilogue_of(stage), lane, width, others)

@@ -238,12 +238,13 @@ def _outer_product_tiles(
             most_columns = pieces(lane.likely, width) if column_axis is lane else column_axis.likely
             storing = {}
             for rows, columns in _shapes(contraction, row_axis.likely, most_columns, target):
-                if rows not in storing:
-                    partners = [Axis(row_axis.name, row_axis.likely)] if 1 < rows <= width else []
-                    storing[rows] = store_cycles(stage, lane, width, partners)
+                copied = ((row_axis, rows), (column_axis, columns))
+                partners = tuple(axis for axis, count in copied if axis is not lane and 1 < count <= width)
+                if partners not in storing:
+                    storing[partners] = store_cycles(stage, lane, width, partners)
                 tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
                 strips, panels = tile.mean_count(left.own), tile.mean_count(right.own)
-                ending = TILE_CYCLES + rows * (columns * storing[rows] + ROW_CYCLES)
+                ending = TILE_CYCLES + rows * (columns * storing[partners] + ROW_CYCLES)
                 ending += terms * (rows * converting / min(panels, PANELS_PER_PACKING) + jumping)
                 row_load = (2 if is_aliased and rows > CACHE_WAYS else row_loads) / PORTS
                 in_place = (
