@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Container, Sequence
 
 from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
 from treadle.ir.graph import symbols_in
+from treadle.ir.index import Index, Shape
 from treadle.ir.node import Node, inverse_order, mapped, topological_order
 from treadle.ir.ops import Op
 from treadle.ir.shape import capacity
@@ -19,6 +20,10 @@ FEWEST_PRODUCTS = 1 << 16
 _WHOLE_VIEWS = (Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.ALIAS, Op.DETACH)
 
 
+def _halves(size: Index, is_blocked: bool, width: int) -> Shape:
+    return (size // width, width) if is_blocked else (size, 1)
+
+
 def _packed(factor: Node, other: Node, summed: Sequence[int], target: Target, copies: dict[object, Node]) -> Node:
     """`factor`, read from a copy that holds one panel after another, each as wide as a vector."""
     base, along = as_factor(factor)
@@ -30,9 +35,11 @@ def _packed(factor: Node, other: Node, summed: Sequence[int], target: Target, co
     axis, width = columns[0], target.vector_bytes // base.dtype.itemsize
     if base.shape[axis] % width != 0:
         return factor
-    split = base.reshape((*base.shape[:axis], base.shape[axis] // width, width, *base.shape[axis + 1 :]))
     terms = sorted((each for each in along if along[each] in summed), key=along.__getitem__)
-    inner = [*(each + 1 if each > axis else each for each in terms), axis + 1]
+    # A convolution's inner loop runs along the channels, so a block of those goes inside its taps.
+    blocked = [each for each in terms[:-1][:1] if base.shape[each] % width == 0] + [axis]
+    split = base.reshape(part for each, size in enumerate(base.shape) for part in _halves(size, each in blocked, width))
+    inner = [*(2 * each for each in terms), *(2 * each + 1 for each in blocked)]
     order = [*(each for each in range(len(split.shape)) if each not in inner), *inner]
     copy = copies.setdefault((base, axis, *order), split.permute(order).apply(Op.CONTIGUOUS))
     panels = copy.permute(inverse_order(order)).reshape(base.shape)

@@ -217,7 +217,9 @@ class VectorMemory:
         if step not in (1, -1) and not is_scalar:
             if (wanted := self._single_lanes(address, guards, point)) is not None:
                 for lane in wanted:
-                    self._write_at(storage, builder.lane(value, lane), self._lane_pointer(storage, address, point, lane))
+                    self._write_at(
+                        storage, builder.lane(value, lane), self._lane_pointer(storage, address, point, lane)
+                    )
                 return None
             pointers = builder.splat(self._pointer(storage, address, point), lanes)
             return self._masked_write(storage, "scatter", value, pointers, builder.splat(mask or TRUE, lanes))

@@ -14,11 +14,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from treadle.ir.index import Affine, Index, ceil_divide, likely, low, product, run_time_stride, stride, substitute
+from treadle.ir.index import (
+    Affine,
+    Index,
+    ceil_divide,
+    is_affine,
+    likely,
+    low,
+    product,
+    run_time_stride,
+    stride,
+    substitute,
+)
 from treadle.ir.opt import AxisType
 from treadle.ir.shape import flatten, unflatten
 from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Guards, Load, Space, Storage, cost, lookups
+from treadle.kernel.ir.footprints import is_one_to_one
 from treadle.kernel.ir.nest import Assign, Block, For, If, Prefetch, Statement, read_in
 from treadle.kernel.ir.stages import (
     SERIAL,
@@ -128,6 +140,11 @@ def _shared_depth(stage: Stage, other: Stage) -> int:
     return sum(axis in other.axes for axis in stage.axes)
 
 
+def _is_window(access: Load) -> bool:
+    """A tile over windows moves on by a few elements at a time, which the hardware follows in its results too."""
+    return is_affine(access.address, access.symbols) and not is_one_to_one(access.address)
+
+
 def _blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Iterator[tuple[Load | Store, int, Sequence[Axis]]]:
     """Each access, how many of the stage's loops stand around one block of it, and the block's axes."""
     others = [other for other in kernel.stages if other is not stage]
@@ -138,7 +155,7 @@ def _blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Iterator[tuple
         depth = max(_shared_depth(stage, other) for other in others)
         yield from ((each, depth, stage.axes[depth:]) for each in stage.accesses)
         return
-    for each in stage.term_loads:
+    for each in (each for each in stage.term_loads if not _is_window(each)):
         serial = (axis for axis in stage.axes if axis.type in SERIAL and axis.size > 1)
         reusing = next((axis for axis in serial if axis.symbol not in each.symbols), run[0])
         depth = min(stage.axes.index(run[0]), stage.axes.index(reusing))
@@ -205,7 +222,7 @@ def _visits(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> dict[Axis, Blo
         return {}
     loop, period = pace = _pace(stage, loops)
     errands = tuple(_for_next_blocks(kernel, stage, run, pace))
-    if run:
+    if run and not any(map(_is_window, stage.term_loads)):
         errands += tuple(_for_epilogue(stage, run, pace))
     # On most iterations there is no visit, so that is the likelier branch.
     return {loop: conditional((loop.index % period - 1,), tuple, lambda: errands)}

@@ -15,7 +15,12 @@ from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.stages import GRID, Axis, likely_volume
 from treadle.kernel.lower.lowering import LONGEST_CHAIN, SHORT_SUM
-from treadle.kernel.tuning.costs import MEMORY_BYTES_PER_CYCLE, PREFETCHED_RUN_BYTES, THREADED_CYCLES, even_piece
+from treadle.kernel.tuning.costs import (
+    MEMORY_BYTES_PER_CYCLE,
+    PREFETCHED_RUN_BYTES,
+    THREADED_CYCLES,
+    even_piece,
+)
 from treadle.kernel.tuning.general import STREAMS, tile_copy
 from treadle.kernel.tuning.tiles import (
     ISSUE_WIDTH,
@@ -47,6 +52,11 @@ class Blocks(NamedTuple):
     strips: int
     panels: int
     terms: int
+
+
+def _whole_loops(summed: Sequence[Axis], terms: int) -> Sequence[Axis]:
+    """The inner loops that a block of at most `terms` terms holds whole."""
+    return next(summed[place:] for place in range(len(summed) + 1) if likely_volume(summed[place:]) <= terms)
 
 
 class _CacheBlocking:
@@ -103,7 +113,8 @@ class _CacheBlocking:
         if self.miss_cycles and not self.tile.pack_cycles and self.tile.count(self.tile.left.own) <= 2:
             return [even_piece(self.terms, 2 * STREAMS)]  # The right factor is read in place, a few rows at a time.
         longest = SHORT_SUM if self.terms <= SHORT_SUM else LONGEST_CHAIN
-        return [even_piece(self.terms, longest // share) for share in (1, 2, 4)]
+        counts = (even_piece(self.terms, longest // share) for share in (1, 2, 4))
+        return [count - count % likely_volume(_whole_loops(self.contraction.summed, count)) for count in counts]
 
     def _panel_counts(self, terms: int) -> set[int]:
         room = min(self.target.l2_bytes // 2, LARGEST_PACKED_BYTES)
@@ -132,7 +143,7 @@ class _CacheBlocking:
 
 def _block_terms(tuner: Tuner, summed: Sequence[Axis], terms: int, width: int) -> tuple[list[str], list[str]]:
     """The loops over blocks of about `terms` terms, and the loops within a block."""
-    cut = next(place for place in range(len(summed) + 1) if likely_volume(summed[place:]) <= terms)
+    cut = len(summed) - len(_whole_loops(summed, terms))
     outer, inner = ([axis.name for axis in part] for part in (summed[:cut], summed[cut:]))
     if not outer:
         return outer, inner
@@ -203,7 +214,8 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     passes, terms = _block_terms(tuner, contraction.summed, blocks.terms, tile.width)
     passes = turns + passes
     is_cut = any(factor.source.guards for factor in contraction.factors)
-    terms = _taps_outermost(tuner, terms) if is_cut and terms else terms
+    if is_cut and terms:
+        terms = _taps_outermost(tuner, terms)
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
     length = tuner[terms[-1]].extent if terms else 1
     is_small = contraction.instructions * tile.rows * tile.columns <= 4 * ISSUE_WIDTH < likely(length)
