@@ -40,3 +40,16 @@ def test_each_pass_over_the_inputs_fills_64_cores(name):
     expected = function(*(array.astype(np.float64) for array in arrays))
     np.testing.assert_allclose(first, expected, atol=1e-5 * abs(expected).max())
     np.testing.assert_array_equal(first, second)
+
+
+def task_count(function, *shapes):
+    tensors = [Tensor(np.ones(shape, np.float32)).realize() for shape in shapes]
+    with Context(THREADS=64):
+        (call,) = td.plan(function(*tensors)).calls
+        return math.prod(axis.size for axis in call.axes if axis.type is AxisType.THREAD)
+
+
+def test_a_small_kernel_takes_few_of_64_cores():
+    assert 2 <= task_count(Tensor.matmul, (64, 64), (64, 64)) <= 16
+    assert 2 <= task_count(Tensor.relu, (50_000,)) <= 16
+    assert task_count(Tensor.matmul, (512, 512), (512, 512)) % 64 == 0

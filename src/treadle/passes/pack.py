@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Container, Sequence
 
 from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
 from treadle.ir.graph import symbols_in
-from treadle.ir.index import Index, Shape
 from treadle.ir.node import Node, inverse_order, mapped, topological_order
 from treadle.ir.ops import Op
 from treadle.ir.shape import capacity
@@ -18,10 +18,6 @@ FEWEST_PRODUCTS = 1 << 16
 """Packing an input gains less on a smaller product than looking after the copy costs."""
 
 _WHOLE_VIEWS = (Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.ALIAS, Op.DETACH)
-
-
-def _halves(size: Index, is_blocked: bool, width: int) -> Shape:
-    return (size // width, width) if is_blocked else (size, 1)
 
 
 def _packed(factor: Node, other: Node, summed: Sequence[int], target: Target, copies: dict[object, Node]) -> Node:
@@ -38,8 +34,10 @@ def _packed(factor: Node, other: Node, summed: Sequence[int], target: Target, co
     terms = sorted((each for each in along if along[each] in summed), key=along.__getitem__)
     # A convolution's inner loop runs along the channels, so a block of those goes inside its taps.
     blocked = [each for each in terms[:-1][:1] if base.shape[each] % width == 0] + [axis]
-    split = base.reshape(part for each, size in enumerate(base.shape) for part in _halves(size, each in blocked, width))
-    inner = [*(2 * each for each in terms), *(2 * each + 1 for each in blocked)]
+    halves = ((size // width, width) if each in blocked else (size,) for each, size in enumerate(base.shape))
+    split = base.reshape(itertools.chain(*halves))
+    moved = {each: each + sum(other < each for other in blocked) for each in along}
+    inner = [*(moved[each] for each in terms), *(moved[each] + 1 for each in blocked)]
     order = [*(each for each in range(len(split.shape)) if each not in inner), *inner]
     copy = copies.setdefault((base, axis, *order), split.permute(order).apply(Op.CONTIGUOUS))
     panels = copy.permute(inverse_order(order)).reshape(base.shape)

@@ -11,6 +11,7 @@ from treadle.ir.ops import Op
 from treadle.passes.factors import regroup_factors
 from treadle.passes.hoist import hoist_from_loops
 from treadle.passes.products import widen_products
+from treadle.passes.reducers import reduce_in_one_pass
 from treadle.passes.reductions import has_opts, reduce_rows_first, split_reductions
 from treadle.passes.scans import split_scans
 from treadle.passes.scatters import shorten_checks, split_scatters
@@ -72,10 +73,12 @@ PASSES = (
     # Before splitting, whose reshape would merge the rows that a product is staged by.
     GraphPass("reduce rows first", reduce_rows_first,
               "Reduces a fused product's rows before its columns, so that it has a loop to be staged in."),
-    # These two come before splitting too, which divides the reductions that they make.
+    # These three come before splitting too, which divides the reductions that they make.
     GraphPass("shorten checks", shorten_checks, "Checks many indices by their greatest, so that no copy is stored."),
     GraphPass("split scatters", split_scatters,
               "Cuts a long scatter to few places into parts, each with a private copy of the result."),
+    GraphPass("reduce in one pass", reduce_in_one_pass,
+              "Does a reduction together with one that it needs, a block at a time, and merges the blocks' states."),
     GraphPass("split reductions", split_reductions,
               "Cuts a long reduction with few outputs into a partial one, for every core, and a final one."),
     GraphPass("split scans", split_scans, "Cuts a long scan into blocks, each of which starts from a shorter scan."),

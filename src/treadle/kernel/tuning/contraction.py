@@ -18,8 +18,10 @@ from treadle.kernel.lower.lowering import LONGEST_CHAIN, SHORT_SUM
 from treadle.kernel.tuning.costs import (
     MEMORY_BYTES_PER_CYCLE,
     PREFETCHED_RUN_BYTES,
+    SEAT_CYCLES,
     THREADED_CYCLES,
     even_piece,
+    useful_threads,
 )
 from treadle.kernel.tuning.general import STREAMS, tile_copy
 from treadle.kernel.tuning.tiles import (
@@ -107,7 +109,8 @@ class _CacheBlocking:
         if not all(isinstance(axis.extent, int) for axis in divided):
             # Any number of tasks is as likely, and the smallest sizes suffer most from threads that idle at the end.
             rounds = tasks / self.threads + 1 - 1 / self.threads
-        return Blocks(cycles * self.turns * rounds, strips, panels, terms)
+        seating = min(tasks, self.target.threads) * SEAT_CYCLES if self.threads > 1 else 0
+        return Blocks(cycles * self.turns * rounds + seating, strips, panels, terms)
 
     def _term_counts(self) -> list[int]:
         if self.miss_cycles and not self.tile.pack_cycles and self.tile.count(self.tile.left.own) <= 2:
@@ -273,9 +276,7 @@ def best_tiles(contraction: Contraction, target: Target, threads: int = 1) -> li
 def schedule_contraction(tuner: Tuner, contraction: Contraction, tile: Tile) -> None:
     target = tuner.target
     traffic = sum(factor.nbytes for factor in contraction.factors) / MEMORY_BYTES_PER_CYCLE
-    is_threaded = (
-        len(tuner.kernel.stages) == 1 and tile.cycles * likely_volume(contraction.batch) + traffic > THREADED_CYCLES
-    )
-    threads = target.threads if is_threaded else 1
+    cycles = tile.cycles * likely_volume(contraction.batch) + traffic
+    threads = useful_threads(cycles, target) if len(tuner.kernel.stages) == 1 and cycles > THREADED_CYCLES else 1
     heuristic = _schedule_dot_products if tile.lane in contraction.summed else _schedule_outer_products
     heuristic(tuner, contraction, tile, threads)

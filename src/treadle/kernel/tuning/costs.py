@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from treadle.ir.index import Affine, Index, likely, run_time_stride, stride
@@ -21,6 +22,8 @@ SINGLE_LANE = 1.5
 """Loading one element, and putting it into its lane."""
 THREADED_CYCLES = 12_000
 """Handing a kernel to the pool, and moving its data between caches, costs a microsecond or two."""
+SEAT_CYCLES = 300
+"""The caller hands each thread its work in turn, through a cache line that the other core holds."""
 MEMORY_BYTES_PER_CYCLE = 16
 PREFETCHED_RUN_BYTES = 1024
 """Runs of memory shorter than this end before the hardware prefetcher has caught up."""
@@ -30,6 +33,11 @@ def likely_stride(address: Index, axis: Axis) -> int | None:
     """The stride along `axis`. One that is known only at run time counts as a power of two, which is the worst."""
     step = run_time_stride(address, axis.symbol)
     return power_above(max(abs(likely(step)), 4)) if isinstance(step, Affine) else step
+
+
+def useful_threads(cycles: float, target: Target) -> int:
+    """The count n for which `cycles / n + n * SEAT_CYCLES` is least, if the target has so many."""
+    return min(target.threads, max(math.isqrt(int(cycles) // SEAT_CYCLES), 2))
 
 
 def even_piece(size: int, most: int) -> int:

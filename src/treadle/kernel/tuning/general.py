@@ -23,6 +23,7 @@ from treadle.kernel.tuning.costs import (
     likely_stride,
     store_cycles,
     transposing_partner,
+    useful_threads,
     width_for,
 )
 from treadle.kernel.tuning.tuner import Tuner
@@ -230,6 +231,8 @@ def _share_out(tuner: Tuner, cycles: float) -> None:
     around, wanted = tuner.kernel.outer_axes, TASKS_PER_THREAD * tuner.target.threads
     # If only the larger of the run-time sizes pay for threads, the others must come to a single task.
     tasks, shortest = 1, SHORTEST_TASK_CYCLES if cycles > THREADED_CYCLES else THREADED_CYCLES // 3
+    if cycles > THREADED_CYCLES and 2 * (useful := useful_threads(cycles, tuner.target)) <= tuner.target.threads:
+        wanted, shortest = useful, int(cycles / useful)  # The pool calls on no more threads than there are tasks.
     for axis in (axis for axis in around if axis.type is AxisType.LOOP and not axis.ordered and axis.likely > 1):
         chunk = int(shortest * tasks * axis.likely // cycles)
         if any(each.ordered for each in around[: around.index(axis)]):

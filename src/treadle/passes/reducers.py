@@ -1,0 +1,229 @@
+"""Reducers whose state is a tuple: two reductions in one pass over memory, though the second needs the first.
+
+Variance needs the mean, and argmax and logsumexp need the maximum. Where the values do not fit in a cache, they are cut
+into blocks that do. Each block is reduced by itself to a state, such as its maximum and the place of that. Once the
+first reduction is finished from the states, a law of algebra merges them into the second.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from treadle.analysis.contractions import as_factor, is_sum
+from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.shapes import long_axes
+from treadle.ir.dtype import DType, to_dtype
+from treadle.ir.graph import symbols_in
+from treadle.ir.node import Node, topological_order
+from treadle.ir.ops import Kind, Op, Span
+from treadle.ir.pattern import Pattern
+from treadle.ir.shape import capacity
+from treadle.passes.reductions import has_opts
+from treadle.support.recorder import recorder
+from treadle.support.traversal import postorder
+from treadle.targets.target import Target
+
+Axes: TypeAlias = Sequence[int]
+State: TypeAlias = tuple[Node, ...]
+CACHES_OF_VALUES = 4
+"""Fewer values than fill this many second caches are read again more cheaply than another kernel is started."""
+ROWS_OF_A_BLOCK = 32
+"""Where the lanes hold outputs. A prefetcher follows about this many rows side by side."""
+SHORTEST_IN_BLOCKS = 8
+
+
+class Reducer(NamedTuple):
+    """A second reduction, by `combine`, of a term that depends on a `statistic` of a first one over `x`."""
+
+    combine: Op
+    term: Pattern
+    holds: Callable[..., bool]
+    """Whether the law applies, given the first reduction and what the pattern named besides `x`."""
+    update: Callable[..., State]
+    """The state of a block, from its first reduction, the axes, and its part of `x` and of any `places`."""
+    merge: Callable[..., Node]
+    """What a block adds to the second reduction, from its number of elements, the statistic and its state."""
+
+
+def _moments(total: Node, axes: Axes, x: Node) -> State:
+    """A rounded mean, what the rounding left out, and the squared deviations from the two together."""
+    count = capacity(x.shape) // capacity(total.shape)
+    deviations = x - (total / count).expand(x.shape)
+    error = deviations.reduce(Op.ADD, axes) / count
+    deviations -= error.expand(x.shape)
+    return total, error, (deviations * deviations).reduce(Op.ADD, axes)
+
+
+def _merged_moments(count: int, mean: Node, total: Node, error: Node, squares: Node) -> Node:
+    """sum((x - m)²) = sum((x - c)²) + n * (c - m)², where c is the mean of x."""
+    shift = total / count - mean + error
+    return squares + shift * shift * count
+
+
+def _powers(peak: Node, axes: Axes, x: Node) -> State:
+    is_infinite = peak.apply(Op.ABS).equals(float("inf"))
+    return peak, (x - is_infinite.where(0, peak).expand(x.shape)).apply(Op.EXP).reduce(Op.ADD, axes)
+
+
+def _merged_powers(count: int, shift: Node, peak: Node, powers: Node) -> Node:
+    """sum(exp(x - s)) = sum(exp(x - p)) * exp(p - s)."""
+    return powers * (peak - shift).apply(Op.EXP)
+
+
+def _where_best(best: Node, values: Node, places: Node) -> Node:
+    is_best = values.equals(best.expand(values.shape)) | values.apply(Op.NE, values)
+    return is_best.where(places, places.dtype.max)
+
+
+def _first_place(best: Node, axes: Axes, x: Node, places: Node) -> State:
+    return best, _where_best(best, x, places).reduce(Op.MIN, axes)
+
+
+def _merged_places(count: int, best: Node, own_best: Node, place: Node) -> Node:
+    """The first best of all is the first best of a block whose best it is."""
+    return _where_best(best, own_best, place)
+
+
+def _is_mean(first: Node, statistic: Node) -> bool:
+    """Only then does an infinite value make the deviations NaN, as it does those of its block."""
+    is_scaled = statistic.op in (Op.DIV, Op.MUL) and statistic.sources[1].op is Op.CONSTANT
+    return is_sum(first) and is_scaled and statistic.sources[0] is first
+
+
+def _follows_maximum(first: Node, statistic: Node) -> bool:
+    return first.arg.combine is Op.MAX
+
+
+def _is_extremum(first: Node, statistic: Node, places: Node, beyond: Node) -> bool:
+    """Some element is the extremum, so what stands for the others matters only if it is less than a place."""
+    positions = as_factor(places).base
+    is_beyond = positions.op is Op.IOTA and beyond.arg.value >= capacity(positions.shape) - 1
+    return statistic is first and first.arg.combine in (Op.MAX, Op.MIN) and is_beyond
+
+
+def _is_integer_extremum(first: Node, **named: Node) -> bool:
+    """Integers have no NaN to look for."""
+    return first.dtype.is_integer and _is_extremum(first, **named)
+
+
+_STATISTIC = Pattern(Op.EXPAND, "statistic")
+_DEVIATION = Pattern(Op.SUB, "x", _STATISTIC)
+_IS_BEST = Pattern(Op.EQ, "x", _STATISTIC)
+_IS_BEST_OR_NAN = Pattern(Op.OR, _IS_BEST, Pattern(Op.NE, "x", "x"))
+_BEYOND = Pattern(Op.CONSTANT, name="beyond")
+REDUCERS = (
+    Reducer(Op.ADD, Pattern(Op.MUL, _DEVIATION, _DEVIATION), _is_mean, _moments, _merged_moments),
+    Reducer(Op.ADD, Pattern(Op.EXP, _DEVIATION), _follows_maximum, _powers, _merged_powers),
+    Reducer(Op.MIN, Pattern(Op.WHERE, _IS_BEST_OR_NAN, "places", _BEYOND), _is_extremum, _first_place, _merged_places),
+    Reducer(Op.MIN, Pattern(Op.WHERE, _IS_BEST, "places", _BEYOND), _is_integer_extremum, _first_place, _merged_places),
+)
+
+
+class _Pair(NamedTuple):
+    """Two reductions of a graph that `reducer` does together."""
+
+    reducer: Reducer
+    first: Node
+    second: Node
+    statistic: Node
+    operands: tuple[Node, ...]
+
+
+def _pairs(second: Node) -> Iterator[_Pair]:
+    for reducer in (each for each in REDUCERS if each.combine is second.arg.combine):
+        for bound in reducer.term.matches(second.sources[0], {}):
+            x, statistic = bound.pop("x"), bound["statistic"]
+            nodes = postorder([statistic], lambda node: node.sources if node.op.kind is Kind.ELEMENTWISE else ())
+            for first in (node for node in nodes if node.op is Op.REDUCE and node.sources[0] is x):
+                if first.shape == second.shape and reducer.holds(first, **bound):
+                    yield _Pair(reducer, first, second, statistic, (x, bound["places"]) if "places" in bound else (x,))
+
+
+def _block_length(second: Node, target: Target) -> int | None:
+    """How many terms a block should have; or None, if the second reduction finds its values in a cache as it is."""
+    (term,), axes = second.sources, second.arg.axes
+    itemsize = max(each.dtype.itemsize for each in (term, *term.sources))
+    if symbols_in(term.shape) or capacity(term.shape) * itemsize < CACHES_OF_VALUES * target.l2_bytes:
+        return None
+    terms = capacity(term.shape) // capacity(second.shape)
+    if long_axes(term.shape)[-1] not in axes:
+        return ROWS_OF_A_BLOCK if terms >= SHORTEST_IN_BLOCKS * ROWS_OF_A_BLOCK else None
+    length = target.l1_bytes // 2 // itemsize
+    is_cached = terms * itemsize <= target.staging_bytes and capacity(second.shape) > 2 * target.threads
+    return None if is_cached or terms < SHORTEST_IN_BLOCKS * length else length
+
+
+def _cut(x: Node, axes: Axes, length: int) -> tuple[list[Node], Axes]:
+    """`x` as equal blocks of at most `length` terms, and a shorter one if any are left; and the axes of a block."""
+    axis = next(each for each in axes if capacity(tuple(x.shape[inner] for inner in axes if inner > each)) <= length)
+    inner = [each for each in axes if each > axis]
+    size = int(x.shape[axis])
+    most = min(length // capacity(tuple(x.shape[each] for each in inner)), size)
+    rows = next((count for count in range(most, most // 2, -1) if size % count == 0), most)
+    count, left = divmod(size, rows)
+    pieces = [
+        x.slice(axis, Span(start, number * each)).reshape((*x.shape[:axis], number, each, *x.shape[axis + 1 :]))
+        for start, number, each in ((0, count, rows), (size - left, 1, left))
+        if each
+    ]
+    return pieces, [each + 1 for each in (axis, *inner)]
+
+
+def _stored_together(state: State) -> State:
+    """The same values, from one array of their bits. One kernel writes that, so it reads each block once."""
+    shape, widest = (len(state), *state[0].shape), _unsigned(max(state, key=lambda each: each.dtype.itemsize).dtype)
+    stacked, *others = (each.apply(Op.BITCAST, arg=_unsigned(each.dtype)).cast(widest).expand(shape) for each in state)
+    for number, bits in enumerate(others, 1):
+        stacked = stacked.positions(0).equals(number).where(bits, stacked)
+    stacked = stacked.apply(Op.CONTIGUOUS)
+    rows = (stacked.slice(0, Span(number, 1)).reshape(shape[1:]) for number in range(len(state)))
+    return tuple(row.cast(_unsigned(each.dtype)).apply(Op.BITCAST, arg=each.dtype) for row, each in zip(rows, state))
+
+
+def _unsigned(dtype: DType) -> DType:
+    return to_dtype(f"uint{8 * dtype.itemsize}")
+
+
+def _states(pair: _Pair, operands: Sequence[Node], length: int) -> Iterator[tuple[int, State]]:
+    """For the equal blocks, and for any shorter one: how many terms each has, and their states."""
+    cuts = [_cut(each, pair.first.arg.axes, length) for each in operands]
+    axes = cuts[0][1]
+    for x, *others in zip(*(pieces for pieces, _ in cuts)):
+        first = x.reduce(pair.first.arg.combine, axes)
+        state = _stored_together(pair.reducer.update(first, axes, x, *others))
+        shape = (*first.shape[: axes[0]], *first.shape[axes[0] + 1 :])
+        yield capacity(x.shape) // capacity(first.shape), tuple(each.reshape(shape) for each in state)
+
+
+def _over_blocks(reduction: Node, terms: Iterable[Node]) -> Node:
+    combine, axes, _ = reduction.arg
+    return functools.reduce(lambda a, b: a.apply(combine, b), (term.reduce(combine, axes) for term in terms))
+
+
+def reduce_in_one_pass(outputs: Sequence[Node], policy: Policy) -> list[Node]:
+    order = topological_order(outputs)
+    lengths = {node: _block_length(node, policy.target) for node in order if node.op is Op.REDUCE}
+    pairs = {pair.first: pair for node, length in lengths.items() if length for pair in _pairs(node)}
+    if not pairs or any(map(has_opts, order)):
+        return list(outputs)
+    # A term that others read too, as softmax does its exponentials, would be computed twice.
+    readers = Counter([*outputs, *(source for node in order for source in node.sources)])
+    pairs = {first: pair for first, pair in pairs.items() if readers[pair.second.sources[0]] == 1}
+    done: dict[Node, Node] = {}
+    states: dict[Node, tuple[_Pair, list[tuple[int, State]]]] = {}
+    for node in recorder.attributed(order):
+        if pair := pairs.get(node):
+            # The places depend on nothing, and may come later in the order.
+            operands = [done.get(each, each) for each in pair.operands]
+            states[pair.second] = pair, list(_states(pair, operands, lengths[pair.second] or 0))
+            done[node] = _over_blocks(node, (state[0] for _, state in states[pair.second][1]))
+        elif node in states:
+            pair, blocks = states[node]
+            statistic, merge = done[pair.statistic], pair.reducer.merge
+            done[node] = _over_blocks(node, (merge(n, statistic.expand(state[0].shape), *state) for n, state in blocks))
+        else:
+            done[node] = node.with_sources(tuple(done[source] for source in node.sources))
+    return [done[node] for node in outputs]
