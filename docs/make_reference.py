@@ -11,6 +11,7 @@ import treadle as td
 from treadle import models, nn, onnx, viz
 from treadle.custom.arrays import Expression, View
 from treadle.custom.kernel import Builder
+from treadle.support.caching import cached_property
 from treadle.tensor.base import TensorBase
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -61,7 +62,7 @@ def _members(owner: type, prefix: str = "") -> Iterator[Entry]:
         is_override = not function.__doc__ and any(name in vars(base) for base in owner.__bases__)
         if is_override or (name.startswith("_") and (name != "__call__" or not function.__doc__)):
             continue
-        if isinstance(member, property):
+        if isinstance(member, property) or (isinstance(member, cached_property) and member.__doc__):
             yield prefix + name, _text(member)
         elif inspect.isfunction(inspect.unwrap(function)):
             first = first_names.setdefault(id(function), name)

@@ -49,28 +49,28 @@ class DType:
         """The width of one element."""
         return 8 * self.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         """Whether it is a float of any width."""
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         """Whether it is a signed or unsigned integer. bool is neither."""
         return self.kind in ("signed", "unsigned")
 
-    @property
+    @cached_property
     def min(self) -> Number:
         """The least value; minus infinity for floats."""
         return {"bool": False, "unsigned": 0, "signed": -(1 << self.bits - 1), "float": -math.inf}[self.kind]
 
-    @property
+    @cached_property
     def max(self) -> Number:
         """The greatest value; infinity for floats."""
         largest = (1 << self.bits) - 1
         return {"bool": True, "unsigned": largest, "signed": largest >> 1, "float": math.inf}[self.kind]
 
-    @property
+    @cached_property
     def arithmetic(self) -> DType:
         """The type that arithmetic on this one is carried out in: float32 for the 16-bit floats."""
         return dtypes.float32 if self.is_float and self.itemsize == 2 else self
@@ -193,6 +193,13 @@ class Constant(metaclass=Interned):
 
     @staticmethod
     def of(value: Number, dtype: DType) -> Constant:
+        if type(value) in (int, float) and value != 0:  # As keys, 0.0 and -0.0 are equal.
+            return Constant._of_nonzero(value, dtype)
+        return Constant(repr(dtype.convert(value)), dtype)
+
+    @staticmethod
+    @functools.lru_cache(1024, typed=True)
+    def _of_nonzero(value: Number, dtype: DType) -> Constant:
         return Constant(repr(dtype.convert(value)), dtype)
 
     @cached_property

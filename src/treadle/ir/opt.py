@@ -8,6 +8,8 @@ import numpy as np
 
 
 class _Pasteable(Enum):
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}.{self.name}"
 

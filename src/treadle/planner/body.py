@@ -9,9 +9,10 @@ from treadle.ir.index import Index, high, low, product
 from treadle.ir.loop import Loop, loop_index
 from treadle.ir.node import Node, Type, parameter, spans_along
 from treadle.ir.ops import Op, Span
-from treadle.planner.emit import StoredValue, combining_kernel
 from treadle.planner.memory.arena import has_own_block
 from treadle.planner.plan import Call, Plan, Region, Repetition
+from treadle.planner.standard import combining_kernel
+from treadle.planner.tasks import StoredValue
 from treadle.support.memory import aligned
 from treadle.support.recorder import recorder
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from treadle.ir.dtype import DType
 from treadle.ir.sharding import Collective, is_distributed, members
-from treadle.planner.emit import combining_kernel
 from treadle.planner.plan import Call, CollectivePlan, Region
+from treadle.planner.standard import combining_kernel
 from treadle.support.memory import ALIGNMENT, aligned
 
 FEW_BYTES = 256 << 10

@@ -1,24 +1,25 @@
-"""From fusion's decisions to kernels: build each expression, and give each kernel a form that others like it share."""
+"""From fusion's decisions to kernels: build each expression, and bind each buffer to a stored value."""
 
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from treadle.analysis.rematerialisation import Policy
 from treadle.ir.dtype import DType, dtypes
-from treadle.ir.index import Index, Symbol, ceil_divide, high, low, offset, product, substitute, symbols
+from treadle.ir.graph import symbols_in
+from treadle.ir.index import Index, Symbol, ceil_divide, high, product, substitute, symbols
 from treadle.ir.node import Node, with_size
-from treadle.ir.ops import SCANS, Kind, Op, identity_of
+from treadle.ir.ops import SCANS, STORED, Kind, Op, identity_of
 from treadle.ir.opt import AxisType
 from treadle.ir.shape import capacity, upper_shape
-from treadle.kernel.blockwise import blockwise, pruned
 from treadle.kernel.ir.expression import (
     Apply,
-    Argument,
     Const,
     Expr,
+    Guards,
     IndexValue,
     Load,
     Lookup,
@@ -32,7 +33,6 @@ from treadle.kernel.ir.expression import (
     never_hold,
 )
 from treadle.kernel.ir.masks import folded
-from treadle.kernel.ir.reindex import reindexed
 from treadle.kernel.ir.resizing import resized
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store
 from treadle.passes.scans import running_type
@@ -40,124 +40,23 @@ from treadle.planner.fusion.groups import FusionGroup, GroupStage, Use, Write
 from treadle.planner.fusion.views import Position, address_of, broadcast
 from treadle.planner.fusion.walk import Fusion
 from treadle.planner.layouts import blockings
-from treadle.support.caching import cached_property
+from treadle.planner.standard import standard_kernel
+from treadle.planner.tasks import FAULT_WORDS, NestedTask, StoredValue, Task
 
-FAULT_WORDS = 4
-"""Whether an index was out of range, and that index; then two words that take the stores of indices in range."""
 CPU_ROW_BLOCK, GPU_ROW_BLOCK = 128, 64
 """Elements of a staged row that are computed at a time."""
 FEWEST_ROWS = 8
 """A register tile takes at least this many staged rows side by side."""
 
 
-@dataclass(eq=False)
-class StoredValue:
-    """A stored tensor. Several values may come to share memory, one after another."""
-
-    dtype: DType
-    size: Index
-    input: int | None = None
-    continues: StoredValue | None = None
-    """The value that this one's memory must hold before this one is written."""
-    device: str = ""
-
-    @property
-    def nbytes(self) -> Index:
-        return self.size * self.dtype.itemsize
-
-
-@dataclass(eq=False)
-class Task:
-    """A kernel, with the value and first element of each of its buffers, and the meaning of each of its variables."""
-
-    node: Node
-    kernel: Kernel
-    bindings: list[tuple[StoredValue, int]]
-    variables: tuple[Symbol, ...]
-    group: FusionGroup | None = None
-    workspaces: int = 0
-    """How many of the last bindings are memory that a loop or a collective works in."""
-
-    @property
-    def members(self) -> list[Node]:
-        """The nodes that the task computes, sources first."""
-        return list(reversed(self.group.members)) if self.group else [self.node]
-
-    @property
-    def heaviest(self) -> Node:
-        """The node that the task's time is put down to: its largest reduction, or else what it was opened for."""
-        reductions = [node for node in self.members if node.op is Op.REDUCE]
-        return max(reductions, key=lambda node: capacity(node.sources[0].shape), default=self.node)
-
-    @cached_property
-    def reads(self) -> list[StoredValue]:
-        operands = self.kernel.operands
-        return [value for buffer, (value, _) in zip(self.kernel.buffers, self.bindings) if buffer in operands]
-
-    @cached_property
-    def writes(self) -> list[StoredValue]:
-        operands = self.kernel.operands
-        return [value for buffer, (value, _) in zip(self.kernel.buffers, self.bindings) if buffer not in operands]
-
-
-@dataclass(eq=False)
-class NestedTask(Task):
-    """A loop or a collective. Its bindings are the results, what it reads, and last the memory that it works in."""
-
-    @cached_property
-    def writes(self) -> list[StoredValue]:
-        return [value for value, _ in self.bindings[: len(self.node.arg.types)]]
-
-    @cached_property
-    def reads(self) -> list[StoredValue]:
-        return [value for value, _ in self.bindings[len(self.writes) : len(self.bindings) - self.workspaces]]
-
-
-def _touched(buffer: Storage, addresses: Sequence[Index]) -> tuple[int, Storage]:
-    """Where the part of `buffer` that holds these addresses starts, and that part."""
-    start, stop = max(min(map(low, addresses)), 0), min(max(map(high, addresses)) + 1, buffer.size)
-    if not buffer.shortfall:
-        return start, buffer.resized(stop - start)
-    start = max(min(start, *map(offset, addresses)), 0)  # A bound of a run-time size would spoil its alignment.
-    least = max(min(buffer.size - buffer.shortfall, stop) - start, 0)
-    return start, Storage.of(buffer.name, buffer.dtype, Symbol("length", least, max(stop - start, least)).index)
+@functools.lru_cache(4096)
+def _applied(op: Op, dtype: DType, operands: tuple[Expr, ...]) -> Expr:
+    return folded(Apply(op, dtype, operands))
 
 
 @functools.lru_cache(4096)
-def _standard(
-    stages: tuple[Stage, ...], buffers: tuple[Storage, ...], block: int = 0
-) -> tuple[Kernel, list[int | None], tuple[Symbol, ...]]:
-    """The kernel with each buffer cut down to the part that it touches, where those parts start, and its variables."""
-    addresses: dict[Storage, list[Index]] = {}
-    for stage in stages:
-        for access in stage.accesses:
-            addresses.setdefault(access.storage, []).append(access.address)
-    used = [buffer for buffer in buffers if buffer in addresses]
-    starts, cut = {}, {}
-    for buffer in used:
-        starts[buffer], cut[buffer] = _touched(buffer, addresses[buffer])
-
-    axes = {axis for stage in stages for axis in stage.axes}
-    free = frozenset().union(*(stage.symbols for stage in stages), *(symbols(axis.extent) for axis in axes))
-    variables = tuple(sorted(free - {axis.symbol for axis in axes}, key=lambda each: (each.name, each.serial)))
-    renamed = {each: Argument(f"v{number}", each.low, each.high) for number, each in enumerate(variables)}
-    values = {old: new.index for old, new in renamed.items()}
-
-    def rebased(expr: Expr) -> Expr:
-        if isinstance(expr, Load) and expr.storage in cut:
-            return load(cut[expr.storage], expr.address - starts[expr.storage], expr.guards)
-        return expr
-
-    def standard(stage: Stage) -> Stage:
-        stage = stage.rewritten(Rewriter(values, rebased))
-        own = (replace(axis, extent=substitute(axis.extent, values)) for axis in stage.axes)
-        stores = (Store(cut.get(to, to), at - starts.get(to, 0), value) for to, at, value in stage.stores)
-        return replace(stage, axes=tuple(own), stores=tuple(stores))
-
-    kernel = pruned(Kernel(tuple(map(standard, stages)), tuple(cut.values()), tuple(renamed.values())))
-    if block:
-        kernel = blockwise(kernel, block)
-    return reindexed(kernel), [starts.get(buffer) for buffer in buffers], variables
+def _loaded(storage: Storage, address: Index, guards: Guards, is_gathered: bool) -> Expr:
+    return load(storage, address, guards if is_gathered or not storage.contains(address) else ())
 
 
 def _in_blocks(stage: Stage, length: int) -> Stage:
@@ -170,96 +69,114 @@ def _in_blocks(stage: Stage, length: int) -> Stage:
     return stage if whole.extent % length == 0 else stage.guarded(whole.extent - 1 - index, is_on_terms=False)
 
 
-class Emitter:
-    def __init__(self, order: Sequence[Node], fusion: Fusion) -> None:
-        self.fusion = fusion
-        self.fault = StoredValue(dtypes.int64, FAULT_WORDS)
-        self.values: dict[Node, StoredValue] = {}
-        self.oversized: set[Node] = set()
-        """The rematerialised contractions of kernels whose staged rows turned out too long."""
-        self.unblocked: set[Node] = set()
-        """The roots of kernels that could not take their rows in blocks, but might without other reductions."""
-        self._blockings = blockings(fusion)
-        self._results: dict[Node, list[StoredValue]] = {}
-        self._exprs: dict[tuple[Node, Use], Expr] = {}
-        self._buffers: dict[FusionGroup, dict[object, tuple[Storage, StoredValue]]] = {
-            each: {} for each in fusion.groups
-        }
-        self._locals: dict[tuple[Node, FusionGroup], tuple[Storage, Position]] = {}
-        for group in fusion.groups:
-            for number, staged in enumerate(group.staged):
-                storage = Storage(f"local{number}", staged.node.dtype, capacity(staged.place), Space.LOCAL)
-                self._locals[staged.node, group] = storage, upper_shape(staged.place)
-        inputs: dict[int, StoredValue] = {}
-        for node in order:
-            value = StoredValue(node.dtype, product(node.shape), device=node.device)
-            if node.op is Op.PARAMETER:
-                value = inputs.setdefault(node.arg, replace(value, input=node.arg))
-            elif node.op.kind is Kind.CALL:
-                self._results[node] = [
-                    StoredValue(dtype, product(shape), device=on) for shape, dtype, on in node.arg.types
-                ]
-            elif node.op is Op.OUTPUT:
-                value = self._results[node.sources[0]][node.arg]
-            elif node.op in (Op.UPDATE, Op.SCATTER):
-                value.continues = self.values[node.sources[0]]
-            self.values[node] = self.values[node.sources[0]] if node in fusion.aliases else value
-            if node.op is not Op.SCATTER:
-                for use, needs in fusion.computed.get(node, {}).items():
-                    self._exprs[node, use] = self._compute(node, use, needs)
+@functools.lru_cache(4096)
+def _stage(axes: tuple[Axis, ...], stores: tuple[Store, ...], block_length: int) -> Stage:
+    stage = Stage(axes, stores)
+    if block_length:
+        stage = _in_blocks(stage, block_length)
+    if stage.reduction is None:
+        return replace(stage, axes=tuple(axis for axis in stage.axes if axis.type is AxisType.LOOP))
+    return replace(stage, reduced=frozenset(axis.name for axis in stage.axes if axis.type is AxisType.REDUCE))
 
-    def _buffer(self, group: FusionGroup, value: StoredValue, stem: str, access: object = None) -> Storage:
-        buffers = self._buffers[group]
-        if (key := (value, stem, access)) not in buffers:
-            number = sum(storage.name.startswith(stem) for storage, _ in buffers.values())
-            buffers[key] = Storage.of(f"{stem}{number}", value.dtype, value.size), value
-        return buffers[key][0]
+
+def _slice_starts(order: Sequence[Node]) -> frozenset[Symbol]:
+    """The run-time integers that only say where slices start, as an optimiser has one for each parameter."""
+    starts = symbols_in(tuple({span.start for node in order if node.op is Op.SLICE for span in node.arg}))
+    if not starts:
+        return starts
+    args = {node.arg for node in order if node.op in (Op.SIZE, Op.PAD, Op.WINDOW, Op.UPDATE, Op.CHECK)}
+    return starts - symbols_in((*args, *{node.shape for node in order}))
+
+
+class _StoredValues(dict[Node, StoredValue]):
+    """Most nodes are never stored, so each gets its value when it is first asked for."""
+
+    def __missing__(self, node: Node) -> StoredValue:
+        return self.setdefault(node, StoredValue(node.dtype, product(node.shape), device=node.device))
+
+
+class _GroupEmitter:
+    """Builds the kernel of one group. It names buffers and starts of slices in the order that it meets them, so equal
+    groups get the very same expressions, and all that is made from those is made once."""
+
+    def __init__(self, emitter: Emitter, group: FusionGroup) -> None:
+        self._emitter, self._fusion, self._group = emitter, emitter.fusion, group
+        self._exprs: dict[tuple[Node, Use], Expr] = {}
+        self._buffers: dict[str, dict[tuple[StoredValue, object], Storage]] = defaultdict(dict)
+        """By the stem of their names."""
+        self._bound: dict[Storage, StoredValue] = {}
+        self._stand_ins: dict[Symbol, Symbol] = {}
+        self._locals: dict[Node, tuple[Storage, Position]] = {}
+        for number, staged in enumerate(group.staged):
+            storage = Storage(f"local{number}", staged.node.dtype, capacity(staged.place), Space.LOCAL)
+            self._locals[staged.node] = storage, upper_shape(staged.place)
+
+    def _own(self, index: Index) -> Index:
+        """With a stand-in for each start of a slice."""
+        starts = self._emitter.slice_starts
+        if starts.isdisjoint(symbols(index)):
+            return index
+        for start in sorted(symbols(index) & starts, key=lambda each: (each.name, each.serial)):
+            self._stand_ins.setdefault(start, Symbol(f"start{len(self._stand_ins)}", start.low, start.high))
+        return substitute(index, {start: own.index for start, own in self._stand_ins.items()})
+
+    def _buffer(self, value: StoredValue, stem: str, access: object = None) -> Storage:
+        buffers = self._buffers[stem]
+        if (storage := buffers.get((value, access))) is None:
+            storage = buffers[value, access] = Storage.of(f"{stem}{len(buffers)}", value.dtype, value.size)
+            self._bound[storage] = value
+        return storage
 
     def _address(self, node: Node, position: Position) -> Index:
-        blocking = self._blockings.get(node)
+        blocking = self._emitter.blockings.get(node)
         return blocking.address(position, node.shape) if blocking else address_of(position, node.shape)
 
     def _read(self, node: Node, use: Use) -> Expr:
         if (expr := self._exprs.get((node, use))) is not None:
             return expr
-        if never_hold(use.guards) or not capacity(node.shape):
+        if (use.guards and never_hold(use.guards)) or not capacity(node.shape):
             return const(0, node.dtype)
-        if local := self._locals.get((node, use.group)):
+        if local := self._locals.get(node):
             storage, shape = local
             address = address_of(broadcast(use.position, shape), shape)
         else:
             address = self._address(node, use.position)
             # The two factors of x @ x.T are two operands, since they are best staged in different places.
-            access = address if use.is_factor else None
-            storage = self._buffer(use.group, self.values[node], "in", access)
-        return load(storage, address, use.guards if use.is_gathered or not storage.contains(address) else ())
+            storage = self._buffer(self._emitter.values[node], "in", address if use.is_factor else None)
+        return _loaded(storage, self._own(address), tuple(map(self._own, use.guards)), use.is_gathered)
 
-    def _compute(self, node: Node, use: Use, needs: list[Use]) -> Expr:
-        operands = tuple(map(self._read, node.sources, needs))
+    def compute(self, node: Node, use: Use, needs: list[Use]) -> None:
+        """`needs` are the uses of the node's sources, which have been computed already."""
+        self._exprs[node, use] = self._expression(node, use, tuple(map(self._read, node.sources, needs)))
+
+    def _expression(self, node: Node, use: Use, operands: tuple[Expr, ...]) -> Expr:
         if node.op.kind is Kind.ELEMENTWISE:
-            return folded(Apply(node.op, node.dtype, operands))
+            return _applied(node.op, node.dtype, operands)
         match node.op:
             case Op.CONSTANT:
                 return Const(node.arg)
+            case Op.RESHAPE | Op.PERMUTE | Op.EXPAND | Op.SLICE | Op.WINDOW:
+                return operands[0]
             case Op.IOTA | Op.SIZE:
-                return IndexValue(use.position[0] if node.op is Op.IOTA else node.arg).cast(node.dtype)
+                return IndexValue(self._own(use.position[0]) if node.op is Op.IOTA else node.arg).cast(node.dtype)
             case Op.REDUCE:
                 return Reduce(node.arg.combine, operands[0])
             case Op.GATHER:
                 found = Lookup(operands[1].cast(dtypes.int64), high(node.sources[0].shape[node.arg]))
-                return Rewriter({self.fusion.unknowns[node, use]: found.index})(operands[0])
+                return Rewriter({self._fusion.unknowns[node, use]: found.index})(operands[0])
         chosen = Const(node.arg.fill) if node.op is Op.PAD else operands[-1]
-        for operand, guards in zip(operands, self.fusion.guards[node, use]):
+        for operand, given in zip(operands, self._fusion.guards[node, use]):
+            guards = tuple(map(self._own, given))
             is_masked = isinstance(operand, Load) and operand.guards == guards and chosen is const(0, node.dtype)
             chosen = operand if is_masked or operand is chosen else holds(guards).where(operand, chosen)
         return chosen
 
     def _stores(self, write: Write) -> list[Store]:
         node, place, source, use = write
-        group, value = use.group, self._read(source, use)
-        storage = self._buffer(group, self.values[node], "out")
+        value = self._read(source, use)
+        storage = self._buffer(self._emitter.values[node], "out")
         if node.op is Op.SCATTER:
-            positions = self._read(node.sources[1], self.fusion.computed[node][use][0]).cast(dtypes.int64)
+            positions = self._read(node.sources[1], self._fusion.computed[node][use][0]).cast(dtypes.int64)
             place = with_size(place, node.arg.axis, Lookup(positions, high(node.shape[node.arg.axis])).index)
         address = self._address(node, place)
         if node.op is Op.SCATTER and node.arg.combine is not None:
@@ -273,14 +190,14 @@ class Emitter:
     def _running_stores(self, write: Write, store: Store) -> list[Store]:
         """Each chain keeps its running result in an element of a buffer, from one iteration to the next."""
         node, place, combine, (axis,) = write.node, write.place, write.node.arg.combine, write.node.arg.axes
-        dtype = running_type(combine, node.dtype, self.fusion.target)
+        dtype = running_type(combine, node.dtype, self._fusion.target)
         start: Expr = Const(identity_of(combine, dtype))
         shape, chain, step = with_size(node.shape, axis, 1), with_size(place, axis, 0), place[axis]
         if node.op is Op.BLOCK_PREFIX:
             shape = node.sources[1].shape
             chain, step = with_size(place, axis, step // node.arg.length), step % node.arg.length
             start = self._read(node.sources[1], write.use._replace(position=chain))
-        running = self._buffer(write.use.group, StoredValue(dtype, product(shape)), "running")
+        running = self._buffer(StoredValue(dtype, product(shape)), "running")
         address = address_of(chain, shape)
         total = holds([-step]).where(start, load(running, address)).apply(combine, store.value.cast(dtype))
         return [store._replace(value=total.cast(node.dtype)), Store(running, address, total)]
@@ -289,7 +206,7 @@ class Emitter:
         size, index = IndexValue(write.node.arg), store.value.cast(dtypes.int64)
         position = index if store.value.dtype.kind != "signed" else (index < 0).where(index + size, index)
         is_inside = position.cast(dtypes.uint64) < size.cast(dtypes.uint64)
-        fault = self._buffer(write.use.group, self.fault, "fault")
+        fault = self._buffer(self._emitter.fault, "fault")
         word = 2 * Lookup(is_inside.cast(dtypes.int64), 2).index
         return [
             store._replace(value=position),
@@ -301,15 +218,56 @@ class Emitter:
         stores = [store for write in reversed(planned.writes) for store in self._stores(write)]
         if planned.staged:
             node, _, _, use = planned.staged
-            storage, shape = self._locals[node, planned.group]
+            storage, shape = self._locals[node]
             address = address_of(broadcast(use.position, shape), shape)
             stores.insert(0, Store(storage, address, self._read(node, use)))
-        stage = Stage(tuple(dict.fromkeys([*(planned.group.shared or ()), *planned.axes])), tuple(stores))
-        if planned.group.node.op is Op.BLOCK_PREFIX:
-            stage = _in_blocks(stage, planned.group.node.arg.length)
-        if stage.reduction is None:
-            return replace(stage, axes=tuple(axis for axis in stage.axes if axis.type is AxisType.LOOP))
-        return replace(stage, reduced=frozenset(axis.name for axis in stage.axes if axis.type is AxisType.REDUCE))
+        root, axes = self._group.node, dict.fromkeys([*(self._group.shared or ()), *planned.axes])
+        return _stage(tuple(axes), tuple(stores), root.arg.length if root.op is Op.BLOCK_PREFIX else 0)
+
+    def stages(self) -> tuple[Stage, ...]:
+        return tuple(map(self._stage, reversed(self._group.stages)))
+
+    def task(self, stages: tuple[Stage, ...], block: int) -> Task:
+        buffers = tuple(sorted(self._bound, key=lambda storage: storage.name.startswith("in")))
+        kernel, starts, variables = standard_kernel(stages, buffers, block)
+        bindings = [(self._bound[storage], start) for storage, start in zip(buffers, starts) if start is not None]
+        meanings = {own: start for start, own in self._stand_ins.items()}
+        return Task(self._group.node, kernel, bindings, tuple(map(meanings.get, variables, variables)), self._group)
+
+
+class Emitter:
+    def __init__(self, order: Sequence[Node], fusion: Fusion) -> None:
+        self.fusion = fusion
+        self.fault = StoredValue(dtypes.int64, FAULT_WORDS)
+        self.values: dict[Node, StoredValue] = _StoredValues()
+        self.inputs: dict[int, StoredValue] = {}
+        self.oversized: set[Node] = set()
+        """The rematerialised contractions of kernels whose staged rows turned out too long."""
+        self.unblocked: set[Node] = set()
+        """The roots of kernels that could not take their rows in blocks, but might without other reductions."""
+        self.blockings, self.slice_starts = blockings(fusion), _slice_starts(order)
+        self._results: dict[Node, list[StoredValue]] = {}
+        self._groups = {group: _GroupEmitter(self, group) for group in fusion.groups}
+        for node in order:
+            if node in fusion.aliases:
+                self.values[node] = self.values[node.sources[0]]
+            elif node.op is Op.PARAMETER or node.op.kind in STORED:
+                self._place(node)
+            if node in fusion.computed and node.op is not Op.SCATTER:
+                for use, needs in fusion.computed[node].items():
+                    self._groups[use.stage.group].compute(node, use, needs)
+
+    def _place(self, node: Node) -> None:
+        """Says how the memory of a node that is always stored relates to that of others."""
+        if node.op is Op.PARAMETER:
+            self.values[node] = self.inputs.setdefault(node.arg, self.values[node])
+            self.values[node].input = node.arg
+        elif node.op.kind is Kind.CALL:
+            self._results[node] = [StoredValue(dtype, product(shape), device=on) for shape, dtype, on in node.arg.types]
+        elif node.op is Op.OUTPUT:
+            self.values[node] = self._results[node.sources[0]][node.arg]
+        elif node.op in (Op.UPDATE, Op.SCATTER):
+            self.values[node].continues = self.values[node.sources[0]]
 
     def tasks(self) -> list[Task]:
         ranked = [(group.rank, self._task(group)) for group in self.fusion.groups]
@@ -334,20 +292,19 @@ class Emitter:
         return Task(node, kernel, [(value, 0) for value in values], variables)
 
     def _task(self, group: FusionGroup) -> Task:
-        stages = tuple(map(self._stage, reversed(group.stages)))
-        bound = sorted(self._buffers[group].values(), key=lambda pair: pair[0].name.startswith("in"))
-        target = self.fusion.target
-        block = 0
+        emitter, target, block = self._groups.pop(group), self.fusion.target, 0
         if group.rematerialised:
             block = GPU_ROW_BLOCK if target.has_work_groups else CPU_ROW_BLOCK
-        kernel, starts, variables = _standard(stages, tuple(storage for storage, _ in bound), block)
-        is_blocked = any(axis.ordered for axis in kernel.axes)
-        if block and not is_blocked and stages[-1].reduction and group.node not in self.fusion.policy.isolated:
+        stages = emitter.stages()
+        task = emitter.task(stages, block)
+        if not block:
+            return task
+        is_blocked = any(axis.ordered for axis in task.kernel.axes)
+        if not is_blocked and stages[-1].reduction and group.node not in self.fusion.policy.isolated:
             self.unblocked.add(group.node)
-        elif kernel.staged_bytes * FEWEST_ROWS > target.staging_bytes:
+        elif task.kernel.staged_bytes * FEWEST_ROWS > target.staging_bytes:
             self.oversized |= group.rematerialised
-        bindings = [(value, start) for (_, value), start in zip(bound, starts) if start is not None]
-        return Task(group.node, kernel, bindings, variables, group)
+        return task
 
 
 def fitting_tasks(order: Sequence[Node], outputs: Sequence[Node], policy: Policy) -> tuple[Emitter, list[Task]]:
@@ -359,20 +316,3 @@ def fitting_tasks(order: Sequence[Node], outputs: Sequence[Node], policy: Policy
             return emitter, tasks
         refused, isolated = policy.refused | emitter.oversized, policy.isolated | emitter.unblocked
         policy = policy._replace(refused=refused, isolated=isolated)
-
-
-@functools.lru_cache(4096)
-def combining_kernel(
-    dtype: DType, size: Index, count: int = 1, combine: Op | None = None
-) -> tuple[Kernel, tuple[Symbol, ...]]:
-    """Combines `count` dense operands element by element, from the left; one is copied. It comes with its variables."""
-    axis = Axis("a00", size, AxisType.LOOP)
-    axes, index = ((), 0) if size == 1 else ((axis,), axis.index)
-    output = Storage.of("out0", dtype, size)
-    operands = [Storage.of(f"in{number}", dtype, size) for number in range(count)]
-    value = load(operands[0], index)
-    for operand in operands[1:]:
-        assert combine is not None
-        value = value.apply(combine, load(operand, index))
-    kernel, _, variables = _standard((Stage(axes, (Store(output, index, value),)),), (output, *operands))
-    return kernel, variables

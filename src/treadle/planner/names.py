@@ -14,8 +14,8 @@ from treadle.analysis.contractions import as_factor
 from treadle.ir.index import high
 from treadle.ir.node import Node
 from treadle.ir.ops import SCANS, Kind, Op
-from treadle.planner.emit import Task
 from treadle.planner.plan import Call
+from treadle.planner.tasks import Task
 
 MOST_WORDS = 3
 REDUCTIONS = {Op.ADD: "sum", Op.MUL: "prod", Op.MAX: "max", Op.MIN: "min"}

@@ -28,7 +28,7 @@ class Region(NamedTuple):
     offset: int = 0
 
     def shifted(self, nbytes: int) -> Region:
-        return self._replace(offset=self.offset + nbytes)
+        return Region(self.block, self.number, self.offset + nbytes) if nbytes else self
 
     def __str__(self) -> str:
         name = f"{self.block}{self.number}" if self.block not in ("scratch", "fault") else self.block

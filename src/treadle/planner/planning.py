@@ -14,13 +14,14 @@ from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
 from treadle.planner.body import BodyPlan
 from treadle.planner.collectives import expansion_of
-from treadle.planner.emit import StoredValue, Task, fitting_tasks
+from treadle.planner.emit import fitting_tasks
 from treadle.planner.memory.arena import Lifetime, has_own_block, lay_out, share_blocks
 from treadle.planner.memory.reuse import Reuse
 from treadle.planner.names import distinctly_named, line_of, name_of
 from treadle.planner.plan import Call, CollectivePlan, Plan, Region
 from treadle.planner.prepare import prepared
 from treadle.planner.sharing import with_shared_kernels
+from treadle.planner.tasks import StoredValue, Task
 from treadle.support.recorder import recorder
 
 
@@ -28,9 +29,9 @@ class _Places:
     """Where each value lies: in an input, in a new result, or among the temporaries."""
 
     def __init__(
-        self, reuse: Reuse, inputs: Mapping[int | None, StoredValue], results: Sequence[StoredValue], fault: StoredValue
+        self, reuse: Reuse, inputs: Mapping[int, StoredValue], results: Sequence[StoredValue], fault: StoredValue
     ) -> None:
-        regions = {value: Region("input", number) for number, value in inputs.items() if number is not None}
+        regions = {value: Region("input", number) for number, value in inputs.items()}
         regions[fault] = Region("fault", 0)
         self.fresh = [home for home in dict.fromkeys(map(reuse.home, results)) if home not in regions]
         regions |= {value: Region("result", number) for number, value in enumerate(self.fresh)}
@@ -38,7 +39,9 @@ class _Places:
         for time, task in enumerate(reuse.tasks):
             for home in (reuse.home(value) for value, _ in task.bindings):
                 if home not in regions:
-                    lifetimes[home] = lifetimes.get(home, Lifetime(high(home.nbytes), time, time))._replace(last=time)
+                    lifetimes[home] = Lifetime(
+                        high(home.nbytes), lifetimes[home].first if home in lifetimes else time, time
+                    )
         varying = {value: lifetimes.pop(value) for value in [*lifetimes] if has_own_block(value.nbytes)}
         blocks = share_blocks(varying)
         self.temporary_bytes = tuple(tuple(dict.fromkeys(value.nbytes for value in block)) for block in blocks)
@@ -89,7 +92,7 @@ def make_plan(
         task.bindings += [(StoredValue(dtypes.uint8, nbytes), 0) for nbytes in sizes]
         task.workspaces = len(sizes)
     results = [emitter.values[node] for node in outputs]
-    inputs = {value.input: value for value in emitter.values.values()}
+    inputs = emitter.inputs
     takeovers = [(results[output], inputs[number]) for output, number in donations if number in inputs]
     reuse = Reuse(tasks, results, takeovers, is_atomic=not is_body)
     places = _Places(reuse, inputs, results, emitter.fault)

@@ -15,8 +15,8 @@ from treadle.backends.llvm.pool import Frame, HostCall, Instruction, NativeCall,
 from treadle.backends.llvm.stopwatch import Stopwatch
 from treadle.ir.graph import map_sizes
 from treadle.ir.index import Index, Symbol, evaluate, symbols
-from treadle.planner.emit import FAULT_WORDS
 from treadle.planner.plan import Plan
+from treadle.planner.tasks import FAULT_WORDS
 from treadle.runtime.devices import HOST, backend_for, backend_of
 from treadle.runtime.distributed.world import joined
 from treadle.runtime.executable import Executable

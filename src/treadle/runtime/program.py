@@ -15,8 +15,8 @@ from treadle.ir.graph import Graph
 from treadle.ir.index import Affine, Index, Product, Quotient, Remainder, Symbol, high
 from treadle.ir.ops import Op
 from treadle.ir.sharding import Collective
-from treadle.planner.emit import FAULT_WORDS
 from treadle.planner.plan import Call, Plan, Region, expanded
+from treadle.planner.tasks import FAULT_WORDS
 from treadle.runtime.devices import backend_of, is_on_host
 from treadle.runtime.distributed.world import joined
 

@@ -1,5 +1,6 @@
 """Hash-consing, so that equal values are one object and comparing or hashing a deep one does not recurse."""
 
+import dataclasses
 import functools
 import os
 import threading
@@ -30,3 +31,15 @@ class Interned(type):
     """A metaclass for frozen classes that are built from positional arguments and compared by identity."""
 
     __call__ = _instance
+
+
+@functools.lru_cache(RECENT_INSTANCES)
+def _instance_by_fields(cls: type, /, *given: Any, **named: Any) -> Any:
+    fresh = type.__call__(cls, *given, **named)
+    return _instance(cls, *(getattr(fresh, field.name) for field in dataclasses.fields(fresh)))
+
+
+class InternedDataclass(type):
+    """As `Interned`, for a dataclass that is also built from keywords and defaults, as `replace` builds it."""
+
+    __call__ = _instance_by_fields

@@ -9,8 +9,8 @@ from treadle.analysis.reasons import Reason
 from treadle.ir.index import high
 from treadle.ir.node import Node, type_text
 from treadle.ir.ops import Op
-from treadle.planner.emit import StoredValue
 from treadle.planner.plan import Call, Region
+from treadle.planner.tasks import StoredValue
 from treadle.support.recorder import Story
 from treadle.viz.decisions import DEMANDS, Decisions
 from treadle.viz.passes import Passes, node_name

@@ -12,6 +12,7 @@ from treadle.ir import index as algebra
 from treadle.ir.dtype import Constant, DType, Number, dtypes
 from treadle.ir.index import Atom, Index, Symbol, atoms, high, low
 from treadle.ir.ops import COMPARISONS, Op
+from treadle.support.enums import quick_members
 from treadle.support.interning import Interned
 from treadle.support.traversal import postorder
 from treadle.targets.matrix_units import MatrixUnit
@@ -24,6 +25,7 @@ class Argument(Symbol):
     """An integer that a kernel is given on each call."""
 
 
+@quick_members
 class Space(Enum):
     GLOBAL = auto()
     """A tensor's memory, passed as an argument."""
@@ -33,6 +35,8 @@ class Space(Enum):
     """A small array of each thread's own, in registers if its addresses are constants."""
     REGISTER = auto()
     """As PRIVATE, and indexed by register copies and lanes alone."""
+
+    __hash__ = object.__hash__
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +54,7 @@ class Storage(metaclass=Interned):
         return f"{self.name}: {self.dtype}[{least}{self.size}]"
 
     @staticmethod
+    @functools.lru_cache(4096)
     def of(name: str, dtype: DType, length: Index) -> Storage:
         """A tensor's memory."""
         least, most = max(low(length), 0), max(high(length), 0)

@@ -17,6 +17,7 @@ from treadle.ir.shape import flatten
 from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, loads, lookups, walk
 from treadle.support.caching import cached_property
 from treadle.support.errors import verify
+from treadle.support.interning import InternedDataclass
 from treadle.targets.matrix_units import UnitUse
 
 SERIAL = (AxisType.LOOP, AxisType.REDUCE)
@@ -34,8 +35,8 @@ _DEPTHS = {
 }
 
 
-@dataclass(frozen=True)
-class Axis:
+@dataclass(frozen=True, eq=False)
+class Axis(metaclass=InternedDataclass):
     """A loop. An `ordered` one carries a dependence from each iteration to the next, as in a running sum."""
 
     name: str
@@ -49,11 +50,11 @@ class Axis:
     def symbol(self) -> Symbol:
         return Symbol(self.name, 0, max(high(self.extent) - 1, 0))
 
-    @property
+    @cached_property
     def index(self) -> Index:
         return self.symbol.index
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The greatest extent."""
         return high(self.extent)
@@ -63,7 +64,7 @@ class Axis:
         """The extent to tune for."""
         return likely(self.extent)
 
-    @property
+    @cached_property
     def depth(self) -> int:
         """A path has the grid outermost, then serial loops, a block's threads, register copies, and lanes."""
         return _DEPTHS[self.type]
@@ -222,7 +223,7 @@ class Kernel:
         """Every loop, in nest order."""
         return tuple(dict.fromkeys(axis for stage in self.stages for axis in stage.axes))
 
-    @property
+    @cached_property
     def written(self) -> list[Storage]:
         return list(dict.fromkeys(store.storage for stage in self.stages for store in stage.stores))
 
@@ -230,7 +231,7 @@ class Kernel:
     def staged_bytes(self) -> int:
         return sum(each.nbytes for each in self.written if each.space is Space.LOCAL)
 
-    @property
+    @cached_property
     def operands(self) -> list[Storage]:
         """The buffers that are only read."""
         written = self.written

@@ -11,7 +11,8 @@ from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
 from treadle.kernel.ir.expression import Load
 from treadle.kernel.ir.stages import Store
-from treadle.planner.emit import StoredValue, Task, combining_kernel
+from treadle.planner.standard import combining_kernel
+from treadle.planner.tasks import StoredValue, Task
 
 Takeovers = Sequence[tuple[StoredValue, StoredValue]]
 """Pairs of a result and the input whose memory it may take."""
@@ -108,6 +109,8 @@ class Reuse:
         return _ordered(tasks, needs, wishes)
 
     def home(self, value: StoredValue) -> StoredValue:
+        if value not in self._homes:
+            return value
         path = []
         while value in self._homes:
             path.append(value)
