@@ -17,6 +17,8 @@ from treadle.kernel.ir.stages import COPIES, Axis
 from treadle.support.memory import ALIGNMENT
 from treadle.targets.target import Target
 
+SHUFFLED_BYTES = 16
+"""AVX2 shuffles the elements of two vectors only within pieces of this size."""
 WIDEST_VECTOR_BYTES = 1024
 ZEROS = f"@zeros = private constant [{WIDEST_VECTOR_BYTES} x i8] zeroinitializer, align 64"
 
@@ -58,14 +60,26 @@ def _unzipped(builder: IrBuilder, vectors: list[IrValue]) -> list[IrValue]:
     return vectors
 
 
-def _zipped(builder: IrBuilder, vectors: list[IrValue]) -> list[IrValue]:
-    """The inverse of `_unzipped`."""
+def _zipped(builder: IrBuilder, vectors: list[IrValue], span: int, unit: int = 1) -> list[IrValue]:
+    """The inverse of `_unzipped`, done within each `span` of lanes, and with each `unit` of lanes as one element."""
     lanes, half = vectors[0].lanes, len(vectors) // 2
-    picks = [lane + side for lane in range(lanes) for side in (0, lanes)]
+    starts = [start + side for start in range(lanes)[::unit] if start % span < span // 2 for side in (0, lanes)]
+    lower = [start + lane for start in starts for lane in range(unit)]
+    upper = [pick + span // 2 for pick in lower]
     for _ in range(len(vectors).bit_length() - 1):
         pairs = zip(vectors[:half], vectors[half:])
-        vectors = [builder.shuffle(*pair, part) for pair in pairs for part in (picks[:lanes], picks[lanes:])]
+        vectors = [builder.shuffle(*pair, picks) for pair in pairs for picks in (lower, upper)]
     return vectors
+
+
+def _transposed(builder: IrBuilder, square: list[IrValue], itemsize: int) -> list[IrValue]:
+    """Transposes each small block of the square, and then exchanges whole blocks. Each shuffle is one instruction."""
+    lanes = len(square)
+    side = min(SHUFFLED_BYTES // itemsize, lanes)
+    rows = [row for start in range(0, lanes, side) for row in _zipped(builder, square[start : start + side], side)]
+    for first in range(side):
+        rows[first::side] = _zipped(builder, rows[first::side], lanes, side)
+    return rows
 
 
 def _fenced(builder: IrBuilder, value: IrValue, itemsize: int) -> IrValue:
@@ -270,7 +284,8 @@ class VectorMemory:
             rows = [builder.shuffle(row, None, [min(each, axis.size) for each in range(width)]) for row in rows]
         while len(rows) > width:
             rows = [builder.shuffle(*pair, range(2 * pair[0].lanes)) for pair in zip(rows[::2], rows[1::2])]
-        return [self._from_memory(source.storage, column) for column in _unzipped(builder, rows)[: axis.size]]
+        columns = _transposed(builder, rows, source.dtype.itemsize) if width == lanes else _unzipped(builder, rows)
+        return [self._from_memory(source.storage, column) for column in columns[: axis.size]]
 
     def store_transposed(
         self, storage: Storage, address: Index, columns: list[IrValue], axis: Axis, point: VectorPoint
@@ -279,7 +294,11 @@ class VectorMemory:
         self.versions[storage] += 1
         width = power_above(axis.size)
         columns = [self._to_memory(storage, column, lanes) for column in columns]
-        vectors = _zipped(builder, columns + [IrValue("poison", columns[0].element, lanes)] * (width - axis.size))
+        columns += [IrValue("poison", columns[0].element, lanes)] * (width - axis.size)
+        if width == lanes:
+            vectors = _transposed(builder, columns, storage.dtype.itemsize)
+        else:
+            vectors = _zipped(builder, columns, lanes)
         is_dense = point.lane_stride(address) == axis.size == width
         for lane in range(0, lanes, lanes // width if is_dense else 1):
             number, start = divmod(lane * width, lanes)

@@ -36,7 +36,7 @@ def integer(number: int, element: str = "i64") -> IrValue:
     return IrValue(str(number), element)
 
 
-TRUE = integer(1, "i1")
+FALSE, TRUE = integer(0, "i1"), integer(1, "i1")
 
 
 def integers(numbers: Sequence[int], element: str) -> IrValue:

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from treadle.backends.llvm.access import ZEROS, VectorMemory, stored_type, transposing_axis, transposing_load_axis
 from treadle.backends.llvm.arithmetic import across_lanes, apply_op, literal
-from treadle.backends.llvm.builder import TRUE, IrBuilder, IrValue
+from treadle.backends.llvm.builder import FALSE, TRUE, IrBuilder, IrValue
 from treadle.backends.llvm.indices import VectorPoint
 from treadle.ir.index import Symbol, low, product
 from treadle.kernel.ir.expression import (
@@ -115,7 +115,7 @@ class _LlvmRenderer:
             case IndexValue(index=index):
                 return self.builder.convert("sext", point.value(index), "i64")
             case Holds(guards=guards):
-                return point.mask(guards) or TRUE
+                return FALSE if never_hold(tuple(map(point.fixed, guards))) else point.mask(guards) or TRUE
         assert isinstance(expr, Reduce)
         return across_lanes(self.builder, expr.combine, expr.dtype, operands[0], self.target)
 
