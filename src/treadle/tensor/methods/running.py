@@ -34,11 +34,11 @@ class Running(TensorBase):
         axis = to_axis(name, dim, self.ndim)
         if not self._shape:
             return self.clone(), self.zeros_like(dtypes.int32)
-        values = self.detach()._as(accumulator_type(self.dtype))
-        is_record = (values == values._prefix(combine, axis)) | values.isnan()
+        values = self._as(accumulator_type(self.dtype))
+        extremes = values._prefix(combine, axis)
+        is_record = (values == extremes) | values.isnan()
         positions = is_record.where(self._places(axis), 0)._prefix(Op.MAX, axis)
-        positions = positions._as(index_dtype(self._shape[axis]))
-        return self._at(axis, positions), positions
+        return extremes._as(self.dtype), positions._as(index_dtype(self._shape[axis]))
 
     def cummax(self: Tensor, axis: int = 0) -> tuple[Tensor, Tensor]:
         """The greatest value so far along `axis`, and the last position that had it. NaN wins."""
