@@ -19,6 +19,12 @@ def test_a_running_sum_is_as_accurate_as_one_chain_in_float64(shape, axis):
     assert_close(Tensor(values).cumsum(axis), values.cumsum(axis, np.float64), 2e-7, 1e-9)
 
 
+def test_the_gradient_of_a_long_running_product_stays_accurate(on_ref):
+    values = np.random.default_rng(0).uniform(0.9999, 1.0001, 100_000).astype(np.float32)
+    x, products = Tensor(values), values.cumprod(dtype=np.float64)
+    assert_close(x.cumprod(0).sum().gradient(x)[0], products[::-1].cumsum()[::-1] / values, 2e-6, 0)
+
+
 def test_blocks_of_a_run_time_length_stay_inside_their_buffers():
     values = (normal(20_000) * 100).astype(np.int32)
     running = td.jit(lambda x, n: x[:n].cumsum())

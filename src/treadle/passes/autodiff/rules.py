@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from treadle.ir.dimensions import resolved
+from treadle.ir.dimensions import fits_below, resolved
 from treadle.ir.dtype import Constant, dtypes, index_dtype
 from treadle.ir.index import combination, product
 from treadle.ir.node import AnyOperation, Node, inverse_order, iota
@@ -21,6 +21,9 @@ from treadle.passes.windows import overlap_add
 Rule: TypeAlias = Callable[[Node, Node, int], Node | None]
 RULES = RuleTable[Rule]()
 rule = RULES.rule
+
+MOST_FLOAT32_FACTORS = 1 << 14
+"""In the gradient of a running product. Every factor adds a rounding, and near 1 those lean one way."""
 
 
 def _wide(node: Node) -> Node:
@@ -279,7 +282,7 @@ def _reduce(gradient: Node, node: Node, number: int) -> Node:
 
 def _composed_steps(first: list[Node], second: list[Node]) -> list[Node]:
     """Each step, `[factor, term]`, takes `total` to `factor * total + term`."""
-    return [_times(first[0], second[0]), _times(first[1], second[0]) + second[1]]
+    return [_times(first[0], second[0]), _times(first[1], second[0].cast(first[1].dtype)) + second[1]]
 
 
 @rule(Op.PREFIX)
@@ -289,7 +292,8 @@ def _prefix(gradient: Node, node: Node, number: int) -> Node:
         return gradient.flip(axis).apply(Op.PREFIX, arg=node.arg).flip(axis)
     if combine is Op.MUL:
         # total[i] = gradient[i] + source[i + 1] * total[i + 1]. Dividing the result by a factor would fail at zeros.
-        steps = [_shifted(source, axis, 1, 0).flip(axis), gradient.flip(axis)]
+        factors = source if fits_below(source.shape[axis], MOST_FLOAT32_FACTORS) else source.cast(dtypes.float64)
+        steps = [_shifted(factors, axis, 1, 0).flip(axis), gradient.flip(axis)]
         total = scan_by_pairs(_composed_steps, steps, [axis, axis])[1].flip(axis)
         return _times(_shifted(node, axis, -1, 1), total)
     latest = attains(source, _again(node)).where(source.positions(axis), 0)
