@@ -14,12 +14,13 @@ from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import require_rank, to_axis, to_index
 from treadle.tensor.base import TensorBase, TensorLike
-from treadle.tensor.methods.random import GOLDEN_GAMMA
 from treadle.tensor.operands import along, common_device, require_shape, resized
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
 
+HASH_FACTOR = 0x9E3779B97F4A7C15
+"""2^64 over the golden ratio. The top bits of its multiples spread evenly, even for evenly spaced keys."""
 SLOT_BITS = 16
 """A hash table of this many bits' worth of positions stays in a core's own cache."""
 MANY_KEYS = 2 << SLOT_BITS
@@ -61,8 +62,8 @@ class Distinct(TensorBase):
 
     def _originals(self: Tensor) -> Tensor:
         """For a vector: the position of the first element in each one's hash slot if that is equal, or else its own."""
-        bits = self.double().bitcast(dtypes.uint64) if self.dtype.is_float else self._as(dtypes.uint64)
-        slots = (bits * GOLDEN_GAMMA >> (64 - SLOT_BITS)).long()
+        bits = self.bitcast(f"uint{self.dtype.bits}") if self.dtype.is_float else self
+        slots = (bits._as(dtypes.uint64) * HASH_FACTOR >> (64 - SLOT_BITS)).long()
         places = self._places(0)
         table = Value.constant(places.dtype.max, (1 << SLOT_BITS,), places.dtype, self._device)
         table = table.apply(Op.SCATTER, slots._value, places._value, arg=Scattering(Op.MIN, 0))
