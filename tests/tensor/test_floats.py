@@ -121,6 +121,12 @@ def test_logarithms_of_powers_of_two_are_exact(dtype, least, beyond):
     assert_same(Tensor(np.ldexp(dtype(1), exponents)).log2(), exponents)
 
 
+@pytest.mark.parametrize(("dtype", "most"), [(np.float32, 37), (np.float64, 307)])
+def test_logarithms_of_powers_of_ten_are_exact(dtype, most):
+    exponents = np.arange(-most, most + 1)
+    assert_same(Tensor(np.array([float(f"1e{each}") for each in exponents], dtype)).log10(), exponents)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_remainder_is_exact_for_quotients_of_any_size(dtype):
     rng = np.random.default_rng(3)

@@ -234,7 +234,10 @@ def _is_whole(x: Expr) -> Expr:
 def _erf(x: Expr) -> Expr:
     size = x.apply(Op.ABS)
     near = _fma(x, _polynomial(x * x, _ERF_NEAR), x)
-    far = 1 - _exp_without_overflow(_polynomial(_at_most(size, 4) - 1, _ERF_FAR))
+    # This exponential is far from underflow, and 1 outweighs its error, so the shortest formula will do.
+    exponent = _polynomial(_at_most(size, 4) - 1, _ERF_FAR)
+    n, power = _nearest_power(exponent, 1 / math.log(2), _FORMATS[x.dtype].bias)
+    far = _fma(-power, _polynomial(_fma(n, -math.log(2), exponent), _EXP), 1)
     return (size < 1).where(near, _with_sign_of(far, x))
 
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 SQUARE_ABSORBS_ONE = 2.0**28
 """From here on, x * x + 1 rounds to x * x even in float64."""
+LOG10_2_HEAD, LOG10_2_TAIL = 1233 / 4096, 4.605038981195214e-06
+"""The logarithm of 2 to base 10. The head is so short that its product with an exponent is exact."""
 
 
 class Maths(TensorBase):
@@ -46,11 +48,16 @@ class Maths(TensorBase):
         lost = (self - (total - 1)) / total
         return total.log() + lost.isnan().where(0, lost).detach()
 
-    def _is_power_of_two(self: Tensor) -> Tensor:
-        """For float32 or float64. Scaling makes a denormal normal, and then such a power has no bit of its mantissa."""
-        bits, mantissa = (dtypes.int64, 52) if self.dtype is dtypes.float64 else (dtypes.int32, 23)
-        normal = (self < 1).where(self * 2.0**mantissa, self)
-        return (normal.bitcast(bits) & ((1 << mantissa) - 1))._equals(0) & (self > 0) & (self < math.inf)
+    def _significand_and_exponent(self: Tensor) -> tuple[Tensor, Tensor]:
+        """m and a whole n such that this float32 or float64 is m * 2^n, with |m| between the roots of 1/2 and 2."""
+        bits, places, bias = (dtypes.int64, 52, 1023) if self.dtype is dtypes.float64 else (dtypes.int32, 23, 127)
+        # A first step towards 1 leaves no denormal, and no power of two whose reciprocal is one.
+        is_small = self.abs() < 1
+        nearer = self * is_small.where(2.0**places, self.full_like(2.0**-places))
+        field = ((nearer.abs() * math.sqrt(2)).bitcast(bits) >> places).minimum(2 * bias - 1)
+        reciprocal = ((2 * bias - field) << places).bitcast(self.dtype)
+        exponent = field._as(dtypes.int32) - is_small.where(bias + places, bias - places)
+        return nearer * reciprocal, exponent._as(self.dtype)
 
     def _flat_in(self: Tensor, operand: Tensor) -> Tensor:
         """For values that only comparisons of `operand` decide, and through which `backward` must still reach it."""
@@ -72,15 +79,14 @@ class Maths(TensorBase):
     @in_float32
     def log2(self: Tensor) -> Tensor:
         """The logarithm to base 2."""
-        result = self.log() * (1 / math.log(2))
-        # The result for a power of two is within a few ulp of the whole number that it should be.
-        excess = self._is_power_of_two().where(result - result.round(), 0)
-        return result - excess.detach()
+        significand, exponent = self._significand_and_exponent()
+        return exponent + significand.log() * math.log2(math.e)
 
-    @in_float64
+    @in_float32
     def log10(self: Tensor) -> Tensor:
         """The logarithm to base 10."""
-        return self.log() / math.log(10)
+        significand, exponent = self._significand_and_exponent()
+        return exponent * LOG10_2_HEAD + (exponent * LOG10_2_TAIL + significand.log() * math.log10(math.e))
 
     def sqrt(self: Tensor) -> Tensor:
         """The square root."""
