@@ -138,15 +138,26 @@ def _tile_along_terms(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: S
 def _tile_along_outputs(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Sequence[Axis], sums: int) -> None:
     """Lanes along an output axis. Short reductions are unrolled."""
     lanes, reduced = _lanes(stage, tuner.target), [axis for axis in own if stage.reduces(axis)]
-    tuner.take(lane.name, width := _widest(lane, lanes, sums), AxisType.VECTOR)
-    copies = 1
-    if others := [axis for axis in own if axis != lane and axis not in reduced and axis.likely > 1]:
-        most = 2 * sums if _slides(term, others[-1], reduced) else sums
-        copies = even_piece(others[-1].likely, most // pieces(width, lanes))
+    others = [axis for axis in own if axis != lane and axis not in reduced and axis.likely > 1]
+    sliding = [tap for tap in reduced if others and _slides(term, others[-1], [tap])]
+    taps, largest = reduced[::-1], LARGEST_BODY // 2
+    if sliding:
+        # Rows of windows share their loads, if the taps that they slide along are the innermost copies.
+        vectors = min(sums, 2)
+        is_long = likely_volume(reduced) > LONG_CHAIN  # Then a second chain of sums is worth some padding.
+        width = width_for(lane, lanes * vectors) if is_long else _widest(lane, lanes, vectors)
+        rows = 2 * sums // pieces(width, lanes)
+        taps, largest = sorted(taps, key=lambda tap: tap not in sliding), LARGEST_BODY
+    else:
+        width = _widest(lane, lanes, sums)
+        rows = sums // pieces(width, lanes)
+    tuner.take(lane.name, width, AxisType.VECTOR)
+    copies = even_piece(others[-1].likely, rows) if others else 1
+    if others:
         _copy(tuner, stage, others[-1], copies)
-    for axis in reversed(reduced):
+    for axis in taps:
         copies *= axis.likely
-        if not isinstance(axis.extent, int) or axis.likely > 7 or copies * cost([term]) > LARGEST_BODY // 2:
+        if not isinstance(axis.extent, int) or axis.likely > 7 or copies * cost([term]) > largest:
             break
         _copy(tuner, stage, axis, axis.likely)
 
