@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from treadle.ir.index import Index, high, low, stride, symbols
+from treadle.ir.index import Index, high, is_affine, low, stride, symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces
@@ -19,6 +19,7 @@ from treadle.kernel.ir.expression import (
     Rewriter,
     Space,
     load,
+    lookups,
     never_hold,
     open_guards,
 )
@@ -225,10 +226,26 @@ def assignment(tile: Sequence[Axis], stores: Sequence[Store], guards: Guards, is
     return (Assign(tuple(tile), tuple(each.rewritten(masked) for each in stores), () if has_room else guards),)
 
 
+def _by_margins(tile: Sequence[Axis], stores: Sequence[Store]) -> Block:
+    """Padding a tensor takes a mask only for the vectors that reach into a margin."""
+    masked: Block = (Assign(tuple(tile), tuple(stores)),)
+    source = stores[0].value
+    if len(stores) > 1 or not isinstance(source, Load) or [axis.type for axis in tile] != [AxisType.VECTOR]:
+        return masked
+    if not all(is_affine(guard, source.symbols) for guard in source.guards) or lookups(source.guards):
+        return masked
+    plain = Assign(tuple(tile), (stores[0]._replace(value=Load(source.storage, source.address, ())),))
+    inside = tuple(at_corner(guard, tile, is_best=False) for guard in source.guards)
+    return conditional(inside, lambda: (plain,), lambda: masked)
+
+
 def plain_stores(axes: Sequence[Axis], stores: Sequence[Store], guards: Guards, is_padding: bool) -> Block:
     serial, tile = of_type(axes, *SERIAL), of_type(axes, *TILE)
 
+    def version(cutting: Guards) -> Block:
+        return assignment(tile, stores, cutting, is_padding) if cutting else _by_margins(tile, stores)
+
     def body(cutting: Guards) -> Block:
-        return full_or_edge(cutting, tile, lambda left: assignment(tile, stores, left, is_padding))
+        return full_or_edge(cutting, tile, version)
 
     return bounded_loops(serial, tile, guards, body)

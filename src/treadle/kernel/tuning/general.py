@@ -146,7 +146,7 @@ def _tile_along_outputs(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own:
         vectors = min(sums, 2)
         is_long = likely_volume(reduced) > LONG_CHAIN  # Then a second chain of sums is worth some padding.
         width = width_for(lane, lanes * vectors) if is_long else _widest(lane, lanes, vectors)
-        rows = 2 * sums // pieces(width, lanes)
+        rows = sums if width > lanes else 2 * sums - 1
         taps, largest = sorted(taps, key=lambda tap: tap not in sliding), LARGEST_BODY
     else:
         width = _widest(lane, lanes, sums)
