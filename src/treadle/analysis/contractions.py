@@ -6,10 +6,12 @@ contraction. A matrix product is one, and so are squared distances and a min-plu
 
 from __future__ import annotations
 
+import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from treadle.analysis.shapes import long_axes, long_sizes
+from treadle.ir.index import Shape
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
 from treadle.support.traversal import postorder
@@ -30,20 +32,38 @@ class TermFactor(NamedTuple):
         return set() if self.base.op is Op.CONSTANT else {*self.along.values()}
 
 
+Labels: TypeAlias = tuple[tuple[int, int], ...]
+"""The items of `TermFactor.along`."""
+
+
+@functools.lru_cache(4096)
+def _own_labels(shape: Shape) -> Labels:
+    return tuple((axis, axis) for axis in long_axes(shape))
+
+
+@functools.lru_cache(4096)
+def _source_labels(op: Op, arg: Any, shape: Shape, source: Shape, labels: Labels) -> Labels | None:
+    """Those of a view's source, given the view's own. None if the view merges or splits axes."""
+    along = dict(labels)
+    if op is Op.EXPAND:
+        return tuple((axis, along[axis]) for axis in long_axes(source))
+    if op is Op.PERMUTE:
+        return tuple((arg[axis], label) for axis, label in labels)
+    if long_sizes(source) != long_sizes(shape):
+        return None
+    return tuple((inner, along[outer]) for inner, outer in zip(long_axes(source), long_axes(shape)))
+
+
 def as_factor(node: Node) -> TermFactor:
-    along = {axis: axis for axis in long_axes(node.shape)}
+    labels = _own_labels(node.shape)
     while node.op in (Op.EXPAND, Op.PERMUTE, Op.RESHAPE) or node.op.kind is Kind.IDENTITY:
         (source,) = node.sources
-        if node.op is Op.EXPAND:
-            along = {axis: along[axis] for axis in long_axes(source.shape)}
-        elif node.op is Op.PERMUTE:
-            along = {node.arg[axis]: label for axis, label in along.items()}
-        elif long_sizes(source.shape) == long_sizes(node.shape):
-            along = {inner: along[outer] for inner, outer in zip(long_axes(source.shape), long_axes(node.shape))}
-        else:
-            break
+        if node.op.kind is Kind.VIEW:
+            if (inner := _source_labels(node.op, node.arg, node.shape, source.shape, labels)) is None:
+                break
+            labels = inner
         node = source
-    return TermFactor(node, along)
+    return TermFactor(node, dict(labels))
 
 
 def arranged(factor: TermFactor, rank: int) -> Node:

@@ -37,7 +37,7 @@ class Estimates(dict[Node, Estimate]):
     def __init__(self, order: Sequence[Node], target: Target) -> None:
         self.costs = CostModel(target)
         self.place = {node: place for place, node in enumerate(order)}
-        self._readers = Counter(source for node in order for source in set(node.sources))
+        self._readers = Counter([source for node in order for source in {*node.sources}])
         self._operands: dict[Node, list[Node]] = {}
         self.synthetic: set[Node] = set()
         """The nodes that are made of indices and of far smaller tensors alone, such as masks and random numbers."""
@@ -66,7 +66,7 @@ class Estimates(dict[Node, Estimate]):
             return Estimate(size, size)
         if kind is Kind.REDUCTION:
             return Estimate(size, size, reduction=node, owns_reduction=True)
-        sources = [self._as_source(source) for source in dict.fromkeys(node.sources)]
+        sources = [*map(self._as_source, dict.fromkeys(node.sources))]
         is_rearranged = kind is Kind.VIEW and len(sources) == 1 and node.op is not Op.PAD
         distinct = min(size, sources[0].distinct) if is_rearranged else size
         is_contracted = sources[0].reduction is not None and self.is_contraction(sources[0].reduction)
@@ -77,17 +77,15 @@ class Estimates(dict[Node, Estimate]):
             return Estimate(size, distinct, reduction=sources[0].reduction, is_broadcast=is_broadcast)
         if node.op in (Op.PAD, Op.GATHER) and sources[0].owns_reduction:
             return Estimate(size, size, 0, frozenset(node.sources))  # No reduction runs under a guard or a lookup.
-        inputs = frozenset().union(*(each.inputs for each in sources))
-        reductions = [each.reduction for each in sources if each.reduction is not None]
-        return Estimate(
-            size,
-            distinct,
-            min(node.op.cost + sum(each.work for each in sources), 1000),
-            inputs if len(inputs) <= 8 else frozenset(sorted(inputs, key=self.place.__getitem__)[-8:]),
-            max(reductions, key=self.place.__getitem__, default=None),
-            any(each.owns_reduction for each in sources),
-            is_rearranged and sources[0].is_broadcast,
-        )
+        _, _, work, inputs, reduction, owns_reduction, is_broadcast = sources[0]
+        for each in sources[1:]:
+            work, inputs, owns_reduction = work + each.work, inputs | each.inputs, owns_reduction or each.owns_reduction
+            if each.reduction and (reduction is None or self.place[each.reduction] > self.place[reduction]):
+                reduction = each.reduction
+        if len(inputs) > 8:
+            inputs = frozenset(sorted(inputs, key=self.place.__getitem__)[-8:])
+        work = min(node.op.cost + work, 1000)
+        return Estimate(size, distinct, work, inputs, reduction, owns_reduction, is_rearranged and is_broadcast)
 
     def operands(self, reduction: Node) -> list[Node]:
         """Those of a contraction's term, every element of which takes part many times. None for other reductions."""

@@ -41,6 +41,8 @@ class Rematerialisation:
         readers: Counter[Node] = Counter()
         barred, returned = set(policy.refused), set(outputs)
         for node in order:
+            if node.op is not Op.REDUCE and origins.keys().isdisjoint(node.sources):
+                continue
             found = frozenset().union(*(origins[source] for source in node.sources if source in origins))
             if node.op is Op.REDUCE and estimates.is_contraction(node):
                 readers.update(found)

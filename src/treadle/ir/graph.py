@@ -132,6 +132,11 @@ class Renaming:
         return self._sizes[size]
 
 
+@functools.lru_cache(1024)
+def _is_static(arg: tuple[Any, ...]) -> bool:
+    return not symbols_in(arg)
+
+
 def record(
     order: Sequence[AnyOperation], outputs: Sequence[AnyOperation], stored: Mapping[AnyOperation, Hashable] = {}
 ) -> Recording[AnyOperation]:
@@ -140,7 +145,7 @@ def record(
     numbers: dict[object, int] = {}
     inputs: list[AnyOperation] = []
     steps: list[Step] = []
-    rename = Renaming()
+    rename, place_of = Renaming(), places.__getitem__
     for node in order:
         places[node] = len(steps)
         shape = map_sizes(node.shape, rename) if Affine in map(type, node.shape) else node.shape
@@ -151,11 +156,11 @@ def record(
             steps.append((Op.PARAMETER, (), number, shape, node.dtype, node.device))
         else:
             arg = node.arg
-            if arg is not None and node.op not in _WITHOUT_SIZES:
-                arg = shape if node.op in _SHAPING else map_sizes(arg, rename)
-            steps.append(
-                (node.op, tuple([places[source] for source in node.sources]), arg, shape, node.dtype, node.device)
-            )
+            if node.op in _SHAPING:
+                arg = shape
+            elif arg is not None and node.op not in _WITHOUT_SIZES and not (node.op is Op.SLICE and _is_static(arg)):
+                arg = map_sizes(arg, rename)
+            steps.append((node.op, tuple(map(place_of, node.sources)), arg, shape, node.dtype, node.device))
     origins = Origins([node.origin for node in order]) if recorder.askers else None
     graph = Graph(tuple(steps), tuple(places[node] for node in outputs), tuple(rename.standard.values()), origins)
     return Recording(graph, inputs, list(rename.standard))

@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar
 from treadle.ir.dtype import Constant, DType, Number, dtypes, index_dtype
 from treadle.ir.index import Index, Shape, combination, product
 from treadle.ir.ops import COMPARISONS, Kind, Op, Padding, Reduction, Span
-from treadle.support.errors import verify
+from treadle.support.errors import VerificationError
 from treadle.support.origins import Origin
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
@@ -65,6 +65,8 @@ class Operation:
     def apply(self, op: Op, *others: Self, arg: Any = None) -> Self:
         """The operation `op(self, *others)`."""
         sources = (self, *others)
+        if op.kind is Kind.ELEMENTWISE and op not in _WITH_OWN_DTYPE:
+            return self.__class__(op, sources, arg, self.shape, self.dtype, self.device)
         device = arg if op is Op.COPY else self.device
         return self.__class__(op, sources, arg, _shape_of(op, sources, arg), _dtype_of(op, sources, arg), device)
 
@@ -292,30 +294,41 @@ def graph_text(outputs: Sequence[Node]) -> str:
     return "\n".join([*lines, f"return {', '.join(names[node] for node in outputs)}"])
 
 
+def _flaw(node: Node) -> str | None:
+    """What is wrong with a node that has sources, if anything."""
+    op, sources = node.op, node.sources
+    if op.arity not in (None, len(sources)):
+        return "has the wrong number of sources"
+    if node.shape != _shape_of(op, sources, node.arg):
+        return "has the wrong shape"
+    if node.dtype is not _dtype_of(op, sources, node.arg):
+        return "has the wrong dtype"
+    if op is not Op.COPY and any(source.device != node.device for source in sources):
+        return "mixes devices"
+    if len({source.dtype for number, source in enumerate(sources) if (op, number) not in _CONTROLLING_SOURCES}) != 1:
+        return "mixes dtypes"
+    if op.kind is Kind.ELEMENTWISE and any(source.shape != node.shape for source in sources):
+        return "mixes shapes"
+    if op is Op.RESHAPE and product(node.shape) != product(sources[0].shape):
+        return "changes the number of elements"
+    if op is Op.UPDATE and sources[1].shape != tuple(span.size for span in node.arg):
+        return "does not fill its slice"
+    if op is Op.EXPAND and not _broadcasts(sources[0].shape, node.shape):
+        return "does not broadcast"
+    if op in (Op.GATHER, Op.SCATTER):
+        wide = node if op is Op.GATHER else sources[2]
+        return None if _broadcasts(sources[1].shape, wide.shape) else "does not broadcast"
+    return None
+
+
+def _broadcasts(narrow: Shape, wide: Shape) -> bool:
+    return len(narrow) == len(wide) and all(small in (1, large) for small, large in zip(narrow, wide))
+
+
 def verify_graph(outputs: Sequence[Node]) -> None:
     for node in topological_order(outputs):
-        if node.op.kind in (Kind.LEAF, Kind.CALL, Kind.OUTPUT):
-            continue
-        op, sources = node.op, node.sources
-        where = f"{node} of {sources}"
-        verify(op.arity in (None, len(sources)), f"{where} has the wrong number of sources")
-        verify(node.shape == _shape_of(op, sources, node.arg), f"{where} has the wrong shape")
-        verify(node.dtype is _dtype_of(op, sources, node.arg), f"{where} has the wrong dtype")
-        verify(op is Op.COPY or all(source.device == node.device for source in sources), f"{where} mixes devices")
-        values = [source for number, source in enumerate(sources) if (op, number) not in _CONTROLLING_SOURCES]
-        verify(len({source.dtype for source in values}) == 1, f"{where} mixes dtypes")
-        if op.kind is Kind.ELEMENTWISE:
-            verify(all(source.shape == node.shape for source in sources), f"{where} mixes shapes")
-        elif op is Op.RESHAPE:
-            verify(product(node.shape) == product(sources[0].shape), f"{where} changes the number of elements")
-        elif op is Op.UPDATE:
-            verify(sources[1].shape == tuple(span.size for span in node.arg), f"{where} does not fill its slice")
-        elif op in (Op.EXPAND, Op.GATHER, Op.SCATTER):
-            narrow, wide = (
-                (sources[0], node) if op is Op.EXPAND else (sources[1], node if op is Op.GATHER else sources[2])
-            )
-            fits = all(small in (1, large) for small, large in zip(narrow.shape, wide.shape))
-            verify(fits and len(narrow.shape) == len(wide.shape), f"{where} does not broadcast")
+        if node.op.kind not in (Kind.LEAF, Kind.CALL, Kind.OUTPUT) and (flaw := _flaw(node)):
+            raise VerificationError(f"{node} of {node.sources} {flaw}")
 
 
 _CONTROLLING_SOURCES = {(Op.WHERE, 0), (Op.GATHER, 1), (Op.SCATTER, 1), (Op.BLOCK_PREFIX, 1), (Op.SHARD_LIKE, 1)}

@@ -37,7 +37,7 @@ class Pattern:
         if node.op not in self.ops or (self.sources and len(self.sources) != len(node.sources)):
             return []
         if self._plain_names is not None and not bound:
-            return [dict(zip(self._plain_names, node.sources))]
+            return [dict(zip(self._plain_names, node.sources)) if self.sources else {}]
         for ops in self._needed:  # A quick look at the ops of the sources turns most nodes away.
             if ops.isdisjoint(map(_op_of, node.sources)):
                 return []

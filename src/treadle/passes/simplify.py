@@ -96,10 +96,12 @@ def slice_once(node: Node, x: Node) -> Node | None:
 @rule(Pattern(ELEMENTWISE))
 def compute_before_expanding(node: Node) -> Node | None:
     """f(expand(a), expand(b)) = expand(f(a, b)), along the axes that all operands are expanded on."""
-    varying = [source for source in node.sources if source.op is not Op.CONSTANT]
-    if any(source.op is not Op.EXPAND for source in varying):
-        return None
-    narrow = [source.sources[0].shape for source in varying]
+    narrow = []
+    for source in node.sources:
+        if source.op is Op.EXPAND:
+            narrow.append(source.sources[0].shape)
+        elif source.op is not Op.CONSTANT:
+            return None
     shape = tuple(1 if all(each[axis] == 1 for each in narrow) else size for axis, size in enumerate(node.shape))
     if shape == node.shape:
         return None
@@ -174,12 +176,12 @@ def contract_multiply_adds(outputs: Sequence[Node]) -> list[Node]:
     readers = Counter([*outputs, *(source for node in order for source in node.sources)])
     rebuilt: dict[Node, Node] = {}
     for node in recorder.attributed(order):
-        sources = [rebuilt[source] for source in node.sources]
-        products = [source for source in node.sources if source.op is Op.MUL and readers[source] == 1]
-        if node.op is Op.ADD and node.dtype.is_float and node.dtype.itemsize > 2 and products:
+        sources = tuple(map(rebuilt.__getitem__, node.sources))
+        is_sum = node.op is Op.ADD and node.dtype.is_float and node.dtype.itemsize > 2
+        if is_sum and (products := [each for each in node.sources if each.op is Op.MUL and readers[each] == 1]):
             product, addend = sources if products[0] is node.sources[0] else reversed(sources)
             left, right = product.sources
             rebuilt[node] = left.apply(Op.FMA, right, addend)
         else:
-            rebuilt[node] = node.with_sources(tuple(sources))
+            rebuilt[node] = node.with_sources(sources)
     return [rebuilt[node] for node in outputs]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
 from treadle.analysis.cost import CostModel
@@ -17,6 +18,9 @@ from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
 from treadle.ir.shape import capacity
 from treadle.support.traversal import postorder
+
+Contractions: TypeAlias = dict[Node, list[tuple[Node, TermFactor, TermFactor]]]
+"""For each node, the sums that it is a factor of, with that factor and the other."""
 
 
 def _factors(term: Node) -> Iterator[tuple[TermFactor, ...]]:
@@ -66,36 +70,38 @@ def _worth_making(term: Node, axes: tuple[int, ...], costs: CostModel) -> Iterat
                 yield (first * second).reduce(Op.ADD, summed), weights, values
 
 
+def _through_factors(term: Node, axes: tuple[int, ...], contractions: Contractions, costs: CostModel) -> Node | None:
+    """A sign, and a factor that does not vary along the sum, move out of it."""
+    if term.op is Op.NEG:
+        return (inner := _through_factors(term.sources[0], axes, contractions, costs)) and -inner
+    pairs = [term.sources] if term.op in (Op.MUL, Op.DIV) else []
+    if term.op is Op.MUL:
+        pairs.insert(0, term.sources[::-1])
+    for rest, scale in pairs:
+        is_invariant = scale.op is Op.EXPAND and all(scale.sources[0].shape[axis] == 1 for axis in axes)
+        if is_invariant and rest.op in (Op.MUL, Op.NEG):
+            inner = _through_factors(rest, axes, contractions, costs)
+            return inner and inner.apply(term.op, scale.sources[0].expand(inner.shape))
+    known = (each for own, _ in _factors(term) for each in contractions.get(own.base, ()))
+    candidates = itertools.chain(known, _worth_making(term, axes, costs))
+    smaller = (each for each in candidates if capacity(each[0].shape) < capacity(term.shape))
+    return next(filter(None, (_exchanged(term, axes, *each) for each in smaller)), None)
+
+
 def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     if not policy.level:
         return list(outputs)
     costs = CostModel(policy.target)
-    contractions: dict[Node, list[tuple[Node, TermFactor, TermFactor]]] = defaultdict(list)
-
-    def through_factors(term: Node, axes: tuple[int, ...]) -> Node | None:
-        """A sign, and a factor that does not vary along the sum, move out of it."""
-        if term.op is Op.NEG:
-            return (inner := through_factors(term.sources[0], axes)) and -inner
-        pairs = [term.sources] if term.op in (Op.MUL, Op.DIV) else []
-        if term.op is Op.MUL:
-            pairs.insert(0, term.sources[::-1])
-        for rest, scale in pairs:
-            is_invariant = scale.op is Op.EXPAND and all(scale.sources[0].shape[axis] == 1 for axis in axes)
-            if is_invariant and rest.op in (Op.MUL, Op.NEG):
-                inner = through_factors(rest, axes)
-                return inner and inner.apply(term.op, scale.sources[0].expand(inner.shape))
-        known = (each for own, _ in _factors(term) for each in contractions.get(own.base, ()))
-        candidates = itertools.chain(known, _worth_making(term, axes, costs))
-        smaller = (each for each in candidates if capacity(each[0].shape) < capacity(term.shape))
-        return next(filter(None, (_exchanged(term, axes, *each) for each in smaller)), None)
-
+    contractions: Contractions = defaultdict(list)
     order = topological_order(outputs)
     for node in filter(is_sum, order):
         for weights, values in _factors(node.sources[0]):
             contractions[weights.base].append((node, weights, values))
     # Nested this way, the known contraction reads nothing that the exchanged sum does not, so no cycle arises.
     exchanged = {
-        node: new for node in filter(is_sum, order) if (new := through_factors(node.sources[0], node.arg.axes))
+        node: new
+        for node in filter(is_sum, order)
+        if (new := _through_factors(node.sources[0], node.arg.axes, contractions, costs))
     }
     if not exchanged:
         return list(outputs)

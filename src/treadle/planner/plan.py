@@ -67,11 +67,14 @@ class Call:
         """For a call that crosses ranks, its result and its source. A token follows each."""
         return self.regions[0], self.regions[2]
 
-    @cached_property
+    @property
     def steps(self) -> list[Call]:
         """The calls that run: for a collective within this process its expansion, and otherwise itself."""
-        if self.expansion is None or self.crosses_ranks:
-            return [self]
+        return [self] if self.expansion is None or self.crosses_ranks else self._expanded
+
+    @cached_property
+    def _expanded(self) -> list[Call]:
+        assert self.expansion is not None
 
         def placed(region: Region) -> Region:
             return self.regions[region.number].shifted(region.offset)

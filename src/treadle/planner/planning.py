@@ -54,9 +54,10 @@ class _Places:
         return self._regions[self._reuse.home(value)].shifted(start * value.dtype.itemsize)
 
 
-def _call(task: Task, places: _Places, inner: BodyPlan | CollectivePlan | None) -> Call:
+def _call(task: Task, places: _Places, inner: BodyPlan | CollectivePlan | None, is_named: bool) -> Call:
     node, regions = task.node, tuple(places.region(*binding) for binding in task.bindings)
-    call = Call("kernel", task.kernel, regions, task.variables, node.device, name=name_of(task), line=line_of(task))
+    name, line = (name_of(task), line_of(task)) if is_named else ("", "")
+    call = Call("kernel", task.kernel, regions, task.variables, node.device, name=name, line=line)
     if isinstance(inner, BodyPlan):
         own = regions[: -task.workspaces]
         return replace(call, kind="loop", regions=own, loop=inner.placed(own, regions[-task.workspaces :]))
@@ -77,13 +78,20 @@ def _call(task: Task, places: _Places, inner: BodyPlan | CollectivePlan | None) 
 
 
 def make_plan(
-    outputs: Sequence[Node], donations: Sequence[tuple[int, int]], policy: Policy, is_body: bool = False
+    outputs: Sequence[Node],
+    donations: Sequence[tuple[int, int]],
+    policy: Policy,
+    is_body: bool = False,
+    is_named: bool = True,
 ) -> Plan:
-    """Each of `donations`, a pair (output, input), lets the plan overwrite that input, best with that output."""
+    """Each of `donations`, a pair (output, input), lets the plan overwrite that input, best with that output.
+
+    Names are only ever shown, so a plan that is only to be run can do without them.
+    """
     outputs = prepared(recorder.passed("as written", list(outputs)), policy)
     emitter, tasks = fitting_tasks(topological_order(outputs), outputs, policy)
     recorder.passed("fusion", outputs)
-    plan_body = functools.partial(make_plan, policy=policy, is_body=True)
+    plan_body = functools.partial(make_plan, policy=policy, is_body=True, is_named=is_named)
     bodies = {task: BodyPlan(task.node, plan_body) for task in tasks if task.node.op is Op.LOOP}
     nested: dict[Task, BodyPlan | CollectivePlan] = dict(bodies.items())
     nested |= {task: expansion_of(task.node.arg, policy.allreduce) for task in tasks if task.node.op is Op.ALLREDUCE}
@@ -96,14 +104,17 @@ def make_plan(
     takeovers = [(results[output], inputs[number]) for output, number in donations if number in inputs]
     reuse = Reuse(tasks, results, takeovers, is_atomic=not is_body)
     places = _Places(reuse, inputs, results, emitter.fault)
-    calls = with_shared_kernels([_call(task, places, nested.get(task)) for task in reuse.tasks])
+    calls = with_shared_kernels([_call(task, places, nested.get(task), is_named) for task in reuse.tasks])
 
     if story := recorder.story:
         story.emitter, story.tasks = emitter, reuse.tasks
         story.bodies = {task: body.story for task, body in bodies.items()}
+    else:
+        for group in emitter.fusion.groups:
+            group.dissolve()
     homes = {reuse.home(value).input for task in reuse.tasks for value in task.writes}
     return Plan(
-        calls if is_body else distinctly_named(calls, Counter()),
+        distinctly_named(calls, Counter()) if is_named and not is_body else calls,
         tuple(map(places.region, results)),
         tuple(value.nbytes for value in places.fresh),
         places.scratch_bytes,

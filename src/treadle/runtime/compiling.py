@@ -58,12 +58,12 @@ def runs_on_reference(graph: Graph) -> bool:
     return any(device.startswith("REF") for device in graph.devices)
 
 
-def plan_for(graph: Graph, donations: Donations, settings: Settings) -> Plan:
+def plan_for(graph: Graph, donations: Donations, settings: Settings, is_named: bool = True) -> Plan:
     counters.planned += 1
     targets = [target_of(device, settings) for device in sorted(graph.devices or {"CPU"})]
     policy = Policy(tightest(targets), settings.PCONTIG, settings.ALLREDUCE)
     with recorder.telling(settings.VIZ or settings.DEBUG >= 2 or recorder.story):
-        plan = make_plan(graph.rebuild(), donations, policy)
+        plan = make_plan(graph.rebuild(), donations, policy, is_named=is_named)
     if settings.VERIFY:
         verify_plan(plan)
     return plan
@@ -83,7 +83,8 @@ def compile_graph(graph: Graph, donations: Donations, settings: Settings) -> Exe
         key = saved_programs.key_of(graph, donations, settings)
         if key and (saved := saved_programs.load(key, graph, settings)):
             return saved
-        built = _built(plan_for(graph, donations, settings), graph, settings)
+        is_shown = bool(settings.DEBUG or settings.VIZ)
+        built = _built(plan_for(graph, donations, settings, is_shown), graph, settings)
         if key:
             saved_programs.save(key, built.program)
         return built

@@ -184,6 +184,8 @@ _RECORDS: dict[str, Any] = {
 
 def _fields(record: Any) -> Iterable[Any]:
     match record:
+        case tuple():
+            return record
         case Affine():
             return record.terms, record.constant
         case Symbol():
@@ -194,14 +196,14 @@ def _fields(record: Any) -> Iterable[Any]:
             return record.factors
         case Quotient() | Remainder():
             return record.operands
-    return tuple(record)
+    raise AssertionError(f"a program cannot hold {record!r}")
 
 
 def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, int | str):
+    if value is None or isinstance(value, (int, str)):
         return value
     if type(value) is tuple:
-        return [*map(_plain, value)]
+        return [each if type(each) is int else _plain(each) for each in value]
     # A loop's index is saved as a plain symbol, since a program needs only its range.
     return {"Symbol" if isinstance(value, Symbol) else type(value).__name__: [*map(_plain, _fields(value))]}
 

@@ -37,12 +37,17 @@ def _spelled_call(op: Op, arg: Any) -> object:
 
 
 def _spelled(graph: Graph) -> object:
-    """An index's text has only the names of its symbols, so the variables give their ranges."""
+    """An index's text has only the names of its symbols, so the variables give their ranges.
+
+    Text is slow to make and layers repeat, so each kind of step is spelled once, and then goes by its number.
+    """
+    kinds: dict[tuple[Any, ...], int] = {}
     steps = [
-        (*step[:2], _spelled_call(step[0], step[2]), *step[3:]) if step[0].kind is Kind.CALL else step
-        for step in graph.steps
+        (kinds.setdefault((op, arg, shape, dtype, device), len(kinds)), sources)
+        for op, sources, arg, shape, dtype, device in graph.steps
     ]
-    return steps, graph.outputs, graph.variables
+    spelled = [(op, _spelled_call(op, arg) if op.kind is Kind.CALL else arg, *rest) for op, arg, *rest in kinds]
+    return spelled, steps, graph.outputs, graph.variables
 
 
 def _devices(graph: Graph) -> set[str]:

@@ -124,12 +124,13 @@ class Optimizer(ABC):
         if any(is_missing):
             self.skipped += Tensor(is_missing, self.skipped.device)
         tables = [table.contiguous() for table in self._factors((self.steps + 1 - self.skipped).cast(self.lr.dtype))]
+        rate = self.lr[0]
         for number, (param, gradient) in enumerate(zip(self.params, gradients)):
             if gradient is not None:
                 weight, gradient = widened(param), widened(-gradient if self.maximize else gradient)
                 # As a run-time integer, the place lets parameters of one shape share a compiled kernel.
                 place = Variable("parameter", 0, len(self.params) - 1).bind(number)
-                scalars = [beside(param, self.lr)[0], *(beside(param, table)[place] for table in tables)]
+                scalars = [beside(param, rate), *(beside(param, table)[place] for table in tables)]
                 param.assign(self._updated(number, weight, gradient, *(each.cast(weight.dtype) for each in scalars)))
         self.steps += 1
         if self._schedule is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Collection
@@ -17,6 +18,11 @@ from treadle.planner.fusion.views import Position
 
 Rank: TypeAlias = tuple[float, int]
 """Where a kernel comes in the running order."""
+
+
+@functools.lru_cache(4096)
+def _symbols_at(position: Position) -> frozenset[Symbol]:
+    return frozenset().union(*map(symbols, position))
 
 
 class Use(NamedTuple):
@@ -36,7 +42,7 @@ class Use(NamedTuple):
 
     @property
     def symbols(self) -> frozenset[Symbol]:
-        return frozenset().union(*map(symbols, self.position))
+        return _symbols_at(self.position)
 
     @property
     def is_factor(self) -> bool:
@@ -44,7 +50,7 @@ class Use(NamedTuple):
 
     @property
     def is_gathered(self) -> bool:
-        return bool(self.group.unknowns) and not self.symbols.isdisjoint(self.group.unknowns)
+        return bool(unknowns := self.stage.group.unknowns) and not self.symbols.isdisjoint(unknowns)
 
     def evaluations(self, hoisted: bool = True) -> int:
         """How often the element is needed. Work is `hoisted` out of the inner loops that it does not vary with."""
@@ -53,7 +59,7 @@ class Use(NamedTuple):
             varying = self.symbols
             while axes and axes[-1].symbol not in varying:
                 axes.pop()
-        return math.prod(axis.size for axis in axes)
+        return math.prod([axis.size for axis in axes])
 
 
 class Write(NamedTuple):
@@ -123,7 +129,13 @@ class FusionGroup:
     @property
     def buffers(self) -> int:
         """How many buffers the kernel would have if nothing more were fused into it."""
-        return len(self.loads) + sum(len(stage.writes) for stage in self.stages)
+        return len(self.loads) + sum([len(stage.writes) for stage in self.stages])
+
+    def dissolve(self) -> None:
+        """Breaks the group's cycles, so that it and its graph are freed without the cycle collector's slow search."""
+        while self.stages:
+            stage = self.stages.pop()
+            stage.writes, stage.staged = [], None
 
     def unknown(self, size: Index) -> Symbol:
         """Stands for a position that is read from a tensor, until that tensor's expression is built."""

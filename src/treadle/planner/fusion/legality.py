@@ -5,6 +5,7 @@ Each answer is the reason against, or None if there is none.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from treadle.analysis.estimate import MOST_OPS, Estimates
@@ -15,6 +16,7 @@ from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.planner.fusion.groups import FusionGroup, Rank, Use
 from treadle.planner.fusion.loops import SharedLoops, staged_bytes
+from treadle.planner.fusion.views import Position
 
 MOST_ATOMS = 32
 """In one position. Nested reshapes can double the divisions at every step."""
@@ -24,8 +26,13 @@ SPARE_BUFFERS = 2 * MOST_PIECES
 """Covers what fusing one more node can add to a kernel, and a tensor that is both factors of a product."""
 
 
+@functools.lru_cache(4096)
+def _is_tangled(position: Position) -> bool:
+    return sum(len(atoms(index)) for index in position) > MOST_ATOMS
+
+
 def _is_full(use: Use) -> bool:
-    return use.stage.ops >= MOST_OPS or sum(len(atoms(index)) for index in use.position) > MOST_ATOMS
+    return use.stage.ops >= MOST_OPS or _is_tangled(use.position)
 
 
 def against_a_reduction_at(use: Use) -> Reason | None:

@@ -102,19 +102,21 @@ class Fusion:
 
     def _need(self, node: Node, use: Use) -> Use:
         self._uses[node][use] = None
-        use.group.loads.add(node)
+        use.stage.group.loads.add(node)
         return use
 
     def _compute(self, node: Node, use: Use) -> None:
         """Puts `node` into the stage of `use`, which then needs the node's sources."""
-        if node.op.kind is not Kind.LEAF:
-            use.stage.ops += 1
-        use.group.members[node] = None
-        use.group.loads.discard(node)
-        needs = self._source_uses(node, use) if node.sources else []
-        self.computed[node][use] = needs
+        group = use.stage.group
+        group.members[node] = None
+        group.loads.discard(node)
+        if node.op.kind is Kind.LEAF:
+            self.computed[node][use] = []
+            return
+        use.stage.ops += 1
+        needs = self.computed[node][use] = self._source_uses(node, use)
         for source, need in zip(node.sources, needs):
-            if not never_hold(need.guards):
+            if not (need.guards and never_hold(need.guards)):
                 self._need(source, need)
 
     def _source_uses(self, node: Node, use: Use) -> list[Use]:
@@ -129,15 +131,16 @@ class Fusion:
             inner = stage.loops(reduced, AxisType.REDUCE)
             merged = tuple(index if axis in node.arg.axes else position[axis] for axis, index in enumerate(inner))
             return [use._replace(position=merged, in_term=True)]
-        partial = use._replace(is_whole=False)
         if node.op is Op.GATHER:
             unknown = self.unknowns[node, use] = stage.group.unknown(source.shape[node.arg])
             places = with_size(position, node.arg, unknown.index), broadcast(position, node.sources[1].shape)
-            return [partial._replace(position=place) for place in places]
+            return [use._replace(position=place, is_whole=False) for place in places]
         found = source_positions(node, position)
+        is_whole = use.is_whole and node.op in (Op.RESHAPE, Op.PERMUTE)
+        if node.op not in (Op.PAD, Op.CONCATENATE):
+            return [Use(stage, found[0][0], use.guards, use.in_term, is_whole)]
         self.guards[node, use] = [guards for _, guards in found]
-        kept = use if node.op in (Op.RESHAPE, Op.PERMUTE) else partial
-        return [kept._replace(position=place, guards=open_guards(use.guards + guards)) for place, guards in found]
+        return [Use(stage, place, open_guards(use.guards + guards), use.in_term, is_whole) for place, guards in found]
 
     # Staging.
 

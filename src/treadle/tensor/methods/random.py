@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -25,14 +25,17 @@ from treadle.tensor.operands import require_fit
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
 
+Words: TypeAlias = Any
+"""A tensor or an array of uint64."""
+
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 """SplitMix64's increment: 2^64 over the golden ratio (Steele, Lea and Flood, 2014)."""
 
 _SIGNIFICANT_BITS = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
 
 
-def _state_value(seed: int, draws: int, device: str = "CPU") -> Value:
-    return value_from_data(np.array([seed, draws], np.uint64), None, device)
+def _state_value(seed: int, draws: int) -> Value:
+    return value_from_data(np.array([seed, draws], np.uint64), None, "CPU")
 
 
 seed_and_draws = TensorBase._of(_state_value(secrets.randbits(64), 0))
@@ -47,16 +50,29 @@ def set_state(seed: int, draws: int) -> None:
         seed_and_draws._write(_state_value(seed, draws))
 
 
-def _take_state(device: str) -> Value:
-    """The state for one draw. Outside a trace it advances on the host, so that no chain of pending work grows."""
-    if active_trace.get() is None:
-        while True:
-            state = seed_and_draws._value
-            seed, draws = seed_and_draws._of(state).tolist()
-            with bookkeeping:
-                if seed_and_draws._value is state:  # Otherwise another thread has taken this draw.
-                    set_state(seed, draws + 1)
-                    return _state_value(seed, draws, device)
+def _mixed(word: Words) -> Words:
+    """SplitMix64's output function: a bijection of 64-bit words in which each bit affects every other."""
+    word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9
+    word = (word ^ (word >> 27)) * 0x94D049BB133111EB
+    return word ^ (word >> 31)
+
+
+def _key(seed: Words, draws: Words) -> Words:
+    return _mixed(_mixed(seed + GOLDEN_GAMMA) + draws * GOLDEN_GAMMA)
+
+
+def _take_state() -> tuple[int, int]:
+    """The seed and the number of one draw. The state advances on the host, so that no chain of pending work grows."""
+    while True:
+        state = seed_and_draws._value
+        seed, draws = seed_and_draws._of(state).tolist()
+        with bookkeeping:
+            if seed_and_draws._value is state:  # Otherwise another thread has taken this draw.
+                set_state(seed, draws + 1)
+                return seed, draws
+
+
+def _take_traced_state(device: str) -> Value:
     value = seed_and_draws._value
     seed_and_draws._write(value + Value.iota(2, dtypes.int32, value.device).cast(dtypes.uint64))  # Adds [0, 1].
     return value if value.device == device else value.apply(Op.COPY, arg=device)
@@ -79,19 +95,20 @@ def _fans(name: str, shape: tuple[Sizes, ...]) -> tuple[int, int]:
 class Random(TensorBase):
     __slots__ = ()
 
-    def _mixed(self: Tensor) -> Tensor:
-        """SplitMix64's output function: a bijection of 64-bit words in which each bit affects every other."""
-        word = (self ^ (self >> 30)) * 0xBF58476D1CE4E5B9
-        word = (word ^ (word >> 27)) * 0x94D049BB133111EB
-        return word ^ (word >> 31)
-
     @classmethod
     def _random_words(cls: type[Tensor], shape: Shape, device: DeviceLike | None) -> Tensor:
         device = resolve_device(device)
-        seed, draws = cls._of(_take_state(device))
-        key = ((seed + GOLDEN_GAMMA)._mixed() + draws * GOLDEN_GAMMA)._mixed()
         positions = cls._of(Value.iota(product(shape), dtypes.int64, device).reshape(shape).cast(dtypes.uint64))
-        return (key + positions * GOLDEN_GAMMA)._mixed()
+        words: Tensor = _mixed(cls._next_key(device) + positions * GOLDEN_GAMMA)
+        return words
+
+    @classmethod
+    def _next_key(cls: type[Tensor], device: str) -> Words:
+        """What all the elements of one draw share. Outside a trace the host makes it, so it adds nothing to compile."""
+        if active_trace.get() is None:
+            seed, draws = np.array(_take_state(), np.uint64).reshape(2, 1)
+            return cls._of(value_from_data(_key(seed, draws).reshape(()), None, device))
+        return _key(*cls._of(_take_traced_state(device)))
 
     def _as_fraction(self: Tensor, dtype: DType) -> Tensor:
         """The top bits of these words as a float in [0, 1). No more are taken than `dtype` holds exactly."""
@@ -103,7 +120,7 @@ class Random(TensorBase):
     def _standard_normal(cls: type[Tensor], shape: Shape, dtype: DType, device: DeviceLike | None) -> Tensor:
         """Normal values, by the Box-Muller transform. One word has enough bits for both of its float32 fractions."""
         words = cls._random_words(shape, device)
-        others = words._mixed() if dtype is dtypes.float64 else words << _SIGNIFICANT_BITS[dtype]
+        others = _mixed(words) if dtype is dtypes.float64 else words << _SIGNIFICANT_BITS[dtype]
         radius = (-2 * (1 - words._as_fraction(dtype)).log()).sqrt()
         return radius * (others._as_fraction(dtype) * math.tau).cos()
 
