@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 LONGEST_SORTED = 1 << 16
 """A permutation up to this long is the order of random words, which takes a few milliseconds to find."""
-SHUFFLE_ROUNDS = 48
+SHUFFLE_ROUNDS = 40
 """Each round halves the chance that two elements have made all the same moves, which must end far below 1 / size."""
 ROUNDS_IN_KERNEL = 8
 """The rounds are one chain of dependent steps. A core can overlap several short chains, and not several long ones."""
@@ -98,12 +98,12 @@ class Sorting(TensorBase):
         Each round pairs the positions that add up to a random total, modulo the size, and a hash of each pair says
         whether it swaps. So an element finds its place without looking at any other.
         """
-        dtype, words = index_dtype(size), self[:SHUFFLE_ROUNDS]
+        dtype, words = dtypes.uint32 if fits_below(size, 2**31) else dtypes.uint64, self[:SHUFFLE_ROUNDS]
         totals, salts = (words % size)._as(dtype).contiguous(), (words >> 32)._as(dtypes.uint32).contiguous()
-        places = self._of(Value.iota(size, dtype, self._device))
+        places = self._of(Value.iota(size, index_dtype(size), self._device).cast(dtype))
         for number in range(SHUFFLE_ROUNDS):
             partners = totals[number] - places
-            partners = partners + (partners < 0).where(size, partners.zeros_like())
+            partners = partners.minimum(partners + size)  # A difference below 0 has wrapped around.
             hashes = (places.maximum(partners)._as(dtypes.uint32) ^ salts[number]) * 0x9E3779B1
             hashes = (hashes ^ (hashes >> 16)) * 0x85EBCA6B
             places = (hashes.bitcast(dtypes.int32) < 0).where(partners, places)
@@ -130,7 +130,7 @@ class Sorting(TensorBase):
             order = words._swapped_or_not(size)
         else:  # A `Variable` that may lie on either side must give what its value would.
             is_short = cls.full((), size, dtypes.int64, words._device) <= LONGEST_SORTED
-            order = is_short.where(words[:size].argsort(), words._swapped_or_not(size))
+            order = is_short.where(words[:size].argsort(), words._swapped_or_not(size)._as(index_dtype(size)))
         return cls._created(order._value.cast(element), requires_grad)
 
     def _drawn_with_replacement(self: Tensor, count: Index) -> Tensor:
