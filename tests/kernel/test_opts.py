@@ -292,3 +292,11 @@ def test_splitting_off_a_whole_axis_leaves_a_place_to_stage_all_of_it():
     result = (Tensor(left) @ Tensor(right)).contiguous(opts=opts)
     assert td.plan(result).calls[0].axes[0].extent == 1
     np.testing.assert_allclose(result.numpy(), left @ right, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "lanes", "copies"), [(np.float32, 16, 11), (np.float64, 8, 8), (np.int16, 16, 16)])
+def test_tiles_wider_than_a_shuffle_are_transposed_on_loading_and_on_storing(dtype, lanes, copies):
+    values = np.random.default_rng(0).integers(1000, size=(2 * lanes, 2 * copies)).astype(dtype)
+    for source, lane, copied in [(values, "i1", "i0"), (values.T.copy(), "i0", "i1")]:
+        opts = [Opt(OptOps.SPLIT, lane, (lanes, AxisType.VECTOR)), Opt(OptOps.SPLIT, copied, (copies, AxisType.UPCAST))]
+        np.testing.assert_array_equal(Tensor(source).T.contiguous(opts=opts).numpy(), source.T)

@@ -28,7 +28,10 @@ GPU_BLOCK = 8
 
 
 def running_type(combine: Op, dtype: DType, target: Target) -> DType:
-    """What a chain of `dtype` is carried in. On a CPU a chain is long, and float64 costs little."""
+    """What a chain of `dtype` is carried in.
+
+    On a CPU a chain is long. Compensated sums in float32 take more time than float64, and lose more.
+    """
     is_rounded = dtype.is_float and combine in (Op.ADD, Op.MUL)
     return dtypes.float64 if is_rounded and not target.has_work_groups else dtype
 

@@ -32,8 +32,8 @@ from treadle.targets.target import Target
 LARGEST_BODY = 600
 """Instructions in all the copies of one body."""
 LONG_CHAIN = 14
-CHAINED_COPIES = 8
-"""Steps of an ordered loop between which its running value stays in a register."""
+CHAINED_COPIES = (16, 8)
+"""Steps of an ordered loop between which its running value stays in a register: the most that fit."""
 SHORTEST_TASK_CYCLES = 1500
 SHORTEST_RUN = 16
 """Elements of 32 bits in a cache line."""
@@ -171,10 +171,11 @@ def _tile_reduction(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Seq
 
 def _unroll_chain(tuner: Tuner, stage: Stage, loops: Sequence[Axis]) -> None:
     """If a scan's loop is the innermost, each step would wait for the last one's result to come back from memory."""
-    is_long_chain = bool(loops) and loops[-1].ordered and loops[-1].likely >= 4 * CHAINED_COPIES
-    is_scatter = bool(lookups(store.address for store in stage.stores))
-    if is_long_chain and not is_scatter and CHAINED_COPIES * cost(expressions_of(stage.stores)) < LARGEST_BODY // 2:
-        _copy(tuner, stage, loops[-1], CHAINED_COPIES)
+    if not loops or not loops[-1].ordered or lookups(store.address for store in stage.stores):
+        return
+    for copies in CHAINED_COPIES:
+        if loops[-1].likely >= 4 * copies and copies * cost(expressions_of(stage.stores)) < LARGEST_BODY // 2:
+            return _copy(tuner, stage, loops[-1], copies)
 
 
 def tile_stage(tuner: Tuner, place: int) -> None:

@@ -220,7 +220,7 @@ def _shifted(node: Node, axis: int, distance: int, fill: float) -> Node:
 
 
 def _product_before(node: Node, axis: int) -> Node:
-    return _shifted(node.apply(Op.PREFIX, arg=Reduction(Op.MUL, (axis,))), axis, -1, 1)
+    return _shifted(node, axis, -1, 1).apply(Op.PREFIX, arg=Reduction(Op.MUL, (axis,)))
 
 
 def _product_of_others(node: Node, axis: int) -> Node:
