@@ -137,6 +137,20 @@ def test_remainder_is_exact_for_quotients_of_any_size(dtype):
     assert_same_bits(Tensor(dividends).fmod(Tensor(divisors)), np.fmod(dividends, divisors))
 
 
+def test_powers_of_a_constant_are_within_4_ulp():
+    doublings = np.random.default_rng(3).uniform(-160, 135, 9000)
+    for base in np.float32([math.e, 0.9, 1 + 2**-23, 3e38, 1e-40]).tolist():
+        exponent = np.concatenate([SPECIAL, doublings / math.log2(base), doublings / 100]).astype(np.float32)
+        with np.errstate(over="ignore"):
+            assert ulps(base ** Tensor(exponent), base ** exponent.astype(float)).max() <= 4, base
+
+
+def test_small_powers_of_a_constant_are_exact_where_they_can_be():
+    exponents = Tensor([0.0, 1.0, 2.0, 3.0, 7.0])
+    assert (10**exponents).tolist() == [1, 10, 100, 1000, 1e7]
+    assert (0.9**exponents).tolist()[:2] == [1, np.float32(0.9)]
+
+
 def test_float32_power_is_within_4_ulp():
     rng = np.random.default_rng(2)
     base, exponent = np.exp(rng.uniform(-5, 5, 9000)).astype(np.float32), normal(9000) * 10

@@ -125,23 +125,26 @@ def _nearest_power(x: Expr, scale: float, bias: int) -> tuple[Expr, Expr]:
     return rounded - rounder, (_bits(rounded) << mantissa).bitcast(x.dtype)
 
 
-def _exp(x: Expr) -> Expr:
-    return _exp_without_overflow(_at_most(x, (_FORMATS[x.dtype].bias + 2) * math.log(2)))
+def _exp(x: Expr, rate: float = 1) -> Expr:
+    """e^(rate x), for a positive rate."""
+    return _exp_without_overflow(_at_most(x, (_FORMATS[x.dtype].bias + 2) * math.log(2) / rate), rate)
 
 
-def _exp_without_overflow(x: Expr) -> Expr:
-    """e^x = e^r 2^n 2^n, for x at most a little past where it overflows.
+def _exp_without_overflow(x: Expr, rate: float = 1) -> Expr:
+    """e^(rate x) = e^r 2^n 2^n, for x at most a little past where it overflows.
 
     Two factors reach both denormals and infinity. The exponent is biased so that the factor is exactly 0 for the
     least n, and the polynomial is scaled to make up for that. So masked softmax scores meet no denormal arithmetic.
     """
-    form, step = _FORMATS[x.dtype], 2 * _LN2
+    form, step = _FORMATS[x.dtype], 2 * _LN2 / Fraction(rate)
     least = -((form.bias + form.mantissa + 3) // 2)
     x = _at_least(x, float(least * step))
     n, factor = _nearest_power(x, float(1 / step), -least)
     # The head of the step is so short that its product with n is exact.
-    head = _truncated(step, form.mantissa - least.bit_length() - 1)
+    head = _truncated(step, form.mantissa - least.bit_length() - math.frexp(step)[1])
     r = _fma(n, float(head - step), _fma(n, float(-head), x))
+    if rate != 1:
+        r = r * rate
     scale = 4.0 ** (form.bias + least)
     return _polynomial(r, [scale * coefficient for coefficient in (1, 1, *form.exp)]) * factor * factor
 
@@ -166,8 +169,21 @@ def _exp2(x: Expr) -> Expr:
     return (x < -151).where(0, _polynomial((x - m - n) * math.log(2), _EXP)) * first * second
 
 
+def _power_of(base: float, y: Expr) -> Expr:
+    """For a positive base. It never forms y times the logarithm, whose rounding would be magnified."""
+    power = _exp(y if base > 1 else -y, rate=abs(math.log(base)))
+    return y.apply(Op.EQ, 1).where(base, power)
+
+
+def _has_exact_powers(base: float) -> bool:
+    """Whether float32 holds the square, as it does for 10 or 1.5. People count on such powers to be exact."""
+    fraction, _ = math.frexp(base)
+    return (fraction * 2**12).is_integer()
+
+
 def _truncated(value: Fraction, places: int) -> Fraction:
-    return Fraction(math.floor(value * 2**places), 2**places)
+    unit = Fraction(2) ** -places
+    return math.floor(value / unit) * unit
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -220,6 +236,8 @@ def _pow(x: Expr, y: Expr) -> Expr:
     """The exponential multiplies the logarithm's error by up to 100, so both are taken in float64."""
     if isinstance(x, Const) and x.constant.value == 2:
         return _exp2(y)
+    if isinstance(x, Const) and 0 < x.constant.value < math.inf and not _has_exact_powers(x.constant.value):
+        return _power_of(x.constant.value, y)
     size = x.apply(Op.ABS)
     power = _exp(y.cast(dtypes.float64) * _log(size.cast(dtypes.float64))).cast(x.dtype)
     power = (y.apply(Op.EQ, 0) | size.apply(Op.EQ, 1)).where(1, power)
