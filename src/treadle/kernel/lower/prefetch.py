@@ -29,7 +29,7 @@ from treadle.ir.index import (
 from treadle.ir.opt import AxisType
 from treadle.ir.shape import flatten, unflatten
 from treadle.kernel.ir.counts import pieces, power_above
-from treadle.kernel.ir.expression import Guards, Load, Space, Storage, cost, lookups
+from treadle.kernel.ir.expression import Apply, Guards, Load, Space, Storage, cost, lookups, walk
 from treadle.kernel.ir.footprints import is_one_to_one
 from treadle.kernel.ir.nest import Assign, Block, For, If, Prefetch, Statement, read_in
 from treadle.kernel.ir.stages import (
@@ -162,10 +162,20 @@ def _blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Iterator[tuple
         yield each, depth, stage.axes[depth:]
 
 
-def _operations(stage: Stage, axes: Iterable[Axis]) -> int:
+def _operations(stage: Stage, axes: Iterable[Axis], hoisted: int = 0) -> int:
     """Vector operations in all iterations of `axes`. Loading two operands comes free with the first."""
     count = math.prod(pieces(axis.size, LANES) if axis.type is AxisType.VECTOR else axis.size for axis in axes)
-    return count * max(cost([stage.reduction.term] if stage.reduction else expressions_of(stage.stores)) - 2, 1)
+    return count * max(
+        cost([stage.reduction.term] if stage.reduction else expressions_of(stage.stores)) - hoisted - 2, 1
+    )
+
+
+def _work(kernel: Kernel, stage: Stage) -> int:
+    """A stage's operations, less those that are the same all through its own loops, and so are done before them."""
+    own = {axis.symbol for axis in kernel.own_axes(stage)}
+    exprs = walk([stage.reduction.term] if stage.reduction else expressions_of(stage.stores))
+    hoisted = sum(expr.op.cost for expr in exprs if isinstance(expr, Apply) and own.isdisjoint(expr.symbols))
+    return _operations(stage, stage.axes, hoisted)
 
 
 def _visit(axes: Sequence[Axis], pace: Pace) -> tuple[Index, int]:
@@ -218,7 +228,7 @@ def _visits(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> dict[Axis, Blo
     loops = run or of_type(kernel.own_axes(stage), *SERIAL)
     if not loops or not (run or len(kernel.stages) > 1):
         return {}
-    if stage is not max(kernel.stages, key=lambda each: _operations(each, each.axes)):
+    if stage is not max(kernel.stages, key=lambda each: _work(kernel, each)):
         return {}
     loop, period = pace = _pace(stage, loops)
     errands = tuple(_for_next_blocks(kernel, stage, run, pace))
