@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 import treadle as td
 from treadle import AxisType, Context, Tensor
@@ -85,3 +86,27 @@ def test_a_sum_in_two_steps_is_one_product_unless_the_inner_sums_are_needed():
     scaled = inner / inner.abs().max() + inner.sum(1, keepdim=True)
     expected = (a * b).sum(2) / abs((a * b).sum(2)).max() + (a * b).sum((1, 2))[:, None]
     np.testing.assert_allclose(scaled.numpy(), expected, atol=1e-4)
+
+
+DIVIDED_LATE = {
+    "sum last": lambda e, v: e @ v / e.sum(-1, True),
+    "sum first": lambda e, v: e.sum(-1, True).reciprocal() * (e @ v),
+    "by a norm": lambda e, v: e @ v / (e.square().sum(-1) + 1e-6).sqrt()[..., None],
+    "heads merged": lambda e, v: (e @ v / e.sum(-1, True)).transpose(0, 1).reshape(200, 16) + 1,
+}
+
+
+@pytest.mark.parametrize("name", DIVIDED_LATE)
+def test_reductions_along_the_same_rows_compute_each_tile_once(name):
+    arrays = [rng.standard_normal((2, 200, 8)).astype(np.float32) for _ in range(3)]
+    q, k, v = map(Tensor, arrays)
+    scores = q @ k.transpose(1, 2)
+    result = DIVIDED_LATE[name]((scores - scores.max(-1, True)).exp(), v)
+    with Context(PCONTIG=2):
+        plan = td.plan(result)
+        assert sum("matmul" in call.name for call in plan.calls) == 1
+        assert plan.scratch_bytes < 200 * 200 * 4
+        actual = result.numpy()
+    q, k, v = (torch.tensor(each).double() for each in arrays)
+    scores = q @ k.transpose(1, 2)
+    np.testing.assert_allclose(actual, DIVIDED_LATE[name]((scores - scores.amax(-1, True)).exp(), v), atol=1e-5)

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from treadle.analysis.contractions import as_factor
 from treadle.analysis.estimate import Estimates
 from treadle.analysis.reasons import Reason
+from treadle.ir.index import Shape
 from treadle.ir.node import Node
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.targets.target import Target
@@ -30,6 +32,14 @@ class Policy(NamedTuple):
     """Contractions to store, however large they are."""
     isolated: frozenset[Node] = frozenset()
     """The roots of kernels that are to stage no reduction over a rematerialised value."""
+
+
+class Rows(NamedTuple):
+    """What a reduction runs along: these axes of a value of this shape, which is made from the contraction `origin`."""
+
+    origin: Node
+    shape: Shape
+    axes: frozenset[int]
 
 
 class Rematerialisation:
@@ -94,6 +104,15 @@ class Rematerialisation:
 
     def is_read_by(self, reduction: Node) -> bool:
         return not self._reached.get(reduction.sources[0], frozenset()) <= self._barred
+
+    def rows_of(self, reduction: Node) -> set[Rows]:
+        """Reductions along the same rows can share a kernel, which then computes each tile once for them all."""
+        rows: set[Rows] = set()
+        if self.is_read_by(reduction):
+            for base, along in map(as_factor, self._estimates.operands(reduction) or reduction.sources):
+                axes = frozenset(axis for axis, label in along.items() if label in reduction.arg.axes)
+                rows.update(Rows(origin, base.shape, axes) for origin in self.origins.get(base, ()))
+        return rows
 
     def may_repeat(self, node: Node) -> bool:
         """Whether several kernels may each compute the node."""

@@ -57,21 +57,16 @@ class _NotBlockwise(Exception):
 
 
 class _Factored(NamedTuple):
-    """A value, as `varying` times `factor`. If `varying` is relative to a provisional maximum, `peak` has it."""
+    """A value, as `varying` times `factor`."""
 
     varying: Expr
     factor: Expr | None = None
-    peak: _Peak | None = None
+    rescaling: Expr | None = None
+    """If `varying` is relative to a provisional maximum, what the sums so far are multiplied by in this block."""
 
     def scaled(self, op: Op, scale: Expr) -> _Factored:
         wide = scale.dtype.arithmetic
         return self._replace(factor=(self.factor or const(1, wide)).apply(op, scale.cast(wide)))
-
-
-class _Peak(NamedTuple):
-    provisional: Expr
-    rescaling: Expr
-    """What the sums so far are multiplied by in this block."""
 
 
 class _Maximum(NamedTuple):
@@ -81,6 +76,13 @@ class _Maximum(NamedTuple):
     provisional: Expr
     drop: Expr
     """In that stage, the old maximum less the new."""
+
+
+def _times(first: Expr | None, second: Expr | None) -> Expr | None:
+    """A product, in which None stands for 1."""
+    if first and second:
+        return first * second.cast(first.dtype)
+    return first or second
 
 
 def _finite(value: Expr) -> Expr:
@@ -145,7 +147,7 @@ class _RowBlocking:
         """The buffers whose values are known only after the loop."""
         self.terms: dict[Storage, _Factored] = {}
         self.maxima: dict[Expr, _Maximum] = {}
-        self.peaks: dict[tuple[Expr, float], _Peak] = {}
+        self.rescalings: dict[tuple[Expr, float], Expr] = {}
         """By the values whose maximum it is, and their slope in the exponent."""
         self.choices: dict[Expr, tuple[Expr, Load]] = {}
         """For a condition: its value as staged, and 1 if it has held anywhere in the row so far."""
@@ -191,11 +193,11 @@ class _RowBlocking:
         if op in (Op.EXP, Op.POW):
             return self._exponential(expr, found)
         if op is Op.CAST and first and first.factor:
-            return _Factored(first.varying.cast(expr.dtype), first.factor.cast(expr.dtype.arithmetic), first.peak)
-        elif op is Op.MUL and first and last and not (first.peak and last.peak):
-            factor = first.factor * last.factor if first.factor and last.factor else first.factor or last.factor
+            return _Factored(first.varying.cast(expr.dtype), first.factor.cast(expr.dtype.arithmetic), first.rescaling)
+        elif op is Op.MUL and first and last:
             is_one = last.varying is const(1, expr.dtype)  # What is left of a reciprocal.
-            return _Factored(first.varying if is_one else first.varying * last.varying, factor, first.peak or last.peak)
+            varying = first.varying if is_one else first.varying * last.varying
+            return _Factored(varying, _times(first.factor, last.factor), _times(first.rescaling, last.rescaling))
         elif op is Op.DIV and first and last and last.factor is None:
             return first._replace(varying=first.varying / last.varying)
         elif op in (Op.MUL, Op.DIV) and first and self._is_invariant(operands[1]):
@@ -240,12 +242,12 @@ class _RowBlocking:
             return (difference if slope == 1 else difference * slope).apply(Op.EXP)
 
         place, provisional, drop = self.maxima[own.varying]
-        if (own.varying, slope) not in self.peaks:
+        if (own.varying, slope) not in self.rescalings:
             rescaling, stage = self._scratch("rescaling", drop.dtype, ()), self.within[place]
             self.within[place] = replace(stage, stores=(*stage.stores, Store(rescaling.storage, 0, falling(drop))))
-            self.peaks[own.varying, slope] = _Peak(provisional, rescaling)
+            self.rescalings[own.varying, slope] = rescaling
         at_peak = Rewriter(replaced={line[0]: provisional})(expr)
-        return _Factored(falling(own.varying - provisional), at_peak, self.peaks[own.varying, slope])
+        return _Factored(falling(own.varying - provisional), at_peak, self.rescalings[own.varying, slope])
 
     def _chosen(self, term: _Factored, condition: Expr, is_negated: bool) -> _Factored | None:
         """`term` where `condition` holds, else 0. Where it never holds, a factor that is NaN must not be applied."""
@@ -265,8 +267,8 @@ class _RowBlocking:
         def if_seen(factor: Expr) -> Expr:
             return (no < seen).where(factor, const(1, factor.dtype))
 
-        peak = term.peak._replace(rescaling=if_seen(term.peak.rescaling)) if term.peak else None
-        return _Factored(is_chosen.where(term.varying, const(0, term.varying.dtype)), if_seen(term.factor), peak)
+        rescaling = if_seen(term.rescaling) if term.rescaling else None
+        return _Factored(is_chosen.where(term.varying, const(0, term.varying.dtype)), if_seen(term.factor), rescaling)
 
     def _accumulate(self, running: Load, start: Expr, outputs: Sequence[Axis], stores: Sequence[Store]) -> None:
         axes = (*outputs, replace(self.inner, type=AxisType.REDUCE))
@@ -298,7 +300,7 @@ class _RowBlocking:
         dtype = term.varying.dtype
         is_long = combine is Op.ADD and dtype.is_float and self.block_count > MOST_NARROW_BLOCKS
         running = self._scratch("running", dtypes.float64 if is_long else dtype, outputs)
-        earlier = running * term.peak.rescaling.cast(running.dtype) if term.peak else running
+        earlier = running * term.rescaling.cast(running.dtype) if term.rescaling else running
         merged = earlier.apply(combine, Reduce(combine, term.varying).cast(running.dtype))
         stores = [Store(running.storage, running.address, merged)]
         if combine is Op.MAX and running.dtype.is_float and running.dtype.itemsize > 2 and not outputs:

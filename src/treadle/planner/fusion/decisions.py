@@ -93,7 +93,7 @@ class Decider:
         group = uses[0].group
         if self._estimates.follows_contraction(node):
             return Store(Reason.EPILOGUE)
-        if not group.takes_stages:
+        if not (group.takes_stages or (group.takes_tiles and self._profit.shares_tiles(node, group))):
             return Store(Reason.NO_STAGES)
         if (loops := self._shared_loops(node, uses)) is None:
             return Store(Reason.OTHER_LOOPS)

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from treadle.analysis.rematerialisation import Rows
 from treadle.ir.index import Index, Shape, Symbol, high, symbols
 from treadle.ir.node import Node
 from treadle.ir.opt import AxisType
@@ -114,6 +115,8 @@ class FusionGroup:
         self.staged_bytes = 0
         self.rematerialised: set[Node] = set()
         """The large contractions that the group stages."""
+        self.rows: set[Rows] = set()
+        """The rows of rematerialised values that the group reduces."""
         self.unknowns: list[Symbol] = []
         self.numbers = itertools.count()
 

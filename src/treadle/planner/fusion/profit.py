@@ -43,6 +43,20 @@ class Profit:
             own = self._estimates[own.reduction.sources[0]]
         return self._costs.leaves_threads_idle(own.size, iterations(loops))
 
+    def _loses_loops_for_tiles(self, node: Node, use: Use) -> bool:
+        """A rematerialised value is staged in the loops that walk its own axes, which a reshape may have merged."""
+        own = self._estimates[node]
+        if not (own.owns_reduction and own.reduction and self._rematerialisation.is_read_by(own.reduction)):
+            return False
+        return any(atom.operands or len(terms(index)) > 1 for index in use.position for atom in atoms(index))
+
+    def shares_tiles(self, node: Node, group: FusionGroup) -> bool:
+        """Whether `node` takes a reduction along rows that `group` computes anyway."""
+        own = self._estimates[node]
+        if not (group.rows and own.owns_reduction and own.reduction):
+            return False
+        return not group.rows.isdisjoint(self._rematerialisation.rows_of(own.reduction))
+
     # Inlining.
 
     def against_inlining(self, node: Node, uses: Sequence[Use]) -> Reason | None:
@@ -59,6 +73,8 @@ class Profit:
             if len(uses) > MOST_USES:
                 return Reason.MANY_USES
             return None if own.work <= self._costs.cheap or self._costs.is_worth_threads(own.size) else Reason.COSTLY
+        if len(uses) == 1 and uses[0].group.shared is None and self._loses_loops_for_tiles(node, uses[0]):
+            return Reason.MERGED_AXES
         if len(uses) == 1 and self._is_epilogue(node):
             return self._against_epilogue(node, uses[0])
         return self._against_recomputing(node, uses)
@@ -102,10 +118,8 @@ class Profit:
         if self._is_repeated(node, use):
             return Reason.REDUCTION_BROADCAST
         if use.group.shared is None:
-            # A rematerialised value is staged in the loops that walk its own axes, which a reshape may have merged.
-            is_merged = any(atom.operands or len(terms(index)) > 1 for index in use.position for atom in atoms(index))
-            return Reason.MERGED_AXES if is_merged and self._rematerialisation.is_read_by(node) else None
-        if self._estimates.is_contraction(node):
+            return Reason.MERGED_AXES if self._loses_loops_for_tiles(node, use) else None
+        if self._estimates.is_contraction(node) and not self.shares_tiles(node, use.group):
             return Reason.CONTRACTION_IN_STAGES
         return Reason.NO_THREADS if self._starves_threads(node, use.group.shared) else None
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from treadle.analysis.estimate import MOST_OPS
+from collections.abc import Sequence
+
+from treadle.analysis.estimate import MOST_OPS, Estimates
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
 
 MOST_JOINT_PIECES = 16
 """Each is held in a register until all are stored."""
+MOST_JOINT_READERS = 4
+"""Each piece may read its own part of an input, and the hardware prefetches only so many streams."""
 
 
 def _aligned_work(piece: Node) -> set[Node]:
@@ -24,9 +28,19 @@ def _aligned_work(piece: Node) -> set[Node]:
     return found
 
 
-def pieces_share_work(concatenation: Node) -> bool:
+def _read_the_same_input(pieces: Sequence[Node], estimates: Estimates) -> bool:
+    """One kernel then reads that input in one pass, and not some of each row in every pass."""
+    first, *others = own = [estimates[piece] for piece in pieces]
+    if len(pieces) > MOST_JOINT_READERS or any(each.owns_reduction for each in own):
+        return False
+    return bool(first.inputs.intersection(*(each.inputs for each in others)))
+
+
+def pieces_share_work(concatenation: Node, estimates: Estimates) -> bool:
     first, *others = concatenation.sources
     if len(concatenation.sources) > MOST_JOINT_PIECES or any(piece.shape != first.shape for piece in others):
         return False
+    if _read_the_same_input(concatenation.sources, estimates):
+        return True
     work = _aligned_work(first)
     return all(not work.isdisjoint(_aligned_work(piece)) for piece in others)

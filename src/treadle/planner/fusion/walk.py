@@ -125,6 +125,7 @@ class Fusion:
             return [use] * len(node.sources)
         if node.op is Op.REDUCE:
             stage.takes_reduction, stage.has_contraction = False, self.estimates.is_contraction(node)
+            use.group.rows |= self.rematerialisation.rows_of(node)
             if self.estimates.is_tiled(node) and not use.group.rematerialised:
                 use.group.takes_stages = False
             reduced = tuple(size if axis in node.arg.axes else 1 for axis, size in enumerate(source.shape))
@@ -200,7 +201,7 @@ class Fusion:
 
     def _store_pieces(self, node: Node) -> None:
         """Each piece of a concatenation has a kernel of its own, unless that would repeat work that they share."""
-        together = self._open_group(node, node.sources[0]) if pieces_share_work(node) else None
+        together = self._open_group(node, node.sources[0]) if pieces_share_work(node, self.estimates) else None
         for piece, start in pieces(node):
             use = together or self._open_group(node, piece)
             self._write(node, with_size(use.position, node.arg, use.position[node.arg] + start), piece, use)
