@@ -11,6 +11,7 @@ from treadle.ir.node import Node, constant, inverse_order, topological_order
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.pattern import Pattern, Rules
 from treadle.ir.shape import capacity
+from treadle.passes.rejoining import rejoined
 from treadle.support.recorder import recorder
 
 rule = Rules()
@@ -61,6 +62,12 @@ def pad_nothing(node: Node, x: Node) -> Node | None:
 def concatenate_without_empties(node: Node) -> Node | None:
     pieces = tuple(piece for piece in node.sources if not _is_empty(piece))
     return pieces[0] if len(pieces) == 1 else node.with_sources(pieces)
+
+
+@rule(Pattern(Op.CONCATENATE))
+def rejoin_pieces(node: Node) -> Node | None:
+    """cat(f(x[:n]), f(x[n:])) = f(x), for an elementwise f."""
+    return rejoined(node)
 
 
 @rule(Pattern([Op.UPDATE, Op.SCATTER]))

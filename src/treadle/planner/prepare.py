@@ -8,6 +8,8 @@ from typing import NamedTuple
 from treadle.analysis.rematerialisation import Policy
 from treadle.ir.node import Node, Outputs, mapped, topological_order
 from treadle.ir.ops import Op
+from treadle.passes.concatenations import distribute_over_concatenations
+from treadle.passes.exponentials import share_exponentials
 from treadle.passes.factors import regroup_factors
 from treadle.passes.hoist import hoist_from_loops
 from treadle.passes.products import widen_products
@@ -55,6 +57,11 @@ PASSES = (
     # First, because the others match plain forms, and find shared values only once equal nodes are merged.
     GraphPass("simplify", lambda outputs, _: simplify(outputs),
               "Applies algebraic rules that keep IEEE results, and merges equal nodes.", then_simplify=False),
+    # These two match reductions as they were written, before any are merged or divided.
+    GraphPass("share exponentials", share_exponentials,
+              "Normalises by a log-sum-exp with the exponentials that its sum has taken already."),
+    GraphPass("distribute over concatenations", distribute_over_concatenations,
+              "Moves elementwise work into the pieces of a concatenation, and combines those of a reduced stack."),
     # Before the passes that look for products of two factors.
     GraphPass("regroup factors", regroup_factors,
               "Merges nested sums, moves constants out of their terms, and multiplies the other factors into two."),
