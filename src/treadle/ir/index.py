@@ -331,13 +331,21 @@ def run_time_stride(index: Index, symbol: Symbol) -> Index | None:
 def substitute(index: Index, values: Mapping[Any, Index]) -> Index:
     if not isinstance(index, Affine):
         return index
-    parts = []
+    parts, constant, is_rearranged = [], index.constant, False
     for atom, factor in index.terms:
         value = values.get(atom)
         if value is None and atom.operands:
-            value = atom.rebuild(*(substitute(operand, values) for operand in atom.operands))
-        parts.append((atom.index if value is None else value, factor))
-    return recombine(combination(parts, index.constant))
+            value = atom.rebuild(*[substitute(operand, values) for operand in atom.operands])
+        if type(value) is int:
+            constant += value * factor
+        else:
+            parts.append((atom, value, factor))
+            is_rearranged = is_rearranged or value is not None
+    if not is_rearranged:  # The terms that are left are plain, and still in order.
+        return Affine(tuple([(atom, factor) for atom, _, factor in parts]), constant) if parts else constant
+    return recombine(
+        combination([(atom.index if new is None else new, factor) for atom, new, factor in parts], constant)
+    )
 
 
 def evaluate(index: Index, values: Mapping[Symbol, int] | None = None) -> int:

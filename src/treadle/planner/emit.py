@@ -134,7 +134,7 @@ class _GroupEmitter:
     def _read(self, node: Node, use: Use) -> Expr:
         if (expr := self._exprs.get((node, use))) is not None:
             return expr
-        if (use.guards and never_hold(use.guards)) or not capacity(node.shape):
+        if never_hold(use.guards) or not capacity(node.shape):
             return const(0, node.dtype)
         if local := self._locals.get(node):
             storage, shape = local

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,13 +26,14 @@ class IrValue(NamedTuple):
         return vector_type(self.element, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{vector_type(self.element, self.lanes)} {self.name}"
 
 
 def vector_type(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
 
 
+@functools.lru_cache(4096, typed=True)
 def integer(number: int, element: str = "i64") -> IrValue:
     return IrValue(str(number), element)
 
@@ -80,7 +82,7 @@ class IrBuilder:
         """The result of an instruction without side effects, placed no further out than the scope `floor`."""
         if (known := self._known.get(key := (text, version))) is not None:
             return known
-        level = max([floor, *(operand.level for operand in operands)])
+        level = max([floor, *[operand.level for operand in operands]])
         while level < self.level and not self.scopes[level + 1].is_loop:
             level += 1  # Leaving a branch gains nothing unless it also leaves a loop.
         value = self._known[key] = IrValue(f"%{self.fresh()}", element, lanes, level)
@@ -101,7 +103,8 @@ class IrBuilder:
         return [self.splat(value, lanes) for value in values]
 
     def binary(self, instruction: str, left: IrValue, right: IrValue) -> IrValue:
-        left, right = self.alike(left, right)
+        if left.lanes != right.lanes:
+            left, right = self.alike(left, right)
         element = "i1" if instruction.startswith(("icmp", "fcmp")) else left.element
         return self.emit(f"{instruction} {left}, {right.name}", element, left.lanes, (left, right))
 

@@ -28,6 +28,7 @@ from treadle.kernel.ir.expression import Argument, Expr, Guards, Lookup, open_gu
 from treadle.kernel.ir.stages import Axis
 
 
+@functools.lru_cache(4096)
 def _strides(index: Index) -> dict[Atom, Index]:
     """The terms of `index`, with one for each counter. A run-time stride is then worked out outside all loops."""
     found: dict[Atom, Index] = {}
@@ -37,6 +38,13 @@ def _strides(index: Index) -> dict[Atom, Index]:
         rest = product(each.index for each in factors(atom) if each is not key) if key is not atom else 1
         found[key] = found.get(key, 0) + rest * factor
     return found
+
+
+@functools.lru_cache(4096)
+def _fits_int32(index: Index) -> bool:
+    """Whether every step of its computation does."""
+    steps = [index, *(operand for atom in atoms(index) for operand in atom.operands)]
+    return all(dtypes.int32.min <= low(step) and high(step) <= dtypes.int32.max for step in steps)
 
 
 @dataclass(frozen=True)
@@ -106,9 +114,7 @@ class VectorPoint:
     def value(self, index: Index) -> IrValue:
         """An i64, or a vector of the narrowest type that holds every step of the computation."""
         index = self.fixed(index)
-        steps = [index, *(operand for atom in atoms(index) for operand in atom.operands)]
-        fits = all(dtypes.int32.min <= low(step) and high(step) <= dtypes.int32.max for step in steps)
-        return self._sum(index, "i32" if fits and self.lane_stride(index) != 0 else "i64")
+        return self._sum(index, "i32" if _fits_int32(index) and self.lane_stride(index) != 0 else "i64")
 
     def _high_word(self, value: IrValue) -> IrValue:
         if value.element == "i32":

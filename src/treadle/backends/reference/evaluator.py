@@ -34,6 +34,8 @@ def _along(shape: tuple[int, ...], axis: int, positions: Array) -> tuple[Array, 
 
 
 def _unbroadcast(values: Array) -> Array:
+    if all(values.strides):
+        return values
     return values[(*(slice(None) if step else slice(1) for step in values.strides), ...)]
 
 
@@ -151,9 +153,10 @@ def evaluate_graph(
     order = topological_order(outputs)
     readers = Counter([*outputs, *(source for node in order for source in node.sources)])
     values: dict[Node, Array] = {}
+    value_of = functools.partial(evaluate, values=variables)
     with np.errstate(all="ignore"):
         for node in order:
-            arg, shape = map_sizes((node.arg, node.shape), lambda size: evaluate(size, variables))
+            arg, shape = map_sizes(node.arg, value_of), map_sizes(node.shape, value_of)
             if node.op is Op.PARAMETER:
                 result = read(node)
             elif node.op in (Op.LOOP, Op.ALLREDUCE):
@@ -164,7 +167,8 @@ def evaluate_graph(
             else:
                 result = _evaluate_node(node, arg, shape, [values[source] for source in node.sources])
             if node.op.kind is not Kind.CALL:
-                result = np.broadcast_to(np.asarray(result).astype(node.dtype.numpy, copy=False), shape)
+                result = np.asarray(result).astype(node.dtype.numpy, copy=False)
+                result = result if result.shape == shape else np.broadcast_to(result, shape)
             values[node] = result
             for source in node.sources:
                 readers[source] -= 1

@@ -273,11 +273,11 @@ def factors_of(term: Expr) -> tuple[Expr, ...]:
 
 def open_guards(guards: Iterable[Index]) -> Guards:
     """The guards that bounds alone do not prove."""
-    return tuple(dict.fromkeys(guard for guard in guards if low(guard) < 0))
+    return tuple(dict.fromkeys(guard for guard in guards if low(guard) < 0)) if guards else ()
 
 
 def never_hold(guards: Guards) -> bool:
-    return any(high(guard) < 0 for guard in guards)
+    return bool(guards) and any(high(guard) < 0 for guard in guards)
 
 
 def holds(guards: Iterable[Index]) -> Expr:
@@ -339,7 +339,7 @@ class Rewriter:
         self._done = dict(replaced or {})
 
     def index(self, index: Index) -> Index:
-        for lookup in lookups([index]):
+        for lookup in _lookups_in(index):
             self._values[lookup] = Lookup(self(lookup.value), lookup.limit).index
         return algebra.substitute(index, self._values) if self._values else index
 
@@ -348,9 +348,11 @@ class Rewriter:
 
     def __call__(self, root: Expr) -> Expr:
         done = self._done
+        if root in done:
+            return done[root]
         for expr in postorder([root], lambda each: () if each in done else each.operands):
             if expr not in done:
-                operands = tuple([done[each] for each in expr.operands])
+                operands = tuple(map(done.__getitem__, expr.operands))
                 rebuilt = expr.rebuild(operands, tuple(map(self.index, expr.indices)))
                 done[expr] = self._change(rebuilt) if self._change else rebuilt
         return done[root]

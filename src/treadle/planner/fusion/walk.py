@@ -116,7 +116,7 @@ class Fusion:
         use.stage.ops += 1
         needs = self.computed[node][use] = self._source_uses(node, use)
         for source, need in zip(node.sources, needs):
-            if not (need.guards and never_hold(need.guards)):
+            if not never_hold(need.guards):
                 self._need(source, need)
 
     def _source_uses(self, node: Node, use: Use) -> list[Use]:
