@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import pickle
 import random
 
 import numpy as np
@@ -186,3 +187,14 @@ def test_variables_keep_their_values_and_refuse_bad_ones():
         Variable("length", 2, 1)
     with pytest.raises(TraceError, match="'n' has no value"):
         int(SIZE.index)
+
+
+def test_equal_sums_are_one_object_of_plain_integers():
+    i, j = (Symbol(name, 0, 99).index for name in ("first", "second"))
+    made_first = algebra.combination([(i, np.int64(3)), (j, 1)], np.int64(5))
+    assert made_first is j + 5 + 3 * i
+    assert {type(made_first.constant), *(type(factor) for _, factor in made_first.terms)} == {int}
+
+
+def test_a_bound_variable_survives_pickling():
+    assert int(pickle.loads(pickle.dumps(2 * Variable("i", 0, 9).bind(4) + 1))) == 9

@@ -87,6 +87,20 @@ def test_every_reader_of_a_draw_sees_the_same_numbers():
     np.testing.assert_allclose(x.numpy()[1:, ::2], part, atol=1e-6)
 
 
+def test_a_draw_is_splitmix64_of_the_seed_the_draw_and_the_position():
+    gamma = 0x9E3779B97F4A7C15
+
+    def mixed(word):
+        word %= 2**64
+        word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
+        return word ^ word >> 31
+
+    for draw in range(2):
+        key = mixed(mixed(7 + gamma) + draw * gamma)
+        assert Tensor.rand(5).tolist() == [(mixed(key + place * gamma) >> 40) / 2**24 for place in range(5)]
+
+
 def test_jit_draws_what_plain_execution_draws():
     def draw():
         return Tensor.rand(19), Tensor.randint(19)

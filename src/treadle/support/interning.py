@@ -5,26 +5,53 @@ import functools
 import os
 import threading
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 RECENT_INSTANCES = 1 << 13
 """Most instances die young and are soon asked for again. These many are kept, and found without running any Python."""
 
-_instances: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
-_adding = threading.RLock()
-"""A weak dictionary's `setdefault` is not atomic, and two threads must not each add their own instance."""
-os.register_at_fork(after_in_child=lambda: globals().update(_adding=threading.RLock()))
+
+class _Table:
+    """Weak references to all instances. A `WeakValueDictionary` takes several times as long to add and drop one."""
+
+    def __init__(self) -> None:
+        self._references: dict[tuple[Any, ...], ref[Any]] = {}
+        self._room = RECENT_INSTANCES
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
+        self._adding = threading.RLock()
+
+    def instance(self, key: tuple[Any, ...]) -> Any:
+        """`key` is a class, and the arguments to make it from."""
+        if (known := self._references.get(key)) and (instance := known()) is not None:
+            return instance
+        fresh = type.__call__(*key)
+        with self._adding:  # Two threads must not each add their own instance.
+            if (known := self._references.get(key)) and (instance := known()) is not None:
+                return instance
+            self._references[key] = ref(fresh)
+            if len(self._references) > self._room:
+                self._drop_dead()
+        return fresh
+
+    def _drop_dead(self) -> None:
+        """The newest go first, since their keys may be all that keeps older instances alive."""
+        keys = list(self._references)
+        while keys:
+            if (known := self._references.get(keys[-1])) and known() is None:
+                del self._references[keys[-1]]
+            keys.pop()
+        self._room = max(2 * len(self._references), RECENT_INSTANCES)
+
+
+_table = _Table()
+os.register_at_fork(after_in_child=_table.renew_lock)
 
 
 @functools.lru_cache(RECENT_INSTANCES)
 def _instance(*key: Any) -> Any:
-    """`key` is a class, and the arguments to make it from."""
-    instance = _instances.get(key)
-    if instance is None:
-        fresh = type.__call__(*key)
-        with _adding:
-            instance = _instances.setdefault(key, fresh)
-    return instance
+    return _table.instance(key)
 
 
 class Interned(type):

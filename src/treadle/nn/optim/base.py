@@ -1,9 +1,10 @@
 """What all optimisers share. Their state is tensors, written by `assign`, so jit needs to know nothing of them."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
-from treadle import ArgumentError, DeviceError, Statistic, Tensor, Variable, atomic, dtypes
+from treadle import ArgumentError, DeviceError, Index, Statistic, Tensor, Variable, atomic, dtypes
 from treadle.nn.parameters import untied
 
 Schedule = Callable[[Tensor], Tensor]
@@ -24,6 +25,12 @@ def distinct_tensors(caller: str, params: Iterable[Tensor]) -> list[Tensor]:
 
 def _is_trainable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and not isinstance(tensor, Statistic)
+
+
+@functools.lru_cache(16)
+def _places(count: int) -> list[Index]:
+    """Each parameter's number. As run-time integers, they let parameters of one shape share a compiled kernel."""
+    return [*map(Variable("parameter", 0, count - 1).bind, range(count))]
 
 
 def beside(other: Tensor, value: Tensor) -> Tensor:
@@ -124,13 +131,11 @@ class Optimizer(ABC):
         if any(is_missing):
             self.skipped += Tensor(is_missing, self.skipped.device)
         tables = [table.contiguous() for table in self._factors((self.steps + 1 - self.skipped).cast(self.lr.dtype))]
-        rate = self.lr[0]
+        rate, places = self.lr[0], _places(len(self.params))
         for number, (param, gradient) in enumerate(zip(self.params, gradients)):
             if gradient is not None:
                 weight, gradient = widened(param), widened(-gradient if self.maximize else gradient)
-                # As a run-time integer, the place lets parameters of one shape share a compiled kernel.
-                place = Variable("parameter", 0, len(self.params) - 1).bind(number)
-                scalars = [beside(param, rate), *(beside(param, table)[place] for table in tables)]
+                scalars = [beside(param, rate), *(beside(param, table)[places[number]] for table in tables)]
                 param.assign(self._updated(number, weight, gradient, *(each.cast(weight.dtype) for each in scalars)))
         self.steps += 1
         if self._schedule is not None:
