@@ -49,3 +49,7 @@ def test_integer_deviations_are_not_merged():
     x = Tensor(array).realize()
     deviations = x - x.sum(keepdim=True).div(array.size, rounding_mode="trunc")
     assert (deviations * deviations).sum().item() == ((array - array.sum() // array.size) ** 2).sum()
+
+
+def test_a_transposed_row_that_fits_in_cache_is_not_cut_into_blocks():
+    assert len(td.plan(Tensor.empty(16384, 1024).T.layernorm(0).T).calls) == 1

@@ -142,14 +142,23 @@ def _pairs(second: Node) -> Iterator[_Pair]:
                     yield _Pair(reducer, first, second, statistic, (x, bound["places"]) if "places" in bound else (x,))
 
 
-def _block_length(second: Node, target: Target) -> int | None:
+def _innermost_axis(x: Node) -> int:
+    """The axis along which `x` lies in memory, though it may be transposed."""
+    along = as_factor(x).along
+    return along[max(along)] if along else long_axes(x.shape)[-1]
+
+
+def _block_length(pair: _Pair, target: Target) -> int | None:
     """How many terms a block should have; or None, if the second reduction finds its values in a cache as it is."""
+    second = pair.second
     (term,), axes = second.sources, second.arg.axes
     itemsize = max(each.dtype.itemsize for each in (term, *term.sources))
     if symbols_in(term.shape) or capacity(term.shape) * itemsize < CACHES_OF_VALUES * target.l2_bytes:
         return None
     terms = capacity(term.shape) // capacity(second.shape)
     if long_axes(term.shape)[-1] not in axes:
+        if _innermost_axis(pair.operands[0]) in axes:
+            return None  # The terms are neighbours in memory after all, so blocks of a few rows would cut them short.
         return ROWS_OF_A_BLOCK if terms >= SHORTEST_IN_BLOCKS * ROWS_OF_A_BLOCK else None
     length = target.l1_bytes // 2 // itemsize
     is_cached = terms * itemsize <= target.staging_bytes and capacity(second.shape) > 2 * target.threads
@@ -205,8 +214,9 @@ def _over_blocks(reduction: Node, terms: Iterable[Node]) -> Node:
 
 def reduce_in_one_pass(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     order = topological_order(outputs)
-    lengths = {node: _block_length(node, policy.target) for node in order if node.op is Op.REDUCE}
-    pairs = {pair.first: pair for node, length in lengths.items() if length for pair in _pairs(node)}
+    found = (pair for node in order if node.op is Op.REDUCE for pair in _pairs(node))
+    lengths = {pair: length for pair in found if (length := _block_length(pair, policy.target))}
+    pairs = {pair.first: pair for pair in lengths}
     if not pairs or any(map(has_opts, order)):
         return list(outputs)
     # A term that others read too, as softmax does its exponentials, would be computed twice.
@@ -218,7 +228,7 @@ def reduce_in_one_pass(outputs: Sequence[Node], policy: Policy) -> list[Node]:
         if pair := pairs.get(node):
             # The places depend on nothing, and may come later in the order.
             operands = [done.get(each, each) for each in pair.operands]
-            states[pair.second] = pair, list(_states(pair, operands, lengths[pair.second] or 0))
+            states[pair.second] = pair, list(_states(pair, operands, lengths[pair]))
             done[node] = _over_blocks(node, (state[0] for _, state in states[pair.second][1]))
         elif node in states:
             pair, blocks = states[node]
