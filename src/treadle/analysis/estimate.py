@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.analysis.contractions import are_crossed, term_operands
+from treadle.analysis.contractions import are_crossed, as_factor, term_operands
 from treadle.analysis.cost import CostModel
+from treadle.analysis.decoding import decoding_steps
 from treadle.ir.node import Node
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.ir.shape import capacity
@@ -33,6 +34,10 @@ class Estimate(NamedTuple):
     """The node is a view of an expansion."""
 
 
+def _is_stored(node: Node) -> bool:
+    return node.op is Op.PARAMETER or node.op.kind in STORED
+
+
 class Estimates(dict[Node, Estimate]):
     def __init__(self, order: Sequence[Node], target: Target) -> None:
         self.costs = CostModel(target)
@@ -41,8 +46,14 @@ class Estimates(dict[Node, Estimate]):
         self._operands: dict[Node, list[Node]] = {}
         self.synthetic: set[Node] = set()
         """The nodes that are made of indices and of far smaller tensors alone, such as masks and random numbers."""
+        self.decoding: set[Node] = set()
+        """The nodes that decode a factor of some product from its codes."""
+        has_codes = any(_is_stored(node) and node.dtype.is_integer and len(node.shape) > 1 for node in order)
         for node in order:
             self[node] = self._estimate(node)
+            if has_codes and node.op is Op.REDUCE and node.sources[0].op is Op.MUL:
+                for factor in node.sources[0].sources:
+                    self.decoding |= decoding_steps(as_factor(factor).base, _is_stored)
             is_broadcast = node.op is Op.EXPAND and 8 * self[node].distinct <= self[node].size
             is_derived = node.op.kind in (Kind.ELEMENTWISE, Kind.VIEW) and self.synthetic.issuperset(node.sources)
             if node.op in (Op.CONSTANT, Op.IOTA, Op.SIZE) or is_broadcast or is_derived:
@@ -60,7 +71,7 @@ class Estimates(dict[Node, Estimate]):
 
     def _estimate(self, node: Node) -> Estimate:
         size, kind = capacity(node.shape), node.op.kind
-        if node.op is Op.PARAMETER or kind in STORED:
+        if _is_stored(node):
             return Estimate(size, size, 0, frozenset([node]))
         if kind is Kind.LEAF:
             return Estimate(size, size)

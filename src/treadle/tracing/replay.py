@@ -29,6 +29,7 @@ from treadle.tensor.arguments import as_size
 from treadle.tensor.base import TensorBase
 from treadle.tracing.ancestry import Ancestry
 from treadle.tracing.binding import Binding, Bindings
+from treadle.tracing.decoding import decode_inside
 from treadle.tracing.integers import TracedIntegers, integer_in, recorded, with_values
 
 UNFIT: Any = object()
@@ -96,6 +97,7 @@ class Replay:
         operands = {parameter: number for number, parameter in enumerate(trace.parameters.values())}
         self._captured = trace.captured
         self._note_conditions(trace, operands)
+        self._decoded = decode_inside(trace)
         written = {cell: operands[first] for cell, first in trace.parameters.items() if trace.is_written(cell)}
         self._written = list(written.values())
         gradients = {
@@ -195,7 +197,7 @@ class Replay:
         executable, kinds = binding.executable, [kind for kind, _ in self._results if kind]
         if self.has_effects or self._found or self.measures or len(kinds) < len(self._results):
             return []
-        if executable.homes or not executable.has_own_results:
+        if executable.homes or not executable.has_own_results or self._decoded:
             return []
         every = (1 << len(self._argument_slots) + len(self._captured)) - 1
         return [
@@ -221,7 +223,7 @@ class Replay:
         for slot, gradient_type in self._found.items():
             if ((gradient := self._slot(slot, arguments).cell) and gradient.value.type[1:]) != gradient_type:
                 return False
-        return True
+        return not self._decoded or all(cell.value is value for cell, value in self._decoded)
 
     def writes_through_alias(self, arguments: Sequence[TensorBase]) -> bool:
         """Whether a written tensor is also reached as another operand, which the trace took to be independent."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from treadle.ir.index import Affine, Index, likely, run_time_stride, stride
+from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Apply, Expr, IndexValue, Load, Rewriter, const, loads, walk
 from treadle.kernel.ir.stages import Axis, Stage, expressions_of
@@ -20,6 +21,7 @@ TRANSPOSED = 3.5
 """For each vector: the short loads or stores, and one shuffle for each halving of the lanes."""
 SINGLE_LANE = 1.5
 """Loading one element, and putting it into its lane."""
+SHORTEST_HOISTING_LOOP = 8
 THREADED_CYCLES = 12_000
 """Handing a kernel to the pool, and moving its data between caches, costs a microsecond or two."""
 SEAT_CYCLES = 300
@@ -80,6 +82,16 @@ def compute_cycles(roots: Sequence[Expr], lane: Axis | None, width: int, others:
     computed = (expr for expr in walk(roots) if isinstance(expr, Apply | IndexValue))
     operations = sum(expr.op.cost if isinstance(expr, Apply) else 1 for expr in computed)
     return operations / PORTS + sum(access_cycles(each.address, lane, width, others) for each in loads(roots))
+
+
+def inner_work(value: Expr, stage: Stage) -> Expr:
+    """`value` without what is worked out before the innermost loop over terms, such as the scale of a block."""
+    inner = [axis for axis in stage.reduced_axes if axis.type is AxisType.REDUCE][-1:]
+    if not inner or inner[0].symbol not in value.symbols or inner[0].likely < SHORTEST_HOISTING_LOOP:
+        return value
+    outer = (expr for expr in walk([value]) if inner[0].symbol not in expr.symbols and loads([expr]))
+    hoisted = {expr: const(1, expr.dtype) for expr in outer}
+    return Rewriter(replaced=hoisted)(value) if len(stage.reduced) > 1 else value
 
 
 def epilogue_of(stage: Stage) -> list[Expr]:

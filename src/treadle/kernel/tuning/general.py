@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from treadle.ir.index import Index, Symbol, likely, stride
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces, power_below
-from treadle.kernel.ir.expression import Expr, cost, loads, lookups
+from treadle.kernel.ir.expression import Expr, IndexValue, cost, loads, lookups, walk
 from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Kernel, Stage, expressions_of, likely_volume, of_type, volume
 from treadle.kernel.ir.work import bytes_touched
 from treadle.kernel.tuning.costs import (
@@ -19,6 +19,7 @@ from treadle.kernel.tuning.costs import (
     compute_cycles,
     epilogue_of,
     even_piece,
+    inner_work,
     lane_count,
     likely_stride,
     store_cycles,
@@ -34,6 +35,7 @@ LARGEST_BODY = 600
 LONG_CHAIN = 14
 CHAINED_COPIES = (16, 8)
 """Steps of an ordered loop between which its running value stays in a register: the most that fit."""
+MOST_FIELDS = 16
 SHORTEST_TASK_CYCLES = 1500
 SHORTEST_RUN = 16
 """Elements of 32 bits in a cache line."""
@@ -162,7 +164,24 @@ def _tile_along_outputs(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own:
         _copy(tuner, stage, axis, axis.likely)
 
 
+def _unroll_fields(tuner: Tuner, stage: Stage, term: Expr, lane: Axis) -> list[str]:
+    """Short loops over the fields of a code, such as the halves of a byte. Unrolled, they share its load, and their
+    shifts are constants. Gives their names."""
+    shifts = {symbol for expr in walk([term]) if isinstance(expr, IndexValue) for symbol in expr.symbols}
+    codes = [each for each in loads([term]) if each.dtype.is_integer]
+    names, copies = [], 1
+    for axis in reversed([axis for axis in _own_axes(tuner.kernel, stage) if stage.reduces(axis)]):
+        is_field = axis.symbol in shifts and any(axis.symbol not in each.symbols for each in codes)
+        if is_field and isinstance(axis.extent, int) and axis != lane and copies * axis.extent <= MOST_FIELDS:
+            tuner.convert(axis.name, AxisType.UNROLL)
+            names.append(axis.name)
+            copies *= axis.extent
+    return names
+
+
 def _tile_reduction(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Sequence[Axis]) -> None:
+    fields = _unroll_fields(tuner, stage, term, lane)
+    own = [axis for axis in own if axis.name not in fields]
     most = LATENCY if tuner.target.has_fma else 2  # Without FMA, products need registers of their own.
     sums = max(min(most, 64 // max(cost([term]), 1)), 1)
     tile = _tile_along_terms if stage.reduces(lane) else _tile_along_outputs
@@ -199,7 +218,7 @@ def tile_stage(tuner: Tuner, place: int) -> None:
         if lane.likely <= width:
             _unroll_chain(tuner, stage, [axis for axis in own if axis != lane])
     else:
-        _tile_reduction(tuner, stage, stage.reduction.term, lane, own)
+        _tile_reduction(tuner, stage, inner_work(stage.reduction.term, stage), lane, own)
 
 
 def tile_copy(tuner: Tuner, place: int) -> None:

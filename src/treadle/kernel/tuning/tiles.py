@@ -21,6 +21,7 @@ from treadle.kernel.tuning.costs import (
     PORTS,
     PREFETCHED_RUN_BYTES,
     compute_cycles,
+    inner_work,
     lane_count,
     likely_stride,
     store_cycles,
@@ -132,8 +133,9 @@ def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
         own = [axis for axis in outputs if axis.symbol in value.symbols - other.symbols]
         if likely_volume(own) == 1 or not (sources := loads([value])):
             return None
-        source = max(sources, key=lambda each: len(each.symbols))
-        count = min(source.storage.size, likely_volume(axis for axis in axes if axis.symbol in source.symbols))
+        reach = {each: likely_volume(axis for axis in axes if axis.symbol in each.symbols) for each in sources}
+        source = max(sources, key=reach.__getitem__)
+        count = min(source.storage.size, reach[source])
         is_operand = all(each.storage.space is Space.GLOBAL for each in sources)
         blocks = likely_volume(axis for axis in stage.axes if axis.ordered and axis.symbol not in value.symbols)
         factors.append(Multiplicand(value, source, own, count * source.dtype.itemsize, is_operand, blocks))
@@ -218,15 +220,15 @@ def _outer_product_tiles(
     stage, terms = contraction.stage, likely_volume(contraction.summed)
     converting = left_packing_cycles(left, contraction.summed, target)
     is_jumping = not converting and left.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES
-    jumping = JUMP_CYCLES if is_jumping else 0
+    jumping, decoded = JUMP_CYCLES if is_jumping else 0, inner_work(right.value, stage)
     for lane, row_axis in itertools.product(right.own, left.own):
         width = width_for(lane, lane_count([left.value, right.value], target))
         if width <= 1:
             continue
-        reading = compute_cycles([right.value], lane, width)
+        reading = compute_cycles([decoded], lane, width)
         if any(lane.symbol in symbols(guard) for guard in right.source.guards):
             reading += MASK_CYCLES
-        packing = (2 + compute_cycles([right.value], lane, width, contraction.summed)) / right.blocks
+        packing = (2 + compute_cycles([decoded], lane, width, contraction.summed)) / right.blocks
         penalty = _in_place_penalty(right, contraction.summed, target)
         # Rows at a run-time distance each take a register for their address, and there are few of those too.
         is_far = left.step_bytes(row_axis) % PAGE_BYTES == 0 or not left.has_constant_step(row_axis)

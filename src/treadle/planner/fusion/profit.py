@@ -62,6 +62,8 @@ class Profit:
     def against_inlining(self, node: Node, uses: Sequence[Use]) -> Reason | None:
         if node.op is Op.REDUCE:
             return self._against_reducing(node, uses[0]) if len(uses) == 1 else Reason.REDUCTION_SHARED
+        if node in self._estimates.decoding and all(use.in_term or use.is_gathered for use in uses):
+            return None
         if node.op is Op.CONCATENATE and not self._estimates.is_cheap(node):
             return Reason.MANY_PIECES
         if self._is_only_addressing(node, uses):

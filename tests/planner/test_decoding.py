@@ -1,0 +1,54 @@
+"""A value that is decoded from integer codes is decoded where a product reads it, and never stored."""
+
+import numpy as np
+import pytest
+
+import treadle as td
+from treadle import Tensor
+
+rng = np.random.default_rng(0)
+OUTPUTS, INPUTS = 1024, 1024
+
+
+def four_bit_weight():
+    """A format of the user's own, as a lazy tensor and as floats."""
+    codes = rng.integers(0, 256, (OUTPUTS, INPUTS // 32, 1, 16), np.uint8)
+    scales = rng.standard_normal((OUTPUTS, INPUTS // 32, 1, 1)).astype(np.float16)
+    shifts = Tensor.arange(2).reshape(2, 1) * 4
+    lazy = Tensor(scales).float() * ((Tensor(codes).int() >> shifts & 15) - 8).float()
+    floats = scales.astype(np.float64) * (np.concatenate([codes & 15, codes >> 4], 2) - 8.0)
+    return lazy.reshape(OUTPUTS, INPUTS), floats.reshape(OUTPUTS, INPUTS)
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_product_and_its_gradient_store_no_floats(rows):
+    weight, floats = four_bit_weight()
+    array = rng.standard_normal((rows, INPUTS)).astype(np.float32)
+    x = Tensor(array, requires_grad=True).realize()
+    y = x @ weight.T
+    (gradient,) = y.square().sum().gradient(x)
+    plan = td.plan(y, gradient)
+    assert len(plan.calls) <= 3 and plan.scratch_bytes < floats.size * 2
+    np.testing.assert_allclose(y.numpy(), array @ floats.T, atol=2e-3)
+    expected = 2 * array @ floats.T @ floats
+    np.testing.assert_allclose(gradient.numpy(), expected, atol=1e-5 * abs(expected).max())
+
+
+def test_jit_captures_the_codes_and_sees_a_new_weight():
+    weight, floats = four_bit_weight()
+    traces = []
+
+    @td.jit
+    def layer(x):
+        traces.append(x)
+        return x @ weight.T
+
+    array = rng.standard_normal((1, INPUTS)).astype(np.float32)
+    for _ in range(2):
+        np.testing.assert_allclose(layer(Tensor(array)).numpy(), array @ floats.T, atol=2e-3)
+    assert weight._value.buffer is None and len(traces) == 1
+    for _ in range(6):
+        other, floats = four_bit_weight()
+        weight.replace(other)
+        np.testing.assert_allclose(layer(Tensor(array)).numpy(), array @ floats.T, atol=2e-3)
+    assert len(traces) == 4
