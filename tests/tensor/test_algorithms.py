@@ -77,28 +77,6 @@ def test_randperm_is_uniform(on_ref):
     assert len(counts) == 6 and counts.min() >= 8
 
 
-def test_a_long_randperm_is_a_permutation_without_pattern():
-    size, cells = 100_003, 32
-    Tensor.manual_seed(0)
-    first, second = (Tensor.randperm(size).numpy().astype(int) for _ in range(2))
-    np.testing.assert_array_equal(np.sort(first), np.arange(size))
-    steps = (first - np.roll(first, 1)) % size
-    for a, b in [(np.arange(size), first), (first, second), (first, np.roll(first, 1)), (steps, np.roll(steps, 1))]:
-        for cell in (a * cells // size * cells + b * cells // size, a % cells * cells + b % cells):
-            counts = np.bincount(cell, minlength=cells**2)
-            assert counts.var() / counts.mean() < 1.2  # About 1 for independent values, give or take 0.045.
-    assert np.bincount(steps).max() < 12 and (first == np.arange(size)).sum() < 8
-
-
-@pytest.mark.parametrize("size", [5, 65_536, 65_537])
-def test_randperm_of_a_variable_is_that_of_its_value(size, on_ref):
-    orders = []
-    for given in (size, Variable("n", 0, 70_000).bind(size)):
-        Tensor.manual_seed(0)
-        orders.append(Tensor.randperm(given).numpy())
-    np.testing.assert_array_equal(*orders)
-
-
 def test_multinomial_without_replacement_follows_the_remaining_weights(on_ref):
     Tensor.manual_seed(0)
     weights = np.array([0.5, 0, 0.3, 0.2])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from treadle.ir.dimensions import are_equal, at_least, fits_below, is_empty, larger, largest_of
+from treadle.ir.dimensions import are_equal, is_empty, larger, largest_of
 from treadle.ir.dtype import DTypeLike, dtypes, index_dtype, to_dtype
 from treadle.ir.index import Index, high, product
 from treadle.ir.ops import Op, Ordering, Searching, Span
@@ -28,13 +28,6 @@ from treadle.tensor.subscripts import checked_positions
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
-
-LONGEST_SORTED = 1 << 16
-"""A permutation up to this long is the order of random words, which takes a few milliseconds to find."""
-SHUFFLE_ROUNDS = 40
-"""Each round halves the chance that two elements have made all the same moves, which must end far below 1 / size."""
-ROUNDS_IN_KERNEL = 8
-"""The rounds are one chain of dependent steps. A core can overlap several short chains, and not several long ones."""
 
 
 class Sorting(TensorBase):
@@ -92,25 +85,6 @@ class Sorting(TensorBase):
         searching = Searching(bool(right), index_dtype(self._shape[-1]))
         return self._of(self._value.cast(dtype).apply(Op.SEARCH, sought, arg=searching).reshape(given.shape))
 
-    def _swapped_or_not(self: Tensor, size: Index) -> Tensor:
-        """The permutation whose key is these random words, by swap-or-not (Hoang, Morris and Rogaway, 2012).
-
-        Each round pairs the positions that add up to a random total, modulo the size, and a hash of each pair says
-        whether it swaps. So an element finds its place without looking at any other.
-        """
-        dtype, words = dtypes.uint32 if fits_below(size, 2**31) else dtypes.uint64, self[:SHUFFLE_ROUNDS]
-        totals, salts = (words % size)._as(dtype).contiguous(), (words >> 32)._as(dtypes.uint32).contiguous()
-        places = self._of(Value.iota(size, index_dtype(size), self._device).cast(dtype))
-        for number in range(SHUFFLE_ROUNDS):
-            partners = totals[number] - places
-            partners = partners.minimum(partners + size)  # A difference below 0 has wrapped around.
-            hashes = (places.maximum(partners)._as(dtypes.uint32) ^ salts[number]) * 0x9E3779B1
-            hashes = (hashes ^ (hashes >> 16)) * 0x85EBCA6B
-            places = (hashes.bitcast(dtypes.int32) < 0).where(partners, places)
-            if number % ROUNDS_IN_KERNEL == ROUNDS_IN_KERNEL - 1:
-                places = places.contiguous()
-        return places
-
     @classmethod
     def randperm(
         cls: type[Tensor],
@@ -122,16 +96,7 @@ class Sorting(TensorBase):
         """The integers from 0 up to but without `n`, in random order."""
         shape, element = to_shape("randperm", ([n],)), to_dtype(dtype)
         require_fit("randperm", larger(0, largest_of(shape[0]) - 1), element)
-        (size,) = shape
-        words = cls._random_words((size + SHUFFLE_ROUNDS,), device)
-        if fits_below(size, LONGEST_SORTED):
-            order = words[:size].argsort()
-        elif at_least(size, LONGEST_SORTED + 1):
-            order = words._swapped_or_not(size)
-        else:  # A `Variable` that may lie on either side must give what its value would.
-            is_short = cls.full((), size, dtypes.int64, words._device) <= LONGEST_SORTED
-            order = is_short.where(words[:size].argsort(), words._swapped_or_not(size)._as(index_dtype(size)))
-        return cls._created(order._value.cast(element), requires_grad)
+        return cls._created(cls._random_words(shape, device).argsort()._value.cast(element), requires_grad)
 
     def _drawn_with_replacement(self: Tensor, count: Index) -> Tensor:
         """Positions, found by searching for uniform shares of the running total of these weights."""
