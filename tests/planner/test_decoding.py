@@ -51,4 +51,4 @@ def test_jit_captures_the_codes_and_sees_a_new_weight():
         other, floats = four_bit_weight()
         weight.replace(other)
         np.testing.assert_allclose(layer(Tensor(array)).numpy(), array @ floats.T, atol=2e-3)
-    assert len(traces) == 4
+    assert len(traces) == 5

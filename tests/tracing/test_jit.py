@@ -368,3 +368,13 @@ def test_a_repeated_call_still_refuses_a_gradient_whose_history_lies_outside():
     for dependent in ((w * 2).realize(), w):
         with pytest.raises(td.TraceError, match="history"):
             function(w, dependent)
+
+
+def test_a_captured_view_that_is_replaced_is_not_read_from_its_old_base():
+    weight = Tensor([1.0, 2.0, 3.0, 4.0]).realize().reshape(2, 2)
+    scaled = td.jit(lambda x: x * weight)
+    x = Tensor([1.0, 10.0]).realize()
+    for _ in range(3):
+        assert scaled(x).tolist() == [[1, 20], [3, 40]]
+    weight.replace(Tensor([[5.0, 6.0], [7.0, 8.0]]))
+    assert scaled(x).tolist() == [[5, 60], [7, 80]]

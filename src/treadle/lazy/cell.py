@@ -72,7 +72,7 @@ _NO_SLOTS: frozenset[GradientSlot] = frozenset()
 
 
 class Cell:
-    __slots__ = ("__weakref__", "slot", "trace", "value", "views", "wanted")
+    __slots__ = ("__weakref__", "partings", "slot", "trace", "value", "views", "wanted")
 
     def __init__(self, value: Value, trace: Trace | None) -> None:
         note_reader(value.readers, self)
@@ -82,6 +82,8 @@ class Cell:
         """The slots, of the cell and of its views, that `backward` fills."""
         self.views: weakref.WeakKeyDictionary[ViewStep, Value] | None = None
         """The value of each view that has been read since the last write."""
+        self.partings = 0
+        """How many views have left it for cells of their own. A trace from before may have read one of them here."""
 
     def read(self, view: ViewStep | None) -> Value:
         if view is None:

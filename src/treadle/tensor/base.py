@@ -309,6 +309,7 @@ class TensorBase:
                 self._cell.set(self._cell.version(value))
         else:
             is_leaf, gradient = self._is_leaf, self._slot.cell
+            self._cell.partings += 1
             self._cell, self._view = (x.detach() if is_leaf else x.clone())._cell, None
             self.requires_grad = True if is_leaf else getattr(self, "_requires_grad", None)
             self._slot.cell = gradient

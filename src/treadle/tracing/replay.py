@@ -156,7 +156,9 @@ class Replay:
 
     def _note_conditions(self, trace: Trace, operands: dict[Value, int]) -> None:
         """What the trace took for granted, which each call must check."""
-        self.guards = [(cell, cell.value.dtype, cell.value.device, cell.wanted) for cell in trace.shadows]
+        self.guards = [
+            (cell, cell.value.dtype, cell.value.device, cell.wanted, cell.partings) for cell in trace.shadows
+        ]
         self._found = {slot: cell and cell.value.type[1:] for slot, cell in trace.found_gradients.items()}
         self._differentiated = [operands[value] for value in trace.differentiated if value in operands]
         self._boundaries = [
@@ -217,8 +219,9 @@ class Replay:
 
     def fits(self, arguments: Sequence[TensorBase]) -> bool:
         """Whether the captured tensors, and the gradients that the function reads, are as they were traced."""
-        for cell, dtype, device, wanted in self.guards:
-            if cell.value.dtype is not dtype or cell.value.device != device or cell.wanted != wanted:
+        for cell, dtype, device, wanted, partings in self.guards:
+            value = cell.value
+            if value.dtype is not dtype or value.device != device or cell.wanted != wanted or cell.partings != partings:
                 return False
         for slot, gradient_type in self._found.items():
             if ((gradient := self._slot(slot, arguments).cell) and gradient.value.type[1:]) != gradient_type:

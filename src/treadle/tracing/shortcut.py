@@ -58,9 +58,11 @@ class Shortcut:
                     if value.shape != shape or value.dtype is not dtype or value.device != device or value.slot:
                         return UNFIT
                     operands.append(value)
-                for cell, dtype, device, wanted in self._guards:
+                for cell, dtype, device, wanted, partings in self._guards:
                     value = cell.value
                     if value.dtype is not dtype or value.device != device or cell.wanted != wanted:
+                        return UNFIT
+                    if cell.partings != partings:
                         return UNFIT
                     operands.append(value)
             if not self._results:
