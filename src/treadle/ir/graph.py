@@ -126,7 +126,8 @@ class Renaming:
     def __call__(self, size: Affine) -> Index:
         if size not in self._sizes:
             simplest = resolved(size)
-            for symbol in sorted(symbols(simplest) - self.standard.keys(), key=lambda each: (each.name, each.serial)):
+            new = [each for each in symbols(simplest) if each not in self.standard]
+            for symbol in sorted(new, key=lambda each: (each.name, each.serial)):
                 self.standard[symbol] = Symbol(f"v{len(self.standard)}", symbol.low, symbol.high)
             self._sizes[size] = substitute(simplest, {each: self.standard[each].index for each in symbols(simplest)})
         return self._sizes[size]
