@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from onnx_models import assert_matches, model_of, normal
+from onnx_models import assert_matches, model_of, node_model, normal
 
 import treadle as td
 from treadle.onnx import UnsupportedError, backend
@@ -23,17 +23,8 @@ def on_reference():
         yield
 
 
-def check(kind, *inputs, opset=21, outputs=1, tolerance=1e-5, **attributes):
-    names = ["" if each is None else f"x{number}" for number, each in enumerate(inputs)]
-    feed = {name: np.asarray(each) for name, each in zip(names, inputs) if name}
-    node = onnx.helper.make_node(kind, names, [f"y{number}" for number in range(outputs)], **attributes)
-    ports = [
-        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(each.dtype), each.shape)
-        for name, each in feed.items()
-    ]
-    graph = onnx.helper.make_graph([node], kind, ports, [onnx.ValueInfoProto(name=name) for name in node.output])
-    model = onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", opset)])
-    assert_matches(model, feed, tolerance=tolerance)
+def check(kind, *inputs, tolerance=1e-5, **options):
+    assert_matches(*node_model(kind, *inputs, **options), tolerance=tolerance)
 
 
 def floats(*values):

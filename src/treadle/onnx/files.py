@@ -4,13 +4,14 @@ import math
 import mmap
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from treadle import FileFormatError
-from treadle.onnx.values import Array, dtype_of
+from treadle.onnx.values import Array, FourBitType, element_type_of
 from treadle.onnx.wire import parse_model
 
 LARGEST_FILE = 2**31
@@ -68,15 +69,32 @@ def _external_file(name: str, location: str, model: Path | None) -> Path:
     return file
 
 
+def _byte_count(tensor: onnx.TensorProto) -> int:
+    kind, count = element_type_of(tensor.data_type), math.prod(tensor.dims)
+    return (count + 1) // 2 if isinstance(kind, FourBitType) else count * kind.itemsize
+
+
+def _from_bytes(tensor: onnx.TensorProto, data: Any) -> Array:
+    """A 4-bit type has two elements in a byte, the first in the low bits. NumPy gives each a byte of its own."""
+    kind = element_type_of(tensor.data_type)
+    if not isinstance(kind, FourBitType):
+        return np.frombuffer(data, kind.numpy).reshape(tensor.dims)
+    pairs = np.frombuffer(data, np.uint8)
+    if pairs.size != _byte_count(tensor):
+        raise ValueError(f"{pairs.size} bytes do not fit the shape {tuple(tensor.dims)}")
+    halves: Array = np.stack([pairs & 15, pairs >> 4], -1).ravel().view(kind.numpy)
+    return halves[: math.prod(tensor.dims)].reshape(tensor.dims)
+
+
 def _external_array(tensor: onnx.TensorProto, model: Path | None) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     file = _external_file(tensor.name, entries.get("location", ""), model)
-    dtype, count, offset = dtype_of(tensor.data_type), math.prod(tensor.dims), int(entries.get("offset", 0))
-    if int(entries.get("length", count * dtype.itemsize)) != count * dtype.itemsize or min(count, offset) < 0:
+    length, offset = _byte_count(tensor), int(entries.get("offset", 0))
+    if int(entries.get("length", length)) != length or min(length, offset) < 0:
         raise ValueError(f"its place in {file.name} does not fit the shape {tuple(tensor.dims)}")
-    if offset + count * dtype.itemsize > file.stat().st_size:
+    if offset + length > file.stat().st_size:
         raise ValueError(f"{entries['location']} is truncated")
-    return np.fromfile(file, dtype.numpy, count, offset=offset).reshape(tensor.dims)
+    return _from_bytes(tensor, np.fromfile(file, np.uint8, length, offset=offset))
 
 
 def read_array(
@@ -87,13 +105,13 @@ def read_array(
         dense = np.zeros(tensor.dims, values.dtype)
         dense.put(places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape), values)
         return dense
-    dtype = dtype_of(tensor.data_type)
+    element_type_of(tensor.data_type)  # An unsupported type is refused before it is read.
     try:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             return _external_array(tensor, model)
         if raw_data is None and not tensor.HasField("raw_data"):
             return onnx.numpy_helper.to_array(tensor)
-        return np.frombuffer(tensor.raw_data if raw_data is None else raw_data, dtype.numpy).reshape(tensor.dims)
+        return _from_bytes(tensor, tensor.raw_data if raw_data is None else raw_data)
     except FileFormatError:
         raise
     except ValueError as error:

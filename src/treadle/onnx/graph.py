@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle import ArgumentError, Context, FileFormatError, TreadleError
+from treadle.onnx.errors import UnsupportedError
+from treadle.onnx.marks import marked
 from treadle.onnx.registry import Operator, Rule
 from treadle.onnx.sizes import sizes_of
 from treadle.onnx.values import HOST, Formula, OnnxValue, is_small, values_in
@@ -97,7 +99,10 @@ class Closure(NamedTuple):
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != len(self.graph.inputs):
             raise FileFormatError(f"its body takes {len(self.graph.inputs)} inputs, and is given {len(inputs)}.")
-        return self.graph.trace(inputs, self.scope)
+        results = self.graph.trace(inputs, self.scope)
+        if any(value.four_bit_type for value in values_in(results)):
+            raise UnsupportedError("a body that gives a 4-bit type is not supported.")
+        return results
 
     @property
     def captured(self) -> list[OnnxValue]:
@@ -129,8 +134,10 @@ def _results(node: OnnxNode, inputs: list[Any], scope: Scope) -> Sequence[Any]:
         return body.trace(inputs, {})
     if action.is_structural:
         closures = {name: Closure(each, scope) for name, each in attributes.items() if isinstance(each, OnnxGraph)}
-        return action(inputs, attributes | closures)
-    return apply(action, inputs, attributes)
+        return marked(node.kind, inputs, attributes, action(inputs, attributes | closures))
+    if action.on_codes and (product := action.on_codes(*inputs, **attributes)) is not None:
+        return [OnnxValue(product)]
+    return marked(node.kind, inputs, attributes, apply(action, inputs, attributes))
 
 
 def apply(action: Operator, inputs: Sequence[OnnxValue | None], attributes: dict[str, Any]) -> list[OnnxValue]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Container, Mapping
@@ -18,6 +19,7 @@ from treadle.onnx.files import read_model
 from treadle.onnx.graph import Expansion, OnnxGraph
 from treadle.onnx.parsing import Parser, constant, opsets_of
 from treadle.onnx.ports import Port, as_tensor, conformed, is_fixed, port_of
+from treadle.onnx.storage import with_stored_codes
 from treadle.onnx.values import Array, DataNeededError, OnnxValue, Traversal, traversing
 from treadle.onnx.weights import fold_weights, weight_names
 
@@ -73,6 +75,7 @@ class Model:
             self.device = td.Device.DEFAULT  # On an MPI rank, a GPU without a number is that rank's own.
             graph, arrays = self._parse(model, path, raw_data)
             graph = fold_weights(graph, arrays, self._defaults)
+            graph = dataclasses.replace(graph, nodes=with_stored_codes(graph.nodes, arrays, self._defaults))
             self.weights = {name: Tensor(arrays.pop(name)) for name in weight_names(graph, arrays)}
             constants = {name: constant(array) for name, array in arrays.items()}
 

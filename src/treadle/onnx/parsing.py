@@ -4,11 +4,14 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
 
@@ -17,9 +20,10 @@ from treadle.onnx import operators, shape_arithmetic  # noqa: F401 (importing th
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.files import read_array
 from treadle.onnx.graph import Expansion, OnnxGraph, OnnxNode
-from treadle.onnx.registry import LAST_OPSET, OPERATORS, Operator
+from treadle.onnx.registry import EXTENSIONS, LAST_OPSET, OPERATORS, Operator
 from treadle.onnx.sizes import Size, are_fixed
-from treadle.onnx.values import CODES, SMALL, Array, OnnxValue
+from treadle.onnx.storage import with_stored_codes
+from treadle.onnx.values import CODES, SMALL, Array, OnnxValue, ZeroPoint, four_bit_type_of
 
 Opsets = Mapping[str, int]
 Attributes = Mapping[str, AttributeProto]
@@ -35,6 +39,8 @@ def _domain(name: str) -> str:
 
 def constant(array: Array) -> OnnxValue:
     """A large constant is stored once, for all traces. `array` may lie in the mapped file."""
+    if kind := four_bit_type_of(array):
+        return dataclasses.replace(constant(array.astype(np.int32)), four_bit_type=kind)
     return OnnxValue(Tensor(array) if array.size > SMALL else None, array if array.flags.owndata else array.copy())
 
 
@@ -102,6 +108,31 @@ def _check(node: NodeProto, schema: Any, label: str) -> None:
             raise FileFormatError(f"the {label} needs its attribute {name} to be {formal.type.name.lower()}.")
 
 
+def _parameter_name(attribute: AttributeProto) -> str:
+    return re.sub("(?<=.)([A-Z])", r"_\1", attribute.name).lower()
+
+
+def _check_extension(node: NodeProto, operator: Operator, label: str) -> None:
+    """As `_check`, by the operator's signature."""
+    for parameter, name in itertools.zip_longest(operator.inputs, node.input):
+        if parameter is None:
+            if name and operator.inputs[-1].kind is not Parameter.VAR_POSITIONAL:
+                raise UnsupportedError(f"more than {len(operator.inputs)} inputs in {node.op_type}")
+        elif name and parameter.annotation is None:
+            raise UnsupportedError(f"the input {parameter.name} in {node.op_type}")
+        elif not name and parameter.default is Parameter.empty and not _is_optional(parameter):
+            raise FileFormatError(f"the {label} lacks the input {parameter.name}.")
+    given = {"opset", "outputs", *map(_parameter_name, node.attribute)}
+    for name, parameter in operator.signature.parameters.items():
+        if parameter.kind is Parameter.KEYWORD_ONLY and parameter.default is Parameter.empty and name not in given:
+            raise FileFormatError(f"the {label} lacks the attribute {name}.")
+
+
+def _is_optional(parameter: Parameter) -> bool:
+    """An optional input that comes before a required one has no default."""
+    return parameter.annotation in (Tensor | None, ZeroPoint)
+
+
 class Parser:
     def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
         self._path = path
@@ -139,9 +170,10 @@ class Parser:
         return _with_logarithms_of_sums(parsed)
 
     def _subgraph(self, graph: onnx.GraphProto, opsets: Opsets) -> OnnxGraph:
-        constants = {name: constant(array) for name, array in self.arrays(graph, {}).items()}
+        arrays = self.arrays(graph, {})
         inputs, outputs = ([each.name for each in ports] for ports in (graph.input, graph.output))
-        return OnnxGraph(inputs, outputs, self.nodes(graph.node, opsets), constants)
+        nodes = with_stored_codes(self.nodes(graph.node, opsets), arrays, inputs)
+        return OnnxGraph(inputs, outputs, nodes, {name: constant(array) for name, array in arrays.items()})
 
     def _node(self, node: NodeProto, opsets: Opsets) -> OnnxNode:
         domain, inputs, outputs = _domain(node.domain), list(node.input), list(node.output)
@@ -153,7 +185,13 @@ class Parser:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             body = self._body(function, defaults | given, opsets)
             return OnnxNode(node.op_type, label, inputs, outputs, Expansion(body))
-        schema = _schema(node.op_type, domain, opsets.get(domain, 0))
+        opset = opsets.get(domain, 0)
+        if (operator := EXTENSIONS.get((domain, node.op_type))) and not onnx.defs.has(node.op_type, opset, domain):
+            if domain and opset > 1:
+                raise UnsupportedError(f"version {opset} of {domain}")
+            _check_extension(node, operator, label)
+            return OnnxNode(node.op_type, label, inputs, outputs, operator, self._arguments(node, operator, opsets))
+        schema = _schema(node.op_type, domain, opset)
         _check(node, schema, label)
         if domain or node.op_type not in OPERATORS:
             return OnnxNode(node.op_type, label, inputs, outputs, self._expansion(node, schema, opsets))
@@ -161,10 +199,10 @@ class Parser:
         return OnnxNode(node.op_type, label, inputs, outputs, operator, self._arguments(node, operator, opsets))
 
     def _arguments(self, node: NodeProto, operator: Operator, opsets: Opsets) -> dict[str, Any]:
-        facts = {"opset": opsets[""], "outputs": len(node.output)}
+        facts = {"opset": opsets.get(""), "outputs": len(node.output)}
         arguments = {name: fact for name, fact in facts.items() if name in operator.signature.parameters}
         for attribute in node.attribute:
-            name = re.sub("[A-Z]", lambda letter: f"_{letter[0].lower()}", attribute.name)
+            name = _parameter_name(attribute)
             with self.noting(f" in {node.op_type}"):
                 arguments[name] = operator.attribute(name, self._attribute(attribute, opsets))
         return arguments

@@ -4,7 +4,8 @@ An operator is a function whose parameters are the specification's inputs, in or
 case. So an attribute that a later opset made an input needs no second version. An input's annotation says what it is
 given: a `Tensor`, the `OnnxValue` itself, or the elements, read while tracing. As `Size` and `Sizes` these may vary
 between calls. As `Array`, `Ints`, `int` and `Number` they are plain numbers, and other values take another trace.
-A keyword `opset` gets the node's opset, and `outputs` the number of its outputs.
+An input that is annotated `None` is refused by its name. A keyword `opset` gets the node's opset, and `outputs` the
+number of its outputs.
 """
 
 import inspect
@@ -15,12 +16,14 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from treadle import DType, Tensor
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.sizes import Size, Sizes
-from treadle.onnx.values import Array, Ints, Number, OnnxValue, dtype_of
+from treadle.onnx.values import Array, ElementType, Ints, Number, OnnxValue, ZeroPoint, dtype_of, element_type_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FIRST_OPSET, LAST_OPSET = 7, 29
 """Broadcasting has been NumPy's since the first. An operator that changed after the last might mean anything."""
+MICROSOFT = "com.microsoft"
+"""The domain of ONNX Runtime's own operators."""
 
 
 def _sizes(value: OnnxValue) -> Sizes:
@@ -37,6 +40,7 @@ def _size(value: OnnxValue) -> Size:
 _READERS: dict[Any, Callable[[OnnxValue], Any]] = {
     Tensor: lambda value: value.tensor,
     OnnxValue: lambda value: value,
+    ZeroPoint: lambda value: value.as_zero_point,
     Sizes: _sizes,
     Size: _size,
     Array: OnnxValue.array,
@@ -55,10 +59,12 @@ class Operator:
     def __init__(self, function: Callable[..., Any], since: int, is_structural: bool, is_random: bool) -> None:
         self.function, self.since, self.is_structural, self.is_random = function, since, is_structural, is_random
         self.rule: Rule | None = None
+        self.on_codes: Callable[..., Tensor | None] | None = None
+        """The same product from the codes of two dequantised operands, or None if their scales do not allow it."""
         self.signature = inspect.signature(function)
-        inputs = [each for each in self.signature.parameters.values() if each.kind < each.KEYWORD_ONLY]
-        self._readers = [_READERS.get(each.annotation, _READERS[OnnxValue]) for each in inputs]
-        self._defaults = [None if each.default is each.empty else each.default for each in inputs]
+        self.inputs = [each for each in self.signature.parameters.values() if each.kind < each.KEYWORD_ONLY]
+        self._readers = [_READERS.get(each.annotation, _READERS[OnnxValue]) for each in self.inputs]
+        self._defaults = [None if each.default is each.empty else each.default for each in self.inputs]
 
     def attribute(self, name: str, value: Any) -> Any:
         """The argument for an attribute."""
@@ -69,6 +75,8 @@ class Operator:
             raise UnsupportedError(f"{name}={value!r}")
         if kind in (DType, DType | None):
             return dtype_of(value) if value or kind is DType else None
+        if kind in (ElementType, ElementType | None):
+            return element_type_of(value) if value or kind is ElementType else None
         return value
 
     def __call__(self, inputs: Sequence[Any], attributes: dict[str, Any]) -> tuple[Any, ...]:
@@ -81,6 +89,8 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
+EXTENSIONS: dict[tuple[str, str], Operator] = {}
+"""By domain and name, what ONNX Runtime adds to the specification."""
 
 
 def operator(
@@ -90,6 +100,16 @@ def operator(
 
     def register(function: Function) -> Function:
         OPERATORS.update(dict.fromkeys(names, Operator(function, since, is_structural, is_random)))
+        return function
+
+    return register
+
+
+def extension(name: str, domain: str = MICROSOFT) -> Callable[[Function], Function]:
+    """Registers an operator of ONNX Runtime's. ONNX has no schema for it, so the function's signature serves as one."""
+
+    def register(function: Function) -> Function:
+        EXTENSIONS[domain, name] = Operator(function, FIRST_OPSET, is_structural=False, is_random=False)
         return function
 
     return register

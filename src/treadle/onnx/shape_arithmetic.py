@@ -17,7 +17,7 @@ from treadle.onnx import operators  # noqa: F401 (importing them fills the table
 from treadle.onnx.operators.shapes import slice_of, with_copied_sizes
 from treadle.onnx.registry import OPERATORS
 from treadle.onnx.sizes import EXACT_IN_FLOATS, Ratio, Size, is_whole, whole
-from treadle.onnx.values import SMALL, Array, OnnxValue, values_in
+from treadle.onnx.values import SMALL, Array, ElementType, OnnxValue, values_in
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -249,7 +249,9 @@ def ceiling(x: Array, *, dtype: DType) -> Array:
 
 
 @rule("Cast", computes=True)
-def cast(x: Array, *, to: DType, dtype: DType, **_: Any) -> Array:
+def cast(x: Array, *, to: ElementType, dtype: DType, **_: Any) -> Array:
+    if not isinstance(to, DType):
+        raise _DeclinedError
     if to is dtype:
         return x
     if to.is_integer:

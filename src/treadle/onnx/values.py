@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 import onnx
 
@@ -19,6 +20,7 @@ from treadle.onnx.sizes import Size, Sizes, are_fixed, number_of, scalar_of, siz
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Ints: TypeAlias = list[int]
 Number: TypeAlias = int | float
+ZeroPoint: TypeAlias = Annotated[Tensor | None, "None if it is a constant of zeros"]
 
 HOST = "REF"
 """The device that evaluates constants, because it compiles nothing."""
@@ -35,6 +37,29 @@ def dtype_of(code: int) -> DType:
         is_named = code in onnx.TensorProto.DataType.values()
         raise UnsupportedError(f"the type {onnx.TensorProto.DataType.Name(code).lower() if is_named else code}")
     return DTYPES[code]
+
+
+class FourBitType(NamedTuple):
+    """No tensor has such a type, so its values are held as int32, and their `OnnxValue` remembers it."""
+
+    numpy: Any
+    min: int
+    max: int
+
+
+ElementType: TypeAlias = DType | FourBitType
+FOUR_BIT_TYPES: dict[int, FourBitType] = {
+    onnx.TensorProto.INT4: FourBitType(ml_dtypes.int4, -8, 7),
+    onnx.TensorProto.UINT4: FourBitType(ml_dtypes.uint4, 0, 15),
+}
+
+
+def element_type_of(code: int) -> ElementType:
+    return FOUR_BIT_TYPES.get(code) or dtype_of(code)
+
+
+def four_bit_type_of(array: Array) -> FourBitType | None:
+    return next((kind for kind in FOUR_BIT_TYPES.values() if array.dtype == kind.numpy), None)
 
 
 def is_small(shape: Sizes) -> bool:
@@ -80,6 +105,15 @@ class Formula(NamedTuple):
     depth: int
 
 
+class Dequantisation(NamedTuple):
+    """The inputs of a `DequantizeLinear` that has no blocks, and its axis."""
+
+    codes: OnnxValue
+    scale: OnnxValue
+    zero: OnnxValue | None
+    axis: int
+
+
 @dataclass(eq=False, slots=True)
 class OnnxValue:
     """A tensor, what is known of it on the host, or both."""
@@ -90,6 +124,9 @@ class OnnxValue:
     elements: Elements | None = None
     """The elements, if they are sizes that vary, or have been read from `held` as such."""
     formula: Formula | None = None
+    four_bit_type: FourBitType | None = None
+    dequantisation: Dequantisation | None = None
+    """What the value is the result of, so that a product can take the codes in its place."""
 
     @staticmethod
     def of_sizes(sizes: Any, dtype: DType = dtypes.int64) -> OnnxValue:
@@ -117,6 +154,14 @@ class OnnxValue:
         if self.held is not None:
             return self.held.dtype
         return _OF_NUMPY[self.array().dtype] if self.elements is None else self.elements.dtype
+
+    @property
+    def element_type(self) -> ElementType:
+        return self.four_bit_type or self.dtype
+
+    @property
+    def as_zero_point(self) -> ZeroPoint:
+        return None if isinstance(self.known, np.ndarray) and not self.known.any() else self.tensor
 
     @property
     def number(self) -> Number | None:
@@ -147,7 +192,8 @@ class OnnxValue:
         return self.elements
 
     def on_host(self) -> OnnxValue:
-        return OnnxValue(self.known, self.known) if isinstance(self.known, Tensor) else OnnxValue(known=self.known)
+        held = self.known if isinstance(self.known, Tensor) else None
+        return OnnxValue(held, self.known, four_bit_type=self.four_bit_type)
 
 
 def _measured(tensor: Tensor) -> Elements:

@@ -7,7 +7,8 @@ from collections.abc import Collection
 from treadle import Context
 from treadle.onnx.graph import OnnxGraph, OnnxNode, evaluate
 from treadle.onnx.registry import Operator
-from treadle.onnx.values import HOST, SMALL, Array, OnnxValue
+from treadle.onnx.storage import is_codes
+from treadle.onnx.values import HOST, SMALL, Array, FourBitType, OnnxValue, four_bit_type_of
 
 FOLDED = {"Cast", "DequantizeLinear", "Transpose", "Concat"}
 """What exporters leave between a weight and its use, and costs time on every call. A reshape costs none."""
@@ -15,7 +16,14 @@ SCALING = {"Mul", "Div", "Pow", "Sqrt", "Resize", "Upsample"}
 
 
 def _is_float(array: Array) -> bool:
-    return OnnxValue(known=array).dtype.is_float
+    return not is_codes(array) and OnnxValue(known=array).dtype.is_float
+
+
+def _keeps_codes(node: OnnxNode, source: Array) -> bool:
+    """Whether `node` is left to each call, so that a quantised weight stays as small as it is in the file."""
+    if four_bit_type_of(source) or isinstance(node.attributes.get("to"), FourBitType):
+        return True
+    return is_codes(source) and node.kind in ("Cast", "DequantizeLinear")
 
 
 def fold_weights(graph: OnnxGraph, arrays: dict[str, Array], kept: Collection[str]) -> OnnxGraph:
@@ -33,6 +41,7 @@ def fold_weights(graph: OnnxGraph, arrays: dict[str, Array], kept: Collection[st
             and all(name in arrays and name not in kept for name in names)
             and all(uses[name] == 1 or not arrays[name].ndim or not _is_float(arrays[name]) for name in names)
             and any(arrays[name].size > SMALL for name in names)
+            and not any(_keeps_codes(node, arrays[name]) for name in names)
         )
 
     remaining = []

@@ -9,7 +9,7 @@ import ml_dtypes
 from treadle import DType, Tensor, dtypes
 from treadle.onnx.graph import apply
 from treadle.onnx.registry import OPERATORS, operator
-from treadle.onnx.values import OnnxValue
+from treadle.onnx.values import ElementType, FourBitType, OnnxValue
 
 UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": Tensor.abs, "Neg": Tensor.neg, "Reciprocal": Tensor.reciprocal, "Sqrt": Tensor.sqrt, "Exp": Tensor.exp,
@@ -132,15 +132,19 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 @operator("Cast")
-def cast(x: Tensor, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast(x: Tensor, *, to: ElementType, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """The other attributes concern only 8-bit floats."""
-    return x.cast(to)
+    if not isinstance(to, FourBitType):
+        return x.cast(to)
+    if x.dtype.is_float:  # ONNX Runtime rounds to these types, with halves away from zero.
+        x = x.trunc() + (2 * (x - x.trunc())).trunc()
+    return ((x.int() - to.min) & 15) + to.min
 
 
 @operator("CastLike", is_structural=True)
 def cast_like(x: OnnxValue, like: OnnxValue, *, saturate: int = 1, round_mode: str = "up") -> OnnxValue:
     """Structural, so that a constant stays one whatever `like` is."""
-    return apply(OPERATORS["Cast"], [x], {"to": like.dtype})[0]
+    return apply(OPERATORS["Cast"], [x], {"to": like.element_type})[0]
 
 
 @operator("BitCast")

@@ -5,6 +5,10 @@ from treadle import ShapeError, Tensor
 from treadle.onnx.registry import operator
 
 
+def transposed(x: Tensor, is_transposed: int) -> Tensor:
+    return x.transpose(-1, -2) if is_transposed and x.ndim > 1 else x
+
+
 @operator("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
@@ -15,13 +19,12 @@ def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0, trans_a: int = 0,
     trans_b: int = 0,
 ) -> Tensor:  # fmt: skip
-    left = a.transpose(-1, -2) if trans_a and a.ndim > 1 else a
     wide = a.dtype.arithmetic
 
     def scaled(x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else (x if wide.is_float else x.double()) * factor
 
-    total = scaled(left.matmul(b.T if trans_b else b, wide), alpha)
+    total = scaled(transposed(a, trans_a).matmul(b.T if trans_b else b, wide), alpha)
     return (total if c is None or beta == 0 else total + scaled(c.cast(wide), beta)).cast(a.dtype)
 
 

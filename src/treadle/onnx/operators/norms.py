@@ -6,7 +6,7 @@ from typing import Literal
 from treadle import DType, Tensor, dtypes
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.operators.axes import along, positive
-from treadle.onnx.registry import operator
+from treadle.onnx.registry import extension, operator
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -54,6 +54,7 @@ def group_norm(
 
 
 @operator("LayerNormalization")
+@extension("LayerNormalization", domain="")
 def layer_norm(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
     stash_type: DType = dtypes.float32,
@@ -64,6 +65,15 @@ def layer_norm(
     inverse = (centred.square().mean(axes, keepdim=True) + epsilon).rsqrt()
     y = (centred * inverse).cast(x.dtype) * scale
     return y if bias is None else y + bias, mean.cast(stash_type), inverse.cast(stash_type)
+
+
+@extension("SimplifiedLayerNormalization", domain="")
+def root_mean_square_norm(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = dtypes.float32
+) -> tuple[Tensor, Tensor]:
+    axes, wide = list(range(positive(axis, x.ndim), x.ndim)), _wide(x)
+    inverse = (wide.square().mean(axes, keepdim=True) + epsilon).rsqrt()
+    return (wide * inverse * scale).cast(scale.dtype), inverse.cast(stash_type)
 
 
 @operator("MeanVarianceNormalization")

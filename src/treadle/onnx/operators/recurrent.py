@@ -7,8 +7,11 @@ from typing import Literal, NamedTuple, TypeAlias
 import treadle as td
 from treadle import Tensor
 from treadle.onnx.errors import UnsupportedError
+from treadle.onnx.operators.axes import places
+from treadle.onnx.operators.integer_products import dynamic_matmul
 from treadle.onnx.operators.shapes import reverse_sequence
-from treadle.onnx.registry import operator
+from treadle.onnx.registry import extension, operator
+from treadle.onnx.values import ZeroPoint
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -54,6 +57,15 @@ class Layer(NamedTuple):
     weight: Tensor
     bias: Tensor
     functions: list[Activation]
+    was_running: Tensor | None = None
+    """Which sequences took the step before, if they have lengths."""
+
+
+Linear: TypeAlias = Callable[[Layer, Tensor], Tensor]
+
+
+def _linear(layer: Layer, x: Tensor) -> Tensor:
+    return x.linear(layer.weight, layer.bias)
 
 
 def _clipped(x: Tensor, clip: float | None) -> Tensor:
@@ -63,7 +75,7 @@ def _clipped(x: Tensor, clip: float | None) -> Tensor:
 def _recur(
     cell: Callable[[Layer, State, Tensor], State], x: Tensor, w: Tensor, r: Tensor, b: Tensor | None,
     lengths: Tensor | None, initial: list[Tensor | None], functions: list[Activation], direction: Direction,
-    layout: int,
+    layout: int, linear: Linear = _linear,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The hidden states, and then each part of the last state. A sequence's state stands still after its end.
 
@@ -84,9 +96,10 @@ def _recur(
         return steps.flip(0) if lengths is None else reverse_sequence(steps, lengths.long())
 
     def step(layer: Layer, state: State, given: tuple[Tensor, Tensor]) -> tuple[State, Tensor]:
-        new = cell(layer, state, given[0])
         if lengths is None:
+            new = cell(layer, state, given[0])
             return new, new[0]
+        new = cell(layer._replace(was_running=(given[1] <= lengths).unsqueeze(1)), state, given[0])
         is_running = (given[1] < lengths).unsqueeze(1)
         return [is_running.where(*pair) for pair in zip(new, state)], is_running.where(new[0], 0)
 
@@ -94,7 +107,7 @@ def _recur(
     for number in range(count):
         is_reversed = direction == "reverse" or number == 1
         layer = Layer(number, r[number].T, biases[1][number], functions[number * share : (number + 1) * share])
-        gates = (turned(x) if is_reversed else x).linear(w[number].T, biases[0][number])
+        gates = linear(layer._replace(weight=w[number].T, bias=biases[0][number]), turned(x) if is_reversed else x)
         last, y = td.scan(
             functools.partial(step, layer), [each[number] for each in starts], (gates, Tensor.arange(x.shape[0]))
         )
@@ -139,16 +152,12 @@ def gru(
     return _recur(cell, x, w, r, b, lengths, [h], functions, direction, layout)
 
 
-@operator("LSTM")
-def lstm(
-    x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None, h: Tensor | None = None,
-    c: Tensor | None = None, peepholes: Tensor | None = None, *, activation_alpha: Floats = None,
-    activation_beta: Floats = None, activations: list[str] | None = None, clip: float | None = None,
-    direction: Direction = "forward", hidden_size: int = 0, input_forget: int = 0, layout: Literal[0, 1] = 0,
-) -> tuple[Tensor, ...]:  # fmt: skip
+def _lstm_cell(
+    peepholes: Tensor | None, clip: float | None, input_forget: int, linear: Linear = _linear
+) -> Callable[[Layer, State, Tensor], State]:
     def cell(layer: Layer, state: State, gates: Tensor) -> State:
         (hidden, memory), (f, g, squash) = state, layer.functions
-        sums = (gates + hidden.linear(layer.weight, layer.bias)).chunk(4, 1)
+        sums = (gates + linear(layer, hidden)).chunk(4, 1)
 
         def gate(place: int, seen: Tensor) -> Tensor:
             """The gates are in the order input, output, forget."""
@@ -160,6 +169,45 @@ def lstm(
         memory = forget_gate * memory + input_gate * g(_clipped(sums[3], clip))
         return [gate(1, memory) * squash(memory), memory]
 
+    return cell
+
+
+@operator("LSTM")
+def lstm(
+    x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None, h: Tensor | None = None,
+    c: Tensor | None = None, peepholes: Tensor | None = None, *, activation_alpha: Floats = None,
+    activation_beta: Floats = None, activations: list[str] | None = None, clip: float | None = None,
+    direction: Direction = "forward", hidden_size: int = 0, input_forget: int = 0, layout: Literal[0, 1] = 0,
+) -> tuple[Tensor, ...]:  # fmt: skip
     names = activations or ["Sigmoid", "Tanh", "Tanh"] * DIRECTIONS[direction]
     functions = _activations(names, activation_alpha, activation_beta)
-    return _recur(cell, x, w, r, b, lengths, [h, c], functions, direction, layout)
+    return _recur(_lstm_cell(peepholes, clip, input_forget), x, w, r, b, lengths, [h, c], functions, direction, layout)
+
+
+@extension("DynamicQuantizeLSTM")
+def quantised_lstm(
+    x: Tensor, w: Tensor, r: Tensor, b: Tensor | None, lengths: Tensor | None, h: Tensor | None, c: Tensor | None,
+    peepholes: Tensor | None, w_scale: Tensor, w_zero: ZeroPoint, r_scale: Tensor, r_zero: ZeroPoint, *,
+    activation_alpha: Floats = None, activation_beta: Floats = None, activations: list[str] | None = None,
+    clip: float | None = None, direction: Direction = "forward", hidden_size: int = 0, input_forget: int = 0,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The weights are stored transposed. The whole input is quantised at once, and the hidden state at each step.
+
+    The steps after the longest sequence, and the state of one that has ended, do not widen the range of the codes.
+    """
+
+    def on_codes(scale: Tensor, zero: Tensor | None) -> Linear:
+        def linear(layer: Layer, x: Tensor) -> Tensor:
+            own_zero = None if zero is None else zero[layer.number]
+            running = x if layer.was_running is None else layer.was_running.where(x, 0)
+            return dynamic_matmul(running, layer.weight, scale[layer.number], own_zero, layer.bias)
+
+        return linear
+
+    if lengths is not None:
+        x = (places(x, 0) < lengths.max()).where(x, 0)
+    names = activations or ["Sigmoid", "Tanh", "Tanh"] * DIRECTIONS[direction]
+    functions = _activations(names, activation_alpha, activation_beta)
+    cell = _lstm_cell(peepholes, clip, input_forget, on_codes(r_scale, r_zero))
+    w, r = w.transpose(1, 2), r.transpose(1, 2)
+    return _recur(cell, x, w, r, b, lengths, [h, c], functions, direction, 0, on_codes(w_scale, w_zero))
