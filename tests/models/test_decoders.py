@@ -1,16 +1,20 @@
 """Tiny random models give the logits that transformers gives."""
 
+import copy
+import pickle
 import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from gguf_blocks import rounded as rounded_by_gguf
 from safetensors.numpy import load_file, save_file
 from tiny_models import CONTEXT, assert_logits_close, edit_json, oracle_logits, random_tokens, save_model
 
 import treadle as td
 from treadle import Tensor, dtypes, models, nn
+from treadle.models.eight_bits import Int8Linear
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 256}
 VARIANTS = {
@@ -222,6 +226,35 @@ def test_8_bit_weights_give_the_logits_of_the_rounded_ones(tmp_path, variant):
         models.to_int8(decoder := models.load_decoder(tmp_path))
         assert sum(each.dtype is dtypes.int8 for each in nn.state.get_parameters(decoder)) == len(layers)
         assert_logits_close(decoder(Tensor(tokens)).numpy(), oracle_logits(oracle, tokens))
+
+
+def test_8_bit_weights_keep_their_names_and_their_older_pickles(on_ref):
+    sizes = {"n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 4}
+    models.to_int8(decoder := models.GPT2({"vocab_size": 8, **sizes}))
+    state = nn.state.get_state_dict(decoder.h[0].mlp.c_fc)
+    stored = [(name, each.dtype.name, each.shape) for name, each in state.items()]
+    assert stored == [("scale", "float32", (32,)), ("weight", "int8", (32, 8)), ("bias", "float32", (32,))]
+
+    old = object.__new__(Int8Linear)
+    vars(old).update(state)
+    x = np.random.default_rng(0).standard_normal((3, 8), np.float32)
+    scale, codes, bias = (each.numpy() for each in state.values())
+    for layer in (decoder.h[0].mlp.c_fc, loaded := pickle.loads(pickle.dumps(old)), copy.deepcopy(loaded)):
+        np.testing.assert_allclose(layer(Tensor(x)).numpy(), x @ codes.T * scale + bias, atol=1e-5)
+
+
+@pytest.mark.parametrize("entries", [{"hidden_size": 32, "intermediate_size": 64}, {"kind": "gpt2", "n_embd": 32}])
+def test_a_quantised_decoder_gives_the_logits_of_the_rounded_weights(tmp_path, on_ref, entries):
+    oracle, tokens = save_model(tmp_path, **entries), random_tokens(6)
+    turned = {id(each.weight) for each in oracle.modules() if type(each).__name__ == "Conv1D"}
+    for weight in (each for each in oracle.parameters() if each.ndim == 2):
+        rows = weight.data.T if id(weight) in turned else weight.data
+        rows[:] = torch.tensor(rounded_by_gguf("q4_0", rows.numpy().copy()))
+    nn.quantize(decoder := models.load_decoder(tmp_path), "q4_0")
+    assert all(each.ndim != 2 for each in nn.state.get_parameters(decoder))
+    session = models.Session(decoder, context=8)
+    for length in (5, 6):
+        assert_logits_close(session.next_logits(tokens[:length]), oracle_logits(oracle, tokens)[length - 1])
 
 
 def test_8_bit_weights_reach_the_layers_of_a_subclass_and_leave_an_adapter_whole():

@@ -1,4 +1,6 @@
-"""Weights of 8 bits. Decoding is bound by reading the weights, and a kernel widens them for next to nothing."""
+"""Weights of 8 bits, with a scale for each row. Decoding a token is bound by reading the weights, so this speeds it."""
+
+from typing import Any
 
 from treadle import ArgumentError, Tensor, dtypes, nn, no_grad
 from treadle.models.decoder import Decoder
@@ -7,18 +9,23 @@ from treadle.models.gpt2 import Projection
 LARGEST = 127
 
 
-class Int8Linear:
-    """`x @ (weight * scale).T + bias`, with an int8 `weight` and one scale for each output."""
+class Int8Rows(nn.QuantizedWeight):
+    """A matrix of int8 `codes`, each row of which has a float32 `scale`. It suits any width."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.scale = weight.float().abs().max(1) / LARGEST
-        self.weight = (weight.float() / (self.scale == 0).where(1, self.scale)[:, None]).round().cast(dtypes.int8)
-        self.bias = bias
-        Tensor.realize(self.weight, self.scale)
+    def __init__(self, codes: Tensor, scale: Tensor) -> None:
+        self.codes, self.scale = codes, scale.requires_grad_(False)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        result = x @ self.weight.float().T * self.scale
-        return result if self.bias is None else result + self.bias
+    def dequantize(self) -> Tensor:
+        return self.codes.float() * self.scale[:, None]
+
+    def state(self, name: str) -> dict[str, Tensor]:
+        return {"scale": self.scale, name: self.codes}
+
+
+def _rounded(weight: Tensor) -> Int8Rows:
+    scale = weight.float().abs().max(1) / LARGEST
+    codes = (weight.float() / (scale == 0).where(1, scale)[:, None]).round().cast(dtypes.int8)
+    return Int8Rows(codes.realize(scale), scale)
 
 
 @no_grad()
@@ -30,11 +37,19 @@ def to_int8(decoder: Decoder) -> None:
     own_modules = {base.__module__ for base in type(decoder).__mro__ if issubclass(base, Decoder)}
     holders: list[object] = [decoder]
     for holder in holders:
-        for name, member in vars(holder).items():
+        for member in vars(holder).values():
             if type(member) in (nn.Linear, Projection):
-                weight = member.weight if isinstance(member, nn.Linear) else member.weight.T
-                setattr(holder, name, Int8Linear(weight, member.bias))
+                if not isinstance(vars(member)["weight"], Int8Rows):
+                    member.weight = _rounded(member.weight if isinstance(member, nn.Linear) else member.weight.T)
             elif type(member).__module__ in own_modules:
                 holders.append(member)
             elif isinstance(member, list):
                 holders += [each for each in member if hasattr(each, "__dict__")]
+
+
+class Int8Linear(nn.Linear):
+    """What older pickles hold in the place of a rounded layer."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.weight = Int8Rows(state["weight"], state["scale"]) if "scale" in state else state["weight"]
+        self.bias = state["bias"]

@@ -20,6 +20,8 @@ ALIASES = {
 class Projection:
     """A linear layer whose weight is (inputs, outputs), as GPT-2's checkpoints store it."""
 
+    weight = nn.Quantizable(transposed=True)
+
     def __init__(self, inputs: int, outputs: int) -> None:
         initial = nn.Linear(inputs, outputs)
         self.weight, self.bias = initial.weight.T.clone(), initial.bias

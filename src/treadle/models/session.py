@@ -48,9 +48,13 @@ class Session:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
 
+    def _weights_device(self) -> str | tuple[str, ...]:
+        """Asked for every token, so it avoids `weight`, which would build the decoding of a quantised one."""
+        return td.nn.state.get_parameters(self.decoder.lm_head)[0].device
+
     def _make_caches(self) -> None:
         """The caches lie beside the weights, and are split by head if the keys are."""
-        self._device = device = self.decoder.lm_head.weight.device
+        self._device = device = self._weights_device()
         layers, heads, head_size = self.decoder.cache_shape
 
         def empty() -> Tensor:
@@ -82,7 +86,7 @@ class Session:
             return self._run(tokens)
 
     def _run(self, tokens: list[int]) -> NDArray[np.float32]:
-        if self._device != self.decoder.lm_head.weight.device:
+        if self._device != self._weights_device():
             self._make_caches()
             self.reset()
             self._step.reset()  # type: ignore[attr-defined]

@@ -15,9 +15,13 @@ from treadle.nn.norms import (
     LayerNorm2d,
     RMSNorm,
 )
+from treadle.nn.quantized.blocks import Blocks
+from treadle.nn.quantized.models import quantize
+from treadle.nn.quantized.weights import Dequantized, Quantizable, QuantizedWeight
 
 __all__ = [
-    "BatchNorm", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d",
-    "ConvTranspose2d", "ConvTranspose3d", "Embedding", "GroupNorm", "InstanceNorm", "LSTMCell", "LayerNorm",
-    "LayerNorm2d", "Linear", "RMSNorm", "optim", "skip_init", "state", "utils",
+    "BatchNorm", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Blocks", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d",
+    "ConvTranspose2d", "ConvTranspose3d", "Dequantized", "Embedding", "GroupNorm", "InstanceNorm", "LSTMCell",
+    "LayerNorm", "LayerNorm2d", "Linear", "Quantizable", "QuantizedWeight", "RMSNorm", "optim", "quantize", "skip_init",
+    "state", "utils",
 ]  # fmt: skip

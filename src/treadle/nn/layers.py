@@ -2,10 +2,13 @@
 
 from treadle import ArgumentError, DTypeError, ShapeError, Tensor, dtypes
 from treadle.nn.initial import also_spelled, parameter, require_tensor, uniform_parameter
+from treadle.nn.quantized.weights import Quantizable
 
 
 class Linear:
     """`x @ weight.T + bias`, where `weight` is (out_features, in_features)."""
+
+    weight = Quantizable()
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.weight = uniform_parameter(in_features, out_features, in_features)
@@ -21,6 +24,8 @@ class Embedding:
 
     The sizes may also be given as `num_embeddings` and `embedding_dim`.
     """
+
+    weight = Quantizable()
 
     @also_spelled(num_embeddings="vocab_size", embedding_dim="embed_size")
     def __init__(self, vocab_size: int, embed_size: int, padding_idx: int | None = None) -> None:

@@ -1,55 +1,25 @@
-"""Finding a model's tensors, and keeping them in safetensors files."""
+"""Finding a model's tensors, keeping them in safetensors files, and reading GGUF files."""
 
 import os
-import types
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
-from treadle import ArgumentError, Tensor, jit, random_state
+from treadle import ArgumentError, Tensor, random_state
 from treadle.nn.files import require_tensors, safe_load, safe_save
+from treadle.nn.gguf import gguf_load
+from treadle.nn.members import named_tensors
 from treadle.nn.parameters import untied
+from treadle.nn.quantized.weights import Dequantized
 
 __all__ = [
-    "get_parameters", "get_state_dict", "load_checkpoint", "load_state_dict", "random_state", "safe_load", "safe_save",
-    "save_checkpoint",
+    "get_parameters", "get_state_dict", "gguf_load", "load_checkpoint", "load_state_dict", "random_state", "safe_load",
+    "safe_save", "save_checkpoint",
 ]  # fmt: skip
-
-_NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, jit)
-
-
-def _members(holder: Any) -> Iterable[tuple[object, object]]:
-    if isinstance(holder, dict):
-        return [*holder.items(), *_attributes(holder)]
-    if isinstance(holder, Mapping):
-        return holder.items()  # A mapping's attributes are only where it keeps its items.
-    if isinstance(holder, list | tuple):
-        return [*zip(getattr(holder, "_fields", range(len(holder))), holder), *_attributes(holder)]
-    return _attributes(holder)
-
-
-def _attributes(holder: object) -> list[tuple[str, object]]:
-    slots = [
-        (name, getattr(holder, name, None))
-        for base in type(holder).__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
-    return [*slots, *getattr(holder, "__dict__", {}).items()]
-
-
-def _named_tensors(holder: object, path: str, ancestors: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(holder, Tensor):
-        yield path.removesuffix("."), holder
-    elif id(holder) not in ancestors and not isinstance(holder, _NOT_STATE):
-        for name, member in _members(holder):
-            yield from _named_tensors(member, f"{path}{name}.", ancestors | {id(holder)})
 
 
 def get_state_dict(model: object, prefix: str = "") -> dict[str, Tensor]:
     """The tensors in `model`'s attributes, lists, tuples and dicts, by dotted names such as `layers.0.weight`."""
     named: dict[str, Tensor] = {}
-    for name, tensor in _named_tensors(model, prefix, frozenset()):
+    for name, tensor in named_tensors(model, prefix):
         if named.setdefault(name, tensor) is not tensor:
             raise ArgumentError(f"two different tensors of the model have the name {name!r}. Rename one.")
     return named
@@ -57,7 +27,7 @@ def get_state_dict(model: object, prefix: str = "") -> dict[str, Tensor]:
 
 def get_parameters(model: object) -> list[Tensor]:
     """The tensors of `get_state_dict`, frozen ones and running statistics too, each once and without views of them."""
-    return untied(tensor for _, tensor in _named_tensors(model, "", frozenset()))
+    return untied(tensor for _, tensor in named_tensors(model))
 
 
 def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: bool = True) -> None:
@@ -72,6 +42,7 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
     faults = {
         "missing": [name for name in own if strict and loaded.isdisjoint(own[name].ancestry)],
         "unexpected": [name for name in state_dict if strict and name not in own],
+        "read-only floats of a quantised weight": [name for name in given if isinstance(own[name], Dequantized)],
         "wrong shape": [
             f"{name} (expected {own[name].shape}, got {state_dict[name].shape})"
             for name in given
@@ -83,12 +54,16 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
         raise ArgumentError(f"the weights do not fit the model; {listed}.")
     names = [name for name in given if loaded.isdisjoint(own[name].ancestry[1:])]  # A view follows its base.
     # Every value is taken first, since the entries may be the model's own tensors under other names.
-    values = [(own[name], _taken(state_dict[name], own[name])) for name in names]
+    values = {name: _taken(state_dict[name], own[name]) for name in names}
     keys = {tensor.ancestry[0] for tensor in own.values()}
     tied = {tensor.ancestry[-1] for tensor in own.values() if not keys.isdisjoint(tensor.ancestry[1:])}
-    for tensor, value in values:
+    for name, value in values.items():
+        tensor = own[name]
         if not tied.isdisjoint(tensor.ancestry[1:]):
             tensor.assign(value.cast(tensor.dtype))  # Replacing a view would part it from its base.
+        elif isinstance(state_dict[name], Dequantized):
+            # A value that follows stored floats of its own dtype is stored in their place, so those go first.
+            tensor.replace(value.half()).replace(value)
         else:
             tensor.replace(value)
 
