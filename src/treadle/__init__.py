@@ -33,6 +33,7 @@ from treadle.support.errors import (
 )
 from treadle.support.recorder import recorder as _recorder
 from treadle.support.settings import Context
+from treadle.tensor.autocast import autocast
 from treadle.tensor.device import Device
 from treadle.tensor.inspection import plan
 from treadle.tensor.methods.gradients import no_grad
@@ -60,9 +61,9 @@ __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "DistributedError",
     "FileFormatError", "GradientError", "Index", "KernelError", "KernelOptError", "MissingExtraError", "Opt", "OptOps",
     "OutOfRangeError", "SettingError", "ShapeError", "Size", "Statistic", "Tensor", "TinyJit", "TraceError",
-    "TreadleError", "Variable", "WriteError", "associative_scan", "atomic", "counters", "custom_kernel", "distributed",
-    "dtypes", "from_dlpack", "from_file", "grad", "jit", "loop", "nn", "no_grad", "plan", "random_state", "reserve",
-    "scan", "value_and_grad", "vmap", "while_loop",
+    "TreadleError", "Variable", "WriteError", "associative_scan", "atomic", "autocast", "counters", "custom_kernel",
+    "distributed", "dtypes", "from_dlpack", "from_file", "grad", "jit", "loop", "nn", "no_grad", "plan", "random_state",
+    "reserve", "scan", "value_and_grad", "vmap", "while_loop",
 ]  # fmt: skip
 
 

@@ -63,6 +63,9 @@ class Estimates(dict[Node, Estimate]):
         own = self[node]
         return not own.owns_reduction and self.costs.computing(own.work, len(own.inputs)) <= self.costs.cheap
 
+    def has_one_reader(self, node: Node) -> bool:
+        return self._readers[node] == 1
+
     def _as_source(self, node: Node) -> Estimate:
         own = self[node]
         if self._readers[node] == 1 or self.is_cheap(node):

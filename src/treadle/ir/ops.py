@@ -70,6 +70,7 @@ class Op(Enum):
     FLOOR = Kind.ELEMENTWISE, 1, 1
     TRUNC = Kind.ELEMENTWISE, 1, 1
     ROUND = Kind.ELEMENTWISE, 1, 1  # Halves go to the even neighbour.
+    ROUND_TO = Kind.ELEMENTWISE, 1, 2  # A 16-bit dtype. A cast there and back, which a gradient passes unrounded.
     SQRT = Kind.ELEMENTWISE, 1, 8
     EXP = Kind.ELEMENTWISE, 1, 16
     LOG = Kind.ELEMENTWISE, 1, 24
@@ -104,6 +105,7 @@ class Op(Enum):
     ALIAS = Kind.IDENTITY, 1
     DETACH = Kind.IDENTITY, 1
     CONTIGUOUS_BACKWARD = Kind.IDENTITY, 1
+    ROUND_GRADIENT_TO = Kind.IDENTITY, 1  # A 16-bit dtype.
 
     RESHAPE = Kind.VIEW, 1  # The shape.
     PERMUTE = Kind.VIEW, 1  # The source's axis for each axis.

@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Callable, Collection, Container, Sequence
 
 from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
+from treadle.analysis.roundings import is_narrowing, is_ready_to_multiply, is_rounding
 from treadle.ir.graph import symbols_in
 from treadle.ir.node import Node, inverse_order, mapped, topological_order
 from treadle.ir.ops import Op
 from treadle.ir.shape import capacity
+from treadle.passes.simplify import simplify
 from treadle.targets.target import Target
 
 FEWEST_PACKED_ROWS = 4
@@ -26,7 +28,8 @@ def _packed(factor: Node, other: Node, summed: Sequence[int], target: Target, co
     others = as_factor(other).along.values()
     columns = [axis for axis, label in along.items() if label not in others and label not in summed]
     rows = capacity(tuple(other.shape[label] for label in others if label not in along.values()))
-    if len(columns) != 1 or rows < FEWEST_PACKED_ROWS or base.op is Op.CAST:
+    is_widened = base.op is Op.CAST and not is_ready_to_multiply(base, target)
+    if len(columns) != 1 or rows < FEWEST_PACKED_ROWS or is_widened:
         return factor
     axis, width = columns[0], target.vector_bytes // base.dtype.itemsize
     if base.shape[axis] % width != 0:
@@ -65,10 +68,13 @@ def pack_factors(
 
 def packed_inputs(outputs: Sequence[Node], numbers: Collection[int], target: Target) -> tuple[list[Node], list[Node]]:
     """`pack_factors` for a jitted function, where the inputs with these `numbers`, and views of them, are steady."""
+    if any(node.op is Op.ROUND_TO for node in topological_order(outputs)):
+        outputs = simplify(outputs)  # That spells each rounding as casts.
     steady: set[Node] = set()
     for node in topological_order(outputs):
         is_weight = node.op is Op.PARAMETER and node.arg in numbers and node.dtype.arithmetic is node.dtype
-        if is_weight or (node.op in _WHOLE_VIEWS and node.sources[0] in steady):
+        is_derived = node.op in _WHOLE_VIEWS or is_narrowing(node) or is_rounding(node)
+        if is_weight or (is_derived and node.sources[0] in steady):
             steady.add(node)
 
     def pays(term: Node) -> bool:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from treadle.analysis.shapes import long_sizes
+from treadle.ir.dtype import Constant
 from treadle.ir.index import low
 from treadle.ir.node import Node, constant, inverse_order, topological_order
 from treadle.ir.ops import Kind, Op, Span, identity_of
@@ -137,6 +138,21 @@ def times_one(node: Node, x: Node, factor: Node) -> Node | None:
 @rule(Pattern(Op.SCALE, "x", "divisor"))
 def scale_by_reciprocal(node: Node, x: Node, divisor: Node) -> Node:
     return x * (divisor.filled(1) / divisor)
+
+
+@rule(Pattern(Op.ROUND_TO, Pattern(REARRANGING, "x", name="view")))
+def round_before_rearranging(node: Node, view: Node, x: Node) -> Node:
+    """All the views of a value then share one rounding, which the kernel that computes the value can do."""
+    return view.with_sources((x.apply(Op.ROUND_TO, arg=node.arg),))
+
+
+@rule(Pattern(Op.ROUND_TO, "x"))
+def round_by_casting(node: Node, x: Node) -> Node:
+    """From here on, a product under autocast is one of 16-bit tensors."""
+    if x.op is Op.CONSTANT:
+        return node.filled(Constant.of(x.arg.value, node.arg).value)
+    is_rounded = x.op is Op.CAST and x.sources[0].dtype is node.arg
+    return x if is_rounded else x.cast(node.arg).cast(node.dtype)
 
 
 @rule(Pattern(Op.UPDATE, "base", "values"))

@@ -13,6 +13,7 @@ from typing import TypeAlias
 from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
 from treadle.analysis.cost import CostModel
 from treadle.analysis.rematerialisation import RECOMPUTED_WIDENING, Policy
+from treadle.analysis.roundings import unrounded
 from treadle.analysis.shapes import long_axes
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
@@ -96,7 +97,8 @@ def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     order = topological_order(outputs)
     for node in filter(is_sum, order):
         for weights, values in _factors(node.sources[0]):
-            contractions[weights.base].append((node, weights, values))
+            exact = weights._replace(base=unrounded(weights.base))
+            contractions[exact.base].append((node, exact, values))
     # Nested this way, the known contraction reads nothing that the exchanged sum does not, so no cycle arises.
     exchanged = {
         node: new

@@ -20,7 +20,7 @@ from treadle.runtime.program import Program, from_json, launches, to_json
 from treadle.support.settings import Settings
 from treadle.targets.target import Target, runs_here
 
-_WITHOUT_EFFECT = ("DEV", "THREADS", "CACHE_DIR", "TIMEOUT", "BEAM_SECONDS", "TRAINING", "NO_GRAD")
+_WITHOUT_EFFECT = ("DEV", "THREADS", "CACHE_DIR", "TIMEOUT", "BEAM_SECONDS", "TRAINING", "NO_GRAD", "AUTOCAST")
 """Settings that decide nothing once the graph and its targets are known."""
 
 

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     BEAM_SECONDS: float = 10.0
     TRAINING: int = 0
     NO_GRAD: int = 0
+    AUTOCAST: str = "off"
     PCONTIG: int = 1
     PACK: int = 1
     ALLOW_TF32: int = 0
@@ -101,6 +102,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "BEAM_SECONDS": _seconds,
     "TRAINING": _integer(0, 1),
     "NO_GRAD": _integer(0, 1),
+    "AUTOCAST": _choice(("off", "bfloat16", "float16")),
     "ALLOW_TF32": _integer(0, 1),
     "PCONTIG": _integer(0, 2),
     "PACK": _integer(0, 1),

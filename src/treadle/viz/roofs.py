@@ -40,7 +40,7 @@ def roofs(device: str, threads: int, target: str) -> Json | None:
     """In operations and bytes for each nanosecond. None if the device has no room to measure them."""
     compiled, peak_bytes = counters.compiled, counters.peak_bytes
     try:
-        with Context(DEV=device, THREADS=threads, TARGET=target, NOOPT=0, BEAM=0, ALLOW_TF32=0):
+        with Context(DEV=device, THREADS=threads, TARGET=target, NOOPT=0, BEAM=0, ALLOW_TF32=0, AUTOCAST="off"):
             return {
                 "compute": _rate(lambda square: square @ square, PRODUCT_SIDES, lambda side: 2 * side**3),
                 "memory": _rate(lambda square: square.sum(1), SUM_SIDES, lambda side: 4 * side**2),

@@ -40,6 +40,8 @@ def _unbroadcast(values: Array) -> Array:
 
 
 def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[Array]) -> Any:
+    if node.op is Op.ROUND_TO:
+        return _unbroadcast(operands[0]).astype(arg.numpy).astype(node.dtype.numpy)
     if node.op.kind is Kind.ELEMENTWISE:
         return apply_elementwise(node.op, node.sources[0].dtype, node.dtype, list(map(_unbroadcast, operands)))
     match node.op:

@@ -46,9 +46,9 @@ def _widened(value: Expr, target: Target) -> Expr:
     return (unsigned | (bits & 0x8000) << 16).bitcast(dtypes.float32)
 
 
-def _rounded_shift(bits: Expr, count: int) -> Expr:
-    """To nearest, with ties to even."""
-    return (bits + (bits >> count & 1) + ((1 << count - 1) - 1)) >> count
+def _rounded_at(bits: Expr, count: int) -> Expr:
+    """Without its lowest `count` bits, this is `bits` rounded to nearest, with ties to even."""
+    return bits + (bits >> count & 1) + ((1 << count - 1) - 1)
 
 
 def _narrowed(value: Expr, dtype: DType, target: Target) -> Expr:
@@ -57,11 +57,12 @@ def _narrowed(value: Expr, dtype: DType, target: Target) -> Expr:
         return value.cast(dtype)
     bits, is_nan = value.bitcast(dtypes.uint32), value.apply(Op.NE, value)
     if dtype is dtypes.bfloat16:
-        return is_nan.where(bits >> 16 | 0x40, _rounded_shift(bits, 16)).cast(dtypes.uint16).bitcast(dtype)
+        # The shift comes last, so that it and the shift of a widening right after it become one mask.
+        return (is_nan.where(bits | 0x400000, _rounded_at(bits, 16)) >> 16).cast(dtypes.uint16).bitcast(dtype)
     # Adding one half lines a denormal's bits up at the bottom of a float32, and rounds it.
     size = value.apply(Op.ABS)
     denormal = (size + 0.5).bitcast(dtypes.uint32) - const(0.5, dtypes.float32).bitcast(dtypes.uint32)
-    normal = _rounded_shift(size.bitcast(dtypes.uint32) - (112 << 23), 13)
+    normal = _rounded_at(size.bitcast(dtypes.uint32) - (112 << 23), 13) >> 13
     finite = (size < 2.0**16).where((size < 2.0**-14).where(denormal, normal), 0x7C00)
     return (is_nan.where(0x7E00, finite) | bits >> 16 & 0x8000).cast(dtypes.uint16).bitcast(dtype)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from treadle.ir.index import Index, substitute, symbols
+from treadle.ir.index import Index, stride, substitute, symbols
 from treadle.ir.opt import AxisType
 from treadle.ir.shape import flatten
 from treadle.kernel.ir.expression import (
@@ -18,6 +18,7 @@ from treadle.kernel.ir.expression import (
     Space,
     Storage,
     load,
+    loads,
     narrowest,
     open_guards,
     walk,
@@ -62,10 +63,24 @@ def _filling_role(axis: Axis) -> AxisType:
     return AxisType.VECTOR if axis.type is AxisType.VECTOR else AxisType.LOOP
 
 
+def _layout(used: list[Axis], value: Expr, target: Target) -> list[Axis]:
+    """The buffer's axes, outermost first. They are the loops in their order, so that the reader walks straight through.
+
+    But a CPU reads the rows of a tile an element at a time, from wherever they lie. So if such a factor is staged to be
+    converted, and the terms of each row are neighbours, they stay so. That spares the copy a transposition.
+    """
+    terms = [axis for axis in used if axis.type in (AxisType.REDUCE, AxisType.UNROLL)]
+    if target.has_work_groups or not terms or any(axis.type is AxisType.VECTOR for axis in used):
+        return used
+    if isinstance(value, Load) or not any(stride(each.address, terms[-1].symbol) == 1 for each in loads([value])):
+        return used
+    return [axis for axis in used if axis not in terms] + terms
+
+
 def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target: Target) -> tuple[Stage, Expr]:
     """The stage that fills a buffer with `value` inside `place`, and the load that replaces it in `reader`."""
     depth = reader.axes.index(place) + 1
-    used = [axis for axis in reader.axes[depth:] if axis.symbol in value.symbols]
+    used = _layout([axis for axis in reader.axes[depth:] if axis.symbol in value.symbols], value, target)
     sizes, wanted = [axis.size for axis in used], value.dtype
     if target.has_work_groups:
         value = narrowest(value)

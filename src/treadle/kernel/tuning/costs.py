@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from treadle.ir.dtype import dtypes
 from treadle.ir.index import Affine, Index, likely, run_time_stride, stride
+from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Apply, Expr, IndexValue, Load, Rewriter, const, loads, walk
@@ -21,6 +23,8 @@ TRANSPOSED = 3.5
 """For each vector: the short loads or stores, and one shuffle for each halving of the lanes."""
 SINGLE_LANE = 1.5
 """Loading one element, and putting it into its lane."""
+BFLOAT16_ROUNDING = 7
+"""Most processors round to bfloat16 with this many integer instructions."""
 SHORTEST_HOISTING_LOOP = 8
 THREADED_CYCLES = 12_000
 """Handing a kernel to the pool, and moving its data between caches, costs a microsecond or two."""
@@ -77,10 +81,14 @@ def access_cycles(address: Index, lane: Axis | None, width: int, others: Sequenc
     return 1.5 if step == 2 else SINGLE_LANE * width
 
 
+def _instructions(expr: Apply) -> int:
+    return BFLOAT16_ROUNDING if expr.op is Op.CAST and expr.dtype is dtypes.bfloat16 else expr.op.cost
+
+
 def compute_cycles(roots: Sequence[Expr], lane: Axis | None, width: int, others: Sequence[Axis] = ()) -> float:
     """For one vector of each of `roots`."""
     computed = (expr for expr in walk(roots) if isinstance(expr, Apply | IndexValue))
-    operations = sum(expr.op.cost if isinstance(expr, Apply) else 1 for expr in computed)
+    operations = sum(_instructions(expr) if isinstance(expr, Apply) else 1 for expr in computed)
     return operations / PORTS + sum(access_cycles(each.address, lane, width, others) for each in loads(roots))
 
 

@@ -209,7 +209,9 @@ def left_packing_cycles(left: Multiplicand, summed: Sequence[Axis], target: Targ
     if not left.is_operand:
         return 0
     if left.value is not left.source:
-        return 1 + compute_cycles([left.value], None, 1)
+        is_in_runs = left.step_bytes(summed[-1]) == left.source.dtype.itemsize  # Then the copy transposes nothing.
+        width = width_for(summed[-1], lane_count([left.value], target)) if is_in_runs else 1
+        return (1 + compute_cycles([left.value], None, 1)) / width
     return 0.5 if is_strided(left, summed, target) else 0
 
 

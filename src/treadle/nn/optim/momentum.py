@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from treadle import ArgumentError, Tensor
+from treadle import ArgumentError, Tensor, autocast
 from treadle.nn.initial import also_spelled
 from treadle.nn.optim.base import LearningRate, Optimizer, norm
 
@@ -104,6 +104,7 @@ class Muon(_Momentum):
         self._require_matrices(param for param in self.params if param.grad is not None)
         return super().schedule_step()
 
+    @autocast(None)  # A step may be taken inside the block that holds the forward pass.
     def _orthogonalised(self, wide: Tensor) -> Tensor:
         linear, cubic, quintic = self.ns_coefficients
         wide = wide / norm(wide).maximum(self.eps)

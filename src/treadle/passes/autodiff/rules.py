@@ -95,6 +95,17 @@ def _stored_gradient(gradient: Node, node: Node, number: int) -> Node:
     return gradient.apply(Op.CONTIGUOUS)
 
 
+@rule(Op.ROUND_TO)
+def _rounded_factor(gradient: Node, node: Node, number: int) -> Node:
+    """The gradient is the sums of a backward product, which in turn may be differentiated."""
+    return gradient.apply(Op.ROUND_GRADIENT_TO, arg=node.arg)
+
+
+@rule(Op.ROUND_GRADIENT_TO)
+def _rounded_gradient(gradient: Node, node: Node, number: int) -> Node:
+    return gradient.apply(Op.ROUND_TO, arg=node.arg)
+
+
 @rule(Op.COPY)
 def _copy(gradient: Node, node: Node, number: int) -> Node:
     return gradient.apply(Op.COPY, arg=node.sources[0].device)

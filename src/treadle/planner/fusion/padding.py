@@ -10,6 +10,7 @@ from treadle.ir.index import is_affine, low, product, symbols
 from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
+from treadle.planner.fusion.conversions import is_stored_converted
 from treadle.planner.fusion.groups import Use
 from treadle.targets.target import Target
 
@@ -25,7 +26,8 @@ def is_better_skipped(node: Node, uses: Sequence[Use], estimates: Estimates, tar
     padded = [number for number, widths in enumerate(node.arg.widths) if widths != (0, 0)]
     if target.has_work_groups or node.arg.fill.value != 0 or not node.dtype.is_float or not padded:
         return False
-    is_converted = node.dtype != node.dtype.arithmetic or source.op is Op.CAST
+    is_cast = source.op is Op.CAST and not is_stored_converted(source, estimates, target)
+    is_converted = node.dtype != node.dtype.arithmetic or is_cast
     is_repeated = estimates[source].distinct < estimates[source].size
     # A padded copy moves channels out of step that would compete for the same cache sets.
     is_crowded = product(source.shape[padded[0] :]) * itemsize % target.crowding_bytes == 0

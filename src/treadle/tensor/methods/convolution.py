@@ -19,6 +19,7 @@ from treadle.lazy.value import Value
 from treadle.passes.windows import overlap_add
 from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import dtype_or, to_integer
+from treadle.tensor.autocast import Rounding
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import accumulator_type, along, common_device, resized, result_type, with_rank
 from treadle.tensor.windows import PerAxis, margins_of, per_axis, span_of, windowed, windows_of
@@ -32,8 +33,9 @@ class Convolution(TensorBase):
 
     def _convolution_operands(
         self: Tensor, name: str, weight: TensorLike, bias: TensorLike | None, groups: int, dtype: DTypeLike | None
-    ) -> tuple[Value, Value, Value | None, DType]:
-        """The input with a batch axis, the weight and the bias, all in the type of the sum; and the result's type."""
+    ) -> tuple[Value, Value, Value | None, DType, Rounding]:
+        """The input with a batch axis, the weight and the bias, all in the type of the sum; the result's type; and
+        the rounding that the first two have had."""
         values = [self._value, *(self._tensor_operand(name, each) for each in (weight, bias) if each is not None)]
         common_device(name, values)
         result = dtype_or(result_type(values), dtype)
@@ -50,7 +52,9 @@ class Convolution(TensorBase):
         # A window has a constant number of taps.
         first, second, *taps = map(resolved, weights.shape)
         weights = resized(weights, (first // groups * groups, second, *map(int, taps)))
-        return x.reshape(with_rank(x.shape, len(weights.shape))), weights, biases[0] if biases else None, result
+        x = x.reshape(with_rank(x.shape, len(weights.shape)))
+        rounding = Rounding.of(values[:2], x.dtype)
+        return rounding.factor(x), rounding.factor(weights), biases[0] if biases else None, result, rounding
 
     def _with_bias(self: Tensor, name: str, sums: Value, bias: Value | None, dtype: DType) -> Tensor:
         if bias is not None:
@@ -74,7 +78,7 @@ class Convolution(TensorBase):
         `padding` is one width, one for each spatial axis, or a before and an after for each from the last axis back.
         """
         name, groups = "conv2d", to_integer("conv2d", groups)
-        x, weights, biases, result = self._convolution_operands(name, weight, bias, groups, dtype)
+        x, weights, biases, result, rounding = self._convolution_operands(name, weight, bias, groups, dtype)
         (batch, channels, *_), (outputs, inputs, *taps) = x.shape, weights.shape
         if not are_equal(channels, inputs * groups):
             raise ShapeError(
@@ -89,7 +93,7 @@ class Convolution(TensorBase):
         shape = (batch, groups, outputs // groups, inputs, *places, *taps)
         terms = x.expand(shape) * weights.reshape((1, *shape[1:4], *[1] * len(taps), *taps)).expand(shape)
         sums = terms.reduce(Op.ADD, [3, *range(4 + len(taps), len(shape))])
-        return self._with_bias(name, sums.reshape((batch, outputs, *places)), biases, result)
+        return self._with_bias(name, rounding.sums(sums.reshape((batch, outputs, *places))), biases, result)
 
     def conv_transpose2d(
         self: Tensor,
@@ -103,7 +107,7 @@ class Convolution(TensorBase):
     ) -> Tensor:
         """The adjoint of `conv2d`, for a `weight` of (channels, outputs / groups, ...), in any dimension."""
         name, groups = "conv_transpose2d", to_integer("conv_transpose2d", groups)
-        x, weights, biases, result = self._convolution_operands(name, weight, bias, groups, None)
+        x, weights, biases, result, rounding = self._convolution_operands(name, weight, bias, groups, None)
         (batch, channels, *places), (inputs, outputs, *taps) = x.shape, weights.shape
         if not are_equal(channels, inputs):
             given = hints_in(weights.shape)
@@ -127,4 +131,4 @@ class Convolution(TensorBase):
             require(size - before - after - 1, lambda _: ShapeError(f"{name} with padding {padding} has no output."))
         whole = self._of(sums.reshape((batch, groups * outputs, *sizes)))
         cropped = whole.pad([None, None, *((-before, -after) for before, after in margins)])
-        return self._with_bias(name, cropped._value, biases, result)
+        return self._with_bias(name, rounding.sums(cropped._value), biases, result)

@@ -20,6 +20,7 @@ from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.support.settings import settings
 from treadle.tensor.arguments import Axes, as_number, dtype_or, require_rank, to_axes
+from treadle.tensor.autocast import Rounding
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import (
     accumulator_type,
@@ -44,7 +45,8 @@ def _matrix_product(name: str, left: Value, right: Value, accumulator: DType) ->
             f"{name} needs tensors of 1 or more axes, got {hints_in(left.shape)} @ {hints_in(right.shape)}."
         )
     common_device(name, (left, right))
-    left, right = left.cast(accumulator), right.cast(accumulator)
+    rounding = Rounding.of((left, right), accumulator)
+    left, right = rounding.factor(left.cast(accumulator)), rounding.factor(right.cast(accumulator))
     if (rank := len(right.shape)) > 1:
         right = right.permute([*range(rank - 2), rank - 1, rank - 2])
     problem = name + " needs the inner sizes to match, got {} @ {}."
@@ -58,7 +60,7 @@ def _matrix_product(name: str, left: Value, right: Value, accumulator: DType) ->
     else:
         shape = max(left.shape, right.shape, key=len)
     terms = broadcast_to(name, left, shape) * broadcast_to(name, right, shape)
-    return terms.reduce(Op.ADD, [len(shape) - 1]).reshape(shape[:-1])
+    return rounding.sums(terms.reduce(Op.ADD, [len(shape) - 1]).reshape(shape[:-1]))
 
 
 def _without_ones(shape: Shape) -> Shape:

@@ -23,6 +23,7 @@ from treadle.ir.ops import Op, Span
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.arguments import dtype_or, spread, to_shape
+from treadle.tensor.autocast import Rounding
 from treadle.tensor.base import TensorBase
 from treadle.tensor.operands import accumulator_type, aligned, broadcast_shape, common_device, result_type
 
@@ -50,7 +51,17 @@ class _Term(NamedTuple):
         return _Term(value.reshape(kept.values()), list(kept))
 
 
-def _contracted(terms: list[_Term], output: list[str], sizes: dict[str, Index]) -> _Term:
+def _product(left: _Term, right: _Term, kept: list[str], rounding: Rounding) -> _Term:
+    labels = list(dict.fromkeys([*kept, *left.labels, *right.labels]))
+    if len(labels) == len(kept):
+        rounding = Rounding(None)  # Nothing is summed, so this is elementwise work.
+    factors = [rounding.factor(each.arranged(labels)) for each in (left, right)]
+    first, second = aligned("einsum", factors, left.value.dtype)
+    total = _Term(first * second, labels).summed_to(kept)
+    return total._replace(value=rounding.sums(total.value))
+
+
+def _contracted(terms: list[_Term], output: list[str], sizes: dict[str, Index], rounding: Rounding) -> _Term:
     """Multiplies the terms two at a time, each time those with the smallest result."""
 
     def needed(*used: int) -> list[str]:
@@ -64,10 +75,8 @@ def _contracted(terms: list[_Term], output: list[str], sizes: dict[str, Index]) 
         pairs = itertools.combinations(range(len(terms)), 2)
         pair = min(pairs, key=lambda each: math.prod(typical[label] for label in needed(*each)))
         kept, (left, right) = needed(*pair), (terms[number] for number in pair)
-        labels = list(dict.fromkeys([*kept, *left.labels, *right.labels]))
-        first, second = aligned("einsum", [left.arranged(labels), right.arranged(labels)], left.value.dtype)
         terms = [term for number, term in enumerate(terms) if number not in pair]
-        terms.append(_Term(first * second, labels).summed_to(kept))
+        terms.append(_product(left, right, kept, rounding))
     return terms[0]
 
 
@@ -151,7 +160,8 @@ class Notation(TensorBase):
         if len(set(output)) < len(output) or not set(output) <= set(every):
             raise ArgumentError(f"einsum needs distinct output labels that the inputs have, got {formula!r}.")
         shape = broadcast_shape(f"einsum, over {' '.join(every)},", [term.arranged(every).shape for term in terms])
-        total = _contracted(terms, output, dict(zip(every, shape))).arranged(output).cast(result)
+        rounding = Rounding.of(values, accumulator_type(result))
+        total = _contracted(terms, output, dict(zip(every, shape)), rounding).arranged(output).cast(result)
         return cls._of(total.alias())
 
     def rearrange(self: Tensor, formula: str, **sizes: Index) -> Tensor:
