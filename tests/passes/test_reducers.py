@@ -26,6 +26,16 @@ def test_variance_takes_one_pass_and_survives_a_large_mean(layout):
     np.testing.assert_allclose(both.numpy(), [wide.mean(axis), wide.var(axis, ddof=1)], rtol=3e-5)
 
 
+@pytest.mark.parametrize(
+    "shape, axis, dynamic", [((1000, 3), 0, False), ((1000, 3), 0, True), ((70_001, 33), 0, False)]
+)
+def test_variance_survives_a_spread_below_the_rounding_error_of_the_mean(shape, axis, dynamic):
+    array = (101_325.3 + 0.05 * rng.standard_normal(shape)).astype(np.float32)
+    array[:, 0], array[:, 1] = 0.1, 1e30
+    found = td.jit(lambda x: x.var(axis), dynamic=dynamic)(Tensor(array))
+    np.testing.assert_allclose(found.numpy(), array.astype(np.float64).var(axis, ddof=1), rtol=3e-5)
+
+
 @pytest.mark.parametrize("name, dtype", [("argmax", "float32"), ("argmin", "float16"), ("argmax", "int64")])
 def test_the_first_of_equal_extremes_wins_across_blocks(name, dtype):
     array = rng.integers(-900, 900, (4, 1 << 20)).astype(dtype)

@@ -63,6 +63,12 @@ def _merged_moments(count: int, mean: Node, total: Node, error: Node, squares: N
     return squares + shift * shift * count
 
 
+def _shifted_moments(count: int, shift: Node, total: Node, error: Node, squares: Node) -> State:
+    """The moments of `x - shift`, from those of `x`. Its mean is small enough to take in the error."""
+    error = (error.apply(Op.ABS) < float("inf")).where(error, 0)
+    return (total / count - shift.expand(total.shape) + error) * count, error.filled(0), squares
+
+
 def _powers(peak: Node, axes: Axes, x: Node) -> State:
     is_infinite = peak.apply(Op.ABS).equals(float("inf"))
     return peak, (x - is_infinite.where(0, peak).expand(x.shape)).apply(Op.EXP).reduce(Op.ADD, axes)
@@ -132,14 +138,27 @@ class _Pair(NamedTuple):
     operands: tuple[Node, ...]
 
 
+def _reductions_behind(statistic: Node, x: Node) -> Iterator[Node]:
+    nodes = postorder([statistic], lambda node: node.sources if node.op.kind is Kind.ELEMENTWISE else ())
+    return (node for node in nodes if node.op is Op.REDUCE and node.sources[0] is x)
+
+
 def _pairs(second: Node) -> Iterator[_Pair]:
     for reducer in (each for each in REDUCERS if each.combine is second.arg.combine):
         for bound in reducer.term.matches(second.sources[0], {}):
             x, statistic = bound.pop("x"), bound["statistic"]
-            nodes = postorder([statistic], lambda node: node.sources if node.op.kind is Kind.ELEMENTWISE else ())
-            for first in (node for node in nodes if node.op is Op.REDUCE and node.sources[0] is x):
+            for first in _reductions_behind(statistic, x):
                 if first.shape == second.shape and reducer.holds(first, **bound):
                     yield _Pair(reducer, first, second, statistic, (x, bound["places"]) if "places" in bound else (x,))
+
+
+def _centring(pair: _Pair) -> tuple[Node, Node] | None:
+    """For the variance of `x - shift`, where the shift comes from the sum of `x`: that sum, and the shift."""
+    for bound in _DEVIATION.matches(pair.operands[0], {}) if pair.reducer.update is _moments else ():
+        for total in _reductions_behind(bound["statistic"], bound["x"]):
+            if is_sum(total) and total.shape == pair.first.shape:
+                return total, bound["statistic"]
+    return None
 
 
 def _innermost_axis(x: Node) -> int:
@@ -222,14 +241,25 @@ def reduce_in_one_pass(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     # A term that others read too, as softmax does its exponentials, would be computed twice.
     readers = Counter([*outputs, *(source for node in order for source in node.sources)])
     pairs = {first: pair for first, pair in pairs.items() if readers[pair.second.sources[0]] == 1}
+    # The moments of values that are yet to be centred give their centre too, which saves a pass for it.
+    centrings = {first: centring for first, pair in pairs.items() if (centring := _centring(pair))}
+    centred = {total: pairs[first] for first, (total, _) in centrings.items()}
+    moments: dict[Node, list[tuple[int, State]]] = {}
     done: dict[Node, Node] = {}
     states: dict[Node, tuple[_Pair, list[tuple[int, State]]]] = {}
     for node in recorder.attributed(order):
         if pair := pairs.get(node):
-            # The places depend on nothing, and may come later in the order.
-            operands = [done.get(each, each) for each in pair.operands]
-            states[pair.second] = pair, list(_states(pair, operands, lengths[pair]))
-            done[node] = _over_blocks(node, (state[0] for _, state in states[pair.second][1]))
+            if node in centrings and centrings[node][0] in moments:
+                total, shift = centrings[node]
+                blocks = [(n, _shifted_moments(n, done[shift], *state)) for n, state in moments[total]]
+            else:
+                # The places depend on nothing, and may come later in the order.
+                blocks = list(_states(pair, [done.get(each, each) for each in pair.operands], lengths[pair]))
+            states[pair.second] = pair, blocks
+            done[node] = _over_blocks(node, (state[0] for _, state in blocks))
+        elif pair := centred.get(node):
+            moments[node] = list(_states(pair, [done[node.sources[0]]], lengths[pair]))
+            done[node] = _over_blocks(node, (state[0] for _, state in moments[node]))
         elif node in states:
             pair, blocks = states[node]
             statistic, merge = done[pair.statistic], pair.reducer.merge

@@ -146,7 +146,10 @@ class Reductions(TensorBase):
     def var(self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Tensor:
         """The variance: the sum of squared deviations, divided by their number less `correction`."""
         axes = to_axes("var", axis, self.ndim)
-        squares = (self - self.mean(axes, keepdim=True)).square().sum(axes, keepdim)
+        # The rounding error of one mean may exceed the whole spread, so the deviations from it are centred again.
+        centre = self.detach().mean(axes, keepdim=True)
+        shifted = self - centre.isinf().where(0, centre)
+        squares = (shifted - shifted.mean(axes, keepdim=True)).square().sum(axes, keepdim)
         count = self._count(axes)
         if isinstance(count, int):
             return squares / max(count - correction, 0)
