@@ -90,6 +90,18 @@ def test_associative_scan_has_a_gradient_and_can_be_mapped():
     assert_close(found, states(np.roll(a, -1, 1).T[::-1], weights.T[::-1])[::-1].T)
 
 
+@pytest.mark.parametrize("size", [0, 1])
+def test_a_scan_too_short_to_combine_gives_a_zero_gradient_to_what_it_would_read(size):
+    def solve(a, b):
+        found = td.associative_scan(recurrence, {"a": a, "b": b})["b"]
+        return found, *found.sum().gradient(a, b)
+
+    a, b = np.full((size, 3), np.inf, np.float32), normal(size, 3)
+    for function in (solve, td.jit(solve, dynamic=True)):
+        found = [each.numpy() for each in function(Tensor(a), Tensor(b))]
+        np.testing.assert_array_equal(found, [b, np.zeros_like(a), np.ones_like(b)])
+
+
 def test_associative_scan_names_what_is_wrong():
     x = Tensor(normal(4, 3))
     with pytest.raises(td.ShapeError, match=r"one length along axis 0, got 4 and shape \(3, 4\)"):

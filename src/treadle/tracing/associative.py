@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle.ir.dimensions import hints_in
 from treadle.ir.node import with_size
+from treadle.ir.ops import Op, Span
 from treadle.ir.shape import capacity
 from treadle.lazy.value import Value
 from treadle.passes.associative import scan_by_pairs
@@ -43,4 +44,10 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
         return operand.following(name, fn(tree.of(earlier), tree.of(later)), "operand")
 
     values = [resized(value, with_size(value.shape, own, length)) for value, own in zip(tree.values, axes)]
+    if isinstance(length, int) and length < 2:
+        # Nothing is combined, but what `fn` reads needs a gradient, as at other lengths. So an empty slice of its
+        # result is joined on. It gets a padded element, since it may not take an empty operand.
+        blanks = [value.slice(own, Span(0, 0)).pad(own, 0, 1) for value, own in zip(values, axes)]
+        results = zip(values, combine(blanks, blanks), axes)
+        values = [value.apply(Op.CONCATENATE, end.slice(own, Span(0, 0)), arg=own) for value, end, own in results]
     return tree.of([value.alias() for value in in_order(scan_by_pairs(combine, in_order(values), axes))])
