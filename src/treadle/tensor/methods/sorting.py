@@ -108,7 +108,8 @@ class Sorting(TensorBase):
         """Positions drawn from each row, with chances in proportion to these weights.
 
         A row with a negative or non-finite weight, or with none above 0, has no position to give. It raises
-        `IndexError` when the result is computed.
+        `IndexError` when the result is computed. Without `replacement`, positions of weight 0 are drawn once the others
+        have run out.
         """
         count = to_index("multinomial", num_samples)
         if self.ndim not in (1, 2) or is_empty(self._shape[-1:]):
