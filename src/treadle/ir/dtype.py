@@ -179,6 +179,11 @@ def index_dtype(largest: Index) -> DType:
     return dtypes.int32 if fits_below(largest, int(dtypes.int32.max)) else dtypes.int64
 
 
+def unsigned_of(dtype: DType) -> DType:
+    """The unsigned integer of the same width."""
+    return to_dtype(f"uint{dtype.bits}")
+
+
 def kind_rank(dtype: DType) -> int:
     """Orders bool below integers below floats."""
     return 2 if dtype.is_float else int(dtype.is_integer)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Callable, Collection, Container, Sequence
 
 from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
-from treadle.analysis.roundings import is_narrowing, is_ready_to_multiply, is_rounding
+from treadle.analysis.roundings import is_ready_to_multiply
 from treadle.ir.graph import symbols_in
+from treadle.ir.index import Index
 from treadle.ir.node import Node, inverse_order, mapped, topological_order
-from treadle.ir.ops import Op
+from treadle.ir.ops import Kind, Op
 from treadle.ir.shape import capacity
+from treadle.passes.integers import for_dot_unit, is_integer_product
 from treadle.passes.simplify import simplify
 from treadle.targets.target import Target
 
@@ -22,29 +24,41 @@ FEWEST_PRODUCTS = 1 << 16
 _WHOLE_VIEWS = (Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.ALIAS, Op.DETACH)
 
 
-def _packed(factor: Node, other: Node, summed: Sequence[int], target: Target, copies: dict[object, Node]) -> Node:
-    """`factor`, read from a copy that holds one panel after another, each as wide as a vector."""
+def _packed(
+    factor: Node, other: Node, summed: Sequence[int], width: int, fields: int, copies: dict[object, Node]
+) -> Node:
+    """`factor`, read from a copy that holds one panel after another. A panel has `width` lanes of `fields` terms."""
     base, along = as_factor(factor)
     others = as_factor(other).along.values()
     columns = [axis for axis, label in along.items() if label not in others and label not in summed]
     rows = capacity(tuple(other.shape[label] for label in others if label not in along.values()))
-    is_widened = base.op is Op.CAST and not is_ready_to_multiply(base, target)
-    if len(columns) != 1 or rows < FEWEST_PACKED_ROWS or is_widened:
-        return factor
-    axis, width = columns[0], target.vector_bytes // base.dtype.itemsize
-    if base.shape[axis] % width != 0:
-        return factor
     terms = sorted((each for each in along if along[each] in summed), key=along.__getitem__)
+    if len(columns) != 1 or not terms or rows < FEWEST_PACKED_ROWS:
+        return factor
+    (axis,), first = columns, terms[0]
+    if base.shape[axis] % width != 0 or base.shape[first] % fields != 0:
+        return factor
     # A convolution's inner loop runs along the channels, so a block of those goes inside its taps.
-    blocked = [each for each in terms[:-1][:1] if base.shape[each] % width == 0] + [axis]
-    halves = ((size // width, width) if each in blocked else (size,) for each, size in enumerate(base.shape))
-    split = base.reshape(itertools.chain(*halves))
-    moved = {each: each + sum(other < each for other in blocked) for each in along}
-    inner = [*(moved[each] for each in terms), *(moved[each] + 1 for each in blocked)]
-    order = [*(each for each in range(len(split.shape)) if each not in inner), *inner]
-    copy = copies.setdefault((base, axis, *order), split.permute(order).apply(Op.CONTIGUOUS))
+    block = width if len(terms) > 1 and base.shape[first] % (width * fields) == 0 else 1
+    inner_sizes = {first: (block, fields), axis: (width,)}
+    sizes: dict[tuple[int, int], Index] = {}
+    for each, whole in enumerate(base.shape):
+        inner = inner_sizes.get(each, ())
+        sizes[each, 0] = whole // math.prod(inner)
+        sizes |= {(each, part): size for part, size in enumerate(inner, 1) if size > 1}
+    inside = [part for part in (*((each, 0) for each in terms), (first, 1), (axis, 1), (first, 2)) if part in sizes]
+    order = [[*sizes].index(part) for part in (*(each for each in sizes if each not in inside), *inside)]
+    copy = copies.setdefault((base, axis, *order), base.reshape(sizes.values()).permute(order).apply(Op.CONTIGUOUS))
     panels = copy.permute(inverse_order(order)).reshape(base.shape)
     return arranged(TermFactor(panels, along), len(factor.shape)).expand(factor.shape)
+
+
+def _before_widening(factor: Node) -> Node:
+    """The same view of the narrow values, if `factor` shows values that were widened."""
+    base, along = as_factor(factor)
+    if base.op is not Op.CAST or base.sources[0].dtype.itemsize >= base.dtype.itemsize:
+        return factor
+    return arranged(TermFactor(base.sources[0], along), len(factor.shape)).expand(factor.shape)
 
 
 def pack_factors(
@@ -53,33 +67,64 @@ def pack_factors(
     """Packs the `steady` factor of each product whose other factor is not. Gives the graph, and the packed copies."""
     copies: dict[object, Node] = {}
 
+    def packed(factor: Node, other: Node, node: Node) -> Node:
+        narrow, other_narrow = _before_widening(factor), _before_widening(other)
+        width, kinds = target.vector_bytes // node.dtype.itemsize, {narrow.dtype, other_narrow.dtype}
+        if unit := next((each for each in target.dot_units if {each.left, each.right} == kinds), None):
+            words = _packed(narrow, other_narrow, node.arg.axes, width, unit.fields, copies)
+            return factor if words is narrow else words.cast(node.dtype)
+        base = as_factor(factor).base
+        is_widened = base.op is Op.CAST and not is_ready_to_multiply(base, target)
+        return _packed(factor, other, node.arg.axes, width, 1, copies) if is_sum(node) and not is_widened else factor
+
     def pack(node: Node) -> Node:
-        if target.has_work_groups or not is_sum(node) or (term := node.sources[0]).op is not Op.MUL or not pays(term):
+        if target.has_work_groups or not (is_sum(node) or is_integer_product(node)):
+            return node
+        if (term := node.sources[0]).op is not Op.MUL or not pays(term):
             return node
         left, right = term.sources
         if left in steady and right not in steady:
-            left = _packed(left, right, node.arg.axes, target, copies)
+            left = packed(left, right, node)
         elif right in steady and left not in steady:
-            right = _packed(right, left, node.arg.axes, target, copies)
+            right = packed(right, left, node)
         return node.with_sources((term.with_sources((left, right)),))
 
     return mapped(outputs, pack), list(copies.values())
 
 
-def packed_inputs(outputs: Sequence[Node], numbers: Collection[int], target: Target) -> tuple[list[Node], list[Node]]:
-    """`pack_factors` for a jitted function, where the inputs with these `numbers`, and views of them, are steady."""
-    if any(node.op is Op.ROUND_TO for node in topological_order(outputs)):
-        outputs = simplify(outputs)  # That spells each rounding as casts.
+def _steady_nodes(order: Sequence[Node], numbers: Collection[int]) -> set[Node]:
+    """The inputs with these `numbers`, views of them, and the integers that are worked out from them alone."""
     steady: set[Node] = set()
-    for node in topological_order(outputs):
-        is_weight = node.op is Op.PARAMETER and node.arg in numbers and node.dtype.arithmetic is node.dtype
-        is_derived = node.op in _WHOLE_VIEWS or is_narrowing(node) or is_rounding(node)
-        if is_weight or (is_derived and node.sources[0] in steady):
+    for node in order:
+        if node.op is Op.PARAMETER:
+            is_steady = node.arg in numbers
+        elif node.op in _WHOLE_VIEWS or node.op is Op.CAST:
+            is_steady = node.sources[0] in steady
+        else:
+            is_plain = node.op.kind is Kind.ELEMENTWISE or node.op in (Op.CONSTANT, Op.CONTIGUOUS, Op.REDUCE)
+            is_steady = is_plain and node.dtype.is_integer and steady.issuperset(node.sources)
+        if is_steady and not symbols_in(node.shape if node.op is not Op.EXPAND else ()):
             steady.add(node)
+    return steady
+
+
+def packed_inputs(outputs: Sequence[Node], numbers: Collection[int], target: Target) -> tuple[list[Node], list[Node]]:
+    """`pack_factors` for a jitted function, where the inputs with these `numbers` are steady."""
+    order = topological_order(outputs)
+    if any(node.op is Op.ROUND_TO for node in order):
+        order = topological_order(outputs := simplify(outputs))  # That spells each rounding as casts.
+    sums: list[Node] = []
+    if any(map(is_integer_product, order)):
+        written, outputs = set(order), mapped(outputs, lambda node: for_dot_unit(node, target))
+        order = topological_order(outputs)
+        sums = [node for node in order if node.op is Op.REDUCE and node not in written]
+    steady = _steady_nodes(order, numbers)
 
     def pays(term: Node) -> bool:
         """A copy serves every call, so its own sizes must be constants."""
         weights = (as_factor(factor).base for factor in term.sources if factor in steady)
         return capacity(term.shape) >= FEWEST_PRODUCTS and not any(symbols_in(each.shape) for each in weights)
 
-    return pack_factors(outputs, steady, target, pays)
+    # The sums of a weight's columns, which the other factor's zero point is multiplied by, are kept with the copies.
+    outputs, copies = pack_factors(outputs, steady, target, pays)
+    return outputs, [*copies, *(node for node in sums if node in steady)]

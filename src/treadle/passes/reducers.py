@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 from treadle.analysis.contractions import as_factor, is_sum
 from treadle.analysis.rematerialisation import Policy
 from treadle.analysis.shapes import long_axes
-from treadle.ir.dtype import DType, to_dtype
+from treadle.ir.dtype import unsigned_of
 from treadle.ir.graph import symbols_in
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op, Span
@@ -202,17 +202,15 @@ def _cut(x: Node, axes: Axes, length: int) -> tuple[list[Node], Axes]:
 
 def _stored_together(state: State) -> State:
     """The same values, from one array of their bits. One kernel writes that, so it reads each block once."""
-    shape, widest = (len(state), *state[0].shape), _unsigned(max(state, key=lambda each: each.dtype.itemsize).dtype)
-    stacked, *others = (each.apply(Op.BITCAST, arg=_unsigned(each.dtype)).cast(widest).expand(shape) for each in state)
+    shape, widest = (len(state), *state[0].shape), unsigned_of(max(state, key=lambda each: each.dtype.itemsize).dtype)
+    stacked, *others = (
+        each.apply(Op.BITCAST, arg=unsigned_of(each.dtype)).cast(widest).expand(shape) for each in state
+    )
     for number, bits in enumerate(others, 1):
         stacked = stacked.positions(0).equals(number).where(bits, stacked)
     stacked = stacked.apply(Op.CONTIGUOUS)
     rows = (stacked.slice(0, Span(number, 1)).reshape(shape[1:]) for number in range(len(state)))
-    return tuple(row.cast(_unsigned(each.dtype)).apply(Op.BITCAST, arg=each.dtype) for row, each in zip(rows, state))
-
-
-def _unsigned(dtype: DType) -> DType:
-    return to_dtype(f"uint{8 * dtype.itemsize}")
+    return tuple(row.cast(unsigned_of(each.dtype)).apply(Op.BITCAST, arg=each.dtype) for row, each in zip(rows, state))
 
 
 def _states(pair: _Pair, operands: Sequence[Node], length: int) -> Iterator[tuple[int, State]]:

@@ -12,6 +12,7 @@ from treadle.passes.concatenations import distribute_over_concatenations
 from treadle.passes.exponentials import share_exponentials
 from treadle.passes.factors import regroup_factors
 from treadle.passes.hoist import hoist_from_loops
+from treadle.passes.integers import narrow_factors
 from treadle.passes.products import widen_products
 from treadle.passes.reducers import reduce_in_one_pass
 from treadle.passes.reductions import has_opts, reduce_rows_first, split_reductions
@@ -65,6 +66,9 @@ PASSES = (
     # Before the passes that look for products of two factors.
     GraphPass("regroup factors", regroup_factors,
               "Merges nested sums, moves constants out of their terms, and multiplies the other factors into two."),
+    # Before any reduction is divided, whose reshape would hide the zero points.
+    GraphPass("narrow factors", narrow_factors,
+              "Brings a product of 8-bit integers, less their zero points, to the form that a matrix unit takes."),
     # Before hoisting, which prepares the loops that this makes.
     GraphPass("lower sorts", lambda outputs, policy: lower_sorts(outputs, policy.target),
               "Builds each sort and search from ordinary ops and loops, and finds no more of an order than is read."),

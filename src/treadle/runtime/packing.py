@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import Collection, Sequence
 
-from treadle.ir.dtype import dtypes
 from treadle.ir.graph import Graph, record
 from treadle.ir.loop import substituted
 from treadle.ir.node import Node, parameter, topological_order
@@ -74,7 +73,7 @@ def with_packing(graph: Graph, steady: Collection[int], settings: Settings) -> t
     matrices = [
         device
         for op, _, arg, shape, dtype, device in graph.steps
-        if op is Op.PARAMETER and arg in steady and len(shape) > 1 and dtype in (dtypes.float32, dtypes.float64)
+        if op is Op.PARAMETER and arg in steady and len(shape) > 1
     ]
     if not settings.PACK or settings.NOOPT or {*map(backend_of, matrices)} != {"CPU"}:
         return graph, None

@@ -16,7 +16,10 @@ from treadle.support.errors import DeviceError, SettingError
 from treadle.support.recorder import recorder
 
 BACKENDS = ("CPU", "CUDA", "CL", "REF", "SIM")
-TARGETS = ("host", "avx512", "avx2", "sse2", "neon", "sm_80", "sm_90", "apple", "gfx1100")
+TARGETS = (
+    "host", "amx", "avx512vnni", "avx512", "avxvnni", "avx2", "sse2", "neondot", "neon",
+    "sm_80", "sm_90", "apple", "gfx1100",
+)  # fmt: skip
 MAX_THREADS = 1024
 _ROOT = Path("/")
 

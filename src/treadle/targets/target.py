@@ -11,6 +11,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from treadle.targets.dot_units import DotUnit, dot_units
 from treadle.targets.matrix_units import AMD, APPLE, NVIDIA, TF32, MatrixUnit
 
 DEFAULT_L1_BYTES, DEFAULT_L2_BYTES = 32 << 10, 512 << 10
@@ -27,7 +28,12 @@ CUDA_PARAMETER_BYTES = 4096
 _SSE2 = frozenset({"sse2"})
 _AVX2 = _SSE2 | {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_AMX = frozenset({"amx-tile", "amx-int8", "amx-bf16"})
 _NAMED = {
+    "amx": ("x86_64", "x86-64-v4", _AVX512 | _AMX | {"avx512vnni"}),
+    "avx512vnni": ("x86_64", "x86-64-v4", _AVX512 | {"avx512vnni"}),
+    "avxvnni": ("x86_64", "x86-64-v3", _AVX2 | {"avxvnni"}),
+    "neondot": ("aarch64", "generic", frozenset({"neon", "dotprod"})),
     "avx512": ("x86_64", "x86-64-v4", _AVX512),
     "avx2": ("x86_64", "x86-64-v3", _AVX2),
     "sse2": ("x86_64", "x86-64", _SSE2),
@@ -61,6 +67,8 @@ class Target:
     warp: int = 0
     """How many threads can exchange values without memory."""
     matrix_units: tuple[MatrixUnit, ...] = ()
+    dot_units: tuple[DotUnit, ...] = ()
+    """The matrix units of a CPU."""
     has_ldexp: bool = False
     """Scaling a vector by powers of two is an instruction."""
     rounds_to_bfloat16: bool = False
@@ -158,6 +166,7 @@ def target_for(name: str, threads: int) -> Target:
         l1_bytes=DEFAULT_L1_BYTES,
         l2_bytes=DEFAULT_L2_BYTES,
         threads=threads,
+        dot_units=dot_units(present, vector_bytes),
         has_ldexp=is_avx512,
         has_poison=True,
     )
@@ -175,12 +184,20 @@ def runs_here(target: Target) -> bool:
     return all(_host_features().get(feature) for feature in needed)
 
 
+def _is_amx_granted() -> bool:
+    """Linux kills a process that touches a tile register before it has asked for them, by `arch_prctl`."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
+
+
 @functools.cache
 def _host_features() -> dict[str, bool]:
     try:
         features = dict(llvm.get_host_cpu_features())
     except RuntimeError:
         features = {}  # LLVM cannot list them on every system; the CPU's name still implies them.
+    if features.get("amx-tile") and not _is_amx_granted():
+        features |= dict.fromkeys((name for name in features if name.startswith("amx-")), False)
     return {**features, "neon": True} if architecture(llvm.get_process_triple()) == "aarch64" else features
 
 

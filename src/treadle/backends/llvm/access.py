@@ -112,7 +112,7 @@ class VectorMemory:
         self.builder.scopes[0].lines.insert(0, f"{name} = alloca {kind}")
         return IrValue(name, "ptr")
 
-    def _pointer(self, storage: Storage, address: Index, point: VectorPoint) -> IrValue:
+    def pointer(self, storage: Storage, address: Index, point: VectorPoint) -> IrValue:
         """The constant is added last, so that the copies of a tile share one register."""
         pointer, address = self.bases[storage], point.fixed(address)
         for step in (point.value(address - offset(address)), integer(offset(address))):
@@ -122,7 +122,7 @@ class VectorMemory:
         return pointer
 
     def _lane_pointer(self, storage: Storage, address: Index, point: VectorPoint, lane: int) -> IrValue:
-        return self._pointer(storage, address, point.at(point.lane.symbol, lane) if point.lane else point)
+        return self.pointer(storage, address, point.at(point.lane.symbol, lane) if point.lane else point)
 
     def _register(self, storage: Storage, address: Index, point: VectorPoint) -> tuple[IrValue, int]:
         lanes = point.lanes if point.lane_stride(address) else 0
@@ -199,7 +199,7 @@ class VectorMemory:
                 one = self._read_at(source, self._lane_pointer(storage, address, point, lane), 0)
                 value = builder.emit(f"insertelement {value}, {one}, i32 {lane}", one.element, lanes, (value, one))
         else:
-            pointers = builder.splat(self._pointer(storage, address, point), lanes)
+            pointers = builder.splat(self.pointer(storage, address, point), lanes)
             value = self._masked_read(source, "gather", pointers, builder.splat(mask or TRUE, lanes))
         return self._from_memory(storage, value)
 
@@ -235,7 +235,7 @@ class VectorMemory:
                         storage, builder.lane(value, lane), self._lane_pointer(storage, address, point, lane)
                     )
                 return None
-            pointers = builder.splat(self._pointer(storage, address, point), lanes)
+            pointers = builder.splat(self.pointer(storage, address, point), lanes)
             return self._masked_write(storage, "scatter", value, pointers, builder.splat(mask or TRUE, lanes))
         pointer = self._lane_pointer(storage, address, point, lanes - 1 if step == -1 else 0)
         value = self._reversed(value) if step == -1 else value
@@ -252,7 +252,7 @@ class VectorMemory:
             first = point.at(point.lane.symbol, part.start)
             if not never_hold(tuple(map(first.fixed, guards))):
                 piece = self.builder.shuffle(value, None, part)
-                self._write_at(storage, piece, self._pointer(storage, address, first), first.mask(guards))
+                self._write_at(storage, piece, self.pointer(storage, address, first), first.mask(guards))
 
     def _write_at(self, storage: Storage, value: IrValue, pointer: IrValue, condition: IrValue | None = None) -> None:
         if condition is not None:
@@ -266,7 +266,7 @@ class VectorMemory:
     def _row_pointer(self, source: Load, point: VectorPoint, lane: int) -> IrValue:
         assert point.lane is not None
         own = point.at(point.lane.symbol, lane)
-        pointer, mask = self._pointer(source.storage, source.address, own), own.mask(source.guards)
+        pointer, mask = self.pointer(source.storage, source.address, own), own.mask(source.guards)
         return pointer if mask is None else self.builder.select(mask, pointer, IrValue("@zeros", "ptr"))
 
     def load_transposed(self, source: Load, axis: Axis, point: VectorPoint) -> list[IrValue]:

@@ -7,11 +7,20 @@ from collections.abc import Hashable
 from treadle.backends.llvm.access import ZEROS, VectorMemory, stored_type, transposing_axis, transposing_load_axis
 from treadle.backends.llvm.arithmetic import across_lanes, apply_op, literal
 from treadle.backends.llvm.builder import FALSE, TRUE, IrBuilder, IrValue
+from treadle.backends.llvm.dot_units import (
+    CLOSE_TILES,
+    OPEN_TILES,
+    TILE_SHAPES,
+    assign_tiles,
+    touches_tiles,
+    vector_dot,
+)
 from treadle.backends.llvm.indices import VectorPoint
 from treadle.ir.index import Symbol, low, product
 from treadle.kernel.ir.expression import (
     Apply,
     Const,
+    Dot,
     Expr,
     Holds,
     IndexValue,
@@ -54,6 +63,10 @@ class _LlvmRenderer:
         for storage in (each for each in written_in(nest.body) if each.space is Space.PRIVATE):
             bases[storage] = self.memory.allocate(f"[{storage.size} x {stored_type(storage)}], align 64")
 
+        has_tiles = any(each.space is Space.TILE for each in written_in(nest.body))
+        if has_tiles:
+            builder.declarations[TILE_SHAPES] = None
+            builder.line(OPEN_TILES)
         count = self.outside_tiles.value(product(axis.extent for axis in nest.threads))
         stop = builder.call("llvm.smin", IrValue("%end", "i64"), count)
         with builder.loop("task", IrValue("%start", "i64"), stop, 1, True, written_in(nest.body)) as task:
@@ -64,6 +77,8 @@ class _LlvmRenderer:
             if nest.threads:
                 self.counters[nest.threads[0].symbol] = task
             self.block(nest.body)
+        if has_tiles:
+            builder.line(CLOSE_TILES)
         lines = [line if line.endswith(":") else f"  {line}" for line in [*builder.scopes[0].lines, f"ret {count}"]]
         header = f"define i64 @{SYMBOL}(ptr %arguments, i64 %start, i64 %end, ptr %scratch) nounwind {{"
         return "\n".join([header, *lines, "}", ZEROS, *builder.declarations, ""])
@@ -106,6 +121,8 @@ class _LlvmRenderer:
         """The value of `expr`, whose operands have theirs."""
         operands = [point.values[operand] for operand in expr.operands]
         match expr:
+            case Dot(unit=unit):
+                return vector_dot(self.builder, unit, operands)
             case Apply(op=op):
                 return apply_op(self.builder, op, expr.operands[0].dtype, expr.dtype, operands, self.target)
             case Const(constant=constant):
@@ -120,6 +137,8 @@ class _LlvmRenderer:
         return across_lanes(self.builder, expr.combine, expr.dtype, operands[0], self.target)
 
     def assign(self, assign: Assign) -> None:
+        if touches_tiles(assign):
+            return assign_tiles(assign, self.memory, self.counters)
         stores = [store.rewritten(self.legalise) for store in assign.stores]
         guards = tuple(map(self.legalise.index, assign.guards))
         copies = of_type(assign.tile, *COPIES)

@@ -20,6 +20,7 @@ from treadle.ir.index import Index, Symbol, evaluate, stride
 from treadle.kernel.ir.expression import (
     Apply,
     Const,
+    Dot,
     Expr,
     Fragment,
     Guards,
@@ -39,6 +40,7 @@ from treadle.kernel.ir.nest import Assign, Barrier, Block, For, If, Nest, writte
 from treadle.kernel.ir.stages import COPIES, Axis, expressions_of, of_type, points, volume
 from treadle.support.errors import VerificationError, verify
 from treadle.support.memory import Array
+from treadle.targets.dot_units import DotUnit
 from treadle.targets.matrix_units import Layout, MatrixUnit
 
 BATCH_ELEMENTS = 1 << 22
@@ -128,6 +130,21 @@ def _multiplied(unit: MatrixUnit, operands: Sequence[Array]) -> list[Array]:
     result = (matrices[0] @ matrices[1] + matrices[2])[_coordinates(unit.sums, "mn")]
     result = np.moveaxis(result.reshape(*result.shape[:-3], -1, unit.sums.elements), -2, _THREAD)
     return list(np.moveaxis(result, -1, 0))
+
+
+def _dot_product(unit: DotUnit, left: Array, right: Array, sums: Array) -> Array:
+    """As the instruction computes it: with its saturation, and for floats with subnormal numbers taken as zero."""
+
+    def flushed(values: Array) -> Array:
+        return np.where(abs(values) < np.finfo(np.float32).tiny, 0, values) if unit.sums.is_float else values
+
+    fields = [np.array(left)[..., None].view(unit.left.numpy), np.array(right)[..., None].view(unit.right.numpy)]
+    first, second = (flushed(each.astype(np.float64 if unit.sums.is_float else np.int64)) for each in fields)
+    products = first * second
+    pairs = products[..., ::2] + products[..., 1::2]
+    if unit.greatest_pair:
+        pairs = pairs.clip(-unit.greatest_pair - 1, unit.greatest_pair)
+    return flushed(sums + pairs.sum(-1)).astype(unit.sums.numpy)
 
 
 class _Recipe(NamedTuple):
@@ -269,6 +286,8 @@ class _Simulator:
         return point
 
     def _value(self, expr: Expr, point: _ArrayPoint, crew: _Crew) -> Any:
+        if isinstance(expr, Dot):
+            return _dot_product(expr.unit, *(point.values[operand] for operand in expr.operands))
         if isinstance(expr, Apply):
             operands = [point.values[operand] for operand in expr.operands]
             return apply_elementwise(expr.op, expr.operands[0].dtype, expr.dtype, operands)

@@ -15,6 +15,7 @@ from treadle.ir.ops import COMPARISONS, Op
 from treadle.support.enums import quick_members
 from treadle.support.interning import Interned
 from treadle.support.traversal import postorder
+from treadle.targets.dot_units import DotUnit
 from treadle.targets.matrix_units import MatrixUnit
 
 Guards: TypeAlias = tuple[Index, ...]
@@ -35,6 +36,8 @@ class Space(Enum):
     """A small array of each thread's own, in registers if its addresses are constants."""
     REGISTER = auto()
     """As PRIVATE, and indexed by register copies and lanes alone."""
+    TILE = auto()
+    """The tile registers of a CPU's matrix unit. They can only be cleared, added to, and stored whole."""
 
     __hash__ = object.__hash__
 
@@ -199,6 +202,17 @@ class Apply(Expr):
 
     def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
         return operands[0].where(*operands[1:]) if self.op is Op.WHERE else Apply(self.op, self.dtype, operands)
+
+
+class Dot(Apply):
+    """A multiply-add of words on a CPU's matrix unit: the dot product of two words' fields, plus a third operand."""
+
+    def __init__(self, unit: DotUnit, operands: tuple[Expr, ...]) -> None:
+        super().__init__(Op.FMA, unit.sums, operands)
+        self.unit = unit
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return Dot(self.unit, operands)
 
 
 class Reduce(Expr):

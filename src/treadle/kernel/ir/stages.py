@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, S
 from treadle.support.caching import cached_property
 from treadle.support.errors import verify
 from treadle.support.interning import InternedDataclass
+from treadle.targets.dot_units import TileUse
 from treadle.targets.matrix_units import UnitUse
 
 SERIAL = (AxisType.LOOP, AxisType.REDUCE)
@@ -135,6 +136,13 @@ class Stage:
     unit: UnitUse | None = None
     is_only_padded: bool = True
     """The guards rule out nothing but padding, so a scratch buffer that has room for it may take it."""
+    tile_unit: TileUse | None = None
+
+    @property
+    def covered(self) -> Collection[str]:
+        """The axes that one instruction of a matrix unit goes through."""
+        use = self.unit or self.tile_unit
+        return use.names if use else ()
 
     @cached_property
     def reduction(self) -> Reduce | None:
@@ -203,6 +211,12 @@ class Stage:
             axes=by_depth(axes),
             reduced=reduced.union(axis.name for axis in new) if self.reduces(old[0]) else reduced,
         )
+
+
+def with_support_as_guards(stage: Stage) -> Stage:
+    for guard in stage.support:
+        stage = stage.guarded(guard, any(each.name in stage.reduced for each in symbols(guard)))
+    return replace(stage, support=())
 
 
 @dataclass(frozen=True)

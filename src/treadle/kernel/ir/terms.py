@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from treadle.ir.index import Symbol
 from treadle.ir.ops import Op
-from treadle.kernel.ir.expression import Apply, Expr, cost, loads, operands_of
+from treadle.kernel.ir.expression import Apply, Dot, Expr, cost, loads, operands_of
 from treadle.kernel.ir.stages import Stage
 from treadle.support.traversal import postorder
 
@@ -27,6 +27,8 @@ def _body(stage: Stage) -> tuple[list[Expr], list[Expr]]:
 def _plain_factors(stage: Stage) -> tuple[Expr, ...]:
     """Those of a term that is just one product."""
     assert stage.reduction is not None
+    if isinstance(stage.reduction.term, Dot):
+        return stage.reduction.term.operands[:2]
     factors = operands_of(stage.reduction.term, Op.MUL)
     return factors if factors and (len(_body(stage)[0]) == 1 or not loads(factors[:1])) else ()
 

@@ -10,6 +10,7 @@ from treadle.ir.ops import Op
 from treadle.kernel.ir.expression import (
     Apply,
     Const,
+    Dot,
     Expr,
     Fragment,
     Guards,
@@ -76,6 +77,8 @@ class _Printer:
                 return f"shuffle({operands[0]}, {mask})"
             case Fragment(unit=unit, number=number):
                 return f"{unit}({', '.join(operands)})[{number}]"
+            case Dot(unit=dot_unit):
+                return f"{dot_unit}({', '.join(operands)})"
             case Apply(op=Op.CAST):
                 return f"{expr.dtype}({operands[0]})"
             case Apply(op=Op.BITCAST):

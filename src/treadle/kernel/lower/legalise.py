@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.ops import Op
-from treadle.kernel.ir.expression import Apply, Expr, Rewriter, const
+from treadle.kernel.ir.expression import Apply, Dot, Expr, Rewriter, const
 from treadle.kernel.lower.maths import expand
 from treadle.support.traversal import postorder
 from treadle.targets.target import Target
@@ -117,7 +117,7 @@ def _with_edge_cases(expr: Expr, target: Target) -> Expr:
 
 def _legalised(expr: Expr, target: Target) -> Expr:
     """`expr`, whose operands are legal already. Half floats remain only where they are moved or converted."""
-    if not isinstance(expr, Apply) or expr.op in (Op.WHERE, Op.BITCAST):
+    if not isinstance(expr, Apply) or expr.op in (Op.WHERE, Op.BITCAST) or isinstance(expr, Dot):
         return expr
     operands, wide = tuple(_widened(operand, target) for operand in expr.operands), expr.dtype.arithmetic
     if expr.op is Op.CAST:

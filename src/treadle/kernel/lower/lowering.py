@@ -13,6 +13,7 @@ from treadle.ir.ops import Op, identity_of
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import (
     Const,
+    Dot,
     Expr,
     Fragment,
     Guards,
@@ -49,7 +50,9 @@ from treadle.kernel.ir.stages import (
     of_type,
     offset_in,
     volume,
+    with_support_as_guards,
 )
+from treadle.kernel.ir.terms import is_sum_of_products
 from treadle.kernel.lower.double_buffer import double_buffered
 from treadle.kernel.lower.guards import (
     assignment,
@@ -83,7 +86,7 @@ def _is_float_sum(stage: Stage) -> bool:
 def _register_run(stage: Stage) -> tuple[list[Axis], int]:
     """The innermost serial loops that accumulate in registers; and how many terms they add."""
     run: list[Axis] = []
-    summed = [axis for axis in stage.reduced_axes if not (stage.unit and axis.name in stage.unit.names)]
+    summed = [axis for axis in stage.reduced_axes if axis.name not in stage.covered]
     chain = volume(of_type(summed, AxisType.UNROLL))
     is_long = _is_float_sum(stage) and volume(summed) > SHORT_SUM
     for axis in reversed(of_type(stage.axes, *SERIAL)):
@@ -115,15 +118,9 @@ def _with_guarded_empty_sums(stage: Stage) -> Stage:
     return stage
 
 
-def _with_support_as_guards(stage: Stage) -> Stage:
-    for guard in stage.support:
-        stage = stage.guarded(guard, any(each.name in stage.reduced for each in symbols(guard)))
-    return replace(stage, support=())
-
-
 def _without_padding_terms(stage: Stage) -> Stage:
     """A convolution skips the terms in which its window is over padding, unless only some lanes have them."""
-    if stage.reduction is None or not _is_float_sum(stage):
+    if stage.reduction is None or not is_sum_of_products(stage) or stage.tile_unit:
         return stage
     lanes = {axis.symbol for axis in stage.axes if axis.type in TILE and axis.type not in COPIES}
     summed = {axis.symbol for axis in stage.axes if stage.reduces(axis)}
@@ -133,12 +130,14 @@ def _without_padding_terms(stage: Stage) -> Stage:
         used = symbols(guard)
         return is_affine(guard, summed | outputs) and not used & lanes and bool(used & summed and used & outputs)
 
-    factors = operands_of(stage.reduction.term, Op.MUL)
-    for factor, other in itertools.permutations(factors, 2):
+    term = stage.reduction.term
+    for factor, other in itertools.permutations(term.operands[:2]):
         is_reused = bool((other.symbols - factor.symbols) & outputs)
         if isinstance(factor, Load) and is_reused and (moved := tuple(filter(is_window_edge, factor.guards))):
             plain = load(factor.storage, factor.address, (each for each in factor.guards if each not in moved))
-            stage = stage.rewritten(Rewriter(replaced={stage.reduction: Reduce(Op.ADD, plain * other)}))
+            stage = stage.rewritten(
+                Rewriter(replaced={stage.reduction: Reduce(Op.ADD, Rewriter(replaced={factor: plain})(term))})
+            )
             return replace(stage, term_guards=stage.term_guards + moved)
     return stage
 
@@ -176,6 +175,12 @@ def _matrix_step(use: UnitUse, tile: Sequence[Axis], term: Expr, sums: Load, ter
     return Assign(by_depth([*others, lane]), stores)
 
 
+def _covered_last(axes: Sequence[Axis], stage: Stage) -> list[Axis]:
+    """Each tile register then holds a run of the sums."""
+    covered = list(stage.covered)
+    return sorted(axes, key=lambda axis: covered.index(axis.name) if axis.name in covered else -1)
+
+
 class _Accumulator:
     """Lowers a stage that has a reduction.
 
@@ -196,7 +201,10 @@ class _Accumulator:
         self.held = [axis for axis in self.tile if axis.type is not AxisType.UNROLL]
         self.is_register_tile = len(of_type(self.tile, AxisType.UPCAST)) > 1 and not of_type(self.tile, *THREADS)
         self.scratch = Space.PRIVATE if any(axis.type in THREADS for axis in self.tile) else Space.LOCAL
-        self.sums = self._buffer("sums", self.reduction.dtype.arithmetic, self.held, Space.REGISTER)
+        if stage.tile_unit:
+            self.tile, self.held, self.outputs = (_covered_last(each, stage) for each in (self.tile, *[self.held] * 2))
+        space = Space.TILE if stage.tile_unit else Space.REGISTER
+        self.sums = self._buffer("sums", self.reduction.dtype.arithmetic, self.held, space)
 
     def _buffer(self, name: str, dtype: DType, axes: Sequence[Axis], space: Space) -> Load:
         axes = [axis for axis in axes if axis.type not in THREADS or space is Space.LOCAL]
@@ -269,6 +277,9 @@ class _Accumulator:
     def _finished(self, guards: Guards) -> Block:
         combine, result = self.reduction.combine, self.sums
         block: Block = ()
+        if self.stage.tile_unit:
+            result = self._buffer("stored", result.dtype, self.outputs, Space.LOCAL)
+            block += self._set(result, self.sums, self.outputs)
         if self.held != self.outputs:
             result = self._buffer("across", result.dtype, self.outputs, Space.REGISTER)
             block += self._set(result, Reduce(combine, self.sums), self.held)
@@ -297,21 +308,27 @@ class _Accumulator:
             lambda: self._set(partial, merged, self.outputs),
         )
 
+    def _added(self, term: Expr) -> Expr:
+        if isinstance(term, Dot):
+            return Dot(term.unit, (*term.operands[:2], self.sums))
+        if _is_float_sum(self.stage) and (factors := operands_of(term, Op.MUL)):
+            return factors[0].apply(Op.FMA, factors[1], self.sums)
+        return self.sums.apply(self.reduction.combine, term)
+
     def _accumulation(self, run: Sequence[Axis], guards: Guards) -> Block:
         lanes = [axis for axis in self.outputs if axis.type not in COPIES]
+        if self.stage.tile_unit:  # It has no masks, so it computes the padding too.
+            step = self._set(self.sums, self._added(self.reduction.term), self.tile)
+            return bounded_loops(run, self.tile, self.stage.term_guards, lambda _: step)
 
         def update(tile: Sequence[Axis], output_guards: Guards, term_guards: Guards) -> Block:
             term = masking(output_guards + term_guards)(self.reduction.term).cast(self.sums.dtype)
             if self.stage.unit:
                 return (_matrix_step(self.stage.unit, tile, term, self.sums, term_guards),)
-            if _is_float_sum(self.stage) and (factors := operands_of(term, Op.MUL)):
-                value = factors[0].apply(Op.FMA, factors[1], self.sums)
-            else:
-                value = self.sums.apply(self.reduction.combine, term)
             # Copies that lie wholly in the padding are left out.
             constant = (guard for guard in output_guards if symbols(guard) <= {axis.symbol for axis in self.outputs})
             needed = open_guards(at_corner(guard, lanes, is_best=True) for guard in constant)
-            return self._set(self.sums, value, tile, needed + term_guards)
+            return self._set(self.sums, self._added(term), tile, needed + term_guards)
 
         def terms(output_guards: Guards) -> Block:
             loops, tile = list(run), self.tile
@@ -343,6 +360,8 @@ class _Accumulator:
             kept = [] if cutting else neighbours or [axis for axis in copies[1:][-1:] if axis.size <= 4]
             rolled = [axis for axis in copies if axis not in kept]
             axes = [replace(axis, type=AxisType.LOOP) if axis in rolled else axis for axis in self.outputs]
+            if result.storage.space is Space.LOCAL:
+                return plain_stores(axes, stores_of(result), cutting, is_padding)
             spilled = self._buffer("spilled", result.dtype, self.outputs, Space.LOCAL)
             spilling = self._set(spilled, result, self.outputs)
             return spilling + plain_stores(axes, stores_of(spilled), cutting, is_padding)
@@ -392,7 +411,7 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
 
 @functools.lru_cache(64)
 def lower(kernel: Kernel) -> Nest:
-    kernel = kernel.with_stages(_with_support_as_guards(_without_padding_terms(stage)) for stage in kernel.stages)
+    kernel = kernel.with_stages(with_support_as_guards(_without_padding_terms(stage)) for stage in kernel.stages)
     kernel = _with_blocked_sums(kernel)
     kernel = double_buffered(kernel.with_stages(map(_with_guarded_empty_sums, kernel.stages)))
     grid = tuple(of_type(kernel.axes, *GRID))

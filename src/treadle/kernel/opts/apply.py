@@ -28,6 +28,7 @@ from treadle.kernel.ir.stages import (
     volume,
 )
 from treadle.kernel.lower.lowering import lower
+from treadle.kernel.opts.dot_products import check_tiles
 from treadle.kernel.opts.refusal import Refusal, demand
 from treadle.kernel.opts.staging import stage_operand
 from treadle.kernel.opts.tensor_cores import use_matrix_unit
@@ -197,12 +198,13 @@ def _pad(kernel: Kernel, axis: Axis, multiple: Any, target: Target) -> Kernel:
 
 def _check_limits(kernel: Kernel, target: Target) -> None:
     for stage in kernel.stages:
-        covered = stage.unit.names if stage.unit else ()
         lanes = [axis.name for axis in stage.axes if axis.type is AxisType.VECTOR]
         demand(len(lanes) <= 1, f"a stage has one VECTOR axis at most, and this would give it {' and '.join(lanes)}.")
-        copies = volume(axis for axis in stage.axes if axis.type in COPIES and axis.name not in covered)
-        demand(not (lanes and covered), "a stage on a tensor core cannot have a VECTOR axis.")
+        copies = volume(axis for axis in stage.axes if axis.type in COPIES and axis.name not in stage.covered)
+        demand(not (lanes and stage.unit), "a stage on a tensor core cannot have a VECTOR axis.")
         demand(copies <= MOST_COPIES, f"it would make {copies} copies of the body; the limit is {MOST_COPIES}.")
+        if stage.tile_unit:
+            check_tiles(stage)
     nest, memory = lower(kernel), "shared memory" if target.has_work_groups else "scratch"
     private = sum(each.nbytes for each in written_in(nest.body) if each.space is Space.PRIVATE)
     for needed, limit, what in (

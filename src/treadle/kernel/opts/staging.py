@@ -103,18 +103,25 @@ def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target
 
 
 def stage_operand(kernel: Kernel, axis: Axis, name: Any, target: Target) -> Kernel:
-    operand = next((each for each in kernel.operands if type(name) is str and each.name == name), None)
-    known = ", ".join(each.name for each in kernel.operands) or "none"
+    # What an earlier stage has finished can be staged again, in another layout.
+    first = kernel.stages.index(kernel.inside(axis)[0])
+    unsettled = {store.storage for stage in kernel.stages[first:] for store in stage.stores}
+    unsettled |= {each for each in kernel.written if each.space is not Space.LOCAL or target.has_work_groups}
+    operands = [each for each in (*kernel.buffers, *kernel.written) if each not in unsettled]
+    operand = next((each for each in operands if type(name) is str and each.name == name), None)
+    known = ", ".join(each.name for each in operands) or "none"
     demand(operand, f"{name!r} is not an operand. The operands are: {known}.")
     demand(axis.type not in TILE, f"a {axis.type.name} axis is not a loop that a stage can stand in.")
     threads = [each for each in kernel.axes if each.type in GRID]
     demand(axis.type in SERIAL or axis == threads[-1], "a stage must stand inside all THREAD and GLOBAL axes.")
     assert operand is not None
-    readers = [stage for stage in kernel.inside(axis) if _staged_values(stage, axis, operand, kernel.written)]
+    if operand.space is Space.GLOBAL:
+        unsettled = set(kernel.written)
+    readers = [stage for stage in kernel.inside(axis) if _staged_values(stage, axis, operand, unsettled)]
     demand(readers, f"nothing inside it reads {name} in a way that can be staged.")
     reader, before = readers[-1], {each.name for each in kernel.axes}
     replaced = {}
-    for value in _staged_values(reader, axis, operand, kernel.written):
+    for value in _staged_values(reader, axis, operand, unsettled):
         filler, replaced[value] = _stage_value(kernel, reader, axis, value, target)
         first = kernel.stages.index(kernel.inside(axis)[0])
         kernel = kernel.with_stages([*kernel.stages[:first], filler, *kernel.stages[first:]])

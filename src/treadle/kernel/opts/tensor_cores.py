@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from treadle.ir.dtype import dtypes
@@ -14,7 +16,9 @@ from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import factors_of
 from treadle.kernel.ir.reindex import padded
 from treadle.kernel.ir.stages import TILE, Axis, Kernel, by_depth
+from treadle.kernel.opts.dot_products import dot_choices, on_dot_unit
 from treadle.kernel.opts.refusal import Refusal, demand
+from treadle.targets.dot_units import DotUnit
 from treadle.targets.matrix_units import MatrixUnit, Piece, UnitUse, pieces_of
 from treadle.targets.target import Target
 
@@ -88,13 +92,20 @@ def _tiled(kernel: Kernel, unit: MatrixUnit, choice: AxisChoice, is_used: bool) 
     return kernel.with_stages(stage if place == choice.place else each for place, each in enumerate(kernel.stages))
 
 
+def _ways(kernel: Kernel, place: int, unit: MatrixUnit | DotUnit, level: int) -> list[Callable[[bool], Kernel]]:
+    """For each choice of axes, a function from whether the instruction is used to the new kernel."""
+    if isinstance(unit, DotUnit):
+        return [partial(on_dot_unit, kernel, unit, choice) for choice in dot_choices(kernel, place, unit, level)]
+    return [partial(_tiled, kernel, unit, choice) for choice in choices(kernel, place, unit, level)]
+
+
 def use_matrix_unit(kernel: Kernel, number: Any, arg: Any, target: Target) -> Kernel:
     """`number` picks among the choices of axes, over the reductions in order. Each matrix unit is tried in turn."""
     is_well_formed = isinstance(arg, tuple) and len(arg) in (3, 4) and all(type(each) is int for each in arg)
     demand(is_well_formed, f"the argument must be (core, level, mode) or (core, level, mode, reduction), got {arg!r}.")
     wanted, level, mode, *which = arg
     demand(type(number) is int and number >= 0, f"its axis must be the number of a choice, from 0 on, got {number!r}.")
-    units = list(target.matrix_units)
+    units: list[MatrixUnit | DotUnit] = [*target.matrix_units, *target.dot_units]
     demand(units, f"the target {target.name} has no tensor cores.")
     demand(-1 <= wanted < len(units), f"the core must be -1 or the number of one of {units}.")
     demand(level in (0, 1, 2) and mode in (1, 2), "the level must be 0, 1 or 2, and the mode 1 or 2.")
@@ -107,14 +118,15 @@ def use_matrix_unit(kernel: Kernel, number: Any, arg: Any, target: Target) -> Ke
         units = [units[wanted]]
     reasons: list[str] = []
     for unit in units:
-        found: list[AxisChoice] = []
+        ways: list[Callable[[bool], Kernel]] = []
         for place in places:
             try:
-                found += choices(kernel, place, unit, level)
+                ways += _ways(kernel, place, unit, level)
             except Refusal as reason:
                 reasons.append(str(reason))
-        if number < len(found):
-            return _tiled(kernel, unit, found[number], is_used=mode == 1)
-        if found:
-            reasons.append(f"{unit} has {len(found)} choices of axes.")
+        if number < len(ways):
+            chosen: Callable[[bool], Kernel] = ways[number]
+            return chosen(mode == 1)
+        if ways:
+            reasons.append(f"{unit} has {len(ways)} choices of axes.")
     raise Refusal(" ".join(dict.fromkeys(reasons)))

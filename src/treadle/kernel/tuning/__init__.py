@@ -9,14 +9,11 @@ from treadle.kernel.tuning.contraction import best_tiles, schedule_contraction
 from treadle.kernel.tuning.general import schedule_general
 from treadle.kernel.tuning.tiles import as_contraction
 from treadle.kernel.tuning.tuner import Tuner
+from treadle.kernel.tuning.units import use_tile_unit, use_vector_units
 from treadle.targets.target import Target
 
 
-def schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
-    """Whole schedules of different kinds, the likeliest to be fast first."""
-    if target.has_work_groups:
-        yield from block_schedules(kernel, target)
-        return
+def _cpu_schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     if axis := row_axis(kernel):
         schedule_chain(tuner := Tuner(kernel, target), axis)
         yield tuner.kernel
@@ -26,6 +23,17 @@ def schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
             yield tuner.kernel
     schedule_general(tuner := Tuner(kernel, target))
     yield tuner.kernel
+
+
+def schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
+    """Whole schedules of different kinds, the likeliest to be fast first."""
+    if target.has_work_groups:
+        yield from block_schedules(kernel, target)
+        return
+    if len(kernel.stages) == 1 and use_tile_unit(tuner := Tuner(kernel, target), -1):
+        yield tuner.kernel
+    use_vector_units(tuner := Tuner(kernel, target))
+    yield from _cpu_schedules(tuner.kernel, target)
 
 
 def tuned(kernel: Kernel, target: Target) -> Kernel:

@@ -107,7 +107,7 @@ def _tile_product(tuner: Tuner, place: int, contraction: Contraction, side: int,
             inner = [name, names[2]] if is_along_terms else [names[2], name]
             free = [each for each in outer if not tuner.kernel.is_shared(tuner[each])]
             tuner.reorder([*free, *(each for each in names if each not in inner), *inner])
-            loop = outermost_place(tuner, outer[-1], factor) if is_chained else outer[-1]
+            loop = outermost_place(tuner, outer[-1], factor.value) if is_chained else outer[-1]
             for copy in tuner.stage(loop, factor.source.storage):
                 spread_copy(tuner, copy, threads)
     if unit:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from treadle.ir.index import likely, symbols
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces
+from treadle.kernel.ir.expression import Expr
 from treadle.kernel.ir.stages import GRID, Axis, likely_volume
 from treadle.kernel.lower.lowering import LONGEST_CHAIN, SHORT_SUM
 from treadle.kernel.tuning.costs import (
@@ -172,12 +173,12 @@ def _pack(tuner: Tuner, loop: str, factor: Multiplicand) -> None:
         tile_copy(tuner, place)
 
 
-def outermost_place(tuner: Tuner, place: str, factor: Multiplicand) -> str:
+def outermost_place(tuner: Tuner, place: str, factor: Expr) -> str:
     """A factor that is the same for every block of a staged row is packed once, outside the loop over the blocks."""
     path = tuner.kernel.inside(tuner[place])[-1].axes
     path = path[: path.index(tuner[place]) + 1]
     while len(path) > 1 and path[-1].type not in GRID and (path[-1].extent == 1 or path[-1].ordered):
-        if path[-1].extent != 1 and path[-1].symbol in factor.value.symbols:
+        if path[-1].extent != 1 and path[-1].symbol in factor.symbols:
             break
         path = path[:-1]
     return path[-1].name
@@ -230,7 +231,7 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     if threads > 1:
         tuner.share_out(tasks)
     if tile.pack_cycles:
-        _pack(tuner, outermost_place(tuner, [*tasks, *passes][-1], right), right)
+        _pack(tuner, outermost_place(tuner, [*tasks, *passes][-1], right.value), right)
     if (
         left_packing_cycles(left, contraction.summed, tuner.target)
         and likely_volume(tuner[name] for name in panels) > 1

@@ -11,7 +11,7 @@ from treadle.analysis.contractions import MOST_TERM_COST
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import stride, symbols
 from treadle.kernel.ir.counts import pieces
-from treadle.kernel.ir.expression import Expr, Load, Space, loads
+from treadle.kernel.ir.expression import Dot, Expr, Load, Space, loads
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, likely_volume
 from treadle.kernel.ir.terms import crossed_operands, term_instructions, term_operands
 from treadle.kernel.lower.lowering import LONGEST_CHAIN
@@ -144,9 +144,16 @@ def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
     return Contraction(stage, (factors[0], factors[1]), batch, summed, instructions)
 
 
+def _lanes(contraction: Contraction, target: Target) -> int:
+    assert contraction.stage.reduction is not None
+    return lane_count([contraction.stage.reduction], target)
+
+
 def _shapes(contraction: Contraction, most_rows: int, most_columns: int, target: Target) -> Iterator[tuple[int, int]]:
     """Tiles whose sums fit in registers beside one row of `right` and one value of `left`, and a product if need be."""
     spare = target.registers - (1 if target.has_fma else 2)
+    if contraction.stage.reduction and isinstance(term := contraction.stage.reduction.term, Dot):
+        spare -= len(term.unit.template) - 1  # For a product that is added separately, and a vector of ones.
     if contraction.instructions > 1:
         spare -= TEMPORARIES + len(term_operands(contraction.stage)) - 2
     if architecture(target.triple) == "aarch64":
@@ -224,7 +231,7 @@ def _outer_product_tiles(
     is_jumping = not converting and left.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES
     jumping, decoded = JUMP_CYCLES if is_jumping else 0, inner_work(right.value, stage)
     for lane, row_axis in itertools.product(right.own, left.own):
-        width = width_for(lane, lane_count([left.value, right.value], target))
+        width = width_for(lane, _lanes(contraction, target))
         if width <= 1:
             continue
         reading = compute_cycles([decoded], lane, width)
@@ -265,7 +272,7 @@ def _dot_product_tiles(
 ) -> Iterator[Tile]:
     """Lanes along a summed axis: nothing is packed, but every sum ends with a step across the lanes."""
     lane, row_axis, column_axis = contraction.summed[-1], left.own[-1], right.own[-1]
-    width = width_for(lane, lane_count([left.value, right.value], target))
+    width = width_for(lane, _lanes(contraction, target))
     if width == 1 or left.nbytes > right.nbytes:
         return
     readings = [compute_cycles([factor.value], lane, width) for factor in (left, right)]
