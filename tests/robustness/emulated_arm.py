@@ -50,14 +50,14 @@ def is_installed():
 
 
 class Emulator:
-    def __init__(self, folder):
-        self.folder, self.launches = folder, 0
-        self._common = [self._object("main", MAIN), self._object("pool", pool.pool_source(TARGET))]
+    def __init__(self, folder, target=TARGET, processor="cortex-a53"):
+        self.folder, self.target, self.processor, self.launches = folder, target, processor, 0
+        self._common = [self._object("main", MAIN), self._object("pool", pool.pool_source(self.target))]
         self._linked = functools.cache(self._link)
 
     def _object(self, name, source):
         path = self.folder / f"{name}.o"
-        path.write_bytes(compile_object(source, TARGET))
+        path.write_bytes(compile_object(source, self.target))
         return path
 
     def _link(self, source):
@@ -89,7 +89,7 @@ class Emulator:
         for address, data in [*((at, np.array(each, np.int64)) for at, each in words.items()), *zip(addresses, arrays)]:
             memory[address - BASE :][: data.nbytes] = data.view(np.uint8)
         with path.open("r+b") as file:
-            command = [EMULATOR, "-cpu", "cortex-a53", "-L", SYSTEM, self._linked(render(nest, TARGET))]
+            command = [EMULATOR, "-cpu", self.processor, "-L", SYSTEM, self._linked(render(nest, self.target))]
             subprocess.run(command, stdin=file, check=True, timeout=300)
         self.launches += 1
         for address, array in zip(addresses, arrays):

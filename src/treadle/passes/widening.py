@@ -37,4 +37,5 @@ def pad_before_widening(node: Node, x: Node) -> Node | None:
 
 
 def delay_widening(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    return rule.rewrite(outputs) if policy.target.matrix_units and rule.fires(outputs) else list(outputs)
+    has_unit = policy.target.matrix_units or any(unit.left.is_float for unit in policy.target.dot_units)
+    return rule.rewrite(outputs) if has_unit and rule.fires(outputs) else list(outputs)

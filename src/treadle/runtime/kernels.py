@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 from treadle.backends.interface import Accelerator, Geometry, Place
@@ -29,6 +30,7 @@ from treadle.planner.plan import Call
 from treadle.runtime.devices import accelerator, backend_of, target_of
 from treadle.runtime.search import searched
 from treadle.runtime.terminal import shown_text
+from treadle.runtime.unit_checks import faulty_units
 from treadle.support.caching import made_once
 from treadle.support.counters import counters
 from treadle.support.errors import DeviceError
@@ -69,6 +71,11 @@ class Binary(NamedTuple):
 def optimised(request: Request) -> Kernel:
     kernel, opts, target = request
     kernel = tuned(kernel, target) if opts is None else apply_opts(kernel, opts, target)
+    if faulty := faulty_units(kernel, target):
+        if opts is not None:
+            raise DeviceError(f"the opts of {kernel.name} use {faulty.pop()}, which gives wrong results on this CPU.")
+        sound = tuple(unit for unit in target.dot_units if unit not in faulty)
+        return optimised(request._replace(target=replace(target, dot_units=sound)))
     if settings().VERIFY:
         verify_kernel(kernel)
         verify_nest(lower(kernel))

@@ -34,6 +34,7 @@ from treadle.kernel.tuning.tiles import (
     is_strided,
     left_packing_cycles,
     priced_tiles,
+    separate_steps,
 )
 from treadle.kernel.tuning.tuner import Tuner
 from treadle.targets.target import Target
@@ -223,6 +224,7 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
     length = tuner[terms[-1]].extent if terms else 1
     is_small = contraction.instructions * tile.rows * tile.columns <= 4 * ISSUE_WIDTH < likely(length)
+    is_small &= not separate_steps(contraction)  # LLVM would add two products up first, and spill.
     # Unrolled, a tile that has lost a row to padding makes LLVM spill.
     # So does a last term that may be left over at run time.
     is_whole = not tuner.kernel.inside(tuner[terms[-1]])[0].term_guards if terms and tuner.kernel.variables else True

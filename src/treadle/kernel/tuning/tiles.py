@@ -149,11 +149,16 @@ def _lanes(contraction: Contraction, target: Target) -> int:
     return lane_count([contraction.stage.reduction], target)
 
 
+def separate_steps(contraction: Contraction) -> int:
+    """How many instructions a matrix unit takes before the one that adds. Each needs a register."""
+    term = contraction.stage.reduction and contraction.stage.reduction.term
+    return len(term.unit.template) - 1 if isinstance(term, Dot) else 0
+
+
 def _shapes(contraction: Contraction, most_rows: int, most_columns: int, target: Target) -> Iterator[tuple[int, int]]:
     """Tiles whose sums fit in registers beside one row of `right` and one value of `left`, and a product if need be."""
     spare = target.registers - (1 if target.has_fma else 2)
-    if contraction.stage.reduction and isinstance(term := contraction.stage.reduction.term, Dot):
-        spare -= len(term.unit.template) - 1  # For a product that is added separately, and a vector of ones.
+    spare -= separate_steps(contraction)
     if contraction.instructions > 1:
         spare -= TEMPORARIES + len(term_operands(contraction.stage)) - 2
     if architecture(target.triple) == "aarch64":

@@ -134,16 +134,16 @@ def use_tile_unit(tuner: Tuner, place: int) -> bool:
     stage = kernel.stages[place]
     if stage.reduction is None or likely_volume(stage.axes) < FEWEST_TILE_PRODUCTS:
         return False
-    for unit in (each for each in tuner.target.dot_units if each.is_tiled):
-        choices = _choices(kernel, len(kernel.stages) + place, unit)
-        best = max(choices, key=lambda each: _worth(each, unit, stage), default=None)
-        if best is not None and _worth(best, unit, stage) > 0:
-            try:
-                _apply(tuner, unit, choices, best)
-                _schedule_tiles(tuner, place, best)
-                apply_opts(tuner.kernel, (), tuner.target)
-            except KernelOptError:  # Such as for a factor that cannot be staged, or staged rows that do not fit.
-                tuner.kernel = kernel
-                continue
-            return True
-    return False
+    units = (unit for unit in tuner.target.dot_units if unit.is_tiled)
+    choices = {unit: _choices(kernel, len(kernel.stages) + place, unit) for unit in units}
+    worths = {(unit, choice): _worth(choice, unit, stage) for unit, own in choices.items() for choice in own}
+    if not any(worths.values()):
+        return False
+    unit, best = max(worths, key=worths.__getitem__)
+    try:
+        _apply(tuner, unit, choices[unit], best)
+        _schedule_tiles(tuner, place, best)
+        apply_opts(tuner.kernel, (), tuner.target)
+    except KernelOptError:  # A factor may be one that cannot be staged.
+        tuner.kernel = kernel
+    return tuner.kernel is not kernel

@@ -15,8 +15,9 @@ import numpy as np
 from treadle.ir.index import symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Apply, Load, Reduce, Rewriter, walk
+from treadle.kernel.ir.expression import Apply, Dot, Load, Reduce, Rewriter, walk
 from treadle.kernel.ir.stages import GRID, Kernel, Stage
+from treadle.kernel.ir.words import spelled_out
 from treadle.runtime.search.bench import Arguments, Bench, Timer
 from treadle.runtime.search.scratch import Fill, Scratch, is_fault_record
 from treadle.support.caching import cached_property
@@ -46,9 +47,11 @@ def _is_exact_on_signs(kernel: Kernel) -> bool:
 def _nudged(kernel: Kernel, stage: Stage, sign: int) -> Kernel:
     assert stage.reduction is not None
     total, term = stage.reduction, stage.reduction.term.cast(stage.reduction.dtype.arithmetic)
+    if isinstance(term, Dot):
+        term = spelled_out(term)
     share = sign * float(np.finfo(term.dtype.numpy).eps) * (SUM_ROUNDINGS if total.combine is Op.ADD else 2)
     moved = Reduce(total.combine, term + term.apply(Op.ABS) * share).cast(total.dtype)
-    changed = stage.rewritten(Rewriter(replaced={total: moved}))
+    changed = replace(stage.rewritten(Rewriter(replaced={total: moved})), tile_unit=None)
     return kernel.with_stages(changed if each is stage else each for each in kernel.stages)
 
 
