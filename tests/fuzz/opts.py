@@ -289,12 +289,12 @@ def _proposal(choose, kernel):
     return [Opt(OptOps.PADTO, reference(axis), amount), split] if amount and axis.extent % amount != 0 else [split]
 
 
-def random_opts(choose, tensor):
+def random_opts(choose, tensor, first=None):
     """For the last kernel of `tensor`. Most that do not apply are drawn again, so that long sequences are accepted."""
     kernel, _, target = td.plan(tensor).calls[-1]._request
     opts, length = [], choose.randint(1, 9)
     for _ in range(5 * length if kernel.axes else 0):
-        proposal, changed = _proposal(choose, kernel), kernel
+        proposal, changed, first = [first] if first else _proposal(choose, kernel), kernel, None
         try:
             for opt in proposal:
                 changed = apply_opt(changed, opt, target)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from treadle.ir.dtype import DType
 from treadle.targets.dot_units import DotUnit, dot_units
 from treadle.targets.matrix_units import AMD, APPLE, NVIDIA, TF32, MatrixUnit
 
@@ -91,6 +92,10 @@ class Target:
     @property
     def has_work_groups(self) -> bool:
         return self.block_threads > 1
+
+    def multiplies(self, dtype: DType) -> bool:
+        """Whether a product is best given its factors as this narrow float: on a GPU, or for a CPU's matrix unit."""
+        return self.has_work_groups or any(unit.left is dtype for unit in self.dot_units)
 
     @property
     def staging_bytes(self) -> int:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from treadle.ir.index import likely, stride
 from treadle.ir.opt import AxisType, OptOps
 from treadle.kernel.ir.counts import pieces
-from treadle.kernel.ir.expression import loads
+from treadle.kernel.ir.expression import Space, loads
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, likely_volume
 from treadle.kernel.opts.apply import apply_opts
 from treadle.kernel.opts.dot_products import DotChoice, dot_choices, is_in_memory
@@ -87,7 +87,9 @@ def _pack_unless_in_memory(tuner: Tuner, place: int, factor: int, loop: str, is_
     source = max(loads([word]), key=lambda each: len(each.symbols))
     if is_in_memory(word, along, across) and (not is_reused or stride(source.address, across.symbol) == TILE_SIDE):
         return
-    for filler in tuner.stage(outermost_place(tuner, loop, word), source.storage):
+    if source.storage.space is Space.GLOBAL:
+        loop = outermost_place(tuner, loop, word)
+    for filler in tuner.stage(loop, source.storage):
         tile_copy(tuner, filler)
 
 

@@ -162,8 +162,7 @@ class Profit:
         (use,) = uses
         if use.is_factor:
             is_widening = node.op is Op.CAST and node.sources[0].dtype.arithmetic is node.dtype
-            # A tensor core takes the narrow values.
-            return None if is_widening and self._policy.target.has_work_groups else Reason.FACTOR
+            return None if is_widening and self._policy.target.multiplies(node.sources[0].dtype) else Reason.FACTOR
         if self._is_repeated(node, use):
             return Reason.REDUCTION_BROADCAST
         return against_a_reduction_at(use) if self._is_epilogue(node) else None
