@@ -39,10 +39,10 @@ def _enclosing_reduction(stage: Stage, place: Axis) -> Reduce | None:
 
 
 def _staged_values(stage: Stage, place: Axis, operand: Storage, written: Iterable[Storage]) -> list[Expr]:
-    """The largest expressions around each load of `operand` that vary along no other output axis than it does."""
+    """The largest expressions around each load of `operand` that vary along no other inner output axis than it does."""
     reduction, unsettled = _enclosing_reduction(stage, place), set(written)
     roots = expressions_of(stage.stores) if reduction is None else [reduction.term]
-    axes = {axis.symbol for axis in stage.output_axes}
+    axes = {axis.symbol for axis in stage.axes[stage.axes.index(place) + 1 :] if not stage.reduces(axis)}
     is_movable: dict[Expr, bool] = {}
     candidates: dict[Expr, None] = {}
     for expr in walk(roots):

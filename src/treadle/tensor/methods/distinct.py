@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.ir.dimensions import doublings, hint_of, is_empty
 from treadle.ir.dtype import dtypes, index_dtype
-from treadle.ir.index import Index, ceil_divide, product
+from treadle.ir.index import Index, ceil_divide, likely, product
 from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Scattering, Span
 from treadle.lazy.trace import require
@@ -101,7 +101,9 @@ class Distinct(TensorBase):
             words = self.detach().permute([*(each for each in range(self.ndim) if each != axis), axis])
             keys = words._reshaped([product(others), self._shape[axis]])._column_keys()
         (size,) = keys._shape
-        firsts, ranks = keys._distinct_by_hashing() if hint_of(size) >= MANY_KEYS else keys._distinct_by_sorting()
+        firsts, ranks = (
+            keys._distinct_by_hashing() if likely(hint_of(size)) >= MANY_KEYS else keys._distinct_by_sorting()
+        )
         ranks = ranks._as(index_dtype(size))
         results = [source._at(axis, self._of(along(firsts._value, axis, source.ndim)))]
         if return_inverse:
