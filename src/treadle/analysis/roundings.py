@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from treadle.ir.dtype import DType, dtypes
+from treadle.ir.dtype import dtypes
 from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.targets.target import Target
@@ -23,15 +23,11 @@ def unrounded(node: Node) -> Node:
     return node.sources[0].sources[0] if is_rounding(node) else node
 
 
-def _has_unit(target: Target, dtype: DType) -> bool:
-    return any(unit.dtype is dtype for unit in target.matrix_units)
-
-
 def is_ready_to_multiply(node: Node, target: Target) -> bool:
     """Whether `node` is the step of a rounding that a product reads at least cost.
 
     A matrix unit takes the 16 bits. Without one a product takes float32, and would have to widen 16 bits each time.
     """
     if is_narrowing(node):
-        return _has_unit(target, node.dtype)
-    return is_rounding(node) and not _has_unit(target, node.sources[0].dtype)
+        return target.multiplies(node.dtype)
+    return is_rounding(node) and not target.multiplies(node.sources[0].dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.analysis.rematerialisation import Policy
-from treadle.ir.dtype import Constant
+from treadle.ir.dtype import Constant, dtypes
 from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.ir.pattern import Pattern, Rules
@@ -37,5 +37,5 @@ def pad_before_widening(node: Node, x: Node) -> Node | None:
 
 
 def delay_widening(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    has_unit = policy.target.matrix_units or any(unit.left.is_float for unit in policy.target.dot_units)
+    has_unit = policy.target.matrix_units or policy.target.multiplies(dtypes.bfloat16)
     return rule.rewrite(outputs) if has_unit and rule.fires(outputs) else list(outputs)

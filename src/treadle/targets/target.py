@@ -94,8 +94,8 @@ class Target:
         return self.block_threads > 1
 
     def multiplies(self, dtype: DType) -> bool:
-        """Whether a product is best given its factors as this narrow float: on a GPU, or for a CPU's matrix unit."""
-        return self.has_work_groups or any(unit.left is dtype for unit in self.dot_units)
+        """Whether a matrix unit takes factors of `dtype`."""
+        return dtype in (*(unit.dtype for unit in self.matrix_units), *(unit.left for unit in self.dot_units))
 
     @property
     def staging_bytes(self) -> int:

@@ -80,7 +80,9 @@ def _layout(used: list[Axis], value: Expr, target: Target) -> list[Axis]:
 def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target: Target) -> tuple[Stage, Expr]:
     """The stage that fills a buffer with `value` inside `place`, and the load that replaces it in `reader`."""
     depth = reader.axes.index(place) + 1
-    used = _layout([axis for axis in reader.axes[depth:] if axis.symbol in value.symbols], value, target)
+    used = [axis for axis in reader.axes[depth:] if axis.symbol in value.symbols]
+    if not reader.tile_unit:
+        used = _layout(used, value, target)
     sizes, wanted = [axis.size for axis in used], value.dtype
     if target.has_work_groups:
         value = narrowest(value)

@@ -162,7 +162,9 @@ class Profit:
         (use,) = uses
         if use.is_factor:
             is_widening = node.op is Op.CAST and node.sources[0].dtype.arithmetic is node.dtype
-            return None if is_widening and self._policy.target.multiplies(node.sources[0].dtype) else Reason.FACTOR
+            target = self._policy.target
+            takes_narrow = is_widening and (target.has_work_groups or target.multiplies(node.sources[0].dtype))
+            return None if takes_narrow else Reason.FACTOR
         if self._is_repeated(node, use):
             return Reason.REDUCTION_BROADCAST
         return against_a_reduction_at(use) if self._is_epilogue(node) else None
