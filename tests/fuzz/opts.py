@@ -1,6 +1,7 @@
 """Random sequences of opts: each must be refused with `KernelOptError`, or match NumPy."""
 
 import random
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -289,23 +290,35 @@ def _proposal(choose, kernel):
     return [Opt(OptOps.PADTO, reference(axis), amount), split] if amount and axis.extent % amount != 0 else [split]
 
 
-def random_opts(choose, tensor, first=None):
-    """For the last kernel of `tensor`. Most that do not apply are drawn again, so that long sequences are accepted."""
+def random_opts(choose, tensor, before=(), after=()):
+    """For the last kernel of `tensor`, between those opts of `before` and `after` that apply.
+
+    Most that do not apply are drawn again, so that long sequences are accepted.
+    """
     kernel, _, target = td.plan(tensor).calls[-1]._request
-    opts, length = [], choose.randint(1, 9)
+
+    def with_any(given):
+        changed = kernel
+        for opt in given:
+            with suppress(KernelOptError):
+                changed = apply_opt(changed, opt, target)
+        return changed
+
+    kernel = with_any(before)
+    length = len(kernel.opts) + choose.randint(1, 2 if after else 9)
     for _ in range(5 * length if kernel.axes else 0):
-        proposal, changed, first = [first] if first else _proposal(choose, kernel), kernel, None
+        proposal, changed = _proposal(choose, kernel), kernel
         try:
             for opt in proposal:
                 changed = apply_opt(changed, opt, target)
         except KernelOptError:
             if choose.random() < 0.01:
-                return opts + proposal
+                return [*kernel.opts, *proposal]
             continue
-        kernel, opts = changed, opts + proposal
-        if len(opts) >= length:
+        kernel = changed
+        if len(kernel.opts) >= length:
             break
-    return opts
+    return [*with_any(after).opts]
 
 
 def is_accepted(name, seed, opts, varies=False):

@@ -1,6 +1,7 @@
 """Products of narrow values on every matrix unit of a CPU, scheduled by the heuristics or by random opts."""
 
 import random
+from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -13,11 +14,12 @@ from fuzz.opts import Draw, random_opts
 from fuzz.shrinking import call_of, without_each
 from fuzz.varying import with_sizes
 from treadle import KernelOptError, Opt, OptOps, Tensor
+from treadle.kernel.tuning import tuned, units
 from treadle.runtime import kernels
 from treadle.targets.target import runs_here, target_for
 
 TARGETS = ["host", "sse2", "avx2", "avx512", "avxvnni", "avx512vnni", "neondot", "amx", "amx", "amx", "amx"]
-SIZES = [1, 3, 8, 13, 16, 17, 32, 33, 48, 64, 70, 128]
+SIZES = [1, 3, 8, 13, 16, 17, 32, 33, 48, 64, 70]
 
 
 class Factors:
@@ -109,9 +111,14 @@ class Case(NamedTuple):
     opts: list[Opt] | None
     """None leaves the schedule to the heuristics."""
 
+    @contextmanager
     def settings(self):
         is_native = runs_here(target_for(self.target, 3))
-        return td.Context(VERIFY=1, PCONTIG=2, THREADS=3, TARGET=self.target, DEV="CPU" if is_native else "SIM")
+        with (
+            td.Context(VERIFY=1, PCONTIG=2, THREADS=3, TARGET=self.target, DEV="CPU" if is_native else "SIM"),
+            mock.patch.object(units, "FEWEST_TILE_PRODUCTS", 0),  # The simulator is too slow for large products.
+        ):
+            yield
 
     def program(self):
         choose = random.Random(self.seed)
@@ -127,15 +134,15 @@ class Case(NamedTuple):
                 texts = "".join(map(str, td.plan(result).calls))
             except KernelOptError:
                 return set()
-            units = {unit for unit in target_for(self.target, 3).dot_units if f"{unit}(" in texts}
-            is_emulated = self.seed % 2 and units and all(unit.is_tiled for unit in units)
+            used = {unit for unit in target_for(self.target, 3).dot_units if f"{unit}(" in texts}
+            is_emulated = self.seed % 2 and used and all(unit.is_tiled for unit in used)
             with mock.patch.object(kernels, "simulate", TileEmulator() if is_emulated else kernels.simulate):
                 actual = result.numpy()
         if result.dtype.is_float:
             np.testing.assert_allclose(actual, expected, atol=1e-5 * max(abs(expected).max(), 10))
         else:
             np.testing.assert_array_equal(actual, expected.astype(np.int32))
-        return units
+        return used
 
     def simpler(self):
         return (self._replace(opts=fewer) for fewer in without_each(self.opts or []))
@@ -145,12 +152,19 @@ class Case(NamedTuple):
 
 
 def draw(seed):
+    """Random opts follow a TC on this machine. The simulator is slow without lanes, so there they follow a part of the
+    heuristics' schedule."""
     choose = random.Random(-seed)
-    case = Case(seed, choose.choice(TARGETS), None if choose.random() < 0.5 else [])
-    if case.opts is None:
+    case = Case(seed, choose.choice(TARGETS), None)
+    if choose.random() < 0.5:
         return case
+    target = target_for(case.target, 3)
     with case.settings():
-        result, _ = case.program()
-        count = len(target_for(case.target, 3).dot_units)
-        first = Opt(OptOps.TC, choose.choice([0, 0, 1]), (choose.choice([-1, choose.randrange(count)]), 2, 1))
-        return case._replace(opts=random_opts(choose, result, first))
+        result, _ = case._replace(opts=[]).program()
+        if runs_here(target):
+            unit = choose.choice([-1, choose.randrange(len(target.dot_units))])
+            first = [Opt(OptOps.TC, choose.choice([0, 0, 1]), (unit, 2, choose.choice([1, 1, 2])))]
+        else:
+            first = [*tuned(td.plan(result).calls[-1]._request.kernel, target).opts]
+        cut = choose.randint(len(first) // 2 + 1, max(len(first), 1))
+        return case._replace(opts=random_opts(choose, result, first[:cut], first[cut:]))

@@ -54,6 +54,8 @@ class Estimates(dict[Node, Estimate]):
             if has_codes and node.op is Op.REDUCE and node.sources[0].op is Op.MUL:
                 for factor in node.sources[0].sources:
                     self.decoding |= decoding_steps(as_factor(factor).base, _is_stored)
+            elif has_codes and node.op is Op.GATHER and node.dtype.is_float:
+                self.decoding |= decoding_steps(node.sources[0], _is_stored)
             is_broadcast = node.op is Op.EXPAND and 8 * self[node].distinct <= self[node].size
             is_derived = node.op.kind in (Kind.ELEMENTWISE, Kind.VIEW) and self.synthetic.issuperset(node.sources)
             if node.op in (Op.CONSTANT, Op.IOTA, Op.SIZE) or is_broadcast or is_derived:
@@ -121,6 +123,20 @@ class Estimates(dict[Node, Estimate]):
         if node is None or not self.is_contraction(node):
             return False
         return all(self[each].is_broadcast for each in self.operands(node))
+
+    def streams_matrix(self, node: Node | None) -> bool:
+        """Whether `node` sums a vector times a large stored matrix, or a quantised one, that nothing else reads."""
+        if (
+            node is None
+            or (term := node.sources[0]).op is not Op.MUL
+            or not self.costs.is_worth_threads(self[term].size)
+        ):
+            return False
+        vector, matrix = sorted(term.sources, key=lambda each: self[each].distinct)
+        base = as_factor(matrix).base
+        stored = base.sources[0] if base.op is Op.CAST else base
+        is_weight = base in self.decoding or (stored.op is Op.PARAMETER and self.has_one_reader(stored))
+        return is_weight and self[vector].is_broadcast and self.has_one_reader(base)
 
     def follows_contraction(self, node: Node) -> bool:
         """Such a node is best computed in the contraction's own kernel, while the sums are in registers."""

@@ -45,6 +45,7 @@ class Reason(Enum):
     MANY_USES = "Not inlined: it has too many uses."
     COSTLY = "Not inlined: computing it again for each use costs more than writing it once and reading it back."
     EPILOGUE = "Not staged: it follows a matrix product, and is best computed while the sums are in registers."
+    STREAMS = "Not staged: it is a large matrix times a vector, which reads several rows at once in its own kernel."
     LOOP_ORDER = "Not staged: that would move its reader's innermost loop outwards, and lose the vector lanes."
     FITS_IN_CACHE = "Not computed in its readers: the product is small enough to stay in cache. PCONTIG=2 lifts this."
     NARROW = "Not computed in its readers: the product is under twice the size of its factors. PCONTIG=2 lifts this."

@@ -24,7 +24,7 @@ def row_axis(kernel: Kernel) -> Axis | None:
     shared, found = list(filter(kernel.is_shared, kernel.outer_axes)), []
     for stage in kernel.stages:
         own = {axis.symbol for axis in kernel.own_axes(stage)}
-        if stage.reduction is None or len(own) < 2:
+        if stage.reduction is None or len(own) < 2 or own <= {axis.symbol for axis in stage.reduced_axes}:
             continue
         for factor in term_operands(stage):
             if own <= factor.symbols and all(each.storage in kernel.buffers for each in loads([factor])):

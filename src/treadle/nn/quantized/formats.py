@@ -49,6 +49,11 @@ def _scaled(factor: Tensor, codes: Tensor, groups: int = 1) -> Tensor:
     return _groups(factor, groups).float() * _groups(codes, groups).float()
 
 
+def _centred(factor: Tensor, codes: Tensor, zero: int, groups: int = 1) -> Tensor:
+    """`factor * (codes - zero)`. Both products are exact, and in this form each weight takes one multiply-add."""
+    return _scaled(factor, codes, groups) + _groups(factor, groups).float() * -zero
+
+
 def _group_factors(scale: Tensor, codes: Tensor) -> Tensor:
     """In a K format the groups' factors are themselves quantised, with one scale for the block."""
     return _scaled(scale, codes).transpose(-1, -2)
@@ -75,7 +80,7 @@ def q8_0(scale: Tensor, codes: Tensor) -> Tensor:
 
 @_format(32, scale="f2", codes="16u1")
 def q4_0(scale: Tensor, codes: Tensor) -> Tensor:
-    return _scaled(scale, _unpacked(codes, 4) - 8)
+    return _centred(scale, _unpacked(codes, 4), 8)
 
 
 @_format(32, scale="f2", minimum="f2", codes="16u1")
@@ -85,7 +90,7 @@ def q4_1(scale: Tensor, minimum: Tensor, codes: Tensor) -> Tensor:
 
 @_format(32, scale="f2", high_bits="(4,1)u1", codes="16u1")
 def q5_0(scale: Tensor, high_bits: Tensor, codes: Tensor) -> Tensor:
-    return _scaled(scale, _joined(_unpacked(codes, 4), _unpacked(high_bits, 1), 4) - 16)
+    return _centred(scale, _joined(_unpacked(codes, 4), _unpacked(high_bits, 1), 4), 16)
 
 
 @_format(32, scale="f2", minimum="f2", high_bits="(4,1)u1", codes="16u1")
@@ -96,29 +101,29 @@ def q5_1(scale: Tensor, minimum: Tensor, high_bits: Tensor, codes: Tensor) -> Te
 @_format(256, group_scales="16u1", codes="(2,32)u1", scale="f2", minimum="f2")
 def q2_k(group_scales: Tensor, codes: Tensor, scale: Tensor, minimum: Tensor) -> Tensor:
     scales, minimums = group_scales.int() & 15, group_scales.int() >> 4
-    return _scaled(_group_factors(scale, scales), _unpacked(codes, 2), 16) - _group_factors(minimum, minimums)
+    return _scaled(_group_factors(scale, scales), _unpacked(codes, 2), 16) + _group_factors(-minimum, minimums)
 
 
 @_format(256, high_bits="32u1", codes="(2,32)u1", group_scales="12u1", scale="f2")
 def q3_k(high_bits: Tensor, codes: Tensor, group_scales: Tensor, scale: Tensor) -> Tensor:
     scales = _joined(_unpacked(group_scales[..., :8], 4), _unpacked(group_scales[..., 8:], 2), 4) - 32
-    return _scaled(_group_factors(scale, scales), _joined(_unpacked(codes, 2), _unpacked(high_bits, 1), 2) - 4, 16)
+    return _centred(_group_factors(scale, scales), _joined(_unpacked(codes, 2), _unpacked(high_bits, 1), 2), 4, 16)
 
 
 @_format(256, scale="f2", minimum="f2", group_scales="12u1", codes="(4,32)u1")
 def q4_k(scale: Tensor, minimum: Tensor, group_scales: Tensor, codes: Tensor) -> Tensor:
     scales, minimums = _six_bit_pairs(group_scales)
-    return _scaled(_group_factors(scale, scales), _unpacked(codes, 4), 8) - _group_factors(minimum, minimums)
+    return _scaled(_group_factors(scale, scales), _unpacked(codes, 4), 8) + _group_factors(-minimum, minimums)
 
 
 @_format(256, scale="f2", minimum="f2", group_scales="12u1", high_bits="32u1", codes="(4,32)u1")
 def q5_k(scale: Tensor, minimum: Tensor, group_scales: Tensor, high_bits: Tensor, codes: Tensor) -> Tensor:
     scales, minimums = _six_bit_pairs(group_scales)
     numbers = _joined(_unpacked(codes, 4), _unpacked(high_bits, 1), 4)
-    return _scaled(_group_factors(scale, scales), numbers, 8) - _group_factors(minimum, minimums)
+    return _scaled(_group_factors(scale, scales), numbers, 8) + _group_factors(-minimum, minimums)
 
 
 @_format(256, codes="(2,64)u1", high_bits="(2,32)u1", group_scales="16i1", scale="f2")
 def q6_k(codes: Tensor, high_bits: Tensor, group_scales: Tensor, scale: Tensor) -> Tensor:
-    numbers = _joined(_unpacked(codes, 4), _unpacked(high_bits, 2), 4) - 32
-    return _scaled(_group_factors(scale, group_scales), numbers, 16)
+    numbers = _joined(_unpacked(codes, 4), _unpacked(high_bits, 2), 4)
+    return _centred(_group_factors(scale, group_scales), numbers, 32, 16)

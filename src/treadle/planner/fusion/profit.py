@@ -63,7 +63,7 @@ class Profit:
     def against_inlining(self, node: Node, uses: Sequence[Use]) -> Reason | None:
         if node.op is Op.REDUCE:
             return self._against_reducing(node, uses[0]) if len(uses) == 1 else Reason.REDUCTION_SHARED
-        if node in self._estimates.decoding and all(use.in_term or use.is_gathered for use in uses):
+        if self._is_decoded_as_read(node, uses):
             return None
         if node.op is Op.CONCATENATE and not self._estimates.is_cheap(node):
             return Reason.MANY_PIECES
@@ -83,6 +83,12 @@ class Profit:
         if len(uses) == 1 and self._is_epilogue(node):
             return self._against_epilogue(node, uses[0])
         return self._against_recomputing(node, uses)
+
+    def _is_decoded_as_read(self, node: Node, uses: Sequence[Use]) -> bool:
+        """Whether `node` is a step from codes to a weight that only products and lookups read, or one of its shifts."""
+        if node not in self._estimates.decoding:
+            return False
+        return node in self._estimates.synthetic or all(use.in_term or use.is_gathered for use in uses)
 
     def _is_only_addressing(self, node: Node, uses: Sequence[Use]) -> bool:
         """Whether `node` costs its readers nothing but index arithmetic."""
@@ -141,6 +147,8 @@ class Profit:
     def against_staging(self, node: Node, group: FusionGroup, loops: SharedLoops) -> Reason | None:
         if self._starves_threads(node, loops):
             return Reason.NO_THREADS
+        if self._estimates[node].owns_reduction and self._estimates.streams_matrix(self._estimates[node].reduction):
+            return Reason.STREAMS
         if group.shared is not None:
             return None
         # The first stage settles which of the root's loops go outside, and only those can be given to threads.
