@@ -60,7 +60,7 @@ def loss_of(ops: Ops, weights: dict[str, Any], rows: Any) -> Any:
     return ops.cross_entropy(linear("head", norm("norm", x)).reshape(-1, VOCABULARY), rows[:, 1:].reshape(-1))
 
 
-def _treadle(arrays: Arrays, **jit_options: bool) -> Trainer:
+def _treadle(arrays: Arrays, autocast: str | None = None, **jit_options: bool) -> Trainer:
     import treadle as td
 
     ops, weights = method_ops(td.Tensor), {name: td.Tensor(array) for name, array in arrays.items()}
@@ -73,7 +73,10 @@ def _treadle(arrays: Arrays, **jit_options: bool) -> Trainer:
         optimiser.step()
         return loss
 
-    return lambda rows: step(td.Tensor(rows)).item()
+    def train(rows: np.ndarray) -> float:
+        return step(td.Tensor(rows)).item()
+
+    return td.autocast(autocast)(train) if autocast else train
 
 
 def _tinygrad(arrays: Arrays) -> Trainer:
@@ -92,12 +95,14 @@ def _tinygrad(arrays: Arrays) -> Trainer:
     return lambda rows: step(Tensor(rows).realize()).item()
 
 
-def _torch(arrays: Arrays, is_compiled: bool = False, dynamic: bool = False) -> Trainer:
+def _torch(arrays: Arrays, is_compiled: bool = False, dynamic: bool = False, autocast: str | None = None) -> Trainer:
     import torch
 
     weights = {name: torch.tensor(array, requires_grad=True) for name, array in arrays.items()}
     optimiser = torch.optim.AdamW(weights.values(), RATE, BETAS, EPSILON, DECAY, fused=True)
     forward = functools.partial(loss_of, torch_ops(), weights)
+    if autocast:
+        forward = torch.autocast("cpu", getattr(torch, autocast))(forward)
     if is_compiled:
         forward = torch.compile(forward, fullgraph=True, dynamic=dynamic)
 

@@ -9,6 +9,7 @@ from benchmarks.gpt import FirstStep, Step
 from benchmarks.kernels import Kernel
 from benchmarks.language import Decode, FirstToken, Prefill
 from benchmarks.loops import Scan, TrainingLoop
+from benchmarks.low_precision import LOW_PRECISION_ROWS
 from benchmarks.minilm import MiniLM
 from benchmarks.ranks import StepOnRanks
 from benchmarks.resnet import ResNet
@@ -202,4 +203,5 @@ ROWS = [
     start_row("cold-start", FirstToken("The same with an empty compile cache", is_warm=False), 1.2),
     *VARYING_ROWS,
     *CLIFF_ROWS,
+    *LOW_PRECISION_ROWS,
 ]

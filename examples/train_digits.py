@@ -1,5 +1,7 @@
 """Trains a small convolutional network on scikit-learn's 8x8 digits: python examples/train_digits.py"""
 
+import argparse
+
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
@@ -7,6 +9,10 @@ import treadle as td
 from treadle import Tensor, nn
 
 STEPS, BATCH = 400, 64
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--autocast", choices=["bfloat16", "float16"], help="train in mixed precision")
+arguments = parser.parse_args()
 
 
 class Network:
@@ -34,6 +40,7 @@ optimizer = nn.optim.AdamW(nn.state.get_parameters(model), lr=nn.optim.schedules
 
 @td.jit
 @Tensor.train()
+@td.autocast(arguments.autocast)
 def train_step() -> Tensor:
     """Choosing the batch, both passes and the update are one native call."""
     batch = Tensor.randint(BATCH, high=len(train_images))

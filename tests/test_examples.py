@@ -34,8 +34,9 @@ def test_classify_image_names_what_is_in_the_photographs(run, tmp_path):
     assert "daisy" in run("classify_image.py", tmp_path / "flower.png")
 
 
-def test_train_digits_reaches_97_percent(run):
-    assert float(re.search(r"held-out digits: ([\d.]+)%", run("train_digits.py"))[1]) >= 97
+@pytest.mark.parametrize("flags", [(), ("--autocast", "bfloat16")], ids=["float32", "bfloat16"])
+def test_train_digits_reaches_97_percent(run, flags):
+    assert float(re.search(r"held-out digits: ([\d.]+)%", run("train_digits.py", *flags))[1]) >= 97
 
 
 def test_finetune_lora_learns_its_answer(run):

@@ -43,6 +43,12 @@ def test_the_loss_falls_and_a_sample_and_the_times_follow(run):
     assert "\x1b" not in output
 
 
+def test_it_learns_as_well_in_mixed_precision(run):
+    arguments = ("--steps", "150", "--seconds", "600")
+    plain, mixed = (losses(run(*arguments, *flags)[1]) for flags in ((), ("--autocast", "bfloat16")))
+    assert mixed != plain and mixed == pytest.approx(plain, abs=0.02)
+
+
 def test_the_clock_stops_it_even_if_compiling_took_all_the_time(run):
     status, output, _ = run("--seconds", "1e-6")
     assert status == 0 and list(losses(output)) == [1] and "It writes:" in output

@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=float, default=40, metavar="S", help="for compiling and training (default: %(default)s)")
     add("--steps", type=int, metavar="N", help="stop after N steps, if the time is not up before")
     add("--seed", type=int, default=0, metavar="N", help="of the weights, batches and sample (default: %(default)s)")
+    add("--autocast", choices=["bfloat16", "float16"], help="train in mixed precision (default: all in float32)")
     parser.set_defaults(run=run)
 
 
@@ -54,8 +55,8 @@ class Corpus:
 
 
 class Trainer:
-    def __init__(self, corpus: Corpus, seed: int) -> None:
-        self.corpus, self.generator = corpus, np.random.default_rng(seed)
+    def __init__(self, corpus: Corpus, seed: int, autocast: str | None = None) -> None:
+        self.corpus, self.generator, self.autocast = corpus, np.random.default_rng(seed), autocast
         Tensor.manual_seed(seed)
         sizes = {"n_layer": LAYERS, "n_embd": WIDTH, "n_head": HEADS, "n_positions": CONTEXT}
         self.model = models.GPT2({"vocab_size": len(corpus.alphabet), "tie_word_embeddings": False, **sizes})
@@ -67,7 +68,9 @@ class Trainer:
     def _step(self, passages: Tensor, rate: Tensor) -> Tensor:
         self.optimiser.lr = rate
         self.optimiser.zero_grad()
-        loss = self.model(passages[:, :-1]).sparse_categorical_crossentropy(passages[:, 1:]).backward()
+        with td.autocast(self.autocast):
+            logits = self.model(passages[:, :-1])
+        loss = logits.sparse_categorical_crossentropy(passages[:, 1:]).backward()
         self.optimiser.step()
         return loss
 
@@ -109,7 +112,7 @@ def run(arguments: argparse.Namespace) -> None:
         corpus = Corpus()
     with _progress_bar() as show:
         with timed("trace and compile"):
-            trainer = Trainer(corpus, arguments.seed)
+            trainer = Trainer(corpus, arguments.seed, arguments.autocast)
             count = sum(int(parameter.numel()) for parameter in trainer.optimiser.params)
             print(f"Training a GPT of {count:,} parameters on {len(corpus.tokens):,} characters of Python's help.\n")
             trainer.sample(1, sampler)  # Compiled now, so that little is left to do when the time is up.
