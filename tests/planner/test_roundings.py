@@ -19,18 +19,22 @@ def convolutions():
     return [x.conv2d(first).relu().conv2d(second, padding=1)]
 
 
-def attention():
-    q, k, v, seed = (Tensor.empty(4, 4096, 64) for _ in range(4))
-    result = q.scaled_dot_product_attention(k, v, is_causal=True)
-    return [result, *result.gradient(q, k, v, gradient=seed)]
-
-
-@pytest.mark.parametrize("program", [perceptron, convolutions, attention])
+@pytest.mark.parametrize("program", [perceptron, convolutions])
 @Context(TARGET="avx2", THREADS=2)
 def test_rounding_adds_no_kernel_and_little_memory(program):
     plain, mixed = (td.plan(*td.autocast(dtype)(program)()) for dtype in (None, "bfloat16"))
     assert len(mixed.calls) == len(plain.calls)
     assert mixed.scratch_bytes < plain.scratch_bytes + 2**20
+
+
+@pytest.mark.parametrize("target", ["avx2", "amx"])
+def test_attention_and_its_gradient_stay_fused(target):
+    q, k, v, seed = (Tensor.empty(4, 4096, 64) for _ in range(4))
+    with td.autocast("bfloat16"), Context(TARGET=target, THREADS=2):
+        result = q.scaled_dot_product_attention(k, v, is_causal=True)
+        plan = td.plan(result, *result.gradient(q, k, v, gradient=seed))
+    assert plan.scratch_bytes < 6 * q.nbytes()  # The scores would take 64 times as much.
+    assert sum("exp(" in str(call) for call in plan.calls) == 4
 
 
 @td.autocast("bfloat16")

@@ -23,8 +23,8 @@ TRANSPOSED = 3.5
 """For each vector: the short loads or stores, and one shuffle for each halving of the lanes."""
 SINGLE_LANE = 1.5
 """Loading one element, and putting it into its lane."""
-BFLOAT16_ROUNDING = 7
-"""Most processors round to bfloat16 with this many integer instructions."""
+BFLOAT16_ROUNDING = 4
+"""Most processors round to bfloat16 with seven integer instructions, which have more ports than multiply-adds do."""
 SHORTEST_HOISTING_LOOP = 8
 THREADED_CYCLES = 12_000
 """Handing a kernel to the pool, and moving its data between caches, costs a microsecond or two."""

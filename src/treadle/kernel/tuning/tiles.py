@@ -47,6 +47,8 @@ TEMPORARIES = 2
 PAGE_BYTES = 4096
 CACHE_WAYS = 8
 """The ways of the first cache. More rows than this, a multiple of a page apart, keep evicting each other."""
+FEWEST_ROWS = 4
+"""Of a usual tile."""
 PANELS_PER_PACKING = 8
 """About how many tiles of the other factor pass by a packed strip before it is dropped."""
 
@@ -221,8 +223,12 @@ def left_packing_cycles(left: Multiplicand, summed: Sequence[Axis], target: Targ
     if not left.is_operand:
         return 0
     if left.value is not left.source:
-        is_in_runs = left.step_bytes(summed[-1]) == left.source.dtype.itemsize  # Then the copy transposes nothing.
-        width = width_for(summed[-1], lane_count([left.value], target)) if is_in_runs else 1
+        # The copy has its lanes along neighbours in memory: the terms, or else the few rows of a tile.
+        lanes, width = lane_count([left.value], target), 1
+        if left.step_bytes(summed[-1]) == left.source.dtype.itemsize:
+            width = width_for(summed[-1], lanes)
+        elif any(left.step_bytes(axis) == left.source.dtype.itemsize for axis in left.own):
+            width = min(lanes, FEWEST_ROWS)
         return (1 + compute_cycles([left.value], None, 1)) / width
     return 0.5 if is_strided(left, summed, target) else 0
 

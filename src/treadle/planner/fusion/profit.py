@@ -14,7 +14,7 @@ from treadle.ir.index import atoms, terms
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
 from treadle.kernel.ir.stages import Axis
-from treadle.planner.fusion.conversions import is_stored_converted
+from treadle.planner.fusion.conversions import is_converted_for_every_tile, is_stored_converted
 from treadle.planner.fusion.groups import FusionGroup, Use
 from treadle.planner.fusion.legality import against_a_reduction_at
 from treadle.planner.fusion.lookups import looks_up_matrices
@@ -72,6 +72,8 @@ class Profit:
         own = self._estimates[node]
         if any(use.is_factor and self._is_repeated(node, use) for use in uses):
             if own.owns_reduction or is_stored_converted(node, self._estimates, self._policy.target):
+                return Reason.FACTOR
+            if is_converted_for_every_tile(node, uses, self._estimates, self._policy.target):
                 return Reason.FACTOR
             return None if node.op in (Op.CAST, Op.BITCAST) else Reason.FACTOR
         if self._is_synthetic_in_tiles(node, uses):
