@@ -1,4 +1,7 @@
-"""Real models give what ONNX Runtime gives, to 1e-3. `make onnx-models` runs this, which downloads about 1.3 GB."""
+"""Real models give what ONNX Runtime gives, to 1e-3. `make onnx-models` runs this, which downloads about 1.4 GB."""
+
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,6 +12,9 @@ from huggingface_hub import hf_hub_download
 from onnx_models import normal, oracle, traces_of
 
 import treadle as td
+
+sys.path.append(str(Path(__file__).parents[2]))  # The benchmarks are not installed with the package.
+from benchmarks.quantised_onnx import file_of
 
 
 def checked(source, sensitive=None):
@@ -54,6 +60,45 @@ def test_minilm():
     assert_agrees(path, [tokens(*each) for each in sizes], traces=3)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["4-bit", "optimised"])
+def test_minilm_after_onnx_runtimes_tools(form):
+    assert_agrees(file_of(form), [tokens(*each) for each in [(1, 7), (3, 33), (1, 128), (8, 128)]], traces=2)
+
+
+def assert_agrees_between_quantisers(source, feed):
+    """Holds each float that is quantised, and each output, to 1e-3 of its peak.
+
+    A difference in the last bit can pick another code, and that changes more codes in each later layer. So the model is
+    cut before each quantiser, and goes on from ONNX Runtime's floats. An LSTM quantises inside its loop, where no cut
+    reaches. It is held to two steps of its state's codes, and the model is cut after it too.
+    """
+    nodes, ports = source.graph.node, source.graph
+    states = [node.output[0] for node in nodes if node.op_type == "DynamicQuantizeLSTM"]
+    cuts = {*states, *(node.input[0] for node in nodes if node.op_type.startswith(("Quantize", "DynamicQuantize")))}
+    ports.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(cuts - feed.keys()))
+    theirs = oracle(source)(feed)
+    given = {f"given {name}": theirs[name] for name in cuts & theirs.keys()}
+    for node in nodes:
+        node.input[:] = [f"given {name}" if f"given {name}" in given else name for name in node.input]
+    del ports.input[:]
+    for name, array in (feed | given).items():
+        code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        ports.input.append(onnx.helper.make_tensor_value_info(name, code, array.shape))
+    ours = td.onnx.load(source)(feed | given)
+    errors = {name: np.abs(ours[name].numpy() - array).max() / np.abs(array).max() for name, array in theirs.items()}
+    state_error = max((errors.pop(name) for name in states), default=0)
+    print(f"\n{len(errors)} tensors: error {max(errors.values()):.1e}, and {state_error:.1e} in LSTMs", end="")
+    assert max(errors.values()) < 1e-3
+    assert state_error < 2 * 2 / 255
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["dynamic-int8", "qdq-int8"])
+def test_minilm_in_int8(form):
+    assert_agrees_between_quantisers(onnx.load(file_of(form)), tokens(3, 33))
+
+
 def test_a_piper_voice():
     def sentence(length):
         ids = np.zeros((1, 2 * length + 3), np.int64)
@@ -65,26 +110,42 @@ def test_a_piper_voice():
     assert_agrees(path, map(sentence, (20, 31, 25)), traces=1)
 
 
-def test_kokoro():
-    """Its vocoder is given `magnitude * sin(phase)` for a phase, which jumps by 2π where rounding changes a sign.
+def phonemes(length):
+    ids = np.array([[0, *np.random.default_rng(length).integers(50, 69, length), 0]])
+    return {"input_ids": ids, "style": 0.1 * normal(1, 256), "speed": np.ones(1, np.float32)}
 
-    The waveform still comes from the sine of thousands of radians, so ONNX Runtime's own optimiser changes its third
-    digit. The features that the vocoder starts from are compared too.
-    """
-    source = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+
+def without_phase_jumps(path):
+    """Gives the vocoder `magnitude * sin(phase)` for a phase, which jumps by 2π where rounding changes a sign."""
+    source = onnx.load(path)
     nodes = source.graph.node
     phase, magnitude = (f"/decoder/decoder/generator/{node}_output_0" for node in ("Where_1", "Sqrt"))
     (place,) = (place for place, node in enumerate(nodes) if phase in node.output)
     nodes[place].output[0] = "phase"
     nodes.insert(place + 1, onnx.helper.make_node("Sin", ["phase"], ["sine"]))
     nodes.insert(place + 2, onnx.helper.make_node("Mul", [magnitude, "sine"], [phase]))
+    return source
+
+
+def test_kokoro():
+    """The waveform comes from the sine of thousands of radians, so ONNX Runtime's own optimiser changes its third
+    digit. The features that the vocoder starts from are compared too.
+    """
+    source = without_phase_jumps(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
     source.graph.output.add(name="/decoder/decoder/decode.3/upsample/Resize_output_0")
+    assert_agrees(source, map(phonemes, (12, 9, 14)), traces=1, sensitive="waveform")
 
-    def sentence(length):
-        ids = np.array([[0, *np.random.default_rng(length).integers(50, 69, length), 0]])
-        return {"input_ids": ids, "style": 0.1 * normal(1, 256), "speed": np.ones(1, np.float32)}
 
-    assert_agrees(source, map(sentence, (12, 9, 14)), traces=1, sensitive="waveform")
+def test_kokoro_in_int8():
+    """Uncut, other codes may round a phoneme's duration the other way."""
+    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx")
+    assert_agrees_between_quantisers(without_phase_jumps(path), phonemes(9))
+    model, expected = td.onnx.load(path), oracle(path)
+    for feed in map(phonemes, (9, 12)):
+        waveform = model(feed)["waveform"].numpy()
+        assert np.isfinite(waveform).all()
+        assert waveform.size == pytest.approx(expected(feed)["waveform"].size, rel=0.1)
+    assert traces_of(model) == 1
 
 
 def test_whisper_decodes_with_a_growing_past():

@@ -73,6 +73,9 @@ def test_embeddings_with_their_norm(draw):
         outputs=2,
         stored=range(2, 7),
     )
+    codes = [draw.codes(np.uint8, *shape) for shape in [(9, 8), (5, 8), (2, 8), (8,), (8,)]]
+    inputs = ids, segment_ids, *codes, mask, *draw.scales(5), *draw.codes(np.uint8, 5)
+    check("QEmbedLayerNormalization", *inputs, outputs=2, stored=range(2, 7))
 
 
 def test_products_with_transposes(draw):
@@ -223,6 +226,8 @@ def test_attention_is_one_kernel():
         ("Attention", 7, {"num_heads": 1}, UnsupportedError, "the input past_sequence_length in Attention"),
         ("Attention", 3, {"num_heads": 1, "do_rotary": 1}, UnsupportedError, "do_rotary=1 in Attention"),
         ("Attention", 3, {}, td.FileFormatError, "lacks the attribute num_heads"),
+        ("Attention", 3, {"num_heads": 1.5}, td.FileFormatError, "needs its attribute num_heads to be int"),
+        ("FastGelu", 1, {"bias": 1.0}, UnsupportedError, "the attribute bias in FastGelu"),
         ("BiasGelu", 1, {}, td.FileFormatError, "lacks the input bias"),
         ("BiasGelu", 3, {}, UnsupportedError, "more than 2 inputs in BiasGelu"),
         ("Gelu", 1, {"approximate": "tanh"}, UnsupportedError, "the attribute approximate in Gelu"),

@@ -198,6 +198,24 @@ def test_weights_stay_in_four_bits_and_in_panels():
         assert len(td.plan(*model.lazy(feed).values()).calls) == 1
 
 
+@pytest.mark.parametrize("device", ["REF", "CPU"])
+def test_four_bit_weights_in_branches(device):
+    """One is stored around its branch, and the other inside."""
+    text = """g (float[3, 32] x, float sign) => (y) <float naught = {0}> {
+        is_positive = Greater(sign, naught)
+        y = If(is_positive) <
+            then_branch = a () => (float[3, 16] p) { w = DequantizeLinear(outer, scale)\n p = MatMul(x, w) },
+            else_branch = b () => (float[3, 16] q) { v = DequantizeLinear(inner, scale)\n q = MatMul(x, v) }
+        >
+    }"""
+    draw = Draws()
+    source = model_of(text, outer=draw.codes(int4, 32, 16), scale=draw.scales(16))
+    inner = onnx.numpy_helper.from_array(draw.codes(uint4, 32, 16), "inner")
+    source.graph.node[1].attribute[1].g.initializer.append(inner)
+    with td.Context(DEV=device):
+        assert_matches(source, *({"x": draw.floats(3, 32), "sign": np.float32(sign)} for sign in (1, -1)))
+
+
 def test_codes_that_are_cast_are_not_folded(draw):
     text = "g (float[3, 16] x) => (y) { b = Cast<to = 1>(w)\n y = MatMul(x, b) }"
     assert not checked(model_of(text, w=draw.codes(np.int8, 16, 8)), {"x": draw.floats(3, 16)}).weights

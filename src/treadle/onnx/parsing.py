@@ -122,10 +122,16 @@ def _check_extension(node: NodeProto, operator: Operator, label: str) -> None:
             raise UnsupportedError(f"the input {parameter.name} in {node.op_type}")
         elif not name and parameter.default is Parameter.empty and not _is_optional(parameter):
             raise FileFormatError(f"the {label} lacks the input {parameter.name}.")
-    given = {"opset", "outputs", *map(_parameter_name, node.attribute)}
+    given = {_parameter_name(attribute): attribute for attribute in node.attribute}
     for name, parameter in operator.signature.parameters.items():
-        if parameter.kind is Parameter.KEYWORD_ONLY and parameter.default is Parameter.empty and name not in given:
-            raise FileFormatError(f"the {label} lacks the attribute {name}.")
+        is_attribute, attribute = parameter.kind is Parameter.KEYWORD_ONLY, given.get(name)
+        if attribute is None:
+            if is_attribute and parameter.default is Parameter.empty and name not in ("opset", "outputs"):
+                raise FileFormatError(f"the {label} lacks the attribute {name}.")
+        elif not is_attribute:
+            raise UnsupportedError(f"the attribute {attribute.name} in {node.op_type}")
+        elif parameter.annotation is int and attribute.type != AttributeProto.INT:
+            raise FileFormatError(f"the {label} needs its attribute {attribute.name} to be int.")
 
 
 def _is_optional(parameter: Parameter) -> bool:

@@ -8,8 +8,9 @@ from treadle.onnx.operators.axes import moved, places
 from treadle.onnx.operators.convolution import AutoPad, convolve
 from treadle.onnx.operators.linear import gemm, transposed
 from treadle.onnx.operators.norms import layer_norm, root_mean_square_norm
+from treadle.onnx.operators.quantisation import dequantise
 from treadle.onnx.registry import OPERATORS, extension
-from treadle.onnx.values import Ints
+from treadle.onnx.values import Ints, ZeroPoint
 
 Activation: TypeAlias = Literal[
     "Identity", "Relu", "LeakyRelu", "ThresholdedRelu", "Elu", "Selu", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish",
@@ -76,6 +77,22 @@ def embed_layer_norm(
     total = _wide_sum(*terms)
     lengths = Tensor.zeros(ids.shape[0]) if mask is None else (mask == 1).sum(1)
     return layer_norm(total, gamma, beta, epsilon=epsilon)[0].cast(words.dtype), lengths.int(), total.cast(words.dtype)
+
+
+@extension("QEmbedLayerNormalization")
+def quantised_embed_layer_norm(
+    ids: Tensor, segment_ids: Tensor | None, words: Tensor, positions: Tensor, segments: Tensor | None, gamma: Tensor,
+    beta: Tensor, mask: Tensor | None, word_scale: Tensor, position_scale: Tensor, segment_scale: Tensor | None,
+    gamma_scale: Tensor, beta_scale: Tensor, word_zero: ZeroPoint, position_zero: ZeroPoint, segment_zero: ZeroPoint,
+    gamma_zero: ZeroPoint, beta_zero: ZeroPoint, *, epsilon: float = 1e-12, mask_index_type: Literal[0, 1] = 1,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    words, positions = dequantise(words, word_scale, word_zero), dequantise(positions, position_scale, position_zero)
+    gamma, beta = dequantise(gamma, gamma_scale, gamma_zero), dequantise(beta, beta_scale, beta_zero)
+    if segments is not None:
+        if segment_scale is None:
+            raise ArgumentError("its segment_embedding needs a scale.")
+        segments = dequantise(segments, segment_scale, segment_zero)
+    return embed_layer_norm(ids, segment_ids, words, positions, segments, gamma, beta, mask, epsilon=epsilon)[:2]
 
 
 @extension("FusedMatMul")
