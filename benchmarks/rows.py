@@ -11,6 +11,7 @@ from benchmarks.language import Decode, FirstToken, Prefill
 from benchmarks.loops import Scan, TrainingLoop
 from benchmarks.low_precision import LOW_PRECISION_ROWS
 from benchmarks.minilm import MiniLM
+from benchmarks.quantised import QUANTISED_ROWS
 from benchmarks.ranks import StepOnRanks
 from benchmarks.resnet import ResNet
 from benchmarks.varying_rows import VARYING_ROWS
@@ -204,4 +205,5 @@ ROWS = [
     *VARYING_ROWS,
     *CLIFF_ROWS,
     *LOW_PRECISION_ROWS,
+    *QUANTISED_ROWS,
 ]
