@@ -20,7 +20,7 @@ def four_bit_weight():
     return lazy.reshape(OUTPUTS, INPUTS), floats.reshape(OUTPUTS, INPUTS)
 
 
-@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize("rows", [1, 3, 70])
 def test_a_product_and_its_gradient_store_no_floats(rows):
     weight, floats = four_bit_weight()
     array = rng.standard_normal((rows, INPUTS)).astype(np.float32)
@@ -52,3 +52,12 @@ def test_jit_captures_the_codes_and_sees_a_new_weight():
         weight.replace(other)
         np.testing.assert_allclose(layer(Tensor(array)).numpy(), array @ floats.T, atol=2e-3)
     assert len(traces) == 5
+
+
+def test_one_row_applies_each_scale_once_for_its_block():
+    weight, _ = four_bit_weight()
+    (call,) = td.plan(Tensor.empty(1, INPUTS) @ weight.T).calls
+    (step,) = {
+        line.strip() for line in str(call.nest).splitlines() if "partial_sums0" in line.split("=")[0] and "fma" in line
+    }
+    assert "in1" not in step

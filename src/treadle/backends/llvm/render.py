@@ -146,6 +146,7 @@ class _LlvmRenderer:
         changing = readers_of(written, order)
         known: dict[Hashable, IrValue] = {}
         columns: dict[Hashable, list[IrValue]] = {}
+        asked: set[Hashable] = set()
 
         def key_of(expr: Expr, point: VectorPoint) -> Hashable:
             return expr, *(number for symbol, number in point.copy.items() if symbol in expr.symbols)
@@ -169,7 +170,9 @@ class _LlvmRenderer:
             for expr in order:
                 values[expr] = evaluate(expr, point)
             for hint in assign.prefetches:
-                self.memory.prefetch(hint, point)
+                if (line := (hint.storage, point.fixed(hint.address))) not in asked:
+                    asked.add(line)
+                    self.memory.prefetch(hint, point)
             for place, (storage, address, value) in enumerate(stores):
                 is_plain = not guards and storage.space is not Space.REGISTER
                 if not is_plain or (axis := transposing_axis(address, copies, point)) is None:

@@ -35,7 +35,7 @@ MOST_CUTS = 4
 """Each is one more copy of a tile's code."""
 
 
-def _involves(index: Index, axes: Sequence[Axis]) -> bool:
+def involves(index: Index, axes: Sequence[Axis]) -> bool:
     return any(axis.symbol in symbols(index) for axis in axes)
 
 
@@ -106,7 +106,7 @@ def by_remainders(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards]
     If two edges cut through it, only the one that cuts lanes chooses the version.
     """
     lanes = of_type(tile, AxisType.VECTOR)
-    guard = max(guards, key=lambda each: _involves(each, lanes), default=0)
+    guard = max(guards, key=lambda each: involves(each, lanes), default=0)
     if len(guards) > MOST_EDGES or not any(_copies_along(each, tile) for each in guards):
         return full_or_edge(guards, tile, build)
     others = tuple(each for each in guards if each != guard)
@@ -139,7 +139,7 @@ def bounded_loops(
 
     def nested(depth: int) -> Block:
         if depth == len(axes):
-            return build(tuple(guard for guard in guards if _involves(guard, tile)))
+            return build(tuple(guard for guard in guards if involves(guard, tile)))
         axis = axes[depth]
         start: Expr = IndexValue(0)
         stop: Expr = IndexValue(axis.extent)
@@ -152,7 +152,7 @@ def bounded_loops(
                     stop = stop.apply(Op.MIN, IndexValue(end))
         return (For(axis, start, stop, nested(depth + 1)),)
 
-    outside = tuple(at_corner(guard, tile, is_best=True) for guard in guards if not _involves(guard, axes))
+    outside = tuple(at_corner(guard, tile, is_best=True) for guard in guards if not involves(guard, axes))
     return conditional(outside, lambda: nested(0))
 
 

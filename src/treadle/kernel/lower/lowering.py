@@ -61,11 +61,13 @@ from treadle.kernel.lower.guards import (
     by_remainders,
     conditional,
     full_or_edge,
+    involves,
     loops_by_cuts,
     masking,
     plain_stores,
 )
 from treadle.kernel.lower.prefetch import with_prefetches
+from treadle.kernel.lower.scales import as_scaled_codes, nested_sums
 from treadle.targets.matrix_units import Layout, UnitUse
 
 LONGEST_CHAIN = 512
@@ -315,6 +317,18 @@ class _Accumulator:
             return factors[0].apply(Op.FMA, factors[1], self.sums)
         return self.sums.apply(self.reduction.combine, term)
 
+    def _by_blocks(self, run: Sequence[Axis], output_guards: Guards) -> Block:
+        """The terms as nested sums; or nothing, unless they are whole blocks of scaled codes."""
+        guards, tile = self.stage.term_guards, self.tile
+        if not _is_float_sum(self.stage) or self.sums.dtype is not self.reduction.dtype:
+            return ()
+        if not as_scaled_codes(self.reduction.term, run):
+            return ()
+        scaled = as_scaled_codes(masking(output_guards + guards)(self.reduction.term), run)
+        if not scaled or not scaled.suits(tile) or any(involves(guard, [*scaled.loops, *tile]) for guard in guards):
+            return ()
+        return bounded_loops(run[: -len(scaled.loops)], (), guards, lambda _: nested_sums(scaled, self.sums, tile))
+
     def _accumulation(self, run: Sequence[Axis], guards: Guards) -> Block:
         lanes = [axis for axis in self.outputs if axis.type not in COPIES]
         if self.stage.tile_unit:  # It has no masks, so it computes the padding too.
@@ -332,6 +346,8 @@ class _Accumulator:
 
         def terms(output_guards: Guards) -> Block:
             loops, tile = list(run), self.tile
+            if nested := self._by_blocks(run, output_guards):
+                return nested
             if output_guards and self.has_arguments and self.is_register_tile:
                 # There are many versions of an edge at a run-time size, and unrolled they spill.
                 loops += [replace(axis, type=AxisType.REDUCE) for axis in of_type(tile, AxisType.UNROLL)]

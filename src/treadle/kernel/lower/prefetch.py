@@ -86,14 +86,21 @@ def _streams(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
     """Requests for the operands of a lone sum that are read once, along the lanes."""
     if len(kernel.stages) > 1 or stage.reduction is None:
         return ()
-    lane, everything = stage.axes[-1], {axis.symbol for axis in stage.axes if axis.size > 1}
-    if lane.type is not AxisType.VECTOR or not stage.reduces(lane):
+    lane, serial = stage.axes[-1], of_type(stage.axes, *SERIAL)
+    # Unrolled terms may be the fields of one code.
+    everything = {axis.symbol for axis in stage.axes if axis.size > 1 and axis.type is not AxisType.UNROLL}
+    if lane.type is not AxisType.VECTOR:
         return ()
+
+    def is_stream(address: Index) -> bool:
+        """Lanes along outputs make a stream too, if the terms of a panel follow each other."""
+        is_panel = bool(serial) and stage.reduces(serial[-1]) and stride(address, serial[-1].symbol) == lane.size
+        return stride(address, lane.symbol) == 1 and (stage.reduces(lane) or is_panel) and not lookups([address])
+
     return tuple(
         Prefetch(each.storage, each.address + STREAM_DISTANCE_BYTES // each.dtype.itemsize)
         for each in stage.term_loads
-        if _is_large(each.storage) and everything <= each.symbols
-        if stride(each.address, lane.symbol) == 1 and not lookups([each.address])
+        if _is_large(each.storage) and everything <= each.symbols and is_stream(each.address)
     )
 
 
@@ -248,7 +255,8 @@ def _inserted(block: Block, streams: tuple[Prefetch, ...], visits: Mapping[Axis,
             case If(guards, then, otherwise):
                 return If(guards, _inserted(then, streams, visits), _inserted(otherwise, streams, {}))
             case Assign(stores=[Store(storage=Storage(space=Space.REGISTER) as sums)]) if streams:
-                return replace(statement, prefetches=streams) if sums in read_in((statement,)) else statement
+                read = read_in((statement,))
+                return replace(statement, prefetches=tuple(each for each in streams if {sums, each.storage} <= read))
         return statement
 
     return tuple(map(changed, block))

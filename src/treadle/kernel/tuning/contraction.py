@@ -41,6 +41,8 @@ from treadle.targets.target import Target
 
 MISS_CYCLES = 40
 """Starting to read a run of memory that the prefetcher has not seen."""
+FAR_PACKING_CYCLES = 2
+"""What it adds to decoding a vector that it goes to the second cache and comes back. That shows with few rows."""
 LARGEST_PACKED_BYTES = 512 << 10
 """A larger block gains nothing, and leaves no room for the next one to arrive."""
 MOST_SCHEDULES = 6
@@ -95,6 +97,8 @@ class _CacheBlocking:
         tile, rows, vectors = self.tile, strips * self.strip_rows, panels * self.panel_vectors
         cycles = strips * panels * self.pair_cycles
         cycles += self.terms * (vectors * tile.pack_cycles + self.miss_cycles)
+        if tile.right.is_decoded and terms * panels * self.panel_bytes > self.target.l1_bytes // 2:
+            cycles += self.terms * vectors * FAR_PACKING_CYCLES
         cycles += (pieces(self.terms, terms) - 1) * rows * vectors * (3 + TILE_CYCLES / (tile.rows * tile.columns))
         cycles += self._reading_cycles(tile.left, rows * self.terms * tile.left.source.dtype.itemsize)
         cycles += self._reading_cycles(tile.right, panels * self.terms * self.panel_bytes)
@@ -124,7 +128,8 @@ class _CacheBlocking:
     def _panel_counts(self, terms: int) -> set[int]:
         room = min(self.target.l2_bytes // 2, LARGEST_PACKED_BYTES)
         fewest = pieces(self.panels, max(room // (terms * self.panel_bytes), 1))
-        return {pieces(self.panels, count) for count in range(fewest, fewest + 2 * self.threads + 1)}
+        counts = {pieces(self.panels, count) for count in range(fewest, fewest + 2 * self.threads + 1)}
+        return counts | {1} if self.tile.right.is_decoded else counts
 
     def _strip_counts(self, panels: int, terms: int) -> set[int]:
         """Partial sums, and a packed block of `left`, must stay near."""
@@ -224,7 +229,8 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
     length = tuner[terms[-1]].extent if terms else 1
     is_small = contraction.instructions * tile.rows * tile.columns <= 4 * ISSUE_WIDTH < likely(length)
-    is_small &= not separate_steps(contraction)  # LLVM would add two products up first, and spill.
+    # LLVM would add a unit's two products up first, and spill; and decoding in place leaves no registers.
+    is_small &= not separate_steps(contraction) and not (right.is_decoded and not tile.pack_cycles)
     # Unrolled, a tile that has lost a row to padding makes LLVM spill.
     # So does a last term that may be left over at run time.
     is_whole = not tuner.kernel.inside(tuner[terms[-1]])[0].term_guards if terms and tuner.kernel.variables else True

@@ -35,7 +35,7 @@ LARGEST_BODY = 600
 LONG_CHAIN = 14
 CHAINED_COPIES = (16, 8)
 """Steps of an ordered loop between which its running value stays in a register: the most that fit."""
-MOST_FIELDS = 16
+MOST_FIELDS = 4
 SHORTEST_TASK_CYCLES = 1500
 SHORTEST_RUN = 16
 """Elements of 32 bits in a cache line."""
@@ -183,7 +183,8 @@ def _tile_reduction(tuner: Tuner, stage: Stage, term: Expr, lane: Axis, own: Seq
     fields = _unroll_fields(tuner, stage, term, lane)
     own = [axis for axis in own if axis.name not in fields]
     most = LATENCY if tuner.target.has_fma else 2  # Without FMA, products need registers of their own.
-    sums = max(min(most, 64 // max(cost([term]), 1)), 1)
+    # Each field may have a sum of its own.
+    sums = max(min(most, 64 // max(cost([term]), 1), 2 * LATENCY // volume(map(tuner.__getitem__, fields))), 1)
     tile = _tile_along_terms if stage.reduces(lane) else _tile_along_outputs
     tile(tuner, stage, term, lane, own, sums)
 
@@ -224,12 +225,17 @@ def tile_stage(tuner: Tuner, place: int) -> None:
 def tile_copy(tuner: Tuner, place: int) -> None:
     """Schedules a stage that packs an operand: its loops follow the memory that it reads."""
     stage = tuner.kernel.stages[place]
-    own, source = _own_axes(tuner.kernel, stage), stage.loads[-1].address
-    tuner.reorder([axis.name for axis in sorted(own, key=lambda axis: -abs(likely_stride(source, axis) or 0))])
-    if stage.axes[-1].type is AxisType.VECTOR:
-        _transpose(tuner, stage, stage.axes[-1], stage.axes[-1].likely, own)
-    else:
+    own = _own_axes(tuner.kernel, stage)
+    source = max(reversed(stage.loads), key=lambda each: likely_volume(a for a in own if a.symbol in each.symbols))
+    loops = sorted(own, key=lambda axis: -abs(likely_stride(source.address, axis) or 0))
+    tuner.reorder([axis.name for axis in loops])
+    if stage.axes[-1].type is not AxisType.VECTOR:
         tile_stage(tuner, place)
+    elif not _transpose(tuner, stage, stage.axes[-1], stage.axes[-1].likely, own) and len(stage.loads) > 1:
+        # With the short loops over a code's fields and columns unrolled, its scale is worked out once for a block.
+        while loops and isinstance(loops[-1].extent, int) and volume(own) <= 2 * MOST_FIELDS * volume(loops[:-1]):
+            axis = loops.pop()
+            _copy(tuner, stage, axis, axis.size)
 
 
 def _stream_rows(tuner: Tuner, is_threaded: bool) -> bool:

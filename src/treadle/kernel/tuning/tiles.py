@@ -44,6 +44,8 @@ MASK_CYCLES = 2
 """Finding the lanes of a vector that are not padding."""
 TEMPORARIES = 2
 """Registers for the steps of a term that is more than one multiplication."""
+MOST_DECODING_ROWS = 3
+"""Beside the sums of more rows, decoding a factor in place runs out of registers."""
 PAGE_BYTES = 4096
 CACHE_WAYS = 8
 """The ways of the first cache. More rows than this, a multiple of a page apart, keep evicting each other."""
@@ -63,6 +65,11 @@ class Multiplicand(NamedTuple):
     """The factor comes from tensors alone, and so can be packed."""
     blocks: int
     """How many blocks of a staged row one packing of it serves."""
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether it is floats that are worked out from integer codes and their scales."""
+        return self.source.dtype.is_integer and self.value.dtype.is_float and len(loads([self.value])) > 1
 
     def step_bytes(self, axis: Axis) -> int:
         step = likely_stride(self.source.address, axis)
@@ -259,6 +266,8 @@ def _outer_product_tiles(
         for column_axis in [lane, *others[-1:]]:
             most_columns = pieces(lane.likely, width) if column_axis is lane else column_axis.likely
             storing = {}
+            if right.is_decoded and likely_volume(left.own) <= MOST_DECODING_ROWS:
+                most_columns = min(most_columns, 2)
             for rows, columns in _shapes(contraction, row_axis.likely, most_columns, target):
                 copied = ((row_axis, rows), (column_axis, columns))
                 partners = tuple(axis for axis, count in copied if axis is not lane and 1 < count <= width)
@@ -272,7 +281,8 @@ def _outer_product_tiles(
                 in_place = (
                     terms * _mean_step_cycles(contraction, tile, row_load, reading) * (penalty if strips > 2 else 1)
                 )
-                yield tile._replace(cycles=panels * strips * (in_place + ending))
+                if not right.is_decoded or likely_volume(left.own) <= MOST_DECODING_ROWS or not right.is_operand:
+                    yield tile._replace(cycles=panels * strips * (in_place + ending))
                 packed = strips * (terms * _mean_step_cycles(contraction, tile, row_load, 1 / PORTS) + ending)
                 if right.is_operand:
                     yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
