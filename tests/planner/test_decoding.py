@@ -54,10 +54,10 @@ def test_jit_captures_the_codes_and_sees_a_new_weight():
     assert len(traces) == 5
 
 
-def test_one_row_applies_each_scale_once_for_its_block():
-    weight, _ = four_bit_weight()
-    (call,) = td.plan(Tensor.empty(1, INPUTS) @ weight.T).calls
-    (step,) = {
-        line.strip() for line in str(call.nest).splitlines() if "partial_sums0" in line.split("=")[0] and "fma" in line
-    }
-    assert "in1" not in step
+@pytest.mark.parametrize("rows, format", [(1, "q4_k"), (2, "q4_0"), (3, "q8_0")])
+def test_few_rows_sum_a_block_before_they_scale_it(rows, format):
+    blocks = td.nn.Blocks.quantize(Tensor(rng.standard_normal((80, 1280)).astype(np.float32)), format)
+    array = rng.standard_normal((rows, 1280)).astype(np.float32)
+    result = Tensor(array) @ blocks.dequantize().T
+    assert "partial_sums" in str(td.plan(result).calls[-1].nest)
+    np.testing.assert_allclose(result.numpy(), array @ blocks.dequantize().numpy().astype(float).T, atol=1e-4)

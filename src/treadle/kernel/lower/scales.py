@@ -50,9 +50,10 @@ def _loops_outside(symbols: Collection[Symbol], run: Sequence[Axis]) -> Sequence
 
 def as_scaled_codes(term: Expr, run: Sequence[Axis]) -> ScaledCodes | None:
     """`run` are the serial loops over the terms."""
-    for x, weight in itertools.permutations(operands_of(term, Op.MUL) if term.dtype.is_float else ()):
-        *factors, minimum = operands_of(weight, Op.FMA) or (*operands_of(weight, Op.MUL), None)
-        for codes, scale in itertools.permutations(filter(None, factors), 2):
+    for x, weight in itertools.permutations(operands_of(term, Op.MUL), 2):
+        parts = operands_of(weight, Op.FMA) or operands_of(weight, Op.MUL)
+        minimum = parts[2] if len(parts) == 3 else None
+        for codes, scale in itertools.permutations(parts[:2], 2):
             loops = _loops_outside(scale.symbols | (minimum or scale).symbols, run)
             if any(each.dtype.is_integer for each in operands_of(codes, Op.CAST)) and volume(loops) >= SHORTEST_BLOCK:
                 return ScaledCodes(x, codes, scale, minimum, loops)
