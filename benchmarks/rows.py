@@ -12,6 +12,7 @@ from benchmarks.loops import Scan, TrainingLoop
 from benchmarks.low_precision import LOW_PRECISION_ROWS
 from benchmarks.minilm import MiniLM
 from benchmarks.quantised import QUANTISED_ROWS
+from benchmarks.quantised_onnx import QUANTISED_ONNX_ROWS
 from benchmarks.ranks import StepOnRanks
 from benchmarks.resnet import ResNet
 from benchmarks.varying_rows import VARYING_ROWS
@@ -206,4 +207,5 @@ ROWS = [
     *CLIFF_ROWS,
     *LOW_PRECISION_ROWS,
     *QUANTISED_ROWS,
+    *QUANTISED_ONNX_ROWS,
 ]

@@ -59,7 +59,7 @@ def test_a_context_does_not_reach_a_running_thread():
         ({"COLOUR": 1}, "The settings are DEV, "),
         ({"THREADS": 0}, "THREADS must be an integer from 1 to 1024, got 0"),
         ({"DEBUG": 1.5}, "DEBUG must be an integer"),
-        ({"TARGET": "mips"}, "one of host, avx512"),
+        ({"TARGET": "mips"}, "one of host, amx"),
         ({"CACHE_DIR": 3}, "must be a path"),
         ({"DEV": "TPU"}, "unknown device 'TPU'"),
     ],
