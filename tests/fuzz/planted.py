@@ -36,7 +36,7 @@ class Stray(NamedTuple):
     """Whether the rows and columns are run-time sizes, at the low end of their ranges."""
 
     def check(self):
-        plain = VectorMemory._pointer
+        plain = VectorMemory.pointer
         rows, columns = (Variable("n", size, 16).bind(size) if self.varies else size for size in (ROWS, COLUMNS))
 
         def pointer(memory, storage, address, point):
@@ -49,7 +49,7 @@ class Stray(NamedTuple):
             temporary = (Tensor(np.ones((DEPTH, 1), np.float32)) + Tensor.arange(columns) * step).contiguous()
             return (left @ temporary).contiguous(opts=[Opt(OptOps.STAGE, 0, "in1")])
 
-        with mock.patch.object(VectorMemory, "_pointer", pointer), td.Context(**{"THREADS": 1} if self.varies else {}):
+        with mock.patch.object(VectorMemory, "pointer", pointer), td.Context(**{"THREADS": 1} if self.varies else {}):
             (td.loop(2, product, reduce="sum") if self.is_in_loop else product(1)).realize()
 
     def simpler(self):
