@@ -4,48 +4,44 @@ import argparse
 import contextlib
 import io
 import itertools
-import os
 import statistics
 import sys
 
 import treadle as td
 from treadle import models
+from treadle.cli.model_options import add_model_arguments, load_model
 from treadle.models.generation import DEFAULT_MAX_TOKENS
-from treadle.models.session import DEFAULT_CONTEXT
 from treadle.support.collector import collector_paused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompt", metavar="PROMPT", help="a message to the model or, with --raw, text to continue")
-    add("--model", default=models.DEFAULT_MODEL, metavar="NAME_OR_FOLDER", help="default: %(default)s")
+    add(
+        "prompt",
+        metavar="PROMPT",
+        help="a message to the model or, with --raw, text to continue; - reads standard input",
+    )
+    add_model_arguments(parser)
     add("--max-tokens", type=int, default=DEFAULT_MAX_TOKENS, metavar="N", help="default: %(default)s")
     add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, takes the likeliest token")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to P")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    add("--context", type=int, metavar="N", help=f"tokens to hold (default: the model's, up to {DEFAULT_CONTEXT})")
     add("--raw", action="store_true", help="skip the chat template")
-    add("--int8", action="store_true", help="round the weights to 8 bits: faster, and slightly less exact")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     sampler = models.Sampler(arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed)
-    _check_prompt(arguments.prompt)
+    prompt = _read_prompt() if arguments.prompt == "-" else arguments.prompt
+    _check_prompt(prompt)
     is_watched = sys.stderr.isatty()
-    # The hub's client draws the download bars. It reads these when it is imported.
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if not is_watched:
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
 
     with collector_paused():
-        model = models.load(arguments.model, arguments.context, non_blocking=True)
-        if arguments.int8:
-            models.to_int8(model.session.decoder)
-        generation = model.generate(arguments.prompt, arguments.max_tokens, sampler, arguments.raw)
+        model = load_model(arguments, non_blocking=True)
+        generation = model.generate(prompt, arguments.max_tokens, sampler, arguments.raw)
         opening = _opening_with_progress(generation) if is_watched else itertools.islice(generation, 1)
         print(*opening, sep="", end="", flush=True)
     try:
@@ -57,6 +53,13 @@ def run(arguments: argparse.Namespace) -> None:
                 print(flush=True)
     if generation.tokens:
         print(_speed(generation), file=sys.stderr)
+
+
+def _read_prompt() -> str:
+    """Standard input, less the line ending that `echo` and editors add. `_check_prompt` reports undecodable bytes."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
+    return sys.stdin.read().removesuffix("\n")
 
 
 def _check_prompt(prompt: str) -> None:

@@ -1,0 +1,32 @@
+"""Internal: the options that choose and load a language model, which several commands share."""
+
+import argparse
+import os
+import sys
+
+from treadle import models, nn
+from treadle.models.session import DEFAULT_CONTEXT
+from treadle.nn.quantized.encoding import ENCODERS
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default=models.DEFAULT_MODEL, metavar="NAME_OR_PATH", help="default: %(default)s")
+    add("--context", type=int, metavar="N", help=f"tokens to hold (default: the model's, up to {DEFAULT_CONTEXT})")
+    rounding = parser.add_mutually_exclusive_group().add_argument
+    rounding("--quantize", type=str.lower, choices=ENCODERS, help="round the weights to blocks of this format")
+    rounding("--int8", action="store_true", help="round the weights to 8 bits: faster, and slightly less exact")
+
+
+def load_model(arguments: argparse.Namespace, non_blocking: bool = False) -> models.LanguageModel:
+    """The model that the options of `add_model_arguments` describe."""
+    # The hub's client draws the download bars. It reads these when it is imported.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    model = models.load(arguments.model, arguments.context, non_blocking)
+    if arguments.quantize:
+        nn.quantize(model.session.decoder, arguments.quantize)
+    if arguments.int8:
+        models.to_int8(model.session.decoder)
+    return model
