@@ -61,3 +61,15 @@ def test_few_rows_sum_a_block_before_they_scale_it(rows, format):
     result = Tensor(array) @ blocks.dequantize().T
     assert "partial_sums" in str(td.plan(result).calls[-1].nest)
     np.testing.assert_allclose(result.numpy(), array @ blocks.dequantize().numpy().astype(float).T, atol=1e-4)
+
+
+def test_fused_quantised_layers_take_rows_in_tiles():
+    first, second = td.nn.Linear(64, 256), td.nn.Linear(256, 64)
+    td.nn.quantize([first, second], "q4_0")
+    x = Tensor(rng.standard_normal((40, 64)).astype(np.float32))
+    with td.Context(PCONTIG=2):
+        result = second(first(x).relu())
+        assert any(opt.op is td.OptOps.DEMOTE for opt in td.plan(result).calls[-1].opts)
+        actual = result.numpy()
+    with td.Context(PCONTIG=0):
+        np.testing.assert_allclose(actual, second(first(x).relu()).numpy(), atol=1e-5)

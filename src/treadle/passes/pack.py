@@ -103,7 +103,7 @@ def _steady_nodes(order: Sequence[Node], numbers: Collection[int]) -> set[Node]:
         else:
             is_plain = node.op.kind is Kind.ELEMENTWISE or node.op in (Op.CONSTANT, Op.CONTIGUOUS, Op.REDUCE)
             is_steady = is_plain and node.dtype.is_integer and steady.issuperset(node.sources)
-        if is_steady and not symbols_in(node.shape if node.op is not Op.EXPAND else ()):
+        if is_steady:
             steady.add(node)
     return steady
 
@@ -122,9 +122,9 @@ def packed_inputs(outputs: Sequence[Node], numbers: Collection[int], target: Tar
 
     def pays(term: Node) -> bool:
         """A copy serves every call, so its own sizes must be constants."""
-        weights = (as_factor(factor).base for factor in term.sources if factor in steady)
+        weights = (as_factor(_before_widening(factor)).base for factor in term.sources if factor in steady)
         return capacity(term.shape) >= FEWEST_PRODUCTS and not any(symbols_in(each.shape) for each in weights)
 
     # The sums of a weight's columns, which the other factor's zero point is multiplied by, are kept with the copies.
     outputs, copies = pack_factors(outputs, steady, target, pays)
-    return outputs, [*copies, *(node for node in sums if node in steady)]
+    return outputs, [*copies, *(node for node in sums if node in steady and not symbols_in(node.sources[0].shape))]

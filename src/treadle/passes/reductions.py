@@ -8,7 +8,7 @@ from treadle.analysis.contractions import are_crossed, as_factor, term_operands
 from treadle.analysis.estimate import Estimates
 from treadle.analysis.rematerialisation import Policy, Rematerialisation
 from treadle.analysis.shapes import long_axes
-from treadle.ir.index import ceil_divide, low
+from treadle.ir.index import ceil_divide, low, product
 from treadle.ir.node import Node, mapped, topological_order
 from treadle.ir.ops import Op, Span
 from treadle.ir.shape import capacity
@@ -56,6 +56,10 @@ def reduce_in_parts(node: Node, threads: int) -> Node:
     long = [axis for axis in axes if low(x.shape[axis]) >= 2 * max(parts, PARTS)]
     if parts < 2 or not long:
         return node
+    rows = [axis for axis in axes if axis < long[0]]
+    if low(product(x.shape[axis] for axis in rows)) >= 2 * threads and long[0] == len(x.shape) - 1:
+        # The rows are parts already. Cutting each of them would leave only short runs of memory.
+        return x.reduce(combine, long).apply(Op.CONTIGUOUS).reduce(combine, rows)
     axis, size = long[0], x.shape[long[0]]
     parts = next((count for count in range(parts, max(parts // 4, 1), -1) if size % count == 0), parts)
     length = size // parts

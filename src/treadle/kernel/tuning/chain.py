@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from treadle.ir.ops import Op
 from treadle.kernel.ir.counts import pieces
-from treadle.kernel.ir.expression import loads
+from treadle.kernel.ir.expression import loads, operands_of
 from treadle.kernel.ir.stages import Axis, Kernel, likely_volume
 from treadle.kernel.ir.terms import term_operands
 from treadle.kernel.tuning.contraction import best_tiles, schedule_contraction
@@ -26,7 +27,8 @@ def row_axis(kernel: Kernel) -> Axis | None:
         own = {axis.symbol for axis in kernel.own_axes(stage)}
         if stage.reduction is None or len(own) < 2 or own <= {axis.symbol for axis in stage.reduced_axes}:
             continue
-        for factor in term_operands(stage):
+        # A quantised weight is a factor of many operands, none of which varies along all its axes.
+        for factor in (*term_operands(stage), *operands_of(stage.reduction.term, Op.MUL)):
             if own <= factor.symbols and all(each.storage in kernel.buffers for each in loads([factor])):
                 found += [axis for axis in shared if axis.symbol not in factor.symbols]
     return max(
