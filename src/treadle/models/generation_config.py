@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.models.config import Config
+from treadle.models.sampling import penalize_repetition
 
 NOT_IMPLEMENTED: dict[str, object] = {
     "num_beams": 1,
@@ -63,8 +64,7 @@ class GenerationConfig:
             if _ends_with(tokens, start):
                 logits[known([last])] += bias
         if self._penalty != 1:
-            seen = logits[tokens]
-            logits[tokens] = np.where(seen < 0, seen * self._penalty, seen / self._penalty)
+            penalize_repetition(logits, tokens, self._penalty)
         logits[self._repeating(tokens)] = -np.inf
         if len(tokens) < self._min_length:
             logits[known(self._stop_tokens)] = -np.inf
