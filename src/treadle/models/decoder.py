@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, SupportsIndex
 
-from treadle import Index, ShapeError, Tensor, nn
+from treadle import Index, ShapeError, Size, Tensor, nn
 
 
 class Cache(NamedTuple):
@@ -58,18 +58,47 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, -1)).transpose(-3, -2)
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, position: Index, cache: Cache | None) -> Tensor:
-    """Causal attention from (..., heads, length, size) to (..., length, heads * size). Heads may share keys."""
-    length = query.shape[-2]
-    end = position + length
+def keys_before(position: Index, window: int | None) -> Index:
+    """How many earlier keys the token at `position` sees. A window counts the token itself."""
+    if window is None:
+        return position
+    if isinstance(position, int | Size):
+        return min(position, window - 1)
+    if position.high < window:
+        return position
+    # A `Variable` cannot be compared, so the lesser of the two is found by division.
+    is_past = 1 + (position - window) // (position.high + 1)
+    # The remainder changes no value. It gives the compiler the bounds.
+    return (position - is_past * (position + 1 - window)) % window
+
+
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    position: Index,
+    cache: Cache | None,
+    window: int | None = None,
+) -> Tensor:
+    """Causal attention from (..., heads, length, size) to (..., length, heads * size). Heads may share keys.
+
+    With a sliding `window`, a token sees only that many keys, its own included, and no earlier key is read.
+    """
+    length, earlier = query.shape[-2], keys_before(position, window)
     if cache is not None:
+        start, end = position - earlier, position + length
         cache.keys[:, position:end] = keys
         cache.values[:, position:end] = values
-        keys, values = cache.keys[:, :end], cache.values[:, :end]
+        keys, values = cache.keys[:, start:end], cache.values[:, start:end]
     groups = query.unflatten(-3, (keys.shape[-3], -1))
     scores = groups @ keys.unsqueeze(-3).transpose(-2, -1) * scale
     if length != 1:
-        places = Tensor.arange(end, device=query.device)
-        scores = (places <= places[position:].unsqueeze(-1)).where(scores, -math.inf)
+        places = Tensor.arange(earlier + length, device=query.device)
+        own = places[earlier:].unsqueeze(-1)
+        is_seen = places <= own
+        if window is not None:
+            is_seen = is_seen & (places > own - window)
+        scores = is_seen.where(scores, -math.inf)
     mixed = scores.softmax(-1) @ values.unsqueeze(-3)
     return mixed.flatten(-4, -3).transpose(-3, -2).flatten(-2)
