@@ -80,6 +80,8 @@ def to_shape(name: str, arguments: tuple[Any, ...]) -> Shape:
 
 def to_axis(name: str, axis: Any, rank: int) -> int:
     """`axis`, counted from the front. As in PyTorch, a 0-d tensor accepts 0 and -1."""
+    if axis is None:
+        raise DTypeError(f"{name} needs one axis, got None. For all the elements, flatten the tensor first.")
     number, count = to_integer(name, axis), rank or 1
     if not -count <= number < count:
         raise OutOfRangeError(f"{name} needs an axis from {-count} to {count - 1}, got {number}.")

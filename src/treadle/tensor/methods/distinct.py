@@ -136,7 +136,7 @@ class Distinct(TensorBase):
         bins = self.long()
         greatest = self._of((bins < 0).where(dtypes.int64.max, bins)._value.reduce(Op.MAX, [0])).maximum(least - 1)
         length = greatest._equals(dtypes.int64.max).where(-1, greatest + 1)._measured()
-        require(length, lambda _: ArgumentError(f"{name} needs integers of 0 or more, got a negative one."))
+        require(length, lambda _: ArgumentError(f"{name} needs integers from 0 to 2**63 - 2, got one outside."))
         values = resized(terms._value, self._shape).cast(terms.dtype.arithmetic)
         zeros = Value.constant(0, (length,), values.dtype, common_device(name, (self._value, values)))
         return self._of(zeros.apply(Op.SCATTER, bins._value, values, arg=Scattering(Op.ADD, 0)).cast(terms.dtype))
