@@ -14,6 +14,17 @@ TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}\n<turn>{{ message.role }}: {{ message.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}<turn>assistant:{% endif %}"
 )
+OWN_ENTRIES = {
+    "qwen3": {"head_dim": 8},
+    "qwen3_moe": {"head_dim": 8, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "phi3": {"pad_token_id": 258},
+    "gemma3_text": {
+        "head_dim": 8,
+        "query_pre_attn_scalar": 12,
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+}
 
 
 def save_tokenizer(folder, chat_template=TEMPLATE):
@@ -38,6 +49,7 @@ def save_model(folder, kind="llama", dtype=torch.float32, shard_size="1GB", **ch
     else:
         entries |= {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2}
         entries |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": CONTEXT}
+    entries |= OWN_ENTRIES.get(kind, {})
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **entries | changes))
     with torch.no_grad():

@@ -150,7 +150,7 @@ def test_truncated_or_missing_file_gives_one_line(folder, generate, name):
     ("changes", "cause"),
     [
         ({"model_type": "bert"}, "unsupported architecture 'bert'"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "unsupported rope_type 'yarn'"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "unsupported rope_type 'dynamic'"),
         ({"hidden_act": "mish"}, "unsupported hidden_act 'mish'"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_size": None}, "hidden_size to be a positive integer, but it is missing"),

@@ -74,16 +74,6 @@ def test_stored_head_is_used_though_the_config_calls_it_tied(tmp_path):
     assert_matches(tmp_path, oracle)
 
 
-def test_sliding_window_bounds_the_context(tmp_path):
-    assert_matches(tmp_path, save_model(tmp_path, "mistral", sliding_window=40))
-    with pytest.raises(td.ArgumentError, match=r"41 tokens.*sliding window"):
-        models.load(tmp_path).session.next_logits(random_tokens(41))
-    with pytest.raises(td.ArgumentError, match="sliding window"):
-        models.load(tmp_path, context=41)
-    with pytest.raises(td.ShapeError, match=r"1 to 40 tokens \(its sliding window"):
-        models.load_decoder(tmp_path)(Tensor(random_tokens(1, 41)))
-
-
 WINDOW = {"use_sliding_window": True, "sliding_window": 8, "layer_types": None}
 FULL, SLIDING = "full_attention", "sliding_attention"
 LLAMA3_ALONE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -114,25 +104,6 @@ def edited_oracle(folder, kind, changes):
 )
 def test_config_keys_are_honoured(tmp_path, kind, changes):
     assert_matches(tmp_path, edited_oracle(tmp_path, kind, changes))
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("mistral", {"sliding_window": 8, "use_sliding_window": False}),
-        ("mistral", {"sliding_window": 8, "layer_types": [FULL, SLIDING], "head_dim": 6}),
-        ("qwen2", WINDOW | {"max_window_layers": 1}),
-        ("qwen2", WINDOW | {"max_window_layers": 2, "layer_types": [SLIDING, FULL]}),
-    ],
-    ids=str,
-)
-def test_context_ends_where_any_layers_window_would_change_the_logits(tmp_path, kind, changes):
-    oracle, tokens = edited_oracle(tmp_path, kind, changes), random_tokens(9)
-    with td.Context(DEV="REF"):
-        session = models.load(tmp_path).session
-        assert_logits_close(session.next_logits(tokens[:8]), oracle_logits(oracle, tokens)[7])
-        with pytest.raises(td.ArgumentError, match="sliding window"):
-            session.next_logits(tokens)
 
 
 @pytest.mark.parametrize(

@@ -25,10 +25,13 @@ EVERY_DECODER = {"is_causal": True, "per_layer_config": {}}
 
 
 class Config:
-    """An entry that is absent or null takes the default. One that has no default is required."""
+    """An entry that is absent or null takes the default. One that has no default is required.
 
-    def __init__(self, entries: Mapping[str, Any]) -> None:
-        self.entries = {key: value for key, value in entries.items() if value is not None}
+    An architecture's `defaults` are only for absent entries, since a null may turn a feature off.
+    """
+
+    def __init__(self, entries: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
+        self.entries = {key: value for key, value in {**(defaults or {}), **entries}.items() if value is not None}
 
     def _get(self, key: str, default: object, expected: str, is_valid: Callable[[Any], bool]) -> Any:
         value = self.entries.get(key, default)
@@ -44,9 +47,7 @@ class Config:
         return int(self._get(key, default, "an integer of at least 0", lambda value: type(value) is int and value >= 0))
 
     def number(self, key: str, default: float | None = None) -> float:
-        return float(
-            self._get(key, default, "a positive number", lambda x: type(x) in (int, float) and 0 < x < math.inf)
-        )
+        return float(self._get(key, default, "a positive number", is_positive_number))
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, default, "true or false", lambda value: value in (True, False)))
@@ -75,6 +76,10 @@ class Config:
         for key, value in supported.items():
             if self.entries.get(key, value) != value:
                 raise ModelError(f"the model's config sets {key} to {self.entries[key]!r:.60}, which is not supported.")
+
+
+def is_positive_number(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
 
 
 def _listed(value: Any) -> list[Any]:

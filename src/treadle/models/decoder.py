@@ -42,6 +42,9 @@ class Decoder(ABC):
         """Whether the weights are sharded so that each device computes the keys of some heads."""
         return False
 
+    def arrange_weights(self, weights: dict[str, Tensor]) -> None:  # noqa: B027
+        """Changes a checkpoint's `weights` in place, if files store some in another form than the layers hold."""
+
     def __call__(self, tokens: Tensor) -> Tensor:
         """The logits after every token, with no cache: (..., length) to (..., length, vocabulary)."""
         length = tokens.shape[-1] if tokens.ndim else 0

@@ -4,6 +4,7 @@ from typing import Any
 
 from treadle import ArgumentError, Tensor, dtypes, nn, no_grad
 from treadle.models.decoder import Decoder
+from treadle.models.experts import PROJECTIONS, MixtureOfExperts
 from treadle.models.gpt2 import Projection
 
 LARGEST = 127
@@ -16,15 +17,16 @@ class Int8Rows(nn.QuantizedWeight):
         self.codes, self.scale = codes, scale.requires_grad_(False)
 
     def dequantize(self) -> Tensor:
-        return self.codes.float() * self.scale[:, None]
+        return self.codes.float() * self.scale[..., None]
 
     def state(self, name: str) -> dict[str, Tensor]:
-        return {"scale": self.scale, name: self.codes}
+        # A layer with several weights needs a name for the scale of each.
+        return {"scale" if name == "weight" else f"{name}_scale": self.scale, name: self.codes}
 
 
 def _rounded(weight: Tensor) -> Int8Rows:
-    scale = weight.float().abs().max(1) / LARGEST
-    codes = (weight.float() / (scale == 0).where(1, scale)[:, None]).round().cast(dtypes.int8)
+    scale = weight.float().abs().max(-1) / LARGEST
+    codes = (weight.float() / (scale == 0).where(1, scale)[..., None]).round().cast(dtypes.int8)
     return Int8Rows(codes.realize(scale), scale)
 
 
@@ -41,6 +43,10 @@ def to_int8(decoder: Decoder) -> None:
             if type(member) in (nn.Linear, Projection):
                 if not isinstance(vars(member)["weight"], Int8Rows):
                     member.weight = _rounded(member.weight if isinstance(member, nn.Linear) else member.weight.T)
+            elif type(member) is MixtureOfExperts:
+                for name in PROJECTIONS:
+                    if not isinstance(vars(member.experts)[name], Int8Rows):
+                        setattr(member.experts, name, _rounded(getattr(member.experts, name)))
             elif type(member).__module__ in own_modules:
                 holders.append(member)
             elif isinstance(member, list):

@@ -1,58 +1,73 @@
-"""The Llama family: Llama, SmolLM, Mistral and Qwen2."""
+"""The Llama family: Llama, SmolLM, Mistral and Qwen2. Later architectures replace some of its parts."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 from treadle import Index, Tensor, nn
 from treadle.models.config import ACTIVATIONS, EVERY_DECODER, Config
 from treadle.models.decoder import Cache, Decoder, attend, split_heads
 from treadle.models.errors import ModelError
+from treadle.models.rope_scaling import rope_settings
 from treadle.models.rotary import Rotary, Rotation
+from treadle.models.windows import Windows, no_windows, qwen_windows, sliding_layers, windows_of
 
-# What transformers takes for entries that are not in the file.
-DEFAULT_POSITIONS = {"mistral": 131_072, "qwen2": 32_768}
-DEFAULT_WINDOW = 4096
-DEFAULT_FULL_LAYERS = 28
+FAMILY_DEFAULTS = {
+    "mistral": {"max_position_embeddings": 131_072, "sliding_window": 4096},
+    "qwen2": {"max_position_embeddings": 32_768, "sliding_window": 4096},
+}
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+
+def head_sizes(config: Config) -> tuple[int, int, int]:
+    """The query heads, the key heads, and the size of a head."""
+    heads = config.size("num_attention_heads")
+    key_heads = config.size("num_key_value_heads", heads)
+    if heads % key_heads:
+        raise ModelError(f"{heads} attention heads cannot share {key_heads} key heads evenly.")
+    return heads, key_heads, config.size("head_dim", config.size("hidden_size") // heads)
+
+
+def rms_norm(config: Config, size: int | None = None) -> nn.RMSNorm:
+    return nn.RMSNorm(size or config.size("hidden_size"), config.number("rms_norm_eps", 1e-6))
 
 
 class LlamaAttention:
-    def __init__(self, config: Config) -> None:
-        width, self.heads = config.size("hidden_size"), config.size("num_attention_heads")
-        self.key_heads = config.size("num_key_value_heads", self.heads)
-        self.head_size = config.size("head_dim", width // self.heads)
-        if self.heads % self.key_heads:
-            raise ModelError(f"{self.heads} attention heads cannot share {self.key_heads} key heads evenly.")
+    window: int | None = None  # Older pickles have none.
+
+    def __init__(self, config: Config, window: int | None = None) -> None:
+        width, self.window = config.size("hidden_size"), window
+        self.heads, self.key_heads, self.head_size = head_sizes(config)
         has_bias, is_qwen = _has_bias(config, "attention_bias"), _family(config) == "qwen2"
         self.q_proj = nn.Linear(width, self.heads * self.head_size, has_bias or is_qwen)
         self.k_proj = nn.Linear(width, self.key_heads * self.head_size, has_bias or is_qwen)
         self.v_proj = nn.Linear(width, self.key_heads * self.head_size, has_bias or is_qwen)
         self.o_proj = nn.Linear(self.heads * self.head_size, width, has_bias)
 
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The query, keys and values, each (..., heads, length, size)."""
+        query = split_heads(self.q_proj(x), self.heads)
+        return query, split_heads(self.k_proj(x), self.key_heads), split_heads(self.v_proj(x), self.key_heads)
+
     def __call__(self, x: Tensor, rotate: Rotation, position: Index, cache: Cache | None) -> Tensor:
-        query = rotate(split_heads(self.q_proj(x), self.heads))
-        keys = rotate(split_heads(self.k_proj(x), self.key_heads))
-        values = split_heads(self.v_proj(x), self.key_heads)
-        return self.o_proj(attend(query, keys, values, self.head_size**-0.5, position, cache))
+        query, keys, values = self.project(x)
+        query, keys = rotate(query), rotate(keys)
+        return self.o_proj(attend(query, keys, values, self.head_size**-0.5, position, cache, self.window))
 
 
 class LlamaFeedForward:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, has_bias: bool = False, activation: str = "hidden_act") -> None:
         width, inner = config.size("hidden_size"), config.size("intermediate_size")
-        has_bias = _has_bias(config, "mlp_bias")
         self.gate_proj, self.up_proj = nn.Linear(width, inner, has_bias), nn.Linear(width, inner, has_bias)
         self.down_proj = nn.Linear(inner, width, has_bias)
-        self.activation = config.choice("hidden_act", ACTIVATIONS, "silu")
+        self.activation = config.choice(activation, ACTIVATIONS, "silu")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
 class LlamaBlock:
-    def __init__(self, config: Config) -> None:
-        self.input_layernorm, self.self_attn = _norm(config), LlamaAttention(config)
-        self.post_attention_layernorm, self.mlp = _norm(config), LlamaFeedForward(config)
+    def __init__(self, config: Config, attention: Callable[..., Tensor], mlp: Callable[[Tensor], Tensor]) -> None:
+        self.input_layernorm, self.self_attn = rms_norm(config), attention
+        self.post_attention_layernorm, self.mlp = rms_norm(config), mlp
 
     def __call__(self, x: Tensor, rotate: Rotation, position: Index, cache: Cache | None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rotate, position, cache)
@@ -65,41 +80,53 @@ class Llama(Decoder):
     checkpoint_prefix = "model."
     derived_names = (".rotary_emb.inv_freq",)
     embedding_name = "embed_tokens.weight"
+    defaults: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 2048}
+    """What transformers takes for entries that are not in the file."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
-        config = Config(entries)
+        config = Config(entries, {**self.defaults, **FAMILY_DEFAULTS.get(str(entries.get("model_type")), {})})
         config.require(EVERY_DECODER)
         vocabulary, width = config.size("vocab_size"), config.size("hidden_size")
         self.embed_tokens = nn.Embedding(vocabulary, width)
-        self.layers = [LlamaBlock(config) for _ in range(config.size("num_hidden_layers"))]
-        self.norm = _norm(config)
+        self.layers = self._blocks(config)
+        self.norm = self._final_norm(config)
         self.lm_head = nn.Linear(width, vocabulary, bias=False)
         if config.flag("tie_word_embeddings", False):
             self.lm_head.weight = self.embed_tokens.weight
 
-        attention = self.layers[0].self_attn
-        self.cache_shape = (len(self.layers), attention.key_heads, attention.head_size)
-        trained = config.size("max_position_embeddings", DEFAULT_POSITIONS.get(_family(config), 2048))
-        self.rotary = Rotary(config, attention.head_size, trained)
+        _, key_heads, head_size = head_sizes(config)
+        self.cache_shape = (len(self.layers), key_heads, head_size)
+        self.rotary = self._rotary(config, head_size)
         self.max_context = self.rotary.positions
-        if (window := _sliding_window(entries)) and window < self.max_context:
-            # Up to its own size, a window hides nothing.
-            self.max_context, self.context_limit = window, "its sliding window, which is not implemented"
+
+    def _blocks(self, config: Config) -> list[Any]:
+        has_bias = _has_bias(config, "mlp_bias")
+        return [
+            LlamaBlock(config, LlamaAttention(config, window), LlamaFeedForward(config, has_bias))
+            for window in _windows(config)
+        ]
+
+    def _final_norm(self, config: Config) -> Callable[[Tensor], Tensor]:
+        return rms_norm(config)
+
+    def _rotary(self, config: Config, head_size: int) -> Rotary:
+        settings = rope_settings(config)
+        settings.require({"partial_rotary_factor": 1})
+        return Rotary(settings, head_size)
+
+    def _limit(self, caches: Sequence[Cache | None]) -> int:
+        """How many positions need an angle."""
+        return self.max_context if caches[0] is None else min(self.max_context, int(caches[0].keys.shape[1]))
 
     def splits_keys(self) -> bool:
-        return self.layers[0].self_attn.k_proj.weight.placement.axis == 0
+        return bool(self.layers[0].self_attn.k_proj.weight.placement.axis == 0)
 
     def hidden(self, tokens: Tensor, position: Index, caches: Sequence[Cache | None]) -> Tensor:
         x = self.embed_tokens(tokens).float()
-        limit = self.max_context if caches[0] is None else min(self.max_context, int(caches[0].keys.shape[1]))
-        rotate = self.rotary.rotation(position, tokens.shape[-1], limit)
+        rotate = self.rotary.rotation(position, tokens.shape[-1], self._limit(caches))
         for block, cache in zip(self.layers, caches):
             x = block(x, rotate, position, cache)
         return self.norm(x)
-
-
-def _norm(config: Config) -> nn.RMSNorm:
-    return nn.RMSNorm(config.size("hidden_size"), config.number("rms_norm_eps", 1e-6))
 
 
 def _family(config: Config) -> str:
@@ -111,20 +138,11 @@ def _has_bias(config: Config, key: str) -> bool:
     return _family(config) not in ("mistral", "qwen2") and config.flag(key, False)
 
 
-def _sliding_window(entries: Mapping[str, Any]) -> int | None:
-    """The window's size, if any layer has one. A null size means none, and an absent one the default."""
-    config = Config(entries)
-    layer_types = config.items("layer_types", f"{FULL} or {SLIDING}", lambda name: name in (FULL, SLIDING))
-    if _family(config) == "mistral":
-        slides = SLIDING in layer_types or not layer_types
-    elif _family(config) != "qwen2" or not config.flag("use_sliding_window", False):
-        slides = False
-    elif layer_types:
-        slides = SLIDING in layer_types
-    else:
-        slides = config.count("max_window_layers", DEFAULT_FULL_LAYERS) < config.size("num_hidden_layers")
-    has_size = entries.get("sliding_window", DEFAULT_WINDOW) is not None
-    return config.size("sliding_window", DEFAULT_WINDOW) if slides and has_size else None
+def _windows(config: Config) -> Windows:
+    if _family(config) == "qwen2":
+        return qwen_windows(config)
+    slides = sliding_layers(config, lambda _: True)
+    return windows_of(config, slides) if _family(config) == "mistral" else no_windows(config)
 
 
 Attention, FeedForward, Block = LlamaAttention, LlamaFeedForward, LlamaBlock

@@ -9,9 +9,13 @@ from treadle.models.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Chec
 from treadle.models.config import Config
 from treadle.models.decoder import Decoder
 from treadle.models.errors import ModelError
+from treadle.models.gemma3 import Gemma3
 from treadle.models.generation import LanguageModel
 from treadle.models.gpt2 import GPT2
 from treadle.models.llama import Llama
+from treadle.models.phi3 import Phi3
+from treadle.models.qwen3 import Qwen3
+from treadle.models.qwen3_moe import Qwen3Moe
 from treadle.models.session import Session, choose_context
 from treadle.models.text import Tokenizer
 
@@ -22,6 +26,10 @@ ARCHITECTURES: dict[str, Callable[[Mapping[str, Any]], Decoder]] = {
     "llama": Llama,
     "mistral": Llama,
     "qwen2": Llama,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "phi3": Phi3,
+    "gemma3_text": Gemma3,
 }
 
 
@@ -75,6 +83,8 @@ def _load_weights(decoder: Decoder, stored: dict[str, Tensor]) -> None:
     for name, tensor in weights.items():
         if not tensor.is_floating_point():
             raise ModelError(f"the weight {name} is {tensor.dtype}, but only floats are supported.")
+    stored.clear()  # So that a weight is freed as soon as it has been rearranged.
+    decoder.arrange_weights(weights)
     if HEAD_NAME in weights and decoder.embedding_name in weights:
         # A file that holds both decides over a config that calls them tied.
         decoder.lm_head.weight = decoder.lm_head.weight.clone()
