@@ -10,7 +10,7 @@ export PROMPT
 
 # System packages come before the steps that need them, even under -j.
 .NOTPARALLEL:
-.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth lint demo reference generate bench bench-waits compare-code install-check
+.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth test-load lint demo reference generate chat serve bench bench-waits compare-code install-check
 
 test: packages-for-test .venv/installed-dev
 	$(BIN)/pytest -q -n auto --dist worksteal
@@ -55,6 +55,9 @@ check-spills: .venv/installed-dev
 test-growth: .venv/installed-dev
 	GROWTH_LONG=1 $(BIN)/pytest -q -s tests/robustness/test_growth.py tests/robustness/test_threads.py
 
+test-load: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python tests/server/load.py $(OPTIONS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -69,6 +72,12 @@ reference: .venv/installed-onnx
 
 generate: .venv/installed-models
 	$(BIN)/treadle generate "$$PROMPT"
+
+chat: .venv/installed-models
+	$(BIN)/treadle chat $(OPTIONS)
+
+serve: .venv/installed-serve
+	$(BIN)/treadle serve $(OPTIONS)
 
 bench: packages-for-bench .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ROWS)

@@ -9,7 +9,8 @@ import sys
 
 import treadle as td
 from treadle import models
-from treadle.cli.model_options import add_model_arguments, load_model
+from treadle.cli.model_options import add_model_arguments, add_sampling_arguments, load_model, make_sampler
+from treadle.cli.terminal import opening_with_progress, printable
 from treadle.models.generation import DEFAULT_MAX_TOKENS
 from treadle.support.collector import collector_paused
 
@@ -23,16 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_model_arguments(parser)
     add("--max-tokens", type=int, default=DEFAULT_MAX_TOKENS, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, takes the likeliest token")
-    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to P")
-    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add_sampling_arguments(parser)
     add("--raw", action="store_true", help="skip the chat template")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sampler = models.Sampler(arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed)
+    sampler = make_sampler(arguments)
     prompt = _read_prompt() if arguments.prompt == "-" else arguments.prompt
     _check_prompt(prompt)
     is_watched = sys.stderr.isatty()
@@ -42,17 +40,21 @@ def run(arguments: argparse.Namespace) -> None:
     with collector_paused():
         model = load_model(arguments, non_blocking=True)
         generation = model.generate(prompt, arguments.max_tokens, sampler, arguments.raw)
-        opening = _opening_with_progress(generation) if is_watched else itertools.islice(generation, 1)
-        print(*opening, sep="", end="", flush=True)
+        opening = opening_with_progress(generation) if is_watched else itertools.islice(generation, 1)
+        _show("".join(opening))
     try:
         for piece in generation:
-            print(piece, end="", flush=True)
+            _show(piece)
     finally:
         if generation.tokens:
             with contextlib.suppress(BrokenPipeError):
                 print(flush=True)
     if generation.tokens:
         print(_speed(generation), file=sys.stderr)
+
+
+def _show(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def _read_prompt() -> str:
@@ -73,34 +75,6 @@ def _check_prompt(prompt: str) -> None:
             f"the prompt is not valid Unicode: character {error.start} is not in the locale's encoding, "
             f"{sys.getfilesystemencoding()}. Give the prompt in UTF-8, with a UTF-8 locale or PYTHONUTF8=1."
         ) from None
-
-
-class _Progress:
-    """The text beside the spinner, which Rich draws again several times a second."""
-
-    def __init__(self) -> None:
-        self._before = td.counters.compiled
-
-    @property
-    def compiled(self) -> int:
-        return td.counters.compiled - self._before
-
-    def __rich__(self) -> str:
-        return f"Compiling for this machine: {self.compiled} kernels" if self.compiled else "Reading the prompt"
-
-
-def _opening_with_progress(generation: models.Generation) -> list[str]:
-    """The first text, computed under a spinner."""
-    from rich.console import Console
-    from rich.live import Live
-    from rich.spinner import Spinner
-
-    progress = _Progress()
-    with Live(Spinner("dots", progress), console=Console(stderr=True), transient=True, redirect_stdout=False):
-        opening = list(itertools.islice(generation, 1))
-        if progress.compiled:  # Then the second token will need compiling too, and text would tear the spinner.
-            opening += itertools.islice(generation, 1)
-    return opening
 
 
 def _speed(generation: models.Generation) -> str:

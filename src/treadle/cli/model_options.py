@@ -1,4 +1,4 @@
-"""Internal: the options that choose and load a language model, which several commands share."""
+"""Internal: the options that load a language model and sample from it, which several commands share."""
 
 import argparse
 import os
@@ -30,3 +30,15 @@ def load_model(arguments: argparse.Namespace, non_blocking: bool = False) -> mod
     if arguments.int8:
         models.to_int8(model.session.decoder)
     return model
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, takes the likeliest token")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to P")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+
+
+def make_sampler(arguments: argparse.Namespace) -> models.Sampler:
+    return models.Sampler(arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed)
