@@ -56,7 +56,7 @@ test-growth: .venv/installed-dev
 	GROWTH_LONG=1 $(BIN)/pytest -q -s tests/robustness/test_growth.py tests/robustness/test_threads.py
 
 test-load: .venv/installed-dev
-	PYTHONPATH=tests $(BIN)/python tests/server/load.py $(OPTIONS)
+	$(BIN)/python tests/server/load.py $(OPTIONS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
