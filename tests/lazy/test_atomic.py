@@ -137,3 +137,18 @@ def test_ctrl_c_in_a_step_outside_jit_steps_every_parameter_or_none(name):
             break
     assert outcomes == {(True, False), (True, True), (False, True)}
     assert not np.allclose(ours[0].numpy(), starts[0])
+
+
+def test_it_refuses_to_decorate_a_function_whose_body_runs_after_the_call():
+    def generator():
+        yield
+
+    async def coroutine():
+        pass
+
+    async def async_generator():
+        yield
+
+    for function in (generator, coroutine, async_generator):
+        with pytest.raises(td.ArgumentError, match="atomic cannot decorate a generator or an async function"):
+            td.atomic()(function)

@@ -1,5 +1,6 @@
 """Settings, from `Context` and from the environment."""
 
+import asyncio
 import os
 import threading
 
@@ -107,3 +108,82 @@ def test_usable_cpus_are_the_affinity_capped_by_the_quota(tmp_path, monkeypatch,
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     monkeypatch.setattr(module, "_ROOT", tmp_path)
     assert usable_cpus() == expected
+
+
+def test_a_decorated_generator_has_the_settings_whenever_it_runs_and_its_caller_never():
+    before, seen = settings(), []
+
+    @Context(THREADS=77)
+    def generate():
+        sent = yield settings().THREADS
+        with Context(THREADS=sent):
+            yield settings().THREADS
+            yield settings().THREADS
+        try:
+            yield settings().THREADS, settings().TARGET
+        except KeyError:
+            return settings().THREADS
+        finally:
+            seen.append(settings().THREADS)
+
+    for is_closed in (False, True):
+        steps = generate()
+        assert (next(steps), settings()) == (77, before)
+        assert (steps.send(78), settings()) == (78, before)
+        assert (next(steps), settings()) == (78, before)
+        with Context(TARGET="neon"):
+            assert next(steps) == (77, "neon")
+        if is_closed:
+            steps.close()
+        else:
+            with pytest.raises(StopIteration, match="77"):
+                steps.throw(KeyError())
+        assert settings() == before
+    assert seen == [77, 77]
+
+
+def test_decorated_async_functions_have_the_settings_whenever_they_run_and_their_callers_never():
+    closed = []
+
+    async def threads():
+        await asyncio.sleep(0)
+        return settings().THREADS
+
+    @Context(THREADS=77)
+    async def generate():
+        try:
+            yield await threads()
+            with Context(THREADS=78):
+                yield await threads()
+                yield await threads()
+        finally:
+            closed.append(await threads())
+
+    async def main():
+        assert await asyncio.gather(Context(THREADS=77)(threads)(), threads()) == [77, 5]
+        assert [(each, await threads()) async for each in generate()] == [(77, 5), (78, 5), (78, 5)]
+        await anext(steps := generate())
+        await steps.aclose()
+
+    with Context(THREADS=5):
+        asyncio.run(main())
+    assert closed == [77, 77]
+
+
+def test_decorated_async_generators_that_outlive_their_event_loop_are_closed_once_under_the_settings(caplog):
+    closed = []
+
+    @Context(THREADS=77)
+    async def generate():
+        try:
+            yield
+        finally:
+            await asyncio.sleep(0)
+            closed.append(settings().THREADS)
+
+    async def start(generators):
+        for each in generators:
+            await anext(each)
+
+    asyncio.run(start(kept := [generate() for _ in range(8)]))
+    assert closed == [77] * len(kept) and not caplog.records

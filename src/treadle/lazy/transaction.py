@@ -7,6 +7,7 @@ only a thread that needs one of those waits for it.
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import threading
 import weakref
@@ -20,7 +21,7 @@ from treadle.lazy.ownership import Hold, Ownership
 from treadle.lazy.value import Value, unshared
 from treadle.runtime.executable import Executable
 from treadle.runtime.watch import uninterrupted
-from treadle.support.errors import WriteError
+from treadle.support.errors import ArgumentError, WriteError
 from treadle.support.forks import fork_delay, hold_across_forks
 from treadle.support.memory import Buffer, Memory, note_reader
 
@@ -255,6 +256,13 @@ class atomic:
             transaction.roll_back()
 
     def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        suspending = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+        if any(is_kind(function) for is_kind in suspending):
+            raise ArgumentError(
+                "atomic cannot decorate a generator or an async function, whose body runs after the call has returned. "
+                "Put `with atomic():` around the writes inside it."
+            )
+
         @functools.wraps(function)
         def wrapped(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
             transaction = Transaction()

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import difflib
 import functools
+import inspect
 import operator
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import ContextDecorator, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from treadle.support.errors import DeviceError, SettingError
 from treadle.support.recorder import recorder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 BACKENDS = ("CPU", "CUDA", "CL", "REF", "SIM")
 TARGETS = (
@@ -240,3 +244,80 @@ class Context(ContextDecorator):
     def __exit__(self, *_: object) -> None:
         _stack.set(_stack.get()[:-1])
         recorder.askers -= self._askers
+
+    def __call__(self, function: Function) -> Function:
+        # The body of a generator or a coroutine runs only after the call has returned.
+        if inspect.isgeneratorfunction(function):
+            wrapped = _generator_inside(self, function)
+        elif inspect.isasyncgenfunction(function):
+            wrapped = _async_generator_inside(self, function)
+        elif inspect.iscoroutinefunction(function):
+            wrapped = _coroutine_inside(self, function)
+        else:
+            return super().__call__(function)
+        return cast(Function, functools.wraps(function)(wrapped))
+
+
+@contextmanager
+def _resumed(context: Context, opened: list[Settings]) -> Iterator[None]:
+    """One step of a generator. `opened` keeps the blocks that it yields inside, so that its caller is outside them."""
+    with context:
+        own = _stack.get()
+        try:
+            _stack.set((*own, *opened))
+            yield
+        finally:
+            opened[:] = _stack.get()[len(own) :]
+            _stack.set(own)
+
+
+def _generator_inside(context: Context, function: Callable[..., Any]) -> Callable[..., Any]:
+    def generate(*arguments: Any, **options: Any) -> Generator[Any, Any, Any]:
+        steps = function(*arguments, **options)
+        opened: list[Settings] = []
+        resume, sent = steps.send, None
+        while True:
+            with _resumed(context, opened):
+                try:
+                    value = resume(sent)
+                except StopIteration as stop:
+                    return stop.value
+            try:
+                resume, sent = steps.send, (yield value)
+            except BaseException as error:  # Closing too, so that the generator cleans up under its settings.
+                resume, sent = steps.throw, error
+
+    return generate
+
+
+def _async_generator_inside(context: Context, function: Callable[..., Any]) -> Callable[..., Any]:
+    async def generate(*arguments: Any, **options: Any) -> AsyncGenerator[Any, Any]:
+        steps = function(*arguments, **options)
+        opened: list[Settings] = []
+        # An event loop closes every generator that it has seen start. It must leave this one to its wrapper.
+        hooks = sys.get_asyncgen_hooks()
+        try:
+            sys.set_asyncgen_hooks(None, lambda _: None)
+            step = steps.asend(None)
+        finally:
+            sys.set_asyncgen_hooks(*hooks)
+        while True:
+            with _resumed(context, opened):
+                try:
+                    value = await step
+                except StopAsyncIteration:
+                    return
+            try:
+                step = steps.asend((yield value))
+            except BaseException as error:
+                step = steps.athrow(error)
+
+    return generate
+
+
+def _coroutine_inside(context: Context, function: Callable[..., Any]) -> Callable[..., Any]:
+    async def run(*arguments: Any, **options: Any) -> Any:
+        with context:  # Each task has its own settings, so these do not reach the others while it waits.
+            return await function(*arguments, **options)
+
+    return run
