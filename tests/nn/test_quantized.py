@@ -258,3 +258,17 @@ def test_a_lookup_makes_no_float_copy(format, count):
     layer, table = layer_with(nn.Embedding, format, 2048, 256)
     tokens = np.random.default_rng(0).integers(0, 2048, count)
     assert_makes_no_floats(layer.__call__, tokens, table[tokens], table)
+
+
+def test_loading_says_which_side_is_quantised():
+    floats, blocks = nn.Linear(32, 4), nn.Linear(32, 4)
+    nn.quantize(blocks, "q8_0")
+    with pytest.raises(td.ArgumentError, match=r"weight was saved quantised, so call nn\.quantize"):
+        nn.state.load_state_dict(floats, nn.state.get_state_dict(blocks))
+    with pytest.raises(td.ArgumentError, match="The model's weight is quantised"):
+        nn.state.load_state_dict(blocks, nn.state.get_state_dict(floats))
+
+
+def test_only_a_tensor_is_rounded_to_blocks():
+    with pytest.raises(td.DTypeError, match="needs a Tensor, got ndarray"):
+        nn.Blocks.quantize(normal(2, 32), "q4_0")

@@ -51,7 +51,7 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
     }
     if any(faults.values()):
         listed = "; ".join(f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names)
-        raise ArgumentError(f"the weights do not fit the model; {listed}.")
+        raise ArgumentError(f"the weights do not fit the model; {listed}.{_quantising_advice(own, state_dict)}")
     names = [name for name in given if loaded.isdisjoint(own[name].ancestry[1:])]  # A view follows its base.
     # Every value is taken first, since the entries may be the model's own tensors under other names.
     values = {name: _taken(state_dict[name], own[name]) for name in names}
@@ -66,6 +66,20 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
             tensor.replace(value.half()).replace(value)
         else:
             tensor.replace(value)
+
+
+def _quantising_advice(own: Mapping[str, Tensor], entries: Mapping[str, Tensor]) -> str:
+    """What to do if one side has a weight's floats and the other has its blocks, which the names alone do not say."""
+    for name in entries:
+        if name not in own and f"{name}.codes" in own:
+            return (
+                f" The model's {name} is quantised, and takes only the fields of its blocks. Load before nn.quantize, "
+                "or assign a quantised tensor to the layer's weight."
+            )
+    for name in own:
+        if name not in entries and f"{name}.codes" in entries:
+            return f" {name} was saved quantised, so call nn.quantize with the same format before loading."
+    return ""
 
 
 def _taken(entry: Tensor, like: Tensor) -> Tensor:

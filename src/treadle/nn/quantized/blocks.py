@@ -51,6 +51,8 @@ class Blocks(QuantizedWeight):
     @classmethod
     def quantize(cls, weight: Tensor, format: str) -> Self:
         """`weight` rounded to `"q8_0"`, `"q4_0"` or `"q4_k"`, in blocks along its last axis."""
+        if not isinstance(weight, Tensor):
+            raise DTypeError(f"Blocks.quantize needs a Tensor, got {type(weight).__name__}. Wrap it in Tensor().")
         shape = tuple(map(int, weight.shape))
         require_encodable("the tensor", shape, format)
         size, block, _ = FORMATS[format]
