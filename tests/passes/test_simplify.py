@@ -53,6 +53,16 @@ def test_rule(name):
     assert_same(result, expression(VALUES.copy()))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "divisor", "is_checked"), [("uint32", 6, False), ("uint32", 7, True), ("int32", 6, True)]
+)
+def test_only_an_unsigned_remainder_by_the_size_needs_no_check(dtype, divisor, is_checked):
+    indices = np.array([40, 3, 12, 5], dtype)
+    result = Tensor(VALUES)[Tensor(indices).fmod(divisor)]
+    assert ("check" in ops_of(simplify(frozen(result)))) == is_checked
+    assert_same(result, VALUES[indices % divisor])
+
+
 def test_work_is_done_before_broadcasting():
     result = Tensor(VALUES[:1]).expand(5, 8).exp()
     assert ops_of(simplify(frozen(result))) == "exp expand"

@@ -41,6 +41,15 @@ def test_any_number_of_rows_and_groups():
             check(function, rows, sizes)
 
 
+def test_unsigned_sizes_need_no_check_and_are_cut_at_the_last_row():
+    x, weights = normal(5, 3), normal(3, 3, 2)
+    with Context(DEV="REF"):
+        result = Tensor(x).ragged_dot(Tensor(weights), Tensor(np.array([2, 2**64 - 1, 1], np.uint64)))
+        assert_close(result, np.r_[x[:2] @ weights[0], x[2:] @ weights[1]])
+    sizes = Tensor.empty(3, dtype="uint32")
+    assert "check_indices" not in str(td.plan(Tensor(x).ragged_dot(Tensor(weights), sizes)))
+
+
 def test_values_that_are_not_finite_stay_in_their_group():
     x, weights = normal(12, 3), normal(3, 3, 2)
     x[0], x[11], weights[0], weights[2] = np.nan, np.nan, np.inf, np.inf

@@ -130,6 +130,17 @@ def check_before_expanding(node: Node, x: Node) -> Node | None:
     return x.apply(Op.CHECK, arg=node.arg).expand(node.shape)
 
 
+@rule(Pattern(Op.CHECK, Pattern(Op.REM, "x", "divisor")))
+def remainder_needs_no_check(node: Node, x: Node, divisor: Node) -> Node | None:
+    """check(x % size) = x % size, for an unsigned x. A check after a write costs a copy of its target."""
+    while divisor.op in (Op.EXPAND, Op.RESHAPE, Op.CAST) and divisor.dtype.kind == "unsigned":
+        (divisor,) = divisor.sources
+    if x.dtype.kind != "unsigned" or low(node.arg) < 1 or divisor.op not in (Op.SIZE, Op.CONSTANT):
+        return None
+    size = divisor.arg if divisor.op is Op.SIZE else divisor.arg.value
+    return node.sources[0].cast(node.dtype) if size == node.arg else None
+
+
 @rule(Pattern(Op.MUL, "x", Pattern(Op.CONSTANT, name="factor")))
 def times_one(node: Node, x: Node, factor: Node) -> Node | None:
     return x if factor.arg.value == 1 else None

@@ -69,7 +69,11 @@ class Routing(TensorBase):
 
         # As unsigned integers, negative sizes are out of range, and do not count from the end.
         sizes = self._of(resized(given, (groups,)))._as(dtypes.int64 if given.dtype.kind == "signed" else dtypes.uint64)
-        sizes = self._of(checked_positions(sizes.minimum(rows)._value.cast(dtypes.uint64), rows + 1, self._device))
+        capped = sizes.minimum(rows)._value.cast(dtypes.uint64)
+        if given.dtype.kind == "signed":
+            sizes = self._of(checked_positions(capped, rows + 1, self._device))
+        else:
+            sizes = self._of(capped.cast(dtypes.int64))
         totals = sizes.cumsum()
         starts, ends = (totals - sizes).minimum(rows), totals.minimum(rows)
 
