@@ -14,7 +14,7 @@ from tiny_models import assert_logits_close, oracle_logits, random_tokens, save_
 import treadle as td
 from treadle import Tensor, Variable, dtypes, models, nn
 from treadle.models.decoder import Cache, attend
-from treadle.models.experts import Experts
+from treadle.models.experts import Experts, MixtureOfExperts, Router
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 ORIGINAL = "original_max_position_embeddings"
@@ -41,8 +41,9 @@ def assert_whole_matches(decoder, oracle, length=24):
 def assert_steps_match(decoder, oracle, lengths=(6, 7, 8, 9, 21, 22)):
     """Single tokens cross the edge of a window of 8, and a chunk that is longer than it follows."""
     session, tokens = models.Session(decoder), random_tokens(max(lengths))
+    expected = oracle_logits(oracle, tokens)
     for length in lengths:
-        assert_logits_close(session.next_logits(tokens[:length]), oracle_logits(oracle, tokens[:length])[-1])
+        assert_logits_close(session.next_logits(tokens[:length]), expected[length - 1])
 
 
 @pytest.mark.parametrize(
@@ -199,6 +200,13 @@ def test_8_bit_experts_give_the_logits_of_the_rounded_weights(tmp_path, on_ref):
     models.to_int8(decoder := models.load_decoder(tmp_path))
     assert nn.state.get_state_dict(decoder)["layers.0.mlp.experts.up_proj"].dtype is dtypes.int8
     assert_whole_matches(decoder, oracle)
+
+
+@pytest.mark.parametrize("length", [1, Variable("length", 2, 256).bind(200)], ids=["token", "chunk"])
+def test_routing_has_no_check_or_loop_for_which_a_cache_would_be_copied(length):
+    mixture = MixtureOfExperts(Router(8, 128, 8, is_normalised=True), Experts(128, 8, 8, Tensor.relu))
+    plan = str(td.plan(mixture(Tensor.randn(256, 8)[:length])))
+    assert "matmul" in plan and "check_indices" not in plan and "loop" not in plan
 
 
 def test_a_token_reads_only_its_experts_and_decodes_no_copy_of_them():

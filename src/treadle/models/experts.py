@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from treadle import Size, Tensor, nn
+from treadle import Index, Size, Tensor, dtypes, nn
 from treadle.models.config import Activation
 from treadle.models.errors import ModelError
 
@@ -45,13 +45,36 @@ class Experts:
 
     def __call__(self, tokens: Tensor, choices: Tensor) -> Tensor:
         """What each token (tokens, width) becomes in each of its `choices`: (tokens, chosen, width)."""
-        chosen, flat = choices.shape[1], choices.flatten()
-        if isinstance(pairs := flat.shape[0], int | Size) and pairs < SHARED_FROM * self.count:
-            rows = tokens[:, None, None]
-            return self._network(rows, lambda x, weight: x @ weight[choices].transpose(-2, -1)).squeeze(-2)
-        order, sizes = flat.argsort(), flat.one_hot(self.count).sum(0)
-        rows = self._network(tokens[order // chosen], lambda x, weight: x.ragged_dot(weight.transpose(1, 2), sizes))
-        return rows[order.argsort()].unflatten(0, (-1, chosen))
+        count, chosen = choices.shape
+        if isinstance(count, int | Size) and count * chosen < SHARED_FROM * self.count:
+            numbers, rows = _inside(choices, self.count), tokens[:, None, None]
+            return self._network(rows, lambda x, weight: x @ weight[numbers].transpose(-2, -1)).squeeze(-2)
+
+        order, places, sizes = _sorted_by_counting(choices.flatten(), self.count)
+        rows = tokens[_inside(order // chosen, count)]
+        rows = self._network(rows, lambda x, weight: x.ragged_dot(weight.transpose(1, 2), sizes))
+        return rows[places].unflatten(0, (-1, chosen))
+
+
+def _sorted_by_counting(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The order that sorts `choices`, the place that each then has, and how many there are of each expert.
+
+    A long `argsort` would be a loop, which has the caches copied as a check does.
+    """
+    is_own = choices.unsqueeze(1) == Tensor.arange(experts, device=choices.device)
+    sizes, count = is_own.sum(0), choices.shape[0]
+    starts = sizes.cumsum() - sizes
+    places = _inside(is_own.where(starts + is_own.cumsum(0) - 1, 0).sum(1), count)
+    numbers = Tensor.arange(count, device=choices.device)
+    return numbers.zeros_like().index_add(0, places, numbers), places, sizes.cast(dtypes.uint32)
+
+
+def _inside(indices: Tensor, size: Index) -> Tensor:
+    """The same indices, in a form that needs no check.
+
+    A check that fails must leave the caches as they were, so one that follows a write to them has them copied.
+    """
+    return indices.cast(dtypes.uint64) % size
 
 
 class MixtureOfExperts:
