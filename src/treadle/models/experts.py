@@ -46,7 +46,7 @@ class Experts:
     def __call__(self, tokens: Tensor, choices: Tensor) -> Tensor:
         """What each token (tokens, width) becomes in each of its `choices`: (tokens, chosen, width)."""
         count, chosen = choices.shape
-        if isinstance(count, int | Size) and count * chosen < SHARED_FROM * self.count:
+        if isinstance(pairs := count * chosen, int | Size) and pairs < SHARED_FROM * self.count:
             numbers, rows = _inside(choices, self.count), tokens[:, None, None]
             return self._network(rows, lambda x, weight: x @ weight[numbers].transpose(-2, -1)).squeeze(-2)
 
