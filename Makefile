@@ -10,7 +10,7 @@ export PROMPT
 
 # System packages come before the steps that need them, even under -j.
 .NOTPARALLEL:
-.PHONY: test test-gpu-long test-sharding-long test-network gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth test-load lint demo reference generate chat serve bench bench-waits compare-code install-check
+.PHONY: test test-gpu-long test-sharding-long test-network test-llama-cpp gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth test-load lint demo reference generate chat serve bench bench-waits compare-code install-check
 
 test: packages-for-test .venv/installed-dev
 	$(BIN)/pytest -q -n auto --dist worksteal
@@ -25,6 +25,9 @@ test-sharding-long: .venv/installed-dev
 
 test-network: .venv/installed-mpi
 	PYTHONPATH=tests $(BIN)/python tests/sharding/two_machines.py
+
+test-llama-cpp: packages-for-bench .venv/installed-bench
+	$(BIN)/python -m pytest -q -s tests/llama_cpp_checks.py
 
 gpu-check: .venv/installed-dev
 	$(BIN)/treadle devices $(GPU)

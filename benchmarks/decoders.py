@@ -16,10 +16,10 @@ Feed = Callable[[list[int], int], np.ndarray]
 """`feed(tokens, kept)` gives the logits after `tokens`, of which the first `kept` are in the cache already."""
 
 
-def _treadle(folder: Path) -> Feed:
+def treadle_feed(source: Path) -> Feed:
     from treadle import models
 
-    session = models.load(folder).session
+    session = models.load(source).session
 
     def feed(tokens: list[int], kept: int) -> np.ndarray:
         if not kept:
@@ -50,13 +50,16 @@ def _transformers(folder: Path, dtype: str) -> Feed:
 
 
 def _llama_cpp(folder: Path, kind: str, has_flash_attention: bool = True) -> Feed:
-    import llama_cpp
-
     from benchmarks.gguf_file import gguf_file
 
-    path = str(gguf_file(folder, kind))
+    return llama_cpp_feed(gguf_file(folder, kind), PEER_CONTEXT, has_flash_attention)
+
+
+def llama_cpp_feed(path: Path, context: int, has_flash_attention: bool) -> Feed:
+    import llama_cpp
+
     model = llama_cpp.Llama(
-        path, n_ctx=PEER_CONTEXT, n_threads=CORES, n_threads_batch=CORES, flash_attn=has_flash_attention, verbose=False
+        str(path), n_ctx=context, n_threads=CORES, n_threads_batch=CORES, flash_attn=has_flash_attention, verbose=False
     )
 
     def feed(tokens: list[int], kept: int) -> np.ndarray:
@@ -74,7 +77,7 @@ def _tinygrad(folder: Path) -> Feed:
 
 
 ENGINES: dict[str, Callable[[Path], Feed]] = {
-    "treadle": _treadle,
+    "treadle": treadle_feed,
     "transformers": functools.partial(_transformers, dtype="bfloat16"),
     "transformers-f32": functools.partial(_transformers, dtype="float32"),
     "llama.cpp": functools.partial(_llama_cpp, kind="F16"),

@@ -33,10 +33,25 @@ def _loaded(engine: str) -> Feed:
     return ENGINES[engine](model_folder())
 
 
-def _sample_tokens(count: int) -> list[int]:
+def sample_tokens(count: int) -> list[int]:
     from tokenizers import Tokenizer
 
     return Tokenizer.from_file(str(model_folder() / "tokenizer.json")).encode(TEXT * count).ids[:count]
+
+
+def prefill_runner(feed: Feed, count: int) -> Runner:
+    """From an empty cache to the logits after the last token."""
+    run = functools.partial(feed, sample_tokens(count), 0)
+    run()  # tinygrad captures on the second call.
+    return Runner(run)
+
+
+def decode_runner(feed: Feed, prompt: int, count: int) -> Runner:
+    """One token at a time, reading the logits after each. The tokens are fixed, so all engines do the same work."""
+    tokens = sample_tokens(prompt + count)
+    feed(tokens[:prompt], 0)
+    places = range(prompt, len(tokens))
+    return Runner(lambda: ([feed(tokens[: place + 1], place) for place in places],))  # Compared as one output.
 
 
 @dataclass(frozen=True)
@@ -53,25 +68,16 @@ class Tokens:
 
 
 class Prefill(Tokens):
-    """From an empty cache to the logits after the last token."""
-
     def prepare(self, engine: str) -> Runner:
-        run = functools.partial(_loaded(engine), _sample_tokens(self.tokens), 0)
-        run()  # tinygrad captures on the second call.
-        return Runner(run)
+        return prefill_runner(_loaded(engine), self.tokens)
 
 
 @dataclass(frozen=True)
 class Decode(Tokens):
-    """One token at a time, reading the logits after each. The tokens are fixed, so all engines do the same work."""
-
     prompt: int
 
     def prepare(self, engine: str) -> Runner:
-        feed, tokens = _loaded(engine), _sample_tokens(self.prompt + self.tokens)
-        feed(tokens[: self.prompt], 0)
-        places = range(self.prompt, len(tokens))
-        return Runner(lambda: ([feed(tokens[: place + 1], place) for place in places],))  # Compared as one output.
+        return decode_runner(_loaded(engine), self.prompt, self.tokens)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@
 from benchmarks import layers
 from benchmarks.attention import Attention, attention_gradient
 from benchmarks.cliff_rows import CLIFF_ROWS
+from benchmarks.gguf_rows import GGUF_ROWS
 from benchmarks.gpt import FirstStep, Step
 from benchmarks.kernels import Kernel
 from benchmarks.language import Decode, FirstToken, Prefill
@@ -203,6 +204,7 @@ ROWS = [
     language_row("prefill", Prefill("SmolLM2-135M, 16-bit weights, 256 tokens", tokens=256), 1.4),
     start_row("warm-start", FirstToken("From process start to the first token", is_warm=True), 8.0),
     start_row("cold-start", FirstToken("The same with an empty compile cache", is_warm=False), 1.2),
+    *GGUF_ROWS,
     *VARYING_ROWS,
     *CLIFF_ROWS,
     *LOW_PRECISION_ROWS,

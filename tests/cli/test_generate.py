@@ -1,6 +1,7 @@
 """`treadle generate`, as a user runs it. The models are tiny, and run on the reference device."""
 
 import contextlib
+import io
 import os
 import pty
 import shutil
@@ -10,6 +11,7 @@ import sys
 
 import pytest
 import transformers
+from gguf_models import converted, tiny_model, write
 from tiny_models import edit_json, oracle_greedy, save_model
 
 import treadle as td
@@ -214,3 +216,20 @@ def test_importing_loads_no_optional_package():
     code = "import sys, treadle.cli.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"rich", "huggingface_hub", "tokenizers", "jinja2", "safetensors", "torch"} & set(loaded)
+
+
+def test_a_dash_reads_the_prompt_from_standard_input(saved, generate, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"abc\n"), "utf-8"))
+    assert generate("--raw", "--max-tokens=8", "-")[:2] == (0, saved[1] + "\n")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\xff"), "utf-8"))
+    assert_one_line(generate("-"), "not valid Unicode: character 1")
+
+
+def test_a_gguf_file_is_given_by_its_path_or_in_a_folder_and_can_be_quantised(tmp_path, generate, monkeypatch):
+    path = write(tmp_path / "model.gguf", *converted(tiny_model(tmp_path, "llama3", intermediate_size=32)))
+    arguments, decoders = ["--max-tokens=2", "abc"], []
+    expected = generate(f"--model={tmp_path}", *arguments)[:2]
+    assert expected[0] == 0 and generate(f"--model={path}", *arguments)[:2] == expected
+    monkeypatch.setattr(td.nn, "quantize", lambda decoder, format: decoders.append((type(decoder), format)))
+    assert generate(f"--model={tmp_path}", "--file=model.gguf", "--quantize=Q8_0", *arguments)[:2] == expected
+    assert decoders == [(models.Llama, "q8_0")]

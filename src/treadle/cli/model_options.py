@@ -11,7 +11,13 @@ from treadle.nn.quantized.encoding import ENCODERS
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", default=models.DEFAULT_MODEL, metavar="NAME_OR_PATH", help="default: %(default)s")
+    add(
+        "--model",
+        default=models.DEFAULT_MODEL,
+        metavar="NAME_OR_PATH",
+        help="a hub name, a folder or a GGUF file (default: %(default)s)",
+    )
+    add("--file", metavar="NAME.gguf", help="a GGUF file in the hub repository or the folder that --model names")
     add("--context", type=int, metavar="N", help=f"tokens to hold (default: the model's, up to {DEFAULT_CONTEXT})")
     rounding = parser.add_mutually_exclusive_group().add_argument
     rounding("--quantize", type=str.lower, choices=ENCODERS, help="round the weights to blocks of this format")
@@ -24,7 +30,7 @@ def load_model(arguments: argparse.Namespace, non_blocking: bool = False) -> mod
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    model = models.load(arguments.model, arguments.context, non_blocking)
+    model = models.load(arguments.model, arguments.context, non_blocking, arguments.file)
     if arguments.quantize:
         nn.quantize(model.session.decoder, arguments.quantize)
     if arguments.int8:

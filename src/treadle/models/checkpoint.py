@@ -1,15 +1,15 @@
 """Internal: a model's files, in a folder or on the Hugging Face hub."""
 
-import contextlib
 import json
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from treadle import FileFormatError, Tensor, nn
-from treadle.models.errors import HubUnreachableError, ModelError, models_extra
+from treadle.models import hub
+from treadle.models.errors import ModelError
+from treadle.models.gguf_files import choices
 
 CONFIG, GENERATION_CONFIG, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -17,9 +17,6 @@ SMALL_FILES = [
     TOKENIZER, SHARD_INDEX, GENERATION_CONFIG, "tokenizer_config.json", "special_tokens_map.json",
     "added_tokens.json", "chat_template.jinja",
 ]  # fmt: skip
-HUB_NAME = re.compile(r"(?!.*--)\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-HUB_PATIENCE = 30
-"""Seconds to wait for the hub's first answer."""
 
 
 class Checkpoint:
@@ -35,73 +32,38 @@ class Checkpoint:
             return
         if os.path.isfile(self.folder):
             raise ModelError(f"{self.name} is a file. Give the folder that holds {CONFIG} and the weights.")
-        if not (isinstance(source, str) and HUB_NAME.fullmatch(source)):
-            raise ModelError(f"{self.name!r} is neither a folder nor a hub name such as 'openai-community/gpt2'.")
+        hub.require_hub_name(source)
         if not self._find_in_cache(needs):
             self._download_small_files()
 
     def _find_in_cache(self, needs: Sequence[str]) -> bool:
-        """Reads the cache's documented layout, because the hub's own lookup imports its whole HTTP client."""
-        with models_extra():
-            from huggingface_hub.constants import HF_HUB_CACHE
-        repository = Path(HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
-        if not os.path.isfile(main := repository / "refs" / "main"):
+        if not (folder := hub.cached_folder(self.name)):
             return False
-        self.folder = repository / "snapshots" / main.read_text("ascii", errors="replace")
+        self.folder = folder
         return all(map(self.has, [CONFIG, *needs, *self._weight_files()]))
 
     def _download_small_files(self) -> None:
-        from huggingface_hub import hf_hub_download, model_info
-
-        with self._hub_errors():
-            # The list comes first: it fails at once with no network, where a download would retry for half a minute.
-            self._on_hub = {file.rfilename for file in model_info(self.name, timeout=HUB_PATIENCE).siblings or ()}
+        self._on_hub = hub.list_files(self.name)
         if CONFIG not in self._on_hub:
-            raise ModelError(f"{self.name} has no {CONFIG}.")
-        with self._hub_errors():
-            self.folder = Path(hf_hub_download(self.name, CONFIG)).parent
+            self._refuse_missing(CONFIG, self._on_hub)
+        self.folder = hub.download(self.name, CONFIG)
         self._download(SMALL_FILES)
 
     def _download(self, names: list[str]) -> None:
-        """Fetches those of `names` that the hub has and the folder lacks, from the commit that names the folder."""
+        """Fetches those of `names` that the hub has and the folder lacks."""
         for name in names:
             if name in self._on_hub and not self.has(name):
-                from huggingface_hub import hf_hub_download
+                hub.download(self.name, name, self.folder)
 
-                with self._hub_errors():
-                    hf_hub_download(self.name, name, revision=self.folder.name)
-
-    @contextlib.contextmanager
-    def _hub_errors(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        try:
-            yield
-        except errors.HFValidationError as error:
-            raise ModelError(f"{self.name!r} is neither a folder nor a hub name: {error}") from None
-        except errors.GatedRepoError:
-            raise ModelError(f"{self.name} is gated: accept its terms on the hub, then run `hf auth login`.") from None
-        except errors.RepositoryNotFoundError:
-            raise ModelError(f"{self.name} is neither a folder nor a model that you can see on the hub.") from None
-        except Exception as error:  # The HTTP client's errors have no common base, and differ between hub versions.
-            cause = error.__cause__ or error
-            status = getattr(getattr(cause, "response", None), "status_code", None)
-            reason = str(cause).strip().partition("\n")[0].rstrip(".")
-            if status is not None and status < 500:
-                raise ModelError(f"{self.name} is not a folder, and the hub refuses it (HTTP {status}).") from error
-            if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-                raise ModelError(f"cannot download {self.name}: {reason}.") from error
-            raise HubUnreachableError(
-                f"{self.name} is not downloaded yet, and the hub cannot be reached ({reason}). "
-                "Connect to the network, or give a folder that holds the model."
-            ) from error
+    def _refuse_missing(self, name: str, present: Iterable[str]) -> NoReturn:
+        raise ModelError(f"{self.name} has no {name}.{choices(present)}")
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
     def path(self, name: str) -> Path:
         if not self.has(name):
-            raise ModelError(f"{self.name} has no {name}.")
+            self._refuse_missing(name, self._on_hub or os.listdir(self.folder))
         return self.folder / name
 
     def text(self, name: str) -> str:
@@ -122,6 +84,10 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise FileFormatError(f"{path} must hold a JSON object.")
         return content
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.json(CONFIG)
 
     def _weight_files(self) -> list[str]:
         if self.has(WEIGHTS) or not self.has(SHARD_INDEX):

@@ -1,7 +1,7 @@
-"""From a hub name or a folder to a model that is ready to run."""
+"""From a hub name, a folder or a GGUF file to a model that is ready to run."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treadle import Tensor, nn
@@ -11,6 +11,8 @@ from treadle.models.decoder import Decoder
 from treadle.models.errors import ModelError
 from treadle.models.gemma3 import Gemma3
 from treadle.models.generation import LanguageModel
+from treadle.models.gguf_checkpoint import GGUFCheckpoint
+from treadle.models.gguf_files import is_gguf
 from treadle.models.gpt2 import GPT2
 from treadle.models.llama import Llama
 from treadle.models.phi3 import Phi3
@@ -34,34 +36,49 @@ ARCHITECTURES: dict[str, Callable[[Mapping[str, Any]], Decoder]] = {
 
 
 def load(
-    source: str | os.PathLike[str] = DEFAULT_MODEL, context: int | None = None, non_blocking: bool = False
+    source: str | os.PathLike[str] = DEFAULT_MODEL,
+    context: int | None = None,
+    non_blocking: bool = False,
+    file: str | None = None,
 ) -> LanguageModel:
-    """A language model from a folder, or else from the hub. `context` is how many tokens it can hold.
+    """A language model from a folder or a GGUF file, or else from the hub. `context` is how many tokens it can hold.
 
-    With `non_blocking` it starts sooner: weights are read from their files until a thread has copied them.
+    `file` names a GGUF file in the folder or the hub repository. With `non_blocking` a model in safetensors starts
+    sooner: weights are read from their files until a thread has copied them.
     """
-    checkpoint = Checkpoint(source, needs=[TOKENIZER])
+    checkpoint = _checkpoint(source, file, needs=[TOKENIZER])
     decoder = _unloaded_decoder(checkpoint)
     context, tokenizer = choose_context(decoder, context), Tokenizer(checkpoint)
+    if isinstance(checkpoint, GGUFCheckpoint):
+        _load_weights(decoder, checkpoint.weights())
+        return LanguageModel(Session(decoder, context), tokenizer, checkpoint.vocabulary.stop_tokens)
     stop_tokens = set() if tokenizer.end_token is None else {tokenizer.end_token}
     # Older folders keep the generation config's entries in the model's config.
     generation_config = checkpoint.json(GENERATION_CONFIG if checkpoint.has(GENERATION_CONFIG) else CONFIG)
-    for entries in (checkpoint.json(CONFIG), generation_config):
+    for entries in (checkpoint.config, generation_config):
         stop_tokens |= Config(entries).token_ids("eos_token_id")
     _load_weights(decoder, checkpoint.weights(non_blocking))
     return LanguageModel(Session(decoder, context), tokenizer, stop_tokens, generation_config)
 
 
-def load_decoder(source: str | os.PathLike[str] = DEFAULT_MODEL) -> Decoder:
+def load_decoder(source: str | os.PathLike[str] = DEFAULT_MODEL, file: str | None = None) -> Decoder:
     """The network alone, which needs no tokenizer."""
-    checkpoint = Checkpoint(source)
+    checkpoint = _checkpoint(source, file)
     decoder = _unloaded_decoder(checkpoint)
     _load_weights(decoder, checkpoint.weights())
     return decoder
 
 
-def _unloaded_decoder(checkpoint: Checkpoint) -> Decoder:
-    entries = checkpoint.json(CONFIG)
+def _checkpoint(
+    source: str | os.PathLike[str], file: str | None, needs: Sequence[str] = ()
+) -> Checkpoint | GGUFCheckpoint:
+    if file is not None or is_gguf(source):
+        return GGUFCheckpoint(source, file)
+    return Checkpoint(source, needs)
+
+
+def _unloaded_decoder(checkpoint: Checkpoint | GGUFCheckpoint) -> Decoder:
+    entries = checkpoint.config
     kind = entries.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         raise ModelError(
@@ -89,3 +106,17 @@ def _load_weights(decoder: Decoder, stored: dict[str, Tensor]) -> None:
         # A file that holds both decides over a config that calls them tied.
         decoder.lm_head.weight = decoder.lm_head.weight.clone()
     nn.state.load_state_dict(decoder, weights)
+    _keep_blocks(decoder, weights)
+
+
+def _keep_blocks(decoder: Decoder, weights: Mapping[str, Tensor]) -> None:
+    """A state dict gives a layer only the lazy floats of a quantised weight. With its blocks, they are never stored."""
+    if isinstance(embedding := weights.get(decoder.embedding_name), nn.Dequantized) and HEAD_NAME not in weights:
+        decoder.lm_head.weight = embedding
+    for name, weight in weights.items():
+        if isinstance(weight, nn.Dequantized):
+            *path, attribute = name.split(".")
+            layer: Any = decoder
+            for step in path:
+                layer = layer[int(step)] if isinstance(layer, list) else getattr(layer, step)
+            setattr(layer, attribute, weight)

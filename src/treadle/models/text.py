@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from treadle import ArgumentError
 from treadle.models.checkpoint import Checkpoint
 from treadle.models.errors import ModelError, models_extra
+from treadle.models.gguf_checkpoint import GGUFCheckpoint
 from treadle.models.tokenizer_files import read_tokenizer
 
 Messages = Sequence[Mapping[str, str]]
@@ -23,16 +24,20 @@ TRAINING_MARK = re.compile(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})")
 class Tokenizer:
     """A model's tokenizer and chat template."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tokenizer, self._special = read_tokenizer(checkpoint)
-        self.end_token: int | None = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
+    _opening: Sequence[int] = ()
+    """What a conversation starts with, if its template leaves that out."""
 
-        template = checkpoint.json("tokenizer_config.json", is_optional=True).get("chat_template")
-        if checkpoint.has("chat_template.jinja"):
-            template = checkpoint.text("chat_template.jinja")
-        elif isinstance(template, list):
-            defaults = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
-            template = next(defaults, {}).get("template")
+    def __init__(self, checkpoint: Checkpoint | GGUFCheckpoint) -> None:
+        if isinstance(checkpoint, GGUFCheckpoint):
+            vocabulary = checkpoint.vocabulary
+            self._tokenizer, self._special = vocabulary.tokenizer(), vocabulary.special_tokens
+            # llama.cpp adds the BOS token itself, so the templates in GGUF files need not.
+            self._opening = vocabulary.opening
+            template = checkpoint.metadata.get("tokenizer.chat_template")
+        else:
+            self._tokenizer, self._special = read_tokenizer(checkpoint)
+            template = _chat_template(checkpoint)
+        self.end_token: int | None = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
         self.chat_template: str | None = template or None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -63,7 +68,10 @@ class Tokenizer:
             text = template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ModelError(f"the model's chat template failed ({error}). A raw prompt skips it.") from None
-        return self.encode(text, add_special_tokens=False)
+        tokens = self.encode(text, add_special_tokens=False)
+        if tokens[: len(self._opening)] == list(self._opening):
+            return tokens
+        return [*self._opening, *tokens]
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         """The text of `tokens`."""
@@ -84,6 +92,16 @@ class Tokenizer:
 
     def _added(self, shown: list[int], pending: list[int]) -> str:
         return self.decode(shown + pending)[len(self.decode(shown)) :]
+
+
+def _chat_template(checkpoint: Checkpoint) -> Any:
+    if checkpoint.has("chat_template.jinja"):
+        return checkpoint.text("chat_template.jinja")
+    template = checkpoint.json("tokenizer_config.json", is_optional=True).get("chat_template")
+    if isinstance(template, list):
+        defaults = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
+        return next(defaults, {}).get("template")
+    return template
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

@@ -1,4 +1,4 @@
-"""Reading GGUF files. `nn.state` gives the public name.
+"""Reading GGUF files. `nn.state` gives the public names.
 
 The gguf package's reader is not used, because it takes 12 seconds over a vocabulary of 150,000 tokens.
 """
@@ -7,11 +7,14 @@ import math
 import mmap
 import os
 import struct
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
-from treadle import DType, FileFormatError, Tensor, dtypes, from_file
+from treadle import ArgumentError, Device, DType, FileFormatError, Tensor, dtypes, from_file
 from treadle.nn.quantized.blocks import Blocks
 from treadle.nn.quantized.formats import FORMATS
 from treadle.nn.quantized.weights import Dequantized
@@ -27,6 +30,8 @@ TENSOR_TYPES: dict[int, DType | str] = {
 }  # fmt: skip
 MOST_AXES = DEEPEST_ARRAY = 8
 MOST_ELEMENTS = 1 << 48
+MOST_THREADS = 8
+"""A thread rearranges about 1 GB of blocks a second, so this many keep up with a fast disk."""
 
 
 class Entry(NamedTuple):
@@ -44,8 +49,12 @@ class Entry(NamedTuple):
         return width // FORMATS[self.type].size * FORMATS[self.type].block.itemsize
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+    @property
     def end(self) -> int:
-        return self.offset + math.prod(self.shape[:-1]) * self.row_bytes
+        return self.offset + self.nbytes
 
 
 class Header:
@@ -158,23 +167,61 @@ def _read_header(file: BinaryIO) -> Header:
         return Header(file.name, content)
 
 
+class GGUFFile:
+    """A GGUF file, of which only the header has been read: its `.metadata`, and its tensors' `.shapes` by name."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        with open(path, "rb") as file:
+            header = _read_header(file)
+        self._path, self._entries, self._data_start = path, header.entries, header.data_start
+        self.metadata = header.metadata
+        self.shapes = {name: entry.shape for name, entry in header.entries.items()}
+
+    def tensor(self, name: str) -> Tensor:
+        """A copy of one tensor."""
+        if name not in self._entries:
+            raise ArgumentError(f"{os.fspath(self._path)} has no tensor {name!r}.")
+        return self._copy(name, None, Device.DEFAULT)
+
+    def tensors(self, row_orders: Mapping[str, NDArray[np.integer]] | None = None) -> dict[str, Tensor]:
+        """Copies of all the tensors. One that `row_orders` names is read as `tensor[order]`, with no second copy."""
+        orders = row_orders or {}
+        for name, order in orders.items():
+            if not self._is_row_order(name, order):
+                raise ArgumentError(f"row_orders must list each row of a tensor once, and does not for {name!r}.")
+        as_stored = {
+            name: (self._data_start + entry.offset, entry.type, entry.shape)
+            for name, entry in self._entries.items()
+            if isinstance(entry.type, DType) and name not in orders
+        }
+        with open(self._path, "rb") as file:
+            tensors = from_file(file, as_stored)
+        # A tensor is mapped only while it is copied. The largest go first, so the last ones add little to the peak.
+        others = sorted(self._entries.keys() - as_stored.keys(), key=lambda name: -self._entries[name].nbytes)
+        device = Device.DEFAULT  # Each thread has its own.
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
+            tensors.update(zip(others, pool.map(lambda name: self._copy(name, orders.get(name), device), others)))
+        return {name: tensors[name] for name in self._entries}
+
+    def _is_row_order(self, name: str, order: NDArray[np.integer]) -> bool:
+        if not (entry := self._entries.get(name)):
+            return False
+        axes = entry.shape if isinstance(entry.type, DType) else entry.shape[:-1]  # Blocks cannot be taken apart.
+        return bool(axes) and np.array_equal(np.sort(order), np.arange(axes[0]))
+
+    def _copy(self, name: str, order: NDArray[np.integer] | None, device: str) -> Tensor:
+        entry = self._entries[name]
+        start, rows = self._data_start + entry.offset, slice(None) if order is None else order
+        if isinstance(entry.type, DType):
+            return Tensor(np.memmap(self._path, entry.type.numpy, "r", start, entry.shape)[rows], device, entry.type)
+        data = np.memmap(self._path, np.uint8, "r", start, (*entry.shape[:-1], entry.row_bytes))
+        return Dequantized.of(Blocks(entry.type, data[rows], device))
+
+
 def gguf_load(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The metadata of a GGUF file, and its tensors with shapes in PyTorch's order. Later changes to it reach neither.
 
     A quantised tensor is an `nn.Dequantized`: a lazy float32 value over its blocks.
     """
-    with open(path, "rb") as file:
-        header = _read_header(file)
-        plain = {
-            name: (header.data_start + entry.offset, entry.type, entry.shape)
-            for name, entry in header.entries.items()
-            if isinstance(entry.type, DType)
-        }
-        tensors = from_file(file, plain)
-        for name, entry in header.entries.items():
-            if isinstance(entry.type, str):
-                # One tensor is mapped at a time, so the file's pages do not pile up beside their copies.
-                shape = (*entry.shape[:-1], entry.row_bytes)
-                blocks = Blocks(entry.type, np.memmap(file, np.uint8, "r", header.data_start + entry.offset, shape))
-                tensors[name] = Dequantized.of(blocks)
-    return header.metadata, {name: tensors[name] for name in header.entries}
+    file = GGUFFile(path)
+    return file.metadata, file.tensors()

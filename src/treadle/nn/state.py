@@ -5,14 +5,14 @@ from collections.abc import Mapping
 
 from treadle import ArgumentError, Tensor, random_state
 from treadle.nn.files import require_tensors, safe_load, safe_save
-from treadle.nn.gguf import gguf_load
+from treadle.nn.gguf import GGUFFile, gguf_load
 from treadle.nn.members import named_tensors
 from treadle.nn.parameters import untied
 from treadle.nn.quantized.weights import Dequantized
 
 __all__ = [
-    "get_parameters", "get_state_dict", "gguf_load", "load_checkpoint", "load_state_dict", "random_state", "safe_load",
-    "safe_save", "save_checkpoint",
+    "GGUFFile", "get_parameters", "get_state_dict", "gguf_load", "load_checkpoint", "load_state_dict", "random_state",
+    "safe_load", "safe_save", "save_checkpoint",
 ]  # fmt: skip
 
 

@@ -147,13 +147,19 @@ def reserved(nbytes: int) -> Memory:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes.") from None
 
 
-def packed(parts: Sequence[Array]) -> list[Memory]:
-    """Copies of byte arrays in one block. That is large enough for huge pages, which stream from memory faster."""
-    starts = list(itertools.accumulate((aligned(len(part)) for part in parts), initial=0))
+def adjacent(sizes: Sequence[int]) -> list[Memory]:
+    """Parts of one block, with these sizes. That is large enough for huge pages, which stream from memory faster."""
+    starts = list(itertools.accumulate(map(aligned, sizes), initial=0))
     block, _ = allocate(starts[-1])
-    for start, part in zip(starts, parts):
-        block[start : start + len(part)] = part
-    return [Borrowed(block[start : start + len(part)]) for start, part in zip(starts, parts)]
+    return [Borrowed(block[start : start + size]) for start, size in zip(starts, sizes)]
+
+
+def packed(parts: Sequence[Array]) -> list[Memory]:
+    """Copies of byte arrays, in `adjacent` memory."""
+    memories = adjacent([len(part) for part in parts])
+    for memory, part in zip(memories, parts):
+        memory.bytes[:] = part
+    return memories
 
 
 Readers: TypeAlias = list[ref[Any]]

@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 from collections.abc import Mapping, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from treadle.lazy.ownership import hold
 from treadle.lazy.value import Value
 from treadle.support.background import Background
 from treadle.support.errors import ArgumentError, FileFormatError
-from treadle.support.memory import Borrowed, Buffer, Memory, packed, reserved
+from treadle.support.memory import Borrowed, Buffer, Memory, adjacent, packed, reserved
 from treadle.tensor.arguments import Sizes, to_integer, to_shape
 from treadle.tensor.device import DeviceLike, resolve_device
 from treadle.tensor.tensor import Tensor
@@ -39,7 +39,7 @@ def from_file(
     if not os.fstat(file.fileno()).st_size:
         raise FileFormatError(f"{file.name} is empty.")
     content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-    parts, types, device = [], [], resolve_device(None)
+    starts, parts, types, device = [], [], [], resolve_device(None)
     for name, (offset, dtype, sizes) in layout.items():
         label = f"{name} in {file.name}"
         start, element, shape = to_integer(label, offset), to_dtype(dtype), to_shape(label, (sizes,))
@@ -47,6 +47,7 @@ def from_file(
         if start < 0 or end > len(content):
             raise FileFormatError(f"{label} needs bytes {start:,} to {end:,}, but the file has {len(content):,}.")
         # Taken as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
+        starts.append(start)
         parts.append(content[start:end])
         types.append((shape, element, device))
     is_deferred = non_blocking and len(content) >= FEWEST_BYTES
@@ -54,11 +55,25 @@ def from_file(
     if is_deferred:
         memories = [Borrowed(part.copy() if part.ctypes.data % WIDEST_ELEMENT else part) for part in parts]
     else:
-        memories = packed(parts)
+        # Read, and not copied from the mapping, whose pages would pile up beside their copies.
+        memories = adjacent([len(part) for part in parts])
+        _read_into(memories, file, starts)
     values = [Value.stored(Buffer(memory), *type_) for memory, type_ in zip(memories, types)]
     if is_deferred:
         _pack_later(values)
     return {name: Tensor._of(value) for name, value in zip(layout, values)}
+
+
+def _read_into(memories: Sequence[Memory], file: Any, starts: Sequence[int]) -> None:
+    position = file.tell()
+    for memory, start in zip(memories, starts):
+        file.seek(start)
+        unread = memory.bytes.data
+        while unread:  # The system reads at most 2 GB at once.
+            if not (count := file.readinto(unread)):
+                raise FileFormatError(f"{file.name} was truncated while it was being read.")
+            unread = unread[count:]
+    file.seek(position)
 
 
 def _pack_later(values: list[Value]) -> None:
