@@ -184,7 +184,7 @@ def test_interrupt_ends_quietly(generate, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(models.Session, "next_logits", interrupt)
+    monkeypatch.setattr(models.Llama, "hidden", interrupt)
     assert generate("abc") == (130, "", "")
 
 

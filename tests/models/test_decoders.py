@@ -155,7 +155,7 @@ def test_one_trace_of_a_decoder_serves_every_batch(tmp_path, kind):
 def test_cache_serves_every_length_with_a_program_for_each_class(tmp_path, kind, dtype):
     oracle, tokens = save_model(tmp_path, kind, dtype), random_tokens(CONTEXT)
     session, expected = models.load(tmp_path).session, oracle_logits(oracle, tokens)
-    for count in (200, 201, 240, 5, 6, 11):
+    for count in (200, 201, 240, 5, 6, 250):
         assert_logits_close(session.next_logits(tokens[:count]), expected[count - 1])
     compiled = td.counters.compiled
     for count in (7, 7, 30, 3, 290, 291, CONTEXT):

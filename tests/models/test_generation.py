@@ -70,10 +70,10 @@ def test_start_shared_with_an_abandoned_generation_is_not_run_again(tmp_path, or
     model = models.load(tmp_path)
     abandoned = model.generate("a long shared start, one", raw=True)
     next(abandoned)
-    step, run = model.session._step, []
-    model.session._step = lambda tokens, position: run.append(tokens.tolist()) or step(tokens, position)
+    del abandoned
+    before = model.session.tokens_run
     list(model.generate("a long shared start, two", 1, raw=True))
-    assert run == [model.tokenizer.encode("two", add_special_tokens=False)]
+    assert model.session.tokens_run - before == len("two")
 
 
 def test_copy_of_a_model_generates_the_same(tmp_path, oracle):

@@ -6,7 +6,7 @@ import transformers
 from tiny_models import assert_logits_close, oracle_greedy, oracle_logits
 
 from treadle import models
-from treadle.models.session import CHUNK
+from treadle.models.scheduler import CHUNK
 
 LONG_PROMPT = " ".join(f"On day {day} the weaver finished {3 * day + 2} rows." for day in range(1, 33))
 PROMPTS = ["def fibonacci(n):", "Café, 東京 and 🧵 are", LONG_PROMPT]

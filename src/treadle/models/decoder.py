@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, SupportsIndex
 
 from treadle import Index, ShapeError, Size, Tensor, nn
+from treadle.models.paged_attention import Batch, PagedCache, Piece
 
 
 class Cache(NamedTuple):
@@ -13,6 +14,15 @@ class Cache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+
+    @property
+    def context(self) -> int:
+        return int(self.keys.shape[1])
+
+
+Position = Index | Piece | Batch
+"""Where tokens lie in their sequences. A decoder that only hands it on can run many sequences at once."""
+AnyCache = Cache | PagedCache
 
 
 class Decoder(ABC):
@@ -35,8 +45,11 @@ class Decoder(ABC):
     """What `max_context` comes from."""
 
     @abstractmethod
-    def hidden(self, tokens: Tensor, position: Index, caches: Sequence[Cache | None]) -> Tensor:
-        """The input of `lm_head` for `tokens` (..., length). They start at `position`, and enter the caches there."""
+    def hidden(self, tokens: Tensor, position: Position, caches: Sequence[AnyCache | None]) -> Tensor:
+        """The input of `lm_head` for `tokens` (..., length). They are at `position`, and enter the caches there.
+
+        To run in batches, hand `position` and the caches only to `attend`, `rows_at` and a rotary embedding.
+        """
 
     def splits_keys(self) -> bool:
         """Whether the weights are sharded so that each device computes the keys of some heads."""
@@ -61,6 +74,14 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, -1)).transpose(-3, -2)
 
 
+def rows_at(table: Tensor, position: Position, length: Index) -> Tensor:
+    """For each of `length` tokens at `position`, its row of a table that has one for every position."""
+    if isinstance(position, Batch):
+        return table[position.positions.to(table.device)]
+    start = position.start if isinstance(position, Piece) else position
+    return table[start : start + length]
+
+
 def keys_before(position: Index, window: int | None) -> Index:
     """How many earlier keys the token at `position` sees. A window counts the token itself."""
     if window is None:
@@ -80,28 +101,45 @@ def attend(
     keys: Tensor,
     values: Tensor,
     scale: float,
-    position: Index,
-    cache: Cache | None,
+    position: Position,
+    cache: AnyCache | None,
     window: int | None = None,
 ) -> Tensor:
     """Causal attention from (..., heads, length, size) to (..., length, heads * size). Heads may share keys.
 
     With a sliding `window`, a token sees only that many keys, its own included, and no earlier key is read.
     """
-    length, earlier = query.shape[-2], keys_before(position, window)
-    if cache is not None:
-        start, end = position - earlier, position + length
-        cache.keys[:, position:end] = keys
-        cache.values[:, position:end] = values
-        keys, values = cache.keys[:, start:end], cache.values[:, start:end]
     groups = query.unflatten(-3, (keys.shape[-3], -1))
+    if isinstance(position, Batch):
+        assert isinstance(cache, PagedCache)
+        cache.write(position.slots, keys, values)
+        mixed = position.attend(groups.reshape(groups.shape[-4:]), cache, scale, window).reshape(groups.shape)
+    else:
+        start = position.start if isinstance(position, Piece) else position
+        earlier = keys_before(start, window)
+        own, seen = slice(start, start + query.shape[-2]), slice(start - earlier, start + query.shape[-2])
+        if isinstance(cache, PagedCache):
+            assert isinstance(position, Piece)
+            cache.write(position.slots[own], keys, values)
+            keys, values = cache.read(position.slots[seen])
+        elif cache is not None:
+            cache.keys[:, own], cache.values[:, own] = keys, values
+            keys, values = cache.keys[:, seen], cache.values[:, seen]
+        mixed = _attend_in_order(groups, keys, values, scale, earlier, window)
+    return mixed.flatten(-4, -3).transpose(-3, -2).flatten(-2)
+
+
+def _attend_in_order(
+    groups: Tensor, keys: Tensor, values: Tensor, scale: float, earlier: Index, window: int | None
+) -> Tensor:
+    """The queries are consecutive tokens, and their own keys follow `earlier` others."""
+    length = groups.shape[-2]
     scores = groups @ keys.unsqueeze(-3).transpose(-2, -1) * scale
     if length != 1:
-        places = Tensor.arange(earlier + length, device=query.device)
+        places = Tensor.arange(earlier + length, device=groups.device)
         own = places[earlier:].unsqueeze(-1)
         is_seen = places <= own
         if window is not None:
             is_seen = is_seen & (places > own - window)
         scores = is_seen.where(scores, -math.inf)
-    mixed = scores.softmax(-1) @ values.unsqueeze(-3)
-    return mixed.flatten(-4, -3).transpose(-3, -2).flatten(-2)
+    return scores.softmax(-1) @ values.unsqueeze(-3)

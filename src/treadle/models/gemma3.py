@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from treadle import Index, Tensor
+from treadle import Tensor
 from treadle.models.config import Config
-from treadle.models.decoder import Cache, attend
+from treadle.models.decoder import AnyCache, Position, attend
 from treadle.models.errors import ModelError
 from treadle.models.llama import Llama, LlamaAttention, LlamaFeedForward, head_sizes
 from treadle.models.rope_scaling import rope_settings
@@ -37,7 +37,7 @@ class Gemma3Attention(LlamaAttention):
         self.q_norm, self.k_norm = Gemma3Norm(config, self.head_size), Gemma3Norm(config, self.head_size)
         self.scale = config.number("query_pre_attn_scalar") ** -0.5
 
-    def __call__(self, x: Tensor, rotate: Rotation, position: Index, cache: Cache | None) -> Tensor:
+    def __call__(self, x: Tensor, rotate: Rotation, position: Position, cache: AnyCache | None) -> Tensor:
         query, keys, values = self.project(x)
         query, keys = rotate(self.q_norm(query)), rotate(self.k_norm(keys))
         return self.o_proj(attend(query, keys, values, self.scale, position, cache, self.window))
@@ -51,7 +51,7 @@ class Gemma3Block:
         self.input_layernorm, self.post_attention_layernorm = Gemma3Norm(config), Gemma3Norm(config)
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = Gemma3Norm(config), Gemma3Norm(config)
 
-    def __call__(self, x: Tensor, rotate: Rotation, position: Index, cache: Cache | None) -> Tensor:
+    def __call__(self, x: Tensor, rotate: Rotation, position: Position, cache: AnyCache | None) -> Tensor:
         x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), rotate, position, cache))
         return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
 
@@ -84,7 +84,7 @@ class Gemma3(Llama):
     def _rotary(self, config: Config, head_size: int) -> Rotary:
         return _rotary_for(config, FULL, config.number("rope_theta", 1_000_000), config.section("rope_scaling"))
 
-    def hidden(self, tokens: Tensor, position: Index, caches: Sequence[Cache | None]) -> Tensor:
+    def hidden(self, tokens: Tensor, position: Position, caches: Sequence[AnyCache | None]) -> Tensor:
         x = self.embed_tokens(tokens).float()
         x = x * math.sqrt(int(x.shape[-1]))
         rotate = self.rotary.rotation(position, tokens.shape[-1], self._limit(caches))

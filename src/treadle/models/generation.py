@@ -1,12 +1,12 @@
-"""Continuing a prompt, token by token."""
+"""Continuing prompts, token by token."""
 
-import time
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from treadle import ArgumentError
-from treadle.models.generation_config import GenerationConfig
+from treadle.models.reply import Ending, Reply
 from treadle.models.sampling import Sampler
 from treadle.models.session import Session
 from treadle.models.stop_strings import StopStrings
@@ -36,10 +36,45 @@ class LanguageModel:
         """Iterates over the new text, which is greedy unless there is a `sampler`.
 
         A string is a user's message, unless `raw` is true or the model has no chat template: then it is continued.
-        The text ends before the first of the strings in `stop`.
+        The text ends before the first of the strings in `stop`. Generations that run at the same time share batches.
         """
-        if max_tokens < 0:
-            raise ArgumentError(f"max_tokens must be at least 0, got {max_tokens}.")
+        tokens, continued = self._encode(prompt, raw)
+        return Generation(self, tokens, continued, max_tokens, sampler or Sampler(), stop)
+
+    def generate_many(
+        self,
+        prompts: Iterable[str | Messages],
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        sampler: Sampler | Sequence[Sampler] | None = None,
+        raw: bool = False,
+        stop: str | Iterable[str] = (),
+    ) -> list[str]:
+        """The whole reply that `generate` would give to each prompt. They are computed together.
+
+        `sampler` is a list with one for each prompt, or a single one, of which each prompt gets a `fork`.
+        """
+        if isinstance(prompts, str):
+            raise ArgumentError("generate_many takes a list of prompts, got one string.")
+        prompts, stop = list(prompts), StopStrings(stop).strings
+        if isinstance(sampler, Sequence):
+            samplers: list[Sampler | None] = list(sampler)
+        else:
+            samplers = [sampler.fork() if isinstance(sampler, Sampler) else sampler for _ in prompts]
+        if len(samplers) != len(prompts):
+            raise ArgumentError(f"got {len(samplers)} samplers for {len(prompts)} prompts.")
+        replies = [
+            Reply(self, *self._encode(prompt, raw), max_tokens, each or Sampler(), StopStrings(stop))
+            for prompt, each in zip(prompts, samplers)
+        ]
+        self.session.scheduler.serve(replies)
+        for number, reply in enumerate(replies):
+            if reply.error is not None:
+                reply.error.add_note(f"It was raised for prompt {number}, counting from 0.")
+                raise reply.error
+        return ["".join(reply.pieces) for reply in replies]
+
+    def _encode(self, prompt: str | Messages, raw: bool) -> tuple[list[int], list[int]]:
+        """The prompt's tokens, and those of them whose text the reply continues."""
         if not prompt:
             raise ArgumentError("the prompt is empty.")
         if isinstance(prompt, str) and (raw or self.tokenizer.chat_template is None):
@@ -48,7 +83,7 @@ class LanguageModel:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             tokens, continued = self.tokenizer.encode_chat(messages), []
         self.session.check_length(len(tokens))
-        return Generation(self, tokens, continued, max_tokens, sampler or Sampler(), stop)
+        return tokens, continued
 
 
 class Generation:
@@ -63,67 +98,35 @@ class Generation:
         sampler: Sampler,
         stop: str | Iterable[str] = (),
     ) -> None:
+        self._scheduler = model.session.scheduler
+        self._reply = Reply(model, prompt, continued, max_tokens, sampler, StopStrings(stop))
+        self._reading = threading.Lock()
         self.prompt = prompt
-        self.tokens: list[int] = []
+        self.tokens = self._reply.new_tokens
         """The new tokens, with the stop token if one came."""
-        self.seconds: list[float] = []
+        self.seconds = self._reply.seconds
         """How long each took. The first includes the prompt."""
-        self.ending: Literal["stop token", "stop string", "max tokens", "context full", "closed"] | None = None
-        config = GenerationConfig(model.generation_config, model.stop_tokens, len(prompt), max_tokens)
-        pieces = model.tokenizer.stream(self._sample(model, config, max_tokens, sampler), after=continued)
-        self._pieces = self._until(StopStrings(stop), pieces)
+
+    @property
+    def ending(self) -> Ending | None:
+        """Why it ended: "stop token", "stop string", "max tokens", "context full" or "closed". Until then, None."""
+        return self._reply.ending
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        if self.ending == "closed":
-            raise StopIteration
-        return next(self._pieces)
+        reply = self._reply
+        with self._reading:
+            if not reply.is_ready:
+                reply.start_waiting()
+                self._scheduler.serve([reply])
+            if reply.pieces and not reply.is_closed:
+                return reply.pieces.popleft()
+            error, reply.error = reply.error, None
+        raise error or StopIteration
 
     def close(self) -> None:
-        """Ends the generation, and frees its place. Any thread may call it."""
-        self.ending = self.ending or "closed"
-
-    def _until(self, stop: StopStrings, pieces: Iterator[str]) -> Iterator[str]:
-        for piece in pieces:
-            text = stop.add(piece)
-            if stop.found:
-                self.ending = "stop string"
-            if text:
-                yield text
-            if stop.found:
-                return
-        if stop.held and self.ending != "closed":
-            yield stop.held
-
-    def _sample(
-        self, model: LanguageModel, config: GenerationConfig, max_tokens: int, sampler: Sampler
-    ) -> Iterator[int]:
-        room = model.session.context - len(self.prompt) + 1  # The last token is never fed back.
-        for _ in range(min(max_tokens, room)):
-            if self.ending:
-                return
-            started = time.perf_counter()
-            so_far = self.prompt + self.tokens
-            logits = config.adjust(model.session.next_logits(so_far), so_far)
-            if isinstance(sampler, Sampler):
-                logits = sampler.penalize(logits, self.prompt, self.tokens)
-            token = sampler(logits)
-            self.seconds.append(time.perf_counter() - started)
-            self.tokens.append(token)
-            if token in model.stop_tokens:
-                self.ending = "stop token"
-                return
-            yield token
-            if any(_completes(text, [*so_far, token], model.tokenizer) for text in config.stop_strings):
-                self.ending = "stop token"
-                return
-        self.ending = "max tokens" if max_tokens <= room else "context full"
-
-
-def _completes(text: str, tokens: list[int], tokenizer: Tokenizer) -> bool:
-    """Whether `text` ends within the last of `tokens`."""
-    recent = tokens[-len(text.encode()) - 1 :]  # A token has at least one byte.
-    before, after = (tokenizer.decode(each, skip_special_tokens=False) for each in (recent[:-1], recent))
-    return after.count(text) > before.count(text)
+        """Ends the generation, and frees its place in the batch. Any thread may call it."""
+        self._reply.close()
+        self._scheduler.cancel(self._reply)

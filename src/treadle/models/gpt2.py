@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle import Index, Tensor, nn
+from treadle import Tensor, nn
 from treadle.models.config import ACTIVATIONS, EVERY_DECODER, Config
-from treadle.models.decoder import Cache, Decoder, attend, split_heads
+from treadle.models.decoder import AnyCache, Decoder, Position, attend, rows_at, split_heads
 from treadle.models.errors import ModelError
 
 ALIASES = {
@@ -40,7 +40,7 @@ class GPT2Attention:
         if config.flag("scale_attn_by_inverse_layer_idx", False):
             self.scale /= layer + 1
 
-    def __call__(self, x: Tensor, position: Index, cache: Cache | None) -> Tensor:
+    def __call__(self, x: Tensor, position: Position, cache: AnyCache | None) -> Tensor:
         query, keys, values = (split_heads(part, self.heads) for part in self.c_attn(x).chunk(3, -1))
         return self.c_proj(attend(query, keys, values, self.scale, position, cache))
 
@@ -61,7 +61,7 @@ class GPT2Block:
         self.ln_1, self.attn = _norm(config), GPT2Attention(config, layer)
         self.ln_2, self.mlp = _norm(config), GPT2FeedForward(config)
 
-    def __call__(self, x: Tensor, position: Index, cache: Cache | None) -> Tensor:
+    def __call__(self, x: Tensor, position: Position, cache: AnyCache | None) -> Tensor:
         x = x + self.attn(self.ln_1(x), position, cache)
         return x + self.mlp(self.ln_2(x))
 
@@ -86,8 +86,8 @@ class GPT2(Decoder):
             self.lm_head.weight = self.wte.weight
         self.cache_shape = (len(self.h), heads, width // heads)
 
-    def hidden(self, tokens: Tensor, position: Index, caches: Sequence[Cache | None]) -> Tensor:
-        x = self.wte(tokens).float() + self.wpe.weight[position : position + tokens.shape[-1]]
+    def hidden(self, tokens: Tensor, position: Position, caches: Sequence[AnyCache | None]) -> Tensor:
+        x = self.wte(tokens).float() + rows_at(self.wpe.weight, position, tokens.shape[-1])
         for block, cache in zip(self.h, caches):
             x = block(x, position, cache)
         return self.ln_f(x)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from treadle import Index, Tensor, nn
+from treadle import Tensor, nn
 from treadle.models.config import ACTIVATIONS, EVERY_DECODER, Config
-from treadle.models.decoder import Cache, Decoder, attend, split_heads
+from treadle.models.decoder import AnyCache, Decoder, Position, attend, split_heads
 from treadle.models.errors import ModelError
 from treadle.models.rope_scaling import rope_settings
 from treadle.models.rotary import Rotary, Rotation
@@ -47,7 +47,7 @@ class LlamaAttention:
         query = split_heads(self.q_proj(x), self.heads)
         return query, split_heads(self.k_proj(x), self.key_heads), split_heads(self.v_proj(x), self.key_heads)
 
-    def __call__(self, x: Tensor, rotate: Rotation, position: Index, cache: Cache | None) -> Tensor:
+    def __call__(self, x: Tensor, rotate: Rotation, position: Position, cache: AnyCache | None) -> Tensor:
         query, keys, values = self.project(x)
         query, keys = rotate(query), rotate(keys)
         return self.o_proj(attend(query, keys, values, self.head_size**-0.5, position, cache, self.window))
@@ -69,7 +69,7 @@ class LlamaBlock:
         self.input_layernorm, self.self_attn = rms_norm(config), attention
         self.post_attention_layernorm, self.mlp = rms_norm(config), mlp
 
-    def __call__(self, x: Tensor, rotate: Rotation, position: Index, cache: Cache | None) -> Tensor:
+    def __call__(self, x: Tensor, rotate: Rotation, position: Position, cache: AnyCache | None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rotate, position, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -114,14 +114,14 @@ class Llama(Decoder):
         settings.require({"partial_rotary_factor": 1})
         return Rotary(settings, head_size)
 
-    def _limit(self, caches: Sequence[Cache | None]) -> int:
+    def _limit(self, caches: Sequence[AnyCache | None]) -> int:
         """How many positions need an angle."""
-        return self.max_context if caches[0] is None else min(self.max_context, int(caches[0].keys.shape[1]))
+        return self.max_context if caches[0] is None else min(self.max_context, caches[0].context)
 
     def splits_keys(self) -> bool:
         return bool(self.layers[0].self_attn.k_proj.weight.placement.axis == 0)
 
-    def hidden(self, tokens: Tensor, position: Index, caches: Sequence[Cache | None]) -> Tensor:
+    def hidden(self, tokens: Tensor, position: Position, caches: Sequence[AnyCache | None]) -> Tensor:
         x = self.embed_tokens(tokens).float()
         rotate = self.rotary.rotation(position, tokens.shape[-1], self._limit(caches))
         for block, cache in zip(self.layers, caches):

@@ -18,7 +18,7 @@ from treadle.models.llama import Llama
 from treadle.models.phi3 import Phi3
 from treadle.models.qwen3 import Qwen3
 from treadle.models.qwen3_moe import Qwen3Moe
-from treadle.models.session import Session, choose_context
+from treadle.models.session import Session, choose_cache_bytes, choose_context
 from treadle.models.text import Tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,25 +40,28 @@ def load(
     context: int | None = None,
     non_blocking: bool = False,
     file: str | None = None,
+    cache_bytes: int | None = None,
 ) -> LanguageModel:
     """A language model from a folder or a GGUF file, or else from the hub. `context` is how many tokens it can hold.
 
     `file` names a GGUF file in the folder or the hub repository. With `non_blocking` a model in safetensors starts
-    sooner: weights are read from their files until a thread has copied them.
+    sooner: weights are read from their files until a thread has copied them. Conversations share a cache of
+    `cache_bytes`: by default up to 1 GiB, or one whole context if that is more.
     """
     checkpoint = _checkpoint(source, file, needs=[TOKENIZER])
     decoder = _unloaded_decoder(checkpoint)
     context, tokenizer = choose_context(decoder, context), Tokenizer(checkpoint)
+    cache_bytes = choose_cache_bytes(decoder, context, cache_bytes)
     if isinstance(checkpoint, GGUFCheckpoint):
         _load_weights(decoder, checkpoint.weights())
-        return LanguageModel(Session(decoder, context), tokenizer, checkpoint.vocabulary.stop_tokens)
+        return LanguageModel(Session(decoder, context, cache_bytes), tokenizer, checkpoint.vocabulary.stop_tokens)
     stop_tokens = set() if tokenizer.end_token is None else {tokenizer.end_token}
     # Older folders keep the generation config's entries in the model's config.
     generation_config = checkpoint.json(GENERATION_CONFIG if checkpoint.has(GENERATION_CONFIG) else CONFIG)
     for entries in (checkpoint.config, generation_config):
         stop_tokens |= Config(entries).token_ids("eos_token_id")
     _load_weights(decoder, checkpoint.weights(non_blocking))
-    return LanguageModel(Session(decoder, context), tokenizer, stop_tokens, generation_config)
+    return LanguageModel(Session(decoder, context, cache_bytes), tokenizer, stop_tokens, generation_config)
 
 
 def load_decoder(source: str | os.PathLike[str] = DEFAULT_MODEL, file: str | None = None) -> Decoder:

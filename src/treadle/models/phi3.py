@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from treadle import Index, Tensor, nn
+from treadle import Tensor, nn
 from treadle.models.config import ACTIVATIONS, Config
-from treadle.models.decoder import Cache, attend, split_heads
+from treadle.models.decoder import AnyCache, Position, attend, split_heads
 from treadle.models.errors import ModelError
 from treadle.models.llama import Llama, LlamaBlock, head_sizes
 from treadle.models.rope_scaling import rope_settings
@@ -23,7 +23,7 @@ class Phi3Attention:
         self.qkv_proj = nn.Linear(width, (self.heads + 2 * self.key_heads) * self.head_size, bias=False)
         self.o_proj = nn.Linear(self.heads * self.head_size, width, bias=False)
 
-    def __call__(self, x: Tensor, rotate: Rotation, position: Index, cache: Cache | None) -> Tensor:
+    def __call__(self, x: Tensor, rotate: Rotation, position: Position, cache: AnyCache | None) -> Tensor:
         counts = [self.heads, self.key_heads, self.key_heads]
         query, keys, values = split_heads(self.qkv_proj(x), sum(counts)).split(counts, -3)
         query, keys = rotate(query), rotate(keys)

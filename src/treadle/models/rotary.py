@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from treadle import Index, Tensor
 from treadle.models.config import Config
+from treadle.models.decoder import Position, rows_at
+from treadle.models.paged_attention import Batch, Piece
 from treadle.models.rope_scaling import LONGEST, ORIGINAL, waves_of
 
 Rotation = Callable[[Tensor], Tensor]
@@ -48,15 +50,16 @@ class Rotary:
         angles = np.outer(np.arange(rows, dtype=np.float32), self._frequencies_for(rows))[:, None]
         return Tensor(np.cos(angles) * self._magnitude), Tensor(np.sin(angles) * signs)
 
-    def rotation(self, position: Index, length: Index, limit: int) -> Rotation:
-        """Rotates (..., length, size), whose first row is at `position`. No position from `limit` on has an angle."""
-        end, size = position + length, 2 * len(self._frequencies)
-        tables = self._tables(end, limit)
+    def rotation(self, position: Position, length: Index, limit: int) -> Rotation:
+        """Rotates (..., length, size), whose rows are at `position`. No position from `limit` on has an angle."""
+        size = 2 * len(self._frequencies)
+        tables = self._tables(limit if isinstance(position, Piece | Batch) else position + length, limit)
+        rows = [rows_at(table, position, length) for table in tables]
 
         def rotate(x: Tensor) -> Tensor:
             if x.shape[-1] != size:
                 return rotate(x[..., :size]).cat(x[..., size:], dim=-1)
-            cos, signed_sin = (table[position:end].to(x.device) for table in tables)
+            cos, signed_sin = (each.to(x.device) for each in rows)
             halves = x.unflatten(-1, (2, -1))
             rotated: Tensor = halves * cos + halves.flip(-2) * signed_sin
             return rotated.flatten(-2)

@@ -1,7 +1,9 @@
 """Choosing a token from its logits."""
 
+import copy
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +23,7 @@ class Sampler:
 
     # Older pickles lack these.
     min_p, repetition_penalty, presence_penalty, frequency_penalty = 0.0, 1.0, 0.0, 0.0
+    _is_seeded = True
 
     def __init__(
         self,
@@ -49,6 +52,14 @@ class Sampler:
         self.repetition_penalty = repetition_penalty
         self.presence_penalty, self.frequency_penalty = presence_penalty, frequency_penalty
         self._generator = np.random.default_rng(seed)
+        self._is_seeded = seed is not None
+
+    def fork(self) -> Self:
+        """A copy that draws on its own. With a seed it makes the draws that this one would, and without, new ones."""
+        twin = copy.deepcopy(self)
+        if not self._is_seeded:
+            twin._generator = np.random.default_rng()  # noqa: SLF001
+        return twin
 
     def penalize(self, logits: Logits, prompt: Sequence[int], reply: Sequence[int]) -> Logits:
         """The logits with the penalties applied, given the tokens so far. `generate` calls it before each draw.

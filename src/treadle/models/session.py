@@ -1,20 +1,20 @@
 """Running a decoder step by step, with a cache of keys and values."""
 
-import threading
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from treadle import ArgumentError, dtypes
+from treadle.models.decoder import Decoder
+from treadle.models.pages import PAGE, pages_for
+from treadle.models.runners import MAX_ROWS
+from treadle.models.sampling import Logits
+from treadle.models.scheduler import Request, Scheduler
 
-import treadle as td
-from treadle import ArgumentError, Index, Tensor, Variable
-from treadle.models.decoder import Cache, Decoder
-
-CHUNK = 256
-"""A prompt goes in at most this many tokens at a time: enough to amortise reading the weights, with bounded scratch."""
 DEFAULT_CONTEXT = 8192
-"""The cache is reserved for the whole context, which at some models' full length would be tens of gigabytes."""
+"""The cache is reserved for a whole context, which at some models' full length would be tens of gigabytes."""
+DEFAULT_CACHE_BYTES = 1 << 30
 
 
 def choose_context(decoder: Decoder, context: int | None) -> int:
@@ -27,46 +27,58 @@ def choose_context(decoder: Decoder, context: int | None) -> int:
     return context
 
 
-class Session:
-    """Predicts what follows a sequence of up to `context` tokens.
+def _page_bytes(decoder: Decoder) -> int:
+    return 2 * PAGE * math.prod(decoder.cache_shape) * dtypes.float32.itemsize
 
-    A program is compiled for a single token, and one for each class of lengths that a chunk of a prompt has.
-    Threads may share a session: their calls take turns.
+
+def choose_cache_bytes(decoder: Decoder, context: int, cache_bytes: int | None) -> int:
+    """The budget in whole pages, of which one is the page table's spare."""
+    page = _page_bytes(decoder)
+    least = (pages_for(context) + 1) * page
+    if cache_bytes is None:
+        full_batch = (MAX_ROWS * pages_for(context) + 1) * page
+        cache_bytes = max(least, min(DEFAULT_CACHE_BYTES, full_batch))
+    if not least <= cache_bytes < math.inf:
+        raise ArgumentError(
+            f"cache_bytes must be at least {least:,} for a context of {context} tokens, got {cache_bytes:,}. "
+            "Raise it, or lower the context."
+        )
+    return int(cache_bytes // page) * page
+
+
+class Session:
+    """Predicts what follows sequences of up to `context` tokens, and keeps their keys and values in `cache_bytes`.
+
+    Threads may share a session: what they ask for is computed in batches.
     """
 
-    def __init__(self, decoder: Decoder, context: int | None = None) -> None:
+    def __init__(self, decoder: Decoder, context: int | None = None, cache_bytes: int | None = None) -> None:
         self.decoder, self.context = decoder, choose_context(decoder, context)
-        self._lock = threading.RLock()
-        self._cached: list[int] = []
-        self._make_caches()
-        self._position = Variable("position", 0, self.context - 1)
+        self.cache_bytes = choose_cache_bytes(decoder, self.context, cache_bytes)
+        self.scheduler = Scheduler(decoder, self.context, self.cache_bytes // _page_bytes(decoder))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A lock cannot be copied, so a copy makes its own."""
-        return vars(self) | {"_lock": None}
+        """A copy starts with an empty cache and no requests."""
+        return {name: value for name, value in vars(self).items() if name != "scheduler"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        older_cache = ("_lock", "_cached", "_caches", "_device", "_position", "_step")
+        vars(self).update({name: value for name, value in state.items() if name not in older_cache})
+        Session.__init__(self, self.decoder, self.context, state.get("cache_bytes"))
 
-    def _weights_device(self) -> str | tuple[str, ...]:
-        """Asked for every token, so it avoids `weight`, which would build the decoding of a quantised one."""
-        return td.nn.state.get_parameters(self.decoder.lm_head)[0].device
+    @property
+    def steps(self) -> int:
+        """How often the decoder has run: once for each batch, and once for each piece of a prompt."""
+        return self.scheduler.steps
 
-    def _make_caches(self) -> None:
-        """The caches lie beside the weights, and are split by head if the keys are."""
-        self._device = device = self._weights_device()
-        layers, heads, head_size = self.decoder.cache_shape
-
-        def empty() -> Tensor:
-            cache = td.reserve(heads, self.context, head_size, device=device)
-            return cache.shard(device, 0) if isinstance(device, tuple) and self.decoder.splits_keys() else cache
-
-        self._caches = [Cache(empty(), empty()) for _ in range(layers)]
+    @property
+    def tokens_run(self) -> int:
+        """How many tokens have gone through the decoder, as opposed to being found in the cache."""
+        return self.scheduler.tokens_run
 
     def reset(self) -> None:
         """Forgets the cached tokens. Call it after changing the weights."""
-        with self._lock:
-            self._cached.clear()
+        self.scheduler.clear()
 
     def check_length(self, count: int) -> None:
         """Raises unless a prompt of `count` tokens fits the context."""
@@ -77,30 +89,24 @@ class Session:
             why = self.decoder.context_limit if self.context == limit else f"it can be raised to {limit}"
             raise ArgumentError(f"the prompt has {count} tokens, more than the context of {self.context} ({why}).")
 
-    def next_logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        """The logits after the whole sequence `tokens`. The start that it shares with the last one is not run again."""
-        tokens = list(tokens)
-        self.check_length(len(tokens))
-        # The lock is held for one call only: each names its whole sequence, so a paused generation holds nothing.
-        with self._lock:
-            return self._run(tokens)
+    def next_logits(self, tokens: Sequence[int]) -> Logits:
+        """The logits after the whole sequence `tokens`. A start that is in the cache is not run again."""
+        try:
+            request = _Prediction(list(map(operator.index, tokens)))
+        except TypeError as error:
+            raise ArgumentError(f"tokens must be a sequence of integers: {error}.") from None
+        self.check_length(len(request.tokens))
+        self.scheduler.serve([request])
+        if request.error is not None:
+            raise request.error
+        return request.result
 
-    def _run(self, tokens: list[int]) -> NDArray[np.float32]:
-        if self._device != self._weights_device():
-            self._make_caches()
-            self.reset()
-            self._step.reset()  # type: ignore[attr-defined]
-        del self._cached[len(tokens) - 1 :]  # The last token always runs, since logits are not kept.
-        if self._cached != tokens[: len(self._cached)]:
-            first_difference = next(place for place, token in enumerate(self._cached) if token != tokens[place])
-            del self._cached[first_difference:]
-        for position in range(len(self._cached), len(tokens), CHUNK):
-            chunk = tokens[position : position + CHUNK]
-            logits = self._step(Tensor(chunk, self._device), self._position.bind(position)).numpy()
-            self._cached += chunk
-        return logits
 
-    @td.jit(dynamic=True)
-    @td.no_grad()
-    def _step(self, tokens: Tensor, position: Index) -> Tensor:
-        return self.decoder.lm_head(self.decoder.hidden(tokens, position, self._caches)[-1])
+class _Prediction(Request):
+    def __init__(self, tokens: list[int]) -> None:
+        super().__init__(tokens)
+        self.is_streamed = True
+
+    def accept(self, logits: Logits) -> None:
+        self.result = logits
+        self.is_done = True

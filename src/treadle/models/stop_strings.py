@@ -11,8 +11,8 @@ class StopStrings:
     def __init__(self, stop: str | Iterable[str] | None) -> None:
         if stop is None:
             stop = ()
-        self._strings = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
-        for string in self._strings:
+        self.strings = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+        for string in self.strings:
             if not isinstance(string, str) or not string:
                 raise ArgumentError(f"stop must be a list of strings that are not empty, got {string!r:.60}.")
         self.held = ""
@@ -22,11 +22,11 @@ class StopStrings:
     def add(self, piece: str) -> str:
         """The text that is safe to show, now that `piece` has come."""
         text = self.held + piece
-        if starts := [text.index(string) for string in self._strings if string in text]:
+        if starts := [text.index(string) for string in self.strings if string in text]:
             self.held, self.found = "", True
             return text[: min(starts)]
         safe = 0
-        while safe < len(text) and not any(string.startswith(text[safe:]) for string in self._strings):
+        while safe < len(text) and not any(string.startswith(text[safe:]) for string in self.strings):
             safe += 1
         self.held = text[safe:]
         return text[:safe]

@@ -79,19 +79,36 @@ class Tokenizer:
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text that `tokens` add to those of `after`, as they come, and in whole characters only."""
-        # A token's text depends on the one before (its leading space, for one), so the last piece is decoded again.
-        shown, pending = list(after), []
-        for token in tokens:
-            pending.append(token)
-            piece = self._added(shown, pending)
-            if piece and not piece.endswith(INCOMPLETE):
-                yield piece
-                shown, pending = pending, []
-        if piece := self._added(shown, pending).rstrip(INCOMPLETE):
+        stream = TextStream(self, after)
+        yield from filter(None, map(stream.add, tokens))
+        if piece := stream.rest():
             yield piece
 
-    def _added(self, shown: list[int], pending: list[int]) -> str:
-        return self.decode(shown + pending)[len(self.decode(shown)) :]
+
+class TextStream:
+    """Decodes the tokens that follow those of `after`, one at a time."""
+
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = ()) -> None:
+        self._decode = tokenizer.decode
+        # A token's text depends on the one before (its leading space, for one), so the last piece is decoded again.
+        self._shown = list(after)
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        """The text that `token` completes, which is empty while a character is only partly there."""
+        self._pending.append(token)
+        piece = self._added()
+        if not piece or piece.endswith(INCOMPLETE):
+            return ""
+        self._shown, self._pending = self._pending, []
+        return piece
+
+    def rest(self) -> str:
+        """The whole characters that are still held back."""
+        return self._added().rstrip(INCOMPLETE)
+
+    def _added(self) -> str:
+        return self._decode(self._shown + self._pending)[len(self._decode(self._shown)) :]
 
 
 def _chat_template(checkpoint: Checkpoint) -> Any:

@@ -1,0 +1,186 @@
+"""Internal: a decoder's compiled programs, and the cache that they fill."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+import treadle as td
+from treadle import Index, Tensor, Variable
+from treadle.models.decoder import Cache, Decoder, Position
+from treadle.models.paged_attention import Batch, PagedCache, Piece
+from treadle.models.pages import PAGE, PageTable, Prefix, pages_for, shared_length
+from treadle.models.sampling import Logits
+
+MAX_ROWS = 16
+"""The most sequences in a batch. A class of sizes ends here, so one program serves every batch of two or more."""
+
+
+class NeedsPlainCacheError(Exception):
+    """The decoder does more with its position or its caches than to hand them on."""
+
+
+def weights_device(decoder: Decoder) -> str | tuple[str, ...]:
+    """Asked for every token, so it avoids `weight`, which would build the decoding of a quantised one."""
+    return td.nn.state.get_parameters(decoder.lm_head)[0].device
+
+
+class Runner(ABC):
+    """One thread at a time may use it. Each `feed` or `decode` takes its prefixes from a new call of `admit`."""
+
+    def __init__(self, decoder: Decoder, context: int, slots: int) -> None:
+        self.decoder, self.context, self.device = decoder, context, weights_device(decoder)
+        self._position = Variable("position", 0, context - 1)
+        layers, heads, head_size = decoder.cache_shape
+
+        def empty() -> Tensor:
+            """A cache lies beside the weights, and is split by head if the keys are."""
+            cache = td.reserve(heads, slots, head_size, device=self.device)
+            return cache.shard(self.device, 0) if isinstance(self.device, tuple) and decoder.splits_keys() else cache
+
+        self.caches = [Cache(empty(), empty()) for _ in range(layers)]
+
+    @abstractmethod
+    def admit(self, sequences: Sequence[list[int]]) -> list[Prefix]:
+        """What is cached of the first sequences: at least one, and as many as can run together."""
+
+    @abstractmethod
+    def feed(self, prefix: Prefix, count: int) -> Logits:
+        """Runs the next `count` tokens of a sequence, and gives the logits after them."""
+
+    @abstractmethod
+    def decode(self, prefixes: Sequence[Prefix]) -> Logits:
+        """Runs the one token that each sequence is missing, and gives a row of logits for each."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Forgets the cached tokens."""
+
+    def _integers(self, values: object) -> Tensor:
+        return Tensor(np.asarray(values, np.int32), self.device)
+
+
+class PagedRunner(Runner):
+    """Keeps any number of sequences in `pages` pages, and decodes them together."""
+
+    def __init__(self, decoder: Decoder, context: int, pages: int) -> None:
+        super().__init__(decoder, context, pages * PAGE)
+        self._table, self._pages = PageTable(pages), pages
+        self._paged_caches = [PagedCache(keys, values, context) for keys, values in self.caches]
+        # A layer with a sliding window reads as far back as the first of these that is wide enough.
+        windows = [PAGE << doublings for doublings in range(1 + (pages_for(context) - 1).bit_length())]
+        self._read_counts = {window: Variable(f"pages_within_{window}", 1, pages) for window in windows}
+
+    def admit(self, sequences: Sequence[list[int]]) -> list[Prefix]:
+        return self._table.admit(sequences[:MAX_ROWS])
+
+    def clear(self) -> None:
+        self._table.clear()
+
+    def feed(self, prefix: Prefix, count: int) -> Logits:
+        self._table.open(prefix, count, self._copy_page)
+        pages = np.zeros((pages_for(self.context), 1), np.int32)
+        pages[: len(prefix.pages), 0] = [page.number for page in prefix.pages]
+        tokens = self._integers(prefix.tokens[prefix.cached : prefix.cached + count])
+        slots = self._integers((pages * PAGE + np.arange(PAGE)).ravel())
+        logits = self._feed(tokens, self._position.bind(prefix.cached), slots).numpy()
+        self._commit(prefix, count, logits)
+        return logits
+
+    def decode(self, prefixes: Sequence[Prefix]) -> Logits:
+        for prefix in prefixes:
+            self._table.open(prefix, 1, self._copy_page)
+        rows = [(each.tokens[-1], each.cached, each.pages[-1].number * PAGE + each.cached % PAGE) for each in prefixes]
+        logits = self._decode(self._integers(rows), *self._reads(prefixes)).numpy()
+        for prefix, row in zip(prefixes, logits):
+            self._commit(prefix, 1, row)
+        return logits
+
+    def _reads(self, prefixes: Sequence[Prefix]) -> tuple[Tensor, dict[int, Index]]:
+        """The `reads` and the `read_counts` of a `Batch`."""
+        entries = [
+            (page.number, row, prefix.cached - place * PAGE)
+            for row, prefix in enumerate(prefixes)
+            for place, page in enumerate(prefix.pages)
+        ]
+        entries.sort(key=lambda entry: entry[2])
+        reads = np.zeros((self._pages, 3), np.int32)  # Of a fixed size, which has one class.
+        reads[: len(entries)] = entries
+        distances = reads[: len(entries), 2]
+        counts: dict[int, Index] = {
+            window: count.bind(int(distances.searchsorted(window + PAGE - 1)))
+            for window, count in self._read_counts.items()
+        }
+        return self._integers(reads), counts
+
+    def _commit(self, prefix: Prefix, count: int, logits: Logits) -> None:
+        # A NaN spreads to the earlier tokens that ran with it, which other sequences might share.
+        if not is_ruined(logits):
+            self._table.commit(prefix, count)
+
+    def _hidden(self, tokens: Tensor, position: Position) -> Tensor:
+        try:
+            return self.decoder.hidden(tokens, position, self._paged_caches)
+        except (TypeError, AttributeError, IndexError, td.TreadleError) as error:
+            raise NeedsPlainCacheError from error
+
+    @td.jit(dynamic=True)
+    @td.no_grad()
+    def _feed(self, tokens: Tensor, position: Index, slots: Tensor) -> Tensor:
+        return self.decoder.lm_head(self._hidden(tokens, Piece(position, slots))[-1])
+
+    @td.jit(dynamic=True)
+    @td.no_grad()
+    def _decode(self, rows: Tensor, reads: Tensor, read_counts: dict[int, Index]) -> Tensor:
+        tokens, positions, slots = (rows[:, column] for column in range(3))
+        batch = Batch(positions, slots, reads.reshape(self._pages, 3), read_counts)
+        return self.decoder.lm_head(self._hidden(tokens, batch))
+
+    def _copy_page(self, source: int, target: int, count: int) -> None:
+        page = Variable("page", 0, self._pages - 1)
+        self._copy(page.bind(source), page.bind(target), Variable("count", 0, PAGE).bind(count))
+
+    @td.jit
+    @td.no_grad()
+    def _copy(self, source: Index, target: Index, count: Index) -> None:
+        is_kept = Tensor.arange(PAGE, device=self.device).unsqueeze(1) < count
+        for cache in self.caches:
+            for pool in cache:
+                kept = is_kept.where(pool[:, source * PAGE : (source + 1) * PAGE], 0)
+                pool[:, target * PAGE : (target + 1) * PAGE] = kept.contiguous()
+
+
+class PlainRunner(Runner):
+    """Keeps one sequence, at its own positions. It is for a decoder that computes with those, or slices its caches."""
+
+    def __init__(self, decoder: Decoder, context: int) -> None:
+        super().__init__(decoder, context, context)
+        self._cached: list[int] = []
+
+    def admit(self, sequences: Sequence[list[int]]) -> list[Prefix]:
+        return [Prefix(sequences[0], shared_length(self._cached, sequences[0][:-1]))]
+
+    def clear(self) -> None:
+        self._cached.clear()
+
+    def feed(self, prefix: Prefix, count: int) -> Logits:
+        del self._cached[prefix.cached :]
+        tokens = prefix.tokens[prefix.cached : prefix.cached + count]
+        logits = self._feed(self._integers(tokens), self._position.bind(prefix.cached)).numpy()
+        if not is_ruined(logits):
+            self._cached += tokens
+        return logits
+
+    def decode(self, prefixes: Sequence[Prefix]) -> Logits:
+        (prefix,) = prefixes
+        return self.feed(prefix, 1)[None]
+
+    @td.jit(dynamic=True)
+    @td.no_grad()
+    def _feed(self, tokens: Tensor, position: Index) -> Tensor:
+        return self.decoder.lm_head(self.decoder.hidden(tokens, position, self.caches)[-1])
+
+
+def is_ruined(logits: Logits) -> bool:
+    """Whether a NaN has reached the hidden state, and so every logit."""
+    return bool(np.isnan(logits).all())
