@@ -107,6 +107,13 @@ def test_a_reply_cannot_drive_the_terminal(chat, script, prompts):
     assert prompts[1][1] == "\x1b[2J\r\x9b\x07\té\n"
 
 
+def test_a_typed_special_token_is_text(folder, chat, script, prompts, on_ref):
+    script("Yes")
+    chat(piped=b"</s>\n")
+    tokenizer = models.load(folder).tokenizer
+    assert tokenizer.decode(tokenizer.encode(prompts[0][0])) == "</s>"  # Decoding skips special tokens.
+
+
 def test_a_full_context_forgets_the_oldest_exchanges_and_keeps_the_system_message(chat, script, prompts):
     script(*["Yes", None] * 8)
     status, _, notes = chat("--system=S", "--context=200", piped=b"".join(b"Question %d\n" % n for n in range(6)))

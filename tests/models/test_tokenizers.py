@@ -113,3 +113,22 @@ def test_chat_template_that_is_not_utf_8_is_refused(tmp_path, encoding):
     (tmp_path / "chat_template.jinja").write_text("é" + TEMPLATE, encoding)
     with pytest.raises(td.FileFormatError, match=r"chat_template\.jinja is not UTF-8"):
         models.Tokenizer(Checkpoint(tmp_path))
+
+
+@pytest.mark.parametrize("config", [None, {"legacy": False}, {"tokenizer_class": "PreTrainedTokenizerFast"}], ids=str)
+def test_escaped_special_tokens_are_encoded_as_characters(tmp_path, config):
+    if config is None:
+        save_tokenizer(tmp_path)
+    else:
+        save_sentencepiece_tokenizer(tmp_path, "llama", **config)
+    ours, oracle = models.Tokenizer(Checkpoint(tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in TEXTS:
+        assert ours.encode(ours.escape(text)) == oracle(text, split_special_tokens=True)["input_ids"], text
+
+
+def test_a_long_text_that_fits_the_context_is_encoded_whole(tmp_path):
+    save_tokenizer(tmp_path)
+    ours, text = models.Tokenizer(Checkpoint(tmp_path)), "<turn>" * 6000
+    assert ours.encode(text, context=6001) == [256] + [258] * 6000
+    with pytest.raises(models.PromptTooLongError, match="more than the context of 1000"):
+        ours.encode(text, context=1000)

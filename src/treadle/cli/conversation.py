@@ -9,8 +9,7 @@ class Conversation:
     """A system message, if there is one, and the latest exchanges of a question and its answer."""
 
     def __init__(self, model: models.LanguageModel, system: str | None, max_tokens: int) -> None:
-        self._model = model
-        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self._model, self._system = model, system
         self._exchanges: list[tuple[str, str]] = []
         context = model.session.context
         self._longest_prompt = context - min(max_tokens, context // 4)  # The rest is for the answer.
@@ -19,19 +18,21 @@ class Conversation:
 
     def messages(self, question: str, forgetting: int = 0) -> list[Message]:
         """The prompt that asks `question`, without the first `forgetting` exchanges."""
-        messages = list(self._system)
+        turns = [] if self._system is None else [("system", self._system)]
         for asked, answered in self._exchanges[forgetting:]:
-            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-        return [*messages, {"role": "user", "content": question}]
+            turns += [("user", asked), ("assistant", answered)]
+        turns.append(("user", question))
+        return [{"role": role, "content": self._model.tokenizer.escape(text)} for role, text in turns]
 
     def make_room(self, question: str) -> int:
         """Forgets the oldest exchanges if `question` and its answer need their room, and returns how many.
 
         A question that would not fit even alone raises, and nothing is forgotten for it.
         """
+        session, alone = self._model.session, self.messages(question, len(self._exchanges))
+        session.check_length(len(self._model.tokenizer.encode_chat(alone, session.context)))
         if self._length(question, 0) <= self._longest_prompt:
             return 0
-        self._model.session.check_length(self._length(question, len(self._exchanges)))
         count = 0
         while count < len(self._exchanges) and self._length(question, count) > self._longest_after_forgetting:
             count += 1

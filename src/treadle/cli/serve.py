@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         with collector_paused():
             model = load_model(arguments)
             list(model.generate("Hello", max_tokens=2, raw=True))  # A model that cannot run fails here, at the start.
-        name = _model_name(arguments.model)
+        name = arguments.file or _model_name(arguments.model)
         _announce(name, listener, has_key=key is not None)
         Server(model, name, key, arguments.max_requests).run([listener])
 

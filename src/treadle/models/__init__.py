@@ -3,7 +3,7 @@
 from treadle import MissingExtraError
 from treadle.models.decoder import Decoder
 from treadle.models.eight_bits import to_int8
-from treadle.models.errors import HubUnreachableError, ModelError
+from treadle.models.errors import HubUnreachableError, ModelError, PromptTooLongError
 from treadle.models.gemma3 import Gemma3
 from treadle.models.generation import Generation, LanguageModel
 from treadle.models.gpt2 import GPT2
@@ -29,6 +29,7 @@ __all__ = [
     "MissingExtraError",
     "ModelError",
     "Phi3",
+    "PromptTooLongError",
     "Qwen3",
     "Qwen3Moe",
     "ResNet",

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from treadle import MissingExtraError, TreadleError
+from treadle import ArgumentError, MissingExtraError, TreadleError
 
 
 class ModelError(TreadleError, ValueError):
@@ -12,6 +12,10 @@ class ModelError(TreadleError, ValueError):
 
 class HubUnreachableError(ModelError, ConnectionError):
     """A model has to be downloaded, and the hub does not answer."""
+
+
+class PromptTooLongError(ArgumentError):
+    """A prompt has more tokens than the context holds."""
 
 
 @contextlib.contextmanager

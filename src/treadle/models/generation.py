@@ -78,10 +78,10 @@ class LanguageModel:
         if not prompt:
             raise ArgumentError("the prompt is empty.")
         if isinstance(prompt, str) and (raw or self.tokenizer.chat_template is None):
-            tokens = continued = self.tokenizer.encode(prompt)
+            tokens = continued = self.tokenizer.encode(prompt, context=self.session.context)
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            tokens, continued = self.tokenizer.encode_chat(messages), []
+            tokens, continued = self.tokenizer.encode_chat(messages, self.session.context), []
         self.session.check_length(len(tokens))
         return tokens, continued
 

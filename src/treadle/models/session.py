@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle import ArgumentError, dtypes
 from treadle.models.decoder import Decoder
+from treadle.models.errors import PromptTooLongError
 from treadle.models.pages import PAGE, pages_for
 from treadle.models.runners import MAX_ROWS
 from treadle.models.sampling import Logits
@@ -87,7 +88,7 @@ class Session:
         if count > self.context:
             limit = self.decoder.max_context
             why = self.decoder.context_limit if self.context == limit else f"it can be raised to {limit}"
-            raise ArgumentError(f"the prompt has {count} tokens, more than the context of {self.context} ({why}).")
+            raise PromptTooLongError(f"the prompt has {count} tokens, more than the context of {self.context} ({why}).")
 
     def next_logits(self, tokens: Sequence[int]) -> Logits:
         """The logits after the whole sequence `tokens`. A start that is in the cache is not run again."""

@@ -1,5 +1,6 @@
 """Between text and tokens: the tokenizer, the chat template, and decoding a stream."""
 
+import functools
 import json
 import re
 import time
@@ -8,7 +9,7 @@ from typing import Any, NoReturn
 
 from treadle import ArgumentError
 from treadle.models.checkpoint import Checkpoint
-from treadle.models.errors import ModelError, models_extra
+from treadle.models.errors import ModelError, PromptTooLongError, models_extra
 from treadle.models.gguf_checkpoint import GGUFCheckpoint
 from treadle.models.tokenizer_files import read_tokenizer
 
@@ -19,6 +20,10 @@ INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 """What the first bytes of a character decode to, while the rest are still to come."""
 TRAINING_MARK = re.compile(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})")
 """transformers' own template tag, which marks the text to train on and renders it unchanged."""
+ESCAPE = "\ufdd0\ufdef"
+"""Noncharacters, which Unicode keeps for a program's own use. They stop a special token from being matched."""
+SLICE = 16384
+"""Characters that take some tens of milliseconds to tokenize, during which no other thread runs."""
 
 
 class Tokenizer:
@@ -39,17 +44,42 @@ class Tokenizer:
             template = _chat_template(checkpoint)
         self.end_token: int | None = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
         self.chat_template: str | None = template or None
+        _delete_escapes(self._tokenizer)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The tokens of `text`."""
+    @functools.cached_property
+    def _special_token_starts(self) -> re.Pattern[str]:
+        tokens = [each.content for each in self._tokenizer.get_added_tokens_decoder().values() if each.special]
+        return re.compile("|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens) or "(?!)")
+
+    def escape(self, text: str) -> str:
+        """`text`, marked so that a special token in it, such as `<|im_end|>`, is encoded as ordinary characters.
+
+        Use it on a message from someone else, which could otherwise end its turn and forge the next.
+        """
+        return self._special_token_starts.sub(rf"\g<0>{ESCAPE}", text)
+
+    def encode(self, text: str, add_special_tokens: bool = True, context: int | None = None) -> list[int]:
+        """The tokens of `text`. Text that is far too long for a `context` is refused before all of it is read."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the prompt is not valid Unicode at character {error.start}.") from None
+        if context is not None and len(text) > SLICE:
+            self._check_roughly(text, context)
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The conversation in the model's own format, up to the start of its answer."""
+    def _check_roughly(self, text: str, context: int) -> None:
+        count = 0
+        for start in range(0, len(text), SLICE):
+            count += len(self._tokenizer.encode(text[start : start + SLICE], add_special_tokens=False))
+            if count > 2 * context:  # A cut may add a few tokens, but cannot double them.
+                raise PromptTooLongError(
+                    f"the prompt has about {count} tokens in its first {min(start + SLICE, len(text))} characters, "
+                    f"more than the context of {context}."
+                )
+
+    def encode_chat(self, messages: Messages, context: int | None = None) -> list[int]:
+        """The conversation in the model's own format, up to the start of its answer. `context` is as for `encode`."""
         with models_extra():
             from jinja2.sandbox import ImmutableSandboxedEnvironment
         if self.chat_template is None:
@@ -68,7 +98,7 @@ class Tokenizer:
             text = template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ModelError(f"the model's chat template failed ({error}). A raw prompt skips it.") from None
-        tokens = self.encode(text, add_special_tokens=False)
+        tokens = self.encode(text, add_special_tokens=False, context=context)
         if tokens[: len(self._opening)] == list(self._opening):
             return tokens
         return [*self._opening, *tokens]
@@ -109,6 +139,14 @@ class TextStream:
 
     def _added(self) -> str:
         return self._decode(self._shown + self._pending)[len(self._decode(self._shown)) :]
+
+
+def _delete_escapes(tokenizer: Any) -> None:
+    """Normalizers run after special tokens are matched and before the rest is split, which is the moment for this."""
+    with models_extra():
+        from tokenizers import normalizers
+    deletion, own = normalizers.Replace(ESCAPE, ""), tokenizer.normalizer
+    tokenizer.normalizer = deletion if own is None else normalizers.Sequence([deletion, own])
 
 
 def _chat_template(checkpoint: Checkpoint) -> Any:

@@ -78,11 +78,16 @@ class Job:
 
 
 def _generate(model: models.LanguageModel, options: Options) -> models.Generation:
-    is_text = isinstance(options.prompt, str)
+    prompt, parameter, escape = options.prompt, "prompt", model.tokenizer.escape
+    if not isinstance(prompt, str):  # A text prompt is not escaped: its sender writes the turns, if there are any.
+        parameter = "messages"
+        prompt = [{field: escape(text) for field, text in message.items()} for message in prompt]
     try:
-        return model.generate(options.prompt, options.max_tokens, options.sampler, raw=is_text, stop=options.stop)
+        return model.generate(prompt, options.max_tokens, options.sampler, raw=True, stop=options.stop)
+    except models.PromptTooLongError as error:
+        raise ApiError(HTTPStatus.BAD_REQUEST, str(error), parameter, "context_length_exceeded") from None
     except (ArgumentError, models.ModelError) as error:  # A chat template may refuse a conversation.
-        raise ApiError(HTTPStatus.BAD_REQUEST, str(error), "prompt" if is_text else "messages") from None
+        raise ApiError(HTTPStatus.BAD_REQUEST, str(error), parameter) from None
 
 
 class Jobs:
