@@ -144,7 +144,35 @@ def test_longrope_changes_its_factors_past_the_original_length(tmp_path, on_ref)
     for length in (16, 17):
         assert_whole_matches(decoder, oracle, length)
         assert_whole_matches(jitted, oracle, length)
-    assert_steps_match(decoder, oracle, (17, 18))
+
+
+class WithPlainCache(models.Phi3):
+    def hidden(self, tokens, position, caches):
+        return super().hidden(tokens, position + 0, caches)
+
+
+@pytest.mark.parametrize("architecture", [models.Phi3, WithPlainCache])
+def test_longrope_keeps_the_keys_of_short_and_long_sequences_apart(tmp_path, on_ref, architecture):
+    longrope = {"rope_type": "longrope", **LONGROPE}
+    oracle = save_model(tmp_path, "phi3", **PHI4_MINI, num_hidden_layers=1, rope_parameters=longrope)
+    decoder, tokens = models.load_decoder(tmp_path), random_tokens(18)
+    decoder.__class__ = architecture
+    session = models.Session(decoder)
+    for length in (15, 16, 17, 18, 16):
+        assert_logits_close(session.next_logits(tokens[:length]), oracle_logits(oracle, tokens[:length])[-1])
+
+
+def test_longrope_serves_short_and_long_sequences_in_one_batch(tmp_path, on_ref):
+    longrope = {"rope_type": "longrope", **LONGROPE}
+    oracle = save_model(tmp_path, "phi3", **PHI4_MINI, num_hidden_layers=1, rope_parameters=longrope)
+    runner = models.Session(models.load_decoder(tmp_path)).scheduler.runner
+    sequences = [random_tokens(length) for length in (16, 20, 9)]
+    for tokens in sequences:
+        (prefix,) = runner.admit([tokens])
+        if prefix.missing > 1:
+            runner.feed(prefix, prefix.missing - 1)
+    for logits, tokens in zip(runner.decode(runner.admit(sequences)), sequences, strict=True):
+        assert_logits_close(logits, oracle_logits(oracle, tokens)[-1])
 
 
 def test_a_window_reads_no_key_outside_it():

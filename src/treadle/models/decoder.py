@@ -43,6 +43,11 @@ class Decoder(ABC):
     max_context: int
     context_limit: str = "the positions that it was trained for"
     """What `max_context` comes from."""
+    short_context: int | None = None
+    """A longer sequence is computed differently from its first token on, so it shares no keys with a shorter one.
+
+    The decoder can tell which it has by the `context` of its caches.
+    """
 
     @abstractmethod
     def hidden(self, tokens: Tensor, position: Position, caches: Sequence[AnyCache | None]) -> Tensor:

@@ -72,6 +72,8 @@ class Gemma3(Llama):
         super().__init__(entries)
         base = config.number("rope_local_base_freq", 10_000)
         self.local_rotary = _rotary_for(config, SLIDING, base, scaling={})
+        if self.local_rotary.short_positions is not None:
+            raise ModelError(f"the rope_type longrope is not supported for {SLIDING}.")
         self.max_context = min(self.rotary.positions, self.local_rotary.positions)
 
     def _blocks(self, config: Config) -> list[Gemma3Block]:

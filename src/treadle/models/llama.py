@@ -97,7 +97,7 @@ class Llama(Decoder):
         _, key_heads, head_size = head_sizes(config)
         self.cache_shape = (len(self.layers), key_heads, head_size)
         self.rotary = self._rotary(config, head_size)
-        self.max_context = self.rotary.positions
+        self.max_context, self.short_context = self.rotary.positions, self.rotary.short_positions
 
     def _blocks(self, config: Config) -> list[Any]:
         has_bias = _has_bias(config, "mlp_bias")

@@ -56,16 +56,16 @@ CopyPage = Callable[[int, int, int], None]
 class PageTable:
     """Shares out `capacity` pages, which start as zeros. One is a spare, for copying a page that is partly shared."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._root = Page(-1)
+    def __init__(self, capacity: int, short_context: int | None = None) -> None:
+        self._capacity, self._short_context = capacity, short_context
+        self._root, self._long_root = Page(-1), Page(-1)
         self._pages: list[Page] = []
         """Those that have been written, by number."""
         self._admitted: list[Prefix] = []
         self._clock = 0
 
     def clear(self) -> None:
-        self._root, self._admitted = Page(-1), []
+        self._root, self._long_root, self._admitted = Page(-1), Page(-1), []
         self._pages = [Page(page.number) for page in self._pages]
 
     def admit(self, sequences: Sequence[list[int]]) -> list[Prefix]:
@@ -75,8 +75,13 @@ class PageTable:
         self._admitted = [self._find(tokens) for tokens, total in zip(sequences, totals) if total < self._capacity]
         return self._admitted
 
+    def _root_of(self, tokens: list[int]) -> Page:
+        """Sequences beyond a decoder's `short_context` have other keys, and so a tree of their own."""
+        is_long = self._short_context is not None and len(tokens) > self._short_context
+        return self._long_root if is_long else self._root
+
     def _find(self, tokens: list[int]) -> Prefix:
-        prefix, parent = Prefix(tokens, 0), self._root
+        prefix, parent = Prefix(tokens, 0), self._root_of(tokens)
         while prefix.cached == PAGE * len(prefix.pages) and prefix.missing > 1:
             wanted = tuple(tokens[prefix.cached : min(prefix.cached + PAGE, len(tokens) - 1)])
             page, count = _closest_child(parent, wanted)
@@ -119,7 +124,7 @@ class PageTable:
     def commit(self, prefix: Prefix, count: int) -> None:
         """Enters the pages that were opened, now that `count` more tokens have been written to them."""
         first, end = prefix.cached // PAGE, prefix.cached + count
-        parent = prefix.pages[first - 1] if first else self._root
+        parent = prefix.pages[first - 1] if first else self._root_of(prefix.tokens)
         for start, page in zip(range(first * PAGE, end, PAGE), prefix.pages[first:]):
             page.parent, page.tokens = parent, tuple(prefix.tokens[start : min(start + PAGE, end)])
             parent = parent.children.setdefault(page.tokens, page)  # If it has a twin, the page is free again.

@@ -91,7 +91,8 @@ def _longrope(frequencies: Frequencies, settings: Config) -> Waves:
 
     growth = math.log(max(_extension(settings), 1), max(settings.size(ORIGINAL), 2))
     magnitude = settings.number("attention_factor", math.sqrt(1 + growth))
-    return Waves(slowed_by("short_factor"), magnitude=magnitude, long_frequencies=slowed_by("long_factor"))
+    short, long = slowed_by("short_factor"), slowed_by("long_factor")
+    return Waves(short, magnitude=magnitude, long_frequencies=None if np.array_equal(short, long) else long)
 
 
 SCALINGS: dict[str, Callable[[Frequencies, Config], Waves]] = {

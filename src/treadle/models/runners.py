@@ -56,6 +56,11 @@ class Runner(ABC):
     def clear(self) -> None:
         """Forgets the cached tokens."""
 
+    def _context_of(self, tokens: list[int]) -> int:
+        """The `context` of the caches that the decoder is given for a sequence."""
+        short = self.decoder.short_context
+        return min(short, self.context) if short is not None and len(tokens) <= short else self.context
+
     def _integers(self, values: object) -> Tensor:
         return Tensor(np.asarray(values, np.int32), self.device)
 
@@ -65,8 +70,7 @@ class PagedRunner(Runner):
 
     def __init__(self, decoder: Decoder, context: int, pages: int) -> None:
         super().__init__(decoder, context, pages * PAGE)
-        self._table, self._pages = PageTable(pages), pages
-        self._paged_caches = [PagedCache(keys, values, context) for keys, values in self.caches]
+        self._table, self._pages = PageTable(pages, decoder.short_context), pages
         # A layer with a sliding window reads as far back as the first of these that is wide enough.
         windows = [PAGE << doublings for doublings in range(1 + (pages_for(context) - 1).bit_length())]
         self._read_counts = {window: Variable(f"pages_within_{window}", 1, pages) for window in windows}
@@ -83,15 +87,22 @@ class PagedRunner(Runner):
         pages[: len(prefix.pages), 0] = [page.number for page in prefix.pages]
         tokens = self._integers(prefix.tokens[prefix.cached : prefix.cached + count])
         slots = self._integers((pages * PAGE + np.arange(PAGE)).ravel())
-        logits = self._feed(tokens, self._position.bind(prefix.cached), slots).numpy()
+        logits = self._feed(tokens, self._position.bind(prefix.cached), slots, self._context_of(prefix.tokens)).numpy()
         self._commit(prefix, count, logits)
         return logits
 
     def decode(self, prefixes: Sequence[Prefix]) -> Logits:
+        contexts = [self._context_of(prefix.tokens) for prefix in prefixes]
+        if len(set(contexts)) > 1:  # Short and long sequences have programs of their own.
+            found: dict[Prefix, Logits] = {}
+            for context in sorted(set(contexts)):
+                alike = [prefix for prefix, own in zip(prefixes, contexts) if own == context]
+                found.update(zip(alike, self.decode(alike)))
+            return np.stack([found[prefix] for prefix in prefixes])
         for prefix in prefixes:
             self._table.open(prefix, 1, self._copy_page)
         rows = [(each.tokens[-1], each.cached, each.pages[-1].number * PAGE + each.cached % PAGE) for each in prefixes]
-        logits = self._decode(self._integers(rows), *self._reads(prefixes)).numpy()
+        logits = self._decode(self._integers(rows), *self._reads(prefixes), contexts[0]).numpy()
         for prefix, row in zip(prefixes, logits):
             self._commit(prefix, 1, row)
         return logits
@@ -118,23 +129,24 @@ class PagedRunner(Runner):
         if not is_ruined(logits):
             self._table.commit(prefix, count)
 
-    def _hidden(self, tokens: Tensor, position: Position) -> Tensor:
+    def _hidden(self, tokens: Tensor, position: Position, context: int) -> Tensor:
+        caches = [PagedCache(keys, values, context) for keys, values in self.caches]
         try:
-            return self.decoder.hidden(tokens, position, self._paged_caches)
+            return self.decoder.hidden(tokens, position, caches)
         except (TypeError, AttributeError, IndexError, td.TreadleError) as error:
             raise NeedsPlainCacheError from error
 
     @td.jit(dynamic=True)
     @td.no_grad()
-    def _feed(self, tokens: Tensor, position: Index, slots: Tensor) -> Tensor:
-        return self.decoder.lm_head(self._hidden(tokens, Piece(position, slots))[-1])
+    def _feed(self, tokens: Tensor, position: Index, slots: Tensor, context: int) -> Tensor:
+        return self.decoder.lm_head(self._hidden(tokens, Piece(position, slots), context)[-1])
 
     @td.jit(dynamic=True)
     @td.no_grad()
-    def _decode(self, rows: Tensor, reads: Tensor, read_counts: dict[int, Index]) -> Tensor:
+    def _decode(self, rows: Tensor, reads: Tensor, read_counts: dict[int, Index], context: int) -> Tensor:
         tokens, positions, slots = (rows[:, column] for column in range(3))
         batch = Batch(positions, slots, reads.reshape(self._pages, 3), read_counts)
-        return self.decoder.lm_head(self._hidden(tokens, batch))
+        return self.decoder.lm_head(self._hidden(tokens, batch, context))
 
     def _copy_page(self, source: int, target: int, count: int) -> None:
         page = Variable("page", 0, self._pages - 1)
@@ -156,8 +168,11 @@ class PlainRunner(Runner):
     def __init__(self, decoder: Decoder, context: int) -> None:
         super().__init__(decoder, context, context)
         self._cached: list[int] = []
+        self._cached_context = context
 
     def admit(self, sequences: Sequence[list[int]]) -> list[Prefix]:
+        if self._context_of(sequences[0]) != self._cached_context:
+            self._cached, self._cached_context = [], self._context_of(sequences[0])
         return [Prefix(sequences[0], shared_length(self._cached, sequences[0][:-1]))]
 
     def clear(self) -> None:
@@ -166,7 +181,7 @@ class PlainRunner(Runner):
     def feed(self, prefix: Prefix, count: int) -> Logits:
         del self._cached[prefix.cached :]
         tokens = prefix.tokens[prefix.cached : prefix.cached + count]
-        logits = self._feed(self._integers(tokens), self._position.bind(prefix.cached)).numpy()
+        logits = self._feed(self._integers(tokens), self._position.bind(prefix.cached), self._cached_context).numpy()
         if not is_ruined(logits):
             self._cached += tokens
         return logits
@@ -177,8 +192,11 @@ class PlainRunner(Runner):
 
     @td.jit(dynamic=True)
     @td.no_grad()
-    def _feed(self, tokens: Tensor, position: Index) -> Tensor:
-        return self.decoder.lm_head(self.decoder.hidden(tokens, position, self.caches)[-1])
+    def _feed(self, tokens: Tensor, position: Index, context: int) -> Tensor:
+        caches = self.caches
+        if context < self.context:
+            caches = [Cache(keys[:, :context], values[:, :context]) for keys, values in caches]
+        return self.decoder.lm_head(self.decoder.hidden(tokens, position, caches)[-1])
 
 
 def is_ruined(logits: Logits) -> bool:
