@@ -10,7 +10,7 @@ export PROMPT
 
 # System packages come before the steps that need them, even under -j.
 .NOTPARALLEL:
-.PHONY: test test-gpu-long test-sharding-long test-network test-llama-cpp gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models test-cpus check-spills test-growth test-load lint demo reference generate chat serve bench bench-waits compare-code install-check
+.PHONY: test test-gpu-long test-sharding-long test-network test-llama-cpp gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models torch-samples test-cpus check-spills test-growth test-load lint demo reference generate chat serve bench bench-waits compare-code install-check
 
 test: packages-for-test .venv/installed-dev
 	$(BIN)/pytest -q -n auto --dist worksteal
@@ -49,6 +49,9 @@ onnx-cases: .venv/installed-onnx
 onnx-models: .venv/installed-dev
 	$(BIN)/pytest -q -s tests/onnx/real_models.py
 
+torch-samples: .venv/installed-dev
+	$(BIN)/python tests/torch_samples.py $(SAMPLES:%=--samples %) $(NAMES)
+
 test-cpus: .venv/installed-dev
 	CPUS_LONG=1 $(BIN)/pytest -q tests/robustness/test_cpus.py -k reference
 
@@ -70,7 +73,7 @@ lint: .venv/installed-dev
 demo: .venv/installed
 	$(BIN)/treadle demo
 
-reference: .venv/installed-onnx
+reference: .venv/installed-dev
 	$(BIN)/python docs/make_reference.py
 
 generate: .venv/installed-models

@@ -16,6 +16,7 @@ from benchmarks.quantised import QUANTISED_ROWS
 from benchmarks.quantised_onnx import QUANTISED_ONNX_ROWS
 from benchmarks.ranks import StepOnRanks
 from benchmarks.resnet import ResNet
+from benchmarks.torch_models import TORCH_ROWS
 from benchmarks.varying_rows import VARYING_ROWS
 from benchmarks.work import Row, flops, traffic
 
@@ -210,4 +211,5 @@ ROWS = [
     *LOW_PRECISION_ROWS,
     *QUANTISED_ROWS,
     *QUANTISED_ONNX_ROWS,
+    *TORCH_ROWS,
 ]

@@ -8,14 +8,14 @@ from pathlib import Path
 from types import ModuleType
 
 import treadle as td
-from treadle import models, nn, onnx, viz
+from treadle import models, nn, onnx, torch, viz
 from treadle.custom.arrays import Expression, View
 from treadle.custom.kernel import Builder
 from treadle.support.caching import cached_property
 from treadle.tensor.base import TensorBase
 
 PAGE = Path(__file__).with_name("reference.md")
-MODULES = (td, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, td.distributed, models, onnx, viz)
+MODULES = (td, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, td.distributed, models, onnx, torch, viz)
 OPENING = """# API reference
 
 Every public name, with its docstring. `make reference` writes this page, so edit the docstrings and not the page.

@@ -1,7 +1,7 @@
 """Treadle: a tensor compiler and deep-learning framework.
 
-The names here, and those of `treadle.nn`, `treadle.models`, `treadle.onnx` and `treadle.viz`, are public. Every
-other module is internal.
+The names here, and those of `treadle.nn`, `treadle.models`, `treadle.onnx`, `treadle.torch` and `treadle.viz`, are
+public. Every other module is internal.
 """
 
 import importlib
@@ -31,6 +31,7 @@ from treadle.support.errors import (
     TreadleError,
     WriteError,
 )
+from treadle.support.origins import written_at
 from treadle.support.recorder import recorder as _recorder
 from treadle.support.settings import Context
 from treadle.tensor.autocast import autocast
@@ -63,7 +64,7 @@ __all__ = [
     "OutOfRangeError", "SettingError", "ShapeError", "Size", "Statistic", "Tensor", "TinyJit", "TraceError",
     "TreadleError", "Variable", "WriteError", "associative_scan", "atomic", "autocast", "counters", "custom_kernel",
     "distributed", "dtypes", "from_dlpack", "from_file", "grad", "jit", "loop", "nn", "no_grad", "plan", "random_state",
-    "reserve", "scan", "value_and_grad", "vmap", "while_loop",
+    "reserve", "scan", "value_and_grad", "vmap", "while_loop", "written_at",
 ]  # fmt: skip
 
 

@@ -34,7 +34,7 @@ class _Copies:
         versions, copies = self.packed
         for own, version, weight in zip(self._weights, versions, weights):
             # Another library may write to a buffer that it shares at any time.
-            if own() is not weight or version != weight.version or weight.sharer:
+            if own() is not weight or version != weight.version or (weight.sharer and not weight.is_constant):
                 return None
         return copies
 
@@ -50,15 +50,32 @@ class Packing:
         self._graph, inputs, _ = record(topological_order(copies), copies)
         self._executable, self._numbers = compile_graph(self._graph, (), settings), [node.arg for node in inputs]
         self._copies = _Copies(())
+        self._kept: dict[object, tuple[_Copies, list[weakref.ref[Buffer]]]] = {}
+
+    def _keep(self, key: object, copies: _Copies, weights: Sequence[Buffer]) -> None:
+        """Until one of the weights goes. Several sets of constants may take turns, as those of equal layers do."""
+        packing = weakref.ref(self)
+
+        def drop(_: object) -> None:
+            if alive := packing():
+                alive._kept.pop(key, None)
+
+        self._kept[key] = copies, [weakref.ref(weight, drop) for weight in weights]
 
     def copies(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         weights = [inputs[number] for number in self._numbers]
         if copies := self._copies.current(weights):
             return copies
-        key = (self._graph.steps, self._graph.outputs, *map(id, weights))
+        identities = tuple(map(id, weights))
+        if identities in self._kept and (copies := self._kept[identities][0].current(weights)):
+            return copies
+        key = (self._graph.steps, self._graph.outputs, identities)
         if (own := _shared.get(key)) is None or not own.are_of(weights):
             own = _shared[key] = _Copies(weights)
-        self._copies = own
+        if all(weight.is_constant for weight in weights):
+            self._keep(identities, own, weights)
+        else:
+            self._copies = own
         with fork_delay.lock, own.lock:
             if not (copies := own.current(weights)):
                 own.packed = [], []  # The old copies' memory can then serve for the new.

@@ -183,6 +183,8 @@ class Buffer:
     """The memory of a computed value, and the record of who may still read it."""
 
     __slots__ = ("__weakref__", "memory", "readers", "sharer", "version", "writer")
+    is_constant = False
+    """Whether it is another library's, which has promised not to change it."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
 
@@ -73,8 +75,26 @@ def _line(path: str, number: int, function: str) -> Line:
     return Line(path, number, function, linecache.getline(path, number).strip())
 
 
+_stated: ContextVar[Callable[[], Iterable[tuple[str, int, str]]] | None] = ContextVar("stated", default=None)
+
+
+@contextlib.contextmanager
+def written_at(frames: Callable[[], Iterable[tuple[str, int, str]]]) -> Iterator[None]:
+    """A context for front ends that replay a program, in which operations are shown as written somewhere else.
+
+    `frames` gives a path, a line number and a function's name for each, innermost first. It is called only if needed.
+    """
+    token = _stated.set(frames)
+    try:
+        yield
+    finally:
+        _stated.reset(token)
+
+
 def users_lines() -> tuple[Line, ...]:
     """The innermost frames of the stack that are neither Treadle's nor Python's."""
+    if (frames := _stated.get()) and (stated := tuple(_line(*frame) for frame in frames())):
+        return stated[:MOST_FRAMES]
     lines: list[Line] = []
     frame: FrameType | None = sys._getframe(1)
     while frame and len(lines) < MOST_FRAMES:

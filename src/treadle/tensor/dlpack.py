@@ -117,12 +117,12 @@ class _ForeignDeviceMemory(DeviceMemory):
 class _ForeignBuffer(Buffer):
     """Another library's buffer. Its memory keeps it alive, and is made anew on each use so that they form no cycle."""
 
-    __slots__ = ("address", "block", "device", "is_read_only")
+    __slots__ = ("address", "block", "device", "is_constant", "is_read_only")
 
-    def __init__(self, block: Array, device: str, is_read_only: bool) -> None:
+    def __init__(self, block: Array, device: str, is_read_only: bool, is_constant: bool) -> None:
         self.block, self.address, self.device = block, block.ctypes.data, device
         self.readers, self.sharer, self.writer, self.version = [], None, None, 0
-        self.is_read_only = is_read_only
+        self.is_read_only, self.is_constant = is_read_only, is_constant
         if not is_on_host(device):
             with accelerator(device).lock:
                 accelerator(device).hold_past(self, block)
@@ -236,11 +236,13 @@ class Sharing(TensorBase):
         return capsule
 
     @classmethod
-    def from_dlpack(cls, source: Any) -> Self:
+    def from_dlpack(cls, source: Any, constant: bool = False) -> Self:
         """A tensor over the host or CUDA memory of `source`, an array of another library or a DLPack capsule.
 
         Treadle never writes to that memory, and exports it as read-only if it came so. Values with gaps or repeats in
         memory are copied. For host memory, the device is the default one if that is on the host, and otherwise CPU.
+        With `constant` you promise that the memory will not change while the tensor lives. A jitted function then takes
+        the tensor as a weight even if it is an argument: its shape is fixed, and it is packed once.
         """
         capsule = source
         if hasattr(source, "__dlpack__"):
@@ -268,7 +270,7 @@ class Sharing(TensorBase):
         dense = values if values.flags.c_contiguous else values.transpose(order)
         if not (values.size and dense.flags.c_contiguous and dense.flags.aligned):
             return cls._of(Value.stored(Buffer.of(_on_host(values, device), values.dtype), values.shape, dtype, device))
-        buffer = _ForeignBuffer(dense.reshape(-1).view(np.uint8), device, is_read_only)
+        buffer = _ForeignBuffer(dense.reshape(-1).view(np.uint8), device, is_read_only, bool(constant))
         tensor = cls._of(Value.stored(buffer, dense.shape, dtype, device))
         _share(tensor._cell.value)
         return tensor if dense is values else tensor._viewed(Op.PERMUTE, inverse_order(order))

@@ -24,9 +24,15 @@ LEAST_DYNAMIC = 2
 """Sizes of 0 and 1 have traces of their own, since they broadcast and squeeze as no other size does."""
 
 
-def dynamic_axes(shape: Shape) -> list[int]:
-    """The axes of an argument whose sizes `dynamic=True` makes run-time integers."""
-    return [axis for axis, size in enumerate(shape) if type(size) is int and size >= LEAST_DYNAMIC]
+def is_constant(argument: Value) -> bool:
+    return argument.buffer is not None and argument.buffer.is_constant
+
+
+def dynamic_axes(argument: Value) -> list[int]:
+    """The axes whose sizes `dynamic=True` makes run-time integers."""
+    if is_constant(argument):
+        return []
+    return [axis for axis, size in enumerate(argument.shape) if type(size) is int and size >= LEAST_DYNAMIC]
 
 
 def with_values(traced: Any, values: Mapping[Symbol, Index]) -> Any:
@@ -73,10 +79,11 @@ class TracedIntegers:
         """With the trace's own `Variable`s for the caller's."""
         return substitute(index, self._own)
 
-    def shape(self, given: Shape) -> Shape:
-        """That of an argument's stand-in."""
+    def shape(self, argument: Value) -> Shape:
+        """That of its stand-in."""
+        given = argument.shape
         shape = [*map(self.own, given)]
-        for axis in dynamic_axes(given) if self._is_dynamic else ():
+        for axis in dynamic_axes(argument) if self._is_dynamic else ():
             name = f"n{len(self.dimensions)}"
             self.dimensions.append(self.assumptions.symbol(name, LEAST_DYNAMIC, int(given[axis])))
             shape[axis] = self.dimensions[-1].index

@@ -22,7 +22,7 @@ from treadle.support.settings import settings
 from treadle.support.tree import Structure, argument_names, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.base import TensorBase
 from treadle.tracing.binding import Binding
-from treadle.tracing.integers import dynamic_axes
+from treadle.tracing.integers import dynamic_axes, is_constant
 from treadle.tracing.replay import UNFIT, Call, Replay, Unfit
 from treadle.tracing.shortcut import Shortcut
 
@@ -46,12 +46,12 @@ def _describe(leaves: list[Any], is_dynamic: bool) -> tuple[tuple[Any, ...], lis
         if isinstance(leaf, TensorBase):
             value = leaf._value
             shape: Any = value.shape
-            if is_dynamic and (varying := dynamic_axes(shape)):
+            if is_dynamic and (varying := dynamic_axes(value)):
                 sizes += [shape[axis] for axis in varying]
                 shape = tuple([None if axis in varying else size for axis, size in enumerate(shape)])
             if Affine in map(type, shape):
                 shape = map_sizes(shape, rename := rename or Renaming())
-            descriptions.append((shape, value.dtype, value.device, value.slot is not None))
+            descriptions.append((shape, value.dtype, value.device, is_constant(value), value.slot is not None))
         elif isinstance(leaf, Affine):
             descriptions.append((rename := rename or Renaming())(leaf))
         else:

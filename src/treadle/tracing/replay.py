@@ -30,7 +30,7 @@ from treadle.tensor.base import TensorBase
 from treadle.tracing.ancestry import Ancestry
 from treadle.tracing.binding import Binding, Bindings
 from treadle.tracing.decoding import decode_inside
-from treadle.tracing.integers import TracedIntegers, integer_in, recorded, with_values
+from treadle.tracing.integers import TracedIntegers, integer_in, is_constant, recorded, with_values
 
 UNFIT: Any = object()
 """What a replay gives, with nothing done, if the captured tensors are no longer as they were traced."""
@@ -85,6 +85,8 @@ class Replay:
         """`hints` are the first of the sizes that depend on data, if this call has measured any already."""
         trace, integers = Trace(), TracedIntegers(variables, is_dynamic)
         self._argument_slots: dict[GradientSlot, int] = {}
+        self._constants: set[int] = set()
+        """The arguments that count as weights. Other values in their places are packed on each call."""
         self._variables = integers.variables
         trace.measure = functools.partial(integers.measure, trace, lambda: self._actual(trace, leaves), hints)
         try:
@@ -122,12 +124,14 @@ class Replay:
         for leaf in leaves:
             if isinstance(leaf, TensorBase):
                 value, real = leaf._cell.read(leaf._view), leaf
-                shape = integers.shape(value.shape)
+                shape = integers.shape(value)
                 leaf = leaf._of(value.filled(0))
                 leaf._cell = trace.parameter(shape, value.dtype, value.device)
                 # The trace takes only the type of a gradient that it finds.
                 found = real._slot.cell and Cell(Value.parameter(shape, *real._slot.cell.value.type[1:]), None)
                 slot = leaf._cell.slot = GradientSlot(None, found)
+                if is_constant(value):
+                    self._constants.add(len(self._argument_slots))
                 self._argument_slots[slot] = len(self._argument_slots)
                 leaf.requires_grad = True if real._is_leaf else None
             stand_ins.append(integers.own(leaf) if isinstance(leaf, Affine) else leaf)
@@ -187,7 +191,7 @@ class Replay:
                 note_reader(each.readers, self)
         places = {each: number for number, each in enumerate(self.inputs)}
         donations = tuple((output, places[each]) for output, each in enumerate(self._written) if each in places)
-        only_read = {*range(len(self._argument_slots), len(operands))} - {*self._written}
+        only_read = {*self._constants, *range(len(self._argument_slots), len(operands))} - {*self._written}
         steady = {number for each, number in places.items() if isinstance(each, Buffer) or each in only_read}
         packed, self.packing = with_packing(self._graph, steady, settings())
         types = tuple(value.type for value in outputs)

@@ -96,10 +96,17 @@ class Random(TensorBase):
     __slots__ = ()
 
     @classmethod
-    def _random_words(cls: type[Tensor], shape: Shape, device: DeviceLike | None) -> Tensor:
-        device = resolve_device(device)
+    def _random_words(cls: type[Tensor], shape: Shape, device: DeviceLike | None, seed: Tensor | None = None) -> Tensor:
+        if seed is None:
+            device = resolve_device(device)
+            key = cls._next_key(device)
+        elif isinstance(seed, TensorBase) and seed.dtype.is_integer and not seed.ndim:
+            device = seed._device if device is None else resolve_device(device)
+            key = _key(seed.to(device)._as(dtypes.uint64), 0)
+        else:
+            raise DTypeError(f"a seed must be a 0-d tensor of integers, got {seed!r:.60}.")
         positions = cls._of(Value.iota(product(shape), dtypes.int64, device).reshape(shape).cast(dtypes.uint64))
-        words: Tensor = _mixed(cls._next_key(device) + positions * GOLDEN_GAMMA)
+        words: Tensor = _mixed(key + positions * GOLDEN_GAMMA)
         return words
 
     @classmethod
@@ -117,9 +124,11 @@ class Random(TensorBase):
         return whole._as(dtype.arithmetic) * 2.0**-bits
 
     @classmethod
-    def _standard_normal(cls: type[Tensor], shape: Shape, dtype: DType, device: DeviceLike | None) -> Tensor:
+    def _standard_normal(
+        cls: type[Tensor], shape: Shape, dtype: DType, device: DeviceLike | None, seed: Tensor | None = None
+    ) -> Tensor:
         """Normal values, by the Box-Muller transform. One word has enough bits for both of its float32 fractions."""
-        words = cls._random_words(shape, device)
+        words = cls._random_words(shape, device, seed)
         others = _mixed(words) if dtype is dtypes.float64 else words << _SIGNIFICANT_BITS[dtype]
         radius = (-2 * (1 - words._as_fraction(dtype)).log()).sqrt()
         return radius * (others._as_fraction(dtype) * math.tau).cos()
@@ -136,10 +145,14 @@ class Random(TensorBase):
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
+        seed: Tensor | None = None,
     ) -> Tensor:
-        """Uniform values from 0 up to but without 1."""
+        """Uniform values from 0 up to but without 1.
+
+        With `seed`, a 0-d tensor of integers, they are the first draw from that seed, and no state advances.
+        """
         element = _float_dtype("rand", dtype)
-        fractions = cls._random_words(to_shape("rand", shape), device)._as_fraction(element)
+        fractions = cls._random_words(to_shape("rand", shape), device, seed)._as_fraction(element)
         return cls._created(fractions._value.cast(element), requires_grad)
 
     def rand_like(
@@ -159,10 +172,11 @@ class Random(TensorBase):
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
+        seed: Tensor | None = None,
     ) -> Tensor:
-        """Normal values of mean 0 and standard deviation 1."""
+        """Normal values of mean 0 and standard deviation 1. `seed` is as in `rand`."""
         element = _float_dtype("randn", dtype)
-        values = cls._standard_normal(to_shape("randn", shape), element.arithmetic, device)
+        values = cls._standard_normal(to_shape("randn", shape), element.arithmetic, device, seed)
         return cls._created(values._value.cast(element), requires_grad)
 
     def randn_like(

@@ -1,0 +1,67 @@
+"""How the operands of an elementwise operator get one dtype and one device."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from treadle import DType, Tensor, dtypes
+from treadle.torch.registry import Function, Result, Scalar, operator
+from treadle.torch.types import DTYPES
+
+
+def widened(x: Tensor) -> Tensor:
+    """16-bit floats as float32, in which PyTorch too computes an operator."""
+    return x if x.dtype is x.dtype.arithmetic else x.cast(x.dtype.arithmetic)
+
+
+def operand(value: Scalar, like: Result) -> Tensor:
+    if not isinstance(value, Tensor):
+        return like.full((), value)
+    cast: Tensor = value if value.dtype is like.dtype else value.cast(like.dtype)
+    return cast if cast.device == like.device else cast.to(like.device)  # A 0-d tensor on the host may meet any.
+
+
+def _kind(value: Scalar) -> int:
+    if isinstance(value, Tensor):
+        return 2 if value.dtype.is_float else int(value.dtype.is_integer)
+    return 2 if isinstance(value, float) else int(not isinstance(value, bool))
+
+
+def common_dtype(values: Sequence[Scalar]) -> DType:
+    """PyTorch's promotion: the highest kind wins, and in it tensors with axes, then those without, then numbers."""
+    kind = max(map(_kind, values))
+    tensors = [each for each in values if isinstance(each, Tensor) and _kind(each) == kind]
+    if not tensors:
+        return (dtypes.bool, dtypes.int64, dtypes.float32)[kind]
+    deciding = [each for each in tensors if each.ndim] or tensors
+    return DTYPES[functools.reduce(torch.promote_types, (getattr(torch, each.dtype.name) for each in deciding))]
+
+
+def pointwise(*names: str) -> Callable[[Function], Function]:
+    """Registers every overload. The positional arguments arrive as tensors, in the dtype that computes the result."""
+
+    def register(function: Function) -> Function:
+        @operator(*(name if "." in name else f"{name}.*" for name in names), takes_changing_floats=True)
+        def converted(*values: Scalar, result: Result, **options: Any) -> Any:
+            computing = result._replace(dtype=result.dtype.arithmetic)
+            return function(*(None if each is None else operand(each, computing) for each in values), **options)
+
+        return function
+
+    return register
+
+
+def predicate(*names: str) -> Callable[[Function], Function]:
+    """As `pointwise`, for an operator that gives bools. Its operands are promoted among themselves."""
+
+    def register(function: Function) -> Function:
+        @operator(*(f"{name}.*" for name in names), takes_changing_floats=True)
+        def converted(*values: Scalar, result: Result) -> Any:
+            common = result._replace(dtype=common_dtype(values))
+            return function(*(operand(each, common) for each in values))
+
+        return function
+
+    return register

@@ -1,0 +1,26 @@
+"""Matrix products. Those of 16-bit floats are summed, scaled and shifted in float32, and rounded once."""
+
+from treadle import Tensor
+from treadle.torch.operators.elementwise import scaled
+from treadle.torch.operators.operands import widened
+from treadle.torch.registry import Result, Scalar, operator
+
+
+@operator("mm", "bmm", "mv", "dot", "_int_mm")
+def product(a: Tensor, b: Tensor, *, result: Result) -> Tensor:
+    return a.matmul(b, result.dtype)
+
+
+def _shifted(sums: Tensor, bias: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
+    """With a `beta` of 0 the bias is not read, so it may hold NaN."""
+    return scaled(sums, alpha) if beta == 0 else scaled(sums, alpha) + scaled(widened(bias), beta)
+
+
+@operator("addmm", "baddbmm", "addmv")
+def product_with_bias(bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
+    return _shifted(a.matmul(b, a.dtype.arithmetic), bias, beta, alpha)
+
+
+@operator("addbmm")
+def summed_products_with_bias(bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
+    return _shifted(Tensor.einsum("bik,bkj->ij", a, b, dtype=a.dtype.arithmetic), bias, beta, alpha)

@@ -1,0 +1,80 @@
+"""Reductions and running results. No axes, or an empty list of them, means all."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from treadle import Tensor
+from treadle.torch.operators.operands import operand, widened
+from treadle.torch.registry import Result, operator
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def axes(dims: Dims) -> int | tuple[int, ...] | None:
+    return dims if isinstance(dims, int) else tuple(dims or ()) or None
+
+
+@operator("sum", "sum.dim_IntList")
+def total(x: Tensor, dims: Dims = None, keepdim: bool = False, *, result: Result) -> Tensor:
+    return operand(x, result).sum(axes(dims), keepdim)
+
+
+@operator("prod", "prod.dim_int")
+def product(x: Tensor, dims: Dims = None, keepdim: bool = False, *, result: Result) -> Tensor:
+    return operand(x, result).prod(axes(dims), keepdim)
+
+
+@operator("mean", "mean.dim")
+def mean(x: Tensor, dims: Dims = None, keepdim: bool = False, *, result: Result) -> Tensor:
+    return operand(x, result).mean(axes(dims), keepdim)
+
+
+operator("amax", "max")(lambda x, dims=None, keepdim=False: x.max(axes(dims), keepdim))
+operator("amin", "min")(lambda x, dims=None, keepdim=False: x.min(axes(dims), keepdim))
+operator("argmax")(Tensor.argmax)
+operator("argmin")(Tensor.argmin)
+operator("max.dim")(lambda x, dim, keepdim=False: (x.max(dim, keepdim), x.argmax(dim, keepdim)))
+operator("min.dim")(lambda x, dim, keepdim=False: (x.min(dim, keepdim), x.argmin(dim, keepdim)))
+
+
+@operator("any", "any.dim", "any.dims")
+def any_of(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    """Here alone, an empty list of axes reduces nothing."""
+    return x.bool() if dims in ([], ()) else x.any(axes(dims), keepdim)
+
+
+@operator("all", "all.dim", "all.dims")
+def all_of(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    return x.bool() if dims in ([], ()) else x.all(axes(dims), keepdim)
+
+
+@operator("logsumexp")
+def logsumexp(x: Tensor, dims: Dims, keepdim: bool = False, *, result: Result) -> Tensor:
+    return operand(x, result).logsumexp(axes(dims), keepdim)
+
+
+@operator("var_mean.correction")
+def var_mean(
+    x: Tensor, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    return widened(x).var_mean(axes(dims), keepdim, 1 if correction is None else correction)
+
+
+@operator("var.correction")
+def var(x: Tensor, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    return var_mean(x, dims, correction=correction, keepdim=keepdim)[0]
+
+
+@operator("cumsum")
+def cumsum(x: Tensor, dim: int, *, result: Result) -> Tensor:
+    return operand(x, result).cumsum(dim)
+
+
+@operator("cumprod")
+def cumprod(x: Tensor, dim: int, *, result: Result) -> Tensor:
+    return operand(x, result).cumprod(dim)
+
+
+operator("cummax")(Tensor.cummax)
+operator("cummin")(Tensor.cummin)
+operator("logcumsumexp")(Tensor.logcumsumexp)

@@ -1,0 +1,72 @@
+"""Internal: which values a forward pass saves for the backward pass.
+
+PyTorch's minimum cut decides, as it does for Inductor. It never computes a product again, so it is told to for
+attention that was written out, whose scores Treadle computes a tile at a time in each kernel that reads them.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.utils.checkpoint import CheckpointPolicy
+
+from treadle.torch.placing import Place, places_of, value_of
+from treadle.torch.seeds import is_seed
+
+aten = torch.ops.aten
+
+# With these, Treadle's fusion stores no product that several others read. docs/fusion.md has the rule.
+FEWEST_WIDE_BYTES = 8 << 20
+LEAST_WIDENING = 4
+MOST_TERMS = 256
+
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.convolution.default)
+
+
+def _elements(node: fx.Node) -> int:
+    return optimization_hint(value.numel()) if isinstance(value := value_of(node), torch.Tensor) else 0
+
+
+def _is_wide_product(node: fx.Node) -> bool:
+    if node.target not in (aten.bmm.default, aten.baddbmm.default):
+        return False
+    left, right = node.args[-2:]
+    assert isinstance(left, fx.Node) and isinstance(right, fx.Node)
+    is_large = _elements(node) * value_of(node).element_size() > FEWEST_WIDE_BYTES
+    is_wide = _elements(node) >= LEAST_WIDENING * (_elements(left) + _elements(right))
+    return is_large and is_wide and optimization_hint(value_of(left).shape[-1]) <= MOST_TERMS
+
+
+def _as_wide_as(product: fx.Node, places: dict[fx.Node, Place]) -> set[fx.Node]:
+    """The product, and the values of its size that are joined to it elementwise: masks, weights and dropout."""
+    found, waiting = {product}, [product]
+    while waiting:
+        node = waiting.pop()
+        for each in (*node.users, *node.all_input_nodes):
+            if (
+                each in found
+                or places.get(each, Place.PYTORCH) is Place.PYTORCH
+                or _elements(each) != _elements(product)
+            ):
+                continue
+            if each.target is not operator.getitem and each.target not in _PRODUCTS:
+                found.add(each)
+                waiting.append(each)
+    return found
+
+
+def partition(joint: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+    """The forward graph and the backward one."""
+    places = places_of(joint.graph)
+    for node in places:
+        if is_seed(node):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        elif _is_wide_product(node) and node.meta.get("partitioner_tag") != "is_backward":
+            for wide in _as_wide_as(node, places):
+                if wide.meta.get("partitioner_tag") != "is_backward":
+                    wide.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+    return min_cut_rematerialization_partition(joint, inputs, **options)

@@ -1,0 +1,5 @@
+"""Internal."""
+
+
+def rest_openmp() -> None:
+    pass
