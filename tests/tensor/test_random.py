@@ -119,3 +119,13 @@ def test_dropout_keeps_the_mean_in_training_mode():
         assert Tensor.ones(3).dropout(1).tolist() == [0, 0, 0]
     assert np.unique(values.numpy()).tolist() == [0, 4]
     assert values.numpy().mean() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("draw", [Tensor.rand, Tensor.randn])
+def test_a_seed_tensor_gives_the_first_draw_of_that_seed_and_advances_nothing(draw):
+    seeded = td.jit(lambda seed: draw(50, seed=seed))
+    other, first = seeded(Tensor(8)).numpy(), seeded(Tensor(7)).numpy()
+    np.testing.assert_array_equal(first, draw(50).numpy())
+    assert not np.array_equal(first, other)
+    with pytest.raises(td.DTypeError, match="0-d tensor of integers, got 7"):
+        draw(50, seed=7)

@@ -72,3 +72,17 @@ def test_gradients_flow_through_a_function_with_packed_weights(packings):
     check(weight.grad, x.T @ np.ones((33, 64)))
     check(inputs.grad, np.ones((33, 64)) @ w.T)
     assert len(packings) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_constant_arguments_are_packed_once_each_and_others_on_every_call(packings, dynamic):
+    x, weights = normal(33, 70), [normal(70, 64), -normal(70, 64)]
+    constants = [td.from_dlpack(each, constant=True) for each in weights]
+    function = td.jit(lambda x, w: x @ w, dynamic=dynamic)
+    for w, constant in [*zip(weights, constants)] * 2:
+        check(function(Tensor(x), constant), x @ w)
+    assert len(packings) == 2
+    shared = td.from_dlpack(changing := normal(70, 64))
+    for _ in range(2):
+        changing += 1
+        check(function(Tensor(x), shared), x @ changing)
