@@ -16,6 +16,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,8 @@ KINDS = {"whole": 36, "streamed": 36, "hangs up mid-stream": 10, "hangs up while
 FAULTS = [{"n": 2}, {"temperature": 9}, {"stop": [""]}, {"prompt": "many words " * 10_000}]
 REPEATS = 4
 """How often a case comes up, on average. Repeats meet other neighbours, and prefixes that are still cached."""
+MODEL_OPTIONS = ["--context=2048", "--cache-mib=200"]
+"""The cache takes memory as it fills. This one is full early in the run, and then has to evict."""
 ALLOWED_GROWTH = 0.03
 """Of resident memory, over the second half of the run. In the first, programs compile and caches fill."""
 
@@ -178,12 +181,14 @@ def run_load(process, clients, plan, client_count):
 
 
 def main():
+    warnings.filterwarnings("ignore", "deprecated")  # OpenAI's client says so of text completions.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=500)
     parser.add_argument("--clients", type=int, default=16)
-    arguments, model_options = parser.parse_known_args()
+    given = [*MODEL_OPTIONS, *sys.argv[1:]]
+    arguments, model_options = parser.parse_known_args(given)
     add_model_arguments(parser)
-    model, generator = load_model(parser.parse_args()), random.Random(0)
+    model, generator = load_model(parser.parse_args(given)), random.Random(0)
     cases = [draw_case(model, generator) for _ in range(arguments.requests // REPEATS)]
     kinds = generator.choices(list(KINDS), list(KINDS.values()), k=arguments.requests)
     plan = [(kind, generator.choice(cases)) for kind in kinds]

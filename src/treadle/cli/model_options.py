@@ -19,6 +19,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--file", metavar="NAME.gguf", help="a GGUF file in the hub repository or the folder that --model names")
     add("--context", type=int, metavar="N", help=f"tokens to hold (default: the model's, up to {DEFAULT_CONTEXT})")
+    add("--cache-mib", type=int, metavar="N", help="MiB for cached keys and values (default: 1024, or one context)")
     rounding = parser.add_mutually_exclusive_group().add_argument
     rounding("--quantize", type=str.lower, choices=ENCODERS, help="round the weights to blocks of this format")
     rounding("--int8", action="store_true", help="round the weights to 8 bits: faster, and slightly less exact")
@@ -30,7 +31,8 @@ def load_model(arguments: argparse.Namespace, non_blocking: bool = False) -> mod
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    model = models.load(arguments.model, arguments.context, non_blocking, arguments.file)
+    cache_bytes = None if arguments.cache_mib is None else arguments.cache_mib * 2**20
+    model = models.load(arguments.model, arguments.context, non_blocking, arguments.file, cache_bytes)
     if arguments.quantize:
         nn.quantize(model.session.decoder, arguments.quantize)
     if arguments.int8:
