@@ -17,6 +17,8 @@ from treadle import Tensor, models, nn
 from treadle.models.gguf_pretokenizers import PRETOKENIZERS
 
 PROSE = (Path(__file__).parents[1] / "docs" / "models.md").read_text("utf-8")
+K_QUANTS = ["Q4_K_M", "Q5_K_M", "Q6_K"]
+FLOAT_CACHE = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
 
 
 def their_logits(path, tokens, context, **options):
@@ -69,9 +71,9 @@ def test_each_architecture_has_the_same_logits_in_f16(tmp_path, case):
     halves = {name: np.float16(values) for name, values in tensors.items() if is_matrix(name, values)}
     path, tokens = write(tmp_path / "model.gguf", metadata, tensors | halves), random_tokens(40)
     ours = models.load_decoder(path)(Tensor(tokens)).numpy()
-    theirs = their_logits(path, tokens, CONTEXT, type_k=llama_cpp.GGML_TYPE_F32, type_v=llama_cpp.GGML_TYPE_F32)
+    theirs = their_logits(path, tokens, CONTEXT, **FLOAT_CACHE)
     print(f"\n{case}: logits within {np.abs(ours - theirs).max() / np.ptp(theirs):.1e} of their range")
-    assert_logits_close(ours, theirs, share_of_range=3e-3)  # llama.cpp rounds the activations to 16 bits too.
+    assert_logits_close(ours, theirs, share_of_range=3e-3)  # llama.cpp may round the activations to 16 bits too.
 
 
 def assert_same_perplexity(path, tokens):
@@ -84,18 +86,33 @@ def assert_same_perplexity(path, tokens):
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
-@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K"])
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", *K_QUANTS])
 def test_smollm_has_the_same_perplexity(kind):
     path = gguf_file(model_folder(), kind)
     assert_same_perplexity(path, models.load(path).tokenizer.encode(PROSE)[:1024])
 
 
-@pytest.mark.parametrize("kind", ["Q4_K_M", "Q5_K_M", "Q6_K"])
-@pytest.mark.parametrize("case", ["llama3", "qwen3moe"])
-def test_a_model_that_is_all_k_quants_has_the_same_perplexity(tmp_path, case, kind):
-    """Only SmolLM2's down projections are wide enough for K-quants."""
-    model = tiny_model(tmp_path, case, hidden_size=256, intermediate_size=256, moe_intermediate_size=256, head_dim=64)
-    metadata, tensors = converted(model)
+def k_quants(folder, case, kind):
+    """A random model in which every matrix is wide enough for them. In SmolLM2 only the down projections are."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
+    metadata, tensors = converted(tiny_model(folder, case, **sizes))
     tensors |= {name: values / 6 for name, values in tensors.items() if values.ndim > 1}  # To keep attention soft.
-    quantise(write(tmp_path / "floats.gguf", metadata, tensors), path := tmp_path / f"{kind}.gguf", kind)
-    assert_same_perplexity(path, random_tokens(256))
+    quantise(write(folder / "floats.gguf", metadata, tensors), path := folder / f"{kind}.gguf", kind)
+    return path
+
+
+@pytest.mark.parametrize("kind", K_QUANTS)
+def test_k_quants_have_the_same_perplexity(tmp_path, kind):
+    assert_same_perplexity(k_quants(tmp_path, "llama3", kind), random_tokens(256))
+
+
+@pytest.mark.parametrize("kind", K_QUANTS)
+@pytest.mark.parametrize("case", ["llama3", "qwen3moe"])
+def test_k_quants_have_the_logits_of_the_floats_that_llama_cpp_decodes_them_to(tmp_path, case, kind):
+    """Times blocks, llama.cpp rounds activations to 8 bits, and a random router may then choose other experts."""
+    path, decoded, tokens = k_quants(tmp_path, case, kind), tmp_path / "decoded.gguf", random_tokens(256)
+    parameters = llama_cpp.llama_model_quantize_default_params()
+    parameters.ftype, parameters.allow_requantize = llama_cpp.LLAMA_FTYPE_ALL_F32, True
+    assert llama_cpp.llama_model_quantize(bytes(path), bytes(decoded), parameters) == 0
+    ours = models.load_decoder(path)(Tensor(tokens)).numpy()
+    assert_logits_close(ours, their_logits(decoded, tokens, CONTEXT, **FLOAT_CACHE))

@@ -167,3 +167,19 @@ def test_every_truncation_is_refused(tmp_path):
         (path := tmp_path / f"{size}.gguf").write_bytes(whole[:size])
         with pytest.raises(td.FileFormatError, match="truncated" if size >= 4 else "not a GGUF file"):
             nn.state.gguf_load(path)
+
+
+def test_rows_are_read_in_the_order_that_is_asked_for(tmp_path, on_ref):
+    floats, blocks = rng.normal(size=(32, 4)).astype(np.float16), random_blocks("q4_0", 32, 64)
+    stored = {"floats": floats, "blocks": ("q4_0", blocks), "vector": ("q4_0", blocks[0])}
+    file, order = nn.state.GGUFFile(write(tmp_path / "m.gguf", stored)), rng.permutation(32)
+    assert file.shapes == {"floats": (32, 4), "blocks": (32, 64), "vector": (64,)}
+    tensors = file.tensors({"floats": order, "blocks": order})
+    np.testing.assert_array_equal(tensors["floats"].numpy(), floats[order], strict=True)
+    np.testing.assert_array_equal(tensors["blocks"].quantized.data(), blocks[order], strict=True)
+    np.testing.assert_array_equal(file.tensor("floats").numpy(), floats, strict=True)
+    for name, wrong in {"floats": order[1:], "blocks": order // 2, "vector": np.arange(64), "absent": order}.items():
+        with pytest.raises(td.ArgumentError, match=f"each row of a tensor once, and does not for '{name}'"):
+            file.tensors({name: wrong})
+    with pytest.raises(td.ArgumentError, match="has no tensor 'absent'"):
+        file.tensor("absent")
