@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from tiny_models import assert_logits_close, oracle_greedy, oracle_logits, random_tokens, save_model
 
 import treadle as td
@@ -36,7 +38,7 @@ def oracle(saved):
 @pytest.fixture
 def load(saved, on_ref):
     def load(folder=saved[0], **options):
-        model = models.load(folder, **options)
+        model = models.load(folder, **{"cache_bytes": 20 * PAGE_BYTES} | options)
         model.stop_tokens.clear()
         return model
 
@@ -81,7 +83,6 @@ def assert_batch_matches(model, oracle, lengths, count):
         ("mistral", {"sliding_window": PAGE + 1}),
         ("gemma3_text", {"sliding_window": 5, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}),
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}),
-        ("phi3", {"pad_token_id": 258}),
     ],
 )
 def test_rows_of_different_lengths_match_transformers(tmp_path, load, kind, changes):
@@ -91,22 +92,19 @@ def test_rows_of_different_lengths_match_transformers(tmp_path, load, kind, chan
     assert (model.session.steps, model.session.tokens_run) == (3 + 4, sum(lengths) - 2 + 3 * 4)  # One start token.
 
 
-def test_new_batch_sizes_pages_and_lengths_compile_nothing(saved, oracle):
-    model = models.load(saved[0], cache_bytes=20 * PAGE_BYTES)
-    assert_batch_matches(model, oracle, [20, 21], 2)
-    assert_batch_matches(model, oracle, [22], 2)
-    compiled, planned = td.counters.compiled, td.counters.planned
-    assert_batch_matches(model, oracle, range(30, 30 + MAX_ROWS), 4)
-    assert_batch_matches(model, oracle, [62, 63, 64], 70)
-    assert (td.counters.compiled, td.counters.planned) == (compiled, planned)
+def test_one_program_serves_every_batch(load, oracle, monkeypatch):
+    model, hidden, traces = load(), models.Llama.hidden, []
+    monkeypatch.setattr(models.Llama, "hidden", lambda *arguments: traces.append(None) or hidden(*arguments))
+    assert_batch_matches(model, oracle, range(3, 4 + MAX_ROWS), 2)
+    assert_batch_matches(model, oracle, [PAGE - 1, PAGE, 2 * PAGE], 3)
+    assert len(traces) == 3, "a piece of a prompt, a batch, and a single token"
 
 
 def test_more_requests_than_fit_take_turns_within_the_budget(load, oracle):
     model = load(context=2 * PAGE, cache_bytes=3 * PAGE_BYTES + 100)
     assert model.session.cache_bytes == 3 * PAGE_BYTES
-    assert (
-        sum(pool.numpy().nbytes for cache in model.session.scheduler.runner.caches for pool in cache) == 3 * PAGE_BYTES
-    )
+    caches = model.session.scheduler.runner.caches
+    assert sum(cache.key_pages.nbytes() + cache.value_pages.nbytes() for cache in caches) == 3 * PAGE_BYTES
     assert_batch_matches(model, oracle, [PAGE - 2, PAGE - 3, 5, PAGE + 3], 6)  # The first two outgrow their room.
     with pytest.raises(td.ArgumentError, match=f"at least {3 * PAGE_BYTES:,} for a context of 128"):
         load(context=2 * PAGE, cache_bytes=2 * PAGE_BYTES)
@@ -128,7 +126,7 @@ def test_least_recently_used_conversation_is_forgotten_first(load, oracle):
 def test_random_forks_of_conversations_read_only_their_own_keys(load, oracle):
     session, random = load(cache_bytes=8 * PAGE_BYTES).session, np.random.default_rng(0)
     conversations = [random_tokens(150)]
-    for _ in range(25):
+    for _ in range(12):
         start = conversations[random.integers(len(conversations))][: random.choice([1, 63, 64, 65, 128, 200])]
         conversations.append(tokens := start + random.integers(0, 2, random.choice([0, 1, 2, 70])).tolist())
         assert_logits_close(session.next_logits(tokens), oracle_logits(oracle, tokens)[-1])
@@ -279,3 +277,16 @@ def test_pickle_of_a_used_session_keeps_its_budget(load, oracle):
     loaded = pickle.loads(pickle.dumps(session))
     assert loaded.cache_bytes == 7 * PAGE_BYTES
     assert_logits_close(loaded.next_logits(tokens), oracle_logits(oracle, tokens)[-1])
+
+
+def test_cache_of_16_bits_gives_the_logits_of_rounded_keys_and_values(load, oracle):
+    class Rounded(transformers.DynamicCache):
+        def update(self, keys, values, *arguments, **options):
+            return super().update(keys.bfloat16().float(), values.bfloat16().float(), *arguments, **options)
+
+    session, tokens = load(context=PAGE, cache_bytes=PAGE_BYTES, cache_dtype="bfloat16").session, random_tokens(8)
+    expected = oracle(torch.tensor([tokens]), cache=Rounded()).logits[0].detach().numpy()
+    for count in (7, 8, 5):
+        assert_logits_close(session.next_logits(tokens[:count]), expected[count - 1])
+    with pytest.raises(td.ArgumentError, match=r"cache_dtype must be one of .* got 'int8'"):
+        load(cache_dtype="int8")

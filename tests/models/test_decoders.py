@@ -154,7 +154,8 @@ def test_one_trace_of_a_decoder_serves_every_batch(tmp_path, kind):
 @pytest.mark.parametrize(("kind", "dtype"), [("llama", torch.bfloat16), ("gpt2", torch.float32)])
 def test_cache_serves_every_length_with_a_program_for_each_class(tmp_path, kind, dtype):
     oracle, tokens = save_model(tmp_path, kind, dtype), random_tokens(CONTEXT)
-    session, expected = models.load(tmp_path).session, oracle_logits(oracle, tokens)
+    model, expected = models.load(tmp_path), oracle_logits(oracle, tokens)
+    session = model.session
     for count in (200, 201, 240, 5, 6, 250):
         assert_logits_close(session.next_logits(tokens[:count]), expected[count - 1])
     compiled = td.counters.compiled
@@ -166,6 +167,14 @@ def test_cache_serves_every_length_with_a_program_for_each_class(tmp_path, kind,
     forked = tokens[:10] + tokens[50:60]
     assert_logits_close(session.next_logits(forked), oracle_logits(oracle, forked)[-1])
     assert td.counters.compiled == compiled
+
+    if kind == "llama":  # One more program serves batches of every size.
+        prompts = ["a" * length for length in (3, 62, 140, 9, 70)]
+        alone = ["".join(model.generate(prompt, 4, raw=True)) for prompt in prompts]
+        assert model.generate_many(prompts[:2], 4, raw=True) == alone[:2]
+        compiled = td.counters.compiled
+        assert model.generate_many(prompts * 3, 4, raw=True) == alone * 3
+        assert td.counters.compiled == compiled
 
     with pytest.raises(IndexError):
         session.next_logits([*tokens[:8], 9999, 1])

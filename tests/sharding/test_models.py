@@ -23,7 +23,7 @@ def test_a_tensor_parallel_decoder_matches_transformers(count, heads, tmp_path):
     shard_by_heads(session.decoder, group("REF", count))
     for length in (5, 6):
         assert_logits_close(session.next_logits(tokens[:length]), oracle_logits(oracle, tokens)[length - 1])
-    assert session.scheduler.runner.caches[0].keys.placement == (0, heads)
+    assert session.scheduler.runner.caches[0].key_pages.placement == (0, heads)
 
 
 def test_a_layer_makes_two_allreduces_and_moves_nothing_else(tmp_path):

@@ -117,19 +117,19 @@ def attend(
     groups = query.unflatten(-3, (keys.shape[-3], -1))
     if isinstance(position, Batch):
         assert isinstance(cache, PagedCache)
-        cache.write(position.slots, keys, values)
+        position.write(cache, keys, values)
         mixed = position.attend(groups.reshape(groups.shape[-4:]), cache, scale, window).reshape(groups.shape)
     else:
         start = position.start if isinstance(position, Piece) else position
-        earlier = keys_before(start, window)
-        own, seen = slice(start, start + query.shape[-2]), slice(start - earlier, start + query.shape[-2])
+        length, earlier = query.shape[-2], keys_before(start, window)
         if isinstance(cache, PagedCache):
             assert isinstance(position, Piece)
-            cache.write(position.slots[own], keys, values)
-            keys, values = cache.read(position.slots[seen])
+            position.write(cache, keys, values)
+            keys, values = position.read(cache, start - earlier, earlier + length)
         elif cache is not None:
+            own, seen = slice(start, start + length), slice(start - earlier, start + length)
             cache.keys[:, own], cache.values[:, own] = keys, values
-            keys, values = cache.keys[:, seen], cache.values[:, seen]
+            keys, values = cache.keys[:, seen].float(), cache.values[:, seen].float()
         mixed = _attend_in_order(groups, keys, values, scale, earlier, window)
     return mixed.flatten(-4, -3).transpose(-3, -2).flatten(-2)
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from treadle import Tensor, nn
+from treadle import DType, Tensor, nn
 from treadle.models.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER, Checkpoint
 from treadle.models.config import Config
 from treadle.models.decoder import Decoder
@@ -41,27 +41,31 @@ def load(
     non_blocking: bool = False,
     file: str | None = None,
     cache_bytes: int | None = None,
+    cache_dtype: DType | str = "float32",
 ) -> LanguageModel:
     """A language model from a folder or a GGUF file, or else from the hub. `context` is how many tokens it can hold.
 
     `file` names a GGUF file in the folder or the hub repository. With `non_blocking` a model in safetensors starts
     sooner: weights are read from their files until a thread has copied them. Conversations share a cache of
-    `cache_bytes`: by default up to 1 GiB, or one whole context if that is more.
+    `cache_bytes`: by default up to 1 GiB, or one whole context if that is more. A `cache_dtype` of 16 bits holds
+    twice the tokens and is faster at long contexts, but rounds the keys and values.
     """
     checkpoint = _checkpoint(source, file, needs=[TOKENIZER])
     decoder = _unloaded_decoder(checkpoint)
     context, tokenizer = choose_context(decoder, context), Tokenizer(checkpoint)
-    cache_bytes = choose_cache_bytes(decoder, context, cache_bytes)
+    cache_bytes = choose_cache_bytes(decoder, context, cache_bytes, cache_dtype)
     if isinstance(checkpoint, GGUFCheckpoint):
         _load_weights(decoder, checkpoint.weights())
-        return LanguageModel(Session(decoder, context, cache_bytes), tokenizer, checkpoint.vocabulary.stop_tokens)
+        return LanguageModel(
+            Session(decoder, context, cache_bytes, cache_dtype), tokenizer, checkpoint.vocabulary.stop_tokens
+        )
     stop_tokens = set() if tokenizer.end_token is None else {tokenizer.end_token}
     # Older folders keep the generation config's entries in the model's config.
     generation_config = checkpoint.json(GENERATION_CONFIG if checkpoint.has(GENERATION_CONFIG) else CONFIG)
     for entries in (checkpoint.config, generation_config):
         stop_tokens |= Config(entries).token_ids("eos_token_id")
     _load_weights(decoder, checkpoint.weights(non_blocking))
-    return LanguageModel(Session(decoder, context, cache_bytes), tokenizer, stop_tokens, generation_config)
+    return LanguageModel(Session(decoder, context, cache_bytes, cache_dtype), tokenizer, stop_tokens, generation_config)
 
 
 def load_decoder(source: str | os.PathLike[str] = DEFAULT_MODEL, file: str | None = None) -> Decoder:

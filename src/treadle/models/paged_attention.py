@@ -10,26 +10,47 @@ from dataclasses import dataclass
 from treadle import Index, Tensor
 from treadle.models.pages import PAGE
 
+PANEL = 16
+"""The columns of a panel: a cache line of float32. A product holds a panel's sums in registers, so it reads each
+panel once from start to end, which is the order that the processor prefetches best."""
+
+
+def page_shapes(head_size: int) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    """For one head, a page's keys and its values, each as (panels, rows, columns of a panel).
+
+    Each is the right factor of its product: the keys are (head size, PAGE), and the values (PAGE, head size).
+    """
+    columns = math.gcd(head_size, PANEL)
+    return (PAGE // PANEL, head_size, PANEL), (head_size // columns, PAGE, columns)
+
 
 @dataclass(frozen=True, eq=False)
 class PagedCache:
-    """One layer's keys and values for every conversation, each (key heads, slots, head size). A slot holds a token."""
+    """One layer's keys and values for every conversation, each (key heads, pages, *its shape from `page_shapes`)."""
 
-    key_pool: Tensor
-    value_pool: Tensor
+    key_pages: Tensor
+    value_pages: Tensor
     context: int
     """The most tokens that one conversation may have."""
 
-    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        self.key_pool[:, slots] = keys
-        self.value_pool[:, slots] = values
+    def write(self, pages: Tensor, places: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Stores each token of (key heads, tokens, head size) at its place in its page."""
+        pages, places, dtype = pages.unsqueeze(1), places.unsqueeze(1), self.key_pages.dtype
+        panels, size, _ = self.key_pages.shape[2:]
+        key_rows = (pages * panels + places // PANEL) * size + Tensor.arange(size, device=pages.device)
+        self.key_pages.flatten(1)[:, key_rows * PANEL + places % PANEL] = keys.cast(dtype)
+        panels = self.value_pages.shape[2]
+        value_rows = (pages * panels + Tensor.arange(panels, device=pages.device)) * PAGE + places
+        self.value_pages.flatten(1, 3)[:, value_rows] = values.cast(dtype).unflatten(-1, (panels, -1))
 
-    def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        return self.key_pool[:, slots].contiguous(), self.value_pool[:, slots].contiguous()
+    def read(self, pages: Tensor) -> tuple[Tensor, Tensor]:
+        return self.key_pages[:, pages].float(), self.value_pages[:, pages].float()
 
-    def read_pages(self, pages: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and the values, each (key heads, pages, PAGE, head size)."""
-        return self.key_pool.unflatten(1, (-1, PAGE))[:, pages], self.value_pool.unflatten(1, (-1, PAGE))[:, pages]
+    def copy_page(self, source: Index, target: Index, count: Index) -> None:
+        """Gives one page the first `count` tokens of another, and zeros after them."""
+        is_kept = Tensor.arange(PAGE, device=self.key_pages.device) < count
+        self.key_pages[:, target] = is_kept.reshape(-1, 1, PANEL).where(self.key_pages[:, source], 0).contiguous()
+        self.value_pages[:, target] = is_kept.unsqueeze(1).where(self.value_pages[:, source], 0).contiguous()
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +58,20 @@ class Piece:
     """The position of consecutive tokens of one sequence."""
 
     start: Index
-    slots: Tensor
-    """The slot of each position, from 0 on."""
+    pages: Tensor
+    """Those of the whole sequence, in order."""
+
+    def write(self, cache: PagedCache, keys: Tensor, values: Tensor) -> None:
+        positions = Tensor.arange(keys.shape[-2], device=self.pages.device) + self.start
+        cache.write(self.pages[positions // PAGE], positions % PAGE, keys, values)
+
+    def read(self, cache: PagedCache, start: Index, count: Index) -> tuple[Tensor, Tensor]:
+        """The keys and values of `count` positions from `start`, copied side by side, since many queries read each."""
+        first, skipped = start // PAGE, start % PAGE
+        keys, values = cache.read(self.pages[first : first + (skipped + count + PAGE - 1) // PAGE])
+        keys = keys.permute(0, 3, 1, 2, 4).contiguous().flatten(2).transpose(1, 2)
+        values = values.transpose(2, 3).contiguous().flatten(3).flatten(1, 2)
+        return keys[:, skipped : skipped + count], values[:, skipped : skipped + count]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +79,14 @@ class Batch:
     """The positions of tokens that each continue a sequence of their own, which is called a row."""
 
     positions: Tensor
-    slots: Tensor
+    last_pages: Tensor
     reads: Tensor
     """For each page of each row: the page, the row, and how far the row's position is past the page's first."""
     read_counts: dict[int, Index]
     """The rows' last pages come first in `reads`. For some windows, this says how many entries cover them."""
+
+    def write(self, cache: PagedCache, keys: Tensor, values: Tensor) -> None:
+        cache.write(self.last_pages, self.positions % PAGE, keys, values)
 
     def attend(self, query: Tensor, cache: PagedCache, scale: float, window: int | None) -> Tensor:
         """From (key heads, queries for each, rows, size) to the same shape.
@@ -60,19 +96,24 @@ class Batch:
         wide_enough = [size for size in self.read_counts if window is not None and size >= window]
         count = self.read_counts[min(wide_enough, default=max(self.read_counts))]
         pages, rows, distances = (self.reads[:count, column] for column in range(3))
-        keys, values = cache.read_pages(pages)
+        keys, values = cache.read(pages)
 
         ages = distances.reshape(-1, 1, 1) - Tensor.arange(PAGE, device=query.device)
         is_seen = ages >= 0
         if window is not None:
             is_seen = is_seen & (ages < window)
-        scores = query.transpose(1, 2)[:, rows] @ keys.transpose(-2, -1) * scale  # (key heads, pages, queries, PAGE)
+        scores = _times_panels(query.transpose(1, 2)[:, rows], keys) * scale  # (key heads, pages, queries, PAGE)
         scores = is_seen.where(scores, -math.inf)
 
         # Rows are told apart by `where`, since a product with 0 would pass one row's NaN to the others.
         is_own = (Tensor.arange(query.shape[2], device=query.device).unsqueeze(1) == rows).reshape(-1, count, 1, 1)
         highest = is_own.where(scores.max(-1, keepdim=True).unsqueeze(1), -math.inf).max(2)
-        weights = (scores - highest[:, rows]).exp()
+        weights = (scores - highest[:, rows]).exp().contiguous()
         totals = is_own.where(weights.sum(-1, keepdim=True).unsqueeze(1), 0).sum(2)
-        mixed = is_own.where((weights @ values).unsqueeze(1), 0).sum(2)
+        mixed = is_own.where(_times_panels(weights, values).unsqueeze(1), 0).sum(2)
         return (mixed / totals).transpose(1, 2)
+
+
+def _times_panels(left: Tensor, panels: Tensor) -> Tensor:
+    """The product of (..., rows, terms) and a matrix that is stored as (..., panels, terms, columns of a panel)."""
+    return (left.unsqueeze(-3) @ panels).contiguous().transpose(-3, -2).flatten(-2)

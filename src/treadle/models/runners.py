@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 import treadle as td
-from treadle import Index, Tensor, Variable
+from treadle import DType, Index, Tensor, Variable
 from treadle.models.decoder import Cache, Decoder, Position
-from treadle.models.paged_attention import Batch, PagedCache, Piece
+from treadle.models.paged_attention import Batch, PagedCache, Piece, page_shapes
 from treadle.models.pages import PAGE, PageTable, Prefix, pages_for, shared_length
 from treadle.models.sampling import Logits
 
@@ -28,17 +29,10 @@ def weights_device(decoder: Decoder) -> str | tuple[str, ...]:
 class Runner(ABC):
     """One thread at a time may use it. Each `feed` or `decode` takes its prefixes from a new call of `admit`."""
 
-    def __init__(self, decoder: Decoder, context: int, slots: int) -> None:
+    def __init__(self, decoder: Decoder, context: int, dtype: DType) -> None:
         self.decoder, self.context, self.device = decoder, context, weights_device(decoder)
+        self._dtype = dtype
         self._position = Variable("position", 0, context - 1)
-        layers, heads, head_size = decoder.cache_shape
-
-        def empty() -> Tensor:
-            """A cache lies beside the weights, and is split by head if the keys are."""
-            cache = td.reserve(heads, slots, head_size, device=self.device)
-            return cache.shard(self.device, 0) if isinstance(self.device, tuple) and decoder.splits_keys() else cache
-
-        self.caches = [Cache(empty(), empty()) for _ in range(layers)]
 
     @abstractmethod
     def admit(self, sequences: Sequence[list[int]]) -> list[Prefix]:
@@ -61,6 +55,11 @@ class Runner(ABC):
         short = self.decoder.short_context
         return min(short, self.context) if short is not None and len(tokens) <= short else self.context
 
+    def _reserve(self, *shape: int) -> Tensor:
+        """Zeros of `shape` for each key head. They lie beside the weights, and are split by head if the keys are."""
+        zeros = td.reserve(self.decoder.cache_shape[1], *shape, dtype=self._dtype, device=self.device)
+        return zeros.shard(self.device, 0) if isinstance(self.device, tuple) and self.decoder.splits_keys() else zeros
+
     def _integers(self, values: object) -> Tensor:
         return Tensor(np.asarray(values, np.int32), self.device)
 
@@ -68,9 +67,14 @@ class Runner(ABC):
 class PagedRunner(Runner):
     """Keeps any number of sequences in `pages` pages, and decodes them together."""
 
-    def __init__(self, decoder: Decoder, context: int, pages: int) -> None:
-        super().__init__(decoder, context, pages * PAGE)
+    def __init__(self, decoder: Decoder, context: int, dtype: DType, pages: int) -> None:
+        super().__init__(decoder, context, dtype)
         self._table, self._pages = PageTable(pages, decoder.short_context), pages
+        layers, _, size = decoder.cache_shape
+        keys, values = page_shapes(size)
+        self.caches = [
+            PagedCache(self._reserve(pages, *keys), self._reserve(pages, *values), context) for _ in range(layers)
+        ]
         # A layer with a sliding window reads as far back as the first of these that is wide enough.
         windows = [PAGE << doublings for doublings in range(1 + (pages_for(context) - 1).bit_length())]
         self._read_counts = {window: Variable(f"pages_within_{window}", 1, pages) for window in windows}
@@ -83,11 +87,11 @@ class PagedRunner(Runner):
 
     def feed(self, prefix: Prefix, count: int) -> Logits:
         self._table.open(prefix, count, self._copy_page)
-        pages = np.zeros((pages_for(self.context), 1), np.int32)
-        pages[: len(prefix.pages), 0] = [page.number for page in prefix.pages]
+        pages = np.zeros(pages_for(self.context), np.int32)
+        pages[: len(prefix.pages)] = [page.number for page in prefix.pages]
         tokens = self._integers(prefix.tokens[prefix.cached : prefix.cached + count])
-        slots = self._integers((pages * PAGE + np.arange(PAGE)).ravel())
-        logits = self._feed(tokens, self._position.bind(prefix.cached), slots, self._context_of(prefix.tokens)).numpy()
+        position, context = self._position.bind(prefix.cached), self._context_of(prefix.tokens)
+        logits = self._feed(tokens, position, self._integers(pages), context).numpy()
         self._commit(prefix, count, logits)
         return logits
 
@@ -101,7 +105,7 @@ class PagedRunner(Runner):
             return np.stack([found[prefix] for prefix in prefixes])
         for prefix in prefixes:
             self._table.open(prefix, 1, self._copy_page)
-        rows = [(each.tokens[-1], each.cached, each.pages[-1].number * PAGE + each.cached % PAGE) for each in prefixes]
+        rows = [(each.tokens[-1], each.cached, each.pages[-1].number) for each in prefixes]
         logits = self._decode(self._integers(rows), *self._reads(prefixes), contexts[0]).numpy()
         for prefix, row in zip(prefixes, logits):
             self._commit(prefix, 1, row)
@@ -130,7 +134,7 @@ class PagedRunner(Runner):
             self._table.commit(prefix, count)
 
     def _hidden(self, tokens: Tensor, position: Position, context: int) -> Tensor:
-        caches = [PagedCache(keys, values, context) for keys, values in self.caches]
+        caches = [replace(cache, context=context) for cache in self.caches]
         try:
             return self.decoder.hidden(tokens, position, caches)
         except (TypeError, AttributeError, IndexError, td.TreadleError) as error:
@@ -138,14 +142,14 @@ class PagedRunner(Runner):
 
     @td.jit(dynamic=True)
     @td.no_grad()
-    def _feed(self, tokens: Tensor, position: Index, slots: Tensor, context: int) -> Tensor:
-        return self.decoder.lm_head(self._hidden(tokens, Piece(position, slots), context)[-1])
+    def _feed(self, tokens: Tensor, position: Index, pages: Tensor, context: int) -> Tensor:
+        return self.decoder.lm_head(self._hidden(tokens, Piece(position, pages), context)[-1])
 
     @td.jit(dynamic=True)
     @td.no_grad()
     def _decode(self, rows: Tensor, reads: Tensor, read_counts: dict[int, Index], context: int) -> Tensor:
-        tokens, positions, slots = (rows[:, column] for column in range(3))
-        batch = Batch(positions, slots, reads.reshape(self._pages, 3), read_counts)
+        tokens, positions, last_pages = (rows[:, column] for column in range(3))
+        batch = Batch(positions, last_pages, reads.reshape(self._pages, 3), read_counts)
         return self.decoder.lm_head(self._hidden(tokens, batch, context))
 
     def _copy_page(self, source: int, target: int, count: int) -> None:
@@ -155,18 +159,17 @@ class PagedRunner(Runner):
     @td.jit
     @td.no_grad()
     def _copy(self, source: Index, target: Index, count: Index) -> None:
-        is_kept = Tensor.arange(PAGE, device=self.device).unsqueeze(1) < count
         for cache in self.caches:
-            for pool in cache:
-                kept = is_kept.where(pool[:, source * PAGE : (source + 1) * PAGE], 0)
-                pool[:, target * PAGE : (target + 1) * PAGE] = kept.contiguous()
+            cache.copy_page(source, target, count)
 
 
 class PlainRunner(Runner):
     """Keeps one sequence, at its own positions. It is for a decoder that computes with those, or slices its caches."""
 
-    def __init__(self, decoder: Decoder, context: int) -> None:
-        super().__init__(decoder, context, context)
+    def __init__(self, decoder: Decoder, context: int, dtype: DType) -> None:
+        super().__init__(decoder, context, dtype)
+        layers, _, size = decoder.cache_shape
+        self.caches = [Cache(self._reserve(context, size), self._reserve(context, size)) for _ in range(layers)]
         self._cached: list[int] = []
         self._cached_context = context
 

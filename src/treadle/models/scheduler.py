@@ -11,6 +11,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from treadle import DType
 from treadle.models.decoder import Decoder
 from treadle.models.pages import Prefix
 from treadle.models.runners import NeedsPlainCacheError, PagedRunner, PlainRunner, Runner, is_ruined, weights_device
@@ -63,9 +64,9 @@ class Request(ABC):
 class Scheduler:
     """Decides what a decoder runs next. Requests are admitted in the order of their arrival, while they fit."""
 
-    def __init__(self, decoder: Decoder, context: int, pages: int) -> None:
-        self._decoder, self._context, self._pages = decoder, context, pages
-        self.runner: Runner = PagedRunner(decoder, context, pages)
+    def __init__(self, decoder: Decoder, context: int, dtype: DType, pages: int) -> None:
+        self._decoder, self._context, self._dtype, self._pages = decoder, context, dtype, pages
+        self.runner: Runner = PagedRunner(decoder, context, dtype, pages)
         self.steps = self.tokens_run = 0
         self._fed = 0
         """The tokens of prompts that have gone in since the last batch."""
@@ -149,11 +150,11 @@ class Scheduler:
     def _advance(self, waiting: list[Request]) -> dict[Request, Logits]:
         with self._running:
             if self.runner.device != weights_device(self._decoder):
-                self.runner = PagedRunner(self._decoder, self._context, self._pages)
+                self.runner = PagedRunner(self._decoder, self._context, self._dtype, self._pages)
             try:
                 return self._run(dict(zip(waiting, self.runner.admit([request.tokens for request in waiting]))))
             except NeedsPlainCacheError:
-                self.runner = PlainRunner(self._decoder, self._context)
+                self.runner = PlainRunner(self._decoder, self._context, self._dtype)
                 return {}
 
     def _run(self, admitted: dict[Request, Prefix]) -> dict[Request, Logits]:

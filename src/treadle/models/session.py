@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from treadle import ArgumentError, dtypes
+from treadle import ArgumentError, DType, dtypes
 from treadle.models.decoder import Decoder
 from treadle.models.errors import PromptTooLongError
 from treadle.models.pages import PAGE, pages_for
@@ -16,6 +16,7 @@ from treadle.models.scheduler import Request, Scheduler
 DEFAULT_CONTEXT = 8192
 """The cache is reserved for a whole context, which at some models' full length would be tens of gigabytes."""
 DEFAULT_CACHE_BYTES = 1 << 30
+CACHE_DTYPES = {dtype.name: dtype for dtype in (dtypes.float32, dtypes.float16, dtypes.bfloat16)}
 
 
 def choose_context(decoder: Decoder, context: int | None) -> int:
@@ -28,13 +29,20 @@ def choose_context(decoder: Decoder, context: int | None) -> int:
     return context
 
 
-def _page_bytes(decoder: Decoder) -> int:
-    return 2 * PAGE * math.prod(decoder.cache_shape) * dtypes.float32.itemsize
+def _choose_dtype(cache_dtype: DType | str) -> DType:
+    name = cache_dtype.name if isinstance(cache_dtype, DType) else cache_dtype
+    if name not in CACHE_DTYPES:
+        raise ArgumentError(f"cache_dtype must be one of {', '.join(CACHE_DTYPES)}, got {name!r}.")
+    return CACHE_DTYPES[name]
 
 
-def choose_cache_bytes(decoder: Decoder, context: int, cache_bytes: int | None) -> int:
+def _page_bytes(decoder: Decoder, cache_dtype: DType | str) -> int:
+    return 2 * PAGE * math.prod(decoder.cache_shape) * _choose_dtype(cache_dtype).itemsize
+
+
+def choose_cache_bytes(decoder: Decoder, context: int, cache_bytes: int | None, cache_dtype: DType | str) -> int:
     """The budget in whole pages, of which one is the page table's spare."""
-    page = _page_bytes(decoder)
+    page = _page_bytes(decoder, cache_dtype)
     least = (pages_for(context) + 1) * page
     if cache_bytes is None:
         full_batch = (MAX_ROWS * pages_for(context) + 1) * page
@@ -53,10 +61,18 @@ class Session:
     Threads may share a session: what they ask for is computed in batches.
     """
 
-    def __init__(self, decoder: Decoder, context: int | None = None, cache_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        context: int | None = None,
+        cache_bytes: int | None = None,
+        cache_dtype: DType | str = "float32",
+    ) -> None:
         self.decoder, self.context = decoder, choose_context(decoder, context)
-        self.cache_bytes = choose_cache_bytes(decoder, self.context, cache_bytes)
-        self.scheduler = Scheduler(decoder, self.context, self.cache_bytes // _page_bytes(decoder))
+        self.cache_bytes = choose_cache_bytes(decoder, self.context, cache_bytes, cache_dtype)
+        self.cache_dtype = _choose_dtype(cache_dtype)
+        pages = self.cache_bytes // _page_bytes(decoder, cache_dtype)
+        self.scheduler = Scheduler(decoder, self.context, self.cache_dtype, pages)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts with an empty cache and no requests."""
@@ -65,7 +81,9 @@ class Session:
     def __setstate__(self, state: dict[str, Any]) -> None:
         older_cache = ("_lock", "_cached", "_caches", "_device", "_position", "_step")
         vars(self).update({name: value for name, value in state.items() if name not in older_cache})
-        Session.__init__(self, self.decoder, self.context, state.get("cache_bytes"))
+        Session.__init__(
+            self, self.decoder, self.context, state.get("cache_bytes"), state.get("cache_dtype", "float32")
+        )
 
     @property
     def steps(self) -> int:
