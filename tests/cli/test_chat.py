@@ -142,6 +142,11 @@ def test_a_model_with_no_chat_template_is_refused(chat, folder, tmp_path):
     assert status == 1 and "has no chat template" in errors
 
 
+def test_a_cache_too_small_for_the_context_is_refused(chat):
+    status, _, errors = chat("--cache-mib=0", piped=b"One\n")
+    assert status == 1 and "for a context of 300 tokens, got 0" in errors
+
+
 def test_a_missing_extra_gives_the_install_command(chat, monkeypatch):
     monkeypatch.setitem(sys.modules, "prompt_toolkit", None)
     status, _, errors = chat(typed="")

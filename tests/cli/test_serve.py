@@ -19,7 +19,7 @@ from treadle.cli.main import main
 
 def test_it_says_where_it_listens_takes_its_key_from_the_environment_and_ends_cleanly(tmp_path):
     save_model(tmp_path / "tiny", num_hidden_layers=1)
-    command = [sys.executable, "-m", "treadle", "serve", "--model", tmp_path / "tiny", "--port=0"]
+    command = [sys.executable, "-m", "treadle", "serve", "--model", tmp_path / "tiny", "--port=0", "--cache-mib=1"]
     environment = os.environ | {"TREADLE_DEV": "REF", "TREADLE_API_KEY": "secret"}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -136,6 +136,7 @@ async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
     try:
         async for chunk in chunks:
             yield f"data: {json.dumps(chunk)}\n\n"
+            await asyncio.sleep(0)  # Chunks that are waiting come with no pause, in which to notice a closed socket.
     except ApiError as error:
         yield f"data: {json.dumps(error.body())}\n\n"
     else:
