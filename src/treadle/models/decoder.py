@@ -117,14 +117,14 @@ def attend(
     groups = query.unflatten(-3, (keys.shape[-3], -1))
     if isinstance(position, Batch):
         assert isinstance(cache, PagedCache)
-        position.write(cache, keys, values)
+        cache.write(position.slots, keys, values)
         mixed = position.attend(groups.reshape(groups.shape[-4:]), cache, scale, window).reshape(groups.shape)
     else:
         start = position.start if isinstance(position, Piece) else position
         length, earlier = query.shape[-2], keys_before(start, window)
         if isinstance(cache, PagedCache):
             assert isinstance(position, Piece)
-            position.write(cache, keys, values)
+            cache.write(position.slots, keys, values)
             keys, values = position.read(cache, start - earlier, earlier + length)
         elif cache is not None:
             own, seen = slice(start, start + length), slice(start - earlier, start + length)

@@ -1,11 +1,12 @@
 """Internal: the positions and caches that a session gives a decoder, when its conversations share a pool of pages.
 
 They support no arithmetic and no slicing. So a decoder that looks inside them fails when it is traced, and cannot
-mistake a batch for one sequence.
+mistake a batch for one sequence. What all layers have in common is worked out once, which shortens tracing.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from treadle import Index, Tensor
 from treadle.models.pages import PAGE
@@ -24,6 +25,22 @@ def page_shapes(head_size: int) -> tuple[tuple[int, int, int], tuple[int, int, i
     return (PAGE // PANEL, head_size, PANEL), (head_size // columns, PAGE, columns)
 
 
+class Slots(NamedTuple):
+    """Where some tokens are stored, among all the pages of one head. Each has a row for each token."""
+
+    key_elements: Tensor
+    value_rows: Tensor
+
+
+def slots_of(pages: Tensor, positions: Tensor, head_size: int) -> Slots:
+    """For tokens at `positions` of their sequences, which fall in `pages`."""
+    pages, places = pages.unsqueeze(1), positions.unsqueeze(1) % PAGE
+    (key_panels, _, _), (value_panels, _, _) = page_shapes(head_size)
+    key_rows = (pages * key_panels + places // PANEL) * head_size + Tensor.arange(head_size, device=pages.device)
+    panels = pages * value_panels + Tensor.arange(value_panels, device=pages.device)
+    return Slots(key_rows * PANEL + places % PANEL, panels * PAGE + places)
+
+
 @dataclass(frozen=True, eq=False)
 class PagedCache:
     """One layer's keys and values for every conversation, each (key heads, pages, *its shape from `page_shapes`)."""
@@ -33,15 +50,11 @@ class PagedCache:
     context: int
     """The most tokens that one conversation may have."""
 
-    def write(self, pages: Tensor, places: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Stores each token of (key heads, tokens, head size) at its place in its page."""
-        pages, places, dtype = pages.unsqueeze(1), places.unsqueeze(1), self.key_pages.dtype
-        panels, size, _ = self.key_pages.shape[2:]
-        key_rows = (pages * panels + places // PANEL) * size + Tensor.arange(size, device=pages.device)
-        self.key_pages.flatten(1)[:, key_rows * PANEL + places % PANEL] = keys.cast(dtype)
-        panels = self.value_pages.shape[2]
-        value_rows = (pages * panels + Tensor.arange(panels, device=pages.device)) * PAGE + places
-        self.value_pages.flatten(1, 3)[:, value_rows] = values.cast(dtype).unflatten(-1, (panels, -1))
+    def write(self, slots: Slots, keys: Tensor, values: Tensor) -> None:
+        """Stores (key heads, tokens, head size)."""
+        dtype, panels = self.key_pages.dtype, self.value_pages.shape[2]
+        self.key_pages.flatten(1)[:, slots.key_elements] = keys.cast(dtype)
+        self.value_pages.flatten(1, 3)[:, slots.value_rows] = values.cast(dtype).unflatten(-1, (panels, -1))
 
     def read(self, pages: Tensor) -> tuple[Tensor, Tensor]:
         return self.key_pages[:, pages].float(), self.value_pages[:, pages].float()
@@ -58,12 +71,9 @@ class Piece:
     """The position of consecutive tokens of one sequence."""
 
     start: Index
+    slots: Slots
     pages: Tensor
     """Those of the whole sequence, in order."""
-
-    def write(self, cache: PagedCache, keys: Tensor, values: Tensor) -> None:
-        positions = Tensor.arange(keys.shape[-2], device=self.pages.device) + self.start
-        cache.write(self.pages[positions // PAGE], positions % PAGE, keys, values)
 
     def read(self, cache: PagedCache, start: Index, count: Index) -> tuple[Tensor, Tensor]:
         """The keys and values of `count` positions from `start`, copied side by side, since many queries read each."""
@@ -74,39 +84,53 @@ class Piece:
         return keys[:, skipped : skipped + count], values[:, skipped : skipped + count]
 
 
+class _Reads(NamedTuple):
+    """The pages that a layer reads, and the row that each belongs to."""
+
+    pages: Tensor
+    rows: Tensor
+    is_seen: Tensor
+    """(pages, 1, PAGE): whether the page's row attends to the token."""
+    is_own: Tensor
+    """(rows, pages, 1, 1)."""
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     """The positions of tokens that each continue a sequence of their own, which is called a row."""
 
     positions: Tensor
-    last_pages: Tensor
+    slots: Slots
     reads: Tensor
     """For each page of each row: the page, the row, and how far the row's position is past the page's first."""
     read_counts: dict[int, Index]
     """The rows' last pages come first in `reads`. For some windows, this says how many entries cover them."""
+    _reads_by_window: dict[int | None, _Reads] = field(default_factory=dict)
 
-    def write(self, cache: PagedCache, keys: Tensor, values: Tensor) -> None:
-        cache.write(self.last_pages, self.positions % PAGE, keys, values)
+    def _reads_within(self, window: int | None) -> _Reads:
+        if window not in self._reads_by_window:
+            wide_enough = [size for size in self.read_counts if window is not None and size >= window]
+            count = self.read_counts[min(wide_enough, default=max(self.read_counts))]
+            pages, rows, distances = (self.reads[:count, column] for column in range(3))
+            ages = distances.reshape(-1, 1, 1) - Tensor.arange(PAGE, device=rows.device)
+            is_seen = ages >= 0
+            if window is not None:
+                is_seen = is_seen & (ages < window)
+            is_own = Tensor.arange(self.positions.shape[0], device=rows.device).unsqueeze(1) == rows
+            self._reads_by_window[window] = _Reads(pages, rows, is_seen, is_own.reshape(-1, count, 1, 1))
+        return self._reads_by_window[window]
 
     def attend(self, query: Tensor, cache: PagedCache, scale: float, window: int | None) -> Tensor:
         """From (key heads, queries for each, rows, size) to the same shape.
 
         The work is a list of pages, not a rectangle, so a short row costs little beside a long one.
         """
-        wide_enough = [size for size in self.read_counts if window is not None and size >= window]
-        count = self.read_counts[min(wide_enough, default=max(self.read_counts))]
-        pages, rows, distances = (self.reads[:count, column] for column in range(3))
+        pages, rows, is_seen, is_own = self._reads_within(window)
         keys, values = cache.read(pages)
-
-        ages = distances.reshape(-1, 1, 1) - Tensor.arange(PAGE, device=query.device)
-        is_seen = ages >= 0
-        if window is not None:
-            is_seen = is_seen & (ages < window)
         scores = _times_panels(query.transpose(1, 2)[:, rows], keys) * scale  # (key heads, pages, queries, PAGE)
         scores = is_seen.where(scores, -math.inf)
 
         # Rows are told apart by `where`, since a product with 0 would pass one row's NaN to the others.
-        is_own = (Tensor.arange(query.shape[2], device=query.device).unsqueeze(1) == rows).reshape(-1, count, 1, 1)
         highest = is_own.where(scores.max(-1, keepdim=True).unsqueeze(1), -math.inf).max(2)
         weights = (scores - highest[:, rows]).exp().contiguous()
         totals = is_own.where(weights.sum(-1, keepdim=True).unsqueeze(1), 0).sum(2)

@@ -9,7 +9,7 @@ import numpy as np
 import treadle as td
 from treadle import DType, Index, Tensor, Variable
 from treadle.models.decoder import Cache, Decoder, Position
-from treadle.models.paged_attention import Batch, PagedCache, Piece, page_shapes
+from treadle.models.paged_attention import Batch, PagedCache, Piece, page_shapes, slots_of
 from treadle.models.pages import PAGE, PageTable, Prefix, pages_for, shared_length
 from treadle.models.sampling import Logits
 
@@ -143,13 +143,16 @@ class PagedRunner(Runner):
     @td.jit(dynamic=True)
     @td.no_grad()
     def _feed(self, tokens: Tensor, position: Index, pages: Tensor, context: int) -> Tensor:
-        return self.decoder.lm_head(self._hidden(tokens, Piece(position, pages), context)[-1])
+        positions = Tensor.arange(tokens.shape[0], device=self.device) + position
+        slots = slots_of(pages[positions // PAGE], positions, self.decoder.cache_shape[2])
+        return self.decoder.lm_head(self._hidden(tokens, Piece(position, slots, pages), context)[-1])
 
     @td.jit(dynamic=True)
     @td.no_grad()
     def _decode(self, rows: Tensor, reads: Tensor, read_counts: dict[int, Index], context: int) -> Tensor:
         tokens, positions, last_pages = (rows[:, column] for column in range(3))
-        batch = Batch(positions, last_pages, reads.reshape(self._pages, 3), read_counts)
+        slots = slots_of(last_pages, positions, self.decoder.cache_shape[2])
+        batch = Batch(positions, slots, reads.reshape(self._pages, 3), read_counts)
         return self.decoder.lm_head(self._hidden(tokens, batch, context))
 
     def _copy_page(self, source: int, target: int, count: int) -> None:
