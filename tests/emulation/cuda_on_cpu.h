@@ -13,7 +13,7 @@ void* memcpy(void*, const void*, unsigned long);
 #define MATHS1(name) float name##f(float); double name(double);
 #define MATHS2(name) float name##f(float, float); double name(double, double);
 MATHS1(fabs) MATHS1(floor) MATHS1(trunc) MATHS1(rint) MATHS1(sqrt) MATHS1(exp) MATHS1(sin) MATHS1(cos) MATHS1(atan)
-MATHS1(erf) MATHS2(fmod) MATHS2(pow)
+MATHS1(erf) MATHS1(erfc) MATHS2(fmod) MATHS2(pow)
 float fmaf(float, float, float);
 double fma(double, double, double);
 }

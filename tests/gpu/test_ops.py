@@ -81,7 +81,8 @@ def test_exact_float_ops_and_casts_at_their_edges(dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 2**-7), ("float32", 1e-6), ("float64", 1e-14)])
 def test_functions(dtype, tolerance):
     def program(a, b):
-        return [a.exp(), a.log(), a.sin(), a.cos(), a.atan(), a.tanh(), a.sigmoid(), a.erf(), a**b]
+        names = ["exp", "expm1", "log", "log1p", "sin", "cos", "atan", "tanh", "sigmoid", "erf", "erfc"]
+        return [*(getattr(a, name)() for name in names), a**b]
 
     values = [np.nan, np.inf, -np.inf, 0, -2, 3, 40, *normal(8)]
     np.testing.assert_allclose(*beside_reference(program, *pairs(values, dtype)), rtol=tolerance, atol=1e-37)

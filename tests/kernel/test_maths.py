@@ -23,10 +23,13 @@ UFUNCS = {
 ORACLES = {
     Op.EXP: np.exp, Op.LOG: np.log, Op.TANH: np.tanh, Op.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),
     Op.ERF: np.vectorize(math.erf), Op.SIN: np.sin, Op.COS: np.cos, Op.ATAN: np.arctan,
+    Op.ERFC: np.vectorize(math.erfc), Op.EXPM1: np.expm1, Op.LOG1P: np.log1p,
 }  # fmt: skip
 DECIMAL_ORACLES = {
     Op.EXP: Decimal.exp,
+    Op.EXPM1: lambda x: x.exp() - 1,
     Op.LOG: Decimal.ln,
+    Op.LOG1P: lambda x: (x + 1).ln(),
     Op.SIGMOID: lambda x: 1 / (1 + (-x).exp()),
     Op.TANH: lambda x: 1 - 2 / (1 + (2 * x).exp()),
 }
@@ -122,6 +125,8 @@ def float64_cases(op):
     x = np.concatenate([*spans, 10 ** rng.uniform(-18, 0, count)])
     if op is Op.LOG:
         x = np.concatenate([np.abs(spans[0]), np.exp(x[x > -744])])
+    if op is Op.LOG1P:
+        x = x[x > -1]
     with localcontext(prec=45):
         return x, [Fraction(DECIMAL_ORACLES[op](Decimal(value))) for value in x.tolist()]
 

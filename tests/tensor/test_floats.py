@@ -85,7 +85,7 @@ def test_identities_that_fail_for_special_values_are_not_used():
 
 
 FUNCTIONS = ["exp", "exp2", "log", "log2", "log10", "rsqrt", "sin", "cos", "tan", "asin", "acos", "atan", "tanh",
-             "sinh", "cosh", "asinh", "acosh", "atanh", "erf", "sigmoid"]  # fmt: skip
+             "sinh", "cosh", "asinh", "acosh", "atanh", "erf", "sigmoid", "expm1", "log1p", "erfc"]  # fmt: skip
 
 
 def ulps(result, exact):
@@ -106,6 +106,17 @@ def test_float32_function_is_within_4_ulp(name):
     a = np.concatenate([SPECIAL, any_bits, *near_zeros, *ranges]).astype(np.float32)
     errors = ulps(getattr(Tensor(a), name)(), getattr(torch.from_numpy(a).double(), name)().numpy())
     assert errors.max() <= 4, f"at {a[np.argmax(errors)]!r}"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("name", "oracle"), [("atan2", np.arctan2), ("hypot", np.hypot)])
+def test_function_of_two_floats_is_within_4_ulp(name, oracle, dtype):
+    any_bits = np.random.default_rng(1).integers(0, 256, (2, 32000), np.uint8).view(dtype)
+    alike = any_bits[0] * normal(*any_bits.shape).astype(dtype)
+    a, b = np.concatenate([pairs(dtypes.float32), any_bits, alike], 1, dtype=dtype) * dtype(1)
+    result, exact = getattr(Tensor(a), name)(Tensor(b)), oracle(a.astype(float), b.astype(float))
+    assert ulps(result, exact).max() <= 4
+    np.testing.assert_array_equal(np.signbit(result.numpy()[exact == 0]), np.signbit(exact[exact == 0]))
 
 
 def test_whole_powers_of_two_are_exact():

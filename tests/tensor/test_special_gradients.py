@@ -34,11 +34,11 @@ def zero_indices(x, *shape):
 
 
 FUNCTIONS = """neg abs sign square reciprocal exp exp2 log log2 log10 sqrt rsqrt sin cos tan asin acos atan tanh
-sinh cosh asinh acosh atanh erf trunc floor ceil round sigmoid"""
+sinh cosh asinh acosh atanh erf trunc floor ceil round sigmoid expm1 log1p erfc"""
 ACTIVATIONS = (
     "relu relu6 hardtanh leaky_relu logsigmoid hardsigmoid hardswish elu celu selu silu softplus mish softsign"
 )
-BINARY = "add sub mul div pow maximum minimum fmod copysign logaddexp clamp"
+BINARY = "add sub mul div pow maximum minimum fmod copysign logaddexp clamp atan2 hypot"
 ALONG_AN_AXIS = "sum mean var std softmax log_softmax logsumexp cumsum logcumsumexp"
 SWEEP = [
     *(case(name, SINGLES) for name in FUNCTIONS.split()),

@@ -73,13 +73,16 @@ class Op(Enum):
     ROUND_TO = Kind.ELEMENTWISE, 1, 2  # A 16-bit dtype. A cast there and back, which a gradient passes unrounded.
     SQRT = Kind.ELEMENTWISE, 1, 8
     EXP = Kind.ELEMENTWISE, 1, 16
+    EXPM1 = Kind.ELEMENTWISE, 1, 20
     LOG = Kind.ELEMENTWISE, 1, 24
+    LOG1P = Kind.ELEMENTWISE, 1, 32
     SIN = Kind.ELEMENTWISE, 1, 60
     COS = Kind.ELEMENTWISE, 1, 60
     ATAN = Kind.ELEMENTWISE, 1, 24
     TANH = Kind.ELEMENTWISE, 1, 20
     SIGMOID = Kind.ELEMENTWISE, 1, 22
     ERF = Kind.ELEMENTWISE, 1, 30
+    ERFC = Kind.ELEMENTWISE, 1, 56
     ADD = Kind.ELEMENTWISE, 2, 1
     SUB = Kind.ELEMENTWISE, 2, 1
     MUL = Kind.ELEMENTWISE, 2, 1

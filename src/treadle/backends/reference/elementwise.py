@@ -32,7 +32,7 @@ FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.NEG: np.negative, Op.ABS: np.abs, Op.FLOOR: np.floor, Op.TRUNC: np.trunc, Op.ROUND: np.rint, Op.SQRT: np.sqrt,
     Op.EXP: np.exp, Op.LOG: np.log, Op.SIN: np.sin, Op.COS: np.cos, Op.ATAN: np.arctan, Op.TANH: np.tanh,
     Op.SIGMOID: lambda x: 1 / (1 + np.exp(-x)), Op.ERF: np.vectorize(math.erf, otypes=[np.float64]),
-    Op.SCALE: np.divide,
+    Op.ERFC: np.vectorize(math.erfc, otypes=[np.float64]), Op.EXPM1: np.expm1, Op.LOG1P: np.log1p, Op.SCALE: np.divide,
     Op.ADD: np.add, Op.SUB: np.subtract, Op.MUL: np.multiply, Op.DIV: _divide, Op.REM: np.fmod, Op.POW: np.power,
     Op.MAX: np.maximum, Op.MIN: np.minimum, Op.AND: np.bitwise_and, Op.OR: np.bitwise_or, Op.XOR: np.bitwise_xor,
     Op.SHL: np.left_shift, Op.SHR: np.right_shift, Op.LT: np.less, Op.LE: np.less_equal, Op.EQ: np.equal,

@@ -66,6 +66,11 @@ _ERF_FAR = (
     -1.84960551, -2.63896751, -0.843107082, -0.0415634813, 0.0100464533, -0.00201196746, 0.000289528427, -2.168685e-05,
 )  # fmt: skip
 """erf x = 1 - exp P(x - 1), for x from 1 to 4, beyond which it rounds to 1."""
+_ERFC = (
+    1.02158271, 1.37432136, 1.1178865, 0.291538807, -0.344035604, -0.20739122, 0.194350061, 0.108528523, -0.13299187,
+    -0.0321303075,
+)  # fmt: skip
+"""erfc x = exp(-x^2) P(2 / (x + 2) - 1/2) / (x + 2), for x from 0.4 to 10.1, beyond which it rounds to 0."""
 _ATAN = (
     -0.333333019, 0.199986386, -0.142652446, 0.109575719, -0.0841944598, 0.0582343204, -0.0314554694, 0.0110643152,
     -0.00182718468,
@@ -159,6 +164,17 @@ def _exp_by_ldexp(x: Expr) -> Expr:
     return Apply(Op.LDEXP, x.dtype, ((x < -104).where(0, _polynomial(r, _EXP)), n))
 
 
+def _expm1(x: Expr) -> Expr:
+    """e^x - 1 = 2^n (e^r - 1) + (2^n - 1). It is taken in halves, since 2^n overflows before the result does."""
+    form = _FORMATS[x.dtype]
+    x = _at_most(_at_least(x, -(form.mantissa + 3) * math.log(2)), (form.bias + 1.25) * math.log(2))
+    n, half_power = _nearest_power(x, float(1 / _LN2), form.bias - 1)
+    head = _truncated(_LN2, form.mantissa - form.bias.bit_length() - 1)
+    r = _fma(n, float(head - _LN2), _fma(n, float(-head), x))
+    near = _fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, len(form.exp) + 3)]), r)
+    return _with_sign_of(n.apply(Op.EQ, 0).where(near, _fma(half_power, near, half_power - 0.5) * 2), x)
+
+
 def _exp2(x: Expr) -> Expr:
     """2^x = 2^f 2^m 2^n in float32, with |f| <= 1/2. It is exact for a whole x."""
     bias = _FORMATS[x.dtype].bias
@@ -219,17 +235,24 @@ def _log(x: Expr) -> Expr:
     # The exponent field becomes a number as the low bits of a float whose ulp is 1.
     field = ((shifted >> form.mantissa) | (one + form.mantissa * unit)).bitcast(x.dtype)
     n = field - is_denormal.where(unit + form.bias + form.mantissa, const(unit + form.bias, x.dtype))
-    finite = _fma(n, math.log(2), _log1p(f))
+    finite = _fma(n, math.log(2), _log1p_near_zero(f))
     not_positive = x.apply(Op.EQ, 0).where(-math.inf, const(math.nan, x.dtype))
     return (x > 0).where((x < math.inf).where(finite, x), not_positive)
 
 
-def _log1p(f: Expr) -> Expr:
+def _log1p_near_zero(f: Expr) -> Expr:
     if f.dtype is dtypes.float32:
         return _fma(f * f, _polynomial(f, _LOG1P), f)
     # log(1 + f) = 2 atanh s, and 2 s = f - s f, so the leading term is exact.
     s = f / (f + 2)
     return _fma(s, _fma(s * s, _polynomial(s * s, _ATANH), -f), f)
+
+
+def _log1p(x: Expr) -> Expr:
+    """The logarithm of 1 + x, with what rounding that sum lost added back."""
+    total = x + 1
+    lost = (x - (total - 1)) / total
+    return _with_sign_of(_log(total) + lost.apply(Op.EQ, lost).where(lost, 0), x)
 
 
 def _pow(x: Expr, y: Expr) -> Expr:
@@ -257,6 +280,17 @@ def _erf(x: Expr) -> Expr:
     n, power = _nearest_power(exponent, 1 / math.log(2), _FORMATS[x.dtype].bias)
     far = _fma(-power, _polynomial(_fma(n, -math.log(2), exponent), _EXP), 1)
     return (size < 1).where(near, _with_sign_of(far, x))
+
+
+def _erfc(x: Expr) -> Expr:
+    size = _at_most(x.apply(Op.ABS), 10.1)
+    # The exponential would magnify the rounding of the square. A head of 12 bits has an exact one, which shows it.
+    square, head = size * size, (_bits(size) & 0xFFFFF000).bitcast(x.dtype)
+    lost = _fma(size - head, size + head, _fma(head, head, -square))
+    scaled = _polynomial((1 - size * 0.5) / (size + 2), _ERFC) / (size + 2)
+    tail = _fma(-lost, scaled, scaled) * _exp_without_overflow(-square)
+    near = _fma(-x, _polynomial(x * x, _ERF_NEAR), 1 - x)
+    return (size < 0.7).where(near, (x < 0).where(2 - tail, tail))
 
 
 def _atan(x: Expr) -> Expr:
@@ -297,8 +331,12 @@ def _cos(x: Expr) -> Expr:
 
 
 _Expansions = Mapping[Op, Callable[..., Expr]]
-_FOR_BOTH: _Expansions = {Op.EXP: _exp, Op.LOG: _log, Op.SIGMOID: _sigmoid, Op.TANH: _tanh}
+_FOR_BOTH: _Expansions = {
+    Op.EXP: _exp, Op.EXPM1: _expm1, Op.LOG: _log, Op.LOG1P: _log1p, Op.SIGMOID: _sigmoid, Op.TANH: _tanh,
+}  # fmt: skip
 _EXPANSIONS: dict[DType, _Expansions] = {
-    dtypes.float32: {**_FOR_BOTH, Op.ERF: _erf, Op.SIN: _sin, Op.COS: _cos, Op.ATAN: _atan, Op.POW: _pow},
+    dtypes.float32: {
+        **_FOR_BOTH, Op.ERF: _erf, Op.ERFC: _erfc, Op.SIN: _sin, Op.COS: _cos, Op.ATAN: _atan, Op.POW: _pow,
+    },
     dtypes.float64: _FOR_BOTH,
-}
+}  # fmt: skip

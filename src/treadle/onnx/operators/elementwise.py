@@ -18,7 +18,8 @@ UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Asinh": Tensor.asinh, "Acosh": Tensor.acosh, "Atanh": Tensor.atanh, "Erf": Tensor.erf, "Floor": Tensor.floor,
     "Ceil": Tensor.ceil, "Round": Tensor.round, "IsNaN": Tensor.isnan, "Not": Tensor.logical_not,
     "BitwiseNot": Tensor.bitwise_not, "Relu": Tensor.relu, "Sigmoid": Tensor.sigmoid, "Softplus": Tensor.softplus,
-    "Softsign": Tensor.softsign, "Mish": Tensor.mish, "HardSwish": Tensor.hardswish,
+    "Softsign": Tensor.softsign, "Mish": Tensor.mish, "HardSwish": Tensor.hardswish, "Expm1": Tensor.expm1,
+    "Log1p": Tensor.log1p,
 }  # fmt: skip
 BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": Tensor.add, "Sub": Tensor.sub, "Mul": Tensor.mul, "Equal": Tensor.__eq__, "Less": Tensor.__lt__,
@@ -88,22 +89,6 @@ def power(base: Tensor, exponent: OnnxValue) -> Tensor:
 @operator("Sign")
 def sign(x: Tensor) -> Tensor:
     return x.isnan().where(x, x.sign())
-
-
-@operator("Expm1")
-def exp_minus_one(x: Tensor) -> Tensor:
-    """Near 0 it is 2t / (1 - t) for t = tanh(x / 2), which cancels nothing."""
-    wide = x.cast(x.dtype.arithmetic)
-    half = (wide.clamp(-1, 1) / 2).tanh()
-    return (wide.abs() < 1).where(2 * half / (1 - half), wide.exp() - 1).cast(x.dtype)
-
-
-@operator("Log1p")
-def log_one_plus(x: Tensor) -> Tensor:
-    """Near 0 it is 2 atanh(x / (2 + x)), which keeps the bits that 1 + x rounds away."""
-    wide = x.cast(x.dtype.arithmetic)
-    near = wide.clamp(-0.5, 0.5)
-    return (wide.abs() < 0.5).where(2 * (near / (2 + near)).atanh(), (1 + wide).log()).cast(x.dtype)
 
 
 @operator("IsInf")

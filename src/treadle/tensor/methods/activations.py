@@ -61,9 +61,7 @@ class Activations(TensorBase):
     def elu(self: Tensor, alpha: float = 1.0) -> Tensor:
         """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
         is_positive = self > 0
-        # exp(x) - 1 = 2t / (1 - t) for t = tanh(x / 2), which does not cancel near 0.
-        tangent = (is_positive.where(0, self) * 0.5).tanh()
-        return is_positive.where(self, tangent * (2 * alpha) / (1 - tangent))
+        return is_positive.where(self, is_positive.where(0, self).expm1() * alpha)
 
     @in_float32
     def celu(self: Tensor, alpha: float = 1.0) -> Tensor:
@@ -106,7 +104,7 @@ class Activations(TensorBase):
         """`log(1 + exp(beta * x)) / beta`, without overflow."""
         scaled = self if beta == 1 else self * beta
         is_negative = scaled < 0
-        bend = is_negative.where(scaled, -scaled).exp()._log1p()
+        bend = is_negative.where(scaled, -scaled).exp().log1p()
         return is_negative.where(0, self) + (bend if beta == 1 else bend / beta)
 
     @in_float32

@@ -121,7 +121,7 @@ class Losses(TensorBase):
         is_certain = fixed * (1 - fixed) < LEAST_VARIANCE
         safe = is_certain.where(0.5, self)
         log_yes = is_certain.where(fixed.log().maximum(LEAST_LOG), safe.log())
-        log_no = is_certain.where((-fixed)._log1p().maximum(LEAST_LOG), (-safe)._log1p())
+        log_no = is_certain.where((-fixed).log1p().maximum(LEAST_LOG), (-safe).log1p())
         slope = is_certain.where((fixed - targets.detach()) / LEAST_VARIANCE, 0)
         losses = (targets - 1) * log_no - targets * log_yes + slope * (self - fixed)
         return losses._reduced_loss(name, reduction)
@@ -137,7 +137,7 @@ class Losses(TensorBase):
             positive = targets * self._of(conformed(name, self._operand(name, pos_weight), self._value))
         # softplus(x) and softplus(-x) share this term.
         is_negative = self < 0
-        bend = is_negative.where(self, -self).exp()._log1p()
+        bend = is_negative.where(self, -self).exp().log1p()
         losses = is_negative.where(-positive, 1 - targets) * self + (1 - targets + positive) * bend
         return losses._reduced_loss(name, reduction)
 

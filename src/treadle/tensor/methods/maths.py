@@ -24,6 +24,8 @@ SQUARE_ABSORBS_ONE = 2.0**28
 """From here on, x * x + 1 rounds to x * x even in float64."""
 LOG10_2_HEAD, LOG10_2_TAIL = 1233 / 4096, 4.605038981195214e-06
 """The logarithm of 2 to base 10. The head is so short that its product with an exponent is exact."""
+_LAYOUTS = {dtypes.float32: (dtypes.int32, 23, 127), dtypes.float64: (dtypes.int64, 52, 1023)}
+"""The integer type of a float's bits, the places below its exponent, and the exponent's bias."""
 
 
 class Maths(TensorBase):
@@ -42,15 +44,13 @@ class Maths(TensorBase):
         dtype = float_type(result_type(operands))
         return dtype, [self._of(value) for value in aligned(name, operands, dtype.arithmetic)]
 
-    def _log1p(self: Tensor) -> Tensor:
-        """log(1 + x), with what rounding 1 + x lost added back."""
-        total = self + 1
-        lost = (self - (total - 1)) / total
-        return total.log() + lost.isnan().where(0, lost).detach()
+    def _has_sign_bit(self: Tensor) -> Tensor:
+        """Of a float32 or float64. Unlike `self < 0`, it holds for -0.0."""
+        return self.bitcast(dtypes.int64 if self.dtype is dtypes.float64 else dtypes.int32) < 0
 
     def _significand_and_exponent(self: Tensor) -> tuple[Tensor, Tensor]:
         """m and a whole n such that this float32 or float64 is m * 2^n, with |m| between the roots of 1/2 and 2."""
-        bits, places, bias = (dtypes.int64, 52, 1023) if self.dtype is dtypes.float64 else (dtypes.int32, 23, 127)
+        bits, places, bias = _LAYOUTS[self.dtype]
         # A first step towards 1 leaves no denormal, and no power of two whose reciprocal is one.
         is_small = self.abs() < 1
         nearer = self * is_small.where(2.0**places, self.full_like(2.0**-places))
@@ -72,9 +72,17 @@ class Maths(TensorBase):
         """2 to the power of each value."""
         return self._power(2, reverse=True)
 
+    def expm1(self: Tensor) -> Tensor:
+        """`exp(x) - 1`, accurate near 0 too."""
+        return self._function(Op.EXPM1)
+
     def log(self: Tensor) -> Tensor:
         """The natural logarithm."""
         return self._function(Op.LOG)
+
+    def log1p(self: Tensor) -> Tensor:
+        """`log(1 + x)`, accurate near 0 too."""
+        return self._function(Op.LOG1P)
 
     @in_float32
     def log2(self: Tensor) -> Tensor:
@@ -132,6 +140,31 @@ class Maths(TensorBase):
         """The inverse tangent, in radians."""
         return self._function(Op.ATAN)
 
+    def atan2(self: Tensor, other: TensorLike) -> Tensor:
+        """The angle of the point with these heights and the widths `other`, from -pi to pi."""
+        dtype, (y, x) = self._with_floats("atan2", other)
+        is_steep = y.abs() > x.abs()
+        shorter, longer = is_steep.where(x, y), is_steep.where(y, x)
+        # The origin and the four infinite corners have angles, though their ratios are NaN.
+        is_origin, is_corner = longer._equals(0), shorter.isinf() & longer.isinf()
+        ratio = is_origin.where(y.detach(), shorter) / is_origin.where(1, longer)
+        angle = is_corner.where((y.sign() * x.sign()).detach(), ratio).atan()
+        half_turn = y._has_sign_bit().where(-math.pi, y.full_like(math.pi))
+        flat = x._has_sign_bit().where(half_turn + angle, angle)
+        return is_steep.where(half_turn * 0.5 - angle, flat)._as(dtype)
+
+    def hypot(self: Tensor, other: TensorLike) -> Tensor:
+        """`sqrt(self ** 2 + other ** 2)`, without overflow or underflow. Its gradient at the origin is 0."""
+        dtype, (x, y) = self._with_floats("hypot", other)
+        bits, places, bias = _LAYOUTS[x.dtype]
+        # Scaling by a power of two is exact. It goes only so far as leaves the gradient room on its way through.
+        field = (x.abs().maximum(y.abs()).bitcast(bits) >> places).clamp(bias // 4, 2 * bias - bias // 4)
+        scale, inverse = ((2 * bias - field) << places).bitcast(x.dtype), (field << places).bitcast(x.dtype)
+        squares = (x * scale).square() + (y * scale).square()
+        is_origin = squares._equals(0)
+        length = is_origin.where(0, is_origin.where(1, squares).sqrt() * inverse)
+        return (x.isinf() | y.isinf()).where(math.inf, length)._as(dtype)
+
     def tanh(self: Tensor) -> Tensor:
         """The hyperbolic tangent."""
         return self._function(Op.TANH)
@@ -157,7 +190,7 @@ class Maths(TensorBase):
         size = is_negative.where(-self, self)
         is_large = size > SQUARE_ABSORBS_ONE
         small = is_large.where(0, size)
-        near = (small + small * small / (1 + (1 + small * small).sqrt()))._log1p()
+        near = (small + small * small / (1 + (1 + small * small).sqrt())).log1p()
         result = is_large.where(is_large.where(size, 1).log() + math.log(2), near)
         return is_negative.where(-result, result)
 
@@ -166,17 +199,21 @@ class Maths(TensorBase):
         """The inverse hyperbolic cosine."""
         is_large = self > SQUARE_ABSORBS_ONE
         excess = is_large.where(2, self) - 1
-        near = (excess + excess.sqrt() * (excess + 2).sqrt())._log1p()
+        near = (excess + excess.sqrt() * (excess + 2).sqrt()).log1p()
         return is_large.where(self.log() + math.log(2), near)
 
     @in_float32
     def atanh(self: Tensor) -> Tensor:
         """The inverse hyperbolic tangent."""
-        return 0.5 * (self._log1p() - (-self)._log1p())
+        return 0.5 * (self.log1p() - (-self).log1p())
 
     def erf(self: Tensor) -> Tensor:
         """The error function."""
         return self._function(Op.ERF)
+
+    def erfc(self: Tensor) -> Tensor:
+        """`1 - erf(x)`, accurate for large values too."""
+        return self._function(Op.ERFC)
 
     def trunc(self: Tensor) -> Tensor:
         """Rounded towards zero."""
@@ -241,8 +278,7 @@ class Maths(TensorBase):
     def copysign(self: Tensor, other: TensorLike) -> Tensor:
         """These magnitudes, with the signs of `other`."""
         dtype, (size, sign) = self._with_floats("copysign", other)
-        is_negative = sign.bitcast(dtypes.int64 if sign.dtype is dtypes.float64 else dtypes.int32) < 0
-        return is_negative.where(-size.abs(), size.abs())._flat_in(sign)._as(dtype)
+        return sign._has_sign_bit().where(-size.abs(), size.abs())._flat_in(sign)._as(dtype)
 
     def logaddexp(self: Tensor, other: TensorLike) -> Tensor:
         """`log(exp(self) + exp(other))`, without overflow."""
@@ -250,7 +286,7 @@ class Maths(TensorBase):
         is_less = first < second
         larger, smaller = is_less.where(second, first), is_less.where(first, second)
         gap = ((smaller == larger) & larger.isinf()).where(0, smaller - larger)
-        return (larger + gap.exp()._log1p())._as(dtype)
+        return (larger + gap.exp().log1p())._as(dtype)
 
     def isclose(
         self: Tensor, other: TensorLike, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
