@@ -43,6 +43,7 @@ from treadle.tensor.storage import from_file, reserve
 from treadle.tensor.tensor import Tensor
 from treadle.tensor.untrained import Statistic, random_state
 from treadle.tracing.associative import associative_scan
+from treadle.tracing.custom_vjp import CustomVjp
 from treadle.tracing.grad import grad, value_and_grad
 from treadle.tracing.jit import Jit
 from treadle.tracing.loops import loop, scan, while_loop
@@ -52,6 +53,7 @@ __version__ = "0.1.0"
 
 jit = TinyJit = Jit
 custom_kernel = CustomKernel
+custom_vjp = CustomVjp
 from_dlpack = Tensor.from_dlpack
 _recorder.load_viewer = lambda: importlib.import_module("treadle.viz.page")  # Only when there is something to draw.
 register_former_modules()
@@ -63,8 +65,8 @@ __all__ = [
     "FileFormatError", "GradientError", "Index", "KernelError", "KernelOptError", "MissingExtraError", "Opt", "OptOps",
     "OutOfRangeError", "SettingError", "ShapeError", "Size", "Statistic", "Tensor", "TinyJit", "TraceError",
     "TreadleError", "Variable", "WriteError", "associative_scan", "atomic", "autocast", "counters", "custom_kernel",
-    "distributed", "dtypes", "from_dlpack", "from_file", "grad", "jit", "loop", "nn", "no_grad", "plan", "random_state",
-    "reserve", "scan", "value_and_grad", "vmap", "while_loop", "written_at",
+    "custom_vjp", "distributed", "dtypes", "from_dlpack", "from_file", "grad", "jit", "loop", "nn", "no_grad", "plan",
+    "random_state", "reserve", "scan", "value_and_grad", "vmap", "while_loop", "written_at",
 ]  # fmt: skip
 
 

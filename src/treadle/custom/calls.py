@@ -10,14 +10,13 @@ from treadle.ir.dimensions import hints_in
 from treadle.ir.dtype import DType
 from treadle.ir.index import Affine, Shape
 from treadle.ir.node import Type, type_text
-from treadle.ir.ops import Op
 from treadle.kernel.ir.stages import Kernel
-from treadle.lazy.value import Value, live_results
+from treadle.lazy.value import Value, all_results
 from treadle.support.caching import cached_property
-from treadle.support.errors import GradientError, ShapeError
+from treadle.support.errors import GradientError
 from treadle.tensor.arguments import spread
 from treadle.tensor.base import TensorBase
-from treadle.tensor.operands import require_shape, resized
+from treadle.tensor.operands import has_type_of, resized
 from treadle.tensor.size import Size, shown
 from treadle.tensor.tensor import Tensor
 
@@ -113,11 +112,7 @@ class CustomCall(NamedTuple):
         name, definition = self.kernel.title, self.definition
         if (backward := definition.owner._backward) is None:
             raise GradientError(f"the custom kernel {name} has no gradient. Give it one with @{name}.gradient.")
-        # A result that has been computed is not computed again.
-        live, sources = {result.arg: result for result in live_results(call)}, iter(call.sources)
-        outputs = [
-            live.get(number) or Value(Op.OUTPUT, (call,), number, *each) for number, each in enumerate(self.types)
-        ]
+        outputs, sources = all_results(call), iter(call.sources)
         seeds = [gradient or output.filled(0) for gradient, output in zip(gradients, outputs)]
         plain, options = with_sizes(
             (definition.arguments, definition.options), lambda size: shown(self.given[size.number])
@@ -133,11 +128,4 @@ class CustomCall(NamedTuple):
 
 
 def _is_gradient_of(found: Any, value: Value) -> bool:
-    if not isinstance(found, TensorBase) or found._value.type[1:] != value.type[1:]:
-        return found is None
-    try:
-        problem = "a custom kernel's gradient needs the shape {}, got {}."
-        require_shape(found._shape, value.shape, problem, value.shape, found._shape)
-    except ShapeError:
-        return False
-    return True
+    return has_type_of(found._value, value) if isinstance(found, TensorBase) else found is None

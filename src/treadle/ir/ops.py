@@ -135,11 +135,14 @@ class Op(Enum):
 
     CUSTOM = Kind.CALL, None  # A kernel that the user wrote.
     LOOP = Kind.CALL, None  # A Loop. The sources are the carries at the start, then the captured values.
+    CUSTOM_GRADIENT = Kind.CALL, None  # A CustomGradient.
     ALLREDUCE = Kind.CALL, None  # A Collective. Only partitioning makes it.
     OUTPUT = Kind.OUTPUT, 1  # The number of one of a call's results.
 
 
 STORED = frozenset([Kind.BARRIER, Kind.CALL, Kind.OUTPUT])
+ANNOTATIONS = frozenset([Op.CUSTOM_GRADIENT])
+"""Calls whose results are their first sources. They matter to gradients alone."""
 SCANS = frozenset([Op.PREFIX, Op.BLOCK_PREFIX])
 COMPARISONS = frozenset([Op.LT, Op.LE, Op.EQ, Op.NE])
 

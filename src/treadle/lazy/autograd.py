@@ -37,10 +37,13 @@ def differentiable_order(values: Iterable[Value]) -> list[Value]:
     return postorder(values, _gradient_sources)
 
 
-def _custom_adjoint(snapshot: Snapshot, call: Node, given: Sequence[Node | None]) -> list[Node | None]:
-    """The gradient of a custom kernel is the user's function of tensors, so it works on values."""
-    seeds = [node and snapshot.thaw([node])[0] for node in given]
-    return [value and snapshot.freeze([value])[0] for value in call.arg.adjoint(*snapshot.thaw([call]), seeds)]
+def _custom_adjoint(
+    snapshot: Snapshot, call: Node, given: Sequence[Node | None], needed: Sequence[bool]
+) -> list[Node | None]:
+    """The user's rule is a function of tensors, so it works on values."""
+    (thawed,), seeds = snapshot.thaw([call]), [node and snapshot.thaw([node])[0] for node in given]
+    found = call.arg.adjoint(thawed, seeds) if call.op is Op.CUSTOM else call.arg.rule.adjoint(thawed, seeds, needed)
+    return [value and snapshot.freeze([value])[0] for value in found]
 
 
 class Differentiation:

@@ -7,9 +7,10 @@ import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from treadle.ir.annotations import without_annotations
 from treadle.ir.graph import Recording, record
 from treadle.ir.index import evaluate
-from treadle.ir.ops import Kind, Op
+from treadle.ir.ops import ANNOTATIONS, Kind, Op
 from treadle.lazy.cell import Cell
 from treadle.lazy.history import history
 from treadle.lazy.ownership import Hold, hold
@@ -50,6 +51,7 @@ def gather_work(values: Sequence[Value]) -> Work:
     pending = [value for value in order if value not in stored]
     outputs = [value for value in dict.fromkeys([*wanted, *filter(_is_kept, pending)]) if value not in stored]
     recording = record(order, outputs, stored)
+    recording = recording._replace(graph=without_annotations(recording.graph))
     numbers = {stored[value]: number for number, value in enumerate(recording.inputs) if value in stored}
     olds = [replaces() if (replaces := value.replaces) else None for value in outputs]
     donations = tuple((output, numbers[old]) for output, old in enumerate(olds) if old in numbers)
@@ -66,7 +68,7 @@ def _settled_sources(value: Value) -> tuple[Value, ...]:
 def _belonging_to(order: Sequence[Value]) -> list[Value]:
     found = []
     for value in order:
-        if value.op.kind is Kind.CALL:
+        if value.op.kind is Kind.CALL and value.op not in ANNOTATIONS:
             found += live_results(value)
         elif value.op is Op.CONCATENATE and _is_growing(value):
             found.append(value)

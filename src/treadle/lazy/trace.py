@@ -104,10 +104,14 @@ class Trace:
             cell = self.parent.shadow(cell)
         if cell not in self.shadows:
             self.captured.append(cell)
-            shadow = self.shadows[cell] = self.parameter(*cell.value.type)
-            shadow.slot, shadow.wanted = cell.slot, cell.wanted
-            shadow.set(shadow.value)
+            self.shadows[cell] = self._stand_in(cell)
         return self.shadows[cell]
+
+    def _stand_in(self, cell: Cell) -> Cell:
+        shadow = self.parameter(*cell.value.type)
+        shadow.slot, shadow.wanted = cell.slot, cell.wanted
+        shadow.set(shadow.value)
+        return shadow
 
     def gradient(self, slot: GradientSlot, adding: Value | None) -> Cell | None:
         if slot not in self.gradients:
@@ -117,6 +121,27 @@ class Trace:
             self.captured += [slot] if like else []
             self.gradients[slot] = self.found_gradients[slot] = self.parameter(*like.type) if like else None
         return self.gradients[slot]
+
+
+class Overlay(Trace):
+    """A trace that sees the actual values of the tensors around it, and keeps its writes to itself."""
+
+    def __init__(self, parent: Trace | None = None) -> None:
+        super().__init__(parent)
+        self.measure = parent.measure if parent else None
+
+    def _stand_in(self, cell: Cell) -> Cell:
+        shadow = Cell(cell.value.alias(), self)
+        shadow.slot, shadow.wanted = cell.slot, cell.wanted
+        self.parameters[shadow] = shadow.value
+        return shadow
+
+
+def shadow_of(cell: Cell, trace: Trace | None) -> Cell | None:
+    """What stands in for the global `cell`, if it has been touched."""
+    if trace is None:
+        return cell
+    return (outer := shadow_of(cell, trace.parent)) and trace.shadows.get(outer)
 
 
 def visible(cell: Cell) -> Cell:

@@ -124,6 +124,12 @@ def live_results(call: Value) -> list[Value]:
     return sorted(results, key=lambda result: result.arg)
 
 
+def all_results(call: Value) -> list[Value]:
+    """One that has been computed, and is still held, is not computed again."""
+    live = {result.arg: result for result in live_results(call)}
+    return [live.get(number) or Value(Op.OUTPUT, (call,), number, *each) for number, each in enumerate(call.arg.types)]
+
+
 def unshared(buffer: Buffer) -> Buffer:
     """`buffer`, or a copy of it if another library can write to its memory."""
     return Buffer(buffer.memory.copy()) if buffer.sharer else buffer

@@ -179,7 +179,21 @@ def _any(flags: Node) -> Node:
     return flags.reduce(Op.MAX, [0]).reshape(())
 
 
-CALL_RULES: dict[Op, Callable[[Batch, Node, Sequence[Batched]], list[Batched]]] = {Op.CUSTOM: _custom, Op.LOOP: _loop}
+def _custom_gradient(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]:
+    """The rule needs each example's own gradients, so even a result that the examples share is given an axis."""
+    count = len(call.arg.types)
+    results, operands = [*map(batch.whole, sources[:count])], sources[count:]
+    batchings = (*call.arg.batchings, tuple(each.varies for each in operands))
+    annotation = call.arg._replace(types=tuple(each.type for each in results), batchings=batchings)
+    annotated = call_results(call.op, [*results, *(each.node for each in operands)], annotation)
+    return [Batched(each, True) for each in annotated]
+
+
+CALL_RULES: dict[Op, Callable[[Batch, Node, Sequence[Batched]], list[Batched]]] = {
+    Op.CUSTOM: _custom,
+    Op.LOOP: _loop,
+    Op.CUSTOM_GRADIENT: _custom_gradient,
+}
 
 
 def _call(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]:

@@ -116,6 +116,18 @@ def require_shape(given: Shape, wanted: Shape, problem: str, *shapes: Shape) -> 
         common_size(size, own, problem, *shapes)
 
 
+def has_type_of(given: Value, wanted: Value) -> bool:
+    """Whether the two have one dtype, device and shape. Sizes that only a run can compare are demanded to be equal."""
+    if given.type[1:] != wanted.type[1:]:
+        return False
+    try:
+        problem = "a gradient needs the shape {}, got {}."
+        require_shape(given.shape, wanted.shape, problem, wanted.shape, given.shape)
+    except ShapeError:
+        return False
+    return True
+
+
 def along(vector: Value, axis: int, rank: int) -> Value:
     """The elements of `vector` along `axis`, among `rank` axes whose others have size 1."""
     return vector.reshape(with_size((1,) * rank, axis, product(vector.shape)))

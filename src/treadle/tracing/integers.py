@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
+from treadle.ir.annotations import without_annotations
 from treadle.ir.dimensions import Assumptions
 from treadle.ir.graph import Recording, map_sizes, record
 from treadle.ir.index import UNBOUNDED, Index, Shape, Symbol, evaluate, fresh_symbol, product, substitute
@@ -124,5 +125,6 @@ class TracedIntegers:
         held = compute([operands.get(value, value) for value in inputs if value not in self._known])
         computed = iter(buffers_of(held))
         buffers = [self._known.get(value) or next(computed) for value in inputs]
-        self._known.update(zip(outputs, execute(Versions(graph, (), settings()).executable(sizes), buffers, sizes)))
+        executable = Versions(without_annotations(graph), (), settings()).executable(sizes)
+        self._known.update(zip(outputs, execute(executable, buffers, sizes)))
         return integer_in(self._known[count])

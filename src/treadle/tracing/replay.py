@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from treadle.ir.annotations import without_annotations
 from treadle.ir.graph import Graph
 from treadle.ir.index import Affine, Index, Symbol, fresh_symbol
 from treadle.ir.node import Node, Type
@@ -193,7 +194,7 @@ class Replay:
         donations = tuple((output, places[each]) for output, each in enumerate(self._written) if each in places)
         only_read = {*self._constants, *range(len(self._argument_slots), len(operands))} - {*self._written}
         steady = {number for each, number in places.items() if isinstance(each, Buffer) or each in only_read}
-        packed, self.packing = with_packing(self._graph, steady, settings())
+        packed, self.packing = with_packing(without_annotations(self._graph), steady, settings())
         types = tuple(value.type for value in outputs)
         self.bind = Bindings(packed, self._graph_variables, donations, types, integers, requirements).of
 

@@ -17,7 +17,7 @@ from treadle.lazy.autograd import differentiable_order
 from treadle.lazy.boundaries import check_boundaries
 from treadle.lazy.cell import Cell, active_trace
 from treadle.lazy.snapshot import Snapshot
-from treadle.lazy.trace import Trace, require, visible
+from treadle.lazy.trace import Trace, require, shadow_of, visible
 from treadle.lazy.value import Value, pending_order
 from treadle.passes.batching import Batch, Batched, batched, with_axis_moved
 from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TraceError
@@ -96,13 +96,6 @@ def _batch_size(leaves: Sequence[_Leaf], axis_size: Index | None) -> Index:
     return found
 
 
-def _shadow_of(cell: Cell, trace: Trace | None) -> Cell | None:
-    """What stands in for the global `cell`, if it has been touched."""
-    if trace is None:
-        return cell
-    return (outer := _shadow_of(cell, trace.parent)) and trace.shadows.get(outer)
-
-
 class _Examples(NamedTuple):
     """What a value of one example becomes for the whole batch."""
 
@@ -166,7 +159,7 @@ class _Example:
 
     def finish(self, results: Sequence[_Leaf]) -> list[Value]:
         """Each of `results` for the whole batch. The function's writes are made, unless one of them cannot be."""
-        trace, random = self.trace, _shadow_of(seed_and_draws._cell, self.trace)
+        trace, random = self.trace, shadow_of(seed_and_draws._cell, self.trace)
         for requirement in trace.requirements.values():
             require(*requirement)
         shadows = {cell: shadow for cell, shadow in trace.shadows.items() if shadow is not random}

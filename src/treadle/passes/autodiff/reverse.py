@@ -18,8 +18,8 @@ from treadle.passes.autodiff.rules import RULES
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 
-CustomAdjoint: TypeAlias = Callable[[Node, Sequence[Node | None]], Sequence[Node | None]]
-"""From a call of a custom kernel and its results' gradients to those of its sources."""
+CustomAdjoint: TypeAlias = Callable[[Node, Sequence[Node | None], Sequence[bool]], Sequence[Node | None]]
+"""The user's own rule. From a call, its results' gradients and which sources need one, to those of its sources."""
 
 
 def gradient_sources(operation: AnyOperation) -> list[AnyOperation]:
@@ -87,7 +87,7 @@ def gradients(seeds: Mapping[Node, Node], targets: Collection[Node], custom_adjo
                     node, given, are_needed, functools.partial(gradients, custom_adjoint=custom_adjoint)
                 )
             else:
-                adjoints = custom_adjoint(node, given)
+                adjoints = custom_adjoint(node, given, are_needed)
             for source, part, is_needed in zip(node.sources, adjoints, are_needed):
                 if is_needed and part is not None:
                     parts[source].append(part)
