@@ -120,3 +120,10 @@ def test_opts_keep_their_kernel_when_its_expression_has_other_readers():
     total = (x.exp() @ w).contiguous(opts=opts) + (x.exp() @ w).contiguous(opts=[]) + x.exp() @ w
     assert sum(call.opts == opts for call in td.plan(total).calls) == 1
     assert_close(total / 30, np.exp(X) @ W / 10)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_each_large_matrix_that_one_row_streams_has_a_kernel_of_its_own(dtype):
+    gate, up = (Tensor.empty(1536, 576, dtype=dtype) for _ in range(2))
+    x = Tensor.empty(1, 576)
+    assert len(td.plan(x.linear(gate.T).silu() * x.linear(up.T)).calls) == 2

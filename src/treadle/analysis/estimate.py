@@ -134,7 +134,7 @@ class Estimates(dict[Node, Estimate]):
             return False
         vector, matrix = sorted(term.sources, key=lambda each: self[each].distinct)
         base = as_factor(matrix).base
-        stored = base.sources[0] if base.op is Op.CAST else base
+        stored = as_factor(base.sources[0]).base if base.op is Op.CAST else base
         is_weight = base in self.decoding or (stored.op is Op.PARAMETER and self.has_one_reader(stored))
         return is_weight and self[vector].is_broadcast and self.has_one_reader(base)
 
