@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from treadle import Tensor
 from treadle.onnx.operators.axes import positive, take
-from treadle.onnx.operators.elementwise import log_one_plus
 from treadle.onnx.operators.integers import truncated_mean
 from treadle.onnx.registry import operator
 from treadle.onnx.sizes import sizes_of
@@ -28,7 +27,7 @@ def log_of_sum(terms: Tensor, axes: Ints) -> Tensor:
     """Terms of 1 are counted apart, so that a sum just above 1, as a confident softmax has, keeps its small terms."""
     is_one = terms == 1
     ones, rest = is_one.sum(axes, True), is_one.where(terms - 1, terms).sum(axes, True)
-    return (ones == 1).where(log_one_plus(rest), (ones + rest).log())
+    return (ones == 1).where(Tensor.log1p(rest), (ones + rest).log())
 
 
 REDUCERS: dict[str, Reducer] = {
