@@ -1,6 +1,6 @@
 """Requests that share batches and a cache get the replies that they would get alone."""
 
-import gc
+import dataclasses
 import pickle
 import threading
 from collections import deque
@@ -43,6 +43,20 @@ def load(saved, on_ref):
         return model
 
     return load
+
+
+@pytest.fixture(scope="module")
+def traced(saved):
+    with td.Context(DEV="REF"):
+        return models.load(saved[0], cache_bytes=20 * PAGE_BYTES)
+
+
+@pytest.fixture
+def model(traced, on_ref):
+    """With an empty cache, and the traces of earlier tests."""
+    traced.session.reset()
+    traced.session.scheduler.steps = traced.session.scheduler.tokens_run = 0
+    return dataclasses.replace(traced, stop_tokens=set(), generation_config={})
 
 
 def text(length, seed=0):
@@ -132,8 +146,8 @@ def test_random_forks_of_conversations_read_only_their_own_keys(load, oracle):
         assert_logits_close(session.next_logits(tokens), oracle_logits(oracle, tokens)[-1])
 
 
-def test_threads_that_join_and_leave_get_their_own_logits(load, oracle):
-    model, barrier = load(), threading.Barrier(4)
+def test_threads_that_join_and_leave_get_their_own_logits(model, oracle):
+    barrier = threading.Barrier(4)
 
     def converse(number):
         barrier.wait()
@@ -151,8 +165,8 @@ def test_threads_that_join_and_leave_get_their_own_logits(load, oracle):
     assert [len(recorder.tokens) for _, recorder in results] == [7, 7, 9, 9, 11, 11, 12, 12]
 
 
-def test_stream_keeps_flowing_while_a_long_prompt_goes_in(load):
-    model, progress = load(), []
+def test_stream_keeps_flowing_while_a_long_prompt_goes_in(model):
+    progress = []
     flowing = Reply(model, [1], [], 6, Recorder(lambda: progress.append(model.session.tokens_run)), StopStrings(()))
     long = Reply(model, random_tokens(4 * SHARED_CHUNK), [], 1, Recorder(), StopStrings(()))
     flowing.is_streamed, flowing.pieces = True, deque(maxlen=0)  # Its reader takes each piece at once.
@@ -160,15 +174,14 @@ def test_stream_keeps_flowing_while_a_long_prompt_goes_in(load):
     assert np.diff(progress).tolist() == [SHARED_CHUNK + 1] * 3 + [1, 1]
 
 
-def test_each_prompt_has_its_own_seed(load):
-    model, prompts = load(), ["one", "two", "one"]
+def test_each_prompt_has_its_own_seed(model):
+    prompts = ["one", "two", "one"]
     alone = ["".join(model.generate(prompt, 6, models.Sampler(1.0, seed=3))) for prompt in prompts]
     assert model.generate_many(prompts, 6, models.Sampler(1.0, seed=3)) == alone
     assert len(set(model.generate_many(["one"] * 3, 6, models.Sampler(100.0)))) > 1
 
 
-def test_reply_ends_before_a_stop_string_that_spans_tokens(load):
-    model = load()
+def test_reply_ends_before_a_stop_string_that_spans_tokens(model):
     whole = "".join(model.generate("abc", 12, Recorder()))
     stop = whole[4:7]
     generation = model.generate("abc", 12, Recorder(), stop=["?", stop])
@@ -176,8 +189,7 @@ def test_reply_ends_before_a_stop_string_that_spans_tokens(load):
     assert model.generate_many(["abc"], 12, Recorder(), stop=whole[-2:] + "?") == [whole]
 
 
-def test_penalties_see_the_reply(load, oracle):
-    model = load()
+def test_penalties_see_the_reply(model, oracle):
     list(generation := model.generate("a", 12, models.Sampler(repetition_penalty=0.2), raw=True))
     assert generation.tokens != oracle_greedy(oracle, generation.prompt, 12)
     model.generation_config["repetition_penalty"] = 0.2
@@ -185,13 +197,11 @@ def test_penalties_see_the_reply(load, oracle):
     assert generation.tokens == configured.tokens
 
 
-def test_paused_generation_takes_one_more_step_and_a_closed_or_dropped_one_none(load):
-    model = load()
+def test_paused_generation_takes_one_more_step_and_a_closed_or_dropped_one_none(model):
     paused, closed, dropped = (model.generate(prompt, 99, Recorder(), raw=True) for prompt in "abc")
     for generation in (dropped, closed, paused):
         next(generation)
     del dropped, generation
-    gc.collect()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(closed.close).result()
     before = model.session.tokens_run
@@ -222,11 +232,11 @@ def test_bad_request_harms_no_neighbour_and_no_later_one(load, oracle, token, er
 
 
 @pytest.mark.parametrize("place", ["PagedRunner._commit", "PageTable.commit", "PageTable._allocate"])
-def test_interrupt_leaves_the_model_and_its_generations_usable(load, oracle, monkeypatch, place):
+def test_interrupt_leaves_the_model_and_its_generations_usable(model, oracle, monkeypatch, place):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    model, recorders = load(), [Recorder(), Recorder()]
+    recorders = [Recorder(), Recorder()]
     generations = [model.generate(text(PAGE - 1, seed), 4, recorders[seed], raw=True) for seed in range(2)]
     for generation in generations:
         next(generation)
@@ -239,8 +249,7 @@ def test_interrupt_leaves_the_model_and_its_generations_usable(load, oracle, mon
         assert len(recorder.tokens) == 4
 
 
-def test_sampler_may_use_the_model(load, oracle):
-    model = load()
+def test_sampler_may_use_the_model(model, oracle):
     recorders = [Recorder(lambda: model.session.next_logits([1, 2])), Recorder()]
     model.generate_many(["a", "b"], 3, recorders, raw=True)
     for prompt, recorder in zip("ab", recorders):
@@ -261,8 +270,8 @@ class OwnDecoder(models.Decoder):
         return mixed + (x if caches[0] is None else caches[0].keys)[0, 0]
 
 
-def test_decoder_that_looks_inside_its_position_runs_one_request_at_a_time(load):
-    model, recorders = load(), [Recorder(), Recorder()]
+def test_decoder_that_looks_inside_its_position_runs_one_request_at_a_time(model):
+    recorders = [Recorder(), Recorder()]
     model.session = models.Session(decoder := OwnDecoder())
     model.generate_many(["abc", "abde"], 3, recorders, raw=True)
     assert model.session.tokens_run == (4 + 2) + (2 + 2)
