@@ -33,6 +33,7 @@ class Model(NamedTuple):
         torch.manual_seed(0)
         kind = getattr(transformers, self.kind)
         model = kind(kind.config_class(**self.sizes))
+        model.loss_type = model.loss_type or "ForCausalLM"  # Otherwise GPT-2 logs a warning, which breaks the graph.
         if len(self.shape) == 4:
             return model, {"pixel_values": torch.randn(self.shape)}
         return model, {"input_ids": torch.randint(model.config.vocab_size, self.shape)}

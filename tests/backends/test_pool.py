@@ -202,3 +202,24 @@ time.sleep(0.02)
 def test_the_pool_compiles_for_every_target(name):
     target = target_for(name, 1)
     assert b"pthread_cond_wait" in compile_object(pool_source(target), target)
+
+
+def test_on_openmp_the_runtimes_threads_do_the_work_and_none_are_started():
+    printed = run_script(
+        """
+import torch
+torch.set_num_threads(3)
+torch.ones(1 << 20).sin()
+before = len(os.listdir("/proc/self/task"))
+runner = Runner([call(1), call(2, is_threaded=False), call(3)], 64, 3, on_openmp=True)
+def repeat():
+    assert all((run(runner, tasks)[:, 0] == 123).all() for tasks in [0, 1, 2, 7, 70_000] * 40)
+repeat()
+rows = run_with_everyone(Runner([call(1, delay=2000)], 64, 3, on_openmp=True), 3)
+print(len({*rows[:, 1]}), len({*rows[:, 2]}), len(os.listdir("/proc/self/task")) - before)
+from concurrent.futures import ThreadPoolExecutor
+for each in [*map(ThreadPoolExecutor(3).submit, [repeat] * 3)]:
+    each.result()
+"""
+    )
+    assert printed == ["3", "3", "0"]

@@ -8,7 +8,7 @@ import torch
 from torch_checks import assert_matches, compiled, peak_bytes
 
 from treadle import Tensor
-from treadle.torch.crossing import carrier, lay_out, to_treadle
+from treadle.torch.crossing import carrier, lay_out, shared
 
 
 def test_any_strides_become_a_view_of_the_same_memory(on_ref):
@@ -18,7 +18,7 @@ def test_any_strides_become_a_view_of_the_same_memory(on_ref):
         x = memory.as_strided(shape, [draw.choice([0, 1, 1, 2, 3, 4, 8, 12, 16, 50]) for _ in shape], draw.randrange(9))
         stored, layout, numbers = lay_out(x, draw.random() < 0.5)
         assert stored.data_ptr() == x.data_ptr() and stored.is_contiguous()
-        ours = to_treadle(stored) if layout is None else layout.view(to_treadle(stored), map(carrier, numbers))
+        ours = shared(stored, "REF") if layout is None else layout.view(shared(stored, "REF"), map(carrier, numbers))
         assert isinstance(ours, Tensor)
         np.testing.assert_array_equal(ours.numpy(), x.numpy(), strict=True)
 

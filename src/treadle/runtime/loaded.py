@@ -85,7 +85,7 @@ class LoadedProgram(Executable):
         scratch_bytes = max((binary.scratch_bytes for binary in binaries), default=0)
         is_brief = not self._loops and sum(binary.iterations for binary in binaries) <= BRIEF_ITERATIONS
         slots = self._log_slot + bool(self._stopwatch) + len(self._addressed)
-        self._runner = Runner(instructions, scratch_bytes, settings.THREADS, slots, is_brief)
+        self._runner = Runner(instructions, scratch_bytes, settings.THREADS, slots, is_brief, bool(settings.OPENMP))
         self._first_slots = [0] * slots
         for symbol, place in places.items():
             self._first_slots[place] = symbol.low

@@ -46,6 +46,7 @@ class Settings(NamedTuple):
     TIMEOUT: float = 300.0
     TARGET: str = "host"
     THREADS: int = 1
+    OPENMP: int = 0
     CACHE_DIR: str = ""
     VERIFY: int = 0
     VIZ: int = 0
@@ -118,6 +119,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "TIMEOUT": _seconds,
     "TARGET": _choice(TARGETS),
     "THREADS": _integer(1, MAX_THREADS),
+    "OPENMP": _integer(0, 1),
     "CACHE_DIR": _folder,
     "VERIFY": _integer(0, 1),
     "VIZ": _integer(0, 1),

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle import Context, OutOfRangeError, Tensor, jit
-from treadle.torch.crossing import Layout, Placement, carrier, integer_in, lay_out, to_treadle
+from treadle import Context, Device, OutOfRangeError, Tensor, jit
+from treadle.torch.crossing import Layout, Placement, carrier, integer_in, lay_out, shared
 from treadle.torch.errors import BadIndexError
 from treadle.torch.interpreting import interpret
 from treadle.torch.placing import value_of
-from treadle.torch.threads import rest_openmp
 from treadle.torch.weights import weight_for
 
 Forms = tuple[Any, ...]
@@ -23,6 +22,11 @@ def _is_symbolic(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return any(map(_is_symbolic, (*value.shape, *value.stride())))
     return isinstance(value, torch.SymInt) and not value.node.expr.is_number
+
+
+@functools.cache
+def _on_pytorchs_threads(count: int) -> Context:
+    return Context(THREADS=count, OPENMP=1)
 
 
 class Region:
@@ -44,11 +48,12 @@ class Region:
     def __call__(self, given: Sequence[Any]) -> list[torch.Tensor]:
         forms: list[Any] = []
         arguments: list[Tensor] = []
+        device = Device.DEFAULT
         for value, is_weight, is_shown, varies in zip(given, self._is_weight, self._is_shown, self._varies):
             form = None
             if isinstance(value, torch.Tensor):
                 stored, form, numbers = lay_out(value, varies)
-                arguments.append(weight_for(stored) if is_weight else to_treadle(stored))
+                arguments.append(weight_for(stored, device) if is_weight else shared(stored, device))
                 arguments += map(carrier, numbers)
             elif isinstance(value, float):
                 arguments.append(Tensor(value, "CPU", "float64"))
@@ -59,9 +64,8 @@ class Region:
             forms.append(form)
         if (function := self._jitted.get(key := tuple(forms))) is None:
             function = self._jitted[key] = jit(functools.partial(self._trace, key), dynamic=self._is_dynamic)
-        rest_openmp()
         try:
-            with Context(THREADS=torch.get_num_threads()):
+            with _on_pytorchs_threads(torch.get_num_threads()):
                 results = function(*arguments)
         except OutOfRangeError as error:
             raise BadIndexError(*error.args) from None

@@ -9,7 +9,7 @@ import weakref
 import torch
 
 from treadle import Tensor
-from treadle.torch.crossing import to_treadle
+from treadle.torch.crossing import borrowed, shared
 
 _constants: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Tensor]] = weakref.WeakKeyDictionary()
 """The tensors over each storage that has not been written since it was marked."""
@@ -17,7 +17,7 @@ _constants: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Tensor]
 
 def _mark(weight: torch.Tensor) -> bool:
     # Memory that came from NumPy, a file or another process, or was lent to NumPy, can change behind PyTorch's back.
-    if not weight.is_cpu or not weight.untyped_storage().resizable() or weight.is_shared():
+    if not weight.is_cpu or not weight.numel() or not weight.untyped_storage().resizable() or weight.is_shared():
         return False
     try:
         torch._lazy_clone(weight.detach())
@@ -26,22 +26,17 @@ def _mark(weight: torch.Tensor) -> bool:
     return True
 
 
-def _borrowed(weight: torch.Tensor) -> torch.Tensor:
-    """The same memory, without a reference that would keep the storage's entry alive for ever."""
-    memory = torch._C._construct_storage_from_data_pointer(weight.const_data_ptr(), weight.device, weight.nbytes)
-    return weight.new_empty(0).set_(memory, 0, weight.shape)
-
-
-def weight_for(weight: torch.Tensor) -> Tensor:
+def weight_for(weight: torch.Tensor, device: str) -> Tensor:
     """The same constant tensor for as long as the contiguous `weight` keeps its values, if that can be known."""
     storage = weight.untyped_storage()
     constants = _constants.get(storage) if torch._C._is_cow_tensor(weight) else None
     if constants is None:
         if not _mark(weight):
             _constants.pop(storage, None)
-            return to_treadle(weight)
+            return shared(weight, device)
         constants = _constants[storage] = {}
-    key = weight.const_data_ptr(), weight.shape, weight.dtype
-    if (constant := constants.get(key)) is None:
-        constant = constants[key] = to_treadle(_borrowed(weight), constant=True)
+    place = weight.const_data_ptr(), weight.shape, weight.dtype
+    if (constant := constants.get((place, device))) is None:
+        # It is borrowed, since a reference to the storage would keep the storage's entry alive for ever.
+        constant = constants[place, device] = borrowed(*place, constant=True)
     return constant

@@ -45,25 +45,22 @@ declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
 
 ; Whether the pool was free. If so, it is now the caller's.
-define internal i1 @take_pool(ptr %table) nounwind {
-  %pool = load ptr, ptr %table
+define internal i1 @take_pool(ptr %pool) nounwind {
   %is_taken.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
   %was_taken = atomicrmw xchg ptr %is_taken.at, i64 1 acquire
   %was_free = icmp eq i64 %was_taken, 0
   ret i1 %was_free
 }
 
-define internal void @give_back_pool(ptr %table) nounwind {
-  %pool = load ptr, ptr %table
+define internal void @give_back_pool(ptr %pool) nounwind {
   %is_taken.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
   store atomic i64 0, ptr %is_taken.at release, align 8
   ret void
 }
 
 ; The caller's side of a job: hand out the ranges, wake the sleepers, work, and wait for the chunks that others took.
-define internal void @run_job(ptr %table, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks) nounwind {
+define internal void @run_job(ptr %table, ptr %pool, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks) nounwind {
 entry:
-  %pool = load ptr, ptr %table
   %most.at = getelementptr %Header, ptr %table, i64 0, i32 1
   %most = load i64, ptr %most.at
   %last_task = sub i64 %tasks, 1

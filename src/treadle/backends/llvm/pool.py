@@ -37,7 +37,7 @@ PAUSE_NANOSECONDS = 100_000_000
 """How long loops run before Python gets a turn."""
 
 _STOP, _CALL, _THREADED_CALL, _ENTER, _NEXT, _HOST_CALL = range(6)
-_HEADER_BYTES = 40
+_HEADER_BYTES = 48
 _POSITION, _DEADLINE, _SCRATCH, _STATE_WORDS = -3, -2, -1, 3
 """Where the fields of `%State` lie in a frame."""
 _PAUSES = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
@@ -80,9 +80,12 @@ class Runner:
 
     def __init__(
         self, instructions: Sequence[Instruction], scratch_bytes: int, threads: int, slots: int = 0,
-        is_brief: bool = False,
+        is_brief: bool = False, on_openmp: bool = False,
     ) -> None:  # fmt: skip
-        """A run is given `slots`, or as many as the calls read. Unless it `is_brief`, it releases the GIL."""
+        """A run is given `slots`, or as many as the calls read. Unless it `is_brief`, it releases the GIL.
+
+        With `on_openmp`, its threads are those of the process's OpenMP runtime, if that has one.
+        """
         verify(1 <= threads <= MAX_THREADS, f"a runner cannot use {threads} threads")
         self.calls: list[NativeCall | HostCall] = []
         """Those inside loops too, in order."""
@@ -94,14 +97,17 @@ class Runner:
         self._end = 8 * len(self._table)
         self._table.append(_STOP)
 
-        kernels, pool = [call for call in self.calls if isinstance(call, NativeCall)], _pool()
+        kernels = [call for call in self.calls if isinstance(call, NativeCall)]
         threads = threads if any(call.is_threaded for call in kernels) else 1
         blocks = [_scratch(_worker_blocks, worker, scratch_bytes) for worker in range(1, threads)]
         scratches = array.array("q", [0, *(address for _, address in blocks)])
         most_arguments = max((len(call.arguments) for call in kernels), default=0)
-        self._table[:5] = array.array("q", [pool.state, threads, _address(scratches), most_arguments, self._slot_count])
+        parallel = _openmp_parallel() if on_openmp and threads > 1 else 0
+        header = [_pool(), threads, _address(scratches), most_arguments, self._slot_count, parallel]
+        self._table[: len(header)] = array.array("q", header)
         self._frame_type = ctypes.c_int64 * (self._slot_count + _STATE_WORDS)
-        self._run = pool.run_briefly if is_brief else pool.run
+        entry = _entry("run_on_team" if parallel else "run")
+        self._run = entry.run_briefly if is_brief else entry.run
         self._address, self._owned = ctypes.c_void_p(_address(self._table)), (scratches, blocks)
 
     def _encode(self, instructions: Sequence[Instruction], threads: int) -> None:
@@ -167,7 +173,7 @@ class Runner:
 
 def pool_source(target: Target) -> str:
     """The runner and the pool as LLVM IR."""
-    files = (Path(__file__).with_name(name) for name in ("runner.ll", "pool.ll"))
+    files = (Path(__file__).with_name(name) for name in ("runner.ll", "pool.ll", "openmp.ll"))
     return string.Template("".join(file.read_text(encoding="utf-8") for file in files)).substitute(
         CALL=_CALL,
         ENTER=_ENTER,
@@ -181,29 +187,39 @@ def pool_source(target: Target) -> str:
     )
 
 
-class _ThreadPool(NamedTuple):
+class _Entry(NamedTuple):
     run: Callable[[ctypes.c_void_p, Frame], int]
     run_briefly: Callable[[ctypes.c_void_p, Frame], int]
     """The same function, called with the GIL held."""
-    state: int
     code: Loaded
 
 
-@made_once(1)
-def _pool() -> _ThreadPool:
+@made_once(2)
+def _entry(symbol: str) -> _Entry:
     host = target_for("host", 1)
-    code = load(cached_object(f"pool {host}", lambda: compile_object(pool_source(host), host)), "run")
+    code = load(cached_object(f"pool {host}", lambda: compile_object(pool_source(host), host)), symbol)
+    # Declared types of arguments would be converted on each call, which takes longer than a small kernel.
+    run, run_briefly = (kind(ctypes.c_int64)(code.address) for kind in (ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE))
+    return _Entry(run, run_briefly, code)
+
+
+@made_once(1)
+def _pool() -> int:
+    """The address of the `%Pool`."""
     # Workers are never stopped, so their state must outlive everything that the interpreter frees as it exits.
     calloc = ctypes.CDLL(None).calloc
     calloc.argtypes, calloc.restype = (ctypes.c_size_t, ctypes.c_size_t), ctypes.c_size_t
     if not (block := calloc(_POOL_BYTES + _POOL_ALIGNMENT, 1)):
         raise MemoryError(f"cannot allocate {_POOL_BYTES:,} bytes.")
-    state = block + -block % _POOL_ALIGNMENT
+    state: int = block + -block % _POOL_ALIGNMENT
     # A fork copies no threads. With its count of workers cleared, and the pool free, the child starts its own.
     os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, 16))
-    # Declared types of arguments would be converted on each call, which takes longer than a small kernel.
-    run, run_briefly = (kind(ctypes.c_int64)(code.address) for kind in (ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE))
-    return _ThreadPool(run, run_briefly, state, code)
+    return state
+
+
+def _openmp_parallel() -> int:
+    """The address of GCC's entry to a parallel region, which LLVM's and Intel's runtimes have too; or 0."""
+    return ctypes.cast(getattr(ctypes.CDLL(None), "GOMP_parallel", None), ctypes.c_void_p).value or 0
 
 
 _worker_blocks: dict[int, tuple[Array, int]] = {}

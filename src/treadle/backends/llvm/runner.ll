@@ -6,7 +6,8 @@
   i64,        ; 1 the most threads to use
   ptr,        ; 2 each thread's scratch address, for whoever has the pool
   i64,        ; 3 the most arguments of one call
-  i64         ; 4 how many slots there are
+  i64,        ; 4 how many slots there are
+  ptr         ; 5 for openmp.ll, the function that starts a parallel region
 }
 ; Each run has its own frame: the slots, and then this.
 %State = type {
@@ -33,6 +34,12 @@
 ; Runs the table's instructions, and returns where it stopped: at the end, at a call that faulted, at one that Python
 ; must make, or at a loop that pauses. The frame says so too.
 define i64 @run(ptr %table, ptr %slots) nounwind {
+  %pool = load ptr, ptr %table
+  %stop = call i64 @walk(ptr %table, ptr %slots, ptr %pool)
+  ret i64 %stop
+}
+
+define internal i64 @walk(ptr %table, ptr %slots, ptr %pool) nounwind {
 entry:
   %room.at = getelementptr %Header, ptr %table, i64 0, i32 3
   %room = load i64, ptr %room.at
@@ -113,14 +120,14 @@ count:
   br i1 %is_shared, label %ask, label %alone
 ask:
   ; If another caller has the pool, this kernel runs on this thread alone.
-  %is_ours = call i1 @take_pool(ptr %table)
+  %is_ours = call i1 @take_pool(ptr %pool)
   br i1 %is_ours, label %share, label %alone
 share:
   %scratches.at = getelementptr %Header, ptr %table, i64 0, i32 2
   %scratches = load ptr, ptr %scratches.at
   store ptr %scratch, ptr %scratches
-  call void @run_job(ptr %table, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks)
-  call void @give_back_pool(ptr %table)
+  call void @run_job(ptr %table, ptr %pool, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks)
+  call void @give_back_pool(ptr %pool)
   br label %called
 alone:
   call i64 %kernel(ptr %arguments, i64 0, i64 9223372036854775807, ptr %scratch)

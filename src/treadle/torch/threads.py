@@ -1,5 +1,0 @@
-"""Internal."""
-
-
-def rest_openmp() -> None:
-    pass
