@@ -43,8 +43,10 @@ from treadle.tensor.storage import from_file, reserve
 from treadle.tensor.tensor import Tensor
 from treadle.tensor.untrained import Statistic, random_state
 from treadle.tracing.associative import associative_scan
+from treadle.tracing.checkpoint import checkpoint
 from treadle.tracing.custom_vjp import CustomVjp
-from treadle.tracing.grad import grad, value_and_grad
+from treadle.tracing.grad import grad, jvp, value_and_grad, vjp
+from treadle.tracing.jacobians import hessian, jacfwd, jacrev
 from treadle.tracing.jit import Jit
 from treadle.tracing.loops import loop, scan, while_loop
 from treadle.tracing.vmap import vmap
@@ -64,9 +66,10 @@ __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "DistributedError",
     "FileFormatError", "GradientError", "Index", "KernelError", "KernelOptError", "MissingExtraError", "Opt", "OptOps",
     "OutOfRangeError", "SettingError", "ShapeError", "Size", "Statistic", "Tensor", "TinyJit", "TraceError",
-    "TreadleError", "Variable", "WriteError", "associative_scan", "atomic", "autocast", "counters", "custom_kernel",
-    "custom_vjp", "distributed", "dtypes", "from_dlpack", "from_file", "grad", "jit", "loop", "nn", "no_grad", "plan",
-    "random_state", "reserve", "scan", "value_and_grad", "vmap", "while_loop", "written_at",
+    "TreadleError", "Variable", "WriteError", "associative_scan", "atomic", "autocast", "checkpoint", "counters",
+    "custom_kernel", "custom_vjp", "distributed", "dtypes", "from_dlpack", "from_file", "grad", "hessian", "jacfwd",
+    "jacrev", "jit", "jvp", "loop", "nn", "no_grad", "plan", "random_state", "reserve", "scan", "value_and_grad", "vjp",
+    "vmap", "while_loop", "written_at",
 ]  # fmt: skip
 
 

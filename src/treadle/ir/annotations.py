@@ -25,6 +25,15 @@ class CustomGradient(NamedTuple):
     batchings: tuple[tuple[bool, ...], ...] = ()
     """For each `vmap` around the call, from the innermost, the operands that it has given an axis."""
 
+    def __repr__(self) -> str:
+        return repr(self.rule)
+
+
+class Checkpoint(NamedTuple):
+    """The `arg` of a call whose further sources are what a gradient computes its results from again."""
+
+    types: tuple[Type, ...]
+
 
 def _is_annotated(graph: Graph) -> bool:
     return any(

@@ -303,6 +303,8 @@ def _flaw(node: Node) -> str | None:
         return "has the wrong shape"
     if node.dtype is not _dtype_of(op, sources, node.arg):
         return "has the wrong dtype"
+    if op is Op.AFTER:
+        return None
     if op is not Op.COPY and any(source.device != node.device for source in sources):
         return "mixes devices"
     if len({source.dtype for number, source in enumerate(sources) if (op, number) not in _CONTROLLING_SOURCES}) != 1:

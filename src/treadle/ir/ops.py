@@ -129,6 +129,7 @@ class Op(Enum):
     SEARCH = Kind.BARRIER, 2  # A Searching. (rows, values): where each value would go in its sorted row. Likewise.
     CHECK = Kind.BARRIER, 1  # A size. The source as int64 positions, negatives wrapped; others fail the run.
     CONTIGUOUS = Kind.BARRIER, 1  # The opts of its kernel, or None.
+    AFTER = Kind.BARRIER, None  # The first source, once the others are computed. It is removed before fusion.
     COPY = Kind.BARRIER, 1  # The device, or a group of them.
     SHARD = Kind.BARRIER, 1  # A Placement on the source's group. Partitioning removes this op and the next.
     SHARD_LIKE = Kind.BARRIER, 2  # (values, other): the values, placed as the other is.
@@ -136,12 +137,13 @@ class Op(Enum):
     CUSTOM = Kind.CALL, None  # A kernel that the user wrote.
     LOOP = Kind.CALL, None  # A Loop. The sources are the carries at the start, then the captured values.
     CUSTOM_GRADIENT = Kind.CALL, None  # A CustomGradient.
+    CHECKPOINT = Kind.CALL, None  # A Checkpoint.
     ALLREDUCE = Kind.CALL, None  # A Collective. Only partitioning makes it.
     OUTPUT = Kind.OUTPUT, 1  # The number of one of a call's results.
 
 
 STORED = frozenset([Kind.BARRIER, Kind.CALL, Kind.OUTPUT])
-ANNOTATIONS = frozenset([Op.CUSTOM_GRADIENT])
+ANNOTATIONS = frozenset([Op.CUSTOM_GRADIENT, Op.CHECKPOINT])
 """Calls whose results are their first sources. They matter to gradients alone."""
 SCANS = frozenset([Op.PREFIX, Op.BLOCK_PREFIX])
 COMPARISONS = frozenset([Op.LT, Op.LE, Op.EQ, Op.NE])

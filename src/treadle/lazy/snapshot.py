@@ -17,6 +17,14 @@ class Snapshot:
         self.nodes: dict[Value, Node] = {}
         self._values: dict[Node, Value] = {}
 
+    def copy(self) -> Snapshot:
+        other = Snapshot()
+        other.nodes, other._values = self.nodes.copy(), self._values.copy()
+        return other
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._values
+
     def _paired(self, value: Value, node: Node) -> Node:
         self.nodes[value], self._values[node] = node, value
         return node

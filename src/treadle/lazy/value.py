@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, final
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from treadle.lazy.transaction import Transaction
     from treadle.lazy.undo import Undo
 
+serials = itertools.count()
+
 
 @final
 class Value(Operation):
@@ -29,6 +32,7 @@ class Value(Operation):
 
     | Field | Is |
     |---|---|
+    | `serial` | Greater than that of every value that was made earlier |
     | `readers` | The values, cells and other holders that may read this one |
     | `transaction` | The one that is computing it now |
     | `is_kept` | Whether it is computed with whatever first needs it, and not again for each reader |
@@ -42,7 +46,7 @@ class Value(Operation):
 
     __slots__ = (
         "__weakref__", "arg", "buffer", "device", "dtype", "is_kept", "is_tracked", "made_from", "op", "origin",
-        "provenance", "readers", "redo", "replaces", "shape", "slot", "sources", "transaction", "undo",
+        "provenance", "readers", "redo", "replaces", "serial", "shape", "slot", "sources", "transaction", "undo",
     )  # fmt: skip
     sources: tuple[Value, ...]
 
@@ -53,7 +57,7 @@ class Value(Operation):
         self.op, self.sources, self.arg = op, sources, arg
         self.shape, self.dtype, self.device = shape, dtype, device
         self.origin = recorder.origin() if recorder.askers else None
-        self.buffer = buffer
+        self.buffer, self.serial = buffer, next(serials)
         self.readers: Readers = []
         self.transaction: Transaction | None = None
         self.is_kept = self.is_tracked = False

@@ -121,6 +121,12 @@ def _scatter(batch: Batch, node: Node, sources: Sequence[Batched]) -> Node:
     return batch.whole(base).apply(Op.SCATTER, _broadcast(positions), batch.whole(values), arg=scattering)
 
 
+@rule(Op.AFTER)
+def _after(batch: Batch, node: Node, sources: Sequence[Batched]) -> Node:
+    first, *others = (each.node for each in sources)
+    return first.apply(Op.AFTER, *others)
+
+
 def _custom(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]:
     """A kernel's axes are its author's, so it runs once for each example."""
     if batch.size == 0:
@@ -189,10 +195,18 @@ def _custom_gradient(batch: Batch, call: Node, sources: Sequence[Batched]) -> li
     return [Batched(each, True) for each in annotated]
 
 
+def _checkpoint(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]:
+    results = sources[: len(call.arg.types)]
+    annotation = call.arg._replace(types=tuple(each.node.type for each in results))
+    annotated = call_results(call.op, [each.node for each in sources], annotation)
+    return [Batched(node, each.varies) for node, each in zip(annotated, results)]
+
+
 CALL_RULES: dict[Op, Callable[[Batch, Node, Sequence[Batched]], list[Batched]]] = {
     Op.CUSTOM: _custom,
     Op.LOOP: _loop,
     Op.CUSTOM_GRADIENT: _custom_gradient,
+    Op.CHECKPOINT: _checkpoint,
 }
 
 
@@ -204,7 +218,7 @@ def _call(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]
 
 def _value(batch: Batch, node: Node, sources: Sequence[Batched]) -> Batched:
     if any(each.varies for each in sources):
-        return Batched(RULES[node.op](batch, node, sources), True)
+        return Batched(RULES[node.op](batch, node, sources), node.op is not Op.AFTER or sources[0].varies)
     return Batched(node.with_sources(tuple(each.node for each in sources)))
 
 

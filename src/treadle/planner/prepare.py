@@ -13,6 +13,7 @@ from treadle.passes.exponentials import share_exponentials
 from treadle.passes.factors import regroup_factors
 from treadle.passes.hoist import hoist_from_loops
 from treadle.passes.integers import narrow_factors
+from treadle.passes.ordering import settle_order
 from treadle.passes.products import widen_products
 from treadle.passes.reducers import reduce_in_one_pass
 from treadle.passes.reductions import has_opts, reduce_rows_first, split_reductions
@@ -44,7 +45,7 @@ def isolate_opts(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     """This pass asks fusion what each kernel would compute, so it cannot lie in `passes` with the others."""
     if not any(map(has_opts, topological_order(outputs))):
         return list(outputs)
-    return mapped(outputs, lambda node: _unshared(node, policy) if has_opts(node) else node)
+    return mapped(settle_order(Outputs(outputs)), lambda node: _unshared(node, policy) if has_opts(node) else node)
 
 
 class GraphPass(NamedTuple):
@@ -112,4 +113,4 @@ def prepared(outputs: list[Node], policy: Policy) -> list[Node]:
     for name, run, _, then_simplify in PASSES:
         if (changed := run(outputs, policy)) != outputs:
             outputs = Outputs(recorder.passed(name, simplify(changed) if then_simplify else changed))
-    return outputs
+    return settle_order(outputs)

@@ -40,6 +40,23 @@ def leaf_paths(structure: Any, prefix: str) -> list[str]:
     ]
 
 
+def matched_leaves(
+    tree: Any, other: Any, path: str, error: Callable[[str], Exception]
+) -> Iterator[tuple[str, Any, Any]]:
+    """Each leaf of `tree`, with its path and its item in `other`. There, None may stand for a whole nest of Nones."""
+    if isinstance(tree, dict):
+        keys, is_alike = list(tree), isinstance(other, dict) and other.keys() == tree.keys()
+    elif isinstance(tree, tuple | list):
+        keys, is_alike = [*range(len(tree))], isinstance(other, tuple | list) and len(other) == len(tree)
+    else:
+        yield path, tree, other
+        return
+    if other is not None and not is_alike:
+        raise error(f"needs a nest of {leaf_paths(flatten_tree(tree, []), path)}, got {other!r:.80}.")
+    for key in keys:
+        yield from matched_leaves(tree[key], None if other is None else other[key], f"{path}[{key!r}]", error)
+
+
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     """Those of the first `count` positional arguments, for messages."""
     try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from treadle.lazy.trace import Overlay, require, shadow_of
 from treadle.lazy.value import Value, all_results
 from treadle.support.errors import ArgumentError, DTypeError, GradientError, TraceError
 from treadle.support.settings import Context, settings
-from treadle.support.tree import Structure, argument_names, flatten_tree, leaf_paths, unflatten_tree
+from treadle.support.tree import Structure, argument_names, flatten_tree, matched_leaves, unflatten_tree
 from treadle.tensor.arguments import to_integer
 from treadle.tensor.base import TensorBase
 from treadle.tensor.methods.random import seed_and_draws
@@ -60,22 +60,6 @@ class _Form(NamedTuple):
         tensors, integers = map(Tensor._of, values), map(shown, sizes)
         leaves = (next(tensors) if each is Tensor else next(integers) if each is Size else each for each in self.leaves)
         return unflatten_tree(self.structure, leaves)
-
-
-def _matched(argument: Any, gradient: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    """Each leaf of `argument`, with its path and its gradient. A gradient of None stands for a whole nest of them."""
-    if isinstance(argument, dict):
-        keys, is_alike = list(argument), isinstance(gradient, dict) and gradient.keys() == argument.keys()
-    elif isinstance(argument, tuple | list):
-        keys, is_alike = [*range(len(argument))], isinstance(gradient, tuple | list) and len(gradient) == len(argument)
-    else:
-        yield path, argument, gradient
-        return
-    if gradient is not None and not is_alike:
-        paths = leaf_paths(flatten_tree(argument, []), path)
-        raise GradientError(f"a backward rule must nest its gradients as {paths}, got {gradient!r:.80}.")
-    for key in keys:
-        yield from _matched(argument[key], None if gradient is None else gradient[key], f"{path}[{key!r}]")
 
 
 def _summed_over_examples(pull_back: Callable[..., Any], varies: Sequence[bool]) -> Callable[..., Any]:
@@ -157,9 +141,12 @@ class _Rule:
                 f"differentiable arguments, got {found!r:.80}."
             )
         by_number, names = dict(zip(free, found)), argument_names(self.function, len(arguments))
-        leaves = (
-            leaf for number, own in enumerate(arguments) for leaf in _matched(own, by_number.get(number), names[number])
-        )
+
+        def error(problem: str) -> GradientError:
+            return GradientError(f"the result of the backward rule of {self} {problem}")
+
+        nests = ((own, by_number.get(number), names[number]) for number, own in enumerate(arguments))
+        leaves = (leaf for nest in nests for leaf in matched_leaves(*nest, error))
         tensors = [(path, gradient) for path, argument, gradient in leaves if isinstance(argument, TensorBase)]
         return [self._checked(path, operand, gradient) for (path, gradient), operand in zip(tensors, operands)]
 

@@ -1,61 +1,35 @@
-"""`grad`: from a function to the function that gives its gradient."""
+"""Derivatives of functions: `grad` and `vjp` in reverse mode, and `jvp` in forward mode."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.lazy.autograd import differentiable_order, given_out, gradients_for
-from treadle.support.errors import ArgumentError
-from treadle.support.settings import Context
-from treadle.support.tree import flatten_tree, unflatten_tree
-from treadle.tensor.arguments import to_integer
+from treadle.ir.dimensions import hints_in
+from treadle.ir.node import type_text
+from treadle.lazy.value import Value
+from treadle.support.errors import ArgumentError, DTypeError, ShapeError
+from treadle.support.tree import matched_leaves
 from treadle.tensor.base import TensorBase
 from treadle.tensor.methods.gradients import float_value, seed_of
-
-
-def _no_slot() -> None:
-    return None
+from treadle.tensor.operands import common_device, has_type_of, resized
+from treadle.tensor.tensor import Tensor
+from treadle.tracing.linearisation import Arguments, Linearisation, Nest, as_tensor
 
 
 def value_and_grad(
     fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """As `grad`, but the new function returns what `fn` does and then the gradient."""
-    numbers = [
-        to_integer("grad's argnums", number) for number in (argnums if isinstance(argnums, Iterable) else [argnums])
-    ]
+    arguments = Arguments("grad", argnums)
 
     @functools.wraps(fn, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not all(-len(args) <= number < len(args) for number in numbers):
-            raise ArgumentError(f"grad got argnums={argnums}, but only {len(args)} positional arguments.")
-        leaves: list[Any] = []
-        places = list(dict.fromkeys(number % len(args) for number in numbers))
-        structure = flatten_tree({place: args[place] for place in places}, leaves)
-        targets = [float_value("grad", leaf).alias() for leaf in leaves]
-        for value in targets:
-            value.track(_no_slot)
-        with Context(NO_GRAD=0):
-            chosen = unflatten_tree(structure, (leaf._of(value) for leaf, value in zip(leaves, targets)))
-            result = fn(*(chosen.get(place, each) for place, each in enumerate(args)), **kwargs)
-        output = float_value("the function given to grad", result[0] if has_aux else result)
-        found = gradients_for(output, seed_of("grad", output, None), targets)
-        gradients = [given_out(found, value) for value in targets]
-
-        # The arguments were tracked only to keep the history for this call. Those of a `grad` around it stay so.
-        returned: list[Any] = []
-        own = set(targets)
-        flatten_tree(result, returned)
-        for value in differentiable_order(
-            [*gradients, *(each._value for each in returned if isinstance(each, TensorBase))]
-        ):
-            if value in own or (value.is_tracked and not value.slot and value.sources):
-                value.track(None)
-        by_place = unflatten_tree(structure, (leaf._of(each) for leaf, each in zip(leaves, gradients)))
-        answers = tuple(by_place[number % len(args)] for number in numbers)
-        return result, answers if isinstance(argnums, Iterable) else answers[0]
+        call = arguments.linearised(fn, args, kwargs, has_aux)
+        output = float_value("the function given to grad", as_tensor(call.returned))
+        found = call.inputs.of_derivatives(call.pulled_back([seed_of("grad", output, None)]))
+        return (call.returned, call.aux) if has_aux else call.returned, arguments.as_chosen(found, len(args))
 
     return differentiated
 
@@ -73,3 +47,54 @@ def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool
         return (found, result[1]) if has_aux else found
 
     return differentiated
+
+
+def _direction(name: str, path: str, given: Any, value: Value) -> Value | None:
+    if given is None:
+        return None
+    if isinstance(given, float):
+        given = Tensor._of(Value.constant(given, (), value.dtype, value.device))
+    wanted = type_text(value.dtype, hints_in(value.shape))
+    problem = f"{name} needs '{path}' to be {wanted} or None, got {given!r:.60}."
+    if not isinstance(given := as_tensor(given), TensorBase) or given.dtype is not value.dtype:
+        raise DTypeError(problem)
+    common_device(name, (value, given._value))
+    if not has_type_of(given._value, value):
+        raise ShapeError(problem)
+    return resized(given._value, value.shape)
+
+
+def _directions(name: str, role: str, given: Any, like: Nest) -> list[Value | None]:
+    """A tangent or a gradient for each float tensor of `like`, from the user's nest of them."""
+    pairs = matched_leaves(like.of(like.values), given, role, lambda problem: ArgumentError(f"{name} {problem}"))
+    return [_direction(name, path, own, value) for path, value, own in pairs if isinstance(value, Value)]
+
+
+def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> Any:
+    """`fn(*primals)`, and its derivative in the direction `tangents`, which nest as `primals` do.
+
+    With `has_aux`, `fn` returns `(results, anything)`, and that comes third.
+    """
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        kinds = f"{type(primals).__name__} and {type(tangents).__name__}"
+        raise ArgumentError(f"jvp needs primals and tangents as tuples with an item for each argument, got {kinds}.")
+    inputs = Nest(primals)
+    directions = _directions("jvp", "tangents", tangents, inputs)
+    call = Linearisation("jvp", lambda args: fn(*args), inputs, has_aux)
+    outputs, found = call.pushed_forward(directions)
+    results = call.outputs.of(map(Tensor._of, outputs)), call.outputs.of_derivatives(found)
+    return (*results, call.aux) if has_aux else results
+
+
+def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
+    """`fn(*primals)`, and a function from the gradients of its results to a tuple of those of `primals`.
+
+    With `has_aux`, `fn` returns `(results, anything)`, and that comes third.
+    """
+    call = Linearisation("vjp", lambda args: fn(*args), Nest(primals), has_aux)
+
+    def pull_back(gradients: Any) -> tuple[Any, ...]:
+        seeds = _directions("the function from vjp", "gradients", gradients, call.outputs)
+        return tuple(call.inputs.of_derivatives(call.pulled_back(seeds)))
+
+    return (call.returned, pull_back, call.aux) if has_aux else (call.returned, pull_back)

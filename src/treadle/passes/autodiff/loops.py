@@ -79,7 +79,7 @@ def _continuing(parts: dict[Node, Node], totals: Collection[Node]) -> tuple[dict
     return {total: done[part] for total, part in parts.items()}, continued
 
 
-def _seeds(outputs: Sequence[Node], gradients: Sequence[Node | None]) -> dict[Node, Node]:
+def seeds_of(outputs: Sequence[Node], gradients: Sequence[Node | None]) -> dict[Node, Node]:
     """One node may be several outputs, so each gets a node of its own."""
     return {output.apply(Op.ALIAS): gradient for output, gradient in zip(outputs, gradients) if gradient is not None}
 
@@ -123,7 +123,7 @@ def loop_adjoint(
     if body.is_checkpointed:
         targets = [source.apply(Op.ALIAS) for source in call.sources]
         wanted = list(itertools.compress(targets, needed))
-        found = differentiate(_seeds(_in_segments(loop, targets), gradients), wanted)
+        found = differentiate(seeds_of(_in_segments(loop, targets), gradients), wanted)
         return [found.get(target) for target in targets]
 
     index = loop_index(loop.trips)
@@ -140,7 +140,7 @@ def loop_adjoint(
         if gradient is not None:
             captured[stacked := parameter(*gradient.type)] = gradient
         seeds.append(None if gradient is None else row(stacked, step))
-    found = differentiate(_seeds(loop.iteration(step, inputs), seeds), [inputs[place] for place in places])
+    found = differentiate(seeds_of(loop.iteration(step, inputs), seeds), [inputs[place] for place in places])
 
     sums = [total for place, total in totals.items() if place >= count]
     parts = {total: found[inputs[place]] for place, total in totals.items() if inputs[place] in found}

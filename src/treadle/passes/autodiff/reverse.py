@@ -13,6 +13,7 @@ from treadle.ir.dimensions import (
 )
 from treadle.ir.node import AnyOperation, Node, constant, with_size
 from treadle.ir.ops import Op
+from treadle.passes.autodiff.checkpoints import CheckpointAdjoints
 from treadle.passes.autodiff.loops import loop_adjoint
 from treadle.passes.autodiff.rules import RULES
 from treadle.support.recorder import recorder
@@ -74,6 +75,8 @@ def gradients(seeds: Mapping[Node, Node], targets: Collection[Node], custom_adjo
             needed.add(node)
     parts: dict[Node, list[Node]] = defaultdict(list, {node: [seed] for node, seed in seeds.items()})
     results: dict[Node, list[list[Node]]] = {}
+    differentiate = functools.partial(gradients, custom_adjoint=custom_adjoint)
+    checkpoint_adjoint = CheckpointAdjoints(wanted, differentiate)
     found = {}
     flat = []
     for node in recorder.attributed(reversed(order), is_gradient=True):
@@ -83,9 +86,9 @@ def gradients(seeds: Mapping[Node, Node], targets: Collection[Node], custom_adjo
             given = [_total(each) if each else None for each in own]
             adjoints: Sequence[Node | None]
             if node.op is Op.LOOP:
-                adjoints = loop_adjoint(
-                    node, given, are_needed, functools.partial(gradients, custom_adjoint=custom_adjoint)
-                )
+                adjoints = loop_adjoint(node, given, are_needed, differentiate)
+            elif node.op is Op.CHECKPOINT:
+                adjoints = checkpoint_adjoint(node, given, are_needed)
             else:
                 adjoints = custom_adjoint(node, given, are_needed)
             for source, part, is_needed in zip(node.sources, adjoints, are_needed):

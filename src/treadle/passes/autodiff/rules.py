@@ -114,8 +114,8 @@ def _copy(gradient: Node, node: Node, number: int) -> Node:
     return gradient.apply(Op.COPY, arg=node.sources[0].device)
 
 
-@rule(Op.SHARD_LIKE)
-def _shard_like(gradient: Node, node: Node, number: int) -> Node | None:
+@rule(Op.SHARD_LIKE, Op.AFTER)
+def _first_source(gradient: Node, node: Node, number: int) -> Node | None:
     return None if number else gradient
 
 

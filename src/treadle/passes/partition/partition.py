@@ -36,7 +36,7 @@ from treadle.support.traversal import postorder
 Parts = list[Node]
 """A node for each member that this process computes for."""
 
-_PLACING = (Op.COPY, Op.SHARD, Op.SHARD_LIKE)
+_PLACING = (Op.COPY, Op.SHARD, Op.SHARD_LIKE, Op.AFTER)
 _SAME_DATA = (Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.WINDOW)
 
 
@@ -136,6 +136,8 @@ class Partition:
         if node.op in (Op.SHARD, Op.SHARD_LIKE):
             placement = node.arg if node.op is Op.SHARD else _stored(layouts[1])
             return Strategy(placement, [placement], lambda _, parts: parts[0])
+        if node.op is Op.AFTER:
+            return Strategy(layouts[0], layouts[:1], functools.partial(self._after, node))
         is_narrowing = node.op is Op.CAST and node.sources[0].dtype.is_float and node.dtype.arithmetic is not node.dtype
         if is_narrowing and self._setup.sends_16_bits and layouts == [Partial(Op.ADD)]:
             return Strategy(layouts[0], layouts)
@@ -144,6 +146,11 @@ class Partition:
             return whole
         weights = (0 if each in self._free else capacity(self._cores.get(each, each).shape) for each in node.sources)
         return RULES[node.op](node, [*map(Source, layouts, weights)]) or whole
+
+    def _after(self, node: Node, member: int, parts: Parts) -> Node:
+        """Each part waits for the others' parts on its own device, however those lie."""
+        others = _flat([self._parts.get((source, self.layouts[source]), []) for source in node.sources[1:]])
+        return parts[0].apply(Op.AFTER, *(each for each in others if each.device == parts[0].device))
 
     def _needed(self, reader: Node, source: Node, layout: Layout) -> Parts:
         if self.layouts[source] not in (None, layout) and source not in self._free:

@@ -93,10 +93,10 @@ class Gradients(TensorBase):
         seed = seed_of("backward", output, gradient)
         if not output.is_tracked:
             raise GradientError("backward needs a tensor that was computed from one with requires_grad=True.")
-        differentiation = Differentiation(output)
+        differentiation = Differentiation([output])
         order = differentiation.order
         slots = {value: slot for value in order if value.slot and (slot := value.slot())}
-        found = differentiation.gradients(seed, slots)
+        found = differentiation.gradients([seed], slots)
         with bookkeeping:  # Several threads may add to one gradient.
             for leaf, part in found.items():
                 before = slots[leaf].get(adding=part)
