@@ -42,5 +42,9 @@ def pieces_share_work(concatenation: Node, estimates: Estimates) -> bool:
         return False
     if _read_the_same_input(concatenation.sources, estimates):
         return True
-    work = _aligned_work(first)
-    return all(not work.isdisjoint(_aligned_work(piece)) for piece in others)
+    # Two pieces may share nothing, and each share with a third, as the real and imaginary parts of a butterfly do.
+    work, apart = _aligned_work(first), [*map(_aligned_work, others)]
+    while joined := [each for each in apart if not work.isdisjoint(each)]:
+        apart = [each for each in apart if work.isdisjoint(each)]
+        work = work.union(*joined)
+    return not apart

@@ -15,6 +15,7 @@ from treadle.ir.ops import SCANS, Kind, Op
 from treadle.ir.opt import AxisType
 from treadle.ir.shape import capacity
 from treadle.kernel.ir.expression import Guards, never_hold, open_guards
+from treadle.passes.simplify import REARRANGING
 from treadle.planner.fusion.decisions import Decider, Inline, Rematerialise, Stage, Store
 from treadle.planner.fusion.groups import FusionGroup, GroupStage, Rank, Use, Write
 from treadle.planner.fusion.lookups import adds_up_products
@@ -113,7 +114,8 @@ class Fusion:
         if node.op.kind is Kind.LEAF:
             self.computed[node][use] = []
             return
-        use.stage.ops += 1
+        if node.op not in REARRANGING:  # These are only addresses, whose complexity has its own limit.
+            use.stage.ops += 1
         needs = self.computed[node][use] = self._source_uses(node, use)
         for source, need in zip(node.sources, needs):
             if not never_hold(need.guards):
