@@ -67,7 +67,7 @@ def test_every_spelling_gives_the_one_dtype():
     assert [to_dtype(kind) for kind in (bool, int, float)] == [dtypes.bool, dtypes.int32, dtypes.float32]
 
 
-@pytest.mark.parametrize("unknown", ["float8", np.complex64, 3, None])
+@pytest.mark.parametrize("unknown", ["float8", np.clongdouble, 3, None])
 def test_an_unknown_dtype_lists_the_known_ones(unknown):
     with pytest.raises(DTypeError, match=r"unsupported dtype .* bfloat16"):
         to_dtype(unknown)

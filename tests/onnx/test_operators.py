@@ -11,7 +11,7 @@ import torch
 from onnx_models import assert_matches, model_of, node_model, normal
 
 import treadle as td
-from treadle.onnx import UnsupportedError, backend
+from treadle.onnx import backend
 from treadle.onnx.registry import OPERATORS
 
 pytestmark = pytest.mark.usefixtures("on_reference")
@@ -207,16 +207,11 @@ def test_recurrent_activations_take_their_own_parameters():
     check("GRU", normal(3, 2, 2), normal(1, 9, 2), normal(1, 9, 3), hidden_size=3, **options)
 
 
-@pytest.mark.parametrize("length", [67, 360, 4096])
+@pytest.mark.parametrize("length", [67, 360, 2053])
 def test_long_fourier_transforms(length):
     x, node = normal(2, length, 2), onnx.helper.make_node("DFT", ["x"], ["y"])
     expected = np.fft.fft(x.astype(np.float64) @ [1, 1j])
     np.testing.assert_allclose(backend.run_node(node, [x])[0] @ [1, 1j], expected, rtol=1e-6)
-
-
-def test_a_fourier_transform_of_a_huge_prime_length_is_refused():
-    with pytest.raises(UnsupportedError, match="prime factor 2053"):
-        backend.run_node(onnx.helper.make_node("DFT", ["x"], ["y"]), [normal(1, 2053, 1)])
 
 
 def test_determinants_pivot():

@@ -86,7 +86,7 @@ def test_every_layout_is_imported_with_its_values():
 def test_a_bare_capsule_serves_once():
     capsule = torch.utils.dlpack.to_dlpack(torch.ones(2, dtype=torch.bfloat16))
     assert td.from_dlpack(capsule).tolist() == [1, 1]
-    for unusable in (capsule, [1, 2], np.ones(2, np.complex64)):
+    for unusable in (capsule, [1, 2], torch.ones(2, dtype=torch.float8_e5m2)):
         with pytest.raises(td.DTypeError):
             td.from_dlpack(unusable)
 

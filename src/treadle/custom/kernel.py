@@ -26,7 +26,7 @@ from treadle.kernel.opts.apply import LARGEST_PIECE, apply_opts
 from treadle.lazy.value import Value
 from treadle.runtime.devices import target_of
 from treadle.runtime.distributed.world import own_rank
-from treadle.support.errors import KernelError, KernelOptError, ShapeError, TraceError
+from treadle.support.errors import DTypeError, KernelError, KernelOptError, ShapeError, TraceError
 from treadle.support.settings import settings
 from treadle.targets.target import Target
 from treadle.tensor.arguments import Sizes, spread
@@ -108,6 +108,8 @@ class Builder:
         return as_expression(index)
 
     def _buffer(self, stem: str, shape: Any, dtype: DTypeLike, space: Space) -> View:
+        if to_dtype(dtype).is_complex:
+            raise DTypeError(f"a custom kernel needs real buffers, got {dtype}. Give it view_as_real() of the tensor.")
         sizes: Shape
         number = len([storage for storage in self._buffers if storage.name.startswith(stem)])
         if space is Space.GLOBAL:

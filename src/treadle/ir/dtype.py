@@ -15,6 +15,7 @@ from treadle.ir.index import Index
 from treadle.support.caching import cached_property
 from treadle.support.errors import DTypeError
 from treadle.support.interning import Interned
+from treadle.support.origins import users_method
 
 Number: TypeAlias = bool | int | float
 
@@ -24,7 +25,7 @@ class DType:
     """The type of a tensor's elements. There is one object for each, in `dtypes`."""
 
     name: str
-    kind: Literal["bool", "unsigned", "signed", "float"]
+    kind: Literal["bool", "unsigned", "signed", "float", "complex"]
     itemsize: int
 
     def __repr__(self) -> str:
@@ -55,6 +56,21 @@ class DType:
         return self.kind == "float"
 
     @cached_property
+    def is_complex(self) -> bool:
+        """Whether it is complex64 or complex128. Neither is a float."""
+        return self.kind == "complex"
+
+    @cached_property
+    def is_inexact(self) -> bool:
+        """Whether it is a float or complex, and so can have a gradient."""
+        return self.is_float or self.is_complex
+
+    @cached_property
+    def real(self) -> DType:
+        """The type of the two parts of a complex one. Any other is its own."""
+        return to_dtype(f"float{self.bits // 2}") if self.is_complex else self
+
+    @cached_property
     def is_integer(self) -> bool:
         """Whether it is a signed or unsigned integer. bool is neither."""
         return self.kind in ("signed", "unsigned")
@@ -62,11 +78,13 @@ class DType:
     @cached_property
     def min(self) -> Number:
         """The least value; minus infinity for floats."""
+        require_real(self, "min")
         return {"bool": False, "unsigned": 0, "signed": -(1 << self.bits - 1), "float": -math.inf}[self.kind]
 
     @cached_property
     def max(self) -> Number:
         """The greatest value; infinity for floats."""
+        require_real(self, "max")
         largest = (1 << self.bits) - 1
         return {"bool": True, "unsigned": largest, "signed": largest >> 1, "float": math.inf}[self.kind]
 
@@ -77,6 +95,8 @@ class DType:
 
     def convert(self, value: Number) -> Number:
         """The Python number that `value` becomes in this type: rounded for floats, wrapped for integers."""
+        if self.is_complex:
+            return self.real.convert(value)
         if self.kind == "bool":
             return bool(value)
         if self.is_integer:
@@ -88,7 +108,7 @@ class DType:
 
 
 class dtypes:
-    """The element types. `dtypes.all` lists them."""
+    """The element types. `dtypes.all` lists the real ones, and `dtypes.all_complex` the others."""
 
     bool = DType("bool", "bool", 1)
     int8 = DType("int8", "signed", 1)
@@ -104,6 +124,9 @@ class dtypes:
     float32 = DType("float32", "float", 4)
     float64 = DType("float64", "float", 8)
     all = (bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, bfloat16, float32, float64)
+    complex64 = DType("complex64", "complex", 8)
+    complex128 = DType("complex128", "complex", 16)
+    all_complex = (complex64, complex128)
 
     short = int16
     int = default_int = int32
@@ -111,6 +134,8 @@ class dtypes:
     half = float16
     float = default_float = float32
     double = float64
+    complex = cfloat = complex64
+    cdouble = complex128
 
     @staticmethod
     def is_float(dtype: DType) -> builtins.bool:
@@ -134,8 +159,17 @@ def to_dtype(dtype: DTypeLike) -> DType:
         return dtype
     name = dtype.name if isinstance(dtype, np.dtype) else dtype.__name__ if isinstance(dtype, type) else dtype
     if not isinstance(name, str) or name.lower() not in _BY_NAME:
-        raise DTypeError(f"unsupported dtype {dtype!r}: expected one of {', '.join(map(str, ALL_DTYPES))}.")
+        names = ", ".join(map(str, (*ALL_DTYPES, *dtypes.all_complex)))
+        raise DTypeError(f"unsupported dtype {dtype!r}: expected one of {names}.")
     return _BY_NAME[name.lower()]
+
+
+def require_real(dtype: DType, name: str) -> None:
+    """The error names the method that the user called, or else `name`."""
+    if dtype.is_complex:
+        raise DTypeError(
+            f"{users_method() or name} needs real numbers, got {dtype}. Choose them with .real, .imag or .abs()."
+        )
 
 
 # JAX's lattice: each type, and the types directly above it.
@@ -151,8 +185,10 @@ _ABOVE = {
     dtypes.int64: (dtypes.float16, dtypes.bfloat16),
     dtypes.float16: (dtypes.float32,),
     dtypes.bfloat16: (dtypes.float32,),
-    dtypes.float32: (dtypes.float64,),
-    dtypes.float64: (),
+    dtypes.float32: (dtypes.float64, dtypes.complex64),
+    dtypes.float64: (dtypes.complex128,),
+    dtypes.complex64: (dtypes.complex128,),
+    dtypes.complex128: (),
 }
 
 
@@ -168,7 +204,14 @@ def promote(first: DType, second: DType) -> DType:
     return next((dtype for dtype in common if _upper_bounds(dtype) == common), dtypes.default_float)
 
 
-def dtype_of_number(number: Number) -> DType:
+def complex_type(dtype: DType) -> DType:
+    """The least complex type that holds the values of `dtype`."""
+    return promote(dtype, dtypes.complex64)
+
+
+def dtype_of_number(number: complex) -> DType:
+    if isinstance(number, complex):
+        return dtypes.complex64
     if isinstance(number, bool):
         return dtypes.bool
     return dtypes.default_int if isinstance(number, int) else dtypes.default_float
@@ -185,13 +228,18 @@ def unsigned_of(dtype: DType) -> DType:
 
 
 def kind_rank(dtype: DType) -> int:
-    """Orders bool below integers below floats."""
+    """Orders bool below integers below floats below complex numbers."""
+    if dtype.is_complex:
+        return 3
     return 2 if dtype.is_float else int(dtype.is_integer)
 
 
 @dataclass(frozen=True, eq=False)
 class Constant(metaclass=Interned):
-    """A number of some dtype. It is known by its text, which tells 0.0 from -0.0 and makes NaN equal to itself."""
+    """A number of some dtype. It is known by its text, which tells 0.0 from -0.0 and makes NaN equal to itself.
+
+    One of a complex dtype lies on the real axis.
+    """
 
     text: str
     dtype: DType
@@ -211,7 +259,7 @@ class Constant(metaclass=Interned):
     def value(self) -> Number:
         return (
             float(self.text)
-            if self.dtype.is_float
+            if self.dtype.is_inexact
             else int(self.text)
             if self.dtype.is_integer
             else self.text == "True"

@@ -41,7 +41,7 @@ class Body:
         """For each result, the inputs that its gradient reaches within one iteration."""
         masks: list[int] = []
         for op, sources, arg, _, dtype, _ in self.graph.steps:
-            if not dtype.is_float or op is Op.DETACH:
+            if not dtype.is_inexact or op is Op.DETACH:
                 masks.append(0)
                 continue
             if op is Op.OUTPUT and (call := self.graph.steps[sources[0]])[0] is Op.LOOP:

@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
-from treadle.ir.dtype import Constant, DType, Number, dtypes, index_dtype
+from treadle.ir.dtype import Constant, DType, Number, complex_type, dtypes, index_dtype, require_real
 from treadle.ir.index import Index, Shape, combination, product
-from treadle.ir.ops import COMPARISONS, Kind, Op, Padding, Reduction, Span
+from treadle.ir.ops import COMPARISONS, CONVERTING_COMPLEX, Kind, Op, Padding, Reduction, Span, takes_complex
 from treadle.support.errors import VerificationError
 from treadle.support.origins import Origin
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 
-_WITH_OWN_DTYPE = frozenset([Op.CAST, Op.BITCAST, Op.CHECK, Op.SORT, Op.SEARCH, Op.WHERE, *COMPARISONS])
+_WITH_OWN_DTYPE = (
+    frozenset([Op.CAST, Op.BITCAST, Op.CHECK, Op.SORT, Op.SEARCH, Op.WHERE]) | COMPARISONS | CONVERTING_COMPLEX
+)
 _sources_of = operator.attrgetter("sources")
 
 
@@ -60,11 +62,13 @@ class Operation:
 
     @property
     def differentiable_sources(self) -> tuple[Self, ...]:
-        return self.sources if self.dtype.is_float and self.op is not Op.DETACH else ()
+        return self.sources if self.dtype.is_inexact and self.op is not Op.DETACH else ()
 
     def apply(self, op: Op, *others: Self, arg: Any = None) -> Self:
         """The operation `op(self, *others)`."""
         sources = (self, *others)
+        if self.dtype.is_complex and not takes_complex(op, arg):
+            require_real(self.dtype, "an ordering" if op in COMPARISONS else op.name.lower())
         if op.kind is Kind.ELEMENTWISE and op not in _WITH_OWN_DTYPE:
             return self.__class__(op, sources, arg, self.shape, self.dtype, self.device)
         device = arg if op is Op.COPY else self.device
@@ -75,7 +79,29 @@ class Operation:
         return self.constant(value, self.shape, dtype or self.dtype, self.device)
 
     def cast(self, dtype: DType) -> Self:
-        return self if dtype is self.dtype else self.apply(Op.CAST, arg=dtype)
+        """A complex value becomes no real number, since that would drop a part unnoticed."""
+        if dtype is self.dtype:
+            return self
+        if dtype.is_complex:
+            real, imag = self.parts() if self.dtype.is_complex else (self, self.filled(0, dtype.real))
+            return real.cast(dtype.real).with_imag(imag.cast(dtype.real))
+        if self.dtype.is_complex and dtype is dtypes.bool:
+            return self.combined(Op.NE, 0)
+        return self.apply(Op.CAST, arg=dtype)
+
+    def parts(self) -> tuple[Self, Self]:
+        """The real and the imaginary part of a complex value."""
+        return self.apply(Op.REAL, arg=self.dtype.real), self.apply(Op.IMAG, arg=self.dtype.real)
+
+    def with_imag(self, imag: Self) -> Self:
+        """The complex value whose real part this is."""
+        return self.apply(Op.COMPLEX, imag, arg=complex_type(self.dtype))
+
+    def conjugate(self) -> Self:
+        if not self.dtype.is_complex:
+            return self
+        real, imag = self.parts()
+        return real.with_imag(-imag)
 
     def combined(self, op: Op, other: Self | Number) -> Self:
         return self.apply(op, other if isinstance(other, Operation) else self.filled(other))
@@ -240,6 +266,8 @@ def _shape_of(op: Op, sources: tuple[Operation, ...], arg: Any) -> Shape:
             return with_size(shape, arg, combination((source.shape[arg], 1) for source in sources))
         case Op.GATHER:
             return with_size(shape, arg, sources[1].shape[arg])
+        case Op.REINTERPRET:
+            return shape[:-1] if arg.is_complex else (*shape, 2)
     return tuple(arg)
 
 

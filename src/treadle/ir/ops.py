@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from treadle.ir.dtype import Constant, DType, Number
+from treadle.ir.dtype import Constant, DType
 from treadle.ir.index import Index
 from treadle.support.enums import quick_members
 
@@ -105,6 +105,11 @@ class Op(Enum):
     FMA = Kind.ELEMENTWISE, 3, 1  # a * b + c, rounded once or twice. Only the compiler makes it.
     LDEXP = Kind.ELEMENTWISE, 2, 1  # A float times 2 to the power of an int32. Only the expansion of EXP makes it.
 
+    # The arg of these, and of REINTERPRET, is the result's dtype. They are gone before a graph is planned.
+    REAL = Kind.ELEMENTWISE, 1
+    IMAG = Kind.ELEMENTWISE, 1
+    COMPLEX = Kind.ELEMENTWISE, 2
+
     ALIAS = Kind.IDENTITY, 1
     DETACH = Kind.IDENTITY, 1
     CONTIGUOUS_BACKWARD = Kind.IDENTITY, 1
@@ -118,6 +123,7 @@ class Op(Enum):
     WINDOW = Kind.VIEW, 1  # A tuple of Windows, on distinct axes.
     CONCATENATE = Kind.VIEW, None  # The axis.
     GATHER = Kind.VIEW, 2  # The axis. (source, positions): positions are in range, and broadcast on other axes.
+    REINTERPRET = Kind.VIEW, 1  # Complex numbers as floats with a last axis of two, or back.
 
     REDUCE = Kind.REDUCTION, 1  # A Reduction. Reduced axes keep a size of 1.
 
@@ -147,6 +153,17 @@ ANNOTATIONS = frozenset([Op.CUSTOM_GRADIENT, Op.CHECKPOINT])
 """Calls whose results are their first sources. They matter to gradients alone."""
 SCANS = frozenset([Op.PREFIX, Op.BLOCK_PREFIX])
 COMPARISONS = frozenset([Op.LT, Op.LE, Op.EQ, Op.NE])
+CONVERTING_COMPLEX = frozenset([Op.REAL, Op.IMAG, Op.COMPLEX, Op.REINTERPRET])
+_ON_COMPLEX = CONVERTING_COMPLEX | {Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.EQ, Op.NE}
+
+
+def takes_complex(op: Op, arg: Any) -> bool:
+    """Complex values can be moved and summed, and have the four operations. The rest is written on their parts."""
+    if op in (Op.REDUCE, Op.PREFIX, Op.SCATTER):
+        return arg.combine in (Op.ADD, None)
+    if op.kind is Kind.ELEMENTWISE:
+        return op in _ON_COMPLEX
+    return op not in (Op.SORT, Op.SEARCH, Op.CHECK)
 
 
 class Span(NamedTuple):
@@ -223,5 +240,6 @@ class Searching(NamedTuple):
 
 
 def identity_of(combine: Op, dtype: DType) -> Constant:
-    identities: dict[Op, Number] = {Op.ADD: 0, Op.MUL: 1, Op.MAX: dtype.min, Op.MIN: dtype.max}
-    return Constant.of(identities[combine], dtype)
+    if combine in (Op.MAX, Op.MIN):
+        return Constant.of(dtype.min if combine is Op.MAX else dtype.max, dtype)
+    return Constant.of({Op.ADD: 0, Op.MUL: 1}[combine], dtype)

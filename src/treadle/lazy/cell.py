@@ -7,8 +7,9 @@ import weakref
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from treadle.ir.dtype import DType
 from treadle.ir.node import inverse_order
-from treadle.ir.ops import Op
+from treadle.ir.ops import CONVERTING_COMPLEX, Op
 from treadle.lazy.transaction import active_transaction, bookkeeping
 from treadle.lazy.undo import Undo, note_write
 from treadle.lazy.value import Value, placed_like
@@ -52,11 +53,13 @@ class GradientSlot:
 class ViewStep:
     """One step from a cell's value, or from another view of it."""
 
-    __slots__ = ("__weakref__", "arg", "op", "parent", "slot", "trace")
+    __slots__ = ("__weakref__", "arg", "dtype", "op", "parent", "slot", "trace")
 
     def __init__(self, parent: ViewStep | None, op: Op, arg: Any) -> None:
         self.parent, self.op, self.arg, self.trace = parent, op, arg, active_trace.get()
         self.slot: GradientSlot | None = None
+        self.dtype: DType | None = arg if op in CONVERTING_COMPLEX else parent.dtype if parent else None
+        """That of the view, if it may not be the cell's."""
 
 
 def same_steps(first: ViewStep | None, second: ViewStep | None) -> bool:
@@ -146,6 +149,11 @@ class Cell:
                 value = value.permute(inverse_order(view.arg))
             elif view.op is Op.SLICE:
                 value, is_partial = around.apply(Op.UPDATE, value, arg=view.arg), True
+            elif view.op is Op.REINTERPRET:
+                value = value.apply(Op.REINTERPRET, arg=around.dtype)
+            elif view.op in (Op.REAL, Op.IMAG):
+                real, imag = around.parts()
+                value, is_partial = value.with_imag(imag) if view.op is Op.REAL else real.with_imag(value), True
             elif view.op is not Op.DETACH:
                 raise WriteError(
                     f"cannot write to a view made by {view.op.name.lower()}: several of its elements are one element "
@@ -165,7 +173,7 @@ class Cell:
             undo = old.undo and Undo(old.undo.cell, old.undo.versions.copy())
             transaction.note(old, functools.partial(self._restore, old, value, old.is_kept, old.replaces, undo))
         note_reader(value.readers, self)
-        if self.slot in self.wanted and value.dtype.is_float:
+        if self.slot in self.wanted and value.dtype.is_inexact:
             value.track(weakref.ref(self.slot))
         self.views, self.value = None, value
 

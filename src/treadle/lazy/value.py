@@ -80,7 +80,7 @@ class Value(Operation):
 
     def alias(self, arg: Any = None) -> Value:
         """An equal value with an identity of its own. If this one is computed, then so is that."""
-        if self.buffer is not None and not self.dtype.is_float:
+        if self.buffer is not None and not self.dtype.is_inexact:
             return Value.stored(self.buffer, *self.type)
         return Value(Op.ALIAS, (self,), arg, *self.type, self.buffer)
 

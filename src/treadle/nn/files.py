@@ -13,8 +13,10 @@ _LENGTH_BYTES = 8
 """A safetensors file starts with the length of its JSON header, and the data follows that header."""
 _FILE_DTYPES = {
     {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, f"{dtype.name[0].upper()}{dtype.bits}"): dtype
-    for dtype in dtypes.all
+    for dtype in (*dtypes.all, dtypes.complex64)
 }
+_PAIRS = "treadle.complex128"
+"""The format has no complex128. Those are stored as pairs of float64, and this entry of the metadata lists them."""
 
 
 def require_tensors(caller: str, tensors: Mapping[str, Tensor]) -> None:
@@ -27,6 +29,13 @@ def require_tensors(caller: str, tensors: Mapping[str, Tensor]) -> None:
             is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, Tensor)
             remedy = " Convert each with treadle.from_dlpack(value)." if is_foreign else ""
             raise ArgumentError(f"{caller} needs Treadle tensors by name, got {kind} under {name!r}.{remedy}")
+
+
+def _paired_names(path: str | os.PathLike[str], metadata: dict[str, str]) -> set[str]:
+    try:
+        return set(json.loads(metadata.get(_PAIRS, "[]")))
+    except (ValueError, TypeError):
+        raise FileFormatError(f"{_PAIRS} in the metadata of {path} is not a list of names.") from None
 
 
 def safe_load(path: str | os.PathLike[str], non_blocking: bool = False) -> dict[str, Tensor]:
@@ -43,12 +52,15 @@ def safe_load(path: str | os.PathLike[str], non_blocking: bool = False) -> dict[
         except safetensors.SafetensorError as error:
             raise FileFormatError(f"{path} is truncated or is not a safetensors file ({error}).") from None
         entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-        entries.pop("__metadata__", None)
+        paired = _paired_names(path, entries.pop("__metadata__", None) or {})
         layout, data_start = {}, file.tell()
         for name, entry in entries.items():
             if entry["dtype"] not in _FILE_DTYPES:
                 raise FileFormatError(f"{name} in {path} has the unsupported dtype {entry['dtype']}.")
-            layout[name] = data_start + entry["data_offsets"][0], _FILE_DTYPES[entry["dtype"]], entry["shape"]
+            dtype, shape = _FILE_DTYPES[entry["dtype"]], entry["shape"]
+            if name in paired and dtype is dtypes.float64 and shape[-1:] == [2]:
+                dtype, shape = dtypes.complex128, shape[:-1]
+            layout[name] = data_start + entry["data_offsets"][0], dtype, shape
         try:
             return from_file(file, layout, non_blocking)
         except ShapeError as error:
@@ -63,6 +75,8 @@ def safe_save(
     If any tensor is distributed, every rank must call this. Rank 0 writes, and all return once it has.
     """
     require_tensors("safe_save", tensors)
+    if paired := {name: each.view_as_real() for name, each in tensors.items() if each.dtype is dtypes.complex128}:
+        tensors, metadata = {**tensors, **paired}, {**(metadata or {}), _PAIRS: json.dumps([*paired])}
     arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
     if any(map(distributed.is_distributed, tensors.values())):
         distributed.run_once(lambda: _write(arrays, path, metadata), tag=len(arrays))

@@ -60,6 +60,7 @@ _ARGS: dict[Op, Callable[..., object]] = {
     **{op: lambda size, arg: arg for op in Op if op.kind in (Kind.ELEMENTWISE, Kind.IDENTITY)},
     Op.COPY: lambda size, device: device,
     Op.SHARD: lambda size, split: split and split._replace(axis=split.axis + 1),
+    Op.REINTERPRET: lambda size, dtype: dtype,
     Op.SHARD_LIKE: lambda size, arg: arg,
     Op.CONTIGUOUS: lambda size, opts: None if opts else opts,  # Opts name the axes of one example's kernel.
     Op.RESHAPE: lambda size, shape: (size, *shape),

@@ -13,6 +13,7 @@ from treadle.ir.index import low
 from treadle.ir.node import verify_graph
 from treadle.ir.ops import Op
 from treadle.ir.shape import actual_shape
+from treadle.passes.complex_numbers import without_complex
 from treadle.planner.plan import Plan, innermost, verify_plan
 from treadle.planner.planning import make_plan
 from treadle.runtime import saved_programs
@@ -76,6 +77,7 @@ def compile_graph(graph: Graph, donations: Donations, settings: Settings) -> Exe
             require_countable(tuple(max(low(size), 0) for size in shape))
         if settings.VERIFY:
             verify_graph(graph.rebuild())
+        graph = without_complex(graph)
         if is_sharded(graph):
             return ShardedExecutable(graph, donations, settings, compile_graph.make)
         if runs_on_reference(graph):

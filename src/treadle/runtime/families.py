@@ -17,6 +17,7 @@ from typing import TypeAlias
 from treadle.ir.graph import Graph
 from treadle.ir.index import Affine, Index, combination, evaluate, product
 from treadle.ir.ops import Kind, Op
+from treadle.passes.complex_numbers import without_complex
 from treadle.passes.generalising.general import GeneralGraph, generalise
 from treadle.passes.generalising.skeleton import Numbers, taken_apart
 from treadle.runtime.compiling import CACHED_EXECUTABLES, compile_graph, runs_on_reference
@@ -185,6 +186,7 @@ class _Member:
 
 @made_once(CACHED_EXECUTABLES)
 def _chooser_for(graph: Graph, donations: Donations, settings: Settings) -> Callable[[Sequence[int]], Choice]:
+    graph = without_complex(graph)
     if _can_be_generalised(graph, settings):
         return _Member(graph, donations, settings).next_run
     if graph.variables:

@@ -10,6 +10,7 @@ from treadle.ir.graph import Graph, record
 from treadle.ir.loop import substituted
 from treadle.ir.node import Node, parameter, topological_order
 from treadle.ir.ops import Op
+from treadle.passes.complex_numbers import without_complex
 from treadle.passes.pack import packed_inputs
 from treadle.runtime.compiling import compile_graph
 from treadle.runtime.devices import backend_of, target_of
@@ -96,7 +97,7 @@ def with_packing(graph: Graph, steady: Collection[int], settings: Settings) -> t
         return graph, None
     if any(op is Op.CONTIGUOUS and arg is not None for op, _, arg, *_ in graph.steps):
         return graph, None  # Explicit opts name the axes of the kernel as it was written.
-    inputs, written = graph.opened()
+    inputs, written = without_complex(graph).opened()
     outputs, copies = packed_inputs(written, steady, target_of("CPU", settings))
     if not copies:
         return graph, None

@@ -13,7 +13,7 @@ from treadle.ir.dimensions import (
     hints_in,
     number_of,
 )
-from treadle.ir.dtype import DType, DTypeLike, dtypes, to_dtype
+from treadle.ir.dtype import DType, DTypeLike, dtypes, require_real, to_dtype
 from treadle.ir.graph import symbols_in
 from treadle.ir.index import Affine, Index, Shape, product
 from treadle.ir.node import inverse_order, type_text
@@ -86,7 +86,7 @@ class TensorBase:
     def _of(cls, value: Value) -> Self:
         """A new tensor, with a cell of its own, that holds `value`."""
         value = _unshared(value)
-        if value.sources and settings().NO_GRAD and value.dtype.is_float:
+        if value.sources and settings().NO_GRAD and value.dtype.is_inexact:
             value = value.detached()
         tensor = object.__new__(cls)
         tensor._cell, tensor._view = Cell(value, active_trace.get()), None
@@ -109,11 +109,11 @@ class TensorBase:
             return given._value
         if isinstance(given, np.generic):
             given = given.item()
-        if isinstance(given, (int, float, Affine)):
+        if isinstance(given, (int, float, complex, Affine)):
             return given
         if isinstance(given, list | tuple | np.ndarray):
-            is_weak = self.dtype.is_float and not isinstance(given, np.ndarray)
-            return value_from_data(given, self.dtype if is_weak else None, self._device)
+            is_weak = self.dtype.is_inexact and not isinstance(given, np.ndarray)
+            return value_from_data(given, None, self._device, self.dtype if is_weak else None)
         raise DTypeError(f"{name} needs a tensor, an array or a number, got {type(given).__name__}.")
 
     def _viewed(self, op: Op, arg: Any) -> Self:
@@ -146,7 +146,8 @@ class TensorBase:
     @property
     def dtype(self) -> DType:
         """The type of the elements."""
-        return self._cell.value.dtype
+        view = self._view
+        return view.dtype if view and view.dtype else self._cell.value.dtype
 
     @property
     def device(self) -> str | tuple[str, ...]:
@@ -167,8 +168,8 @@ class TensorBase:
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool | None) -> None:
-        if wanted and not self.dtype.is_float:
-            raise DTypeError(f"only a float tensor can require a gradient, got {self.dtype}.")
+        if wanted and not self.dtype.is_inexact:
+            raise DTypeError(f"only a float or complex tensor can require a gradient, got {self.dtype}.")
         self._requires_grad = wanted
         if wanted or self._cell.wanted:
             shadow, slot = visible(self._cell), self._slot
@@ -280,13 +281,18 @@ class TensorBase:
         return bool(self.item())
 
     def __int__(self) -> int:
+        require_real(self.dtype, "int")
         return int(self.item())
 
     def __float__(self) -> float:
+        require_real(self.dtype, "float")
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __index__(self) -> int:
-        if self.dtype.is_float or self.numel() != 1:
+        if self.dtype.is_inexact or self.numel() != 1:
             raise DTypeError(f"only a tensor of one integer can serve as a Python integer, got {self!r}.")
         return int(self.item())
 
@@ -360,5 +366,5 @@ class TensorBase:
         return self._of(self._value.apply(Op.CONTIGUOUS, arg=opts))
 
 
-TensorLike: TypeAlias = TensorBase | Scalar | Array | np.generic | Sequence[Any]
+TensorLike: TypeAlias = TensorBase | Scalar | complex | Array | np.generic | Sequence[Any]
 """Whatever can stand beside a tensor in arithmetic."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle.ir.dimensions import hints_in
-from treadle.ir.dtype import DType, dtypes, to_dtype
+from treadle.ir.dtype import DType, complex_type, dtypes, require_real, to_dtype
 from treadle.ir.index import Affine
 from treadle.ir.ops import Op, Span
 from treadle.lazy.value import Value
@@ -17,7 +17,9 @@ from treadle.tensor.arguments import MAX_RANK, as_size
 from treadle.tensor.operands import require_fit, scalar_value
 from treadle.tensor.size import Size
 
-_PYTHON_DEFAULTS = {"b": dtypes.bool, "i": dtypes.default_int, "u": dtypes.default_int, "f": dtypes.default_float}
+_PYTHON_DEFAULTS = {
+    "b": dtypes.bool, "i": dtypes.default_int, "u": dtypes.default_int, "f": dtypes.default_float, "c": dtypes.complex64
+}  # fmt: skip
 
 
 def _require_shallow(data: Any) -> None:
@@ -61,12 +63,14 @@ def _from_sizes(values: Array, dtype: DType | None, device: str) -> Value:
 
 
 def _from_python(data: Any, values: Array, dtype: DType | None) -> tuple[Array, DType]:
-    if values.dtype.kind in "OUSc":
-        raise DTypeError(f"a tensor holds bools, floats and integers of up to 64 bits, got {data!r:.60}.")
+    if values.dtype.kind in "OUS":
+        raise DTypeError(
+            f"a tensor holds bools, floats, complex numbers and integers of up to 64 bits, got {data!r:.60}."
+        )
     if values.dtype.kind == "V":
         return values, dtype or to_dtype(values.dtype)
     dtype = dtype or _PYTHON_DEFAULTS[values.dtype.kind]
-    if dtype.is_integer:
+    if dtype.is_integer and values.dtype.kind != "c":
         try:
             # Straight from Python's integers, which NumPy range-checks, and which may not all fit one inferred type.
             # It would let the elements of an array in the list wrap, so those become Python's integers first.
@@ -77,8 +81,8 @@ def _from_python(data: Any, values: Array, dtype: DType | None) -> tuple[Array, 
     return values, dtype
 
 
-def value_from_data(data: Any, dtype: DType | None, device: str) -> Value:
-    """A copy of a number, a nested list, bytes or an array."""
+def value_from_data(data: Any, dtype: DType | None, device: str, beside: DType | None = None) -> Value:
+    """A copy of a number, a nested list, bytes or an array. Python's numbers take the precision `beside` them."""
     if isinstance(data, bytes | bytearray):
         dtype = dtype or dtypes.uint8
         if len(data) % dtype.itemsize:
@@ -91,8 +95,12 @@ def value_from_data(data: Any, dtype: DType | None, device: str) -> Value:
         own = to_dtype(values.dtype)
         dtype = dtype or own
     elif holds_sizes(values := _array_of(data)):
-        return _from_sizes(values, dtype, device)
+        return _from_sizes(values, dtype or beside, device)
     else:
-        values, dtype = _from_python(data, values, dtype)
+        if beside and values.dtype.kind == "c":
+            beside = complex_type(beside)
+        values, dtype = _from_python(data, values, dtype or beside)
+    if values.dtype.kind == "c" and not dtype.is_complex and dtype is not dtypes.bool:
+        require_real(to_dtype(values.dtype), f"a tensor of {dtype}")
     with np.errstate(all="ignore"):
         return Value.stored(Buffer.of(values, dtype.numpy), values.shape, dtype, device)

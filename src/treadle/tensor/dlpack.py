@@ -264,7 +264,9 @@ class Sharing(TensorBase):
             values = np.from_dlpack(_Capsule(capsule))  # type: ignore[arg-type]
         except (RuntimeError, BufferError) as error:
             kind = DeviceError if "device" in str(error) else DTypeError
-            raise kind(f"from_dlpack needs bools, integers or floats in host or CUDA memory: {error}") from None
+            raise kind(
+                f"from_dlpack needs bools, integers, floats or complex numbers in host or CUDA memory: {error}"
+            ) from None
         dtype = dtypes.bfloat16 if is_bfloat else to_dtype(values.dtype)
         order = sorted(range(values.ndim), key=lambda axis: -values.strides[axis])
         dense = values if values.flags.c_contiguous else values.transpose(order)

@@ -56,7 +56,7 @@ def floor_quotient(dividend: Value, divisor: Value) -> Value:
     return divisor.equals(0).where(plain.apply(Op.FLOOR), whole)
 
 
-def _by_squaring(base: Value, exponent: int) -> Value:
+def by_squaring(base: Value, exponent: int) -> Value:
     result = base
     for bit in f"{exponent:b}"[1:]:
         result *= result
@@ -69,11 +69,11 @@ def constant_power(base: Value, exponent: float) -> Value:
     if exponent == 0:
         return flat_in(base, base.filled(1))
     if base.dtype.is_integer or exponent in range(1, MOST_MULTIPLIED_POWER + 1):
-        return _by_squaring(base, int(exponent))
+        return by_squaring(base, int(exponent))
     if exponent == 0.5:
         return base.apply(Op.SQRT)
     if exponent == -2:  # The gradient of 1 / (x * x) would be infinity times 0 at 0.
-        return _by_squaring(constant_power(base, -1), 2)
+        return by_squaring(constant_power(base, -1), 2)
     if exponent in (-0.5, -1):
         return base.filled(1) / constant_power(base, -exponent)
     return base.combined(Op.POW, exponent)

@@ -14,7 +14,17 @@ from treadle.ir.dimensions import (
     hints_in,
     is_dynamic,
 )
-from treadle.ir.dtype import DType, Number, dtype_of_number, dtypes, index_dtype, kind_rank, promote
+from treadle.ir.dtype import (
+    DType,
+    Number,
+    complex_type,
+    dtype_of_number,
+    dtypes,
+    index_dtype,
+    kind_rank,
+    promote,
+    require_real,
+)
 from treadle.ir.index import Affine, Index, Shape, high, product
 from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Span
@@ -24,12 +34,17 @@ from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DeviceError, ShapeError
 
 Scalar: TypeAlias = Number | Affine
-Operand: TypeAlias = Value | Scalar
+Operand: TypeAlias = Value | Scalar | complex
 
 
 def float_type(dtype: DType) -> DType:
     """The type of a result that cannot be an integer."""
     return dtype if dtype.is_float else dtypes.default_float
+
+
+def inexact_type(dtype: DType) -> DType:
+    """As `float_type`, for a result that may be complex."""
+    return dtype if dtype.is_complex else float_type(dtype)
 
 
 def accumulator_type(dtype: DType) -> DType:
@@ -48,12 +63,12 @@ def own_type(operand: Operand) -> DType:
 
 
 def result_type(operands: Sequence[Operand]) -> DType:
-    """The promoted type of the tensors. A scalar changes it only by being of a higher kind."""
+    """The promoted type of the tensors. A scalar changes it only by being of a higher kind, and keeps its precision."""
     strong = [operand.dtype for operand in operands if isinstance(operand, Value)]
     dtype = functools.reduce(promote, strong) if strong else dtypes.bool
     for operand in operands:
         if not isinstance(operand, Value) and kind_rank(weak := own_type(operand)) > kind_rank(dtype):
-            dtype = weak
+            dtype = complex_type(dtype) if weak.is_complex else weak
     return dtype
 
 
@@ -61,12 +76,16 @@ def fits(operand: Operand, dtype: DType) -> bool:
     """False for a Python number that an integer type has no room for."""
     if isinstance(operand, Value) or not dtype.is_integer:
         return True
+    if isinstance(operand, complex):
+        return False
     if isinstance(operand, Affine):
         return not is_dynamic(operand) or (at_least(operand, int(dtype.min)) and at_least(int(dtype.max), operand))
     return dtype.min - 1 < operand < dtype.max + 1
 
 
 def require_fit(name: str, operand: Operand, dtype: DType) -> None:
+    if isinstance(operand, complex) and not dtype.is_complex:
+        require_real(own_type(operand), f"{name} of {dtype}")
     if not fits(operand, dtype):
         given = hints_in(operand)
         raise ArgumentError(f"{name} needs a value that {dtype} holds ({dtype.min} to {dtype.max}), got {given}.")
@@ -81,7 +100,12 @@ def comparable(operand: Operand, dtype: DType, device: str) -> Operand:
     return operand
 
 
-def scalar_value(scalar: Scalar, shape: Shape, dtype: DType, device: str) -> Value:
+def scalar_value(scalar: Scalar | complex, shape: Shape, dtype: DType, device: str) -> Value:
+    if isinstance(scalar, complex):
+        real, imag = (
+            Value.constant(part, shape, complex_type(dtype).real, device) for part in (scalar.real, scalar.imag)
+        )
+        return real.with_imag(imag).cast(dtype)
     if isinstance(scalar, Affine):
         return Value(Op.SIZE, (), scalar, (), own_type(scalar), device).cast(dtype).expand(shape)
     return Value.constant(scalar, shape, dtype, device)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
-from treadle.ir.dtype import DType, dtypes, promote
+from treadle.ir.dtype import DType, dtypes, promote, require_real
 from treadle.tensor.operands import float_type
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ Method = Callable[Concatenate["Tensor", Arguments], "Tensor"]
 def _computed_in(least: DType, method: Method[Arguments]) -> Method[Arguments]:
     @functools.wraps(method)
     def widened(self: Tensor, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
+        require_real(self.dtype, method.__name__)
         dtype = float_type(self.dtype)
         return method(self._as(promote(dtype, least)), *args, **kwargs)._as(dtype)
 

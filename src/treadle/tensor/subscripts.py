@@ -70,7 +70,7 @@ def _normalised(item: Any) -> Any:
     if isinstance(item, slice):
         return slice(as_size(item.start), as_size(item.stop), as_size(item.step))
     if isinstance(item := as_size(item), TensorBase):
-        if item.dtype.is_float:
+        if item.dtype.is_inexact:
             raise SubscriptError(f"an index tensor must hold integers or bools, got {item.dtype}.")
         return item
     if not isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):

@@ -8,6 +8,7 @@ from treadle.tensor.methods.activations import Activations
 from treadle.tensor.methods.arithmetic import Arithmetic
 from treadle.tensor.methods.assembly import Assembly
 from treadle.tensor.methods.casts import Casts
+from treadle.tensor.methods.complex_numbers import ComplexNumbers
 from treadle.tensor.methods.convolution import Convolution
 from treadle.tensor.methods.creation import Creation
 from treadle.tensor.methods.distinct import Distinct
@@ -47,7 +48,7 @@ class _TensorType(type):
 class Tensor(
     Movement, Assembly, Casts, Arithmetic, Maths, Activations, Reductions, Indexing, Creation, Random, Layers, Losses,
     Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, Running, Distinct, LinearAlgebra, Convolution,
-    Pooling, Routing, Gradients, Ties, metaclass=_TensorType,
+    Pooling, Routing, Gradients, ComplexNumbers, Ties, metaclass=_TensorType,
 ):  # fmt: skip
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 

@@ -23,7 +23,7 @@ class Ancestry:
     def __init__(self, outputs: list[Value], operands: dict[Value, int]) -> None:
         masks: dict[Value, int] = {}
         for value in differentiable_order(outputs):
-            own = 1 << operands[value] if value in operands and value.dtype.is_float else 0
+            own = 1 << operands[value] if value in operands and value.dtype.is_inexact else 0
             sources = (masks.get(each, 0) for each in value.differentiable_sources)
             masks[value] = functools.reduce(operator.or_, sources, own)
         self.masks = [masks[value] for value in outputs]

@@ -53,7 +53,7 @@ def checkpoint(fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]
         start, leaves = next(serials), list[Any]()
         returned = fn(*args, **kwargs)
         structure = flatten_tree(returned, leaves)
-        floats = (place for place, leaf in enumerate(leaves) if isinstance(leaf, TensorBase) and leaf.dtype.is_float)
+        floats = (place for place, leaf in enumerate(leaves) if isinstance(leaf, TensorBase) and leaf.dtype.is_inexact)
         places = [place for place in floats if leaves[place]._value.serial > start]
         if not places or settings().NO_GRAD:
             return returned

@@ -174,7 +174,7 @@ class _Rule:
         return form.filled(snapshot.thaw(substituted(snapshot.freeze(values), replaced)), own_sizes)
 
     def _checked(self, path: str, operand: Value, gradient: Any) -> Value | None:
-        if gradient is None or not operand.dtype.is_float:
+        if gradient is None or not operand.dtype.is_inexact:
             return None
         if not isinstance(gradient, TensorBase) or not has_type_of(gradient._value, operand):
             raise GradientError(

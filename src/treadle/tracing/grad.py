@@ -13,7 +13,7 @@ from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.support.tree import matched_leaves
 from treadle.tensor.base import TensorBase
 from treadle.tensor.methods.gradients import float_value, seed_of
-from treadle.tensor.operands import common_device, has_type_of, resized
+from treadle.tensor.operands import common_device, has_type_of, resized, scalar_value
 from treadle.tensor.tensor import Tensor
 from treadle.tracing.linearisation import Arguments, Linearisation, Nest, as_tensor
 
@@ -52,8 +52,8 @@ def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool
 def _direction(name: str, path: str, given: Any, value: Value) -> Value | None:
     if given is None:
         return None
-    if isinstance(given, float):
-        given = Tensor._of(Value.constant(given, (), value.dtype, value.device))
+    if isinstance(given, float | complex):
+        given = Tensor._of(scalar_value(given, (), value.dtype, value.device))
     wanted = type_text(value.dtype, hints_in(value.shape))
     problem = f"{name} needs '{path}' to be {wanted} or None, got {given!r:.60}."
     if not isinstance(given := as_tensor(given), TensorBase) or given.dtype is not value.dtype:

@@ -51,6 +51,8 @@ def _jacobian(
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         call = arguments.linearised(fn, args, kwargs, has_aux)
         call.outputs.require_floats(name, "result")
+        for nest in (call.inputs, call.outputs):  # Between two complex numbers lie four derivatives, and not one.
+            nest.require_real(name)
         rows = []
         for output, row in zip(call.outputs.values, blocks_of(call)):
             blocks = [block.reshape((*output.shape, *each.shape)) for block, each in zip(row, call.inputs.values)]

@@ -56,7 +56,7 @@ def _describe(leaves: list[Any], is_dynamic: bool) -> tuple[tuple[Any, ...], lis
             descriptions.append((rename := rename or Renaming())(leaf))
         else:
             # By text, so that 0.0 and -0.0 differ and NaN equals itself.
-            descriptions.append((type(leaf), repr(leaf) if isinstance(leaf, float | np.floating) else leaf))
+            descriptions.append((type(leaf), repr(leaf) if isinstance(leaf, float | complex | np.inexact) else leaf))
     return tuple(descriptions), list(rename.standard) if rename else [], sizes
 
 

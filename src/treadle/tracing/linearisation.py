@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.ir.dtype import require_real
 from treadle.ir.ops import Kind
 from treadle.lazy.autograd import GRADIENT, Differentiation, differentiable_order, given_out
 from treadle.lazy.cell import Cell, active_trace
@@ -26,31 +27,37 @@ def _no_slot() -> None:
 
 
 def as_tensor(leaf: Any) -> Any:
-    return Tensor(leaf) if isinstance(leaf, float | np.ndarray | np.floating) else leaf
+    return Tensor(leaf) if isinstance(leaf, float | complex | np.ndarray | np.inexact) else leaf
 
 
-def is_float(leaf: Any) -> bool:
-    return isinstance(leaf, TensorBase) and leaf.dtype.is_float
+def is_inexact(leaf: Any) -> bool:
+    return isinstance(leaf, TensorBase) and leaf.dtype.is_inexact
 
 
 class Nest:
-    """Leaves in tuples, lists and dicts. Only the float tensors among them have derivatives."""
+    """Leaves in tuples, lists and dicts. Only the float and complex tensors among them have derivatives."""
 
     def __init__(self, tree: Any) -> None:
         leaves: list[Any] = []
         self.structure = flatten_tree(tree, leaves)
         self.leaves = [*map(as_tensor, leaves)]
-        self.values: list[Value] = [leaf._value.alias() for leaf in self.leaves if is_float(leaf)]
+        self.values: list[Value] = [leaf._value.alias() for leaf in self.leaves if is_inexact(leaf)]
 
     def require_floats(self, name: str, role: str) -> None:
         for path, leaf in zip(leaf_paths(self.structure, role), self.leaves):
-            if leaf is not None and not is_float(leaf):
+            if leaf is not None and not is_inexact(leaf):
                 raise DTypeError(f"{name} needs float tensors, got {leaf!r:.60} for '{path}'.")
+
+    def require_real(self, name: str) -> None:
+        for value in self.values:
+            require_real(value.dtype, name)
 
     def of(self, items: Iterable[Any], other: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
         """The same nest with `items` for the float tensors. `other` replaces each of the other leaves."""
         given = iter(items)
-        return unflatten_tree(self.structure, (next(given) if is_float(leaf) else other(leaf) for leaf in self.leaves))
+        return unflatten_tree(
+            self.structure, (next(given) if is_inexact(leaf) else other(leaf) for leaf in self.leaves)
+        )
 
     def of_derivatives(self, values: Iterable[Value]) -> Any:
         """An integer tensor gets zeros, and what is no tensor gets None."""

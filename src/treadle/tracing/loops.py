@@ -15,7 +15,7 @@ from treadle.ir.dimensions import (
     hints_in,
     is_number,
 )
-from treadle.ir.dtype import dtypes
+from treadle.ir.dtype import dtypes, promote
 from treadle.ir.index import Index, evaluate
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.shape import capacity
@@ -44,7 +44,7 @@ class TensorTree:
         self.paths = [path for path, leaf in zip(leaf_paths(self.structure, name), leaves) if leaf is not None]
         self.values: list[Value] = []
         for path, leaf in zip(self.paths, (leaf for leaf in leaves if leaf is not None)):
-            if not isinstance(leaf, TensorBase | int | float | Size | np.ndarray | np.generic):
+            if not isinstance(leaf, TensorBase | int | float | complex | Size | np.ndarray | np.generic):
                 raise DTypeError(f"{path} must be a tensor, an array, a number or None, got {type(leaf).__name__}.")
             self.values.append((leaf if isinstance(leaf, TensorBase) else Tensor(leaf))._value)
 
@@ -117,7 +117,8 @@ def _reducing(body: LoopBody, combine: Op, value: Value) -> list[Value]:
     """The next values of the carries that reduce `value` over the iterations. The first is the total."""
     is_extreme = combine in (Op.MAX, Op.MIN)
     # A sum is one long chain, which stays accurate only in float64.
-    dtype = value.dtype if is_extreme else dtypes.float64 if value.dtype.is_float else accumulator_type(value.dtype)
+    wide = promote(value.dtype, dtypes.float64) if value.dtype.is_inexact else accumulator_type(value.dtype)
+    dtype = value.dtype if is_extreme else wide
     total = body.carry(Value.constant(identity_of(combine, dtype).value, value.shape, dtype, value.device))
     combined = total.apply(combine, value.cast(dtype))
     if not (is_extreme and dtype.is_float):
@@ -156,7 +157,10 @@ def loop(
         ends = traced.finish([each for own in carries for each in own], [], report, is_checkpointed=checkpoint)
         totals = [ends[place] for place in itertools.accumulate(map(len, carries), initial=0) if place < len(ends)]
         return outputs.of(
-            [total.cast(value.dtype) if value.dtype.is_float else total for total, value in zip(totals, outputs.values)]
+            [
+                total.cast(value.dtype) if value.dtype.is_inexact else total
+                for total, value in zip(totals, outputs.values)
+            ]
         )
 
 

@@ -228,7 +228,7 @@ def _traced_result(leaf: _Leaf) -> _Leaf:
         return leaf._replace(item=leaf.item._value)
     if leaf.axis is None:
         return leaf
-    if not isinstance(leaf.item, int | float | Affine | Size | np.ndarray | np.generic):
+    if not isinstance(leaf.item, int | float | complex | Affine | Size | np.ndarray | np.generic):
         raise DTypeError(f"vmap needs '{leaf.path}' to be a tensor, a number or None, got {type(leaf.item).__name__}.")
     return leaf._replace(item=Tensor(leaf.item)._value)
 

@@ -24,7 +24,7 @@ def distinct_tensors(caller: str, params: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _is_trainable(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and not isinstance(tensor, Statistic)
+    return tensor.dtype.is_inexact and not isinstance(tensor, Statistic)
 
 
 @functools.lru_cache(16)
@@ -43,13 +43,18 @@ def widened(x: Tensor) -> Tensor:
     return x.detach().cast(x.dtype.arithmetic)
 
 
+def _as_reals(x: Tensor) -> Tensor:
+    """As in PyTorch, the two parts of a complex number are trained as two real ones."""
+    return x.view_as_real() if x.is_complex() else x
+
+
 def norm(x: Tensor) -> Tensor:
     """Internal: the Euclidean length of all of `x`."""
     return x.square().sum().sqrt()
 
 
 class Optimizer(ABC):
-    """The base of the optimisers. It trains each float tensor of `params` while its `requires_grad` is not False.
+    """The base of the optimisers. It trains each float or complex tensor of `params` unless `requires_grad` is False.
 
     `lr` is a number, or a function of the step count such as those of `nn.optim.schedules`. Under `jit`, the `lr`
     tensor may be assigned between calls; the other arguments are constants. State is kept in 32 bits or more, and
@@ -77,7 +82,7 @@ class Optimizer(ABC):
         self._schedule = lr if callable(lr) else None
         if not (callable(lr) or isinstance(lr, Tensor)):
             self._require_not_negative(lr=lr)
-        dtype = dtypes.float64 if any(param.dtype is dtypes.float64 for param in self.params) else dtypes.float32
+        dtype = dtypes.float64 if any(param.dtype.real is dtypes.float64 for param in self.params) else dtypes.float32
         vars(self)["lr"] = Tensor([0.0], device, dtype, requires_grad=False)
         self.lr = lr(self.steps) if callable(lr) else lr
 
@@ -97,7 +102,7 @@ class Optimizer(ABC):
                 raise ArgumentError(f"{type(self).__name__} needs {name} to be 0 or more, got {value}.")
 
     def _zeros(self) -> list[Tensor]:
-        return [param.zeros_like(param.dtype.arithmetic, requires_grad=False) for param in self.params]
+        return [each.zeros_like(each.dtype.arithmetic, requires_grad=False) for each in map(_as_reals, self.params)]
 
     def _factors(self, updates: Tensor) -> list[Tensor]:
         """What the rule needs to know of each parameter's count of updates, this one included, as vectors."""
@@ -134,6 +139,7 @@ class Optimizer(ABC):
         rate, places = self.lr[0], _places(len(self.params))
         for number, (param, gradient) in enumerate(zip(self.params, gradients)):
             if gradient is not None:
+                param, gradient = _as_reals(param), _as_reals(gradient)
                 weight, gradient = widened(param), widened(-gradient if self.maximize else gradient)
                 scalars = [beside(param, rate), *(beside(param, table)[places[number]] for table in tables)]
                 param.assign(self._updated(number, weight, gradient, *(each.cast(weight.dtype) for each in scalars)))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from treadle import ArgumentError, Tensor, autocast
+from treadle import ArgumentError, DTypeError, Tensor, autocast
 from treadle.nn.initial import also_spelled
 from treadle.nn.optim.base import LearningRate, Optimizer, norm
 
@@ -96,8 +96,13 @@ class Muon(_Momentum):
         self.ns_coefficients, self.eps, self.ns_steps, self.adjust_lr_fn = ns_coefficients, eps, ns_steps, adjust_lr_fn
 
     def _require_matrices(self, params: Iterable[Tensor]) -> None:
-        if shapes := [param.shape for param in params if param.ndim < 2]:
-            raise ArgumentError(f"Muon needs weights of 2 or more axes, got shape {shapes[0]}. Give that to AdamW.")
+        for param in params:
+            if param.ndim < 2:
+                raise ArgumentError(
+                    f"Muon needs weights of 2 or more axes, got shape {param.shape}. Give that to AdamW."
+                )
+            if param.is_complex():
+                raise DTypeError(f"Muon needs real weights, got {param.dtype}. Give those to AdamW.")
 
     def schedule_step(self) -> list[Tensor]:
         """Writes one step and returns the tensors to compute. A parameter whose `grad` is None stays as it is."""

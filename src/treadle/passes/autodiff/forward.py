@@ -43,7 +43,7 @@ def _transposed(
     `adjoint` is linear in their gradients, so differentiating it for those gives its transpose, at any value of them.
     """
     sources = [each if each.op is Op.CONSTANT else parameter(*each.type) for each in node.sources]
-    seeds = [parameter(*each) if each[1].is_float else None for each in types]
+    seeds = [parameter(*each) if each[1].is_inexact else None for each in types]
     parts = adjoint(node.with_sources(tuple(sources)), seeds)
     pairs = [(part, tangent) for part, tangent in zip(parts, tangents) if part and tangent]
     outputs, inputs = [part for part, _ in pairs], [parameter(*tangent.type) for _, tangent in pairs]
@@ -69,16 +69,19 @@ def _by_transposing(node: Node, tangents: Tangents) -> Node | None:
 
 @rule(*(op for op in reverse.RULES if op.kind is Kind.ELEMENTWISE))
 def _diagonal(node: Node, tangents: Tangents) -> Node | None:
-    parts = [tangent and reverse.RULES[node.op](tangent, node, number) for number, tangent in enumerate(tangents)]
-    return functools.reduce(operator.add, filter(None, parts)) if any(parts) else None
+    """The adjoint of a complex op has the conjugate of its derivative, which two more conjugates undo."""
+    parts = [
+        tangent and reverse.RULES[node.op](tangent.conjugate(), node, number) for number, tangent in enumerate(tangents)
+    ]
+    return functools.reduce(operator.add, filter(None, parts)).conjugate() if any(parts) else None
 
 
 @rule(*(op for op in reverse.RULES if op.kind in (Kind.IDENTITY, Kind.VIEW)))
-@rule(Op.CAST, Op.ROUND_TO, Op.UPDATE, Op.COPY, Op.SHARD)
+@rule(Op.CAST, Op.ROUND_TO, Op.UPDATE, Op.COPY, Op.SHARD, Op.REAL, Op.IMAG, Op.COMPLEX)
 def _linear(node: Node, tangents: Tangents) -> Node:
     """The same op of the tangents. Positions stay as they are."""
     pairs = zip(tangents, node.sources)
-    first, *others = (tangent or (source.filled(0) if source.dtype.is_float else source) for tangent, source in pairs)
+    first, *others = (tangent or (source.filled(0) if source.dtype.is_inexact else source) for tangent, source in pairs)
     arg = node.arg._replace(fill=Constant.of(0, node.dtype)) if node.op is Op.PAD else node.arg
     return first.apply(node.op, *others, arg=None if node.op is Op.ALIAS else arg)
 
@@ -115,7 +118,9 @@ def _loop(call: Node, tangents: Tangents, custom_adjoint: CustomAdjoint) -> tupl
     body, count = loop.body, loop.body.carries
     index, inputs = loop_index(loop.trips), stand_ins(call.sources)
     moving = {place for place, tangent in enumerate(tangents) if tangent}
-    carried = [place for place in range(count) if inputs[place].dtype.is_float and body.reached_from([place]) & moving]
+    carried = [
+        place for place in range(count) if inputs[place].dtype.is_inexact and body.reached_from([place]) & moving
+    ]
     seeds = {inputs[place]: parameter(*inputs[place].type) for place in sorted({*carried, *moving})}
     results, found = pushed_forward(loop.iteration(index.index, inputs), seeds, custom_adjoint)
 

@@ -24,7 +24,7 @@ CustomAdjoint: TypeAlias = Callable[[Node, Sequence[Node | None], Sequence[bool]
 
 
 def gradient_sources(operation: AnyOperation) -> list[AnyOperation]:
-    return [source for source in operation.differentiable_sources if source.dtype.is_float]
+    return [source for source in operation.differentiable_sources if source.dtype.is_inexact]
 
 
 def differentiable_order(outputs: Iterable[Node]) -> list[Node]:

@@ -79,7 +79,8 @@ _DERIVATIVES: dict[Op, tuple[Callable[..., Node], ...]] = {
 
 @rule(*_DERIVATIVES)
 def _elementwise(gradient: Node, node: Node, number: int) -> Node:
-    operands = (gradient, node, *node.sources)
+    # A complex gradient holds those of the two parts, as in PyTorch. So it meets the conjugate of each derivative.
+    operands = (gradient, *(each.conjugate() for each in (node, *node.sources)))
     return _DERIVATIVES[node.op][number](*(map(_wide, operands) if node.op.cost > 1 else operands)).cast(node.dtype)
 
 
@@ -91,6 +92,22 @@ def _step_function(gradient: Node, node: Node, number: int) -> None:
 @rule(Op.ALIAS, Op.CONTIGUOUS, Op.CAST, Op.SHARD)
 def _same_values(gradient: Node, node: Node, number: int) -> Node:
     return gradient.cast(node.sources[0].dtype)
+
+
+@rule(Op.REAL, Op.IMAG)
+def _part(gradient: Node, node: Node, number: int) -> Node:
+    zeros = gradient.filled(0)
+    return gradient.with_imag(zeros) if node.op is Op.REAL else zeros.with_imag(gradient)
+
+
+@rule(Op.COMPLEX)
+def _complex(gradient: Node, node: Node, number: int) -> Node:
+    return gradient.parts()[number]
+
+
+@rule(Op.REINTERPRET)
+def _reinterpret(gradient: Node, node: Node, number: int) -> Node:
+    return gradient.apply(Op.REINTERPRET, arg=node.sources[0].dtype)
 
 
 @rule(Op.CONTIGUOUS_BACKWARD)

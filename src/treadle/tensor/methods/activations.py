@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from treadle.ir.ops import Op
 from treadle.support.errors import ArgumentError
+from treadle.tensor import complex_maths
 from treadle.tensor.base import TensorBase
+from treadle.tensor.complex_maths import if_complex
 from treadle.tensor.precision import in_float32
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class Activations(TensorBase):
         """`x` where it is positive, and `neg_slope * x` elsewhere."""
         return (self > 0).where(self, self * neg_slope)
 
+    @if_complex(complex_maths.sigmoid)
     def sigmoid(self: Tensor) -> Tensor:
         """`1 / (1 + exp(-x))`."""
         return self._function(Op.SIGMOID)

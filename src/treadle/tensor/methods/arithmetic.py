@@ -19,7 +19,9 @@ from treadle.ir.ops import Op
 from treadle.lazy.cell import same_steps
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError
+from treadle.tensor import complex_maths
 from treadle.tensor.base import TensorBase, TensorLike
+from treadle.tensor.complex_maths import if_complex
 from treadle.tensor.formulas import Binary, constant_power, floor_quotient, floor_remainder, power, quotient, remainder
 from treadle.tensor.operands import (
     Operand,
@@ -28,7 +30,7 @@ from treadle.tensor.operands import (
     broadcast_to,
     comparable,
     conformed,
-    float_type,
+    inexact_type,
     own_type,
     require_fit,
     result_type,
@@ -42,7 +44,18 @@ Operator: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
 How = TypeVar("How", Op, Binary)
 """What an operator computes: one op, or a formula of several."""
 
-_COMPARABLE: tuple[type[Any], ...] = (TensorBase, int, float, Affine, Size, np.ndarray, np.generic, list, tuple)
+_COMPARABLE: tuple[type[Any], ...] = (
+    TensorBase,
+    int,
+    float,
+    complex,
+    Affine,
+    Size,
+    np.ndarray,
+    np.generic,
+    list,
+    tuple,
+)
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MUL: Op.AND}
 
 
@@ -83,7 +96,7 @@ class Arithmetic(TensorBase):
         """+, -, * or /. A scalar meets a 16-bit float in float32, so that it is not rounded first."""
         operand = self._operand(name, other)
         pair = self._pair(operand, reverse)
-        dtype = float_type(result_type(pair)) if op is Op.DIV else result_type(pair)
+        dtype = inexact_type(result_type(pair)) if op is Op.DIV else result_type(pair)
         if dtype is dtypes.bool:
             if op not in _ON_BOOLS:
                 _refuse_bool(name, dtype)
@@ -101,7 +114,7 @@ class Arithmetic(TensorBase):
     def _bitwise(self: Tensor, name: str, op: Op, other: TensorLike, reverse: bool = False) -> Tensor:
         operand = self._operand(name, other)
         pair = self._pair(operand, reverse)
-        if (dtype := result_type(pair)).is_float:
+        if (dtype := result_type(pair)).is_inexact:
             raise DTypeError(f"{name} needs integers or bools, got {own_type(pair[0])} and {own_type(pair[1])}.")
         if op in (Op.SHL, Op.SHR):
             _refuse_bool(name, dtype)
@@ -129,6 +142,9 @@ class Arithmetic(TensorBase):
     def _power(self: Tensor, other: TensorLike, reverse: bool = False) -> Tensor:
         base, exponent = pair = self._pair(self._operand("pow", other), reverse)
         _refuse_bool("pow", dtype := result_type(pair))
+        if dtype.is_complex:
+            bases, exponents = map(self._of, aligned("pow", pair, dtype))
+            return complex_maths.power(bases, exponents, exponent)
         if isinstance(base, Value) and isinstance(exponent, int | float):
             if dtype.is_integer and exponent < 0:
                 raise ArgumentError(f"pow of {dtype} needs an exponent of 0 or more, got {exponent}. Cast to a float.")
@@ -142,6 +158,7 @@ class Arithmetic(TensorBase):
         _refuse_bool("neg", self.dtype)
         return self._of(self._value.apply(Op.NEG))
 
+    @if_complex(complex_maths.magnitude)
     def abs(self: Tensor) -> Tensor:
         """The absolute values."""
         return self.clone() if self.dtype.kind in ("bool", "unsigned") else self._of(self._value.apply(Op.ABS))

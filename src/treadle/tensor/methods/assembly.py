@@ -14,7 +14,7 @@ from treadle.ir.dimensions import (
     most_of,
     smaller,
 )
-from treadle.ir.dtype import Constant, Number, dtypes
+from treadle.ir.dtype import Constant, dtypes
 from treadle.ir.index import Index, Shape, high, low, product
 from treadle.ir.node import with_size
 from treadle.ir.ops import Op, Padding, Scattering, Span
@@ -160,11 +160,16 @@ class Assembly(TensorBase):
         return first._of(_concatenated([value.reshape(shape) for value in values], axis))
 
     def pad(
-        self: Tensor, padding: Sequence[Index | tuple[Index, Index] | None], mode: str = "constant", value: Number = 0.0
+        self: Tensor,
+        padding: Sequence[Index | tuple[Index, Index] | None],
+        mode: str = "constant",
+        value: complex = 0.0,
     ) -> Tensor:
         """Pads by a `(before, after)` for each axis, or by a flat list from the last axis back. Negatives crop."""
         if mode not in PAD_MODES:
             raise ArgumentError(f"pad needs a mode among {', '.join(PAD_MODES)}, got {mode!r}.")
+        if isinstance(value, complex) and self.dtype.is_complex:
+            return self.real.pad(padding, mode, value.real).complex(self.imag.pad(padding, mode, value.imag))
         source = self._value
         shape = source.shape
         widths = _pad_widths(padding, shape)
@@ -192,7 +197,7 @@ class Assembly(TensorBase):
                     source = _extended(source, axis, *pair, mode)
         elif any(pair != (0, 0) for pair in added):
             require_fit("pad", value, source.dtype)
-            source = source.apply(Op.PAD, arg=Padding(added, Constant.of(value, source.dtype)))
+            source = source.apply(Op.PAD, arg=Padding(added, Constant.of(value.real, source.dtype)))
         return self._new(source if mode == "circular" else cropped(source))
 
     def repeat(self: Tensor, repeats: Sizes, *args: Index) -> Tensor:

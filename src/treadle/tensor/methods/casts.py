@@ -24,6 +24,8 @@ class Casts(TensorBase):
         own, target = self.dtype, to_dtype(dtype)
         if own is target:
             return self.clone()
+        if own.is_complex or target.is_complex:
+            raise DTypeError(f"bitcast needs real types, got {own} to {target}. Use view_as_real or view_as_complex.")
         if own.itemsize != target.itemsize or dtypes.bool in (own, target):
             raise DTypeError(f"bitcast needs two number types of one width, got {own} to {target}.")
         return self._of(self._value.apply(Op.BITCAST, arg=target))
@@ -43,6 +45,14 @@ class Casts(TensorBase):
     def double(self) -> Self:
         """The values as float64."""
         return self.cast(dtypes.float64)
+
+    def cfloat(self) -> Self:
+        """The values as complex64."""
+        return self.cast(dtypes.complex64)
+
+    def cdouble(self) -> Self:
+        """The values as complex128."""
+        return self.cast(dtypes.complex128)
 
     def short(self) -> Self:
         """The values as int16."""

@@ -91,11 +91,13 @@ class Creation(TensorBase):
 
     @classmethod
     def full(
-        cls: type[Tensor], shape: Sizes, fill_value: Scalar, dtype: DTypeLike | None = None,
+        cls: type[Tensor], shape: Sizes, fill_value: Scalar | complex, dtype: DTypeLike | None = None,
         device: DeviceLike | None = None, requires_grad: bool | None = None,
     ) -> Tensor:  # fmt: skip
         """A tensor with `fill_value` everywhere, by default of that number's dtype."""
-        fill = _scalar("full", fill_value)
+        fill = (
+            complex(fill_value) if isinstance(fill_value, complex | np.complexfloating) else _scalar("full", fill_value)
+        )
         require_fit("full", fill, element := dtype_or(own_type(fill), dtype))
         value = scalar_value(fill, to_shape("full", (shape,)), element, resolve_device(device))
         return cls._created(value, requires_grad)
@@ -123,7 +125,7 @@ class Creation(TensorBase):
         return cls.full(to_shape("ones", shape), 1.0, dtype, device, requires_grad)
 
     def full_like(
-        self: Tensor, fill_value: Scalar, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
+        self: Tensor, fill_value: Scalar | complex, dtype: DTypeLike | None = None, device: DeviceLike | None = None,
         requires_grad: bool | None = None,
     ) -> Tensor:  # fmt: skip
         """`fill_value` in this tensor's shape, and by default with its dtype and device."""

@@ -30,13 +30,15 @@ def no_grad() -> Context:
 
 
 def float_value(name: str, tensor: object) -> Value:
-    if not isinstance(tensor, TensorBase) or not tensor.dtype.is_float:
-        raise DTypeError(f"{name} needs float tensors, got {tensor!r:.60}.")
+    if not isinstance(tensor, TensorBase) or not tensor.dtype.is_inexact:
+        raise DTypeError(f"{name} needs float or complex tensors, got {tensor!r:.60}.")
     return tensor._value
 
 
 def seed_of(name: str, output: Value, gradient: TensorBase | None) -> Value:
     if gradient is None:
+        if output.dtype.is_complex:
+            raise DTypeError(f"{name} needs a real tensor or gradient=, got {output.dtype}. Take .real or .abs().")
         if not has_one_element(output.shape):
             raise ShapeError(f"{name} needs a tensor of one element or gradient=, got shape {hints_in(output.shape)}.")
         return output.filled(1)

@@ -9,12 +9,14 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from treadle.ir.dtype import DType, dtypes
+from treadle.ir.dtype import DType, dtypes, require_real
 from treadle.ir.ops import Op
 from treadle.support.errors import ArgumentError
+from treadle.tensor import complex_maths
 from treadle.tensor.base import TensorBase, TensorLike
+from treadle.tensor.complex_maths import if_complex
 from treadle.tensor.formulas import flat_in
-from treadle.tensor.operands import aligned, float_type, result_type
+from treadle.tensor.operands import aligned, float_type, inexact_type, result_type
 from treadle.tensor.precision import in_float32, in_float64
 
 if TYPE_CHECKING:
@@ -36,13 +38,18 @@ class Maths(TensorBase):
         return self._of(value.cast(float_type(value.dtype)).apply(op))
 
     def _rounded(self: Tensor, op: Op) -> Tensor:
-        return self._of(self._value.apply(op)) if self.dtype.is_float else self.clone()
+        return self._of(self._value.apply(op)) if self.dtype.is_inexact else self.clone()
+
+    def _with_inexact(self: Tensor, name: str, *others: TensorLike) -> tuple[DType, list[Tensor]]:
+        """The float or complex type of the result, and this tensor and `others` ready for arithmetic towards it."""
+        operands = [self._value, *(self._operand(name, other) for other in others)]
+        dtype = inexact_type(result_type(operands))
+        return dtype, [self._of(value) for value in aligned(name, operands, dtype.arithmetic)]
 
     def _with_floats(self: Tensor, name: str, *others: TensorLike) -> tuple[DType, list[Tensor]]:
-        """The float type of the result, and this tensor and `others` ready for arithmetic towards it."""
-        operands = [self._value, *(self._operand(name, other) for other in others)]
-        dtype = float_type(result_type(operands))
-        return dtype, [self._of(value) for value in aligned(name, operands, dtype.arithmetic)]
+        dtype, operands = self._with_inexact(name, *others)
+        require_real(dtype, name)
+        return dtype, operands
 
     def _has_sign_bit(self: Tensor) -> Tensor:
         """Of a float32 or float64. Unlike `self < 0`, it holds for -0.0."""
@@ -63,43 +70,52 @@ class Maths(TensorBase):
         """For values that only comparisons of `operand` decide, and through which `backward` must still reach it."""
         return self._of(flat_in(operand._value, self._value)) if operand.requires_grad else self
 
+    @if_complex(complex_maths.exp)
     def exp(self: Tensor) -> Tensor:
         """e to the power of each value."""
         return self._function(Op.EXP)
 
+    @if_complex(complex_maths.exp2)
     @in_float32
     def exp2(self: Tensor) -> Tensor:
         """2 to the power of each value."""
         return self._power(2, reverse=True)
 
+    @if_complex(complex_maths.expm1)
     def expm1(self: Tensor) -> Tensor:
         """`exp(x) - 1`, accurate near 0 too."""
         return self._function(Op.EXPM1)
 
+    @if_complex(complex_maths.log)
     def log(self: Tensor) -> Tensor:
         """The natural logarithm."""
         return self._function(Op.LOG)
 
+    @if_complex(complex_maths.log1p)
     def log1p(self: Tensor) -> Tensor:
         """`log(1 + x)`, accurate near 0 too."""
         return self._function(Op.LOG1P)
 
+    @if_complex(complex_maths.log2)
     @in_float32
     def log2(self: Tensor) -> Tensor:
         """The logarithm to base 2."""
         significand, exponent = self._significand_and_exponent()
         return exponent + significand.log() * math.log2(math.e)
 
+    @if_complex(complex_maths.log10)
     @in_float32
     def log10(self: Tensor) -> Tensor:
         """The logarithm to base 10."""
         significand, exponent = self._significand_and_exponent()
         return exponent * LOG10_2_HEAD + (exponent * LOG10_2_TAIL + significand.log() * math.log10(math.e))
 
+    @if_complex(complex_maths.sqrt)
     def sqrt(self: Tensor) -> Tensor:
         """The square root."""
         return self._function(Op.SQRT)
 
+    @if_complex(complex_maths.rsqrt)
     @in_float32
     def rsqrt(self: Tensor) -> Tensor:
         """One over the square root."""
@@ -113,29 +129,35 @@ class Maths(TensorBase):
         """Each value times itself."""
         return self * self
 
+    @if_complex(complex_maths.sin)
     def sin(self: Tensor) -> Tensor:
         """The sine of radians."""
         return self._function(Op.SIN)
 
+    @if_complex(complex_maths.cos)
     def cos(self: Tensor) -> Tensor:
         """The cosine of radians."""
         return self._function(Op.COS)
 
+    @if_complex(complex_maths.tan)
     @in_float32
     def tan(self: Tensor) -> Tensor:
         """The tangent of radians."""
         return self.sin() / self.cos()
 
+    @if_complex(complex_maths.asin)
     @in_float32
     def asin(self: Tensor) -> Tensor:
         """The inverse sine, in radians."""
         return 2 * (self / (1 + (1 - self).sqrt() * (1 + self).sqrt())).atan()
 
+    @if_complex(complex_maths.acos)
     @in_float32
     def acos(self: Tensor) -> Tensor:
         """The inverse cosine, in radians."""
         return 4 * ((1 - self).sqrt() / (math.sqrt(2) + (1 + self).sqrt())).atan()
 
+    @if_complex(complex_maths.atan)
     def atan(self: Tensor) -> Tensor:
         """The inverse tangent, in radians."""
         return self._function(Op.ATAN)
@@ -165,16 +187,19 @@ class Maths(TensorBase):
         length = is_origin.where(0, is_origin.where(1, squares).sqrt() * inverse)
         return (x.isinf() | y.isinf()).where(math.inf, length)._as(dtype)
 
+    @if_complex(complex_maths.tanh)
     def tanh(self: Tensor) -> Tensor:
         """The hyperbolic tangent."""
         return self._function(Op.TANH)
 
+    @if_complex(complex_maths.sinh)
     @in_float64
     def sinh(self: Tensor) -> Tensor:
         """The hyperbolic sine."""
         ratio = self.tanh()
         return ratio.abs()._equals(1).where(ratio.detach(), ratio) * self.cosh()
 
+    @if_complex(complex_maths.cosh)
     @in_float64
     def cosh(self: Tensor) -> Tensor:
         """The hyperbolic cosine."""
@@ -183,6 +208,7 @@ class Maths(TensorBase):
         falling = 1 / rising
         return rising * 0.5 * rising + falling * 0.5 * falling
 
+    @if_complex(complex_maths.asinh)
     @in_float64
     def asinh(self: Tensor) -> Tensor:
         """The inverse hyperbolic sine."""
@@ -194,6 +220,7 @@ class Maths(TensorBase):
         result = is_large.where(is_large.where(size, 1).log() + math.log(2), near)
         return is_negative.where(-result, result)
 
+    @if_complex(complex_maths.acosh)
     @in_float64
     def acosh(self: Tensor) -> Tensor:
         """The inverse hyperbolic cosine."""
@@ -202,6 +229,7 @@ class Maths(TensorBase):
         near = (excess + excess.sqrt() * (excess + 2).sqrt()).log1p()
         return is_large.where(self.log() + math.log(2), near)
 
+    @if_complex(complex_maths.atanh)
     @in_float32
     def atanh(self: Tensor) -> Tensor:
         """The inverse hyperbolic tangent."""
@@ -225,7 +253,7 @@ class Maths(TensorBase):
 
     def ceil(self: Tensor) -> Tensor:
         """Rounded up."""
-        return -(-self).floor() if self.dtype.is_float else self.clone()
+        return -(-self).floor() if self.dtype.is_inexact else self.clone()
 
     def round(self: Tensor) -> Tensor:
         """Rounded to the nearest whole number, and halves to the even one."""
@@ -241,12 +269,14 @@ class Maths(TensorBase):
         """Whether each value is NaN."""
         return self != self
 
+    @if_complex(complex_maths.isinf)
     def isinf(self: Tensor, detect_positive: bool = True, detect_negative: bool = True) -> Tensor:
         """Whether each value is an infinity of a sign that is asked for."""
         if detect_positive:
             return (self.abs() if detect_negative else self)._equals(math.inf)
         return self._equals(-math.inf if detect_negative else math.nan)  # Nothing equals NaN.
 
+    @if_complex(complex_maths.isfinite)
     def isfinite(self: Tensor) -> Tensor:
         """Whether each value is neither infinite nor NaN."""
         return self.abs() < math.inf
@@ -271,8 +301,8 @@ class Maths(TensorBase):
 
     def lerp(self: Tensor, end: TensorLike, weight: TensorLike) -> Tensor:
         """`self + weight * (end - self)`, exact at both ends."""
-        dtype, (start, stop, share) = self._with_floats("lerp", end, weight)
-        is_early = share < 0.5
+        dtype, (start, stop, share) = self._with_inexact("lerp", end, weight)
+        is_early = share.real < 0.5
         return (is_early.where(start, stop) + is_early.where(share, share - 1) * (stop - start))._as(dtype)
 
     def copysign(self: Tensor, other: TensorLike) -> Tensor:
@@ -292,7 +322,7 @@ class Maths(TensorBase):
         self: Tensor, other: TensorLike, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
     ) -> Tensor:
         """Whether each value is within `atol + rtol * abs(other)` of `other`."""
-        _, (first, second) = self._with_floats("isclose", other)
+        _, (first, second) = self._with_inexact("isclose", other)
         gap = (first - second).abs()
         is_close = (first == second) | (gap.isfinite() & (gap <= atol + rtol * second.abs()))
         return is_close | (first.isnan() & second.isnan()) if equal_nan else is_close

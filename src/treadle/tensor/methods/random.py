@@ -147,10 +147,13 @@ class Random(TensorBase):
         requires_grad: bool | None = None,
         seed: Tensor | None = None,
     ) -> Tensor:
-        """Uniform values from 0 up to but without 1.
+        """Uniform values from 0 up to but without 1, in each part if they are complex.
 
         With `seed`, a 0-d tensor of integers, they are the first draw from that seed, and no state advances.
         """
+        if (element := dtype_or(dtypes.default_float, dtype)).is_complex:
+            parts = cls.rand(*to_shape("rand", shape), 2, device=device, dtype=element.real, seed=seed)
+            return cls._created(parts.view_as_complex()._value, requires_grad)
         element = _float_dtype("rand", dtype)
         fractions = cls._random_words(to_shape("rand", shape), device, seed)._as_fraction(element)
         return cls._created(fractions._value.cast(element), requires_grad)
@@ -174,7 +177,13 @@ class Random(TensorBase):
         requires_grad: bool | None = None,
         seed: Tensor | None = None,
     ) -> Tensor:
-        """Normal values of mean 0 and standard deviation 1. `seed` is as in `rand`."""
+        """Normal values of mean 0 and standard deviation 1. `seed` is as in `rand`.
+
+        Each part of a complex one has half of that variance.
+        """
+        if (element := dtype_or(dtypes.default_float, dtype)).is_complex:
+            parts = cls.randn(*to_shape("randn", shape), 2, device=device, dtype=element.real, seed=seed)
+            return cls._created((parts * math.sqrt(0.5)).view_as_complex()._value, requires_grad)
         element = _float_dtype("randn", dtype)
         values = cls._standard_normal(to_shape("randn", shape), element.arithmetic, device, seed)
         return cls._created(values._value.cast(element), requires_grad)

@@ -10,8 +10,10 @@ from treadle.ir.ops import Op, Reduction
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value
 from treadle.support.errors import DTypeError, ShapeError
+from treadle.tensor import complex_maths
 from treadle.tensor.arguments import Axes, to_axes, to_axis
 from treadle.tensor.base import TensorBase, TensorLike
+from treadle.tensor.complex_maths import if_complex
 from treadle.tensor.operands import accumulator_type, float_type, scalar_value
 from treadle.tensor.precision import in_float32
 
@@ -43,6 +45,8 @@ class Reductions(TensorBase):
         value = self._value if dtype is None else self._value.cast(to_dtype(dtype))
         result = _total_type(value.dtype) if dtype is None else value.dtype
         axes = to_axes(name, axis, len(value.shape))
+        if combine is Op.MUL and result.is_complex:
+            return complex_maths.prod(self._of(value), axes, keepdim)
         return self._reduced(value.cast(accumulator_type(value.dtype)), combine, axes, keepdim, result)
 
     def _extremum(self: Tensor, name: str, combine: Op, axis: Axes, keepdim: bool) -> Tensor:
@@ -136,12 +140,14 @@ class Reductions(TensorBase):
         """The position of the first minimum, or of the first NaN, along `axis` or in the flattened tensor."""
         return self._position_of("argmin", Op.MIN, axis, keepdim)
 
+    @if_complex(complex_maths.mean)
     @in_float32
     def mean(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """The average; NaN of no elements."""
         axes = to_axes("mean", axis, self.ndim)
         return self.sum(axes, keepdim) / self._count(axes)
 
+    @if_complex(complex_maths.var)
     @in_float32
     def var(self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Tensor:
         """The variance: the sum of squared deviations, divided by their number less `correction`."""
@@ -155,6 +161,7 @@ class Reductions(TensorBase):
             return squares / max(count - correction, 0)
         return squares / (self._of(scalar_value(count, (), self.dtype, self._device)) - correction).relu()
 
+    @if_complex(complex_maths.std)
     @in_float32
     def std(self: Tensor, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Tensor:
         """The standard deviation: the square root of `var`."""
@@ -206,6 +213,7 @@ class Reductions(TensorBase):
         """The running sum along `axis`, with the same types as `sum`."""
         return self._running("cumsum", Op.ADD, axis)
 
+    @if_complex(complex_maths.cumprod)
     def cumprod(self: Tensor, axis: int) -> Tensor:
         """The running product along `axis`, with the same types as `sum`."""
         return self._running("cumprod", Op.MUL, axis)

@@ -94,7 +94,7 @@ class Scatters(TensorBase):
             counts = _scattered(
                 base.filled(1 if include_self else 0, dtype), axis, positions, values.filled(1, dtype), Op.ADD
             )
-            result = result.div(self._of(counts).maximum(1)._as(wide), None if wide.is_float else "floor")
+            result = result.div(self._of(counts).maximum(1)._as(wide), None if wide.is_inexact else "floor")
         return self._of(result._value.cast(self.dtype).reshape(self._shape))
 
     def scatter(self: Tensor, dim: int, index: TensorLike, src: TensorLike, reduce: str | None = None) -> Tensor:

@@ -1,0 +1,45 @@
+"""Internal: transforms between a real signal and half of its spectrum, along the middle of three axes.
+
+A signal of even length is taken as half as many complex numbers, `x[2j] + 1j * x[2j + 1]`. Element k of either spectrum
+then follows from the elements k and -k of the other.
+"""
+
+import numpy as np
+
+from treadle import Tensor
+from treadle.fft.lengths import DIRECT_LENGTH, complex_transform
+from treadle.fft.tables import planar_table, roots, table
+
+
+def _untangled(own: Tensor, mirrored: Tensor, length: int, sign: int, scale: float) -> Tensor:
+    turns = sign * 1j * roots(sign * np.arange(int(own.shape[1]))[:, None], length)
+    return own * planar_table(scale * (1 + turns), own) + mirrored.conj() * planar_table(scale * (1 - turns), own)
+
+
+def from_real(x: Tensor, scale: float) -> Tensor:
+    before, length, after = x.shape[0], int(x.shape[1]), x.shape[2]
+    half = length // 2
+    if length <= 2 * DIRECT_LENGTH:
+        matrix = scale * roots(-np.outer(np.arange(length), np.arange(half + 1)), length)
+        columns = table(np.stack([matrix.real, matrix.imag], -1).reshape(length, -1, 1), x)
+        return (x.unsqueeze(2) * columns).sum(1).reshape(before, half + 1, 2, after).transpose(2, 3).view_as_complex()
+    if length % 2:
+        return complex_transform(x.complex(0), -1, scale)[:, : half + 1]
+    z = complex_transform(x.reshape(before, half, 2, after).transpose(2, 3).view_as_complex(), -1, 1)
+    around = z.cat(z[:, :1], dim=1)
+    return _untangled(around, around.flip(1), length, -1, scale / 2)
+
+
+def to_real(z: Tensor, length: int, scale: float) -> Tensor:
+    """The spectrum of a real signal is real at its first element, and at the middle one of an even length."""
+    before, after, half = z.shape[0], z.shape[2], length // 2
+    is_paired = 2 * np.arange(half + 1)[:, None] % length != 0
+    if length <= 2 * DIRECT_LENGTH:
+        matrix = scale * (1 + is_paired) * roots(np.outer(np.arange(half + 1), np.arange(length)), length)
+        rows = table(np.stack([matrix.real, -matrix.imag], 1)[..., None], z)
+        return (z.view_as_real().transpose(2, 3).unsqueeze(3) * rows).sum((1, 2))
+    z = z.real.complex(Tensor(is_paired, z.device).where(z.imag, 0))
+    if length % 2:
+        return complex_transform(z.cat(z[:, 1:].flip(1).conj(), dim=1), 1, scale).real
+    pairs = complex_transform(_untangled(z[:, :half], z[:, 1:].flip(1), length, 1, scale), 1, 1)
+    return pairs.view_as_real().transpose(2, 3).reshape(before, length, after)
