@@ -128,7 +128,10 @@ def test_a_message_that_cannot_fit_is_refused_and_nothing_is_forgotten(chat, scr
     assert status == 0 and "more than the context of 100" in notes and prompts[-1] == ["One", "Yes", "Two"]
 
 
-@pytest.mark.parametrize(("piped", "cause"), [(b"a" * 400, "more than the context"), (b"\xff", "not valid Unicode")])
+@pytest.mark.parametrize(
+    ("piped", "cause"),
+    [(b"a" * 400, "more than the context"), (b"<s>\xff", "the user message is not valid Unicode at character 3.")],
+)
 def test_a_bad_piped_line_is_an_error(chat, piped, cause):
     status, output, errors = chat(piped=piped + b"\nTwo\n")
     assert (status, output) == (1, "") and cause in errors and errors.count("\n") == 1
@@ -144,7 +147,7 @@ def test_a_model_with_no_chat_template_is_refused(chat, folder, tmp_path):
 
 def test_a_cache_too_small_for_the_context_is_refused(chat):
     status, _, errors = chat("--cache-mib=0", piped=b"One\n")
-    assert status == 1 and "for a context of 300 tokens, got 0" in errors
+    assert status == 1 and "a context of 300 tokens" in errors and "--cache-mib 1 " in errors
 
 
 def test_a_missing_extra_gives_the_install_command(chat, monkeypatch):

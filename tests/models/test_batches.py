@@ -120,7 +120,7 @@ def test_more_requests_than_fit_take_turns_within_the_budget(load, oracle):
     caches = model.session.scheduler.runner.caches
     assert sum(cache.key_pages.nbytes() + cache.value_pages.nbytes() for cache in caches) == 3 * PAGE_BYTES
     assert_batch_matches(model, oracle, [PAGE - 2, PAGE - 3, 5, PAGE + 3], 6)  # The first two outgrow their room.
-    with pytest.raises(td.ArgumentError, match=f"at least {3 * PAGE_BYTES:,} for a context of 128"):
+    with pytest.raises(td.ArgumentError, match=f"128 tokens needs a cache of {3 * PAGE_BYTES:,} bytes"):
         load(context=2 * PAGE, cache_bytes=2 * PAGE_BYTES)
 
 
@@ -195,6 +195,30 @@ def test_penalties_see_the_reply(model, oracle):
     model.generation_config["repetition_penalty"] = 0.2
     list(configured := model.generate("a", 12, raw=True))
     assert generation.tokens == configured.tokens
+
+
+def test_repetition_penalty_of_a_sampler_replaces_that_of_the_model(model, oracle):
+    model.generation_config["repetition_penalty"] = 5.0
+    list(generation := model.generate("a", 8, models.Sampler(repetition_penalty=0.2), raw=True))
+    prompt = torch.tensor([generation.prompt])
+    expected = oracle.generate(prompt, max_new_tokens=8, do_sample=False, eos_token_id=None, repetition_penalty=0.2)
+    assert generation.prompt + generation.tokens == expected[0].tolist()
+    assert model.generation_config["repetition_penalty"] == 5.0
+
+
+@pytest.mark.parametrize(
+    ("stop", "reply", "ending"), [("<turn>", "a", "stop string"), ("ax", "ab", "max tokens"), ("n", "ab", "max tokens")]
+)
+def test_stop_string_may_spell_a_special_token(model, stop, reply, ending):
+    draws = iter(model.tokenizer.encode("a<turn>b", add_special_tokens=False))
+    generation = model.generate("x", 3, lambda _: next(draws), raw=True, stop=[stop, "a?"])
+    assert ("".join(generation), generation.ending) == (reply, ending)
+
+
+@pytest.mark.parametrize("max_tokens", [None, models.Sampler()])
+def test_max_tokens_must_be_a_number(model, max_tokens):
+    with pytest.raises(td.ArgumentError, match="max_tokens must be a number"):
+        model.generate("a", max_tokens)
 
 
 def test_paused_generation_takes_one_more_step_and_a_closed_or_dropped_one_none(model):

@@ -3,7 +3,7 @@
 import operator
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, SupportsFloat
 
 from treadle import ArgumentError
 from treadle.models.errors import ModelError
@@ -31,11 +31,16 @@ class Reply(Request):
         sampler: Sampler,
         stop: StopStrings,
     ) -> None:
+        if not isinstance(max_tokens, SupportsFloat):
+            raise ArgumentError(f"max_tokens must be a number, got {type(max_tokens).__name__}.")
         if max_tokens < 0:
             raise ArgumentError(f"max_tokens must be at least 0, got {max_tokens}.")
         super().__init__(list(prompt))
         self._tokenizer, self._stop_tokens = model.tokenizer, model.stop_tokens
-        self._config = GenerationConfig(model.generation_config, model.stop_tokens, len(prompt), max_tokens)
+        entries = model.generation_config
+        if isinstance(sampler, Sampler) and sampler.repetition_penalty != 1:
+            entries = {**entries, "repetition_penalty": 1}  # The caller's replaces the model's. Both would multiply.
+        self._config = GenerationConfig(entries, model.stop_tokens, len(prompt), max_tokens)
         self._prompt, self._max_tokens, self._context = prompt, max_tokens, model.session.context
         self._sampler, self._stop, self._text = sampler, stop, TextStream(model.tokenizer, continued)
         self._waiting_since = time.perf_counter()
@@ -94,6 +99,8 @@ class Reply(Request):
     def _ending_at(self, token: int) -> Ending | None:
         if token in self._stop_tokens:
             return "stop token"
+        if self._stop.strings and _hidden_text(token, self._tokenizer) in self._stop.strings:
+            return "stop string"
         if any(_completes(text, self.tokens, self._tokenizer) for text in self._config.stop_strings):
             return "stop token"
         if len(self.new_tokens) >= self._max_tokens:
@@ -105,6 +112,11 @@ class Reply(Request):
     def _end(self, ending: Ending) -> None:
         self.ending = self.ending or ending
         self.is_done = True
+
+
+def _hidden_text(token: int, tokenizer: Tokenizer) -> str:
+    """The spelling of a special token, which a reply's text leaves out. It is empty for any other."""
+    return "" if tokenizer.decode([token]) else tokenizer.decode([token], skip_special_tokens=False)
 
 
 def _completes(text: str, tokens: list[int], tokenizer: Tokenizer) -> bool:

@@ -49,8 +49,8 @@ def choose_cache_bytes(decoder: Decoder, context: int, cache_bytes: int | None, 
         cache_bytes = max(least, min(DEFAULT_CACHE_BYTES, full_batch))
     if not least <= cache_bytes < math.inf:
         raise ArgumentError(
-            f"cache_bytes must be at least {least:,} for a context of {context} tokens, got {cache_bytes:,}. "
-            "Raise it, or lower the context."
+            f"a context of {context} tokens needs a cache of {least:,} bytes, got {cache_bytes:,}. "
+            f"Give --cache-mib {math.ceil(least / 2**20)} or cache_bytes={least}, or more, or lower the context."
         )
     return int(cache_bytes // page) * page
 

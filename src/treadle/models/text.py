@@ -60,10 +60,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True, context: int | None = None) -> list[int]:
         """The tokens of `text`. Text that is far too long for a `context` is refused before all of it is read."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"the prompt is not valid Unicode at character {error.start}.") from None
+        _require_unicode(text, "the prompt")
         if context is not None and len(text) > SLICE:
             self._check_roughly(text, context)
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
@@ -88,6 +85,9 @@ class Tokenizer:
             # Jinja renders a missing field as nothing, so the model would answer an empty conversation.
             if not isinstance(message, Mapping) or "role" not in message:
                 raise ArgumentError(f"a conversation is a list of dicts with a role and content, got {message!r:.60}.")
+            if isinstance(content := message.get("content"), str):
+                # A place in the rendered template would mean nothing to the message's writer.
+                _require_unicode(content.replace(ESCAPE, ""), f"the {message['role']} message")
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -139,6 +139,13 @@ class TextStream:
 
     def _added(self) -> str:
         return self._decode(self._shown + self._pending)[len(self._decode(self._shown)) :]
+
+
+def _require_unicode(text: str, name: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"{name} is not valid Unicode at character {error.start}.") from None
 
 
 def _delete_escapes(tokenizer: Any) -> None:
