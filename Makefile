@@ -7,6 +7,7 @@ BASE ?= HEAD
 FUZZ := PYTHONPATH=tests $(BIN)/python -m fuzz
 PROMPT ?= Explain in two sentences why the sky is blue.
 export PROMPT
+unexport PYTHONDONTWRITEBYTECODE
 
 # System packages come before the steps that need them, even under -j.
 .NOTPARALLEL:
@@ -108,6 +109,8 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# Most of the oracles' modules are never imported, so compiling them all beforehand would only add a minute.
+.venv/installed-dev: PIP_OPTIONS := --no-compile
 .venv/installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) --editable ".[$*]"
 	touch $@

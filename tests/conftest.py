@@ -8,6 +8,9 @@ import pytest
 
 os.environ["TREADLE_VERIFY"] = "1"
 os.environ.setdefault("DEV", "CPU")  # Even beside a GPU.
+# The oracles' idle threads would spin on the cores that other tests are using.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Otherwise each process that a test starts compiles Treadle's source.
 if "TREADLE_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="treadle-tests-")
     os.environ["TREADLE_CACHE_DIR"] = _cache.name

@@ -219,7 +219,8 @@ def _pool() -> int:
 
 def _openmp_parallel() -> int:
     """The address of GCC's entry to a parallel region, which LLVM's and Intel's runtimes have too; or 0."""
-    return ctypes.cast(getattr(ctypes.CDLL(None), "GOMP_parallel", None), ctypes.c_void_p).value or 0
+    function = getattr(ctypes.CDLL(None), "GOMP_parallel", ctypes.c_void_p())
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 _worker_blocks: dict[int, tuple[Array, int]] = {}
