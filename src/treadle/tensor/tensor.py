@@ -29,6 +29,7 @@ from treadle.tensor.methods.running import Running
 from treadle.tensor.methods.scattering import Scatters
 from treadle.tensor.methods.sharding import Sharding
 from treadle.tensor.methods.sorting import Sorting
+from treadle.tensor.spellings import accept_spellings
 from treadle.tensor.ties import Ties
 
 
@@ -61,3 +62,6 @@ class Tensor(
     def train(mode: bool = True) -> Context:
         """A context or decorator inside which training mode is on, or off if `mode` is false."""
         return Context(TRAINING=int(mode))
+
+
+accept_spellings(Tensor)
