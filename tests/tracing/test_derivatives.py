@@ -142,6 +142,26 @@ def test_forward_mode_transposes_a_custom_rule(function):
         assert_close(second(Tensor(x)), expected)
 
 
+def test_complex_values_in_rules_loops_and_checkpoints():
+    """A rule gets and gives gradients in PyTorch's convention."""
+    square = td.custom_vjp(lambda z: z * z)
+    square.defvjp(lambda z: (square(z), z), lambda z, g: (2 * g * z.conj(),))
+
+    def ours(x):
+        step = td.checkpoint(lambda z, _: (square(z) / (z + 3j), None))
+        return td.fft.fft(td.scan(step, x * (1 + 2j), length=2)[0]).abs()
+
+    def theirs(x):
+        z = x * (1 + 2j)
+        for _ in range(2):
+            z = z * z / (z + 3j)
+        return torch.fft.fft(z).abs()
+
+    x = positive(3)
+    for name in ("jacfwd", "jacrev", "hessian"):
+        assert_trees_close(getattr(td, name)(ours)(Tensor(x)), getattr(torch.func, name)(theirs)(torch.tensor(x)))
+
+
 def test_a_rule_that_cannot_be_transposed_is_named():
     double = td.custom_vjp(lambda x: x * 2)
     double.defvjp(lambda x: (x * 2, None), lambda _, g: (g.detach() * 2,))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from treadle import DTypeError, Tensor
+from treadle import ArgumentError, DTypeError, Tensor
 
 Method = TypeVar("Method", bound=Callable[..., object])
 
@@ -28,6 +28,11 @@ def skip_init() -> Iterator[None]:
 def require_tensor(layer: object, value: object) -> None:
     if not isinstance(value, Tensor):
         raise DTypeError(f"{type(layer).__name__} needs a Tensor, got {type(value).__name__}. Wrap it in Tensor().")
+
+
+def require_probability(layer: object, dropout: float) -> None:
+    if not 0 <= dropout <= 1:
+        raise ArgumentError(f"{type(layer).__name__} needs a dropout from 0 to 1, got {dropout}.")
 
 
 def as_sizes(sizes: Any, count: int) -> tuple[int, ...]:

@@ -48,6 +48,13 @@ class Embedding:
         return (indices == self.padding_idx).unsqueeze(-1).where(rows.detach(), rows)
 
 
+def lstm_update(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """Internal: the next hidden values and cell, from the sums of the four gates."""
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
+
+
 class LSTMCell:
     """One step of a long short-term memory: `h, c = cell(x, (h, c))`. The state starts as zeros if it is not given.
 
@@ -71,6 +78,4 @@ class LSTMCell:
         if (hidden.shape, cell.shape) != (shape, shape):
             raise ShapeError(f"LSTMCell needs h and c of shape {shape}, got {hidden.shape} and {cell.shape}.")
         gates = x.linear(self.weight_ih.T, self.bias_ih) + hidden.linear(self.weight_hh.T, self.bias_hh)
-        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
-        cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
-        return output_gate.sigmoid() * cell.tanh(), cell
+        return lstm_update(gates, cell)
