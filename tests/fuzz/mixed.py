@@ -1,4 +1,4 @@
-"""Programs that mix views, writes, dtypes, NaN, gradients, jit, loops, vmap, sharding and opts, against PyTorch.
+"""Programs that mix views, writes, dtypes, NaN, derivatives, jit, loops, vmap, sharding and opts, against PyTorch.
 
 Each piece of text is tried on the model as it is drawn, and is dropped if it has no single right answer.
 """
@@ -10,13 +10,13 @@ from fuzz import model
 from fuzz.model import FLOATS
 from fuzz.opts import random_opts
 from fuzz.program_generator import Unsuitable, need
-from fuzz.script import DATA, IMPORTS, Script, random_settings, words
+from fuzz.script import DATA, GATED, IMPORTS, Script, random_settings, words
 from fuzz.shardings import ALGORITHMS, group, random_placement
 
 DTYPES = ["float32"] * 12 + ["float64", "float64", "float16", "bfloat16", "int32", "int32", "int8", "int64", "bool"]
 SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 16, 17, 33]
 LONG_SIZES = [64, 70, 129, 257, 300, 1031]
-MOST_ELEMENTS, MOST_TRIPS, DEEPEST = 100_000, 9, 2
+MOST_ELEMENTS, MOST_TRIPS, MOST_ROWS, DEEPEST = 100_000, 9, 24, 2
 OPERATIONS = {}
 
 
@@ -28,7 +28,7 @@ def operation(weight):
 class _Draft:
     def __init__(self, choose):
         self.choose, self.scope = choose, dict(model.NAMES)
-        exec(DATA, self.scope)
+        exec(DATA + GATED, self.scope)
         self.inputs, self.lines, self.visible, self.parameters = {}, [], [], []
         self.writable, self.written, self.depth, self.names = set(), [], 0, 0
         self.specials = choose.choice([[]] * 3 + [["nan"], ["inf", "-inf"], ["nan", "inf", "-inf"]])
@@ -292,10 +292,50 @@ def _grad(draft, x, value):
     return f"td.grad(lambda {own}: {_loss(draft, draft.body(own, **{own: value}))})({x})"
 
 
+def _differentiable(draft, value):
+    """The text of a function of one value like `value`, and the model of its result."""
+    need(value.dtype in ("float32", "float64"))
+    own = draft.name("g")
+    body = draft.body(own, **{own: value})
+    need((result := draft.value(body)).dtype in ("float32", "float64"))
+    return f"lambda {own}: {body}", result
+
+
+@operation(4)
+def _jvp(draft, x, value):
+    function, _ = _differentiable(draft, value)
+    tangent = draft.partner(value.shape, value.dtype, must_match=True)
+    return f"td.jvp({function}, ({x},), ({tangent},))[{draft.choose.choice([0, 1, 1, 1, 1])}]"
+
+
 @operation(1)
-def _jit(draft, x, value):
+def _vjp(draft, x, value):
+    function, result = _differentiable(draft, value)
+    return f"td.vjp({function}, {x})[1]({draft.partner(result.shape, result.dtype, must_match=True)})[0]"
+
+
+@operation(3)
+def _jacobian(draft, x, value):
+    need(math.prod(value.shape) <= MOST_ROWS)
+    function, result = _differentiable(draft, value)
+    need(math.prod(result.shape) <= MOST_ROWS and result.dtype == value.dtype)
+    if draft.choose.random() < 0.3:
+        return f"td.hessian({function}.sin().sum())({x})"
+    return f"td.{draft.choose.choice(['jacfwd', 'jacrev'])}({function})({x})"
+
+
+@operation(3)
+def _custom_vjp(draft, x, value):
+    need(value.dtype in ("float32", "float64"))
+    operands = draft.choose.sample([x, draft.partner(value.shape, value.dtype, must_match=True)], 2)
+    return f"gated({', '.join(operands)})"
+
+
+@operation(4)
+def _jit_or_checkpoint(draft, x, value):
     own = draft.name("a")
-    return f"td.jit(lambda {own}: {draft.body(own, **{own: value})}.clone())({x})"
+    transform = draft.choose.choice(["jit", "checkpoint", "checkpoint", "checkpoint"])
+    return f"td.{transform}(lambda {own}: {draft.body(own, **{own: value})}.clone())({x})"
 
 
 def _compute(draft):

@@ -283,14 +283,55 @@ def _vmap(function, in_axes, out_axes):
     return lambda x: _stacked([function(x[*before, i]) for i in range(x.shape[in_axes])], out_axes)
 
 
+def _marked(x):
+    own = x.clone()
+    if not own.cell.elements.requires_grad:
+        own.cell.elements.requires_grad_()
+    return own
+
+
 def _grad(function):
     def gradient(x):
-        own = x.clone()
-        if not own.cell.elements.requires_grad:
-            own.cell.elements.requires_grad_()
+        own = _marked(x)
         return function(own).gradient(own)[0]
 
     return gradient
+
+
+def _vjp(function, x):
+    y = function(own := _marked(x))
+    return y, lambda gradient: (y * gradient).sum().gradient(own)
+
+
+def _jvp(function, primals, tangents):
+    """A gradient is linear in that of the result, so its own gradient for that is the tangent."""
+    y, pull_back = _vjp(function, *primals)
+    need(Doubt.SPECIAL not in _doubts_of([y, *tangents]))
+    seed = Tensor(np.ones(y.shape), y.dtype, requires_grad=True)
+    return y.clone(), (pull_back(seed)[0] * tangents[0]).sum().gradient(seed)[0]
+
+
+def _jacobian(function):
+    def jacobian(x):
+        y, pull_back = _vjp(function, x)
+        need(Doubt.SPECIAL not in y.cell.doubts)
+        rows = [pull_back(Tensor(unit.reshape(y.shape), y.dtype))[0] for unit in np.eye(y.places.numel())]
+        return _stacked(rows).reshape((*y.shape, *x.shape)).clone()
+
+    return jacobian
+
+
+class _CustomVjp:
+    """The rules in a program are true ones, so the forward rule is differentiated in their place."""
+
+    def __init__(self, function):
+        self._forward = None
+
+    def defvjp(self, forward, backward):
+        self._forward = forward
+
+    def __call__(self, *arguments):
+        return self._forward(*arguments)[0]
 
 
 def _jit(function=None, dynamic=False):
@@ -308,9 +349,11 @@ NAMES = {
     "Tensor": Tensor,
     "Variable": lambda *bounds: SimpleNamespace(bind=lambda value: value),
     "td": SimpleNamespace(
-        loop=_loop, scan=_scan, vmap=_vmap, grad=_grad, jit=_jit, Context=lambda **_: contextlib.nullcontext()
+        loop=_loop, scan=_scan, vmap=_vmap, grad=_grad, jit=_jit, Context=lambda **_: contextlib.nullcontext(),
+        jvp=_jvp, vjp=_vjp, jacfwd=_jacobian, jacrev=_jacobian, hessian=lambda function: _jacobian(_jacobian(function)),
+        checkpoint=_jit, custom_vjp=_CustomVjp,
     ),
     "np": np,
     "Opt": lambda *_, **__: None,
-}
+}  # fmt: skip
 """What stands for Treadle's names in a program."""

@@ -23,6 +23,16 @@ def data(seed, shape, dtype, low=-3, high=4, special=None, requires_grad=None):
         values.flat[seed % values.size] = float(special)
     return Tensor(values, dtype=dtype, requires_grad=requires_grad)
 """
+GATED = """
+@td.custom_vjp
+def gated(a, b):
+    return (a * b.tanh()).detach()
+
+
+gated.defvjp(
+    lambda a, b: (a * b.tanh(), (a, b.tanh())), lambda kept, g: (g * kept[1], g * kept[0] * (1 - kept[1] * kept[1]))
+)
+"""
 ROUNDING = 1e-5
 """The error allowed in a rounded result, relative to the largest magnitude on the way to it."""
 _OPTS, _SHARD = re.compile(r"opts=\[.*?\](?=\))"), re.compile(r"\.shard\(.*")
@@ -108,6 +118,7 @@ class Script(NamedTuple):
         calls = 3 if self.between else 2
         lines = [
             DATA,
+            *[GATED] * ("gated" in used),
             *(f"{name} = {size}" for name, size in self.sizes.items()),
             *["@td.jit(dynamic=True)" if self.dynamic else "@td.jit"] * self.jit,
             f"def program({', '.join(arguments)}):",

@@ -358,6 +358,17 @@ def _map(draft, a):
 
 
 @step(2)
+def _derivative(draft, a):
+    body = draft.choose.choice(
+        ["v.cumsum(0) * v", "(v * v).flip(0) - v.sum(-1, True)", "v[:1].cat(v[1:] * v[:-1], dim=0)"]
+    )
+    forms = ["td.checkpoint(lambda v: {0})({1})"]
+    if draft.dtype != "int32":
+        forms += ["td.jvp(lambda v: {0}, ({1},), ({1} + 1,))[1]", "td.vjp(lambda v: {0}, {1})[1]({1} + 1)[0]"]
+    return draft.choose.choice(forms).format(body, a), a.shape
+
+
+@step(2)
 def _selection(draft, a):
     bound, total = draft.choose.choice([-9, -1, 0, 1, 99]), f"measured{_times(a.shape)}"
     first_column = f"{a}[:{', 0' * (len(a.shape) - 1)}]"
