@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from treadle.torch import operators  # noqa: F401 (it fills the table)
+from treadle.torch.operators.complex import TAKING_COMPLEX
 from treadle.torch.registry import OPERATORS, overloads
 from treadle.torch.seeds import is_seed
 from treadle.torch.types import DEVICE_TYPES, DTYPES
@@ -74,10 +75,12 @@ def _obstacle(node: fx.Node) -> str | None:
             continue
         if value.layout != torch.strided or value.is_nested:
             return f" for the layout {'nested' if value.is_nested else value.layout}"
-        if value.dtype not in DTYPES:
+        if value.dtype not in DTYPES or (value.is_complex() and node.target not in TAKING_COMPLEX):
             return f" for {value.dtype}"
         if value.device.type not in DEVICE_TYPES:
             return f" on the device {value.device.type}"
+    if node.target not in TAKING_COMPLEX and complex in map(type, tree_leaves((node.args, node.kwargs))):
+        return " for a complex number"
     if not entry.accepts(*fx.map_arg((node.args, node.kwargs), value_of)):
         return " with these arguments"
     return None

@@ -48,11 +48,13 @@ class Region:
     def __call__(self, given: Sequence[Any]) -> list[torch.Tensor]:
         forms: list[Any] = []
         arguments: list[Tensor] = []
+        lent: list[torch.Tensor] = []  # The arguments only borrow this memory, some of which may be a new copy.
         device = Device.DEFAULT
         for value, is_weight, is_shown, varies in zip(given, self._is_weight, self._is_shown, self._varies):
             form = None
             if isinstance(value, torch.Tensor):
                 stored, form, numbers = lay_out(value, varies)
+                lent.append(stored)
                 arguments.append(weight_for(stored, device) if is_weight else shared(stored, device))
                 arguments += map(carrier, numbers)
             elif isinstance(value, float):

@@ -35,6 +35,8 @@ class Result(NamedTuple):
             return value.to(self.device).cast(self.dtype).expand(tuple(shape))
         if isinstance(value, int | float):
             value = self.dtype.convert(value)
+        elif isinstance(value, complex) and not self.dtype.is_complex:
+            value = self.dtype.convert(value.real)
         return Tensor.full(tuple(shape), value, self.dtype, self.device)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from treadle import DType, dtypes, from_dlpack
 
-DTYPES: dict[torch.dtype, DType] = {getattr(torch, each.name): each for each in dtypes.all}
+DTYPES: dict[torch.dtype, DType] = {getattr(torch, each.name): each for each in (*dtypes.all, *dtypes.all_complex)}
 DEVICE_TYPES = ("cpu", "cuda")
 
 

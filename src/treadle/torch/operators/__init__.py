@@ -4,6 +4,7 @@ from treadle.torch.operators import (  # noqa: F401
     activations,
     assembly,
     attention,
+    complex,
     convolution,
     creation,
     elementwise,
@@ -13,5 +14,6 @@ from treadle.torch.operators import (  # noqa: F401
     products,
     reductions,
     sorting,
+    spectra,
     views,
 )

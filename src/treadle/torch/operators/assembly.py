@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from treadle import Tensor
 from treadle.torch.operators.adjoints import pulled_back
 from treadle.torch.operators.operands import operand
@@ -15,8 +17,8 @@ operator("triu")(Tensor.triu)
 
 @operator("_to_copy", "prims::convert_element_type", "prims::device_put")
 def convert(x: Tensor, *_: object, result: Result) -> Tensor:
-    if x.dtype.is_float and result.dtype.is_integer and result.dtype.bits < 32:
-        x = x.long()  # PyTorch wraps these, where Treadle saturates.
+    if x.dtype.is_inexact and result.dtype.is_integer and result.dtype.bits < 32:
+        x = x.real.long()  # PyTorch wraps these, where Treadle saturates.
     return operand(x, result)
 
 
@@ -40,7 +42,8 @@ def flip(x: Tensor, dims: list[int]) -> Tensor:
 
 @operator("constant_pad_nd")
 def constant_pad(x: Tensor, padding: Sizes, value: Scalar = 0) -> Tensor:
-    return x.pad(list(padding), value=x.dtype.convert(value)) if padding else x
+    fill = value if isinstance(value, complex) else x.dtype.convert(value)
+    return x.pad(list(padding), value=fill) if padding else x
 
 
 def _register_padding(name: str, mode: str) -> None:
@@ -76,15 +79,19 @@ def select_scatter(x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
     return written(x, along(x, dim, index), source)
 
 
+def _has_gradients(x: torch.Tensor) -> bool:
+    return bool(x.is_floating_point() or x.is_complex())
+
+
 def _spread(gradient: Tensor, sizes: Sizes, dim: int, index: object) -> Tensor:
     """As the gradient of a view, this is padding, which fuses where a write into zeros would be stored."""
     zeros = Tensor.zeros(tuple(sizes), dtype=gradient.dtype, device=gradient.device)
     return pulled_back(lambda x: x[along(x, dim, index)], zeros, gradient)
 
 
-@operator("slice_backward", when=lambda gradient, *_: gradient.is_floating_point())
+@operator("slice_backward", when=lambda gradient, *_: _has_gradients(gradient))
 def slice_backward(gradient: Tensor, sizes: Sizes, dim: int, start: Size, end: Size, step: Size) -> Tensor:
     return _spread(gradient, sizes, dim, span(start, end, step))
 
 
-operator("select_backward", when=lambda gradient, *_: gradient.is_floating_point())(_spread)
+operator("select_backward", when=lambda gradient, *_: _has_gradients(gradient))(_spread)

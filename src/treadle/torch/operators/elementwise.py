@@ -7,7 +7,7 @@ from treadle.torch.operators.operands import operand, pointwise, predicate, wide
 from treadle.torch.registry import Result, Scalar, operator
 
 _SAME_NAME = (
-    "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor",
+    "acos", "acosh", "asin", "asinh", "atan", "atanh", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor",
     "ceil", "copysign", "cos", "cosh", "erf", "exp", "exp2", "floor", "fmod", "lerp", "log", "log10", "log2",
     "logaddexp", "maximum", "minimum", "mul", "neg", "reciprocal", "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt",
     "tan", "tanh", "trunc",

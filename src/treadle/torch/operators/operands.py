@@ -19,11 +19,15 @@ def widened(x: Tensor) -> Tensor:
 def operand(value: Scalar, like: Result) -> Tensor:
     if not isinstance(value, Tensor):
         return like.full((), value)
+    if not like.dtype.is_complex and like.dtype is not dtypes.bool:
+        value = value.real  # PyTorch's casts drop the imaginary part.
     cast: Tensor = value if value.dtype is like.dtype else value.cast(like.dtype)
     return cast if cast.device == like.device else cast.to(like.device)  # A 0-d tensor on the host may meet any.
 
 
 def _kind(value: Scalar) -> int:
+    if isinstance(value, complex) or (isinstance(value, Tensor) and value.is_complex()):
+        return 3
     if isinstance(value, Tensor):
         return 2 if value.dtype.is_float else int(value.dtype.is_integer)
     return 2 if isinstance(value, float) else int(not isinstance(value, bool))
@@ -32,6 +36,9 @@ def _kind(value: Scalar) -> int:
 def common_dtype(values: Sequence[Scalar]) -> DType:
     """PyTorch's promotion: the highest kind wins, and in it tensors with axes, then those without, then numbers."""
     kind = max(map(_kind, values))
+    if kind == 3:  # The precision is that of the parts.
+        is_wide = common_dtype([each.real if _kind(each) == 3 else each for each in values]) is dtypes.float64
+        return dtypes.complex128 if is_wide else dtypes.complex64
     tensors = [each for each in values if isinstance(each, Tensor) and _kind(each) == kind]
     if not tensors:
         return (dtypes.bool, dtypes.int64, dtypes.float32)[kind]
