@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 import torch.nn.functional as F
+from tensor.everyday_methods import EVERYDAY_CASES
 from tensor.methods import (
     CUBE,
     EMPTY,
@@ -335,4 +336,4 @@ EDGES = [
     ),
 ]  # fmt: skip
 
-COMPOSITE_CASES = [*ORDER, *SCATTERS, *NOTATION, *FACTORS, *LOSSES, *WINDOWS]
+COMPOSITE_CASES = [*ORDER, *SCATTERS, *NOTATION, *FACTORS, *LOSSES, *WINDOWS, *EVERYDAY_CASES]

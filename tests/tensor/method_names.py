@@ -8,7 +8,8 @@ logical_not neg log log2 log10 exp exp2 sqrt rsqrt sin cos tan asin acos atan tr
 isfinite lerp square clamp clip sign abs reciprocal relu sigmoid logsigmoid hardsigmoid elu celu selu swish silu
 relu6 hardswish tanh sinh cosh atanh asinh acosh hardtanh erf gelu quick_gelu leaky_relu mish softplus softsign add
 sub mul div mod fmod bitwise_xor bitwise_and bitwise_or bitwise_not lshift rshift pow maximum minimum where copysign
-expm1 log1p erfc atan2 hypot
+expm1 log1p erfc atan2 hypot lgamma digamma erfinv nan_to_num
+norm cdist outer trace unbind index_select scatter_add median nanmedian quantile grid_sample mse_loss
 logaddexp cast bitcast float half int bool bfloat16 double long short
 
 view reshape expand permute flip shrink pad __getitem__ gather cat stack repeat repeat_interleave split chunk unfold

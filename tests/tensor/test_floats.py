@@ -3,6 +3,7 @@
 import math
 import operator
 
+import mpmath
 import numpy as np
 import pytest
 import torch
@@ -117,6 +118,23 @@ def test_function_of_two_floats_is_within_4_ulp(name, oracle, dtype):
     result, exact = getattr(Tensor(a), name)(Tensor(b)), oracle(a.astype(float), b.astype(float))
     assert ulps(result, exact).max() <= 4
     np.testing.assert_array_equal(np.signbit(result.numpy()[exact == 0]), np.signbit(exact[exact == 0]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["lgamma", "digamma", "erfinv"])
+def test_special_function_is_within_8_ulp_where_it_is_well_conditioned(name, dtype):
+    rng = np.random.default_rng(1)
+    ranges = [rng.uniform(-limit, limit, 500) for limit in (1, 4, 14)]
+    near_one = 1 - 2 ** rng.uniform(-53, 0, 200)
+    a = np.concatenate([SPECIAL, 2 ** rng.uniform(-120, 120, 400), near_one, near_one + 1, *ranges]).astype(dtype)
+    exact = getattr(torch.from_numpy(a).double(), name)().numpy()
+    if name == "digamma":  # PyTorch's own is many ulp out, above all just below a pole.
+        exact[np.isfinite(exact)] = [mpmath.digamma(each) for each in a[np.isfinite(exact)].tolist()]
+    # Terms of size 1 or more cancel beside digamma's positive zero, and where a negative argument is reflected.
+    floor = {"lgamma": np.where(a < 0, 4, 0), "digamma": np.where(a < 0, 4, 1), "erfinv": 0}[name]
+    share = np.abs(exact) / np.maximum(np.abs(exact), floor)
+    errors = ulps(getattr(Tensor(a), name)(), exact) * np.nan_to_num(share, nan=1)
+    assert errors.max() <= 8, f"at {a[np.argmax(errors)]!r}"
 
 
 def test_whole_powers_of_two_are_exact():

@@ -128,6 +128,7 @@ CURVED = [
     "sin", "tanh", "sigmoid", "softplus", "gelu", "elu", "pow", "div", "logaddexp", "prod", "cumprod", "softmax",
     "log_softmax", "logsumexp", "logcumsumexp", "var", "layernorm", "normalize", "matmul", "conv2d", "cross_entropy",
     "binary_crossentropy", "binary_crossentropy_logits", "qr", "svd", "asin", "acos", "sinh", "cosh", "lerp",
+    "log1p", "expm1", "erfc", "atan2", "hypot", "lgamma", "digamma", "erfinv", "norm",
 ]  # fmt: skip
 
 
@@ -188,7 +189,7 @@ def test_integers(case, on_ref):
 
 
 # These have a meaning for some shapes that PyTorch refuses.
-WIDER = ["pad", "repeat_interleave", "layernorm"]
+WIDER = ["pad", "repeat_interleave", "layernorm", "quantile"]
 
 
 @each_of((case for case in MAIN_CASES if len(case.inputs) == 1 and _inputs(case)[0].size > 1), without=["shrink"])

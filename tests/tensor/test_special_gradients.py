@@ -34,7 +34,8 @@ def zero_indices(x, *shape):
 
 
 FUNCTIONS = """neg abs sign square reciprocal exp exp2 log log2 log10 sqrt rsqrt sin cos tan asin acos atan tanh
-sinh cosh asinh acosh atanh erf trunc floor ceil round sigmoid expm1 log1p erfc"""
+sinh cosh asinh acosh atanh erf trunc floor ceil round sigmoid expm1 log1p erfc
+lgamma digamma erfinv nan_to_num"""
 ACTIVATIONS = (
     "relu relu6 hardtanh leaky_relu logsigmoid hardsigmoid hardswish elu celu selu silu softplus mish softsign"
 )
@@ -63,6 +64,7 @@ SWEEP = [
     case("softmin", ROWS, 1, theirs=lambda x: F.softmin(x, 1)),
     case("layernorm", ROWS, theirs=lambda x: F.layer_norm(x, (3,))),
     *(case("normalize", ROWS, p, theirs=lambda x, p=p: F.normalize(x, p)) for p in [0, 0.5, 1, 2, 3, -1, INF, -INF]),
+    *(case("norm", ROWS, p, 1) for p in [0.5, 1, 2, 3, -1, INF, -INF]),
     both("matmul", ROWS, lambda x: (x[:, None, :2] @ x[:, 1:, None])[:, 0]),
     case("max_pool2d", ROWS, (2,), padding=1, theirs=lambda x: F.max_pool1d(x, 2, padding=1)),
     case("avg_pool2d", ROWS, (2,), padding=1, theirs=lambda x: F.avg_pool1d(x, 2, padding=1)),

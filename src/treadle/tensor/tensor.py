@@ -11,8 +11,10 @@ from treadle.tensor.methods.casts import Casts
 from treadle.tensor.methods.complex_numbers import ComplexNumbers
 from treadle.tensor.methods.convolution import Convolution
 from treadle.tensor.methods.creation import Creation
+from treadle.tensor.methods.distances import Distances
 from treadle.tensor.methods.distinct import Distinct
 from treadle.tensor.methods.gradients import Gradients
+from treadle.tensor.methods.grids import Grids
 from treadle.tensor.methods.indexing import Indexing
 from treadle.tensor.methods.layers import Layers
 from treadle.tensor.methods.linear_algebra import LinearAlgebra
@@ -21,6 +23,7 @@ from treadle.tensor.methods.maths import Maths
 from treadle.tensor.methods.movement import Movement
 from treadle.tensor.methods.notation import Notation
 from treadle.tensor.methods.pooling import Pooling
+from treadle.tensor.methods.quantiles import Quantiles
 from treadle.tensor.methods.random import Random
 from treadle.tensor.methods.reductions import Reductions
 from treadle.tensor.methods.resampling import Resampling
@@ -29,6 +32,7 @@ from treadle.tensor.methods.running import Running
 from treadle.tensor.methods.scattering import Scatters
 from treadle.tensor.methods.sharding import Sharding
 from treadle.tensor.methods.sorting import Sorting
+from treadle.tensor.methods.special import Special
 from treadle.tensor.spellings import accept_spellings
 from treadle.tensor.ties import Ties
 
@@ -49,7 +53,7 @@ class _TensorType(type):
 class Tensor(
     Movement, Assembly, Casts, Arithmetic, Maths, Activations, Reductions, Indexing, Creation, Random, Layers, Losses,
     Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, Running, Distinct, LinearAlgebra, Convolution,
-    Pooling, Routing, Gradients, ComplexNumbers, Ties, metaclass=_TensorType,
+    Pooling, Routing, Special, Distances, Quantiles, Grids, Gradients, ComplexNumbers, Ties, metaclass=_TensorType,
 ):  # fmt: skip
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 

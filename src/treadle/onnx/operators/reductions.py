@@ -27,7 +27,7 @@ def log_of_sum(terms: Tensor, axes: Ints) -> Tensor:
     """Terms of 1 are counted apart, so that a sum just above 1, as a confident softmax has, keeps its small terms."""
     is_one = terms == 1
     ones, rest = is_one.sum(axes, True), is_one.where(terms - 1, terms).sum(axes, True)
-    return (ones == 1).where(Tensor.log1p(rest), (ones + rest).log())
+    return (ones == 1).where(rest.log1p(), (ones + rest).log())
 
 
 REDUCERS: dict[str, Reducer] = {

@@ -120,7 +120,7 @@ def _nearest(x: Tensor, number: int, axis: _Axis, rounding: Rounding) -> Tensor:
     return take(x, number, taken)
 
 
-def cubic_pieces(distance: Any, a: float) -> tuple[Any, Any]:
+def _cubic_pieces(distance: Any, a: float) -> tuple[Any, Any]:
     """Keys's kernel: for distances up to 1, and from 1 to 2."""
     return ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (((distance - 5) * distance + 8) * distance - 4)
 
@@ -143,7 +143,7 @@ def _interpolated(x: Tensor, number: int, axis: _Axis, cubic: float | None, is_s
         if cubic is None:
             weights = (1 - distance).maximum(0)
         else:
-            near, far = cubic_pieces(distance, cubic)
+            near, far = _cubic_pieces(distance, cubic)
             weights = (distance <= 1).where(near, (distance < 2).where(far, 0))
         weights = weights * ((taps >= 0) & (taps < axis.size)) if is_cut else weights
         return taps.long().clamp(0, axis.size - 1), weights / weights.sum(1, keepdim=True)

@@ -6,31 +6,23 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
-from treadle import DType, Tensor
+from treadle import Tensor
 from treadle.onnx.operators.axes import along, take
 from treadle.onnx.operators.convolution import windows_over
-from treadle.onnx.operators.resizing import cubic_pieces
 from treadle.onnx.registry import operator
-from treadle.onnx.sizes import Size, are_fixed, scalar_of, sizes_of
+from treadle.onnx.sizes import sizes_of
 from treadle.onnx.values import Ints, size_in
 
 Taps: TypeAlias = list[tuple[Tensor, Tensor]]
 """Along one axis: whole positions, as floats, and their weights."""
-Mode: TypeAlias = Literal["nearest", "linear", "bilinear", "cubic", "bicubic"]
+GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
+"""Opset 20 renamed them."""
 
 
-def _taps(position: Tensor, mode: Mode = "linear") -> Taps:
-    if mode == "nearest":
-        return [(position.round(), position.ones_like())]
+def _taps(position: Tensor) -> Taps:
     base = position.floor()
     part = position - base
-    if mode.endswith("linear"):
-        return [(base, 1 - part), (base + 1, part)]
-    taps = []
-    for step in (-1, 0, 1, 2):
-        near, far = cubic_pieces((part - step).abs(), -0.75)
-        taps.append((base + step, near if step in (0, 1) else far))
-    return taps
+    return [(base, 1 - part), (base + 1, part)]
 
 
 def _terms(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> Iterator[Tensor]:
@@ -43,38 +35,13 @@ def _terms(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> Iterator[Tensor]:
         yield inside.unsqueeze(-1).where(values, 0) * weight.unsqueeze(-1)
 
 
-def _edges(size: Size, is_aligned: bool, dtype: DType) -> tuple[float, float | Tensor]:
-    """Where an axis begins and ends, which is at the centres of its outer elements if corners are aligned."""
-    length = size if are_fixed(size) else scalar_of(size, dtype)
-    return (0, length - 1) if is_aligned else (-0.5, length - 0.5)
-
-
 @operator("GridSample")
 def grid_sample(
-    x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: Mode = "linear",
+    x: Tensor, grid: Tensor, *, align_corners: int = 0,
+    mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Tensor:  # fmt: skip
-    def taps_along(axis: int, size: Size) -> Taps:
-        low, high = _edges(size, bool(align_corners), grid.dtype.arithmetic)
-
-        def reflected(at: Tensor) -> Tensor:
-            if size <= align_corners:
-                return at.full_like(low)
-            return high - ((at - low) % (2 * (high - low)) - (high - low)).abs()
-
-        def bounded(at: Tensor) -> Tensor:
-            if padding_mode == "reflection":
-                at = reflected(at)
-            return at if padding_mode == "zeros" else at.clamp(0, size - 1)
-
-        position = (grid[..., -1 - axis].cast(grid.dtype.arithmetic) + 1) / 2 * (high - low) + low
-        if mode.endswith("cubic"):
-            return [(bounded(at), weight) for at, weight in _taps(position, mode)]
-        return _taps(bounded(position), mode)
-
-    images = along(Tensor.arange(x.shape[0]), 0, grid.ndim - 1)
-    y = functools.reduce(Tensor.add, _terms(x, images, [taps_along(*each) for each in enumerate(sizes_of(x)[2:])]))
-    return y.permute(0, -1, *range(1, x.ndim - 1)).cast(x.dtype)
+    return x.grid_sample(grid, GRID_MODES.get(mode, mode), padding_mode, bool(align_corners)).cast(x.dtype)
 
 
 @operator("DeformConv")

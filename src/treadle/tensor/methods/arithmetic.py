@@ -18,7 +18,7 @@ from treadle.ir.index import Affine
 from treadle.ir.ops import Op
 from treadle.lazy.cell import same_steps
 from treadle.lazy.value import Value
-from treadle.support.errors import ArgumentError, DTypeError
+from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor import complex_maths
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.complex_maths import if_complex
@@ -182,6 +182,13 @@ class Arithmetic(TensorBase):
     def mul(self: Tensor, x: TensorLike) -> Tensor:
         """`self * x`."""
         return self._arithmetic("mul", Op.MUL, x)
+
+    def outer(self: Tensor, vec2: TensorLike) -> Tensor:
+        """The matrix of the products of each element of this vector with each of `vec2`."""
+        other = self._of(self._tensor_operand("outer", vec2))
+        if (self.ndim, other.ndim) != (1, 1):
+            raise ShapeError(f"outer needs two vectors, got shapes {self.shape} and {other.shape}.")
+        return self.unsqueeze(1)._arithmetic("outer", Op.MUL, other)
 
     def div(self: Tensor, x: TensorLike, rounding_mode: str | None = None) -> Tensor:
         """`self / x`, as a float. A `rounding_mode` of "floor" or "trunc" rounds it, and keeps integers integers."""

@@ -24,7 +24,17 @@ from treadle.support.memory import Array
 from treadle.tensor.arguments import require_rank, to_axis, to_index, to_shape
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.data import value_from_data
-from treadle.tensor.operands import Operand, aligned, along, common_device, conformed, resized, scalar_value, with_rank
+from treadle.tensor.operands import (
+    Operand,
+    aligned,
+    along,
+    common_device,
+    common_size,
+    conformed,
+    resized,
+    scalar_value,
+    with_rank,
+)
 from treadle.tensor.subscripts import Selection, SubscriptError, checked_positions, is_mask, select
 
 if TYPE_CHECKING:
@@ -181,6 +191,19 @@ class Indexing(TensorBase):
         positions = checked_positions(indices.reshape(wanted), own[axis], value.device)
         gathered = resized(value.reshape(own), needed).apply(Op.GATHER, positions, arg=axis)
         return self._of(gathered.reshape(indices.shape))
+
+    def index_select(self: Tensor, dim: int, index: TensorLike) -> Tensor:
+        """The slices along `dim` at the positions in the vector `index`."""
+        name, own = "index_select", self._shape or (1,)
+        indices, axis = self._require_integers(name, index), to_axis(name, dim, self.ndim)
+        common_device(name, (self._value, indices))
+        if len(indices.shape) > 1:
+            raise ShapeError(f"{name} needs a vector as its index, got shape {hints_in(indices.shape)}.")
+        positions = checked_positions(along(indices, axis, len(own)), own[axis], self._device)
+        if self._shape:
+            return self._at(axis, self._of(positions))
+        common_size(positions.shape[0], 1, name + " of a 0-d tensor needs one index, got shape {}.", indices.shape)
+        return self.flatten()._at(0, self._of(positions)).reshape(())
 
     def masked_fill(self: Tensor, mask: TensorLike, value: TensorLike) -> Tensor:
         """`value`, cast to this tensor's dtype, where `mask` is true, and this tensor elsewhere."""

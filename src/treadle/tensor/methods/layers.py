@@ -153,23 +153,10 @@ class Layers(TensorBase):
         result = (self - per_channel("mean", mean)) * scale
         return result if bias is None else result + per_channel("bias", bias)
 
-    def _power_flat_at_zero(self: Tensor, exponent: float) -> Tensor:
-        is_zero = self._equals(0)
-        return is_zero.where(0 if exponent > 0 else math.inf, is_zero.where(1, self) ** exponent)
-
     @in_float32
     def normalize(self: Tensor, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Tensor:
         """The values divided by their `p`-norm along `dim`, or by `eps` if that is greater."""
-        axes, sizes = to_axes("normalize", dim, self.ndim), self.abs()
-        if p == 0:
-            norm = sizes.bool().sum(axes, keepdim=True, dtype=self.dtype)
-        elif math.isinf(p):
-            norm = sizes._extremum("normalize", Op.MAX if p > 0 else Op.MIN, axes, keepdim=True)
-        else:
-            # Neither a root nor a power below 1 has a finite gradient at 0.
-            powers = sizes._power_flat_at_zero(p) if p < 1 else sizes**p
-            norm = powers.sum(axes, keepdim=True)._power_flat_at_zero(1 / p)
-        return self / norm.clamp(eps)
+        return self / self._norm("normalize", p, to_axes("normalize", dim, self.ndim), keepdim=True).clamp(eps)
 
     def dropout(self: Tensor, p: float = 0.5) -> Tensor:
         """In training mode, each value zeroed with probability `p`, and the rest scaled to keep the mean."""

@@ -114,6 +114,11 @@ class Losses(TensorBase):
         return counts.where(losses.squeeze(axis), 0)._reduced_loss(name, reduction, shares)
 
     @in_float32
+    def mse_loss(self: Tensor, target: TensorLike, reduction: str = "mean") -> Tensor:
+        """The squared difference from `target`, which has this tensor's shape."""
+        return (self - self._targets("mse_loss", target)).square()._reduced_loss("mse_loss", reduction)
+
+    @in_float32
     def binary_crossentropy(self: Tensor, Y: TensorLike, reduction: str = "mean") -> Tensor:
         """The cross entropy of these probabilities with the targets `Y`. A probability outside 0 to 1 gives NaN."""
         name = "binary_crossentropy"

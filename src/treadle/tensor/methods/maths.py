@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+import ml_dtypes
+
 from treadle.ir.dtype import DType, dtypes, require_real
 from treadle.ir.ops import Op
 from treadle.support.errors import ArgumentError
@@ -280,6 +282,18 @@ class Maths(TensorBase):
     def isfinite(self: Tensor) -> Tensor:
         """Whether each value is neither infinite nor NaN."""
         return self.abs() < math.inf
+
+    def nan_to_num(
+        self: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+    ) -> Tensor:
+        """With NaN and the infinities replaced: by default by 0, and by the greatest and least finite values."""
+        require_real(self.dtype, "nan_to_num")
+        if not self.dtype.is_float:
+            return self.clone()
+        greatest = float(ml_dtypes.finfo(self.dtype.numpy).max)
+        result = self._equals(math.inf).where(greatest if posinf is None else posinf, self)
+        result = self._equals(-math.inf).where(-greatest if neginf is None else neginf, result)
+        return self.isnan().where(0.0 if nan is None else nan, result)
 
     def clamp(self: Tensor, min_: TensorLike | None = None, max_: TensorLike | None = None) -> Tensor:
         """The values raised to at least `min_`, then lowered to at most `max_`. NaN stays NaN."""

@@ -252,6 +252,12 @@ class Movement(TensorBase):
             return self.split([0] * chunks, dim)
         return self.split(ceil_divide(total, chunks), dim)
 
+    def unbind(self, dim: int = 0) -> tuple[Self, ...]:
+        """A view of each slice along `dim`, without that axis."""
+        require_rank("unbind", self._shape, 1)
+        axis = to_axis("unbind", dim, self.ndim)
+        return tuple(piece.squeeze(axis) for piece in self.split([1] * number_of(self._shape[axis]), axis))
+
     def unfold(self, dim: int, size: int, step: int) -> Self:
         """A view of windows of `size` elements, every `step` along `dim`. Each window lies along a new last axis."""
         shape = self._shape

@@ -108,6 +108,12 @@ class Reductions(TensorBase):
         """The product, with the same types as `sum`."""
         return self._total("prod", Op.MUL, axis, keepdim, dtype)
 
+    def trace(self: Tensor) -> Tensor:
+        """The sum of this matrix's diagonal."""
+        if self.ndim != 2:
+            raise ShapeError(f"trace needs a matrix, got shape {self.shape}.")
+        return self.diagonal().sum()
+
     def max(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
         """The greatest value; NaN if there is one."""
         return self._extremum("max", Op.MAX, axis, keepdim)

@@ -108,6 +108,10 @@ class Scatters(TensorBase):
             raise ArgumentError(f"scatter needs reduce to be None, 'add' or 'multiply', got {reduce!r}.")
         return self._scatter_reduce("scatter", dim, index, src, "sum" if reduce == "add" else "prod", True)
 
+    def scatter_add(self: Tensor, dim: int, index: TensorLike, src: TensorLike) -> Tensor:
+        """`scatter`, where each element of `src` is added to what is at its position."""
+        return self._scatter_reduce("scatter_add", dim, index, src, "sum", True)
+
     def scatter_reduce(
         self: Tensor, dim: int, index: TensorLike, src: TensorLike, reduce: str, include_self: bool = True
     ) -> Tensor:
