@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,17 +10,22 @@ from torch._decomp import _core_aten_decompositions_post_autograd, decomposition
 from torch._ops import OpOverload
 
 from treadle.torch import operators  # noqa: F401 (it fills the table)
+from treadle.torch.bag_decompositions import BAGS
+from treadle.torch.list_decompositions import ON_LISTS
 from treadle.torch.random_decompositions import RANDOM
 from treadle.torch.registry import OPERATORS, overloads
 
 aten = torch.ops.aten
 
 BEYOND_THE_CORE = (
-    "_adaptive_avg_pool2d", "_batch_norm_no_update", "_batch_norm_with_update", "_batch_norm_with_update_functional",
-    "_euclidean_dist", "_native_batch_norm_legit.*", "_native_batch_norm_legit_functional",
-    "_native_batch_norm_legit_no_training", "addmv", "batch_norm_backward", "cudnn_batch_norm",
-    "cudnn_batch_norm_backward", "grid_sampler_2d", "native_batch_norm", "native_batch_norm_backward",
-    "native_group_norm", "native_group_norm_backward", "native_layer_norm_backward", "_softmax", "_log_softmax",
+    "_addmm_activation", "_batch_norm_no_update", "_batch_norm_with_update", "_batch_norm_with_update_functional",
+    "_euclidean_dist", "_log_softmax", "_native_batch_norm_legit.*", "_native_batch_norm_legit_functional",
+    "_native_batch_norm_legit_no_training", "_softmax", "as_strided_copy", "batch_norm_backward", "cudnn_batch_norm",
+    "cudnn_batch_norm_backward", "dist", "is_same_size", "narrow_copy", "native_batch_norm",
+    "native_batch_norm_backward", "native_group_norm", "native_group_norm_backward", "native_layer_norm_backward",
+    "permute_copy", "rrelu_with_noise_backward", "tril_indices", "triu_indices", "unbind_copy.int", "view_copy.*",
+    "_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "upsample_bicubic2d",
+    "upsample_bilinear2d", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_trilinear3d",
 )  # fmt: skip
 """PyTorch has decompositions of these, and leaves them out of its core table.
 
@@ -40,6 +45,22 @@ def _safe_softmax(x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -
     return (weights / torch.where(total == 0, 1, total)).to(result).contiguous()
 
 
+def _as_strided_scatter(
+    x: torch.Tensor, source: torch.Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+) -> torch.Tensor:
+    """The strides and the offset count in the memory of `x`, which is copied from its start."""
+    if source.numel() == 0:
+        return x.clone()
+    offset = x.storage_offset() if offset is None else offset
+    places, ends = torch.full((), offset, device=x.device), []
+    for count, step in zip(size, stride):
+        places = places.unsqueeze(-1) + torch.arange(count, device=x.device) * step
+    for start, counts, steps in ((offset, size, stride), (x.storage_offset(), x.shape, x.stride())):
+        ends.append(start + 1 + sum((count - 1) * step for count, step in zip(counts, steps)))
+    memory = x.as_strided([torch.sym_max(*ends)], [1], 0).index_put([places.flatten()], source.flatten().to(x.dtype))
+    return memory.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
 @functools.cache
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = dict(_core_aten_decompositions_post_autograd())
@@ -47,4 +68,5 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     # Fused attention is among Treadle's own operators, and must stay whole: PyTorch's decomposition of its forward pass
     # gives the backward operator something else than the logarithms that it expects, and so wrong gradients.
     table = {overload: function for overload, function in table.items() if overload not in OPERATORS}
-    return table | RANDOM | {aten._safe_softmax.default: _safe_softmax}
+    own = {aten._safe_softmax.default: _safe_softmax, aten.as_strided_scatter.default: _as_strided_scatter}
+    return table | RANDOM | ON_LISTS | BAGS | own

@@ -158,6 +158,16 @@ def native_dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch
     return x * is_kept * (1 / (1 - p) if p < 1 else 0.0), is_kept
 
 
+@_random("rrelu_with_noise_functional")
+def random_leaky_relu(
+    x: torch.Tensor, noise: torch.Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if not training:
+        return torch.ops.aten.leaky_relu(x, (lower + upper) / 2), noise.clone()
+    slopes = torch.where(x <= 0, uniform(x, lower, upper), 1)
+    return x * slopes, slopes
+
+
 @_random("multinomial")
 def multinomial(weights: torch.Tensor, count: int, replacement: bool = False) -> torch.Tensor:
     is_valid = torch.all((weights >= 0) & weights.isfinite()) & torch.all(weights.sum(-1) > 0)

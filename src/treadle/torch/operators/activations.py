@@ -32,4 +32,9 @@ def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
 @operator("elu")
 def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     x = widened(x)
-    return (x > 0).where(x, ((x * input_scale).exp() - 1) * alpha) * scale
+    return (x > 0).where(x, (x * input_scale).expm1() * alpha) * scale
+
+
+@operator("hardshrink_backward", "softshrink_backward")
+def shrink_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return (x.abs() <= threshold).where(0, gradient)

@@ -83,6 +83,19 @@ def _has_gradients(x: torch.Tensor) -> bool:
     return bool(x.is_floating_point() or x.is_complex())
 
 
+@operator("diagonal_scatter")
+def diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    if source.shape[-1] == 0:
+        return x
+    pair = [dim1 % x.ndim, dim2 % x.ndim]
+    order = [*(axis for axis in range(x.ndim) if axis not in pair), *pair]
+    planes, first = x.permute(order), max(offset, 0)
+    rows, columns = (Tensor.arange(size, device=x.device) for size in planes.shape[-2:])
+    by_column = source.cast(x.dtype).pad((first, planes.shape[-1] - first - source.shape[-1])).unsqueeze(-2)
+    result = (columns == rows.unsqueeze(1) + offset).where(by_column, planes)
+    return result.permute([order.index(axis) for axis in range(x.ndim)])
+
+
 def _spread(gradient: Tensor, sizes: Sizes, dim: int, index: object) -> Tensor:
     """As the gradient of a view, this is padding, which fuses where a write into zeros would be stored."""
     zeros = Tensor.zeros(tuple(sizes), dtype=gradient.dtype, device=gradient.device)

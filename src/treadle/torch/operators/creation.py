@@ -1,7 +1,11 @@
 """Operators that make a tensor from numbers. An empty one is zeros, which cost nothing unless they are read."""
 
+import math
+from collections.abc import Callable
+
 from treadle import Tensor, dtypes
 from treadle.torch import seeds  # noqa: F401 (it defines Treadle's own operators)
+from treadle.torch.operators.bessel import bessel_i
 from treadle.torch.registry import Result, Scalar, Size, Sizes, operator
 
 
@@ -40,6 +44,28 @@ def arange(start: Scalar, end: Scalar = None, step: Scalar = 1, *, result: Resul
     if result.dtype.is_integer:
         start, end, step = (int(each) if isinstance(each, float) else each for each in (start, end, step))
     return Tensor.arange(start, end, step, result.dtype, result.device)
+
+
+@operator("resize", when=lambda x, size, memory_format=None: x.is_contiguous() and memory_format is None)
+def resize(x: Tensor, size: Sizes) -> Tensor:
+    return x.flatten().pad((0, math.prod(size) - x.numel())).reshape(tuple(size))
+
+
+def _register_window(name: str, height: Callable[..., Tensor]) -> None:
+    """`height` is a function of the distance from the middle, as a share of half the width."""
+
+    @operator(f"{name}_window.*")
+    def window(length: Size, periodic: bool = True, *options: float, result: Result) -> Tensor:
+        if length == 1:
+            return result.full([1], 1)
+        steps = Tensor.arange(length, device=result.device).double()
+        return height((2 * steps / (length if periodic else length - 1) - 1).abs(), *options)
+
+
+_register_window("bartlett", lambda x: 1 - x)
+_register_window("hamming", lambda x, alpha=0.54, beta=0.46: alpha + beta * (math.pi * x).cos())
+_register_window("blackman", lambda x: 0.42 + 0.5 * (math.pi * x).cos() + 0.08 * (2 * math.pi * x).cos())
+_register_window("kaiser", lambda x, beta=12.0: bessel_i(0, beta * (1 - x * x).sqrt()) / bessel_i(0, x.full_like(beta)))
 
 
 @operator("prims::iota")

@@ -1,17 +1,21 @@
 """Arithmetic, comparisons and the elementary functions."""
 
 import operator as python
+from collections.abc import Sequence
 
-from treadle import Tensor, dtypes
-from treadle.torch.operators.operands import operand, pointwise, predicate, widened
+from treadle import Tensor, dtypes, while_loop
+from treadle.torch.operators.operands import broadcast, operand, pointwise, predicate, widened
 from treadle.torch.registry import Result, Scalar, operator
 
 _SAME_NAME = (
-    "acos", "acosh", "asin", "asinh", "atan", "atanh", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor",
-    "ceil", "copysign", "cos", "cosh", "erf", "exp", "exp2", "floor", "fmod", "lerp", "log", "log10", "log2",
-    "logaddexp", "maximum", "minimum", "mul", "neg", "reciprocal", "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt",
-    "tan", "tanh", "trunc",
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_not", "bitwise_or",
+    "bitwise_xor", "ceil", "copysign", "cos", "cosh", "digamma", "erf", "erfc", "erfinv", "exp", "exp2", "expm1",
+    "floor", "fmod", "hypot", "lerp", "lgamma", "log", "log10", "log1p", "log2", "logaddexp", "maximum", "minimum",
+    "mul", "neg", "reciprocal", "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt", "tan", "tanh", "trunc",
 )  # fmt: skip
+MOST_EUCLID_STEPS = 94
+"""Consecutive Fibonacci numbers take the most, and the 94th is beyond 64 bits."""
+
 for _name in _SAME_NAME:
     pointwise(_name)(getattr(Tensor, _name))
 pointwise("remainder")(Tensor.mod)
@@ -20,6 +24,9 @@ pointwise("bitwise_left_shift", "__lshift__")(Tensor.lshift)
 pointwise("bitwise_right_shift", "__rshift__")(Tensor.rshift)
 pointwise("clamp_min")(Tensor.maximum)
 pointwise("clamp_max")(Tensor.minimum)
+pointwise("fmax")(lambda a, b: (b.isnan() | (a > b)).where(a, b))
+pointwise("fmin")(lambda a, b: (b.isnan() | (a < b)).where(a, b))
+operator("nan_to_num")(Tensor.nan_to_num)
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     predicate(_name)(getattr(python, _name))
@@ -62,6 +69,20 @@ def power(base: Scalar, exponent: Scalar, *, result: Result) -> Tensor:
     computing = result._replace(dtype=result.dtype.arithmetic)
     # A constant exponent stays a number, so that small powers become products.
     return operand(base, computing) ** (exponent if type(exponent) in (int, float) else operand(exponent, computing))
+
+
+@pointwise("gcd")
+def gcd(a: Tensor, b: Tensor) -> Tensor:
+    def step(pair: Sequence[Tensor]) -> list[Tensor]:
+        a, b = pair
+        return [b.bool().where(b, a), a.fmod(b)]
+
+    return while_loop(lambda pair: pair[1].any(), step, broadcast(a.abs(), b.abs()), MOST_EUCLID_STEPS)[0]  # type: ignore[no-any-return]
+
+
+@pointwise("lcm")
+def lcm(a: Tensor, b: Tensor) -> Tensor:
+    return (a.div(gcd(a, b), "trunc") * b).abs()
 
 
 @pointwise("clamp")

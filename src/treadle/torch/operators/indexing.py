@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from treadle import Tensor, dtypes
 from treadle.torch.operators.assembly import written
 from treadle.torch.operators.elementwise import scaled
-from treadle.torch.operators.views import along
-from treadle.torch.registry import Result, Scalar, Size, operator
+from treadle.torch.registry import Result, Scalar, Size, Sizes, operator
 
 Indices = Sequence[Tensor | None]
 
@@ -78,9 +77,7 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = Fa
 
 @operator("index_select")
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    source = _vector(x)
-    chosen = source[along(source, dim, from_the_front(_vector(index), source.shape[dim]))]
-    return chosen if x.ndim else chosen.reshape(())
+    return x.index_select(dim, from_the_front(index, _vector(x).shape[dim]))
 
 
 @operator("index_add")
@@ -137,7 +134,40 @@ def scatter_reduce(
     return _vector(x).scatter_reduce(dim, places, _vector(source), reduce, include_self).reshape(x.shape)
 
 
+@operator("index_reduce")
+def index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    source = _vector(source)
+    places = index.reshape((index.numel(), *[1] * (source.ndim - 1 - dim % source.ndim))).expand(source.shape)
+    return scatter_reduce(x, dim, places, source, reduce, include_self=include_self)
+
+
+@operator("put")
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.flatten().scatter(0, index.flatten(), source.flatten(), "add" if accumulate else None).reshape(x.shape)
+
+
+@operator("embedding_renorm")
+def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, p: float) -> Tensor:
+    rows = weight[indices.flatten()]
+    norms = rows.norm(p, 1, keepdim=True)
+    return written(weight, (indices.flatten(),), (norms > max_norm).where(rows * (max_norm / (norms + 1e-7)), rows))
+
+
+@operator("repeat_interleave.Tensor")
+def repeat_interleave(repeats: Tensor, *, output_size: Size | None = None) -> Tensor:
+    numbers = Tensor.arange(repeats.shape[0], device=repeats.device)
+    if output_size is None:
+        return numbers.repeat_interleave(repeats)
+    places = repeats.cumsum().searchsorted(Tensor.arange(output_size, device=repeats.device), right=True)
+    # Counts that do not make up the size are an index out of range.
+    is_valid = (repeats.sum() == output_size) & (repeats >= 0).all()
+    return numbers[is_valid.where(places, repeats.shape[0])]
+
+
 operator("nonzero")(Tensor.nonzero)
+operator("nonzero_static")(lambda x, *, size, fill_value=-1: x.nonzero(size, fill_value))
 
 
 @operator("masked_select")
@@ -153,3 +183,8 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     # Places that are not chosen read a spare first element, so too short a source is an index out of range.
     taken = source.flatten().pad((1, 0))[chosen.where(chosen.cumsum(0), 0)]
     return mask.where(taken.reshape(shape), x)
+
+
+@operator("masked_scatter_backward")
+def masked_scatter_backward(gradient: Tensor, mask: Tensor, sizes: Sizes) -> Tensor:
+    return gradient.masked_select(mask, math.prod(sizes)).reshape(tuple(sizes))

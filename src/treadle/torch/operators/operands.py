@@ -25,6 +25,11 @@ def operand(value: Scalar, like: Result) -> Tensor:
     return cast if cast.device == like.device else cast.to(like.device)  # A 0-d tensor on the host may meet any.
 
 
+def broadcast(*tensors: Tensor) -> list[Tensor]:
+    shape = functools.reduce(Tensor.add, tensors).shape
+    return [each.expand(shape) for each in tensors]
+
+
 def _kind(value: Scalar) -> int:
     if isinstance(value, complex) or (isinstance(value, Tensor) and value.is_complex()):
         return 3

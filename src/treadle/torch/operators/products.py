@@ -1,5 +1,7 @@
 """Matrix products. Those of 16-bit floats are summed, scaled and shifted in float32, and rounded once."""
 
+import string
+
 from treadle import Tensor
 from treadle.torch.operators.elementwise import scaled
 from treadle.torch.operators.operands import widened
@@ -24,3 +26,16 @@ def product_with_bias(bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar = 1, a
 @operator("addbmm")
 def summed_products_with_bias(bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     return _shifted(Tensor.einsum("bik,bkj->ij", a, b, dtype=a.dtype.arithmetic), bias, beta, alpha)
+
+
+@operator("_trilinear")
+def trilinear(
+    a: Tensor, b: Tensor, c: Tensor, new_in_a: list[int], new_in_b: list[int], new_in_c: list[int], summed: list[int],
+    unroll_dim: int = 1,
+) -> Tensor:  # fmt: skip
+    letters = string.ascii_letters[: a.ndim + len(new_in_a)]
+
+    def without(axes: list[int]) -> str:
+        return "".join(letter for axis, letter in enumerate(letters) if not {axis, axis - len(letters)} & {*axes})
+
+    return Tensor.einsum(f"{without(new_in_a)},{without(new_in_b)},{without(new_in_c)}->{without(summed)}", a, b, c)

@@ -48,6 +48,10 @@ def all_of(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
     return x.bool() if dims in ([], ()) else x.all(axes(dims), keepdim)
 
 
+operator("_is_all_true")(Tensor.all)
+operator("_is_any_true")(Tensor.any)
+
+
 @operator("logsumexp")
 def logsumexp(x: Tensor, dims: Dims, keepdim: bool = False, *, result: Result) -> Tensor:
     return operand(x, result).logsumexp(axes(dims), keepdim)
@@ -73,6 +77,16 @@ def cumsum(x: Tensor, dim: int, *, result: Result) -> Tensor:
 @operator("cumprod")
 def cumprod(x: Tensor, dim: int, *, result: Result) -> Tensor:
     return operand(x, result).cumprod(dim)
+
+
+@operator("hash_tensor")
+def hash_tensor(x: Tensor, dims: Dims = None, *, keepdim: bool = False, mode: int = 0) -> Tensor:
+    """The exclusive or of the elements as 64 bits, in which each bit is the parity of a sum."""
+    words = (x.double() if x.dtype.is_float else x.long()).bitcast("uint64")
+    places = Tensor.arange(64, dtype="uint64", device=x.device)
+    chosen = [dim % max(x.ndim, 1) for dim in dims] if isinstance(dims, Sequence) and dims else range(x.ndim)
+    counts = (words.unsqueeze(-1) >> places).sum(tuple(chosen) if x.ndim else (), keepdim)
+    return ((counts & 1) << places).sum(-1)
 
 
 operator("cummax")(Tensor.cummax)
