@@ -39,11 +39,11 @@ def test_train_digits_reaches_97_percent(run, flags):
     assert float(re.search(r"held-out digits: ([\d.]+)%", run("train_digits.py", *flags))[1]) >= 97
 
 
-def test_finetune_lora_learns_its_answer(run):
-    printed = run("finetune_lora.py")
+def test_finetune_lora_learns_its_answers_on_quantised_weights(run):
+    printed = run("finetune_lora.py", "--quantize", "q8_0")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert losses[-1] < losses[0] / 10
-    assert "Treadle is a tensor compiler" in printed
+    assert "Treadle is a tensor compiler" in printed and "It is written in Python" in printed
 
 
 @Context(THREADS=2)  # Each thread has scratch of its own.
