@@ -207,6 +207,15 @@ def test_a_pull_back_serves_later_traces_and_keeps_its_history():
     assert not y.requires_grad and not found.requires_grad
 
 
+def test_a_pull_back_keeps_the_values_that_were_used():
+    with td.Context(DEV="CPU"):
+        x, mask = Tensor.ones(50), (Tensor(normal(50)) > 0).realize()
+        y, pull_back = td.vjp(lambda x: mask.where(x, 0), x)
+        expected = y.numpy()
+        mask.assign(~mask).realize()
+        assert_close(pull_back(x)[0], expected)
+
+
 def test_backward_reaches_what_a_derivative_captured():
     w, x = Tensor(normal(3), requires_grad=True), normal(3, seed=1)
     td.hessian(lambda x: (w * x**3).sum())(Tensor(x)).sum().backward()

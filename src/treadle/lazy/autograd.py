@@ -11,6 +11,7 @@ from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
 from treadle.lazy.evaluation import settled
 from treadle.lazy.history import history
+from treadle.lazy.ownership import hold
 from treadle.lazy.snapshot import Snapshot
 from treadle.lazy.transaction import bookkeeping
 from treadle.lazy.value import Value, placed_like
@@ -66,6 +67,8 @@ class Differentiation:
         self._outputs = self._snapshot.freeze(
             outputs, lambda value: value.sources if value in repeated else gradient_sources(value)
         )
+        self._held = hold(self._snapshot.nodes)
+        """So that no write takes over their memory before a derivative has been asked for."""
 
     def forked(self, stand_in: Callable[[Value], Value] | None = None) -> Differentiation:
         """A copy, so that this one holds nothing that is made from it. Derivatives read values by their `stand_in`."""
