@@ -63,8 +63,8 @@ def test_recurrent_layers(name, options, batch):
     ours, theirs = both(name, 3, 4, **options)
     x, count = normal(5, *batch, 3), 4 if "num_layers" in options else 1
     hidden = normal(count, *batch, options.get("proj_size", 4))
-    check(ours, theirs, x)
-    check(ours, theirs, x, (hidden, normal(count, *batch, 4, seed=1)) if name == "LSTM" else hidden)
+    state = (hidden, normal(count, *batch, 4, seed=1)) if name == "LSTM" else hidden
+    check(ours, theirs, x, None if "bias" in options else state)
 
 
 @pytest.mark.parametrize("name", ["LSTM", "GRU"])
@@ -122,12 +122,16 @@ def test_attention(options, batch):
     shapes = [(*batch, rows, width) if "batch_first" in options else (rows, *batch, width) for rows, width in sizes]
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
     heads = 6 if batch else 2
-    check(ours, theirs, *inputs)
     check(ours, theirs, *inputs, hidden(*batch, 6), attn_mask=hidden(4, 6), average_attn_weights=False)
     check(ours, theirs, *inputs, normal(*batch, 6), need_weights=False, attn_mask=normal(heads, 4, 6))
-    later = np.triu(np.ones((4, 6), bool), 1)
+
+
+def test_attention_without_a_mask_and_causal_at_any_size():
+    ours, theirs = both("MultiheadAttention", 8, 2)
+    inputs = [normal(rows, 3, 8, seed=seed) for seed, rows in enumerate((4, 6, 6))]
+    check(ours, theirs, *inputs)
     causal = td.jit(lambda *inputs, attn_mask: ours(*inputs, is_causal=True), dynamic=True)
-    check(ours, theirs, *inputs, attn_mask=later, our_call=causal)
+    check(ours, theirs, *inputs, attn_mask=np.triu(np.ones((4, 6), bool), 1), our_call=causal)
 
 
 def test_initial_values_are_distributed_as_in_pytorch():

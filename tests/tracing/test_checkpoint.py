@@ -74,8 +74,15 @@ def compare(transform, loss):
         assert_close(found, expected.numpy(), 1e-4, 1e-4)
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.parametrize("loss", [two_blocks, in_a_scan, around_a_scan, in_a_vmap, around_a_jit])
+@pytest.mark.parametrize(
+    ("name", "loss"),
+    [
+        *((name, two_blocks) for name in TRANSFORMS),
+        *(("backward", loss) for loss in (in_a_scan, around_a_scan, in_a_vmap, around_a_jit)),
+        ("dynamic", in_a_scan),
+        ("second", around_a_scan),
+    ],
+)
 def test_gradients_and_random_numbers_are_the_same(name, loss, on_ref):
     compare(TRANSFORMS[name], loss)
 

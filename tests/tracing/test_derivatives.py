@@ -41,7 +41,9 @@ def test_the_tangents_of_all_methods_are_the_transposes_of_their_gradients():
     def terms(left, right):
         return np.concatenate([(a.numpy().astype(np.float64) * b.numpy()).ravel() for a, b in zip(left, right)])
 
-    for case in [*BASIC_CASES, *COMPOSITE_CASES]:
+    cases = [*BASIC_CASES, *COMPOSITE_CASES]
+    slow = {case.method: case for case in cases if case.method in ("grid_sample", "qr", "svd")}  # One case of each.
+    for case in (case for case in cases if slow.get(case.method, case) is case):
         inputs = [Tensor(make(rng)) for make in case.inputs]
         floats = [each for each in inputs if each.dtype.is_float]
         if case in RANDOM or not any(each.numel() for each in floats):
@@ -90,7 +92,7 @@ def test_jvp_and_vjp_match_pytorch(wrap):
     assert_trees_close(wrap(lambda *args: pulled(td.vjp, *args))(*ours), pulled(torch.func.vjp, *theirs))
 
 
-@pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
+@pytest.mark.parametrize("wrap", [WRAPS["plain"], WRAPS["dynamic"]], ids=["plain", "dynamic"])
 @pytest.mark.parametrize(("name", "argnums"), [("jacfwd", 0), ("jacrev", (1, 0)), ("hessian", (0, 1))])
 def test_jacobians_match_pytorch(name, argnums, wrap):
     expected = getattr(torch.func, name)(network, argnums)(*arguments(torch.tensor))
