@@ -287,25 +287,24 @@ class VectorMemory:
         columns = _transposed(builder, rows, source.dtype.itemsize) if width == lanes else _unzipped(builder, rows)
         return [self._from_memory(source.storage, column) for column in columns[: axis.size]]
 
-    def store_transposed(
-        self, storage: Storage, address: Index, columns: list[IrValue], axis: Axis, point: VectorPoint
-    ) -> None:
-        builder, lanes, point = self.builder, point.lanes, point.at(axis.symbol, 0)
+    def store_transposed(self, storage: Storage, address: Index, columns: list[IrValue], point: VectorPoint) -> None:
+        """For each lane, its elements of `columns` go side by side from `address` on."""
+        builder, lanes, count = self.builder, point.lanes, len(columns)
         self.versions[storage] += 1
-        width = power_above(axis.size)
+        width = power_above(count)
         columns = [self._to_memory(storage, column, lanes) for column in columns]
-        columns += [IrValue("poison", columns[0].element, lanes)] * (width - axis.size)
+        columns += [IrValue("poison", columns[0].element, lanes)] * (width - count)
         if width == lanes:
             vectors = _transposed(builder, columns, storage.dtype.itemsize)
         else:
             vectors = _zipped(builder, columns, lanes)
-        is_dense = point.lane_stride(address) == axis.size == width
+        is_dense = point.lane_stride(address) == count == width
         for lane in range(0, lanes, lanes // width if is_dense else 1):
             number, start = divmod(lane * width, lanes)
             pointer = self._lane_pointer(storage, address, point, lane)
-            if axis.size < width and self._has_mask_registers:
+            if count < width and self._has_mask_registers:
                 row = builder.shuffle(vectors[number], None, range(start, start + width))
-                self._masked_write(storage, "store", row, pointer, _first_lanes(axis.size, width))
+                self._masked_write(storage, "store", row, pointer, _first_lanes(count, width))
             else:
-                row = builder.shuffle(vectors[number], None, range(start, start + (lanes if is_dense else axis.size)))
+                row = builder.shuffle(vectors[number], None, range(start, start + (lanes if is_dense else count)))
                 self._write_at(storage, row, pointer)

@@ -33,6 +33,7 @@ from treadle.kernel.ir.expression import (
     walk,
 )
 from treadle.kernel.ir.nest import Assign, Block, For, If, Nest, written_in
+from treadle.kernel.ir.records import field_runs
 from treadle.kernel.ir.stages import COPIES, expressions_of, of_type, points
 from treadle.kernel.lower.legalise import evaluation_order, legaliser
 from treadle.targets.target import Target
@@ -144,6 +145,7 @@ class _LlvmRenderer:
         copies = of_type(assign.tile, *COPIES)
         order, written = evaluation_order(expressions_of(stores)), {store.storage for store in stores}
         changing = readers_of(written, order)
+        runs = field_runs(stores, assign.lane.symbol, assign.lane.size) if assign.lane and not guards else []
         known: dict[Hashable, IrValue] = {}
         columns: dict[Hashable, list[IrValue]] = {}
         asked: set[Hashable] = set()
@@ -173,7 +175,12 @@ class _LlvmRenderer:
                 if (line := (hint.storage, point.fixed(hint.address))) not in asked:
                     asked.add(line)
                     self.memory.prefetch(hint, point)
+            for run in runs:
+                storage, address, _ = stores[run[0]]
+                self.memory.store_transposed(storage, address, [values[stores[place].value] for place in run], point)
             for place, (storage, address, value) in enumerate(stores):
+                if any(place in run for run in runs):
+                    continue
                 is_plain = not guards and storage.space is not Space.REGISTER
                 if not is_plain or (axis := transposing_axis(address, copies, point)) is None:
                     self.memory.store(storage, address, values[value], guards, point)
@@ -181,7 +188,7 @@ class _LlvmRenderer:
                 gathered = columns.setdefault((place, *point.at(axis.symbol, 0).copy.values()), [])
                 gathered.append(values[value])
                 if len(gathered) == axis.size:
-                    self.memory.store_transposed(storage, address, gathered, axis, point)
+                    self.memory.store_transposed(storage, address, gathered, point.at(axis.symbol, 0))
 
 
 def render(nest: Nest, target: Target) -> str:

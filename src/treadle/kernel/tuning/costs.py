@@ -11,6 +11,7 @@ from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces, power_above
 from treadle.kernel.ir.expression import Apply, Expr, IndexValue, Load, Reduce, Rewriter, const, loads, walk
+from treadle.kernel.ir.records import field_runs
 from treadle.kernel.ir.stages import Axis, Stage, expressions_of
 from treadle.support.traversal import postorder
 from treadle.targets.target import Target
@@ -119,5 +120,9 @@ def _storing_cycles(address: Index, lane: Axis | None, width: int, others: Seque
 
 def store_cycles(stage: Stage, lane: Axis | None, width: int, others: Sequence[Axis] = ()) -> float:
     """For one vector of the stage's outputs, apart from its reduction."""
-    stores = sum(_storing_cycles(store.address, lane, width, others) for store in stage.stores)
+    fields = {place for run in field_runs(stage.stores, lane.symbol, width) for place in run} if lane else set()
+    stores = sum(
+        TRANSPOSED if place in fields else _storing_cycles(store.address, lane, width, others)
+        for place, store in enumerate(stage.stores)
+    )
     return stores + compute_cycles(epilogue_of(stage), lane, width, others)
