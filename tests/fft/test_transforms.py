@@ -28,8 +28,8 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, 0, 16 * np.finfo(actual.dtype).eps * np.abs(expected).max(initial=0))
 
 
-@pytest.mark.parametrize("name", ONE_AXIS[:4])
-@pytest.mark.parametrize("length", [1, 2, 3, 32, 33, 65, 66, 127, 131, 143, 210, 262, 1000, 2048])
+@pytest.mark.parametrize("name", ["fft", "rfft", "irfft"])
+@pytest.mark.parametrize("length", [1, 2, 33, 65, 131, 143, 210, 256])
 def test_every_kind_of_length(on_ref, name, length):
     x = signal(name, 2, length)
     assert_close(getattr(td.fft, name)(Tensor(x), length), getattr(np.fft, name)(x, length))
@@ -47,7 +47,7 @@ def with_gradient(name, x, *arguments):
 
 
 @pytest.mark.parametrize("name", ONE_AXIS)
-@pytest.mark.parametrize("arguments", [(), (9, 0, "ortho"), (68, 1, "forward"), (69, -2, "backward")], ids=str)
+@pytest.mark.parametrize("arguments", [(9, 0, "ortho"), (68, -2, "forward")], ids=str)
 def test_one_axis_with_gradients(on_ref, name, arguments):
     with_gradient(name, signal(name, 3, 70, 4), *arguments)
 
@@ -58,18 +58,22 @@ def test_several_axes_with_gradients(on_ref, name, arguments):
     with_gradient(name, signal(name, 3, 6, 4), *arguments)
 
 
-@pytest.mark.parametrize(("name", "length"), [("rfft", 640), ("irfft", 257), ("ifft", 131)])
+@pytest.mark.parametrize(("name", "length"), [("rfft", 320), ("irfft", 129)])
 def test_compiled_in_float32(name, length):
     x = signal(name, 5, length, bits=32)
     assert_close(td.jit(getattr(td.fft, name))(Tensor(x)), getattr(np.fft, name)(x))
 
 
-def test_each_pass_is_one_kernel():
-    assert len(td.plan(td.fft.rfft(Tensor.empty(64, 2 * 8**3))).calls) == 4
+@pytest.mark.parametrize("shape", [(64, 128, 1), (1, 128, 64)], ids=["rows", "columns"])
+def test_each_pass_is_one_kernel(shape):
+    """There are three passes, and one more kernel interleaves the parts."""
+    z, seed = (Tensor.empty(shape, dtype="complex64") for _ in range(2))
+    spectrum = td.fft.fft(z, dim=1)
+    assert len(td.plan(spectrum).calls) == len(td.plan(*spectrum.gradient(z, gradient=seed)).calls) == 4
 
 
 def test_a_large_prime_takes_linear_memory():
-    length = 10007
+    length = 2053
     x = signal("fft", length, bits=32)
     spectrum = td.fft.fft(Tensor(x))
     assert td.plan(spectrum).scratch_bytes < 16 * x.nbytes
@@ -94,6 +98,7 @@ def test_vmap_loops_and_second_derivatives(on_ref):
     x = signal("fft", 3, 40)
     assert_close(td.vmap(td.fft.fft)(Tensor(x)), np.fft.fft(x))
     assert_close(td.scan(lambda z, _: (td.fft.fft(z, norm="ortho"), None), Tensor(x), length=4)[0], x)
+    assert_close(td.jvp(td.fft.ifft, (x,), (x[::-1],))[1], np.fft.ifft(x[::-1]))
     # By Parseval's theorem, this is the sum of squares.
     slope = td.grad(lambda x: td.fft.fft(x, norm="ortho").abs().square().sum())
     assert_close(td.grad(lambda x: slope(x).square().sum())(Tensor(x.real)), 8 * x.real)

@@ -1,50 +1,36 @@
 """Internal: the complex transform of any length, by the method that suits its factors."""
 
 import functools
-import itertools
-import math
-import operator
 
 import numpy as np
 
-from treadle import Tensor
-from treadle.fft.passes import LARGEST_BUTTERFLY, by_passes
+from treadle import Tensor, custom_vjp
+from treadle.fft.passes import by_passes
 from treadle.fft.tables import Array, planar_table, roots
 
 LARGEST_RADIX = 128
 """A product with a larger matrix takes longer than the two longer transforms of Bluestein's method."""
 DIRECT_LENGTH = 32
 """Up to here one product is as quick as several passes."""
-LANES = 8
-"""Of float32 in the narrowest vectors that passes are chosen for."""
 
 
-def _later_radices(length: int) -> list[int]:
-    """The largest butterflies, then the primes that need products, and then whatever remains."""
+def radices_of(length: int) -> list[int] | None:
+    """Those of the passes, or None if a prime factor is too large for one.
+
+    Two passes of radix 4 take less time than one of 8, which spills registers. The greatest goes first, so that the
+    spectra soon fill a vector.
+    """
+    if length <= DIRECT_LENGTH:
+        return [length]
     radices = []
-    for radix in (*range(LARGEST_BUTTERFLY, 1, -1), *range(LARGEST_BUTTERFLY + 1, LARGEST_RADIX + 1)):
+    for radix in (4, *range(2, LARGEST_RADIX + 1)):
         while length % radix == 0:
             radices.append(radix)
             length //= radix
-    return [*radices, length] if length > 1 else radices
-
-
-def _cost(radices: list[int]) -> float:
-    """In butterfly passes. A product grows with its radix, and a pass slows with the lanes that it leaves empty."""
-    cost = sum(radix / LANES for radix in radices[1:] if radix > LARGEST_BUTTERFLY) + radices[0] / LANES
-    for length in itertools.accumulate(radices[:-1], operator.mul):
-        cost += math.ceil(length / LANES) * LANES / length
-    return cost
-
-
-@functools.lru_cache(256)
-def radices_of(length: int) -> list[int] | None:
-    """Those of the passes, or None if a prime factor is too large for one."""
-    if length <= DIRECT_LENGTH:
-        return [length]
-    firsts = [first for first in range(2, LARGEST_RADIX + 1) if length % first == 0]
-    choices = [[first, *_later_radices(length // first)] for first in firsts]
-    return min((each for each in choices if max(each) <= LARGEST_RADIX), key=_cost, default=None)
+    if 2 in radices and (partner := next((each for each in (4, 3) if each in radices), None)):
+        radices.remove(2)
+        radices[radices.index(partner)] *= 2
+    return sorted(radices, reverse=True) if length == 1 else None
 
 
 def _convenient_length(least: int) -> int:
@@ -69,8 +55,21 @@ def _by_convolution(z: Tensor, sign: int, scale: float) -> Tensor:
     return complex_transform(spectrum * planar_table(response, z), 1, 1)[:, :length] * turns
 
 
-def complex_transform(z: Tensor, sign: int, scale: float) -> Tensor:
-    """`scale` times the sum of `z[:, j] * exp(sign * 2j * pi * j * k / length)`, for each k. `z` has three axes."""
+@functools.partial(custom_vjp, nondiff_argnums=(1, 2))
+def _transform(z: Tensor, sign: int, scale: float) -> Tensor:
     if radices := radices_of(int(z.shape[1])):
         return by_passes(z, radices, sign, scale)
     return _by_convolution(z, sign, scale)
+
+
+# The adjoint is the transform of the other sign. Differentiating the passes would give several kernels for each.
+_transform.defvjp(
+    lambda z, sign, scale: (_transform(z, sign, scale), None),
+    lambda sign, scale, _, gradient: (_transform(gradient, -sign, scale),),
+)
+
+
+def complex_transform(z: Tensor, sign: int, scale: float) -> Tensor:
+    """`scale` times the sum of `z[:, j] * exp(sign * 2j * pi * j * k / length)`, for each k. `z` has three axes."""
+    result: Tensor = _transform(z, sign, scale)
+    return result

@@ -17,41 +17,41 @@ LARGEST_BUTTERFLY = 8
 """Its 16 parts fill the vector registers. A pass of a larger radix is a matrix product."""
 
 
-def _complex(state: Tensor) -> Tensor:
-    return state[..., 0, :, :].complex(state[..., 1, :, :])
-
-
-def _product_pass(terms: Tensor, sign: int, scale: float = 1) -> Tensor:
-    """The next state, from terms with the axes (before, radix, count, part, length, after)."""
-    (before, *_, after), (radix, count, _, length) = terms.shape, map(int, terms.shape[1:-1])
-    places = np.arange(radix)
-    matrix = as_real_matrix(scale * roots(sign * np.outer(places, places), radix))
+def _product_pass(terms: Tensor, sign: int, scale: float) -> Tensor:
+    before, radix, count, length, after = terms.shape
+    places = np.arange(int(radix))
+    matrix = as_real_matrix(scale * roots(sign * np.outer(places, places), len(places))).reshape(
+        len(places), 2, -1, 1, 1
+    )
     # Not `matmul`, whose factors autocast would round.
-    products = terms.permute(0, 2, 1, 3, 4, 5).unsqueeze(4) * table(matrix.reshape(radix, 2, 2 * radix, 1, 1), terms)
+    products = terms.view_as_real().permute(0, 2, 1, 5, 3, 4).unsqueeze(4) * table(matrix, terms)
     return products.sum((2, 3)).reshape(before, count, 2, radix * length, after)
 
 
-def _later_pass(state: Tensor, radix: int, sign: int) -> Tensor:
-    (before, *_, after), (count, _, length) = state.shape, map(int, state.shape[1:-1])
-    groups = state.reshape(before, radix, count // radix, 2, length, after)
-    powers = sign * np.outer(np.arange(radix), np.arange(length)).reshape(radix, 1, length, 1)
-    terms, twiddles = _complex(groups), planar_table(roots(powers, radix * length), state)
-    if radix > LARGEST_BUTTERFLY:
-        terms = terms * twiddles
-        return _product_pass(terms.real.stack(terms.imag, dim=3), sign)
-    results = butterfly([terms[:, 0], *(terms[:, j] * twiddles[j] for j in range(1, radix))], sign)
+def _butterfly_pass(terms: Sequence[Tensor], sign: int, scale: float) -> Tensor:
+    before, count, length, after = terms[0].shape
+    results = butterfly([*terms], sign)
     parts = [each.real for each in results] + [each.imag for each in results]
-    return Tensor.stack(*parts, dim=2).reshape(before, count // radix, 2, radix * length, after)
+    stacked = Tensor.stack(*(each * scale for each in parts), dim=2)
+    return stacked.reshape(before, count, 2, len(terms) * length, after)
+
+
+def _pass(spectra: Tensor, radix: int, sign: int, scale: float) -> Tensor:
+    """From complex spectra with the axes (before, count, length, after) to the next state."""
+    before, count, length, after = spectra.shape
+    terms = spectra.reshape(before, radix, count // radix, length, after)
+    powers = sign * np.outer(np.arange(radix), np.arange(int(length)))
+    twiddles = planar_table(roots(powers, powers.size).reshape(radix, 1, -1, 1), spectra)
+    if radix > LARGEST_BUTTERFLY or radix == count * length:
+        return _product_pass(terms * twiddles if length != 1 else terms, sign, scale)
+    turned = [terms[:, j] * twiddles[j] if j and length != 1 else terms[:, j] for j in range(radix)]
+    return _butterfly_pass(turned, sign, scale)
 
 
 def by_passes(z: Tensor, radices: Sequence[int], sign: int, scale: float) -> Tensor:
-    """The transform along the middle of three axes, whose length is the product of `radices`.
-
-    The first pass has spectra of length 1, which fill no vector. It is a product, whose vectors run along its matrix.
-    """
-    (before, length, after), (first, *others) = z.shape, radices
-    terms = z.view_as_real().transpose(2, 3).reshape(before, first, length // first, 2, 1, after)
-    state = _product_pass(terms, sign, scale)
-    for radix in others:
-        state = _later_pass(state.contiguous(), radix, sign)
-    return _complex(state.contiguous()[:, 0])
+    """The transform along the middle of three axes, whose length is the product of `radices`."""
+    spectra = z.unsqueeze(2)
+    for radix in radices:
+        state, scale = _pass(spectra, radix, sign, scale).contiguous(), 1
+        spectra = state[:, :, 0].complex(state[:, :, 1])
+    return spectra[:, 0]

@@ -11,9 +11,10 @@ from treadle.fft.lengths import DIRECT_LENGTH, complex_transform
 from treadle.fft.tables import planar_table, roots, table
 
 
-def _untangled(own: Tensor, mirrored: Tensor, length: int, sign: int, scale: float) -> Tensor:
-    turns = sign * 1j * roots(sign * np.arange(int(own.shape[1]))[:, None], length)
-    return own * planar_table(scale * (1 + turns), own) + mirrored.conj() * planar_table(scale * (1 - turns), own)
+def _untangled(own: Tensor, mirrored: Tensor, length: int, sign: int) -> Tensor:
+    """Twice either spectrum from the other. Their sum and difference part the even samples from the odd ones."""
+    turns = planar_table(sign * 1j * roots(sign * np.arange(int(own.shape[1]))[:, None], length), own)
+    return (own + mirrored.conj()) + (own - mirrored.conj()) * turns
 
 
 def from_real(x: Tensor, scale: float) -> Tensor:
@@ -25,9 +26,12 @@ def from_real(x: Tensor, scale: float) -> Tensor:
         return (x.unsqueeze(2) * columns).sum(1).reshape(before, half + 1, 2, after).transpose(2, 3).view_as_complex()
     if length % 2:
         return complex_transform(x.complex(0), -1, scale)[:, : half + 1]
-    z = complex_transform(x.reshape(before, half, 2, after).transpose(2, 3).view_as_complex(), -1, 1)
-    around = z.cat(z[:, :1], dim=1)
-    return _untangled(around, around.flip(1), length, -1, scale / 2)
+    z = complex_transform(x.reshape(before, half, 2, after).transpose(2, 3).view_as_complex(), -1, scale / 2)
+    # Element `half` of z would be element 0 again. Padding is quicker to read than that, and leaves the two ends with
+    # half of their real part and an imaginary one that should have cancelled.
+    padded, is_end = z.pad((0, 0, 0, 1)), np.arange(half + 1)[:, None] % half == 0
+    spectrum = _untangled(padded, padded.flip(1), length, -1)
+    return (spectrum.real * table(1.0 + is_end, x)).complex(spectrum.imag * table(1.0 - is_end, x))
 
 
 def to_real(z: Tensor, length: int, scale: float) -> Tensor:
@@ -41,5 +45,5 @@ def to_real(z: Tensor, length: int, scale: float) -> Tensor:
     z = z.real.complex(Tensor(is_paired, z.device).where(z.imag, 0))
     if length % 2:
         return complex_transform(z.cat(z[:, 1:].flip(1).conj(), dim=1), 1, scale).real
-    pairs = complex_transform(_untangled(z[:, :half], z[:, 1:].flip(1), length, 1, scale), 1, 1)
+    pairs = complex_transform(_untangled(z[:, :half], z[:, 1:].flip(1), length, 1), 1, scale)
     return pairs.view_as_real().transpose(2, 3).reshape(before, length, after)
