@@ -60,7 +60,9 @@ def _bound(function: Function, ops: Any, weights: Weights, convert: Callable[[np
 def _treadle(function: Function, arrays: Sequence[np.ndarray], weights: Weights) -> Runner:
     import treadle as td
 
-    jitted = td.jit(_bound(function, method_ops(td.Tensor), weights, td.Tensor))
+    ops = method_ops(td.Tensor)
+    ops.rfft = td.fft.rfft
+    jitted = td.jit(_bound(function, ops, weights, td.Tensor))
     return Runner(functools.partial(jitted, *(td.Tensor(array).realize() for array in arrays)))
 
 

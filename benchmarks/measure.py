@@ -107,6 +107,10 @@ def _error(outputs: list[np.ndarray], expected: list[np.ndarray]) -> float:
     if [output.shape for output in outputs] != [output.shape for output in expected]:
         return math.inf
     # Equal outputs are left out, since they may be all zeros, which have no largest value to divide by.
-    unequal = [(x, y.astype(np.float64)) for x, y in zip(outputs, expected) if not np.array_equal(x, y)]
+    unequal = [
+        (x, y.astype(np.promote_types(y.dtype, np.float64)))
+        for x, y in zip(outputs, expected)
+        if not np.array_equal(x, y)
+    ]
     with np.errstate(divide="ignore"):
         return np.max([np.abs(x - y).max() / np.abs(y).max() for x, y in unequal], initial=0)

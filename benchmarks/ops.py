@@ -114,6 +114,7 @@ def torch_ops(threads: int = CORES) -> Ops:
             cotangent, tokens, len(table), -1, False
         ),
         max_pool=functional.max_pool2d,
+        rfft=torch.fft.rfft,
         gradients=gradients,
         conv_gradients=conv_gradients,
     )

@@ -16,6 +16,7 @@ from benchmarks.quantised import QUANTISED_ROWS
 from benchmarks.quantised_onnx import QUANTISED_ONNX_ROWS
 from benchmarks.ranks import StepOnRanks
 from benchmarks.resnet import ResNet
+from benchmarks.spectra import SPECTRA_ROWS
 from benchmarks.torch_models import TORCH_ROWS
 from benchmarks.varying_rows import VARYING_ROWS
 from benchmarks.work import Row, flops, traffic
@@ -212,4 +213,5 @@ ROWS = [
     *QUANTISED_ROWS,
     *QUANTISED_ONNX_ROWS,
     *TORCH_ROWS,
+    *SPECTRA_ROWS,
 ]

@@ -39,6 +39,10 @@ def test_train_digits_reaches_97_percent(run, flags):
     assert float(re.search(r"held-out digits: ([\d.]+)%", run("train_digits.py", *flags))[1]) >= 97
 
 
+def test_fourier_operator_carries_over_to_a_finer_grid(run):
+    assert float(re.search(r"as fine: ([\d.]+)%", run("fourier_operator.py"))[1]) < 3
+
+
 def test_finetune_lora_learns_its_answers_on_quantised_weights(run):
     printed = run("finetune_lora.py", "--quantize", "q8_0")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
