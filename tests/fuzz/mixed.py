@@ -406,7 +406,10 @@ def _script(choose):
     script = Script({}, draft.inputs, captured, (*draft.lines,), (*results,), settings, choose.random() < 0.45)
     if not results or not script.is_suitable():
         return None
-    return _with_opts(script, choose) if not draft.devices and choose.random() < 0.3 else script
+    if draft.devices or choose.random() >= 0.3:
+        return script
+    stored = _with_opts(script, choose)
+    return stored if stored.is_suitable() else script  # The model makes nothing more of a value that is left open.
 
 
 def draw(seed):
