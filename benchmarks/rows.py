@@ -9,6 +9,7 @@ from benchmarks.gguf_rows import GGUF_ROWS
 from benchmarks.gpt import FirstStep, Step
 from benchmarks.kernels import Kernel
 from benchmarks.language import Decode, FirstToken, Prefill
+from benchmarks.linear_algebra import LINEAR_ALGEBRA_ROWS
 from benchmarks.loops import Scan, TrainingLoop
 from benchmarks.low_precision import LOW_PRECISION_ROWS
 from benchmarks.minilm import MiniLM
@@ -214,4 +215,5 @@ ROWS = [
     *QUANTISED_ONNX_ROWS,
     *TORCH_ROWS,
     *SPECTRA_ROWS,
+    *LINEAR_ALGEBRA_ROWS,
 ]

@@ -15,7 +15,10 @@ from treadle.support.caching import cached_property
 from treadle.tensor.base import TensorBase
 
 PAGE = Path(__file__).with_name("reference.md")
-MODULES = (td, td.fft, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, td.distributed, models, onnx, torch, viz)
+MODULES = (
+    td, td.fft, td.linalg, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, td.distributed, models, onnx, torch,
+    viz,
+)  # fmt: skip
 OPENING = """# API reference
 
 Every public name, with its docstring. `make reference` writes this page, so edit the docstrings and not the page.

@@ -39,6 +39,12 @@ def test_train_digits_reaches_97_percent(run, flags):
     assert float(re.search(r"held-out digits: ([\d.]+)%", run("train_digits.py", *flags))[1]) >= 97
 
 
+def test_gaussian_process_finds_the_noise_and_the_feature_that_matters(run):
+    found = re.search(r"lengths (\S+) and (\S+), noise (\S+)\nheld-out error (\S+),", run("gaussian_process.py"))
+    first, second, noise, error = map(float, found.groups())
+    assert second > 5 * first and 0.08 < noise < 0.12 and error < 0.05
+
+
 def test_fourier_operator_carries_over_to_a_finer_grid(run):
     assert float(re.search(r"as fine: ([\d.]+)%", run("fourier_operator.py"))[1]) < 3
 

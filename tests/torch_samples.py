@@ -54,6 +54,24 @@ def _copy(tensor, dtype=None):
     return copy.requires_grad_(tensor.requires_grad)
 
 
+def _unsigned(name, results):
+    """Eigenvectors and singular vectors have arbitrary signs, and those beyond the shorter side are any basis.
+
+    So what is compared is their magnitudes, their orthogonality, and the matrix that they give back.
+    """
+    if name == "linalg.eigh":
+        values, left = results
+        right = left
+    elif name in ("svd", "linalg.svd"):
+        left, values, right = results
+        right = right if name == "svd" else right.mT
+    else:
+        return results
+    first, second = left[..., : values.shape[-1]], right[..., : values.shape[-1]]
+    product = first * values.unsqueeze(-2) @ second.mT
+    return values, first.abs(), second.abs(), left.mT @ left, right.mT @ right, product
+
+
 def run(op, sample, compile=lambda function: function, dtype=None):
     """The results, the inputs as they were left, and the gradients; and whether random numbers were drawn."""
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
@@ -67,7 +85,7 @@ def run(op, sample, compile=lambda function: function, dtype=None):
     before = torch.manual_seed(0).get_state()
     results = compile(function)(*tensors.values())
     is_random = not torch.equal(before, torch.get_rng_state())
-    found = [*tree_leaves(results), *tensors.values()]
+    found = [*tree_leaves(_unsigned(op.name, results)), *tensors.values()]
     targets = [each for each in tensors.values() if each.requires_grad]
     ends = tree_leaves(sample.output_process_fn_grad(results)) if targets else []
     if ends := [each for each in ends if isinstance(each, torch.Tensor) and each.requires_grad]:

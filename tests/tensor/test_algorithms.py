@@ -135,14 +135,10 @@ def test_logcumsumexp_stays_accurate_over_a_long_wide_range(on_ref):
 
 
 @pytest.mark.parametrize("is_jitted", [False, True])
-def test_svd_gives_no_third_derivative(is_jitted, on_ref):
+def test_svd_has_a_third_derivative(is_jitted, on_ref):
     matrix = Tensor(normal(3, 2), requires_grad=True)
     _, values, _ = (td.jit(Tensor.svd) if is_jitted else Tensor.svd)(matrix)
     (first,) = values.square().sum().gradient(matrix)
     (second,) = first.sum().gradient(matrix)
     assert_close(second, np.full((3, 2), 2, np.float32), 1e-5, 1e-5)
-    if is_jitted:
-        assert second.sum().gradient(matrix)[0].isnan().all()
-    else:
-        with pytest.raises(td.GradientError, match="third derivative"):
-            second.sum().gradient(matrix)
+    assert_close(second.sum().gradient(matrix)[0], np.zeros((3, 2)), 0, 1e-4)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from treadle.ir.dtype import Constant, DType
 from treadle.ir.index import Index
+from treadle.support import errors
 from treadle.support.enums import quick_members
 
 
@@ -133,7 +134,7 @@ class Op(Enum):
     SCATTER = Kind.BARRIER, 3  # A Scattering. (base, positions, values): the adjoint of GATHER.
     SORT = Kind.BARRIER, 1  # An Ordering. The positions that put the source in order. A pass lowers it.
     SEARCH = Kind.BARRIER, 2  # A Searching. (rows, values): where each value would go in its sorted row. Likewise.
-    CHECK = Kind.BARRIER, 1  # A size. The source as int64 positions, negatives wrapped; others fail the run.
+    CHECK = Kind.BARRIER, 1  # A size or a Failure. The source as int64 positions, negatives wrapped; others fail.
     CONTIGUOUS = Kind.BARRIER, 1  # The opts of its kernel, or None.
     AFTER = Kind.BARRIER, None  # The first source, once the others are computed. It is removed before fusion.
     COPY = Kind.BARRIER, 1  # The device, or a group of them.
@@ -237,6 +238,31 @@ class Searching(NamedTuple):
     """A value goes after those that equal it."""
     dtype: DType
     """That of the positions."""
+
+
+FAILURE_CODES = 1 << 32
+
+
+class Failure(NamedTuple):
+    """Lets a graph raise any error from its data. The source of such a check is unsigned, and all but 0 fails."""
+
+    error: str
+    """The name of a class in `support/errors.py`, since a program is saved as text."""
+    message: str
+    """It may hold `{place}` and `{code}`, for a source of `place * FAILURE_CODES + code`."""
+
+
+def checked_size(check: Index | Failure) -> Index:
+    return 1 if isinstance(check, Failure) else check
+
+
+def check_error(check: Index | Failure, found: int) -> Exception:
+    """What a check raises, given its `arg` and the value that failed it."""
+    if not isinstance(check, Failure):
+        return errors.index_out_of_range(found, check)
+    place, code = divmod(found, FAILURE_CODES)
+    error: Exception = getattr(errors, check.error)(check.message.format(place=place, code=code))
+    return error
 
 
 def identity_of(combine: Op, dtype: DType) -> Constant:

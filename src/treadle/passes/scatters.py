@@ -8,7 +8,7 @@ from treadle.analysis.rematerialisation import Policy
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import high, likely, low, product
 from treadle.ir.node import Node, mapped, topological_order, with_size
-from treadle.ir.ops import Op, Scattering, Span, identity_of
+from treadle.ir.ops import Op, Scattering, Span, checked_size, identity_of
 from treadle.targets.target import Target
 
 LONG_CHECK = 1 << 15
@@ -32,7 +32,8 @@ def _check_greatest(node: Node) -> Node:
     """All positions are in range if the greatest is, with negative ones taken as unsigned."""
     (source,) = node.sources
     indices = source.apply(Op.CONTIGUOUS).cast(dtypes.int64)  # Stored, so that what is used is what was checked.
-    size, is_signed = Node(Op.SIZE, (), node.arg, (), dtypes.int64, node.device), source.dtype.kind == "signed"
+    size = Node(Op.SIZE, (), checked_size(node.arg), (), dtypes.int64, node.device)
+    is_signed = source.dtype.kind == "signed"
     positions = (indices < 0).where(indices + size.expand(node.shape), indices) if is_signed else indices
     greatest = positions.cast(dtypes.uint64).reduce(Op.MAX, range(len(node.shape))).reshape(())
     if is_signed:

@@ -9,7 +9,7 @@ from treadle.analysis.shapes import long_sizes
 from treadle.ir.dtype import Constant
 from treadle.ir.index import low
 from treadle.ir.node import Node, constant, inverse_order, topological_order
-from treadle.ir.ops import Kind, Op, Span, identity_of
+from treadle.ir.ops import Kind, Op, Span, checked_size, identity_of
 from treadle.ir.pattern import Pattern, Rules
 from treadle.ir.shape import capacity
 from treadle.passes.rejoining import rejoined
@@ -135,7 +135,7 @@ def remainder_needs_no_check(node: Node, x: Node, divisor: Node) -> Node | None:
     """check(x % size) = x % size, for an unsigned x. A check after a write costs a copy of its target."""
     while divisor.op in (Op.EXPAND, Op.RESHAPE, Op.CAST) and divisor.dtype.kind == "unsigned":
         (divisor,) = divisor.sources
-    if x.dtype.kind != "unsigned" or low(node.arg) < 1 or divisor.op not in (Op.SIZE, Op.CONSTANT):
+    if x.dtype.kind != "unsigned" or low(checked_size(node.arg)) < 1 or divisor.op not in (Op.SIZE, Op.CONSTANT):
         return None
     size = divisor.arg if divisor.op is Op.SIZE else divisor.arg.value
     return node.sources[0].cast(node.dtype) if size == node.arg else None

@@ -12,7 +12,7 @@ from treadle.ir.dtype import DType, dtypes
 from treadle.ir.graph import symbols_in
 from treadle.ir.index import Index, Symbol, ceil_divide, high, product, substitute, symbols
 from treadle.ir.node import Node, with_size
-from treadle.ir.ops import SCANS, STORED, Kind, Op, identity_of
+from treadle.ir.ops import SCANS, STORED, Kind, Op, checked_size, identity_of
 from treadle.ir.opt import AxisType
 from treadle.ir.shape import capacity, upper_shape
 from treadle.kernel.ir.expression import (
@@ -203,7 +203,7 @@ class _GroupEmitter:
         return [store._replace(value=total.cast(node.dtype)), Store(running, address, total)]
 
     def _checking_stores(self, write: Write, store: Store) -> list[Store]:
-        size, index = IndexValue(write.node.arg), store.value.cast(dtypes.int64)
+        size, index = IndexValue(checked_size(write.node.arg)), store.value.cast(dtypes.int64)
         position = index if store.value.dtype.kind != "signed" else (index < 0).where(index + size, index)
         is_inside = position.cast(dtypes.uint64) < size.cast(dtypes.uint64)
         fault = self._buffer(self._emitter.fault, "fault")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from treadle.ir.index import Index, Symbol, high
+from treadle.ir.ops import Failure
 from treadle.ir.opt import Opt
 from treadle.ir.sharding import Collective, is_distributed
 from treadle.kernel.ir.stages import Kernel, verify_kernel
@@ -44,8 +45,8 @@ class Call:
     device: str
     opts: tuple[Opt, ...] | None = None
     """The opts that the user gave, if any."""
-    checked_size: Index = 0
-    """For a call that checks indices, the size of the axis that they must lie in."""
+    check: Index | Failure = 0
+    """For a call that checks indices, the size of the axis that they must lie in; or what else it raises."""
     loop: Repetition | None = None
     source: str = ""
     """For a copy, the device that it reads."""

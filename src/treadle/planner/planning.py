@@ -73,7 +73,7 @@ def _call(task: Task, places: _Places, inner: BodyPlan | CollectivePlan | None, 
         case Op.CUSTOM:
             return replace(call, opts=())
         case Op.CHECK:
-            return replace(call, checked_size=node.arg)
+            return replace(call, check=node.arg)
     return call
 
 

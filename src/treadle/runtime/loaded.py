@@ -15,6 +15,7 @@ from treadle.backends.llvm.pool import Frame, HostCall, Instruction, NativeCall,
 from treadle.backends.llvm.stopwatch import Stopwatch
 from treadle.ir.graph import map_sizes
 from treadle.ir.index import Index, Symbol, evaluate, symbols
+from treadle.ir.ops import Failure, check_error
 from treadle.planner.plan import Plan
 from treadle.planner.tasks import FAULT_WORDS
 from treadle.runtime.devices import HOST, backend_for, backend_of
@@ -26,7 +27,6 @@ from treadle.runtime.program import FAULT, Launch, Location, Program, RankExchan
 from treadle.runtime.timing import Timing, is_timed
 from treadle.runtime.watch import raise_held_interrupt, watcher
 from treadle.support.counters import counters
-from treadle.support.errors import OutOfRangeError, index_out_of_range
 from treadle.support.memory import Memory
 from treadle.support.settings import Settings
 
@@ -214,7 +214,7 @@ class LoadedProgram(Executable):
                 batch(blocks, slots[:])
                 has_failed, index = backend.download(record, 16).view(np.int64).tolist()
             if has_failed:
-                raise self._out_of_range(last, index, slots)
+                raise self._failure(last, index, slots)
 
         return launch
 
@@ -250,7 +250,7 @@ class LoadedProgram(Executable):
         if timing:
             timing.report(timing.log.times())
         if faulted is not None:
-            raise self._out_of_range(self._checks[self._runner.calls[faulted]], frame[_FAULT_RECORD + 1], frame)
+            raise self._failure(self._checks[self._runner.calls[faulted]], frame[_FAULT_RECORD + 1], frame)
         if transfers:
             counters.transfers += transfers
 
@@ -276,8 +276,9 @@ class LoadedProgram(Executable):
             if watching.is_interrupted:
                 slots[counter + 1] = 0  # The loop's bound.
 
-    def _out_of_range(self, launch: Launch, index: int, slots: Frame) -> OutOfRangeError:
-        return index_out_of_range(index, self._evaluator(slots)(launch.checked_size))
+    def _failure(self, launch: Launch, found: int, slots: Frame) -> Exception:
+        check = launch.check
+        return check_error(check if isinstance(check, Failure) else self._evaluator(slots)(check), found)
 
 
 Evaluator: TypeAlias = Callable[[Frame], Callable[[Index], int]]

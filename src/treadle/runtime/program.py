@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from treadle.ir.dtype import DType, to_dtype
 from treadle.ir.graph import Graph
 from treadle.ir.index import Affine, Index, Product, Quotient, Remainder, Symbol, high
-from treadle.ir.ops import Op
+from treadle.ir.ops import Failure, Op
 from treadle.ir.sharding import Collective
 from treadle.planner.plan import Call, Plan, Region, expanded
 from treadle.planner.tasks import FAULT_WORDS
@@ -34,7 +34,7 @@ class Launch(NamedTuple):
     integers: tuple[int, ...]
     fault: int | None
     """For a kernel that checks indices, which of its buffers is the fault record."""
-    checked_size: Index
+    check: Index | Failure
 
 
 class Transfer(NamedTuple):
@@ -143,7 +143,7 @@ class _Linker:
         buffers = tuple(self.location(region, device, nbytes) for region, nbytes in zip(regions, sizes))
         integers = tuple(self.integers.setdefault(each, len(self.integers)) for each in call.variables)
         fault = next((number for number, region in enumerate(regions) if region.block == "fault"), None)
-        return Launch(self._name_of(call), device, buffers, integers, fault, call.checked_size)
+        return Launch(self._name_of(call), device, buffers, integers, fault, call.check)
 
 
 def link(plan: Plan, graph: Graph, name_of: Callable[[Call], str]) -> Program:
@@ -173,6 +173,7 @@ _RECORDS: dict[str, Any] = {
         RankExchange,
         Repeat,
         Collective,
+        Failure,
         Affine,
         Symbol,
         Quotient,

@@ -41,6 +41,10 @@ class GradientError(TreadleError, RuntimeError):
     """A gradient cannot be taken."""
 
 
+class LinAlgError(TreadleError, RuntimeError):
+    """A matrix is singular, or is not positive definite."""
+
+
 class KernelOptError(TreadleError, RuntimeError):
     """An opt cannot be applied to a kernel."""
 

@@ -61,6 +61,12 @@ def _as_strided_scatter(
     return memory.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
+def _of_the_transpose(overload: OpOverload, matrix: torch.Tensor) -> Any:
+    """The gradient of a determinant expects the LU factors of the transpose, if the matrix is contiguous."""
+    is_transposed = matrix.is_contiguous() and not matrix.mT.is_contiguous() and not matrix.is_complex()
+    return overload(matrix.mT) if is_transposed else NotImplemented
+
+
 @functools.cache
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = dict(_core_aten_decompositions_post_autograd())
@@ -69,4 +75,6 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     # gives the backward operator something else than the logarithms that it expects, and so wrong gradients.
     table = {overload: function for overload, function in table.items() if overload not in OPERATORS}
     own = {aten._safe_softmax.default: _safe_softmax, aten.as_strided_scatter.default: _as_strided_scatter}
+    for overload in (aten._linalg_det.default, aten._linalg_slogdet.default):
+        table[overload] = functools.partial(_of_the_transpose, overload)
     return table | RANDOM | ON_LISTS | BAGS | own

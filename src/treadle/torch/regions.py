@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle import Context, Device, OutOfRangeError, Tensor, jit
+from treadle import Context, Device, OutOfRangeError, Tensor, jit, linalg
 from treadle.torch.crossing import Layout, Placement, carrier, integer_in, lay_out, shared
 from treadle.torch.errors import BadIndexError
 from treadle.torch.interpreting import interpret
@@ -71,6 +71,8 @@ class Region:
                 results = function(*arguments)
         except OutOfRangeError as error:
             raise BadIndexError(*error.args) from None
+        except linalg.LinAlgError as error:
+            raise torch.linalg.LinAlgError(*error.args) from None
         return [placement.to_pytorch(result) for placement, result in zip(self._placements, results)]
 
     def _trace(self, forms: Forms, *arguments: Tensor) -> list[Tensor]:

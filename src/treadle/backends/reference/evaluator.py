@@ -14,9 +14,9 @@ from treadle.ir.graph import map_sizes
 from treadle.ir.index import Symbol, evaluate
 from treadle.ir.loop import loop_index, stand_ins
 from treadle.ir.node import Node, topological_order
-from treadle.ir.ops import Kind, Op, Span, identity_of
+from treadle.ir.ops import Kind, Op, Span, check_error, checked_size, identity_of
 from treadle.ir.sharding import Collective, is_distributed
-from treadle.support.errors import DeviceError, KernelOptError, index_out_of_range
+from treadle.support.errors import DeviceError, KernelOptError
 from treadle.support.memory import Array
 
 AcrossRanks: TypeAlias = Callable[[Collective, Array], Array]
@@ -105,10 +105,10 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
                 result[row] = np.searchsorted(rows[row], values[row], "right" if arg.is_right else "left")
             return result
         case Op.CHECK:
-            positions = operands[0]
-            if (bad := positions[(positions < -arg) | (positions >= arg)]).size:
-                raise index_out_of_range(int(bad.astype(np.int64)[-1]), arg)
-            return positions.astype(np.int64) % max(arg, 1)
+            positions, size = operands[0], int(checked_size(arg))
+            if (bad := positions[(positions < -size) | (positions >= size)]).size:
+                raise check_error(arg, int(bad.astype(np.int64)[-1]))
+            return positions.astype(np.int64) % max(size, 1)
         case Op.CUSTOM:
             raise DeviceError("the REF device evaluates graphs without kernels, so it runs no custom one. Use SIM.")
         case Op.CONTIGUOUS if arg is not None:

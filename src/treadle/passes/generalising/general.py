@@ -149,7 +149,7 @@ def _general_arg(op: Op, arg: Any, sources: Sequence[Node], shape: Shape, offset
         case Op.PAD:
             widths = [(before, new - old - before) for before, old, new in zip(offsets, sources[0].shape, shape)]
             return Padding(tuple(widths), arg.fill)
-        case Op.CHECK:
+        case Op.CHECK if offsets:
             return offsets[0]
     return arg
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from treadle.ir.dtype import Constant
 from treadle.ir.graph import Graph
 from treadle.ir.index import Affine, Index
-from treadle.ir.ops import Op
+from treadle.ir.ops import Failure, Op
 
 _WITH_NUMBERS = frozenset([Op.RESHAPE, Op.EXPAND, Op.SLICE, Op.UPDATE, Op.PAD, Op.CHECK])
 
@@ -31,7 +31,7 @@ def offsets_of(op: Op, arg: Any) -> list[Index]:
         return [span.start for span in arg]
     if op is Op.PAD:
         return [before for before, _ in arg.widths]
-    return [arg] if op is Op.CHECK else []
+    return [arg] if op is Op.CHECK and not isinstance(arg, Failure) else []
 
 
 def _structure_of(op: Op, arg: Any) -> Hashable:
@@ -52,7 +52,7 @@ def taken_apart(graph: Graph) -> tuple[Hashable, Numbers]:
         if op is Op.CONSTANT:
             constants.append(arg)
             arg = None
-        elif op in _WITH_NUMBERS:
+        elif op in _WITH_NUMBERS and not isinstance(arg, Failure):
             offsets += offsets_of(op, arg)
             arg = _structure_of(op, arg)
         steps.append((op, sources, arg, len(shape), dtype, device))

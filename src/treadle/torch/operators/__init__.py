@@ -13,6 +13,7 @@ from treadle.torch.operators import (  # noqa: F401
     floats,
     gamma,
     indexing,
+    linalg,
     norms,
     polynomials,
     pooling,

@@ -1,0 +1,61 @@
+"""Internal: reflections from both sides, which leave only two or three diagonals of a square matrix.
+
+Each function gives the main diagonal, the one above it, and the reflections, packed, with their taus. Those that act on
+the columns begin one place after the diagonal, so they get a first one that does nothing.
+"""
+
+from __future__ import annotations
+
+from treadle.ir.index import Index
+from treadle.linalg.householder import reflection
+from treadle.linalg.steps import Tensors, diagonal, iterate, sides, span, transposed, updated
+from treadle.tensor.tensor import Tensor
+
+_ALL = slice(None)
+
+
+def _dots(rows: Tensor, vector: Tensor) -> Tensor:
+    return (rows * vector).sum(-1, keepdim=True)
+
+
+def _moved_down(x: Tensor) -> Tensor:
+    return x[..., :-1, :].pad((0, 0, 1, 0))
+
+
+def tridiagonalise(matrix: Tensor) -> Tensors:
+    """Of a symmetric matrix."""
+
+    def step(number: Index, matrix: Tensor, taus: Tensor) -> Tensors:
+        own, later = span(number), slice(number + 1, None)
+        normal, tau, packed = reflection(matrix[..., own, later])
+        matrix = updated(matrix, own, later, packed)
+        rest = matrix[..., later, later]
+        image = transposed(_dots(rest, normal) * tau).contiguous()
+        partner = (image - (_dots(image, normal) * tau / 2).contiguous() * normal).contiguous()
+        rest = rest - transposed(normal) * partner - transposed(partner) * normal
+        return updated(matrix, later, later, rest), updated(taus, own, _ALL, tau)
+
+    packed, taus = iterate(sides(matrix)[0] - 1, step, matrix, matrix[..., :1].zeros_like())
+    return diagonal(packed), diagonal(packed, 1), _moved_down(packed), _moved_down(taus)
+
+
+def bidiagonalise(matrix: Tensor) -> Tensors:
+    """The reflections have a new third axis from the end: first those of the right side, then those of the left."""
+
+    def step(number: Index, matrix: Tensor, taus: Tensor) -> Tensors:
+        own, below, later = span(number), slice(number, None), slice(number + 1, None)
+        left = reflection(transposed(matrix[..., below, own]).contiguous())
+        matrix = updated(matrix, below, own, transposed(left.packed))
+        # The rows below are changed only once, by both reflections together.
+        left_weights = ((left.normal @ matrix[..., below, later]) * left.tau).contiguous()
+        right = reflection((matrix[..., own, later] - left_weights).contiguous())
+        matrix = updated(matrix, own, later, right.packed)
+        rest, left_normal = matrix[..., later, later], transposed(left.normal[..., 1:])
+        overlap = _dots(left_weights, right.normal).contiguous()
+        right_weights = ((_dots(rest, right.normal) - left_normal * overlap) * right.tau).contiguous()
+        rest = rest - left_normal * left_weights - right_weights * right.normal
+        return updated(matrix, later, later, rest), updated(taus, own, _ALL, right.tau.cat(left.tau, dim=-1))
+
+    packed, taus = iterate(sides(matrix)[0] - 1, step, matrix, matrix[..., :1].zeros_like().pad((0, 1)))
+    reflections = _moved_down(packed).stack(transposed(packed), dim=-3)
+    return diagonal(packed), diagonal(packed, 1), reflections, _moved_down(taus[..., :1]).stack(taus[..., 1:], dim=-3)

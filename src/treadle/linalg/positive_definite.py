@@ -1,0 +1,87 @@
+"""Cholesky's factorisation."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle.ir.index import Index
+from treadle.linalg.operands import checked, on_floats, square, with_gradient
+from treadle.linalg.steps import (
+    Tensors,
+    algorithm,
+    blocking,
+    diagonal,
+    first_failure,
+    iterate,
+    padded,
+    sides,
+    span,
+    transposed,
+    updated,
+)
+from treadle.linalg.triangular import BLOCK, solved
+from treadle.tensor.tensor import Tensor
+
+
+class Cholesky(NamedTuple):
+    L: Tensor
+    info: Tensor
+
+
+def _factored(panel: Tensor, block: int) -> Tensor:
+    """Turns the first rows of a matrix into those of U, where Uᵀ U is the matrix. Rows, since those lie along memory.
+
+    Each block of rows takes what it owes to those above it in one product, from the diagonal rightwards.
+    """
+
+    def step(number: Index, panel: Tensor) -> Tensors:
+        done = number * block
+        known, rows, right = span(0, done), span(done, block), slice(done, None)
+        rest = panel[..., rows, right] - transposed(panel[..., known, rows]) @ panel[..., known, right]
+        rest = _factored(rest, 1) if block > 1 else rest / rest[..., :1].sqrt()
+        return (updated(panel, rows, right, rest),)
+
+    return iterate(int(panel.shape[-2]) // block, step, panel)[0]
+
+
+@algorithm
+def _factor(matrix: Tensor) -> Tensors:
+    """L and `info`, from the lower triangle. A pivot that is not positive leaves NaN on the diagonal."""
+    size = sides(matrix)[0]
+    block, whole = blocking(size, BLOCK)
+    upper = _factored(padded(transposed(matrix), whole, whole), block if whole > block else 1)[..., :size, :size]
+    return transposed(upper).tril(), first_failure(~(diagonal(upper) > 0))
+
+
+def _gradient(gradient: Tensor, lower: Tensor, _: Tensor) -> Tensor:
+    """L⁻ᵀ S L⁻¹, where S is half of the symmetric matrix that has the lower triangle of Lᵀ G."""
+    upper = transposed(lower)
+    inner = upper @ gradient
+    symmetric = (inner.tril() + transposed(inner.tril(-1))) / 2
+    return solved(upper, transposed(solved(upper, symmetric, is_upper=True)), is_upper=True)
+
+
+def _cholesky(name: str, matrix: Tensor, is_upper: bool, is_checked: bool) -> Cholesky:
+    matrix = square(name, transposed(square(name, matrix)) if is_upper else matrix)
+    lower, info = _factor(matrix)
+    if is_checked:
+        lower = checked(
+            lower, info, name, "is not positive definite: its leading minor of order {code} is not positive"
+        )
+    lower = with_gradient(_gradient, lower, matrix)
+    return Cholesky(transposed(lower) if is_upper else lower, info)
+
+
+@on_floats("A")
+def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
+    """The lower triangular `L` with `L @ L.T = A`, or with `upper` its transpose. Only that triangle of `A` is read.
+
+    Raises `LinAlgError` if `A` is not positive definite.
+    """
+    return _cholesky("cholesky", A, upper, is_checked=True).L
+
+
+@on_floats("A")
+def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Cholesky:
+    """`(L, info)`. It does not raise: `info` is the order of the first leading minor that is not positive, or 0."""
+    return _cholesky("cholesky_ex", A, upper, check_errors)

@@ -1,0 +1,121 @@
+"""Eigenvalues of symmetric matrices, and singular values."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle.linalg.condensing import bidiagonalise, tridiagonalise
+from treadle.linalg.dividing import decompose
+from treadle.linalg.householder import reflect, triangularise
+from treadle.linalg.operands import on_floats, require_choice, square, with_constant_sides, with_gradient
+from treadle.linalg.steps import Tensors, algorithm, binary_scale, identity, padded, places, sides, transposed
+from treadle.tensor.tensor import Tensor
+
+
+class Eigh(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class SVD(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+def _ratio(x: Tensor, gaps: Tensor) -> Tensor:
+    """0 where values are tied. Their vectors may turn freely within their span, and are taken not to."""
+    return (gaps == 0).where(0, x / (gaps == 0).where(1, gaps))
+
+
+def _skew(x: Tensor) -> Tensor:
+    return (x - transposed(x)) / 2
+
+
+def _with_diagonal(matrix: Tensor, values: Tensor) -> Tensor:
+    return (places(matrix, -2) == places(matrix, -1)).where(values.unsqueeze(-2), matrix)
+
+
+def _scaled(matrix: Tensor) -> Tensors:
+    """Also the scale; and 0, or NaN for a matrix that is not finite, which is replaced by zeros."""
+    scale = binary_scale(matrix, -2, -1)
+    return scale.isinf().where(0, matrix / scale), scale.squeeze(-1), scale * 0
+
+
+@algorithm
+def _eigenpairs(matrix: Tensor) -> Tensors:
+    """From the lower triangle."""
+    if not sides(matrix)[0]:
+        return matrix.sum(-1), matrix
+    symmetric, scale, spoiled = _scaled((places(matrix, -2) >= places(matrix, -1)).where(matrix, transposed(matrix)))
+    main, above, packed, taus = tridiagonalise(symmetric)
+    values, vectors = decompose(main, above, is_singular=False)
+    return values * scale, transposed(reflect(vectors[..., 0, :, :], packed, taus, True)) + spoiled
+
+
+def _eigh_gradient(gradients: Tensors, results: Tensors, _: Tensor) -> Tensor:
+    (of_values, of_vectors), (values, vectors) = gradients, results
+    turns = _ratio(_skew(transposed(vectors) @ of_vectors), values.unsqueeze(-2) - values.unsqueeze(-1))
+    return vectors @ _with_diagonal(turns, of_values) @ transposed(vectors)
+
+
+@on_floats("A")
+def eigh(A: Tensor, UPLO: str = "L") -> Eigh:
+    """`(eigenvalues, eigenvectors)` of a symmetric matrix: ascending values, and orthonormal columns of any sign.
+
+    Only the lower triangle is read, or the upper one if `UPLO` is "U".
+    """
+    A = square("eigh", A)
+    require_choice("eigh", "UPLO", UPLO, "L", "U", "l", "u")
+    return Eigh(*with_gradient(_eigh_gradient, _eigenpairs(A if UPLO in "Ll" else transposed(A)), A))
+
+
+@algorithm
+def _singular_triples(matrix: Tensor, is_full: bool) -> Tensors:
+    """For a matrix that is not wide. A tall one is first reduced to the R of its QR factors."""
+    rows, columns = sides(matrix)
+    width = rows if is_full else columns
+    if not columns:
+        return identity(matrix, rows, width), matrix.sum(-2), identity(matrix, 0, 0)
+    matrix, scale, spoiled = _scaled(matrix)
+    if rows > columns:
+        outer, outer_taus = triangularise(matrix)
+        matrix = transposed(outer[..., :columns]).triu()
+    main, above, packed, taus = bidiagonalise(matrix)
+    values, vectors = decompose(main, above, is_singular=True)
+    vectors = reflect(vectors.flip(-2), packed, taus, True)
+    right, left = vectors[..., 0, :, :], vectors[..., 1, :, :]
+    if rows > columns:
+        left = padded(left, width, rows)
+        left = reflect((places(left, -2) < columns).where(left, identity(left, width, rows)), outer, outer_taus, True)
+    return transposed(left) + spoiled, values.flip(-1) * scale, right + spoiled
+
+
+def _svd_gradient(gradients: Tensors, results: Tensors, _: Tensor) -> Tensor:
+    """For the reduced factors of a matrix that is not wide."""
+    (of_left, of_values, of_right), (left, values, right) = gradients, results
+    across, down = values.unsqueeze(-2), values.unsqueeze(-1)
+    within = transposed(left) @ of_left
+    left_turns, right_turns = _skew(within), _skew(right @ transposed(of_right))
+    turns = _ratio(left_turns + right_turns, across - down) + _ratio(left_turns - right_turns, across + down)
+    total = left @ _with_diagonal(turns, of_values)
+    if sides(left)[0] > sides(left)[1]:
+        total = total + _ratio(of_left - left @ within, across)
+    return total @ right
+
+
+@on_floats("A")
+def svd(A: Tensor, full_matrices: bool = True) -> SVD:
+    """`(U, S, Vh)`, where `S` descends and `U @ diag(S) @ Vh = A`. The signs of the vectors are arbitrary.
+
+    `U` and `Vh` are square with `full_matrices`. The vectors that this adds have no gradient.
+    """
+    A = with_constant_sides("svd", A)
+    rows, columns = sides(A)
+    if rows < columns:
+        right, values, left = svd(transposed(A), full_matrices)
+        return SVD(transposed(left), values, transposed(right))
+    basis, values, right = _singular_triples(A, bool(full_matrices))
+    reduced: Tensors = basis[..., :columns], values, right
+    left, values, right = with_gradient(_svd_gradient, reduced, A)
+    return SVD(left.cat(basis[..., columns:], dim=-1) if sides(basis)[1] > columns else left, values, right)
