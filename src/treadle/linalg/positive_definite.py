@@ -28,34 +28,39 @@ class Cholesky(NamedTuple):
     info: Tensor
 
 
-def _factored(panel: Tensor, block: int) -> Tensor:
-    """Turns the first rows of a matrix into those of U, where Uᵀ U is the matrix. Rows, since those lie along memory.
-
-    Each block of rows takes what it owes to those above it in one product, from the diagonal rightwards.
-    """
+def _factored_panel(panel: Tensor) -> Tensor:
+    """A few columns of L, which are given as rows so that they lie along memory."""
 
     def step(number: Index, panel: Tensor) -> Tensors:
-        done = number * block
-        known, rows, right = span(0, done), span(done, block), slice(done, None)
-        rest = panel[..., rows, right] - transposed(panel[..., known, rows]) @ panel[..., known, right]
-        rest = _factored(rest, 1) if block > 1 else rest / rest[..., :1].sqrt()
-        return (updated(panel, rows, right, rest),)
+        known, own, rest = span(0, number), span(number), slice(number, None)
+        column = panel[..., own, rest] - transposed(panel[..., known, own]) @ panel[..., known, rest]
+        return (updated(panel, own, rest, column / column[..., :1].sqrt()),)
 
-    return iterate(int(panel.shape[-2]) // block, step, panel)[0]
+    return iterate(int(panel.shape[-2]), step, panel)[0].triu()
 
 
 @algorithm
 def _factor(matrix: Tensor) -> Tensors:
-    """L and `info`, from the lower triangle. A pivot that is not positive leaves NaN on the diagonal."""
+    """L and `info`, from the lower triangle. A pivot that is not positive leaves NaN on the diagonal.
+
+    Each block of columns takes what it owes to the earlier ones in one product, from the diagonal down.
+    """
     size = sides(matrix)[0]
     block, whole = blocking(size, BLOCK)
-    upper = _factored(padded(transposed(matrix), whole, whole), block if whole > block else 1)[..., :size, :size]
-    return transposed(upper).tril(), first_failure(~(diagonal(upper) > 0))
+
+    def step(number: Index, lower: Tensor) -> Tensors:
+        done = number * block
+        known, own, rest = span(0, done), span(done, block), slice(done, None)
+        columns = lower[..., rest, own] - lower[..., rest, known] @ transposed(lower[..., own, known])
+        return (updated(lower, rest, own, transposed(_factored_panel(transposed(columns.contiguous())))),)
+
+    lower = iterate(whole // block, step, padded(matrix.tril(), whole, whole))[0][..., :size, :size]
+    return lower, first_failure(~(diagonal(lower) > 0))
 
 
 def _gradient(gradient: Tensor, lower: Tensor, _: Tensor) -> Tensor:
     """L⁻ᵀ S L⁻¹, where S is half of the symmetric matrix that has the lower triangle of Lᵀ G."""
-    upper = transposed(lower)
+    upper = transposed(lower).contiguous()
     inner = upper @ gradient
     symmetric = (inner.tril() + transposed(inner.tril(-1))) / 2
     return solved(upper, transposed(solved(upper, symmetric, is_upper=True)), is_upper=True)
