@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from treadle.ir.index import Index
 from treadle.linalg.householder import reflection
-from treadle.linalg.steps import Tensors, diagonal, iterate, sides, span, transposed, updated
+from treadle.linalg.steps import BLOCK_MULTIPLE, Tensors, diagonal, iterate, sides, span, transposed, updated
 from treadle.tensor.tensor import Tensor
 
 _ALL = slice(None)
@@ -16,6 +16,19 @@ _ALL = slice(None)
 
 def _dots(rows: Tensor, vector: Tensor) -> Tensor:
     return (rows * vector).sum(-1, keepdim=True)
+
+
+def _less_outer_products(matrix: Tensor, corner: Index, *pairs: Tensors) -> Tensor:
+    """Subtracts each column times its row from the part of `matrix` that begins at `corner`.
+
+    The rows are padded in front, so that the matrix is written in whole, aligned vectors.
+    """
+    start = corner // BLOCK_MULTIPLE * BLOCK_MULTIPLE
+    rows, columns = slice(corner, None), slice(start, None)
+    rest = matrix[..., rows, columns]
+    for column, row in pairs:
+        rest = rest - column * row.pad((corner, 0)).contiguous()[..., columns]
+    return updated(matrix, rows, columns, rest)
 
 
 def _moved_down(x: Tensor) -> Tensor:
@@ -32,8 +45,8 @@ def tridiagonalise(matrix: Tensor) -> Tensors:
         rest = matrix[..., later, later]
         image = transposed(_dots(rest, normal) * tau).contiguous()
         partner = (image - (_dots(image, normal) * tau / 2).contiguous() * normal).contiguous()
-        rest = rest - transposed(normal) * partner - transposed(partner) * normal
-        return updated(matrix, later, later, rest), updated(taus, own, _ALL, tau)
+        matrix = _less_outer_products(matrix, number + 1, (transposed(normal), partner), (transposed(partner), normal))
+        return matrix, updated(taus, own, _ALL, tau)
 
     packed, taus = iterate(sides(matrix)[0] - 1, step, matrix, matrix[..., :1].zeros_like())
     return diagonal(packed), diagonal(packed, 1), _moved_down(packed), _moved_down(taus)
@@ -53,8 +66,8 @@ def bidiagonalise(matrix: Tensor) -> Tensors:
         rest, left_normal = matrix[..., later, later], transposed(left.normal[..., 1:])
         overlap = _dots(left_weights, right.normal).contiguous()
         right_weights = ((_dots(rest, right.normal) - left_normal * overlap) * right.tau).contiguous()
-        rest = rest - left_normal * left_weights - right_weights * right.normal
-        return updated(matrix, later, later, rest), updated(taus, own, _ALL, right.tau.cat(left.tau, dim=-1))
+        matrix = _less_outer_products(matrix, number + 1, (left_normal, left_weights), (right_weights, right.normal))
+        return matrix, updated(taus, own, _ALL, right.tau.cat(left.tau, dim=-1))
 
     packed, taus = iterate(sides(matrix)[0] - 1, step, matrix, matrix[..., :1].zeros_like().pad((0, 1)))
     reflections = _moved_down(packed).stack(transposed(packed), dim=-3)
