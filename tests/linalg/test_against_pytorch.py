@@ -129,7 +129,7 @@ def test_the_gradient_of_a_complete_q_matches_differences(finished, on_ref):
     assert (gradient.numpy() * direction).sum() == pytest.approx(((ahead - behind) * weights).sum() / 2e-6, 1e-6)
 
 
-@pytest.mark.parametrize("shape", [(2, 6, 6), (7, 4), (3, 5), (70, 67), (67, 90), (0, 3)])
+@pytest.mark.parametrize("shape", [(2, 6, 6), (7, 4), (3, 5), (17, 5, 3), (2, 9, 3, 4), (70, 67), (67, 90), (0, 3)])
 def test_packed_factors_are_lapack_s(shape, on_ref):
     a = normal(*shape)
     assert_alike(linalg.lu_factor_ex(Tensor(a)), factors := torch.linalg.lu_factor_ex(torch.tensor(a)))

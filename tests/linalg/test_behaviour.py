@@ -104,3 +104,13 @@ def test_compiled_small_systems_with_a_gradient():
     x, gradient = td.jit(lambda a, b: ((x := linalg.solve(a, b)), x.sum().gradient(b)[0]))(Tensor(a), Tensor(b))
     np.testing.assert_allclose(x.numpy(), np.linalg.solve(a, b), 0, 1e-5)
     np.testing.assert_allclose(gradient.numpy(), np.linalg.solve(a.transpose(0, 2, 1), np.ones_like(b)), 0, 1e-5)
+
+
+def test_the_kernels_do_not_multiply_with_the_size():
+    def kernels(calls):
+        return sum(kernels(call.calls) if call.kind == "loop" else 1 for call in calls)
+
+    def planned(size):
+        return td.plan(td.vmap(linalg.cholesky)(Tensor.ones(2, size, size))).calls  # Plain code would run it at once.
+
+    assert 4 < kernels(planned(4096)) <= kernels(planned(256)) + 3 < 20

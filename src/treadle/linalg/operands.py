@@ -112,7 +112,7 @@ def with_gradient(rule: Callable[..., Any], results: Results, *operands: Tensor)
 
     def backward(residuals: Any, gradients: Any) -> tuple[None, list[Tensor | None]]:
         own, given = residuals
-        returned = rule(gradients, own, *given)
+        returned: Tensor | Tensors = rule(gradients, own, *given)
         found: list[Tensor | None] = [returned] if isinstance(returned, Tensor) else [*returned]
         return None, found + [None] * (len(given) - len(found))
 

@@ -74,7 +74,10 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     # Fused attention is among Treadle's own operators, and must stay whole: PyTorch's decomposition of its forward pass
     # gives the backward operator something else than the logarithms that it expects, and so wrong gradients.
     table = {overload: function for overload, function in table.items() if overload not in OPERATORS}
-    own = {aten._safe_softmax.default: _safe_softmax, aten.as_strided_scatter.default: _as_strided_scatter}
+    own: dict[Any, Any] = {
+        aten._safe_softmax.default: _safe_softmax,
+        aten.as_strided_scatter.default: _as_strided_scatter,
+    }
     for overload in (aten._linalg_det.default, aten._linalg_slogdet.default):
         table[overload] = functools.partial(_of_the_transpose, overload)
     return table | RANDOM | ON_LISTS | BAGS | own
