@@ -143,6 +143,9 @@ def index_reduce(
     return scatter_reduce(x, dim, places, source, reduce, include_self=include_self)
 
 
+operator("take")(lambda x, index: x.flatten()[index.flatten()].reshape(index.shape))
+
+
 @operator("put")
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     return x.flatten().scatter(0, index.flatten(), source.flatten(), "add" if accumulate else None).reshape(x.shape)
