@@ -16,6 +16,7 @@ import sys
 import traceback
 import warnings
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -25,6 +26,8 @@ TOLERANCES = {torch.float64: 1e-7, torch.float16: 4e-3, torch.bfloat16: 3e-2, to
 FLOAT32_TOLERANCE = 2e-5
 """Relative to an element, plus as much of the result's typical size, since a sum's terms may cancel."""
 UNINITIALISED = re.compile(r"(new_)?empty.*|resize_.*")
+ANY_OF_EQUALS = ("topk", "kthvalue", "mode")
+"""PyTorch leaves open which of several equal values these pick, and so their positions and gradients."""
 
 
 class Mismatch(AssertionError):
@@ -41,7 +44,10 @@ def operators(dtype=torch.float32):
 
 def samples_of(op, dtype, most=None, seed=0):
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    samples = list(op.sample_inputs("cpu", dtype, requires_grad=differentiable))
+    # Not `sample_inputs`, which spends most of its time searching the stack for the test that called it.
+    for seeding in (torch.manual_seed, np.random.seed, random.seed):
+        seeding(seed)
+    samples = list(op.sample_inputs_func(op, "cpu", dtype, differentiable))
     return samples if most is None or len(samples) <= most else random.Random(seed).sample(samples, most)
 
 
@@ -76,14 +82,13 @@ def run(op, sample, compile=lambda function: function, dtype=None):
     """The results, the inputs as they were left, and the gradients; and whether random numbers were drawn."""
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = {at: _copy(each, dtype) for at, each in enumerate(leaves) if isinstance(each, torch.Tensor)}
+    first, args, kwargs = tree_unflatten([tensors.get(at, each) for at, each in enumerate(leaves)], structure)
 
-    def function(*given):
-        replaced = dict(zip(tensors, given))
-        first, args, kwargs = tree_unflatten([replaced.get(at, each) for at, each in enumerate(leaves)], structure)
+    def function():
         return op.op(first, *args, **kwargs)
 
     before = torch.manual_seed(0).get_state()
-    results = compile(function)(*tensors.values())
+    results = compile(function)()
     is_random = not torch.equal(before, torch.get_rng_state())
     found = [*tree_leaves(_unsigned(op.name, results)), *tensors.values()]
     targets = [each for each in tensors.values() if each.requires_grad]
@@ -125,6 +130,9 @@ def check(op, sample, name=backend, dynamic=False):
     """Raises `Mismatch` if the compiled operator differs from the eager one."""
     expected, is_random = run(op, sample)
     actual, _ = run(op, sample, _compiler(name, dynamic))
+
+    if op.name in ANY_OF_EQUALS and sample.input.unique().numel() < sample.input.numel():
+        actual, expected = actual[:1], expected[:1]
 
     def exact(place):
         try:

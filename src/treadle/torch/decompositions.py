@@ -67,6 +67,13 @@ def _of_the_transpose(overload: OpOverload, matrix: torch.Tensor) -> Any:
     return overload(matrix.mT) if is_transposed else NotImplemented
 
 
+def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    """For integers, eager mode truncates both ends first. PyTorch's own form does so only if neither is a tensor."""
+    if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+        start, end = (each.long() if isinstance(each, torch.Tensor) else int(each) for each in (start, end))
+    return decomposition_table[aten.linspace.default](start, end, steps, dtype=dtype, **options)
+
+
 @functools.cache
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = dict(_core_aten_decompositions_post_autograd())
@@ -80,4 +87,5 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     }
     for overload in (aten._linalg_det.default, aten._linalg_slogdet.default):
         table[overload] = functools.partial(_of_the_transpose, overload)
+    own |= dict.fromkeys(overloads("linspace.*"), _linspace)
     return table | RANDOM | ON_LISTS | BAGS | own

@@ -67,4 +67,7 @@ class Distances(TensorBase):
         length = common_size(self._shape[-1], other._shape[-1], problem, self._shape, other._shape)
         dtype = float_type(result_type([self._value, other._value]))
         _, (first, second) = self.unsqueeze(-2)._with_floats("cdist", other.unsqueeze(-3))
-        return (first - second)._norm("cdist", 1 if length == 0 else p, (first.ndim - 1,), False)._as(dtype)
+        differences = first - second
+        if p == 0 or length == 0:  # Unlike `norm`, this count is NaN if a difference is.
+            return differences.abs().ceil().minimum(1).sum(-1)._as(dtype)
+        return differences._norm("cdist", p, (first.ndim - 1,), keepdim=False)._as(dtype)

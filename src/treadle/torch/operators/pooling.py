@@ -54,10 +54,11 @@ def adaptive_max_pool(x: Tensor, counts: Sizes) -> tuple[Tensor, Tensor]:
     return _peaks(x, [_adaptive_windows(x, axis, count)[0] for axis, count in enumerate(counts, -len(counts))])
 
 
-@operator("fractional_max_pool2d", "fractional_max_pool3d")
+# For 16-bit floats, PyTorch rounds each step of placing a window to 16 bits.
+@operator("fractional_max_pool2d", "fractional_max_pool3d", when=lambda x, *_: x.itemsize > 2)
 def fractional_max_pool(x: Tensor, window: Sizes, counts: Sizes, samples: Tensor) -> tuple[Tensor, Tensor]:
     rank, windows = len(counts), []
-    samples = widened(samples[0] if x.ndim == rank + 1 else samples)
+    samples = samples[0] if x.ndim == rank + 1 else samples
     for axis, (taps, count) in enumerate(zip(window, counts)):
         last, numbers = x.shape[axis - rank] - taps, Tensor.arange(count, device=x.device)
         phase = samples[..., 1 - axis if rank == 2 else axis, None]  # For images alone, the width's sample is first.
