@@ -131,3 +131,11 @@ def test_operators_that_the_samples_leave_out(on_ref):
 
     given = torch.randn(2, 2, 9, 7, requires_grad=True), torch.randint(-40, 40, (6, 6))
     assert_matches(compiled(function), function, *given)
+
+
+def test_norms_and_resizing_at_sizes_that_vary(on_ref):
+    layers = torch.nn.BatchNorm2d(4).eval(), torch.nn.GroupNorm(2, 4), torch.nn.AdaptiveAvgPool2d(3)
+    model = torch.nn.Sequential(*layers, torch.nn.UpsamplingBilinear2d(5))
+    ours = compiled(model, dynamic=True)
+    for shape in [(2, 4, 7, 8), (3, 4, 10, 5)]:
+        assert_matches(ours, model, torch.randn(shape))

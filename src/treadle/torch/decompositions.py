@@ -19,13 +19,14 @@ aten = torch.ops.aten
 
 BEYOND_THE_CORE = (
     "_addmm_activation", "_batch_norm_no_update", "_batch_norm_with_update", "_batch_norm_with_update_functional",
-    "_euclidean_dist", "_log_softmax", "_native_batch_norm_legit.*", "_native_batch_norm_legit_functional",
-    "_native_batch_norm_legit_no_training", "_softmax", "as_strided_copy", "batch_norm_backward", "cudnn_batch_norm",
-    "cudnn_batch_norm_backward", "dist", "is_same_size", "narrow_copy", "native_batch_norm",
-    "native_batch_norm_backward", "native_group_norm", "native_group_norm_backward", "native_layer_norm_backward",
-    "permute_copy", "rrelu_with_noise_backward", "tril_indices", "triu_indices", "unbind_copy.int", "view_copy.*",
-    "_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "upsample_bicubic2d",
-    "upsample_bilinear2d", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_trilinear3d",
+    "_euclidean_dist", "_log_softmax", "_native_batch_norm_legit", "_native_batch_norm_legit.no_stats",
+    "_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training", "_softmax",
+    "_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "as_strided_copy",
+    "batch_norm_backward", "cudnn_batch_norm", "cudnn_batch_norm_backward", "dist", "is_same_size", "narrow_copy",
+    "native_batch_norm", "native_batch_norm_backward", "native_group_norm", "native_group_norm_backward",
+    "native_layer_norm_backward", "permute_copy", "rrelu_with_noise_backward", "tril_indices", "triu_indices",
+    "unbind_copy.int", "upsample_bicubic2d", "upsample_bilinear2d", "upsample_nearest1d", "upsample_nearest2d",
+    "upsample_nearest3d", "upsample_trilinear3d", "view_copy.*",
 )  # fmt: skip
 """PyTorch has decompositions of these, and leaves them out of its core table.
 

@@ -290,7 +290,7 @@ class Maths(TensorBase):
         require_real(self.dtype, "nan_to_num")
         if not self.dtype.is_float:
             return self.clone()
-        greatest = float(ml_dtypes.finfo(self.dtype.numpy).max)
+        greatest = float(ml_dtypes.finfo(self.dtype.numpy).max)  # type: ignore[no-untyped-call]
         result = self._equals(math.inf).where(greatest if posinf is None else posinf, self)
         result = self._equals(-math.inf).where(-greatest if neginf is None else neginf, result)
         return self.isnan().where(0.0 if nan is None else nan, result)

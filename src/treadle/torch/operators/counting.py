@@ -31,7 +31,8 @@ def unique_slices(
     return _as_asked(x.unique(True, True, True, dim), has_inverse, has_counts, dim)
 
 
-@operator("unique_consecutive")
+# PyTorch traces a result of the wrong rank for a negative `dim`.
+@operator("unique_consecutive", when=lambda x, inverse=False, counts=False, dim=None: dim is None or dim >= 0)
 def unique_consecutive(
     x: Tensor, has_inverse: bool = False, has_counts: bool = False, dim: int | None = None
 ) -> list[Tensor]:
@@ -50,7 +51,7 @@ operator("bincount")(Tensor.bincount)
 
 def _range(x: Tensor, given: Sequence[float] | None, margin: float) -> tuple[Tensor, Tensor]:
     """That of the data, unless one is given. If it is a single point, it gets a margin."""
-    if given is None and x.numel() > 0:
+    if given is None and x.numel() != 0:
         low, high = x.min(), x.max()
     else:
         low, high = (Tensor.full((), each, x.dtype, x.device) for each in given or (0, 1))
@@ -71,7 +72,7 @@ def _tally(
 @operator("histc")
 def even_histogram(x: Tensor, bins: int = 100, least: float = 0, most: float = 0) -> Tensor:
     x = widened(x) if x.dtype.is_float else x.double()
-    low, high = _range(x, None if least == most and x.numel() > 0 else (least, most), 1)
+    low, high = _range(x, None if least == most and x.numel() != 0 else (least, most), 1)
     places = ((x - low) * bins / (high - low)).long()
     return _tally(places, (x >= low) & (x <= high), bins, None, low.isfinite() & high.isfinite() & (low < high))
 

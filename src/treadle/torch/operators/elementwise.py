@@ -54,7 +54,7 @@ def sub(a: Tensor, b: Tensor, alpha: Scalar = 1) -> Tensor:
     return a - scaled(b, alpha)
 
 
-@pointwise("div")
+@pointwise("div", "true_divide")
 def div(a: Tensor, b: Tensor, *, rounding_mode: str | None = None) -> Tensor:
     return a.div(b, rounding_mode)
 
@@ -77,7 +77,8 @@ def gcd(a: Tensor, b: Tensor) -> Tensor:
         a, b = pair
         return [b.bool().where(b, a), a.fmod(b)]
 
-    return while_loop(lambda pair: pair[1].any(), step, broadcast(a.abs(), b.abs()), MOST_EUCLID_STEPS)[0]  # type: ignore[no-any-return]
+    last: list[Tensor] = while_loop(lambda pair: pair[1].any(), step, broadcast(a.abs(), b.abs()), MOST_EUCLID_STEPS)
+    return last[0]
 
 
 @pointwise("lcm")

@@ -43,7 +43,7 @@ def polygamma(order: int, x: Tensor) -> Tensor:
         return x.digamma()
     wide = x.double()
     factorial = wide.full_like(order + 1).lgamma().exp()
-    return (-1) ** (order + 1) * factorial * zeta(wide.full_like(order + 1), wide)
+    return (factorial if order % 2 else -factorial) * zeta(wide.full_like(order + 1), wide)
 
 
 def _iterated(a: Tensor, x: Tensor, is_below: Tensor) -> Tensor:
