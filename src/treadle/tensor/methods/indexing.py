@@ -162,10 +162,6 @@ class Indexing(TensorBase):
             raise DTypeError(f"{name} needs integer indices, got {value.dtype}.")
         return value
 
-    def _as_data(self: Tensor, number: int) -> Tensor:
-        """`number` in memory. Steps of an algorithm that differ only in such data share their kernels."""
-        return self._of(value_from_data(number, self.dtype, self._device))
-
     def _places(self: Tensor, axis: int) -> Tensor:
         """0, 1, 2, ... along `axis`, in a dtype that holds four times its size."""
         size = self._shape[axis]
