@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs Treadle as a user would, from a wheel and from a git URL, and runs the default model from each.
+# From the wheel it also runs torch.compile.
 # The wheel holds the working tree; the git URL gives the last commit.
 set -euo pipefail
 
@@ -31,7 +32,13 @@ check() {
 
 "$python" -m venv wheel
 without_compiler wheel/bin/pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
-check wheel "$(echo dist/treadle-*.whl)[models]"
+check wheel "$(echo dist/treadle-*.whl)[models,torch]"
+TREADLE_CACHE_DIR="$work/wheel/cache" without_compiler wheel/bin/python -c '
+import torch
+layer, x = torch.nn.Linear(8, 4), torch.randn(3, 8, requires_grad=True)
+compiled = torch.compile(layer, backend="treadle", fullgraph=True, options={"fallback": False})
+torch.testing.assert_close(*(torch.autograd.grad(each(x).sin().sum(), x) for each in (compiled, layer)))
+print("wheel: torch.compile matches eager mode")'
 
 "$python" -m venv git
 # Older versions of pip refuse a named requirement whose URL has no host.
