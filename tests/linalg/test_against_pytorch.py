@@ -169,3 +169,18 @@ def test_empty_matrices_and_batches(shape, on_ref):
         results = listed(getattr(linalg, name)(x))
         assert_alike(results, getattr(torch.linalg, name)(torch.zeros(shape, dtype=torch.float64)))
         assert results[-1].sum().gradient(x)[0].numpy().shape == shape
+
+
+@pytest.mark.parametrize(("factorise", "place"), [(linalg.eigh, 0), (linalg.svd, 1)])
+def test_tied_values_have_a_gradient_and_their_vectors_give_no_wrong_one(on_ref, factorise, place):
+    a = np.diag([2.0, 2.0, 5.0])
+    np.testing.assert_allclose(
+        td.grad(lambda x: factorise(x)[place].square().sum())(Tensor(a)).numpy(), 2 * a, atol=1e-14
+    )
+
+    def corner(x):
+        values, vectors = factorise(x)[place], factorise(x)[1 - place]
+        return ((vectors * values) @ vectors.T)[0, 1]
+
+    slope = td.grad(corner)(Tensor(a)).numpy()[0, 1]
+    assert not np.isfinite(slope) or slope == pytest.approx(0.5)  # Rounding may have parted the values.

@@ -24,8 +24,8 @@ class SVD(NamedTuple):
 
 
 def _ratio(x: Tensor, gaps: Tensor) -> Tensor:
-    """0 where values are tied. Their vectors may turn freely within their span, and are taken not to."""
-    return (gaps == 0).where(0, x / (gaps == 0).where(1, gaps))
+    """Off the diagonal. It is not finite where values are tied, since their vectors then have no derivative."""
+    return x / (places(gaps, -2) == places(gaps, -1)).where(1, gaps)
 
 
 def _skew(x: Tensor) -> Tensor:
@@ -59,6 +59,11 @@ def _eigh_gradient(gradients: Tensors, results: Tensors, _: Tensor) -> Tensor:
     return vectors @ _with_diagonal(turns, of_values) @ transposed(vectors)
 
 
+def _values_gradient(gradient: Tensor, values: Tensor, matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """A rule of their own, which divides by no gap, so that a loss on the values alone has a gradient at ties too."""
+    return (left * gradient.unsqueeze(-2)) @ right
+
+
 @on_floats("A")
 def eigh(A: Tensor, UPLO: str = "L") -> Eigh:
     """`(eigenvalues, eigenvectors)` of a symmetric matrix: ascending values, and orthonormal columns of any sign.
@@ -67,7 +72,8 @@ def eigh(A: Tensor, UPLO: str = "L") -> Eigh:
     """
     A = square("eigh", A)
     require_choice("eigh", "UPLO", UPLO, "L", "U", "l", "u")
-    return Eigh(*with_gradient(_eigh_gradient, _eigenpairs(A if UPLO in "Ll" else transposed(A)), A))
+    values, vectors = with_gradient(_eigh_gradient, _eigenpairs(A if UPLO in "Ll" else transposed(A)), A)
+    return Eigh(with_gradient(_values_gradient, values, A, vectors, transposed(vectors)), vectors)
 
 
 @algorithm
@@ -100,7 +106,7 @@ def _svd_gradient(gradients: Tensors, results: Tensors, _: Tensor) -> Tensor:
     turns = _ratio(left_turns + right_turns, across - down) + _ratio(left_turns - right_turns, across + down)
     total = left @ _with_diagonal(turns, of_values)
     if sides(left)[0] > sides(left)[1]:
-        total = total + _ratio(of_left - left @ within, across)
+        total = total + (of_left - left @ within) / across
     return total @ right
 
 
@@ -118,4 +124,5 @@ def svd(A: Tensor, full_matrices: bool = True) -> SVD:
     basis, values, right = _singular_triples(A, bool(full_matrices))
     reduced: Tensors = basis[..., :columns], values, right
     left, values, right = with_gradient(_svd_gradient, reduced, A)
+    values = with_gradient(_values_gradient, values, A, left, right)
     return SVD(left.cat(basis[..., columns:], dim=-1) if sides(basis)[1] > columns else left, values, right)
