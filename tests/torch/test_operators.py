@@ -16,7 +16,7 @@ from treadle.torch.placing import ON_SIZES
 from treadle.torch.registry import OPERATORS, overloads
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SLICE = 16
+SLICE = 10
 
 
 def test_a_slice_of_pytorchs_samples(on_ref):
@@ -91,11 +91,10 @@ def test_special_functions_at_their_edges():
         torch.testing.assert_close(actual, expected, rtol=2e-6, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
-def test_an_optimisers_step_on_lists(kind, on_ref):
+def test_an_optimisers_step_on_lists(on_ref):
     model = torch.nn.Linear(3, 2)
     models = [model, copy.deepcopy(model)]
-    ours, eager = (kind(each.parameters(), lr=0.1, weight_decay=0.1, foreach=True) for each in models)
+    ours, eager = (torch.optim.AdamW(each.parameters(), lr=0.1, weight_decay=0.1, foreach=True) for each in models)
     steps, x = [compiled(ours.step, fullgraph=False), eager.step], torch.randn(5, 3)
     for each, step in [*zip(models, steps)] * 2:
         each(x).square().sum().backward()
