@@ -252,3 +252,12 @@ def test_numbers_arrays_integers_and_aux():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(Tensor.ones(3))
+
+
+@pytest.mark.parametrize("read", [lambda x: x.item(), lambda x: np.sin(x.numpy()), lambda x: (x, [x.item()])])
+@pytest.mark.parametrize("name", ["grad", "jacfwd", "jacrev", "hessian", "jvp", "vjp"])
+def test_a_result_that_was_read_is_refused_and_gets_no_zeros(name, read, on_ref):
+    x = Tensor(2.0)
+    calls = {"jvp": lambda: td.jvp(read, (x,), (x,)), "vjp": lambda: td.vjp(read, x)}
+    with pytest.raises(td.DTypeError, match=f"{name} needs a function that returns tensors"):
+        calls.get(name, lambda: getattr(td, name)(read)(x))()

@@ -27,7 +27,7 @@ def value_and_grad(
     @functools.wraps(fn, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         call = arguments.linearised(fn, args, kwargs, has_aux)
-        output = float_value("the function given to grad", as_tensor(call.returned))
+        output = float_value("the function given to grad", call.returned)
         found = call.inputs.of_derivatives(call.pulled_back([seed_of("grad", output, None)]))
         return (call.returned, call.aux) if has_aux else call.returned, arguments.as_chosen(found, len(args))
 

@@ -78,4 +78,5 @@ def jacrev(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bo
 
 def hessian(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """A function that gives the second derivatives of `fn`: `jacfwd` of `jacrev`."""
-    return jacfwd(jacrev(fn, argnums, has_aux), argnums, has_aux)
+    first = _jacobian("hessian", _by_rows, fn, argnums, has_aux)
+    return _jacobian("hessian", _by_columns, first, argnums, has_aux)

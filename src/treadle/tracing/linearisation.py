@@ -26,8 +26,24 @@ def _no_slot() -> None:
     return None
 
 
+def _is_data(leaf: Any) -> bool:
+    return isinstance(leaf, float | complex | np.ndarray | np.inexact)
+
+
 def as_tensor(leaf: Any) -> Any:
-    return Tensor(leaf) if isinstance(leaf, float | complex | np.ndarray | np.inexact) else leaf
+    return Tensor(leaf) if _is_data(leaf) else leaf
+
+
+def _require_no_data(name: str, results: Any) -> None:
+    """A value that was read from a tensor has left the graph, so its derivative would pass for zero."""
+    leaves: list[Any] = []
+    structure = flatten_tree(results, leaves)
+    for path, leaf in zip(leaf_paths(structure, "result"), leaves):
+        if _is_data(leaf):
+            raise DTypeError(
+                f"{name} needs a function that returns tensors, got {type(leaf).__name__} for '{path}'. "
+                "No derivative passes through item(), numpy() or the module math."
+            )
 
 
 def is_inexact(leaf: Any) -> bool:
@@ -104,6 +120,7 @@ class Linearisation:
             raise ArgumentError(f"{name} with has_aux needs a function that returns a pair, got {returned!r:.60}.")
         self.returned: Any = returned[0] if has_aux else returned
         self.aux: Any = returned[1] if has_aux else None
+        _require_no_data(name, self.returned)
         self.outputs = Nest(self.returned)
         self._differentiation = Differentiation(self.outputs.values)
         self._differentiation.require_whole(inputs.values)
