@@ -171,3 +171,9 @@ def test_saving_onto_a_folder_names_it(tmp_path):
 def test_padding_by_name_points_to_the_layer():
     with pytest.raises(td.ArgumentError, match=r"padding as sizes, got 'same'. Only nn.Conv2d"):
         Tensor.ones(1, 1, 3, 3).conv2d(Tensor.ones(1, 1, 3, 3), padding="same")
+
+
+def test_there_may_be_more_pieces_than_a_tensor_has_axes(on_ref):
+    x = Tensor.arange(200)
+    assert [len(x.unbind()), len(x.chunk(100)), len(x.split([2] * 100))] == [200, 100, 100]
+    assert (x.unbind()[-1].item(), x.chunk(100)[70].tolist()) == (199, [140, 141])

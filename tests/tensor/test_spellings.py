@@ -36,6 +36,16 @@ def test_clamp_takes_min_and_max():
     assert_close(Tensor(x).clip(max=0.2), x.clip(None, 0.2))
 
 
+def test_topk_takes_sorted():
+    x = normal(9)
+    assert_close(Tensor(x).topk(3, sorted=True)[0], torch.tensor(x).topk(3, sorted=True)[0].numpy())
+
+
+def test_the_transpose_of_a_batch():
+    x = normal(2, 3, 4)
+    assert_close(Tensor(x).mT, torch.tensor(x).mT.numpy())
+
+
 @pytest.mark.parametrize("mode", ["linear", "bilinear", "trilinear", "nearest", "nearest-exact"])
 @pytest.mark.parametrize("factor", [2, 0.5, 1.7, 0.7, 2.05, 1.09, "each"])
 def test_interpolate_by_a_factor(mode, factor):
@@ -57,6 +67,7 @@ def test_one_size_is_for_both_axes_in_bilinear_mode():
     ("call", "message"),
     [
         (lambda x: x.max(dim=1), r"argmax\(dim=...\) for the indices"),
+        (lambda x: x[0, 0].mT, "mT needs a tensor of 2 or more axes"),
         (lambda x: x.sum(axis=0, dim=1), "both dim= and axis="),
         (lambda x: x.interpolate(scale_factor=2), "needs a mode"),
         (lambda x: x.interpolate(4, scale_factor=2), "either size or scale_factor"),

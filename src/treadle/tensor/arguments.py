@@ -68,13 +68,17 @@ def to_indices(name: str, arguments: tuple[Any, ...]) -> Shape:
     return tuple([to_index(name, each) for each in spread(arguments)])
 
 
+def require_not_negative(name: str, sizes: Shape) -> None:
+    for size in sizes:
+        if low(size) < 0:
+            require(size, lambda at: ShapeError(f"{name} needs sizes of 0 or more, got {tuple(map(at, sizes))}."))
+
+
 def to_shape(name: str, arguments: tuple[Any, ...]) -> Shape:
     shape = to_indices(name, arguments)
     if len(shape) > MAX_RANK:
         raise ShapeError(f"{name} would make a tensor of {len(shape):,} axes; the limit is {MAX_RANK}.")
-    for size in shape:
-        if low(size) < 0:
-            require(size, lambda at: ShapeError(f"{name} needs sizes of 0 or more, got {tuple(map(at, shape))}."))
+    require_not_negative(name, shape)
     return shape
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.support.errors import DTypeError
 
-SPELLINGS = {"dim": "axis", "dims": "axis", "min": "min_", "max": "max_"}
+SPELLINGS = {"dim": "axis", "dims": "axis", "min": "min_", "max": "max_", "sorted": "sorted_"}
 """PyTorch's name for an argument, and Treadle's."""
 WITH_INDICES_IN_PYTORCH = ("max", "min")
 """Given `dim`, PyTorch's also return the indices. `x.max(dim=1)[0]` would run here, and mean something else."""

@@ -24,6 +24,7 @@ from treadle.tensor.arguments import (
     Sizes,
     as_number,
     is_sequence,
+    require_not_negative,
     require_rank,
     spread,
     to_axes,
@@ -161,6 +162,12 @@ class Movement(TensorBase):
         """A view with the first two axes exchanged. A tensor with fewer stays as it is."""
         return self.transpose() if self.ndim > 1 else self._reshaped(self._shape)
 
+    @property
+    def mT(self) -> Self:
+        """A view with the last two axes exchanged: the transpose of each matrix in a batch."""
+        require_rank("mT", self._shape, 2)
+        return self.transpose(-2, -1)
+
     def flip(self, axis: int | Sequence[int], *args: int) -> Self:
         """A view with the given axes reversed."""
         axes = to_axes("flip", spread((axis, *args)), self.ndim)
@@ -227,7 +234,8 @@ class Movement(TensorBase):
         require_rank("split", shape, 1)
         axis = to_axis("split", dim, len(shape))
         if is_sequence(sizes):
-            pieces = to_shape("split", (sizes,))
+            pieces = to_indices("split", (sizes,))
+            require_not_negative("split", pieces)
             problem = f"split needs sizes that add up to axis {axis} of shape {{}}, got {{}}."
             common_size(shape[axis], sum(pieces), problem, shape, pieces)
         else:
