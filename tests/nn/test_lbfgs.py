@@ -79,6 +79,13 @@ def test_a_complex_parameter_is_two_real_ones(on_ref):
     np.testing.assert_allclose(z.numpy(), [-2j, -2j], atol=1e-6)
 
 
+def test_there_may_be_more_parameters_than_a_tensor_has_axes(on_ref):
+    params = [Tensor(1.0) for _ in range(65)]
+    optimiser = nn.optim.LBFGS(params, max_iter=1)
+    optimiser.step(lambda: Tensor.stack(*params).sum().backward())
+    np.testing.assert_allclose(Tensor.stack(*params).numpy(), 64 / 65, rtol=1e-6)
+
+
 def test_the_search_backs_away_from_nan(on_ref):
     x = Tensor([3.0])
     optimiser = nn.optim.LBFGS([x], lr=50, line_search_fn="strong_wolfe")
@@ -86,7 +93,27 @@ def test_the_search_backs_away_from_nan(on_ref):
     assert x.item() == pytest.approx(1, abs=0.02)
 
 
+@pytest.mark.parametrize("search", [None, "strong_wolfe"])
+def test_a_closure_that_raises_leaves_the_last_accepted_point(search, on_ref):
+    x = Tensor([[3.0]])
+    optimiser = nn.optim.LBFGS([x], lr=50, line_search_fn=search)
+
+    def closure():
+        optimiser.zero_grad()
+        return (x - 2 * td.linalg.cholesky(x)).sum().backward()
+
+    with pytest.raises(td.linalg.LinAlgError):
+        optimiser.step(closure)
+    assert x.item() == 3
+    optimiser.lr = 0.5
+    optimiser.step(closure)
+    assert x.item() == pytest.approx(1, abs=0.02)
+
+
 def test_mistakes_are_named(on_ref):
+    x = Tensor.ones(2)
+    with pytest.raises(td.GradientError, match="must call backward"):
+        nn.optim.LBFGS([x]).step(x.sum)
     with pytest.raises(td.ArgumentError, match="strong_wolfe"):
         nn.optim.LBFGS([Tensor.ones(2)], line_search_fn="armijo")
     with pytest.raises(td.ArgumentError, match=r"step\(closure\)"):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from treadle import ArgumentError, Context, DTypeError, Index, Tensor, Variable, autocast, jit, scan
+from treadle import ArgumentError, Context, DTypeError, GradientError, Index, Tensor, Variable, autocast, jit, scan
 from treadle.nn.optim.base import LearningRate, Optimizer, as_reals, beside
 from treadle.nn.optim.line_search import Point, WolfeSearch
 
@@ -124,7 +124,10 @@ class LBFGS(Optimizer):
             loss = closure()
         if not isinstance(loss, Tensor):
             raise DTypeError(f"LBFGS needs a closure that returns the loss as a tensor, got {type(loss).__name__}.")
-        loss.realize(*(param.grad for param in self.params if param.grad is not None))
+        gradients = [param.grad for param in self.params if param.grad is not None]
+        if not gradients and loss.requires_grad:
+            raise GradientError("no parameter of LBFGS has a gradient. Its closure must call backward on the loss.")
+        loss.realize(*gradients)
         return loss, self._gradient()
 
     def _iterate(self, closure: Callable[[], Tensor], loss: float, gradient: Tensor) -> None:
@@ -134,7 +137,13 @@ class LBFGS(Optimizer):
             nonlocal evaluations
             evaluations += 1
             self._move(origin, direction, self._number(distance))
-            loss, gradient = self._evaluated(closure)
+            try:
+                loss, gradient = self._evaluated(closure)
+            except BaseException:
+                # The point was only a trial, and the next step could not start where the closure fails.
+                self._move(origin, direction.zeros_like(), self._number(0))
+                self.last_move.assign(0)
+                raise
             return Point(distance, loss.item(), _dot(gradient, direction).item(), gradient)
 
         for remaining in reversed(range(self.max_iter)):
