@@ -11,8 +11,8 @@ from benchmarks.expressions import Expression, Operand, Shape
 from benchmarks.kernels import normal
 
 EXEMPT = {
-    "views that move nothing": "detach flatten reshape squeeze unflatten unsqueeze view",
-    "facts about a tensor": "as_size element_size is_floating_point nbytes numel size",
+    "views that move nothing": "detach flatten reshape squeeze unflatten unsqueeze view view_as_complex view_as_real",
+    "facts about a tensor": "as_size element_size is_complex is_floating_point nbytes numel size",
     "exchange with Python": "data from_dlpack item numpy tolist",
     "placement": "shard shard_ shard_like to to_",
     "state": "assign empty manual_seed realize replace requires_grad_ train",
@@ -68,6 +68,10 @@ def _distinct(generator: np.random.Generator, shape: Shape) -> np.ndarray:
 
 def _with_specials(generator: np.random.Generator, shape: Shape) -> np.ndarray:
     return generator.choice(np.array([0, 1.5, -2, math.inf, -math.inf, math.nan], np.float32), shape)
+
+
+def _complex_normal(generator: np.random.Generator, shape: Shape) -> np.ndarray:
+    return normal(generator, shape) + 1j * normal(generator, shape)
 
 
 def _permutations(generator: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -133,6 +137,7 @@ def images(batch: int, channels: int, side: int) -> dict[str, Any]:
         "mean": Operand((channels,), has_gradient=False),
         "variance": between((channels,), 0.5, 2, has_gradient=False),
         "places": Operand(shape, _window_places, False),
+        "grid": between((batch, side, side, 2), -1, 1, has_gradient=False),
         "channels": channels,
         "larger": (2 * side, 2 * side),
     }
@@ -151,7 +156,8 @@ ELEMENTWISE = Group(
     smooth={
         **methods("x.{}()", "abs asinh atan clone cos cosh erf exp exp2 neg relu sigmoid sin sinh square tanh"),
         **methods("positive.{}()", "acosh log log10 log2 reciprocal rsqrt sqrt"),
-        **methods("unit.{}()", "acos asin atanh tan"),
+        **methods("unit.{}()", "acos asin atanh erfinv log1p tan"),
+        **same("x.erfc()", "x.expm1()", "positive.digamma()", "positive.lgamma()", "x.atan2(y)", "x.hypot(y)"),
         **methods("x.{}()", "celu elu hardsigmoid hardswish hardtanh leaky_relu logsigmoid", "F.{}(x)"),
         **methods("x.{}()", "mish relu6 selu silu softplus softsign", "F.{}(x)"),
         **methods("x.{}(y)", "add copysign logaddexp maximum minimum mul sub"),
@@ -167,7 +173,7 @@ ELEMENTWISE = Group(
     },
     plain={
         **methods("x.{}()", "bfloat16 ceil double floor half int long round short sign trunc"),
-        **methods("special.{}()", "bool isfinite isinf isnan"),
+        **methods("special.{}()", "bool isfinite isinf isnan nan_to_num"),
         **methods("i.{}(j)", "bitwise_and bitwise_or bitwise_xor"),
         **methods("x.{}(y, 0.5, 0.5)", "isclose"),
         **same("i.bitwise_not()", "i.float()", "mask.logical_not()", "i.div(j + 1, rounding_mode='floor')"),
@@ -176,6 +182,15 @@ ELEMENTWISE = Group(
         "i.rshift(j)": "i >> j",
         "i.cast('uint8')": "i.to(torch.uint8)",
         "x.bitcast('int32')": "x.view(torch.int32).clone()",
+    },
+)
+
+COMPLEX = Group(
+    [arrays(1024, 1024) | {"z": Operand((1024, 1024), _complex_normal)}],
+    plain={
+        **same("x.cfloat()", "z.cdouble()", "z.angle()"),
+        **methods("positive.{}(y)", "complex polar", "torch.{}(positive, y)"),
+        "z.conj()": "z.conj_physical()",
     },
 )
 
@@ -216,7 +231,8 @@ REDUCTIONS = Group(
     smooth={
         **methods("x.{}(axis)", "cumsum log_softmax logcumsumexp logsumexp mean softmax std sum var"),
         **methods("factors.{}(axis)", "cumprod prod"),
-        **methods("distinct.{}(axis)", "cummax cummin sort"),
+        **methods("distinct.{}(axis)", "cummax cummin median nanmedian sort"),
+        **same("x.norm(2, axis)", "distinct.quantile(0.25, axis)"),
         **methods("distinct.{}(axis)", "max min", "distinct.a{}(axis)"),
         **methods("x.{}(axis)", "std_mean var_mean", "torch.{}(x, axis)"),
         "distinct.topk(5, axis)": "distinct.topk(5, axis)",
@@ -234,7 +250,9 @@ MATRICES = Group(
         **same("x.chunk(2, 1)", "x.split(16, 1)[1]", "x.unfold(1, 4, 2)", "x.diagonal()", "row.diag()"),
         **same("row.expand(shape)", "x[picks]", "x[:, ::2]", "x.gather(1, places)", "x.masked_select(mask)"),
         **same("x.scatter(1, order, y)", "x.index_add(0, picks, y)", "x.scatter_reduce(1, places, y, 'sum')"),
-        **same("x.scatter_reduce(1, places, y, 'amax')"),
+        **same("x.scatter_reduce(1, places, y, 'amax')", "x.scatter_add(1, places, y)", "x.index_select(0, picks)"),
+        **same("column.outer(row)", "x.trace()", "x.unbind(1)[1]"),
+        "x.mse_loss(target)": "F.mse_loss(x, target)",
         **methods("x.{}(y, dim=1)", "cat stack", "torch.{}([x, y], 1)"),
         "x.shrink((None, (1, 17)))": "x[:, 1:17]",
         "x.layernorm()": "F.layer_norm(x, x.shape[-1:])",
@@ -255,6 +273,7 @@ PRODUCTS = Group(
     [products(512, 768, 768), products(1, 2048, 2048), products(8192, 32, 32)],
     smooth={
         **methods("x.{}(w)", "dot matmul", "x @ w"),
+        "x.cdist(w.T)": "torch.cdist(x, w.T)",
         "x.linear(w, bias)": "torch.addmm(bias, x, w)",
         "Tensor.einsum('ik,kj->ji', x, w)": "torch.einsum('ik,kj->ji', x, w)",
     },
@@ -270,6 +289,7 @@ IMAGES = Group(
         **methods("distinct.{}((2, 2))", "avg_pool2d max_pool2d", "F.{}(distinct, 2)"),
         **methods("distinct.{}((3, 3), 2, padding=1)", "avg_pool2d max_pool2d", "F.{}(distinct, 3, 2, 1)"),
         "x.max_unpool2d(places)": "F.max_unpool2d(x, places, 2)",
+        "x.grid_sample(grid)": "F.grid_sample(x, grid, align_corners=False)",
         "x.interpolate(larger)": "F.interpolate(x, larger, mode='bilinear')",
         "x.interpolate(larger, 'nearest')": "F.interpolate(x, larger)",
         **methods("x.pad((2, 2, 2, 2), '{}')", "circular constant reflect replicate", "F.pad(x, (2, 2, 2, 2), '{}')"),
@@ -294,4 +314,6 @@ FACTORISATIONS = Group(
     smooth={"x.qr()": "torch.linalg.qr(x)", "x.svd(False)[1]": "torch.linalg.svdvals(x)"},
 )
 
-GROUPS = [ELEMENTWISE, CREATION, RANDOM, REDUCTIONS, MATRICES, PRODUCTS, IMAGES, ATTENTION, EXPERTS, FACTORISATIONS]
+GROUPS = [
+    ELEMENTWISE, COMPLEX, CREATION, RANDOM, REDUCTIONS, MATRICES, PRODUCTS, IMAGES, ATTENTION, EXPERTS, FACTORISATIONS,
+]  # fmt: skip
