@@ -27,7 +27,7 @@ def on_floats(*names: str) -> Callable[[Function], Function]:
     """Gives a function these arguments in one dtype, float32 or float64. Its results are rounded once, to theirs."""
 
     def decorate(function: Function) -> Function:
-        signature, title = inspect.signature(function), function.__name__
+        signature, title = inspect.signature(function), function.__name__.removeprefix("_")
 
         @functools.wraps(function)
         def converting(*args: Any, **kwargs: Any) -> Any:
@@ -105,10 +105,9 @@ def with_gradient(rule: Callable[..., Any], results: Results, *operands: Tensor)
     factors. A rule is tensor code that is linear in `gradients`, so that it serves all orders and forward mode.
     """
 
-    def unchanged(results: Any, operands: Any) -> Any:
+    @CustomVjp
+    def factorisation(results: Any, operands: Any) -> Any:
         return results
-
-    factorisation = CustomVjp(unchanged)
 
     def backward(residuals: Any, gradients: Any) -> tuple[None, list[Tensor | None]]:
         own, given = residuals
