@@ -65,6 +65,15 @@ def test_without_fallback_it_is_an_error():
         compiled(with_gaps)(torch.randn(4, 5))
 
 
+def test_a_custom_operator_that_writes_is_named():
+    @torch.library.custom_op("treadle_tests::increment", mutates_args=("x",))
+    def increment(x: torch.Tensor) -> None:
+        x += 1
+
+    with pytest.raises(Exception, match=r"Treadle lacks treadle_tests\.increment"):
+        compiled(lambda x: increment(x))(torch.randn(4))
+
+
 def test_an_unknown_option_is_named():
     with pytest.raises(Exception, match=r"only option .* got 'max_autotune'"):
         compiled(torch.nn.ReLU(), options={"max_autotune": True})(torch.randn(4))
@@ -173,3 +182,16 @@ def test_pytorchs_optimisers_train_a_compiled_model():
         return model.state_dict()
 
     torch.testing.assert_close(train(compiled), train(lambda function: function), rtol=1e-4, atol=1e-5)
+
+
+def test_an_optimisers_own_step_compiles():
+    def train(compile):
+        torch.manual_seed(0)
+        weight = torch.randn(3, 4, requires_grad=True)
+        step = compile(torch.optim.AdamW([weight], lr=0.1).step)
+        for _ in range(3):
+            weight.grad = torch.randn(3, 4)
+            step()
+        return weight
+
+    torch.testing.assert_close(train(lambda step: compiled(step, fullgraph=False)), train(lambda step: step))

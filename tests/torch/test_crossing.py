@@ -8,6 +8,7 @@ import torch
 from torch_checks import assert_matches, compiled, peak_bytes
 
 from treadle import Tensor
+from treadle.torch import borrowing
 from treadle.torch.crossing import carrier, lay_out, shared
 
 
@@ -86,3 +87,14 @@ def test_dtypes_cross_and_promote_as_in_eager_mode(dtype):
 
     x, scalar = (torch.rand(3, 5) * 3).floor().to(dtype), torch.tensor(2.0, dtype=torch.float64)
     assert_matches(compiled(function), function, x, scalar, tolerance=0)
+
+
+def test_little_is_remembered_of_memory_that_pytorch_has_freed():
+    """What is remembered keeps malloc from using that memory again."""
+    memory = borrowing._RecentlyBorrowed()
+    weight, *batches = (torch.empty(borrowing.MOST_FREED_BYTES // 4, dtype=torch.uint8) for _ in range(21))
+    first = memory.tensor_over(weight, weight.data_ptr(), "CPU")
+    for batch in batches:
+        memory.tensor_over(batch, batch.data_ptr(), "CPU")
+    del batches, batch
+    assert len(memory._entries) <= 5 and memory.tensor_over(weight, weight.data_ptr(), "CPU") is first

@@ -103,3 +103,14 @@ def test_a_model_is_still_ordinary_after_it_has_been_served(tmp_path):
     assert layer.weight.data_ptr() == address
     layer.load_state_dict(torch.load(tmp_path / "layer.pt"))
     torch.testing.assert_close((layer(x), twin(x)), (expected, expected))
+
+
+def test_a_weight_can_be_offloaded_once_its_pointer_is_taken():
+    layer, x = torch.nn.Linear(64, 128), torch.randn(32, 64)
+    ours = compiled(layer)
+    ours(x)
+    layer.weight.data_ptr()
+    layer.weight.untyped_storage().resize_(0)
+    layer.weight.untyped_storage().resize_(layer.weight.nbytes)
+    layer.reset_parameters()
+    torch.testing.assert_close(ours(x), layer(x))

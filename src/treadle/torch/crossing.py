@@ -5,7 +5,6 @@ the trace, where the view is only index arithmetic.
 """
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -14,18 +13,8 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.dlpack import to_dlpack
 
 from treadle import Tensor, from_dlpack
+from treadle.torch.borrowing import recently_borrowed
 from treadle.torch.registry import Size, Sizes
-
-
-def borrowed(address: int, shape: Sequence[int], dtype: torch.dtype, constant: bool = False) -> Tensor:
-    """A tensor over host memory that it does not keep alive. It may be used only while another tensor does."""
-    nbytes, host = math.prod(shape) * dtype.itemsize, torch.device("cpu")
-    memory = torch._C._construct_storage_from_data_pointer(address, host, nbytes)
-    return from_dlpack(to_dlpack(torch.empty(0, dtype=dtype, device=host).set_(memory, 0, shape)), constant)
-
-
-_recently_borrowed = functools.lru_cache(8192)(lambda address, shape, dtype, device: borrowed(address, shape, dtype))
-"""Weights stay where they are, and allocators give the same addresses out again, so a warm step imports nothing."""
 
 
 def shared(tensor: torch.Tensor, device: str) -> Tensor:
@@ -34,7 +23,7 @@ def shared(tensor: torch.Tensor, device: str) -> Tensor:
         return from_dlpack(tensor.detach())
     if (address := tensor.const_data_ptr()) % tensor.itemsize or not address:
         return from_dlpack(to_dlpack(tensor))  # Treadle copies memory that is not aligned, and a copy would go stale.
-    return _recently_borrowed(address, tensor.shape, tensor.dtype, device)
+    return recently_borrowed(tensor, address, device)
 
 
 @functools.lru_cache(1024)

@@ -110,11 +110,21 @@ def places_of(graph: fx.Graph) -> dict[fx.Node, Place]:
     return places
 
 
+def _called_by(node: fx.Node) -> Any:
+    """AOTAutograd wraps an operator that has effects or writes to its arguments."""
+    wrappers = torch.ops.higher_order
+    if node.target is wrappers.with_effects:
+        return node.args[1]
+    if node.target in (wrappers.auto_functionalized, wrappers.auto_functionalized_v2):
+        return node.args[0]
+    return node.target
+
+
 def lacking(graph: fx.Graph) -> list[str]:
     """The operators that PyTorch must compute, each named once."""
     names = []
     for node, place in places_of(graph).items():
-        target = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target
+        target = _called_by(node)
         if place is not Place.PYTORCH or not isinstance(target, torch._ops.OperatorBase):
             continue
         if not (is_view(target) or is_seed(node) or target in _BOOKKEEPING or target in ON_SIZES):

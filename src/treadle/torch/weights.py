@@ -9,7 +9,8 @@ import weakref
 import torch
 
 from treadle import Tensor
-from treadle.torch.crossing import borrowed, shared
+from treadle.torch.borrowing import borrowed
+from treadle.torch.crossing import shared
 
 _constants: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Tensor]] = weakref.WeakKeyDictionary()
 """The tensors over each storage that has not been written since it was marked."""

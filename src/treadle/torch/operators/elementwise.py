@@ -3,6 +3,8 @@
 import operator as python
 from collections.abc import Sequence
 
+import torch._inductor.inductor_prims  # noqa: F401 (it defines `fma`, which Dynamo writes in optimisers' steps)
+
 from treadle import Tensor, dtypes, while_loop
 from treadle.torch.operators.operands import broadcast, operand, pointwise, predicate, widened
 from treadle.torch.registry import Result, Scalar, operator
@@ -26,6 +28,7 @@ pointwise("clamp_min")(Tensor.maximum)
 pointwise("clamp_max")(Tensor.minimum)
 pointwise("fmax")(lambda a, b: (b.isnan() | (a > b)).where(a, b))
 pointwise("fmin")(lambda a, b: (b.isnan() | (a < b)).where(a, b))
+pointwise("prims::fma")(lambda a, b, c: a * b + c)
 operator("nan_to_num")(Tensor.nan_to_num)
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
