@@ -8,7 +8,7 @@ import torch
 from torch_checks import assert_matches, compiled, peak_bytes
 
 from treadle import Tensor
-from treadle.torch import borrowing
+from treadle.torch import FallbackWarning, borrowing, compiling
 from treadle.torch.crossing import carrier, lay_out, shared
 
 
@@ -98,3 +98,28 @@ def test_little_is_remembered_of_memory_that_pytorch_has_freed():
         memory.tensor_over(batch, batch.data_ptr(), "CPU")
     del batches, batch
     assert len(memory._entries) <= 5 and memory.tensor_over(weight, weight.data_ptr(), "CPU") is first
+
+
+def test_gradients_use_the_values_that_an_input_had_before_it_was_written():
+    def function(weight, state):
+        result = (weight * (state.T + 1)).sin()
+        state.mul_(3)
+        return result
+
+    weight, state = torch.randn(4, 3, requires_grad=True), torch.randn(3, 4)
+
+    def two_calls(function, state):
+        return torch.autograd.grad((function(weight, state) + function(weight, state)).sum(), weight), state
+
+    torch.testing.assert_close(two_calls(compiled(function), state.clone()), two_calls(function, state))
+
+
+def test_a_graph_that_assigns_to_data_runs_in_pytorch(monkeypatch):
+    def average(old, new):
+        old.data = (old.data + new) / 2
+
+    monkeypatch.setattr(compiling, "_warned", set())
+    old = torch.zeros(3)
+    with pytest.warns(FallbackWarning, match=r"assignment to an input's `\.data`"):
+        compiled(average, options=None)(old, torch.ones(3))
+    assert old.tolist() == [0.5] * 3

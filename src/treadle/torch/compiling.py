@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -36,6 +37,11 @@ def backend(
     if not isinstance(may_fall_back, bool):
         raise ArgumentError(f'the option "fallback" must be True or False, got {may_fall_back!r:.60}.')
 
+    if any(map(_replaces_an_inputs_memory, module.graph.nodes)):
+        # AOTAutograd takes this only if writes stay in the graph, and then some gradients come out wrong.
+        _report(["assignment to an input's `.data`"], may_fall_back)
+        return module.forward
+
     def compiled(graph: fx.GraphModule, weights: Collection[int]) -> Any:
         _report(lacking(graph.graph), may_fall_back)
         return make_boxed_func(split(graph, weights).forward)
@@ -46,6 +52,10 @@ def backend(
         decompositions=decompositions(),
         partition_fn=partition,
     )(module, example_inputs)
+
+
+def _replaces_an_inputs_memory(node: fx.Node) -> bool:
+    return node.target in (torch.Tensor.set_, "set_") and node.all_input_nodes[0].op == "placeholder"
 
 
 def _weights() -> set[int]:

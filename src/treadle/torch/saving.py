@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.checkpoint import CheckpointPolicy
 
-from treadle.torch.placing import Place, places_of, value_of
+from treadle.torch.placing import Place, is_view, places_of, value_of
 from treadle.torch.seeds import is_seed
 
 aten = torch.ops.aten
@@ -59,6 +60,32 @@ def _as_wide_as(product: fx.Node, places: dict[fx.Node, Place]) -> set[fx.Node]:
     return found
 
 
+def _written_inputs(joint: fx.Graph) -> set[str]:
+    """The names of the inputs that get new values once the forward graph has run."""
+    results = joint.output_node().meta["desc"]
+    written = [each.mutated_input for each in results if isinstance(each, InputMutationAOTOutput)]
+    return {node.name for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in written}
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while is_view(node.target) or node.target is operator.getitem:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _save_copies(forward: fx.GraphModule, written: set[str], first_saved: int) -> None:
+    """The minimum cut takes an input as free to save, even if it will be overwritten before the backward pass."""
+    output = forward.graph.output_node()
+    results: list[Any] = list(output.args[0])
+    for at, node in enumerate(results[first_saved:], first_saved):
+        if isinstance(fake := value_of(node), torch.Tensor) and _base(node).name in written:
+            with forward.graph.inserting_before(output):
+                results[at] = forward.graph.call_function(aten.clone.default, (node,))
+            results[at].meta["val"] = fake.clone()
+    output.args = (tuple(results),)
+    forward.recompile()
+
+
 def partition(joint: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
     """The forward graph and the backward one."""
     places = places_of(joint.graph)
@@ -69,4 +96,8 @@ def partition(joint: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> A
             for wide in _as_wide_as(node, places):
                 if wide.meta.get("partitioner_tag") != "is_backward":
                     wide.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+    written = _written_inputs(joint.graph)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    if written:
+        _save_copies(forward, written, options["num_fwd_outputs"])
+    return forward, backward
