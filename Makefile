@@ -11,10 +11,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # System packages come before the steps that need them, even under -j.
 .NOTPARALLEL:
-.PHONY: test test-gpu-long test-sharding-long test-network test-llama-cpp gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models torch-samples test-cpus check-spills test-growth test-load lint demo reference generate chat serve bench bench-waits compare-code install-check
+.PHONY: test test-long test-gpu-long test-sharding-long test-network test-llama-cpp gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models torch-samples test-cpus check-spills test-growth test-load lint demo reference generate chat serve bench bench-waits compare-code install-check
 
 test: packages-for-test .venv/installed-dev
-	$(BIN)/pytest -q -n auto --dist worksteal
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not long"
+
+test-long: packages-for-test .venv/installed-dev
+	$(BIN)/pytest -q -n auto --dist worksteal -m long
 
 test-gpu-long: packages-for-test .venv/installed-dev
 	GPU_LONG=1 $(BIN)/pytest -q -n auto tests/gpu tests/kernel/test_blocks.py

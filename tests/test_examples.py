@@ -28,6 +28,7 @@ def run(capsys, monkeypatch):
     return printed_by
 
 
+@pytest.mark.long
 def test_classify_image_names_what_is_in_the_photographs(run, tmp_path):
     assert re.search("palace|monastery|stupa|bell cote|lakeside", run("classify_image.py").splitlines()[0])
     Image.fromarray(load_sample_image("flower.jpg")).convert("RGBA").save(tmp_path / "flower.png")
@@ -45,10 +46,12 @@ def test_gaussian_process_finds_the_noise_and_the_feature_that_matters(run):
     assert second > 5 * first and 0.08 < noise < 0.12 and error < 0.05
 
 
+@pytest.mark.long
 def test_fourier_operator_carries_over_to_a_finer_grid(run):
     assert float(re.search(r"as fine: ([\d.]+)%", run("fourier_operator.py"))[1]) < 3
 
 
+@pytest.mark.long
 def test_finetune_lora_learns_its_answers_on_quantised_weights(run):
     printed = run("finetune_lora.py", "--quantize", "q8_0")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]

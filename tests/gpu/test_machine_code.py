@@ -33,7 +33,7 @@ def attention():
     return query.scaled_dot_product_attention(key, value, is_causal=True)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.long), "sm_90"])
 @pytest.mark.parametrize("program", [matmul, attention])
 def test_tensor_cores_are_used_and_nothing_spills(program, architecture, tmp_path, monkeypatch):
     monkeypatch.setitem(devices.opened, "CUDA", "TARGET counts only where there is no card.")

@@ -122,7 +122,7 @@ def test_attention_is_one_kernel(dtype, cores, tolerance):
 
 
 @each_core
-@pytest.mark.parametrize("size", [0, 1], ids=["16", "unequal"])
+@pytest.mark.parametrize("size", [0, pytest.param(1, marks=pytest.mark.long)], ids=["16", "unequal"])
 def test_a_chain_on_every_core(target, number, core, size):
     """A quick run takes one pairing of rows and further splits for each use of the core. The pairings take turns,
     and the two sizes divide the uses between them."""

@@ -7,7 +7,8 @@ from fuzz.shrinking import failure
 from treadle import Tensor
 
 
-@pytest.mark.parametrize(("machine", "rounds"), [("cpu", 4), ("gpu", 4)])
+@pytest.mark.parametrize("rounds", [1, pytest.param(4, marks=pytest.mark.long)])
+@pytest.mark.parametrize("machine", ["cpu", "gpu"])
 def test_random_opts_are_refused_or_match_numpy(machine, rounds):
     accepted = [opts.draw(seed, machine).check() for seed in range(rounds * len(opts.CASES))]
     assert len(accepted) / 3 <= sum(accepted) < len(accepted)

@@ -13,7 +13,9 @@ PROMPTS = ["def fibonacci(n):", "Café, 東京 and 🧵 are", LONG_PROMPT]
 NEW_TOKENS = 16
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("openai-community/gpt2", marks=pytest.mark.long)]
+)
 def test_greedy_output_and_logits_match_transformers(name):
     try:
         model = models.load(name)

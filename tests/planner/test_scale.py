@@ -35,6 +35,7 @@ def chain(link, x, length):
     return x
 
 
+@pytest.mark.long
 def test_a_chain_of_100_000_ops():
     before = td.counters.compiled
     with td.Context(VERIFY=0):

@@ -79,7 +79,7 @@ class Emulator:
         for array, address in sorted(zip(arrays, rest[THREADS:]), key=lambda pair: pair[0].nbytes):
             places[array.ctypes.data] = address
         addresses = [places[array.ctypes.data] for array in arrays]
-        table = [state, THREADS, scratches, count, count, pool._THREADED_CALL, 0, -1, count]
+        table = [state, THREADS, scratches, count, count, 0, pool._THREADED_CALL, 0, -1, count]
         table += [*(number for slot in range(count) for number in (slot, 0)), pool._STOP]
         frame = [*addresses, *values, pool._HEADER_BYTES, 0, rest[0]]
         words = {BASE: table, BASE + SLOTS: frame, scratches: rest[:THREADS]}

@@ -47,6 +47,7 @@ def as_users_run():
 
 @NEEDS_GLIBC
 @pytest.mark.parametrize("is_jitted", [True, False])
+@pytest.mark.long
 def test_memory_is_flat_in_training(is_jitted):
     layers = [nn.Linear(8, 16), nn.Linear(16, 1)]
     optimiser = (nn.optim.Adam if IS_LONG else nn.optim.SGD)(nn.state.get_parameters(layers), lr=0.01)

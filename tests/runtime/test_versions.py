@@ -6,6 +6,7 @@ import pytest
 import treadle as td
 from treadle import Context, ShapeError, Tensor, Variable
 from treadle.runtime.versions import class_of
+from treadle.support import memory
 
 rng = np.random.default_rng(0)
 
@@ -69,7 +70,10 @@ def test_merged_axes_are_one_loop_with_no_division():
         assert len(call.axes) == 3 and "//" not in str(call)
 
 
-def test_memory_follows_the_actual_size():
+def test_memory_follows_the_actual_size(monkeypatch):
+    monkeypatch.setattr(
+        memory, "MOST_SPARE", 1
+    )  # Otherwise a temporary may take a larger block that another test freed.
     rows, columns = (Variable(name, 1, 131_072).bind(256) for name in ("rows", "columns"))
     a, b = Tensor.arange(rows).float(), Tensor.arange(columns).float()
     before = td.counters.live_bytes

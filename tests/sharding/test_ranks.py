@@ -18,6 +18,7 @@ from sharding.jobs import (
 ON_GPUS = {"script": TESTS / "sharding/on_gpus.py", "TREADLE_DEV": ""}
 
 
+@pytest.mark.long
 def test_the_example_gives_the_losses_of_one_process():
     expected = losses(*run([sys.executable, EXAMPLE]))
     assert len(expected) == 5 and expected[-1] < 0.1

@@ -35,7 +35,7 @@ def test_bincount_finds_its_size_on_each_call(on_ref):
         counts, totals = count(Tensor(bins), Tensor(weights))
         assert_same(counts, np.bincount(bins))
         assert_close(totals, np.bincount(bins, weights, minlength=4))
-    with pytest.raises(td.ArgumentError, match="negative"):
+    with pytest.raises(td.ArgumentError, match="integers from 0 to"):
         count(Tensor([1, -1, 0]), Tensor.ones(3))
 
 

@@ -60,4 +60,5 @@ def test_assigning_the_random_state_repeats_the_draws():
 
 def test_all_lists_each_dtype_once():
     named = {each for each in vars(td.dtypes).values() if isinstance(each, td.DType)}
-    assert len({np.dtype(each.numpy) for each in td.dtypes.all}) == len(td.dtypes.all) == len(named)
+    assert len({np.dtype(each.numpy) for each in td.dtypes.all}) == len(td.dtypes.all)
+    assert {*td.dtypes.all} == named - {*td.dtypes.all_complex}

@@ -36,7 +36,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "BertModel" else pytest.mark.long) for name in MODELS]
+)
 def test_values_and_gradients(name):
     (sizes, inputs), kind = MODELS[name], getattr(transformers, name)
     torch.manual_seed(0)
