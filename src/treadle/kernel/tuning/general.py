@@ -222,6 +222,20 @@ def tile_stage(tuner: Tuner, place: int) -> None:
         _tile_reduction(tuner, stage, inner_work(stage.reduction.term, stage), lane, own)
 
 
+def _fill_cache_lines(tuner: Tuner, place: int) -> None:
+    """If the innermost loop deals short runs out to distant strips, each would lose its line before the next run came.
+    So several runs of a strip are copied together."""
+    stage = tuner.kernel.stages[place]
+    loops, store = _own_axes(tuner.kernel, stage), stage.stores[0]
+    run = volume(of_type(stage.axes, *TILE))
+    steps = [likely_stride(store.address, axis) or 0 for axis in loops if axis.likely > 1]
+    if len(steps) < 2 or run >= SHORTEST_RUN or steps[-1] * store.storage.dtype.itemsize < PREFETCHED_RUN_BYTES:
+        return
+    for axis in loops:
+        if likely_stride(store.address, axis) == run and axis.extent % STREAMS == 0:
+            return _copy(tuner, stage, axis, STREAMS)
+
+
 def tile_copy(tuner: Tuner, place: int) -> None:
     """Schedules a stage that packs an operand: its loops follow the memory that it reads."""
     stage = tuner.kernel.stages[place]
@@ -231,6 +245,7 @@ def tile_copy(tuner: Tuner, place: int) -> None:
     tuner.reorder([axis.name for axis in loops])
     if stage.axes[-1].type is not AxisType.VECTOR:
         tile_stage(tuner, place)
+        _fill_cache_lines(tuner, place)
     elif not _transpose(tuner, stage, stage.axes[-1], stage.axes[-1].likely, own) and len(stage.loads) > 1:
         # With the short loops over a code's fields and columns unrolled, its scale is worked out once for a block.
         while loops and isinstance(loops[-1].extent, int) and volume(own) <= 2 * MOST_FIELDS * volume(loops[:-1]):
