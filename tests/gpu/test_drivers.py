@@ -1,5 +1,6 @@
 """What is particular to each driver, and what is said when one is missing."""
 
+import dataclasses
 import gc
 import os
 import re
@@ -239,7 +240,8 @@ def test_opencl_refuses_dlpack():
 
 
 def test_a_device_without_float64_refuses_what_needs_it(monkeypatch):
-    monkeypatch.setattr(devices.accelerator("CL"), "has_float64", False)
+    device = devices.accelerator("CL")
+    monkeypatch.setattr(device, "target", dataclasses.replace(device.target, has_float64=False))
     x = Tensor(values := normal(19), "CL")
     for result in (x.double() * 2, x.sinh()):
         with pytest.raises(td.DTypeError, match=r"has no float64.*sinh"):

@@ -136,8 +136,6 @@ class Host(Backend):
 class Accelerator(Backend):
     """A device with memory of its own. Its one queue runs in order, so a freed block can be given out again at once."""
 
-    has_float64 = True
-
     def __init__(self, name: str, title: str, target: Target, total_bytes: int) -> None:
         self.name, self.title, self.target, self.total_bytes = name, title, target, total_bytes
         self.lock = threading.RLock()

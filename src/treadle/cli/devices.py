@@ -21,7 +21,7 @@ def _described(name: str) -> str:
     return (
         f"{device.title}: {target.name}, {target.threads} processors, {device.total_bytes / (1 << 30):.1f} GiB, "
         f"{target.block_threads} threads and {target.scratch_bytes >> 10} KiB a block"
-        f"{'' if device.has_float64 else ', no float64'}"
+        f"{'' if device.target.has_float64 else ', no float64'}"
     )
 
 

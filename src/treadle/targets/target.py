@@ -74,6 +74,8 @@ class Target:
     """Scaling a vector by powers of two is an instruction."""
     rounds_to_bfloat16: bool = False
     """Conversion from float to bfloat16 is an instruction."""
+    has_float64: bool = True
+    """Apple's GPUs and most WebGPU adapters have none."""
     has_poison: bool = False
     """A shift or a conversion that is out of range spoils only its own result, as in LLVM IR. In C it is undefined."""
     most_buffers: int = sys.maxsize

@@ -71,6 +71,7 @@ def _target(device: Any) -> Target:
         threads=device.max_compute_units,
         block_threads=min(device.max_work_group_size, device.max_work_item_sizes[0], MOST_THREADS),
         scratch_bytes=device.local_mem_size,
+        has_float64="cl_khr_fp64" in device.extensions,
         most_buffers=(device.max_parameter_size - VARIABLE_BYTES) // BUFFER_BYTES,
     )
 
@@ -101,7 +102,6 @@ class OpenClDevice(Accelerator):
         title = f"{device.name.strip()} ({device.platform.name})"
         super().__init__(name, title, _target(device), device.global_mem_size)
         self._cl, self._device = (cl := _pyopencl()), device
-        self.has_float64 = "cl_khr_fp64" in device.extensions
         with self._checked():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
@@ -159,7 +159,7 @@ class OpenClDevice(Accelerator):
                 "Split it into several kernels."
             )
         source = render(nest, self.target, OPENCL)
-        if not self.has_float64 and _uses_float64(source):
+        if not self.target.has_float64 and _uses_float64(source):
             raise DTypeError(
                 f"{self.name}, {self.title}, has no float64. Besides float64 tensors, these need it: very long "
                 "sums, linspace, arange of floats, factorisations, gradients for what a loop captures, and "
