@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import itertools
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from treadle.backends.gpu.dialects import Dialect
 from treadle.backends.gpu.indices import Indices, unit_of
 from treadle.backends.gpu.writer import stored_type, value_type
 from treadle.ir.index import Index, offset
 from treadle.kernel.ir.expression import Guards, Space, Storage
+
+if TYPE_CHECKING:
+    from treadle.backends.gpu.dialects import CDialect
 
 WIDEST_BYTES = 16
 
@@ -53,17 +56,70 @@ def _is_paired(storage: Storage) -> bool:
     return not is_in_memory(storage) and storage.dtype.itemsize == 2
 
 
-class ThreadMemory:
+class ThreadMemory(ABC):
     """Stores wait for their neighbours until the statement ends, or until a load may need them."""
 
-    def __init__(self, indices: Indices, dialect: Dialect, names: Mapping[Storage, str]) -> None:
-        self.indices, self.writer, self.dialect, self.names = indices, indices.writer, dialect, names
-        self.widest: dict[Storage, int] = {}
-        """The bytes of the widest access, for each buffer with an access of several elements."""
+    def __init__(self, indices: Indices, names: Mapping[Storage, str]) -> None:
+        self.indices, self.writer, self.names = indices, indices.writer, names
         self.wanted: set[Location] = set()
         """Elements that the statement is sure to read."""
         self._loaded: defaultdict[Storage, dict[Location, str]] = defaultdict(dict)
         self._waiting: dict[Storage, dict[Location, str]] = {}
+
+    @abstractmethod
+    def declare(self, storage: Storage) -> None:
+        """An array of the thread's own."""
+
+    @abstractmethod
+    def _read(self, run: list[Location], condition: str) -> list[str]:
+        """Names for neighbouring elements, which are zeros where `condition` fails."""
+
+    @abstractmethod
+    def _write(self, run: list[Location], values: list[str], condition: str) -> None: ...
+
+    def load(self, access: Location) -> str:
+        storage = access.storage
+        if any(each.base != access.base or each.step == access.step for each in self._waiting.get(storage, ())):
+            self._flush(storage)
+        loaded = self._loaded[storage]
+        if access not in loaded:
+            run = access.run_among(self.wanted)
+            loaded.update(zip(run, self._read(run, self.indices.condition(access.guards))))
+        return loaded[access]
+
+    def store(self, access: Location, value: str) -> None:
+        waiting = self._waiting.setdefault(access.storage, {})
+        waiting.pop(access, None)
+        waiting[access] = value
+        if not is_in_memory(access.storage):
+            self._flush(access.storage)
+
+    def _flush(self, storage: Storage) -> None:
+        """Stores past different bases may meet, so they keep their order. So do those with one step."""
+        self._loaded.pop(storage, None)
+        for _, group in itertools.groupby(self._waiting.pop(storage).items(), lambda pair: pair[0].base):
+            values = dict(group)
+            is_separate = len({each.step for each in values}) == len(values)
+            while values:
+                first = next(iter(values))
+                run, condition = first.run_among(values if is_separate else ()), self.indices.condition(first.guards)
+                self._write(run, [values.pop(each) for each in run], condition)
+
+    def end_statement(self) -> None:
+        for storage in list(self._waiting):
+            self._flush(storage)
+        self._loaded.clear()
+        self.wanted.clear()
+
+
+class CMemory(ThreadMemory):
+    """Memory as C has it: pointers to elements."""
+
+    def __init__(self, indices: Indices, dialect: CDialect, names: Mapping[Storage, str]) -> None:
+        super().__init__(indices, names)
+        self.dialect = dialect
+        self.widest: dict[Storage, int] = {}
+        """The bytes of the widest access, for each buffer with an access of several elements."""
 
     def declare(self, storage: Storage) -> None:
         name, size = self.names[storage], max(storage.size, 1)
@@ -91,47 +147,20 @@ class ThreadMemory:
         self.widest[storage] = max(self.widest.get(storage, 0), len(run) * storage.dtype.itemsize)
         return f"&{self.element(run[0])}"
 
-    def load(self, access: Location) -> str:
-        storage, kind = access.storage, value_type(access.storage.dtype)
-        if any(each.base != access.base or each.step == access.step for each in self._waiting.get(storage, ())):
-            self._flush(storage)
-        loaded = self._loaded[storage]
-        if access not in loaded:
-            run, condition = access.run_among(self.wanted), self.indices.condition(access.guards)
-            if len(run) == 1:
-                element = "(u16)({} >> {})".format(*self._half(access)) if _is_paired(storage) else self.element(access)
-                loaded[access] = self.writer.read(kind, f"{condition} ? {element} : 0" if condition else element)
-            else:
-                values = self.dialect.load(self.writer, storage, self._place(run), len(run), condition)
-                loaded.update((each, self.writer.let(kind, value)) for each, value in zip(run, values))
-        return loaded[access]
+    def _read(self, run: list[Location], condition: str) -> list[str]:
+        first = run[0]
+        storage, kind = first.storage, value_type(first.storage.dtype)
+        if len(run) == 1:
+            element = "(u16)({} >> {})".format(*self._half(first)) if _is_paired(storage) else self.element(first)
+            return [self.writer.read(kind, f"{condition} ? {element} : 0" if condition else element)]
+        values = self.dialect.load(self.writer, storage, self._place(run), len(run), condition)
+        return [self.writer.let(kind, value) for value in values]
 
-    def store(self, access: Location, value: str) -> None:
-        waiting = self._waiting.setdefault(access.storage, {})
-        waiting.pop(access, None)
-        waiting[access] = value
-        if not is_in_memory(access.storage):
-            self._flush(access.storage)
-
-    def _flush(self, storage: Storage) -> None:
-        """Stores past different bases may meet, so they keep their order. So do those with one step."""
-        self._loaded.pop(storage, None)
-        for _, group in itertools.groupby(self._waiting.pop(storage).items(), lambda pair: pair[0].base):
-            values = dict(group)
-            is_separate = len({each.step for each in values}) == len(values)
-            while values:
-                first = next(iter(values))
-                run, condition = first.run_among(values if is_separate else ()), self.indices.condition(first.guards)
-                parts = [values.pop(each) for each in run]
-                if len(run) == 1:
-                    text = self._assignment(first, parts[0])
-                else:
-                    parts = [f"({stored_type(storage.dtype)}){part}" for part in parts]
-                    text = self.dialect.store(storage, self._place(run), parts)
-                self.writer.line(f"if ({condition}) {text}" if condition else text)
-
-    def end_statement(self) -> None:
-        for storage in list(self._waiting):
-            self._flush(storage)
-        self._loaded.clear()
-        self.wanted.clear()
+    def _write(self, run: list[Location], values: list[str], condition: str) -> None:
+        storage = run[0].storage
+        if len(run) == 1:
+            text = self._assignment(run[0], values[0])
+        else:
+            parts = [f"({stored_type(storage.dtype)}){value}" for value in values]
+            text = self.dialect.store(storage, self._place(run), parts)
+        self.writer.line(f"if ({condition}) {text}" if condition else text)

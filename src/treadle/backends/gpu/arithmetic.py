@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from treadle.backends.gpu.dialects import Dialect
 from treadle.backends.gpu.writer import value_type
 from treadle.ir.dtype import Constant, DType, dtypes
 from treadle.ir.ops import COMPARISONS, Op
 from treadle.kernel.ir.text import INFIX
 
+if TYPE_CHECKING:
+    from treadle.backends.gpu.dialects import CDialect
+
 _FUNCTIONS = {Op.ABS: "fabs", Op.ROUND: "rint", Op.REM: "fmod"}
 """Other functions have the op's name."""
 
 
-def literal(constant: Constant, dialect: Dialect) -> str:
+def literal(constant: Constant, dialect: CDialect) -> str:
     dtype, value = constant.dtype, constant.value
     kind = value_type(dtype)
     if kind.startswith("f") and math.isfinite(value):
@@ -36,7 +39,7 @@ def _cast(value: str, source: DType, result: DType) -> str:
     return f"{value} != 0" if result is dtypes.bool else f"({value_type(result)}){value}"
 
 
-def _float_op(op: Op, dtype: DType, operands: Sequence[str], dialect: Dialect) -> str:
+def _float_op(op: Op, dtype: DType, operands: Sequence[str], dialect: CDialect) -> str:
     first, last = operands[0], operands[-1]
     if op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV):
         return f"{first} {INFIX[op]} {last}"
@@ -67,7 +70,7 @@ def _integer_op(op: Op, dtype: DType, operands: Sequence[str]) -> str:
     return f"{unsigned}{first} {INFIX[op]} {unsigned}{last}"
 
 
-def operation(op: Op, source: DType, result: DType, operands: Sequence[str], dialect: Dialect) -> str:
+def operation(op: Op, source: DType, result: DType, operands: Sequence[str], dialect: CDialect) -> str:
     """`op` on operands, of which the first has the dtype `source`. Assigning it to the result's type completes it."""
     if op is Op.WHERE:
         return "{} ? {} : {}".format(*operands)

@@ -1,4 +1,4 @@
-"""All that differs between CUDA C and OpenCL C."""
+"""What the renderer asks of a language, and all that differs between CUDA C and OpenCL C."""
 
 from __future__ import annotations
 
@@ -6,9 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
+from treadle.backends.gpu.access import CMemory, ThreadMemory
+from treadle.backends.gpu.arithmetic import literal, operation
+from treadle.backends.gpu.indices import CIndices
+from treadle.backends.gpu.warps import shuffled
 from treadle.backends.gpu.writer import Writer, stored_type, value_type, word_of
-from treadle.ir.dtype import DType, dtypes
-from treadle.kernel.ir.expression import Space, Storage
+from treadle.ir.dtype import Constant, DType, dtypes
+from treadle.kernel.ir.expression import Apply, Space, Storage
 from treadle.kernel.ir.nest import Nest
 
 SYMBOL = "treadle_kernel"
@@ -19,13 +23,55 @@ def _header(name: str) -> str:
 
 
 class Dialect(ABC):
-    prelude: str
     thread: str
+    """The number of a thread in its block."""
+    barrier: str
+    always: str
+    """The condition that always holds."""
+
+    @abstractmethod
+    def memory(self, names: Mapping[Storage, str]) -> ThreadMemory:
+        """A new kernel's memory, with its own indices and writer."""
+
+    @abstractmethod
+    def literal(self, writer: Writer, constant: Constant) -> str: ...
+
+    @abstractmethod
+    def operation(self, writer: Writer, expr: Apply, operands: Sequence[str]) -> str:
+        """The text with which to define the value of a legal op."""
+
+    @abstractmethod
+    def shuffled(self, writer: Writer, value: str, dtype: DType, mask: int) -> str: ...
+
+    @abstractmethod
+    def source(self, nest: Nest, memory: ThreadMemory) -> str:
+        """The whole text, once the body has been written."""
+
+
+class CDialect(Dialect):
+    always = "1"
+    prelude: str
     block: str
     blocks: str
-    barrier: str
     float_suffix: str
     """Ends the name of a maths function of float32."""
+
+    def memory(self, names: Mapping[Storage, str]) -> CMemory:
+        return CMemory(CIndices(Writer(), self.block, self.blocks), self, names)
+
+    def literal(self, writer: Writer, constant: Constant) -> str:
+        return literal(constant, self)
+
+    def operation(self, writer: Writer, expr: Apply, operands: Sequence[str]) -> str:
+        return operation(expr.op, expr.operands[0].dtype, expr.dtype, operands, self)
+
+    def shuffled(self, writer: Writer, value: str, dtype: DType, mask: int) -> str:
+        return shuffled(writer, value, dtype, mask)
+
+    def source(self, nest: Nest, memory: ThreadMemory) -> str:
+        assert isinstance(memory, CMemory)
+        definitions = self.kernel(nest, memory.names, memory.widest, memory.writer.lines)
+        return "\n".join([self.prelude, *memory.writer.helpers, *definitions, ""])
 
     @abstractmethod
     def bitcast(self, value: str, dtype: DType) -> str: ...
@@ -45,7 +91,7 @@ class Dialect(ABC):
         """The definitions around `body`. `widest` has the bytes of the widest access to each buffer."""
 
 
-class _Cuda(Dialect):
+class _Cuda(CDialect):
     prelude = _header("cuda.h")
     thread, block, blocks, barrier = "threadIdx.x", "blockIdx.x", "gridDim.x", "__syncthreads();"
     float_suffix = "f"
@@ -99,7 +145,7 @@ class _Cuda(Dialect):
         ]
 
 
-class _OpenCl(Dialect):
+class _OpenCl(CDialect):
     prelude = _header("opencl.h")
     thread, block, blocks = "get_local_id(0)", "get_group_id(0)", "get_num_groups(0)"
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
@@ -139,5 +185,5 @@ class _OpenCl(Dialect):
         return [f"__kernel {size} void {SYMBOL}({', '.join(parameters)}) {{", *lines, *body, "}"]
 
 
-CUDA: Dialect = _Cuda()
-OPENCL: Dialect = _OpenCl()
+CUDA: CDialect = _Cuda()
+OPENCL: CDialect = _OpenCl()

@@ -1,13 +1,16 @@
-"""Indices and guards as C, in 32 bits wherever their bounds allow."""
+"""Indices, guards and the loops that count them, in 32 bits wherever their bounds allow."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from treadle.backends.gpu.writer import Writer
-from treadle.ir.index import Atom, Index, Product, Quotient, Symbol, combination, low, offset, terms
+from treadle.ir.index import Atom, Index, Product, Quotient, Symbol, combination, low, offset, product, terms
 from treadle.kernel.ir.expression import Guards, open_guards
+from treadle.kernel.ir.stages import Axis
 
 
 def index_type(*indices: Index) -> str:
@@ -34,16 +37,62 @@ def reduced(guards: Iterable[Index]) -> Guards:
     return open_guards(map(in_lowest_terms, guards))
 
 
-class Indices:
+class Indices(ABC):
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
         self.names: dict[Symbol, str] = {}
 
-    def named(self, value: str, least: int, most: int) -> Index:
-        """An index that stands for a C value."""
+    @abstractmethod
+    def converted(self, value: str, source: str, kind: str) -> str:
+        """An integer of the type `source` as one of the type `kind`."""
+
+    @abstractmethod
+    def value(self, index: Index) -> str:
+        """It has the type that `index_type` gives."""
+
+    @abstractmethod
+    def widened(self, index: Index) -> str:
+        """The text with which to define an int64."""
+
+    @abstractmethod
+    def condition(self, guards: Guards) -> str:
+        """Whether the guards hold; empty if they always do."""
+
+    @abstractmethod
+    def tasks(self, axes: Sequence[Axis]) -> AbstractContextManager[None]:
+        """A loop over the points of `axes` that fall to this block."""
+
+    @abstractmethod
+    def loop(self, counter: str, kind: str, start: str | int, stop: str | int) -> str:
+        """The header of a loop."""
+
+    def named(self, value: str, least: int, most: int, kind: str = "i32") -> Index:
+        """An index that stands for a value of the type `kind`."""
         symbol = Symbol(value, least, most, -1)  # No variable or axis has this serial.
-        self.names[symbol] = f"({index_type(symbol.index)}){value}"
+        self.names[symbol] = self.converted(value, kind, index_type(symbol.index))
         return symbol.index
+
+    def bind(self, symbol: Symbol, text: str) -> None:
+        self.names[symbol] = self.writer.let(index_type(symbol.index), text)
+
+    def narrowed(self, value: str, kind: str) -> str:
+        """The text with which to define an integer of the type `kind` from an int64."""
+        return self.converted(value, "i64", kind)
+
+
+class CIndices(Indices):
+    def __init__(self, writer: Writer, block: str, blocks: str) -> None:
+        super().__init__(writer)
+        self._block, self._blocks = block, blocks
+
+    def converted(self, value: str, source: str, kind: str) -> str:
+        return f"({kind}){value}"
+
+    def widened(self, index: Index) -> str:
+        return self.value(index)
+
+    def narrowed(self, value: str, kind: str) -> str:
+        return value
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol):
@@ -77,6 +126,26 @@ class Indices:
         return parts[0] if parts[0].isidentifier() and len(parts) == 1 else self.writer.let(kind, " + ".join(parts))
 
     def condition(self, guards: Guards) -> str:
-        """Whether the guards hold; empty if they always do."""
         tests = [f"({self.value(guard - offset(guard))} >= {-offset(guard)})" for guard in guards if low(guard) < 0]
         return self.writer.let("bool", " & ".join(tests)) if tests else ""
+
+    def _at_least_zero(self, extent: Index) -> str:
+        value = self.value(extent)
+        return str(max(extent, 0)) if isinstance(extent, int) else f"{value} < 0 ? 0 : {value}"
+
+    @contextmanager
+    def tasks(self, axes: Sequence[Axis]) -> Iterator[None]:
+        kind = f"u{index_type(product(axis.extent for axis in axes))[1:]}"
+        extents = [self.writer.let(kind, self._at_least_zero(axis.extent)) for axis in axes]
+        stop = " * ".join(extents) or "1"
+        with self.writer.scope(f"for ({kind} task = {self._block}; task < {stop}; task += {self._blocks})"):
+            rest = "task"
+            for axis, extent in reversed(list(zip(axes, extents))[1:]):
+                self.bind(axis.symbol, f"{rest} % {extent}")
+                rest = self.writer.let(kind, f"{rest} / {extent}")
+            if axes:
+                self.bind(axes[0].symbol, rest)
+            yield
+
+    def loop(self, counter: str, kind: str, start: str | int, stop: str | int) -> str:
+        return f"for ({kind} {counter} = {start}; {counter} < {stop}; {counter}++)"

@@ -1,4 +1,4 @@
-"""A nest as CUDA C or OpenCL C: the program of one thread, with its register copies and lanes unrolled."""
+"""A nest in a GPU's language: the program of one thread, with its register copies and lanes unrolled."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ import math
 import re
 from collections.abc import Hashable, Sequence
 
-from treadle.backends.gpu.access import Location, ThreadMemory, is_in_memory
-from treadle.backends.gpu.arithmetic import literal, operation
+from treadle.backends.gpu.access import CMemory, Location, is_in_memory
 from treadle.backends.gpu.dialects import Dialect
 from treadle.backends.gpu.indices import Indices, index_type, reduced
-from treadle.backends.gpu.warps import matrix_load, multiplied, packed, shuffled
-from treadle.backends.gpu.writer import Writer, value_type
+from treadle.backends.gpu.warps import matrix_load, multiplied, packed
+from treadle.backends.gpu.writer import value_type
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, Symbol, high, product, substitute, symbols
 from treadle.ir.ops import Op
@@ -71,7 +70,7 @@ class _LanePoint:
         self.live: Guards = ()
 
     def fixed(self, index: Index) -> Index:
-        found = {each: self.indices.named(self.values[each.value], *each.bounds) for each in lookups([index])}
+        found = {each: self.indices.named(self.values[each.value], *each.bounds, "i64") for each in lookups([index])}
         return substitute(index, {**self.counters, **found} if found else self.counters)
 
     def guards(self, guards: Guards) -> Guards:
@@ -86,13 +85,13 @@ class _LanePoint:
         )
 
 
-class _CRenderer:
+class Renderer:
     def __init__(self, nest: Nest, target: Target, dialect: Dialect) -> None:
-        self.nest, self.dialect, self.writer = nest, dialect, Writer()
-        self.indices = Indices(self.writer)
+        self.nest, self.dialect = nest, dialect
         storages = dict.fromkeys([*nest.buffers, *written_in(nest.body)])
         self.names = {each: f"m{at}_{re.sub('[^a-zA-Z0-9]', '', each.name)}" for at, each in enumerate(storages)}
-        self.memory = ThreadMemory(self.indices, dialect, self.names)
+        self.memory = dialect.memory(self.names)
+        self.indices, self.writer = self.memory.indices, self.memory.writer
         self.legalise = legaliser(target)
         self.thread: Index = 0
         self.factors: dict[tuple[Location, ...], str] = {}
@@ -103,34 +102,17 @@ class _CRenderer:
     def source(self) -> str:
         nest, writer, dialect = self.nest, self.writer, self.dialect
         for number, variable in enumerate(nest.variables):
-            self.bind(variable, f"variable{number}")
-        writer.line(f"i32 thread = {dialect.thread};")
+            self.indices.bind(variable, self.indices.narrowed(f"variable{number}", index_type(variable.index)))
+        writer.line(writer.declaration("i32", "thread", dialect.thread))
         for storage in self.names:
             if not is_in_memory(storage):
                 self.memory.declare(storage)
         count = product(axis.extent for axis in nest.threads)
-        kind = f"u{index_type(count)[1:]}"
-        extents = [writer.let(kind, self.at_least_zero(axis.extent)) for axis in nest.threads]
-        stop = " * ".join(extents) or "1"
-        with writer.scope(f"for ({kind} task = {dialect.block}; task < {stop}; task += {dialect.blocks})"):
-            rest = "task"
-            for axis, extent in reversed(list(zip(nest.threads, extents))[1:]):
-                self.bind(axis.symbol, f"{rest} % {extent}")
-                rest = writer.let(kind, f"{rest} / {extent}")
-            if nest.threads:
-                self.bind(nest.threads[0].symbol, rest)
+        with self.indices.tasks(nest.threads):
             self.block(nest.body)
             if nest.scratch_bytes and nest.block_size > 1 and high(count) > 1:
                 writer.line(dialect.barrier)  # The block's next task uses the same shared memory.
-        definitions = dialect.kernel(nest, self.names, self.memory.widest, writer.lines)
-        return "\n".join([dialect.prelude, *writer.helpers, *definitions, ""])
-
-    def at_least_zero(self, extent: Index) -> str:
-        value = self.indices.value(extent)
-        return str(max(extent, 0)) if isinstance(extent, int) else f"{value} < 0 ? 0 : {value}"
-
-    def bind(self, symbol: Symbol, text: str) -> None:
-        self.indices.names[symbol] = self.writer.let(index_type(symbol.index), text)
+        return dialect.source(nest, self.memory)
 
     def block(self, block: Block) -> None:
         for statement in block:
@@ -143,7 +125,7 @@ class _CRenderer:
                     self.loop(statement)
                 case If(guards, then, otherwise):
                     point = self.uniform([each.value for each in lookups(guards)])
-                    with self.writer.scope(f"if ({self.indices.condition(point.guards(guards)) or 1})"):
+                    with self.writer.provided(self.indices.condition(point.guards(guards)) or self.dialect.always):
                         self.block(then)
                     if otherwise:
                         with self.writer.scope("else"):
@@ -162,14 +144,13 @@ class _CRenderer:
         size = max(loop.axis.size, 1)
         kind, counter = index_type(size), self.writer.fresh("counter")
 
-        def bound(end: Expr) -> str:
+        def bound(end: Expr) -> str | int:
             if isinstance(end, IndexValue) and isinstance(end.index, int):
-                return str(end.index)
+                return end.index
             clamped = end.apply(Op.MAX, 0).apply(Op.MIN, size)
-            return self.writer.let(kind, self.uniform([clamped]).values[clamped])
+            return self.writer.let(kind, self.indices.narrowed(self.uniform([clamped]).values[clamped], kind))
 
-        header = f"for ({kind} {counter} = {bound(loop.start)}; {counter} < {bound(loop.stop)}; {counter}++)"
-        with self.writer.scope(header):
+        with self.writer.scope(self.indices.loop(counter, kind, bound(loop.start), bound(loop.stop))):
             self.indices.names[loop.axis.symbol] = counter
             self.block(loop.body)
 
@@ -178,30 +159,29 @@ class _CRenderer:
         dialect, dtype = self.dialect, expr.dtype
         let = functools.partial(self.writer.let, value_type(dtype))
         match expr:
-            case Apply(op=op):
-                operands = [point.values[operand] for operand in expr.operands]
-                return let(operation(op, expr.operands[0].dtype, dtype, operands, dialect))
+            case Apply():
+                return let(dialect.operation(self.writer, expr, [point.values[each] for each in expr.operands]))
             case Const(constant=constant):
-                return literal(constant, dialect)
+                return dialect.literal(self.writer, constant)
             case Load():
                 access = point.access(expr)
                 if never_hold(access.guards):
                     return self.value(const(0, dtype), point, lanes)
                 return self.memory.load(access)
             case IndexValue(index=index):
-                return let(self.indices.value(point.fixed(index)))
+                return let(self.indices.widened(point.fixed(index)))
             case Holds(guards=guards):
                 return self.indices.condition(point.guards(guards)) or self.value(const(1, dtypes.bool), point, lanes)
             case Shuffle(value=value, mask=mask):
-                return shuffled(self.writer, point.values[value], dtype, mask)
+                return dialect.shuffled(self.writer, point.values[value], dtype, mask)
             case Fragment(unit=unit, number=number):
                 left, right = (self.factor(unit, elements, point) for elements in _factors(expr))
                 sums = [point.values[each] for each in expr.operands[-unit.sums.elements :]]
                 return f"{multiplied(self.writer, unit, left, right, sums)}.at[{number}]"
         assert isinstance(expr, Reduce)
-        parts = [lane.values[expr.term] for lane in lanes]
+        parts, merging = [lane.values[expr.term] for lane in lanes], Apply(expr.combine, dtype, (expr.term,) * 2)
         while len(parts) > 1:
-            parts = [*parts[2:], let(operation(expr.combine, dtype, dtype, parts[:2], dialect))]
+            parts = [*parts[2:], let(dialect.operation(self.writer, merging, parts[:2]))]
         return parts[0]
 
     def factor(self, unit: MatrixUnit, elements: Sequence[Expr], point: _LanePoint) -> str:
@@ -213,6 +193,7 @@ class _CRenderer:
         if len(accesses) < len(elements) or any(each.storage in self.written for each in accesses):
             return one_by_one()
         if accesses not in self.factors:
+            assert isinstance(self.memory, CMemory)
             self.factors[accesses] = matrix_load(self.memory, accesses, self.thread) or one_by_one()
         return self.factors[accesses]
 
@@ -270,4 +251,4 @@ class _CRenderer:
 
 def render(nest: Nest, target: Target, dialect: Dialect) -> str:
     """Source that defines the kernel `SYMBOL`, for a launch of any number of blocks of `nest.block_size` threads."""
-    return _CRenderer(nest, target, dialect).source()
+    return Renderer(nest, target, dialect).source()

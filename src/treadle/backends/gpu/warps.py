@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.backends.gpu.access import Location, ThreadMemory
+from treadle.backends.gpu.access import CMemory, Location
 from treadle.backends.gpu.indices import unit_of
 from treadle.backends.gpu.writer import Writer, value_type, word_of
 from treadle.ir.dtype import DType
@@ -52,7 +52,7 @@ def _matrix(first: Location, second: Location, thread: Index) -> _Matrix | None:
     return found if unit_of(found.row) % _ROW == offset(found.row) % _ROW == 0 else None
 
 
-def matrix_load(memory: ThreadMemory, accesses: Sequence[Location], thread: Index) -> str | None:
+def matrix_load(memory: CMemory, accesses: Sequence[Location], thread: Index) -> str | None:
     """An operand of a matrix unit from one `ldmatrix`, if its elements lie in memory as that instruction needs them."""
     storage = accesses[0].storage
     is_plain = all(each.storage is storage and not each.guards for each in accesses)

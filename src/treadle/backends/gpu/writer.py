@@ -1,4 +1,4 @@
-"""C statements in nested scopes, where each value is named once."""
+"""Statements in nested scopes, where each value is named once."""
 
 from __future__ import annotations
 
@@ -46,8 +46,12 @@ class Writer:
     def read(self, kind: str, text: str) -> str:
         """A name for what `text` gives at this moment."""
         name = self.fresh("v")
-        self.line(f"{kind} {name} = {text};")
+        self.line(self.declaration(kind, name, text))
         return name
+
+    def declaration(self, kind: str, name: str, text: str) -> str:
+        """As C has it."""
+        return f"{kind} {name} = {text};"
 
     def let(self, kind: str, text: str) -> str:
         """A name for `text`, which reads no memory, so that an earlier name for it will do."""
