@@ -7,6 +7,7 @@ when it is waited for, and device memory cannot be read from the host, so a miss
 import collections
 import contextlib
 import ctypes
+import functools
 import itertools
 import re
 import threading
@@ -28,6 +29,10 @@ ATTRIBUTES = {
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10,
 }  # fmt: skip
 WITHOUT_CONTEXT = re.compile("cuInit|cuDriver|cuDevice|cuCtx[GS]etCurrent")
+BODIES_OFFSET = 16
+"""Of `phGraph_out` in `CUDA_CONDITIONAL_NODE_PARAMS`. The driver fills it in, and the bindings cannot."""
+SET_CONDITIONAL = 'extern "C" void cudaGraphSetConditional(unsigned long long at, unsigned x) { *(unsigned*)at = x; }'
+"""A conditional handle is the address of its value."""
 _handles = itertools.count(0x1000)
 
 
@@ -35,15 +40,42 @@ class Failure(Exception):
     """Ends a call with the status that it names."""
 
 
+class Graph:
+    def __init__(self):
+        self.nodes, self.conditions = {}, {}
+        """A node is a kernel's launch, or the condition and the body of a loop."""
+
+    def launches(self):
+        """Those in its loops too, by their nodes."""
+        found = {}
+        for handle, node in self.nodes.items():
+            found |= {handle: node} if callable(node) else node[1].launches()
+        return found
+
+    def run(self, launches):
+        for handle, node in self.nodes.items():
+            if callable(node):
+                launches[handle]()
+                continue
+            condition, body = node
+            while condition.value:
+                assert condition.value == 1, "a conditional handle was never set"
+                body.run(launches)
+            condition.value = 0xBAD
+
+
 class Driver:
     CUdevice_attribute, CUfunction_attribute = real.CUdevice_attribute, real.CUfunction_attribute
-    CUDA_KERNEL_NODE_PARAMS = real.CUDA_KERNEL_NODE_PARAMS
+    CUDA_KERNEL_NODE_PARAMS, CUgraphNodeParams = real.CUDA_KERNEL_NODE_PARAMS, real.CUgraphNodeParams
+    CUgraphNodeType, CUgraphConditionalNodeType = real.CUgraphNodeType, real.CUgraphConditionalNodeType
 
     def __init__(self, count=2, free_bytes=64 << 20):
         self.count, self.free_bytes, self.attributes = count, free_bytes, dict(ATTRIBUTES)
         self.calls, self.failures, self.objects, self.blocks = collections.Counter(), {}, {}, {}
         self._current, self.version = threading.local(), 13000
         self.sources, self.edit = [], lambda source: source
+        self.before = {}
+        """For some of the driver's functions, what happens as each is called."""
         self.taken = set()
         """The GPUs that another process has to itself."""
 
@@ -53,6 +85,8 @@ class Driver:
 
         def call(*arguments):
             self.calls[name] += 1
+            if name in self.before:
+                self.before[name]()
             try:
                 if name in self.failures:
                     raise Failure(self.failures[name])
@@ -64,6 +98,10 @@ class Driver:
             return (real.CUresult.CUDA_SUCCESS,) + (() if result is None else (result,))
 
         return call
+
+    def queued(self):
+        """How much work has not run yet."""
+        return sum(len(value) for _, value in self.objects.values() if isinstance(value, collections.deque))
 
     def _new(self, kind, value):
         self.objects[handle := next(_handles)] = self._current.context, value
@@ -136,7 +174,9 @@ class Driver:
         self._get(stream).append(lambda: state.update(time=time.perf_counter()))
 
     def _cuEventSynchronize(self, event):
-        self._cuStreamSynchronize(self._get(event)["stream"])
+        state = self._get(event)
+        while state["time"] is None:
+            self._get(state["stream"]).popleft()()
 
     def _cuEventElapsedTime(self, start, end):
         return (self._get(end)["time"] - self._get(start)["time"]) * 1e3
@@ -170,8 +210,8 @@ class Driver:
         self._move(self._host_address(to, nbytes), self._host_address(source, nbytes), nbytes, stream)
 
     def _cuModuleLoadData(self, image):
-        self.sources.append(image.decode())
-        return self._new(real.CUmodule, self.edit(self.sources[-1]))
+        self.sources.append(source := image.decode())
+        return self._new(real.CUmodule, self.edit(source) + SET_CONDITIONAL * ("cudaGraphSetConditional" in source))
 
     def _cuModuleGetFunction(self, module, name):
         source = self._get(module)
@@ -192,7 +232,8 @@ class Driver:
             raise Failure("INVALID_VALUE")
         places = (ctypes.c_void_p * len(kernel["pointers"])).from_address(parameters)
         values = [ctypes.c_int64.from_address(place).value for place in places]
-        arguments = [self._host_address(each) if is_it else each for each, is_it in zip(values, kernel["pointers"])]
+        pairs = zip(values, kernel["pointers"])
+        arguments = [self._host_address(each) if is_pointer and each else each for each, is_pointer in pairs]
 
         def run():
             self._get(kernel["module"])
@@ -209,24 +250,48 @@ class Driver:
         return self._bound(launch.func, grid, block, launch.sharedMemBytes, int(launch.kernelParams))
 
     def _cuGraphCreate(self, flags):
-        return self._new(real.CUgraph, {})
+        return self._new(real.CUgraph, Graph())
 
-    def _cuGraphAddKernelNode(self, graph, before, count, launch):
-        nodes = self._get(graph)
+    def _append(self, graph, before, count, node):
+        nodes = self._get(graph).nodes
         assert [*map(int, before)] == list(nodes)[-1:] and count == len(before), "only chains are emulated"
-        nodes[handle := next(_handles)] = self._node(launch)
+        nodes[handle := next(_handles)] = node
         return real.CUgraphNode(handle)
 
+    def _cuGraphAddKernelNode(self, graph, before, count, launch):
+        return self._append(graph, before, count, self._node(launch))
+
+    def _cuGraphConditionalHandleCreate(self, graph, context, default, flags):
+        assert int(context) == self._current.context and not flags
+        condition = ctypes.c_uint32(0xBAD)  # Without a default, its value is undefined until a kernel sets it.
+        self._get(graph).conditions[ctypes.addressof(condition)] = condition
+        return real.CUgraphConditionalHandle(ctypes.addressof(condition))
+
+    def _cuGraphAddNode(self, graph, before, edges, count, parameters):
+        loop = parameters.conditional
+        assert parameters.type == real.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL and not edges
+        assert loop.type == real.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_WHILE
+        condition = self._get(graph).conditions.pop(int(loop.handle), None)  # A handle serves one node.
+        if condition is None or loop.size != 1 or int(loop.ctx) != self._current.context:
+            raise Failure("INVALID_VALUE")
+        handle = self._new(int, body := Graph())
+        body.handles = (ctypes.c_uint64 * 1)(handle)
+        ctypes.c_uint64.from_address(loop.getPtr() + BODIES_OFFSET).value = ctypes.addressof(body.handles)
+        return self._append(graph, before, count, (condition, body))
+
     def _cuGraphInstantiate(self, graph, flags):
-        return self._new(real.CUgraphExec, (graph, dict(self._get(graph))))
+        if self._get(graph).conditions:
+            raise Failure("INVALID_VALUE")
+        return self._new(real.CUgraphExec, (graph, self._get(graph).launches()))
 
     def _cuGraphExecKernelNodeSetParams(self, executable, node, launch):
-        graph, nodes = self._get(executable)
-        assert int(node) in self._get(graph)
-        nodes[int(node)] = self._node(launch)
+        graph, launches = self._get(executable)
+        assert int(node) in launches and self._get(graph)
+        launches[int(node)] = self._node(launch)
 
     def _cuGraphLaunch(self, executable, stream):
-        self._get(stream).extend(self._get(executable)[1].values())
+        graph, launches = self._get(executable)
+        self._get(stream).append(functools.partial(self._get(graph).run, dict(launches)))
 
 
 @contextlib.contextmanager

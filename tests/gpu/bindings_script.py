@@ -26,7 +26,7 @@ int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long lo
 }
 }"""
 # From cuda.h. A letter for each argument, in upper case for a result: int, 64-bit word, float, string, attribute of a
-# device, attribute of a function, list of nodes, and a node's parameters.
+# device, attribute of a function, list of nodes, a kernel node's parameters, and any node's.
 SIGNATURES = {
     "cuInit": "i", "cuDeviceGetCount": "I", "cuDeviceGet": "Ii", "cuDeviceGetName": "Sii", "cuDeviceTotalMem": "Wi",
     "cuDeviceGetAttribute": "Idi", "cuDevicePrimaryCtxRetain": "Wi", "cuCtxSetCurrent": "w", "cuStreamCreate": "Wi",
@@ -36,7 +36,8 @@ SIGNATURES = {
     "cuModuleGetFunction": "Wws", "cuModuleUnload": "w", "cuFuncSetAttribute": "wai", "cuLaunchKernel": "wiiiiiiiwww",
     "cuGraphCreate": "Wi", "cuGraphAddKernelNode": "Wwlwp", "cuGraphInstantiateWithFlags": "Www",
     "cuGraphExecKernelNodeSetParams": "wwp", "cuGraphLaunch": "ww", "cuGraphDestroy": "w", "cuGraphExecDestroy": "w",
-    "cuDriverGetVersion": "I", "cuCtxGetCurrent": "W",
+    "cuDriverGetVersion": "I", "cuCtxGetCurrent": "W", "cuGraphConditionalHandleCreate": "Wwwii",
+    "cuGraphAddNode": "Wwlwwn",
 }  # fmt: skip
 DECODERS = {
     "s": ctypes.string_at,
@@ -44,6 +45,7 @@ DECODERS = {
     "a": real.CUfunction_attribute,
     "l": lambda address: [ctypes.c_uint64.from_address(address).value] if address else [],
     "p": lambda address: real.CUDA_KERNEL_NODE_PARAMS(_ptr=address),
+    "n": lambda address: real.CUgraphNodeParams(_ptr=address),
 }
 RESULTS = {"I": ctypes.c_int32, "W": ctypes.c_uint64, "F": ctypes.c_float}
 
@@ -80,6 +82,7 @@ def program(fake):
     with td.Context(PCONTIG=2):  # This tile takes over 64 KiB of shared memory.
         chain = (Tensor(a) @ Tensor(b) @ Tensor(c)).contiguous(opts=[td.Opt(td.OptOps.DEMOTE, 0, 16)])
         assert_close(chain, a @ b @ c, atol=1e-3)
+    assert td.loop(3, lambda i: results[2][Tensor([1])] * i).tolist() == [[0], [8], [16]]
     del step
     td.runtime.compiling.compile_graph.cache_clear()
     td.runtime.kernels._kernel_on.cache_clear()

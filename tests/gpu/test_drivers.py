@@ -253,7 +253,8 @@ def test_a_device_without_float64_refuses_what_needs_it(monkeypatch):
 def test_every_call_passes_through_the_real_bindings():
     """The script prints the driver's functions that it did not reach."""
     here = Path(__file__).parent
-    environment = os.environ | {"PYTHONPATH": str(here.parent), "DEV": "", "TREADLE_DEV": ""}
+    path = os.pathsep.join([str(here.parent), str(Path(td.__file__).parents[1])])
+    environment = os.environ | {"PYTHONPATH": path, "DEV": "", "TREADLE_DEV": ""}
     done = subprocess.run(
         [sys.executable, here / "bindings_script.py"], env=environment, capture_output=True, text=True
     )

@@ -22,8 +22,13 @@ GRANULE = 512
 
 Place: TypeAlias = tuple[Memory, int]
 """A block and a byte offset in it."""
+FAULT = -1
+"""In place of a block's number, the fault records of a run's index checks. They come after its other blocks."""
 Batch: TypeAlias = Callable[[Sequence[Memory], Sequence[int]], None]
 """Starts some kernels in order, given the blocks and the integers that their dispatches refer to."""
+Slices: TypeAlias = Callable[[Sequence[Memory], Sequence[int], int, int], Place]
+"""Given those and a start and a stop, starts these iterations of a loop. It returns the place of an int64 that will
+say where they stopped, which is early if the condition fails or a fault record is filled."""
 
 
 class Dispatch(NamedTuple):
@@ -32,6 +37,15 @@ class Dispatch(NamedTuple):
     code: Any
     buffers: tuple[tuple[int, int], ...]
     variables: tuple[int, ...]
+
+
+class DispatchLoop(NamedTuple):
+    """Repeats `steps` while the bool at `condition` holds. `counter` and `bound` are the numbers of integers."""
+
+    counter: int
+    bound: int
+    condition: tuple[int, int] | None
+    steps: Sequence[Dispatch | DispatchLoop]
 
 
 class Geometry(NamedTuple):
@@ -46,10 +60,12 @@ class Geometry(NamedTuple):
 
 
 class Backend(ABC):
-    """Work runs in the order in which it was given. Only `download`, `time` and `synchronize` wait for it."""
+    """Work runs in the order in which it was given. Only downloads, `time` and `synchronize` wait for it."""
 
     lock: AbstractContextManager[Any] = nullcontext()
     """Held around each use of a device that has state of its own: a queue, staging memory, kernels' arguments."""
+    runs_loops = False
+    """Whether it has `loop`."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...
@@ -88,6 +104,15 @@ class Backend(ABC):
                 self.launch(code, places, [values[number] for number in variables])
 
         return run
+
+    def loop(self, loop: DispatchLoop, fault_records: int) -> Slices:
+        raise NotImplementedError("this device cannot repeat kernels by itself.")
+
+    def download_before(self, source: Place, nbytes: int, work: Callable[[], object]) -> Array:
+        """As `download` and then `work`. A device may start the work first, so that it is busy while the host waits."""
+        data = self.download(source, nbytes)
+        work()
+        return data
 
     def time(self, work: Callable[[], object]) -> float:
         """The seconds that the device spends on what `work` starts."""

@@ -39,8 +39,9 @@ def _check_greatest(node: Node) -> Node:
     if is_signed:
         greatest = greatest.cast(dtypes.int64)
         greatest = (greatest < 0).where(greatest - size, greatest)  # The error names the index as it was given.
-    # The minimum changes no position. It makes whatever reads them wait for the check.
-    return positions.apply(Op.MIN, greatest.apply(Op.CHECK, arg=node.arg).expand(node.shape))
+    # The minimum makes whatever reads the positions wait for the check. It changes none, unless that fails and gives 0.
+    limit = greatest.apply(Op.CHECK, arg=node.arg).cast(dtypes.uint64).expand(node.shape)
+    return positions.cast(dtypes.uint64).apply(Op.MIN, limit).cast(dtypes.int64)
 
 
 def shorten_checks(outputs: Sequence[Node], policy: Policy) -> list[Node]:

@@ -208,8 +208,9 @@ class _GroupEmitter:
         is_inside = position.cast(dtypes.uint64) < size.cast(dtypes.uint64)
         fault = self._buffer(self._emitter.fault, "fault")
         word = 2 * Lookup(is_inside.cast(dtypes.int64), 2).index
+        harmless = is_inside.where(position, const(0, dtypes.int64))  # On a GPU, later kernels run before the error.
         return [
-            store._replace(value=position),
+            store._replace(value=harmless),
             Store(fault, word, const(1, dtypes.int64)),
             Store(fault, word + 1, index),
         ]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from treadle.backends.interface import Dispatch
+from treadle.backends.interface import FAULT
 from treadle.backends.llvm.pool import Frame, HostCall, Instruction, NativeCall, NativeLoop, Runner
 from treadle.backends.llvm.stopwatch import Stopwatch
 from treadle.ir.graph import map_sizes
@@ -18,20 +17,18 @@ from treadle.ir.index import Index, Symbol, evaluate, symbols
 from treadle.ir.ops import Failure, check_error
 from treadle.planner.plan import Plan
 from treadle.planner.tasks import FAULT_WORDS
-from treadle.runtime.devices import HOST, backend_for, backend_of
+from treadle.runtime.devices import HOST, backend_for
 from treadle.runtime.distributed.world import joined
 from treadle.runtime.executable import Executable
 from treadle.runtime.extents import extents_function, is_fixed, loops
 from treadle.runtime.kernels import Binary
-from treadle.runtime.program import FAULT, Launch, Location, Program, RankExchange, Repeat, Step, Transfer, launches
+from treadle.runtime.program import Launch, Location, Program, RankExchange, Repeat, Step, Transfer, launches
+from treadle.runtime.stretches import Queued, Stretch, grouped, is_native
 from treadle.runtime.timing import Timing, is_timed
 from treadle.runtime.watch import raise_held_interrupt, watcher
 from treadle.support.counters import counters
 from treadle.support.memory import Memory
 from treadle.support.settings import Settings
-
-Action = Callable[[list[Memory], Frame], object]
-"""What Python does for a step, given the run's blocks and slots."""
 
 BRIEF_ITERATIONS = 1 << 14
 """Kernels this short end within microseconds. Taking the GIL back from a busy thread would take five milliseconds."""
@@ -75,13 +72,15 @@ class LoadedProgram(Executable):
         self._checks: dict[NativeCall | HostCall, Launch] = {}
         self._stopwatch = Stopwatch() if is_timed(settings) else None
         self._plan = plan if self._stopwatch else None
+        self._last_loop = next((step for step in reversed(program.steps) if isinstance(step, Repeat)), None)
+        self._watched: NativeLoop | None = None
+        """The last loop, unless a device repeats that by itself."""
         instructions = self._instructions(program.steps)
-        self._watched = next((each for each in reversed(instructions) if isinstance(each, NativeLoop)), None)
-        self._reports_each_iteration = not all(map(_is_native, launches(program.steps)))
+        self._reports_each_iteration = not all(map(is_native, launches(program.steps)))
         if self._watched and self._reports_each_iteration:
             self._watched.calls.append(HostCall(self._end_iteration))
 
-        binaries = [code[each.device, each.kernel] for each in launches(program.steps) if _is_native(each)]
+        binaries = [code[each.device, each.kernel] for each in launches(program.steps) if is_native(each)]
         scratch_bytes = max((binary.scratch_bytes for binary in binaries), default=0)
         is_brief = not self._loops and sum(binary.iterations for binary in binaries) <= BRIEF_ITERATIONS
         slots = self._log_slot + bool(self._stopwatch) + len(self._addressed)
@@ -133,26 +132,16 @@ class LoadedProgram(Executable):
 
     def _instructions(self, steps: Sequence[Step]) -> list[Instruction]:
         found: list[Instruction] = []
-        for stretch in self._stretches(steps):
-            step = stretch[0]
+        for step in grouped(steps, self.program.integers, bool(self._stopwatch)):
             if isinstance(step, Repeat):
-                found += self._loop(step)
+                *before, loop = self._loop(step)
+                found += [*before, loop]
+                if step is self._last_loop and isinstance(loop, NativeLoop):
+                    self._watched = loop
                 continue
-            call = self._native(step) if isinstance(step, Launch) and _is_native(step) else self._host(stretch)
+            call = self._native(step) if isinstance(step, Launch) else self._host(step)
             found += self._stopwatch.around(call, self._log_slot) if self._stopwatch else [call]
         return found
-
-    def _stretches(self, steps: Sequence[Step]) -> list[list[Any]]:
-        """Kernels that follow each other on a device are started together, up to one whose fault record is read."""
-        stretches: list[list[Step]] = []
-        for before, step in itertools.pairwise([None, *steps]):
-            assert step is not None
-            is_open = isinstance(before, Launch) and not _is_native(before) and before.fault is None
-            if before and is_open and isinstance(step, Launch) and step.device == before.device and not self._stopwatch:
-                stretches[-1].append(step)
-            else:
-                stretches.append([step])
-        return stretches
 
     def _native(self, launch: Launch) -> NativeCall:
         binary: Binary = self._code[launch.device, launch.kernel]
@@ -178,16 +167,14 @@ class LoadedProgram(Executable):
         read = HostCall(read_condition)
         return [read, NativeLoop([*body, read], counter, (_FRAME, 8 * _CONDITION))]
 
-    def _host(self, stretch: Sequence[Any]) -> HostCall:
-        step, backend = stretch[0], backend_for(stretch[0].device)
-        action: Action
+    def _host(self, step: Transfer | RankExchange | list[Queued]) -> HostCall:
         if isinstance(step, Transfer):
-            action = functools.partial(_transfer, step, self._evaluator)
-        elif isinstance(step, RankExchange):
-            action = functools.partial(_exchange, step, self._evaluator, self._settings.TIMEOUT)
-        else:
-            action = self._launching(stretch)
-        if not self._stopwatch or backend is HOST or not isinstance(step, Launch):
+            return HostCall(functools.partial(_transfer, step, self._evaluator))
+        if isinstance(step, RankExchange):
+            return HostCall(functools.partial(_exchange, step, self._evaluator, self._settings.TIMEOUT))
+        backend = backend_for(step[0].device)
+        action = Stretch(step, self._code, self._integer_slot, self._failure, self._last_loop)
+        if not self._stopwatch or backend is HOST:
             return HostCall(action)
 
         def timed(blocks: list[Memory], slots: Frame) -> None:
@@ -195,28 +182,6 @@ class LoadedProgram(Executable):
                 Stopwatch.correct(slots[self._log_slot], backend.time(lambda: action(blocks, slots)))
 
         return HostCall(timed)
-
-    def _launching(self, stretch: Sequence[Launch]) -> Action:
-        last, backend = stretch[-1], backend_for(stretch[-1].device)
-        batch = backend.batch(
-            [
-                Dispatch(self._code[each.device, each.kernel], each.buffers, (*map(self._integer_slot, each.integers),))
-                for each in stretch
-            ]
-        )
-
-        def launch(blocks: list[Memory], slots: Frame) -> None:
-            with backend.lock:
-                if last.fault is None:
-                    return batch(blocks, slots[:])
-                record = blocks[last.buffers[last.fault][0]], 0
-                backend.upload(record, np.zeros(8 * FAULT_WORDS, np.uint8))
-                batch(blocks, slots[:])
-                has_failed, index = backend.download(record, 16).view(np.int64).tolist()
-            if has_failed:
-                raise self._failure(last, index, slots)
-
-        return launch
 
     # Running.
 
@@ -287,10 +252,6 @@ Evaluator: TypeAlias = Callable[[Frame], Callable[[Index], int]]
 def _evaluator(places: Mapping[Symbol, int], slots: Frame) -> Callable[[Index], int]:
     """Gives the value of a size at this point of a run."""
     return lambda size: max(evaluate(size, {symbol: slots[places[symbol]] for symbol in symbols(size)}), 0)
-
-
-def _is_native(launch: Launch) -> bool:
-    return backend_of(launch.device) == "CPU"
 
 
 def _download(device: str, blocks: list[Memory], source: Location, nbytes: int) -> Any:

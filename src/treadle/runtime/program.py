@@ -10,20 +10,18 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from treadle.backends.interface import FAULT
 from treadle.ir.dtype import DType, to_dtype
 from treadle.ir.graph import Graph
 from treadle.ir.index import Affine, Index, Product, Quotient, Remainder, Symbol, high
 from treadle.ir.ops import Failure, Op
 from treadle.ir.sharding import Collective
 from treadle.planner.plan import Call, Plan, Region, expanded
-from treadle.planner.tasks import FAULT_WORDS
 from treadle.runtime.devices import backend_of, is_on_host
 from treadle.runtime.distributed.world import joined
 
 Location: TypeAlias = tuple[int, int]
 """The number of a block, and a byte offset in it."""
-FAULT = -1
-"""In place of a block's number, the fault record of a kernel on the CPU. It is part of the run's own state."""
 
 
 class Launch(NamedTuple):
@@ -35,6 +33,8 @@ class Launch(NamedTuple):
     fault: int | None
     """For a kernel that checks indices, which of its buffers is the fault record."""
     check: Index | Failure
+    overwrites: bool = False
+    """Whether it writes to an input."""
 
 
 class Transfer(NamedTuple):
@@ -104,16 +104,16 @@ class _Linker:
         self._numbers: dict[tuple[str, int, str], int] = {}
 
     def location(self, region: Region, device: str, nbytes: Index) -> Location:
-        """Each accelerator has its own temporaries and fault record, which grow to hold every region in them."""
+        """Each accelerator has its own temporaries, which grow to hold every region in them."""
         if region.block == "input":
             return region.number, region.offset
-        if region.block == "fault" and backend_of(device) == "CPU":
+        if region.block == "fault":
             return FAULT, region.offset
         home, number = "CPU" if is_on_host(device) else device, region.number
         if region.block != "result":
             number = self._numbers.setdefault((region.block, region.number, home), len(self.blocks))
         if number == len(self.blocks):
-            self.blocks.append((home, (8 * FAULT_WORDS if region.block == "fault" else 0,)))
+            self.blocks.append((home, (0,)))
         sizes = self._temporary_bytes[region.number] if region.block == "temporary" else self.blocks[number][1]
         if region.block == "scratch":
             sizes = (min(max(high(sizes[0]), region.offset + high(nbytes)), self._scratch_bytes),)
@@ -143,7 +143,9 @@ class _Linker:
         buffers = tuple(self.location(region, device, nbytes) for region, nbytes in zip(regions, sizes))
         integers = tuple(self.integers.setdefault(each, len(self.integers)) for each in call.variables)
         fault = next((number for number, region in enumerate(regions) if region.block == "fault"), None)
-        return Launch(self._name_of(call), device, buffers, integers, fault, call.check)
+        written = call.kernel.written
+        overwrites = any(at.block == "input" and buffer in written for buffer, at in zip(call.kernel.buffers, regions))
+        return Launch(self._name_of(call), device, buffers, integers, fault, call.check, overwrites)
 
 
 def link(plan: Plan, graph: Graph, name_of: Callable[[Call], str]) -> Program:

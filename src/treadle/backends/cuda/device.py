@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
-from treadle.backends.cuda import driver, nvrtc
+from treadle.backends.cuda import driver, graphs, nvrtc
 from treadle.backends.gpu.dialects import CUDA, SYMBOL
 from treadle.backends.gpu.render import render
-from treadle.backends.interface import Accelerator, Batch, Dispatch, Geometry, Place
+from treadle.backends.interface import Accelerator, Batch, Dispatch, DispatchLoop, Geometry, Place, Slices
+from treadle.backends.llvm.cache import cached_object
 from treadle.kernel.ir.nest import Nest
 from treadle.support.errors import DeviceError
 from treadle.support.memory import Array, Memory, aligned
-from treadle.targets.target import ARGUMENT_BYTES, GPUS, Target
+from treadle.targets.target import GPUS, Target
 
 MOST_BLOCKS = 1 << 20
 """Far more than any GPU runs at once. Each block goes on to further tasks by itself."""
@@ -26,6 +30,9 @@ PLAIN_SHARED_BYTES = 48 << 10
 """A kernel must ask for more shared memory than this before it is launched."""
 STAGING_BYTES = 8 << 20
 """Page-locked memory, from which an upload goes on while the host does other work."""
+STAGED_DOWNLOAD_BYTES = 1 << 20
+"""Up to this size, a download comes by way of that memory too, which saves the driver a wait of its own."""
+EVENT_WITHOUT_TIMING = 2
 MOST_HELD_BYTES = 256 << 20
 """Other libraries' memory that only queued work still needs. Past this much, taking in more waits for that work."""
 LEAST_HELD_BYTES = 1 << 20
@@ -53,37 +60,49 @@ class CudaFunction:
     blocks: int
     block_size: int
     shared_bytes: int
-
-
-def _pointers_to(arguments: Array) -> Array:
-    """The driver takes a kernel's arguments as an array of their addresses."""
-    return arguments.ctypes.data + ARGUMENT_BYTES * np.arange(len(arguments), dtype=np.int64)
+    source: str = ""
+    """Kept if the kernel has variables, since one that is a loop's counter needs other code."""
+    variants: dict[tuple[int, ...], CudaFunction] = field(default_factory=dict)
 
 
 class CudaDevice(Accelerator):
+    runs_loops = True
+
     def __init__(self, name: str, number: int) -> None:
         nvrtc.version()  # Without a compiler the device is not usable.
         device = driver.call("cuDeviceGet", number)
         title = driver.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
         super().__init__(name, title, _target(device), driver.call("cuDeviceTotalMem", device))
-        self._context = driver.call("cuDevicePrimaryCtxRetain", device)
+        self.context = driver.call("cuDevicePrimaryCtxRetain", device)
+        self._context_address = int(self.context)
         # With no flags it is ordered with the legacy default stream, on which other libraries use shared tensors.
         self.stream = self.call("cuStreamCreate", 0)
         self._events = [self.call("cuEventCreate", 0) for _ in range(2)]
+        self._downloaded = self.call("cuEventCreate", EVENT_WITHOUT_TIMING)
         self._staging, self._staged = int(self.call("cuMemHostAlloc", STAGING_BYTES, 0)), 0
+        self._staging_bytes = np.ctypeslib.as_array((ctypes.c_uint8 * STAGING_BYTES).from_address(self._staging))
         self._dropped: list[tuple[str, object]] = []
         self._held: list[Array] = []
 
-    def call(self, name: str, *arguments: object) -> Any:
-        """Each thread has its own current context, which is how other libraries know what GPU they are using."""
-        theirs = driver.call("cuCtxGetCurrent")
-        if int(theirs) == int(self._context):
-            return driver.call(name, *arguments)
+    def calls(self, *calls: tuple[Any, ...]) -> Any:
+        """Makes each, a name and its arguments, in this device's context, and gives the last one's result.
+
+        Each thread has its own current context, which is how other libraries know what GPU they are using.
+        """
+        theirs, result = driver.call("cuCtxGetCurrent"), None
+        is_other = int(theirs) != self._context_address
         try:
-            driver.call("cuCtxSetCurrent", self._context)
-            return driver.call(name, *arguments)
+            if is_other:
+                driver.call("cuCtxSetCurrent", self.context)
+            for call in calls:
+                result = driver.call(*call)
+            return result
         finally:
-            driver.call("cuCtxSetCurrent", theirs)  # If it is null, the thread is left with none again.
+            if is_other:
+                driver.call("cuCtxSetCurrent", theirs)  # If it is null, the thread is left with none again.
+
+    def call(self, *call: object) -> Any:
+        return self.calls(call)
 
     def release_with(self, owner: object, destructor: str, handle: object) -> None:
         """Once `owner` is gone, the next wait frees `handle`: by then no queued work can need it."""
@@ -100,54 +119,103 @@ class CudaDevice(Accelerator):
     def _free(self, handle: int) -> None:
         self.call("cuMemFree", handle)
 
+    def _stage(self, nbytes: int) -> tuple[int, Array]:
+        """Page-locked memory that no queued work uses: its address, and its bytes."""
+        if self._staged + nbytes > STAGING_BYTES:
+            self.synchronize()
+        start, self._staged = self._staged, self._staged + aligned(nbytes)
+        return self._staging + start, self._staging_bytes[start : start + nbytes]
+
     def upload(self, to: Place, data: Array) -> None:
         address, nbytes = to[0].address + to[1], len(data)
         if nbytes > STAGING_BYTES:
-            self.call("cuMemcpyHtoDAsync", address, data.ctypes.data, nbytes, self.stream)
-            return self.synchronize()
-        if self._staged + nbytes > STAGING_BYTES:
-            self.synchronize()
-        staged, self._staged = self._staging + self._staged, self._staged + aligned(nbytes)
-        ctypes.memmove(staged, data.ctypes.data, nbytes)
-        self.call("cuMemcpyHtoDAsync", address, staged, nbytes, self.stream)
+            return self._wait(("cuMemcpyHtoDAsync", address, data.ctypes.data, nbytes, self.stream))
+        staged, room = self._stage(nbytes)
+        room[:] = data
+        self.calls(("cuMemcpyHtoDAsync", address, staged, nbytes, self.stream))
 
     def download(self, source: Place, nbytes: int) -> Array:
-        data = np.empty(nbytes, np.uint8)
-        self.call("cuMemcpyDtoHAsync", data.ctypes.data, source[0].address + source[1], nbytes, self.stream)
-        self.synchronize()
+        address, data = source[0].address + source[1], np.empty(nbytes, np.uint8)
+        if nbytes > STAGED_DOWNLOAD_BYTES:
+            self._wait(("cuMemcpyDtoHAsync", data.ctypes.data, address, nbytes, self.stream))
+            return data
+        staged, room = self._stage(nbytes)
+        self._wait(("cuMemcpyDtoHAsync", staged, address, nbytes, self.stream), then=lambda: np.copyto(data, room))
         return data
+
+    def download_before(self, source: Place, nbytes: int, work: Callable[[], object]) -> Array:
+        if nbytes > STAGED_DOWNLOAD_BYTES:
+            return super().download_before(source, nbytes, work)
+        staged, room = self._stage(nbytes)
+        copy = "cuMemcpyDtoHAsync", staged, source[0].address + source[1], nbytes, self.stream
+        self.calls(copy, ("cuEventRecord", self._downloaded, self.stream))
+        work()
+        self.call("cuEventSynchronize", self._downloaded)
+        return room.copy()
 
     def copy(self, to: Place, source: Place, nbytes: int) -> None:
         self.call("cuMemcpyDtoDAsync", to[0].address + to[1], source[0].address + source[1], nbytes, self.stream)
 
     def synchronize(self) -> None:
+        self._wait()
+
+    def _wait(self, *calls: tuple[Any, ...], then: Callable[[], object] = NoneType) -> None:
+        """Makes `calls`, waits for the stream, and calls `then` before anything that is let go can run other code."""
         dropped, held = len(self._dropped), len(self._held)
-        self.call("cuStreamSynchronize", self.stream)
+        self.calls(*calls, ("cuStreamSynchronize", self.stream))
+        then()
         self._staged = 0
         del self._held[:held]
         for _ in range(dropped):
             self.call(*self._dropped.pop(0))
 
+    def _cubin(self, source: str) -> bytes:
+        return nvrtc.compile_cubin(source, self.target.cpu)
+
     def compile(self, nest: Nest) -> bytes:
-        return nvrtc.compile_cubin(render(nest, self.target, CUDA), self.target.cpu)
+        """The source, if the kernel has variables; a zero byte; and the machine code."""
+        source = render(nest, self.target, CUDA)
+        return (source.encode() if nest.variables else b"") + b"\0" + self._cubin(source)
 
     def load(self, code: bytes, geometry: Geometry) -> CudaFunction:
         if self._dropped:
             self.synchronize()
-        module = self.call("cuModuleLoadData", code)
-        handle = self.call("cuModuleGetFunction", module, SYMBOL.encode())
-        function = CudaFunction(handle, min(geometry.tasks, MOST_BLOCKS), geometry.block_size, geometry.shared_bytes)
+        source, _, cubin = code.partition(b"\0")
+        return self._function(cubin, geometry, source.decode())
+
+    def _function(self, cubin: bytes, geometry: Geometry, source: str = "") -> CudaFunction:
+        module = self.call("cuModuleLoadData", cubin)
+        handle, blocks = self.call("cuModuleGetFunction", module, SYMBOL.encode()), min(geometry.tasks, MOST_BLOCKS)
+        function = CudaFunction(handle, blocks, geometry.block_size, geometry.shared_bytes, source)
         self.release_with(function, "cuModuleUnload", module)
         if geometry.shared_bytes > PLAIN_SHARED_BYTES:
             limit = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self.call("cuFuncSetAttribute", handle, limit, geometry.shared_bytes)
         return function
 
+    def _from_source(self, source: str, geometry: Geometry) -> CudaFunction:
+        return self._function(cached_object(f"{self.target.cpu} {source}", lambda: self._cubin(source)), geometry)
+
+    def reading_variables(self, code: CudaFunction, numbers: tuple[int, ...]) -> CudaFunction:
+        """The kernel that is given the addresses of these variables, so that the device can change them."""
+        if numbers and numbers not in code.variants:
+            source = graphs.with_variables_in_memory(code.source, numbers)
+            code.variants[numbers] = self._from_source(
+                source, Geometry(code.blocks, code.block_size, code.shared_bytes)
+            )
+        return code.variants[numbers] if numbers else code
+
+    @functools.cached_property
+    def loop_step(self) -> CudaFunction:
+        return self._from_source(graphs.LOOP_SOURCE, Geometry(1, 1, 0))
+
     def launch(self, code: CudaFunction, places: Sequence[Place], values: Sequence[int]) -> None:
         if code.blocks:
-            arguments = np.array([*(memory.address + offset for memory, offset in places), *values], np.int64)
-            pointers, sizes = _pointers_to(arguments), (code.blocks, 1, 1, code.block_size, 1, 1, code.shared_bytes)
-            self.call("cuLaunchKernel", code.handle, *sizes, self.stream, pointers.ctypes.data, 0)
+            arguments = array.array("q", [*[memory.address + offset for memory, offset in places], *values])
+            pointers, sizes = graphs.pointers_to(arguments), (code.blocks, 1, 1, code.block_size, 1, 1)
+            self.call(
+                "cuLaunchKernel", code.handle, *sizes, code.shared_bytes, self.stream, pointers.buffer_info()[0], 0
+            )
 
     def batch(self, steps: Sequence[Dispatch]) -> Batch:
         """A graph costs more to build than its kernels do to launch, so it is made when they run a second time."""
@@ -158,12 +226,15 @@ class CudaDevice(Accelerator):
             nonlocal graph, has_run
             if has_run and graph is None:
                 with suppress(MemoryError):  # Inputs may be overwritten already, so the run must go on.
-                    graph = _CudaGraph(self, steps, blocks, values)
+                    graph = graphs.Graph(self, steps, blocks, values)
             has_run = True
             launch = graph.run if graph else one_by_one
             launch(blocks, values)
 
         return run if len(steps) > 1 else one_by_one
+
+    def loop(self, loop: DispatchLoop, fault_records: int) -> Slices:
+        return graphs.Loop(self, loop, fault_records)
 
     def time(self, work: Callable[[], object]) -> float:
         start, end = self._events
@@ -172,52 +243,3 @@ class CudaDevice(Accelerator):
         self.call("cuEventRecord", end, self.stream)
         self.call("cuEventSynchronize", end)
         return float(self.call("cuEventElapsedTime", start, end)) / 1e3
-
-
-class _CudaGraph:
-    """A chain of kernels that one call launches. Before that, those whose arguments have changed are given the new."""
-
-    def __init__(
-        self, device: CudaDevice, steps: Sequence[Dispatch], blocks: Sequence[Memory], values: Sequence[int]
-    ) -> None:
-        self._device = device
-        self._used = sorted({number for step in steps for number, _ in step.buffers})
-        slots = {number: slot for slot, number in enumerate(self._used)}
-        table = [
-            (owner, slot, offset)
-            for owner, step in enumerate(steps)
-            for slot, offset in (
-                *((slots[number], offset) for number, offset in step.buffers),
-                *((len(slots) + number, 0) for number in step.variables),
-            )
-        ]
-        self._owners, self._slots, self._offsets = np.array(table, np.int64).T
-        self._arguments = self._arguments_for(blocks, values)
-        self._pointers, self._is_stale = _pointers_to(self._arguments), np.zeros(len(steps), bool)
-
-        graph = device.call("cuGraphCreate", 0)
-        device.release_with(self, "cuGraphDestroy", graph)  # Its nodes are what names those of the executable.
-        self._nodes: list[tuple[Any, Any]] = []
-        for step, first in zip(steps, np.searchsorted(self._owners, range(len(steps))).tolist()):
-            launch = driver.bindings().CUDA_KERNEL_NODE_PARAMS()
-            launch.func, launch.sharedMemBytes = step.code.handle, step.code.shared_bytes
-            launch.gridDimX, launch.gridDimY, launch.gridDimZ = step.code.blocks, 1, 1
-            launch.blockDimX, launch.blockDimY, launch.blockDimZ = step.code.block_size, 1, 1
-            launch.kernelParams = self._pointers[first:].ctypes.data
-            before = [node for node, _ in self._nodes[-1:]]
-            self._nodes.append((device.call("cuGraphAddKernelNode", graph, before, len(before), launch), launch))
-        self._executable = device.call("cuGraphInstantiate", graph, 0)
-        device.release_with(self, "cuGraphExecDestroy", self._executable)
-
-    def _arguments_for(self, blocks: Sequence[Memory], values: Sequence[int]) -> Array:
-        slots = np.array([*(blocks[number].address for number in self._used), *values], np.int64)
-        return np.asarray(slots[self._slots] + self._offsets)
-
-    def run(self, blocks: Sequence[Memory], values: Sequence[int]) -> None:
-        arguments = self._arguments_for(blocks, values)
-        self._is_stale[self._owners[arguments != self._arguments]] = True
-        self._arguments[:] = arguments
-        for owner in np.flatnonzero(self._is_stale).tolist():
-            self._device.call("cuGraphExecKernelNodeSetParams", self._executable, *self._nodes[owner])
-        self._is_stale[:] = False
-        self._device.call("cuGraphLaunch", self._executable, self._device.stream)

@@ -45,10 +45,8 @@ def call(name: str, *arguments: object) -> Any:
         status, *results = function(*arguments)
     except RuntimeError as error:  # The driver is too old to have the function.
         raise DeviceError(f"{name} could not be called: {error}. {_DRIVERS}") from None
-    if not status and not results:
-        return None
     if not status:
-        return results[0] if len(results) == 1 else results
+        return results[0] if len(results) == 1 else results or None
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise MemoryError(f"CUDA is out of memory in {name}.")
     raise DeviceError(f"{name} failed with {status.name}. {_REMEDIES.get(status.name, '')}".strip())

@@ -1,0 +1,190 @@
+"""Steps that follow each other on a device with a queue. Python starts them together, and waits as little as it can.
+
+A check that fails gives position 0 and fills its own fault record, so the kernels after it stay within their buffers.
+The records are read once, after the last check. Only kernels that overwrite an input are held back until then.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle.backends.interface import FAULT, Backend, Batch, Dispatch, DispatchLoop
+from treadle.backends.llvm.pool import PAUSE_NANOSECONDS, Frame
+from treadle.ir.index import Symbol, high, low, symbols
+from treadle.ir.ops import checked_size
+from treadle.planner.tasks import FAULT_WORDS
+from treadle.runtime.devices import backend_for, backend_of
+from treadle.runtime.extents import loops
+from treadle.runtime.program import Launch, Repeat, Step, launches
+from treadle.runtime.watch import raise_held_interrupt, watcher
+from treadle.support.memory import Buffer, Memory
+
+UNWATCHED_LAUNCHES = 1 << 10
+"""A loop of no more launches is queued and left to run, as a driver would queue so many kernels one by one."""
+MOST_INNER_LAUNCHES = 1 << 16
+"""Nothing interrupts an iteration on the device, so its inner loops must be short: this is some tenths of a second."""
+SLICE_SECONDS = PAUSE_NANOSECONDS / 1e9
+SLICE_GROWTH = 8
+"""A slice of a loop has at most this many times the iterations of the last, whose time may have been a fluke."""
+RECORD_BYTES = 8 * FAULT_WORDS
+
+Queued: TypeAlias = Launch | Repeat
+
+
+def is_native(launch: Launch) -> bool:
+    return backend_of(launch.device) == "CPU"
+
+
+def _is_read_at_once(step: Step) -> bool:
+    """Whether it checks an axis that may be empty, where position 0 is out of range too."""
+    return isinstance(step, Launch) and step.fault is not None and low(checked_size(step.check)) < 1
+
+
+def _launch_count(steps: Sequence[Step]) -> int:
+    """At most."""
+    return sum(
+        (max(high(step.trips), 0) + 1) * (_launch_count(step.steps) + 1) if isinstance(step, Repeat) else 1
+        for step in steps
+    )
+
+
+def _is_left_to_device(loop: Repeat, integers: Sequence[Symbol]) -> bool:
+    """Whether the device can repeat it with no help from the host, which would not know the counters for an error."""
+    inner = loops([loop])
+    counters = {integers[each.counter] for each in inner}
+    for step in itertools.chain.from_iterable(each.steps for each in inner):
+        if not isinstance(step, Launch | Repeat) or step.device != loop.device or _is_read_at_once(step):
+            return False
+        if isinstance(step, Launch) and not counters.isdisjoint(symbols(checked_size(step.check))):
+            return False
+    nested = [step for step in loop.steps if isinstance(step, Repeat)]
+    return _launch_count(nested) <= MOST_INNER_LAUNCHES and backend_for(loop.device).runs_loops
+
+
+def grouped(steps: Sequence[Step], integers: Sequence[Symbol], is_timed: bool) -> list[Step | list[Queued]]:
+    """The steps of each stretch as a list, and the others as they are. A timed run starts each kernel by itself."""
+    groups: list[Step | list[Queued]] = []
+    for step in steps:
+        if (isinstance(step, Launch) and not is_native(step)) or (
+            isinstance(step, Repeat) and not is_timed and _is_left_to_device(step, integers)
+        ):
+            last = groups[-1] if groups and not is_timed else None
+            if isinstance(last, list) and last[-1].device == step.device and not _is_read_at_once(last[-1]):
+                last.append(step)
+            else:
+                groups.append([step])
+        else:
+            groups.append(step)
+    return groups
+
+
+class _SlicedLoop:
+    """The device repeats it in slices, between which Python has its turn, for progress, Ctrl-C and other threads."""
+
+    def __init__(self, backend: Backend, loop: DispatchLoop, launched: int, records: int, is_watched: bool) -> None:
+        self._backend, self._bound, self._is_watched = backend, loop.bound, is_watched
+        self._first_length = max(UNWATCHED_LAUNCHES // max(launched, 1), 1)
+        self._queue = backend.loop(loop, records)
+
+    def __call__(self, blocks: Sequence[Memory], values: Sequence[int]) -> None:
+        backend, bound, watching = self._backend, values[self._bound], watcher.get() if self._is_watched else None
+        finished, length = 0, 1 if watching else self._first_length
+        while finished < bound:
+            stop, began = min(finished + length, bound), time.perf_counter()
+            with backend.lock:
+                counter = self._queue(blocks, values, finished, stop)
+                if stop == bound and not finished and not watching:
+                    return
+                finished = int(backend.download(counter, 8).view(np.int64)[0])
+            seconds = time.perf_counter() - began
+            raise_held_interrupt()
+            if watching:
+                watching.note(finished)
+            if finished < stop or (watching and watching.is_interrupted):
+                return
+            length = max(int(length * SLICE_SECONDS / max(seconds, SLICE_SECONDS / SLICE_GROWTH)), 1)
+
+
+class Stretch:
+    """Called with the blocks and the slots of a run."""
+
+    def __init__(
+        self, steps: Sequence[Queued], code: Mapping[tuple[str, str], Any], slot_of: Callable[[int], int],
+        failure: Callable[[Launch, int, Frame], Exception], watched: Repeat | None,
+    ) -> None:  # fmt: skip
+        """`slot_of` gives the slot of an integer, and `failure` the error of a check that found some index."""
+        self._backend, self._code, self._slot_of = backend_for(steps[0].device), code, slot_of
+        self._failure, self._watched = failure, watched
+        self._checks = [each for each in launches(steps) if each.fault is not None]
+        self._record_offsets = itertools.count(0, RECORD_BYTES)
+        self._clean_records: list[Memory] = []
+        """A run that passes its checks leaves the records clear, so they serve the next without an upload."""
+        checked = harmless = 0
+        if self._checks:
+            checked = harmless = max(
+                place for place, step in enumerate(steps, 1) if any(each.fault is not None for each in launches([step]))
+            )
+            while harmless < len(steps) and isinstance(step := steps[harmless], Launch) and not step.overwrites:
+                harmless += 1
+        self._checking, self._harmless, self._rest = (
+            self._batches(part) for part in (steps[:checked], steps[checked:harmless], steps[harmless:])
+        )
+
+    def _dispatch(self, launch: Launch) -> Dispatch:
+        record = 0 if launch.fault is None else next(self._record_offsets)
+        buffers = tuple((block, offset + record if block == FAULT else offset) for block, offset in launch.buffers)
+        return Dispatch(self._code[launch.device, launch.kernel], buffers, tuple(map(self._slot_of, launch.integers)))
+
+    def _dispatch_loop(self, loop: Repeat) -> DispatchLoop:
+        steps = [self._dispatch(each) if isinstance(each, Launch) else self._dispatch_loop(each) for each in loop.steps]  # type: ignore[arg-type]
+        return DispatchLoop(counter := self._slot_of(loop.counter), counter + 1, loop.condition, steps)
+
+    def _locked(self, batch: Batch) -> Batch:
+        lock = self._backend.lock
+
+        def run(blocks: Sequence[Memory], values: Sequence[int]) -> None:
+            with lock:
+                batch(blocks, values)
+
+        return run
+
+    def _batches(self, steps: Sequence[Any]) -> list[Batch]:
+        backend, batches = self._backend, list[Batch]()
+        for kind, alike in itertools.groupby(steps, type):
+            if kind is Launch:
+                batches.append(self._locked(backend.batch([*map(self._dispatch, alike)])))
+                continue
+            for loop in alike:
+                facts = _launch_count(loop.steps), len(self._checks), loop is self._watched
+                batches.append(_SlicedLoop(backend, self._dispatch_loop(loop), *facts))
+        return batches
+
+    def __call__(self, blocks: list[Memory], slots: Frame) -> None:
+        values = slots[:]
+        if not self._checks:
+            return _start(self._rest, blocks, values)
+        backend, nbytes = self._backend, RECORD_BYTES * len(self._checks)
+        try:
+            records = self._clean_records.pop()
+        except IndexError:
+            records = backend.adopt(Buffer.of(np.zeros(nbytes, np.uint8), np.dtype(np.uint8)).memory)
+        blocks = [*blocks, records]
+        _start(self._checking, blocks, values)
+        with backend.lock:
+            found = backend.download_before((records, 0), nbytes, lambda: _start(self._harmless, blocks, values))
+        words = found.view(np.int64).tolist()
+        for check, has_failed, index in zip(self._checks, words[::FAULT_WORDS], words[1::FAULT_WORDS]):
+            if has_failed:  # Later checks may have failed only because this one did.
+                raise self._failure(check, index, slots)
+        _start(self._rest, blocks, values)
+        self._clean_records.append(records)
+
+
+def _start(batches: Sequence[Batch], blocks: Sequence[Memory], values: Sequence[int]) -> None:
+    for batch in batches:
+        batch(blocks, values)
