@@ -16,6 +16,7 @@ from treadle.ir.ops import Kind
 from treadle.ir.shape import actual_shape
 from treadle.runtime.compiling import compile_graph
 from treadle.runtime.executable import Donations, Executable
+from treadle.support.recorder import recorder
 from treadle.support.settings import Settings
 
 EDGES = (16, 64, 256, 1024, *(1 << bits for bits in range(12, 60, 4)), UNBOUNDED - 1)
@@ -63,7 +64,10 @@ class Versions:
         version = self._narrowed.get(key) or self._narrowed.setdefault(key, self._version(sizes))
         for shape in version.vast_shapes:
             require_countable(actual_shape(shape, dict(zip(version.graph.variables, sizes))))
-        version.executable = version.executable or compile_graph(version.graph, self._donations, self._settings)
+        if version.executable is None:
+            classes = ", ".join(f"{least:,} to {most:,}" for least, most in key)
+            with recorder.because(classes and f"its sizes are in new classes: {classes}"):
+                version.executable = compile_graph(version.graph, self._donations, self._settings)
         return version.executable
 
 

@@ -81,6 +81,15 @@ class Run(NamedTuple):
     """An array whose rows are (call, start, nanoseconds)."""
 
 
+class Compilation(NamedTuple):
+    start: int
+    end: int
+    reason: str
+    """A clause, such as "jitted step is traced, because argument 'rate' changed from 0.1 to 0.2"."""
+    lines: tuple[Line, ...]
+    """Those that asked for it."""
+
+
 @dataclass(eq=False)
 class Profile:
     """All that one page shows."""
@@ -88,7 +97,7 @@ class Profile:
     start: int = field(default_factory=now)
     tallies: dict[int, Tally] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
-    compilations: list[tuple[int, int]] = field(default_factory=list)
+    compilations: list[Compilation] = field(default_factory=list)
     room: int = MOST_LAPS
     """How many more calls the timeline takes."""
     peak_bytes: int = 0
@@ -101,6 +110,7 @@ class Profile:
 class _Planning(threading.local):
     story: Story | None = None
     blamed: Origin | None = None
+    reason = ""
 
 
 class Recorder:
@@ -186,11 +196,22 @@ class Recorder:
             self.story.rules[rule] += 1
 
     @contextmanager
+    def because(self, reason: str) -> Iterator[None]:
+        """Gives the compilations inside the block their reason, unless a block around it has."""
+        before = self._planning.reason
+        self._planning.reason = before or reason
+        try:
+            yield
+        finally:
+            self._planning.reason = before
+
+    @contextmanager
     def compiling(self, is_wanted: object) -> Iterator[None]:
         profile, start = self.profile if is_wanted else None, now()
         yield
         if profile and profile.room:
-            profile.compilations.append((start, now()))
+            reason = self._planning.reason or "this graph has not been computed before"
+            profile.compilations.append(Compilation(start, now(), reason, users_lines()))
 
 
 recorder = Recorder()

@@ -6,7 +6,6 @@ import functools
 import sys
 import threading
 import types
-import warnings
 from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
@@ -18,19 +17,27 @@ from treadle.lazy.cell import active_trace
 from treadle.support.collector import collector_paused
 from treadle.support.errors import TraceError
 from treadle.support.forks import fork_delay
+from treadle.support.recorder import recorder
 from treadle.support.settings import settings
-from treadle.support.tree import Structure, argument_names, flatten_tree, leaf_paths, unflatten_tree
+from treadle.support.tree import Structure, flatten_tree, unflatten_tree
 from treadle.tensor.base import TensorBase
 from treadle.tracing.binding import Binding
 from treadle.tracing.integers import dynamic_axes, is_constant
 from treadle.tracing.replay import UNFIT, Call, Replay, Unfit
+from treadle.tracing.retracing import (
+    CAPTURED,
+    NEEDS_SIZE,
+    RETRACE_WARNING,
+    Signature,
+    change_since,
+    leaf_names,
+    warn_of_retracing,
+)
 from treadle.tracing.shortcut import Shortcut
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-RETRACE_WARNING = 8
-"""This many traces of one function suggest that an argument should be a tensor or a Variable."""
 MAX_TRACES = 256
 MAX_VARIANTS = 64
 """Of one signature: traces for different states of the captured tensors, such as with and without gradients, and for
@@ -119,6 +126,7 @@ class Jit(Generic[Parameters, Result]):
         self._traces: dict[tuple[Any, ...], _Traces] = {}
         self._shortcut: Shortcut | None = None
         """That of the last call."""
+        self._has_warned = False
 
     if not TYPE_CHECKING:  # A checker that sees this ignores the two forms of `__new__`.
         __init__ = _start
@@ -170,7 +178,8 @@ class Jit(Generic[Parameters, Result]):
         except TypeError:
             raise self._unhashable(structure, leaves) from None
         if traces is None:
-            self._make_room(signature)
+            for oldest in [*self._traces][: 1 - MAX_TRACES]:
+                self._traces.pop(oldest, None)
             traces = self._traces.setdefault(signature, _Traces())
         is_plain = not (kwargs or variables) and all(isinstance(each, TensorBase) for each in args)
         tried: list[Replay] = []
@@ -179,9 +188,10 @@ class Jit(Generic[Parameters, Result]):
             if (found := traces.fitting(call, tried)) is None:
                 with fork_delay.lock, traces.lock, collector_paused():
                     while (found := traces.fitting(call, tried)) is None:
-                        self._add(
-                            traces, Replay(self._function, structure, leaves, variables, self._is_dynamic, measured)
-                        )
+                        with recorder.because(self._reason_to_trace(Signature(*signature), traces, arguments)):
+                            new = Replay(self._function, structure, leaves, variables, self._is_dynamic, measured)
+                            traces.replays = [new, *traces.replays[: MAX_VARIANTS - 1]]
+                            new.bind(call.integers)  # This compiles it.
             replay, binding = found
             if replay.writes_through_alias(arguments):
                 # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
@@ -193,24 +203,21 @@ class Jit(Generic[Parameters, Result]):
             tried.append(replay)
             measured = results.measured
 
-    def _add(self, traces: _Traces, replay: Replay) -> None:
-        traces.replays = [replay, *traces.replays[: MAX_VARIANTS - 1]]
-        if len(traces.replays) == RETRACE_WARNING and replay.assumes_sizes:
-            warnings.warn(
-                f"jitted {self._name} is being traced for the {RETRACE_WARNING}th time, because its Python needs a "
-                "size as a number, as len(), range(), int() and arithmetic with floats do. Use x.shape in integer "
-                "arithmetic or with tensors, and td.loop in place of range.",
-                stacklevel=4,
-            )
-
-    def _argument_names(self, structure: tuple[Any, Any]) -> list[str]:
-        positional, named = structure
-        names = argument_names(self._function, len(positional[2]))
-        parts = [*zip(names, positional[2]), *(zip(named[1], named[2]) if named else ())]
-        return [path for name, part in parts for path in leaf_paths(part, name)]
+    def _reason_to_trace(self, signature: Signature, traces: _Traces, arguments: list[TensorBase]) -> str:
+        """Warns once, when the traces have become many."""
+        if traces.replays:
+            count = len(traces.replays) + 1
+            change = NEEDS_SIZE if any(replay.fits(arguments) for replay in traces.replays) else CAPTURED
+        else:
+            earlier = [Signature(*each) for each, own in self._traces.copy().items() if own.replays]
+            count, change = len(earlier) + 1, change_since(self._function, earlier, signature)
+        if count == RETRACE_WARNING and not self._has_warned:
+            self._has_warned = True
+            warn_of_retracing(self._name, change, stacklevel=4)
+        return f"jitted {self._name} is traced, because {change.cause}"
 
     def _unhashable(self, structure: tuple[Structure, Structure], leaves: list[Any]) -> TraceError:
-        for name, leaf in zip(self._argument_names(structure), leaves):
+        for name, leaf in zip(leaf_names(self._function, structure), leaves):
             try:
                 hash(leaf)
             except TypeError:
@@ -219,20 +226,3 @@ class Jit(Generic[Parameters, Result]):
                     "Pass a Tensor, a Variable or a hashable value."
                 )
         raise AssertionError("some argument is unhashable")
-
-    def _make_room(self, signature: tuple[Any, ...]) -> None:
-        signatures = [each for each, traces in self._traces.copy().items() if traces.replays]
-        for oldest in [*self._traces][: 1 - MAX_TRACES]:
-            self._traces.pop(oldest, None)
-        if len(signatures) + 1 == RETRACE_WARNING:
-            last = signatures[-1]
-            pairs = zip(self._argument_names(signature[0]), signature[1], last[1])
-            changed = [f"argument '{name}'" for name, now, before in pairs if now != before]
-            cause = ", ".join(changed) or (
-                "the settings" if signature[0] == last[0] else "the nesting of its arguments"
-            )
-            warnings.warn(
-                f"jitted {self._name} is being traced for the {RETRACE_WARNING}th time, because {cause} changed. "
-                "Pass changing numbers as tensors. For changing sizes, use jit(dynamic=True).",
-                stacklevel=4,
-            )

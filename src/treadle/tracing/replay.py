@@ -115,7 +115,6 @@ class Replay:
         self._first_result, self.measures = len(effects), len(integers.counts)
         self._compile([*effects, *returned], operands, integers, list(trace.requirements.values()))
         self._ancestry = Ancestry([*effects, *returned], operands)
-        self.assumes_sizes = bool(integers.assumptions.made)
         trace.clear()
 
     # Tracing.

@@ -117,5 +117,5 @@ class Document:
             own = (laps + np.array([first, -start, 0])).ravel().tolist()
             times = {"start": start - profile.start, "end": end - profile.start}
             runs.append({"plan": plan, "bytes": live_bytes, "laps": own, **times})
-        compilations = [[time - profile.start for time in each] for each in profile.compilations]
+        compilations = [[time - profile.start for time in each[:2]] for each in profile.compilations]
         return {"runs": runs, "compilations": compilations}
