@@ -67,7 +67,9 @@ class TileEmulator:
         source = re.sub(r"@llvm\.x86\.(\w+)(?=\()", address, render(nest, target_for("amx", 2)))
         code = load(compile_object(source, target_for("host", 2)), SYMBOL)
         arguments = np.array([*(array.ctypes.data for array in arrays), *values], np.int64)
-        scratch = np.full(nest.scratch_bytes, 0xFF, np.uint8)
+        # Not `scratch_bytes`, since the fuzzers' guard pages move the buffers apart.
+        ends = [offset + storage.nbytes for storage, offset in nest.scratch_offsets.items()]
+        scratch = np.full(max(ends, default=0), 0xFF, np.uint8)
         kernel = ctypes.CFUNCTYPE(WIDE, POINTER, WIDE, WIDE, POINTER)(code.address)
         kernel(arguments.ctypes.data, 0, 1 << 62, scratch.ctypes.data)
         assert self.tiles is None
