@@ -1,7 +1,7 @@
 """Products and training steps in bfloat16.
 
-Treadle always rounds. PyTorch does only where the processor has AMX: elsewhere its bfloat16 is far slower than its
-float32, and beating that would prove nothing.
+Treadle always rounds. PyTorch does only where the processor multiplies bfloat16, with AMX or AVX-512 BF16: elsewhere its
+bfloat16 is far slower than its float32, and beating that would prove nothing.
 """
 
 # ruff: noqa: RUF001 (the table writes sizes with the multiplication sign)
@@ -26,8 +26,8 @@ PEERS = ("torch", "torch-compiled")
 RANK, ADAPTED, TOKENS, RATE = 8, ("q_proj", "v_proj"), 256, 1e-3
 
 _PROCESSORS = Path("/proc/cpuinfo")
-HAS_AMX = _PROCESSORS.exists() and "amx_bf16" in _PROCESSORS.read_text()
-BESIDE = "beside PyTorch under autocast, on AMX" if HAS_AMX else "beside PyTorch in float32, as there is no AMX"
+HAS_UNIT = _PROCESSORS.exists() and any(flag in _PROCESSORS.read_text() for flag in ("amx_bf16", "avx512_bf16"))
+BESIDE = "beside PyTorch under autocast" if HAS_UNIT else "beside PyTorch in float32, as there is no bfloat16 unit"
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Matmul:
     @property
     def amount(self) -> Amount:
         amount = flops(2 * self.size**3)
-        return amount._replace(operations=0) if HAS_AMX else amount  # The floor knows only the peak of float32.
+        return amount._replace(operations=0) if HAS_UNIT else amount  # The floor knows only the peak of float32.
 
     def prepare(self, engine: str) -> Runner:
         generator = np.random.default_rng(0)
@@ -57,11 +57,11 @@ class Matmul:
             import torch
 
             torch.set_num_threads(CORES)
-            product = torch.autocast("cpu", torch.bfloat16, enabled=HAS_AMX)(lambda a, b: a @ b)
+            product = torch.autocast("cpu", torch.bfloat16, enabled=HAS_UNIT)(lambda a, b: a @ b)
             if engine == "torch-compiled":
                 product = torch.compile(product, fullgraph=True, dynamic=False)
             operands = [
-                torch.tensor(array).to(getattr(torch, self.stored if HAS_AMX else "float32")) for array in arrays
+                torch.tensor(array).to(getattr(torch, self.stored if HAS_UNIT else "float32")) for array in arrays
             ]
         return Runner(functools.partial(product, *operands), lambda result: result.float().numpy())
 
@@ -78,7 +78,7 @@ class GptStep:
     label, amount = gpt.Step.label, Amount(gpt.BATCH * gpt.LENGTH, "tokens")
 
     def prepare(self, engine: str) -> Runner:
-        autocast = NARROW if engine == OURS or HAS_AMX else None
+        autocast = NARROW if engine == OURS or HAS_UNIT else None
         return _training(gpt.TRAINERS[engine](gpt.initial_weights(), autocast=autocast), gpt.batches_of_rows())
 
 
@@ -128,7 +128,7 @@ def _torch_lora(folder: Path, is_compiled: bool) -> gpt.Trainer:
 
     torch.set_num_threads(CORES)
     # The frozen weights are held in the dtype of the products, so that no step converts them.
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=NARROW if HAS_AMX else "float32").requires_grad_(False)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=NARROW if HAS_UNIT else "float32").requires_grad_(False)
     weights = _adapt(model.model.layers, lambda array: torch.nn.Parameter(torch.tensor(array)), Adapted)
     optimiser = torch.optim.AdamW(weights, RATE, gpt.BETAS, gpt.EPSILON, gpt.DECAY, fused=True)
 
@@ -140,7 +140,7 @@ def _torch_lora(folder: Path, is_compiled: bool) -> gpt.Trainer:
 
     def step(tokens: np.ndarray) -> float:
         optimiser.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16, enabled=HAS_AMX):
+        with torch.autocast("cpu", torch.bfloat16, enabled=HAS_UNIT):
             loss = forward(torch.from_numpy(tokens))
         loss.backward()
         optimiser.step()

@@ -18,7 +18,7 @@ from treadle.kernel.tuning import tuned, units
 from treadle.runtime import kernels
 from treadle.targets.target import runs_here, target_for
 
-TARGETS = ["host", "sse2", "avx2", "avx512", "avxvnni", "avx512vnni", "neondot", "amx", "amx", "amx", "amx"]
+TARGETS = ["host", "sse2", "avx2", "avx512", "avxvnni", "avx512vnni", "neondot", *["avx512bf16"] * 2, *["amx"] * 4]
 SIZES = [1, 3, 8, 13, 16, 17, 32, 33, 48, 64, 70]
 
 
@@ -123,7 +123,8 @@ class Case(NamedTuple):
     def program(self):
         choose = random.Random(self.seed)
         draw = Draw(self.seed, self.opts, varies=choose.random() < 0.3)
-        result, expected = choose.choice(PROGRAMS)(Factors(draw, self.target == "amx" and choose.random() < 0.6))
+        is_float = self.target in ("amx", "avx512bf16") and choose.random() < 0.6
+        result, expected = choose.choice(PROGRAMS)(Factors(draw, is_float))
         return result if self.opts is None else draw.stored(result), expected
 
     def check(self):

@@ -123,6 +123,16 @@ def test_bfloat16_products_run_on_tiles(program, is_simulated, monkeypatch):
     assert is_simulated or emulator.products
 
 
+@pytest.mark.parametrize("program", [product, convolution, attention])
+def test_bfloat16_products_run_on_pairs(program):
+    device = "CPU" if runs_here(target_for("avx512bf16", 2)) else "SIM"
+    with Context(DEV=device, TARGET="avx512bf16", THREADS=2, PCONTIG=2):
+        result, expected, products = program()
+        call = td.plan(result).calls[-1]
+        assert sum(opt.op is OptOps.TC for opt in call.opts) == products
+        np.testing.assert_allclose(result.float().numpy(), expected, atol=2e-2 if program is attention else 1e-4)
+
+
 def test_sdot_runs_under_an_emulator(tmp_path, monkeypatch):
     assert emulated_arm.is_installed(), f"aarch64 code needs an emulator. On Debian: {emulated_arm.INSTALL}"
     emulator = emulated_arm.Emulator(tmp_path, target_for("neondot", emulated_arm.THREADS), "max")
@@ -137,7 +147,7 @@ def test_sdot_runs_under_an_emulator(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("unit", DOT_UNITS, ids=lambda unit: f"{unit}-{unit.feature}")
 def test_each_unit_compiles_to_its_instruction(unit):
-    targets = (target_for(name, 1) for name in ("sse2", "avx2", "avx512", "avxvnni", "amx", "neondot"))
+    targets = (target_for(name, 1) for name in ("sse2", "avx2", "avx512", "avxvnni", "avx512bf16", "amx", "neondot"))
     target = next(each for each in targets if unit in each.dot_units)
     source = kernels.render(kernels.lower(unit_checks._product(unit, target)), target)
     assert unit.name.removeprefix("v") in assembly(source, target)

@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 BACKENDS = ("CPU", "CUDA", "CL", "REF", "SIM")
 TARGETS = (
-    "host", "amx", "avx512vnni", "avx512", "avxvnni", "avx2", "sse2", "neondot", "neon",
+    "host", "amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "sse2", "neondot", "neon",
     "sm_80", "sm_90", "apple", "gfx1100",
 )  # fmt: skip
 MAX_THREADS = 1024

@@ -94,10 +94,16 @@ def _vnni(feature: str, lanes: int) -> list[DotUnit]:
     return [_accumulating(*kind, feature, lanes, f"x86.avx512.{kind[0]}.{32 * lanes}") for kind in kinds]
 
 
+def _bfloat16_pairs() -> DotUnit:
+    call = "call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512({sums}, {left}, {right})"
+    return DotUnit("vdpbf16ps", dtypes.bfloat16, dtypes.bfloat16, "avx512bf16", 16, (("float", call),))
+
+
 _BYTES = {"s": dtypes.int8, "u": dtypes.uint8}
 DOT_UNITS = (
     DotUnit("tdpbf16ps", dtypes.bfloat16, dtypes.bfloat16, "amx-bf16", TILE_SIDE),
     *(DotUnit(f"tdpb{a}{b}d", _BYTES[a], _BYTES[b], "amx-int8", TILE_SIDE) for a, b in itertools.product("su", "su")),
+    _bfloat16_pairs(),
     *_vnni("avx512vnni", 16),
     *_x86("avx512bw", 16, "x86.avx512.pmaddw.d.512", "x86.avx512.pmaddubs.w.512"),
     *_vnni("avxvnni", 8),
@@ -106,7 +112,7 @@ DOT_UNITS = (
     _accumulating("sdot", dtypes.int8, dtypes.int8, "dotprod", 4, "aarch64.neon.sdot.v4i32.v16i8"),
     _accumulating("udot", dtypes.uint8, dtypes.uint8, "dotprod", 4, "aarch64.neon.udot.v4i32.v16i8"),
 )
-"""Of those for one width of vector, the fastest come first. AVX-512's `vdpbf16ps` is slower than float32 is."""
+"""Of those for one width of vector, the fastest come first."""
 
 
 def dot_units(features: set[str], vector_bytes: int) -> tuple[DotUnit, ...]:

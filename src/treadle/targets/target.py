@@ -32,6 +32,7 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _AMX = frozenset({"amx-tile", "amx-int8", "amx-bf16"})
 _NAMED = {
     "amx": ("x86_64", "x86-64-v4", _AVX512 | _AMX | {"avx512vnni"}),
+    "avx512bf16": ("x86_64", "x86-64-v4", _AVX512 | {"avx512vnni", "avx512bf16"}),
     "avx512vnni": ("x86_64", "x86-64-v4", _AVX512 | {"avx512vnni"}),
     "avxvnni": ("x86_64", "x86-64-v3", _AVX2 | {"avxvnni"}),
     "neondot": ("aarch64", "generic", frozenset({"neon", "dotprod"})),
@@ -155,6 +156,8 @@ def target_for(name: str, threads: int) -> Target:
         if wanted != architecture(triple):
             triple = f"{wanted}-unknown-linux-gnu"
     present = {feature for feature, is_present in features.items() if is_present}
+    if name == "host" and not cpu.startswith("znver"):
+        present.discard("avx512bf16")  # It has twice the rate of float32 on AMD's Zen, but is slower on Intel's cores.
     is_arm, is_avx512 = architecture(triple) == "aarch64", present >= _AVX512
     vector_bytes = 32 if "avx2" in present else 16
     if is_avx512:

@@ -25,12 +25,12 @@ OPEN_TILES, CLOSE_TILES = "call void @llvm.x86.ldtilecfg(ptr @tiles)", "call voi
 
 def _one_register(builder: IrBuilder, unit: DotUnit, left: IrValue, right: IrValue, sums: IrValue) -> IrValue:
     def fields(word: IrValue, dtype: DType) -> IrValue:
-        lanes, element = unit.lanes * unit.fields, f"i{dtype.bits}"
+        lanes, element = unit.lanes * unit.fields, "bfloat" if dtype.is_float else f"i{dtype.bits}"
         return builder.emit(f"bitcast {word} to <{lanes} x {element}>", element, lanes, [word])
 
     named = {"left": fields(left, unit.left), "right": fields(right, unit.right), "sums": sums}
     for element, text in unit.template:
-        lanes = 8 * WORD_BYTES * unit.lanes // int(element[1:])
+        lanes = 2 * unit.lanes if element == "i16" else unit.lanes
         named["last"] = builder.emit(text.format(**named), element, lanes, named.values())
     return named["last"]
 

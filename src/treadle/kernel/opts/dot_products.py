@@ -43,14 +43,13 @@ from treadle.kernel.ir.stages import (
     of_type,
     offset_in,
     volume,
-    with_support_as_guards,
 )
 from treadle.kernel.ir.words import factors_for, field_of, spelled_out, word_of
 from treadle.kernel.lower.guards import masking
 from treadle.kernel.opts.refusal import demand
 from treadle.targets.dot_units import TILE_REGISTERS, TILE_SIDE, DotUnit, TileUse
 
-_WIDER = {2: dtypes.uint16, 4: dtypes.uint32}
+_WIDER = {2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}
 
 
 class DotChoice(NamedTuple):
@@ -66,9 +65,17 @@ def _terms_taken(unit: DotUnit) -> int:
     return unit.fields * TILE_SIDE if unit.is_tiled else unit.fields
 
 
+def _with_masked_terms(stage: Stage) -> Stage:
+    """A word may reach past the terms' support, so that becomes a guard. The outputs' support stays as it is, since a
+    later opt may widen it for all stages together."""
+    on_terms = tuple(guard for guard in stage.support if any(each.name in stage.reduced for each in symbols(guard)))
+    on_outputs = tuple(guard for guard in stage.support if guard not in on_terms)
+    return replace(stage, term_guards=stage.term_guards + on_terms, support=on_outputs)
+
+
 def dot_choices(kernel: Kernel, place: int, unit: DotUnit, level: int) -> list[DotChoice]:
     """The ways to put a stage on `unit`, those with inner axes first. Refuses if there is none."""
-    stage = with_support_as_guards(kernel.stages[place])
+    stage = _with_masked_terms(kernel.stages[place])
     assert stage.reduction is not None
     term = stage.reduction.term
     demand(stage.reduction.combine is Op.ADD and not isinstance(term, Dot), "it is no sum, or is on a unit already.")
@@ -150,7 +157,7 @@ def _zero_outside(factor: Expr, guards: Guards) -> Expr:
 
 def _in_words(kernel: Kernel, unit: DotUnit, choice: DotChoice) -> tuple[Kernel, list[Axis]]:
     """Gives the kernel, and for a tile unit the loop over a tile's words."""
-    stage, whole, taken = with_support_as_guards(kernel.stages[choice.place]), choice.summed, _terms_taken(unit)
+    stage, whole, taken = _with_masked_terms(kernel.stages[choice.place]), choice.summed, _terms_taken(unit)
     assert stage.reduction is not None
     rest, field = replace(whole, extent=ceil_divide(whole.extent, taken)), Axis("field", unit.fields, AxisType.UNROLL)
     words = [Axis(next(kernel.fresh_names(f"{whole.name}k")), TILE_SIDE, AxisType.UNROLL)] * unit.is_tiled
@@ -162,7 +169,10 @@ def _in_words(kernel: Kernel, unit: DotUnit, choice: DotChoice) -> tuple[Kernel,
     stage = stage.reindexed([whole], [*loops, *words, field], {whole.symbol: position})
     assert stage.reduction is not None
     term, taken_axes = stage.reduction.term, [*words, field]
+    # A tile unit has no masks. For a vector unit, a guard that falls between two words just ends the loop over them.
     cutting = tuple(guard for guard in stage.term_guards if field.symbol in symbols(guard))
+    if not unit.is_tiled:
+        cutting = tuple(guard for guard in cutting if field.symbol in symbols(guard // unit.fields))
     moved = Rewriter({whole.symbol: position})
     factors = [_zero_outside(moved(factor), cutting) for factor in choice.factors]
     kernel = kernel.with_stages(stage if place == choice.place else each for place, each in enumerate(kernel.stages))

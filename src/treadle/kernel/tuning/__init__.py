@@ -9,15 +9,25 @@ from treadle.kernel.tuning.contraction import best_tiles, schedule_contraction
 from treadle.kernel.tuning.general import schedule_general
 from treadle.kernel.tuning.tiles import as_contraction
 from treadle.kernel.tuning.tuner import Tuner
-from treadle.kernel.tuning.units import use_tile_unit, use_vector_units
+from treadle.kernel.tuning.units import use_tile_unit, use_vector_unit
 from treadle.targets.target import Target
 
 
+def _on_vector_units(kernel: Kernel, target: Target) -> Kernel:
+    tuner = Tuner(kernel, target)
+    for place in range(-len(kernel.stages), 0):
+        use_vector_unit(tuner, place)
+    return tuner.kernel
+
+
 def _cpu_schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
+    if len(kernel.stages) == 1 and use_tile_unit(tuner := Tuner(kernel, target), -1):
+        yield tuner.kernel
     if axis := row_axis(kernel):
         schedule_chain(tuner := Tuner(kernel, target), axis)
         yield tuner.kernel
-    elif len(kernel.stages) == 1 and (contraction := as_contraction(kernel, kernel.stages[0])):
+    kernel = _on_vector_units(kernel, target)
+    if len(kernel.stages) == 1 and (contraction := as_contraction(kernel, kernel.stages[0])):
         for tile in best_tiles(contraction, target, target.threads):
             schedule_contraction(tuner := Tuner(kernel, target), contraction, tile)
             yield tuner.kernel
@@ -28,12 +38,8 @@ def _cpu_schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
 def schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     """Whole schedules of different kinds, the likeliest to be fast first."""
     if target.has_work_groups:
-        yield from block_schedules(kernel, target)
-        return
-    if len(kernel.stages) == 1 and use_tile_unit(tuner := Tuner(kernel, target), -1):
-        yield tuner.kernel
-    use_vector_units(tuner := Tuner(kernel, target))
-    yield from _cpu_schedules(tuner.kernel, target)
+        return iter(block_schedules(kernel, target))
+    return _cpu_schedules(kernel, target)
 
 
 def tuned(kernel: Kernel, target: Target) -> Kernel:

@@ -12,7 +12,7 @@ from treadle.kernel.tuning.costs import THREADED_CYCLES
 from treadle.kernel.tuning.general import tile_stage
 from treadle.kernel.tuning.tiles import as_contraction
 from treadle.kernel.tuning.tuner import Tuner
-from treadle.kernel.tuning.units import use_tile_unit
+from treadle.kernel.tuning.units import use_tile_unit, use_vector_unit
 
 ROWS = (128, 64, 32, 16, 8)
 MASKED_ROWS = 64
@@ -56,9 +56,10 @@ def schedule_chain(tuner: Tuner, axis: Axis) -> None:
         tuner.share_out([each.name for each in shared])
     # Counted from the end, since packing adds stages before the one that reads them.
     for place in range(-len(kernel.stages), 0):
-        stage = tuner.kernel.stages[place]
         if use_tile_unit(tuner, place):
             continue
+        use_vector_unit(tuner, place)
+        stage = tuner.kernel.stages[place]
         if (contraction := as_contraction(tuner.kernel, stage)) and (tiles := best_tiles(contraction, target)):
             schedule_contraction(tuner, contraction, tiles[0])
         else:

@@ -239,7 +239,8 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
     if threads > 1:
         tuner.share_out(tasks)
     if tile.pack_cycles:
-        _pack(tuner, outermost_place(tuner, [*tasks, *passes][-1], right.value), right)
+        place = [*tasks, *passes][-1]
+        _pack(tuner, outermost_place(tuner, place, right.value) if right.is_operand else place, right)
     if (
         left_packing_cycles(left, contraction.summed, tuner.target)
         and likely_volume(tuner[name] for name in panels) > 1

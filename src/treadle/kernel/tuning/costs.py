@@ -10,7 +10,7 @@ from treadle.ir.index import Affine, Index, likely, run_time_stride, stride
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces, power_above
-from treadle.kernel.ir.expression import Apply, Expr, IndexValue, Load, Reduce, Rewriter, const, loads, walk
+from treadle.kernel.ir.expression import Apply, Dot, Expr, IndexValue, Load, Reduce, Rewriter, const, loads, walk
 from treadle.kernel.ir.records import field_runs
 from treadle.kernel.ir.stages import Axis, Stage, expressions_of
 from treadle.support.traversal import postorder
@@ -53,8 +53,9 @@ def even_piece(size: int, most: int) -> int:
 
 
 def lane_count(roots: Iterable[Expr], target: Target) -> int:
-    """How many of the widest values fill a register. Indices do not count, since most are narrowed at once."""
-    values = postorder(roots, lambda expr: () if isinstance(expr, Load) else expr.operands)
+    """How many of the widest values fill a register. Indices do not count, since most are narrowed at once. Nor does
+    what a matrix unit's words are made from."""
+    values = postorder(roots, lambda expr: () if isinstance(expr, Load | Dot) else expr.operands)
     typed = (
         expr for expr in values if isinstance(expr, Load | Reduce) or (isinstance(expr, Apply) and expr.dtype.is_float)
     )

@@ -62,9 +62,14 @@ class Multiplicand(NamedTuple):
     """The output axes that only this factor varies along."""
     nbytes: int
     is_operand: bool
-    """The factor comes from tensors alone, and so can be packed."""
+    """The factor comes from tensors alone."""
     blocks: int
     """How many blocks of a staged row one packing of it serves."""
+
+    @property
+    def can_be_packed(self) -> bool:
+        """A staged value already lies as its reader wants it, unless that puts words together from its elements."""
+        return self.is_operand or (self.value.dtype.is_integer and self.source.dtype.itemsize < self.value.dtype.itemsize)
 
     @property
     def is_decoded(self) -> bool:
@@ -227,7 +232,7 @@ def is_strided(left: Multiplicand, summed: Sequence[Axis], target: Target) -> bo
 
 def left_packing_cycles(left: Multiplicand, summed: Sequence[Axis], target: Target) -> float:
     """The cycles to pack each element of the broadcast factor; 0 if that is read in place."""
-    if not left.is_operand:
+    if not left.can_be_packed:
         return 0
     if left.value is not left.source:
         # The copy has its lanes along neighbours in memory: the terms, or else the few rows of a tile.
@@ -284,7 +289,7 @@ def _outer_product_tiles(
                 if not right.is_decoded or likely_volume(left.own) <= MOST_DECODING_ROWS or not right.is_operand:
                     yield tile._replace(cycles=panels * strips * (in_place + ending))
                 packed = strips * (terms * _mean_step_cycles(contraction, tile, row_load, 1 / PORTS) + ending)
-                if right.is_operand:
+                if right.can_be_packed:
                     yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
 
 

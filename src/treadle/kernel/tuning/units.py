@@ -9,12 +9,14 @@ from treadle.ir.opt import AxisType, OptOps
 from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Space, loads
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, likely_volume
+from treadle.kernel.ir.words import factors_for
 from treadle.kernel.opts.apply import apply_opts
 from treadle.kernel.opts.dot_products import DotChoice, dot_choices, is_in_memory
 from treadle.kernel.opts.refusal import Refusal
 from treadle.kernel.tuning.contraction import outermost_place
 from treadle.kernel.tuning.costs import THREADED_CYCLES, even_piece, useful_threads
 from treadle.kernel.tuning.general import tile_copy
+from treadle.kernel.tuning.tiles import as_contraction
 from treadle.kernel.tuning.tuner import Tuner
 from treadle.support.errors import KernelOptError
 from treadle.targets.dot_units import TILE_SIDE, WORD_BYTES, DotUnit
@@ -51,20 +53,19 @@ def _adjacent_factors(choice: DotChoice) -> int:
     return sum(any(stride(each.address, choice.summed.symbol) == 1 for each in loads([f])) for f in choice.factors)
 
 
-def use_vector_units(tuner: Tuner) -> None:
-    """The stages are then scheduled as any others, with words for their terms."""
-    for place, stage in enumerate(tuner.kernel.stages):
-        if (
-            stage.reduction is None
-            or stage.reduction.dtype.is_float
-            or likely_volume(stage.reduced_axes) < FEWEST_TERMS
-        ):
-            continue
-        for unit in (each for each in tuner.target.dot_units if not each.is_tiled):
-            if choices := _choices(tuner.kernel, place, unit):
-                best = max(choices, key=lambda each: (_filling(each.summed, unit.fields), _adjacent_factors(each)))
-                _apply(tuner, unit, choices, best)
-                break
+def use_vector_unit(tuner: Tuner, place: int) -> None:
+    """The stage is then scheduled as any other, with words for its terms. `place` counts from the end."""
+    kernel, stage = tuner.kernel, tuner.kernel.stages[place]
+    if stage.reduction is None or likely_volume(stage.reduced_axes) < FEWEST_TERMS:
+        return
+    units = [unit for unit in tuner.target.dot_units if not unit.is_tiled and factors_for(unit, stage.reduction.term)]
+    # Floats that are not reused come from memory no faster than plain code multiplies them.
+    if units and stage.reduction.dtype.is_float and not as_contraction(kernel, stage):
+        return
+    for unit in units:
+        if choices := _choices(kernel, len(kernel.stages) + place, unit):
+            best = max(choices, key=lambda each: (_filling(each.summed, unit.fields), _adjacent_factors(each)))
+            return _apply(tuner, unit, choices, best)
 
 
 def _worth(choice: DotChoice, unit: DotUnit, stage: Stage) -> float:
