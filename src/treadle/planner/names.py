@@ -16,6 +16,7 @@ from treadle.ir.node import Node
 from treadle.ir.ops import SCANS, Kind, Op
 from treadle.planner.plan import Call
 from treadle.planner.tasks import Task
+from treadle.support.origins import Origin
 
 MOST_WORDS = 3
 REDUCTIONS = {Op.ADD: "sum", Op.MUL: "prod", Op.MAX: "max", Op.MIN: "min"}
@@ -54,9 +55,8 @@ def _is_relu(node: Node) -> bool:
     return condition.sources == (value, zero) and zero.op is Op.CONSTANT and zero.arg.value == 0
 
 
-def _words(node: Node) -> str:
-    if node.origin and node.origin.method:
-        return node.origin.method
+def computed_words(node: Node) -> str:
+    """What a node computes, whichever method made it."""
     if _is_product(node):
         return "conv" if any(map(_shows_windows, node.sources[0].sources)) else "matmul"
     if node.op is Op.REDUCE:
@@ -67,6 +67,10 @@ def _words(node: Node) -> str:
     if _is_gelu(node):
         return "gelu"
     return "relu" if _is_relu(node) else _WORDS.get(node.op, node.op.name.lower())
+
+
+def _words(node: Node) -> str:
+    return node.origin.method if node.origin and node.origin.method else computed_words(node)
 
 
 def _kernel_name(members: Sequence[Node]) -> str:
@@ -102,10 +106,10 @@ def name_of(task: Task) -> str:
     return f"{name}_backward" if origin and origin.is_gradient else name
 
 
-def line_of(task: Task) -> str:
-    """Where the user wrote the task's heaviest node, as `mlp.py:12`. It is empty if no origins were recorded."""
+def origin_of(task: Task) -> Origin | None:
+    """Where the user wrote the task's heaviest node, if origins were recorded."""
     origins = (node.origin for node in (task.heaviest, *task.members))
-    return next((origin.lines[0].label for origin in origins if origin and origin.lines), "")
+    return next((origin for origin in origins if origin and origin.lines), None)
 
 
 def distinctly_named(calls: Sequence[Call], taken: Counter[str]) -> tuple[Call, ...]:

@@ -13,6 +13,7 @@ from treadle.ir.sharding import Collective, is_distributed
 from treadle.kernel.ir.stages import Kernel, verify_kernel
 from treadle.support.caching import cached_property
 from treadle.support.errors import verify
+from treadle.support.origins import Origin
 from treadle.support.recorder import Story
 
 CallKind = Literal["kernel", "copy", "allreduce", "loop"]
@@ -56,8 +57,13 @@ class Call:
     """For a collective. Its regions are the results, the sources, and then a workspace."""
     name: str = field(default="copy", compare=False)
     """What the call computes, in the user's words. It is distinct within a plan, and is only ever shown."""
-    line: str = field(default="", compare=False)
-    """Where the user wrote that, if origins were recorded."""
+    origin: Origin | None = field(default=None, compare=False)
+    """Where that was written in the graph that was planned, if origins were recorded."""
+
+    @property
+    def line(self) -> str:
+        """As `mlp.py:12`, or else empty."""
+        return self.origin.label if self.origin else ""
 
     @property
     def crosses_ranks(self) -> bool:
@@ -81,7 +87,7 @@ class Call:
             return self.regions[region.number].shifted(region.offset)
 
         return [
-            replace(call, regions=tuple(map(placed, call.regions)), name=f"{self.name}.{number}", line=self.line)
+            replace(call, regions=tuple(map(placed, call.regions)), name=f"{self.name}.{number}", origin=self.origin)
             for number, call in enumerate(self.expansion.calls, 1)
         ]
 

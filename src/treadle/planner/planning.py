@@ -17,7 +17,7 @@ from treadle.planner.collectives import expansion_of
 from treadle.planner.emit import fitting_tasks
 from treadle.planner.memory.arena import Lifetime, has_own_block, lay_out, share_blocks
 from treadle.planner.memory.reuse import Reuse
-from treadle.planner.names import distinctly_named, line_of, name_of
+from treadle.planner.names import distinctly_named, name_of, origin_of
 from treadle.planner.plan import Call, CollectivePlan, Plan, Region
 from treadle.planner.prepare import prepared
 from treadle.planner.sharing import with_shared_kernels
@@ -56,8 +56,8 @@ class _Places:
 
 def _call(task: Task, places: _Places, inner: BodyPlan | CollectivePlan | None, is_named: bool) -> Call:
     node, regions = task.node, tuple(places.region(*binding) for binding in task.bindings)
-    name, line = (name_of(task), line_of(task)) if is_named else ("", "")
-    call = Call("kernel", task.kernel, regions, task.variables, node.device, name=name, line=line)
+    name, origin = (name_of(task), origin_of(task)) if is_named else ("", None)
+    call = Call("kernel", task.kernel, regions, task.variables, node.device, name=name, origin=origin)
     if isinstance(inner, BodyPlan):
         own = regions[: -task.workspaces]
         return replace(call, kind="loop", regions=own, loop=inner.placed(own, regions[-task.workspaces :]))

@@ -17,6 +17,7 @@ from treadle.passes.complex_numbers import without_complex
 from treadle.planner.plan import Plan, innermost, verify_plan
 from treadle.planner.planning import make_plan
 from treadle.runtime import saved_programs
+from treadle.runtime.attribution import Attributed, numbered, origins_of
 from treadle.runtime.devices import target_of
 from treadle.runtime.distributed.ranks import on_arrays, with_opts_of_rank_0
 from treadle.runtime.distributed.sharded import ShardedExecutable, is_sharded
@@ -24,10 +25,12 @@ from treadle.runtime.executable import Donations, Executable
 from treadle.runtime.kernels import Request, describe, loaded_kernels, name_of
 from treadle.runtime.loaded import LoadedProgram
 from treadle.runtime.program import is_launched, link
+from treadle.runtime.timing import is_timed
 from treadle.support.caching import made_once
 from treadle.support.collector import collector_paused
 from treadle.support.counters import counters
 from treadle.support.memory import Buffer, Memory
+from treadle.support.origins import Line
 from treadle.support.recorder import recorder
 from treadle.support.settings import Settings
 from treadle.targets.target import tightest
@@ -90,6 +93,15 @@ def compile_graph(graph: Graph, donations: Donations, settings: Settings) -> Exe
         if key:
             saved_programs.save(key, built.program)
         return built
+
+
+def executable_of(
+    graph: Graph, donations: Donations, settings: Settings, traced_at: tuple[Line, ...] = ()
+) -> Executable:
+    """As `compile_graph`, but a timed run counts for this graph's lines, whichever equal graph was compiled."""
+    if not is_timed(settings):
+        return compile_graph(graph, donations, settings)
+    return Attributed(compile_graph(numbered(graph), donations, settings), origins_of(graph), traced_at)
 
 
 def _built(plan: Plan, graph: Graph, settings: Settings) -> LoadedProgram:

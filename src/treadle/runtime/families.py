@@ -20,9 +20,11 @@ from treadle.ir.ops import Kind, Op
 from treadle.passes.complex_numbers import without_complex
 from treadle.passes.generalising.general import GeneralGraph, generalise
 from treadle.passes.generalising.skeleton import Numbers, taken_apart
-from treadle.runtime.compiling import CACHED_EXECUTABLES, compile_graph, runs_on_reference
+from treadle.runtime.attribution import Attributed, numbered, origins_of
+from treadle.runtime.compiling import CACHED_EXECUTABLES, executable_of, runs_on_reference
 from treadle.runtime.distributed.sharded import is_sharded
 from treadle.runtime.executable import Donations, Executable
+from treadle.runtime.timing import is_timed
 from treadle.runtime.versions import Versions
 from treadle.support.caching import made_once
 from treadle.support.forks import fork_delay
@@ -131,7 +133,7 @@ class _Family:
         with fork_delay.lock, self._lock:
             if numbers not in self._compiled:
                 self._compiled.append(numbers)
-        return compile_graph(graph, self._donations, self._settings)
+        return executable_of(graph, self._donations, self._settings)
 
     def serve(self, graph: Graph, numbers: Numbers) -> tuple[_Generalisation, list[int]] | None:
         """A generalisation for a member, and the values of its new variables. None if the member is to be compiled."""
@@ -187,18 +189,24 @@ class _Member:
 @made_once(CACHED_EXECUTABLES)
 def _chooser_for(graph: Graph, donations: Donations, settings: Settings) -> Callable[[Sequence[int]], Choice]:
     graph = without_complex(graph)
+    if is_timed(settings):
+        graph = numbered(graph)
     if _can_be_generalised(graph, settings):
         return _Member(graph, donations, settings).next_run
     if graph.variables:
         versions = Versions(graph, donations, settings)
         return lambda given: (versions.executable(given), given)
-    executable = compile_graph(graph, donations, settings)
+    executable = executable_of(graph, donations, settings)
     return lambda given: (executable, given)
 
 
 def executable_for(graph: Graph, donations: Donations, settings: Settings, given: Sequence[int]) -> Choice:
     """What runs `graph` this time, when its variables have the values `given`."""
-    return _chooser_for(graph, donations, settings)(given)
+    choice = _chooser_for(graph, donations, settings)(given)
+    if not is_timed(settings):
+        return choice
+    executable, sizes = choice
+    return Attributed(executable, origins_of(without_complex(graph))), sizes
 
 
 def forget_families() -> None:

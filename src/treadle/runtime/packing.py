@@ -8,15 +8,19 @@ from collections.abc import Collection, Sequence
 
 from treadle.ir.graph import Graph, record
 from treadle.ir.loop import substituted
-from treadle.ir.node import Node, parameter, topological_order
+from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
 from treadle.passes.complex_numbers import without_complex
 from treadle.passes.pack import packed_inputs
-from treadle.runtime.compiling import compile_graph
+from treadle.runtime.compiling import executable_of
 from treadle.runtime.devices import backend_of, target_of
 from treadle.support.forks import fork_delay
 from treadle.support.memory import Buffer, Memory
+from treadle.support.origins import Origin, users_lines
 from treadle.support.settings import Settings
+
+PACKED = "pack"
+"""Stands for the method that made a packed copy, in the origin of its parameter."""
 
 
 class _Copies:
@@ -49,7 +53,8 @@ class Packing:
 
     def __init__(self, copies: list[Node], settings: Settings) -> None:
         self._graph, inputs, _ = record(topological_order(copies), copies)
-        self._executable, self._numbers = compile_graph(self._graph, (), settings), [node.arg for node in inputs]
+        self._executable = executable_of(self._graph, (), settings, users_lines())
+        self._numbers = [node.arg for node in inputs]
         self._copies = _Copies(())
         self._kept: dict[object, tuple[_Copies, list[weakref.ref[Buffer]]]] = {}
 
@@ -102,5 +107,8 @@ def with_packing(graph: Graph, steady: Collection[int], settings: Settings) -> t
     if not copies:
         return graph, None
     first = max(node.arg for node in inputs) + 1
-    stand_ins = {copy: parameter(*copy.type, number) for number, copy in enumerate(copies, first)}
+    stand_ins = {
+        copy: Node(Op.PARAMETER, (), number, *copy.type, Origin(method=PACKED))
+        for number, copy in enumerate(copies, first)
+    }
     return graph.changed(inputs, substituted(outputs, stand_ins)), Packing(copies, settings)

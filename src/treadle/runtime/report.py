@@ -15,7 +15,8 @@ from treadle.kernel.lower.lowering import lower
 from treadle.planner.plan import Call, Plan, innermost
 from treadle.runtime.kernels import Request, optimised, source_of
 from treadle.runtime.terminal import shown_name, shown_text
-from treadle.support.recorder import recorder
+from treadle.support.origins import users_lines
+from treadle.support.recorder import Use, recorder
 from treadle.support.settings import Settings
 
 
@@ -111,7 +112,7 @@ class PlanReport:
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self._plan, self._settings = plan, settings
         if settings.VIZ:
-            recorder.profile.tally(plan, settings)
+            recorder.profile.tally(plan, settings, Use(None, users_lines()))
         self.calls = _reports(plan.calls, settings)
         requests = (Request.of(call, settings) for call in innermost(plan.calls))
         # Each CPU thread has a block for its stages. A GPU keeps them in shared memory, which is not allocated.

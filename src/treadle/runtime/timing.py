@@ -9,10 +9,12 @@ from treadle.backends.llvm.stopwatch import Log, Times
 from treadle.ir.index import Symbol
 from treadle.kernel.ir.work import bytes_touched, operations
 from treadle.planner.plan import Call, Plan, expanded, innermost
+from treadle.runtime.attribution import running
 from treadle.runtime.kernels import Request, optimised
 from treadle.runtime.terminal import shown_name
 from treadle.support.counters import counters
-from treadle.support.recorder import Profile, Run, now, recorder
+from treadle.support.origins import users_lines
+from treadle.support.recorder import Profile, Run, Use, now, recorder
 from treadle.support.settings import Settings
 
 NAME_COLUMNS = 48
@@ -33,18 +35,20 @@ class Timing:
 
     def __init__(self, plan: Plan, settings: Settings, values: Mapping[Symbol, int], calls: int) -> None:
         self._plan, self._settings, self._values = plan, settings, values
+        self._use = Use(running.get(), users_lines())
         self._profile = recorder.profile if settings.VIZ else None
         self.log = Log(calls, self._profile.room if self._profile else 0)
         self._live_bytes, self._start = counters.live_bytes, now()
 
     def _keep(self, profile: Profile, times: Times) -> None:
-        tally, values = profile.tally(self._plan, self._settings), tuple(self._values.items())
+        tally, values = profile.tally(self._plan, self._settings, self._use), tuple(self._values.items())
         tally.runs += 1
         tally.nanoseconds = tally.nanoseconds + times.nanoseconds
         tally.counts[values] = tally.counts.get(values, 0) + times.counts
         profile.peak_bytes = max(profile.peak_bytes, self._live_bytes)
+        profile.end = now()
         if profile.room:
-            profile.runs.append(Run(tally, self._start, now(), self._live_bytes, times.laps))
+            profile.runs.append(Run(tally, self._start, profile.end, self._live_bytes, times.laps))
             profile.room = max(profile.room - max(len(times.laps), 1), 0)
 
     def report(self, times: Times) -> None:
@@ -60,8 +64,9 @@ class Timing:
         for call in expanded(calls):
             end = first + len(innermost([call]))
             nanoseconds = max(int(times.nanoseconds[first:end].sum()), 1)
+            where = self._use.origin(call.origin).label
             if call.loop:
-                yield f"{_line(call, indent + call.name, 0, nanoseconds)}  {call.line}".rstrip()
+                yield f"{_line(call, indent + call.name, 0, nanoseconds)}  {where}".rstrip()
                 yield from self._lines(call.loop.calls, times, first, indent + "  ")
             elif count := int(times.counts[first]):
                 kernel, own = optimised(Request.of(call, self._settings)), own_values(call, self._values)
@@ -71,7 +76,7 @@ class Timing:
                 yield (
                     f"{_line(call, indent + name, unseen, nanoseconds)} "
                     f"{count * operations(call.kernel, own) / nanoseconds:8.1f} GFLOP/s "
-                    f"{count * bytes_touched(call.kernel, own) / nanoseconds:7.1f} GB/s{repeats}  {call.line}"
+                    f"{count * bytes_touched(call.kernel, own) / nanoseconds:7.1f} GB/s{repeats}  {where}"
                 ).rstrip()
             first = end
 

@@ -14,8 +14,10 @@ from treadle.ir.graph import Graph, require_countable, symbols_in
 from treadle.ir.index import UNBOUNDED, Index, Shape, Symbol
 from treadle.ir.ops import Kind
 from treadle.ir.shape import actual_shape
-from treadle.runtime.compiling import compile_graph
+from treadle.runtime.compiling import executable_of
 from treadle.runtime.executable import Donations, Executable
+from treadle.runtime.timing import is_timed
+from treadle.support.origins import users_lines
 from treadle.support.recorder import recorder
 from treadle.support.settings import Settings
 
@@ -46,6 +48,7 @@ class _Version:
 class Versions:
     def __init__(self, graph: Graph, donations: Donations, settings: Settings) -> None:
         self._graph, self._donations, self._settings = graph, donations, settings
+        self._traced_at = users_lines() if is_timed(settings) else ()
         self._classed = _unbounded_extents(graph)
         self._narrowed: dict[tuple[tuple[int, int], ...], _Version] = {}
 
@@ -67,7 +70,7 @@ class Versions:
         if version.executable is None:
             classes = ", ".join(f"{least:,} to {most:,}" for least, most in key)
             with recorder.because(classes and f"its sizes are in new classes: {classes}"):
-                version.executable = compile_graph(version.graph, self._donations, self._settings)
+                version.executable = executable_of(version.graph, self._donations, self._settings, self._traced_at)
         return version.executable
 
 

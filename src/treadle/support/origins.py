@@ -14,11 +14,12 @@ from types import FrameType
 from typing import NamedTuple
 
 MOST_FRAMES = 4
+"""Kept of the user's own code, and as many again of Treadle's programs."""
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PROGRAMS = tuple(_PACKAGE + part for part in ("models", "onnx", os.path.join("cli", "demo")))
 """These are written on the public API, as a user's model is."""
 _METHODS = _PACKAGE + os.path.join("tensor", "methods", "")
-_UNTELLING = ("backward", "gradient", "assign")
+_UNTELLING = ("backward", "gradient", "assign", "sequential")
 """These methods say nothing of what the nodes that they make compute."""
 
 
@@ -32,18 +33,31 @@ class Line(NamedTuple):
     def label(self) -> str:
         return f"{os.path.basename(self.path)}:{self.number}"
 
+    @property
+    def is_ours(self) -> bool:
+        """It is in one of Treadle's programs, such as a model."""
+        return self.path.startswith(_PACKAGE)
+
 
 class Origin:
     """The lines that made a node, innermost first. Giving a node new sources keeps this very object, so it also
     follows the node from pass to pass."""
 
-    __slots__ = ("is_gradient", "lines", "method")
+    __slots__ = ("is_gradient", "lines", "method", "step")
 
-    def __init__(self, lines: tuple[Line, ...] = (), method: str = "", is_gradient: bool = False) -> None:
+    def __init__(
+        self, lines: tuple[Line, ...] = (), method: str = "", is_gradient: bool = False, step: int | None = None
+    ) -> None:
         self.lines, self.method, self.is_gradient = lines, method, is_gradient
+        self.step = step
+        """In a plan that may be shown, the number of the step that the node came from, in the graph as written."""
+
+    @property
+    def label(self) -> str:
+        return self.lines[0].label if self.lines else ""
 
     def copy(self, is_gradient: bool = False) -> Origin:
-        return Origin(self.lines, self.method, self.is_gradient or is_gradient)
+        return Origin(self.lines, self.method, self.is_gradient or is_gradient, self.step)
 
 
 class Origins:
@@ -60,6 +74,36 @@ class Origins:
 
     def __repr__(self) -> str:
         return "Origins()"
+
+
+class Attribution:
+    """Where each step was written, for one of the graphs that share a plan.
+
+    For a jitted function, `traced_at` are the lines of the call that traced it.
+    """
+
+    def __init__(self, origins: Iterable[Origin], traced_at: tuple[Line, ...] = ()) -> None:
+        self._steps = tuple([(each.lines, each.method, each.is_gradient) for each in origins])
+        self._traced_at, self._hash = traced_at, hash(self._steps)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Attribution) and (self._steps, self._traced_at) == (other._steps, other._traced_at)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def origin(self, planned: Origin, callers: tuple[Line, ...]) -> Origin:
+        """What the origin of a plan's node stands for, in a run that the lines `callers` asked for."""
+        if planned.step is None:
+            return Origin()
+        lines, method, is_gradient = self._steps[planned.step]
+        if self._traced_at:
+            inside = list(reversed(lines))
+            for line in self._traced_at:
+                if line in inside:
+                    inside.remove(line)
+            lines = _innermost([*reversed(inside), *callers])
+        return Origin(lines, method, is_gradient)
 
 
 @functools.cache
@@ -91,20 +135,36 @@ def written_at(frames: Callable[[], Iterable[tuple[str, int, str]]]) -> Iterator
         _stated.reset(token)
 
 
-def users_lines() -> tuple[Line, ...]:
-    """The innermost frames of the stack that are neither Treadle's nor Python's."""
-    if (frames := _stated.get()) and (stated := tuple(_line(*frame) for frame in frames())):
-        return stated[:MOST_FRAMES]
+def _innermost(stack: Iterable[Line]) -> tuple[Line, ...]:
+    """Treadle's programs are counted apart, or a deep model would leave no room for the script that runs it."""
     lines: list[Line] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame and len(lines) < MOST_FRAMES:
+    ours = 0
+    for line in stack:
+        if not line.is_ours:
+            lines.append(line)
+        elif ours < MOST_FRAMES:
+            lines.append(line)
+            ours += 1
+        if len(lines) - ours == MOST_FRAMES:
+            break
+    return tuple(lines)
+
+
+def _stack(frame: FrameType | None) -> Iterator[Line]:
+    while frame:
         code = frame.f_code
         if _is_users(code.co_filename):
-            lines.append(_line(code.co_filename, frame.f_lineno, code.co_name))
+            yield _line(code.co_filename, frame.f_lineno, code.co_name)
             if code.co_name == "<module>":
-                break  # Beyond it lies only what launched the program.
+                return  # Beyond it lies only what launched the program.
         frame = frame.f_back
-    return tuple(lines)
+
+
+def users_lines() -> tuple[Line, ...]:
+    """The innermost frames of the stack that are neither Treadle's nor Python's."""
+    if (frames := _stated.get()) and (stated := _innermost(_line(*frame) for frame in frames())):
+        return stated
+    return _innermost(_stack(sys._getframe(1)))
 
 
 def users_method() -> str:

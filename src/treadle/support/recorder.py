@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from treadle.support.origins import Line, Origin, users_lines, users_method
+from treadle.support.origins import Attribution, Line, Origin, users_lines, users_method
 
 DEFAULT_PAGE = "treadle-viz.html"
 MOST_LAPS = 100_000
@@ -46,8 +46,8 @@ class Pass(NamedTuple):
 class Story:
     """How one plan, or one loop's body, came to be."""
 
-    lines: tuple[Line, ...]
-    """Those that asked for it."""
+    compilation: int | None
+    """When the compilation began that it is part of."""
     passes: list[Pass] = field(default_factory=list)
     rules: Counter[Callable[..., Any]] = field(default_factory=Counter)
     """Those that have fired since the last pass ended."""
@@ -59,12 +59,27 @@ class Story:
     """For each task that is a loop."""
 
 
+class Use(NamedTuple):
+    """One place in the program that runs a plan, which others may share."""
+
+    attribution: Attribution | None
+    """None if the plan was made for this use alone."""
+    callers: tuple[Line, ...]
+
+    def origin(self, planned: Origin | None) -> Origin:
+        """What the origin of one of the plan's nodes stands for here."""
+        if planned and self.attribution:
+            return self.attribution.origin(planned, self.callers)
+        return planned or Origin()
+
+
 @dataclass(eq=False)
 class Tally:
-    """A plan, and the sums over all its runs for each of its innermost calls."""
+    """One use of a plan, and the sums over all its runs for each of the plan's innermost calls."""
 
     plan: Any
     settings: Any
+    use: Use
     runs: int = 0
     nanoseconds: Any = 0
     counts: dict[tuple[tuple[Any, int], ...], Any] = field(default_factory=dict)
@@ -95,7 +110,9 @@ class Profile:
     """All that one page shows."""
 
     start: int = field(default_factory=now)
-    tallies: dict[int, Tally] = field(default_factory=dict)
+    end: int = 0
+    """That of the last run."""
+    tallies: dict[tuple[int, Use], Tally] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
     room: int = MOST_LAPS
@@ -103,14 +120,16 @@ class Profile:
     peak_bytes: int = 0
     lock: Any = field(default_factory=threading.RLock)
 
-    def tally(self, plan: Any, settings: Any) -> Tally:
-        return self.tallies.get(id(plan)) or self.tallies.setdefault(id(plan), Tally(plan, settings))
+    def tally(self, plan: Any, settings: Any, use: Use) -> Tally:
+        key = id(plan), use
+        return self.tallies.get(key) or self.tallies.setdefault(key, Tally(plan, settings, use))
 
 
 class _Planning(threading.local):
     story: Story | None = None
     blamed: Origin | None = None
     reason = ""
+    compilation: int | None = None
 
 
 class Recorder:
@@ -176,7 +195,7 @@ class Recorder:
     def telling(self, is_wanted: object) -> Iterator[Story | None]:
         """Passes inside the block report to a new story, if one `is_wanted`."""
         before, askers = self.story, int(bool(is_wanted))
-        self._planning.story = Story(users_lines()) if is_wanted else None
+        self._planning.story = Story(self._planning.compilation) if is_wanted else None
         self.askers += askers
         try:
             yield self.story
@@ -208,8 +227,12 @@ class Recorder:
     @contextmanager
     def compiling(self, is_wanted: object) -> Iterator[None]:
         profile, start = self.profile if is_wanted else None, now()
-        yield
-        if profile and profile.room:
+        before, self._planning.compilation = self._planning.compilation, start
+        try:
+            yield
+        finally:
+            self._planning.compilation = before
+        if profile:
             reason = self._planning.reason or "this graph has not been computed before"
             profile.compilations.append(Compilation(start, now(), reason, users_lines()))
 

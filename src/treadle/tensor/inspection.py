@@ -2,6 +2,7 @@
 
 from treadle.lazy.evaluation import gather_work
 from treadle.passes.complex_numbers import without_complex
+from treadle.runtime.attribution import numbered
 from treadle.runtime.compiling import plan_for, runs_on_reference
 from treadle.runtime.distributed.sharded import is_sharded, partitioned, placement_of
 from treadle.runtime.report import PlanReport
@@ -18,7 +19,7 @@ def plan(*tensors: TensorBase) -> PlanReport:
             raise DTypeError(f"plan needs tensors, got {type(tensor).__name__}.")
     with recorder.telling(True):  # The origins name the calls, and the story is what a notebook draws.
         _, recording, donations, *_ = gather_work([tensor._value_to_compute() for tensor in tensors])
-        graph = without_complex(recording.graph)
+        graph = numbered(without_complex(recording.graph))
         if is_sharded(graph):
             placements = [placement_of(value.buffer.memory) if value.buffer else None for value in recording.inputs]
             graph, donations, *_ = partitioned(graph, donations, placements, settings())

@@ -55,7 +55,7 @@ class Document:
         self, tally: Tally, story: Story, calls: Sequence[Call], parent: int | None = None, homes: Sequence[Region] = ()
     ) -> int:
         entry, number, first = PlanEntry(story, calls, self._places, homes), len(self._plans), len(self._sites)
-        self._plans.append(summary := {"parent": parent, "place": self._places.number(Origin(story.lines))})
+        self._plans.append(summary := {"parent": parent, "place": self._places.number(Origin(tally.use.callers))})
         described = entry.calls()
         for at, (call, facts) in enumerate(zip(calls, described)):
             start = len(self._sites)

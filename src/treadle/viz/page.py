@@ -15,7 +15,7 @@ from pathlib import Path
 
 from treadle.planner.plan import Plan
 from treadle.runtime.distributed.world import own_rank
-from treadle.support.recorder import DEFAULT_PAGE, Profile, recorder
+from treadle.support.recorder import DEFAULT_PAGE, Profile, Use, recorder
 from treadle.support.settings import Context, Settings
 from treadle.viz.document import Document
 
@@ -95,7 +95,7 @@ def write_at_exit(profile: Profile, path: str) -> None:
 
 def picture(plan: Plan, settings: Settings) -> str:
     """One plan, for a notebook. The frame keeps the page's styles and scripts apart from the notebook's."""
-    (profile := Profile()).tally(plan, settings)
+    (profile := Profile()).tally(plan, settings, Use(None, ()))
     page = html.escape(render(profile, "Plan", is_picture=True))
     style = f"width: 100%; height: {PICTURE_PIXELS}px; border: 1px solid #8884; border-radius: 8px"
     return f'<iframe title="Plan" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
