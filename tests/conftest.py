@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import tempfile
 
 import pytest
@@ -11,6 +12,7 @@ os.environ.setdefault("DEV", "CPU")  # Even beside a GPU.
 # The oracles' idle threads would spin on the cores that other tests are using.
 os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Otherwise each process that a test starts compiles Treadle's source.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with Ctrl-C ignored.
 if "TREADLE_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="treadle-tests-")
     os.environ["TREADLE_CACHE_DIR"] = _cache.name

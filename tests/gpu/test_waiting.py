@@ -131,7 +131,11 @@ def test_ctrl_c_keeps_the_iterations_of_a_watched_loop_that_have_ended(device):
 
 def test_ctrl_c_abandons_a_jitted_loop(cuda_driver, short_slices):
     count = Tensor([0], "CUDA")
-    run = td.jit(lambda: td.loop(1 << 40, lambda i: count.assign(count + 1)))
+
+    def step(i):
+        count.assign(count + 1)
+
+    run = td.jit(lambda: td.loop(1 << 40, step))
     cuda_driver.before["cuStreamSynchronize"] = lambda: signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         run()

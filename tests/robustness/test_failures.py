@@ -72,12 +72,10 @@ def test_ctrl_c_just_after_a_kernel_does_not_repeat_its_write(device, monkeypatc
 
     x = Tensor([1, 2], device=device)
     x += 1
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Runner, "run_in", then_press(Runner.run_in))
         patch.setattr(kernels, "simulate", then_press(kernels.simulate))
         x.realize()
-    signal.signal(signal.SIGINT, handler)
     assert x.tolist() == [2, 3]
 
 
