@@ -9,6 +9,7 @@ import pytest
 import torch
 from fuzz import chains
 from gpu_scope import CHECKED, sweep
+from tensor.oracle import assert_same
 
 import treadle as td
 from treadle import AxisType, Context, Opt, OptOps, Tensor, dtypes, nn
@@ -184,3 +185,25 @@ def test_a_chain_of_products_with_demote_and_tensor_cores(device, rows, is_split
             loops = (axis for axis in call.axes if axis.type is AxisType.LOOP and not axis.ordered)
             opts += [Opt(OptOps.SPLIT, axis.name, (2, AxisType.UPCAST)) for axis in loops if is_split and axis.size > 1]
             np.testing.assert_allclose(chain.contiguous(opts=opts).numpy(), expected, 0, 2e-3 * np.abs(expected).max())
+
+
+UNSTORED = {
+    "a constant": lambda: Tensor.full((3, 2), 7.0),
+    "a count": lambda: Tensor.arange(5),
+    "a size": lambda: Tensor(td.Variable("n", 1, 9).bind(4)),
+    "a view of a count": lambda: Tensor.arange(6).reshape(2, 3),
+    "a broadcast": lambda: Tensor([1.0, 2.0]).expand(3, 2),
+    "a slice": lambda: Tensor([1.0, 2.0, 3.0])[1:],
+    "padding alone": lambda: Tensor.zeros(0).pad((1, 2), value=5.0),
+    "a concatenation": lambda: Tensor.ones(2).cat(Tensor.arange(2.0)),
+}
+
+
+@pytest.mark.parametrize("source", UNSTORED)
+def test_a_value_that_was_never_stored_is_copied_both_ways(device, source):
+    with td.Context(DEV="REF"):
+        expected = UNSTORED[source]().numpy()
+    assert_same(UNSTORED[source]().to("CPU"), expected)
+    with td.Context(DEV="CPU"):
+        assert_same((UNSTORED[source]().to(device)), expected)
+        assert_same(UNSTORED[source]().to("SIM"), expected)

@@ -19,6 +19,7 @@ from treadle.ir.sharding import Collective
 from treadle.planner.plan import Call, Plan, Region, expanded
 from treadle.runtime.devices import backend_of, is_on_host
 from treadle.runtime.distributed.world import joined
+from treadle.support.errors import verify
 
 Location: TypeAlias = tuple[int, int]
 """The number of a block, and a byte offset in it."""
@@ -136,7 +137,8 @@ class _Linker:
         sizes = [buffer.size * buffer.dtype.itemsize for buffer in call.kernel.buffers]
         if not is_launched(call):
             source_device = call.source or device
-            if len(regions) < 2:  # The copy of an empty value has no buffers.
+            if len(regions) < 2:
+                verify(high(call.nbytes) == 0, "a copy of some bytes lacks a buffer")
                 return Transfer(device, (0, 0), source_device, (0, 0), 0)
             to, source = map(self.location, regions, (device, source_device), sizes)
             return Transfer(device, to, source_device, source, call.nbytes)

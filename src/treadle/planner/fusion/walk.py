@@ -71,7 +71,8 @@ class Fusion:
         elif kind is Kind.BARRIER:
             self._open_barrier(node)
         elif kind is Kind.LEAF:
-            self._inline(node, Inline(uses))
+            # A driver may make a copy in place of its kernel, and can only read memory.
+            self._inline(node, Inline([use for use in uses if use.group.node.op is not Op.COPY]))
             if is_due:
                 self._store(node, is_read=bool(uses))
         else:
