@@ -1,7 +1,7 @@
 """Products and training steps in bfloat16.
 
-Treadle always rounds. PyTorch does only where the processor multiplies bfloat16, with AMX or AVX-512 BF16: elsewhere its
-bfloat16 is far slower than its float32, and beating that would prove nothing.
+Treadle always rounds. PyTorch does only where the processor multiplies bfloat16, with AMX or AVX-512 BF16: elsewhere
+its bfloat16 is far slower than its float32, and beating that would prove nothing.
 """
 
 # ruff: noqa: RUF001 (the table writes sizes with the multiplication sign)

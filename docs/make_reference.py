@@ -16,8 +16,8 @@ from treadle.tensor.base import TensorBase
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = (
-    td, td.fft, td.linalg, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, td.distributed, models, onnx, torch,
-    viz,
+    td, td.debug, td.fft, td.linalg, nn, nn.optim, nn.optim.schedules, nn.state, nn.utils, td.distributed, models, onnx,
+    torch, viz,
 )  # fmt: skip
 OPENING = """# API reference
 

@@ -1,7 +1,7 @@
 """Treadle: a tensor compiler and deep-learning framework.
 
-The names here, and those of `treadle.fft`, `treadle.linalg`, `treadle.nn`, `treadle.models`, `treadle.onnx`,
-`treadle.torch` and `treadle.viz`, are public. Every other module is internal.
+The names here, and those of `treadle.debug`, `treadle.fft`, `treadle.linalg`, `treadle.nn`, `treadle.models`,
+`treadle.onnx`, `treadle.torch` and `treadle.viz`, are public. Every other module is internal.
 """
 
 import importlib
@@ -24,6 +24,7 @@ from treadle.support.errors import (
     KernelError,
     KernelOptError,
     MissingExtraError,
+    NanError,
     OutOfRangeError,
     SettingError,
     ShapeError,
@@ -60,16 +61,16 @@ from_dlpack = Tensor.from_dlpack
 _recorder.load_viewer = lambda: importlib.import_module("treadle.viz.page")  # Only when there is something to draw.
 register_former_modules()
 
-from treadle import distributed, fft, linalg, nn  # noqa: E402 (these are written on the names above)
+from treadle import debug, distributed, fft, linalg, nn  # noqa: E402 (these are written on the names above)
 
 __all__ = [
     "ArgumentError", "AxisType", "Context", "DType", "DTypeError", "Device", "DeviceError", "DistributedError",
-    "FileFormatError", "GradientError", "Index", "KernelError", "KernelOptError", "MissingExtraError", "Opt", "OptOps",
-    "OutOfRangeError", "SettingError", "ShapeError", "Size", "Statistic", "Tensor", "TinyJit", "TraceError",
-    "TreadleError", "Variable", "WriteError", "associative_scan", "atomic", "autocast", "checkpoint", "counters",
-    "custom_kernel", "custom_vjp", "distributed", "dtypes", "fft", "from_dlpack", "from_file", "grad", "hessian",
-    "jacfwd", "jacrev", "jit", "jvp", "linalg", "loop", "nn", "no_grad", "plan", "random_state", "reserve", "scan",
-    "value_and_grad", "vjp", "vmap", "while_loop", "written_at",
+    "FileFormatError", "GradientError", "Index", "KernelError", "KernelOptError", "MissingExtraError", "NanError",
+    "Opt", "OptOps", "OutOfRangeError", "SettingError", "ShapeError", "Size", "Statistic", "Tensor", "TinyJit",
+    "TraceError", "TreadleError", "Variable", "WriteError", "associative_scan", "atomic", "autocast", "checkpoint",
+    "counters", "custom_kernel", "custom_vjp", "debug", "distributed", "dtypes", "fft", "from_dlpack", "from_file",
+    "grad", "hessian", "jacfwd", "jacrev", "jit", "jvp", "linalg", "loop", "nn", "no_grad", "plan", "random_state",
+    "reserve", "scan", "value_and_grad", "vjp", "vmap", "while_loop", "written_at",
 ]  # fmt: skip
 
 

@@ -23,6 +23,8 @@ Step = tuple[Op, tuple[int, ...], Any, Shape, DType, str]
 _WITHOUT_SIZES = frozenset([Op.CONSTANT, Op.CAST, Op.PERMUTE, Op.REDUCE])
 _SHAPING = frozenset([Op.RESHAPE, Op.EXPAND])
 """Their arg is their shape."""
+_MAY_FAIL = frozenset([Op.CHECK, Op.CONTIGUOUS, Op.LOOP])
+"""With an arg, these may raise after the line that wrote them has ended. Their graphs keep origins, to name it."""
 
 
 class Graph(NamedTuple):
@@ -146,7 +148,7 @@ def record(
     numbers: dict[object, int] = {}
     inputs: list[AnyOperation] = []
     steps: list[Step] = []
-    rename, place_of = Renaming(), places.__getitem__
+    rename, place_of, may_fail = Renaming(), places.__getitem__, False
     for node in order:
         places[node] = len(steps)
         shape = map_sizes(node.shape, rename) if Affine in map(type, node.shape) else node.shape
@@ -161,7 +163,8 @@ def record(
                 arg = shape
             elif arg is not None and node.op not in _WITHOUT_SIZES and not (node.op is Op.SLICE and _is_static(arg)):
                 arg = map_sizes(arg, rename)
+                may_fail = may_fail or node.op in _MAY_FAIL
             steps.append((node.op, tuple(map(place_of, node.sources)), arg, shape, node.dtype, node.device))
-    origins = Origins([node.origin for node in order]) if recorder.askers else None
+    origins = Origins([node.origin for node in order]) if recorder.askers or may_fail else None
     graph = Graph(tuple(steps), tuple(places[node] for node in outputs), tuple(rename.standard.values()), origins)
     return Recording(graph, inputs, list(rename.standard))

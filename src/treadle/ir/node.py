@@ -210,6 +210,10 @@ class Node(Operation):
         _set_device(self, device)
         _set_origin(self, recorder.origin() if origin is _UNGIVEN else origin)
 
+    def applied_to(self, source: Node) -> Node:
+        """The same op, which keeps its source's shape, on another source. Unlike `apply`, it keeps the origin."""
+        return Node(self.op, (source,), self.arg, source.shape, self.dtype, source.device, self.origin)
+
     def with_sources(self, sources: tuple[Node, ...]) -> Node:
         if sources == self.sources:
             return self
@@ -331,7 +335,7 @@ def _flaw(node: Node) -> str | None:
         return "has the wrong shape"
     if node.dtype is not _dtype_of(op, sources, node.arg):
         return "has the wrong dtype"
-    if op is Op.AFTER:
+    if op in (Op.AFTER, Op.PRINT):
         return None
     if op is not Op.COPY and any(source.device != node.device for source in sources):
         return "mixes devices"

@@ -137,6 +137,7 @@ class Op(Enum):
     CHECK = Kind.BARRIER, 1  # A size or a Failure. The source as int64 positions, negatives wrapped; others fail.
     CONTIGUOUS = Kind.BARRIER, 1  # The opts of its kernel, or None.
     AFTER = Kind.BARRIER, None  # The first source, once the others are computed. It is removed before fusion.
+    PRINT = Kind.BARRIER, None  # A Message. (turn, *values): the next turn. The runtime cuts a graph at these.
     COPY = Kind.BARRIER, 1  # The device, or a group of them.
     SHARD = Kind.BARRIER, 1  # A Placement on the source's group. Partitioning removes this op and the next.
     SHARD_LIKE = Kind.BARRIER, 2  # (values, other): the values, placed as the other is.
@@ -240,6 +241,18 @@ class Searching(NamedTuple):
     """That of the positions."""
 
 
+class Message(NamedTuple):
+    """The arguments of `str.format`, some of which are a graph's values."""
+
+    format: str
+    names: tuple[str, ...]
+    """That of each argument, or "" for one that is passed by position."""
+    texts: tuple[str | None, ...]
+    """Each argument itself, or None for the next value."""
+    batchings: tuple[tuple[bool, ...], ...] = ()
+    """For each `vmap` around the message, from the innermost, the values that it has given an axis."""
+
+
 FAILURE_CODES = 1 << 32
 
 
@@ -256,13 +269,27 @@ def checked_size(check: Index | Failure) -> Index:
     return 1 if isinstance(check, Failure) else check
 
 
+class Fault(NamedTuple):
+    """The `arg` of a check, with its size as a number, and the value that failed it."""
+
+    check: Index | Failure
+    found: int
+
+
 def check_error(check: Index | Failure, found: int) -> Exception:
-    """What a check raises, given its `arg` and the value that failed it."""
-    if not isinstance(check, Failure):
-        return errors.index_out_of_range(found, check)
-    place, code = divmod(found, FAILURE_CODES)
-    error: Exception = getattr(errors, check.error)(check.message.format(place=place, code=code))
+    error: Exception
+    if isinstance(check, Failure):
+        place, code = divmod(found, FAILURE_CODES)
+        error = getattr(errors, check.error)(check.message.format(place=place, code=code))
+    else:
+        error = errors.index_out_of_range(found, check)
+    vars(error)["_fault"] = Fault(check, found)
     return error
+
+
+def fault_of(error: Exception) -> Fault | None:
+    """What `check_error` made this error from, if it did."""
+    return vars(error).get("_fault")
 
 
 def identity_of(combine: Op, dtype: DType) -> Constant:

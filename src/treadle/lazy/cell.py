@@ -15,6 +15,7 @@ from treadle.lazy.undo import Undo, note_write
 from treadle.lazy.value import Value, placed_like
 from treadle.support.errors import WriteError
 from treadle.support.memory import Buffer, note_reader
+from treadle.support.origins import users_line
 
 if TYPE_CHECKING:
     from treadle.lazy.trace import Trace
@@ -53,10 +54,11 @@ class GradientSlot:
 class ViewStep:
     """One step from a cell's value, or from another view of it."""
 
-    __slots__ = ("__weakref__", "arg", "dtype", "op", "parent", "slot", "trace")
+    __slots__ = ("__weakref__", "arg", "dtype", "line", "op", "parent", "slot", "trace")
 
     def __init__(self, parent: ViewStep | None, op: Op, arg: Any) -> None:
         self.parent, self.op, self.arg, self.trace = parent, op, arg, active_trace.get()
+        self.line = None if self.trace is None else users_line()
         self.slot: GradientSlot | None = None
         self.dtype: DType | None = arg if op in CONVERTING_COMPLEX else parent.dtype if parent else None
         """That of the view, if it may not be the cell's."""
@@ -80,6 +82,8 @@ class Cell:
     def __init__(self, value: Value, trace: Trace | None) -> None:
         note_reader(value.readers, self)
         self.value, self.trace = value, trace
+        if trace is not None and value.line is None:
+            value.line = users_line()
         self.slot: GradientSlot | None = None
         self.wanted = _NO_SLOTS
         """The slots, of the cell and of its views, that `backward` fills."""
@@ -105,6 +109,7 @@ class Cell:
                 value = self.views[step] = (
                     value.detached() if step.op is Op.DETACH else value.apply(step.op, arg=step.arg)
                 )
+                value.line = step.line
                 if step.slot in self.wanted:
                     value.track(weakref.ref(step.slot))
             return value
@@ -136,6 +141,8 @@ class Cell:
                 new.replaces = old.replaces if old.buffer is None else weakref.ref(old.buffer)
                 new.is_kept = old.buffer is not None or old.is_kept or is_partial
                 note_write(self, old, new)
+            else:
+                new.line = users_line()
             old.replaces, old.is_kept = None, False
 
     def _around(self, view: ViewStep | None, value: Value) -> tuple[Value, bool]:

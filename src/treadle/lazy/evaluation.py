@@ -16,12 +16,21 @@ from treadle.lazy.history import history
 from treadle.lazy.ownership import Hold, hold
 from treadle.lazy.transaction import Transaction, bookkeeping, rival_of
 from treadle.lazy.undo import LASTING_ERRORS, companions, undo_failed
-from treadle.lazy.value import Value, live_results, unshared
+from treadle.lazy.value import (
+    Value,
+    has_stand_ins,
+    live_results,
+    pending_order,
+    trace_error,
+    unshared,
+    written_with_checks,
+)
+from treadle.runtime.diagnosis import diagnosed, name_refused_opts
 from treadle.runtime.executable import Donations
 from treadle.runtime.families import executable_for
-from treadle.support.errors import TraceError
+from treadle.support.errors import KernelOptError, TraceError
 from treadle.support.memory import Buffer
-from treadle.support.settings import settings
+from treadle.support.settings import Context, settings
 from treadle.support.traversal import postorder
 
 _buffer_of, _is_kept = map(operator.attrgetter, ("buffer", "is_kept"))
@@ -84,13 +93,19 @@ def _is_growing(value: Value) -> bool:
     return any(isinstance(cell := reader(), Cell) and cell.value is value for reader in value.readers[:])
 
 
+def _without_value(value: Value) -> TraceError:
+    return trace_error(
+        "this tensor depends on an input of a jitted function, a loop's body or a vmap, so it has no value to read, "
+        "nor to count as a mask. Return it from the function, or assign it to a tensor made outside. To see it, use "
+        "td.debug.print, and in place of `if`, use where().",
+        value,
+    )
+
+
 def buffers_of(values: Sequence[Value]) -> list[Buffer]:
     buffers = [value.buffer for value in values if value.buffer is not None]
     if len(buffers) != len(values):
-        raise TraceError(
-            "this tensor depends on an input of a jitted function, a loop's body or a vmap, so it has no value to "
-            "read, nor to count as a mask. Return it from the function, or assign it to a tensor made outside."
-        )
+        raise _without_value(next(value for value in values if value.buffer is None))
     return buffers
 
 
@@ -108,13 +123,29 @@ def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> 
     if computed := [value for value in order if value.buffer and value.sources]:
         history.remember(computed)
     history.note(order)
-    buffers, given = buffers_of(inputs), [evaluate(variable.index) for variable in variables] if variables else ()
-    executable, sizes = executable_for(graph, donations, settings(), given)
-    transaction.run(executable, buffers, sizes, order)
+    buffers = [value.buffer for value in inputs if value.buffer is not None]
+    if len(buffers) != len(inputs):
+        raise _without_value(next(value for value in outputs if has_stand_ins(value)))
+    given = [evaluate(variable.index) for variable in variables] if variables else ()
+    try:
+        executable, sizes = executable_for(graph, donations, settings(), given)
+    except KernelOptError as error:
+        name_refused_opts(error, graph, given, settings())
+        raise
+    transaction.run(diagnosed(executable, graph, given, settings()), buffers, sizes, order)
     return None
 
 
+def _has_outlived_checks(values: Sequence[Value]) -> bool:
+    if not written_with_checks or settings().CHECK_NANS:
+        return False
+    return any(value.buffer is None and value in written_with_checks for value in pending_order(values))
+
+
 def _compute(values: Sequence[Value], views: Collection[Value] = ()) -> None:
+    if _has_outlived_checks(values):
+        with Context(CHECK_NANS=1):
+            return _compute(values, views)
     while (rival := rival_of(values)) or not all(map(_buffer_of, values)):
         if rival is None and (work := gather_work(values)).outputs:
             rival = Transaction().perform(functools.partial(_attempt, work, views))

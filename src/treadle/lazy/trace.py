@@ -11,8 +11,10 @@ from treadle.ir.index import Index, Shape, Symbol, evaluate, high, low, symbols
 from treadle.ir.loop import uses_symbol
 from treadle.ir.ops import Op
 from treadle.lazy.cell import Cell, GradientSlot, ViewStep, active_trace
-from treadle.lazy.value import Value, pending_order
+from treadle.lazy.value import Value, pending_order, trace_error
+from treadle.support.blame import written_on
 from treadle.support.errors import TraceError
+from treadle.support.origins import users_line
 
 Result = TypeVar("Result")
 
@@ -74,21 +76,23 @@ class Trace:
         """Lets go of the traced graph, since tensors that were left behind keep this object alive."""
         self.__init__()  # type: ignore[misc]
 
-    def refuse_spent_index(self, sizes: object) -> None:
+    def refuse_spent_index(self, sizes: object, user: Value | None = None) -> None:
         if self.spent_index is not None and uses_symbol(sizes, self.spent_index):
-            raise TraceError(
+            message = (
                 f"the index '{self.spent_index.name}' has escaped its loop: it has no value outside the body. "
                 "Return what depends on it from the body."
             )
+            raise trace_error(message, user) if user else TraceError(message)
 
     def refuse_escaped(self, cell: Cell) -> None:
         """What a loop's body left behind may be used only if it was the same in every iteration."""
         for value in pending_order([cell.value]):
-            self.refuse_spent_index((value.arg, value.shape))
+            self.refuse_spent_index((value.arg, value.shape), cell.value)
             if value.op is Op.PARAMETER and value.buffer is None:
-                raise TraceError(
+                raise trace_error(
                     "this tensor has escaped from a loop's body, and has no value outside it. "
-                    "Return it from the body, or assign it to a tensor made outside."
+                    "Return it from the body, or assign it to a tensor made outside.",
+                    cell.value,
                 )
 
     def parameter(self, shape: Shape, dtype: DType, device: str) -> Cell:
@@ -168,6 +172,7 @@ def require(margin: Index, error: Callable[[Callable[[Index], Index]], Exception
     elif trace is not None and any(symbol.value is None for symbol in symbols(margin)):
         if high(margin) < 0 and trace.trips is None:
             raise error(lambda size: size)
-        trace.requirements.setdefault(margin, Requirement(margin, error))
+        line = users_line()
+        trace.requirements.setdefault(margin, Requirement(margin, lambda at: written_on(error(at), line)))
     elif evaluate(margin) < 0:
         raise error(evaluate)

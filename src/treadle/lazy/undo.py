@@ -11,12 +11,12 @@ from treadle.ir.shape import capacity
 from treadle.ir.sharding import is_distributed
 from treadle.lazy.transaction import WriteGroup, active_transaction, bookkeeping
 from treadle.lazy.value import Value, pending_order
-from treadle.support.errors import KernelOptError, OutOfRangeError
+from treadle.support.errors import KernelOptError, NanError, OutOfRangeError
 
 if TYPE_CHECKING:
     from treadle.lazy.cell import Cell
 
-LASTING_ERRORS = (OutOfRangeError, KernelOptError, MemoryError)
+LASTING_ERRORS = (OutOfRangeError, KernelOptError, NanError, MemoryError)
 """Those that come from the graph itself."""
 
 _written: set[weakref.ref[Cell]] = set()
@@ -110,7 +110,7 @@ def undo_failed(
         if not is_proven and not fails([write for write in writes if write in failed]):
             return
     else:
-        failed = _following(suspects, lambda value: value in included and _may_raise(value) and fails([value]))
+        failed = _following(suspects, lambda value: value in included and _may_raise(value, error) and fails([value]))
     groups = set()
     for write in failed.intersection(writes):
         sound = [each.group or each for each in _versions([write]) if (value := each.value()) and value not in failed]
@@ -135,7 +135,9 @@ def _largest(values: Iterable[Value], wanted: Sequence[Value]) -> set[Value]:
     return {value for value, size in sizes.items() if size == most}
 
 
-def _may_raise(value: Value) -> bool:
+def _may_raise(value: Value, error: Exception) -> bool:
+    if isinstance(error, NanError):  # Any other value may hold a NaN that is masked later.
+        return value.undo is not None
     return value.op in (Op.CHECK, Op.OUTPUT) or (value.op is Op.CONTIGUOUS and value.arg is not None)
 
 

@@ -13,8 +13,12 @@ from treadle.ir.node import Operation
 from treadle.ir.ops import Kind, Op
 from treadle.ir.sharding import is_group
 from treadle.runtime.distributed.sharded import placement_of
+from treadle.support.blame import with_lines
+from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer, Readers, note_reader
+from treadle.support.origins import Line, Origin, users_line
 from treadle.support.recorder import recorder
+from treadle.support.settings import settings
 from treadle.support.traversal import postorder
 
 if TYPE_CHECKING:
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
     from treadle.lazy.undo import Undo
 
 serials = itertools.count()
+written_with_checks: weakref.WeakSet[Value] = weakref.WeakSet()
+"""Under CHECK_NANS. They are checked even if they are computed after its block."""
 
 
 @final
@@ -33,6 +39,7 @@ class Value(Operation):
     | Field | Is |
     |---|---|
     | `serial` | Greater than that of every value that was made earlier |
+    | `line` | If it was made in a trace, the user's line that made it, for a `TraceError` to name |
     | `readers` | The values, cells and other holders that may read this one |
     | `transaction` | The one that is computing it now |
     | `is_kept` | Whether it is computed with whatever first needs it, and not again for each reader |
@@ -45,8 +52,9 @@ class Value(Operation):
     """
 
     __slots__ = (
-        "__weakref__", "arg", "buffer", "device", "dtype", "is_kept", "is_tracked", "made_from", "op", "origin",
-        "provenance", "readers", "redo", "replaces", "serial", "shape", "slot", "sources", "transaction", "undo",
+        "__weakref__", "arg", "buffer", "device", "dtype", "is_kept", "is_tracked", "line", "made_from", "op",
+        "origin", "provenance", "readers", "redo", "replaces", "serial", "shape", "slot", "sources", "transaction",
+        "undo",
     )  # fmt: skip
     sources: tuple[Value, ...]
 
@@ -57,6 +65,9 @@ class Value(Operation):
         self.op, self.sources, self.arg = op, sources, arg
         self.shape, self.dtype, self.device = shape, dtype, device
         self.origin = recorder.origin() if recorder.askers else None
+        if self.origin and settings().CHECK_NANS:
+            written_with_checks.add(self)
+        self.line: Line | None = None
         self.buffer, self.serial = buffer, next(serials)
         self.readers: Readers = []
         self.transaction: Transaction | None = None
@@ -83,6 +94,12 @@ class Value(Operation):
         if self.buffer is not None and not self.dtype.is_inexact:
             return Value.stored(self.buffer, *self.type)
         return Value(Op.ALIAS, (self,), arg, *self.type, self.buffer)
+
+    def located(self) -> Value:
+        """This new value, which may fail when it is computed, and so notes its line even if no origins are wanted."""
+        if self.origin is None and (line := users_line(may_be_stated=True)):
+            self.origin = Origin((line,))
+        return self
 
     def detached(self) -> Value:
         """An equal value, through which no gradient flows."""
@@ -120,6 +137,17 @@ def pending_sources(value: Value) -> tuple[Value, ...]:
 def pending_order(values: Iterable[Value]) -> list[Value]:
     """The values and all that computing them needs, sources first."""
     return postorder(values, pending_sources)
+
+
+def has_stand_ins(value: Value) -> bool:
+    """Whether `value` depends on an input of a trace, and so cannot be computed."""
+    return any(each.op is Op.PARAMETER and each.buffer is None for each in pending_order([value]))
+
+
+def trace_error(message: str, value: Value) -> TraceError:
+    """An error about `value`, which names the last line that had a part in making it."""
+    lines = (each.line for each in reversed(pending_order([value])) if each.line)
+    return with_lines(TraceError(message), "The tensor was made at", [next(lines, None)])
 
 
 def live_results(call: Value) -> list[Value]:

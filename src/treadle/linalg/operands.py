@@ -142,7 +142,7 @@ def checked(result: Tensor, info: Tensor, name: str, cause: str) -> Tensor:
     first = (codes != 0).where(places(codes, -1).cast(dtypes.int64) * FAILURE_CODES + codes, sound)
     first = first.pad((0, 1), value=sound).min()
     code = (first == sound).where(0, first).cast(dtypes.uint64)
-    zero = Tensor._of(code._value.apply(Op.CHECK, arg=Failure("LinAlgError", f"{name}: {subject} {cause}.")))
+    zero = Tensor._of(code._value.apply(Op.CHECK, arg=Failure("LinAlgError", f"{name}: {subject} {cause}.")).located())
     if active_trace.get() is None:
         zero.realize()
         return result

@@ -16,6 +16,7 @@ from treadle.ir.loop import Loop, closed_loop, loop_index, row, stand_ins
 from treadle.ir.node import AnyOperation, Node, call_results, constant, parameter, topological_order, with_size
 from treadle.ir.ops import Kind, Op, Span
 from treadle.ir.sharding import moved
+from treadle.ir.turns import is_turn
 from treadle.passes.rule_table import RuleTable
 from treadle.support.recorder import recorder
 
@@ -96,7 +97,7 @@ def _check(batch: Batch, node: Node, sources: Sequence[Batched]) -> Node:
     positions = sources[0].node
     if batch.running is not None:
         positions = _chosen(batch.running, positions, 0)
-    return positions.apply(Op.CHECK, arg=node.arg)
+    return node.applied_to(positions)
 
 
 def _broadcast(positions: Batched) -> Node:
@@ -128,6 +129,13 @@ def _after(batch: Batch, node: Node, sources: Sequence[Batched]) -> Node:
     return first.apply(Op.AFTER, *others)
 
 
+@rule(Op.PRINT)
+def _print(batch: Batch, node: Node, sources: Sequence[Batched]) -> Node:
+    turn, *values = sources
+    batchings = (*node.arg.batchings, tuple(each.varies for each in values))
+    return turn.node.apply(Op.PRINT, *(each.node for each in values), arg=node.arg._replace(batchings=batchings))
+
+
 def _custom(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]:
     """A kernel's axes are its author's, so it runs once for each example."""
     if batch.size == 0:
@@ -154,7 +162,8 @@ def _loop(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]
         diverges = body.has_condition and are_batched[0]
         given = dict(zip(inputs, map(Batched, inner, are_batched)))
         results = batched(Batch(batch.size, inner[0] if diverges else running), iteration, given)
-        grown = [place for place in range(count) if not are_batched[place] and (diverges or results[place].varies)]
+        shared = [place for place in range(count) if not are_batched[place] and not is_turn(inner[place])]
+        grown = [place for place in shared if diverges or results[place].varies]
         if not grown:
             break
         for place in grown:
@@ -167,7 +176,7 @@ def _loop(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]
         # The loop goes on while any example does, and the others keep what they have.
         if batch.running is not None:
             carries[inner[0]] &= moved(batch.running, inner[0].device)
-        nexts = [_chosen(inner[0], new, old) for new, old in zip(nexts, inner)]
+        nexts = [new if is_turn(new) else _chosen(inner[0], new, old) for new, old in zip(nexts, inner)]
         first = _any(carries[inner[0]])
         carries, nexts = {parameter(*first.type): first, **carries}, [_any(nexts[0]), *nexts]
     elif running and batch.running:
@@ -219,7 +228,7 @@ def _call(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]
 
 def _value(batch: Batch, node: Node, sources: Sequence[Batched]) -> Batched:
     if any(each.varies for each in sources):
-        return Batched(RULES[node.op](batch, node, sources), node.op is not Op.AFTER or sources[0].varies)
+        return Batched(RULES[node.op](batch, node, sources), node.op not in (Op.AFTER, Op.PRINT) or sources[0].varies)
     return Batched(node.with_sources(tuple(each.node for each in sources)))
 
 

@@ -13,7 +13,7 @@ _NOT_HANDED_ON = (Kind.LEAF, Kind.VIEW, Kind.IDENTITY, Kind.CALL)
 """These have no memory of their own, or are cheaper to make again from their sources."""
 
 
-def _handed_on(early: set[Node], later: Sequence[Node]) -> list[Node]:
+def handed_on(early: set[Node], later: Sequence[Node]) -> list[Node]:
     """The last values among `early` that computing `later` needs."""
     found: dict[Node, None] = {}
     pending, seen = list(later), set(later)
@@ -38,7 +38,7 @@ def cut_at_sizes(graph: Graph, count: int) -> list[Graph]:
     remaining, pieces = [*outputs[-count:], *outputs[:-count]], []
     for _ in range(count):
         size, *remaining = remaining
-        handed = _handed_on(set(topological_order([size])), remaining)
+        handed = handed_on(set(topological_order([size])), remaining)
         pieces.append(graph.changed(inputs, [size, *handed]))
         first = max((node.arg for node in inputs), default=-1) + 1
         stand_ins = {node: parameter(*node.type, number) for number, node in enumerate(handed, first)}

@@ -127,7 +127,7 @@ def check_before_expanding(node: Node, x: Node) -> Node | None:
     """check(expand(x)) = expand(check(x)), unless the expansion may leave nothing to check."""
     if any(narrow != wide and low(wide) < 1 for narrow, wide in zip(x.shape, node.shape)):
         return None
-    return x.apply(Op.CHECK, arg=node.arg).expand(node.shape)
+    return node.applied_to(x).expand(node.shape)
 
 
 @rule(Pattern(Op.CHECK, Pattern(Op.REM, "x", "divisor")))

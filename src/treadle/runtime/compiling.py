@@ -13,6 +13,7 @@ from treadle.ir.index import low
 from treadle.ir.node import verify_graph
 from treadle.ir.ops import Op
 from treadle.ir.shape import actual_shape
+from treadle.ir.turns import prints
 from treadle.passes.complex_numbers import without_complex
 from treadle.planner.plan import Plan, innermost, verify_plan
 from treadle.planner.planning import make_plan
@@ -24,6 +25,7 @@ from treadle.runtime.distributed.sharded import ShardedExecutable, is_sharded
 from treadle.runtime.executable import Donations, Executable
 from treadle.runtime.kernels import Request, describe, loaded_kernels, name_of
 from treadle.runtime.loaded import LoadedProgram
+from treadle.runtime.printing import PrintingExecutable
 from treadle.runtime.program import is_launched, link
 from treadle.runtime.timing import is_timed
 from treadle.support.caching import made_once
@@ -80,6 +82,8 @@ def compile_graph(graph: Graph, donations: Donations, settings: Settings) -> Exe
             require_countable(tuple(max(low(size), 0) for size in shape))
         if settings.VERIFY:
             verify_graph(graph.rebuild())
+        if prints(graph):
+            return PrintingExecutable(graph, lambda piece, given: compile_graph.make(piece, given, settings))
         graph = without_complex(graph)
         if is_sharded(graph):
             return ShardedExecutable(graph, donations, settings, compile_graph.make)

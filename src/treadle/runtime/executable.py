@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from treadle.backends.interface import Backend
+from treadle.runtime.watch import watcher
 from treadle.support.memory import Memory
 
 Donations: TypeAlias = tuple[tuple[int, int], ...]
@@ -32,3 +33,18 @@ class Executable(ABC):
         Python sees a signal only once native code has returned, and by then the old values are overwritten. So the
         results are not returned: a run that came to its end gives them even if it then raises.
         """
+
+
+def run_aside(executable: Executable, inputs: Sequence[Memory], sizes: Sequence[int]) -> list[Memory]:
+    """The results of a run that is part of another, or explains it. Its loops are not reported as progress."""
+    memories = list(inputs)
+    for number, home in enumerate(executable.homes):
+        if not home.holds(memories[number]):
+            memories[number] = home.adopt(memories[number])
+    results: list[Memory] = []
+    token = watcher.set(None)
+    try:
+        executable.run(memories, sizes, results)
+    finally:
+        watcher.reset(token)
+    return results

@@ -17,6 +17,7 @@ from typing import TypeAlias
 from treadle.ir.graph import Graph
 from treadle.ir.index import Affine, Index, combination, evaluate, product
 from treadle.ir.ops import Kind, Op
+from treadle.ir.turns import prints
 from treadle.passes.complex_numbers import without_complex
 from treadle.passes.generalising.general import GeneralGraph, generalise
 from treadle.passes.generalising.skeleton import Numbers, taken_apart
@@ -51,7 +52,7 @@ soon only for a graph that is running over and over."""
 
 def _can_be_generalised(graph: Graph, settings: Settings) -> bool:
     """Opts, searches and calls are made for their shapes. The reference compiles nothing, and is the oracle."""
-    if settings.BEAM or runs_on_reference(graph) or is_sharded(graph):
+    if settings.BEAM or runs_on_reference(graph) or is_sharded(graph) or prints(graph):
         return False
     if graph.variables and any(Affine in map(type, step[3]) for step in graph.steps):
         return False
@@ -188,7 +189,8 @@ class _Member:
 
 @made_once(CACHED_EXECUTABLES)
 def _chooser_for(graph: Graph, donations: Donations, settings: Settings) -> Callable[[Sequence[int]], Choice]:
-    graph = without_complex(graph)
+    if not prints(graph):  # A complex value is printed as one.
+        graph = without_complex(graph)
     if is_timed(settings):
         graph = numbered(graph)
     if _can_be_generalised(graph, settings):
@@ -206,7 +208,7 @@ def executable_for(graph: Graph, donations: Donations, settings: Settings, given
     if not is_timed(settings):
         return choice
     executable, sizes = choice
-    return Attributed(executable, origins_of(without_complex(graph))), sizes
+    return Attributed(executable, origins_of(graph if prints(graph) else without_complex(graph))), sizes
 
 
 def forget_families() -> None:

@@ -10,6 +10,7 @@ from treadle.ir.graph import Graph, record
 from treadle.ir.loop import substituted
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
+from treadle.ir.turns import prints
 from treadle.passes.complex_numbers import without_complex
 from treadle.passes.pack import packed_inputs
 from treadle.runtime.compiling import executable_of
@@ -98,7 +99,7 @@ def with_packing(graph: Graph, steady: Collection[int], settings: Settings) -> t
         for op, _, arg, shape, dtype, device in graph.steps
         if op is Op.PARAMETER and arg in steady and len(shape) > 1
     ]
-    if not settings.PACK or settings.NOOPT or {*map(backend_of, matrices)} != {"CPU"}:
+    if not settings.PACK or settings.NOOPT or {*map(backend_of, matrices)} != {"CPU"} or prints(graph):
         return graph, None
     if any(op is Op.CONTIGUOUS and arg is not None for op, _, arg, *_ in graph.steps):
         return graph, None  # Explicit opts name the axes of the kernel as it was written.

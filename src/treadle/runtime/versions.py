@@ -47,13 +47,13 @@ class _Version:
 
 class Versions:
     def __init__(self, graph: Graph, donations: Donations, settings: Settings) -> None:
-        self._graph, self._donations, self._settings = graph, donations, settings
+        self.graph, self._donations, self._settings = graph, donations, settings
         self._traced_at = users_lines() if is_timed(settings) else ()
         self._classed = _unbounded_extents(graph)
         self._narrowed: dict[tuple[tuple[int, int], ...], _Version] = {}
 
     def _version(self, sizes: Sequence[int]) -> _Version:
-        graph = self._graph
+        graph = self.graph
         if self._classed:
             values: list[Index] = [variable.index for variable in graph.variables]
             for number in self._classed:

@@ -45,6 +45,10 @@ class LinAlgError(TreadleError, RuntimeError):
     """A matrix is singular, or is not positive definite."""
 
 
+class NanError(TreadleError, FloatingPointError):
+    """Under `CHECK_NANS`, an operation made a NaN that reached a result."""
+
+
 class KernelOptError(TreadleError, RuntimeError):
     """An opt cannot be applied to a kernel."""
 

@@ -177,3 +177,18 @@ def users_method() -> str:
             method = code.co_name.removesuffix("_")
         frame = frame.f_back
     return method
+
+
+def users_line(may_be_stated: bool = False) -> Line | None:
+    """The innermost line outside Treadle, its models included. It is quick enough to note in case of an error."""
+    if may_be_stated and _stated.get():
+        return next(iter(users_lines()), None)
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not _is_outside(frame.f_code.co_filename):
+        frame = frame.f_back
+    return _line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
+
+
+@functools.cache
+def _is_outside(path: str) -> bool:
+    return _is_users(path) and not path.startswith(_PACKAGE)

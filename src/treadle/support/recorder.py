@@ -139,7 +139,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.askers = 0
-        """How many settings in force have VIZ on, or DEBUG at 2 or more. While any has, nodes note their origins."""
+        """How many settings in force want nodes to note their origins: VIZ, CHECK_NANS, and DEBUG from 2."""
         self._profile: Profile | None = None
         self._planning = _Planning()
 

@@ -50,6 +50,12 @@ class Settings(NamedTuple):
     CACHE_DIR: str = ""
     VERIFY: int = 0
     VIZ: int = 0
+    CHECK_NANS: int = 0
+
+    @property
+    def quiet(self) -> Settings:
+        """For graphs that the user did not write, and so should neither see nor wait for."""
+        return self._replace(DEBUG=0, VIZ=0, BEAM=0)
 
 
 class UnknownDeviceError(DeviceError, SettingError):
@@ -123,6 +129,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "CACHE_DIR": _folder,
     "VERIFY": _integer(0, 1),
     "VIZ": _integer(0, 1),
+    "CHECK_NANS": _integer(0, 1),
 }
 _READ_WITHOUT_PREFIX = ("ALLOW_TF32", "DEV", "DEBUG", "BEAM", "NOOPT", "VIZ")
 
@@ -172,7 +179,7 @@ _environment: dict[str, Any] = {}
 
 
 def _asks_for_origins(values: dict[str, Any]) -> int:
-    return 1 if values.get("VIZ") or values.get("DEBUG", 0) >= 2 else 0
+    return 1 if values.get("VIZ") or values.get("CHECK_NANS") or values.get("DEBUG", 0) >= 2 else 0
 
 
 @functools.cache

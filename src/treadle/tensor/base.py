@@ -25,7 +25,7 @@ from treadle.lazy.cell import Cell, GradientSlot, ViewStep, active_trace
 from treadle.lazy.evaluation import buffers_of, compute, compute_apart
 from treadle.lazy.trace import visible
 from treadle.lazy.transaction import bookkeeping
-from treadle.lazy.value import Value, pending_order, unshared
+from treadle.lazy.value import Value, pending_order, trace_error, unshared
 from treadle.runtime.distributed.sharded import placement_of
 from treadle.support.errors import DTypeError, KernelOptError, ShapeError, TraceError
 from treadle.support.memory import Array
@@ -35,6 +35,7 @@ from treadle.tensor.data import value_from_data
 from treadle.tensor.device import DeviceLike, resolve_device
 from treadle.tensor.operands import Operand, Scalar, own_type, resized, scalar_value
 from treadle.tensor.size import Size, shown
+from treadle.tensor.text import tensor_text
 
 
 def _unshared(value: Value) -> Value:
@@ -212,6 +213,13 @@ class TensorBase:
     def __repr__(self) -> str:
         return f"<Tensor {type_text(self.dtype, hints_in(self._shape))} on {self._device}>"
 
+    def __str__(self) -> str:
+        """With the values, unless a function is being traced. `repr` never computes, so errors and debuggers use it."""
+        if active_trace.get() is not None or (self._cell.trace is not None and not _is_known(self._cell.value)):
+            return repr(self)
+        value = self._value
+        return tensor_text(value, lambda part: (self if part is value else self._of(part)).numpy())
+
     def __len__(self) -> int:
         if not self._shape:
             raise TypeError("a 0-d tensor has no len().")
@@ -271,9 +279,10 @@ class TensorBase:
         if (trace := active_trace.get()) is None or _is_known(self._value):
             return int(self.item())
         if trace.measure is None:
-            raise TraceError(
+            raise trace_error(
                 "a size that depends on data cannot be found in a loop's body or a vmap, whose results have one shape. "
-                "Use where() or a mask."
+                "Use where() or a mask.",
+                self._value,
             )
         return trace.measure(resized(self._value.cast(dtypes.int64), (1,) * self.ndim).reshape(()))
 
@@ -297,7 +306,7 @@ class TensorBase:
         return int(self.item())
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        return format(self.item(), spec) if spec else str(self)
 
     def replace(self, x: TensorBase) -> Self:
         """Makes this handle hold the value of `x`, whatever its dtype, device and placement."""
@@ -308,7 +317,10 @@ class TensorBase:
         if self._view is None and (x.dtype, x._device) == (self.dtype, self._device):
             self._write(x._value, keeps_placement=False)
         elif active_trace.get() not in (None, self._cell.trace):
-            raise TraceError("a jitted function cannot change the dtype or device of a tensor made outside it.")
+            raise TraceError(
+                "a jitted function cannot change the dtype or device of a tensor made outside it. Change it before the "
+                "call, or return a new tensor."
+            )
         elif self._view is None:
             value = _unshared(x._value)
             with bookkeeping:
@@ -362,8 +374,8 @@ class TensorBase:
             chosen = tuple(opts) if isinstance(opts, Iterable) else None
             if chosen is None or not all(isinstance(opt, Opt) for opt in chosen):
                 raise KernelOptError(f"opts must be a list of Opt, got {opts!r}.")
-            opts = chosen
-        return self._of(self._value.apply(Op.CONTIGUOUS, arg=opts))
+            return self._of(self._value.apply(Op.CONTIGUOUS, arg=chosen).located())
+        return self._of(self._value.apply(Op.CONTIGUOUS))
 
 
 TensorLike: TypeAlias = TensorBase | Scalar | complex | Array | np.generic | Sequence[Any]

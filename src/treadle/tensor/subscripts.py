@@ -211,11 +211,11 @@ def checked_positions(indices: Value | Array, size: Index, device: str) -> Value
     if isinstance(indices, Value):
         if hints_in(size) == 0 and are_equal(size, 0) and all(at_least(least_of(each), 1) for each in indices.shape):
             raise OutOfRangeError("no index is in range for an axis of size 0.")
-        return indices.apply(Op.CHECK, arg=size)
+        return indices.apply(Op.CHECK, arg=size).located()
     if holds_sizes(indices):
-        return value_from_data(indices.tolist(), dtypes.int64, device).apply(Op.CHECK, arg=size)
+        return value_from_data(indices.tolist(), dtypes.int64, device).apply(Op.CHECK, arg=size).located()
     if isinstance(size, Affine):
-        return value_from_data(indices, None, device).apply(Op.CHECK, arg=size)
+        return value_from_data(indices, None, device).apply(Op.CHECK, arg=size).located()
     if (outside := indices[(indices < -size) | (indices >= size)]).size:
         raise index_out_of_range(outside[0], size)
     return value_from_data(indices.astype(np.int64) % max(size, 1), index_dtype(size), device).cast(dtypes.int64)

@@ -15,8 +15,10 @@ from treadle.ir.index import Index, Symbol, substitute, symbols
 from treadle.ir.node import Type
 from treadle.lazy.trace import Requirement
 from treadle.passes.cutting import cut_at_sizes
+from treadle.runtime.diagnosis import diagnosed, name_refused_opts
 from treadle.runtime.executable import Donations, Executable
 from treadle.runtime.versions import Versions
+from treadle.support.errors import KernelOptError
 from treadle.support.settings import settings
 from treadle.tracing.integers import TracedIntegers, with_values
 
@@ -71,7 +73,7 @@ class Bindings:
     ) -> None:  # fmt: skip
         """`variables` are what the graph's own stand for."""
         assumptions, given = integers.assumptions, [*integers.variables, *integers.dimensions]
-        self._named, self._first_measured = set(integers.variables), len(given)
+        self._named, self._first_measured, self._settings = set(integers.variables), len(given), settings()
         graphs, self._parts = cut_at_sizes(graph, len(assumptions.measured)), []
         for number, count in enumerate([*integers.requirements_before, len(requirements)]):
             versions = Versions(graphs[number], donations if number == len(graphs) - 1 else (), settings())
@@ -99,4 +101,13 @@ class Bindings:
             types = tuple([(shape, dtype, on) for shape, (_, dtype, on) in zip(self._shapes(*numbers), types)])
         elif part is self._parts[-1]:
             types = with_values(types, values)
-        return Binding(part.versions.executable(sizes), sizes, values, types)
+        return Binding(self._executable(part, sizes), sizes, values, types)
+
+    def _executable(self, part: _Part, sizes: Sequence[int]) -> Executable:
+        graph = part.versions.graph
+        try:
+            shared = part.versions.executable(sizes)
+        except KernelOptError as error:
+            name_refused_opts(error, graph, sizes, self._settings)
+            raise
+        return diagnosed(shared, graph, sizes, self._settings)

@@ -31,6 +31,7 @@ from treadle.tensor.arguments import to_integer
 from treadle.tensor.base import TensorBase
 from treadle.tensor.methods.random import seed_and_draws
 from treadle.tensor.operands import has_type_of, resized
+from treadle.tensor.printing import make_pending_prints, turn
 from treadle.tensor.size import Size, shown
 from treadle.tensor.tensor import Tensor
 from treadle.tracing.vmap import vmap
@@ -103,7 +104,7 @@ class _Rule:
         return [*[None] * count, *(None if each is None else each._value for each in found)]
 
     def _isolated(self, sizes: Shape, *tensors: list[Tensor]) -> list[Tensor | None]:
-        """The rules may run for a loop's body or a batch, and any number of times, so they can have no effects."""
+        """The rules may run for a loop's body or a batch, and any number of times, so they can only print."""
         operands, results, seeds = ([each._value for each in own] for own in tensors)
         count = sum(leaf is Tensor for leaf in self.arguments.leaves)
         overlay = Overlay(active_trace.get())
@@ -115,11 +116,16 @@ class _Rule:
 
         found = overlay.call(run)
         replayed = shadow_of(seed_and_draws._cell, overlay) if operands[count:] else None
-        if overlay.gradients or any(overlay.is_written(each) for each in overlay.parameters if each is not replayed):
+        printed = shadow_of(turn._cell, overlay)
+        others = [each for each in overlay.parameters if each is not replayed and each is not printed]
+        if overlay.gradients or any(map(overlay.is_written, others)):
             raise TraceError(
                 f"the rules of the custom_vjp function {self} cannot write to a tensor from outside, nor draw random "
                 "numbers unless the function does. Pass what they need as an argument."
             )
+        if printed:
+            turn._write(printed.value)
+            make_pending_prints()
         for requirement in overlay.requirements.values():
             require(*requirement)
         return [*(each and Tensor._of(each) for each in found), *[None] * len(operands[count:])]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -14,9 +15,9 @@ from treadle.ir.ops import Kind
 from treadle.lazy.evaluation import buffers_of, compute
 from treadle.lazy.trace import Trace
 from treadle.lazy.transaction import execute
-from treadle.lazy.value import Value, pending_sources
+from treadle.lazy.value import Value, pending_sources, trace_error
+from treadle.runtime.diagnosis import diagnosed
 from treadle.runtime.versions import Versions
-from treadle.support.errors import TraceError
 from treadle.support.memory import Buffer
 from treadle.support.settings import settings
 from treadle.support.traversal import postorder
@@ -44,6 +45,15 @@ def integer_in(count: Buffer) -> int:
     return int.from_bytes(count.memory.bytes.tobytes(), sys.byteorder, signed=True)
 
 
+def _left_behind(order: Sequence[Value], strays: set[Value], operands: Container[Value]) -> Value:
+    """The last value that the other trace made from its inputs `strays`: it is older than this trace's own."""
+    start = min((value.serial for value in order if value in operands), default=math.inf)
+    for value in order:
+        if value.serial < start and not strays.isdisjoint(value.sources):
+            strays.add(value)
+    return max(strays, key=lambda value: value.serial)
+
+
 def recorded(
     outputs: Sequence[Value], operands: Container[Value], known: Mapping[Value, Buffer] = {}
 ) -> Recording[Value]:
@@ -51,8 +61,12 @@ def recorded(
     order = postorder(outputs, lambda value: () if value in known else pending_sources(value))
     stored = {value: buffer for value in order if (buffer := value.buffer or known.get(value))}
     recording = record(order, outputs, stored)
-    if any(value not in stored and value not in operands for value in recording.inputs):
-        raise TraceError("a jitted function used a tensor that was left behind by another trace.")
+    if strays := {value for value in recording.inputs if value not in stored and value not in operands}:
+        raise trace_error(
+            "a jitted function used a tensor that was left behind by another trace. Return that tensor from the "
+            "function that made it, and pass it on as an argument.",
+            _left_behind(order, strays, operands),
+        )
     return recording
 
 
@@ -125,6 +139,7 @@ class TracedIntegers:
         held = compute([operands.get(value, value) for value in inputs if value not in self._known])
         computed = iter(buffers_of(held))
         buffers = [self._known.get(value) or next(computed) for value in inputs]
-        executable = Versions(without_annotations(graph), (), settings()).executable(sizes)
+        graph = without_annotations(graph)
+        executable = diagnosed(Versions(graph, (), settings()).executable(sizes), graph, sizes, settings())
         self._known.update(zip(outputs, execute(executable, buffers, sizes)))
         return integer_in(self._known[count])

@@ -27,7 +27,7 @@ from treadle.lazy.cell import Cell, GradientSlot, active_trace
 from treadle.lazy.evaluation import compute
 from treadle.lazy.snapshot import Snapshot
 from treadle.lazy.trace import Requirement, Result, Trace, require
-from treadle.lazy.value import Value
+from treadle.lazy.value import Value, trace_error
 from treadle.runtime.watch import Watcher
 from treadle.support.errors import OutOfRangeError, TraceError
 from treadle.tensor.arguments import as_size
@@ -43,7 +43,11 @@ def with_same_type(name: str, first: Value, last: Value) -> Value:
             type_text(each.dtype, hints_in(each.shape)) + (f" on {each.device}" if first.device != last.device else "")
             for each in (first, last)
         )
-        raise TraceError(f"{name} enters as {enters} and leaves as {leaves}.")
+        raise trace_error(
+            f"{name} enters as {enters} and leaves as {leaves}. Give its start the shape, dtype and device that the "
+            "body gives it.",
+            last,
+        )
     return resized(last, first.shape)
 
 
@@ -97,7 +101,7 @@ class Counter(Tensor):
         return self.clone()._viewed(op, arg)
 
     def _write(self, value: Value, keeps_placement: bool = True) -> None:
-        raise TraceError("a loop's index cannot be assigned.")
+        raise TraceError("a loop's index cannot be assigned. Write to a clone() of it.")
 
     def __neg__(self) -> Any:
         return self * -1

@@ -20,7 +20,7 @@ from treadle.ir.index import Index, evaluate
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.shape import capacity
 from treadle.lazy.cell import active_trace
-from treadle.lazy.value import Value
+from treadle.lazy.value import Value, trace_error
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.arguments import to_axis, to_shape
@@ -56,7 +56,9 @@ class TensorTree:
         """The values of `tree`, which is what this carry becomes."""
         after = TensorTree(self.name, _ordered_as(self.structure, tree))
         if (_plain(after.structure), after.holes) != (_plain(self.structure), self.holes):
-            raise TraceError(f"{caller} {role} enters as {self.paths} and leaves as {after.paths}.")
+            raise TraceError(
+                f"{caller} {role} enters as {self.paths} and leaves as {after.paths}. Return it nested as it starts."
+            )
         carries = zip(self.paths, self.values, after.values)
         return [with_same_type(f"{caller} {role} '{path}'", first, last) for path, first, last in carries]
 
@@ -83,7 +85,11 @@ def _outputs(body: LoopBody, name: str, returned: Any) -> TensorTree:
     for path, value in zip(tree.paths, tree.values):
         if body.depends_on_index(value):
             shape = hints_in(value.shape)
-            raise TraceError(f"the shape {shape} of '{path}' changes with the index, so it cannot be stacked.")
+            raise trace_error(
+                f"the shape {shape} of '{path}' changes with the index, so it cannot be stacked. Reduce it, or pad it "
+                "to one shape.",
+                value,
+            )
     return tree
 
 

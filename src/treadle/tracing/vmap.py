@@ -18,7 +18,7 @@ from treadle.lazy.boundaries import check_boundaries
 from treadle.lazy.cell import Cell, active_trace
 from treadle.lazy.snapshot import Snapshot
 from treadle.lazy.trace import Trace, require, shadow_of, visible
-from treadle.lazy.value import Value, pending_order
+from treadle.lazy.value import Value, pending_order, trace_error
 from treadle.passes.batching import Batch, Batched, batched, with_axis_moved
 from treadle.support.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TraceError
 from treadle.support.tree import argument_names, flatten_tree, leaf_paths, unflatten_tree
@@ -26,6 +26,7 @@ from treadle.tensor.arguments import to_integer, to_shape
 from treadle.tensor.base import TensorBase
 from treadle.tensor.methods.random import seed_and_draws
 from treadle.tensor.operands import common_size, resized
+from treadle.tensor.printing import make_pending_prints, turn
 from treadle.tensor.size import Size
 from treadle.tensor.tensor import Tensor
 
@@ -181,9 +182,10 @@ class _Example:
         examples = self._batched(outputs)
         if value := next((each for each in shared if examples[each].varies), None):
             what, remedy = ("captured tensor", "Return it") if value in written.values() else (".grad", "Use grad")
-            raise TraceError(
+            raise trace_error(
                 f"vmap cannot write a value that differs between examples to a {what} "
-                f"({type_text(value.dtype, hints_in(value.shape))}). {remedy} instead."
+                f"({type_text(value.dtype, hints_in(value.shape))}). {remedy} instead.",
+                value,
             )
         stacked = [self._stacked(leaf, examples[leaf.item]) for leaf in results]
 
@@ -256,6 +258,8 @@ def vmap(
         returned = example.trace.call(lambda: fn(*own_args, **own_kwargs))
         results = example.trace.call(lambda: [*map(_traced_result, _leaves("out_axes", out_axes, returned, "result"))])
         stacked = example.finish([leaf for leaf in results if isinstance(leaf.item, Value)])
+        if shadow_of(turn._cell, example.trace):
+            make_pending_prints()
         example.trace.clear()
         tensors = (Tensor._of(value.alias()) for value in stacked)
         values = (next(tensors) if isinstance(leaf.item, Value) else leaf.item for leaf in results)

@@ -69,7 +69,9 @@ class Multiplicand(NamedTuple):
     @property
     def can_be_packed(self) -> bool:
         """A staged value already lies as its reader wants it, unless that puts words together from its elements."""
-        return self.is_operand or (self.value.dtype.is_integer and self.source.dtype.itemsize < self.value.dtype.itemsize)
+        return self.is_operand or (
+            self.value.dtype.is_integer and self.source.dtype.itemsize < self.value.dtype.itemsize
+        )
 
     @property
     def is_decoded(self) -> bool:

@@ -1,0 +1,131 @@
+"""Finding the line behind an error that a graph raises long after it was written.
+
+Equal graphs share their code, which therefore knows no lines. Each graph has its own, and is asked only after a
+failure. A run that fails has overwritten nothing, so where several operations are in doubt it is run again to tell.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from treadle.ir.dtype import dtypes
+from treadle.ir.graph import Graph
+from treadle.ir.index import Affine
+from treadle.ir.node import Node, mapped, topological_order
+from treadle.ir.ops import Failure, Fault, Op, checked_size, fault_of
+from treadle.ir.sharding import is_distributed
+from treadle.ir.turns import silenced
+from treadle.runtime.executable import Executable, run_aside
+from treadle.runtime.nan_checks import NanChecked
+from treadle.runtime.versions import Versions
+from treadle.support.blame import written_on
+from treadle.support.errors import KernelOptError, TreadleError
+from treadle.support.memory import Memory
+from treadle.support.origins import Line, Origin
+from treadle.support.settings import Settings
+
+_TAG = Failure("OutOfRangeError", "the check of line {code} failed.")
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """Those in the bodies of its loops too."""
+    for node in topological_order(graph.rebuild()):
+        if node.op is Op.LOOP:
+            yield from all_nodes(node.arg.body.graph)
+        yield node
+
+
+def _changed(graph: Graph, change: Callable[[Node], Node]) -> Graph:
+    def everywhere(node: Node) -> Node:
+        if node.op is not Op.LOOP:
+            return change(node)
+        body = replace(node.arg.body, graph=_changed(node.arg.body.graph, change))
+        return Node(Op.LOOP, node.sources, node.arg._replace(body=body), *node.type, node.origin)
+
+    inputs, outputs = silenced(graph).opened()
+    return graph.changed(inputs, mapped(outputs, everywhere))
+
+
+def _line_of(node: Node) -> Line | None:
+    origin = node.origin or Origin()
+    return origin.lines[0] if origin.lines else None
+
+
+def _may_have_raised(node: Node, fault: Fault) -> bool:
+    if node.op is not Op.CHECK:
+        return False
+    return node.arg == fault.check or (isinstance(node.arg, Affine) and not isinstance(fault.check, Failure))
+
+
+def _tagged(check: Node, fault: Fault, number: int) -> Node:
+    """`check`, after one that fails with `number` if this is about to meet `fault`."""
+    (source,) = check.sources
+    size = Node(Op.SIZE, (), checked_size(check.arg), (), dtypes.int64, check.device).expand(check.shape)
+    is_cause = source.cast(dtypes.int64).equals(fault.found) & size.equals(int(checked_size(fault.check)))
+    zeros = is_cause.where(check.filled(number, dtypes.uint64), 0).apply(Op.CHECK, arg=_TAG)
+    return check.with_sources((source + zeros.cast(source.dtype),))
+
+
+def name_failed_check(
+    error: Exception, graph: Graph, inputs: Sequence[Memory], sizes: Sequence[int], settings: Settings
+) -> None:
+    if (fault := fault_of(error)) is None:
+        return
+    lines = [*dict.fromkeys(_line_of(node) for node in all_nodes(graph) if _may_have_raised(node, fault))]
+
+    def tag(node: Node) -> Node:
+        return _tagged(node, fault, lines.index(_line_of(node)) + 1) if _may_have_raised(node, fault) else node
+
+    # Other ranks may not have failed, and would not take part.
+    if len(lines) > 1 and not any(map(is_distributed, graph.devices)):
+        try:
+            run_aside(Versions(_changed(graph, tag), (), settings.quiet).executable(sizes), inputs, sizes)
+        except (TreadleError, MemoryError) as again:
+            if (tagged := fault_of(again)) and tagged.check == _TAG:
+                lines = [lines[tagged.found - 1]]
+    written_on(error, *lines)
+
+
+def name_refused_opts(error: KernelOptError, graph: Graph, sizes: Sequence[int], settings: Settings) -> None:
+    def has_opts(node: Node) -> bool:
+        return node.op is Op.CONTIGUOUS and node.arg is not None
+
+    def is_refused(line: Line | None) -> bool:
+        def alone(node: Node) -> Node:
+            return node.sources[0].apply(Op.CONTIGUOUS) if has_opts(node) and _line_of(node) != line else node
+
+        try:
+            Versions(_changed(graph, alone), (), settings.quiet).executable(sizes)
+        except KernelOptError as again:
+            return str(again) == str(error)
+        return False
+
+    lines = [*dict.fromkeys(_line_of(node) for node in all_nodes(graph) if has_opts(node))]
+    if len(lines) > 1:
+        lines = [*filter(is_refused, lines)] or lines
+    written_on(error, *lines)
+
+
+class _Diagnosed(Executable):
+    """Runs the code that serves `graph` when its variables are `sizes`, and names the line of a check that fails."""
+
+    def __init__(self, shared: Executable, graph: Graph, sizes: Sequence[int], settings: Settings) -> None:
+        self._shared, self._graph, self._sizes, self._settings = shared, graph, sizes, settings
+        self.overwritten, self.unchanged, self.homes = shared.overwritten, shared.unchanged, shared.homes
+        self.has_own_results, self.is_indivisible = shared.has_own_results, shared.is_indivisible
+
+    def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
+        try:
+            self._shared.run(inputs, sizes, results)
+        except TreadleError as error:
+            name_failed_check(error, self._graph, inputs, self._sizes, self._settings)
+            raise
+
+
+def diagnosed(shared: Executable, graph: Graph, sizes: Sequence[int], settings: Settings) -> Executable:
+    """`shared`, whose failures name the lines of `graph`. A graph without origins has nothing that can fail."""
+    if not graph.origins:
+        return shared
+    own = _Diagnosed(shared, graph, sizes, settings)
+    return NanChecked(own, graph, sizes, settings) if settings.CHECK_NANS else own

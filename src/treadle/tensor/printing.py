@@ -1,0 +1,20 @@
+"""The turn of the next print. Traces see it as any tensor that they write, so `jit` and loops pass it on."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from treadle.ir.turns import TURN
+from treadle.lazy.cell import active_trace
+from treadle.lazy.evaluation import compute
+from treadle.lazy.value import Value
+from treadle.support.memory import Buffer
+from treadle.tensor.base import TensorBase
+
+turn = TensorBase._of(Value.stored(Buffer.of(np.zeros(0, bool), np.dtype(bool)), *TURN))
+
+
+def make_pending_prints() -> None:
+    """Nothing would ever ask for their results. In a trace they are left to the call that it records."""
+    if active_trace.get() is None:
+        compute([turn._value])
