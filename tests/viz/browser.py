@@ -1,5 +1,6 @@
 """Headless Chromium, and the few things that tests do with a page."""
 
+import json
 import os
 import shutil
 
@@ -49,11 +50,52 @@ class Browser:
     def press(self, selector, text=""):
         self.labelled(selector, text).click()
 
-    def follow(self, selector, text=""):
-        """Presses something that leads to another view, and waits for that view."""
+    def after(self, action):
+        """Does something that leads to another view, and waits for that view."""
         self.driver.execute_script("delete document.getElementById('view').dataset.route")
-        self.press(selector, text)
+        action()
         self.one("#view[data-route]")
+
+    def follow(self, selector, text=""):
+        self.after(lambda: self.press(selector, text))
+
+    def reload(self):
+        self.after(self.driver.refresh)
+
+    def back(self):
+        self.after(self.driver.back)
+
+    def rows(self, selector):
+        """The text of each cell, in each row of the tables under `selector`."""
+        script = (
+            "return [...document.querySelectorAll(arguments[0])].map(row => [...row.cells].map(c => c.textContent))"
+        )
+        return self.driver.execute_script(script, f"{selector} tbody tr")
+
+    def tile(self, label):
+        return self.labelled(".tile", label).text.split("\n")
+
+    def in_sight(self, selector):
+        """The text of each element that neither the window nor any box around it clips."""
+        script = """
+            const lies = (inner, outer) => inner.left >= outer.left - 1 && inner.right <= outer.right + 1
+              && inner.top >= outer.top - 1 && inner.bottom <= outer.bottom + 1;
+            const fits = (own, box) => !box || ((getComputedStyle(box).overflow === "visible"
+              || lies(own, box.getBoundingClientRect())) && fits(own, box.parentElement));
+            const isSeen = (each, own = each.getBoundingClientRect()) => own.width && fits(own, each.parentElement);
+            return [...document.querySelectorAll(arguments[0])].filter((each) => isSeen(each))
+              .map((each) => each.textContent);
+        """
+        return self.driver.execute_script(script, selector)
+
+    def exported_trace(self):
+        (path := self.downloads / "treadle-trace.json").unlink(missing_ok=True)
+        self.press("#export")
+        self.wait(lambda: path.exists() and path.stat().st_size)
+        return path.read_bytes()
+
+    def exported_events(self):
+        return json.loads(self.exported_trace())["traceEvents"]
 
     def search(self, query):
         (box := self.one("#search")).clear()

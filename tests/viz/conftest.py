@@ -1,6 +1,10 @@
+import contextlib
+
 import pytest
 from viz.browser import Browser
 
+from treadle import viz
+from treadle.runtime.compiling import compile_graph
 from treadle.viz import document
 
 
@@ -24,3 +28,17 @@ def known_roofs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(document, "roofs", lambda *_: {"compute": 100, "memory": 10})
         yield
+
+
+@pytest.fixture
+def viewing(browser, known_roofs, tmp_path):
+    """Records a block, and then opens its page at a route."""
+    compile_graph.cache_clear()  # Otherwise the page would lack the compilations that an earlier test has made.
+
+    @contextlib.contextmanager
+    def view(route=""):
+        with viz.record(path := tmp_path / "page.html"):
+            yield
+        browser.open(path, route)
+
+    return view

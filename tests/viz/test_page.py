@@ -1,6 +1,5 @@
 """The page, driven in headless Chromium."""
 
-import json
 import runpy
 
 import pytest
@@ -106,7 +105,7 @@ def test_repeated_layers_are_folded_until_opened(browser, page):
 
 def test_every_view_opens_and_users_text_stays_text(browser, page):
     parts = parts_of(page.read_text("utf-8"))
-    routes = ["time", "kernel/99", "plan/99", "plan/0/99/99", "constructor"]
+    routes = ["time", "time?by=caller&clock=wall", "compiling", "kernel/99", "plan/99", "plan/0/99/99", "constructor"]
     for name, part in parts.items():
         if name != "index":
             steps = [*(f"/{at}" for at in range(len(part.get("passes", [])))), ""]
@@ -144,10 +143,9 @@ def test_the_timeline_names_the_run_under_the_pointer_and_opens_it(browser, page
 
 def test_the_timeline_exports_as_a_chrome_trace(browser, page):
     browser.open(page)
-    for label in ("By line", "Wall clock", "+", "Export"):
+    for label in ("By line", "Wall clock", "+"):
         browser.press(".tools button", label)
-    browser.wait((path := browser.downloads / "treadle-trace.json").exists)
-    events = json.loads(path.read_text("utf-8"))["traceEvents"]
+    events = browser.exported_events()
     lanes = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     calls = [event for event in events if event["ph"] == "X" and lanes[event["tid"]] != "Plans"]
     assert {lanes[call["tid"]] for call in calls} == {"CPU", "CPU:1"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from treadle.ir.dimensions import LoopIndex
@@ -31,6 +31,8 @@ class Body:
     """Its invariant work has been moved out."""
     totals: int = 0
     """How many of the last carries are only added to, so that adding to their start adds to their end."""
+    written: Body | None = field(default=None, compare=False)
+    """What a hoisted body was before. It is only ever shown."""
 
     @cached_property
     def may_fail(self) -> bool:
@@ -121,15 +123,16 @@ def substituted(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> l
 
 def closed_loop(
     trips: Index, index: Symbol, carries: Mapping[Node, Node], captured: Mapping[Node, Node], results: Sequence[Node],
-    has_condition: bool = False, is_checkpointed: bool = False, is_hoisted: bool = False, totals: int = 0,
+    has_condition: bool = False, is_checkpointed: bool = False, written: Body | None = None, totals: int = 0,
 ) -> list[Node]:  # fmt: skip
     """The results of a loop whose body gives `results`: the next carries, then the outputs to stack.
 
-    The body is a graph over parameters. `carries` and `captured` give what each stands for outside.
+    The body is a graph over parameters. `carries` and `captured` give what each stands for outside. A body that
+    hoisting has made comes with the one that was `written`.
     """
     order = list(dict.fromkeys([*carries, *topological_order(results)]))
     graph, inputs, variables = record(order, results)
     sources = [carries.get(node) or captured.get(node, node) for node in inputs]
     sizes = tuple(None if variable is index else variable.index for variable in variables)
-    body = Body(graph, len(carries), has_condition, is_checkpointed, is_hoisted, totals)
+    body = Body(graph, len(carries), has_condition, is_checkpointed, written is not None, totals, written)
     return call_results(Op.LOOP, sources, Loop(trips, sizes, body))

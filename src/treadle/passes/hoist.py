@@ -72,7 +72,7 @@ def _hoisted(call: Node, target: Target, outer: frozenset[Symbol]) -> list[Node]
             start, again = start & call.sources[0], again & results[0]
         carries, results = {first: start, **carries}, [again, *results]
     has_condition = loop.body.has_condition or not is_counted
-    closed = closed_loop(loop.trips, index, carries, captured, results, has_condition, is_hoisted=True)
+    closed = closed_loop(loop.trips, index, carries, captured, results, has_condition, written=loop.body)
     return closed[len(closed) - len(loop.body.graph.outputs) :]
 
 

@@ -35,7 +35,8 @@ def _unshared(node: Node, policy: Policy) -> Node:
     copies: dict[Node, Node] = {}
     for each in order:
         if each is node or any(use.group.node is node for use in fusion.computed.get(each, ())):
-            copies[each] = Node(each.op, tuple(map(copies.__getitem__, each.sources)), each.arg, *each.type)
+            sources = tuple(map(copies.__getitem__, each.sources))
+            copies[each] = Node(each.op, sources, each.arg, *each.type, each.origin)
         else:
             copies[each] = each if each.op is Op.PARAMETER else each.apply(Op.CONTIGUOUS)
     return copies[node]

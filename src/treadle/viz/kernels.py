@@ -5,19 +5,25 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from treadle.backends.cuda.nvrtc import compile_ptx
 from treadle.backends.llvm.compiler import assembly
+from treadle.ir.graph import symbols_in
 from treadle.ir.index import Symbol
+from treadle.kernel.ir.expression import Dot, walk
 from treadle.kernel.ir.nest import nest_text
-from treadle.kernel.ir.stages import Kernel
+from treadle.kernel.ir.stages import Kernel, expressions_of
 from treadle.kernel.ir.work import bytes_touched, operations
 from treadle.kernel.lower.lowering import lower
 from treadle.kernel.opts.apply import apply_opt
 from treadle.runtime.kernels import Request, optimised, source_of
 from treadle.runtime.terminal import shown_text
 from treadle.support.errors import DeviceError
+from treadle.support.settings import Settings
 from treadle.viz.places import Json
+from treadle.viz.plans import PlanEntry
+from treadle.viz.sizes import ranges
 
 
 def _axes(kernel: Kernel) -> list[Json]:
@@ -25,6 +31,21 @@ def _axes(kernel: Kernel) -> list[Json]:
         {"name": axis.name, "extent": str(axis.extent), "size": axis.size, "role": axis.type.name}
         for axis in kernel.axes
     ]
+
+
+def _matrix_units(kernel: Kernel) -> list[str]:
+    units: list[object] = []
+    for stage in kernel.stages:
+        units += [use.unit for use in (stage.unit, stage.tile_unit) if use]
+        units += [expr.unit for expr in walk(expressions_of(stage.stores)) if isinstance(expr, Dot)]
+    return sorted(set(map(str, units)))
+
+
+class _Site(NamedTuple):
+    nanoseconds: int
+    plan: PlanEntry
+    call: int
+    use: int
 
 
 @dataclass(eq=False)
@@ -36,11 +57,13 @@ class KernelEntry:
     """That of the first call."""
     kind: str
     request: Request
+    settings: Settings
     count: int = 0
     nanoseconds: int = 0
     operations: int = 0
     nbytes: int = 0
     _work: dict[tuple[int, ...], tuple[int, int]] = field(default_factory=dict)
+    _sites: list[_Site] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.tuned = optimised(self.request)
@@ -53,12 +76,21 @@ class KernelEntry:
         self.operations += count * self._work[key][0]
         self.nbytes += count * self._work[key][1]
 
+    def add_site(self, plan: PlanEntry, call: int, use: int, nanoseconds: int) -> None:
+        self._sites.append(_Site(nanoseconds, plan, call, use))
+        self.nanoseconds += nanoseconds
+
     def summary(self) -> Json:
+        target = self.request.target
         return {
             "name": self.name,
             "kind": self.kind,
             "axes": _axes(self.tuned),
-            "target": self.request.target.name,
+            "words": sorted({word for _, plan, call, use in self._sites if not use for word in plan.words(call)}),
+            "sizes": ranges(symbols_in(tuple(axis.extent for axis in self.tuned.axes))),
+            "units": _matrix_units(self.tuned),
+            "target": target.name,
+            "cacheBytes": target.l2_bytes if target.has_work_groups else target.shared_cache_bytes,
             "count": self.count,
             "nanoseconds": self.nanoseconds,
             "operations": self.operations,
@@ -93,8 +125,10 @@ class KernelEntry:
 
     def details(self, is_assembled: bool) -> Json:
         nest = lower(self.tuned)
+        _, plan, call, use = max(self._sites, key=lambda site: site.nanoseconds)
         return {
             "opts": list(map(repr, self.tuned.opts)),
+            "pasting": plan.pasting(call, use, self.request, self.settings),
             "steps": self._steps(),
             "nest": nest_text(nest),
             "scratchBytes": nest.scratch_bytes,

@@ -20,7 +20,10 @@ from treadle.support.settings import Context, Settings
 from treadle.viz.document import Document
 
 STATIC = Path(__file__).with_name("static")
-SCRIPTS = ("dom", "graph", "roofline", "timeline", "time", "plans", "kernels", "search", "main")
+SCRIPTS = (
+    "dom", "routes", "names", "graph", "roofline", "timeline", "trace", "time", "compiling", "plans", "kernels",
+    "search", "main",
+)  # fmt: skip
 """In the order in which they depend on each other."""
 PICTURE_PIXELS = 520
 

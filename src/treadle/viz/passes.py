@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from treadle.ir.loop import Body
 from treadle.ir.node import Node, topological_order, type_text
 from treadle.ir.ops import Kind, Op
+from treadle.planner.names import computed_words
 from treadle.planner.prepare import PASSES
-from treadle.support.recorder import Story
+from treadle.support.recorder import Pass, Story
 from treadle.viz.folding import folds
-from treadle.viz.places import Json, Places
+from treadle.viz.places import Json, PlanPlaces
 
 LONGEST_ARGUMENT = 200
+_HOISTED = "hoisted"
 _PURPOSES = {
     "as written": "The graph as the program built it, gradients included.",
     **{each.name: each.purpose for each in PASSES},
+    _HOISTED: "The plan around this body has simplified it, moved its invariant work out, and added the writes that "
+    "stack its outputs.",
     "fusion": "Decides for each node whether it is inlined in its readers, staged in their kernel, or stored.",
 }
 _REDUCTIONS = {Op.ADD: "sum", Op.MUL: "product", Op.MAX: "maximum", Op.MIN: "minimum"}
@@ -33,12 +39,20 @@ def node_name(node: Node) -> str:
         case Op.PREFIX | Op.BLOCK_PREFIX:
             return f"prefix {_REDUCTIONS[node.arg.combine]}"
         case Op.LOOP:
-            return f"loop {node.arg.trips}"
+            return f"loop up to {node.arg.trips}" if node.arg.body.has_condition else f"loop {node.arg.trips}"
         case Op.ALLREDUCE:
             return str(node.arg.name)
         case Op.CUSTOM:
             return f"custom {node.arg.kernel.title}"
     return node.op.name.lower()
+
+
+def node_words(node: Node) -> str:
+    """What a user may call it: the method that made it, and what it computes."""
+    if node.op.kind in (Kind.LEAF, Kind.VIEW, Kind.CALL) and node.op is not Op.GATHER:
+        return ""
+    method = node.origin.method if node.origin else ""
+    return " ".join(dict.fromkeys(f"{method} {computed_words(node)}".split()))
 
 
 def _argument(node: Node) -> str:
@@ -55,10 +69,23 @@ def _lineage(node: Node) -> object:
     return node.origin or node
 
 
+def _written_step(node: Node) -> object:
+    """A lineage that outlasts closing a body and opening it again, which copies its origins and renews its inputs."""
+    return node.op, node.origin and node.op is not Op.PARAMETER and node.origin.step
+
+
+def _passes_of(story: Story, body: Body | None) -> list[Pass]:
+    """A body is planned only after the plan around it has rewritten it."""
+    if body is None or body.written is None:
+        return story.passes
+    first, *others = story.passes
+    return [Pass(first.name, body.written.graph.rebuild(), Counter(), 0), first._replace(name=_HOISTED), *others]
+
+
 class Passes:
     """A node is [look, place, its sources' positions]. Looks are shared, since layers and passes repeat them."""
 
-    def __init__(self, story: Story, places: Places) -> None:
+    def __init__(self, story: Story, places: PlanPlaces, body: Body | None) -> None:
         self._places = places
         self._looks: dict[tuple[str, ...], int] = {}
         self._inherited: dict[object, int | None] = {}
@@ -66,18 +93,23 @@ class Passes:
         self.order: list[Node] = []
         """The nodes of the last graph."""
         self.graphs: list[Json] = []
-        for name, outputs, rules, nanoseconds in story.passes:
+        self.loops: list[tuple[int, int, Body]] = []
+        """The graph, position and body of each loop."""
+        passes = _passes_of(story, body)
+        self.written = topological_order(passes[0].outputs)
+        for name, outputs, rules, nanoseconds in passes:
             before, self.order = self.order, topological_order(outputs)
             if self.order != before or not self.graphs:
                 self.graphs.append(self._graph(outputs))
-            old, new = set(map(_lineage, before or self.order)), set(map(_lineage, self.order))
+            lineage = _written_step if name == _HOISTED else _lineage
+            old, new = set(map(lineage, before or self.order)), set(map(lineage, self.order))
             self.steps.append({
                 "name": name,
                 "purpose": _PURPOSES.get(name, ""),
                 "graph": len(self.graphs) - 1,
-                "nanoseconds": nanoseconds,
-                "added": [at for at, node in enumerate(self.order) if _lineage(node) not in old],
-                "removed": [at for at, node in enumerate(before) if _lineage(node) not in new],
+                "nanoseconds": None if name == _HOISTED else nanoseconds,
+                "added": [at for at, node in enumerate(self.order) if lineage(node) not in old],
+                "removed": [at for at, node in enumerate(before) if lineage(node) not in new],
                 "rules": [_rule(*each) for each in rules.most_common()],
             })  # fmt: skip
 
@@ -92,6 +124,7 @@ class Passes:
             if self.place(taker) is None:
                 self._inherited[_lineage(taker)] = self.place(giver)
         positions = {node: at for at, node in enumerate(self.order)}
+        self.loops += [(len(self.graphs), at, node.arg.body) for node, at in positions.items() if node.op is Op.LOOP]
         nodes = [
             [self._look(node), self.place(node), [positions[each] for each in node.sources]] for node in self.order
         ]
@@ -104,9 +137,9 @@ class Passes:
     def _look(self, node: Node) -> int:
         kind = "input" if node.op is Op.PARAMETER else node.op.kind.name.lower()
         value_type = "" if node.op.kind is Kind.CALL else type_text(node.dtype, node.shape)
-        look = (node_name(node), value_type, kind, str(node.device), _argument(node))
+        look = (node_name(node), value_type, kind, str(node.device), _argument(node), node_words(node))
         return self._looks.setdefault(look, len(self._looks))
 
     @property
     def looks(self) -> list[Json]:
-        return [dict(zip(("name", "type", "kind", "device", "argument"), look)) for look in self._looks]
+        return [dict(zip(("name", "type", "kind", "device", "argument", "words"), look)) for look in self._looks]

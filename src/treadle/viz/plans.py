@@ -7,14 +7,18 @@ from collections.abc import Sequence
 
 from treadle.analysis.reasons import Reason
 from treadle.ir.index import high
+from treadle.ir.loop import Body
 from treadle.ir.node import Node, type_text
 from treadle.ir.ops import Op
 from treadle.planner.plan import Call, Region
 from treadle.planner.tasks import StoredValue
-from treadle.support.recorder import Story
+from treadle.runtime.kernels import Request
+from treadle.support.recorder import Story, Use
+from treadle.support.settings import Settings
 from treadle.viz.decisions import DEMANDS, Decisions
-from treadle.viz.passes import Passes, node_name
-from treadle.viz.places import Json, Places
+from treadle.viz.passes import Passes, node_name, node_words
+from treadle.viz.pasting import Pasting
+from treadle.viz.places import Json, Places, PlanPlaces
 
 
 def _regions(call: Call, are_written: bool) -> list[Region]:
@@ -25,16 +29,54 @@ def _regions(call: Call, are_written: bool) -> list[Region]:
 class PlanEntry:
     """Calls past the story's tasks are the copies that end an iteration, and have no nodes."""
 
-    def __init__(self, story: Story, calls: Sequence[Call], places: Places, homes: Sequence[Region] = ()) -> None:
-        """For a body, `homes` is where each result of its loop lies."""
-        self._homes = homes
-        self._story, self._calls, self._passes = story, calls, Passes(story, places)
+    def __init__(
+        self, story: Story, calls: Sequence[Call], places: Places, uses: Sequence[Use], body: Body | None = None,
+        homes: Sequence[Region] = (),
+    ) -> None:  # fmt: skip
+        """For a `body`, `homes` is where each result of its loop lies."""
+        self._story, self.planned, self._homes = story, calls, homes
+        self.places = PlanPlaces(places, uses)
+        self._passes = Passes(story, self.places, body)
+        self.written = self._passes.written
         self._decisions = Decisions(story.emitter.fusion)
         self._positions = {node: at for at, node in enumerate(self._passes.order)}
         self._results: dict[Node, list[Node]] = defaultdict(list)
         for node in self._passes.order:
             if node.op is Op.OUTPUT:
                 self._results[node.sources[0]].append(node)
+
+    def body(self, number: int) -> PlanEntry:
+        """That of a call that is a loop."""
+        task, call = self._story.tasks[number], self.planned[number]
+        story, places = self._story.bodies[task], self.places
+        assert story is not None and call.loop is not None
+        return PlanEntry(story, call.loop.calls, places.shared, places.uses, task.node.arg.body, call.regions)
+
+    def _loop_calls(self) -> list[tuple[int, int, int]]:
+        """The graph and position of each loop that is planned, and its call. Equal loops may have been merged."""
+        tasks = enumerate(self._story.tasks)
+        planned = {number: task.node.arg.body.written for number, task in tasks if task.node.op is Op.LOOP}
+        found = []
+        for graph, position, body in self._passes.loops:
+            written = body.written or body
+            same = [number for number, each in planned.items() if each is written]
+            equal = same or [number for number, each in planned.items() if each.graph.steps == written.graph.steps]
+            found += [(graph, position, number) for number in equal[:1]]
+        return found
+
+    def words(self, number: int) -> list[str]:
+        """What a user may call the things that a call computes."""
+        members = self._story.tasks[number].members if self._root(number) else []
+        return [word for node in members for word in node_words(node).split()]
+
+    def pasting(self, number: int, use: int, request: Request, settings: Settings) -> Json:
+        """Where the opts of a call's kernel could be pasted."""
+        tasks, root = self._story.tasks, self._root(number)
+        if root is None or tasks[number].group is None or self.planned[number].kind != "kernel":
+            return {"obstacle": "Only the kernel of a tensor expression takes opts from contiguous."}
+        origin = self.places.uses[use].origin(root.origin)
+        verdict = Pasting(tasks[number], tasks, self.written).verdict(origin, request, settings)
+        return verdict | {"place": self.places.shared.number(origin)}
 
     def _root(self, number: int) -> Node | None:
         """The node that a call was made for. None for a copy that the planner added."""
@@ -44,7 +86,7 @@ class PlanEntry:
     def _copied_for(self, number: int) -> Node:
         """The node that an added copy serves: a result of the loop, or else the write that follows."""
         if number >= len(self._story.tasks):
-            written, read = self._calls[number].regions
+            written, read = self.planned[number].regions
             home = self._homes.index(written if written in self._homes else read)
             result: Node = self._story.passes[-1].outputs[home]
             return result
@@ -54,7 +96,7 @@ class PlanEntry:
         """For each call, the calls whose results it reads, and the numbers of the inputs that it reads."""
         writers: dict[StoredValue | Region, list[int]] = defaultdict(list)
         found = []
-        for number, call in enumerate(self._calls):
+        for number, call in enumerate(self.planned):
             if number < len(self._story.tasks):
                 task = self._story.tasks[number]
                 # Memory that a value continues may have been filled by a copy.
@@ -69,7 +111,7 @@ class PlanEntry:
         return found
 
     def _call(self, number: int, sources: list[int], inputs: list[int]) -> Json:
-        call, root = self._calls[number], self._root(number)
+        call, root = self.planned[number], self._root(number)
         stored: list[Node] = []
         if root is None:
             kind, members, placed = "copy", [], [self._copied_for(number)]
@@ -99,6 +141,8 @@ class PlanEntry:
         order, decisions, values = self._passes.order, self._decisions, self._story.emitter.values
         reasons = {at: found for at, node in enumerate(order) if (found := decisions.reasons(node))}
         return {
+            "places": self.places.table,
+            "loops": self._loop_calls(),
             "looks": self._passes.looks,
             "graphs": self._passes.graphs,
             "passes": self._passes.steps,

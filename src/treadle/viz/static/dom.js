@@ -34,6 +34,9 @@ const when = (condition, name) => (condition ? `.${name}` : "");
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 const most = (items, value, least = 0) => items.reduce((best, item) => Math.max(best, value(item)), least);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+const distinct = (items) => [...new Set(items)];
+const slowestFirst = (items) => [...items].sort((a, b) => b.nanoseconds - a.nanoseconds);
+const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
 function groupBy(items, key) {
   const groups = new Map();
@@ -60,33 +63,12 @@ const rate = (amount, nanoseconds) => (nanoseconds ? figure(amount / nanoseconds
 
 // Pieces.
 
-function link(route, spec, ...children) {
-  const onclick = (event) => {
-    event.stopPropagation();
-    if (event.ctrlKey || event.metaKey) return;
-    event.preventDefault();
-    go(route);
-  };
-  return h(`a${spec}`, { href: `#${route}`, onclick }, children);
-}
-
 function card(spec, title, tools, ...children) {
   return h(`section.card${spec}`, {}, h("div.heading", {}, h("h2", {}, title), h("div.tools", {}, tools)), children);
 }
 
 const tile = (label, value, note) =>
   h("div.tile", {}, h("div.label", {}, label), h("div.value", {}, value), h("div.note", {}, note));
-
-// Buttons of which one is on. `onChoose` hears of the first at once.
-function choice(labels, onChoose) {
-  const choose = (chosen) => {
-    buttons.forEach((button, at) => button.setAttribute("aria-pressed", at === chosen));
-    onChoose(chosen);
-  };
-  const buttons = labels.map((label, at) => h("button", { onclick: () => choose(at) }, label));
-  choose(0);
-  return h("div.choice", {}, buttons);
-}
 
 // A long list shows its first rows, and a button for more.
 function appendRows(parent, items, makeRow, first, holder = parent) {
@@ -115,35 +97,6 @@ const numberCell = (text) => h("td.number", {}, text);
 const shareCell = (share) =>
   h("td.number", {}, h("div.share", {}, h("i", { style: `width: ${100 * share}%` }), h("span", {}, percent(share))));
 const kindBadge = (kind) => h(`span.badge.kind-${kind}`, {}, kind);
-
-const extentLabel = ({ extent, size }) => (extent === `${size}` ? extent : `${size}v`);
-const kernelLabel = (kernel) => `${kernel.name}[${kernel.axes.map(extentLabel).join("x")}]`;
-
-function kernelName(kernel) {
-  const extents = kernel.axes.map((axis, at) => [at > 0 && "x", h("wbr"), h(`span.role-${axis.role}`, {}, extentLabel(axis))]);
-  return h("span.kernel-name", { title: kernelLabel(kernel) }, kernel.name, "[", extents, "]");
-}
-
-const lineLabel = (line) => `${line.file}:${line.number}`;
-const firstLine = (place) => index.lines[index.places[place].lines[0]];
-
-function lineView(line, isGradient) {
-  return h("span.line", { title: `${line.path}:${line.number} in ${line.function}\n${line.text}` },
-    h("span.where", {}, lineLabel(line)), isGradient && h("span.badge", {}, "gradient"), h("code", {}, line.text));
-}
-
-const placeView = (place) =>
-  place == null ? null : lineView(firstLine(place), index.places[place].isGradient);
-
-function stackView(place) {
-  const callers = index.places[place].lines.slice(1);
-  return h("div.stack", {}, placeView(place), callers.map((line) => h("div.caller", {}, lineView(index.lines[line]))));
-}
-
-function planName(number) {
-  const plan = index.plans[number];
-  return plan.parent == null ? `Plan ${plan.ordinal}` : `Loop × ${whole(plan.trips)}`;
-}
 
 function showTip(event, ...children) {
   const tip = document.getElementById("tooltip");

@@ -7,13 +7,13 @@ const CHARACTER_WIDTH = 7.25;
 const LINE_HEIGHT = 15;
 const RANK_GAP = 36;
 const LEGIBLE_SCALE = 0.62;
-
-const shortened = (text, length = LONGEST_LABEL) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
+const HOT_SHARE = 0.1;
 
 // Nodes are {labels, classes, sources} and perhaps {nanoseconds}, sources first. Folds are [start, end, times].
 class GraphView {
   constructor(nodes, folds, noun, onSelect) {
     Object.assign(this, { nodes, folds, noun, onSelect, opened: new Set(), x: 0, y: 0, scale: 1 });
+    this.nanoseconds = sum(nodes, (node) => node.nanoseconds ?? 0);
     this.scene = svg("g");
     const arrow = svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 8, markerHeight: 8,
       markerUnits: "userSpaceOnUse", orient: "auto" }, svg("path", { d: "M0,0L8,4L0,8z" }));
@@ -22,12 +22,12 @@ class GraphView {
     const controls = h("div.controls", {}, this.refold,
       h("button", { title: "Zoom out", onclick: () => this.zoom(1 / 1.4) }, "−"),
       h("button", { title: "Zoom in", onclick: () => this.zoom(1.4) }, "+"),
-      h("button", { onclick: () => this.fit(true) }, "Fit"));
+      h("button", { onclick: () => this.fit() }, "Fit"));
     this.element = h("div.graph", {}, this.canvas, controls);
     this.listen();
   }
 
-  // Call it once the element is in the page. It brings node `focus` into view.
+  // Call it once the element is in the page. It brings node `focus` into view, or else what took the most time.
   show(focus) {
     if (focus != null) {
       this.opened.add(this.folds.find(([start, end]) => start <= focus && focus < end));
@@ -35,7 +35,9 @@ class GraphView {
     }
     this.draw(this.affordableItems(focus ?? 0));
     this.fit();
-    if (focus != null) this.centre(focus);
+    if (this.scale >= LEGIBLE_SCALE) return;
+    const slowest = this.nanoseconds ? slowestFirst(this.items.filter((item) => item.nanoseconds))[0] : null;
+    this.closeIn(focus == null ? slowest : this.items[this.owner[focus]]);
   }
 
   stretches() {
@@ -57,8 +59,9 @@ class GraphView {
   box(start, end, labels, open) {
     const marks = ["added", "removed"].filter((mark) =>
       this.nodes.slice(start, end).some((node) => node.classes.includes(`.${mark}`)));
-    const time = sum(this.nodes.slice(start, end), (node) => node.nanoseconds ?? 0);
-    return { start, end, labels: [...labels, time && duration(time), "click to open"], classes: [".fold", ...marks].join("."), open };
+    const nanoseconds = sum(this.nodes.slice(start, end), (node) => node.nanoseconds ?? 0);
+    const time = nanoseconds && `${duration(nanoseconds)} · ${percent(nanoseconds / this.nanoseconds)}`;
+    return { start, end, nanoseconds, labels: [...labels, time, "click to open"], classes: [".fold", ...marks].join("."), open };
   }
 
   // As much of the graph around node `focus` as can be laid out in about a second.
@@ -103,7 +106,7 @@ class GraphView {
     Object.assign(this, { items, owner: this.owners(items) });
     const layout = new dagre.graphlib.Graph().setGraph({ nodesep: 14, edgesep: 7, ranksep: RANK_GAP, marginx: 24, marginy: 24 });
     items.forEach((item, at) => {
-      item.labels = item.labels.filter(Boolean).map((label) => shortened(label));
+      item.labels = item.labels.filter(Boolean).map((label) => shortened(label, LONGEST_LABEL));
       const width = 22 + CHARACTER_WIDTH * most(item.labels, (label) => label.length);
       layout.setNode(`${at}`, { width, height: 12 + LINE_HEIGHT * item.labels.length });
     });
@@ -125,7 +128,8 @@ class GraphView {
     const labels = item.labels.map((label, at) =>
       svg(`text${when(!at, "first")}`, { y: 17.5 - height / 2 + LINE_HEIGHT * at }, label));
     const onclick = () => this.wasDragged || (item.open ?? this.onSelect)(item.start);
-    item.element = svg(`g.node${item.classes}`, { transform: `translate(${x},${y})`, onclick },
+    const isHot = item.nanoseconds > 0 && item.nanoseconds >= HOT_SHARE * this.nanoseconds;
+    item.element = svg(`g.node${item.classes}${when(isHot, "hot")}`, { transform: `translate(${x},${y})`, onclick },
       item.open && [outline(8), outline(4)], outline(0), labels);
   }
 
@@ -139,23 +143,30 @@ class GraphView {
     for (const { ends, element } of this.edges) element.classList.toggle("selected", ends.includes(own));
   }
 
-  // Unless the `whole` graph is wanted, one that would be too small to read is shown from its top.
-  fit(whole) {
+  fit() {
     const { width, height } = this.canvas.getBoundingClientRect();
     this.scale = Math.min(width / this.width, height / this.height, 1.1);
-    if (!whole && this.scale < LEGIBLE_SCALE) this.scale = clamp(width / this.width, LEGIBLE_SCALE, 0.85);
-    const near = this.items.filter(({ place }) => place.y * this.scale < height);
-    const middle = this.width * this.scale > width && near.length
-      ? near.map(({ place }) => place.x).sort((a, b) => a - b)[near.length >> 1] : this.width / 2;
-    this.move(width / 2 - middle * this.scale, Math.max((height - this.height * this.scale) / 2, 0));
+    this.move((width - this.width * this.scale) / 2, (height - this.height * this.scale) / 2);
   }
 
-  centre(node) {
-    const { width, height } = this.canvas.getBoundingClientRect();
-    const { x, y } = this.items[this.owner[node]].place;
-    const along = (room, whole, at, now) => (whole <= room ? now : clamp(room / 2 - at, room - whole, 0));
-    this.move(along(width, this.width * this.scale, x * this.scale, this.x),
-      along(height, this.height * this.scale, y * this.scale, this.y));
+  // For a graph that is too large to read whole. Long edges leave much of it empty, so of the views that have the
+  // `wanted` item, this takes the one with the most boxes.
+  closeIn(wanted) {
+    const room = this.canvas.getBoundingClientRect();
+    this.scale = clamp(room.width / this.width, LEGIBLE_SCALE, 0.85);
+    const [width, height] = [room.width / this.scale, room.height / this.scale];
+    const around = (at, length, whole) => (whole <= length ? whole / 2 : clamp(at, length / 2, whole - length / 2));
+    const shows = ({ x, y }, { place }) =>
+      2 * Math.abs(place.x - x) + place.width <= width && 2 * Math.abs(place.y - y) + place.height <= height;
+    const shifts = [0, -0.1, 0.1, -0.2, 0.2, -0.3, 0.3, -0.4, 0.4];
+    const views = wanted
+      ? shifts.flatMap((dy) => shifts.map((dx) => ({ x: wanted.place.x + dx * width, y: wanted.place.y + dy * height })))
+      : this.items.map(({ place }) => place);
+    const [{ x, y }] = views
+      .map((view) => ({ x: around(view.x, width, this.width), y: around(view.y, height, this.height) }))
+      .map((view) => ({ ...view, boxes: wanted && !shows(view, wanted) ? 0 : this.items.filter((item) => shows(view, item)).length }))
+      .sort((a, b) => b.boxes - a.boxes);
+    this.move(room.width / 2 - x * this.scale, room.height / 2 - y * this.scale);
   }
 
   move(x, y) {

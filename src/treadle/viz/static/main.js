@@ -2,23 +2,21 @@
 
 const COLOURS = ["#3b6fd4", "#d9792b", "#1f9d7a", "#9160cf", "#d1507c", "#2a9bbd", "#a8921f", "#6c9a35"];
 const OTHER_KERNELS = "#8b94a3";
-const VIEWS = { time: ["Time", timeView], plan: ["Plans", planView], kernel: ["Kernels", kernelView] };
-
-let latestRoute;
-
-function go(route) {
-  // A notebook's frame has no address of its own.
-  if (index.isPicture || location.hash === `#${route}`) show(route);
-  else location.hash = route;
-}
+const VIEWS = {
+  time: { label: "Time", make: timeView, needsRuns: true },
+  compiling: { label: "Compiling", make: compilingView, needsRuns: true },
+  plan: { label: "Plans", make: planView },
+  kernel: { label: "Kernels", make: kernelView },
+};
 
 async function show(route) {
-  const [given, ...parts] = (latestRoute = route).split("/");
-  const name = Object.hasOwn(VIEWS, given) ? given : index.nanoseconds || !index.plans.length ? "time" : "plan";
-  const element = await VIEWS[name][1](...parts);
+  const { path: [given, ...parts], options } = parseRoute((latestRoute = route));
+  const isKnown = Object.hasOwn(VIEWS, given);
+  const name = isKnown ? given : index.nanoseconds || !index.plans.length ? "time" : "plan";
+  const element = await VIEWS[name].make(options, ...(isKnown ? parts : []));
   if (route !== latestRoute) return;
-  const tabs = Object.entries(VIEWS).filter(([key]) => key !== "time" || !index.isPicture);
-  fill(document.getElementById("tabs"), tabs.map(([key, [label]]) => link(key, when(key === name, "current"), label)));
+  const tabs = Object.entries(VIEWS).filter(([, { needsRuns }]) => !(needsRuns && index.isPicture));
+  fill(document.getElementById("tabs"), tabs.map(([key, { label }]) => link(key, when(key === name, "current"), label)));
   const view = document.getElementById("view");
   const scrolled = view.querySelector(".list")?.scrollTop ?? 0;
   fill(view, element);
@@ -33,13 +31,13 @@ async function show(route) {
 
 // Adds to the index what several views work out from it.
 function prepareIndex() {
-  const slowestFirst = (items) => [...items].sort((a, b) => b.nanoseconds - a.nanoseconds);
   const sites = groupBy(index.sites, (site) => site.kernel);
   index.kernels.forEach((kernel, number) =>
     Object.assign(kernel, { number, sites: sites.get(number), backend: sites.get(number)[0].device.split(":")[0] }));
   index.ranked = slowestFirst(index.kernels);
   index.ranked.forEach((kernel, rank) => (kernel.colour = COLOURS[rank] ?? OTHER_KERNELS));
-  index.plans.forEach((plan, number) => (plan.number = number));
+  index.plans.forEach((plan, number) => Object.assign(plan, {
+    number, runs: sum(plan.uses, (use) => use.runs), nanoseconds: sum(plan.uses, (use) => use.nanoseconds) }));
   index.plans.filter((plan) => plan.parent == null).forEach((plan, at) => (plan.ordinal = at + 1));
   index.children = groupBy(slowestFirst(index.plans), (plan) => plan.parent);
   index.nanoseconds = sum(index.kernels, (kernel) => kernel.nanoseconds);

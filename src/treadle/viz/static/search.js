@@ -1,57 +1,109 @@
-// Search, over kernels, plans, the user's lines and the nodes of every plan.
+// Search, over kernels, plans and the nodes of every plan, by their names, their ops and the user's lines.
 
-const MOST_RESULTS = 8;
+const FIRST_RESULTS = 8;
+const MATCH_CONTEXT = 24; // Characters.
+const LONGEST_UNCUT = 120;
 
-async function search(query) {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  const matches = (...texts) => words.every((word) => texts.some((text) => text.toLowerCase().includes(word)));
-  const lines = index.lines.map((line) => matches(line.text, lineLabel(line), line.function));
-  const isAtMatch = (place) => place != null && index.places[place].lines.some((line) => lines[line]);
+// What can be found is {route, label, words, places}: `label` is always shown, and the rest where they match.
 
-  const kernels = index.ranked.flatMap((kernel) => {
-    const place = kernel.sites.flatMap((site) => site.places).find(isAtMatch);
-    if (!matches(kernelLabel(kernel), kernel.kind) && place == null) return [];
-    return [{ route: `kernel/${kernel.number}`, label: kernelName(kernel), place: place ?? byLine(kernel.sites)[0].place }];
-  });
-  const all = planTree().map(({ plan }) => plan);
-  const plans = all.filter((plan) => matches(planName(plan.number)) || isAtMatch(plan.place))
-    .map(({ number, place }) => ({ route: `plan/${number}`, label: planName(number), place }));
+const findableKernels = () => index.ranked.map((kernel) => ({
+  route: `kernel/${kernel.number}`,
+  label: kernelLabel(kernel),
+  words: [kernel.kind, ...kernel.words, ...kernel.units],
+  places: distinct(slowestFirst(kernel.sites).flatMap((site) => site.places)),
+}));
 
-  const nodes = new Map();
-  for (const { number } of all) {
-    if (nodes.size >= MOST_RESULTS) break;
-    const { looks, graphs, passes } = await load(`plan-${number}`);
-    const found = looks.map(({ name, type }) => matches(name, type));
-    graphs.at(-1).nodes.forEach(([look, place], at) => {
-      const key = [looks[look].name, looks[look].type, place].join();
-      if (!found[look] || nodes.has(key)) return;
-      const label = h("code", {}, `${looks[look].name} ${looks[look].type}`);
-      nodes.set(key, { route: `plan/${number}/${passes.length - 1}/${at}`, label, place });
+const findablePlans = () => planTree().map(({ plan }) =>
+  ({ route: planRoute(plan.number), label: planName(plan.number), words: [], places: plan.uses.map((use) => use.place) }));
+
+// A node is found by its op and type. Those that are alike and from one line are listed once.
+async function findableNodes() {
+  const found = new Map();
+  for (const { plan } of planTree()) {
+    const { looks, graphs, passes, places } = await load(`plan-${plan.number}`);
+    graphs.at(-1).nodes.forEach(([look, own], at) => {
+      const [{ name, type, words }, place] = [looks[look], places[own]?.[0]];
+      const key = [name, type, words, place].join();
+      if (found.has(key)) return;
+      const route = planRoute(plan.number, 0, passes.length - 1, at);
+      found.set(key, { route, label: `${name} ${type}`, words: words.split(" "), places: [], place });
     });
   }
-  return { Kernels: kernels, Plans: plans, Nodes: [...nodes.values()] };
+  return [...found.values()];
+}
+
+const contains = (text, term) => text.toLowerCase().includes(term);
+const lineTexts = (line) => [lineLabel(line), line.function, line.text];
+
+// Each term must be in the label, in the words, or in one and the same line.
+function matchOf({ route, label, words, places, place = places[0] }, terms) {
+  const unlabelled = terms.filter((term) => !contains(label, term));
+  const shown = words.filter((word) => unlabelled.some((term) => contains(word, term)));
+  const rest = unlabelled.filter((term) => !shown.some((word) => contains(word, term)));
+  const hasRest = (line) => rest.every((term) => lineTexts(line).some((text) => contains(text, term)));
+  const line = rest.length ? places.flatMap(linesAt).find(hasRest) : linesAt(place)[0];
+  return rest.length && !line ? [] : [{ route, label, words: shown, line }];
+}
+
+// Marks the terms in a text, and cuts long stretches between them, so that no match is out of sight.
+function marked(text, terms) {
+  const escaped = terms.map((term) => term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+  const cut = (part) => (text.length > LONGEST_UNCUT && part.length > 3 * MATCH_CONTEXT
+    ? `${part.slice(0, MATCH_CONTEXT)} … ${part.slice(-MATCH_CONTEXT)}` : part);
+  return text.split(new RegExp(`(${escaped.join("|")})`, "i")).map((part, at) => (at % 2 ? h("mark", {}, part) : cut(part)));
+}
+
+function resultRow({ route, label, words, line }, terms) {
+  const isInName = line && terms.some((term) => contains(line.function, term));
+  return link(route, ".item",
+    h("div", {}, h("code.found", {}, marked(label, terms)), words.map((word) => h("span.chip", {}, marked(word, terms)))),
+    line && h("div", {}, h("span.faint", {}, marked(`${lineLabel(line)}${isInName ? ` in ${line.function}` : ""} `, terms)),
+      h("code", {}, marked(line.text, terms))));
+}
+
+async function resultsView(query) {
+  const terms = query.toLowerCase().trim().split(/\s+/);
+  const groups = [["kernel", findableKernels()], ["plan", findablePlans()], ["node", await findableNodes()]]
+    .map(([noun, items]) => ({ noun, found: items.flatMap((item) => matchOf(item, terms)) }))
+    .filter(({ found }) => found.length);
+  if (!groups.length) return h("p.empty", {}, "Nothing matches.");
+  return groups.map(({ noun, found }) =>
+    appendRows(h("section", {}, h("h3", {}, counted(found.length, noun))), found, (each) => resultRow(each, terms), FIRST_RESULTS));
 }
 
 function listenForSearches() {
   const [input, results] = ["search", "results"].map((id) => document.getElementById(id));
-  const row = ({ route, label, place }) => link(route, ".item", h("div.one-line", {}, label), h("div.one-line", {}, placeView(place)));
+  const rows = () => [...results.querySelectorAll("a, button")];
+  const chosen = () => rows().findIndex((row) => row.classList.contains("current"));
+  const choose = (at) => {
+    rows().forEach((row, each) => row.classList.toggle("current", each === at));
+    rows()[at]?.scrollIntoView({ block: "nearest" });
+  };
   const update = async () => {
     const query = input.value;
-    const groups = query.trim() ? Object.entries(await search(query)).filter(([, found]) => found.length) : null;
-    if (query !== input.value) return;
-    results.hidden = !groups;
-    results.dataset.query = query;
-    fill(results, groups?.length ? groups.map(([title, found]) => [h("h3", {}, title), found.slice(0, MOST_RESULTS).map(row)])
-      : h("p.empty", {}, "Nothing matches."));
+    if (query !== results.dataset.query) {
+      const view = query.trim() ? await resultsView(query) : null;
+      if (query !== input.value) return;
+      fill(results, view);
+      results.dataset.query = query;
+      results.scrollTop = 0;
+      choose(0);
+    }
+    results.hidden = !query.trim();
   };
   input.addEventListener("input", update);
   input.addEventListener("focus", update);
-  input.addEventListener("keydown", async ({ key }) => {
-    if (key === "Escape") results.hidden = true;
-    if (key !== "Enter") return;
+  input.addEventListener("keydown", async (event) => {
+    if (event.key === "Escape") results.hidden = true;
+    if (!["ArrowUp", "ArrowDown", "Enter"].includes(event.key)) return;
+    event.preventDefault();
     await update();
-    results.querySelector("a")?.click();
-    input.blur();
+    const [at, count] = [chosen(), rows().length];
+    if (event.key !== "Enter") return choose((at + count + (event.key === "ArrowUp" ? -1 : 1)) % count);
+    const row = rows()[at];
+    row?.click();
+    if (row?.matches("a")) input.blur();
+    else choose(at); // The first of the rows that "Show more" has added.
   });
-  addEventListener("click", ({ target }) => target === input || (results.hidden = true));
+  addEventListener("click", (event) => event.composedPath().includes(input.parentElement) || (results.hidden = true));
 }

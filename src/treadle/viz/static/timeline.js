@@ -1,6 +1,15 @@
-// The timeline: a lane of calls for each device, and memory beneath. It also exports as a Chrome trace.
+// The timeline: a lane of calls for each device, and memory beneath.
 
 const LANE = { labels: 72, axis: 22, height: 24, gap: 6, memory: 64 };
+
+// What to say if the timeline was full before the program ended.
+function cutNotice() {
+  const [shown, made] = [sum(index.runs, (run) => run.laps.length / 3), sum(index.kernels, (kernel) => kernel.count)];
+  return shown < made ? `Only the first ${whole(shown)} of ${whole(made)} calls are in the timeline` : null;
+}
+
+// From the last call that the timeline has, to the end of the last run.
+const unrecorded = (calls) => (cutNotice() ? [{ start: calls.at(-1)?.end ?? 0, end: index.end, isCut: true }] : []);
 
 // Every recorded call, in order. Unless `isWallClock`, the time between runs is taken out.
 function timelineEvents(isWallClock) {
@@ -15,42 +24,12 @@ function timelineEvents(isWallClock) {
       calls.push({ site: index.sites[run.laps[at]], start: begin, end: begin + run.laps[at + 2] });
     }
   }
-  return { calls, runs, compilations: isWallClock ? index.compilations.map(([start, end]) => ({ start, end })) : [] };
+  return { calls, runs, compilations: isWallClock ? index.compilations : [], cuts: isWallClock ? unrecorded(calls) : [] };
 }
 
 const devicesUsed = () =>
-  [...new Set(index.sites.filter((site) => site.count).map((site) => site.device))]
+  distinct(index.sites.filter((site) => site.count).map((site) => site.device))
     .sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
-
-function chromeTrace() {
-  const { calls, runs, compilations } = timelineEvents(true);
-  const lanes = ["Plans", ...devicesUsed()];
-  const span = ({ start, end }, tid, name, cat, args) =>
-    ({ ph: "X", pid: 1, tid, name, cat, ts: start / 1000, dur: (end - start) / 1000, args });
-  const memory = (time, bytes) => ({ ph: "C", pid: 1, name: "Memory", ts: time / 1000, args: { bytes } });
-  return {
-    displayTimeUnit: "ns",
-    traceEvents: [
-      { ph: "M", pid: 1, name: "process_name", args: { name: index.title } },
-      ...lanes.map((name, at) => ({ ph: "M", pid: 1, tid: at + 1, name: "thread_name", args: { name } })),
-      ...compilations.map((each) => span(each, 1, "compile", "compile")),
-      ...runs.map((each) => span(each, 1, planName(each.run.plan), "plan")),
-      ...runs.flatMap(({ run, start, end }) =>
-        [memory(start, run.bytes), memory(end, run.bytes - index.plans[run.plan].scratchBytes)]),
-      ...calls.map((call) => {
-        const { kernel, device, places } = call.site;
-        const line = places.length ? firstLine(places[0]) : null;
-        const source = line ? { source: `${lineLabel(line)} ${line.text}` } : {};
-        return span(call, lanes.indexOf(device) + 1, index.kernels[kernel].name, index.kernels[kernel].kind, source);
-      }),
-    ],
-  };
-}
-
-function downloadTrace() {
-  const href = URL.createObjectURL(new Blob([JSON.stringify(chromeTrace())], { type: "application/json" }));
-  h("a", { href, download: "treadle-trace.json" }).click();
-}
 
 class Timeline {
   constructor() {
@@ -70,11 +49,11 @@ class Timeline {
   }
 
   use(isWallClock) {
-    const { calls, runs, compilations } = timelineEvents(isWallClock);
+    const { calls, runs, compilations, cuts } = timelineEvents(isWallClock);
     const byDevice = groupBy(calls, (call) => call.site.device);
     const plans = { name: "Plans", events: [...compilations, ...runs] };
-    this.lanes = [plans, ...devicesUsed().map((name) => ({ name, events: byDevice.get(name) ?? [] }))];
-    Object.assign(this, { runs, total: most(runs, (run) => run.end, 1) });
+    this.lanes = [plans, ...devicesUsed().map((name) => ({ name, events: [...byDevice.get(name) ?? [], ...cuts] }))];
+    Object.assign(this, { runs, total: most([...plans.events, ...cuts], ({ end }) => end, 1) });
     this.canvas.style.height = `${this.top(this.lanes.length) + LANE.memory + 2}px`;
     this.look(0, this.total);
   }
@@ -105,17 +84,19 @@ class Timeline {
 
   open(event) {
     if (event?.site) go(`kernel/${event.site.kernel}`);
-    else if (event?.run) go(`plan/${event.run.plan}`);
+    else if (event?.run) go(planRoute(event.run.plan, event.run.use));
+    else if (event?.reason) go(event.plan == null ? "compiling" : planRoute(event.plan));
   }
 
   hover(pointer) {
     const event = this.at(pointer);
     if (!event) return hideTip();
     const [{ site, run }, taken] = [event, duration(event.end - event.start)];
-    if (site) return showTip(pointer, kernelName(index.kernels[site.kernel]), ` ${taken}`, h("div", {}, placeView(site.places[0])));
-    if (!run) return showTip(pointer, `Planning and compiling, ${taken}`);
+    if (site) return showTip(pointer, kernelName(index.kernels[site.kernel]), ` ${taken}`, stackView(site.places[0]));
+    if (event.isCut) return showTip(pointer, `${cutNotice()}.`);
+    if (!run) return showTip(pointer, h("b", {}, "Compiling"), ` ${taken}`, h("div", {}, sentence(event.reason)), stackView(event.place));
     const plan = index.plans[run.plan];
-    showTip(pointer, h("b", {}, planName(run.plan)), ` ${taken}`, h("div", {}, placeView(plan.place)),
+    showTip(pointer, h("b", {}, planName(run.plan)), ` ${taken}`, stackView(plan.uses[run.use].place),
       h("div", {}, `${size(run.bytes)} live, of which ${size(plan.scratchBytes)} are temporaries`));
   }
 
@@ -149,16 +130,16 @@ class Timeline {
     use("--faint");
     pen.fillText(name, 0, top + 16);
     let painted = 0;
-    for (const { site, run, start, end } of events) {
+    for (const { site, run, isCut, start, end } of events) {
       if (end < this.start || start > this.start + this.length) continue;
       // A pixel shows the call at its middle, or failing that any call within it.
       const left = Math.round(this.x(start));
       const [width, kernel] = [Math.round(this.x(end)) - left, site && index.kernels[site.kernel]];
       if (!width && left + 1 === painted) continue;
       painted = left + Math.max(width, 1);
-      use(kernel ? kernel.colour : run ? "--plan" : "--compile");
+      use(kernel ? kernel.colour : run ? "--plan" : isCut ? "--border" : "--compile");
       pen.fillRect(left, top, width > 4 ? width - 1 : Math.max(width, 1), LANE.height);
-      const label = kernel ? kernel.name : run ? planName(run.plan) : "compile";
+      const label = kernel ? kernel.name : run ? planName(run.plan) : isCut ? "not recorded" : "compile";
       if (width > 40 && pen.measureText(label).width < width - 10) {
         use(kernel ? "#fff" : "--text");
         pen.fillText(label, left + 5, top + 16);
@@ -183,14 +164,13 @@ class Timeline {
 
 function timelineCard() {
   const timeline = new Timeline();
-  const [shown, made] = [sum(index.runs, (run) => run.laps.length / 3), sum(index.kernels, (kernel) => kernel.count)];
   const key = (name, label) => h("span.key", { style: `--colour: var(--${name})` }, label);
   return card("", "Timeline", [
-    choice(["Runs only", "Wall clock"], (chosen) => timeline.use(chosen === 1)),
+    choice(["time"], "clock", { runs: "Runs only", wall: "Wall clock" }, (clock) => timeline.use(clock === "wall")),
     h("button", { title: "Zoom out", onclick: () => timeline.zoom(3) }, "−"),
     h("button", { title: "Zoom in", onclick: () => timeline.zoom(1 / 3) }, "+"),
     h("button", { id: "export", title: "For ui.perfetto.dev", onclick: downloadTrace }, "Export Chrome trace"),
   ], h("div.padded", {}, timeline.canvas), h("p.hint", {}, key("memory", "tensors"), key("temporaries", "temporaries"),
     "Ctrl and scroll zooms, dragging pans, and a click opens. ",
-    shown < made && `It shows the first ${whole(shown)} of ${whole(made)} calls; the totals count all.`));
+    cutNotice() && h("b", {}, `${cutNotice()}. The totals count all.`)));
 }
