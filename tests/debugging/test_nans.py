@@ -72,6 +72,9 @@ MASKED = {
     "a logsumexp": lambda x: (x - math.inf).logsumexp(0),
     "a NaN in the data": lambda x: x * Tensor([math.nan, 1, 2]) + (x > 0).where(x.log(), 0),
     "special functions": lambda x: x.abs().lgamma() + (x / 4).erfinv() + x.softplus() + x.asinh() + x.atan2(x * 0),
+    "a loop's result": lambda x: td.loop(3, lambda i: x[i].log()).nan_to_num(),
+    "a NaN that is meant": lambda x: x.masked_fill(x < 0, math.nan).pad((1, 0), value=math.nan) * math.nan,
+    "a factorisation that fails": lambda x: td.linalg.cholesky_ex(x.diag()).info,
     "a sort": lambda x: x.sort()[1] + x.topk(3)[1] + x.argmax(),
 }
 

@@ -31,7 +31,9 @@ def test_a_trace_computes_nothing_to_show_a_tensor(lines):
 def test_formats(lines):
     show("{} {:.2f} {x:d} {} {} {.shape}", Tensor(0.1), Tensor([1.0, 2.0]), "{a}", 0.1, Tensor.ones(2, 1), x=Tensor(3))
     assert lines() == ["0.1 [1.00 2.00] 3 {a} 0.1 (2, 1)"]
-    for text in ("{} {}", "{:d}", "{y}", "{"):
+    show("{} {} {!r}", None, (2, 3), Tensor([1]))
+    assert lines() == ["None (2, 3) array([1], dtype=int32)"]
+    for text in ("{} {}", "{:d}", "{y}", "{", "no field"):
         with pytest.raises(td.ArgumentError, match="cannot fill"):
             td.jit(lambda x, text=text: show(text, x))(Tensor(1.0))
     with pytest.raises(td.DTypeError, match="format first"):
@@ -122,6 +124,10 @@ def test_a_gradient_rule_may_print(lines, wrap):
     watch.defvjp(lambda x: (x, None), lambda _, gradient: (show("{}", gradient) or gradient,))
     assert wrap(td.grad(lambda x: (watch(x) * 3).sum()))(Tensor([1.0])).tolist() == [3]
     assert lines() == ["[3.]"]
+    in_a_loop = wrap(td.grad(lambda x: td.scan(lambda carry, row: (watch(carry) * row, None), x[0], x)[0]))
+    assert in_a_loop(Tensor([3.0, 2.0])).tolist() == [12, 9]
+    td.loop(1, lambda i: show("later"))
+    assert lines() == ["later"]
 
 
 def test_printing_beside_nan_checks(lines):

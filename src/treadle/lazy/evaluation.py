@@ -44,6 +44,8 @@ class Work(NamedTuple):
     donations: Donations
     order: Hold
     pending: list[Value]
+    incidental: list[int]
+    """The outputs that are stored only because their call runs. A NaN in one may yet be masked."""
 
 
 def gather_work(values: Sequence[Value]) -> Work:
@@ -64,7 +66,8 @@ def gather_work(values: Sequence[Value]) -> Work:
     numbers = {stored[value]: number for number, value in enumerate(recording.inputs) if value in stored}
     olds = [replaces() if (replaces := value.replaces) else None for value in outputs]
     donations = tuple((output, numbers[old]) for output, old in enumerate(olds) if old in numbers)
-    return Work(outputs, recording, donations, held, pending)
+    incidental = [number for number, value in enumerate(outputs) if value.op is Op.OUTPUT and value not in values]
+    return Work(outputs, recording, donations, held, pending, incidental)
 
 
 def _settled_sources(value: Value) -> tuple[Value, ...]:
@@ -111,7 +114,7 @@ def buffers_of(values: Sequence[Value]) -> list[Buffer]:
 
 def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> Transaction | None:
     """Does nothing if another thread has come first to a part of the work. Gives its transaction, if that is open."""
-    outputs, (graph, inputs, variables), donations, order, pending = work
+    outputs, (graph, inputs, variables), donations, order, pending, incidental = work
     with bookkeeping:
         if (rival := rival_of(order)) or any(map(_buffer_of, pending)):
             return rival
@@ -132,7 +135,7 @@ def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> 
     except KernelOptError as error:
         name_refused_opts(error, graph, given, settings())
         raise
-    transaction.run(diagnosed(executable, graph, given, settings()), buffers, sizes, order)
+    transaction.run(diagnosed(executable, graph, given, settings(), incidental), buffers, sizes, order)
     return None
 
 

@@ -55,7 +55,7 @@ def _factor(matrix: Tensor) -> Tensors:
         return (updated(lower, rest, own, transposed(_factored_panel(transposed(columns.contiguous())))),)
 
     lower = iterate(whole // block, step, padded(matrix.tril(), whole, whole))[0][..., :size, :size]
-    return lower, first_failure(~(diagonal(lower) > 0))
+    return lower, first_failure(diagonal(lower).nan_to_num() <= 0)
 
 
 def _gradient(gradient: Tensor, lower: Tensor, _: Tensor) -> Tensor:

@@ -33,7 +33,8 @@ def algorithm(function: Function) -> Function:
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
         detached = [each.detach() if isinstance(each, Tensor) else each for each in arguments]
-        if active_trace.get() is not None:
+        # A result of jit would be checked for the NaNs that only mark a failure.
+        if active_trace.get() is not None or settings().CHECK_NANS:
             return function(*detached)
         signature = (each._value.type if isinstance(each, Tensor) else each for each in arguments)
         return jitted(settings(), *signature)(*detached)

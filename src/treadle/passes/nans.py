@@ -21,7 +21,7 @@ from treadle.ir.ops import COMPARISONS, Kind, Op, Reduction
 
 CODE = dtypes.uint32
 GIVEN = 1
-"""The code of a NaN that was in an input. Those of operations are greater, and the earlier the greater."""
+"""The code of a NaN that was in an input, or that the user wrote. An operation's is the greater the earlier it is."""
 _FIRST_OF_VALUES, _FIRST_OF_GRADIENTS = 1 << 31, 1 << 30
 
 _OPPOSITE_INFINITIES, _ZERO_BY_ZERO = "from infinity less infinity", "from 0 / 0 or infinity / infinity"
@@ -32,10 +32,13 @@ CAUSES = {
     **dict.fromkeys((Op.LOG, Op.LOG1P), "from the logarithm of a negative number"),
     **dict.fromkeys((Op.SIN, Op.COS), "from an infinite angle"),
     **dict.fromkeys((Op.REDUCE, Op.PREFIX, Op.SCATTER), f"{_OPPOSITE_INFINITIES}, or 0 times infinity"),
-    **dict.fromkeys((Op.CONSTANT, Op.PAD), "as a constant, which may mark an argument outside a function's domain"),
+    **dict.fromkeys((Op.CONSTANT, Op.PAD), "for an argument outside its domain"),
     Op.BITCAST: "from the bits of another dtype", Op.OUTPUT: "in a custom kernel",
 }  # fmt: skip
 """The operations that can make a NaN from operands that have none, and how."""
+
+_PLACING = ("", "fill", "full", "full_like", "masked_fill", "pad", "where")
+"""These methods, and operators, have a constant NaN only if the user gave it."""
 
 Codes: TypeAlias = Node | None
 """None if they are all 0."""
@@ -153,12 +156,17 @@ class NanTrails:
             return node.arg.combine in (Op.ADD, Op.MUL)
         return node.op in CAUSES
 
+    def _is_meant(self, node: Node) -> bool:
+        return node.op in (Op.CONSTANT, Op.PAD) and (node.origin is None or node.origin.method in _PLACING)
+
     def given_codes(self, node: Node) -> Codes:
         return self._is_bad(node).cast(CODE) if node.dtype.is_float else None
 
     def _with_own(self, node: Node, inherited: Codes) -> Node:
         code = (_FIRST_OF_GRADIENTS if node.origin and node.origin.is_gradient else _FIRST_OF_VALUES) - len(self.makers)
         self.makers[code] = node
+        if self._is_meant(node):
+            code = GIVEN
         own = inherited.equals(0).where(code, inherited) if inherited else node.filled(code, CODE)
         return self._is_bad(node).where(own, 0)
 
@@ -224,6 +232,9 @@ class InfinityTrails(NanTrails):
 
     def _is_bad(self, node: Node) -> Node:
         return (node.apply(Op.ABS) < math.inf).equals(False)
+
+    def _is_meant(self, node: Node) -> bool:
+        return False
 
     def _may_change(self, node: Node) -> bool:
         if node.op in (Op.CONSTANT, Op.PAD):

@@ -6,7 +6,7 @@ failure. A run that fails has overwritten nothing, so where several operations a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 
 from treadle.ir.dtype import dtypes
@@ -123,9 +123,11 @@ class _Diagnosed(Executable):
             raise
 
 
-def diagnosed(shared: Executable, graph: Graph, sizes: Sequence[int], settings: Settings) -> Executable:
+def diagnosed(
+    shared: Executable, graph: Graph, sizes: Sequence[int], settings: Settings, unchecked: Container[int] = ()
+) -> Executable:
     """`shared`, whose failures name the lines of `graph`. A graph without origins has nothing that can fail."""
     if not graph.origins:
         return shared
     own = _Diagnosed(shared, graph, sizes, settings)
-    return NanChecked(own, graph, sizes, settings) if settings.CHECK_NANS else own
+    return NanChecked(own, graph, sizes, settings, unchecked) if settings.CHECK_NANS else own

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from treadle.ir.graph import Graph
 from treadle.ir.node import Node, parameter
@@ -47,8 +47,12 @@ class _Greatest:
 class NanChecked(Executable):
     """Runs the code that serves `graph` when its variables are `sizes`. It overwrites no input, since it may raise."""
 
-    def __init__(self, shared: Executable, graph: Graph, sizes: Sequence[int], settings: Settings) -> None:
+    def __init__(
+        self, shared: Executable, graph: Graph, sizes: Sequence[int], settings: Settings, unchecked: Container[int]
+    ) -> None:
         self._shared, self._sizes, self._settings = shared, sizes, settings
+        self._checked = [number for number in range(len(graph.outputs)) if number not in unchecked]
+        graph = graph._replace(outputs=tuple(graph.outputs[number] for number in self._checked))
         self._graph, self._trails = without_complex(silenced(graph)), NanTrails()
         self.unchanged, self.homes = shared.unchanged, shared.homes
         types = [self._graph.steps[place][3:] for place in self._graph.outputs]
@@ -77,13 +81,18 @@ class NanChecked(Executable):
         earlier = self._maker_of_infinity(inputs) if "infinit" in CAUSES[maker.op] else None
         if earlier and (_subject(earlier), _place(earlier)) != (_subject(maker), _place(maker)):
             message += f"\nAn infinity came from {_subject(earlier)}, {_place(earlier)}"
+        parameters, _ = self._graph.opened()
+        codes = [*map(self._trails.given_codes, parameters)]
+        if _Greatest(self._graph, parameters, codes, self._settings)(inputs, self._sizes):
+            message += "\nThe data held a NaN already, which may be the cause."
         return NanError(message)
 
     def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
         own = [memory.copy() if number in self._shared.overwritten else memory for number, memory in enumerate(inputs)]
         found: list[Memory] = []
         self._shared.run(own, sizes, found)
-        is_suspect = (not self._are_floats and self._followed[1]) or self._has_nan(found, self._sizes)
+        checked = [found[number] for number in self._checked]
+        is_suspect = (not self._are_floats and self._followed[1]) or self._has_nan(checked, self._sizes)
         if is_suspect and (maker := self._trails.makers.get(self._followed[0](inputs, self._sizes))):
             raise self._error(maker, inputs)
         results += found

@@ -23,3 +23,6 @@ class Formatted(np.ndarray):
             return str(array)
         each: Any = {"all": lambda element: format(element.item(), specification)}
         return np.array2string(array, formatter=each)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))

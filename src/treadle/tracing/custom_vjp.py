@@ -23,7 +23,7 @@ from treadle.ir.ops import Op
 from treadle.lazy.cell import active_trace
 from treadle.lazy.snapshot import Snapshot
 from treadle.lazy.trace import Overlay, require, shadow_of
-from treadle.lazy.value import Value, all_results
+from treadle.lazy.value import Value, all_results, pending_order
 from treadle.support.errors import ArgumentError, DTypeError, GradientError, TraceError
 from treadle.support.settings import Context, settings
 from treadle.support.tree import Structure, argument_names, flatten_tree, matched_leaves, unflatten_tree
@@ -123,7 +123,8 @@ class _Rule:
                 f"the rules of the custom_vjp function {self} cannot write to a tensor from outside, nor draw random "
                 "numbers unless the function does. Pass what they need as an argument."
             )
-        if printed:
+        # In the gradient of a loop's body, the values are numbered stand-ins that no trace could give.
+        if printed and all(each.op is not Op.PARAMETER or each.arg is None for each in pending_order([printed.value])):
             turn._write(printed.value)
             make_pending_prints()
         for requirement in overlay.requirements.values():
