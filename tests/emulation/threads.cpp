@@ -7,12 +7,20 @@
 #include "cuda_on_cpu.h"
 
 constexpr int WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 256 << 10, SHARED_BYTES = 228 << 10;
+constexpr int MOST_COPIES = 2048;
 Dimensions threadIdx, blockIdx, gridDim;
 alignas(16) unsigned char scratch[SHARED_BYTES + 1024];
 
 namespace {
 enum State { AT_EXCHANGE, AT_BARRIER, DONE };
-struct Fiber { jmp_buf resume; State state; bool has_started; int exchanges; } fibers[MOST_THREADS];
+struct Copy { void* to; const void* from; int bytes, group; };
+struct Fiber {
+  jmp_buf resume;
+  State state;
+  bool has_started;
+  int exchanges, groups, started, arrived;
+  Copy copies[MOST_COPIES];  // Those from `arrived` up to `started` are under way.
+} fibers[MOST_THREADS];
 alignas(16) char stacks[MOST_THREADS][STACK_BYTES];
 jmp_buf scheduler;
 void (*kernel)(const long long*);
@@ -30,7 +38,11 @@ void fail(const char* why) {
 }
 
 void live() {
-  for (;;) { kernel(arguments); wait(DONE); }
+  for (Fiber& fiber = fibers[threadIdx.x];; wait(DONE)) {
+    fiber.groups = fiber.started = fiber.arrived = 0;
+    kernel(arguments);
+    if (fiber.arrived < fiber.started) fail("a thread ended with copies under way");
+  }
 }
 
 void resume(int thread) {
@@ -105,6 +117,30 @@ void emulated::require_aligned(const void* place, unsigned long bytes) {
   if ((unsigned long)place % bytes) fail("a misaligned access");
 }
 
+float greater(float x, float y) { return x != x || y != y ? bits<float>(0x7FFFFFFF) : x > y || (x == y && __builtin_signbit(y)) ? x : y; }
+
+// A copy spoils its destination at once, and arrives as late as it may.
+void emulated::start_copy(void* to, const void* from, int bytes, bool is_read) {
+  Fiber& fiber = fibers[threadIdx.x];
+  if (bytes != 4 && bytes != 8 && bytes != 16) fail("an asynchronous copy of a size that has no instruction");
+  if (fiber.started - fiber.arrived == MOST_COPIES) fail("more copies are under way than the emulation holds");
+  require_aligned(to, bytes);
+  require_aligned(from, bytes);
+  __builtin_memset(to, 0xFF, bytes);
+  fiber.copies[fiber.started++ % MOST_COPIES] = {to, is_read ? from : nullptr, bytes, fiber.groups};
+}
+
+void commit_copies() { fibers[threadIdx.x].groups++; }
+
+void emulated::wait_for_copies(int pending) {
+  for (Fiber& fiber = fibers[threadIdx.x]; fiber.arrived < fiber.started; fiber.arrived++) {
+    Copy& copy = fiber.copies[fiber.arrived % MOST_COPIES];
+    if (copy.group >= fiber.groups - pending) return;
+    if (copy.from) memcpy(copy.to, copy.from, copy.bytes);
+    else __builtin_memset(copy.to, 0, copy.bytes);
+  }
+}
+
 void emulated::shuffle(void* value, int bytes, int mask) {
   if (mask >= WARP) fail("a shuffle leaves its warp");
   unsigned long long own = 0;
@@ -112,7 +148,7 @@ void emulated::shuffle(void* value, int bytes, int mask) {
   memcpy(value, exchange(own) + (threadIdx.x % WARP ^ mask), bytes);
 }
 
-void emulated::load_matrices(unsigned* result, int count, bool is_transposed, const unsigned short* row) {
+void emulated::load_matrices(unsigned* result, int count, bool is_transposed, const void* row) {
   require_aligned(row, 16);
   struct Row { unsigned short at[8]; };
   const Row* rows = exchange(*(const Row*)row);
@@ -143,6 +179,23 @@ void emulated::multiply(Format format, const unsigned* a, const unsigned* b, flo
   for (int i = 0; i < 4; i++)
     for (int k = 0; k < (format == TF32 ? 8 : 16); k++)
       sums[i] += set.a[group + (i >= 2) * 8][k] * set.b[k][member * 2 + (i & 1)];
+}
+
+void emulated::multiply_bytes(bool is_a_signed, bool is_b_signed, const unsigned* a, const unsigned* b, int* sums) {
+  auto element = [](bool is_signed, const unsigned* words, int i) {
+    unsigned char byte = words[i / 4] >> i % 4 * 8;
+    return is_signed ? (int)(signed char)byte : (int)byte;
+  };
+  static struct { int a[16][32], b[32][8]; } sets[2];
+  auto& set = sets[fibers[threadIdx.x].exchanges++ % 2];
+  int group = threadIdx.x % WARP / 4, member = threadIdx.x % 4;
+  for (int i = 0; i < 16; i++)
+    set.a[i < 4 || (8 <= i && i < 12) ? group : group + 8][member * 4 + (i & 3) + (i >= 8) * 16] = element(is_a_signed, a, i);
+  for (int i = 0; i < 8; i++) set.b[member * 4 + (i & 3) + (i >= 4) * 16][group] = element(is_b_signed, b, i);
+  wait(AT_EXCHANGE);
+  for (int i = 0; i < 4; i++)
+    for (int k = 0; k < 32; k++)
+      sums[i] = (unsigned)sums[i] + set.a[group + (i >= 2) * 8][k] * set.b[k][member * 2 + (i & 1)];
 }
 
 // g++ calls these where a kernel does what C leaves undefined.

@@ -10,6 +10,7 @@ import treadle as td
 from fuzz.shrinking import call_of, without_each
 from fuzz.varying import with_sizes
 from treadle import AxisType, KernelOptError, Opt, OptOps, Tensor, Variable
+from treadle.kernel.lower.pipelining import loop_of_copy
 from treadle.kernel.opts.apply import PIECES, apply_opt
 
 MACHINES = {"cpu": {"DEV": "CPU", "THREADS": 3}, "gpu": {"DEV": "SIM", "TARGET": "sm_80"}}
@@ -318,7 +319,12 @@ def random_opts(choose, tensor, before=(), after=()):
         kernel = changed
         if len(kernel.opts) >= length:
             break
-    return [*with_any(after).opts]
+    kernel = with_any(after)
+    # Few sequences would draw a pipeline by chance, since it needs a copy and must come last.
+    loops = [loop for stage in kernel.stages if (loop := loop_of_copy(kernel, stage))]
+    if loops and target.has_work_groups and choose.random() < 0.6:
+        kernel = with_any([Opt(OptOps.PIPELINE, choose.choice(loops).name, choose.randint(2, 4))])
+    return [*kernel.opts]
 
 
 def is_accepted(name, seed, opts, varies=False):

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 import treadle as td
-from fuzz import mixed, planted, products, sizes, thread_scenes, threads
+from fuzz import mixed, planted, products, sizes, thread_scenes, threads, tiles
 from fuzz.script import Script
 from fuzz.shrinking import failure
 from treadle import Tensor
 from treadle.runtime import versions
 
 
-@pytest.mark.parametrize("fuzzer", [mixed, products])
+@pytest.mark.parametrize("fuzzer", [mixed, products, tiles])
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_program_matches_pytorch(fuzzer, seed):
     assert fuzzer.draw(seed).check()

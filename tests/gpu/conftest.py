@@ -1,12 +1,13 @@
 """The devices that these tests run on: PoCL and the emulated CUDA driver, or else the one that `GPU_CHECK` names."""
 
 import os
+from dataclasses import replace
 
 import pytest
 from gpu_scope import CHECKED
 
 from treadle import Context
-from treadle.backends.cuda import device as cuda
+from treadle.targets.target import GPUS
 
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")
 
@@ -20,7 +21,8 @@ def emulated_cache(tmp_path_factory):
 def cuda_driver(emulated_cache, monkeypatch):
     import fake_cuda  # It needs cuda-bindings, which a machine that checks another GPU may lack.
 
-    monkeypatch.setattr(cuda, "MOST_BLOCKS", 3)  # So that blocks go on to further tasks.
+    for name, target in GPUS.items():  # So that blocks go on to further tasks.
+        monkeypatch.setitem(GPUS, name, replace(target, most_blocks=3))
     with fake_cuda.installed(emulated_cache) as fake:
         yield fake
 

@@ -28,20 +28,26 @@ def matmul():
     return a @ b
 
 
+def bytes_product():
+    a, b = (Tensor.empty(4096, 4096, dtype="int8").int() for _ in range(2))
+    return a @ b.T
+
+
 def attention():
     query, key, value = (Tensor.empty(4, 16, 4096, 128, dtype="bfloat16") for _ in range(3))
     return query.scaled_dot_product_attention(key, value, is_causal=True)
 
 
 @pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.long), "sm_90"])
-@pytest.mark.parametrize("program", [matmul, attention])
+@pytest.mark.parametrize("program", [matmul, pytest.param(bytes_product, marks=pytest.mark.long), attention])
 def test_tensor_cores_are_used_and_nothing_spills(program, architecture, tmp_path, monkeypatch):
     monkeypatch.setitem(devices.opened, "CUDA", "TARGET counts only where there is no card.")
     with td.Context(DEV="CUDA", TARGET=architecture):
         source = max((call.source for call in td.plan(program()).calls), key=len)
     (path := tmp_path / "kernel.cubin").write_bytes(nvrtc.compile_cubin(source, architecture))
     instructions = dump(path, "--dump-sass")
-    assert all(name in instructions for name in ("HMMA.16816.F32.BF16", "LDSM", "LDG.E.128"))
+    product = "IMMA.16832.S8.S8" if program is bytes_product else "HMMA.16816.F32.BF16"
+    assert all(name in instructions for name in (product, "LDSM", "LDGSTS.E.BYPASS.128", "LDGDEPBAR"))
     assert not re.search(r"\b(STL|LDL)\b", instructions)
     assert "STACK:0 " in dump(path, "--dump-resource-usage")
 

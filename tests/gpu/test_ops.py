@@ -150,6 +150,7 @@ def test_causal_attention_follows_pytorch(device, dtype, tolerance):
         ("bfloat16", (128, 64, 128), False),
         ("bfloat16", (70, 50, 90), False),
         ("float16", (128, 64, 64), True),
+        ("bfloat16", (72, 328, 40), False),
         ("float32", (64, 64, 128), False),
     ],
 )
@@ -162,6 +163,15 @@ def test_products_of_small_integers_are_exact(device, dtype, size, is_transposed
     with Context(ALLOW_TF32=dtype == "float32"):
         assert uses_cores(left @ right) == device.startswith("CUDA")
         np.testing.assert_array_equal((left @ right).numpy().astype("f"), a @ b)
+
+
+@pytest.mark.parametrize("kinds", sweep([*itertools.product(["int8", "uint8"], repeat=2)], [("uint8", "int8")]))
+def test_products_of_bytes_are_exact(device, kinds):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(0, 256, shape).astype(kind) for shape, kind in zip([(48, 528), (40, 528)], kinds))
+    result = Tensor(a).int() @ Tensor(b).int().T
+    assert uses_cores(result) == device.startswith("CUDA")
+    assert_same(result, a.astype(np.int32) @ b.T.astype(np.int32))
 
 
 def test_the_tiled_gemm_example():

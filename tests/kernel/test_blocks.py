@@ -17,6 +17,7 @@ CORES = [
     (name, number, core)
     for name in ("sm_80", "apple", "gfx1100")
     for number, core in enumerate(with_tf32(GPUS[name]).matrix_units)
+    if core.sum_dtype.is_float
 ]
 each_core = pytest.mark.parametrize(("target", "number", "core"), CORES, ids=[repr(each[2]) for each in CORES])
 
@@ -69,11 +70,10 @@ def test_rows_are_read_16_bytes_at_a_time_and_summed_by_shuffles():
     assert call.nest.count("shuffle") == 5
 
 
-def test_a_product_is_staged_with_padding_and_fetched_ahead():
-    a, b = (Tensor.empty(4096, 4096, dtype="bfloat16") for _ in range(2))
+def test_a_product_whose_copies_cannot_be_asynchronous_is_fetched_ahead():
+    a, b = Tensor.empty(4096, 4095, dtype="bfloat16"), Tensor.empty(4095, 4096, dtype="bfloat16")
     nest = only_call(a @ b).nest
-    assert "mma_16x8x16_bf16" in nest
-    assert f"bfloat16[{128 * 40}]" in nest
+    assert "mma_16x8x16_bf16" in nest and "async" not in nest
     assert nest.count("private ahead") == 2
     assert "partial" not in nest
 
@@ -127,7 +127,7 @@ def test_a_chain_on_every_core(target, number, core, size):
     """A quick run takes one pairing of rows and further splits for each use of the core. The pairings take turns,
     and the two sizes divide the uses between them."""
     sizes = ((16, 16, 16, 16), (48, 32, 64, 16) if IS_LONG else (48, 16, 32, 16))[size]
-    (a, first), (b, second), (c, third) = (whole(*sizes[at : at + 2], dtype=core.dtype, seed=at) for at in range(3))
+    (a, first), (b, second), (c, third) = (whole(*sizes[at : at + 2], dtype=core.dtypes[0], seed=at) for at in range(3))
     pairings = list(itertools.product((8, 16), (False, True)))
     with Context(TARGET=target, PCONTIG=2, ALLOW_TF32=1):
         uses, place = [(), (0,), (1,), (0, 1)], CORES.index((target, number, core)) + size
@@ -145,7 +145,7 @@ def test_a_chain_on_every_core(target, number, core, size):
 @each_core
 @pytest.mark.parametrize("mode", [1, 2])
 def test_padding_zeroes_both_operands(target, number, core, mode):
-    (a, left), (b, right) = whole(3, 21, 19, dtype=core.dtype), whole(19, 13, dtype=core.dtype)
+    (a, left), (b, right) = whole(3, 21, 19, dtype=core.dtypes[0]), whole(19, 13, dtype=core.dtypes[0])
     with Context(TARGET=target, ALLOW_TF32=1):
         result = (
             (a + 1)
@@ -174,7 +174,7 @@ def product(m=32, k=32, n=32, dtype="float16"):
     ("make", "axis", "arg", "reason"),
     [
         (product, 0, (0, 0), "must be \\(core"), (product, 0, (0, True, 1), "must be \\(core"),
-        (product, 0, (2, 0, 1), "core must be"), (product, 0, (-2, 0, 1), "core must be"),
+        (product, 0, (6, 0, 1), "core must be"), (product, 0, (-2, 0, 1), "core must be"),
         (product, 0, (0, 3, 1), "level must"), (product, 0, (0, 0, 0), "level must"),
         (product, 0, (0, 0, 1, 1), "reduction must"), (product, None, (0, 0, 1), "number of a choice"),
         (product, 2, (0, 0, 1), "2 choices"), (product, 0, (1, 0, 1), "takes bfloat16"),

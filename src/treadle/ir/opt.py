@@ -50,6 +50,7 @@ class OptOps(_Pasteable):
     STAGE = auto()
     DEMOTE = auto()
     TC = auto()
+    PIPELINE = auto()
 
 
 def _plain(value: Any) -> Any:

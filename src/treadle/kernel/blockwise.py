@@ -48,6 +48,8 @@ from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, at_corner, expr
 
 MOST_NARROW_BLOCKS = 256
 """With more, a running sum is kept in float64, since its error grows with every block."""
+MOST_BLOCKS_FOR_16_BITS = 4096
+"""The same where results are rounded to 16 bits. Even at its worst, the error is then within their last place."""
 LEAST_SLOPE = 1e-20
 """An exponent's slope must be an ordinary number in float32."""
 
@@ -127,12 +129,15 @@ def _find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
 
 
 class _RowBlocking:
-    def __init__(self, kernel: Kernel, block: int) -> None:
+    def __init__(self, kernel: Kernel, blocks: range) -> None:
         self.kernel, (self.rows, self.buffers) = kernel, _find_rows(kernel)
         self.shared = kernel.outer_axes
+        results = [each.dtype for each in kernel.written if each.space is Space.GLOBAL]
+        are_coarse = all(each.is_float and each.itemsize == 2 for each in results)
+        self.most_narrow_blocks = MOST_BLOCKS_FOR_16_BITS if are_coarse else MOST_NARROW_BLOCKS
         self.numbers = itertools.count()
         *outer, last = next(iter(self.rows.values()))
-        block = next((each for each in range(block, block // 2, -8) if last.extent % each == 0), block)
+        block = next((each for each in blocks if last.extent % each == 0), blocks[0])
         self.inner = Axis("inner", last.extent if last.size <= block else block)
         extents = [*(axis.extent for axis in outer), 1 if last.size <= block else ceil_divide(last.extent, block)]
         self.loops = tuple(Axis(self._name("b"), extent, ordered=True) for extent in extents)
@@ -298,7 +303,7 @@ class _RowBlocking:
         if term.factor and (combine is not Op.ADD or term.factor.dtype is not term.varying.dtype):
             raise _NotBlockwise
         dtype = term.varying.dtype
-        is_long = combine is Op.ADD and dtype.is_float and self.block_count > MOST_NARROW_BLOCKS
+        is_long = combine is Op.ADD and dtype.is_float and self.block_count > self.most_narrow_blocks
         running = self._scratch("running", dtypes.float64 if is_long else dtype, outputs)
         earlier = running * term.rescaling.cast(running.dtype) if term.rescaling else running
         merged = earlier.apply(combine, Reduce(combine, term.varying).cast(running.dtype))
@@ -385,9 +390,9 @@ def pruned(kernel: Kernel) -> Kernel:
     return kernel.with_stages(reversed(stages))
 
 
-def blockwise(kernel: Kernel, block: int) -> Kernel:
-    """`kernel` with its longest staged rows taken about `block` elements at a time, if they can be."""
+def blockwise(kernel: Kernel, blocks: range) -> Kernel:
+    """`kernel` with its longest staged rows in blocks, if they can be. The first of `blocks` that divides wins."""
     try:
-        return pruned(_RowBlocking(kernel, block).blocked())
+        return pruned(_RowBlocking(kernel, blocks).blocked())
     except _NotBlockwise:
         return kernel

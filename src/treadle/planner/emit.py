@@ -43,8 +43,8 @@ from treadle.planner.layouts import blockings
 from treadle.planner.standard import standard_kernel
 from treadle.planner.tasks import FAULT_WORDS, NestedTask, StoredValue, Task
 
-CPU_ROW_BLOCK, GPU_ROW_BLOCK = 128, 64
-"""Elements of a staged row that are computed at a time."""
+CPU_ROW_BLOCKS, GPU_ROW_BLOCKS = range(128, 64, -8), range(64, 32, -16)
+"""How many elements of a staged row may be computed at a time. Each fills whole vectors, or a matrix unit's terms."""
 FEWEST_ROWS = 8
 """A register tile takes at least this many staged rows side by side."""
 
@@ -228,9 +228,9 @@ class _GroupEmitter:
     def stages(self) -> tuple[Stage, ...]:
         return tuple(map(self._stage, reversed(self._group.stages)))
 
-    def task(self, stages: tuple[Stage, ...], block: int) -> Task:
+    def task(self, stages: tuple[Stage, ...], blocks: range | None) -> Task:
         buffers = tuple(sorted(self._bound, key=lambda storage: storage.name.startswith("in")))
-        kernel, starts, variables = standard_kernel(stages, buffers, block)
+        kernel, starts, variables = standard_kernel(stages, buffers, blocks)
         bindings = [(self._bound[storage], start) for storage, start in zip(buffers, starts) if start is not None]
         meanings = {own: start for start, own in self._stand_ins.items()}
         return Task(self._group.node, kernel, bindings, tuple(map(meanings.get, variables, variables)), self._group)
@@ -293,12 +293,12 @@ class Emitter:
         return Task(node, kernel, [(value, 0) for value in values], variables)
 
     def _task(self, group: FusionGroup) -> Task:
-        emitter, target, block = self._groups.pop(group), self.fusion.target, 0
+        emitter, target, blocks = self._groups.pop(group), self.fusion.target, None
         if group.rematerialised:
-            block = GPU_ROW_BLOCK if target.has_work_groups else CPU_ROW_BLOCK
+            blocks = GPU_ROW_BLOCKS if target.has_work_groups else CPU_ROW_BLOCKS
         stages = emitter.stages()
-        task = emitter.task(stages, block)
-        if not block:
+        task = emitter.task(stages, blocks)
+        if not blocks:
             return task
         is_blocked = any(axis.ordered for axis in task.kernel.axes)
         if not is_blocked and stages[-1].reduction and group.node not in self.fusion.policy.isolated:

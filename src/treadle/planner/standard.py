@@ -35,7 +35,7 @@ def _touched(buffer: Storage, addresses: Sequence[Index]) -> tuple[int, Storage]
 
 @functools.lru_cache(4096)
 def standard_kernel(
-    stages: tuple[Stage, ...], buffers: tuple[Storage, ...], block: int = 0
+    stages: tuple[Stage, ...], buffers: tuple[Storage, ...], blocks: range | None = None
 ) -> tuple[Kernel, list[int | None], tuple[Symbol, ...]]:
     """The kernel with each buffer cut down to the part that it touches, where those parts start, and its variables."""
     addresses: dict[Storage, list[Index]] = {}
@@ -65,8 +65,8 @@ def standard_kernel(
         return replace(stage, axes=tuple(own), stores=tuple(stores))
 
     kernel = pruned(Kernel(tuple(map(standard, stages)), tuple(cut.values()), tuple(renamed.values())))
-    if block:
-        kernel = blockwise(kernel, block)
+    if blocks:
+        kernel = blockwise(kernel, blocks)
     return reindexed(kernel), [starts.get(buffer) for buffer in buffers], variables
 
 

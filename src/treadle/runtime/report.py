@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.backends.reference.bank_conflicts import bank_conflicts
 from treadle.ir.index import high
 from treadle.ir.opt import AxisType, Opt
 from treadle.ir.sharding import members
@@ -41,6 +42,11 @@ class CallReport:
     def nest(self) -> str:
         """The kernel as statements, with its accumulators, bounds and masks."""
         return nest_text(lower(self._kernel))
+
+    @property
+    def bank_conflicts(self) -> int:
+        """On a GPU, the extra passes of shared memory for one warp, if each statement runs once."""
+        return bank_conflicts(lower(self._kernel)) if self._request.target.has_work_groups else 0
 
     @property
     def source(self) -> str:

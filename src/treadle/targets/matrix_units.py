@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.index import Index, combination
@@ -55,10 +55,10 @@ def pieces_of(bits: tuple[Bit, ...]) -> list[Piece]:
 
 @dataclass(frozen=True)
 class MatrixUnit:
-    """An instruction that multiplies operands of `dtype`, cut to `mantissa` bits if given, and sums in float32."""
+    """An instruction that multiplies operands of these `dtypes`, cut to `mantissa` bits if given."""
 
     name: str
-    dtype: DType
+    dtypes: tuple[DType, DType]
     left: Layout
     right: Layout
     sums: Layout
@@ -67,6 +67,10 @@ class MatrixUnit:
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def sum_dtype(self) -> DType:
+        return dtypes.float32 if self.dtypes[0].is_float else dtypes.int32
 
     def size(self, dimension: str) -> int:
         layout = self.left if dimension == "k" else self.sums
@@ -85,29 +89,61 @@ class UnitUse(NamedTuple):
     def names(self) -> set[str]:
         return {name for name, _ in self.pieces}
 
+    @property
+    def layouts(self) -> tuple[Layout, Layout]:
+        """Those of the product's first and second factor."""
+        return (self.unit.right, self.unit.left) if self.is_swapped else (self.unit.left, self.unit.right)
 
-def _nvidia(depth: int, dtype: DType, kind: str, left: str, right: str, mantissa: int | None = None) -> MatrixUnit:
-    """From "Matrix Fragments for mma.m16n8k16" and "... mma.m16n8k8" in the PTX manual."""
-    instruction = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32"
-    sums = Layout.of("n1 n2 m0 m1 m2 | n0 m3")
-    return MatrixUnit(f"mma_16x8x{depth}_{kind}", dtype, Layout.of(left), Layout.of(right), sums, instruction, mantissa)
+    def counters(self, layout: Layout, lane: Any, register: Any) -> dict[str, Any]:
+        """The covered axes' counters at the element that `lane` holds in `register`. Those are indices or arrays."""
+        bits = layout.bits(lane, register)
+        return {
+            name: sum(bits.get((dimension, low + bit), 0) * (1 << bit) for bit in range(width))
+            for name, (dimension, low, width) in self.pieces
+        }
+
+
+_PTX_TYPES = {
+    dtypes.float16: "f16",
+    dtypes.bfloat16: "bf16",
+    dtypes.float32: "tf32",
+    dtypes.int8: "s8",
+    dtypes.uint8: "u8",
+}
+_PTX_LAYOUTS = {
+    1: ("k2 k3 m0 m1 m2 | k0 k1 m3 k4", "k2 k3 n0 n1 n2 | k0 k1 k4"),
+    2: ("k1 k2 m0 m1 m2 | k0 m3 k3", "k1 k2 n0 n1 n2 | k0 k3"),
+    4: ("k0 k1 m0 m1 m2 | m3 k2", "k0 k1 n0 n1 n2 | k2"),
+}
+"""By the bytes of an element. From "Matrix Fragments for mma.m16n8k32", "k16" and "k8" in the PTX manual."""
+
+
+def _nvidia(first: DType, second: DType, mantissa: int | None = None) -> MatrixUnit:
+    depth, kinds, total = (
+        32 // first.itemsize,
+        [_PTX_TYPES[first], _PTX_TYPES[second]],
+        "f32" if first.is_float else "s32",
+    )
+    instruction = f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kinds[0]}.{kinds[1]}.{total}"
+    left, right, sums = map(Layout.of, (*_PTX_LAYOUTS[first.itemsize], "n1 n2 m0 m1 m2 | n0 m3"))
+    name = f"mma_16x8x{depth}_{'_'.join(dict.fromkeys(kinds))}"
+    return MatrixUnit(name, (first, second), left, right, sums, instruction, mantissa)
 
 
 def _apple(dtype: DType) -> MatrixUnit:
     left, right, sums = (Layout.of("{1}1 {0}0 {0}1 {1}2 {0}2 | {1}0".format(*pair)) for pair in ("mk", "kn", "mn"))
-    return MatrixUnit(f"simdgroup_8x8x8_{dtype}", dtype, left, right, sums)
+    return MatrixUnit(f"simdgroup_8x8x8_{dtype}", (dtype, dtype), left, right, sums)
 
 
 def _amd(dtype: DType) -> MatrixUnit:
     """RDNA 3 with 32 threads to a wave. Both halves of the wave hold the operands."""
     left, right = (Layout.of(f"{each}0 {each}1 {each}2 {each}3 - | k0 k1 k2 k3") for each in "mn")
-    return MatrixUnit(f"wmma_16x16x16_{dtype}", dtype, left, right, Layout.of("n0 n1 n2 n3 m0 | m1 m2 m3"))
+    return MatrixUnit(f"wmma_16x16x16_{dtype}", (dtype, dtype), left, right, Layout.of("n0 n1 n2 n3 m0 | m1 m2 m3"))
 
 
-NVIDIA = tuple(
-    _nvidia(16, dtype, kind, "k1 k2 m0 m1 m2 | k0 m3 k3", "k1 k2 n0 n1 n2 | k0 k3")
-    for dtype, kind in ((dtypes.float16, "f16"), (dtypes.bfloat16, "bf16"))
-)
-TF32 = _nvidia(8, dtypes.float32, "tf32", "k0 k1 m0 m1 m2 | m3 k2", "k0 k1 n0 n1 n2 | k2", mantissa=10)
+NVIDIA_FLOATS = tuple(_nvidia(dtype, dtype) for dtype in (dtypes.float16, dtypes.bfloat16))
+NVIDIA_INTEGERS = tuple(itertools.starmap(_nvidia, itertools.product((dtypes.int8, dtypes.uint8), repeat=2)))
+NVIDIA = NVIDIA_FLOATS + NVIDIA_INTEGERS
+TF32 = _nvidia(dtypes.float32, dtypes.float32, mantissa=10)
 APPLE = tuple(map(_apple, (dtypes.float16, dtypes.bfloat16, dtypes.float32)))
 AMD = tuple(map(_amd, (dtypes.float16, dtypes.bfloat16)))

@@ -13,12 +13,14 @@ import llvmlite.binding as llvm
 
 from treadle.ir.dtype import DType
 from treadle.targets.dot_units import DotUnit, dot_units
-from treadle.targets.matrix_units import AMD, APPLE, NVIDIA, TF32, MatrixUnit
+from treadle.targets.matrix_units import AMD, APPLE, NVIDIA, NVIDIA_FLOATS, NVIDIA_INTEGERS, TF32, MatrixUnit
 
 DEFAULT_L1_BYTES, DEFAULT_L2_BYTES = 32 << 10, 512 << 10
 """Small caches for today, because a tile that overflows a cache loses more than one that leaves it part empty."""
 WARP = 32
 """The threads of an NVIDIA GPU that run in step."""
+COMMON_SHARED_BYTES = 96 << 10
+"""A block may have this much shared memory on every NVIDIA GPU since sm_80."""
 ARGUMENT_BYTES = 8
 """The size of a pointer or an integer that a GPU's kernel is given."""
 VARIABLE_BYTES = 8 * ARGUMENT_BYTES
@@ -71,6 +73,10 @@ class Target:
     matrix_units: tuple[MatrixUnit, ...] = ()
     dot_units: tuple[DotUnit, ...] = ()
     """The matrix units of a CPU."""
+    most_blocks: int = 65535
+    """In one launch. A kernel with more tasks has a loop over them, which takes registers."""
+    has_asynchronous_copies: bool = False
+    """A copy to shared memory can go on while the thread does other work."""
     has_ldexp: bool = False
     """Scaling a vector by powers of two is an instruction."""
     rounds_to_bfloat16: bool = False
@@ -98,11 +104,13 @@ class Target:
 
     def multiplies(self, dtype: DType) -> bool:
         """Whether a matrix unit takes factors of `dtype`."""
-        return dtype in (*(unit.dtype for unit in self.matrix_units), *(unit.left for unit in self.dot_units))
+        return dtype in (*(unit.dtypes[0] for unit in self.matrix_units), *(unit.left for unit in self.dot_units))
 
     @property
     def staging_bytes(self) -> int:
         """What a kernel's staged values may take."""
+        if self.warp:  # Fusion is then the same on every card, and several blocks fit on a processor.
+            return min(self.scratch_bytes, COMMON_SHARED_BYTES) // 2
         return min(self.l2_bytes, self.scratch_bytes) // 2
 
 
@@ -110,17 +118,17 @@ def _gpu(name: str, triple: str, threads: int, l2_bytes: int, scratch: int, unit
     return Target(
         name, triple, name, "", vector_bytes=16, registers=255, has_fma=True, has_f16c=True,
         l1_bytes=128 << 10, l2_bytes=l2_bytes, threads=threads, block_threads=1024, scratch_bytes=scratch,
-        warp=WARP, matrix_units=units, rounds_to_bfloat16=True,
-        most_buffers=(CUDA_PARAMETER_BYTES - VARIABLE_BYTES) // ARGUMENT_BYTES,
+        warp=WARP, matrix_units=units, rounds_to_bfloat16=True, has_asynchronous_copies=units == NVIDIA,
+        most_blocks=1 << 20, most_buffers=(CUDA_PARAMETER_BYTES - VARIABLE_BYTES) // ARGUMENT_BYTES,
     )  # fmt: skip
 
 
-# Every NVIDIA GPU since sm_80 lets a block opt in to 99 KB of shared memory. The last two serve the simulator alone.
+# The last two serve the simulator alone.
 GPUS = {
     each.name: each
     for each in (
-        _gpu("sm_80", "nvptx64-nvidia-cuda", 108, 40 << 20, 96 << 10, NVIDIA),
-        _gpu("sm_90", "nvptx64-nvidia-cuda", 132, 50 << 20, 96 << 10, NVIDIA),
+        _gpu("sm_80", "nvptx64-nvidia-cuda", 108, 40 << 20, 163 << 10, NVIDIA),
+        _gpu("sm_90", "nvptx64-nvidia-cuda", 132, 50 << 20, 227 << 10, NVIDIA),
         _gpu("apple", "air64-apple-macosx", 16, 8 << 20, 32 << 10, APPLE),
         _gpu("gfx1100", "amdgcn-amd-amdhsa", 96, 6 << 20, 64 << 10, AMD),
     )
@@ -134,7 +142,9 @@ def tightest(targets: Sequence[Target]) -> Target:
 
 
 def with_tf32(target: Target) -> Target:
-    return replace(target, matrix_units=(*target.matrix_units, TF32)) if target.matrix_units == NVIDIA else target
+    if target.matrix_units != NVIDIA:
+        return target
+    return replace(target, matrix_units=(*NVIDIA_FLOATS, TF32, *NVIDIA_INTEGERS))
 
 
 def architecture(triple: str) -> str:

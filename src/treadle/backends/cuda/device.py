@@ -24,7 +24,6 @@ from treadle.support.errors import DeviceError
 from treadle.support.memory import Array, Memory, aligned
 from treadle.targets.target import GPUS, Target
 
-MOST_BLOCKS = 1 << 20
 """Far more than any GPU runs at once. Each block goes on to further tasks by itself."""
 PLAIN_SHARED_BYTES = 48 << 10
 """A kernel must ask for more shared memory than this before it is launched."""
@@ -185,7 +184,8 @@ class CudaDevice(Accelerator):
 
     def _function(self, cubin: bytes, geometry: Geometry, source: str = "") -> CudaFunction:
         module = self.call("cuModuleLoadData", cubin)
-        handle, blocks = self.call("cuModuleGetFunction", module, SYMBOL.encode()), min(geometry.tasks, MOST_BLOCKS)
+        handle = self.call("cuModuleGetFunction", module, SYMBOL.encode())
+        blocks = min(geometry.tasks, self.target.most_blocks)
         function = CudaFunction(handle, blocks, geometry.block_size, geometry.shared_bytes, source)
         self.release_with(function, "cuModuleUnload", module)
         if geometry.shared_bytes > PLAIN_SHARED_BYTES:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.backends.gpu.indices import Indices, unit_of
 from treadle.backends.gpu.writer import stored_type, value_type
-from treadle.ir.index import Index, offset
+from treadle.ir.index import Index, combination, offset, terms
 from treadle.kernel.ir.expression import Guards, Space, Storage
+from treadle.targets.banks import NARROWEST_COPY_BYTES, Swizzle
 
 if TYPE_CHECKING:
     from treadle.backends.gpu.dialects import CDialect
@@ -87,6 +88,11 @@ class ThreadMemory(ABC):
             loaded.update(zip(run, self._read(run, self.indices.condition(access.guards))))
         return loaded[access]
 
+    def copy(self, sources: Mapping[Location, Location]) -> None:
+        """Starts an asynchronous copy to each place from its source. It may as well arrive at once."""
+        for place, source in sources.items():
+            self.store(place, self.load(source))
+
     def store(self, access: Location, value: str) -> None:
         waiting = self._waiting.setdefault(access.storage, {})
         waiting.pop(access, None)
@@ -139,8 +145,32 @@ class CMemory(ThreadMemory):
 
     def element(self, access: Location) -> str:
         name = self.names[access.storage]
+        if swizzle := access.storage.swizzle:
+            return self._swizzled(access, swizzle)
         start = name if access.base == 0 else f"({name} + {self.indices.value(access.base)})"
         return f"{start}[{access.step}]"
+
+    def _swizzled(self, access: Location, swizzle: Swizzle) -> str:
+        """Whole periods are added afterwards, so that few places are worked out, and none in a loop."""
+        periods = combination((atom.index, step) for atom, step in terms(access.base) if step % swizzle.period == 0)
+        within = access.step % swizzle.period
+        address = self.indices.value(access.base - periods + within)
+        place = self.writer.let("i32", f"{address} ^ ({address} >> {swizzle.shift} & {swizzle.mask})")
+        return f"({self.names[access.storage]} + {place} + {self.indices.value(periods)})[{access.step - within}]"
+
+    def copy(self, sources: Mapping[Location, Location]) -> None:
+        left = dict(sources)
+        for place, source in sources.items():
+            if place not in left or not self.dialect.commit:
+                continue
+            shift = source.step - place.step
+            run = place.run_among([each for each in left if left[each] == source.at(each.step + shift)])
+            nbytes = len(run) * place.storage.dtype.itemsize
+            if nbytes >= NARROWEST_COPY_BYTES and unit_of(source.base) % len(run) == shift % len(run) == 0:
+                origin, is_read = self._place([left.pop(each) for each in run]), self.indices.condition(source.guards)
+                with self.writer.provided(self.indices.condition(place.guards)):
+                    self.writer.line(f"copy_async<ALIGNED, {len(run)}>({self._place(run)}, {origin}, {is_read or 1});")
+        super().copy(left)
 
     def _place(self, run: list[Location]) -> str:
         storage = run[0].storage

@@ -45,6 +45,8 @@ def _float_op(op: Op, dtype: DType, operands: Sequence[str], dialect: CDialect) 
         return f"{first} {INFIX[op]} {last}"
     if op is Op.NEG:
         return f"-{first}"
+    if op is Op.MAX and dtype is dtypes.float32 and dialect.maximum:
+        return f"{dialect.maximum}({first}, {last})"
     if op in (Op.MAX, Op.MIN):
         return f"({last} {'>' if op is Op.MAX else '<'} {first} || {last} != {last}) ? {last} : {first}"
     suffix = dialect.float_suffix if dtype is dtypes.float32 else ""

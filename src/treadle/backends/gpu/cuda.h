@@ -16,7 +16,7 @@ HELPER u16 bf16_from_f32(f32 x) {
 #endif
 }
 HELPER u32 tf32_from_f32(f32 x) { u32 y; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y) : "f"(x)); return y; }
-template <class P, bool TRANSPOSED> HELPER P load_matrices(const u16* row) {
+template <class P, bool TRANSPOSED> HELPER P load_matrices(const void* row) {
   P p;
   u32 place = __cvta_generic_to_shared(row);
 #define TWO(how) asm volatile("ldmatrix.sync.aligned.m8n8.x2" how ".shared.b16 {%0, %1}, [%2];" \
@@ -28,6 +28,14 @@ template <class P, bool TRANSPOSED> HELPER P load_matrices(const u16* row) {
   return p;
 }
 template <class P> HELPER P* aligned(const void* place) { return (P*)place; }
+template <int BYTES> HELPER void start_copy(void* to, const void* from, bool is_read) {  // Or else it writes zeros.
+#define COPY(cache) asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" \
+  :: "r"((u32)__cvta_generic_to_shared(to)), "l"(from), "n"(BYTES), "r"(is_read ? BYTES : 0) : "memory")
+  if constexpr (BYTES == 16) COPY("cg"); else COPY("ca");  // Only the widest copy can go past the first cache.
+}
+HELPER void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> HELPER void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+HELPER f32 greater(f32 x, f32 y) { f32 z; asm("max.NaN.f32 %0, %1, %2;" : "=f"(z) : "f"(x), "f"(y)); return z; }
 #endif
 
 template <class To, class From> HELPER To same_bits(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
@@ -41,4 +49,9 @@ template <bool ALIGNED, class P, class T> HELPER void store(T* place, P pack) {
   if (ALIGNED) { *aligned<P>(place) = pack; return; }
   auto parts = same_bits<Pack<T, sizeof(P) / sizeof(T)>>(pack);
   for (int i = 0; i < sizeof(P) / sizeof(T); i++) place[i] = parts.at[i];
+}
+template <bool ALIGNED, int COUNT, class T> HELPER void copy_async(T* to, const T* from, bool is_read) {
+  if (ALIGNED) return start_copy<COUNT * sizeof(T)>(to, from, is_read);
+#pragma unroll 1  // Otherwise this rare path would set how many registers the kernel takes.
+  for (int i = 0; i < COUNT; i++) to[i] = is_read ? from[i] : 0;
 }

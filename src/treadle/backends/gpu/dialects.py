@@ -28,6 +28,8 @@ class Dialect(ABC):
     barrier: str
     always: str
     """The condition that always holds."""
+    commit = wait = ""
+    """The statements that group and await asynchronous copies, if the language has those."""
 
     @abstractmethod
     def memory(self, names: Mapping[Storage, str]) -> ThreadMemory:
@@ -55,6 +57,8 @@ class CDialect(Dialect):
     blocks: str
     float_suffix: str
     """Ends the name of a maths function of float32."""
+    maximum = ""
+    """The function for the greater of two float32 values in which NaN wins, if that is one instruction."""
 
     def memory(self, names: Mapping[Storage, str]) -> CMemory:
         return CMemory(CIndices(Writer(), self.block, self.blocks), self, names)
@@ -94,7 +98,8 @@ class CDialect(Dialect):
 class _Cuda(CDialect):
     prelude = _header("cuda.h")
     thread, block, blocks, barrier = "threadIdx.x", "blockIdx.x", "gridDim.x", "__syncthreads();"
-    float_suffix = "f"
+    commit, wait = "commit_copies();", "wait_for_copies<{}>();"
+    float_suffix, maximum = "f", "greater"
 
     def bitcast(self, value: str, dtype: DType) -> str:
         return f"same_bits<{value_type(dtype)}>({value})"

@@ -59,8 +59,8 @@ class Indices(ABC):
         """Whether the guards hold; empty if they always do."""
 
     @abstractmethod
-    def tasks(self, axes: Sequence[Axis]) -> AbstractContextManager[None]:
-        """A loop over the points of `axes` that fall to this block."""
+    def tasks(self, axes: Sequence[Axis], is_repeated: bool) -> AbstractContextManager[None]:
+        """Runs the points of `axes` that fall to this block: one at most, unless it `is_repeated`."""
 
     @abstractmethod
     def loop(self, counter: str, kind: str, start: str | int, stop: str | int) -> str:
@@ -134,11 +134,13 @@ class CIndices(Indices):
         return str(max(extent, 0)) if isinstance(extent, int) else f"{value} < 0 ? 0 : {value}"
 
     @contextmanager
-    def tasks(self, axes: Sequence[Axis]) -> Iterator[None]:
+    def tasks(self, axes: Sequence[Axis], is_repeated: bool) -> Iterator[None]:
         kind = f"u{index_type(product(axis.extent for axis in axes))[1:]}"
         extents = [self.writer.let(kind, self._at_least_zero(axis.extent)) for axis in axes]
         stop = " * ".join(extents) or "1"
-        with self.writer.scope(f"for ({kind} task = {self._block}; task < {stop}; task += {self._blocks})"):
+        self.writer.line(f"{kind} task = {self._block};")
+        header = f"for (; task < {stop}; task += {self._blocks})" if is_repeated else f"if (task < {stop})"
+        with self.writer.scope(header):
             rest = "task"
             for axis, extent in reversed(list(zip(axes, extents))[1:]):
                 self.bind(axis.symbol, f"{rest} % {extent}")

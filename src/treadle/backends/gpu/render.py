@@ -14,7 +14,7 @@ from treadle.backends.gpu.indices import Indices, index_type, reduced
 from treadle.backends.gpu.warps import matrix_load, multiplied, packed
 from treadle.backends.gpu.writer import value_type
 from treadle.ir.dtype import dtypes
-from treadle.ir.index import Index, Symbol, high, product, substitute, symbols
+from treadle.ir.index import Index, Symbol, substitute, symbols
 from treadle.ir.ops import Op
 from treadle.ir.shape import unflatten
 from treadle.kernel.ir.expression import (
@@ -35,8 +35,8 @@ from treadle.kernel.ir.expression import (
     readers_of,
     walk,
 )
-from treadle.kernel.ir.nest import Assign, Barrier, Block, For, If, Nest, written_in
-from treadle.kernel.ir.stages import COPIES, expressions_of, of_type, points
+from treadle.kernel.ir.nest import Assign, Barrier, Block, Commit, For, If, Nest, Wait, written_in
+from treadle.kernel.ir.stages import COPIES, expressions_of, of_type, points, volume
 from treadle.kernel.lower.legalise import legaliser
 from treadle.support.traversal import postorder
 from treadle.targets.matrix_units import MatrixUnit
@@ -87,7 +87,7 @@ class _LanePoint:
 
 class Renderer:
     def __init__(self, nest: Nest, target: Target, dialect: Dialect) -> None:
-        self.nest, self.dialect = nest, dialect
+        self.nest, self.dialect, self._most_blocks = nest, dialect, target.most_blocks
         storages = dict.fromkeys([*nest.buffers, *written_in(nest.body)])
         self.names = {each: f"m{at}_{re.sub('[^a-zA-Z0-9]', '', each.name)}" for at, each in enumerate(storages)}
         self.memory = dialect.memory(self.names)
@@ -107,10 +107,10 @@ class Renderer:
         for storage in self.names:
             if not is_in_memory(storage):
                 self.memory.declare(storage)
-        count = product(axis.extent for axis in nest.threads)
-        with self.indices.tasks(nest.threads):
+        is_repeated = volume(nest.threads) > self._most_blocks
+        with self.indices.tasks(nest.threads, is_repeated):
             self.block(nest.body)
-            if nest.scratch_bytes and nest.block_size > 1 and high(count) > 1:
+            if nest.scratch_bytes and nest.block_size > 1 and is_repeated:
                 writer.line(dialect.barrier)  # The block's next task uses the same shared memory.
         return dialect.source(nest, self.memory)
 
@@ -121,6 +121,10 @@ class Renderer:
                     self.assign(statement)
                 case Barrier():
                     self.writer.line(self.dialect.barrier)
+                case Commit() if self.dialect.commit:
+                    self.writer.line(self.dialect.commit)
+                case Wait(pending) if self.dialect.wait:
+                    self.writer.line(self.dialect.wait.format(pending))
                 case For():
                     self.loop(statement)
                 case If(guards, then, otherwise):
@@ -222,6 +226,9 @@ class Renderer:
             for copy in points(of_type(assign.tile, *COPIES))
         ]
         order = postorder(expressions_of(stores), _needed_first)
+        sources: dict[Location, Location] = {}
+        if assign.is_asynchronous:
+            order.remove(stores[0].value)
         changing = readers_of(self.written, for_guards + for_stores)
         known: dict[Hashable, str] = {}
 
@@ -246,9 +253,16 @@ class Renderer:
                 continue
             evaluate(order, lanes)
             for (storage, address, value), point in itertools.product(stores, live):
-                self.memory.store(Location.of(storage, point.fixed(address), point.live), point.values[value])
+                place = Location.of(storage, point.fixed(address), point.live)
+                if not assign.is_asynchronous:
+                    self.memory.store(place, point.values[value])
+                elif isinstance(value, Load) and not never_hold((source := point.access(value)).guards):
+                    sources[place] = source
+                else:
+                    self.memory.store(place, self.value(const(0, value.dtype), point, lanes))
+        self.memory.copy(sources)
 
 
 def render(nest: Nest, target: Target, dialect: Dialect) -> str:
-    """Source that defines the kernel `SYMBOL`, for a launch of any number of blocks of `nest.block_size` threads."""
+    """Source that defines the kernel `SYMBOL`, for blocks of `nest.block_size` threads: one a task, up to the limit."""
     return Renderer(nest, target, dialect).source()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from treadle.backends.gpu.access import CMemory, Location
 from treadle.backends.gpu.indices import unit_of
@@ -15,9 +15,10 @@ from treadle.support.errors import verify
 from treadle.targets.matrix_units import MatrixUnit
 from treadle.targets.target import WARP
 
-_ROW = 8
-"""`ldmatrix` reads square matrices with this many 16-bit elements to a row."""
+_ROWS, _ROW_BYTES = 8, 16
+"""The size of the matrices that `ldmatrix` reads."""
 _LANE_BITS = [Symbol(f"lane bit {place}", 0, 1) for place in range(5)]
+_T = TypeVar("_T")
 
 
 def shuffled(writer: Writer, value: str, dtype: DType, mask: int) -> str:
@@ -32,37 +33,44 @@ class _Matrix(NamedTuple):
     is_transposed: bool
 
 
-def _matrix(first: Location, second: Location, thread: Index) -> _Matrix | None:
-    """Lane i gets the elements 2 * (i % 4) and the next of row i // 4; or, transposed, of that column."""
-    warp = Symbol("warp number", 0, high(thread) // WARP)
+def _matrix(word: Sequence[Location], thread: Index) -> _Matrix | None:
+    """Lane i gets word i % 4 of row i // 4; or, transposed, the 16-bit elements 2 * (i % 4) and on of that column."""
+    warp, count = Symbol("warp number", 0, high(thread) // WARP), len(word)
     by_bits = combination([(warp.index, WARP), *((bit.index, 1 << place) for place, bit in enumerate(_LANE_BITS))])
-    start, end = (substitute(each.base + each.step, {terms(thread)[0][0]: by_bits}) for each in (first, second))
+    start, *others = (substitute(each.base + each.step, {terms(thread)[0][0]: by_bits}) for each in word)
+    gaps = [each - start for each in others]
     steps, row_bits = [stride(start, bit) for bit in _LANE_BITS], [thread // (1 << place) % 2 for place in range(3)]
 
     def with_lane(bits: Sequence[Index]) -> Index:
         values: dict[Atom, Index] = {warp: thread // WARP}
         return substitute(start, values | dict(zip(_LANE_BITS, bits)))
 
-    if end - start == 1 and steps[:2] == [2, 4]:
+    if gaps == [*range(1, count)] and steps[:2] == [count, 2 * count]:
         found = _Matrix(with_lane([0, 0, *row_bits]), False)
-    elif isinstance(end - start, int) and steps[2:] == [1, 2, 4]:
-        found = _Matrix(with_lane([*row_bits[1:], 0, 0, 0]) + row_bits[0] * (end - start), True)
+    elif count == 2 and isinstance(gaps[0], int) and steps[2:] == [1, 2, 4]:
+        found = _Matrix(with_lane([*row_bits[1:], 0, 0, 0]) + row_bits[0] * gaps[0], True)
     else:
         return None
-    return found if unit_of(found.row) % _ROW == offset(found.row) % _ROW == 0 else None
+    length = _ROW_BYTES // word[0].storage.dtype.itemsize
+    return found if unit_of(found.row) % length == offset(found.row) % length == 0 else None
+
+
+def _in_words(elements: Sequence[_T], dtype: DType) -> list[Sequence[_T]]:
+    count = 4 // dtype.itemsize
+    return [elements[first : first + count] for first in range(0, len(elements), count)]
 
 
 def matrix_load(memory: CMemory, accesses: Sequence[Location], thread: Index) -> str | None:
     """An operand of a matrix unit from one `ldmatrix`, if its elements lie in memory as that instruction needs them."""
     storage = accesses[0].storage
     is_plain = all(each.storage is storage and not each.guards for each in accesses)
-    if not is_plain or storage.space is not Space.LOCAL or storage.dtype.itemsize != 2:
+    if not is_plain or storage.space is not Space.LOCAL or storage.dtype.itemsize > 2:
         return None
-    pairs = zip(accesses[::2], accesses[1::2])
-    matrices = [matrix for pair in pairs if (matrix := _matrix(*pair, thread))]
-    if 2 * len(matrices) != len(accesses) or len({each.is_transposed for each in matrices}) > 1:
+    words = _in_words(accesses, storage.dtype)
+    matrices = [matrix for word in words if (matrix := _matrix(word, thread))]
+    if len(matrices) != len(words) or len({each.is_transposed for each in matrices}) > 1:
         return None
-    rows, lanes = [each.row for each in matrices], _ROW
+    rows, lanes = [each.row for each in matrices], _ROWS
     while len(rows) > 1:  # Each eight lanes name the rows of the next matrix.
         rows = [even + (odd - even) * (thread // lanes % 2) for even, odd in zip(rows[::2], rows[1::2])]
         lanes *= 2
@@ -75,21 +83,22 @@ def packed(writer: Writer, unit: MatrixUnit, values: Sequence[str]) -> str:
     if unit.mantissa:
         words = [writer.let("u32", f"tf32_from_f32({value})") for value in values]
     else:
-        words = [word_of(pair) for pair in zip(values[::2], values[1::2])]
+        words = [word_of(word) for word in _in_words(values, unit.dtypes[0])]
     return writer.let(f"Pack<u32, {len(words)}>", f"{{{{{', '.join(words)}}}}}")
 
 
 def multiplied(writer: Writer, unit: MatrixUnit, left: str, right: str, sums: Sequence[str]) -> str:
     """The name of the pack that holds this thread's part of left * right + sums."""
     verify(unit.instruction, f"the matrix unit {unit} has no instruction in CUDA")
-    name, result = unit.instruction.replace(".", "_"), f"Pack<f32, {len(sums)}>"
-    words = [layout.elements * unit.dtype.itemsize // 4 for layout in (unit.left, unit.right)]
+    name, result = unit.instruction.replace(".", "_"), f"Pack<{value_type(unit.sum_dtype)}, {len(sums)}>"
+    held = "f" if unit.sum_dtype.is_float else "r"
+    words = [layout.elements * unit.dtypes[0].itemsize // 4 for layout in (unit.left, unit.right)]
     counts = {"d": len(sums), "a": words[0], "b": words[1], "c": len(sums)}
     numbers = iter(range(sum(counts.values())))
     slots = ", ".join("{" + ", ".join(f"%{next(numbers)}" for _ in range(count)) + "}" for count in counts.values())
     outputs, *inputs = (
         ", ".join(f'"{constraint}"({pack}.at[{each}])' for each in range(count))
-        for constraint, (pack, count) in zip(("=f", "r", "r", "f"), counts.items())
+        for constraint, (pack, count) in zip((f"={held}", "r", "r", held), counts.items())
     )
     definition = f"""#ifdef __CUDACC__
 HELPER {result} {name}(Pack<u32, {words[0]}> a, Pack<u32, {words[1]}> b, {result} c) {{

@@ -20,7 +20,6 @@ from treadle.support.memory import Array
 from treadle.targets.target import ARGUMENT_BYTES, VARIABLE_BYTES, Target
 
 TRIPLE = "opencl"
-MOST_GROUPS = 65535
 """Keeps the global size within 32 bits, which is all that some devices count to."""
 MOST_THREADS = 1024
 BUFFER_BYTES = 2 * ARGUMENT_BYTES
@@ -177,7 +176,7 @@ class OpenClDevice(Accelerator):
                 f"{self.name} has registers for {most} threads of a kernel that needs {geometry.block_size}. "
                 "Give it smaller LOCAL axes with contiguous(opts=...)."
             )
-        return OpenClFunction(kernel, min(geometry.tasks, MOST_GROUPS), geometry.block_size)
+        return OpenClFunction(kernel, min(geometry.tasks, self.target.most_blocks), geometry.block_size)
 
     def launch(self, code: OpenClFunction, places: Sequence[Place], values: Sequence[int]) -> None:
         kernel, groups, block_size = code

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from treadle.support.memory import Array
@@ -36,3 +38,22 @@ class Ledger:
         if is_write and (clashes := is_foreign(self._readers)).any():
             return int(clashes.argmax()), "read"
         return None
+
+
+class Flights:
+    """For each element that an asynchronous copy is on its way to, the thread that started it, and its group."""
+
+    def __init__(self, size: int) -> None:
+        self._threads, self._groups = np.full((2, size), _NOBODY, np.int32)
+
+    def start(self, places: Array, threads: Array, groups: Array) -> None:
+        self._threads[places], self._groups[places] = threads, groups
+
+    def are_under_way(self, places: Any) -> Array:
+        return np.asarray(self._threads[places] != _NOBODY)
+
+    def land(self, places: Array, groups: Array) -> tuple[Array, Array]:
+        """Ends those copies to `places` that belong to earlier groups than `groups`. Gives their places and threads."""
+        arrived = places[self.are_under_way(places) & (self._groups[places] < groups)]
+        threads, self._threads[arrived] = self._threads[arrived], _NOBODY
+        return arrived, threads

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.backends.reference.elementwise import FUNCTIONS, apply_elementwise, widened
-from treadle.backends.reference.races import Ledger
+from treadle.backends.reference.races import Flights, Ledger
 from treadle.ir.index import Index, Symbol, evaluate, stride
 from treadle.kernel.ir.expression import (
     Apply,
@@ -36,7 +36,7 @@ from treadle.kernel.ir.expression import (
     walk,
 )
 from treadle.kernel.ir.footprints import on_arrays
-from treadle.kernel.ir.nest import Assign, Barrier, Block, For, If, Nest, written_in
+from treadle.kernel.ir.nest import Assign, Barrier, Block, Commit, For, If, Nest, Wait, written_in
 from treadle.kernel.ir.stages import COPIES, Axis, expressions_of, of_type, points, volume
 from treadle.support.errors import VerificationError, verify
 from treadle.support.memory import Array
@@ -78,6 +78,7 @@ class _WatchedArray:
     threads: Ledger | None = None
     start: int = 0
     width: int = 1
+    flights: Flights | None = None
 
 
 def _overlapping(arrays: dict[Storage, Array]) -> Iterator[list[Storage]]:
@@ -116,7 +117,7 @@ def _coordinates(layout: Layout, dimensions: str) -> Any:
 
 def _multiplied(unit: MatrixUnit, operands: Sequence[Array]) -> list[Array]:
     """Assembles each warp's matrices from its threads' registers, and hands the result out again."""
-    held = np.moveaxis(np.stack([each.astype(np.float32) for each in operands], -1), _THREAD, -2)
+    held = np.moveaxis(np.stack([each.astype(unit.sum_dtype.numpy) for each in operands], -1), _THREAD, -2)
     held = held.reshape(*held.shape[:-2], -1, 1 << len(unit.sums.lanes), len(operands))
     matrices = []
     for layout, dimensions in ((unit.left, "mk"), (unit.right, "kn"), (unit.sums, "mn")):
@@ -125,7 +126,8 @@ def _multiplied(unit: MatrixUnit, operands: Sequence[Array]) -> list[Array]:
             dropped = 23 - unit.mantissa
             rounded = (own.view(np.uint32) + (1 << (dropped - 1))) >> dropped << dropped
             own = np.where(np.isfinite(own), rounded.view(np.float32), own)
-        matrices.append(np.empty((*own.shape[:-2], *map(unit.size, dimensions))))
+        wide = np.float64 if unit.sum_dtype.is_float else np.int64
+        matrices.append(np.empty((*own.shape[:-2], *map(unit.size, dimensions)), wide))
         matrices[-1][_coordinates(layout, dimensions)] = own
     result = (matrices[0] @ matrices[1] + matrices[2])[_coordinates(unit.sums, "mn")]
     result = np.moveaxis(result.reshape(*result.shape[:-3], -1, unit.sums.elements), -2, _THREAD)
@@ -211,12 +213,14 @@ class _Simulator:
         for first in range(0, total, batch):
             self.numbers = np.arange(first, min(first + batch, total))
             self.grid = np.unravel_index(self.numbers, self.extents or [1])
-            self.epochs = np.zeros_like(self.numbers)
+            self.epochs, self.groups = np.zeros_like(self.numbers), np.zeros_like(self.numbers)
             for storage, count in owners.items():
                 elements = _garbage(storage, len(self.numbers) * count)
                 is_shared = storage.space is Space.LOCAL and self.block_size > 1
                 self.memories[storage] = _WatchedArray(elements, threads=Ledger(len(elements)) if is_shared else None)
             self.block(self.nest.body, np.arange(len(self.numbers)))
+            is_flying = any(each.flights and each.flights.are_under_way(...).any() for each in self.memories.values())
+            verify(not is_flying, "the kernel ends with copies under way")
 
     def block(self, block: Block, tasks: Array) -> None:
         """Runs `block` in some `tasks` of the batch."""
@@ -230,6 +234,10 @@ class _Simulator:
                     self.assign(statement, counters, crew)
                 case Barrier():
                     self.epochs[tasks] += 1
+                case Commit():
+                    self.groups[tasks] += 1
+                case Wait(pending):
+                    self.wait(tasks, pending)
                 case If(guards, then, otherwise):
                     point = self.evaluate(walk(each.value for each in lookups(guards)), _ArrayPoint(counters), crew)
                     is_taken = np.broadcast_to(np.ravel(point.holds(guards)), tasks.shape)
@@ -241,6 +249,15 @@ class _Simulator:
                     for counter in range(starts.min(), stops.max()):
                         self.counters[axis.symbol] = counter
                         self.block(body, tasks[(starts <= counter) & (counter < stops)])
+
+    def wait(self, tasks: Array, pending: int) -> None:
+        """A copy counts as written when it starts, and again when it arrives."""
+        for storage, memory in self.memories.items():
+            if memory.flights:
+                places = tasks[:, None] * storage.size + np.arange(storage.size)
+                places, threads = memory.flights.land(places, self.groups[tasks, None] - pending)
+                if memory.threads:
+                    memory.threads.record(places, threads, True, self.epochs[places // storage.size])
 
     def _recipe(self, assign: Assign) -> _Recipe:
         """Copies run together along the axes that give each its own elements, in every buffer that is stored to."""
@@ -278,7 +295,12 @@ class _Simulator:
             for storage, address, value in assign.stores:
                 places = self.locate(storage, point.index(address), crew, is_write=True)
                 places, values, live = np.broadcast_arrays(places, point.values[value], crew.live)
-                self.memories[storage].elements[places[live]] = values[live]
+                memory = self.memories[storage]
+                memory.elements[places[live]] = values[live]
+                if assign.is_asynchronous:
+                    memory.flights = memory.flights or Flights(len(memory.elements))
+                    columns = np.broadcast_arrays(places, crew.threads, self.groups[crew.tasks], live)
+                    memory.flights.start(*(column[columns[-1]] for column in columns[:-1]))
 
     def evaluate(self, order: Sequence[Expr], point: _ArrayPoint, crew: _Crew) -> _ArrayPoint:
         for expr in order:
@@ -333,6 +355,10 @@ class _Simulator:
         else:
             owner = crew.tasks if storage.space is Space.LOCAL else crew.tasks * self.block_size + crew.threads
             places = owner * storage.size + address
+        if memory.flights and (memory.flights.are_under_way(places) & crew.live).any():
+            raise VerificationError(
+                f"a race: the kernel {verb} an element of {storage} while a copy to it is under way"
+            )
         if memory.tasks or memory.threads:
             *columns, live = np.broadcast_arrays(places, address, crew.tasks, crew.threads, crew.live)
             touched, elements, tasks, threads = (column[live] for column in columns)

@@ -15,6 +15,7 @@ from treadle.ir.ops import COMPARISONS, Op
 from treadle.support.enums import quick_members
 from treadle.support.interning import Interned
 from treadle.support.traversal import postorder
+from treadle.targets.banks import Swizzle
 from treadle.targets.dot_units import DotUnit
 from treadle.targets.matrix_units import MatrixUnit
 
@@ -51,10 +52,11 @@ class Storage(metaclass=Interned):
     size: int
     space: Space
     shortfall: int = 0
+    swizzle: Swizzle | None = None
 
     def __repr__(self) -> str:
         least = f"{self.size - self.shortfall}.." if self.shortfall else ""
-        return f"{self.name}: {self.dtype}[{least}{self.size}]"
+        return f"{self.name}: {self.dtype}[{least}{self.size}]" + (" swizzled" if self.swizzle else "")
 
     @staticmethod
     @functools.lru_cache(4096)
@@ -70,6 +72,8 @@ class Storage(metaclass=Interned):
         return self.size * self.dtype.itemsize
 
     def resized(self, size: int) -> Storage:
+        if self.swizzle:
+            return Storage(self.name, self.dtype, size, self.space, 0, self.swizzle)
         return Storage(self.name, self.dtype, size, self.space)
 
     def contains(self, address: Index) -> bool:
@@ -241,7 +245,7 @@ class Fragment(Expr):
     """In a nest: this thread's element `number` of a MatrixUnit's result, from its elements of left, right and sums."""
 
     def __init__(self, unit: MatrixUnit, number: int, operands: tuple[Expr, ...]) -> None:
-        super().__init__(dtypes.float32, operands)
+        super().__init__(unit.sum_dtype, operands)
         self.unit, self.number = unit, number
 
     def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:

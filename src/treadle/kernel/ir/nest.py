@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from treadle.ir.index import Index, Symbol, symbols
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Expr, Guards, Space, Storage, loads
+from treadle.kernel.ir.expression import Expr, Guards, Load, Rewriter, Space, Storage, loads
 from treadle.kernel.ir.stages import THREADS, TILE, Axis, Store, expressions_of, of_type, volume
 from treadle.kernel.ir.text import INDENT, axis_text, guards_text, store_lines, value_text
 from treadle.support.caching import cached_property
@@ -33,6 +33,8 @@ class Assign:
     stores: tuple[Store, ...]
     guards: Guards = ()
     prefetches: tuple[Prefetch, ...] = ()
+    is_asynchronous: bool = False
+    """It copies a tensor's elements to shared memory, where they may not be touched until a `Wait` has seen them in."""
 
     @property
     def lane(self) -> Axis | None:
@@ -68,7 +70,19 @@ class Barrier:
     """No thread of the block goes on until all have come here, and then each sees what the others wrote."""
 
 
-Statement: TypeAlias = Assign | For | If | Barrier
+@dataclass(frozen=True)
+class Commit:
+    """Makes one group of the asynchronous copies that the thread has started since its last `Commit`."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """The thread's own groups of copies have arrived, but for the last `pending`. Others see them after a `Barrier`."""
+
+    pending: int
+
+
+Statement: TypeAlias = Assign | For | If | Barrier | Commit | Wait
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -80,6 +94,23 @@ def assignments(block: Block) -> Iterator[Assign]:
             yield from assignments(statement.body)
         elif isinstance(statement, If):
             yield from assignments(statement.then + statement.otherwise)
+
+
+def rewritten(block: Block, rewriter: Rewriter, change: Callable[[Assign], Assign]) -> Block:
+    """With every index and value rewritten, and each assignment then passed to `change`."""
+
+    def rebuilt(statement: Statement) -> Statement:
+        match statement:
+            case For(axis, start, stop, body):
+                return For(axis, rewriter(start), rewriter(stop), rewritten(body, rewriter, change))
+            case If(guards, then, otherwise):
+                return If(rewriter.guards(guards), *(rewritten(each, rewriter, change) for each in (then, otherwise)))
+            case Assign(stores=stores, guards=guards):
+                stores = tuple(store.rewritten(rewriter) for store in stores)
+                return change(replace(statement, stores=stores, guards=rewriter.guards(guards)))
+        return statement
+
+    return tuple(map(rebuilt, block))
 
 
 def written_in(block: Block) -> list[Storage]:
@@ -132,8 +163,14 @@ def _block_lines(block: Block) -> list[str]:
                 lines += ["else", *_indented(_block_lines(otherwise))] if otherwise else []
             case Barrier():
                 lines.append("barrier")
+            case Commit():
+                lines.append("commit")
+            case Wait(pending):
+                lines.append(f"wait for all but {pending}")
             case Assign(tile, stores, guards):
                 own = store_lines(stores, guards)
+                if statement.is_asynchronous:
+                    own[-1] = f"async {own[-1]}"
                 own += [f"prefetch {each.storage.name}[{each.address}]" for each in statement.prefetches]
                 lines += _in_loops(tile, own)
     return lines
@@ -174,4 +211,6 @@ def verify_nest(nest: Nest) -> None:
                     verify(all(axis.type in TILE for axis in tile), "a serial axis is in a tile")
                     verify(all(each.storage in known for each in loads(values)), "an unknown buffer is read")
                     verify(all(each.value.dtype is each.storage.dtype for each in stores), "a store changes dtype")
+                    is_copy = len(stores) == 1 and isinstance(stores[0].value, Load)
+                    verify(is_copy or not statement.is_asynchronous, "only a copy can be asynchronous")
             verify(used <= bound, f"{set(used - bound)} are not bound")

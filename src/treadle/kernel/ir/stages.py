@@ -46,6 +46,8 @@ class Axis(metaclass=InternedDataclass):
     ordered: bool = False
     is_fenced: bool = False
     """Each iteration ends at a barrier."""
+    pipeline: int = 0
+    """For how many iterations at once shared memory holds the tiles that are copied inside it."""
 
     @cached_property
     def symbol(self) -> Symbol:

@@ -107,9 +107,10 @@ def store_lines(stores: Sequence[Store], guards: Guards, over: str = "") -> list
 
 
 def axis_text(axis: Axis) -> str:
-    return (
+    text = (
         f"{'ordered ' * axis.ordered}{'fenced ' * axis.is_fenced}{axis.type.name.lower()} {axis.name} < {axis.extent}"
     )
+    return f"{text} pipelined by {axis.pipeline}" if axis.pipeline else text
 
 
 def kernel_text(kernel: Kernel) -> str:

@@ -1,4 +1,4 @@
-"""Words: neighbouring terms of a factor in 32 bits, as a CPU's matrix units take them."""
+"""Words: neighbouring terms of a factor in 32 bits, as matrix units take them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from treadle.ir.dtype import DType, dtypes, unsigned_of
 from treadle.ir.ops import Op
 from treadle.ir.ranges import Range, range_of
-from treadle.kernel.ir.expression import Apply, Const, Dot, Expr, factors_of, operands_of, walk
+from treadle.kernel.ir.expression import Apply, Const, Dot, Expr, factors_of, narrowest, operands_of, walk
 from treadle.targets.dot_units import DotUnit
 
 
@@ -24,6 +24,30 @@ def range_in(value: Expr) -> Range:
         else:
             found[expr] = Range.of(expr.dtype)
     return found[value]
+
+
+def _uncast(value: Expr) -> Expr:
+    """An integer without the casts that keep its value."""
+    while (sources := operands_of(value, Op.CAST)) and sources[0].dtype.is_integer:
+        if not range_in(sources[0]).fits(value.dtype):
+            break
+        value = sources[0]
+    return value
+
+
+def narrowed(value: Expr) -> Expr:
+    """`value` as a GPU's matrix units take it: with no cast that widens a float, or in 8 bits if it fits them."""
+    if not value.dtype.is_integer:
+        return narrowest(value)
+    value = _uncast(value)
+    if value.dtype.itemsize == 1:
+        return value
+    return next((value.cast(each) for each in (dtypes.int8, dtypes.uint8) if range_in(value).fits(each)), value)
+
+
+def unit_factors(term: Expr) -> tuple[Expr, ...]:
+    """What `term` multiplies, each narrowed; none if it is no product."""
+    return tuple(map(narrowed, factors_of(term)))
 
 
 def factors_for(unit: DotUnit, term: Expr) -> tuple[Expr, Expr] | None:
@@ -41,10 +65,8 @@ def factors_for(unit: DotUnit, term: Expr) -> tuple[Expr, Expr] | None:
 
 def _bits(value: Expr, field: DType) -> Expr:
     """Those of `value` as a field, with zeros above them."""
-    while (sources := operands_of(value, Op.CAST)) and sources[0].dtype.is_integer and not field.is_float:
-        if not range_in(sources[0]).fits(value.dtype):
-            break
-        value = sources[0]
+    if not field.is_float:
+        value = _uncast(value)
     return value.cast(field).bitcast(unsigned_of(field)).cast(dtypes.uint32)
 
 

@@ -9,6 +9,7 @@ from treadle.ir.index import Index
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Rewriter, Space, Storage, load, open_guards
 from treadle.kernel.ir.stages import THREADS, TILE, Axis, Kernel, Stage, Store, offset_in, volume
+from treadle.kernel.lower.pipelining import is_pipelined
 
 
 def _fetched_ahead(kernel: Kernel, stage: Stage) -> Axis | None:
@@ -19,7 +20,7 @@ def _fetched_ahead(kernel: Kernel, stage: Stage) -> Axis | None:
         return None
     is_shared = loops[-1].type is AxisType.REDUCE and kernel.is_shared(loops[-1])
     reads_tensors = all(each.storage in kernel.operands for each in stage.loads)
-    return loops[-1] if is_shared and loops[-1].size > 1 and reads_tensors else None
+    return loops[-1] if is_shared and loops[-1].size > 1 and reads_tensors and not is_pipelined(kernel, stage) else None
 
 
 def double_buffered(kernel: Kernel) -> Kernel:

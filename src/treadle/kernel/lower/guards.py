@@ -14,18 +14,21 @@ from treadle.kernel.ir.expression import (
     Argument,
     Expr,
     Guards,
+    Holds,
     IndexValue,
     Load,
     Rewriter,
     Space,
+    holds,
     load,
     lookups,
     never_hold,
     open_guards,
+    walk,
 )
 from treadle.kernel.ir.footprints import is_one_to_one
 from treadle.kernel.ir.nest import Assign, Block, For, If
-from treadle.kernel.ir.stages import SERIAL, THREADS, TILE, Axis, Store, at_corner, of_type
+from treadle.kernel.ir.stages import SERIAL, THREADS, TILE, Axis, Store, at_corner, expressions_of, of_type
 
 MOST_EDGES = 2
 """Each doubles a tile's code."""
@@ -214,7 +217,7 @@ def masking(guards: Guards) -> Rewriter:
 def _has_room(store: Store) -> bool:
     """Whether every point of the loops, those of the padding too, has an element of scratch to itself."""
     storage, address = store.storage, store.address
-    return storage.space is Space.LOCAL and storage.contains(address) and is_one_to_one(address)
+    return storage.space in (Space.LOCAL, Space.REGISTER) and storage.contains(address) and is_one_to_one(address)
 
 
 def assignment(tile: Sequence[Axis], stores: Sequence[Store], guards: Guards, is_padding: bool) -> Block:
@@ -224,6 +227,23 @@ def assignment(tile: Sequence[Axis], stores: Sequence[Store], guards: Guards, is
     # Scratch that has room for the padding takes it, which spares a mask here and another where it is read.
     has_room = is_padding and all(map(_has_room, stores))
     return (Assign(tuple(tile), tuple(each.rewritten(masked) for each in stores), () if has_room else guards),)
+
+
+def by_masks(tile: Sequence[Axis], stores: Sequence[Store]) -> Block:
+    """A tile that lies wholly on the open side of a mask such as attention's does not test each element."""
+    counters = {axis.symbol for axis in tile}
+
+    def is_across(guard: Index) -> bool:
+        return involves(guard, tile) and is_affine(guard, counters) and not lookups([guard])
+
+    masks = [each for each in walk(expressions_of(stores)) if isinstance(each, Holds)]
+    masks = [each for each in masks if all(map(is_across, each.guards))]
+    opened = Rewriter(replaced={mask: holds(()) for mask in masks})
+    return conditional(
+        tuple(at_corner(guard, tile, is_best=False) for mask in masks for guard in mask.guards),
+        lambda: (Assign(tuple(tile), tuple(store.rewritten(opened) for store in stores)),),
+        lambda: (Assign(tuple(tile), tuple(stores)),),
+    )
 
 
 def _by_margins(tile: Sequence[Axis], stores: Sequence[Store]) -> Block:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle.ir.dtype import DType, dtypes
-from treadle.ir.index import Index, Symbol, combination, is_affine, low, stride, substitute, symbols
+from treadle.ir.index import Index, Symbol, is_affine, low, stride, substitute, symbols
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import (
@@ -25,11 +25,12 @@ from treadle.kernel.ir.expression import (
     Space,
     Storage,
     cost,
-    factors_of,
     holds,
     load,
+    loads,
     open_guards,
     operands_of,
+    walk,
 )
 from treadle.kernel.ir.nest import Assign, Barrier, Block, For, Nest, read_in, written_in
 from treadle.kernel.ir.reindex import padded, tiled
@@ -53,11 +54,13 @@ from treadle.kernel.ir.stages import (
     with_support_as_guards,
 )
 from treadle.kernel.ir.terms import is_sum_of_products
+from treadle.kernel.ir.words import unit_factors
 from treadle.kernel.lower.double_buffer import double_buffered
 from treadle.kernel.lower.guards import (
     assignment,
     bounded_loops,
     by_edges,
+    by_masks,
     by_remainders,
     conditional,
     full_or_edge,
@@ -66,7 +69,9 @@ from treadle.kernel.lower.guards import (
     masking,
     plain_stores,
 )
+from treadle.kernel.lower.pipelining import is_pipelined, pipelined
 from treadle.kernel.lower.prefetch import with_prefetches
+from treadle.kernel.lower.registers import with_values_in_registers
 from treadle.kernel.lower.scales import as_scaled_codes, nested_sums
 from treadle.targets.matrix_units import Layout, UnitUse
 
@@ -152,29 +157,52 @@ def _whole_loop(axis: Axis, body: Block) -> For:
 
 def _matrix_step(use: UnitUse, tile: Sequence[Axis], term: Expr, sums: Load, term_guards: Guards) -> Assign:
     """One instruction for each copy of the matrix unit's tile. Both operands are zero where a term is left out."""
-    unit, by_name = use.unit, {axis.name: axis for axis in tile}
+    unit, symbols_by_name = use.unit, {axis.name: axis.symbol for axis in tile}
     lane = Axis("lane", 1 << len(unit.sums.lanes), AxisType.WARP)
 
-    def at(layout: Layout, register: int) -> dict[Symbol, Index]:
-        bits = layout.bits(lane.index, register)
-        return {
-            by_name[name].symbol: combination((bits.get((dimension, low + bit), 0), 1 << bit) for bit in range(width))
-            for name, (dimension, low, width) in use.pieces
-        }
+    def at(layout: Layout, register: int, lane: Index = lane.index) -> dict[Symbol, Index]:
+        return {symbols_by_name[name]: counter for name, counter in use.counters(layout, lane, register).items()}
 
-    left, right = factors_of(term)
+    def element(value: Expr, layout: Layout, register: int) -> Expr:
+        # Registers have the same addresses in every lane.
+        values, first = at(layout, register), at(layout, register, 0)
+        held: dict[Expr, Expr] = {
+            each: load(each.storage, substitute(each.address, first), Rewriter(values).guards(each.guards))
+            for each in loads([value])
+            if each.storage.space is Space.REGISTER
+        }
+        return Rewriter(values, replaced=held)(value)
+
+    left, right = unit_factors(term)
     if use.is_swapped:
         left, right = right, left
     operands = []
     for factor, layout in ((left, unit.left), (right, unit.right)):
         value = holds(term_guards).where(factor, 0)
-        operands += [Rewriter(at(layout, register))(value) for register in range(layout.elements)]
+        operands += [element(value, layout, register) for register in range(layout.elements)]
     addresses = [substitute(sums.address, at(unit.sums, register)) for register in range(unit.sums.elements)]
     operands += [Load(sums.storage, address, ()) for address in addresses]
     results = [Fragment(unit, number, tuple(operands)) for number in range(unit.sums.elements)]
     stores = tuple(Store(sums.storage, address, result) for address, result in zip(addresses, results))
     others = [axis for axis in tile if axis.name not in use.names]
     return Assign(by_depth([*others, lane]), stores)
+
+
+def _carried(kernel: Kernel, stage: Stage) -> Expr | None:
+    """What the stage adds its sum to, if that is in registers. The sum can start there, and needs none of its own."""
+    (storage, _, value), *others = stage.stores
+    earlier, total = operands_of(value, Op.ADD) or (value, None)
+    if (
+        others
+        or storage.space is not Space.REGISTER
+        or total is not stage.reduction
+        or of_type(stage.axes, AxisType.GROUP_REDUCE)
+    ):
+        return None
+    beside = [each for axis in stage.reduced_axes for each in kernel.inside(axis) if each is not stage]
+    changing = {store.storage for each in beside for store in each.stores}
+    is_settled = all(each.storage.space is Space.REGISTER and each.storage not in changing for each in loads([earlier]))
+    return earlier if is_settled and total not in walk([earlier]) else None
 
 
 def _covered_last(axes: Sequence[Axis], stage: Stage) -> list[Axis]:
@@ -207,6 +235,7 @@ class _Accumulator:
             self.tile, self.held, self.outputs = (_covered_last(each, stage) for each in (self.tile, *[self.held] * 2))
         space = Space.TILE if stage.tile_unit else Space.REGISTER
         self.sums = self._buffer("sums", self.reduction.dtype.arithmetic, self.held, space)
+        self.carried = _carried(kernel, stage) if stage.unit and not any(map(stage.reduces, self.around)) else None
 
     def _buffer(self, name: str, dtype: DType, axes: Sequence[Axis], space: Space) -> Load:
         axes = [axis for axis in axes if axis.type not in THREADS or space is Space.LOCAL]
@@ -236,7 +265,8 @@ class _Accumulator:
         return nested(0, self.stage.guards)
 
     def opening(self) -> Block:
-        return self._set(self.sums, Const(identity_of(self.reduction.combine, self.reduction.dtype)), self.held)
+        start = self.carried or Const(identity_of(self.reduction.combine, self.reduction.dtype))
+        return self._set(self.sums, start, self.held)
 
     def closing(self) -> Block:
         return bounded_loops([], self.outputs, self.stage.guards, self._finished)
@@ -288,7 +318,7 @@ class _Accumulator:
         if self.group:
             sharing, result = self._across_group(result)
             block += sharing
-            if any(store.storage.space is not Space.PRIVATE for store in self.stage.stores):
+            if any(store.storage.space in (Space.LOCAL, Space.GLOBAL) for store in self.stage.stores):
                 guards += open_guards(-axis.index for axis in self.group)
         outer = [axis for axis in self.around if self.stage.reduces(axis)]
         if not outer:
@@ -360,7 +390,8 @@ class _Accumulator:
 
     def _epilogue(self, result: Load, guards: Guards) -> Block:
         def stores_of(value: Load) -> list[Store]:
-            rewriter = Rewriter(replaced={self.reduction: value.cast(self.reduction.dtype)})
+            total = self.carried + self.reduction if self.carried else self.reduction
+            rewriter = Rewriter(replaced={total: value.cast(self.reduction.dtype)})
             return [store.rewritten(rewriter) for store in self.stage.stores]
 
         copies = of_type(self.outputs, *COPIES)
@@ -368,6 +399,8 @@ class _Accumulator:
         is_padding = self.stage.is_only_padded and not self.group
 
         def finish(cutting: Guards) -> Block:
+            if self.stage.unit and not cutting:
+                return by_masks(self.outputs, stores_of(result))
             if not copies or self.scratch is Space.PRIVATE or (not cutting and size <= LARGEST_UNROLLED_EPILOGUE):
                 return assignment(self.outputs, stores_of(result), cutting, is_padding)
             # Copies that are neighbours in memory stay together, so that they can be transposed in registers.
@@ -405,6 +438,17 @@ def _synchronised(parts: Sequence[Block], is_repeated: bool) -> Block:
     return (*block, Barrier()) if is_repeated and any(map(conflicts, range(len(parts)))) else block
 
 
+def _shared_loop(kernel: Kernel, axis: Axis, members: Sequence[Stage], depth: int) -> Block:
+    copies = [each for each in members if is_pipelined(kernel, each) and kernel.own_axes(each) == [*each.axes[depth:]]]
+    body = _lower_stages(kernel, [each for each in members if each not in copies], depth, is_repeated=True)
+    if axis.is_fenced:
+        body += (Barrier(),)
+    bounds = tuple(guard for guard in members[0].support if _last_loop(members[0], guard) == axis)
+    (loop,) = bounded_loops([axis], (), bounds, lambda _: body) if bounds else (_whole_loop(axis, body),)
+    assert isinstance(loop, For)
+    return pipelined(loop, _lower_stages(kernel, copies, depth), bounds) if copies else (loop,)
+
+
 def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeated: bool = False) -> Block:
     parts: list[Block] = []
     for axis, members in branches(stages, depth):
@@ -412,8 +456,7 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
         if axis is not None:
             open_here = [_Accumulator(kernel, each) for each in members if _register_run(each)[0][:1] == [axis]]
             parts += [each.opening() for each in open_here]
-            body = _lower_stages(kernel, members, depth + 1, is_repeated=True)
-            parts.append((_whole_loop(axis, (*body, Barrier()) if axis.is_fenced else body),))
+            parts.append(_shared_loop(kernel, axis, members, depth + 1))
             parts += [each.closing() for each in open_here]
         elif stage.reduction is None:
             block = plain_stores(stage.axes[depth:], stage.stores, stage.guards, stage.is_only_padded)
@@ -421,14 +464,36 @@ def _lower_stages(kernel: Kernel, stages: Sequence[Stage], depth: int, is_repeat
         else:
             reduction = _Accumulator(kernel, stage)
             parts.append(with_prefetches(reduction.lowered(depth), kernel, stage, reduction.run))
-    has_threads = any(axis.type in THREADS for axis in kernel.axes)
-    return _synchronised(parts, is_repeated) if has_threads else sum(parts, ())
+    return _synchronised(parts, is_repeated) if of_type(kernel.axes, *THREADS) else sum(parts, ())
+
+
+def _last_loop(stage: Stage, guard: Index) -> Axis | None:
+    return next((axis for axis in reversed(stage.axes) if axis.symbol in symbols(guard)), None)
+
+
+def _with_support_as_bounds(kernel: Kernel, stage: Stage) -> Stage:
+    """Keeps only the support that lets a block's threads skip whole iterations of a loop, which then bounds that loop.
+
+    Skipping less than that would save a GPU little, and put a test before each term.
+    """
+
+    def is_bound(guard: Index) -> bool:
+        if (loop := _last_loop(stage, guard)) is None or not loop.ordered or not kernel.is_shared(loop):
+            return False
+        return loop.type in SERIAL and all(guard in each.support for each in kernel.inside(loop))
+
+    return replace(stage, support=tuple(filter(is_bound, stage.support)))
 
 
 @functools.lru_cache(64)
 def lower(kernel: Kernel) -> Nest:
-    kernel = kernel.with_stages(with_support_as_guards(_without_padding_terms(stage)) for stage in kernel.stages)
+    kernel = kernel.with_stages(map(_without_padding_terms, kernel.stages))
+    if of_type(kernel.axes, *THREADS):
+        kernel = kernel.with_stages(_with_support_as_bounds(kernel, stage) for stage in kernel.stages)
+    else:
+        kernel = kernel.with_stages(map(with_support_as_guards, kernel.stages))
     kernel = _with_blocked_sums(kernel)
-    kernel = double_buffered(kernel.with_stages(map(_with_guarded_empty_sums, kernel.stages)))
+    kernel = with_values_in_registers(kernel.with_stages(map(_with_guarded_empty_sums, kernel.stages)))
+    kernel = double_buffered(kernel)
     grid = tuple(of_type(kernel.axes, *GRID))
     return Nest(kernel.buffers, kernel.variables, grid, _lower_stages(kernel, kernel.stages, len(grid)))

@@ -16,6 +16,7 @@ from treadle.kernel.ir.reindex import padded
 from treadle.kernel.ir.stages import (
     COPIES,
     GRID,
+    SERIAL,
     THREADS,
     TILE,
     Axis,
@@ -28,6 +29,7 @@ from treadle.kernel.ir.stages import (
     volume,
 )
 from treadle.kernel.lower.lowering import lower
+from treadle.kernel.lower.pipelining import loop_of_copy
 from treadle.kernel.opts.dot_products import check_tiles
 from treadle.kernel.opts.refusal import Refusal, demand
 from treadle.kernel.opts.staging import stage_operand
@@ -46,6 +48,7 @@ LARGEST_PIECE = {AxisType.UPCAST: 16, AxisType.UNROLL: 32, AxisType.VECTOR: 128}
 MOST_COPIES = 256
 """Copies of one stage's body. Far more than any register file holds, and still quick to compile."""
 MOST_PRIVATE_BYTES = 16 << 10
+DEEPEST_PIPELINE = 8
 _LETTERS = {
     AxisType.THREAD: "t", AxisType.LOOP: "l", AxisType.REDUCE: "l", AxisType.UPCAST: "u", AxisType.UNROLL: "u",
     AxisType.VECTOR: "v", AxisType.LOCAL: "t", AxisType.GROUP_REDUCE: "g",
@@ -171,8 +174,9 @@ def _demote(kernel: Kernel, axis: Axis, amount: Any, target: Target) -> Kernel:
         return replace(stage, axes=by_depth([*stage.axes[:place], own, *stage.axes[place:]]))
 
     kernel = _distributed(kernel, axis, Axis(next(kernel.fresh_names(f"{axis.name}d")), amount), divided)
-    needed, budget = kernel.staged_bytes, 2 * target.staging_bytes
-    demand(needed <= budget, f"the staged tiles would take {needed:,} bytes; the budget is {budget:,}.")
+    if not target.has_work_groups:  # On a GPU, later opts may leave the tiles in registers.
+        needed, budget = kernel.staged_bytes, 2 * target.staging_bytes
+        demand(needed <= budget, f"the staged tiles would take {needed:,} bytes; the budget is {budget:,}.")
     return kernel
 
 
@@ -196,6 +200,19 @@ def _pad(kernel: Kernel, axis: Axis, multiple: Any, target: Target) -> Kernel:
     return padded(kernel, axis, multiple)
 
 
+def _has_copy(kernel: Kernel, axis: Axis) -> bool:
+    return any(loop_of_copy(kernel, stage) == axis for stage in kernel.stages)
+
+
+def _pipeline(kernel: Kernel, axis: Axis, depth: Any, target: Target) -> Kernel:
+    is_depth = type(depth) is int and 2 <= depth <= DEEPEST_PIPELINE
+    demand(is_depth, f"the depth must be an integer from 2 to {DEEPEST_PIPELINE}, got {depth!r}.")
+    demand(target.has_work_groups, "it needs a target with work groups.")
+    demand(axis.type in SERIAL, f"a {axis.type.name} axis is not a serial loop.")
+    demand(_has_copy(kernel, axis), f"no operand is copied as it is inside it. Apply STAGE {axis.name} first.")
+    return kernel.reindexed([axis], [replace(axis, pipeline=depth)], {})
+
+
 def _check_limits(kernel: Kernel, target: Target) -> None:
     for stage in kernel.stages:
         lanes = [axis.name for axis in stage.axes if axis.type is AxisType.VECTOR]
@@ -205,6 +222,8 @@ def _check_limits(kernel: Kernel, target: Target) -> None:
         demand(copies <= MOST_COPIES, f"it would make {copies} copies of the body; the limit is {MOST_COPIES}.")
         if stage.tile_unit:
             check_tiles(stage)
+    for axis in (axis for axis in kernel.axes if axis.pipeline):
+        demand(_has_copy(kernel, axis), f"later opts leave no copy for {axis.name} to pipeline. Apply PIPELINE last.")
     nest, memory = lower(kernel), "shared memory" if target.has_work_groups else "scratch"
     private = sum(each.nbytes for each in written_in(nest.body) if each.space is Space.PRIVATE)
     for needed, limit, what in (
@@ -221,6 +240,7 @@ _TRANSFORMS: dict[OptOps, Callable[[Kernel, Axis, Any, Target], Kernel]] = {
     OptOps.PADTO: _pad,
     OptOps.STAGE: stage_operand,
     OptOps.DEMOTE: _demote,
+    OptOps.PIPELINE: _pipeline,
 }
 
 

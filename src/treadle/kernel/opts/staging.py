@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+from treadle.ir.dtype import DType
 from treadle.ir.index import Index, stride, substitute, symbols
 from treadle.ir.opt import AxisType
 from treadle.ir.shape import flatten
@@ -19,18 +21,16 @@ from treadle.kernel.ir.expression import (
     Storage,
     load,
     loads,
-    narrowest,
     open_guards,
     walk,
 )
 from treadle.kernel.ir.reindex import merged
 from treadle.kernel.ir.stages import GRID, SERIAL, THREADS, TILE, Axis, Kernel, Stage, Store, by_depth, expressions_of
+from treadle.kernel.ir.words import narrowed
 from treadle.kernel.opts.refusal import demand
 from treadle.support.traversal import postorder
+from treadle.targets.banks import CHUNK_BYTES, Swizzle
 from treadle.targets.target import Target
-
-BANK_PADDING_BYTES = 16
-"""Added to each row in shared memory, so that the rows of a column lie in different banks."""
 
 
 def _enclosing_reduction(stage: Stage, place: Axis) -> Reduce | None:
@@ -77,17 +77,29 @@ def _layout(used: list[Axis], value: Expr, target: Target) -> list[Axis]:
     return [axis for axis in used if axis not in terms] + terms
 
 
+def _rows_in_banks(length: int, dtype: DType, target: Target) -> tuple[int, Swizzle | None]:
+    """The length and layout of rows in shared memory, so that the rows of a column lie in different banks.
+
+    A swizzle costs some instructions for each row that a loop steps to. Matrix units step by eight rows, which is free.
+    """
+    if dtype.itemsize <= 2 and target.multiplies(dtype) and (swizzle := Swizzle.for_rows(length, dtype)):
+        return length, swizzle
+    if length * dtype.itemsize % (2 * CHUNK_BYTES) == 0:
+        return length + CHUNK_BYTES // dtype.itemsize, None
+    return length, None
+
+
 def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target: Target) -> tuple[Stage, Expr]:
     """The stage that fills a buffer with `value` inside `place`, and the load that replaces it in `reader`."""
     depth = reader.axes.index(place) + 1
     used = [axis for axis in reader.axes[depth:] if axis.symbol in value.symbols]
     if not reader.tile_unit:
         used = _layout(used, value, target)
-    sizes, wanted = [axis.size for axis in used], value.dtype
+    sizes, wanted, swizzle = [axis.size for axis in used], value.dtype, None
     if target.has_work_groups:
-        value = narrowest(value)
-        if len(sizes) > 1 and sizes[-1] * value.dtype.itemsize % (2 * BANK_PADDING_BYTES) == 0:
-            sizes[-1] += BANK_PADDING_BYTES // value.dtype.itemsize
+        value = narrowed(value)
+        if len(sizes) > 1:
+            sizes[-1], swizzle = _rows_in_banks(sizes[-1], value.dtype, target)
     own = [Axis(next(kernel.fresh_names(f"{axis.name}s")), axis.extent, _filling_role(axis)) for axis in used]
     # Padding only ever adds iterations at the end, so an axis that the value ignores is taken at its start.
     values: dict[Any, Index] = {axis.symbol: 0 for axis in reader.axes[depth:]}
@@ -99,8 +111,13 @@ def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target
     guards = tuple(guard for guard in guards if symbols(guard) & {*value.symbols, *(axis.symbol for axis in own)})
     count = sum(storage.space is Space.LOCAL for storage in kernel.written)
     buffer = Storage(f"packed{count}", value.dtype, math.prod(sizes), Space.LOCAL)
+    if swizzle:
+        buffer = Storage(buffer.name, buffer.dtype, buffer.size, buffer.space, 0, swizzle)
     store = Store(buffer, flatten([axis.index for axis in own], sizes), Rewriter(values)(value))
     filler = Stage((*reader.axes[:depth], *by_depth(own)), (store,), guards=guards)
+    if target.has_work_groups:
+        inner = {axis.symbol for axis in reader.axes[depth:]}
+        filler = replace(filler, support=tuple(guard for guard in reader.support if inner.isdisjoint(symbols(guard))))
     return filler, load(buffer, flatten([axis.index for axis in used], sizes)).cast(wanted)
 
 

@@ -8,14 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from treadle.ir.dtype import dtypes
 from treadle.ir.index import combination
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces
-from treadle.kernel.ir.expression import factors_of
 from treadle.kernel.ir.reindex import padded
 from treadle.kernel.ir.stages import TILE, Axis, Kernel, by_depth
+from treadle.kernel.ir.words import unit_factors
 from treadle.kernel.opts.dot_products import dot_choices, on_dot_unit
 from treadle.kernel.opts.refusal import Refusal, demand
 from treadle.targets.dot_units import DotUnit
@@ -35,11 +34,12 @@ def choices(kernel: Kernel, place: int, unit: MatrixUnit, level: int) -> list[Ax
     """The ways to put a stage on `unit`, those with inner axes first. Refuses if there is none."""
     stage = kernel.stages[place]
     assert stage.reduction is not None
-    factors = factors_of(stage.reduction.term)
+    factors = unit_factors(stage.reduction.term)
     demand(factors and stage.reduction.combine is Op.ADD, "the reduction is not a sum of products.")
     demand(not any(axis.type is AxisType.WARP for axis in stage.axes), "the reduction is on a core already.")
-    is_typed = stage.reduction.dtype is dtypes.float32 and all(each.dtype is unit.dtype for each in factors)
-    demand(is_typed, f"it multiplies {factors[0].dtype} by {factors[1].dtype}, and {unit} takes {unit.dtype}.")
+    given, taken = (factors[0].dtype, factors[1].dtype), " and ".join(map(str, dict.fromkeys(unit.dtypes)))
+    is_typed = stage.reduction.dtype is unit.sum_dtype and unit.dtypes in (given, given[::-1])
+    demand(is_typed, f"it multiplies {given[0]} by {given[1]}, and {unit} takes {taken} and sums in {unit.sum_dtype}.")
     own = [axis for axis in reversed(kernel.own_axes(stage)) if axis.type not in TILE and not axis.ordered]
     summed = [axis for axis in own if stage.reduces(axis)]
     demand(level or len(stage.reduced) == 1, "level 0 takes a single reduction axis.")
@@ -54,8 +54,11 @@ def choices(kernel: Kernel, place: int, unit: MatrixUnit, level: int) -> list[Ax
     def fits(axis: Axis, size: int) -> bool:
         return axis.extent % size == 0 or (level == 2 and pieces(axis.size, size) * size < 4 * axis.size)
 
-    every = [AxisChoice(place, False, axes) for axes in itertools.product(first, second, summed)]
-    every += [AxisChoice(place, True, axes) for axes in itertools.product(second, first, summed)]
+    every = []
+    if unit.dtypes == given:
+        every += [AxisChoice(place, False, axes) for axes in itertools.product(first, second, summed)]
+    if unit.dtypes == given[::-1]:
+        every += [AxisChoice(place, True, axes) for axes in itertools.product(second, first, summed)]
     found = [choice for choice in every if all(map(fits, choice.axes, sizes))]
     ending = ", nor near." if level == 2 else ". Level 2 pads."
     demand(found, "no axes are multiples of {} x {} x {}".format(*sizes) + ending)

@@ -8,7 +8,7 @@ from treadle.ir.index import stride
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import power_above
 from treadle.kernel.ir.expression import Load, Space
-from treadle.kernel.ir.stages import TILE, Axis, Kernel, Stage, Store, of_type, volume
+from treadle.kernel.ir.stages import SERIAL, TILE, Axis, Kernel, Stage, Store, of_type, volume
 from treadle.kernel.tuning.costs import likely_stride
 from treadle.kernel.tuning.tuner import Tuner
 from treadle.targets.target import WARP
@@ -77,10 +77,11 @@ def spread(tuner: Tuner, place: int, threads: int = BLOCK_THREADS) -> None:
     tuner.reorder(pieces[::-1])
 
 
-def spread_copy(tuner: Tuner, place: int, threads: int) -> None:
+def spread_unrolled(tuner: Tuner, place: int, threads: int) -> None:
     """What is left for each thread is unrolled, so that all its loads are under way at once."""
     spread(tuner, place, threads)
-    rest = of_type(tuner.kernel.own_axes(tuner.kernel.stages[place]), AxisType.LOOP)
+    stage = tuner.kernel.stages[place]
+    rest = [axis for axis in of_type(tuner.kernel.own_axes(stage), *SERIAL) if not axis.ordered]
     if volume(rest) <= MOST_UNROLLED and all(isinstance(axis.extent, int) for axis in rest):
         for axis in rest:
-            tuner.convert(axis.name, AxisType.UPCAST)
+            tuner.convert(axis.name, AxisType.UNROLL if stage.reduces(axis) else AxisType.UPCAST)

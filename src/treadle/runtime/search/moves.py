@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.kernel.ir.stages import TILE, Kernel
+from treadle.kernel.lower.pipelining import loop_of_copy
 from treadle.kernel.opts.apply import PIECES, apply_opt, apply_opts
 from treadle.support.errors import KernelOptError
 from treadle.targets.target import Target
@@ -57,6 +58,9 @@ def _resized(kernel: Kernel, steps: Steps) -> Iterator[Steps]:
             for other in sorted({amount // 2, amount * 2, *(() if step.arg[1] is AxisType.VECTOR else near)}):
                 if 1 < other != amount:
                     yield (*steps[:place], Opt(step.op, step.axis, (other, *step.arg[1:])), *steps[place + 1 :])
+        elif step.op is OptOps.PIPELINE:
+            for depth in (step.arg - 1, step.arg + 1):
+                yield (*steps[:place], Opt(step.op, step.axis, depth), *steps[place + 1 :])
 
 
 def _dropped(steps: Steps) -> Iterator[Steps]:
@@ -85,6 +89,8 @@ def variations(kernel: Kernel) -> Iterator[Steps]:
     ]
     swaps = [Opt(OptOps.SWAP, a.name, b.name) for a, b in itertools.combinations(axes, 2) if a.depth == b.depth]
     stagings = [Opt(OptOps.STAGE, a.name, each.name) for a in axes if a.type not in TILE for each in kernel.operands]
+    loops = dict.fromkeys(loop_of_copy(kernel, stage) for stage in kernel.stages)
+    pipelines = [Opt(OptOps.PIPELINE, loop.name, 2) for loop in loops if loop and not loop.pipeline and kernel.warp]
     resized, *others = kinds = [
         list(moves)
         for moves in (
@@ -92,6 +98,7 @@ def variations(kernel: Kernel) -> Iterator[Steps]:
             _dropped(steps),
             *(_with_each(steps, opts) for opts in (splits, swaps, stagings)),
             _exchanged(steps),
+            ((*steps, opt) for opt in pipelines),
         )
     ]
     for kind in kinds:
