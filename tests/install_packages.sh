@@ -18,6 +18,7 @@ need test,bench python3-venv    "$python" -c "import ensurepip"
 need test,bench g++             command -v g++           # For generated CUDA C, llama.cpp and torch.compile.
 need test       chromium        command -v chromium      # For the viewer's page.
 need test       chromium-driver command -v chromedriver
+need test       mesa-vulkan-drivers ls /usr/share/vulkan/icd.d/lvp_icd.*  # For WEBGPU without a GPU.
 need test       qemu-user       command -v qemu-aarch64  # These three are for generated ARM code.
 need test       binutils-aarch64-linux-gnu command -v aarch64-linux-gnu-ld
 need test       libc6-dev-arm64-cross      ls /usr/aarch64-linux-gnu/lib/crt1.o

@@ -27,7 +27,7 @@ def cuda_driver(emulated_cache, monkeypatch):
         yield fake
 
 
-@pytest.fixture(params=[CHECKED] if CHECKED else ["CL", "CUDA"])
+@pytest.fixture(params=[CHECKED] if CHECKED else ["CL", "CUDA", "WEBGPU"])
 def device(request):
     """Also makes it the default."""
     if request.param == "CUDA" and not CHECKED:

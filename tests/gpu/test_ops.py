@@ -80,10 +80,13 @@ def test_exact_float_ops_and_casts_at_their_edges(dtype):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 2**-7), ("float32", 1e-6), ("float64", 1e-14)])
-def test_functions(dtype, tolerance):
+def test_functions(device, dtype, tolerance):
+    names = ["exp", "expm1", "log", "log1p", "sin", "cos", "atan", "tanh", "sigmoid", "erf", "erfc", "pow"]
+    if (device, dtype) == ("WEBGPU", "float64"):  # Each emulated function takes seconds to compile.
+        names = sweep(names, ["exp"])
+
     def program(a, b):
-        names = ["exp", "expm1", "log", "log1p", "sin", "cos", "atan", "tanh", "sigmoid", "erf", "erfc"]
-        return [*(getattr(a, name)() for name in names), a**b]
+        return [a**b if name == "pow" else getattr(a, name)() for name in names]
 
     values = [np.nan, np.inf, -np.inf, 0, -2, 3, 40, *normal(8)]
     np.testing.assert_allclose(*beside_reference(program, *pairs(values, dtype)), rtol=tolerance, atol=1e-37)

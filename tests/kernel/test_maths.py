@@ -13,12 +13,13 @@ from treadle.ir.dtype import dtypes, to_dtype
 from treadle.ir.ops import Op
 from treadle.kernel.ir.expression import Apply, Const, Space, Storage, load, walk
 from treadle.kernel.lower.maths import expand
+from treadle.kernel.lower.unwidened import UNWIDENED
 
 UFUNCS = {
     Op.NEG: np.negative, Op.ABS: np.abs, Op.ROUND: np.rint, Op.TRUNC: np.trunc, Op.ADD: np.add, Op.SUB: np.subtract,
     Op.MUL: np.multiply, Op.DIV: np.divide, Op.LT: np.less, Op.EQ: np.equal, Op.WHERE: np.where,
     Op.AND: np.bitwise_and, Op.OR: np.bitwise_or, Op.SHL: np.left_shift, Op.SHR: np.right_shift,
-    Op.LDEXP: np.ldexp,
+    Op.LDEXP: np.ldexp, Op.XOR: np.bitwise_xor, Op.MAX: np.maximum,
 }  # fmt: skip
 ORACLES = {
     Op.EXP: np.exp, Op.LOG: np.log, Op.TANH: np.tanh, Op.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),
@@ -69,11 +70,11 @@ def inputs(dtype, count):
     return tuple(load(Storage(f"in{number}", dtype, 1, Space.GLOBAL), 0) for number in range(count))
 
 
-def steps(op, *arrays, is_fused=True, has_ldexp=False):
+def steps(op, *arrays, is_fused=True, has_ldexp=False, is_widened=True):
     """Every value that the expansion of `op` computes. The result is the last."""
     operands = inputs(to_dtype(arrays[0].dtype), len(arrays))
     values = dict(zip(operands, arrays))
-    for expr in walk([expand(op, operands, has_ldexp)]):
+    for expr in walk([expand(op, operands, has_ldexp) if is_widened else UNWIDENED[op](*operands)]):
         arguments = [values[operand] for operand in expr.operands]
         if isinstance(expr, Const):
             values[expr] = np.array([expr.constant.value], expr.dtype.numpy)
@@ -108,13 +109,21 @@ def ulps(actual, exact):
 
 
 @BOTH_WAYS
-@pytest.mark.parametrize(("op", "has_ldexp"), [*((op, False) for op in ORACLES), (Op.EXP, True)], ids=repr)
-def test_float32_is_within_4_ulp(op, has_ldexp, is_fused):
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        *((op, {}) for op in ORACLES),
+        (Op.EXP, {"has_ldexp": True}),
+        *((op, {"is_widened": False}) for op in (Op.SIN, Op.COS)),
+    ],
+    ids=repr,
+)
+def test_float32_is_within_4_ulp(op, options, is_fused):
     rng, count = np.random.default_rng(0), 40_000
     any_bits = rng.integers(1 << 32, size=count, dtype=np.uint32).view(np.float32)
     spans = [rng.uniform(-limit, limit, count) for limit in (1.5, 10, 110)]
     x = np.concatenate([any_bits, *spans, specials(np.float32), RIGHT_ANGLES, UNLUCKY_ROUNDINGS], dtype=np.float32)
-    errors = ulps(steps(op, x, is_fused=is_fused, has_ldexp=has_ldexp)[-1], ORACLES[op](x.astype(np.float64)))
+    errors = ulps(steps(op, x, is_fused=is_fused, **options)[-1], ORACLES[op](x.astype(np.float64)))
     assert errors.max() <= 4, x[errors.argmax()]
 
 
@@ -142,18 +151,19 @@ def test_float64_is_within_4_ulp(op, is_fused):
 
 
 @BOTH_WAYS
-def test_pow_is_within_1_ulp_and_has_the_special_cases_of_c(is_fused):
+@pytest.mark.parametrize(("is_widened", "most_ulps"), [(True, 1), (False, 4)])
+def test_pow_is_close_and_has_the_special_cases_of_c(is_widened, most_ulps, is_fused):
     rng, count = np.random.default_rng(0), 20_000
     any_size = rng.integers(1 << 31, size=count, dtype=np.uint32).view(np.float32)
-    bases = np.concatenate([any_size, rng.uniform(0.99, 1.01, count)], dtype=np.float32)
+    bases = np.concatenate([any_size, rng.uniform(0.99, 1.01, count), rng.uniform(0.6, 1.5, count)], dtype=np.float32)
     pairs = [
-        (bases, rng.uniform(-160, 135, 2 * count) / np.log2(bases)),
+        (bases, rng.uniform(-160, 135, 3 * count) / np.log2(bases)),
         (rng.uniform(-4, 4, count), rng.integers(-40, 40, count) / 2),
         np.array(list(itertools.product(specials(np.float32), repeat=2))).T,
     ]
     x, y = np.concatenate(pairs, axis=1).astype(np.float32)
-    errors = ulps(steps(Op.POW, x, y, is_fused=is_fused)[-1], np.power(x, y, dtype=np.float64))
-    assert errors.max() <= 1, (x[errors.argmax()], y[errors.argmax()])
+    errors = ulps(steps(Op.POW, x, y, is_fused=is_fused, is_widened=is_widened)[-1], np.power(x, y, dtype=np.float64))
+    assert errors.max() <= most_ulps, (x[errors.argmax()], y[errors.argmax()])
 
 
 @BOTH_WAYS
@@ -171,6 +181,15 @@ def test_values_that_users_count_on_are_exact(is_fused):
         assert steps(op, np.float32(x), is_fused=is_fused)[-1].tolist() == expected, op
     x, y = np.float32(list(itertools.product(range(-10, 11), range(8)))).T
     assert steps(Op.POW, x, y, is_fused=is_fused)[-1].tolist() == [int(a) ** int(b) for a, b in zip(x, y)]
+
+
+@BOTH_WAYS
+def test_without_float64_whole_powers_and_right_angles_are_exact(is_fused):
+    exact = functools.partial(steps, is_fused=is_fused, is_widened=False)
+    x, y = np.array([(a, b) for a in range(-4096, 4097) for b in range(25) if abs(a) ** b <= 2**24]).T
+    np.testing.assert_array_equal(exact(Op.POW, np.float32(x), np.float32(y))[-1], x**y)
+    assert exact(Op.COS, np.float32([0, math.pi]))[-1].tolist() == [1, -1]
+    assert exact(Op.SIN, np.float32([math.pi / 2, 2.0**-70]))[-1].tolist() == [1, 2.0**-70]
 
 
 @BOTH_WAYS

@@ -19,6 +19,8 @@ from treadle.targets.target import Target
 
 GRANULE = 512
 """Device blocks are a multiple of this size, so that near sizes share them."""
+ASSUMED_BYTES = 4 << 30
+"""The memory of a device that does not tell, for deciding how much to keep spare."""
 
 Place: TypeAlias = tuple[Memory, int]
 """A block and a byte offset in it."""
@@ -161,7 +163,8 @@ class Host(Backend):
 class Accelerator(Backend):
     """A device with memory of its own. Its one queue runs in order, so a freed block can be given out again at once."""
 
-    def __init__(self, name: str, title: str, target: Target, total_bytes: int) -> None:
+    def __init__(self, name: str, title: str, target: Target, total_bytes: int | None) -> None:
+        """`total_bytes` is None if the driver does not tell."""
         self.name, self.title, self.target, self.total_bytes = name, title, target, total_bytes
         self.lock = threading.RLock()
         self._spare: dict[int, list[Any]] = {}
@@ -192,21 +195,22 @@ class Accelerator(Backend):
         if spare := self._spare.get(size := _block_size(nbytes)):
             self._spare_bytes -= size
             return _PooledMemory(self, spare.pop(), nbytes)
-        if self._spare_bytes > self.total_bytes // 4:
+        if self._spare_bytes > (self.total_bytes or ASSUMED_BYTES) // 4:
             self.trim()  # Other programs need the device too.
         reason = ""
         for _ in range(2):
             try:
-                if self._reserved_bytes + size <= self.total_bytes:
+                if self.total_bytes is None or self._reserved_bytes + size <= self.total_bytes:
                     handle = self._reserve(size)
                     self._reserved_bytes += size
                     return _PooledMemory(self, handle, nbytes)
             except MemoryError as error:
                 reason = f" {error}"
             self.trim()
+        whole = f" of its {self.total_bytes:,}" if self.total_bytes else ""
         raise MemoryError(
             f"{self.name} is out of memory: cannot allocate {nbytes:,} bytes, "
-            f"with {self._reserved_bytes:,} of its {self.total_bytes:,} in use by Treadle.{reason}"
+            f"with {self._reserved_bytes:,}{whole} in use by Treadle.{reason}"
         )
 
     def hold_past(self, user: object, block: Array) -> None:

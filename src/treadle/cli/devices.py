@@ -18,10 +18,11 @@ def _described(name: str) -> str:
     except (td.DeviceError, MemoryError) as error:
         return f"not usable: {error}"
     target = device.target
+    size = f"{target.threads} processors, {device.total_bytes / (1 << 30):.1f} GiB, " if device.total_bytes else ""
     return (
-        f"{device.title}: {target.name}, {target.threads} processors, {device.total_bytes / (1 << 30):.1f} GiB, "
+        f"{device.title}: {target.name}, {size}"
         f"{target.block_threads} threads and {target.scratch_bytes >> 10} KiB a block"
-        f"{'' if device.target.has_float64 else ', no float64'}"
+        f"{'' if device.target.has_float64 else ', emulated float64'}"
     )
 
 

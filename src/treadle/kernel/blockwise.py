@@ -35,6 +35,7 @@ from treadle.kernel.ir.expression import (
     Rewriter,
     Space,
     Storage,
+    block_sum,
     const,
     holds,
     load,
@@ -306,7 +307,7 @@ class _RowBlocking:
         is_long = combine is Op.ADD and dtype.is_float and self.block_count > self.most_narrow_blocks
         running = self._scratch("running", dtypes.float64 if is_long else dtype, outputs)
         earlier = running * term.rescaling.cast(running.dtype) if term.rescaling else running
-        merged = earlier.apply(combine, Reduce(combine, term.varying).cast(running.dtype))
+        merged = earlier.apply(combine, block_sum(Reduce(combine, term.varying), running.dtype))
         stores = [Store(running.storage, running.address, merged)]
         if combine is Op.MAX and running.dtype.is_float and running.dtype.itemsize > 2 and not outputs:
             self.maxima[term.varying] = _Maximum(len(self.within), _finite(running), _finite(running) - _finite(merged))

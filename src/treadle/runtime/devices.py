@@ -14,7 +14,7 @@ from treadle.support.forks import fork_delay
 from treadle.support.settings import Settings, default_threads, parse_device
 from treadle.targets.target import GPUS, Target, target_for, with_tf32
 
-ACCELERATORS = ("CUDA", "CL")
+ACCELERATORS = ("CUDA", "CL", "WEBGPU")
 DEFAULT_CUDA_TARGET = "sm_90"
 HOST = Host()
 FEWEST_TUNED_THREADS = 2
@@ -43,6 +43,10 @@ def device_count(backend: str) -> int:
         from treadle.backends.opencl.device import found_devices
 
         return len(found_devices())
+    if backend == "WEBGPU":
+        from treadle.backends.webgpu.adapters import found_adapters
+
+        return len(found_adapters())
     driver.start()
     return int(driver.call("cuDeviceGetCount"))
 
@@ -55,6 +59,11 @@ def _open(device: str) -> Accelerator:
         from treadle.backends.opencl.device import OpenClDevice, found_devices
 
         return OpenClDevice(device, found_devices()[number])
+    if backend == "WEBGPU":
+        from treadle.backends.webgpu.adapters import found_adapters
+        from treadle.backends.webgpu.device import WebGpuDevice
+
+        return WebGpuDevice(device, found_adapters()[number])
     from treadle.backends.cuda.device import CudaDevice
 
     return CudaDevice(device, number)
@@ -127,7 +136,7 @@ def _tuned_threads(name: str, settings: Settings) -> int:
 def target_of(device: str, settings: Settings) -> Target:
     """A GPU that is present has its own. Otherwise TARGET counts for the devices that could run it; SIM runs any."""
     backend, name = backend_of(device), settings.TARGET
-    if backend == "CL" or (backend == "CUDA" and not isinstance(_tried(device), str)):
+    if backend in ("CL", "WEBGPU") or (backend == "CUDA" and not isinstance(_tried(device), str)):
         target = accelerator(device).target
     elif backend == "CUDA":
         target = GPUS[name if name.startswith("sm_") else DEFAULT_CUDA_TARGET]

@@ -88,8 +88,10 @@ def source_of(request: Request) -> str:
         return render(nest, request.target)
     from treadle.backends.gpu import dialects  # A process that has no GPU starts faster without these.
     from treadle.backends.gpu import render as gpu
+    from treadle.backends.gpu.wgsl.dialect import WGSL
 
-    return gpu.render(nest, request.target, dialects.OPENCL if request.target.triple == "opencl" else dialects.CUDA)
+    dialect = {"opencl": dialects.OPENCL, "wgsl": WGSL}.get(request.target.triple, dialects.CUDA)
+    return gpu.render(nest, request.target, dialect)
 
 
 @functools.lru_cache(LOADED_KERNELS)

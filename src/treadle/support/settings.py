@@ -19,7 +19,7 @@ from treadle.support.recorder import recorder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-BACKENDS = ("CPU", "CUDA", "CL", "REF", "SIM")
+BACKENDS = ("CPU", "CUDA", "CL", "WEBGPU", "REF", "SIM")
 TARGETS = (
     "host", "amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "sse2", "neondot", "neon",
     "sm_80", "sm_90", "apple", "gfx1100",

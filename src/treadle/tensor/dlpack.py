@@ -190,7 +190,7 @@ class Sharing(TensorBase):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """DLPack's name for the device."""
-        if backend_of(self._device) == "CL" or is_group(self._device):
+        if backend_of(self._device) in ("CL", "WEBGPU") or is_group(self._device):
             raise BufferError(f"only host and CUDA memory is shared through DLPack, got {self._device}. Use to('CPU').")
         return (_HOST, 0) if is_on_host(self._device) else (_CUDA, number_of(self._device))
 

@@ -25,6 +25,8 @@ from treadle.viz.places import Json
 from treadle.viz.plans import PlanEntry
 from treadle.viz.sizes import ranges
 
+_PORTABLE = {"opencl": "OpenCL C", "wgsl": "WGSL"}
+
 
 def _axes(kernel: Kernel) -> list[Json]:
     return [
@@ -109,12 +111,11 @@ class KernelEntry:
     def _code(self, is_assembled: bool) -> Json:
         target = self.request.target
         is_cuda = target.triple.startswith("nvptx")
-        if target.has_work_groups and not is_cuda and target.triple != "opencl":
+        if target.has_work_groups and not is_cuda and target.triple not in _PORTABLE:
             return {"noCode": "This target is only simulated, so its nest is all the code that it has."}
         source = source_of(self.request)
-        if target.triple == "opencl":
-            excuse = "An OpenCL driver keeps its assembly to itself."
-            return {"source": source, "language": "OpenCL C", "noCode": excuse}
+        if language := _PORTABLE.get(target.triple):
+            return {"source": source, "language": language, "noCode": "This driver keeps its assembly to itself."}
         code = {"source": source, "language": "CUDA C" if is_cuda else "LLVM IR"}
         if not is_assembled:
             return code | {"noCode": "Assembly is left out of a notebook's picture, and for a page's quickest kernels."}

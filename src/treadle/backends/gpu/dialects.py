@@ -32,7 +32,7 @@ class Dialect(ABC):
     """The statements that group and await asynchronous copies, if the language has those."""
 
     @abstractmethod
-    def memory(self, names: Mapping[Storage, str]) -> ThreadMemory:
+    def memory(self, nest: Nest, names: Mapping[Storage, str]) -> ThreadMemory:
         """A new kernel's memory, with its own indices and writer."""
 
     @abstractmethod
@@ -60,7 +60,7 @@ class CDialect(Dialect):
     maximum = ""
     """The function for the greater of two float32 values in which NaN wins, if that is one instruction."""
 
-    def memory(self, names: Mapping[Storage, str]) -> CMemory:
+    def memory(self, nest: Nest, names: Mapping[Storage, str]) -> CMemory:
         return CMemory(CIndices(Writer(), self.block, self.blocks), self, names)
 
     def literal(self, writer: Writer, constant: Constant) -> str:

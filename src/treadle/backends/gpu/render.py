@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from treadle.backends.gpu.access import CMemory, Location, is_in_memory
 from treadle.backends.gpu.dialects import Dialect
 from treadle.backends.gpu.indices import Indices, index_type, reduced
+from treadle.backends.gpu.routines import Routines
 from treadle.backends.gpu.warps import matrix_load, multiplied, packed
 from treadle.backends.gpu.writer import value_type
 from treadle.ir.dtype import dtypes
@@ -36,8 +37,10 @@ from treadle.kernel.ir.expression import (
     walk,
 )
 from treadle.kernel.ir.nest import Assign, Barrier, Block, Commit, For, If, Nest, Wait, written_in
+from treadle.kernel.ir.routines import RoutineCall
 from treadle.kernel.ir.stages import COPIES, expressions_of, of_type, points, volume
 from treadle.kernel.lower.legalise import legaliser
+from treadle.kernel.lower.soft_float.rewriting import with_float64_as_words
 from treadle.support.traversal import postorder
 from treadle.targets.matrix_units import MatrixUnit
 from treadle.targets.target import Target
@@ -87,12 +90,14 @@ class _LanePoint:
 
 class Renderer:
     def __init__(self, nest: Nest, target: Target, dialect: Dialect) -> None:
+        if not target.has_float64:
+            nest = with_float64_as_words(nest)
         self.nest, self.dialect, self._most_blocks = nest, dialect, target.most_blocks
         storages = dict.fromkeys([*nest.buffers, *written_in(nest.body)])
         self.names = {each: f"m{at}_{re.sub('[^a-zA-Z0-9]', '', each.name)}" for at, each in enumerate(storages)}
-        self.memory = dialect.memory(self.names)
+        self.memory = dialect.memory(nest, self.names)
         self.indices, self.writer = self.memory.indices, self.memory.writer
-        self.legalise = legaliser(target)
+        self.legalise, self.routines = legaliser(target), Routines(self.writer, dialect)
         self.thread: Index = 0
         self.factors: dict[tuple[Location, ...], str] = {}
         """The matrix units' operands that this statement has read."""
@@ -165,6 +170,8 @@ class Renderer:
         match expr:
             case Apply():
                 return let(dialect.operation(self.writer, expr, [point.values[each] for each in expr.operands]))
+            case RoutineCall(routine=routine):
+                return let(self.routines.call(routine, [point.values[each] for each in expr.operands]))
             case Const(constant=constant):
                 return dialect.literal(self.writer, constant)
             case Load():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from treadle.ir.dtype import DType, dtypes
 
@@ -52,6 +52,10 @@ class Writer:
     def declaration(self, kind: str, name: str, text: str) -> str:
         """As C has it."""
         return f"{kind} {name} = {text};"
+
+    def header(self, name: str, parameters: Mapping[str, str], result: str) -> str:
+        """Of a function, from the types of its parameters and of its result. As C has it."""
+        return f"HELPER {result} {name}({', '.join(f'{kind} {each}' for each, kind in parameters.items())})"
 
     def let(self, kind: str, text: str) -> str:
         """A name for `text`, which reads no memory, so that an earlier name for it will do."""

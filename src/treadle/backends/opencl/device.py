@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from treadle.backends.gpu.dialects import OPENCL, SYMBOL
 from treadle.backends.gpu.render import render
 from treadle.backends.interface import Accelerator, Geometry, Place
 from treadle.kernel.ir.nest import Nest
-from treadle.support.errors import DeviceError, DTypeError
+from treadle.support.errors import DeviceError
 from treadle.support.memory import Array
 from treadle.targets.target import ARGUMENT_BYTES, VARIABLE_BYTES, Target
 
@@ -85,11 +84,6 @@ def _build_options(device: Any) -> list[str]:
     return options
 
 
-def _uses_float64(source: str) -> bool:
-    """The nest would not tell, since some functions of float32 are expanded into float64 as they are rendered."""
-    return re.search(r"\b(f64|(as_)?double\d*)\b", source.replace(OPENCL.prelude, "")) is not None
-
-
 class OpenClFunction(NamedTuple):
     kernel: Any
     groups: int
@@ -157,14 +151,7 @@ class OpenClDevice(Accelerator):
                 f"arguments, and {self.name} takes {self._device.max_parameter_size} (CL_DEVICE_MAX_PARAMETER_SIZE). "
                 "Split it into several kernels."
             )
-        source = render(nest, self.target, OPENCL)
-        if not self.target.has_float64 and _uses_float64(source):
-            raise DTypeError(
-                f"{self.name}, {self.title}, has no float64. Besides float64 tensors, these need it: very long "
-                "sums, linspace, arange of floats, factorisations, gradients for what a loop captures, and "
-                "rarer functions such as sinh. Compute that part on CPU."
-            )
-        return source.encode()
+        return render(nest, self.target, OPENCL).encode()
 
     def load(self, code: bytes, geometry: Geometry) -> OpenClFunction:
         cl = self._cl

@@ -219,6 +219,16 @@ class Dot(Apply):
         return Dot(self.unit, operands)
 
 
+class BlockSum(Apply):
+    """The float32 sum of one block of terms, cast to float64 only so that a running sum of many does not drift."""
+
+    def __init__(self, total: Expr) -> None:
+        super().__init__(Op.CAST, dtypes.float64, (total,))
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        return BlockSum(operands[0])
+
+
 class Reduce(Expr):
     """`term`, combined over its stage's reduced axes. In a nest: combined across the lanes."""
 
@@ -271,6 +281,11 @@ class Lookup(Atom):
 
 def const(value: Number, dtype: DType) -> Expr:
     return Const(Constant.of(value, dtype))
+
+
+def block_sum(total: Expr, dtype: DType) -> Expr:
+    """`total` as a term of a running sum of `dtype`."""
+    return BlockSum(total) if (total.dtype, dtype) == (dtypes.float32, dtypes.float64) else total.cast(dtype)
 
 
 def operands_of(expr: Expr | None, op: Op) -> tuple[Expr, ...]:

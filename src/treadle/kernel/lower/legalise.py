@@ -3,6 +3,7 @@
 16-bit floats are computed in float32, and maths functions become polynomials. Integer division, shifts and casts of
 floats to integers get the values that `Op` promises at their edge cases, so a renderer writes the bare instruction.
 None of those traps or is undefined, so each may run in a lane or a thread whose result is unused.
+On a target without float64, ops on that become calls of `soft_float`.
 """
 
 from __future__ import annotations
@@ -14,12 +15,14 @@ from treadle.ir.dtype import DType, dtypes
 from treadle.ir.ops import Op
 from treadle.kernel.ir.expression import Apply, Dot, Expr, Rewriter, const
 from treadle.kernel.lower.maths import expand
+from treadle.kernel.lower.unwidened import UNWIDENED
 from treadle.support.traversal import postorder
 from treadle.targets.target import Target
 
 _FLOAT32_INFINITY = 0x7F800000
 _FROM_GPU_LIBRARY = (Op.EXP, Op.SIN, Op.COS, Op.POW)
-"""A GPU has an instruction for most of the first. Our expansions of the others need float64, which it may lack."""
+"""A GPU has an instruction for most of the first. Our expansions of the others need float64, which is slow on most.
+Where there is none at all, the library's are too rough: 16 ulp for OpenCL's POW, and 2^-11 for WGSL's SIN."""
 
 
 class _Patch(Apply):
@@ -122,7 +125,9 @@ def _legalised(expr: Expr, target: Target) -> Expr:
     operands, wide = tuple(_widened(operand, target) for operand in expr.operands), expr.dtype.arithmetic
     if expr.op is Op.CAST:
         result = operands[0].cast(wide)
-    elif target.has_work_groups and expr.op in _FROM_GPU_LIBRARY:
+    elif not target.has_float64 and wide is dtypes.float32 and expr.op in UNWIDENED:
+        result = UNWIDENED[expr.op](*operands)
+    elif target.has_work_groups and target.has_float64 and expr.op in _FROM_GPU_LIBRARY:
         result = Apply(expr.op, wide, operands)
     else:
         result = expand(expr.op, operands, target.has_ldexp) or Apply(expr.op, wide, operands)
@@ -134,7 +139,12 @@ def _legalised(expr: Expr, target: Target) -> Expr:
 
 
 def legaliser(target: Target) -> Rewriter:
-    return Rewriter(change=functools.partial(_legalised, target=target))
+    if target.has_float64:
+        return Rewriter(change=functools.partial(_legalised, target=target))
+    from treadle.kernel.lower.soft_float.rewriting import softened  # A CPU starts faster without it.
+
+    soften = Rewriter(change=softened)
+    return Rewriter(change=lambda expr: soften(_legalised(expr, target)))
 
 
 def evaluation_order(roots: Iterable[Expr]) -> list[Expr]:

@@ -24,6 +24,7 @@ from treadle.kernel.ir.expression import (
     Shuffle,
     Space,
     Storage,
+    block_sum,
     cost,
     holds,
     load,
@@ -332,7 +333,7 @@ class _Accumulator:
         block += conditional(
             tuple(-axis.index for axis in outer),
             lambda: self._set(merged, result, self.outputs),
-            lambda: self._set(merged, partial.apply(combine, result.cast(dtype)), self.outputs),
+            lambda: self._set(merged, partial.apply(combine, block_sum(result, dtype)), self.outputs),
         )
         return block + conditional(
             tuple(axis.index + 1 - axis.extent for axis in outer),

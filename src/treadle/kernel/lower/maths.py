@@ -28,7 +28,7 @@ class _Format(NamedTuple):
     """r coth r = 1 + r^2 P(r^2), for |r| <= (ln 2) / 4."""
 
 
-_FORMATS = {
+FORMATS = {
     dtypes.float32: _Format(
         dtypes.uint32, 23, 127,
         exp=(0.50000036, 0.16666618, 0.04166123, 0.008335936, 0.0014104783, 0.00019629604),
@@ -79,7 +79,7 @@ _ATAN = (
 _SINE = (6.28318531, -41.3417021, 81.6052262, -76.7042828, 42.0098321, -14.3943042)
 """sin(2 pi t) = t P(t^2), for |t| <= 1/4."""
 
-_LN2 = Fraction(0xB17217F7D1CF79ABC9E3B39803F2F6AF, 1 << 128)
+LN2 = Fraction(0xB17217F7D1CF79ABC9E3B39803F2F6AF, 1 << 128)
 _TURNS_PER_RADIAN = Fraction(0x28BE60D_B939105_4A7F09D_5F47D4D_377036D_8A5664F_10E4107, 1 << 196)
 
 
@@ -95,7 +95,7 @@ def _fma(first: Expr, second: Expr | float, addend: Expr | float) -> Expr:
     return first.apply(Op.FMA, second, addend)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = _fma(total, x, coefficient)
@@ -107,16 +107,16 @@ def _at_least(x: Expr, bound: float) -> Expr:
     return (x < bound).where(bound, x)
 
 
-def _at_most(x: Expr, bound: float) -> Expr:
+def at_most(x: Expr, bound: float) -> Expr:
     return (x > bound).where(bound, x)
 
 
-def _bits(x: Expr) -> Expr:
-    return x.bitcast(_FORMATS[x.dtype].bits)
+def bits(x: Expr) -> Expr:
+    return x.bitcast(FORMATS[x.dtype].bits)
 
 
-def _with_sign_of(magnitude: Expr, x: Expr) -> Expr:
-    return (_bits(magnitude) | _bits(x) & (1 << (x.dtype.bits - 1))).bitcast(x.dtype)
+def with_sign_of(magnitude: Expr, x: Expr) -> Expr:
+    return (bits(magnitude) | bits(x) & (1 << (x.dtype.bits - 1))).bitcast(x.dtype)
 
 
 def _nearest_power(x: Expr, scale: float, bias: int) -> tuple[Expr, Expr]:
@@ -124,15 +124,15 @@ def _nearest_power(x: Expr, scale: float, bias: int) -> tuple[Expr, Expr]:
 
     Adding a number whose ulp is 1 does the rounding, and leaves n + bias in the low bits of the sum.
     """
-    mantissa = _FORMATS[x.dtype].mantissa
+    mantissa = FORMATS[x.dtype].mantissa
     rounder = 1.5 * 2.0**mantissa + bias
     rounded = _fma(x, scale, rounder)
-    return rounded - rounder, (_bits(rounded) << mantissa).bitcast(x.dtype)
+    return rounded - rounder, (bits(rounded) << mantissa).bitcast(x.dtype)
 
 
-def _exp(x: Expr, rate: float = 1) -> Expr:
+def exp(x: Expr, rate: float = 1) -> Expr:
     """e^(rate x), for a positive rate."""
-    return _exp_without_overflow(_at_most(x, (_FORMATS[x.dtype].bias + 2) * math.log(2) / rate), rate)
+    return _exp_without_overflow(at_most(x, (FORMATS[x.dtype].bias + 2) * math.log(2) / rate), rate)
 
 
 def _exp_without_overflow(x: Expr, rate: float = 1) -> Expr:
@@ -141,53 +141,53 @@ def _exp_without_overflow(x: Expr, rate: float = 1) -> Expr:
     Two factors reach both denormals and infinity. The exponent is biased so that the factor is exactly 0 for the
     least n, and the polynomial is scaled to make up for that. So masked softmax scores meet no denormal arithmetic.
     """
-    form, step = _FORMATS[x.dtype], 2 * _LN2 / Fraction(rate)
+    form, step = FORMATS[x.dtype], 2 * LN2 / Fraction(rate)
     least = -((form.bias + form.mantissa + 3) // 2)
     x = _at_least(x, float(least * step))
     n, factor = _nearest_power(x, float(1 / step), -least)
     # The head of the step is so short that its product with n is exact.
-    head = _truncated(step, form.mantissa - least.bit_length() - math.frexp(step)[1])
+    head = truncated(step, form.mantissa - least.bit_length() - math.frexp(step)[1])
     r = _fma(n, float(head - step), _fma(n, float(-head), x))
     if rate != 1:
         r = r * rate
     scale = 4.0 ** (form.bias + least)
-    return _polynomial(r, [scale * coefficient for coefficient in (1, 1, *form.exp)]) * factor * factor
+    return polynomial(r, [scale * coefficient for coefficient in (1, 1, *form.exp)]) * factor * factor
 
 
 def _exp_by_ldexp(x: Expr) -> Expr:
     """e^x = e^r 2^n. One scaling reaches both denormals and infinity, so r has half the range of the other formula."""
-    x, rounder = _at_most(x, 89), const(1.5 * 2.0**23, x.dtype)
-    n = _fma(x, float(1 / _LN2), rounder).bitcast(dtypes.int32) - rounder.bitcast(dtypes.int32)
-    whole, head = n.cast(x.dtype), _truncated(_LN2, 15)
-    r = _fma(whole, float(head - _LN2), _fma(whole, float(-head), x))
+    x, rounder = at_most(x, 89), const(1.5 * 2.0**23, x.dtype)
+    n = _fma(x, float(1 / LN2), rounder).bitcast(dtypes.int32) - rounder.bitcast(dtypes.int32)
+    whole, head = n.cast(x.dtype), truncated(LN2, 15)
+    r = _fma(whole, float(head - LN2), _fma(whole, float(-head), x))
     # Scaling zero is quick, where an underflow to zero would take a hundred cycles for each masked score.
-    return Apply(Op.LDEXP, x.dtype, ((x < -104).where(0, _polynomial(r, _EXP)), n))
+    return Apply(Op.LDEXP, x.dtype, ((x < -104).where(0, polynomial(r, _EXP)), n))
 
 
 def _expm1(x: Expr) -> Expr:
     """e^x - 1 = 2^n (e^r - 1) + (2^n - 1). It is taken in halves, since 2^n overflows before the result does."""
-    form = _FORMATS[x.dtype]
-    x = _at_most(_at_least(x, -(form.mantissa + 3) * math.log(2)), (form.bias + 1.25) * math.log(2))
-    n, half_power = _nearest_power(x, float(1 / _LN2), form.bias - 1)
-    head = _truncated(_LN2, form.mantissa - form.bias.bit_length() - 1)
-    r = _fma(n, float(head - _LN2), _fma(n, float(-head), x))
-    near = _fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, len(form.exp) + 3)]), r)
-    return _with_sign_of(n.apply(Op.EQ, 0).where(near, _fma(half_power, near, half_power - 0.5) * 2), x)
+    form = FORMATS[x.dtype]
+    x = at_most(_at_least(x, -(form.mantissa + 3) * math.log(2)), (form.bias + 1.25) * math.log(2))
+    n, half_power = _nearest_power(x, float(1 / LN2), form.bias - 1)
+    head = truncated(LN2, form.mantissa - form.bias.bit_length() - 1)
+    r = _fma(n, float(head - LN2), _fma(n, float(-head), x))
+    near = _fma(r * r, polynomial(r, [1 / math.factorial(k) for k in range(2, len(form.exp) + 3)]), r)
+    return with_sign_of(n.apply(Op.EQ, 0).where(near, _fma(half_power, near, half_power - 0.5) * 2), x)
 
 
 def _exp2(x: Expr) -> Expr:
     """2^x = 2^f 2^m 2^n in float32, with |f| <= 1/2. It is exact for a whole x."""
-    bias = _FORMATS[x.dtype].bias
-    x = _at_most(_at_least(x, -152), 129)
+    bias = FORMATS[x.dtype].bias
+    x = at_most(_at_least(x, -152), 129)
     m, first = _nearest_power(x, 0.5, bias)
     n, second = _nearest_power(x - m, 1, bias)
     # Scaling zero is quick, where an underflow to zero would take a hundred cycles for each masked score.
-    return (x < -151).where(0, _polynomial((x - m - n) * math.log(2), _EXP)) * first * second
+    return (x < -151).where(0, polynomial((x - m - n) * math.log(2), _EXP)) * first * second
 
 
 def _power_of(base: float, y: Expr) -> Expr:
     """For a positive base. It never forms y times the logarithm, whose rounding would be magnified."""
-    power = _exp(y if base > 1 else -y, rate=abs(math.log(base)))
+    power = exp(y if base > 1 else -y, rate=abs(math.log(base)))
     return y.apply(Op.EQ, 1).where(base, power)
 
 
@@ -197,7 +197,7 @@ def _has_exact_powers(base: float) -> bool:
     return (fraction * 2**12).is_integer()
 
 
-def _truncated(value: Fraction, places: int) -> Fraction:
+def truncated(value: Fraction, places: int) -> Fraction:
     unit = Fraction(2) ** -places
     return math.floor(value / unit) * unit
 
@@ -214,27 +214,31 @@ def _tanh(x: Expr) -> Expr:
 
     Nothing cancels near 0, so one formula serves everywhere.
     """
-    form, step = _FORMATS[x.dtype], math.log(2) / 2
-    size = _at_most(x.apply(Op.ABS), (form.mantissa + 4) * step)
+    form, step = FORMATS[x.dtype], math.log(2) / 2
+    size = at_most(x.apply(Op.ABS), (form.mantissa + 4) * step)
     n, power = _nearest_power(size, 1 / step, form.bias)
     r = _fma(n, -step, size)
-    curve = _polynomial(r * r, [coefficient / 2 for coefficient in form.coth])
+    curve = polynomial(r * r, [coefficient / 2 for coefficient in form.coth])
     w = _fma(r, _fma(r, curve, -0.5), 0.5)
     u = _fma(power - 1, w, power * r)
-    return _with_sign_of(u / _fma(w, 2, u), x)
+    return with_sign_of(u / _fma(w, 2, u), x)
 
 
-def _log(x: Expr) -> Expr:
-    """log x = n log 2 + log(1 + f), where 1 + f lies between the roots of 1/2 and 2."""
-    form = _FORMATS[x.dtype]
+def exponent_and_excess(x: Expr) -> tuple[Expr, Expr]:
+    """n and f such that a positive x is 2^n (1 + f), where 1 + f lies between the roots of 1/2 and 2."""
+    form = FORMATS[x.dtype]
     unit, one = 1 << form.mantissa, form.bias << form.mantissa
     root_half = one - 2 * unit + round(math.sqrt(2) * unit)
     is_denormal = x < 2.0 ** (1 - form.bias)
-    shifted = _bits(is_denormal.where(x * float(unit), x)) + (one - root_half)
+    shifted = bits(is_denormal.where(x * float(unit), x)) + (one - root_half)
     f = ((shifted & (unit - 1)) + root_half).bitcast(x.dtype) - 1
     # The exponent field becomes a number as the low bits of a float whose ulp is 1.
     field = ((shifted >> form.mantissa) | (one + form.mantissa * unit)).bitcast(x.dtype)
-    n = field - is_denormal.where(unit + form.bias + form.mantissa, const(unit + form.bias, x.dtype))
+    return field - is_denormal.where(unit + form.bias + form.mantissa, const(unit + form.bias, x.dtype)), f
+
+
+def _log(x: Expr) -> Expr:
+    n, f = exponent_and_excess(x)
     finite = _fma(n, math.log(2), _log1p_near_zero(f))
     not_positive = x.apply(Op.EQ, 0).where(-math.inf, const(math.nan, x.dtype))
     return (x > 0).where((x < math.inf).where(finite, x), not_positive)
@@ -242,17 +246,17 @@ def _log(x: Expr) -> Expr:
 
 def _log1p_near_zero(f: Expr) -> Expr:
     if f.dtype is dtypes.float32:
-        return _fma(f * f, _polynomial(f, _LOG1P), f)
+        return _fma(f * f, polynomial(f, _LOG1P), f)
     # log(1 + f) = 2 atanh s, and 2 s = f - s f, so the leading term is exact.
     s = f / (f + 2)
-    return _fma(s, _fma(s * s, _polynomial(s * s, _ATANH), -f), f)
+    return _fma(s, _fma(s * s, polynomial(s * s, _ATANH), -f), f)
 
 
 def _log1p(x: Expr) -> Expr:
     """The logarithm of 1 + x, with what rounding that sum lost added back."""
     total = x + 1
     lost = (x - (total - 1)) / total
-    return _with_sign_of(_log(total) + lost.apply(Op.EQ, lost).where(lost, 0), x)
+    return with_sign_of(_log(total) + lost.apply(Op.EQ, lost).where(lost, 0), x)
 
 
 def _pow(x: Expr, y: Expr) -> Expr:
@@ -261,10 +265,14 @@ def _pow(x: Expr, y: Expr) -> Expr:
         return _exp2(y)
     if isinstance(x, Const) and 0 < x.constant.value < math.inf and not _has_exact_powers(x.constant.value):
         return _power_of(x.constant.value, y)
-    size = x.apply(Op.ABS)
-    power = _exp(y.cast(dtypes.float64) * _log(size.cast(dtypes.float64))).cast(x.dtype)
-    power = (y.apply(Op.EQ, 0) | size.apply(Op.EQ, 1)).where(1, power)
-    for_whole_y = _is_whole(y * 0.5).where(power, _with_sign_of(power, x))
+    logarithm = _log(x.apply(Op.ABS).cast(dtypes.float64))
+    return signed_power(x, y, exp(y.cast(dtypes.float64) * logarithm).cast(x.dtype))
+
+
+def signed_power(x: Expr, y: Expr, power: Expr) -> Expr:
+    """x^y as C defines it, from exp(y log |x|)."""
+    power = (y.apply(Op.EQ, 0) | x.apply(Op.ABS).apply(Op.EQ, 1)).where(1, power)
+    for_whole_y = _is_whole(y * 0.5).where(power, with_sign_of(power, x))
     return _is_whole(y).where(for_whole_y, ((x < 0) & (x > -math.inf)).where(math.nan, power))
 
 
@@ -274,30 +282,30 @@ def _is_whole(x: Expr) -> Expr:
 
 def _erf(x: Expr) -> Expr:
     size = x.apply(Op.ABS)
-    near = _fma(x, _polynomial(x * x, _ERF_NEAR), x)
+    near = _fma(x, polynomial(x * x, _ERF_NEAR), x)
     # This exponential is far from underflow, and 1 outweighs its error, so the shortest formula will do.
-    exponent = _polynomial(_at_most(size, 4) - 1, _ERF_FAR)
-    n, power = _nearest_power(exponent, 1 / math.log(2), _FORMATS[x.dtype].bias)
-    far = _fma(-power, _polynomial(_fma(n, -math.log(2), exponent), _EXP), 1)
-    return (size < 1).where(near, _with_sign_of(far, x))
+    exponent = polynomial(at_most(size, 4) - 1, _ERF_FAR)
+    n, power = _nearest_power(exponent, 1 / math.log(2), FORMATS[x.dtype].bias)
+    far = _fma(-power, polynomial(_fma(n, -math.log(2), exponent), _EXP), 1)
+    return (size < 1).where(near, with_sign_of(far, x))
 
 
 def _erfc(x: Expr) -> Expr:
-    size = _at_most(x.apply(Op.ABS), 10.1)
+    size = at_most(x.apply(Op.ABS), 10.1)
     # The exponential would magnify the rounding of the square. A head of 12 bits has an exact one, which shows it.
-    square, head = size * size, (_bits(size) & 0xFFFFF000).bitcast(x.dtype)
+    square, head = size * size, (bits(size) & 0xFFFFF000).bitcast(x.dtype)
     lost = _fma(size - head, size + head, _fma(head, head, -square))
-    scaled = _polynomial((1 - size * 0.5) / (size + 2), _ERFC) / (size + 2)
+    scaled = polynomial((1 - size * 0.5) / (size + 2), _ERFC) / (size + 2)
     tail = _fma(-lost, scaled, scaled) * _exp_without_overflow(-square)
-    near = _fma(-x, _polynomial(x * x, _ERF_NEAR), 1 - x)
+    near = _fma(-x, polynomial(x * x, _ERF_NEAR), 1 - x)
     return (size < 0.7).where(near, (x < 0).where(2 - tail, tail))
 
 
 def _atan(x: Expr) -> Expr:
     size = x.apply(Op.ABS)
     t = (size > 1).where(1 / size, size)
-    angle = _fma(t * t * _polynomial(t * t, _ATAN), t, t)
-    return _with_sign_of((size > 1).where(math.pi / 2 - angle, angle), x)
+    angle = _fma(t * t * polynomial(t * t, _ATAN), t, t)
+    return with_sign_of((size > 1).where(math.pi / 2 - angle, angle), x)
 
 
 def _turns(x: Expr) -> Expr:
@@ -309,14 +317,14 @@ def _turns(x: Expr) -> Expr:
     wide = x.cast(dtypes.float64)
     turns, used = const(0, wide.dtype), Fraction(0)
     for places in range(28, 141, 28):
-        piece = _truncated(_TURNS_PER_RADIAN, places) - used
+        piece = truncated(_TURNS_PER_RADIAN, places) - used
         turns, used = _fma(wide, float(piece), turns), used + piece
         turns = turns - turns.apply(Op.ROUND)
     return _fma(wide, float(_TURNS_PER_RADIAN - used), turns)
 
 
 def _sine_of_turns(turns: Expr) -> Expr:
-    return (turns * _polynomial(turns * turns, _SINE)).cast(dtypes.float32)
+    return (turns * polynomial(turns * turns, _SINE)).cast(dtypes.float32)
 
 
 def _sin(x: Expr) -> Expr:
@@ -332,7 +340,7 @@ def _cos(x: Expr) -> Expr:
 
 _Expansions = Mapping[Op, Callable[..., Expr]]
 _FOR_BOTH: _Expansions = {
-    Op.EXP: _exp, Op.EXPM1: _expm1, Op.LOG: _log, Op.LOG1P: _log1p, Op.SIGMOID: _sigmoid, Op.TANH: _tanh,
+    Op.EXP: exp, Op.EXPM1: _expm1, Op.LOG: _log, Op.LOG1P: _log1p, Op.SIGMOID: _sigmoid, Op.TANH: _tanh,
 }  # fmt: skip
 _EXPANSIONS: dict[DType, _Expansions] = {
     dtypes.float32: {

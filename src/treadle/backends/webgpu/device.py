@@ -1,0 +1,188 @@
+"""One WebGPU device. Each batch of kernels is one pass and one submission."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle.backends.gpu.dialects import SYMBOL
+from treadle.backends.gpu.render import render
+from treadle.backends.gpu.wgsl.dialect import WGSL, parameter_words
+from treadle.backends.interface import Accelerator, Batch, Dispatch, Geometry, Place
+from treadle.backends.webgpu.adapters import INT64, SUBGROUPS, is_software, target_of_adapter, wgpu
+from treadle.backends.webgpu.loops import SOFTWARE_ITERATIONS, safe_values
+from treadle.kernel.ir.nest import Nest
+from treadle.support.errors import DeviceError
+from treadle.support.memory import Array, Memory
+
+WORD = 4
+"""Copies start and end at multiples of this many bytes."""
+CACHED_BINDINGS = 4096
+
+
+@dataclass(eq=False)
+class Pipeline:
+    handle: Any
+    layout: Any
+    grid: tuple[int, int]
+    buffer_bytes: list[int]
+    """At most."""
+    safe_values: list[tuple[int, int]]
+
+
+def _whole_words(start: int, nbytes: int) -> tuple[int, int]:
+    """The start and the length of those that hold these bytes."""
+    first = start - start % WORD
+    return first, -(-(start + nbytes - first) // WORD) * WORD
+
+
+class WebGpuDevice(Accelerator):
+    def __init__(self, name: str, adapter: Any) -> None:
+        title = f"{adapter.info['device']} ({adapter.info['backend_type']})"
+        super().__init__(name, title, target_of_adapter(adapter), None)
+        self._limits, self._is_software = adapter.limits, is_software(adapter)
+        features = [each for each in (INT64, SUBGROUPS) if each in adapter.features]
+        with self._checked():
+            self._device = adapter.request_device_sync(required_features=features)
+        self._queue, self._bindings = self._device.queue, functools.lru_cache(CACHED_BINDINGS)(self._bind)
+
+    @contextmanager
+    def _checked(self) -> Iterator[None]:
+        try:
+            yield
+        except wgpu().GPUOutOfMemoryError as error:
+            raise MemoryError(f"{self.name} is out of memory: {error}") from None
+        except (wgpu().GPUError, wgpu().GPUPipelineError) as error:
+            raise DeviceError(f"{self.name} failed: {error}") from None
+
+    # Memory.
+
+    def _reserve(self, nbytes: int) -> Any:
+        if nbytes > self._limits["max-buffer-size"]:
+            raise MemoryError(f"Its largest block is {self._limits['max-buffer-size']:,} bytes.")
+        with self._checked():
+            return self._device.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST")
+
+    def _free(self, handle: Any) -> None:
+        self._bindings.cache_clear()
+        handle.destroy()
+
+    def upload(self, to: Place, data: Array) -> None:
+        memory, start = to
+        first, nbytes = _whole_words(start, len(data))
+        if nbytes != len(data):
+            is_last = start == first and start + len(data) == memory.nbytes  # What follows is then no tensor's.
+            whole = np.zeros(nbytes, np.uint8) if is_last else self.download((memory, first), nbytes)
+            whole[start - first :][: len(data)], data = data, whole
+        with self._checked():
+            self._queue.write_buffer(memory.address, first, data)
+
+    def download(self, source: Place, nbytes: int) -> Array:
+        first, whole = _whole_words(source[1], nbytes)
+        with self._checked():
+            data = np.frombuffer(self._queue.read_buffer(source[0].address, first, whole), np.uint8)
+        return data[source[1] - first :][:nbytes].copy()
+
+    def copy(self, to: Place, source: Place, nbytes: int) -> None:
+        if to[1] + nbytes == to[0].nbytes:
+            nbytes += -nbytes % WORD  # Blocks have room to the end of their last word.
+        if (to[1] | source[1] | nbytes) % WORD or to[0] is source[0]:
+            return self.upload(to, self.download(source, nbytes))
+        with self._checked():
+            encoder = self._device.create_command_encoder()
+            encoder.copy_buffer_to_buffer(source[0].address, source[1], to[0].address, to[1], nbytes)
+            self._queue.submit([encoder.finish()])
+
+    def synchronize(self) -> None:
+        self.download((self.allocate(WORD), 0), WORD)
+
+    # Kernels.
+
+    def _too_long(self) -> DeviceError:
+        return DeviceError(
+            f"a thread of this kernel may loop over {SOFTWARE_ITERATIONS:,} times, where the software driver "
+            f"{self.title} would silently stop. Compute this part on CPU, or in smaller pieces."
+        )
+
+    def compile(self, nest: Nest) -> bytes:
+        """A line of facts, and then the source. The driver keeps what it builds from that."""
+        if len(nest.buffers) > self.target.most_buffers:
+            raise DeviceError(
+                f"a kernel has {len(nest.buffers)} buffers, and {self.name} takes {self.target.most_buffers}. "
+                "Split it into several kernels."
+            )
+        if (safe := safe_values(nest) if self._is_software else {}) is None:
+            raise self._too_long()
+        facts = json.dumps([[each.nbytes for each in nest.buffers], [*safe.items()]])
+        return f"{facts}\n{render(nest, self.target, WGSL)}".encode()
+
+    def load(self, code: bytes, geometry: Geometry) -> Pipeline:
+        facts, _, source = code.decode().partition("\n")
+        buffer_bytes, safe = json.loads(facts)
+        blocks = min(geometry.tasks, self.target.most_blocks)
+        rows = -(-blocks // self._limits["max-compute-workgroups-per-dimension"])
+        kinds = ["uniform", *["storage"] * len(buffer_bytes)]
+        entries = [{"binding": at, "visibility": "COMPUTE", "buffer": {"type": kind}} for at, kind in enumerate(kinds)]
+        with self._checked():
+            layout = self._device.create_bind_group_layout(entries=entries)
+            handle = self._device.create_compute_pipeline(
+                layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
+                compute={"module": self._device.create_shader_module(code=source), "entry_point": SYMBOL},
+            )
+        return Pipeline(handle, layout, (-(-blocks // max(rows, 1)), rows), buffer_bytes, safe)
+
+    def _bind(self, code: Pipeline, places: tuple[tuple[Any, int, int], ...], values: tuple[int, ...]) -> Any:
+        """Each place is a block's handle, an offset, and the block's bytes."""
+        if any(values[number] > most for number, most in code.safe_values):
+            raise self._too_long()
+        unit, most = (
+            max(self._limits["min-storage-buffer-offset-alignment"], 8),
+            self._limits["max-storage-buffer-binding-size"],
+        )
+        resources = []
+        for (handle, offset, nbytes), needed in zip(places, code.buffer_bytes):
+            start = min(offset - offset % unit, handle.size - unit)  # An empty tensor may lie at a block's end.
+            if (reach := offset - start + min(needed, nbytes - offset)) > most:
+                raise DeviceError(
+                    f"a kernel needs {reach:,} bytes of one tensor, and {self.name} binds {most:,} at most. "
+                    "Split that tensor, or keep it on CPU."
+                )
+            resources.append({"buffer": handle, "offset": start, "size": min(handle.size - start, most - most % 8)})
+        words = np.zeros(parameter_words(len(places), len(values)), np.uint32)
+        given = [*(offset % unit for _, offset, _ in places), *np.array(values, np.int64).view(np.uint32)]
+        words[: len(given)] = given
+        resources.insert(0, {"buffer": self._device.create_buffer_with_data(data=words, usage="UNIFORM")})
+        entries = [{"binding": number, "resource": each} for number, each in enumerate(resources)]
+        return self._device.create_bind_group(layout=code.layout, entries=entries)
+
+    def _submit(self, launches: Iterable[tuple[Pipeline, Sequence[Place], Sequence[int]]]) -> None:
+        """If one of them is refused, then none has run."""
+        with self._checked():
+            encoder = self._device.create_command_encoder()
+            work = encoder.begin_compute_pass()
+            for code, places, values in launches:
+                if all(code.grid):
+                    blocks = tuple((memory.address, offset, memory.nbytes) for memory, offset in places)
+                    work.set_pipeline(code.handle)
+                    work.set_bind_group(0, self._bindings(code, blocks, tuple(values)))
+                    work.dispatch_workgroups(*code.grid)
+            work.end()
+            self._queue.submit([encoder.finish()])
+
+    def launch(self, code: Pipeline, places: Sequence[Place], values: Sequence[int]) -> None:
+        self._submit([(code, places, values)])
+
+    def batch(self, steps: Sequence[Dispatch]) -> Batch:
+        def run(blocks: Sequence[Memory], values: Sequence[int]) -> None:
+            self._submit(
+                (code, [(blocks[number], offset) for number, offset in buffers], [values[each] for each in variables])
+                for code, buffers, variables in steps
+            )
+
+        return run

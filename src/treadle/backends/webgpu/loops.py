@@ -1,0 +1,49 @@
+"""Mesa's software driver silently ends a thread's loops after some iterations in all, so longer kernels are refused."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from treadle.ir.index import UNBOUNDED, Index, Symbol, high, substitute, symbols
+from treadle.kernel.ir.nest import Block, For, If, Nest
+
+SOFTWARE_ITERATIONS = 65535
+
+
+def _loops(block: Block) -> Iterator[For]:
+    """The outermost. Threads run side by side, so both arms of a branch count."""
+    for statement in block:
+        if isinstance(statement, For):
+            yield statement
+        elif isinstance(statement, If):
+            yield from _loops(statement.then + statement.otherwise)
+
+
+def _count(block: Block) -> int:
+    return sum(1 + _count(loop.body) for loop in _loops(block))
+
+
+def _iterations(block: Block, values: Mapping[Any, Index]) -> int:
+    """At most. The test that ends a loop counts too, and passes once through each loop inside."""
+    return _count(block) + sum(
+        max(high(substitute(loop.axis.extent, values)), 0) * (1 + _iterations(loop.body, values))
+        for loop in _loops(block)
+    )
+
+
+def _deciding(block: Block) -> set[Symbol]:
+    return set().union(*(symbols(loop.axis.extent) | _deciding(loop.body) for loop in _loops(block)))
+
+
+def safe_values(nest: Nest) -> dict[int, int] | None:
+    """For each variable that bounds a loop, by its number, a value up to which none is cut. None if one always is."""
+    deciding = _deciding(nest.body) & {*nest.variables}
+
+    def is_cut(most: int) -> bool:
+        values = {each: Symbol(each.name, each.low, max(min(each.high, most), each.low)).index for each in deciding}
+        return _iterations(nest.body, values) > SOFTWARE_ITERATIONS
+
+    first = bisect.bisect_left(range(UNBOUNDED), True, key=is_cut) if is_cut(UNBOUNDED) else UNBOUNDED
+    return {nest.variables.index(each): first - 1 for each in deciding} if first else None
