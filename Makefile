@@ -34,7 +34,7 @@ test-llama-cpp: packages-for-bench .venv/installed-bench
 	$(BIN)/python -m pytest -q -s tests/llama_cpp_checks.py
 
 gpu-check: .venv/installed-dev
-	$(BIN)/treadle devices $(GPU)
+	$(BIN)/treadle devices $(GPU) --check
 	GPU_CHECK=$(GPU) $(BIN)/pytest -q tests/gpu/test_ops.py tests/gpu/test_running.py
 	$(BIN)/python -m benchmarks.gpu --device $(GPU) --torch-device $(TORCH_DEVICE)
 

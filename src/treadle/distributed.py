@@ -3,15 +3,20 @@
 import operator
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
 
 from treadle.ir import sharding
 from treadle.runtime.devices import backend_for, backend_of, default_device, has_cuda, own_device
+from treadle.runtime.distributed import nccl
 from treadle.runtime.distributed.world import World, joined
 from treadle.support.errors import DeviceError, DistributedError
 from treadle.support.settings import limit_threads, parse_device, settings, usable_cpus
 from treadle.tensor.device import Device
 from treadle.tensor.methods import random
 from treadle.tensor.tensor import Tensor
+
+if TYPE_CHECKING:
+    from treadle.backends.cuda.device import CudaDevice
 
 __all__ = ["init", "is_distributed", "run_once"]
 
@@ -58,6 +63,8 @@ def init(device: str | None = None) -> tuple[str, ...]:
             named = named or Device.DEFAULT
         devices = _own_devices(named, world)
         random.set_state(*world.gathered(random.seed_and_draws.tolist())[0])
+        if size > 1 and backend_of(devices[rank]) == "CUDA":
+            world.nccl = nccl.started(world, cast("CudaDevice", backend_for(devices[rank])))
         world.devices = tuple(f"{own}@{number}" for number, own in enumerate(devices))
     return world.devices
 

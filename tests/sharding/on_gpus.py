@@ -2,8 +2,11 @@
 
 import os
 import sys
+import warnings
 
 import fake_cuda
+import fake_nccl
+import numpy as np
 import pytest
 
 import treadle as td
@@ -43,6 +46,33 @@ def absent(fake, rank):
     fake.count = 1 - rank
     with pytest.raises(td.DeviceError, match=r"rank 1 cannot use CUDA.*NO_DEVICE"):
         td.distributed.init()
+
+
+def _sums_with_nccl(fake, rank, fault):
+    """Gives the lengths that NCCL summed after its check, and the warnings."""
+    lengths = fake_nccl.install(fake, fault if rank == 1 else None)
+    with warnings.catch_warnings(record=True) as caught:
+        group = td.distributed.init()
+    lengths.clear()
+    values = np.arange(12.0, dtype=np.float32).reshape(4, 3)
+    x = Tensor(values).shard(group, 0)
+    assert (x.sum(0) * 2).tolist() == (values.sum(0) * 2).tolist()
+    assert x.max(0).tolist() == values.max(0).tolist()
+    return lengths, [str(each.message) for each in caught]
+
+
+def nccl(fake, rank):
+    assert _sums_with_nccl(fake, rank, None) == ([3], [])
+
+
+def nccl_is_wrong(fake, rank):
+    lengths, said = _sums_with_nccl(fake, rank, "sum")
+    assert not lengths and ["rank 1 got ArithmeticError" in each for each in said] == [True] * (rank == 0)
+
+
+def nccl_does_not_start(fake, rank):
+    lengths, said = _sums_with_nccl(fake, rank, "start")
+    assert not lengths and ["duplicate GPU" in each for each in said] == [True] * (rank == 0)
 
 
 if __name__ == "__main__":

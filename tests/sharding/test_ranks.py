@@ -55,6 +55,13 @@ def test_each_rank_opens_only_its_own_gpu(scenario, tmp_path):
     assert_finishes("", 2, scenario, tmp_path, **ON_GPUS)
 
 
+@pytest.mark.parametrize(
+    "scenario", ["nccl", "nccl_is_wrong", pytest.param("nccl_does_not_start", marks=pytest.mark.long)]
+)
+def test_nccl_makes_the_sums_if_it_passes_its_check_on_every_rank(scenario, tmp_path):
+    assert_finishes("", 2, scenario, tmp_path, **ON_GPUS)
+
+
 @pytest.mark.parametrize("scenario", ["taken", "absent"])
 def test_all_ranks_raise_if_one_cannot_use_its_gpu(scenario, tmp_path):
     assert_finishes("", 2, scenario, tmp_path, **ON_GPUS)

@@ -68,6 +68,8 @@ class Backend(ABC):
     """Held around each use of a device that has state of its own: a queue, staging memory, kernels' arguments."""
     runs_loops = False
     """Whether it has `loop`."""
+    has_graphs = False
+    """Whether its driver records a `batch`, to start it again as a whole."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...
@@ -100,6 +102,9 @@ class Backend(ABC):
     def synchronize(self) -> None: ...
 
     def batch(self, steps: Sequence[Dispatch]) -> Batch:
+        return self.one_by_one(steps)
+
+    def one_by_one(self, steps: Sequence[Dispatch]) -> Batch:
         def run(blocks: Sequence[Memory], values: Sequence[int]) -> None:
             for code, buffers, variables in steps:
                 places = [(blocks[number], offset) for number, offset in buffers]
@@ -170,9 +175,14 @@ class Accelerator(Backend):
         self._spare: dict[int, list[Any]] = {}
         self._spare_bytes = self._reserved_bytes = 0
 
+    @property
+    def driver(self) -> str:
+        """With the versions of all that builds and runs its kernels."""
+        return self.target.cpu
+
     @abstractmethod
-    def compile(self, nest: Nest) -> bytes:
-        """What `load` needs, to be kept on disk."""
+    def compile(self, nest: Nest, target: Target) -> bytes:
+        """What `load` needs, to be kept on disk. `target` is the device's own, with some features on or off."""
 
     @abstractmethod
     def load(self, code: bytes, geometry: Geometry) -> Any: ...

@@ -28,6 +28,7 @@ from treadle.kernel.opts.apply import apply_opts
 from treadle.kernel.tuning import tuned
 from treadle.planner.plan import Call
 from treadle.runtime.devices import accelerator, backend_of, target_of
+from treadle.runtime.features.trust import trust_in
 from treadle.runtime.search import searched
 from treadle.runtime.terminal import shown_text
 from treadle.runtime.unit_checks import faulty_units
@@ -159,12 +160,16 @@ def _binaries_for(requests: Sequence[Request], threads: int) -> dict[str, Binary
 
 class _AcceleratorKernel:
     def __init__(self, device: Accelerator, name: str) -> None:
-        self._device, self._name, self._lock = device, name, threading.RLock()
+        self._device, self._name, self._lock = device, f"{trust_in(device).identity} {name}", threading.RLock()
         self._code: object | None = None
 
     def _built(self, request: Request) -> bytes:
         nest = lower(optimised(request))
-        entry = f"{json.dumps(Geometry.of(nest))}\n".encode() + self._device.compile(nest)
+        if (sound := trust_in(self._device).sound_target(nest, request.target)) != request.target:
+            if request.opts is not None and sound.matrix_units != request.target.matrix_units:
+                raise DeviceError(f"the opts of {request.kernel.name} use a matrix unit that has failed its check.")
+            return self._built(request._replace(target=sound))
+        entry = f"{json.dumps(Geometry.of(nest))}\n".encode() + self._device.compile(nest, request.target)
         counters.compiled += 1
         store_object(self._name, entry)
         return entry

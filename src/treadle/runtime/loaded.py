@@ -271,8 +271,10 @@ def _transfer(step: Transfer, evaluator: Evaluator, blocks: list[Memory], slots:
 
 
 def _exchange(step: RankExchange, evaluator: Evaluator, seconds: float, blocks: list[Memory], slots: Frame) -> None:
-    """By way of the host, where the data is used in place."""
+    """Unless NCCL takes it, by way of the host, where the data is used in place."""
     collective = map_sizes(step.collective, evaluator(slots))
+    if (nccl := joined().nccl) and backend_for(step.device) is nccl.device and nccl.takes(collective):
+        return nccl.perform(collective, *((blocks[block], offset) for block, offset in (step.to, step.source)))
     result_bytes, source_bytes = map(int, joined().extents(collective))
     is_on_host = backend_for(step.device) is HOST
     result = _download(step.device, blocks, step.to, result_bytes) if is_on_host else np.empty(result_bytes, np.uint8)

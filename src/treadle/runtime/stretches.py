@@ -13,13 +13,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from treadle.backends.interface import FAULT, Backend, Batch, Dispatch, DispatchLoop
+from treadle.backends.interface import FAULT, Accelerator, Backend, Batch, Dispatch, DispatchLoop
 from treadle.backends.llvm.pool import PAUSE_NANOSECONDS, Frame
 from treadle.ir.index import Symbol, high, low, symbols
 from treadle.ir.ops import checked_size
 from treadle.planner.tasks import FAULT_WORDS
 from treadle.runtime.devices import backend_for, backend_of
 from treadle.runtime.extents import loops
+from treadle.runtime.features.names import GRAPHS, LOOPS
+from treadle.runtime.features.trust import trust_in
 from treadle.runtime.program import Launch, Repeat, Step, launches
 from treadle.runtime.watch import raise_held_interrupt, watcher
 from treadle.support.memory import Buffer, Memory
@@ -53,6 +55,10 @@ def _launch_count(steps: Sequence[Step]) -> int:
     )
 
 
+def _is_sound(backend: Backend, feature: str) -> bool:
+    return not isinstance(backend, Accelerator) or trust_in(backend).is_sound(feature)
+
+
 def _is_left_to_device(loop: Repeat, integers: Sequence[Symbol]) -> bool:
     """Whether the device can repeat it with no help from the host, which would not know the counters for an error."""
     inner = loops([loop])
@@ -62,8 +68,8 @@ def _is_left_to_device(loop: Repeat, integers: Sequence[Symbol]) -> bool:
             return False
         if isinstance(step, Launch) and not counters.isdisjoint(symbols(checked_size(step.check))):
             return False
-    nested = [step for step in loop.steps if isinstance(step, Repeat)]
-    return _launch_count(nested) <= MOST_INNER_LAUNCHES and backend_for(loop.device).runs_loops
+    nested, backend = [step for step in loop.steps if isinstance(step, Repeat)], backend_for(loop.device)
+    return _launch_count(nested) <= MOST_INNER_LAUNCHES and backend.runs_loops and _is_sound(backend, LOOPS)
 
 
 def grouped(steps: Sequence[Step], integers: Sequence[Symbol], is_timed: bool) -> list[Step | list[Queued]]:
@@ -157,7 +163,9 @@ class Stretch:
         backend, batches = self._backend, list[Batch]()
         for kind, alike in itertools.groupby(steps, type):
             if kind is Launch:
-                batches.append(self._locked(backend.batch([*map(self._dispatch, alike)])))
+                dispatches = [*map(self._dispatch, alike)]
+                is_distrusted = backend.has_graphs and len(dispatches) > 1 and not _is_sound(backend, GRAPHS)
+                batches.append(self._locked((backend.one_by_one if is_distrusted else backend.batch)(dispatches)))
                 continue
             for loop in alike:
                 facts = _launch_count(loop.steps), len(self._checks), loop is self._watched

@@ -5,12 +5,13 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,7 +25,8 @@ from treadle.support.errors import DeviceError
 from treadle.support.memory import Array, Memory, aligned
 from treadle.targets.target import GPUS, Target
 
-"""Far more than any GPU runs at once. Each block goes on to further tasks by itself."""
+Result = TypeVar("Result")
+
 PLAIN_SHARED_BYTES = 48 << 10
 """A kernel must ask for more shared memory than this before it is launched."""
 STAGING_BYTES = 8 << 20
@@ -65,7 +67,7 @@ class CudaFunction:
 
 
 class CudaDevice(Accelerator):
-    runs_loops = True
+    runs_loops = has_graphs = True
 
     def __init__(self, name: str, number: int) -> None:
         nvrtc.version()  # Without a compiler the device is not usable.
@@ -83,22 +85,25 @@ class CudaDevice(Accelerator):
         self._dropped: list[tuple[str, object]] = []
         self._held: list[Array] = []
 
-    def calls(self, *calls: tuple[Any, ...]) -> Any:
-        """Makes each, a name and its arguments, in this device's context, and gives the last one's result.
+    @property
+    def driver(self) -> str:
+        major, minor = divmod(int(driver.call("cuDriverGetVersion")) // 10, 100)
+        return f"{self.target.cpu}, CUDA {major}.{minor}, NVRTC {nvrtc.version()}"
 
-        Each thread has its own current context, which is how other libraries know what GPU they are using.
-        """
-        theirs, result = driver.call("cuCtxGetCurrent"), None
-        is_other = int(theirs) != self._context_address
+    def in_context(self, work: Callable[[], Result]) -> Result:
+        """Each thread has its own current context, which is how other libraries know what GPU they are using."""
+        theirs = driver.call("cuCtxGetCurrent")
+        if int(theirs) == self._context_address:
+            return work()
         try:
-            if is_other:
-                driver.call("cuCtxSetCurrent", self.context)
-            for call in calls:
-                result = driver.call(*call)
-            return result
+            driver.call("cuCtxSetCurrent", self.context)
+            return work()
         finally:
-            if is_other:
-                driver.call("cuCtxSetCurrent", theirs)  # If it is null, the thread is left with none again.
+            driver.call("cuCtxSetCurrent", theirs)  # If it is null, the thread is left with none again.
+
+    def calls(self, *calls: tuple[Any, ...]) -> Any:
+        """Makes each, a name and its arguments, in this device's context, and gives the last one's result."""
+        return self.in_context(lambda: [None, *itertools.starmap(driver.call, calls)][-1])
 
     def call(self, *call: object) -> Any:
         return self.calls(call)
@@ -171,9 +176,9 @@ class CudaDevice(Accelerator):
     def _cubin(self, source: str) -> bytes:
         return nvrtc.compile_cubin(source, self.target.cpu)
 
-    def compile(self, nest: Nest) -> bytes:
+    def compile(self, nest: Nest, target: Target) -> bytes:
         """The source, if the kernel has variables; a zero byte; and the machine code."""
-        source = render(nest, self.target, CUDA)
+        source = render(nest, target, CUDA)
         return (source.encode() if nest.variables else b"") + b"\0" + self._cubin(source)
 
     def load(self, code: bytes, geometry: Geometry) -> CudaFunction:
@@ -220,7 +225,7 @@ class CudaDevice(Accelerator):
     def batch(self, steps: Sequence[Dispatch]) -> Batch:
         """A graph costs more to build than its kernels do to launch, so it is made when they run a second time."""
         steps = [step for step in steps if step.code.blocks]
-        one_by_one, graph, has_run = super().batch(steps), None, False
+        one_by_one, graph, has_run = self.one_by_one(steps), None, False
 
         def run(blocks: Sequence[Memory], values: Sequence[int]) -> None:
             nonlocal graph, has_run

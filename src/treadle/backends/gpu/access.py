@@ -161,7 +161,7 @@ class CMemory(ThreadMemory):
     def copy(self, sources: Mapping[Location, Location]) -> None:
         left = dict(sources)
         for place, source in sources.items():
-            if place not in left or not self.dialect.commit:
+            if place not in left:
                 continue
             shift = source.step - place.step
             run = place.run_among([each for each in left if left[each] == source.at(each.step + shift)])

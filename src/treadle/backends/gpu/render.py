@@ -92,7 +92,7 @@ class Renderer:
     def __init__(self, nest: Nest, target: Target, dialect: Dialect) -> None:
         if not target.has_float64:
             nest = with_float64_as_words(nest)
-        self.nest, self.dialect, self._most_blocks = nest, dialect, target.most_blocks
+        self.nest, self.dialect, self.target = nest, dialect, target
         storages = dict.fromkeys([*nest.buffers, *written_in(nest.body)])
         self.names = {each: f"m{at}_{re.sub('[^a-zA-Z0-9]', '', each.name)}" for at, each in enumerate(storages)}
         self.memory = dialect.memory(nest, self.names)
@@ -112,7 +112,7 @@ class Renderer:
         for storage in self.names:
             if not is_in_memory(storage):
                 self.memory.declare(storage)
-        is_repeated = volume(nest.threads) > self._most_blocks
+        is_repeated = volume(nest.threads) > self.target.most_blocks
         with self.indices.tasks(nest.threads, is_repeated):
             self.block(nest.body)
             if nest.scratch_bytes and nest.block_size > 1 and is_repeated:
@@ -126,9 +126,9 @@ class Renderer:
                     self.assign(statement)
                 case Barrier():
                     self.writer.line(self.dialect.barrier)
-                case Commit() if self.dialect.commit:
+                case Commit() if self.target.has_asynchronous_copies:
                     self.writer.line(self.dialect.commit)
-                case Wait(pending) if self.dialect.wait:
+                case Wait(pending) if self.target.has_asynchronous_copies:
                     self.writer.line(self.dialect.wait.format(pending))
                 case For():
                     self.loop(statement)
@@ -234,7 +234,7 @@ class Renderer:
         ]
         order = postorder(expressions_of(stores), _needed_first)
         sources: dict[Location, Location] = {}
-        if assign.is_asynchronous:
+        if is_asynchronous := assign.is_asynchronous and self.target.has_asynchronous_copies:
             order.remove(stores[0].value)
         changing = readers_of(self.written, for_guards + for_stores)
         known: dict[Hashable, str] = {}
@@ -261,7 +261,7 @@ class Renderer:
             evaluate(order, lanes)
             for (storage, address, value), point in itertools.product(stores, live):
                 place = Location.of(storage, point.fixed(address), point.live)
-                if not assign.is_asynchronous:
+                if not is_asynchronous:
                     self.memory.store(place, point.values[value])
                 elif isinstance(value, Load) and not never_hold((source := point.access(value)).guards):
                     sources[place] = source

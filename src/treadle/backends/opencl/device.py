@@ -142,7 +142,7 @@ class OpenClDevice(Accelerator):
         with self._checked():
             self._queue.finish()
 
-    def compile(self, nest: Nest) -> bytes:
+    def compile(self, nest: Nest, target: Target) -> bytes:
         """Only the source: the driver, or else pyopencl, keeps what it builds from that."""
         nbytes = len(nest.buffers) * BUFFER_BYTES + len(nest.variables) * ARGUMENT_BYTES
         if nbytes > self._device.max_parameter_size:
@@ -151,7 +151,7 @@ class OpenClDevice(Accelerator):
                 f"arguments, and {self.name} takes {self._device.max_parameter_size} (CL_DEVICE_MAX_PARAMETER_SIZE). "
                 "Split it into several kernels."
             )
-        return render(nest, self.target, OPENCL).encode()
+        return render(nest, target, OPENCL).encode()
 
     def load(self, code: bytes, geometry: Geometry) -> OpenClFunction:
         cl = self._cl

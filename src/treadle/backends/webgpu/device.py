@@ -20,6 +20,7 @@ from treadle.backends.webgpu.loops import SOFTWARE_ITERATIONS, safe_values
 from treadle.kernel.ir.nest import Nest
 from treadle.support.errors import DeviceError
 from treadle.support.memory import Array, Memory
+from treadle.targets.target import Target
 
 WORD = 4
 """Copies start and end at multiples of this many bytes."""
@@ -51,6 +52,10 @@ class WebGpuDevice(Accelerator):
         with self._checked():
             self._device = adapter.request_device_sync(required_features=features)
         self._queue, self._bindings = self._device.queue, functools.lru_cache(CACHED_BINDINGS)(self._bind)
+
+    @property
+    def driver(self) -> str:
+        return f"{self.target.cpu}, wgpu {wgpu().__version__}"
 
     @contextmanager
     def _checked(self) -> Iterator[None]:
@@ -110,7 +115,7 @@ class WebGpuDevice(Accelerator):
             f"{self.title} would silently stop. Compute this part on CPU, or in smaller pieces."
         )
 
-    def compile(self, nest: Nest) -> bytes:
+    def compile(self, nest: Nest, target: Target) -> bytes:
         """A line of facts, and then the source. The driver keeps what it builds from that."""
         if len(nest.buffers) > self.target.most_buffers:
             raise DeviceError(
@@ -120,7 +125,7 @@ class WebGpuDevice(Accelerator):
         if (safe := safe_values(nest) if self._is_software else {}) is None:
             raise self._too_long()
         facts = json.dumps([[each.nbytes for each in nest.buffers], [*safe.items()]])
-        return f"{facts}\n{render(nest, self.target, WGSL)}".encode()
+        return f"{facts}\n{render(nest, target, WGSL)}".encode()
 
     def load(self, code: bytes, geometry: Geometry) -> Pipeline:
         facts, _, source = code.decode().partition("\n")

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from treadle.ir.sharding import Collective, Split
 from treadle.support.errors import DistributedError
 from treadle.support.memory import Array
 from treadle.support.settings import settings
+
+if TYPE_CHECKING:
+    from treadle.runtime.distributed.nccl import Nccl
 
 T = TypeVar("T")
 
@@ -55,7 +58,7 @@ def _end_unjoined() -> None:
 
 
 @contextlib.contextmanager
-def _ending_after_timeout() -> Iterator[None]:
+def ending_after_timeout() -> Iterator[None]:
     """For a wait that cannot be polled, and that keeps Python's other threads from running."""
     faulthandler.dump_traceback_later(settings().TIMEOUT, exit=True, file=2)
     try:
@@ -73,7 +76,7 @@ class World:
                 'several processes need mpi4py. In Treadle\'s folder: pip install ".[mpi]"'
             ) from None
         mpi4py.rc.finalize = False  # Finalising waits for all ranks, so it is done only once all are leaving.
-        with _ending_after_timeout() if _has_peers() else contextlib.nullcontext():
+        with ending_after_timeout() if _has_peers() else contextlib.nullcontext():
             from mpi4py import MPI
 
         self._mpi: Any = MPI
@@ -84,6 +87,7 @@ class World:
         self.lock = threading.RLock()
         """Held for a whole run that communicates, since collectives are matched by their order alone."""
         self.local_rank: int | None = None
+        self.nccl: Nccl | None = None
         self._failure: DistributedError | None = None
         self._unfinished: list[object] = []
         """Memory that MPI may still write to."""

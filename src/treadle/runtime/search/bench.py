@@ -15,6 +15,7 @@ from treadle.ir.opt import AxisType
 from treadle.kernel.ir.stages import Kernel
 from treadle.kernel.lower.lowering import lower
 from treadle.runtime.devices import accelerator_with
+from treadle.runtime.features.trust import trust_in
 from treadle.support.counters import counters
 from treadle.support.memory import Array, Borrowed, allocate
 from treadle.targets.target import Target, runs_here
@@ -88,7 +89,7 @@ class AcceleratorBench:
 
     def build(self, kernel: Kernel) -> Timer:
         device, nest = self._device, lower(kernel)
-        compiled = device.compile(nest)
+        compiled = device.compile(nest, trust_in(device).sound_target(nest, device.target))
         counters.compiled += 1
         with device.lock:
             code = device.load(compiled, Geometry.of(nest))

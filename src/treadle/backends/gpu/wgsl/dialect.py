@@ -16,7 +16,8 @@ from treadle.backends.gpu.wgsl.memory import WgslMemory, word_count, word_type
 from treadle.backends.gpu.wgsl.types import converted
 from treadle.backends.gpu.writer import Writer, value_type
 from treadle.ir.dtype import Constant, DType
-from treadle.kernel.ir.expression import Apply, Storage
+from treadle.ir.ops import Op
+from treadle.kernel.ir.expression import Apply, Const, Storage
 from treadle.kernel.ir.nest import Nest, written_in
 
 _ENTRY = f"""fn {SYMBOL}(
@@ -47,6 +48,9 @@ class _Wgsl(Dialect):
         return writer.let(value_type(constant.dtype), literal(constant))
 
     def operation(self, writer: Writer, expr: Apply, operands: Sequence[str]) -> str:
+        if expr.op is Op.FMA and any(isinstance(each, Const) for each in expr.operands[:2]):
+            # Otherwise the two parts of a constant, which are subtracted one after the other, would be added up first.
+            operands = [*operands[:2], f"hidden({operands[2]})"]
         return operation(expr.op, expr.operands[0].dtype, expr.dtype, operands)
 
     def shuffled(self, writer: Writer, value: str, dtype: DType, mask: int) -> str:
