@@ -11,7 +11,7 @@ from fuzz.worker import Worker
 
 SHARES = {
     "mixed": 8, "products": 8, "sizes": 8, "threads": 3, "programs": 2, "opts": 2, "chains": 2, "shardings": 1,
-    "loops": 1, "families": 2, "units": 3, "tiles": 2, "kernels": 0.3,
+    "loops": 1, "families": 2, "units": 3, "tiles": 2, "webgpu": 2, "kernels": 0.3,
 }  # fmt: skip
 """How the time is divided."""
 

@@ -11,7 +11,7 @@ import treadle as td
 from fuzz.shrinking import call_of, without_each
 from treadle import Tensor, Variable
 
-MACHINES = {"cpu": {"DEV": "CPU", "THREADS": 3}, "gpu": {"DEV": "SIM", "TARGET": "sm_80"}}
+MACHINES = {"cpu": {"DEV": "CPU", "THREADS": 3}, "gpu": {"DEV": "SIM", "TARGET": "sm_80"}, "webgpu": {"DEV": "WEBGPU"}}
 ROWS = {"cpu": [1, 2, 7, 16, 37, 70, 130, 270], "gpu": [1, 2, 5, 9]}
 COLUMNS = {"cpu": [1, 5, 33, 255, 256, 257, 300, 400, 513, 701], "gpu": [1, 5, 33, 64, 65, 80, 131]}
 WIDTHS = [1, 2, 3, 4, 8, 13]
@@ -159,5 +159,5 @@ class Case(NamedTuple):
 
 
 def draw(seed, machine=None):
-    machine = machine or random.Random(-seed).choice(list(MACHINES))
+    machine = machine or random.Random(-seed).choice(["cpu", "gpu"])
     return Case(random_chain(seed, machine), machine)

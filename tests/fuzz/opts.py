@@ -13,7 +13,7 @@ from treadle import AxisType, KernelOptError, Opt, OptOps, Tensor, Variable
 from treadle.kernel.lower.pipelining import loop_of_copy
 from treadle.kernel.opts.apply import PIECES, apply_opt
 
-MACHINES = {"cpu": {"DEV": "CPU", "THREADS": 3}, "gpu": {"DEV": "SIM", "TARGET": "sm_80"}}
+MACHINES = {"cpu": {"DEV": "CPU", "THREADS": 3}, "gpu": {"DEV": "SIM", "TARGET": "sm_80"}, "webgpu": {"DEV": "WEBGPU"}}
 SIZES = [2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 17, 24, 31, 32]
 AMOUNTS = [2, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 16, 32]
 CASES = {}
@@ -366,7 +366,7 @@ class Case(NamedTuple):
 
 
 def draw(seed, machine=None):
-    machine = machine or random.Random(-seed).choice(list(MACHINES))
+    machine = machine or random.Random(-seed).choice(["cpu", "gpu"])
     name, varies = list(CASES)[seed % len(CASES)], seed // len(CASES) % 2 == 1
     with _settings(machine):
         result, _ = CASES[name](Draw(seed, [], varies))

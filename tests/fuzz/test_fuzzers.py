@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import treadle as td
-from fuzz import mixed, planted, products, sizes, thread_scenes, threads, tiles
+from fuzz import mixed, planted, products, sizes, thread_scenes, threads, tiles, webgpu
 from fuzz.script import Script
 from fuzz.shrinking import failure
 from treadle import Tensor
@@ -20,6 +20,11 @@ from treadle.runtime import versions
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_program_matches_pytorch(fuzzer, seed):
     assert fuzzer.draw(seed).check()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_case_is_right_in_wgsl(seed):
+    webgpu.draw(seed).inner.check()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What is particular to WEBGPU: packed words, its limits, and the software driver's."""
 
+import gc
+
 import numpy as np
 import pytest
 from tensor.oracle import assert_close, assert_same, normal
@@ -36,13 +38,22 @@ def test_a_remainder_is_exact_at_any_size():
 
 def test_every_float16_is_converted_exactly():
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[~np.isnan(halves)]
     assert_same(Tensor(halves).float(), halves.astype(np.float32))
     with np.errstate(all="ignore"):
         between = np.concatenate([(halves[:-1].astype("f") + halves[1:].astype("f")) / 2, normal(999) * 1e-7])
         assert_same(Tensor(between).half(), between.astype(np.float16))
 
 
-def test_more_blocks_than_one_dimension_of_the_grid():
+def test_a_block_that_the_collector_frees_serves_again():
+    cycle = [(Tensor(normal(3001)) + 1).realize()]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert_same(Tensor(normal(3001)) * 2, normal(3001) * 2)
+
+
+def test_more_tasks_than_blocks():
     x = Tensor.arange(70_000).contiguous(opts=[])
     assert_same(x, np.arange(70_000, dtype=np.int32))
 

@@ -18,7 +18,7 @@ LOOP, REDUCE, UPCAST, UNROLL, VECTOR = (AxisType[name] for name in ("LOOP", "RED
 LEFT, RIGHT = normal(12, 20), normal(20, 18)
 
 
-@pytest.fixture(params=MACHINES)
+@pytest.fixture(params=["cpu", "gpu"])
 def machine(request):
     with td.Context(**MACHINES[request.param]):
         yield request.param

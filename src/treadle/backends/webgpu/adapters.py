@@ -12,7 +12,8 @@ from treadle.targets.target import Target
 
 TRIPLE = "wgsl"
 INT64, SUBGROUPS = "shader-int64", "subgroup"
-MOST_THREADS, MOST_BUFFERS = 1024, 64
+MOST_THREADS, MOST_BLOCKS, MOST_BUFFERS = 1024, 4096, 64
+"""Few blocks, since a kernel whose sizes vary starts as many as its greatest sizes need."""
 ASSUMED_PROCESSORS, ASSUMED_CACHE_BYTES = 16, 4 << 20
 """WebGPU tells neither. These are those of a laptop's GPU."""
 LEAST_SUBGROUP = 4
@@ -71,7 +72,7 @@ def target_of_adapter(adapter: Any) -> Target:
         ),
         scratch_bytes=shared_bytes,
         warp=LEAST_SUBGROUP if SUBGROUPS in adapter.features else 0,
-        most_blocks=min(limits["max-compute-workgroups-per-dimension"] ** 2, 1 << 30),
+        most_blocks=min(limits["max-compute-workgroups-per-dimension"], MOST_BLOCKS),
         has_float64=False,
         most_buffers=min(limits["max-storage-buffers-per-shader-stage"], MOST_BUFFERS),
     )

@@ -31,7 +31,7 @@ CACHED_BINDINGS = 4096
 class Pipeline:
     handle: Any
     layout: Any
-    grid: tuple[int, int]
+    blocks: int
     buffer_bytes: list[int]
     """At most."""
     safe_values: list[tuple[int, int]]
@@ -52,6 +52,8 @@ class WebGpuDevice(Accelerator):
         with self._checked():
             self._device = adapter.request_device_sync(required_features=features)
         self._queue, self._bindings = self._device.queue, functools.lru_cache(CACHED_BINDINGS)(self._bind)
+        self._blocks: set[Any] = set()
+        """Otherwise the collector would release one with the tensors of a cycle, while it is going back to the pool."""
 
     @property
     def driver(self) -> str:
@@ -72,10 +74,12 @@ class WebGpuDevice(Accelerator):
         if nbytes > self._limits["max-buffer-size"]:
             raise MemoryError(f"Its largest block is {self._limits['max-buffer-size']:,} bytes.")
         with self._checked():
-            return self._device.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST")
+            self._blocks.add(handle := self._device.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST"))
+        return handle
 
     def _free(self, handle: Any) -> None:
         self._bindings.cache_clear()
+        self._blocks.remove(handle)
         handle.destroy()
 
     def upload(self, to: Place, data: Array) -> None:
@@ -122,7 +126,7 @@ class WebGpuDevice(Accelerator):
                 f"a kernel has {len(nest.buffers)} buffers, and {self.name} takes {self.target.most_buffers}. "
                 "Split it into several kernels."
             )
-        if (safe := safe_values(nest) if self._is_software else {}) is None:
+        if (safe := safe_values(nest, target.most_blocks) if self._is_software else {}) is None:
             raise self._too_long()
         facts = json.dumps([[each.nbytes for each in nest.buffers], [*safe.items()]])
         return f"{facts}\n{render(nest, target, WGSL)}".encode()
@@ -130,8 +134,6 @@ class WebGpuDevice(Accelerator):
     def load(self, code: bytes, geometry: Geometry) -> Pipeline:
         facts, _, source = code.decode().partition("\n")
         buffer_bytes, safe = json.loads(facts)
-        blocks = min(geometry.tasks, self.target.most_blocks)
-        rows = -(-blocks // self._limits["max-compute-workgroups-per-dimension"])
         kinds = ["uniform", *["storage"] * len(buffer_bytes)]
         entries = [{"binding": at, "visibility": "COMPUTE", "buffer": {"type": kind}} for at, kind in enumerate(kinds)]
         with self._checked():
@@ -140,7 +142,7 @@ class WebGpuDevice(Accelerator):
                 layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
                 compute={"module": self._device.create_shader_module(code=source), "entry_point": SYMBOL},
             )
-        return Pipeline(handle, layout, (-(-blocks // max(rows, 1)), rows), buffer_bytes, safe)
+        return Pipeline(handle, layout, min(geometry.tasks, self.target.most_blocks), buffer_bytes, safe)
 
     def _bind(self, code: Pipeline, places: tuple[tuple[Any, int, int], ...], values: tuple[int, ...]) -> Any:
         """Each place is a block's handle, an offset, and the block's bytes."""
@@ -172,11 +174,11 @@ class WebGpuDevice(Accelerator):
             encoder = self._device.create_command_encoder()
             work = encoder.begin_compute_pass()
             for code, places, values in launches:
-                if all(code.grid):
+                if code.blocks:
                     blocks = tuple((memory.address, offset, memory.nbytes) for memory, offset in places)
                     work.set_pipeline(code.handle)
                     work.set_bind_group(0, self._bindings(code, blocks, tuple(values)))
-                    work.dispatch_workgroups(*code.grid)
+                    work.dispatch_workgroups(code.blocks)
             work.end()
             self._queue.submit([encoder.finish()])
 

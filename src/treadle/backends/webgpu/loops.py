@@ -6,8 +6,11 @@ import bisect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from treadle.ir.index import UNBOUNDED, Index, Symbol, high, substitute, symbols
+from treadle.ir.dtype import dtypes
+from treadle.ir.index import UNBOUNDED, Index, Symbol, ceil_divide, high, product, substitute, symbols
+from treadle.kernel.ir.expression import IndexValue, const
 from treadle.kernel.ir.nest import Block, For, If, Nest
+from treadle.kernel.ir.stages import Axis
 
 SOFTWARE_ITERATIONS = 65535
 
@@ -37,13 +40,15 @@ def _deciding(block: Block) -> set[Symbol]:
     return set().union(*(symbols(loop.axis.extent) | _deciding(loop.body) for loop in _loops(block)))
 
 
-def safe_values(nest: Nest) -> dict[int, int] | None:
+def safe_values(nest: Nest, blocks: int) -> dict[int, int] | None:
     """For each variable that bounds a loop, by its number, a value up to which none is cut. None if one always is."""
-    deciding = _deciding(nest.body) & {*nest.variables}
+    tasks = Axis("task", ceil_divide(product(axis.extent for axis in nest.threads), blocks))
+    body = (For(tasks, const(0, dtypes.int64), IndexValue(tasks.extent), nest.body),)
+    deciding = _deciding(body) & {*nest.variables}
 
     def is_cut(most: int) -> bool:
         values = {each: Symbol(each.name, each.low, max(min(each.high, most), each.low)).index for each in deciding}
-        return _iterations(nest.body, values) > SOFTWARE_ITERATIONS
+        return _iterations(body, values) > SOFTWARE_ITERATIONS
 
     first = bisect.bisect_left(range(UNBOUNDED), True, key=is_cut) if is_cut(UNBOUNDED) else UNBOUNDED
     return {nest.variables.index(each): first - 1 for each in deciding} if first else None

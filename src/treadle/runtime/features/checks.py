@@ -165,7 +165,9 @@ def _graphs(device: Accelerator) -> str | None:
     runs = [[_uploaded(device, x) for _ in range(3)] for x in arrays]
     for blocks in runs:
         batch(blocks, ())
-    return _difference(np.array([blocks[2].array(np.float32, (300,)) for blocks in runs]), 4 * np.array(arrays) + 3)
+    return _difference(
+        np.array([blocks[2].array(dtypes.float32.numpy, (300,)) for blocks in runs]), 4 * np.array(arrays) + 3
+    )
 
 
 def _loops(device: Accelerator) -> str | None:
@@ -174,7 +176,7 @@ def _loops(device: Accelerator) -> str | None:
     queue = device.loop(DispatchLoop(0, 1, None, [program.dispatch(1, 0), program.dispatch(0, 1)]), 0)
     stopped = device.download(queue(blocks, [-1, 3], 0, 3), 8).view(np.int64)
     return _difference(
-        np.append(blocks[0].array(np.float32, (300,)), stopped), np.append(64 * program.arrays[0] + 63, 3)
+        np.append(blocks[0].array(dtypes.float32.numpy, (300,)), stopped), np.append(64 * program.arrays[0] + 63, 3)
     )
 
 

@@ -64,12 +64,11 @@ class WgslIndices(Indices):
 
     @contextmanager
     def tasks(self, axes: Sequence[Axis], is_repeated: bool) -> Iterator[None]:
-        """The grid has two dimensions, since each is short."""
         kind, let = index_type(2 * product(axis.extent for axis in axes)), self.writer.let
         extents = [let(kind, f"max({self.as_type(axis.extent, kind)}, 0)") for axis in axes]
         stop = " * ".join(extents) or "1"
-        self.writer.line(f"var task = {converted('block.y * blocks.x + block.x', 'u32', kind)};")
-        step = converted("blocks.x * blocks.y", "u32", kind)
+        self.writer.line(f"var task = {converted('block.x', 'u32', kind)};")
+        step = converted("blocks.x", "u32", kind)
         with self.writer.scope(f"for (; task < {stop}; task += {step})" if is_repeated else f"if (task < {stop})"):
             rest = let(kind, "task")
             for axis, extent in reversed(list(zip(axes, extents))[1:]):
