@@ -111,8 +111,9 @@ def stepped(optimiser):
 
 def values():
     """What else a program may keep beside its tensors."""
+    kinds = [td.OptOps[name] for name in ("SPLIT", "SWAP", "PADTO", "STAGE", "DEMOTE", "TC")]
     return [
-        td.dtypes.bfloat16, td.Opt(td.OptOps.SPLIT, 0, (4, td.AxisType.UPCAST)), *td.OptOps, *td.AxisType,
+        td.dtypes.bfloat16, td.Opt(td.OptOps.SPLIT, 0, (4, td.AxisType.UPCAST)), *kinds, *td.AxisType,
         td.Variable("n", 1, 9), tensors()["split"].placement,
     ]  # fmt: skip
 

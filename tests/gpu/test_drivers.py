@@ -239,13 +239,13 @@ def test_opencl_refuses_dlpack():
         Tensor([1.0], "CL").__dlpack__()
 
 
-def test_a_device_without_float64_refuses_what_needs_it(monkeypatch):
+def test_a_device_without_float64_emulates_it(monkeypatch):
     device = devices.accelerator("CL")
     monkeypatch.setattr(device, "target", dataclasses.replace(device.target, has_float64=False))
     x = Tensor(values := normal(19), "CL")
-    for result in (x.double() * 2, x.sinh()):
-        with pytest.raises(td.DTypeError, match=r"has no float64.*sinh"):
-            result.realize()
+    third = x.double() / 3
+    assert "f64 v" not in td.plan(third).calls[0].source
+    np.testing.assert_array_equal(third.numpy(), values.astype(np.float64) / 3)
     assert_close(x.exp() + x.tan(), np.exp(values) + np.tan(values))
     assert_close(x.cumsum(0) + x.cumprod(0), values.cumsum() + values.cumprod())
 

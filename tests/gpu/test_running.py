@@ -140,8 +140,9 @@ def test_a_bad_index_raises_before_any_write(device):
 
 def test_running_out_of_memory_leaves_the_process_usable(device):
     x = Tensor([1.0, 2.0])
-    with pytest.raises(MemoryError, match=f"{device} is out of memory: cannot allocate 1,099,511,627,776 bytes"):
-        (x.expand(1 << 37, 2) * 2).realize()
+    rows = 1 << (35 if device == "WEBGPU" else 37)  # For more, its software driver refuses the kernel's loop first.
+    with pytest.raises(MemoryError, match=f"{device} is out of memory: cannot allocate {8 * rows:,} bytes"):
+        (x.expand(rows, 2) * 2).realize()
     assert (x * 2).tolist() == [2, 4]
 
 

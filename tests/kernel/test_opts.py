@@ -160,7 +160,7 @@ def test_limit_on_the_block(gpu):
 
 
 def test_shared_memory_counts_every_buffer(gpu):
-    large, left, right = product(2, 12_250, 2), stage("i1", "in0"), stage("i1", "in1")
+    large, left, right = product(2, 20_750, 2), stage("i1", "in0"), stage("i1", "in1")
     assert planned(large, left, right).opts
     assert planned(large, split("r0", 250, GROUP), left).opts
     assert_refused("bytes of shared memory", large, split("r0", 250, GROUP), left, right)

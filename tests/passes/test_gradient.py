@@ -22,6 +22,7 @@ def test_every_op_that_gives_floats_has_a_rule():
         Op.LDEXP,
         Op.BLOCK_PREFIX,
         Op.CHECK,
+        Op.PRINT,
         Op.SORT,
         Op.SEARCH,
         Op.AND,

@@ -161,7 +161,7 @@ def _on_all_threads(stage: Stage, name: str, block: int) -> Stage:
 
 def with_values_in_registers(kernel: Kernel) -> Kernel:
     """The author of a custom kernel has said where each buffer lies."""
-    block = max(volume(of_type(stage.axes, *THREADS)) for stage in kernel.stages)
+    block = max((volume(of_type(stage.axes, *THREADS)) for stage in kernel.stages), default=1)
     if block == 1 or kernel.title or not (masks := _owned(kernel, block)):
         return kernel
     stages = []
