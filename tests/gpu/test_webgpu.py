@@ -36,6 +36,18 @@ def test_a_remainder_is_exact_at_any_size():
         assert_same(Tensor(x).fmod(Tensor(y)), np.fmod(x, y))
 
 
+def test_the_driver_rewrites_no_two_ops_together():
+    def expressions(x, y, root):
+        return [(x - y) + y, (x + y) - y, (x + 1) - 1, y + (-y), y - y, root * root, x * y + x * x]
+
+    x, y = np.array([[1, 0.3, 2.5, -4, 1e-30, -np.inf], [1e8, 1e4, np.inf, 2, 1, 1e-4]], np.float32)
+    with np.errstate(all="ignore"):
+        expected = expressions(x, y, np.sqrt(x))
+    x, y = Tensor(x), Tensor(y)
+    for got, wanted in zip(expressions(x, y, x.sqrt()), expected):
+        np.testing.assert_allclose(got.numpy(), wanted, rtol=1e-6)
+
+
 def test_every_float16_is_converted_exactly():
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     halves = halves[~np.isnan(halves)]

@@ -32,7 +32,7 @@ def _described(name: str) -> str:
 
 def _check(name: str | None) -> None:
     if not name or is_on_host(name := td.Device[name].name):
-        raise td.ArgumentError(f"--check needs the name of a GPU, such as {', '.join(ACCELERATORS)}.")
+        raise td.ArgumentError(f"--check needs the name of a GPU, such as {', '.join(ACCELERATORS)}, got {name}.")
     device = accelerator(name)
     print(f"{name}: {_described(name)}\nDriver: {device.driver}")
     print(f"Treadle {td.__version__}, Python {platform.python_version()}, {platform.platform()}\n")

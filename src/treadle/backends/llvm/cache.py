@@ -75,7 +75,7 @@ def _fingerprint() -> bytes:
     digest = hashlib.sha256(llvmlite.__version__.encode())
     for folder in COMPILER_FOLDERS:
         for path in sorted((package / folder).rglob("*")):
-            if path.suffix in (".py", ".ll", ".h", ".cu"):
+            if path.suffix in (".py", ".ll", ".h", ".cu", ".wgsl"):
                 with suppress(FileNotFoundError):  # An editor's lock file is a link to nothing.
                     digest.update(path.read_bytes())
     return digest.digest()

@@ -207,9 +207,11 @@ def _has_copy(kernel: Kernel, axis: Axis) -> bool:
 def _pipeline(kernel: Kernel, axis: Axis, depth: Any, target: Target) -> Kernel:
     is_depth = type(depth) is int and 2 <= depth <= DEEPEST_PIPELINE
     demand(is_depth, f"the depth must be an integer from 2 to {DEEPEST_PIPELINE}, got {depth!r}.")
-    demand(target.has_work_groups, "it needs a target with work groups.")
+    demand(target.has_work_groups, "it needs a GPU's target, which has work groups.")
     demand(axis.type in SERIAL, f"a {axis.type.name} axis is not a serial loop.")
-    demand(_has_copy(kernel, axis), f"no operand is copied as it is inside it. Apply STAGE {axis.name} first.")
+    demand(axis.pipeline != depth, f"it has a pipeline of {depth} already.")
+    remedy = f"Apply STAGE {axis.name} first, to an operand that needs no cast or arithmetic."
+    demand(_has_copy(kernel, axis), f"no operand is copied as it is inside it. {remedy}")
     return kernel.reindexed([axis], [replace(axis, pipeline=depth)], {})
 
 

@@ -34,12 +34,17 @@ def _float_op(op: Op, operands: Sequence[str]) -> str:
     if op in (Op.EQ, Op.NE):  # != is false for a NaN on Vulkan.
         is_equal = f"!is_nan({first})" if first == last else f"({first} == {last})"
         return is_equal if op is Op.EQ else f"!({is_equal})"
-    if op is Op.SUB:
-        return f"hidden({first}) - {last}"
-    if op in (Op.ADD, Op.MUL, Op.DIV, Op.LT, Op.LE):
+    if op in (Op.LT, Op.LE):
         return f"({first} {INFIX[op]} {last})"
+    # A compiler that sees how an operand was made rewrites the two ops together: (x - y) + y would become x.
+    if op is Op.SUB:
+        return f"hidden(hidden({first}) - {last})"
+    if op in (Op.ADD, Op.MUL, Op.DIV):
+        return f"hidden({first} {INFIX[op]} {last})"
     if op is Op.NEG:
-        return f"-{first}"
+        return f"hidden(-{first})"
+    if op is Op.SQRT:
+        return f"hidden(sqrt({first}))"
     if op in (Op.MAX, Op.MIN):
         return f"select({first}, {last}, ({last} {'>' if op is Op.MAX else '<'} {first}) | is_nan({last}))"
     return f"{'remainder' if op is Op.REM else op.name.lower()}({', '.join(operands)})"

@@ -1,7 +1,7 @@
 // It is 0, but no compiler can know that. They rewrite floats as if they were real numbers, so that (x + c) - c becomes x
-// and x * 0 becomes 0. Mixing this in hides a value from them.
+// and x * 0 becomes 0. Adding this to its bits hides a value from them. An exclusive or would not: two of them cancel.
 var<private> hidden_zero: u32;
-fn f32_of(bits: u32) -> f32 { return bitcast<f32>(bits ^ hidden_zero); }
+fn f32_of(bits: u32) -> f32 { return bitcast<f32>(bits + hidden_zero); }
 fn hidden(x: f32) -> f32 { return f32_of(bitcast<u32>(x)); }
 
 // Mesa 22 compares a widened integer with a constant as if it had no sign.
