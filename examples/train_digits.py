@@ -12,6 +12,7 @@ STEPS, BATCH = 400, 64
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--autocast", choices=["bfloat16", "float16"], help="train in mixed precision")
+parser.add_argument("--export", metavar="PATH", help="export the trained model, as to examples/digits/digits.wasm")
 arguments = parser.parse_args()
 
 
@@ -57,3 +58,6 @@ for step in range(1, STEPS + 1):
 
 accuracy = (model(test_images).argmax(-1) == test_labels).mean().item()
 print(f"accuracy on {len(test_images)} held-out digits: {accuracy:.1%}")
+
+if arguments.export:
+    td.export(lambda image: model(image.reshape(1, 1, 8, 8))[0].softmax(-1), Tensor.empty(8, 8), path=arguments.export)

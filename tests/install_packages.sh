@@ -22,6 +22,10 @@ need test       mesa-vulkan-drivers ls /usr/share/vulkan/icd.d/lvp_icd.*  # For 
 need test       qemu-user       command -v qemu-aarch64  # These three are for generated ARM code.
 need test       binutils-aarch64-linux-gnu command -v aarch64-linux-gnu-ld
 need test       libc6-dev-arm64-cross      ls /usr/aarch64-linux-gnu/lib/crt1.o
+need test,bench nodejs          command -v node          # For exports to WebAssembly.
+need test-wine  wine            command -v wine
+need test-wine  wine64          ls /usr/lib/wine/wine64
+need bench      npm             command -v npm           # For onnxruntime-web.
 need bench      clang           command -v clang         # For tinygrad.
 
 [ -n "$missing" ] || exit 0

@@ -5,7 +5,7 @@ The names here, and those of `treadle.debug`, `treadle.fft`, `treadle.linalg`, `
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.custom.kernel import CustomKernel
 from treadle.ir.dtype import DType, dtypes
@@ -52,6 +52,10 @@ from treadle.tracing.jit import Jit
 from treadle.tracing.loops import loop, scan, while_loop
 from treadle.tracing.vmap import vmap
 
+if TYPE_CHECKING:
+    from treadle.exporting.exporting import export
+    from treadle.exporting.loading import load_exported
+
 __version__ = "0.1.0"
 
 jit = TinyJit = Jit
@@ -68,14 +72,18 @@ __all__ = [
     "FileFormatError", "GradientError", "Index", "KernelError", "KernelOptError", "MissingExtraError", "NanError",
     "Opt", "OptOps", "OutOfRangeError", "SettingError", "ShapeError", "Size", "Statistic", "Tensor", "TinyJit",
     "TraceError", "TreadleError", "Variable", "WriteError", "associative_scan", "atomic", "autocast", "checkpoint",
-    "counters", "custom_kernel", "custom_vjp", "debug", "distributed", "dtypes", "fft", "from_dlpack", "from_file",
-    "grad", "hessian", "jacfwd", "jacrev", "jit", "jvp", "linalg", "loop", "nn", "no_grad", "plan", "random_state",
-    "reserve", "scan", "value_and_grad", "vjp", "vmap", "while_loop", "written_at",
+    "counters", "custom_kernel", "custom_vjp", "debug", "distributed", "dtypes", "export", "fft", "from_dlpack",
+    "from_file", "grad", "hessian", "jacfwd", "jacrev", "jit", "jvp", "linalg", "load_exported", "loop", "nn",
+    "no_grad", "plan", "random_state", "reserve", "scan", "value_and_grad", "vjp", "vmap", "while_loop",
+    "written_at",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    """`td.onnx` is imported when it is first used, because it is slow to import and needs an extra."""
+    """These are imported when they are first used, so that other programs start sooner."""
+    if name in ("export", "load_exported"):
+        module = "exporting" if name == "export" else "loading"
+        return getattr(importlib.import_module(f"treadle.exporting.{module}"), name)
     if name == "onnx":
         return importlib.import_module("treadle.onnx")
     raise AttributeError(f"module 'treadle' has no attribute {name!r}")

@@ -1,7 +1,6 @@
 """One script on several processes or machines, started by `mpiexec`."""
 
 import operator
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
@@ -10,6 +9,7 @@ from treadle.runtime.devices import backend_for, backend_of, default_device, has
 from treadle.runtime.distributed import nccl
 from treadle.runtime.distributed.world import World, joined
 from treadle.support.errors import DeviceError, DistributedError
+from treadle.support.platform import allowed_cores
 from treadle.support.settings import limit_threads, parse_device, settings, usable_cpus
 from treadle.tensor.device import Device
 from treadle.tensor.methods import random
@@ -53,7 +53,7 @@ def init(device: str | None = None) -> tuple[str, ...]:
     if not world.devices:
         rank, size = world.rank, world.size
         world.agree(0, settings().TIMEOUT)
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(usable_cpus()))
+        cores = allowed_cores()
         neighbours = dict(world.neighbours((rank, cores)))
         limit_threads(max(usable_cpus() // sum(not cores.isdisjoint(other) for other in neighbours.values()), 1))
         if size > 1:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from treadle.backends.llvm.compiler import compile_object, load
-from treadle.backends.llvm.pool import NativeCall, Runner, pool_source
+from treadle.backends.llvm.pool import NativeCall, Runner, runner_source
 from treadle.targets.target import target_for
 
 # Arguments: rows, task count, digit, microseconds to sleep in each task.
@@ -201,7 +201,7 @@ time.sleep(0.02)
 @pytest.mark.parametrize("name", ["avx512", "avx2", "sse2", "neon"])
 def test_the_pool_compiles_for_every_target(name):
     target = target_for(name, 1)
-    assert b"pthread_cond_wait" in compile_object(pool_source(target), target)
+    assert b"pthread_cond_wait" in compile_object(runner_source(target), target)
 
 
 def test_on_openmp_the_runtimes_threads_do_the_work_and_none_are_started():

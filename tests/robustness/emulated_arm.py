@@ -52,7 +52,7 @@ def is_installed():
 class Emulator:
     def __init__(self, folder, target=TARGET, processor="cortex-a53"):
         self.folder, self.target, self.processor, self.launches = folder, target, processor, 0
-        self._common = [self._object("main", MAIN), self._object("pool", pool.pool_source(self.target))]
+        self._common = [self._object("main", MAIN), self._object("pool", pool.runner_source(self.target))]
         self._linked = functools.cache(self._link)
 
     def _object(self, name, source):
@@ -70,7 +70,7 @@ class Emulator:
 
     def __call__(self, nest, arrays, values):
         count = len(arrays) + len(values)
-        sizes = [8 * (count + pool._STATE_WORDS), 8 * THREADS, pool._POOL_BYTES, *[nest.scratch_bytes] * THREADS]
+        sizes = [8 * (count + pool._STATE_WORDS), 8 * THREADS, pool.POOL_BYTES, *[nest.scratch_bytes] * THREADS]
         sizes += [array.nbytes for array in arrays]
         starts = SLOTS + np.cumsum([0, *(2 * aligned(size) for size in sizes)])
         _, scratches, state, *rest = (BASE + starts[:-1]).tolist()

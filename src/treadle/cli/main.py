@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import treadle as td
-from treadle.cli import cache, chat, demo, devices, generate, onnx, serve, viz
+from treadle.cli import cache, chat, demo, devices, export, generate, onnx, serve, viz
 
 INTERRUPTED, BROKEN_PIPE = 130, 141
 """What a shell reports for a process ended by SIGINT and by SIGPIPE."""
@@ -16,7 +16,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="treadle", description="A tensor compiler and deep-learning framework.")
     parser.add_argument("--version", action="version", version=f"treadle {td.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (cache, chat, demo, devices, generate, onnx, serve, viz):
+    for command in (cache, chat, demo, devices, export, generate, onnx, serve, viz):
         name = command.__name__.rpartition(".")[2]
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     return parser

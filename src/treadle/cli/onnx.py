@@ -23,17 +23,21 @@ def _size(text: str) -> tuple[str, list[int]]:
     return name, [int(size) for size in sizes]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, size_help: str) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="an .onnx file")
     add(
         "--size", type=_size, action="append", default=[], metavar="NAME=N",
-        help="a named size, as batch=8, or an input's shape, as images=8x3x224x224 (default: 1 for each open size)",
+        help=f"a named size, as batch=8, or an input's shape, as images=8x3x224x224. {size_help}",
     )  # fmt: skip
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, "Each open size is otherwise 1")
     parser.set_defaults(run=run)
 
 
-def _made_up_inputs(ports: Mapping[str, Any], sizes: dict[str, list[int]]) -> dict[str, td.Tensor]:
+def made_up_inputs(ports: Mapping[str, Any], sizes: dict[str, list[int]], usual: int = 1) -> dict[str, td.Tensor]:
     """Floats are random. Integers are ones, which suit a mask, a token and a count alike."""
     labels = {size for port in ports.values() for size in port.shape or () if isinstance(size, str)}
     for name, value in sizes.items():
@@ -43,7 +47,7 @@ def _made_up_inputs(ports: Mapping[str, Any], sizes: dict[str, list[int]]) -> di
             )
     generator, inputs = np.random.default_rng(0), {}
     for name, port in ports.items():
-        declared = [size if isinstance(size, int) else sizes.get(size, [1])[0] for size in port.shape or ()]
+        declared = [size if isinstance(size, int) else sizes.get(size, [usual])[0] for size in port.shape or ()]
         shape = sizes.get(name, declared)
         dtype = port.dtype or td.dtypes.float32
         inputs[name] = td.Tensor(generator.standard_normal(shape) if dtype.is_float else np.ones(shape), dtype=dtype)
@@ -66,7 +70,7 @@ def _seconds(model: Any, inputs: Mapping[str, td.Tensor]) -> float:
 
 def run(arguments: argparse.Namespace) -> None:
     model = td.onnx.load(arguments.model)
-    inputs = _made_up_inputs(model.inputs, dict(arguments.size))
+    inputs = made_up_inputs(model.inputs, dict(arguments.size))
     _show("inputs", model.inputs, inputs)
     try:
         outputs = model.lazy(inputs)

@@ -281,14 +281,14 @@ def _extreme(index: Index, is_upper: bool, is_kept: Callable[[Symbol], bool]) ->
     return total
 
 
-def _over_loops(index: Index) -> Index:
+def over_loops(index: Index) -> Index:
     """The most that `index` is in any iteration. It comes first, so that a loop's length cancels against its index."""
     return _extreme(index, True, lambda symbol: not isinstance(symbol, LoopIndex))
 
 
 def most_of(index: Index) -> Index:
     """The upper bound that plain code has for `index`: `Variable`s are at their bounds, and sizes that vary stay."""
-    return index if type(index) is int else _extreme(_over_loops(index), True, _is_dimension)
+    return index if type(index) is int else _extreme(over_loops(index), True, _is_dimension)
 
 
 def least_of(index: Index) -> Index:
@@ -297,7 +297,7 @@ def least_of(index: Index) -> Index:
 
 def largest_of(index: Index) -> Index:
     """As `most_of`, but a `Variable` with no bound counts as its value."""
-    index = _over_loops(index)
+    index = over_loops(index)
     given = {each: each.value for each in symbols(index) if each.value is not None and each.high == UNBOUNDED}
     return _extreme(substitute(index, given) if given else index, True, lambda symbol: isinstance(symbol, Hinted))
 

@@ -4,7 +4,6 @@ The new file is written in a hidden folder beside the old one, and its writer ho
 the lock when a writer is killed, which tells the next one that the folder is abandoned.
 """
 
-import fcntl
 import os
 import shutil
 import tempfile
@@ -12,6 +11,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from treadle.support.platform import lock_file
 
 PREFIX = ".saving-"
 PATTERN = PREFIX + "[a-z0-9_]" * 8
@@ -53,7 +54,7 @@ def _locked_folder(parent: Path) -> Iterator[Path]:
         folder = Path(name)
         with open(folder / "locking", "wb") as lock:
             with suppress(OSError):  # Some file systems have no locks.
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                lock_file(lock, waits=True)
                 # The lock gets its name only now, or another writer could find it free and remove the folder.
                 (folder / "locking").rename(folder / "lock")
             yield folder
@@ -69,7 +70,7 @@ def _remove_abandoned(parent: Path) -> None:
 def _is_abandoned(folder: Path) -> bool:
     try:
         with open(folder / "lock", "r+b") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock_file(lock, waits=False)
     except BlockingIOError:
         return False
     except FileNotFoundError:

@@ -19,6 +19,7 @@ from treadle.support.forks import fork_delay
 from treadle.support.memory import Buffer, Memory
 from treadle.support.origins import Origin, users_lines
 from treadle.support.settings import Settings
+from treadle.targets.target import Target
 
 PACKED = "pack"
 """Stands for the method that made a packed copy, in the origin of its parameter."""
@@ -92,8 +93,13 @@ class Packing:
             return copies
 
 
-def with_packing(graph: Graph, steady: Collection[int], settings: Settings) -> tuple[Graph, Packing | None]:
-    """A graph that takes the copies after its own inputs. The inputs `steady` are likely to be the same on each run."""
+def with_packing(
+    graph: Graph, steady: Collection[int], settings: Settings, target: Target | None = None
+) -> tuple[Graph, Packing | None]:
+    """A graph that takes the copies after its own inputs. The inputs `steady` are likely to be the same on each run.
+
+    The copies are made here, even if they are laid out for another `target`.
+    """
     matrices = [
         device
         for op, _, arg, shape, dtype, device in graph.steps
@@ -104,7 +110,7 @@ def with_packing(graph: Graph, steady: Collection[int], settings: Settings) -> t
     if any(op is Op.CONTIGUOUS and arg is not None for op, _, arg, *_ in graph.steps):
         return graph, None  # Explicit opts name the axes of the kernel as it was written.
     inputs, written = without_complex(graph).opened()
-    outputs, copies = packed_inputs(written, steady, target_of("CPU", settings))
+    outputs, copies = packed_inputs(written, steady, target or target_of("CPU", settings))
     if not copies:
         return graph, None
     first = max(node.arg for node in inputs) + 1

@@ -14,7 +14,8 @@ from treadle.runtime.kernels import Request, optimised
 from treadle.runtime.terminal import shown_name
 from treadle.support.counters import counters
 from treadle.support.origins import users_lines
-from treadle.support.recorder import Profile, Run, Use, now, recorder
+from treadle.support.platform import now
+from treadle.support.recorder import Profile, Run, Use, recorder
 from treadle.support.settings import Settings
 
 NAME_COLUMNS = 48

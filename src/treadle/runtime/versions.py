@@ -49,7 +49,7 @@ class Versions:
     def __init__(self, graph: Graph, donations: Donations, settings: Settings) -> None:
         self.graph, self._donations, self._settings = graph, donations, settings
         self._traced_at = users_lines() if is_timed(settings) else ()
-        self._classed = _unbounded_extents(graph)
+        self._classed = unbounded_extents(graph)
         self._narrowed: dict[tuple[tuple[int, int], ...], _Version] = {}
 
     def _version(self, sizes: Sequence[int]) -> _Version:
@@ -74,7 +74,7 @@ class Versions:
         return version.executable
 
 
-def _unbounded_extents(graph: Graph) -> list[int]:
+def unbounded_extents(graph: Graph) -> list[int]:
     """The numbers of the variables that need classes. One that is only an offset or a scalar does not."""
     if not any(variable.high == UNBOUNDED for variable in graph.variables):
         return []

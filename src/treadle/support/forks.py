@@ -1,10 +1,11 @@
 """A fork copies one thread only, so the child must inherit no work half done, and no lock that another thread holds."""
 
-import os
 import threading
 import weakref
 from contextlib import ExitStack
 from typing import Any
+
+from treadle.support.platform import at_fork
 
 _registering = threading.RLock()
 _delays: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -41,4 +42,4 @@ def _after_fork() -> None:
     _held.pop().close()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

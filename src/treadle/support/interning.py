@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-import os
 import threading
 from typing import Any
 from weakref import ref
+
+from treadle.support.platform import at_fork
 
 RECENT_INSTANCES = 1 << 13
 """Most instances die young and are soon asked for again. These many are kept, and found without running any Python."""
@@ -46,7 +47,7 @@ class _Table:
 
 
 _table = _Table()
-os.register_at_fork(after_in_child=_table.renew_lock)
+at_fork(after_in_child=_table.renew_lock)
 
 
 @functools.lru_cache(RECENT_INSTANCES)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import mmap
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from treadle.support.counters import counters
 from treadle.support.forks import hold_across_forks
+from treadle.support.platform import untouched_pages
 
 ALIGNMENT = 64
 """A cache line, and the widest vector register."""
@@ -142,7 +142,7 @@ class Borrowed(Memory):
 def reserved(nbytes: int) -> Memory:
     """A block that is mostly left untouched. In NumPy's huge pages, each first write would clear 2 MiB of it."""
     try:
-        return Borrowed(np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8))
+        return Borrowed(np.frombuffer(untouched_pages(nbytes), np.uint8))
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {nbytes:,} bytes.") from None
 

@@ -6,10 +6,8 @@ The recorder keeps what it is given without looking inside. `treadle.viz` makes 
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,13 +15,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from treadle.support.origins import Attribution, Line, Origin, users_lines, users_method
+from treadle.support.platform import now
 
 DEFAULT_PAGE = "treadle-viz.html"
 MOST_LAPS = 100_000
 """The timeline ends after this many calls. Totals go on."""
-
-now = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
-"""Nanoseconds, on the clock that native code reads."""
 
 
 class HasOrigin(Protocol):

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from treadle.support.errors import DeviceError, SettingError
+from treadle.support.platform import allowed_cores
 from treadle.support.recorder import recorder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -163,7 +164,7 @@ def _quota_files() -> Iterator[list[Path]]:
 
 def usable_cpus() -> int:
     """How many CPUs this process may use: its affinity, capped by the tightest quota of its control groups."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = len(allowed_cores())
     for files in _quota_files():
         try:
             quota, period = map(int, b" ".join(file.read_bytes() for file in files).split())

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from treadle.ir.dtype import DType
+from treadle.support.platform import cache_bytes, is_amx_granted
 from treadle.targets.dot_units import DotUnit, dot_units
 from treadle.targets.matrix_units import AMD, APPLE, NVIDIA, NVIDIA_FLOATS, NVIDIA_INTEGERS, TF32, MatrixUnit
 
@@ -32,7 +31,7 @@ _SSE2 = frozenset({"sse2"})
 _AVX2 = _SSE2 | {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "popcnt"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _AMX = frozenset({"amx-tile", "amx-int8", "amx-bf16"})
-_NAMED = {
+CPUS = {
     "amx": ("x86_64", "x86-64-v4", _AVX512 | _AMX | {"avx512vnni"}),
     "avx512bf16": ("x86_64", "x86-64-v4", _AVX512 | {"avx512vnni", "avx512bf16"}),
     "avx512vnni": ("x86_64", "x86-64-v4", _AVX512 | {"avx512vnni"}),
@@ -83,6 +82,8 @@ class Target:
     """Conversion from float to bfloat16 is an instruction."""
     has_float64: bool = True
     """Apple's GPUs and most WebGPU adapters have none."""
+    has_maths_library: bool = True
+    """Kernels can call C's, for the few functions that they do not compute in line."""
     has_poison: bool = False
     """A shift or a conversion that is out of range spoils only its own result, as in LLVM IR. In C it is undefined."""
     most_buffers: int = sys.maxsize
@@ -112,6 +113,14 @@ class Target:
         if self.warp:  # Fusion is then the same on every card, and several blocks fit on a processor.
             return min(self.scratch_bytes, COMMON_SHARED_BYTES) // 2
         return min(self.l2_bytes, self.scratch_bytes) // 2
+
+
+WASM = Target(
+    "wasm", "wasm32-unknown-unknown", "generic", "+simd128", vector_bytes=16, registers=16, has_fma=False,
+    has_f16c=False, l1_bytes=DEFAULT_L1_BYTES, l2_bytes=DEFAULT_L2_BYTES, threads=1, has_maths_library=False,
+    has_poison=True,
+)  # fmt: skip
+"""WebAssembly with SIMD, for exports. Its engines have the registers of x86-64 at least."""
 
 
 def _gpu(name: str, triple: str, threads: int, l2_bytes: int, scratch: int, units: tuple[MatrixUnit, ...]) -> Target:
@@ -161,7 +170,7 @@ def target_for(name: str, threads: int) -> Target:
     if name == "host":
         cpu, features = llvm.get_host_cpu_name(), _host_features()
     else:
-        wanted, cpu, names = _NAMED[name]
+        wanted, cpu, names = CPUS[name]
         features = dict.fromkeys(names, True)
         if wanted != architecture(triple):
             triple = f"{wanted}-unknown-linux-gnu"
@@ -192,7 +201,7 @@ def target_for(name: str, threads: int) -> Target:
     )
     if not runs_here(target):
         return target
-    return replace(target, l1_bytes=_cache_bytes(1) or DEFAULT_L1_BYTES, l2_bytes=_cache_bytes(2) or DEFAULT_L2_BYTES)
+    return replace(target, l1_bytes=cache_bytes(1) or DEFAULT_L1_BYTES, l2_bytes=cache_bytes(2) or DEFAULT_L2_BYTES)
 
 
 @functools.cache
@@ -204,35 +213,12 @@ def runs_here(target: Target) -> bool:
     return all(_host_features().get(feature) for feature in needed)
 
 
-def _is_amx_granted() -> bool:
-    """Linux kills a process that touches a tile register before it has asked for them, by `arch_prctl`."""
-    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
-
-
 @functools.cache
 def _host_features() -> dict[str, bool]:
     try:
         features = dict(llvm.get_host_cpu_features())
     except RuntimeError:
         features = {}  # LLVM cannot list them on every system; the CPU's name still implies them.
-    if features.get("amx-tile") and not _is_amx_granted():
+    if features.get("amx-tile") and not is_amx_granted():
         features |= dict.fromkeys((name for name in features if name.startswith("amx-")), False)
     return {**features, "neon": True} if architecture(llvm.get_process_triple()) == "aarch64" else features
-
-
-@functools.cache
-def _cache_bytes(level: int) -> int:
-    """The size of a core's data cache at `level`, or 0 where the system does not tell."""
-    if sys.platform == "darwin":
-        size, width = ctypes.c_int64(0), ctypes.c_size_t(8)
-        name = b"hw.l1dcachesize" if level == 1 else b"hw.l2cachesize"
-        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(size), ctypes.byref(width), None, ctypes.c_size_t(0))
-        return size.value
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            if int((folder / "level").read_text()) == level and "Instruction" not in (folder / "type").read_text():
-                return int((folder / "size").read_text().strip().removesuffix("K")) << 10
-        except (OSError, ValueError):
-            continue
-    return 0

@@ -35,6 +35,19 @@ class Binding(NamedTuple):
     """Those of the outputs. They may still hold `Variable`s, and any size until all have been measured."""
 
 
+def conditions_on(known: Sequence[Symbol], assumptions: Assumptions) -> tuple[dict[Symbol, Index], list[Assumption]]:
+    """The symbols that follow from those `known`, in terms of them, and what all these must meet."""
+    defined: dict[Symbol, Index] = {symbol: symbol.index for symbol in known}
+    for symbol, definition in assumptions.definitions.items():
+        if symbols(definition) <= defined.keys():
+            defined[symbol] = substitute(definition, defined)
+    # The ranges of the other integers are those of the call's signature.
+    ranged = [each for each in defined if each in assumptions.measured or each in assumptions.definitions]
+    due = [Assumption(end, operator.ge) for each in ranged for end in (each.index - each.low, each.high - each.index)]
+    due += [each for each in assumptions.made if symbols(each.value) <= defined.keys()]
+    return defined, due
+
+
 class _Part:
     """The graph up to the next size from data, or after the last, and the checks that are due before it runs."""
 
@@ -44,16 +57,7 @@ class _Part:
     ) -> None:  # fmt: skip
         """`known` are the integers that a call has by then."""
         self.versions, self.requirements = versions, requirements
-        self.defined: dict[Symbol, Index] = {symbol: symbol.index for symbol in known}
-        for symbol, definition in assumptions.definitions.items():
-            if symbols(definition) <= self.defined.keys():
-                self.defined[symbol] = substitute(definition, self.defined)
-        # The ranges of the other integers are those of the call's signature.
-        ranged = [each for each in self.defined if each in assumptions.measured or each in assumptions.definitions]
-        due = [
-            Assumption(end, operator.ge) for each in ranged for end in (each.index - each.low, each.high - each.index)
-        ]
-        due += [each for each in assumptions.made if symbols(each.value) <= self.defined.keys()]
+        self.defined, due = conditions_on(known, assumptions)
         self.relations = [each.relation for each in due]
         later = {*assumptions.measured, *assumptions.definitions} - self.defined.keys()
         sizes = tuple(each.low if each in later else each.index for each in variables)

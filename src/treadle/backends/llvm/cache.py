@@ -10,7 +10,6 @@ import functools
 import hashlib
 import os
 import re
-import stat
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import llvmlite
 
+from treadle.support.platform import is_private
 from treadle.support.settings import settings
 
 MAX_BYTES = 256 << 20
@@ -98,13 +98,8 @@ def checked(name: str, entry: bytes) -> bytes | None:
     return code if entry == with_checksum(name, code) else None
 
 
-def is_private(status: os.stat_result) -> bool:
-    """What the cache holds will be run, so it counts only if no other user can have written it."""
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
 def read_private(path: str) -> bytes:
-    """Empty if the file is missing or does not count."""
+    """Empty if the file is missing, or if another user can have written it: what the cache holds will be run."""
     try:
         with open(path, "rb", buffering=0) as file:
             status = os.fstat(file.fileno())

@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 from treadle.backends.llvm.llvmlite_private import emit_object_unlocked, free_pass_manager, global_lock
 from treadle.support.background import Background
 from treadle.support.forks import hold_across_forks
+from treadle.support.platform import HAS_JIT_LINK
 from treadle.support.settings import settings
 from treadle.targets.target import Target
 
@@ -148,4 +149,4 @@ def _new_machine(triple: str, cpu: str, features: str) -> tuple[Any, str]:
 @functools.lru_cache(1)
 def _linker(generation: int) -> Any:
     _initialise()
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=HAS_JIT_LINK, suppress_errors=True)

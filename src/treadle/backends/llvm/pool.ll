@@ -1,4 +1,5 @@
-; The thread pool, which runner.ll hands its threaded calls to. pool.py fills in the names marked with a dollar sign.
+; The thread pool, which runner.ll and exports hand their threaded calls to. pool.py fills in the names marked with a
+; dollar sign, and adds the system's threads and locks.
 ;
 ; A threaded call is a job. Its tasks are grouped into at most 65535 units, and each thread taking part finds a
 ; contiguous range of them at its seat. A range is one word (job number: 32 bits, first unit: 16, end: 16), so one
@@ -23,26 +24,15 @@
   ptr,        ; 2 arguments
   ptr,        ; 3 each thread's scratch address
   i64,        ; 4 tasks in a unit
-  i64,        ; 5 threads taking part
+  i64,        ; 5 threads taking part; a job for none ends the worker
   [10 x i64],
   i64,        ; 7 whether the worker sleeps
   ptr,        ; 8 the pool
   i64,        ; 9 this seat's number
-  i64,        ; 10 pthread_t
-  [14 x i64], ; 11 pthread_mutex_t, with room for any system's
-  [14 x i64]  ; 12 pthread_cond_t
+  i64,        ; 10 the thread, or 0 if the system refused it
+  [14 x i64], ; 11 a mutex, with room for any system's
+  [14 x i64]  ; 12 a condition variable
 }
-
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_mutex_init(ptr, ptr)
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_trylock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_init(ptr, ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_signal(ptr)
-declare i32 @sched_yield()
-declare i32 @clock_gettime(i32, ptr)
 
 ; Whether the pool was free. If so, it is now the caller's.
 define internal i1 @take_pool(ptr %pool) nounwind {
@@ -59,10 +49,8 @@ define internal void @give_back_pool(ptr %pool) nounwind {
 }
 
 ; The caller's side of a job: hand out the ranges, wake the sleepers, work, and wait for the chunks that others took.
-define internal void @run_job(ptr %table, ptr %pool, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks) nounwind {
+define internal void @run_job(i64 %most, ptr %pool, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks) nounwind {
 entry:
-  %most.at = getelementptr %Header, ptr %table, i64 0, i32 1
-  %most = load i64, ptr %most.at
   %last_task = sub i64 %tasks, 1
   %grain.less = udiv i64 %last_task, 65535
   %grain = add i64 %grain.less, 1
@@ -230,12 +218,12 @@ start:
   store ptr %pool, ptr %pool.at
   %number.at = getelementptr %Seat, ptr %seat, i64 0, i32 9
   store i64 %number, ptr %number.at
-  %thread = getelementptr %Seat, ptr %seat, i64 0, i32 10
+  %thread.at = getelementptr %Seat, ptr %seat, i64 0, i32 10
   %mutex = getelementptr %Seat, ptr %seat, i64 0, i32 11
   %condition = getelementptr %Seat, ptr %seat, i64 0, i32 12
-  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
-  call i32 @pthread_cond_init(ptr %condition, ptr null)
-  call i32 @pthread_create(ptr %thread, ptr null, ptr @serve, ptr %seat)
+  call void @open_condition(ptr %condition, ptr %mutex)
+  %thread = call ptr @start_thread(ptr @serve, ptr %seat)
+  store ptr %thread, ptr %thread.at
   store i64 %number, ptr %pool
   br label %test
 done:
@@ -260,9 +248,12 @@ watch:
   %range = load atomic i64, ptr %seat acquire, align 8
   %job = lshr i64 %range, 32
   %is_new = icmp ne i64 %job, %seen
-  br i1 %is_new, label %work, label %spin
-work:
+  br i1 %is_new, label %read, label %spin
+read:
   %threads = load atomic i64, ptr %threads.at monotonic, align 8
+  %is_dismissed = icmp eq i64 %threads, 0
+  br i1 %is_dismissed, label %done, label %work
+work:
   call i64 @take_part(ptr %pool, i64 %self, i64 %threads, i64 %job)
   br label %idle
 spin:
@@ -277,6 +268,8 @@ time:
 rest:
   call void @sleep(ptr %seat, i64 %seen)
   br label %idle
+done:
+  ret ptr null
 }
 
 ; Returns once the seat holds a job other than the one seen.
@@ -285,7 +278,7 @@ entry:
   %sleeps.at = getelementptr %Seat, ptr %seat, i64 0, i32 7
   %mutex = getelementptr %Seat, ptr %seat, i64 0, i32 11
   %condition = getelementptr %Seat, ptr %seat, i64 0, i32 12
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @lock(ptr %mutex)
   store atomic i64 1, ptr %sleeps.at seq_cst, align 8
   br label %test
 test:
@@ -294,11 +287,11 @@ test:
   %is_new = icmp ne i64 %job, %seen
   br i1 %is_new, label %woken, label %wait
 wait:
-  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
+  call void @await_signal(ptr %condition, ptr %mutex)
   br label %test
 woken:
   store atomic i64 0, ptr %sleeps.at monotonic, align 8
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @unlock(ptr %mutex)
   ret void
 }
 
@@ -313,14 +306,13 @@ entry:
   %is_asleep = icmp ne i64 %sleeps, 0
   br i1 %is_asleep, label %try, label %done
 try:
-  %error = call i32 @pthread_mutex_trylock(ptr %mutex)
-  %is_held = icmp eq i32 %error, 0
+  %is_held = call i1 @try_lock(ptr %mutex)
   br i1 %is_held, label %release, label %signal
 release:
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @unlock(ptr %mutex)
   br label %signal
 signal:
-  call i32 @pthread_cond_signal(ptr %condition)
+  call void @send_signal(ptr %condition)
   br label %done
 done:
   ret void
@@ -334,19 +326,8 @@ entry:
   %must_yield = icmp eq i64 %phase, 0
   br i1 %must_yield, label %yield, label %done
 yield:
-  call i32 @sched_yield()
+  call void @yield_core()
   br label %done
 done:
   ret i1 %must_yield
-}
-
-define internal i64 @nanoseconds() nounwind {
-  %time = alloca { i64, i64 }
-  call i32 @clock_gettime(i32 $CLOCK, ptr %time)
-  %seconds = load i64, ptr %time
-  %fraction.at = getelementptr i64, ptr %time, i64 1
-  %fraction = load i64, ptr %fraction.at
-  %whole = mul i64 %seconds, 1000000000
-  %sum = add i64 %whole, %fraction
-  ret i64 %sum
 }

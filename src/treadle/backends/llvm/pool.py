@@ -12,7 +12,6 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
-import os
 import string
 import threading
 import time
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from treadle.backends.llvm.cache import cached_object
 from treadle.backends.llvm.compiler import Loaded, compile_object, load
+from treadle.support import platform
 from treadle.support.caching import made_once
 from treadle.support.errors import verify
 from treadle.support.memory import Array, allocate
@@ -42,7 +42,7 @@ _POSITION, _DEADLINE, _SCRATCH, _STATE_WORDS = -3, -2, -1, 3
 """Where the fields of `%State` lie in a frame."""
 _PAUSES = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
 _POOL_ALIGNMENT = 128
-_POOL_BYTES = 256 + 384 * MAX_THREADS
+POOL_BYTES = 256 + 384 * MAX_THREADS
 """The size of `%Pool`, with a `%Seat` for every thread."""
 
 
@@ -171,20 +171,22 @@ class Runner:
         return self.run_in(frame, None), time.perf_counter() - start
 
 
+def _filled(name: str, **values: object) -> str:
+    return string.Template(Path(__file__).with_name(name).read_text(encoding="utf-8")).substitute(values)
+
+
 def pool_source(target: Target) -> str:
-    """The runner and the pool as LLVM IR."""
-    files = (Path(__file__).with_name(name) for name in ("runner.ll", "pool.ll", "openmp.ll"))
-    return string.Template("".join(file.read_text(encoding="utf-8") for file in files)).substitute(
-        CALL=_CALL,
-        ENTER=_ENTER,
-        NEXT=_NEXT,
-        PAUSE_NANOSECONDS=PAUSE_NANOSECONDS,
-        THREADED_CALL=_THREADED_CALL,
-        PAUSE=_PAUSES.get(architecture(target.triple), "@llvm.donothing()"),
-        CLOCK=time.CLOCK_MONOTONIC,
-        SPIN_NANOSECONDS=SPIN_NANOSECONDS,
-        SPINS_PER_YIELD=SPINS_PER_YIELD,
-    )
+    """The pool as LLVM IR."""
+    pause = _PAUSES.get(architecture(target.triple), "@llvm.donothing()")
+    pool = _filled("pool.ll", PAUSE=pause, SPIN_NANOSECONDS=SPIN_NANOSECONDS, SPINS_PER_YIELD=SPINS_PER_YIELD)
+    return pool + platform.native_source(target.triple)
+
+
+def runner_source(target: Target) -> str:
+    """The runner with its pool, as LLVM IR."""
+    opcodes = {"CALL": _CALL, "THREADED_CALL": _THREADED_CALL, "ENTER": _ENTER, "NEXT": _NEXT}
+    files = (_filled(name, PAUSE_NANOSECONDS=PAUSE_NANOSECONDS, **opcodes) for name in ("runner.ll", "openmp.ll"))
+    return pool_source(target) + "".join(files)
 
 
 class _Entry(NamedTuple):
@@ -197,7 +199,7 @@ class _Entry(NamedTuple):
 @made_once(2)
 def _entry(symbol: str) -> _Entry:
     host = target_for("host", 1)
-    code = load(cached_object(f"pool {host}", lambda: compile_object(pool_source(host), host)), symbol)
+    code = load(cached_object(f"pool {host}", lambda: compile_object(runner_source(host), host)), symbol)
     # Declared types of arguments would be converted on each call, which takes longer than a small kernel.
     run, run_briefly = (kind(ctypes.c_int64)(code.address) for kind in (ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE))
     return _Entry(run, run_briefly, code)
@@ -207,19 +209,19 @@ def _entry(symbol: str) -> _Entry:
 def _pool() -> int:
     """The address of the `%Pool`."""
     # Workers are never stopped, so their state must outlive everything that the interpreter frees as it exits.
-    calloc = ctypes.CDLL(None).calloc
+    calloc = platform.c_library().calloc
     calloc.argtypes, calloc.restype = (ctypes.c_size_t, ctypes.c_size_t), ctypes.c_size_t
-    if not (block := calloc(_POOL_BYTES + _POOL_ALIGNMENT, 1)):
-        raise MemoryError(f"cannot allocate {_POOL_BYTES:,} bytes.")
+    if not (block := calloc(POOL_BYTES + _POOL_ALIGNMENT, 1)):
+        raise MemoryError(f"cannot allocate {POOL_BYTES:,} bytes.")
     state: int = block + -block % _POOL_ALIGNMENT
     # A fork copies no threads. With its count of workers cleared, and the pool free, the child starts its own.
-    os.register_at_fork(after_in_child=lambda: ctypes.memset(state, 0, 16))
+    platform.at_fork(after_in_child=lambda: ctypes.memset(state, 0, 16))
     return state
 
 
 def _openmp_parallel() -> int:
     """The address of GCC's entry to a parallel region, which LLVM's and Intel's runtimes have too; or 0."""
-    function = getattr(ctypes.CDLL(None), "GOMP_parallel", ctypes.c_void_p())
+    function = getattr(platform.c_library(), "GOMP_parallel", ctypes.c_void_p())
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from treadle.backends.llvm import cache
+from treadle.support import platform
 
 FILE_BYTES, FILE_SHARDS = 64 << 20, 32
 LOG_BYTES, LOGS = 16 << 20, 256
@@ -54,10 +55,10 @@ def store_program(key: str, program: bytes) -> None:
 def _append(path: str, record: bytes) -> bool:
     """False if the log must first be made, or be cut down to its newest records."""
     with suppress(OSError):
-        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        descriptor = os.open(path, platform.APPEND_FLAGS, 0o600)
         try:
             status = os.fstat(descriptor)
-            has_room = cache.is_private(status) and status.st_size + len(record) <= LOG_BYTES // LOGS
+            has_room = platform.is_private(status) and status.st_size + len(record) <= LOG_BYTES // LOGS
             return has_room and os.write(descriptor, record) == len(record)
         finally:
             os.close(descriptor)

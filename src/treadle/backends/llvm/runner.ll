@@ -126,7 +126,9 @@ share:
   %scratches.at = getelementptr %Header, ptr %table, i64 0, i32 2
   %scratches = load ptr, ptr %scratches.at
   store ptr %scratch, ptr %scratches
-  call void @run_job(ptr %table, ptr %pool, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks)
+  %most.at = getelementptr %Header, ptr %table, i64 0, i32 1
+  %most = load i64, ptr %most.at
+  call void @run_job(i64 %most, ptr %pool, ptr %kernel, ptr %arguments, ptr %scratches, i64 %tasks)
   call void @give_back_pool(ptr %pool)
   br label %called
 alone:

@@ -12,18 +12,10 @@
   i64                      ; 2 nanoseconds in all
 }
 
-declare i32 @clock_gettime(i32, ptr)
-
 ; Its arguments are the log, and then the total of the call that has just ended, or the log again before a call.
 define i64 @stamp(ptr %arguments, i64 %first, i64 %end, ptr %scratch) nounwind {
 entry:
-  %time = alloca { i64, i64 }
-  call i32 @clock_gettime(i32 $CLOCK, ptr %time)
-  %seconds = load i64, ptr %time
-  %fraction.at = getelementptr i64, ptr %time, i64 1
-  %fraction = load i64, ptr %fraction.at
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %fraction
+  %now = call i64 @nanoseconds()
   %log = load ptr, ptr %arguments
   %total.at = getelementptr ptr, ptr %arguments, i64 1
   %total = load ptr, ptr %total.at

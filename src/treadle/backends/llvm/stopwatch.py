@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import string
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +13,7 @@ from treadle.backends.llvm.compiler import Loaded, compile_object, load
 from treadle.backends.llvm.pool import HostCall, Instruction, NativeCall
 from treadle.support.caching import made_once
 from treadle.support.memory import Array
-from treadle.support.recorder import now
+from treadle.support.platform import native_source, now
 from treadle.targets.target import target_for
 
 _LOG_WORDS, _TOTAL_WORDS = 4, 3
@@ -33,7 +31,7 @@ class Times(NamedTuple):
 @made_once(1)
 def _stamp() -> Loaded:
     host, text = target_for("host", 1), Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")
-    source = string.Template(text).substitute(CLOCK=time.CLOCK_MONOTONIC)
+    source = text + native_source(host.triple)
     return load(cached_object(f"stopwatch {host}", lambda: compile_object(source, host)), "stamp")
 
 

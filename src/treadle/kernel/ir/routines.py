@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from treadle.ir.dtype import DType
 from treadle.ir.index import Index
-from treadle.kernel.ir.expression import Expr
+from treadle.kernel.ir.expression import Expr, Rewriter
 
 
 class Parameter(Expr):
@@ -49,3 +49,11 @@ def routine(function: Callable[..., Expr]) -> Callable[..., Expr]:
         return RoutineCall(traced(*(each.dtype for each in operands)), operands)
 
     return call
+
+
+def inlined(expr: Expr) -> Expr:
+    """A call as its routine's result, for a renderer that has no calls. Other expressions stay as they are."""
+    if not isinstance(expr, RoutineCall):
+        return expr
+    arguments: dict[Expr, Expr] = dict(zip(expr.routine.parameters, expr.operands))
+    return Rewriter(change=inlined, replaced=arguments)(expr.routine.result)

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.ops import Op
 from treadle.kernel.ir.expression import Apply, Dot, Expr, Rewriter, const
+from treadle.kernel.ir.routines import inlined
 from treadle.kernel.lower.maths import expand
 from treadle.kernel.lower.unwidened import UNWIDENED
 from treadle.support.traversal import postorder
@@ -23,6 +24,7 @@ _FLOAT32_INFINITY = 0x7F800000
 _FROM_GPU_LIBRARY = (Op.EXP, Op.SIN, Op.COS, Op.POW)
 """A GPU has an instruction for most of the first. Our expansions of the others need float64, which is slow on most.
 Where there is none at all, the library's are too rough: 16 ulp for OpenCL's POW, and 2^-11 for WGSL's SIN."""
+_FROM_C_LIBRARY = (*_FROM_GPU_LIBRARY, Op.ATAN, Op.ERF, Op.ERFC, Op.REM)
 
 
 class _Patch(Apply):
@@ -118,6 +120,17 @@ def _with_edge_cases(expr: Expr, target: Target) -> Expr:
     return expr
 
 
+def _unexpanded(op: Op, dtype: DType, operands: tuple[Expr, ...], target: Target) -> Expr:
+    """An instruction or a call of the maths library. Without that library, it is what `soft_float` has for float64."""
+    if target.has_maths_library or not dtype.is_float or op not in _FROM_C_LIBRARY:
+        return Apply(op, dtype, operands)
+    from treadle.kernel.lower.soft_float.functions import FUNCTIONS
+
+    result = FUNCTIONS[op](*(each.cast(dtypes.float64) for each in operands)).cast(dtype)
+    already_legal = {operand: operand for operand in operands}
+    return Rewriter(change=lambda expr: _legalised(inlined(expr), target), replaced=already_legal)(result)
+
+
 def _legalised(expr: Expr, target: Target) -> Expr:
     """`expr`, whose operands are legal already. Half floats remain only where they are moved or converted."""
     if not isinstance(expr, Apply) or expr.op in (Op.WHERE, Op.BITCAST) or isinstance(expr, Dot):
@@ -130,7 +143,7 @@ def _legalised(expr: Expr, target: Target) -> Expr:
     elif target.has_work_groups and target.has_float64 and expr.op in _FROM_GPU_LIBRARY:
         result = Apply(expr.op, wide, operands)
     else:
-        result = expand(expr.op, operands, target.has_ldexp) or Apply(expr.op, wide, operands)
+        result = expand(expr.op, operands, target.has_ldexp) or _unexpanded(expr.op, wide, operands, target)
     result = _narrowed(result, expr.dtype, target)
     if result is expr:
         return _with_edge_cases(expr, target)

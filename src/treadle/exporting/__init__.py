@@ -1,0 +1,1 @@
+"""Compiling a function ahead of time, into a library that needs no Python."""

@@ -1,0 +1,149 @@
+"""Tracing a function for an export: its graph, what each of the graph's inputs is, and the calls that it serves."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from treadle.ir.annotations import without_annotations
+from treadle.ir.dimensions import Assumption
+from treadle.ir.graph import map_sizes
+from treadle.ir.index import Affine, Index, Symbol, atoms, evaluate, substitute, symbols
+from treadle.ir.node import Type
+from treadle.ir.turns import prints
+from treadle.ir.verdict import Verdict
+from treadle.lazy.cell import Cell
+from treadle.lazy.trace import Requirement
+from treadle.lazy.value import Value
+from treadle.support.errors import TraceError, TreadleError
+from treadle.tensor.base import TensorBase
+from treadle.tensor.tensor import Tensor
+from treadle.tracing.binding import conditions_on
+from treadle.tracing.integers import TracedIntegers, dynamic_axes, recorded
+from treadle.tracing.replay import Replay
+
+MOST_COMBINED = 3
+"""With up to so many sizes that vary, any of them may be 1 together. Each combination takes a trace."""
+
+
+def is_input(leaf: Any) -> bool:
+    return isinstance(leaf, TensorBase | Affine)
+
+
+class Capture(Replay):
+    """A trace that is not compiled. The graph's outputs are the new values of `written`, and then the results.
+
+    A call's integers are, input by input, the sizes of a tensor or the value of a variable.
+    """
+
+    def __init__(self, function: Callable[..., Any], structure: Any, leaves: list[Any], is_dynamic: bool) -> None:
+        self.leaves, self._inputs, self._is_dynamic = leaves, [*filter(is_input, leaves)], is_dynamic
+        variables = [symbol for each in self._inputs if isinstance(each, Affine) for symbol in symbols(each)]
+        super().__init__(function, (structure, None), leaves, variables, is_dynamic)
+
+    def _compile(
+        self,
+        outputs: list[Value],
+        operands: dict[Value, int],
+        integers: TracedIntegers,
+        requirements: list[Requirement],
+    ) -> None:
+        tensors = [number for number, leaf in enumerate(self._inputs) if isinstance(leaf, TensorBase)]
+        places: list[Any] = [*tensors, *self._captured]
+        self.written: list[Cell] = [places[operand] for operand in self._written]
+        # Gradients that the function leaves behind are dropped, since nothing could read them.
+        outputs = [*outputs[: len(self.written)], *outputs[self._first_result :]]
+        graph, inputs, self.variables = recorded(outputs, operands)
+        self.graph = without_annotations(graph)
+        self.sources: list[Any] = [value.buffer or places[operands[value]] for value in inputs]
+        """For each input of the graph: the number of the export's input, a captured cell, or a buffer."""
+        self.types: tuple[Type, ...] = map_sizes(tuple(value.type for value in outputs), integers.assumptions.resolved)
+        self.are_tensors = [kind is not None for kind, _ in self._results]
+        """For each leaf of what the function returns. The others are None."""
+        self._resolved = integers.assumptions.resolved
+        self._note_integers(integers)
+        self.defined, due = conditions_on([*self.given], integers.assumptions)
+        self.conditions = [*due, *(Assumption(each.margin, operator.ge) for each in requirements)]
+        if fault := self._fault():
+            raise TraceError(f"this function cannot be exported, because {fault}")
+
+    def _note_integers(self, integers: TracedIntegers) -> None:
+        variables, dimensions = iter(integers.variables), iter(integers.dimensions)
+        self.integers: list[Index] = []
+        """What the trace has for each of a call's."""
+        self.given: dict[Symbol, int] = {}
+        """The value of each of those symbols in the example."""
+        for leaf in self._inputs:
+            if isinstance(leaf, Affine):
+                self.integers.append((symbol := next(variables)).index)
+                self.given[symbol] = evaluate(leaf)
+                continue
+            varying = dynamic_axes(leaf._value) if self._is_dynamic else []
+            for axis, size in enumerate(leaf._value.shape):
+                if axis in varying:
+                    self.given[symbol := next(dimensions)] = size
+                self.integers.append(symbol.index if axis in varying else size)
+
+    def _fault(self) -> str | None:
+        if self.measures:
+            return "a size or a Python number in it depends on data. Use where(), a mask or td.while_loop."
+        if any(isinstance(each, int) for each in self.written):
+            return "it writes to an argument. Return the new value, or capture that tensor, which makes it state."
+        if any(slot in self._found and slot not in self._argument_slots for slot in self._gradients):
+            return "it adds to gradients from before the call. Call zero_grad() in it, before backward()."
+        if any(each in self._found for each in self.sources):
+            return "it reads a gradient from before the call. Compute that gradient in it."
+        if any(kind is None and result is not None for kind, result in self._results):
+            return "it returns something that is not a tensor."
+        if prints(self.graph):
+            return "it calls debug.print."
+        if devices := self.graph.devices - {"CPU"}:
+            return f"it uses a tensor on {min(devices)}. Move its tensors to the CPU."
+        if any(isinstance(atom, Verdict) for each in self.conditions for atom in atoms(each.value)):
+            return "it checks sizes that vary in a way that needs Python. Export it with fixed sizes."
+        return None
+
+    def example(self, index: Index) -> int:
+        """The value of a size in the call that was traced."""
+        return evaluate(substitute(index, self.defined), self.given)
+
+    def fixed_integers(self) -> list[int | None]:
+        """Each of a call's integers, if it is the same in all the calls that the trace serves."""
+        return [size if isinstance(size := self._resolved(each), int) else None for each in self.integers]
+
+    def free_sizes(self) -> list[Symbol]:
+        """Those that vary, and that the others follow from."""
+        return [each for each in self.given if each not in self._variables and self._resolved(each.index) == each.index]
+
+    def leaves_with_ones(self, ones: Sequence[Symbol]) -> list[Any]:
+        """The arguments of a call in which these sizes are 1."""
+        sizes = (self.example(substitute(self._resolved(each), dict.fromkeys(ones, 1))) for each in self.integers)
+        leaves = []
+        for leaf in self.leaves:
+            if isinstance(leaf, Tensor):
+                leaf = Tensor.empty(tuple(itertools.islice(sizes, leaf.ndim)), dtype=leaf.dtype)
+            elif isinstance(leaf, Affine):
+                next(sizes)
+            leaves.append(leaf)
+        return leaves
+
+
+def captures(function: Callable[..., Any], structure: Any, leaves: list[Any], is_dynamic: bool) -> list[Capture]:
+    """The example's trace, and then those for sizes of 1, which broadcast and squeeze as no other size does."""
+    first = Capture(function, structure, leaves, is_dynamic)
+    found, free = [first], first.free_sizes()
+    for count in range(1, len(free) + 1 if len(free) <= MOST_COMBINED else 2):
+        for ones in itertools.combinations(free, count):
+            with suppress(TreadleError):  # Plain code would refuse such sizes too, as a convolution does a tiny image.
+                found.append(Capture(function, structure, first.leaves_with_ones(ones), is_dynamic))
+    return [each for each in found if _has_ports_of(each, first)]
+
+
+def _has_ports_of(capture: Capture, first: Capture) -> bool:
+    def forms(own: Capture) -> list[object]:
+        return [own.structure, *((len(shape), dtype) for shape, dtype, _ in own.types[len(own.written) :])]
+
+    return forms(capture) == forms(first)

@@ -1,0 +1,83 @@
+"""From a trace to programs for a target: one tuned for sizes like the example's, and one for any sizes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+from treadle.analysis.rematerialisation import Policy
+from treadle.exporting.capture import Capture
+from treadle.ir.dimensions import Assumption
+from treadle.ir.graph import Graph
+from treadle.ir.index import UNBOUNDED, Symbol, product
+from treadle.lazy.cell import Cell
+from treadle.lazy.evaluation import buffers_of, compute
+from treadle.passes.complex_numbers import without_complex
+from treadle.planner.plan import Call
+from treadle.planner.planning import make_plan
+from treadle.runtime.kernels import Request
+from treadle.runtime.packing import with_packing
+from treadle.runtime.program import Program, link
+from treadle.runtime.versions import class_of, unbounded_extents
+from treadle.support.memory import Buffer
+from treadle.support.settings import settings
+from treadle.targets.target import Target
+
+LARGEST_SIZE = (1 << 31) - 1
+"""Of an axis whose size varies."""
+
+
+class Version(NamedTuple):
+    program: Program
+    variables: tuple[Symbol, ...]
+    """The program's own, for the trace's."""
+    conditions: list[Assumption]
+    """What those must meet."""
+
+
+class Planned(NamedTuple):
+    trace: Capture
+    sources: list[int | Cell | Buffer]
+    """For each input of the programs: the number of the export's input, a cell of its state, or a weight."""
+    versions: list[Version]
+
+
+def buffer_in(cell: Cell) -> Buffer:
+    return buffers_of(compute([cell.value]))[0]
+
+
+class Planner:
+    def __init__(self, target: Target, state: Container[Cell]) -> None:
+        self._target, self._state = target, state
+        self.kernels: dict[Request, str] = {}
+        """All that the programs launch, with their names."""
+
+    def planned(self, trace: Capture) -> Planned:
+        sources: list[Any] = [
+            buffer_in(each) if isinstance(each, Cell) and each not in self._state else each for each in trace.sources
+        ]
+        steady = {number for number, each in enumerate(sources) if isinstance(each, Buffer)}
+        graph, packing = with_packing(trace.graph, steady, settings(), self._target)
+        if packing:
+            sources += packing.copies(sources)
+        donations = tuple((at, sources.index(cell)) for at, cell in enumerate(trace.written) if cell in sources)
+        classed = unbounded_extents(graph)
+        near = {number: max(class_of(trace.example(trace.variables[number].index))[1], 2) for number in classed}
+        bounds = [near, dict.fromkeys(classed, LARGEST_SIZE)] if classed else [{}]
+        return Planned(trace, sources, [self._version(graph, most, donations) for most in bounds])
+
+    def _version(self, graph: Graph, most: dict[int, int], donations: tuple[tuple[int, int], ...]) -> Version:
+        variables = [
+            Symbol(each.name, each.low, most.get(number, each.high)) for number, each in enumerate(graph.variables)
+        ]
+        graph = without_complex(graph.narrowed([each.index for each in variables]))
+        policy = Policy(self._target, settings().PCONTIG, settings().ALLREDUCE)
+        program = link(make_plan(graph.rebuild(), donations, policy, is_named=False), graph, self._name_of)
+        margins = [variables[number].high - variables[number].index for number in most]
+        margins += sorted((UNBOUNDED - product(shape) for shape in graph.vast_shapes), key=str)
+        return Version(program, graph.variables, [Assumption(each, operator.ge) for each in dict.fromkeys(margins)])
+
+    def _name_of(self, call: Call) -> str:
+        request = Request(call.kernel, () if call.opts is None and settings().NOOPT else call.opts, self._target)
+        return self.kernels.setdefault(request, f"kernel_{len(self.kernels)}")

@@ -1,0 +1,212 @@
+"""Each program as a C function, and the function that chooses among them.
+
+A program's frame holds its integers, then the address of its fault record, and then those of its blocks.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+from treadle.backends.interface import FAULT
+from treadle.exporting import c_text
+from treadle.exporting.interface import DTYPES, Interface
+from treadle.exporting.planning import Planned, Version
+from treadle.exporting.weights import Weights
+from treadle.ir.dimensions import Assumption, LoopIndex, over_loops
+from treadle.ir.index import UNBOUNDED, Index, Symbol, product, substitute, symbols
+from treadle.ir.ops import FAILURE_CODES, Failure
+from treadle.lazy.cell import Cell
+from treadle.runtime.extents import loops
+from treadle.runtime.program import Launch, Location, Repeat, Step, launches
+from treadle.support.memory import Buffer
+
+_PARAMETERS = "instance *self, const int64_t *given, char **inputs, treadle_tensor *outputs, treadle_error *error"
+
+
+def _names_in_call(planned: Planned) -> dict[Symbol, str]:
+    """Each symbol of a trace, in terms of the call's integers."""
+    names = {symbol: f"given[{at}]" for at, each in enumerate(planned.trace.integers) for symbol in symbols(each)}
+    return {symbol: c_text.size(value, names) for symbol, value in planned.trace.defined.items()}
+
+
+def _variables_in_call(planned: Planned, version: Version) -> dict[Symbol, str]:
+    names = _names_in_call(planned)
+    return {own: c_text.size(traced.index, names) for own, traced in zip(version.variables, planned.trace.variables)}
+
+
+class _Function:
+    def __init__(self, planned: Planned, version: Version, writer: PlanWriter) -> None:
+        self._planned, self._version, self._program, self._writer = planned, version, version.program, writer
+        self._names = {symbol: f"frame[{number}]" for number, symbol in enumerate(self._program.integers)}
+        self._first_own = len(self._program.input_devices)
+        self.block_bytes = [sizes for _, sizes in self._program.blocks]
+        self._copies: list[str] = []
+        self._results = [*map(self._result, range(len(self._program.outputs)))]
+
+    def _word(self, block: int) -> int:
+        return len(self._program.integers) + (0 if block == FAULT else 1 + block)
+
+    def _pointer(self, location: Location) -> str:
+        return f"(char *)(uintptr_t)frame[{self._word(location[0])}] + {location[1]}"
+
+    def _bytes(self, output: int) -> Index:
+        shape, dtype, _ = self._planned.trace.types[output]
+        return product(shape) * dtype.itemsize
+
+    def _result(self, output: int) -> int | None:
+        """The block that will hold an output, or None for state that is in its place already."""
+        block, written = self._program.outputs[output], self._planned.trace.written
+        if block >= self._first_own:
+            return block
+        if output < len(written) and self._planned.sources[block] is written[output]:
+            return None
+        # It is one of the inputs, which the caller may free, and a later write to the state may change.
+        copy = self._first_own + len(self.block_bytes)
+        self.block_bytes.append((self._bytes(output),))
+        self._copies.append(self._copy(self._pointer((copy, 0)), block, output))
+        return copy
+
+    def _copy(self, to: str, block: int, output: int) -> str:
+        nbytes = c_text.size(self._bytes(output), _names_in_call(self._planned))
+        return f"copy_bytes({to}, {self._pointer((block, 0))}, {nbytes});"
+
+    def _source(self, block: int) -> str:
+        source = self._planned.sources[block]
+        if isinstance(source, Buffer):
+            return f"self->weights + {self._writer.weights.offset(source)}"
+        return f"self->state[{self._writer.state[source]}].start" if isinstance(source, Cell) else f"inputs[{source}]"
+
+    def _start(self) -> Iterator[str]:
+        """All memory is taken first, so that running out of it leaves the state as it was."""
+        program, variables = self._program, _variables_in_call(self._planned, self._version)
+        yield f"int64_t frame[{self._word(self._first_own + len(self.block_bytes))}];"
+        for symbol, name in self._names.items():
+            yield f"{name} = {variables.get(symbol, symbol.low)};"
+        yield f"frame[{self._word(FAULT)}] = WORD(self->fault);"
+        # A weight that is only read through its packed copy is left out.
+        used = {block for launch in launches(program.steps) for block, _ in launch.buffers} | {*program.outputs}
+        used |= {loop.condition[0] for loop in loops(program.steps) if loop.condition}
+        for block in sorted(used.intersection(range(self._first_own))):
+            yield f"frame[{self._word(block)}] = WORD({self._source(block)});"
+        counters: dict[Symbol, Index] = {}
+        for loop in loops(program.steps):
+            counter, last = program.integers[loop.counter], substitute(loop.trips, counters) - 1
+            counters[counter] = LoopIndex(counter.name, counter.low, counter.high, counter.serial, None, last).index
+        names = self._names | _names_in_call(self._planned)
+        for number, sizes in enumerate(self.block_bytes):
+            nbytes = "0"
+            for each in sizes:
+                nbytes = f"larger({nbytes}, {c_text.size(over_loops(substitute(each, counters)), names)})"
+            yield f"if (reserve(&self->blocks[{number}], {nbytes}, error)) return TREADLE_OUT_OF_MEMORY;"
+            yield f"frame[{self._word(self._first_own + number)}] = WORD(self->blocks[{number}].start);"
+
+    def _steps(self, steps: Sequence[Step]) -> Iterator[str]:
+        for step in steps:
+            if isinstance(step, Launch):
+                yield from self._launch(step)
+                continue
+            assert isinstance(step, Repeat), "only a graph on several devices has other steps"
+            counter, trips = f"frame[{step.counter}]", c_text.size(step.trips, self._names)
+            condition = f" && *({self._pointer(step.condition)})" if step.condition else ""
+            yield f"for ({counter} = 0; {counter} < {trips}{condition}; {counter}++) {{"
+            yield from (f"  {line}" for line in self._steps(step.steps))
+            yield "}"
+
+    def _launch(self, launch: Launch) -> Iterator[str]:
+        arguments = [*((self._word(block), at) for block, at in launch.buffers), *((at, 0) for at in launch.integers)]
+        table = f"arguments + {self._writer.place_of(tuple(arguments))}, {len(arguments)}"
+        yield f"launch(self, NAMED({launch.kernel}), {int(launch.kernel in self._writer.threaded)}, frame, {table});"
+        if launch.fault is None:
+            return
+        if isinstance(check := launch.check, Failure):
+            status, message = "TREADLE_BAD_VALUE", check.message.format(place="%1", code="%2")
+            numbers = f"self->fault[1] / {FAILURE_CODES}, self->fault[1] % {FAILURE_CODES}"
+        else:
+            status, message = "TREADLE_BAD_INDEX", "index %1 is out of range for an axis of size %2."
+            numbers = f"self->fault[1], {c_text.size(check, self._names)}"
+        has_failed = f"*(int64_t *)({self._pointer(launch.buffers[launch.fault])})"
+        yield f'if ({has_failed}) return fail(error, {status}, {c_text.string(message)}, "", {numbers});'
+
+    def _finish(self) -> Iterator[str]:
+        trace, names = self._planned.trace, _names_in_call(self._planned)
+        yield from self._copies
+        for output, (block, (shape, dtype, _)) in enumerate(zip(self._results, trace.types)):
+            if block is None:
+                continue
+            if output < len(trace.written):
+                yield self._copy(f"self->state[{self._writer.state[trace.written[output]]}].start", block, output)
+                continue
+            sizes = ", ".join(c_text.size(each, names) for each in shape)
+            fields = f"{{{sizes}}}, {len(shape)}, {DTYPES.index(dtype)}, {self._pointer((block, 0))}"
+            yield f"outputs[{output - len(trace.written)}] = (treadle_tensor){{{fields}}};"
+        yield "return TREADLE_OK;"
+
+    def lines(self) -> list[str]:
+        return [*self._start(), *self._steps(self._program.steps), *self._finish()]
+
+
+class PlanWriter:
+    def __init__(self, interface: Interface, state: Sequence[Cell], threaded: Container[str], weights: Weights) -> None:
+        self.state: Mapping[Cell, int] = {cell: number for number, cell in enumerate(state)}
+        self.threaded, self.weights = threaded, weights
+        self.arguments: list[tuple[int, int]] = []
+        """Those of all launches, each a word of the frame and an addend."""
+        self.most_blocks = self.most_arguments = 0
+        self._places: dict[tuple[tuple[int, int], ...], int] = {}
+        self._functions: list[str] = []
+        self._called: list[Symbol] = []
+        """A call's integers, under the names that messages give them."""
+        for port in interface.inputs:
+            names = [port.name] if port.is_variable else [f"{port.name}.shape[{at}]" for at in range(len(port.shape))]
+            self._called += [Symbol(name, -UNBOUNDED if port.is_variable else 0, UNBOUNDED) for name in names]
+
+    def place_of(self, arguments: tuple[tuple[int, int], ...]) -> int:
+        if arguments not in self._places:
+            self._places[arguments], self.most_arguments = len(self.arguments), max(self.most_arguments, len(arguments))
+            self.arguments += arguments
+        return self._places[arguments]
+
+    def _function(self, lines: Sequence[str]) -> str:
+        """Adds a function, and gives its name."""
+        name, body = f"plan_{len(self._functions)}", "".join(f"  {line}\n" for line in lines)
+        self._functions.append(f"static treadle_status {name}({_PARAMETERS}) {{\n{body}}}\n")
+        return name
+
+    def _conditions(self, planned: Planned) -> Iterator[tuple[str, str]]:
+        """What a call must meet for a trace to serve it: as C, and as words. The ranges come before any arithmetic."""
+        trace, in_call = planned.trace, {symbol: f"given[{at}]" for at, symbol in enumerate(self._called)}
+        for symbol, traced in zip(self._called, trace.integers):
+            if isinstance(traced, int):
+                test = f"{in_call[symbol]} == {traced}"
+                yield test, c_text.condition_text(Assumption(symbol.index - traced, operator.eq))
+                continue
+            words = f"{symbol} >= {traced.low}" + f" and <= {traced.high}" * (traced.high < UNBOUNDED)
+            yield f"{in_call[symbol]} >= {traced.low} && {in_call[symbol]} <= {traced.high}", words
+        renamed = {own: called.index for called, each in zip(self._called, trace.integers) for own in symbols(each)}
+        for condition in trace.conditions:
+            shown = condition._replace(value=substitute(substitute(condition.value, trace.defined), renamed))
+            yield c_text.holds(condition, _names_in_call(planned)), c_text.condition_text(shown)
+
+    def _choice(self, planned: Planned) -> Iterator[str]:
+        yield "do {"
+        for number, (test, words) in enumerate(self._conditions(planned)):
+            yield f"  if (!({test})) {{"
+            yield f"    if (furthest < {number}) furthest = {number}, unmet = {c_text.string(words)};"
+            yield "    break;"
+            yield "  }"
+        for version in planned.versions:
+            function, names = _Function(planned, version, self), _variables_in_call(planned, version)
+            self.most_blocks = max(self.most_blocks, len(function.block_bytes))
+            test = " && ".join(c_text.holds(each, names) for each in version.conditions) or "1"
+            yield f"  if ({test}) return {self._function(function.lines())}(self, given, inputs, outputs, error);"
+        yield '  return fail(error, TREADLE_BAD_SIZE, "these sizes give a value too many elements.", "", 0, 0);'
+        yield "} while (0);"
+
+    def text(self, plans: Sequence[Planned]) -> str:
+        """A call that no trace serves is told the first fault that the nearest one found."""
+        lines = ["int furthest = -1;", 'const char *unmet = "";']
+        lines += [line for each in plans for line in self._choice(each)]
+        lines.append('return fail(error, TREADLE_BAD_SIZE, "the export needs %s.", unmet, 0, 0);')
+        body = "".join(f"  {line}\n" for line in lines)
+        return "\n".join([*self._functions, f"static treadle_status run_plan({_PARAMETERS}) {{\n{body}}}\n"])
