@@ -22,6 +22,7 @@ from treadle.exporting.interface import DTYPES
 
 ROUNDS, SECONDS, LENGTH = 5, 0.7, 128
 FOLDER = platformdirs.user_cache_path("treadle-benchmarks") / "exports"
+RPATH = "-Wl,-rpath,$ORIGIN"
 ONNX_RUNTIME = f"""
 import sys, numpy, onnxruntime
 session = onnxruntime.InferenceSession(sys.argv[1])
@@ -56,7 +57,7 @@ def _text(batch: int) -> Feed:
 
 def _export(function: Callable[..., Any], feed: Feed, dynamic: bool) -> None:
     td.export(function, feed, path=FOLDER / "model.so", dynamic=dynamic)
-    _run("cc", "-O2", "-I.", Path(__file__).with_name("export_driver.c"), "./model.so", "-o", "driver")
+    _run("cc", "-O2", "-I.", Path(__file__).with_name("export_driver.c"), "./model.so", RPATH, "-o", "driver")
 
 
 def _write(feed: Feed) -> None:
