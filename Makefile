@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # System packages come before the steps that need them, even under -j.
 .NOTPARALLEL:
-.PHONY: test test-long test-gpu-long test-sharding-long test-network test-llama-cpp gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models torch-samples test-cpus check-spills test-growth test-load lint demo reference generate chat serve bench bench-waits compare-code install-check
+.PHONY: test test-long test-gpu-long test-sharding-long test-network test-llama-cpp test-wine test-arm gpu-check fuzz fuzz-opts fuzz-chains onnx-cases onnx-models torch-samples test-cpus check-spills test-growth test-load lint demo reference generate chat serve bench bench-waits compare-code install-check
 
 test: packages-for-test .venv/installed-dev
 	$(BIN)/pytest -q -n auto --dist worksteal -m "not long"
@@ -32,6 +32,15 @@ test-network: .venv/installed-mpi
 
 test-llama-cpp: packages-for-bench .venv/installed-bench
 	$(BIN)/python -m pytest -q -s tests/llama_cpp_checks.py
+
+test-wine: TESTS ?= $(addprefix tests/,backends custom fft ir kernel lazy linalg nn passes planner runtime support tensor tracing)
+test-wine: packages-for-test-wine .venv/installed-dev
+	tests/other_system.sh wine $(TESTS)
+	$(BIN)/pytest -q tests/exporting/wine_checks.py
+
+test-arm: TESTS ?= tests/kernel/test_opts.py tests/tracing/test_jit.py tests/runtime/test_versions.py
+test-arm: packages-for-test .venv/installed-dev
+	tests/other_system.sh arm $(TESTS)
 
 gpu-check: .venv/installed-dev
 	$(BIN)/treadle devices $(GPU) --check

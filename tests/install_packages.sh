@@ -14,7 +14,7 @@ need() {
     "$@" >/dev/null 2>&1 || missing="$missing $package"
 }
 
-need test,bench python3-venv    "$python" -c "import ensurepip"
+need test,bench,test-wine python3-venv    "$python" -c "import ensurepip"
 need test,bench g++             command -v g++           # For generated CUDA C, llama.cpp and torch.compile.
 need test       chromium        command -v chromium      # For the viewer's page.
 need test       chromium-driver command -v chromedriver

@@ -1,7 +1,7 @@
 #!/bin/sh
-# Installs Treadle in another system's Python under build/, runs the demo there, and then pytest with the other arguments:
+# Installs Treadle in another system's Python under build/, and runs pytest there with the other arguments:
 #     other_system.sh wine tests/tensor
-#     other_system.sh arm tests/backends/test_pool.py
+#     other_system.sh arm tests/kernel/test_opts.py
 set -eu
 system=${1:?name a system: wine or arm}
 shift
@@ -11,17 +11,22 @@ command -v micromamba >/dev/null || { echo "This needs micromamba, to fetch cond
 
 case $system in
 wine)
-    packages=$root/Lib/site-packages wheels="--platform win_amd64" seconds=20
+    packages=$root/Lib/site-packages wheels="--platform win_amd64"
     export WINEPREFIX="$root/prefix" WINEDEBUG=-all
+    export KMP_AFFINITY=disabled  # PyTorch would ask for NUMA nodes, which Wine does not tell.
     [ -d "$root" ] || {
         CONDA_OVERRIDE_WIN=10 micromamba create -qy -p "$root" --platform win-64 -c conda-forge python=3.12 ucrt vc14_runtime
         WINEDLLOVERRIDES="mscoree=;mshtml=" wine wineboot --init
     }
-    # Wine 8's own C library lacks functions that NumPy calls. Python needs pipes or a terminal, and fails on files.
-    python() { { true | WINEDLLOVERRIDES=ucrtbase=n,b wine "$root/python.exe" "$@" 2>&1; echo $? >"$root/status"; } | cat; return "$(cat "$root/status")"; }
+    # Wine 8 lacks parts of the C library that NumPy calls, and of WMI, which Python can do without.
+    # Its Python also fails on standard streams that are not pipes.
+    python() {
+        { true | WINEDLLOVERRIDES="ucrtbase=n,b;wbemprox=;winedbg.exe=" wine "$root/python.exe" "$@" 2>&1 && echo 0 >"$root/status" || echo 1 >"$root/status"; } | cat
+        return "$(cat "$root/status")"
+    }
     ;;
 arm)
-    packages=$root/lib/python3.12/site-packages seconds=60
+    packages=$root/lib/python3.12/site-packages
     wheels="--platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64"
     [ -d "$root" ] || CONDA_OVERRIDE_GLIBC=2.28 micromamba create -qy -p "$root" --platform linux-aarch64 -c conda-forge python=3.12 libstdcxx
     python() { qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$root/bin/python3.12" "$@"; }
@@ -37,5 +42,6 @@ $pip wheel --quiet --no-deps --wheel-dir "$root/wheel" .
 }
 install --upgrade --no-deps "$root"/wheel/*.whl
 
-python -m treadle demo --seconds $seconds
+# One step of the demo takes minutes under qemu.
+[ "$system" = arm ] || python -m treadle demo --seconds 20
 python -m pytest -q -p no:cacheprovider -m "not long" "$@"

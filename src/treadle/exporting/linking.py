@@ -105,5 +105,5 @@ class Linker:
     def import_library(self, name: str) -> bytes:
         """What a Windows program links against, to call the DLL `name`."""
         (self._folder / "own.def").write_text("\n".join(["EXPORTS", *(f"{self._prefix}_{each}" for each in FUNCTIONS)]))
-        self._run("dlltool", "-m", "i386:x86-64", f"--dllname={name}", "-d", "own.def", "-l", "own.lib")
+        self._run("dlltool", "-m", "i386:x86-64", "-D", name, "-d", "own.def", "-l", "own.lib")
         return (self._folder / "own.lib").read_bytes()

@@ -48,6 +48,11 @@ def _outputs(traces: Sequence[Capture]) -> list[Port]:
     return [Port(name, types[0][1], _common(shape for shape, _, _ in types)) for name, types in zip(names, columns)]
 
 
+def _indirectness(name: str) -> tuple[bool, int]:
+    """A model's name for a weight says more than its place in an optimiser's list."""
+    return name.rpartition(".")[2].isdecimal(), len(name)
+
+
 def _state_names(function: Callable[..., Any]) -> dict[Cell, str]:
     """By the way from the function's own variables, as in `model.layers.0.weight`."""
     plain = inspect.unwrap(function)
@@ -59,7 +64,7 @@ def _state_names(function: Callable[..., Any]) -> dict[Cell, str]:
     for prefix, root in roots.items():
         for name, tensor in named_tensors({prefix: root} if prefix else root):
             if tensor._view is None:
-                names.setdefault(tensor._cell, name)
+                names[tensor._cell] = min(names.get(tensor._cell, name), name, key=_indirectness)
     return names
 
 

@@ -88,6 +88,10 @@ class Target:
     """A shift or a conversion that is out of range spoils only its own result, as in LLVM IR. In C it is undefined."""
     most_buffers: int = sys.maxsize
     """How many buffers one kernel can be given."""
+    multipliers: int = 2
+    """How many vector multiply-adds a core starts in a cycle."""
+    issue_width: int = 4
+    """How many instructions of any kind it starts in a cycle."""
     access_cost: int = 4
     """Reading or writing a stored element, in instructions: the outer caches move a vector in about so many."""
     launch_cost: int = 2000
@@ -199,6 +203,8 @@ def target_for(name: str, threads: int) -> Target:
         has_ldexp=is_avx512,
         has_poison=True,
     )
+    if is_arm:  # As Apple's cores and Neoverse V1 are. Tiles that keep them busy keep narrower cores busy too.
+        target = replace(target, multipliers=4, issue_width=8)
     if not runs_here(target):
         return target
     return replace(target, l1_bytes=cache_bytes(1) or DEFAULT_L1_BYTES, l2_bytes=cache_bytes(2) or DEFAULT_L2_BYTES)

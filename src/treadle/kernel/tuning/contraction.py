@@ -26,7 +26,6 @@ from treadle.kernel.tuning.costs import (
 )
 from treadle.kernel.tuning.general import STREAMS, tile_copy
 from treadle.kernel.tuning.tiles import (
-    ISSUE_WIDTH,
     TILE_CYCLES,
     Contraction,
     Multiplicand,
@@ -228,7 +227,7 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
         terms = _taps_outermost(tuner, terms)
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
     length = tuner[terms[-1]].extent if terms else 1
-    is_small = contraction.instructions * tile.rows * tile.columns <= 4 * ISSUE_WIDTH < likely(length)
+    is_small = contraction.instructions * tile.rows * tile.columns <= 4 * tuner.target.issue_width < likely(length)
     # LLVM would add a unit's two products up first, and spill; and decoding in place leaves no registers.
     is_small &= not separate_steps(contraction) and not (right.is_decoded and not tile.pack_cycles)
     # Unrolled, a tile that has lost a row to padding makes LLVM spill.

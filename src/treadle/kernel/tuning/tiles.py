@@ -29,7 +29,6 @@ from treadle.kernel.tuning.costs import (
 )
 from treadle.targets.target import Target, architecture
 
-ISSUE_WIDTH = 4
 SECOND_CACHE_CYCLES = 0.15
 """What each vector of `right` adds to a step, since its panels stream from the second cache."""
 TILE_CYCLES = 25
@@ -184,14 +183,18 @@ def _shapes(contraction: Contraction, most_rows: int, most_columns: int, target:
             yield rows, columns
 
 
-def _step_cycles(instructions: int, rows: int, columns: int, row_load: float, column_load: float) -> float:
+def _step_cycles(
+    instructions: int, rows: int, columns: int, row_load: float, column_load: float, target: Target
+) -> float:
     """One term for a whole tile. It is bound by the multipliers, their latency, the loads, or instruction issue."""
     sums, loading = instructions * rows * columns, rows * row_load + columns * column_load
-    bound = max(sums / PORTS, 1.08 * LATENCY, loading, (sums + PORTS * loading + 2) / ISSUE_WIDTH)
+    bound = max(sums / target.multipliers, 1.08 * LATENCY, loading, (sums + PORTS * loading + 2) / target.issue_width)
     return bound + loading / 4 + columns * SECOND_CACHE_CYCLES
 
 
-def _mean_step_cycles(contraction: Contraction, tile: Tile, row_load: float, column_load: float) -> float:
+def _mean_step_cycles(
+    contraction: Contraction, tile: Tile, row_load: float, column_load: float, target: Target
+) -> float:
     """Over whole tiles and those at the edges, which leave out the copies that they do not need."""
 
     def shares(axis: Axis, amount: int) -> list[tuple[int, float]]:
@@ -201,7 +204,7 @@ def _mean_step_cycles(contraction: Contraction, tile: Tile, row_load: float, col
 
     pairs = itertools.product(shares(tile.row_axis, tile.rows), shares(tile.column_axis, tile.columns))
     return sum(
-        a * b * _step_cycles(contraction.instructions, rows, columns, row_load, column_load)
+        a * b * _step_cycles(contraction.instructions, rows, columns, row_load, column_load, target)
         for (rows, a), (columns, b) in pairs
     )
 
@@ -286,11 +289,13 @@ def _outer_product_tiles(
                 ending += terms * (rows * converting / min(panels, PANELS_PER_PACKING) + jumping)
                 row_load = (2 if is_aliased and rows > CACHE_WAYS else row_loads) / PORTS
                 in_place = (
-                    terms * _mean_step_cycles(contraction, tile, row_load, reading) * (penalty if strips > 2 else 1)
+                    terms
+                    * _mean_step_cycles(contraction, tile, row_load, reading, target)
+                    * (penalty if strips > 2 else 1)
                 )
                 if not right.is_decoded or likely_volume(left.own) <= MOST_DECODING_ROWS or not right.is_operand:
                     yield tile._replace(cycles=panels * strips * (in_place + ending))
-                packed = strips * (terms * _mean_step_cycles(contraction, tile, row_load, 1 / PORTS) + ending)
+                packed = strips * (terms * _mean_step_cycles(contraction, tile, row_load, 1 / PORTS, target) + ending)
                 if right.can_be_packed:
                     yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
 
@@ -313,7 +318,7 @@ def _dot_product_tiles(
     is_decoded = not target.has_f16c and dtypes.float16 in (left.source.dtype, right.source.dtype)
     for rows, columns in _shapes(contraction, row_axis.likely, 1 if is_decoded else column_axis.likely, target):
         tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
-        summing = tile.mean_count(contraction.summed) * _mean_step_cycles(contraction, tile, *readings)
+        summing = tile.mean_count(contraction.summed) * _mean_step_cycles(contraction, tile, *readings, target)
         yield tile._replace(
             cycles=tile.mean_count(left.own + right.own) * (summing + TILE_CYCLES + rows * columns * ending)
         )
