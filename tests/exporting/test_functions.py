@@ -101,6 +101,15 @@ def test_sizes_vary_together_and_others_are_refused_by_name(exported):
             model(normal(*first), normal(*second))
 
 
+def test_sizes_on_both_sides_of_a_bound_are_served(exported):
+    model = exported(td.jit(lambda x: (x[:32] * 2, x[-5:] + 1), dynamic=True), normal(16))
+    for x in map(normal, (1, 2, 4, 5, 31, 32, 33, 500)):
+        assert_all_close(model(x), [x[:32] * 2, x[-5:] + 1])
+    model = exported(lambda x: x.interpolate((8, 8)), normal(1, 1, 12, 14), dynamic=True)
+    for x in normal(1, 1, 8, 8), normal(1, 1, 8, 30), normal(1, 1, 5, 8):
+        assert_all_close([model(x)], [Tensor(x).interpolate((8, 8)).numpy()])
+
+
 def test_loops_spectra_and_solvers(exported):
     def function(x, matrix):
         halved = td.while_loop(lambda y: y.abs().max() > 0.01, lambda y: y / 2, x, 100)

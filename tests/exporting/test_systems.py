@@ -103,7 +103,7 @@ def test_javascript_reads_state_and_gets_errors(tmp_path):
     td.export(lambda at: total.assign(total + Tensor(ROW)[at]) * 1, np.array([1, 2]), path=tmp_path / "a b.wasm")
     script = """
     const model = await (await import("./a%20b.mjs")).load();
-    for (const at of [{ data: [3, 4], shape: [2] }, { data: [0, 9], shape: [2] }, { data: [0], shape: [1] }, undefined]) {
+    for (const at of [{ data: [3, 4], shape: [2] }, { data: [0, 9], shape: [2] }, { data: [0], shape: [1] }, 0.5]) {
       try { model.run({ at }); } catch (error) { console.log(error.status); }
     }
     console.log(...model.state().total.data);

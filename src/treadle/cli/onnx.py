@@ -43,7 +43,7 @@ def made_up_inputs(ports: Mapping[str, Any], sizes: dict[str, list[int]], usual:
     for name, value in sizes.items():
         if name not in ports and (name not in labels or len(value) != 1):
             raise td.ArgumentError(
-                f"--size takes a number for one of {sorted(labels)}, or a shape for one of {[*ports]}."
+                f"--size takes a number for one of {sorted(labels)}, or a shape for one of {[*ports]}, got {name!r}."
             )
     generator, inputs = np.random.default_rng(0), {}
     for name, port in ports.items():

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from treadle.ir.annotations import without_annotations
-from treadle.ir.dimensions import Assumption
 from treadle.ir.graph import map_sizes
-from treadle.ir.index import Affine, Index, Symbol, atoms, evaluate, substitute, symbols
+from treadle.ir.index import Affine, Index, Symbol, atoms, evaluate, high, low, stride, substitute, symbols
 from treadle.ir.node import Type
 from treadle.ir.turns import prints
 from treadle.ir.verdict import Verdict
@@ -22,11 +21,13 @@ from treadle.support.errors import TraceError, TreadleError
 from treadle.tensor.base import TensorBase
 from treadle.tensor.tensor import Tensor
 from treadle.tracing.binding import conditions_on
-from treadle.tracing.integers import TracedIntegers, dynamic_axes, recorded
+from treadle.tracing.integers import LEAST_DYNAMIC, TracedIntegers, dynamic_axes, recorded
 from treadle.tracing.replay import Replay
 
 MOST_COMBINED = 3
 """With up to so many sizes that vary, any of them may be 1 together. Each combination takes a trace."""
+MOST_NEIGHBOURS, FURTHEST_NEIGHBOUR = 8, 1 << 20
+"""How many more traces are tried, and for sizes up to what."""
 
 
 def is_input(leaf: Any) -> bool:
@@ -65,8 +66,9 @@ class Capture(Replay):
         """For each leaf of what the function returns. The others are None."""
         self._resolved = integers.assumptions.resolved
         self._note_integers(integers)
-        self.defined, due = conditions_on([*self.given], integers.assumptions)
-        self.conditions = [*due, *(Assumption(each.margin, operator.ge) for each in requirements)]
+        self.defined, self.assumptions = conditions_on([*self.given], integers.assumptions)
+        self.margins = [each.margin for each in requirements]
+        """The function itself refuses a call in which one is negative."""
         if fault := self._fault():
             raise TraceError(f"this function cannot be exported, because {fault}")
 
@@ -102,7 +104,8 @@ class Capture(Replay):
             return "it calls debug.print."
         if devices := self.graph.devices - {"CPU"}:
             return f"it uses a tensor on {min(devices)}. Move its tensors to the CPU."
-        if any(isinstance(atom, Verdict) for each in self.conditions for atom in atoms(each.value)):
+        checked = [*self.margins, *(each.value for each in self.assumptions)]
+        if any(isinstance(atom, Verdict) for each in checked for atom in atoms(each)):
             return "it checks sizes that vary in a way that needs Python. Export it with fixed sizes."
         return None
 
@@ -118,10 +121,28 @@ class Capture(Replay):
         """Those that vary, and that the others follow from."""
         return [each for each in self.given if each not in self._variables and self._resolved(each.index) == each.index]
 
-    def leaves_with_ones(self, ones: Sequence[Symbol]) -> list[Any]:
-        """The arguments of a call in which these sizes are 1."""
-        sizes = (self.example(substitute(self._resolved(each), dict.fromkeys(ones, 1))) for each in self.integers)
-        leaves = []
+    def integers_with(self, changed: Mapping[Symbol, int]) -> tuple[int, ...]:
+        """Those of a call like the example's, in which some free sizes have changed."""
+        return tuple(self.example(substitute(self._resolved(each), changed)) for each in self.integers)
+
+    def serves(self, integers: Sequence[int]) -> bool:
+        if not all(low(own) <= given <= high(own) for own, given in zip(self.integers, integers)):
+            return False
+        values = {symbol: given for own, given in zip(self.integers, integers) for symbol in symbols(own)}
+        return all(holds(evaluate(substitute(value, self.defined), values), 0) for value, holds in self.assumptions)
+
+    def neighbours(self) -> Iterator[tuple[int, ...]]:
+        """The integers of calls that lie just past a bound that the trace has assumed, as `x[:32]` does at 32."""
+        for (value, relation), symbol in itertools.product(self.assumptions, self.free_sizes()):
+            if relation is not operator.eq and (slope := stride(self._resolved(value), symbol)):
+                steps = self.example(value) // abs(slope) + (relation is operator.ge)
+                size = self.given[symbol] - (steps if slope > 0 else -steps)
+                if LEAST_DYNAMIC <= size <= FURTHEST_NEIGHBOUR:
+                    yield self.integers_with({symbol: size})
+
+    def leaves_for(self, integers: Sequence[int]) -> list[Any]:
+        """The arguments of a call with these sizes."""
+        sizes, leaves = iter(integers), []
         for leaf in self.leaves:
             if isinstance(leaf, Tensor):
                 leaf = Tensor.empty(tuple(itertools.islice(sizes, leaf.ndim)), dtype=leaf.dtype)
@@ -132,14 +153,25 @@ class Capture(Replay):
 
 
 def captures(function: Callable[..., Any], structure: Any, leaves: list[Any], is_dynamic: bool) -> list[Capture]:
-    """The example's trace, and then those for sizes of 1, which broadcast and squeeze as no other size does."""
+    """The example's trace; those for sizes of 1, which broadcast as no other size does; and those past their bounds."""
     first = Capture(function, structure, leaves, is_dynamic)
     found, free = [first], first.free_sizes()
+
+    def attempt(integers: Sequence[int]) -> None:
+        with suppress(TreadleError):  # Plain code would refuse such sizes too, as a convolution does a tiny image.
+            new = Capture(function, structure, first.leaves_for(integers), is_dynamic)
+            if _has_ports_of(new, first):
+                found.append(new)
+
     for count in range(1, len(free) + 1 if len(free) <= MOST_COMBINED else 2):
         for ones in itertools.combinations(free, count):
-            with suppress(TreadleError):  # Plain code would refuse such sizes too, as a convolution does a tiny image.
-                found.append(Capture(function, structure, first.leaves_with_ones(ones), is_dynamic))
-    return [each for each in found if _has_ports_of(each, first)]
+            attempt(first.integers_with(dict.fromkeys(ones, 1)))
+    tried: set[tuple[int, ...]] = set()
+    for integers in (each for trace in found for each in trace.neighbours()):  # New traces are reached in their turn.
+        if len(tried) < MOST_NEIGHBOURS and integers not in tried and not any(each.serves(integers) for each in found):
+            tried.add(integers)
+            attempt(integers)
+    return found
 
 
 def _has_ports_of(capture: Capture, first: Capture) -> bool:

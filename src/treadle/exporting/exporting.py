@@ -27,6 +27,7 @@ from treadle.support.errors import ArgumentError, DTypeError, TraceError
 from treadle.support.settings import Context
 from treadle.support.tree import flatten_tree
 from treadle.tensor.tensor import Tensor
+from treadle.tracing.jit import Jit
 
 
 def _stand_in(example: Any) -> Any:
@@ -59,6 +60,7 @@ def export(
     if not path.parent.is_dir():
         raise ArgumentError(f"cannot export to {path}: there is no folder {path.parent}.")
     find_tools()
+    dynamic = dynamic or (isinstance(fn, Jit) and fn._is_dynamic)
     leaves: list[Any] = []
     structure = flatten_tree(examples, leaves)
     with Context(DEV="CPU", TARGET="host"), collector_paused():

@@ -71,5 +71,5 @@ const char *${PREFIX}_describe(void);
 #endif
 
 $PORTS
-
+$NEEDS
 #endif

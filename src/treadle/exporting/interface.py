@@ -9,9 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from treadle.exporting import c_text
 from treadle.ir.dtype import DType, dtypes
 
 MOST_AXES = 8
+LARGEST_SIZE = (1 << 31) - 1
+"""Of an axis whose size varies."""
 DTYPES = (*dtypes.all, *dtypes.all_complex)
 """The header numbers them in this order."""
 STATUSES = (
@@ -38,6 +41,8 @@ class Interface(NamedTuple):
     state: list[Port]
     returns: str
     """Whether the function gives one `tensor`, a `dict`, or any other nest, which counts as a `tuple`."""
+    needs: list[str]
+    """In words. A call must meet one of them."""
 
 
 def text_beside(name: str) -> str:
@@ -72,7 +77,10 @@ def _enumeration(kind: str, ports: Sequence[Port]) -> str:
 
 def header(interface: Interface, prefix: str) -> str:
     groups = {"INPUT": interface.inputs, "OUTPUT": interface.outputs, "STATE": interface.state}
+    lines = "".join(f"\n   {c_text.string(each)}" for each in interface.needs)
+    needs = lines.replace("*/", "* /").replace("/*", "/ *")  # So no name can end the comment.
     return string.Template(text_beside("header.h")).substitute(
+        NEEDS=f"\n/* A call must meet one of these lines:{needs} */\n" if any(interface.needs) else "",
         PREFIX=prefix,
         UPPER=prefix.upper(),
         MOST_AXES=MOST_AXES,
@@ -85,9 +93,15 @@ def description(interface: Interface) -> str:
     def listed(ports: Sequence[Port]) -> list[dict[str, object]]:
         return [{"name": port.name, "dtype": port.dtype.name, "shape": port.shape} for port in ports]
 
-    inputs, outputs, state, returns = interface
+    inputs, outputs, state, returns, needs = interface
     return json.dumps(
-        {"inputs": listed(inputs), "outputs": listed(outputs), "state": listed(state), "returns": returns}
+        {
+            "inputs": listed(inputs),
+            "outputs": listed(outputs),
+            "state": listed(state),
+            "returns": returns,
+            "needs": needs,
+        }
     )
 
 

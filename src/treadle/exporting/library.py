@@ -12,6 +12,7 @@ from treadle.backends.llvm.render import SYMBOL
 from treadle.exporting import c_text
 from treadle.exporting.interface import (
     DTYPES,
+    LARGEST_SIZE,
     Interface,
     Port,
     description,
@@ -20,7 +21,7 @@ from treadle.exporting.interface import (
     text_beside,
     weights_path,
 )
-from treadle.exporting.planning import LARGEST_SIZE, Planned, buffer_in
+from treadle.exporting.planning import Planned, buffer_in
 from treadle.exporting.plans_in_c import PlanWriter
 from treadle.exporting.systems import features_of
 from treadle.exporting.weights import Weights

@@ -49,7 +49,7 @@ def _opened(path: Path) -> ctypes.CDLL:
 
 
 class Exported:
-    """One instance of an export. `inputs` and `outputs` list their names."""
+    """One instance of an export. `inputs` and `outputs` list their names, and a call must meet one of `needs`."""
 
     def __init__(self, path: str | os.PathLike[str], threads: int = 0) -> None:
         path = Path(path).expanduser().absolute()
@@ -61,6 +61,7 @@ class Exported:
         self._described = json.loads(describe())
         self.inputs: list[str] = [port["name"] for port in self._described["inputs"]]
         self.outputs: list[str] = [port["name"] for port in self._described["outputs"]]
+        self.needs: list[str] = self._described["needs"]
         self._instance = ctypes.c_void_p()
         self._call("create", ctypes.byref(self._instance), os.fsencode(weights_path(path)), threads)
         weakref.finalize(self, self._library[f"{self._prefix}_destroy"], self._instance).atexit = False

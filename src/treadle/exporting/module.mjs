@@ -33,8 +33,8 @@ class Model {
 
   constructor(exports, weights) {
     this.#exports = exports;
-    const { inputs, outputs, state } = JSON.parse(this.#text(exports[EXPORT.prefix + "_describe"]()));
-    Object.assign(this, { inputs, outputs, states: state });
+    const { inputs, outputs, state, needs } = JSON.parse(this.#text(exports[EXPORT.prefix + "_describe"]()));
+    Object.assign(this, { inputs, outputs, needs, states: state });
     this.#error = this.#allocate(ERROR_BYTES + TENSOR_BYTES * (inputs.length + outputs.length + 1));
     this.#tensors = this.#error + ERROR_BYTES;
     let file = 0;
@@ -95,6 +95,9 @@ class Model {
     const length = lengthOf(dtype, shape), kind = ARRAYS[dtype];
     if (data.length !== length) throw refuse("has " + data.length + " numbers, but its shape needs " + length + ".");
     if (dtype.endsWith("float16") && !(data instanceof kind)) throw refuse("must be its bits, in a Uint16Array.");
+    if (Array.isArray(data[0])) throw refuse("must have flat data.");
+    const isFraction = (value) => typeof value === "number" && !Number.isInteger(value);
+    if (dtype.includes("int") && data.some(isFraction)) throw refuse("must be whole numbers.");
     if (!(this.#blocks[number]?.length >= length)) {
       this.#blocks[number] = { address: this.#allocate(2 * length * kind.BYTES_PER_ELEMENT), length: 2 * length };
     }
@@ -117,7 +120,9 @@ class Model {
 
 // A new instance, with its own state. The files are read from beside this one, unless their bytes are given.
 export async function load({ wasm, weights } = {}) {
-  const [code, stored] = await Promise.all([wasm ?? read(EXPORT.wasm), weights ?? (EXPORT.weights && read(EXPORT.weights))]);
+  const lacking = (cause) => Promise.reject(Object.assign(new Error(cause.message, { cause }), { status: "BAD_WEIGHTS" }));
+  weights ??= EXPORT.weights && read(EXPORT.weights).catch(lacking);
+  const [code, stored] = await Promise.all([wasm ?? read(EXPORT.wasm), weights]);
   const { instance } = await WebAssembly.instantiate(code);
   return new Model(instance.exports, stored);
 }

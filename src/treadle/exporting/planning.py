@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from treadle.analysis.rematerialisation import Policy
 from treadle.exporting.capture import Capture
+from treadle.exporting.interface import LARGEST_SIZE
 from treadle.ir.dimensions import Assumption
 from treadle.ir.graph import Graph
 from treadle.ir.index import UNBOUNDED, Symbol, product
@@ -23,9 +24,6 @@ from treadle.runtime.versions import class_of, unbounded_extents
 from treadle.support.memory import Buffer
 from treadle.support.settings import settings
 from treadle.targets.target import Target
-
-LARGEST_SIZE = (1 << 31) - 1
-"""Of an axis whose size varies."""
 
 
 class Version(NamedTuple):

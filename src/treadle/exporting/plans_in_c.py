@@ -5,16 +5,16 @@ A program's frame holds its integers, then the address of its fault record, and 
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from treadle.backends.interface import FAULT
 from treadle.exporting import c_text
+from treadle.exporting.conditions import conditions_of, names_in_call
 from treadle.exporting.interface import DTYPES, Interface
 from treadle.exporting.planning import Planned, Version
 from treadle.exporting.weights import Weights
-from treadle.ir.dimensions import Assumption, LoopIndex, over_loops
-from treadle.ir.index import UNBOUNDED, Index, Symbol, product, substitute, symbols
+from treadle.ir.dimensions import LoopIndex, over_loops
+from treadle.ir.index import Index, Symbol, product, substitute
 from treadle.ir.ops import FAILURE_CODES, Failure
 from treadle.lazy.cell import Cell
 from treadle.runtime.extents import loops
@@ -24,14 +24,8 @@ from treadle.support.memory import Buffer
 _PARAMETERS = "instance *self, const int64_t *given, char **inputs, treadle_tensor *outputs, treadle_error *error"
 
 
-def _names_in_call(planned: Planned) -> dict[Symbol, str]:
-    """Each symbol of a trace, in terms of the call's integers."""
-    names = {symbol: f"given[{at}]" for at, each in enumerate(planned.trace.integers) for symbol in symbols(each)}
-    return {symbol: c_text.size(value, names) for symbol, value in planned.trace.defined.items()}
-
-
 def _variables_in_call(planned: Planned, version: Version) -> dict[Symbol, str]:
-    names = _names_in_call(planned)
+    names = names_in_call(planned.trace)
     return {own: c_text.size(traced.index, names) for own, traced in zip(version.variables, planned.trace.variables)}
 
 
@@ -68,7 +62,7 @@ class _Function:
         return copy
 
     def _copy(self, to: str, block: int, output: int) -> str:
-        nbytes = c_text.size(self._bytes(output), _names_in_call(self._planned))
+        nbytes = c_text.size(self._bytes(output), names_in_call(self._planned.trace))
         return f"copy_bytes({to}, {self._pointer((block, 0))}, {nbytes});"
 
     def _source(self, block: int) -> str:
@@ -93,7 +87,7 @@ class _Function:
         for loop in loops(program.steps):
             counter, last = program.integers[loop.counter], substitute(loop.trips, counters) - 1
             counters[counter] = LoopIndex(counter.name, counter.low, counter.high, counter.serial, None, last).index
-        names = self._names | _names_in_call(self._planned)
+        names = self._names | names_in_call(self._planned.trace)
         for number, sizes in enumerate(self.block_bytes):
             nbytes = "0"
             for each in sizes:
@@ -129,7 +123,7 @@ class _Function:
         yield f'if ({has_failed}) return fail(error, {status}, {c_text.string(message)}, "", {numbers});'
 
     def _finish(self) -> Iterator[str]:
-        trace, names = self._planned.trace, _names_in_call(self._planned)
+        trace, names = self._planned.trace, names_in_call(self._planned.trace)
         yield from self._copies
         for output, (block, (shape, dtype, _)) in enumerate(zip(self._results, trace.types)):
             if block is None:
@@ -155,11 +149,7 @@ class PlanWriter:
         self.most_blocks = self.most_arguments = 0
         self._places: dict[tuple[tuple[int, int], ...], int] = {}
         self._functions: list[str] = []
-        self._called: list[Symbol] = []
-        """A call's integers, under the names that messages give them."""
-        for port in interface.inputs:
-            names = [port.name] if port.is_variable else [f"{port.name}.shape[{at}]" for at in range(len(port.shape))]
-            self._called += [Symbol(name, -UNBOUNDED if port.is_variable else 0, UNBOUNDED) for name in names]
+        self._inputs = interface.inputs
 
     def place_of(self, arguments: tuple[tuple[int, int], ...]) -> int:
         if arguments not in self._places:
@@ -173,24 +163,9 @@ class PlanWriter:
         self._functions.append(f"static treadle_status {name}({_PARAMETERS}) {{\n{body}}}\n")
         return name
 
-    def _conditions(self, planned: Planned) -> Iterator[tuple[str, str]]:
-        """What a call must meet for a trace to serve it: as C, and as words. The ranges come before any arithmetic."""
-        trace, in_call = planned.trace, {symbol: f"given[{at}]" for at, symbol in enumerate(self._called)}
-        for symbol, traced in zip(self._called, trace.integers):
-            if isinstance(traced, int):
-                test = f"{in_call[symbol]} == {traced}"
-                yield test, c_text.condition_text(Assumption(symbol.index - traced, operator.eq))
-                continue
-            words = f"{symbol} >= {traced.low}" + f" and <= {traced.high}" * (traced.high < UNBOUNDED)
-            yield f"{in_call[symbol]} >= {traced.low} && {in_call[symbol]} <= {traced.high}", words
-        renamed = {own: called.index for called, each in zip(self._called, trace.integers) for own in symbols(each)}
-        for condition in trace.conditions:
-            shown = condition._replace(value=substitute(substitute(condition.value, trace.defined), renamed))
-            yield c_text.holds(condition, _names_in_call(planned)), c_text.condition_text(shown)
-
     def _choice(self, planned: Planned) -> Iterator[str]:
         yield "do {"
-        for number, (test, words) in enumerate(self._conditions(planned)):
+        for number, (test, words) in enumerate(conditions_of(planned.trace, self._inputs)):
             yield f"  if (!({test})) {{"
             yield f"    if (furthest < {number}) furthest = {number}, unmet = {c_text.string(words)};"
             yield "    break;"

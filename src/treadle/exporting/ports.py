@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from treadle.exporting.capture import Capture, is_input
+from treadle.exporting.conditions import conditions_of
 from treadle.exporting.interface import MOST_AXES, Interface, Port
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Affine
@@ -84,7 +85,9 @@ def interface_of(
 ) -> Interface:
     returned: Any = traces[0].structure
     kind = "tensor" if returned is None else "dict" if returned[1] else "tuple"
-    interface = Interface(_inputs(function, structure, traces), _outputs(traces), _state(function, state, traces), kind)
+    inputs = _inputs(function, structure, traces)
+    needs = [", ".join(each.words for each in conditions_of(trace, inputs)) for trace in traces]
+    interface = Interface(inputs, _outputs(traces), _state(function, state, traces), kind, needs)
     for port in (*interface.inputs, *interface.outputs, *interface.state):
         if len(port.shape) > MOST_AXES:
             raise ArgumentError(f"{port.name} has {len(port.shape)} axes; an export's limit is {MOST_AXES}.")

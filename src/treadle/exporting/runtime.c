@@ -218,10 +218,13 @@ static treadle_status check_input(const treadle_tensor *given, const port *wante
   const treadle_tensor *form = &wanted->tensor;
   if (given->dtype != form->dtype) return fail(error, TREADLE_BAD_ARGUMENT, "input %s has another dtype.", wanted->text, 0, 0);
   if (given->rank != form->rank)
-    return fail(error, TREADLE_BAD_ARGUMENT, "input %s has %1 axes, and not %2.", wanted->text, given->rank, form->rank);
+    return fail(error, TREADLE_BAD_ARGUMENT, "input %s must have rank %2, got %1.", wanted->text, given->rank, form->rank);
   for (int axis = 0; axis < form->rank; axis++) {
     int64_t size = given->shape[axis];
-    if (form->shape[axis] >= 0 ? size != form->shape[axis] : size < 1 || size > LARGEST_SIZE)
+    if (form->shape[axis] >= 0 && size != form->shape[axis])
+      return fail(error, TREADLE_BAD_SIZE, "input %s has size %1 on axis %2, but that size was fixed when it was exported.",
+                  wanted->text, size, axis);
+    if (form->shape[axis] < 0 && (size < 1 || size > LARGEST_SIZE))
       return fail(error, TREADLE_BAD_SIZE, "input %s cannot have size %1 on axis %2.", wanted->text, size, axis);
   }
   int64_t unit = element_bytes[form->dtype] >> (form->dtype >= TREADLE_COMPLEX64);

@@ -1,0 +1,54 @@
+"""What a call must meet for a trace to serve it, as C and in words.
+
+`given` holds a call's integers: input by input, the sizes of a tensor or the value of a variable.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from treadle.exporting import c_text
+from treadle.exporting.capture import Capture
+from treadle.exporting.interface import LARGEST_SIZE, Port
+from treadle.ir.dimensions import Assumption
+from treadle.ir.index import UNBOUNDED, Symbol, substitute, symbols
+
+
+class Condition(NamedTuple):
+    test: str
+    words: str
+
+
+def names_in_call(trace: Capture) -> dict[Symbol, str]:
+    """Each symbol of a trace, as C."""
+    names = {symbol: f"given[{at}]" for at, each in enumerate(trace.integers) for symbol in symbols(each)}
+    return {symbol: c_text.size(value, names) for symbol, value in trace.defined.items()}
+
+
+def _integers(inputs: Sequence[Port]) -> Iterator[tuple[Symbol, bool]]:
+    """Each of a call's, under the name that messages give it, and whether it varies."""
+    for port in inputs:
+        if port.is_variable:
+            yield Symbol(port.name, -UNBOUNDED, UNBOUNDED), True
+        for axis, size in enumerate(port.shape):
+            yield Symbol(f"{port.name}.shape[{axis}]", 0, LARGEST_SIZE), size is None
+
+
+def conditions_of(trace: Capture, inputs: Sequence[Port]) -> list[Condition]:
+    """The ranges come before any arithmetic. Sizes that the ports fix have been checked already."""
+    found, shown = [], {}
+    for at, ((symbol, varies), traced) in enumerate(zip(_integers(inputs), trace.integers)):
+        shown |= dict.fromkeys(symbols(traced), symbol.index if varies else trace.example(traced))
+        if varies and isinstance(traced, int):
+            found.append(Condition(f"given[{at}] == {traced}", f"{symbol} == {traced}"))
+        elif varies and not isinstance(traced, int):
+            words = f"{symbol} >= {traced.low}" + f" and <= {traced.high}" * (traced.high < UNBOUNDED)
+            found.append(Condition(f"given[{at}] >= {traced.low} && given[{at}] <= {traced.high}", words))
+    names = names_in_call(trace)
+    for condition in (*trace.assumptions, *(Assumption(each, operator.ge) for each in trace.margins)):
+        own = condition._replace(value=substitute(substitute(condition.value, trace.defined), shown))
+        if not own.is_proven:
+            found.append(Condition(c_text.holds(condition, names), c_text.condition_text(own)))
+    return [*dict.fromkeys(found)]
