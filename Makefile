@@ -33,14 +33,16 @@ test-network: .venv/installed-mpi
 test-llama-cpp: packages-for-bench .venv/installed-bench
 	$(BIN)/python -m pytest -q -s tests/llama_cpp_checks.py
 
+# test_training.py needs transformers, which is not installed there.
 test-wine: TESTS ?= $(addprefix tests/,backends custom fft ir kernel lazy linalg nn passes planner runtime support tensor tracing)
 test-wine: packages-for-test-wine .venv/installed-dev
-	tests/other_system.sh wine $(TESTS)
+	tests/other_system.sh wine -n auto --ignore tests/nn/test_training.py $(TESTS)
 	$(BIN)/pytest -q tests/exporting/wine_checks.py
 
+# That Python has no PyTorch, which the test of a growing cache needs.
 test-arm: TESTS ?= tests/kernel/test_opts.py tests/tracing/test_jit.py tests/runtime/test_versions.py
 test-arm: packages-for-test .venv/installed-dev
-	tests/other_system.sh arm $(TESTS)
+	tests/other_system.sh arm -k "not growing_cache" $(TESTS)
 
 gpu-check: .venv/installed-dev
 	$(BIN)/treadle devices $(GPU) --check

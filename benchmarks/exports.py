@@ -80,7 +80,7 @@ def native() -> None:
     _export(encoder, _text(8), dynamic=True)
     print(f"MiniLM's library, for any batch and length, has {(FOLDER / 'model.so').stat().st_size:,} bytes.")
     for batch in 1, 8:
-        _beside_jit(f"MiniLM, {batch}×{LENGTH},", encoder, _text(batch))
+        _beside_jit(f"MiniLM, {batch}x{LENGTH},", encoder, _text(batch))
 
     def classify(feed: dict[str, td.Tensor]) -> td.Tensor:
         return resnet(feed["images"])
@@ -106,7 +106,7 @@ def wasm() -> None:
     ours, theirs, difference = map(float, _run("node", script, minilm.path(), LENGTH, ROUNDS, SECONDS).split())
     if not difference < 1e-4:
         sys.exit(f"the results differ by {difference}.")
-    _report(f"MiniLM, 1×{LENGTH}, as WebAssembly in Node, against onnxruntime-web", ours, theirs)
+    _report(f"MiniLM, 1x{LENGTH}, as WebAssembly in Node, against onnxruntime-web", ours, theirs)
 
 
 if __name__ == "__main__":

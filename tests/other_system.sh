@@ -18,10 +18,14 @@ wine)
         CONDA_OVERRIDE_WIN=10 micromamba create -qy -p "$root" --platform win-64 -c conda-forge python=3.12 ucrt vc14_runtime
         WINEDLLOVERRIDES="mscoree=;mshtml=" wine wineboot --init
     }
-    # Wine 8 lacks parts of the C library that NumPy calls, and of WMI, which Python can do without.
+    # safetensors takes random numbers from a library that Wine 8 lacks. An older one has the same function.
+    zig() { "$(dirname "$pip")/python" -m ziglang "$@"; }
+    zig clang --target=x86_64-pc-windows-msvc -c -x c /dev/null -o "$root/empty.obj"
+    zig lld-link /dll /noentry /export:ProcessPrng=advapi32.SystemFunction036 "$root/empty.obj" "/out:$root/bcryptprimitives.dll"
+    # Wine 8 lacks parts of the C and C++ libraries that NumPy and PyTorch call, and of WMI, which Python can do without.
     # Its Python also fails on standard streams that are not pipes.
     python() {
-        { true | WINEDLLOVERRIDES="ucrtbase=n,b;wbemprox=;winedbg.exe=" wine "$root/python.exe" "$@" 2>&1 && echo 0 >"$root/status" || echo 1 >"$root/status"; } | cat
+        { true | WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;wbemprox=;winedbg.exe=" wine "$root/python.exe" "$@" 2>&1 && echo 0 >"$root/status" || echo 1 >"$root/status"; } | cat
         return "$(cat "$root/status")"
     }
     ;;

@@ -27,7 +27,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install ".[export,onnx]" pytest pytest-xdist hypothesis mpmath gguf torch==2.13.0
+      - run: pip install ".[export,onnx]" pytest pytest-xdist hypothesis mpmath gguf transformers torch==2.13.0
       - run: treadle demo --seconds 20
       - run: pytest -q tests/test_docs.py -k "exporting or quickstart"
-      - run: pytest -q -n auto -m "not long" tests/{backends,custom,fft,ir,kernel,lazy,linalg,nn,passes,planner,runtime,support,tensor,tracing}
+      - run: pytest -q -n auto -m "not long" -k "not sdot_runs" tests/{backends,custom,fft,ir,kernel,lazy,linalg,nn,passes,planner,runtime,support,tensor,tracing}

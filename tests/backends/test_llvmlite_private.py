@@ -34,5 +34,5 @@ def test_each_part_is_where_it_was(part):
 
 def test_one_module_uses_them():
     package, private = Path(treadle.__file__).parent, re.compile(r"\bffi\b|LLVMPY_|\._cfn\b|\._dispose\b")
-    users = [path for path in package.rglob("*.py") if private.search(path.read_text())]
+    users = [path for path in package.rglob("*.py") if private.search(path.read_text("utf-8"))]
     assert users == [package / PRIVATE_MODULE]

@@ -61,7 +61,11 @@ done:
 
 @functools.cache
 def kernel():
-    return load(compile_object(KERNEL, target_for("host", 1)), "kernel")
+    source = KERNEL
+    if sys.platform == "win32":  # Its sleep is in milliseconds.
+        source = source.replace("i64 @pthread_self", "i64 @GetCurrentThreadId").replace("@usleep", "@Sleep")
+        source = source.replace("%microseconds = trunc i64 %delay to i32", "%microseconds = add i32 0, 1")
+    return load(compile_object(source, target_for("host", 1)), "kernel")
 
 
 def call(digit, *, is_threaded=True, delay=0, fault=None):
@@ -201,7 +205,8 @@ time.sleep(0.02)
 @pytest.mark.parametrize("name", ["avx512", "avx2", "sse2", "neon"])
 def test_the_pool_compiles_for_every_target(name):
     target = target_for(name, 1)
-    assert b"pthread_cond_wait" in compile_object(runner_source(target), target)
+    waiting = b"SleepConditionVariableSRW" if "windows" in target.triple else b"pthread_cond_wait"
+    assert waiting in compile_object(runner_source(target), target)
 
 
 def test_on_openmp_the_runtimes_threads_do_the_work_and_none_are_started():

@@ -24,7 +24,7 @@ def test_minilm_at_varying_sizes(tmp_path):
     calls = [(ids, (ids > 3000) * 1, ids % 2) for ids in texts]
     expected = [model(dict(zip(model.inputs, call)))["last_hidden_state"].numpy() for call in calls]
     assert_all_close(from_c(tmp_path, calls), expected)
-    with pytest.raises(Refused, match="BAD_SIZE.*512"):
+    with pytest.raises(Refused, match=r"BAD_SIZE.*512"):
         from_c(tmp_path, [[np.ones((1, 513), np.int64)] * 3])
 
 

@@ -77,6 +77,7 @@ def test_libraries_for_macos_and_windows_link_with_nothing_left_undefined(tmp_pa
     assert windows.startswith(b"MZ") and b"treadle_model_run" in windows and (tmp_path / "model.lib").exists()
 
 
+@pytest.mark.long
 def test_the_page_reads_digits_that_are_drawn(tmp_path):
     shutil.copy(EXAMPLES / "digits/index.html", tmp_path)
     run(tmp_path, sys.executable, EXAMPLES / "train_digits.py", "--export", "digits.wasm")

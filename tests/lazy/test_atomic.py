@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -110,7 +111,7 @@ def interrupted_at(call, function):
         code = frame.f_code
         # Python ignores what a finaliser or a dropped generator raises.
         can_raise = code.co_name != "__del__" and not code.co_flags & inspect.CO_GENERATOR
-        if can_raise and "/treadle/" in code.co_filename and next(calls) == call:
+        if can_raise and f"{os.sep}treadle{os.sep}" in code.co_filename and next(calls) == call:
             raise KeyboardInterrupt
 
     return is_interrupted(function, on_call)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import errno
-import fcntl
 import os
 from types import SimpleNamespace
 
@@ -16,6 +15,7 @@ import torch
 import treadle as td
 from treadle import Tensor
 from treadle.ir.dtype import ALL_DTYPES
+from treadle.nn import replacing
 from treadle.nn.state import get_parameters, get_state_dict, load_state_dict, safe_load, safe_save
 
 
@@ -74,12 +74,12 @@ def test_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     assert (safe_load(path)["a"].tolist(), os.listdir(tmp_path)) == ([1.0], [path.name])
 
 
-@pytest.mark.parametrize(("module", "step"), [(fcntl, "flock"), (os, "fsync")])
+@pytest.mark.parametrize(("module", "step"), [(replacing, "lock_file"), (os, "fsync")])
 def test_a_save_leaves_one_that_is_under_way_alone(tmp_path, monkeypatch, module, step):
-    def save_another_first(*arguments):
+    def save_another_first(*arguments, **options):
         monkeypatch.undo()
         safe_save({"b": Tensor([2.0])}, tmp_path / "inner")
-        getattr(module, step)(*arguments)
+        getattr(module, step)(*arguments, **options)
 
     monkeypatch.setattr(module, step, save_another_first)
     safe_save({"a": Tensor([1.0])}, tmp_path / "outer")
@@ -87,10 +87,10 @@ def test_a_save_leaves_one_that_is_under_way_alone(tmp_path, monkeypatch, module
 
 
 def test_without_locks_only_old_leftovers_are_removed(tmp_path, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError(errno.ENOLCK, "no locks")
 
-    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(replacing, "lock_file", refuse)
     for name in (".saving-0ld_0ld_", ".saving-n3w_n3w_", ".saving-notes"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "model").write_bytes(b"half")

@@ -12,7 +12,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 a, b = (Tensor([0], dtype="int64", device="CPU") for _ in range(2))
 
 def press():
-    os.kill(os.getpid(), signal.SIGINT)
+    signal.raise_signal(signal.SIGINT)
 
 def step(i):
     a.assign(a + 1)

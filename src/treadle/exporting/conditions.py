@@ -13,7 +13,7 @@ from treadle.exporting import c_text
 from treadle.exporting.capture import Capture
 from treadle.exporting.interface import LARGEST_SIZE, Port
 from treadle.ir.dimensions import Assumption
-from treadle.ir.index import UNBOUNDED, Symbol, substitute, symbols
+from treadle.ir.index import UNBOUNDED, Index, Symbol, substitute, symbols
 
 
 class Condition(NamedTuple):
@@ -38,7 +38,8 @@ def _integers(inputs: Sequence[Port]) -> Iterator[tuple[Symbol, bool]]:
 
 def conditions_of(trace: Capture, inputs: Sequence[Port]) -> list[Condition]:
     """The ranges come before any arithmetic. Sizes that the ports fix have been checked already."""
-    found, shown = [], {}
+    found: list[Condition] = []
+    shown: dict[Symbol, Index] = {}
     for at, ((symbol, varies), traced) in enumerate(zip(_integers(inputs), trace.integers)):
         shown |= dict.fromkeys(symbols(traced), symbol.index if varies else trace.example(traced))
         if varies and isinstance(traced, int):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import llvmlite.binding as llvm
 
 from treadle.ir.dtype import DType
-from treadle.support.platform import cache_bytes, is_amx_granted
+from treadle.support.platform import cache_bytes, is_amx_granted, loaded_triple
 from treadle.targets.dot_units import DotUnit, dot_units
 from treadle.targets.matrix_units import AMD, APPLE, NVIDIA, NVIDIA_FLOATS, NVIDIA_INTEGERS, TF32, MatrixUnit
 
@@ -170,7 +170,7 @@ def target_for(name: str, threads: int) -> Target:
     """The target for a value of the setting TARGET. One that runs here is given this machine's caches."""
     if name in GPUS:
         return GPUS[name]
-    triple = llvm.get_process_triple()
+    triple = loaded_triple(llvm.get_process_triple())
     if name == "host":
         cpu, features = llvm.get_host_cpu_name(), _host_features()
     else:
@@ -213,7 +213,7 @@ def target_for(name: str, threads: int) -> Target:
 @functools.cache
 def runs_here(target: Target) -> bool:
     """Whether this machine has every instruction that code for `target` may use."""
-    if target.triple != llvm.get_process_triple():
+    if target.triple != loaded_triple(llvm.get_process_triple()):
         return False
     needed = [feature[1:] for feature in target.features.split(",") if feature.startswith("+")]
     return all(_host_features().get(feature) for feature in needed)

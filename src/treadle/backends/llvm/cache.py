@@ -10,7 +10,6 @@ import functools
 import hashlib
 import os
 import re
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -127,9 +126,10 @@ def store(path: Path, entry: bytes, most_bytes: int) -> None:
 
 
 def _write(path: Path, entry: bytes) -> None:
-    descriptor, partial = tempfile.mkstemp(dir=path.parent)
+    # Not by `tempfile`, which on Windows tries billions of names in a folder that refuses writes.
+    partial = path.with_name(f"tmp{os.urandom(4).hex()}")
     try:
-        with open(descriptor, "wb") as file:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(entry)
         os.replace(partial, path)
     except BaseException:

@@ -16,7 +16,7 @@ import llvmlite.binding as llvm
 from treadle.backends.llvm.llvmlite_private import emit_object_unlocked, free_pass_manager, global_lock
 from treadle.support.background import Background
 from treadle.support.forks import hold_across_forks
-from treadle.support.platform import HAS_JIT_LINK
+from treadle.support.platform import HAS_JIT_LINK, addressing
 from treadle.support.settings import settings
 from treadle.targets.target import Target
 
@@ -141,7 +141,7 @@ def _machine(target: Target) -> Iterator[tuple[Any, str]]:
 def _new_machine(triple: str, cpu: str, features: str) -> tuple[Any, str]:
     """A target machine, and a header for its modules: the parser needs the layout to give default alignments."""
     _initialise()
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, reloc="pic", codemodel="small")
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, **addressing(triple))
     # The header ends in no newline, so that errors give the source's own line numbers.
     return machine, f'target triple = "{triple}" target datalayout = "{machine.target_data}" '
 

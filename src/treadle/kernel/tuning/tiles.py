@@ -193,7 +193,7 @@ def _step_cycles(
 
 
 def _mean_step_cycles(
-    contraction: Contraction, tile: Tile, row_load: float, column_load: float, target: Target
+    contraction: Contraction, tile: Tile, row_load: float, column_load: float, *, target: Target
 ) -> float:
     """Over whole tiles and those at the edges, which leave out the copies that they do not need."""
 
@@ -290,12 +290,14 @@ def _outer_product_tiles(
                 row_load = (2 if is_aliased and rows > CACHE_WAYS else row_loads) / PORTS
                 in_place = (
                     terms
-                    * _mean_step_cycles(contraction, tile, row_load, reading, target)
+                    * _mean_step_cycles(contraction, tile, row_load, reading, target=target)
                     * (penalty if strips > 2 else 1)
                 )
                 if not right.is_decoded or likely_volume(left.own) <= MOST_DECODING_ROWS or not right.is_operand:
                     yield tile._replace(cycles=panels * strips * (in_place + ending))
-                packed = strips * (terms * _mean_step_cycles(contraction, tile, row_load, 1 / PORTS, target) + ending)
+                packed = strips * (
+                    terms * _mean_step_cycles(contraction, tile, row_load, 1 / PORTS, target=target) + ending
+                )
                 if right.can_be_packed:
                     yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
 
@@ -318,7 +320,7 @@ def _dot_product_tiles(
     is_decoded = not target.has_f16c and dtypes.float16 in (left.source.dtype, right.source.dtype)
     for rows, columns in _shapes(contraction, row_axis.likely, 1 if is_decoded else column_axis.likely, target):
         tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
-        summing = tile.mean_count(contraction.summed) * _mean_step_cycles(contraction, tile, *readings, target)
+        summing = tile.mean_count(contraction.summed) * _mean_step_cycles(contraction, tile, *readings, target=target)
         yield tile._replace(
             cycles=tile.mean_count(left.own + right.own) * (summing + TILE_CYCLES + rows * columns * ending)
         )

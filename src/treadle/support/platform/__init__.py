@@ -30,6 +30,18 @@ else:
     APPEND_FLAGS = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
 
 
+def loaded_triple(process: str) -> str:
+    """That of code which this process loads. On Windows it is ELF, whose large code model has no near addresses."""
+    return process if HAS_JIT_LINK else f"{process}-elf"
+
+
+def addressing(triple: str) -> dict[str, str]:
+    """Options of a target machine. The older loader may put an object's constants gigabytes away from its code."""
+    if triple.endswith("-elf"):
+        return {"reloc": "static", "codemodel": "large"}
+    return {"reloc": "pic", "codemodel": "small"}
+
+
 def native_source(triple: str) -> str:
     """Threads, locks and the clock as LLVM IR, for the system that `triple` names."""
     text = Path(__file__).with_name("windows.ll" if "windows" in triple else "posix.ll").read_text(encoding="utf-8")
@@ -71,7 +83,7 @@ def lock_file(file: IO[bytes], waits: bool) -> None:
 
 
 def allowed_cores() -> set[int]:
-    if sys.platform == "linux":
+    if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
 
