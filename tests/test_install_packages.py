@@ -12,7 +12,7 @@ LOGS = 'echo "${0##*/} $*" >> "$LOG"'
 SUDO = f'[ "$1" = -n ] && exit 0; {LOGS}; exec "$@"'
 USER = {"id": "echo 1000"}
 MACHINE = {"id": "echo 0", "apt-get": LOGS, "python3": "", "g++": "", "chromium": "", "chromedriver": ""}
-MACHINE |= {"qemu-aarch64": "", "aarch64-linux-gnu-ld": "", "ls": ""}
+MACHINE |= {"qemu-aarch64": "", "aarch64-linux-gnu-ld": "", "ls": "", "node": "", "npm": ""}
 
 
 @pytest.fixture

@@ -150,6 +150,7 @@ def test_gradients_flow_through_writes():
     assert_close(program(ours, 0).gradient(ours)[0], theirs.grad, rtol=1e-4)
 
 
+@pytest.mark.long
 def test_random_convolutions_and_their_first_two_gradients_match_pytorch():
     rng = np.random.default_rng(0)
     for trial in range(90):

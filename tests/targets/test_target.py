@@ -42,6 +42,6 @@ def test_another_architecture_or_a_missing_feature_does_not_run_here():
 
 
 def test_a_system_that_does_not_tell_its_caches_gets_defaults(monkeypatch):
-    monkeypatch.setattr(targets, "_cache_bytes", lambda level: 0)
+    monkeypatch.setattr(targets, "cache_bytes", lambda level: 0)
     target = target_for.__wrapped__("host", 1)
     assert (target.l1_bytes, target.l2_bytes) == (targets.DEFAULT_L1_BYTES, targets.DEFAULT_L2_BYTES)

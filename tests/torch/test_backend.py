@@ -28,6 +28,7 @@ torch.compile(model, backend="treadle")(torch.ones(3, 8)).sum().backward()
 """
 
 
+@pytest.mark.long
 def test_a_script_needs_no_compiler_and_the_viewer_names_its_lines(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "treadle", "viz", "--output", tmp_path / "page.html", script]

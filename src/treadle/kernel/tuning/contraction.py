@@ -48,6 +48,8 @@ MOST_SCHEDULES = 6
 MOST_BLOCKED = 12
 CLOSE = 1.25
 """Blocking changes the cost of a tile by about this factor at most."""
+MOST_UNROLLED_SUMS = 16
+"""A step with more hides the loop's own instructions, and would spill if it were unrolled."""
 
 
 class Blocks(NamedTuple):
@@ -227,7 +229,7 @@ def _schedule_outer_products(tuner: Tuner, contraction: Contraction, tile: Tile,
         terms = _taps_outermost(tuner, terms)
     tuner.reorder([*tasks, *passes, *strips, *panels, *terms])
     length = tuner[terms[-1]].extent if terms else 1
-    is_small = contraction.instructions * tile.rows * tile.columns <= 4 * tuner.target.issue_width < likely(length)
+    is_small = contraction.instructions * tile.rows * tile.columns <= MOST_UNROLLED_SUMS < likely(length)
     # LLVM would add a unit's two products up first, and spill; and decoding in place leaves no registers.
     is_small &= not separate_steps(contraction) and not (right.is_decoded and not tile.pack_cycles)
     # Unrolled, a tile that has lost a row to padding makes LLVM spill.
