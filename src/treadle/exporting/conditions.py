@@ -42,9 +42,11 @@ def conditions_of(trace: Capture, inputs: Sequence[Port]) -> list[Condition]:
     shown: dict[Symbol, Index] = {}
     for at, ((symbol, varies), traced) in enumerate(zip(_integers(inputs), trace.integers)):
         shown |= dict.fromkeys(symbols(traced), symbol.index if varies else trace.example(traced))
-        if varies and isinstance(traced, int):
+        if not varies:
+            continue
+        if isinstance(traced, int):
             found.append(Condition(f"given[{at}] == {traced}", f"{symbol} == {traced}"))
-        elif varies and not isinstance(traced, int):
+        else:
             words = f"{symbol} >= {traced.low}" + f" and <= {traced.high}" * (traced.high < UNBOUNDED)
             found.append(Condition(f"given[{at}] >= {traced.low} && given[{at}] <= {traced.high}", words))
     names = names_in_call(trace)

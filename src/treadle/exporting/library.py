@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from treadle.backends.llvm.compiler import compile_objects
-from treadle.backends.llvm.pool import POOL_BYTES, pool_source
+from treadle.backends.llvm.pool import POOL_ALIGNMENT, POOL_BYTES, pool_source
 from treadle.backends.llvm.render import SYMBOL
 from treadle.exporting import c_text
 from treadle.exporting.interface import (
@@ -25,7 +25,6 @@ from treadle.exporting.planning import Planned, buffer_in
 from treadle.exporting.plans_in_c import PlanWriter
 from treadle.exporting.systems import features_of
 from treadle.exporting.weights import Weights
-from treadle.ir.opt import AxisType
 from treadle.kernel.lower.lowering import lower
 from treadle.lazy.cell import Cell
 from treadle.planner.tasks import FAULT_WORDS
@@ -37,8 +36,6 @@ from treadle.targets.target import WASM, Target
 
 INSIDE_WEIGHTS = "weights.bin"
 """The C text includes this file, if the weights are small."""
-_ALIGNMENT = 128
-"""That of the pool's state, which is more than kernels need."""
 _TYPES = """
 typedef struct { const char *text; treadle_tensor tensor; int is_variable; } port;
 typedef struct { int64_t word : 24, addend : 40; } argument;
@@ -55,7 +52,7 @@ class Kernels:
         for request, name in names.items():
             kernel = optimised(request)
             self.scratch_bytes = max(self.scratch_bytes, aligned(lower(kernel).scratch_bytes))
-            if any(axis.type is AxisType.THREAD for axis in kernel.axes):
+            if kernel.is_threaded:
                 self.threaded.add(name)
             yield source_of(request).replace(f"define i64 @{SYMBOL}(", f"define hidden i64 @{prefix}_{name}(", 1)
         if target is not WASM:
@@ -88,7 +85,7 @@ def c_source(
         "DESCRIPTION": c_text.string(description(interface)), "LARGEST_SIZE": LARGEST_SIZE,
         "MOST_BLOCKS": writer.most_blocks, "MOST_ARGUMENTS": writer.most_arguments, "FAULT_WORDS": FAULT_WORDS,
         "MOST_THREADS": MAX_THREADS, "PLANNED_THREADS": target.threads, "POOL_BYTES": POOL_BYTES,
-        "SCRATCH_BYTES": f"(int64_t){kernels.scratch_bytes}", "ALIGNMENT": _ALIGNMENT,
+        "SCRATCH_BYTES": f"(int64_t){kernels.scratch_bytes}", "ALIGNMENT": POOL_ALIGNMENT,
         "WEIGHTS_BYTES": weights.nbytes, "WEIGHTS_ARE_INSIDE": int(weights.are_inside),
         "WEIGHTS_NAME": c_text.string(weights_path(path).name),
     }  # fmt: skip

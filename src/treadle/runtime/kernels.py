@@ -18,7 +18,7 @@ from treadle.backends.llvm.cache import find_object, store_object
 from treadle.backends.llvm.compiler import Loaded, compile_objects, load
 from treadle.backends.llvm.render import SYMBOL, render
 from treadle.backends.reference.simulator import simulate
-from treadle.ir.opt import AxisType, Opt
+from treadle.ir.opt import Opt
 from treadle.kernel.ir.nest import Nest, verify_nest
 from treadle.kernel.ir.reindex import with_grid
 from treadle.kernel.ir.stages import Kernel, verify_kernel
@@ -134,9 +134,8 @@ def _built(requests: dict[str, Request], threads: int) -> dict[str, Binary]:
     def sources() -> Iterator[str]:
         for name, request in requests.items():
             kernel = optimised(request)
-            is_threaded = any(axis.type is AxisType.THREAD for axis in kernel.axes)
             iterations = sum(math.prod(axis.size for axis in stage.axes) for stage in kernel.stages)
-            facts[name] = json.dumps([is_threaded, lower(kernel).scratch_bytes, iterations])
+            facts[name] = json.dumps([kernel.is_threaded, lower(kernel).scratch_bytes, iterations])
             yield source_of(request)
 
     binaries = {}

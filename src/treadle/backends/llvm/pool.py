@@ -41,7 +41,7 @@ _HEADER_BYTES = 48
 _POSITION, _DEADLINE, _SCRATCH, _STATE_WORDS = -3, -2, -1, 3
 """Where the fields of `%State` lie in a frame."""
 _PAUSES = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
-_POOL_ALIGNMENT = 128
+POOL_ALIGNMENT = 128
 POOL_BYTES = 256 + 384 * MAX_THREADS
 """The size of `%Pool`, with a `%Seat` for every thread."""
 
@@ -211,9 +211,9 @@ def _pool() -> int:
     # Workers are never stopped, so their state must outlive everything that the interpreter frees as it exits.
     calloc = platform.c_library().calloc
     calloc.argtypes, calloc.restype = (ctypes.c_size_t, ctypes.c_size_t), ctypes.c_size_t
-    if not (block := calloc(POOL_BYTES + _POOL_ALIGNMENT, 1)):
+    if not (block := calloc(POOL_BYTES + POOL_ALIGNMENT, 1)):
         raise MemoryError(f"cannot allocate {POOL_BYTES:,} bytes.")
-    state: int = block + -block % _POOL_ALIGNMENT
+    state: int = block + -block % POOL_ALIGNMENT
     # A fork copies no threads. With its count of workers cleared, and the pool free, the child starts its own.
     platform.at_fork(after_in_child=lambda: ctypes.memset(state, 0, 16))
     return state

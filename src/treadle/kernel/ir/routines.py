@@ -26,7 +26,7 @@ class Routine(NamedTuple):
 
 
 class RoutineCall(Expr):
-    """Only legalising makes these, and only for a GPU."""
+    """Only legalising makes these, and it leaves them only for a GPU."""
 
     def __init__(self, routine: Routine, operands: tuple[Expr, ...]) -> None:
         super().__init__(routine.result.dtype, operands)

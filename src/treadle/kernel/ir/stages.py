@@ -262,6 +262,10 @@ class Kernel:
     def inside(self, axis: Axis) -> list[Stage]:
         return [stage for stage in self.stages if axis in stage.axes]
 
+    @property
+    def is_threaded(self) -> bool:
+        return any(axis.type is AxisType.THREAD for axis in self.axes)
+
     def is_shared(self, axis: Axis) -> bool:
         return len(self.inside(axis)) > 1
 

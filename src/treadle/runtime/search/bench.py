@@ -11,7 +11,6 @@ from treadle.backends.interface import Accelerator, Geometry, Place
 from treadle.backends.llvm.compiler import Loaded, compile_object, load
 from treadle.backends.llvm.pool import NativeCall, Runner
 from treadle.backends.llvm.render import SYMBOL, render
-from treadle.ir.opt import AxisType
 from treadle.kernel.ir.stages import Kernel
 from treadle.kernel.lower.lowering import lower
 from treadle.runtime.devices import accelerator_with
@@ -62,7 +61,7 @@ class CpuBench:
         code = load(compile_object(render(nest, self._target), self._target), SYMBOL)
         counters.compiled += 1
         slots = tuple((slot, 0) for slot in range(len(kernel.buffers) + len(kernel.variables)))
-        call = NativeCall(code.address, slots, any(axis.type is AxisType.THREAD for axis in kernel.axes))
+        call = NativeCall(code.address, slots, kernel.is_threaded)
         runner = Runner([call], nest.scratch_bytes, self._target.threads)
 
         def timer(kept_loaded: Loaded = code) -> float:
