@@ -62,7 +62,8 @@ def _tagged(check: Node, fault: Fault, number: int) -> Node:
     """`check`, after one that fails with `number` if this is about to meet `fault`."""
     (source,) = check.sources
     size = Node(Op.SIZE, (), checked_size(check.arg), (), dtypes.int64, check.device).expand(check.shape)
-    is_cause = source.cast(dtypes.int64).equals(fault.found) & size.equals(int(checked_size(fault.check)))
+    is_found = source.cast(dtypes.int64).equals(dtypes.int64.convert(fault.found))
+    is_cause = is_found & size.equals(int(checked_size(fault.check)))
     zeros = is_cause.where(check.filled(number, dtypes.uint64), 0).apply(Op.CHECK, arg=_TAG)
     return check.with_sources((source + zeros.cast(source.dtype),))
 
