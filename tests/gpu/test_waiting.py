@@ -8,7 +8,7 @@ from tensor.oracle import assert_close, assert_same, normal
 
 import treadle as td
 from treadle import Context, Tensor
-from treadle.passes.scatters import LONG_CHECK
+from treadle.passes.checks import LONG_CHECK
 from treadle.runtime import stretches
 
 WAITS = ("cuStreamSynchronize", "cuEventSynchronize")

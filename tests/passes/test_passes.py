@@ -2,20 +2,20 @@
 
 import pytest
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.dtype import dtypes
 from treadle.ir.loop import closed_loop, loop_index
 from treadle.ir.node import graph_text, parameter, verify_graph
 from treadle.ir.ops import Op, Span
 from treadle.passes.hoist import hoist_from_loops
+from treadle.passes.multiply_adds import contract_multiply_adds
 from treadle.passes.pack import pack_factors, packed_inputs
 from treadle.passes.reductions import split_reductions
-from treadle.passes.simplify import contract_multiply_adds
 from treadle.passes.writes import isolate_writes
 from treadle.targets.target import target_for
 
 AVX2 = target_for("avx2", 2)
-POLICY = Policy(AVX2, level=1)
+POLICY = Policy(AVX2, pcontig=1)
 
 
 def inputs(*shapes):

@@ -8,7 +8,8 @@ from treadle import Tensor
 from treadle.ir.node import topological_order, verify_graph
 from treadle.ir.ops import Kind
 from treadle.lazy.snapshot import Snapshot
-from treadle.passes.simplify import contract_multiply_adds, simplify
+from treadle.passes.multiply_adds import contract_multiply_adds
+from treadle.passes.simplify import simplify
 
 VALUES = normal(6, 8)
 

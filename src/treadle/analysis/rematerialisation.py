@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from treadle.analysis.contractions import as_factor
 from treadle.analysis.estimate import Estimates
+from treadle.analysis.policy import Policy
 from treadle.analysis.reasons import Reason
 from treadle.ir.index import Shape
 from treadle.ir.node import Node
 from treadle.ir.ops import STORED, Kind, Op
-from treadle.targets.target import Target
 
 WIDENING = 2
 """A result this many times larger than its factors costs more to store than they cost to read again."""
@@ -20,18 +20,6 @@ RECOMPUTED_WIDENING = 4
 RECOMPUTED_TERMS = 256
 """With more terms in each element, computing it again for every reader costs too much time for the memory saved."""
 MOST_ORIGINS = 4
-
-
-class Policy(NamedTuple):
-    target: Target
-    level: int
-    """The setting PCONTIG."""
-    allreduce: str = "auto"
-    """The setting ALLREDUCE."""
-    refused: frozenset[Node] = frozenset()
-    """Contractions to store, however large they are."""
-    isolated: frozenset[Node] = frozenset()
-    """The roots of kernels that are to stage no reduction over a rematerialised value."""
 
 
 class Rows(NamedTuple):
@@ -56,7 +44,7 @@ class Rematerialisation:
             found = frozenset().union(*(origins[source] for source in node.sources if source in origins))
             if node.op is Op.REDUCE and estimates.is_contraction(node):
                 readers.update(found)
-                found = frozenset([node] if policy.level and self._is_wide(node) else ())
+                found = frozenset([node] if policy.pcontig and self._is_wide(node) else ())
             elif node.op is Op.REDUCE:
                 found = frozenset()
             is_rearranged = node.op.kind is not Kind.VIEW or node.op in (Op.RESHAPE, Op.PERMUTE, Op.EXPAND)
@@ -83,18 +71,18 @@ class Rematerialisation:
 
     def _is_wide(self, node: Node) -> bool:
         is_large = not self._estimates.costs.fits_staging(self._bytes(node))
-        return self._policy.level == 2 or (is_large and self._widening(node) >= WIDENING)
+        return self._policy.pcontig == 2 or (is_large and self._widening(node) >= WIDENING)
 
     def _is_recomputed(self, node: Node) -> bool:
         terms = self._estimates[node.sources[0]].size // self._estimates[node].size
         is_huge = (
             self._estimates.costs.reaches_memory(self._bytes(node)) and self._widening(node) >= RECOMPUTED_WIDENING
         )
-        return terms <= RECOMPUTED_TERMS and (is_huge or (self._policy.level == 2 and self._widening(node) > 1))
+        return terms <= RECOMPUTED_TERMS and (is_huge or (self._policy.pcontig == 2 and self._widening(node) > 1))
 
     def refusal(self, contraction: Node) -> Reason | None:
         """Why a contraction is not rematerialised, if it is not."""
-        if not self._policy.level:
+        if not self._policy.pcontig:
             return Reason.PCONTIG
         if not self._is_wide(contraction):
             return Reason.NARROW if self._widening(contraction) < WIDENING else Reason.FITS_IN_CACHE

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.exporting.capture import Capture
 from treadle.exporting.interface import LARGEST_SIZE
 from treadle.ir.dimensions import Assumption

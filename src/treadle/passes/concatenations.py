@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from treadle.analysis.estimate import MOST_OPS, Estimates
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.index import Index
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op, Span
-from treadle.passes.reductions import has_opts
+from treadle.passes.rewriting import has_opts
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 

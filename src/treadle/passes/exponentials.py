@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
 from treadle.ir.pattern import Pattern

@@ -13,11 +13,11 @@ from collections import Counter
 from collections.abc import Container, Sequence
 
 from treadle.analysis.contractions import TermFactor, are_crossed, arranged, as_factor, is_sum, term_operands
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.analysis.shapes import long_axes
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
-from treadle.passes.reductions import has_opts
+from treadle.passes.rewriting import has_opts
 from treadle.support.recorder import recorder
 
 LEAST_CONSTANT, GREATEST_CONSTANT = 1e-12, 1e12

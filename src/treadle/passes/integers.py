@@ -15,13 +15,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.analysis.contractions import are_crossed, arranged, as_factor
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.index import product
 from treadle.ir.node import Node, mapped, topological_order
 from treadle.ir.ops import Kind, Op
 from treadle.ir.shape import capacity
-from treadle.passes.reductions import has_opts
+from treadle.passes.rewriting import has_opts
 from treadle.passes.simplify import REARRANGING
 from treadle.targets.target import Target
 

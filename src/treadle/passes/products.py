@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.dtype import dtypes
 from treadle.ir.node import Node, mapped, topological_order
 from treadle.ir.ops import Op

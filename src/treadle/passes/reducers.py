@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from treadle.analysis.contractions import as_factor, is_sum
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.analysis.shapes import long_axes
 from treadle.ir.dtype import unsigned_of
 from treadle.ir.graph import symbols_in
@@ -21,7 +21,7 @@ from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op, Span
 from treadle.ir.pattern import Pattern
 from treadle.ir.shape import capacity
-from treadle.passes.reductions import has_opts
+from treadle.passes.rewriting import has_opts
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 from treadle.targets.target import Target

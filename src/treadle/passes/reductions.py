@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 from treadle.analysis.contractions import are_crossed, as_factor, term_operands
 from treadle.analysis.estimate import Estimates
-from treadle.analysis.rematerialisation import Policy, Rematerialisation
+from treadle.analysis.policy import Policy
+from treadle.analysis.rematerialisation import Rematerialisation
 from treadle.analysis.shapes import long_axes
 from treadle.ir.index import ceil_divide, low, product
 from treadle.ir.node import Node, mapped, topological_order
 from treadle.ir.ops import Op, Span
 from treadle.ir.shape import capacity
+from treadle.passes.rewriting import has_opts
 
 LONG_REDUCTION = 1 << 18
 """Terms in all. A reduction this long takes tens of microseconds, which is worth sharing out."""
@@ -21,11 +23,6 @@ ADJACENT_OUTPUTS = 64
 """Outputs that are neighbours in memory fill the lanes of a single task."""
 PARTS = 64
 SHORTEST_PART = 64
-
-
-def has_opts(node: Node) -> bool:
-    """Explicit opts name the axes of a kernel as it was written, so no reduction is divided in a graph with any."""
-    return node.op is Op.CONTIGUOUS and node.arg is not None
 
 
 def _has_lanes_of_outputs(node: Node) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.index import Index, ceil_divide, high, likely, product
 from treadle.ir.node import Node, mapped, topological_order

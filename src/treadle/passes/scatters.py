@@ -1,18 +1,15 @@
-"""Long scatters and long checks of indices, in forms that many cores can share."""
+"""Cutting a long scatter to few places into parts, so that many cores can share it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.analysis.rematerialisation import Policy
-from treadle.ir.dtype import dtypes
-from treadle.ir.index import high, likely, low, product
+from treadle.analysis.policy import Policy
+from treadle.ir.index import high, likely, product
 from treadle.ir.node import Node, mapped, topological_order, with_size
-from treadle.ir.ops import Op, Scattering, Span, checked_size, identity_of
+from treadle.ir.ops import Op, Scattering, Span, identity_of
 from treadle.targets.target import Target
 
-LONG_CHECK = 1 << 15
-"""Indices. Checking this many one by one takes longer than starting two more kernels."""
 LONG_SCATTER = 1 << 16
 """Values. Scattering this many takes tens of microseconds, which is worth sharing out."""
 CPU_CHAINS, GPU_CHAINS = 64, 1 << 16
@@ -22,32 +19,6 @@ CPU_RUN_BYTES = 256
 VALUES_PER_COPY = 4
 """Each element of a private copy is filled and read again, which this many values must pay for."""
 SHORTEST_PART = 64
-
-
-def _is_long_check(node: Node) -> bool:
-    return node.op is Op.CHECK and low(product(node.shape)) > 0 and likely(product(node.shape)) >= LONG_CHECK
-
-
-def _check_greatest(node: Node) -> Node:
-    """All positions are in range if the greatest is, with negative ones taken as unsigned."""
-    (source,) = node.sources
-    indices = source.apply(Op.CONTIGUOUS).cast(dtypes.int64)  # Stored, so that what is used is what was checked.
-    size = Node(Op.SIZE, (), checked_size(node.arg), (), dtypes.int64, node.device)
-    is_signed = source.dtype.kind == "signed"
-    positions = (indices < 0).where(indices + size.expand(node.shape), indices) if is_signed else indices
-    greatest = positions.cast(dtypes.uint64).reduce(Op.MAX, range(len(node.shape))).reshape(())
-    if is_signed:
-        greatest = greatest.cast(dtypes.int64)
-        greatest = (greatest < 0).where(greatest - size, greatest)  # The error names the index as it was given.
-    # The minimum makes whatever reads the positions wait for the check. It changes none, unless that fails and gives 0.
-    limit = greatest.apply(Op.CHECK, arg=node.arg).cast(dtypes.uint64).expand(node.shape)
-    return positions.cast(dtypes.uint64).apply(Op.MIN, limit).cast(dtypes.int64)
-
-
-def shorten_checks(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    if not any(map(_is_long_check, topological_order(outputs))):
-        return list(outputs)
-    return mapped(outputs, lambda node: _check_greatest(node) if _is_long_check(node) else node)
 
 
 def _parts(node: Node, target: Target) -> int:

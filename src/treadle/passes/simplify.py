@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 from treadle.analysis.shapes import long_sizes
 from treadle.ir.dtype import Constant
 from treadle.ir.index import low
-from treadle.ir.node import Node, constant, inverse_order, topological_order
+from treadle.ir.node import Node, constant, inverse_order
 from treadle.ir.ops import Kind, Op, Span, checked_size, identity_of
 from treadle.ir.pattern import Pattern, Rules
 from treadle.ir.shape import capacity
 from treadle.passes.rejoining import rejoined
-from treadle.support.recorder import recorder
 
 rule = Rules()
 ELEMENTWISE = [op for op in Op if op.kind is Kind.ELEMENTWISE]
@@ -199,23 +197,3 @@ def update_before_squeezing(node: Node, inner: Node, base: Node, values: Node) -
 
 def simplify(outputs: Sequence[Node]) -> list[Node]:
     return rule.rewrite(outputs)
-
-
-def contract_multiply_adds(outputs: Sequence[Node]) -> list[Node]:
-    """a * b + c becomes an FMA where nothing else reads the product.
-
-    This is decided on the graph, so that a value which several kernels recompute is the same in all of them.
-    """
-    order = topological_order(outputs)
-    readers = Counter([*outputs, *(source for node in order for source in node.sources)])
-    rebuilt: dict[Node, Node] = {}
-    for node in recorder.attributed(order):
-        sources = tuple(map(rebuilt.__getitem__, node.sources))
-        is_sum = node.op is Op.ADD and node.dtype.is_float and node.dtype.itemsize > 2
-        if is_sum and (products := [each for each in node.sources if each.op is Op.MUL and readers[each] == 1]):
-            product, addend = sources if products[0] is node.sources[0] else reversed(sources)
-            left, right = product.sources
-            rebuilt[node] = left.apply(Op.FMA, right, addend)
-        else:
-            rebuilt[node] = node.with_sources(sources)
-    return [rebuilt[node] for node in outputs]

@@ -12,7 +12,8 @@ from typing import TypeAlias
 
 from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
 from treadle.analysis.cost import CostModel
-from treadle.analysis.rematerialisation import RECOMPUTED_WIDENING, Policy
+from treadle.analysis.policy import Policy
+from treadle.analysis.rematerialisation import RECOMPUTED_WIDENING
 from treadle.analysis.roundings import unrounded
 from treadle.analysis.shapes import long_axes
 from treadle.ir.node import Node, topological_order
@@ -90,7 +91,7 @@ def _through_factors(term: Node, axes: tuple[int, ...], contractions: Contractio
 
 
 def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    if not policy.level:
+    if not policy.pcontig:
         return list(outputs)
     costs = CostModel(policy.target)
     contractions: Contractions = defaultdict(list)

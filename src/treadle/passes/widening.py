@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.dtype import Constant, dtypes
 from treadle.ir.node import Node
 from treadle.ir.ops import Op

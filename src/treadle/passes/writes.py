@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from treadle.analysis.estimate import MOST_OPS
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.node import Node
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.ir.pattern import Pattern, Rules

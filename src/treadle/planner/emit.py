@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.graph import symbols_in
 from treadle.ir.index import Index, Symbol, ceil_divide, high, product, substitute, symbols

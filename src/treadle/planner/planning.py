@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import high, product
 from treadle.ir.node import Node, topological_order

@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.node import Node, Outputs, mapped, topological_order
 from treadle.ir.ops import Op
+from treadle.passes.checks import shorten_checks
 from treadle.passes.concatenations import distribute_over_concatenations
 from treadle.passes.exponentials import share_exponentials
 from treadle.passes.factors import regroup_factors
 from treadle.passes.hoist import hoist_from_loops
 from treadle.passes.integers import narrow_factors
+from treadle.passes.multiply_adds import contract_multiply_adds
 from treadle.passes.ordering import settle_order
 from treadle.passes.products import widen_products
 from treadle.passes.reducers import reduce_in_one_pass
-from treadle.passes.reductions import has_opts, reduce_rows_first, split_reductions
+from treadle.passes.reductions import reduce_rows_first, split_reductions
+from treadle.passes.rewriting import has_opts
 from treadle.passes.scans import split_scans
-from treadle.passes.scatters import shorten_checks, split_scatters
-from treadle.passes.simplify import contract_multiply_adds, simplify
+from treadle.passes.scatters import split_scatters
+from treadle.passes.simplify import simplify
 from treadle.passes.sorting.lowering import lower_sorts
 from treadle.passes.sums import exchange_sums
 from treadle.passes.widening import delay_widening

@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Sequence
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.backends.reference.evaluator import evaluate_graph
 from treadle.ir.graph import Graph, require_countable
 from treadle.ir.index import low

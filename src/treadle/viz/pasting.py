@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.ir.graph import record
 from treadle.ir.node import Node, type_text
 from treadle.ir.ops import Op
 from treadle.ir.shape import capacity
 from treadle.ir.sharding import members
-from treadle.passes.reductions import has_opts
+from treadle.passes.rewriting import has_opts
 from treadle.planner.names import computed_words
 from treadle.planner.planning import make_plan
 from treadle.planner.tasks import Task

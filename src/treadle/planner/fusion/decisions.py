@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from treadle.analysis.estimate import Estimates
+from treadle.analysis.policy import Policy
 from treadle.analysis.reasons import Reason
-from treadle.analysis.rematerialisation import Policy, Rematerialisation
+from treadle.analysis.rematerialisation import Rematerialisation
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
 from treadle.planner.fusion.groups import FusionGroup, Rank, Use

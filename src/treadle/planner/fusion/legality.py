@@ -9,8 +9,9 @@ import functools
 from collections.abc import Sequence
 
 from treadle.analysis.estimate import MOST_OPS, Estimates
+from treadle.analysis.policy import Policy
 from treadle.analysis.reasons import Reason
-from treadle.analysis.rematerialisation import Policy, Rematerialisation
+from treadle.analysis.rematerialisation import Rematerialisation
 from treadle.ir.index import atoms
 from treadle.ir.node import Node
 from treadle.ir.ops import Op

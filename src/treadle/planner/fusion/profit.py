@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from treadle.analysis.estimate import Estimates
+from treadle.analysis.policy import Policy
 from treadle.analysis.reasons import Reason
-from treadle.analysis.rematerialisation import Policy, Rematerialisation
+from treadle.analysis.rematerialisation import Rematerialisation
 from treadle.ir.index import atoms, terms
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
@@ -182,4 +183,4 @@ class Profit:
     def against_staging_tiles(self, uses: Sequence[Use]) -> Reason | None:
         group = uses[0].group
         is_reduced = group.rematerialised or group.shared is not None or any(use.in_term for use in uses)
-        return None if is_reduced or self._policy.level == 2 else Reason.NOT_REDUCED
+        return None if is_reduced or self._policy.pcontig == 2 else Reason.NOT_REDUCED

@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from treadle.analysis.estimate import Estimates
+from treadle.analysis.policy import Policy
 from treadle.analysis.reasons import Reason
-from treadle.analysis.rematerialisation import Policy, Rematerialisation
+from treadle.analysis.rematerialisation import Rematerialisation
 from treadle.ir.index import Shape, Symbol
 from treadle.ir.node import Node, with_size
 from treadle.ir.ops import SCANS, Kind, Op

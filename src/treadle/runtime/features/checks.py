@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.analysis.rematerialisation import Policy
+from treadle.analysis.policy import Policy
 from treadle.backends.interface import Accelerator, Dispatch, DispatchLoop, Geometry
 from treadle.backends.reference.evaluator import evaluate_graph
 from treadle.ir.dtype import dtypes, to_dtype
