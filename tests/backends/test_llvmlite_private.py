@@ -14,6 +14,8 @@ PRIVATE_MODULE = "backends/llvm/llvmlite_private.py"
 PARTS = [
     "ffi.lib._lock._lock.acquire",
     "ffi.lib._lock._lock.release",
+    "ffi.lib.LLVMPY_ParseAssembly._cfn",
+    "ffi.lib.LLVMPY_RunNewModulePassManager._cfn",
     "ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn",
     "ffi.lib.LLVMPY_GetBufferStart",
     "ffi.lib.LLVMPY_GetBufferSize",

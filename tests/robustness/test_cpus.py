@@ -3,6 +3,7 @@
 `make test-cpus` runs every program, aarch64 code under an emulator too. `make check-spills` checks every tile.
 """
 
+import contextlib
 import os
 import re
 from dataclasses import replace
@@ -139,10 +140,10 @@ SPILL = re.compile(r"(%[xyz]mm|\t[qd]\d).*(Spill|Reload)")
 
 def spills(source, target):
     """For each innermost loop that multiplies vectors, how often it spills or reloads one, by LLVM's own comments."""
-    with llvm._optimised(source, target) as (machine, module):
-        machine.set_asm_verbosity(True)
-        text = machine.emit_assembly(module)
-        machine.set_asm_verbosity(False)
+    with contextlib.closing(llvm._Compilation(source, target)) as compilation:
+        compilation.machine.set_asm_verbosity(True)
+        text = compilation.machine.emit_assembly(compilation.optimised())
+        compilation.machine.set_asm_verbosity(False)
     blocks = re.split(r"^(?=\.?LBB\w+:|\S+ %bb\.\d+:)", text, flags=re.MULTILINE)
     loops = {re.search(r"BB\w+", block)[0]: block for block in blocks if "This Inner Loop Header" in block}
     for block in blocks:

@@ -169,6 +169,8 @@ class Affine(metaclass=Interned):
         return _plus(self, other, 1) if _is_index(other) else NotImplemented
 
     def __sub__(self, other: Index) -> Index:
+        if type(other) is int:
+            return self + -other
         return _plus(self, other, -1) if _is_index(other) else NotImplemented
 
     def __rsub__(self, other: Index) -> Index:
@@ -317,6 +319,7 @@ def _without(atom: Atom, divisor: Atom) -> Index | None:
     return product(each.index for each in rest)
 
 
+@functools.lru_cache(REMEMBERED_RESULTS)
 def run_time_stride(index: Index, symbol: Symbol) -> Index | None:
     """As `stride`, but it may depend on other symbols, as the length of a row does."""
     step: Index = 0

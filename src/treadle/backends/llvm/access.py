@@ -115,7 +115,8 @@ class VectorMemory:
     def pointer(self, storage: Storage, address: Index, point: VectorPoint) -> IrValue:
         """The constant is added last, so that the copies of a tile share one register."""
         pointer, address = self.bases[storage], point.fixed(address)
-        for step in (point.value(address - offset(address)), integer(offset(address))):
+        constant = offset(address)
+        for step in (point.value(address - constant), integer(constant)):
             if step.name != "0":
                 text = f"getelementptr {stored_type(storage)}, {pointer}, {step}"
                 pointer = self.builder.emit(text, "ptr", max(pointer.lanes, step.lanes), (pointer, step))

@@ -26,7 +26,7 @@ class IrValue(NamedTuple):
         return vector_type(self.element, self.lanes)
 
     def __str__(self) -> str:
-        return f"{vector_type(self.element, self.lanes)} {self.name}"
+        return f"<{self.lanes} x {self.element}> {self.name}" if self.lanes else f"{self.element} {self.name}"
 
 
 def vector_type(element: str, lanes: int) -> str:
@@ -70,8 +70,8 @@ class IrBuilder:
     def level(self) -> int:
         return len(self.scopes) - 1
 
-    def fresh(self, stem: str = "") -> str:
-        return f"{stem or 't'}.{next(self._numbers)}"
+    def fresh(self, stem: str = "t") -> str:
+        return f"{stem}.{next(self._numbers)}"
 
     def line(self, text: str) -> None:
         self.scopes[-1].lines.append(text)
@@ -82,13 +82,24 @@ class IrBuilder:
         """The result of an instruction without side effects, placed no further out than the scope `floor`."""
         if (known := self._known.get(key := (text, version))) is not None:
             return known
-        level = max([floor, *[operand.level for operand in operands]])
-        while level < self.level and not self.scopes[level + 1].is_loop:
+        level, scopes = floor, self.scopes
+        for operand in operands:
+            if operand.level > level:
+                level = operand.level
+        while level + 1 < len(scopes) and not scopes[level + 1].is_loop:
             level += 1  # Leaving a branch gains nothing unless it also leaves a loop.
-        value = self._known[key] = IrValue(f"%{self.fresh()}", element, lanes, level)
-        self.scopes[level].lines.append(f"{value.name} = {text}")
-        self.scopes[level].keys.append(key)
+        value = IrValue(f"%t.{next(self._numbers)}", element, lanes, level)
+        scopes[level].lines.append(f"{value.name} = {text}")
+        self.remember(key, value)
         return value
+
+    def remember(self, key: Hashable, value: IrValue) -> None:
+        """Until the scope that defines `value` ends."""
+        self._known[key] = value
+        self.scopes[value.level].keys.append(key)
+
+    def recalled(self, key: Hashable) -> IrValue | None:
+        return self._known.get(key)
 
     def splat(self, value: IrValue, lanes: int) -> IrValue:
         if value.lanes or not lanes:

@@ -7,13 +7,19 @@ import functools
 import itertools
 import weakref
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from treadle.backends.llvm.llvmlite_private import emit_object_unlocked, free_pass_manager, global_lock
+from treadle.backends.llvm.llvmlite_private import (
+    emit_object_unlocked,
+    free_pass_manager,
+    global_lock,
+    parse_unlocked,
+    run_passes_unlocked,
+)
 from treadle.support.background import Background
 from treadle.support.forks import hold_across_forks
 from treadle.support.platform import HAS_JIT_LINK, addressing
@@ -22,6 +28,8 @@ from treadle.targets.target import Target
 
 LOADS_PER_LINKER = 64
 """A linker keeps 9 KB for each object that it ever loaded, until it is itself freed. A new one costs a millisecond."""
+IN_FLIGHT_PER_THREAD = 3
+"""More modules are under way than there are cores, so that a long one does not leave them idle."""
 
 _library_numbers = itertools.count()
 _idle_machines: dict[tuple[str, str, str], list[tuple[Any, str]]] = collections.defaultdict(list)
@@ -36,45 +44,84 @@ class Loaded:
     address: int
 
 
+class _Compilation:
+    """One module on its way through LLVM. Making and closing it take llvmlite's lock, and the work between does not.
+
+    A background thread would wait for the GIL, with that lock held, after each of the dozens of short calls.
+    """
+
+    def __init__(self, source: str, target: Target) -> None:
+        self._verifies = settings().VERIFY
+        with ExitStack() as held:
+            self.machine, header = held.enter_context(_machine(target))
+            # A context keeps every constant that it has seen, so each module gets its own.
+            self._context = held.enter_context(llvm.create_context())
+            self._passes = _clean_up_passes()
+            held.callback(free_pass_manager, self._passes)
+            options = held.enter_context(llvm.create_pipeline_tuning_options())
+            self._builder = held.enter_context(llvm.create_pass_builder(self.machine, options))
+            self._text, self._held = header + source, held.pop_all()
+
+    def optimised(self) -> Any:
+        module = self._held.enter_context(parse_unlocked(self._text, self._context))
+        if self._verifies:
+            module.verify()
+        run_passes_unlocked(self._passes, module, self._builder)
+        return module
+
+    def object_code(self) -> bytes:
+        return emit_object_unlocked(self.machine, self.optimised())
+
+    def close(self) -> None:
+        self._held.close()
+
+
+def _clean_up_passes() -> Any:
+    """Kernels arrive tiled, unrolled and vectorised, so a short clean-up does as well as LLVM's full pipeline."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
+
+
 def compile_object(source: str, target: Target) -> bytes:
     """Object code for a module that names no triple or data layout."""
-    with _optimised(source, target) as (machine, module):
-        return bytes(machine.emit_object(module))
+    with closing(_Compilation(source, target)) as compilation:
+        return compilation.object_code()
 
 
 def compile_objects(sources: Iterable[str], target: Target, threads: int) -> Generator[bytes, None, None]:
-    """What `compile_object` gives for each source. Threads generate machine code while the next sources are made."""
+    """What `compile_object` gives for each source. Threads run LLVM while the next sources are made."""
     if threads == 1:
         yield from (compile_object(source, target) for source in sources)
         return
-    started: collections.deque[Background[bytes]] = collections.deque()
+    started: collections.deque[tuple[_Compilation, Background[bytes]]] = collections.deque()
+
+    def finish_oldest() -> Background[bytes]:
+        compilation, work = started[0]
+        work.wait()
+        started.popleft()
+        compilation.close()
+        return work
+
     try:
         for source in sources:
-            started.append(_start(source, target))
-            if len(started) == 2 * threads:  # More than the cores, so that a long one does not leave them idle.
-                yield started.popleft().result()
+            compilation = _Compilation(source, target)
+            started.append((compilation, Background(compilation.object_code)))
+            if len(started) == IN_FLIGHT_PER_THREAD * threads:
+                yield finish_oldest().result()
         while started:
-            yield started.popleft().result()
+            yield finish_oldest().result()
     finally:
-        for each in started:
-            each.wait()
-
-
-def _start(source: str, target: Target) -> Background[bytes]:
-    held = ExitStack()
-    machine, module = held.enter_context(_optimised(source, target))
-
-    def finish() -> bytes:
-        with held:
-            return emit_object_unlocked(machine, module)
-
-    return Background(finish)
+        while started:
+            finish_oldest()
 
 
 def assembly(source: str, target: Target) -> str:
     """The instructions that `compile_object` would give, as text."""
-    with _optimised(source, target) as (machine, module):
-        return str(machine.emit_assembly(module))
+    with closing(_Compilation(source, target)) as compilation:
+        return str(compilation.machine.emit_assembly(compilation.optimised()))
 
 
 def load(code: bytes, symbol: str) -> Loaded:
@@ -91,33 +138,6 @@ def load(code: bytes, symbol: str) -> Loaded:
 
 def _unload(library: Any, kept_until_now: object) -> None:
     library.close()
-
-
-@contextmanager
-def _optimised(source: str, target: Target) -> Iterator[tuple[Any, Any]]:
-    # A context keeps every constant that it has seen, so each module gets its own.
-    with (
-        _machine(target) as (machine, header),
-        llvm.create_context() as context,
-        llvm.parse_assembly(header + source, context) as module,
-    ):
-        if settings().VERIFY:
-            module.verify()
-        _run_passes(module, machine)
-        yield machine, module
-
-
-def _run_passes(module: Any, machine: Any) -> None:
-    """Kernels arrive tiled, unrolled and vectorised, so a short clean-up does as well as LLVM's full pipeline."""
-    passes = llvm.create_new_module_pass_manager()
-    try:
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        with llvm.create_pipeline_tuning_options() as options, llvm.create_pass_builder(machine, options) as builder:
-            passes.run(module, builder)
-    finally:
-        free_pass_manager(passes)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from treadle.backends.llvm.builder import IrBuilder, IrValue, integer, integers
 from treadle.ir.dtype import dtypes
@@ -22,9 +22,10 @@ from treadle.ir.index import (
     product,
     stride,
     substitute,
+    symbols,
     terms,
 )
-from treadle.kernel.ir.expression import Argument, Expr, Guards, Lookup, open_guards
+from treadle.kernel.ir.expression import Argument, Expr, Guards, Lookup, lookups, open_guards
 from treadle.kernel.ir.stages import Axis
 
 
@@ -41,14 +42,18 @@ def _strides(index: Index) -> dict[Atom, Index]:
 
 
 @functools.lru_cache(4096)
+def _at(index: Index, counters: tuple[tuple[Symbol, int], ...]) -> Index:
+    return substitute(index, dict(counters))
+
+
+@functools.lru_cache(4096)
 def _fits_int32(index: Index) -> bool:
     """Whether every step of its computation does."""
     steps = [index, *(operand for atom in atoms(index) for operand in atom.operands)]
     return all(dtypes.int32.min <= low(step) and high(step) <= dtypes.int32.max for step in steps)
 
 
-@dataclass(frozen=True)
-class VectorPoint:
+class VectorPoint(NamedTuple):
     """One register copy of a tile, on all its lanes."""
 
     builder: IrBuilder
@@ -63,10 +68,12 @@ class VectorPoint:
         return self.lane.size if self.lane else 0
 
     def at(self, symbol: Symbol, number: int) -> VectorPoint:
-        return replace(self, copy={**self.copy, symbol: number})
+        return VectorPoint(self.builder, self.counters, self.lane, {**self.copy, symbol: number}, self.values)
 
     def fixed(self, index: Index) -> Index:
-        return substitute(index, self.copy) if self.copy else index
+        if not self.copy or self.copy.keys().isdisjoint(symbols(index)):
+            return index
+        return _at(index, tuple(self.copy.items()))
 
     def lane_stride(self, index: Index) -> int | None:
         return stride(index, self.lane.symbol) if self.lane else 0
@@ -114,7 +121,12 @@ class VectorPoint:
     def value(self, index: Index) -> IrValue:
         """An i64, or a vector of the narrowest type that holds every step of the computation."""
         index = self.fixed(index)
-        return self._sum(index, "i32" if _fits_int32(index) and self.lane_stride(index) != 0 else "i64")
+        key = index, self.lane
+        if (value := self.builder.recalled(key)) is None:
+            value = self._sum(index, "i32" if _fits_int32(index) and self.lane_stride(index) != 0 else "i64")
+            if not lookups([index]):  # What is looked up may differ from one copy to the next.
+                self.builder.remember(key, value)
+        return value
 
     def _high_word(self, value: IrValue) -> IrValue:
         if value.element == "i32":
@@ -123,8 +135,7 @@ class VectorPoint:
 
     def mask(self, guards: Guards) -> IrValue | None:
         """Where the guards hold, or None if that is everywhere."""
-        values = [self.value(guard) for guard in open_guards(map(self.fixed, guards))]
-        if not values:
+        if not guards or not (values := [self.value(guard) for guard in open_guards(map(self.fixed, guards))]):
             return None
         # The sign bits are merged before one comparison. LLVM 22 turns a masked load into a plain one when it splits
         # a mask that is the `and` of a broadcast bit and a constant.

@@ -4,6 +4,7 @@ import ctypes
 from typing import Any
 
 from llvmlite.binding import ffi
+from llvmlite.binding.module import ModuleRef
 from llvmlite.binding.newpassmanagers import NewPassManager
 
 
@@ -12,8 +13,22 @@ def global_lock() -> Any:
     return ffi.lib._lock._lock
 
 
+def parse_unlocked(text: str, context: Any) -> Any:
+    """`llvm.parse_assembly(text, context)`, outside that lock. LLVM asks only that threads share no context."""
+    with ffi.OutputString() as error:
+        address = ffi.lib.LLVMPY_ParseAssembly._cfn(context, text.encode(), error)
+        if error:
+            raise RuntimeError(f"LLVM IR parsing error\n{error}")
+    return ModuleRef(address, context)
+
+
+def run_passes_unlocked(passes: Any, module: Any, builder: Any) -> None:
+    """`passes.run(module, builder)`, outside that lock."""
+    ffi.lib.LLVMPY_RunNewModulePassManager._cfn(passes, module, builder)
+
+
 def emit_object_unlocked(machine: Any, module: Any) -> bytes:
-    """`machine.emit_object(module)`, outside that lock. LLVM asks only that threads share no context and no machine."""
+    """`machine.emit_object(module)`, outside that lock. Threads must share no machine either."""
     with ffi.OutputString() as error:
         if not (code := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, True, error)):
             raise RuntimeError(str(error))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -21,6 +22,7 @@ from treadle.targets.matrix_units import MatrixUnit
 
 Guards: TypeAlias = tuple[Index, ...]
 """Conditions, each of which holds when it is not negative."""
+_operands = operator.attrgetter("operands")
 
 
 class Argument(Symbol):
@@ -336,7 +338,7 @@ def _lookups_in(index: Index) -> tuple[Lookup, ...]:
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every expression under `roots`, once, operands first."""
-    return postorder(roots, lambda expr: expr.operands)
+    return postorder(roots, _operands)
 
 
 def loads(roots: Iterable[Expr]) -> list[Load]:
@@ -370,6 +372,8 @@ class Rewriter:
         self._values: dict[Atom, Index] = dict((values or {}).items())
         self._change = change
         self._done = dict(replaced or {})
+        self._substituted = None if change or replaced else frozenset().union(*(each.symbols for each in self._values))
+        """If it only substitutes, the symbols without which an expression stays as it is."""
 
     def index(self, index: Index) -> Index:
         for lookup in _lookups_in(index):
@@ -377,13 +381,18 @@ class Rewriter:
         return algebra.substitute(index, self._values) if self._values else index
 
     def guards(self, guards: Guards) -> Guards:
-        return open_guards(map(self.index, guards))
+        return open_guards(map(self.index, guards)) if guards else ()
+
+    def _unfinished_operands(self, expr: Expr) -> tuple[Expr, ...]:
+        if self._substituted is not None and self._substituted.isdisjoint(expr.symbols):
+            self._done[expr] = expr
+        return () if expr in self._done else expr.operands
 
     def __call__(self, root: Expr) -> Expr:
         done = self._done
         if root in done:
             return done[root]
-        for expr in postorder([root], lambda each: () if each in done else each.operands):
+        for expr in postorder([root], self._unfinished_operands):
             if expr not in done:
                 operands = tuple(map(done.__getitem__, expr.operands))
                 rebuilt = expr.rebuild(operands, tuple(map(self.index, expr.indices)))

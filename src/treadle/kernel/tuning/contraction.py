@@ -88,36 +88,48 @@ class _CacheBlocking:
         is_missed = right.nbytes > target.l2_bytes and step >= PREFETCHED_RUN_BYTES
         self.miss_cycles = MISS_CYCLES if is_missed else 0
         self.left_packing = left_packing_cycles(left, contraction.summed, target)
+        self.left_reading, self.right_reading = self._reading_cycles(left), self._reading_cycles(right)
+        self.is_left_strided = is_strided(left, contraction.summed, target)
+        self.is_right_decoded = right.is_decoded
+        self.task_count_varies = not all(isinstance(axis.extent, int) for axis in (*contraction.batch, *right.own))
 
-    def _reading_cycles(self, factor: Multiplicand, nbytes: int) -> float:
-        """A large factor comes from beyond the core's caches, and about half of that time is hidden."""
+    def _reading_cycles(self, factor: Multiplicand) -> float:
+        """For each byte. A large factor comes from beyond the core's caches, and about half of that time is hidden."""
         is_far = factor.nbytes // likely_volume(self.contraction.batch) > self.target.l2_bytes // 4
-        return nbytes / (2 * MEMORY_BYTES_PER_CYCLE) if is_far else 0
+        return 1 / (2 * MEMORY_BYTES_PER_CYCLE) if is_far else 0
 
-    def _priced(self, strips: int, panels: int, terms: int) -> Blocks:
+    def _task_cycles(self, strips: int, panels: int, terms: int) -> float:
         tile, rows, vectors = self.tile, strips * self.strip_rows, panels * self.panel_vectors
+        packed_bytes = terms * panels * self.panel_bytes
         cycles = strips * panels * self.pair_cycles
         cycles += self.terms * (vectors * tile.pack_cycles + self.miss_cycles)
-        if tile.right.is_decoded and terms * panels * self.panel_bytes > self.target.l1_bytes // 2:
+        if self.is_right_decoded and packed_bytes > self.target.l1_bytes // 2:
             cycles += self.terms * vectors * FAR_PACKING_CYCLES
         cycles += (pieces(self.terms, terms) - 1) * rows * vectors * (3 + TILE_CYCLES / (tile.rows * tile.columns))
-        cycles += self._reading_cycles(tile.left, rows * self.terms * tile.left.source.dtype.itemsize)
-        cycles += self._reading_cycles(tile.right, panels * self.terms * self.panel_bytes)
+        cycles += rows * self.terms * tile.left.source.dtype.itemsize * self.left_reading
+        cycles += panels * self.terms * self.panel_bytes * self.right_reading
         cycles += rows * self.terms * self.left_packing
         # Tasks that divide the output's rows between them fight for the cache lines at the cuts.
         if panels < self.panels:
             cycles += rows * MISS_CYCLES
-        if terms * panels * self.panel_bytes > self.target.l2_bytes // 2 and self.strips > 1:
+        if packed_bytes > self.target.l2_bytes // 2 and self.strips > 1:
             cycles *= 1.5
-        tasks = self.repeats * pieces(self.strips, strips) * pieces(self.panels, panels)
-        # Cores differ in speed, so the last task often runs alone for part of its time.
-        rounds = pieces(tasks, self.threads) + (1 / 16 if self.threads > 1 else 0)
-        divided = [*self.contraction.batch, *tile.right.own, *(tile.left.own[:1] if strips < self.strips else ())]
-        if not all(isinstance(axis.extent, int) for axis in divided):
+        return cycles * self.turns
+
+    def _rounds(self, tasks: int, divides_rows: bool) -> float:
+        """The time until all tasks have ended, in units of one task's."""
+        if self.task_count_varies or (divides_rows and not isinstance(self.tile.left.own[0].extent, int)):
             # Any number of tasks is as likely, and the smallest sizes suffer most from threads that idle at the end.
-            rounds = tasks / self.threads + 1 - 1 / self.threads
-        seating = min(tasks, self.target.threads) * SEAT_CYCLES if self.threads > 1 else 0
-        return Blocks(cycles * self.turns * rounds + seating, strips, panels, terms)
+            return tasks / self.threads + 1 - 1 / self.threads
+        # Cores differ in speed, so the last task often runs alone for part of its time.
+        return pieces(tasks, self.threads) + (1 / 16 if self.threads > 1 else 0)
+
+    def _priced(self, strips: int, panels: int, terms: int) -> Blocks:
+        tasks = self.repeats * pieces(self.strips, strips) * pieces(self.panels, panels)
+        cycles = self._task_cycles(strips, panels, terms) * self._rounds(tasks, strips < self.strips)
+        if self.threads > 1:
+            cycles += min(tasks, self.target.threads) * SEAT_CYCLES
+        return Blocks(cycles, strips, panels, terms)
 
     def _term_counts(self) -> list[int]:
         if self.miss_cycles and not self.tile.pack_cycles and self.tile.count(self.tile.left.own) <= 2:
@@ -130,13 +142,13 @@ class _CacheBlocking:
         room = min(self.target.l2_bytes // 2, LARGEST_PACKED_BYTES)
         fewest = pieces(self.panels, max(room // (terms * self.panel_bytes), 1))
         counts = {pieces(self.panels, count) for count in range(fewest, fewest + 2 * self.threads + 1)}
-        return counts | {1} if self.tile.right.is_decoded else counts
+        return counts | {1} if self.is_right_decoded else counts
 
     def _strip_counts(self, panels: int, terms: int) -> set[int]:
         """Partial sums, and a packed block of `left`, must stay near."""
         rows, left, cache = self.strips * self.strip_rows, self.tile.left, self.target.l2_bytes
         fewest = pieces(rows * panels * self.panel_bytes, 2 * cache) if terms < self.terms else 1
-        if is_strided(left, self.contraction.summed, self.target):
+        if self.is_left_strided:
             fewest = max(fewest, pieces(rows * terms * left.value.dtype.itemsize, cache // 2))
         counts = [*range(1, 2 * self.threads + 1), 4 * self.threads]
         if not isinstance(left.own[0].extent, int):
@@ -146,7 +158,7 @@ class _CacheBlocking:
     def best(self) -> Blocks:
         return min(
             self._priced(strips, panels, terms)
-            for terms in self._term_counts()
+            for terms in set(self._term_counts())
             for panels in self._panel_counts(terms)
             for strips in self._strip_counts(panels, terms)
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -106,6 +107,7 @@ def inner_work(value: Expr, stage: Stage) -> Expr:
     return Rewriter(replaced=hoisted)(value) if len(stage.reduced) > 1 else value
 
 
+@functools.lru_cache(64)
 def epilogue_of(stage: Stage) -> list[Expr]:
     """The stage's expressions, without the terms of its reduction."""
     rewriter = Rewriter(replaced={stage.reduction: const(0, stage.reduction.dtype)} if stage.reduction else {})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -48,6 +49,8 @@ MOST_DECODING_ROWS = 3
 PAGE_BYTES = 4096
 CACHE_WAYS = 8
 """The ways of the first cache. More rows than this, a multiple of a page apart, keep evicting each other."""
+MOST_ROWS, MOST_COLUMNS = 14, 6
+"""Of any tile. A more lopsided one would load nearly as often as it multiplies."""
 FEWEST_ROWS = 4
 """Of a usual tile."""
 PANELS_PER_PACKING = 8
@@ -111,27 +114,49 @@ class Tile(NamedTuple):
 
     def counts(self, axes: Sequence[Axis]) -> list[int]:
         """How many tiles there are along each axis."""
-        extents = [(self.lane, self.width), (self.row_axis, self.rows), (self.column_axis, self.columns)]
-        counts = [axis.likely for axis in axes]
-        for tiled, extent in extents:
-            counts = [pieces(count, extent) if axis is tiled else count for axis, count in zip(axes, counts)]
-        return counts
+        return [pieces(axis.likely, self.length(axis)) for axis in axes]
 
     def count(self, axes: Sequence[Axis]) -> int:
         return math.prod(self.counts(axes))
 
-    def mean_count(self, axes: Sequence[Axis]) -> float:
-        """As `count`. Along a run-time size the last tile is partly padding, by half on average."""
-        total: float = 1
-        for axis, count in zip(axes, self.counts(axes)):
-            if isinstance(axis.extent, int):
-                total *= count
-                continue
-            width = self.width if axis is self.lane else 1
-            length = width * (self.rows if axis is self.row_axis else self.columns if axis is self.column_axis else 1)
-            # Copies in the padding are left out, though fewer are slower; lanes there are masked.
-            total *= axis.likely / length + (0.75 * width / length if width > 1 else 0) + (0.2 if length > width else 0)
-        return total
+    def length(self, axis: Axis) -> int:
+        """How many iterations of `axis` one tile covers."""
+        lanes = self.width if axis is self.lane else 1
+        if axis is self.row_axis:
+            return lanes * self.rows
+        return lanes * self.columns if axis is self.column_axis else lanes
+
+
+class _Side(NamedTuple):
+    """A tile's rows, or its columns."""
+
+    tiles: float
+    """How many tiles lie along all the axes of this side's factor."""
+    shares: tuple[tuple[int, float], ...]
+    """Each number of copies that a tile has on this side, with its share of the tiles. Those at an edge have fewer."""
+
+
+def _mean_tiles(axis: Axis, width: int, copies: int = 1) -> float:
+    """How many tiles cover `axis`. Along a run-time size the last one is partly padding, by half on average."""
+    length = width * copies
+    if isinstance(axis.extent, int):
+        return pieces(axis.likely, length)
+    # Copies in the padding are left out, though fewer are slower; lanes there are masked.
+    return axis.likely / length + (0.75 * width / length if width > 1 else 0) + (0.2 if length > width else 0)
+
+
+def _sides(factor: Multiplicand, copied: Axis, most: int, lane: Axis, width: int) -> dict[int, _Side]:
+    """By the number of copies along the axis `copied`, up to `most`."""
+    widths = {axis: width if axis is lane else 1 for axis in factor.own}
+    size, sides = pieces(copied.likely, widths[copied]), {}
+    for copies in range(1, most + 1):
+        tiles = math.prod([_mean_tiles(axis, widths[axis], copies if axis is copied else 1) for axis in factor.own])
+        if size % copies and isinstance(copied.extent, int):
+            last = 1 / pieces(size, copies)
+            sides[copies] = _Side(tiles, ((copies, 1 - last), (size % copies, last)))
+        else:
+            sides[copies] = _Side(tiles, ((copies, 1),))
+    return sides
 
 
 def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
@@ -170,43 +195,36 @@ def separate_steps(contraction: Contraction) -> int:
     return len(term.unit.template) - 1 if isinstance(term, Dot) else 0
 
 
-def _shapes(contraction: Contraction, most_rows: int, most_columns: int, target: Target) -> Iterator[tuple[int, int]]:
-    """Tiles whose sums fit in registers beside one row of `right` and one value of `left`, and a product if need be."""
+def _spare_registers(contraction: Contraction, target: Target) -> int:
+    """Those for a tile's sums and one row of `right`, beside one value of `left` and a product if need be."""
     spare = target.registers - (1 if target.has_fma else 2)
     spare -= separate_steps(contraction)
     if contraction.instructions > 1:
         spare -= TEMPORARIES + len(term_operands(contraction.stage)) - 2
     if architecture(target.triple) == "aarch64":
         spare -= 2  # LLVM loads values of `left` ahead, since a multiplication there cannot read memory.
-    for columns in range(1, min(most_columns, 6) + 1):
-        for rows in range(1, min(most_rows, 14, (spare - columns) // columns) + 1):
+    return spare
+
+
+def _shapes(registers: int, most_rows: int, most_columns: int) -> Iterator[tuple[int, int]]:
+    """The rows and columns of the tiles that fit in `registers`."""
+    for columns in range(1, most_columns + 1):
+        for rows in range(1, min(most_rows, (registers - columns) // columns) + 1):
             yield rows, columns
 
 
 def _step_cycles(
-    instructions: int, rows: int, columns: int, row_load: float, column_load: float, target: Target
+    instructions: int, left: _Side, right: _Side, row_load: float, column_load: float, target: Target
 ) -> float:
-    """One term for a whole tile. It is bound by the multipliers, their latency, the loads, or instruction issue."""
-    sums, loading = instructions * rows * columns, rows * row_load + columns * column_load
-    bound = max(sums / target.multipliers, 1.08 * LATENCY, loading, (sums + PORTS * loading + 2) / target.issue_width)
-    return bound + loading / 4 + columns * SECOND_CACHE_CYCLES
-
-
-def _mean_step_cycles(
-    contraction: Contraction, tile: Tile, row_load: float, column_load: float, *, target: Target
-) -> float:
-    """Over whole tiles and those at the edges, which leave out the copies that they do not need."""
-
-    def shares(axis: Axis, amount: int) -> list[tuple[int, float]]:
-        size = pieces(axis.likely, tile.width) if axis is tile.lane else axis.likely
-        last = 1 / pieces(size, amount) if size % amount and isinstance(axis.extent, int) else 0
-        return [(amount, 1 - last), (size % amount, last)]
-
-    pairs = itertools.product(shares(tile.row_axis, tile.rows), shares(tile.column_axis, tile.columns))
-    return sum(
-        a * b * _step_cycles(contraction.instructions, rows, columns, row_load, column_load, target)
-        for (rows, a), (columns, b) in pairs
-    )
+    """One term for a mean tile. It is bound by the multipliers, their latency, the loads, or instruction issue."""
+    mean = 0.0
+    for rows, row_share in left.shares:
+        for columns, column_share in right.shares:
+            sums, loading = instructions * rows * columns, rows * row_load + columns * column_load
+            issuing = (sums + PORTS * loading + 2) / target.issue_width
+            bound = max(sums / target.multipliers, 1.08 * LATENCY, loading, issuing)
+            mean += row_share * column_share * (bound + loading / 4 + columns * SECOND_CACHE_CYCLES)
+    return mean
 
 
 def _in_place_penalty(factor: Multiplicand, summed: Sequence[Axis], target: Target) -> float:
@@ -250,56 +268,72 @@ def left_packing_cycles(left: Multiplicand, summed: Sequence[Axis], target: Targ
     return 0.5 if is_strided(left, summed, target) else 0
 
 
-def _outer_product_tiles(
-    contraction: Contraction, left: Multiplicand, right: Multiplicand, target: Target
-) -> Iterator[Tile]:
-    """Lanes along an output axis: elements of `left` are broadcast, and `right` may be packed."""
-    stage, terms = contraction.stage, likely_volume(contraction.summed)
-    converting = left_packing_cycles(left, contraction.summed, target)
-    is_jumping = not converting and left.step_bytes(contraction.summed[-1]) >= PREFETCHED_RUN_BYTES
-    jumping, decoded = JUMP_CYCLES if is_jumping else 0, inner_work(right.value, stage)
-    for lane, row_axis in itertools.product(right.own, left.own):
-        width = width_for(lane, _lanes(contraction, target))
-        if width <= 1:
-            continue
-        reading = compute_cycles([decoded], lane, width)
+class _OuterProducts:
+    """Tiles with lanes along an output axis: elements of `left` are broadcast, and `right` may be packed."""
+
+    def __init__(
+        self, contraction: Contraction, left: Multiplicand, right: Multiplicand, lane: Axis, target: Target
+    ) -> None:
+        self.contraction, self.left, self.right, self.lane, self.target = contraction, left, right, lane, target
+        stage, summed = contraction.stage, contraction.summed
+        self.width = width = width_for(lane, _lanes(contraction, target))
+        self.converting = left_packing_cycles(left, summed, target)
+        is_jumping = not self.converting and left.step_bytes(summed[-1]) >= PREFETCHED_RUN_BYTES
+        self.jumping = JUMP_CYCLES if is_jumping else 0
+        decoded = inner_work(right.value, stage)
+        self.reading = compute_cycles([decoded], lane, width)
         if any(lane.symbol in symbols(guard) for guard in right.source.guards):
-            reading += MASK_CYCLES
-        packing = (2 + compute_cycles([decoded], lane, width, contraction.summed)) / right.blocks
-        penalty = _in_place_penalty(right, contraction.summed, target)
+            self.reading += MASK_CYCLES
+        self.packing = (2 + compute_cycles([decoded], lane, width, summed)) / right.blocks
+        self.penalty = _in_place_penalty(right, summed, target)
+        self.storing = functools.cache(functools.partial(store_cycles, stage, lane, width))
+        """Of one vector, by the axes along which the tile could transpose it."""
+        self.has_few_rows = likely_volume(left.own) <= MOST_DECODING_ROWS
+
+    def _row_loads(self, row_axis: Axis) -> tuple[float, float]:
+        """The cycles to load an element of `left`: with few rows, and with more rows than a cache has ways."""
+        left, step = self.left, self.left.step_bytes(row_axis)
+        is_scattered = any(left.step_bytes(axis) < step for axis in left.own if axis.likely > LATENCY)
+        usual = (SCATTERED_LOADS if is_scattered else 1) / PORTS
         # Rows at a run-time distance each take a register for their address, and there are few of those too.
-        is_far = left.step_bytes(row_axis) % PAGE_BYTES == 0 or not left.has_constant_step(row_axis)
-        is_aliased = not converting and is_far
-        steps = (left.step_bytes(axis) for axis in left.own if axis.likely > LATENCY)
-        row_loads = SCATTERED_LOADS if any(step < left.step_bytes(row_axis) for step in steps) else 1
-        others = [axis for axis in right.own if axis is not lane]
-        for column_axis in [lane, *others[-1:]]:
-            most_columns = pieces(lane.likely, width) if column_axis is lane else column_axis.likely
-            storing = {}
-            if right.is_decoded and likely_volume(left.own) <= MOST_DECODING_ROWS:
-                most_columns = min(most_columns, 2)
-            for rows, columns in _shapes(contraction, row_axis.likely, most_columns, target):
-                copied = ((row_axis, rows), (column_axis, columns))
-                partners = tuple(axis for axis, count in copied if axis is not lane and 1 < count <= width)
-                if partners not in storing:
-                    storing[partners] = store_cycles(stage, lane, width, partners)
-                tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
-                strips, panels = tile.mean_count(left.own), tile.mean_count(right.own)
-                ending = TILE_CYCLES + rows * (columns * storing[partners] + ROW_CYCLES)
-                ending += terms * (rows * converting / min(panels, PANELS_PER_PACKING) + jumping)
-                row_load = (2 if is_aliased and rows > CACHE_WAYS else row_loads) / PORTS
-                in_place = (
-                    terms
-                    * _mean_step_cycles(contraction, tile, row_load, reading, target=target)
-                    * (penalty if strips > 2 else 1)
-                )
-                if not right.is_decoded or likely_volume(left.own) <= MOST_DECODING_ROWS or not right.is_operand:
-                    yield tile._replace(cycles=panels * strips * (in_place + ending))
-                packed = strips * (
-                    terms * _mean_step_cycles(contraction, tile, row_load, 1 / PORTS, target=target) + ending
-                )
-                if right.can_be_packed:
-                    yield tile._replace(cycles=panels * (packed + terms * columns * packing), pack_cycles=packing)
+        is_far = step % PAGE_BYTES == 0 or not left.has_constant_step(row_axis)
+        return usual, 2 / PORTS if is_far and not self.converting else usual
+
+    def _most_columns(self, column_axis: Axis) -> int:
+        count = pieces(column_axis.likely, self.width) if column_axis is self.lane else column_axis.likely
+        return min(count, 2 if self.right.is_decoded and self.has_few_rows else MOST_COLUMNS)
+
+    def _along(self, row_axis: Axis, column_axis: Axis) -> Iterator[Tile]:
+        contraction, left, right, target = self.contraction, self.left, self.right, self.target
+        lane, width, terms = self.lane, self.width, likely_volume(contraction.summed)
+        row_sides = _sides(left, row_axis, min(row_axis.likely, MOST_ROWS), lane, width)
+        column_sides = _sides(right, column_axis, self._most_columns(column_axis), lane, width)
+        usual_load, crowded_load = self._row_loads(row_axis)
+        can_be_packed = right.can_be_packed
+        can_stay = not right.is_decoded or self.has_few_rows or not right.is_operand
+        for rows, columns in _shapes(_spare_registers(contraction, target), len(row_sides), len(column_sides)):
+            sides, shape = (row_sides[rows], column_sides[columns]), (row_axis, rows, column_axis, columns)
+            strips, panels = sides[0].tiles, sides[1].tiles
+            partners: tuple[Axis, ...] = (row_axis,) if 1 < rows <= width else ()
+            if column_axis is not lane and 1 < columns <= width:
+                partners += (column_axis,)
+            ending = TILE_CYCLES + rows * (columns * self.storing(partners) + ROW_CYCLES)
+            ending += terms * (rows * self.converting / min(panels, PANELS_PER_PACKING) + self.jumping)
+            row_load = crowded_load if rows > CACHE_WAYS else usual_load
+            if can_stay:
+                step = _step_cycles(contraction.instructions, *sides, row_load, self.reading, target)
+                summing = terms * step * (self.penalty if strips > 2 else 1)
+                yield Tile(panels * strips * (summing + ending), left, right, lane, width, *shape)
+            if can_be_packed:
+                step = _step_cycles(contraction.instructions, *sides, row_load, 1 / PORTS, target)
+                cycles = panels * (strips * (terms * step + ending) + terms * columns * self.packing)
+                yield Tile(cycles, left, right, lane, width, *shape, self.packing)
+
+    def tiles(self) -> Iterator[Tile]:
+        if self.width > 1:
+            others = [axis for axis in self.right.own if axis is not self.lane]
+            for row_axis, column_axis in itertools.product(self.left.own, [self.lane, *others[-1:]]):
+                yield from self._along(row_axis, column_axis)
 
 
 def _dot_product_tiles(
@@ -310,23 +344,26 @@ def _dot_product_tiles(
     width = width_for(lane, _lanes(contraction, target))
     if width == 1 or left.nbytes > right.nbytes:
         return
-    readings = [compute_cycles([factor.value], lane, width) for factor in (left, right)]
+    row_load, column_load = (compute_cycles([factor.value], lane, width) for factor in (left, right))
     ending = ACROSS_LANES + store_cycles(contraction.stage, None, 1)
     # All of `left` passes by each tile of `right`, and from beyond the first cache it comes at half the rate.
     per_batch = left.nbytes // likely_volume(contraction.batch)
     if per_batch > target.l1_bytes // 2:
-        readings[0] *= 4 if per_batch <= target.l2_bytes // 2 else 10
+        row_load *= 4 if per_batch <= target.l2_bytes // 2 else 10
     # Without an instruction for them, halves take several registers to widen.
     is_decoded = not target.has_f16c and dtypes.float16 in (left.source.dtype, right.source.dtype)
-    for rows, columns in _shapes(contraction, row_axis.likely, 1 if is_decoded else column_axis.likely, target):
-        tile = Tile(0, left, right, lane, width, row_axis, rows, column_axis, columns)
-        summing = tile.mean_count(contraction.summed) * _mean_step_cycles(contraction, tile, *readings, target=target)
-        yield tile._replace(
-            cycles=tile.mean_count(left.own + right.own) * (summing + TILE_CYCLES + rows * columns * ending)
-        )
+    row_sides = _sides(left, row_axis, min(row_axis.likely, MOST_ROWS), lane, width)
+    column_sides = _sides(right, column_axis, 1 if is_decoded else min(column_axis.likely, MOST_COLUMNS), lane, width)
+    steps = math.prod(_mean_tiles(axis, width if axis is lane else 1) for axis in contraction.summed)
+    for rows, columns in _shapes(_spare_registers(contraction, target), len(row_sides), len(column_sides)):
+        sides = row_sides[rows], column_sides[columns]
+        summing = steps * _step_cycles(contraction.instructions, *sides, row_load, column_load, target)
+        cycles = sides[0].tiles * sides[1].tiles * (summing + TILE_CYCLES + rows * columns * ending)
+        yield Tile(cycles, left, right, lane, width, row_axis, rows, column_axis, columns)
 
 
 def priced_tiles(contraction: Contraction, target: Target) -> Iterator[Tile]:
     for left, right in itertools.permutations(contraction.factors):
-        yield from _outer_product_tiles(contraction, left, right, target)
+        for lane in right.own:
+            yield from _OuterProducts(contraction, left, right, lane, target).tiles()
         yield from _dot_product_tiles(contraction, left, right, target)
