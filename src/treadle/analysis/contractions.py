@@ -21,15 +21,25 @@ MOST_TERM_COST = 12
 
 
 class TermFactor(NamedTuple):
-    """`base`, with the axis of a term that each of its axes runs along. Axes of size 1 are left out."""
+    """An operand of a reduction's term, seen through the views that only broadcast it or reorder its axes."""
 
     base: Node
     along: dict[int, int]
+    """For each axis of `base`, its label: the axis of the term that it runs along. Axes of size 1 are left out."""
 
     @property
     def axes(self) -> set[int]:
-        """Those of the term that it varies along."""
+        """The axes of the term that the factor varies along."""
         return set() if self.base.op is Op.CONSTANT else {*self.along.values()}
+
+    @property
+    def innermost(self) -> int | None:
+        """The axis of the term along which the elements of `base` are neighbours. None for a single element."""
+        return self.along[max(self.along)] if self.along else None
+
+    def expanded(self, shape: Shape) -> Node:
+        """The factor in a term of this shape."""
+        return arranged(self, len(shape)).expand(shape)
 
 
 Labels: TypeAlias = tuple[tuple[int, int], ...]
@@ -43,7 +53,7 @@ def _own_labels(shape: Shape) -> Labels:
 
 @functools.lru_cache(4096)
 def _source_labels(op: Op, arg: Any, shape: Shape, source: Shape, labels: Labels) -> Labels | None:
-    """Those of a view's source, given the view's own. None if the view merges or splits axes."""
+    """The labels of a view's source, given the view's own. None if the view merges or splits axes."""
     along = dict(labels)
     if op is Op.EXPAND:
         return tuple((axis, along[axis]) for axis in long_axes(source))
@@ -79,7 +89,7 @@ def is_sum(node: Node) -> bool:
 
 
 def term_operands(reduction: Node) -> list[Node]:
-    """What the term computes with, element by element, apart from constants. None if it computes much."""
+    """What the term computes with, element by element, apart from constants. Empty above `MOST_TERM_COST`."""
     (term,) = reduction.sources
     if term.op is Op.MUL and not any(each.op.kind is Kind.ELEMENTWISE for each in term.sources):
         return list(term.sources)

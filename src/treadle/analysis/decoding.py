@@ -14,7 +14,7 @@ from treadle.ir.shape import capacity
 MOST_STEPS = 120
 """Ops and views in one decoding. The most intricate of GGUF's formats has about half as many."""
 FEWEST_BITS = 1
-"""For each value. With fewer, the values come from a formula and not from codes, as random numbers do."""
+"""Of codes, for each value. With fewer, the values come from a formula and not from codes, as random numbers do."""
 _NEVER_DECODING = (Op.PARAMETER, Op.WINDOW, Op.GATHER)
 
 

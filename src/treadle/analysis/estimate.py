@@ -16,6 +16,10 @@ from treadle.targets.target import Target
 
 MOST_OPS = 200
 """In one stage. Code generation takes more than linear time, and registers run out."""
+MOST_INPUTS, MOST_WORK = 8, 1000
+"""An estimate stops growing at these, since the node is then far from cheap. A long chain thus takes linear time."""
+LEAST_SYNTHETIC_EXPANSION = 8
+"""A broadcast with this many copies of each element reads next to no memory."""
 
 
 class Estimate(NamedTuple):
@@ -42,6 +46,7 @@ class Estimates(dict[Node, Estimate]):
     def __init__(self, order: Sequence[Node], target: Target) -> None:
         self.costs = CostModel(target)
         self.place = {node: place for place, node in enumerate(order)}
+        """Each node's position in the graph's order."""
         self._readers = Counter([source for node in order for source in {*node.sources}])
         self._operands: dict[Node, list[Node]] = {}
         self.synthetic: set[Node] = set()
@@ -51,15 +56,19 @@ class Estimates(dict[Node, Estimate]):
         has_codes = any(_is_stored(node) and node.dtype.is_integer and len(node.shape) > 1 for node in order)
         for node in order:
             self[node] = self._estimate(node)
-            if has_codes and node.op is Op.REDUCE and node.sources[0].op is Op.MUL:
-                for factor in node.sources[0].sources:
-                    self.decoding |= decoding_steps(as_factor(factor).base, _is_stored)
-            elif has_codes and node.op is Op.GATHER and node.dtype.is_float:
-                self.decoding |= decoding_steps(node.sources[0], _is_stored)
-            is_broadcast = node.op is Op.EXPAND and 8 * self[node].distinct <= self[node].size
+            if has_codes:
+                self._note_decoding(node)
+            is_broadcast = node.op is Op.EXPAND and LEAST_SYNTHETIC_EXPANSION * self[node].distinct <= self[node].size
             is_derived = node.op.kind in (Kind.ELEMENTWISE, Kind.VIEW) and self.synthetic.issuperset(node.sources)
             if node.op in (Op.CONSTANT, Op.IOTA, Op.SIZE) or is_broadcast or is_derived:
                 self.synthetic.add(node)
+
+    def _note_decoding(self, node: Node) -> None:
+        if node.op is Op.REDUCE and node.sources[0].op is Op.MUL:
+            for factor in node.sources[0].sources:
+                self.decoding |= decoding_steps(as_factor(factor).base, _is_stored)
+        elif node.op is Op.GATHER and node.dtype.is_float:
+            self.decoding |= decoding_steps(node.sources[0], _is_stored)
 
     def is_cheap(self, node: Node) -> bool:
         own = self[node]
@@ -69,6 +78,7 @@ class Estimates(dict[Node, Estimate]):
         return self._readers[node] == 1
 
     def _as_source(self, node: Node) -> Estimate:
+        """What `node` adds to a reader's estimate. One that is costly and shared will probably be stored."""
         own = self[node]
         if self._readers[node] == 1 or self.is_cheap(node):
             return own
@@ -98,21 +108,20 @@ class Estimates(dict[Node, Estimate]):
             work, inputs, owns_reduction = work + each.work, inputs | each.inputs, owns_reduction or each.owns_reduction
             if each.reduction and (reduction is None or self.place[each.reduction] > self.place[reduction]):
                 reduction = each.reduction
-        if len(inputs) > 8:
-            inputs = frozenset(sorted(inputs, key=self.place.__getitem__)[-8:])
-        work = min(node.op.cost + work, 1000)
+        if len(inputs) > MOST_INPUTS:
+            inputs = frozenset(sorted(inputs, key=self.place.__getitem__)[-MOST_INPUTS:])
+        work = min(node.op.cost + work, MOST_WORK)
         return Estimate(size, distinct, work, inputs, reduction, owns_reduction, is_rearranged and is_broadcast)
 
     def operands(self, reduction: Node) -> list[Node]:
-        """Those of a contraction's term, every element of which takes part many times. None for other reductions."""
+        """The operands of a contraction's term, whose elements all take part many times. Empty for other reductions."""
         if reduction not in self._operands:
             operands, (term,) = term_operands(reduction), reduction.sources
             is_reused = all(2 * self[each].distinct <= self[term].size for each in operands)
             # Overlapping windows reuse a factor too, though it lacks no axis.
             is_product = term.op is Op.MUL and operands == list(term.sources)
-            self._operands[reduction] = (
-                operands if is_reused and (is_product or are_crossed(reduction, operands)) else []
-            )
+            is_contraction = is_reused and (is_product or are_crossed(reduction, operands))
+            self._operands[reduction] = operands if is_contraction else []
         return self._operands[reduction]
 
     def is_contraction(self, node: Node) -> bool:
@@ -126,11 +135,10 @@ class Estimates(dict[Node, Estimate]):
 
     def streams_matrix(self, node: Node | None) -> bool:
         """Whether `node` sums a vector times a large stored matrix, or a quantised one, that nothing else reads."""
-        if (
-            node is None
-            or (term := node.sources[0]).op is not Op.MUL
-            or not self.costs.is_worth_threads(self[term].size)
-        ):
+        if node is None:
+            return False
+        term = node.sources[0]
+        if term.op is not Op.MUL or not self.costs.is_worth_threads(self[term].size):
             return False
         vector, matrix = sorted(term.sources, key=lambda each: self[each].distinct)
         base = as_factor(matrix).base

@@ -17,9 +17,11 @@ from treadle.ir.ops import STORED, Kind, Op
 WIDENING = 2
 """A result this many times larger than its factors costs more to store than they cost to read again."""
 RECOMPUTED_WIDENING = 4
+"""As `WIDENING`, for a contraction that several kernels would each compute."""
 RECOMPUTED_TERMS = 256
 """With more terms in each element, computing it again for every reader costs too much time for the memory saved."""
 MOST_ORIGINS = 4
+"""Contractions that one rematerialised node may be made from. Its kernel computes a tile of each."""
 
 
 class Rows(NamedTuple):
@@ -35,36 +37,45 @@ class Rematerialisation:
 
     def __init__(self, order: Sequence[Node], outputs: Sequence[Node], estimates: Estimates, policy: Policy) -> None:
         self._estimates, self._policy = estimates, policy
-        origins: dict[Node, frozenset[Node]] = {}
-        readers: Counter[Node] = Counter()
-        barred, returned = set(policy.refused), set(outputs)
-        for node in order:
-            if node.op is not Op.REDUCE and origins.keys().isdisjoint(node.sources):
-                continue
-            found = frozenset().union(*(origins[source] for source in node.sources if source in origins))
-            if node.op is Op.REDUCE and estimates.is_contraction(node):
-                readers.update(found)
-                found = frozenset([node] if policy.pcontig and self._is_wide(node) else ())
-            elif node.op is Op.REDUCE:
-                found = frozenset()
-            is_rearranged = node.op.kind is not Kind.VIEW or node.op in (Op.RESHAPE, Op.PERMUTE, Op.EXPAND)
-            if node in returned or node.op.kind in STORED or not is_rearranged or len(found) > MOST_ORIGINS:
-                barred |= found
-            elif found:
-                origins[node] = found
-        self._escaped = frozenset(barred)
-        barred.update(node for node, count in readers.items() if count > 1 and not self._is_recomputed(node))
-        self._reached, self._barred = origins, barred
+        self._reached: dict[Node, frozenset[Node]] = {}
+        """For each node, the wide contractions that lead to it through elementwise work and rearranging views."""
+        self._escaped = set(policy.refused)
+        """The contractions that lead to something which must be stored, or which cannot be computed by tiles."""
+        readers = self._follow_contractions(order, set(outputs))
+        shared = (node for node, count in readers.items() if count > 1)
+        self._barred = self._escaped | {node for node in shared if not self._is_recomputed(node)}
+        """The wide contractions that are stored after all."""
         self.origins = {
             node: own
-            for node, found in origins.items()
-            if (own := {each for each in found - barred if estimates[each].size == estimates[node].size})
+            for node, found in self._reached.items()
+            if (own := {each for each in found - self._barred if estimates[each].size == estimates[node].size})
         }
+        """For each rematerialised node, the contractions that it is made from."""
+
+    def _follow_contractions(self, order: Sequence[Node], outputs: set[Node]) -> Counter[Node]:
+        """Fills `_reached` and `_escaped`. Gives how many other contractions read each wide one."""
+        reached = self._reached
+        readers: Counter[Node] = Counter()
+        for node in order:
+            if node.op is not Op.REDUCE and reached.keys().isdisjoint(node.sources):
+                continue
+            found = frozenset().union(*(reached[source] for source in node.sources if source in reached))
+            if node.op is Op.REDUCE and self._estimates.is_contraction(node):
+                readers.update(found)
+                found = frozenset([node] if self._policy.pcontig and self._is_wide(node) else ())
+            elif node.op is Op.REDUCE:
+                found = frozenset()
+            breaks_tiles = node.op.kind is Kind.VIEW and node.op not in (Op.RESHAPE, Op.PERMUTE, Op.EXPAND)
+            if node in outputs or node.op.kind in STORED or breaks_tiles or len(found) > MOST_ORIGINS:
+                self._escaped |= found
+            elif found:
+                reached[node] = found
+        return readers
 
     def _widening(self, node: Node) -> float:
-        return self._estimates[node].size / sum(
-            self._estimates[each].distinct for each in self._estimates.operands(node)
-        )
+        """How many times larger a contraction is than its factors."""
+        read = sum(self._estimates[each].distinct for each in self._estimates.operands(node))
+        return self._estimates[node].size / read
 
     def _bytes(self, node: Node) -> int:
         return self._estimates[node].size * node.dtype.itemsize
@@ -74,10 +85,10 @@ class Rematerialisation:
         return self._policy.pcontig == 2 or (is_large and self._widening(node) >= WIDENING)
 
     def _is_recomputed(self, node: Node) -> bool:
+        """Whether a wide contraction is worth computing once in each of several kernels."""
         terms = self._estimates[node.sources[0]].size // self._estimates[node].size
-        is_huge = (
-            self._estimates.costs.reaches_memory(self._bytes(node)) and self._widening(node) >= RECOMPUTED_WIDENING
-        )
+        reaches_memory = self._estimates.costs.reaches_memory(self._bytes(node))
+        is_huge = reaches_memory and self._widening(node) >= RECOMPUTED_WIDENING
         return terms <= RECOMPUTED_TERMS and (is_huge or (self._policy.pcontig == 2 and self._widening(node) > 1))
 
     def refusal(self, contraction: Node) -> Reason | None:
@@ -91,6 +102,7 @@ class Rematerialisation:
         return Reason.NOT_WORTH_REPEATING if contraction in self._barred else None
 
     def is_read_by(self, reduction: Node) -> bool:
+        """Whether the term of `reduction` is made from a rematerialised contraction."""
         return not self._reached.get(reduction.sources[0], frozenset()) <= self._barred
 
     def rows_of(self, reduction: Node) -> set[Rows]:
