@@ -36,7 +36,7 @@ def scan_by_pairs(
             return values
         half = size // 2
         first = ceil_divide(size, beyond)  # 1, or 0 if there is no element. Asking which would narrow a trace.
-        later = size - half - first
+        later = size - half - first  # The even places after the first.
         pairs = combine(taken(values, Span(0, half, 2)), taken(values, Span(1, half, 2)))
         odds = scanned([pair.apply(Op.CONTIGUOUS) for pair in pairs], half, levels - 1)
         evens = taken(values, Span(0, first))

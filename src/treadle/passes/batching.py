@@ -8,15 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from treadle.ir.dimensions import (
-    is_number,
-)
+from treadle.ir.dimensions import is_number
 from treadle.ir.index import Index
 from treadle.ir.loop import Loop, closed_loop, loop_index, row, stand_ins
 from treadle.ir.node import AnyOperation, Node, call_results, constant, parameter, topological_order, with_size
 from treadle.ir.ops import Kind, Op, Span
 from treadle.ir.sharding import moved
 from treadle.ir.turns import is_turn
+from treadle.passes.loops import looped
 from treadle.passes.rule_table import RuleTable
 from treadle.support.recorder import recorder
 
@@ -26,7 +25,7 @@ class Batched(NamedTuple):
 
     node: Node
     varies: bool = False
-    """It differs between the examples, and so has an axis for them."""
+    """Whether the node differs between the examples, and so has an axis for them."""
 
 
 class Batch(NamedTuple):
@@ -140,14 +139,16 @@ def _custom(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batche
     """A kernel's axes are its author's, so it runs once for each example."""
     if batch.size == 0:
         return [Batched(constant(0, (0, *shape), dtype, device), True) for shape, dtype, device in call.arg.types]
-    index, outer = loop_index(batch.size), [each.node for each in sources]
-    inner = stand_ins(outer)
-    operands = [row(node, index.index) if each.varies else node for node, each in zip(inner, sources)]
-    results = call_results(Op.CUSTOM, operands, call.arg)
-    return [Batched(stack, True) for stack in closed_loop(batch.size, index, {}, dict(zip(inner, outer)), results)]
+
+    def one_example(index: Index, inner: list[Node]) -> list[Node]:
+        operands = [row(node, index) if each.varies else node for node, each in zip(inner, sources)]
+        return call_results(Op.CUSTOM, operands, call.arg)
+
+    return [Batched(stack, True) for stack in looped(batch.size, [], [each.node for each in sources], one_example)]
 
 
 def _loop(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]:
+    """One loop for all examples. It diverges if its condition differs between them, and then every carry does too."""
     loop: Loop = call.arg
     body, count = loop.body, loop.body.carries
     index, inputs = loop_index(loop.trips), stand_ins(call.sources)
@@ -157,8 +158,8 @@ def _loop(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]
     # A carry is batched if it ever becomes so, which may take an iteration to reach each next one.
     are_batched = [each.varies for each in sources]
     while True:
-        starts = [Batched(batch.whole(each), True) if flag else each for each, flag in zip(sources, are_batched)]
-        inner = stand_ins([each.node for each in starts])
+        starts = [batch.whole(each) if is_batched else each.node for each, is_batched in zip(sources, are_batched)]
+        inner = stand_ins(starts)
         diverges = body.has_condition and are_batched[0]
         given = dict(zip(inputs, map(Batched, inner, are_batched)))
         results = batched(Batch(batch.size, inner[0] if diverges else running), iteration, given)
@@ -169,26 +170,33 @@ def _loop(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]
         for place in grown:
             are_batched[place] = True
 
-    carries = {node: start.node for node, start in zip(inner[:count], starts)}
-    captured = {node: start.node for node, start in zip(inner[count:], starts[count:])}
-    nexts = [batch.whole(each) if flag else each.node for each, flag in zip(results[:count], are_batched)]
+    carries, captured = dict(zip(inner[:count], starts)), dict(zip(inner[count:], starts[count:]))
+    nexts = [batch.whole(each) if is_batched else each.node for each, is_batched in zip(results[:count], are_batched)]
     if diverges:
-        # The loop goes on while any example does, and the others keep what they have.
-        if batch.running is not None:
-            carries[inner[0]] &= moved(batch.running, inner[0].device)
-        nexts = [new if is_turn(new) else _chosen(inner[0], new, old) for new, old in zip(nexts, inner)]
-        first = _any(carries[inner[0]])
-        carries, nexts = {parameter(*first.type): first, **carries}, [_any(nexts[0]), *nexts]
+        carries, nexts = _while_any_runs(batch, carries, nexts)
     elif running and batch.running:
         captured[running] = batch.running
     outputs = results[count:]
     nodes = [*nexts, *(each.node for each in outputs)]
-    ends = closed_loop(loop.trips, index, carries, captured, nodes, body.has_condition, body.is_checkpointed)[diverges:]
+    ends = closed_loop(loop.trips, index, carries, captured, nodes, body.has_condition, body.is_checkpointed)
+    if diverges:
+        del ends[0]  # The condition that was added.
     stacks = (
-        Batched(with_axis_moved(stack, 1, 0), True) if flag else Batched(stack)
-        for stack, (_, flag) in zip(ends[count:], outputs)
+        Batched(with_axis_moved(stack, 1, 0), True) if output.varies else Batched(stack)
+        for stack, output in zip(ends[count:], outputs)
     )
     return [*map(Batched, ends[:count], are_batched), *stacks]
+
+
+def _while_any_runs(batch: Batch, carries: dict[Node, Node], nexts: list[Node]) -> tuple[dict[Node, Node], list[Node]]:
+    """Adds a first carry, which keeps a loop going while any example does. Finished ones keep what they have."""
+    conditions = next(iter(carries))
+    at_start = carries[conditions]
+    if batch.running is not None:
+        at_start &= moved(batch.running, conditions.device)
+    nexts = [new if is_turn(new) else _chosen(conditions, new, old) for new, old in zip(nexts, carries)]
+    is_entered = _any(at_start)
+    return {parameter(*is_entered.type): is_entered, **carries, conditions: at_start}, [_any(nexts[0]), *nexts]
 
 
 def _any(flags: Node) -> Node:
@@ -228,7 +236,8 @@ def _call(batch: Batch, call: Node, sources: Sequence[Batched]) -> list[Batched]
 
 def _value(batch: Batch, node: Node, sources: Sequence[Batched]) -> Batched:
     if any(each.varies for each in sources):
-        return Batched(RULES[node.op](batch, node, sources), node.op not in (Op.AFTER, Op.PRINT) or sources[0].varies)
+        is_first_source = node.op in (Op.AFTER, Op.PRINT)  # These give it back, whatever the others are.
+        return Batched(RULES[node.op](batch, node, sources), sources[0].varies or not is_first_source)
     return Batched(node.with_sources(tuple(each.node for each in sources)))
 
 

@@ -39,7 +39,7 @@ class Pair(NamedTuple):
 
 
 def _product(x: Pair, y: Pair, summed: Sequence[int] = ()) -> Pair:
-    """Summed over some axes, it is four sums of real products, each of which can be tiled as any other."""
+    """`x * y`. Its sum over some axes is four sums of real products, each of which can be tiled as any other."""
 
     def times(left: Node, right: Node) -> Node:
         return (left * right).reduce(Op.ADD, summed)
@@ -62,9 +62,8 @@ def _by_parts(node: Node, sources: Sequence[Any]) -> Pair:
     real, imag = ([_part(each, is_imag) for each in sources] for is_imag in (False, True))
     real_arg = imag_arg = node.arg
     if node.op is Op.PAD:
-        real_arg, imag_arg = (
-            node.arg._replace(fill=Constant.of(fill, node.dtype.real)) for fill in (node.arg.fill.value, 0)
-        )
+        real_arg = node.arg._replace(fill=Constant.of(node.arg.fill.value, node.dtype.real))
+        imag_arg = node.arg._replace(fill=Constant.of(0, node.dtype.real))
     return Pair.of_parts(
         real[0].apply(node.op, *real[1:], arg=real_arg), imag[0].apply(node.op, *imag[1:], arg=imag_arg)
     )
@@ -152,4 +151,4 @@ def without_complex(graph: Graph) -> Graph:
     for node in recorder.attributed(topological_order([*inputs, *outputs])):
         sources = [done[source] for source in node.sources]
         done[node] = _complex_result(node, sources, done) if node.dtype.is_complex else _real_result(node, sources)
-    return graph.changed(*([_interleaved(done[node]) for node in nodes] for nodes in (inputs, outputs)))
+    return graph.changed([_interleaved(done[node]) for node in inputs], [_interleaved(done[node]) for node in outputs])

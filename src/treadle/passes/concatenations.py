@@ -14,12 +14,14 @@ from treadle.analysis.policy import Policy
 from treadle.ir.index import Index
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op, Span
-from treadle.passes.rewriting import has_opts
+from treadle.passes.rewriting import has_opts, reader_counts, rebuilt
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
+from treadle.targets.target import Target
 
 
 def _spans(concatenation: Node) -> list[Span]:
+    """Where each piece lies along the axis."""
     spans = []
     start: Index = 0
     for piece in concatenation.sources:
@@ -54,7 +56,7 @@ def _region(end: Node, piecewise: Mapping[Node, Node], readers: Counter[Node]) -
 
 
 def _pieces(region: Sequence[Node], concatenation: Node, done: Mapping[Node, Node]) -> list[Node]:
-    """Those of the region's last node."""
+    """The pieces of the region's last node, each computed by its own copy of the region."""
     axis, pieces = concatenation.arg, []
     for number, span in enumerate(_spans(concatenation)):
         own: dict[Node, Node] = {}
@@ -82,22 +84,22 @@ def _reduces_a_stack(node: Node, piecewise: Mapping[Node, Node]) -> bool:
 
 
 def _stored_anyway(order: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
-    takers = (node for node in order if node.op is Op.CONTIGUOUS or node.op.kind is Kind.CALL)
-    stored = [*outputs, *(source for node in takers for source in node.sources)]
+    readers = (node for node in order if node.op is Op.CONTIGUOUS or node.op.kind is Kind.CALL)
+    stored = [*outputs, *(source for node in readers for source in node.sources)]
     return [node.sources[0] if node.op is Op.RESHAPE else node for node in stored]
 
 
-def distribute_over_concatenations(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    order = topological_order(outputs)
-    if not (piecewise := _piecewise(order)):
-        return list(outputs)
+def _regions(
+    order: Sequence[Node], outputs: Sequence[Node], piecewise: Mapping[Node, Node], target: Target
+) -> dict[Node, list[Node]]:
+    """The reductions of stacks and the stored values that are worth computing piece by piece, each with its region."""
     reductions = [node for node in order if _reduces_a_stack(node, piecewise)]
     # Work on the way to a value that is not stored is inlined into its reader, at no cost.
     results = [node for node in _stored_anyway(order, outputs) if node in piecewise and node.op is not Op.CONCATENATE]
     if not (reductions or results) or any(map(has_opts, order)):
-        return list(outputs)
-    readers = Counter([*outputs, *(source for node in order for source in node.sources)])
-    estimates = Estimates(order, policy.target)
+        return {}
+    readers = reader_counts(order, outputs)
+    estimates = Estimates(order, target)
 
     def can_be_cut(region: Sequence[Node]) -> bool:
         """A slice of a reduction would take it out of the kernel that it shares with the region."""
@@ -114,18 +116,23 @@ def distribute_over_concatenations(outputs: Sequence[Node], policy: Policy) -> l
         # A cheap concatenation is inlined, which takes one kernel and not one for each piece.
         if region and not estimates.is_cheap(piecewise[node]) and can_be_cut(region):
             regions[node] = region
-    if not regions:
-        return list(outputs)
+    return regions
 
+
+def distribute_over_concatenations(outputs: Sequence[Node], policy: Policy) -> list[Node]:
+    order = topological_order(outputs)
+    piecewise = _piecewise(order)
+    if not piecewise or not (regions := _regions(order, outputs, piecewise, policy.target)):
+        return list(outputs)
     done: dict[Node, Node] = {}
     for node in recorder.attributed(order):
         if node not in regions:
-            done[node] = node.with_sources(tuple(done[source] for source in node.sources))
+            done[node] = rebuilt(node, done)
             continue
         concatenation = piecewise[regions[node][-1]]
-        first, *others = pieces = _pieces(regions[node], concatenation, done)
+        pieces = _pieces(regions[node], concatenation, done)
         if node.op is Op.REDUCE:
             done[node] = _in_pairs(node.arg.combine, pieces).reduce(node.arg.combine, node.arg.axes)
         else:
-            done[node] = first.apply(Op.CONCATENATE, *others, arg=concatenation.arg)
+            done[node] = pieces[0].apply(Op.CONCATENATE, *pieces[1:], arg=concatenation.arg)
     return [done[node] for node in outputs]

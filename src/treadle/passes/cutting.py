@@ -30,7 +30,7 @@ def handed_on(early: set[Node], later: Sequence[Node]) -> list[Node]:
 def cut_at_sizes(graph: Graph, count: int) -> list[Graph]:
     """The last `count` outputs of `graph` are sizes. Gives a graph for each, and then one for the other outputs.
 
-    Each gives its size, and then the values that later ones need. Those take them after the inputs that there were.
+    A size's graph gives that size, and then the values that later graphs need. These become further inputs of those.
     """
     if not count:
         return [graph]

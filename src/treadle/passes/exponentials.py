@@ -16,6 +16,7 @@ from treadle.analysis.policy import Policy
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
 from treadle.ir.pattern import Pattern
+from treadle.passes.rewriting import rebuilt
 from treadle.support.recorder import recorder
 
 MOST_OFFSETS = 2
@@ -92,5 +93,5 @@ def share_exponentials(outputs: Sequence[Node], policy: Policy) -> list[Node]:
                 exponent -= done[offset]
             done[node] = weights(row) * exponent.apply(Op.EXP).expand(node.shape)
         else:
-            done[node] = node.with_sources(tuple(done[source] for source in node.sources))
+            done[node] = rebuilt(node, done)
     return [done[node] for node in outputs]

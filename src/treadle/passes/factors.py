@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections import Counter
 from collections.abc import Container, Sequence
 
 from treadle.analysis.contractions import TermFactor, are_crossed, arranged, as_factor, is_sum, term_operands
@@ -17,7 +16,7 @@ from treadle.analysis.policy import Policy
 from treadle.analysis.shapes import long_axes
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
-from treadle.passes.rewriting import has_opts
+from treadle.passes.rewriting import has_opts, reader_counts, rebuilt
 from treadle.support.recorder import recorder
 
 LEAST_CONSTANT, GREATEST_CONSTANT = 1e-12, 1e12
@@ -73,7 +72,8 @@ def _merged(node: Node, shared: Container[Node]) -> Node:
     """A sum of sums as one sum, unless the inner sums are among the `shared` nodes."""
     if not is_sum(node):
         return node
-    inner, along = as_factor(view := node.sources[0])
+    (view,) = node.sources
+    inner, along = as_factor(view)
     if not is_sum(inner) or len(along) != len(long_axes(view.shape)):
         return node
     while view is not inner and view not in shared:
@@ -87,13 +87,12 @@ def _merged(node: Node, shared: Container[Node]) -> Node:
 
 def regroup_factors(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     order = topological_order(outputs)
-    readers = Counter([*outputs, *(source for node in order for source in node.sources)])
-    shared = {node for node, count in readers.items() if count > 1}
+    shared = {node for node, count in reader_counts(order, outputs).items() if count > 1}
     if all(_regrouped(_merged(node, shared)) is node for node in order) or any(map(has_opts, order)):
         return list(outputs)
     done: dict[Node, Node] = {}
     for node in recorder.attributed(order):
-        done[node] = _regrouped(_merged(node.with_sources(tuple(done[source] for source in node.sources)), shared))
+        done[node] = _regrouped(_merged(rebuilt(node, done), shared))
         if node in shared:
             shared.add(done[node])
     return [done[node] for node in outputs]

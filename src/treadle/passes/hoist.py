@@ -10,6 +10,7 @@ from treadle.ir.loop import Body, Loop, closed_loop, loop_index, stand_ins, subs
 from treadle.ir.node import Node, parameter, topological_order
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.passes.pack import pack_factors
+from treadle.passes.rewriting import rebuilt
 from treadle.passes.simplify import simplify
 from treadle.passes.sorting.lowering import lower_sorts
 from treadle.support.recorder import recorder
@@ -50,6 +51,7 @@ def _worth_hoisting(results: Sequence[Node], carries: Collection[Node], index: S
 
 
 def _hoisted(call: Node, target: Target, outer: frozenset[Symbol]) -> list[Node]:
+    """The results of the loop `call`, from one with no invariant work. `outer` has the indices of the loops around."""
     loop: Loop = call.arg
     index, inputs, count = loop_index(loop.trips), stand_ins(call.sources), loop.body.carries
     carries, captured = dict(zip(inputs[:count], call.sources)), dict(zip(inputs[count:], call.sources[count:]))
@@ -60,20 +62,19 @@ def _hoisted(call: Node, target: Target, outer: frozenset[Symbol]) -> list[Node]
     moved = {node: parameter(*node.type) for node in _worth_hoisting(results, carries, index)}
     captured |= dict(zip(moved.values(), substituted(list(moved), captured)))
     results = substituted(results, moved)
-    is_counted = outer.isdisjoint(symbols(loop.trips))
-    if not is_counted:
-        # A loop's bound is set as the run starts, so a count that depends on an outer loop's index becomes a condition.
-        def is_left(done: Index) -> Node:
-            return Node(Op.SIZE, (), loop.trips - done, (), dtypes.int64, call.device) > 0
+    if outer.isdisjoint(symbols(loop.trips)):
+        return closed_loop(loop.trips, index, carries, captured, results, loop.body.has_condition, written=loop.body)
 
-        first = parameter((), dtypes.bool, call.device)
-        start, again = is_left(0), is_left(index.index + 1)
-        if loop.body.has_condition:
-            start, again = start & call.sources[0], again & results[0]
-        carries, results = {first: start, **carries}, [again, *results]
-    has_condition = loop.body.has_condition or not is_counted
-    closed = closed_loop(loop.trips, index, carries, captured, results, has_condition, written=loop.body)
-    return closed[len(closed) - len(loop.body.graph.outputs) :]
+    # A loop's bound is set as the run starts, so a count that depends on an outer loop's index becomes a condition.
+    def has_more(finished: Index) -> Node:
+        return Node(Op.SIZE, (), loop.trips - finished, (), dtypes.int64, call.device) > 0
+
+    start, again = has_more(0), has_more(index.index + 1)
+    if loop.body.has_condition:
+        start, again = start & call.sources[0], again & results[0]
+    carries = {parameter(*start.type): start, **carries}
+    _, *ends = closed_loop(loop.trips, index, carries, captured, [again, *results], True, written=loop.body)
+    return ends
 
 
 def _is_unprepared(node: Node) -> bool:
@@ -86,6 +87,7 @@ def _same_work(call: Node) -> object:
 
 
 def _serves_for(fuller: Body, body: Body) -> bool:
+    """Whether the results of `fuller` start with all those of `body`."""
     is_alike = (fuller.carries, fuller.has_condition) == (body.carries, body.has_condition)
     return is_alike and fuller.graph.outputs[: len(body.graph.outputs)] == body.graph.outputs
 
@@ -103,10 +105,9 @@ def hoist_from_loops(outputs: Sequence[Node], target: Target, outer: frozenset[S
     made: dict[object, list[Node]] = {}
     results: dict[Node, list[Node]] = {}
     for node in recorder.attributed(order):
-        sources = tuple(done[source] for source in node.sources)
-        done[node] = node.with_sources(sources)
+        done[node] = rebuilt(node, done)
         if _is_unprepared(node):
-            fuller = fullest[_same_work(node)]
+            fuller, sources = fullest[_same_work(node)], done[node].sources
             loop = fuller if _serves_for(fuller.body, node.arg.body) else node.arg
             if (loop, sources) not in made:
                 made[loop, sources] = _hoisted(Node(Op.LOOP, sources, loop, *node.type), target, outer)

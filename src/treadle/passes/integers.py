@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.analysis.contractions import are_crossed, arranged, as_factor
+from treadle.analysis.contractions import are_crossed, as_factor
 from treadle.analysis.policy import Policy
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.index import product
@@ -27,12 +27,13 @@ from treadle.targets.target import Target
 
 BYTES = (dtypes.int8, dtypes.uint8)
 FEWEST_PRODUCTS = 1 << 12
+"""A sum with fewer terms in all is too short for a matrix unit to matter."""
 FEWEST_USES = 32
 """A factor whose elements are each used this often is worth storing in 16 bits, so that it is read in place."""
 
 
-class _Factor(NamedTuple):
-    """The `views` of `codes - zero`, outermost first. `zero` has the type of the sum."""
+class _Quantised(NamedTuple):
+    """A factor that is `views`, outermost first, of `codes - zero`. The zero point has the dtype of the sum."""
 
     views: list[Node]
     codes: Node
@@ -54,33 +55,33 @@ def _is_byte(zero: Node) -> bool:
     return abs(base.arg.value) <= 255 if base.op is Op.CONSTANT else _codes_in(base) is not None
 
 
-def _as_factor(node: Node) -> _Factor | None:
+def _as_quantised(node: Node) -> _Quantised | None:
     views = []
     while node.op in REARRANGING or node.op.kind is Kind.IDENTITY or (node.op is Op.PAD and not node.arg.fill.value):
         views.append(node)
         node = node.sources[0]
     if codes := _codes_in(node):
-        return _Factor(views, codes, None)
+        return _Quantised(views, codes, None)
     if node.op is Op.SUB and (codes := _codes_in(node.sources[0])) and _is_byte(node.sources[1]):
-        return _Factor(views, codes, node.sources[1])
+        return _Quantised(views, codes, node.sources[1])
     return None
 
 
-def _in_halves(node: Node, factors: Sequence[_Factor]) -> Node:
-    term, halves = node.sources[0], []
+def _in_16_bits(node: Node, factors: Sequence[_Quantised]) -> Node:
+    term, narrowed = node.sources[0], []
     for factor, whole in zip(factors, term.sources):
         values = factor.codes.cast(dtypes.int16)
         if factor.zero is not None:
             values -= factor.zero.cast(dtypes.int16)
-        base, along = as_factor(whole)
-        is_along_sum = bool(along) and along[max(along)] in node.arg.axes and base.op is not Op.WINDOW
+        seen = as_factor(whole)
+        is_along_sum = seen.innermost in node.arg.axes and seen.base.op is not Op.WINDOW
         if is_along_sum and capacity(term.shape) >= FEWEST_USES * capacity(values.shape):
             values = values.apply(Op.CONTIGUOUS)
-        halves.append(factor.viewed(values).cast(node.dtype))
-    return node.with_sources((halves[0] * halves[1],))
+        narrowed.append(factor.viewed(values).cast(node.dtype))
+    return node.with_sources((narrowed[0] * narrowed[1],))
 
 
-def _zero_point(node: Node, factor: _Factor, zero: Node | None) -> Node | None:
+def _zero_point(node: Node, factor: _Quantised, zero: Node | None) -> Node | None:
     """`zero` in the shape of the sum, if it is the same for all of a sum's terms."""
     if zero is None or any(view.op is Op.PAD for view in factor.views):
         return None
@@ -88,14 +89,15 @@ def _zero_point(node: Node, factor: _Factor, zero: Node | None) -> Node | None:
     if base.op is Op.CONSTANT:
         return node.filled(base.arg.value)
     if along:
-        base, along = point = as_factor(factor.viewed(zero))
-        return None if point.axes & {*node.arg.axes} else arranged(point, len(node.shape)).expand(node.shape)
+        point = as_factor(factor.viewed(zero))
+        return None if point.axes & {*node.arg.axes} else point.expanded(node.shape)
     return base.reshape(()).expand(node.shape)
 
 
-def _in_bytes(node: Node, factors: Sequence[_Factor], kinds: Sequence[DType]) -> Node | None:
+def _in_bytes(node: Node, factors: Sequence[_Quantised], byte_types: Sequence[DType]) -> Node | None:
+    """The sum by the identity above, or None if a zero point varies along it."""
     codes, zeros, axes = [], [], node.arg.axes
-    for factor, dtype in zip(factors, kinds):
+    for factor, dtype in zip(factors, byte_types):
         values, zero = factor.codes, factor.zero
         if values.dtype is not dtype:
             # Turning the top bit over adds 128 to a signed byte, and takes 128 from an unsigned one.
@@ -110,7 +112,7 @@ def _in_bytes(node: Node, factors: Sequence[_Factor], kinds: Sequence[DType]) ->
         zeros.append(point)
 
     def total(values: Node) -> Node:
-        """Once for each row or column, and not for each element of the result."""
+        """The sums of one factor: once for each row or column, and not for each element of the result."""
         narrow = values.sources[0] if values.op is Op.EXPAND else values
         shape = (whole if axis in axes else size for axis, (size, whole) in enumerate(zip(narrow.shape, values.shape)))
         return narrow.expand(shape).cast(node.dtype).reduce(Op.ADD, axes).expand(node.shape)
@@ -127,15 +129,15 @@ def _in_bytes(node: Node, factors: Sequence[_Factor], kinds: Sequence[DType]) ->
     return result
 
 
-def _byte_kinds(factors: Sequence[_Factor], target: Target) -> tuple[DType, ...] | None:
-    """The two dtypes, as near to those of the codes as may be, of a unit that is exact for all bytes."""
+def _byte_types(factors: Sequence[_Quantised], target: Target) -> tuple[DType, ...] | None:
+    """The factors' dtypes for a unit that is exact for all bytes. Of several, those that change the fewest codes."""
     units = (unit for unit in target.dot_units if unit.left in BYTES and unit.greatest_pair is None)
-    kinds = [pair for unit in units for pair in itertools.permutations((unit.left, unit.right))]
+    byte_types = [pair for unit in units for pair in itertools.permutations((unit.left, unit.right))]
 
-    def changed(pair: tuple[DType, ...]) -> int:
+    def codes_changed(pair: tuple[DType, ...]) -> int:
         return sum(capacity(each.codes.shape) for each, dtype in zip(factors, pair) if each.codes.dtype is not dtype)
 
-    return min(kinds, key=changed, default=None)
+    return min(byte_types, key=codes_changed, default=None)
 
 
 def is_integer_product(node: Node) -> bool:
@@ -145,23 +147,24 @@ def is_integer_product(node: Node) -> bool:
 
 
 def for_dot_unit(node: Node, target: Target) -> Node:
+    """`node` in a form that one of the target's units takes, or as it is if it has none."""
     if not is_integer_product(node):
         return node
     term = node.sources[0]
-    factors = [factor for factor in map(_as_factor, term.sources) if factor]
+    factors = [factor for factor in map(_as_quantised, term.sources) if factor]
     if len(factors) < 2:
         return node
-    kinds = _byte_kinds(factors, target)
-    is_plain = kinds and all(f.zero is None and f.codes.dtype is dtype for f, dtype in zip(factors, kinds))
-    if is_plain:
+    byte_types = _byte_types(factors, target)
+    has_zero_points = any(factor.zero is not None for factor in factors)
+    if not has_zero_points and byte_types == tuple(factor.codes.dtype for factor in factors):
         return node
     # With one row, the sums of the other factor would be a second pass over it.
-    if kinds and are_crossed(node, list(term.sources)) and (in_bytes := _in_bytes(node, factors, kinds)):
+    if byte_types and are_crossed(node, list(term.sources)) and (in_bytes := _in_bytes(node, factors, byte_types)):
         return in_bytes
     # In an unsigned sum, a negative difference has wrapped around, and so is not narrow.
-    is_signed = node.dtype is dtypes.int32 or all(factor.zero is None for factor in factors)
+    is_signed = node.dtype is dtypes.int32 or not has_zero_points
     has_unit = any(unit.left is dtypes.int16 for unit in target.dot_units)
-    return _in_halves(node, factors) if is_signed and has_unit else node
+    return _in_16_bits(node, factors) if is_signed and has_unit else node
 
 
 def narrow_factors(outputs: Sequence[Node], policy: Policy) -> list[Node]:

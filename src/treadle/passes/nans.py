@@ -15,14 +15,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from treadle.ir.dtype import Constant, dtypes
-from treadle.ir.loop import closed_loop, loop_index, stand_ins
+from treadle.ir.loop import loop_index, stand_ins
 from treadle.ir.node import Node, parameter, topological_order
 from treadle.ir.ops import COMPARISONS, Kind, Op, Reduction
+from treadle.passes.loops import closed_with_companions
+from treadle.passes.rewriting import rebuilt
 
 CODE = dtypes.uint32
 GIVEN = 1
 """The code of a NaN that was in an input, or that the user wrote. An operation's is the greater the earlier it is."""
 _FIRST_OF_VALUES, _FIRST_OF_GRADIENTS = 1 << 31, 1 << 30
+"""Codes count down from these. The greatest wins, so a forward operation is blamed before any gradient."""
 
 _OPPOSITE_INFINITIES, _ZERO_BY_ZERO = "from infinity less infinity", "from 0 / 0 or infinity / infinity"
 CAUSES = {
@@ -69,6 +72,12 @@ def greatest_code(codes: Node) -> Node:
     return codes.reduce(Op.MAX, range(len(codes.shape))).reshape(())
 
 
+def _fill_of(node: Node) -> Constant:
+    """The number that a CONSTANT or a PAD brings in."""
+    fill: Constant = node.arg if node.op is Op.CONSTANT else node.arg.fill
+    return fill
+
+
 def _constant_in(node: Node) -> Constant | None:
     while node.op in (Op.EXPAND, Op.RESHAPE):
         node = node.sources[0]
@@ -76,7 +85,7 @@ def _constant_in(node: Node) -> Constant | None:
 
 
 def _is_test(comparison: Node) -> bool:
-    """Whether it asks if a value is NaN or infinite, which is how a program sets about masking one."""
+    """Whether `comparison` asks if a value is NaN or infinite, which is how a program sets about masking one."""
     left, right = comparison.sources
     return left is right or any(each and not math.isfinite(each.value) for each in map(_constant_in, (left, right)))
 
@@ -98,7 +107,7 @@ def _elementwise(node: Node, codes: Sequence[Codes]) -> Codes:
     if node.op is Op.WHERE:
         chosen = node.sources[0].where(*(_whole(each, node) for each in codes[1:])) if any(codes[1:]) else None
         return chosen if node.dtype.is_float else _greatest([codes[0], chosen])
-    if node.op is Op.AND and node.dtype is dtypes.bool:  # A sound False decides it.
+    if node.op is Op.AND and node.dtype is dtypes.bool:  # An operand that is False with no code decides the result.
         are_false = (each.equals(False) & _whole(own, node).equals(0) for each, own in zip(node.sources, codes))
         return functools.reduce(Node.__or__, are_false).where(0, _whole(_greatest(codes), node))
     if node.op in COMPARISONS and _is_test(node):
@@ -141,6 +150,8 @@ def _inherited(node: Node, known: Mapping[Node, Codes]) -> Codes:
 
 
 class NanTrails:
+    """Gives the nodes of a graph their codes. A bad element is one of the kind that is followed: here a NaN."""
+
     def __init__(self) -> None:
         self.makers: dict[int, Node] = {}
         """The operation of each code."""
@@ -151,19 +162,22 @@ class NanTrails:
     def _may_change(self, node: Node) -> bool:
         """Whether a float `node` may be bad where its sources are not, or the reverse."""
         if node.op in (Op.CONSTANT, Op.PAD):
-            return math.isnan((node.arg if node.op is Op.CONSTANT else node.arg.fill).value)
+            return math.isnan(_fill_of(node).value)
         if node.op in (Op.REDUCE, Op.PREFIX, Op.SCATTER):
             return node.arg.combine in (Op.ADD, Op.MUL)
         return node.op in CAUSES
 
     def _is_meant(self, node: Node) -> bool:
+        """Whether a bad element of `node` is one that the user wrote."""
         return node.op in (Op.CONSTANT, Op.PAD) and (node.origin is None or node.origin.method in _PLACING)
 
     def given_codes(self, node: Node) -> Codes:
         return self._is_bad(node).cast(CODE) if node.dtype.is_float else None
 
     def _with_own(self, node: Node, inherited: Codes) -> Node:
-        code = (_FIRST_OF_GRADIENTS if node.origin and node.origin.is_gradient else _FIRST_OF_VALUES) - len(self.makers)
+        """The codes of a node that may be a maker. Each bad element that has inherited no code gets the node's own."""
+        first = _FIRST_OF_GRADIENTS if node.origin and node.origin.is_gradient else _FIRST_OF_VALUES
+        code = first - len(self.makers)
         self.makers[code] = node
         if self._is_meant(node):
             code = GIVEN
@@ -177,27 +191,19 @@ class NanTrails:
         outer = dict(zip(inner, call.sources))
         coded = {node: parameter(node.shape, CODE, node.device) for node in inner if known[outer[node]]}
         while True:  # A carry may take an iteration to reach each next one.
-            results = self.of(loop.iteration(index.index, inner), {node: coded.get(node) for node in inner})
-            if not (grown := [node for node, (_, own) in zip(inner[:count], results) if own and node not in coded]):
+            found = self.of(loop.iteration(index.index, inner), {node: coded.get(node) for node in inner})
+            results, codes = [node for node, _ in found], [own for _, own in found]
+            grown = [node for node, own in zip(inner[:count], codes) if own and node not in coded]
+            if not grown:
                 break
             coded |= {node: parameter(node.shape, CODE, node.device) for node in grown}
         starts = {coded[node]: _whole(known[outer[node]], outer[node]) for node in coded}
-        carried = [number for number in range(count) if inner[number] in coded]
-        stacked = [number for number in range(count, len(results)) if results[number][1]]
+        carried = [place for place in range(count) if inner[place] in coded]
+        stacked = [place for place in range(count, len(results)) if codes[place]]
         carries = {node: outer[node] for node in inner[:count]}
-        carries |= {coded[inner[number]]: starts[coded[inner[number]]] for number in carried}
-        values, codes = [node for node, _ in results], [_whole(own, node) for node, own in results]
-        body = [
-            *values[:count],
-            *(codes[each] for each in carried),
-            *values[count:],
-            *(codes[each] for each in stacked),
-        ]
-        ends = iter(closed_loop(loop.trips, index, carries, outer | starts, body, loop.body.has_condition))
-        last, found = [next(ends) for _ in range(count)], {number: next(ends) for number in carried}
-        last += [next(ends) for _ in values[count:]]
-        found |= zip(stacked, ends)
-        return [(node, found.get(number)) for number, node in enumerate(last)]
+        carries |= {coded[node]: starts[coded[node]] for node in inner[:count] if node in coded}
+        companions = {place: _whole(codes[place], results[place]) for place in (*carried, *stacked)}
+        return list(zip(*closed_with_companions(loop, index, carries, outer | starts, results, companions)))
 
     def _through_kernel(self, result: Node, known: Mapping[Node, Codes]) -> Codes:
         """Any element of a custom kernel's operands may have gone anywhere."""
@@ -211,7 +217,7 @@ class NanTrails:
         for written in topological_order(outputs):
             if written in same:
                 continue
-            node, codes = written.with_sources(tuple(map(same.__getitem__, written.sources))), None
+            node, codes = rebuilt(written, same), None
             if node.op is Op.LOOP:
                 loops[node] = self._through_loop(node, known)
             elif node.op is Op.OUTPUT and node.sources[0] in loops:
@@ -222,13 +228,14 @@ class NanTrails:
                 node, codes = node.sources[0].apply(Op.CONTIGUOUS), known[node.sources[0]]
             elif node.op.kind is not Kind.CALL:
                 codes = _inherited(node, known)
-                codes = self._with_own(node, codes) if node.dtype.is_float and self._may_change(node) else codes
+                if node.dtype.is_float and self._may_change(node):
+                    codes = self._with_own(node, codes)
             same[written], known[node] = node, codes
         return [(same[node], known[same[node]]) for node in outputs]
 
 
 class InfinityTrails(NanTrails):
-    """These follow all that is not finite."""
+    """Here a bad element is any that is not finite."""
 
     def _is_bad(self, node: Node) -> Node:
         return (node.apply(Op.ABS) < math.inf).equals(False)
@@ -238,5 +245,5 @@ class InfinityTrails(NanTrails):
 
     def _may_change(self, node: Node) -> bool:
         if node.op in (Op.CONSTANT, Op.PAD):
-            return not math.isfinite((node.arg if node.op is Op.CONSTANT else node.arg.fill).value)
+            return not math.isfinite(_fill_of(node).value)
         return node.op.kind is Kind.ELEMENTWISE or node.op in CAUSES

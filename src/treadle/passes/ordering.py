@@ -1,4 +1,4 @@
-"""AFTER has done its work once the order of a graph's nodes is settled, and equal ones are no longer merged."""
+"""Removing AFTER, which has done its work once the order of nodes is settled and equal ones are no longer merged."""
 
 from __future__ import annotations
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Container, Sequence
 
-from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
+from treadle.analysis.contractions import TermFactor, as_factor, is_sum
 from treadle.analysis.roundings import is_ready_to_multiply
 from treadle.ir.graph import symbols_in
-from treadle.ir.index import Index
+from treadle.ir.index import Index, Shape
 from treadle.ir.node import Node, inverse_order, mapped, topological_order
 from treadle.ir.ops import Kind, Op
 from treadle.ir.shape import capacity
@@ -24,6 +24,27 @@ FEWEST_PRODUCTS = 1 << 16
 _WHOLE_VIEWS = (Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.ALIAS, Op.DETACH)
 
 
+def _panel_layout(shape: Shape, column: int, terms: Sequence[int], width: int, fields: int) -> tuple[Shape, list[int]]:
+    """The shape to cut a matrix into, and the order of that shape's axes in the packed copy.
+
+    The axis `column` is cut into panels of `width` lanes, and the first of `terms` into blocks of words of `fields`.
+    From the outside in, the copy has the panels, the terms, a block's words, a panel's lanes and a word's fields.
+    """
+    first = terms[0]
+    # A convolution's inner loop runs along the channels, so a block of those goes inside its taps.
+    block = width if len(terms) > 1 and shape[first] % (width * fields) == 0 else 1
+    inner_sizes = {first: (block, fields), column: (width,)}
+    sizes: dict[tuple[int, int], Index] = {}  # By an axis and the number of its part, where 0 is the outermost.
+    for axis, whole in enumerate(shape):
+        inner = inner_sizes.get(axis, ())
+        sizes[axis, 0] = whole // math.prod(inner)
+        sizes |= {(axis, part): size for part, size in enumerate(inner, 1) if size > 1}
+    parts = list(sizes)
+    inside = [*((axis, 0) for axis in terms), (first, 1), (column, 1), (first, 2)]
+    outside = [part for part in parts if part not in inside]
+    return tuple(sizes.values()), [parts.index(part) for part in (*outside, *inside) if part in sizes]
+
+
 def _packed(
     factor: Node, other: Node, summed: Sequence[int], width: int, fields: int, copies: dict[object, Node]
 ) -> Node:
@@ -32,25 +53,16 @@ def _packed(
     others = as_factor(other).along.values()
     columns = [axis for axis, label in along.items() if label not in others and label not in summed]
     rows = capacity(tuple(other.shape[label] for label in others if label not in along.values()))
-    terms = sorted((each for each in along if along[each] in summed), key=along.__getitem__)
+    terms = sorted((axis for axis in along if along[axis] in summed), key=along.__getitem__)
     if len(columns) != 1 or not terms or rows < FEWEST_PACKED_ROWS:
         return factor
-    (axis,), first = columns, terms[0]
-    if base.shape[axis] % width != 0 or base.shape[first] % fields != 0:
+    (column,) = columns
+    if base.shape[column] % width != 0 or base.shape[terms[0]] % fields != 0:
         return factor
-    # A convolution's inner loop runs along the channels, so a block of those goes inside its taps.
-    block = width if len(terms) > 1 and base.shape[first] % (width * fields) == 0 else 1
-    inner_sizes = {first: (block, fields), axis: (width,)}
-    sizes: dict[tuple[int, int], Index] = {}
-    for each, whole in enumerate(base.shape):
-        inner = inner_sizes.get(each, ())
-        sizes[each, 0] = whole // math.prod(inner)
-        sizes |= {(each, part): size for part, size in enumerate(inner, 1) if size > 1}
-    inside = [part for part in (*((each, 0) for each in terms), (first, 1), (axis, 1), (first, 2)) if part in sizes]
-    order = [[*sizes].index(part) for part in (*(each for each in sizes if each not in inside), *inside)]
-    copy = copies.setdefault((base, axis, *order), base.reshape(sizes.values()).permute(order).apply(Op.CONTIGUOUS))
+    shape, order = _panel_layout(base.shape, column, terms, width, fields)
+    copy = copies.setdefault((base, column, *order), base.reshape(shape).permute(order).apply(Op.CONTIGUOUS))
     panels = copy.permute(inverse_order(order)).reshape(base.shape)
-    return arranged(TermFactor(panels, along), len(factor.shape)).expand(factor.shape)
+    return TermFactor(panels, along).expanded(factor.shape)
 
 
 def _before_widening(factor: Node) -> Node:
@@ -58,7 +70,7 @@ def _before_widening(factor: Node) -> Node:
     base, along = as_factor(factor)
     if base.op is not Op.CAST or base.sources[0].dtype.itemsize >= base.dtype.itemsize:
         return factor
-    return arranged(TermFactor(base.sources[0], along), len(factor.shape)).expand(factor.shape)
+    return TermFactor(base.sources[0], along).expanded(factor.shape)
 
 
 def pack_factors(
@@ -109,10 +121,11 @@ def _steady_nodes(order: Sequence[Node], numbers: Collection[int]) -> set[Node]:
 
 
 def packed_inputs(outputs: Sequence[Node], numbers: Collection[int], target: Target) -> tuple[list[Node], list[Node]]:
-    """`pack_factors` for a jitted function, where the inputs with these `numbers` are steady."""
+    """`pack_factors` for a jitted function, where the inputs with these `numbers` are steady: the same in each call."""
     order = topological_order(outputs)
     if any(node.op is Op.ROUND_TO for node in order):
-        order = topological_order(outputs := simplify(outputs))  # That spells each rounding as casts.
+        outputs = simplify(outputs)  # That spells each rounding as casts.
+        order = topological_order(outputs)
     sums: list[Node] = []
     if any(map(is_integer_product, order)):
         written, outputs = set(order), mapped(outputs, lambda node: for_dot_unit(node, target))

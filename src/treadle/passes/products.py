@@ -10,9 +10,10 @@ from collections.abc import Sequence
 
 from treadle.analysis.policy import Policy
 from treadle.ir.dtype import dtypes
-from treadle.ir.node import Node, mapped, topological_order
+from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.ir.shape import capacity
+from treadle.passes.rewriting import mapped_where
 
 SHORT_PRODUCT = 128
 """Factors. The roundings of this many come to under 1e-5."""
@@ -29,6 +30,6 @@ def _in_float64(node: Node) -> Node:
 
 
 def widen_products(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    if policy.target.has_work_groups or not any(map(_is_long_product, topological_order(outputs))):
+    if policy.target.has_work_groups:
         return list(outputs)  # A GPU may have slow float64, or none.
-    return mapped(outputs, lambda node: _in_float64(node) if _is_long_product(node) else node)
+    return mapped_where(outputs, _is_long_product, _in_float64)

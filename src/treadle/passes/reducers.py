@@ -8,7 +8,6 @@ first reduction is finished from the states, a law of algebra merges them into t
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -21,7 +20,7 @@ from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op, Span
 from treadle.ir.pattern import Pattern
 from treadle.ir.shape import capacity
-from treadle.passes.rewriting import has_opts
+from treadle.passes.rewriting import has_opts, reader_counts, rebuilt, split_axis
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 from treadle.targets.target import Target
@@ -29,10 +28,11 @@ from treadle.targets.target import Target
 Axes: TypeAlias = Sequence[int]
 State: TypeAlias = tuple[Node, ...]
 CACHES_OF_VALUES = 4
-"""Fewer values than fill this many second caches are read again more cheaply than another kernel is started."""
+"""Fewer values than fill this many L2 caches are read again more cheaply than another kernel is started."""
 ROWS_OF_A_BLOCK = 32
-"""Where the lanes hold outputs. A prefetcher follows about this many rows side by side."""
-SHORTEST_IN_BLOCKS = 8
+"""A block's length where the lanes hold outputs. A prefetcher follows about this many rows side by side."""
+FEWEST_BLOCKS = 8
+"""A reduction of fewer blocks is left as it is."""
 
 
 class Reducer(NamedTuple):
@@ -136,6 +136,14 @@ class _Pair(NamedTuple):
     second: Node
     statistic: Node
     operands: tuple[Node, ...]
+    """`x`, and any `places`."""
+
+
+class _Blocks(NamedTuple):
+    """Blocks of equal length. Each part of their state has an element for each block."""
+
+    length: int
+    state: State
 
 
 def _reductions_behind(statistic: Node, x: Node) -> Iterator[Node]:
@@ -154,7 +162,9 @@ def _pairs(second: Node) -> Iterator[_Pair]:
 
 def _centring(pair: _Pair) -> tuple[Node, Node] | None:
     """For the variance of `x - shift`, where the shift comes from the sum of `x`: that sum, and the shift."""
-    for bound in _DEVIATION.matches(pair.operands[0], {}) if pair.reducer.update is _moments else ():
+    if pair.reducer.update is not _moments:
+        return None
+    for bound in _DEVIATION.matches(pair.operands[0], {}):
         for total in _reductions_behind(bound["statistic"], bound["x"]):
             if is_sum(total) and total.shape == pair.first.shape:
                 return total, bound["statistic"]
@@ -163,8 +173,8 @@ def _centring(pair: _Pair) -> tuple[Node, Node] | None:
 
 def _innermost_axis(x: Node) -> int:
     """The axis along which `x` lies in memory, though it may be transposed."""
-    along = as_factor(x).along
-    return along[max(along)] if along else long_axes(x.shape)[-1]
+    axis = as_factor(x).innermost
+    return long_axes(x.shape)[-1] if axis is None else axis
 
 
 def _block_length(pair: _Pair, target: Target) -> int | None:
@@ -178,10 +188,10 @@ def _block_length(pair: _Pair, target: Target) -> int | None:
     if long_axes(term.shape)[-1] not in axes:
         if _innermost_axis(pair.operands[0]) in axes:
             return None  # The terms are neighbours in memory after all, so blocks of a few rows would cut them short.
-        return ROWS_OF_A_BLOCK if terms >= SHORTEST_IN_BLOCKS * ROWS_OF_A_BLOCK else None
+        return ROWS_OF_A_BLOCK if terms >= FEWEST_BLOCKS * ROWS_OF_A_BLOCK else None
     length = target.l1_bytes // 2 // itemsize
     is_cached = terms * itemsize <= target.staging_bytes and capacity(second.shape) > 2 * target.threads
-    return None if is_cached or terms < SHORTEST_IN_BLOCKS * length else length
+    return None if is_cached or terms < FEWEST_BLOCKS * length else length
 
 
 def _cut(x: Node, axes: Axes, length: int) -> tuple[list[Node], Axes]:
@@ -190,19 +200,20 @@ def _cut(x: Node, axes: Axes, length: int) -> tuple[list[Node], Axes]:
     inner = [each for each in axes if each > axis]
     size = int(x.shape[axis])
     most = min(length // capacity(tuple(x.shape[each] for each in inner)), size)
-    rows = next((count for count in range(most, most // 2, -1) if size % count == 0), most)
+    rows = next(
+        (count for count in range(most, most // 2, -1) if size % count == 0), most
+    )  # A divisor, if one is near.
     count, left = divmod(size, rows)
-    pieces = [
-        x.slice(axis, Span(start, number * each)).reshape((*x.shape[:axis], number, each, *x.shape[axis + 1 :]))
-        for start, number, each in ((0, count, rows), (size - left, 1, left))
-        if each
-    ]
+    pieces = [split_axis(x.slice(axis, Span(0, count * rows)), axis, count, rows)]
+    if left:
+        pieces.append(split_axis(x.slice(axis, Span(size - left, left)), axis, 1, left))
     return pieces, [each + 1 for each in (axis, *inner)]
 
 
 def _stored_together(state: State) -> State:
     """The same values, from one array of their bits. One kernel writes that, so it reads each block once."""
-    shape, widest = (len(state), *state[0].shape), unsigned_of(max(state, key=lambda each: each.dtype.itemsize).dtype)
+    shape = (len(state), *state[0].shape)
+    widest = unsigned_of(max(state, key=lambda each: each.dtype.itemsize).dtype)
     stacked, *others = (
         each.apply(Op.BITCAST, arg=unsigned_of(each.dtype)).cast(widest).expand(shape) for each in state
     )
@@ -213,15 +224,15 @@ def _stored_together(state: State) -> State:
     return tuple(row.cast(unsigned_of(each.dtype)).apply(Op.BITCAST, arg=each.dtype) for row, each in zip(rows, state))
 
 
-def _states(pair: _Pair, operands: Sequence[Node], length: int) -> Iterator[tuple[int, State]]:
-    """For the equal blocks, and for any shorter one: how many terms each has, and their states."""
+def _reduced_blocks(pair: _Pair, operands: Sequence[Node], length: int) -> Iterator[_Blocks]:
+    """The states of the equal blocks, and then that of any shorter one."""
     cuts = [_cut(each, pair.first.arg.axes, length) for each in operands]
     axes = cuts[0][1]
     for x, *others in zip(*(pieces for pieces, _ in cuts)):
         first = x.reduce(pair.first.arg.combine, axes)
         state = _stored_together(pair.reducer.update(first, axes, x, *others))
         shape = (*first.shape[: axes[0]], *first.shape[axes[0] + 1 :])
-        yield capacity(x.shape) // capacity(first.shape), tuple(each.reshape(shape) for each in state)
+        yield _Blocks(capacity(x.shape) // capacity(first.shape), tuple(each.reshape(shape) for each in state))
 
 
 def _over_blocks(reduction: Node, terms: Iterable[Node]) -> Node:
@@ -229,39 +240,52 @@ def _over_blocks(reduction: Node, terms: Iterable[Node]) -> Node:
     return functools.reduce(lambda a, b: a.apply(combine, b), (term.reduce(combine, axes) for term in terms))
 
 
+def _first_result(first: Node, blocks: Iterable[_Blocks]) -> Node:
+    """Every state starts with its block's first reduction."""
+    return _over_blocks(first, (each.state[0] for each in blocks))
+
+
+def _second_result(pair: _Pair, statistic: Node, blocks: Iterable[_Blocks]) -> Node:
+    terms = (pair.reducer.merge(length, statistic.expand(state[0].shape), *state) for length, state in blocks)
+    return _over_blocks(pair.second, terms)
+
+
 def reduce_in_one_pass(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     order = topological_order(outputs)
     found = (pair for node in order if node.op is Op.REDUCE for pair in _pairs(node))
     lengths = {pair: length for pair in found if (length := _block_length(pair, policy.target))}
-    pairs = {pair.first: pair for pair in lengths}
-    if not pairs or any(map(has_opts, order)):
+    by_first = {pair.first: pair for pair in lengths}
+    if not by_first or any(map(has_opts, order)):
         return list(outputs)
     # A term that others read too, as softmax does its exponentials, would be computed twice.
-    readers = Counter([*outputs, *(source for node in order for source in node.sources)])
-    pairs = {first: pair for first, pair in pairs.items() if readers[pair.second.sources[0]] == 1}
+    readers = reader_counts(order, outputs)
+    by_first = {first: pair for first, pair in by_first.items() if readers[pair.second.sources[0]] == 1}
     # The moments of values that are yet to be centred give their centre too, which saves a pass for it.
-    centrings = {first: centring for first, pair in pairs.items() if (centring := _centring(pair))}
-    centred = {total: pairs[first] for first, (total, _) in centrings.items()}
-    moments: dict[Node, list[tuple[int, State]]] = {}
+    centrings = {first: centring for first, pair in by_first.items() if (centring := _centring(pair))}
+    by_centring_sum = {total: by_first[first] for first, (total, _) in centrings.items()}
+    uncentred: dict[Node, list[_Blocks]] = {}
+    by_second: dict[Node, tuple[_Pair, list[_Blocks]]] = {}
     done: dict[Node, Node] = {}
-    states: dict[Node, tuple[_Pair, list[tuple[int, State]]]] = {}
+
+    def blocks_of(pair: _Pair) -> list[_Blocks]:
+        if pair.first in centrings:
+            total, shift = centrings[pair.first]
+            if moments := uncentred.get(total):
+                return [_Blocks(length, _shifted_moments(length, done[shift], *state)) for length, state in moments]
+        # The places depend on nothing, and may come later in the order.
+        return list(_reduced_blocks(pair, [done.get(each, each) for each in pair.operands], lengths[pair]))
+
     for node in recorder.attributed(order):
-        if pair := pairs.get(node):
-            if node in centrings and centrings[node][0] in moments:
-                total, shift = centrings[node]
-                blocks = [(n, _shifted_moments(n, done[shift], *state)) for n, state in moments[total]]
-            else:
-                # The places depend on nothing, and may come later in the order.
-                blocks = list(_states(pair, [done.get(each, each) for each in pair.operands], lengths[pair]))
-            states[pair.second] = pair, blocks
-            done[node] = _over_blocks(node, (state[0] for _, state in blocks))
-        elif pair := centred.get(node):
-            moments[node] = list(_states(pair, [done[node.sources[0]]], lengths[pair]))
-            done[node] = _over_blocks(node, (state[0] for _, state in moments[node]))
-        elif node in states:
-            pair, blocks = states[node]
-            statistic, merge = done[pair.statistic], pair.reducer.merge
-            done[node] = _over_blocks(node, (merge(n, statistic.expand(state[0].shape), *state) for n, state in blocks))
+        if pair := by_first.get(node):
+            blocks = blocks_of(pair)
+            by_second[pair.second] = pair, blocks
+            done[node] = _first_result(node, blocks)
+        elif pair := by_centring_sum.get(node):
+            uncentred[node] = list(_reduced_blocks(pair, [done[node.sources[0]]], lengths[pair]))
+            done[node] = _first_result(node, uncentred[node])
+        elif node in by_second:
+            pair, blocks = by_second[node]
+            done[node] = _second_result(pair, done[pair.statistic], blocks)
         else:
-            done[node] = node.with_sources(tuple(done[source] for source in node.sources))
+            done[node] = rebuilt(node, done)
     return [done[node] for node in outputs]

@@ -13,7 +13,7 @@ from treadle.ir.index import ceil_divide, low, product
 from treadle.ir.node import Node, mapped, topological_order
 from treadle.ir.ops import Op, Span
 from treadle.ir.shape import capacity
-from treadle.passes.rewriting import has_opts
+from treadle.passes.rewriting import has_opts, rebuilt, split_axis
 
 LONG_REDUCTION = 1 << 18
 """Terms in all. A reduction this long takes tens of microseconds, which is worth sharing out."""
@@ -22,7 +22,9 @@ LONG_TASK = 1 << 16
 ADJACENT_OUTPUTS = 64
 """Outputs that are neighbours in memory fill the lanes of a single task."""
 PARTS = 64
+"""The most parts that a sum is cut into, unless the threads need more to have two each."""
 SHORTEST_PART = 64
+"""Terms. Each part leaves a partial result, which the final reduction must read."""
 
 
 def _has_lanes_of_outputs(node: Node) -> bool:
@@ -30,8 +32,8 @@ def _has_lanes_of_outputs(node: Node) -> bool:
     operands = term_operands(node) or list(node.sources)
     if are_crossed(node, operands):
         return True
-    along = max(map(as_factor, operands), key=lambda factor: capacity(factor.base.shape)).along
-    return bool(along) and along[max(along)] not in node.arg.axes
+    axis = max(map(as_factor, operands), key=lambda factor: capacity(factor.base.shape)).innermost
+    return axis is not None and axis not in node.arg.axes
 
 
 def _wanted_parts(node: Node, threads: int) -> int:
@@ -46,7 +48,7 @@ def _wanted_parts(node: Node, threads: int) -> int:
     return min(max(PARTS, 2 * threads), wanted_tasks // tasks, terms // SHORTEST_PART)
 
 
-def reduce_in_parts(node: Node, threads: int) -> Node:
+def _in_parts(node: Node, threads: int) -> Node:
     """A long reduction with few outputs becomes a partial one, which has work for every core, and a final one."""
     (x,), (combine, axes, _) = node.sources, node.arg
     parts = _wanted_parts(node, threads)
@@ -58,13 +60,16 @@ def reduce_in_parts(node: Node, threads: int) -> Node:
         # The rows are parts already. Cutting each of them would leave only short runs of memory.
         return x.reduce(combine, long).apply(Op.CONTIGUOUS).reduce(combine, rows)
     axis, size = long[0], x.shape[long[0]]
+    # A number of parts that divides the axis leaves no rest to reduce by itself.
     parts = next((count for count in range(parts, max(parts // 4, 1), -1) if size % count == 0), parts)
     length = size // parts
-    cut = x.slice(axis, Span(0, parts * length)).reshape((*x.shape[:axis], parts, length, *x.shape[axis + 1 :]))
+    cut = split_axis(x.slice(axis, Span(0, parts * length)), axis, parts, length)
     partial = cut.reduce(combine, [each + 1 if each >= axis else each for each in axes]).apply(Op.CONTIGUOUS)
     total = partial.reduce(combine, [axis]).reshape(node.shape)
+    if size % parts == 0:
+        return total
     rest = x.slice(axis, Span(parts * length, size % parts))
-    return total.apply(combine, rest.reduce(combine, axes)) if size % parts != 0 else total
+    return total.apply(combine, rest.reduce(combine, axes))
 
 
 def split_reductions(outputs: Sequence[Node], policy: Policy) -> list[Node]:
@@ -72,7 +77,7 @@ def split_reductions(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     is_needed = any(node.op is Op.REDUCE and _wanted_parts(node, threads) > 1 for node in order)
     if not is_needed or any(map(has_opts, order)):
         return list(outputs)
-    return mapped(outputs, lambda node: reduce_in_parts(node, threads) if node.op is Op.REDUCE else node)
+    return mapped(outputs, lambda node: _in_parts(node, threads) if node.op is Op.REDUCE else node)
 
 
 def _reduces_rows_and_columns(node: Node) -> bool:
@@ -89,7 +94,7 @@ def reduce_rows_first(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     rematerialisation = Rematerialisation(order, outputs, estimates, policy)
     done: dict[Node, Node] = {}
     for node in order:
-        done[node] = node.with_sources(tuple(done[source] for source in node.sources))
+        done[node] = rebuilt(node, done)
         if node in whole and rematerialisation.is_read_by(node) and not estimates.is_contraction(node):
             (term,) = done[node].sources
             rows = term.reduce(node.arg.combine, long_axes(term.shape)[-1:]).apply(Op.CONTIGUOUS)

@@ -41,6 +41,7 @@ def _cut_from(pieces: tuple[Node, ...], axis: int, size: Index) -> Node | None:
 
 
 def rejoined(concatenation: Node) -> Node | None:
+    """The work of the pieces, done once on the whole; or None if they are not alike."""
     axis, size = concatenation.arg, concatenation.shape[concatenation.arg]
     whole: dict[tuple[Node, ...], Node] = {}
     for pieces in postorder([concatenation.sources], _operands_alike):

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 
 from treadle.analysis.policy import Policy
 from treadle.ir.dtype import DType, dtypes
-from treadle.ir.index import Index, ceil_divide, high, likely, product
-from treadle.ir.node import Node, mapped, topological_order
+from treadle.ir.index import ceil_divide, high, likely, product
+from treadle.ir.node import Node, with_size
 from treadle.ir.ops import BlockedScan, Op, Reduction, Span, Window, identity_of
+from treadle.passes.rewriting import mapped_where, split_axis
 from treadle.targets.target import Target
 
 CPU_BLOCK = 1040
-"""Long enough for the prefetcher. Blocks a multiple of a page apart would compete for the same cache sets."""
+"""Elements: enough for the prefetcher. Blocks a multiple of a page apart would compete for the same cache sets."""
 FEWEST_BLOCKS = 8
 """With fewer, the pass that finds their totals costs more than the lanes save."""
 ENOUGH_CHAINS = 64
@@ -36,15 +37,11 @@ def running_type(combine: Op, dtype: DType, target: Target) -> DType:
     return dtypes.float64 if is_rounded and not target.has_work_groups else dtype
 
 
-def _in_blocks(x: Node, axis: int, count: Index, length: int) -> Node:
-    return x.reshape((*x.shape[:axis], count, length, *x.shape[axis + 1 :]))
-
-
 def _block_totals(x: Node, combine: Op, axis: int, length: int) -> Node:
-    """Of the whole blocks alone, since nothing starts after the last one."""
+    """The totals of the whole blocks. A shorter last one needs none, since no block starts after it."""
     count = x.shape[axis] // length
-    blocks = _in_blocks(x.slice(axis, Span(0, count * length)), axis, count, length)
-    return blocks.reduce(combine, [axis + 1]).reshape((*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    blocks = split_axis(x.slice(axis, Span(0, count * length)), axis, count, length)
+    return blocks.reduce(combine, [axis + 1]).reshape(with_size(x.shape, axis, count))
 
 
 def _in_chains(x: Node, combine: Op, axis: int, target: Target) -> Node:
@@ -72,7 +69,7 @@ def _as_tree(x: Node, combine: Op, axis: int) -> Node:
         return _up_to_each(x, combine, axis)
     count = ceil_divide(size, GPU_BLOCK)
     padded = x.pad(axis, 0, count * GPU_BLOCK - size, identity)
-    blocks = _in_blocks(padded, axis, count, GPU_BLOCK)
+    blocks = split_axis(padded, axis, count, GPU_BLOCK)
     totals = blocks.reduce(combine, [axis + 1]).apply(Op.CONTIGUOUS)
     ends = _as_tree(totals, combine, axis).apply(Op.CONTIGUOUS)
     starts = ends.pad(axis, 1, 0, identity).slice(axis, Span(0, count)).expand(blocks.shape)
@@ -87,12 +84,10 @@ def _is_divisible(node: Node) -> bool:
 
 def split_scans(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     def divided(node: Node) -> Node:
-        if not _is_divisible(node):
-            return node
         (x,), combine, (axis,) = node.sources, node.arg.combine, node.arg.axes
         if policy.target.has_work_groups:
             return _as_tree(x.apply(Op.CONTIGUOUS), combine, axis).apply(Op.CONTIGUOUS)
         blocked = _in_chains(x, combine, axis, policy.target)
         return blocked if blocked.op is Op.BLOCK_PREFIX else node
 
-    return mapped(outputs, divided) if any(map(_is_divisible, topological_order(outputs))) else list(outputs)
+    return mapped_where(outputs, _is_divisible, divided)

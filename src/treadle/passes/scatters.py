@@ -8,6 +8,7 @@ from treadle.analysis.policy import Policy
 from treadle.ir.index import high, likely, product
 from treadle.ir.node import Node, mapped, topological_order, with_size
 from treadle.ir.ops import Op, Scattering, Span, identity_of
+from treadle.passes.rewriting import split_axis
 from treadle.targets.target import Target
 
 LONG_SCATTER = 1 << 16
@@ -19,10 +20,11 @@ CPU_RUN_BYTES = 256
 VALUES_PER_COPY = 4
 """Each element of a private copy is filled and read again, which this many values must pay for."""
 SHORTEST_PART = 64
+"""Values in one part, however few places they go to."""
 
 
 def _parts(node: Node, target: Target) -> int:
-    """Into how many parts to cut the values of `node`; 1 if it is best left whole."""
+    """Into how many parts to cut the values of `node`: a power of two, or 1 if it is best left whole."""
     if node.op is not Op.SCATTER or node.arg.combine is None or node.dtype.arithmetic is not node.dtype:
         return 1
     if node.arg.combine is Op.MUL and node.dtype.is_float:
@@ -48,8 +50,7 @@ def _in_parts(node: Node, parts: int) -> Node:
     positions = positions.expand(with_size(positions.shape, axis, values.shape[axis]))
 
     def cut(whole: Node) -> Node:
-        shape = (*whole.shape[:axis], parts, length, *whole.shape[axis + 1 :])
-        return whole.slice(axis, Span(0, parts * length)).reshape(shape)
+        return split_axis(whole.slice(axis, Span(0, parts * length)), axis, parts, length)
 
     shape = (*base.shape[:axis], parts, *base.shape[axis:])
     copies = Node.constant(identity_of(combine, node.dtype).value, shape, node.dtype, node.device)

@@ -27,7 +27,10 @@ def _is_whole(spans: Sequence[Span], node: Node) -> bool:
 
 
 def _composed(outer: Sequence[Span], inner: Sequence[Span]) -> tuple[Span, ...]:
-    return tuple(Span(a.start + b.start * a.step, b.size, a.step * b.step) for a, b in zip(outer, inner))
+    """The spans of `x[outer][inner]` in `x`."""
+    return tuple(
+        Span(start + then.start * step, then.size, step * then.step) for (start, _, step), then in zip(outer, inner)
+    )
 
 
 @rule(Pattern([op for op in Op if op.kind is Kind.IDENTITY], "x"))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from treadle.analysis.contractions import TermFactor, arranged, as_factor, is_sum
 from treadle.analysis.cost import CostModel
@@ -19,42 +19,59 @@ from treadle.analysis.shapes import long_axes
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
 from treadle.ir.shape import capacity
+from treadle.passes.rewriting import rebuilt
 from treadle.support.traversal import postorder
 
-Contractions: TypeAlias = dict[Node, list[tuple[Node, TermFactor, TermFactor]]]
-"""For each node, the sums that it is a factor of, with that factor and the other."""
+
+class _Contraction(NamedTuple):
+    """`total` is the sum of `weights` times `values`: P and V above."""
+
+    total: Node
+    weights: TermFactor
+    values: TermFactor
+
+
+Contractions: TypeAlias = dict[Node, list[_Contraction]]
+"""Those that the graph has, by the base of their weights."""
 
 
 def _factors(term: Node) -> Iterator[tuple[TermFactor, ...]]:
+    """The two factors of a product in both orders, or nothing for another term."""
     return itertools.permutations(map(as_factor, term.sources if term.op is Op.MUL else ()), 2)
 
 
-def _exchanged(term: Node, axes: tuple[int, ...], known: Node, weights: TermFactor, values: TermFactor) -> Node | None:
-    """The sum of `term` over `axes` by way of `known`, which is the sum of `weights` times `values`."""
-    for own, (inner, places) in _factors(term):
-        if own.base is not weights.base or not is_sum(inner) or len(own.along) != len(long_axes(term.shape)):
+def _exchanged(term: Node, axes: tuple[int, ...], contraction: _Contraction) -> Node | None:
+    """The sum of `term` over `axes` by way of `contraction`, if the term is its weights times a sum with its values.
+
+    Three terms are matched up: the outer sum's, the inner sum's and the contraction's. A label is an axis of the last.
+    """
+    known, weights, values = contraction
+    for own_weights, (inner, places) in _factors(term):
+        if own_weights.base is not weights.base or not is_sum(inner):
             continue
-        labels = {own.along[axis]: label for axis, label in weights.along.items()}
-        if {labels.get(axis) for axis in axes} != {*known.arg.axes}:
+        outer_labels = {own_weights.along[axis]: label for axis, label in weights.along.items()}
+        spans_term = len(own_weights.along) == len(long_axes(term.shape))
+        if not spans_term or {outer_labels.get(axis) for axis in axes} != {*known.arg.axes}:
             continue
-        for other, same in _factors(inner.sources[0]):
-            if same.base is not values.base:
+        for other, own_values in _factors(inner.sources[0]):
+            if own_values.base is not values.base:
                 continue
-            outer = {axis: labels[place] for axis, place in places.items()}
-            found = {same.along[axis]: label for axis, label in values.along.items()}
-            summed = [found.get(axis, -1) for axis in inner.arg.axes]
-            if {*summed} != {*long_axes(known.shape)} - {*labels.values()} or (outer | found) != (found | outer):
+            by_outer = {axis: outer_labels[place] for axis, place in places.items()}
+            by_values = {own_values.along[axis]: label for axis, label in values.along.items()}
+            inner_labels = by_outer | by_values
+            summed = [by_values.get(axis, -1) for axis in inner.arg.axes]
+            do_agree = inner_labels == by_values | by_outer
+            if not do_agree or {*summed} != {*long_axes(known.shape)} - {*outer_labels.values()}:
                 continue
-            along = {axis: (outer | found)[place] for axis, place in other.along.items()}
+            along = {axis: inner_labels[place] for axis, place in other.along.items()}
             if {*along.values()}.isdisjoint(known.arg.axes):
-                factor = arranged(TermFactor(other.base, along), len(known.shape)).expand(known.shape)
-                total = (factor * known).reduce(Op.ADD, summed)
-                back = {label: axis for axis, label in labels.items() if axis not in axes}
+                total = (TermFactor(other.base, along).expanded(known.shape) * known).reduce(Op.ADD, summed)
+                back = {label: axis for axis, label in outer_labels.items() if axis not in axes}
                 return arranged(TermFactor(total, back), len(term.shape))
     return None
 
 
-def _worth_making(term: Node, axes: tuple[int, ...], costs: CostModel) -> Iterator[tuple[Node, TermFactor, TermFactor]]:
+def _worth_making(term: Node, axes: tuple[int, ...], costs: CostModel) -> Iterator[_Contraction]:
     """Contractions that the graph lacks, and that cost no more than computing the huge inner sum again would."""
     for own, (inner, places) in _factors(term):
         if not is_sum(inner) or not costs.reaches_memory(capacity(inner.shape) * inner.dtype.itemsize):
@@ -62,20 +79,21 @@ def _worth_making(term: Node, axes: tuple[int, ...], costs: CostModel) -> Iterat
         labels, shape = {place: axis for axis, place in places.items()}, inner.sources[0].shape
         if not {*own.along.values(), *axes} <= labels.keys():
             continue
-        weights = TermFactor(own.base, {axis: labels[at] for axis, at in own.along.items()})
-        summed = {labels[at] for at in axes}
+        weights = TermFactor(own.base, {axis: labels[place] for axis, place in own.along.items()})
+        summed = {labels[axis] for axis in axes}
         for other, values in _factors(inner.sources[0]):
             read = capacity(other.base.shape) + capacity(values.base.shape)
             is_wide = RECOMPUTED_WIDENING * read <= capacity(inner.shape)
             if is_wide and summed <= {*values.along.values()}:
-                first, second = (arranged(each, len(shape)).expand(shape) for each in (weights, values))
-                yield (first * second).reduce(Op.ADD, summed), weights, values
+                total = (weights.expanded(shape) * values.expanded(shape)).reduce(Op.ADD, summed)
+                yield _Contraction(total, weights, values)
 
 
 def _through_factors(term: Node, axes: tuple[int, ...], contractions: Contractions, costs: CostModel) -> Node | None:
-    """A sign, and a factor that does not vary along the sum, move out of it."""
+    """The exchanged sum of `term`, if it has one. A sign, and a factor that does not vary along the sum, move out."""
     if term.op is Op.NEG:
-        return (inner := _through_factors(term.sources[0], axes, contractions, costs)) and -inner
+        inner = _through_factors(term.sources[0], axes, contractions, costs)
+        return inner and -inner
     pairs = [term.sources] if term.op in (Op.MUL, Op.DIV) else []
     if term.op is Op.MUL:
         pairs.insert(0, term.sources[::-1])
@@ -85,9 +103,11 @@ def _through_factors(term: Node, axes: tuple[int, ...], contractions: Contractio
             inner = _through_factors(rest, axes, contractions, costs)
             return inner and inner.apply(term.op, scale.sources[0].expand(inner.shape))
     known = (each for own, _ in _factors(term) for each in contractions.get(own.base, ()))
-    candidates = itertools.chain(known, _worth_making(term, axes, costs))
-    smaller = (each for each in candidates if capacity(each[0].shape) < capacity(term.shape))
-    return next(filter(None, (_exchanged(term, axes, *each) for each in smaller)), None)
+    for contraction in itertools.chain(known, _worth_making(term, axes, costs)):
+        is_smaller = capacity(contraction.total.shape) < capacity(term.shape)
+        if is_smaller and (total := _exchanged(term, axes, contraction)):
+            return total
+    return None
 
 
 def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
@@ -99,7 +119,7 @@ def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
     for node in filter(is_sum, order):
         for weights, values in _factors(node.sources[0]):
             exact = weights._replace(base=unrounded(weights.base))
-            contractions[exact.base].append((node, exact, values))
+            contractions[exact.base].append(_Contraction(node, exact, values))
     # Nested this way, the known contraction reads nothing that the exchanged sum does not, so no cycle arises.
     exchanged = {
         node: new
@@ -113,5 +133,5 @@ def exchange_sums(outputs: Sequence[Node], policy: Policy) -> list[Node]:
         if node in exchanged:
             done[node] = done[exchanged[node]]
         else:
-            done[node] = node.with_sources(tuple(done[source] for source in node.sources))
+            done[node] = rebuilt(node, done)
     return [done[node] for node in outputs]

@@ -12,9 +12,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from treadle.ir.dimensions import (
-    resolved,
-)
+from treadle.ir.dimensions import resolved
 from treadle.ir.dtype import Constant
 from treadle.ir.index import Index, Shape, ceil_divide, low
 from treadle.ir.node import AnyOperation, spans_along, with_size
@@ -41,26 +39,27 @@ def _reach(window: Window) -> int:
     return int(ceil_divide(window.size, window.step) - 1) * window.dilation
 
 
-def _narrow(node: AnyOperation) -> AnyOperation:
+def _before_expanding(node: AnyOperation) -> AnyOperation:
     return node.sources[0] if node.op is Op.EXPAND and node.sources else node
 
 
 def _as_sum_of_products(
     values: AnyOperation, windows: Sequence[Window]
 ) -> tuple[AnyOperation, list[AnyOperation], tuple[int, ...]]:
-    """The factor that varies along the positions, any other, and the summed axes."""
+    """`values` as the factor that varies along the windows' positions, any weights, and the axes that are summed."""
     is_sum = values.op is Op.REDUCE and values.sources and values.arg.combine is Op.ADD
     term, summed = (values.sources[0], values.arg.axes) if is_sum else (values, ())
     axes, taps = [window.axis for window in windows], range(len(values.shape) - len(windows), len(values.shape))
     has_weights = term.op is Op.MUL and any(term.shape[axis] != 1 for axis in axes)  # One window shares nothing.
     if has_weights and not {*axes, *taps} & {*summed}:
-        for moving, fixed in itertools.permutations(map(_narrow, term.sources)):
+        for moving, fixed in itertools.permutations(map(_before_expanding, term.sources)):
             spans_positions = all(moving.shape[axis] == term.shape[axis] for axis in axes)
             spans_sum = all(term.shape[axis] in (moving.shape[axis], fixed.shape[axis]) for axis in summed)
             if spans_positions and spans_sum and all(fixed.shape[axis] == 1 for axis in axes):
                 return moving, [fixed], summed
-    narrow = _narrow(values)
-    return narrow if all(narrow.shape[axis] == values.shape[axis] for axis in axes) else values, [], ()
+    narrow = _before_expanding(values)
+    spans_positions = all(narrow.shape[axis] == values.shape[axis] for axis in axes)
+    return (narrow if spans_positions else values), [], ()
 
 
 def _with_taps(factor: AnyOperation, axis: int, window: Window, phases: Phases) -> AnyOperation:
@@ -88,47 +87,57 @@ def _spread(values: AnyOperation, window: Window) -> AnyOperation:
     return zeros.apply(Op.UPDATE, values, arg=spans_along(shape, window.axis, Span(0, count, window.step)))
 
 
-def overlap_add(values: AnyOperation, windows: Sequence[Window], shape: Shape) -> AnyOperation:
-    """A tensor of `shape` in which each element is the sum of the `values` that `windows` would take from it."""
-    if not capacity(values.shape):
-        return values.constant(0, shape, values.dtype, values.device)
-    windows, rank, steps = list(windows), len(shape), [window.step for window in windows]
-    for number, window in enumerate(windows):
-        if window.step > 1 and window.dilation > 1:
-            values, windows[number] = _spread(values, window), window._replace(step=1)
-    moving, others, summed = _as_sum_of_products(values, windows)
-    widths, counts, terms = [(0, 0)] * len(values.shape), list(shape), list(values.shape[:rank])
+def _sums_by_phase(values: AnyOperation, windows: Sequence[Window]) -> AnyOperation:
+    """The result, with each window's axis counting whole steps, and its phases on the axis that held its taps."""
+    rank = len(values.shape) - len(windows)
+    moving, weights, summed = _as_sum_of_products(values, windows)
+    widths, sizes = [(0, 0)] * len(values.shape), list(values.shape[:rank])
     for window in windows:
         widths[window.axis] = (_reach(window), _reach(window))
-        counts[window.axis] = terms[window.axis] = values.shape[window.axis] + _reach(window)
+        sizes[window.axis] += _reach(window)
     for axis in summed:
-        terms[axis] = next((each.shape[axis] for each in (moving, *others) if each.shape[axis] != 1), 1)
+        sizes[axis] = next((each.shape[axis] for each in (moving, *weights) if each.shape[axis] != 1), 1)
     moving = moving.apply(Op.PAD, arg=Padding(tuple(widths), Constant.of(0, values.dtype)))
 
     pieces = []
     for group in itertools.product(*map(_phases, windows)):
-        factors = [moving, *others]
+        factors = [moving, *weights]
         for axis, (window, phases) in enumerate(zip(windows, group), rank):
             factors = [_with_taps(factor, axis, window, phases) for factor in factors]
-            factors[0] = _with_shifts(factors[0], window, phases, counts[window.axis])
-        whole = (*terms, *(phases.number for phases in group), *(phases.taps for phases in group))
+            factors[0] = _with_shifts(factors[0], window, phases, sizes[window.axis])
+        whole = (*sizes, *(phases.number for phases in group), *(phases.taps for phases in group))
         piece = functools.reduce(operator.mul, (factor.expand(whole) for factor in factors))
         piece = piece.reduce(Op.ADD, [*summed, *range(len(values.shape), len(whole))])
         piece = piece.reshape(piece.shape[: len(values.shape)])
         for axis, (window, phases) in enumerate(zip(windows, group), rank):
             piece = piece.pad(axis, phases.first, window.step - phases.first - phases.number)
         pieces.append(piece)
+    return functools.reduce(operator.add, pieces)
 
-    phase_axes = {window.axis: [axis] for axis, window in enumerate(windows, rank)}
-    total = functools.reduce(operator.add, pieces)
-    total = total.permute(each for axis in range(rank) for each in (axis, *phase_axes.get(axis, ())))
+
+def _interleaved(by_phase: AnyOperation, windows: Sequence[Window], shape: Shape) -> AnyOperation:
+    """Merges each axis of steps with that of its phases. The other axes have their sizes in `shape`."""
+    phase_axes = {window.axis: [axis] for axis, window in enumerate(windows, len(shape))}
+    order = [each for axis in range(len(shape)) for each in (axis, *phase_axes.get(axis, ()))]
     for window in windows:
-        counts[window.axis] *= window.step
-    total = total.reshape(counts)
-    for window, step in zip(windows, steps):
-        missing = resolved(shape[window.axis] - counts[window.axis])
+        shape = with_size(shape, window.axis, by_phase.shape[window.axis] * window.step)
+    return by_phase.permute(order).reshape(shape)
+
+
+def overlap_add(values: AnyOperation, windows: Sequence[Window], shape: Shape) -> AnyOperation:
+    """A tensor of `shape` in which each element is the sum of the `values` that `windows` would take from it."""
+    if not capacity(values.shape):
+        return values.constant(0, shape, values.dtype, values.device)
+    phased = list(windows)
+    for number, window in enumerate(windows):
+        if window.step > 1 and window.dilation > 1:
+            values, phased[number] = _spread(values, window), window._replace(step=1)
+    total = _interleaved(_sums_by_phase(values, phased), phased, shape)
+    # The last window may end before the axis does, and its last step may reach beyond it.
+    for window in windows:
+        missing = resolved(shape[window.axis] - total.shape[window.axis])
         if low(missing) >= 0:
             total = total.pad(window.axis, 0, missing)
         elif not isinstance(missing, int):  # Its sign is known only at run time, and a whole step always covers it.
-            total = total.pad(window.axis, 0, step)
+            total = total.pad(window.axis, 0, window.step)
     return total.apply(Op.SLICE, arg=tuple(Span(0, size) for size in shape))

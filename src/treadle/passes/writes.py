@@ -23,19 +23,21 @@ def _fusible(values: Node, aligned: Node | None) -> Iterator[Node]:
             continue
         yield node
         if node.op.kind not in STORED:
-            keeps = node.op.kind is Kind.ELEMENTWISE or node.op is Op.RESHAPE
-            found = [each for source in node.sources if (each := (source, is_aligned and keeps)) not in seen]
+            keeps_places = node.op.kind is Kind.ELEMENTWISE or node.op is Op.RESHAPE
+            reached = ((source, is_aligned and keeps_places) for source in node.sources)
+            found = [each for each in reached if each not in seen]
             seen.update(found)
             pending += found
 
 
 @rule(Pattern(_WRITES))
 def store_values_that_read_the_base(node: Node) -> Node | None:
-    """Otherwise the write could not be made in place, and the whole base would be copied."""
+    """A kernel that read the base while writing it could not work in place, so the whole base would be copied."""
     base, *middle, values = node.sources
     nearby = list(itertools.islice(_fusible(values, None), MOST_OPS))
     if values is base or base not in nearby:
         return None
+    # Reading the very element that is being written does no harm.
     same = (each for each in nearby if each.op is Op.SLICE and each.sources[0] is base and each.arg == node.arg)
     if base not in itertools.islice(_fusible(values, next(same, None)), MOST_OPS):
         return None

@@ -32,12 +32,12 @@ def _stored(gradient: Node) -> tuple[Node, Node]:
 
 
 class CheckpointAdjoints:
-    """Those of one backward pass. They take turns, so that the values of only one region are in memory at a time."""
+    """The adjoints of one backward pass's checkpoints. They take turns, so that one region at a time is in memory."""
 
     def __init__(self, targets: Collection[Node], differentiate: Differentiate) -> None:
         self._targets, self._differentiate = set(targets), differentiate
         self._finished: list[Node] = []
-        """The gradients that the last one gave. Each was stored, or its kernel would read that region much later."""
+        """The gradients from the last adjoint. Each is stored, or its kernel would read that region much later."""
 
     def __call__(self, call: Node, gradients: Sequence[Node | None], needed: Sequence[bool]) -> list[Node | None]:
         count = len(gradients)

@@ -12,12 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from treadle.ir.dtype import Constant
-from treadle.ir.loop import Loop, closed_loop, loop_index, stand_ins, substituted
+from treadle.ir.loop import Loop, loop_index, stand_ins, substituted
 from treadle.ir.node import Node, Type, constant, parameter, topological_order
 from treadle.ir.ops import Kind, Op
 from treadle.passes.autodiff import rules as reverse
 from treadle.passes.autodiff.loops import seeds_of
-from treadle.passes.autodiff.reverse import CustomAdjoint, differentiable_order, gradients
+from treadle.passes.autodiff.reverse import CallAdjoint, differentiable_order, gradients
+from treadle.passes.loops import closed_with_companions
 from treadle.passes.rule_table import RuleTable
 from treadle.support.errors import GradientError
 from treadle.support.recorder import recorder
@@ -36,14 +37,14 @@ def _no_custom_adjoint(call: Node, given: Tangents, needed: Sequence[bool]) -> T
 
 def _transposed(
     adjoint: Callable[[Node, Tangents], Tangents], node: Node, types: Sequence[Type], tangents: Tangents,
-    custom_adjoint: CustomAdjoint = _no_custom_adjoint,
+    custom_adjoint: CallAdjoint = _no_custom_adjoint,
 ) -> list[Node | None]:  # fmt: skip
     """The tangents of the results of `node`, which have `types`.
 
     `adjoint` is linear in their gradients, so differentiating it for those gives its transpose, at any value of them.
     """
     sources = [each if each.op is Op.CONSTANT else parameter(*each.type) for each in node.sources]
-    seeds = [parameter(*each) if each[1].is_inexact else None for each in types]
+    seeds = [parameter(shape, dtype, device) if dtype.is_inexact else None for shape, dtype, device in types]
     parts = adjoint(node.with_sources(tuple(sources)), seeds)
     pairs = [(part, tangent) for part, tangent in zip(parts, tangents) if part and tangent]
     outputs, inputs = [part for part, _ in pairs], [parameter(*tangent.type) for _, tangent in pairs]
@@ -80,8 +81,10 @@ def _diagonal(node: Node, tangents: Tangents) -> Node | None:
 @rule(Op.CAST, Op.ROUND_TO, Op.UPDATE, Op.COPY, Op.SHARD, Op.REAL, Op.IMAG, Op.COMPLEX)
 def _linear(node: Node, tangents: Tangents) -> Node:
     """The same op of the tangents. Positions stay as they are."""
-    pairs = zip(tangents, node.sources)
-    first, *others = (tangent or (source.filled(0) if source.dtype.is_inexact else source) for tangent, source in pairs)
+    first, *others = (
+        (tangent or source.filled(0)) if source.dtype.is_inexact else source
+        for tangent, source in zip(tangents, node.sources)
+    )
     arg = node.arg._replace(fill=Constant.of(0, node.dtype)) if node.op is Op.PAD else node.arg
     return first.apply(node.op, *others, arg=None if node.op is Op.ALIAS else arg)
 
@@ -112,7 +115,7 @@ def _combining(node: Node, tangents: Tangents) -> Node | None:
     return _linear(node, tangents)
 
 
-def _loop(call: Node, tangents: Tangents, custom_adjoint: CustomAdjoint) -> tuple[list[Node], Tangents]:
+def _loop(call: Node, tangents: Tangents, custom_adjoint: CallAdjoint) -> tuple[list[Node], Tangents]:
     """One loop that carries the values and their tangents. Gives the results of both kinds."""
     loop: Loop = call.arg
     body, count = loop.body, loop.body.carries
@@ -127,17 +130,14 @@ def _loop(call: Node, tangents: Tangents, custom_adjoint: CustomAdjoint) -> tupl
     carries, captured = dict(zip(inputs[:count], call.sources)), dict(zip(inputs[count:], call.sources[count:]))
     for place, (stand_in, tangent) in enumerate(zip(inputs, tangents)):
         if stand_in in seeds:
-            (carries if place < count else captured)[seeds[stand_in]] = tangent or constant(0, *stand_in.type)
+            starts = carries if place < count else captured
+            starts[seeds[stand_in]] = tangent or constant(0, *stand_in.type)
     stacked = [place for place in range(count, len(results)) if found[place]]
-    own = {place: found[place] or results[place].filled(0) for place in (*carried, *stacked)}
-    nexts = [*results[:count], *map(own.__getitem__, carried), *results[count:], *map(own.__getitem__, stacked)]
-    ends = closed_loop(loop.trips, index, carries, captured, nexts, body.has_condition, body.is_checkpointed)
-    last_stack = len(results) + len(carried)
-    by_place = dict(zip(own, ends[count : len(carries)] + ends[last_stack:]))
-    return ends[:count] + ends[len(carries) : last_stack], [by_place.get(place) for place in range(len(results))]
+    companions = {place: found[place] or results[place].filled(0) for place in (*carried, *stacked)}
+    return closed_with_companions(loop, index, carries, captured, results, companions)
 
 
-def _custom(call: Node, tangents: Tangents, custom_adjoint: CustomAdjoint) -> Tangents:
+def _custom(call: Node, tangents: Tangents, custom_adjoint: CallAdjoint) -> Tangents:
     needed = [tangent is not None for tangent in tangents]
     try:
         return _transposed(
@@ -148,7 +148,7 @@ def _custom(call: Node, tangents: Tangents, custom_adjoint: CustomAdjoint) -> Ta
 
 
 def pushed_forward(
-    outputs: Sequence[Node], seeds: Mapping[Node, Node], custom_adjoint: CustomAdjoint
+    outputs: Sequence[Node], seeds: Mapping[Node, Node], custom_adjoint: CallAdjoint
 ) -> tuple[list[Node], list[Node | None]]:
     """Nodes equal to `outputs`, and their tangents. `seeds` gives the tangent of each input.
 
@@ -163,7 +163,9 @@ def pushed_forward(
         tangents = [found.get(source) for source in old.differentiable_sources]
         if old.op is Op.OUTPUT and old.sources[0] in calls:
             (call,) = old.sources
-            values[old], found[old] = loops[call][old.arg] if call in loops else node, calls[call][old.arg]
+            found[old] = calls[call][old.arg]
+            if call in loops:
+                values[old] = loops[call][old.arg]
         elif old in seeds or not any(tangents):
             continue
         elif node.op is Op.LOOP:

@@ -8,9 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from treadle.ir.dimensions import (
-    resolved,
-)
+from treadle.ir.dimensions import resolved
 from treadle.ir.node import AnyOperation, Node, constant, with_size
 from treadle.ir.ops import Op
 from treadle.passes.autodiff.checkpoints import CheckpointAdjoints
@@ -19,8 +17,8 @@ from treadle.passes.autodiff.rules import RULES
 from treadle.support.recorder import recorder
 from treadle.support.traversal import postorder
 
-CustomAdjoint: TypeAlias = Callable[[Node, Sequence[Node | None], Sequence[bool]], Sequence[Node | None]]
-"""The user's own rule. From a call, its results' gradients and which sources need one, to those of its sources."""
+CallAdjoint: TypeAlias = Callable[[Node, Sequence[Node | None], Sequence[bool]], Sequence[Node | None]]
+"""From a call, its results' gradients and which sources need one, to those of its sources."""
 
 
 def gradient_sources(operation: AnyOperation) -> list[AnyOperation]:
@@ -51,7 +49,8 @@ def _joined(parts: Sequence[Node], axis: int) -> list[Node]:
         if (gap := part.arg.widths[axis][0] - end) < 0:
             rest.append(part)
             continue
-        pieces += [constant(0, with_size(whole.shape, axis, gap), whole.dtype, whole.device)] * (gap > 0)
+        if gap > 0:
+            pieces.append(constant(0, with_size(whole.shape, axis, gap), whole.dtype, whole.device))
         pieces.append(part.sources[0])
         end = length - part.arg.widths[axis][1]
     return [pieces[0].apply(Op.CONCATENATE, *pieces[1:], arg=axis).pad(axis, 0, length - end), *rest]
@@ -65,32 +64,31 @@ def _total(parts: Sequence[Node]) -> Node:
     return functools.reduce(operator.add, (part for group in groups for part in group))
 
 
-def gradients(seeds: Mapping[Node, Node], targets: Collection[Node], custom_adjoint: CustomAdjoint) -> dict[Node, Node]:
-    """The gradient of each target that has one. `seeds` gives the gradient of each output."""
+def gradients(seeds: Mapping[Node, Node], targets: Collection[Node], custom_adjoint: CallAdjoint) -> dict[Node, Node]:
+    """The gradient of each target that has one, from `seeds`, those of the outputs.
+
+    `custom_adjoint` runs the user's own rule for a call.
+    """
     order = differentiable_order(seeds)
     wanted = set(targets)
     needed = set(wanted)
     for node in order:
         if not needed.isdisjoint(node.differentiable_sources):
             needed.add(node)
-    parts: dict[Node, list[Node]] = defaultdict(list, {node: [seed] for node, seed in seeds.items()})
-    results: dict[Node, list[list[Node]]] = {}
     differentiate = functools.partial(gradients, custom_adjoint=custom_adjoint)
-    checkpoint_adjoint = CheckpointAdjoints(wanted, differentiate)
-    found = {}
-    flat = []
+    call_adjoints: dict[Op, CallAdjoint] = {
+        Op.LOOP: functools.partial(loop_adjoint, differentiate=differentiate),
+        Op.CHECKPOINT: CheckpointAdjoints(wanted, differentiate),
+    }
+    # A node's gradient is the sum of the parts that its readers give it. A call has such parts for each result.
+    parts: dict[Node, list[Node]] = defaultdict(list, {node: [seed] for node, seed in seeds.items()})
+    result_parts: dict[Node, list[list[Node]]] = {}
+    found, behind_steps = {}, []
     for node in recorder.attributed(reversed(order), is_gradient=True):
-        if node in results:
-            own = results.pop(node)
+        if node in result_parts:
+            given = [_total(each) if each else None for each in result_parts.pop(node)]
             are_needed = [source in needed for source in node.sources]
-            given = [_total(each) if each else None for each in own]
-            adjoints: Sequence[Node | None]
-            if node.op is Op.LOOP:
-                adjoints = loop_adjoint(node, given, are_needed, differentiate)
-            elif node.op is Op.CHECKPOINT:
-                adjoints = checkpoint_adjoint(node, given, are_needed)
-            else:
-                adjoints = custom_adjoint(node, given, are_needed)
+            adjoints = call_adjoints.get(node.op, custom_adjoint)(node, given, are_needed)
             for source, part, is_needed in zip(node.sources, adjoints, are_needed):
                 if is_needed and part is not None:
                     parts[source].append(part)
@@ -100,11 +98,13 @@ def gradients(seeds: Mapping[Node, Node], targets: Collection[Node], custom_adjo
         if node in wanted:
             found[node] = gradient
         for number, source in enumerate(node.differentiable_sources):
-            if source in needed and node.op is Op.OUTPUT:
-                results.setdefault(source, [[] for _ in source.arg.types])[node.arg].append(gradient)
-            elif source in needed and (part := RULES[node.op](gradient, node, number)) is not None:
+            if source not in needed:
+                continue
+            if node.op is Op.OUTPUT:
+                result_parts.setdefault(source, [[] for _ in source.arg.types])[node.arg].append(gradient)
+            elif (part := RULES[node.op](gradient, node, number)) is not None:
                 parts[source].append(part)
-            elif source in needed:
-                flat.append(source)
+            else:
+                behind_steps.append(source)
     # A step function's zero is given to the targets directly: on the way it would cost work, and might meet infinity.
-    return {node: node.filled(0) for node in differentiable_order(flat) if node in wanted} | found
+    return {node: node.filled(0) for node in differentiable_order(behind_steps) if node in wanted} | found

@@ -31,6 +31,7 @@ def _wide(node: Node) -> Node:
 
 
 def _unless_beaten(gradient: Node, is_beaten: Node, is_tied: Node) -> Node:
+    """For an operand of MAX or MIN: the winner takes the gradient, and two that tie share it."""
     return is_beaten.where(0, is_tied.where(gradient * 0.5, gradient))
 
 
@@ -80,8 +81,10 @@ _DERIVATIVES: dict[Op, tuple[Callable[..., Node], ...]] = {
 @rule(*_DERIVATIVES)
 def _elementwise(gradient: Node, node: Node, number: int) -> Node:
     # A complex gradient holds those of the two parts, as in PyTorch. So it meets the conjugate of each derivative.
-    operands = (gradient, *(each.conjugate() for each in (node, *node.sources)))
-    return _DERIVATIVES[node.op][number](*(map(_wide, operands) if node.op.cost > 1 else operands)).cast(node.dtype)
+    operands = [gradient, *(each.conjugate() for each in (node, *node.sources))]
+    if node.op.cost > 1:  # Such a derivative may take several steps, and 16-bit floats would be rounded after each.
+        operands = [*map(_wide, operands)]
+    return _DERIVATIVES[node.op][number](*operands).cast(node.dtype)
 
 
 @rule(Op.FLOOR, Op.TRUNC, Op.ROUND, Op.BITCAST)
@@ -133,7 +136,7 @@ def _copy(gradient: Node, node: Node, number: int) -> Node:
 
 @rule(Op.SHARD_LIKE, Op.AFTER)
 def _first_source(gradient: Node, node: Node, number: int) -> Node | None:
-    return None if number else gradient
+    return gradient if number == 0 else None
 
 
 @rule(Op.WHERE)
@@ -188,7 +191,7 @@ def _concatenate(gradient: Node, node: Node, number: int) -> Node:
 
 @rule(Op.UPDATE)
 def _update(gradient: Node, node: Node, number: int) -> Node:
-    if number:
+    if number == 1:
         return gradient.apply(Op.SLICE, arg=node.arg)
     return gradient.apply(Op.UPDATE, node.sources[1].filled(0), arg=node.arg)
 
@@ -210,38 +213,41 @@ def _gather(gradient: Node, node: Node, number: int) -> Node:
 
 
 def _again(node: Node) -> Node:
-    """An extreme is compared with its source. Computed apart, the two might have been rounded differently."""
+    """A copy of an extreme, to compare with its source. Computed apart, the two might be rounded differently."""
     return Node(node.op, node.sources, node.arg, *node.type)
 
 
 @rule(Op.SCATTER)
 def _scatter(gradient: Node, node: Node, number: int) -> Node:
     (base, positions, values), (combine, axis) = node.sources, node.arg
+    is_base = number == 0
 
     def at_values(each: Node) -> Node:
         return each.apply(Op.GATHER, positions, arg=axis)
 
     def at_source(each: Node) -> Node:
-        return at_values(each) if number else each
+        """From the shape of the result to that of the source whose gradient is wanted."""
+        return each if is_base else at_values(each)
 
-    if combine is None and not number:
+    if combine is None and is_base:
         return gradient.apply(Op.SCATTER, positions, values.filled(0), arg=node.arg)
     if combine in (None, Op.ADD):
         return at_source(gradient)
     if combine is Op.MUL:
         # A product with one zero is still linear in that zero, which keeps second derivatives right.
-        own, are_zero = node.sources[number], [each.equals(0) for each in (base, values)]
-        rest = _scattered(are_zero[0].where(1, base), positions, are_zero[1].where(1, values), axis, Op.MUL)
-        zeros = _scattered(are_zero[0].cast(dtypes.int32), positions, are_zero[1].cast(dtypes.int32), axis)
-        lone = _scattered(are_zero[0].where(base, 0), positions, are_zero[1].where(values, 0), axis)
+        own, base_is_zero, value_is_zero = node.sources[number], base.equals(0), values.equals(0)
+        rest = _scattered(base_is_zero.where(1, base), positions, value_is_zero.where(1, values), axis, Op.MUL)
+        zero_count = _scattered(base_is_zero.cast(dtypes.int32), positions, value_is_zero.cast(dtypes.int32), axis)
+        zero_sum = _scattered(base_is_zero.where(base, 0), positions, value_is_zero.where(values, 0), axis)
         is_zero = own.equals(0)
-        others, other = at_source(zeros) - is_zero.cast(dtypes.int32), at_source(lone) - is_zero.where(own, 0)
-        factor = others.equals(0).where(1, others.equals(1).where(other, 0))
+        other_zeros = at_source(zero_count) - is_zero.cast(dtypes.int32)
+        lone_zero = at_source(zero_sum) - is_zero.where(own, 0)
+        factor = other_zeros.equals(0).where(1, other_zeros.equals(1).where(lone_zero, 0))
         return _times(at_source(gradient * rest) / is_zero.where(1, own), factor)
     best = _again(node)
     base_wins, value_wins = base.equals(best).cast(node.dtype), values.equals(at_values(best)).cast(node.dtype)
     share = at_source(gradient / _scattered(base_wins, positions, value_wins, axis))
-    return share * (value_wins if number else base_wins)
+    return share * (base_wins if is_base else value_wins)
 
 
 def _shifted(node: Node, axis: int, distance: int, fill: float) -> Node:
@@ -274,10 +280,11 @@ def _along_one_axis(source: Node, axes: tuple[int, ...], function: Callable[[Nod
 
 
 def attains(source: AnyOperation, extreme: AnyOperation) -> AnyOperation:
+    """Where `source` is its own maximum or minimum `extreme`. A NaN always is."""
     return source.equals(extreme.expand(source.shape)) | source.apply(Op.NE, source)
 
 
-def ranks(source: Node, axes: tuple[int, ...]) -> Node:
+def _ranks(source: Node, axes: tuple[int, ...]) -> Node:
     """Each element's number among those that a reduction over `axes` combines."""
     shape = tuple(size if axis in axes else 1 for axis, size in enumerate(source.shape))
     return iota(product(shape), index_dtype(product(shape)), source.device).reshape(shape).expand(source.shape)
@@ -302,7 +309,7 @@ def _reduce(gradient: Node, node: Node, number: int) -> Node:
     if combine is Op.MUL:
         return gradient.expand(source.shape) * _along_one_axis(source, axes, _product_of_others)
     if pooled:
-        numbers = ranks(source, axes)
+        numbers = _ranks(source, axes)
         first = attains(source, _again(node)).where(numbers, numbers.dtype.max).reduce(Op.MIN, axes)
         if any(before > 0 for _, before in pooled):  # The padding ties with a window of -inf.
             first = first.apply(Op.MAX, _first_inside(first, pooled))
@@ -313,7 +320,8 @@ def _reduce(gradient: Node, node: Node, number: int) -> Node:
 
 def _composed_steps(first: list[Node], second: list[Node]) -> list[Node]:
     """Each step, `[factor, term]`, takes `total` to `factor * total + term`."""
-    return [_times(first[0], second[0]), _times(first[1], second[0].cast(first[1].dtype)) + second[1]]
+    (factor, term), (next_factor, next_term) = first, second
+    return [_times(factor, next_factor), _times(term, next_factor.cast(term.dtype)) + next_term]
 
 
 @rule(Op.PREFIX)

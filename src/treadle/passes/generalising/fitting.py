@@ -59,7 +59,9 @@ class Fit:
         self.variables: dict[Symbol, Series] = {}
         self._known: dict[Series, Index] = {}
         self._compounds: dict[Series, tuple[Callable[[Iterable[Index]], Index], SeriesShape]] = {}
+        """Each size that is a product or a sum of others, with that function and those others."""
         self._quotients: list[tuple[Series, Series, Callable[[Index], Index]]] = []
+        """A length, how many strided windows or elements it has, and the function from the first to the second."""
 
     def note_reshape(self, old: SeriesShape, new: SeriesShape) -> None:
         for group in reshape_groups(old, new):
@@ -83,8 +85,10 @@ class Fit:
             self._quotients.append((length, size, to_the_end))
 
     def settle(self, sizes: Iterable[Series]) -> None:
-        """Small sizes become the variables, since large ones are their sums and multiples. Quotients are the
-        exception: a length does not follow from the number of its windows."""
+        """Finds an expression for each size. Small ones become the variables, of which large ones are made.
+
+        Quotients are the exception: a length does not follow from the number of its windows.
+        """
         for length, count, rule in self._quotients:
             if not _is_constant(count):
                 self._known.setdefault(count, rule(self.size(length)))
@@ -99,7 +103,7 @@ class Fit:
                 combine, parts = self._compounds[series]
                 self._known[series] = combine(map(self.size, parts))
             else:
-                self._known[series] = self._fitted(series, 2)
+                self._known[series] = self._fitted(series, least=2)  # Sizes of 0 and 1 are part of the skeleton.
         return self._known[series]
 
     def offset(self, series: Series) -> Index:
@@ -113,7 +117,8 @@ class Fit:
         """An affine function of a known expression, or else a new variable."""
         for known, expression in self._known.items():
             if line := _line_through(series, known):
-                return expression * line[0] + line[1]
+                slope, intercept = line
+                return expression * slope + intercept
         variable = Symbol(f"n{len(self.variables)}", least, UNBOUNDED)
         self.variables[variable] = series
         return variable.index

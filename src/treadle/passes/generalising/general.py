@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle.ir.dtype import Constant
-from treadle.ir.graph import Graph
+from treadle.ir.graph import Graph, Step
 from treadle.ir.index import Affine, Index, Shape, Symbol, evaluate, product
 from treadle.ir.node import Node
 from treadle.ir.ops import Op, Padding, Span
@@ -24,6 +24,7 @@ class GeneralGraph(NamedTuple):
     integer_places: tuple[int, ...]
     """For each size or offset among the variables, where in a graph's sizes and offsets its value is."""
     expressions: tuple[Index, ...]
+    """The distinct ones among those of the sizes and offsets."""
     expression_numbers: tuple[int, ...]
     """For each of a graph's sizes and offsets, which of the expressions gives it."""
     scalar_places: tuple[int, ...]
@@ -65,22 +66,8 @@ def generalise(graph: Graph, examples: Sequence[Numbers]) -> GeneralGraph:
     scalars = {series: scalar_variable(f"s{number}", series[0].dtype) for number, series in enumerate(varying)}
 
     nodes: list[Node] = []
-    for place, (op, sources, arg, _, dtype, device) in enumerate(graph.steps):
-        own, operands = steps[place], tuple(nodes[source] for source in sources)
-        shape = tuple(map(fit.size, own.shape))
-        if own.constant in scalars:
-            node = decoded(scalars[own.constant], dtype, device).expand(shape)
-        elif op is Op.CONSTANT:
-            node = Node(op, (), own.constant[0], shape, dtype, device)
-        elif not sources:
-            node = Node(op, (), arg, shape, dtype, device)
-        elif op is Op.RESHAPE:
-            node = _regrouped(operands[0], steps[sources[0]].shape, own.shape, fit).apply(op, arg=shape)
-        else:
-            pairs = zip(offsets_of(op, arg), own.offsets)
-            fitted = [given if isinstance(given, Affine) else fit.offset(series) for given, series in pairs]
-            arg = _general_arg(op, arg, operands, shape, fitted)
-            node = _resized(operands[0].apply(op, *operands[1:], arg=arg), shape)
+    for place, step in enumerate(graph.steps):
+        node = _general_node(step, steps[place], nodes, steps, fit, scalars)
         if graph.origins:
             node = Node(node.op, node.sources, node.arg, *node.type, graph.origins.each[place])
         nodes.append(node)
@@ -137,6 +124,27 @@ def _fitted_sizes(graph: Graph, steps: Sequence[_StepSeries]) -> Fit:
                 fit.note_slice(length, start, size, span.step)
     fit.settle(size for step in steps for size in step.shape)
     return fit
+
+
+def _general_node(
+    step: Step, own: _StepSeries, nodes: Sequence[Node], steps: Sequence[_StepSeries], fit: Fit,
+    scalars: Mapping[tuple[Constant, ...], Symbol],
+) -> Node:  # fmt: skip
+    """The node for `step`, whose numbers are `own`. `nodes` are those of the steps before it."""
+    op, sources, arg, _, dtype, device = step
+    operands, shape = [nodes[source] for source in sources], tuple(map(fit.size, own.shape))
+    if own.constant in scalars:
+        return decoded(scalars[own.constant], dtype, device).expand(shape)
+    if op is Op.CONSTANT:
+        return Node(op, (), own.constant[0], shape, dtype, device)
+    if not sources:
+        return Node(op, (), arg, shape, dtype, device)
+    if op is Op.RESHAPE:
+        return _regrouped(operands[0], steps[sources[0]].shape, own.shape, fit).apply(op, arg=shape)
+    pairs = zip(offsets_of(op, arg), own.offsets)
+    offsets = [given if isinstance(given, Affine) else fit.offset(series) for given, series in pairs]
+    arg = _general_arg(op, arg, operands, shape, offsets)
+    return _resized(operands[0].apply(op, *operands[1:], arg=arg), shape)
 
 
 def _general_arg(op: Op, arg: Any, sources: Sequence[Node], shape: Shape, offsets: Sequence[Index]) -> Any:

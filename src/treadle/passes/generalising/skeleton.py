@@ -17,7 +17,7 @@ class Numbers(NamedTuple):
     """Each kind is in the order of the graph's steps."""
 
     sizes: tuple[int, ...]
-    """Those of every step's shape."""
+    """The sizes in every step's shape."""
     offsets: tuple[int, ...]
     """Where slices start, how much padding goes before each axis, and what indices are checked against.
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from treadle.ir.index import high, product
 from treadle.ir.node import Node, inverse_order, topological_order
 from treadle.ir.ops import Op
+from treadle.passes.rewriting import rebuilt
 from treadle.passes.sorting.keys import ascending_keys
 from treadle.passes.sorting.orders import order_of
 from treadle.passes.sorting.searching import insertion_points
@@ -47,7 +48,7 @@ def lower_sorts(outputs: Sequence[Node], target: Target) -> list[Node]:
             readers[source].append(node)
     done: dict[Node, Node] = {}
     for node in recorder.attributed(order):
-        done[node] = node.with_sources(tuple(done[source] for source in node.sources))
+        done[node] = rebuilt(node, done)
         if node.op is Op.SORT:
             count = None if node in outputs else _count_read(node, readers[node])
             done[node] = _lowered(done[node], count, target)

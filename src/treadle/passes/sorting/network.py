@@ -12,6 +12,7 @@ columns, and the last `STAGES` merges start with a pass across those.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from treadle.ir.dtype import dtypes, index_dtype
 from treadle.ir.index import Index, ceil_divide, high, likely, low
@@ -28,7 +29,7 @@ WORD_BITS = 60
 """A word's magnitude is below 2 to this power, so that adding `AS_FLOAT` makes the bits of a positive, normal float."""
 AS_FLOAT = 3 << WORD_BITS
 FEWEST_CHUNKS = 8
-"""Fewer would fit in the shared cache anyway, and padding the last one would waste a larger share."""
+"""Fewer chunks would fit in the shared cache anyway, and padding the last one would waste a larger share."""
 MANY_SEQUENCES = 2 * WIRES
 """With this many, the columns that padding adds cost less than merging the pieces of each sequence would."""
 
@@ -39,7 +40,7 @@ def _power(exponent: Node) -> Node:
 
 def _in_order(first: Node, second: Node) -> tuple[Node, Node]:
     if first.dtype.is_float:
-        # None is NaN, which MIN and MAX would spend instructions on. Each of these is a single one.
+        # No word is NaN, which MIN and MAX would spend instructions on. Each of these is a single instruction.
         return (first < second).where(first, second), (first > second).where(first, second)
     return first.apply(Op.MIN, second), first.apply(Op.MAX, second)
 
@@ -54,15 +55,17 @@ def _exchanged(wires: Sequence[Node], bit: int) -> list[Node]:
 
 
 def _merged(wires: list[Node]) -> list[Node]:
-    """Bitonic wires, in order."""
+    """Sorts wires that are bitonic."""
     for bit in reversed(range(len(wires).bit_length() - 1)):
         wires = _exchanged(wires, bit)
     return wires
 
 
 def _sorted(wires: list[Node]) -> list[Node]:
+    if len(wires) == 1:
+        return wires
     half = len(wires) // 2
-    return _merged(_sorted(wires[:half]) + _sorted(wires[half:])[::-1]) if half else wires
+    return _merged(_sorted(wires[:half]) + _sorted(wires[half:])[::-1])
 
 
 def _wires(matrix: Node, places: Node) -> list[Node]:
@@ -77,7 +80,7 @@ def _joined(wires: Sequence[Node], like: Node) -> Node:
 
 
 def _rotated(places: Node, bits: Node, count: Node) -> Node:
-    """With their lowest `bits` rotated to the left by `count`."""
+    """`places`, with their lowest `bits` rotated to the left by `count`."""
     mask = _power(bits) - 1
     own = places & mask
     return places - own + ((own.apply(Op.SHL, count) & mask) | own.apply(Op.SHR, bits - count))
@@ -131,12 +134,14 @@ def _merged_runs(matrix: Node, first: Index, last: Index) -> Node:
     count = last - first
     steps = iota(2 * ceil_divide(count, 2) + 1, index_dtype(matrix.shape[1]), matrix.device)
     steps += number_like(first - 1 - count % 2, steps)  # An odd number of passes starts with one that does nothing.
+    # For each pass: its tier, named by the passes that a merge takes there, and its number within that tier.
     tier, within = steps.filled(2), steps
-    number, start = 2, 2 * STAGES
+    next_tier, start = 3, 2 * STAGES
     while start < high(last):
         is_earlier = steps < start
-        tier, within = is_earlier.where(tier, number + 1), is_earlier.where(within, steps - start)
-        number, start = number + 1, start + STAGES * (number + 1)
+        tier, within = is_earlier.where(tier, next_tier), is_earlier.where(within, steps - start)
+        start += STAGES * next_tier
+        next_tier += 1
     bits = (tier - 1) * STAGES + within / tier + 1
     bits_left = (steps < number_like(first, steps)).where(0, bits - within.apply(Op.REM, tier) * STAGES)
     return _passes(matrix, bits, bits_left, reverses=True)
@@ -145,7 +150,8 @@ def _merged_runs(matrix: Node, first: Index, last: Index) -> Node:
 def _sorted_columns(matrix: Node, passes: Index) -> Node:
     batch, length, width = matrix.shape
     groups = matrix.apply(Op.CONTIGUOUS).reshape((batch, length // WIRES, WIRES, width))
-    return _merged_runs(_joined(_sorted([groups.slice(2, Span(each, 1)) for each in range(WIRES)]), matrix), 0, passes)
+    wires = [groups.slice(2, Span(number, 1)) for number in range(WIRES)]
+    return _merged_runs(_joined(_sorted(wires), matrix), 0, passes)
 
 
 def cached_rows(target: Target) -> int:
@@ -159,7 +165,7 @@ def _sorted_long_columns(matrix: Node, passes: Index, target: Target) -> Node:
     rows, blocks = (1 << (each.bit_length() - 1) for each in (cached_rows(target), target.threads))
     if target.has_work_groups or low(length) < FEWEST_CHUNKS * blocks * rows:
         return _sorted_columns(matrix, passes)
-    done = _padded_column(rows)[2]
+    done = _padded_column(rows).passes
     chunks = matrix.reshape((batch * (length // (blocks * rows)), blocks, rows, WIRES))
     runs = mapped_rows(chunks, lambda chunk: _sorted_columns(chunk, done))
     return _merged_runs(runs.reshape(matrix.shape), done, passes)
@@ -187,8 +193,17 @@ def _merged_columns(matrix: Node, column_bits: Index) -> Node:
     return repeated(STAGES, matrix, [bits, bits_left], merge)
 
 
-def _padded_column(size: Index) -> tuple[Index, Index, Index]:
-    """For a column of `size` elements: the power of two that it is padded to, its bits, and its merges' passes."""
+class _Column(NamedTuple):
+    length: Index
+    """A power of two."""
+    bits: Index
+    """Those of a position in the column."""
+    passes: Index
+    """How many passes its merges take."""
+
+
+def _padded_column(size: Index) -> _Column:
+    """The shortest column that holds `size` elements. Each doubling that is needed adds a term to every field."""
     length: Index = WIRES
     bits: Index = STAGES
     passes: Index = 0
@@ -197,7 +212,7 @@ def _padded_column(size: Index) -> tuple[Index, Index, Index]:
         length += is_needed * (1 << bit)
         bits += is_needed
         passes += is_needed * (bit // STAGES + 1)
-    return length, bits, passes
+    return _Column(length, bits, passes)
 
 
 def _sorted_rows(words: Node, target: Target) -> Node:

@@ -13,7 +13,7 @@ from treadle.targets.target import Target
 LONGEST_COUNTED = 128
 """Up to this length, comparing every pair of keys takes no longer than the network's passes over memory."""
 FEWEST_PARTS = 64
-"""In a step of narrowing. Counting among fewer would leave lanes idle, and take more steps."""
+"""Parts that a step of narrowing chooses among. Counting among fewer would leave lanes idle, and take more steps."""
 SHORTEST_GROUPED = 32
 """In a shorter row, groups would save less than their kernels cost."""
 LEAST_SURPLUS = 8
@@ -59,7 +59,7 @@ def _ranks(keys: Node, positions: Node) -> Node:
 
 
 def _by_counting(keys: Node, positions: Node, count: Index) -> Node:
-    """The `positions`, which differ, of the first `count` keys."""
+    """The `positions` of the first `count` keys. No two positions in a row may be equal, since they break ties."""
     (batch, size), ranks = keys.shape, _ranks(keys, positions)
     ranks, positions = (each.reshape((batch, size, 1)).expand((batch, size, count)) for each in (ranks, positions))
     return ranks.equals(ranks.positions(2)).where(positions, 0).reduce(Op.ADD, [1]).reshape((batch, count))
@@ -107,6 +107,7 @@ def _by_narrowing(keys: Node, count: int) -> Node:
     length, dtype = count * parts**steps, index_dtype(count * parts**steps)
 
     def narrowed(step: Index, starts: Node, keys: Node) -> Node:
+        # The width of a part is parts ** (steps - 1 - step), which an index can hold only as a sum.
         powers = (exceeds(steps - 1 - step, each) * (parts - 1) * parts**each for each in range(steps - 1))
         width, shape = sum(powers, 1), (batch, count, parts)
         offsets = iota(parts, dtype, keys.device)
@@ -136,7 +137,7 @@ def _by_groups(keys: Node, count: int, target: Target) -> Node:
     """As one step of narrowing into many parts. It reads the row once, in order, and leaves two short selections."""
     batch, size = keys.shape
     # There are then about as many groups as keys in the chosen ones, which makes the two selections cheapest.
-    width = 1 << (likely(size) // count).bit_length() // 2
+    width = 1 << ((likely(size) // count).bit_length() // 2)
     whole = size // width
     # The last groups take what is left over, and make up the number in a row that may be too short.
     groups = whole if size % width == 0 else whole + 1
@@ -160,10 +161,10 @@ def _by_groups(keys: Node, count: int, target: Target) -> Node:
 def order_of(keys: Node, count: int | None, target: Target) -> Node:
     """The positions of each row's keys from the least up. With `count`, those after that many may be left out."""
     size = keys.shape[1]
+    if count is None and high(size) <= LONGEST_COUNTED:
+        return _by_counting(keys, keys.positions(1), size)
     if count is None:
-        return (
-            _by_counting(keys, keys.positions(1), size) if high(size) <= LONGEST_COUNTED else _by_network(keys, target)
-        )
+        return _by_network(keys, target)
     if count == 1:
         return _first(keys)
     if likely(size) >= LEAST_SURPLUS * count and high(size) >= SHORTEST_GROUPED:
