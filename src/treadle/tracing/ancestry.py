@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 
@@ -14,11 +15,15 @@ from treadle.support.bits import set_bits
 FEWEST_SHARED = 8
 """Fewer ancestors are listed faster than a junction is made."""
 LOOK_BACK = 8
+"""How many of the latest junctions are tried as the base of a new one."""
 
 
 class Ancestry:
-    """Each layer's output has all the ancestors of the one before. A junction stands for those, so that the history
-    of a call grows with its layers, and not with their square."""
+    """The ancestors of each output: the operands that its gradient would reach.
+
+    Each layer's output has all the ancestors of the one before. A junction stands for those, so that the history of a
+    call grows with its layers, and not with their square.
+    """
 
     def __init__(self, outputs: list[Value], operands: dict[Value, int]) -> None:
         masks: dict[Value, int] = {}
@@ -29,10 +34,11 @@ class Ancestry:
         self.masks = [masks[value] for value in outputs]
         """For each output, a bit for each ancestor."""
         self._junctions: list[list[int]] = []
-        """The sources of each. They are numbered after the operands."""
+        """The sources of each junction. Junctions are numbered after the operands."""
         joined: dict[int, int] = {}
         for mask in sorted({mask for mask in self.masks if mask.bit_count() >= FEWEST_SHARED}, key=int.bit_count):
-            base = next((each for each in [*joined][: -LOOK_BACK - 1 : -1] if not each & ~mask), 0)
+            latest = itertools.islice(reversed(joined), LOOK_BACK)
+            base = next((each for each in latest if each & mask == each), 0)
             self._junctions.append(set_bits(mask & ~base) + ([joined[base]] if base else []))
             joined[mask] = len(operands) + len(joined)
         self._sources = [[joined[mask]] if mask in joined else set_bits(mask) for mask in self.masks]

@@ -50,8 +50,9 @@ def checkpoint(fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]
 
     @functools.wraps(fn, updated=())
     def checkpointed(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        start, leaves = next(serials), list[Any]()
+        start = next(serials)
         returned = fn(*args, **kwargs)
+        leaves: list[Any] = []
         structure = flatten_tree(returned, leaves)
         floats = (place for place, leaf in enumerate(leaves) if isinstance(leaf, TensorBase) and leaf.dtype.is_inexact)
         places = [place for place in floats if leaves[place]._value.serial > start]

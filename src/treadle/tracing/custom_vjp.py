@@ -42,7 +42,7 @@ class _Form(NamedTuple):
 
     structure: Structure
     leaves: tuple[Any, ...]
-    """The class `Tensor` or `Size` stands in the place of each."""
+    """The class `Tensor` stands in the place of each tensor, and `Size` in that of each run-time integer."""
 
     @staticmethod
     def of(tree: Any) -> tuple[_Form, list[Value], Shape]:
@@ -59,8 +59,13 @@ class _Form(NamedTuple):
 
     def filled(self, values: Iterable[Value], sizes: Shape) -> Any:
         tensors, integers = map(Tensor._of, values), map(shown, sizes)
-        leaves = (next(tensors) if each is Tensor else next(integers) if each is Size else each for each in self.leaves)
-        return unflatten_tree(self.structure, leaves)
+
+        def put_back(leaf: Any) -> Any:
+            if leaf is Tensor:
+                return next(tensors)
+            return next(integers) if leaf is Size else leaf
+
+        return unflatten_tree(self.structure, map(put_back, self.leaves))
 
 
 def _summed_over_examples(pull_back: Callable[..., Any], varies: Sequence[bool]) -> Callable[..., Any]:
@@ -104,18 +109,19 @@ class _Rule:
         return [*[None] * count, *(None if each is None else each._value for each in found)]
 
     def _isolated(self, sizes: Shape, *tensors: list[Tensor]) -> list[Tensor | None]:
-        """The rules may run for a loop's body or a batch, and any number of times, so they can only print."""
+        """`_pull_back` in a trace of its own. The rules may run any number of times, so they may only print."""
         operands, results, seeds = ([each._value for each in own] for own in tensors)
         count = sum(leaf is Tensor for leaf in self.arguments.leaves)
+        operands, random_state = operands[:count], operands[count:]
         overlay = Overlay(active_trace.get())
 
         def run() -> list[Value | None]:
-            for state in operands[count:]:
+            for state in random_state:
                 seed_and_draws._write(state)
-            return self._pull_back(sizes, operands[:count], results, seeds)
+            return self._pull_back(sizes, operands, results, seeds)
 
         found = overlay.call(run)
-        replayed = shadow_of(seed_and_draws._cell, overlay) if operands[count:] else None
+        replayed = shadow_of(seed_and_draws._cell, overlay) if random_state else None
         printed = shadow_of(turn._cell, overlay)
         others = [each for each in overlay.parameters if each is not replayed and each is not printed]
         if overlay.gradients or any(map(overlay.is_written, others)):
@@ -129,7 +135,7 @@ class _Rule:
             make_pending_prints()
         for requirement in overlay.requirements.values():
             require(*requirement)
-        return [*(each and Tensor._of(each) for each in found), *[None] * len(operands[count:])]
+        return [*(each and Tensor._of(each) for each in found), *[None] * len(random_state)]
 
     def _pull_back(
         self, sizes: Shape, operands: list[Value], results: list[Value], seeds: list[Value]
@@ -158,15 +164,15 @@ class _Rule:
         return [self._checked(path, operand, gradient) for (path, gradient), operand in zip(tensors, operands)]
 
     def _residuals(self, sizes: Shape, operands: list[Value], results: list[Value]) -> Any:
-        """Where they are made from the forward rule's results, they are made from the call's own instead.
+        """The forward rule's residuals. Any that are made from its results are made from the call's own instead.
 
-        So those are not computed again, and a second derivative goes through the backward rule.
+        So the results are not computed again, and a second derivative goes through the backward rule.
         """
         operands = [each.alias() for each in operands]
         returned = self.forward(*self.arguments.filled(operands, sizes))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise GradientError(f"the forward rule of {self} must return (results, residuals), got {returned!r:.80}.")
-        repeated = _Form.of(returned[0])[1]
+        _, repeated, _ = _Form.of(returned[0])
         if len(repeated) != len(results) or not all(map(has_type_of, repeated, results)):
             wanted, got = (", ".join(map(_type_of, each)) for each in (results, repeated))
             raise GradientError(f"the forward rule of {self} must give the function's results, {wanted}, got {got}.")
@@ -198,9 +204,11 @@ def _type_of(value: Value) -> str:
 def _noting_draws(function: Callable[[], Any]) -> tuple[Any, list[Value]]:
     """What `function` returns; and if it draws random numbers, the state that it began with."""
     trace = active_trace.get()
-    before = (cell := shadow_of(seed_and_draws._cell, trace)) and cell.value
+    cell = shadow_of(seed_and_draws._cell, trace)
+    before = cell.value if cell else None
     returned = function()
-    if (cell := shadow_of(seed_and_draws._cell, trace)) is None or cell.value is before:
+    cell = shadow_of(seed_and_draws._cell, trace)
+    if cell is None or cell.value is before:
         return returned, []
     return returned, [before or trace.parameters[cell]]  # type: ignore[union-attr]
 

@@ -18,7 +18,8 @@ _values: WeakKeyDictionary[Cell, tuple[WeakSet[Value], int]] = WeakKeyDictionary
 
 def _has_changed_often(cell: Cell) -> bool:
     known, count = _values.get(cell, (WeakSet(), 0))
-    count += cell.value not in known
+    if cell.value not in known:
+        count += 1
     known.add(cell.value)
     _values[cell] = known, count
     return count > MOST_VALUES

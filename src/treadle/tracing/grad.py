@@ -29,7 +29,8 @@ def value_and_grad(
         call = arguments.linearised(fn, args, kwargs, has_aux)
         output = float_value("the function given to grad", call.returned)
         found = call.inputs.of_derivatives(call.pulled_back([seed_of("grad", output, None)]))
-        return (call.returned, call.aux) if has_aux else call.returned, arguments.as_chosen(found, len(args))
+        returned = (call.returned, call.aux) if has_aux else call.returned
+        return returned, arguments.as_chosen(found, len(args))
 
     return differentiated
 
@@ -56,7 +57,8 @@ def _direction(name: str, path: str, given: Any, value: Value) -> Value | None:
         given = Tensor._of(scalar_value(given, (), value.dtype, value.device))
     wanted = type_text(value.dtype, hints_in(value.shape))
     problem = f"{name} needs '{path}' to be {wanted} or None, got {given!r:.60}."
-    if not isinstance(given := as_tensor(given), TensorBase) or given.dtype is not value.dtype:
+    given = as_tensor(given)
+    if not isinstance(given, TensorBase) or given.dtype is not value.dtype:
         raise DTypeError(problem)
     common_device(name, (value, given._value))
     if not has_type_of(given._value, value):

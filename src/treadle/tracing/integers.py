@@ -42,6 +42,7 @@ def with_values(traced: Any, values: Mapping[Symbol, Index]) -> Any:
 
 
 def integer_in(count: Buffer) -> int:
+    """The one signed integer that `count` holds."""
     return int.from_bytes(count.memory.bytes.tobytes(), sys.byteorder, signed=True)
 
 
@@ -57,7 +58,7 @@ def _left_behind(order: Sequence[Value], strays: set[Value], operands: Container
 def recorded(
     outputs: Sequence[Value], operands: Container[Value], known: Mapping[Value, Buffer] = {}
 ) -> Recording[Value]:
-    """The values that are `known` count as computed."""
+    """The graph of `outputs`, whose inputs are computed values and `operands`. `known` values count as computed."""
     order = postorder(outputs, lambda value: () if value in known else pending_sources(value))
     stored = {value: buffer for value in order if (buffer := value.buffer or known.get(value))}
     recording = record(order, outputs, stored)
@@ -71,7 +72,7 @@ def recorded(
 
 
 class TracedIntegers:
-    """Gives a trace a symbol for each. A call supplies them in the order of `variables`, `dimensions` and `counts`."""
+    """A trace's symbols. A call supplies their values in the order of `variables`, `dimensions` and `counts`."""
 
     def __init__(self, given: Sequence[Symbol], is_dynamic: bool) -> None:
         self.assumptions, self._is_dynamic = Assumptions(), is_dynamic
@@ -91,11 +92,11 @@ class TracedIntegers:
         return fresh_symbol(given.name, given.low, given.high)
 
     def own(self, index: Index) -> Index:
-        """With the trace's own `Variable`s for the caller's."""
+        """`index`, with the trace's own `Variable`s for the caller's."""
         return substitute(index, self._own)
 
     def shape(self, argument: Value) -> Shape:
-        """That of its stand-in."""
+        """The shape of the stand-in for `argument`. Each dynamic axis gets a new symbol."""
         given = argument.shape
         shape = [*map(self.own, given)]
         for axis in dynamic_axes(argument) if self._is_dynamic else ():

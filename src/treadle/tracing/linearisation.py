@@ -23,6 +23,7 @@ from treadle.tensor.tensor import Tensor
 
 
 def _no_slot() -> None:
+    """Stands for a weak reference to a `.grad`, for a value that is tracked but has none."""
     return None
 
 
@@ -92,7 +93,7 @@ class Arguments:
     def linearised(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], has_aux: bool
     ) -> Linearisation:
-        """Its inputs are a dict of the chosen arguments, by their places."""
+        """One call of `fn`. Its inputs are a dict of the chosen arguments, by their places."""
         if not all(-len(args) <= number < len(args) for number in self._numbers):
             raise ArgumentError(f"{self._name} got argnums={self._argnums}, but only {len(args)} positional arguments.")
         inputs = Nest({number % len(args): args[number] for number in self._numbers})
@@ -110,6 +111,8 @@ class Arguments:
 
 
 class Linearisation:
+    """Calls `function` on `inputs`, and freezes the history of what it returns."""
+
     def __init__(self, name: str, function: Callable[[Any], Any], inputs: Nest, has_aux: bool) -> None:
         self.inputs, self._trace = inputs, active_trace.get()
         for value in inputs.values:

@@ -7,15 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from treadle.ir.dimensions import (
-    are_same_shape,
-    at_least,
-    hints_in,
-    is_dynamic,
-    is_number,
-    least_of,
-    number_of,
-)
+from treadle.ir.dimensions import are_same_shape, at_least, hints_in, is_dynamic, is_number, least_of, number_of
 from treadle.ir.index import Affine, Index, Quotient, Symbol, low, substitute, symbols, terms
 from treadle.ir.loop import closed_loop, loop_index
 from treadle.ir.node import type_text
@@ -57,13 +49,20 @@ def _direction(index: Index, symbol: Symbol) -> int | None:
     for atom, factor in terms(index):
         if symbol not in atom.symbols:
             continue
-        is_scaled = isinstance(atom, Quotient) and symbol not in symbols(atom.operands[1])
-        own = 1 if atom is symbol else _direction(atom.operands[0], symbol) if is_scaled else None
-        found.add(own and (own if factor > 0 else -own))
+        own: int | None = None
+        if atom is symbol:
+            own = 1
+        elif isinstance(atom, Quotient) and symbol not in symbols(atom.operands[1]):
+            own = _direction(atom.operands[0], symbol)
+        if own is None:
+            return None
+        found.add(own if factor > 0 else -own)
     return None if len(found) > 1 else next(iter(found), 1)
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], is_reversed: bool = False) -> Callable[[Any, Any], Any]:
+    """An operator of `Counter`. With an integer or a size it gives another counter, and otherwise a plain tensor."""
+
     def method(self: Counter, other: Any) -> Any:
         size, other = as_size(self), as_size(other)
         if operation in (operator.floordiv, operator.mod) and is_dynamic(other) and not at_least(other, 1):
@@ -106,9 +105,9 @@ class Counter(Tensor):
     def __neg__(self) -> Any:
         return self * -1
 
-    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
-    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
-    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
+    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, is_reversed=True)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, is_reversed=True)
+    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, is_reversed=True)
     __floordiv__, __mod__ = _arithmetic(operator.floordiv), _arithmetic(operator.mod)
     __iadd__, __isub__, __imul__, __ifloordiv__, __imod__ = __add__, __sub__, __mul__, __floordiv__, __mod__
 
@@ -137,13 +136,16 @@ class LoopBody:
             self._trace.spent_index = self._index
 
     def carry(self, start: Value) -> Value:
-        self._carries[stand_in := Value.parameter(*start.type)] = start
+        """Adds a carry that begins as `start`, and gives what stands for it in the body."""
+        stand_in = Value.parameter(*start.type)
+        self._carries[stand_in] = start
         return stand_in
 
     def depends_on_index(self, value: Value) -> bool:
         return any(self._index in symbols(size) for size in value.shape)
 
     def _require_throughout(self, requirement: Requirement) -> None:
+        """Turns what the body requires at its index into what the loop requires of all its iterations."""
         margin, error = requirement
         if is_number(least := least_of(margin)) and at_least(least, 0):
             return
@@ -176,7 +178,8 @@ class LoopBody:
         written: dict[Cell | GradientSlot, Value] = {}
         for cell, shadow in trace.shadows.items():
             if trace.is_written(shadow):
-                self._carries[trace.parameters[shadow]], written[cell] = cell.value, shadow.value
+                self._carries[trace.parameters[shadow]] = cell.value
+                written[cell] = shadow.value
         for slot, last in trace.gradients.items():
             found = trace.found_gradients.get(slot)
             if slot in trace.found_gradients and found is None and last is not None:
@@ -187,8 +190,19 @@ class LoopBody:
                 zeros = Value.constant(0, *like.value.type)
                 outer = slot.get(adding=zeros) if found or may_not_run else None
                 first = trace.parameters[found] if found else Value.parameter(*zeros.type)
-                self._carries[first], written[slot] = outer.value if outer else zeros, last.value if last else zeros
+                self._carries[first] = outer.value if outer else zeros
+                written[slot] = last.value if last else zeros
         return written
+
+    def _make_writes(self, ends: Iterable[tuple[Cell | GradientSlot, Value]], cleared: Iterable[GradientSlot]) -> None:
+        """Leaves the tensors and gradients outside the loop as its last iteration does."""
+        for holder, end in ends:
+            if isinstance(holder, Cell):
+                holder.write(None, end)
+            else:
+                holder.set(Cell(end, self._outer))
+        for slot in cleared:
+            slot.set(None)
 
     def finish(
         self, carries: Sequence[Value], outputs: Sequence[Value], report: Callable[[int], object] | None = None,
@@ -199,13 +213,14 @@ class LoopBody:
         captured = {trace.parameters[shadow]: cell.value for cell, shadow in trace.shadows.items()}
         for requirement in trace.requirements.values():
             self._require_throughout(requirement)
-        written = self._carry_writes(has_condition or low(self.trips) == 0)
+        written = self._carry_writes(may_not_run=has_condition or low(self.trips) == 0)
         nexts = [
             with_same_type("a tensor that the loop's body assigns", start, last)
             for start, last in zip(starts.values(), [*carries, *written.values()])
         ]
-        self._check_backward([*captured.items(), *starts.items(), *(zip(starts, nexts) if self.trips != 1 else ())])
-        check_boundaries(trace, captured | starts, dict(zip(starts, nexts)) if self.trips != 1 else {})
+        carried_over = dict(zip(starts, nexts)) if self.trips != 1 else {}
+        self._check_backward([*captured.items(), *starts.items(), *carried_over.items()])
+        check_boundaries(trace, captured | starts, carried_over)
         cleared = [slot for slot, last in trace.gradients.items() if last is None]
         is_training = bool(trace.gradients) or any(cell.wanted for cell in written if isinstance(cell, Cell))
         trace.clear()
@@ -229,11 +244,5 @@ class LoopBody:
             if runs_now:
                 compute(results)
             results = [result.detached() if is_training else result for result in results]
-            for holder, result in zip(written, results[len(carries) :]):
-                if isinstance(holder, Cell):
-                    holder.write(None, result)
-                else:
-                    holder.set(Cell(result, self._outer))
-            for slot in cleared:
-                slot.set(None)
+            self._make_writes(zip(written, results[len(carries) :]), cleared)
         return results[: len(carries)] + results[len(nexts) :]

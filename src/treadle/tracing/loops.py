@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from treadle.ir.dimensions import (
-    are_equal,
-    has_one_element,
-    hints_in,
-    is_number,
-)
+from treadle.ir.dimensions import are_equal, has_one_element, hints_in, is_number
 from treadle.ir.dtype import dtypes, promote
 from treadle.ir.index import Index, evaluate
 from treadle.ir.ops import Op, identity_of
 from treadle.ir.shape import capacity
 from treadle.lazy.cell import active_trace
 from treadle.lazy.value import Value, trace_error
+from treadle.passes.batching import with_axis_moved
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from treadle.support.tree import Structure, flatten_tree, leaf_paths, unflatten_tree
 from treadle.tensor.arguments import to_axis, to_shape
@@ -49,6 +44,7 @@ class TensorTree:
             self.values.append((leaf if isinstance(leaf, TensorBase) else Tensor(leaf))._value)
 
     def of(self, values: list[Value]) -> Any:
+        """The same nest, with tensors of these values."""
         tensors = map(Tensor._of, values)
         return unflatten_tree(self.structure, (None if is_hole else next(tensors) for is_hole in self.holes))
 
@@ -64,8 +60,11 @@ class TensorTree:
 
 
 def _plain(structure: Any) -> Structure:
-    """Lists and tuples count alike."""
-    return structure and (structure[1], tuple(map(_plain, structure[2])))
+    """`structure` without its containers' types, so that lists and tuples count alike."""
+    if structure is None:
+        return None
+    _, keys, parts = structure
+    return keys, tuple(map(_plain, parts))
 
 
 def _ordered_as(structure: Any, value: Any) -> Any:
@@ -154,20 +153,14 @@ def loop(
     with _reporting(progress, traced.trips) as report:
         if reduce is None:
             stacks = traced.finish([], outputs.values, report, is_checkpointed=checkpoint)
-            moved = [
-                stack.permute([*range(1, at + 1), 0, *range(at + 1, len(stack.shape))])
-                for stack, at in zip(stacks, places)
-            ]
-            return outputs.of(moved)
+            return outputs.of([with_axis_moved(stack, 0, place) for stack, place in zip(stacks, places)])
         carries = [_reducing(traced, REDUCTIONS[reduce], value) for value in outputs.values]
         ends = traced.finish([each for own in carries for each in own], [], report, is_checkpointed=checkpoint)
-        totals = [ends[place] for place in itertools.accumulate(map(len, carries), initial=0) if place < len(ends)]
-        return outputs.of(
-            [
-                total.cast(value.dtype) if value.dtype.is_inexact else total
-                for total, value in zip(totals, outputs.values)
-            ]
-        )
+    totals, first = [], 0
+    for value, own in zip(outputs.values, carries):
+        totals.append(ends[first].cast(value.dtype) if value.dtype.is_inexact else ends[first])
+        first += len(own)
+    return outputs.of(totals)
 
 
 def scan(
@@ -181,10 +174,10 @@ def scan(
     start, inputs = TensorTree("carry", init), TensorTree("xs", xs)
     for path, value in zip(inputs.paths, inputs.values):
         if not value.shape:
-            hint = (
-                " A list holds several sequences: make one of it with Tensor or stack." if isinstance(xs, list) else ""
-            )
-            raise ShapeError(f"scan needs '{path}' to have an axis to scan along, got shape ().{hint}")
+            problem = f"scan needs '{path}' to have an axis to scan along, got shape ()."
+            if isinstance(xs, list):
+                problem += " A list holds several sequences: make one of it with Tensor or stack."
+            raise ShapeError(problem)
         length = value.shape[0] if length is None else _trips("scan", length)
         length = common_size(
             length, value.shape[0], f"scan needs one length, got {hints_in(length)} and shape {{}}.", value.shape
@@ -214,17 +207,18 @@ def while_loop(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], i
     Gives the last carry. The body may assign tensors, as in `loop`. It has no gradient.
     """
 
-    def verdict(carry: Any) -> Value:
+    def goes_on(carry: Any) -> Value:
         value = condition(carry)
         if not isinstance(value, TensorBase) or not has_one_element(value._shape):
             raise TraceError(f"while_loop needs a condition that gives a tensor of one element, got {value!r:.60}.")
         return resized(value._value, (1,) * value.ndim).reshape(()).cast(dtypes.bool)
 
     start, traced = TensorTree("carry", init), LoopBody(_trips("while_loop", max_iterations))
-    traced.carry(verdict(start.of([value.alias() for value in start.values])))
+    traced.carry(goes_on(start.of([value.alias() for value in start.values])))
 
     def iteration(_: Counter) -> list[Value]:
         carries = start.following("while_loop", body(start.of([*map(traced.carry, start.values)])))
-        return [verdict(start.of(carries)), *carries]
+        return [goes_on(start.of(carries)), *carries]
 
-    return start.of(traced.finish(traced.trace(iteration), [], has_condition=True)[1:])
+    _, *ends = traced.finish(traced.trace(iteration), [], has_condition=True)
+    return start.of(ends)

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.ir.dimensions import (
-    hints_in,
-)
+from treadle.ir.dimensions import hints_in
 from treadle.ir.index import Affine, Index
 from treadle.ir.node import type_text, with_size
 from treadle.lazy.autograd import differentiable_order
 from treadle.lazy.boundaries import check_boundaries
-from treadle.lazy.cell import Cell, active_trace
+from treadle.lazy.cell import Cell, GradientSlot, active_trace
 from treadle.lazy.snapshot import Snapshot
 from treadle.lazy.trace import Trace, require, shadow_of, visible
 from treadle.lazy.value import Value, pending_order, trace_error
@@ -32,6 +30,8 @@ from treadle.tensor.tensor import Tensor
 
 
 class _Leaf(NamedTuple):
+    """One of the nested arguments or results, with the axis of its examples, or None if they share it."""
+
     path: str
     item: Any
     axis: int | None
@@ -97,19 +97,19 @@ def _batch_size(leaves: Sequence[_Leaf], axis_size: Index | None) -> Index:
     return found
 
 
-class _Examples(NamedTuple):
-    """What a value of one example becomes for the whole batch."""
+class _BatchedValue(NamedTuple):
+    """What a value of one example becomes for the whole batch: `Batched`, for values and not nodes."""
 
     value: Value
     varies: bool = False
 
 
-class _Example:
+class _ExampleTrace:
     """The trace of one example, and what its parameters stand for."""
 
     def __init__(self, size: Index) -> None:
         self.batch, self.trace = Batch(size), Trace(active_trace.get())
-        self._given: dict[Value, _Examples] = {}
+        self._given: dict[Value, _BatchedValue] = {}
         self._mapped: dict[Cell, _Leaf] = {}
 
     def stand_in(self, leaf: _Leaf) -> Any:
@@ -118,16 +118,29 @@ class _Example:
         value = with_axis_moved(leaf.item._value, leaf.axis, 0)
         tensor = Tensor._of(value.filled(0))
         tensor._cell = cell = self.trace.parameter(value.shape[1:], value.dtype, value.device)
-        self._given[cell.value] = _Examples(resized(value, with_size(value.shape, 0, self.batch.size)), True)
+        self._given[cell.value] = _BatchedValue(resized(value, with_size(value.shape, 0, self.batch.size)), True)
         self._mapped[cell] = leaf
         return tensor
 
     def _bind_captured(self, shadows: dict[Cell, Cell]) -> None:
+        """Notes what the parameters for captured tensors and gradients stand for, which all examples share."""
         trace = self.trace
         outer = {trace.parameters[shadow]: cell.value for cell, shadow in shadows.items()}
         for slot, found in trace.found_gradients.items():
             if found and (cell := slot.get()):
                 outer[trace.parameters[found]] = cell.value
+        self._check_backward(outer)
+        check_boundaries(trace, outer | {stand_in: given.value for stand_in, given in self._given.items()}, {})
+        for cell, shadow in shadows.items():
+            # A gradient may be asked of a view, so the result must come from that view's own value.
+            if shadow.views and not trace.is_written(shadow):
+                outer |= {value: cell.read(view) for view, value in shadow.views.items()}
+        # The alias keeps batching from looking through a value that a gradient may be asked of.
+        self._given |= {value: _BatchedValue(source.alias()) for value, source in outer.items()}
+
+    def _check_backward(self, outer: dict[Value, Value]) -> None:
+        """`backward` stops at the trace's parameters, which must lose no gradient."""
+        trace = self.trace
         for value in trace.differentiated:
             source = self._given[value].value if value in self._given else outer.get(value)
             if source and source.is_tracked:
@@ -139,13 +152,6 @@ class _Example:
                 trace.parent.differentiated.update(
                     each for each in differentiable_order([source]) if not each.is_tracked
                 )
-        check_boundaries(trace, outer | {stand_in: given.value for stand_in, given in self._given.items()}, {})
-        for cell, shadow in shadows.items():
-            # A gradient may be asked of a view, so the result must come from that view's own value.
-            if shadow.views and not trace.is_written(shadow):
-                outer |= {value: cell.read(view) for view, value in shadow.views.items()}
-        # The alias keeps batching from looking through a value that a gradient may be asked of.
-        self._given |= {value: _Examples(source.alias()) for value, source in outer.items()}
 
     def _check_writes(self, shadows: dict[Cell, Cell]) -> None:
         """The trace took each mapped argument to be independent of all else, which holds only until it is written."""
@@ -158,6 +164,15 @@ class _Example:
                     "way. Pass a clone() of it."
                 )
 
+    def _changed_gradients(self) -> dict[GradientSlot, Value | None]:
+        """What the function has left in each `.grad` that it has set, cleared or written to."""
+        trace, changed = self.trace, {}
+        for slot, cell in trace.gradients.items():
+            is_as_found = slot in trace.found_gradients and cell is trace.found_gradients[slot]
+            if not is_as_found or (cell and trace.is_written(cell)):
+                changed[slot] = cell.value if cell else None
+        return changed
+
     def finish(self, results: Sequence[_Leaf]) -> list[Value]:
         """Each of `results` for the whole batch. The function's writes are made, unless one of them cannot be."""
         trace, random = self.trace, shadow_of(seed_and_draws._cell, self.trace)
@@ -168,15 +183,11 @@ class _Example:
         self._bind_captured(shadows)
         if random is not None:
             seeds = Tensor._random_words((self.batch.size, 1), random.value.device)._value
-            self._given[trace.parameters[random]] = _Examples(seeds.pad(1, 0, 1), True)
+            self._given[trace.parameters[random]] = _BatchedValue(seeds.pad(1, 0, 1), True)
 
         arguments = {cell: leaf for cell, leaf in self._mapped.items() if trace.is_written(cell)}
         written = {cell: shadow.value for cell, shadow in shadows.items() if trace.is_written(shadow)}
-        gradients = {
-            slot: cell.value if cell else None
-            for slot, cell in trace.gradients.items()
-            if cell is not trace.found_gradients.get(slot, slot) or (cell and trace.is_written(cell))
-        }
+        gradients = self._changed_gradients()
         shared = [*written.values(), *filter(None, gradients.values())]
         outputs = [*(leaf.item for leaf in results), *(cell.value for cell in arguments), *shared]
         examples = self._batched(outputs)
@@ -197,7 +208,7 @@ class _Example:
             slot.set(Cell(examples[gradient].value.detached(), trace.parent) if gradient else None)
         return stacked
 
-    def _batched(self, outputs: Sequence[Value]) -> dict[Value, _Examples]:
+    def _batched(self, outputs: Sequence[Value]) -> dict[Value, _BatchedValue]:
         snapshot = Snapshot()
         for stand_in in self._given:  # So that freezing stops there.
             snapshot.node(stand_in)
@@ -212,9 +223,9 @@ class _Example:
             if not varies:
                 snapshot.thaw([node])[0].track(leaf.slot)
         values = snapshot.thaw(node for node, _ in found)
-        return {output: _Examples(value, varies) for output, value, (_, varies) in zip(outputs, values, found)}
+        return {output: _BatchedValue(value, varies) for output, value, (_, varies) in zip(outputs, values, found)}
 
-    def _stacked(self, leaf: _Leaf, examples: _Examples) -> Value:
+    def _stacked(self, leaf: _Leaf, examples: _BatchedValue) -> Value:
         value, varies = examples
         if leaf.axis is not None:
             whole = value if varies else value.expand((self.batch.size, *value.shape))
@@ -253,7 +264,7 @@ def vmap(
     @functools.wraps(fn, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves = _arguments(fn, in_axes, args, kwargs)
-        example = _Example(_batch_size(leaves, axis_size))
+        example = _ExampleTrace(_batch_size(leaves, axis_size))
         own_args, own_kwargs = unflatten_tree(flatten_tree((args, kwargs), []), map(example.stand_in, leaves))
         returned = example.trace.call(lambda: fn(*own_args, **own_kwargs))
         results = example.trace.call(lambda: [*map(_traced_result, _leaves("out_axes", out_axes, returned, "result"))])
