@@ -100,6 +100,20 @@ def test_without_locks_only_old_leftovers_are_removed(tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path)) == [".saving-n3w_n3w_", ".saving-notes", "model"]
 
 
+def test_a_folder_that_refuses_writes_is_tried_once(tmp_path, monkeypatch):
+    tried = []
+
+    def refuse(name, *_):
+        assert not tried, "Windows gives this error for a name that is taken too, but no other name would do better"
+        tried.append(name)
+        raise PermissionError(errno.EACCES, "access denied")
+
+    monkeypatch.setattr(os, "mkdir", refuse)
+    with pytest.raises(PermissionError, match=r"access denied.*model"), replacing.replacing(tmp_path / "model"):
+        pass
+    assert len(tried) == 1
+
+
 def test_a_save_replaces_only_a_regular_file(tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
     with pytest.raises(OSError, match="pipe: it is not a regular file"):

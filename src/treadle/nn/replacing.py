@@ -6,7 +6,6 @@ the lock when a writer is killed, which tells the next one that the folder is ab
 
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ from treadle.support.platform import lock_file
 
 PREFIX = ".saving-"
 PATTERN = PREFIX + "[a-z0-9_]" * 8
-"""The names that `tempfile` makes."""
+"""The names of the hidden folders."""
 LONGEST_SAVE_SECONDS = 24 * 60 * 60
 """A folder that has no lock to ask is abandoned at this age."""
 
@@ -50,14 +49,18 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 @contextmanager
 def _locked_folder(parent: Path) -> Iterator[Path]:
     """The lock is on a file, because over NFS a lock on a folder is not seen by other machines."""
-    with tempfile.TemporaryDirectory(dir=parent, prefix=PREFIX, ignore_cleanup_errors=True) as name:
-        folder = Path(name)
+    # Not by `tempfile`, which on Windows tries billions of names in a folder that refuses writes.
+    folder = parent / f"{PREFIX}{os.urandom(4).hex()}"
+    folder.mkdir(mode=0o700)
+    try:
         with open(folder / "locking", "wb") as lock:
             with suppress(OSError):  # Some file systems have no locks.
                 lock_file(lock, waits=True)
                 # The lock gets its name only now, or another writer could find it free and remove the folder.
                 (folder / "locking").rename(folder / "lock")
             yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _remove_abandoned(parent: Path) -> None:
