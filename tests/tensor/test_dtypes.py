@@ -2,6 +2,8 @@
 
 import math
 import operator
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -158,3 +160,9 @@ def test_integer_reductions_widen_to_32_bits_and_wrap(dtype):
     assert_same(x.sum(1), values.sum(1, wide))
     assert_same(x.max(1), values.max(1))
     assert_same(x.min(0), values.min(0))
+
+
+def test_the_package_for_bfloat16_is_imported_only_on_first_use():
+    code = "import sys, treadle; print('ml_dtypes' in sys.modules, treadle.dtypes.bfloat16.numpy)"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed.split() == ["False", "bfloat16"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
 MAX_RANK = 64
-"""NumPy's, without which a tensor could not be read."""
+"""NumPy's limit. A tensor of more axes could not be read as an array."""
 
 Axes: TypeAlias = int | Sequence[int] | None
 Sizes: TypeAlias = Index | Sequence[Index]
@@ -82,6 +82,12 @@ def to_shape(name: str, arguments: tuple[Any, ...]) -> Shape:
     return shape
 
 
+def to_size(name: str, given: Any) -> Index:
+    size = to_index(name, given)
+    require_not_negative(name, (size,))
+    return size
+
+
 def to_axis(name: str, axis: Any, rank: int) -> int:
     """`axis`, counted from the front. As in PyTorch, a 0-d tensor accepts 0 and -1."""
     if axis is None:
@@ -105,6 +111,11 @@ def to_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:
 def require_rank(name: str, shape: Shape, least: int) -> None:
     if len(shape) < least:
         raise ShapeError(f"{name} needs a tensor of {least} or more axes, got shape {hints_in(shape)}.")
+
+
+def require_among(name: str, what: str, given: str, choices: Collection[str]) -> None:
+    if given not in choices:
+        raise ArgumentError(f"{name} needs {what} among {', '.join(choices)}, got {given!r}.")
 
 
 def dtype_or(default: DType, dtype: DTypeLike | None) -> DType:

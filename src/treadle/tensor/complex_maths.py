@@ -48,12 +48,12 @@ def _over_i(z: Tensor) -> Tensor:
 
 
 def _plus(number: int, z: Tensor) -> Tensor:
-    """Unlike `number + z`, it keeps the sign of a zero imaginary part."""
+    """`number + z`, but a zero imaginary part keeps its sign."""
     return (number + z.real).complex(z.imag)
 
 
 def _scaled(z: Tensor, factor: float) -> Tensor:
-    """Unlike `z * factor`, it makes no NaN of an infinite part."""
+    """`z * factor`, but an infinite part does not make the other one NaN."""
     return (z.real * factor).complex(z.imag * factor)
 
 
@@ -80,10 +80,11 @@ def expm1(z: Tensor) -> Tensor:
 
 
 def _logarithm(x: Tensor, y: Tensor, excess: Tensor) -> Tensor:
-    """That of x + iy. Near 1 the magnitude has lost its digits, and they come from `excess`, which is x - 1."""
+    """log(x + iy). Near 1 the magnitude has lost its digits, so they come from `excess`, which is x - 1."""
     is_near = (excess.abs() < 0.5) & (y.abs() < 0.5)
-    across, up = is_near.where(excess, 0), is_near.where(y, 0)
-    return is_near.where(0.5 * (across * (2 + across) + up * up).log1p(), x.hypot(y).log()).complex(y.atan2(x))
+    dx, dy = is_near.where(excess, 0), is_near.where(y, 0)
+    near = 0.5 * (dx * (2 + dx) + dy * dy).log1p()
+    return is_near.where(near, x.hypot(y).log()).complex(y.atan2(x))
 
 
 def log(z: Tensor) -> Tensor:
@@ -138,9 +139,9 @@ def cosh(z: Tensor) -> Tensor:
 
 def tanh(z: Tensor) -> Tensor:
     """By the addition theorem, in which nothing overflows."""
-    across, up = z.real.tanh(), z.imag.tan()
-    divisor = 1 + (across * up).square()
-    return (across * (1 + up.square()) / divisor).complex(up * (1 - across.square()) / divisor)
+    tanh_x, tan_y = z.real.tanh(), z.imag.tan()
+    divisor = 1 + (tanh_x * tan_y).square()
+    return (tanh_x * (1 + tan_y.square()) / divisor).complex(tan_y * (1 - tanh_x.square()) / divisor)
 
 
 def sin(z: Tensor) -> Tensor:
@@ -219,9 +220,8 @@ def cumprod(z: Tensor, axis: int) -> Tensor:
 
 
 def prod(z: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
-    kept = [axis for axis in range(z.ndim) if axis not in axes]
-    rows = z.permute([*kept, *axes]).reshape([*(z._shape[axis] for axis in kept), product(z._shape[at] for at in axes)])
+    """The last running product over the merged `axes`. A 1 in front gives an empty product its value."""
+    shape, kept = z._shape, [axis for axis in range(z.ndim) if axis not in axes]
+    rows = z.permute([*kept, *axes]).reshape([*(shape[axis] for axis in kept), product(shape[axis] for axis in axes)])
     products = cumprod(rows.pad((1, 0), value=1), -1)[..., -1].clone()
-    return (
-        products.reshape([1 if axis in axes else size for axis, size in enumerate(z._shape)]) if keepdim else products
-    )
+    return products.reshape([1 if axis in axes else size for axis, size in enumerate(shape)]) if keepdim else products

@@ -14,17 +14,19 @@ from treadle.tensor.methods.sharding import Placement, Sharding
 
 
 def _copied_view(view: ViewStep | None, memo: dict[int, Any]) -> ViewStep | None:
+    """Steps that `memo` has seen are reused, so that the copy of a view is a view of the copy of its parent."""
     steps = []
     while view is not None and id(view) not in memo:
         steps.append(view)
         view = view.parent
-    copied: ViewStep | None = view and memo[id(view)]
+    copied: ViewStep | None = None if view is None else memo[id(view)]
     for step in reversed(steps):
         copied = memo[id(step)] = ViewStep(copied, step.op, step.arg)
     return copied
 
 
 def _shows_all(cell: Cell, view: ViewStep | None) -> bool:
+    """Whether the view shows each element of the cell once, and the cell's sizes are constants."""
     while view is not None and view.op in (Op.RESHAPE, Op.PERMUTE, Op.DETACH):
         view = view.parent
     return view is None and Affine not in map(type, cell.value.shape)

@@ -20,6 +20,7 @@ from treadle.tensor.size import Size
 _PYTHON_DEFAULTS = {
     "b": dtypes.bool, "i": dtypes.default_int, "u": dtypes.default_int, "f": dtypes.default_float, "c": dtypes.complex64
 }  # fmt: skip
+"""The dtype that Python's numbers get, by the kind of array that NumPy makes of them."""
 
 
 def _require_shallow(data: Any) -> None:
@@ -67,15 +68,15 @@ def _from_python(data: Any, values: Array, dtype: DType | None) -> tuple[Array, 
         raise DTypeError(
             f"a tensor holds bools, floats, complex numbers and integers of up to 64 bits, got {data!r:.60}."
         )
-    if values.dtype.kind == "V":
+    if values.dtype.kind == "V":  # To NumPy, bfloat16 is opaque bytes.
         return values, dtype or to_dtype(values.dtype)
     dtype = dtype or _PYTHON_DEFAULTS[values.dtype.kind]
     if dtype.is_integer and values.dtype.kind != "c":
         try:
-            # Straight from Python's integers, which NumPy range-checks, and which may not all fit one inferred type.
-            # It would let the elements of an array in the list wrap, so those become Python's integers first.
-            is_suspect = values.dtype.kind in "iu" and (values != values.astype(dtype.numpy)).any()
-            values = np.array(values.tolist() if is_suspect else data, dtype.numpy)
+            # NumPy checks the range of Python's integers, which may not all fit one inferred type, so `data` is
+            # converted again. The elements of an array inside the list would wrap, so those become Python's first.
+            would_wrap = values.dtype.kind in "iu" and (values != values.astype(dtype.numpy)).any()
+            values = np.array(values.tolist() if would_wrap else data, dtype.numpy)
         except (OverflowError, ValueError) as error:
             raise ArgumentError(f"the data does not fit {dtype} ({error}). Pass a dtype that holds it.") from None
     return values, dtype

@@ -6,14 +6,13 @@ CUDA memory passes through NumPy labelled as the host's, in arrays whose element
 
 from __future__ import annotations
 
-import ctypes
 import weakref
 from typing import Any, Self
 
 import numpy as np
 
 from treadle.backends.interface import DeviceMemory
-from treadle.ir.dtype import dtypes, to_dtype
+from treadle.ir.dtype import DType, dtypes, to_dtype
 from treadle.ir.index import evaluate
 from treadle.ir.node import inverse_order
 from treadle.ir.ops import Op
@@ -26,52 +25,12 @@ from treadle.lazy.trace import visible
 from treadle.lazy.value import Value
 from treadle.runtime.devices import accelerator, backend_of, is_on_host, number_of
 from treadle.support.errors import DeviceError, DTypeError
-from treadle.support.memory import Array, Buffer, Memory
+from treadle.support.memory import Array, Buffer
 from treadle.support.settings import parse_device
+from treadle.tensor import capsules
 from treadle.tensor.base import TensorBase
 from treadle.tensor.device import resolve_device
-
-# From dlpack.h: kDLCPU, kDLCUDA, kDLUInt, kDLBfloat, and where the DLTensor lies in what each kind of capsule holds.
-_HOST, _CUDA, _UNSIGNED, _BFLOAT = 1, 2, 1, 4
-_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-_FLAGS_OFFSET, _READ_ONLY = 24, 1
-"""Also from dlpack.h. Only a versioned capsule has flags."""
-_LEGACY_STREAM = 1
-"""The protocol's name for CUDA's default stream, which ours waits for."""
-
-_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_IsValid", ctypes.pythonapi)
-)
-_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-class _Header(ctypes.Structure):
-    """The start of a DLTensor."""
-
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-    )
-
-
-def _header(capsule: object) -> _Header:
-    """The capsule's own fields. NumPy knows no bfloat16, so that passes through it labelled as uint16."""
-    for name, offset in _TENSOR_OFFSETS.items():
-        if _is_capsule(capsule, name):
-            return _Header.from_address(_contents(capsule, name) + offset)
-    raise DTypeError(f"from_dlpack needs an object with __dlpack__, or an unused capsule, got {capsule!r:.60}.")
-
-
-def _is_read_only(capsule: object) -> bool:
-    """NumPy's array would not tell, since it also calls read-only what comes without flags."""
-    if not _is_capsule(capsule, name := b"dltensor_versioned"):
-        return False
-    return bool(ctypes.c_uint64.from_address(_contents(capsule, name) + _FLAGS_OFFSET).value & _READ_ONLY)
+from treadle.tensor.foreign import ForeignBuffer
 
 
 class _Lent:
@@ -83,56 +42,12 @@ class _Lent:
             "version": 3,
             "typestr": "|u1",
             "shape": (memory.nbytes,),
-            "data": (memory.address, isinstance(buffer, _ForeignBuffer) and buffer.is_read_only),
+            "data": (memory.address, isinstance(buffer, ForeignBuffer) and buffer.is_read_only),
         }
 
 
-class _Capsule:
-    def __init__(self, capsule: object) -> None:
-        self.capsule = capsule
-
-    def __dlpack__(self, **_: object) -> object:
-        return self.capsule
-
-
-class _ForeignMemory(Memory):
-    __slots__ = ("buffer",)
-
-    def __init__(self, buffer: _ForeignBuffer) -> None:
-        self.buffer, self.bytes, self.address = buffer, buffer.block, buffer.address
-        self.nbytes = buffer.block.nbytes
-
-    def __del__(self) -> None:
-        """Foreign memory is neither counted nor pooled."""
-
-
-class _ForeignDeviceMemory(DeviceMemory):
-    __slots__ = ("buffer",)
-
-    def __init__(self, buffer: _ForeignBuffer) -> None:
-        super().__init__(accelerator(buffer.device), buffer.address, buffer.block.nbytes)
-        self.buffer = buffer
-
-
-class _ForeignBuffer(Buffer):
-    """Another library's buffer. Its memory keeps it alive, and is made anew on each use so that they form no cycle."""
-
-    __slots__ = ("address", "block", "device", "is_constant", "is_read_only")
-
-    def __init__(self, block: Array, device: str, is_read_only: bool, is_constant: bool) -> None:
-        self.block, self.address, self.device = block, block.ctypes.data, device
-        self.readers, self.sharer, self.writer, self.version = [], None, None, 0
-        self.is_read_only, self.is_constant = is_read_only, is_constant
-        if not is_on_host(device):
-            with accelerator(device).lock:
-                accelerator(device).hold_past(self, block)
-
-    @property
-    def memory(self) -> Memory:  # type: ignore[override]
-        return _ForeignMemory(self) if is_on_host(self.device) else _ForeignDeviceMemory(self)
-
-
 def _lent(source: Value, is_copy: bool = False) -> Array:
+    """An array over the memory of `source`, which is computed first. `is_copy` copies a GPU's memory on the GPU."""
     (buffer,) = buffers_of(compute_apart([source]))
     if not is_on_host(source.device):
         with (device := accelerator(source.device)).lock:
@@ -185,6 +100,38 @@ def _is_alone(cell: Cell, value: Value, held: Hold) -> bool:
     return ownership.sole_cell(buffer) is cell
 
 
+def _capsule_of(source: Any) -> object:
+    if not hasattr(source, "__dlpack__"):
+        return source
+    is_cuda = hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] == capsules.CUDA
+    ordering = {"stream": capsules.LEGACY_STREAM} if is_cuda else {}
+    try:
+        return source.__dlpack__(max_version=(1, 0), **ordering)
+    except TypeError:  # The protocol's way to meet a producer from before version 1.
+        return source.__dlpack__(**ordering)
+
+
+def _opened(capsule: object) -> tuple[Array, DType, str]:
+    """An array over the capsule's memory, with the dtype and the device that the elements really have."""
+    header = capsules.header_of(capsule)
+    if header.device_type == capsules.CUDA:
+        device = accelerator(parse_device(f"CUDA:{header.device_id}")).name
+        header.device_type, header.device_id = capsules.HOST, 0
+    else:
+        default = resolve_device(None)
+        device = default if is_on_host(default) else "CPU"
+    if is_bfloat := header.code == capsules.BFLOAT:
+        header.code = capsules.UNSIGNED
+    try:
+        values = np.from_dlpack(capsules.Producer(capsule))  # type: ignore[arg-type]
+    except (RuntimeError, BufferError) as error:
+        kind = DeviceError if "device" in str(error) else DTypeError
+        raise kind(
+            f"from_dlpack needs bools, integers, floats or complex numbers in host or CUDA memory: {error}"
+        ) from None
+    return values, dtypes.bfloat16 if is_bfloat else to_dtype(values.dtype), device
+
+
 class Sharing(TensorBase):
     __slots__ = ()
 
@@ -192,7 +139,7 @@ class Sharing(TensorBase):
         """DLPack's name for the device."""
         if backend_of(self._device) in ("CL", "WEBGPU") or is_group(self._device):
             raise BufferError(f"only host and CUDA memory is shared through DLPack, got {self._device}. Use to('CPU').")
-        return (_HOST, 0) if is_on_host(self._device) else (_CUDA, number_of(self._device))
+        return (capsules.HOST, 0) if is_on_host(self._device) else (capsules.CUDA, number_of(self._device))
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: tuple[int, int] | None = None,
@@ -203,16 +150,17 @@ class Sharing(TensorBase):
         If other tensors need the same memory, the capsule holds a copy, so that no write from outside reaches them.
         """
         own = self.__dlpack_device__()
-        is_host = own[0] == _HOST
+        is_host = own[0] == capsules.HOST
         if not is_host and dl_device is not None and tuple(dl_device) != own:
-            if copy is False or dl_device[0] != _HOST:
+            if copy is False or dl_device[0] != capsules.HOST:
                 raise BufferError(f"a tensor on {self._device} can only be copied to the host, got {dl_device}.")
             return self.to("CPU").__dlpack__(max_version=max_version, copy=copy)
         cell = visible(self._cell)
         held = base, own_value = hold([cell.value, cell.read(self._view)])
         values = None if base.buffer is None else _strided(base, self._view)
-        lent = own_value if values is None else base
-        values = _lent(own_value) if values is None else values
+        lent = base
+        if values is None:  # No strides over the base give this view, so it gets memory of its own.
+            lent, values = own_value, _lent(own_value)
         is_copy = bool(copy)
         if not values.flags.writeable and (max_version is None or max_version[0] < 1):
             if copy is False:
@@ -229,10 +177,10 @@ class Sharing(TensorBase):
             capsule = values.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=is_copy)
         else:
             capsule = (_lent(own_value, is_copy=True) if is_copy else values).__dlpack__(max_version=max_version)
-        header = _header(capsule)
+        header = capsules.header_of(capsule)
         header.device_type, header.device_id = own
         if self.dtype is dtypes.bfloat16:
-            header.code = _BFLOAT
+            header.code = capsules.BFLOAT
         return capsule
 
     @classmethod
@@ -244,35 +192,14 @@ class Sharing(TensorBase):
         With `constant` you promise that the memory will not change while the tensor lives. A jitted function then takes
         the tensor as a weight even if it is an argument: its shape is fixed, and it is packed once.
         """
-        capsule = source
-        if hasattr(source, "__dlpack__"):
-            is_cuda = hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] == _CUDA
-            ordering = {"stream": _LEGACY_STREAM} if is_cuda else {}
-            try:
-                capsule = source.__dlpack__(max_version=(1, 0), **ordering)
-            except TypeError:  # The protocol's way to meet a producer from before version 1.
-                capsule = source.__dlpack__(**ordering)
-        header, is_read_only = _header(capsule), _is_read_only(capsule)
-        if header.device_type == _CUDA:
-            device = accelerator(parse_device(f"CUDA:{header.device_id}")).name
-            header.device_type, header.device_id = _HOST, 0
-        else:
-            device = default if is_on_host(default := resolve_device(None)) else "CPU"
-        if is_bfloat := header.code == _BFLOAT:
-            header.code = _UNSIGNED
-        try:
-            values = np.from_dlpack(_Capsule(capsule))  # type: ignore[arg-type]
-        except (RuntimeError, BufferError) as error:
-            kind = DeviceError if "device" in str(error) else DTypeError
-            raise kind(
-                f"from_dlpack needs bools, integers, floats or complex numbers in host or CUDA memory: {error}"
-            ) from None
-        dtype = dtypes.bfloat16 if is_bfloat else to_dtype(values.dtype)
+        capsule = _capsule_of(source)
+        is_read_only = capsules.is_read_only(capsule)
+        values, dtype, device = _opened(capsule)
         order = sorted(range(values.ndim), key=lambda axis: -values.strides[axis])
         dense = values if values.flags.c_contiguous else values.transpose(order)
         if not (values.size and dense.flags.c_contiguous and dense.flags.aligned):
             return cls._of(Value.stored(Buffer.of(_on_host(values, device), values.dtype), values.shape, dtype, device))
-        buffer = _ForeignBuffer(dense.reshape(-1).view(np.uint8), device, is_read_only, bool(constant))
+        buffer = ForeignBuffer(dense.reshape(-1).view(np.uint8), device, is_read_only, bool(constant))
         tensor = cls._of(Value.stored(buffer, dense.shape, dtype, device))
         _share(tensor._cell.value)
         return tensor if dense is values else tensor._viewed(Op.PERMUTE, inverse_order(order))

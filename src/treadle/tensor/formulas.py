@@ -57,6 +57,7 @@ def floor_quotient(dividend: Value, divisor: Value) -> Value:
 
 
 def by_squaring(base: Value, exponent: int) -> Value:
+    """`base ** exponent` for an exponent of 1 or more, whose bits are taken from the second highest down."""
     result = base
     for bit in f"{exponent:b}"[1:]:
         result *= result

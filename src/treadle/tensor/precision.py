@@ -12,6 +12,9 @@ from treadle.tensor.operands import float_type
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
 
+FLOAT32_COUNT_LIMIT = 2**24
+"""Float32 holds every integer up to here."""
+
 Arguments = ParamSpec("Arguments")
 Method = Callable[Concatenate["Tensor", Arguments], "Tensor"]
 

@@ -1,4 +1,7 @@
-"""The turn of the next print. Traces see it as any tensor that they write, so `jit` and loops pass it on."""
+"""The token that keeps prints in order: each print reads `turn` and writes the next one.
+
+To a trace it is a tensor like any other that the function writes, so `jit` and loops pass it on.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,6 @@ turn = TensorBase._of(Value.stored(Buffer.of(np.zeros(0, bool), np.dtype(bool)),
 
 
 def make_pending_prints() -> None:
-    """Nothing would ever ask for their results. In a trace they are left to the call that it records."""
+    """Runs the prints, whose results nothing else would ask for. In a trace they are left to the traced call."""
     if active_trace.get() is None:
         compute([turn._value])

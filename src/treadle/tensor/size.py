@@ -13,7 +13,8 @@ from treadle.ir.dimensions import are_equal, at_least, is_dynamic, number_of, re
 from treadle.ir.division import exact_quotient
 from treadle.ir.index import Affine, Index, product
 
-MOST_EXACT_POWER = 8
+MOST_SYMBOLIC_POWER = 8
+"""A higher power of a size is computed from its number, so that no expression grows without limit."""
 
 
 def shown(index: Index) -> Any:
@@ -26,6 +27,7 @@ def shown(index: Index) -> Any:
 
 
 def _exact(given: Any) -> Index | None:
+    """`given` as an index, or None if it is no kind of integer."""
     if isinstance(given, Size):
         return given._size
     if isinstance(given, int | np.integer):
@@ -34,7 +36,7 @@ def _exact(given: Any) -> Index | None:
 
 
 def _dividing(divide: Callable[[Any, Any], Any]) -> Callable[[Index, Index], Index]:
-    """The index algebra has only positive divisors."""
+    """`//` or `%` on indices. The index algebra has only positive divisors, so any other is read as a number."""
 
     def divided(dividend: Index, divisor: Index) -> Any:
         if at_least(divisor, 1):
@@ -50,7 +52,7 @@ def _dividing(divide: Callable[[Any, Any], Any]) -> Callable[[Index, Index], Ind
 
 def _power(base: Index, exponent: Index) -> Any:
     count = number_of(exponent)
-    return product([base] * count) if 0 <= count <= MOST_EXACT_POWER else number_of(base) ** count
+    return product([base] * count) if 0 <= count <= MOST_SYMBOLIC_POWER else number_of(base) ** count
 
 
 _ON_INDICES: dict[Callable[[Any, Any], Any], Callable[[Any, Any], Any]] = {
@@ -78,6 +80,7 @@ _UFUNCS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
 
 
 def _applied(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    """An operator with a `Size` on either side. The result stays symbolic where the index algebra can express it."""
     first, second = _exact(left), _exact(right)
     if first is not None and second is not None and operation in _ON_INDICES:
         if operation in _COMPARISONS and not is_dynamic(first - second):

@@ -93,20 +93,25 @@ def _axes_taken(item: Any) -> int:
 
 
 def _position(index: Index, size: Index) -> Index:
+    """`index`, checked and counted from the front."""
     for margin in (index + size, size - 1 - index):
         require(margin, lambda at: index_out_of_range(at(index), at(size)))
     if at_least(least_of(index), 0):
         return index
     if at_least(-1, most_of(index)):
         return index + size
-    if max(-low(index), high(index)) >= UNBOUNDED // 2:
+    reach = max(-low(index), high(index))
+    if reach >= UNBOUNDED // 2:
         return index % size
     # The quotient is -1 for a negative index and 0 otherwise.
-    return index - index // (max(-low(index), high(index)) + 1) * size
+    return index - index // (reach + 1) * size
 
 
 def _bound(given: Any, default: Index, size: Index, least: int) -> Index:
-    """One end of a slice, from `least` to `size + least`. A `Variable` is not clamped to that range."""
+    """One end of a slice, counted from the front, and clamped to `least ... size + least` unless it is a `Variable`.
+
+    `least` is 0 for a slice that runs forwards, and -1 for one that runs backwards.
+    """
     if given is None:
         return default
     index = _integer(given)
@@ -156,7 +161,8 @@ def select(key: Any, shape: Shape) -> Selection:
     spare = len(shape) - sum(map(_axes_taken, items))
     if spare < 0:
         raise OutOfRangeError(f"too many indices for shape {hints_in(shape)}: got {len(shape) - spare}.")
-    if (ellipses := len([item for item in items if item is ...])) > 1:
+    ellipses = len([item for item in items if item is ...])
+    if ellipses > 1:
         raise SubscriptError(f"an index may hold one ellipsis, got {ellipses}.")
     if not ellipses:
         items.append(...)
@@ -219,3 +225,8 @@ def checked_positions(indices: Value | Array, size: Index, device: str) -> Value
     if (outside := indices[(indices < -size) | (indices >= size)]).size:
         raise index_out_of_range(outside[0], size)
     return value_from_data(indices.astype(np.int64) % max(size, 1), index_dtype(size), device).cast(dtypes.int64)
+
+
+def checked_unsigned(indices: Value, size: Index) -> Value:
+    """As `checked_positions`, but a negative index is out of range, and does not count from the end."""
+    return checked_positions(indices.cast(dtypes.uint64), size, indices.device)

@@ -7,7 +7,9 @@ from treadle.tensor.dlpack import Sharing
 from treadle.tensor.methods.activations import Activations
 from treadle.tensor.methods.arithmetic import Arithmetic
 from treadle.tensor.methods.assembly import Assembly
+from treadle.tensor.methods.attention import Attention
 from treadle.tensor.methods.casts import Casts
+from treadle.tensor.methods.compaction import Compaction
 from treadle.tensor.methods.complex_numbers import ComplexNumbers
 from treadle.tensor.methods.convolution import Convolution
 from treadle.tensor.methods.creation import Creation
@@ -23,12 +25,14 @@ from treadle.tensor.methods.maths import Maths
 from treadle.tensor.methods.movement import Movement
 from treadle.tensor.methods.notation import Notation
 from treadle.tensor.methods.pooling import Pooling
+from treadle.tensor.methods.products import Products
 from treadle.tensor.methods.quantiles import Quantiles
 from treadle.tensor.methods.random import Random
 from treadle.tensor.methods.reductions import Reductions
 from treadle.tensor.methods.resampling import Resampling
 from treadle.tensor.methods.routing import Routing
 from treadle.tensor.methods.running import Running
+from treadle.tensor.methods.sampling import Sampling
 from treadle.tensor.methods.scattering import Scatters
 from treadle.tensor.methods.sharding import Sharding
 from treadle.tensor.methods.sorting import Sorting
@@ -51,9 +55,10 @@ class _TensorType(type):
 
 
 class Tensor(
-    Movement, Assembly, Casts, Arithmetic, Maths, Activations, Reductions, Indexing, Creation, Random, Layers, Losses,
-    Sharding, Copying, Sharing, Scatters, Resampling, Notation, Sorting, Running, Distinct, LinearAlgebra, Convolution,
-    Pooling, Routing, Special, Distances, Quantiles, Grids, Gradients, ComplexNumbers, Ties, metaclass=_TensorType,
+    Movement, Assembly, Casts, Arithmetic, Maths, Activations, Reductions, Indexing, Creation, Random, Sampling,
+    Products, Layers, Attention, Losses, Sharding, Copying, Sharing, Scatters, Compaction, Resampling, Notation,
+    Sorting, Running, Distinct, LinearAlgebra, Convolution, Pooling, Routing, Special, Distances, Quantiles, Grids,
+    Gradients, ComplexNumbers, Ties, metaclass=_TensorType,
 ):  # fmt: skip
     """A lazy array. `Tensor(data)` copies a number, a nested list, bytes or an array.
 

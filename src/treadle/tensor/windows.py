@@ -44,7 +44,8 @@ def margins_of(name: str, padding: PerAxis, count: int) -> Margins:
         )
     if is_sequence(padding) and len(padding) == 2 * count:
         widths = [_size(name, each) for each in padding]
-        return list(zip(widths[::2], widths[1::2]))[::-1]
+        befores, afters = widths[0::2], widths[1::2]
+        return [*zip(reversed(befores), reversed(afters))]
     return [(each, each) for each in _sizes_per_axis(name, "padding", padding, count, least=0)]
 
 
@@ -55,6 +56,7 @@ def windows_of(name: str, first_axis: int, sizes: Sequence[Index], stride: PerAx
 
 
 def span_of(window: Window) -> int:
+    """The number of elements from the window's first tap to its last."""
     return (window.size - 1) * window.dilation + 1
 
 

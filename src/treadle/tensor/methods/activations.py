@@ -107,8 +107,8 @@ class Activations(TensorBase):
         """`log(1 + exp(beta * x)) / beta`, without overflow."""
         scaled = self if beta == 1 else self * beta
         is_negative = scaled < 0
-        bend = is_negative.where(scaled, -scaled).exp().log1p()
-        return is_negative.where(0, self) + (bend if beta == 1 else bend / beta)
+        log_term = is_negative.where(scaled, -scaled).exp().log1p()
+        return is_negative.where(0, self) + (log_term if beta == 1 else log_term / beta)
 
     @in_float32
     def mish(self: Tensor) -> Tensor:

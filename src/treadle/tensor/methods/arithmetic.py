@@ -45,17 +45,9 @@ How = TypeVar("How", Op, Binary)
 """What an operator computes: one op, or a formula of several."""
 
 _COMPARABLE: tuple[type[Any], ...] = (
-    TensorBase,
-    int,
-    float,
-    complex,
-    Affine,
-    Size,
-    np.ndarray,
-    np.generic,
-    list,
-    tuple,
-)
+    TensorBase, int, float, complex, Affine, Size, np.ndarray, np.generic, list, tuple,
+)  # fmt: skip
+"""What `==` compares element by element. Anything else, such as None, is simply unequal to a tensor."""
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MUL: Op.AND}
 
 
@@ -107,7 +99,8 @@ class Arithmetic(TensorBase):
     def _division(self: Tensor, name: str, formula: Binary, other: TensorLike, reverse: bool = False) -> Tensor:
         operand = self._operand(name, other)
         pair = self._pair(operand, reverse)
-        _refuse_bool(name, dtype := result_type(pair))
+        dtype = result_type(pair)
+        _refuse_bool(name, dtype)
         require_fit(name, operand, dtype)
         return self._of(formula(*aligned(name, pair, dtype.arithmetic)).cast(dtype))
 
@@ -135,13 +128,15 @@ class Arithmetic(TensorBase):
 
     def _extreme(self: Tensor, name: str, op: Op, other: TensorLike) -> Tensor:
         pair = self._value, self._operand(name, other)
-        require_fit(name, pair[1], dtype := result_type(pair))
+        dtype = result_type(pair)
+        require_fit(name, pair[1], dtype)
         left, right = aligned(name, pair, dtype)
         return self._of(left.apply(op, right))
 
     def _power(self: Tensor, other: TensorLike, reverse: bool = False) -> Tensor:
         base, exponent = pair = self._pair(self._operand("pow", other), reverse)
-        _refuse_bool("pow", dtype := result_type(pair))
+        dtype = result_type(pair)
+        _refuse_bool("pow", dtype)
         if dtype.is_complex:
             bases, exponents = map(self._of, aligned("pow", pair, dtype))
             return complex_maths.power(bases, exponents, exponent)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -25,12 +26,14 @@ from treadle.tensor.arguments import (
     Sizes,
     as_size,
     is_sequence,
+    require_among,
     require_rank,
     spread,
     to_axis,
     to_index,
     to_indices,
     to_shape,
+    to_size,
 )
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import (
@@ -85,7 +88,7 @@ def _tensors(name: str, arguments: tuple[Any, ...]) -> tuple[Tensor, ...]:
 
 
 def _pad_widths(padding: Sequence[Any], shape: Shape) -> Widths:
-    """(before, after) for each axis, from either spelling."""
+    """(before, after) for each axis, from a list of such pairs or from a flat list that starts at the last axis."""
     if any(each is None or is_sequence(each) for each in padding):
         pairs = [(0, 0) if each is None else to_indices("pad", (each,)) for each in padding]
     else:
@@ -107,6 +110,15 @@ def _split_width(width: Index) -> tuple[Index, Index]:
     return width, 0
 
 
+def _added_and_removed(widths: Widths) -> tuple[Widths, Widths]:
+    added, removed = [], []
+    for pair in widths:
+        (added_before, removed_before), (added_after, removed_after) = map(_split_width, pair)
+        added.append((added_before, added_after))
+        removed.append((removed_before, removed_after))
+    return added, removed
+
+
 def _extended(value: Value, axis: int, before: Index, after: Index, mode: str) -> Value:
     """`value`, padded along one axis with its own elements."""
     size = value.shape[axis]
@@ -120,13 +132,16 @@ def _extended(value: Value, axis: int, before: Index, after: Index, mode: str) -
         )
 
     def edge(width: Index, reflected: Index, wrapped: Index, nearest: Index) -> list[Value]:
+        """What is added on one side, which starts at one of the three positions, according to the mode."""
         if width == 0:
             return []
         if mode == "replicate":
             return [value.slice(axis, Span(nearest, 1)).expand(with_size(value.shape, axis, width))]
         return [value.slice(axis, Span(reflected, width, -1) if mode == "reflect" else Span(wrapped, width))]
 
-    return _concatenated([*edge(before, before, size - before, 0), value, *edge(after, size - 2, 0, size - 1)], axis)
+    front = edge(before, reflected=before, wrapped=size - before, nearest=0)
+    back = edge(after, reflected=size - 2, wrapped=0, nearest=size - 1)
+    return _concatenated([*front, value, *back], axis)
 
 
 def _rolled(value: Value, axis: int, first: Index) -> Value:
@@ -166,22 +181,20 @@ class Assembly(TensorBase):
         value: complex = 0.0,
     ) -> Tensor:
         """Pads by a `(before, after)` for each axis, or by a flat list from the last axis back. Negatives crop."""
-        if mode not in PAD_MODES:
-            raise ArgumentError(f"pad needs a mode among {', '.join(PAD_MODES)}, got {mode!r}.")
+        require_among("pad", "a mode", mode, PAD_MODES)
         if isinstance(value, complex) and self.dtype.is_complex:
             return self.real.pad(padding, mode, value.real).complex(self.imag.pad(padding, mode, value.imag))
         source = self._value
         shape = source.shape
         widths = _pad_widths(padding, shape)
-        sides = [(_split_width(before), _split_width(after)) for before, after in widths]
-        added = tuple((before[0], after[0]) for before, after in sides)
+        added, removed = _added_and_removed(widths)
 
         def error(at: Any) -> Exception:
             given = [tuple(map(at, pair)) for pair in widths]
             return ShapeError(f"pad by {given} crops more than all of shape {tuple(map(at, shape))}.")
 
         def cropped(source: Value) -> Value:
-            for axis, ((_, before), (_, after)) in enumerate(sides):
+            for axis, (before, after) in enumerate(removed):
                 if (before, after) != (0, 0):
                     size = source.shape[axis] - before - after
                     require(size, error)
@@ -197,7 +210,7 @@ class Assembly(TensorBase):
                     source = _extended(source, axis, *pair, mode)
         elif any(pair != (0, 0) for pair in added):
             require_fit("pad", value, source.dtype)
-            source = source.apply(Op.PAD, arg=Padding(added, Constant.of(value.real, source.dtype)))
+            source = source.apply(Op.PAD, arg=Padding(tuple(added), Constant.of(value.real, source.dtype)))
         return self._new(source if mode == "circular" else cropped(source))
 
     def repeat(self: Tensor, repeats: Sizes, *args: Index) -> Tensor:
@@ -206,8 +219,9 @@ class Assembly(TensorBase):
         if len(counts) < len(value.shape):
             raise ShapeError(f"repeat needs a count for each axis of shape {self.shape}, got {hints_in(counts)}.")
         pairs = list(zip(counts, with_rank(value.shape, len(counts))))
-        value = value.reshape(each for _, size in pairs for each in (1, size))
-        return self._new(value.expand(each for pair in pairs for each in pair).reshape(map(product, pairs)))
+        # Each axis gets one for its copies in front of it, and the two are merged.
+        single = value.reshape(itertools.chain.from_iterable((1, size) for _, size in pairs))
+        return self._new(single.expand(itertools.chain.from_iterable(pairs)).reshape(map(product, pairs)))
 
     def repeat_interleave(self: Tensor, repeats: Index | TensorLike, dim: int | None = None) -> Tensor:
         """Each element `repeats` times in a row along `dim`, or along the flattened tensor.
@@ -221,7 +235,7 @@ class Assembly(TensorBase):
             if counts.shape not in ((), (1,)) or not counts.dtype.is_integer:
                 return self._of(value)._repeated_unevenly(axis, counts)
             repeats = self._of(counts)._measured()
-        (count,) = to_shape("repeat_interleave", ([repeats],))
+        count = to_size("repeat_interleave", repeats)
         before, after = shape[: axis + 1], shape[axis + 1 :]
         value = value.reshape((*before, 1, *after)).expand((*before, count, *after))
         return self._of(value.reshape(with_size(shape, axis, shape[axis] * count)))

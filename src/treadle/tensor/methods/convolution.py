@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.ir.dimensions import (
     are_equal,
@@ -28,14 +28,28 @@ if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
 
 
+FIRST_SPATIAL_AXIS = 4
+"""The terms of a convolution have a batch axis, one for groups and two for channels; then places, and then taps."""
+
+
+class _Operands(NamedTuple):
+    """The three values are in the dtype of the sum."""
+
+    x: Value
+    """It always has a batch axis."""
+    weights: Value
+    bias: Value | None
+    result: DType
+    rounding: Rounding
+    """What autocast has done to `x` and `weights`."""
+
+
 class Convolution(TensorBase):
     __slots__ = ()
 
     def _convolution_operands(
         self: Tensor, name: str, weight: TensorLike, bias: TensorLike | None, groups: int, dtype: DTypeLike | None
-    ) -> tuple[Value, Value, Value | None, DType, Rounding]:
-        """The input with a batch axis, the weight and the bias, all in the type of the sum; the result's type; and
-        the rounding that the first two have had."""
+    ) -> _Operands:
         values = [self._value, *(self._tensor_operand(name, each) for each in (weight, bias) if each is not None)]
         common_device(name, values)
         result = dtype_or(result_type(values), dtype)
@@ -54,14 +68,15 @@ class Convolution(TensorBase):
         weights = resized(weights, (first // groups * groups, second, *map(int, taps)))
         x = x.reshape(with_rank(x.shape, len(weights.shape)))
         rounding = Rounding.of(values[:2], x.dtype)
-        return rounding.factor(x), rounding.factor(weights), biases[0] if biases else None, result, rounding
+        return _Operands(rounding.factor(x), rounding.factor(weights), biases[0] if biases else None, result, rounding)
 
     def _with_bias(self: Tensor, name: str, sums: Value, bias: Value | None, dtype: DType) -> Tensor:
         if bias is not None:
-            if not are_same_shape(bias.shape, wanted := sums.shape[1:2]):
+            wanted = (sums.shape[1],)
+            if not are_same_shape(bias.shape, wanted):
                 raise ShapeError(f"{name} needs a bias of shape {hints_in(wanted)}, got {hints_in(bias.shape)}.")
             sums += along(resized(bias, wanted), 1, len(sums.shape)).expand(sums.shape)
-        return self._of(sums.reshape(sums.shape[-self.ndim :]).cast(dtype))
+        return self._of(sums.reshape(sums.shape[-self.ndim :]).cast(dtype))  # An input with no batch axis gets none.
 
     def conv2d(
         self: Tensor,
@@ -87,12 +102,13 @@ class Convolution(TensorBase):
             )
         x = resized(x, with_size(x.shape, 1, inputs * groups))
         x = self._of(x).pad([None, None, *margins_of(name, padding, len(taps))])._value
-        windows = windows_of(name, 4, taps, stride, dilation)
+        windows = windows_of(name, FIRST_SPATIAL_AXIS, taps, stride, dilation)
         x = windowed(name, x.reshape((batch, groups, 1, inputs, *x.shape[2:])), windows)
-        places = x.shape[4 : 4 + len(taps)]
+        first_tap_axis, ones = FIRST_SPATIAL_AXIS + len(taps), [1] * len(taps)
+        places = x.shape[FIRST_SPATIAL_AXIS:first_tap_axis]
         shape = (batch, groups, outputs // groups, inputs, *places, *taps)
-        terms = x.expand(shape) * weights.reshape((1, *shape[1:4], *[1] * len(taps), *taps)).expand(shape)
-        sums = terms.reduce(Op.ADD, [3, *range(4 + len(taps), len(shape))])
+        terms = x.expand(shape) * weights.reshape((1, groups, outputs // groups, inputs, *ones, *taps)).expand(shape)
+        sums = terms.reduce(Op.ADD, [3, *range(first_tap_axis, len(shape))])  # Over the inputs and the taps.
         return self._with_bias(name, rounding.sums(sums.reshape((batch, outputs, *places))), biases, result)
 
     def conv_transpose2d(
@@ -115,13 +131,13 @@ class Convolution(TensorBase):
         if is_empty(tuple(places)):
             places = [0 if are_equal(size, 0) else size for size in places]
         x = resized(x, (batch, inputs, *places))
-        windows, ones = windows_of(name, 4, taps, stride, dilation), [1] * len(taps)
+        windows, ones = windows_of(name, FIRST_SPATIAL_AXIS, taps, stride, dilation), [1] * len(taps)
         extras = per_axis(name, "output_padding", output_padding, len(taps), least=0)
         if any(extra >= max(window.step, window.dilation) for extra, window in zip(extras, windows)):
             raise ArgumentError(f"{name} needs an output_padding below the stride or dilation, got {output_padding}.")
         shape = (batch, groups, inputs // groups, outputs, *places, *taps)
-        terms = x.reshape((*shape[:3], 1, *places, *ones)).expand(shape)
-        terms *= weights.reshape((1, *shape[1:4], *ones, *taps)).expand(shape)
+        terms = x.reshape((batch, groups, inputs // groups, 1, *places, *ones)).expand(shape)
+        terms *= weights.reshape((1, groups, inputs // groups, outputs, *ones, *taps)).expand(shape)
         sizes = [(size - 1) * each.step + span_of(each) + extra for size, each, extra in zip(places, windows, extras)]
         sums = overlap_add(terms.reduce(Op.ADD, [2]), windows, (batch, groups, 1, outputs, *sizes))
         if 0 in shape:  # A sum of nothing, unlike a constant, still gives its operands a gradient.

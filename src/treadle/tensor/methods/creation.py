@@ -52,15 +52,35 @@ def _finite(name: str, given: Any) -> float:
     return number
 
 
+def _whole(number: Scalar) -> Scalar:
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
 def _float_count(first: Scalar, end: Scalar, stride: Scalar) -> Index:
     """How many steps of a range with floats lie before its end. A size that varies stays so where that is exact."""
-    ends: list[Any] = [int(each) if isinstance(each, float) and each.is_integer() else each for each in (first, end)]
-    if any(isinstance(each, Affine) for each in ends) and not any(isinstance(each, float) for each in ends):
-        distance = ends[1] - ends[0]
+    whole_first, whole_end = _whole(first), _whole(end)
+    is_symbolic = isinstance(whole_first, Affine) or isinstance(whole_end, Affine)
+    if is_symbolic and not isinstance(whole_first, float) and not isinstance(whole_end, float):
+        distance = whole_end - whole_first
         numerator, denominator = _finite("arange", stride).as_integer_ratio()
         if is_number(distance) and max(abs(numerator), denominator) <= MOST_EXACT_RATIO:
-            return larger(0, ceil_divide(distance * (denominator if numerator > 0 else -denominator), abs(numerator)))
+            forwards = distance if numerator > 0 else -distance
+            return larger(0, ceil_divide(forwards * denominator, abs(numerator)))
     return max(math.ceil((_finite("arange", end) - _finite("arange", first)) / _finite("arange", stride)), 0)
+
+
+def _integer_count(first: Index, end: Index, stride: int) -> Index:
+    count = ceil_divide(end - first if stride > 0 else first - end, abs(stride))
+    if is_number(count) and not at_least(count, 0):
+        return 0
+    require(count, lambda at: ArgumentError(f"arange cannot step by {stride} from {at(first)} to {at(end)}."))
+    return count
+
+
+def _type_that_holds(numbers: list[Index]) -> DType:
+    """`index_dtype` looks at the upper bound alone, so a negative number is mirrored."""
+    mirrored = [-1 - each for each in numbers]
+    return functools.reduce(promote, map(index_dtype, numbers + mirrored))
 
 
 class Creation(TensorBase):
@@ -95,10 +115,13 @@ class Creation(TensorBase):
         device: DeviceLike | None = None, requires_grad: bool | None = None,
     ) -> Tensor:  # fmt: skip
         """A tensor with `fill_value` everywhere, by default of that number's dtype."""
-        fill = (
-            complex(fill_value) if isinstance(fill_value, complex | np.complexfloating) else _scalar("full", fill_value)
-        )
-        require_fit("full", fill, element := dtype_or(own_type(fill), dtype))
+        fill: Scalar | complex
+        if isinstance(fill_value, complex | np.complexfloating):
+            fill = complex(fill_value)
+        else:
+            fill = _scalar("full", fill_value)
+        element = dtype_or(own_type(fill), dtype)
+        require_fit("full", fill, element)
         value = scalar_value(fill, to_shape("full", (shape,)), element, resolve_device(device))
         return cls._created(value, requires_grad)
 
@@ -181,19 +204,17 @@ class Creation(TensorBase):
             count = _float_count(first, end, stride)
             exact, element = dtypes.float64, dtype_or(dtypes.default_float, dtype)
         else:
-            count = ceil_divide(end - first if stride > 0 else first - end, abs(stride))
-            if is_number(count) and not at_least(count, 0):
-                count = 0
-            require(count, lambda at: ArgumentError(f"arange cannot step by {step} from {at(first)} to {at(end)}."))
-            extremes = [first, first + (count - 1) * stride] if count != 0 else [0]
-            exact = functools.reduce(promote, (index_dtype(each) for end in extremes for each in (end, -1 - end)))
+            count = _integer_count(first, end, stride)
+            extremes: list[Index] = [first, first + (count - 1) * stride] if count != 0 else [0]
+            exact = _type_that_holds(extremes)
             element = dtype_or(exact, dtype)
             if is_number(first) and is_number(end):
                 holder = element if element.is_integer else exact
                 for each in extremes:
                     if not fits(each, holder) and not is_empty((count,)):
                         require_fit("arange", each, holder)
-            exact = element if element is dtypes.uint64 else exact
+            if element is dtypes.uint64:  # No signed type holds all its values.
+                exact = element
         return cls._created(cls._progression(first, stride, count, exact, device)._value.cast(element), requires_grad)
 
     @classmethod

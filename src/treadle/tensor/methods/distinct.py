@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 HASH_FACTOR = 0x9E3779B97F4A7C15
 """2^64 over the golden ratio. The top bits of its multiples spread evenly, even for evenly spaced keys."""
 SLOT_BITS = 16
-"""A hash table of this many bits' worth of positions stays in a core's own cache."""
+"""A hash table of 2^16 positions stays in a core's own cache."""
 MANY_KEYS = 2 << SLOT_BITS
 """From here on, dropping repeats with the table costs a small share of the sort that it may shorten."""
 
@@ -45,7 +45,7 @@ class Distinct(TensorBase):
         return self._of(ranks.filled(0).apply(Op.SCATTER, positions, ranks, arg=Scattering(None, axis)))
 
     def _column_keys(self: Tensor) -> Tensor:
-        """For each column of this matrix, a value that orders it as a word. Each step merges the rows in pairs."""
+        """A key for each column of this matrix, in the columns' lexicographic order. Each step merges pairs of rows."""
         keys, (rows, columns) = self, self._shape
         for _ in range(doublings(rows)):
             order, starts = keys._runs()
@@ -98,12 +98,11 @@ class Distinct(TensorBase):
             others = with_size(self._shape, axis, 1)
             if is_empty(others):
                 raise ShapeError(f"unique along axis {axis} needs elements along the others, got shape {self.shape}.")
-            words = self.detach().permute([*(each for each in range(self.ndim) if each != axis), axis])
-            keys = words._reshaped([product(others), self._shape[axis]])._column_keys()
+            axis_last = self.detach().permute([*(each for each in range(self.ndim) if each != axis), axis])
+            keys = axis_last._reshaped([product(others), self._shape[axis]])._column_keys()
         (size,) = keys._shape
-        firsts, ranks = (
-            keys._distinct_by_hashing() if likely(hint_of(size)) >= MANY_KEYS else keys._distinct_by_sorting()
-        )
+        has_many = likely(hint_of(size)) >= MANY_KEYS
+        firsts, ranks = keys._distinct_by_hashing() if has_many else keys._distinct_by_sorting()
         ranks = ranks._as(index_dtype(size))
         results = [source._at(axis, self._of(along(firsts._value, axis, source.ndim)))]
         if return_inverse:

@@ -36,15 +36,26 @@ def float_value(name: str, tensor: object) -> Value:
 
 
 def seed_of(name: str, output: Value, gradient: TensorBase | None) -> Value:
+    """The gradient of `output` itself, from which the backward pass starts."""
     if gradient is None:
         if output.dtype.is_complex:
             raise DTypeError(f"{name} needs a real tensor or gradient=, got {output.dtype}. Take .real or .abs().")
         if not has_one_element(output.shape):
             raise ShapeError(f"{name} needs a tensor of one element or gradient=, got shape {hints_in(output.shape)}.")
         return output.filled(1)
-    if not are_same_shape((given := float_value(name, gradient)).shape, output.shape):
+    given = float_value(name, gradient)
+    if not are_same_shape(given.shape, output.shape):
         raise ShapeError(f"{name} needs a gradient of shape {hints_in(output.shape)}, got {gradient.shape}.")
     return conformed(name, given, output)
+
+
+def _require_related(output: Value, targets: list[Value], unreached: list[Value]) -> None:
+    """A target that `output` does not depend on is a mistake, unless `output` is a gradient, which may be constant."""
+    ancestors = set(postorder([output], lambda value: value.sources))
+    is_higher_order = any(value.arg is GRADIENT for value in ancestors)
+    unrelated = [value for value in unreached if value not in ancestors]
+    if unrelated and not is_higher_order:
+        raise GradientError(f"gradient: this tensor was not computed from target {targets.index(unrelated[0])}.")
 
 
 class Gradients(TensorBase):
@@ -78,12 +89,8 @@ class Gradients(TensorBase):
         """The gradient of this tensor for each of `targets`. One of several elements needs its own `gradient`."""
         output, values = float_value("gradient", self), [float_value("gradient", target) for target in targets]
         found = gradients_for(output, seed_of("gradient", output, gradient), values)
-        if missing := [value for value in values if value not in found]:
-            ancestors = set(postorder([output], lambda value: value.sources))
-            is_higher_order = any(value.arg is GRADIENT for value in ancestors)
-            unrelated = [value for value in missing if value not in ancestors]
-            if unrelated and not is_higher_order:
-                raise GradientError(f"gradient: this tensor was not computed from target {values.index(unrelated[0])}.")
+        if unreached := [value for value in values if value not in found]:
+            _require_related(output, values, unreached)
         if (trace := active_trace.get()) is not None:
             places = [(visible(target._cell), target._view) for target in targets]
             trace.boundaries.append(boundary_of(trace, differentiable_order([output]), places))

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from treadle.ir.dimensions import is_empty
 from treadle.ir.dtype import promote, require_real
 from treadle.ir.index import Index, product
-from treadle.support.errors import ArgumentError, DTypeError, ShapeError
+from treadle.support.errors import DTypeError, ShapeError
+from treadle.tensor.arguments import require_among
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import common_device, common_size, float_type, resized
 
@@ -71,10 +72,8 @@ class Grids(TensorBase):
         for any number of axes. What lies outside is "zeros", the "border" or a "reflection".
         """
         name, points = "grid_sample", self._tensor_operand("grid_sample", grid)
-        if mode not in MODES:
-            raise ArgumentError(f"{name} needs a mode among {', '.join(MODES)}, got {mode!r}.")
-        if padding_mode not in PADDING_MODES:
-            raise ArgumentError(f"{name} needs a padding_mode among {', '.join(PADDING_MODES)}, got {padding_mode!r}.")
+        require_among(name, "a mode", mode, MODES)
+        require_among(name, "a padding_mode", padding_mode, PADDING_MODES)
         if not points.dtype.is_float:
             raise DTypeError(f"{name} needs a grid of floats, got {points.dtype}.")
         require_real(self.dtype, name)
@@ -96,7 +95,7 @@ class Grids(TensorBase):
         ]
         terms = []
         for corner in itertools.product(*taps):
-            is_inside, place = (self.full((), start, None, self._device) for start in (True, 0))
+            is_inside, place = self.full((), True, device=self._device), self.full((), 0, device=self._device)
             for (at, _), size in zip(corner, sizes):
                 is_inside = is_inside & (at >= 0) & (at < size)
                 place = place.long() * size + at.long().clamp(0, size - 1)

@@ -21,7 +21,7 @@ from treadle.lazy.trace import require
 from treadle.lazy.value import Value
 from treadle.support.errors import DTypeError, ShapeError
 from treadle.support.memory import Array
-from treadle.tensor.arguments import require_rank, to_axis, to_index, to_shape
+from treadle.tensor.arguments import require_rank, to_axis, to_index, to_size
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.data import value_from_data
 from treadle.tensor.operands import (
@@ -35,7 +35,7 @@ from treadle.tensor.operands import (
     scalar_value,
     with_rank,
 )
-from treadle.tensor.subscripts import Selection, SubscriptError, checked_positions, is_mask, select
+from treadle.tensor.subscripts import Selection, SubscriptError, checked_positions, checked_unsigned, is_mask, select
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
@@ -61,25 +61,27 @@ class Indexing(TensorBase):
         """Positions along each axis of a traced mask. Those axes are merged next, so the last can count for all."""
         places = self._of(mask)._true_places("indexing", None).maximum(0)._value.cast(dtypes.int64)
         places = moved(places, self._device)
-        return [*[places.filled(0)] * (len(mask.shape) - 1), places]
+        return [places.filled(0)] * (len(mask.shape) - 1) + [places]
 
     def _positions_by_axis(self: Tensor, selection: Selection) -> dict[int, Value]:
-        """Plain code reads a mask on the host, because the number of elements that it chooses is a size."""
-        base, positions = self._value, {}
+        """Plain code reads a mask on the host, because the number of elements that the mask chooses is a size."""
+        base = self._value
+        positions: dict[int, Value] = {}
 
-        def check(axis: int, indices: Value | Array) -> None:
-            positions[axis] = checked_positions(indices, base.shape[axis], base.device)
+        def checked(axis: int, indices: Value | Array) -> Value:
+            return checked_positions(indices, base.shape[axis], base.device)
 
         for axis, array in selection.arrays.items():
-            if not is_mask(array):
-                if isinstance(array, TensorBase):
-                    common_device("indexing", (base, array._value))
-                check(axis, array._value if isinstance(array, TensorBase) else array)
-            elif isinstance(array, TensorBase) and active_trace.get() is not None:
+            if is_mask(array) and isinstance(array, TensorBase) and active_trace.get() is not None:
                 positions.update(enumerate(self._mask_positions(array._value), axis))
-            else:
+            elif is_mask(array):
                 for own, indices in enumerate(np.nonzero(np.atleast_1d(np.asarray(array))), axis):
-                    check(own, indices)
+                    positions[own] = checked(own, indices)
+            elif isinstance(array, TensorBase):
+                common_device("indexing", (base, array._value))
+                positions[axis] = checked(axis, array._value)
+            else:
+                positions[axis] = checked(axis, array)
         return positions
 
     def _linearised(self: Tensor, selection: Selection) -> tuple[Tensor, Value, Shape]:
@@ -94,7 +96,8 @@ class Indexing(TensorBase):
         for positions, size in zip(later, sizes[1:]):
             flat = flat * scalar_value(size, flat.shape, flat.dtype, flat.device) + positions
         others = [axis for axis in range(len(value.shape)) if axis not in chosen]
-        before, after = ([value.shape[axis] for axis in part] for part in (others[:place], others[place:]))
+        other_sizes = [value.shape[axis] for axis in others]
+        before, after = other_sizes[:place], other_sizes[place:]
         order = [*others[:place], *chosen, *others[place:]]
         view = self if order == sorted(order) else self.permute(order)
         if later:
@@ -162,6 +165,14 @@ class Indexing(TensorBase):
             raise DTypeError(f"{name} needs integer indices, got {value.dtype}.")
         return value
 
+    def _index_vector(self: Tensor, name: str, index: TensorLike) -> Value:
+        """Integers on this tensor's device, along at most one axis."""
+        indices = self._require_integers(name, index)
+        common_device(name, (self._value, indices))
+        if len(indices.shape) > 1:
+            raise ShapeError(f"{name} needs a vector as its index, got shape {hints_in(indices.shape)}.")
+        return indices
+
     def _places(self: Tensor, axis: int) -> Tensor:
         """0, 1, 2, ... along `axis`, in a dtype that holds four times its size."""
         size = self._shape[axis]
@@ -191,10 +202,7 @@ class Indexing(TensorBase):
     def index_select(self: Tensor, dim: int, index: TensorLike) -> Tensor:
         """The slices along `dim` at the positions in the vector `index`."""
         name, own = "index_select", self._shape or (1,)
-        indices, axis = self._require_integers(name, index), to_axis(name, dim, self.ndim)
-        common_device(name, (self._value, indices))
-        if len(indices.shape) > 1:
-            raise ShapeError(f"{name} needs a vector as its index, got shape {hints_in(indices.shape)}.")
+        indices, axis = self._index_vector(name, index), to_axis(name, dim, self.ndim)
         positions = checked_positions(along(indices, axis, len(own)), own[axis], self._device)
         if self._shape:
             return self._at(axis, self._of(positions))
@@ -209,9 +217,8 @@ class Indexing(TensorBase):
     def one_hot(self: Tensor, num_classes: Index) -> Tensor:
         """A new last axis of `num_classes` int32 zeros, with a 1 at each of these indices."""
         value = self._require_integers("one_hot", self)
-        (count,) = to_shape("one_hot", ([num_classes],))
-        # As unsigned integers, negative classes are out of range, and do not count from the end.
-        classes = checked_positions(value.cast(dtypes.uint64), count, value.device).reshape((*value.shape, 1))
+        count = to_size("one_hot", num_classes)
+        classes = checked_unsigned(value, count).reshape((*value.shape, 1))
         return (self._of(classes) == self._of(Value.iota(count, dtypes.int64, value.device)))._as(dtypes.default_int)
 
     def _triangle(self: Tensor, name: str, diagonal: Index, is_upper: bool) -> Tensor:

@@ -15,7 +15,7 @@ from treadle.tensor.arguments import require_rank, to_index
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import along, conformed, require_shape, resized
 from treadle.tensor.precision import in_float32
-from treadle.tensor.subscripts import checked_positions
+from treadle.tensor.subscripts import checked_unsigned
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
@@ -25,7 +25,7 @@ LEAST_VARIANCE = 1e-12
 """PyTorch's floors, which keep binary cross entropy and its gradient finite at probabilities of 0 and 1."""
 
 
-def _require_share(name: str, label_smoothing: float) -> None:
+def _require_smoothing(name: str, label_smoothing: float) -> None:
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"{name} needs a label_smoothing from 0 to 1, got {label_smoothing}.")
 
@@ -71,27 +71,19 @@ class Losses(TensorBase):
         problem = name + " needs labels of shape {} for an input of shape {}, got {}."
         require_shape(value.shape, wanted, problem, wanted, shape, value.shape)
         chosen = self._of(resized(value, wanted))
-        counts = chosen.ones_like(dtypes.bool)
+        is_counted = chosen.ones_like(dtypes.bool)
         if ignore_index is not None:
-            counts = ~chosen._equals(to_index(name, ignore_index))
-        # As unsigned integers, negative labels are out of range, and do not count from the end.
-        checked = checked_positions(counts.where(chosen, 0)._value.cast(dtypes.uint64), classes, value.device)
-        return self._of(checked).unsqueeze(axis), counts
+            is_counted = ~chosen._equals(to_index(name, ignore_index))
+        checked = checked_unsigned(is_counted.where(chosen, 0)._value, classes)
+        return self._of(checked).unsqueeze(axis), is_counted
 
     def _class_loss(
-        self: Tensor,
-        name: str,
-        labels: TensorLike,
-        axis: int,
-        weight: TensorLike | None,
-        ignore_index: int | None,
-        smoothing: float,
-        reduction: str,
-        from_logits: bool,
-    ) -> Tensor:
-        """The loss for labels."""
-        _require_share(name, smoothing)
-        positions, counts = self._labels(name, labels, axis, ignore_index)
+        self: Tensor, name: str, labels: TensorLike, axis: int, weight: TensorLike | None, ignore_index: int | None,
+        reduction: str, smoothing: float = 0, from_logits: bool = True,
+    ) -> Tensor:  # fmt: skip
+        """The cross entropy of these logits, or log-probabilities, with class indices."""
+        _require_smoothing(name, smoothing)
+        positions, is_counted = self._labels(name, labels, axis, ignore_index)
         dtype = index_dtype(self._shape[axis])
         every_class = along(Value.iota(self._shape[axis], dtype, self._device), axis, self.ndim)
         is_label = positions._as(dtype) == self._of(every_class)
@@ -103,15 +95,17 @@ class Losses(TensorBase):
         else:
             scores, normaliser = self, self.zeros(dtype=self.dtype, device=self._device)
             losses = normaliser - scores._at(axis, positions)
-        shares, class_weights = counts._as(self.dtype), None
+        shares, class_weights = is_counted._as(self.dtype), None
         if weight is not None:
             class_weights = self._class_weights(name, weight, axis)
             picked = is_label.where(class_weights, 0).sum(axis, keepdim=True)
             losses, shares = losses * picked, shares * picked.squeeze(axis)
         if smoothing:
-            surprises = normaliser - scores if class_weights is None else (normaliser - scores) * class_weights
-            losses = losses * (1 - smoothing) + surprises.mean(axis, keepdim=True) * smoothing
-        return counts.where(losses.squeeze(axis), 0)._reduced_loss(name, reduction, shares)
+            every_loss = normaliser - scores
+            if class_weights is not None:
+                every_loss = every_loss * class_weights
+            losses = losses * (1 - smoothing) + every_loss.mean(axis, keepdim=True) * smoothing
+        return is_counted.where(losses.squeeze(axis), 0)._reduced_loss(name, reduction, shares)
 
     @in_float32
     def mse_loss(self: Tensor, target: TensorLike, reduction: str = "mean") -> Tensor:
@@ -127,6 +121,7 @@ class Losses(TensorBase):
         safe = is_certain.where(0.5, self)
         log_yes = is_certain.where(fixed.log().maximum(LEAST_LOG), safe.log())
         log_no = is_certain.where((-fixed).log1p().maximum(LEAST_LOG), (-safe).log1p())
+        # At the floors the logarithms are constants, so a term whose value is 0 carries PyTorch's gradient.
         slope = is_certain.where((fixed - targets.detach()) / LEAST_VARIANCE, 0)
         losses = (targets - 1) * log_no - targets * log_yes + slope * (self - fixed)
         return losses._reduced_loss(name, reduction)
@@ -142,8 +137,8 @@ class Losses(TensorBase):
             positive = targets * self._of(conformed(name, self._operand(name, pos_weight), self._value))
         # softplus(x) and softplus(-x) share this term.
         is_negative = self < 0
-        bend = is_negative.where(self, -self).exp().log1p()
-        losses = is_negative.where(-positive, 1 - targets) * self + (1 - targets + positive) * bend
+        log_term = is_negative.where(self, -self).exp().log1p()
+        losses = is_negative.where(-positive, 1 - targets) * self + (1 - targets + positive) * log_term
         return losses._reduced_loss(name, reduction)
 
     @in_float32
@@ -156,7 +151,7 @@ class Losses(TensorBase):
         """
         name = "sparse_categorical_crossentropy"
         require_rank(name, self._shape, 1)
-        return self._class_loss(name, Y, self.ndim - 1, None, ignore_index, label_smoothing, reduction, True)
+        return self._class_loss(name, Y, self.ndim - 1, None, ignore_index, reduction, label_smoothing)
 
     @in_float32
     def cross_entropy(
@@ -170,10 +165,10 @@ class Losses(TensorBase):
         name = "cross_entropy"
         axis, given = self._class_axis(name), self._as_value(Y)
         if given.dtype.is_integer and len(given.shape) != self.ndim:
-            return self._class_loss(name, self._of(given), axis, weight, ignore_index, label_smoothing, reduction, True)
+            return self._class_loss(name, self._of(given), axis, weight, ignore_index, reduction, label_smoothing)
         if len(given.shape) != self.ndim or not given.dtype.is_float:
             raise DTypeError(f"{name} needs integer labels, or floats of shape {self.shape}, got {Y!r:.60}.")
-        _require_share(name, label_smoothing)
+        _require_smoothing(name, label_smoothing)
         shares = self._targets(name, self._of(given))
         if label_smoothing:
             classes = self._shape[axis]
@@ -192,4 +187,5 @@ class Losses(TensorBase):
         reduction: str = "mean",
     ) -> Tensor:
         """Minus the log-probability of each class in `Y`, where axis 1 is the class. `weight` has an entry for each."""
-        return self._class_loss("nll_loss", Y, self._class_axis("nll_loss"), weight, ignore_index, 0, reduction, False)
+        axis = self._class_axis("nll_loss")
+        return self._class_loss("nll_loss", Y, axis, weight, ignore_index, reduction, from_logits=False)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-import ml_dtypes
+import numpy as np
 
 from treadle.ir.dtype import DType, dtypes, require_real
 from treadle.ir.ops import Op
@@ -54,7 +54,7 @@ class Maths(TensorBase):
         return dtype, operands
 
     def _has_sign_bit(self: Tensor) -> Tensor:
-        """Of a float32 or float64. Unlike `self < 0`, it holds for -0.0."""
+        """Whether each float32 or float64 has its sign bit set. Unlike `self < 0`, that is true of -0.0."""
         return self.bitcast(dtypes.int64 if self.dtype is dtypes.float64 else dtypes.int32) < 0
 
     def _significand_and_exponent(self: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,7 +69,7 @@ class Maths(TensorBase):
         return nearer * reciprocal, exponent._as(self.dtype)
 
     def _flat_in(self: Tensor, operand: Tensor) -> Tensor:
-        """For values that only comparisons of `operand` decide, and through which `backward` must still reach it."""
+        """These values as a step function of `operand`, so that `backward` reaches it and gives it a zero gradient."""
         return self._of(flat_in(operand._value, self._value)) if operand.requires_grad else self
 
     @if_complex(complex_maths.exp)
@@ -165,7 +165,7 @@ class Maths(TensorBase):
         return self._function(Op.ATAN)
 
     def atan2(self: Tensor, other: TensorLike) -> Tensor:
-        """The angle of the point with these heights and the widths `other`, from -pi to pi."""
+        """The angle of the point whose y is this tensor and whose x is `other`, from -pi to pi."""
         dtype, (y, x) = self._with_floats("atan2", other)
         is_steep = y.abs() > x.abs()
         shorter, longer = is_steep.where(x, y), is_steep.where(y, x)
@@ -290,7 +290,8 @@ class Maths(TensorBase):
         require_real(self.dtype, "nan_to_num")
         if not self.dtype.is_float:
             return self.clone()
-        greatest = float(ml_dtypes.finfo(self.dtype.numpy).max)  # type: ignore[no-untyped-call]
+        number = self.dtype.numpy.type
+        greatest = float(np.nextafter(number(math.inf), number(0)))  # `np.finfo` knows no bfloat16.
         result = self._equals(math.inf).where(greatest if posinf is None else posinf, self)
         result = self._equals(-math.inf).where(-greatest if neginf is None else neginf, result)
         return self.isnan().where(0.0 if nan is None else nan, result)
@@ -339,4 +340,6 @@ class Maths(TensorBase):
         _, (first, second) = self._with_inexact("isclose", other)
         gap = (first - second).abs()
         is_close = (first == second) | (gap.isfinite() & (gap <= atol + rtol * second.abs()))
-        return is_close | (first.isnan() & second.isnan()) if equal_nan else is_close
+        if equal_nan:
+            is_close = is_close | (first.isnan() & second.isnan())
+        return is_close

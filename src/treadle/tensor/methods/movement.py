@@ -39,7 +39,7 @@ from treadle.tensor.operands import common_size, is_stretched, with_rank
 
 
 def _cancelled(old: Shape, new: Sequence[Index]) -> tuple[Index, Index]:
-    """The products of the two, without the run-time sizes of `new` that divide the first."""
+    """The two numbers of elements, each divided by those run-time sizes of `new` that divide the old number."""
     if Affine not in map(type, new):
         return resolved(product(old)), product(new)
     total, others = product(map(resolved, old)), []
@@ -52,7 +52,7 @@ def _cancelled(old: Shape, new: Sequence[Index]) -> tuple[Index, Index]:
 
 
 def _asked_sizes(name: str, sizes: Sequence[Any]) -> Shape:
-    """A size that varies has the meaning of -1 in a call in which it is that."""
+    """The sizes that the user gave. One that varies, and is -1 in this call, means what -1 means."""
     asked = to_indices(name, (sizes,))
     return tuple([-1 if are_equal(size, -1) else size for size in asked]) if Affine in map(type, asked) else asked
 
@@ -73,7 +73,7 @@ def _have_same_count(old: Shape, new: Shape) -> bool:
     """Whether the numbers of elements are one expression, given what a trace may assume."""
     total, wanted = _cancelled(old, new)
     if hints_in(total) == hints_in(wanted):  # Otherwise what has cancelled may be 0.
-        are_equal(total, wanted)
+        are_equal(total, wanted)  # Asking makes the trace assume it, which `resolved` then uses.
     return resolved(product(old)) == resolved(product(new))
 
 
@@ -82,7 +82,7 @@ def _equal_pieces(total: Index, each: Index) -> Shape:
     if not at_least(each, 0 if is_empty((total,)) else 1):
         raise ArgumentError(f"split needs a positive size, got {hint_of(each)}.")
     whole = 0 if is_empty((total,)) else number_of((total - 1) // each)
-    return (*[each] * whole, total - whole * each)
+    return (each,) * whole + (total - whole * each,)
 
 
 class Movement(TensorBase):
@@ -250,7 +250,8 @@ class Movement(TensorBase):
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         """Views of at most `chunks` pieces along `dim`, all of one size but the last."""
         require_rank("chunk", self._shape, 1)
-        if (chunks := to_integer("chunk", chunks)) < 1:
+        chunks = to_integer("chunk", chunks)
+        if chunks < 1:
             raise ArgumentError(f"chunk needs a positive number of chunks, got {chunks}.")
         total = self._shape[to_axis("chunk", dim, self.ndim)]
         # Equal pieces are worth a trace of their own, in which they can be combined without a check.

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.ir.dimensions import (
@@ -18,11 +18,11 @@ from treadle.ir.dimensions import (
 )
 from treadle.ir.division import exact_quotient
 from treadle.ir.dtype import DTypeLike
-from treadle.ir.index import Index, product
+from treadle.ir.index import Index, Shape, product
 from treadle.ir.ops import Op, Span
 from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
-from treadle.tensor.arguments import dtype_or, spread, to_shape
+from treadle.tensor.arguments import dtype_or, spread, to_size
 from treadle.tensor.autocast import Rounding
 from treadle.tensor.base import TensorBase
 from treadle.tensor.operands import accumulator_type, aligned, broadcast_shape, common_device, result_type
@@ -65,9 +65,14 @@ def _contracted(terms: list[_Term], output: list[str], sizes: dict[str, Index], 
     """Multiplies the terms two at a time, each time those with the smallest result."""
 
     def needed(*used: int) -> list[str]:
-        others = [label for number, term in enumerate(terms) if number not in used for label in term.labels]
-        own = [label for number in used for label in terms[number].labels]
-        return [label for label in dict.fromkeys([*output, *others]) if label in own]
+        """The labels of the terms with these numbers that the output or another term has too."""
+        own, others = [], [*output]
+        for number, term in enumerate(terms):
+            if number in used:
+                own += term.labels
+            else:
+                others += term.labels
+        return [label for label in dict.fromkeys(others) if label in own]
 
     typical = {label: int(hint_of(largest_of(size))) for label, size in sizes.items()}
     terms = [term.summed_to(needed(number)) for number, term in enumerate(terms)]
@@ -95,6 +100,16 @@ def _spelled_out(labels: list[str], count: int) -> list[str]:
     return spelled
 
 
+def _implied_output(inputs: list[list[str]]) -> list[str]:
+    """The output of a formula without an arrow."""
+    uses = Counter(label for label in _joined(inputs) if label != ELLIPSIS)
+    return [ELLIPSIS, *sorted(label for label, count in uses.items() if count == 1)]
+
+
+def _joined(groups: Iterable[Iterable[str]]) -> list[str]:
+    return list(itertools.chain.from_iterable(groups))
+
+
 def _groups(formula: str, side: str) -> list[list[str] | str]:
     """A list of names for each axis. An ellipsis outside brackets stays a string."""
     groups: list[list[str] | str] = []
@@ -114,6 +129,38 @@ def _spelled_groups(groups: list[list[str] | str], count: int) -> list[list[str]
         else:
             spelled.append(_spelled_out(group, count))
     return spelled
+
+
+def _sides(formula: str, sizes: dict[str, Index], rank: int) -> tuple[list[list[str]], list[list[str]]]:
+    """The names that make up each axis, before and after a rearrangement of a tensor of `rank` axes."""
+    sides = formula.split("->")
+    if len(sides) != 2:
+        raise ArgumentError(f"rearrange needs a formula with one '->', got {formula!r}.")
+    left, right = (_groups(formula, side) for side in sides)
+    names, reordered = _joined(_spelled_groups(left, 1)), _joined(_spelled_groups(right, 1))
+    if len(set(names)) < len(names) or sorted(names) != sorted(reordered) or not set(sizes) <= set(names):
+        raise ArgumentError(f"rearrange needs each name once on each side, got {formula!r} with sizes {sizes}.")
+    if any(isinstance(group, list) and ELLIPSIS in group for group in left):
+        raise ArgumentError(f"rearrange cannot split an axis into '...', got {formula!r}.")
+    dots = rank - len(left) + 1
+    return _spelled_groups(left, dots), _spelled_groups(right, dots)
+
+
+def _named_sizes(formula: str, sizes: dict[str, Index], groups: list[list[str]], shape: Shape) -> dict[str, Index]:
+    """The given `sizes`, and those that follow because each group of names multiplies to its size in `shape`."""
+    known = {name: to_size("rearrange", size) for name, size in sizes.items()}
+    for group, size in zip(groups, shape):
+        unknown, given = [name for name in group if name not in known], product(known.get(name, 1) for name in group)
+        if len(unknown) > 1:
+            raise ArgumentError(f"rearrange needs the sizes of all but one of {unknown} in {formula!r}.")
+        is_ambiguous = bool(unknown) and are_equal(given, 0)
+        if unknown and not is_ambiguous:
+            known[unknown[0]] = exact_quotient(resolved(size), resolved(given)) or size // given
+        if is_ambiguous or not are_equal(product(known[name] for name in group), size):
+            raise ShapeError(
+                f"rearrange cannot split a size of {hints_in(size)} into ({' '.join(group)}) with {sizes}."
+            )
+    return known
 
 
 class Notation(TensorBase):
@@ -149,14 +196,13 @@ class Notation(TensorBase):
         terms, most_dots = [], 0
         for labels, tensor in zip(inputs, tensors):
             dots = tensor.ndim - len(labels) + 1 if ELLIPSIS in labels else 0
-            if len(spelled := _spelled_out(labels, dots)) != tensor.ndim:
+            spelled = _spelled_out(labels, dots)
+            if len(spelled) != tensor.ndim:
                 raise ShapeError(f"einsum needs a label for each axis, got {''.join(labels)!r} for {tensor.shape}.")
             terms.append(tensor._as(accumulator_type(result))._term(spelled))
             most_dots = max(most_dots, dots)
-        uses = Counter(label for labels in inputs for label in labels if label != ELLIPSIS)
-        implied = [ELLIPSIS, *sorted(label for label, count in uses.items() if count == 1)]
-        output = _spelled_out(_subscripts(formula, right) if arrow else implied, most_dots)
-        every = list(dict.fromkeys(label for term in terms for label in term.labels))
+        output = _spelled_out(_subscripts(formula, right) if arrow else _implied_output(inputs), most_dots)
+        every = list(dict.fromkeys(_joined(term.labels for term in terms)))
         if len(set(output)) < len(output) or not set(output) <= set(every):
             raise ArgumentError(f"einsum needs distinct output labels that the inputs have, got {formula!r}.")
         shape = broadcast_shape(f"einsum, over {' '.join(every)},", [term.arranged(every).shape for term in terms])
@@ -166,31 +212,11 @@ class Notation(TensorBase):
 
     def rearrange(self: Tensor, formula: str, **sizes: Index) -> Tensor:
         """A view with axes split, reordered and merged, as in "b (h d) t -> b h t d". `sizes` settle the splits."""
-        if len(sides := formula.split("->")) != 2:
-            raise ArgumentError(f"rearrange needs a formula with one '->', got {formula!r}.")
-        left, right = (_groups(formula, side) for side in sides)
-        names, reordered = ([name for group in side for name in spread((group,))] for side in (left, right))
-        if len(set(names)) < len(names) or sorted(names) != sorted(reordered) or not set(sizes) <= set(names):
-            raise ArgumentError(f"rearrange needs each name once on each side, got {formula!r} with sizes {sizes}.")
-        if ELLIPSIS in names and ELLIPSIS not in left:
-            raise ArgumentError(f"rearrange cannot split an axis into '...', got {formula!r}.")
-        before, after = (_spelled_groups(side, self.ndim - len(left) + 1) for side in (left, right))
+        before, after = _sides(formula, sizes, self.ndim)
         if len(before) != self.ndim:
             raise ShapeError(f"rearrange needs an entry for each axis of shape {self.shape}, got {formula!r}.")
-        known = dict(zip(sizes, to_shape("rearrange", (list(sizes.values()),))))
-        for group, size in zip(before, self._shape):
-            unknown, given = [name for name in group if name not in known], product(known.get(n, 1) for n in group)
-            if len(unknown) > 1:
-                raise ArgumentError(f"rearrange needs the sizes of all but one of {unknown} in {formula!r}.")
-            is_ambiguous = bool(unknown) and are_equal(given, 0)
-            if unknown and not is_ambiguous:
-                known[unknown[0]] = exact_quotient(resolved(size), resolved(given)) or size // given
-            if is_ambiguous or not are_equal(product(known[name] for name in group), size):
-                raise ShapeError(
-                    f"rearrange cannot split a size of {hints_in(size)} into ({' '.join(group)}) with {sizes}."
-                )
-        order = [name for group in before for name in group]
+        known, order = _named_sizes(formula, sizes, before, self._shape), _joined(before)
         whole = self._sliced([Span(0, product(known[name] for name in group)) for group in before])
         split = whole._reshaped([known[name] for name in order])
-        moved = split.permute([order.index(name) for group in after for name in group])
+        moved = split.permute([order.index(name) for name in _joined(after)])
         return moved._reshaped([product(known[name] for name in group) for group in after])

@@ -12,7 +12,7 @@ from treadle.ir.dimensions import (
     is_dynamic,
     is_empty,
 )
-from treadle.ir.dtype import Number, dtypes, index_dtype
+from treadle.ir.dtype import Number, index_dtype
 from treadle.ir.index import Index, Shape, product
 from treadle.ir.ops import Op, Reduction, Scattering, Window
 from treadle.lazy.value import Value
@@ -21,7 +21,7 @@ from treadle.support.errors import ArgumentError, ShapeError
 from treadle.tensor.arguments import as_size, is_sequence, require_rank, to_shape
 from treadle.tensor.base import TensorBase
 from treadle.tensor.operands import float_type, resized, with_rank
-from treadle.tensor.subscripts import checked_positions
+from treadle.tensor.subscripts import checked_unsigned
 from treadle.tensor.windows import PerAxis, margins_of, span_of, windowed, windows_of
 
 if TYPE_CHECKING:
@@ -29,14 +29,15 @@ if TYPE_CHECKING:
 
 
 Margins: TypeAlias = list[tuple[int, int]]
-"""Those of pooling are constants, as its windows are."""
+"""The padding before and after each pooled axis. Unlike a convolution's, it is constant."""
 
 
 def _with_overhang(margins: Margins, windows: Sequence[Window], shape: Sequence[Index]) -> Margins:
     """Room for one more window, where elements would be left over and it starts before the padding at the end."""
     widened = []
     for (before, after), window in zip(margins, windows):
-        if not isinstance(size := shape[window.axis] + before, int):
+        size = shape[window.axis] + before
+        if not isinstance(size, int):
             # This much gives the same windows at every size, though it may reach beyond the last.
             widened.append((before, max(after, min(after + window.step, span_of(window)) - 1)))
             continue
@@ -48,16 +49,20 @@ def _with_overhang(margins: Margins, windows: Sequence[Window], shape: Sequence[
 class Pooling(TensorBase):
     __slots__ = ()
 
+    def _kernel_sizes(self: Tensor, kernel_size: PerAxis) -> list[int]:
+        return list(kernel_size) if is_sequence(kernel_size) else [kernel_size] * max(self.ndim - 2, 1)
+
     def _pooling(
         self: Tensor, name: str, kernel_size: PerAxis, stride: PerAxis | None, dilation: PerAxis, padding: PerAxis
     ) -> tuple[list[Window], Margins]:
-        sizes = list(kernel_size) if is_sequence(kernel_size) else [kernel_size] * max(self.ndim - 2, 1)
+        sizes = self._kernel_sizes(kernel_size)
         require_rank(name, self._shape, len(sizes))
         windows = windows_of(name, self.ndim - len(sizes), sizes, sizes if stride is None else stride, dilation)
         if is_empty(self._shape[windows[0].axis :]):
             raise ShapeError(f"{name} needs elements along each axis that it pools, got shape {self.shape}.")
         margins = [(int(before), int(after)) for before, after in margins_of(name, padding, len(sizes))]
-        if not is_sequence(padding) or len(padding) != 2 * len(sizes):
+        is_per_side = is_sequence(padding) and len(padding) == 2 * len(sizes)
+        if not is_per_side:
             for (width, _), window in zip(margins, windows):
                 if 2 * width > span_of(window):
                     raise ArgumentError(f"{name} needs a padding of at most half the kernel size, got {padding}.")
@@ -67,8 +72,7 @@ class Pooling(TensorBase):
         self: Tensor, kernel_size: PerAxis, stride: PerAxis | None, dilation: PerAxis, padding: PerAxis
     ) -> tuple[Tensor, Shape] | None:
         """If one window of a size that varies covers the pooled axes: those axes merged, and the result's shape."""
-        given = kernel_size if is_sequence(kernel_size) else [kernel_size] * max(self.ndim - 2, 1)
-        sizes = tuple(map(as_size, given))
+        sizes = tuple(map(as_size, self._kernel_sizes(kernel_size)))
         if not any(map(is_dynamic, sizes)) or stride is not None or (dilation, padding) != (1, 0):
             return None
         leading, plane = self._shape[: -len(sizes)], self._shape[-len(sizes) :]
@@ -77,7 +81,8 @@ class Pooling(TensorBase):
         return self.flatten(len(leading)), (*leading, *[1] * len(sizes))
 
     def _padded_by(self: Tensor, value: Value, margins: Margins, fill: Number) -> Value:
-        return self._of(value).pad([*[None] * (len(value.shape) - len(margins)), *margins], value=fill)._value
+        leading = [None] * (len(value.shape) - len(margins))
+        return self._of(value).pad([*leading, *margins], value=fill)._value
 
     def avg_pool2d(
         self: Tensor, kernel_size: PerAxis = (2, 2), stride: PerAxis | None = None, dilation: PerAxis = 1,
@@ -100,6 +105,7 @@ class Pooling(TensorBase):
         counted = margins if count_include_pad else [(0, 0)] * len(margins)
         if counted == widened:
             return self._of((total / math.prod(window.size for window in windows)).cast(dtype))
+        # Windows differ in how many of their elements count, which the same pooling of ones finds.
         plane = source.shape[windows[0].axis :]
         ones = Value.constant(1, with_rank(plane, rank), source.dtype, source.device)
         uncounted = [(wide[0] - own[0], wide[1] - own[1]) for wide, own in zip(widened, counted)]
@@ -161,7 +167,7 @@ class Pooling(TensorBase):
             require_rank(f"the output_size of {name}", tuple(output_size), len(windows))
             plane = [*to_shape(name, (output_size[-len(windows) :],))]
         flat = (*leading, product(value.shape[len(leading) :]))
-        positions = checked_positions(numbers.reshape(flat).cast(dtypes.uint64), product(plane), value.device)
+        positions = checked_unsigned(numbers.reshape(flat), product(plane))
         zeros = self.zeros(*leading, product(plane), dtype=value.dtype, device=value.device)._value
         filled = zeros.apply(Op.SCATTER, positions, value.reshape(flat), arg=Scattering(None, len(leading)))
         return self._of(filled.reshape((*leading, *plane)))

@@ -11,11 +11,11 @@ from treadle.ir.dimensions import fits_below
 from treadle.ir.dtype import dtypes
 from treadle.lazy.trace import require
 from treadle.support.errors import ArgumentError, ShapeError
-from treadle.tensor.arguments import to_axis
+from treadle.tensor.arguments import require_among, to_axis
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.data import value_from_data
 from treadle.tensor.operands import along
-from treadle.tensor.precision import in_float32
+from treadle.tensor.precision import FLOAT32_COUNT_LIMIT, in_float32
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
@@ -52,8 +52,8 @@ class Quantiles(TensorBase):
         values = self.flatten()
         if values.shape[0] == 0 and self.dtype.is_float:
             return values.sum() + math.nan
-        middle, _ = values.detach()._median_along(name, 0, True, skips_nan)
-        # As the greatest of its equals, it shares its gradient among them.
+        middle, _ = values.detach()._median_along(name, 0, keepdim=True, skips_nan=skips_nan)
+        # Taken as the maximum of the elements that equal it, the median shares its gradient among them.
         return ((values == middle) | (values.isnan() & middle.isnan())).where(values, self.dtype.min).max()
 
     @overload
@@ -96,15 +96,15 @@ class Quantiles(TensorBase):
         A vector `q` adds a first axis. Between two values, `interpolation` is "linear", "lower", "higher", "nearest" or
         "midpoint". A tensor `q` outside 0 to 1 raises `IndexError` when the result is computed.
         """
-        if interpolation not in INTERPOLATIONS:
-            raise ArgumentError(f"quantile needs an interpolation among {INTERPOLATIONS}, got {interpolation!r}.")
+        require_among("quantile", "an interpolation", interpolation, INTERPOLATIONS)
         shares, is_whole = self._shares(q), dim is None or not self._shape
         values = self.flatten() if is_whole else self
         axis = to_axis("quantile", dim or 0, values.ndim)
         values._require_elements("quantile", axis)
         size, ordered = values._shape[axis], values.sort(axis)[0]
 
-        exact = self.dtype if fits_below(size, 2**24) else dtypes.float64  # Float32 cannot count beyond 2^24.
+        exact = self.dtype if fits_below(size, FLOAT32_COUNT_LIMIT) else dtypes.float64
+        # A share outside 0 to 1 gets a rank that is out of range, so reading it raises.
         ranks = ((shares >= 0) & (shares <= 1)).where(shares._as(exact) * (size - 1), size).flatten()
 
         def ranked(ranks: Tensor) -> Tensor:

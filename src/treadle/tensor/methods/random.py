@@ -151,7 +151,8 @@ class Random(TensorBase):
 
         With `seed`, a 0-d tensor of integers, they are the first draw from that seed, and no state advances.
         """
-        if (element := dtype_or(dtypes.default_float, dtype)).is_complex:
+        element = dtype_or(dtypes.default_float, dtype)
+        if element.is_complex:
             parts = cls.rand(*to_shape("rand", shape), 2, device=device, dtype=element.real, seed=seed)
             return cls._created(parts.view_as_complex()._value, requires_grad)
         element = _float_dtype("rand", dtype)
@@ -181,7 +182,8 @@ class Random(TensorBase):
 
         Each part of a complex one has half of that variance.
         """
-        if (element := dtype_or(dtypes.default_float, dtype)).is_complex:
+        element = dtype_or(dtypes.default_float, dtype)
+        if element.is_complex:
             parts = cls.randn(*to_shape("randn", shape), 2, device=device, dtype=element.real, seed=seed)
             return cls._created((parts * math.sqrt(0.5)).view_as_complex()._value, requires_grad)
         element = _float_dtype("randn", dtype)
@@ -210,7 +212,8 @@ class Random(TensorBase):
         for end in (low, high - 1):
             require_fit("randint", end, exact)
         words = cls._random_words(to_shape("randint", shape), device)
-        values = (words % (high - low) if high - low != 2**64 else words) + low
+        offsets = words if high - low == 2**64 else words % (high - low)
+        values = offsets + low
         return cls._created(values._value.cast(exact).cast(element), requires_grad)
 
     @classmethod

@@ -69,6 +69,7 @@ class Reductions(TensorBase):
         return self._of(self._value.detached().reduce(Op.MAX, axes))
 
     def _scaled_by(self: Tensor, total: Tensor) -> Tensor:
+        """`self / total`, as the last step of a softmax."""
         return self._of(self._value.apply(Op.SCALE, total._value.expand(self._shape)))
 
     def _position_of(self: Tensor, name: str, combine: Op, axis: int | None, keepdim: bool) -> Tensor:
@@ -79,7 +80,8 @@ class Reductions(TensorBase):
         if self.dtype.is_float:
             is_best = is_best | values.isnan()
         dtype = index_dtype(shape[along])
-        positions = Value.iota(shape[along], dtype, device).reshape((shape[along], *[1] * (len(shape) - along - 1)))
+        trailing = [1] * (len(shape) - along - 1)
+        positions = Value.iota(shape[along], dtype, device).reshape((shape[along], *trailing))
         beyond = scalar_value(min(high(shape[along]), int(dtype.max)), shape, dtype, device)
         first = is_best._value.where(positions.expand(shape), beyond).reduce(Op.MIN, [along])
         if values is not self:
@@ -94,6 +96,7 @@ class Reductions(TensorBase):
         return self._new(value.cast(_total_type(dtype)))
 
     def _for_softmax(self: Tensor, name: str, dtype: DTypeLike | None) -> tuple[Tensor, DType]:
+        """The values in the type to compute in, and the type of the result."""
         values = self if dtype is None else self._as(to_dtype(dtype))
         if dtype is not None and not values.dtype.is_float:
             raise DTypeError(f"{name} needs a float dtype, got {values.dtype}.")

@@ -16,16 +16,17 @@ from treadle.ir.dimensions import (
 from treadle.ir.dtype import DType, Number, dtypes
 from treadle.ir.index import Index
 from treadle.support.errors import ArgumentError, ShapeError
-from treadle.tensor.arguments import Sizes, as_number, is_sequence, to_shape
+from treadle.tensor.arguments import Sizes, as_number, is_sequence, require_among, to_shape
 from treadle.tensor.base import TensorBase
 from treadle.tensor.operands import along, float_type
+from treadle.tensor.precision import FLOAT32_COUNT_LIMIT
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
 
 MODES = ("linear", "bilinear", "trilinear", "nearest", "nearest-exact")
 AXES_OF_MODES = {"bilinear": 2, "trilinear": 3}
-"""These are "linear", for just so many axes."""
+"""These modes are "linear", and demand so many axes."""
 MOST_EXACT_DENOMINATOR = 1 << 10
 """A size times a float with no greater denominator is not rounded, so integer arithmetic gives the same floor."""
 
@@ -54,8 +55,9 @@ class Resampling(TensorBase):
         old, dtype = as_number(self._shape[axis]), float_type(self.dtype).arithmetic
         step = self._ratio(old, size, dtype) if factor is None else dtype.convert(1 / factor)
         coordinates = (self._new_places(axis, size) + offset) * step
-        # Float32 cannot count beyond 2^24.
-        return self._at(axis, (coordinates.float() if fits_below(old, 2**24) else coordinates).long().minimum(old - 1))
+        if fits_below(old, FLOAT32_COUNT_LIMIT):
+            coordinates = coordinates.float()
+        return self._at(axis, coordinates.long().minimum(old - 1))
 
     def _blended(self: Tensor, axis: int, size: Index, align_corners: bool, factor: float | None) -> Tensor:
         old, places = as_number(self._shape[axis]), self._new_places(axis, size)
@@ -80,6 +82,20 @@ class Resampling(TensorBase):
             raise ShapeError(f"interpolate has no axes for scale_factor={given} in shape {self.shape}.")
         return factors
 
+    def _resampled(
+        self: Tensor, axis: int, size: Index, mode: str, align_corners: bool, factor: float | None
+    ) -> Tensor:
+        """This tensor with `size` elements along `axis`, `1 / factor` apart or else spread over the whole axis."""
+        old = self._shape[axis]
+        if mode.endswith("linear"):
+            # Blending with a share of 0 would spread infinities.
+            return self if are_equal(size, old) else self._blended(axis, size, align_corners, factor)
+        if factor and mode == "nearest" and (are_equal(size, old) or are_equal(size, 2 * old)):
+            factor = None  # PyTorch keeps or doubles each element, whichever factor gave that size.
+        if not factor and size == old:
+            return self
+        return self._nearest(axis, size, 0.5 if mode == "nearest-exact" else 0.0, factor)
+
     def interpolate(
         self: Tensor, size: Sizes | None = None, mode: str | None = None, align_corners: bool | None = False, *,
         scale_factor: float | Sequence[float] | None = None, recompute_scale_factor: bool | None = False,
@@ -102,8 +118,8 @@ class Resampling(TensorBase):
             raise ArgumentError("interpolate needs either size or scale_factor.")
         if not factors or recompute_scale_factor:
             factors = [None] * len(sizes)
-        if (mode := "linear" if mode is None else mode) not in MODES:
-            raise ArgumentError(f"interpolate needs a mode among {', '.join(MODES)}, got {mode!r}.")
+        mode = "linear" if mode is None else mode
+        require_among("interpolate", "a mode", mode, MODES)
         if AXES_OF_MODES.get(mode, len(sizes)) != len(sizes):
             raise ShapeError(f"interpolate in {mode} mode resamples {AXES_OF_MODES[mode]} axes, got {len(sizes)}.")
         is_linear = mode.endswith("linear")
@@ -118,11 +134,5 @@ class Resampling(TensorBase):
         exact = self.dtype.arithmetic if self.dtype.is_float else dtypes.float64
         result = self._as(exact) if is_linear else self
         for axis, new, factor in reversed(list(zip(range(first, self.ndim), sizes, factors))):
-            if factor and mode == "nearest" and any(are_equal(new, times * self._shape[axis]) for times in (1, 2)):
-                factor = None  # PyTorch keeps or doubles each element, whichever factor gave that size.
-            # Blending with a share of 0 would spread infinities, while the nearest elements are the same ones.
-            if is_linear and not are_equal(new, self._shape[axis]):
-                result = result._blended(axis, new, bool(align_corners), factor)
-            elif not is_linear and (factor or new != self._shape[axis]):
-                result = result._nearest(axis, new, 0.5 if mode == "nearest-exact" else 0.0, factor)
+            result = result._resampled(axis, new, mode, bool(align_corners), factor)
         return (result if self.dtype.is_float else result.round()).cast(self.dtype)

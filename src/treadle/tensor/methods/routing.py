@@ -11,13 +11,16 @@ from treadle.lazy.value import Value
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
 from treadle.tensor.base import TensorBase, TensorLike
 from treadle.tensor.operands import common_device, common_size, resized
-from treadle.tensor.subscripts import checked_positions
+from treadle.tensor.subscripts import checked_unsigned
 
 if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
 
 TILE_ROWS = ((2048, 128), (256, 64), (128, 32), (32, 16), (8, 8), (2, 4))
-"""The least mean size of a group for each height of tile. A tile reads a whole matrix, and a group wastes one tile."""
+"""Pairs of the least mean size of a group, and the rows of a tile for it.
+
+Each tile reads a whole matrix, which favours tall tiles, and each group wastes up to one tile, which favours short.
+"""
 
 
 def _tile_rows(rows: Index, groups: Index) -> int:
@@ -34,7 +37,7 @@ class Routing(TensorBase):
         return self._of(Value.iota(count, dtypes.int64, self._device))
 
     def _runs_of(self: Tensor, places: Tensor) -> Tensor:
-        """For runs that end at these places, the run that each of `places` is in. The last run takes all the rest."""
+        """Given these ends of runs, the run that each of `places` is in. The last run takes all the rest."""
         return (places.unsqueeze(1) >= self[:-1]).sum(1, dtype=dtypes.int64)
 
     def _group_sizes(self: Tensor, group_sizes: TensorLike) -> Value:
@@ -46,6 +49,12 @@ class Routing(TensorBase):
                 if size < 0:
                     raise ArgumentError(f"ragged_dot needs group sizes of 0 or more, got {size}.")
         return sizes
+
+    def _capped_at(self: Tensor, rows: Index) -> Tensor:
+        """These group sizes as int64, none above `rows`. A negative one raises when it is computed."""
+        if self.dtype.kind == "signed":
+            return self._of(checked_unsigned(self._as(dtypes.int64).minimum(rows)._value, rows + 1))
+        return self._as(dtypes.uint64).minimum(rows)._as(dtypes.int64)
 
     def ragged_dot(self: Tensor, weights: Tensor, group_sizes: TensorLike) -> Tensor:
         """Runs of the rows of this `(m, k)` matrix, each times its own matrix of the `(groups, k, n)` weights.
@@ -67,13 +76,7 @@ class Routing(TensorBase):
         if is_empty((rows, groups)):
             return self[:, :0] @ weights.sum(0)[:0]
 
-        # As unsigned integers, negative sizes are out of range, and do not count from the end.
-        sizes = self._of(resized(given, (groups,)))._as(dtypes.int64 if given.dtype.kind == "signed" else dtypes.uint64)
-        capped = sizes.minimum(rows)._value.cast(dtypes.uint64)
-        if given.dtype.kind == "signed":
-            sizes = self._of(checked_positions(capped, rows + 1, self._device))
-        else:
-            sizes = self._of(capped.cast(dtypes.int64))
+        sizes = self._of(resized(given, (groups,)))._capped_at(rows)
         totals = sizes.cumsum()
         starts, ends = (totals - sizes).minimum(rows), totals.minimum(rows)
 
@@ -84,6 +87,7 @@ class Routing(TensorBase):
         padded_ends = padded_sizes.cumsum()
         shifts = (padded_ends - padded_sizes - starts).contiguous()
 
+        # Each tile gathers its rows, and zeros for the padding, and meets the matrix of the group that owns it.
         owners = padded_ends._runs_of(self._counting(count) * height).contiguous()
         sources = self._counting(count * height)._reshaped([count, height]) - shifts._at(0, owners).unsqueeze(1)
         is_real = (sources < ends._at(0, owners).unsqueeze(1))._reshaped([count * height, 1]).contiguous()
@@ -93,6 +97,7 @@ class Routing(TensorBase):
         matrices = self._of(resized(weights._value, (groups, terms, columns)))._at(0, owners._reshaped([count, 1, 1]))
         products = (tiles._reshaped([count, height, terms]) @ matrices)._reshaped([count * height, columns])
 
+        # Each row of the result is read from its place among the padded ones.
         row = self._counting(rows)
         is_grouped = row < ends[-1]
         places = is_grouped.where(row + shifts._at(0, ends._runs_of(row)), 0).contiguous()

@@ -58,7 +58,8 @@ class Running(TensorBase):
 
         # Each total is kept relative to the running maximum at its last term.
         def combine(earlier: list[Value], later: list[Value]) -> list[Value]:
-            return [later[0], earlier[1] * _relative(earlier[0], later[0]) + later[1]]
+            (earlier_peak, earlier_total), (peak, total) = earlier, later
+            return [peak, earlier_total * _relative(earlier_peak, peak) + total]
 
         _, totals = scan_by_pairs(combine, [peaks, _relative(self._value, peaks)], [along, along])
         return self._of(totals.apply(Op.LOG) + peaks)

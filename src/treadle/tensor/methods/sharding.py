@@ -38,7 +38,8 @@ class Sharding(TensorBase):
     def _split_among(self, count: int, axis: int, sizes: Sequence[int] | None) -> Split:
         if not self.ndim:
             raise ShapeError("shard needs an axis to split, got shape ().")
-        size = self._shape[axis := to_axis("shard", axis, self.ndim)]
+        axis = to_axis("shard", axis, self.ndim)
+        size = self._shape[axis]
         if sizes is None:
             return Split.even(axis, size, count)
         parts = [as_number(to_index("shard", each)) for each in sizes]
@@ -60,7 +61,8 @@ class Sharding(TensorBase):
         if axis is None and sizes is not None:
             raise ShapeError("shard needs an axis to go with sizes.")
         split = None if axis is None else self._split_among(len(members(group)), axis, sizes)
-        tensor = self._of(value := moved(self._value, group).apply(Op.SHARD, arg=split))
+        value = moved(self._value, group).apply(Op.SHARD, arg=split)
+        tensor = self._of(value)
         if is_distributed(group) and not is_group(self._device) and active_trace.get() is None:
             # The rank can then let go of the whole. The serial tells this tensor from others of its shape.
             compute([value])
@@ -92,7 +94,8 @@ class Sharding(TensorBase):
 
     @property
     def placement(self) -> Placement:
-        """How this tensor lies on its devices: `.axis`, or None if each has all of it, and `.sizes`. It computes it."""
-        compute([value := self._value])
+        """How the tensor, which this computes, lies on its devices: `.axis`, or None if each has all, and `.sizes`."""
+        value = self._value
+        compute([value])
         split = placement_of(buffers_of([value])[0].memory)
         return Placement(split.axis, actual_shape(split.sizes)) if split else Placement(None, ())

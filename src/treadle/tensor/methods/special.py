@@ -20,12 +20,13 @@ if TYPE_CHECKING:
     from treadle.tensor.tensor import Tensor
 
 BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6, 16: -3617 / 510}
+"""The Bernoulli numbers, by their index."""
 WINITZKI = 0.147
 """With this constant, Winitzki's formula for the inverse error function is within 0.2%."""
 
 
 class _Effort(NamedTuple):
-    """What it takes to reach the precision of a dtype."""
+    """How many terms and steps reach the precision of a dtype, and from which argument Stirling's series does."""
 
     taylor_terms: int
     sine_terms: int
@@ -105,7 +106,7 @@ class Special(TensorBase):
         correction = inverse * _polynomial(inverse * inverse, stirling) + (math.log(2 * math.pi) - 1) / 2
         result = x.is_large.where((x.large - 0.5) * (x.large.log() - 1) + correction, near)
         result = x.is_negative.where(-(x.from_pole.abs() * _sinc(x.from_pole)).log() - result, result)
-        # Like the function, a square has an infinite value and an infinite slope there.
+        # At either infinity a square has an infinite value and an infinite slope, as lgamma has.
         return is_infinite.where(is_infinite.where(self, 0).square(), result)
 
     @in_float32
