@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from treadle.ir.index import Index
 from treadle.linalg.householder import reflection
-from treadle.linalg.steps import BLOCK_MULTIPLE, Tensors, diagonal, iterate, sides, span, transposed, updated
+from treadle.linalg.steps import ALL, BLOCK_MULTIPLE, Tensors, diagonal, iterate, sides, span, updated
 from treadle.tensor.tensor import Tensor
-
-_ALL = slice(None)
 
 
 def _dots(rows: Tensor, vector: Tensor) -> Tensor:
@@ -36,17 +34,17 @@ def _moved_down(x: Tensor) -> Tensor:
 
 
 def tridiagonalise(matrix: Tensor) -> Tensors:
-    """Of a symmetric matrix."""
+    """The matrix is symmetric, so the same reflections serve both sides."""
 
     def step(number: Index, matrix: Tensor, taus: Tensor) -> Tensors:
         own, later = span(number), slice(number + 1, None)
         normal, tau, packed = reflection(matrix[..., own, later])
         matrix = updated(matrix, own, later, packed)
         rest = matrix[..., later, later]
-        image = transposed(_dots(rest, normal) * tau).contiguous()
+        image = (_dots(rest, normal) * tau).mT.contiguous()
         partner = (image - (_dots(image, normal) * tau / 2).contiguous() * normal).contiguous()
-        matrix = _less_outer_products(matrix, number + 1, (transposed(normal), partner), (transposed(partner), normal))
-        return matrix, updated(taus, own, _ALL, tau)
+        matrix = _less_outer_products(matrix, number + 1, (normal.mT, partner), (partner.mT, normal))
+        return matrix, updated(taus, own, ALL, tau)
 
     packed, taus = iterate(sides(matrix)[0] - 1, step, matrix, matrix[..., :1].zeros_like())
     return diagonal(packed), diagonal(packed, 1), _moved_down(packed), _moved_down(taus)
@@ -57,18 +55,18 @@ def bidiagonalise(matrix: Tensor) -> Tensors:
 
     def step(number: Index, matrix: Tensor, taus: Tensor) -> Tensors:
         own, below, later = span(number), slice(number, None), slice(number + 1, None)
-        left = reflection(transposed(matrix[..., below, own]).contiguous())
-        matrix = updated(matrix, below, own, transposed(left.packed))
+        left = reflection(matrix[..., below, own].mT.contiguous())
+        matrix = updated(matrix, below, own, left.packed.mT)
         # The rows below are changed only once, by both reflections together.
         left_weights = ((left.normal @ matrix[..., below, later]) * left.tau).contiguous()
         right = reflection((matrix[..., own, later] - left_weights).contiguous())
         matrix = updated(matrix, own, later, right.packed)
-        rest, left_normal = matrix[..., later, later], transposed(left.normal[..., 1:])
+        rest, left_normal = matrix[..., later, later], left.normal[..., 1:].mT
         overlap = _dots(left_weights, right.normal).contiguous()
         right_weights = ((_dots(rest, right.normal) - left_normal * overlap) * right.tau).contiguous()
         matrix = _less_outer_products(matrix, number + 1, (left_normal, left_weights), (right_weights, right.normal))
-        return matrix, updated(taus, own, _ALL, right.tau.cat(left.tau, dim=-1))
+        return matrix, updated(taus, own, ALL, right.tau.cat(left.tau, dim=-1))
 
     packed, taus = iterate(sides(matrix)[0] - 1, step, matrix, matrix[..., :1].zeros_like().pad((0, 1)))
-    reflections = _moved_down(packed).stack(transposed(packed), dim=-3)
+    reflections = _moved_down(packed).stack(packed.mT, dim=-3)
     return diagonal(packed), diagonal(packed, 1), reflections, _moved_down(taus[..., :1]).stack(taus[..., 1:], dim=-3)

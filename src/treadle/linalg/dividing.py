@@ -15,7 +15,7 @@ import functools
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.index import Index
 from treadle.linalg.secular import NUDGE, Poles, Roots, roots
-from treadle.linalg.steps import Tensors, binary_scale, epsilon, identity, iterate, places, sides, taken, transposed
+from treadle.linalg.steps import Tensors, binary_scale, epsilon, identity, iterate, places, sides, taken
 from treadle.tensor.tensor import Tensor
 
 TILE_LEVELS = 5
@@ -23,8 +23,9 @@ TILE = 1 << TILE_LEVELS
 FEWEST_TILES = 3
 """With fewer, the tiles save less than their kernels take to compile."""
 NULL = -1.0
+"""Marks a null vector. It is below every singular value, so it is sorted first."""
 PADDING = 16.0
-"""On the diagonal. It is above every value of a scaled matrix, so it comes last."""
+"""What the diagonal is padded with. It is above every value of a scaled matrix, so it is sorted last."""
 NEGLIGIBLE = NUDGE * 2.0**20
 """More than all nudges together. A smaller value was 0 before them."""
 
@@ -32,18 +33,18 @@ NEGLIGIBLE = NUDGE * 2.0**20
 def _ascending(values: Tensor, is_in_block: Tensor, starts: Tensor) -> Tensor:
     """A column of the positions that sort each block, by counting. Equal values keep their order."""
     row, column = places(is_in_block, -2), places(is_in_block, -1)
-    own = transposed(values)
+    own = values.mT
     goes_before = is_in_block & ((values < own) | ((values == own) & (column < row)))
     ranks = (starts + goes_before.cast(dtypes.int32).sum(-1, keepdim=True)).contiguous()
-    return (transposed(ranks) == row).where(column, 0).max(-1, keepdim=True).contiguous()
+    return (ranks.mT == row).where(column, 0).max(-1, keepdim=True).contiguous()
 
 
 def _left_vectors(found: Roots, poles: Poles, positions: Tensor, is_in_block: Tensor, stays_null: Tensor) -> Tensor:
     """The merged block times its right vectors. The first null vector's place holds the row that joins the halves."""
-    columns = transposed(positions)
+    columns = positions.mT
     vectors = (columns == 0).where(-found.shifts, found.vectors * (poles.values + poles.offsets))
     # The second null vector's place holds the last row, which passes to the null vector that remains.
-    is_passed = stays_null | (transposed(stays_null).roll(1, -1) & (columns == 1))
+    is_passed = stays_null | (stays_null.mT.roll(1, -1) & (columns == 1))
     return is_in_block.where(is_passed.where((stays_null & (columns == 1)).cast(vectors.dtype), vectors), 0)
 
 
@@ -56,21 +57,21 @@ def _merge(joints: Tensors, first: int, level: Index, values: Tensor, vectors: T
     row = places(values.expand(*values.shape[:-2], size, size), -2).cast(dtypes.int32)
     half = row.full_like(first) << level
     starts = (row & -(2 * half)).contiguous()
-    positions, is_in_block = row - starts, starts == transposed(starts)
+    positions, is_in_block = row - starts, starts == starts.mT
     is_last, has_partner = (positions == 2 * half - 1) | (row == size - 1), starts + half < size
 
     order = _ascending(values, is_in_block, starts)
-    values = taken(values, -1, transposed(order)).contiguous()
+    values = taken(values, -1, order.mT).contiguous()
     vectors = taken(vectors, -2, order.unsqueeze(-3)).contiguous()
     middle, right = (starts + half).minimum(size - 1), vectors[..., 0, :, :]
     before, after = (taken(each, -2, middle - 1) for each in joints)
     z = before * taken(right, -1, middle - 1).double() + after * taken(right, -1, middle).double()
-    z = transposed(has_partner.where(z, 0))
+    z = has_partner.where(z, 0).mT
 
-    offsets = transposed(positions).double() * NUDGE
+    offsets = positions.mT.double() * NUDGE
     if is_singular:
         is_null = values == NULL
-        stays_null = (transposed(is_null.roll(-1, -1)) & (positions == 0) & has_partner).contiguous()
+        stays_null = (is_null.roll(-1, -1).mT & (positions == 0) & has_partner).contiguous()
         # Two null vectors stay so close that the root between them is null to any precision.
         values, offsets = is_null.where(0, values), is_null.where(offsets * NUDGE**3, offsets)
     poles = Poles(values.contiguous(), offsets.contiguous(), is_singular)
@@ -87,16 +88,19 @@ def _merge(joints: Tensors, first: int, level: Index, values: Tensor, vectors: T
         has_partner.where(_flushed(each * each.square().sum(-1, keepdim=True).rsqrt(), least, right.dtype), unchanged)
         for each in changes
     ]
-    return transposed(values), _flushed(Tensor.stack(*mixtures, dim=-3).contiguous() @ vectors, least, right.dtype)
+    return values.mT, _flushed(Tensor.stack(*mixtures, dim=-3).contiguous() @ vectors, least, right.dtype)
 
 
 def _flushed(x: Tensor, least: float, dtype: DType) -> Tensor:
-    """Products of what is smaller would be subnormal, which is slow."""
+    """`x` as `dtype`, with 0 for what is smaller than `least`. Products of those would be subnormal, which is slow."""
     return (x.abs() < least).where(0, x).cast(dtype)
 
 
 def _decomposed(leaves: Tensor, signs: Tensor, before: Tensor, after: Tensor, dtype: DType) -> Tensors:
-    """From blocks of one column. `signs` has a row for each side, and the others have one axis after the batch."""
+    """Merges blocks of one column, whose values are `leaves`, into one block.
+
+    `signs` has their vectors, in a row for each side. `before` and `after` are the joints, as vectors like `leaves`.
+    """
     batch, (count, size) = signs.shape[:-2], sides(signs)
     first = 1
     if size >= FEWEST_TILES * TILE:

@@ -12,6 +12,7 @@ from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index
 from treadle.linalg import interleaved
 from treadle.linalg.steps import (
+    ALL,
     Tensors,
     algorithm,
     blocking,
@@ -23,13 +24,10 @@ from treadle.linalg.steps import (
     sides,
     span,
     taken,
-    transposed,
     updated,
 )
-from treadle.linalg.triangular import BLOCK, substitute, substituted
+from treadle.linalg.triangular import BLOCK, substitute, substitute_by_blocks
 from treadle.tensor.tensor import Tensor
-
-_ALL = slice(None)
 
 
 class Factors(NamedTuple):
@@ -62,7 +60,7 @@ def _factored_panel(panel: Tensor) -> Tensors:
         pivot = panel[..., own, own]
         panel = updated(panel, own, later, panel[..., own, later] / (pivot == 0).where(1, pivot).contiguous())
         row = panel[..., later, own] - panel[..., later, known] @ panel[..., known, own]
-        return updated(panel, later, own, row), order, updated(pivots, _ALL, own, best + number)
+        return updated(panel, later, own, row), order, updated(pivots, ALL, own, best + number)
 
     return iterate(count, step, panel, _numbers(panel, panel.shape[-1]), _numbers(panel, count))
 
@@ -72,17 +70,17 @@ def _factored(matrix: Tensor, block: int, steps: int) -> Tensors:
         done = number * block
         own, known, rest, later = span(done, block), span(0, done), slice(done, None), slice(done + block, None)
         columns = matrix[..., rest, own] - matrix[..., rest, known] @ matrix[..., known, own]
-        panel, moves, chosen = _factored_panel(transposed(columns.contiguous()))
+        panel, moves, chosen = _factored_panel(columns.contiguous().mT)
         # Only the block's own rows and its pivots have moved.
         moved = _numbers(panel, block).cat(chosen, dim=-1)
-        sources, targets = transposed(taken(moves, -1, moved)) + done, transposed(moved) + done
+        sources, targets = taken(moves, -1, moved).mT + done, moved.mT + done
         matrix, order = (put(each, -2, targets, taken(each, -2, sources)) for each in (matrix, order))
-        matrix = updated(matrix, rest, own, transposed(panel))
+        matrix = updated(matrix, rest, own, panel.mT)
         rows = matrix[..., own, later] - matrix[..., own, known] @ matrix[..., known, later]
-        rows = substituted(transposed(panel[..., :block]), rows, is_upper=False, is_unit=True)
-        return updated(matrix, own, later, rows), order, updated(pivots, _ALL, own, chosen + done)
+        rows = substitute_by_blocks(panel[..., :block].mT, rows, is_upper=False, is_unit=True)
+        return updated(matrix, own, later, rows), order, updated(pivots, ALL, own, chosen + done)
 
-    order = transposed(_numbers(matrix, matrix.shape[-2]))
+    order = _numbers(matrix, matrix.shape[-2]).mT
     return iterate(steps // block, step, matrix, order, _numbers(matrix, steps))
 
 
@@ -95,8 +93,8 @@ def factor(matrix: Tensor) -> Factors:
     if interleaved.is_better_interleaved(matrix):
         packed, order, pivots = interleaved.eliminate(matrix)
     elif block == steps == columns:
-        panel, order, pivots = _factored_panel(transposed(matrix))
-        packed, order = transposed(panel), transposed(order)
+        panel, order, pivots = _factored_panel(matrix.mT)
+        packed, order = panel.mT, order.mT
     else:
         packed, order, pivots = _factored(padded(matrix, steps, steps), block, steps)
     packed = packed[..., :rows, :columns]
@@ -109,20 +107,22 @@ def factor(matrix: Tensor) -> Factors:
 def solve_factored(packed: Tensor, order: Tensor, b: Tensor, is_transposed: bool) -> Tensor:
     """The solution for the matrix that has these factors, or for its transpose."""
     if not is_transposed:
-        return substitute(packed, substitute(packed, taken(b, -2, order), False, True), True, False)
-    packed = transposed(packed)
-    x = substitute(packed, substitute(packed, b, False, False), True, True)
+        halfway = substitute(packed, taken(b, -2, order), is_upper=False, is_unit=True)
+        return substitute(packed, halfway, is_upper=True, is_unit=False)
+    halfway = substitute(packed.mT, b, is_upper=False, is_unit=False)
+    x = substitute(packed.mT, halfway, is_upper=True, is_unit=True)
     return put(x.zeros_like(), -2, order, x)
 
 
 @algorithm
 def order_of(pivots: Tensor, rows: int) -> Tensor:
-    """The `order` that LAPACK's pivots, which count from 1, leave so many rows in. They are checked."""
+    """The `order` of `rows` rows after the exchanges of LAPACK's pivots, which count from 1 and are checked."""
     pivots = (pivots.unsqueeze(-2).cast(dtypes.int64) - 1).cast(dtypes.uint64)
 
     def exchange(number: Index, order: Tensor) -> Tensors:
         other = pivots[..., span(number)]
         found = order.gather(-1, other)
-        return (updated(order.scatter(-1, other, order[..., span(number)]), _ALL, span(number), found),)
+        order = order.scatter(-1, other, order[..., span(number)])
+        return (updated(order, ALL, span(number), found),)
 
-    return transposed(iterate(int(pivots.shape[-1]), exchange, _numbers(pivots, rows))[0])
+    return iterate(int(pivots.shape[-1]), exchange, _numbers(pivots, rows))[0].mT

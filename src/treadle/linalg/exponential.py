@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from treadle.ir.index import Index
-from treadle.linalg.operands import on_floats, square, with_gradient
-from treadle.linalg.steps import Tensors, algorithm, binary_scale, identity, iterate, sides, transposed
+from treadle.linalg.operands import on_floats, square_matrices, with_gradient
+from treadle.linalg.steps import Tensors, algorithm, binary_scale, identity, iterate, sides
 from treadle.tensor.tensor import Tensor
 from treadle.tracing.loops import while_loop
 
 DEGREE = 18
 """For a norm of at most 1, the rest of Taylor's series is below a rounding of float64."""
 MOST_SQUARINGS = 1025
+"""Each halves the scale, which is a float64."""
 
 
 @algorithm
 def _exponential(given: Tensor) -> Tensor:
-    """In float64, since each squaring doubles the error."""
+    """Computed in float64, since each squaring doubles the error."""
     matrix, ones = given.double(), identity(given, *sides(given)).double()
     scale = (2 * binary_scale(matrix.abs().sum(-2, keepdim=True), -1)).maximum(1)
     small = (matrix / scale).contiguous()
@@ -34,7 +35,7 @@ def _exponential(given: Tensor) -> Tensor:
 
 def _gradient(gradient: Tensor, _: Tensor, matrix: Tensor) -> Tensor:
     """The upper right block of the exponential of [[Aᵀ, G], [0, Aᵀ]]."""
-    size, mirrored = sides(matrix)[0], transposed(matrix)
+    size, mirrored = sides(matrix)[0], matrix.mT
     blocks = mirrored.cat(gradient, dim=-1).cat(mirrored.pad((size, 0)), dim=-2)
     return matrix_exp(blocks)[..., :size, size:]
 
@@ -42,5 +43,5 @@ def _gradient(gradient: Tensor, _: Tensor, matrix: Tensor) -> Tensor:
 @on_floats("A")
 def matrix_exp(A: Tensor) -> Tensor:
     """The sum of the powers `A`ᵏ / k!."""
-    A = square("matrix_exp", A)
+    A = square_matrices("matrix_exp", A)
     return with_gradient(_gradient, _exponential(A), A)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from treadle.ir.index import Index
 from treadle.linalg.steps import (
+    ALL,
     Tensors,
     algorithm,
     binary_scale,
@@ -21,15 +22,13 @@ from treadle.linalg.steps import (
     places,
     sides,
     span,
-    transposed,
     updated,
 )
-from treadle.linalg.triangular import substituted
+from treadle.linalg.triangular import substitute_by_blocks
 from treadle.tensor.tensor import Tensor
 
 BLOCK = 32
 """Reflections that are applied together, by two products."""
-_ALL = slice(None)
 
 
 class Reflection(NamedTuple):
@@ -39,7 +38,7 @@ class Reflection(NamedTuple):
 
 
 def reflection(x: Tensor) -> Reflection:
-    """The one that leaves only the first element of a row, which is part of data that was scaled to about 1."""
+    """The reflection that zeroes all of the row `x` but its first element. The matrix was scaled to about 1."""
     head, is_head = x[..., :1], places(x, -1) == 0
     tail = x[..., 1:].square().sum(-1, keepdim=True).contiguous()
     # A smaller square may have underflowed, and what it stands for is far below a rounding.
@@ -55,9 +54,9 @@ def _reflected_together(x: Tensor, packed: Tensor, taus: Tensor, is_reversed: bo
     row, column = places(packed, -2), places(packed, -1)
     normals = (column > row).where(packed, (column == row).cast(packed.dtype)).contiguous()
     count = int(packed.shape[-2])
-    overlaps = taus * (normals @ transposed(normals))
-    triangle = substituted(overlaps, taus * identity(packed, count, count), is_upper=True, is_unit=True)
-    weights = (x @ transposed(normals)).contiguous() @ (transposed(triangle) if is_reversed else triangle)
+    overlaps = taus * (normals @ normals.mT)
+    triangle = substitute_by_blocks(overlaps, taus * identity(packed, count, count), is_upper=True, is_unit=True)
+    weights = (x @ normals.mT).contiguous() @ (triangle.mT if is_reversed else triangle)
     return x - weights.contiguous() @ normals
 
 
@@ -69,15 +68,14 @@ def _triangularised(matrix: Tensor, count: int, block: int) -> Tensors:
         own, rest, later = span(done, block), slice(done, None), slice(done + block, None)
         if block > 1:
             packed, found = _triangularised(matrix[..., own, rest], block, 1)
+            matrix = updated(matrix, own, rest, packed)
+            below = _reflected_together(matrix[..., later, rest], packed, found, is_reversed=False)
         else:
             normal, found, packed = reflection(matrix[..., own, rest])
-        matrix = updated(matrix, own, rest, packed)
-        below = matrix[..., later, rest]
-        if block > 1:
-            below = _reflected_together(below, packed, found, is_reversed=False)
-        else:
+            matrix = updated(matrix, own, rest, packed)
+            below = matrix[..., later, rest]
             below = below - ((below * normal).sum(-1, keepdim=True) * found).contiguous() * normal
-        return updated(matrix, later, rest, below), updated(taus, own, _ALL, found)
+        return updated(matrix, later, rest, below), updated(taus, own, ALL, found)
 
     return iterate(count // block, step, matrix, matrix[..., :count, :].sum(-1, keepdim=True).zeros_like())
 
@@ -89,11 +87,11 @@ def triangularise(matrix: Tensor) -> Tensors:
     count = min(rows, columns)
     block, steps = blocking(count, BLOCK)
     scale = binary_scale(matrix, -2)
-    packed, taus = _triangularised(
-        padded(transposed(matrix / scale), steps, steps), steps, block if columns > block else 1
-    )
+    scaled = padded((matrix / scale).mT, steps, steps)
+    packed, taus = _triangularised(scaled, steps, block if columns > block else 1)
     packed = packed[..., :columns, :rows]
-    return (places(packed, -1) <= places(packed, -2)).where(packed * transposed(scale), packed), taus[..., :count, :]
+    is_in_r = places(packed, -1) <= places(packed, -2)  # The reflections do not depend on the scale.
+    return is_in_r.where(packed * scale.mT, packed), taus[..., :count, :]
 
 
 @algorithm
@@ -109,7 +107,7 @@ def reflect(x: Tensor, packed: Tensor, taus: Tensor, is_reversed: bool, is_ident
     def step(number: Index, x: Tensor) -> Tensors:
         start = steps - (number + 1) * block if is_reversed else number * block
         own, rest = span(start, block), slice(start, None)
-        rows = rest if is_identity else _ALL
+        rows = rest if is_identity else ALL
         turned = _reflected_together(x[..., rows, rest], packed[..., own, rest], taus[..., own, :], is_reversed)
         return (updated(x, rows, rest, turned),)
 
@@ -119,5 +117,5 @@ def reflect(x: Tensor, packed: Tensor, taus: Tensor, is_reversed: bool, is_ident
 
 @algorithm
 def first_columns(packed: Tensor, taus: Tensor, count: int) -> Tensor:
-    """Those of Q, the product of the reflections."""
-    return transposed(reflect(identity(packed, count, sides(packed)[1]), packed, taus, True, True))
+    """The first `count` columns of Q, the product of the reflections."""
+    return reflect(identity(packed, count, sides(packed)[1]), packed, taus, is_reversed=True, is_identity=True).mT

@@ -13,12 +13,18 @@ from treadle.linalg.steps import Tensors, iterate, places, sides, span
 from treadle.tensor.tensor import Tensor
 
 LANES = 16
+"""The float32 lanes of the widest vectors."""
 LARGEST_SIDE = 16
+"""A longer row fills such a vector by itself."""
+
+
+def _is_small(matrix: Tensor) -> bool:
+    return all(0 < high(hint_of(side)) <= LARGEST_SIDE for side in matrix._shape[-2:])
 
 
 def is_better_interleaved(*matrices: Tensor) -> bool:
-    lengths = [high(hint_of(length)) for each in matrices for length in each._shape[-2:]]
-    return high(hint_of(product(matrices[0]._shape[:-2]))) >= LANES and 0 < min(lengths) <= max(lengths) <= LARGEST_SIDE
+    count = high(hint_of(product(matrices[0]._shape[:-2])))
+    return count >= LANES and all(map(_is_small, matrices))
 
 
 def _grouped(x: Tensor) -> Tensor:
@@ -62,14 +68,17 @@ def eliminate(matrix: Tensor) -> Tensors:
     grouped, count = _grouped(matrix), min(sides(matrix))
     numbers = places(grouped, -3).cast(dtypes.int32).expand(grouped[:, :, :1].shape)
     packed, order, pivots = (_ungrouped(each, matrix) for each in iterate(count, step, grouped, numbers, numbers))
-    return packed, order, pivots.transpose(-1, -2)
+    return packed, order, pivots.mT
 
 
 def substitute(matrix: Tensor, b: Tensor, is_upper: bool, is_unit: bool) -> Tensor:
     size, grouped = sides(matrix)[0], _grouped(matrix)
 
     def step(done: Index, x: Tensor) -> Tensors:
-        own, known = span(size - done - 1 if is_upper else done), span(size - done if is_upper else 0, done)
+        if is_upper:
+            own, known = span(size - done - 1), span(size - done, done)
+        else:
+            own, known = span(done), span(0, done)
         rest = x[:, own] - (grouped[:, own, known].transpose(1, 2) * x[:, known]).sum(1, keepdim=True)
         return (_with_rows(x, own, rest if is_unit else rest / grouped[:, own, own]),)
 

@@ -11,12 +11,12 @@ from treadle.linalg.operands import (
     on_floats,
     require_choice,
     require_system,
-    square,
+    square_matrices,
     with_constant_sides,
     with_gradient,
 )
 from treadle.linalg.spectral import eigh, svd
-from treadle.linalg.steps import Tensors, epsilon, sides, transposed
+from treadle.linalg.steps import Tensors, epsilon, sides
 from treadle.tensor.tensor import Tensor
 
 Tolerance: TypeAlias = float | Tensor | None
@@ -30,7 +30,7 @@ class Lstsq(NamedTuple):
 
 
 def _reciprocals(matrix: Tensor, values: Tensor, atol: Tolerance, rtol: Tolerance) -> Tensor:
-    """A column, with 0 for the values that count as 0."""
+    """A column of `1 / values`, with 0 for the values that the tolerances count as 0."""
 
     def for_each_matrix(tolerance: float | Tensor) -> Tensor:
         given = tolerance.detach() if isinstance(tolerance, Tensor) else Tensor(tolerance, matrix._device, matrix.dtype)
@@ -44,17 +44,17 @@ def _reciprocals(matrix: Tensor, values: Tensor, atol: Tolerance, rtol: Toleranc
 
 
 def _pinv_gradient(gradient: Tensor, inverse: Tensor, matrix: Tensor) -> Tensor:
-    """Golub and Pereyra's, for a constant rank. The products are grouped so that none is larger than the matrix."""
+    """Golub and Pereyra's formula, for a constant rank. Its products are grouped so that none outgrows the matrix."""
     if sides(matrix)[0] < sides(matrix)[1]:
-        return transposed(_pinv_gradient(*map(transposed, (gradient, inverse, matrix))))
-    mirrored = transposed(inverse)
+        return _pinv_gradient(gradient.mT, inverse.mT, matrix.mT).mT
+    mirrored = inverse.mT
     overlap = gradient @ mirrored
-    left, right = transposed(gradient) @ (inverse @ mirrored), mirrored @ transposed(overlap)
+    left, right = gradient.mT @ (inverse @ mirrored), mirrored @ overlap.mT
     return (left - matrix @ (inverse @ left)) + (right - right @ (inverse @ matrix)) - mirrored @ overlap
 
 
 def _pseudo_inverse(matrix: Tensor, left: Tensor, reciprocals: Tensor, right: Tensor) -> Tensor:
-    return with_gradient(_pinv_gradient, transposed(right) @ (reciprocals * transposed(left)), matrix)
+    return with_gradient(_pinv_gradient, right.mT @ (reciprocals * left.mT), matrix)
 
 
 @on_floats("A")
@@ -67,19 +67,21 @@ def pinv(
     `hermitian`, `A` is symmetric and only its lower triangle is read.
     """
     if hermitian:
-        values, left = eigh((A := square("pinv", A)).detach())
-        right = transposed(left)
+        A = square_matrices("pinv", A)
+        values, left = eigh(A.detach())
+        right = left.mT
     else:
-        left, values, right = svd((A := with_constant_sides("pinv", A)).detach(), full_matrices=False)
+        A = with_constant_sides("pinv", A)
+        left, values, right = svd(A.detach(), full_matrices=False)
     return _pseudo_inverse(A, left, _reciprocals(A, values, atol, rcond if rtol is None else rtol), right)
 
 
 def _lstsq_gradients(gradient: Tensor, x: Tensor, a: Tensor, b: Tensor, *factors: Tensor) -> Tensors:
     inverse = _pseudo_inverse(a, *factors)
-    of_b = transposed(inverse) @ gradient
-    from_residual = (b - a @ x) @ transposed(inverse @ of_b)
-    from_null_space = (transposed(inverse) @ x) @ transposed(gradient - inverse @ (a @ gradient))
-    return from_residual + from_null_space - of_b @ transposed(x), of_b
+    of_b = inverse.mT @ gradient
+    from_residual = (b - a @ x) @ (inverse @ of_b).mT
+    from_null_space = (inverse.mT @ x) @ (gradient - inverse @ (a @ gradient)).mT
+    return from_residual + from_null_space - of_b @ x.mT, of_b
 
 
 @on_floats("A", "B")
@@ -99,7 +101,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     reciprocals = _reciprocals(A, values.detach(), None, 0.0 if driver == "gels" else rcond)
     A, B, left, reciprocals, right = in_one_batch(A, B, left.detach(), reciprocals, right.detach())
     # Applying the factors one by one leaves a small residual, which multiplying by the pseudo-inverse would not.
-    x = transposed(right) @ (reciprocals * (transposed(left) @ B))
+    x = right.mT @ (reciprocals * (left.mT @ B))
     x = with_gradient(_lstsq_gradients, x, A, B, left, reciprocals, right)
     empty = Tensor.zeros(0, dtype=A.dtype, device=A._device)
     has_residuals = sides(A)[0] > sides(A)[1] and driver not in (None, "gelsy")

@@ -15,7 +15,7 @@ from treadle.tensor.tensor import Tensor
 
 
 def _matrix_norm(x: Tensor, order: float | str) -> Tensor:
-    """Of the last two axes."""
+    """The norm of the last two axes."""
     require_choice("norm", "a matrix's ord", order, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
     if order == "fro":
         return x.norm(2, (-2, -1))
@@ -36,7 +36,9 @@ def _matrix_norm(x: Tensor, order: float | str) -> Tensor:
 def _norm(A: Tensor, order: float | str | None, dim: int | Sequence[int] | None, keepdim: bool) -> Tensor:
     if dim is None and order is None:
         return A.norm(2, None, keepdim)
-    given = range(A.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
+    if dim is None:
+        dim = range(A.ndim)
+    given = dim if isinstance(dim, Sequence) else [dim]
     axes = [to_axis("norm", each, A.ndim) for each in given]
     if len(axes) not in (1, 2) or len(set(axes)) < len(axes):
         raise ShapeError(f"norm needs one axis or two different ones, got {axes} of shape {hints_in(A._shape)}.")

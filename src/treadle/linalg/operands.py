@@ -24,7 +24,7 @@ Results = TypeVar("Results", Tensor, Tensors)
 
 
 def on_floats(*names: str) -> Callable[[Function], Function]:
-    """Gives a function these arguments in one dtype, float32 or float64. Its results are rounded once, to theirs."""
+    """Casts the arguments `names` to one of float32 and float64, and rounds the results once, to the promoted dtype."""
 
     def decorate(function: Function) -> Function:
         signature, title = inspect.signature(function), function.__name__.removeprefix("_")
@@ -56,12 +56,12 @@ def on_floats(*names: str) -> Callable[[Function], Function]:
 
 
 def with_constant_sides(name: str, x: Tensor) -> Tensor:
-    """A trace then serves matrices of these sides alone. The sizes of the batch may still vary."""
+    """`x`, with its sides read as numbers. A trace then serves matrices of these sides alone, in any batch."""
     require_rank(name, x._shape, 2)
     return x.reshape(*x.shape[:-2], *sides(x))
 
 
-def square(name: str, x: Tensor) -> Tensor:
+def square_matrices(name: str, x: Tensor) -> Tensor:
     x = with_constant_sides(name, x)
     if x.shape[-2] != x.shape[-1]:
         raise ShapeError(f"{name} needs square matrices, got shape {hints_in(x._shape)}.")
@@ -80,7 +80,7 @@ def is_vector_for(a: Tensor, b: Tensor) -> bool:
 
 
 def require_system(name: str, a: Tensor, b: Tensor, left: bool = True) -> None:
-    """That of `a @ x = b`; or of `x @ a = b`, if `a` is not on the `left`."""
+    """Checks the shapes of `a @ x = b`; or of `x @ a = b`, if `a` is not on the `left`."""
     require_rank(name, b._shape, 2)
     axis, side = (-2, "rows") if left else (-1, "columns")
     shapes = f"got shapes {hints_in(a._shape)} and {hints_in(b._shape)}"
@@ -92,7 +92,7 @@ def require_system(name: str, a: Tensor, b: Tensor, left: bool = True) -> None:
 
 
 def in_one_batch(*matrices: Tensor) -> Tensors:
-    """With all but their last two axes broadcast together."""
+    """The matrices, with all but their last two axes broadcast together."""
     marks = (Tensor.zeros(tuple(each.shape[:-2]), dtype=dtypes.bool, device=each._device) for each in matrices)
     batch = functools.reduce(Tensor.bitwise_or, marks).shape
     return tuple(each.expand(*batch, *each.shape[-2:]) for each in matrices)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from treadle.ir.index import Index
-from treadle.linalg.operands import checked, on_floats, square, with_gradient
+from treadle.linalg.operands import checked, on_floats, square_matrices, with_gradient
 from treadle.linalg.steps import (
     Tensors,
     algorithm,
@@ -16,11 +16,12 @@ from treadle.linalg.steps import (
     padded,
     sides,
     span,
-    transposed,
     updated,
 )
 from treadle.linalg.triangular import BLOCK, solved
 from treadle.tensor.tensor import Tensor
+
+INDEFINITE = "is not positive definite: its leading minor of order {code} is not positive"
 
 
 class Cholesky(NamedTuple):
@@ -33,7 +34,7 @@ def _factored_panel(panel: Tensor) -> Tensor:
 
     def step(number: Index, panel: Tensor) -> Tensors:
         known, own, rest = span(0, number), span(number), slice(number, None)
-        column = panel[..., own, rest] - transposed(panel[..., known, own]) @ panel[..., known, rest]
+        column = panel[..., own, rest] - panel[..., known, own].mT @ panel[..., known, rest]
         return (updated(panel, own, rest, column / column[..., :1].sqrt()),)
 
     return iterate(int(panel.shape[-2]), step, panel)[0].triu()
@@ -51,8 +52,8 @@ def _factor(matrix: Tensor) -> Tensors:
     def step(number: Index, lower: Tensor) -> Tensors:
         done = number * block
         known, own, rest = span(0, done), span(done, block), slice(done, None)
-        columns = lower[..., rest, own] - lower[..., rest, known] @ transposed(lower[..., own, known])
-        return (updated(lower, rest, own, transposed(_factored_panel(transposed(columns.contiguous())))),)
+        columns = lower[..., rest, own] - lower[..., rest, known] @ lower[..., own, known].mT
+        return (updated(lower, rest, own, _factored_panel(columns.contiguous().mT).mT),)
 
     lower = iterate(whole // block, step, padded(matrix.tril(), whole, whole))[0][..., :size, :size]
     return lower, first_failure(diagonal(lower).nan_to_num() <= 0)
@@ -60,21 +61,21 @@ def _factor(matrix: Tensor) -> Tensors:
 
 def _gradient(gradient: Tensor, lower: Tensor, _: Tensor) -> Tensor:
     """L⁻ᵀ S L⁻¹, where S is half of the symmetric matrix that has the lower triangle of Lᵀ G."""
-    upper = transposed(lower).contiguous()
+    upper = lower.mT.contiguous()
     inner = upper @ gradient
-    symmetric = (inner.tril() + transposed(inner.tril(-1))) / 2
-    return solved(upper, transposed(solved(upper, symmetric, is_upper=True)), is_upper=True)
+    symmetric = (inner.tril() + inner.tril(-1).mT) / 2
+    return solved(upper, solved(upper, symmetric, is_upper=True).mT, is_upper=True)
 
 
 def _cholesky(name: str, matrix: Tensor, is_upper: bool, is_checked: bool) -> Cholesky:
-    matrix = square(name, transposed(square(name, matrix)) if is_upper else matrix)
+    matrix = square_matrices(name, matrix)
+    if is_upper:
+        matrix = matrix.mT
     lower, info = _factor(matrix)
     if is_checked:
-        lower = checked(
-            lower, info, name, "is not positive definite: its leading minor of order {code} is not positive"
-        )
+        lower = checked(lower, info, name, INDEFINITE)
     lower = with_gradient(_gradient, lower, matrix)
-    return Cholesky(transposed(lower) if is_upper else lower, info)
+    return Cholesky(lower.mT if is_upper else lower, info)
 
 
 @on_floats("A")

@@ -17,7 +17,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from treadle.linalg.steps import Tensors, places, transposed
+from treadle.linalg.steps import Tensors, places
 from treadle.tensor.tensor import Tensor
 from treadle.tracing.loops import while_loop
 
@@ -39,7 +39,7 @@ class Poles(NamedTuple):
         return Poles(change(self.values), change(self.offsets), self.are_squared)
 
     def minus(self, other: Poles) -> Tensor:
-        """With a small relative error, however close they are."""
+        """The difference, with a small relative error however close the poles are."""
         gap = (self.values - other.values) + (self.offsets - other.offsets)
         return gap * ((self.values + self.offsets) + (other.values + other.offsets)) if self.are_squared else gap
 
@@ -54,7 +54,7 @@ class Roots(NamedTuple):
 
 
 def _sums(scaled: Tensor, weights: Tensor, t: Tensor) -> Tensors:
-    """Of the terms, of their magnitudes, and of their slopes on each side. They are stored as one, by one kernel."""
+    """The sums of the terms, of their magnitudes, and of their slopes on each side. One kernel stores all four."""
     reciprocals = 1 / (scaled - t)
     terms, is_near = weights * reciprocals, reciprocals < 0
     slopes = terms * reciprocals
@@ -91,14 +91,19 @@ def _fractions(scaled: Tensor, weights: Tensor, constant: Tensor, tolerance: flo
 
     half = constant.full_like(0.5)
     start = half, half * (NUDGE / BEYOND) ** 2, half, half > 0
-    found: Tensor = while_loop(lambda carry: carry[3].any(), step, start, MOST_ITERATIONS)[0]
+
+    def is_any_open(carry: Tensors) -> Tensor:
+        *_, is_open = carry
+        return is_open.any()
+
+    found: Tensor = while_loop(is_any_open, step, start, MOST_ITERATIONS)[0]
     return found
 
 
 def roots(poles: Poles, z: Tensor, is_in_block: Tensor, is_last: Tensor, tolerance: float) -> Roots:
     """`poles` and `z` are rows, and the poles of each block ascend. The column `is_last` marks each block's end."""
     weights = z.abs().maximum(NUDGE).square().contiguous()
-    lower = poles.changed(transposed)
+    lower = poles.changed(lambda each: each.mT)
     upper = lower.changed(lambda each: each[..., 1:, :].pad((0, 0, 0, 1)).contiguous())
     widths = is_last.where(BEYOND, upper.minus(lower)).contiguous()
     halfway = 1 + is_in_block.where(weights / (poles.minus(lower) - widths / 2), 0).sum(-1, keepdim=True)

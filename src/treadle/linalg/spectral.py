@@ -7,8 +7,8 @@ from typing import NamedTuple
 from treadle.linalg.condensing import bidiagonalise, tridiagonalise
 from treadle.linalg.dividing import decompose
 from treadle.linalg.householder import reflect, triangularise
-from treadle.linalg.operands import on_floats, require_choice, square, with_constant_sides, with_gradient
-from treadle.linalg.steps import Tensors, algorithm, binary_scale, identity, padded, places, sides, transposed
+from treadle.linalg.operands import on_floats, require_choice, square_matrices, with_constant_sides, with_gradient
+from treadle.linalg.steps import Tensors, algorithm, binary_scale, identity, padded, places, sides
 from treadle.tensor.tensor import Tensor
 
 
@@ -24,43 +24,50 @@ class SVD(NamedTuple):
 
 
 def _ratio(x: Tensor, gaps: Tensor) -> Tensor:
-    """Off the diagonal. It is not finite where values are tied, since their vectors then have no derivative."""
+    """`x / gaps` off the diagonal. That is not finite where values are tied, whose vectors have no derivative."""
     return x / (places(gaps, -2) == places(gaps, -1)).where(1, gaps)
 
 
 def _skew(x: Tensor) -> Tensor:
-    return (x - transposed(x)) / 2
+    return (x - x.mT) / 2
 
 
 def _with_diagonal(matrix: Tensor, values: Tensor) -> Tensor:
     return (places(matrix, -2) == places(matrix, -1)).where(values.unsqueeze(-2), matrix)
 
 
-def _scaled(matrix: Tensor) -> Tensors:
-    """Also the scale; and 0, or NaN for a matrix that is not finite, which is replaced by zeros."""
+class _Scaled(NamedTuple):
+    matrix: Tensor
+    """Divided by `scale`, or all zeros if it was not finite."""
+    scale: Tensor
+    spoiled: Tensor
+    """NaN if the matrix was not finite, and otherwise 0. It is added to the vectors."""
+
+
+def _scaled(matrix: Tensor) -> _Scaled:
     scale = binary_scale(matrix, -2, -1)
-    return scale.isinf().where(0, matrix / scale), scale.squeeze(-1), scale * 0
+    return _Scaled(scale.isinf().where(0, matrix / scale), scale.squeeze(-1), scale * 0)
 
 
 @algorithm
 def _eigenpairs(matrix: Tensor) -> Tensors:
-    """From the lower triangle."""
+    """The values and the vectors. Only the lower triangle is read."""
     if not sides(matrix)[0]:
         return matrix.sum(-1), matrix
-    symmetric, scale, spoiled = _scaled((places(matrix, -2) >= places(matrix, -1)).where(matrix, transposed(matrix)))
+    symmetric, scale, spoiled = _scaled((places(matrix, -2) >= places(matrix, -1)).where(matrix, matrix.mT))
     main, above, packed, taus = tridiagonalise(symmetric)
     values, vectors = decompose(main, above, is_singular=False)
-    return values * scale, transposed(reflect(vectors[..., 0, :, :], packed, taus, True)) + spoiled
+    return values * scale, reflect(vectors[..., 0, :, :], packed, taus, is_reversed=True).mT + spoiled
 
 
 def _eigh_gradient(gradients: Tensors, results: Tensors, _: Tensor) -> Tensor:
     (of_values, of_vectors), (values, vectors) = gradients, results
-    turns = _ratio(_skew(transposed(vectors) @ of_vectors), values.unsqueeze(-2) - values.unsqueeze(-1))
-    return vectors @ _with_diagonal(turns, of_values) @ transposed(vectors)
+    turns = _ratio(_skew(vectors.mT @ of_vectors), values.unsqueeze(-2) - values.unsqueeze(-1))
+    return vectors @ _with_diagonal(turns, of_values) @ vectors.mT
 
 
 def _values_gradient(gradient: Tensor, values: Tensor, matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """A rule of their own, which divides by no gap, so that a loss on the values alone has a gradient at ties too."""
+    """The values' own rule divides by no gap, so a loss on the values alone has a gradient at ties too."""
     return (left * gradient.unsqueeze(-2)) @ right
 
 
@@ -70,15 +77,15 @@ def eigh(A: Tensor, UPLO: str = "L") -> Eigh:
 
     Only the lower triangle is read, or the upper one if `UPLO` is "U".
     """
-    A = square("eigh", A)
+    A = square_matrices("eigh", A)
     require_choice("eigh", "UPLO", UPLO, "L", "U", "l", "u")
-    values, vectors = with_gradient(_eigh_gradient, _eigenpairs(A if UPLO in "Ll" else transposed(A)), A)
-    return Eigh(with_gradient(_values_gradient, values, A, vectors, transposed(vectors)), vectors)
+    values, vectors = with_gradient(_eigh_gradient, _eigenpairs(A if UPLO in "Ll" else A.mT), A)
+    return Eigh(with_gradient(_values_gradient, values, A, vectors, vectors.mT), vectors)
 
 
 @algorithm
 def _singular_triples(matrix: Tensor, is_full: bool) -> Tensors:
-    """For a matrix that is not wide. A tall one is first reduced to the R of its QR factors."""
+    """U, S and Vh of a matrix that is not wide. A tall one is first reduced to the R of its QR factors."""
     rows, columns = sides(matrix)
     width = rows if is_full else columns
     if not columns:
@@ -86,23 +93,24 @@ def _singular_triples(matrix: Tensor, is_full: bool) -> Tensors:
     matrix, scale, spoiled = _scaled(matrix)
     if rows > columns:
         outer, outer_taus = triangularise(matrix)
-        matrix = transposed(outer[..., :columns]).triu()
+        matrix = outer[..., :columns].mT.triu()
     main, above, packed, taus = bidiagonalise(matrix)
     values, vectors = decompose(main, above, is_singular=True)
-    vectors = reflect(vectors.flip(-2), packed, taus, True)
+    vectors = reflect(vectors.flip(-2), packed, taus, is_reversed=True)
     right, left = vectors[..., 0, :, :], vectors[..., 1, :, :]
     if rows > columns:
         left = padded(left, width, rows)
-        left = reflect((places(left, -2) < columns).where(left, identity(left, width, rows)), outer, outer_taus, True)
-    return transposed(left) + spoiled, values.flip(-1) * scale, right + spoiled
+        left = (places(left, -2) < columns).where(left, identity(left, width, rows))
+        left = reflect(left, outer, outer_taus, is_reversed=True)
+    return left.mT + spoiled, values.flip(-1) * scale, right + spoiled
 
 
 def _svd_gradient(gradients: Tensors, results: Tensors, _: Tensor) -> Tensor:
     """For the reduced factors of a matrix that is not wide."""
     (of_left, of_values, of_right), (left, values, right) = gradients, results
     across, down = values.unsqueeze(-2), values.unsqueeze(-1)
-    within = transposed(left) @ of_left
-    left_turns, right_turns = _skew(within), _skew(right @ transposed(of_right))
+    within = left.mT @ of_left
+    left_turns, right_turns = _skew(within), _skew(right @ of_right.mT)
     turns = _ratio(left_turns + right_turns, across - down) + _ratio(left_turns - right_turns, across + down)
     total = left @ _with_diagonal(turns, of_values)
     if sides(left)[0] > sides(left)[1]:
@@ -119,10 +127,12 @@ def svd(A: Tensor, full_matrices: bool = True) -> SVD:
     A = with_constant_sides("svd", A)
     rows, columns = sides(A)
     if rows < columns:
-        right, values, left = svd(transposed(A), full_matrices)
-        return SVD(transposed(left), values, transposed(right))
+        right, values, left = svd(A.mT, full_matrices)
+        return SVD(left.mT, values, right.mT)
     basis, values, right = _singular_triples(A, bool(full_matrices))
     reduced: Tensors = basis[..., :columns], values, right
     left, values, right = with_gradient(_svd_gradient, reduced, A)
     values = with_gradient(_values_gradient, values, A, left, right)
-    return SVD(left.cat(basis[..., columns:], dim=-1) if sides(basis)[1] > columns else left, values, right)
+    if sides(basis)[1] > columns:
+        left = left.cat(basis[..., columns:], dim=-1)
+    return SVD(left, values, right)

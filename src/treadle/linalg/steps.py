@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index
@@ -18,26 +21,31 @@ from treadle.tracing.loop_body import Counter, LoopBody, with_same_type
 Function = TypeVar("Function", bound=Callable[..., Any])
 Tensors: TypeAlias = tuple[Tensor, ...]
 
+ALL = slice(None)
 CACHED_SIGNATURES = 64
+"""How many shapes each algorithm keeps a trace for."""
 BLOCK_MULTIPLE = 8
 """A block of so many rows fills whole vectors."""
 
 
 def algorithm(function: Function) -> Function:
-    """Marks a function that is never differentiated. In plain code it runs at once, and is traced once for a shape."""
+    """Marks a function that is never differentiated. In plain code it runs at once, and is traced once for a shape.
+
+    Its tensors are passed by position, and only constants by keyword.
+    """
 
     @functools.lru_cache(CACHED_SIGNATURES)
     def jitted(*signature: object) -> Jit[..., Any]:
         return Jit(function)
 
     @functools.wraps(function)
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: Any, **options: object) -> Any:
         detached = [each.detach() if isinstance(each, Tensor) else each for each in arguments]
         # A result of jit would be checked for the NaNs that only mark a failure.
         if active_trace.get() is not None or settings().CHECK_NANS:
-            return function(*detached)
+            return function(*detached, **options)
         signature = (each._value.type if isinstance(each, Tensor) else each for each in arguments)
-        return jitted(settings(), *signature)(*detached)
+        return jitted(settings(), *signature, *options.items())(*detached, **options)
 
     return run  # type: ignore[return-value]
 
@@ -59,17 +67,13 @@ def blocking(size: int, most: int) -> tuple[int, int]:
     """The length of the fewest equal blocks, none above `most`, that cover `size`; and the size that they make."""
     if size <= most:
         return max(size, 1), size
-    count = -(-size // most)
-    block = -(-size // (count * BLOCK_MULTIPLE)) * BLOCK_MULTIPLE
-    return block, -(-size // block) * block
+    count = math.ceil(size / most)
+    block = math.ceil(size / (count * BLOCK_MULTIPLE)) * BLOCK_MULTIPLE
+    return block, math.ceil(size / block) * block
 
 
 def sides(x: Tensor) -> tuple[int, int]:
     return int(x.shape[-2]), int(x.shape[-1])
-
-
-def transposed(x: Tensor) -> Tensor:
-    return x.transpose(-1, -2)
 
 
 def diagonal(x: Tensor, offset: int = 0) -> Tensor:
@@ -77,12 +81,12 @@ def diagonal(x: Tensor, offset: int = 0) -> Tensor:
 
 
 def identity(like: Tensor, rows: int, columns: int) -> Tensor:
-    """One for each matrix of the batch."""
+    """An identity matrix for each matrix of the batch `like`."""
     return Tensor.eye(rows, columns, like.dtype, like._device).expand(*like.shape[:-2], rows, columns)
 
 
 def padded(x: Tensor, rows: int, columns: int) -> Tensor:
-    """With zeros after its last row and column, so that it has at least so many."""
+    """`x` with zeros after its last row and column, up to at least `rows` and `columns`."""
     own_rows, own_columns = sides(x)
     return x.pad((0, max(columns - own_columns, 0), 0, max(rows - own_rows, 0)))
 
@@ -109,7 +113,7 @@ def taken(x: Tensor, axis: int, positions: Tensor) -> Tensor:
 
 
 def put(x: Tensor, axis: int, positions: Tensor, values: Tensor) -> Tensor:
-    """`scatter`, likewise."""
+    """`scatter`, for positions that are as in `taken`."""
     operands = positions._value.cast(dtypes.int64), values._value
     return Tensor._of(x._value.apply(Op.SCATTER, *operands, arg=Scattering(None, x.ndim + axis)))
 
@@ -117,16 +121,16 @@ def put(x: Tensor, axis: int, positions: Tensor, values: Tensor) -> Tensor:
 def binary_scale(x: Tensor, *axes: int) -> Tensor:
     """The power of two just below the greatest magnitude. Dividing by it is exact, and keeps squares in range."""
     peak = x.abs()._peak(tuple(x.ndim + axis for axis in axes))
-    if x.dtype is dtypes.float32:
-        bits = peak.bitcast(dtypes.int32) & (0xFF << 23)
-        return bits.maximum(1 << 23).bitcast(x.dtype).contiguous()
-    bits = peak.bitcast(dtypes.int64) & (0x7FF << 52)
-    return bits.maximum(1 << 52).bitcast(x.dtype).contiguous()
+    layout = np.finfo(x.dtype.numpy)
+    least_normal = 1 << layout.nmant
+    exponent_field = ((1 << layout.nexp) - 1) * least_normal
+    bits = peak.bitcast(f"int{x.dtype.bits}") & exponent_field
+    return bits.maximum(least_normal).bitcast(x.dtype).contiguous()
 
 
 def epsilon(x: Tensor) -> float:
     """The distance from 1 to the next float."""
-    return 2.0**-23 if x.dtype is dtypes.float32 else 2.0**-52
+    return float(np.finfo(x.dtype.numpy).eps)
 
 
 def first_failure(has_failed: Tensor) -> Tensor:

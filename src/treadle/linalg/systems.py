@@ -13,12 +13,12 @@ from treadle.linalg.operands import (
     is_vector_for,
     on_floats,
     require_system,
-    square,
+    square_matrices,
     with_constant_sides,
     with_gradient,
     without_gradient,
 )
-from treadle.linalg.steps import Tensors, binary_scale, diagonal, epsilon, identity, places, sides, transposed
+from treadle.linalg.steps import Tensors, binary_scale, diagonal, epsilon, identity, places, sides
 from treadle.support.errors import DTypeError, ShapeError
 from treadle.tensor.tensor import Tensor
 
@@ -44,7 +44,7 @@ class LU(NamedTuple):
 
 def _solve_gradients(is_transposed: bool, gradient: Tensor, x: Tensor, a: Tensor, _: Tensor, *lu: Tensor) -> Tensors:
     of_b = _solved(not is_transposed, a, gradient, *lu)
-    return -(x @ transposed(of_b) if is_transposed else of_b @ transposed(x)), of_b
+    return -(x @ of_b.mT if is_transposed else of_b @ x.mT), of_b
 
 
 def _solved(is_transposed: bool, a: Tensor, b: Tensor, packed: Tensor, order: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
 
     `B` holds vectors if it has one axis, or the shape `A.shape[:-1]`.
     """
-    A = square("solve", A)
+    A = square_matrices("solve", A)
     is_vector = is_vector_for(A, B)
     if is_vector and not left:
         raise ShapeError(f"solve with left=False needs B to hold matrices, got shape {B.shape}.")
@@ -66,24 +66,25 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     require_system("solve", A, B, left)
     packed, order, _, info = factor(A)
     order = checked(order, info, "solve", SINGULAR)
-    x = _solved(not left, *in_one_batch(A, B if left else transposed(B), packed, order))
+    x = _solved(not left, *in_one_batch(A, B if left else B.mT, packed, order))
     if is_vector:
         return x.squeeze(-1)
-    return x if left else transposed(x)
+    return x if left else x.mT
 
 
 def _inverse_gradient(gradient: Tensor, inverse: Tensor, _: Tensor) -> Tensor:
-    return -(transposed(inverse) @ gradient @ transposed(inverse))
+    return -(inverse.mT @ gradient @ inverse.mT)
 
 
 def _inverse(a: Tensor, packed: Tensor, order: Tensor) -> Tensor:
-    return with_gradient(_inverse_gradient, solve_factored(packed, order, identity(a, *sides(a)), False), a)
+    inverse = solve_factored(packed, order, identity(a, *sides(a)), is_transposed=False)
+    return with_gradient(_inverse_gradient, inverse, a)
 
 
 @on_floats("A")
 def inv(A: Tensor) -> Tensor:
     """The inverse. Raises `LinAlgError` if `A` is singular."""
-    A = square("inv", A)
+    A = square_matrices("inv", A)
     packed, order, _, info = factor(A)
     return _inverse(A, packed, checked(order, info, "inv", SINGULAR))
 
@@ -102,7 +103,7 @@ def _determinant_gradient(
     columns = a.detach().abs().sum(-2, keepdim=True)
     packed = is_zero.where(epsilon(a) * binary_scale((columns == 0).where(epsilon(a), columns), -2), packed)
     scale = gradient * _determinant(a, packed, order, parity)
-    return scale.unsqueeze(-1).unsqueeze(-1) * transposed(_inverse(a, packed, order))
+    return scale.unsqueeze(-1).unsqueeze(-1) * _inverse(a, packed, order).mT
 
 
 def _determinant(a: Tensor, packed: Tensor, order: Tensor, parity: Tensor) -> Tensor:
@@ -112,18 +113,20 @@ def _determinant(a: Tensor, packed: Tensor, order: Tensor, parity: Tensor) -> Te
 @on_floats("A")
 def det(A: Tensor) -> Tensor:
     """The determinant."""
-    factors = factor(A := square("det", A))
+    A = square_matrices("det", A)
+    factors = factor(A)
     return _determinant(A, factors.packed, factors.order, _parity(factors))
 
 
 def _logarithm_gradient(gradients: Tensors, _: Tensors, a: Tensor, packed: Tensor, order: Tensor) -> Tensor:
-    return gradients[1].unsqueeze(-1).unsqueeze(-1) * transposed(_inverse(a, packed, order))
+    return gradients[1].unsqueeze(-1).unsqueeze(-1) * _inverse(a, packed, order).mT
 
 
 @on_floats("A")
 def slogdet(A: Tensor) -> Slogdet:
     """`(sign, logabsdet)` of the determinant, which may itself overflow. A singular matrix gives 0 and -inf."""
-    factors = factor(A := square("slogdet", A))
+    A = square_matrices("slogdet", A)
+    factors = factor(A)
     pivots = diagonal(factors.packed)
     results: Tensors = _parity(factors) * pivots.sign().prod(-1), pivots.abs().log().sum(-1)
     return Slogdet(*with_gradient(_logarithm_gradient, results, A, factors.packed, factors.order))
@@ -151,11 +154,12 @@ def _order(name: str, packed: Tensor, pivots: Tensor) -> Tensor:
 @on_floats("LU", "B")
 def lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False) -> Tensor:
     """As `solve`, for the matrix with these factors; or with `adjoint`, for its transpose. It has no gradient."""
-    LU = square("lu_solve", LU)
+    LU = square_matrices("lu_solve", LU)
     require_system("lu_solve", LU, B, left)
-    packed, order, b = in_one_batch(LU, _order("lu_solve", LU, pivots), B if left else transposed(B))
-    x = without_gradient("lu_solve", "solve", solve_factored(packed, order, b, bool(adjoint) == bool(left)), LU, B)
-    return x if left else transposed(x)
+    packed, order, b = in_one_batch(LU, _order("lu_solve", LU, pivots), B if left else B.mT)
+    x = solve_factored(packed, order, b, is_transposed=bool(adjoint) == bool(left))
+    x = without_gradient("lu_solve", "solve", x, LU, B)
+    return x if left else x.mT
 
 
 @on_floats("LU_data")
@@ -163,6 +167,6 @@ def lu_unpack(LU_data: Tensor, LU_pivots: Tensor) -> LU:
     """`(P, L, U)`, whose product is the matrix that has these packed factors."""
     packed = with_constant_sides("lu_unpack", LU_data)
     rows, count = sides(packed)[0], min(sides(packed))
-    permutation = places(packed, -2) == transposed(_order("lu_unpack", packed, LU_pivots))
+    permutation = places(packed, -2) == _order("lu_unpack", packed, LU_pivots).mT
     lower = packed[..., :count].tril(-1) + identity(packed, rows, count)
     return LU(permutation.cast(packed.dtype), lower, packed[..., :count, :].triu())
