@@ -15,7 +15,7 @@ def require_tensor(name: str, x: object) -> None:
 
 
 def integers(name: str, given: Any) -> list[int]:
-    """One or several. A size that varies is read, so a trace then serves that size alone."""
+    """One integer or several, as a list. A size that varies is read, so a trace then serves that size alone."""
     try:
         is_several = isinstance(given, Iterable) and getattr(given, "ndim", None) != 0
         return [operator.index(each) for each in (given if is_several else [given])]
@@ -38,7 +38,9 @@ def axes_of(name: str, x: Tensor, dim: Integers) -> list[int]:
 def lengths_of(name: str, x: Tensor, s: Integers, dim: Integers, is_half: bool = False) -> dict[int, int]:
     """The signal's length along each axis to transform. If `is_half`, the last of them holds half of a spectrum."""
     asked = None if s is None else integers(name, s)
-    axes = axes_of(name, x, range(-len(asked), 0) if dim is None and asked is not None else dim)
+    if dim is None and asked is not None:
+        dim = range(-len(asked), 0)
+    axes = axes_of(name, x, dim)
     if asked is not None and len(asked) != len(axes):
         raise ArgumentError(f"{name} needs a length for each of the axes {axes}, got {asked}.")
     lengths = {}

@@ -17,6 +17,7 @@ def _quarter_turn(z: Tensor, sign: int) -> Tensor:
 
 
 def _turned(z: Tensor, power: int, order: int, sign: int) -> Tensor:
+    """`z * exp(sign * 2j * pi * power / order)`."""
     if power == 0:
         return z
     if 4 * power == order:
@@ -34,7 +35,7 @@ def _of_even_length(values: list[Tensor], sign: int) -> list[Tensor]:
 def _of_odd_length(values: list[Tensor], sign: int) -> list[Tensor]:
     """Elements j and -j meet the same cosine and opposite sines, and so do results k and -k."""
     length, places = len(values), range(1, len(values) // 2 + 1)
-    sums, differences = ([combine(values[j], values[-j]) for j in places] for combine in (operator.add, operator.sub))
+    sums, differences = [values[j] + values[-j] for j in places], [values[j] - values[-j] for j in places]
     results = [sum(sums, values[0])] * length
     for k in places:
         angles = [math.tau * j * k / length for j in places]

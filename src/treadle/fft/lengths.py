@@ -15,7 +15,7 @@ DIRECT_LENGTH = 32
 
 
 def radices_of(length: int) -> list[int] | None:
-    """Those of the passes, or None if a prime factor is too large for one.
+    """The radix of each pass, or None if a prime factor is too large for one.
 
     Two passes of radix 4 take less time than one of 8, which spills registers. The greatest goes first, so that the
     spectra soon fill a vector.
@@ -27,15 +27,21 @@ def radices_of(length: int) -> list[int] | None:
         while length % radix == 0:
             radices.append(radix)
             length //= radix
-    if 2 in radices and (partner := next((each for each in (4, 3) if each in radices), None)):
+    partners = [each for each in (4, 3) if each in radices]
+    if 2 in radices and partners:  # A leftover 2 joins another pass, which is cheaper than one of its own.
         radices.remove(2)
-        radices[radices.index(partner)] *= 2
+        radices[radices.index(partners[0])] *= 2
     return sorted(radices, reverse=True) if length == 1 else None
 
 
 def _convenient_length(least: int) -> int:
-    """The shortest one from `least` on that is a power of two times a small odd number."""
-    return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7))
+    """The shortest length from `least` on that is a power of two times a small odd number."""
+    lengths = []
+    for length in (1, 3, 5, 7):
+        while length < least:
+            length *= 2
+        lengths.append(length)
+    return min(lengths)
 
 
 @functools.lru_cache(16)

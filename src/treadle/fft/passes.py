@@ -14,15 +14,14 @@ from treadle.fft.butterflies import butterfly
 from treadle.fft.tables import as_real_matrix, planar_table, roots, table
 
 LARGEST_BUTTERFLY = 8
-"""Its 16 parts fill the vector registers. A pass of a larger radix is a matrix product."""
+"""The 16 real and imaginary parts of such a butterfly fill the vector registers. A larger radix is a matrix product."""
 
 
 def _product_pass(terms: Tensor, sign: int, scale: float) -> Tensor:
     before, radix, count, length, after = terms.shape
     places = np.arange(int(radix))
-    matrix = as_real_matrix(scale * roots(sign * np.outer(places, places), len(places))).reshape(
-        len(places), 2, -1, 1, 1
-    )
+    transform = scale * roots(sign * np.outer(places, places), len(places))
+    matrix = as_real_matrix(transform).reshape(len(places), 2, -1, 1, 1)
     # Not `matmul`, whose factors autocast would round.
     products = terms.view_as_real().permute(0, 2, 1, 5, 3, 4).unsqueeze(4) * table(matrix, terms)
     return products.sum((2, 3)).reshape(before, count, 2, radix * length, after)
@@ -52,6 +51,7 @@ def by_passes(z: Tensor, radices: Sequence[int], sign: int, scale: float) -> Ten
     """The transform along the middle of three axes, whose length is the product of `radices`."""
     spectra = z.unsqueeze(2)
     for radix in radices:
-        state, scale = _pass(spectra, radix, sign, scale).contiguous(), 1
+        state = _pass(spectra, radix, sign, scale).contiguous()
+        scale = 1  # The first pass has applied it.
         spectra = state[:, :, 0].complex(state[:, :, 1])
     return spectra[:, 0]

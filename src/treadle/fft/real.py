@@ -31,7 +31,8 @@ def from_real(x: Tensor, scale: float) -> Tensor:
     # half of their real part and an imaginary one that should have cancelled.
     padded, is_end = z.pad((0, 0, 0, 1)), np.arange(half + 1)[:, None] % half == 0
     spectrum = _untangled(padded, padded.flip(1), length, -1)
-    return (spectrum.real * table(1.0 + is_end, x)).complex(spectrum.imag * table(1.0 - is_end, x))
+    real_factors, imag_factors = table(np.where(is_end, 2.0, 1.0), x), table(np.where(is_end, 0.0, 1.0), x)
+    return (spectrum.real * real_factors).complex(spectrum.imag * imag_factors)
 
 
 def to_real(z: Tensor, length: int, scale: float) -> Tensor:
@@ -39,7 +40,8 @@ def to_real(z: Tensor, length: int, scale: float) -> Tensor:
     before, after, half = z.shape[0], z.shape[2], length // 2
     is_paired = 2 * np.arange(half + 1)[:, None] % length != 0
     if length <= 2 * DIRECT_LENGTH:
-        matrix = scale * (1 + is_paired) * roots(np.outer(np.arange(half + 1), np.arange(length)), length)
+        uses = np.where(is_paired, 2, 1)  # An element stands for its mirror image too, if it has one.
+        matrix = scale * uses * roots(np.outer(np.arange(half + 1), np.arange(length)), length)
         rows = table(np.stack([matrix.real, -matrix.imag], 1)[..., None], z)
         return (z.view_as_real().transpose(2, 3).unsqueeze(3) * rows).sum((1, 2))
     z = z.real.complex(Tensor(is_paired, z.device).where(z.imag, 0))

@@ -17,7 +17,7 @@ def roots(powers: Array, order: int) -> Array:
 
 
 def table(values: Array, like: Tensor) -> Tensor:
-    """With the precision and on the device of `like`."""
+    """`values` as a tensor, with the precision and on the device of `like`."""
     return Tensor(values, like.device, like.dtype if np.iscomplexobj(values) else like.dtype.real)
 
 

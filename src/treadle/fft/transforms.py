@@ -15,7 +15,8 @@ _POWERS = {None: (0, 1), "backward": (0, 1), "ortho": (0.5, 0.5), "forward": (1,
 def _scale(name: str, lengths: dict[int, int], norm: str | None, is_inverse: bool) -> float:
     if not isinstance(norm, str | None) or norm not in _POWERS:
         raise ArgumentError(f"{name} needs a norm of 'backward', 'ortho' or 'forward', got {norm!r}.")
-    return float(math.prod(lengths.values()) ** -_POWERS[norm][is_inverse])
+    forward, inverse = _POWERS[norm]
+    return float(math.prod(lengths.values()) ** -(inverse if is_inverse else forward))
 
 
 def _fitted(x: Tensor, lengths: dict[int, int]) -> Tensor:
@@ -39,7 +40,8 @@ def _complex_to_complex(name: str, x: Tensor, s: Integers, dim: Integers, norm: 
     lengths = lengths_of(name, x, s, dim)
     x, scale = _complex(_fitted(x, lengths)), _scale(name, lengths, norm, is_inverse)
     for axis in lengths:
-        x, scale = _along(x, axis, complex_transform, 1 if is_inverse else -1, scale), 1
+        x = _along(x, axis, complex_transform, 1 if is_inverse else -1, scale)
+        scale = 1  # The first axis has applied it.
     return x.clone()
 
 

@@ -38,7 +38,8 @@ class MultiheadAttention:
             )
         require_probability(self, dropout)
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
-        self.kdim, self.vdim = embed_dim if kdim is None else kdim, embed_dim if vdim is None else vdim
+        self.kdim = embed_dim if kdim is None else kdim
+        self.vdim = embed_dim if vdim is None else vdim
         self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
         self.in_proj_weight = None
         if self.kdim == self.vdim == embed_dim:
@@ -54,11 +55,15 @@ class MultiheadAttention:
         self.out_proj = Linear(embed_dim, embed_dim, bias=False)
         self.out_proj.bias = Tensor.zeros(embed_dim) if bias else None
 
+    def _swapped(self, x: Tensor) -> Tensor:
+        """From the user's order of the batch and the length to one with the batch first, or back."""
+        return x if self.batch_first or x.ndim == 2 else x.transpose(0, 1)
+
     def _with_batch_first(self, *inputs: Tensor) -> list[Tensor]:
         for each in inputs:
             require_tensor(self, each)
         if {each.ndim for each in inputs} in ({2}, {3}):
-            query, key, value = (x if self.batch_first or x.ndim == 2 else x.transpose(0, 1) for x in inputs)
+            query, key, value = map(self._swapped, inputs)
             widths = query.shape[-1], key.shape[-1], value.shape[-1]
             fits = query.shape[:-2] == key.shape[:-2] and key.shape[:-1] == value.shape[:-1]
             if fits and widths == (self.embed_dim, self.kdim, self.vdim):
@@ -96,8 +101,11 @@ class MultiheadAttention:
             parts.append(mask if mask.ndim == 2 else mask.reshape(*batch, self.num_heads, *pair))
         if padding is not None:
             parts.append(_as_addend("key_padding_mask", padding, [key.shape[:-1]], query)[..., None, None, :])
-        appended = (self.bias_k is not None) + self.add_zero_attn
-        return functools.reduce(Tensor.add, parts).pad((0, appended)) if parts else None
+        if not parts:
+            return None
+        total = functools.reduce(Tensor.add, parts)
+        appended_keys = (0 if self.bias_k is None else 1) + (1 if self.add_zero_attn else 0)
+        return total.pad((0, appended_keys))
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, key_padding_mask: Tensor | None = None,
@@ -115,10 +123,11 @@ class MultiheadAttention:
         queries, keys, values = self._heads(inputs)
         weights = None
         if need_weights:
-            scores = queries * self.head_dim**-0.5 @ keys.transpose(-2, -1)
+            scores = queries * self.head_dim**-0.5 @ keys.mT
             by_head = (scores if mask is None else scores + mask).softmax(-1).dropout(self.dropout)
-            mixed, weights = by_head @ values, by_head.mean(-3) if average_attn_weights else by_head
+            mixed = by_head @ values
+            weights = by_head.mean(-3) if average_attn_weights else by_head
         else:
             mixed = queries.scaled_dot_product_attention(keys, values, mask, self.dropout)
         output = self.out_proj(mixed.transpose(-3, -2).flatten(-2))
-        return output if self.batch_first or output.ndim == 2 else output.transpose(0, 1), weights
+        return self._swapped(output), weights

@@ -1,5 +1,6 @@
 """Convolution layers. Inputs are (batch, channels, *space), or the same without the batch."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,6 +15,11 @@ PerAxis = int | Sequence[int]
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
+def _flat_sides(pairs: list[tuple[int, int]]) -> tuple[int, ...]:
+    """A (before, after) for each axis, as `pad` takes them: in one list, from the last axis back."""
+    return tuple(itertools.chain.from_iterable(reversed(pairs)))
+
+
 class _Convolution(ABC):
     _rank: ClassVar[int]
     """How many spatial axes an integer `kernel_size` stands for."""
@@ -22,8 +28,9 @@ class _Convolution(ABC):
         self, channels: tuple[int, int], kernel_size: PerAxis, stride: PerAxis, dilation: PerAxis, groups: int
     ) -> None:
         self.kernel_size = as_sizes(kernel_size, self._rank)
-        self.kernel_size = self._per_axis("kernel_size", self.kernel_size, 1)
-        self.stride, self.dilation = self._per_axis("stride", stride, 1), self._per_axis("dilation", dilation, 1)
+        self._per_axis("kernel_size", self.kernel_size, least=1)
+        self.stride = self._per_axis("stride", stride, least=1)
+        self.dilation = self._per_axis("dilation", dilation, least=1)
         if groups < 1 or any(count % groups for count in channels):
             raise ArgumentError(
                 f"{type(self).__name__} needs groups to divide in_channels and out_channels, "
@@ -32,6 +39,7 @@ class _Convolution(ABC):
         self.groups = groups
 
     def _per_axis(self, name: str, value: PerAxis, least: int, per_side: bool = False) -> tuple[int, ...]:
+        """`value` as a checked size for each spatial axis. With `per_side` it may also have two for each."""
         rank = len(self.kernel_size)
         sizes = as_sizes(value, rank)
         if len(sizes) not in (rank, 2 * rank if per_side else rank) or any(size < least for size in sizes):
@@ -68,9 +76,10 @@ class _Direct(_Convolution):
         if padding_mode not in PADDING_MODES:
             raise ArgumentError(f"padding_mode must be one of {', '.join(PADDING_MODES)}, got {padding_mode!r}.")
         self.padding_mode = padding_mode
-        self.padding = (
-            self._named_padding(padding) if isinstance(padding, str) else self._per_axis("padding", padding, 0, True)
-        )
+        if isinstance(padding, str):
+            self.padding = self._named_padding(padding)
+        else:
+            self.padding = self._per_axis("padding", padding, least=0, per_side=True)
         self._make_parameters(out_channels, in_channels, out_channels, bias)
 
     def _named_padding(self, name: str) -> tuple[int, ...]:
@@ -81,13 +90,13 @@ class _Direct(_Convolution):
         if set(self.stride) != {1}:
             raise ArgumentError(f"{type(self).__name__} with padding='same' needs a stride of 1, got {self.stride}.")
         lost = [spacing * (size - 1) for size, spacing in zip(self.kernel_size, self.dilation)]
-        return tuple(side for total in reversed(lost) for side in (total // 2, total - total // 2))
+        return _flat_sides([(total // 2, total - total // 2) for total in lost])
 
     def _convolve(self, batch: Tensor) -> Tensor:
         padding: PerAxis = self.padding
         if self.padding_mode != "zeros":
             is_per_side = len(self.padding) > len(self.kernel_size)
-            sides = self.padding if is_per_side else [side for size in self.padding[::-1] for side in (size, size)]
+            sides = self.padding if is_per_side else _flat_sides([(size, size) for size in self.padding])
             batch, padding = batch.pad(sides, mode=self.padding_mode), 0
         return batch.conv2d(self.weight, self.bias, self.groups, self.stride, self.dilation, padding)
 
@@ -123,8 +132,8 @@ class _Transposed(_Convolution):
         super().__init__((in_channels, out_channels), kernel_size, stride, dilation, groups)
         if isinstance(padding, str):
             raise ArgumentError(f"{type(self).__name__} needs padding to be sizes, got {padding!r}.")
-        self.padding = self._per_axis("padding", padding, 0, True)
-        self.output_padding = self._per_axis("output_padding", output_padding, 0)
+        self.padding = self._per_axis("padding", padding, least=0, per_side=True)
+        self.output_padding = self._per_axis("output_padding", output_padding, least=0)
         self._make_parameters(in_channels, out_channels, out_channels, bias)
 
     def _convolve(self, batch: Tensor) -> Tensor:

@@ -12,9 +12,11 @@ from treadle.nn.replacing import replacing
 _LENGTH_BYTES = 8
 """A safetensors file starts with the length of its JSON header, and the data follows that header."""
 _FILE_DTYPES = {
-    {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, f"{dtype.name[0].upper()}{dtype.bits}"): dtype
-    for dtype in (*dtypes.all, dtypes.complex64)
-}
+    "BOOL": dtypes.bool, "I8": dtypes.int8, "I16": dtypes.int16, "I32": dtypes.int32, "I64": dtypes.int64,
+    "U8": dtypes.uint8, "U16": dtypes.uint16, "U32": dtypes.uint32, "U64": dtypes.uint64,
+    "F16": dtypes.float16, "BF16": dtypes.bfloat16, "F32": dtypes.float32, "F64": dtypes.float64,
+    "C64": dtypes.complex64,
+}  # fmt: skip
 _PAIRS = "treadle.complex128"
 """The format has no complex128. Those are stored as pairs of float64, and this entry of the metadata lists them."""
 

@@ -30,6 +30,7 @@ TENSOR_TYPES: dict[int, DType | str] = {
 }  # fmt: skip
 MOST_AXES = DEEPEST_ARRAY = 8
 MOST_ELEMENTS = 1 << 48
+"""No real file comes near these limits, so a header that passes one is damaged."""
 MOST_THREADS = 8
 """A thread rearranges about 1 GB of blocks a second, so this many keep up with a fast disk."""
 
@@ -77,7 +78,7 @@ class Header:
             name = self._new_name("tensor", self.entries)
             self.entries[name] = self._entry()
         alignment = self._alignment()
-        self.data_start = self._position + -self._position % alignment
+        self.data_start = (self._position + alignment - 1) // alignment * alignment
         self._require_room(alignment)
 
     def _refuse(self, fault: str) -> NoReturn:
@@ -99,7 +100,9 @@ class Header:
         return int.from_bytes(self._take(struct.calcsize(code)), "little")
 
     def _count(self, things: str) -> int:
-        if (count := self._number("Q")) > (left := len(self._content) - self._position):
+        count = self._number("Q")
+        left = len(self._content) - self._position
+        if count > left:
             self._refuse(f"lists {count:,} {things} with {left:,} bytes left, so the file is truncated or damaged")
         return count
 

@@ -1,6 +1,7 @@
 """Normalisation layers. Statistics are taken in 32 bits or more, and a float input keeps its dtype."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from treadle import ArgumentError, ShapeError, Statistic, Tensor, atomic, dtypes
@@ -49,8 +50,11 @@ class LayerNorm(_Norm):
     def __call__(self, x: Tensor) -> Tensor:
         require_tensor(self, x)
         result = x.layernorm(self._axes(x), self.eps)
-        result = result if self.weight is None else result * self.weight
-        return _narrowed(result if self.bias is None else result + self.bias, x)
+        if self.weight is not None:
+            result = result * self.weight
+        if self.bias is not None:
+            result = result + self.bias
+        return _narrowed(result, x)
 
 
 class LayerNorm2d(LayerNorm):
@@ -81,7 +85,7 @@ def _along_channels(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape(-1, *[1] * (x.ndim - 2))
 
 
-class _ChannelNorm:
+class _ChannelNorm(ABC):
     """Normalises (batch, channels, ...), then scales and shifts each channel."""
 
     def __init__(self, channels: int, eps: float, affine: bool) -> None:
@@ -89,16 +93,19 @@ class _ChannelNorm:
         self.weight = parameter(Tensor.ones, channels) if affine else None
         self.bias = parameter(Tensor.zeros, channels) if affine else None
 
-    def _normalised(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def _normalised(self, x: Tensor) -> Tensor: ...
 
     def __call__(self, x: Tensor) -> Tensor:
         require_tensor(self, x)
         if x.ndim < 2 or x.shape[1] != self._channels:
             raise ShapeError(f"{type(self).__name__} needs (batch, {self._channels}, ...), got {x.shape}.")
         result = self._normalised(_widened(x))
-        result = result if self.weight is None else result * _along_channels(self.weight, x)
-        return _narrowed(result if self.bias is None else result + _along_channels(self.bias, x), x)
+        if self.weight is not None:
+            result = result * _along_channels(self.weight, x)
+        if self.bias is not None:
+            result = result + _along_channels(self.bias, x)
+        return _narrowed(result, x)
 
 
 class GroupNorm(_ChannelNorm):
@@ -151,20 +158,25 @@ class BatchNorm(_ChannelNorm):
         if self.track_running_stats and not Tensor.training:
             centred, variance = x - _along_channels(self.running_mean.detach(), x), _widened(self.running_var.detach())
         else:
-            axes = (0, *range(2, x.ndim))
-            count = math.prod(x.shape[axis] for axis in axes)
-            if count == 1:
-                raise ShapeError(f"BatchNorm needs more than one value in each channel of a batch, got {x.shape}.")
-            mean = x.mean(axes)
-            centred = x - _along_channels(mean, x)
-            variance = centred.square().mean(axes)
-            if self.track_running_stats and count != 0:
-                if isinstance(count, int):
-                    unbiased = variance.detach() * (count / (count - 1))
-                else:
-                    unbiased = variance.detach() * count / (count - 1)
-                self._track(mean.detach(), unbiased)
+            centred, variance = self._centred_with_variance(x)
         return centred * _along_channels((variance + self.eps).rsqrt(), x)
+
+    def _centred_with_variance(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """By the batch's own statistics, which also move the running ones."""
+        axes = (0, *range(2, x.ndim))
+        count = math.prod(x.shape[axis] for axis in axes)
+        if count == 1:
+            raise ShapeError(f"BatchNorm needs more than one value in each channel of a batch, got {x.shape}.")
+        mean = x.mean(axes)
+        centred = x - _along_channels(mean, x)
+        variance = centred.square().mean(axes)
+        if self.track_running_stats and count != 0:
+            if isinstance(count, int):
+                unbiased = variance.detach() * (count / (count - 1))
+            else:  # Dividing one size by another would read both, and tie the trace to them.
+                unbiased = variance.detach() * count / (count - 1)
+            self._track(mean.detach(), unbiased)
+        return centred, variance
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         # Nothing reads the statistics while training. Left lazy, they would keep every batch so far alive.

@@ -12,7 +12,7 @@ State = tuple[Tensor, ...]
 
 
 class _Weights(NamedTuple):
-    """Those of one direction of one layer."""
+    """The parameters of one direction of one layer."""
 
     weight_ih: Tensor
     weight_hh: Tensor
@@ -112,13 +112,17 @@ class _Recurrent(ABC):
         if is_inside is not None:
             x = is_inside.where(x, 0)  # A NaN in the padding would reach the weights' gradients.
         for layer in range(self.num_layers):
-            inputs, outputs = x.dropout(self.dropout) if layer else x, []
+            inputs = x.dropout(self.dropout) if layer else x
+            outputs = []
             for suffix in self._suffixes(layer):
-                end, output = self._direction(suffix, inputs, tuple(each[len(ends)] for each in starts), is_inside)
+                start = tuple(each[len(ends)] for each in starts)
+                end, output = self._direction(suffix, inputs, start, is_inside)
                 ends.append(end)
                 outputs.append(output)
             x = Tensor.cat(*outputs, dim=-1)
-        return x.transpose(0, 1) if is_transposed else x, tuple(Tensor.stack(*each) for each in zip(*ends))
+        if is_transposed:
+            x = x.transpose(0, 1)
+        return x, tuple(Tensor.stack(*each) for each in zip(*ends))
 
 
 class LSTM(_Recurrent):
@@ -138,7 +142,9 @@ class LSTM(_Recurrent):
 
     def _step(self, weights: _Weights, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
         hidden, cell = lstm_update(from_input + from_hidden, state[1])
-        return hidden if weights.weight_hr is None else hidden.linear(weights.weight_hr.T), cell
+        if weights.weight_hr is not None:
+            hidden = hidden.linear(weights.weight_hr.T)
+        return hidden, cell
 
     def __call__(
         self, x: Tensor, hx: tuple[Tensor, Tensor] | None = None, *, lengths: Tensor | None = None

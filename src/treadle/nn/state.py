@@ -39,23 +39,14 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
     require_tensors("load_state_dict", state_dict)
     given = [name for name in own if name in state_dict]
     loaded = {own[name].ancestry[0] for name in given}  # A tied tensor needs only one of its names.
-    faults = {
-        "missing": [name for name in own if strict and loaded.isdisjoint(own[name].ancestry)],
-        "unexpected": [name for name in state_dict if strict and name not in own],
-        "read-only floats of a quantised weight": [name for name in given if isinstance(own[name], Dequantized)],
-        "wrong shape": [
-            f"{name} (expected {own[name].shape}, got {state_dict[name].shape})"
-            for name in given
-            if own[name].shape != state_dict[name].shape
-        ],
-    }
-    if any(faults.values()):
-        listed = "; ".join(f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names)
-        raise ArgumentError(f"the weights do not fit the model; {listed}.{_quantising_advice(own, state_dict)}")
+    missing = [name for name in own if loaded.isdisjoint(own[name].ancestry)]
+    unexpected = [name for name in state_dict if name not in own]
+    _require_fit(own, state_dict, {"missing": missing, "unexpected": unexpected} if strict else {})
     names = [name for name in given if loaded.isdisjoint(own[name].ancestry[1:])]  # A view follows its base.
     # Every value is taken first, since the entries may be the model's own tensors under other names.
     values = {name: _taken(state_dict[name], own[name]) for name in names}
     keys = {tensor.ancestry[0] for tensor in own.values()}
+    # The bases under which one of the model's tensors is a view of another.
     tied = {tensor.ancestry[-1] for tensor in own.values() if not keys.isdisjoint(tensor.ancestry[1:])}
     for name, value in values.items():
         tensor = own[name]
@@ -66,6 +57,22 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
             tensor.replace(value.half()).replace(value)
         else:
             tensor.replace(value)
+
+
+def _require_fit(own: Mapping[str, Tensor], entries: Mapping[str, Tensor], misnamed: dict[str, list[str]]) -> None:
+    """Raises one error that lists every fault. `misnamed` has those that are known already, by kind."""
+    given = [name for name in own if name in entries]
+    faults = misnamed | {
+        "read-only floats of a quantised weight": [name for name in given if isinstance(own[name], Dequantized)],
+        "wrong shape": [
+            f"{name} (expected {own[name].shape}, got {entries[name].shape})"
+            for name in given
+            if own[name].shape != entries[name].shape
+        ],
+    }
+    if any(faults.values()):
+        listed = "; ".join(f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names)
+        raise ArgumentError(f"the weights do not fit the model; {listed}.{_quantising_advice(own, entries)}")
 
 
 def _quantising_advice(own: Mapping[str, Tensor], entries: Mapping[str, Tensor]) -> str:

@@ -9,6 +9,9 @@ from treadle.nn.optim.base import beside, distinct_tensors, widened
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
+_NORM_MARGIN = 1e-6
+"""What PyTorch adds to the norm before it divides by that."""
+
 
 def _gradients(
     caller: str, parameters: Tensor | Iterable[Tensor], limit: float | Tensor
@@ -21,7 +24,8 @@ def _gradients(
 
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float | Tensor, norm_type: float = 2.0) -> Tensor:
     """Scales all gradients alike, so that their joint norm is at most `max_norm`. Returns that norm as it was."""
-    if not (order := float(norm_type)) > 0:
+    order = float(norm_type)
+    if not order > 0:
         raise ArgumentError(f"clip_grad_norm_ needs a positive norm_type, got {norm_type}.")
     if not (pairs := _gradients("clip_grad_norm_", parameters, max_norm)):
         return Tensor(0.0)
@@ -30,7 +34,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float | Ten
         total = functools.reduce(Tensor.maximum, [beside(first, size.max()) for size in sizes])
     else:
         total = functools.reduce(Tensor.add, [beside(first, (size**order).sum()) for size in sizes]) ** (1 / order)
-    scale = (max_norm / (total + 1e-6)).minimum(1).reshape(()).contiguous()
+    scale = (max_norm / (total + _NORM_MARGIN)).minimum(1).reshape(()).contiguous()
     for tensor, gradient in pairs:
         tensor.grad = (gradient * beside(gradient, scale)).cast(gradient.dtype)
     return total

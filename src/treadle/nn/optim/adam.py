@@ -30,7 +30,9 @@ class Adam(Optimizer):
         name = type(self).__name__
         if np.shape(betas) != (2,):
             raise ArgumentError(f"{name} needs betas to be a pair, got {betas!r}. To give them apart, name b1 and b2.")
-        self.betas = (float(betas[0] if b1 is None else b1), float(betas[1] if b2 is None else b2))
+        first = betas[0] if b1 is None else b1
+        second = betas[1] if b2 is None else b2
+        self.betas = (float(first), float(second))
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ArgumentError(f"{name} needs betas from 0 up to but without 1, got {self.betas}.")
         self._require_not_negative(eps=eps, weight_decay=weight_decay)
@@ -88,5 +90,6 @@ class LAMB(Adam):
 
     def _updated(self, number: int, weight: Tensor, gradient: Tensor, lr: Tensor, *factors: Tensor) -> Tensor:
         step = self._direction(number, gradient, factors) + self.weight_decay * weight
-        size, length = norm(weight), norm(step)
-        return weight - lr * ((size == 0) | (length == 0)).where(1, size / length) * step
+        weight_norm, step_norm = norm(weight), norm(step)
+        trust = ((weight_norm == 0) | (step_norm == 0)).where(1, weight_norm / step_norm)
+        return weight - lr * trust * step

@@ -92,6 +92,7 @@ class Optimizer(metaclass=OptimizerType):
         if not (callable(lr) or isinstance(lr, Tensor)):
             self._require_not_negative(lr=lr)
         dtype = dtypes.float64 if any(param.dtype.real is dtypes.float64 for param in self.params) else dtypes.float32
+        # Stored under the name of its property, which is the name that it then has in a state dict.
         vars(self)["lr"] = Tensor([0.0], device, dtype, requires_grad=False)
         self._assign_rate(lr(self.steps) if callable(lr) else lr)
 
@@ -112,7 +113,7 @@ class Optimizer(metaclass=OptimizerType):
 
     @property
     def _own_params(self) -> list[Tensor]:
-        """Those of the first group."""
+        """The parameters of the first group."""
         return self.params[: len(self.params) - sum(len(group.params) for group in self.groups)]
 
     @property
@@ -132,7 +133,9 @@ class Optimizer(metaclass=OptimizerType):
         self.params, self.groups = [*self.params, *group.params], (*self.groups, group)
 
     def _start_at(self, steps: Tensor) -> None:
-        self.skipped += self.steps.assign(beside(self.steps, steps))
+        """Joins a run that has taken `steps` steps, all of which these parameters have skipped."""
+        self.steps.assign(beside(self.steps, steps))
+        self.skipped += self.steps
         if self._schedule is not None:
             self._assign_rate(self._schedule(self.steps))
 
@@ -164,6 +167,21 @@ class Optimizer(metaclass=OptimizerType):
     @atomic()
     def schedule_step(self) -> list[Tensor]:
         """Writes one step and returns the tensors to compute. A parameter whose `grad` is None stays as it is."""
+        self._require_state_beside_params()
+        params = self._own_params
+        gradients = [param.grad for param in params]
+        is_missing = [gradient is None for gradient in gradients]
+        if any(is_missing):
+            self.skipped += Tensor(is_missing, self.skipped.device)
+        self._write_updates(params, gradients)
+        written = [*params]
+        for kind in self._state():
+            # The state of a frozen parameter is left out, so its zeros take no memory.
+            written += [each for each, is_idle in zip(kind, is_missing) if not is_idle]
+        others = [tensor for group in self.groups for tensor in group.schedule_step()]
+        return [*written, *self._count_step(), *self.buffers, *others]
+
+    def _require_state_beside_params(self) -> None:
         for kind in self._state():
             for number, (param, kept) in enumerate(zip(self.params, kind)):
                 if kept.device != param.device:
@@ -171,12 +189,10 @@ class Optimizer(metaclass=OptimizerType):
                         f"{type(self).__name__} keeps its state on {kept.device}, but parameter {number} is now on "
                         f"{param.device}. Move or shard the parameters before making their optimiser."
                     )
-        params = self._own_params
-        gradients = [param.grad for param in params]
-        is_missing = [gradient is None for gradient in gradients]
-        if any(is_missing):
-            self.skipped += Tensor(is_missing, self.skipped.device)
-        tables = [table.contiguous() for table in self._factors((self.steps + 1 - self.skipped).cast(self.lr.dtype))]
+
+    def _write_updates(self, params: list[Tensor], gradients: list[Tensor | None]) -> None:
+        updates = (self.steps + 1 - self.skipped).cast(self.lr.dtype)
+        tables = [table.contiguous() for table in self._factors(updates)]
         rate, places = self.lr[0], _places(len(params))
         for number, (param, gradient) in enumerate(zip(params, gradients)):
             if gradient is not None:
@@ -184,10 +200,6 @@ class Optimizer(metaclass=OptimizerType):
                 weight, gradient = widened(param), widened(-gradient if self.maximize else gradient)
                 scalars = [beside(param, rate), *(beside(param, table)[places[number]] for table in tables)]
                 param.assign(self._updated(number, weight, gradient, *(each.cast(weight.dtype) for each in scalars)))
-        # The state of a frozen parameter is left out, so its zeros take no memory.
-        state = [each for kind in self._state() for each, is_idle in zip(kind, is_missing) if not is_idle]
-        others = [tensor for group in self.groups for tensor in group.schedule_step()]
-        return [*params, *state, *self._count_step(), *self.buffers, *others]
 
     def _count_step(self) -> list[Tensor]:
         self.steps += 1
@@ -198,7 +210,8 @@ class Optimizer(metaclass=OptimizerType):
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
         """Updates the parameters from their gradients. A `closure` is called first, and its result is returned."""
         loss = None if closure is None else closure()
-        Tensor.realize(*self.schedule_step(), *[loss] if isinstance(loss, Tensor) else [])
+        losses = [loss] if isinstance(loss, Tensor) else []
+        Tensor.realize(*self.schedule_step(), *losses)
         return loss
 
 

@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 
 
 class GroupParameters(list[Any]):
-    """Those of one group among several, which may have nothing to train."""
+    """The parameters of one group among several, which may have nothing to train."""
 
 
 def _parameters(kind: type) -> dict[str, inspect.Parameter]:
+    """Those of the class's `__init__`, without `self`."""
     return dict([*inspect.signature(kind.__init__).parameters.items()][1:])  # type: ignore[misc]
 
 
@@ -28,19 +29,24 @@ class OptimizerType(ABCMeta):
     """Lets every optimiser take a list of groups as its `params`, though its `__init__` knows of only one."""
 
     def __call__(cls, *args: Any, **options: Any) -> Any:
-        if [*_parameters(cls)][:1] != ["params"] or not (args or "params" in options):
+        takes_params = next(iter(_parameters(cls)), None) == "params"
+        if not takes_params or not (args or "params" in options):
             return super().__call__(*args, **options)
         params = args[0] if args else options.pop("params")
         if isinstance(params, Iterator):
             params = list(params)
         # A walk through the optimiser's state does not look into this, where `lr` may be a tensor.
         make_group = functools.partial(_optimizer_for, cls, args[1:], options)
-        has_groups = isinstance(params, list | tuple) and any(isinstance(each, Mapping) for each in params)
-        optimizer = make_group(params[0]) if has_groups else super().__call__(params, *args[1:], **options)
+        if not isinstance(params, list | tuple) or not any(isinstance(each, Mapping) for each in params):
+            optimizer = super().__call__(params, *args[1:], **options)
+            optimizer._make_group = make_group
+            return optimizer
+        first, *others = params
+        optimizer = make_group(first)
         optimizer._make_group = make_group
-        for group in params[1:] if has_groups else ():
+        for group in others:
             optimizer.add_param_group(group)
-        if has_groups and not optimizer.params:
+        if not optimizer.params:
             raise ArgumentError(f"{cls.__name__} has nothing to train in any of its groups.")
         return optimizer
 
@@ -55,10 +61,10 @@ def _optimizer_for(kind: type, args: Sequence[Any], options: Mapping[str, Any], 
         raise ArgumentError(f"{name} has no option {unknown[0]!r}. A group takes name, {', '.join(names)}.")
     options = {**options, **group}
     params, label = options.pop("params"), options.pop("name", None)
-    args = [options.pop(key, value) for key, value in itertools.zip_longest([*names][1 : 1 + len(args)], args)]
-    optimizer = type.__call__(
-        kind, GroupParameters([params] if isinstance(params, Tensor) else params), *args, **options
-    )
+    positional = [*names][1 : 1 + len(args)]
+    args = [options.pop(key, value) for key, value in itertools.zip_longest(positional, args)]
+    own = GroupParameters([params] if isinstance(params, Tensor) else params)
+    optimizer = type.__call__(kind, own, *args, **options)  # Past `OptimizerType`, since this is a single group.
     optimizer._group_name = label
     return optimizer
 
@@ -72,7 +78,9 @@ class ParameterGroup(Mapping[str, Any]):
     def __iter__(self) -> Iterator[str]:
         optimizer = self._optimizer
         options = [name for name in _parameters(type(optimizer)) if hasattr(optimizer, name)]
-        return iter(dict.fromkeys(["params", "lr", *options, *["name"] * (optimizer._group_name is not None)]))
+        if optimizer._group_name is not None:
+            options.append("name")
+        return iter(dict.fromkeys(["params", "lr", *options]))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -82,7 +90,9 @@ class ParameterGroup(Mapping[str, Any]):
             raise KeyError(key)
         if key == "lr":
             return self._optimizer.lr.item()
-        return getattr(self._optimizer, {"params": "_own_params", "name": "_group_name"}.get(key, key))
+        if key == "params":
+            return self._optimizer._own_params
+        return self._optimizer._group_name if key == "name" else getattr(self._optimizer, key)
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key != "lr":

@@ -38,7 +38,8 @@ class LBFGS(Optimizer):
             raise ArgumentError(f"LBFGS needs a history_size of 1 or more, got {history_size}.")
         self._require_not_negative(max_iter=max_iter)
         super().__init__(params, lr)
-        self.max_iter, self.max_eval = max_iter, max_iter * 5 // 4 if max_eval is None else max_eval
+        self.max_iter = max_iter
+        self.max_eval = max_iter * 5 // 4 if max_eval is None else max_eval
         self.tolerance_grad, self.tolerance_change = tolerance_grad, tolerance_change
         self.history_size, self.line_search_fn = history_size, line_search_fn
         size = sum(as_reals(param).numel() for param in self.params)
@@ -46,7 +47,7 @@ class LBFGS(Optimizer):
         self.iterations, self.pairs = self.steps.clone(), self.steps.clone()
         """How many iterations there have been, and how many of them have entered the history."""
         self.moves, self.changes = zeros(history_size, size), zeros(history_size, size)
-        """Of the parameters and of the gradient. Pair number n lies in row n % history_size."""
+        """How the parameters moved, and how the gradient changed with them. Pair n lies in row n % history_size."""
         self.curvatures = zeros(history_size)
         """The product of the two vectors of each pair."""
         self.last_move, self.last_gradient = zeros(size), zeros(size)
@@ -169,10 +170,9 @@ class LBFGS(Optimizer):
                 end = evaluate(distance)
             else:
                 return self._move(origin, direction, self._number(distance))
-            has_stalled = (
-                longest * end.distance <= self.tolerance_change or abs(end.loss - loss) < self.tolerance_change
-            )
-            if has_stalled or evaluations >= self.max_eval:
+            has_barely_moved = longest * end.distance <= self.tolerance_change
+            has_barely_improved = abs(end.loss - loss) < self.tolerance_change
+            if has_barely_moved or has_barely_improved or evaluations >= self.max_eval:
                 return
             loss, gradient = end.loss, end.gradient
 

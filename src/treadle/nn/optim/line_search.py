@@ -10,6 +10,9 @@ from typing import NamedTuple
 from treadle import Tensor
 
 SUFFICIENT_DECREASE, CURVATURE = 1e-4, 0.9
+"""The constants of the two Wolfe conditions."""
+LEAST_ADVANCE, MOST_GROWTH = 0.01, 10
+"""Until there is a bracket, a trial goes on by at least this share of the last advance, to at most this multiple."""
 MARGIN = 0.1
 """A trial within this share of a bracket's end shrinks it too little, if that happens twice running."""
 
@@ -23,7 +26,7 @@ class Point(NamedTuple):
 
 
 def _cubic_minimum(first: Point, second: Point, low: float, high: float) -> float:
-    """Of the cubic with the two points' losses and slopes, kept from `low` to `high`; the middle if it has none."""
+    """Where the cubic with the two points' losses and slopes is least, from `low` to `high`; or else the middle."""
     left, right = sorted((first, second), key=lambda point: point.distance)
     width, middle = right.distance - left.distance, (low + high) / 2
     if width == 0:
@@ -44,14 +47,14 @@ class WolfeSearch:
     def __init__(self, evaluate: Callable[[float], Point], start: Point, resolution: float, most_trials: int) -> None:
         self._evaluate, self._start, self._resolution = evaluate, start, resolution
         self._trials_left = most_trials
-        """After the first."""
+        """The first evaluation does not count as a trial."""
 
     def _trial(self, distance: float) -> Point:
         self._trials_left -= 1
         return self._evaluate(distance)
 
     def _is_too_high(self, point: Point) -> bool:
-        """A loss of NaN is, so the search backs away from it."""
+        """Whether the loss has not decreased enough. NaN has not, so the search backs away from it."""
         return not point.loss <= self._start.loss + SUFFICIENT_DECREASE * point.distance * self._start.slope
 
     def _is_flat(self, point: Point) -> bool:
@@ -67,8 +70,8 @@ class WolfeSearch:
                 return point
             if point.slope >= 0:
                 return self._zoom(before, point)
-            least = point.distance + 0.01 * (point.distance - before.distance)
-            before, point = point, self._trial(_cubic_minimum(before, point, least, 10 * point.distance))
+            least = point.distance + LEAST_ADVANCE * (point.distance - before.distance)
+            before, point = point, self._trial(_cubic_minimum(before, point, least, MOST_GROWTH * point.distance))
             count += 1
         return point if point.loss < self._start.loss else self._start
 

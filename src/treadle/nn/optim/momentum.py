@@ -46,8 +46,11 @@ class SGD(_Momentum):
         return [1 - (updates > 1).cast(updates.dtype) * self.dampening] if self.momentum and self.dampening else []
 
     def _updated(self, number: int, weight: Tensor, gradient: Tensor, lr: Tensor, *factors: Tensor) -> Tensor:
-        push = gradient + self.weight_decay * weight if self.weight_decay else gradient
-        return weight - lr * self._with_momentum(number, push * factors[0] if factors else push)
+        if self.weight_decay:
+            gradient = gradient + self.weight_decay * weight
+        if factors:
+            gradient = gradient * factors[0]
+        return weight - lr * self._with_momentum(number, gradient)
 
 
 class LARS(_Momentum):
@@ -67,10 +70,9 @@ class LARS(_Momentum):
         self.trust_coefficient = trust_coefficient
 
     def _updated(self, number: int, weight: Tensor, gradient: Tensor, lr: Tensor, *factors: Tensor) -> Tensor:
-        size, slope = norm(weight), norm(gradient)
-        trust = ((size == 0) | (slope == 0)).where(
-            1, self.trust_coefficient * size / (slope + self.weight_decay * size)
-        )
+        weight_norm, gradient_norm = norm(weight), norm(gradient)
+        ratio = self.trust_coefficient * weight_norm / (gradient_norm + self.weight_decay * weight_norm)
+        trust = ((weight_norm == 0) | (gradient_norm == 0)).where(1, ratio)
         return weight - self._with_momentum(number, lr * trust * (gradient + self.weight_decay * weight))
 
 

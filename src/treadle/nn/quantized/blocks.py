@@ -66,9 +66,8 @@ class Blocks(QuantizedWeight):
         # A weight that is not finite spoils its block's factors too.
         if not all(np.isfinite(blocks[name]).all() for name in block.names or () if block[name].kind == "f"):
             raise ArgumentError(f"{format} cannot hold a NaN, an infinity, or a weight whose scale overflows float16.")
-        return cls(
-            format, blocks.view(np.uint8).reshape(*shape[:-1], shape[-1] // size * block.itemsize), weight.device
-        )
+        row_bytes = shape[-1] // size * block.itemsize
+        return cls(format, blocks.view(np.uint8).reshape(*shape[:-1], row_bytes), weight.device)
 
     def dequantize(self) -> Tensor:
         if not math.prod(self.shape):

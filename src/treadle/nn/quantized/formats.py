@@ -80,7 +80,7 @@ def q8_0(scale: Tensor, codes: Tensor) -> Tensor:
 
 @_format(32, scale="f2", codes="16u1")
 def q4_0(scale: Tensor, codes: Tensor) -> Tensor:
-    return _centred(scale, _unpacked(codes, 4), 8)
+    return _centred(scale, _unpacked(codes, 4), zero=8)
 
 
 @_format(32, scale="f2", minimum="f2", codes="16u1")
@@ -90,7 +90,7 @@ def q4_1(scale: Tensor, minimum: Tensor, codes: Tensor) -> Tensor:
 
 @_format(32, scale="f2", high_bits="(4,1)u1", codes="16u1")
 def q5_0(scale: Tensor, high_bits: Tensor, codes: Tensor) -> Tensor:
-    return _centred(scale, _joined(_unpacked(codes, 4), _unpacked(high_bits, 1), 4), 16)
+    return _centred(scale, _joined(_unpacked(codes, 4), _unpacked(high_bits, 1), 4), zero=16)
 
 
 @_format(32, scale="f2", minimum="f2", high_bits="(4,1)u1", codes="16u1")
@@ -107,7 +107,8 @@ def q2_k(group_scales: Tensor, codes: Tensor, scale: Tensor, minimum: Tensor) ->
 @_format(256, high_bits="32u1", codes="(2,32)u1", group_scales="12u1", scale="f2")
 def q3_k(high_bits: Tensor, codes: Tensor, group_scales: Tensor, scale: Tensor) -> Tensor:
     scales = _joined(_unpacked(group_scales[..., :8], 4), _unpacked(group_scales[..., 8:], 2), 4) - 32
-    return _centred(_group_factors(scale, scales), _joined(_unpacked(codes, 2), _unpacked(high_bits, 1), 2), 4, 16)
+    numbers = _joined(_unpacked(codes, 2), _unpacked(high_bits, 1), 2)
+    return _centred(_group_factors(scale, scales), numbers, zero=4, groups=16)
 
 
 @_format(256, scale="f2", minimum="f2", group_scales="12u1", codes="(4,32)u1")
@@ -126,4 +127,4 @@ def q5_k(scale: Tensor, minimum: Tensor, group_scales: Tensor, high_bits: Tensor
 @_format(256, codes="(2,64)u1", high_bits="(2,32)u1", group_scales="16i1", scale="f2")
 def q6_k(codes: Tensor, high_bits: Tensor, group_scales: Tensor, scale: Tensor) -> Tensor:
     numbers = _joined(_unpacked(codes, 4), _unpacked(high_bits, 2), 4)
-    return _centred(_group_factors(scale, group_scales), numbers, 32, 16)
+    return _centred(_group_factors(scale, group_scales), numbers, zero=32, groups=16)

@@ -26,7 +26,8 @@ class Place(NamedTuple):
     @property
     def identity(self) -> Hashable:
         """Equal for places that can share their blocks."""
-        return (self.held.ancestry[0] if isinstance(self.held, Tensor) else id(self.held)), self.is_transposed
+        key = self.held.ancestry[0] if isinstance(self.held, Tensor) else id(self.held)
+        return key, self.is_transposed
 
     def rows(self) -> Tensor:
         """The floats, with a row for each output."""

@@ -23,7 +23,7 @@ class Dequantized(Statistic):
 
     __slots__ = ("quantized",)
     quantized: QuantizedWeight
-    """A view lacks it."""
+    """A view of this tensor has no such attribute."""
 
     @classmethod
     def of(cls, weight: QuantizedWeight) -> Self:
