@@ -32,22 +32,28 @@ def _list_searches(paths: list[Path], with_opts: bool) -> None:
         print(f"  {unusable} damaged or from another version of Treadle, and so not used")
 
 
+def _count(paths: list[Path], noun: str) -> str:
+    return f"1 {noun}" if len(paths) == 1 else f"{len(paths):,} {noun}s"
+
+
+def _remove(paths: list[Path], noun: str) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
+    print(f"Removed {_count(paths, noun)}")
+
+
 def run(arguments: argparse.Namespace) -> None:
-    programs = _files(cache_folder() / "programs", "*/*")
-    kinds = {
-        "searches": ("search result", _files(saved.folder(), "*")),
-        "code": ("compiled file", _files(cache_folder() / "objects", "[0-9a-f][0-9a-f]/*") + programs),
-    }
     print(f"Cache: {cache_folder()}")
-    for kind in [arguments.only] if arguments.only else kinds:
-        noun, paths = kinds[kind]
-        summary = f"1 {noun}" if len(paths) == 1 else f"{len(paths):,} {noun}s"
+    if arguments.only != "code":
+        searches = _files(saved.folder(), "*")
         if arguments.action == "clear":
-            for path in paths:
-                path.unlink(missing_ok=True)
-            print(f"Removed {summary}")
-        elif kind == "searches":
-            print(summary)
-            _list_searches(paths, arguments.opts)
+            _remove(searches, "search result")
         else:
-            print(f"{summary}, {sum(path.stat().st_size for path in paths) / (1 << 20):.1f} MiB")
+            print(_count(searches, "search result"))
+            _list_searches(searches, arguments.opts)
+    if arguments.only != "searches":
+        code = _files(cache_folder() / "objects", "[0-9a-f][0-9a-f]/*") + _files(cache_folder() / "programs", "*/*")
+        if arguments.action == "clear":
+            _remove(code, "compiled file")
+        else:
+            print(f"{_count(code, 'compiled file')}, {sum(path.stat().st_size for path in code) / 2**20:.1f} MiB")

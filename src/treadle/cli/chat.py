@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import itertools
 import sys
 from collections.abc import Callable
@@ -11,7 +10,7 @@ import treadle as td
 from treadle import models
 from treadle.cli.conversation import Conversation
 from treadle.cli.model_options import add_model_arguments, add_sampling_arguments, load_model, make_sampler
-from treadle.cli.terminal import opening_with_progress, printable
+from treadle.cli.terminal import opening_with_progress, printable, tolerate_any_output, tolerate_bad_input
 from treadle.models.errors import models_extra
 from treadle.support.collector import collector_paused
 
@@ -29,8 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     sampler = make_sampler(arguments)
     if arguments.max_tokens < 1:
         raise td.ArgumentError(f"--max-tokens must be at least 1, got {arguments.max_tokens}.")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    tolerate_any_output()
     read_question = _line_editor() if sys.stdin.isatty() else None
 
     with collector_paused():
@@ -76,8 +74,7 @@ class Chat:
 
 def _answer_piped_lines(chat: Chat) -> None:
     """With no one there to rephrase a question, an error or Ctrl-C ends the command."""
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # The tokenizer then says where a bad byte is.
+    tolerate_bad_input()
     for line in sys.stdin:
         chat.answer(line.rstrip("\r\n"))
 

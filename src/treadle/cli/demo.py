@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import io
 import math
 import statistics
 import sys
@@ -16,9 +15,11 @@ import numpy as np
 
 import treadle as td
 from treadle import Tensor, models, nn
+from treadle.cli.terminal import tolerate_any_output
 
 LAYERS, WIDTH, HEADS, CONTEXT, BATCH = 2, 128, 4, 64, 16
-PEAK_RATE, WARM_UP = 4e-3, 0.05
+PEAK_RATE, FIRST_SHARE_OF_PEAK = 4e-3, 0.01
+WARM_UP = 0.05
 """The learning rate rises over this share of the training, and then falls to zero."""
 SAMPLE_LENGTH, TEMPERATURE = 400, 0.6
 REPORTS = 10
@@ -80,8 +81,9 @@ class Trainer:
 
     def step(self, done: float) -> float:
         """Learns from one batch and returns its loss. `done` is the share of the training that has passed."""
-        rate = PEAK_RATE * min(0.01 + done / WARM_UP, 1 - done)
-        return float(self._step(Tensor(self.corpus.passages(self.generator, BATCH, CONTEXT + 1)), Tensor(rate)).item())
+        rate = PEAK_RATE * min(FIRST_SHARE_OF_PEAK + done / WARM_UP, 1 - done)
+        passages = self.corpus.passages(self.generator, BATCH, CONTEXT + 1)
+        return float(self._step(Tensor(passages), Tensor(rate)).item())
 
     def sample(self, length: int, sampler: models.Sampler) -> str:
         """What the model writes after a passage of the text."""
@@ -97,8 +99,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.steps is not None and arguments.steps < 1:
         raise td.ArgumentError(f"--steps must be at least 1, got {arguments.steps}.")
     sampler = models.Sampler(TEMPERATURE, seed=arguments.seed)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace", line_buffering=True)
+    tolerate_any_output(line_buffering=True)
     deadline, compiled_before = time.perf_counter() + arguments.seconds, td.counters.compiled
     seconds = defaultdict(float, {"import": _IMPORT_SECONDS})
 
@@ -116,14 +117,17 @@ def run(arguments: argparse.Namespace) -> None:
             count = sum(int(parameter.numel()) for parameter in trainer.optimiser.params)
             print(f"Training a GPT of {count:,} parameters on {len(corpus.tokens):,} characters of Python's help.\n")
             trainer.sample(1, sampler)  # Compiled now, so that little is left to do when the time is up.
-            _report(1, [trainer.step(0)])
+            _report_loss(1, [trainer.step(0)])
         with timed("training"):
             steps = _train(trainer, deadline, arguments.steps or math.inf, show)
     with timed("sampling"):
         print(f"\nIt writes:\n\n{trainer.sample(SAMPLE_LENGTH, sampler).strip()}\n")
+    _report_times(seconds, td.counters.compiled - compiled_before, steps)
 
+
+def _report_times(seconds: dict[str, float], kernels: int, steps: int) -> None:
     notes = {
-        "trace and compile": f"{td.counters.compiled - compiled_before} new kernels, and the first step",
+        "trace and compile": f"{kernels} new kernels, and the first step",
         "training": f"{steps} more steps at {steps * BATCH * CONTEXT / seconds['training']:,.0f} tokens/s",
         "sampling": f"{SAMPLE_LENGTH} characters",
     }
@@ -139,17 +143,17 @@ def _train(trainer: Trainer, deadline: float, most_steps: float, show: Callable[
     while (now := time.perf_counter()) < deadline and steps < most_steps:
         done = max((now - started) / (deadline - started), steps / most_steps)
         if recent and done >= reports / REPORTS:
-            _report(steps, recent)
+            _report_loss(steps, recent)
             recent, reports = [], int(done * REPORTS) + 1
         recent.append(trainer.step(done))
         steps += 1
         show(done, f"step {steps:5}  loss {recent[-1]:.3f}")
     if recent:
-        _report(steps, recent)
+        _report_loss(steps, recent)
     return steps - 1
 
 
-def _report(step: int, losses: list[float]) -> None:
+def _report_loss(step: int, losses: list[float]) -> None:
     print(f"step {step:5}  loss {statistics.fmean(losses):.3f}")
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import itertools
 import statistics
 import sys
@@ -10,7 +9,7 @@ import sys
 import treadle as td
 from treadle import models
 from treadle.cli.model_options import add_model_arguments, add_sampling_arguments, load_model, make_sampler
-from treadle.cli.terminal import opening_with_progress, printable
+from treadle.cli.terminal import opening_with_progress, printable, tolerate_any_output, tolerate_bad_input
 from treadle.models.generation import DEFAULT_MAX_TOKENS
 from treadle.support.collector import collector_paused
 
@@ -33,14 +32,12 @@ def run(arguments: argparse.Namespace) -> None:
     sampler = make_sampler(arguments)
     prompt = _read_prompt() if arguments.prompt == "-" else arguments.prompt
     _check_prompt(prompt)
-    is_watched = sys.stderr.isatty()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    tolerate_any_output()
 
     with collector_paused():
         model = load_model(arguments, non_blocking=True)
         generation = model.generate(prompt, arguments.max_tokens, sampler, arguments.raw)
-        opening = opening_with_progress(generation) if is_watched else itertools.islice(generation, 1)
+        opening = opening_with_progress(generation) if sys.stderr.isatty() else itertools.islice(generation, 1)
         _show("".join(opening))
     try:
         for piece in generation:
@@ -59,8 +56,7 @@ def _show(text: str) -> None:
 
 def _read_prompt() -> str:
     """Standard input, less the line ending that `echo` and editors add. `_check_prompt` reports undecodable bytes."""
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")
+    tolerate_bad_input()
     return sys.stdin.read().removesuffix("\n")
 
 
@@ -82,4 +78,6 @@ def _speed(generation: models.Generation) -> str:
     line = f"{len(generation.prompt)} prompt tokens in {first:.2f} s; {len(generation.tokens)} new"
     if later:
         line += f" at {1 / statistics.median(later):.1f} tokens/s"  # The median leaves out compilation.
-    return line + ("" if generation.ending == "stop token" else f" (stopped: {generation.ending})")
+    if generation.ending != "stop token":
+        line += f" (stopped: {generation.ending})"
+    return line

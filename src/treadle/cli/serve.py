@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise td.ArgumentError(f"--max-requests must be at least 1, got {arguments.max_requests}.")
 
     with listen(arguments.host, arguments.port) as listener:  # First, since loading may take minutes.
-        # This serves while loading, and again once uvicorn has shut down, when it passes the signal on.
+        # This handler applies while loading, and when uvicorn raises the signal again after shutting down.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         with collector_paused():
             model = load_model(arguments)

@@ -1,13 +1,27 @@
-"""Internal: showing a generation on a terminal."""
+"""Internal: reading prompts from standard input, and showing a generation on a terminal."""
 
+import io
 import itertools
 import re
+import sys
 
 import treadle as td
 from treadle import models
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 """Every control character but tab and newline. With these, text could move the cursor or write to the clipboard."""
+
+
+def tolerate_bad_input() -> None:
+    """Makes standard input give a byte that it cannot decode as a surrogate, so that an error can say where it is."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
+
+
+def tolerate_any_output(line_buffering: bool | None = None) -> None:
+    """Makes standard output replace a character that its encoding lacks, since a model may write any."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace", line_buffering=line_buffering)
 
 
 def printable(text: str) -> str:

@@ -21,13 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_script(script: str) -> object:
-    """As Python would run it. Gives what to exit with."""
+    """Runs `script` as Python would, and returns its exit status."""
     try:
         runpy.run_path(script, run_name="__main__")
     except SystemExit as ending:
         return ending.code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT  # As a shell reports it.
     except Exception as error:
-        frames = error.__traceback__
+        frames = error.__traceback__  # The traceback starts at the script, without this command's own frames.
         while frames and frames.tb_frame.f_code.co_filename != script:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
@@ -39,15 +41,13 @@ def run(arguments: argparse.Namespace) -> None:
     from treadle.viz.page import own_page, record  # Other commands start faster without it.
 
     script, page = os.path.abspath(arguments.script), Path(arguments.output).absolute()
-    open(script, "rb").close()
+    open(script, "rb").close()  # A script that cannot be read is refused before a page is written.
     if page.exists() and page.samefile(script):
         raise ArgumentError(f"the page would overwrite the script {arguments.script}. Give another --output.")
-    sys.argv, sys.path[0] = [arguments.script, *arguments.arguments], os.path.dirname(os.path.realpath(script))
+    sys.argv = [arguments.script, *arguments.arguments]
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
     with defaults_changed(VIZ=1), record(page):
-        try:
-            status = _run_script(script)
-        except KeyboardInterrupt:
-            status = 128 + signal.SIGINT
+        status = _run_script(script)
     print(f"treadle: wrote {own_page(page)}", file=sys.stderr)
     if status:
         raise SystemExit(status)
