@@ -23,7 +23,7 @@ __all__ = ["print"]
 
 
 def _varies(argument: Any) -> bool:
-    """Whether it is, or may become, a value of the graph. A shape is, if it has a run-time size."""
+    """Whether `argument` is, or may become, a value of the graph. A shape counts if it has a run-time size."""
     if isinstance(argument, tuple):
         return any(isinstance(each, Size | Affine) for each in argument)
     return isinstance(argument, TensorBase | Size | Affine | np.ndarray | np.generic | int | float | complex)
@@ -35,13 +35,19 @@ def _as_tensor(argument: Any) -> TensorBase:
     return Tensor(np.asarray(argument) if isinstance(argument, int | float | complex) else argument, "CPU")
 
 
-def _try_out(message: Message, tensors: list[TensorBase]) -> None:
-    """So that a bad format raises on the line that gave it."""
-    shapes = (tuple(size if isinstance(size, int) else 1 for size in hints_in(each._shape)) for each in tensors)
-    arrays = [np.broadcast_to(np.zeros((), each.dtype.numpy), shape) for each, shape in zip(tensors, shapes)]
+def _zeros_like(tensor: TensorBase) -> np.ndarray:
+    """Takes no memory. A size that is not known yet counts as 1."""
+    shape = tuple(size if isinstance(size, int) else 1 for size in hints_in(tensor._shape))
+    return np.broadcast_to(np.zeros((), tensor.dtype.numpy), shape)
+
+
+def _check_format(message: Message, tensors: list[TensorBase]) -> None:
+    """Fills the format with zeros, so that a bad one raises on the line that gave it and not when the graph runs."""
+    arrays = [_zeros_like(each) for each in tensors]
     try:
         next(lines_of(message, arrays))
-        if sum(field is not None for _, field, _, _ in string.Formatter().parse(message.format)) < len(message.names):
+        fields = [field for _, field, _, _ in string.Formatter().parse(message.format) if field is not None]
+        if len(fields) < len(message.names):
             raise ValueError("it has too few fields")
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ArgumentError(f"debug.print cannot fill {message.format!r} with its arguments: {error!r}.") from None
@@ -58,10 +64,13 @@ def print(format: str, /, *tensors: Any, **named: Any) -> None:
         raise DTypeError(f'debug.print needs a format first, such as "x = {{}}", got {type(format).__name__}.')
     arguments = [*tensors, *named.values()]
     texts = tuple(None if _varies(each) else str(each) for each in arguments)
-    message = Message(format, (*[""] * len(tensors), *named), texts)
+    names = ("",) * len(tensors) + tuple(named)
+    message = Message(format, names, texts)
     shown = [_as_tensor(each) for each in arguments if _varies(each)]
-    _try_out(message, shown)
+    _check_format(message, shown)
     if active_trace.get() is None:
-        return show(message, [each.numpy() for each in shown])
-    values = ((each.to("CPU") if is_group(each._device) else each)._value for each in shown)
-    turn._write(turn._value.apply(Op.PRINT, *values, arg=message))
+        show(message, [each.numpy() for each in shown])
+        return
+    whole = [each.to("CPU") if is_group(each._device) else each for each in shown]
+    # Each print takes the turn from the print before, which keeps the lines in order.
+    turn._write(turn._value.apply(Op.PRINT, *(each._value for each in whole), arg=message))

@@ -26,10 +26,23 @@ size = 1
 """How many ranks there are."""
 
 
-def _own_devices(named: str | None, world: World) -> list[str]:
-    """Each rank's, opened. If one fails all raise, so they stay in step. No rank falls back to the CPU by itself."""
+def _share_machine(world: World) -> None:
+    """Divides the cores among the ranks that may run on them, and numbers the ranks of this machine."""
+    cores = allowed_cores()
+    neighbours = dict(world.neighbours((world.rank, cores)))
+    sharers = [other for other in neighbours.values() if not cores.isdisjoint(other)]
+    limit_threads(max(usable_cpus() // len(sharers), 1))
+    if world.size > 1:
+        world.local_rank = list(neighbours).index(world.rank)
+        default_device.cache_clear()  # The default GPU depends on the local rank.
+
+
+def _open_devices(named: str | None, world: World) -> list[str]:
+    """Opens this rank's device, and gives every rank's. If one fails, all raise: none falls back to the CPU alone."""
     has_gpus = any(world.gathered(not named and has_cuda()))
-    backend = backend_of(named or ("CUDA" if has_gpus else "CPU"))
+    if not named:
+        named = "CUDA" if has_gpus else "CPU"
+    backend = backend_of(named)
     own, problem = backend, None
     try:
         own = own_device(backend)
@@ -49,23 +62,21 @@ def init(device: str | None = None) -> tuple[str, ...]:
     It sets `rank`, this process's number, and `size`, the number of ranks.
     """
     global rank, size
-    named, world = parse_device(device) if device else settings().DEV, joined()
-    if not world.devices:
-        rank, size = world.rank, world.size
-        world.agree(0, settings().TIMEOUT)
-        cores = allowed_cores()
-        neighbours = dict(world.neighbours((rank, cores)))
-        limit_threads(max(usable_cpus() // sum(not cores.isdisjoint(other) for other in neighbours.values()), 1))
-        if size > 1:
-            world.local_rank = list(neighbours).index(rank)
-            default_device.cache_clear()
-        else:
-            named = named or Device.DEFAULT
-        devices = _own_devices(named, world)
-        random.set_state(*world.gathered(random.seed_and_draws.tolist())[0])
-        if size > 1 and backend_of(devices[rank]) == "CUDA":
-            world.nccl = nccl.started(world, cast("CudaDevice", backend_for(devices[rank])))
-        world.devices = tuple(f"{own}@{number}" for number, own in enumerate(devices))
+    named = parse_device(device) if device else settings().DEV
+    world = joined()
+    if world.devices:
+        return world.devices
+    rank, size = world.rank, world.size
+    world.agree(0, settings().TIMEOUT)
+    _share_machine(world)
+    if size == 1 and not named:
+        named = Device.DEFAULT
+    devices = _open_devices(named, world)
+    random_states = world.gathered(random.seed_and_draws.tolist())
+    random.set_state(*random_states[0])
+    if size > 1 and backend_of(devices[rank]) == "CUDA":
+        world.nccl = nccl.started(world, cast("CudaDevice", backend_for(devices[rank])))
+    world.devices = tuple(f"{own}@{number}" for number, own in enumerate(devices))
     return world.devices
 
 
@@ -87,7 +98,7 @@ def run_once(work: Callable[[], object], tag: int = 0) -> None:
             work()
         except OSError as error:
             failure = error
-        except Exception as error:  # It may not survive being pickled for the other ranks.
+        except Exception as error:  # An arbitrary error may not survive being pickled for the other ranks.
             failure = DistributedError(f"rank 0 failed with {error!r}.")
             failure.__cause__ = error
     world.agree(mark, seconds)

@@ -45,7 +45,7 @@ class Api:
             Route("/v1/chat/completions", self._chat_completion, methods=["POST"]),
             Route("/v1/completions", self._text_completion, methods=["POST"]),
         ]
-        # Starlette logs an exception that only the last entry catches.
+        # Starlette logs whatever reaches the handler for `Exception`, so the expected errors are listed on their own.
         return Starlette(routes=routes, exception_handlers=dict.fromkeys([ApiError, HTTPException, Exception], _error))
 
     async def _health(self, request: Request) -> Response:
@@ -69,12 +69,12 @@ class Api:
         self._check_key(request)
         return functools.partial(self._complete, read_text_options(await _read_json(request)), TextReply)
 
-    async def _complete(self, options: Options, shape: type[Reply], scope: Scope, receive: Receive, send: Send) -> None:
-        """Generates and sends a reply. It is not a plain response, which would not notice a client that hangs up."""
+    async def _complete(self, options: Options, kind: type[Reply], scope: Scope, receive: Receive, send: Send) -> None:
+        """Generates and sends a reply, as an ASGI application: a plain response would not notice a client hang up."""
         job = self._jobs.start(options)
         watching = asyncio.create_task(_end_on_hanging_up(job, receive))
         try:
-            reply = shape(self._model_name, await job.accepted(), job.pieces())
+            reply = kind(self._model_name, await job.accepted(), job.pieces())
             if options.stream:
                 events = _events(reply.chunks(options.include_usage))
                 headers = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
@@ -127,16 +127,16 @@ async def _end_on_hanging_up(job: Job, receive: Receive) -> None:
 
 
 def _hung_up() -> ApiError:
-    """Ends the request by the usual route. The server drops what is sent on a closed connection."""
+    """An error that only ends the request: nobody reads it, since the connection is closed."""
     return ApiError(HTTPStatus.BAD_REQUEST, "the client hung up.")
 
 
 async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
-    """Server-sent events. The status has gone by the time of an error, so that is sent in place of the last event."""
+    """Server-sent events. The status has been sent before any error comes, so an error replaces the last event."""
     try:
         async for chunk in chunks:
             yield f"data: {json.dumps(chunk)}\n\n"
-            await asyncio.sleep(0)  # Chunks that are waiting come with no pause, in which to notice a closed socket.
+            await asyncio.sleep(0)  # Lets the event loop notice a closed socket, even while chunks are queued.
     except ApiError as error:
         yield f"data: {json.dumps(error.body())}\n\n"
     else:
@@ -155,5 +155,5 @@ async def _error(request: Request, error: Exception) -> Response:
 
 
 def _json(body: Json, status: int = HTTPStatus.OK, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, since an error may quote half of a surrogate pair, which UTF-8 cannot encode."""
+    """A response in ASCII, since an error may quote half of a surrogate pair, which UTF-8 cannot encode."""
     return Response(json.dumps(body), status, headers, media_type="application/json")

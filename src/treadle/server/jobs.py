@@ -78,10 +78,12 @@ class Job:
 
 
 def _generate(model: models.LanguageModel, options: Options) -> models.Generation:
-    prompt, parameter, escape = options.prompt, "prompt", model.tokenizer.escape
-    if not isinstance(prompt, str):  # A text prompt is not escaped: its sender writes the turns, if there are any.
+    prompt = options.prompt
+    if isinstance(prompt, str):  # A text prompt is not escaped: its sender writes the turns, if there are any.
+        parameter = "prompt"
+    else:
         parameter = "messages"
-        prompt = [{field: escape(text) for field, text in message.items()} for message in prompt]
+        prompt = [{field: model.tokenizer.escape(text) for field, text in message.items()} for message in prompt]
     try:
         return model.generate(prompt, options.max_tokens, options.sampler, raw=True, stop=options.stop)
     except models.PromptTooLongError as error:

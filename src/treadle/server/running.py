@@ -17,7 +17,7 @@ FLUSH_SECONDS = 1
 
 def listen(host: str, port: int) -> socket.socket:
     """A socket that queues connections until a server takes them. Port 0 is any free port."""
-    if not host:  # It would mean every address, and is most often an unset shell variable.
+    if not host:  # An empty host would mean every address, and is most often an unset shell variable.
         raise ArgumentError("the host is empty. To listen on every address, give 0.0.0.0.")
     if not 0 <= port <= 65535:
         raise ArgumentError(f"the port must be from 0 to 65535, got {port}.")
