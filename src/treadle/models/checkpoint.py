@@ -9,19 +9,21 @@ from typing import Any, NoReturn
 from treadle import FileFormatError, Tensor, nn
 from treadle.models import hub
 from treadle.models.errors import ModelError
-from treadle.models.gguf_files import choices
+from treadle.models.gguf_files import gguf_files_hint
 
 CONFIG, GENERATION_CONFIG, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
-SMALL_FILES = [
-    TOKENIZER, SHARD_INDEX, GENERATION_CONFIG, "tokenizer_config.json", "special_tokens_map.json",
-    "added_tokens.json", "chat_template.jinja",
-]  # fmt: skip
+TOKENIZER_CONFIG, CHAT_TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
+SMALL_FILES = [TOKENIZER, SHARD_INDEX, GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE]
 
 
 class Checkpoint:
-    """A model's files. The weights are fetched last, so that a model is refused before the long download, and so that
-    a cached model with weights, and the files that its user `needs`, is known to be whole without asking the hub."""
+    """A model's files. `needs` names those that the caller requires besides the config and the weights.
+
+    The weights are fetched last. So an unsupported model is refused before the long download, and a cached model that
+    has its weights and `needs` is known to be whole without asking the hub.
+    """
 
     def __init__(self, source: str | os.PathLike[str], needs: Sequence[str] = ()) -> None:
         self.name = os.fspath(source)
@@ -56,7 +58,7 @@ class Checkpoint:
                 hub.download(self.name, name, self.folder)
 
     def _refuse_missing(self, name: str, present: Iterable[str]) -> NoReturn:
-        raise ModelError(f"{self.name} has no {name}.{choices(present)}")
+        raise ModelError(f"{self.name} has no {name}.{gguf_files_hint(present)}")
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()

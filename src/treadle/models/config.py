@@ -25,9 +25,9 @@ EVERY_DECODER = {"is_causal": True, "per_layer_config": {}}
 
 
 class Config:
-    """An entry that is absent or null takes the default. One that has no default is required.
+    """The entries of a config. Each method checks one, and takes its `default` if the entry is absent or null.
 
-    An architecture's `defaults` are only for absent entries, since a null may turn a feature off.
+    An architecture's `defaults` fill in only absent entries, since a null may turn a feature off.
     """
 
     def __init__(self, entries: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
@@ -63,7 +63,8 @@ class Config:
 
     def items(self, key: str, expected: str, is_valid: Callable[[Any], bool]) -> list[Any]:
         """A list, of which a file may give the only item by itself."""
-        return list(_listed(self._get(key, [], expected, lambda value: all(map(is_valid, _listed(value))))))
+        value = self._get(key, [], expected, lambda value: all(map(is_valid, _listed(value))))
+        return list(_listed(value))
 
     def token_ids(self, key: str) -> set[int]:
         return set(self.items(key, "token ids", lambda value: type(value) is int))

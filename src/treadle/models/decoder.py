@@ -21,7 +21,7 @@ class Cache(NamedTuple):
 
 
 Position = Index | Piece | Batch
-"""Where tokens lie in their sequences. A decoder that only hands it on can run many sequences at once."""
+"""Where tokens lie in their sequences. A decoder that never looks inside a position can run many sequences at once."""
 AnyCache = Cache | PagedCache
 
 
@@ -42,7 +42,7 @@ class Decoder(ABC):
     """The layers, the key heads, and the size of a head."""
     max_context: int
     context_limit: str = "the positions that it was trained for"
-    """What `max_context` comes from."""
+    """For errors: where the limit `max_context` comes from."""
     short_context: int | None = None
     """A longer sequence is computed differently from its first token on, so it shares no keys with a shorter one.
 
@@ -71,7 +71,8 @@ class Decoder(ABC):
                 f"the model takes rows of 1 to {self.max_context} tokens ({self.context_limit}), "
                 f"got shape {tokens.shape}."
             )
-        return self.lm_head(self.hidden(tokens, 0, [None] * self.cache_shape[0]))
+        layers, _, _ = self.cache_shape
+        return self.lm_head(self.hidden(tokens, 0, [None] * layers))
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -95,7 +96,7 @@ def keys_before(position: Index, window: int | None) -> Index:
         return min(position, window - 1)
     if position.high < window:
         return position
-    # A `Variable` cannot be compared, so the lesser of the two is found by division.
+    # A `Variable` cannot be compared, so the minimum is found by division: `is_past` is 1 if position >= window, or 0.
     is_past = 1 + (position - window) // (position.high + 1)
     # The remainder changes no value. It gives the compiler the bounds.
     return (position - is_past * (position + 1 - window)) % window

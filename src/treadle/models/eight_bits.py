@@ -1,5 +1,6 @@
-"""Weights of 8 bits, with a scale for each row. Decoding a token is bound by reading the weights, so this speeds it."""
+"""Weights of 8 bits, with a scale for each row. Decoding is limited by reading the weights, so smaller is faster."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from treadle import ArgumentError, Tensor, dtypes, nn, no_grad
@@ -7,11 +8,11 @@ from treadle.models.decoder import Decoder
 from treadle.models.experts import PROJECTIONS, MixtureOfExperts
 from treadle.models.gpt2 import Projection
 
-LARGEST = 127
+LARGEST_CODE = 127
 
 
 class Int8Rows(nn.QuantizedWeight):
-    """A matrix of int8 `codes`, each row of which has a float32 `scale`. It suits any width."""
+    """A matrix of int8 `codes`, each row of which has a float32 `scale`. Rows may have any length."""
 
     def __init__(self, codes: Tensor, scale: Tensor) -> None:
         self.codes, self.scale = codes, scale.requires_grad_(False)
@@ -25,9 +26,34 @@ class Int8Rows(nn.QuantizedWeight):
 
 
 def _rounded(weight: Tensor) -> Int8Rows:
-    scale = weight.float().abs().max(-1) / LARGEST
+    scale = weight.float().abs().max(-1) / LARGEST_CODE
     codes = (weight.float() / (scale == 0).where(1, scale)[..., None]).round().cast(dtypes.int8)
     return Int8Rows(codes.realize(scale), scale)
+
+
+def _layers_with_weights(decoder: Decoder) -> Iterator[Any]:
+    """The linear layers and the mixtures of experts of the decoder's own architecture.
+
+    A layer from elsewhere, such as an adapter, is left whole: it may do more than a product, or read a weight itself.
+    """
+    own_modules = {base.__module__ for base in type(decoder).__mro__ if issubclass(base, Decoder)}
+
+    def inside(holder: object) -> Iterator[Any]:
+        for member in vars(holder).values():
+            if type(member) in (nn.Linear, Projection, MixtureOfExperts):
+                yield member
+            elif type(member).__module__ in own_modules:
+                yield from inside(member)
+            elif isinstance(member, list):
+                for item in member:
+                    if hasattr(item, "__dict__"):
+                        yield from inside(item)
+
+    return inside(decoder)
+
+
+def _is_rounded(layer: object, name: str) -> bool:
+    return isinstance(vars(layer)[name], Int8Rows)  # Reading the attribute would give the weight as floats.
 
 
 @no_grad()
@@ -35,22 +61,13 @@ def to_int8(decoder: Decoder) -> None:
     """Rounds the weights of every linear layer of `decoder` to 8 bits, in place. Call it before generating."""
     if not isinstance(decoder, Decoder):
         raise ArgumentError(f"to_int8 needs a decoder, such as model.session.decoder, got {type(decoder).__name__}.")
-    # A layer from elsewhere, such as an adapter, is left whole: it may do more than a product, or read a weight itself.
-    own_modules = {base.__module__ for base in type(decoder).__mro__ if issubclass(base, Decoder)}
-    holders: list[object] = [decoder]
-    for holder in holders:
-        for member in vars(holder).values():
-            if type(member) in (nn.Linear, Projection):
-                if not isinstance(vars(member)["weight"], Int8Rows):
-                    member.weight = _rounded(member.weight if isinstance(member, nn.Linear) else member.weight.T)
-            elif type(member) is MixtureOfExperts:
-                for name in PROJECTIONS:
-                    if not isinstance(vars(member.experts)[name], Int8Rows):
-                        setattr(member.experts, name, _rounded(getattr(member.experts, name)))
-            elif type(member).__module__ in own_modules:
-                holders.append(member)
-            elif isinstance(member, list):
-                holders += [each for each in member if hasattr(each, "__dict__")]
+    for layer in _layers_with_weights(decoder):
+        if isinstance(layer, MixtureOfExperts):
+            for name in PROJECTIONS:
+                if not _is_rounded(layer.experts, name):
+                    setattr(layer.experts, name, _rounded(getattr(layer.experts, name)))
+        elif not _is_rounded(layer, "weight"):
+            layer.weight = _rounded(layer.weight.T if isinstance(layer, Projection) else layer.weight)
 
 
 class Int8Linear(nn.Linear):

@@ -7,12 +7,12 @@ from treadle.models.config import Activation
 from treadle.models.errors import ModelError
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-SHARED_FROM = 2
-"""From this many tokens for an expert on average, they are sorted so that they share the reading of its weights."""
+SORTED_FROM = 2
+"""With this many tokens for each expert on average, tokens are sorted by expert, so that its weights are read once."""
 
 
 class Router:
-    """Its weight is never quantised: it is small, and an error in it would choose other experts."""
+    """Chooses each token's experts. Its small weight is never quantised, since a rounding could change the choice."""
 
     def __init__(self, width: int, experts: int, chosen: int, is_normalised: bool) -> None:
         if chosen > experts:
@@ -46,12 +46,13 @@ class Experts:
     def __call__(self, tokens: Tensor, choices: Tensor) -> Tensor:
         """What each token (tokens, width) becomes in each of its `choices`: (tokens, chosen, width)."""
         count, chosen = choices.shape
-        if isinstance(pairs := count * chosen, int | Size) and pairs < SHARED_FROM * self.count:
-            numbers, rows = _inside(choices, self.count), tokens[:, None, None]
+        pairs = count * chosen
+        if isinstance(pairs, int | Size) and pairs < SORTED_FROM * self.count:
+            numbers, rows = _unchecked(choices, self.count), tokens[:, None, None]
             return self._network(rows, lambda x, weight: x @ weight[numbers].transpose(-2, -1)).squeeze(-2)
 
         order, places, sizes = _sorted_by_counting(choices.flatten(), self.count)
-        rows = tokens[_inside(order // chosen, count)]
+        rows = tokens[_unchecked(order // chosen, count)]
         rows = self._network(rows, lambda x, weight: x.ragged_dot(weight.transpose(1, 2), sizes))
         return rows[places].unflatten(0, (-1, chosen))
 
@@ -59,20 +60,20 @@ class Experts:
 def _sorted_by_counting(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """The order that sorts `choices`, the place that each then has, and how many there are of each expert.
 
-    A long `argsort` would be a loop, which has the caches copied as a check does.
+    A long `argsort` compiles to a loop, and a loop makes the compiler copy the caches of keys and values first.
     """
     is_own = choices.unsqueeze(1) == Tensor.arange(experts, device=choices.device)
     sizes, count = is_own.sum(0), choices.shape[0]
     starts = sizes.cumsum() - sizes
-    places = _inside(is_own.where(starts + is_own.cumsum(0) - 1, 0).sum(1), count)
+    places = _unchecked(is_own.where(starts + is_own.cumsum(0) - 1, 0).sum(1), count)
     numbers = Tensor.arange(count, device=choices.device)
     return numbers.zeros_like().index_add(0, places, numbers), places, sizes.cast(dtypes.uint32)
 
 
-def _inside(indices: Tensor, size: Index) -> Tensor:
-    """The same indices, in a form that needs no check.
+def _unchecked(indices: Tensor, size: Index) -> Tensor:
+    """The same indices, in a form that the compiler can prove to be below `size`, so that it checks no bounds.
 
-    A check that fails must leave the caches as they were, so one that follows a write to them has them copied.
+    A failed check must leave the caches of keys and values as they were, so a check would make the compiler copy them.
     """
     return indices.cast(dtypes.uint64) % size
 
@@ -91,7 +92,7 @@ def stack_experts(weights: dict[str, Tensor], prefix: str, count: int) -> None:
     """Gives the names and shapes of `Experts` to those of a checkpoint's `weights` that start with `prefix`.
 
     A file has either a weight for each expert, or one for all in which the gate and up projections are joined. Each
-    is computed at once, so that the ones that it replaces are freed before the next.
+    new weight is computed at once, so that the weights that it replaces are freed before the next is made.
     """
     joined = weights.get(f"{prefix}gate_up_proj")
     if joined is not None and joined.ndim == 3:

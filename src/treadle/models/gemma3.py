@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from treadle import Tensor
 from treadle.models.config import Config
-from treadle.models.decoder import AnyCache, Position, attend
+from treadle.models.decoder import AnyCache, Position
 from treadle.models.errors import ModelError
 from treadle.models.llama import Llama, LlamaAttention, LlamaFeedForward, head_sizes
 from treadle.models.rope_scaling import rope_settings
@@ -21,7 +21,7 @@ NOT_IMPLEMENTED = {
 
 
 class Gemma3Norm:
-    """An RMS norm whose scale is stored less one."""
+    """An RMS norm whose scale is `1 + weight`."""
 
     def __init__(self, config: Config, size: int | None = None) -> None:
         self.weight = Tensor.zeros(size or config.size("hidden_size"))
@@ -37,10 +37,12 @@ class Gemma3Attention(LlamaAttention):
         self.q_norm, self.k_norm = Gemma3Norm(config, self.head_size), Gemma3Norm(config, self.head_size)
         self.scale = config.number("query_pre_attn_scalar") ** -0.5
 
-    def __call__(self, x: Tensor, rotate: Rotation, position: Position, cache: AnyCache | None) -> Tensor:
-        query, keys, values = self.project(x)
-        query, keys = rotate(self.q_norm(query)), rotate(self.k_norm(keys))
-        return self.o_proj(attend(query, keys, values, self.scale, position, cache, self.window))
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        query, keys, values = super().project(x)
+        return self.q_norm(query), self.k_norm(keys), values
+
+    def _score_scale(self) -> float:
+        return float(self.scale)
 
 
 class Gemma3Block:
@@ -78,7 +80,8 @@ class Gemma3(Llama):
 
     def _blocks(self, config: Config) -> list[Gemma3Block]:
         period = config.size("sliding_window_pattern", 6)
-        return [Gemma3Block(config, slides) for slides in sliding_layers(config, lambda at: (at + 1) % period != 0)]
+        slides = sliding_layers(config, lambda layer: (layer + 1) % period != 0)
+        return [Gemma3Block(config, is_local) for is_local in slides]
 
     def _final_norm(self, config: Config) -> Gemma3Norm:
         return Gemma3Norm(config)
@@ -89,8 +92,9 @@ class Gemma3(Llama):
     def hidden(self, tokens: Tensor, position: Position, caches: Sequence[AnyCache | None]) -> Tensor:
         x = self.embed_tokens(tokens).float()
         x = x * math.sqrt(int(x.shape[-1]))
-        rotate = self.rotary.rotation(position, tokens.shape[-1], self._limit(caches))
-        rotate_local = self.local_rotary.rotation(position, tokens.shape[-1], self._limit(caches))
+        length, limit = tokens.shape[-1], self._rotated_positions(caches)
+        rotate = self.rotary.rotation(position, length, limit)
+        rotate_local = self.local_rotary.rotation(position, length, limit)
         for block, cache in zip(self.layers, caches):
             x = block(x, rotate_local if block.is_local else rotate, position, cache)
         return self.norm(x)

@@ -56,15 +56,9 @@ class LanguageModel:
         if isinstance(prompts, str):
             raise ArgumentError("generate_many takes a list of prompts, got one string.")
         prompts, stop = list(prompts), StopStrings(stop).strings
-        if isinstance(sampler, Sequence):
-            samplers: list[Sampler | None] = list(sampler)
-        else:
-            samplers = [sampler.fork() if isinstance(sampler, Sampler) else sampler for _ in prompts]
-        if len(samplers) != len(prompts):
-            raise ArgumentError(f"got {len(samplers)} samplers for {len(prompts)} prompts.")
         replies = [
             Reply(self, *self._encode(prompt, raw), max_tokens, each or Sampler(), StopStrings(stop))
-            for prompt, each in zip(prompts, samplers)
+            for prompt, each in zip(prompts, _sampler_for_each(sampler, len(prompts)))
         ]
         self.session.scheduler.serve(replies)
         for number, reply in enumerate(replies):
@@ -78,12 +72,23 @@ class LanguageModel:
         if not prompt:
             raise ArgumentError("the prompt is empty.")
         if isinstance(prompt, str) and (raw or self.tokenizer.chat_template is None):
-            tokens = continued = self.tokenizer.encode(prompt, context=self.session.context)
+            tokens = self.tokenizer.encode(prompt, context=self.session.context)
+            continued = tokens
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             tokens, continued = self.tokenizer.encode_chat(messages, self.session.context), []
         self.session.check_length(len(tokens))
         return tokens, continued
+
+
+def _sampler_for_each(sampler: Sampler | Sequence[Sampler] | None, prompts: int) -> Sequence[Sampler | None]:
+    if isinstance(sampler, Sequence):
+        if len(sampler) != prompts:
+            raise ArgumentError(f"got {len(sampler)} samplers for {prompts} prompts.")
+        return sampler
+    if isinstance(sampler, Sampler):
+        return [sampler.fork() for _ in range(prompts)]
+    return [sampler] * prompts
 
 
 class Generation:
@@ -105,7 +110,7 @@ class Generation:
         self.tokens = self._reply.new_tokens
         """The new tokens, with the stop token if one came."""
         self.seconds = self._reply.seconds
-        """How long each took. The first includes the prompt."""
+        """How long each new token took. The first time includes reading the prompt."""
 
     @property
     def ending(self) -> Ending | None:

@@ -25,7 +25,7 @@ NOT_IMPLEMENTED: dict[str, object] = {
 
 
 class GenerationConfig:
-    """For one prompt. How to sample and how many tokens to make are the caller's choice, so those are not read."""
+    """A generation config, for one prompt. The caller chooses how to sample and how many tokens to make."""
 
     def __init__(
         self, entries: Mapping[str, Any], stop_tokens: Collection[int], prompt_length: int, max_tokens: int
@@ -33,7 +33,7 @@ class GenerationConfig:
         config = Config(entries)
         config.require(NOT_IMPLEMENTED)
         if not config.flag("do_sample", False):
-            config.require({"penalty_alpha": 0})  # It asks for contrastive search in place of the greedy choice.
+            config.require({"penalty_alpha": 0})  # Any other value asks for contrastive search.
         self.stop_strings = config.texts("stop_strings")
         self._penalty = config.number("repetition_penalty", 1)
         self._ngram_size = config.count("no_repeat_ngram_size", 0)
@@ -42,7 +42,7 @@ class GenerationConfig:
 
         self._biases = config.items("sequence_bias", "pairs of token ids and a bias", _is_bias)
         for word in config.items("bad_words_ids", "lists of token ids", _is_sequence):
-            if len(word) > 1 or word[0] not in stop_tokens:
+            if len(word) > 1 or word[0] not in stop_tokens:  # A stop token cannot be banned.
                 self._biases.append([word, -np.inf])
 
         self._stop_tokens, self._prompt_length = stop_tokens, prompt_length

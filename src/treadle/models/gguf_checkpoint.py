@@ -40,7 +40,7 @@ OWN_PARTS = {
     },
 }
 EXPERTS = {f"ffn_{name}_exps": f"mlp.experts.{name}_proj" for name in ("gate", "up", "down")}
-"""These hold the weights of all the experts, and their names have no suffix."""
+"""Each of these tensors holds the weights of all the experts. Its name in the decoder has no `.weight`."""
 
 
 class GGUFCheckpoint:
@@ -61,7 +61,9 @@ class GGUFCheckpoint:
         if len(self._shapes.get(EMBEDDING, ())) != 2:
             raise ModelError(f"{self.name} is not a whole model: it lacks the matrix {EMBEDDING}.")
         self._names = {name: self._translated(name) for name in self._shapes if name not in ROPE_FACTORS}
-        self.config: dict[str, Any] = config_entries(self._architecture, self.metadata, self._shapes, self._factors())
+        self.config: dict[str, Any] = config_entries(
+            self._architecture, self.metadata, self._shapes, self._rope_factors()
+        )
 
     def _require_all_parts(self) -> None:
         if (count := self.metadata.get("split.count") or 1) != len(self._parts):
@@ -84,8 +86,11 @@ class GGUFCheckpoint:
                 return f"layers.{layer}.{EXPERTS[part]}"
         raise ModelError(f"{self.name} has the tensor {name!r:.100}, which is not supported in {self._architecture}.")
 
-    def _factors(self) -> dict[str, NDArray[np.float32]]:
-        return {name: part.tensor(name).numpy() for part in self._parts for name in ROPE_FACTORS if name in part.shapes}
+    def _rope_factors(self) -> dict[str, NDArray[np.float32]]:
+        factors: dict[str, NDArray[np.float32]] = {}
+        for part in self._parts:
+            factors |= {name: part.tensor(name).numpy() for name in ROPE_FACTORS if name in part.shapes}
+        return factors
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -100,18 +105,22 @@ class GGUFCheckpoint:
         for part in self._parts:
             stored |= part.tensors(self._row_orders(part))
         if self._architecture == "gemma3":
-            # The file has the norms' whole scales, where transformers has what they differ from 1 by.
+            # The file stores a norm's scale, where transformers stores the scale minus 1.
             stored |= {name: Tensor(stored[name].numpy() - 1) for name in stored if name.endswith("norm.weight")}
         return {translated: stored[name] for name, translated in self._names.items()}
 
     def _row_orders(self, part: nn.state.GGUFFile) -> dict[str, NDArray[np.integer]]:
-        """A llama's queries and keys have the two features that rotate together side by side, not half a head apart."""
+        """For the weights of queries and keys, the order of rows that gives transformers' layout.
+
+        A llama's file has the two features that rotate together side by side. The decoder has them half a head apart.
+        """
         if self._architecture != "llama":
             return {}
         size = self.config["head_dim"]
-        return {
-            name: np.arange(shape[0]).reshape(-1, size // 2, 2).swapaxes(1, 2).flatten()
-            for name, shape in part.shapes.items()
+        orders: dict[str, NDArray[np.integer]] = {}
+        for name, shape in part.shapes.items():
+            is_rotated = ".attn_q." in name or ".attn_k." in name
             # A tensor that is not made of whole heads is refused later, for its shape.
-            if (".attn_q." in name or ".attn_k." in name) and shape and shape[0] % size == 0
-        }
+            if is_rotated and shape and shape[0] % size == 0:
+                orders[name] = np.arange(shape[0]).reshape(-1, size // 2, 2).swapaxes(1, 2).flatten()
+        return orders

@@ -15,7 +15,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 Factors = Mapping[str, NDArray[np.float32]]
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
-ROPE_FACTORS = EVERY_LENGTH, SHORT, LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+EVERY_LENGTH, SHORT, LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+ROPE_FACTORS = (EVERY_LENGTH, SHORT, LONG)
 """Tensors that divide the rotary frequencies. Llama 3's scaling is stored as the first, and longrope as the others."""
 LAYERS_OF_GEMMA3_27B = 62
 
@@ -57,7 +58,7 @@ def _gemma3(keys: Config, shapes: Shapes) -> Entries:
         "sliding_window": window or None,
         "layer_types": [SLIDING if window and is_sliding else FULL for is_sliding in slides],
         "rope_local_base_freq": keys.number("rope.freq_base_swa", 10_000),
-        "query_pre_attn_scalar": _share_of_width(keys) if is_largest else _head_size(keys),
+        "query_pre_attn_scalar": _width_per_head(keys) if is_largest else _head_size(keys),
     }
 
 
@@ -73,7 +74,7 @@ OWN_ENTRIES: dict[str, Callable[[Config, Shapes], Entries]] = {
 
 
 def config_entries(architecture: str, metadata: Mapping[str, Any], shapes: Shapes, factors: Factors) -> Entries:
-    """`factors` are those of `ROPE_FACTORS` that the file has."""
+    """The entries of the `config.json`. `factors` are those of `ROPE_FACTORS` that the file has."""
     prefix = f"{architecture}."
     keys = Config({key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)})
     heads, head_size = keys.size("attention.head_count"), _head_size(keys)
@@ -98,12 +99,12 @@ def config_entries(architecture: str, metadata: Mapping[str, Any], shapes: Shape
     }
 
 
-def _share_of_width(keys: Config) -> int:
+def _width_per_head(keys: Config) -> int:
     return keys.size("embedding_length") // keys.size("attention.head_count")
 
 
 def _head_size(keys: Config) -> int:
-    return keys.size("attention.key_length", _share_of_width(keys))
+    return keys.size("attention.key_length", _width_per_head(keys))
 
 
 def _rope_scaling(keys: Config, factors: Factors, pairs: int) -> Entries:

@@ -14,7 +14,7 @@ PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", r
 
 
 def is_gguf(source: str | os.PathLike[str]) -> bool:
-    """By its name, or else by its content, since some stores name a file for its hash."""
+    """Whether `source` is a GGUF file. Some stores name a file for its hash, so the content is tried after the name."""
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         return False
@@ -41,13 +41,14 @@ def find_parts(source: str | os.PathLike[str], file: str | None) -> list[Path]:
     return _on_hub(name, file)
 
 
-def choices(files: Iterable[str]) -> str:
+def gguf_files_hint(files: Iterable[str]) -> str:
     """For an error: a sentence that lists the GGUF models among `files`, or nothing."""
     firsts = sorted({_part_names(file)[0] for file in files if file.lower().endswith(SUFFIX)})
     return f" Its GGUF files, for --file or file=, are {', '.join(firsts)}." if firsts else ""
 
 
 def _part_names(file: str) -> list[str]:
+    """The names of all the parts of the model that `file` belongs to. A model that is not split has one."""
     part = PART.fullmatch(file)
     if not part or not 1 <= int(part["number"]) <= int(part["count"]):
         return [file]
@@ -56,7 +57,7 @@ def _part_names(file: str) -> list[str]:
 
 def _in_folder(folder: Path, file: str) -> list[Path]:
     if not os.path.isfile(folder / file):
-        raise ModelError(f"{folder} has no {file}.{choices(os.listdir(folder))}")
+        raise ModelError(f"{folder} has no {file}.{gguf_files_hint(os.listdir(folder))}")
     paths = [folder / part for part in _part_names(file)]
     for path in paths:
         if not os.path.isfile(path):
@@ -70,7 +71,7 @@ def _on_hub(name: str, file: str) -> list[Path]:
         listed = hub.list_files(name)
         for part in parts:
             if part not in listed:
-                raise ModelError(f"{name} has no {part}.{choices(listed)}")
+                raise ModelError(f"{name} has no {part}.{gguf_files_hint(listed)}")
         folder = hub.download(name, parts[0])
         for part in parts[1:]:
             hub.download(name, part, folder)

@@ -9,10 +9,11 @@ from treadle import FileFormatError
 from treadle.models.config import Config
 from treadle.models.errors import ModelError, models_extra
 from treadle.models.gguf_pretokenizers import PRETOKENIZERS, Pretokenizer
-from treadle.models.tokenizer_files import SPACE
+from treadle.models.tokenizer_files import SPACE, sentencepiece_decoder
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+    from tokenizers.processors import PostProcessor
 
 PREFIX = "tokenizer.ggml."
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -69,7 +70,8 @@ class Vocabulary:
 
     def _list(self, key: str, kind: Any) -> list[Any]:
         values = self._settings.entries.get(key)
-        if not isinstance(values, list) or not all(isinstance(value, kind) for value in values[:1]):
+        # All the items of a GGUF array have one type.
+        if not isinstance(values, list) or (values and not isinstance(values[0], kind)):
             raise FileFormatError(f"{self._name} lacks the list {PREFIX}{key}, or its items have the wrong type.")
         return values
 
@@ -87,19 +89,20 @@ class Vocabulary:
             return None
         return Token(id, self._texts[id], self._types[id])
 
-    def _added_at(self, role: str) -> list[Token]:
-        """What is put around every text: before it for `bos`, and after it for `eos`."""
+    def _automatic(self, role: str) -> Token | None:
+        """The `bos` or the `eos` token, if the file says to add it to every text."""
         token = self._token(role)
-        return [token] if token and self._settings.flag(f"add_{role}_token", False) else []
+        return token if token and self._settings.flag(f"add_{role}_token", False) else None
 
     @property
     def opening(self) -> list[int]:
         """The tokens that every prompt starts with."""
-        return [token.id for token in self._added_at("bos")]
+        bos = self._automatic("bos")
+        return [bos.id] if bos else []
 
     @property
     def special_tokens(self) -> dict[str, str]:
-        """By their roles, such as `eos_token`."""
+        """The texts of the special tokens by their roles, such as `eos_token`."""
         return {name: token.text for name, role in ROLES.items() if (token := self._token(role))}
 
     @property
@@ -109,7 +112,7 @@ class Vocabulary:
 
     def tokenizer(self) -> Tokenizer:
         with models_extra():
-            from tokenizers import AddedToken, processors
+            from tokenizers import AddedToken
         # Unused tokens only pad the vocabulary. Left out, they decode to nothing.
         ids = {text: id for id, text in enumerate(self._texts) if self._types[id] != UNUSED}
         try:
@@ -118,22 +121,32 @@ class Vocabulary:
             raise
         except Exception as error:  # The library raises nothing narrower.
             raise FileFormatError(f"{self._name} has a malformed vocabulary ({error}).") from None
-        tokenizer.add_tokens([
-            AddedToken(token.text, normalized=False, special=token.type != USER_DEFINED, rstrip=self._strips(token))
-            for token in self._added
-        ])  # fmt: skip
-        # The template's own syntax would misread some tokens' texts, so it calls them by their roles.
-        around = {role: token for role in ("bos", "eos") for token in self._added_at(role)}
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=[piece for piece in ("bos", "$A", "eos") if piece == "$A" or piece in around],
-            special_tokens=[{"id": role, "ids": [token.id], "tokens": [token.text]} for role, token in around.items()],
-        )
+        added = [
+            AddedToken(text, normalized=False, special=type != USER_DEFINED, rstrip=self._absorbs_spaces(text))
+            for _, text, type in self._added
+        ]
+        tokenizer.add_tokens(added)
+        tokenizer.post_processor = self._surrounding()
         return tokenizer
 
-    def _strips(self, token: Token) -> bool:
+    def _surrounding(self) -> PostProcessor:
+        """Puts the BOS token before every text and the EOS token after it, if the file asks for them."""
+        from tokenizers import processors
+
+        # The template's own syntax would misread some tokens' texts, so the template calls them by their roles.
+        template, special = ["$A"], []
+        if bos := self._automatic("bos"):
+            template.insert(0, "bos")
+            special.append({"id": "bos", "ids": [bos.id], "tokens": [bos.text]})
+        if eos := self._automatic("eos"):
+            template.append("eos")
+            special.append({"id": "eos", "ids": [eos.id], "tokens": [eos.text]})
+        return processors.TemplateProcessing(single=template, special_tokens=special)
+
+    def _absorbs_spaces(self, text: str) -> bool:
         """Phi-3's tokens absorb the white space after them. No key says so, and llama.cpp too goes by the name."""
         is_phi3 = "phi-3" in self._model_name or "phi3" in self._model_name
-        return is_phi3 and token.text not in ("<unk>", "<s>", "<|endoftext|>")
+        return is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>")
 
     def _byte_level(self, ids: dict[str, int]) -> Tokenizer:
         from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -149,31 +162,29 @@ class Vocabulary:
         return tokenizer
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
-        from tokenizers import Tokenizer, decoders, models, normalizers
+        from tokenizers import Tokenizer, models, normalizers
 
         scores = self._for_each_token("scores", int | float, 0.0)
         pieces = {text: scores[id] for text, id in ids.items() if self._types[id] == NORMAL}
         unknown = self._token("unknown")
         model = models.BPE(ids, _merges(pieces), unk_token=unknown.text if unknown else None, byte_fallback=True)
-        encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
-        decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._settings.flag("add_space_prefix", True):
-            encoding.append(normalizers.Prepend(SPACE))
-            decoding.append(decoders.Strip(" ", left=1))
+        has_prefix_space = self._settings.flag("add_space_prefix", True)
+        steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
+        if has_prefix_space:
+            steps.append(normalizers.Prepend(SPACE))
         tokenizer = Tokenizer(model)
-        tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+        tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(steps), sentencepiece_decoder(has_prefix_space)
         return tokenizer
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the best piece, so each way to cut a piece in two is a merge.
 
-    Of equal scores, which runs of spaces have, it takes the leftmost. That pair has grown longest, so it ranks first.
+    Runs of spaces have equal scores, and SentencePiece then joins the leftmost pair. That pair's left half is the
+    longest, so among equal scores a longer left half ranks first.
     """
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in scores
-        for cut in range(1, len(piece))
-        if piece[:cut] in scores and piece[cut:] in scores
-    ]
+    merges: list[tuple[str, str]] = []
+    for piece in scores:
+        cuts = (cut for cut in range(1, len(piece)) if piece[:cut] in scores and piece[cut:] in scores)
+        merges += [(piece[:cut], piece[cut:]) for cut in cuts]
     return sorted(merges, key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))

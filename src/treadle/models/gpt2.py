@@ -74,7 +74,8 @@ class GPT2(Decoder):
     embedding_name = "wte.weight"
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
-        config = Config({**entries, **{name: entries[alias] for alias, name in ALIASES.items() if entries.get(alias)}})
+        aliased = {name: entries[alias] for alias, name in ALIASES.items() if entries.get(alias)}
+        config = Config({**entries, **aliased})
         config.require(EVERY_DECODER)
         vocabulary, width, heads = config.size("vocab_size"), config.size("n_embd"), config.size("n_head")
         self.max_context = config.size("n_positions", 1024)

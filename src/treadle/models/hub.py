@@ -14,13 +14,16 @@ HUB_PATIENCE = 30
 
 
 def require_hub_name(source: str | os.PathLike[str]) -> None:
-    """For a `source` that is not a folder."""
+    """Raises unless `source`, which is known not to be a folder, could name a repository."""
     if not (isinstance(source, str) and HUB_NAME.fullmatch(source)):
         raise ModelError(f"{os.fspath(source)!r} is neither a folder nor a hub name such as 'openai-community/gpt2'.")
 
 
 def cached_folder(name: str) -> Path | None:
-    """Reads the cache's documented layout, because the hub's own lookup imports its whole HTTP client."""
+    """The folder of the repository's latest cached commit, if there is one.
+
+    This reads the cache's documented layout, because the hub's own lookup imports its whole HTTP client.
+    """
     with models_extra():
         from huggingface_hub.constants import HF_HUB_CACHE
     repository = Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
@@ -30,7 +33,7 @@ def cached_folder(name: str) -> Path | None:
 
 
 def list_files(name: str) -> set[str]:
-    """Ask for this first: it fails at once with no network, where a download would retry for half a minute."""
+    """Call this before `download`: with no network it fails at once, where a download retries for half a minute."""
     from huggingface_hub import model_info
 
     with _hub_errors(name):

@@ -1,5 +1,6 @@
 """The Llama family: Llama, SmolLM, Mistral and Qwen2. Later architectures replace some of its parts."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -30,12 +31,33 @@ def rms_norm(config: Config, size: int | None = None) -> nn.RMSNorm:
     return nn.RMSNorm(size or config.size("hidden_size"), config.number("rms_norm_eps", 1e-6))
 
 
-class LlamaAttention:
+class RotaryAttention(ABC):
+    """Attention with a rotary embedding. Each architecture has its own projections to queries, keys and values."""
+
+    o_proj: nn.Linear
     window: int | None = None  # Older pickles have none.
 
-    def __init__(self, config: Config, window: int | None = None) -> None:
-        width, self.window = config.size("hidden_size"), window
+    def __init__(self, config: Config, window: int | None) -> None:
+        self.window = window
         self.heads, self.key_heads, self.head_size = head_sizes(config)
+
+    @abstractmethod
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The query, keys and values, each (..., heads, length, size)."""
+
+    def _score_scale(self) -> float:
+        return float(self.head_size**-0.5)
+
+    def __call__(self, x: Tensor, rotate: Rotation, position: Position, cache: AnyCache | None) -> Tensor:
+        query, keys, values = self.project(x)
+        query, keys = rotate(query), rotate(keys)
+        return self.o_proj(attend(query, keys, values, self._score_scale(), position, cache, self.window))
+
+
+class LlamaAttention(RotaryAttention):
+    def __init__(self, config: Config, window: int | None = None) -> None:
+        super().__init__(config, window)
+        width = config.size("hidden_size")
         has_bias, is_qwen = _has_bias(config, "attention_bias"), _family(config) == "qwen2"
         self.q_proj = nn.Linear(width, self.heads * self.head_size, has_bias or is_qwen)
         self.k_proj = nn.Linear(width, self.key_heads * self.head_size, has_bias or is_qwen)
@@ -43,14 +65,8 @@ class LlamaAttention:
         self.o_proj = nn.Linear(self.heads * self.head_size, width, has_bias)
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The query, keys and values, each (..., heads, length, size)."""
         query = split_heads(self.q_proj(x), self.heads)
         return query, split_heads(self.k_proj(x), self.key_heads), split_heads(self.v_proj(x), self.key_heads)
-
-    def __call__(self, x: Tensor, rotate: Rotation, position: Position, cache: AnyCache | None) -> Tensor:
-        query, keys, values = self.project(x)
-        query, keys = rotate(query), rotate(keys)
-        return self.o_proj(attend(query, keys, values, self.head_size**-0.5, position, cache, self.window))
 
 
 class LlamaFeedForward:
@@ -84,7 +100,8 @@ class Llama(Decoder):
     """What transformers takes for entries that are not in the file."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
-        config = Config(entries, {**self.defaults, **FAMILY_DEFAULTS.get(str(entries.get("model_type")), {})})
+        family_defaults = FAMILY_DEFAULTS.get(_family(Config(entries)), {})
+        config = Config(entries, {**self.defaults, **family_defaults})
         config.require(EVERY_DECODER)
         vocabulary, width = config.size("vocab_size"), config.size("hidden_size")
         self.embed_tokens = nn.Embedding(vocabulary, width)
@@ -114,7 +131,7 @@ class Llama(Decoder):
         settings.require({"partial_rotary_factor": 1})
         return Rotary(settings, head_size)
 
-    def _limit(self, caches: Sequence[AnyCache | None]) -> int:
+    def _rotated_positions(self, caches: Sequence[AnyCache | None]) -> int:
         """How many positions need an angle."""
         return self.max_context if caches[0] is None else min(self.max_context, caches[0].context)
 
@@ -123,7 +140,7 @@ class Llama(Decoder):
 
     def hidden(self, tokens: Tensor, position: Position, caches: Sequence[AnyCache | None]) -> Tensor:
         x = self.embed_tokens(tokens).float()
-        rotate = self.rotary.rotation(position, tokens.shape[-1], self._limit(caches))
+        rotate = self.rotary.rotation(position, tokens.shape[-1], self._rotated_positions(caches))
         for block, cache in zip(self.layers, caches):
             x = block(x, rotate, position, cache)
         return self.norm(x)
@@ -141,7 +158,7 @@ def _has_bias(config: Config, key: str) -> bool:
 def _windows(config: Config) -> Windows:
     if _family(config) == "qwen2":
         return qwen_windows(config)
-    slides = sliding_layers(config, lambda _: True)
+    slides = sliding_layers(config, lambda _: True)  # For a Llama too, so that malformed layer types are refused.
     return windows_of(config, slides) if _family(config) == "mistral" else no_windows(config)
 
 

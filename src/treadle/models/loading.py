@@ -55,16 +55,13 @@ def load(
     context, tokenizer = choose_context(decoder, context), Tokenizer(checkpoint)
     cache_bytes = choose_cache_bytes(decoder, context, cache_bytes, cache_dtype)
     if isinstance(checkpoint, GGUFCheckpoint):
+        generation_config, stop_tokens = {}, checkpoint.vocabulary.stop_tokens
         _load_weights(decoder, checkpoint.weights())
-        return LanguageModel(
-            Session(decoder, context, cache_bytes, cache_dtype), tokenizer, checkpoint.vocabulary.stop_tokens
-        )
-    stop_tokens = set() if tokenizer.end_token is None else {tokenizer.end_token}
-    # Older folders keep the generation config's entries in the model's config.
-    generation_config = checkpoint.json(GENERATION_CONFIG if checkpoint.has(GENERATION_CONFIG) else CONFIG)
-    for entries in (checkpoint.config, generation_config):
-        stop_tokens |= Config(entries).token_ids("eos_token_id")
-    _load_weights(decoder, checkpoint.weights(non_blocking))
+    else:
+        # Older folders keep the generation config's entries in the model's config.
+        generation_config = checkpoint.json(GENERATION_CONFIG if checkpoint.has(GENERATION_CONFIG) else CONFIG)
+        stop_tokens = _stop_tokens(tokenizer, checkpoint.config, generation_config)
+        _load_weights(decoder, checkpoint.weights(non_blocking))
     return LanguageModel(Session(decoder, context, cache_bytes, cache_dtype), tokenizer, stop_tokens, generation_config)
 
 
@@ -82,6 +79,13 @@ def _checkpoint(
     if file is not None or is_gguf(source):
         return GGUFCheckpoint(source, file)
     return Checkpoint(source, needs)
+
+
+def _stop_tokens(tokenizer: Tokenizer, *configs: Mapping[str, Any]) -> set[int]:
+    tokens = set() if tokenizer.end_token is None else {tokenizer.end_token}
+    for entries in configs:
+        tokens |= Config(entries).token_ids("eos_token_id")
+    return tokens
 
 
 def _unloaded_decoder(checkpoint: Checkpoint | GGUFCheckpoint) -> Decoder:
@@ -110,15 +114,16 @@ def _load_weights(decoder: Decoder, stored: dict[str, Tensor]) -> None:
     stored.clear()  # So that a weight is freed as soon as it has been rearranged.
     decoder.arrange_weights(weights)
     if HEAD_NAME in weights and decoder.embedding_name in weights:
-        # A file that holds both decides over a config that calls them tied.
+        # The file has a head of its own, so the two are untied whatever the config says.
         decoder.lm_head.weight = decoder.lm_head.weight.clone()
     nn.state.load_state_dict(decoder, weights)
-    _keep_blocks(decoder, weights)
+    _keep_quantized(decoder, weights)
 
 
-def _keep_blocks(decoder: Decoder, weights: Mapping[str, Tensor]) -> None:
-    """A state dict gives a layer only the lazy floats of a quantised weight. With its blocks, they are never stored."""
-    if isinstance(embedding := weights.get(decoder.embedding_name), nn.Dequantized) and HEAD_NAME not in weights:
+def _keep_quantized(decoder: Decoder, weights: Mapping[str, Tensor]) -> None:
+    """Gives each layer its quantised weight itself. `load_state_dict` gives only the floats, which would be stored."""
+    embedding = weights.get(decoder.embedding_name)
+    if isinstance(embedding, nn.Dequantized) and HEAD_NAME not in weights:
         decoder.lm_head.weight = embedding
     for name, weight in weights.items():
         if isinstance(weight, nn.Dequantized):

@@ -33,7 +33,7 @@ class Slots(NamedTuple):
 
 
 def slots_of(pages: Tensor, positions: Tensor, head_size: int) -> Slots:
-    """For tokens at `positions` of their sequences, which fall in `pages`."""
+    """The slots of tokens at `positions` of their sequences, which fall in `pages`."""
     pages, places = pages.unsqueeze(1), positions.unsqueeze(1) % PAGE
     (key_panels, _, _), (value_panels, _, _) = page_shapes(head_size)
     key_rows = (pages * key_panels + places // PANEL) * head_size + Tensor.arange(head_size, device=pages.device)
@@ -73,7 +73,7 @@ class Piece:
     start: Index
     slots: Slots
     pages: Tensor
-    """Those of the whole sequence, in order."""
+    """The pages of the whole sequence, in order."""
 
     def read(self, cache: PagedCache, start: Index, count: Index) -> tuple[Tensor, Tensor]:
         """The keys and values of `count` positions from `start`, copied side by side, since many queries read each."""
@@ -92,7 +92,7 @@ class _Reads(NamedTuple):
     is_seen: Tensor
     """(pages, 1, PAGE): whether the page's row attends to the token."""
     is_own: Tensor
-    """(rows, pages, 1, 1)."""
+    """(rows, pages, 1, 1): whether the page belongs to the row."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,7 +38,7 @@ class Page:
 
 @dataclass(eq=False)
 class Prefix:
-    """A sequence, whose first `cached` tokens are in `pages`. Its last token never counts, as logits are not kept."""
+    """A sequence, whose first `cached` tokens are in `pages`. The last token is always run again, for its logits."""
 
     tokens: list[int]
     cached: int
@@ -60,7 +60,7 @@ class PageTable:
         self._capacity, self._short_context = capacity, short_context
         self._root, self._long_root = Page(-1), Page(-1)
         self._pages: list[Page] = []
-        """Those that have been written, by number."""
+        """The pages that have been written, by number."""
         self._admitted: list[Prefix] = []
         self._clock = 0
 
@@ -104,22 +104,25 @@ class PageTable:
                 copy(last.number, prefix.pages[-1].number, used)
         while len(prefix.pages) < pages_for(prefix.cached + count):
             written = len(self._pages)
-            prefix.pages.append(page := self._allocate())
+            page = self._allocate()
+            prefix.pages.append(page)
             if page.number < written:
-                # A weight of 0 would not hide a NaN that was left here.
+                # A used page is zeroed, since an attention weight of 0 would not hide a NaN that was left in it.
                 copy(page.number, page.number, 0)
 
     def _allocate(self) -> Page:
         """A page that holds nothing, or else an untouched one, or else the least recently used leaf."""
         held = {page for prefix in self._admitted for page in prefix.pages}
         leaves = [page for page in self._pages if not page.children and page not in held]
-        page = next((page for page in leaves if not page.is_in_tree), None)
-        if page is None and len(self._pages) < self._capacity:
-            self._pages.append(page := Page(len(self._pages)))
-        elif page is None:
-            page = min(leaves, key=lambda page: page.last_used)
-            page.leave_tree()
-        return page
+        for page in leaves:
+            if not page.is_in_tree:
+                return page
+        if len(self._pages) < self._capacity:
+            self._pages.append(Page(len(self._pages)))
+            return self._pages[-1]
+        oldest = min(leaves, key=lambda page: page.last_used)
+        oldest.leave_tree()
+        return oldest
 
     def commit(self, prefix: Prefix, count: int) -> None:
         """Enters the pages that were opened, now that `count` more tokens have been written to them."""
@@ -127,7 +130,8 @@ class PageTable:
         parent = prefix.pages[first - 1] if first else self._root_of(prefix.tokens)
         for start, page in zip(range(first * PAGE, end, PAGE), prefix.pages[first:]):
             page.parent, page.tokens = parent, tuple(prefix.tokens[start : min(start + PAGE, end)])
-            parent = parent.children.setdefault(page.tokens, page)  # If it has a twin, the page is free again.
+            # If the tree has a page with these tokens already, that one serves, and this one is free again.
+            parent = parent.children.setdefault(page.tokens, page)
             parent.last_used = self._clock
 
 

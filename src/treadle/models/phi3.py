@@ -5,29 +5,28 @@ from typing import Any, ClassVar
 
 from treadle import Tensor, nn
 from treadle.models.config import ACTIVATIONS, Config
-from treadle.models.decoder import AnyCache, Position, attend, split_heads
+from treadle.models.decoder import split_heads
 from treadle.models.errors import ModelError
-from treadle.models.llama import Llama, LlamaBlock, head_sizes
+from treadle.models.llama import Llama, LlamaBlock, RotaryAttention
 from treadle.models.rope_scaling import rope_settings
-from treadle.models.rotary import Rotary, Rotation
+from treadle.models.rotary import Rotary
 from treadle.models.windows import equal_windows
 
 ROPE_TYPES = {"default": "default", "longrope": "longrope", "su": "longrope", "yarn": "longrope"}
 """The first releases had other names for longrope."""
 
 
-class Phi3Attention:
+class Phi3Attention(RotaryAttention):
     def __init__(self, config: Config, window: int | None) -> None:
-        width, self.window = config.size("hidden_size"), window
-        self.heads, self.key_heads, self.head_size = head_sizes(config)
+        super().__init__(config, window)
+        width = config.size("hidden_size")
         self.qkv_proj = nn.Linear(width, (self.heads + 2 * self.key_heads) * self.head_size, bias=False)
         self.o_proj = nn.Linear(self.heads * self.head_size, width, bias=False)
 
-    def __call__(self, x: Tensor, rotate: Rotation, position: Position, cache: AnyCache | None) -> Tensor:
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         counts = [self.heads, self.key_heads, self.key_heads]
         query, keys, values = split_heads(self.qkv_proj(x), sum(counts)).split(counts, -3)
-        query, keys = rotate(query), rotate(keys)
-        return self.o_proj(attend(query, keys, values, self.head_size**-0.5, position, cache, self.window))
+        return query, keys, values
 
 
 class Phi3FeedForward:

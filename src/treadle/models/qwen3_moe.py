@@ -14,7 +14,7 @@ from treadle.models.windows import equal_windows, no_windows
 def _feed_forward(config: Config, layer: int) -> LlamaFeedForward | MixtureOfExperts:
     count = config.count("num_local_experts", config.count("num_experts", 128))  # Files have either name.
     dense_layers = config.items("mlp_only_layers", "numbers of layers", lambda value: type(value) is int)
-    if count == 0 or layer in dense_layers or (layer + 1) % config.size("decoder_sparse_step", 1):
+    if count == 0 or layer in dense_layers or (layer + 1) % config.size("decoder_sparse_step", 1) != 0:
         return LlamaFeedForward(config)
     width, inner = config.size("hidden_size"), config.size("moe_intermediate_size", 768)
     router = Router(width, count, config.size("num_experts_per_tok", 8), config.flag("norm_topk_prob", False))

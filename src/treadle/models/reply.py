@@ -39,7 +39,7 @@ class Reply(Request):
         self._tokenizer, self._stop_tokens = model.tokenizer, model.stop_tokens
         entries = model.generation_config
         if isinstance(sampler, Sampler) and sampler.repetition_penalty != 1:
-            entries = {**entries, "repetition_penalty": 1}  # The caller's replaces the model's. Both would multiply.
+            entries = {**entries, "repetition_penalty": 1}  # The sampler's penalty replaces the model's.
         self._config = GenerationConfig(entries, model.stop_tokens, len(prompt), max_tokens)
         self._prompt, self._max_tokens, self._context = prompt, max_tokens, model.session.context
         self._sampler, self._stop, self._text = sampler, stop, TextStream(model.tokenizer, continued)
@@ -66,12 +66,13 @@ class Reply(Request):
 
     def accept(self, logits: Logits) -> None:
         logits = self._config.adjust(logits, self.tokens)
-        if isinstance(self._sampler, Sampler):  # Any function of the logits will do in its place.
+        if isinstance(self._sampler, Sampler):  # A plain function of the logits may stand in for a `Sampler`.
             logits = self._sampler.penalize(logits, self._prompt, self.new_tokens)
         token = operator.index(self._sampler(logits))
         try:
             self._append(token)
-        except (KeyboardInterrupt, SystemExit):  # It may be another thread's, and this reply may now lack some text.
+        except (KeyboardInterrupt, SystemExit):
+            # The interrupt may be another thread's, so this reply's reader must learn that text may have been lost.
             self.fail(ModelError("an interrupt came while a token was being added, so the reply cannot go on."))
             raise
 
@@ -115,7 +116,7 @@ class Reply(Request):
 
 
 def _hidden_text(token: int, tokenizer: Tokenizer) -> str:
-    """The spelling of a special token, which a reply's text leaves out. It is empty for any other."""
+    """The spelling of a special token, which a reply's text leaves out. For any other token, the empty string."""
     return "" if tokenizer.decode([token]) else tokenizer.decode([token], skip_special_tokens=False)
 
 

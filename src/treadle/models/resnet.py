@@ -102,21 +102,25 @@ def _depth_of(name: str, weights: Mapping[str, Tensor]) -> int:
     raise ModelError(f"{name} does not hold a ResNet of depth 18 to 152 with timm's or torchvision's parameter names.")
 
 
+def _require_plain_resnet(name: str, config: Mapping[str, object]) -> None:
+    """Some variants, such as those that blur before a stride, have the same weights and compute something else."""
+    known = [f"resnet{depth}" for depth in LAYOUTS]
+    if "architecture" in config:
+        if (architecture := config["architecture"]) not in known:
+            raise ModelError(
+                f"{name} has the unsupported architecture {architecture!r}: expected one of {', '.join(known)}."
+            )
+    elif "model_type" in config:
+        raise ModelError(f"{name} is in transformers' format. Use a timm one, such as {DEFAULT_RESNET}.")
+
+
 def load_resnet(source: str | os.PathLike[str] = DEFAULT_RESNET) -> ResNet:
     """A trained ResNet from a folder that holds `model.safetensors`, or else from the hub.
 
     The depth and the number of classes are read from the weights, so a folder needs no `config.json`.
     """
     checkpoint = Checkpoint(source)
-    config = checkpoint.json(CONFIG, is_optional=True)
-    # Some variants, such as those that blur before a stride, have the same weights and compute something else.
-    known = [f"resnet{depth}" for depth in LAYOUTS]
-    if (architecture := config.get("architecture", known[0])) not in known:
-        raise ModelError(
-            f"{checkpoint.name} has the unsupported architecture {architecture!r}: expected one of {', '.join(known)}."
-        )
-    if "model_type" in config and "architecture" not in config:
-        raise ModelError(f"{checkpoint.name} is in transformers' format. Use a timm one, such as {DEFAULT_RESNET}.")
+    _require_plain_resnet(checkpoint.name, checkpoint.json(CONFIG, is_optional=True))
     weights = checkpoint.weights()
     with nn.skip_init():
         model = ResNet(_depth_of(checkpoint.name, weights), len(weights["fc.weight"]))

@@ -13,17 +13,20 @@ from treadle.models.errors import ModelError
 Frequencies = NDArray[np.float64]
 
 ORIGINAL, LONGEST = "original_max_position_embeddings", "max_position_embeddings"
+DEFAULT_THETA = 10_000
 
 
 class Waves(NamedTuple):
+    """How the pairs of features of a head turn. Each pair is a wave, with a frequency of its own."""
+
     frequencies: Frequencies
     """The angle by which each pair of features turns from one position to the next."""
     reach: float = 0
-    """How many positions the scaling provides for, where `max_position_embeddings` may be from before it was added."""
+    """How many positions the scaling provides for. `max_position_embeddings` may still give the unscaled length."""
     magnitude: float = 1.0
     """A factor of the rotated features, which sharpens attention over a longer context."""
     long_frequencies: Frequencies | None = None
-    """If there are any, they take over in a sequence that is longer than the original context."""
+    """With longrope, the frequencies for a sequence that is longer than the original context."""
 
 
 def rope_settings(config: Config, section: Mapping[str, Any] | None = None) -> Config:
@@ -68,14 +71,15 @@ def _yarn(frequencies: Frequencies, settings: Config) -> Waves:
     pairs, original, factor = len(frequencies), settings.size(ORIGINAL), _extension(settings)
 
     def pair_that_turns(times: float) -> float:
-        return pairs * math.log(original / (2 * math.pi * times), settings.number("rope_theta", 10_000))
+        return pairs * math.log(original / (2 * math.pi * times), settings.number("rope_theta", DEFAULT_THETA))
 
     first, last = pair_that_turns(settings.number("beta_fast", 32)), pair_that_turns(settings.number("beta_slow", 1))
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     # YaRN's models were trained with the last bound limited by the number of features, and not of pairs.
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    slowed = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
+    blended_pairs = (last - first) or 0.001  # Equal bounds make the blend a step.
+    slowed = np.clip((np.arange(pairs) - first) / blended_pairs, 0, 1)
     magnitude = settings.number("attention_factor", _yarn_magnitude(settings))
     return Waves(frequencies * (1 - slowed + slowed / factor), original * factor, magnitude)
 
@@ -105,8 +109,8 @@ SCALINGS: dict[str, Callable[[Frequencies, Config], Waves]] = {
 
 
 def waves_of(settings: Config, size: int) -> Waves:
-    """Those that rotate `size` features."""
+    """The waves that rotate `size` features."""
     if size % 2 or not size:
         raise ModelError(f"rotary embedding turns the features of a head in pairs, so it cannot turn {size}.")
-    frequencies = settings.number("rope_theta", 10_000) ** -(np.arange(0, size, 2) / size)
+    frequencies = settings.number("rope_theta", DEFAULT_THETA) ** -(np.arange(0, size, 2) / size)
     return settings.choice("rope_type", SCALINGS, "default")(frequencies, settings)

@@ -20,7 +20,7 @@ class Rotary:
     Features from `size` on stay as they are. `settings` is from `rope_settings`.
     """
 
-    # These are also what older pickles have.
+    # Older pickles lack these.
     _magnitude = 1.0
     short_positions: int | None = None
     """With longrope, a sequence that is longer than this has other frequencies, from its first token on."""
@@ -53,8 +53,8 @@ class Rotary:
     def rotation(self, position: Position, length: Index, limit: int) -> Rotation:
         """Rotates (..., length, size), whose rows are at `position`. No position from `limit` on has an angle."""
         size = 2 * len(self._frequencies)
-        tables = self._tables(limit if isinstance(position, Piece | Batch) else position + length, limit)
-        rows = [rows_at(table, position, length) for table in tables]
+        end = limit if isinstance(position, Piece | Batch) else position + length
+        rows = [rows_at(table, position, length) for table in self._tables(end, limit)]
 
         def rotate(x: Tensor) -> Tensor:
             if x.shape[-1] != size:

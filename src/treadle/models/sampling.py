@@ -76,7 +76,8 @@ class Sampler:
         return logits
 
     def __call__(self, logits: Logits) -> int:
-        if (logits := np.asarray(logits)).ndim != 1:
+        logits = np.asarray(logits)
+        if logits.ndim != 1:
             raise ShapeError(f"a sampler needs one logit for each token of the vocabulary, got shape {logits.shape}.")
         best = int(logits.argmax())  # NaN wins.
         if not math.isfinite(logits[best]):

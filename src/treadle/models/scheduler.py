@@ -20,9 +20,10 @@ from treadle.models.sampling import Logits
 CHUNK = 256
 """A prompt goes in at most this many tokens at a time: enough to amortise reading the weights, with bounded scratch."""
 SHARED_CHUNK = 64
-"""While others are streaming, about this many tokens of prompts go in between two tokens of theirs."""
+"""While some replies are streaming, about this many tokens of prompts are run between two of their tokens."""
 
 _tickets = itertools.count()
+"""A clock that orders the requests' arrivals and turns."""
 
 
 class Request(ABC):
@@ -38,10 +39,11 @@ class Request(ABC):
         self.has_reader = False
         """Whether a thread is in `Scheduler.serve` for it."""
         self.logits: Logits | None = None
-        """Those that came while nobody was waiting for them."""
+        """The logits that a step has computed and `accept` has not yet been given."""
         self.is_accepting = False
+        """Whether a thread is in `accept`."""
         self.runs_alone = False
-        """Whether its last batch failed, so that it may be the cause."""
+        """Whether its last batch failed. Running each request of that batch alone finds the cause."""
 
     @abstractmethod
     def accept(self, logits: Logits) -> None:
@@ -112,14 +114,16 @@ class Scheduler:
                     self._leader = None
                 for request in requests:
                     request.has_reader = False
-                    if (
-                        request.is_done or not request.is_ready
-                    ):  # Nobody should work on for a reader who was interrupted.
+                    # A request that is not ready has a reader who was interrupted, so nobody should work on for it.
+                    if request.is_done or not request.is_ready:
                         self._requests.discard(request)
                 self._changed.notify_all()
 
     def _offer(self, request: Request) -> None:
-        """Tokens are drawn only on demand, so a sampler makes the same draws whatever else is running."""
+        """Gives `request` its logits, if it has some and its reader is waiting.
+
+        Tokens are drawn only on demand, so that a sampler makes the same draws whatever else is running.
+        """
         logits = None
         try:
             with self._changed:
@@ -152,7 +156,8 @@ class Scheduler:
             if self.runner.device != weights_device(self._decoder):
                 self.runner = PagedRunner(self._decoder, self._context, self._dtype, self._pages)
             try:
-                return self._run(dict(zip(waiting, self.runner.admit([request.tokens for request in waiting]))))
+                prefixes = self.runner.admit([request.tokens for request in waiting])
+                return self._run(dict(zip(waiting, prefixes)))
             except NeedsPlainCacheError:
                 self.runner = PlainRunner(self._decoder, self._context, self._dtype)
                 return {}
@@ -166,7 +171,8 @@ class Scheduler:
         if feeds:
             chosen = [min(prompts, key=lambda request: request.last_fed)]
         else:
-            chosen = [request for request in rows if request.runs_alone][:1] or rows
+            suspects = [request for request in rows if request.runs_alone]
+            chosen = [suspects[0]] if suspects else rows
         try:
             if feeds:
                 return self._feed(chosen[0], admitted[chosen[0]], SHARED_CHUNK if is_streaming else CHUNK)

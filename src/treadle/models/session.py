@@ -81,9 +81,8 @@ class Session:
     def __setstate__(self, state: dict[str, Any]) -> None:
         older_cache = ("_lock", "_cached", "_caches", "_device", "_position", "_step")
         vars(self).update({name: value for name, value in state.items() if name not in older_cache})
-        Session.__init__(
-            self, self.decoder, self.context, state.get("cache_bytes"), state.get("cache_dtype", "float32")
-        )
+        cache_bytes, cache_dtype = state.get("cache_bytes"), state.get("cache_dtype", "float32")
+        Session.__init__(self, self.decoder, self.context, cache_bytes, cache_dtype)
 
     @property
     def steps(self) -> int:
@@ -122,6 +121,8 @@ class Session:
 
 
 class _Prediction(Request):
+    """A request for one row of logits."""
+
     def __init__(self, tokens: list[int]) -> None:
         super().__init__(tokens)
         self.is_streamed = True

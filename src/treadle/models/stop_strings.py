@@ -10,8 +10,10 @@ class StopStrings:
 
     def __init__(self, stop: str | Iterable[str] | None) -> None:
         if stop is None:
-            stop = ()
-        self.strings = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+            stop = []
+        elif isinstance(stop, str) or not isinstance(stop, Iterable):
+            stop = [stop]
+        self.strings = list(stop)
         for string in self.strings:
             if not isinstance(string, str) or not string:
                 raise ArgumentError(f"stop must be a list of strings that are not empty, got {string!r:.60}.")

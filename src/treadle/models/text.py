@@ -1,13 +1,12 @@
-"""Between text and tokens: the tokenizer, the chat template, and decoding a stream."""
+"""Between text and tokens: the tokenizer, and decoding a stream."""
 
 import functools
-import json
 import re
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from treadle import ArgumentError
+from treadle.models.chat_templates import read_chat_template, render_chat
 from treadle.models.checkpoint import Checkpoint
 from treadle.models.errors import ModelError, PromptTooLongError, models_extra
 from treadle.models.gguf_checkpoint import GGUFCheckpoint
@@ -18,12 +17,10 @@ Messages = Sequence[Mapping[str, str]]
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 """What the first bytes of a character decode to, while the rest are still to come."""
-TRAINING_MARK = re.compile(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})")
-"""transformers' own template tag, which marks the text to train on and renders it unchanged."""
 ESCAPE = "\ufdd0\ufdef"
 """Noncharacters, which Unicode keeps for a program's own use. They stop a special token from being matched."""
 SLICE = 16384
-"""Characters that take some tens of milliseconds to tokenize, during which no other thread runs."""
+"""Long text is counted in slices of this many characters. One blocks all threads for some tens of milliseconds."""
 
 
 class Tokenizer:
@@ -41,15 +38,17 @@ class Tokenizer:
             template = checkpoint.metadata.get("tokenizer.chat_template")
         else:
             self._tokenizer, self._special = read_tokenizer(checkpoint)
-            template = _chat_template(checkpoint)
+            template = read_chat_template(checkpoint)
         self.end_token: int | None = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
         self.chat_template: str | None = template or None
         _delete_escapes(self._tokenizer)
 
     @functools.cached_property
     def _special_token_starts(self) -> re.Pattern[str]:
+        """Matches the first character of each special token in a text."""
         tokens = [each.content for each in self._tokenizer.get_added_tokens_decoder().values() if each.special]
-        return re.compile("|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens) or "(?!)")
+        patterns = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens]
+        return re.compile("|".join(patterns) or "(?!)")  # The latter matches nothing.
 
     def escape(self, text: str) -> str:
         """`text`, marked so that a special token in it, such as `<|im_end|>`, is encoded as ordinary characters.
@@ -77,27 +76,10 @@ class Tokenizer:
 
     def encode_chat(self, messages: Messages, context: int | None = None) -> list[int]:
         """The conversation in the model's own format, up to the start of its answer. `context` is as for `encode`."""
-        with models_extra():
-            from jinja2.sandbox import ImmutableSandboxedEnvironment
         if self.chat_template is None:
             raise ModelError("the model has no chat template. Give it plain text.")
-        for message in messages:
-            # Jinja renders a missing field as nothing, so the model would answer an empty conversation.
-            if not isinstance(message, Mapping) or "role" not in message:
-                raise ArgumentError(f"a conversation is a list of dicts with a role and content, got {message!r:.60}.")
-            if isinstance(content := message.get("content"), str):
-                # A place in the rendered template would mean nothing to the message's writer.
-                _require_unicode(content.replace(ESCAPE, ""), f"the {message['role']} message")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime, **self._special}
-        try:
-            template = environment.from_string(TRAINING_MARK.sub(r"\1with", self.chat_template))
-            text = template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise ModelError(f"the model's chat template failed ({error}). A raw prompt skips it.") from None
+        _check_messages(messages)
+        text = render_chat(self.chat_template, messages, self._special)
         tokens = self.encode(text, add_special_tokens=False, context=context)
         if tokens[: len(self._opening)] == list(self._opening):
             return tokens
@@ -148,28 +130,19 @@ def _require_unicode(text: str, name: str) -> None:
         raise ArgumentError(f"{name} is not valid Unicode at character {error.start}.") from None
 
 
+def _check_messages(messages: Messages) -> None:
+    for message in messages:
+        # Jinja renders a missing field as nothing, so the model would answer an empty conversation.
+        if not isinstance(message, Mapping) or "role" not in message:
+            raise ArgumentError(f"a conversation is a list of dicts with a role and content, got {message!r:.60}.")
+        if isinstance(content := message.get("content"), str):
+            # Checked before rendering, so that the error gives a place in the message and not in the whole prompt.
+            _require_unicode(content.replace(ESCAPE, ""), f"the {message['role']} message")
+
+
 def _delete_escapes(tokenizer: Any) -> None:
-    """Normalizers run after special tokens are matched and before the rest is split, which is the moment for this."""
+    """Makes `tokenizer` drop each `ESCAPE`. A normalizer does it, since those run after special tokens are matched."""
     with models_extra():
         from tokenizers import normalizers
     deletion, own = normalizers.Replace(ESCAPE, ""), tokenizer.normalizer
     tokenizer.normalizer = deletion if own is None else normalizers.Sequence([deletion, own])
-
-
-def _chat_template(checkpoint: Checkpoint) -> Any:
-    if checkpoint.has("chat_template.jinja"):
-        return checkpoint.text("chat_template.jinja")
-    template = checkpoint.json("tokenizer_config.json", is_optional=True).get("chat_template")
-    if isinstance(template, list):
-        defaults = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
-        return next(defaults, {}).get("template")
-    return template
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)

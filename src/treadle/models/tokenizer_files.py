@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from treadle import FileFormatError
-from treadle.models.checkpoint import CONFIG, TOKENIZER, Checkpoint
+from treadle.models.checkpoint import ADDED_TOKENS, CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, Checkpoint
 from treadle.models.config import Config
 from treadle.models.errors import models_extra
 
 if TYPE_CHECKING:
     from tokenizers import AddedToken, Tokenizer
+    from tokenizers.decoders import Decoder
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 """How SentencePiece writes a space."""
@@ -40,10 +41,11 @@ def read_tokenizer(checkpoint: Checkpoint) -> tuple[Tokenizer, dict[str, str]]:
     tokenizer.no_truncation()
     tokenizer.no_padding()
 
-    entries = checkpoint.json("tokenizer_config.json", is_optional=True)
+    entries = checkpoint.json(TOKENIZER_CONFIG, is_optional=True)
     if "added_tokens_decoder" not in entries:  # That entry replaces the older files.
-        entries |= checkpoint.json("special_tokens_map.json", is_optional=True)
-    config, kind = Config(entries), _class_name(entries, checkpoint.json(CONFIG, is_optional=True), text)
+        entries |= checkpoint.json(SPECIAL_TOKENS, is_optional=True)
+    config = Config(entries)
+    kind = _class_name(entries, checkpoint.json(CONFIG, is_optional=True), text)
     if kind == "LlamaTokenizer":
         tokenizer = _with_llama_spaces(tokenizer, config)
     if kind == "GPT2Tokenizer" and isinstance(tokenizer.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
@@ -55,8 +57,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> tuple[Tokenizer, dict[str, str]]:
         return tokenizer, _add_special_tokens(tokenizer, DEFAULT_TOKENS.get(kind, {}) | entries)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FileFormatError(
-            f"{checkpoint.name} has a malformed token in tokenizer_config.json, special_tokens_map.json "
-            f"or added_tokens.json ({error})."
+            f"{checkpoint.name} has a malformed token in {TOKENIZER_CONFIG}, {SPECIAL_TOKENS} "
+            f"or {ADDED_TOKENS} ({error})."
         ) from None
 
 
@@ -72,29 +74,41 @@ def _class_name(entries: Mapping[str, Any], model: Mapping[str, Any], tokenizer_
     return name
 
 
-def _with_llama_spaces(tokenizer: Tokenizer, config: Config) -> Tokenizer:
-    """Older files put a space before every stretch of text between special tokens, whatever the config says."""
-    from tokenizers import Tokenizer, decoders, pre_tokenizers
+def sentencepiece_decoder(has_prefix_space: bool) -> Decoder:
+    """Turns SentencePiece's pieces back into text, without the space that encoding may have put first."""
+    from tokenizers import decoders
 
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    scheme = "never"
-    if config.flag("add_prefix_space", True):
-        scheme = "always" if config.flag("legacy", False) else "first"
+    if has_prefix_space:
         steps.append(decoders.Strip(" ", left=1))
+    return decoders.Sequence(steps)
+
+
+def _with_llama_spaces(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+    """Older files put a space before every stretch of text between special tokens, whatever the config says."""
+    from tokenizers import Tokenizer, pre_tokenizers
+
+    has_prefix_space = config.flag("add_prefix_space", True)
+    if not has_prefix_space:
+        scheme = "never"
+    elif config.flag("legacy", False):
+        scheme = "always"
+    else:
+        scheme = "first"
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
-    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.decoder = sentencepiece_decoder(has_prefix_space)
     return Tokenizer.from_str(tokenizer.to_str())  # The added tokens were normalised when they were read.
 
 
 def _listed_tokens(checkpoint: Checkpoint, entries: Mapping[str, Any], tokenizer: Tokenizer) -> list[AddedToken]:
-    """In the order of their ids, since a new token takes the next free one."""
+    """The tokens that the files add, in the order of their ids, since a new token takes the next free one."""
     if "added_tokens_decoder" in entries:
         by_id = {int(id): token for id, token in entries["added_tokens_decoder"].items()}
     else:
         known, special = tokenizer.get_added_tokens_decoder(), _special_tokens(entries)
         special_texts = {token.content for token in special.values()}
-        older = checkpoint.json("added_tokens.json", is_optional=True)
+        older = checkpoint.json(ADDED_TOKENS, is_optional=True)
         by_id = {
             id: {"content": text, "special": text in special_texts} for text, id in older.items() if id not in known
         }
@@ -102,7 +116,7 @@ def _listed_tokens(checkpoint: Checkpoint, entries: Mapping[str, Any], tokenizer
 
 
 def _special_tokens(entries: Mapping[str, Any]) -> dict[str | int, AddedToken]:
-    """By their roles, and by number where they have none."""
+    """The special tokens by their roles, and by number where they have none."""
     extra = entries.get("extra_special_tokens") or entries.get("additional_special_tokens") or []
     roles = [key for key, value in entries.items() if key.endswith("_token") and isinstance(value, str | dict)]
     # New tokens are numbered in this order.

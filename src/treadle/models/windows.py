@@ -27,7 +27,7 @@ def sliding_layers(config: Config, by_default: Callable[[int], bool]) -> list[bo
 
 
 def windows_of(config: Config, slides: list[bool]) -> Windows:
-    """A `sliding_window` of null turns all of them off."""
+    """Gives each layer that `slides` the config's `sliding_window`. A null there turns all windows off."""
     size = config.size("sliding_window") if "sliding_window" in config.entries else None
     return [size if is_sliding else None for is_sliding in slides]
 
@@ -41,6 +41,6 @@ def equal_windows(config: Config) -> Windows:
 
 
 def qwen_windows(config: Config) -> Windows:
-    """If they are turned on, the layers from `max_window_layers` on have them."""
+    """With `use_sliding_window`, the layers from `max_window_layers` on have windows."""
     slides = sliding_layers(config, lambda layer: layer >= config.count("max_window_layers", 28))
     return windows_of(config, slides) if config.flag("use_sliding_window", False) else no_windows(config)
