@@ -45,6 +45,8 @@ def with_sizes(argument: Any, change: Callable[[Any], Any] = lambda size: size) 
 
 
 class _Owner(Protocol):
+    """The `CustomKernel`, which may be given its gradient after it has been called."""
+
     _backward: Callable[..., Any] | None
 
 
@@ -55,10 +57,10 @@ class Definition:
     owner: _Owner
     kernel: Kernel
     continued: tuple[int, ...]
-    """The results that start as zeros."""
+    """The results that start as zeros. Each continues the memory of a further source, which holds those zeros."""
     returns_tuple: bool
     arguments: tuple[Any, ...] = ()
-    """For the gradient, with `TensorArgument` itself in each tensor's place."""
+    """What the gradient is called with. The class `TensorArgument` marks each tensor's place."""
     options: tuple[tuple[str, Any], ...] = ()
 
     @cached_property
@@ -108,17 +110,21 @@ class CustomCall(NamedTuple):
     def results(self, values: Sequence[Value]) -> Any:
         return tuple(map(Tensor._of, values)) if self.definition.returns_tuple else Tensor._of(values[0])
 
+    def _arguments(self, call: Value) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and the named arguments of the user's call."""
+        stored = (self.definition.arguments, self.definition.options)
+        positional, named = with_sizes(stored, lambda size: shown(self.given[size.number]))
+        sources = iter(call.sources)
+        return [Tensor._of(next(sources)) if each is TensorArgument else each for each in positional], dict(named)
+
     def adjoint(self, call: Value, gradients: Sequence[Value | None]) -> list[Value | None]:
-        name, definition = self.kernel.title, self.definition
-        if (backward := definition.owner._backward) is None:
+        name, backward = self.kernel.title, self.definition.owner._backward
+        if backward is None:
             raise GradientError(f"the custom kernel {name} has no gradient. Give it one with @{name}.gradient.")
-        outputs, sources = all_results(call), iter(call.sources)
+        outputs = all_results(call)
         seeds = [gradient or output.filled(0) for gradient, output in zip(gradients, outputs)]
-        plain, options = with_sizes(
-            (definition.arguments, definition.options), lambda size: shown(self.given[size.number])
-        )
-        arguments = [Tensor._of(next(sources)) if each is TensorArgument else each for each in plain]
-        found = spread((backward(self.results(seeds), self.results(outputs), *arguments, **dict(options)),))
+        arguments, options = self._arguments(call)
+        found = spread((backward(self.results(seeds), self.results(outputs), *arguments, **options),))
         inputs = call.sources[: len(call.sources) - len(self.continued)]
         if len(found) != len(inputs) or not all(map(_is_gradient_of, found, inputs)):
             expected = ", ".join(type_text(value.dtype, hints_in(value.shape)) for value in inputs)

@@ -11,17 +11,17 @@ from typing import Any
 
 from treadle.ir.dimensions import number_of, resolved
 from treadle.ir.graph import symbols_in
-from treadle.ir.index import Index, Symbol, symbols
+from treadle.ir.index import Index, Shape, Symbol, symbols
 from treadle.ir.verdict import Verdict
 from treadle.kernel.ir.resizing import Resizing
 from treadle.kernel.ir.stages import Axis
 from treadle.lazy.trace import require
 from treadle.support.errors import KernelError, TraceError, TreadleError
-from treadle.tensor.arguments import to_index
+from treadle.tensor.arguments import spread, to_index
 
 
 def is_counter(symbol: Symbol) -> bool:
-    """Whether `symbol` counts along an axis. Every run-time integer has a serial."""
+    """Whether `symbol` counts along an axis. The other symbols are run-time integers, which all have a serial."""
     return not symbol.serial
 
 
@@ -35,8 +35,12 @@ def to_size(name: str, given: Any) -> Index:
     return resolved(size)
 
 
+def to_sizes(name: str, arguments: tuple[Any, ...]) -> Shape:
+    return tuple(to_size(name, size) for size in spread(arguments))
+
+
 def to_constant(name: str, given: Any) -> int:
-    """A size that varies is read, and the kernel then serves that number alone."""
+    """A size as an integer. If the size varies, its current value is taken, and the kernel serves that alone."""
     size = to_size(name, given)
     try:
         return number_of(size)
@@ -45,10 +49,12 @@ def to_constant(name: str, given: Any) -> int:
 
 
 class Checks:
+    """The checks of one kernel. `axes` is the builder's own list, which grows as axes are declared."""
+
     def __init__(self, axes: Sequence[Axis]) -> None:
-        """`axes` are the kernel's, and may yet grow."""
         self._axes = axes
         self._waiting: dict[tuple[Callable[..., None], tuple[Any, ...]], None] = {}
+        """Each check that waits and its arguments, as an ordered set."""
 
     def sizes_in(self, value: Any) -> frozenset[Symbol]:
         """The run-time sizes that an index, an axis or tuples of these depend on, through the axes' extents too."""
