@@ -335,6 +335,37 @@ def test_sums_of_other_dtypes_are_exact(wide, dtype):
     assert total(Tensor(x)).item() == x.sum(dtype=np.int64).astype(dtype)
 
 
+BYTES, HALVES = np.array([0, 1, 100, 200], np.uint8), np.array([0, 0.25, -0.5, 0.125], np.float16)
+BEYOND_THE_TYPE = {
+    "bytes < 300": (BYTES, lambda x, i: x < 300),
+    "bytes > -1": (BYTES, lambda x, i: x > -1),
+    "bytes == 256": (BYTES, lambda x, i: x == 256),
+    "int32 < 2**40": (BYTES.astype(np.int32), lambda x, i: x < 2**40),
+    "bytes < index": (BYTES, lambda x, i: x < 129 * i),
+    "maximum of bytes and index": (BYTES, lambda x, i: x.maximum(129 * i)),
+    "bytes or index": (BYTES, lambda x, i: (x < 50).where(x, 129 * i)),
+    "halves * 2**17": (HALVES, lambda x, i: x / 2 * 2**17),
+    "halves / 2**17": (HALVES, lambda x, i: x / 2**17),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_THE_TYPE)
+def test_a_number_or_an_index_is_not_squeezed_into_the_type_of_a_buffer(name):
+    x, function = BEYOND_THE_TYPE[name]
+
+    def body(k, x, out):
+        i = k.axis(4)
+        out[i] = function(x[i], i)
+
+    expected = function(Tensor(x.astype(np.float64)), Tensor.arange(4))
+    np.testing.assert_array_equal(run(body, x).numpy(), expected.numpy())
+
+
+def test_padding_keeps_the_sign_of_zero():
+    padded = run(lambda k, x, out: out.__setitem__(..., x.pad((1, 0), value=-0.0)), np.ones(1, np.float32), 2)
+    assert np.signbit(padded.numpy()).tolist() == [True, False]
+
+
 def test_axes_of_one_element_work(wide):
     close(softmax(Tensor(random(1, 1)), wide), [[1]])
 
@@ -361,6 +392,12 @@ REFUSALS = [
     ("x[i - 1]", OutOfRangeError, "runs from -1"),
     ("x.strided((3,), (4,))", OutOfRangeError, "element 8 of 8"),
     ("x[x[0]]", KernelError, "an index must be"),
+    ("x[..., ...]", td.TreadleError, "one ellipsis"),
+    ("x[i : i + 2 : 0]", KernelError, "a positive step"),
+    ("x.cast('uint8').maximum(300)", td.ArgumentError, "uint8 holds"),
+    ("(x > 0).where(x.cast('uint8'), -1)", td.ArgumentError, "uint8 holds"),
+    ("k.local(1, 'int8')[0] = 128", td.ArgumentError, "int8 holds"),
+    ("k.local(1, 'int8').pad((1, 0), value=128)", td.ArgumentError, "int8 holds"),
     ("out[0] = x[t]", KernelError, "different values of t write"),
     ("out[0] = x[b]", KernelError, "different values of b write"),
     ("out[0] = x[i]", KernelError, "different values of i write"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -25,7 +26,7 @@ from treadle.custom.movement import (
 )
 from treadle.custom.sizes import Checks, to_size, to_sizes
 from treadle.ir.dimensions import are_equal, hints_in, resolved
-from treadle.ir.dtype import DType, DTypeLike, Number, dtype_of_number, dtypes, kind_rank, promote, to_dtype
+from treadle.ir.dtype import Constant, DType, DTypeLike, Number, dtype_of_number, dtypes, kind_rank, promote, to_dtype
 from treadle.ir.index import Affine, Index, Shape, product
 from treadle.ir.node import inverse_order, type_text
 from treadle.ir.ops import COMPARISONS, Op, Span
@@ -33,7 +34,7 @@ from treadle.ir.shape import flatten, unflatten
 from treadle.kernel.ir.expression import Expr, Guards, IndexValue, Storage, const, holds, load, open_guards
 from treadle.support.errors import DTypeError, KernelError, ShapeError
 from treadle.tensor.arguments import Sizes, spread, to_axes
-from treadle.tensor.operands import broadcast_shape, float_type, own_type
+from treadle.tensor.operands import broadcast_shape, fits, float_type, own_type, require_fit
 from treadle.tensor.size import shown
 
 Element: TypeAlias = "Expression | Number | Affine"
@@ -85,7 +86,10 @@ def _function(op: Op) -> Callable[[Expression], Expression]:
 
 
 class Expression:
-    """An array whose elements are computed where they are used. It broadcasts and promotes as a tensor does."""
+    """An array whose elements are computed where they are used. It broadcasts and promotes as a tensor does.
+
+    In arithmetic, though, bools count as int32.
+    """
 
     __array_ufunc__ = None  # NumPy's scalars then leave their operators to this class.
 
@@ -121,7 +125,7 @@ class Expression:
 
     def where(self, chosen: Element, otherwise: Element) -> Expression:
         """`chosen` where this is true, and `otherwise` elsewhere."""
-        operands = [self.cast(dtypes.bool), *_promoted([chosen, otherwise])]
+        operands = [self.cast(dtypes.bool), *_promoted(_choices("where", [chosen, otherwise]))]
         return _elementwise("where", operands, operands[1].dtype, Expr.where)
 
     def reduce_into(self, accumulator: View, over: Affine | Sequence[Affine] = (), op: str = "sum") -> None:
@@ -204,13 +208,56 @@ def _elementwise(name: str, operands: Sequence[Expression], dtype: DType, functi
     return Expression(shape, dtype, element, reads)
 
 
+def _unwrapped(element: Element, dtype: DType) -> Element:
+    """An index that may lie beyond the range of `dtype` becomes a value, which widens the type and is not wrapped."""
+    index = to_plain(element)
+    if isinstance(index, Affine) and not (fits(index.low, dtype) and fits(index.high, dtype)):
+        return as_expression(index)
+    return element
+
+
+def _comparable(element: Element, dtype: DType) -> Element:
+    """An integer beyond the range of `dtype` must compare as itself, not as what it would wrap to."""
+    number = to_plain(element)
+    if isinstance(number, int) and not fits(number, dtype):
+        return math.inf if number > 0 else -math.inf
+    return _unwrapped(element, dtype)
+
+
+def require_number_fits(name: str, element: Element, dtype: DType) -> None:
+    if isinstance(number := to_plain(element), int | float):
+        require_fit(name, number, dtype)
+
+
+def _choices(name: str, elements: Sequence[Element], least: DType = dtypes.bool) -> list[Element]:
+    """The operands of an op that gives one of them unchanged, so that none may be wrapped."""
+    narrow = _common_type(elements, least)
+    choices = [_unwrapped(element, narrow) for element in elements]
+    for choice in choices:
+        require_number_fits(name, choice, _common_type(choices, least))
+    return choices
+
+
 def _applied(op: Op, *elements: Element) -> Expression:
+    name = op.name.lower()
     if op in (Op.AND, Op.OR, Op.XOR):
-        operands = _promoted(elements)
-        if operands[0].dtype.is_float:
-            raise DTypeError(f"{op.name.lower()} needs integers or bools, got {operands[0].dtype}.")
-    else:
-        operands = _promoted(elements, dtypes.float32 if op is Op.DIV else dtypes.int32)
+        if (dtype := _common_type(elements)).is_float:
+            raise DTypeError(f"{name} needs integers or bools, got {dtype}.")
+        return _computed(op, _promoted(elements))
+    least = dtypes.float32 if op is Op.DIV else dtypes.int32
+    dtype = _common_type(elements, least)
+    if op in COMPARISONS:
+        return _computed(op, _promoted([_comparable(element, dtype) for element in elements], least))
+    if op in (Op.MAX, Op.MIN):
+        return _computed(op, _promoted(_choices(name, elements, least), least))
+    if all(isinstance(element, Expression) for element in elements):
+        return _computed(op, _promoted(elements, least))
+    # A number or an index meets a 16-bit float in float32, so that it is not rounded first.
+    return _computed(op, [converted(element, dtype.arithmetic) for element in elements]).cast(dtype)
+
+
+def _computed(op: Op, operands: Sequence[Expression]) -> Expression:
+    """`op` of `operands`, which have one type."""
     dtype = dtypes.bool if op in COMPARISONS else operands[0].dtype
     return _elementwise(op.name.lower(), operands, dtype, lambda first, *others: first.apply(op, *others))
 
@@ -262,7 +309,8 @@ class View(Expression):
     def _load(self, position: Position) -> Expr:
         location = self._locate(position)
         value = load(self._storage, location.address, location.guards)
-        if any(margin.fill != 0 for margin in location.margins):  # A guarded load gives 0 by itself.
+        zero = Constant.of(0, self.dtype)  # What a guarded load gives by itself. It is not -0.0.
+        if any(Constant.of(margin.fill, self.dtype) is not zero for margin in location.margins):
             for guards, fill in location.margins:
                 value = holds(guards).where(value, fill)
         return value
@@ -311,6 +359,7 @@ class View(Expression):
             raise bad_widths(hints_in(self._shape), widths)
         pairs = tuple((to_size("pad", before), to_size("pad", after)) for before, after in given)
         self._owner._checks.add(check_widths, self._shape, pairs)
+        require_fit("pad", value, self.dtype)
 
         def locate(position: Position) -> Location:
             inner = tuple(index - before for index, (before, _) in zip(position, pairs))

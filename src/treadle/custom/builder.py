@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from treadle.custom.arrays import Element, Expression, View, as_expression, converted
+from treadle.custom.arrays import Element, Expression, View, as_expression, converted, require_number_fits
 from treadle.custom.flows import DataFlow
 from treadle.custom.movement import broadcasts_to, check_positive
 from treadle.custom.nesting import Nesting
@@ -192,6 +192,7 @@ class Builder:
         """Records `view[...] = value`, or with `combine`, the reduction of `value` over the axes `over` into `view`."""
         if self._is_finished:
             raise KernelError(f"the store to {view._storage.name} is through a view from another kernel.")
+        require_number_fits(f"a store to {view._storage.name}", value, view.dtype)
         storage, source = view._storage, converted(value, view.dtype.arithmetic if combine else view.dtype)
         if storage.name.startswith(_INPUT):
             raise KernelError(f"{storage.name} is an argument, which a kernel cannot write. Store to an output().")

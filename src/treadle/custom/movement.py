@@ -20,7 +20,7 @@ from treadle.ir.shape import flatten, unflatten
 from treadle.support.errors import KernelError, OutOfRangeError, ShapeError
 from treadle.tensor.arguments import as_size
 from treadle.tensor.operands import broadcast_shape, is_stretched
-from treadle.tensor.subscripts import select
+from treadle.tensor.subscripts import SubscriptError, select
 
 Position: TypeAlias = tuple[Index, ...]
 
@@ -68,6 +68,8 @@ def with_every_dimension(key: Any, shape: Shape) -> list[Any]:
     if given > len(shape):
         raise OutOfRangeError(f"too many indices for shape {hints_in(shape)}: got {given}.")
     ellipses = [place for place, item in enumerate(items) if item is ...]
+    if len(ellipses) > 1:
+        raise SubscriptError(f"an index may hold one ellipsis, got {len(ellipses)}.")
     place = ellipses[0] if ellipses else len(items)
     items[place : place + 1] = [slice(None)] * (len(shape) - given)
     return items
@@ -87,7 +89,7 @@ def _slice_span(item: slice, size: Index) -> Span:
     start, stop = to_plain(item.start), to_plain(item.stop)
     if not has_axes(start) and not has_axes(stop):
         return select(item, (size,)).spans[0]
-    step = to_constant("a slice's step", item.step or 1)
+    step = to_constant("a slice's step", 1 if item.step is None else item.step)
     start = 0 if start is None else start
     length = (size if stop is None else stop) - start
     if has_axes(length) or step < 1:
