@@ -13,10 +13,12 @@ DEMANDS = (
     Reason.RESULT, Reason.CONTIGUOUS, Reason.CALL_OPERAND, Reason.WRITTEN_BASE, Reason.COPIED, Reason.BARRIER,
     Reason.CALL_RESULT,
 )  # fmt: skip
-"""With one of these a value is stored whatever it costs, so the others are beside the point."""
+"""The reasons for which a value is stored whatever it costs. If one applies, the page shows no other."""
 
 
 class Decisions:
+    """The fate of each node of a fused graph, and the reasons for it."""
+
     def __init__(self, fusion: Fusion) -> None:
         self._fusion = fusion
         self._writers = {write.node: group for group in reversed(fusion.groups) for write in group.writes}
@@ -51,6 +53,7 @@ class Decisions:
             return demands
         reduction = fusion.estimates[node].reduction
         is_epilogue = fusion.estimates.follows_contraction(node) and reduction in self._writers[node].members
+        # An epilogue is stored in its reduction's place, so the reason for storing the reduction is its own too.
         if reduction and is_epilogue and (refusal := fusion.rematerialisation.refusal(reduction)):
             found.append(refusal)
         return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from treadle.runtime.devices import backend_of
 from treadle.runtime.kernels import Request
 from treadle.runtime.timing import own_values
 from treadle.support.origins import Origin
-from treadle.support.recorder import Profile, Tally
+from treadle.support.recorder import Profile, Run, Tally
 from treadle.viz.folding import folds
 from treadle.viz.kernels import KernelEntry
 from treadle.viz.places import Json, Places
@@ -25,8 +25,17 @@ MOST_ASSEMBLED = 200
 """Assembly takes a second compilation, so only this many of the slowest kernels get it."""
 
 
+class _Outermost(NamedTuple):
+    """A plan that is no loop's body."""
+
+    number: int
+    first_site: int
+    tallies: list[Tally]
+    """One for each use, with the busiest first."""
+
+
 class Document:
-    """A site is one of a plan's innermost calls, in one of the plan's uses. It is what the timeline shows.
+    """The `parts` of a page. A site is one of a plan's innermost calls in one of the plan's uses.
 
     A plan's sites lie together, in the order of its calls, and for each call in the order of its uses.
     """
@@ -37,15 +46,13 @@ class Document:
         self._kernels: dict[tuple[str, Request], KernelEntry] = {}
         self._plans: list[Json] = []
         self._sites: list[Json] = []
-        self._tallies: dict[int, list[Tally]] = defaultdict(list)
-        """Those of each plan, with the busiest use first."""
-        self._firsts: dict[int, tuple[int, int]] = {}
-        """The number of each plan, and of its first site."""
+        self._outermost: dict[int, _Outermost] = {}
+        """By the `id` of the plan."""
+        by_plan: dict[int, list[Tally]] = defaultdict(list)
         for tally in profile.tallies.values():
-            self._tallies[id(tally.plan)].append(tally)
-        for tallies in self._tallies.values():
-            tallies.sort(key=lambda tally: -np.sum(tally.nanoseconds))
-            self._add_outermost(tallies)
+            by_plan[id(tally.plan)].append(tally)
+        for tallies in by_plan.values():
+            self._add_outermost(sorted(tallies, key=lambda tally: -np.sum(tally.nanoseconds)))
         for rank, kernel in enumerate(sorted(self._kernels.values(), key=lambda each: -each.nanoseconds)):
             self.parts[f"kernel-{kernel.number}"] = kernel.details(rank < MOST_ASSEMBLED and not is_picture)
         self.parts["index"] = {
@@ -57,60 +64,63 @@ class Document:
             "roofs": self._roofs(),
             "peakBytes": profile.peak_bytes,
             "compilations": self._compilations(),
-            **self._timeline(),
+            "runs": [self._run(run) for run in profile.runs],
+            "end": max(profile.end - profile.start, 0),
             **self._places.tables(),
         }
 
-    def _add_outermost(self, tallies: Sequence[Tally]) -> None:
+    def _add_outermost(self, tallies: list[Tally]) -> None:
         plan = tallies[0].plan
-        self._firsts[id(plan)] = len(self._plans), len(self._sites)
+        outermost = self._outermost[id(plan)] = _Outermost(len(self._plans), len(self._sites), tallies)
         entry = PlanEntry(plan.story, plan.calls, self._places, [tally.use for tally in tallies])
         uses = [{"place": self._places.number(Origin(each.use.callers)), "runs": each.runs} for each in tallies]
         sizes = size_class(entry.written, tallies)
-        self._add_plan(
-            entry, tallies, {"parent": None, "uses": uses, "scratchBytes": plan.scratch_bytes, "sizes": sizes}
-        )
+        summary = {"parent": None, "uses": uses, "scratchBytes": plan.scratch_bytes, "sizes": sizes}
+        self._add_plan(entry, outermost, summary)
 
-    def _add_plan(self, entry: PlanEntry, tallies: Sequence[Tally], summary: Json) -> int:
-        number, first = len(self._plans), len(self._sites)
+    def _add_plan(self, entry: PlanEntry, outermost: _Outermost, summary: Json) -> int:
+        """Adds `outermost` itself or one of the bodies in it, and gives the number that it gets."""
+        number, first_site = len(self._plans), len(self._sites)
         self._plans.append(summary)
-        described = entry.calls()
+        described, signatures = entry.calls(), []
         for at, (call, facts) in enumerate(zip(entry.planned, described)):
             start = len(self._sites)
             if call.loop:
-                facts["body"] = self._add_body(entry, at, facts, tallies, number)
+                facts["body"] = self._add_body(entry, at, facts, outermost, number)
             else:
                 for inner in innermost([call]):
-                    self._add_sites(entry, at, facts, tallies, number, inner)
+                    self._add_sites(entry, at, facts, outermost, number, inner)
             facts["sites"] = [start, len(self._sites)]
-        for place, use in enumerate(summary["uses"]):
-            use["nanoseconds"] = sum(site["nanoseconds"] for site in self._sites[first + place :: len(tallies)])
+            signatures.append((facts["kind"], *(site["kernel"] for site in self._sites[start:])))
+        sites = self._sites[first_site:]
+        for use, totals in enumerate(summary["uses"]):
+            totals["nanoseconds"] = sum(site["nanoseconds"] for site in sites[use :: len(outermost.tallies)])
         summary["calls"] = len(described)
-        looks = [(each["kind"], *(site["kernel"] for site in self._sites[slice(*each["sites"])])) for each in described]
-        self.parts[f"plan-{number}"] = {**entry.details(), "calls": described, "folds": folds(looks)}
+        self.parts[f"plan-{number}"] = {**entry.details(), "calls": described, "folds": folds(signatures)}
         return number
 
-    def _next_call(self, tallies: Sequence[Tally]) -> int:
-        """The place among the plan's innermost calls of the one whose sites come next."""
-        return (len(self._sites) - self._firsts[id(tallies[0].plan)][1]) // len(tallies)
+    def _next_call(self, outermost: _Outermost) -> int:
+        """The number, among the plan's innermost calls, of the one whose sites come next."""
+        return (len(self._sites) - outermost.first_site) // len(outermost.tallies)
 
-    def _add_body(self, entry: PlanEntry, at: int, facts: Json, tallies: Sequence[Tally], parent: int) -> int:
-        """A body's runs are its iterations."""
+    def _add_body(self, entry: PlanEntry, at: int, facts: Json, outermost: _Outermost, parent: int) -> int:
+        """Adds the body of call `at`. A body's runs are its iterations."""
         loop, uses = entry.planned[at].loop, []
         assert loop is not None
-        for number, (tally, outer) in enumerate(zip(tallies, self._plans[parent]["uses"])):
+        for number, (tally, outer) in enumerate(zip(outermost.tallies, self._plans[parent]["uses"])):
             runs: int | None = 0
             if tally.runs:
-                runs = iterations(loop, outer["runs"], np.sum([*tally.counts.values()], 0)[self._next_call(tallies) :])
+                counts = np.sum([*tally.counts.values()], 0)
+                runs = iterations(loop, outer["runs"], counts[self._next_call(outermost) :])
             place = next(iter(entry.places.in_use(facts["places"], number)), None)
             uses.append({"place": place, "entries": outer["runs"], "runs": runs})
         summary = {"parent": parent, "call": at, "uses": uses, "trips": high(loop.trips), "isCounted": is_counted(loop)}
-        return self._add_plan(entry.body(at), tallies, summary)
+        return self._add_plan(entry.body(at), outermost, summary)
 
-    def _add_sites(
-        self, entry: PlanEntry, at: int, facts: Json, tallies: Sequence[Tally], plan: int, call: Call
-    ) -> None:
-        settings, place = tallies[0].settings, self._next_call(tallies)
+    def _add_sites(self, entry: PlanEntry, at: int, facts: Json, outermost: _Outermost, plan: int, call: Call) -> None:
+        """Adds a site for each use of `call`, which is call `at` of the plan or one of its steps."""
+        tallies, number = outermost.tallies, self._next_call(outermost)
+        settings = tallies[0].settings
         key = (facts["kind"], Request.of(call, settings))
         if key not in self._kernels:
             self._kernels[key] = KernelEntry(len(self._kernels), call.name, *key, settings)
@@ -118,8 +128,8 @@ class Document:
         for use, tally in enumerate(tallies):
             before = kernel.count
             for values, counts in tally.counts.items():
-                kernel.add_work(call.kernel, own_values(call, dict(values)), int(counts[place]))
-            nanoseconds = int(tally.nanoseconds[place]) if tally.runs else 0
+                kernel.add_work(call.kernel, own_values(call, dict(values)), int(counts[number]))
+            nanoseconds = int(tally.nanoseconds[number]) if tally.runs else 0
             kernel.add_site(entry, at, use, nanoseconds)
             self._sites.append({
                 "kernel": kernel.number,
@@ -133,30 +143,37 @@ class Document:
             })  # fmt: skip
 
     def _roofs(self) -> Json:
-        """For each kind of device that ran something. A simulator's speed says nothing."""
-        ran = [tallies[0] for tallies in self._tallies.values() if tallies[0].runs]
-        used = {backend_of(call.device): (call.device, t.settings) for t in ran for call in innermost(t.plan.calls)}
+        """The roofs of each kind of device that ran something. A simulator's speed says nothing."""
+        used = {}
+        for outermost in self._outermost.values():
+            busiest = outermost.tallies[0]
+            if busiest.runs:
+                for call in innermost(busiest.plan.calls):
+                    used[backend_of(call.device)] = call.device, busiest.settings
         return {
             backend: found
             for backend, (device, settings) in used.items()
             if backend != "SIM" and (found := roofs(device, settings.THREADS, settings.TARGET))
         }
 
-    def _timeline(self) -> Json:
-        """Laps are a flat list of (site, start within the run, nanoseconds)."""
-        profile, runs = self._profile, []
-        uses = {tally: use for tallies in self._tallies.values() for use, tally in enumerate(tallies)}
-        for tally, start, end, live_bytes, laps in profile.runs:
-            (plan, first), count = self._firsts[id(tally.plan)], len(self._tallies[id(tally.plan)])
-            own = (laps * np.array([count, 1, 1]) + np.array([first + uses[tally], -start, 0])).ravel().tolist()
-            times = {"start": start - profile.start, "end": end - profile.start}
-            runs.append({"plan": plan, "use": uses[tally], "bytes": live_bytes, "laps": own, **times})
-        return {"runs": runs, "end": max(profile.end - profile.start, 0)}
+    def _run(self, run: Run) -> Json:
+        """One run on the timeline. Its laps are a flat list of (site, start within the run, nanoseconds)."""
+        number, first_site, tallies = self._outermost[id(run.tally.plan)]
+        use = tallies.index(run.tally)
+        calls, starts, nanoseconds = run.laps.T
+        laps = np.column_stack([first_site + calls * len(tallies) + use, starts - run.start, nanoseconds])
+        return {
+            "plan": number,
+            "use": use,
+            "bytes": run.live_bytes,
+            "laps": laps.ravel().tolist(),
+            "start": run.start - self._profile.start,
+            "end": run.end - self._profile.start,
+        }
 
     def _compilations(self) -> list[Json]:
-        """Each has the plan that it made, if that has run."""
-        stories = [(tallies[0].plan.story, self._firsts[key][0]) for key, tallies in self._tallies.items()]
-        plans = {story.compilation: number for story, number in stories}
+        """Each compilation, with the plan that it made if that has run."""
+        plans = {each.tallies[0].plan.story.compilation: each.number for each in self._outermost.values()}
         return [
             {
                 "start": each.start - self._profile.start,

@@ -13,8 +13,9 @@ from treadle.support.memory import Array
 FEWEST_NODES = 40
 """A graph no larger is drawn whole."""
 FEWEST_HIDDEN = 8
-MOST_PERIODS = 200
-MOST_FOLDS = 100
+"""A repeat of fewer nodes is not worth a fold."""
+MOST_PERIODS, MOST_FOLDS = 200, 100
+"""These bound the search: each period that is tried for each fold takes a pass over the graph."""
 
 
 class Fold(NamedTuple):
@@ -26,7 +27,7 @@ class Fold(NamedTuple):
 
 
 def _periods(codes: Array) -> list[int]:
-    """The likeliest: a node that a layer has once is a period away from its like in the next layer."""
+    """The likeliest lengths of a layer. A node that occurs once in each layer is that far from its next occurrence."""
     order = np.argsort(codes, kind="stable")
     gaps = Counter(np.diff(order)[np.diff(codes[order]) == 0].tolist())
     return sorted(gaps, key=lambda gap: -gap * (gaps[gap] - 1))[:MOST_PERIODS]
@@ -35,19 +36,24 @@ def _periods(codes: Array) -> list[int]:
 def _longest_repeat(codes: Array) -> Fold:
     best = Fold(0, 0, 0)
     for period in sorted(_periods(codes)):
+        # Between two breaks, every code equals the one a period before it.
         breaks = np.flatnonzero(np.concatenate([[True], codes[period:] != codes[:-period], [True]]))
-        longest = int(np.diff(breaks).argmax())
-        start, times = int(breaks[longest]) + period, int(breaks[longest + 1] - breaks[longest] - 1) // period
+        matches = np.diff(breaks) - 1
+        longest = matches.argmax()
+        start, times = int(breaks[longest]) + period, int(matches[longest]) // period
         if times * period > best.end - best.start:
             best = Fold(start, start + times * period, times)
     return best
 
 
-def folds(looks: Sequence[Hashable]) -> list[Fold]:
-    """Stretches that do not overlap, in order. Hiding each behind one node leaves the graph without cycles."""
+def folds(signatures: Sequence[Hashable]) -> list[Fold]:
+    """The repeats among nodes that have these `signatures`, in order. Nodes with equal ones count as copies.
+
+    No two folds overlap, and hiding each behind one node leaves the graph without cycles.
+    """
     numbers: dict[Hashable, int] = {}
-    codes = np.array([numbers.setdefault(look, len(numbers)) for look in looks], np.int64)
-    positions, found = np.arange(len(looks) + 1), list[Fold]()
+    codes = np.array([numbers.setdefault(each, len(numbers)) for each in signatures], np.int64)
+    positions, found = np.arange(len(signatures) + 1), list[Fold]()
     while len(codes) > FEWEST_NODES and len(found) < MOST_FOLDS:
         start, end, times = _longest_repeat(codes)
         if end - start < FEWEST_HIDDEN:

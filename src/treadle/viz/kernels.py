@@ -26,6 +26,7 @@ from treadle.viz.plans import PlanEntry
 from treadle.viz.sizes import ranges
 
 _PORTABLE = {"opencl": "OpenCL C", "wgsl": "WGSL"}
+"""The languages of the targets whose drivers compile source text, by their triples."""
 
 
 def _axes(kernel: Kernel) -> list[Json]:
@@ -43,6 +44,11 @@ def _matrix_units(kernel: Kernel) -> list[str]:
     return sorted(set(map(str, units)))
 
 
+class _Work(NamedTuple):
+    operations: int
+    nbytes: int
+
+
 class _Site(NamedTuple):
     nanoseconds: int
     plan: PlanEntry
@@ -56,7 +62,7 @@ class KernelEntry:
 
     number: int
     name: str
-    """That of the first call."""
+    """The name of its first call."""
     kind: str
     request: Request
     settings: Settings
@@ -64,19 +70,21 @@ class KernelEntry:
     nanoseconds: int = 0
     operations: int = 0
     nbytes: int = 0
-    _work: dict[tuple[int, ...], tuple[int, int]] = field(default_factory=dict)
+    _work: dict[tuple[int, ...], _Work] = field(default_factory=dict)
+    """That of one call, by the values of the kernel's variables."""
     _sites: list[_Site] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.tuned = optimised(self.request)
 
     def add_work(self, kernel: Kernel, values: Mapping[Symbol, int], count: int) -> None:
-        """`kernel` is this one as the planner made it."""
-        if (key := tuple(values.values())) not in self._work:
-            self._work[key] = operations(kernel, values), bytes_touched(kernel, values)
+        """Counts `count` calls with these `values`. `kernel` is this kernel as the planner made it."""
+        key = tuple(values.values())
+        if key not in self._work:
+            self._work[key] = _Work(operations(kernel, values), bytes_touched(kernel, values))
         self.count += count
-        self.operations += count * self._work[key][0]
-        self.nbytes += count * self._work[key][1]
+        self.operations += count * self._work[key].operations
+        self.nbytes += count * self._work[key].nbytes
 
     def add_site(self, plan: PlanEntry, call: int, use: int, nanoseconds: int) -> None:
         self._sites.append(_Site(nanoseconds, plan, call, use))
@@ -84,11 +92,12 @@ class KernelEntry:
 
     def summary(self) -> Json:
         target = self.request.target
+        first_uses = [site for site in self._sites if site.use == 0]  # A call has the same words in every use.
         return {
             "name": self.name,
             "kind": self.kind,
             "axes": _axes(self.tuned),
-            "words": sorted({word for _, plan, call, use in self._sites if not use for word in plan.words(call)}),
+            "words": sorted({word for site in first_uses for word in site.plan.words(site.call)}),
             "sizes": ranges(symbols_in(tuple(axis.extent for axis in self.tuned.axes))),
             "units": _matrix_units(self.tuned),
             "target": target.name,
@@ -100,6 +109,7 @@ class KernelEntry:
         }
 
     def _steps(self) -> list[Json]:
+        """The kernel as it was planned, and after each of its opts."""
         first, _, target = self.request
         opts = self.tuned.opts[len(first.opts) :]
         kernels = itertools.accumulate(opts, lambda kernel, opt: apply_opt(kernel, opt, target), initial=first)

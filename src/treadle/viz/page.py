@@ -21,8 +21,8 @@ from treadle.viz.document import Document
 
 STATIC = Path(__file__).with_name("static")
 SCRIPTS = (
-    "dom", "routes", "names", "graph", "roofline", "timeline", "trace", "time", "compiling", "plans", "kernels",
-    "search", "main",
+    "dom", "routes", "names", "graph", "roofline", "timeline", "trace", "time", "compiling", "inspector", "plans",
+    "kernels", "search", "main",
 )  # fmt: skip
 """In the order in which they depend on each other."""
 PICTURE_PIXELS = 520
@@ -34,7 +34,8 @@ def _static(name: str) -> str:
 
 def _packed(name: str, part: object) -> str:
     """Base 64 has no character that HTML gives a meaning to, so nothing that a user wrote can become markup."""
-    text = base64.b64encode(gzip.compress(json.dumps(part, separators=(",", ":")).encode(), 6)).decode()
+    compact = json.dumps(part, separators=(",", ":")).encode()
+    text = base64.b64encode(gzip.compress(compact, compresslevel=6)).decode()
     return f'<script type="application/gzip" id="data-{name}">{text}</script>'
 
 
@@ -55,7 +56,7 @@ def _program_name() -> str:
 
 
 def _check_writable(path: Path) -> None:
-    """Before the work rather than after it. A page that is there already stays as it is."""
+    """Raises now, and not after the work, if `path` cannot be written. A page that is there already stays as it is."""
     existed = os.path.lexists(path)
     path.open("a").close()
     if not existed:
@@ -70,14 +71,15 @@ def own_page(path: Path) -> Path:
 def _write(path: Path, page: str) -> None:
     try:
         path.write_text(page, encoding="utf-8")
-    except OSError as error:  # A full disk's names no file.
+    except OSError as error:  # The error for a full disk names no file.
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 @contextmanager
 def record(path: str | os.PathLike[str] = DEFAULT_PAGE, title: str | None = None) -> Iterator[None]:
     """Turns `VIZ` on inside a `with` block, and writes the page to `path` when the block ends, even by an error."""
-    _check_writable(path := Path(path).absolute())
+    path = Path(path).absolute()
+    _check_writable(path)
     profile, title = Profile(), title or _program_name()
     try:
         with recorder.recording(profile), Context(VIZ=1):
@@ -98,7 +100,8 @@ def write_at_exit(profile: Profile, path: str) -> None:
 
 def picture(plan: Plan, settings: Settings) -> str:
     """One plan, for a notebook. The frame keeps the page's styles and scripts apart from the notebook's."""
-    (profile := Profile()).tally(plan, settings, Use(None, ()))
+    profile = Profile()
+    profile.tally(plan, settings, Use(None, ()))
     page = html.escape(render(profile, "Plan", is_picture=True))
     style = f"width: 100%; height: {PICTURE_PIXELS}px; border: 1px solid #8884; border-radius: 8px"
     return f'<iframe title="Plan" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'

@@ -26,6 +26,7 @@ _DIFFERENT = "Stored with opts, that tensor gets a kernel with other axes, so st
 
 
 def _steps(nodes: Iterable[Node]) -> set[int | None]:
+    """The steps of the user's graph that `nodes` come from."""
     return {node.origin.step for node in nodes if node.origin}
 
 
@@ -40,7 +41,7 @@ def _visible_type(node: Node) -> str:
 
 
 class Pasting:
-    """For the kernel of one of a plan's `tasks`. The nodes that were `written` come sources first."""
+    """Tries out the opts of the kernel of one of a plan's `tasks`. `written` is the user's graph, sources first."""
 
     def __init__(self, task: Task, tasks: Sequence[Task], written: Sequence[Node]) -> None:
         self._task, self._tasks, self._written = task, tasks, written
@@ -50,7 +51,7 @@ class Pasting:
         self._is_sharded = len({device for node in alike for device in members(node.device)}) > 1
 
     def _inputs(self) -> set[Node]:
-        """What is stored two kernels earlier is taken as given, since planning it all would take long."""
+        """The nodes at which the trial plan starts: those stored two kernels earlier, since planning all takes long."""
         reads = set(self._task.reads)
         near = [task for task in self._tasks if task is self._task or not reads.isdisjoint(task.writes)]
         far = _steps(node for task in self._tasks for node in _stored(task))
@@ -58,6 +59,7 @@ class Pasting:
         return {node for node in self._written if node.op is Op.OUTPUT or not far.isdisjoint(_steps([node]))}
 
     def _applies(self, tensor: Node, request: Request, settings: Settings) -> bool:
+        """Whether `tensor`, given the kernel's opts, is planned as a kernel with the same axes."""
         inputs, pasted = self._inputs(), tensor.apply(Op.CONTIGUOUS, arg=optimised(request).opts)
         order = postorder([pasted], lambda node: () if node in inputs else node.sources)
         graph = record(order, [pasted], {node: node for node in inputs}).graph
@@ -74,7 +76,10 @@ class Pasting:
         return any(node.op is Op.PARAMETER and node.origin and node.origin.method == PACKED for node in sources)
 
     def verdict(self, origin: Origin, request: Request, settings: Settings) -> Json:
-        """`origin` is that of the kernel's result. There is no `tensor` if the user's program has none."""
+        """The tensor that takes the opts, if the user's program has one, and any obstacle to pasting them there.
+
+        `origin` is that of the kernel's result.
+        """
         if origin.is_gradient:
             return {"obstacle": "The kernel computes a gradient, which is no tensor on any line, so it takes no opts."}
         if self._is_sharded:

@@ -57,10 +57,12 @@ class PlanPlaces:
     def number(self, origin: Origin | None) -> int | None:
         if origin is None:
             return None
-        if (key := (origin.step, origin.lines, origin.is_gradient)) not in self._known:
+        key = (origin.step, origin.lines, origin.is_gradient)
+        if key not in self._known:
             self._known[key] = self._added(origin)
         return self._known[key]
 
     def in_use(self, numbers: Iterable[int], use: int) -> list[int]:
+        """The page's places that some of the plan's places stand for in one use."""
         places = dict.fromkeys(self.table[number][use] for number in numbers)
         return [place for place in places if place is not None]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from treadle.analysis.reasons import Reason
 from treadle.ir.index import high
@@ -26,8 +27,18 @@ def _regions(call: Call, are_written: bool) -> list[Region]:
     return [region for buffer, region in zip(call.kernel.buffers, call.regions) if (buffer in written) == are_written]
 
 
+class _Sources(NamedTuple):
+    """What a call reads, by number: the results of other calls, and the plan's inputs."""
+
+    calls: list[int]
+    inputs: list[int]
+
+
 class PlanEntry:
-    """Calls past the story's tasks are the copies that end an iteration, and have no nodes."""
+    """What the page says of one plan. Its calls are given by their numbers.
+
+    A body has more calls than its story has tasks: the last are the copies that end an iteration, and have no nodes.
+    """
 
     def __init__(
         self, story: Story, calls: Sequence[Call], places: Places, uses: Sequence[Use], body: Body | None = None,
@@ -46,7 +57,7 @@ class PlanEntry:
                 self._results[node.sources[0]].append(node)
 
     def body(self, number: int) -> PlanEntry:
-        """That of a call that is a loop."""
+        """The entry for the body of a call that is a loop."""
         task, call = self._story.tasks[number], self.planned[number]
         story, places = self._story.bodies[task], self.places
         assert story is not None and call.loop is not None
@@ -61,7 +72,8 @@ class PlanEntry:
             written = body.written or body
             same = [number for number, each in planned.items() if each is written]
             equal = same or [number for number, each in planned.items() if each.graph.steps == written.graph.steps]
-            found += [(graph, position, number) for number in equal[:1]]
+            if equal:
+                found.append((graph, position, equal[0]))
         return found
 
     def words(self, number: int) -> list[str]:
@@ -92,25 +104,27 @@ class PlanEntry:
             return result
         return next(filter(None, map(self._root, range(number, len(self._story.tasks)))))
 
-    def _sources(self) -> list[tuple[list[int], list[int]]]:
-        """For each call, the calls whose results it reads, and the numbers of the inputs that it reads."""
+    def _sources(self) -> list[_Sources]:
         writers: dict[StoredValue | Region, list[int]] = defaultdict(list)
         found = []
         for number, call in enumerate(self.planned):
             if number < len(self._story.tasks):
                 task = self._story.tasks[number]
-                # Memory that a value continues may have been filled by a copy.
-                read = [*task.reads, *(each for new in task.writes if new.continues for each in (new.continues, new))]
-                inputs, written = [each.input for each in read if each.input is not None], task.writes
+                read, written = list(task.reads), task.writes
+                for new in written:
+                    if new.continues:  # Memory that a value continues may have been filled by a copy.
+                        read += [new.continues, new]
+                inputs = {value.input for value in read if value.input is not None}
             else:
-                read, inputs, written = _regions(call, are_written=False), [], []
-            found.append((sorted({each for value in read for each in writers[value]}), sorted(set(inputs))))
+                read, written, inputs = _regions(call, are_written=False), [], set()
+            calls = {writer for value in read for writer in writers[value]}
+            found.append(_Sources(sorted(calls), sorted(inputs)))
             for value in written:
                 writers[value].append(number)
             writers.update((region, [number]) for region in _regions(call, are_written=True))
         return found
 
-    def _call(self, number: int, sources: list[int], inputs: list[int]) -> Json:
+    def _call(self, number: int, sources: _Sources) -> Json:
         call, root = self.planned[number], self._root(number)
         stored: list[Node] = []
         if root is None:
@@ -126,8 +140,8 @@ class PlanEntry:
             "kind": kind,
             "algorithm": call.expansion and call.expansion.algorithm,
             "device": str(call.device),
-            "sources": sources,
-            "inputs": inputs,
+            "sources": sources.calls,
+            "inputs": sources.inputs,
             "nodes": [self._positions[node] for node in members],
             "stored": sorted({self._positions[node] for node in stored}),
             "places": [place for place in dict.fromkeys(map(self._passes.place, placed)) if place is not None],
@@ -135,7 +149,7 @@ class PlanEntry:
         }
 
     def calls(self) -> list[Json]:
-        return [self._call(number, *each) for number, each in enumerate(self._sources())]
+        return [self._call(number, sources) for number, sources in enumerate(self._sources())]
 
     def details(self) -> Json:
         order, decisions, values = self._passes.order, self._decisions, self._story.emitter.values

@@ -17,6 +17,7 @@ SUM_SIDES = (6144, 12288)
 LONG_ENOUGH = 1_000_000
 """Nanoseconds. Devices differ a thousandfold, so sizes grow only until a run dwarfs the cost of starting it."""
 TRIES, PATIENCE = 6, 200_000_000
+"""Each size runs this many times, or until its runs have taken this many nanoseconds."""
 
 
 def _best_nanoseconds(compute: Callable[[Tensor], Tensor], side: int) -> int:
@@ -24,11 +25,13 @@ def _best_nanoseconds(compute: Callable[[Tensor], Tensor], side: int) -> int:
     with recorder.recording(profile := Profile()), Context(VIZ=1):
         while len(times) < TRIES and sum(times) < PATIENCE:
             compute(square).realize()
-            times.append(int(profile.runs[-1].laps[:, 2].sum()))
+            _, _, nanoseconds = profile.runs[-1].laps.T
+            times.append(int(nanoseconds.sum()))
     return max(min(times), 1)
 
 
 def _rate(compute: Callable[[Tensor], Tensor], sides: Sequence[int], amount: Callable[[int], int]) -> float:
+    """The work for each nanosecond, where `amount(side)` is that of one run."""
     for side in sides:
         if (nanoseconds := _best_nanoseconds(compute, side)) >= LONG_ENOUGH:
             break
@@ -37,8 +40,8 @@ def _rate(compute: Callable[[Tensor], Tensor], sides: Sequence[int], amount: Cal
 
 @functools.cache
 def roofs(device: str, threads: int, target: str) -> Json | None:
-    """In operations and bytes for each nanosecond. None if the device has no room to measure them."""
-    compiled, peak_bytes = counters.compiled, counters.peak_bytes
+    """The two roofs, in operations and in bytes for each nanosecond. None if the device has no room to measure them."""
+    compiled, peak_bytes = counters.compiled, counters.peak_bytes  # Measuring must not show in the user's counters.
     try:
         with Context(DEV=device, THREADS=threads, TARGET=target, NOOPT=0, BEAM=0, ALLOW_TF32=0, AUTOCAST="off"):
             return {

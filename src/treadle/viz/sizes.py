@@ -24,7 +24,9 @@ def size_class(written: Sequence[Node], tallies: Sequence[Tally]) -> list[Json]:
     for node in sorted(written, key=lambda each: each.op is not Op.PARAMETER):
         for symbol in symbols_in(node.shape):
             types.setdefault(symbol, type_text(node.dtype, node.shape))
-    seen = {pair for tally in tallies for values in tally.counts for pair in values}
+    seen: set[tuple[Symbol, int]] = set()
+    for tally in tallies:
+        seen.update(*tally.counts)
     return [
         bounds | {"type": types[symbol], "values": sorted(value for each, value in seen if each == symbol)}
         for symbol, bounds in zip(sorted(types, key=str), ranges(types))
@@ -32,11 +34,15 @@ def size_class(written: Sequence[Node], tallies: Sequence[Tally]) -> list[Json]:
 
 
 def is_counted(loop: Repetition) -> bool:
+    """Whether the loop always makes the same number of iterations."""
     return isinstance(loop.trips, int) and loop.condition is None
 
 
 def iterations(loop: Repetition, entries: int | None, counts: Array) -> int | None:
-    """Of a loop that began `entries` times, and whose innermost calls have these `counts`. None if nothing tells."""
+    """The total iterations of a loop that began `entries` times, or None if they cannot be known.
+
+    `counts` says how often each of the loop's innermost calls ran.
+    """
     own, first = [], 0
     for call in loop.calls:
         if not call.loop:
@@ -44,4 +50,6 @@ def iterations(loop: Repetition, entries: int | None, counts: Array) -> int | No
         first += len(innermost([call]))
     if own:
         return max(own)
-    return entries * loop.trips if entries is not None and isinstance(loop.trips, int) and is_counted(loop) else None
+    if entries is None or not is_counted(loop):
+        return None
+    return entries * int(loop.trips)

@@ -6,7 +6,8 @@ const sentence = (clause) => `${clause[0].toUpperCase()}${clause.slice(1)}.`;
 function compilationRow({ reason, plan, start, end }) {
   const sizes = index.plans[plan]?.sizes ?? [];
   return h("tr", {},
-    h("td.reason", {}, sentence(reason), sizes.length > 0 && h("div.faint", {}, `For ${sizes.map(rangeLabel).join(", ")}`)),
+    h("td.reason", {}, sentence(reason),
+      sizes.length > 0 && h("div.faint", {}, `For ${sizes.map(rangeLabel).join(", ")}`)),
     h("td.number", {}, plan != null && link(planRoute(plan), "", planName(plan))),
     [duration(start), duration(end - start)].map(numberCell));
 }

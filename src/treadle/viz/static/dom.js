@@ -1,11 +1,12 @@
 // The page's data, and small pieces that every view uses. Strings only ever become text nodes, never markup.
 
-let index;
+let index; // The part named "index", which every view reads. The others are loaded when they are opened.
 const unpacked = new Map();
 
 function load(name) {
   if (!unpacked.has(name)) {
-    const bytes = Uint8Array.from(atob(document.getElementById(`data-${name}`).textContent), (c) => c.charCodeAt(0));
+    const packed = atob(document.getElementById(`data-${name}`).textContent);
+    const bytes = Uint8Array.from(packed, (character) => character.charCodeAt(0));
     unpacked.set(name, new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json());
   }
   return unpacked.get(name);
@@ -29,28 +30,38 @@ function build(namespace, spec, attributes, children) {
 const h = (spec, attributes = {}, ...children) => build("http://www.w3.org/1999/xhtml", spec, attributes, children);
 const svg = (spec, attributes = {}, ...children) => build("http://www.w3.org/2000/svg", spec, attributes, children);
 const fill = (element, ...children) => element.replaceChildren(...present(children));
-const when = (condition, name) => (condition ? `.${name}` : "");
+const when = (condition, name) => (condition ? `.${name}` : ""); // A class for a `spec`.
 
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
-const most = (items, value, least = 0) => items.reduce((best, item) => Math.max(best, value(item)), least);
+const most = (items, value, floor = 0) => items.reduce((best, item) => Math.max(best, value(item)), floor);
+const least = (items, value) => items.reduce((best, item) => Math.min(best, value(item)), Infinity);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const distinct = (items) => [...new Set(items)];
 const slowestFirst = (items) => [...items].sort((a, b) => b.nanoseconds - a.nanoseconds);
+const dotted = (facts) => facts.filter(Boolean).join(" · ");
 const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
 function groupBy(items, key) {
   const groups = new Map();
-  for (const item of items) (groups.get(key(item)) ?? groups.set(key(item), []).get(key(item))).push(item);
+  for (const item of items) {
+    const name = key(item);
+    if (!groups.has(name)) groups.set(name, []);
+    groups.get(name).push(item);
+  }
   return groups;
 }
 
 // Numbers.
 
 const whole = (number) => number.toLocaleString("en");
-const figure = (number) =>
-  !number || number >= 999.5 ? whole(Math.round(number)) : number < 0.01 ? "<0.01" : number.toPrecision(3);
 const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (share) => (share > 0 && share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
+
+// Three significant digits, or a whole number where those would need an exponent.
+function figure(number) {
+  if (!number || number >= 999.5) return whole(Math.round(number));
+  return number < 0.01 ? "<0.01" : number.toPrecision(3);
+}
 
 function scaled(number, step, units) {
   const power = clamp(Math.floor(Math.log(number || 1) / Math.log(step)), 0, units.length - 1);
@@ -70,10 +81,12 @@ function card(spec, title, tools, ...children) {
 const tile = (label, value, note) =>
   h("div.tile", {}, h("div.label", {}, label), h("div.value", {}, value), h("div.note", {}, note));
 
-// A long list shows its first rows, and a button for more.
+const MORE_ROWS = 200;
+
+// A long list shows its `first` rows in `parent`, and in `holder` a button for more.
 function appendRows(parent, items, makeRow, first, holder = parent) {
   let shown = 0;
-  const more = h("button.more", { onclick: () => add(200) });
+  const more = h("button.more", { onclick: () => add(MORE_ROWS) });
   const add = (count) => {
     more.remove();
     parent.append(...items.slice(shown, shown + count).map(makeRow));

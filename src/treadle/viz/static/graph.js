@@ -1,15 +1,18 @@
 // Drawing a directed graph: dagre places the nodes, and repeats and far parts are each drawn as one box.
 
 const MOST_DRAWN = 600;
+const FEWEST_DRAWN = 20;
 const MOST_CROSSED_RANKS = 14000; // Layout takes time for each rank that an edge passes through.
 const LONGEST_LABEL = 30;
 const CHARACTER_WIDTH = 7.25;
 const LINE_HEIGHT = 15;
 const RANK_GAP = 36;
 const LEGIBLE_SCALE = 0.62;
-const HOT_SHARE = 0.1;
+const HOT_SHARE = 0.1; // A node that took this share of the time is marked.
+const DRAG_PIXELS = 4; // A pointer that moves no further is clicking.
 
 // Nodes are {labels, classes, sources} and perhaps {nanoseconds}, sources first. Folds are [start, end, times].
+// An item is what is drawn for the nodes from its `start` up to its `end`: one node, or a box that stands for several.
 class GraphView {
   constructor(nodes, folds, noun, onSelect) {
     Object.assign(this, { nodes, folds, noun, onSelect, opened: new Set(), x: 0, y: 0, scale: 1 });
@@ -30,8 +33,8 @@ class GraphView {
   // Call it once the element is in the page. It brings node `focus` into view, or else what took the most time.
   show(focus) {
     if (focus != null) {
-      this.opened.add(this.folds.find(([start, end]) => start <= focus && focus < end));
-      this.opened.delete(undefined);
+      const fold = this.folds.find(([start, end]) => start <= focus && focus < end);
+      if (fold) this.opened.add(fold);
     }
     this.draw(this.affordableItems(focus ?? 0));
     this.fit();
@@ -40,7 +43,8 @@ class GraphView {
     this.closeIn(focus == null ? slowest : this.items[this.owner[focus]]);
   }
 
-  stretches() {
+  // An item for each closed fold, and for each node outside them.
+  allItems() {
     const closed = new Map(this.folds.filter((fold) => !this.opened.has(fold)).map((fold) => [fold[0], fold]));
     const found = [];
     for (let start = 0; start < this.nodes.length; start = found.at(-1).end) {
@@ -57,29 +61,37 @@ class GraphView {
   }
 
   box(start, end, labels, open) {
-    const marks = ["added", "removed"].filter((mark) =>
-      this.nodes.slice(start, end).some((node) => node.classes.includes(`.${mark}`)));
-    const nanoseconds = sum(this.nodes.slice(start, end), (node) => node.nanoseconds ?? 0);
+    const hidden = this.nodes.slice(start, end);
+    const marks = ["added", "removed"].filter((mark) => hidden.some((node) => node.classes.includes(`.${mark}`)));
+    const nanoseconds = sum(hidden, (node) => node.nanoseconds ?? 0);
     const time = nanoseconds && `${duration(nanoseconds)} · ${percent(nanoseconds / this.nanoseconds)}`;
-    return { start, end, nanoseconds, labels: [...labels, time, "click to open"], classes: [".fold", ...marks].join("."), open };
+    const classes = [".fold", ...marks].join(".");
+    return { start, end, nanoseconds, labels: [...labels, time, "click to open"], classes, open };
   }
 
   // As much of the graph around node `focus` as can be laid out in about a second.
   affordableItems(focus) {
-    const all = this.stretches();
+    const all = this.allItems();
     const at = all.findIndex(({ end }) => focus < end);
     for (let count = MOST_DRAWN; ; count = Math.floor(count * 0.8)) {
-      const first = clamp(at - (count >> 1), 0, Math.max(all.length - count, 0));
+      const first = clamp(at - Math.floor(count / 2), 0, Math.max(all.length - count, 0));
       const items = this.withEnds(all.slice(first, first + count));
-      const [links, ranks] = [this.links(items), items.map(() => 0)];
-      for (const [from, to] of links) ranks[to] = Math.max(ranks[to], ranks[from] + 1);
-      // A node with no sources is drawn just above its first reader.
-      const firstReaders = groupBy(links.filter(([from]) => !ranks[from]), ([from]) => from);
-      for (const [from, own] of firstReaders) ranks[from] = -most(own, ([, to]) => -ranks[to], -Infinity) - 1;
-      if (count < 20 || sum(links, ([from, to]) => ranks[to] - ranks[from] - 1) <= MOST_CROSSED_RANKS) return items;
+      if (count < FEWEST_DRAWN || this.crossedRanks(items) <= MOST_CROSSED_RANKS) return items;
     }
   }
 
+  // An estimate of how many ranks all edges pass through.
+  crossedRanks(items) {
+    const links = this.links(items);
+    const ranks = items.map(() => 0);
+    for (const [from, to] of links) ranks[to] = Math.max(ranks[to], ranks[from] + 1);
+    // A node with no sources is drawn just above its first reader.
+    const fromRoots = groupBy(links.filter(([from]) => !ranks[from]), ([from]) => from);
+    for (const [from, own] of fromRoots) ranks[from] = least(own, ([, to]) => ranks[to]) - 1;
+    return sum(links, ([from, to]) => ranks[to] - ranks[from] - 1);
+  }
+
+  // For each node, the number of the item that stands for it.
   owners(items) {
     const owner = new Int32Array(this.nodes.length);
     items.forEach(({ start, end }, at) => owner.fill(at, start, end));
@@ -90,21 +102,24 @@ class GraphView {
   links(items) {
     const owner = this.owners(items);
     return items.flatMap(({ start, end }, to) => {
-      const sources = new Set(this.nodes.slice(start, end).flatMap((node) => node.sources.map((source) => owner[source])));
-      return [...sources].filter((from) => from !== to).map((from) => [from, to]);
+      const sources = this.nodes.slice(start, end).flatMap((node) => node.sources);
+      return distinct(sources.map((source) => owner[source])).filter((from) => from !== to).map((from) => [from, to]);
     });
   }
 
+  // Adds a box for the nodes before `items`, and one for those after them.
   withEnds(items) {
     const [start, end, total] = [items[0]?.start ?? 0, items.at(-1)?.end ?? 0, this.nodes.length];
     if (start) items.unshift(this.box(0, start, [`${counted(start, this.noun)} earlier`], () => this.show(start - 1)));
-    if (end < total) items.push(this.box(end, total, [`${counted(total - end, this.noun)} later`], () => this.show(end)));
+    const later = total - end;
+    if (later) items.push(this.box(end, total, [`${counted(later, this.noun)} later`], () => this.show(end)));
     return items;
   }
 
   draw(items) {
     Object.assign(this, { items, owner: this.owners(items) });
-    const layout = new dagre.graphlib.Graph().setGraph({ nodesep: 14, edgesep: 7, ranksep: RANK_GAP, marginx: 24, marginy: 24 });
+    const layout = new dagre.graphlib.Graph()
+      .setGraph({ nodesep: 14, edgesep: 7, ranksep: RANK_GAP, marginx: 24, marginy: 24 });
     items.forEach((item, at) => {
       item.labels = item.labels.filter(Boolean).map((label) => shortened(label, LONGEST_LABEL));
       const width = 22 + CHARACTER_WIDTH * most(item.labels, (label) => label.length);
@@ -127,7 +142,9 @@ class GraphView {
     const outline = (offset) => svg("rect", { x: offset - width / 2, y: offset - height / 2, width, height, rx: 7 });
     const labels = item.labels.map((label, at) =>
       svg(`text${when(!at, "first")}`, { y: 17.5 - height / 2 + LINE_HEIGHT * at }, label));
-    const onclick = () => this.wasDragged || (item.open ?? this.onSelect)(item.start);
+    const onclick = () => {
+      if (!this.wasDragged) (item.open ?? this.onSelect)(item.start);
+    };
     const isHot = item.nanoseconds > 0 && item.nanoseconds >= HOT_SHARE * this.nanoseconds;
     item.element = svg(`g.node${item.classes}${when(isHot, "hot")}`, { transform: `translate(${x},${y})`, onclick },
       item.open && [outline(8), outline(4)], outline(0), labels);
@@ -135,7 +152,8 @@ class GraphView {
 
   // Marks node `chosen` and its edges. If there are `companions`, all other nodes fade.
   select(chosen, companions) {
-    const [own, kept] = [this.owner[chosen], companions && new Set(companions.map((at) => this.owner[at]))];
+    const own = this.owner[chosen];
+    const kept = companions && new Set(companions.map((at) => this.owner[at]));
     this.items.forEach(({ element }, at) => {
       element.classList.toggle("selected", at === own);
       element.classList.toggle("faded", Boolean(kept) && !kept.has(at) && at !== own);
@@ -159,12 +177,14 @@ class GraphView {
     const shows = ({ x, y }, { place }) =>
       2 * Math.abs(place.x - x) + place.width <= width && 2 * Math.abs(place.y - y) + place.height <= height;
     const shifts = [0, -0.1, 0.1, -0.2, 0.2, -0.3, 0.3, -0.4, 0.4];
-    const views = wanted
-      ? shifts.flatMap((dy) => shifts.map((dx) => ({ x: wanted.place.x + dx * width, y: wanted.place.y + dy * height })))
-      : this.items.map(({ place }) => place);
+    const shifted = ({ x, y }) =>
+      shifts.flatMap((dy) => shifts.map((dx) => ({ x: x + dx * width, y: y + dy * height })));
+    const views = wanted ? shifted(wanted.place) : this.items.map(({ place }) => place);
+    const boxes = (view) =>
+      (wanted && !shows(view, wanted) ? 0 : this.items.filter((item) => shows(view, item)).length);
     const [{ x, y }] = views
       .map((view) => ({ x: around(view.x, width, this.width), y: around(view.y, height, this.height) }))
-      .map((view) => ({ ...view, boxes: wanted && !shows(view, wanted) ? 0 : this.items.filter((item) => shows(view, item)).length }))
+      .map((view) => ({ ...view, boxes: boxes(view) }))
       .sort((a, b) => b.boxes - a.boxes);
     this.move(room.width / 2 - x * this.scale, room.height / 2 - y * this.scale);
   }
@@ -197,7 +217,7 @@ function onDrag(element, state, move) {
   element.addEventListener("pointerdown", (event) => { start = last = event; state.wasDragged = false; });
   element.addEventListener("pointermove", (event) => {
     if (!event.buttons || !start) return;
-    state.wasDragged ||= Math.hypot(event.clientX - start.clientX, event.clientY - start.clientY) > 4;
+    state.wasDragged ||= Math.hypot(event.clientX - start.clientX, event.clientY - start.clientY) > DRAG_PIXELS;
     move(event.clientX - last.clientX, event.clientY - last.clientY);
     last = event;
   });
@@ -207,16 +227,18 @@ function onDrag(element, state, move) {
 // From the bottom of one box to the top of another. Dagre's `bends` lie in turn between two ranks and within one.
 function edgePath(from, bends, to) {
   const within = bends.flatMap(({ x }, at) => {
-    const reach = at % 2 ? (bends[at + 1].y - bends[at - 1].y - RANK_GAP) / 2 : null;
-    return reach == null ? [] : [[x, bends[at].y - reach], [x, bends[at].y + reach]];
+    if (at % 2 === 0) return [];
+    const reach = (bends[at + 1].y - bends[at - 1].y - RANK_GAP) / 2;
+    return [[x, bends[at].y - reach], [x, bends[at].y + reach]];
   });
   const port = (box, toward, side) =>
     [box.x + clamp((toward - box.x) / 6, -box.width / 3, box.width / 3), box.y + (side * box.height) / 2];
   const points = [port(from, within[0]?.[0] ?? to.x, 1), ...within, port(to, within.at(-1)?.[0] ?? from.x, -1)];
   const curves = points.slice(1).map(([x, y], at) => {
-    const middle = (points[at][1] + y) / 2;
-    return at + 2 < points.length ? `C${points[at][0]},${middle} ${x},${middle} ${x},${y}`
-      : `C${points[at][0]},${middle} ${x},${middle - 4} ${x},${y - 5}V${y}`;
+    const [lastX, lastY] = points[at];
+    const middle = (lastY + y) / 2;
+    if (at + 2 < points.length) return `C${lastX},${middle} ${x},${middle} ${x},${y}`;
+    return `C${lastX},${middle} ${x},${middle - 4} ${x},${y - 5}V${y}`; // It ends straight, so the arrow points down.
   });
   return `M${points[0]}${curves.join("")}`;
 }

@@ -9,14 +9,19 @@ const VIEWS = {
   kernel: { label: "Kernels", make: kernelView },
 };
 
+// A page whose plans never ran has no times to show.
+const firstView = () => (index.nanoseconds || !index.plans.length ? "time" : "plan");
+
 async function show(route) {
-  const { path: [given, ...parts], options } = parseRoute((latestRoute = route));
+  latestRoute = route;
+  const { path: [given, ...parts], options } = parseRoute(route);
   const isKnown = Object.hasOwn(VIEWS, given);
-  const name = isKnown ? given : index.nanoseconds || !index.plans.length ? "time" : "plan";
+  const name = isKnown ? given : firstView();
   const element = await VIEWS[name].make(options, ...(isKnown ? parts : []));
-  if (route !== latestRoute) return;
+  if (route !== latestRoute) return; // Another route was chosen while this one was loading.
   const tabs = Object.entries(VIEWS).filter(([, { needsRuns }]) => !(needsRuns && index.isPicture));
-  fill(document.getElementById("tabs"), tabs.map(([key, { label }]) => link(key, when(key === name, "current"), label)));
+  const tab = ([key, { label }]) => link(key, when(key === name, "current"), label);
+  fill(document.getElementById("tabs"), tabs.map(tab));
   const view = document.getElementById("view");
   const scrolled = view.querySelector(".list")?.scrollTop ?? 0;
   fill(view, element);
@@ -52,8 +57,10 @@ function onKey(event) {
   }
   const isBack = event.key === "ArrowLeft";
   if (!isBack && event.key !== "ArrowRight") return;
+  // The arrows step through a kernel's opts if those are shown, and otherwise through a plan's passes.
   const opt = document.querySelector(".opt.current");
-  (opt ? (isBack ? opt.previousSibling : opt.nextSibling) : document.getElementById(isBack ? "previous" : "next"))?.click();
+  if (opt) (isBack ? opt.previousSibling : opt.nextSibling)?.click();
+  else document.getElementById(isBack ? "previous" : "next")?.click();
 }
 
 load("index").then((loaded) => {

@@ -35,20 +35,23 @@ function stackView(place) {
 
 // Kernels.
 
+// An extent that varies shows its largest size and a "v".
 const extentLabel = ({ extent, size }) => (extent === `${size}` ? extent : `${size}v`);
 const kernelLabel = (kernel) => `${kernel.name}[${kernel.axes.map(extentLabel).join("x")}]`;
 
 function kernelName(kernel) {
-  const extents = kernel.axes.map((axis, at) => [at > 0 && "x", h("wbr"), h(`span.role-${axis.role}`, {}, extentLabel(axis))]);
+  const extents = kernel.axes.map((axis, at) =>
+    [at > 0 && "x", h("wbr"), h(`span.role-${axis.role}`, {}, extentLabel(axis))]);
   return h("span.kernel-name", { title: kernelLabel(kernel) }, kernel.name, "[", extents, "]");
 }
 
 const swatch = (kernel) => h("i.swatch", { style: `--colour: ${kernel.colour}` });
-const unitBadges = (kernel) => kernel.units.map((unit) => h("span.badge.unit", { title: "It runs on this matrix unit" }, unit));
+const unitBadges = (kernel) =>
+  kernel.units.map((unit) => h("span.badge.unit", { title: "It runs on this matrix unit" }, unit));
 
 // Plans and loops.
 
-// How often a body went round, in some of its uses. Its `trips` are only a limit, unless it `isCounted`.
+// How many iterations a body made in some of its uses. Its `trips` are only a limit, unless it `isCounted`.
 function tripsLabel(body, uses = body.uses) {
   if (body.isCounted) return `× ${whole(body.trips)}`;
   const [entries, runs] = [sum(uses, (use) => use.entries), sum(uses, (use) => use.runs)];

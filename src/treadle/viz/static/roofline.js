@@ -13,9 +13,10 @@ function bound(kernel) {
   return compute > memory ? { limit: "compute", share: compute } : { limit: "memory", share: memory };
 }
 
+// A function from a value to a pixel between `from` and `to`. It leaves some room around `values`.
 function logarithmicScale(values, from, to) {
   const powers = values.map(Math.log10);
-  const low = Math.floor(-most(powers, (power) => -power, -Infinity) - 0.15);
+  const low = Math.floor(least(powers, (power) => power) - 0.15);
   const high = most(powers, (power) => power, -Infinity) + 0.35;
   const scale = (value) => from + ((Math.log10(value) - low) / (high - low)) * (to - from);
   const ticks = Array.from({ length: Math.floor(high) - low + 1 }, (_, at) => +(10 ** (low + at)).toPrecision(1));
@@ -25,7 +26,8 @@ function logarithmicScale(values, from, to) {
 function roofView(name, { compute, memory }, x, y) {
   const [ridge, start] = [compute / memory, Math.max(x.low, y.low / memory)];
   const [x0, y0, x1, y1] = [x(start), y(start * memory), x(ridge), y(compute)];
-  const slope = `translate(${(x0 + 4 * x1) / 5},${(y0 + 4 * y1) / 5}) rotate(${(Math.atan2(y1 - y0, x1 - x0) * 180) / Math.PI})`;
+  const degrees = (Math.atan2(y1 - y0, x1 - x0) * 180) / Math.PI;
+  const slope = `translate(${(x0 + 4 * x1) / 5},${(y0 + 4 * y1) / 5}) rotate(${degrees})`;
   return [
     svg("path.roof", { d: `M${x0},${y0}L${x1},${y1}H${x(x.high)}` }),
     svg("text", { x: x(x.high), y: y1 - 7, "text-anchor": "end" }, `${name} ${figure(compute)} GFLOP/s`),
@@ -39,6 +41,7 @@ function roofline(ranked) {
   const roofs = Object.values(index.roofs);
   const ridges = roofs.flatMap(({ compute, memory }) => [compute / memory / 5, (compute / memory) * 5]);
   const [right, bottom] = [PLOT.width - PLOT.right, PLOT.height - PLOT.bottom];
+  // The slowest kernel and those with a thousandth of the time set the scales. Others may be pushed to the edge.
   const notable = kernels.filter((kernel, at) => !at || kernel.nanoseconds > index.nanoseconds / 1000);
   const x = logarithmicScale([...notable.map(intensity), ...ridges], PLOT.left, right);
   const y = logarithmicScale([...notable.map(speed), ...roofs.map((roof) => roof.compute)], bottom, PLOT.top);
@@ -52,7 +55,8 @@ function roofline(ranked) {
       `${duration(kernel.nanoseconds)} · ${figure(speed(kernel))} GFLOP/s · ${figure(intensity(kernel))} FLOP/byte`)),
     onpointerleave: hideTip,
   });
-  return svg("svg.roofline", { viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img", "aria-label": "Roofline plot" },
+  const viewBox = `0 0 ${PLOT.width} ${PLOT.height}`;
+  return svg("svg.roofline", { viewBox, role: "img", "aria-label": "Roofline plot" },
     x.ticks.map((tick) => [svg("path.grid", { d: `M${x(tick)},${PLOT.top}V${bottom}` }),
       svg("text", { x: x(tick), y: bottom + 16, "text-anchor": "middle" }, `${tick}`)]),
     y.ticks.map((tick) => [svg("path.grid", { d: `M${PLOT.left},${y(tick)}H${right}` }),

@@ -13,8 +13,12 @@ const findableKernels = () => index.ranked.map((kernel) => ({
   places: distinct(slowestFirst(kernel.sites).flatMap((site) => site.places)),
 }));
 
-const findablePlans = () => planTree().map(({ plan }) =>
-  ({ route: planRoute(plan.number), label: planName(plan.number), words: [], places: plan.uses.map((use) => use.place) }));
+const findablePlans = () => planTree().map(({ plan }) => ({
+  route: planRoute(plan.number),
+  label: planName(plan.number),
+  words: [],
+  places: plan.uses.map((use) => use.place),
+}));
 
 // A node is found by its op and type. Those that are alike and from one line are listed once.
 async function findableNodes() {
@@ -35,7 +39,7 @@ async function findableNodes() {
 const contains = (text, term) => text.toLowerCase().includes(term);
 const lineTexts = (line) => [lineLabel(line), line.function, line.text];
 
-// Each term must be in the label, in the words, or in one and the same line.
+// Each term must be in the label, in the words, or in one and the same line. Gives a list of one match or none.
 function matchOf({ route, label, words, places, place = places[0] }, terms) {
   const unlabelled = terms.filter((term) => !contains(label, term));
   const shown = words.filter((word) => unlabelled.some((term) => contains(word, term)));
@@ -50,15 +54,17 @@ function marked(text, terms) {
   const escaped = terms.map((term) => term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
   const cut = (part) => (text.length > LONGEST_UNCUT && part.length > 3 * MATCH_CONTEXT
     ? `${part.slice(0, MATCH_CONTEXT)} … ${part.slice(-MATCH_CONTEXT)}` : part);
-  return text.split(new RegExp(`(${escaped.join("|")})`, "i")).map((part, at) => (at % 2 ? h("mark", {}, part) : cut(part)));
+  return text.split(new RegExp(`(${escaped.join("|")})`, "i"))
+    .map((part, at) => (at % 2 ? h("mark", {}, part) : cut(part)));
 }
 
 function resultRow({ route, label, words, line }, terms) {
   const isInName = line && terms.some((term) => contains(line.function, term));
+  const where = line && `${lineLabel(line)}${isInName ? ` in ${line.function}` : ""} `;
+  const chips = words.map((word) => h("span.chip", {}, marked(word, terms)));
   return link(route, ".item",
-    h("div", {}, h("code.found", {}, marked(label, terms)), words.map((word) => h("span.chip", {}, marked(word, terms)))),
-    line && h("div", {}, h("span.faint", {}, marked(`${lineLabel(line)}${isInName ? ` in ${line.function}` : ""} `, terms)),
-      h("code", {}, marked(line.text, terms))));
+    h("div", {}, h("code.found", {}, marked(label, terms)), chips),
+    line && h("div", {}, h("span.faint", {}, marked(where, terms)), h("code", {}, marked(line.text, terms))));
 }
 
 async function resultsView(query) {
@@ -67,8 +73,9 @@ async function resultsView(query) {
     .map(([noun, items]) => ({ noun, found: items.flatMap((item) => matchOf(item, terms)) }))
     .filter(({ found }) => found.length);
   if (!groups.length) return h("p.empty", {}, "Nothing matches.");
+  const row = (each) => resultRow(each, terms);
   return groups.map(({ noun, found }) =>
-    appendRows(h("section", {}, h("h3", {}, counted(found.length, noun))), found, (each) => resultRow(each, terms), FIRST_RESULTS));
+    appendRows(h("section", {}, h("h3", {}, counted(found.length, noun))), found, row, FIRST_RESULTS));
 }
 
 function listenForSearches() {
@@ -105,5 +112,7 @@ function listenForSearches() {
     if (row?.matches("a")) input.blur();
     else choose(at); // The first of the rows that "Show more" has added.
   });
-  addEventListener("click", (event) => event.composedPath().includes(input.parentElement) || (results.hidden = true));
+  addEventListener("click", (event) => {
+    if (!event.composedPath().includes(input.parentElement)) results.hidden = true;
+  });
 }

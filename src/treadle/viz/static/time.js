@@ -1,13 +1,19 @@
 // The first screen: where the time went.
 
 // `sites` added up, with the slowest of them first.
-const totalOf = (sites) =>
-  ({ sites: slowestFirst(sites), count: sum(sites, (site) => site.count), nanoseconds: sum(sites, (site) => site.nanoseconds) });
+const totalOf = (sites) => ({
+  sites: slowestFirst(sites),
+  count: sum(sites, (site) => site.count),
+  nanoseconds: sum(sites, (site) => site.nanoseconds),
+});
 
 // Sites by their line, the slowest first. The work of a line's gradient is counted apart.
 function byLine(sites) {
-  const key = ({ places: [place] }) => place == null ? ""
-    : [index.places[place].lines[0], ownLine(place).path, ownLine(place).number, index.places[place].isGradient].join();
+  const key = ({ places: [place] }) => {
+    if (place == null) return "";
+    const { lines: [innermost], isGradient } = index.places[place];
+    return [innermost, ownLine(place).path, ownLine(place).number, isGradient].join();
+  };
   return slowestFirst([...groupBy(sites, key).values()].map((own) => ({ place: own[0].places[0], ...totalOf(own) })));
 }
 
@@ -15,7 +21,8 @@ function byLine(sites) {
 function byCaller(sites) {
   const pairs = sites.flatMap((site) =>
     distinct(linesAt(site.places[0])).filter((line) => !line.isOurs).map((line) => ({ line, site })));
-  return slowestFirst([...groupBy(pairs, ({ line }) => line)].map(([line, own]) => ({ line, ...totalOf(own.map(({ site }) => site)) })));
+  return slowestFirst([...groupBy(pairs, ({ line }) => line)]
+    .map(([line, own]) => ({ line, ...totalOf(own.map(({ site }) => site)) })));
 }
 
 function kernelRow(kernel) {
@@ -62,15 +69,18 @@ function timeView() {
   const total = (field) => sum(ran, (kernel) => kernel[field]);
   return h("div.page", {},
     h("div.tiles", {},
-      tile("In kernels", duration(index.nanoseconds), `${counted(total("count"), "call")} of ${counted(ran.length, "kernel")}`),
+      tile("In kernels", duration(index.nanoseconds),
+        `${counted(total("count"), "call")} of ${counted(ran.length, "kernel")}`),
       tile("Compiling", duration(compilingTime(index.compilations)),
-        [`${counted(plans.length, "plan")}, ${counted(sum(plans, (plan) => plan.runs), "run")} · `, link("compiling", "", "Why?")]),
+        [`${counted(plans.length, "plan")}, ${counted(sum(plans, (plan) => plan.runs), "run")} · `,
+          link("compiling", "", "Why?")]),
       tile("Arithmetic", `${rate(total("operations"), index.nanoseconds)} GFLOP/s`,
         `${rate(total("bytes"), index.nanoseconds)} GB/s, over all kernels`),
       tile("Peak memory", size(index.peakBytes), "tensors and temporaries")),
     h("div.columns", {},
       rankingCard(ran),
       card("", "Roofline", null, h("div.padded", {}, roofline(ran)), h("p.hint", {},
-        "A dot's area is its time. The roof is what a large matrix product and a large sum reach here; data in cache can pass it."))),
+        "A dot's area is its time. The roof is what a large matrix product and a large sum reach here; " +
+        "data in cache can pass it."))),
     timelineCard());
 }

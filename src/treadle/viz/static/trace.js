@@ -34,6 +34,7 @@ function chromeTrace() {
     ...devicesUsed().flatMap((device) => tracksOf(device, (byDevice.get(device) ?? []).map(callSlice))),
     ...tracksOf("Not recorded", cuts.map(({ start, end }) => ({ start, end, name: cutNotice(), cat: "cut" }))),
   ];
+  // Times are in microseconds. The phases are "C" for a counter, "M" for metadata and "X" for a whole slice.
   const memory = (time, bytes) => ({ ph: "C", pid: 1, name: "Memory", ts: time / 1000, args: { bytes } });
   return {
     displayTimeUnit: "ns",
@@ -41,7 +42,8 @@ function chromeTrace() {
       { ph: "M", pid: 1, name: "process_name", args: { name: index.title } },
       ...tracks.flatMap(({ name, slices }, at) => [
         { ph: "M", pid: 1, tid: at + 1, name: "thread_name", args: { name } },
-        ...slices.map(({ start, end, ...rest }) => ({ ph: "X", pid: 1, tid: at + 1, ts: start / 1000, dur: (end - start) / 1000, ...rest })),
+        ...slices.map(({ start, end, ...rest }) =>
+          ({ ph: "X", pid: 1, tid: at + 1, ts: start / 1000, dur: (end - start) / 1000, ...rest })),
       ]),
       ...runs.flatMap(({ run, start, end }) =>
         [memory(start, run.bytes), memory(end, run.bytes - index.plans[run.plan].scratchBytes)]),
