@@ -20,7 +20,7 @@ from onnx.backend.test.runner import Runner
 from onnx_models import with_open_sizes
 
 from treadle.onnx import UnsupportedError, backend
-from treadle.onnx.values import DTYPES
+from treadle.onnx.element_types import DTYPES
 
 
 def has_our_types(case):

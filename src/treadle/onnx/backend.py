@@ -1,6 +1,6 @@
 """Treadle as an `onnx.backend`, for ONNX's test runner and the tools that expect one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from treadle.onnx.registry import OPERATORS
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 _RANDOM = {"Bernoulli", *(name for name, operator in OPERATORS.items() if operator.is_random)} - {"Dropout"}
+"""The operators that always draw random numbers. Dropout draws none outside training."""
 
 
 class Prepared(BackendRep):
@@ -36,8 +37,12 @@ class Prepared(BackendRep):
         return namedtupledict("Outputs", list(outputs))(*(tensor.numpy() for tensor in outputs.values()))
 
 
-def _kinds(nodes: Iterable[onnx.NodeProto]) -> set[str]:
-    return {kind for node in nodes for kind in {node.op_type}.union(*(_kinds(each.g.node) for each in node.attribute))}
+def _kinds(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
+    """The operator of each node, including those in subgraphs."""
+    for node in nodes:
+        yield node.op_type
+        for attribute in node.attribute:
+            yield from _kinds(attribute.g.node)
 
 
 def supports_device(device: str) -> bool:
@@ -50,7 +55,7 @@ def supports_device(device: str) -> bool:
 
 def prepare(model: onnx.ModelProto, device: str | None = None, **_: Any) -> Prepared:
     """Back ends are there to be compared, so this refuses random numbers, whose generator ONNX leaves open."""
-    if drawing := sorted(_kinds(model.graph.node) & _RANDOM):
+    if drawing := sorted(_RANDOM.intersection(_kinds(model.graph.node))):
         raise UnsupportedError(
             f"{', '.join(drawing)} would draw other numbers than another back end. Use td.onnx.load."
         )
@@ -74,7 +79,8 @@ def run_node(
 ) -> tuple[Any, ...]:
     """Runs one node in the opset `opset_version`, by default the latest. `inputs` has an array for each named input."""
     arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs)))
-    reads, writes = ([onnx.ValueInfoProto(name=name) for name in names if name] for names in (arrays, node.output))
+    reads = [onnx.ValueInfoProto(name=name) for name in arrays]
+    writes = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     opset = onnx.helper.make_opsetid("", options.get("opset_version", onnx.defs.onnx_opset_version()))
     model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", reads, writes), opset_imports=[opset])
     return run_model(model, arrays, device)

@@ -11,11 +11,12 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from treadle import FileFormatError
-from treadle.onnx.values import Array, FourBitType, element_type_of
+from treadle.onnx.element_types import FourBitType, element_type_of
+from treadle.onnx.values import Array
 from treadle.onnx.wire import parse_model
 
 LARGEST_FILE = 2**31
-"""Protocol buffers end there. Larger models keep their weights as external data."""
+"""A protocol buffer must be smaller than this. Larger models keep their weights as external data."""
 SHARED_STORE_MARKER = ".huggingface-shared-blobs"
 """Marks the folder where huggingface_hub keeps the large files of all repositories, each as `<prefix>/<hash>`."""
 
@@ -29,7 +30,7 @@ def _contents(path: Path) -> memoryview:
 
 
 def read_model(path: Path) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
-    """As `parse_model` gives it. The file is mapped, so whatever outlives the load must be copied out of it."""
+    """The results of `parse_model`. The file is mapped, so whatever outlives the load must be copied out of it."""
     if path.stat().st_size >= LARGEST_FILE:
         raise FileFormatError(f"{path} is not an ONNX model: it is larger than 2 GiB.")
     try:

@@ -19,14 +19,14 @@ import numpy as np
 from treadle import ArgumentError, Context, FileFormatError, TreadleError
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.marks import marked
-from treadle.onnx.registry import Operator, Rule
+from treadle.onnx.registry import OPERATORS, Operator, Rule
 from treadle.onnx.sizes import sizes_of
 from treadle.onnx.values import HOST, Formula, OnnxValue, is_small, values_in
 
 Scope = Mapping[str, Any]
 """By name: an `OnnxValue`, a list of them for a sequence, or None for an absent optional one."""
 DEEPEST_FORMULA = 32
-"""Solving one recurses. At the end of a longer chain, the value is read from its tensor."""
+"""Solving a formula recurses into its sources. At the end of a longer chain, the value is read from its tensor."""
 
 
 class Expansion(NamedTuple):
@@ -71,13 +71,13 @@ class OnnxGraph:
         return list(dict.fromkeys(captured + [name for name in self.outputs if name not in own]))
 
     def trace(self, inputs: Sequence[Any], outer: Scope) -> list[Any]:
-        # A function's body may leave out the optional outputs that it lists.
         scope = {name: outer[name] for name in self.captured if name in outer} | self.constants
-        scope |= dict.fromkeys(self.inputs) | dict(zip(self.inputs, inputs))
+        scope |= dict.fromkeys(self.inputs) | dict(zip(self.inputs, inputs))  # A call may leave out the last inputs.
         for node, spent in zip(self.nodes, self._spent):
             scope.update(zip(node.outputs, evaluate(node, scope)))
             for name in spent:
                 scope.pop(name, None)
+        # A function's body may leave out the optional outputs that it lists.
         return [scope.get(name) for name in self.outputs]
 
     @cached_property
@@ -110,7 +110,7 @@ class Closure(NamedTuple):
 
 
 def evaluate(node: OnnxNode, scope: Scope) -> Sequence[Any]:
-    """The outputs of `node`. A fault is told with the node's name."""
+    """The outputs of `node`. An error's message starts with the node's name."""
     inputs = [scope[name] if name else None for name in node.inputs]
     try:
         results = _results(node, inputs, scope)
@@ -150,6 +150,16 @@ def apply(action: Operator, inputs: Sequence[OnnxValue | None], attributes: dict
             return solved
     if action.is_random or any(source.known is None for source in sources):
         return _on_device(action, inputs, attributes)
+    return _folded(action, inputs, attributes)
+
+
+def result_of(kind: str, *inputs: OnnxValue, **attributes: Any) -> OnnxValue:
+    """As `apply`, for an operator that has one result."""
+    return apply(OPERATORS[kind], inputs, attributes)[0]
+
+
+def _folded(action: Operator, inputs: Sequence[OnnxValue | None], attributes: dict[str, Any]) -> list[OnnxValue]:
+    """The inputs are constants. Small results are computed now, and large ones stay lazy on both devices."""
     with Context(DEV=HOST):
         copies = action([each and each.on_host() for each in inputs], attributes)
     folded = [OnnxValue(known=np.asarray(copy)) if is_small(sizes_of(copy)) else None for copy in copies]
@@ -177,6 +187,7 @@ def _with_formulas(
         solved = rule(inputs, attributes)
         return solved[number] if solved else None
 
+    # Solving reads every element of the sources, so a smaller result is cheaper to read from its own tensor.
     most = max(math.prod(source.shape) for source in data)
     for number, result in enumerate(results):
         if result not in data and is_small(result.shape) and math.prod(result.shape) >= most:

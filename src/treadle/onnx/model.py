@@ -20,7 +20,8 @@ from treadle.onnx.graph import Expansion, OnnxGraph
 from treadle.onnx.parsing import Parser, constant, opsets_of
 from treadle.onnx.ports import Port, as_tensor, conformed, is_fixed, port_of
 from treadle.onnx.storage import with_stored_codes
-from treadle.onnx.values import Array, DataNeededError, OnnxValue, Traversal, traversing
+from treadle.onnx.traversal import DataNeededError, Traversal, traversing
+from treadle.onnx.values import Array, OnnxValue
 from treadle.onnx.weights import fold_weights, weight_names
 
 Tensors = dict[str, Tensor]
@@ -32,8 +33,9 @@ class _Variant(NamedTuple):
     """What is settled for a call before it is traced."""
 
     names: tuple[str, ...]
-    """The inputs that it gives as tensors."""
+    """The inputs that the call gives as tensors."""
     flags: tuple[tuple[str, bool], ...]
+    """The names and values of the inputs that choose a branch, where the call gives them on the host."""
     is_differentiated: bool
 
 
@@ -51,6 +53,7 @@ def _has_control_by_data(graph: OnnxGraph, flags: Container[str]) -> bool:
         bodies = [node.action.body] if isinstance(node.action, Expansion) else node.subgraphs
         if node.kind == "Loop" or (node.kind == "If" and node.inputs[0] not in flags):
             return True
+        # A body that is made while tracing cannot be inspected yet.
         if any(not isinstance(body, OnnxGraph) or _has_control_by_data(body, ()) for body in bodies):
             return True
     return False
@@ -65,12 +68,15 @@ class Model:
     def __init__(self, source: str | os.PathLike[str] | onnx.ModelProto, device: str | None = None) -> None:
         if not isinstance(source, str | os.PathLike | onnx.ModelProto):
             raise DTypeError(f"load needs a path or an onnx.ModelProto, got {type(source).__name__}.")
-        path = None if isinstance(source, onnx.ModelProto) else Path(source).expanduser()
-        model, raw_data = read_model(path) if path else (source, {})
-        assert isinstance(model, onnx.ModelProto)
+        if isinstance(source, onnx.ModelProto):
+            path, model, raw_data = None, source, dict[int, memoryview]()
+        else:
+            path = Path(source).expanduser()
+            model, raw_data = read_model(path)
         self.inputs: dict[str, Port] = {}
         self.outputs: dict[str, Port] = {}
         self._defaults: dict[str, Port] = {}
+        """The inputs that a call may leave out, because the model stores a value for them."""
         with Context(DEV=td.Device[device or td.Device.DEFAULT].name):
             self.device = td.Device.DEFAULT  # On an MPI rank, a GPU without a number is that rank's own.
             graph, arrays = self._parse(model, path, raw_data)
@@ -142,7 +148,7 @@ class Model:
         }
         may_branch_on_data = self._has_control_by_data or len(flags) < len(self._flags)
         is_differentiated = may_branch_on_data and any(
-            tensor.requires_grad for group in (tensors, self.weights) for tensor in group.values()
+            tensor.requires_grad for tensor in (*tensors.values(), *self.weights.values())
         )
         return _Variant(tuple(tensors), tuple(flags.items()), is_differentiated), list(tensors.values())
 
@@ -181,7 +187,10 @@ class Model:
         return outputs
 
     def _disagreement(self, tensors: Tensors) -> str:
-        """Exporters give one name to sizes that may differ, so this only explains a fault that came anyway."""
+        """A sentence on two input sizes that share a name but differ, if there are any.
+
+        Exporters give one name to sizes that may differ, so that is no error in itself, but may explain one.
+        """
         seen: dict[object, tuple[str, Any]] = {}
         for name, tensor in tensors.items():
             for label, size in zip(self._ports[name].shape or (), tensor.shape):

@@ -1,13 +1,9 @@
-"""Internal: from protocol buffers to graphs whose every node has its function. All that is missing is told at once."""
+"""Internal: from protocol buffers to graphs whose every node has its operator. One error lists all that is lacking."""
 
 import contextlib
 import copy
 import dataclasses
-import functools
-import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +13,15 @@ from onnx import AttributeProto, FunctionProto, NodeProto
 
 from treadle import FileFormatError, Tensor
 from treadle.onnx import operators, shape_arithmetic  # noqa: F401 (importing them fills the table)
+from treadle.onnx.element_types import TYPE_NUMBERS, four_bit_type_of
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.files import read_array
 from treadle.onnx.graph import Expansion, OnnxGraph, OnnxNode
-from treadle.onnx.registry import EXTENSIONS, LAST_OPSET, OPERATORS, Operator
+from treadle.onnx.registry import EXTENSIONS, OPERATORS, Operator
+from treadle.onnx.schemas import check_extension, check_node, parameter_name, schema_of
 from treadle.onnx.sizes import Size, are_fixed
 from treadle.onnx.storage import with_stored_codes
-from treadle.onnx.values import CODES, SMALL, Array, OnnxValue, ZeroPoint, four_bit_type_of
+from treadle.onnx.values import SMALL, Array, OnnxValue
 
 Opsets = Mapping[str, int]
 Attributes = Mapping[str, AttributeProto]
@@ -66,77 +64,13 @@ def _body_version(versions: Sequence[int], opset: int) -> int:
 def _with_logarithms_of_sums(nodes: list[OnnxNode]) -> list[OnnxNode]:
     """Log of ReduceSum becomes ReduceLogSum, which does not round the sum first."""
     sums = {name: node for node in nodes if node.action is OPERATORS["ReduceSum"] for name in node.outputs}
-    return [
-        dataclasses.replace(sums[node.inputs[0]], outputs=node.outputs, action=OPERATORS["ReduceLogSum"])
-        if node.action is OPERATORS["Log"] and node.inputs[0] in sums
-        else node
-        for node in nodes
-    ]
 
+    def merged(node: OnnxNode) -> OnnxNode:
+        if node.action is OPERATORS["Log"] and node.inputs[0] in sums:
+            return dataclasses.replace(sums[node.inputs[0]], outputs=node.outputs, action=OPERATORS["ReduceLogSum"])
+        return node
 
-@functools.cache
-def _schema(kind: str, domain: str, opset: int) -> Any:
-    name = f"the operator {domain}.{kind}" if domain else f"the operator {kind}"
-    if not onnx.defs.has(kind, opset, domain):
-        raise UnsupportedError(f"{name} in opset {opset}" if onnx.defs.has(kind, domain) else name)
-    schema: Any = onnx.defs.get_schema(kind, opset, domain)
-    if domain or kind not in OPERATORS:
-        if not (schema.has_function or schema.has_context_dependent_function):
-            raise UnsupportedError(name)
-    elif opset < (since := OPERATORS[kind].since):
-        if onnx.defs.get_schema(kind, since).since_version != schema.since_version:
-            raise UnsupportedError(f"{name} before opset {since}")
-    elif schema.since_version > LAST_OPSET or opset > max(LAST_OPSET, onnx.defs.onnx_opset_version()):
-        raise UnsupportedError(f"opset {opset}, which is later than {LAST_OPSET}")
-    return schema
-
-
-@functools.cache
-def _formal_attributes(schema: Any) -> dict[str, Any]:
-    """The schema builds them anew whenever it is asked."""
-    return dict(schema.attributes)
-
-
-def _check(node: NodeProto, schema: Any, label: str) -> None:
-    if not schema.min_input <= len(node.input) <= schema.max_input:
-        raise FileFormatError(f"the {label} cannot have {len(node.input)} inputs.")
-    kinds = {attribute.name: attribute.type for attribute in node.attribute}
-    for name, formal in _formal_attributes(schema).items():
-        if formal.required and name not in kinds:
-            raise FileFormatError(f"the {label} lacks the attribute {name}.")
-        if kinds.get(name, int(formal.type)) != int(formal.type):
-            raise FileFormatError(f"the {label} needs its attribute {name} to be {formal.type.name.lower()}.")
-
-
-def _parameter_name(attribute: AttributeProto) -> str:
-    return re.sub("(?<=.)([A-Z])", r"_\1", attribute.name).lower()
-
-
-def _check_extension(node: NodeProto, operator: Operator, label: str) -> None:
-    """As `_check`, by the operator's signature."""
-    for parameter, name in itertools.zip_longest(operator.inputs, node.input):
-        if parameter is None:
-            if name and operator.inputs[-1].kind is not Parameter.VAR_POSITIONAL:
-                raise UnsupportedError(f"more than {len(operator.inputs)} inputs in {node.op_type}")
-        elif name and parameter.annotation is None:
-            raise UnsupportedError(f"the input {parameter.name} in {node.op_type}")
-        elif not name and parameter.default is Parameter.empty and not _is_optional(parameter):
-            raise FileFormatError(f"the {label} lacks the input {parameter.name}.")
-    given = {_parameter_name(attribute): attribute for attribute in node.attribute}
-    for name, parameter in operator.signature.parameters.items():
-        is_attribute, attribute = parameter.kind is Parameter.KEYWORD_ONLY, given.get(name)
-        if attribute is None:
-            if is_attribute and parameter.default is Parameter.empty and name not in ("opset", "outputs"):
-                raise FileFormatError(f"the {label} lacks the attribute {name}.")
-        elif not is_attribute:
-            raise UnsupportedError(f"the attribute {attribute.name} in {node.op_type}")
-        elif parameter.annotation is int and attribute.type != AttributeProto.INT:
-            raise FileFormatError(f"the {label} needs its attribute {attribute.name} to be int.")
-
-
-def _is_optional(parameter: Parameter) -> bool:
-    """An optional input that comes before a required one has no default."""
-    return parameter.annotation in (Tensor | None, ZeroPoint)
+    return [merged(node) for node in nodes]
 
 
 class Parser:
@@ -177,38 +111,42 @@ class Parser:
 
     def _subgraph(self, graph: onnx.GraphProto, opsets: Opsets) -> OnnxGraph:
         arrays = self.arrays(graph, {})
-        inputs, outputs = ([each.name for each in ports] for ports in (graph.input, graph.output))
+        inputs, outputs = [each.name for each in graph.input], [each.name for each in graph.output]
         nodes = with_stored_codes(self.nodes(graph.node, opsets), arrays, inputs)
         return OnnxGraph(inputs, outputs, nodes, {name: constant(array) for name, array in arrays.items()})
 
     def _node(self, node: NodeProto, opsets: Opsets) -> OnnxNode:
-        domain, inputs, outputs = _domain(node.domain), list(node.input), list(node.output)
         label = f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
+        inputs = list(node.input)
         while inputs and not inputs[-1]:
             inputs.pop()
-        given = {attribute.name: attribute for attribute in node.attribute}
+        action = self._action(node, opsets, label)
+        attributes = self._arguments(node, action, opsets) if isinstance(action, Operator) else {}
+        return OnnxNode(node.op_type, label, inputs, list(node.output), action, attributes)
+
+    def _action(self, node: NodeProto, opsets: Opsets, label: str) -> Operator | Expansion:
+        """The model's own function, ONNX Runtime's operator or ONNX's, whichever first has the node's name."""
+        domain = _domain(node.domain)
         if function := self._functions.get((domain, node.op_type, node.overload)):
-            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
-            body = self._body(function, defaults | given, opsets)
-            return OnnxNode(node.op_type, label, inputs, outputs, Expansion(body))
+            attributes = {each.name: each for each in (*function.attribute_proto, *node.attribute)}
+            return Expansion(self._body(function, attributes, opsets))
         opset = opsets.get(domain, 0)
         if (operator := EXTENSIONS.get((domain, node.op_type))) and not onnx.defs.has(node.op_type, opset, domain):
             if domain and opset > 1:
                 raise UnsupportedError(f"version {opset} of {domain}")
-            _check_extension(node, operator, label)
-            return OnnxNode(node.op_type, label, inputs, outputs, operator, self._arguments(node, operator, opsets))
-        schema = _schema(node.op_type, domain, opset)
-        _check(node, schema, label)
+            check_extension(node, operator, label)
+            return operator
+        schema = schema_of(node.op_type, domain, opset)
+        check_node(node, schema, label)
         if domain or node.op_type not in OPERATORS:
-            return OnnxNode(node.op_type, label, inputs, outputs, self._expansion(node, schema, opsets))
-        operator = OPERATORS[node.op_type]
-        return OnnxNode(node.op_type, label, inputs, outputs, operator, self._arguments(node, operator, opsets))
+            return self._expansion(node, schema, opsets)
+        return OPERATORS[node.op_type]
 
     def _arguments(self, node: NodeProto, operator: Operator, opsets: Opsets) -> dict[str, Any]:
         facts = {"opset": opsets.get(""), "outputs": len(node.output)}
         arguments = {name: fact for name, fact in facts.items() if name in operator.signature.parameters}
         for attribute in node.attribute:
-            name = _parameter_name(attribute)
+            name = parameter_name(attribute)
             with self.noting(f" in {node.op_type}"):
                 arguments[name] = operator.attribute(name, self._attribute(attribute, opsets))
         return arguments
@@ -251,7 +189,7 @@ class Parser:
 
         def text_for(inputs: Sequence[Any], declared: Callable[[Size], int | None]) -> Any:
             types = [
-                onnx.helper.make_tensor_type_proto(CODES[each.dtype], [declared(size) for size in each.shape])
+                onnx.helper.make_tensor_type_proto(TYPE_NUMBERS[each.dtype], [declared(size) for size in each.shape])
                 if isinstance(each, OnnxValue)
                 else onnx.TypeProto()
                 for each in inputs
@@ -261,7 +199,7 @@ class Parser:
             )
 
         def body_for(inputs: Sequence[Any]) -> OnnxGraph:
-            # Few bodies need a size as a number.
+            # Giving a size that varies as a number ties the trace to it, and few bodies need that.
             text = text_for(inputs, lambda size: size if are_fixed(size) else None) or text_for(inputs, int)
             if not text:
                 raise UnsupportedError("the specification gives no body for these inputs and attributes.")

@@ -9,8 +9,8 @@ import onnx
 
 import treadle as td
 from treadle import DType, DTypeError, ShapeError, Tensor
+from treadle.onnx.element_types import dtype_of
 from treadle.onnx.errors import UnsupportedError
-from treadle.onnx.values import dtype_of
 
 
 class Port(NamedTuple):
@@ -24,16 +24,18 @@ class Port(NamedTuple):
         return f"{self.dtype or '?'}[{', '.join(sizes)}]"
 
 
+def _declared_size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+        return dimension.dim_value
+    return dimension.dim_param or None
+
+
 def port_of(info: onnx.ValueInfoProto) -> Port:
     if (kind := info.type.WhichOneof("value")) not in ("tensor_type", None):
         raise UnsupportedError(f"an input or output of {kind.replace('_', ' ')}")
     tensor = info.type.tensor_type
-    sizes = [
-        each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else each.dim_param or None
-        for each in tensor.shape.dim
-    ]
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
-    return Port(dtype, tuple(sizes) if tensor.HasField("shape") else None)
+    return Port(dtype, tuple(map(_declared_size, tensor.shape.dim)) if tensor.HasField("shape") else None)
 
 
 def is_fixed(port: Port) -> bool:
@@ -41,7 +43,7 @@ def is_fixed(port: Port) -> bool:
 
 
 def as_tensor(name: str, given: Any, port: Port, device: str) -> Tensor:
-    """Lists take the declared dtype."""
+    """Lists and numbers take the declared dtype, unless that would turn floats into integers."""
     if isinstance(given, Tensor):
         return given
     try:
@@ -64,7 +66,7 @@ def conformed(name: str, tensor: Tensor, port: Port, device: str) -> Tensor:
         if tensor.dtype.kind != port.dtype.kind or tensor.dtype.itemsize >= port.dtype.itemsize:
             raise DTypeError(f"input {name!r} must be {port.dtype}, got {tensor.dtype}. Cast it first.")
         tensor = tensor.cast(port.dtype)
-    # A Variable's size answers no question, so it is exchanged for one that does.
+    # A size that a Variable gives cannot be compared while tracing, so it is exchanged for a `td.Size`, which can.
     shape = tuple(size if isinstance(size, int | td.Size) else Tensor(size).as_size() for size in tensor.shape)
     wanted = (None,) * len(shape) if port.shape is None else port.shape
     if len(shape) != len(wanted) or any(isinstance(own, int) and own != size for own, size in zip(wanted, shape)):

@@ -14,14 +14,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from treadle import DType, Tensor
+from treadle.onnx.element_types import ElementType, dtype_of, element_type_of
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.sizes import Size, Sizes
-from treadle.onnx.values import Array, ElementType, Ints, Number, OnnxValue, ZeroPoint, dtype_of, element_type_of
+from treadle.onnx.values import Array, Ints, Number, OnnxValue, ZeroPoint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-FIRST_OPSET, LAST_OPSET = 7, 29
-"""Broadcasting has been NumPy's since the first. An operator that changed after the last might mean anything."""
+FIRST_OPSET = 7
+"""Broadcasting has been NumPy's since this opset."""
+LAST_OPSET = 29
+"""An operator that changed after this opset might mean anything."""
 MICROSOFT = "com.microsoft"
 """The domain of ONNX Runtime's own operators."""
 
@@ -73,17 +76,19 @@ class Operator:
         kind = self.signature.parameters[name].annotation
         if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
             raise UnsupportedError(f"{name}={value!r}")
+        if kind in (DType | None, ElementType | None) and not value:  # The type number 0 means "undefined".
+            return None
         if kind in (DType, DType | None):
-            return dtype_of(value) if value or kind is DType else None
+            return dtype_of(value)
         if kind in (ElementType, ElementType | None):
-            return element_type_of(value) if value or kind is ElementType else None
+            return element_type_of(value)
         return value
 
     def __call__(self, inputs: Sequence[Any], attributes: dict[str, Any]) -> tuple[Any, ...]:
-        places = [min(place, len(self._readers) - 1) for place in range(len(inputs))]
-        arguments = [
-            self._defaults[at] if each is None else self._readers[at](each) for at, each in zip(places, inputs)
-        ]
+        arguments = []
+        for number, value in enumerate(inputs):
+            place = min(number, len(self._readers) - 1)  # The last parameter may take any number of inputs.
+            arguments.append(self._defaults[place] if value is None else self._readers[place](value))
         results = self.function(*arguments, **attributes)
         return results if isinstance(results, tuple) else (results,)
 

@@ -14,10 +14,11 @@ import numpy as np
 
 from treadle import DType, dtypes
 from treadle.onnx import operators  # noqa: F401 (importing them fills the table)
+from treadle.onnx.element_types import ElementType
 from treadle.onnx.operators.shapes import slice_of, with_copied_sizes
 from treadle.onnx.registry import OPERATORS
 from treadle.onnx.sizes import EXACT_IN_FLOATS, Ratio, Size, is_whole, whole
-from treadle.onnx.values import SMALL, Array, ElementType, OnnxValue, values_in
+from treadle.onnx.values import SMALL, Array, OnnxValue, values_in
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,7 +48,17 @@ def _checked(element: Any, dtype: DType) -> Any:
 def rule(
     name: str, *, computes: bool = False, typed_as: int = 0, dtype: DType | None = None
 ) -> Callable[[Function], Function]:
-    """The result has `dtype`, or that of the input `typed_as`. One that `computes` is given the keyword `dtype`."""
+    """Registers a rule. Its results have `dtype`, or by default the dtype of the input numbered `typed_as`.
+
+    A rule that `computes` new elements gets that input's dtype as the keyword `dtype`, and declines if they overflow.
+    """
+
+    def value_of(result: Any, result_dtype: DType) -> OnnxValue:
+        elements = np.asarray(result, object)
+        _demand(elements.size <= SMALL)
+        if computes:
+            elements = _mapped(functools.partial(_checked, dtype=result_dtype), elements)
+        return OnnxValue.of_sizes(elements, result_dtype)
 
     def register(function: Function) -> Function:
         def solve(inputs: Sequence[Any], attributes: dict[str, Any]) -> list[OnnxValue] | None:
@@ -56,14 +67,11 @@ def rule(
                 return None  # The host device computes these, with their rounding.
             arrays = [each and each.read().objects for each in inputs]
             try:
-                own = inputs[typed_as].dtype
-                results = function(*arrays, **attributes, **({"dtype": own} if computes else {}))
-                results = [np.asarray(each, object) for each in (results if type(results) is tuple else [results])]
-                _demand(all(each.size <= SMALL for each in results))
-                kind = attributes.get("to") or dtype or own
-                if computes:
-                    results = [_mapped(functools.partial(_checked, dtype=kind), each) for each in results]
-                return [OnnxValue.of_sizes(each, kind) for each in results]
+                input_dtype = inputs[typed_as].dtype
+                keywords = attributes | {"dtype": input_dtype} if computes else attributes
+                returned = function(*arrays, **keywords)
+                result_dtype = attributes.get("to") or dtype or input_dtype
+                return [value_of(each, result_dtype) for each in (returned if type(returned) is tuple else [returned])]
             except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError):
                 return None
 
@@ -85,7 +93,9 @@ def _numbers(given: Any) -> list[int]:
 
 
 def _integer(element: Any) -> Size:
-    _demand(is_whole(element) and not (isinstance(element, float) and math.copysign(1, element) < 0))
+    """A whole number as an integer. Negative floats are declined, as in `_checked`."""
+    is_negative_float = isinstance(element, float) and math.copysign(1, element) < 0
+    _demand(is_whole(element) and not is_negative_float)
     return whole(element)
 
 
@@ -164,8 +174,8 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 
 @rule("ConstantOfShape")
 def constant_of_shape(shape: Array, *, value: OnnxValue | None = None) -> Array:
-    _demand(value is not None and value.dtype is dtypes.int64)
-    assert value is not None
+    if value is None or value.dtype is not dtypes.int64:
+        raise _DeclinedError
     return np.broadcast_to(value.read().objects.reshape(()), _numbers(shape))
 
 
@@ -176,7 +186,9 @@ def _elementwise(name: str, function: Callable[..., Any], dtype: DType | None = 
     def apply(*operands: Array, dtype: DType) -> Array:
         def on_integers(*elements: Any) -> Any:
             integers = [_integer(each) for each in elements]
-            return function(*(_checked(each, dtype) for each in integers) if dtype.is_float else integers)
+            if dtype.is_float:
+                integers = [_checked(each, dtype) for each in integers]
+            return function(*integers)
 
         return _mapped(on_integers, *operands)
 
@@ -191,8 +203,10 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
     "Equal": operator.eq, "Less": operator.lt, "LessOrEqual": operator.le, "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
 }  # fmt: skip
-for _name, _function in (_ARITHMETIC | _COMPARISONS).items():
-    _elementwise(_name, _function, dtypes.bool if _name in _COMPARISONS else None)
+for _name, _function in _ARITHMETIC.items():
+    _elementwise(_name, _function)
+for _name, _function in _COMPARISONS.items():
+    _elementwise(_name, _function, dtypes.bool)
 
 
 @rule("Mul", computes=True)
@@ -201,7 +215,7 @@ def multiply(a: Array, b: Array, *, dtype: DType) -> Array:
         size, factor = (second, first) if isinstance(first, float) else (first, second)
         if isinstance(factor, float) and not is_whole(factor):
             dividend, divisor = factor.as_integer_ratio()
-            _demand(0 < dividend < SMALL)  # One such as 0.6 is a ratio of millions, and is rounded for every size.
+            _demand(0 < dividend < SMALL)  # A factor such as 0.6 is a ratio of millions, and is rounded for every size.
             return Ratio(_integer(size) * dividend, divisor)
         return _integer(size) * _integer(factor)
 

@@ -10,17 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle import Tensor
+from treadle.onnx.element_types import four_bit_type_of
 from treadle.onnx.graph import OnnxNode
 from treadle.onnx.operators.blocks import unpacked
 from treadle.onnx.registry import FIRST_OPSET, Operator
-from treadle.onnx.values import SMALL, Array, OnnxValue, four_bit_type_of
+from treadle.onnx.values import SMALL, Array, OnnxValue
 
 PANEL = 16
 """The rows that lie side by side, so that one load gives an element of each. AVX-512 has as many lanes of float32."""
 
 
 class Rows(NamedTuple):
-    """An array has a part for each output of a product. Such a part is a row, or a column if `is_transposed`."""
+    """A weight has a row for each of its product's `number` outputs, or a column if `is_transposed`."""
 
     number: int
     is_transposed: bool = False
@@ -31,7 +32,7 @@ def is_codes(array: Array) -> bool:
 
 
 class Stored:
-    """An array on the device, as a matrix. That is in panels if `rows` allow it, and has two 4-bit codes to a byte."""
+    """An array as a matrix on the device: in panels if `rows` allow that, and with two 4-bit codes to a byte."""
 
     def __init__(self, array: Array, rows: Rows | None) -> None:
         self._four_bit_type = four_bit_type_of(array)
@@ -45,7 +46,7 @@ class Stored:
         if self._four_bit_type:
             halves = (matrix.astype(np.int8) - self._four_bit_type.min).view(np.uint8)
             halves = np.pad(halves, [(0, 0), (0, self._width % 2)])
-            matrix = halves[:, ::2] | halves[:, 1::2] << 4
+            matrix = halves[:, ::2] | (halves[:, 1::2] << 4)
         if self._has_panels:
             matrix = matrix.reshape(self._height // PANEL, PANEL, -1).swapaxes(1, 2)
         self._tensor = Tensor(np.ascontiguousarray(matrix))
@@ -78,7 +79,7 @@ def _rows_by_name(nodes: list[OnnxNode], arrays: dict[str, Array]) -> dict[str, 
             names = [name for name in node.inputs[1:4] if name in arrays and arrays[name].size % number == 0]
             found |= dict.fromkeys(names, Rows(number))
         elif node.kind == "DequantizeLinear" and node.outputs[0] in is_transposed and node.inputs[0] in arrays:
-            axis = int(is_transposed[node.outputs[0]])
+            axis = 1 if is_transposed[node.outputs[0]] else 0
             matrices = [name for name in node.inputs if name in arrays and arrays[name].ndim == 2]
             if four_bit_type_of(arrays[node.inputs[0]]) or node.attributes.get("block_size"):
                 found |= {name: Rows(arrays[name].shape[axis], axis == 1) for name in matrices}

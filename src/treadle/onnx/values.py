@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
-import onnx
 
 from treadle import DType, Tensor, TraceError, dtypes
-from treadle.onnx.errors import UnsupportedError
+from treadle.onnx.element_types import ElementType, FourBitType
 from treadle.onnx.sizes import Size, Sizes, are_fixed, number_of, scalar_of, sizes_of
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -27,39 +23,7 @@ HOST = "REF"
 SMALL = 64
 """The most elements of a value that is computed while tracing. Shapes and pads fit."""
 
-DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype.numpy)): dtype for dtype in dtypes.all}
-CODES = {dtype: code for code, dtype in DTYPES.items()}
 _OF_NUMPY = {np.dtype(dtype.numpy): dtype for dtype in dtypes.all}
-
-
-def dtype_of(code: int) -> DType:
-    if code not in DTYPES:
-        is_named = code in onnx.TensorProto.DataType.values()
-        raise UnsupportedError(f"the type {onnx.TensorProto.DataType.Name(code).lower() if is_named else code}")
-    return DTYPES[code]
-
-
-class FourBitType(NamedTuple):
-    """No tensor has such a type, so its values are held as int32, and their `OnnxValue` remembers it."""
-
-    numpy: Any
-    min: int
-    max: int
-
-
-ElementType: TypeAlias = DType | FourBitType
-FOUR_BIT_TYPES: dict[int, FourBitType] = {
-    onnx.TensorProto.INT4: FourBitType(ml_dtypes.int4, -8, 7),
-    onnx.TensorProto.UINT4: FourBitType(ml_dtypes.uint4, 0, 15),
-}
-
-
-def element_type_of(code: int) -> ElementType:
-    return FOUR_BIT_TYPES.get(code) or dtype_of(code)
-
-
-def four_bit_type_of(array: Array) -> FourBitType | None:
-    return next((kind for kind in FOUR_BIT_TYPES.values() if array.dtype == kind.numpy), None)
 
 
 def is_small(shape: Sizes) -> bool:
@@ -116,14 +80,16 @@ class Dequantisation(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class OnnxValue:
-    """A tensor, what is known of it on the host, or both."""
+    """A tensor on the model's device, what the host knows of its elements, or both."""
 
     held: Tensor | None = None
+    """The tensor on the device. Small constants and sizes have none until they are used."""
     known: Array | Tensor | None = None
     """The elements, or a lazy tensor on `HOST` that gives them without the model's data."""
     elements: Elements | None = None
     """The elements, if they are sizes that vary, or have been read from `held` as such."""
     formula: Formula | None = None
+    """A way to find the elements that reads less data than reading `held` would."""
     four_bit_type: FourBitType | None = None
     dequantisation: Dequantisation | None = None
     """What the value is the result of, so that a product can take the codes in its place."""
@@ -138,7 +104,7 @@ class OnnxValue:
 
     @property
     def tensor(self) -> Tensor:
-        """What is not held is made anew for each use, because a tensor belongs to the trace that it is made in."""
+        """Unless one is held, it is made anew for each use, because a tensor belongs to the trace that made it."""
         if self.held is not None:
             return self.held
         return tensor_of(self.array()) if self.elements is None else self.elements.tensor()
@@ -171,7 +137,7 @@ class OnnxValue:
 
     @property
     def is_data(self) -> bool:
-        """Whether it takes more than constants and shapes to know it."""
+        """Whether the value depends on more than constants and shapes."""
         return self.held is not None and self.known is None
 
     def array(self) -> Array:
@@ -192,11 +158,13 @@ class OnnxValue:
         return self.elements
 
     def on_host(self) -> OnnxValue:
+        """A constant without its tensor on the model's device."""
         held = self.known if isinstance(self.known, Tensor) else None
         return OnnxValue(held, self.known, four_bit_type=self.four_bit_type)
 
 
 def _measured(tensor: Tensor) -> Elements:
+    """The elements of a tensor that depends on data, read in such a way that each call of a trace reads them anew."""
     try:
         if tensor.dtype.is_float or tensor.dtype is dtypes.uint64:
             # No size can stand for these, so the trace is tied to their bits.
@@ -221,34 +189,7 @@ def size_in(tensor: Tensor) -> Size:
 def values_in(items: Iterable[Any]) -> Iterator[OnnxValue]:
     """The values among `items`, and in those that are sequences."""
     for item in items:
-        if item is not None:
-            yield from item if isinstance(item, list) else [item]
-
-
-@dataclass
-class Traversal:
-    """One pass over a model's graph."""
-
-    is_differentiated: bool = False
-    """Whether a gradient may be taken of the outputs."""
-    is_jitted: bool = False
-    """Whether the model's own `jit` is tracing it."""
-    nonzeros: dict[OnnxValue, OnnxValue] = field(default_factory=dict)
-    """The result of `NonZero` for each of its inputs so far."""
-
-
-class DataNeededError(Exception):
-    """The way through the graph depends on more data than a trace could be tied to, so the model goes without jit."""
-
-
-_traversal: ContextVar[Traversal] = ContextVar("traversal")
-current_traversal = _traversal.get
-
-
-@contextlib.contextmanager
-def traversing(traversal: Traversal) -> Iterator[None]:
-    token = _traversal.set(traversal)
-    try:
-        yield
-    finally:
-        _traversal.reset(token)
+        if isinstance(item, list):
+            yield from item
+        elif item is not None:
+            yield item

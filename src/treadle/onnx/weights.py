@@ -5,14 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from treadle import Context
+from treadle.onnx.element_types import FourBitType, four_bit_type_of
 from treadle.onnx.graph import OnnxGraph, OnnxNode, evaluate
 from treadle.onnx.registry import Operator
 from treadle.onnx.storage import is_codes
-from treadle.onnx.values import HOST, SMALL, Array, FourBitType, OnnxValue, four_bit_type_of
+from treadle.onnx.values import HOST, SMALL, Array, OnnxValue
 
 FOLDED = {"Cast", "DequantizeLinear", "Transpose", "Concat"}
 """What exporters leave between a weight and its use, and costs time on every call. A reshape costs none."""
-SCALING = {"Mul", "Div", "Pow", "Sqrt", "Resize", "Upsample"}
+RESIZING = {"Resize", "Upsample"}
+SCALING = {"Mul", "Div", "Pow", "Sqrt", *RESIZING}
+"""A single number that only these operators read is a factor, and not a weight."""
 
 
 def _is_float(array: Array) -> bool:
@@ -33,13 +36,16 @@ def fold_weights(graph: OnnxGraph, arrays: dict[str, Array], kept: Collection[st
     """
     uses = Counter([*(name for node in graph.nodes for name in node.reads), *graph.outputs, *kept])
 
+    def is_tied(name: str) -> bool:
+        return uses[name] != 1 and arrays[name].ndim > 0 and _is_float(arrays[name])
+
     def is_foldable(node: OnnxNode) -> bool:
         names = node.reads
         return (
             node.kind in FOLDED
             and isinstance(node.action, Operator)
             and all(name in arrays and name not in kept for name in names)
-            and all(uses[name] == 1 or not arrays[name].ndim or not _is_float(arrays[name]) for name in names)
+            and not any(map(is_tied, names))
             and any(arrays[name].size > SMALL for name in names)
             and not any(_keeps_codes(node, arrays[name]) for name in names)
         )
@@ -66,7 +72,7 @@ def weight_names(graph: OnnxGraph, arrays: dict[str, Array]) -> list[str]:
             users[name].add(node.kind)
 
     def is_weight(name: str, array: Array) -> bool:
-        is_factor = users[name] <= (SCALING if array.size == 1 else {"Resize", "Upsample"})
+        is_factor = users[name] <= (SCALING if array.size == 1 else RESIZING)
         return _is_float(array) and array.ndim > 0 and array.size > 0 and not is_factor
 
     return [name for name, array in arrays.items() if is_weight(name, array)]

@@ -12,7 +12,7 @@ VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 """The wire types of protocol buffers."""
 RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 LONGEST_VARINT = 10
-LARGE = 4096
+LARGE_TENSOR_BYTES = 4096
 """Copying fewer bytes takes less time than taking a tensor's fields apart."""
 
 
@@ -20,8 +20,8 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
     """The number that starts at `at`, and where it ends."""
     number = 0
     for place, byte in enumerate(data[at : at + LONGEST_VARINT]):
-        number |= (byte & 127) << 7 * place
-        if byte < 128:
+        number |= (byte & 127) << (7 * place)
+        if byte < 128:  # The high bit says that another byte follows.
             return number, at + place + 1
     raise DecodeError
 
@@ -31,7 +31,7 @@ def _parts(message: memoryview, wanted: int) -> tuple[bytes, list[memoryview]]:
     rest: list[memoryview] = []
     contents, kept_from = [], 0
     for key, start, content, end in _fields(message):
-        if key == wanted << 3 | BYTES:
+        if key == (wanted << 3) | BYTES:
             rest.append(message[kept_from:start])
             contents.append(message[content:end])
             kept_from = end
@@ -39,14 +39,19 @@ def _parts(message: memoryview, wanted: int) -> tuple[bytes, list[memoryview]]:
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's key, and where it starts, where its content starts and where it ends."""
+    """For each field: its key, where it starts, where its content starts and where it ends.
+
+    A key holds the wire type in its low three bits, and the field's number above those.
+    """
     start = 0
     while start < len(message):
         key, content = _varint(message, start)
-        if (kind := key & 7) in (VARINT, BYTES):
-            number, end = _varint(message, content)
-            if kind == BYTES:
-                content, end = end, end + number
+        kind = key & 7
+        if kind == VARINT:
+            _, end = _varint(message, content)
+        elif kind == BYTES:
+            length, content = _varint(message, content)
+            end = content + length
         elif kind in (FIXED32, FIXED64):
             end = content + (4 if kind == FIXED32 else 8)
         else:
@@ -66,7 +71,7 @@ def parse_model(data: memoryview) -> tuple[onnx.ModelProto, dict[int, memoryview
         model.graph.SetInParent()
         model.graph.MergeFromString(rest)
         for tensor in tensors:
-            rest, contents = _parts(tensor, RAW_DATA) if len(tensor) >= LARGE else (bytes(tensor), [])
+            rest, contents = _parts(tensor, RAW_DATA) if len(tensor) >= LARGE_TENSOR_BYTES else (bytes(tensor), [])
             if contents:
                 raw_data[len(model.graph.initializer)] = contents[-1]
             model.graph.initializer.add().MergeFromString(rest)

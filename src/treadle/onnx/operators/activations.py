@@ -7,6 +7,7 @@ from typing import Literal
 from treadle import Tensor
 from treadle.onnx.operators.axes import places, positive
 from treadle.onnx.operators.reductions import log_of_sum
+from treadle.onnx.operators.widening import widened
 from treadle.onnx.registry import operator
 from treadle.onnx.sizes import sizes_of
 
@@ -70,7 +71,7 @@ def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
         shifted = rows - rows.max(at, keepdim=True).detach() if rows.numel() else rows
         return shifted - log_of_sum(shifted.exp(), [at])
 
-    return _over_rows(logarithms, x.cast(x.dtype.arithmetic), axis, opset).cast(x.dtype)
+    return _over_rows(logarithms, widened(x), axis, opset).cast(x.dtype)
 
 
 @operator("Hardmax")

@@ -10,6 +10,7 @@ from treadle import ArgumentError, ShapeError, Tensor
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.operators.axes import along, places
 from treadle.onnx.operators.integer_products import scaled_matmul
+from treadle.onnx.operators.widening import widened
 from treadle.onnx.registry import extension
 from treadle.onnx.sizes import Size, sizes_of
 from treadle.onnx.values import Ints, ZeroPoint
@@ -34,7 +35,7 @@ def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
-    """A scale of 0 stands for the usual one."""
+    """A scale of 0 stands for one over the square root of the heads' width."""
     return _grouped_product(query, key.transpose(2, 3)) * (scale or int(sizes_of(query)[3]) ** -0.5)
 
 
@@ -76,7 +77,7 @@ def _self_attention(
     projected: Tensor, widths: Ints | None, heads: int, mask: Tensor | None, past: Tensor | None, bias: Tensor | None,
     scale: float, mask_filter_value: float, unidirectional: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """`projected` has the queries, keys and values side by side. The present has the last two, if they are as wide."""
+    """`projected` has the queries, keys and values side by side. Keys and values of one width are a second result."""
     parts = projected.split(widths or [sizes_of(projected)[2] // 3] * 3, 2)
     query, key, value = (_split_heads(part, heads) for part in parts)
     if past is not None:
@@ -119,7 +120,7 @@ def multi_head_attention(
     past_value: Tensor | None = None, past_sequence_length: None = None, cache_indirection: None = None, *,
     num_heads: int, scale: float = 0.0, mask_filter_value: float = MASK_FILTER, unidirectional: int = 0, outputs: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """Keys and values that come in heads already, as a cross-attention's cache does, have had their biases."""
+    """Keys and values that come in heads already, as a cross-attention's cache does, include their biases."""
     if key is None or value is None:
         raise UnsupportedError("queries, keys and values that are packed into one input are not supported.")
     if outputs > 3:
@@ -131,9 +132,10 @@ def multi_head_attention(
             key, value = key + bias[width : 2 * width], value + bias[2 * width :]
     if key.ndim == 3:
         key, value = _split_heads(key, num_heads), _split_heads(value, num_heads)
+    _require_both_or_neither(past_key, past_value)
     past_length = 0
-    if past := _past(past_key, past_value):
-        key, value, past_length = past[0].cat(key, dim=2), past[1].cat(value, dim=2), sizes_of(past[0])[2]
+    if past_key is not None and past_value is not None:
+        key, value, past_length = past_key.cat(key, dim=2), past_value.cat(value, dim=2), sizes_of(past_key)[2]
     y = _attend(
         _split_heads(query, num_heads), key, value, mask, attention_bias, past_length=past_length, scale=scale,
         mask_filter_value=mask_filter_value, unidirectional=unidirectional,
@@ -141,21 +143,18 @@ def multi_head_attention(
     return y, key, value
 
 
-def _past(key: Tensor | None, value: Tensor | None) -> tuple[Tensor, Tensor] | None:
-    if key is not None and value is not None:
-        return key, value
-    if key is not None or value is not None:
+def _require_both_or_neither(past_key: Tensor | None, past_value: Tensor | None) -> None:
+    if (past_key is None) != (past_value is None):
         raise ArgumentError("it needs both past_key and past_value, or neither.")
-    return None
 
 
 def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, is_interleaved: int) -> Tensor:
     """`positions` is (batch, positions). Each column of the tables turns one pair of a head's elements."""
-    half, wide = int(sizes_of(cos)[1]), x.cast(x.dtype.arithmetic)
+    half, wide = int(sizes_of(cos)[1]), widened(x)
     cos, sin = cos[positions].unsqueeze(1), sin[positions].unsqueeze(1)
     axis = 4 if is_interleaved else 3
     pairs = wide[..., : 2 * half].unflatten(3, (half, 2) if is_interleaved else (2, half))
-    signs = along(Tensor.arange(-1, 2, 2), axis, 5)
+    signs = along(Tensor.arange(-1, 2, 2), axis, 5)  # (a, b) becomes (a cos - b sin, b cos + a sin).
     turned = (pairs * cos.unsqueeze(axis) + pairs.flip(axis) * (sin.unsqueeze(axis) * signs)).flatten(3).cast(x.dtype)
     return turned if x.shape[3] == 2 * half else turned.cat(x[..., 2 * half :], dim=3)
 
@@ -184,6 +183,15 @@ def _appended(past: Tensor | None, new: Tensor, starts: Tensor, length: Size) ->
     # A negative position would count from the end, and must be out of range.
     positions = (starts >= 0).where(starts + places(new, 2), past.shape[2])
     return (places(past, 2) < starts).where(past, 0).scatter(2, positions.expand(new.shape), new)
+
+
+def _masked_causally(scores: Tensor, newest: Tensor, window: int) -> Tensor:
+    """Each query sees the keys up to its `newest`, and only the last `window` of those unless that is negative."""
+    keys = places(scores, 3)
+    is_seen = keys <= newest
+    if window >= 0:
+        is_seen = is_seen & (keys > newest - window)
+    return is_seen.where(scores, -math.inf)
 
 
 @extension("GroupQueryAttention")
@@ -217,7 +225,7 @@ def group_query_attention(
         if position_ids is not None:
             turns = position_ids.flatten()[0] + turns if is_first else position_ids
         query, key = (_rotated(each, turns, cos, sin, rotary_interleaved) for each in (query, key))
-    past_key, past_value = _past(past_key, past_value) or (None, None)
+    _require_both_or_neither(past_key, past_value)
     key, value = _appended(past_key, key, starts, total_length), _appended(past_value, value, starts, total_length)
 
     scores = _scores(query, key[:, :, :total_length], scale)
@@ -225,11 +233,7 @@ def group_query_attention(
         scores = (scores / softcap).tanh() * softcap
     if attention_bias is not None:
         scores = scores + attention_bias[..., :total_length]
-    keys, newest = places(scores, 3), positions.minimum(lasts)
-    is_seen = keys <= newest
-    if local_window_size >= 0:
-        is_seen = is_seen & (keys > newest - local_window_size)
-    scores = is_seen.where(scores, -math.inf)
+    scores = _masked_causally(scores, positions.minimum(lasts), local_window_size)
     weights = scores.softmax()
     if head_sink is not None or smooth_softmax == 1:
         # A sink is one more score, which has no value.

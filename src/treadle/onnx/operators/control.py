@@ -14,14 +14,16 @@ import numpy as np
 import treadle as td
 from treadle import ShapeError, Tensor, TraceError
 from treadle.onnx.errors import UnsupportedError
-from treadle.onnx.graph import Closure, apply
+from treadle.onnx.graph import Closure
 from treadle.onnx.operators.axes import moved
-from treadle.onnx.registry import OPERATORS, operator
+from treadle.onnx.operators.sequences import join
+from treadle.onnx.registry import operator
 from treadle.onnx.sizes import Size
-from treadle.onnx.values import DataNeededError, Ints, OnnxValue, ValueNeededError, current_traversal, values_in
+from treadle.onnx.traversal import DataNeededError, current_traversal
+from treadle.onnx.values import Ints, OnnxValue, ValueNeededError, values_in
 
 MOST_ITERATIONS = 2**62
-"""Stands for no bound."""
+"""The trip count of a loop that has no bound."""
 TRUE = OnnxValue(known=np.array(True))
 
 
@@ -40,7 +42,10 @@ def _values(tensors: Sequence[Tensor]) -> list[OnnxValue]:
 
 
 def _in_graph(build: Callable[[], Sequence[Tensor]], captured: Sequence[OnnxValue]) -> tuple[OnnxValue, ...] | None:
-    """The results of `build`, or None if its loop does not fit. A size that its body needs is read ahead of it."""
+    """The results of `build`, or None if the node cannot be a loop of the graph.
+
+    A body cannot read data. If it needs the elements of a `captured` value, those are read here and it is built again.
+    """
     while True:
         try:
             return tuple(_values(build()))
@@ -57,7 +62,7 @@ def _holds(condition: OnnxValue) -> bool:
     return bool(condition.read().objects.item())
 
 
-def _types(branch: Closure, flag: Tensor) -> list[tuple[Any, ...]]:
+def _result_types(branch: Closure, flag: Tensor) -> list[tuple[Any, ...]]:
     """The dtype and sizes of each result. The branch is traced in a loop that never runs, where it can read no data."""
     types: list[tuple[Any, ...]] = []
 
@@ -72,37 +77,37 @@ def _types(branch: Closure, flag: Tensor) -> list[tuple[Any, ...]]:
     return types
 
 
-def _chosen(condition: Tensor, branches: Sequence[Closure]) -> list[Tensor]:
+def _chosen(condition: Tensor, then_branch: Closure, else_branch: Closure) -> list[Tensor]:
     """Each branch is a loop of at most one iteration, so the indices of the one that is not taken cannot fail."""
-    first, second = (_types(branch, condition) for branch in branches)
-    if first != second:
+    types = _result_types(then_branch, condition)
+    if types != _result_types(else_branch, condition):
         raise _MisfitError
 
     def taken_if(flag: Tensor, branch: Closure, otherwise: list[Tensor]) -> Any:
         return td.while_loop(lambda _: flag, lambda _: _tensors(branch()), otherwise, 1)
 
-    zeros = [Tensor.zeros(shape, dtype=dtype) for dtype, *shape in first]
-    return list(taken_if(~condition, branches[1], taken_if(condition, branches[0], zeros)))
+    zeros = [Tensor.zeros(shape, dtype=dtype) for dtype, *shape in types]
+    return list(taken_if(~condition, else_branch, taken_if(condition, then_branch, zeros)))
 
 
 @operator("If", is_structural=True)
 def choose(condition: OnnxValue, *, then_branch: Closure, else_branch: Closure) -> tuple[Any, ...]:
     can_stay_data = condition.is_data and not current_traversal().is_differentiated
-    if can_stay_data and (results := _in_graph(lambda: _chosen(condition.tensor, (then_branch, else_branch)), [])):
+    if can_stay_data and (results := _in_graph(lambda: _chosen(condition.tensor, then_branch, else_branch), [])):
         return results
     return tuple((then_branch if _holds(condition) else else_branch)())
 
 
 def _stacked(rows: Sequence[Sequence[OnnxValue]]) -> list[OnnxValue]:
-    columns = [[apply(OPERATORS["Unsqueeze"], [value], {"axes": [0]})[0] for value in column] for column in zip(*rows)]
-    return [apply(OPERATORS["Concat"], column, {"axis": 0})[0] for column in columns]
+    """`rows` has each iteration's scan outputs."""
+    return [join(list(column), axis=0, new_axis=1) for column in zip(*rows)]
 
 
 def _counted(trips: Size, carries: Sequence[OnnxValue], body: Closure) -> list[Tensor]:
-    """A loop that its body never stops."""
+    """A loop of exactly `trips` iterations, as a scan. The body's condition must be the constant true."""
 
     def step(tensors: list[Tensor], number: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        again, *results = body(*_values([number]), TRUE, *_values(tensors))
+        again, *results = body(OnnxValue(number), TRUE, *_values(tensors))
         if not again.number and trips:
             raise _MisfitError
         return _tensors(results[: len(carries)]), _tensors(results[len(carries) :])
@@ -114,14 +119,21 @@ def _counted(trips: Size, carries: Sequence[OnnxValue], body: Closure) -> list[T
 def _conditional(
     limit: OnnxValue | None, condition: OnnxValue, carries: Sequence[OnnxValue], body: Closure
 ) -> list[Tensor]:
+    """A loop that runs while its condition holds, as a `while_loop`. It has no scan outputs."""
     trips = MOST_ITERATIONS if limit is None else limit.tensor.reshape(())
 
+    def goes_on(state: list[Tensor]) -> Tensor:
+        number, again, *_ = state
+        return again & (number < trips)
+
     def step(state: list[Tensor]) -> list[Tensor]:
-        again, *results = _tensors(body(*_values(state[:1]), TRUE, *_values(state[2:])))
-        return [state[0] + 1, again.reshape(()), *results]
+        number, _, *tensors = state
+        again, *results = _tensors(body(OnnxValue(number), TRUE, *_values(tensors)))
+        return [number + 1, again.reshape(()), *results]
 
     start = [Tensor.zeros((), dtype="int64"), condition.tensor.reshape(()), *_tensors(carries)]
-    return list(td.while_loop(lambda state: state[1] & (state[0] < trips), step, start, MOST_ITERATIONS)[2:])
+    _, _, *last = td.while_loop(goes_on, step, start, MOST_ITERATIONS)
+    return list(last)
 
 
 def _unrolled(limit: OnnxValue | None, condition: OnnxValue, carries: Sequence[Any], body: Closure) -> tuple[Any, ...]:
@@ -140,6 +152,7 @@ def _unrolled(limit: OnnxValue | None, condition: OnnxValue, carries: Sequence[A
 
 
 def _never_stopping(body: Closure) -> Closure:
+    """`body`, with the constant true in place of the condition that it gives."""
     name, graph = f"not {body.graph.outputs[0]}", body.graph
     return body._replace(
         graph=dataclasses.replace(graph, outputs=[name, *graph.outputs[1:]], constants=graph.constants | {name: TRUE})
@@ -161,9 +174,34 @@ def loop(
     if not needs_count and (results := _in_graph(lambda: _conditional(limit, condition, carries, body), captured)):
         return results
     results = _unrolled(limit, condition, carries, body)
-    if len(results) < outputs and not (results := _in_graph(lambda: _counted(0, carries, body), captured)):
-        raise UnsupportedError("it makes no iteration, so the shapes of what it stacks are not known.")
-    return results
+    if len(results) >= outputs:
+        return results
+    # No iteration was made, so only a scan of no steps can give the scan outputs their shapes.
+    if results := _in_graph(lambda: _counted(0, carries, body), captured):
+        return results
+    raise UnsupportedError("it makes no iteration, so the shapes of what it stacks are not known.")
+
+
+def _scanned(carries: Sequence[OnnxValue], xs: list[Tensor], body: Closure) -> tuple[OnnxValue, ...]:
+    """The last carries and then the scan outputs, for steps along the first axis of `xs`."""
+    count = len(carries)
+
+    def step(state: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        results = _tensors(body(*_values(state), *_values(row)))
+        return results[:count], results[count:]
+
+    def as_one_scan() -> list[Tensor]:
+        last, stacks = td.scan(step, _tensors(carries), xs)
+        return [*last, *stacks]
+
+    if (results := _in_graph(as_one_scan, body.captured)) is not None:
+        return results
+    rows, state = [], list(carries)
+    for row in zip(*xs):
+        values = body(*state, *_values(row))
+        state = values[:count]
+        rows.append(values[count:])
+    return *state, *_stacked(rows)
 
 
 @operator("Scan", since=9, is_structural=True)
@@ -177,19 +215,7 @@ def scan(
     xs = [x.flip(0) if is_reversed else x for x, is_reversed in zip(fronts, scan_input_directions or zeros)]
     if not xs or any(x.shape[0] != xs[0].shape[0] for x in xs):
         raise ShapeError(f"its inputs need one length, got {[x.shape[0] for x in xs]}.")
-
-    def step(state: list[Tensor], row: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        results = _tensors(body(*_values(state), *_values(row)))
-        return results[:count], results[count:]
-
-    results = _in_graph(lambda: list(itertools.chain(*td.scan(step, _tensors(inputs[:count]), xs))), body.captured)
-    if results is None:
-        rows, state = [], list(inputs[:count])
-        for row in zip(*xs):
-            values = body(*state, *_values(row))
-            state = values[:count]
-            rows.append(values[count:])
-        results = *state, *_stacked(rows)
+    results = _scanned(inputs[:count], xs, body)
     ys = [
         y.tensor.flip(0) if is_reversed else y.tensor
         for y, is_reversed in zip(results[count:], scan_output_directions or zeros)

@@ -9,6 +9,7 @@ from treadle import ShapeError, Tensor
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.operators.axes import along
 from treadle.onnx.operators.shapes import transpose
+from treadle.onnx.operators.widening import widened
 from treadle.onnx.registry import operator
 from treadle.onnx.sizes import Size, Sizes, are_fixed, sizes_of
 from treadle.onnx.values import Ints
@@ -30,7 +31,7 @@ class Windows(NamedTuple):
 
     @property
     def padding(self) -> Ints:
-        """As tensors' methods take it, from the last axis back."""
+        """The margins as the methods of `Tensor` take them: in one list, from the last axis back."""
         return [width for pair in reversed(self.margins) for width in pair]
 
     def origins(self, sizes: Sizes) -> list[Any]:
@@ -38,7 +39,9 @@ class Windows(NamedTuple):
         arange: Any = np.arange if are_fixed(*sizes, *self.taps) else Tensor.arange
         return [
             arange(taps)[:, None] * dilation + arange(-before, size + after - span + 1, stride)
-            for size, span, taps, stride, dilation, (before, after) in zip(sizes, self.spans, *self)
+            for size, span, taps, stride, dilation, (before, after) in zip(
+                sizes, self.spans, self.taps, self.strides, self.dilations, self.margins
+            )
         ]
 
 
@@ -107,6 +110,7 @@ def fold(
 ) -> Tensor:  # fmt: skip
     windows, rank = windows_over(image_shape, block_shape, strides, dilations, pads), len(image_shape)
     padded = [size + sum(pair) for size, pair in zip(image_shape, windows.margins)]
+    # Where each tap of each window lies in the flattened, padded image, as (*taps, *windows).
     positions = np.zeros([1] * 2 * rank, np.int64)
     for axis, origins in enumerate(windows.origins(image_shape)):
         others = [each for each in range(2 * rank) if each % rank != axis]
@@ -117,10 +121,13 @@ def fold(
     return image.unflatten(2, padded).pad([-width for width in windows.padding])
 
 
-def _averages(x: Tensor, windows: Windows, ceil_mode: int, counts_padding: bool) -> Tensor:
-    return x.avg_pool2d(
-        windows.taps, windows.strides, windows.dilations, windows.padding, bool(ceil_mode), counts_padding
-    )
+def _rounds_up(ceil_mode: int, auto_pad: AutoPad) -> bool:
+    """Automatic padding settles the number of windows, so it overrides `ceil_mode`."""
+    return bool(ceil_mode) and auto_pad == "NOTSET"
+
+
+def _averages(x: Tensor, windows: Windows, rounds_up: bool, counts_padding: bool) -> Tensor:
+    return x.avg_pool2d(windows.taps, windows.strides, windows.dilations, windows.padding, rounds_up, counts_padding)
 
 
 @operator("AveragePool")
@@ -129,10 +136,10 @@ def average_pool(
     dilations: Ints | None = None, pads: Ints | None = None, strides: Ints | None = None,
 ) -> Tensor:  # fmt: skip
     windows = windows_over(sizes_of(x)[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    y = _averages(x, windows, ceil_mode and auto_pad == "NOTSET", bool(count_include_pad))
+    y = _averages(x, windows, _rounds_up(ceil_mode, auto_pad), bool(count_include_pad))
     # Taps past the padding do not count in PyTorch and ONNX Runtime, but do in ONNX's own tests. PyTorch has no
     # dilation here, so it does not settle what a dilated model means.
-    if count_include_pad and max(windows.dilations) > 1 and y.shape != _averages(x, windows, 0, True).shape:
+    if count_include_pad and max(windows.dilations) > 1 and y.shape != _averages(x, windows, False, True).shape:
         raise UnsupportedError("runtimes disagree on count_include_pad for a dilated window that ceil_mode cuts short.")
     return y
 
@@ -143,16 +150,16 @@ def norm_pool(
     p: int = 2, pads: Ints | None = None, strides: Ints | None = None,
 ) -> Tensor:  # fmt: skip
     windows = windows_over(sizes_of(x)[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    powers, ceil_mode = x.cast(x.dtype.arithmetic).abs() ** p, ceil_mode and auto_pad == "NOTSET"
-    counts = _averages(powers[:1, :1].ones_like(), windows, ceil_mode, True)
+    powers = widened(x).abs() ** p
+    counts = sizes_of(_averages(powers[:1, :1].ones_like(), windows, _rounds_up(ceil_mode, auto_pad), True))[2:]
     # Zeros to the end of the last window, so that each average is over a whole kernel.
     margins = [
         (before, (count - 1) * stride + span - size - before)
         for count, stride, span, size, (before, _) in zip(
-            sizes_of(counts)[2:], windows.strides, windows.spans, sizes_of(x)[2:], windows.margins
+            counts, windows.strides, windows.spans, sizes_of(x)[2:], windows.margins
         )
     ]
-    sums = _averages(powers, windows._replace(margins=margins), 0, True) * math.prod(kernel_shape)
+    sums = _averages(powers, windows._replace(margins=margins), False, True) * math.prod(kernel_shape)
     return (sums ** (1 / p)).cast(x.dtype)
 
 
@@ -165,9 +172,9 @@ def max_pool(
     windows = windows_over(sizes, kernel_shape, strides, dilations, pads, auto_pad)
     if outputs == 1 and not are_fixed(*windows.padding):
         return (x.pad(windows.padding, value=x.dtype.min).max_pool2d(windows.taps, windows.strides, windows.dilations),)
-    is_ceiled = bool(ceil_mode) and auto_pad == "NOTSET"
+    rounds_up = _rounds_up(ceil_mode, auto_pad)
     y, positions = x.max_pool2d(
-        windows.taps, windows.strides, windows.dilations, windows.padding, is_ceiled, return_indices=True
+        windows.taps, windows.strides, windows.dilations, windows.padding, rounds_up, return_indices=True
     )
     if storage_order:
         column_major = transpose(Tensor.arange(math.prod(sizes)).reshape(sizes[::-1]))
@@ -203,4 +210,4 @@ def global_maximum(x: Tensor) -> Tensor:
 
 @operator("GlobalLpPool")
 def global_norm(x: Tensor, *, p: int = 2) -> Tensor:
-    return ((x.cast(x.dtype.arithmetic).abs() ** p).sum(list(range(2, x.ndim)), keepdim=True) ** (1 / p)).cast(x.dtype)
+    return ((widened(x).abs() ** p).sum(list(range(2, x.ndim)), keepdim=True) ** (1 / p)).cast(x.dtype)

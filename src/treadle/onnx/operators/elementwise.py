@@ -1,15 +1,17 @@
 """Arithmetic, comparisons, logic and casts."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal
 
 import ml_dtypes
 
 from treadle import DType, Tensor, dtypes
-from treadle.onnx.graph import apply
-from treadle.onnx.registry import OPERATORS, operator
-from treadle.onnx.values import ElementType, FourBitType, OnnxValue
+from treadle.onnx.element_types import ElementType, FourBitType
+from treadle.onnx.graph import result_of
+from treadle.onnx.operators.widening import wide_sum
+from treadle.onnx.registry import operator
+from treadle.onnx.values import OnnxValue
 
 UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": Tensor.abs, "Neg": Tensor.neg, "Reciprocal": Tensor.reciprocal, "Sqrt": Tensor.sqrt, "Exp": Tensor.exp,
@@ -49,18 +51,14 @@ for _name, _pairwise in BINARY.items():
     operator(_name)(_chained(_pairwise))
 
 
-def _wide_sum(operands: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(Tensor.add, [each.cast(each.dtype.arithmetic) for each in operands])
-
-
 @operator("Sum")
 def total(*operands: Tensor) -> Tensor:
-    return _wide_sum(operands).cast(operands[0].dtype)
+    return wide_sum(*operands).cast(operands[0].dtype)
 
 
 @operator("Mean")
 def mean(*operands: Tensor) -> Tensor:
-    return (_wide_sum(operands) / len(operands)).cast(operands[0].dtype)
+    return (wide_sum(*operands) / len(operands)).cast(operands[0].dtype)
 
 
 @operator("Div")
@@ -123,13 +121,13 @@ def cast(x: Tensor, *, to: ElementType, saturate: int = 1, round_mode: str = "up
         return x.cast(to)
     if x.dtype.is_float:  # ONNX Runtime rounds to these types, with halves away from zero.
         x = x.trunc() + (2 * (x - x.trunc())).trunc()
-    return ((x.int() - to.min) & 15) + to.min
+    return ((x.int() - to.min) & 15) + to.min  # Values that are out of range wrap.
 
 
 @operator("CastLike", is_structural=True)
 def cast_like(x: OnnxValue, like: OnnxValue, *, saturate: int = 1, round_mode: str = "up") -> OnnxValue:
     """Structural, so that a constant stays one whatever `like` is."""
-    return apply(OPERATORS["Cast"], [x], {"to": like.element_type})[0]
+    return result_of("Cast", x, to=like.element_type)
 
 
 @operator("BitCast")

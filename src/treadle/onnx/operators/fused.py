@@ -1,6 +1,5 @@
 """What ONNX Runtime's optimiser makes of several operators. Each is taken apart again, for the compiler to fuse."""
 
-import functools
 from typing import Literal, TypeAlias
 
 from treadle import ArgumentError, Tensor
@@ -9,6 +8,7 @@ from treadle.onnx.operators.convolution import AutoPad, convolve
 from treadle.onnx.operators.linear import gemm, transposed
 from treadle.onnx.operators.norms import layer_norm, root_mean_square_norm
 from treadle.onnx.operators.quantisation import dequantise
+from treadle.onnx.operators.widening import wide_sum
 from treadle.onnx.registry import OPERATORS, extension
 from treadle.onnx.values import Ints, ZeroPoint
 
@@ -18,10 +18,6 @@ Activation: TypeAlias = Literal[
 ]  # fmt: skip
 
 
-def _wide_sum(*terms: Tensor | None) -> Tensor:
-    return functools.reduce(Tensor.add, [each.cast(each.dtype.arithmetic) for each in terms if each is not None])
-
-
 @extension("Gelu")
 def gelu(x: Tensor) -> Tensor:
     return x.gelu("none")
@@ -29,12 +25,12 @@ def gelu(x: Tensor) -> Tensor:
 
 @extension("BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
-    return _wide_sum(x, bias).gelu("none").cast(x.dtype)
+    return wide_sum(x, bias).gelu("none").cast(x.dtype)
 
 
 @extension("FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _wide_sum(x, bias).gelu("tanh").cast(x.dtype)
+    return wide_sum(x, bias).gelu("tanh").cast(x.dtype)
 
 
 @extension("QuickGelu")
@@ -47,7 +43,7 @@ def skip_layer_norm(
     x: Tensor, skip: Tensor, gamma: Tensor, beta: Tensor | None = None, bias: Tensor | None = None, *,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    total = _wide_sum(x, bias, skip)
+    total = wide_sum(x, bias, skip)
     y, mean, inverse = layer_norm(total, gamma, beta, epsilon=epsilon)
     return y.cast(x.dtype), mean, inverse, total.cast(x.dtype)
 
@@ -56,8 +52,8 @@ def skip_layer_norm(
 def skip_root_mean_square_norm(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Tensor, ...]:
-    """It subtracts no mean, and gives zeros for one."""
-    total = _wide_sum(x, bias, skip)
+    """No mean is subtracted, so the second result, which would be the mean, is zeros."""
+    total = wide_sum(x, bias, skip)
     y, inverse = root_mean_square_norm(total, gamma, epsilon=epsilon)
     return y, inverse.zeros_like(), inverse, total.cast(x.dtype)
 
@@ -74,7 +70,7 @@ def embed_layer_norm(
         terms.append(segments[segment_ids])
     elif segments is not None or segment_ids is not None:
         raise ArgumentError("it needs both segment_ids and segment_embedding, or neither.")
-    total = _wide_sum(*terms)
+    total = wide_sum(*terms)
     lengths = Tensor.zeros(ids.shape[0]) if mask is None else (mask == 1).sum(1)
     return layer_norm(total, gamma, beta, epsilon=epsilon)[0].cast(words.dtype), lengths.int(), total.cast(words.dtype)
 

@@ -57,7 +57,9 @@ def quantised_gemm(
     trans_a: int = 0, trans_b: int = 0,
 ) -> Tensor:  # fmt: skip
     sums = integer_matmul(transposed(a, trans_a), transposed(b, trans_b), a_zero, b_zero)
-    sums, factor = sums if c is None else sums + c, alpha * a_scale * b_scale
+    if c is not None:
+        sums = sums + c
+    factor = alpha * a_scale * b_scale
     if scale is None:
         return sums * factor
     return rounded(sums * (factor / scale), zero, a.dtype if zero is None else zero.dtype)
@@ -89,7 +91,7 @@ def quantised_convolve(
 
 
 class Operand(NamedTuple):
-    """It stands for `steps * scale`, which have the same number of axes."""
+    """A dequantised tensor, `steps * scale`. The steps are codes less their zero point. Both have the same rank."""
 
     steps: Tensor
     scale: Tensor
@@ -104,6 +106,7 @@ class Operand(NamedTuple):
 
 
 def _operand(value: OnnxValue) -> Operand | None:
+    """None unless `value` was dequantised from a matrix of 8-bit codes, or from a batch of them."""
     if value.dequantisation is None:
         return None
     codes, scale, zero, axis = value.dequantisation

@@ -11,13 +11,13 @@ from treadle.onnx.sizes import sizes_of
 from treadle.onnx.values import Ints
 
 
-def _wide(x: Tensor) -> Tensor:
+def _in_64_bits(x: Tensor) -> Tensor:
     return x if x.dtype is dtypes.uint64 else x.long()
 
 
 def truncated_mean(x: Tensor, axes: Ints) -> Tensor:
     """The mean, rounded towards zero. The axes are kept."""
-    terms, count = _wide(x), max(math.prod(sizes_of(x)[axis] for axis in axes), 1)
+    terms, count = _in_64_bits(x), max(math.prod(sizes_of(x)[axis] for axis in axes), 1)
     remainders = (terms % count).sum(axes, True)
     floor = (terms // count).sum(axes, True) + remainders // count
     return ((floor < 0) & (remainders % count != 0)).where(floor + 1, floor).cast(x.dtype)
@@ -29,7 +29,7 @@ def scattered_mean(x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Te
     def total(own: Tensor, added: Tensor) -> Tensor:
         return own.scatter_reduce(axis, indices, added, "sum")
 
-    own, added = _wide(x), _wide(updates)
+    own, added = _in_64_bits(x), _in_64_bits(updates)
     counts = total(own.ones_like(), added.ones_like())
     added_counts = counts.gather(axis, indices)
     quotients, remainders = total(own // counts, added // added_counts), total(own % counts, added % added_counts)

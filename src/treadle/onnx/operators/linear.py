@@ -22,10 +22,14 @@ def gemm(
     wide = a.dtype.arithmetic
 
     def scaled(x: Tensor, factor: float) -> Tensor:
-        return x if factor == 1 else (x if wide.is_float else x.double()) * factor
+        if factor == 1:
+            return x
+        return (x if wide.is_float else x.double()) * factor
 
     total = scaled(transposed(a, trans_a).matmul(b.T if trans_b else b, wide), alpha)
-    return (total if c is None or beta == 0 else total + scaled(c.cast(wide), beta)).cast(a.dtype)
+    if c is not None and beta != 0:
+        total = total + scaled(c.cast(wide), beta)
+    return total.cast(a.dtype)
 
 
 @operator("Einsum")

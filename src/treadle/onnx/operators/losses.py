@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from treadle import Tensor
 from treadle.onnx.operators.activations import log_softmax
+from treadle.onnx.operators.widening import widened
 from treadle.onnx.registry import operator
 
 Reduction: TypeAlias = Literal["none", "sum", "mean"]
@@ -28,6 +29,6 @@ def cross_entropy(
     scores: Tensor, labels: Tensor, weight: Tensor | None = None, *, ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    logarithms = log_softmax(scores.cast(scores.dtype.arithmetic), axis=1, opset=13)
+    logarithms = log_softmax(widened(scores), axis=1, opset=13)
     loss = negative_log_likelihood(logarithms, labels, weight, ignore_index=ignore_index, reduction=reduction)
     return loss.cast(scores.dtype), logarithms.cast(scores.dtype)

@@ -6,14 +6,11 @@ from typing import Literal
 from treadle import DType, Tensor, dtypes
 from treadle.onnx.errors import UnsupportedError
 from treadle.onnx.operators.axes import along, positive
+from treadle.onnx.operators.widening import widened
 from treadle.onnx.registry import extension, operator
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.cast(x.dtype.arithmetic)
-
-
-def _channels(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+def _scaled_by_channel(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return x * along(scale, 1, x.ndim) + along(bias, 1, x.ndim)
 
 
@@ -24,7 +21,7 @@ def batch_norm(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     if opset < 14 and outputs > 1:
         raise UnsupportedError("its training form is not supported before opset 14.")
-    wide = _wide(x) if x.ndim > 1 else _wide(x).unsqueeze(1)
+    wide = widened(x) if x.ndim > 1 else widened(x).unsqueeze(1)
 
     def normalised(centre: Tensor, spread: Tensor) -> Tensor:
         return wide.batchnorm(scale, bias, centre, (spread + epsilon).rsqrt()).reshape(x.shape).cast(x.dtype)
@@ -33,14 +30,14 @@ def batch_norm(
         return (old * momentum + new * (1 - momentum)).cast(old.dtype)
 
     if not training_mode:
-        return (normalised(mean, _wide(variance)),)
+        return (normalised(mean, widened(variance)),)
     spread, centre = wide.var_mean([0, *range(2, wide.ndim)], correction=0)
     return normalised(centre, spread), running(mean, centre), running(variance, spread)
 
 
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    return _channels(_wide(x).layernorm(list(range(2, x.ndim)), epsilon), scale, bias).cast(x.dtype)
+    return _scaled_by_channel(widened(x).layernorm(list(range(2, x.ndim)), epsilon), scale, bias).cast(x.dtype)
 
 
 @operator("GroupNormalization")
@@ -49,8 +46,10 @@ def group_norm(
     stash_type: DType = dtypes.float32, opset: int,
 ) -> Tensor:  # fmt: skip
     """Before opset 21, the scale and the bias have an element for each group, and not for each channel."""
-    groups = _wide(x).unflatten(1, (num_groups, -1)).layernorm(list(range(2, x.ndim + 1)), epsilon)
-    return _channels(groups if opset < 21 else groups.reshape(x.shape), scale, bias).reshape(x.shape).cast(x.dtype)
+    groups = widened(x).unflatten(1, (num_groups, -1)).layernorm(list(range(2, x.ndim + 1)), epsilon)
+    if opset >= 21:
+        groups = groups.reshape(x.shape)
+    return _scaled_by_channel(groups, scale, bias).reshape(x.shape).cast(x.dtype)
 
 
 @operator("LayerNormalization")
@@ -59,7 +58,7 @@ def layer_norm(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
     stash_type: DType = dtypes.float32,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    axes, wide = list(range(positive(axis, x.ndim), x.ndim)), _wide(x)
+    axes, wide = list(range(positive(axis, x.ndim), x.ndim)), widened(x)
     mean = wide.mean(axes, keepdim=True)
     centred = wide - mean
     inverse = (centred.square().mean(axes, keepdim=True) + epsilon).rsqrt()
@@ -71,7 +70,7 @@ def layer_norm(
 def root_mean_square_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = dtypes.float32
 ) -> tuple[Tensor, Tensor]:
-    axes, wide = list(range(positive(axis, x.ndim), x.ndim)), _wide(x)
+    axes, wide = list(range(positive(axis, x.ndim), x.ndim)), widened(x)
     inverse = (wide.square().mean(axes, keepdim=True) + epsilon).rsqrt()
     return (wide * inverse * scale).cast(scale.dtype), inverse.cast(stash_type)
 
@@ -79,18 +78,18 @@ def root_mean_square_norm(
 @operator("MeanVarianceNormalization")
 def standardise(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     """Before opset 29, the specification's own body fits only float32, and its variance cancels."""
-    axes, wide = list(axes or range(x.ndim)), _wide(x)
+    axes, wide = list(axes or range(x.ndim)), widened(x)
     centred = wide - wide.mean(axes, keepdim=True)
     return (centred / (wide.std(axes, keepdim=True, correction=0) + epsilon)).cast(x.dtype)
 
 
 @operator("LpNormalization")
 def unit_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
-    total = (_wide(x).abs() ** p).sum(axis, keepdim=True)
+    total = (widened(x).abs() ** p).sum(axis, keepdim=True)
     return (x / (total == 0).where(1, total) ** (1 / p)).cast(x.dtype)
 
 
 @operator("LRN")
 def local_response(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    squares = _wide(x).square().pad([None, ((size - 1) // 2, size // 2), *[None] * (x.ndim - 2)])
+    squares = widened(x).square().pad([None, ((size - 1) // 2, size // 2), *[None] * (x.ndim - 2)])
     return (x / (bias + alpha / size * squares.unfold(1, size, 1).sum(-1)) ** beta).cast(x.dtype)

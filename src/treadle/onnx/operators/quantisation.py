@@ -1,9 +1,10 @@
 """Linear quantisation. A code stands for `(code - zero) * scale`."""
 
 from treadle import DType, Tensor, dtypes
+from treadle.onnx.element_types import ElementType, FourBitType
 from treadle.onnx.operators.axes import along, take
 from treadle.onnx.registry import extension, operator
-from treadle.onnx.values import ElementType, FourBitType, OnnxValue, ZeroPoint
+from treadle.onnx.values import OnnxValue, ZeroPoint
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

@@ -1,4 +1,7 @@
-"""RNN, GRU and LSTM. Each direction is one scan, and the inputs' products are taken before it."""
+"""RNN, GRU and LSTM. Each direction is one scan, and the inputs' products are taken before it.
+
+The layers of `nn` cannot serve: their gates have another order and fixed activations, and no peepholes or clipping.
+"""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +14,7 @@ from treadle.onnx.operators.axes import places
 from treadle.onnx.operators.integer_products import dynamic_matmul
 from treadle.onnx.operators.shapes import reverse_sequence
 from treadle.onnx.registry import extension, operator
+from treadle.onnx.sizes import Size, sizes_of
 from treadle.onnx.values import ZeroPoint
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
@@ -19,7 +23,7 @@ State: TypeAlias = list[Tensor]
 Floats: TypeAlias = list[float] | None
 
 DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
-"""How many scans each takes."""
+"""How many scans each direction takes."""
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "relu": (Tensor.relu, ()),
     "tanh": (Tensor.tanh, ()),
@@ -51,7 +55,7 @@ def _activations(names: list[str], alphas: Floats, betas: Floats) -> list[Activa
 
 
 class Layer(NamedTuple):
-    """One direction's part in a step."""
+    """The parameters of one direction, which is `number` 0 or 1."""
 
     number: int
     weight: Tensor
@@ -72,49 +76,55 @@ def _clipped(x: Tensor, clip: float | None) -> Tensor:
     return x if clip is None else x.clamp(-clip, clip)
 
 
+def _initial_states(initial: list[Tensor | None], zeros: Tensor, steps: Size, lengths: Tensor | None) -> State:
+    """An empty sequence ends in zeros, as in ONNX Runtime. The specification leaves that open."""
+    if steps == 0:
+        return [zeros for _ in initial]
+    starts = [zeros if each is None else each for each in initial]
+    if lengths is None:
+        return starts
+    return [(lengths > 0).unsqueeze(1).where(each, 0) for each in starts]
+
+
 def _recur(
     cell: Callable[[Layer, State, Tensor], State], x: Tensor, w: Tensor, r: Tensor, b: Tensor | None,
     lengths: Tensor | None, initial: list[Tensor | None], functions: list[Activation], direction: Direction,
     layout: int, linear: Linear = _linear,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """The hidden states, and then each part of the last state. A sequence's state stands still after its end.
-
-    An empty sequence ends in zeros, as in ONNX Runtime. The specification leaves that open.
-    """
+    """The hidden states, and then each part of the last state. A sequence's state stands still after its end."""
     if layout:
         x, initial = x.transpose(0, 1), [None if each is None else each.transpose(0, 1) for each in initial]
     count = DIRECTIONS[direction]
     zeros = Tensor.zeros(count, x.shape[1], r.shape[2], dtype=x.dtype)
-    starts = [zeros if each is None else each for each in initial]
-    if x.shape[0] == 0:
-        starts = [zeros for _ in starts]
-    elif lengths is not None:
-        starts = [(lengths > 0).unsqueeze(1).where(each, 0) for each in starts]
-    biases = (Tensor.zeros(count, 2 * w.shape[1], dtype=x.dtype) if b is None else b).chunk(2, 1)
+    starts = _initial_states(initial, zeros, sizes_of(x)[0], lengths)
+    input_bias, hidden_bias = (Tensor.zeros(count, 2 * w.shape[1], dtype=x.dtype) if b is None else b).chunk(2, 1)
 
-    def turned(steps: Tensor) -> Tensor:
+    def reversed_in_time(steps: Tensor) -> Tensor:
         return steps.flip(0) if lengths is None else reverse_sequence(steps, lengths.long())
 
     def step(layer: Layer, state: State, given: tuple[Tensor, Tensor]) -> tuple[State, Tensor]:
+        gates, time = given
         if lengths is None:
-            new = cell(layer, state, given[0])
+            new = cell(layer, state, gates)
             return new, new[0]
-        new = cell(layer._replace(was_running=(given[1] <= lengths).unsqueeze(1)), state, given[0])
-        is_running = (given[1] < lengths).unsqueeze(1)
+        new = cell(layer._replace(was_running=(time <= lengths).unsqueeze(1)), state, gates)
+        is_running = (time < lengths).unsqueeze(1)
         return [is_running.where(*pair) for pair in zip(new, state)], is_running.where(new[0], 0)
 
-    results, share = [], len(functions) // count
-    for number in range(count):
-        is_reversed = direction == "reverse" or number == 1
-        layer = Layer(number, r[number].T, biases[1][number], functions[number * share : (number + 1) * share])
-        gates = linear(layer._replace(weight=w[number].T, bias=biases[0][number]), turned(x) if is_reversed else x)
-        last, y = td.scan(
-            functools.partial(step, layer), [each[number] for each in starts], (gates, Tensor.arange(x.shape[0]))
-        )
-        results.append([turned(y) if is_reversed else y, *last])
-    ys, *states = zip(*results)
+    def scanned(number: int) -> list[Tensor]:
+        is_reversed, share = direction == "reverse" or number == 1, len(functions) // count
+        layer = Layer(number, r[number].T, hidden_bias[number], functions[number * share : (number + 1) * share])
+        input_layer = layer._replace(weight=w[number].T, bias=input_bias[number])
+        gates = linear(input_layer, reversed_in_time(x) if is_reversed else x)
+        start = [each[number] for each in starts]
+        last, y = td.scan(functools.partial(step, layer), start, (gates, Tensor.arange(x.shape[0])))
+        return [reversed_in_time(y) if is_reversed else y, *last]
+
+    ys, *states = zip(*map(scanned, range(count)))
     y = Tensor.stack(*ys, dim=1)
-    return y.permute(2, 0, 1, 3) if layout else y, *(Tensor.stack(*each, dim=layout) for each in states)
+    if layout:
+        y = y.permute(2, 0, 1, 3)
+    return y, *(Tensor.stack(*each, dim=layout) for each in states)
 
 
 @operator("RNN")
@@ -139,7 +149,8 @@ def gru(
     linear_before_reset: int = 0,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     def cell(layer: Layer, state: State, gates: Tensor) -> State:
-        (hidden,), (f, g) = state, layer.functions
+        (hidden,) = state
+        f, g = layer.functions  # As the specification names the activations.
         cut = 2 * r.shape[2]  # The update and reset gates come first.
         sums = gates[:, :cut] + hidden.linear(layer.weight[:, :cut], layer.bias[:cut])
         update, reset = f(_clipped(sums, clip)).chunk(2, 1)
@@ -156,7 +167,8 @@ def _lstm_cell(
     peepholes: Tensor | None, clip: float | None, input_forget: int, linear: Linear = _linear
 ) -> Callable[[Layer, State, Tensor], State]:
     def cell(layer: Layer, state: State, gates: Tensor) -> State:
-        (hidden, memory), (f, g, squash) = state, layer.functions
+        hidden, memory = state
+        f, g, h = layer.functions  # As the specification names the activations.
         sums = (gates + linear(layer, hidden)).chunk(4, 1)
 
         def gate(place: int, seen: Tensor) -> Tensor:
@@ -167,7 +179,7 @@ def _lstm_cell(
         input_gate = gate(0, memory)
         forget_gate = 1 - input_gate if input_forget else gate(2, memory)
         memory = forget_gate * memory + input_gate * g(_clipped(sums[3], clip))
-        return [gate(1, memory) * squash(memory), memory]
+        return [gate(1, memory) * h(memory), memory]
 
     return cell
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from treadle import Tensor
 from treadle.onnx.operators.axes import positive, take
 from treadle.onnx.operators.integers import truncated_mean
+from treadle.onnx.operators.widening import widened
 from treadle.onnx.registry import operator
 from treadle.onnx.sizes import sizes_of
 from treadle.onnx.values import Ints
@@ -20,7 +21,7 @@ def _extreme(x: Tensor, axes: Ints, is_maximum: bool) -> Tensor:
 
 
 def _real(x: Tensor) -> Tensor:
-    return x.cast(x.dtype.arithmetic) if x.dtype.is_float else x.double()
+    return widened(x) if x.dtype.is_float else x.double()
 
 
 def log_of_sum(terms: Tensor, axes: Ints) -> Tensor:
@@ -38,7 +39,7 @@ REDUCERS: dict[str, Reducer] = {
     "ReduceMin": lambda x, axes: _extreme(x, axes, is_maximum=False),
     "ReduceL1": lambda x, axes: x.abs().sum(axes, True),
     "ReduceL2": lambda x, axes: _real(x).square().sum(axes, True).sqrt(),
-    "ReduceSumSquare": lambda x, axes: x.cast(x.dtype.arithmetic).square().sum(axes, True),
+    "ReduceSumSquare": lambda x, axes: widened(x).square().sum(axes, True),
     "ReduceLogSum": lambda x, axes: log_of_sum(_real(x), axes),
     "ReduceLogSumExp": lambda x, axes: _real(x).logsumexp(axes, True),
 }
@@ -46,7 +47,9 @@ REDUCERS: dict[str, Reducer] = {
 
 def _reduction(reducer: Reducer) -> Callable[..., Tensor]:
     def reduce(x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-        chosen = sorted({positive(axis, x.ndim) for axis in axes or range(0 if noop_with_empty_axes else x.ndim)})
+        if not axes:
+            axes = [] if noop_with_empty_axes else list(range(x.ndim))
+        chosen = sorted({positive(axis, x.ndim) for axis in axes})
         result = reducer(x, chosen).cast(x.dtype)
         return result if keepdims else result.reshape([size for at, size in enumerate(x.shape) if at not in chosen])
 
@@ -70,12 +73,13 @@ operator("ArgMax")(_position(Tensor.argmax))
 operator("ArgMin")(_position(Tensor.argmin))
 
 
-def _running(total: Callable[[Tensor, int], Tensor], start: int) -> Callable[..., Tensor]:
+def _running(total: Callable[[Tensor, int], Tensor], identity: int) -> Callable[..., Tensor]:
     def accumulate(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
         axis = positive(axis, x.ndim)
         terms = x.flip(axis) if reverse else x
         if exclusive:
-            terms = take(terms.pad([(int(each == axis), 0) for each in range(x.ndim)], value=start), axis, slice(-1))
+            widths = [(1, 0) if each == axis else (0, 0) for each in range(x.ndim)]
+            terms = take(terms.pad(widths, value=identity), axis, slice(-1))
         totals = total(terms, axis).cast(x.dtype)
         return totals.flip(axis) if reverse else totals
 

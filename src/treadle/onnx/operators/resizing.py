@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -21,7 +21,9 @@ Transformation: TypeAlias = Literal[
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 LONGEST_RATIO = 4096
-"""A scale such as 0.6 is a ratio of millions, so its product with any size is rounded."""
+"""The greatest numerator of a scale that is applied to a size exactly. That of float32(0.6) is in the millions."""
+TIE_SLACK = 1e-6
+"""A position within this of a half is a tie that rounding has moved."""
 Real: TypeAlias = float | Tensor
 """A float64, which is a tensor if it varies."""
 
@@ -46,6 +48,7 @@ class _Axis:
         return are_fixed(self.size, self.count, self.scale)
 
     def tables(self, make: Callable[[], tuple[Tensor, ...]]) -> tuple[Array | Tensor, ...]:
+        """The results of `make`: as arrays, computed now, unless they vary."""
         if not self.is_fixed:
             return make()
         with Context(DEV=HOST):
@@ -101,15 +104,22 @@ def _repeats(axis: _Axis, rounding: Rounding) -> int | None:
     return repeats if is_always(axis.count, axis.size * repeats) and axis.count <= longest else None
 
 
+def _rounded_to_whole(sources: Tensor, rounding: Rounding) -> Tensor:
+    match rounding:
+        case "floor":
+            return sources.floor()
+        case "ceil":
+            return sources.ceil()
+        case "round_prefer_ceil":
+            return (sources + (0.5 + TIE_SLACK)).floor()
+        case "round_prefer_floor":
+            return (sources - (0.5 + TIE_SLACK)).ceil()
+
+
 def _nearest(x: Tensor, number: int, axis: _Axis, rounding: Rounding) -> Tensor:
     def positions() -> tuple[Tensor]:
         # A scale is a float32. In float64, 3 / float32(0.6) falls just short of 5, and would pick element 4.
-        # A position within 1e-6 of a half is a tie that rounding has moved.
-        sources, half = axis.sources(dtypes.float32).double(), 0.5 + 1e-6
-        if rounding in ("floor", "round_prefer_ceil"):
-            nearest = (sources + (0 if rounding == "floor" else half)).floor()
-        else:
-            nearest = (sources - (0 if rounding == "ceil" else half)).ceil()
+        nearest = _rounded_to_whole(axis.sources(dtypes.float32).double(), rounding)
         return (nearest.long().clamp(0, axis.size - 1),)
 
     if not axis.is_fixed and (repeats := _repeats(axis, rounding)):
@@ -120,19 +130,23 @@ def _nearest(x: Tensor, number: int, axis: _Axis, rounding: Rounding) -> Tensor:
     return take(x, number, taken)
 
 
-def _cubic_pieces(distance: Any, a: float) -> tuple[Any, Any]:
-    """Keys's kernel: for distances up to 1, and from 1 to 2."""
-    return ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (((distance - 5) * distance + 8) * distance - 4)
+def _cubic(distance: Tensor, a: float) -> Tensor:
+    """Keys's kernel, with the coefficient `a`."""
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    far = a * (((distance - 5) * distance + 8) * distance - 4)
+    return (distance <= 1).where(near, (distance < 2).where(far, 0))
 
 
-def _interpolated(x: Tensor, number: int, axis: _Axis, cubic: float | None, is_smoothed: bool, is_cut: bool) -> Tensor:
-    """`cubic` is the kernel's coefficient, or None for a linear one. With `is_cut`, taps outside count for nothing."""
+def _interpolated(
+    x: Tensor, number: int, axis: _Axis, cubic: float | None, antialias: bool, exclude_outside: bool
+) -> Tensor:
+    """`cubic` is the coefficient of a cubic kernel, or None for a linear one. Antialiasing stretches the kernel."""
     stretch: Real = 1
     reach = 1 if cubic is None else 2
-    if is_smoothed and isinstance(axis.scale, Tensor):
+    if antialias and isinstance(axis.scale, Tensor):
         stretch = (1 / axis.scale).maximum(1)
         reach = size_in((stretch * reach).ceil().long())
-    elif is_smoothed:
+    elif antialias:
         stretch = max(1, 1 / axis.scale)
         reach = math.ceil(reach * stretch)
 
@@ -140,12 +154,9 @@ def _interpolated(x: Tensor, number: int, axis: _Axis, cubic: float | None, is_s
         sources = axis.sources(dtypes.float64).unsqueeze(1)
         taps = sources.floor() + Tensor.arange(1 - reach, reach + 1)
         distance = (taps - sources).abs() / stretch
-        if cubic is None:
-            weights = (1 - distance).maximum(0)
-        else:
-            near, far = _cubic_pieces(distance, cubic)
-            weights = (distance <= 1).where(near, (distance < 2).where(far, 0))
-        weights = weights * ((taps >= 0) & (taps < axis.size)) if is_cut else weights
+        weights = (1 - distance).maximum(0) if cubic is None else _cubic(distance, cubic)
+        if exclude_outside:
+            weights = weights * ((taps >= 0) & (taps < axis.size))
         return taps.long().clamp(0, axis.size - 1), weights / weights.sum(1, keepdim=True)
 
     taps, weights = axis.tables(taps_and_weights)
@@ -167,8 +178,10 @@ def _scaled(size: Size, scale: Real) -> Size:
     """The product in float32, rounded down."""
     if isinstance(scale, Tensor):
         return size_in((scale.float() * size).long())
-    if are_fixed(size) or scale == 1:
-        return size if scale == 1 else int(np.float32(size) * np.float32(scale))
+    if scale == 1:
+        return size
+    if are_fixed(size):
+        return int(np.float32(size) * np.float32(scale))
     dividend, divisor = scale.as_integer_ratio()
     if 0 < dividend < LONGEST_RATIO and size * dividend <= EXACT_IN_FLOATS:
         return size * dividend // divisor
@@ -176,8 +189,11 @@ def _scaled(size: Size, scale: Real) -> Size:
 
 
 def _ratio(new: Size, old: Size) -> Real:
-    if not are_fixed(old) and old > 0 and are_fixed(times := new // old) and is_always(times * old, new):
-        return float(times)
+    """`new / old`, as a plain number wherever the trace can tell that it is one."""
+    if not are_fixed(old) and old > 0:
+        times = new // old
+        if are_fixed(times) and is_always(times * old, new):
+            return float(times)
     return 1.0 if old and new == old else _real(new) / _real(old)
 
 
@@ -190,13 +206,18 @@ def _targets(old: Sizes, scales: OnnxValue | None, sizes: Sizes | None, policy: 
         return [(_scaled(size, scale), scale) for size, scale in zip(old, factors)]
     if policy == "stretch":
         return [(new, _ratio(new, size)) for new, size in zip(sizes, old)]
+    return _keeping_aspect_ratio(old, sizes, policy)
+
+
+def _keeping_aspect_ratio(old: Sizes, sizes: Sizes, policy: Policy) -> list[tuple[Size, Real]]:
+    """Every axis takes the least of the ratios `sizes / old`, or the greatest for the policy "not_smaller"."""
     wanted, own = sizes[0], old[0]
     for new, size in zip(sizes[1:], old[1:]):
         if (new * own < wanted * size) == (policy == "not_larger"):
             wanted, own = new, size
     ratio = _ratio(wanted, own)
-    halves = [_real(size) * ratio + 0.5 for size in old]
-    return [(size_in(each.long()) if isinstance(each, Tensor) else math.floor(each), ratio) for each in halves]
+    unrounded = [_real(size) * ratio + 0.5 for size in old]
+    return [(size_in(each.long()) if isinstance(each, Tensor) else math.floor(each), ratio) for each in unrounded]
 
 
 @operator("Resize", since=11)
@@ -227,7 +248,9 @@ def resize(
             outside.append(along(Tensor(mask), number, x.ndim))
     for mask in outside:
         y = y.masked_fill(mask, extrapolation_value)
-    return (y if x.dtype.is_float or mode == "nearest" else y.round()).cast(x.dtype)
+    if mode != "nearest" and not x.dtype.is_float:
+        y = y.round()
+    return y.cast(x.dtype)
 
 
 @operator("Upsample")

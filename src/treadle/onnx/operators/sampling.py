@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 from treadle import Tensor
 from treadle.onnx.operators.axes import along, take
 from treadle.onnx.operators.convolution import windows_over
+from treadle.onnx.operators.widening import widened
 from treadle.onnx.registry import operator
 from treadle.onnx.sizes import sizes_of
 from treadle.onnx.values import Ints, size_in
@@ -16,7 +17,7 @@ from treadle.onnx.values import Ints, size_in
 Taps: TypeAlias = list[tuple[Tensor, Tensor]]
 """Along one axis: whole positions, as floats, and their weights."""
 GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
-"""Opset 20 renamed them."""
+"""Opset 20's names for the modes, and the older ones that `grid_sample` takes."""
 
 
 def _taps(position: Tensor) -> Taps:
@@ -52,16 +53,16 @@ def deformed_convolve(
 ) -> Tensor:  # fmt: skip
     (batch, _, *sizes), taps, plane = sizes_of(x), sizes_of(weight)[2:], sizes_of(offset)[2:]
     rank, images = len(sizes), batch * offset_group
-    shifts = offset.cast(offset.dtype.arithmetic).reshape(images, *taps, rank, *plane)
-    positions = [
-        take(shifts, 1 + rank, axis)
-        + Tensor(origins)[tuple(slice(None) if at % rank == axis else None for at in range(2 * rank))]
-        for axis, origins in enumerate(windows_over(sizes, taps, strides, dilations, pads).origins(sizes))
-    ]
+    shifts = widened(offset).reshape(images, *taps, rank, *plane)
+    positions = []  # For each spatial axis, where each tap of each window reads, as (images, *taps, *plane).
+    for axis, origins in enumerate(windows_over(sizes, taps, strides, dilations, pads).origins(sizes)):
+        spread = tuple(slice(None) if at % rank == axis else None for at in range(2 * rank))
+        positions.append(take(shifts, 1 + rank, axis) + Tensor(origins)[spread])
     image_numbers = along(Tensor.arange(images), 0, 1 + 2 * rank)
     terms = _terms(x.reshape(images, -1, *sizes), image_numbers, [_taps(position) for position in positions])
     columns = functools.reduce(Tensor.add, terms).reshape(images, math.prod(taps) * math.prod(plane), -1)
-    columns = columns if mask is None else columns * mask.reshape(images, -1, 1)
+    if mask is not None:
+        columns = columns * mask.reshape(images, -1, 1)
     columns = columns.transpose(1, 2).reshape(batch, group, -1, math.prod(plane))
     y = (weight.reshape(group, -1, columns.shape[2]) @ columns).reshape(batch, -1, *plane)
     return (y if bias is None else y + along(bias, 1, y.ndim)).cast(x.dtype)
@@ -77,9 +78,10 @@ def align_regions(
     """Samples lie along (region, bin row, bin column, row, column). Regions with fewer give the rest no weight."""
     is_shifted = coordinate_transformation_mode == "half_pixel" or (not coordinate_transformation_mode and opset >= 16)
     shift = 0.5 if is_shifted else 0.0
-    corners = rois.cast(rois.dtype.arithmetic).reshape(rois.shape[0], 1, 1, 1, 1, 4) * spatial_scale - shift
+    corners = widened(rois).reshape(rois.shape[0], 1, 1, 1, 1, 4) * spatial_scale - shift
     taps, used, counts = [], [], []
     for axis, (bins, size) in enumerate(zip((output_height, output_width), sizes_of(x)[2:])):
+        # A region is (left, top, right, bottom), so its columns come before its rows.
         start, extent = corners[..., 1 - axis], corners[..., 3 - axis] - corners[..., 1 - axis]
         step = (extent if is_shifted else extent.maximum(1)) / bins
         if sampling_ratio > 0:
@@ -97,5 +99,6 @@ def align_regions(
     if mode == "avg":
         y = is_used.where(functools.reduce(Tensor.add, terms), 0).sum((3, 4)) / (counts[0] * counts[1])[..., 0]
     else:
-        y = is_used.any((3, 4)).where(is_used.where(functools.reduce(Tensor.maximum, terms), -math.inf).max((3, 4)), 0)
+        peaks = is_used.where(functools.reduce(Tensor.maximum, terms), -math.inf).max((3, 4))
+        y = is_used.any((3, 4)).where(peaks, 0)
     return y.permute(0, 3, 1, 2).cast(x.dtype)

@@ -8,7 +8,8 @@ import treadle as td
 from treadle import Index, Tensor
 from treadle.onnx.operators.axes import positive, take
 from treadle.onnx.registry import operator
-from treadle.onnx.values import OnnxValue, current_traversal
+from treadle.onnx.traversal import current_traversal
+from treadle.onnx.values import OnnxValue
 
 
 def _nonzero(x: OnnxValue) -> OnnxValue:
@@ -55,22 +56,37 @@ def _overlaps(lows: Tensor, highs: Tensor, others: Tensor) -> Tensor:
     return shared / (union > 0).where(union, 1)
 
 
+def _groups(rows: Tensor, scores: Tensor) -> Tensor:
+    """One number for each pair of an image and a class, from `rows` of (image, class, box)."""
+    return rows[:, 0] * scores.shape[1] + rows[:, 1]
+
+
+def _corners(boxes: Tensor, is_centred: bool) -> tuple[Tensor, Tensor]:
+    """The least and the greatest coordinates of boxes that are two opposite corners, or a centre and a size."""
+    first, second = boxes.chunk(2, 1)
+    if is_centred:
+        first, second = first - second / 2, first + second / 2
+    return first.minimum(second), first.maximum(second)
+
+
 @operator("NonMaxSuppression", is_structural=True)
 def suppress(
     boxes: Tensor, scores: Tensor, most: Tensor | None = None, overlap: Tensor | None = None,
     least_score: Tensor | None = None, *, center_point_box: int = 0,
 ) -> OnnxValue:  # fmt: skip
-    """Candidates are sorted by image, class and falling score. A round keeps the first that waits in each class."""
+    """Candidates are sorted by image, class and falling score. A round keeps the best one left in each class."""
     rows = (scores > (-math.inf if least_score is None else least_score.reshape(()))).nonzero().long()
     if most is None or rows.shape[0] == 0:
         return OnnxValue(known=np.zeros((0, 3), np.int64))
     rows = rows[scores.detach()[rows[:, 0], rows[:, 1], rows[:, 2]].argsort(descending=True)]
-    rows = rows[(rows[:, 0] * scores.shape[1] + rows[:, 1]).argsort()]
-    groups, positions = rows[:, 0] * scores.shape[1] + rows[:, 1], Tensor.arange(rows.shape[0], dtype="int64")
-    first, second = boxes.detach()[rows[:, 0], rows[:, 2]].chunk(2, 1)
-    first, second = (first - second / 2, first + second / 2) if center_point_box else (first, second)
-    lows, highs = first.minimum(second), first.maximum(second)
+    rows = rows[_groups(rows, scores).argsort()]
+    groups, positions = _groups(rows, scores), Tensor.arange(rows.shape[0], dtype="int64")
+    lows, highs = _corners(boxes.detach()[rows[:, 0], rows[:, 2]], bool(center_point_box))
     rounds, limit = most.reshape(()), 0 if overlap is None else overlap.detach().reshape(())
+
+    def goes_on(state: list[Tensor]) -> Tensor:
+        done, is_waiting, _ = state
+        return (done < rounds) & is_waiting.any()
 
     def keep_best(state: list[Tensor]) -> list[Tensor]:
         done, is_waiting, is_kept = state
@@ -80,5 +96,5 @@ def suppress(
         return [done + 1, is_waiting & ~is_best & (_overlaps(lows, highs, best) <= limit), is_kept | is_best]
 
     start = [rounds.zeros_like(), positions.ones_like("bool"), positions.zeros_like("bool")]
-    end = td.while_loop(lambda state: (state[0] < rounds) & state[1].any(), keep_best, start, rows.shape[0])
-    return OnnxValue(rows[end[2]])
+    _, _, is_kept = td.while_loop(goes_on, keep_best, start, rows.shape[0])
+    return OnnxValue(rows[is_kept])

@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 
 from treadle import DType, OutOfRangeError
-from treadle.onnx.graph import Closure, apply
+from treadle.onnx.graph import Closure, apply, result_of
 from treadle.onnx.registry import OPERATORS, operator
 from treadle.onnx.values import OnnxValue
 
 
 def _place(position: int, length: int, is_between: bool = False) -> int:
-    if not -length <= position < length + is_between:
+    """A position `is_between` items, where one is to be inserted, may also lie after the last."""
+    last = length if is_between else length - 1
+    if not -length <= position <= last:
         raise OutOfRangeError(f"position {position} is out of range for a sequence of {length}.")
     return position + length if position < 0 else position
 
@@ -50,9 +52,9 @@ def erase(items: list[OnnxValue], position: int = -1) -> list[OnnxValue]:
 
 @operator("SequenceMap", is_structural=True)
 def map_over(items: list[OnnxValue], *others: Any, body: Closure, outputs: int) -> tuple[list[OnnxValue], ...]:
-    rows = [
-        body(item, *(each[at] if isinstance(each, list) else each for each in others)) for at, item in enumerate(items)
-    ]
+    rows = []
+    for number, item in enumerate(items):
+        rows.append(body(item, *(each[number] if isinstance(each, list) else each for each in others)))
     return tuple([row[column] for row in rows] for column in range(outputs))
 
 
@@ -63,13 +65,13 @@ def split_up(x: OnnxValue, split: OnnxValue | None = None, *, axis: int = 0, kee
     parts = apply(OPERATORS["Split"], [x], {"split": sizes, "axis": axis, "outputs": len(sizes)}) if sizes else []
     if keepdims or split is not None:
         return parts
-    return [apply(OPERATORS["Squeeze"], [part], {"axes": [axis]})[0] for part in parts]
+    return [result_of("Squeeze", part, axes=[axis]) for part in parts]
 
 
 @operator("ConcatFromSequence", is_structural=True)
 def join(items: list[OnnxValue], *, axis: int, new_axis: int = 0) -> OnnxValue:
-    parts = [apply(OPERATORS["Unsqueeze"], [item], {"axes": [axis]})[0] for item in items] if new_axis else items
-    return apply(OPERATORS["Concat"], parts, {"axis": axis})[0]
+    parts = [result_of("Unsqueeze", item, axes=[axis]) for item in items] if new_axis else items
+    return result_of("Concat", *parts, axis=axis)
 
 
 @operator("Optional", "OptionalGetElement", is_structural=True)

@@ -74,13 +74,17 @@ def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
     return x.permute(perm or list(range(x.ndim))[::-1])
 
 
+def _expanded(size: Size, wanted: Size) -> Size:
+    """A `wanted` size of 1 keeps the old one. A size is not compared with 1 where that would change nothing."""
+    if is_always(size, wanted) or (not is_always(size, 1) and wanted == 1):
+        return size
+    return wanted
+
+
 @operator("Expand")
 def expand(x: Tensor, shape: Sizes) -> Tensor:
     own, asked = [1] * (len(shape) - x.ndim) + sizes_of(x), [1] * (x.ndim - len(shape)) + shape
-    sizes = [
-        size if is_always(size, wanted) or (not is_always(size, 1) and wanted == 1) else wanted
-        for size, wanted in zip(own, asked)
-    ]
+    sizes = list(map(_expanded, own, asked))
     return x if len(sizes) == x.ndim and all(map(is_always, sizes, own)) else x.expand(sizes)
 
 
@@ -118,8 +122,10 @@ def cut(x: Tensor, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: 
 
 
 def _filled(x: Tensor, widths: list[tuple[int, int]], fill: OnnxValue | None) -> Tensor:
-    if fill is None or fill.number is not None or 0 in fill.shape:
-        return x.pad(widths, value=0 if fill is None or fill.number is None else fill.number)
+    if fill is None or 0 in fill.shape:
+        return x.pad(widths, value=0)
+    if fill.number is not None:
+        return x.pad(widths, value=fill.number)
     return x.ones_like("bool").pad(widths, value=False).where(x.pad(widths, value=0), fill.tensor.reshape(()))
 
 
@@ -146,8 +152,14 @@ def pad(
     widths = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
     if mode == "constant":
         return _filled(x, widths, constant_value if value is None else OnnxValue(known=np.array(value)))
+    return _extended(x, widths, mode)
+
+
+def _extended(x: Tensor, widths: list[tuple[int, int]], mode: str) -> Tensor:
+    """`x`, cropped by the negative widths, and then padded with its own elements."""
     x = x.pad([(min(before, 0), min(after, 0)) for before, after in widths])
     widths = [(max(before, 0), max(after, 0)) for before, after in widths]
+    # `Tensor.pad` cannot reflect a margin that is as long as its axis, so such margins are gathered.
     if all(not width or width < size for pair, size in zip(widths, sizes_of(x)) for width in pair):
         return x.pad(widths, mode={"reflect": "reflect", "edge": "replicate", "wrap": "circular"}[mode])
     for axis, (size, (before, after)) in enumerate(zip(sizes_of(x), widths)):

@@ -1,7 +1,7 @@
 """Fourier transforms. ONNX's signals have a last axis of one real part, or of a real and an imaginary one."""
 
 from treadle import Tensor, fft
-from treadle.onnx.operators.axes import positive
+from treadle.onnx.operators.axes import positive, take
 from treadle.onnx.registry import operator
 from treadle.onnx.sizes import sizes_of
 
@@ -15,14 +15,16 @@ def _spectrum(signal: Tensor, length: int, axis: int, is_inverse: bool, is_onesi
     if is_onesided and not signal.is_complex():
         return fft.rfft(signal, length, axis).view_as_real()
     whole = (fft.ifft if is_inverse else fft.fft)(signal, length, axis).view_as_real()
-    return whole[(*[slice(None)] * axis, slice(length // 2 + 1))] if is_onesided else whole
+    return take(whole, axis, slice(length // 2 + 1)) if is_onesided else whole
 
 
 @operator("DFT")
 def fourier(
     x: Tensor, length: int | None = None, axis: int | None = None, *, inverse: int = 0, onesided: int = 0, opset: int
 ) -> Tensor:
-    axis = positive((1 if opset < 20 else -2) if axis is None else axis, x.ndim)
+    if axis is None:
+        axis = 1 if opset < 20 else -2
+    axis = positive(axis, x.ndim)
     if inverse and onesided:
         return fft.irfft(_signal(x), length or None, axis).unsqueeze(-1).cast(x.dtype)
     return _spectrum(_signal(x), length or sizes_of(x)[axis], axis, bool(inverse), bool(onesided)).cast(x.dtype)
