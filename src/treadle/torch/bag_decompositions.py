@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 
 aten = torch.ops.aten
 SUM, MEAN, MAX = range(3)
+"""PyTorch's numbers for the modes."""
 
 
 def _bag(
@@ -20,7 +21,8 @@ def _bag(
     is_sparse: bool = False, scales: Tensor | None = None, has_last_offset: bool = False, padding: int = -1,
 ) -> Any:  # fmt: skip
     """The bags, the bag of each index, the size of each bag, and the index that gave each maximum."""
-    count, length, width = offsets.shape[0] - has_last_offset, indices.shape[0], weight.shape[1]
+    count = offsets.shape[0] - 1 if has_last_offset else offsets.shape[0]
+    length, width = indices.shape[0], weight.shape[1]
     is_valid = torch.all(offsets[:1] == 0) & torch.all(offsets <= length)
     torch._assert_async(is_valid, "embedding_bag expects offsets from 0 to the number of indices")
     places = torch.arange(length, dtype=offsets.dtype, device=offsets.device)
@@ -45,7 +47,7 @@ def _bag(
 
 
 def _for_each_index(of_bags: Tensor, bags: Tensor) -> Tensor:
-    """An index that is in no bag gets zeros."""
+    """For each index, the row of its bag. An index that is in no bag gets zeros."""
     rows: Tensor = aten.constant_pad_nd(of_bags, [0, 0, 0, 1])[bags]
     return rows
 

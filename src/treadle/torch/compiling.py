@@ -67,6 +67,7 @@ def _weights() -> set[int]:
 
 
 def _report(names: Sequence[str], may_fall_back: bool) -> None:
+    """Refuses what Treadle lacks, or warns of each such thing once in a process."""
     if names and not may_fall_back:
         raise UnsupportedError(f'Treadle lacks {", ".join(names)}. With options={{"fallback": True}}, PyTorch runs it.')
     if new := [name for name in names if name not in _warned]:

@@ -40,16 +40,16 @@ def _inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def _span(sizes: Sizes, strides: Sizes) -> Size:
+def span(sizes: Sizes, strides: Sizes) -> Size:
     """How many elements lie from the first to the last, both included."""
     return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
 
 
-def strided(memory: Tensor, sizes: Sizes, strides: Sizes) -> Tensor:
-    """A view of a vector that is as long as their span. The strides are positive, and descend."""
+def _strided(memory: Tensor, sizes: Sizes, strides: Sizes) -> Tensor:
+    """`as_strided` for a vector that is exactly as long as the view's span. The strides are positive, and descend."""
     view = memory
     for axis, (size, stride) in enumerate(zip(sizes, strides)):
-        inner = _span(sizes[axis + 1 :], strides[axis + 1 :])
+        inner = span(sizes[axis + 1 :], strides[axis + 1 :])
         if stride >= inner:
             # The last step is cut short where the memory ends. What is padded here is never read.
             whole = view.pad((0, size * stride - view.shape[-1]))
@@ -60,16 +60,19 @@ def strided(memory: Tensor, sizes: Sizes, strides: Sizes) -> Tensor:
 
 
 class Layout(NamedTuple):
-    """How a tensor that is not contiguous lies in memory."""
+    """How an input that is not contiguous lies in memory. It crosses as a contiguous tensor, the stored one."""
 
     order: tuple[int, ...]
     """The axes that take steps in memory, by descending stride, and then those that are broadcast."""
     stepping: int
-    """How many take steps."""
+    """How many axes take steps."""
     is_dense: bool
-    """Whether those leave no gaps and do not overlap, so that the stored tensor has their sizes."""
+    """Whether those axes leave no gaps and do not overlap, so that the stored tensor has their sizes."""
     numbers: tuple[int | None, ...]
-    """The sizes that the stored tensor does not give, and then the strides unless it is dense. None is carried."""
+    """The sizes that the stored tensor does not give, and then the strides unless it is dense.
+
+    None stands for a number that varies, which each call passes in a `carrier`.
+    """
 
     def view(self, stored: Tensor, carriers: Iterator[Tensor]) -> Tensor:
         numbers = [integer_in(next(carriers)) if each is None else each for each in self.numbers]
@@ -78,26 +81,32 @@ class Layout(NamedTuple):
         else:
             rank = len(self.order)
             repeats = numbers[self.stepping : rank]
-            stored = strided(stored, numbers[: self.stepping], numbers[rank:])
+            stored = _strided(stored, numbers[: self.stepping], numbers[rank:])
         repeated = stored.reshape((*stored.shape, *[1] * len(repeats))).expand((*stored.shape, *repeats))
         return repeated.permute(_inverse(self.order))
 
 
+class _Analysis(NamedTuple):
+    layout: Layout
+    carried: tuple[int, ...]
+    """The numbers that the layout leaves open."""
+    stored_shape: tuple[int, ...]
+    stored_strides: tuple[int, ...]
+
+
 @functools.lru_cache(4096)
-def _analysed(
-    shape: tuple[int, ...], strides: tuple[int, ...], varies: bool
-) -> tuple[Layout, tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
-    """The layout, the numbers to carry, and the shape and strides of the stored tensor."""
+def _analysed(shape: tuple[int, ...], strides: tuple[int, ...], varies: bool) -> _Analysis:
     axes = range(len(shape))
     stepping = sorted((axis for axis in axes if shape[axis] > 1 and strides[axis]), key=lambda axis: -strides[axis])
     others = [axis for axis in axes if axis not in stepping]
     sizes, steps = tuple(shape[axis] for axis in stepping), tuple(strides[axis] for axis in stepping)
-    is_dense = all(step == _span(sizes[at + 1 :], steps[at + 1 :]) for at, step in enumerate(steps))
+    is_dense = all(step == span(sizes[at + 1 :], steps[at + 1 :]) for at, step in enumerate(steps))
     numbers = tuple(shape[axis] for axis in others)
     if not is_dense:
-        numbers, sizes, steps = (*sizes, *numbers, *steps), (_span(sizes, steps),), (1,)
-    known = (None,) * len(numbers) if varies else numbers
-    return Layout((*stepping, *others), len(stepping), is_dense, known), numbers if varies else (), sizes, steps
+        numbers = (*sizes, *numbers, *steps)
+        sizes, steps = (span(sizes, steps),), (1,)
+    layout = Layout((*stepping, *others), len(stepping), is_dense, (None,) * len(numbers) if varies else numbers)
+    return _Analysis(layout, numbers if varies else (), sizes, steps)
 
 
 def lay_out(tensor: torch.Tensor, varies: bool) -> tuple[torch.Tensor, Layout | None, tuple[int, ...]]:
@@ -110,7 +119,7 @@ def lay_out(tensor: torch.Tensor, varies: bool) -> tuple[torch.Tensor, Layout | 
     return tensor.as_strided(shape, strides), layout, numbers
 
 
-class Placement(NamedTuple):
+class ResultLayout(NamedTuple):
     """How a result is to lie in memory."""
 
     order: tuple[int, ...] | None
@@ -120,7 +129,7 @@ class Placement(NamedTuple):
 
     @classmethod
     def of(cls, fake: torch.Tensor) -> Self:
-        shape, strides = ([optimization_hint(each) for each in numbers] for numbers in (fake.shape, fake.stride()))
+        shape, strides = [*map(optimization_hint, fake.shape)], [*map(optimization_hint, fake.stride())]
         order = tuple(sorted(range(fake.ndim), key=lambda axis: (-strides[axis], shape[axis] == 1)))
         dense = torch.empty_permuted(shape, order, device="meta").stride() if fake.ndim else ()
         is_static = all(type(each) is int for each in (*fake.shape, *fake.stride()))

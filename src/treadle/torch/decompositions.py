@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 
 from treadle.torch import operators  # noqa: F401 (it fills the table)
 from treadle.torch.bag_decompositions import BAGS
+from treadle.torch.crossing import span
 from treadle.torch.list_decompositions import ON_LISTS
 from treadle.torch.random_decompositions import RANDOM
 from treadle.torch.registry import OPERATORS, overloads
@@ -53,12 +54,11 @@ def _as_strided_scatter(
     if source.numel() == 0:
         return x.clone()
     offset = x.storage_offset() if offset is None else offset
-    places, ends = torch.full((), offset, device=x.device), []
+    places = torch.full((), offset, device=x.device)
     for count, step in zip(size, stride):
         places = places.unsqueeze(-1) + torch.arange(count, device=x.device) * step
-    for start, counts, steps in ((offset, size, stride), (x.storage_offset(), x.shape, x.stride())):
-        ends.append(start + 1 + sum((count - 1) * step for count, step in zip(counts, steps)))
-    memory = x.as_strided([torch.sym_max(*ends)], [1], 0).index_put([places.flatten()], source.flatten().to(x.dtype))
+    length = torch.sym_max(offset + span(size, stride), x.storage_offset() + span(x.shape, x.stride()))
+    memory = x.as_strided([length], [1], 0).index_put([places.flatten()], source.flatten().to(x.dtype))
     return memory.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
@@ -82,11 +82,9 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     # Fused attention is among Treadle's own operators, and must stay whole: PyTorch's decomposition of its forward pass
     # gives the backward operator something else than the logarithms that it expects, and so wrong gradients.
     table = {overload: function for overload, function in table.items() if overload not in OPERATORS}
-    own: dict[Any, Any] = {
-        aten._safe_softmax.default: _safe_softmax,
-        aten.as_strided_scatter.default: _as_strided_scatter,
-    }
+    table[aten._safe_softmax.default] = _safe_softmax
+    table[aten.as_strided_scatter.default] = _as_strided_scatter
     for overload in (aten._linalg_det.default, aten._linalg_slogdet.default):
         table[overload] = functools.partial(_of_the_transpose, overload)
-    own |= dict.fromkeys(overloads("linspace.*"), _linspace)
-    return table | RANDOM | ON_LISTS | BAGS | own
+    table |= dict.fromkeys(overloads("linspace.*"), _linspace)
+    return table | RANDOM | ON_LISTS | BAGS

@@ -19,13 +19,13 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 
 
 def _frames(node: fx.Node) -> list[tuple[str, int, str]]:
-    """Innermost first, and without PyTorch's own layers."""
+    """The lines of Python that made a node: innermost first, and without PyTorch's own."""
     frames = [(path, int(line), name) for path, line, name in _FRAME.findall(node.stack_trace or "")]
     return [frame for frame in reversed(frames) if not frame[0].startswith(torch.__path__[0] + "/")]
 
 
 def _as_traced(node: fx.Node, value: Any, fake: Any) -> Any:
-    """With the dtype that PyTorch gives it."""
+    """An operator's result, with the dtype of PyTorch's `fake` one, and checked against its shape."""
     if isinstance(fake, list | tuple):
         return [_as_traced(node, each, its_fake) for each, its_fake in zip(value, fake, strict=True)]
     if not isinstance(fake, torch.Tensor) or value is None:

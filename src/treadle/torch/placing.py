@@ -28,9 +28,12 @@ class Place(enum.Enum):
 
 
 ON_SIZES: dict[Any, Callable[..., Any]] = {
-    **{
-        each: each for each in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
-    },
+    operator.add: operator.add,
+    operator.sub: operator.sub,
+    operator.mul: operator.mul,
+    operator.floordiv: operator.floordiv,
+    operator.mod: operator.mod,
+    operator.neg: operator.neg,
     operator.pow: operator.pow,
     torch.sym_max: max,
     torch.sym_min: min,
@@ -38,6 +41,7 @@ ON_SIZES: dict[Any, Callable[..., Any]] = {
     aten.sym_size.int: lambda x, dim: x.shape[dim],
     aten.sym_numel.default: lambda x: x.numel(),
 }
+"""The arithmetic on sizes that a graph may hold, and what does the same for Treadle's sizes."""
 WITHOUT_EFFECT = {
     *overloads("_assert_tensor_metadata"), *overloads("sym_constrain_range"), *overloads("sym_constrain_range_for_size")
 }  # fmt: skip
@@ -67,7 +71,7 @@ def _is_integer(value: Any) -> bool:
 
 
 def _obstacle(node: fx.Node) -> str | None:
-    """What keeps Treadle from running an operator, as words to follow its name."""
+    """None if Treadle can run an operator, and otherwise the words, if any, that follow its name in a warning."""
     if (entry := OPERATORS.get(node.target)) is None:
         return ""
     for value in tree_leaves([value_of(each) for each in (*node.all_input_nodes, node)]):
@@ -102,7 +106,7 @@ def _place(node: fx.Node, places: dict[fx.Node, Place]) -> Place:
 
 
 def places_of(graph: fx.Graph) -> dict[fx.Node, Place]:
-    """In the graph's order."""
+    """Where each node that has an effect or a result runs, in the graph's order."""
     places: dict[fx.Node, Place] = {}
     for node in graph.nodes:
         if node.target not in WITHOUT_EFFECT:

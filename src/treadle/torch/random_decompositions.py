@@ -48,16 +48,16 @@ def _normals(like: torch.Tensor) -> torch.Tensor:
     return seeds.normal(like.shape, _wide(like.dtype), like.device)
 
 
-def _as(like: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """With the dtype and the strides of a new tensor like this one."""
+def _shaped_like(like: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`values`, with the dtype and the strides of `empty_like(like)`."""
     result: torch.Tensor = torch.ops.aten.copy(torch.empty_like(like), values)
     return result
 
 
-def _like(sample: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _like_a_tensor(sample: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def sample_like(x: torch.Tensor, *bounds: Any, **options: Any) -> torch.Tensor:
         like = torch.empty_like(x, **options)
-        return _as(like, sample(*bounds, like.shape, dtype=like.dtype, device=like.device))
+        return _shaped_like(like, sample(*bounds, like.shape, dtype=like.dtype, device=like.device))
 
     return sample_like
 
@@ -84,9 +84,9 @@ def randint(*arguments: Any, dtype: torch.dtype | None = None, **options: Any) -
     return (steps.long() + low).to(dtype or torch.int64)
 
 
-_random("rand_like")(_like(torch.rand))
-_random("randn_like")(_like(torch.randn))
-_random("randint_like", "randint_like.low_dtype")(_like(torch.randint))
+_random("rand_like")(_like_a_tensor(torch.rand))
+_random("randn_like")(_like_a_tensor(torch.randn))
+_random("randint_like", "randint_like.low_dtype")(_like_a_tensor(torch.randint))
 
 
 @_random("randperm")
@@ -96,12 +96,12 @@ def randperm(n: int, *, dtype: torch.dtype | None = None, **options: Any) -> tor
 
 @_random("uniform")
 def uniform(x: torch.Tensor, low: float = 0.0, high: float = 1.0) -> torch.Tensor:
-    return _as(x, seeds.uniform(x.shape, x.dtype, x.device) * (high - low) + low)
+    return _shaped_like(x, seeds.uniform(x.shape, x.dtype, x.device) * (high - low) + low)
 
 
 @_random("normal_functional")
 def normal_like(x: torch.Tensor, mean: float = 0.0, std: float = 1.0) -> torch.Tensor:
-    return _as(x, _normals(x) * std + mean)
+    return _shaped_like(x, _normals(x) * std + mean)
 
 
 @_random("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor")
@@ -119,42 +119,43 @@ def normal_of_size(mean: float, std: float, size: Sequence[int], **options: Any)
 
 @_random("log_normal")
 def log_normal(x: torch.Tensor, mean: float = 1.0, std: float = 2.0) -> torch.Tensor:
-    return _as(x, (_normals(x) * std + mean).exp())
+    return _shaped_like(x, (_normals(x) * std + mean).exp())
 
 
 def _exponentials(like: torch.Tensor) -> torch.Tensor:
-    """None is zero, as in PyTorch, since samplers divide by them."""
+    """As in PyTorch, no value is zero, since samplers divide by them."""
     fractions = _fractions(like)
     return -(1 - fractions.clamp_min(torch.finfo(fractions.dtype).eps / 2)).log()
 
 
 @_random("exponential")
 def exponential(x: torch.Tensor, rate: float = 1.0) -> torch.Tensor:
-    return _as(x, _exponentials(x) / rate)
+    return _shaped_like(x, _exponentials(x) / rate)
 
 
 @_random("geometric")
 def geometric(x: torch.Tensor, p: float) -> torch.Tensor:
-    return _as(x, (_exponentials(x) / -math.log1p(-p)).ceil())
+    return _shaped_like(x, (_exponentials(x) / -math.log1p(-p)).ceil())
 
 
 @_random("cauchy")
 def cauchy(x: torch.Tensor, median: float = 0.0, sigma: float = 1.0) -> torch.Tensor:
-    return _as(x, (math.pi * (_fractions(x) - 0.5)).tan() * sigma + median)
+    return _shaped_like(x, (math.pi * (_fractions(x) - 0.5)).tan() * sigma + median)
 
 
 @_random("bernoulli", "bernoulli.p", "bernoulli.Tensor")
 def bernoulli(x: torch.Tensor, p: Any = None) -> torch.Tensor:
-    if isinstance(chances := x if p is None else p, torch.Tensor):
+    chances = x if p is None else p
+    if isinstance(chances, torch.Tensor):
         torch._assert_async(torch.all((chances >= 0) & (chances <= 1)), "bernoulli expects chances from 0 to 1")
-    return _as(x, _fractions(x) < chances)
+    return _shaped_like(x, _fractions(x) < chances)
 
 
 @_random("native_dropout")
 def native_dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
     if train is False or p == 0:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    is_kept = _as(torch.empty_like(x, dtype=torch.bool), _fractions(x) >= p)
+    is_kept = _shaped_like(torch.empty_like(x, dtype=torch.bool), _fractions(x) >= p)
     return x * is_kept * (1 / (1 - p) if p < 1 else 0.0), is_kept
 
 
@@ -172,9 +173,8 @@ def random_leaky_relu(
 def multinomial(weights: torch.Tensor, count: int, replacement: bool = False) -> torch.Tensor:
     is_valid = torch.all((weights >= 0) & weights.isfinite()) & torch.all(weights.sum(-1) > 0)
     torch._assert_async(is_valid, "multinomial expects finite weights of 0 or more, with a positive sum")
-    if (
-        not replacement or count == 1
-    ):  # The first of some exponential clocks rings with a chance in proportion to its rate.
+    if not replacement or count == 1:
+        # Among exponential variables, each is the least with a chance in proportion to its rate.
         return (weights / _exponentials(weights)).topk(count).indices
     totals = weights.double().cumsum(-1)
     draws = seeds.uniform([*weights.shape[:-1], count], torch.float64, weights.device)

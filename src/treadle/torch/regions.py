@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from treadle import Context, Device, OutOfRangeError, Tensor, jit, linalg
-from treadle.torch.crossing import Layout, Placement, carrier, integer_in, lay_out, shared
+from treadle.torch.crossing import Layout, ResultLayout, carrier, integer_in, lay_out, shared
 from treadle.torch.errors import BadIndexError
 from treadle.torch.interpreting import interpret
 from treadle.torch.placing import value_of
@@ -29,20 +29,34 @@ def _on_pytorchs_threads(count: int) -> Context:
     return Context(THREADS=count, OPENMP=1)
 
 
+class _Input(NamedTuple):
+    node: fx.Node
+    varies: bool
+    """Whether it is an integer that changes between calls, or a tensor whose sizes or strides do."""
+    is_weight: bool
+    is_in_a_shape: bool
+    """Whether it is an integer that the shape of another input gives, so that it need not be passed."""
+
+
+def _inputs(nodes: Sequence[fx.Node], weights: Container[fx.Node]) -> list[_Input]:
+    fakes = [value_of(node) for node in nodes]
+    in_shapes = {size.node.expr for fake in fakes for size in getattr(fake, "shape", ()) if _is_symbolic(size)}
+    inputs = []
+    for node, fake in zip(nodes, fakes):
+        varies = _is_symbolic(fake)
+        is_in_a_shape = isinstance(fake, torch.SymInt) and fake.node.expr in in_shapes
+        inputs.append(_Input(node, varies, node in weights and not varies, is_in_a_shape))
+    return inputs
+
+
 class Region:
     def __init__(
         self, nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node],
         weights: Container[fx.Node],
     ) -> None:  # fmt: skip
-        self._nodes, self._inputs, self._outputs = nodes, inputs, outputs
-        fakes = [value_of(node) for node in inputs]
-        self._is_dynamic = any(map(_is_symbolic, fakes))
-        shown = {size.node.expr for fake in fakes for size in getattr(fake, "shape", ()) if _is_symbolic(size)}
-        self._is_shown = [isinstance(fake, torch.SymInt) and fake.node.expr in shown for fake in fakes]
-        """Whether an input is an integer that the shape of another input gives."""
-        self._is_weight = [node in weights and not _is_symbolic(fake) for node, fake in zip(inputs, fakes)]
-        self._varies = [*map(_is_symbolic, fakes)]
-        self._placements = [Placement.of(value_of(node)) for node in outputs]
+        self._nodes, self._inputs, self._outputs = nodes, _inputs(inputs, weights), outputs
+        self._is_dynamic = any(each.varies for each in self._inputs)
+        self._layouts = [ResultLayout.of(value_of(node)) for node in outputs]
         self._jitted: dict[Forms, Callable[..., Any]] = {}
 
     def __call__(self, given: Sequence[Any]) -> list[torch.Tensor]:
@@ -50,7 +64,7 @@ class Region:
         arguments: list[Tensor] = []
         lent: list[torch.Tensor] = []  # The arguments only borrow this memory, some of which may be a new copy.
         device = Device.DEFAULT
-        for value, is_weight, is_shown, varies in zip(given, self._is_weight, self._is_shown, self._varies):
+        for value, (_, varies, is_weight, is_in_a_shape) in zip(given, self._inputs):
             form = None
             if isinstance(value, torch.Tensor):
                 stored, form, numbers = lay_out(value, varies)
@@ -61,10 +75,11 @@ class Region:
                 arguments.append(Tensor(value, "CPU", "float64"))
             elif not varies:
                 form = value
-            elif not is_shown:
+            elif not is_in_a_shape:
                 arguments.append(carrier(value))
             forms.append(form)
-        if (function := self._jitted.get(key := tuple(forms))) is None:
+        key = tuple(forms)
+        if (function := self._jitted.get(key)) is None:
             function = self._jitted[key] = jit(functools.partial(self._trace, key), dynamic=self._is_dynamic)
         try:
             with _on_pytorchs_threads(torch.get_num_threads()):
@@ -73,22 +88,23 @@ class Region:
             raise BadIndexError(*error.args) from None
         except linalg.LinAlgError as error:
             raise torch.linalg.LinAlgError(*error.args) from None
-        return [placement.to_pytorch(result) for placement, result in zip(self._placements, results)]
+        return [layout.to_pytorch(result) for layout, result in zip(self._layouts, results)]
 
     def _trace(self, forms: Forms, *arguments: Tensor) -> list[Tensor]:
         values = interpret(self._nodes, self._input_values(forms, iter(arguments)))
-        return [placement.stored(values[node]) for placement, node in zip(self._placements, self._outputs)]
+        return [layout.stored(values[node]) for layout, node in zip(self._layouts, self._outputs)]
 
     def _input_values(self, forms: Forms, arguments: Iterator[Tensor]) -> dict[fx.Node, Any]:
+        """The inverse of what `__call__` does to the inputs, inside the trace."""
         values: dict[fx.Node, Any] = {}
         sizes: dict[Any, Any] = {}
 
-        def equate(size: Any, expected: int | torch.SymInt) -> None:
-            """Comparing them tells the trace which sizes are constant, and which are one size."""
-            wanted = sizes.setdefault(expected.node.expr, size) if _is_symbolic(expected) else int(expected)  # type: ignore[union-attr]
+        def equate(size: Any, expected: Any) -> None:
+            """Comparing a size with PyTorch's tells the trace which sizes are constant, and which are one size."""
+            wanted = sizes.setdefault(expected.node.expr, size) if _is_symbolic(expected) else int(expected)
             assert size == wanted, f"PyTorch traced a size of {wanted}, and passed {size}"
 
-        for node, form, is_shown, varies in zip(self._inputs, forms, self._is_shown, self._varies):
+        for form, (node, varies, _, is_in_a_shape) in zip(forms, self._inputs):
             if isinstance(fake := value_of(node), torch.Tensor):
                 stored = next(arguments)
                 values[node] = form.view(stored, arguments) if isinstance(form, Layout) else stored
@@ -98,7 +114,6 @@ class Region:
                 values[node] = next(arguments)
             elif not varies:
                 values[node] = form
-            elif not is_shown:
+            elif not is_in_a_shape:
                 values[node] = integer_in(next(arguments))
-        shown = (node for node, is_shown in zip(self._inputs, self._is_shown) if is_shown)
-        return values | {node: sizes[value_of(node).node.expr] for node in shown}
+        return values | {each.node: sizes[value_of(each.node).node.expr] for each in self._inputs if each.is_in_a_shape}

@@ -77,6 +77,18 @@ def _is_dispatched(overload: OpOverload) -> bool:
     return bool(torch._C._dispatch_has_kernel(overload.name()))
 
 
+def has_arguments(name: str, **wanted: Any) -> Callable[..., bool]:
+    """A `when` for the calls of the operator `name` in which these arguments, named as in its schema, are as wanted."""
+    (overload,) = overloads(name)
+    defaults = {each.name: each.default_value for each in overload._schema.arguments}
+
+    def when(*args: Any, **kwargs: Any) -> bool:
+        given = defaults | dict(zip(defaults, args)) | kwargs
+        return all(given[argument] == value for argument, value in wanted.items())
+
+    return when
+
+
 def operator(
     *names: str, when: Callable[..., bool] | None = None, takes_changing_floats: bool = False
 ) -> Callable[[Function], Function]:

@@ -20,7 +20,7 @@ from treadle.torch.seeds import is_seed
 
 aten = torch.ops.aten
 
-# With these, Treadle's fusion stores no product that several others read. docs/fusion.md has the rule.
+# Within these limits, Treadle computes a product again in each kernel that reads it. docs/fusion.md has the rule.
 FEWEST_WIDE_BYTES = 8 << 20
 LEAST_WIDENING = 4
 MOST_TERMS = 256
@@ -44,20 +44,24 @@ def _is_wide_product(node: fx.Node) -> bool:
 
 def _as_wide_as(product: fx.Node, places: dict[fx.Node, Place]) -> set[fx.Node]:
     """The product, and the values of its size that are joined to it elementwise: masks, weights and dropout."""
+
+    def is_wide(node: fx.Node) -> bool:
+        if places.get(node, Place.PYTORCH) is Place.PYTORCH or node.target in (operator.getitem, *_PRODUCTS):
+            return False
+        return _elements(node) == _elements(product)
+
     found, waiting = {product}, [product]
     while waiting:
         node = waiting.pop()
         for each in (*node.users, *node.all_input_nodes):
-            if (
-                each in found
-                or places.get(each, Place.PYTORCH) is Place.PYTORCH
-                or _elements(each) != _elements(product)
-            ):
-                continue
-            if each.target is not operator.getitem and each.target not in _PRODUCTS:
+            if each not in found and is_wide(each):
                 found.add(each)
                 waiting.append(each)
     return found
+
+
+def _is_forward(node: fx.Node) -> bool:
+    return bool(node.meta.get("partitioner_tag") != "is_backward")
 
 
 def _written_inputs(joint: fx.Graph) -> set[str]:
@@ -92,10 +96,9 @@ def partition(joint: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> A
     for node in places:
         if is_seed(node):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        elif _is_wide_product(node) and node.meta.get("partitioner_tag") != "is_backward":
-            for wide in _as_wide_as(node, places):
-                if wide.meta.get("partitioner_tag") != "is_backward":
-                    wide.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+        elif _is_wide_product(node) and _is_forward(node):
+            for wide in filter(_is_forward, _as_wide_as(node, places)):
+                wide.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
     written = _written_inputs(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     if written:

@@ -17,10 +17,9 @@ for _name in ("treadle::uniform", "treadle::normal"):
 
 
 def is_drawing_a_seed(arguments: Sequence[Any]) -> bool:
-    """Of the arguments of `randint`."""
-    return (
-        len(arguments) == 3 and all(type(each) is int for each in arguments[:2]) and tuple(arguments[:2]) == SEED_RANGE
-    )
+    """Whether the arguments of `randint`, which end in a size, ask for the whole range of seeds."""
+    bounds = tuple(arguments[:-1])
+    return all(type(each) is int for each in bounds) and bounds == SEED_RANGE
 
 
 def is_seed(node: fx.Node) -> bool:

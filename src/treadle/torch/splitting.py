@@ -22,6 +22,7 @@ def _writes(node: fx.Node) -> bool:
 
 
 def _earliest_turns(places: Places) -> dict[fx.Node, int]:
+    """The first region that can compute each of Treadle's nodes, and the first turn for each of the others."""
     region: dict[fx.Node, int] = {}  # The first region that can read each node.
     turn: dict[fx.Node, int] = {}  # The first turn of PyTorch that can.
     for node, place in places.items():
@@ -68,7 +69,7 @@ def _read_by(nodes: set[fx.Node]) -> set[fx.Node]:
 
 
 def _as_function(region: Region) -> Callable[..., Any]:
-    """FX names what a graph calls by its `__name__`."""
+    """FX needs a `__name__` for whatever a graph calls."""
 
     def treadle_region(*arguments: Any) -> Any:
         return region(arguments)
@@ -85,10 +86,10 @@ def split(module: fx.GraphModule, weights: Collection[int]) -> fx.GraphModule:
         groups[place, turns[node]].append(node)
     last = max(turns.values())
     regions = [_with_views(groups[Place.TREADLE, turn], places) for turn in range(last + 1)]
-    outside = _with_views((node for node, place in places.items() if place is Place.PYTORCH), places)
-    stored = _read_by(outside).union(*map(_read_by, regions))
+    in_pytorch = _with_views((node for node, place in places.items() if place is Place.PYTORCH), places)
+    stored = _read_by(in_pytorch).union(*map(_read_by, regions))  # Read outside the part that computes them.
     placeholders = module.graph.find_nodes(op="placeholder")
-    steady = {placeholders[place] for place in weights} | {*module.graph.find_nodes(op="get_attr")}
+    constant_inputs = {placeholders[place] for place in weights} | {*module.graph.find_nodes(op="get_attr")}
 
     graph, copies = fx.Graph(), {}
 
@@ -104,7 +105,7 @@ def split(module: fx.GraphModule, weights: Collection[int]) -> fx.GraphModule:
         read = _read_by(members)
         inputs = [node for node in places if node in read]
         if outputs := [node for node in groups[Place.TREADLE, turn] if node in stored]:
-            region = Region([node for node in places if node in members], inputs, outputs, steady)
+            region = Region([node for node in places if node in members], inputs, outputs, constant_inputs)
             call = graph.call_function(_as_function(region), tuple(map(copy_of, inputs)))
             copies |= {node: graph.call_function(operator.getitem, (call, at)) for at, node in enumerate(outputs)}
     copy_of(module.graph.output_node())

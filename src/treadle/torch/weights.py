@@ -17,6 +17,7 @@ _constants: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Tensor]
 
 
 def _mark(weight: torch.Tensor) -> bool:
+    """Marks a weight's storage as copy-on-write. False if that would not reveal every write."""
     # Memory that came from NumPy, a file or another process, or was lent to NumPy, can change behind PyTorch's back.
     if not weight.is_cpu or not weight.numel() or not weight.untyped_storage().resizable() or weight.is_shared():
         return False

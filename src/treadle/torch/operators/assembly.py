@@ -7,7 +7,7 @@ import torch
 from treadle import Tensor
 from treadle.torch.operators.adjoints import pulled_back
 from treadle.torch.operators.operands import operand
-from treadle.torch.operators.views import along, span
+from treadle.torch.operators.views import along, slice_of
 from treadle.torch.registry import Result, Scalar, Size, Sizes, operator
 
 operator("repeat")(lambda x, repeats: x.repeat(tuple(repeats)))
@@ -62,6 +62,7 @@ for _rank in (1, 2, 3):
 
 
 def written(x: Tensor, subscript: tuple[object, ...], values: Tensor) -> Tensor:
+    """A copy of `x` with `values` at `subscript`."""
     result = x.clone()
     result[subscript] = values.cast(x.dtype)
     return result
@@ -71,16 +72,12 @@ def written(x: Tensor, subscript: tuple[object, ...], values: Tensor) -> Tensor:
 def slice_scatter(
     x: Tensor, source: Tensor, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
 ) -> Tensor:
-    return written(x, along(x, dim, span(start, end, step)), source)
+    return written(x, along(x, dim, slice_of(start, end, step)), source)
 
 
 @operator("select_scatter")
 def select_scatter(x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
     return written(x, along(x, dim, index), source)
-
-
-def _has_gradients(x: torch.Tensor) -> bool:
-    return bool(x.is_floating_point() or x.is_complex())
 
 
 @operator("diagonal_scatter")
@@ -96,15 +93,17 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, 
     return result.permute([order.index(axis) for axis in range(x.ndim)])
 
 
-def _spread(gradient: Tensor, sizes: Sizes, dim: int, index: object) -> Tensor:
+def _is_differentiable(gradient: torch.Tensor, *_: object) -> bool:
+    return bool(gradient.is_floating_point() or gradient.is_complex())
+
+
+@operator("select_backward", when=_is_differentiable)
+def select_backward(gradient: Tensor, sizes: Sizes, dim: int, index: object) -> Tensor:
     """As the gradient of a view, this is padding, which fuses where a write into zeros would be stored."""
     zeros = Tensor.zeros(tuple(sizes), dtype=gradient.dtype, device=gradient.device)
     return pulled_back(lambda x: x[along(x, dim, index)], zeros, gradient)
 
 
-@operator("slice_backward", when=lambda gradient, *_: _has_gradients(gradient))
+@operator("slice_backward", when=_is_differentiable)
 def slice_backward(gradient: Tensor, sizes: Sizes, dim: int, start: Size, end: Size, step: Size) -> Tensor:
-    return _spread(gradient, sizes, dim, span(start, end, step))
-
-
-operator("select_backward", when=lambda gradient, *_: _has_gradients(gradient))(_spread)
+    return select_backward(gradient, sizes, dim, slice_of(start, end, step))

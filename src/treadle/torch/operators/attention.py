@@ -4,11 +4,13 @@ The forward operator also gives each row's `logsumexp`, from which the backward 
 """
 
 import math
-from typing import Any
 
 from treadle import Tensor
 from treadle.torch.operators.operands import widened
-from treadle.torch.registry import Scalar, operator
+from treadle.torch.registry import Scalar, has_arguments, operator
+
+FORWARD = "_scaled_dot_product_flash_attention_for_cpu"
+BACKWARD = f"{FORWARD}_backward"
 
 
 def _grouped(x: Tensor, key: Tensor) -> Tensor:
@@ -37,11 +39,7 @@ def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, sc
     return scores
 
 
-def _has_no_dropout(place: int) -> Any:
-    return lambda *arguments, **_: not any(arguments[place : place + 1])
-
-
-@operator("_scaled_dot_product_flash_attention_for_cpu", when=_has_no_dropout(3), takes_changing_floats=True)
+@operator(FORWARD, when=has_arguments(FORWARD, dropout_p=0), takes_changing_floats=True)
 def attention(
     query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0, is_causal: bool = False, *,
     attn_mask: Tensor | None = None, scale: Scalar | None = None,
@@ -58,7 +56,7 @@ def attention(
     return result.flatten(1, 2), (peak + total.log()).squeeze(-1).flatten(1, 2)
 
 
-@operator("_scaled_dot_product_flash_attention_for_cpu_backward", when=_has_no_dropout(6), takes_changing_floats=True)
+@operator(BACKWARD, when=has_arguments(BACKWARD, dropout_p=0), takes_changing_floats=True)
 def attention_backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, logsumexp: Tensor, dropout: float,
     is_causal: bool, *, attn_mask: Tensor | None = None, scale: Scalar | None = None,

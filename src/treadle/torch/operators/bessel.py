@@ -12,14 +12,14 @@ from treadle.torch.operators.series import polynomial, special
 SERIES_TERMS, ASYMPTOTIC_TERMS = 37, 26
 OSCILLATING_FROM = 12.5
 """Here an alternating series has lost to cancellation as much as the asymptotic one falls short: about 1e-12."""
-GROWING_FROM = 20
-DECAYING_FROM = 2
+GROWING_FROM, DECAYING_FROM = 20, 2
+"""Where I changes from its power series to its asymptotic one, and K to its integral."""
 NODE_SPACING, NODES = 0.33, 19
 """The trapezoid rule reaches float64's precision with these, for an integrand like exp(-s^2) / sqrt(4 + s^2)."""
 
 
 def _series(order: int, x: Tensor, sign: int, weight: Callable[[int], float] = lambda k: 1) -> Tensor:
-    """That of J if the sign is -1, and of I if it is 1."""
+    """The power series of J if the sign is -1, and of I if it is 1."""
     terms = [weight(k) * sign**k / (math.factorial(k) * math.factorial(k + order)) for k in range(SERIES_TERMS)]
     return polynomial(x * x / 4, terms) * (x / 2) ** order
 
@@ -30,9 +30,10 @@ def _logarithmic_series(order: int, x: Tensor, sign: int) -> Tensor:
     def digamma(k: int) -> float:
         return math.fsum(1 / n for n in range(1, k + 1)) - np.euler_gamma
 
-    total = (x / 2).log() * _series(order, x, sign) - _series(
-        order, x, sign, lambda k: digamma(k) + digamma(k + order)
-    ) / 2
+    def weight(k: int) -> float:
+        return digamma(k) + digamma(k + order)
+
+    total = (x / 2).log() * _series(order, x, sign) - _series(order, x, sign, weight) / 2
     return x.bool().where(total + sign / x, sign * math.inf) if order else total
 
 
@@ -63,6 +64,7 @@ def _decaying(order: float, x: Tensor) -> Tensor:
 
 
 def _with_parity(order: int, x: Tensor, of_size: Tensor) -> Tensor:
+    """A function of `x` from its value at `abs(x)`. Those of order 1 are odd."""
     return (x < 0).where(-of_size, of_size) if order else of_size
 
 

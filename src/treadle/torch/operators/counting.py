@@ -9,7 +9,7 @@ from treadle.torch.registry import Size, operator
 
 
 def _as_asked(found: Sequence[Tensor], has_inverse: bool, has_counts: bool, dim: int | None = None) -> list[Tensor]:
-    """What was not asked for is empty, except along an axis on a CPU."""
+    """As in PyTorch, an inverse or counts that were not asked for are empty, except along an axis on a CPU."""
     values, inverse, counts = found
     if dim is not None and not str(values.device).startswith("CUDA"):
         return [values, inverse, counts]
@@ -18,7 +18,7 @@ def _as_asked(found: Sequence[Tensor], has_inverse: bool, has_counts: bool, dim:
 
 @operator("_unique2")
 def unique(x: Tensor, sort: bool = True, has_inverse: bool = False, has_counts: bool = False) -> list[Tensor]:
-    return _as_asked(x.unique(True, True, True), has_inverse, has_counts)
+    return _as_asked(x.unique(return_inverse=True, return_counts=True), has_inverse, has_counts)
 
 
 operator("_unique")(lambda *arguments: unique(*arguments)[:2])
@@ -28,7 +28,7 @@ operator("_unique")(lambda *arguments: unique(*arguments)[:2])
 def unique_slices(
     x: Tensor, dim: int, sort: bool = True, has_inverse: bool = False, has_counts: bool = False
 ) -> list[Tensor]:
-    return _as_asked(x.unique(True, True, True, dim), has_inverse, has_counts, dim)
+    return _as_asked(x.unique(return_inverse=True, return_counts=True, dim=dim), has_inverse, has_counts, dim)
 
 
 # PyTorch traces a result of the wrong rank for a negative `dim`.
@@ -50,7 +50,7 @@ operator("bincount")(Tensor.bincount)
 
 
 def _range(x: Tensor, given: Sequence[float] | None, margin: float) -> tuple[Tensor, Tensor]:
-    """That of the data, unless one is given. If it is a single point, it gets a margin."""
+    """The range of a histogram: the `given` one, or else that of the data. A single point gets a margin."""
     if given is None and x.numel() != 0:
         low, high = x.min(), x.max()
     else:

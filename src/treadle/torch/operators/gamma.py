@@ -9,10 +9,11 @@ from treadle.torch.operators.series import polynomial, special
 from treadle.torch.registry import operator
 
 SUMMED_TERMS = 12
+"""Zeta adds so many terms of its sum, and estimates the rest by the Euler-Maclaurin formula."""
 EULER_MACLAURIN = (1 / 12, -1 / 720, 1 / 30240, -1 / 1209600, 1 / 47900160, -691 / 1307674368000, 1 / 74724249600)
 """The Bernoulli numbers of even index, each over the factorial of that index."""
 UNIFORM_FROM, MOST_STEPS = 1e5, 4000
-"""For such a shape, two terms of Temme's expansion are within 1e-10. Below it, iterating takes some 9 sqrt(a) steps."""
+"""From this `a` on, two terms of Temme's expansion are within 1e-10. Below it, iterating takes some 9 sqrt(a) steps."""
 CONVERGED = 2.0**-51
 
 
@@ -60,10 +61,25 @@ def _iterated(a: Tensor, x: Tensor, is_below: Tensor) -> Tensor:
         change = is_below.where(term / total, c * d - 1)
         return [k + 1, change, total + total * change, term, c, d]
 
+    def goes_on(state: Sequence[Tensor]) -> Tensor:
+        _, change, *_ = state
+        return (change.abs() > CONVERGED).any()
+
     first = is_below.where(1 / a, 1 / (x - a + 1))
     start = [Tensor.ones((), dtype=a.dtype, device=a.device), a.ones_like(), first, first, a.full_like(math.inf), first]
-    total: Tensor = while_loop(lambda state: (state[1].abs() > CONVERGED).any(), step, start, MOST_STEPS)[2]
+    total: Tensor
+    _, _, total, *_ = while_loop(goes_on, step, start, MOST_STEPS)
     return total
+
+
+def _uniform_expansion(a: Tensor, x: Tensor, is_upper: bool) -> Tensor:
+    """The first two terms of Temme's expansion of an incomplete gamma function, for a large `a`."""
+    excess, sign = (x - a) / a, 1 if is_upper else -1
+    eta = (2 * (excess - excess.log1p())).sqrt().copysign(excess)
+    first_term = (eta.abs() < 1e-3).where(eta / 12 - 1 / 3, 1 / excess - 1 / eta)
+    correction = first_term * (-a * eta * eta / 2).exp() / (2 * math.pi * a).sqrt()
+    leading: Tensor = (sign * eta * (a / 2).sqrt()).erfc() / 2
+    return leading + sign * correction
 
 
 def _incomplete_gamma(a: Tensor, x: Tensor, is_upper: bool) -> Tensor:
@@ -72,12 +88,7 @@ def _incomplete_gamma(a: Tensor, x: Tensor, is_upper: bool) -> Tensor:
     tail = _iterated(is_iterated.where(a, 1), is_iterated.where(x, 0), is_below | ~is_iterated)
     tail = tail * (a * x.log() - x - a.lgamma()).exp()
     iterated = (is_below == is_upper).where(1 - tail, tail)
-
-    excess, sign = (x - a) / a, 1 if is_upper else -1
-    eta = (2 * (excess - excess.log1p())).sqrt().copysign(excess)
-    first_term = (eta.abs() < 1e-3).where(eta / 12 - 1 / 3, 1 / excess - 1 / eta)
-    correction = first_term * (-a * eta * eta / 2).exp() / (2 * math.pi * a).sqrt()
-    uniform = (sign * eta * (a / 2).sqrt()).erfc() / 2 + sign * correction
+    uniform = _uniform_expansion(a, x, is_upper)
 
     is_empty, is_full = ~x.bool() | a.isinf(), ~a.bool() | x.isinf()
     is_undefined = ~((a >= 0) & (x >= 0)) | ((a == x) & is_empty)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from treadle import Tensor, dtypes
 from treadle.torch.operators.assembly import written
 from treadle.torch.operators.elementwise import scaled
+from treadle.torch.operators.operands import broadcast
 from treadle.torch.registry import Result, Scalar, Size, Sizes, operator
 
 Indices = Sequence[Tensor | None]
 
 
-def from_the_front(index: Tensor, size: Size) -> Tensor:
+def _from_the_front(index: Tensor, size: Size) -> Tensor:
     """Most operators refuse a negative index, which Treadle counts from the end. So those are moved out of range."""
     return (index < 0).where(index - size, index)
 
@@ -19,6 +20,11 @@ def from_the_front(index: Tensor, size: Size) -> Tensor:
 def _vector(x: Tensor) -> Tensor:
     """PyTorch indexes a 0-d tensor as one of a single element."""
     return x if x.ndim else x.reshape(1)
+
+
+def _places(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The `index` of a gather or a scatter along `dim`, as Treadle takes it."""
+    return _from_the_front(_vector(index), _vector(x).shape[dim])
 
 
 def _is_mask(index: Tensor) -> bool:
@@ -29,10 +35,12 @@ def _positions(indices: Indices, x: Tensor) -> list[Tensor | None]:
     """Masks become the coordinates that they choose, and all get one shape, so that none is taken for an integer."""
     listed: list[Tensor | None] = []
     for index in indices:
-        listed += [*index.nonzero().T] if index is not None and _is_mask(index) else [index]
-    given = [each.to(x.device) for each in listed if each is not None]
-    shape = sum(given[1:], given[0]).shape
-    return [None if each is None else each.to(x.device).expand(shape) for each in listed]
+        if index is not None and _is_mask(index):
+            listed.extend(index.nonzero().T)
+        else:
+            listed.append(index)
+    given = iter(broadcast(*(each.to(x.device) for each in listed if each is not None)))
+    return [None if each is None else next(given) for each in listed]
 
 
 def _subscript(positions: Indices) -> tuple[object, ...]:
@@ -51,7 +59,8 @@ def _added_at(x: Tensor, positions: Indices, values: Tensor) -> Tensor:
     sizes, rest = [x.shape[axis] for axis in indexed], [x.shape[axis] for axis in others]
     rows = Tensor.arange(math.prod(sizes), device=x.device).reshape(sizes)[tuple(positions[axis] for axis in indexed)]
     values = values.expand(x[_subscript(positions)].shape)
-    if indexed == list(range(first := indexed[0], first + len(indexed))):  # Their result stands in their place.
+    first = indexed[0]
+    if indexed == list(range(first, first + len(indexed))):  # Neighbouring axes give their result in their own place.
         end = first + rows.ndim
         values = values.permute([*range(first, end), *range(first), *range(end, values.ndim)])
     table = x.permute([*indexed, *others]).reshape((math.prod(sizes), *rest))
@@ -61,13 +70,9 @@ def _added_at(x: Tensor, positions: Indices, values: Tensor) -> Tensor:
 
 @operator("index_put", "_unsafe_index_put")
 def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
-    values, (mask, *others) = values.to(x.device), indices
-    if (
-        mask is not None
-        and _is_mask(mask)
-        and not others
-        and all(type(size) is int and size == 1 for size in values.shape)
-    ):
+    values, mask = values.to(x.device), indices[0]
+    is_one_value = all(type(size) is int and size == 1 for size in values.shape)
+    if is_one_value and len(indices) == 1 and mask is not None and _is_mask(mask):
         # One value for every place needs no count of the places.
         chosen, value = mask.bool().reshape((*mask.shape, *[1] * (x.ndim - mask.ndim))), values.reshape(())
         return chosen.where(x + value if accumulate else value, x)
@@ -77,18 +82,18 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = Fa
 
 @operator("index_select")
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return x.index_select(dim, from_the_front(index, _vector(x).shape[dim]))
+    return x.index_select(dim, _from_the_front(index, _vector(x).shape[dim]))
 
 
 @operator("index_add")
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
-    places = from_the_front(_vector(index), _vector(x).shape[dim])
+    places = _places(x, dim, index)
     return _vector(x).index_add(dim, places, scaled(_vector(source), alpha)).reshape(x.shape)
 
 
 @operator("embedding")
 def embedding(weight: Tensor, indices: Tensor, *_: object) -> Tensor:
-    return weight[from_the_front(indices, weight.shape[0])]
+    return weight[_from_the_front(indices, weight.shape[0])]
 
 
 @operator("embedding_dense_backward")
@@ -96,8 +101,8 @@ def embedding_backward(gradient: Tensor, indices: Tensor, count: Size, padding: 
     indices = indices.flatten()
     rows = gradient.reshape((indices.shape[0], gradient.shape[-1])).cast(gradient.dtype.arithmetic)
     if by_frequency:
-        ones = indices.ones_like(rows.dtype)
-        rows = rows / Result(rows.dtype, str(rows.device)).full([count], 0).index_add(0, indices, ones)[indices, None]
+        zeros = Tensor.zeros(count, dtype=rows.dtype, device=rows.device)
+        rows = rows / zeros.index_add(0, indices, indices.ones_like(rows.dtype))[indices, None]
     if padding >= 0:
         rows = (indices == padding).unsqueeze(1).where(0, rows)
     return Tensor.zeros(count, rows.shape[1], dtype=rows.dtype, device=rows.device).index_add(0, indices, rows)
@@ -107,7 +112,7 @@ def embedding_backward(gradient: Tensor, indices: Tensor, count: Size, padding: 
 def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, result: Result) -> Tensor:
     if index.numel() == 0:
         return result.full(index.shape, 0)
-    return _vector(x).gather(dim, from_the_front(_vector(index), _vector(x).shape[dim])).reshape(index.shape)
+    return _vector(x).gather(dim, _places(x, dim, index)).reshape(index.shape)
 
 
 @operator("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
@@ -115,7 +120,7 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Scalar, *, reduce: str |
     if index.numel() == 0:
         return x
     source = _vector(source) if isinstance(source, Tensor) else x.dtype.convert(source)
-    places = from_the_front(_vector(index), _vector(x).shape[dim])
+    places = _places(x, dim, index)
     return _vector(x).scatter(dim, places, source, reduce).reshape(x.shape)
 
 
@@ -130,7 +135,7 @@ def scatter_reduce(
 ) -> Tensor:
     if index.numel() == 0:
         return x
-    places = from_the_front(_vector(index), _vector(x).shape[dim])
+    places = _places(x, dim, index)
     return _vector(x).scatter_reduce(dim, places, _vector(source), reduce, include_self).reshape(x.shape)
 
 
@@ -175,17 +180,17 @@ operator("nonzero_static")(lambda x, *, size, fill_value=-1: x.nonzero(size, fil
 
 @operator("masked_select")
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
-    shape = mask.where(x, x).shape
-    return x.expand(shape).masked_select(mask.expand(shape))
+    x, mask = broadcast(x, mask)
+    return x.masked_select(mask)
 
 
 @operator("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    shape = mask.where(x, x).shape
-    chosen = mask.expand(shape).flatten()
+    x, mask = broadcast(x, mask)
+    chosen = mask.flatten()
     # Places that are not chosen read a spare first element, so too short a source is an index out of range.
     taken = source.flatten().pad((1, 0))[chosen.where(chosen.cumsum(0), 0)]
-    return mask.where(taken.reshape(shape), x)
+    return mask.where(taken.reshape(x.shape), x)
 
 
 @operator("masked_scatter_backward")

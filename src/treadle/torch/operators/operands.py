@@ -1,5 +1,6 @@
 """How the operands of an elementwise operator get one dtype and one device."""
 
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def operand(value: Scalar, like: Result) -> Tensor:
+    """A tensor or a number, as a tensor with the dtype and the device of `like`."""
     if not isinstance(value, Tensor):
         return like.full((), value)
     if not like.dtype.is_complex and like.dtype is not dtypes.bool:
@@ -30,23 +32,35 @@ def broadcast(*tensors: Tensor) -> list[Tensor]:
     return [each.expand(shape) for each in tensors]
 
 
-def _kind(value: Scalar) -> int:
-    if isinstance(value, complex) or (isinstance(value, Tensor) and value.is_complex()):
-        return 3
-    if isinstance(value, Tensor):
-        return 2 if value.dtype.is_float else int(value.dtype.is_integer)
-    return 2 if isinstance(value, float) else int(not isinstance(value, bool))
+class _Kind(enum.IntEnum):
+    BOOL = enum.auto()
+    INTEGER = enum.auto()
+    FLOAT = enum.auto()
+    COMPLEX = enum.auto()
+
+
+_OF_NUMBERS = {_Kind.BOOL: dtypes.bool, _Kind.INTEGER: dtypes.int64, _Kind.FLOAT: dtypes.float32}
+"""The dtype that a kind has if no tensor is of that kind."""
+
+
+def _kind(value: Scalar) -> _Kind:
+    dtype = value.dtype if isinstance(value, Tensor) else None
+    if isinstance(value, complex) or (dtype and dtype.is_complex):
+        return _Kind.COMPLEX
+    if isinstance(value, float) or (dtype and dtype.is_float):
+        return _Kind.FLOAT
+    return _Kind.BOOL if isinstance(value, bool) or dtype is dtypes.bool else _Kind.INTEGER
 
 
 def common_dtype(values: Sequence[Scalar]) -> DType:
     """PyTorch's promotion: the highest kind wins, and in it tensors with axes, then those without, then numbers."""
     kind = max(map(_kind, values))
-    if kind == 3:  # The precision is that of the parts.
-        is_wide = common_dtype([each.real if _kind(each) == 3 else each for each in values]) is dtypes.float64
-        return dtypes.complex128 if is_wide else dtypes.complex64
+    if kind is _Kind.COMPLEX:  # The precision is that of the parts.
+        parts = [each.real if _kind(each) is _Kind.COMPLEX else each for each in values]
+        return dtypes.complex128 if common_dtype(parts) is dtypes.float64 else dtypes.complex64
     tensors = [each for each in values if isinstance(each, Tensor) and _kind(each) == kind]
     if not tensors:
-        return (dtypes.bool, dtypes.int64, dtypes.float32)[kind]
+        return _OF_NUMBERS[kind]
     deciding = [each for each in tensors if each.ndim] or tensors
     return DTYPES[functools.reduce(torch.promote_types, (getattr(torch, each.dtype.name) for each in deciding))]
 

@@ -7,7 +7,7 @@ from treadle.torch.operators.operands import broadcast
 from treadle.torch.operators.series import special
 
 HIGHEST_DEGREE = 2**31 - 1
-"""A higher one gives NaN."""
+"""A higher degree gives NaN."""
 
 Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """From x, k, and the polynomials of degrees k and k - 1, to that of degree k + 1."""
@@ -18,7 +18,8 @@ def _family(first: Callable[[Tensor], Tensor], following: Recurrence) -> Callabl
         x, degree = broadcast(x, degree.trunc())
 
         def is_unfinished(state: Sequence[Tensor]) -> Tensor:
-            return (state[0] < degree) & (degree <= HIGHEST_DEGREE) & ~state[1].isnan()
+            k, last, _ = state
+            return (k < degree) & (degree <= HIGHEST_DEGREE) & ~last.isnan()
 
         def step(state: Sequence[Tensor]) -> list[Tensor]:
             k, last, before = state

@@ -19,7 +19,12 @@ def _adaptive_windows(x: Tensor, axis: int, count: Size) -> tuple[Tensor, Tensor
     """The positions in each of `count` windows, and which of those count. A shorter window repeats its last."""
     size, numbers = x.shape[axis], Tensor.arange(count, dtype="int64", device=x.device).unsqueeze(1)
     starts, ends = numbers * size // count, ((numbers + 1) * size + count - 1) // count
-    longest = 1 if count == 0 else size // count + (0 if size % count == 0 else 2)
+    if count == 0:
+        longest: Size = 1
+    elif size % count == 0:
+        longest = size // count
+    else:
+        longest = size // count + 2  # A window may take a part of an element at each end.
     places = starts + Tensor.arange(longest, device=x.device)
     return places.minimum(ends - 1), places < ends
 
@@ -42,7 +47,8 @@ def _peaks(x: Tensor, windows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     rank, places = len(windows), Tensor.zeros((), dtype="int64", device=x.device)
     for axis, positions in enumerate(windows):
         *leading, count, taps = positions.shape
-        spread = [size if each == axis else 1 for size in (count, taps) for each in range(rank)]
+        spread = [1] * (2 * rank)  # The axes of all windows come before those of all taps.
+        spread[axis], spread[rank + axis] = count, taps
         places = places * x.shape[axis - rank] + positions.reshape((*leading, *spread))
     places = places.expand((*x.shape[:-rank], *places.shape[-2 * rank :])).flatten(-rank)
     values = x.flatten(-rank).gather(-1, places.flatten(-rank - 1)).reshape(places.shape)
@@ -68,7 +74,7 @@ def fractional_max_pool(x: Tensor, window: Sizes, counts: Sizes, samples: Tensor
     return _peaks(x, windows)
 
 
-def _register(rank: int) -> None:
+def _register_pools(rank: int) -> None:
     @operator(f"avg_pool{rank}d")
     def average_pool(
         x: Tensor, window: Sizes, stride: Sizes = (), padding: Sizes = (0,), ceil_mode: bool = False,
@@ -82,9 +88,8 @@ def _register(rank: int) -> None:
         if divisor is None:
             return means(widened(x))
         # With enough zeros around, every window is whole, so its mean gives its sum.
-        padded = widened(x).pad(
-            [each for at in reversed(range(rank)) for each in (padding[at], padding[at] + stride[at])]
-        )
+        margins = [(width, width + step) for width, step in zip(padding, stride)]
+        padded = widened(x).pad([*[None] * (x.ndim - rank), *margins])
         kept = tuple(slice(size) for size in means(x).shape[-rank:])
         return padded.avg_pool2d(window, stride)[(..., *kept)] * (math.prod(window) / divisor)
 
@@ -107,7 +112,7 @@ def _register(rank: int) -> None:
         *(f"{kind}_max_pool{rank}d_backward" for kind in ("adaptive", "fractional")),
     )
     def max_pool_backward(gradient: Tensor, x: Tensor, *options: Tensor) -> Tensor:
-        indices = options[-1].flatten(-rank)
+        indices = options[-1].flatten(-rank)  # In each of the three schemas, they come last.
         return x.zeros_like().flatten(-rank).scatter(-1, indices, gradient.flatten(-rank), "add").reshape(x.shape)
 
     @operator(f"_adaptive_avg_pool{rank}d_backward")
@@ -115,5 +120,5 @@ def _register(rank: int) -> None:
         return pulled_back(lambda x: adaptive_average_pool(x, gradient.shape[-rank:]), x, gradient)
 
 
-_register(2)
-_register(3)
+_register_pools(2)
+_register_pools(3)

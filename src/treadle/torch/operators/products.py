@@ -36,6 +36,7 @@ def trilinear(
     letters = string.ascii_letters[: a.ndim + len(new_in_a)]
 
     def without(axes: list[int]) -> str:
-        return "".join(letter for axis, letter in enumerate(letters) if not {axis, axis - len(letters)} & {*axes})
+        dropped = {letters[axis] for axis in axes}
+        return "".join(letter for letter in letters if letter not in dropped)
 
     return Tensor.einsum(f"{without(new_in_a)},{without(new_in_b)},{without(new_in_c)}->{without(summed)}", a, b, c)

@@ -11,7 +11,9 @@ Dims: TypeAlias = int | Sequence[int] | None
 
 
 def axes(dims: Dims) -> int | tuple[int, ...] | None:
-    return dims if isinstance(dims, int) else tuple(dims or ()) or None
+    if isinstance(dims, int):
+        return dims
+    return tuple(dims) if dims else None
 
 
 @operator("sum", "sum.dim_IntList")
@@ -80,12 +82,12 @@ def cumprod(x: Tensor, dim: int, *, result: Result) -> Tensor:
 
 
 @operator("hash_tensor")
-def hash_tensor(x: Tensor, dims: Dims = None, *, keepdim: bool = False, mode: int = 0) -> Tensor:
+def hash_tensor(x: Tensor, dims: Sequence[int] = (), *, keepdim: bool = False, mode: int = 0) -> Tensor:
     """The exclusive or of the elements as 64 bits, in which each bit is the parity of a sum."""
     words = (x.double() if x.dtype.is_float else x.long()).bitcast("uint64")
     places = Tensor.arange(64, dtype="uint64", device=x.device)
-    chosen = [dim % max(x.ndim, 1) for dim in dims] if isinstance(dims, Sequence) and dims else range(x.ndim)
-    counts = (words.unsqueeze(-1) >> places).sum(tuple(chosen) if x.ndim else (), keepdim)
+    chosen = [dim % x.ndim for dim in dims] if dims and x.ndim else range(x.ndim)
+    counts = (words.unsqueeze(-1) >> places).sum(tuple(chosen), keepdim)
     return ((counts & 1) << places).sum(-1)
 
 

@@ -10,6 +10,7 @@ from treadle.torch.operators.views import along
 from treadle.torch.registry import Sizes, operator
 
 MODES, PADDING_MODES = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+"""By PyTorch's numbers for them."""
 
 
 @operator("grid_sampler_2d", "grid_sampler_3d")
@@ -53,10 +54,12 @@ def _register_antialiased(name: str, radius: int, kernel: Callable[[Tensor], Ten
         return (is_used.reshape(shape).where(values, 0) * weights).sum(axis + 1)
 
     @operator(f"_upsample_{name}2d_aa", when=lambda x, *_: x.is_floating_point())
-    def resize(x: Tensor, counts: Sizes, align_corners: bool, *scales: float | None) -> Tensor:
+    def resize(
+        x: Tensor, counts: Sizes, align_corners: bool, row_scale: float | None = None, column_scale: float | None = None
+    ) -> Tensor:
         x = widened(x)
-        for axis in (3, 2):
-            size, count, scale = int(x.shape[axis]), int(counts[axis - 2]), (*scales, None, None)[axis - 2]
+        for axis, scale in ((3, column_scale), (2, row_scale)):
+            size, count = int(x.shape[axis]), int(counts[axis - 2])
             if size == count:
                 continue
             if align_corners:

@@ -10,7 +10,7 @@ from treadle.torch.registry import operator
 REDUCTIONS = {
     "sum": ("sum", 0), "mean": ("sum", 0), "prod": ("prod", 1), "max": ("amax", -math.inf), "min": ("amin", math.inf),
 }  # fmt: skip
-"""How each combines its elements, and where it starts."""
+"""For each reduction, that of `scatter_reduce` which combines its elements, and its identity."""
 
 
 @operator("segment_reduce")
@@ -28,7 +28,7 @@ def segment_reduce(
     segments, sizes = offsets.searchsorted(places, right=True), offsets[..., 1:] - offsets[..., :-1]
     if lengths is not None and not unsafe:  # Lengths that PyTorch refuses are an index out of range.
         segments = ((sizes >= 0).all() & (offsets[..., -1] == size).all()).where(segments, count + 2)
-    combine, identity = REDUCTIONS[reduce.removeprefix("a")]
+    combine, identity = REDUCTIONS[reduce.removeprefix("a")]  # PyTorch also takes "amax" and "amin".
     shape = (*data.shape[:axis], count + 2, *data.shape[axis + 1 :])
     starts = Tensor.full(shape, identity if initial is None else initial, data.dtype.arithmetic, data.device)
     totals = starts.scatter_reduce(axis, segments[spread].expand(data.shape), widened(data), combine)

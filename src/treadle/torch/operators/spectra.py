@@ -3,7 +3,7 @@
 from treadle import Tensor, fft
 from treadle.torch.registry import Size, operator
 
-# By PyTorch's number for a division by 1, by the root of the length and by the length.
+# PyTorch's `normalization` is 0 for no division, 1 for one by the root of the length, and 2 for one by the length.
 _FORWARD_NORMS = ("backward", "ortho", "forward")
 _INVERSE_NORMS = ("forward", "ortho", "backward")
 

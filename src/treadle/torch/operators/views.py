@@ -22,7 +22,7 @@ def along(x: Tensor, dim: int, index: object) -> tuple[object, ...]:
     return (*[slice(None)] * (dim % x.ndim), index)
 
 
-def span(start: Size | None, end: Size | None, step: Size) -> slice:
+def slice_of(start: Size | None, end: Size | None, step: Size) -> slice:
     # PyTorch spells "to the end" as the greatest int64, and comparing a size with that would tell the trace nothing.
     return slice(start, None if type(end) is int and end == torch.iinfo(torch.int64).max else end, step)
 
@@ -34,7 +34,7 @@ def expand(x: Tensor, size: Sizes, *, implicit: bool = False) -> Tensor:
 
 @operator("slice.Tensor")
 def slice_along(x: Tensor, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1) -> Tensor:
-    return x[along(x, dim, span(start, end, step))]
+    return x[along(x, dim, slice_of(start, end, step))]
 
 
 @operator("select.int")
