@@ -27,7 +27,7 @@ from treadle.tracing.replay import Replay
 MOST_COMBINED = 3
 """With up to so many sizes that vary, any of them may be 1 together. Each combination takes a trace."""
 MOST_NEIGHBOURS, FURTHEST_NEIGHBOUR = 8, 1 << 20
-"""How many more traces are tried, and for sizes up to what."""
+"""The most traces that are tried for sizes past a bound, and the greatest size that they are tried for."""
 
 
 def is_input(leaf: Any) -> bool:
@@ -63,31 +63,35 @@ class Capture(Replay):
         """For each input of the graph: the number of the export's input, a captured cell, or a buffer."""
         self.types: tuple[Type, ...] = map_sizes(tuple(value.type for value in outputs), integers.assumptions.resolved)
         self.are_tensors = [kind is not None for kind, _ in self._results]
-        """For each leaf of what the function returns. The others are None."""
+        """Whether each leaf of what the function returns is a tensor. The other leaves are None."""
         self._resolved = integers.assumptions.resolved
         self._note_integers(integers)
         self.defined, self.assumptions = conditions_on([*self.given], integers.assumptions)
         self.margins = [each.margin for each in requirements]
-        """The function itself refuses a call in which one is negative."""
+        """Sizes that must not be negative. The function itself refuses a call in which one is."""
         if fault := self._fault():
             raise TraceError(f"this function cannot be exported, because {fault}")
 
     def _note_integers(self, integers: TracedIntegers) -> None:
         variables, dimensions = iter(integers.variables), iter(integers.dimensions)
         self.integers: list[Index] = []
-        """What the trace has for each of a call's."""
+        """For each of a call's integers, the trace's symbol or constant."""
         self.given: dict[Symbol, int] = {}
         """The value of each of those symbols in the example."""
         for leaf in self._inputs:
             if isinstance(leaf, Affine):
-                self.integers.append((symbol := next(variables)).index)
+                symbol = next(variables)
+                self.integers.append(symbol.index)
                 self.given[symbol] = evaluate(leaf)
                 continue
             varying = dynamic_axes(leaf._value) if self._is_dynamic else []
             for axis, size in enumerate(leaf._value.shape):
                 if axis in varying:
-                    self.given[symbol := next(dimensions)] = size
-                self.integers.append(symbol.index if axis in varying else size)
+                    symbol = next(dimensions)
+                    self.integers.append(symbol.index)
+                    self.given[symbol] = size
+                else:
+                    self.integers.append(size)
 
     def _fault(self) -> str | None:
         if self.measures:
@@ -118,11 +122,11 @@ class Capture(Replay):
         return [size if isinstance(size := self._resolved(each), int) else None for each in self.integers]
 
     def free_sizes(self) -> list[Symbol]:
-        """Those that vary, and that the others follow from."""
+        """The sizes that vary, and that the other sizes follow from."""
         return [each for each in self.given if each not in self._variables and self._resolved(each.index) == each.index]
 
     def integers_with(self, changed: Mapping[Symbol, int]) -> tuple[int, ...]:
-        """Those of a call like the example's, in which some free sizes have changed."""
+        """The integers of a call like the example's, in which some free sizes have changed."""
         return tuple(self.example(substitute(self._resolved(each), changed)) for each in self.integers)
 
     def serves(self, integers: Sequence[int]) -> bool:
@@ -134,11 +138,15 @@ class Capture(Replay):
     def neighbours(self) -> Iterator[tuple[int, ...]]:
         """The integers of calls that lie just past a bound that the trace has assumed, as `x[:32]` does at 32."""
         for (value, relation), symbol in itertools.product(self.assumptions, self.free_sizes()):
-            if relation is not operator.eq and (slope := stride(self._resolved(value), symbol)):
-                steps = self.example(value) // abs(slope) + (relation is operator.ge)
-                size = self.given[symbol] - (steps if slope > 0 else -steps)
-                if LEAST_DYNAMIC <= size <= FURTHEST_NEIGHBOUR:
-                    yield self.integers_with({symbol: size})
+            slope = stride(self._resolved(value), symbol)
+            if relation is operator.eq or not slope:
+                continue
+            steps = self.example(value) // abs(slope)
+            if relation is operator.ge:
+                steps += 1  # A value of 0 still meets this bound.
+            size = self.given[symbol] - (steps if slope > 0 else -steps)
+            if LEAST_DYNAMIC <= size <= FURTHEST_NEIGHBOUR:
+                yield self.integers_with({symbol: size})
 
     def leaves_for(self, integers: Sequence[int]) -> list[Any]:
         """The arguments of a call with these sizes."""
@@ -160,10 +168,11 @@ def captures(function: Callable[..., Any], structure: Any, leaves: list[Any], is
     def attempt(integers: Sequence[int]) -> None:
         with suppress(TreadleError):  # Plain code would refuse such sizes too, as a convolution does a tiny image.
             new = Capture(function, structure, first.leaves_for(integers), is_dynamic)
-            if _has_ports_of(new, first):
+            if _has_same_outputs(new, first):
                 found.append(new)
 
-    for count in range(1, len(free) + 1 if len(free) <= MOST_COMBINED else 2):
+    most_ones = len(free) if len(free) <= MOST_COMBINED else 1
+    for count in range(1, most_ones + 1):
         for ones in itertools.combinations(free, count):
             attempt(first.integers_with(dict.fromkeys(ones, 1)))
     tried: set[tuple[int, ...]] = set()
@@ -174,7 +183,9 @@ def captures(function: Callable[..., Any], structure: Any, leaves: list[Any], is
     return found
 
 
-def _has_ports_of(capture: Capture, first: Capture) -> bool:
+def _has_same_outputs(capture: Capture, first: Capture) -> bool:
+    """Whether two traces return the same nest of tensors, with the same ranks and dtypes."""
+
     def forms(own: Capture) -> list[object]:
         return [own.structure, *((len(shape), dtype) for shape, dtype, _ in own.types[len(own.written) :])]
 

@@ -18,7 +18,9 @@ from treadle.ir.index import UNBOUNDED, Index, Symbol, substitute, symbols
 
 class Condition(NamedTuple):
     test: str
+    """A C expression."""
     words: str
+    """The same for a message, with the inputs' names."""
 
 
 def names_in_call(trace: Capture) -> dict[Symbol, str]:
@@ -28,7 +30,7 @@ def names_in_call(trace: Capture) -> dict[Symbol, str]:
 
 
 def _integers(inputs: Sequence[Port]) -> Iterator[tuple[Symbol, bool]]:
-    """Each of a call's, under the name that messages give it, and whether it varies."""
+    """Each of a call's integers, under the name that messages give it, and whether it varies."""
     for port in inputs:
         if port.is_variable:
             yield Symbol(port.name, -UNBOUNDED, UNBOUNDED), True
@@ -37,7 +39,7 @@ def _integers(inputs: Sequence[Port]) -> Iterator[tuple[Symbol, bool]]:
 
 
 def conditions_of(trace: Capture, inputs: Sequence[Port]) -> list[Condition]:
-    """The ranges come before any arithmetic. Sizes that the ports fix have been checked already."""
+    """Each integer's range is tested before any arithmetic on it. Sizes that the ports fix are checked earlier."""
     found: list[Condition] = []
     shown: dict[Symbol, Index] = {}
     for at, ((symbol, varies), traced) in enumerate(zip(_integers(inputs), trace.integers)):
@@ -47,7 +49,9 @@ def conditions_of(trace: Capture, inputs: Sequence[Port]) -> list[Condition]:
         if isinstance(traced, int):
             found.append(Condition(f"given[{at}] == {traced}", f"{symbol} == {traced}"))
         else:
-            words = f"{symbol} >= {traced.low}" + f" and <= {traced.high}" * (traced.high < UNBOUNDED)
+            words = f"{symbol} >= {traced.low}"
+            if traced.high < UNBOUNDED:
+                words += f" and <= {traced.high}"
             found.append(Condition(f"given[{at}] >= {traced.low} && given[{at}] <= {traced.high}", words))
     names = names_in_call(trace)
     for condition in (*trace.assumptions, *(Assumption(each, operator.ge) for each in trace.margins)):

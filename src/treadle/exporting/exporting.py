@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from treadle.exporting.capture import captures
-from treadle.exporting.interface import header, module, prefix_of, weights_path
+from treadle.exporting.interface import Interface, header, module, prefix_of, weights_path
 from treadle.exporting.library import INSIDE_WEIGHTS, Kernels, c_source
 from treadle.exporting.linking import Linker, find_tools
 from treadle.exporting.planning import Planner
@@ -26,6 +26,7 @@ from treadle.support.collector import collector_paused
 from treadle.support.errors import ArgumentError, DTypeError, TraceError
 from treadle.support.settings import Context
 from treadle.support.tree import flatten_tree
+from treadle.targets.target import Target
 from treadle.tensor.tensor import Tensor
 from treadle.tracing.jit import Jit
 
@@ -37,7 +38,8 @@ def _stand_in(example: Any) -> Any:
     if isinstance(example, Tensor):
         return Tensor.empty(tuple(map(evaluate, example._value.shape)), dtype=example.dtype)
     if isinstance(example, Affine):
-        name = symbol.name if isinstance(symbol := example.terms[0][0], Symbol) else "variable"
+        atom, _ = example.terms[0]
+        name = atom.name if isinstance(atom, Symbol) else "variable"
         return fresh_symbol(name, example.low, example.high, evaluate(example)).index
     return example
 
@@ -70,7 +72,14 @@ def export(
         plans = [*map(planner.planned, traces)]
         kernels = Kernels(planner.kernels, prefix, machine)
         source = c_source(path, machine, interface, state, plans, kernels, weights)
+    _write_files(path, machine, interface, source, kernels, weights)
 
+
+def _write_files(
+    path: Path, target: Target, interface: Interface, source: str, kernels: Kernels, weights: Weights
+) -> None:
+    """Links the library, and writes it and the files that go beside it."""
+    prefix = prefix_of(path)
     with tempfile.TemporaryDirectory() as name, ExitStack() as written:
         # No file takes its place until all have been written.
         def new(file: Path) -> Path:
@@ -79,7 +88,7 @@ def export(
         beside = None if weights.are_inside else weights_path(path)
         with open(new(beside) if beside else Path(name, INSIDE_WEIGHTS), "wb") as stored:
             weights.write(stored)
-        linker = Linker(Path(name), machine, prefix)
+        linker = Linker(Path(name), target, prefix)
         new(path).write_bytes(linker.linked(source, kernels.objects, path.name))
         if path.suffix == ".wasm":
             new(path.with_suffix(".mjs")).write_text(module(path, beside), encoding="utf-8")

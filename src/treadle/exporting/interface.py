@@ -14,7 +14,7 @@ from treadle.ir.dtype import DType, dtypes
 
 MOST_AXES = 8
 LARGEST_SIZE = (1 << 31) - 1
-"""Of an axis whose size varies."""
+"""The greatest size of an axis whose size varies."""
 DTYPES = (*dtypes.all, *dtypes.all_complex)
 """The header numbers them in this order."""
 STATUSES = (
@@ -42,10 +42,11 @@ class Interface(NamedTuple):
     returns: str
     """Whether the function gives one `tensor`, a `dict`, or any other nest, which counts as a `tuple`."""
     needs: list[str]
-    """In words. A call must meet one of them."""
+    """The conditions of each trace, in words. A call must meet those of one."""
 
 
 def text_beside(name: str) -> str:
+    """A source file of this package that is not Python."""
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
@@ -55,8 +56,9 @@ def _identifier(name: str) -> str:
 
 
 def prefix_of(path: Path) -> str:
-    """That of every symbol. With the stem alone, `timer.so` would replace the C library's `timer_create`."""
+    """The prefix of every symbol. With the stem alone, `timer.so` would replace the C library's `timer_create`."""
     name = _identifier(path.stem)
+    # Three stems would give the names of the header's own types.
     return f"treadle_{name}_model" if name in ("", "tensor", "error", "status") else f"treadle_{name}"
 
 

@@ -43,6 +43,8 @@ typedef struct { int64_t word : 24, addend : 40; } argument;
 
 
 class Kernels:
+    """The compiled objects of all kernels and of the thread pool, and what the C must know of them."""
+
     def __init__(self, names: Mapping[Request, str], prefix: str, target: Target) -> None:
         self.names, self.threaded, self.scratch_bytes = [*names.values()], set[str](), 0
         sources = self._sources(names, prefix, target)
@@ -60,21 +62,23 @@ class Kernels:
 
 
 def _port(port: Port) -> str:
-    sizes = ", ".join("-1" if size is None else str(size) for size in port.shape)
+    """An initialiser for the C type `port`."""
+    shape = c_text.braced(-1 if size is None else size for size in port.shape)
     text = c_text.string(f"{port.name!r}, which is {port.form},")
-    return f"{{{text}, {{{{{sizes}}}, {len(port.shape)}, {DTYPES.index(port.dtype)}}}, {int(port.is_variable)}}}"
+    tensor = c_text.braced([shape, len(port.shape), DTYPES.index(port.dtype)])
+    return c_text.braced([text, tensor, int(port.is_variable)])
 
 
 def _table(declaration: str, items: Iterable[object]) -> str:
-    """It ends in a zero, so that none is empty."""
-    return f"static const {declaration}[] = {{{''.join(f'{item}, ' for item in items)}{{0}}}};"
+    """A constant array. It ends in a zero, because C allows no empty one."""
+    return f"static const {declaration}[] = {c_text.braced([*items, '{0}'])};"
 
 
 def c_source(
     path: Path, target: Target, interface: Interface, state: Sequence[Cell], plans: Sequence[Planned], kernels: Kernels,
     weights: Weights,
 ) -> str:  # fmt: skip
-    """It adds what the plans read to `weights`."""
+    """The C of the library. The constants that the plans read are added to `weights`."""
     prefix, writer = prefix_of(path), PlanWriter(interface, state, kernels.threaded, weights)
     functions = writer.text(plans)
     # State that starts as zeros, as a cache does, takes no room.
@@ -89,7 +93,7 @@ def c_source(
         "WEIGHTS_BYTES": weights.nbytes, "WEIGHTS_ARE_INSIDE": int(weights.are_inside),
         "WEIGHTS_NAME": c_text.string(weights_path(path).name),
     }  # fmt: skip
-    features = (f'{{"{name}", {", ".join(map(str, place))}}}' for name, place in features_of(target).items())
+    features = (c_text.braced([c_text.string(name), *feature]) for name, feature in features_of(target).items())
     tables = [
         _table("int element_bytes", (dtype.itemsize for dtype in DTYPES)),
         _table("feature features", features),
@@ -97,7 +101,7 @@ def c_source(
         _table("port state_ports", map(_port, interface.state)),
         _table("int64_t state_offsets", offsets),
         _table("uint8_t weights_label", weights.label),
-        _table("argument arguments", (f"{{{word}, {addend}}}" for word, addend in writer.arguments)),
+        _table("argument arguments", map(c_text.braced, writer.arguments)),
     ]
     if weights.are_inside:
         tables.append(f'static _Alignas(ALIGNMENT) const uint8_t inside_weights[] = {{\n#embed "{INSIDE_WEIGHTS}"\n}};')

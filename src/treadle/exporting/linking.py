@@ -15,6 +15,7 @@ from treadle.targets.target import WASM, Target
 _LINUX_LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0", "libdl.so.2")
 """The parts of the C library. Since glibc 2.34 the last two are empty, and musl takes them all to mean itself."""
 _MATHS = "atan ceil cos erf erfc exp floor fma fmod ldexp log pow rint sin sqrt trunc"
+_FLOAT32_MATHS = " ".join(f"{name}f" for name in _MATHS.split())
 _WINDOWS_LIBRARIES = {
     "kernel32": (
         "AcquireSRWLockExclusive CloseHandle CreateFileMappingW CreateFileW CreateThread GetActiveProcessorCount "
@@ -24,19 +25,19 @@ _WINDOWS_LIBRARIES = {
         "WakeConditionVariable WideCharToMultiByte"
     ),
     "ntdll": "__chkstk",
-    "ucrtbase": f"calloc free memcpy memmove memset {_MATHS} {_MATHS.replace(' ', 'f ')}f",
+    "ucrtbase": f"calloc free memcpy memmove memset {_MATHS} {_FLOAT32_MATHS}",
 }
 _WASM_STACK_BYTES = 1 << 20
 
 
 def find_tools() -> Path:
     if (package := importlib.util.find_spec("ziglang")) is None or package.origin is None:
-        raise MissingExtraError('exporting needs a linker. Install it with: pip install "treadle[export]"')
+        raise MissingExtraError('exporting needs a linker. In Treadle\'s source folder, run: pip install ".[export]"')
     return Path(package.origin).parent
 
 
 class Linker:
-    """It works in a folder of its own, on names that it makes, so no name of the user's is ever an option."""
+    """Works in a folder of its own, on file names that it makes itself, so no name of the user's is ever an option."""
 
     def __init__(self, folder: Path, target: Target, prefix: str) -> None:
         self._folder, self._target, self._prefix, self._tools = folder, target, prefix, find_tools()
@@ -48,18 +49,19 @@ class Linker:
         verify(done.returncode == 0, f"{arguments[0]} failed on an export: {done.stderr[:2000]}")
 
     def _compile(self, name: str, source: str) -> str:
-        """For the plainest processor of the family, so that the library can tell one that it cannot run on."""
+        """Compiles for the plainest processor of the family, so that the check of the processor runs on any."""
         (self._folder / f"{name}.c").write_text(source, encoding="utf-8")
-        is_relocated = self._target is not WASM and "windows" not in self._target.triple
-        self._run(
-            "clang", f"--target={self._target.triple}", "-std=gnu23", "-Os", "-w", "-ffreestanding", "-nostdinc",
-            "-fno-stack-protector", "-isystem", str(self._tools / "lib" / "include"), *["-fPIC"] * is_relocated,
-            *["-mno-outline-atomics"] * self._target.triple.startswith("aarch64"), "-c", f"{name}.c", "-o", f"{name}.o",
-        )  # fmt: skip
+        triple, headers = self._target.triple, str(self._tools / "lib" / "include")
+        options = ["-std=gnu23", "-Os", "-w", "-ffreestanding", "-nostdinc", "-fno-stack-protector"]
+        if self._target is not WASM and "windows" not in triple:
+            options.append("-fPIC")
+        if triple.startswith("aarch64"):
+            options.append("-mno-outline-atomics")  # They would call the compiler's library, which is not linked.
+        self._run("clang", f"--target={triple}", *options, "-isystem", headers, "-c", f"{name}.c", "-o", f"{name}.o")
         return f"{name}.o"
 
     def linked(self, source: str, objects: Sequence[bytes], name: str) -> bytes:
-        """The library, which knows itself by `name`."""
+        """The bytes of the library whose file is to be called `name`."""
         files, suffix = [self._compile("library", source)], Path(name).suffix
         for number, code in enumerate(objects):
             files.append(f"{number}.o")
@@ -73,10 +75,8 @@ class Linker:
                 stubs = self._linux_stubs()
                 self._run("ld.lld", "-shared", "-s", "-Bsymbolic", f"-soname={name}", "@objects", *stubs, "-o", out)
             case ".dll":
-                exports = [f"/export:{each}" for each in public]
-                self._run(
-                    "lld-link", "/dll", "/noentry", "/brepro", *exports, "@objects", *self._imports(), f"/out:{out}"
-                )
+                exports, stubs = [f"/export:{each}" for each in public], self._windows_stubs()
+                self._run("lld-link", "/dll", "/noentry", "/brepro", *exports, "@objects", *stubs, f"/out:{out}")
             case ".dylib":
                 self._run(
                     "build-lib", "-dynamic", "-target", "aarch64-macos.11.0", "-fno-compiler-rt", "-fno-ubsan-rt",
@@ -96,7 +96,8 @@ class Linker:
             self._run("ld.lld", "-shared", f"-soname={name}", empty, "-o", name)
         return _LINUX_LIBRARIES
 
-    def _imports(self) -> list[str]:
+    def _windows_stubs(self) -> list[str]:
+        """Import libraries for the system's DLLs, so that the real ones need not be on this machine."""
         for name, symbols in _WINDOWS_LIBRARIES.items():
             (self._folder / f"{name}.def").write_text("\n".join([f"LIBRARY {name}.dll", "EXPORTS", *symbols.split()]))
             self._run("dlltool", "-m", "i386:x86-64", "-d", f"{name}.def", "-l", f"{name}.lib")

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import threading
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ _ERRORS: dict[str, type[Exception]] = {
     "BAD_WEIGHTS": errors.FileFormatError, "BAD_PROCESSOR": errors.DeviceError,
 }  # fmt: skip
 _MESSAGE_BYTES = 512
+"""The size of the header's `treadle_error`."""
 
 
 class _Tensor(ctypes.Structure):
@@ -71,18 +73,19 @@ class Exported:
         if status := self._library[f"{self._prefix}_{name}"](*arguments, message):
             raise _ERRORS.get(STATUSES[status], errors.ArgumentError)(message.value.decode(errors="replace"))
 
-    def _arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Array]:
+    def _arrays(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Array]:
         if len(args) == 1 and isinstance(named := args[0], dict):
-            args, kwargs = args[1:], named | kwargs
-        if len(args) > len(self.inputs) or kwargs.keys() != {*self.inputs[len(args) :]}:
+            args, kwargs = (), named | kwargs
+        by_keyword = self.inputs[len(args) :]
+        if len(args) > len(self.inputs) or kwargs.keys() != set(by_keyword):
             raise errors.ArgumentError(f"the inputs are {self.inputs}, got {len(args)} by position and {[*kwargs]}.")
         arrays = []
-        for port, given in zip(self._described["inputs"], [*args, *map(kwargs.get, self.inputs[len(args) :])]):
+        for port, given in zip(self._described["inputs"], [*args, *map(kwargs.get, by_keyword)]):
             array, dtype = np.asarray(given), to_dtype(port["dtype"]).numpy
             is_python = not isinstance(given, np.ndarray | np.generic)
             if array.dtype != dtype and not (is_python and np.can_cast(array.dtype, dtype, "same_kind")):
                 raise errors.DTypeError(f"input {port['name']!r} must be {port['dtype']}, got {array.dtype}.")
-            arrays.append(np.require(given, dtype, ["C", "A"]))
+            arrays.append(np.require(given, dtype, ["C_CONTIGUOUS", "ALIGNED"]))
         return arrays
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

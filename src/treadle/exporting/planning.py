@@ -29,9 +29,9 @@ from treadle.targets.target import Target
 class Version(NamedTuple):
     program: Program
     variables: tuple[Symbol, ...]
-    """The program's own, for the trace's."""
+    """The program's own symbol for each of the trace's variables."""
     conditions: list[Assumption]
-    """What those must meet."""
+    """What the variables must meet for this version to run."""
 
 
 class Planned(NamedTuple):
@@ -45,11 +45,23 @@ def buffer_in(cell: Cell) -> Buffer:
     return buffers_of(compute([cell.value]))[0]
 
 
+def _bounds(graph: Graph, trace: Capture) -> list[dict[int, int]]:
+    """For each version, the greatest value of each variable that has no bound of its own, by its number."""
+    unbounded = unbounded_extents(graph)
+    if not unbounded:
+        return [{}]
+    near = {}
+    for number in unbounded:
+        _, greatest = class_of(trace.example(trace.variables[number].index))
+        near[number] = max(greatest, 2)
+    return [near, dict.fromkeys(unbounded, LARGEST_SIZE)]
+
+
 class Planner:
     def __init__(self, target: Target, state: Container[Cell]) -> None:
         self._target, self._state = target, state
         self.kernels: dict[Request, str] = {}
-        """All that the programs launch, with their names."""
+        """The kernels that the programs launch, with their names."""
 
     def planned(self, trace: Capture) -> Planned:
         sources: list[Any] = [
@@ -60,10 +72,7 @@ class Planner:
         if packing:
             sources += packing.copies(sources)
         donations = tuple((at, sources.index(cell)) for at, cell in enumerate(trace.written) if cell in sources)
-        classed = unbounded_extents(graph)
-        near = {number: max(class_of(trace.example(trace.variables[number].index))[1], 2) for number in classed}
-        bounds = [near, dict.fromkeys(classed, LARGEST_SIZE)] if classed else [{}]
-        return Planned(trace, sources, [self._version(graph, most, donations) for most in bounds])
+        return Planned(trace, sources, [self._version(graph, most, donations) for most in _bounds(graph, trace)])
 
     def _version(self, graph: Graph, most: dict[int, int], donations: tuple[tuple[int, int], ...]) -> Version:
         variables = [

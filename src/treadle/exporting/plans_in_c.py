@@ -26,12 +26,20 @@ from treadle.support.memory import Buffer
 _PARAMETERS = "instance *self, const int64_t *given, char **inputs, treadle_tensor *outputs, treadle_error *error"
 
 
+def _definition(name: str, lines: Sequence[str]) -> str:
+    body = "".join(f"  {line}\n" for line in lines)
+    return f"static treadle_status {name}({_PARAMETERS}) {{\n{body}}}\n"
+
+
 def _variables_in_call(planned: Planned, version: Version) -> dict[Symbol, str]:
+    """Each variable of a version's program, as C."""
     names = names_in_call(planned.trace)
     return {own: c_text.size(traced.index, names) for own, traced in zip(version.variables, planned.trace.variables)}
 
 
 class _Function:
+    """The body of one program's function. Its blocks of memory are the program's inputs, and then its own."""
+
     def __init__(self, planned: Planned, version: Version, writer: PlanWriter) -> None:
         self._planned, self._version, self._program, self._writer = planned, version, version.program, writer
         self._names = {symbol: f"frame[{number}]" for number, symbol in enumerate(self._program.integers)}
@@ -41,10 +49,12 @@ class _Function:
         self._results = [*map(self._result, range(len(self._program.outputs)))]
 
     def _word(self, block: int) -> int:
+        """Where the frame holds a block's address."""
         return len(self._program.integers) + (0 if block == FAULT else 1 + block)
 
     def _pointer(self, location: Location) -> str:
-        return f"(char *)(uintptr_t)frame[{self._word(location[0])}] + {location[1]}"
+        block, offset = location
+        return f"(char *)(uintptr_t)frame[{self._word(block)}] + {offset}"
 
     def _bytes(self, output: int) -> Index:
         shape, dtype, _ = self._planned.trace.types[output]
@@ -57,7 +67,7 @@ class _Function:
             return block
         if output < len(written) and self._planned.sources[block] is written[output]:
             return None
-        # It is one of the inputs, which the caller may free, and a later write to the state may change.
+        # The output is one of the inputs, which the caller may free, and a later write to the state may change.
         copy = self._first_own + len(self.block_bytes)
         self.block_bytes.append((self._bytes(output),))
         self._copies.append(self._copy(self._pointer((copy, 0)), block, output))
@@ -73,8 +83,8 @@ class _Function:
             return f"self->weights + {self._writer.weights.offset(source)}"
         return f"self->state[{self._writer.state[source]}].start" if isinstance(source, Cell) else f"inputs[{source}]"
 
-    def _start(self) -> Iterator[str]:
-        """All memory is taken first, so that running out of it leaves the state as it was."""
+    def _frame(self) -> Iterator[str]:
+        """Declares the frame, and fills in all but the addresses of the program's own blocks."""
         program, variables = self._program, _variables_in_call(self._planned, self._version)
         yield f"int64_t frame[{self._word(self._first_own + len(self.block_bytes))}];"
         for symbol, name in self._names.items():
@@ -85,7 +95,11 @@ class _Function:
         used |= {loop.condition[0] for loop in loops(program.steps) if loop.condition}
         for block in sorted(used.intersection(range(self._first_own))):
             yield f"frame[{self._word(block)}] = WORD({self._source(block)});"
-        counters: dict[Symbol, Index] = {}
+
+    def _reservations(self) -> Iterator[str]:
+        """All memory is taken first, so that running out of it leaves the state as it was."""
+        program = self._program
+        counters: dict[Symbol, Index] = {}  # A block in a loop must be as large as any iteration needs it.
         for loop in loops(program.steps):
             counter, last = program.integers[loop.counter], substitute(loop.trips, counters) - 1
             counters[counter] = LoopIndex(counter.name, counter.low, counter.high, counter.serial, None, last).index
@@ -110,7 +124,8 @@ class _Function:
             yield "}"
 
     def _launch(self, launch: Launch) -> Iterator[str]:
-        arguments = [*((self._word(block), at) for block, at in launch.buffers), *((at, 0) for at in launch.integers)]
+        arguments = [(self._word(block), offset) for block, offset in launch.buffers]
+        arguments += [(word, 0) for word in launch.integers]
         table = f"arguments + {self._writer.place_of(tuple(arguments))}, {len(arguments)}"
         yield f"launch(self, NAMED({launch.kernel}), {int(launch.kernel in self._writer.threaded)}, frame, {table});"
         if launch.fault is None:
@@ -134,13 +149,13 @@ class _Function:
             if output < len(trace.written):
                 yield self._copy(f"self->state[{self._writer.state[trace.written[output]]}].start", block, output)
                 continue
-            sizes = ", ".join(c_text.size(each, names) for each in shape)
-            fields = f"{{{sizes}}}, {len(shape)}, {DTYPES.index(dtype)}, {self._pointer((block, 0))}"
-            yield f"outputs[{output - len(trace.written)}] = (treadle_tensor){{{fields}}};"
+            sizes = c_text.braced(c_text.size(each, names) for each in shape)
+            fields = c_text.braced([sizes, len(shape), DTYPES.index(dtype), self._pointer((block, 0))])
+            yield f"outputs[{output - len(trace.written)}] = (treadle_tensor){fields};"
         yield "return TREADLE_OK;"
 
     def lines(self) -> list[str]:
-        return [*self._start(), *self._steps(self._program.steps), *self._finish()]
+        return [*self._frame(), *self._reservations(), *self._steps(self._program.steps), *self._finish()]
 
 
 class PlanWriter:
@@ -148,25 +163,28 @@ class PlanWriter:
         self.state: Mapping[Cell, int] = {cell: number for number, cell in enumerate(state)}
         self.threaded, self.weights = threaded, weights
         self.arguments: list[tuple[int, int]] = []
-        """Those of all launches, each a word of the frame and an addend."""
+        """The arguments of all launches, each a word of the frame and an addend."""
         self.most_blocks = self.most_arguments = 0
         self._places: dict[tuple[tuple[int, int], ...], int] = {}
         self._functions: list[str] = []
         self._inputs = interface.inputs
 
     def place_of(self, arguments: tuple[tuple[int, int], ...]) -> int:
+        """Where a launch's arguments start in the table. Launches with equal ones share them."""
         if arguments not in self._places:
-            self._places[arguments], self.most_arguments = len(self.arguments), max(self.most_arguments, len(arguments))
+            self._places[arguments] = len(self.arguments)
+            self.most_arguments = max(self.most_arguments, len(arguments))
             self.arguments += arguments
         return self._places[arguments]
 
     def _function(self, lines: Sequence[str]) -> str:
         """Adds a function, and gives its name."""
-        name, body = f"plan_{len(self._functions)}", "".join(f"  {line}\n" for line in lines)
-        self._functions.append(f"static treadle_status {name}({_PARAMETERS}) {{\n{body}}}\n")
+        name = f"plan_{len(self._functions)}"
+        self._functions.append(_definition(name, lines))
         return name
 
     def _choice(self, planned: Planned) -> Iterator[str]:
+        """Runs the first version that fits if a call meets the trace's conditions, and otherwise falls through."""
         yield "do {"
         for number, (test, words) in enumerate(conditions_of(planned.trace, self._inputs)):
             yield f"  if (!({test})) {{"
@@ -182,9 +200,8 @@ class PlanWriter:
         yield "} while (0);"
 
     def text(self, plans: Sequence[Planned]) -> str:
-        """A call that no trace serves is told the first fault that the nearest one found."""
+        """All the functions. If no trace serves a call, the error comes from the one that it came nearest to."""
         lines = ["int furthest = -1;", 'const char *unmet = "";']
         lines += [line for each in plans for line in self._choice(each)]
         lines.append('return fail(error, TREADLE_BAD_SIZE, "the export needs %s.", unmet, 0, 0);')
-        body = "".join(f"  {line}\n" for line in lines)
-        return "\n".join([*self._functions, f"static treadle_status run_plan({_PARAMETERS}) {{\n{body}}}\n"])
+        return "\n".join([*self._functions, _definition("run_plan", lines)])

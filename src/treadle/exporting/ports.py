@@ -18,20 +18,30 @@ from treadle.support.errors import ArgumentError, TraceError
 from treadle.support.tree import argument_names, leaf_paths
 
 
+def _kind_of(structure: Any) -> str:
+    """As `Interface.returns` names the kinds of nest."""
+    if structure is None:
+        return "tensor"
+    _, keys, _ = structure
+    return "dict" if keys else "tuple"
+
+
 def _names(structure: Any, name: str, is_alone: bool) -> list[str]:
-    """The keys of a dict that stands alone serve as they are."""
-    if structure is not None and structure[1] and is_alone:
-        return [path for key, part in zip(structure[1], structure[2]) for path in leaf_paths(part, str(key))]
+    """Those of a nest's leaves. The keys of a dict that is the only argument or the result serve as they are."""
+    if is_alone and _kind_of(structure) == "dict":
+        _, keys, parts = structure
+        return [path for key, part in zip(keys, parts) for path in leaf_paths(part, str(key))]
     return leaf_paths(structure, name)
 
 
 def _common(rows: Iterable[Sequence[Any]]) -> tuple[int | None, ...]:
-    """The sizes that are the same number in each row."""
+    """For each column of sizes, the number that all rows have there, or None."""
     return tuple(first if type(first) is int and {*rest} <= {first} else None for first, *rest in zip(*rows))
 
 
 def _inputs(function: Callable[..., Any], structure: Any, traces: Sequence[Capture]) -> list[Port]:
-    parts, ports = structure[2], []
+    _, _, parts = structure
+    ports = []
     names = (_names(part, name, len(parts) == 1) for part, name in zip(parts, argument_names(function, len(parts))))
     sizes = iter(_common(each.fixed_integers() for each in traces))
     for name, leaf in zip(itertools.chain(*names), traces[0].leaves):
@@ -45,8 +55,11 @@ def _inputs(function: Callable[..., Any], structure: Any, traces: Sequence[Captu
 
 def _outputs(traces: Sequence[Capture]) -> list[Port]:
     names = itertools.compress(_names(traces[0].structure, "output", True), traces[0].are_tensors)
-    columns = zip(*(each.types[len(each.written) :] for each in traces))
-    return [Port(name, types[0][1], _common(shape for shape, _, _ in types)) for name, types in zip(names, columns)]
+    ports = []
+    for name, types in zip(names, zip(*(each.types[len(each.written) :] for each in traces))):
+        _, dtype, _ = types[0]
+        ports.append(Port(name, dtype, _common(shape for shape, _, _ in types)))
+    return ports
 
 
 def _indirectness(name: str) -> tuple[bool, int]:
@@ -55,7 +68,7 @@ def _indirectness(name: str) -> tuple[bool, int]:
 
 
 def _state_names(function: Callable[..., Any]) -> dict[Cell, str]:
-    """By the way from the function's own variables, as in `model.layers.0.weight`."""
+    """Each tensor's path from the variables that the function reads, as in `model.layers.0.weight`."""
     plain = inspect.unwrap(function)
     roots: dict[str, Any] = {"": getattr(plain, "__self__", plain)}
     if inspect.isroutine(plain):
@@ -83,11 +96,10 @@ def _state(function: Callable[..., Any], cells: Sequence[Cell], traces: Sequence
 def interface_of(
     function: Callable[..., Any], structure: Any, traces: Sequence[Capture], state: Sequence[Cell]
 ) -> Interface:
-    returned: Any = traces[0].structure
-    kind = "tensor" if returned is None else "dict" if returned[1] else "tuple"
     inputs = _inputs(function, structure, traces)
     needs = [", ".join(each.words for each in conditions_of(trace, inputs)) for trace in traces]
-    interface = Interface(inputs, _outputs(traces), _state(function, state, traces), kind, needs)
+    returns = _kind_of(traces[0].structure)
+    interface = Interface(inputs, _outputs(traces), _state(function, state, traces), returns, needs)
     for port in (*interface.inputs, *interface.outputs, *interface.state):
         if len(port.shape) > MOST_AXES:
             raise ArgumentError(f"{port.name} has {len(port.shape)} axes; an export's limit is {MOST_AXES}.")

@@ -67,8 +67,18 @@ static int64_t multiply(int64_t a, int64_t b) {
   return a * b;
 }
 
-static int64_t quotient(int64_t a, int64_t b) { return b <= 0 ? 0 : a == INT64_MAX ? a : a / b - (a % b < 0); }
-static int64_t modulo(int64_t a, int64_t b) { return b <= 0 ? 0 : a % b + (a % b < 0 ? b : 0); }
+// Rounded down. A size that has saturated stays so.
+static int64_t quotient(int64_t a, int64_t b) {
+  if (b <= 0) return 0;
+  if (a == INT64_MAX) return a;
+  return a % b < 0 ? a / b - 1 : a / b;
+}
+
+static int64_t modulo(int64_t a, int64_t b) {
+  if (b <= 0) return 0;
+  return a % b < 0 ? a % b + b : a % b;
+}
+
 static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
 // Memory.
@@ -154,11 +164,12 @@ static treadle_status open_weights(instance *self, const char *path, treadle_err
   return TREADLE_OK;
 }
 
-static void fill_state(instance *self, int is_zero) {
+// Gives the state its first values. A negative offset stands for zeros, which new memory holds already.
+static void fill_state(instance *self, int is_new) {
   for (int number = 0; number < STATES; number++) {
     int64_t offset = state_offsets[number], bytes = bytes_of(&state_ports[number].tensor);
     if (offset >= 0) copy_bytes(self->state[number].start, self->weights + offset, bytes);
-    else if (!is_zero) zero_bytes(self->state[number].start, bytes);
+    else if (!is_new) zero_bytes(self->state[number].start, bytes);
   }
 }
 
@@ -184,7 +195,8 @@ treadle_status NAMED(create)(instance **made, const char *weights, int threads, 
       return fail(error, TREADLE_BAD_PROCESSOR, "this processor lacks %s, which the target " TARGET " uses.", each->name, 0, 0);
   instance *self = zeroed_memory(sizeof *self);
   if (!self) return fail(error, TREADLE_OUT_OF_MEMORY, "cannot allocate %1 bytes.", NULL, sizeof *self, 0);
-  self->threads = threads ?: core_count() < PLANNED_THREADS ? larger(core_count(), 1) : PLANNED_THREADS;
+  if (!threads) threads = core_count() < PLANNED_THREADS ? larger(core_count(), 1) : PLANNED_THREADS;
+  self->threads = threads;
   self->process = process_number();
   treadle_status status = prepare(self, weights, error);
   if (status) NAMED(destroy)(self);
@@ -230,7 +242,8 @@ static treadle_status check_input(const treadle_tensor *given, const port *wante
     if (form->shape[axis] < 0 && (size < 1 || size > LARGEST_SIZE))
       return fail(error, TREADLE_BAD_SIZE, "input %s cannot have size %1 on axis %2.", wanted->text, size, axis);
   }
-  int64_t unit = element_bytes[form->dtype] >> (form->dtype >= TREADLE_COMPLEX64);
+  int64_t unit = element_bytes[form->dtype];
+  if (form->dtype >= TREADLE_COMPLEX64) unit /= 2;  // A complex number is aligned as its parts are.
   if (bytes_of(given) && (!given->data || (uintptr_t)given->data % unit))
     return fail(error, TREADLE_BAD_ARGUMENT, "the data of input %s is null or misaligned.", wanted->text, 0, 0);
   return TREADLE_OK;

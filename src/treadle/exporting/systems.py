@@ -34,6 +34,7 @@ class Feature(NamedTuple):
 
 
 _AVX, _AVX512, _TILES = 0x6, 0xE6, 0x60000
+"""The bits of XCR0 that say that the system saves each set of registers."""
 _FEATURES = {
     "fma": Feature(1, 0, 2, 12, _AVX), "movbe": Feature(1, 0, 2, 22, 0), "popcnt": Feature(1, 0, 2, 23, 0),
     "f16c": Feature(1, 0, 2, 29, _AVX), "sse2": Feature(1, 0, 3, 26, 0), "lzcnt": Feature(0x80000001, 0, 2, 5, 0),
@@ -49,10 +50,11 @@ _FEATURES = {
 
 
 def features_of(target: Target) -> dict[str, Feature]:
-    """Those that the library checks for before it runs a kernel."""
+    """The features that the library checks for before it runs a kernel."""
     if target is WASM:
         return {}
-    return {each[1:]: _FEATURES[each[1:]] for each in target.features.split(",") if each.startswith("+")}
+    names = [each.removeprefix("+") for each in target.features.split(",") if each.startswith("+")]
+    return {name: _FEATURES[name] for name in names}
 
 
 def _nearest_to(host: Target) -> str:

@@ -21,13 +21,17 @@ class Weights:
         self.nbytes = ALIGNMENT
         self._offsets: dict[Buffer, int] = {}
         self._blocks: dict[bytes, tuple[int, Array]] = {}
+        """Each block's offset and bytes, by their digest."""
 
     def offset(self, buffer: Buffer) -> int:
-        """Adds its bytes, unless equal ones are there."""
+        """Where a buffer's bytes lie. They are added, unless equal ones are there."""
         if buffer not in self._offsets:
             content = buffer.memory.bytes
-            offset, _ = self._blocks.setdefault(hashlib.sha256(content.data).digest(), (self.nbytes, content))
-            self._offsets[buffer], self.nbytes = offset, max(self.nbytes, offset + aligned(len(content)))
+            digest = hashlib.sha256(content.data).digest()
+            if digest not in self._blocks:
+                self._blocks[digest] = self.nbytes, content
+                self.nbytes += aligned(len(content))
+            self._offsets[buffer], _ = self._blocks[digest]
         return self._offsets[buffer]
 
     @property
