@@ -67,8 +67,8 @@ def _iterated(a: Tensor, x: Tensor, is_below: Tensor) -> Tensor:
 
     first = is_below.where(1 / a, 1 / (x - a + 1))
     start = [Tensor.ones((), dtype=a.dtype, device=a.device), a.ones_like(), first, first, a.full_like(math.inf), first]
-    total: Tensor
-    _, _, total, *_ = while_loop(goes_on, step, start, MOST_STEPS)
+    last: list[Tensor] = while_loop(goes_on, step, start, MOST_STEPS)
+    _, _, total, *_ = last
     return total
 
 
@@ -78,8 +78,7 @@ def _uniform_expansion(a: Tensor, x: Tensor, is_upper: bool) -> Tensor:
     eta = (2 * (excess - excess.log1p())).sqrt().copysign(excess)
     first_term = (eta.abs() < 1e-3).where(eta / 12 - 1 / 3, 1 / excess - 1 / eta)
     correction = first_term * (-a * eta * eta / 2).exp() / (2 * math.pi * a).sqrt()
-    leading: Tensor = (sign * eta * (a / 2).sqrt()).erfc() / 2
-    return leading + sign * correction
+    return (sign * eta * (a / 2).sqrt()).erfc() / 2 + sign * correction
 
 
 def _incomplete_gamma(a: Tensor, x: Tensor, is_upper: bool) -> Tensor:

@@ -47,7 +47,7 @@ def _peaks(x: Tensor, windows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     rank, places = len(windows), Tensor.zeros((), dtype="int64", device=x.device)
     for axis, positions in enumerate(windows):
         *leading, count, taps = positions.shape
-        spread = [1] * (2 * rank)  # The axes of all windows come before those of all taps.
+        spread: list[Size] = [1] * (2 * rank)  # The axes of all windows come before those of all taps.
         spread[axis], spread[rank + axis] = count, taps
         places = places * x.shape[axis - rank] + positions.reshape((*leading, *spread))
     places = places.expand((*x.shape[:-rank], *places.shape[-2 * rank :])).flatten(-rank)
