@@ -87,8 +87,8 @@ def source_of(request: Request) -> str:
     nest = lower(optimised(request))
     if not request.target.has_work_groups:
         return render(nest, request.target)
-    from treadle.backends.gpu import dialects  # A process that has no GPU starts faster without these.
-    from treadle.backends.gpu import render as gpu
+    from treadle.backends.gpu import render as gpu  # A process that has no GPU starts faster without these.
+    from treadle.backends.gpu.c import dialects
     from treadle.backends.gpu.wgsl.dialect import WGSL
 
     dialect = {"opencl": dialects.OPENCL, "wgsl": WGSL}.get(request.target.triple, dialects.CUDA)

@@ -10,13 +10,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from types import NoneType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from treadle.backends.cuda import driver, graphs, nvrtc
-from treadle.backends.gpu.dialects import CUDA, SYMBOL
+from treadle.backends.gpu.c.dialects import CUDA
+from treadle.backends.gpu.dialect import SYMBOL
 from treadle.backends.gpu.render import render
 from treadle.backends.interface import Accelerator, Batch, Dispatch, DispatchLoop, Geometry, Place, Slices
 from treadle.backends.llvm.cache import cached_object
@@ -38,6 +38,11 @@ MOST_HELD_BYTES = 256 << 20
 """Other libraries' memory that only queued work still needs. Past this much, taking in more waits for that work."""
 LEAST_HELD_BYTES = 1 << 20
 """What a small block counts as, since it may keep a far larger one alive."""
+
+
+def address_of(place: Place) -> int:
+    memory, offset = place
+    return int(memory.address + offset)
 
 
 def _target(device: object) -> Target:
@@ -62,8 +67,9 @@ class CudaFunction:
     block_size: int
     shared_bytes: int
     source: str = ""
-    """Kept if the kernel has variables, since one that is a loop's counter needs other code."""
+    """Kept if the kernel has variables: inside a loop on the device, it must be compiled again to read the counter."""
     variants: dict[tuple[int, ...], CudaFunction] = field(default_factory=dict)
+    """Those other compilations, by the numbers of the variables that they read from memory."""
 
 
 class CudaDevice(Accelerator):
@@ -76,14 +82,18 @@ class CudaDevice(Accelerator):
         super().__init__(name, title, _target(device), driver.call("cuDeviceTotalMem", device))
         self.context = driver.call("cuDevicePrimaryCtxRetain", device)
         self._context_address = int(self.context)
-        # With no flags it is ordered with the legacy default stream, on which other libraries use shared tensors.
+        # With no flags, a stream is ordered with the legacy default stream, on which other libraries work.
         self.stream = self.call("cuStreamCreate", 0)
         self._events = [self.call("cuEventCreate", 0) for _ in range(2)]
         self._downloaded = self.call("cuEventCreate", EVENT_WITHOUT_TIMING)
-        self._staging, self._staged = int(self.call("cuMemHostAlloc", STAGING_BYTES, 0)), 0
-        self._staging_bytes = np.ctypeslib.as_array((ctypes.c_uint8 * STAGING_BYTES).from_address(self._staging))
+        self._staging_address = int(self.call("cuMemHostAlloc", STAGING_BYTES, 0))
+        self._staging = np.ctypeslib.as_array((ctypes.c_uint8 * STAGING_BYTES).from_address(self._staging_address))
+        self._staged_bytes = 0
+        """How much of the staging memory queued work may still use."""
         self._dropped: list[tuple[str, object]] = []
+        """Destructors and their handles, to call after the next wait."""
         self._held: list[Array] = []
+        """Other libraries' memory, to let go after the next wait."""
 
     @property
     def driver(self) -> str:
@@ -91,7 +101,7 @@ class CudaDevice(Accelerator):
         return f"{self.target.cpu}, CUDA {major}.{minor}, NVRTC {nvrtc.version()}"
 
     def in_context(self, work: Callable[[], Result]) -> Result:
-        """Each thread has its own current context, which is how other libraries know what GPU they are using."""
+        """Does `work` in this device's context, and restores the thread's: it tells other libraries their GPU."""
         theirs = driver.call("cuCtxGetCurrent")
         if int(theirs) == self._context_address:
             return work()
@@ -101,12 +111,12 @@ class CudaDevice(Accelerator):
         finally:
             driver.call("cuCtxSetCurrent", theirs)  # If it is null, the thread is left with none again.
 
-    def calls(self, *calls: tuple[Any, ...]) -> Any:
-        """Makes each, a name and its arguments, in this device's context, and gives the last one's result."""
-        return self.in_context(lambda: [None, *itertools.starmap(driver.call, calls)][-1])
+    def calls(self, *calls: tuple[Any, ...]) -> list[Any]:
+        """Makes calls of the driver, each a name and its arguments, in this device's context. Gives their results."""
+        return self.in_context(lambda: [*itertools.starmap(driver.call, calls)])
 
     def call(self, *call: object) -> Any:
-        return self.calls(call)
+        return self.calls(call)[0]
 
     def release_with(self, owner: object, destructor: str, handle: object) -> None:
         """Once `owner` is gone, the next wait frees `handle`: by then no queued work can need it."""
@@ -125,21 +135,22 @@ class CudaDevice(Accelerator):
 
     def _stage(self, nbytes: int) -> tuple[int, Array]:
         """Page-locked memory that no queued work uses: its address, and its bytes."""
-        if self._staged + nbytes > STAGING_BYTES:
+        if self._staged_bytes + nbytes > STAGING_BYTES:
             self.synchronize()
-        start, self._staged = self._staged, self._staged + aligned(nbytes)
-        return self._staging + start, self._staging_bytes[start : start + nbytes]
+        start = self._staged_bytes
+        self._staged_bytes += aligned(nbytes)
+        return self._staging_address + start, self._staging[start : start + nbytes]
 
     def upload(self, to: Place, data: Array) -> None:
-        address, nbytes = to[0].address + to[1], len(data)
+        address, nbytes = address_of(to), len(data)
         if nbytes > STAGING_BYTES:
             return self._wait(("cuMemcpyHtoDAsync", address, data.ctypes.data, nbytes, self.stream))
         staged, room = self._stage(nbytes)
         room[:] = data
-        self.calls(("cuMemcpyHtoDAsync", address, staged, nbytes, self.stream))
+        self.call("cuMemcpyHtoDAsync", address, staged, nbytes, self.stream)
 
     def download(self, source: Place, nbytes: int) -> Array:
-        address, data = source[0].address + source[1], np.empty(nbytes, np.uint8)
+        address, data = address_of(source), np.empty(nbytes, np.uint8)
         if nbytes > STAGED_DOWNLOAD_BYTES:
             self._wait(("cuMemcpyDtoHAsync", data.ctypes.data, address, nbytes, self.stream))
             return data
@@ -151,24 +162,28 @@ class CudaDevice(Accelerator):
         if nbytes > STAGED_DOWNLOAD_BYTES:
             return super().download_before(source, nbytes, work)
         staged, room = self._stage(nbytes)
-        copy = "cuMemcpyDtoHAsync", staged, source[0].address + source[1], nbytes, self.stream
+        copy = "cuMemcpyDtoHAsync", staged, address_of(source), nbytes, self.stream
         self.calls(copy, ("cuEventRecord", self._downloaded, self.stream))
         work()
         self.call("cuEventSynchronize", self._downloaded)
         return room.copy()
 
     def copy(self, to: Place, source: Place, nbytes: int) -> None:
-        self.call("cuMemcpyDtoDAsync", to[0].address + to[1], source[0].address + source[1], nbytes, self.stream)
+        self.call("cuMemcpyDtoDAsync", address_of(to), address_of(source), nbytes, self.stream)
 
     def synchronize(self) -> None:
         self._wait()
 
-    def _wait(self, *calls: tuple[Any, ...], then: Callable[[], object] = NoneType) -> None:
-        """Makes `calls`, waits for the stream, and calls `then` before anything that is let go can run other code."""
+    def _wait(self, *calls: tuple[Any, ...], then: Callable[[], object] | None = None) -> None:
+        """Makes `calls`, waits for the stream, and frees what only its work still needed.
+
+        `then` is called before that freeing, whose destructors may run code that reuses the staging memory.
+        """
         dropped, held = len(self._dropped), len(self._held)
         self.calls(*calls, ("cuStreamSynchronize", self.stream))
-        then()
-        self._staged = 0
+        if then:
+            then()
+        self._staged_bytes = 0
         del self._held[:held]
         for _ in range(dropped):
             self.call(*self._dropped.pop(0))
@@ -203,24 +218,25 @@ class CudaDevice(Accelerator):
 
     def reading_variables(self, code: CudaFunction, numbers: tuple[int, ...]) -> CudaFunction:
         """The kernel that is given the addresses of these variables, so that the device can change them."""
-        if numbers and numbers not in code.variants:
+        if not numbers:
+            return code
+        if numbers not in code.variants:
             source = graphs.with_variables_in_memory(code.source, numbers)
-            code.variants[numbers] = self._from_source(
-                source, Geometry(code.blocks, code.block_size, code.shared_bytes)
-            )
-        return code.variants[numbers] if numbers else code
+            geometry = Geometry(code.blocks, code.block_size, code.shared_bytes)
+            code.variants[numbers] = self._from_source(source, geometry)
+        return code.variants[numbers]
 
     @functools.cached_property
     def loop_step(self) -> CudaFunction:
         return self._from_source(graphs.LOOP_SOURCE, Geometry(1, 1, 0))
 
     def launch(self, code: CudaFunction, places: Sequence[Place], values: Sequence[int]) -> None:
-        if code.blocks:
-            arguments = array.array("q", [*[memory.address + offset for memory, offset in places], *values])
-            pointers, sizes = graphs.pointers_to(arguments), (code.blocks, 1, 1, code.block_size, 1, 1)
-            self.call(
-                "cuLaunchKernel", code.handle, *sizes, code.shared_bytes, self.stream, pointers.buffer_info()[0], 0
-            )
+        if not code.blocks:
+            return
+        arguments = array.array("q", [*map(address_of, places), *values])
+        pointers = graphs.pointers_to(arguments)
+        sizes, first_pointer = (code.blocks, 1, 1, code.block_size, 1, 1), pointers.buffer_info()[0]
+        self.call("cuLaunchKernel", code.handle, *sizes, code.shared_bytes, self.stream, first_pointer, 0)
 
     def batch(self, steps: Sequence[Dispatch]) -> Batch:
         """A graph costs more to build than its kernels do to launch, so it is made when they run a second time."""

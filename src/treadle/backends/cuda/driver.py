@@ -39,14 +39,14 @@ def bindings() -> Any:
 
 
 def call(name: str, *arguments: object) -> Any:
-    """What the driver's function `name` gives after its status: nothing, one value, or a list."""
+    """What the driver's function `name` gives after its status: one value, or None."""
     function = getattr(bindings(), name)
     try:
         status, *results = function(*arguments)
     except RuntimeError as error:  # The driver is too old to have the function.
         raise DeviceError(f"{name} could not be called: {error}. {_DRIVERS}") from None
     if not status:
-        return results[0] if len(results) == 1 else results or None
+        return results[0] if results else None
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise MemoryError(f"CUDA is out of memory in {name}.")
     raise DeviceError(f"{name} failed with {status.name}. {_REMEDIES.get(status.name, '')}".strip())

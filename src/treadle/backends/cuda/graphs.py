@@ -9,10 +9,10 @@ import operator
 import re
 from collections.abc import Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from treadle.backends.cuda import driver
-from treadle.backends.gpu.dialects import SYMBOL
+from treadle.backends.gpu.dialect import SYMBOL
 from treadle.backends.interface import FAULT, Dispatch, DispatchLoop, Place
 from treadle.planner.tasks import FAULT_WORDS
 from treadle.support.errors import verify
@@ -24,16 +24,21 @@ if TYPE_CHECKING:
 
 LOOP_SOURCE = resources.files(__package__).joinpath("loop.cu").read_text()
 _START, _STOP = -2, -1
-"""Among the integers of a loop's run, those that say which iterations to make."""
-
-Argument: TypeAlias = tuple[str, int, int]
-"""Whether it is a "block", an "integer" or a "constant"; the number of that; and what to add to it."""
+"""The numbers of the two integers that a loop's run appends to the others, to say which iterations to make."""
 
 _address_of = operator.attrgetter("address")
 
 
-def _constant(value: int) -> Argument:
-    return "constant", 0, value
+class _Argument(NamedTuple):
+    """`addend` plus the address of the block `number`, the integer `number`, or nothing."""
+
+    kind: Literal["block", "integer", "constant"]
+    number: int
+    addend: int = 0
+
+
+def _constant(value: int) -> _Argument:
+    return _Argument("constant", 0, value)
 
 
 def pointers_to(arguments: array.array[int]) -> array.array[int]:
@@ -54,6 +59,8 @@ def with_variables_in_memory(source: str, numbers: Sequence[int]) -> str:
 
 
 class _Node:
+    """A kernel in a graph. `launch` points at `arguments`, which can be changed in place."""
+
     def __init__(self, code: CudaFunction, count: int) -> None:
         self.code, self.arguments = code, array.array("q", bytes(ARGUMENT_BYTES * count))
         self._pointers = pointers_to(self.arguments)
@@ -65,8 +72,16 @@ class _Node:
         self.handle: Any = None
 
 
+class _Use(NamedTuple):
+    """Where a block's address or an integer goes: plus `addend`, into argument `place` of `node`."""
+
+    node: _Node
+    place: int
+    addend: int
+
+
 class Graph:
-    """A chain of nodes. Before each launch, those whose arguments have changed are given the new."""
+    """A chain of nodes. Before each launch, the nodes whose arguments have changed are updated."""
 
     def __init__(
         self, device: CudaDevice, steps: Sequence[Dispatch | DispatchLoop], blocks: Sequence[Memory],
@@ -76,69 +91,83 @@ class Graph:
         self._device, self._fault_records = device, fault_records
         self.counters: list[Memory] = []
         """For each loop, outermost first, its counter and its bound."""
-        self._uses: dict[str, dict[int, list[tuple[_Node, int, int]]]] = {"block": {}, "integer": {}}
-        self._first = {"block": [*map(_address_of, blocks)], "integer": values, "constant": [0]}
-        graph = device.call("cuGraphCreate", 0)
-        device.release_with(self, "cuGraphDestroy", graph)  # Its nodes are what names those of the executable.
+        self._uses: dict[str, dict[int, list[_Use]]] = {"block": {}, "integer": {}}
+        self._first_values = {"block": [*map(_address_of, blocks)], "integer": values, "constant": [0]}
         self._nodes: list[_Node] = []
-        self._add(graph, [], steps, {})
+        """Keeps every kernel loaded, also one that has only constants."""
+        graph = device.call("cuGraphCreate", 0)
+        device.release_with(self, "cuGraphDestroy", graph)  # The executable's nodes are updated by this one's handles.
+        self._add_steps(graph, [], steps, {})
         self._executable = device.call("cuGraphInstantiate", graph, 0)
         device.release_with(self, "cuGraphExecDestroy", self._executable)
         self._blocks, self._integers = [*self._uses["block"]], [*self._uses["integer"]]
-        self._users = [*self._uses["block"].values(), *self._uses["integer"].values()]
-        self._given = self._arguments(blocks, values)
+        self._uses_in_order = [*self._uses["block"].values(), *self._uses["integer"].values()]
+        self._given: Sequence[int | None] = self._arguments(blocks, values)
         self._stale: dict[_Node, None] = {}
+        """The nodes whose arguments the executable has not been told."""
 
-    # Building. Each method adds nodes after `last`, which holds the chain's last node if it has one, and updates that.
+    # Building. Each method appends to a chain. It takes and gives the chain's last node, in a list that may be empty.
 
-    def _add(
+    def _add_steps(
         self, graph: Any, last: list[Any], steps: Sequence[Dispatch | DispatchLoop], counters: dict[int, int]
-    ) -> None:
+    ) -> list[Any]:
         """`counters` has the address of each integer that is the counter of a loop around `steps`."""
         for step in steps:
             if isinstance(step, DispatchLoop):
-                self._add_loop(graph, last, step, counters)
+                last = self._add_loop(graph, last, step, counters)
             elif step.code.blocks:
                 in_memory = tuple(place for place, number in enumerate(step.variables) if number in counters)
-                arguments: list[Argument] = [("block", *buffer) for buffer in step.buffers]
+                arguments = [_Argument("block", *buffer) for buffer in step.buffers]
                 for number in step.variables:
-                    arguments.append(_constant(counters[number]) if number in counters else ("integer", number, 0))
-                self._add_kernel(graph, last, self._device.reading_variables(step.code, in_memory), arguments)
+                    is_counter = number in counters
+                    arguments.append(_constant(counters[number]) if is_counter else _Argument("integer", number))
+                last = self._add_kernel(graph, last, self._device.reading_variables(step.code, in_memory), arguments)
+        return last
 
-    def _add_kernel(self, graph: Any, last: list[Any], code: CudaFunction, arguments: Sequence[Argument]) -> None:
-        self._nodes.append(node := _Node(code, len(arguments)))
+    def _add_kernel(self, graph: Any, last: list[Any], code: CudaFunction, arguments: Sequence[_Argument]) -> list[Any]:
+        node = _Node(code, len(arguments))
+        self._nodes.append(node)
         for place, (kind, number, addend) in enumerate(arguments):
-            node.arguments[place] = self._first[kind][number] + addend
-            if kind in self._uses:
-                self._uses[kind].setdefault(number, []).append((node, place, addend))
+            node.arguments[place] = self._first_values[kind][number] + addend
+            if kind != "constant":
+                self._uses[kind].setdefault(number, []).append(_Use(node, place, addend))
         node.handle = self._device.call("cuGraphAddKernelNode", graph, last, len(last), node.launch)
-        last[:] = [node.handle]
+        return [node.handle]
 
-    def _add_loop(self, graph: Any, last: list[Any], loop: DispatchLoop, counters: dict[int, int]) -> None:
+    def _add_loop(self, graph: Any, last: list[Any], loop: DispatchLoop, counters: dict[int, int]) -> list[Any]:
+        """A WHILE node. The kernel of `loop.cu` sets its condition, before the node and at the end of its body."""
         device, bindings = self._device, driver.bindings()
-        self.counters.append(counter := device.allocate(2 * ARGUMENT_BYTES))
+        counter = device.allocate(2 * ARGUMENT_BYTES)
+        self.counters.append(counter)
         handle = device.call("cuGraphConditionalHandleCreate", graph, device.context, 0, 0)
-        common: list[Argument] = [
+        common = [
             _constant(counter.address),
-            ("block", *loop.condition) if loop.condition else _constant(0),
-            ("block", FAULT, 0) if self._fault_records else _constant(0),
-            *map(_constant, (self._fault_records, FAULT_WORDS, ctypes.c_int64(int(handle)).value)),
+            _Argument("block", *loop.condition) if loop.condition else _constant(0),
+            _Argument("block", FAULT) if self._fault_records else _constant(0),
+            _constant(self._fault_records),
+            _constant(FAULT_WORDS),
+            _constant(ctypes.c_int64(int(handle)).value),
         ]
-        start = _constant(0) if counters else ("integer", _START, 0)
-        stop = ("integer", loop.bound if counters else _STOP, 0)
-        self._add_kernel(graph, last, device.loop_step, [*common, _constant(True), start, stop])
+        if counters:  # An inner loop makes all its iterations, and the outermost only those that a run asks for.
+            start, stop = _constant(0), _Argument("integer", loop.bound)
+        else:
+            start, stop = _Argument("integer", _START), _Argument("integer", _STOP)
+        entering = [*common, _constant(True), start, stop]
+        continuing = [*common, _constant(False), _constant(0), _constant(0)]
+        last = self._add_kernel(graph, last, device.loop_step, entering)
 
         node = bindings.CUgraphNodeParams()
         node.type = bindings.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
         node.conditional.type = bindings.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_WHILE
         node.conditional.handle, node.conditional.size, node.conditional.ctx = handle, 1, device.context
-        last[:] = [device.call("cuGraphAddNode", graph, last, None, len(last), node)]
+        added = device.call("cuGraphAddNode", graph, last, None, len(last), node)
 
-        body, last_in_body = node.conditional.phGraph_out[0], list[Any]()
-        self._add(body, last_in_body, loop.steps, counters | {loop.counter: counter.address})
-        self._add_kernel(body, last_in_body, device.loop_step, [*common, *map(_constant, (False, 0, 0))])
+        body = node.conditional.phGraph_out[0]
+        last_in_body = self._add_steps(body, [], loop.steps, counters | {loop.counter: counter.address})
+        self._add_kernel(body, last_in_body, device.loop_step, continuing)
+        return [added]
 
-    # Running.
+    # Running. A graph may have thousands of arguments, so they are gathered and compared with no loop in Python.
 
     def _arguments(self, blocks: Sequence[Memory], values: Sequence[int]) -> list[int]:
         return [*map(_address_of, map(blocks.__getitem__, self._blocks)), *map(values.__getitem__, self._integers)]
@@ -146,11 +175,12 @@ class Graph:
     def run(self, blocks: Sequence[Memory], values: Sequence[int]) -> None:
         given, stale, executable = self._arguments(blocks, values), self._stale, self._executable
         if given != self._given:
-            changed = itertools.compress(zip(given, self._users), map(operator.ne, given, self._given))
-            self._given = [None] * len(given)  # type: ignore[list-item]  # In case an interrupt comes now.
-            for value, users in changed:
-                for node, place, addend in users:
-                    stale[node], node.arguments[place] = None, value + addend
+            changed = itertools.compress(zip(given, self._uses_in_order), map(operator.ne, given, self._given))
+            self._given = [None] * len(given)  # If an interrupt comes now, the next run sets every argument.
+            for value, uses in changed:
+                for node, place, addend in uses:
+                    stale[node] = None
+                    node.arguments[place] = value + addend
             self._given = given
         updates = [("cuGraphExecKernelNodeSetParams", executable, node.handle, node.launch) for node in stale]
         self._device.calls(*updates, ("cuGraphLaunch", executable, self._device.stream))

@@ -29,7 +29,8 @@ def _call(name: str, *arguments: object) -> list[Any]:
 
 def _output(program: object, part: str) -> bytes:
     (size,) = _call(f"nvrtcGet{part}Size", program)
-    _call(f"nvrtcGet{part}", program, buffer := bytearray(size))
+    buffer = bytearray(size)
+    _call(f"nvrtcGet{part}", program, buffer)
     return bytes(buffer)
 
 

@@ -1,1 +1,1 @@
-"""What the GPU back ends share."""
+"""A nest as source for a GPU. `render.py` walks the nest, and `c/` and `wgsl/` spell it in their languages."""

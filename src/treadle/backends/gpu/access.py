@@ -6,18 +6,12 @@ import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from treadle.backends.gpu.indices import Indices, unit_of
-from treadle.backends.gpu.writer import stored_type, value_type
-from treadle.ir.index import Index, combination, offset, terms
+from treadle.backends.gpu.indices import Indices, common_factor
+from treadle.ir.index import Index, offset
 from treadle.kernel.ir.expression import Guards, Space, Storage
-from treadle.targets.banks import NARROWEST_COPY_BYTES, Swizzle
-
-if TYPE_CHECKING:
-    from treadle.backends.gpu.dialects import CDialect
-
-WIDEST_BYTES = 16
+from treadle.targets.banks import CHUNK_BYTES
 
 
 class Location(NamedTuple):
@@ -36,11 +30,11 @@ class Location(NamedTuple):
         return Location(self.storage, self.base, self.guards, step)
 
     def run_among(self, others: Collection[Location]) -> list[Location]:
-        """The longest aligned run that has this element, and otherwise only `others`."""
-        count = WIDEST_BYTES // self.storage.dtype.itemsize if is_in_memory(self.storage) else 1
+        """The longest aligned run of neighbours that has this element, and of which all are among `others`."""
+        count = CHUNK_BYTES // self.storage.dtype.itemsize if is_in_memory(self.storage) else 1
         while count > 1:
             first = self.step - self.step % count
-            if unit_of(self.base) % count == 0:
+            if common_factor(self.base) % count == 0:
                 run = [self.at(step) for step in range(first, first + count)]
                 if all(each in others for each in run):
                     return run
@@ -50,11 +44,6 @@ class Location(NamedTuple):
 
 def is_in_memory(storage: Storage) -> bool:
     return storage.space in (Space.GLOBAL, Space.LOCAL)
-
-
-def _is_paired(storage: Storage) -> bool:
-    """Two 16-bit elements share a register. Parting them after a load would make the thread wait for that load."""
-    return not is_in_memory(storage) and storage.dtype.itemsize == 2
 
 
 class ThreadMemory(ABC):
@@ -69,7 +58,7 @@ class ThreadMemory(ABC):
 
     @abstractmethod
     def declare(self, storage: Storage) -> None:
-        """An array of the thread's own."""
+        """Declares an array that is private to the thread."""
 
     @abstractmethod
     def _read(self, run: list[Location], condition: str) -> list[str]:
@@ -89,7 +78,7 @@ class ThreadMemory(ABC):
         return loaded[access]
 
     def copy(self, sources: Mapping[Location, Location]) -> None:
-        """Starts an asynchronous copy to each place from its source. It may as well arrive at once."""
+        """Starts an asynchronous copy to each place from its source. A plain load and store will always do."""
         for place, source in sources.items():
             self.store(place, self.load(source))
 
@@ -101,96 +90,21 @@ class ThreadMemory(ABC):
             self._flush(access.storage)
 
     def _flush(self, storage: Storage) -> None:
-        """Stores past different bases may meet, so they keep their order. So do those with one step."""
+        """Writes the waiting stores. Two may hit one element if their bases differ, or if only their guards do.
+
+        Such stores keep their order, and so are not merged into one wide access.
+        """
         self._loaded.pop(storage, None)
         for _, group in itertools.groupby(self._waiting.pop(storage).items(), lambda pair: pair[0].base):
             values = dict(group)
-            is_separate = len({each.step for each in values}) == len(values)
+            may_merge = len({each.step for each in values}) == len(values)
             while values:
                 first = next(iter(values))
-                run, condition = first.run_among(values if is_separate else ()), self.indices.condition(first.guards)
-                self._write(run, [values.pop(each) for each in run], condition)
+                run = first.run_among(values) if may_merge else [first]
+                self._write(run, [values.pop(each) for each in run], self.indices.condition(first.guards))
 
     def end_statement(self) -> None:
         for storage in list(self._waiting):
             self._flush(storage)
         self._loaded.clear()
         self.wanted.clear()
-
-
-class CMemory(ThreadMemory):
-    """Memory as C has it: pointers to elements."""
-
-    def __init__(self, indices: Indices, dialect: CDialect, names: Mapping[Storage, str]) -> None:
-        super().__init__(indices, names)
-        self.dialect = dialect
-        self.widest: dict[Storage, int] = {}
-        """The bytes of the widest access, for each buffer with an access of several elements."""
-
-    def declare(self, storage: Storage) -> None:
-        name, size = self.names[storage], max(storage.size, 1)
-        pairs = f"u32 {name}[{(size + 1) // 2}] = {{0}};"
-        self.writer.line(pairs if _is_paired(storage) else f"{stored_type(storage.dtype)} {name}[{size}];")
-
-    def _half(self, access: Location) -> tuple[str, str]:
-        """The word that holds a paired element, and its first bit."""
-        address, value = access.base + access.step, self.indices.value
-        return f"{self.names[access.storage]}[{value(address // 2)}]", value(address % 2 * 16)
-
-    def _assignment(self, access: Location, value: str) -> str:
-        if not _is_paired(access.storage):
-            return f"{self.element(access)} = {value};"
-        word, bit = self._half(access)
-        return f"{word} = ({word} & ~(0xFFFFu << {bit})) | (u32)(u16){value} << {bit};"
-
-    def element(self, access: Location) -> str:
-        name = self.names[access.storage]
-        if swizzle := access.storage.swizzle:
-            return self._swizzled(access, swizzle)
-        start = name if access.base == 0 else f"({name} + {self.indices.value(access.base)})"
-        return f"{start}[{access.step}]"
-
-    def _swizzled(self, access: Location, swizzle: Swizzle) -> str:
-        """Whole periods are added afterwards, so that few places are worked out, and none in a loop."""
-        periods = combination((atom.index, step) for atom, step in terms(access.base) if step % swizzle.period == 0)
-        within = access.step % swizzle.period
-        address = self.indices.value(access.base - periods + within)
-        place = self.writer.let("i32", f"{address} ^ ({address} >> {swizzle.shift} & {swizzle.mask})")
-        return f"({self.names[access.storage]} + {place} + {self.indices.value(periods)})[{access.step - within}]"
-
-    def copy(self, sources: Mapping[Location, Location]) -> None:
-        left = dict(sources)
-        for place, source in sources.items():
-            if place not in left:
-                continue
-            shift = source.step - place.step
-            run = place.run_among([each for each in left if left[each] == source.at(each.step + shift)])
-            nbytes = len(run) * place.storage.dtype.itemsize
-            if nbytes >= NARROWEST_COPY_BYTES and unit_of(source.base) % len(run) == shift % len(run) == 0:
-                origin, is_read = self._place([left.pop(each) for each in run]), self.indices.condition(source.guards)
-                with self.writer.provided(self.indices.condition(place.guards)):
-                    self.writer.line(f"copy_async<ALIGNED, {len(run)}>({self._place(run)}, {origin}, {is_read or 1});")
-        super().copy(left)
-
-    def _place(self, run: list[Location]) -> str:
-        storage = run[0].storage
-        self.widest[storage] = max(self.widest.get(storage, 0), len(run) * storage.dtype.itemsize)
-        return f"&{self.element(run[0])}"
-
-    def _read(self, run: list[Location], condition: str) -> list[str]:
-        first = run[0]
-        storage, kind = first.storage, value_type(first.storage.dtype)
-        if len(run) == 1:
-            element = "(u16)({} >> {})".format(*self._half(first)) if _is_paired(storage) else self.element(first)
-            return [self.writer.read(kind, f"{condition} ? {element} : 0" if condition else element)]
-        values = self.dialect.load(self.writer, storage, self._place(run), len(run), condition)
-        return [self.writer.let(kind, value) for value in values]
-
-    def _write(self, run: list[Location], values: list[str], condition: str) -> None:
-        storage = run[0].storage
-        if len(run) == 1:
-            text = self._assignment(run[0], values[0])
-        else:
-            parts = [f"({stored_type(storage.dtype)}){value}" for value in values]
-            text = self.dialect.store(storage, self._place(run), parts)
-        self.writer.line(f"if ({condition}) {text}" if condition else text)

@@ -6,13 +6,15 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
 
-from treadle.backends.gpu.access import CMemory, Location, is_in_memory
-from treadle.backends.gpu.dialects import Dialect
-from treadle.backends.gpu.indices import Indices, index_type, reduced
+from treadle.backends.gpu.access import Location, is_in_memory
+from treadle.backends.gpu.c.memory import CMemory
+from treadle.backends.gpu.c.warps import matrix_load, multiplied, packed
+from treadle.backends.gpu.dialect import Dialect
+from treadle.backends.gpu.indices import Indices, in_lowest_terms, index_type
 from treadle.backends.gpu.routines import Routines
-from treadle.backends.gpu.warps import matrix_load, multiplied, packed
 from treadle.backends.gpu.writer import value_type
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, Symbol, substitute, symbols
@@ -46,6 +48,10 @@ from treadle.targets.matrix_units import MatrixUnit
 from treadle.targets.target import Target
 
 
+def _identifier(number: int, storage: Storage) -> str:
+    return f"m{number}_{re.sub('[^a-zA-Z0-9]', '', storage.name)}"
+
+
 def _factors(fragment: Fragment) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
     middle = fragment.unit.left.elements
     return fragment.operands[:middle], fragment.operands[middle : middle + fragment.unit.right.elements]
@@ -57,10 +63,11 @@ def _is_direct(expr: Expr) -> bool:
 
 
 def _needed_first(expr: Expr) -> Sequence[Expr]:
-    """A matrix unit fetches its own factors, since it may have a better way than element by element."""
+    """The operands to evaluate before `expr`. A matrix unit loads its own factors, since it may load them whole."""
     if not isinstance(expr, Fragment):
         return expr.operands
-    factors = sum(_factors(expr), ())
+    left, right = _factors(expr)
+    factors = left + right
     return [*(each for each in factors if not _is_direct(each)), *expr.operands[len(factors) :]]
 
 
@@ -71,21 +78,37 @@ class _LanePoint:
         self.indices, self.counters = indices, counters
         self.values: dict[Expr, str] = {}
         self.live: Guards = ()
+        """The statement's guards at this point."""
 
     def fixed(self, index: Index) -> Index:
+        """`index` at this point, with the values that it looks up in place."""
         found = {each: self.indices.named(self.values[each.value], *each.bounds, "i64") for each in lookups([index])}
         return substitute(index, {**self.counters, **found} if found else self.counters)
 
     def guards(self, guards: Guards) -> Guards:
-        return reduced(map(self.fixed, guards))
+        return in_lowest_terms(map(self.fixed, guards))
 
     def access(self, load: Load) -> Location:
         """Where the statement's guards fail, memory is not touched."""
         address = self.fixed(load.address)
-        is_harmless = not is_in_memory(load.storage) and load.storage.contains(address)
-        return Location.of(
-            load.storage, address, reduced(self.guards(load.guards) + (() if is_harmless else self.live))
-        )
+        guards = self.guards(load.guards)
+        if is_in_memory(load.storage) or not load.storage.contains(address):
+            guards += self.live
+        return Location.of(load.storage, address, in_lowest_terms(guards))
+
+
+@dataclass
+class _Statement:
+    """What is known while one `Assign` is rendered."""
+
+    thread: Index = 0
+    written: set[Storage] = field(default_factory=set)
+    changing: Collection[Expr] = ()
+    """The expressions that read a written buffer, whose values cannot be reused."""
+    known: dict[Hashable, str] = field(default_factory=dict)
+    """The values so far, by the expression and all of a point that it depends on."""
+    factors: dict[tuple[Location, ...], str] = field(default_factory=dict)
+    """The matrix units' operands that have been loaded."""
 
 
 class Renderer:
@@ -94,15 +117,11 @@ class Renderer:
             nest = with_float64_as_words(nest)
         self.nest, self.dialect, self.target = nest, dialect, target
         storages = dict.fromkeys([*nest.buffers, *written_in(nest.body)])
-        self.names = {each: f"m{at}_{re.sub('[^a-zA-Z0-9]', '', each.name)}" for at, each in enumerate(storages)}
+        self.names = {storage: _identifier(number, storage) for number, storage in enumerate(storages)}
         self.memory = dialect.memory(nest, self.names)
         self.indices, self.writer = self.memory.indices, self.memory.writer
         self.legalise, self.routines = legaliser(target), Routines(self.writer, dialect)
-        self.thread: Index = 0
-        self.factors: dict[tuple[Location, ...], str] = {}
-        """The matrix units' operands that this statement has read."""
-        self.written: set[Storage] = set()
-        """The buffers that this statement writes."""
+        self.statement = _Statement()
 
     def source(self) -> str:
         nest, writer, dialect = self.nest, self.writer, self.dialect
@@ -190,30 +209,39 @@ class Renderer:
                 sums = [point.values[each] for each in expr.operands[-unit.sums.elements :]]
                 return f"{multiplied(self.writer, unit, left, right, sums)}.at[{number}]"
         assert isinstance(expr, Reduce)
-        parts, merging = [lane.values[expr.term] for lane in lanes], Apply(expr.combine, dtype, (expr.term,) * 2)
+        return self.across_lanes(expr, lanes)
+
+    def across_lanes(self, reduction: Reduce, lanes: Sequence[_LanePoint]) -> str:
+        """Combines the lanes' terms in pairs, as a balanced tree."""
+        merging = Apply(reduction.combine, reduction.dtype, (reduction.term, reduction.term))
+        parts = [lane.values[reduction.term] for lane in lanes]
         while len(parts) > 1:
-            parts = [*parts[2:], let(dialect.operation(self.writer, merging, parts[:2]))]
+            merged = self.dialect.operation(self.writer, merging, parts[:2])
+            parts = [*parts[2:], self.writer.let(value_type(reduction.dtype), merged)]
         return parts[0]
 
     def factor(self, unit: MatrixUnit, elements: Sequence[Expr], point: _LanePoint) -> str:
+        """One operand of a matrix unit. Its elements are loaded by one instruction where their layout allows it."""
+
         def one_by_one() -> str:
             values = [self.value(each, point, [point]) if _is_direct(each) else point.values[each] for each in elements]
             return packed(self.writer, unit, values)
 
+        statement = self.statement
         accesses = tuple(point.access(each) for each in elements if isinstance(each, Load) and _is_direct(each))
-        if len(accesses) < len(elements) or any(each.storage in self.written for each in accesses):
+        if len(accesses) < len(elements) or any(each.storage in statement.written for each in accesses):
             return one_by_one()
-        if accesses not in self.factors:
+        if accesses not in statement.factors:
             assert isinstance(self.memory, CMemory)
-            self.factors[accesses] = matrix_load(self.memory, accesses, self.thread) or one_by_one()
-        return self.factors[accesses]
+            statement.factors[accesses] = matrix_load(self.memory, accesses, statement.thread) or one_by_one()
+        return statement.factors[accesses]
 
     def assign(self, assign: Assign) -> None:
         """Guards that are the same for the thread's whole tile become a branch, and the others mask its accesses."""
         sizes = [axis.size for axis in assign.threads]
         count = math.prod(sizes)
         thread = self.indices.named("thread", 0, count - 1)
-        self.thread, self.factors, self.written = thread, {}, {store.storage for store in assign.stores}
+        self.statement = _Statement(thread, {store.storage for store in assign.stores})
         threads: dict[Symbol, Index] = {axis.symbol: at for axis, at in zip(assign.threads, unflatten(thread, sizes))}
         own = {axis.symbol for axis in assign.tile if axis not in assign.threads}
         common = tuple(guard for guard in assign.guards if own.isdisjoint(symbols(guard)) and not lookups([guard]))
@@ -224,41 +252,46 @@ class Renderer:
             self.tile(assign, threads, tuple(guard for guard in assign.guards if guard not in common))
             self.memory.end_statement()
 
+    def evaluate(self, exprs: Sequence[Expr], lanes: Sequence[_LanePoint]) -> None:
+        """Evaluates `exprs` on the lanes of one copy. Points that an expression cannot tell apart share its value."""
+        known, changing = self.statement.known, self.statement.changing
+        for expr, point in itertools.product(exprs, lanes):
+            key = (expr, point.live, *(point.counters.get(symbol) for symbol in expr.symbols))
+            if expr in changing or key not in known:
+                known[key] = self.value(expr, point, lanes)
+            point.values[expr] = known[key]
+
+    def announce_loads(self, exprs: Sequence[Expr], copies: Sequence[Sequence[_LanePoint]], guards: Guards) -> None:
+        """Tells the memory what all the copies will read, so that it can load neighbours together."""
+        direct = [each for each in exprs if isinstance(each, Load) and _is_direct(each)]
+        for point in itertools.chain(*copies):
+            point.live = point.guards(guards)
+            self.memory.wanted.update(map(point.access, direct))
+
     def tile(self, assign: Assign, threads: dict[Symbol, Index], guards: Guards) -> None:
+        """Unrolls a thread's register copies and lanes. `guards` are those that differ among them."""
         stores, guards = [store.rewritten(self.legalise) for store in assign.stores], self.legalise.guards(guards)
         for_guards, for_stores = walk(each.value for each in lookups(guards)), walk(expressions_of(stores))
+        self.statement.changing = readers_of(self.statement.written, for_guards + for_stores)
         lane_points = list(points([assign.lane] if assign.lane else []))
         copies = [
             [_LanePoint(self.indices, {**threads, **copy, **lane}) for lane in lane_points]
             for copy in points(of_type(assign.tile, *COPIES))
         ]
         order = postorder(expressions_of(stores), _needed_first)
-        sources: dict[Location, Location] = {}
         if is_asynchronous := assign.is_asynchronous and self.target.has_asynchronous_copies:
-            order.remove(stores[0].value)
-        changing = readers_of(self.written, for_guards + for_stores)
-        known: dict[Hashable, str] = {}
-
-        def evaluate(exprs: Sequence[Expr], lanes: Sequence[_LanePoint]) -> None:
-            for expr, point in itertools.product(exprs, lanes):
-                key = (expr, point.live, *(point.counters.get(symbol) for symbol in expr.symbols))
-                if expr in changing or key not in known:
-                    known[key] = self.value(expr, point, lanes)
-                point.values[expr] = known[key]
-
+            order.remove(stores[0].value)  # The copied value never passes through a register.
         if not for_guards:
-            direct = [each for each in for_stores if isinstance(each, Load) and _is_direct(each)]
-            for point in itertools.chain(*copies):
-                point.live = point.guards(guards)
-                self.memory.wanted.update(map(point.access, direct))
+            self.announce_loads(for_stores, copies, guards)
+        sources: dict[Location, Location] = {}
         for lanes in copies:
             if for_guards:
-                evaluate(for_guards, lanes)
+                self.evaluate(for_guards, lanes)
                 for point in lanes:
                     point.live = point.guards(guards)
             if not (live := [point for point in lanes if not never_hold(point.live)]):
                 continue
-            evaluate(order, lanes)
+            self.evaluate(order, lanes)
             for (storage, address, value), point in itertools.product(stores, live):
                 place = Location.of(storage, point.fixed(address), point.live)
                 if not is_asynchronous:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.backends.gpu.dialects import Dialect
+from treadle.backends.gpu.dialect import Dialect
 from treadle.backends.gpu.writer import Writer, value_type
 from treadle.kernel.ir.expression import Apply, Const, Expr, walk
 from treadle.kernel.ir.routines import Routine, RoutineCall

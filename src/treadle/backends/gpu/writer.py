@@ -1,11 +1,15 @@
-"""Statements in nested scopes, where each value is named once."""
+"""Statements in nested scopes, where each value is named once.
+
+A `kind` is the name of a type, such as `i32`, `u8`, `f32` or `bool`. Each dialect says what that is in its language.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from treadle.ir.dtype import DType, dtypes
 
@@ -23,13 +27,7 @@ def stored_type(dtype: DType) -> str:
     return "u8" if dtype is dtypes.bool else value_type(dtype)
 
 
-def word_of(parts: Sequence[str]) -> str:
-    """Unsigned 8- or 16-bit values side by side in 32 bits, the first lowest."""
-    bits = 32 // len(parts)
-    return " | ".join(f"(u32)(u{bits}){part} << {bits * place}" for place, part in enumerate(parts))
-
-
-class Writer:
+class Writer(ABC):
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.helpers: dict[str, None] = {}
@@ -44,18 +42,18 @@ class Writer:
         return f"{stem}{next(self._numbers)}"
 
     def read(self, kind: str, text: str) -> str:
-        """A name for what `text` gives at this moment."""
+        """A name for what `text` gives at this moment. It is never reused, since memory may change."""
         name = self.fresh("v")
         self.line(self.declaration(kind, name, text))
         return name
 
+    @abstractmethod
     def declaration(self, kind: str, name: str, text: str) -> str:
-        """As C has it."""
-        return f"{kind} {name} = {text};"
+        """The statement that defines `name` as the value of `text`."""
 
+    @abstractmethod
     def header(self, name: str, parameters: Mapping[str, str], result: str) -> str:
-        """Of a function, from the types of its parameters and of its result. As C has it."""
-        return f"HELPER {result} {name}({', '.join(f'{kind} {each}' for each, kind in parameters.items())})"
+        """The first line of a function, from the types of its parameters and of its result."""
 
     def let(self, kind: str, text: str) -> str:
         """A name for `text`, which reads no memory, so that an earlier name for it will do."""
@@ -72,5 +70,5 @@ class Writer:
         self.line("}")
 
     def provided(self, condition: str) -> contextlib.AbstractContextManager[None]:
-        """The empty condition always holds."""
+        """A branch on `condition`. The empty condition always holds, and needs no branch."""
         return self.scope(f"if ({condition})") if condition else contextlib.nullcontext()

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.backends.gpu.dialects import OPENCL, SYMBOL
+from treadle.backends.gpu.c.dialects import OPENCL
+from treadle.backends.gpu.dialect import SYMBOL
 from treadle.backends.gpu.render import render
 from treadle.backends.interface import Accelerator, Geometry, Place
 from treadle.kernel.ir.nest import Nest
@@ -19,8 +20,8 @@ from treadle.support.memory import Array
 from treadle.targets.target import ARGUMENT_BYTES, VARIABLE_BYTES, Target
 
 TRIPLE = "opencl"
-"""Keeps the global size within 32 bits, which is all that some devices count to."""
 MOST_THREADS = 1024
+"""Of a block. With `Target.most_blocks`, the global size stays within 32 bits, which is all that some devices count."""
 BUFFER_BYTES = 2 * ARGUMENT_BYTES
 """A kernel is given each buffer as a block and an offset."""
 
@@ -94,12 +95,14 @@ class OpenClDevice(Accelerator):
     def __init__(self, name: str, device: Any) -> None:
         title = f"{device.name.strip()} ({device.platform.name})"
         super().__init__(name, title, _target(device), device.global_mem_size)
-        self._cl, self._device = (cl := _pyopencl()), device
+        cl = _pyopencl()
+        self._cl, self._device = cl, device
         with self._checked():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._options = _build_options(device)
         self._timed: list[Any] | None = None
+        """While `time` runs, the events of the kernels that are launched."""
 
     @contextmanager
     def _checked(self) -> Iterator[None]:
@@ -169,9 +172,12 @@ class OpenClDevice(Accelerator):
         kernel, groups, block_size = code
         if not groups:
             return
-        buffers = (part for memory, offset in places for part in (memory.address, np.int64(offset)))
+        arguments = []
+        for memory, offset in places:
+            arguments += [memory.address, np.int64(offset)]
+        arguments += map(np.int64, values)
         with self._checked():
-            for number, argument in enumerate([*buffers, *map(np.int64, values)]):
+            for number, argument in enumerate(arguments):
                 kernel.set_arg(number, argument)
             event = self._cl.enqueue_nd_range_kernel(self._queue, kernel, (groups * block_size,), (block_size,))
         if self._timed is not None:

@@ -12,17 +12,19 @@ from treadle.targets.target import Target
 
 TRIPLE = "wgsl"
 INT64, SUBGROUPS = "shader-int64", "subgroup"
-MOST_THREADS, MOST_BLOCKS, MOST_BUFFERS = 1024, 4096, 64
+MOST_THREADS, MOST_BUFFERS = 1024, 64
+MOST_BLOCKS = 4096
 """Few blocks, since a kernel whose sizes vary starts as many as its greatest sizes need."""
 ASSUMED_PROCESSORS, ASSUMED_CACHE_BYTES = 16, 4 << 20
 """WebGPU tells neither. These are those of a laptop's GPU."""
 LEAST_SUBGROUP = 4
 """A driver may choose a size for each kernel, but none is smaller than this."""
-_KINDS = ("DiscreteGPU", "IntegratedGPU")
+_PREFERENCE = {"DiscreteGPU": 0, "IntegratedGPU": 1, "Unknown": 2, "CPU": 3}
 
 
 @functools.cache
 def wgpu() -> Any:
+    """The package, limited to its primary back ends, which leaves out OpenGL."""
     try:
         module = importlib.import_module("wgpu")
     except ImportError:
@@ -49,7 +51,7 @@ def found_adapters() -> list[Any]:
         )
     if not (able := [each for each in every if INT64 in each.features]):
         raise DeviceError(f"WEBGPU needs 64-bit integers in shaders, which {every[0].info['device']} lacks.")
-    return sorted(able, key=lambda each: (is_software(each), *(each.info["adapter_type"] != kind for kind in _KINDS)))
+    return sorted(able, key=lambda each: _PREFERENCE.get(each.info["adapter_type"], _PREFERENCE["Unknown"]))
 
 
 def target_of_adapter(adapter: Any) -> Target:

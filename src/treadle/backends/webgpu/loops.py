@@ -16,7 +16,7 @@ SOFTWARE_ITERATIONS = 65535
 
 
 def _loops(block: Block) -> Iterator[For]:
-    """The outermost. Threads run side by side, so both arms of a branch count."""
+    """The outermost loops. Threads run side by side, so both arms of a branch count."""
     for statement in block:
         if isinstance(statement, For):
             yield statement
@@ -24,31 +24,39 @@ def _loops(block: Block) -> Iterator[For]:
             yield from _loops(statement.then + statement.otherwise)
 
 
-def _count(block: Block) -> int:
-    return sum(1 + _count(loop.body) for loop in _loops(block))
+def _loop_count(block: Block) -> int:
+    return sum(1 + _loop_count(loop.body) for loop in _loops(block))
 
 
 def _iterations(block: Block, values: Mapping[Any, Index]) -> int:
-    """At most. The test that ends a loop counts too, and passes once through each loop inside."""
-    return _count(block) + sum(
+    """An upper bound on what the driver counts.
+
+    The test that ends a loop counts too, and passes once through each loop inside.
+    """
+    return _loop_count(block) + sum(
         max(high(substitute(loop.axis.extent, values)), 0) * (1 + _iterations(loop.body, values))
         for loop in _loops(block)
     )
 
 
-def _deciding(block: Block) -> set[Symbol]:
-    return set().union(*(symbols(loop.axis.extent) | _deciding(loop.body) for loop in _loops(block)))
+def _symbols_of_extents(block: Block) -> set[Symbol]:
+    return set().union(*(symbols(loop.axis.extent) | _symbols_of_extents(loop.body) for loop in _loops(block)))
 
 
 def safe_values(nest: Nest, blocks: int) -> dict[int, int] | None:
-    """For each variable that bounds a loop, by its number, a value up to which none is cut. None if one always is."""
+    """For each variable that bounds a loop, by its number, the value up to which no loop is cut short.
+
+    None if a loop is cut at any values. `blocks` is how many blocks share the tasks.
+    """
     tasks = Axis("task", ceil_divide(product(axis.extent for axis in nest.threads), blocks))
     body = (For(tasks, const(0, dtypes.int64), IndexValue(tasks.extent), nest.body),)
-    deciding = _deciding(body) & {*nest.variables}
+    bounding = _symbols_of_extents(body) & {*nest.variables}
 
     def is_cut(most: int) -> bool:
-        values = {each: Symbol(each.name, each.low, max(min(each.high, most), each.low)).index for each in deciding}
+        values = {each: Symbol(each.name, each.low, max(min(each.high, most), each.low)).index for each in bounding}
         return _iterations(body, values) > SOFTWARE_ITERATIONS
 
-    first = bisect.bisect_left(range(UNBOUNDED), True, key=is_cut) if is_cut(UNBOUNDED) else UNBOUNDED
-    return {nest.variables.index(each): first - 1 for each in deciding} if first else None
+    first_cut = bisect.bisect_left(range(UNBOUNDED), True, key=is_cut) if is_cut(UNBOUNDED) else UNBOUNDED
+    if first_cut == 0:
+        return None
+    return {nest.variables.index(each): first_cut - 1 for each in bounding}

@@ -80,6 +80,5 @@ def operation(op: Op, source: DType, result: DType, operands: Sequence[str]) -> 
     if source is dtypes.bool and op not in (Op.AND, Op.OR, Op.EQ, Op.NE):
         number = _integer_op(op, "u32", [converted(each, "bool", "u32") for each in operands])
         return f"({number})" if op in COMPARISONS else f"(({number}) != 0)"
-    return (
-        f"({_integer_op(op, given, operands)})" if kind == "bool" else wrapped(_integer_op(op, given, operands), kind)
-    )
+    text = _integer_op(op, given, operands)
+    return f"({text})" if kind == "bool" else wrapped(text, kind)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from treadle.backends.gpu.indices import Indices, index_type
+from treadle.backends.gpu.indices import Indices, index_type, unsigned_type
 from treadle.backends.gpu.wgsl.types import converted, integer
 from treadle.ir.index import Atom, Index, Product, Quotient, Symbol, low, offset, product, terms
 from treadle.kernel.ir.expression import Guards
@@ -31,7 +31,7 @@ class WgslIndices(Indices):
         operands = [self.as_type(operand, kind) for operand in atom.operands]
         if isinstance(atom, Product):
             return converted(let(kind, " * ".join(operands)), kind, index_type(atom.index))
-        (numerator, divisor), unsigned = operands, f"u{kind[1:]}"
+        (numerator, divisor), unsigned = operands, unsigned_type(kind)
         if low(atom.operands[1]) < 1:
             divisor = let(kind, f"max({divisor}, 1)")
         if low(atom.operands[0]) < 0:  # WGSL's quotient is truncated.
@@ -49,9 +49,8 @@ class WgslIndices(Indices):
         if isinstance(index, int):
             return self.writer.let(kind, integer(index, kind))
         if offset(index):
-            return self.writer.let(
-                kind, f"{self.as_type(index - offset(index), kind)} + {integer(offset(index), kind)}"
-            )
+            varying = self.as_type(index - offset(index), kind)
+            return self.writer.let(kind, f"{varying} + {integer(offset(index), kind)}")
         parts = []
         for atom, factor in terms(index):
             value = converted(self._atom(atom), index_type(atom.index), kind)
@@ -64,6 +63,7 @@ class WgslIndices(Indices):
 
     @contextmanager
     def tasks(self, axes: Sequence[Axis], is_repeated: bool) -> Iterator[None]:
+        # The counter's last step may take it to nearly twice the number of tasks.
         kind, let = index_type(2 * product(axis.extent for axis in axes)), self.writer.let
         extents = [let(kind, f"max({self.as_type(axis.extent, kind)}, 0)") for axis in axes]
         stop = " * ".join(extents) or "1"

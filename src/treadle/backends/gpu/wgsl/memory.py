@@ -9,6 +9,7 @@ from treadle.backends.gpu.wgsl.arithmetic import bitcast
 from treadle.backends.gpu.wgsl.indices import WgslIndices
 from treadle.backends.gpu.wgsl.types import WgslWriter, converted, held
 from treadle.backends.gpu.writer import stored_type, value_type
+from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Space, Storage
 
 
@@ -16,13 +17,12 @@ def word_type(storage: Storage) -> str:
     return "u64" if storage.dtype.itemsize == 8 else "u32"
 
 
-def _in_word(storage: Storage) -> int:
-    """How many elements share one."""
+def _elements_per_word(storage: Storage) -> int:
     return max(4 // storage.dtype.itemsize, 1)
 
 
 def word_count(storage: Storage) -> int:
-    return max(-(-storage.size // _in_word(storage)), 1)
+    return max(pieces(storage.size, _elements_per_word(storage)), 1)
 
 
 class WgslMemory(ThreadMemory):
@@ -32,23 +32,23 @@ class WgslMemory(ThreadMemory):
 
     def __init__(self, names: Mapping[Storage, str], written: frozenset[Storage]) -> None:
         super().__init__(WgslIndices(WgslWriter()), names)
-        self.atomic = {each for each in written if is_in_memory(each) and _in_word(each) > 1}
+        self.atomic = {each for each in written if is_in_memory(each) and _elements_per_word(each) > 1}
 
     def declare(self, storage: Storage) -> None:
-        self.writer.line(
-            f"var {self.names[storage]}: array<{held(value_type(storage.dtype))}, {max(storage.size, 1)}>;"
-        )
+        kind = held(value_type(storage.dtype))
+        self.writer.line(f"var {self.names[storage]}: array<{kind}, {max(storage.size, 1)}>;")
 
     def _position(self, access: Location) -> str:
         """WGSL keeps an access that is out of range within its array, so a read needs no branch."""
         storage = access.storage
         if access.base == 0 and storage.space is not Space.GLOBAL:
+            # A constant that is out of range would not compile.
             return f"{min(max(access.step, 0), max(storage.size - 1, 0))}u"
         start = f"{self.names[storage]}_start + " if storage.space is Space.GLOBAL else ""
         return self.writer.let("u32", start + self.indices.as_type(access.base + access.step, "u32"))
 
     def _word_and_bit(self, access: Location) -> tuple[str, str]:
-        count, position, let = _in_word(access.storage), self._position(access), self.writer.let
+        count, position, let = _elements_per_word(access.storage), self._position(access), self.writer.let
         return let("u32", f"{position} / {count}u"), let("u32", f"{position} % {count}u * {32 // count}u")
 
     def _word(self, storage: Storage, number: str) -> str:
@@ -56,8 +56,8 @@ class WgslMemory(ThreadMemory):
         return f"atomicLoad(&{element})" if storage in self.atomic else element
 
     def _packed(self, run: list[Location]) -> list[str]:
-        """Each element at the bottom of a word."""
-        storage, count = run[0].storage, _in_word(run[0].storage)
+        """For each narrow element of `run`, a word that has it in its lowest bits."""
+        storage, count = run[0].storage, _elements_per_word(run[0].storage)
         found = []
         for first in run[::count]:
             number, bit = self._word_and_bit(first)
@@ -73,7 +73,7 @@ class WgslMemory(ThreadMemory):
         kind, stored = value_type(storage.dtype), stored_type(storage.dtype)
         if not is_in_memory(storage):
             values = [self._word(storage, self._position(each)) for each in run]
-        elif _in_word(storage) == 1:
+        elif _elements_per_word(storage) == 1:
             values = [bitcast(self._word(storage, self._position(each)), word_type(storage), kind) for each in run]
         else:
             values = [converted(converted(each, "u32", stored), stored, kind) for each in self._packed(run)]
@@ -83,12 +83,14 @@ class WgslMemory(ThreadMemory):
         ]
 
     def _write_bits(self, access: Location, bits: str) -> None:
-        (number, bit), mask = self._word_and_bit(access), (1 << access.storage.dtype.itemsize * 8) - 1
+        number, bit = self._word_and_bit(access)
+        mask = (1 << (8 * access.storage.dtype.itemsize)) - 1
         word = f"&{self.names[access.storage]}[{number}]"
         self.writer.line(f"atomicAnd({word}, ~({mask}u << {bit})); atomicOr({word}, {bits} << {bit});")
 
     def _write_packed(self, run: list[Location], values: list[str]) -> None:
-        storage, count = run[0].storage, _in_word(run[0].storage)
+        """Whole words are stored at once, if the tensor starts at a word. Otherwise each element is merged in."""
+        storage, count = run[0].storage, _elements_per_word(run[0].storage)
         parts = [converted(value, value_type(storage.dtype), f"u{32 // count}") for value in values]
         if len(run) < count:
             for access, bits in zip(run, parts):
@@ -98,7 +100,8 @@ class WgslMemory(ThreadMemory):
         with self.writer.provided(is_aligned):
             for first in range(0, len(run), count):
                 word = " | ".join(f"({parts[first + place]} << {32 // count * place}u)" for place in range(count))
-                self.writer.line(f"atomicStore(&{self.names[storage]}[{self._word_and_bit(run[first])[0]}], {word});")
+                number, _ = self._word_and_bit(run[first])
+                self.writer.line(f"atomicStore(&{self.names[storage]}[{number}], {word});")
         if is_aligned:
             with self.writer.scope("else"):
                 for access, bits in zip(run, parts):

@@ -15,20 +15,23 @@ def held(kind: str) -> str:
 
 
 def integer(value: int, kind: str) -> str:
+    """A literal. The least value of a type has none, so negative values are made by a subtraction."""
     suffix = _SUFFIXES[held(kind)]
     return f"{value}{suffix}" if value >= 0 else f"(-{-value - 1}{suffix} - 1{suffix})"
 
 
 def wrapped(text: str, kind: str) -> str:
-    """`text`, of the held type, with the bits beyond those of `kind` made good."""
+    """`text`, of the held type, cut to the bits of `kind` and extended again."""
     if kind == held(kind):
         return text
-    spare = 32 - int(kind[1:])
-    return f"((({text}) << {spare}u) >> {spare}u)" if kind[0] == "i" else f"(({text}) & {(1 << 32 - spare) - 1}u)"
+    bits = int(kind[1:])
+    if kind.startswith("i"):
+        return f"((({text}) << {32 - bits}u) >> {32 - bits}u)"
+    return f"(({text}) & {(1 << bits) - 1}u)"
 
 
 def converted(value: str, source: str, kind: str) -> str:
-    """Between any two types, as C does it."""
+    """`value`, of the type `source`, as one of the type `kind`. The result is that of a cast in C."""
     if source == kind:
         return value
     if kind == "bool":
@@ -46,4 +49,5 @@ class WgslWriter(Writer):
         return f"let {name}: {held(kind)} = {text};"
 
     def header(self, name: str, parameters: Mapping[str, str], result: str) -> str:
-        return f"fn {name}({', '.join(f'{each}: {held(kind)}' for each, kind in parameters.items())}) -> {held(result)}"
+        declared = ", ".join(f"{parameter}: {held(kind)}" for parameter, kind in parameters.items())
+        return f"fn {name}({declared}) -> {held(result)}"

@@ -14,21 +14,26 @@ from treadle.ir.ops import COMPARISONS, Op
 from treadle.kernel.ir.text import INFIX
 
 if TYPE_CHECKING:
-    from treadle.backends.gpu.dialects import CDialect
+    from treadle.backends.gpu.c.dialects import CDialect
 
 _FUNCTIONS = {Op.ABS: "fabs", Op.ROUND: "rint", Op.REM: "fmod"}
 """Other functions have the op's name."""
 
 
+def _is_c_float(dtype: DType) -> bool:
+    """16-bit floats are not: they are held as their bits."""
+    return value_type(dtype) in ("f32", "f64")
+
+
 def literal(constant: Constant, dialect: CDialect) -> str:
     dtype, value = constant.dtype, constant.value
     kind = value_type(dtype)
-    if kind.startswith("f") and math.isfinite(value):
+    if _is_c_float(dtype) and math.isfinite(value):
         return f"({float(value)!r}{'f' if dtype is dtypes.float32 else ''})"
     if dtype.is_integer and abs(value) < 1 << 31:
         return f"({value})" if dtype is dtypes.int32 else f"(({kind}){value})"
     bits = hex(int(np.array(value, dtype.numpy).view(f"u{dtype.itemsize}")))
-    return dialect.bitcast(f"(u{dtype.bits}){bits}", dtype) if kind.startswith("f") else f"(({kind}){bits})"
+    return dialect.bitcast(f"(u{dtype.bits}){bits}", dtype) if _is_c_float(dtype) else f"(({kind}){bits})"
 
 
 def _cast(value: str, source: DType, result: DType) -> str:
@@ -55,7 +60,7 @@ def _float_op(op: Op, dtype: DType, operands: Sequence[str], dialect: CDialect) 
 
 
 def _integer_op(op: Op, dtype: DType, operands: Sequence[str]) -> str:
-    """Whatever may overflow is done without a sign, and no narrower than int, to which C would promote it."""
+    """An op that may overflow is done unsigned, and in at least 32 bits: C promotes narrower types to a signed int."""
     first, last, unsigned = operands[0], operands[-1], f"(u{max(dtype.bits, 32)})"
     negated = f"({value_type(dtype)})(0 - {unsigned}{first})"
     match op:
@@ -73,13 +78,13 @@ def _integer_op(op: Op, dtype: DType, operands: Sequence[str]) -> str:
 
 
 def operation(op: Op, source: DType, result: DType, operands: Sequence[str], dialect: CDialect) -> str:
-    """`op` on operands, of which the first has the dtype `source`. Assigning it to the result's type completes it."""
+    """`op` on operands, of which the first has the dtype `source`. The text must be assigned to the result's type."""
     if op is Op.WHERE:
         return "{} ? {} : {}".format(*operands)
     if op is Op.CAST:
         return _cast(operands[0], source, result)
     if op is Op.BITCAST:
-        has_float = any(value_type(each).startswith("f") for each in (source, result))
+        has_float = _is_c_float(source) or _is_c_float(result)
         return dialect.bitcast(operands[0], result) if has_float else f"({value_type(result)}){operands[0]}"
     if op in COMPARISONS:
         return f" {INFIX[op]} ".join(operands)

@@ -1,67 +1,43 @@
-"""What the renderer asks of a language, and all that differs between CUDA C and OpenCL C."""
+"""All that differs between CUDA C and OpenCL C."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from typing import NamedTuple
 
-from treadle.backends.gpu.access import CMemory, ThreadMemory
-from treadle.backends.gpu.arithmetic import literal, operation
-from treadle.backends.gpu.indices import CIndices
-from treadle.backends.gpu.warps import shuffled
-from treadle.backends.gpu.writer import Writer, stored_type, value_type, word_of
+from treadle.backends.gpu.access import ThreadMemory
+from treadle.backends.gpu.c.arithmetic import literal, operation
+from treadle.backends.gpu.c.indices import CIndices
+from treadle.backends.gpu.c.memory import CMemory
+from treadle.backends.gpu.c.types import WORD_BYTES, CWriter, in_words, pack_of, word_of
+from treadle.backends.gpu.c.warps import shuffled
+from treadle.backends.gpu.dialect import SYMBOL, Dialect
+from treadle.backends.gpu.writer import Writer, stored_type, value_type
 from treadle.ir.dtype import Constant, DType, dtypes
 from treadle.kernel.ir.expression import Apply, Space, Storage
 from treadle.kernel.ir.nest import Nest
-
-SYMBOL = "treadle_kernel"
 
 
 def _header(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text()
 
 
-class Dialect(ABC):
-    thread: str
-    """The number of a thread in its block."""
-    barrier: str
-    always: str
-    """The condition that always holds."""
-    commit = wait = ""
-    """The statements that group and await asynchronous copies, if the language has those."""
-
-    @abstractmethod
-    def memory(self, nest: Nest, names: Mapping[Storage, str]) -> ThreadMemory:
-        """A new kernel's memory, with its own indices and writer."""
-
-    @abstractmethod
-    def literal(self, writer: Writer, constant: Constant) -> str: ...
-
-    @abstractmethod
-    def operation(self, writer: Writer, expr: Apply, operands: Sequence[str]) -> str:
-        """The text with which to define the value of a legal op."""
-
-    @abstractmethod
-    def shuffled(self, writer: Writer, value: str, dtype: DType, mask: int) -> str: ...
-
-    @abstractmethod
-    def source(self, nest: Nest, memory: ThreadMemory) -> str:
-        """The whole text, once the body has been written."""
-
-
 class CDialect(Dialect):
     always = "1"
     prelude: str
     block: str
+    """The number of a block in the grid."""
     blocks: str
+    """How many blocks the grid has."""
     float_suffix: str
     """Ends the name of a maths function of float32."""
     maximum = ""
     """The function for the greater of two float32 values in which NaN wins, if that is one instruction."""
 
     def memory(self, nest: Nest, names: Mapping[Storage, str]) -> CMemory:
-        return CMemory(CIndices(Writer(), self.block, self.blocks), self, names)
+        return CMemory(CIndices(CWriter(), self.block, self.blocks), self, names)
 
     def literal(self, writer: Writer, constant: Constant) -> str:
         return literal(constant, self)
@@ -95,6 +71,23 @@ class CDialect(Dialect):
         """The definitions around `body`. `widest` has the bytes of the widest access to each buffer."""
 
 
+class _Pack(NamedTuple):
+    """The struct in which CUDA moves several elements with one access."""
+
+    kind: str
+    has_words: bool
+    """Narrow elements move as 32-bit words, so those that are only passed on are never taken apart."""
+    is_aligned: str
+    """A condition in C. Shared memory is always aligned, and a kernel has a version for tensors that are not."""
+
+    @staticmethod
+    def of(storage: Storage, count: int) -> _Pack:
+        itemsize, is_aligned = storage.dtype.itemsize, "ALIGNED" if storage.space is Space.GLOBAL else "true"
+        if itemsize < WORD_BYTES <= itemsize * count:
+            return _Pack(f"Pack<u32, {itemsize * count // WORD_BYTES}>", True, is_aligned)
+        return _Pack(f"Pack<{stored_type(storage.dtype)}, {count}>", False, is_aligned)
+
+
 class _Cuda(CDialect):
     prelude = _header("cuda.h")
     thread, block, blocks, barrier = "threadIdx.x", "blockIdx.x", "gridDim.x", "__syncthreads();"
@@ -104,27 +97,20 @@ class _Cuda(CDialect):
     def bitcast(self, value: str, dtype: DType) -> str:
         return f"same_bits<{value_type(dtype)}>({value})"
 
-    def _pack(self, storage: Storage, count: int) -> tuple[str, str, int]:
-        """Narrow elements move as 32-bit words, so those that are only passed on are never taken apart."""
-        size = storage.dtype.itemsize
-        together = 4 // size if size < 4 <= size * count else 1
-        pack = f"Pack<{'u32' if together > 1 else stored_type(storage.dtype)}, {count // together}>"
-        return "ALIGNED" if storage.space is Space.GLOBAL else "true", pack, together
-
     def load(self, writer: Writer, storage: Storage, place: str, count: int, condition: str) -> list[str]:
-        (is_aligned, pack, together), dtype = self._pack(storage, count), storage.dtype
-        text = f"load<{is_aligned}, {pack}>({place})"
-        name = writer.read(pack, f"{condition} ? {text} : {pack}{{}}" if condition else text)
-        if together == 1:
+        pack, dtype = _Pack.of(storage, count), storage.dtype
+        text = f"load<{pack.is_aligned}, {pack.kind}>({place})"
+        name = writer.read(pack.kind, f"{condition} ? {text} : {pack.kind}{{}}" if condition else text)
+        if not pack.has_words:
             return [f"{name}.at[{each}]" for each in range(count)]
-        parts = (divmod(each, together) for each in range(count))
+        parts = (divmod(each, WORD_BYTES // dtype.itemsize) for each in range(count))
         return [f"({stored_type(dtype)})({name}.at[{word}] >> {part * dtype.bits})" for word, part in parts]
 
     def store(self, storage: Storage, place: str, values: Sequence[str]) -> str:
-        is_aligned, pack, together = self._pack(storage, len(values))
-        if together > 1:
-            values = [word_of(values[first : first + together]) for first in range(0, len(values), together)]
-        return f"store<{is_aligned}>({place}, {pack}{{{{{', '.join(values)}}}}});"
+        pack = _Pack.of(storage, len(values))
+        if pack.has_words:
+            values = [word_of(word) for word in in_words(values, storage.dtype)]
+        return f"store<{pack.is_aligned}>({place}, {pack.kind}{pack_of(values)});"
 
     def kernel(
         self, nest: Nest, names: Mapping[Storage, str], widest: Mapping[Storage, int], body: list[str]

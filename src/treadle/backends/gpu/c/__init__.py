@@ -1,0 +1,1 @@
+"""CUDA C and OpenCL C, as dialects of the GPU renderer."""
