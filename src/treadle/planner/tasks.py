@@ -9,6 +9,7 @@ from treadle.ir.index import Index, Symbol
 from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.ir.shape import capacity
+from treadle.kernel.ir.expression import Storage
 from treadle.kernel.ir.stages import Kernel
 from treadle.planner.fusion.groups import FusionGroup
 from treadle.support.caching import cached_property
@@ -17,6 +18,10 @@ FAULT_WORDS = 4
 """Whether an index was out of range, and that index; then two words that take the stores of indices in range."""
 SIGNED_FAULT, UNSIGNED_FAULT = 1, 2
 """A fault record's first word after a failed check. It says whether the index is an int64 or a uint64."""
+
+
+def is_fault_record(buffer: Storage) -> bool:
+    return buffer.name.startswith("fault")
 
 
 def index_at_fault(flag: int, word: int) -> int:

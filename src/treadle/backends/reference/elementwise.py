@@ -14,12 +14,14 @@ from treadle.support.memory import Array
 
 
 def _divide(dividend: Array, divisor: Array) -> Any:
+    """A quotient of integers is truncated."""
     if dividend.dtype.kind == "f":
         return dividend / divisor
     return (dividend - np.fmod(dividend, divisor)) // divisor
 
 
 def _cast(values: Array, source: DType, target: DType) -> Array:
+    """From a float to an integer, a value saturates, and NaN becomes 0."""
     if not (source.is_float and target.is_integer):
         return values.astype(source.arithmetic.numpy).astype(target.numpy)
     wide = np.nan_to_num(values.astype(np.float64))

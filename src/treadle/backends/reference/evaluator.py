@@ -23,17 +23,26 @@ AcrossRanks: TypeAlias = Callable[[Collective, Array], Array]
 """Makes a collective call with this rank's source. Gives its result."""
 
 
+def _slice(span: Span) -> slice:
+    start, size, step = span
+    if not size:
+        return slice(0, 0)
+    stop = int(start + size * step)
+    return slice(int(start), stop if stop >= 0 else None, step)  # Python would count a negative stop from the end.
+
+
 def _slices(spans: Sequence[Span]) -> Any:
-    ends = [(int(start), int(start + size * step), step) if size else (0, 0, 1) for start, size, step in spans]
-    return (*(slice(start, stop if stop >= 0 else None, step) for start, stop, step in ends), ...)
+    return (*map(_slice, spans), ...)
 
 
 def _along(shape: tuple[int, ...], axis: int, positions: Array) -> tuple[Array, ...]:
+    """The index that takes `positions` along `axis`, and each element's own place along the other axes of `shape`."""
     grid = np.indices(shape, sparse=True)
     return (*grid[:axis], np.broadcast_to(positions, shape), *grid[axis + 1 :])
 
 
 def _unbroadcast(values: Array) -> Array:
+    """With one element along each broadcast axis, so that elementwise work is not repeated."""
     if all(values.strides):
         return values
     return values[(*(slice(None) if step else slice(1) for step in values.strides), ...)]
@@ -100,7 +109,8 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
             backwards = np.argsort(np.flip(values, arg.axis), arg.axis, kind="stable")
             return shape[arg.axis] - 1 - np.flip(backwards, arg.axis)
         case Op.SEARCH:
-            (rows, values), result = map(widened, operands), np.empty(shape, np.int64)
+            rows, values = map(widened, operands)
+            result = np.empty(shape, np.int64)
             for row in np.ndindex(shape[:-1]):
                 result[row] = np.searchsorted(rows[row], values[row], "right" if arg.is_right else "left")
             return result
@@ -113,7 +123,7 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
             raise DeviceError("the REF device evaluates graphs without kernels, so it runs no custom one. Use SIM.")
         case Op.CONTIGUOUS if arg is not None:
             raise KernelOptError("the REF device evaluates graphs without kernels, so it takes no opts. Use CPU.")
-    return operands[0]
+    return operands[0]  # The other ops change no value. The caller broadcasts for EXPAND.
 
 
 def _evaluate_loop(
@@ -159,15 +169,17 @@ def evaluate_graph(
     with np.errstate(all="ignore"):
         for node in order:
             arg, shape = map_sizes(node.arg, value_of), map_sizes(node.shape, value_of)
+            operands = [values[source] for source in node.sources]
             if node.op is Op.PARAMETER:
                 result = read(node)
-            elif node.op in (Op.LOOP, Op.ALLREDUCE):
-                evaluate_call = _evaluate_loop if node.op is Op.LOOP else _evaluate_allreduce
-                result = evaluate_call(node, [values[source] for source in node.sources], variables, across)
+            elif node.op is Op.LOOP:
+                result = _evaluate_loop(node, operands, variables, across)
+            elif node.op is Op.ALLREDUCE:
+                result = _evaluate_allreduce(node, operands, variables, across)
             elif node.op is Op.OUTPUT:
-                result = values[node.sources[0]][arg]
+                result = operands[0][arg]
             else:
-                result = _evaluate_node(node, arg, shape, [values[source] for source in node.sources])
+                result = _evaluate_node(node, arg, shape, operands)
             if node.op.kind is not Kind.CALL:
                 result = np.asarray(result).astype(node.dtype.numpy, copy=False)
                 result = result if result.shape == shape else np.broadcast_to(result, shape)

@@ -6,7 +6,6 @@ which is one of the orders that a device might choose. The ledgers prove that an
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.backends.reference.elementwise import FUNCTIONS, apply_elementwise, widened
-from treadle.backends.reference.races import Flights, Ledger
+from treadle.backends.reference.races import CopiesUnderWay, Ledger
+from treadle.backends.reference.units import dot_product, warp_product
 from treadle.ir.index import Index, Symbol, evaluate, stride
 from treadle.kernel.ir.expression import (
     Apply,
@@ -37,11 +37,11 @@ from treadle.kernel.ir.expression import (
 )
 from treadle.kernel.ir.footprints import on_arrays
 from treadle.kernel.ir.nest import Assign, Barrier, Block, Commit, For, If, Nest, Wait, written_in
-from treadle.kernel.ir.stages import COPIES, Axis, expressions_of, of_type, points, volume
+from treadle.kernel.ir.stages import COPIES, Axis, Store, expressions_of, of_type, points, volume
+from treadle.planner.tasks import is_fault_record
 from treadle.support.errors import VerificationError, verify
 from treadle.support.memory import Array
-from treadle.targets.dot_units import DotUnit
-from treadle.targets.matrix_units import Layout, MatrixUnit
+from treadle.targets.target import WARP
 
 BATCH_ELEMENTS = 1 << 22
 """About how many elements of scratch the tasks that run together may have."""
@@ -53,6 +53,7 @@ Counters = dict[Symbol, Any]
 
 
 def _along(dimension: int, values: Array) -> Array:
+    """A vector as an array of the four dimensions, which varies along one."""
     return values.reshape([len(values) if each == dimension else 1 for each in range(4)])
 
 
@@ -60,6 +61,12 @@ def _spread(dimension: int, axes: Sequence[Axis]) -> Counters:
     """Every point of `axes`, in row-major order along one dimension."""
     grid = np.indices([axis.size for axis in axes])
     return {axis.symbol: _along(dimension, counter.ravel()) for axis, counter in zip(axes, grid)}
+
+
+def _where_live(live: Any, *arrays: Any) -> list[Array]:
+    """Each array's elements at the points where `live` holds, as vectors of one length."""
+    mask, *whole = np.broadcast_arrays(live, *arrays)
+    return [each[mask] for each in whole]
 
 
 def _garbage(storage: Storage, owners: int) -> Array:
@@ -71,17 +78,21 @@ def _garbage(storage: Storage, owners: int) -> Array:
 
 @dataclass
 class _WatchedArray:
-    """A buffer's elements. Buffers that overlap share ledgers, in which an element is `width` places from `start`."""
+    """A buffer's elements, and its ledgers for races between tasks and between threads.
+
+    Buffers that overlap share ledgers. In those, this one begins at `start`, and each element takes `width` places.
+    """
 
     elements: Array
     tasks: Ledger | None = None
     threads: Ledger | None = None
     start: int = 0
     width: int = 1
-    flights: Flights | None = None
+    arriving: CopiesUnderWay | None = None
 
 
 def _overlapping(arrays: dict[Storage, Array]) -> Iterator[list[Storage]]:
+    """The buffers, in groups that share memory, each in the order of its addresses."""
     group: list[Storage] = []
     end = 0
     for storage, array in sorted(arrays.items(), key=lambda pair: pair[1].ctypes.data):
@@ -105,50 +116,6 @@ def _is_one_to_one(address: Index, axes: Sequence[Axis]) -> bool:
     return all(step is not None for step, _ in steps)
 
 
-@functools.cache
-def _coordinates(layout: Layout, dimensions: str) -> Any:
-    """The index, into matrices with these last dimensions, of where each register of each lane lies."""
-    lanes, registers = range(1 << len(layout.lanes)), range(layout.elements)
-    return ..., *(
-        np.array([[layout.coordinate(each, lane, register) for register in registers] for lane in lanes])
-        for each in dimensions
-    )
-
-
-def _multiplied(unit: MatrixUnit, operands: Sequence[Array]) -> list[Array]:
-    """Assembles each warp's matrices from its threads' registers, and hands the result out again."""
-    held = np.moveaxis(np.stack([each.astype(unit.sum_dtype.numpy) for each in operands], -1), _THREAD, -2)
-    held = held.reshape(*held.shape[:-2], -1, 1 << len(unit.sums.lanes), len(operands))
-    matrices = []
-    for layout, dimensions in ((unit.left, "mk"), (unit.right, "kn"), (unit.sums, "mn")):
-        own, held = np.split(held, [layout.elements], -1)
-        if unit.mantissa and dimensions != "mn":
-            dropped = 23 - unit.mantissa
-            rounded = (own.view(np.uint32) + (1 << (dropped - 1))) >> dropped << dropped
-            own = np.where(np.isfinite(own), rounded.view(np.float32), own)
-        wide = np.float64 if unit.sum_dtype.is_float else np.int64
-        matrices.append(np.empty((*own.shape[:-2], *map(unit.size, dimensions)), wide))
-        matrices[-1][_coordinates(layout, dimensions)] = own
-    result = (matrices[0] @ matrices[1] + matrices[2])[_coordinates(unit.sums, "mn")]
-    result = np.moveaxis(result.reshape(*result.shape[:-3], -1, unit.sums.elements), -2, _THREAD)
-    return list(np.moveaxis(result, -1, 0))
-
-
-def _dot_product(unit: DotUnit, left: Array, right: Array, sums: Array) -> Array:
-    """As the instruction computes it: with its saturation, and for floats with subnormal numbers taken as zero."""
-
-    def flushed(values: Array) -> Array:
-        return np.where(abs(values) < np.finfo(np.float32).tiny, 0, values) if unit.sums.is_float else values
-
-    fields = [np.array(left)[..., None].view(unit.left.numpy), np.array(right)[..., None].view(unit.right.numpy)]
-    first, second = (flushed(each.astype(np.float64 if unit.sums.is_float else np.int64)) for each in fields)
-    products = first * second
-    pairs = products[..., ::2] + products[..., 1::2]
-    if unit.greatest_pair:
-        pairs = pairs.clip(-unit.greatest_pair - 1, unit.greatest_pair)
-    return flushed(sums + pairs.sum(-1)).astype(unit.sums.numpy)
-
-
 class _Recipe(NamedTuple):
     """How to run an `Assign`: once for each point of `in_turn`, on all the points of `counters` at once."""
 
@@ -165,6 +132,7 @@ class _ArrayPoint:
     def __init__(self, counters: Counters) -> None:
         self.values: dict[Any, Any] = dict(counters)
         self.products: dict[tuple[Expr, ...], list[Array]] = {}
+        """The results of matrix instructions, by their operands. Each `Fragment` is one register of those."""
 
     def index(self, index: Index) -> Any:
         return on_arrays(index, self.values)
@@ -186,41 +154,54 @@ class _Crew(NamedTuple):
 
 class _Simulator:
     def __init__(self, nest: Nest, arrays: Sequence[Array], values: Sequence[int]) -> None:
-        self.nest, self.block_size, written = nest, nest.block_size, written_in(nest.body)
+        self.nest, self.block_size = nest, nest.block_size
         self.counters: Counters = dict(zip(nest.variables, values))
         self.extents = [max(evaluate(axis.extent, self.counters), 0) for axis in nest.threads]
+        written = written_in(nest.body)
         self.scratch = [storage for storage in written if storage.space is not Space.GLOBAL]
         self.recipes: dict[int, _Recipe] = {}
         self.memories: dict[Storage, _WatchedArray] = {}
         self.regions = {storage: storage for storage in self.scratch}
-        """One buffer that stands for all those that overlap."""
-        cut = {storage: array[: storage.size] for storage, array in zip(nest.buffers, arrays)}
-        for group in _overlapping(cut):
-            is_watched = any(each in written and not each.name.startswith("fault") for each in group)
-            first, unit = cut[group[0]].ctypes.data, min(each.dtype.itemsize for each in group)
-            size = max(cut[each].ctypes.data + cut[each].nbytes - first for each in group) // unit
-            tasks = Ledger(size) if is_watched and math.prod(self.extents) > 1 else None
-            threads = Ledger(size) if is_watched and self.block_size > 1 else None
-            for each in group:
-                start, width = (cut[each].ctypes.data - first) // unit, each.dtype.itemsize // unit
-                self.memories[each] = _WatchedArray(cut[each], tasks, threads, start, width)
-                self.regions[each] = group[0]
+        """For each buffer, one that stands for all those that overlap it."""
+        buffers = {storage: array[: storage.size] for storage, array in zip(nest.buffers, arrays)}
+        for group in _overlapping(buffers):
+            # Every thread writes to a fault record, and it does not matter which is last.
+            is_watched = any(each in written and not is_fault_record(each) for each in group)
+            self._add_region({each: buffers[each] for each in group}, is_watched)
+
+    def _add_region(self, arrays: dict[Storage, Array], is_watched: bool) -> None:
+        """Adds buffers that overlap. A place in their ledgers is as wide as the narrowest of their elements."""
+        first = next(iter(arrays))
+        origin, place_bytes = arrays[first].ctypes.data, min(each.dtype.itemsize for each in arrays)
+        size = max(array.ctypes.data + array.nbytes - origin for array in arrays.values()) // place_bytes
+        tasks = Ledger(size) if is_watched and math.prod(self.extents) > 1 else None
+        threads = Ledger(size) if is_watched and self.block_size > 1 else None
+        for storage, array in arrays.items():
+            start, width = (array.ctypes.data - origin) // place_bytes, storage.dtype.itemsize // place_bytes
+            self.memories[storage] = _WatchedArray(array, tasks, threads, start, width)
+            self.regions[storage] = first
+
+    def _copies_per_task(self, storage: Storage) -> int:
+        return 1 if storage.space is Space.LOCAL else self.block_size
 
     def run(self) -> None:
-        owners = {storage: 1 if storage.space is Space.LOCAL else self.block_size for storage in self.scratch}
-        batch = max(BATCH_ELEMENTS // sum((each.size * count for each, count in owners.items()), _SMALLEST_TASK), 1)
-        total = math.prod(self.extents)
+        task_elements = _SMALLEST_TASK + sum(each.size * self._copies_per_task(each) for each in self.scratch)
+        batch, total = max(BATCH_ELEMENTS // task_elements, 1), math.prod(self.extents)
         for first in range(0, total, batch):
-            self.numbers = np.arange(first, min(first + batch, total))
-            self.grid = np.unravel_index(self.numbers, self.extents or [1])
-            self.epochs, self.groups = np.zeros_like(self.numbers), np.zeros_like(self.numbers)
-            for storage, count in owners.items():
-                elements = _garbage(storage, len(self.numbers) * count)
-                is_shared = storage.space is Space.LOCAL and self.block_size > 1
-                self.memories[storage] = _WatchedArray(elements, threads=Ledger(len(elements)) if is_shared else None)
-            self.block(self.nest.body, np.arange(len(self.numbers)))
-            is_flying = any(each.flights and each.flights.are_under_way(...).any() for each in self.memories.values())
-            verify(not is_flying, "the kernel ends with copies under way")
+            self._run_batch(np.arange(first, min(first + batch, total)))
+
+    def _run_batch(self, numbers: Array) -> None:
+        """Runs the tasks of these numbers together. Below, a task is a position among them."""
+        self.numbers, self.grid = numbers, np.unravel_index(numbers, self.extents or [1])
+        self.epochs, self.groups = np.zeros_like(numbers), np.zeros_like(numbers)
+        """For each task, the barriers that it has passed, and the groups of copies that it has committed."""
+        for storage in self.scratch:
+            elements = _garbage(storage, len(numbers) * self._copies_per_task(storage))
+            is_shared = storage.space is Space.LOCAL and self.block_size > 1
+            self.memories[storage] = _WatchedArray(elements, threads=Ledger(len(elements)) if is_shared else None)
+        self.block(self.nest.body, np.arange(len(numbers)))
+        is_waiting = any(each.arriving and each.arriving.are_under_way(...).any() for each in self.memories.values())
+        verify(not is_waiting, "the kernel ends with copies under way")
 
     def block(self, block: Block, tasks: Array) -> None:
         """Runs `block` in some `tasks` of the batch."""
@@ -253,9 +234,9 @@ class _Simulator:
     def wait(self, tasks: Array, pending: int) -> None:
         """A copy counts as written when it starts, and again when it arrives."""
         for storage, memory in self.memories.items():
-            if memory.flights:
+            if memory.arriving:
                 places = tasks[:, None] * storage.size + np.arange(storage.size)
-                places, threads = memory.flights.land(places, self.groups[tasks, None] - pending)
+                places, threads = memory.arriving.finish(places, self.groups[tasks, None] - pending)
                 if memory.threads:
                     memory.threads.record(places, threads, True, self.epochs[places // storage.size])
 
@@ -265,14 +246,15 @@ class _Simulator:
         threads, roots = assign.threads, expressions_of(assign.stores)
         count = volume(threads)
         verify(count <= self.block_size, f"a statement has {count} threads, in a block of {self.block_size}")
-        accesses = [(each.storage, each.address) for each in loads(roots)] + [each[:2] for each in assign.stores]
+        accesses: list[Load | Store] = [*loads(roots), *assign.stores]
 
-        def place(storage: Storage, address: Index) -> tuple[int, int, Index]:
-            return self.memories[storage].start, self.memories[storage].width, address
+        def place(access: Load | Store) -> tuple[int, int, Index]:
+            memory = self.memories[access.storage]
+            return memory.start, memory.width, access.address
 
         together = copies
         for storage, address, _ in assign.stores:
-            places = {place(*each) for each in accesses if self.regions[each[0]] is self.regions[storage]}
+            places = {place(each) for each in accesses if self.regions[each.storage] is self.regions[storage]}
             is_separate = len(places) == 1 and _is_one_to_one(address, copies + lanes)
             together = [axis for axis in together if is_separate and stride(address, axis.symbol)]
         return _Recipe(
@@ -284,7 +266,9 @@ class _Simulator:
         )
 
     def assign(self, assign: Assign, counters: Counters, crew: _Crew) -> None:
-        recipe = self.recipes.get(id(assign)) or self.recipes.setdefault(id(assign), self._recipe(assign))
+        if id(assign) not in self.recipes:
+            self.recipes[id(assign)] = self._recipe(assign)
+        recipe = self.recipes[id(assign)]
         everyone = _Crew(crew.tasks, recipe.threads, assign.lane.size if assign.lane else 1)
         for copy in points(recipe.in_turn):
             point = self.evaluate(recipe.for_guards, _ArrayPoint(counters | recipe.counters | copy), everyone)
@@ -298,9 +282,8 @@ class _Simulator:
                 memory = self.memories[storage]
                 memory.elements[places[live]] = values[live]
                 if assign.is_asynchronous:
-                    memory.flights = memory.flights or Flights(len(memory.elements))
-                    columns = np.broadcast_arrays(places, crew.threads, self.groups[crew.tasks], live)
-                    memory.flights.start(*(column[columns[-1]] for column in columns[:-1]))
+                    memory.arriving = memory.arriving or CopiesUnderWay(len(memory.elements))
+                    memory.arriving.start(*_where_live(live, places, crew.threads, self.groups[crew.tasks]))
 
     def evaluate(self, order: Sequence[Expr], point: _ArrayPoint, crew: _Crew) -> _ArrayPoint:
         for expr in order:
@@ -308,39 +291,43 @@ class _Simulator:
         return point
 
     def _value(self, expr: Expr, point: _ArrayPoint, crew: _Crew) -> Any:
-        if isinstance(expr, Dot):
-            return _dot_product(expr.unit, *(point.values[operand] for operand in expr.operands))
-        if isinstance(expr, Apply):
-            operands = [point.values[operand] for operand in expr.operands]
-            return apply_elementwise(expr.op, expr.operands[0].dtype, expr.dtype, operands)
-        if isinstance(expr, Load):
-            live, zero = point.holds(expr.guards, crew.live), np.zeros((), expr.dtype.numpy)
-            if not live.any():
-                return zero
-            places = self.locate(expr.storage, point.index(expr.address), crew._replace(live=live), is_write=False)
-            values = self.memories[expr.storage].elements[places]
-            return np.where(live, values, zero) if live.ndim else values
-        if isinstance(expr, Const):
-            return expr.constant.value
-        if isinstance(expr, IndexValue):
-            return point.index(expr.index)
-        if isinstance(expr, Holds):
-            return point.holds(expr.guards)
-        if isinstance(expr, Shuffle):
-            return self._by_thread(point.values[expr.value], crew).take(crew.threads.ravel() ^ expr.mask, _THREAD)
-        if isinstance(expr, Fragment):
-            if expr.operands not in point.products:
-                held = np.broadcast_arrays(*(self._by_thread(point.values[each], crew) for each in expr.operands))
-                point.products[expr.operands] = _multiplied(expr.unit, held)
-            return point.products[expr.operands][expr.number]
+        match expr:
+            case Dot(unit=unit):
+                return dot_product(unit, *(point.values[operand] for operand in expr.operands))
+            case Apply():
+                operands = [point.values[operand] for operand in expr.operands]
+                return apply_elementwise(expr.op, expr.operands[0].dtype, expr.dtype, operands)
+            case Load():
+                return self._load(expr, point, crew)
+            case Const(constant=constant):
+                return constant.value
+            case IndexValue(index=index):
+                return point.index(index)
+            case Holds(guards=guards):
+                return point.holds(guards)
+            case Shuffle(value=value, mask=mask):
+                return self._by_thread(point.values[value], crew).take(crew.threads.ravel() ^ mask, _THREAD)
+            case Fragment(number=number):
+                if expr.operands not in point.products:
+                    held = np.broadcast_arrays(*(self._by_thread(point.values[each], crew) for each in expr.operands))
+                    point.products[expr.operands] = warp_product(expr.unit, held, _THREAD)
+                return point.products[expr.operands][number]
         assert isinstance(expr, Reduce)
         combine: Any = FUNCTIONS[expr.combine]
         term, _ = np.broadcast_arrays(widened(point.values[expr.term]), _along(_LANE, np.arange(crew.lanes)))
         return combine.reduce(term, _LANE, term.dtype, keepdims=True)
 
+    def _load(self, load: Load, point: _ArrayPoint, crew: _Crew) -> Any:
+        live, zero = point.holds(load.guards, crew.live), np.zeros((), load.dtype.numpy)
+        if not live.any():
+            return zero
+        places = self.locate(load.storage, point.index(load.address), crew._replace(live=live), is_write=False)
+        values = self.memories[load.storage].elements[places]
+        return np.where(live, values, zero) if live.ndim else values
+
     @staticmethod
     def _by_thread(values: Array, crew: _Crew) -> Array:
-        verify(crew.live.all() and crew.threads.size % 32 == 0, "an exchange between threads needs whole warps")
+        verify(crew.live.all() and crew.threads.size % WARP == 0, "an exchange between threads needs whole warps")
         return np.broadcast_arrays(values, crew.threads)[0]
 
     def locate(self, storage: Storage, address: Any, crew: _Crew, is_write: bool) -> Any:
@@ -355,27 +342,31 @@ class _Simulator:
         else:
             owner = crew.tasks if storage.space is Space.LOCAL else crew.tasks * self.block_size + crew.threads
             places = owner * storage.size + address
-        if memory.flights and (memory.flights.are_under_way(places) & crew.live).any():
+        if memory.arriving and (memory.arriving.are_under_way(places) & crew.live).any():
             raise VerificationError(
                 f"a race: the kernel {verb} an element of {storage} while a copy to it is under way"
             )
         if memory.tasks or memory.threads:
-            *columns, live = np.broadcast_arrays(places, address, crew.tasks, crew.threads, crew.live)
-            touched, elements, tasks, threads = (column[live] for column in columns)
-            for part in range(memory.width):
-                units = memory.start + touched * memory.width + part
-                if memory.tasks and (race := memory.tasks.record(units, self.numbers[tasks], is_write)):
-                    raise VerificationError(
-                        f"a race: task {self.numbers[tasks[race[0]]]} {verb} element {elements[race[0]]} of {storage}, "
-                        f"which another task {race[1]}"
-                    )
-                # Only elements of one task can be written, so it does no harm that tasks share this ledger.
-                if memory.threads and (race := memory.threads.record(units, threads, is_write, self.epochs[tasks])):
-                    raise VerificationError(
-                        f"a race: thread {threads[race[0]]} {verb} element {elements[race[0]]} of {storage}, "
-                        f"which another thread {race[1]}, with no barrier between"
-                    )
+            self._record(storage, places, address, crew, is_write)
         return places
+
+    def _record(self, storage: Storage, places: Any, address: Any, crew: _Crew, is_write: bool) -> None:
+        """Enters an access in the buffer's ledgers, and raises if it races with another."""
+        memory, verb = self.memories[storage], "writes" if is_write else "reads"
+        touched, elements, tasks, threads = _where_live(crew.live, places, address, crew.tasks, crew.threads)
+        for part in range(memory.width):
+            entries = memory.start + touched * memory.width + part
+            if memory.tasks and (race := memory.tasks.record(entries, self.numbers[tasks], is_write)):
+                raise VerificationError(
+                    f"a race: task {self.numbers[tasks[race.position]]} {verb} element {elements[race.position]} of "
+                    f"{storage}, which another task {race.other_access}"
+                )
+            # Only elements of one task can be written, so it does no harm that tasks share this ledger.
+            if memory.threads and (race := memory.threads.record(entries, threads, is_write, self.epochs[tasks])):
+                raise VerificationError(
+                    f"a race: thread {threads[race.position]} {verb} element {elements[race.position]} of "
+                    f"{storage}, which another thread {race.other_access}, with no barrier between"
+                )
 
 
 def simulate(nest: Nest, arrays: Sequence[Array], values: Sequence[int]) -> None:

@@ -15,36 +15,41 @@ import numpy as np
 from treadle.ir.index import symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.expression import Apply, Dot, Load, Reduce, Rewriter, walk
-from treadle.kernel.ir.stages import GRID, Kernel, Stage
+from treadle.kernel.ir.expression import Apply, Dot, Expr, Load, Reduce, Rewriter, walk
+from treadle.kernel.ir.stages import GRID, Axis, Kernel, Stage
 from treadle.kernel.ir.words import spelled_out
+from treadle.planner.tasks import is_fault_record
 from treadle.runtime.search.bench import Arguments, Bench, Timer
-from treadle.runtime.search.scratch import Fill, Scratch, is_fault_record
+from treadle.runtime.search.scratch import Fill, Scratch
 from treadle.support.caching import cached_property
 from treadle.support.memory import Array
 
 UNTUNED_POINTS = 1 << 23
-"""Of its loops, the most that the untuned kernel runs: it takes nanoseconds for each."""
+"""The most points of its loops that the untuned kernel is run at, since each takes it nanoseconds."""
 SUM_ROUNDINGS = 128
 """How far two orders of a sum may lie apart, in epsilons of the sum of its terms' sizes: 1.5e-5 in float32."""
 _EXACT_OPS = (Op.CAST, Op.NEG, Op.ADD, Op.SUB, Op.MUL)
 
 
 def _depends_on_order(stage: Stage) -> bool:
-    return (
-        stage.reduction is not None and stage.reduction.dtype.is_float and stage.reduction.combine in (Op.ADD, Op.MUL)
-    )
+    reduction = stage.reduction
+    return reduction is not None and reduction.dtype.is_float and reduction.combine in (Op.ADD, Op.MUL)
 
 
 def _is_exact_on_signs(kernel: Kernel) -> bool:
+    """Whether operands of 1 and -1 make every term a small whole number, so that any order gives the same total."""
+
+    def is_exact(expr: Expr) -> bool:
+        if isinstance(expr, Load):
+            return expr.storage in kernel.operands
+        return isinstance(expr, Apply) and expr.op in _EXACT_OPS
+
     terms = [stage.reduction.term for stage in kernel.stages if stage.reduction and _depends_on_order(stage)]
-    return all(
-        each.storage in kernel.operands if isinstance(each, Load) else isinstance(each, Apply) and each.op in _EXACT_OPS
-        for each in walk(terms)
-    )
+    return all(map(is_exact, walk(terms)))
 
 
 def _nudged(kernel: Kernel, stage: Stage, sign: int) -> Kernel:
+    """`kernel` with the total of `stage` moved up or down, by as much as another order could move it."""
     assert stage.reduction is not None
     total, term = stage.reduction, stage.reduction.term.cast(stage.reduction.dtype.arithmetic)
     if isinstance(term, Dot):
@@ -55,15 +60,20 @@ def _nudged(kernel: Kernel, stage: Stage, sign: int) -> Kernel:
     return kernel.with_stages(changed if each is stage else each for each in kernel.stages)
 
 
-def _sampled(kernel: Kernel, scratch: Scratch) -> Kernel:
-    """Cut down to an even lattice of its independent iterations, the first and last included, if it is long."""
+def _independent_axes(kernel: Kernel, scratch: Scratch) -> Iterator[Axis]:
+    """The loops around all the stages, of which any iteration can be left out without changing the others."""
     bounding = {symbol for axis in kernel.axes for symbol in symbols(axis.extent)}
-    whole = {
-        axis: scratch.extent(axis.extent)
-        for axis in kernel.axes
-        if axis.type in (AxisType.LOOP, *GRID) and not axis.ordered and axis.symbol not in bounding
-        if len(kernel.inside(axis)) == len(kernel.stages) and symbols(axis.extent) <= scratch.values.keys()
-    }
+    for axis in kernel.axes:
+        is_parallel = axis.type in (AxisType.LOOP, *GRID) and not axis.ordered
+        has_known_extent = symbols(axis.extent) <= scratch.values.keys()
+        is_around_all = len(kernel.inside(axis)) == len(kernel.stages)
+        if is_parallel and has_known_extent and is_around_all and axis.symbol not in bounding:
+            yield axis
+
+
+def _sampled(kernel: Kernel, scratch: Scratch) -> Kernel:
+    """A long kernel, cut down to an even lattice of its independent iterations, the first and last included."""
+    whole = {axis: scratch.extent(axis.extent) for axis in _independent_axes(kernel, scratch)}
     counts = dict(whole)
     points = sum(math.prod(scratch.extent(axis.extent) for axis in stage.axes) for stage in kernel.stages)
     while points > UNTUNED_POINTS and max(counts.values(), default=0) > 2:
@@ -79,6 +89,7 @@ def _sampled(kernel: Kernel, scratch: Scratch) -> Kernel:
 
 
 def _differs(first: Array, second: Array) -> Array:
+    """Two NaNs count as equal."""
     return np.asarray((first != second) & ((first == first) | (second == second)))
 
 

@@ -14,6 +14,7 @@ from treadle.ir.index import Index, Symbol, high, low, substitute, symbols
 from treadle.ir.ops import Op
 from treadle.kernel.ir.expression import Apply, Expr, IndexValue, Load, Storage, loads, lookups, walk
 from treadle.kernel.ir.stages import Kernel
+from treadle.planner.tasks import is_fault_record
 from treadle.runtime.search.bench import Arguments
 from treadle.support.memory import ALIGNMENT, Array
 
@@ -35,10 +36,6 @@ class Fill(Enum):
     SIGNS = (-1.0, 1.0, "only the two ends, whose sums are exact in any order")
 
 
-def is_fault_record(buffer: Storage) -> bool:
-    return buffer.name.startswith("fault")
-
-
 def _reach(buffer: Storage) -> int:
     """What `buffer` adds to the elements that each scratch buffer may span."""
     if not buffer.shortfall:
@@ -48,6 +45,8 @@ def _reach(buffer: Storage) -> int:
 
 @dataclass(frozen=True)
 class Scratch:
+    """Values for a kernel's variables, and what its buffers must then be like."""
+
     kernel: Kernel
     values: Mapping[Symbol, int]
     spans: Mapping[Storage, range]
@@ -78,11 +77,12 @@ class Scratch:
         )
 
     def _values_for(self, buffer: Storage, fill: Fill, random: np.random.Generator) -> Array:
-        size, dtype, (least, most, *_) = len(self.spans[buffer]), buffer.dtype, fill.value
+        size, dtype = len(self.spans[buffer]), buffer.dtype
+        least, most, *_ = fill.value
         if is_fault_record(buffer):
             return np.zeros(size, dtype.numpy)
         if buffer in self.limits:
-            limit = min(self.limits[buffer], 1 << dtype.bits - 1)
+            limit = min(self.limits[buffer], 1 << (dtype.bits - 1))
             return random.integers(0, limit, size)
         if fill is Fill.SIGNS:
             return np.where(random.integers(0, 2, size, np.int8), np.int8(1), np.int8(max(dtype.min, -1)))
@@ -97,11 +97,13 @@ class Scratch:
 
 
 def _spans(kernel: Kernel, values: Mapping[Symbol, int]) -> dict[Storage, range]:
+    """The addresses that the kernel may touch in each buffer, when its variables have `values`."""
     known: dict[Symbol, Index] = dict(values)
     for axis in kernel.axes:
         known[axis.symbol] = Symbol(axis.name, 0, max(high(substitute(axis.extent, known)) - 1, 0)).index
     spans = {buffer: range(max(buffer.size - buffer.shortfall, 1)) for buffer in kernel.buffers}
-    for access in (access for stage in kernel.stages for access in stage.accesses if access.storage in spans):
+    accesses = [access for stage in kernel.stages for access in stage.accesses if access.storage in spans]
+    for access in accesses:
         span, address = spans[access.storage], substitute(access.address, known)
         start = low(address) // ALIGNMENT * ALIGNMENT
         spans[access.storage] = range(min(span.start, start), max(span.stop, high(address) + 1))
@@ -109,8 +111,15 @@ def _spans(kernel: Kernel, values: Mapping[Symbol, int]) -> dict[Storage, range]
 
 
 def _index_limits(kernel: Kernel, values: Mapping[Symbol, int]) -> dict[Storage, int] | None:
-    """None if an index is computed from data or variables in a way that no choice of data is known to bound."""
+    """What the elements of each buffer of indices must be below.
+
+    None if an index is computed from data or variables in a way that no choice of data is known to bound.
+    """
     limits: dict[Storage, int] = {}
+
+    def keep_below(buffer: Storage, limit: int) -> None:
+        limits[buffer] = min(limits.get(buffer, limit), limit)
+
     pending: list[tuple[Expr, int]] = [
         (lookup.value, lookup.limit) for stage in kernel.stages for lookup in lookups(stage.indices)
     ]
@@ -121,10 +130,11 @@ def _index_limits(kernel: Kernel, values: Mapping[Symbol, int]) -> dict[Storage,
             # Safe on any data. But this is how a kernel checks indices, and the check should pass as it usually does.
             indices = (each.index for each in walk([value]) if isinstance(each, IndexValue))
             sizes = [high(substitute(index, values)) for index in indices if symbols(index) <= values.keys()]
-            for each in loads([value]) if sizes else ():
-                limits[each.storage] = min(limits.get(each.storage, max(*sizes, 1)), max(*sizes, 1))
+            if sizes:
+                for each in loads([value]):
+                    keep_below(each.storage, max(*sizes, 1))
         elif isinstance(value, Load) and value.storage in kernel.operands:
-            limits[value.storage] = min(limits.get(value.storage, limit), limit)
+            keep_below(value.storage, limit)
         elif isinstance(value, Apply) and value.op is Op.CAST and value.dtype is dtypes.int64:
             pending.append((value.operands[0], limit))
         elif loads([value]) or value.symbols & values.keys():
