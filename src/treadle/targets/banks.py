@@ -11,7 +11,7 @@ LINE_BYTES = BANKS * BANK_BYTES
 CHUNK_BYTES = 16
 """The widest access of one thread."""
 NARROWEST_COPY_BYTES = 4
-"""Of one that is asynchronous."""
+"""The narrowest asynchronous copy."""
 
 
 class Swizzle(NamedTuple):
@@ -26,7 +26,7 @@ class Swizzle(NamedTuple):
 
     @staticmethod
     def for_rows(length: int, dtype: DType) -> Swizzle | None:
-        """None, unless a row is several chunks, and a power of two."""
+        """For rows of `length` elements. None, unless a row is several chunks and its bytes are a power of two."""
         nbytes = length * dtype.itemsize
         if nbytes <= CHUNK_BYTES or nbytes.bit_count() != 1:
             return None

@@ -14,14 +14,22 @@ Bit: TypeAlias = tuple[str, int]
 
 
 class Layout(NamedTuple):
-    """Which bit of a coordinate each bit of a thread's lane, and of a register's number, gives; the lowest first."""
+    """Where a warp holds the elements of a matrix.
+
+    Each bit of a thread's lane, and each bit of a register's number, is one bit of an element's coordinates. The lowest
+    come first. In "n1 n2 m0 m1 m2 | n0 m3", register r of lane i has n = i % 4 * 2 + r % 2 and m = i // 4 + r // 2 * 8.
+    """
 
     lanes: tuple[Bit, ...]
     registers: tuple[Bit, ...]
 
     @staticmethod
     def of(text: str) -> Layout:
-        return Layout(*(tuple((word[0], int(word[1:] or 0)) for word in part.split()) for part in text.split("|")))
+        def bits(part: str) -> tuple[Bit, ...]:
+            return tuple((word[0], int(word[1:] or 0)) for word in part.split())
+
+        lanes, registers = text.split("|")
+        return Layout(bits(lanes), bits(registers))
 
     @property
     def elements(self) -> int:
@@ -30,13 +38,12 @@ class Layout(NamedTuple):
 
     def bits(self, lane: Index, register: int) -> dict[Bit, Index]:
         """Each bit of the coordinates of the element that `lane` holds in `register`."""
-        numbers = ((self.lanes, lane), (self.registers, register))
-        return {bit: number // (1 << place) % 2 for bits, number in numbers for place, bit in enumerate(bits)}
+        of_lane = {bit: lane // (1 << place) % 2 for place, bit in enumerate(self.lanes)}
+        return of_lane | {bit: register // (1 << place) % 2 for place, bit in enumerate(self.registers)}
 
     def coordinate(self, dimension: str, lane: Index, register: int) -> Index:
-        return combination(
-            (value, 1 << bit[1]) for bit, value in self.bits(lane, register).items() if bit[0] == dimension
-        )
+        bits = self.bits(lane, register).items()
+        return combination((value, 1 << number) for (along, number), value in bits if along == dimension)
 
 
 class Piece(NamedTuple):
@@ -48,9 +55,14 @@ class Piece(NamedTuple):
 
 
 def pieces_of(bits: tuple[Bit, ...]) -> list[Piece]:
-    """The runs in `bits`, the slowest first."""
-    runs = itertools.groupby(enumerate(bits), lambda pair: (pair[1][0], pair[1][1] - pair[0]))
-    return [Piece(*run[0][1], len(run)) for run in (list(group) for _, group in runs)][::-1]
+    """The runs of neighbouring bits of one coordinate in `bits`, the slowest first."""
+    runs: list[Piece] = []
+    for dimension, number in bits:
+        if runs and (dimension, number) == (runs[-1].dimension, runs[-1].low + runs[-1].width):
+            runs[-1] = runs[-1]._replace(width=runs[-1].width + 1)
+        else:
+            runs.append(Piece(dimension, number, 1))
+    return runs[::-1]
 
 
 @dataclass(frozen=True)
@@ -74,7 +86,7 @@ class MatrixUnit:
 
     def size(self, dimension: str) -> int:
         layout = self.left if dimension == "k" else self.sums
-        return 1 << sum(bit[0] == dimension for bit in layout.lanes + layout.registers)
+        return 1 << [along for along, _ in layout.lanes + layout.registers].count(dimension)
 
 
 class UnitUse(NamedTuple):
@@ -115,23 +127,27 @@ _PTX_LAYOUTS = {
     2: ("k1 k2 m0 m1 m2 | k0 m3 k3", "k1 k2 n0 n1 n2 | k0 k3"),
     4: ("k0 k1 m0 m1 m2 | m3 k2", "k0 k1 n0 n1 n2 | k2"),
 }
-"""By the bytes of an element. From "Matrix Fragments for mma.m16n8k32", "k16" and "k8" in the PTX manual."""
+"""Of the left and the right operand, by the bytes of an element.
+
+From "Matrix Fragments for mma.m16n8k32", "k16" and "k8" in the PTX manual.
+"""
 
 
 def _nvidia(first: DType, second: DType, mantissa: int | None = None) -> MatrixUnit:
-    depth, kinds, total = (
-        32 // first.itemsize,
-        [_PTX_TYPES[first], _PTX_TYPES[second]],
-        "f32" if first.is_float else "s32",
-    )
+    depth, kinds = 32 // first.itemsize, [_PTX_TYPES[first], _PTX_TYPES[second]]
+    total = "f32" if first.is_float else "s32"
     instruction = f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kinds[0]}.{kinds[1]}.{total}"
-    left, right, sums = map(Layout.of, (*_PTX_LAYOUTS[first.itemsize], "n1 n2 m0 m1 m2 | n0 m3"))
+    left, right = map(Layout.of, _PTX_LAYOUTS[first.itemsize])
+    sums = Layout.of("n1 n2 m0 m1 m2 | n0 m3")
     name = f"mma_16x8x{depth}_{'_'.join(dict.fromkeys(kinds))}"
     return MatrixUnit(name, (first, second), left, right, sums, instruction, mantissa)
 
 
 def _apple(dtype: DType) -> MatrixUnit:
-    left, right, sums = (Layout.of("{1}1 {0}0 {0}1 {1}2 {0}2 | {1}0".format(*pair)) for pair in ("mk", "kn", "mn"))
+    def layout(row: str, column: str) -> Layout:
+        return Layout.of(f"{column}1 {row}0 {row}1 {column}2 {row}2 | {column}0")
+
+    left, right, sums = layout("m", "k"), layout("k", "n"), layout("m", "n")
     return MatrixUnit(f"simdgroup_8x8x8_{dtype}", (dtype, dtype), left, right, sums)
 
 

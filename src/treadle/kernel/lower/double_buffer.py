@@ -18,27 +18,33 @@ def _fetched_ahead(kernel: Kernel, stage: Stage) -> Axis | None:
     is_copy = stage.reduction is None and len(stage.stores) == 1 and stage.stores[0].storage.space is Space.LOCAL
     if not (is_copy and loops and any(axis.type in THREADS for axis in stage.axes)):
         return None
-    is_shared = loops[-1].type is AxisType.REDUCE and kernel.is_shared(loops[-1])
+    loop = loops[-1]
+    if loop.type is not AxisType.REDUCE or not kernel.is_shared(loop) or loop.size <= 1:
+        return None
     reads_tensors = all(each.storage in kernel.operands for each in stage.loads)
-    return loops[-1] if is_shared and loops[-1].size > 1 and reads_tensors and not is_pipelined(kernel, stage) else None
+    return loop if reads_tensors and not is_pipelined(kernel, stage) else None
+
+
+def _with_fetch_ahead(kernel: Kernel, copy: Stage, loop: Axis, name: str) -> Kernel:
+    """`copy` stores from registers called `name`, which are filled before `loop`, and again after each such store."""
+    (storage, address, value), depth = copy.stores[0], copy.axes.index(loop)
+    own = [each for each in copy.axes[depth + 1 :] if each.type not in THREADS]
+    registers, place = Storage(name, value.dtype, volume(own), Space.PRIVATE), offset_in(own)
+    fetch = replace(copy, stores=(Store(registers, place, value),))
+    stages = list(kernel.stages)
+    start, position = stages.index(kernel.inside(loop)[0]), stages.index(copy)
+    stages[position : position + 1] = [
+        replace(copy, stores=(Store(storage, address, load(registers, place)),)),
+        _moved(fetch, loop, loop.index + 1, copy.axes[: depth + 1], "next"),
+    ]
+    stages.insert(start, _moved(fetch, loop, 0, copy.axes[:depth], "first"))
+    return kernel.with_stages(stages)
 
 
 def double_buffered(kernel: Kernel) -> Kernel:
     for number, stage in enumerate(kernel.stages):
-        if (axis := _fetched_ahead(kernel, stage)) is None:
-            continue
-        (storage, address, value), depth = stage.stores[0], stage.axes.index(axis)
-        tile = stage.axes[depth + 1 :]
-        own = [each for each in tile if each.type not in THREADS]
-        held = Storage(f"ahead{number}", value.dtype, volume(own), Space.PRIVATE)
-        place = offset_in(own)
-        fetching = replace(stage, stores=(Store(held, place, value),))
-        first = _moved(fetching, axis, 0, stage.axes[:depth], "first")
-        later = _moved(fetching, axis, axis.index + 1, stage.axes[: depth + 1], "next")
-        stages, inside = list(kernel.stages), kernel.inside(axis)
-        start, position = stages.index(inside[0]), stages.index(stage)
-        stages[position : position + 1] = [replace(stage, stores=(Store(storage, address, load(held, place)),)), later]
-        kernel = kernel.with_stages([*stages[:start], first, *stages[start:]])
+        if loop := _fetched_ahead(kernel, stage):
+            kernel = _with_fetch_ahead(kernel, stage, loop, f"ahead{number}")
     return kernel
 
 

@@ -37,16 +37,19 @@ def is_pipelined(kernel: Kernel, stage: Stage) -> bool:
 
 
 def _slotted(storage: Storage, depth: int) -> Storage:
-    """Each slot starts at a chunk."""
+    """A buffer with room for `depth` copies of `storage`, each of which starts at a chunk."""
     chunk = CHUNK_BYTES // storage.dtype.itemsize
     return storage.resized(pieces(storage.size, chunk) * chunk * depth)
 
 
 def _start(slots: Storage, axis: Axis, step: Index) -> Index:
+    """The address of the slot for iteration `step`."""
     return step % axis.pipeline * (slots.size // axis.pipeline)
 
 
 def _writing(copies: Block, slots: Mapping[Storage, Storage], axis: Axis, step: Index) -> Block:
+    """The `copies` of iteration `step`, made asynchronous and sent to its slots."""
+
     def into_slot(assign: Assign) -> Assign:
         ((storage, address, value),) = assign.stores
         store = Store(slots[storage], _start(slots[storage], axis, step) + address, value)
@@ -57,6 +60,8 @@ def _writing(copies: Block, slots: Mapping[Storage, Storage], axis: Axis, step: 
 
 
 def _reading(work: Block, slots: Mapping[Storage, Storage], axis: Axis) -> Block:
+    """`work`, reading the slots of the current iteration."""
+
     def from_slot(expr: Expr) -> Expr:
         if isinstance(expr, Load) and expr.storage in slots:
             return Load(slots[expr.storage], _start(slots[expr.storage], axis, axis.index) + expr.address, expr.guards)
@@ -69,9 +74,8 @@ def pipelined(loop: For, copies: Block, bounds: Guards) -> Block:
     """`loop`, whose body reads what `copies` write. It runs for the iterations in which `bounds` hold."""
     axis, ahead = loop.axis, loop.axis.pipeline - 1
     slots = {storage: _slotted(storage, axis.pipeline) for storage in written_in(copies)}
-    first = For(
-        axis, loop.start, (loop.start + ahead).apply(Op.MIN, loop.stop), _writing(copies, slots, axis, axis.index)
-    )
+    first_stop = (loop.start + ahead).apply(Op.MIN, loop.stop)
+    first = For(axis, loop.start, first_stop, _writing(copies, slots, axis, axis.index))
     is_needed = Rewriter({axis.symbol: axis.index + ahead}).guards((axis.extent - 1 - axis.index, *bounds))
     later = conditional(is_needed, lambda: _writing(copies, slots, axis, axis.index + ahead))
     body = (Wait(ahead - 1), Barrier(), *later, Commit(), *_reading(loop.body, slots, axis))

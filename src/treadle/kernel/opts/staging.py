@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -34,13 +34,16 @@ from treadle.targets.target import Target
 
 
 def _enclosing_reduction(stage: Stage, place: Axis) -> Reduce | None:
-    """The stage's reduction, if `place` is inside its loops. Its term is computed there, and the epilogue later."""
+    """The stage's reduction, if `place` is inside its loops. Then only its term is computed there, not the epilogue."""
     return stage.reduction if any(map(stage.reduces, stage.axes[: stage.axes.index(place) + 1])) else None
 
 
-def _staged_values(stage: Stage, place: Axis, operand: Storage, written: Iterable[Storage]) -> list[Expr]:
-    """The largest expressions around each load of `operand` that vary along no other inner output axis than it does."""
-    reduction, unsettled = _enclosing_reduction(stage, place), set(written)
+def _staged_values(stage: Stage, place: Axis, operand: Storage, unsettled: Collection[Storage]) -> list[Expr]:
+    """The largest expressions around each load of `operand` that vary along no other inner output axis than it does.
+
+    They read no `unsettled` buffer, whose elements may still change after the place where they would be staged.
+    """
+    reduction = _enclosing_reduction(stage, place)
     roots = expressions_of(stage.stores) if reduction is None else [reduction.term]
     axes = {axis.symbol for axis in stage.axes[stage.axes.index(place) + 1 :] if not stage.reduces(axis)}
     is_movable: dict[Expr, bool] = {}
@@ -89,10 +92,28 @@ def _rows_in_banks(length: int, dtype: DType, target: Target) -> tuple[int, Swiz
     return length, None
 
 
+def _staged_buffer(name: str, dtype: DType, size: int, swizzle: Swizzle | None) -> Storage:
+    """Storages are interned by their arguments as given, so one without a swizzle is made as any other is."""
+    return Storage(name, dtype, size, Space.LOCAL, 0, swizzle) if swizzle else Storage(name, dtype, size, Space.LOCAL)
+
+
+def _filling_guards(reader: Stage, place: Axis, value: Expr, values: Mapping[Any, Index], own: list[Axis]) -> Guards:
+    """The reader's guards that bear on `value`. `values` gives its counters in terms of the filler's `own` axes."""
+    epilogue = postorder(expressions_of(reader.stores), lambda expr: () if expr is reader.reduction else expr.operands)
+    guards = reader.guards
+    # The epilogue runs even where there are no terms.
+    if value not in epilogue or _enclosing_reduction(reader, place) is not None:
+        guards += reader.term_guards
+    relevant = {*value.symbols, *(axis.symbol for axis in own)}
+    moved = open_guards(substitute(guard, values) for guard in guards)
+    return tuple(guard for guard in moved if symbols(guard) & relevant)
+
+
 def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target: Target) -> tuple[Stage, Expr]:
     """The stage that fills a buffer with `value` inside `place`, and the load that replaces it in `reader`."""
     depth = reader.axes.index(place) + 1
-    used = [axis for axis in reader.axes[depth:] if axis.symbol in value.symbols]
+    outer, inner = reader.axes[:depth], reader.axes[depth:]
+    used = [axis for axis in inner if axis.symbol in value.symbols]
     if not reader.tile_unit:
         used = _layout(used, value, target)
     sizes, wanted, swizzle = [axis.size for axis in used], value.dtype, None
@@ -100,32 +121,36 @@ def _stage_value(kernel: Kernel, reader: Stage, place: Axis, value: Expr, target
         value = narrowed(value)
         if len(sizes) > 1:
             sizes[-1], swizzle = _rows_in_banks(sizes[-1], value.dtype, target)
+    count = sum(storage.space is Space.LOCAL for storage in kernel.written)
+    buffer = _staged_buffer(f"packed{count}", value.dtype, math.prod(sizes), swizzle)
     own = [Axis(next(kernel.fresh_names(f"{axis.name}s")), axis.extent, _filling_role(axis)) for axis in used]
     # Padding only ever adds iterations at the end, so an axis that the value ignores is taken at its start.
-    values: dict[Any, Index] = {axis.symbol: 0 for axis in reader.axes[depth:]}
+    values: dict[Any, Index] = {axis.symbol: 0 for axis in inner}
     values |= {old.symbol: new.index for old, new in zip(used, own)}
-    # The epilogue runs even where there are no terms.
-    after = postorder(expressions_of(reader.stores), lambda expr: () if expr is reader.reduction else expr.operands)
-    term_guards = () if value in after and _enclosing_reduction(reader, place) is None else reader.term_guards
-    guards: Guards = open_guards(substitute(guard, values) for guard in reader.guards + term_guards)
-    guards = tuple(guard for guard in guards if symbols(guard) & {*value.symbols, *(axis.symbol for axis in own)})
-    count = sum(storage.space is Space.LOCAL for storage in kernel.written)
-    buffer = Storage(f"packed{count}", value.dtype, math.prod(sizes), Space.LOCAL)
-    if swizzle:
-        buffer = Storage(buffer.name, buffer.dtype, buffer.size, buffer.space, 0, swizzle)
     store = Store(buffer, flatten([axis.index for axis in own], sizes), Rewriter(values)(value))
-    filler = Stage((*reader.axes[:depth], *by_depth(own)), (store,), guards=guards)
+    filler = Stage((*outer, *by_depth(own)), (store,), guards=_filling_guards(reader, place, value, values, own))
     if target.has_work_groups:
-        inner = {axis.symbol for axis in reader.axes[depth:]}
-        filler = replace(filler, support=tuple(guard for guard in reader.support if inner.isdisjoint(symbols(guard))))
+        counters = {axis.symbol for axis in inner}
+        support = tuple(guard for guard in reader.support if counters.isdisjoint(symbols(guard)))
+        filler = replace(filler, support=support)
     return filler, load(buffer, flatten([axis.index for axis in used], sizes)).cast(wanted)
 
 
+def _first_inside(kernel: Kernel, axis: Axis) -> int:
+    return kernel.stages.index(kernel.inside(axis)[0])
+
+
+def _unsettled(kernel: Kernel, axis: Axis, target: Target) -> set[Storage]:
+    """The written buffers that cannot be staged inside `axis`.
+
+    That is all of them, except that a CPU can stage what an earlier stage has finished again, in another layout.
+    """
+    later = {store.storage for stage in kernel.stages[_first_inside(kernel, axis) :] for store in stage.stores}
+    return later | {each for each in kernel.written if each.space is not Space.LOCAL or target.has_work_groups}
+
+
 def stage_operand(kernel: Kernel, axis: Axis, name: Any, target: Target) -> Kernel:
-    # What an earlier stage has finished can be staged again, in another layout.
-    first = kernel.stages.index(kernel.inside(axis)[0])
-    unsettled = {store.storage for stage in kernel.stages[first:] for store in stage.stores}
-    unsettled |= {each for each in kernel.written if each.space is not Space.LOCAL or target.has_work_groups}
+    unsettled = _unsettled(kernel, axis, target)
     operands = [each for each in (*kernel.buffers, *kernel.written) if each not in unsettled]
     operand = next((each for each in operands if type(name) is str and each.name == name), None)
     known = ", ".join(each.name for each in operands) or "none"
@@ -142,7 +167,7 @@ def stage_operand(kernel: Kernel, axis: Axis, name: Any, target: Target) -> Kern
     replaced = {}
     for value in _staged_values(reader, axis, operand, unsettled):
         filler, replaced[value] = _stage_value(kernel, reader, axis, value, target)
-        first = kernel.stages.index(kernel.inside(axis)[0])
+        first = _first_inside(kernel, axis)
         kernel = kernel.with_stages([*kernel.stages[:first], filler, *kernel.stages[first:]])
     if (reduction := _enclosing_reduction(reader, axis)) is not None:
         replaced = {reduction: Rewriter(replaced=replaced)(reduction)}

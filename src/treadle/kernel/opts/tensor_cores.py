@@ -12,6 +12,7 @@ from treadle.ir.index import combination
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces
+from treadle.kernel.ir.expression import Expr
 from treadle.kernel.ir.reindex import padded
 from treadle.kernel.ir.stages import TILE, Axis, Kernel, by_depth
 from treadle.kernel.ir.words import unit_factors
@@ -20,6 +21,13 @@ from treadle.kernel.opts.refusal import Refusal, demand
 from treadle.targets.dot_units import DotUnit
 from treadle.targets.matrix_units import MatrixUnit, Piece, UnitUse, pieces_of
 from treadle.targets.target import Target
+
+ONE_REDUCTION_AXIS, ANY_REDUCTION, PADDING = range(3)
+"""The levels of the opt. Each allows more than the one before."""
+WITH_INSTRUCTION, LAYOUT_ONLY = 1, 2
+"""The modes of the opt."""
+MOST_PADDING = 4
+"""Padding must leave an axis shorter than this many times its size."""
 
 
 class AxisChoice(NamedTuple):
@@ -42,17 +50,19 @@ def choices(kernel: Kernel, place: int, unit: MatrixUnit, level: int) -> list[Ax
     demand(is_typed, f"it multiplies {given[0]} by {given[1]}, and {unit} takes {taken} and sums in {unit.sum_dtype}.")
     own = [axis for axis in reversed(kernel.own_axes(stage)) if axis.type not in TILE and not axis.ordered]
     summed = [axis for axis in own if stage.reduces(axis)]
-    demand(level or len(stage.reduced) == 1, "level 0 takes a single reduction axis.")
-    first, second = (
-        [axis for axis in own if axis not in summed and axis.symbol in factor.symbols - other.symbols]
-        for factor, other in itertools.permutations(factors)
-    )
+    demand(level != ONE_REDUCTION_AXIS or len(stage.reduced) == 1, "level 0 takes a single reduction axis.")
+
+    def along_only(factor: Expr, other: Expr) -> list[Axis]:
+        return [axis for axis in own if axis not in summed and axis.symbol in factor.symbols - other.symbols]
+
+    first, second = along_only(factors[0], factors[1]), along_only(factors[1], factors[0])
     needed = "it needs a reduction axis, and an axis of its own that each factor alone varies along."
     demand(first and second and summed, needed)
     sizes = [unit.size(dimension) for dimension in "mnk"]
 
     def fits(axis: Axis, size: int) -> bool:
-        return axis.extent % size == 0 or (level == 2 and pieces(axis.size, size) * size < 4 * axis.size)
+        may_pad = level == PADDING and pieces(axis.size, size) * size < MOST_PADDING * axis.size
+        return may_pad or axis.extent % size == 0
 
     every = []
     if unit.dtypes == given:
@@ -60,12 +70,13 @@ def choices(kernel: Kernel, place: int, unit: MatrixUnit, level: int) -> list[Ax
     if unit.dtypes == given[::-1]:
         every += [AxisChoice(place, True, axes) for axes in itertools.product(second, first, summed)]
     found = [choice for choice in every if all(map(fits, choice.axes, sizes))]
-    ending = ", nor near." if level == 2 else ". Level 2 pads."
+    ending = ", nor near." if level == PADDING else ". Level 2 pads."
     demand(found, "no axes are multiples of {} x {} x {}".format(*sizes) + ending)
     return found
 
 
 def _tiled(kernel: Kernel, unit: MatrixUnit, choice: AxisChoice, is_used: bool) -> Kernel:
+    """Pads the chosen axes, and splits each along the bits in which the unit's lanes and registers hold the sums."""
     places = [kernel.stages[choice.place].axes.index(axis) for axis in choice.axes]
     for dimension, place in zip("mnk", places):
         if (axis := kernel.stages[choice.place].axes[place]).extent % unit.size(dimension) != 0:
@@ -111,7 +122,8 @@ def use_matrix_unit(kernel: Kernel, number: Any, arg: Any, target: Target) -> Ke
     units: list[MatrixUnit | DotUnit] = [*target.matrix_units, *target.dot_units]
     demand(units, f"the target {target.name} has no tensor cores.")
     demand(-1 <= wanted < len(units), f"the core must be -1 or the number of one of {units}.")
-    demand(level in (0, 1, 2) and mode in (1, 2), "the level must be 0, 1 or 2, and the mode 1 or 2.")
+    is_known = level in (ONE_REDUCTION_AXIS, ANY_REDUCTION, PADDING) and mode in (WITH_INSTRUCTION, LAYOUT_ONLY)
+    demand(is_known, "the level must be 0, 1 or 2, and the mode 1 or 2.")
     places = [place for place, stage in enumerate(kernel.stages) if stage.reduction]
     demand(places, "the kernel has no reduction.")
     demand(all(0 <= each < len(places) for each in which), f"the reduction must be from 0 to {len(places) - 1}.")
@@ -129,7 +141,7 @@ def use_matrix_unit(kernel: Kernel, number: Any, arg: Any, target: Target) -> Ke
                 reasons.append(str(reason))
         if number < len(ways):
             chosen: Callable[[bool], Kernel] = ways[number]
-            return chosen(mode == 1)
+            return chosen(mode == WITH_INSTRUCTION)
         if ways:
             reasons.append(f"{unit} has {len(ways)} choices of axes.")
     raise Refusal(" ".join(dict.fromkeys(reasons)))

@@ -32,19 +32,21 @@ PIPELINED_TILES = (BlockTile(128, 256, 256, 128), *(each._replace(depth_bytes=12
 """For matrix units. Copies that take no registers leave room for a wider tile, and for whole cache lines."""
 PIPELINE_DEPTH = 3
 CHAIN_ROWS = (64, 32, 16)
+"""The rows that a block of a chain of products may take, in the order in which they are tried."""
 CHAIN_TILE = BlockTile(128, 128, 128)
 
 
 def _schedule_product(contraction: Contraction, tile: BlockTile, tuner: Tuner) -> None:
     tile_product(tuner, -1, contraction, tile)
     if tile in PIPELINED_TILES:
-        if not can_pipeline(tuner, loop := tuner[longest(contraction.summed).name]):
+        loop = tuner[longest(contraction.summed).name]
+        if not can_pipeline(tuner, loop):
             raise KernelOptError("the tile's copies cannot be asynchronous.")
         tuner.apply(OptOps.PIPELINE, loop.name, PIPELINE_DEPTH)
 
 
 def _tiles(kernel: Kernel, contraction: Contraction, target: Target) -> list[BlockTile]:
-    """The largest that gives every processor a block comes first."""
+    """The tiles to try. The largest that gives every processor a block comes first."""
     rows, columns = (longest(factor.own) for factor in rows_first(contraction).factors)
     batch = volume(of_type(kernel.axes, AxisType.GLOBAL)) // (rows.size * columns.size)
 
@@ -89,17 +91,17 @@ def _heuristics(kernel: Kernel, target: Target) -> Iterator[Callable[[Tuner], No
         if grid and grid[-1].size >= WARP and stride(kernel.stages[-1].stores[0].address, grid[-1].symbol) == 1:
             yield functools.partial(_schedule_columns, grid[-1])
     elif (contraction := as_contraction(kernel, kernel.stages[0])) and is_tiled(contraction):
-        yield from (
-            functools.partial(_schedule_product, contraction, tile) for tile in _tiles(kernel, contraction, target)
-        )
+        for tile in _tiles(kernel, contraction, target):
+            yield functools.partial(_schedule_product, contraction, tile)
     yield _schedule_stages
 
 
 def block_schedules(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     """The schedules that fit the target's limits, the likeliest to be fast first. One thread to a block always fits."""
     for heuristic in _heuristics(kernel, target):
+        tuner = Tuner(kernel, target)
         try:
-            heuristic(tuner := Tuner(kernel, target))
+            heuristic(tuner)
             yield apply_opts(tuner.kernel, (), target)
         except KernelOptError:
             continue

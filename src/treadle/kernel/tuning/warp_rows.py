@@ -28,14 +28,19 @@ MOST_SUMS = 160
 
 class WarpRows(NamedTuple):
     warps: int
-    each: int
+    rows_per_warp: int
+
+    @property
+    def rows_per_block(self) -> int:
+        return self.warps * self.rows_per_warp
 
 
 CHOICES = (WarpRows(4, 32), WarpRows(8, 16), WarpRows(4, 16))
-"""More rows to a block share what it reads from the tensors, and more to a warp what that reads from shared memory."""
+"""A block's rows share its reads of the tensors, and a warp's rows share its reads of shared memory."""
+PIPELINE_DEPTH = 2
 
 
-def _copy(tuner: Tuner, name: str, role: AxisType) -> None:
+def _unroll(tuner: Tuner, name: str, role: AxisType) -> None:
     """Makes register copies of all of an axis, in pieces if it is long."""
     while (size := tuner[name].size) > LARGEST_PIECE[role]:
         tuner.split(name, next(each for each in range(2, size + 1) if size % each == 0), role)
@@ -51,36 +56,34 @@ def _on_unit(tuner: Tuner, place: int, contraction: Contraction, row: Axis, warp
     sizes = [pieces(axis.size, unit.size(side)) * unit.size(side) for axis, side in zip(axes, "mnk")]
     names = stage_factors(tuner, contraction, sizes, unit, warps * WARP)
     use_unit(tuner, place, unit, names)
-    tuner.split(names[0], warps, AxisType.LOCAL, top=True)
+    tuner.split(names.rows, warps, AxisType.LOCAL, top=True)
     for name, role in zip(names, (AxisType.UPCAST, AxisType.UPCAST, AxisType.UNROLL)):
-        _copy(tuner, name, role)
+        _unroll(tuner, name, role)
 
 
 def _as_sums(tuner: Tuner, row: Axis, column: Axis | None, is_reduced: bool, warps: int) -> None:
-    threads = tuner.split(row.name, warps, AxisType.LOCAL, top=True) + tuner.split(
-        row.name, THREAD_ROWS, AxisType.LOCAL
-    )
+    """Shares a stage out among the threads as a unit's sums are."""
+    threads = tuner.split(row.name, warps, AxisType.LOCAL, top=True)
+    threads += tuner.split(row.name, THREAD_ROWS, AxisType.LOCAL)
     tuner.convert(row.name, AxisType.UPCAST)
     if column:
         copies, across = (AxisType.UNROLL, AxisType.GROUP_REDUCE) if is_reduced else (AxisType.UPCAST, AxisType.LOCAL)
         tuner.split(column.name, NEIGHBOURS, copies)
         threads += tuner.split(column.name, THREAD_COLUMNS, across)
-        _copy(tuner, column.name, copies)
+        _unroll(tuner, column.name, copies)
     tuner.reorder(threads)
 
 
 def schedule_warp_rows(axis: Axis, rows: WarpRows, tuner: Tuner) -> None:
     warps = rows.warps
     before = {each.name for each in tuner.kernel.axes}
-    tuner.demote(axis.name, warps * rows.each)
+    tuner.demote(axis.name, rows.rows_per_block)
     # Counted from the end, since staging adds stages before the one that reads them.
     for place in range(-len(tuner.kernel.stages), 0):
         stage = tuner.kernel.stages[place]
         own = free_axes(tuner.kernel, stage)
-        (row,), columns = (
-            [each for each in own if each.name not in before],
-            [each for each in own if each.name in before],
-        )
+        (row,) = [each for each in own if each.name not in before]
+        columns = [each for each in own if each.name in before]
         if contraction := as_contraction(tuner.kernel, stage):
             _on_unit(tuner, place, contraction, row, warps)
         elif not columns:
@@ -90,10 +93,11 @@ def schedule_warp_rows(axis: Axis, rows: WarpRows, tuner: Tuner) -> None:
         else:
             spread(tuner, place, warps * WARP)
     for loop in [each for each in tuner.kernel.axes if each.ordered and can_pipeline(tuner, each)]:
-        tuner.apply(OptOps.PIPELINE, loop.name, 2)
+        tuner.apply(OptOps.PIPELINE, loop.name, PIPELINE_DEPTH)
 
 
 def fitting_rows(kernel: Kernel, axis: Axis, target: Target) -> Iterator[WarpRows]:
+    """The choices whose sums fit in registers, and that leave a block for every processor, if any does."""
     sides = [free_axes(kernel, stage) for stage in kernel.stages if stage.reduction]
     products = [own for own in sides if len(own) > 1]
     if not target.has_asynchronous_copies or not all(isinstance(each.extent, int) for own in products for each in own):
@@ -101,7 +105,7 @@ def fitting_rows(kernel: Kernel, axis: Axis, target: Target) -> Iterator[WarpRow
     columns = sum(volume(of_type(own, AxisType.LOOP)) for own in products)
     others = volume(each for each in of_type(kernel.axes, AxisType.GLOBAL) if each != axis)
     for rows in CHOICES:
-        count = rows.warps * rows.each
+        count = rows.rows_per_block
         is_busy = rows == CHOICES[-1] or pieces(axis.likely, count) * others >= target.threads
-        if is_busy and count < 2 * axis.size and columns * rows.each // WARP <= MOST_SUMS:
+        if is_busy and count < 2 * axis.size and columns * rows.rows_per_warp // WARP <= MOST_SUMS:
             yield rows

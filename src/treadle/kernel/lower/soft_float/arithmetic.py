@@ -1,7 +1,8 @@
 """The operations of IEEE 754 on the bits of float64s, which are uint64s. Each rounds to nearest, with ties to even.
 
 They have no branch and no loop, and are legal as they stand: any bits at all keep each shift and cast in range.
-Where a shift would lose bits that are not all zero, it sets the lowest bit, the sticky one, so that no tie is feigned.
+Where a shift would lose bits that are not all zero, it sets the lowest bit, the sticky one, so that
+rounding never mistakes the result for a tie.
 """
 
 from __future__ import annotations
@@ -16,14 +17,14 @@ from treadle.kernel.lower.maths import FORMATS
 
 MANTISSA = FORMATS[dtypes.float64].mantissa
 SIGN, INFINITY, NAN = 1 << 63, 0x7FF << MANTISSA, 0xFFF << (MANTISSA - 1)
-SPARE = 63 - MANTISSA
+SPARE_BITS = 63 - MANTISSA
 """The bits of a word above a significand."""
-DIGIT = 14
-"""Bits. Float32 estimates a digit of a quotient or a root far within 1/2, even where its own division is rough."""
+DIGIT_BITS = 14
+"""Float32 estimates such a digit of a quotient or a root to well within 1/2, even where its own division is rough."""
 
 
 class Parts(NamedTuple):
-    """The size of a finite number, as `significand * 2^exponent`: a uint64 and an int32."""
+    """The magnitude of a finite number, as `significand * 2^exponent`: a uint64 and an int32."""
 
     significand: Expr
     exponent: Expr
@@ -49,12 +50,16 @@ def _is_finite(x: Expr) -> Expr:
     return magnitude(x) < INFINITY
 
 
+def _is_infinite(x: Expr) -> Expr:
+    return magnitude(x).apply(Op.EQ, INFINITY)
+
+
 def _is_nan(x: Expr) -> Expr:
     return magnitude(x) > INFINITY
 
 
-def _count(places: Expr) -> Expr:
-    """An int32 as the count of a shift."""
+def _shift_count(places: Expr) -> Expr:
+    """An int32, clamped to what a word can be shifted by."""
     return places.apply(Op.MAX, 0).apply(Op.MIN, 63).cast(dtypes.uint64)
 
 
@@ -63,42 +68,43 @@ def _sticky(word: Expr, is_inexact: Expr) -> Expr:
 
 
 def _shifted_right(word: Expr, places: Expr) -> Expr:
-    kept = word >> _count(places)
-    return _sticky(kept, word.apply(Op.NE, kept << _count(places)))
+    kept = word >> _shift_count(places)
+    return _sticky(kept, word.apply(Op.NE, kept << _shift_count(places)))
 
 
 def _leading_zeros(word: Expr) -> Expr:
-    """From the exponent of a float32. With a zero after the first one, no rounding can carry into that."""
-    sparse = word.apply(Op.XOR, word & word >> 1) | 1
+    """Read from the exponent of `word` as a float32. The bit after the first one is cleared, so it cannot round up."""
+    sparse = word.apply(Op.XOR, word & (word >> 1)) | 1
     field = sparse.cast(dtypes.float32).bitcast(dtypes.int32) >> FORMATS[dtypes.float32].mantissa
     return (63 + FORMATS[dtypes.float32].bias) - field
 
 
-def _unpacked(size: Expr, dtype: DType = dtypes.float64) -> Parts:
+def _unpacked(absolute: Expr, dtype: DType = dtypes.float64) -> Parts:
     form = FORMATS[dtype]
-    above_least = (size >> form.mantissa).apply(Op.MAX, 1) - 1
+    above_least = (absolute >> form.mantissa).apply(Op.MAX, 1) - 1
     exponent = above_least.cast(dtypes.int32) + (1 - form.bias - form.mantissa)
-    return Parts(size - (above_least << form.mantissa), exponent)
+    return Parts(absolute - (above_least << form.mantissa), exponent)
 
 
 def normalised(x: Expr) -> Parts:
-    """The significand has 53 bits. That of zero has too, so that it may divide."""
+    """The parts of `x`, with a significand of 53 bits. Zero gets one too, so that it is safe to divide by."""
     significand, exponent = _unpacked(magnitude(x))
-    places = _leading_zeros(significand) - SPARE
-    return Parts(significand << _count(places) | 1 << MANTISSA, exponent - places)
+    places = _leading_zeros(significand) - SPARE_BITS
+    return Parts(significand << _shift_count(places) | 1 << MANTISSA, exponent - places)
 
 
 def _rounded_to(dtype: DType, significand: Expr, exponent: Expr) -> Expr:
-    """A sticky bit must lie at least two places below the last that is kept."""
+    """The bits of the nearest `dtype`. A sticky bit must lie at least two places below the last bit that is kept."""
     form, zeros = FORMATS[dtype], _leading_zeros(significand)
     field = exponent - zeros + (63 + form.bias)
     subnormal_places = (1 - field).apply(Op.MAX, 0)
-    quarters = _shifted_right(significand << _count(zeros), subnormal_places + (61 - form.mantissa))
-    kept = (quarters + (quarters >> 2 & 1) + 1) >> 2
+    # In quarters of the last place: the leading one comes down from bit 63, to two above its place in the result.
+    quarters = _shifted_right(significand << _shift_count(zeros), subnormal_places + (61 - form.mantissa))
+    kept = (quarters + ((quarters >> 2) & 1) + 1) >> 2
     # The leading one adds itself to the exponent's field, and so does a carry out of the rounding.
     above_least = (field - 1).apply(Op.MAX, 0).apply(Op.MIN, 2 * form.bias).cast(dtypes.uint64)
-    size = ((above_least << form.mantissa) + kept).apply(Op.MIN, _infinity(dtype))
-    return significand.apply(Op.EQ, 0).where(0, size)
+    absolute = ((above_least << form.mantissa) + kept).apply(Op.MIN, _infinity(dtype))
+    return significand.apply(Op.EQ, 0).where(0, absolute)
 
 
 @routine
@@ -111,10 +117,11 @@ def rounded(significand: Expr, exponent: Expr) -> Expr:
 def add(x: Expr, y: Expr) -> Expr:
     is_swapped, is_opposed = magnitude(x) < magnitude(y), x.apply(Op.XOR, y) > SIGN - 1
     larger, smaller = is_swapped.where(y, x), is_swapped.where(x, y)
-    first, second, room = _unpacked(magnitude(larger)), _unpacked(magnitude(smaller)), SPARE - 1
+    first, second = _unpacked(magnitude(larger)), _unpacked(magnitude(smaller))
+    room = SPARE_BITS - 1  # The top bit is left for a carry.
     aligned = _shifted_right(second.significand << room, first.exponent - second.exponent)
     total = (first.significand << room) + is_opposed.where(-aligned, aligned)
-    result = _is_finite(larger).where(rounded(total, first.exponent - room) | larger & SIGN, larger)
+    result = _is_finite(larger).where(rounded(total, first.exponent - room) | (larger & SIGN), larger)
     return x.apply(Op.EQ, negated(y)).where(_is_finite(x).where(const(0, x.dtype), NAN), result)
 
 
@@ -126,26 +133,23 @@ def _high_product(a: Expr, b: Expr) -> Expr:
     return (a >> 32) * (b >> 32) + (first >> 32) + (second >> 32)
 
 
-def _product_or_quotient(x: Expr, y: Expr, size: Expr, is_zero: Expr, is_infinite: Expr) -> Expr:
-    signed = is_zero.where(0, is_infinite.where(INFINITY, size)) | x.apply(Op.XOR, y) & SIGN
-    return (_is_nan(x) | _is_nan(y) | is_zero & is_infinite).where(NAN, signed)
-
-
-def _is_infinite(x: Expr) -> Expr:
-    return magnitude(x).apply(Op.EQ, INFINITY)
+def _product_or_quotient(x: Expr, y: Expr, absolute: Expr, is_zero: Expr, is_infinite: Expr) -> Expr:
+    """Adds the sign and the special cases. A result that is both zero and infinite, as 0 * inf is, is NaN."""
+    signed = is_zero.where(0, is_infinite.where(INFINITY, absolute)) | (x.apply(Op.XOR, y) & SIGN)
+    return (_is_nan(x) | _is_nan(y) | (is_zero & is_infinite)).where(NAN, signed)
 
 
 @routine
 def multiply(x: Expr, y: Expr) -> Expr:
     first, second = normalised(x), normalised(y)
-    a, b = first.significand << SPARE, second.significand << SPARE
+    a, b = first.significand << SPARE_BITS, second.significand << SPARE_BITS
     upper = _sticky(_high_product(a, b), (a * b).apply(Op.NE, 0))
-    size = rounded(upper, first.exponent + second.exponent + (64 - 2 * SPARE))
-    return _product_or_quotient(x, y, size, _is_zero(x) | _is_zero(y), _is_infinite(x) | _is_infinite(y))
+    absolute = rounded(upper, first.exponent + second.exponent + (64 - 2 * SPARE_BITS))
+    return _product_or_quotient(x, y, absolute, _is_zero(x) | _is_zero(y), _is_infinite(x) | _is_infinite(y))
 
 
 def _digit(rest: Expr, scale: Expr) -> Expr:
-    """Digits may be negative, so one that is too large is made good by the next."""
+    """An estimate of the next digit. Digits may be negative, so the next corrects one that is too large."""
     return (rest.cast(dtypes.float32) * scale).apply(Op.ROUND).cast(dtypes.int32).cast(dtypes.int64)
 
 
@@ -158,33 +162,35 @@ def _rounded_estimate(estimate: Expr, rest: Expr, exponent: Expr) -> Expr:
 @routine
 def divide(x: Expr, y: Expr) -> Expr:
     """Long division. The products wrap, but each remainder is small, and so exact."""
-    first, second, digits = normalised(x), normalised(y), 4
+    first, second = normalised(x), normalised(y)
+    digits = 4  # They give the 53 bits, and two more to round by.
     rest, divisor = first.significand.bitcast(dtypes.int64), second.significand.bitcast(dtypes.int64)
-    quotient, scale = const(0, rest.dtype), 2.0**DIGIT / divisor.cast(dtypes.float32)
+    quotient, scale = const(0, rest.dtype), 2.0**DIGIT_BITS / divisor.cast(dtypes.float32)
     for _ in range(digits):
         digit = _digit(rest, scale)
-        quotient, rest = (quotient << DIGIT) + digit, (rest << DIGIT) - digit * divisor
-    size = _rounded_estimate(quotient, rest, first.exponent - second.exponent - digits * DIGIT)
-    return _product_or_quotient(x, y, size, _is_zero(x) | _is_infinite(y), _is_infinite(x) | _is_zero(y))
+        quotient, rest = (quotient << DIGIT_BITS) + digit, (rest << DIGIT_BITS) - digit * divisor
+    absolute = _rounded_estimate(quotient, rest, first.exponent - second.exponent - digits * DIGIT_BITS)
+    return _product_or_quotient(x, y, absolute, _is_zero(x) | _is_infinite(y), _is_infinite(x) | _is_zero(y))
 
 
 @routine
 def square_root(x: Expr) -> Expr:
     """Float32 gives the first 27 bits nearly, and each step of Newton's method gives a digit more."""
-    (significand, exponent), digits = normalised(x), 2
-    square = (significand << _count(exponent & 1)).bitcast(dtypes.int64)
+    significand, exponent = normalised(x)
+    digits = 2
+    square = (significand << _shift_count(exponent & 1)).bitcast(dtypes.int64)
     rough = square.cast(dtypes.float32).apply(Op.SQRT)
     root = rough.cast(dtypes.int32).cast(dtypes.int64)
     for done in range(digits):
-        digit = _digit(square - root * root, 2.0 ** ((1 - done) * DIGIT - 1) / rough)
-        root, square = (root << DIGIT) + digit, square << 2 * DIGIT
-    size = _rounded_estimate(root, square - root * root, (exponent >> 1) - digits * DIGIT)
-    return (_is_zero(x) | x.apply(Op.EQ, INFINITY)).where(x, (x < INFINITY).where(size, NAN))
+        digit = _digit(square - root * root, 2.0 ** ((1 - done) * DIGIT_BITS - 1) / rough)
+        root, square = (root << DIGIT_BITS) + digit, square << 2 * DIGIT_BITS
+    absolute = _rounded_estimate(root, square - root * root, (exponent >> 1) - digits * DIGIT_BITS)
+    return (_is_zero(x) | x.apply(Op.EQ, INFINITY)).where(x, (x < INFINITY).where(absolute, NAN))
 
 
-def _with_sign(size: Expr, x: Expr) -> Expr:
-    """An int64."""
-    return (x < SIGN).where(size, -size).bitcast(dtypes.int64)
+def _with_sign(absolute: Expr, x: Expr) -> Expr:
+    """`absolute` as an int64 with the sign of `x`."""
+    return (x < SIGN).where(absolute, -absolute).bitcast(dtypes.int64)
 
 
 @routine
@@ -195,20 +201,20 @@ def is_less(x: Expr, y: Expr) -> Expr:
 
 @routine
 def is_equal(x: Expr, y: Expr) -> Expr:
-    return _is_zero(x | y) | x.apply(Op.EQ, y) & magnitude(x).apply(Op.LE, INFINITY)
+    return _is_zero(x | y) | (x.apply(Op.EQ, y) & magnitude(x).apply(Op.LE, INFINITY))
 
 
 @routine
 def truncate(x: Expr) -> Expr:
     places = -_unpacked(magnitude(x)).exponent
-    return (places > MANTISSA).where(x & SIGN, x >> _count(places) << _count(places))
+    return (places > MANTISSA).where(x & SIGN, x >> _shift_count(places) << _shift_count(places))
 
 
 @routine
 def to_int64(x: Expr) -> Expr:
     """Truncated. From 2^63 on it wraps, which suits a uint64."""
     significand, exponent = _unpacked(magnitude(x))
-    return _with_sign(significand << _count(exponent) >> _count(-exponent), x)
+    return _with_sign(significand << _shift_count(exponent) >> _shift_count(-exponent), x)
 
 
 @routine
@@ -217,19 +223,20 @@ def from_integer(value: Expr) -> Expr:
     if value.dtype.kind != "signed":
         return rounded(value.cast(dtypes.uint64), exponent)
     word = value.cast(dtypes.int64).bitcast(dtypes.uint64)
-    return rounded((word < SIGN).where(word, -word), exponent) | word & SIGN
+    return rounded((word < SIGN).where(word, -word), exponent) | (word & SIGN)
 
 
-def _converted(size: Expr, source: DType, result: DType) -> Expr:
-    quiet = 1 << (FORMATS[result].mantissa - 1)
-    not_finite = (size > _infinity(source)).where(_infinity(result) | quiet, const(_infinity(result), size.dtype))
-    return (size < _infinity(source)).where(_rounded_to(result, *_unpacked(size, source)), not_finite)
+def _converted(absolute: Expr, source: DType, result: DType) -> Expr:
+    """The bits of a float without its sign, as those of another dtype."""
+    infinity, quiet = _infinity(result), 1 << (FORMATS[result].mantissa - 1)
+    not_finite = (absolute > _infinity(source)).where(infinity | quiet, const(infinity, absolute.dtype))
+    return (absolute < _infinity(source)).where(_rounded_to(result, *_unpacked(absolute, source)), not_finite)
 
 
 @routine
 def from_float32(value: Expr) -> Expr:
     word = value.bitcast(dtypes.uint32).cast(dtypes.uint64)
-    return _converted(word & (1 << 31) - 1, dtypes.float32, dtypes.float64) | word << 32 & SIGN
+    return _converted(word & ((1 << 31) - 1), dtypes.float32, dtypes.float64) | ((word << 32) & SIGN)
 
 
 @routine

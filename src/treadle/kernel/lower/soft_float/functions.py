@@ -27,7 +27,9 @@ _ERFC = (
     -5.615729838821154e-06, 2.839718785189195e-06, 1.550439600012388e-07, -3.910545784197282e-07,
     2.8963072412657484e-08, 3.713188701152093e-08, -4.44569946777211e-09,
 )  # fmt: skip
-"""erfc x = exp(-x^2) P((x - 4) / (x + 4)) / (x + 1/2), for x from 1/2 to 27.3, beyond which it rounds to 0."""
+"""erfc x = exp(-x^2) P((x - 4) / (x + 4)) / (x + 1/2), for x from 1/2 to `_ERFC_VANISHES`."""
+_ERFC_VANISHES = 27.3
+"""Beyond this, erfc rounds to 0."""
 
 
 def _maximum(x: Expr, y: Expr) -> Expr:
@@ -49,14 +51,18 @@ def _round(x: Expr) -> Expr:
 
 
 def _product_modulo(a: Expr, b: Expr, modulus: Expr) -> Expr:
-    """Of words below the modulus and below twice that. Floats give the quotient to within 8, and the products wrap."""
+    """a * b % modulus, for words a < modulus and b < 2 * modulus.
+
+    Floats give the quotient to within 8, so 16 less leaves a small positive rest. That is exact, though products wrap.
+    """
     quotient = (a.cast(dtypes.float64) * b.cast(dtypes.float64) / modulus.cast(dtypes.float64)).cast(dtypes.uint64)
     return (a * b - (quotient - 16) * modulus).apply(Op.REM, modulus)
 
 
 def _remainder(x: Expr, y: Expr) -> Expr:
     """Exact. With x = a 2^gap and y = b, it takes 2^gap modulo b by squaring."""
-    (a, high), (b, low), squarings = normalised(bits(x)), normalised(bits(y)), 6
+    (a, high), (b, low) = normalised(bits(x)), normalised(bits(y))
+    squarings = 6  # The gap is below 2^12, and a shift takes care of its upper six bits.
     gap = (high - low).apply(Op.MAX, 0).cast(dtypes.uint64)
     power = const(1, gap.dtype) << (gap >> squarings)
     for place in reversed(range(squarings)):
@@ -67,7 +73,7 @@ def _remainder(x: Expr, y: Expr) -> Expr:
 
 
 def _atan(x: Expr) -> Expr:
-    """The angle from the nearest of 0, pi / 4 and pi / 2."""
+    """The nearest of 0, pi / 4 and pi / 2, plus a polynomial in the tangent `t` of the angle from there."""
     size, least = x.apply(Op.ABS), math.tan(math.pi / 8)
     is_low, is_high = size < least, size > 1 / least
     t = is_low.where(size, is_high.where(-1, size - 1) / is_high.where(size, size + 1))
@@ -76,7 +82,7 @@ def _atan(x: Expr) -> Expr:
 
 
 def _erfc_of_size(x: Expr) -> Expr:
-    size = at_most(x.apply(Op.ABS), 27.3)
+    size = at_most(x.apply(Op.ABS), _ERFC_VANISHES)
     # The exponential would magnify the rounding of the square.
     square, (head, tail) = size * size, head_and_tail(size)
     lost = head * head - square + tail * (size + head)

@@ -1,6 +1,6 @@
 """Takes float64 out of a nest: its buffers hold the same bits as uint64, and each op on them calls a routine.
 
-In between, a float64 is always a constant or a BITCAST of its bits, which whatever reads it takes off again.
+Between those steps, every float64 is a constant or a BITCAST of a word. The op that reads it removes that BITCAST.
 """
 
 from __future__ import annotations
@@ -44,14 +44,16 @@ def _on_words(lane: Axis | None, expr: Expr) -> Expr:
 
 def _statement_on_words(statement: Statement, sums: Collection[Storage]) -> Statement:
     finish = Rewriter(change=functools.partial(finished, sums=sums))
-    rewriter = Rewriter(change=functools.partial(_on_words, statement.lane if isinstance(statement, Assign) else None))
+    lane = statement.lane if isinstance(statement, Assign) else None
+    rewriter = Rewriter(change=functools.partial(_on_words, lane))
 
     def on_words(store: Store) -> Store:
         store = store.rewritten(finish)
         if store.storage in sums:
             store = store._replace(value=packed(store.value))
-        to, at, value = store.rewritten(rewriter)
-        return Store(_as_words(to), at, value.bitcast(_as_words(to).dtype))
+        storage, address, value = store.rewritten(rewriter)
+        words = _as_words(storage)
+        return Store(words, address, value.bitcast(words.dtype))
 
     match statement:
         case Assign(stores=stores, guards=guards):

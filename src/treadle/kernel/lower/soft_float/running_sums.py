@@ -31,7 +31,7 @@ def running_sums(block: Block) -> set[Storage]:
 
 
 def _pair(value: Expr) -> tuple[Expr, Expr]:
-    """A running sum is loaded, rescaled, added to, or started from a float32."""
+    """The head and tail of a running sum, which is loaded, rescaled, added to, or started from a float32."""
     if isinstance(value, Load):
         word = value.bitcast(dtypes.uint64)
         head, tail = (each.cast(dtypes.uint32).bitcast(dtypes.float32) for each in (word >> 32, word))
@@ -57,7 +57,7 @@ def packed(value: Expr) -> Expr:
 
 
 def finished(expr: Expr, sums: Collection[Storage]) -> Expr:
-    """`expr`, which may round a running sum to float32."""
+    """If `expr` rounds a running sum to float32, the sum of its head and tail. Otherwise `expr`."""
     if expr.dtype is dtypes.float32 and any(_is_running(each, sums) for each in operands_of(expr, Op.CAST)):
         head, tail = _pair(expr.operands[0])
         return head + tail
