@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from treadle.ir.dtype import DType
 from treadle.ir.index import Index, ceil_divide
 from treadle.ir.node import AnyOperation, Type
 from treadle.ir.ops import Op, Span
@@ -94,6 +95,11 @@ class Collective(NamedTuple):
     size: Index
     bounds: tuple[Index, ...] | None
     types: Sequence[Type]
+
+    @property
+    def dtype(self) -> DType:
+        _, dtype, _ = self.types[0]
+        return dtype
 
     @property
     def counts(self) -> tuple[int, tuple[int, ...]]:

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from treadle.lazy.ownership import Hold, Ownership
 from treadle.lazy.value import Value, unshared
 from treadle.runtime.executable import Executable
-from treadle.runtime.watch import uninterrupted
+from treadle.runtime.interrupts import uninterrupted
 from treadle.support.errors import ArgumentError, WriteError
 from treadle.support.forks import fork_delay, hold_across_forks
 from treadle.support.memory import Buffer, Memory, note_reader

@@ -18,6 +18,7 @@ from treadle.support.memory import Memory
 from treadle.support.origins import Attribution, Line, Origin, Origins
 
 running: ContextVar[Attribution | None] = ContextVar("running", default=None)
+"""Where the graph that is now running was written."""
 
 
 def _own_origins(graph: Graph) -> list[Origin]:
@@ -26,7 +27,7 @@ def _own_origins(graph: Graph) -> list[Origin]:
 
 
 def origins_of(graph: Graph) -> list[Origin]:
-    """Those of its steps, and then of the steps in the body of each of its loops."""
+    """The origins of the graph's steps, and then of the steps in the body of each of its loops."""
     bodies = [arg.body.graph for op, _, arg, *_ in graph.steps if op is Op.LOOP]
     return [*_own_origins(graph), *itertools.chain.from_iterable(map(origins_of, bodies))]
 
@@ -47,7 +48,7 @@ class Attributed(Executable):
     """The executable of a numbered graph, as it serves a graph with these `origins`."""
 
     def __init__(self, shared: Executable, origins: Sequence[Origin], traced_at: tuple[Line, ...] = ()) -> None:
-        if isinstance(shared, Attributed):  # It serves a graph that was derived from the numbered one.
+        if isinstance(shared, Attributed):  # Its origins are numbered steps of this graph, so the two maps compose.
             origins = [Origin() if each.step is None else origins[each.step] for each in shared._origins]
             shared = shared._shared
         self._shared: Executable = shared

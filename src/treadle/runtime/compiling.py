@@ -20,7 +20,7 @@ from treadle.planner.planning import make_plan
 from treadle.runtime import saved_programs
 from treadle.runtime.attribution import Attributed, numbered, origins_of
 from treadle.runtime.devices import target_of
-from treadle.runtime.distributed.ranks import on_arrays, with_opts_of_rank_0
+from treadle.runtime.distributed.ranks import collective_on_arrays, with_opts_of_rank_0
 from treadle.runtime.distributed.sharded import ShardedExecutable, is_sharded
 from treadle.runtime.executable import Donations, Executable
 from treadle.runtime.kernels import Request, describe, loaded_kernels, name_of
@@ -42,7 +42,7 @@ CACHED_EXECUTABLES = 512
 
 class ReferenceExecutable(Executable):
     def __init__(self, graph: Graph, settings: Settings) -> None:
-        self._across = functools.partial(on_arrays, settings.TIMEOUT)
+        self._across = functools.partial(collective_on_arrays, settings.TIMEOUT)
         self._outputs, self._variables = graph.rebuild(), graph.variables
         self._transfers = sum(step[0] is Op.COPY for step in graph.steps)
 

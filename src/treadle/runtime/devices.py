@@ -19,6 +19,8 @@ DEFAULT_CUDA_TARGET = "sm_90"
 HOST = Host()
 FEWEST_TUNED_THREADS = 2
 """Code that is tuned for one thread has no tasks, so it could not serve a process with more."""
+MOST_OVERSUBSCRIPTION = 4
+"""No one runs more threads than this for each core. A larger THREADS asks how another machine would fare."""
 
 opened: dict[str, Accelerator | str] = {}
 """Each accelerator that has been asked for, or why it cannot be used."""
@@ -54,7 +56,8 @@ def device_count(backend: str) -> int:
 def _open(device: str) -> Accelerator:
     backend, number = backend_of(device), number_of(device)
     if number >= (count := device_count(backend)):
-        raise DeviceError(f"there is no {device}: this machine has {count} {backend} device{'s' * (count != 1)}.")
+        noun = "device" if count == 1 else "devices"
+        raise DeviceError(f"there is no {device}: this machine has {count} {backend} {noun}.")
     if backend == "CL":
         from treadle.backends.opencl.device import OpenClDevice, found_devices
 
@@ -70,6 +73,7 @@ def _open(device: str) -> Accelerator:
 
 
 def _tried(device: str) -> Accelerator | str:
+    """The opened device, or why it cannot be used."""
     if device not in opened:
         with fork_delay.lock, _opening:
             try:
@@ -90,7 +94,7 @@ def backend_for(device: str) -> Backend:
 
 
 def accelerator_with(target: Target) -> Accelerator | None:
-    """One that is in use and runs code for `target`."""
+    """An open accelerator that runs code for `target`."""
     usable = (each for each in opened.copy().values() if not isinstance(each, str))
     return next((each for each in usable if target in (each.target, with_tf32(each.target))), None)
 
@@ -127,14 +131,17 @@ def default_device(named: str | None = None) -> str:
 
 
 def _tuned_threads(name: str, settings: Settings) -> int:
-    """The host's code is the same whatever THREADS says, so that one cache serves all. A search times what will run."""
+    """The threads to tune for.
+
+    The host's code ignores THREADS, so that one cache serves every process. But a search must time what will run.
+    """
     usual = max(default_threads(), FEWEST_TUNED_THREADS)
-    is_another_machine = 4 * usual < settings.THREADS  # No one runs so many: they ask how a larger one would fare.
+    is_another_machine = MOST_OVERSUBSCRIPTION * usual < settings.THREADS
     return usual if name == "host" and not settings.BEAM and not is_another_machine else settings.THREADS
 
 
 def target_of(device: str, settings: Settings) -> Target:
-    """A GPU that is present has its own. Otherwise TARGET counts for the devices that could run it; SIM runs any."""
+    """A GPU that is present has its own target. Other devices follow TARGET if they could run it, as SIM can."""
     backend, name = backend_of(device), settings.TARGET
     if backend in ("CL", "WEBGPU") or (backend == "CUDA" and not isinstance(_tried(device), str)):
         target = accelerator(device).target

@@ -1,7 +1,7 @@
 """Finding the line behind an error that a graph raises long after it was written.
 
-Equal graphs share their code, which therefore knows no lines. Each graph has its own, and is asked only after a
-failure. A run that fails has overwritten nothing, so where several operations are in doubt it is run again to tell.
+Equal graphs share their code, which therefore knows no lines. Each graph keeps its own lines, which are read only
+after a failure. A run that fails has overwritten nothing, so if several operations are in doubt it is run again.
 """
 
 from __future__ import annotations
@@ -26,17 +26,20 @@ from treadle.support.origins import Line, Origin
 from treadle.support.settings import Settings
 
 _TAG = Failure("OutOfRangeError", "the check of line {code} failed.")
+"""The failure of a second run. Its code numbers the lines that are in doubt, from 1."""
 
 
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    """Those in the bodies of its loops too."""
+def _all_nodes(graph: Graph) -> Iterator[Node]:
+    """The graph's nodes, and those in the bodies of its loops."""
     for node in topological_order(graph.rebuild()):
         if node.op is Op.LOOP:
-            yield from all_nodes(node.arg.body.graph)
+            yield from _all_nodes(node.arg.body.graph)
         yield node
 
 
 def _changed(graph: Graph, change: Callable[[Node], Node]) -> Graph:
+    """`graph` without its prints, and with `change` made to every node, also inside loops."""
+
     def everywhere(node: Node) -> Node:
         if node.op is not Op.LOOP:
             return change(node)
@@ -59,7 +62,7 @@ def _may_have_raised(node: Node, fault: Fault) -> bool:
 
 
 def _tagged(check: Node, fault: Fault, number: int) -> Node:
-    """`check`, after one that fails with `number` if this is about to meet `fault`."""
+    """`check`, made to wait for a second check, which fails with `number` if `check` is about to meet `fault`."""
     (source,) = check.sources
     size = Node(Op.SIZE, (), checked_size(check.arg), (), dtypes.int64, check.device).expand(check.shape)
     is_found = source.cast(dtypes.int64).equals(dtypes.int64.convert(fault.found))
@@ -73,7 +76,7 @@ def name_failed_check(
 ) -> None:
     if (fault := fault_of(error)) is None:
         return
-    lines = [*dict.fromkeys(_line_of(node) for node in all_nodes(graph) if _may_have_raised(node, fault))]
+    lines = [*dict.fromkeys(_line_of(node) for node in _all_nodes(graph) if _may_have_raised(node, fault))]
 
     def tag(node: Node) -> Node:
         return _tagged(node, fault, lines.index(_line_of(node)) + 1) if _may_have_raised(node, fault) else node
@@ -102,7 +105,7 @@ def name_refused_opts(error: KernelOptError, graph: Graph, sizes: Sequence[int],
             return str(again) == str(error)
         return False
 
-    lines = [*dict.fromkeys(_line_of(node) for node in all_nodes(graph) if has_opts(node))]
+    lines = [*dict.fromkeys(_line_of(node) for node in _all_nodes(graph) if has_opts(node))]
     if len(lines) > 1:
         lines = [*filter(is_refused, lines)] or lines
     written_on(error, *lines)

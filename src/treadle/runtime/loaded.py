@@ -21,11 +21,12 @@ from treadle.runtime.devices import HOST, backend_for
 from treadle.runtime.distributed.world import joined
 from treadle.runtime.executable import Executable
 from treadle.runtime.extents import extents_function, is_fixed, loops
+from treadle.runtime.interrupts import raise_held_interrupt
 from treadle.runtime.kernels import Binary
 from treadle.runtime.program import Launch, Location, Program, RankExchange, Repeat, Step, Transfer, launches
 from treadle.runtime.stretches import Queued, Stretch, grouped, is_native
 from treadle.runtime.timing import Timing, is_timed
-from treadle.runtime.watch import raise_held_interrupt, watcher
+from treadle.runtime.watch import watcher
 from treadle.support.counters import counters
 from treadle.support.memory import Memory
 from treadle.support.settings import Settings

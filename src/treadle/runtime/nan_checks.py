@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 from treadle.ir.graph import Graph
 from treadle.ir.node import Node, parameter
@@ -23,7 +24,8 @@ from treadle.support.settings import Settings
 
 def _subject(node: Node) -> str:
     origin = node.origin or Origin()
-    return "the gradient of " * origin.is_gradient + (f"`{origin.method}`" if origin.method else "an operation")
+    operation = f"`{origin.method}`" if origin.method else "an operation"
+    return f"the gradient of {operation}" if origin.is_gradient else operation
 
 
 def _place(node: Node) -> str:
@@ -44,6 +46,13 @@ class _Greatest:
         return max((int(memory.array(CODE.numpy, ())) for memory in results), default=0)
 
 
+class _Followed(NamedTuple):
+    find_maker: _Greatest
+    """Gives the code of the operation that made a NaN in the results."""
+    may_hide: bool
+    """Whether a NaN could decide an integer or a bool, where it would not show."""
+
+
 class NanChecked(Executable):
     """Runs the code that serves `graph` when its variables are `sizes`. It overwrites no input, since it may raise."""
 
@@ -55,24 +64,25 @@ class NanChecked(Executable):
         graph = graph._replace(outputs=tuple(graph.outputs[number] for number in self._checked))
         self._graph, self._trails = without_complex(silenced(graph)), NanTrails()
         self.unchanged, self.homes = shared.unchanged, shared.homes
-        types = [self._graph.steps[place][3:] for place in self._graph.outputs]
-        results = [parameter(*each, number) for number, each in enumerate(types)]
+        steps = [self._graph.steps[place] for place in self._graph.outputs]
+        results = [parameter(shape, dtype, device, number) for number, (*_, shape, dtype, device) in enumerate(steps)]
         self._has_nan = _Greatest(self._graph, results, [*map(self._trails.given_codes, results)], settings)
         self._are_floats = all(node.dtype.is_float for node in results)
 
     def _follow(self, trails: NanTrails) -> tuple[list[Node], list[tuple[Node, Codes]]]:
+        """The graph's inputs, and each of its outputs with its codes."""
         inputs, outputs = self._graph.opened()
         return inputs, trails.of(outputs, {node: trails.given_codes(node) for node in inputs})
 
     @cached_property
-    def _followed(self) -> tuple[_Greatest, bool]:
-        """What finds the maker; and whether a NaN could decide an integer or a bool, where it would not show."""
+    def _followed(self) -> _Followed:
         inputs, found = self._follow(self._trails)
         may_hide = any(codes and not node.dtype.is_float for node, codes in found)
-        return _Greatest(self._graph, inputs, [codes for _, codes in found], self._settings), may_hide
+        return _Followed(_Greatest(self._graph, inputs, [codes for _, codes in found], self._settings), may_hide)
 
     def _maker_of_infinity(self, inputs: Sequence[Memory]) -> Node | None:
-        parameters, found = self._follow(trails := InfinityTrails())
+        trails = InfinityTrails()
+        parameters, found = self._follow(trails)
         of_nans = [is_nan(node).where(codes, 0) if codes and node.dtype.is_float else codes for node, codes in found]
         return trails.makers.get(_Greatest(self._graph, parameters, of_nans, self._settings)(inputs, self._sizes))
 
@@ -92,7 +102,7 @@ class NanChecked(Executable):
         found: list[Memory] = []
         self._shared.run(own, sizes, found)
         checked = [found[number] for number in self._checked]
-        is_suspect = (not self._are_floats and self._followed[1]) or self._has_nan(checked, self._sizes)
-        if is_suspect and (maker := self._trails.makers.get(self._followed[0](inputs, self._sizes))):
+        is_suspect = (not self._are_floats and self._followed.may_hide) or self._has_nan(checked, self._sizes)
+        if is_suspect and (maker := self._trails.makers.get(self._followed.find_maker(inputs, self._sizes))):
             raise self._error(maker, inputs)
         results += found

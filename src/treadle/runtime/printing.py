@@ -29,7 +29,7 @@ Integers: TypeAlias = Mapping[Symbol, int]
 
 
 def lines_of(message: Message, arrays: Sequence[Array]) -> Iterator[str]:
-    """One for each example."""
+    """The message as text: one line, or under `vmap` one for each example."""
     if message.batchings:
         *inner, varies = message.batchings
         for example in range(len(arrays[varies.index(True)])):
@@ -52,6 +52,7 @@ def _array(node: Node, values: Values, integers: Integers) -> Array:
 
 
 def _pending(nodes: Sequence[Node], known: Collection[Node]) -> list[Node]:
+    """`nodes` and their ancestors, back to the `known` ones, with each after its sources."""
     return postorder(nodes, lambda node: () if node in known else node.sources)
 
 
@@ -83,13 +84,11 @@ class _Stack:
     """One of a loop's stacked outputs, which gets the value of `row` in each iteration."""
 
     def __init__(self, stack: Node, row: Node, index: Symbol, compile: Compile) -> None:
-        self.node, self._row = stack, row
+        self._node, self._row = stack, row
         spans = spans_along(stack.shape, 0, Span(index.index, 1))
         updated = stack.apply(Op.UPDATE, row.reshape((1, *row.shape)), arg=spans)
-        self._zeros, self._update = (
-            _Piece([constant(0, *stack.type)], (), compile),
-            _Piece([updated], {stack, row}, compile, stack),
-        )
+        self._zeros = _Piece([constant(0, *stack.type)], (), compile)
+        self._update = _Piece([updated], {stack, row}, compile, replaces=stack)
 
     def start(self, integers: Integers) -> Memory:
         values: Values = {}
@@ -97,18 +96,19 @@ class _Stack:
         return values[self._zeros.outputs[0]]
 
     def extended(self, stack: Memory, row: Memory, integers: Integers) -> Memory:
-        self._update.run(values := {self.node: stack, self._row: row}, integers)
+        values = {self._node: stack, self._row: row}
+        self._update.run(values, integers)
         return values[self._update.outputs[0]]
 
 
 class _Loop:
     def __init__(self, call: Node, outputs: list[Node], compile: Compile) -> None:
-        """`outputs` are those of its results that are used."""
+        """`outputs` are the results of the loop that are used."""
         self._call, self.outputs, self._index = call, outputs, loop_index(call.arg.trips)
-        self._inputs, self._count = stand_ins(call.sources), call.arg.body.carries
+        self._inputs, self._carries = stand_ins(call.sources), call.arg.body.carries
         results = call.arg.iteration(self._index.index, self._inputs)
-        stacked = sorted({node.arg for node in outputs if node.arg >= self._count})
-        self._body = _Block(self._inputs, [*results[: self._count], *map(results.__getitem__, stacked)], compile)
+        stacked = sorted({node.arg for node in outputs if node.arg >= self._carries})
+        self._body = _Block(self._inputs, [*results[: self._carries], *map(results.__getitem__, stacked)], compile)
         self._stacks = {
             number: _Stack(parameter(*call.arg.types[number]), parameter(*results[number].type), self._index, compile)
             for number in stacked
@@ -120,9 +120,10 @@ class _Loop:
         for step in range(evaluate(loop.trips, integers)):
             if loop.body.has_condition and not inputs[0].array(self._inputs[0].dtype.numpy, ()):
                 break
-            results = self._body.run(inputs, own := {**integers, self._index: step})
-            inputs[: self._count] = results[: self._count]
-            for number, row in zip(stacks, results[self._count :]):
+            own = {**integers, self._index: step}
+            results = self._body.run(inputs, own)
+            inputs[: self._carries] = results[: self._carries]
+            for number, row in zip(stacks, results[self._carries :]):
                 stacks[number] = self._stacks[number].extended(stacks[number], row, own)
             if watching:
                 watching.note(step + 1)
@@ -155,7 +156,7 @@ class _Block:
         self._known.update(step.outputs)
 
     def _compute(self, nodes: Sequence[Node]) -> None:
-        """Also keeps what is computed on the way to `nodes` and is needed later."""
+        """Adds a piece that computes `nodes`. It also keeps what it computes on the way, if that is needed later."""
         wanted = [*nodes, *handed_on({*self._known, *_pending(nodes, self._known)}, self._outputs)]
         if unknown := [node for node in dict.fromkeys(wanted) if node not in self._known]:
             self._add(_Piece(unknown, self._known, self._compile))

@@ -84,7 +84,7 @@ class CollectiveReport:
 
     def __init__(self, call: Call, settings: Settings) -> None:
         assert call.expansion is not None
-        collective, self.algorithm, _, _ = call.expansion
+        collective, self.algorithm = call.expansion.collective, call.expansion.algorithm
         self._call, self._results = call, len(collective.types)
         self.kind, self.device, self.name, self.line = call.kind, members(collective.group), call.name, call.line
         self.calls = [] if call.crosses_ranks else _reports(call.steps, settings)
@@ -98,7 +98,7 @@ class CollectiveReport:
             results, sources = map(str, self._call.ends)
         else:
             results = ", ".join(map(str, regions[: self._results]))
-            sources = ", ".join(map(str, regions[self._results : -1]))
+            sources = ", ".join(map(str, regions[self._results : -1]))  # The last is the workspace.
         return f"{results} = {self.name}({sources}) by {self.algorithm}"
 
 

@@ -22,8 +22,9 @@ from treadle.runtime.devices import backend_for, backend_of
 from treadle.runtime.extents import loops
 from treadle.runtime.features.names import GRAPHS, LOOPS
 from treadle.runtime.features.trust import trust_in
+from treadle.runtime.interrupts import raise_held_interrupt
 from treadle.runtime.program import Launch, Repeat, Step, launches
-from treadle.runtime.watch import raise_held_interrupt, watcher
+from treadle.runtime.watch import watcher
 from treadle.support.memory import Buffer, Memory
 
 UNWATCHED_LAUNCHES = 1 << 10

@@ -48,7 +48,7 @@ def shown_text(name: str, kernel: Kernel, stream: TextIO | None = None) -> str:
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[float, str], None]]:
-    """Gives a function of the fraction done and a note. Only that draws, since a drawing thread would upset timings."""
+    """Gives a function that draws the fraction done and a note. A thread that redrew the bar would upset timings."""
     if not _is_terminal(sys.stderr):
         yield lambda done, note: None
         return

@@ -26,7 +26,7 @@ def is_timed(settings: Settings) -> bool:
 
 
 def own_values(call: Call, values: Mapping[Symbol, int]) -> dict[Symbol, int]:
-    """Those of a kernel's variables. One that is not given, such as a loop's index, stands at its middle."""
+    """The values of a kernel's variables. One that is not given, such as a loop's index, stands at its middle."""
     pairs = zip(call.kernel.variables, call.variables)
     return {inner: values.get(outer, (outer.low + outer.high) // 2) for inner, outer in pairs}
 
@@ -61,7 +61,7 @@ class Timing:
                 print(line, file=sys.stderr)
 
     def _lines(self, calls: Sequence[Call], times: Times, first: int, indent: str) -> Iterator[str]:
-        """A line in a loop gives the sum over all iterations."""
+        """`first` is the place in `times` of the first call. A line in a loop gives the sum over all iterations."""
         for call in expanded(calls):
             end = first + len(innermost([call]))
             nanoseconds = max(int(times.nanoseconds[first:end].sum()), 1)
@@ -70,16 +70,17 @@ class Timing:
                 yield f"{_line(call, indent + call.name, 0, nanoseconds)}  {where}".rstrip()
                 yield from self._lines(call.loop.calls, times, first, indent + "  ")
             elif count := int(times.counts[first]):
-                kernel, own = optimised(Request.of(call, self._settings)), own_values(call, self._values)
-                name = shown_name(call.name, kernel, sys.stderr)
-                unseen = len(name) - len(shown_name(call.name, kernel))
-                repeats = f"  {count:,} calls" if indent else ""
-                yield (
-                    f"{_line(call, indent + name, unseen, nanoseconds)} "
-                    f"{count * operations(call.kernel, own) / nanoseconds:8.1f} GFLOP/s "
-                    f"{count * bytes_touched(call.kernel, own) / nanoseconds:7.1f} GB/s{repeats}  {where}"
-                ).rstrip()
+                yield f"{self._kernel_line(call, count, nanoseconds, indent)}  {where}".rstrip()
             first = end
+
+    def _kernel_line(self, call: Call, count: int, nanoseconds: int, indent: str) -> str:
+        kernel, values = optimised(Request.of(call, self._settings)), own_values(call, self._values)
+        name = shown_name(call.name, kernel, sys.stderr)
+        unseen = len(name) - len(shown_name(call.name, kernel))
+        flops = count * operations(call.kernel, values) / nanoseconds
+        bandwidth = count * bytes_touched(call.kernel, values) / nanoseconds
+        repeats = f"  {count:,} calls" if indent else ""
+        return f"{_line(call, indent + name, unseen, nanoseconds)} {flops:8.1f} GFLOP/s {bandwidth:7.1f} GB/s{repeats}"
 
 
 def _line(call: Call, name: str, unseen: int, nanoseconds: int) -> str:

@@ -13,6 +13,7 @@ from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.kernel.ir.expression import Dot, Reduce, Storage, load, walk
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, expressions_of
 from treadle.kernel.opts.apply import apply_opts
+from treadle.kernel.opts.tensor_cores import ONE_REDUCTION_AXIS, WITH_INSTRUCTION
 from treadle.runtime.search.bench import Arguments, CpuBench
 from treadle.support.memory import Array
 from treadle.targets.dot_units import TILE_SIDE, DotUnit
@@ -31,7 +32,7 @@ def _product(unit: DotUnit, target: Target) -> Kernel:
     right = load(b, terms.index * SIDE + columns.index).cast(unit.sums)
     total = Reduce(Op.ADD, (left & SEVEN_BITS if unit.greatest_pair else left) * right)
     stage = Stage((rows, columns, terms), (Store(out, rows.index * SIDE + columns.index, total),), frozenset(["r0"]))
-    opts = [Opt(OptOps.TC, 0, (target.dot_units.index(unit), 0, 1))]
+    opts = [Opt(OptOps.TC, 0, (target.dot_units.index(unit), ONE_REDUCTION_AXIS, WITH_INSTRUCTION))]
     if unit.is_tiled:
         opts.append(Opt(OptOps.STAGE, "i1", "in1"))
     else:
@@ -58,7 +59,7 @@ def _is_right(unit: DotUnit, target: Target) -> bool:
 
 
 def faulty_units(kernel: Kernel, target: Target) -> set[DotUnit]:
-    """Those of the units that `kernel` uses which fail their check. Code for another machine cannot be checked."""
+    """The units that `kernel` uses and that fail their check. Code for another machine cannot be checked."""
     if not target.dot_units or not any(opt.op is OptOps.TC for opt in kernel.opts) or not runs_here(target):
         return set()
     roots = [expr for stage in kernel.stages for expr in expressions_of(stage.stores)]

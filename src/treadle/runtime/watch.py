@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+
+from treadle.runtime.interrupts import handling_ctrl_c
 
 
 class Watcher:
@@ -38,7 +38,7 @@ class Watcher:
         """Holds Ctrl-C back until the block ends, unless the program has a handler of its own."""
         token = watcher.set(self)
         try:
-            with _handling_ctrl_c(self._on_interrupt):
+            with handling_ctrl_c(self._on_interrupt):
                 yield
         finally:
             watcher.reset(token)
@@ -46,42 +46,4 @@ class Watcher:
             raise KeyboardInterrupt
 
 
-@contextmanager
-def _handling_ctrl_c(handler: Callable[..., None]) -> Iterator[None]:
-    is_main = threading.current_thread() is threading.main_thread()
-    is_ours = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    try:
-        if is_ours:
-            signal.signal(signal.SIGINT, handler)
-        yield
-    finally:
-        if is_ours:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds a first Ctrl-C back until the block ends, unless the program has a handler of its own."""
-    presses: list[object] = []
-
-    def on_interrupt(*press: object) -> None:
-        raise_held_interrupt()
-        presses.append(press)
-
-    token = _presses.set(presses)
-    try:
-        with _handling_ctrl_c(on_interrupt):
-            yield
-        raise_held_interrupt()
-    finally:
-        _presses.reset(token)
-
-
-def raise_held_interrupt() -> None:
-    """For a place where a run may be abandoned. In a loop it may, since inputs are overwritten only after loops."""
-    if _presses.get():
-        raise KeyboardInterrupt
-
-
-_presses: ContextVar[Sequence[object]] = ContextVar("presses", default=())
 watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)

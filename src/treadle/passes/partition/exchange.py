@@ -14,9 +14,11 @@ from treadle.ir.sharding import Collective, is_distributed
 from treadle.support.traversal import postorder
 
 TOKEN: Type = ((), dtypes.uint8, "CPU")
+"""A value that holds nothing. Each call across ranks takes one and gives the next, which fixes their order."""
 SMALL_BYTES = 1 << 20
 """Below this, starting a transfer costs more than writing the data into a shared buffer."""
 BUCKET_BYTES = 16 << 20
+"""The most that small requests are merged up to."""
 
 
 def placeholder(of: Type) -> Node:
@@ -24,13 +26,13 @@ def placeholder(of: Type) -> Node:
 
 
 class _Request(NamedTuple):
-    stage: int
-    """It may depend on requests of earlier stages only."""
+    depth: int
+    """How many collectives, one after another, it may come after. It depends only on requests of less depth."""
     collective: Collective | None
-    """None for a loop that makes calls of its own. Its result is the token that it takes, and its source the next."""
+    """None for a loop with calls of its own: its result is the token that it takes, and its source the next token."""
     sources: Sequence[Node]
     results: list[Node]
-    """They are placeholders until the exchange is finished."""
+    """Placeholders, until the exchange is finished."""
 
     @property
     def nbytes(self) -> int:
@@ -43,14 +45,17 @@ class _Request(NamedTuple):
             return id(self)
         if not all(isinstance(size, int) for size in self.sources[0].shape):
             return id(self)
-        return self.stage, self.collective[:2], *(each[1:] for each in self.collective.types)
+        places = [(dtype, device) for _, dtype, device in self.collective.types]
+        return self.depth, self.collective.group, self.collective.combine, *places
 
 
 def _buckets(requests: Sequence[_Request]) -> Iterator[list[_Request]]:
+    """The requests that share each call, in an order in which the calls can be made."""
     by_kind: dict[object, list[list[_Request]]] = {}
     filled: dict[object, int] = {}
-    for request in sorted(requests, key=lambda each: each.stage):
-        buckets = by_kind.setdefault(kind := request.kind, [[]])
+    for request in sorted(requests, key=lambda each: each.depth):
+        kind = request.kind
+        buckets = by_kind.setdefault(kind, [[]])
         filled[kind] = filled.get(kind, 0) + request.nbytes
         if buckets[-1] and filled[kind] > BUCKET_BYTES:
             buckets.append([])
@@ -59,13 +64,41 @@ def _buckets(requests: Sequence[_Request]) -> Iterator[list[_Request]]:
     return itertools.chain.from_iterable(by_kind.values())
 
 
-def _flat(parts: Sequence[Node], sizes: Sequence[int]) -> Node:
+def _concatenated(parts: Sequence[Node], sizes: Sequence[int]) -> Node:
     first, *others = (part.reshape((size,)) for part, size in zip(parts, sizes))
     return first.apply(Op.CONCATENATE, *others, arg=0)
 
 
+def _call(collective: Collective, sources: Sequence[Node], token: Node) -> tuple[Sequence[Node], Node]:
+    """The results of one call, and the token that follows it."""
+    if not is_distributed(collective.group):
+        return call_results(Op.ALLREDUCE, sources, collective), token
+    chained = collective._replace(types=(*collective.types, TOKEN))
+    *results, token = call_results(Op.ALLREDUCE, [*sources, token], chained)
+    return results, token
+
+
+def _answered(bucket: Sequence[_Request], token: Node) -> tuple[dict[Node, Node], Node]:
+    """Makes one call for `bucket`. Gives the node for each of its placeholders, and the token that follows."""
+    _, collective, sources, placeholders = bucket[0]
+    if collective is None:
+        return {placeholders[0]: token}, sources[0]
+    if len(bucket) == 1:
+        results, token = _call(collective, sources, token)
+        return dict(zip(placeholders, results)), token
+    sizes = [high(each.collective.size) for each in bucket if each.collective]
+    sources = [_concatenated(parts, sizes) for parts in zip(*(each.sources for each in bucket))]
+    types = tuple(((sum(sizes),), dtype, device) for _, dtype, device in collective.types)
+    wholes, token = _call(collective._replace(size=sum(sizes), types=types), sources, token)
+    answers = {}
+    for request, start, size in zip(bucket, itertools.accumulate(sizes, initial=0), sizes):
+        for result, whole in zip(request.results, wholes):
+            answers[result] = whole.slice(0, Span(start, size)).reshape(result.shape)
+    return answers, token
+
+
 class Exchange:
-    """All that it decides follows from sizes and stages, which are the same on every rank."""
+    """Collects requests, and then makes the calls. It goes only by sizes and depths, so every rank decides alike."""
 
     def __init__(self) -> None:
         self._requests: list[_Request] = []
@@ -74,40 +107,24 @@ class Exchange:
     def crosses_ranks(self) -> bool:
         return any(each.collective is None or is_distributed(each.collective.group) for each in self._requests)
 
-    def request(self, stage: int, collective: Collective, sources: Sequence[Node]) -> list[Node]:
+    def request(self, depth: int, collective: Collective, sources: Sequence[Node]) -> list[Node]:
         results = [placeholder(each) for each in collective.types]
-        self._requests.append(_Request(stage, collective, sources, results))
+        self._requests.append(_Request(depth, collective, sources, results))
         return results
 
-    def take_turn(self, stage: int, before: Node, after: Node) -> None:
+    def take_turn(self, depth: int, before: Node, after: Node) -> None:
         """Gives a loop its place in the order. `before` is a placeholder for the token."""
-        self._requests.append(_Request(stage, None, [after], [before]))
+        self._requests.append(_Request(depth, None, [after], [before]))
 
     def finish(self, token: Node, outputs: Sequence[Node]) -> tuple[Node, list[Node]]:
         """Makes the calls, and gives `outputs` with their results in place.
 
-        Those across ranks follow `token`, and the token that is given back follows them.
+        The calls across ranks follow `token`, and the token that is given back follows them.
         """
         answers: dict[Node, Node] = {}
         for bucket in _buckets(self._requests):
-            _, collective, sources, results = bucket[0]
-            if collective is None:
-                answers[results[0]], token = token, sources[0]
-                continue
-            sizes = [high(each.collective.size) for each in bucket if each.collective]
-            if len(bucket) > 1:
-                sources = [_flat(parts, sizes) for parts in zip(*(each.sources for each in bucket))]
-                types = tuple(((sum(sizes),), *each[1:]) for each in collective.types)
-                collective = collective._replace(size=sum(sizes), types=types)
-            if is_distributed(collective.group):
-                chained = collective._replace(types=(*collective.types, TOKEN))
-                *wholes, token = call_results(Op.ALLREDUCE, [*sources, token], chained)
-            else:
-                wholes = call_results(Op.ALLREDUCE, sources, collective)
-            for request, start, size in zip(bucket, itertools.accumulate(sizes, initial=0), sizes):
-                for result, whole in zip(request.results, wholes):
-                    own = whole.slice(0, Span(start, size)).reshape(result.shape) if len(bucket) > 1 else whole
-                    answers[result] = own
+            own, token = _answered(bucket, token)
+            answers |= own
 
         def sources_of(node: Node) -> tuple[Node, ...]:
             return (answers[node],) if node in answers else node.sources

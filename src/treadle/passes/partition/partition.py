@@ -37,7 +37,8 @@ Parts = list[Node]
 """A node for each member that this process computes for."""
 
 _PLACING = (Op.COPY, Op.SHARD, Op.SHARD_LIKE, Op.AFTER)
-_SAME_DATA = (Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.WINDOW)
+"""Their result is their first source, wherever it lies."""
+_VIEWS = (Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.WINDOW)
 
 
 class Setup(NamedTuple):
@@ -46,8 +47,19 @@ class Setup(NamedTuple):
     """Whether partial sums that end as 16-bit floats are rounded before they travel."""
 
 
-def _stored(layout: Layout) -> Placement:
+class _Result(NamedTuple):
+    placement: Placement
+    parts: Parts
+
+
+def _as_stored(layout: Layout) -> Placement:
+    """How a value in `layout` lies once it is stored. A partial one is reduced, and so replicated."""
     return layout if isinstance(layout, Split) else None
+
+
+def _stacked(placement: Placement) -> Placement:
+    """How values with `placement` lie when they are stacked along a new first axis."""
+    return placement._replace(axis=placement.axis + 1) if placement else None
 
 
 def _data_sources(node: Node) -> Sequence[Node]:
@@ -63,7 +75,7 @@ def _combined(parts: Sequence[Node], device: str, combine: Op) -> Node:
 
 
 def _joined(pieces: Sequence[Node], axis: int, size: Index, device: str) -> Node:
-    """`size` is what the pieces add up to at run time, as the readers of the whole write it."""
+    """The concatenation of `pieces` on `device`. Their sizes add up to `size`, but maybe not as an expression."""
     first, *others = (moved(piece, device) for piece in pieces)
     whole = first.apply(Op.CONCATENATE, *others, arg=axis)
     return whole if whole.shape[axis] == size else whole.slice(axis, Span(0, size))
@@ -74,22 +86,31 @@ def _leading(part: Node, axis: int) -> list[int]:
     return [axis, *(each for each in range(len(part.shape)) if each != axis)]
 
 
+def _has_known_overlaps(old: Split, new: Split) -> bool:
+    """Whether it is known which members' parts overlap. Along one axis, that needs constant bounds."""
+    return old.axis != new.axis or (old.is_constant and new.is_constant)
+
+
 class Partition:
+    """A graph's nodes, each with its layout, and with the nodes that compute its parts on single devices."""
+
     def __init__(self, setup: Setup) -> None:
         self.exchange, self._setup = Exchange(), setup
         self.layouts: dict[Node, Layout] = {}
         self._parts: dict[tuple[Node, Layout], Parts] = {}
-        self._stages: dict[Node, int] = {}
+        self._depths: dict[Node, int] = {}
         """At most how many collectives, one after another, a node's parts depend on."""
-        self._cores: dict[Node, Node] = {}
-        """For a view, the node whose data it shows. Moving that costs no more, and often far less."""
-        self._free: dict[Node, dict[str, Node]] = {}
-        """The nodes that depend on no data, and so can be computed on any device instead of being moved."""
-        self._origins: dict[Node, Node] = {}
+        self._bases: dict[Node, Node] = {}
+        """For a view, the node whose data it shows. Moving the base costs no more than moving the view."""
+        self._without_data: dict[Node, dict[str, Node]] = {}
+        """The nodes that depend on no data, each with its copy by device. They are computed again, and never moved."""
+        self._copied_from: dict[Node, Node] = {}
         """For a copy to a group, the value on a single device."""
-        self._results: dict[Node, list[tuple[Placement, Parts]]] = {}
+        self._results: dict[Node, list[_Result]] = {}
+        """For a call, each of its results."""
 
     def _own(self, node: Node) -> dict[int, str]:
+        """The members of the node's group that this process computes for, each with its device."""
         return own_members(node.device, self._setup.rank)
 
     def _set(self, node: Node, layout: Layout, parts: Parts) -> None:
@@ -102,11 +123,11 @@ class Partition:
             shape = with_size(node.shape, placement.axis, placement.sizes[member]) if placement else node.shape
             parts.append(parameter(shape, node.dtype, device))
         self._set(node, placement, parts)
-        self._stages[node] = 0
+        self._depths[node] = 0
         return parts
 
     def placement(self, node: Node) -> Placement:
-        return _stored(self.layouts[node])
+        return _as_stored(self.layouts[node])
 
     # Computing.
 
@@ -114,18 +135,18 @@ class Partition:
         for node in recorder.attributed(topological_order(outputs)):
             if node in self.layouts:
                 continue
-            self._stages[node] = max((self._stages[source] for source in node.sources), default=0)
-            if node.op.kind is not Kind.CALL and all(source in self._free for source in _data_sources(node)):
-                self._free[node] = {}
-            if node.op in _SAME_DATA:
-                self._cores[node] = self._cores.get(node.sources[0], node.sources[0])
+            self._depths[node] = max((self._depths[source] for source in node.sources), default=0)
+            if node.op.kind is not Kind.CALL and all(source in self._without_data for source in _data_sources(node)):
+                self._without_data[node] = {}
+            if node.op in _VIEWS:
+                self._bases[node] = self._bases.get(node.sources[0], node.sources[0])
             if node.op.kind is Kind.CALL:
                 self.layouts[node] = None
                 self._results[node] = self._loop(node) if node.op is Op.LOOP else self._custom(node)
             elif node.op is Op.OUTPUT:
                 self._set(node, *self._results[node.sources[0]][node.arg])
-            elif node in self._free:
-                self.layouts[node] = _stored(self._choose(node).layout)
+            elif node in self._without_data:
+                self.layouts[node] = _as_stored(self._choose(node).layout)
             elif node.op is Op.COPY:
                 self._copy(node)
             else:
@@ -134,7 +155,7 @@ class Partition:
     def _choose(self, node: Node) -> Strategy:
         layouts = [self.layouts[source] for source in node.sources]
         if node.op in (Op.SHARD, Op.SHARD_LIKE):
-            placement = node.arg if node.op is Op.SHARD else _stored(layouts[1])
+            placement = node.arg if node.op is Op.SHARD else _as_stored(layouts[1])
             return Strategy(placement, [placement], lambda _, parts: parts[0])
         if node.op is Op.AFTER:
             return Strategy(layouts[0], layouts[:1], functools.partial(self._after, node))
@@ -144,8 +165,10 @@ class Partition:
         whole = Strategy(None, [None] * len(layouts))
         if node.op is Op.COPY or not any(layouts):
             return whole
-        weights = (0 if each in self._free else capacity(self._cores.get(each, each).shape) for each in node.sources)
-        return RULES[node.op](node, [*map(Source, layouts, weights)]) or whole
+        return RULES[node.op](node, [*map(Source, layouts, map(self._weight, node.sources))]) or whole
+
+    def _weight(self, node: Node) -> int:
+        return 0 if node in self._without_data else capacity(self._bases.get(node, node).shape)
 
     def _after(self, node: Node, member: int, parts: Parts) -> Node:
         """Each part waits for the others' parts on its own device, however those lie."""
@@ -153,34 +176,35 @@ class Partition:
         return parts[0].apply(Op.AFTER, *(each for each in others if each.device == parts[0].device))
 
     def _needed(self, reader: Node, source: Node, layout: Layout) -> Parts:
-        if self.layouts[source] not in (None, layout) and source not in self._free:
-            self._stages[reader] = max(self._stages[reader], self._stages[source] + 1)
+        """The parts of `source` in `layout`. If they may take a collective, `reader` comes after that."""
+        if self.layouts[source] not in (None, layout) and source not in self._without_data:
+            self._depths[reader] = max(self._depths[reader], self._depths[source] + 1)
         return self.parts(source, layout)
 
     def _compute(self, node: Node, choice: Strategy) -> None:
         source = node.sources[0]
-        if node.op is Op.SHARD and node.arg is None and source in self._origins and is_distributed(node.device):
+        if node.op is Op.SHARD and node.arg is None and source in self._copied_from and is_distributed(node.device):
             self._broadcast(node, source)
             return
         needed = [self._needed(node, *pair) for pair in zip(node.sources, choice.needs)]
         build = choice.build or (lambda _, parts: parts[0].apply(node.op, *parts[1:], arg=node.arg))
         self._set(node, choice.layout, [build(member, parts) for member, *parts in zip(self._own(node), *needed)])
 
-    def _custom(self, call: Node) -> list[tuple[Placement, Parts]]:
+    def _custom(self, call: Node) -> list[_Result]:
         """A kernel's axes are its author's, so every member runs all of it."""
         needed = [self._needed(call, source, None) for source in call.sources]
         results = []
         for device, *sources in zip(self._own(call).values(), *needed):
             types = tuple((shape, dtype, device) for shape, dtype, _ in call.arg.types)
             results.append(call_results(call.op, sources, call.arg._replace(types=types)))
-        return [(None, list(parts)) for parts in zip(*results)]
+        return [_Result(None, list(parts)) for parts in zip(*results)]
 
     def _settled_body(
         self, call: Node, inputs: list[Node], results: list[Node]
     ) -> tuple[Partition, list[Parts], list[Placement]]:
         """A loop's body, partitioned so that each carry ends as it starts; and its inputs' parts and placements.
 
-        A carry that starts replicated is split if it ever becomes so, which may take an iteration to reach the next.
+        A carry that starts replicated and ends split is made to start split. That may split another, so this repeats.
         """
         count, placements = call.arg.body.carries, [*map(self.placement, call.sources)]
         while True:
@@ -192,7 +216,7 @@ class Partition:
                 return body, inner, placements
             placements[:count] = ends
 
-    def _loop(self, call: Node) -> list[tuple[Placement, Parts]]:
+    def _loop(self, call: Node) -> list[_Result]:
         loop: Loop = call.arg
         index, inputs, count = loop_index(loop.trips), stand_ins(call.sources), loop.body.carries
         results = simplify(loop.iteration(index.index, inputs))
@@ -213,29 +237,33 @@ class Partition:
             updates.append(last_token)
 
         closed = iter(closed_loop(loop.trips, index, carries, captured, updates + outputs, loop.body.has_condition))
-        found = [(placement, [next(closed) for _ in parts]) for placement, parts in zip(ends[:count], nexts)]
+
+        def taken(placement: Placement, parts: Parts) -> _Result:
+            return _Result(placement, [next(closed) for _ in parts])
+
+        # The loop gives the carries, then the token if it has one, and then the stacked outputs.
+        found = [*map(taken, ends[:count], nexts[:count])]
         if body.exchange.crosses_ranks:
-            self.exchange.take_turn(self._stages[call], token_before, next(closed))
-        self._stages[call] += 1
-        stacked = (split and split._replace(axis=split.axis + 1) for split in ends[count:])
-        return found + [(split, [next(closed) for _ in parts]) for split, parts in zip(stacked, nexts[count:])]
+            self.exchange.take_turn(self._depths[call], token_before, next(closed))
+        self._depths[call] += 1
+        return [*found, *map(taken, map(_stacked, ends[count:]), nexts[count:])]
 
     # Moving.
 
     def _copy(self, node: Node) -> None:
         (source,) = node.sources
         if self.layouts[source] is not None:
-            self._stages[node] += 1
+            self._depths[node] += 1
         if not is_group(node.device):
             self._set(node, None, [self._collected(source, node.device)])
             return
-        origin = self._origins[node] = self._collected(source, next(iter(self._own(source).values())))
-        self._set(node, None, [moved(origin, device) for device in self._own(node).values()])
+        whole = self._copied_from[node] = self._collected(source, next(iter(self._own(source).values())))
+        self._set(node, None, [moved(whole, device) for device in self._own(node).values()])
 
     def _collected(self, node: Node, device: str) -> Node:
         """All of `node` on one device of this process."""
-        layout, core = self.layouts[node], self._cores.get(node, node)
-        if layout is None or is_distributed(node.device) or (core, None) in self._parts:
+        layout, base = self.layouts[node], self._bases.get(node, node)
+        if layout is None or is_distributed(node.device) or (base, None) in self._parts:
             wholes = self.parts(node, None)
             return moved(next((whole for whole in wholes if whole.device == device), wholes[0]), device)
         if isinstance(layout, Split):
@@ -243,12 +271,12 @@ class Partition:
         return self._reduced(node, layout, [device])[0]
 
     def _broadcast(self, node: Node, source: Node) -> None:
-        """Replicas must be equal, and each rank has made a value of its own. That of rank 0 counts."""
+        """Sends rank 0's value to all. Each rank has made a value of its own, and replicas must be equal."""
         size, parts = product(node.shape), self.parts(source, None)
         bounds = (0, *[size] * len(members(node.device)))
         collective = Collective(node.device, None, size, bounds, (parts[0].type,))
-        self._set(node, None, self.exchange.request(self._stages[node], collective, parts))
-        self._stages[node] += 1
+        self._set(node, None, self.exchange.request(self._depths[node], collective, parts))
+        self._depths[node] += 1
 
     def parts(self, node: Node, layout: Layout) -> Parts:
         """The members' parts of `node`, which has been added, in `layout`."""
@@ -258,10 +286,11 @@ class Partition:
         return self._parts[node, layout]
 
     def _whole(self, node: Node) -> Parts:
-        if node in self._free:
+        """All of `node` on each member. Of a view, the base is moved, and the view is then taken again."""
+        if node in self._without_data:
             return [self._computed_on(node, device) for device in self._own(node).values()]
         views = []
-        while node.op in _SAME_DATA and (node, None) not in self._parts:
+        while node.op in _VIEWS and (node, None) not in self._parts:
             views.append(node)
             node = node.sources[0]
         if (node, None) not in self._parts:
@@ -278,27 +307,25 @@ class Partition:
 
     def _computed_on(self, node: Node, device: str) -> Node:
         def needs(each: Node) -> Sequence[Node]:
-            return () if device in self._free[each] else _data_sources(each)
+            return () if device in self._without_data[each] else _data_sources(each)
 
         for each in postorder([node], needs):
-            if sources := tuple(self._free[source][device] for source in needs(each)):
+            if sources := tuple(self._without_data[source][device] for source in needs(each)):
                 own = sources[0] if each.op in _PLACING else sources[0].apply(each.op, *sources[1:], arg=each.arg)
-                self._free[each][device] = own
+                self._without_data[each][device] = own
             else:
-                self._free[each].setdefault(device, Node(each.op, (), each.arg, each.shape, each.dtype, device))
-        return self._free[node][device]
+                self._without_data[each].setdefault(device, Node(each.op, (), each.arg, each.shape, each.dtype, device))
+        return self._without_data[node][device]
 
     def _split(self, node: Node, split: Split) -> Parts:
-        own, layout, core = self._own(node), self.layouts[node], self._cores.get(node, node)
-        if node in self._origins:
-            return [moved(self._origins[node].slice(split.axis, split.span(each)), own[each]) for each in own]
-        is_at_hand = layout is None or node in self._free or (core, None) in self._parts
-        if not is_at_hand and product(core.shape) == product(node.shape):
+        own, layout, base = self._own(node), self.layouts[node], self._bases.get(node, node)
+        if node in self._copied_from:
+            return [moved(self._copied_from[node].slice(split.axis, split.span(each)), own[each]) for each in own]
+        is_at_hand = layout is None or node in self._without_data or (base, None) in self._parts
+        if not is_at_hand and product(base.shape) == product(node.shape):
             if isinstance(layout, Partial):
                 return self._reduced(node, layout, list(own.values()), split)
-            # Which members' parts overlap along one axis is known only if the bounds are.
-            is_known = layout and (layout.axis != split.axis or (layout.is_constant and split.is_constant))
-            if layout and is_known and not is_distributed(node.device):
+            if isinstance(layout, Split) and not is_distributed(node.device) and _has_known_overlaps(layout, split):
                 return [self._fetched(node, layout, split, each) for each in own]
         return [whole.slice(split.axis, split.span(each)) for each, whole in zip(own, self.parts(node, None))]
 
@@ -322,7 +349,7 @@ class Partition:
         shape = tuple(node.shape[axis] for axis in order)
         bounds = tuple(bound * product(shape[1:]) for bound in split.bounds)
         collective = Collective(node.device, None, bounds[-1], bounds, ((shape, node.dtype, parts[0].device),))
-        (whole,) = self.exchange.request(self._stages[node], collective, [parts[0].permute(order)])
+        (whole,) = self.exchange.request(self._depths[node], collective, [parts[0].permute(order)])
         return [whole.permute(inverse_order(order))]
 
     def _reduced(self, node: Node, partial: Partial, devices: Sequence[str], split: Split | None = None) -> Parts:
@@ -331,19 +358,24 @@ class Partition:
         parts = [part.permute(order) for part in self._parts[node, partial]]
         shape, dtype, _ = parts[0].type
         is_constant = isinstance(product(shape), int) and (split is None or split.is_constant)
-        if not is_distributed(node.device) and not is_constant:
+        if is_distributed(node.device) or is_constant:
+            shapes = [shape] * len(devices)
+            bounds = None
+            if split:
+                shapes = [(split.sizes[member], *shape[1:]) for member in self._own(node)]
+                bounds = tuple(bound * product(shape[1:]) for bound in split.bounds)
+            types = tuple((each, dtype, device) for each, device in zip(shapes, devices))
+            collective = Collective(node.device, partial.combine, product(shape), bounds, types)
+            totals = self.exchange.request(self._depths[node], collective, parts)
+        else:
             # The chunks of a collective lie at fixed offsets, so each device fetches what it needs and combines it.
-            shares = [[part.slice(0, split.span(each)) for part in parts] for each in self._own(node)] if split else []
-            totals = map(_combined, shares or [parts] * len(devices), devices, [partial.combine] * len(devices))
-            return [total.permute(inverse_order(order)).cast(node.dtype) for total in totals]
-        shapes = [(split.sizes[each], *shape[1:]) for each in self._own(node)] if split else [shape] * len(devices)
-        bounds = split and tuple(bound * product(shape[1:]) for bound in split.bounds)
-        types = tuple((each, dtype, device) for each, device in zip(shapes, devices))
-        collective = Collective(node.device, partial.combine, product(shape), bounds, types)
-        results = self.exchange.request(self._stages[node], collective, parts)
-        return [result.permute(inverse_order(order)).cast(node.dtype) for result in results]
+            shares = [parts] * len(devices)
+            if split:
+                shares = [[part.slice(0, split.span(member)) for part in parts] for member in self._own(node)]
+            totals = [_combined(share, device, partial.combine) for share, device in zip(shares, devices)]
+        return [total.permute(inverse_order(order)).cast(node.dtype) for total in totals]
 
     def finish(self, outputs: Parts) -> Parts:
-        """The complete graph of `outputs`, and then what must be computed with it, for no rank to leave out a call."""
+        """`outputs` with their collectives made. Across ranks the last token follows, so that no rank skips a call."""
         token, outputs = self.exchange.finish(constant(0, *TOKEN), outputs)
         return [*outputs, token] if self.exchange.crosses_ranks else outputs

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from treadle.ir.division import exact_quotient
-from treadle.ir.index import Affine, Index, Shape, product
+from treadle.ir.index import Index, Shape, ceil_divide, product
 from treadle.ir.node import Node, with_size
 from treadle.ir.ops import Kind, Op, Span, identity_of
 from treadle.ir.shape import actual_shape, capacity
@@ -45,6 +45,12 @@ def _heaviest(sources: Sequence[Source], fits: Callable[[Split], bool] = lambda 
     return max(splits, key=lambda pair: pair[1])[0] if splits else None
 
 
+def _keeping_split(sources: Sequence[Source], fits: Callable[[Split], bool] = lambda split: True) -> Strategy | None:
+    """Each member applies the op to its own parts, with all the sources split alike."""
+    split = _heaviest(sources, fits)
+    return split and Strategy(split, [split] * len(sources))
+
+
 def _with_arg(node: Node, arg: Callable[[int], Any]) -> Build:
     return lambda member, parts: parts[0].apply(node.op, *parts[1:], arg=arg(member))
 
@@ -60,16 +66,15 @@ def _elementwise(node: Node, sources: Sequence[Source]) -> Strategy | None:
         return Strategy(Partial(Op.ADD), [Partial(Op.ADD)] * 2)
     if node.op is Op.CONTIGUOUS and node.arg is not None:
         return None  # Its opts name the axes of the whole kernel.
-    split = _heaviest(sources)
-    return split and Strategy(split, [split] * len(sources))
+    return _keeping_split(sources)
 
 
 @rule(Op.PERMUTE)
 def _permute(node: Node, sources: Sequence[Source]) -> Strategy:
     layout = sources[0].layout
-    return Strategy(
-        layout._replace(axis=node.arg.index(layout.axis)) if isinstance(layout, Split) else layout, [layout]
-    )
+    if isinstance(layout, Split):
+        return Strategy(layout._replace(axis=node.arg.index(layout.axis)), [layout])
+    return Strategy(layout, [layout])
 
 
 def _rescaled(bounds: Sequence[Index], old_step: Index, new_step: Index) -> tuple[Index, ...] | None:
@@ -90,6 +95,7 @@ def _reshape(node: Node, sources: Sequence[Source]) -> Strategy | None:
         return None
     old_step, new_step = product(old[split.axis + 1 :]), product(new[axis + 1 :])
     if (bounds := _rescaled(split.bounds, old_step, new_step)) is None:
+        # A bound falls inside an element of the new axis, so the source is first split again.
         bounds = Split.even(axis, new[axis], len(split.sizes)).bounds
         if (needed := _rescaled(bounds, new_step, old_step)) is None:
             return None
@@ -106,44 +112,42 @@ def _expand(node: Node, sources: Sequence[Source]) -> Strategy | None:
 
 @rule(Op.WINDOW)
 def _window(node: Node, sources: Sequence[Source]) -> Strategy | None:
-    split = _heaviest(sources, lambda each: all(window.axis != each.axis for window in node.arg))
-    return split and Strategy(split, [split])
+    return _keeping_split(sources, lambda each: all(window.axis != each.axis for window in node.arg))
 
 
 @rule(Op.PREFIX)
 def _prefix(node: Node, sources: Sequence[Source]) -> Strategy | None:
-    split = _heaviest(sources, lambda each: each.axis not in node.arg.axes)
-    return split and Strategy(split, [split])
+    return _keeping_split(sources, lambda each: each.axis not in node.arg.axes)
 
 
 @rule(Op.SORT)
 def _sort(node: Node, sources: Sequence[Source]) -> Strategy | None:
-    split = _heaviest(sources, lambda each: each.axis != node.arg.axis)
-    return split and Strategy(split, [split])
+    return _keeping_split(sources, lambda each: each.axis != node.arg.axis)
 
 
 @rule(Op.SEARCH)
 def _search(node: Node, sources: Sequence[Source]) -> Strategy | None:
     """Members may divide the rows, or else each row's values."""
     last = len(node.shape) - 1
-    if split := _heaviest(sources, lambda each: each.axis != last):
-        return Strategy(split, [split, split])
+    if by_rows := _keeping_split(sources, lambda each: each.axis != last):
+        return by_rows
     split = _heaviest(sources[1:])
     return split and Strategy(split, [None, split])
 
 
 @rule(Op.CONCATENATE)
 def _concatenate(node: Node, sources: Sequence[Source]) -> Strategy | None:
-    split = _heaviest(sources, lambda each: each.axis != node.arg)
-    return split and Strategy(split, [split] * len(sources))
+    return _keeping_split(sources, lambda each: each.axis != node.arg)
 
 
 @rule(Op.PAD)
 def _pad(node: Node, sources: Sequence[Source]) -> Strategy | None:
     """Along the split axis, the first member takes what goes before, and the last what goes after."""
-    if (split := _heaviest(sources, lambda each: Affine not in map(type, node.arg.widths[each.axis]))) is None:
+    widths = node.arg.widths
+    split = _heaviest(sources, lambda each: all(isinstance(width, int) for width in widths[each.axis]))
+    if split is None:
         return None
-    (axis, bounds), widths = split, node.arg.widths
+    axis, bounds = split
     before, after = widths[axis]
 
     def padding(member: int) -> Any:
@@ -154,8 +158,15 @@ def _pad(node: Node, sources: Sequence[Source]) -> Strategy | None:
     return Strategy(padded, [split], _with_arg(node, padding))
 
 
-def _sliced(node: Node, split: Layout) -> tuple[Split, Callable[[int], tuple[Span, ...]]] | None:
-    """How a slice lies if each member keeps what it has of it, and the spans that a member takes of its own part."""
+class _Sliced(NamedTuple):
+    """A slice of a split value, of which each member keeps what it has."""
+
+    split: Split
+    own_spans: Callable[[int], tuple[Span, ...]]
+    """What a member takes of its own part."""
+
+
+def _sliced(node: Node, split: Layout) -> _Sliced | None:
     if not isinstance(split, Split):
         return None
     spans, axis = node.arg, split.axis
@@ -163,7 +174,8 @@ def _sliced(node: Node, split: Layout) -> tuple[Split, Callable[[int], tuple[Spa
     if spans[axis] == Span(0, node.sources[0].shape[axis]):
         kept = split
     elif isinstance(start, int) and isinstance(size, int) and split.is_constant and step > 0:
-        kept = Split(axis, tuple(min(max(-((start - bound) // step), 0), size) for bound in actual_shape(split.bounds)))
+        taken_before = (int(ceil_divide(bound - start, step)) for bound in actual_shape(split.bounds))
+        kept = Split(axis, tuple(min(max(count, 0), size) for count in taken_before))
     else:
         return None
 
@@ -171,13 +183,14 @@ def _sliced(node: Node, split: Layout) -> tuple[Split, Callable[[int], tuple[Spa
         first = start + kept.bounds[member] * step - split.bounds[member] if kept.sizes[member] != 0 else 0
         return (*spans[:axis], Span(first, kept.sizes[member], step), *spans[axis + 1 :])
 
-    return kept, own_spans
+    return _Sliced(kept, own_spans)
 
 
 @rule(Op.SLICE)
 def _slice(node: Node, sources: Sequence[Source]) -> Strategy | None:
-    found = _sliced(node, split := sources[0].layout)
-    return found and Strategy(found[0], [split], _with_arg(node, found[1]))
+    split = sources[0].layout
+    found = _sliced(node, split)
+    return found and Strategy(found.split, [split], _with_arg(node, found.own_spans))
 
 
 @rule(Op.UPDATE)
@@ -188,12 +201,12 @@ def _update(node: Node, sources: Sequence[Source]) -> Strategy | None:
     if not sources[0].weight:
         split = _heaviest(sources[1:], lambda each: node.arg[each.axis] == whole[each.axis]) or split
     found = _sliced(node, split)
-    return found and Strategy(split, [split, found[0]], _with_arg(node, found[1]))
+    return found and Strategy(split, [split, found.split], _with_arg(node, found.own_spans))
 
 
 @rule(Op.REDUCE)
 def _reduce(node: Node, sources: Sequence[Source]) -> Strategy | None:
-    layout, (combine, axes, _) = sources[0].layout, node.arg
+    layout, combine, axes = sources[0].layout, node.arg.combine, node.arg.axes
     if isinstance(layout, Partial) and layout.combine is not combine:
         return None
     if isinstance(layout, Split) and layout.axis not in axes:
@@ -223,7 +236,8 @@ def _spanning(node: Node, sources: Sequence[Source], shape: Shape) -> list[Sourc
 
 def _gather_own(node: Node, split: Split, member: int, parts: list[Node]) -> Node:
     """Each member gives the rows that it has, and -0.0, which changes no sum, for the others."""
-    (table, positions), start, size = parts, int(split.bounds[member]), int(split.sizes[member])
+    table, positions = parts
+    start, size = int(split.bounds[member]), int(split.sizes[member])
     nothing = -0.0 if node.dtype.is_float else 0
     if not size:
         return positions.expand(node.shape).filled(nothing, node.dtype)
@@ -234,7 +248,9 @@ def _gather_own(node: Node, split: Split, member: int, parts: list[Node]) -> Nod
 
 @rule(Op.GATHER)
 def _gather(node: Node, sources: Sequence[Source]) -> Strategy | None:
-    (table, positions), axis, own = node.sources, node.arg, sources[0].layout
+    """A table that is split along its indexed axis stays where it is, if the result is the smaller."""
+    table, positions = node.sources
+    axis, own = node.arg, sources[0].layout
     is_summable = node.dtype.is_float or node.dtype.is_integer
     sources = _spanning(node, sources, node.shape)
     if isinstance(own, Split) and own.axis == axis:
@@ -248,7 +264,9 @@ def _gather(node: Node, sources: Sequence[Source]) -> Strategy | None:
 
 @rule(Op.SCATTER)
 def _scatter(node: Node, sources: Sequence[Source]) -> Strategy | None:
-    (_, positions, values), (combine, axis) = node.sources, node.arg
+    """If the values are split along the indexed axis, each member scatters its own into a partial result."""
+    _, positions, values = node.sources
+    combine, axis = node.arg
     sources = _spanning(node, sources, values.shape)
     if split := _heaviest(sources, lambda each: each.axis != axis):
         return Strategy(split, [split, _for_positions(positions, split, values.shape), split])

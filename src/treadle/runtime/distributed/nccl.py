@@ -1,6 +1,6 @@
 """Sums among the ranks' CUDA devices through NCCL, which spares them the way through the host.
 
-MPI passes its id around. It must then give the host's result for one sum on every rank, or no rank uses it.
+MPI passes NCCL's id around. NCCL must then match the host's result for one sum on every rank, or no rank uses it.
 """
 
 from __future__ import annotations
@@ -37,10 +37,11 @@ class _Elements:
 
 
 class _Unfit(Exception):
-    """Every rank raises it together."""
+    """NCCL cannot be used. All ranks raise this together."""
 
 
 def _on_all(world: World, work: Callable[[], Result]) -> Result:
+    """Does `work`, and raises on every rank if it failed on any."""
     result: Any = None
     problem = None
     try:
@@ -57,37 +58,42 @@ class Nccl:
     def __init__(self, world: World, device: CudaDevice) -> None:
         self.device = device
         self._library = library = _on_all(world, lambda: importlib.import_module("nccl.core"))
-        first = world.gathered(_on_all(world, lambda: library.get_unique_id() if world.rank == 0 else None))[0]
+        own_id = _on_all(world, lambda: library.get_unique_id() if world.rank == 0 else None)
+        shared_id = world.gathered(own_id)[0]
         self._communicator = _on_all(
-            world, lambda: device.in_context(lambda: library.Communicator.init(world.size, world.rank, first))
+            world, lambda: device.in_context(lambda: library.Communicator.init(world.size, world.rank, shared_id))
         )
+        self._check(world)
+
+    def _check(self, world: World) -> None:
+        device = self.device
         values = np.random.default_rng(world.rank).integers(-99, 99, CHECKED_ELEMENTS).astype(np.float32)
         collective = Collective("", Op.ADD, len(values), None, [(values.shape, dtypes.float32, device.name)])
         expected = np.empty_like(values)
         world.perform(collective, expected.view(np.uint8), values.view(np.uint8), settings().TIMEOUT)
 
-        def check() -> None:
+        def compare() -> None:
             source, to = (device.adopt(Buffer.of(values, values.dtype).memory) for _ in range(2))
             self.perform(collective, (to, 0), (source, 0))
             if not np.array_equal(to.array(values.dtype, values.shape), expected):
                 raise ArithmeticError("a sum differs from the host's")
 
-        _on_all(world, check)
+        _on_all(world, compare)
 
     @staticmethod
     def takes(collective: Collective) -> bool:
-        """Its extremes may lose a NaN, and it would round a 16-bit sum at every step."""
-        return collective.combine is Op.ADD and not collective.bounds and collective.types[0][1].itemsize >= 4
+        """Only whole sums: NCCL's maximum and minimum may lose a NaN, and it rounds a 16-bit sum at every step."""
+        return collective.combine is Op.ADD and not collective.bounds and collective.dtype.itemsize >= 4
 
     def perform(self, collective: Collective, to: Place, source: Place) -> None:
-        """It is queued on the device's stream, as a kernel is."""
-        if count := int(collective.size):
-            sent, received = (_Elements(each, count, collective.types[0][1]) for each in (source, to))
-            with (device := self.device).lock:
-                stream = int(device.stream)
-                device.in_context(
-                    lambda: self._communicator.allreduce(sent, received, self._library.SUM, stream=stream)
-                )
+        """Queues the sum on the device's stream, as a kernel is queued."""
+        device, count = self.device, int(collective.size)
+        if not count:
+            return
+        sent, received = (_Elements(each, count, collective.dtype) for each in (source, to))
+        stream = int(device.stream)
+        with device.lock:
+            device.in_context(lambda: self._communicator.allreduce(sent, received, self._library.SUM, stream=stream))
 
 
 def started(world: World, device: CudaDevice) -> Nccl | None:

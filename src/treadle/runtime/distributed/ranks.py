@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +17,7 @@ from treadle.support.memory import Array
 from treadle.support.settings import Settings
 
 
-def on_arrays(seconds: float, collective: Collective, source: Array) -> Array:
+def collective_on_arrays(seconds: float, collective: Collective, source: Array) -> Array:
     """A collective across ranks, for the reference evaluator."""
     given, result = np.ascontiguousarray(source), np.zeros(actual_shape(collective.types[0][0]), source.dtype)
     joined().perform(collective, result.reshape(-1).view(np.uint8), given.reshape(-1).view(np.uint8), seconds)
@@ -26,20 +25,18 @@ def on_arrays(seconds: float, collective: Collective, source: Array) -> Array:
 
 
 def with_opts_of_rank_0(plan: Plan, settings: Settings) -> Plan:
-    """Searches differ by chance, and replicas stay equal only if they are computed alike."""
-    world, own = joined(), dict[str, tuple[Opt, ...] | None]()
-    for call in innermost(plan.calls) if world.rank == 0 else ():
-        if not call.crosses_ranks:
-            own[kernel_text(call.kernel)] = Request.of(call, settings).opts
+    """Searches differ by chance, and replicas stay equal only if they are computed alike. So only rank 0 searches."""
+    world = joined()
+    own: dict[str, tuple[Opt, ...] | None] = {}
+    if world.rank == 0:
+        kernels = (call for call in innermost(plan.calls) if not call.crosses_ranks)
+        own = {kernel_text(call.kernel): Request.of(call, settings).opts for call in kernels}
     world.agree(0, settings.TIMEOUT)
     chosen = world.gathered(own)[0]
 
-    def with_opts(calls: Sequence[Call]) -> tuple[Call, ...]:
-        return tuple(
-            replace(call, loop=call.loop._replace(calls=with_opts(call.loop.calls)))
-            if call.loop
-            else replace(call, opts=chosen.get(kernel_text(call.kernel)) if call.opts is None else call.opts)
-            for call in calls
-        )
+    def with_opts(call: Call) -> Call:
+        if call.loop:
+            return replace(call, loop=call.loop._replace(calls=tuple(map(with_opts, call.loop.calls))))
+        return replace(call, opts=chosen.get(kernel_text(call.kernel))) if call.opts is None else call
 
-    return replace(plan, calls=with_opts(plan.calls))
+    return replace(plan, calls=tuple(map(with_opts, plan.calls)))

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from treadle.ir.graph import Graph, map_sizes, record
 from treadle.ir.index import evaluate
+from treadle.ir.loop import Loop
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Kind, Op
 from treadle.ir.sharding import Placement, Split, is_distributed, is_group
@@ -71,11 +72,15 @@ def _general(placement: Placement) -> Placement | _Even:
     return _Even(axis, count) if placement == Split.even(axis, size, count) else placement
 
 
+def _loops(graph: Graph) -> list[Loop]:
+    return [arg for op, _, arg, _, _, _ in graph.steps if op is Op.LOOP]
+
+
 def _graphs(graph: Graph) -> Iterator[Graph]:
-    """It, and the bodies of all its loops."""
+    """`graph`, and the bodies of all its loops."""
     found = [graph]
     for each in found:
-        found += [step[2].body.graph for step in each.steps if step[0] is Op.LOOP]
+        found += [loop.body.graph for loop in _loops(each)]
         yield each
 
 
@@ -97,8 +102,17 @@ def _digest(graph: Graph) -> int:
         for each in _graphs(graph)
         for op, sources, arg, shape, dtype, device in each.steps
     )
-    trips = (step[2][:2] for each in _graphs(graph) for step in each.steps if step[0] is Op.LOOP)
+    trips = ((loop.trips, loop.sizes) for each in _graphs(graph) for loop in _loops(each))
     return int.from_bytes(hashlib.blake2b(repr([*steps, *trips, graph.outputs]).encode(), digest_size=7).digest())
+
+
+class _Output(NamedTuple):
+    """An output of the whole graph."""
+
+    placement: Placement
+    parts: range
+    """Among the outputs of the partitioned graph."""
+    is_on_group: bool
 
 
 class Partitioned(NamedTuple):
@@ -108,8 +122,7 @@ class Partitioned(NamedTuple):
     """For each of the graph's inputs, the number of the whole input and of the part."""
     variables: list[int]
     """Where each of the graph's variables stands among those of the whole graph."""
-    outputs: list[tuple[Placement, range, bool]]
-    """For each whole output, how it lies, its parts among the graph's outputs, and whether it is on a group."""
+    outputs: list[_Output]
     crosses_ranks: bool
 
 
@@ -127,17 +140,41 @@ def partitioned(
     results: list[Node] = []
     outputs = []
     for whole in wholes:
-        parts = partition.parts(whole, placement := partition.placement(whole))
-        outputs.append((placement, range(len(results), len(results) + len(parts)), is_group(whole.device)))
+        placement = partition.placement(whole)
+        parts = partition.parts(whole, placement)
+        outputs.append(_Output(placement, range(len(results), len(results) + len(parts)), is_group(whole.device)))
         results += parts
     results = partition.finish(results)
     own, parameters, variables = record(topological_order(results), results)
     inputs = [places[node] for node in parameters]
     numbers = {place: number for number, place in enumerate(inputs)}
-    pairs = [(part, (old, at)) for new, old in donations for at, part in enumerate(outputs[new][1])]
+    pairs = [(part, (old, at)) for new, old in donations for at, part in enumerate(outputs[new].parts)]
     given = tuple((part, numbers[place]) for part, place in pairs if place in numbers)
     order = [*map(graph.variables.index, variables)]
     return Partitioned(own, given, inputs, order, outputs, partition.exchange.crosses_ranks)
+
+
+def _input_parts(own: Partitioned, executable: Executable, inputs: Sequence[Memory]) -> list[Memory]:
+    """The memory of each input of the partitioned graph, on its own device."""
+    memories = []
+    for number, part in own.inputs:
+        whole = inputs[number]
+        memories.append(whole.parts[part] if isinstance(whole, Shards) else whole)
+    for number, home in enumerate(executable.homes):
+        memories[number] = home.adopt(memories[number])
+    readers = Counter(memories)
+    for number in executable.overwritten:
+        if readers[memories[number]] > 1:  # One block from the host serves all members.
+            memories[number] = memories[number].copy()
+    return memories
+
+
+def _give_own_memory(results: list[Memory], taken: set[Memory]) -> None:
+    """A block has one owner, so a result that lies in `taken` memory, or in another result's, is copied."""
+    for number, memory in enumerate(results):
+        if memory in taken:
+            results[number] = memory.copy()
+        taken.add(memory)
 
 
 class ShardedExecutable(Executable):
@@ -149,7 +186,7 @@ class ShardedExecutable(Executable):
         @made_once(CACHED_PARTITIONS)
         def executable_for(placements: tuple[Placement | _Even, ...]) -> tuple[Partitioned, Executable]:
             own = partitioned(graph, donations, placements, settings)
-            has_replicas = any(is_on_group and not placement for placement, _, is_on_group in own.outputs)
+            has_replicas = any(each.is_on_group and not each.placement for each in own.outputs)
             # Ranks that do not meet cannot share a search's result, and replicas must be computed alike.
             is_searched = self._digest is None or own.crosses_ranks or not has_replicas
             return own, compile_parts(own.graph, own.donations, settings if is_searched else settings._replace(BEAM=0))
@@ -169,15 +206,7 @@ class ShardedExecutable(Executable):
             lineage = hash((self._digest, *sizes, *(each.lineage for each in inputs if isinstance(each, Shards))))
         if own.crosses_ranks:
             joined().agree(lineage, self._settings.TIMEOUT)
-        memories = [
-            whole.parts[at] if isinstance(whole := inputs[number], Shards) else whole for number, at in own.inputs
-        ]
-        for number, home in enumerate(executable.homes):
-            memories[number] = home.adopt(memories[number])
-        readers = Counter(memories)
-        for number in executable.overwritten:
-            if readers[memories[number]] > 1:  # One block from the host serves all members.
-                memories[number] = memories[number].copy()
+        memories = _input_parts(own, executable, inputs)
         results: list[Memory] = []
         try:
             executable.run(memories, [sizes[place] for place in own.variables], results)
@@ -185,11 +214,7 @@ class ShardedExecutable(Executable):
             if own.crosses_ranks and not isinstance(error, DistributedError):
                 joined().fail(f"a computation on rank {own_rank()} ended with {error!r}.")
             raise
-        # A block has one owner, so a result that lies in an input's or in another result's is copied.
-        taken = {*memories} - {memories[number] for number in executable.overwritten}
-        for number, memory in enumerate(results):
-            results[number] = memory.copy() if memory in taken else memory
-            taken.add(memory)
+        _give_own_memory(results, {*memories} - {memories[number] for number in executable.overwritten})
         actual = functools.partial(evaluate, values=dict(zip(self._variables, sizes)))
         return [
             Shards(results[parts.start : parts.stop], map_sizes(placement, actual), hash((lineage, number)))

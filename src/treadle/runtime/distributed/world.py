@@ -131,6 +131,7 @@ class World:
             raise DistributedError(f"the ranks are out of step since an earlier error: {self._failure}")
 
     def _wait(self, start: Callable[[], Any], seconds: float, *memory: object) -> None:
+        """Starts a non-blocking call, which uses `memory`, and polls it for at most `seconds`."""
         self._check_in_step()
         request, began = start(), time.monotonic()
         self._unfinished.append(memory)
@@ -138,13 +139,17 @@ class World:
             while not request.Test():
                 if (waited := time.monotonic() - began) > seconds:
                     raise self.fail(f"rank {self.rank} waited {seconds:g} seconds for the others (TIMEOUT). {_REMEDY}")
-                time.sleep(NAP_SECONDS) if waited > EAGER_SECONDS else os.sched_yield()
+                if waited > EAGER_SECONDS:
+                    time.sleep(NAP_SECONDS)
+                else:
+                    os.sched_yield()
         except BaseException as error:  # The call cannot be taken back, and would be matched with the others' next.
             self.fail(f"a wait on rank {self.rank} ended with {error!r}.")
             raise
         self._unfinished.pop()
 
     def _marks(self, mark: int, seconds: float) -> list[int]:
+        """Every rank's mark, which says what it is about to do."""
         own, marks = np.array([mark], np.int64), np.empty(self.size, np.int64)
         self._wait(lambda: self._control.Iallgather(own, marks), seconds, own, marks)
         return list(marks.tolist())
@@ -162,39 +167,40 @@ class World:
         return list(self._control.allgather(value))
 
     def neighbours(self, value: T) -> list[T]:
-        """That of each rank on this machine."""
-        return [
-            each
-            for name, each in self.gathered((self._mpi.Get_processor_name(), value))
-            if name == self._mpi.Get_processor_name()
-        ]
+        """The `value` of each rank on this machine."""
+        machine = self._mpi.Get_processor_name()
+        return [each for name, each in self.gathered((machine, value)) if name == machine]
 
     def _operation(self, combine: Op | None, dtype: DType) -> tuple[Any, Any]:
-        """MPI's type and operation. Its own extremes may lose a NaN, and it has no arithmetic on 16-bit floats."""
+        """The datatype and the operation to give MPI.
+
+        Its own maximum and minimum may lose a NaN, and it has no arithmetic on 16-bit floats, so NumPy does those.
+        """
         mpi = self._mpi
         if combine in (Op.ADD, Op.MUL) and dtype.itemsize >= 4:
             return mpi.Datatype.fromcode(dtype.numpy.char), mpi.SUM if combine is Op.ADD else mpi.PROD
+        as_bits = mpi.Datatype.fromcode(f"u{dtype.itemsize}")
+        if combine is None:
+            return as_bits, None
 
         def merge(first: Any, second: Any, _: object) -> None:
-            assert combine is not None
             into = np.frombuffer(second, dtype.numpy)
             with np.errstate(all="ignore"):
                 _COMBINERS[combine](np.frombuffer(first, dtype.numpy), into, into)
 
-        return mpi.Datatype.fromcode(f"u{dtype.itemsize}"), combine and mpi.Op.Create(merge, commute=False)
+        return as_bits, mpi.Op.Create(merge, commute=False)
 
     def extents(self, collective: Collective) -> tuple[Index, Index]:
         """The bytes of this rank's result and of its source."""
         size, bounds = collective.size, collective.bounds
         own = Split(0, bounds).sizes[self.rank] if bounds else size
-        sizes = (own, size) if collective.combine else (size, own)
-        itemsize = collective.types[0][1].itemsize
-        return sizes[0] * itemsize, sizes[1] * itemsize
+        result, source = (own, size) if collective.combine else (size, own)
+        return result * collective.dtype.itemsize, source * collective.dtype.itemsize
 
     def perform(self, collective: Collective, result: Array, source: Array, seconds: float) -> None:
         """`result` and `source` are bytes on the host."""
         self._check_in_step()
-        element, operation = self._operation(collective.combine, collective.types[0][1])
+        element, operation = self._operation(collective.combine, collective.dtype)
         sent, data = [source, element], self._data
         _, bounds = collective.counts
         counts = [*map(int, Split(0, bounds).sizes)]
@@ -205,7 +211,7 @@ class World:
         else:
             start = functools.partial(data.Iallreduce, sent, [result, element], operation)
         self._wait(start, seconds, result, source)
-        # mpi4py has room for 32 of our own. One whose wait failed is kept, since MPI may still call it.
+        # mpi4py has room for 32 operations of our own. One whose wait failed is kept, since MPI may still call it.
         if operation is not None and not operation.is_predefined:
             operation.Free()
 

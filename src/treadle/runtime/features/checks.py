@@ -1,5 +1,7 @@
-"""The program that checks each feature. It goes through the whole compiler with the other features off, and its result
-is compared with NumPy's on the CPU."""
+"""The program that checks each feature.
+
+Each goes through the whole compiler with the other features off, and its result is compared with NumPy's on the CPU.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +14,7 @@ import numpy as np
 from treadle.analysis.policy import Policy
 from treadle.backends.interface import Accelerator, Dispatch, DispatchLoop, Geometry
 from treadle.backends.reference.evaluator import evaluate_graph
-from treadle.ir.dtype import dtypes, to_dtype
+from treadle.ir.dtype import DType, dtypes, to_dtype
 from treadle.ir.node import Node, parameter
 from treadle.ir.ops import Op
 from treadle.ir.opt import Opt, OptOps
@@ -27,8 +29,12 @@ from treadle.support.memory import Array, Buffer, Memory
 from treadle.targets.target import with_tf32
 
 ULPS = 4
+DOUBLED_ELEMENTS = 300
 SPECIALS = (math.nan, math.inf, -math.inf, 0, 1.5, -2, 3e38, -1e-3)
 AT_16_BITS = (math.nan, math.inf, 0, 1 / 3, -2.5, 3e-6, 65519, 65520, 1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, -1e30)
+"""Values at the edges of float16: a subnormal, both sides of overflow, and ties of float16 and of bfloat16."""
+UNWRITTEN = 99
+"""Fills a result beforehand, so that a kernel that does not write it is found out."""
 
 
 def _uploaded(device: Accelerator, array: Array) -> Memory:
@@ -60,27 +66,26 @@ class _Program:
         nest = lower(kernel)
         verify(feature in names.used_by(nest, target), f"the check of {feature} does not use it")
         self._code = device.load(device.compile(nest, target), Geometry.of(nest))
-        self._blocks = [1 + region.number if region.block == "input" else 0 for region in call.regions]
-        self._offsets = [region.offset for region in call.regions]
+        self._buffers = [(1 + each.number if each.block == "input" else 0, each.offset) for each in call.regions]
 
     def dispatch(self, *blocks: int) -> Dispatch:
-        """Given the block of the result, and then those of the inputs."""
-        return Dispatch(self._code, tuple(zip(map(blocks.__getitem__, self._blocks), self._offsets)), ())
+        """The kernel on these blocks: that of the result, and then those of the inputs."""
+        return Dispatch(self._code, tuple((blocks[operand], offset) for operand, offset in self._buffers), ())
 
     def difference(self, ulps: int = 0) -> str | None:
         (expected,) = evaluate_graph([self._output], lambda node: self.arrays[node.arg], {})
-        blocks = [_uploaded(self._device, each) for each in (np.full_like(expected, 99), *self.arrays)]
+        blocks = [_uploaded(self._device, each) for each in (np.full_like(expected, UNWRITTEN), *self.arrays)]
         self._device.one_by_one([self.dispatch(*range(len(blocks)))])(blocks, ())
         return _difference(blocks[0].array(expected.dtype, expected.shape), expected, ulps)
 
 
 def _whole_numbers(shape: Sequence[int], dtype: Any = np.float32, least: int = -4, most: int = 4) -> Array:
-    """Their sums and products are exact in any order."""
+    """Small whole numbers, whose sums and products are exact in any order."""
     return np.random.default_rng(shape).integers(least, most + 1, shape).astype(dtype)
 
 
 def _in_turn(*choices: Node) -> Node:
-    """Row n of the nth choice."""
+    """A matrix whose row n is that of the nth choice, so that one kernel checks them all."""
     result = choices[0]
     for number, choice in enumerate(choices[1:], 1):
         result = choice.positions(0).equals(number).where(choice, result)
@@ -135,26 +140,34 @@ def _sums(device: Accelerator, feature: str) -> str | None:
 
 
 def _product(device: Accelerator, feature: str) -> str | None:
-    """Bytes take their whole range."""
-    units = [unit for unit in with_tf32(device.target).matrix_units if unit.name == feature]
-    kinds, total = (units[0].dtypes, units[0].sum_dtype) if units else ((dtypes.float32,) * 2, dtypes.float32)
-    shapes = (64, 1, 128), (1, 32, 128) if total.is_integer else (128, 32)
-    left, right = (
-        _whole_numbers(shape, dtype.numpy, *((int(dtype.min), int(dtype.max)) if dtype.is_integer else ()))
-        for shape, dtype in zip(shapes, kinds)
-    )
+    """A product on the matrix unit of this name, or else one of float32. Bytes take their whole range."""
+    rows, columns, terms = 64, 32, 128
+    unit = next((unit for unit in with_tf32(device.target).matrix_units if unit.name == feature), None)
+    left, right = unit.dtypes if unit else (dtypes.float32, dtypes.float32)
+    total = unit.sum_dtype if unit else dtypes.float32
+
+    def numbers(dtype: DType, *shape: int) -> Array:
+        if dtype.is_integer:
+            return _whole_numbers(shape, dtype.numpy, int(dtype.min), int(dtype.max))
+        return _whole_numbers(shape, dtype.numpy)
 
     def function(a: Node, b: Node) -> Node:
-        first, second = (
-            each.expand((64, 32, 128)).cast(total) for each in (a, b if total.is_integer else b.permute((1, 0)))
-        )
+        if total.is_float:
+            b = b.permute((1, 0))
+        first, second = (each.expand((rows, columns, terms)).cast(total) for each in (a, b))
         return (first * second).reduce(Op.ADD, [2])
 
-    return _Program(device, feature, function, left, right).difference()
+    # A unit can transpose floats as it reads them, but not bytes.
+    b = numbers(right, terms, columns) if total.is_float else numbers(right, 1, columns, terms)
+    return _Program(device, feature, function, numbers(left, rows, 1, terms), b).difference()
 
 
 def _doubling(device: Accelerator) -> _Program:
-    return _Program(device, names.ARITHMETIC, lambda x: x * 2 + 1, _whole_numbers([300]))
+    return _Program(device, names.ARITHMETIC, lambda x: x * 2 + 1, _whole_numbers([DOUBLED_ELEMENTS]))
+
+
+def _doubled(memory: Memory) -> Array:
+    return memory.array(dtypes.float32.numpy, (DOUBLED_ELEMENTS,))
 
 
 def _graphs(device: Accelerator) -> str | None:
@@ -165,19 +178,16 @@ def _graphs(device: Accelerator) -> str | None:
     runs = [[_uploaded(device, x) for _ in range(3)] for x in arrays]
     for blocks in runs:
         batch(blocks, ())
-    return _difference(
-        np.array([blocks[2].array(dtypes.float32.numpy, (300,)) for blocks in runs]), 4 * np.array(arrays) + 3
-    )
+    return _difference(np.array([_doubled(blocks[2]) for blocks in runs]), 4 * np.array(arrays) + 3)
 
 
 def _loops(device: Accelerator) -> str | None:
+    """Three iterations double twice each, which takes x to 64 x + 63."""
     program = _doubling(device)
     blocks = [_uploaded(device, program.arrays[0]) for _ in range(2)]
     queue = device.loop(DispatchLoop(0, 1, None, [program.dispatch(1, 0), program.dispatch(0, 1)]), 0)
     stopped = device.download(queue(blocks, [-1, 3], 0, 3), 8).view(np.int64)
-    return _difference(
-        np.append(blocks[0].array(dtypes.float32.numpy, (300,)), stopped), np.append(64 * program.arrays[0] + 63, 3)
-    )
+    return _difference(np.append(_doubled(blocks[0]), stopped), np.append(64 * program.arrays[0] + 63, 3))
 
 
 _CHECKS: dict[str, Callable[[Accelerator], str | None]] = {
@@ -193,6 +203,6 @@ _CHECKS: dict[str, Callable[[Accelerator], str | None]] = {
 
 
 def fault_in(device: Accelerator, feature: str) -> str | None:
-    """What is wrong with its results, if anything."""
+    """What is wrong with the results of the feature's check, if anything."""
     with device.lock, np.errstate(all="ignore"):
         return _CHECKS[feature](device) if feature in _CHECKS else _product(device, feature)

@@ -30,7 +30,7 @@ def features_of(device: Accelerator) -> list[str]:
 
 
 def used_by(nest: Nest, target: Target) -> Iterator[str]:
-    """Each comes after those that its check relies on."""
+    """The features that `nest` uses. Each comes after those that its check relies on."""
     yield from (COPIES, ARITHMETIC, SPECIAL_VALUES)
     if nest.scratch_bytes and nest.block_size > 1:
         yield BARRIERS
@@ -46,7 +46,7 @@ def used_by(nest: Nest, target: Target) -> Iterator[str]:
 
 
 def without(target: Target, features: Collection[str]) -> Target:
-    """Some features have nothing in a target to turn off."""
+    """`target` with `features` turned off. Some, such as barriers, have nothing in a target to turn off."""
     converts = HALF_FLOATS not in features
     return replace(
         target,

@@ -17,8 +17,12 @@ from treadle.targets.target import Target, with_tf32
 class Trust:
     def __init__(self, device: Accelerator) -> None:
         self._device, self._key = weakref.proxy(device), f"features of {device.title}, {device.driver}"
-        self._faults: dict[str, str | None] = json.loads(find_object(self._key) or "{}")
+        self._faults: dict[str, str | None] = self._saved()
+        """For each feature that has been checked, what is wrong with it, or None."""
         self._warned: set[str] = set()
+
+    def _saved(self) -> dict[str, str | None]:
+        return dict(json.loads(find_object(self._key) or "{}"))
 
     @property
     def faulty(self) -> list[str]:
@@ -26,7 +30,7 @@ class Trust:
 
     @property
     def identity(self) -> str:
-        """Code that was checked for this may be used again without a check."""
+        """A part of a kernel's cache key. Code that is found under it needs no further check."""
         return f"{self._key} but {self.faulty}"
 
     def check(self, feature: str) -> str | None:
@@ -35,21 +39,22 @@ class Trust:
 
         try:
             fault = fault_in(self._device, feature)
-            store_object(self._key, json.dumps(json.loads(find_object(self._key) or "{}") | {feature: fault}).encode())
+            store_object(self._key, json.dumps(self._saved() | {feature: fault}).encode())
         except DeviceError as error:
             fault = str(error).rstrip(".")
         self._faults[feature] = fault
         return fault
 
     def can_do_without(self, feature: str) -> bool:
+        if feature in (names.GRAPHS, names.LOOPS, names.SPECIAL_VALUES):
+            return True
         target = with_tf32(self._device.target)
-        return (
-            feature in (names.GRAPHS, names.LOOPS, names.SPECIAL_VALUES) or names.without(target, [feature]) != target
-        )
+        return names.without(target, [feature]) != target
 
     def is_sound(self, feature: str) -> bool:
-        """If not, it warns once, or raises if there is no way without the feature."""
-        if not (fault := self._faults[feature] if feature in self._faults else self.check(feature)):
+        """Whether the feature passes its check. A fault gives one warning, or an error if kernels need the feature."""
+        fault = self._faults[feature] if feature in self._faults else self.check(feature)
+        if not fault:
             return True
         name = self._device.name
         problem = f"{name}, {self._device.title}, failed its check of {feature}: {fault}."

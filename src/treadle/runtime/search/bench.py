@@ -65,7 +65,8 @@ class CpuBench:
         runner = Runner([call], nest.scratch_bytes, self._target.threads)
 
         def timer(kept_loaded: Loaded = code) -> float:
-            return runner.timed(self._slots)[1]
+            _, seconds = runner.timed(self._slots)
+            return seconds
 
         return timer
 

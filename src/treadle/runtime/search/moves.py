@@ -6,9 +6,10 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from treadle.ir.opt import AxisType, Opt, OptOps
-from treadle.kernel.ir.stages import TILE, Kernel
+from treadle.kernel.ir.stages import TILE, Axis, Kernel
 from treadle.kernel.lower.pipelining import loop_of_copy
 from treadle.kernel.opts.apply import PIECES, apply_opt, apply_opts
 from treadle.support.errors import KernelOptError
@@ -27,6 +28,7 @@ NEW_AMOUNTS = {
     AxisType.LOCAL: (4, 16, 32),
     AxisType.GROUP_REDUCE: (16, 32),
 }
+"""The amounts that a new SPLIT is tried with, by the role of its piece. 0 is the whole axis."""
 
 
 def _steps_of(opts: Sequence[Opt]) -> Steps:
@@ -37,7 +39,10 @@ def _steps_of(opts: Sequence[Opt]) -> Steps:
 
 
 def replayed(kernel: Kernel, steps: Steps, target: Target) -> Kernel | None:
-    """Leaves out the steps that no longer apply, such as those on an axis that is gone. None if it breaks a limit."""
+    """`kernel` after `steps`, or None if the result breaks a limit of the target.
+
+    Steps that no longer apply, such as those on an axis that is gone, are left out.
+    """
     for step in steps:
         with suppress(KernelOptError):
             padded, amount = kernel, step.arg[0] if step.op is OptOps.SPLIT else 0
@@ -50,17 +55,26 @@ def replayed(kernel: Kernel, steps: Steps, target: Target) -> Kernel | None:
         return None
 
 
+def _near_amounts(amount: int, role: AxisType) -> list[int]:
+    """Lanes stay a power of two, and in a register tile even one row more or fewer matters."""
+    amounts = {amount // 2, amount * 2}
+    if role is AxisType.UPCAST:
+        amounts |= {amount - 1, amount + 1}
+    elif role is not AxisType.VECTOR:
+        amounts |= {amount * 2 // 3, amount * 3 // 2}
+    return sorted(each for each in amounts if each > 1 and each != amount)
+
+
 def _resized(kernel: Kernel, steps: Steps) -> Iterator[Steps]:
     sizes = {axis.name: axis.size for axis in kernel.axes if axis.type in TILE}
     for place, step in enumerate(steps):
+        args: list[Any] = []
         if step.op is OptOps.SPLIT and (amount := step.arg[0] or sizes.get(step.axis)):
-            near = (amount - 1, amount + 1) if step.arg[1] is AxisType.UPCAST else (amount * 2 // 3, amount * 3 // 2)
-            for other in sorted({amount // 2, amount * 2, *(() if step.arg[1] is AxisType.VECTOR else near)}):
-                if 1 < other != amount:
-                    yield (*steps[:place], Opt(step.op, step.axis, (other, *step.arg[1:])), *steps[place + 1 :])
+            args = [(other, *step.arg[1:]) for other in _near_amounts(amount, step.arg[1])]
         elif step.op is OptOps.PIPELINE:
-            for depth in (step.arg - 1, step.arg + 1):
-                yield (*steps[:place], Opt(step.op, step.axis, depth), *steps[place + 1 :])
+            args = [step.arg - 1, step.arg + 1]
+        for arg in args:
+            yield (*steps[:place], Opt(step.op, step.axis, arg), *steps[place + 1 :])
 
 
 def _dropped(steps: Steps) -> Iterator[Steps]:
@@ -72,36 +86,36 @@ def _exchanged(steps: Steps) -> Iterator[Steps]:
 
 
 def _with_each(steps: Steps, opts: Sequence[Opt]) -> Iterator[Steps]:
-    """At the end, and before any STAGE, since a staged buffer takes its layout from the loops that it finds."""
+    """Adds each opt at the end, and also before any STAGE, whose buffer takes its layout from the loops it finds."""
     staging = next((place for place, step in enumerate(steps) if step.op is OptOps.STAGE), len(steps))
     return ((*steps[:place], opt, *steps[place:]) for opt in opts for place in sorted({staging, len(steps)}))
 
 
+def _splits(axes: Sequence[Axis]) -> Iterator[Opt]:
+    for axis in axes:
+        for role in PIECES.get(axis.type, ()):
+            amounts = (amount for amount in NEW_AMOUNTS.get(role, ()) if amount <= axis.size)
+            yield from (Opt(OptOps.SPLIT, axis.name, (amount, role)) for amount in amounts)
+
+
 def variations(kernel: Kernel) -> Iterator[Steps]:
-    """Of a kernel that has its opts. The kinds of change take turns, so that a short search tries some of each."""
+    """The schedules near that of `kernel`. The kinds of change take turns, so a short search tries some of each."""
     steps, axes = _steps_of(kernel.opts), [axis for axis in kernel.axes if axis.size > 1]
-    splits = [
-        Opt(OptOps.SPLIT, axis.name, (amount, role))
-        for axis in axes
-        for role in PIECES.get(axis.type, ())
-        for amount in NEW_AMOUNTS.get(role, ())
-        if amount <= axis.size
-    ]
     swaps = [Opt(OptOps.SWAP, a.name, b.name) for a, b in itertools.combinations(axes, 2) if a.depth == b.depth]
-    stagings = [Opt(OptOps.STAGE, a.name, each.name) for a in axes if a.type not in TILE for each in kernel.operands]
+    untiled = [axis for axis in axes if axis.type not in TILE]
+    stagings = [Opt(OptOps.STAGE, axis.name, operand.name) for axis in untiled for operand in kernel.operands]
     loops = dict.fromkeys(loop_of_copy(kernel, stage) for stage in kernel.stages)
     pipelines = [Opt(OptOps.PIPELINE, loop.name, 2) for loop in loops if loop and not loop.pipeline and kernel.warp]
-    resized, *others = kinds = [
-        list(moves)
-        for moves in (
-            _resized(kernel, steps),
-            _dropped(steps),
-            *(_with_each(steps, opts) for opts in (splits, swaps, stagings)),
-            _exchanged(steps),
-            ((*steps, opt) for opt in pipelines),
-        )
+    resized = [*_resized(kernel, steps)]
+    others = [
+        [*_dropped(steps)],
+        [*_with_each(steps, [*_splits(axes)])],
+        [*_with_each(steps, swaps)],
+        [*_with_each(steps, stagings)],
+        [*_exchanged(steps)],
+        [(*steps, opt) for opt in pipelines],
     ]
-    for kind in kinds:
+    for kind in (resized, *others):
         random.Random(len(kind)).shuffle(kind)
     # Amounts are what the heuristics are least sure of, so they get two turns.
     turns = itertools.zip_longest(resized[::2], resized[1::2], *others)

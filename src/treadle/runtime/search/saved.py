@@ -51,11 +51,17 @@ def _checksum(path: Path, fields: dict[str, Any]) -> str:
 
 
 def _plain(arg: Any) -> Any:
-    return list(map(_plain, arg)) if isinstance(arg, tuple) else {"role": arg.name} if type(arg) is AxisType else arg
+    """An opt's argument, as JSON can hold it."""
+    if isinstance(arg, tuple):
+        return list(map(_plain, arg))
+    return {"role": arg.name} if isinstance(arg, AxisType) else arg
 
 
 def _typed(arg: Any) -> Any:
-    return tuple(map(_typed, arg)) if isinstance(arg, list) else AxisType[arg["role"]] if type(arg) is dict else arg
+    """The inverse of `_plain`."""
+    if isinstance(arg, list):
+        return tuple(map(_typed, arg))
+    return AxisType[arg["role"]] if isinstance(arg, dict) else arg
 
 
 def entry_at(path: Path) -> Entry | None:
@@ -72,7 +78,8 @@ def entry_at(path: Path) -> Entry | None:
 
 
 def read(kernel: Kernel, target: Target) -> Result | None:
-    entry = entry_at(path := _path(kernel, target))
+    path = _path(kernel, target)
+    entry = entry_at(path)
     if entry is None or not entry.is_current:
         return None
     try:
@@ -80,7 +87,7 @@ def read(kernel: Kernel, target: Target) -> Result | None:
     except KernelOptError:
         return None
     with suppress(OSError):
-        os.utime(path)
+        os.utime(path)  # The folder is trimmed by age.
     return entry.result
 
 
