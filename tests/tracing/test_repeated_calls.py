@@ -131,3 +131,13 @@ def test_each_layers_state_remembers_exactly_the_weights_before_it():
                 is_ancestor = number <= layer or number == 12 + layer
                 with pytest.raises(td.GradientError, match="history" if is_ancestor else "not computed from"):
                     states[2 * layer + 1].sum().gradient(target)
+
+
+def test_a_repeated_call_with_keywords_and_constants_notices_each_change():
+    function = td.jit(lambda pair, *, scale, mode="add": pair[0] * scale + (pair[1] if mode == "add" else -pair[1]))
+    generator = np.random.default_rng(0)
+    calls = [(2, "add"), (2, "add"), (4, "add"), (4, "sub"), (4, "sub"), (0.0, "add"), (-0.0, "add"), (True, "add")]
+    for scale, mode in calls * 2:
+        a, b = generator.standard_normal(5, np.float32), np.full(5, -0.0, np.float32) if not scale else np.ones(5, "f")
+        result = function([Tensor(a), Tensor(b)], scale=scale, mode=mode).numpy()
+        assert result.tobytes() == (a * np.float32(scale) + (b if mode == "add" else -b)).tobytes()

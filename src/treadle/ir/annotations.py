@@ -36,9 +36,10 @@ class Checkpoint(NamedTuple):
 
 
 def _is_annotated(graph: Graph) -> bool:
-    return any(
-        step[0] in ANNOTATIONS or (step[0] is Op.LOOP and _is_annotated(step[2].body.graph)) for step in graph.steps
-    )
+    for op, _, arg, _, _, _ in graph.steps:
+        if op in ANNOTATIONS or (op is Op.LOOP and _is_annotated(arg.body.graph)):
+            return True
+    return False
 
 
 def without_annotations(graph: Graph) -> Graph:

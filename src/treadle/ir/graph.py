@@ -166,5 +166,5 @@ def record(
                 may_fail = may_fail or node.op in _MAY_FAIL
             steps.append((node.op, tuple(map(place_of, node.sources)), arg, shape, node.dtype, node.device))
     origins = Origins([node.origin for node in order]) if recorder.askers or may_fail else None
-    graph = Graph(tuple(steps), tuple(places[node] for node in outputs), tuple(rename.standard.values()), origins)
+    graph = Graph(tuple(steps), tuple(map(place_of, outputs)), tuple(rename.standard.values()), origins)
     return Recording(graph, inputs, list(rename.standard))

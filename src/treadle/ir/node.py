@@ -71,6 +71,8 @@ class Operation:
             require_real(self.dtype, "an ordering" if op in COMPARISONS else op.name.lower())
         if op.kind is Kind.ELEMENTWISE and op not in _WITH_OWN_DTYPE:
             return self.__class__(op, sources, arg, self.shape, self.dtype, self.device)
+        if op is Op.RESHAPE or op is Op.EXPAND:
+            return self.__class__(op, sources, arg, tuple(arg), self.dtype, self.device)
         device = arg if op is Op.COPY else self.device
         return self.__class__(op, sources, arg, _shape_of(op, sources, arg), _dtype_of(op, sources, arg), device)
 
@@ -252,14 +254,14 @@ def _shape_of(op: Op, sources: tuple[Operation, ...], arg: Any) -> Shape:
     if op.kind is Kind.ELEMENTWISE:
         return shape
     if op.kind is Kind.REDUCTION:
-        return tuple(1 if axis in arg.axes else size for axis, size in enumerate(shape))
+        return tuple([1 if axis in arg.axes else size for axis, size in enumerate(shape)])
     if op.kind is not Kind.VIEW:
         return sources[1].shape if op is Op.SEARCH else shape
     match op:
         case Op.PERMUTE:
-            return tuple(shape[axis] for axis in arg)
+            return tuple(map(shape.__getitem__, arg))
         case Op.SLICE:
-            return tuple(span.size for span in arg)
+            return tuple([span.size for span in arg])
         case Op.PAD:
             return tuple(before + size + after for size, (before, after) in zip(shape, arg.widths))
         case Op.WINDOW:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from treadle.ir.annotations import without_annotations
@@ -33,7 +34,7 @@ from treadle.support.memory import Buffer
 from treadle.support.settings import Context, settings
 from treadle.support.traversal import postorder
 
-_buffer_of, _is_kept = map(operator.attrgetter, ("buffer", "is_kept"))
+_buffer_of, _replaces = map(operator.attrgetter, ("buffer", "replaces"))
 
 
 class Work(NamedTuple):
@@ -52,22 +53,35 @@ def gather_work(values: Sequence[Value]) -> Work:
     """Pending writes that the values depend on are computed with them, and so are tensors that grow and the other
     results of their calls. Otherwise every later read would repeat them. A write brings the others of its group, which
     fail with it."""
-    wanted = dict.fromkeys(value for value in values if value.buffer is None)
+    wanted = dict.fromkeys(itertools.filterfalse(_buffer_of, values))
     order = postorder(wanted, _settled_sources)
-    while more := [value for value in _belonging_to(order) if value not in wanted]:
+    while more := _belonging_to(order, wanted):
         wanted.update(dict.fromkeys(more))
         order = postorder(wanted, _settled_sources)
     held = hold(order)
-    stored = {value: value.buffer for value in order if value.buffer is not None}
-    pending = [value for value in order if value not in stored]
-    outputs = [value for value in dict.fromkeys([*wanted, *filter(_is_kept, pending)]) if value not in stored]
+    stored: dict[Value, Buffer] = {}
+    pending: list[Value] = []
+    for value in order:
+        if (buffer := value.buffer) is not None:
+            stored[value] = buffer
+            wanted.pop(value, None)  # Another thread has just computed it.
+        else:
+            pending.append(value)
+            if value.is_kept:
+                wanted[value] = None
+    outputs = list(wanted)
     recording = record(order, outputs, stored)
-    recording = recording._replace(graph=without_annotations(recording.graph))
-    numbers = {stored[value]: number for number, value in enumerate(recording.inputs) if value in stored}
-    olds = [replaces() if (replaces := value.replaces) else None for value in outputs]
-    donations = tuple((output, numbers[old]) for output, old in enumerate(olds) if old in numbers)
+    if (graph := without_annotations(recording.graph)) is not recording.graph:
+        recording = recording._replace(graph=graph)
+    donations = _donations(outputs, recording.inputs, stored) if any(map(_replaces, outputs)) else ()
     incidental = [number for number, value in enumerate(outputs) if value.op is Op.OUTPUT and value not in values]
     return Work(outputs, recording, donations, held, pending, incidental)
+
+
+def _donations(outputs: Sequence[Value], inputs: Sequence[Value], stored: Mapping[Value, Buffer]) -> Donations:
+    numbers = {stored[value]: number for number, value in enumerate(inputs) if value in stored}
+    olds = [replaces() if (replaces := value.replaces) else None for value in outputs]
+    return tuple((output, numbers[old]) for output, old in enumerate(olds) if old in numbers)
 
 
 def _settled_sources(value: Value) -> tuple[Value, ...]:
@@ -77,16 +91,19 @@ def _settled_sources(value: Value) -> tuple[Value, ...]:
     return value.sources if value.buffer is None else ()
 
 
-def _belonging_to(order: Sequence[Value]) -> list[Value]:
-    found = []
+def _belonging_to(order: Sequence[Value], wanted: Container[Value]) -> list[Value]:
+    """The pending values that are computed with those in `order`, and are not `wanted` yet."""
+    found, writes = [], []
     for value in order:
         if value.op.kind is Kind.CALL and value.op not in ANNOTATIONS:
             found += live_results(value)
         elif value.op is Op.CONCATENATE and _is_growing(value):
             found.append(value)
-    if writes := [value for value in order if value.undo]:
+        if value.undo:
+            writes.append(value)
+    if writes:
         found += companions(writes)
-    return [value for value in found if value.buffer is None]
+    return [value for value in found if value.buffer is None and value not in wanted]
 
 
 def _is_growing(value: Value) -> bool:
@@ -123,19 +140,19 @@ def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> 
             if value.undo and (cell := value.undo.cell()) and cell.value is value:
                 written[cell] = value
         transaction.mark(outputs, written, views)
-    if computed := [value for value in order if value.buffer and value.sources]:
-        history.remember(computed)
+    for value in order:
+        if value.buffer and value.sources and not value.made_from:
+            history.remember([value])
     history.note(order)
-    buffers = [value.buffer for value in inputs if value.buffer is not None]
-    if len(buffers) != len(inputs):
+    if not all(buffers := [*map(_buffer_of, inputs)]):
         raise _without_value(next(value for value in outputs if has_stand_ins(value)))
-    given = [evaluate(variable.index) for variable in variables] if variables else ()
+    given, chosen = [evaluate(variable.index) for variable in variables] if variables else (), settings()
     try:
-        executable, sizes = executable_for(graph, donations, settings(), given)
+        executable, sizes = executable_for(graph, donations, chosen, given)
     except KernelOptError as error:
-        name_refused_opts(error, graph, given, settings())
+        name_refused_opts(error, graph, given, chosen)
         raise
-    transaction.run(diagnosed(executable, graph, given, settings(), incidental), buffers, sizes, order)
+    transaction.run(diagnosed(executable, graph, given, chosen, incidental), buffers, sizes, order)
     return None
 
 

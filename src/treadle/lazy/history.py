@@ -68,7 +68,7 @@ class History:
     def note(self, order: Iterable[Value]) -> None:
         """As `remember`, where whatever is still to be noted is in `order`, sources first."""
         for value in order:
-            if sources := _unknown_sources(value):
+            if value.sources and (sources := _unknown_sources(value)):
                 value.made_from = self.provenances(sources)
                 if value.provenance:
                     value.provenance.made_from = value.made_from

@@ -1,7 +1,7 @@
 """Values nested in tuples, lists and dicts, taken apart into leaves and a hashable structure."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 Structure = Hashable
@@ -10,12 +10,18 @@ Structure = Hashable
 
 def flatten_tree(value: Any, leaves: list[Any]) -> Structure:
     """Appends the leaves of `value` to `leaves`."""
-    if isinstance(value, tuple | list):
-        return type(value), None, tuple([flatten_tree(item, leaves) for item in value])
-    if isinstance(value, dict):
-        return type(value), tuple(value), tuple([flatten_tree(item, leaves) for item in value.values()])
-    leaves.append(value)
-    return None
+    items: Iterable[Any]
+    if isinstance(value, (tuple, list)):
+        keys, items = None, value
+    elif isinstance(value, dict):
+        keys, items = tuple(value), value.values()
+    else:
+        leaves.append(value)
+        return None
+    parts = []
+    for item in items:
+        parts.append(flatten_tree(item, leaves))
+    return type(value), keys, tuple(parts)
 
 
 def unflatten_tree(structure: Any, leaves: Iterator[Any]) -> Any:

@@ -86,7 +86,8 @@ class TensorBase:
     @classmethod
     def _of(cls, value: Value) -> Self:
         """A new tensor, with a cell of its own, that holds `value`."""
-        value = _unshared(value)
+        if value.buffer is not None:
+            value = _unshared(value)
         if value.sources and settings().NO_GRAD and value.dtype.is_inexact:
             value = value.detached()
         tensor = object.__new__(cls)
@@ -106,9 +107,9 @@ class TensorBase:
 
     def _operand(self, name: str, given: Any) -> Operand:
         """What the user gave the method `name` to combine with this tensor."""
-        if isinstance(given := as_size(given), TensorBase):
+        if isinstance(given, TensorBase):
             return given._value
-        if isinstance(given, np.generic):
+        if isinstance(given := as_size(given), np.generic):
             given = given.item()
         if isinstance(given, (int, float, complex, Affine)):
             return given
@@ -127,7 +128,10 @@ class TensorBase:
     @property
     def _value(self) -> Value:
         """The value as it is now."""
-        return visible(self._cell).read(self._view)
+        cell = self._cell
+        if cell.trace is not active_trace.get():
+            cell = visible(cell)
+        return cell.value if self._view is None else cell.read(self._view)
 
     def _write(self, value: Value, keeps_placement: bool = True) -> None:
         """Replaces the value by `value`, which has this tensor's shape, dtype and device."""
@@ -233,10 +237,11 @@ class TensorBase:
     def realize(self, *others: TensorBase) -> Self:
         """Computes this tensor and `others` together. In a jitted function it does nothing."""
         tensors: tuple[TensorBase, ...] = (self, *others)
-        if not all(isinstance(tensor, TensorBase) for tensor in tensors):
-            raise DTypeError(f"realize needs tensors as separate arguments, got {tensors!r:.80}.")
+        for other in others:
+            if not isinstance(other, TensorBase):
+                raise DTypeError(f"realize needs tensors as separate arguments, got {tensors!r:.80}.")
         if active_trace.get() is None:
-            compute_apart([tensor._value_to_compute() for tensor in tensors])
+            compute_apart([*map(TensorBase._value_to_compute, tensors)])
         return self
 
     def numpy(self) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -64,8 +63,11 @@ def own_type(operand: Operand) -> DType:
 
 def result_type(operands: Sequence[Operand]) -> DType:
     """The promoted type of the tensors. A scalar changes it only by being of a higher kind, and keeps its precision."""
-    strong = [operand.dtype for operand in operands if isinstance(operand, Value)]
-    dtype = functools.reduce(promote, strong) if strong else dtypes.bool
+    dtype = None
+    for operand in operands:
+        if isinstance(operand, Value) and operand.dtype is not dtype:
+            dtype = operand.dtype if dtype is None else promote(dtype, operand.dtype)
+    dtype = dtype or dtypes.bool
     for operand in operands:
         if not isinstance(operand, Value) and kind_rank(weak := own_type(operand)) > kind_rank(dtype):
             dtype = complex_type(dtype) if weak.is_complex else weak
@@ -176,7 +178,7 @@ def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
             problem, sizes = name + " needs shapes that broadcast, got {} and {}.", []
             rank = max(len(shape), len(result))
             for old, new in zip(with_rank(result, rank), with_rank(shape, rank)):
-                if is_stretched(old, new):
+                if old == new or is_stretched(old, new):
                     sizes.append(new)
                 elif is_stretched(new, old):
                     sizes.append(old)
@@ -199,7 +201,9 @@ def broadcast_to(name: str, value: Value, shape: Shape) -> Value:
         raise ShapeError(problem.format(*hints_in((value.shape, shape))))
     narrow: list[Index] = []
     for own, wanted in zip(value.shape, shape[len(shape) - len(value.shape) :]):
-        if is_stretched(own, wanted):
+        if own == wanted:
+            narrow.append(own)
+        elif is_stretched(own, wanted):
             narrow.append(1)
         else:
             common_size(own, wanted, problem, value.shape, shape)
@@ -220,11 +224,15 @@ def aligned(name: str, operands: Sequence[Operand], dtype: DType, beside: Sequen
     """The operands as `dtype`, broadcast with each other and with the values `beside` them."""
     values = [operand for operand in (*beside, *operands) if isinstance(operand, Value)]
     shape, device = values[0].shape, values[0].device
-    if len(values) > 1:
-        shape, device = broadcast_shape(name, [value.shape for value in values]), common_device(name, values)
-    return [
-        broadcast_to(name, operand.cast(dtype), shape)
-        if isinstance(operand, Value)
-        else scalar_value(operand, shape, dtype, device)
-        for operand in operands
-    ]
+    for value in values:
+        if value.shape != shape or value.device != device:
+            shape, device = broadcast_shape(name, [each.shape for each in values]), common_device(name, values)
+            break
+    results = []
+    for operand in operands:
+        if not isinstance(operand, Value):
+            operand = scalar_value(operand, shape, dtype, device)
+        elif operand.dtype is not dtype or operand.shape != shape:
+            operand = broadcast_to(name, operand.cast(dtype), shape)
+        results.append(operand)
+    return results

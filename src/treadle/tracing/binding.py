@@ -33,6 +33,8 @@ class Binding(NamedTuple):
     """The value of each size of the trace that is not a `Variable`."""
     types: tuple[Type, ...]
     """Those of the outputs. They may still hold `Variable`s, and any size until all have been measured."""
+    has_open_types: bool
+    """Whether they do."""
 
 
 def conditions_on(known: Sequence[Symbol], assumptions: Assumptions) -> tuple[dict[Symbol, Index], list[Assumption]]:
@@ -105,7 +107,8 @@ class Bindings:
             types = tuple([(shape, dtype, on) for shape, (_, dtype, on) in zip(self._shapes(*numbers), types)])
         elif part is self._parts[-1]:
             types = with_values(types, values)
-        return Binding(self._executable(part, sizes), sizes, values, types)
+        has_open_types = part is not self._parts[-1] or self._shapes is None
+        return Binding(self._executable(part, sizes), sizes, values, types, has_open_types)
 
     def _executable(self, part: _Part, sizes: Sequence[int]) -> Executable:
         graph = part.versions.graph

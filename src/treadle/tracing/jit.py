@@ -9,8 +9,6 @@ import types
 from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
-import numpy as np
-
 from treadle.ir.graph import Renaming, map_sizes
 from treadle.ir.index import Affine, Symbol
 from treadle.lazy.cell import active_trace
@@ -33,7 +31,7 @@ from treadle.tracing.retracing import (
     leaf_names,
     warn_of_retracing,
 )
-from treadle.tracing.shortcut import Shortcut
+from treadle.tracing.shortcut import Shortcut, constant_key, has_shortcut
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -62,8 +60,7 @@ def _describe(leaves: list[Any], is_dynamic: bool) -> tuple[tuple[Any, ...], lis
         elif isinstance(leaf, Affine):
             descriptions.append((rename := rename or Renaming())(leaf))
         else:
-            # By text, so that 0.0 and -0.0 differ and NaN equals itself.
-            descriptions.append((type(leaf), repr(leaf) if isinstance(leaf, float | complex | np.inexact) else leaf))
+            descriptions.append(constant_key(leaf))
     return tuple(descriptions), list(rename.standard) if rename else [], sizes
 
 
@@ -85,10 +82,9 @@ class _Traces:
         self.replays: list[Replay] = []
         self._shortcut: Shortcut | None = None
 
-    def shortcut_to(self, replay: Replay, binding: Binding, call: Call) -> Shortcut:
+    def shortcut_to(self, replay: Replay, binding: Binding, call: Call, structure: Any, leaves: list[Any]) -> Shortcut:
         if (shortcut := self._shortcut) is None or shortcut.binding is not binding:
-            types = [each._value.type for each in call.arguments]
-            shortcut = self._shortcut = Shortcut(replay, binding, types, call.integers)
+            shortcut = self._shortcut = Shortcut(replay, binding, call, structure, leaves)
         return shortcut
 
     def fitting(self, call: Call, tried: Container[Replay]) -> tuple[Replay, Binding] | None:
@@ -161,7 +157,12 @@ class Jit(Generic[Parameters, Result]):
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if active_trace.get() is not None:
             return _as_values(self._function(*args, **kwargs))
-        results = shortcut.run(args) if (shortcut := self._shortcut) and not kwargs else UNFIT
+        if (shortcut := self._shortcut) is None:
+            results = UNFIT
+        elif shortcut.is_flat and not kwargs:
+            results = shortcut.run(args)
+        else:
+            results = shortcut.run_nested(args, kwargs)
         while results is UNFIT:  # Again only if another thread has just changed the type of a captured tensor.
             results = self._call_by_signature(args, kwargs)
         return results  # type: ignore[no-any-return]
@@ -181,7 +182,6 @@ class Jit(Generic[Parameters, Result]):
             for oldest in [*self._traces][: 1 - MAX_TRACES]:
                 self._traces.pop(oldest, None)
             traces = self._traces.setdefault(signature, _Traces())
-        is_plain = not (kwargs or variables) and all(isinstance(each, TensorBase) for each in args)
         tried: list[Replay] = []
         measured: tuple[int, ...] = ()
         while True:
@@ -196,8 +196,8 @@ class Jit(Generic[Parameters, Result]):
             if replay.writes_through_alias(arguments):
                 # Captured tensors share their cells as the real ones do, so this call is traced as a closure.
                 return Jit(lambda: self._function(*args, **kwargs))()
-            if is_plain and not replay.measures and not any(is_leaf for *_, is_leaf in descriptions):
-                self._shortcut = traces.shortcut_to(replay, binding, call)
+            if not variables and not replay.measures and has_shortcut(leaves):
+                self._shortcut = traces.shortcut_to(replay, binding, call, structure, leaves)
             if not isinstance(results := replay(call, binding), Unfit):
                 return results
             tried.append(replay)

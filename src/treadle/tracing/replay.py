@@ -336,7 +336,7 @@ class Replay:
 
     def _new_outputs(self, operands: Sequence[Value], call: Call, binding: Binding) -> tuple[list[Value], _Redo | None]:
         """Values for the run to fill. Each has a way back to the operands, if a gradient may need one."""
-        types = self._with_variables(binding.types, call)
+        types = self._with_variables(binding.types, call) if binding.has_open_types else binding.types
         outputs = [Value(Op.BUFFER, (), None, shape, dtype, device) for shape, dtype, device in types]
         for value, made_from in zip(outputs, self._ancestry.made_from(operands)):
             value.made_from = made_from

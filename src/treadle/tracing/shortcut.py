@@ -1,11 +1,14 @@
-"""The commonest call of a jitted function: like the last one, with only positional tensors."""
+"""The commonest call of a jitted function: one like the last."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from types import NoneType
 from typing import Any
 
-from treadle.ir.node import Type
+import numpy as np
+
+from treadle.ir.dtype import DType
 from treadle.ir.ops import Op
 from treadle.lazy.cell import Cell
 from treadle.lazy.history import are_unrelated, history
@@ -14,10 +17,24 @@ from treadle.lazy.transaction import bookkeeping
 from treadle.lazy.value import Value
 from treadle.support.memory import Buffer, Memory
 from treadle.support.settings import settings
-from treadle.support.tree import unflatten_tree
+from treadle.support.tree import flatten_tree, unflatten_tree
 from treadle.tensor.base import TensorBase
 from treadle.tracing.binding import Binding
 from treadle.tracing.replay import UNFIT, Call, Replay
+
+_IMMUTABLE = (NoneType, int, float, str, DType)
+
+
+def has_shortcut(leaves: Sequence[Any]) -> bool:
+    """Whether a call with these arguments can be recognised again by their types, and by comparing constants."""
+    others = (leaf for leaf in leaves if not isinstance(leaf, _IMMUTABLE))
+    return all(isinstance(leaf, TensorBase) and not leaf._value.slot for leaf in others)
+
+
+def constant_key(leaf: Any) -> tuple[type, Hashable]:
+    """What a signature knows of an argument that is no tensor. Floats go by their text, so that 0.0 and -0.0 differ
+    and NaN equals itself."""
+    return type(leaf), repr(leaf) if isinstance(leaf, (float, complex, np.inexact)) else leaf
 
 
 class Shortcut:
@@ -27,20 +44,41 @@ class Shortcut:
     a small kernel. Then the replay's executable is run from here.
     """
 
-    __slots__ = ("_guards", "_integers", "_results", "_settings", "_types", "binding", "replay")
+    __slots__ = (
+        "_constants", "_guards", "_integers", "_results", "_settings", "_structure", "_types", "binding", "is_flat",
+        "replay",
+    )  # fmt: skip
 
-    def __init__(self, replay: Replay, binding: Binding, types: Sequence[Type], integers: tuple[int, ...]) -> None:
-        self.replay, self.binding, self._integers, self._settings = replay, binding, integers, settings()
-        self._types = [(number, *each) for number, each in enumerate(types)]
+    def __init__(self, replay: Replay, binding: Binding, call: Call, structure: Any, leaves: Sequence[Any]) -> None:
+        """`structure` and `leaves` are those of the call's positional and keyword arguments."""
+        self.replay, self.binding, self._integers, self._settings = replay, binding, call.integers, settings()
+        self._structure = structure
+        self._constants = [None if isinstance(leaf, TensorBase) else constant_key(leaf) for leaf in leaves]
+        self.is_flat = structure == ((tuple, None, (None,) * len(call.arguments)), None)
+        """Whether the arguments are tensors alone, by position."""
+        self._types = [(number, *each._value.type) for number, each in enumerate(call.arguments)]
         self._results = [
             (number, kind, *of, ancestors) for number, (kind, of, ancestors) in enumerate(replay.new_tensors(binding))
         ]
         self._guards = replay.guards if self._results else []
 
-    def _replayed(self, arguments: tuple[Any, ...]) -> Any:
+    def run_nested(self, args: Any, kwargs: Any) -> Any:
+        """As `run`, for a call with keywords, containers or constants."""
+        leaves: list[Any] = []
+        if (flatten_tree(args, leaves), flatten_tree(kwargs, leaves) if kwargs else None) != self._structure:
+            return UNFIT
+        arguments = []
+        for leaf, constant in zip(leaves, self._constants):
+            if constant is None:
+                arguments.append(leaf)
+            elif type(leaf) is not constant[0] or constant_key(leaf) != constant:
+                return UNFIT
+        return self.run(arguments)
+
+    def _replayed(self, arguments: Sequence[Any]) -> Any:
         return self.replay(Call(arguments, (), self._integers), self.binding)
 
-    def run(self, arguments: tuple[Any, ...]) -> Any:
+    def run(self, arguments: Sequence[Any]) -> Any:
         """The results; or UNFIT, with nothing done. Its loops are plain, since a comprehension is one more call."""
         if len(arguments) != len(self._types) or ((now := settings()) is not self._settings and now != self._settings):
             return UNFIT
