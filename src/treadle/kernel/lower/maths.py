@@ -203,10 +203,19 @@ def truncated(value: Fraction, places: int) -> Fraction:
 
 
 def _sigmoid(x: Expr) -> Expr:
-    """top / (1 + small), written as a correction to `top` so that the rounding of the sum hardly counts."""
-    small = _exp_without_overflow(-x.apply(Op.ABS))
-    top = (x < 0).where(small, 1)
-    return _fma(-top, small / (small + 1), top)
+    """1 / (1 + e^-x) = q / (q + 2^n p), where e^-x = 2^n e^(2r) and e^(2r) = p / q = (r coth r + r) / (r coth r - r).
+
+    One division serves both quotients. Both sides are scaled down, so that 2^n is infinite only once the result is 0.
+    """
+    form = FORMATS[x.dtype]
+    shift, highest = form.mantissa + 1, form.bias + form.mantissa + 2
+    x = at_most(_at_least(x, float(-highest * LN2)), float((form.mantissa + 3) * LN2))
+    n, power = _nearest_power(x, float(-1 / LN2), form.bias - shift)
+    head = truncated(LN2, form.mantissa - highest.bit_length())
+    twice_r = _fma(n, float(head - LN2), _fma(n, float(-head), -x))
+    even = polynomial(twice_r * twice_r, [2, *(each / 2 / 4**degree for degree, each in enumerate(form.coth))])
+    q = (even - twice_r) * 2.0**-shift
+    return q / _fma(power, even + twice_r, q)
 
 
 def _tanh(x: Expr) -> Expr:
