@@ -60,7 +60,7 @@ class VectorPoint(NamedTuple):
     counters: Mapping[Symbol, IrValue]
     lane: Axis | None
     copy: Mapping[Symbol, int]
-    values: Mapping[Expr, IrValue]
+    values: dict[Expr, IrValue]
     """The expressions evaluated so far, for the lookups."""
 
     @property

@@ -39,6 +39,11 @@ from treadle.kernel.lower.legalise import evaluation_order, legaliser
 from treadle.targets.target import Target
 
 SYMBOL = "kernel"
+FLOAT_BYTES = 4
+LONG_CHAIN = 8
+"""So many dependent steps fill a core's queues before the next copy's first step is reached."""
+SIDE_BY_SIDE = 4
+"""Copies of such a chain whose steps take turns. That is the latency of a multiply-add."""
 
 
 class _LlvmRenderer:
@@ -139,56 +144,91 @@ class _LlvmRenderer:
 
     def assign(self, assign: Assign) -> None:
         if touches_tiles(assign):
-            return assign_tiles(assign, self.memory, self.counters)
-        stores = [store.rewritten(self.legalise) for store in assign.stores]
-        guards = tuple(map(self.legalise.index, assign.guards))
-        copies = of_type(assign.tile, *COPIES)
-        order, written = evaluation_order(expressions_of(stores)), {store.storage for store in stores}
-        changing = readers_of(written, order)
-        runs = field_runs(stores, assign.lane.symbol, assign.lane.size) if assign.lane and not guards else []
-        known: dict[Hashable, IrValue] = {}
-        columns: dict[Hashable, list[IrValue]] = {}
-        asked: set[Hashable] = set()
+            assign_tiles(assign, self.memory, self.counters)
+        else:
+            _Assignment(self, assign).render()
 
-        def key_of(expr: Expr, point: VectorPoint) -> Hashable:
-            return expr, *(number for symbol, number in point.copy.items() if symbol in expr.symbols)
 
-        def evaluate(expr: Expr, point: VectorPoint) -> IrValue:
-            if expr in changing:
-                return self.value(expr, point)
-            if (key := key_of(expr, point)) in known:
-                return known[key]
-            if isinstance(expr, Load) and (axis := transposing_load_axis(expr, copies, point)):
-                for number, column in enumerate(self.memory.load_transposed(expr, axis, point)):
-                    known[key_of(expr, point.at(axis.symbol, number))] = column
-                return known[key]
-            return known.setdefault(key, self.value(expr, point))
+class _Assignment:
+    """One statement, for each register copy of its tile."""
 
-        for copy in points(copies):
-            values: dict[Expr, IrValue] = {}
-            point = VectorPoint(self.builder, self.counters, assign.lane, copy, values)
-            if never_hold(tuple(map(point.fixed, guards))):
+    def __init__(self, renderer: _LlvmRenderer, assign: Assign) -> None:
+        self._renderer, self._memory, self._assign = renderer, renderer.memory, assign
+        self._stores = [store.rewritten(renderer.legalise) for store in assign.stores]
+        self._guards = tuple(map(renderer.legalise.index, assign.guards))
+        self._copies = of_type(assign.tile, *COPIES)
+        self._order = evaluation_order(expressions_of(self._stores))
+        self._changing = readers_of({store.storage for store in self._stores}, self._order)
+        """What one copy's stores may change for the next."""
+        lane = assign.lane
+        self._runs = field_runs(self._stores, lane.symbol, lane.size) if lane and not self._guards else []
+        self._known: dict[Hashable, IrValue] = {}
+        self._columns: dict[Hashable, list[IrValue]] = {}
+        """The values so far of each store that waits for its neighbours, to be transposed with them."""
+        self._prefetched: set[Hashable] = set()
+
+    def render(self) -> None:
+        builder, counters, lane = self._renderer.builder, self._renderer.counters, self._assign.lane
+        every = (VectorPoint(builder, counters, lane, copy, {}) for copy in points(self._copies))
+        live = [point for point in every if not never_hold(tuple(map(point.fixed, self._guards)))]
+        count = SIDE_BY_SIDE if len(live) > 1 and self._waits_for_itself() else 1
+        for start in range(0, len(live), count):
+            batch = live[start : start + count]
+            for expr in self._order:
+                for point in batch:
+                    point.values[expr] = self._evaluate(expr, point)
+            for point in batch:
+                self._prefetch(point)
+                self._store(point)
+
+    def _waits_for_itself(self) -> bool:
+        """Whether each copy is one long chain of steps on a single register, and needs no other copy's result."""
+        lane, depths = self._assign.lane, dict[Expr, int]()
+        if self._changing or lane is None or lane.size * FLOAT_BYTES > self._renderer.target.vector_bytes:
+            return False
+        for expr in self._order:
+            depths[expr] = max((depths.get(each, 0) for each in expr.operands), default=0) + isinstance(expr, Apply)
+        return max(depths.values(), default=0) >= LONG_CHAIN
+
+    def _evaluate(self, expr: Expr, point: VectorPoint) -> IrValue:
+        if expr in self._changing:
+            return self._renderer.value(expr, point)
+        if (key := _identity(expr, point)) in self._known:
+            return self._known[key]
+        if isinstance(expr, Load) and (axis := transposing_load_axis(expr, self._copies, point)):
+            for number, column in enumerate(self._memory.load_transposed(expr, axis, point)):
+                self._known[_identity(expr, point.at(axis.symbol, number))] = column
+            return self._known[key]
+        return self._known.setdefault(key, self._renderer.value(expr, point))
+
+    def _prefetch(self, point: VectorPoint) -> None:
+        for hint in self._assign.prefetches:
+            if (line := (hint.storage, point.fixed(hint.address))) not in self._prefetched:
+                self._prefetched.add(line)
+                self._memory.prefetch(hint, point)
+
+    def _store(self, point: VectorPoint) -> None:
+        for run in self._runs:
+            storage, address, _ = self._stores[run[0]]
+            fields = [point.values[self._stores[place].value] for place in run]
+            self._memory.store_transposed(storage, address, fields, point)
+        for place, (storage, address, value) in enumerate(self._stores):
+            if any(place in run for run in self._runs):
                 continue
-            for expr in order:
-                values[expr] = evaluate(expr, point)
-            for hint in assign.prefetches:
-                if (line := (hint.storage, point.fixed(hint.address))) not in asked:
-                    asked.add(line)
-                    self.memory.prefetch(hint, point)
-            for run in runs:
-                storage, address, _ = stores[run[0]]
-                self.memory.store_transposed(storage, address, [values[stores[place].value] for place in run], point)
-            for place, (storage, address, value) in enumerate(stores):
-                if any(place in run for run in runs):
-                    continue
-                is_plain = not guards and storage.space is not Space.REGISTER
-                if not is_plain or (axis := transposing_axis(address, copies, point)) is None:
-                    self.memory.store(storage, address, values[value], guards, point)
-                    continue
-                gathered = columns.setdefault((place, *point.at(axis.symbol, 0).copy.values()), [])
-                gathered.append(values[value])
-                if len(gathered) == axis.size:
-                    self.memory.store_transposed(storage, address, gathered, point.at(axis.symbol, 0))
+            is_plain = not self._guards and storage.space is not Space.REGISTER
+            if not is_plain or (axis := transposing_axis(address, self._copies, point)) is None:
+                self._memory.store(storage, address, point.values[value], self._guards, point)
+                continue
+            first = point.at(axis.symbol, 0)
+            gathered = self._columns.setdefault((place, *first.copy.values()), [])
+            gathered.append(point.values[value])
+            if len(gathered) == axis.size:
+                self._memory.store_transposed(storage, address, gathered, first)
+
+
+def _identity(expr: Expr, point: VectorPoint) -> Hashable:
+    """The same for all the copies in which `expr` has one value."""
+    return expr, *[number for symbol, number in point.copy.items() if symbol in expr.symbols]
 
 
 def render(nest: Nest, target: Target) -> str:
