@@ -27,16 +27,19 @@ def _record(kind: str, text: str) -> None:
 
 def install(source: str) -> None:
     """From now on, records each module that LLVM parses and each plan that the Treadle in `source` makes."""
-    import llvmlite.binding as llvm
+    from llvmlite.binding import ffi
 
-    parse_assembly = llvm.parse_assembly
+    # Beneath the lock, since some commits parse inside it and some outside.
+    locked = ffi.lib.LLVMPY_ParseAssembly
+    parse = locked._cfn
 
-    def parse_and_record(text: str, *arguments: Any) -> Any:
-        if not any(function in text for function in FIXED_FUNCTIONS):
-            _record("LLVM", text)
-        return parse_assembly(text, *arguments)
+    def parse_and_record(context: Any, text: Any, error: Any) -> Any:
+        source = getattr(text, "value", text).decode()
+        if not any(function in source for function in FIXED_FUNCTIONS):
+            _record("LLVM", source)
+        return parse(context, text, error)
 
-    llvm.parse_assembly = parse_and_record
+    locked._cfn = parse_and_record
 
     package = "planner" if Path(source, "treadle/planner/plan.py").exists() else "schedule"
     plans = importlib.import_module(f"treadle.{package}.plan")
