@@ -48,6 +48,6 @@ class Reason(Enum):
     STREAMS = "Not staged: it is a large matrix times a vector, which reads several rows at once in its own kernel."
     LOOP_ORDER = "Not staged: that would move its reader's innermost loop outwards, and lose the vector lanes."
     FITS_IN_CACHE = "Not computed in its readers: the product is small enough to stay in cache. PCONTIG=2 lifts this."
-    NARROW = "Not computed in its readers: the product is under twice the size of its factors. PCONTIG=2 lifts this."
+    NARROW = "Not computed in its readers: the product is not enough larger than its factors. PCONTIG=2 lifts this."
     NOT_WORTH_REPEATING = "Not computed in its readers: there are several, and repeating the product costs too much."
     NOT_REDUCED = "Not computed in its readers: one of them reduces nothing, so staging would save no memory."

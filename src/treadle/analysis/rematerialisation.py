@@ -16,6 +16,12 @@ from treadle.ir.ops import STORED, Kind, Op
 
 WIDENING = 2
 """A result this many times larger than its factors costs more to store than they cost to read again."""
+NORMALISED_WIDENING = 1
+"""As `WIDENING`, for one whose rows are reduced on its way to another contraction, as a softmax between two products
+does. Stored, it would be written and read several times."""
+LONG_WIDENING = 8
+"""As `WIDENING`, for a plain chain with more than `RECOMPUTED_TERMS` terms. Beside their work, storing costs less than
+packing the factors for each tile of rows, so the chain is fused only to save much memory."""
 RECOMPUTED_WIDENING = 4
 """As `WIDENING`, for a contraction that several kernels would each compute."""
 RECOMPUTED_TERMS = 256
@@ -41,9 +47,14 @@ class Rematerialisation:
         """For each node, the wide contractions that lead to it through elementwise work and rearranging views."""
         self._escaped = set(policy.refused)
         """The contractions that lead to something which must be stored, or which cannot be computed by tiles."""
-        readers = self._follow_contractions(order, set(outputs))
-        shared = (node for node, count in readers.items() if count > 1)
+        self._readers: Counter[Node] = Counter()
+        """How many other contractions read each wide one."""
+        self._reduced: set[Node] = set()
+        """Those that another kind of reduction reads."""
+        candidates = self._follow_contractions(order, set(outputs))
+        shared = (node for node, count in self._readers.items() if count > 1)
         self._barred = self._escaped | {node for node in shared if not self._is_recomputed(node)}
+        self._barred.update(node for node in candidates if not self._is_wide(node, self._least_widening(node)))
         """The wide contractions that are stored after all."""
         self.origins = {
             node: own
@@ -52,25 +63,26 @@ class Rematerialisation:
         }
         """For each rematerialised node, the contractions that it is made from."""
 
-    def _follow_contractions(self, order: Sequence[Node], outputs: set[Node]) -> Counter[Node]:
-        """Fills `_reached` and `_escaped`. Gives how many other contractions read each wide one."""
-        reached = self._reached
-        readers: Counter[Node] = Counter()
+    def _follow_contractions(self, order: Sequence[Node], outputs: set[Node]) -> list[Node]:
+        """Notes what becomes of each contraction that may be wide enough, and gives those."""
+        reached, candidates = self._reached, list[Node]()
         for node in order:
             if node.op is not Op.REDUCE and reached.keys().isdisjoint(node.sources):
                 continue
             found = frozenset().union(*(reached[source] for source in node.sources if source in reached))
             if node.op is Op.REDUCE and self._estimates.is_contraction(node):
-                readers.update(found)
-                found = frozenset([node] if self._policy.pcontig and self._is_wide(node) else ())
+                self._readers.update(found)
+                found = frozenset([node] if self._policy.pcontig and self._is_wide(node, NORMALISED_WIDENING) else ())
+                candidates += found
             elif node.op is Op.REDUCE:
+                self._reduced |= found
                 found = frozenset()
             breaks_tiles = node.op.kind is Kind.VIEW and node.op not in (Op.RESHAPE, Op.PERMUTE, Op.EXPAND)
             if node in outputs or node.op.kind in STORED or breaks_tiles or len(found) > MOST_ORIGINS:
                 self._escaped |= found
             elif found:
                 reached[node] = found
-        return readers
+        return candidates
 
     def _widening(self, node: Node) -> float:
         """How many times larger a contraction is than its factors."""
@@ -80,13 +92,21 @@ class Rematerialisation:
     def _bytes(self, node: Node) -> int:
         return self._estimates[node].size * node.dtype.itemsize
 
-    def _is_wide(self, node: Node) -> bool:
+    def _terms(self, node: Node) -> int:
+        return self._estimates[node.sources[0]].size // self._estimates[node].size
+
+    def _least_widening(self, node: Node) -> int:
+        if node in self._reduced:
+            return NORMALISED_WIDENING if self._readers[node] else WIDENING
+        return LONG_WIDENING if self._terms(node) > RECOMPUTED_TERMS else WIDENING
+
+    def _is_wide(self, node: Node, widening: int) -> bool:
         is_large = not self._estimates.costs.fits_staging(self._bytes(node))
-        return self._policy.pcontig == 2 or (is_large and self._widening(node) >= WIDENING)
+        return self._policy.pcontig == 2 or (is_large and self._widening(node) >= widening)
 
     def _is_recomputed(self, node: Node) -> bool:
         """Whether a wide contraction is worth computing once in each of several kernels."""
-        terms = self._estimates[node.sources[0]].size // self._estimates[node].size
+        terms = self._terms(node)
         reaches_memory = self._estimates.costs.reaches_memory(self._bytes(node))
         is_huge = reaches_memory and self._widening(node) >= RECOMPUTED_WIDENING
         return terms <= RECOMPUTED_TERMS and (is_huge or (self._policy.pcontig == 2 and self._widening(node) > 1))
@@ -95,8 +115,8 @@ class Rematerialisation:
         """Why a contraction is not rematerialised, if it is not."""
         if not self._policy.pcontig:
             return Reason.PCONTIG
-        if not self._is_wide(contraction):
-            return Reason.NARROW if self._widening(contraction) < WIDENING else Reason.FITS_IN_CACHE
+        if not self._is_wide(contraction, least := self._least_widening(contraction)):
+            return Reason.NARROW if self._widening(contraction) < least else Reason.FITS_IN_CACHE
         if contraction in self._escaped:
             return Reason.LONG_ROWS if contraction in self._policy.refused else Reason.ESCAPES
         return Reason.NOT_WORTH_REPEATING if contraction in self._barred else None

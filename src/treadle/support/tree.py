@@ -21,7 +21,8 @@ def flatten_tree(value: Any, leaves: list[Any]) -> Structure:
     parts = []
     for item in items:
         parts.append(flatten_tree(item, leaves))
-    return type(value), keys, tuple(parts)
+    kind: type = type(value)
+    return kind, keys, tuple(parts)
 
 
 def unflatten_tree(structure: Any, leaves: Iterator[Any]) -> Any:
