@@ -295,7 +295,8 @@ def test_gradients_without_the_result_make_it_for_their_row_sums():
     *ours, cotangent = map(Tensor, arrays)
     theirs = [torch.tensor(array, requires_grad=True) for array in arrays[:3]]
     found = Tensor.scaled_dot_product_attention(*ours, is_causal=True).gradient(*ours, gradient=cotangent)
-    assert len(td.plan(*found).calls) == 4
+    with Context(THREADS=64):  # With so many threads for two batches, each gradient has a kernel of its own.
+        assert len(td.plan(*found).calls) == 4
     Tensor.realize(*found)
     torch.nn.functional.scaled_dot_product_attention(*theirs, is_causal=True).backward(torch.tensor(arrays[3]))
     for gradient, oracle in zip(found, theirs):

@@ -55,7 +55,7 @@ LEAST_SLOPE = 1e-20
 """An exponent's slope must be an ordinary number in float32."""
 
 
-class _NotBlockwise(Exception):
+class NotBlockwise(Exception):
     """Some stage needs a whole row, or a finished reduction over it."""
 
 
@@ -103,7 +103,7 @@ def _by_reciprocal(expr: Expr) -> Expr:
     return expr
 
 
-def _find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
+def find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
     """For each stage that writes or reads rows, its loops along them; and the buffers that hold rows."""
 
     def whole_buffers(stage: Stage, axes: Sequence[Axis]) -> set[Storage]:
@@ -113,7 +113,7 @@ def _find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
     found = ((stage.reduced_axes, whole_buffers(stage, stage.reduced_axes)) for stage in kernel.stages)
     candidates = [(axes, buffers) for axes, buffers in found if buffers]
     if not candidates:
-        raise _NotBlockwise
+        raise NotBlockwise
     model, buffers = max(reversed(candidates), key=lambda pair: math.prod(axis.size for axis in pair[0]))
     rows: dict[int, list[Axis]] = {}
     extents = [axis.extent for axis in model]
@@ -124,14 +124,14 @@ def _find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
             axes.sort(key=lambda axis: -(stride(access.address, axis.symbol) or 0))
             is_whole = access.address == offset_in(axes) and [each.extent for each in axes] == extents
             if not is_whole or (isinstance(access, Load) and access.guards) or rows.setdefault(place, axes) != axes:
-                raise _NotBlockwise
+                raise NotBlockwise
             buffers |= whole_buffers(stage, axes)
     return rows, buffers
 
 
 class _RowBlocking:
     def __init__(self, kernel: Kernel, blocks: range) -> None:
-        self.kernel, (self.rows, self.buffers) = kernel, _find_rows(kernel)
+        self.kernel, (self.rows, self.buffers) = kernel, find_rows(kernel)
         self.shared = kernel.outer_axes
         results = [each.dtype for each in kernel.written if each.space is Space.GLOBAL]
         are_coarse = all(each.is_float and each.itemsize == 2 for each in results)
@@ -166,6 +166,9 @@ class _RowBlocking:
     def _scratch(self, stem: str, dtype: DType, axes: Sequence[Axis]) -> Load:
         return Load(Storage(self._name(stem), dtype, volume(axes), Space.LOCAL), offset_in(axes), ())
 
+    def _is_addition(self, stage: Stage) -> bool:
+        return any(axis.carries_sums for axis in self.shared) and stage.stores[0].added is not None
+
     def _is_invariant(self, expr: Expr) -> bool:
         along = {self.inner.symbol, *(axis.symbol for axis in self.loops)}
         return not expr.symbols & along and not any(each.storage in self.buffers for each in loads([expr]))
@@ -183,11 +186,11 @@ class _RowBlocking:
             elif isinstance(expr, Apply | Reduce):
                 found[expr] = _Factored(expr.rebuild(tuple(part.varying for part in parts if part), ()))
             elif any(each.storage in self.buffers for each in loads(expr.operands)):
-                raise _NotBlockwise
+                raise NotBlockwise
             else:
                 found[expr] = _Factored(expr)
         if (term := found[root]) is None:
-            raise _NotBlockwise
+            raise NotBlockwise
         return term
 
     def _homogeneous(self, expr: Apply, found: dict[Expr, _Factored | None]) -> _Factored | None:
@@ -287,7 +290,7 @@ class _RowBlocking:
             term = self._factored(Rewriter(change=_by_reciprocal)(value))
             if storage not in self.buffers:
                 if term.factor is not None or storage.space is Space.LOCAL:
-                    raise _NotBlockwise
+                    raise NotBlockwise
                 stores.append(Store(storage, address, term.varying))
             elif isinstance(term.varying, Load) and term.varying.storage.space is Space.LOCAL:
                 self.terms[storage] = term
@@ -298,11 +301,18 @@ class _RowBlocking:
             axes = (self.inner, *(axis for axis in own if stage.reduces(axis)))
             self.within.append(Stage(axes, tuple(stores), stage.reduced, guards=self.inside_row))
 
+    def _add_addition(self, stage: Stage, own: Sequence[Axis]) -> None:
+        """The stage adds a term to a tensor for each element of the row."""
+        (store,) = stage.stores
+        if (term := self._factored(store.value)).factor is not None:
+            raise NotBlockwise
+        self.within.append(Stage((self.inner, *own), (store._replace(value=term.varying),), guards=self.inside_row))
+
     def _add_reduction(self, stage: Stage, outputs: Sequence[Axis]) -> None:
         assert stage.reduction is not None
         combine, term = stage.reduction.combine, self._factored(stage.reduction.term)
         if term.factor and (combine is not Op.ADD or term.factor.dtype is not term.varying.dtype):
-            raise _NotBlockwise
+            raise NotBlockwise
         dtype = term.varying.dtype
         is_long = combine is Op.ADD and dtype.is_float and self.block_count > self.most_narrow_blocks
         running = self._scratch("running", dtypes.float64 if is_long else dtype, outputs)
@@ -339,6 +349,10 @@ class _RowBlocking:
                     if value_outside(reduction.term, guard, outside) != identity.value:
                         return False
                     continue
+                if self._is_addition(stage) and (term := stage.stores[0].added):
+                    if value_outside(term, guard, outside) != 0:
+                        return False
+                    continue
                 for storage, _, value in stage.stores:
                     if storage.space is Space.GLOBAL:
                         return False
@@ -367,8 +381,10 @@ class _RowBlocking:
                 self._add_reduction(stage, own)
             elif stage.reduced == {axis.name for axis in own}:
                 self._add_row(stage, own)
+            elif self._is_addition(stage):
+                self._add_addition(stage, own)
             else:
-                raise _NotBlockwise
+                raise NotBlockwise
         support = self._support()
         whole = open_guards(at_corner(guard, [self.inner], is_best=True) for guard in support)
         within = [replace(stage, support=support + whole) for stage in self.within]
@@ -395,5 +411,5 @@ def blockwise(kernel: Kernel, blocks: range) -> Kernel:
     """`kernel` with its longest staged rows in blocks, if they can be. The first of `blocks` that divides wins."""
     try:
         return pruned(_RowBlocking(kernel, blocks).blocked())
-    except _NotBlockwise:
+    except NotBlockwise:
         return kernel

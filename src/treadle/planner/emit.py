@@ -95,7 +95,7 @@ class _StoredValues(dict[Node, StoredValue]):
         return self.setdefault(node, StoredValue(node.dtype, product(node.shape), device=node.device))
 
 
-class _GroupEmitter:
+class GroupEmitter:
     """Builds the kernel of one group. It names buffers and starts of slices in the order that it meets them, so equal
     groups get the very same expressions, and all that is made from those is made once."""
 
@@ -120,7 +120,15 @@ class _GroupEmitter:
             self._stand_ins.setdefault(start, Symbol(f"start{len(self._stand_ins)}", start.low, start.high))
         return substitute(index, {start: own.index for start, own in self._stand_ins.items()})
 
-    def _buffer(self, value: StoredValue, stem: str, access: object = None) -> Storage:
+    @property
+    def has_moving_slices(self) -> bool:
+        return bool(self._stand_ins)
+
+    def value_in(self, buffer: Storage) -> StoredValue:
+        return self._bound[buffer]
+
+    def buffer(self, value: StoredValue, stem: str, access: object = None) -> Storage:
+        """The kernel's argument for `value`. Each kind of `access` has an argument of its own."""
         buffers = self._buffers[stem]
         if (storage := buffers.get((value, access))) is None:
             storage = buffers[value, access] = Storage.of(f"{stem}{len(buffers)}", value.dtype, value.size)
@@ -142,7 +150,7 @@ class _GroupEmitter:
         else:
             address = self._address(node, use.position)
             # The two factors of x @ x.T are two operands, since they are best staged in different places.
-            storage = self._buffer(self._emitter.values[node], "in", address if use.is_factor else None)
+            storage = self.buffer(self._emitter.values[node], "in", address if use.is_factor else None)
         return _loaded(storage, self._own(address), tuple(map(self._own, use.guards)), use.is_gathered)
 
     def compute(self, node: Node, use: Use, needs: list[Use]) -> None:
@@ -174,7 +182,7 @@ class _GroupEmitter:
     def _stores(self, write: Write) -> list[Store]:
         node, place, source, use = write
         value = self._read(source, use)
-        storage = self._buffer(self._emitter.values[node], "out")
+        storage = self.buffer(self._emitter.values[node], "out")
         if node.op is Op.SCATTER:
             positions = self._read(node.sources[1], self._fusion.computed[node][use][0]).cast(dtypes.int64)
             place = with_size(place, node.arg.axis, Lookup(positions, high(node.shape[node.arg.axis])).index)
@@ -197,7 +205,7 @@ class _GroupEmitter:
             shape = node.sources[1].shape
             chain, step = with_size(place, axis, step // node.arg.length), step % node.arg.length
             start = self._read(node.sources[1], write.use._replace(position=chain))
-        running = self._buffer(StoredValue(dtype, product(shape)), "running")
+        running = self.buffer(StoredValue(dtype, product(shape)), "running")
         address = address_of(chain, shape)
         total = holds([-step]).where(start, load(running, address)).apply(combine, store.value.cast(dtype))
         return [store._replace(value=total.cast(node.dtype)), Store(running, address, total)]
@@ -206,7 +214,7 @@ class _GroupEmitter:
         size, index = IndexValue(checked_size(write.node.arg)), store.value.cast(dtypes.int64)
         position = index if store.value.dtype.kind != "signed" else (index < 0).where(index + size, index)
         is_inside = position.cast(dtypes.uint64) < size.cast(dtypes.uint64)
-        fault = self._buffer(self._emitter.fault, "fault")
+        fault = self.buffer(self._emitter.fault, "fault")
         flag = UNSIGNED_FAULT if store.value.dtype is dtypes.uint64 else SIGNED_FAULT
         word = 2 * Lookup(is_inside.cast(dtypes.int64), 2).index
         harmless = is_inside.where(position, const(0, dtypes.int64))  # On a GPU, later kernels run before the error.
@@ -249,7 +257,8 @@ class Emitter:
         """The roots of kernels that could not take their rows in blocks, but might without other reductions."""
         self.blockings, self.slice_starts = blockings(fusion), _slice_starts(order)
         self._results: dict[Node, list[StoredValue]] = {}
-        self._groups = {group: _GroupEmitter(self, group) for group in fusion.groups}
+        self.groups = {group: GroupEmitter(self, group) for group in fusion.groups}
+        """Once the tasks are made, only those of groups that rematerialise are left."""
         for node in order:
             if node in fusion.aliases:
                 self.values[node] = self.values[node.sources[0]]
@@ -257,7 +266,7 @@ class Emitter:
                 self._place(node)
             if node in fusion.computed and node.op is not Op.SCATTER:
                 for use, needs in fusion.computed[node].items():
-                    self._groups[use.stage.group].compute(node, use, needs)
+                    self.groups[use.stage.group].compute(node, use, needs)
 
     def _place(self, node: Node) -> None:
         """Says how the memory of a node that is always stored relates to that of others."""
@@ -294,8 +303,9 @@ class Emitter:
         return Task(node, kernel, [(value, 0) for value in values], variables)
 
     def _task(self, group: FusionGroup) -> Task:
-        emitter, target, blocks = self._groups.pop(group), self.fusion.target, None
+        emitter, target, blocks = self.groups.pop(group), self.fusion.target, None
         if group.rematerialised:
+            self.groups[group] = emitter
             blocks = GPU_ROW_BLOCKS if target.has_work_groups else CPU_ROW_BLOCKS
         stages = emitter.stages()
         task = emitter.task(stages, blocks)

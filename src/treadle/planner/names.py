@@ -100,7 +100,7 @@ def name_of(task: Task) -> str:
         case Op.CUSTOM:
             return task.kernel.title
     if task.group is None or node.op is Op.COPY:
-        return "copy"
+        return "copy" if task.reads or node.op is Op.COPY else "fill"
     name = _kernel_name(task.members) or ("copy" if task.reads else "fill")
     origin = task.heaviest.origin
     return f"{name}_backward" if origin and origin.is_gradient else name

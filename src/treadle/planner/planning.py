@@ -21,6 +21,7 @@ from treadle.planner.names import distinctly_named, name_of, origin_of
 from treadle.planner.plan import Call, CollectivePlan, Plan, Region
 from treadle.planner.prepare import prepared
 from treadle.planner.sharing import with_shared_kernels
+from treadle.planner.siblings import with_siblings_joined
 from treadle.planner.tasks import StoredValue, Task
 from treadle.support.recorder import recorder
 
@@ -90,6 +91,8 @@ def make_plan(
     """
     outputs = prepared(recorder.passed("as written", list(outputs)), policy)
     emitter, tasks = fitting_tasks(topological_order(outputs), outputs, policy)
+    tasks = with_siblings_joined(tasks, emitter)
+    emitter.groups.clear()  # Each refers back to the emitter, and cycles are slow to free.
     recorder.passed("fusion", outputs)
     plan_body = functools.partial(make_plan, policy=policy, is_body=True, is_named=is_named)
     bodies = {task: BodyPlan(task.node, plan_body) for task in tasks if task.node.op is Op.LOOP}

@@ -12,9 +12,22 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from treadle.ir.index import Index, Symbol, high, likely, stride, substitute, symbols
+from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType, Opt
 from treadle.ir.shape import flatten
-from treadle.kernel.ir.expression import Expr, Guards, Load, Reduce, Rewriter, Space, Storage, loads, lookups, walk
+from treadle.kernel.ir.expression import (
+    Expr,
+    Guards,
+    Load,
+    Reduce,
+    Rewriter,
+    Space,
+    Storage,
+    loads,
+    lookups,
+    operands_of,
+    walk,
+)
 from treadle.support.caching import cached_property
 from treadle.support.errors import verify
 from treadle.support.interning import InternedDataclass
@@ -48,6 +61,8 @@ class Axis(metaclass=InternedDataclass):
     """Each iteration ends at a barrier."""
     pipeline: int = 0
     """For how many iterations at once shared memory holds the tiles that are copied inside it."""
+    carries_sums: bool = False
+    """It is ordered only because some stages inside it add to the same elements of a tensor in each iteration."""
 
     @cached_property
     def symbol(self) -> Symbol:
@@ -115,6 +130,14 @@ class Store(NamedTuple):
 
     def rewritten(self, rewriter: Rewriter) -> Store:
         return Store(self.storage, rewriter.index(self.address), rewriter(self.value))
+
+    @property
+    def added(self) -> Expr | None:
+        """What the store adds to the element of a tensor that it writes, if that is all that it does."""
+        match operands_of(self.value, Op.ADD):
+            case (Load() as old, term) if (old.storage, old.address) == (self.storage, self.address):
+                return term if self.storage.space is Space.GLOBAL else None
+        return None
 
 
 def expressions_of(stores: Iterable[Store]) -> list[Expr]:

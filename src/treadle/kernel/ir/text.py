@@ -107,9 +107,12 @@ def store_lines(stores: Sequence[Store], guards: Guards, over: str = "") -> list
 
 
 def axis_text(axis: Axis) -> str:
-    text = (
-        f"{'ordered ' * axis.ordered}{'fenced ' * axis.is_fenced}{axis.type.name.lower()} {axis.name} < {axis.extent}"
-    )
+    words = [axis.type.name.lower(), f"{axis.name} < {axis.extent}"]
+    if axis.is_fenced:
+        words.insert(0, "fenced")
+    if axis.ordered:
+        words.insert(0, "summing" if axis.carries_sums else "ordered")
+    text = " ".join(words)
     return f"{text} pipelined by {axis.pipeline}" if axis.pipeline else text
 
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from treadle.ir.index import high
+from treadle.ir.index import high, symbols
+from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.ir.shape import flatten
 from treadle.kernel.ir.counts import pieces
-from treadle.kernel.ir.expression import Expr, Load, Rewriter, Space, load, open_guards
+from treadle.kernel.ir.expression import Expr, Load, Reduce, Rewriter, Space, load, open_guards
 from treadle.kernel.ir.nest import written_in
 from treadle.kernel.ir.reindex import padded
 from treadle.kernel.ir.stages import (
@@ -159,16 +160,34 @@ def _distributed(kernel: Kernel, axis: Axis, piece: Axis, divided: Callable[[Sta
     return kernel.with_stages(with_own_piece(stage) if stage in inside else stage for stage in kernel.stages)
 
 
+def _summed_over(stage: Stage, piece: Axis) -> Stage:
+    """A stage that adds a term to a tensor at each point of `piece` adds their sum once."""
+    (store,) = stage.stores
+    demand(stage.reduction is None, "a stage inside it adds up a tile's rows already.")
+    demand(not of_type(stage.axes, *TILE), "a stage that adds to a tensor is tiled already. Apply DEMOTE first.")
+    old, term = store.value.operands
+    return replace(
+        stage,
+        axes=(*stage.axes, replace(piece, type=AxisType.REDUCE)),
+        stores=(store._replace(value=old + Reduce(Op.ADD, term)),),
+        reduced=frozenset([piece.name]),
+        guards=tuple(guard for guard in stage.guards if piece.symbol not in symbols(guard)),
+        term_guards=tuple(guard for guard in stage.guards if piece.symbol in symbols(guard)),
+    )
+
+
 def _demote(kernel: Kernel, axis: Axis, amount: Any, target: Target) -> Kernel:
     demand(type(amount) is int and amount > 1, f"the amount must be an integer above 1, got {amount!r}.")
     demand(axis.type in (*GRID, AxisType.LOOP), f"it is a {axis.type.name} axis, not a loop over outputs.")
-    demand(not axis.ordered, "each of its iterations depends on the one before.")
+    demand(axis.carries_sums or not axis.ordered, "each of its iterations depends on the one before.")
     demand(kernel.is_shared(axis), "no stage shares it with its reader.")
     rest, shared = _rest(axis, amount), set(filter(kernel.is_shared, kernel.axes))
 
     def divided(stage: Stage, own: Axis) -> Stage:
         """The piece becomes the stage's innermost loop over outputs."""
         stage = stage.reindexed([axis], [rest], {axis.symbol: rest.index * amount + own.index})
+        if axis.carries_sums and stage.stores[0].added:
+            return _summed_over(stage, own)
         before = [each for each in stage.axes if each in shared or each == rest or each.type is AxisType.LOOP]
         place = stage.axes.index(before[-1]) + 1
         return replace(stage, axes=by_depth([*stage.axes[:place], own, *stage.axes[place:]]))

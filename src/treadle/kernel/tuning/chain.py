@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from treadle.ir.dtype import dtypes
 from treadle.ir.ops import Op
 from treadle.kernel.ir.counts import pieces
-from treadle.kernel.ir.expression import loads, operands_of
+from treadle.kernel.ir.expression import Load, loads, operands_of
 from treadle.kernel.ir.stages import Axis, Kernel, likely_volume
 from treadle.kernel.ir.terms import term_operands
 from treadle.kernel.tuning.contraction import best_tiles, schedule_contraction
@@ -13,10 +14,16 @@ from treadle.kernel.tuning.general import tile_stage
 from treadle.kernel.tuning.tiles import as_contraction
 from treadle.kernel.tuning.tuner import Tuner
 from treadle.kernel.tuning.units import use_tile_unit, use_vector_unit
+from treadle.targets.target import Target
 
 ROWS = (128, 64, 32, 16, 8)
 MASKED_ROWS = 64
 """A mask skips whole tiles only, so on average half a tile's length is wasted along each row."""
+NEAR_VECTORS = 4
+"""A block of rows that are this many vectors side by side stays in the first cache."""
+FEWEST_NEAR_ROWS = 32
+FEWEST_SHARED_ROWS = 16
+"""Tiles are cut no smaller than this to make more tasks."""
 TASKS_PER_THREAD = 4
 
 
@@ -31,9 +38,20 @@ def row_axis(kernel: Kernel) -> Axis | None:
         for factor in (*term_operands(stage), *operands_of(stage.reduction.term, Op.MUL)):
             if own <= factor.symbols and all(each.storage in kernel.buffers for each in loads([factor])):
                 found += [axis for axis in shared if axis.symbol not in factor.symbols]
-    return max(
-        (axis for axis in found if axis.likely > 1 and not axis.ordered), key=lambda axis: axis.likely, default=None
-    )
+    divisible = (axis for axis in found if axis.likely > 1 and (axis.carries_sums or not axis.ordered))
+    return max(divisible, key=lambda axis: axis.likely, default=None)
+
+
+def _useful_rows(kernel: Kernel, target: Target) -> int:
+    """More rows share each packing of a factor. Fewer keep a block near, for the passes of a softmax over it."""
+    reducing = [stage for stage in kernel.stages if stage.reduction]
+    factors = [factor for stage in reducing if stage.reduction for factor in operands_of(stage.reduction.term, Op.MUL)]
+    is_read_in_place = all(isinstance(factor, Load) and factor.dtype is dtypes.float32 for factor in factors)
+    reduces_rows = any(stage.reduction and isinstance(stage.reduction.term, Load) for stage in reducing)
+    is_masked = any(stage.support for stage in kernel.stages)
+    if is_read_in_place and (reduces_rows or is_masked):
+        return max(NEAR_VECTORS * target.vector_bytes // dtypes.float32.itemsize, FEWEST_NEAR_ROWS)
+    return MASKED_ROWS if is_masked else ROWS[0]
 
 
 def schedule_chain(tuner: Tuner, axis: Axis) -> None:
@@ -42,13 +60,10 @@ def schedule_chain(tuner: Tuner, axis: Axis) -> None:
     is_threaded = (
         target.threads > 1 and sum(likely_volume(stage.axes) for stage in kernel.stages) > 16 * THREADED_CYCLES
     )
-    wanted = TASKS_PER_THREAD * target.threads if is_threaded else 1
-    most = min(
-        target.staging_bytes // kernel.staged_bytes,
-        MASKED_ROWS if any(stage.support for stage in kernel.stages) else ROWS[0],
-        max(pieces(likely_volume(shared), wanted), 16),
-        2 * axis.likely - 1,
-    )
+    most = min(target.staging_bytes // kernel.staged_bytes, _useful_rows(kernel, target), 2 * axis.likely - 1)
+    if axis in shared:  # Each tile of rows is then a task.
+        wanted = TASKS_PER_THREAD * target.threads if is_threaded else 1
+        most = min(most, max(pieces(likely_volume(shared), wanted), FEWEST_SHARED_ROWS))
     rows = next((each for each in ROWS if each <= most), min(axis.likely, most))
     if rows > 1:
         tuner.demote(axis.name, rows)

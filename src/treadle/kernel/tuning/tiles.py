@@ -177,7 +177,8 @@ def as_contraction(kernel: Kernel, stage: Stage) -> Contraction | None:
         source = max(sources, key=reach.__getitem__)
         count = min(source.storage.size, reach[source])
         is_operand = all(each.storage.space is Space.GLOBAL for each in sources)
-        blocks = likely_volume(axis for axis in stage.axes if axis.ordered and axis.symbol not in value.symbols)
+        around = (axis for axis in stage.axes if axis.ordered and not axis.carries_sums)
+        blocks = likely_volume(axis for axis in around if axis.symbol not in value.symbols)
         factors.append(Multiplicand(value, source, own, count * source.dtype.itemsize, is_operand, blocks))
     batch = [axis for axis in axes if not stage.reduces(axis) and not any(axis in each.own for each in factors)]
     summed = [axis for axis in axes if stage.reduces(axis)]
