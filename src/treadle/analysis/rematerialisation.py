@@ -51,6 +51,8 @@ class Rematerialisation:
         """How many other contractions read each wide one."""
         self._reduced: set[Node] = set()
         """Those that another kind of reduction reads."""
+        self._masked: set[Node] = set()
+        """The nodes that follow a mask on the indices, and the contractions that those are made from."""
         candidates = self._follow_contractions(order, set(outputs))
         shared = (node for node, count in self._readers.items() if count > 1)
         self._barred = self._escaped | {node for node in shared if not self._is_recomputed(node)}
@@ -82,7 +84,14 @@ class Rematerialisation:
                 self._escaped |= found
             elif found:
                 reached[node] = found
+                if node.op is not Op.REDUCE and self._follows_mask(node):
+                    self._masked.update((node, *found))
         return candidates
+
+    def _follows_mask(self, node: Node) -> bool:
+        if node.op is Op.WHERE and (condition := node.sources[0]) in self._estimates.synthetic:
+            return not self._estimates[condition].inputs
+        return not self._masked.isdisjoint(node.sources)
 
     def _widening(self, node: Node) -> float:
         """How many times larger a contraction is than its factors."""
@@ -96,6 +105,8 @@ class Rematerialisation:
         return self._estimates[node.sources[0]].size // self._estimates[node].size
 
     def _least_widening(self, node: Node) -> int:
+        if node in self._masked and self._readers[node]:
+            return NORMALISED_WIDENING
         if node in self._reduced:
             return NORMALISED_WIDENING if self._readers[node] else WIDENING
         return LONG_WIDENING if self._terms(node) > RECOMPUTED_TERMS else WIDENING
@@ -106,10 +117,13 @@ class Rematerialisation:
 
     def _is_recomputed(self, node: Node) -> bool:
         """Whether a wide contraction is worth computing once in each of several kernels."""
-        terms = self._terms(node)
-        reaches_memory = self._estimates.costs.reaches_memory(self._bytes(node))
-        is_huge = reaches_memory and self._widening(node) >= RECOMPUTED_WIDENING
-        return terms <= RECOMPUTED_TERMS and (is_huge or (self._policy.pcontig == 2 and self._widening(node) > 1))
+        if self._terms(node) > RECOMPUTED_TERMS:
+            return False
+        if node in self._masked:  # The tiles that are skipped make up for those that are repeated.
+            return self._widening(node) >= NORMALISED_WIDENING
+        if self._policy.pcontig == 2:
+            return self._widening(node) > 1
+        return self._estimates.costs.reaches_memory(self._bytes(node)) and self._widening(node) >= RECOMPUTED_WIDENING
 
     def refusal(self, contraction: Node) -> Reason | None:
         """Why a contraction is not rematerialised, if it is not."""
