@@ -38,6 +38,15 @@ def test_steps_of_other_extents_and_strides(device, target):
         np.testing.assert_allclose(result.numpy(), wanted, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("step", [1, 1500])
+def test_long_scans_of_other_lengths_keep_their_own_ends(step):
+    arrays = [rng.integers(0, 9, 100_003 + number * step, np.int32) for number in range(8)]
+    sums = [Tensor(array).cumsum(0) for array in arrays]
+    Tensor.realize(*sums)
+    for array, total in zip(arrays, sums):
+        np.testing.assert_array_equal(total.numpy(), array.cumsum())
+
+
 def test_a_tensor_that_grows_is_stored_when_something_reads_it():
     rows = rng.standard_normal((40, 7)).astype(np.float32)
     cache = Tensor(rows[:20])

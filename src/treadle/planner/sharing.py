@@ -24,6 +24,9 @@ def _may_be_shared(call: Call) -> bool:
     kernel = call.kernel
     if call.kind != "kernel" or call.opts is not None or len(kernel.stages) != 1:
         return False
+    (stage,) = kernel.stages
+    if stage.guards or stage.term_guards or stage.support:
+        return False  # Their numbers are not taken apart, so every call would get the first kernel's.
     return all(each.space is Space.GLOBAL for each in kernel.written) and volume(kernel.axes) <= MOST_POINTS
 
 

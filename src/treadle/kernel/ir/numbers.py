@@ -1,4 +1,4 @@
-"""A kernel of one stage, taken apart into its form and its numbers, and put together again with other numbers."""
+"""A kernel of one stage with no guards, taken apart into its form and its numbers, and rebuilt with other numbers."""
 
 from __future__ import annotations
 
