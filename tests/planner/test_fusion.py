@@ -127,3 +127,8 @@ def test_each_large_matrix_that_one_row_streams_has_a_kernel_of_its_own(dtype):
     gate, up = (Tensor.empty(1536, 576, dtype=dtype) for _ in range(2))
     x = Tensor.empty(1, 576)
     assert len(td.plan(x.linear(gate.T).silu() * x.linear(up.T)).calls) == 2
+
+
+def test_arithmetic_on_positions_keeps_a_negative_zero():
+    expected = -0.0 - np.arange(3, dtype=np.float32)
+    assert (-0.0 - Tensor.arange(3).float()).numpy().tobytes() == expected.tobytes()

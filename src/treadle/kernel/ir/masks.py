@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from treadle.ir.dtype import DType, Number, dtypes
+from treadle.ir.dtype import Constant, DType, Number, dtypes
 from treadle.ir.index import Index, bounds
 from treadle.ir.ops import Op
 from treadle.kernel.ir.expression import Apply, Const, Expr, Holds, IndexValue, Load, Storage, holds, operands_of, walk
@@ -25,11 +25,16 @@ def _is_exact(index: Index, dtype: DType) -> bool:
     return dtype.itemsize >= 4 and all(least <= end <= most for end in bounds(index))
 
 
+def _is_integral(constant: Constant) -> bool:
+    """Whether an integer has the same value. None has that of -0.0."""
+    return math.isfinite(constant.value) and constant.value % 1 == 0 and constant.text != "-0.0"
+
+
 def _as_index(expr: Expr) -> Index | None:
     (inner,) = operands_of(expr, Op.CAST) or (expr,)
     if isinstance(inner, IndexValue):
         index = inner.index
-    elif isinstance(expr, Const) and math.isfinite(expr.constant.value) and expr.constant.value % 1 == 0:
+    elif isinstance(expr, Const) and _is_integral(expr.constant):
         index = int(expr.constant.value)
     else:
         return None
