@@ -8,9 +8,10 @@ from treadle.ir import sharding
 from treadle.runtime.devices import backend_for, backend_of, default_device, has_cuda, own_device
 from treadle.runtime.distributed import nccl
 from treadle.runtime.distributed.world import World, joined
+from treadle.support.cpus import usable_cpus
 from treadle.support.errors import DeviceError, DistributedError
 from treadle.support.platform import allowed_cores
-from treadle.support.settings import limit_threads, parse_device, settings, usable_cpus
+from treadle.support.settings import limit_threads, parse_device, settings
 from treadle.tensor.device import Device
 from treadle.tensor.methods import random
 from treadle.tensor.tensor import Tensor

@@ -23,7 +23,8 @@ from treadle import Context, Tensor, Variable, nn
 from treadle.ir.ops import Op
 from treadle.ir.sharding import Collective, group_of
 from treadle.runtime.distributed.world import joined
-from treadle.support.settings import settings, usable_cpus
+from treadle.support.cpus import usable_cpus
+from treadle.support.settings import settings
 
 
 def assert_equal_on_all(value):

@@ -6,9 +6,11 @@ import threading
 
 import pytest
 
+from treadle.support import cpus
 from treadle.support import settings as module
+from treadle.support.cpus import usable_cpus
 from treadle.support.errors import DeviceError, SettingError
-from treadle.support.settings import Context, Settings, parse_device, settings, usable_cpus
+from treadle.support.settings import Context, Settings, parse_device, settings
 
 
 @pytest.fixture
@@ -106,7 +108,7 @@ def test_usable_cpus_are_the_affinity_capped_by_the_quota(tmp_path, monkeypatch,
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    monkeypatch.setattr(module, "_ROOT", tmp_path)
+    monkeypatch.setattr(cpus, "_ROOT", tmp_path)
     assert usable_cpus() == expected
 
 

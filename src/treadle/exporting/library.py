@@ -30,8 +30,9 @@ from treadle.lazy.cell import Cell
 from treadle.planner.tasks import FAULT_WORDS
 from treadle.runtime.kernels import Request, optimised, source_of
 from treadle.support import platform
+from treadle.support.cpus import MAX_THREADS
 from treadle.support.memory import aligned
-from treadle.support.settings import MAX_THREADS, settings
+from treadle.support.settings import settings
 from treadle.targets.target import WASM, Target
 
 INSIDE_WEIGHTS = "weights.bin"

@@ -21,7 +21,7 @@ from treadle.runtime.kernels import Request
 from treadle.runtime.packing import with_packing
 from treadle.runtime.program import Program, link
 from treadle.runtime.versions import class_of, unbounded_extents
-from treadle.support.memory import Buffer
+from treadle.support.buffers import Buffer
 from treadle.support.settings import settings
 from treadle.targets.target import Target
 

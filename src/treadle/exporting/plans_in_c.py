@@ -20,8 +20,8 @@ from treadle.lazy.cell import Cell
 from treadle.planner.tasks import UNSIGNED_FAULT
 from treadle.runtime.extents import loops
 from treadle.runtime.program import Launch, Location, Repeat, Step, launches
+from treadle.support.buffers import Buffer
 from treadle.support.errors import index_out_of_range
-from treadle.support.memory import Buffer
 
 _PARAMETERS = "instance *self, const int64_t *given, char **inputs, treadle_tensor *outputs, treadle_error *error"
 

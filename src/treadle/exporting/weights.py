@@ -9,7 +9,8 @@ from __future__ import annotations
 import hashlib
 from typing import BinaryIO
 
-from treadle.support.memory import ALIGNMENT, Array, Buffer, aligned
+from treadle.support.buffers import Buffer
+from treadle.support.memory import ALIGNMENT, Array, aligned
 
 MAGIC = b"treadle weights\n"
 MOST_INSIDE = 256 << 10

@@ -118,6 +118,11 @@ def symbols_in(value: Any) -> frozenset[Symbol]:
     return symbols(value) if isinstance(value, Affine) else frozenset()
 
 
+def uses_symbol(value: object, symbol: Symbol) -> bool:
+    """Whether a size in `value`, or in its tuples, depends on `symbol`."""
+    return symbol in symbols_in(value)
+
+
 class Renaming:
     """Gives run-time integers standard names, in the order that they are met."""
 

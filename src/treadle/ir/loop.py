@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from treadle.ir.dimensions import LoopIndex
-from treadle.ir.graph import Graph, map_sizes, record, symbols_in
+from treadle.ir.graph import Graph, map_sizes, record
 from treadle.ir.index import Index, Symbol, fresh_symbol, high, next_serial, substitute
 from treadle.ir.node import Node, Type, call_results, parameter, topological_order
 from treadle.ir.ops import Op, Span
 from treadle.support.bits import set_bits
 from treadle.support.caching import cached_property
-from treadle.support.traversal import postorder
 
 
 @dataclass(frozen=True)
@@ -106,19 +105,6 @@ def stand_ins(nodes: Sequence[Node]) -> list[Node]:
 
 def row(stack: Node, index: Index) -> Node:
     return stack.slice(0, Span(index, 1)).reshape(stack.shape[1:])
-
-
-def uses_symbol(value: object, symbol: Symbol) -> bool:
-    """Whether a size in `value`, or in its tuples, depends on `symbol`."""
-    return symbol in symbols_in(value)
-
-
-def substituted(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    done = dict(replacements)
-    for node in postorder(outputs, lambda each: () if each in replacements else each.sources):
-        if node not in done:
-            done[node] = node.with_sources(tuple(done[source] for source in node.sources))
-    return [done[node] for node in outputs]
 
 
 def closed_loop(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
@@ -50,6 +50,11 @@ class Operation:
     @classmethod
     def iota(cls, size: Index, dtype: DType, device: str) -> Self:
         return cls(Op.IOTA, (), None, (size,), dtype, device)
+
+    @classmethod
+    def from_index(cls, index: Index, shape: Shape, dtype: DType, device: str) -> Self:
+        """As `constant`, for an integer that may be known only at run time."""
+        return cls(Op.SIZE, (), index, shape, dtype, device)
 
     @classmethod
     def call_results(cls, op: Op, sources: Sequence[Self], callee: Callee) -> list[Self]:
@@ -307,6 +312,15 @@ def mapped(outputs: Sequence[Node], change: Callable[[Node], Node]) -> list[Node
     done: dict[Node, Node] = {}
     for node in recorder.attributed(topological_order(outputs)):
         done[node] = change(node.with_sources(tuple(map(done.__getitem__, node.sources))))
+    return [done[node] for node in outputs]
+
+
+def substituted(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The graph with each key of `replacements` swapped for its value. What lies below a key is not visited."""
+    done = dict(replacements)
+    for node in postorder(outputs, lambda each: () if each in replacements else each.sources):
+        if node not in done:
+            done[node] = node.with_sources(tuple(done[source] for source in node.sources))
     return [done[node] for node in outputs]
 
 

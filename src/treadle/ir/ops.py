@@ -153,6 +153,8 @@ class Op(Enum):
 STORED = frozenset([Kind.BARRIER, Kind.CALL, Kind.OUTPUT])
 ANNOTATIONS = frozenset([Op.CUSTOM_GRADIENT, Op.CHECKPOINT])
 """Calls whose results are their first sources. They matter to gradients alone."""
+REARRANGING = frozenset([Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.WINDOW])
+"""Views that are only index arithmetic: each element is one of their one source's, found without reading data."""
 SCANS = frozenset([Op.PREFIX, Op.BLOCK_PREFIX])
 COMPARISONS = frozenset([Op.LT, Op.LE, Op.EQ, Op.NE])
 CONVERTING_COMPLEX = frozenset([Op.REAL, Op.IMAG, Op.COMPLEX, Op.REINTERPRET])

@@ -45,7 +45,7 @@ from treadle.kernel.ir.expression import (
     walk,
 )
 from treadle.kernel.ir.masks import value_outside
-from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, at_corner, expressions_of, offset_in, volume
+from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, at_corner, expressions_of, offset_in, pruned, volume
 
 MOST_NARROW_BLOCKS = 256
 """With more, a running sum is kept in float64, since its error grows with every block."""
@@ -391,20 +391,6 @@ class _RowBlocking:
         return self.kernel.with_stages(
             [*self._placed(self.before), *self._placed(within, self.loops), *self._placed(self.after)]
         )
-
-
-def pruned(kernel: Kernel) -> Kernel:
-    """Without the staged values that no later stage reads, and the loops of reductions that a mask has folded away."""
-    stages: list[Stage] = []
-    read: set[Storage] = set()
-    for stage in reversed(kernel.stages):
-        if stores := tuple(each for each in stage.stores if each.storage in read or each.storage in kernel.buffers):
-            stage = replace(stage, stores=stores)
-            if stage.reduction is None:
-                stage = replace(stage, axes=tuple(stage.output_axes), reduced=frozenset(), term_guards=())
-            read.update(each.storage for each in stage.loads)
-            stages.append(stage)
-    return kernel.with_stages(reversed(stages))
 
 
 def blockwise(kernel: Kernel, blocks: range) -> Kernel:

@@ -6,8 +6,7 @@ import copy
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from treadle.ir.loop import substituted
-from treadle.ir.node import Node
+from treadle.ir.node import Node, substituted
 from treadle.ir.ops import Kind, Op
 from treadle.lazy.evaluation import settled
 from treadle.lazy.history import history
@@ -18,8 +17,8 @@ from treadle.lazy.value import Value, placed_like
 from treadle.passes.autodiff.checkpoints import region_of
 from treadle.passes.autodiff.forward import pushed_forward
 from treadle.passes.autodiff.reverse import gradient_sources, gradients
+from treadle.support.buffers import note_reader
 from treadle.support.errors import GradientError
-from treadle.support.memory import note_reader
 from treadle.support.traversal import postorder
 
 GRADIENT = "gradient"

@@ -13,8 +13,8 @@ from treadle.ir.ops import CONVERTING_COMPLEX, Op
 from treadle.lazy.transaction import active_transaction, bookkeeping
 from treadle.lazy.undo import Undo, note_write
 from treadle.lazy.value import Value, placed_like
+from treadle.support.buffers import Buffer, note_reader
 from treadle.support.errors import WriteError
-from treadle.support.memory import Buffer, note_reader
 from treadle.support.origins import users_line
 
 if TYPE_CHECKING:

@@ -29,8 +29,8 @@ from treadle.lazy.value import (
 from treadle.runtime.diagnosis import diagnosed, name_refused_opts
 from treadle.runtime.executable import Donations
 from treadle.runtime.families import executable_for
+from treadle.support.buffers import Buffer
 from treadle.support.errors import KernelOptError, TraceError
-from treadle.support.memory import Buffer
 from treadle.support.settings import Context, settings
 from treadle.support.traversal import postorder
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from treadle.lazy.value import Value
-from treadle.support.memory import Buffer
+from treadle.support.buffers import Buffer
 
 
 class Hold(list[Value]):

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from treadle.ir.dimensions import at_least, hint_of, is_dynamic
 from treadle.ir.dtype import DType
+from treadle.ir.graph import uses_symbol
 from treadle.ir.index import Index, Shape, Symbol, evaluate, high, low, symbols
-from treadle.ir.loop import uses_symbol
 from treadle.ir.ops import Op
 from treadle.lazy.cell import Cell, GradientSlot, ViewStep, active_trace
 from treadle.lazy.value import Value, pending_order, trace_error

@@ -21,9 +21,10 @@ from treadle.lazy.ownership import Hold, Ownership
 from treadle.lazy.value import Value, unshared
 from treadle.runtime.executable import Executable
 from treadle.runtime.interrupts import uninterrupted
+from treadle.support.buffers import Buffer, note_reader
 from treadle.support.errors import ArgumentError, WriteError
 from treadle.support.forks import fork_delay, hold_across_forks
-from treadle.support.memory import Buffer, Memory, note_reader
+from treadle.support.memory import Memory
 
 if TYPE_CHECKING:
     from treadle.lazy.cell import Cell, GradientSlot

@@ -14,8 +14,8 @@ from treadle.ir.ops import Kind, Op
 from treadle.ir.sharding import is_group
 from treadle.runtime.distributed.sharded import placement_of
 from treadle.support.blame import with_lines
+from treadle.support.buffers import Buffer, Readers, note_reader
 from treadle.support.errors import TraceError
-from treadle.support.memory import Buffer, Readers, note_reader
 from treadle.support.origins import Line, Origin, users_line
 from treadle.support.recorder import recorder
 from treadle.support.settings import settings

@@ -23,7 +23,7 @@ def _check_greatest(node: Node) -> Node:
     """All positions are in range if the greatest is, with negative ones taken as unsigned."""
     (source,) = node.sources
     indices = source.apply(Op.CONTIGUOUS).cast(dtypes.int64)  # Stored, so that what is used is what was checked.
-    size = Node(Op.SIZE, (), checked_size(node.arg), (), dtypes.int64, node.device)
+    size = Node.from_index(checked_size(node.arg), (), dtypes.int64, node.device)
     is_signed = source.dtype.kind == "signed"
     positions = (indices < 0).where(indices + size.expand(node.shape), indices) if is_signed else indices
     greatest = positions.cast(dtypes.uint64).reduce(Op.MAX, range(len(node.shape))).reshape(())

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.ir.graph import Graph
-from treadle.ir.loop import substituted
-from treadle.ir.node import Node, parameter, topological_order
+from treadle.ir.node import Node, parameter, substituted, topological_order
 from treadle.ir.ops import Kind, Op
 
 _NOT_HANDED_ON = (Kind.LEAF, Kind.VIEW, Kind.IDENTITY, Kind.CALL)

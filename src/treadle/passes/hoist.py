@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from treadle.ir.dtype import dtypes
+from treadle.ir.graph import uses_symbol
 from treadle.ir.index import Index, Symbol, symbols
-from treadle.ir.loop import Body, Loop, closed_loop, loop_index, stand_ins, substituted, uses_symbol
-from treadle.ir.node import Node, parameter, topological_order
+from treadle.ir.loop import Body, Loop, closed_loop, loop_index, stand_ins
+from treadle.ir.node import Node, parameter, substituted, topological_order
 from treadle.ir.ops import STORED, Kind, Op
 from treadle.passes.pack import pack_factors
 from treadle.passes.rewriting import rebuilt
@@ -67,7 +68,7 @@ def _hoisted(call: Node, target: Target, outer: frozenset[Symbol]) -> list[Node]
 
     # A loop's bound is set as the run starts, so a count that depends on an outer loop's index becomes a condition.
     def has_more(finished: Index) -> Node:
-        return Node(Op.SIZE, (), loop.trips - finished, (), dtypes.int64, call.device) > 0
+        return Node.from_index(loop.trips - finished, (), dtypes.int64, call.device) > 0
 
     start, again = has_more(0), has_more(index.index + 1)
     if loop.body.has_condition:

@@ -19,10 +19,9 @@ from treadle.analysis.policy import Policy
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.index import product
 from treadle.ir.node import Node, mapped, topological_order
-from treadle.ir.ops import Kind, Op
+from treadle.ir.ops import REARRANGING, Kind, Op
 from treadle.ir.shape import capacity
 from treadle.passes.rewriting import has_opts
-from treadle.passes.simplify import REARRANGING
 from treadle.targets.target import Target
 
 BYTES = (dtypes.int8, dtypes.uint8)
@@ -125,7 +124,7 @@ def _in_bytes(node: Node, factors: Sequence[_Quantised], byte_types: Sequence[DT
         result -= q * total(a)
     if p is not None and q is not None:
         count = product(a.shape[axis] for axis in axes)
-        result += p * q * Node(Op.SIZE, (), count, node.shape, node.dtype, node.device)
+        result += p * q * Node.from_index(count, node.shape, node.dtype, node.device)
     return result
 
 

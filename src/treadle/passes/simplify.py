@@ -8,14 +8,13 @@ from treadle.analysis.shapes import long_sizes
 from treadle.ir.dtype import Constant
 from treadle.ir.index import low
 from treadle.ir.node import Node, constant, inverse_order
-from treadle.ir.ops import Kind, Op, Span, checked_size, identity_of
+from treadle.ir.ops import REARRANGING, Kind, Op, Span, checked_size, identity_of
 from treadle.ir.pattern import Pattern, Rules
 from treadle.ir.shape import capacity
 from treadle.passes.rejoining import rejoined
 
 rule = Rules()
 ELEMENTWISE = [op for op in Op if op.kind is Kind.ELEMENTWISE]
-REARRANGING = (Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.WINDOW)
 
 
 def _is_empty(node: Node) -> bool:

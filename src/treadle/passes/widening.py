@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from treadle.analysis.policy import Policy
 from treadle.ir.dtype import Constant, dtypes
 from treadle.ir.node import Node
-from treadle.ir.ops import Op
+from treadle.ir.ops import REARRANGING, Op
 from treadle.ir.pattern import Pattern, Rules
-from treadle.passes.simplify import REARRANGING
 
 rule = Rules()
 

@@ -10,7 +10,7 @@ from treadle.ir.dtype import DType
 from treadle.ir.index import Index, Symbol, high, low, offset, substitute, symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
-from treadle.kernel.blockwise import blockwise, pruned
+from treadle.kernel.blockwise import blockwise
 from treadle.kernel.ir.expression import (
     Argument,
     Expr,
@@ -20,7 +20,7 @@ from treadle.kernel.ir.expression import (
     load,
 )
 from treadle.kernel.ir.reindex import reindexed
-from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store
+from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, pruned
 
 
 def _touched(buffer: Storage, addresses: Sequence[Index]) -> tuple[int, Storage]:

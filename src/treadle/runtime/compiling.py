@@ -28,10 +28,11 @@ from treadle.runtime.loaded import LoadedProgram
 from treadle.runtime.printing import PrintingExecutable
 from treadle.runtime.program import is_launched, link
 from treadle.runtime.timing import is_timed
+from treadle.support.buffers import Buffer
 from treadle.support.caching import made_once
 from treadle.support.collector import collector_paused
 from treadle.support.counters import counters
-from treadle.support.memory import Buffer, Memory
+from treadle.support.memory import Memory
 from treadle.support.origins import Line
 from treadle.support.recorder import recorder
 from treadle.support.settings import Settings

@@ -7,16 +7,16 @@ import weakref
 from collections.abc import Collection, Sequence
 
 from treadle.ir.graph import Graph, record
-from treadle.ir.loop import substituted
-from treadle.ir.node import Node, topological_order
+from treadle.ir.node import Node, substituted, topological_order
 from treadle.ir.ops import Op
 from treadle.ir.turns import prints
 from treadle.passes.complex_numbers import without_complex
 from treadle.passes.pack import packed_inputs
 from treadle.runtime.compiling import executable_of
 from treadle.runtime.devices import backend_of, target_of
+from treadle.support.buffers import Buffer
 from treadle.support.forks import fork_delay
-from treadle.support.memory import Buffer, Memory
+from treadle.support.memory import Memory
 from treadle.support.origins import Origin, users_lines
 from treadle.support.settings import Settings
 from treadle.targets.target import Target

@@ -25,7 +25,8 @@ from treadle.runtime.features.trust import trust_in
 from treadle.runtime.interrupts import raise_held_interrupt
 from treadle.runtime.program import Launch, Repeat, Step, launches
 from treadle.runtime.watch import watcher
-from treadle.support.memory import Buffer, Memory
+from treadle.support.buffers import Buffer
+from treadle.support.memory import Memory
 
 UNWATCHED_LAUNCHES = 1 << 10
 """A loop of no more launches is queued and left to run, as a driver would queue so many kernels one by one."""

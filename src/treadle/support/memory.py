@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
-from weakref import ref
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.support.counters import counters
-from treadle.support.forks import hold_across_forks
 from treadle.support.platform import untouched_pages
 
 ALIGNMENT = 64
@@ -23,7 +20,6 @@ POOL_BYTES = 256 << 20
 POOL_SIZES = 1024
 MOST_SPARE = 2
 """A temporary takes a free block of up to this many times its size, in place of fresh pages."""
-FEWEST_PRUNED = 8
 
 Array = NDArray[Any]
 
@@ -160,45 +156,3 @@ def packed(parts: Sequence[Array]) -> list[Memory]:
     for memory, part in zip(memories, parts):
         memory.bytes[:] = part
     return memories
-
-
-Readers: TypeAlias = list[ref[Any]]
-"""Those who may still read something. The list keeps none of them alive."""
-_pruning = threading.RLock()
-hold_across_forks(_pruning)
-
-
-def note_reader(readers: Readers, reader: object) -> None:
-    readers.append(ref(reader))
-    if len(readers) >= FEWEST_PRUNED and (count := len(readers)).bit_count() == 1:
-        with _pruning:  # Other threads may append meanwhile.
-            first = readers[:count]
-            alive = {id(each): each for each in first if each() is not None}.values()
-            # Otherwise the list is left to double, or it would be searched again within a few notes.
-            if 2 * len(alive) <= count:
-                readers[: len(first)] = alive
-
-
-class Buffer:
-    """The memory of a computed value, and the record of who may still read it."""
-
-    __slots__ = ("__weakref__", "memory", "readers", "sharer", "version", "writer")
-    is_constant = False
-    """Whether it is another library's, which has promised not to change it."""
-
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
-        self.readers: Readers = []
-        self.sharer: Callable[[], object] | None = None
-        """Set once another library can write to the memory. It gives the one value that is meant to see that."""
-        self.writer: Any = None
-        """The transaction that is overwriting the memory now."""
-        self.version = 0
-        """How often it has been overwritten."""
-
-    @staticmethod
-    def of(values: Array, dtype: np.dtype[Any]) -> Buffer:
-        """A dense copy of `values`, converted to `dtype`."""
-        memory = Memory(values.size * dtype.itemsize)
-        np.copyto(memory.array(dtype, values.shape), values, casting="unsafe")
-        return Buffer(memory)

@@ -11,11 +11,10 @@ import sys
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import ContextDecorator, contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
+from treadle.support.cpus import MAX_THREADS, usable_cpus
 from treadle.support.errors import DeviceError, SettingError
-from treadle.support.platform import allowed_cores
 from treadle.support.recorder import recorder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,8 +24,6 @@ TARGETS = (
     "host", "amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "sse2", "neondot", "neon",
     "sm_80", "sm_90", "apple", "gfx1100",
 )  # fmt: skip
-MAX_THREADS = 1024
-_ROOT = Path("/")
 
 
 class Settings(NamedTuple):
@@ -146,33 +143,6 @@ def _parse(name: str, value: object) -> Any:
         raise
     except ValueError as expected:
         raise SettingError(f"setting {name} must be {expected}, got {value!r}.") from None
-
-
-def _quota_files() -> Iterator[list[Path]]:
-    """Where the quota and period of this process's control group may be, and those of each group above it."""
-    try:
-        lines = os.fsdecode((_ROOT / "proc/self/cgroup").read_bytes()).splitlines()
-    except OSError:
-        lines = []
-    groups = {name: path for _, names, path in (line.split(":", 2) for line in lines) for name in names.split(",")}
-    # Version 2 names no controller. A container may see its own group as the root, so the root is always tried.
-    for controller, names in (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
-        own = Path(groups.get(controller, "").lstrip("/"))
-        for group in (own, *own.parents):
-            yield [_ROOT / "sys/fs/cgroup" / controller / group / name for name in names]
-
-
-def usable_cpus() -> int:
-    """How many CPUs this process may use: its affinity, capped by the tightest quota of its control groups."""
-    count = len(allowed_cores())
-    for files in _quota_files():
-        try:
-            quota, period = map(int, b" ".join(file.read_bytes() for file in files).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            count = min(count, max(1, quota // period))
-    return min(count, MAX_THREADS)
 
 
 _thread_limits: list[int] = []

@@ -11,8 +11,9 @@ from treadle.ir.dtype import DType, complex_type, dtypes, require_real, to_dtype
 from treadle.ir.index import Affine
 from treadle.ir.ops import Op, Span
 from treadle.lazy.value import Value
+from treadle.support.buffers import Buffer
 from treadle.support.errors import ArgumentError, DTypeError, ShapeError
-from treadle.support.memory import Array, Buffer
+from treadle.support.memory import Array
 from treadle.tensor.arguments import MAX_RANK, as_size
 from treadle.tensor.operands import require_fit, scalar_value
 from treadle.tensor.size import Size

@@ -24,8 +24,9 @@ from treadle.lazy.ownership import Hold, Ownership, hold
 from treadle.lazy.trace import visible
 from treadle.lazy.value import Value
 from treadle.runtime.devices import accelerator, backend_of, is_on_host, number_of
+from treadle.support.buffers import Buffer
 from treadle.support.errors import DeviceError, DTypeError
-from treadle.support.memory import Array, Buffer
+from treadle.support.memory import Array
 from treadle.support.settings import parse_device
 from treadle.tensor import capsules
 from treadle.tensor.base import TensorBase

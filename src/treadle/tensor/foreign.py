@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from treadle.backends.interface import DeviceMemory
 from treadle.runtime.devices import accelerator, is_on_host
-from treadle.support.memory import Array, Buffer, Memory
+from treadle.support.buffers import Buffer
+from treadle.support.memory import Array, Memory
 
 
 class _ForeignMemory(Memory):

@@ -109,7 +109,7 @@ def scalar_value(scalar: Scalar | complex, shape: Shape, dtype: DType, device: s
         )
         return real.with_imag(imag).cast(dtype)
     if isinstance(scalar, Affine):
-        return Value(Op.SIZE, (), scalar, (), own_type(scalar), device).cast(dtype).expand(shape)
+        return Value.from_index(scalar, (), own_type(scalar), device).cast(dtype).expand(shape)
     return Value.constant(scalar, shape, dtype, device)
 
 

@@ -11,7 +11,7 @@ from treadle.ir.turns import TURN
 from treadle.lazy.cell import active_trace
 from treadle.lazy.evaluation import compute
 from treadle.lazy.value import Value
-from treadle.support.memory import Buffer
+from treadle.support.buffers import Buffer
 from treadle.tensor.base import TensorBase
 
 turn = TensorBase._of(Value.stored(Buffer.of(np.zeros(0, bool), np.dtype(bool)), *TURN))

@@ -15,8 +15,9 @@ from treadle.lazy.evaluation import buffers_of
 from treadle.lazy.ownership import hold
 from treadle.lazy.value import Value
 from treadle.support.background import Background
+from treadle.support.buffers import Buffer
 from treadle.support.errors import ArgumentError, FileFormatError
-from treadle.support.memory import Borrowed, Buffer, Memory, adjacent, packed, reserved
+from treadle.support.memory import Borrowed, Memory, adjacent, packed, reserved
 from treadle.tensor.arguments import Sizes, to_integer, to_shape
 from treadle.tensor.device import DeviceLike, resolve_device
 from treadle.tensor.tensor import Tensor

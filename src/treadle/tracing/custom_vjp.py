@@ -17,8 +17,7 @@ import numpy as np
 from treadle.ir.annotations import CustomGradient
 from treadle.ir.dimensions import hints_in
 from treadle.ir.index import Affine, Shape
-from treadle.ir.loop import substituted
-from treadle.ir.node import type_text
+from treadle.ir.node import substituted, type_text
 from treadle.ir.ops import Op
 from treadle.lazy.cell import active_trace
 from treadle.lazy.snapshot import Snapshot

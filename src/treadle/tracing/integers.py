@@ -18,7 +18,7 @@ from treadle.lazy.transaction import execute
 from treadle.lazy.value import Value, pending_sources, trace_error
 from treadle.runtime.diagnosis import diagnosed
 from treadle.runtime.versions import Versions
-from treadle.support.memory import Buffer
+from treadle.support.buffers import Buffer
 from treadle.support.settings import settings
 from treadle.support.traversal import postorder
 

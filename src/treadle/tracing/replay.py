@@ -22,8 +22,8 @@ from treadle.lazy.transaction import Transaction, bookkeeping, execute
 from treadle.lazy.value import Value, unshared
 from treadle.runtime.packing import with_packing
 from treadle.support.bits import set_bits
+from treadle.support.buffers import Buffer, note_reader
 from treadle.support.errors import TraceError
-from treadle.support.memory import Buffer, note_reader
 from treadle.support.settings import settings
 from treadle.support.tree import flatten_tree, unflatten_tree
 from treadle.tensor.arguments import as_size

@@ -15,7 +15,8 @@ from treadle.lazy.history import are_unrelated, history
 from treadle.lazy.ownership import holds
 from treadle.lazy.transaction import bookkeeping
 from treadle.lazy.value import Value
-from treadle.support.memory import Buffer, Memory
+from treadle.support.buffers import Buffer
+from treadle.support.memory import Memory
 from treadle.support.settings import settings
 from treadle.support.tree import flatten_tree, unflatten_tree
 from treadle.tensor.base import TensorBase

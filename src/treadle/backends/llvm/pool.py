@@ -23,9 +23,9 @@ from treadle.backends.llvm.cache import cached_object
 from treadle.backends.llvm.compiler import Loaded, compile_object, load
 from treadle.support import platform
 from treadle.support.caching import made_once
+from treadle.support.cpus import MAX_THREADS
 from treadle.support.errors import verify
 from treadle.support.memory import Array, allocate
-from treadle.support.settings import MAX_THREADS
 from treadle.targets.target import Target, architecture, target_for
 
 SPIN_NANOSECONDS = 200_000

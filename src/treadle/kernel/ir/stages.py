@@ -316,6 +316,20 @@ class Kernel:
         return (name for name in candidates if name not in taken)
 
 
+def pruned(kernel: Kernel) -> Kernel:
+    """Without the staged values that no later stage reads, and the loops of reductions that a mask has folded away."""
+    stages: list[Stage] = []
+    read: set[Storage] = set()
+    for stage in reversed(kernel.stages):
+        if stores := tuple(each for each in stage.stores if each.storage in read or each.storage in kernel.buffers):
+            stage = replace(stage, stores=stores)
+            if stage.reduction is None:
+                stage = replace(stage, axes=tuple(stage.output_axes), reduced=frozenset(), term_guards=())
+            read.update(each.storage for each in stage.loads)
+            stages.append(stage)
+    return kernel.with_stages(reversed(stages))
+
+
 def branches(stages: Sequence[Stage], depth: int) -> list[tuple[Axis | None, list[Stage]]]:
     """The children of a loop that `stages` share down to `depth`: a shared loop with its stages, or a lone stage."""
     found: list[tuple[Axis | None, list[Stage]]] = []

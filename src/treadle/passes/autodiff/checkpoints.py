@@ -8,8 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Sequence
 
-from treadle.ir.loop import substituted
-from treadle.ir.node import AnyOperation, Node, parameter
+from treadle.ir.node import AnyOperation, Node, parameter, substituted
 from treadle.ir.ops import Kind, Op
 from treadle.passes.autodiff.loops import Differentiate, seeds_of
 from treadle.support.traversal import postorder

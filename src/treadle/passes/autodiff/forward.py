@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from treadle.ir.dtype import Constant
-from treadle.ir.loop import Loop, loop_index, stand_ins, substituted
-from treadle.ir.node import Node, Type, constant, parameter, topological_order
+from treadle.ir.loop import Loop, loop_index, stand_ins
+from treadle.ir.node import Node, Type, constant, parameter, substituted, topological_order
 from treadle.ir.ops import Kind, Op
 from treadle.passes.autodiff import rules as reverse
 from treadle.passes.autodiff.loops import seeds_of

@@ -32,5 +32,5 @@ def encoded(constant: Constant) -> int:
 def decoded(variable: Symbol, dtype: DType, device: str) -> Node:
     """The scalar that `variable` stands for."""
     carrier = carrier_of(dtype)
-    scalar = Node(Op.SIZE, (), variable.index, (), dtypes.int64, device).cast(carrier)
+    scalar = Node.from_index(variable.index, (), dtypes.int64, device).cast(carrier)
     return scalar if carrier is dtype else scalar.apply(Op.BITCAST, arg=dtype)

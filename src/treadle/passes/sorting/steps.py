@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from treadle.ir.index import Index, high, low
 from treadle.ir.loop import row
 from treadle.ir.node import Node
-from treadle.ir.ops import Op
 from treadle.passes.loops import looped
 
 
@@ -19,7 +18,7 @@ def exceeds(index: Index, limit: int) -> Index:
 
 def number_like(value: Index, like: Node) -> Node:
     """`value` in every element of a node of the same type as `like`."""
-    return Node(Op.SIZE, (), value, *like.type)
+    return Node.from_index(value, *like.type)
 
 
 def repeated(trips: Index, start: Node, captured: Sequence[Node], body: Callable[..., Node]) -> Node:

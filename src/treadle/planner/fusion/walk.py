@@ -12,16 +12,15 @@ from treadle.analysis.reasons import Reason
 from treadle.analysis.rematerialisation import Rematerialisation
 from treadle.ir.index import Shape, Symbol
 from treadle.ir.node import Node, with_size
-from treadle.ir.ops import SCANS, Kind, Op
+from treadle.ir.ops import REARRANGING, SCANS, Kind, Op
 from treadle.ir.opt import AxisType
 from treadle.ir.shape import capacity
 from treadle.kernel.ir.expression import Guards, never_hold, open_guards
-from treadle.passes.simplify import REARRANGING
+from treadle.planner.fusion.concatenations import pieces_share_work
 from treadle.planner.fusion.decisions import Decider, Inline, Rematerialise, Stage, Store
 from treadle.planner.fusion.groups import FusionGroup, GroupStage, Rank, Use, Write
 from treadle.planner.fusion.lookups import adds_up_products
 from treadle.planner.fusion.loops import staged_bytes
-from treadle.planner.fusion.sharing import pieces_share_work
 from treadle.planner.fusion.views import broadcast, keeps_layout, pieces, sliced, source_positions
 
 _NEVER = (math.inf, 0)

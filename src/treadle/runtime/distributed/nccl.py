@@ -18,7 +18,7 @@ from treadle.ir.dtype import DType, dtypes
 from treadle.ir.ops import Op
 from treadle.ir.sharding import Collective
 from treadle.runtime.distributed.world import World, ending_after_timeout
-from treadle.support.memory import Buffer
+from treadle.support.buffers import Buffer
 from treadle.support.settings import settings
 
 if TYPE_CHECKING:

@@ -24,8 +24,9 @@ from treadle.kernel.opts.apply import apply_opts
 from treadle.kernel.tuning import tuned
 from treadle.planner.planning import make_plan
 from treadle.runtime.features import names
+from treadle.support.buffers import Buffer
 from treadle.support.errors import verify
-from treadle.support.memory import Array, Buffer, Memory
+from treadle.support.memory import Array, Memory
 from treadle.targets.target import with_tf32
 
 ULPS = 4

@@ -21,8 +21,9 @@ from treadle.ir.index import Affine, Index, ceil_divide
 from treadle.ir.shape import capacity
 from treadle.lazy.trace import require
 from treadle.lazy.value import Value, placed_like
+from treadle.support.buffers import Buffer
 from treadle.support.errors import ArgumentError, DTypeError
-from treadle.support.memory import Buffer, Memory
+from treadle.support.memory import Memory
 from treadle.tensor.arguments import Sizes, as_size, dtype_or, to_index, to_shape
 from treadle.tensor.base import TensorBase
 from treadle.tensor.device import DeviceLike, resolve_device
