@@ -1,4 +1,8 @@
-"""Guards as statements: loop bounds where they can be, conditions on whole tiles, and masks at the edges alone."""
+"""Guards as statements: loop bounds where they can be, conditions on whole tiles, and masks at the edges alone.
+
+A guard holds where its index is not negative. It cuts through a tile if it holds at only some of the tile's points.
+Most functions here take `build`, which makes a tile's statements, given the guards that still cut through that tile.
+"""
 
 from __future__ import annotations
 
@@ -31,11 +35,11 @@ from treadle.kernel.ir.nest import Assign, Block, For, If
 from treadle.kernel.ir.stages import SERIAL, THREADS, TILE, Axis, Store, at_corner, expressions_of, of_type
 
 MOST_EDGES = 2
-"""Each doubles a tile's code."""
+"""The edges for which a tile has versions. Each doubles the tile's code."""
 MOST_REMAINDERS = 6
 """Versions of a tile at an edge whose place is known only at run time."""
 MOST_CUTS = 4
-"""Each is one more copy of a tile's code."""
+"""The ways in which one guard may cut through a tile's rows. Each is one more copy of the tile's code."""
 
 
 def involves(index: Index, axes: Sequence[Axis]) -> bool:
@@ -43,6 +47,7 @@ def involves(index: Index, axes: Sequence[Axis]) -> bool:
 
 
 def conditional(guards: Guards, then: Callable[[], Block], otherwise: Callable[[], Block] = tuple) -> Block:
+    """An `If`, unless the guards' ranges decide it. A branch that cannot be taken is not built."""
     if not (guards := open_guards(guards)):
         return then()
     if never_hold(guards):
@@ -65,6 +70,10 @@ def _at_edge(guard: Index, tile: Sequence[Axis]) -> Index | None:
     return rest + fall if isinstance(rest, int) else None
 
 
+def _without(guards: Guards, guard: Index) -> Guards:
+    return tuple(each for each in guards if each != guard)
+
+
 def by_edges(
     guards: Guards,
     tile: Sequence[Axis],
@@ -74,11 +83,11 @@ def by_edges(
 ) -> Block:
     """As `full_or_edge`, with a version for each combination of known edges, whose masks are then constants.
 
-    `unknown` deals with the other edges.
+    `unknown` deals with the other edges, as `full_or_edge` does. `fixed` are the constant masks that have been chosen.
     """
     for guard in guards:
         if len(guards) + len(fixed) <= MOST_EDGES and (edge := _at_edge(guard, tile)) is not None:
-            others = tuple(each for each in guards if each != guard)
+            others = _without(guards, guard)
             return conditional(
                 (at_corner(guard, tile, is_best=False),),
                 functools.partial(by_edges, others, tile, build, unknown, fixed),
@@ -112,7 +121,7 @@ def by_remainders(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards]
     guard = max(guards, key=lambda each: involves(each, lanes), default=0)
     if len(guards) > MOST_EDGES or not any(_copies_along(each, tile) for each in guards):
         return full_or_edge(guards, tile, build)
-    others = tuple(each for each in guards if each != guard)
+    others = _without(guards, guard)
     axis, best = _copies_along(guard, tile), at_corner(guard, tile, is_best=True)
 
     def versions(count: int) -> Block:
@@ -133,6 +142,14 @@ def by_remainders(guards: Guards, tile: Sequence[Axis], build: Callable[[Guards]
         return versions(axis.size - 1 if guard == best - axis.index else axis.size)
 
     return conditional((at_corner(guard, tile, is_best=False),), lambda: by_remainders(others, tile, build), edge)
+
+
+def whole_loop(axis: Axis, body: Block) -> For:
+    """A reduction loop runs at least once, since its last iteration writes the result."""
+    stop: Expr = IndexValue(axis.extent)
+    if axis.type is AxisType.REDUCE and low(axis.extent) < 1:
+        stop = stop.apply(Op.MAX, 1)
+    return For(axis, IndexValue(0), stop, body)
 
 
 def bounded_loops(
@@ -179,24 +196,27 @@ def loops_by_cuts(
     So a window that hangs over an edge leaves out some rows of the tile, and no loop has a mask or a branch inside it.
     Only a cut at a run-time size is masked, in loops of its own.
     """
+
+    def reached(limits: Guards) -> Guards:
+        """The conditions under which each of `limits` holds somewhere in the loops."""
+        return open_guards(at_corner(each, [*axes, *tile], is_best=True) for each in limits)
+
     if any(high(first + second) < 0 for first, second in itertools.combinations(guards, 2)):
-        return ()
+        return ()  # Two guards contradict each other.
     for guard in guards:
         if _ends_at_run_time(guard, tile):
-            others, whole = tuple(each for each in guards if each != guard), at_corner(guard, tile, is_best=False)
+            others, whole = _without(guards, guard), at_corner(guard, tile, is_best=False)
             limits = (*guards, -1 - whole)
-            reached = open_guards(at_corner(each, [*axes, *tile], is_best=True) for each in limits)
             edge = functools.partial(bounded_loops, axes, tile, limits, lambda cut: build(fixed + cut))
-            return loops_by_cuts(axes, tile, (*others, whole), build, fixed) + conditional(reached, edge)
+            return loops_by_cuts(axes, tile, (*others, whole), build, fixed) + conditional(reached(limits), edge)
     for guard in guards:
         if (cuts := _cuts(guard, tile)) is not None:
-            others, best = tuple(each for each in guards if each != guard), at_corner(guard, tile, is_best=True)
+            others, best = _without(guards, guard), at_corner(guard, tile, is_best=True)
             block = loops_by_cuts(axes, tile, (*others, at_corner(guard, tile, is_best=False)), build, fixed)
             for least, greatest in cuts:
                 limits = (*others, best - least, greatest - best)
-                reached = open_guards(at_corner(each, [*axes, *tile], is_best=True) for each in limits)
                 loops = functools.partial(loops_by_cuts, axes, tile, limits, build, (*fixed, guard - best + least))
-                block += conditional(reached, loops)
+                block += conditional(reached(limits), loops)
             return block
     return bounded_loops(axes, tile, guards, lambda cut: full_or_edge(cut, tile, lambda left: build(fixed + left)))
 
@@ -221,6 +241,7 @@ def _has_room(store: Store) -> bool:
 
 
 def assignment(tile: Sequence[Axis], stores: Sequence[Store], guards: Guards, is_padding: bool) -> Block:
+    """The stores, under a mask of `guards`. `is_padding` says that the guards rule out only padded iterations."""
     if not guards:
         return (Assign(tuple(tile), tuple(stores)),)
     masked = masking(guards)
@@ -260,6 +281,7 @@ def _by_margins(tile: Sequence[Axis], stores: Sequence[Store]) -> Block:
 
 
 def plain_stores(axes: Sequence[Axis], stores: Sequence[Store], guards: Guards, is_padding: bool) -> Block:
+    """The loops and stores of a stage that has no reduction."""
     serial, tile = of_type(axes, *SERIAL), of_type(axes, *TILE)
 
     def version(cutting: Guards) -> Block:

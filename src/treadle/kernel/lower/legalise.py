@@ -20,10 +20,11 @@ from treadle.kernel.lower.unwidened import UNWIDENED
 from treadle.support.traversal import postorder
 from treadle.targets.target import Target
 
-_FLOAT32_INFINITY = 0x7F800000
+_FLOAT32_INFINITY, _FLOAT32_QUIET_BIT = 0x7F800000, 0x400000
+_FLOAT16_INFINITY, _FLOAT16_NAN = 0x7C00, 0x7E00
 _FROM_GPU_LIBRARY = (Op.EXP, Op.SIN, Op.COS, Op.POW)
-"""A GPU has an instruction for most of the first. Our expansions of the others need float64, which is slow on most.
-Where there is none at all, the library's are too rough: 16 ulp for OpenCL's POW, and 2^-11 for WGSL's SIN."""
+"""A GPU has an instruction for most of EXP. Our expansions of the others need float64, which is slow on most GPUs.
+Where there is no float64 at all, the library's are too rough: 16 ulp for OpenCL's POW, and 2^-11 for WGSL's SIN."""
 _FROM_C_LIBRARY = (*_FROM_GPU_LIBRARY, Op.ATAN, Op.ERF, Op.ERFC, Op.REM)
 
 
@@ -47,13 +48,13 @@ def _widened(value: Expr, target: Target) -> Expr:
     # Multiplying moves the exponent's bias from 15 to 127, and normalises denormals on the way.
     magnitude = bits & 0x7FFF
     finite = ((magnitude << 13).bitcast(dtypes.float32) * 2.0**112).bitcast(dtypes.uint32)
-    unsigned = (magnitude < 0x7C00).where(finite, magnitude << 13 | _FLOAT32_INFINITY)
+    unsigned = (magnitude < _FLOAT16_INFINITY).where(finite, magnitude << 13 | _FLOAT32_INFINITY)
     return (unsigned | (bits & 0x8000) << 16).bitcast(dtypes.float32)
 
 
 def _rounded_at(bits: Expr, count: int) -> Expr:
     """Without its lowest `count` bits, this is `bits` rounded to nearest, with ties to even."""
-    return bits + (bits >> count & 1) + ((1 << count - 1) - 1)
+    return bits + ((bits >> count) & 1) + ((1 << (count - 1)) - 1)
 
 
 def _narrowed(value: Expr, dtype: DType, target: Target) -> Expr:
@@ -63,16 +64,18 @@ def _narrowed(value: Expr, dtype: DType, target: Target) -> Expr:
     bits, is_nan = value.bitcast(dtypes.uint32), value.apply(Op.NE, value)
     if dtype is dtypes.bfloat16:
         # The shift comes last, so that it and the shift of a widening right after it become one mask.
-        return (is_nan.where(bits | 0x400000, _rounded_at(bits, 16)) >> 16).cast(dtypes.uint16).bitcast(dtype)
+        return (is_nan.where(bits | _FLOAT32_QUIET_BIT, _rounded_at(bits, 16)) >> 16).cast(dtypes.uint16).bitcast(dtype)
     # Adding one half lines a denormal's bits up at the bottom of a float32, and rounds it.
     size = value.apply(Op.ABS)
     denormal = (size + 0.5).bitcast(dtypes.uint32) - const(0.5, dtypes.float32).bitcast(dtypes.uint32)
+    # The exponent's bias goes from 127 to 15, and the mantissa from 23 bits to 10.
     normal = _rounded_at(size.bitcast(dtypes.uint32) - (112 << 23), 13) >> 13
-    finite = (size < 2.0**16).where((size < 2.0**-14).where(denormal, normal), 0x7C00)
-    return (is_nan.where(0x7E00, finite) | bits >> 16 & 0x8000).cast(dtypes.uint16).bitcast(dtype)
+    finite = (size < 2.0**16).where((size < 2.0**-14).where(denormal, normal), _FLOAT16_INFINITY)
+    return (is_nan.where(_FLOAT16_NAN, finite) | ((bits >> 16) & 0x8000)).cast(dtypes.uint16).bitcast(dtype)
 
 
 def _divided(op: Op, dividend: Expr, divisor: Expr) -> Expr:
+    """An integer DIV or REM, which gives 0 for a divisor of 0."""
     is_zero = divisor.apply(Op.EQ, 0)
     safe = is_zero.where(1, divisor)
     if divisor.dtype.kind == "signed":
@@ -93,6 +96,7 @@ def _shifted(op: Op, value: Expr, count: Expr, target: Target) -> Expr:
 
 
 def _saturated(value: Expr, dtype: DType, target: Target) -> Expr:
+    """A float as an integer of `dtype`. One out of range gives the nearest limit, and NaN gives 0."""
     if dtype.itemsize < 4:
         # A float holds these limits exactly, and clamping it spares narrowing a mask for each.
         value = value.apply(Op.EQ, value).where(value, 0)

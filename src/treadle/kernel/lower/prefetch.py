@@ -4,6 +4,9 @@ A sum that reads a large operand once asks for it a fixed distance ahead. A kern
 so it fetches, bit by bit, what the other stages will touch in the next iteration of the loops that they share with it,
 such as the next block to pack. A register tile also fetches the next block of a factor that it reads in place, and
 what its own epilogue will touch.
+
+Those requests are spread over visits, which come every few iterations of one of the stage's loops. An errand is the
+code that asks for one block, a batch of its cache lines at each visit.
 """
 
 from __future__ import annotations
@@ -29,7 +32,7 @@ from treadle.ir.index import (
 from treadle.ir.opt import AxisType
 from treadle.ir.shape import flatten, unflatten
 from treadle.kernel.ir.counts import pieces, power_above
-from treadle.kernel.ir.expression import Apply, Guards, Load, Space, Storage, cost, lookups, walk
+from treadle.kernel.ir.expression import Apply, Expr, Guards, Load, Space, Storage, cost, lookups, walk
 from treadle.kernel.ir.footprints import is_one_to_one
 from treadle.kernel.ir.nest import Assign, Block, For, If, Prefetch, Statement, read_in
 from treadle.kernel.ir.stages import (
@@ -63,6 +66,7 @@ MOST_LINES = 12
 NEAR_LINES = 80
 """So few lines can wait in the first cache."""
 LARGEST_BLOCK_BYTES = 1 << 20
+"""A larger block would not stay in a core's own cache until it is used."""
 MOST_VISITS_PER_LINE = 16
 """Where a block is reused more than this, waiting for it costs less than the room that it would take in the cache."""
 
@@ -87,10 +91,10 @@ def _streams(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
     if len(kernel.stages) > 1 or stage.reduction is None:
         return ()
     lane, serial = stage.axes[-1], of_type(stage.axes, *SERIAL)
-    # Unrolled terms may be the fields of one code.
-    everything = {axis.symbol for axis in stage.axes if axis.size > 1 and axis.type is not AxisType.UNROLL}
     if lane.type is not AxisType.VECTOR:
         return ()
+    # An operand that is read once varies along all these axes. Unrolled terms may be the fields of one code.
+    everything = {axis.symbol for axis in stage.axes if axis.size > 1 and axis.type is not AxisType.UNROLL}
 
     def is_stream(address: Index) -> bool:
         """Lanes along outputs make a stream too, if the terms of a panel follow each other."""
@@ -105,13 +109,14 @@ def _streams(kernel: Kernel, stage: Stage) -> tuple[Prefetch, ...]:
 
 
 def _lines(access: Load | Store, axes: Sequence[Axis]) -> Lines | None:
+    """Those that `access` touches over `axes`. None if it goes backwards, or by steps that vary."""
     steps = [run_time_stride(access.address, axis.symbol) for axis in axes]
     if lookups([access.address]) or any(step is None or low(step) < 0 for step in steps):
         return None
     rows: Lines = [(axis.size, step) for step, axis in zip(steps, axes) if isinstance(step, Affine) and axis.size > 1]
     fixed = [(step, axis.size) for step, axis in zip(steps, axes) if isinstance(step, int) and step and axis.size > 1]
     line = ALIGNMENT // access.storage.dtype.itemsize
-    merged = [(1, 1)]
+    merged = [(1, 1)]  # Axes whose elements leave no whole line between them count as one dimension.
     for step, size in sorted(fixed):
         count, unit = merged[-1]
         if step % unit == 0 and step <= max(count * unit, line):
@@ -124,10 +129,15 @@ def _lines(access: Load | Store, axes: Sequence[Axis]) -> Lines | None:
     return [*rows, *reversed(merged[1:]), (pieces(length, line), line)]
 
 
+def _line_count(lines: Lines) -> int:
+    return math.prod(count for count, _ in lines)
+
+
 def _errand(storage: Storage, start: Index, lines: Lines, visit: Index, visits: int, guards: Guards) -> Block:
     """Asks for a share of `lines` at each visit where `guards` hold. Of plenty of visits, the first are left idle."""
-    total = math.prod(count for count, _ in lines)
+    total = _line_count(lines)
     wanted = min(pieces(total, visits), MOST_LINES)
+    # Each dimension is split into the offsets that one visit asks for, and the turns that the visits take along it.
     batch: list[list[Index]] = []
     rounds: Lines = []
     for count, step in reversed(lines):
@@ -136,7 +146,7 @@ def _errand(storage: Storage, start: Index, lines: Lines, visit: Index, visits: 
         batch.append([number * step for number in range(taken)])
         rounds.insert(0, (turns, taken * step))
         wanted = pieces(wanted, taken) if turns == 1 else 1
-    needed = math.prod(count for count, _ in rounds)
+    needed = _line_count(rounds)
     visit -= max(visits - 2 * needed, 0)
     start += sum(at * step for at, (_, step) in zip(unflatten(visit, [count for count, _ in rounds]), rounds))
     hints = tuple(Prefetch(storage, start + sum(each), total <= NEAR_LINES) for each in itertools.product(*batch))
@@ -162,25 +172,28 @@ def _blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis]) -> Iterator[tuple
         depth = max(_shared_depth(stage, other) for other in others)
         yield from ((each, depth, stage.axes[depth:]) for each in stage.accesses)
         return
-    for each in (each for each in stage.term_loads if not _is_window(each)):
-        serial = (axis for axis in stage.axes if axis.type in SERIAL and axis.size > 1)
+    serial = [axis for axis in stage.axes if axis.type in SERIAL and axis.size > 1]
+    for each in itertools.filterfalse(_is_window, stage.term_loads):
         reusing = next((axis for axis in serial if axis.symbol not in each.symbols), run[0])
         depth = min(stage.axes.index(run[0]), stage.axes.index(reusing))
         yield each, depth, stage.axes[depth:]
 
 
+def _repeated(stage: Stage) -> Sequence[Expr]:
+    """What the stage computes in its innermost loop."""
+    return [stage.reduction.term] if stage.reduction else list(expressions_of(stage.stores))
+
+
 def _operations(stage: Stage, axes: Iterable[Axis], hoisted: int = 0) -> int:
     """Vector operations in all iterations of `axes`. Loading two operands comes free with the first."""
     count = math.prod(pieces(axis.size, LANES) if axis.type is AxisType.VECTOR else axis.size for axis in axes)
-    return count * max(
-        cost([stage.reduction.term] if stage.reduction else expressions_of(stage.stores)) - hoisted - 2, 1
-    )
+    return count * max(cost(_repeated(stage)) - hoisted - 2, 1)
 
 
 def _work(kernel: Kernel, stage: Stage) -> int:
     """A stage's operations, less those that are the same all through its own loops, and so are done before them."""
     own = {axis.symbol for axis in kernel.own_axes(stage)}
-    exprs = walk([stage.reduction.term] if stage.reduction else expressions_of(stage.stores))
+    exprs = walk(_repeated(stage))
     hoisted = sum(expr.op.cost for expr in exprs if isinstance(expr, Apply) and own.isdisjoint(expr.symbols))
     return _operations(stage, stage.axes, hoisted)
 
@@ -193,6 +206,7 @@ def _visit(axes: Sequence[Axis], pace: Pace) -> tuple[Index, int]:
 
 
 def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Statement]:
+    """An errand for each large block that the next iteration of the loops around it will touch."""
     around, seen = stage.axes[: stage.axes.index(pace.loop)], set()
     for access, depth, axes in _blocks(kernel, stage, run):
         if not _is_large(access.storage) or not (lines := _lines(access, axes)) or depth > len(around):
@@ -200,7 +214,7 @@ def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pa
         outer = around[:depth]
         number, count = offset_in(outer), volume(outer)
         visit, visits = _visit(around[depth:], pace)
-        total = math.prod(each for each, _ in lines)
+        total = _line_count(lines)
         if count > 1 and total * ALIGNMENT <= LARGEST_BLOCK_BYTES and visits <= MOST_VISITS_PER_LINE * total:
             following = zip(outer, unflatten(number + 1, [axis.size for axis in outer]))
             values = {axis.symbol: 0 for axis in axes} | {axis.symbol: at for axis, at in following}
@@ -211,6 +225,7 @@ def _for_next_blocks(kernel: Kernel, stage: Stage, run: Sequence[Axis], pace: Pa
 
 
 def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Statement]:
+    """An errand for each large buffer that the tile's epilogue will touch."""
     tile = of_type(stage.axes, *TILE)
     visit, visits = _visit(run[: run.index(pace.loop)], pace)
     passes = [axis for axis in stage.axes if axis.type in SERIAL and stage.reduces(axis) and axis not in run]
@@ -222,6 +237,7 @@ def _for_epilogue(stage: Stage, run: Sequence[Axis], pace: Pace) -> Iterator[Sta
 
 
 def _pace(stage: Stage, loops: Sequence[Axis]) -> Pace:
+    """Visits come about `VISIT_OPERATIONS` apart, in the innermost of `loops` that is long enough."""
     place, operations = len(loops) - 1, _operations(stage, of_type(stage.axes, *TILE))
     while place and operations * loops[place].size < VISIT_OPERATIONS:
         operations, place = operations * loops[place].size, place - 1

@@ -15,6 +15,7 @@ import numpy as np
 
 from treadle.ir.index import Index, substitute
 from treadle.ir.opt import AxisType
+from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Expr, Load, Reduce, Rewriter, Space, Storage, load, loads, lookups
 from treadle.kernel.ir.footprints import on_arrays
 from treadle.kernel.ir.stages import (
@@ -68,14 +69,14 @@ def _accesses(stage: Stage) -> Iterator[tuple[Load | Store, Layout | None]]:
 
 
 def _thread_parts(stage: Stage, access: Load | Store, layout: Layout | None, block: int) -> _Parts | None:
-    """None, unless the address is that and a constant of each copy, side by side."""
+    """None, unless each address is a thread's part plus a constant of the register copy, with no bits in common."""
     threads = of_type(stage.axes, *THREADS)
     # A stage with fewer threads can be repeated by their neighbours, if its threads do not work together.
     if block % volume(threads) or (volume(threads) < block and stage.reduction) or lookups([access.address]):
         return None
     try:
         addresses = np.zeros((block, 1), np.int64) + on_arrays(access.address, _counters(stage, block, layout))
-    except KeyError:  # It depends on a loop's counter or a variable.
+    except KeyError:  # The address depends on a loop's counter or a variable.
         return None
     parts, rest = addresses[:, :1] - addresses[0, 0], addresses[0]
     is_inside = parts.min() >= 0 and addresses.min() >= 0 and addresses.max() < access.storage.size
@@ -88,18 +89,21 @@ def _thread_parts(stage: Stage, access: Load | Store, layout: Layout | None, blo
 
 
 def _without_bits(address: Index, mask: int) -> Index:
+    """`address` with the bits of `mask` taken out, and the others moved down to close the gaps."""
     kept: Index = 0
     place = 1
-    for is_taken, run in itertools.groupby(reversed(f"{mask:b}")):
+    for digit, run in itertools.groupby(reversed(f"{mask:b}")):
         span = 1 << len(list(run))
-        if is_taken == "0":
+        if digit == "0":
             kept, place = kept + address % span * place, place * span
         address //= span
     return kept + address * place
 
 
 def _in_registers(storage: Storage, mask: int) -> Storage:
-    size = (storage.size - 1 | (1 << mask.bit_length()) - 1) + 1 >> mask.bit_count()
+    """One thread's share of `storage`, whose addresses lack the bits of `mask`."""
+    span = 1 << mask.bit_length()
+    size = (pieces(storage.size, span) * span) >> mask.bit_count()
     return Storage(storage.name, storage.dtype, size, Space.REGISTER)
 
 
@@ -116,7 +120,8 @@ def _owned(kernel: Kernel, block: int) -> dict[Storage, int]:
             mask = int(np.bitwise_or.reduce(parts))
             if _in_registers(storage, mask).nbytes <= min(THREAD_BYTES, BLOCK_BYTES // block):
                 masks[storage] = mask
-    # Of threads that compute the same values, either all store them or only the first.
+    # Of threads that compute the same values, either all store them or only the first. So such a stage moves all its
+    # buffers or none. A buffer that stays can hold back those of another stage, so the walk is repeated.
     for stage in kernel.stages * len(kernel.stages):
         is_repeated = volume(of_type(stage.axes, AxisType.LOCAL, AxisType.WARP)) < block
         if is_repeated and any(store.storage not in masks for store in stage.stores):
@@ -126,6 +131,7 @@ def _owned(kernel: Kernel, block: int) -> dict[Storage, int]:
 
 
 def _moved(stage: Stage, masks: Mapping[Storage, int]) -> Stage:
+    """`stage`, with each access to a buffer in `masks` going to the thread's own registers."""
     fixed = [axis for axis in stage.axes if axis.type in THREADS or axis.size == 1]
 
     def place(access: Load | Store, axes: list[Axis]) -> tuple[Storage, Index]:
@@ -140,9 +146,8 @@ def _moved(stage: Stage, masks: Mapping[Storage, int]) -> Stage:
 
     replaced: dict[Expr, Expr] = {}
     if stage.unit and stage.reduction:  # The unit's own axes mean other threads in its operands than in its sums.
-        replaced[stage.reduction] = moving([axis for axis in fixed if axis.name not in stage.covered], {})(
-            stage.reduction
-        )
+        uncovered = [axis for axis in fixed if axis.name not in stage.covered]
+        replaced[stage.reduction] = moving(uncovered, {})(stage.reduction)
     stage = stage.rewritten(moving(fixed, replaced))
     stores = (Store(*place(each, fixed), each.value) if each.storage in masks else each for each in stage.stores)
     return replace(stage, stores=tuple(stores))
@@ -160,7 +165,7 @@ def _on_all_threads(stage: Stage, name: str, block: int) -> Stage:
 
 
 def with_values_in_registers(kernel: Kernel) -> Kernel:
-    """The author of a custom kernel has said where each buffer lies."""
+    """A custom kernel, which has a title, is left as it is: its author has said where each buffer lies."""
     block = max((volume(of_type(stage.axes, *THREADS)) for stage in kernel.stages), default=1)
     if block == 1 or kernel.title or not (masks := _owned(kernel, block)):
         return kernel

@@ -18,6 +18,7 @@ from treadle.kernel.ir.stages import THREADS, Axis, Store, of_type, offset_in, v
 from treadle.kernel.lower.guards import bounded_loops
 
 SHORTEST_BLOCK = 8
+"""The fewest terms with one scale for which a sum of their own pays."""
 
 
 class ScaledCodes(NamedTuple):
@@ -30,11 +31,12 @@ class ScaledCodes(NamedTuple):
     loops: Sequence[Axis]
 
     def partial_axes(self, tile: Sequence[Axis]) -> list[Axis]:
-        """Unrolled terms share a sum if they share a scale."""
+        """Those that index the sums of `x * codes`. Unrolled terms share a sum if they share a scale."""
         varying = self.scale.symbols | (self.minimum or self.scale).symbols
         return [axis for axis in tile if axis.type is not AxisType.UNROLL or axis.symbol in varying]
 
     def row_axes(self, tile: Sequence[Axis]) -> list[Axis]:
+        """Those that index the sums of `x`."""
         return [axis for axis in self.partial_axes(tile) if axis.symbol in self.x.symbols]
 
     def suits(self, tile: Sequence[Axis]) -> bool:
@@ -49,7 +51,7 @@ def _loops_outside(symbols: Collection[Symbol], run: Sequence[Axis]) -> Sequence
 
 
 def as_scaled_codes(term: Expr, run: Sequence[Axis]) -> ScaledCodes | None:
-    """`run` are the serial loops over the terms."""
+    """The parts of `term`, if it has that form. `run` are the serial loops over the terms."""
     for x, weight in itertools.permutations(operands_of(term, Op.MUL), 2):
         parts = operands_of(weight, Op.FMA) or operands_of(weight, Op.MUL)
         minimum = parts[2] if len(parts) == 3 else None
@@ -64,9 +66,8 @@ def nested_sums(term: ScaledCodes, sums: Load, tile: Sequence[Axis]) -> Block:
     """Adds all the terms of one block to `sums`."""
 
     def register(name: str, axes: Sequence[Axis]) -> Load:
-        return Load(
-            Storage(f"{name}_{sums.storage.name}", sums.dtype, volume(axes), Space.REGISTER), offset_in(axes), ()
-        )
+        storage = Storage(f"{name}_{sums.storage.name}", sums.dtype, volume(axes), Space.REGISTER)
+        return Load(storage, offset_in(axes), ())
 
     def assign(place: Load, value: Expr, axes: Sequence[Axis]) -> Assign:
         return Assign(tuple(axes), (Store(place.storage, place.address, value),))

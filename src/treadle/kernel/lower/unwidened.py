@@ -49,12 +49,13 @@ def _limbs_of_turns(start: Expr, last_start: int, count: int) -> list[Expr]:
     """`count` uint32s of 1 / (2 pi), the greatest first, from its bit `start` on. The whole part has 64 bits."""
 
     def limb(number: int) -> Expr:
-        return const(_TURNS_PER_RADIAN >> _TURNS_PLACES + 32 - 32 * number & 0xFFFFFFFF, dtypes.uint32)
+        return const((_TURNS_PER_RADIAN >> (_TURNS_PLACES + 32 - 32 * number)) & 0xFFFFFFFF, dtypes.uint32)
 
     limbs, shift = [limb(number) for number in range(count + 1)], start & 31
     for first in range(1, last_start // 32 + 1):
         limbs = [(start < 32 * first).where(each, limb(first + number)) for number, each in enumerate(limbs)]
-    return [this << shift | after >> 1 >> (31 - shift) for this, after in itertools.pairwise(limbs)]
+    # The right shift takes two steps, since one of 32 bits is out of range.
+    return [(this << shift) | (after >> 1 >> (31 - shift)) for this, after in itertools.pairwise(limbs)]
 
 
 def _quadrant_and_angle(size: Expr) -> tuple[Expr, Expr]:
@@ -64,12 +65,12 @@ def _quadrant_and_angle(size: Expr) -> tuple[Expr, Expr]:
     No float of n bits is within 2^-n turns of a right angle, so 2n bits of the product leave the angle enough.
     """
     form, width = FORMATS[size.dtype], size.dtype.bits // 32
-    significand = bits(size) & (1 << form.mantissa) - 1 | 1 << form.mantissa
+    significand = (bits(size) & ((1 << form.mantissa) - 1)) | (1 << form.mantissa)
     field, offset = (bits(size) >> form.mantissa).cast(dtypes.uint32), form.bias + form.mantissa - 64
     turns = _limbs_of_turns(field.apply(Op.MAX, offset) - offset, 2 * form.bias - offset, 3 * width)[::-1]
     product = [const(0, dtypes.uint32)] * len(turns)
     for place in range(width):
-        factor, carry = (significand >> 32 * place).cast(dtypes.uint32).cast(dtypes.uint64), const(0, dtypes.uint64)
+        factor, carry = (significand >> (32 * place)).cast(dtypes.uint32).cast(dtypes.uint64), const(0, dtypes.uint64)
         for at in range(place, len(turns)):
             total = factor * turns[at - place].cast(dtypes.uint64) + product[at].cast(dtypes.uint64) + carry
             product[at], carry = total.cast(dtypes.uint32), total >> 32
@@ -95,7 +96,8 @@ def _sine_ahead(x: Expr, quadrants: Expr) -> Expr:
 
 
 def _sin(x: Expr) -> Expr:
-    return _sine_ahead(x, (bits(x) >> x.dtype.bits - 1).cast(dtypes.uint32) * 2)
+    sign_bit = (bits(x) >> (x.dtype.bits - 1)).cast(dtypes.uint32)
+    return _sine_ahead(x, sign_bit * 2)
 
 
 def _cos(x: Expr) -> Expr:

@@ -15,7 +15,7 @@ from treadle.ir.opt import AxisType
 from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Expr
 from treadle.kernel.ir.stages import GRID, Axis, likely_volume
-from treadle.kernel.lower.lowering import LONGEST_CHAIN, SHORT_SUM
+from treadle.kernel.lower.accumulators import LONGEST_CHAIN, SHORT_SUM
 from treadle.kernel.tuning.costs import (
     MEMORY_BYTES_PER_CYCLE,
     PREFETCHED_RUN_BYTES,

@@ -15,7 +15,7 @@ from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Dot, Expr, Load, Space, loads
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, likely_volume
 from treadle.kernel.ir.terms import crossed_operands, term_instructions, term_operands
-from treadle.kernel.lower.lowering import LONGEST_CHAIN
+from treadle.kernel.lower.accumulators import LONGEST_CHAIN
 from treadle.kernel.tuning.costs import (
     ACROSS_LANES,
     LATENCY,
