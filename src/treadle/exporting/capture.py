@@ -15,14 +15,12 @@ from treadle.ir.node import Type
 from treadle.ir.turns import prints
 from treadle.ir.verdict import Verdict
 from treadle.lazy.cell import Cell
-from treadle.lazy.trace import Requirement
-from treadle.lazy.value import Value
 from treadle.support.errors import TraceError, TreadleError
 from treadle.tensor.base import TensorBase
 from treadle.tensor.tensor import Tensor
 from treadle.tracing.binding import conditions_on
 from treadle.tracing.integers import LEAST_DYNAMIC, TracedIntegers, dynamic_axes, recorded
-from treadle.tracing.replay import Replay
+from treadle.tracing.traced import TracedFunction
 
 MOST_COMBINED = 3
 """With up to so many sizes that vary, any of them may be 1 together. Each combination takes a trace."""
@@ -34,7 +32,7 @@ def is_input(leaf: Any) -> bool:
     return isinstance(leaf, TensorBase | Affine)
 
 
-class Capture(Replay):
+class Capture:
     """A trace that is not compiled. The graph's outputs are the new values of `written`, and then the results.
 
     A call's integers are, input by input, the sizes of a tensor or the value of a variable.
@@ -43,34 +41,31 @@ class Capture(Replay):
     def __init__(self, function: Callable[..., Any], structure: Any, leaves: list[Any], is_dynamic: bool) -> None:
         self.leaves, self._inputs, self._is_dynamic = leaves, [*filter(is_input, leaves)], is_dynamic
         variables = [symbol for each in self._inputs if isinstance(each, Affine) for symbol in symbols(each)]
-        super().__init__(function, (structure, None), leaves, variables, is_dynamic)
-
-    def _compile(
-        self,
-        outputs: list[Value],
-        operands: dict[Value, int],
-        integers: TracedIntegers,
-        requirements: list[Requirement],
-    ) -> None:
-        tensors = [number for number, leaf in enumerate(self._inputs) if isinstance(leaf, TensorBase)]
-        places: list[Any] = [*tensors, *self._captured]
-        self.written: list[Cell] = [places[operand] for operand in self._written]
-        # Gradients that the function leaves behind are dropped, since nothing could read them.
-        outputs = [*outputs[: len(self.written)], *outputs[self._first_result :]]
-        graph, inputs, self.variables = recorded(outputs, operands)
-        self.graph = without_annotations(graph)
-        self.sources: list[Any] = [value.buffer or places[operands[value]] for value in inputs]
-        """For each input of the graph: the number of the export's input, a captured cell, or a buffer."""
-        self.types: tuple[Type, ...] = map_sizes(tuple(value.type for value in outputs), integers.assumptions.resolved)
-        self.are_tensors = [kind is not None for kind, _ in self._results]
+        traced = TracedFunction(function, (structure, None), leaves, variables, is_dynamic)
+        integers = traced.integers
+        self._variables, self._resolved = integers.variables, integers.assumptions.resolved
+        self._record(traced)
+        self.structure = traced.structure
+        self.are_tensors = [kind is not None for kind, _ in traced.results]
         """Whether each leaf of what the function returns is a tensor. The other leaves are None."""
-        self._resolved = integers.assumptions.resolved
         self._note_integers(integers)
         self.defined, self.assumptions = conditions_on([*self.given], integers.assumptions)
-        self.margins = [each.margin for each in requirements]
+        self.margins = [each.margin for each in traced.requirements]
         """Sizes that must not be negative. The function itself refuses a call in which one is."""
-        if fault := self._fault():
+        if fault := self._fault(traced):
             raise TraceError(f"this function cannot be exported, because {fault}")
+
+    def _record(self, traced: TracedFunction) -> None:
+        tensors = [number for number, leaf in enumerate(self._inputs) if isinstance(leaf, TensorBase)]
+        places: list[Any] = [*tensors, *traced.captured]
+        self.written: list[Cell] = [places[operand] for operand in traced.written]
+        # Gradients that the function leaves behind are dropped, since nothing could read them.
+        outputs = [*traced.outputs[: len(self.written)], *traced.outputs[traced.first_result :]]
+        graph, inputs, self.variables = recorded(outputs, traced.operands)
+        self.graph = without_annotations(graph)
+        self.sources: list[Any] = [value.buffer or places[traced.operands[value]] for value in inputs]
+        """For each input of the graph: the number of the export's input, a captured cell, or a buffer."""
+        self.types: tuple[Type, ...] = map_sizes(tuple(value.type for value in outputs), self._resolved)
 
     def _note_integers(self, integers: TracedIntegers) -> None:
         variables, dimensions = iter(integers.variables), iter(integers.dimensions)
@@ -93,16 +88,17 @@ class Capture(Replay):
                 else:
                     self.integers.append(size)
 
-    def _fault(self) -> str | None:
-        if self.measures:
+    def _fault(self, traced: TracedFunction) -> str | None:
+        """Why the function cannot be exported, if it cannot."""
+        if traced.integers.counts:
             return "a size or a Python number in it depends on data. Use where(), a mask or td.while_loop."
         if any(isinstance(each, int) for each in self.written):
             return "it writes to an argument. Return the new value, or capture that tensor, which makes it state."
-        if any(slot in self._found and slot not in self._argument_slots for slot in self._gradients):
+        if any(slot in traced.found_gradients and slot not in traced.argument_slots for slot in traced.gradients):
             return "it adds to gradients from before the call. Call zero_grad() in it, before backward()."
-        if any(each in self._found for each in self.sources):
+        if any(each in traced.found_gradients for each in self.sources):
             return "it reads a gradient from before the call. Compute that gradient in it."
-        if any(kind is None and result is not None for kind, result in self._results):
+        if any(kind is None and result is not None for kind, result in traced.results):
             return "it returns something that is not a tensor."
         if prints(self.graph):
             return "it calls debug.print."

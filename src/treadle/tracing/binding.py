@@ -45,7 +45,9 @@ def conditions_on(known: Sequence[Symbol], assumptions: Assumptions) -> tuple[di
             defined[symbol] = substitute(definition, defined)
     # The ranges of the other integers are those of the call's signature.
     ranged = [each for each in defined if each in assumptions.measured or each in assumptions.definitions]
-    due = [Assumption(end, operator.ge) for each in ranged for end in (each.index - each.low, each.high - each.index)]
+    due = []
+    for each in ranged:
+        due += [Assumption(each.index - each.low, operator.ge), Assumption(each.high - each.index, operator.ge)]
     due += [each for each in assumptions.made if symbols(each.value) <= defined.keys()]
     return defined, due
 
@@ -61,6 +63,7 @@ class _Part:
         self.versions, self.requirements = versions, requirements
         self.defined, due = conditions_on(known, assumptions)
         self.relations = [each.relation for each in due]
+        # A size that is not measured yet is not used by this part either, so any value will do.
         later = {*assumptions.measured, *assumptions.definitions} - self.defined.keys()
         sizes = tuple(each.low if each in later else each.index for each in variables)
         self.values = formula(tuple(self.defined.values()), known)
@@ -80,13 +83,15 @@ class Bindings:
         """`variables` are what the graph's own stand for."""
         assumptions, given = integers.assumptions, [*integers.variables, *integers.dimensions]
         self._named, self._first_measured, self._settings = set(integers.variables), len(given), settings()
-        graphs, self._parts = cut_at_sizes(graph, len(assumptions.measured)), []
+        graphs = cut_at_sizes(graph, len(assumptions.measured))
+        self._parts: list[_Part] = []
         for number, count in enumerate([*integers.requirements_before, len(requirements)]):
             versions = Versions(graphs[number], donations if number == len(graphs) - 1 else (), settings())
             known = [*given, *assumptions.measured[:number]]
             self._parts.append(_Part(versions, known, assumptions, variables, requirements[:count]))
         self._types: tuple[Type, ...] = map_sizes(types, assumptions.resolved)
         self._shapes = None
+        """Gives the outputs' shapes from the values of the last part, unless they hold `Variable`s."""
         if symbols_in(self._types) <= self._parts[-1].defined.keys() - self._named:
             self._shapes = formula(tuple(shape for shape, _, _ in self._types), [*self._parts[-1].defined])
         self.of = functools.lru_cache(CACHED_BINDINGS)(self._bind)
@@ -94,7 +99,8 @@ class Bindings:
     def _bind(self, integers: tuple[int, ...]) -> Binding | None:
         """None if the function would have gone another way."""
         part = self._parts[len(integers) - self._first_measured]
-        checked, sizes = part.checked_and_sizes(*(numbers := part.values(*integers)))
+        numbers = part.values(*integers)
+        checked, sizes = part.checked_and_sizes(*numbers)
         if not all(map(operator.call, part.relations, checked, itertools.repeat(0))):
             return None
         values = dict(zip(part.defined, numbers))
@@ -102,12 +108,13 @@ class Bindings:
             requirement.check(values)
         for symbol in self._named:
             del values[symbol]
-        types = self._types
-        if part is self._parts[-1] and self._shapes:
-            types = tuple([(shape, dtype, on) for shape, (_, dtype, on) in zip(self._shapes(*numbers), types)])
-        elif part is self._parts[-1]:
+        types, is_last = self._types, part is self._parts[-1]
+        if is_last and self._shapes:
+            shapes = self._shapes(*numbers)
+            types = tuple([(shape, dtype, device) for shape, (_, dtype, device) in zip(shapes, types)])
+        elif is_last:
             types = with_values(types, values)
-        has_open_types = part is not self._parts[-1] or self._shapes is None
+        has_open_types = not is_last or self._shapes is None
         return Binding(self._executable(part, sizes), sizes, values, types, has_open_types)
 
     def _executable(self, part: _Part, sizes: Sequence[int]) -> Executable:

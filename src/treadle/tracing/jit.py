@@ -32,19 +32,20 @@ from treadle.tracing.retracing import (
     warn_of_retracing,
 )
 from treadle.tracing.shortcut import Shortcut, constant_key, has_shortcut
+from treadle.tracing.traced import TracedFunction
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-MAX_TRACES = 256
+MAX_SIGNATURES = 256
 MAX_VARIANTS = 64
-"""Of one signature: traces for different states of the captured tensors, such as with and without gradients, and for
-sizes that take the function's Python different ways."""
+"""The traces of one signature: for different states of the captured tensors, such as with and without gradients, and
+for sizes that take the function's Python different ways."""
 
 
 def _describe(leaves: list[Any], is_dynamic: bool) -> tuple[tuple[Any, ...], list[Symbol], list[int]]:
     """What the signature knows of each argument, the `Variable`s in them, and the sizes that it leaves open."""
-    rename: Renaming | None = None
+    rename: Renaming | None = None  # Most calls have no `Variable`, so it is made on first use.
     descriptions: list[Any] = []
     sizes: list[Any] = []
     for leaf in leaves:
@@ -55,10 +56,12 @@ def _describe(leaves: list[Any], is_dynamic: bool) -> tuple[tuple[Any, ...], lis
                 sizes += [shape[axis] for axis in varying]
                 shape = tuple([None if axis in varying else size for axis, size in enumerate(shape)])
             if Affine in map(type, shape):
-                shape = map_sizes(shape, rename := rename or Renaming())
+                rename = rename or Renaming()
+                shape = map_sizes(shape, rename)
             descriptions.append((shape, value.dtype, value.device, is_constant(value), value.slot is not None))
         elif isinstance(leaf, Affine):
-            descriptions.append((rename := rename or Renaming())(leaf))
+            rename = rename or Renaming()
+            descriptions.append(rename(leaf))
         else:
             descriptions.append(constant_key(leaf))
     return tuple(descriptions), list(rename.standard) if rename else [], sizes
@@ -168,6 +171,7 @@ class Jit(Generic[Parameters, Result]):
         return results  # type: ignore[no-any-return]
 
     def _call_by_signature(self, args: Any, kwargs: Any) -> Any:
+        """Tries the traces of the call's signature in turn, and makes a new one if none serves. May give UNFIT."""
         leaves: list[Any] = []
         structure = flatten_tree(args, leaves), flatten_tree(kwargs, leaves) if kwargs else None
         descriptions, variables, sizes = _describe(leaves, self._is_dynamic)
@@ -179,9 +183,7 @@ class Jit(Generic[Parameters, Result]):
         except TypeError:
             raise self._unhashable(structure, leaves) from None
         if traces is None:
-            for oldest in [*self._traces][: 1 - MAX_TRACES]:
-                self._traces.pop(oldest, None)
-            traces = self._traces.setdefault(signature, _Traces())
+            traces = self._add_signature(signature)
         tried: list[Replay] = []
         measured: tuple[int, ...] = ()
         while True:
@@ -189,7 +191,7 @@ class Jit(Generic[Parameters, Result]):
                 with fork_delay.lock, traces.lock, collector_paused():
                     while (found := traces.fitting(call, tried)) is None:
                         with recorder.because(self._reason_to_trace(Signature(*signature), traces, arguments)):
-                            new = Replay(self._function, structure, leaves, variables, self._is_dynamic, measured)
+                            new = self._trace(structure, leaves, variables, measured)
                             traces.replays = [new, *traces.replays[: MAX_VARIANTS - 1]]
                             new.bind(call.integers)  # This compiles it.
             replay, binding = found
@@ -203,8 +205,17 @@ class Jit(Generic[Parameters, Result]):
             tried.append(replay)
             measured = results.measured
 
+    def _add_signature(self, signature: tuple[Any, ...]) -> _Traces:
+        """The oldest signatures make room for it."""
+        for oldest in [*self._traces][: 1 - MAX_SIGNATURES]:
+            self._traces.pop(oldest, None)
+        return self._traces.setdefault(signature, _Traces())
+
+    def _trace(self, structure: Any, leaves: list[Any], variables: list[Symbol], measured: tuple[int, ...]) -> Replay:
+        return Replay(TracedFunction(self._function, structure, leaves, variables, self._is_dynamic, measured))
+
     def _reason_to_trace(self, signature: Signature, traces: _Traces, arguments: list[TensorBase]) -> str:
-        """Warns once, when the traces have become many."""
+        """For the recorder. It is also given as a warning, once, when the traces have become many."""
         if traces.replays:
             count = len(traces.replays) + 1
             change = NEEDS_SIZE if any(replay.fits(arguments) for replay in traces.replays) else CAPTURED

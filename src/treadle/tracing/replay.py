@@ -1,10 +1,10 @@
-"""One trace of a jitted function, and running it again on other tensors."""
+"""Running one trace of a jitted function on the tensors of a call."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from treadle.ir.annotations import without_annotations
@@ -17,7 +17,6 @@ from treadle.lazy.cell import Cell, GradientSlot
 from treadle.lazy.evaluation import compute
 from treadle.lazy.ownership import Hold, hold
 from treadle.lazy.snapshot import Snapshot
-from treadle.lazy.trace import Requirement, Trace
 from treadle.lazy.transaction import Transaction, bookkeeping, execute
 from treadle.lazy.value import Value, unshared
 from treadle.runtime.packing import with_packing
@@ -25,13 +24,12 @@ from treadle.support.bits import set_bits
 from treadle.support.buffers import Buffer, note_reader
 from treadle.support.errors import TraceError
 from treadle.support.settings import settings
-from treadle.support.tree import flatten_tree, unflatten_tree
-from treadle.tensor.arguments import as_size
+from treadle.support.tree import unflatten_tree
 from treadle.tensor.base import TensorBase
 from treadle.tracing.ancestry import Ancestry
 from treadle.tracing.binding import Binding, Bindings
-from treadle.tracing.decoding import decode_inside
-from treadle.tracing.integers import TracedIntegers, integer_in, is_constant, recorded, with_values
+from treadle.tracing.integers import integer_in, recorded, with_values
+from treadle.tracing.traced import TracedFunction
 
 UNFIT: Any = object()
 """What a replay gives, with nothing done, if the captured tensors are no longer as they were traced."""
@@ -74,115 +72,28 @@ class Unfit(NamedTuple):
 
 
 class Replay:
-    """A traced function as an executable. Its operands are the tensor arguments, then the captured cells.
+    """A traced function, compiled. Its operands and outputs are those of the `TracedFunction`.
 
-    Its outputs are the new values of the operands that it writes, then the gradients that it sets, then its results.
+    It copies the facts that a call needs, and does not hold the `TracedFunction`, whose values may then be freed.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], structure: tuple[Any, Any], leaves: list[Any], variables: list[Symbol],
-        is_dynamic: bool = False, hints: Sequence[int] = (),
-    ) -> None:  # fmt: skip
-        """`hints` are the first of the sizes that depend on data, if this call has measured any already."""
-        trace, integers = Trace(), TracedIntegers(variables, is_dynamic)
-        self._argument_slots: dict[GradientSlot, int] = {}
-        self._constants: set[int] = set()
-        """The arguments that count as weights. Other values in their places are packed on each call."""
-        self._variables = integers.variables
-        trace.measure = functools.partial(integers.measure, trace, lambda: self._actual(trace, leaves), hints)
-        try:
-            returned = trace.call(
-                lambda: self._call_traced(function, structure, self._stand_ins(trace, leaves, integers))
-            )
-        finally:
-            trace.measure = None
-            integers.assumptions.close()
-        operands = {parameter: number for number, parameter in enumerate(trace.parameters.values())}
-        self._captured = trace.captured
-        self._note_conditions(trace, operands)
-        self._decoded = decode_inside(trace)
-        written = {cell: operands[first] for cell, first in trace.parameters.items() if trace.is_written(cell)}
-        self._written = list(written.values())
-        gradients = {
-            slot: cell for slot, cell in trace.gradients.items() if cell is not trace.found_gradients.get(slot, slot)
-        }
-        self._gradients = {slot: cell is not None for slot, cell in gradients.items()}
-        self.has_effects = bool(written or gradients)
-        # A step of training is not differentiated, and a history would keep its old weights from being overwritten.
-        self._keeps_history = not gradients and not any(cell.wanted for cell in written)
-
-        effects = [cell.value for cell in (*written, *gradients.values()) if cell]
-        self._first_result, self.measures = len(effects), len(integers.counts)
-        self._compile([*effects, *returned], operands, integers, list(trace.requirements.values()))
-        self._ancestry = Ancestry([*effects, *returned], operands)
-        trace.clear()
-
-    # Tracing.
-
-    def _stand_ins(self, trace: Trace, leaves: list[Any], integers: TracedIntegers) -> list[Any]:
-        stand_ins = []
-        for leaf in leaves:
-            if isinstance(leaf, TensorBase):
-                value, real = leaf._cell.read(leaf._view), leaf
-                shape = integers.shape(value)
-                leaf = leaf._of(value.filled(0))
-                leaf._cell = trace.parameter(shape, value.dtype, value.device)
-                # The trace takes only the type of a gradient that it finds.
-                found = real._slot.cell and Cell(Value.parameter(shape, *real._slot.cell.value.type[1:]), None)
-                slot = leaf._cell.slot = GradientSlot(None, found)
-                if is_constant(value):
-                    self._constants.add(len(self._argument_slots))
-                self._argument_slots[slot] = len(self._argument_slots)
-                leaf.requires_grad = True if real._is_leaf else None
-            stand_ins.append(integers.own(leaf) if isinstance(leaf, Affine) else leaf)
-        return stand_ins
-
-    def _actual(self, trace: Trace, leaves: list[Any]) -> dict[Value, Value]:
-        """What each of the parameters so far stands for, in the call that is being traced."""
-        arguments = [leaf for leaf in leaves if isinstance(leaf, TensorBase)]
-        cells = (each if isinstance(each, Cell) else self._slot(each, arguments).cell for each in trace.captured)
-        actual = [*(each._cell.read(each._view) for each in arguments), *(cell.value for cell in cells if cell)]
-        return dict(zip(trace.parameters.values(), actual))
-
-    def _call_traced(
-        self, function: Callable[..., Any], structure: tuple[Any, Any], stand_ins: list[Any]
-    ) -> list[Value]:
-        """Notes the form of what `function` returns, and gives the values of the tensors in it."""
-        leaves = iter(stand_ins)
-        args = unflatten_tree(structure[0], leaves)
-        kwargs = unflatten_tree(structure[1], leaves) if structure[1] else {}
-        results: list[Any] = []
-        self.structure = flatten_tree(function(*args, **kwargs), results)
-        self._results = [
-            (type(leaf), None) if isinstance(leaf, TensorBase) else (None, as_size(leaf)) for leaf in results
-        ]
-        return [leaf._value for leaf in results if isinstance(leaf, TensorBase)]
-
-    def _note_conditions(self, trace: Trace, operands: dict[Value, int]) -> None:
-        """What the trace took for granted, which each call must check."""
-        self.guards = [
-            (cell, cell.value.dtype, cell.value.device, cell.wanted, cell.partings) for cell in trace.shadows
-        ]
-        self._found = {slot: cell and cell.value.type[1:] for slot, cell in trace.found_gradients.items()}
-        self._differentiated = [operands[value] for value in trace.differentiated if value in operands]
-        self._boundaries = [
-            (
-                [operands[value] for value in reached if value in operands],
-                [(operands[trace.parameters[cell]], view) for cell, view in targets],
-            )
-            for reached, targets in trace.boundaries
-            if targets and len(reached) > 1
-        ]
+    def __init__(self, traced: TracedFunction) -> None:
+        self._captured, self._argument_slots = traced.captured, traced.argument_slots
+        self._variables, self.measures = traced.integers.variables, len(traced.integers.counts)
+        self.guards, self._found_gradients, self._decoded = traced.guards, traced.found_gradients, traced.decoded
+        self._differentiated, self._boundaries = traced.differentiated, traced.boundaries
         self.has_gradient_checks = bool(self._differentiated or self._boundaries)
+        self._written, self._gradients = traced.written, traced.gradients
+        self.has_effects = bool(self._written or self._gradients)
+        # A step of training is not differentiated, and a history would keep its old weights from being overwritten.
+        self._keeps_history = not traced.is_training_step
+        self.structure, self._results, self._first_result = traced.structure, traced.results, traced.first_result
+        self._compile(traced)
+        self._ancestry = Ancestry(traced.outputs, traced.operands)
 
-    def _compile(
-        self,
-        outputs: list[Value],
-        operands: dict[Value, int],
-        integers: TracedIntegers,
-        requirements: list[Requirement],
-    ) -> None:
-        self._graph, inputs, self._graph_variables = recorded([*outputs, *integers.counts], operands)
+    def _compile(self, traced: TracedFunction) -> None:
+        operands, integers = traced.operands, traced.integers
+        self._graph, inputs, self._graph_variables = recorded([*traced.outputs, *integers.counts], operands)
         self.inputs: list[Buffer | int] = [value.buffer or operands[value] for value in inputs]
         """For each input of the executable, a buffer that was made while tracing, or the number of an operand."""
         self._used = [each for each in self.inputs if isinstance(each, int)]
@@ -191,33 +102,34 @@ class Replay:
                 note_reader(each.readers, self)
         places = {each: number for number, each in enumerate(self.inputs)}
         donations = tuple((output, places[each]) for output, each in enumerate(self._written) if each in places)
-        only_read = {*self._constants, *range(len(self._argument_slots), len(operands))} - {*self._written}
-        steady = {number for each, number in places.items() if isinstance(each, Buffer) or each in only_read}
+        captured = range(len(self._argument_slots), len(operands))
+        weights = {*traced.constant_arguments, *captured} - {*self._written}
+        steady = {number for each, number in places.items() if isinstance(each, Buffer) or each in weights}
         packed, self.packing = with_packing(without_annotations(self._graph), steady, settings())
-        types = tuple(value.type for value in outputs)
-        self.bind = Bindings(packed, self._graph_variables, donations, types, integers, requirements).of
+        types = tuple(value.type for value in traced.outputs)
+        self.bind = Bindings(packed, self._graph_variables, donations, types, integers, traced.requirements).of
 
     def new_tensors(self, binding: Binding) -> list[tuple[type[TensorBase], Type, list[int] | None]]:
         """If the function only returns new tensors on the host: each one's class and type, and the operands that its
         gradient would reach, or None for all."""
         executable, kinds = binding.executable, [kind for kind, _ in self._results if kind]
-        if self.has_effects or self._found or self.measures or len(kinds) < len(self._results):
+        if self.has_effects or self._found_gradients or self.measures or len(kinds) < len(self._results):
             return []
         if executable.homes or not executable.has_own_results or self._decoded:
             return []
-        every = (1 << len(self._argument_slots) + len(self._captured)) - 1
-        return [
-            *zip(kinds, binding.types, (None if mask == every else set_bits(mask) for mask in self._ancestry.masks))
-        ]
+        operand_count = len(self._argument_slots) + len(self._captured)
+        ancestors = [None if mask.bit_count() == operand_count else set_bits(mask) for mask in self._ancestry.masks]
+        return [*zip(kinds, binding.types, ancestors)]
 
     # Checking a call.
 
     def _slot(self, slot: GradientSlot, arguments: Sequence[TensorBase]) -> GradientSlot:
+        """The slot that one of the trace's stands for in a call."""
         return arguments[self._argument_slots[slot]]._slot if slot in self._argument_slots else slot
 
     def _cells(self, arguments: Sequence[TensorBase]) -> list[Cell]:
         """The cells of the captured operands."""
-        if not self._found:
+        if not self._found_gradients:
             return self._captured  # type: ignore[return-value]
         return [each if isinstance(each, Cell) else self._slot(each, arguments).cell for each in self._captured]  # type: ignore[misc]
 
@@ -227,7 +139,7 @@ class Replay:
             value = cell.value
             if value.dtype is not dtype or value.device != device or cell.wanted != wanted or cell.partings != partings:
                 return False
-        for slot, gradient_type in self._found.items():
+        for slot, gradient_type in self._found_gradients.items():
             if ((gradient := self._slot(slot, arguments).cell) and gradient.value.type[1:]) != gradient_type:
                 return False
         return not self._decoded or all(cell.value is value for cell, value in self._decoded)
@@ -277,20 +189,21 @@ class Replay:
         for kind, result in self._results:
             if kind is not None:
                 outputs[number].fill(unshared(buffers[number]))
-                result, number = kind._of(outputs[number]), number + 1
+                result = kind._of(outputs[number])
+                number += 1
             elif isinstance(result, Affine):
                 result = self._with_variables(with_values(result, binding.dimensions), call)
             results.append(result)
         return results[0] if self.structure is None else unflatten_tree(self.structure, iter(results))
 
     def _with_variables(self, traced: Any, call: Call) -> Any:
-        """With the caller's `Variable`s for the trace's own."""
+        """`traced`, with the caller's `Variable`s for the trace's own."""
         if not call.variables:
             return traced
         return with_values(traced, {own: given.index for own, given in zip(self._variables, call.variables)})
 
     def _operands(self, arguments: Sequence[TensorBase]) -> Hold | None:
-        """Their values at one moment, or None if the trace does not fit that moment."""
+        """The operands' values at one moment, or None if the trace does not fit that moment."""
         operands = hold(())
         with bookkeeping:
             if not self.fits(arguments):
@@ -301,6 +214,7 @@ class Replay:
         return operands
 
     def input_buffers(self, arguments: Sequence[TensorBase], operands: Sequence[Value]) -> list[Buffer]:
+        """Those of the executable's inputs. Pending operands are computed first, and writers are waited for."""
         buffers = []
         for each in self.inputs:
             buffer = operands[each].buffer if isinstance(each, int) else each
@@ -321,7 +235,8 @@ class Replay:
         for _ in range(self.measures):
             count, *handed = execute(binding.executable, inputs, binding.sizes)
             inputs += [Buffer(each.memory.copy()) if each in inputs else each for each in handed]
-            if (following := self.bind(integers := (*integers, integer_in(count)))) is None:
+            integers = (*integers, integer_in(count))
+            if (following := self.bind(integers)) is None:
                 return Unfit(integers[len(call.integers) :])
             binding = following
         if self.measures:
@@ -390,8 +305,9 @@ class Replay:
         gradients: dict[GradientSlot, Cell | None] = {}
         for traced, is_set in self._gradients.items():
             slot = self._slot(traced, arguments)
-            gradients[slot] = Cell(outputs[len(olds)], None) if is_set else None
+            gradients[slot] = None
             if is_set:
+                gradients[slot] = Cell(outputs[len(olds)], None)
                 olds.append(slot.cell.value if slot.cell else None)
         transaction.mark(outputs[: len(olds)], written)
         transaction.replace(olds, gradients)

@@ -17,6 +17,7 @@ RETRACE_WARNING = 8
 MOST_CHANGES = 3
 """When all the tensors of a model change at once, a few of them say enough."""
 MOST_CHARACTERS = 60
+"""Of an argument's value in a message."""
 
 
 class Signature(NamedTuple):
@@ -46,8 +47,11 @@ CAPTURED = Change(
 
 def leaf_names(function: Callable[..., Any], structure: tuple[Any, Any]) -> list[str]:
     positional, named = structure
-    names = argument_names(function, len(positional[2]))
-    parts = [*zip(names, positional[2]), *(zip(named[1], named[2]) if named else ())]
+    _, _, items = positional
+    parts = [*zip(argument_names(function, len(items)), items)]
+    if named:
+        _, keywords, items = named
+        parts += zip(keywords, items)
     return [path for name, part in parts for path in leaf_paths(part, name)]
 
 
@@ -58,12 +62,18 @@ def _is_tensor(description: Any) -> bool:
 def _text(description: Any) -> str:
     if _is_tensor(description):
         shape, dtype, device, is_constant, wants_gradient = description
-        facts = " read-only" * is_constant + " with requires_grad" * wants_gradient
-        return f"{type_text(dtype, tuple('?' if size is None else size for size in shape))} on {device}{facts}"  # type: ignore[misc]
+        sizes: Any = tuple("?" if size is None else size for size in shape)
+        text = f"{type_text(dtype, sizes)} on {device}"
+        if is_constant:
+            text += " read-only"
+        if wants_gradient:
+            text += " with requires_grad"
+        return text
     if not isinstance(description, tuple):
         return f"a Variable from {low(description)} to {high(description)}"
     kind, value = description
-    return (value if isinstance(value, str) and not issubclass(kind, str) else repr(value))[:MOST_CHARACTERS]
+    is_text_already = isinstance(value, str) and not issubclass(kind, str)  # A signature holds a float as its repr.
+    return (value if is_text_already else repr(value))[:MOST_CHARACTERS]
 
 
 def _remedy(before: Any, now: Any) -> str:
@@ -108,7 +118,7 @@ def _distance(first: Signature, second: Signature) -> tuple[bool, int]:
 
 
 def change_since(function: Callable[..., Any], earlier: Sequence[Signature], now: Signature) -> Change:
-    """It is told from the nearest signature, since the last may differ in a mode that takes turns too."""
+    """How `now` differs from the nearest of the `earlier` signatures. The latest may be that of another mode."""
     if not earlier:
         return FIRST_CALL
     nearest = min(reversed(earlier), key=lambda each: _distance(each, now))

@@ -59,8 +59,10 @@ class Shortcut:
         """Whether the arguments are tensors alone, by position."""
         self._types = [(number, *each._value.type) for number, each in enumerate(call.arguments)]
         self._results = [
-            (number, kind, *of, ancestors) for number, (kind, of, ancestors) in enumerate(replay.new_tensors(binding))
+            (number, kind, *type_, ancestors)
+            for number, (kind, type_, ancestors) in enumerate(replay.new_tensors(binding))
         ]
+        """Empty if the call needs the replay's bookkeeping."""
         self._guards = replay.guards if self._results else []
 
     def run_nested(self, args: Any, kwargs: Any) -> Any:
@@ -80,8 +82,12 @@ class Shortcut:
         return self.replay(Call(arguments, (), self._integers), self.binding)
 
     def run(self, arguments: Sequence[Any]) -> Any:
-        """The results; or UNFIT, with nothing done. Its loops are plain, since a comprehension is one more call."""
-        if len(arguments) != len(self._types) or ((now := settings()) is not self._settings and now != self._settings):
+        """The results; or UNFIT, with nothing done.
+
+        A Python call costs a good part of this function's time, so it is not split, and has no comprehensions.
+        """
+        now = settings()
+        if len(arguments) != len(self._types) or (now is not self._settings and now != self._settings):
             return UNFIT
         replay = self.replay
         operands: list[Value] = []
@@ -105,7 +111,7 @@ class Shortcut:
                         return UNFIT
                     operands.append(value)
             if not self._results:
-                operands.clear()  # The replay would have to copy what it overwrites.
+                operands.clear()  # While these are held, the replay would have to copy what it overwrites.
                 return UNFIT if replay.writes_through_alias(arguments) else self._replayed(arguments)
 
             provenances = []
