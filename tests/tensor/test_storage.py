@@ -16,7 +16,7 @@ def test_values_are_right_before_and_after_the_copy_and_the_file_is_never_writte
     arrays = {"a": normal(9, 7), "b": normal(5, seed=1), "c": np.arange(3, dtype=np.int8), "empty": normal(0, 2)}
     nn.state.safe_save({name: Tensor(array) for name, array in arrays.items()}, path := tmp_path / "w.safetensors")
     saved, pending = path.read_bytes(), []
-    monkeypatch.setattr(storage, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(storage, "LEAST_DEFERRED_BYTES", 0)
     monkeypatch.setattr(storage, "Background", pending.append)
     tensors = nn.state.safe_load(path, non_blocking=True)
     tensors["b"] += 1
@@ -34,7 +34,7 @@ def test_values_are_right_before_and_after_the_copy_and_the_file_is_never_writte
 def test_a_file_is_read_at_any_offset(tmp_path, monkeypatch, non_blocking):
     values = normal(3, 5)
     (path := tmp_path / "raw").write_bytes(b"abc" + values.tobytes())
-    monkeypatch.setattr(storage, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(storage, "LEAST_DEFERRED_BYTES", 0)
     with path.open("rb") as file:
         tensors = td.from_file(file, {"text": (1, "uint8", [2]), "w": (3, td.dtypes.float32, (3, 5))}, non_blocking)
     assert bytes(tensors["text"].tolist()) == b"bc"

@@ -22,7 +22,8 @@ from treadle.support.errors import GradientError
 from treadle.support.traversal import postorder
 
 GRADIENT = "gradient"
-"""The `arg` of an alias that holds a gradient. It is a function of any target, even one that its formula lacks."""
+"""The `arg` of an alias that holds a gradient. A gradient counts as a function of any target, even one that its formula
+lacks."""
 
 
 def restore_sources(value: Value) -> None:
@@ -49,7 +50,8 @@ def _custom_adjoint(
     snapshot: Snapshot, call: Node, given: Sequence[Node | None], needed: Sequence[bool]
 ) -> list[Node | None]:
     """The user's rule is a function of tensors, so it works on values."""
-    (thawed,), seeds = snapshot.thaw([call]), [node and snapshot.thaw([node])[0] for node in given]
+    (thawed,) = snapshot.thaw([call])
+    seeds = [node and snapshot.thaw([node])[0] for node in given]
     found = call.arg.adjoint(thawed, seeds) if call.op is Op.CUSTOM else call.arg.rule.adjoint(thawed, seeds, needed)
     return [value and snapshot.freeze([value])[0] for value in found]
 
@@ -107,8 +109,8 @@ class Differentiation:
         given = {output: node(seed) for output, seed in zip(self._outputs, seeds) if seed}
         found = gradients(given, [*map(node, targets)], functools.partial(_custom_adjoint, snapshot))
         values = self._thawed([*found, *found.values()])
-        pairs = zip(values, values[len(found) :])
-        return {target: placed_like(gradient, like) for target, (like, gradient) in zip(snapshot.thaw(found), pairs)}
+        likes, results = values[: len(found)], values[len(found) :]
+        return {target: placed_like(result, like) for target, like, result in zip(snapshot.thaw(found), likes, results)}
 
     def tangents(self, seeds: Mapping[Value, Value]) -> tuple[list[Value], list[Value | None]]:
         """Values equal to the outputs, and their tangents. `seeds` gives those of the inputs."""
@@ -126,4 +128,5 @@ def gradients_for(output: Value, seed: Value, targets: Sequence[Value]) -> dict[
 
 
 def given_out(found: dict[Value, Value], target: Value) -> Value:
+    """The gradient of `target` as the user gets it: zeros if none was `found`."""
     return (found[target] if target in found else target.filled(0)).alias(GRADIENT)

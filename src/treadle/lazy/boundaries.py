@@ -27,13 +27,17 @@ def boundary_of(trace: Trace, order: Iterable[Value], targets: Iterable[tuple[Ce
 
 
 def refuse_dependence(values: Mapping[object, Value], targets: Sequence[tuple[object, Value]]) -> list[Value]:
-    """Raises if a value comes from a target. Both are paired with their stand-ins. Gives the values' own order."""
+    """Raises if one of `values` comes from a target. Both are given by their stand-ins.
+
+    Returns the `differentiable_order` of the values.
+    """
     owners = {value: stand_in for stand_in, value in targets}
     order = differentiable_order(values.values())
     sources = {source for value in order for source in value.differentiable_sources}
     if history.may_be_ancestors(owners):
         sources.update(differentiable_order(history.ancestors(order)))
-    if not sources.isdisjoint(owners) or any(owners.get(value, each) != each for each, value in values.items()):
+    has_two_names = any(owners.get(value, stand_in) != stand_in for stand_in, value in values.items())
+    if has_two_names or not sources.isdisjoint(owners):
         raise TraceError(
             "gradient in a jitted function, a loop or a vmap cannot go on into the history of a tensor that was "
             "computed from a target outside it, or in an earlier iteration, or that is the target under another name. "
@@ -49,23 +53,21 @@ def check_boundaries(trace: Trace, before: Mapping[Value, Value], nexts: Mapping
     """
     outer_cells = {shadow: cell for cell, shadow in trace.shadows.items()}
     boundaries = [
-        Boundary(reached, [each for each in targets if each[0] in outer_cells]) for reached, targets in trace.boundaries
+        Boundary(reached, [(cell, view) for cell, view in targets if cell in outer_cells])
+        for reached, targets in trace.boundaries
     ]
     for reached, targets in boundaries:
         if not targets:
             continue
         stand_ins = [trace.parameters[cell] for cell, _ in targets]
         outer = [(outer_cells[cell], view) for cell, view in targets]
-        firsts = [cell.read(view) for cell, view in outer]
-        order = refuse_dependence(
-            {value: before[value] for value in reached if value in before}, [*zip(stand_ins, firsts)]
-        )
+        first_targets = [(stand_in, cell.read(view)) for stand_in, (cell, view) in zip(stand_ins, outer)]
+        order = refuse_dependence({value: before[value] for value in reached if value in before}, first_targets)
         if trace.parent is not None:
             trace.parent.boundaries.append(boundary_of(trace.parent, order, outer))
-        lasts = [cell.read(view) for cell, view in targets]
-        order = refuse_dependence(
-            {value: nexts[value] for value in reached if value in nexts}, [*zip(stand_ins, lasts)]
-        )
+        next_targets = [(stand_in, cell.read(view)) for stand_in, (cell, view) in zip(stand_ins, targets)]
+        order = refuse_dependence({value: nexts[value] for value in reached if value in nexts}, next_targets)
         # What the body leaves unwritten is still a target after any number of iterations.
-        if not (earlier := boundary_of(trace, order, targets)).reached <= reached:
+        earlier = boundary_of(trace, order, targets)
+        if not earlier.reached <= reached:
             boundaries.append(Boundary(reached | earlier.reached, earlier.targets))

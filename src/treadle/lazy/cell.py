@@ -32,7 +32,7 @@ class GradientSlot:
         self.trace, self.cell = trace, cell
 
     def get(self, adding: Value | None = None) -> Cell | None:
-        """`adding` is what the caller is about to add to it."""
+        """The gradient, as the active trace sees it. `adding` is what the caller is about to add to it."""
         return self.seen_from(active_trace.get(), adding)
 
     def seen_from(self, trace: Trace | None, adding: Value | None = None) -> Cell | None:
@@ -60,8 +60,10 @@ class ViewStep:
         self.parent, self.op, self.arg, self.trace = parent, op, arg, active_trace.get()
         self.line = None if self.trace is None else users_line()
         self.slot: GradientSlot | None = None
-        self.dtype: DType | None = arg if op in CONVERTING_COMPLEX else parent.dtype if parent else None
-        """That of the view, if it may not be the cell's."""
+        self.dtype: DType | None = parent.dtype if parent else None
+        """The view's dtype, if that may not be the cell's."""
+        if op in CONVERTING_COMPLEX:
+            self.dtype = arg
 
 
 def same_steps(first: ViewStep | None, second: ViewStep | None) -> bool:
@@ -106,15 +108,15 @@ class Cell:
             for step in reversed(missing):
                 if step.trace is not None:
                     step.trace.refuse_spent_index(step.arg)
-                value = self.views[step] = (
-                    value.detached() if step.op is Op.DETACH else value.apply(step.op, arg=step.arg)
-                )
+                value = value.detached() if step.op is Op.DETACH else value.apply(step.op, arg=step.arg)
+                self.views[step] = value
                 value.line = step.line
                 if step.slot in self.wanted:
                     value.track(weakref.ref(step.slot))
             return value
 
     def want_gradient(self, view: ViewStep | None, slot: GradientSlot, is_wanted: bool) -> None:
+        """Makes `view` a leaf whose gradient `backward` puts in `slot`, or stops it being one."""
         with bookkeeping:
             if (slot in self.wanted) == is_wanted:
                 return
@@ -160,7 +162,8 @@ class Cell:
                 value = value.apply(Op.REINTERPRET, arg=around.dtype)
             elif view.op in (Op.REAL, Op.IMAG):
                 real, imag = around.parts()
-                value, is_partial = value.with_imag(imag) if view.op is Op.REAL else real.with_imag(value), True
+                value = value.with_imag(imag) if view.op is Op.REAL else real.with_imag(value)
+                is_partial = True
             elif view.op is not Op.DETACH:
                 raise WriteError(
                     f"cannot write to a view made by {view.op.name.lower()}: several of its elements are one element "
@@ -174,7 +177,7 @@ class Cell:
         return value.detached() if self.wanted else value.alias()
 
     def set(self, value: Value) -> None:
-        """The caller holds `bookkeeping`, unless no other thread can have this cell."""
+        """Points the cell at `value`. The caller holds `bookkeeping`, unless no other thread can have this cell."""
         if transaction := active_transaction.get()():
             old = self.value
             undo = old.undo and Undo(old.undo.cell, old.undo.versions.copy())

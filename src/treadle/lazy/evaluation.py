@@ -50,9 +50,11 @@ class Work(NamedTuple):
 
 
 def gather_work(values: Sequence[Value]) -> Work:
-    """Pending writes that the values depend on are computed with them, and so are tensors that grow and the other
-    results of their calls. Otherwise every later read would repeat them. A write brings the others of its group, which
-    fail with it."""
+    """The work of computing `values`, and all that is computed with them.
+
+    That is the pending writes that they depend on, tensors that grow, and the other results of their calls, all of
+    which every later read would otherwise repeat. A write brings the others of its group, which fail with it.
+    """
     wanted = dict.fromkeys(itertools.filterfalse(_buffer_of, values))
     order = postorder(wanted, _settled_sources)
     while more := _belonging_to(order, wanted):
@@ -85,7 +87,7 @@ def _donations(outputs: Sequence[Value], inputs: Sequence[Value], stored: Mappin
 
 
 def _settled_sources(value: Value) -> tuple[Value, ...]:
-    """What a jitted call is writing gets a buffer if the call succeeds, and a source if it fails."""
+    """As `pending_sources`, but waits for a jitted call's write, which gets a source if the call fails."""
     if rival := value.transaction:
         rival.wait()
     return value.sources if value.buffer is None else ()
@@ -130,7 +132,7 @@ def buffers_of(values: Sequence[Value]) -> list[Buffer]:
 
 
 def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> Transaction | None:
-    """Does nothing if another thread has come first to a part of the work. Gives its transaction, if that is open."""
+    """Does `work`, unless another thread has come first to a part of it. Gives its transaction, if that is open."""
     outputs, (graph, inputs, variables), donations, order, pending, incidental = work
     with bookkeeping:
         if (rival := rival_of(order)) or any(map(_buffer_of, pending)):
@@ -146,7 +148,8 @@ def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> 
     history.note(order)
     if not all(buffers := [*map(_buffer_of, inputs)]):
         raise _without_value(next(value for value in outputs if has_stand_ins(value)))
-    given, chosen = [evaluate(variable.index) for variable in variables] if variables else (), settings()
+    given = [evaluate(variable.index) for variable in variables] if variables else ()
+    chosen = settings()
     try:
         executable, sizes = executable_for(graph, donations, chosen, given)
     except KernelOptError as error:
@@ -157,6 +160,7 @@ def _attempt(work: Work, views: Collection[Value], transaction: Transaction) -> 
 
 
 def _has_outlived_checks(values: Sequence[Value]) -> bool:
+    """Whether some of the work was written under CHECK_NANS, which is now off."""
     if not written_with_checks or settings().CHECK_NANS:
         return False
     return any(value.buffer is None and value in written_with_checks for value in pending_order(values))

@@ -16,6 +16,7 @@ from treadle.lazy.value import Value
 from treadle.support.traversal import postorder
 
 LEAST_COMPACTED = 1024
+"""The fewest new provenances that are worth compacting."""
 MOST_MERGED = 4096
 """A dead value with more live ancestors stays, so that merging takes linear time."""
 
@@ -33,7 +34,7 @@ Provenances: TypeAlias = tuple[Provenance, ...] | frozenset[Provenance]
 
 
 class _Gone:
-    """What a junction refers to."""
+    """What a junction refers to. An instance dies at once."""
 
 
 class History:
@@ -74,7 +75,9 @@ class History:
                     value.provenance.made_from = value.made_from
 
     def _compact(self) -> None:
-        listed, self._provenances, kept = self._provenances, [], []  # Other threads go on listing meanwhile.
+        """Replaces each dead source by what it was made from, so that a long loop's history stays short."""
+        listed, self._provenances = self._provenances, []  # Other threads go on listing meanwhile.
+        kept = []
         distinct: dict[Provenances, Provenances] = {}
 
         # The steps of a loop have the same live ancestors, so most unions have been taken before.
@@ -90,10 +93,11 @@ class History:
             if value := provenance():
                 value.made_from = provenance.made_from
                 kept.append(provenance)
-        self._provenances[:0], self._limit = kept, 2 * len(kept) + LEAST_COMPACTED
+        self._provenances[:0] = kept
+        self._limit = 2 * len(kept) + LEAST_COMPACTED
 
     def may_be_ancestors(self, values: Iterable[Value]) -> bool:
-        """Whether anything was computed from one of `values`. It is quick, and false for weights just updated."""
+        """Whether anything was computed from one of `values`. A quick test, false for weights just updated."""
         return any(value.provenance for value in values)
 
     def ancestors(self, values: Iterable[Value]) -> set[Value]:

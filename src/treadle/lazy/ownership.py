@@ -38,8 +38,8 @@ def _are_alike(first: Value, second: Value) -> bool:
 class Ownership:
     """Answers whether anyone but the asker may still read a buffer.
 
-    The asker's are `held`, the values that its `transaction` is computing and that will let go of their sources, and
-    the `cells`. Each of those is given with the one value that it still needs, if any.
+    Three kinds of reader are the asker's own: `held`; the values that its `transaction` is computing, if they will let
+    go of their sources; and the `cells`, each of which is given with the one value that it still needs, if any.
     """
 
     def __init__(self, held: Hold, transaction: object, cells: Mapping[Any, Value | None]) -> None:
@@ -82,7 +82,7 @@ class Ownership:
                     return None
                 if self.cell_of.setdefault(value, reader) is not reader:
                     return None
-            elif not reader.sources:  # It has been computed since.
+            elif not reader.sources:  # The reader has been computed since.
                 continue
             elif reader.transaction is not self._transaction or reader.leads_to_leaf:
                 later.append(reader)
@@ -91,7 +91,10 @@ class Ownership:
         return later if is_read else None
 
     def _may_be_read(self, values: list[Value]) -> bool:
-        """Searches depth first, and remembers, so that all the buffers of one run take linear time together."""
+        """Whether someone else may read any of `values`.
+
+        The search is depth first, and its answers are kept, so all the buffers of one run take linear time together.
+        """
         known, path, waiting = self._is_needed, list[Value](), [values]
         while waiting:
             if not waiting[-1]:
@@ -112,7 +115,7 @@ class Ownership:
 
     @property
     def pending_versions(self) -> list[tuple[Value, Any]]:
-        """Those that no one else may read, each with its cell."""
+        """The cells' pending versions and views that no one else may read, each with its cell."""
         found = []
         for value, is_needed in self._is_needed.items():
             if not is_needed and value.buffer is None and value in self.cell_of:

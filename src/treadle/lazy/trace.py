@@ -38,7 +38,7 @@ class Boundary(NamedTuple):
 
 
 class Trace:
-    """Records what a function does to the tensors around it, and leaves them as they are."""
+    """The stand-ins of one call of a function. The tensors that they stand for are left as they are."""
 
     spent_index: Symbol | None = None
     """The index of a loop whose body has returned."""
@@ -104,6 +104,7 @@ class Trace:
         return stand_in.value is not self.parameters[stand_in]
 
     def shadow(self, cell: Cell) -> Cell:
+        """The stand-in for an outer `cell`. Each trace in between gets one too."""
         if self.parent is not None and cell.trace is not self.parent:
             cell = self.parent.shadow(cell)
         if cell not in self.shadows:
@@ -118,12 +119,18 @@ class Trace:
         return shadow
 
     def gradient(self, slot: GradientSlot, adding: Value | None) -> Cell | None:
+        """The stand-in for the gradient in an outer `slot`, if it has one."""
         if slot not in self.gradients:
             outer = slot.seen_from(self.parent, adding)
+            like = outer.value if outer else None
             # A loop may add to what its last iteration left, so there an absent gradient counts as zero.
-            like = outer.value if outer else adding if self.trips is not None else None
-            self.captured += [slot] if like else []
-            self.gradients[slot] = self.found_gradients[slot] = self.parameter(*like.type) if like else None
+            if like is None and self.trips is not None:
+                like = adding
+            stand_in = None
+            if like is not None:
+                self.captured.append(slot)
+                stand_in = self.parameter(*like.type)
+            self.gradients[slot] = self.found_gradients[slot] = stand_in
         return self.gradients[slot]
 
 
@@ -145,7 +152,8 @@ def shadow_of(cell: Cell, trace: Trace | None) -> Cell | None:
     """What stands in for the global `cell`, if it has been touched."""
     if trace is None:
         return cell
-    return (outer := shadow_of(cell, trace.parent)) and trace.shadows.get(outer)
+    outer = shadow_of(cell, trace.parent)
+    return None if outer is None else trace.shadows.get(outer)
 
 
 def visible(cell: Cell) -> Cell:

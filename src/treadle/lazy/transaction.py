@@ -38,7 +38,7 @@ bookkeeping = threading.RLock()
 hold_across_forks(bookkeeping)
 
 active_transaction: ContextVar[Callable[[], Transaction | None]] = ContextVar("transaction", default=NoneType)
-"""It is held weakly, since an interrupt can skip the end of a `with` block."""
+"""A weak reference, since an interrupt can skip the end of a `with` block. Calling the default gives None."""
 
 
 class WriteGroup:
@@ -49,12 +49,16 @@ class WriteGroup:
 
 
 class Transaction:
+    """`atomic` uses `record` and `roll_back`. A computation uses `perform`, and inside that `mark` and `run`."""
+
     _group: WriteGroup | None = None
     _outputs: Sequence[Value] = ()
     _written: Mapping[Cell, Value] = {}
     _views: Collection[Value] = ()
     _claimed: Sequence[Buffer] = ()
+    """The buffers that it may have marked as their writer."""
     _superseded: Sequence[tuple[Value, Cell]] = ()
+    """The written cells' pending versions, which may have read a buffer that is overwritten."""
     _run: tuple[Executable, Sequence[Buffer]]
     buffers: Sequence[Buffer] = ()
     """Those of the executable's outputs, once the transaction has been committed."""
@@ -87,7 +91,8 @@ class Transaction:
 
     @property
     def group(self) -> WriteGroup:
-        self._group = self._group or (self._outer.group if self._outer else WriteGroup())
+        if self._group is None:
+            self._group = self._outer.group if self._outer else WriteGroup()
         return self._group
 
     def record(self, write: Callable[[], Result]) -> Result:
@@ -188,7 +193,8 @@ class Transaction:
         self._restores = []
         if not self.buffers:
             heirs = dict(zip(self._heirs.values(), self._heirs))
-            self.buffers = _result_buffers(*self._run, self._results, [*map(heirs.get, self._outputs)] if heirs else ())
+            inherited = [*map(heirs.get, self._outputs)] if heirs else ()
+            self.buffers = _result_buffers(*self._run, self._results, inherited)
         for value, buffer in zip(self._outputs, self.buffers):
             value.fill(unshared(buffer) if buffer.sharer and value not in self._views else buffer)
         for value, cell in self._superseded:
@@ -223,7 +229,10 @@ def _memories(executable: Executable, inputs: Sequence[Buffer]) -> list[Memory]:
 def _result_buffers(
     executable: Executable, inputs: Sequence[Buffer], results: Sequence[Memory], heirs: Sequence[Buffer | None]
 ) -> list[Buffer]:
-    """A buffer for each result of a run, such that no two have the same memory. The first may have `heirs`."""
+    """A buffer for each result of a run, such that no two have the same memory.
+
+    `heirs` are the overwritten buffers that the first results take over, with None for a result that takes none.
+    """
     owners: dict[Memory, Buffer] = {}
     for output, number in executable.unchanged:
         owners[results[output]] = inputs[number]

@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from treadle.lazy.cell import Cell
 
 LASTING_ERRORS = (OutOfRangeError, KernelOptError, NanError, MemoryError)
-"""Those that come from the graph itself."""
+"""The errors that come from the graph itself, and so would come again."""
 
 _written: set[weakref.ref[Cell]] = set()
+"""The cells that may have a pending write."""
 
 
 class Version:
@@ -41,7 +42,10 @@ class Undo(NamedTuple):
 
 
 def note_write(cell: Cell, old: Value, new: Value) -> None:
-    """Only the first and last versions are held, so a tensor that is assigned again and again takes no more memory."""
+    """Gives `new` the means to go back to `old`.
+
+    Only the first and last versions are held, so a tensor that is assigned again and again takes no more memory.
+    """
     undo, old.undo = old.undo, None
     versions = undo.versions if undo and old.buffer is None else []
     if len(versions) > 1:
@@ -50,7 +54,8 @@ def note_write(cell: Cell, old: Value, new: Value) -> None:
         versions.pop()
     if new.buffer is None:
         transaction = active_transaction.get()()
-        if group := transaction.group if transaction else None:
+        group = transaction.group if transaction else None
+        if group:
             group.cells.append(weakref.ref(cell))
         versions.append(Version(old, group))
         new.undo = Undo(weakref.ref(cell, _written.discard), versions)
@@ -93,7 +98,9 @@ def _take_back_now(write: Value, groups: Collection[WriteGroup | Version]) -> bo
 def undo_failed(
     error: Exception, order: Sequence[Value], wanted: Sequence[Value], fails: Callable[[list[Value]], bool]
 ) -> None:
-    """After computing `wanted` by way of `order` raised `error`. `fails` computes values, and says whether that raised.
+    """Takes back the writes at fault, after computing `wanted` by way of `order` has raised `error`.
+
+    `fails` computes some values, and says whether that raised.
 
     Writes that the computation did not include go too, if they share its fault. Left pending, they would take along the
     good writes that the program makes once it has caught the error.
@@ -111,15 +118,16 @@ def undo_failed(
             return
     else:
         failed = _following(suspects, lambda value: value in included and _may_raise(value, error) and fails([value]))
-    groups = set()
+    groups: set[WriteGroup | Version] = set()
     for write in failed.intersection(writes):
-        sound = [each.group or each for each in _versions([write]) if (value := each.value()) and value not in failed]
-        groups.update(sound[-1:])
+        if sound := [each for each in _versions([write]) if (value := each.value()) and value not in failed]:
+            groups.add(sound[-1].group or sound[-1])
     if count := sum(_take_back(write, groups) for write in writes):
         error.add_note(f"The write that failed, and any after it, were taken back in {count} of your tensors.")
 
 
 def _with_versions(values: Sequence[Value]) -> list[Value]:
+    """The `pending_order` of `values`, and of the earlier versions that their cells could go back to."""
     return pending_order([*values, *(value for version in _versions(values) if (value := version.value()))])
 
 
@@ -128,7 +136,7 @@ def _versions(values: Iterable[Value]) -> list[Version]:
 
 
 def _largest(values: Iterable[Value], wanted: Sequence[Value]) -> set[Value]:
-    """Of the pending values that are likely to take memory of their own."""
+    """The largest of the pending values that are likely to take memory of their own."""
     likely = [*wanted, *(value for value in values if value.undo or value.op.kind in {Kind.REDUCTION, *STORED})]
     sizes = {value: capacity(value.shape) for value in likely if value.buffer is None}
     most = max(sizes.values(), default=0)

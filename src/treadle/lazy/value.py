@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 serials = itertools.count()
 written_with_checks: weakref.WeakSet[Value] = weakref.WeakSet()
-"""Under CHECK_NANS. They are checked even if they are computed after its block."""
+"""The values that were made under CHECK_NANS. They are checked even if they are computed after its block."""
 
 
 @final
@@ -96,7 +96,7 @@ class Value(Operation):
         return Value(Op.ALIAS, (self,), arg, *self.type, self.buffer)
 
     def located(self) -> Value:
-        """This new value, which may fail when it is computed, and so notes its line even if no origins are wanted."""
+        """Notes the user's line even if no origins are wanted, for a new value that may fail when it is computed."""
         if self.origin is None and (line := users_line(may_be_stated=True)):
             self.origin = Origin((line,))
         return self
@@ -152,12 +152,13 @@ def trace_error(message: str, value: Value) -> TraceError:
 
 def live_results(call: Value) -> list[Value]:
     """Those results of a call that something still holds, in order."""
-    results = [each for reader in call.readers[:] if isinstance(each := reader(), Value) and each.op is Op.OUTPUT]
+    readers = [reference() for reference in call.readers[:]]
+    results = [each for each in readers if isinstance(each, Value) and each.op is Op.OUTPUT]
     return sorted(results, key=lambda result: result.arg)
 
 
 def all_results(call: Value) -> list[Value]:
-    """One that has been computed, and is still held, is not computed again."""
+    """Each result of a call. One that is still held is reused, so that it is not computed again."""
     live = {result.arg: result for result in live_results(call)}
     return [live.get(number) or Value(Op.OUTPUT, (call,), number, *each) for number, each in enumerate(call.arg.types)]
 

@@ -7,12 +7,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from treadle.ir.dimensions import (
-    are_equal,
-    are_same_shape,
-    hints_in,
-    number_of,
-)
+from treadle.ir.dimensions import are_equal, are_same_shape, hints_in, number_of
 from treadle.ir.dtype import DType, DTypeLike, dtypes, require_real, to_dtype
 from treadle.ir.graph import symbols_in
 from treadle.ir.index import Affine, Index, Shape, product
@@ -250,8 +245,9 @@ class TensorBase:
         if value.op is Op.CONSTANT and value.buffer is None:
             value = value.alias()  # A constant stays lazy, so saving an optimiser's unused zeros leaves them unstored.
         held = compute([value], views=[value]) if self._view else compute_apart([value])
-        if placement_of(buffers_of(held)[0].memory):
-            held = compute([value.detached().apply(Op.COPY, arg="REF" if value.device.startswith("(REF") else "CPU")])
+        if placement_of(buffers_of(held)[0].memory):  # A sharded value is gathered first.
+            host = "REF" if members(value.device)[0].startswith("REF") else "CPU"
+            held = compute([value.detached().apply(Op.COPY, arg=host)])
         return np.array(buffers_of(held)[0].memory.array(value.dtype.numpy, actual_shape(value.shape)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -281,6 +277,7 @@ class TensorBase:
         return shown(self._measured())  # type: ignore[no-any-return]
 
     def _measured(self) -> Index:
+        """The only element as a number; or in a trace, as a size that each call finds."""
         if (trace := active_trace.get()) is None or _is_known(self._value):
             return int(self.item())
         if trace.measure is None:
@@ -331,15 +328,23 @@ class TensorBase:
             with bookkeeping:
                 self._cell.set(self._cell.version(value))
         else:
-            is_leaf, gradient = self._is_leaf, self._slot.cell
-            self._cell.partings += 1
-            self._cell, self._view = (x.detach() if is_leaf else x.clone())._cell, None
-            self.requires_grad = True if is_leaf else getattr(self, "_requires_grad", None)
-            self._slot.cell = gradient
+            self._leave_base(x)
+        self._move_gradients()
+        return self
+
+    def _leave_base(self, x: TensorBase) -> None:
+        """Gives this view a cell of its own, which holds the value of `x`. It keeps its `.grad`."""
+        is_leaf, gradient = self._is_leaf, self._slot.cell
+        self._cell.partings += 1
+        self._cell, self._view = (x.detach() if is_leaf else x.clone())._cell, None
+        self.requires_grad = True if is_leaf else getattr(self, "_requires_grad", None)
+        self._slot.cell = gradient
+
+    def _move_gradients(self) -> None:
+        """Brings the gradients of the cell and its views to the cell's device."""
         for slot in {self._cell.slot, *self._cell.wanted}:
             if slot is not None and slot.cell is not None and slot.cell.value.device != self._device:
                 slot.cell = Cell(moved(slot.cell.value, self._device), slot.cell.trace)
-        return self
 
     def _move(self, arrived: TensorBase) -> None:
         """Makes this tensor lie where its copy `arrived` does. A transpose takes its base along, to stay tied to it."""

@@ -6,13 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from treadle.ir.dimensions import (
-    are_equal,
-    at_least,
-    hint_of,
-    hints_in,
-    is_dynamic,
-)
+from treadle.ir.dimensions import are_equal, at_least, hint_of, hints_in, is_dynamic
 from treadle.ir.dtype import (
     DType,
     Number,
@@ -131,6 +125,7 @@ def common_size(first: Index, second: Index, problem: str, *shapes: Shape) -> In
     if not are_equal(first, second):
         for margin in (first - second, second - first):
             require(margin, lambda at: ShapeError(problem.format(*(tuple(map(at, shape)) for shape in shapes))))
+    # The better known of the two: a constant, or else the one with the lower bound.
     return min(first, second, key=lambda size: (isinstance(size, Affine), high(size)))
 
 
@@ -175,8 +170,8 @@ def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
     result = shapes[0]
     for shape in shapes:
         if shape != result:
-            problem, sizes = name + " needs shapes that broadcast, got {} and {}.", []
-            rank = max(len(shape), len(result))
+            problem = name + " needs shapes that broadcast, got {} and {}."
+            rank, sizes = max(len(shape), len(result)), []
             for old, new in zip(with_rank(result, rank), with_rank(shape, rank)):
                 if old == new or is_stretched(old, new):
                     sizes.append(new)

@@ -22,9 +22,10 @@ from treadle.tensor.arguments import Sizes, to_integer, to_shape
 from treadle.tensor.device import DeviceLike, resolve_device
 from treadle.tensor.tensor import Tensor
 
-FEWEST_BYTES = 16 << 20
+LEAST_DEFERRED_BYTES = 16 << 20
 """A smaller file is copied in a few milliseconds, so that is not left to a thread."""
 WIDEST_ELEMENT = 8
+"""In bytes. A tensor that starts at a multiple of this is aligned, and can be read where it lies in the file."""
 
 
 def from_file(
@@ -40,18 +41,19 @@ def from_file(
     if not os.fstat(file.fileno()).st_size:
         raise FileFormatError(f"{file.name} is empty.")
     content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-    starts, parts, types, device = [], [], [], resolve_device(None)
+    device = resolve_device(None)
+    starts, parts, types = [], [], []
     for name, (offset, dtype, sizes) in layout.items():
         label = f"{name} in {file.name}"
         start, element, shape = to_integer(label, offset), to_dtype(dtype), to_shape(label, (sizes,))
         end = start + math.prod(actual_shape(shape)) * element.itemsize
         if start < 0 or end > len(content):
             raise FileFormatError(f"{label} needs bytes {start:,} to {end:,}, but the file has {len(content):,}.")
-        # Taken as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
         starts.append(start)
+        # Taken as bytes, because NumPy knows bfloat16 only after an import that takes half a second.
         parts.append(content[start:end])
         types.append((shape, element, device))
-    is_deferred = non_blocking and len(content) >= FEWEST_BYTES
+    is_deferred = non_blocking and len(content) >= LEAST_DEFERRED_BYTES
     memories: Sequence[Memory]
     if is_deferred:
         memories = [Borrowed(part.copy() if part.ctypes.data % WIDEST_ELEMENT else part) for part in parts]
@@ -78,6 +80,7 @@ def _read_into(memories: Sequence[Memory], file: Any, starts: Sequence[int]) -> 
 
 
 def _pack_later(values: list[Value]) -> None:
+    """Has a thread copy the values from the file's mapping into one block."""
     held = hold(values)  # Nothing overwrites the memory of a value that is held, so the copies cannot be stale.
     mapped = [buffer.memory for buffer in buffers_of(held)]
 
