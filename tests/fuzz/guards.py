@@ -201,6 +201,5 @@ def install():
     _separate_temporaries()
     memory.allocate = _allocate
     Host.allocate_result = Host.allocate_temporary = memory.Memory
-    loaded.standard_size = lambda nbytes: nbytes
     memory.Memory._pool.blocks.clear()
     memory.Memory._pool.most_bytes = 0  # A block from the pool would hold plausible numbers.

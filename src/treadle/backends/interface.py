@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.nest import Nest
 from treadle.support.counters import counters
 from treadle.support.memory import Array, Memory, Roomy, spare_memory, standard_size
@@ -29,8 +30,8 @@ FAULT = -1
 Batch: TypeAlias = Callable[[Sequence[Memory], Sequence[int]], None]
 """Starts some kernels in order, given the blocks and the integers that their dispatches refer to."""
 Slices: TypeAlias = Callable[[Sequence[Memory], Sequence[int], int, int], Place]
-"""Given those and a start and a stop, starts these iterations of a loop. It returns the place of an int64 that will
-say where they stopped, which is early if the condition fails or a fault record is filled."""
+"""Starts some iterations of a loop, given the blocks, the integers, a start and a stop. It returns the place of an
+int64 that will say where they stopped, which is early if the condition fails or a fault record is filled."""
 
 
 class Dispatch(NamedTuple):
@@ -51,6 +52,8 @@ class DispatchLoop(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    """The sizes with which a GPU's kernel is launched."""
+
     tasks: int
     """At most, since variables may make them fewer."""
     block_size: int
@@ -202,13 +205,14 @@ class Accelerator(Backend):
             return self._allocate(nbytes)
 
     def _allocate(self, nbytes: int) -> DeviceMemory:
-        if spare := self._spare.get(size := _block_size(nbytes)):
+        size = _block_size(nbytes)
+        if spare := self._spare.get(size):
             self._spare_bytes -= size
             return _PooledMemory(self, spare.pop(), nbytes)
         if self._spare_bytes > (self.total_bytes or ASSUMED_BYTES) // 4:
             self.trim()  # Other programs need the device too.
         reason = ""
-        for _ in range(2):
+        for _ in range(2):  # The second try comes after the spare blocks are given back.
             try:
                 if self.total_bytes is None or self._reserved_bytes + size <= self.total_bytes:
                     handle = self._reserve(size)
@@ -228,7 +232,7 @@ class Accelerator(Backend):
         raise NotImplementedError(f"{self.name} shares no memory with other libraries.")
 
     def recycle(self, handle: Any, size: int) -> None:
-        """Calls no driver, since a destructor may run at any moment."""
+        """Keeps a freed block for reuse. It calls no driver, since a destructor may run at any moment."""
         self._spare.setdefault(size, []).append(handle)
         self._spare_bytes += size
 
@@ -243,7 +247,7 @@ class Accelerator(Backend):
 
 
 def _block_size(nbytes: int) -> int:
-    return max(-(-nbytes // GRANULE), 1) * GRANULE
+    return max(pieces(nbytes, GRANULE), 1) * GRANULE
 
 
 class DeviceMemory(Memory):

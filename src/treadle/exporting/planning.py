@@ -18,8 +18,9 @@ from treadle.passes.complex_numbers import without_complex
 from treadle.planner.plan import Call
 from treadle.planner.planning import make_plan
 from treadle.runtime.kernels import Request
+from treadle.runtime.linking import link
 from treadle.runtime.packing import with_packing
-from treadle.runtime.program import Program, link
+from treadle.runtime.program import Program
 from treadle.runtime.versions import class_of, unbounded_extents
 from treadle.support.buffers import Buffer
 from treadle.support.settings import settings

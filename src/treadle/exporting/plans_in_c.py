@@ -18,8 +18,7 @@ from treadle.ir.index import Index, Symbol, product, substitute
 from treadle.ir.ops import FAILURE_CODES, Failure
 from treadle.lazy.cell import Cell
 from treadle.planner.tasks import UNSIGNED_FAULT
-from treadle.runtime.extents import loops
-from treadle.runtime.program import Launch, Location, Repeat, Step, launches
+from treadle.runtime.program import Launch, Location, Repeat, Step, launches, loops
 from treadle.support.buffers import Buffer
 from treadle.support.errors import index_out_of_range
 

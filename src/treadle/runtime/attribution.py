@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from treadle.ir.graph import Graph
 from treadle.ir.ops import Op
-from treadle.runtime.executable import Executable
+from treadle.runtime.executable import Executable, Wrapper
 from treadle.support.memory import Memory
 from treadle.support.origins import Attribution, Line, Origin, Origins
 
@@ -44,18 +44,16 @@ def numbered(graph: Graph, numbers: Iterator[int] | None = None) -> Graph:
     return graph._replace(steps=tuple(steps), origins=Origins(origins))
 
 
-class Attributed(Executable):
+class Attributed(Wrapper):
     """The executable of a numbered graph, as it serves a graph with these `origins`."""
 
     def __init__(self, shared: Executable, origins: Sequence[Origin], traced_at: tuple[Line, ...] = ()) -> None:
         if isinstance(shared, Attributed):  # Its origins are numbered steps of this graph, so the two maps compose.
             origins = [Origin() if each.step is None else origins[each.step] for each in shared._origins]
             shared = shared._shared
-        self._shared: Executable = shared
+        super().__init__(shared)
         self._origins: Sequence[Origin] = origins
         self._attribution = Attribution(origins, traced_at)
-        self.overwritten, self.unchanged, self.homes = shared.overwritten, shared.unchanged, shared.homes
-        self.has_own_results, self.is_indivisible = shared.has_own_results, shared.is_indivisible
 
     def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
         token = running.set(self._attribution)

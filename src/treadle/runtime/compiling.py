@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from treadle.analysis.policy import Policy
 from treadle.backends.reference.evaluator import evaluate_graph
@@ -24,9 +24,9 @@ from treadle.runtime.distributed.ranks import collective_on_arrays, with_opts_of
 from treadle.runtime.distributed.sharded import ShardedExecutable, is_sharded
 from treadle.runtime.executable import Donations, Executable
 from treadle.runtime.kernels import Request, describe, loaded_kernels, name_of
+from treadle.runtime.linking import is_launched, link
 from treadle.runtime.loaded import LoadedProgram
 from treadle.runtime.printing import PrintingExecutable
-from treadle.runtime.program import is_launched, link
 from treadle.runtime.timing import is_timed
 from treadle.support.buffers import Buffer
 from treadle.support.caching import made_once
@@ -45,7 +45,7 @@ class ReferenceExecutable(Executable):
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self._across = functools.partial(collective_on_arrays, settings.TIMEOUT)
         self._outputs, self._variables = graph.rebuild(), graph.variables
-        self._transfers = sum(step[0] is Op.COPY for step in graph.steps)
+        self._transfers = sum(op is Op.COPY for op, *_ in graph.steps)
 
     def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
         values = dict(zip(self._variables, sizes))
@@ -109,18 +109,27 @@ def executable_of(
     return Attributed(compile_graph(numbered(graph), donations, settings), origins_of(graph), traced_at)
 
 
+def _show(plan: Plan, requests: Mapping[int, Request], level: int) -> None:
+    """What DEBUG prints of a new plan. `requests` go by the `id` of each call that is launched."""
+    calls = innermost(plan.calls)
+    count = "1 call" if len(calls) == 1 else f"{len(calls)} calls"
+    print(f"treadle: {count}, {plan.scratch_bytes:,} bytes of temporaries", file=sys.stderr)
+    if level >= 3:
+        names: dict[Request, str] = {}
+        for call in calls:
+            if id(call) in requests:
+                names.setdefault(requests[id(call)], call.name)
+        for request, name in names.items():
+            describe(name, request, level)
+
+
 def _built(plan: Plan, graph: Graph, settings: Settings) -> LoadedProgram:
     if settings.BEAM and any(call.crosses_ranks for call in innermost(plan.calls)):
         plan, settings = with_opts_of_rank_0(plan, settings), settings._replace(BEAM=0)
     calls = innermost(plan.calls)
     requests = {id(call): Request.of(call, settings) for call in calls if is_launched(call)}
-    if settings.DEBUG >= 1:
-        count = "1 call" if len(calls) == 1 else f"{len(calls)} calls"
-        print(f"treadle: {count}, {plan.scratch_bytes:,} bytes of temporaries", file=sys.stderr)
-    if settings.DEBUG >= 3:
-        firsts = {requests[id(call)]: call for call in reversed(calls) if id(call) in requests}
-        for request in dict.fromkeys(requests.values()):
-            describe(firsts[request].name, request, settings.DEBUG)
+    if settings.DEBUG:
+        _show(plan, requests, settings.DEBUG)
     code = loaded_kernels([(call.device, requests[id(call)]) for call in calls if id(call) in requests], settings)
     program = link(plan, graph, lambda call: name_of(requests[id(call)]))
     return LoadedProgram(program, code, graph.variables, settings, plan)

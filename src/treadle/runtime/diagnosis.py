@@ -16,7 +16,8 @@ from treadle.ir.node import Node, mapped, topological_order
 from treadle.ir.ops import Failure, Fault, Op, checked_size, fault_of
 from treadle.ir.sharding import is_distributed
 from treadle.ir.turns import silenced
-from treadle.runtime.executable import Executable, run_aside
+from treadle.passes.rewriting import has_opts
+from treadle.runtime.executable import Executable, Wrapper, run_aside
 from treadle.runtime.nan_checks import NanChecked
 from treadle.runtime.versions import Versions
 from treadle.support.blame import written_on
@@ -74,6 +75,7 @@ def _tagged(check: Node, fault: Fault, number: int) -> Node:
 def name_failed_check(
     error: Exception, graph: Graph, inputs: Sequence[Memory], sizes: Sequence[int], settings: Settings
 ) -> None:
+    """Adds to `error` the line of the check that raised it, if a check did."""
     if (fault := fault_of(error)) is None:
         return
     lines = [*dict.fromkeys(_line_of(node) for node in _all_nodes(graph) if _may_have_raised(node, fault))]
@@ -92,8 +94,7 @@ def name_failed_check(
 
 
 def name_refused_opts(error: KernelOptError, graph: Graph, sizes: Sequence[int], settings: Settings) -> None:
-    def has_opts(node: Node) -> bool:
-        return node.op is Op.CONTIGUOUS and node.arg is not None
+    """Adds to `error` the line that gave the opts. If several gave some, each line's opts are tried alone."""
 
     def is_refused(line: Line | None) -> bool:
         def alone(node: Node) -> Node:
@@ -111,13 +112,12 @@ def name_refused_opts(error: KernelOptError, graph: Graph, sizes: Sequence[int],
     written_on(error, *lines)
 
 
-class _Diagnosed(Executable):
+class _Diagnosed(Wrapper):
     """Runs the code that serves `graph` when its variables are `sizes`, and names the line of a check that fails."""
 
     def __init__(self, shared: Executable, graph: Graph, sizes: Sequence[int], settings: Settings) -> None:
-        self._shared, self._graph, self._sizes, self._settings = shared, graph, sizes, settings
-        self.overwritten, self.unchanged, self.homes = shared.overwritten, shared.unchanged, shared.homes
-        self.has_own_results, self.is_indivisible = shared.has_own_results, shared.is_indivisible
+        super().__init__(shared)
+        self._graph, self._sizes, self._settings = graph, sizes, settings
 
     def run(self, inputs: list[Memory], sizes: Sequence[int], results: list[Memory]) -> None:
         try:

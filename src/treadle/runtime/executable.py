@@ -35,6 +35,15 @@ class Executable(ABC):
         """
 
 
+class Wrapper(Executable):
+    """An executable whose `run` calls that of `shared`, and so does the same to memory."""
+
+    def __init__(self, shared: Executable) -> None:
+        self._shared = shared
+        self.overwritten, self.unchanged, self.homes = shared.overwritten, shared.unchanged, shared.homes
+        self.has_own_results, self.is_indivisible = shared.has_own_results, shared.is_indivisible
+
+
 def run_aside(executable: Executable, inputs: Sequence[Memory], sizes: Sequence[int]) -> list[Memory]:
     """The results of a run that is part of another, or explains it. Its loops are not reported as progress."""
     memories = list(inputs)

@@ -8,19 +8,14 @@ from typing import Any, NamedTuple
 from treadle.ir.formulas import formula
 from treadle.ir.graph import symbols_in
 from treadle.ir.index import Index, Symbol, high, substitute
-from treadle.runtime.program import Program, Repeat, Step
+from treadle.runtime.program import Program, loops
 
 
 class Extents(NamedTuple):
     block_bytes: list[int]
     trips: Sequence[int]
-    """For each of `loops`."""
+    """For each of the program's `loops`."""
     transfers: int
-
-
-def loops(steps: Sequence[Step]) -> list[Repeat]:
-    """All of them, each before those inside it."""
-    return [each for step in steps if isinstance(step, Repeat) for each in (step, *loops(step.steps))]
 
 
 def is_fixed(program: Program) -> bool:
@@ -28,9 +23,13 @@ def is_fixed(program: Program) -> bool:
 
 
 def extents_function(program: Program, count: int) -> Callable[[Sequence[int]], Extents]:
-    """From the values of the program's `count` variables. What depends on a loop's counter is taken at its greatest."""
+    """Gives the extents for the values of the program's `count` variables.
+
+    What depends on a loop's counter is taken at its greatest.
+    """
     variables, repeats = program.integers[:count], loops(program.steps)
-    wanted = tuple(own for _, own in program.blocks), tuple(loop.trips for loop in repeats), program.transfers
+    block_sizes = tuple(own for _, own in program.blocks)
+    wanted = block_sizes, tuple(loop.trips for loop in repeats), program.transfers
     if symbols_in(wanted) <= {*variables}:
         values: Callable[..., Any] = formula(wanted, variables) if symbols_in(wanted) else lambda *_: wanted
 
@@ -50,6 +49,6 @@ def extents_function(program: Program, count: int) -> Callable[[Sequence[int]], 
         for loop in repeats:
             trips.append(greatest(loop.trips))
             known[program.integers[loop.counter]] = Symbol(f"counter{loop.counter}", 0, max(trips[-1] - 1, 0)).index
-        return Extents([max(map(greatest, own)) for own in wanted[0]], trips, greatest(program.transfers))
+        return Extents([max(map(greatest, own)) for own in block_sizes], trips, greatest(program.transfers))
 
     return by_bounds

@@ -54,11 +54,12 @@ def _can_be_generalised(graph: Graph, settings: Settings) -> bool:
     """Opts, searches and calls are made for their shapes. The reference compiles nothing, and is the oracle."""
     if settings.BEAM or runs_on_reference(graph) or is_sharded(graph) or prints(graph):
         return False
-    if graph.variables and any(Affine in map(type, step[3]) for step in graph.steps):
-        return False
-    return not any(
-        step[0].kind is Kind.CALL or (step[0] is Op.CONTIGUOUS and step[2] is not None) for step in graph.steps
-    )
+    for op, _, arg, shape, _, _ in graph.steps:
+        if op.kind is Kind.CALL or (op is Op.CONTIGUOUS and arg is not None):
+            return False
+        if graph.variables and Affine in map(type, shape):
+            return False
+    return True
 
 
 def _work_of(graph: Graph) -> Index:
@@ -68,7 +69,8 @@ def _work_of(graph: Graph) -> Index:
         if op.kind is Kind.ELEMENTWISE:
             parts.append((product(shape), op.cost))
         elif op.kind in (Kind.REDUCTION, Kind.BARRIER):
-            parts.append((product(graph.steps[sources[-1]][3]), 1))
+            _, _, _, source_shape, _, _ = graph.steps[sources[-1]]
+            parts.append((product(source_shape), 1))
     return combination(parts)
 
 
@@ -89,6 +91,7 @@ class _SharedShape:
     """The members that have the same sizes, and differ in offsets and scalars."""
 
     def __init__(self, *sizes: int) -> None:
+        """`sizes` serve only as the key of the cache that calls this."""
         self.runs = 0.0
         self.versions: Versions | None = None
 
@@ -110,7 +113,7 @@ class _Generalisation:
         graph, count = self.general.graph, self.general.size_count
         # The member's own variables are in no shape, so any values of them choose the same version.
         sizes = [*values, *(variable.low for variable in graph.variables[len(values) :])]
-        if not 0 < count < len(values):
+        if not 0 < count < len(values):  # The family's members differ only in sizes, or in none.
             return self._versions.executable(sizes)
         shape = self._shape_of(*values[:count])
         if shape.versions is None and shape.runs >= runs_to_pay:
@@ -122,6 +125,7 @@ class _Generalisation:
 
 class _Family:
     def __init__(self, skeleton: Hashable, donations: Donations, settings: Settings) -> None:
+        """`skeleton` serves only as the key of the cache that calls this."""
         self._donations, self._settings = donations, settings
         self._lock = threading.RLock()
         self._examples: deque[Numbers] = deque(maxlen=MOST_EXAMPLES)
@@ -179,7 +183,8 @@ class _Member:
     def next_run(self, given: Sequence[int]) -> Choice:
         weight = self._family.turns.take(self._token)
         if self._runs and self._runs + weight >= self._runs_to_pay:
-            self._choice, self._runs_to_pay = (self._family.compile(self._graph, self._numbers), ()), math.inf
+            self._choice = self._family.compile(self._graph, self._numbers), ()
+            self._runs_to_pay = math.inf
         self._runs += weight
         if not given:
             return self._choice

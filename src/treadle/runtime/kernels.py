@@ -57,7 +57,9 @@ class Request(NamedTuple):
             kernel = with_grid(kernel)
         if opts is None and chosen.BEAM and backend_of(call.device) != "SIM":
             opts = searched(kernel, target, chosen)
-        return Request(kernel, () if opts is None and chosen.NOOPT else opts, target)
+        if opts is None and chosen.NOOPT:
+            opts = ()
+        return Request(kernel, opts, target)
 
 
 class Binary(NamedTuple):
@@ -143,7 +145,8 @@ def _built(requests: dict[str, Request], threads: int) -> dict[str, Binary]:
     with closing(compile_objects(sources(), target, min(threads, len(requests)))) as objects:
         for name, code in zip(requests, objects):
             counters.compiled += 1
-            store_object(name, entry := f"{facts[name]}\n".encode() + code)
+            entry = f"{facts[name]}\n".encode() + code
+            store_object(name, entry)
             binaries[name] = _loaded(name, entry)
     return binaries
 
@@ -176,7 +179,12 @@ class _AcceleratorKernel:
     def code(self, request: Request | None = None) -> object | None:
         """From memory or from disk; or else compiled, if there is a `request`."""
         with fork_delay.lock, self._lock:
-            if self._code is None and (entry := find_object(self._name) or (request and self._built(request))):
+            if self._code is not None:
+                return self._code
+            entry = find_object(self._name)
+            if not entry and request:
+                entry = self._built(request)
+            if entry:
                 geometry, _, code = entry.partition(b"\n")
                 with self._device.lock:
                     self._code = self._device.load(code, Geometry(*json.loads(geometry)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from treadle.backends.interface import FAULT
+from treadle.backends.interface import FAULT, Place
 from treadle.backends.llvm.pool import Frame, HostCall, Instruction, NativeCall, NativeLoop, Runner
 from treadle.backends.llvm.stopwatch import Stopwatch
 from treadle.ir.graph import map_sizes
@@ -20,10 +20,10 @@ from treadle.planner.tasks import FAULT_WORDS, index_at_fault
 from treadle.runtime.devices import HOST, backend_for
 from treadle.runtime.distributed.world import joined
 from treadle.runtime.executable import Executable
-from treadle.runtime.extents import extents_function, is_fixed, loops
+from treadle.runtime.extents import extents_function, is_fixed
 from treadle.runtime.interrupts import raise_held_interrupt
 from treadle.runtime.kernels import Binary
-from treadle.runtime.program import Launch, Location, Program, RankExchange, Repeat, Step, Transfer, launches
+from treadle.runtime.program import Launch, Location, Program, RankExchange, Repeat, Step, Transfer, launches, loops
 from treadle.runtime.stretches import Queued, Stretch, grouped, is_native
 from treadle.runtime.timing import Timing, is_timed
 from treadle.runtime.watch import watcher
@@ -38,6 +38,7 @@ ITERATIONS_QUEUED = 16
 
 CACHED_STARTS = 512
 
+_SLOT_BYTES = 8
 _FRAME, _FAULT_RECORD, _CONDITION = 0, 1, 1 + FAULT_WORDS
 _FIRST_VARIABLE = _CONDITION + 1
 
@@ -51,9 +52,16 @@ class _Start(NamedTuple):
 
 
 class LoadedProgram(Executable):
-    """The slots of a run are the address of the slots themselves, the fault record, the last condition that was read
-    from a device, the variables, each loop's counter and bound, the log of a timed run, and the address of each block
-    that the CPU uses."""
+    """Each run has a frame of int64 slots. In order, they hold:
+
+    - the address of the frame itself,
+    - the fault record,
+    - the last loop condition that was read from a device,
+    - the graph's variables,
+    - two for each other integer, which for a loop are its counter and its bound,
+    - the address of the log, in a timed run,
+    - the address of each block that the CPU uses.
+    """
 
     def __init__(
         self, program: Program, code: Mapping[tuple[str, str], Any], variables: Sequence[Symbol], settings: Settings,
@@ -65,28 +73,22 @@ class LoadedProgram(Executable):
         homes = tuple(map(backend_for, program.input_devices))
         self.homes = homes if any(home is not HOST for home in homes) else ()
         self._loops = loops(program.steps)
-        self._log_slot = _FIRST_VARIABLE + 2 * len(program.integers) - len(variables)
+        self._stopwatch = Stopwatch() if is_timed(settings) else None
+        self._plan = plan if self._stopwatch else None
+        self._log_slot = self._integer_slot(len(program.integers))
+        self._first_block_slot = self._log_slot + 1 if self._stopwatch else self._log_slot
         places = {symbol: self._integer_slot(number) for number, symbol in enumerate(program.integers)}
         self._evaluator = functools.partial(_evaluator, places)
         self._addressed: dict[int, int] = {}
         """The slot of each block that has one."""
         self._checks: dict[NativeCall | HostCall, Launch] = {}
-        self._stopwatch = Stopwatch() if is_timed(settings) else None
-        self._plan = plan if self._stopwatch else None
         self._last_loop = next((step for step in reversed(program.steps) if isinstance(step, Repeat)), None)
         self._watched: NativeLoop | None = None
         """The last loop, unless a device repeats that by itself."""
-        instructions = self._instructions(program.steps)
         self._reports_each_iteration = not all(map(is_native, launches(program.steps)))
-        if self._watched and self._reports_each_iteration:
-            self._watched.calls.append(HostCall(self._end_iteration))
+        self._runner = self._new_runner()
 
-        binaries = [code[each.device, each.kernel] for each in launches(program.steps) if is_native(each)]
-        scratch_bytes = max((binary.scratch_bytes for binary in binaries), default=0)
-        is_brief = not self._loops and sum(binary.iterations for binary in binaries) <= BRIEF_ITERATIONS
-        slots = self._log_slot + bool(self._stopwatch) + len(self._addressed)
-        self._runner = Runner(instructions, scratch_bytes, settings.THREADS, slots, is_brief, bool(settings.OPENMP))
-        self._first_slots = [0] * slots
+        self._first_slots = [0] * (self._first_block_slot + len(self._addressed))
         for symbol, place in places.items():
             self._first_slots[place] = symbol.low
         self._outputs, self._slots = program.outputs, list(self._addressed.items())
@@ -94,10 +96,22 @@ class LoadedProgram(Executable):
         self._allocators = [*map(self._allocator, range(len(program.blocks)))]
         self._starts: dict[tuple[int, ...], _Start] = {}
         self._fixed = self._start([each.low for each in variables]) if is_fixed(program) else None
-        self.has_own_results = sorted({*program.outputs} - {*range(len(homes))}) == sorted(program.outputs)
+        new_blocks = {block for block in program.outputs if block >= len(homes)}
+        self.has_own_results = len(new_blocks) == len(program.outputs)
         self.is_indivisible = not any(isinstance(call, HostCall) for call in self._runner.calls)
         self._may_stop = bool(self._loops) or not self.is_indivisible
         self._uses_frame = self._may_stop or any(each.fault is not None for each in self._checks.values())
+
+    def _new_runner(self) -> Runner:
+        steps, settings = self.program.steps, self._settings
+        instructions = self._instructions(steps)
+        if self._watched and self._reports_each_iteration:
+            self._watched.calls.append(HostCall(self._end_iteration))
+        binaries = [self._code[each.device, each.kernel] for each in launches(steps) if is_native(each)]
+        scratch_bytes = max((binary.scratch_bytes for binary in binaries), default=0)
+        is_brief = not self._loops and sum(binary.iterations for binary in binaries) <= BRIEF_ITERATIONS
+        slots = self._first_block_slot + len(self._addressed)
+        return Runner(instructions, scratch_bytes, settings.THREADS, slots, is_brief, bool(settings.OPENMP))
 
     def _allocator(self, number: int) -> Callable[[int], Memory]:
         device, sizes = self.program.blocks[number]
@@ -120,14 +134,15 @@ class LoadedProgram(Executable):
         return self._starts.setdefault(tuple(sizes), start)
 
     def _integer_slot(self, number: int) -> int:
+        """A variable takes one slot, and each integer after those takes two."""
         return _FIRST_VARIABLE + number + max(number - len(self._variables), 0)
 
     def _address(self, location: Location) -> tuple[int, int]:
+        """The slot and the addend that give a location's address. A block gets its slot on first use."""
         block, offset = location
         if block == FAULT:
-            return _FRAME, 8 * _FAULT_RECORD + offset
-        first = self._log_slot + bool(self._stopwatch)
-        return self._addressed.setdefault(block, first + len(self._addressed)), offset
+            return _FRAME, _SLOT_BYTES * _FAULT_RECORD + offset
+        return self._addressed.setdefault(block, self._first_block_slot + len(self._addressed)), offset
 
     # From steps to the runner's instructions.
 
@@ -152,11 +167,8 @@ class LoadedProgram(Executable):
         return call
 
     def _loop(self, loop: Repeat) -> list[Instruction]:
-        counter, body, backend = (
-            self._integer_slot(loop.counter),
-            self._instructions(loop.steps),
-            backend_for(loop.device),
-        )
+        counter, body = self._integer_slot(loop.counter), self._instructions(loop.steps)
+        backend = backend_for(loop.device)
         if loop.condition is None or backend is HOST:
             return [NativeLoop(body, counter, loop.condition and self._address(loop.condition))]
         block, offset = loop.condition
@@ -166,7 +178,7 @@ class LoadedProgram(Executable):
                 slots[_CONDITION] = int(backend.download((blocks[block], offset), 1)[0])
 
         read = HostCall(read_condition)
-        return [read, NativeLoop([*body, read], counter, (_FRAME, 8 * _CONDITION))]
+        return [read, NativeLoop([*body, read], counter, (_FRAME, _SLOT_BYTES * _CONDITION))]
 
     def _host(self, step: Transfer | RankExchange | list[Queued]) -> HostCall:
         if isinstance(step, Transfer):
@@ -239,7 +251,8 @@ class LoadedProgram(Executable):
 
     def _report(self, slots: Frame, counter: int, has_ended_iteration: bool) -> None:
         if watching := watcher.get():
-            watching.note(max(slots[counter] + has_ended_iteration, 0))
+            finished = slots[counter] + 1 if has_ended_iteration else slots[counter]
+            watching.note(max(finished, 0))  # The counter is -1 before the loop begins.
             if watching.is_interrupted:
                 slots[counter + 1] = 0  # The loop's bound.
 
@@ -256,15 +269,20 @@ def _evaluator(places: Mapping[Symbol, int], slots: Frame) -> Callable[[Index], 
     return lambda size: max(evaluate(size, {symbol: slots[places[symbol]] for symbol in symbols(size)}), 0)
 
 
+def _place(blocks: list[Memory], location: Location) -> Place:
+    block, offset = location
+    return blocks[block], offset
+
+
 def _download(device: str, blocks: list[Memory], source: Location, nbytes: int) -> Any:
     with (backend := backend_for(device)).lock:
-        return backend.download((blocks[source[0]], source[1]), nbytes) if nbytes else np.empty(0, np.uint8)
+        return backend.download(_place(blocks, source), nbytes) if nbytes else np.empty(0, np.uint8)
 
 
 def _upload(device: str, blocks: list[Memory], to: Location, data: Any) -> None:
     with (backend := backend_for(device)).lock:
         if len(data):
-            backend.upload((blocks[to[0]], to[1]), data)
+            backend.upload(_place(blocks, to), data)
 
 
 def _transfer(step: Transfer, evaluator: Evaluator, blocks: list[Memory], slots: Frame) -> None:
@@ -273,10 +291,10 @@ def _transfer(step: Transfer, evaluator: Evaluator, blocks: list[Memory], slots:
 
 
 def _exchange(step: RankExchange, evaluator: Evaluator, seconds: float, blocks: list[Memory], slots: Frame) -> None:
-    """Unless NCCL takes it, by way of the host, where the data is used in place."""
+    """A collective that NCCL does not take goes through the host. Data that lies there already is used in place."""
     collective = map_sizes(step.collective, evaluator(slots))
     if (nccl := joined().nccl) and backend_for(step.device) is nccl.device and nccl.takes(collective):
-        return nccl.perform(collective, *((blocks[block], offset) for block, offset in (step.to, step.source)))
+        return nccl.perform(collective, _place(blocks, step.to), _place(blocks, step.source))
     result_bytes, source_bytes = map(int, joined().extents(collective))
     is_on_host = backend_for(step.device) is HOST
     result = _download(step.device, blocks, step.to, result_bytes) if is_on_host else np.empty(result_bytes, np.uint8)

@@ -33,12 +33,12 @@ def _place(node: Node) -> str:
     return "\n".join(["at", *map(line_text, lines)]) if lines else "which was written before CHECK_NANS was set."
 
 
-class _Greatest:
+class _GreatestCode:
     """Finds the greatest of some `codes`, which are made from `inputs` and the variables of `graph`."""
 
     def __init__(self, graph: Graph, inputs: Sequence[Node], codes: Sequence[Codes], settings: Settings) -> None:
-        each = [greatest_code(own) for own in codes if own]
-        outputs = [node.apply(Op.COPY, arg="CPU") if is_group(node.device) else node for node in each]
+        greatest = [greatest_code(own) for own in codes if own]
+        outputs = [node.apply(Op.COPY, arg="CPU") if is_group(node.device) else node for node in greatest]
         self._versions = Versions(graph.changed(inputs, outputs), (), settings.quiet) if outputs else None
 
     def __call__(self, inputs: Sequence[Memory], sizes: Sequence[int]) -> int:
@@ -47,7 +47,7 @@ class _Greatest:
 
 
 class _Followed(NamedTuple):
-    find_maker: _Greatest
+    find_maker: _GreatestCode
     """Gives the code of the operation that made a NaN in the results."""
     may_hide: bool
     """Whether a NaN could decide an integer or a bool, where it would not show."""
@@ -66,7 +66,7 @@ class NanChecked(Executable):
         self.unchanged, self.homes = shared.unchanged, shared.homes
         steps = [self._graph.steps[place] for place in self._graph.outputs]
         results = [parameter(shape, dtype, device, number) for number, (*_, shape, dtype, device) in enumerate(steps)]
-        self._has_nan = _Greatest(self._graph, results, [*map(self._trails.given_codes, results)], settings)
+        self._has_nan = _GreatestCode(self._graph, results, [*map(self._trails.given_codes, results)], settings)
         self._are_floats = all(node.dtype.is_float for node in results)
 
     def _follow(self, trails: NanTrails) -> tuple[list[Node], list[tuple[Node, Codes]]]:
@@ -78,13 +78,13 @@ class NanChecked(Executable):
     def _followed(self) -> _Followed:
         inputs, found = self._follow(self._trails)
         may_hide = any(codes and not node.dtype.is_float for node, codes in found)
-        return _Followed(_Greatest(self._graph, inputs, [codes for _, codes in found], self._settings), may_hide)
+        return _Followed(_GreatestCode(self._graph, inputs, [codes for _, codes in found], self._settings), may_hide)
 
     def _maker_of_infinity(self, inputs: Sequence[Memory]) -> Node | None:
         trails = InfinityTrails()
         parameters, found = self._follow(trails)
         of_nans = [is_nan(node).where(codes, 0) if codes and node.dtype.is_float else codes for node, codes in found]
-        return trails.makers.get(_Greatest(self._graph, parameters, of_nans, self._settings)(inputs, self._sizes))
+        return trails.makers.get(_GreatestCode(self._graph, parameters, of_nans, self._settings)(inputs, self._sizes))
 
     def _error(self, maker: Node, inputs: Sequence[Memory]) -> NanError:
         message = f"{_subject(maker)} made a NaN, {CAUSES[maker.op]}, {_place(maker)}"
@@ -93,7 +93,7 @@ class NanChecked(Executable):
             message += f"\nAn infinity came from {_subject(earlier)}, {_place(earlier)}"
         parameters, _ = self._graph.opened()
         codes = [*map(self._trails.given_codes, parameters)]
-        if _Greatest(self._graph, parameters, codes, self._settings)(inputs, self._sizes):
+        if _GreatestCode(self._graph, parameters, codes, self._settings)(inputs, self._sizes):
             message += "\nThe data held a NaN already, which may be the cause."
         return NanError(message)
 

@@ -38,6 +38,7 @@ class _Copies:
         return all(own() is weight for own, weight in zip(self._weights, weights))
 
     def current(self, weights: Sequence[Buffer]) -> list[Buffer] | None:
+        """The copies, if they have been made from `weights` as those are now."""
         versions, copies = self.packed
         for own, version, weight in zip(self._weights, versions, weights):
             # Another library may write to a buffer that it shares at any time.
@@ -58,10 +59,12 @@ class Packing:
         self._executable = executable_of(self._graph, (), settings, users_lines())
         self._numbers = [node.arg for node in inputs]
         self._copies = _Copies(())
+        """Those of the latest weights that may change."""
         self._kept: dict[object, tuple[_Copies, list[weakref.ref[Buffer]]]] = {}
+        """Those of constant weights, by their identities. The references drop the entry when a weight goes."""
 
     def _keep(self, key: object, copies: _Copies, weights: Sequence[Buffer]) -> None:
-        """Until one of the weights goes. Several sets of constants may take turns, as those of equal layers do."""
+        """Several sets of constants may take turns, as those of equal layers do, so each set's copies are kept."""
         packing = weakref.ref(self)
 
         def drop(_: object) -> None:
@@ -89,7 +92,8 @@ class Packing:
                 own.packed = [], []  # The old copies' memory can then serve for the new.
                 results: list[Memory] = []
                 self._executable.run([weight.memory for weight in weights], (), results)
-                own.packed = [weight.version for weight in weights], (copies := [*map(Buffer, results)])
+                copies = [*map(Buffer, results)]
+                own.packed = [weight.version for weight in weights], copies
             return copies
 
 
@@ -100,12 +104,12 @@ def with_packing(
 
     The copies are made here, even if they are laid out for another `target`.
     """
-    matrices = [
-        device
-        for op, _, arg, shape, dtype, device in graph.steps
+    backends_of_matrices = {
+        backend_of(device)
+        for op, _, arg, shape, _, device in graph.steps
         if op is Op.PARAMETER and arg in steady and len(shape) > 1
-    ]
-    if not settings.PACK or settings.NOOPT or {*map(backend_of, matrices)} != {"CPU"} or prints(graph):
+    }
+    if not settings.PACK or settings.NOOPT or backends_of_matrices != {"CPU"} or prints(graph):
         return graph, None
     if any(op is Op.CONTIGUOUS and arg is not None for op, _, arg, *_ in graph.steps):
         return graph, None  # Explicit opts name the axes of the kernel as it was written.

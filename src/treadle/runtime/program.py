@@ -7,19 +7,13 @@ the graph's variables, then each loop's counter and each number that a kernel is
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from treadle.backends.interface import FAULT
 from treadle.ir.dtype import DType, to_dtype
-from treadle.ir.graph import Graph
-from treadle.ir.index import Affine, Index, Product, Quotient, Remainder, Symbol, high
+from treadle.ir.index import Affine, Index, Product, Quotient, Remainder, Symbol
 from treadle.ir.ops import Failure, Op
 from treadle.ir.sharding import Collective
-from treadle.planner.plan import Call, Plan, Region, expanded
-from treadle.runtime.devices import backend_of, is_on_host
-from treadle.runtime.distributed.world import joined
-from treadle.support.errors import verify
 
 Location: TypeAlias = tuple[int, int]
 """The number of a block, and a byte offset in it."""
@@ -34,6 +28,7 @@ class Launch(NamedTuple):
     fault: int | None
     """For a kernel that checks indices, which of its buffers is the fault record."""
     check: Index | Failure
+    """For such a kernel, the size that it checks against, or the error that it raises."""
     overwrites: bool = False
     """Whether it writes to an input."""
 
@@ -89,102 +84,20 @@ def launches(steps: Sequence[Step]) -> list[Launch]:
     return found
 
 
-def is_launched(call: Call) -> bool:
-    """Whether the call runs its kernel. A copy's kernel moves one dense range, which a device's driver does itself."""
-    if call.kind == "copy":
-        return backend_of(call.device) == backend_of(call.source or call.device) == "CPU"
-    return call.kind == "kernel"
+def loops(steps: Sequence[Step]) -> list[Repeat]:
+    """The loops among `steps` at any depth, each before those inside it."""
+    found = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            found += [step, *loops(step.steps)]
+    return found
 
 
-class _Linker:
-    def __init__(self, plan: Plan, graph: Graph, name_of: Callable[[Call], str]) -> None:
-        self._name_of, self._first = name_of, len(graph.input_devices)
-        self.integers = {variable: number for number, variable in enumerate(graph.variables)}
-        self.blocks: list[tuple[str, tuple[Index, ...]]] = [("CPU", (nbytes,)) for nbytes in plan.result_bytes]
-        self._temporary_bytes, self._scratch_bytes = plan.temporary_bytes, plan.scratch_bytes
-        self._numbers: dict[tuple[str, int, str], int] = {}
-
-    def location(self, region: Region, device: str, nbytes: Index) -> Location:
-        """Each accelerator has its own temporaries, which grow to hold every region in them."""
-        if region.block == "input":
-            return region.number, region.offset
-        if region.block == "fault":
-            return FAULT, region.offset
-        home, number = "CPU" if is_on_host(device) else device, region.number
-        if region.block != "result":
-            number = self._numbers.setdefault((region.block, region.number, home), len(self.blocks))
-        if number == len(self.blocks):
-            self.blocks.append((home, (0,)))
-        sizes = self._temporary_bytes[region.number] if region.block == "temporary" else self.blocks[number][1]
-        if region.block == "scratch":
-            sizes = (min(max(high(sizes[0]), region.offset + high(nbytes)), self._scratch_bytes),)
-        self.blocks[number] = home, sizes
-        return self._first + number, region.offset
-
-    def steps(self, calls: Sequence[Call]) -> tuple[Step, ...]:
-        return tuple(map(self._step, expanded(calls)))
-
-    def _step(self, call: Call) -> Step:
-        device, regions = call.device, call.regions
-        if loop := call.loop:
-            counter = self.integers.setdefault(loop.index, len(self.integers))
-            condition = loop.condition and self.location(loop.condition, device, 1)
-            return Repeat(counter, loop.trips, device, condition, self.steps(loop.calls))
-        if call.expansion:
-            collective = call.expansion.collective
-            to, source = map(self.location, call.ends, (device, device), joined().extents(collective))
-            return RankExchange(collective, device, to, source)
-        sizes = [buffer.size * buffer.dtype.itemsize for buffer in call.kernel.buffers]
-        if not is_launched(call):
-            source_device = call.source or device
-            if len(regions) < 2:
-                verify(high(call.nbytes) == 0, "a copy of some bytes lacks a buffer")
-                return Transfer(device, (0, 0), source_device, (0, 0), 0)
-            to, source = map(self.location, regions, (device, source_device), sizes)
-            return Transfer(device, to, source_device, source, call.nbytes)
-        buffers = tuple(self.location(region, device, nbytes) for region, nbytes in zip(regions, sizes))
-        integers = tuple(self.integers.setdefault(each, len(self.integers)) for each in call.variables)
-        fault = next((number for number, region in enumerate(regions) if region.block == "fault"), None)
-        written = call.kernel.written
-        overwrites = any(at.block == "input" and buffer in written for buffer, at in zip(call.kernel.buffers, regions))
-        return Launch(self._name_of(call), device, buffers, integers, fault, call.check, overwrites)
-
-
-def link(plan: Plan, graph: Graph, name_of: Callable[[Call], str]) -> Program:
-    """`plan` is that of `graph`, and `name_of` names the code of a call that is launched."""
-    linker, inputs = _Linker(plan, graph, name_of), graph.input_devices
-    steps = linker.steps(plan.calls)
-    outputs = tuple(each.number if each.block == "input" else len(inputs) + each.number for each in plan.outputs)
-    return Program(
-        steps, inputs, tuple(linker.blocks), tuple(linker.integers), outputs, plan.overwritten, plan.unchanged,
-        _transfers(plan.calls),
-    )  # fmt: skip
-
-
-def _transfers(calls: Sequence[Call]) -> Index:
-    total: Index = 0
-    for call in expanded(calls):
-        total += call.loop.trips * _transfers(call.loop.calls) if call.loop else call.kind != "kernel"
-    return total
-
-
-_RECORDS: dict[str, Any] = {
-    record.__name__: record
-    for record in (
-        Program,
-        Launch,
-        Transfer,
-        RankExchange,
-        Repeat,
-        Collective,
-        Failure,
-        Affine,
-        Symbol,
-        Quotient,
-        Remainder,
-        Product,
-    )
-} | {"Op": Op.__getitem__, "DType": to_dtype}
+_CLASSES = (
+    Program, Launch, Transfer, RankExchange, Repeat, Collective, Failure, Affine, Symbol, Quotient, Remainder, Product,
+)  # fmt: skip
+_RECORDS: dict[str, Any] = {each.__name__: each for each in _CLASSES} | {"Op": Op.__getitem__, "DType": to_dtype}
+"""What makes each kind of record from its fields. In JSON a record is `{name: fields}`."""
 
 
 def _fields(record: Any) -> Iterable[Any]:

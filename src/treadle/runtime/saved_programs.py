@@ -37,7 +37,7 @@ def _spelled_call(op: Op, arg: Any) -> object:
 
 
 def _spelled(graph: Graph) -> object:
-    """An index's text has only the names of its symbols, so the variables give their ranges.
+    """The graph as a value whose text says all that it computes. Its variables give the ranges of its symbols.
 
     Text is slow to make and layers repeat, so each kind of step is spelled once, and then goes by its number.
     """
@@ -51,13 +51,13 @@ def _spelled(graph: Graph) -> object:
 
 
 def _devices(graph: Graph) -> set[str]:
-    bodies = (step[2].body.graph for step in graph.steps if step[0] is Op.LOOP)
+    bodies = (arg.body.graph for op, _, arg, *_ in graph.steps if op is Op.LOOP)
     return graph.devices.union(*map(_devices, bodies))
 
 
 @functools.lru_cache(64)
 def _context(settings: Settings, *targets: tuple[str, Target]) -> str | None:
-    """A digest of the settings and of each device's target."""
+    """A digest of the settings and of each device's target; or None if this CPU cannot run that code."""
     if not all(runs_here(target) for device, target in targets if backend_of(device) == "CPU"):
         return None
     deciding = {name: value for name, value in settings._asdict().items() if name not in _WITHOUT_EFFECT}

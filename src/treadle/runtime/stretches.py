@@ -19,11 +19,10 @@ from treadle.ir.index import Symbol, high, low, symbols
 from treadle.ir.ops import checked_size
 from treadle.planner.tasks import FAULT_WORDS, index_at_fault
 from treadle.runtime.devices import backend_for, backend_of
-from treadle.runtime.extents import loops
 from treadle.runtime.features.names import GRAPHS, LOOPS
 from treadle.runtime.features.trust import trust_in
 from treadle.runtime.interrupts import raise_held_interrupt
-from treadle.runtime.program import Launch, Repeat, Step, launches
+from treadle.runtime.program import Launch, Repeat, Step, launches, loops
 from treadle.runtime.watch import watcher
 from treadle.support.buffers import Buffer
 from treadle.support.memory import Memory
@@ -45,16 +44,19 @@ def is_native(launch: Launch) -> bool:
 
 
 def _is_read_at_once(step: Step) -> bool:
-    """Whether it checks an axis that may be empty, where position 0 is out of range too."""
+    """Whether `step` checks an axis that may be empty, where position 0 is out of range too."""
     return isinstance(step, Launch) and step.fault is not None and low(checked_size(step.check)) < 1
 
 
 def _launch_count(steps: Sequence[Step]) -> int:
-    """At most."""
-    return sum(
-        (max(high(step.trips), 0) + 1) * (_launch_count(step.steps) + 1) if isinstance(step, Repeat) else 1
-        for step in steps
-    )
+    """The most kernels that `steps` launch, with one for each test of a loop's condition."""
+    count = 0
+    for step in steps:
+        if isinstance(step, Repeat):
+            count += (max(high(step.trips), 0) + 1) * (_launch_count(step.steps) + 1)
+        else:
+            count += 1
+    return count
 
 
 def _is_sound(backend: Backend, feature: str) -> bool:
@@ -62,7 +64,7 @@ def _is_sound(backend: Backend, feature: str) -> bool:
 
 
 def _is_left_to_device(loop: Repeat, integers: Sequence[Symbol]) -> bool:
-    """Whether the device can repeat it with no help from the host, which would not know the counters for an error."""
+    """Whether the device can repeat `loop` by itself. The host would then not know the counters for an error."""
     inner = loops([loop])
     counters = {integers[each.counter] for each in inner}
     for step in itertools.chain.from_iterable(each.steps for each in inner):
@@ -78,21 +80,35 @@ def grouped(steps: Sequence[Step], integers: Sequence[Symbol], is_timed: bool) -
     """The steps of each stretch as a list, and the others as they are. A timed run starts each kernel by itself."""
     groups: list[Step | list[Queued]] = []
     for step in steps:
-        if (isinstance(step, Launch) and not is_native(step)) or (
-            isinstance(step, Repeat) and not is_timed and _is_left_to_device(step, integers)
-        ):
-            last = groups[-1] if groups and not is_timed else None
-            if isinstance(last, list) and last[-1].device == step.device and not _is_read_at_once(last[-1]):
-                last.append(step)
-            else:
-                groups.append([step])
-        else:
+        is_queued_launch = isinstance(step, Launch) and not is_native(step)
+        is_queued_loop = isinstance(step, Repeat) and not is_timed and _is_left_to_device(step, integers)
+        if not is_queued_launch and not is_queued_loop:
             groups.append(step)
+            continue
+        assert isinstance(step, Launch | Repeat)
+        last = groups[-1] if groups and not is_timed else None
+        if isinstance(last, list) and last[-1].device == step.device and not _is_read_at_once(last[-1]):
+            last.append(step)
+        else:
+            groups.append([step])
     return groups
 
 
+def _checks_in(steps: Sequence[Step]) -> list[Launch]:
+    return [each for each in launches(steps) if each.fault is not None]
+
+
+def _phases(steps: Sequence[Queued]) -> tuple[Sequence[Queued], Sequence[Queued], Sequence[Queued]]:
+    """The steps up to the last check; those that may run while the records are read; and the rest."""
+    checked = max((count for count, step in enumerate(steps, 1) if _checks_in([step])), default=0)
+    if not checked:
+        return (), (), steps
+    harmless = [*itertools.takewhile(lambda step: isinstance(step, Launch) and not step.overwrites, steps[checked:])]
+    return steps[:checked], harmless, steps[checked + len(harmless) :]
+
+
 class _SlicedLoop:
-    """The device repeats it in slices, between which Python has its turn, for progress, Ctrl-C and other threads."""
+    """A loop that its device repeats in slices. Between them Python has a turn, for progress, Ctrl-C and threads."""
 
     def __init__(self, backend: Backend, loop: DispatchLoop, launched: int, records: int, is_watched: bool) -> None:
         self._backend, self._bound, self._is_watched = backend, loop.bound, is_watched
@@ -100,14 +116,16 @@ class _SlicedLoop:
         self._queue = backend.loop(loop, records)
 
     def __call__(self, blocks: Sequence[Memory], values: Sequence[int]) -> None:
-        backend, bound, watching = self._backend, values[self._bound], watcher.get() if self._is_watched else None
-        finished, length = 0, 1 if watching else self._first_length
+        backend, bound = self._backend, values[self._bound]
+        watching = watcher.get() if self._is_watched else None
+        length = 1 if watching else self._first_length
+        finished = 0
         while finished < bound:
             stop, began = min(finished + length, bound), time.perf_counter()
             with backend.lock:
                 counter = self._queue(blocks, values, finished, stop)
                 if stop == bound and not finished and not watching:
-                    return
+                    return  # One slice is the whole loop, so there is nothing to wait for.
                 finished = int(backend.download(counter, 8).view(np.int64)[0])
             seconds = time.perf_counter() - began
             raise_held_interrupt()
@@ -119,7 +137,7 @@ class _SlicedLoop:
 
 
 class Stretch:
-    """Called with the blocks and the slots of a run."""
+    """Starts some steps on one device. It is called with the blocks and the slots of a run."""
 
     def __init__(
         self, steps: Sequence[Queued], code: Mapping[tuple[str, str], Any], slot_of: Callable[[int], int],
@@ -128,20 +146,11 @@ class Stretch:
         """`slot_of` gives the slot of an integer, and `failure` the error of a check that found some index."""
         self._backend, self._code, self._slot_of = backend_for(steps[0].device), code, slot_of
         self._failure, self._watched = failure, watched
-        self._checks = [each for each in launches(steps) if each.fault is not None]
+        self._checks = _checks_in(steps)
         self._record_offsets = itertools.count(0, RECORD_BYTES)
         self._clean_records: list[Memory] = []
         """A run that passes its checks leaves the records clear, so they serve the next without an upload."""
-        checked = harmless = 0
-        if self._checks:
-            checked = harmless = max(
-                place for place, step in enumerate(steps, 1) if any(each.fault is not None for each in launches([step]))
-            )
-            while harmless < len(steps) and isinstance(step := steps[harmless], Launch) and not step.overwrites:
-                harmless += 1
-        self._checking, self._harmless, self._rest = (
-            self._batches(part) for part in (steps[:checked], steps[checked:harmless], steps[harmless:])
-        )
+        self._checking, self._harmless, self._rest = map(self._batches, _phases(steps))
 
     def _dispatch(self, launch: Launch) -> Dispatch:
         record = 0 if launch.fault is None else next(self._record_offsets)
@@ -150,7 +159,8 @@ class Stretch:
 
     def _dispatch_loop(self, loop: Repeat) -> DispatchLoop:
         steps = [self._dispatch(each) if isinstance(each, Launch) else self._dispatch_loop(each) for each in loop.steps]  # type: ignore[arg-type]
-        return DispatchLoop(counter := self._slot_of(loop.counter), counter + 1, loop.condition, steps)
+        counter = self._slot_of(loop.counter)
+        return DispatchLoop(counter, counter + 1, loop.condition, steps)
 
     def _locked(self, batch: Batch) -> Batch:
         lock = self._backend.lock
@@ -170,8 +180,8 @@ class Stretch:
                 batches.append(self._locked((backend.one_by_one if is_distrusted else backend.batch)(dispatches)))
                 continue
             for loop in alike:
-                facts = _launch_count(loop.steps), len(self._checks), loop is self._watched
-                batches.append(_SlicedLoop(backend, self._dispatch_loop(loop), *facts))
+                launched, is_watched = _launch_count(loop.steps), loop is self._watched
+                batches.append(_SlicedLoop(backend, self._dispatch_loop(loop), launched, len(self._checks), is_watched))
         return batches
 
     def __call__(self, blocks: list[Memory], slots: Frame) -> None:

@@ -42,6 +42,7 @@ class Timing:
         self._live_bytes, self._start = counters.live_bytes, now()
 
     def _keep(self, profile: Profile, times: Times) -> None:
+        """Adds the run to its plan's totals. It is kept as a run of its own only while the profile has room."""
         tally, values = profile.tally(self._plan, self._settings, self._use), tuple(self._values.items())
         tally.runs += 1
         tally.nanoseconds = tally.nanoseconds + times.nanoseconds

@@ -53,7 +53,8 @@ def _is_right(unit: DotUnit, target: Target) -> bool:
     bench.hold(Arguments([np.zeros(SIDE * SIDE, unit.sums.numpy), a, b], [0, 0, 0], []))
     bench.build(_product(unit, target))()
     expected = a.astype(np.int64).reshape(SIDE, TERMS) @ b.astype(np.int64).reshape(TERMS, SIDE)
-    if not (is_right := np.array_equal(bench.read(0), expected.ravel())):
+    is_right = np.array_equal(bench.read(0), expected.ravel())
+    if not is_right:
         warnings.warn(f"this processor's {unit} gave a wrong product in a check, so it is not used.", stacklevel=1)
     return is_right
 

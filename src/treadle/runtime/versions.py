@@ -27,10 +27,13 @@ EDGES = (16, 64, 256, 1024, *(1 << bits for bits in range(12, 60, 4)), UNBOUNDED
 
 def class_of(size: int) -> tuple[int, int]:
     """The least and the greatest size in the class of `size`."""
+    if size < 0:
+        return -UNBOUNDED, -1
     if size <= 1:
-        return (size, size) if size >= 0 else (-UNBOUNDED, -1)
+        return size, size
     number = min(bisect.bisect_left(EDGES, size), len(EDGES) - 1)
-    return EDGES[number - 1] + 1 if number else 2, EDGES[number]
+    least = EDGES[number - 1] + 1 if number else 2
+    return least, EDGES[number]
 
 
 def _in_class(variable: Symbol, size: int) -> Index:
@@ -46,6 +49,8 @@ class _Version:
 
 
 class Versions:
+    """The executables of one graph, each made when its classes of sizes are first met."""
+
     def __init__(self, graph: Graph, donations: Donations, settings: Settings) -> None:
         self.graph, self._donations, self._settings = graph, donations, settings
         self._traced_at = users_lines() if is_timed(settings) else ()
@@ -62,7 +67,7 @@ class Versions:
         return _Version(graph, graph.vast_shapes)
 
     def executable(self, sizes: Sequence[int]) -> Executable:
-        """The one that serves these values of the graph's variables."""
+        """The executable that serves these values of the graph's variables."""
         key = tuple([class_of(sizes[number]) for number in self._classed])
         version = self._narrowed.get(key) or self._narrowed.setdefault(key, self._version(sizes))
         for shape in version.vast_shapes:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from treadle.backends.llvm.arithmetic import element_type
-from treadle.backends.llvm.builder import TRUE, IrBuilder, IrValue, integer, integers, vector_type
+from treadle.backends.llvm.builder import FALSE, TRUE, IrBuilder, IrValue, integer, integers, vector_type
 from treadle.backends.llvm.indices import VectorPoint
 from treadle.ir.dtype import dtypes
 from treadle.ir.index import Index, offset, run_time_stride, stride, symbols
@@ -21,6 +21,8 @@ SHUFFLED_BYTES = 16
 """AVX2 shuffles the elements of two vectors only within pieces of this size."""
 WIDEST_VECTOR_BYTES = 1024
 ZEROS = f"@zeros = private constant [{WIDEST_VECTOR_BYTES} x i8] zeroinitializer, align 64"
+_AT_ZEROS = IrValue("@zeros", "ptr")
+"""Where a load reads when its guards fail in all lanes alike."""
 
 
 def stored_type(storage: Storage) -> str:
@@ -175,40 +177,49 @@ class VectorMemory:
         mask, step, lanes = point.mask(source.guards), point.lane_stride(point.fixed(address)), point.lanes
         is_masked_by_lane = mask is not None and mask.lanes > 0
         if step in (1, -1) or (step == 0 and not is_masked_by_lane):
-            pointer = self._lane_pointer(storage, address, point, lanes - 1 if step == -1 else 0)
-            if mask is not None and is_masked_by_lane:
-                value = self._masked_read(source, "load", pointer, self._reversed(mask) if step == -1 else mask)
-            else:
-                pointer = pointer if mask is None else builder.select(mask, pointer, IrValue("@zeros", "ptr"))
-                value = self._read_at(source, pointer, lanes if step else 0)
-            value = self._reversed(value) if step == -1 else value
+            value = self._read_dense(source, mask, step, point)
         elif step == 2 and lanes % 2 == 0:
-            # The second load starts one element early, so that it ends on the last one that is wanted.
-            halves = [self._lane_pointer(storage, address + skip, point, 0) for skip in (0, lanes - 1)]
-            if mask is None:
-                first, second = (self._read_at(source, pointer, lanes) for pointer in halves)
-            else:
-                wide, never = builder.splat(mask, lanes), builder.splat(integer(0, "i1"), lanes)
-                picks = [lanes] * (2 * lanes)  # Elements that are not wanted take their mask from `never`.
-                picks[:lanes:2], picks[lanes + 1 :: 2] = range(lanes // 2), range(lanes // 2, lanes)
-                masks = (builder.shuffle(wide, never, each) for each in (picks[:lanes], picks[lanes:]))
-                first, second = (self._masked_read(source, "load", *pair) for pair in zip(halves, masks))
-            value = builder.shuffle(first, second, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
+            value = self._read_every_other(source, mask, point)
         elif (wanted := self._single_lanes(address, source.guards, point)) is not None:
             value = IrValue("zeroinitializer", stored_type(storage), lanes)
             for lane in wanted:
                 one = self._read_at(source, self._lane_pointer(storage, address, point, lane), 0)
-                value = builder.emit(f"insertelement {value}, {one}, i32 {lane}", one.element, lanes, (value, one))
+                value = builder.with_lane(value, lane, one)
         else:
             pointers = builder.splat(self.pointer(storage, address, point), lanes)
             value = self._masked_read(source, "gather", pointers, builder.splat(mask or TRUE, lanes))
         return self._from_memory(storage, value)
 
+    def _read_dense(self, source: Load, mask: IrValue | None, step: int, point: VectorPoint) -> IrValue:
+        """One load: of a vector, which a `step` of -1 reverses, or of a scalar for a `step` of 0."""
+        pointer = self._lane_pointer(source.storage, source.address, point, point.lanes - 1 if step == -1 else 0)
+        if mask is not None and mask.lanes:
+            value = self._masked_read(source, "load", pointer, self._reversed(mask) if step == -1 else mask)
+        else:
+            pointer = pointer if mask is None else self.builder.select(mask, pointer, _AT_ZEROS)
+            value = self._read_at(source, pointer, point.lanes if step else 0)
+        return self._reversed(value) if step == -1 else value
+
+    def _read_every_other(self, source: Load, mask: IrValue | None, point: VectorPoint) -> IrValue:
+        """Two loads and a shuffle. The second starts one element early, so that it ends on the last that is wanted."""
+        builder, lanes = self.builder, point.lanes
+        halves = [self._lane_pointer(source.storage, source.address + skip, point, 0) for skip in (0, lanes - 1)]
+        if mask is None:
+            first, second = (self._read_at(source, pointer, lanes) for pointer in halves)
+        else:
+            wide, never = builder.splat(mask, lanes), builder.splat(FALSE, lanes)
+            picks = [lanes] * (2 * lanes)  # Elements that are not wanted take their mask from `never`.
+            picks[:lanes:2], picks[lanes + 1 :: 2] = range(lanes // 2), range(lanes // 2, lanes)
+            masks = (builder.shuffle(wide, never, each) for each in (picks[:lanes], picks[lanes:]))
+            first, second = (self._masked_read(source, "load", *pair) for pair in zip(halves, masks))
+        return builder.shuffle(first, second, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
+
     def prefetch(self, hint: Prefetch, point: VectorPoint) -> None:
         storage, address, is_soon = hint
+        locality = 3 if is_soon else 2  # LLVM's numbers for the first cache and the second.
         for lane in range(0, point.lanes or 1, ALIGNMENT // storage.dtype.itemsize):
             pointer = self._lane_pointer(storage, address, point, lane)
-            self.builder.line(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {3 if is_soon else 2}, i32 1)")
+            self.builder.line(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {locality}, i32 1)")
 
     def _masked_read(self, source: Load, how: str, pointer: IrValue, mask: IrValue) -> IrValue:
         kind = vector_type(stored_type(source.storage), mask.lanes)
@@ -230,19 +241,23 @@ class VectorMemory:
         is_scalar = step == 0 and not value.lanes and not (mask and mask.lanes)
         value = self._to_memory(storage, value, 0 if is_scalar else lanes)
         if step not in (1, -1) and not is_scalar:
-            if (wanted := self._single_lanes(address, guards, point)) is not None:
-                for lane in wanted:
-                    self._write_at(
-                        storage, builder.lane(value, lane), self._lane_pointer(storage, address, point, lane)
-                    )
-                return None
-            pointers = builder.splat(self.pointer(storage, address, point), lanes)
-            return self._masked_write(storage, "scatter", value, pointers, builder.splat(mask or TRUE, lanes))
+            return self._scatter(storage, address, value, guards, mask, point)
         pointer = self._lane_pointer(storage, address, point, lanes - 1 if step == -1 else 0)
         value = self._reversed(value) if step == -1 else value
         if mask is not None and mask.lanes:
             return self._masked_write(storage, "store", value, pointer, self._reversed(mask) if step == -1 else mask)
         return self._write_at(storage, value, pointer, mask)
+
+    def _scatter(
+        self, storage: Storage, address: Index, value: IrValue, guards: Guards, mask: IrValue | None, point: VectorPoint
+    ) -> None:
+        builder, lanes = self.builder, point.lanes
+        if (wanted := self._single_lanes(address, guards, point)) is not None:
+            for lane in wanted:
+                self._write_at(storage, builder.lane(value, lane), self._lane_pointer(storage, address, point, lane))
+        else:
+            pointers = builder.splat(self.pointer(storage, address, point), lanes)
+            self._masked_write(storage, "scatter", value, pointers, builder.splat(mask or TRUE, lanes))
 
     def _store_in_parts(
         self, storage: Storage, address: Index, value: IrValue, guards: Guards, point: VectorPoint, cut: int
@@ -256,7 +271,7 @@ class VectorMemory:
                 self._write_at(storage, piece, self.pointer(storage, address, first), first.mask(guards))
 
     def _write_at(self, storage: Storage, value: IrValue, pointer: IrValue, condition: IrValue | None = None) -> None:
-        if condition is not None:
+        if condition is not None:  # Where it fails, the value goes to a slot that nothing reads.
             pointer = self.builder.select(condition, pointer, self.allocate(value.type))
         self.builder.line(f"store {value}, {pointer}, align {storage.dtype.itemsize}")
 
@@ -268,7 +283,7 @@ class VectorMemory:
         assert point.lane is not None
         own = point.at(point.lane.symbol, lane)
         pointer, mask = self.pointer(source.storage, source.address, own), own.mask(source.guards)
-        return pointer if mask is None else self.builder.select(mask, pointer, IrValue("@zeros", "ptr"))
+        return pointer if mask is None else self.builder.select(mask, pointer, _AT_ZEROS)
 
     def load_transposed(self, source: Load, axis: Axis, point: VectorPoint) -> list[IrValue]:
         """The value for every copy along `axis`, from one short row of memory for each lane."""
@@ -284,7 +299,7 @@ class VectorMemory:
         if rows[0].lanes < width:
             rows = [builder.shuffle(row, None, [min(each, axis.size) for each in range(width)]) for row in rows]
         while len(rows) > width:
-            rows = [builder.shuffle(*pair, range(2 * pair[0].lanes)) for pair in zip(rows[::2], rows[1::2])]
+            rows = builder.joined_in_pairs(rows)
         columns = _transposed(builder, rows, source.dtype.itemsize) if width == lanes else _unzipped(builder, rows)
         return [self._from_memory(source.storage, column) for column in columns[: axis.size]]
 

@@ -16,17 +16,13 @@ _FLOAT_INSTRUCTIONS = {
     Op.LT: "fcmp olt", Op.LE: "fcmp ole", Op.EQ: "fcmp oeq", Op.NE: "fcmp une",
 }  # fmt: skip
 _FLOAT_INTRINSICS = {
-    Op.ABS: "fabs",
-    Op.FLOOR: "floor",
-    Op.TRUNC: "trunc",
-    Op.ROUND: "rint",
-    Op.SQRT: "sqrt",
-    Op.LDEXP: "ldexp",
-}
+    Op.ABS: "fabs", Op.FLOOR: "floor", Op.TRUNC: "trunc", Op.ROUND: "rint", Op.SQRT: "sqrt", Op.LDEXP: "ldexp",
+}  # fmt: skip
 _INTEGER_INSTRUCTIONS = {
     Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul", Op.AND: "and", Op.OR: "or", Op.XOR: "xor", Op.SHL: "shl",
     Op.DIV: "{}div", Op.REM: "{}rem", Op.LT: "icmp {}lt", Op.LE: "icmp {}le", Op.EQ: "icmp eq", Op.NE: "icmp ne",
 }  # fmt: skip
+"""`{}` stands for the `s` or `u` of the operands' signedness."""
 
 
 def element_type(dtype: DType) -> str:
@@ -84,7 +80,7 @@ def _library_call(builder: IrBuilder, op: Op, operands: list[IrValue]) -> IrValu
     result = IrValue("poison", element, lanes)
     for number in range(lanes):
         one = builder.call(name, *(builder.lane(operand, number) for operand in operands))
-        result = builder.emit(f"insertelement {result}, {one}, i32 {number}", element, lanes, (result, one))
+        result = builder.with_lane(result, number, one)
     return result
 
 

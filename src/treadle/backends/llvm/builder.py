@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 LIKELY = 16
+"""The odds that a branch goes its usual way."""
+HIGHEST_ODDS = 1024
 
 
 class IrValue(NamedTuple):
@@ -47,16 +49,19 @@ def integers(numbers: Sequence[int], element: str) -> IrValue:
 
 def _odds(weight: int) -> str:
     """Without the odds of a branch, the register allocator may spill in a hot loop to spare an edge tile."""
-    return f', !prof !{{!"branch_weights", i32 {min(max(weight, 1), 1024)}, i32 1}}'
+    return f', !prof !{{!"branch_weights", i32 {min(max(weight, 1), HIGHEST_ODDS)}, i32 1}}'
 
 
 @dataclass
 class Scope:
+    """The function's body, a loop's, or one side of a branch."""
+
     is_loop: bool
     may_be_skipped: bool
     written: Collection[Hashable]
     lines: list[str] = field(default_factory=list)
     keys: list[Hashable] = field(default_factory=list)
+    """Those of the values that it defines, which are forgotten when it ends."""
 
 
 class IrBuilder:
@@ -80,7 +85,8 @@ class IrBuilder:
         self, text: str, element: str, lanes: int, operands: Iterable[IrValue], floor: int = 0, version: Hashable = None
     ) -> IrValue:
         """The result of an instruction without side effects, placed no further out than the scope `floor`."""
-        if (known := self._known.get(key := (text, version))) is not None:
+        key = text, version
+        if (known := self._known.get(key)) is not None:
             return known
         level, scopes = floor, self.scopes
         for operand in operands:
@@ -106,7 +112,7 @@ class IrBuilder:
             return value
         if value.name[0] not in "%@":
             return IrValue(f"splat ({value})", value.element, lanes)
-        first = self.emit(f"insertelement <1 x {value.element}> poison, {value}, i32 0", value.element, 1, [value])
+        first = self.with_lane(IrValue("poison", value.element, 1), 0, value)
         return self.shuffle(first, None, [0] * lanes)
 
     def alike(self, *values: IrValue) -> list[IrValue]:
@@ -144,6 +150,15 @@ class IrBuilder:
 
     def lane(self, value: IrValue, number: int) -> IrValue:
         return self.emit(f"extractelement {value}, i32 {number}", value.element, 0, [value]) if value.lanes else value
+
+    def with_lane(self, vector: IrValue, number: int, scalar: IrValue) -> IrValue:
+        text = f"insertelement {vector}, {scalar}, i32 {number}"
+        return self.emit(text, vector.element, vector.lanes, (vector, scalar))
+
+    def joined_in_pairs(self, vectors: Sequence[IrValue]) -> list[IrValue]:
+        """Half as many vectors, each twice as long."""
+        pairs = zip(vectors[::2], vectors[1::2])
+        return [self.shuffle(first, second, range(2 * first.lanes)) for first, second in pairs]
 
     def or_else(self, is_valid: IrValue, usual: IrValue, text: str, operands: Iterable[IrValue]) -> IrValue:
         """`usual` if `is_valid` holds in every lane. Otherwise the instruction `text` runs, and gives the value."""

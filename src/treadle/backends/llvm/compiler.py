@@ -149,7 +149,8 @@ def _initialise() -> None:
 @contextmanager
 def _machine(target: Target) -> Iterator[tuple[Any, str]]:
     """Lends a machine that no other thread is using."""
-    idle = _idle_machines[kind := (target.triple, target.cpu, target.features)]
+    kind = target.triple, target.cpu, target.features
+    idle = _idle_machines[kind]
     try:
         lent = idle.pop()
     except IndexError:
@@ -168,5 +169,6 @@ def _new_machine(triple: str, cpu: str, features: str) -> tuple[Any, str]:
 
 @functools.lru_cache(1)
 def _linker(generation: int) -> Any:
+    """A new `generation` gets a new linker. The old one is freed with the last of its code."""
     _initialise()
     return llvm.create_lljit_compiler(use_jit_link=HAS_JIT_LINK, suppress_errors=True)

@@ -36,7 +36,7 @@ def _one_register(builder: IrBuilder, unit: DotUnit, left: IrValue, right: IrVal
 
 
 def vector_dot(builder: IrBuilder, unit: DotUnit, operands: list[IrValue]) -> IrValue:
-    """On any number of lanes, a register's worth at a time."""
+    """The unit's instruction on any number of lanes, a register's worth at a time."""
     lanes = max(each.lanes for each in operands)
 
     def part(value: IrValue, start: int) -> IrValue:
@@ -46,9 +46,9 @@ def vector_dot(builder: IrBuilder, unit: DotUnit, operands: list[IrValue]) -> Ir
 
     starts = range(0, lanes or 1, unit.lanes)
     parts = [_one_register(builder, unit, *(part(each, start) for each in operands)) for start in starts]
-    parts += parts[-1:] * (power_above(len(parts)) - len(parts))
+    parts += [parts[-1]] * (power_above(len(parts)) - len(parts))
     while len(parts) > 1:
-        parts = [builder.shuffle(*pair, range(2 * pair[0].lanes)) for pair in zip(parts[::2], parts[1::2])]
+        parts = builder.joined_in_pairs(parts)
     if lanes == parts[0].lanes:
         return parts[0]
     return builder.shuffle(parts[0], None, range(lanes)) if lanes else builder.lane(parts[0], 0)
@@ -63,23 +63,25 @@ def touches_tiles(assign: Assign) -> bool:
 
 def assign_tiles(assign: Assign, memory: VectorMemory, counters: Mapping[Symbol, IrValue]) -> None:
     """Clears the sums, adds products to them, or stores them. The axes that an instruction covers are the last."""
-    builder, ((storage, address, value),) = memory.builder, assign.stores
+    builder = memory.builder
+    ((storage, address, value),) = assign.stores
     count = 3 if isinstance(value, Dot) else 2
     copies, covered = assign.tile[:-count], assign.tile[-count:]
     loaded: dict[Any, int] = {}
 
     def rows(buffer: Storage, place: Index, across: Axis) -> str:
+        """The operands that say where a tile lies: its first row's address, and the bytes from row to row."""
         return f"{memory.pointer(buffer, place, point)}, i64 {(stride(place, across.symbol) or 0) * WORD_BYTES}"
 
     def register(sums: Index) -> int:
         return offset(point.fixed(sums)) // TILE_SIDE**2
 
     def operand(word: Any, across: Axis) -> int:
+        """The tile register that holds a factor. Those come after the sums' registers."""
         if (key := (word, point.fixed(word.address))) not in loaded:
             loaded[key] = storage.size // TILE_SIDE**2 + len(loaded)
-            builder.line(
-                f"call void @llvm.x86.tileloadd64(i8 {loaded[key]}, {rows(word.storage, word.address, across)})"
-            )
+            source = rows(word.storage, word.address, across)
+            builder.line(f"call void @llvm.x86.tileloadd64(i8 {loaded[key]}, {source})")
         return loaded[key]
 
     for copy in points(copies):
@@ -89,7 +91,7 @@ def assign_tiles(assign: Assign, memory: VectorMemory, counters: Mapping[Symbol,
             builder.line(f"call void @llvm.x86.{value.unit}(i8 {register(address)}, i8 {left}, i8 {right})")
         elif isinstance(value, Load):
             memory.versions[storage] += 1
-            whither = rows(storage, address, covered[0])
-            builder.line(f"call void @llvm.x86.tilestored64(i8 {register(value.address)}, {whither})")
+            destination = rows(storage, address, covered[0])
+            builder.line(f"call void @llvm.x86.tilestored64(i8 {register(value.address)}, {destination})")
         else:
             builder.line(f"call void @llvm.x86.tilezero(i8 {register(address)})")

@@ -36,7 +36,7 @@ def _strides(index: Index) -> dict[Atom, Index]:
     for atom, factor in terms(index):
         varying = [each for each in factors(atom) if not all(isinstance(own, Argument) for own in each.symbols)]
         key = varying[0] if len(varying) == 1 else atom
-        rest = product(each.index for each in factors(atom) if each is not key) if key is not atom else 1
+        rest = 1 if key is atom else product(each.index for each in factors(atom) if each is not key)
         found[key] = found.get(key, 0) + rest * factor
     return found
 
@@ -48,7 +48,7 @@ def _at(index: Index, counters: tuple[tuple[Symbol, int], ...]) -> Index:
 
 @functools.lru_cache(4096)
 def _fits_int32(index: Index) -> bool:
-    """Whether every step of its computation does."""
+    """Whether `index` and every step of its computation fit in an int32."""
     steps = [index, *(operand for atom in atoms(index) for operand in atom.operands)]
     return all(dtypes.int32.min <= low(step) and high(step) <= dtypes.int32.max for step in steps)
 
@@ -71,6 +71,7 @@ class VectorPoint(NamedTuple):
         return VectorPoint(self.builder, self.counters, self.lane, {**self.copy, symbol: number}, self.values)
 
     def fixed(self, index: Index) -> Index:
+        """`index`, with this copy's numbers for the counters of register copies."""
         if not self.copy or self.copy.keys().isdisjoint(symbols(index)):
             return index
         return _at(index, tuple(self.copy.items()))
@@ -93,6 +94,7 @@ class VectorPoint(NamedTuple):
             divisor = builder.call("llvm.smax", divisor, integer(1, element))
         if low(atom.operands[0]) >= 0:
             return builder.binary("udiv" if isinstance(atom, Quotient) else "urem", numerator, divisor)
+        # The instructions round towards zero, and an index rounds down.
         remainder = builder.binary("srem", numerator, divisor)
         is_negative = builder.binary("icmp slt", remainder, integer(0, element))
         if isinstance(atom, Quotient):
@@ -135,7 +137,10 @@ class VectorPoint(NamedTuple):
 
     def mask(self, guards: Guards) -> IrValue | None:
         """Where the guards hold, or None if that is everywhere."""
-        if not guards or not (values := [self.value(guard) for guard in open_guards(map(self.fixed, guards))]):
+        if not guards:
+            return None
+        values = [self.value(guard) for guard in open_guards(map(self.fixed, guards))]
+        if not values:
             return None
         # The sign bits are merged before one comparison. LLVM 22 turns a masked load into a plain one when it splits
         # a mask that is the `and` of a broadcast bit and a constant.
@@ -148,10 +153,13 @@ class VectorPoint(NamedTuple):
 
     def only_cut(self, guards: Guards) -> int | None:
         """The lane before which the guards may change their verdict, if it is always the same one."""
-        cuts: set[int | None] = set()
+        cuts = set()
         for guard in map(self.fixed, guards):
-            if (step := self.lane_stride(guard)) != 0:
-                assert self.lane is not None
-                rest = (guard + self.lane.index) % self.lanes
-                cuts.add(rest + 1 if step == -1 and isinstance(rest, int) and rest + 1 < self.lanes else None)
+            if (step := self.lane_stride(guard)) == 0:
+                continue
+            assert self.lane is not None
+            last_lane = (guard + self.lane.index) % self.lanes
+            if step != -1 or not isinstance(last_lane, int) or last_lane + 1 == self.lanes:
+                return None
+            cuts.add(last_lane + 1)
         return cuts.pop() if len(cuts) == 1 else None

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from treadle.backends.llvm.cache import cached_object
 from treadle.backends.llvm.compiler import Loaded, compile_object, load
+from treadle.kernel.ir.counts import power_above
 from treadle.support import platform
 from treadle.support.caching import made_once
 from treadle.support.cpus import MAX_THREADS
@@ -38,6 +39,7 @@ PAUSE_NANOSECONDS = 100_000_000
 
 _STOP, _CALL, _THREADED_CALL, _ENTER, _NEXT, _HOST_CALL = range(6)
 _HEADER_BYTES = 48
+"""The size of `%Header`."""
 _POSITION, _DEADLINE, _SCRATCH, _STATE_WORDS = -3, -2, -1, 3
 """Where the fields of `%State` lie in a frame."""
 _PAUSES = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
@@ -91,7 +93,7 @@ class Runner:
         """Those inside loops too, in order."""
         self._table = array.array("q", bytes(_HEADER_BYTES))
         self._stops: dict[int, int | NativeLoop] = {}
-        """For each place in the table, the number of its call or the loop that it repeats."""
+        """For each byte offset in the table, the number of its call or the loop that it repeats."""
         self._slot_count, self._scratch_bytes = slots, scratch_bytes
         self._encode(instructions, threads)
         self._end = 8 * len(self._table)
@@ -114,10 +116,12 @@ class Runner:
         table = self._table
         for each in instructions:
             if isinstance(each, NativeLoop):
+                enter = len(table)
                 table.extend((_ENTER, 0, each.counter, -1, 0))
                 body = len(table)
                 self._encode(each.calls, threads)
-                table[body - 4], self._stops[8 * len(table)] = 8 * len(table), each
+                table[enter + 1] = 8 * len(table)  # ENTER jumps to NEXT, whose place is known only now.
+                self._stops[8 * len(table)] = each
                 table.extend((_NEXT, 8 * body, each.counter, *(each.condition or (-1, 0))))
                 self._slot_count = max(self._slot_count, each.counter + 2)
                 continue
@@ -150,7 +154,7 @@ class Runner:
         while (place := self._run(self._address, frame)) != self._end:
             stop = self._stops[place]
             at = self.calls[stop] if isinstance(stop, int) else stop
-            if isinstance(at, NativeCall):
+            if isinstance(at, NativeCall):  # A run stops at a kernel only if that has faulted.
                 assert isinstance(stop, int)
                 return stop
             if on_stop:
@@ -233,7 +237,7 @@ def _scratch(blocks: dict[Any, tuple[Array, int]], seat: int, nbytes: int) -> tu
     """A thread's scratch. A runner keeps the blocks that it was given, and sizes double, so at most half is stale."""
     block = blocks.get(seat)
     if block is None or len(block[0]) < nbytes:
-        block = blocks[seat] = allocate(1 << max(nbytes - 1, 0).bit_length())
+        block = blocks[seat] = allocate(power_above(max(nbytes, 1)))
     return block
 
 

@@ -17,7 +17,7 @@ from treadle.support import platform
 FILE_BYTES, FILE_SHARDS = 64 << 20, 32
 LOG_BYTES, LOGS = 16 << 20, 256
 LONGEST_LOGGED_KEY = 4096
-"""That of about 50 nodes, whose planning takes thirty times as long as creating a file."""
+"""The key of a graph of about 50 nodes, whose planning takes thirty times as long as creating a file."""
 _LENGTH_BYTES = 4
 
 
@@ -34,10 +34,12 @@ def find_program(key: str) -> bytes | None:
     if len(key) > LONGEST_LOGGED_KEY:
         return cache.read_entry(_file_of(name), name)
     log = cache.read_private(_log_of(name))
-    if (start := log.rfind(mark := bytes.fromhex(name))) < 0:
+    mark = bytes.fromhex(name)
+    if (found := log.rfind(mark)) < 0:
         return None
-    start += len(mark) + _LENGTH_BYTES
-    return cache.checked(name, log[start : start + int.from_bytes(log[start - _LENGTH_BYTES : start], "little")])
+    start = found + len(mark) + _LENGTH_BYTES
+    length = int.from_bytes(log[start - _LENGTH_BYTES : start], "little")
+    return cache.checked(name, log[start : start + length])
 
 
 def store_program(key: str, program: bytes) -> None:

@@ -55,6 +55,24 @@ class _LlvmRenderer:
         self.outside_tiles = VectorPoint(self.builder, self.counters, None, {}, {})
 
     def function(self, nest: Nest) -> str:
+        builder = self.builder
+        self._bind_buffers_and_variables(nest)
+        has_tiles = any(each.space is Space.TILE for each in written_in(nest.body))
+        if has_tiles:
+            builder.declarations[TILE_SHAPES] = None
+            builder.line(OPEN_TILES)
+        count = self.outside_tiles.value(product(axis.extent for axis in nest.threads))
+        stop = builder.call("llvm.smin", IrValue("%end", "i64"), count)
+        with builder.loop("task", IrValue("%start", "i64"), stop, 1, True, written_in(nest.body)) as task:
+            self._bind_task(nest, task)
+            self.block(nest.body)
+        if has_tiles:
+            builder.line(CLOSE_TILES)
+        lines = [line if line.endswith(":") else f"  {line}" for line in [*builder.scopes[0].lines, f"ret {count}"]]
+        header = f"define i64 @{SYMBOL}(ptr %arguments, i64 %start, i64 %end, ptr %scratch) nounwind {{"
+        return "\n".join([header, *lines, "}", ZEROS, *builder.declarations, ""])
+
+    def _bind_buffers_and_variables(self, nest: Nest) -> None:
         builder, bases = self.builder, self.memory.bases
         arguments: list[Storage | Symbol] = [*nest.buffers, *nest.variables]
         for number, argument in enumerate(arguments):
@@ -65,29 +83,18 @@ class _LlvmRenderer:
                 bases[argument] = builder.emit(f"load ptr, {place}", "ptr", 0, ())
         for storage, offset in nest.scratch_offsets.items():
             bases[storage] = builder.emit(f"getelementptr i8, ptr %scratch, i64 {offset}", "ptr", 0, ())
+        for storage in written_in(nest.body):
+            if storage.space is Space.PRIVATE:
+                bases[storage] = self.memory.allocate(f"[{storage.size} x {stored_type(storage)}], align 64")
 
-        for storage in (each for each in written_in(nest.body) if each.space is Space.PRIVATE):
-            bases[storage] = self.memory.allocate(f"[{storage.size} x {stored_type(storage)}], align 64")
-
-        has_tiles = any(each.space is Space.TILE for each in written_in(nest.body))
-        if has_tiles:
-            builder.declarations[TILE_SHAPES] = None
-            builder.line(OPEN_TILES)
-        count = self.outside_tiles.value(product(axis.extent for axis in nest.threads))
-        stop = builder.call("llvm.smin", IrValue("%end", "i64"), count)
-        with builder.loop("task", IrValue("%start", "i64"), stop, 1, True, written_in(nest.body)) as task:
-            for axis in reversed(nest.threads[1:]):
-                extent = self.outside_tiles.value(axis.extent)
-                self.counters[axis.symbol] = builder.binary("urem", task, extent)
-                task = builder.binary("udiv", task, extent)
-            if nest.threads:
-                self.counters[nest.threads[0].symbol] = task
-            self.block(nest.body)
-        if has_tiles:
-            builder.line(CLOSE_TILES)
-        lines = [line if line.endswith(":") else f"  {line}" for line in [*builder.scopes[0].lines, f"ret {count}"]]
-        header = f"define i64 @{SYMBOL}(ptr %arguments, i64 %start, i64 %end, ptr %scratch) nounwind {{"
-        return "\n".join([header, *lines, "}", ZEROS, *builder.declarations, ""])
+    def _bind_task(self, nest: Nest, task: IrValue) -> None:
+        """Takes the number of a task apart into the counters of the threaded axes."""
+        for axis in reversed(nest.threads[1:]):
+            extent = self.outside_tiles.value(axis.extent)
+            self.counters[axis.symbol] = self.builder.binary("urem", task, extent)
+            task = self.builder.binary("udiv", task, extent)
+        if nest.threads:
+            self.counters[nest.threads[0].symbol] = task
 
     def block(self, block: Block) -> None:
         for statement in block:
@@ -109,7 +116,8 @@ class _LlvmRenderer:
             values[expr] = self.value(expr, point)
         is_whole = loop.start is IndexValue(0) and loop.stop is IndexValue(loop.axis.extent)
         may_be_empty = not is_whole or low(loop.axis.extent) < 1
-        (start, stop), written = (values[each] for each in bounds), written_in(loop.body)
+        start, stop = (values[each] for each in bounds)
+        written = written_in(loop.body)
         with self.builder.loop(loop.axis.name, start, stop, loop.axis.size - 1, may_be_empty, written) as counter:
             self.counters[loop.axis.symbol] = counter
             self.block(loop.body)
@@ -138,7 +146,9 @@ class _LlvmRenderer:
             case IndexValue(index=index):
                 return self.builder.convert("sext", point.value(index), "i64")
             case Holds(guards=guards):
-                return FALSE if never_hold(tuple(map(point.fixed, guards))) else point.mask(guards) or TRUE
+                if never_hold(tuple(map(point.fixed, guards))):
+                    return FALSE
+                return point.mask(guards) or TRUE
         assert isinstance(expr, Reduce)
         return across_lanes(self.builder, expr.combine, expr.dtype, operands[0], self.target)
 
@@ -162,6 +172,7 @@ class _Assignment:
         """What one copy's stores may change for the next."""
         lane = assign.lane
         self._runs = field_runs(self._stores, lane.symbol, lane.size) if lane and not self._guards else []
+        """The stores that fill neighbouring fields of one record, and so are transposed together."""
         self._known: dict[Hashable, IrValue] = {}
         self._columns: dict[Hashable, list[IrValue]] = {}
         """The values so far of each store that waits for its neighbours, to be transposed with them."""
@@ -187,7 +198,8 @@ class _Assignment:
         if self._changing or lane is None or lane.size * FLOAT_BYTES > self._renderer.target.vector_bytes:
             return False
         for expr in self._order:
-            depths[expr] = max((depths.get(each, 0) for each in expr.operands), default=0) + isinstance(expr, Apply)
+            deepest = max((depths.get(each, 0) for each in expr.operands), default=0)
+            depths[expr] = deepest + 1 if isinstance(expr, Apply) else deepest
         return max(depths.values(), default=0) >= LONG_CHAIN
 
     def _evaluate(self, expr: Expr, point: VectorPoint) -> IrValue:

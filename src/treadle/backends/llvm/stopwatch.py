@@ -17,6 +17,7 @@ from treadle.support.platform import native_source, now
 from treadle.targets.target import target_for
 
 _LOG_WORDS, _TOTAL_WORDS = 4, 3
+"""The sizes of `%Log` and `%Total` in `stopwatch.ll`."""
 
 
 class Times(NamedTuple):
@@ -57,10 +58,14 @@ class Log:
     """What the stopwatch notes during one run, with at most `room` laps."""
 
     def __init__(self, calls: int, room: int) -> None:
-        self._words, self._laps = np.zeros(_LOG_WORDS + _TOTAL_WORDS * calls, np.int64), np.empty((room, 3), np.int64)
+        self._laps = np.empty((room, 3), np.int64)
+        self._words = np.zeros(_LOG_WORDS + _TOTAL_WORDS * calls, np.int64)
+        self._words[:_LOG_WORDS] = 0, 0, room, self._laps.ctypes.data
         self._totals = self._words[_LOG_WORDS:].reshape(-1, _TOTAL_WORDS)
-        self._words[2:4], self._totals[:, 0] = (room, self._laps.ctypes.data), np.arange(calls)
+        self._totals[:, 0] = np.arange(calls)
         self.address: int = self._words.ctypes.data
 
     def times(self) -> Times:
-        return Times(self._totals[:, 1], self._totals[:, 2], self._laps[: self._words[1]].copy())
+        _, counts, nanoseconds = self._totals.T
+        _, kept, _, _ = self._words[:_LOG_WORDS]
+        return Times(counts, nanoseconds, self._laps[:kept].copy())
