@@ -6,7 +6,7 @@ from debugging.lines import marked, named
 
 import treadle as td
 from treadle import Opt, OptOps, Tensor
-from treadle.passes.scatters import LONG_CHECK
+from treadle.passes.checks import LONG_CHECK
 
 
 @pytest.mark.parametrize("device", ["CPU", "REF", "CL"])
