@@ -16,7 +16,7 @@ from treadle.ir.ops import ANNOTATIONS, Op
 
 
 class CustomGradient(NamedTuple):
-    """The `arg` of a call whose further sources are the operands of `rule`, which gives their gradients."""
+    """The `arg` of a `custom_vjp`. After the results come the operands of `rule`, which gives their gradients."""
 
     rule: Any
     types: tuple[Type, ...]
@@ -30,7 +30,7 @@ class CustomGradient(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """The `arg` of a call whose further sources are what a gradient computes its results from again."""
+    """The `arg` of a `checkpoint`. After the results come the values that a gradient computes them from again."""
 
     types: tuple[Type, ...]
 
@@ -43,15 +43,20 @@ def _is_annotated(graph: Graph) -> bool:
 
 
 def without_annotations(graph: Graph) -> Graph:
-    """Every step keeps its place. What is left holds no function of the user's, so it serves as a key."""
+    """The graph with each annotated result as an alias of its source. Every step keeps its place.
+
+    What is left holds no function of the user's, so it serves as a key.
+    """
     if not _is_annotated(graph):
         return graph
     steps: list[Step] = []
     for op, sources, arg, shape, dtype, device in graph.steps:
         if op in ANNOTATIONS:
             op, sources, arg = Op.CONSTANT, (), Constant.of(0, dtype)
-        elif op is Op.OUTPUT and (call := graph.steps[sources[0]])[0] in ANNOTATIONS:
-            op, sources, arg = Op.ALIAS, (call[1][arg],), None
+        elif op is Op.OUTPUT:
+            call_op, call_sources, *_ = graph.steps[sources[0]]
+            if call_op in ANNOTATIONS:
+                op, sources, arg = Op.ALIAS, (call_sources[arg],), None
         elif op is Op.LOOP:
             arg = arg._replace(body=replace(arg.body, graph=without_annotations(arg.body.graph)))
         steps.append((op, sources, arg, shape, dtype, device))

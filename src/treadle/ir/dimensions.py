@@ -56,9 +56,9 @@ class Hinted(Symbol):
     """A run-time integer of a trace, whose value in the traced call is known."""
 
     owner: Callable[[], Assumptions | None] = NoneType
-    """A weak reference, since the table of interned atoms would keep a cycle alive."""
+    """The trace's assumptions, held weakly, since the table of interned atoms would keep a cycle alive."""
     is_dimension: bool = True
-    """It stands for a size that plain code has as a Python integer, and not for a `Variable`."""
+    """Whether the symbol stands for a size that plain code has as a Python integer, and not for a `Variable`."""
 
     def read(self) -> int:
         return number_of(self.index)
@@ -76,7 +76,7 @@ class LoopIndex(Symbol):
 
 
 class Assumptions:
-    """Those of one trace."""
+    """The hints of one trace's symbols, and the assumptions that it has `made` about them, in order."""
 
     def __init__(self) -> None:
         self.hints: dict[Symbol, int] = {}
@@ -84,8 +84,9 @@ class Assumptions:
         self.measured: list[Symbol] = []
         """The sizes that depend on data, in the order in which a call finds them."""
         self.definitions: dict[Symbol, Index] = {}
-        """A size that proves to be a multiple of k is written as k times a new symbol. This gives that symbol."""
+        """A size that proves to be a multiple of k is written as k times a new symbol, which is defined here."""
         self._solved: dict[Symbol, Index] = {}
+        """What each symbol that an assumed equality has removed is equal to."""
 
     def symbol(self, name: str, least: int, hint: int, is_dimension: bool = True) -> Symbol:
         symbol = Hinted(name, least, UNBOUNDED, next_serial(), None, weakref.ref(self), is_dimension)
@@ -104,7 +105,7 @@ class Assumptions:
         return evaluate(index, self.hints)
 
     def answer(self, index: Index, relation: Callable[[int, int], bool]) -> bool:
-        """Whether `relation(index, 0)` holds, for `operator.ge` or `operator.eq`."""
+        """Whether `relation(index, 0)` holds for the hints, which is then assumed. `relation` is `ge` or `eq`."""
         index = self.resolved(index)
         is_so = relation(self.hint(index), 0)
         if is_so:
@@ -122,12 +123,12 @@ class Assumptions:
     def _solve(self, zero: Index) -> None:
         """Removes a symbol, if `zero == 0` allows. Kernels then see that two sizes are one, or that one is constant."""
         # A size that is known before the data has been read cannot be written in terms of one that is not.
-        latest = max(symbols(zero), key=self._rank)
+        latest = max(map(self._rank, symbols(zero)))
         for atom, factor in reversed(terms(zero)):
-            rest = zero - factor * atom.index
-            is_free = isinstance(atom, Symbol) and atom not in symbols(rest) and self._rank(atom) == self._rank(latest)
-            if isinstance(atom, Symbol) and is_free and rest % factor == 0:
-                return self._replace(atom, -rest // factor)
+            if isinstance(atom, Symbol) and self._rank(atom) == latest:
+                rest = zero - factor * atom.index
+                if atom not in symbols(rest) and rest % factor == 0:
+                    return self._replace(atom, -rest // factor)
         for atom, _ in terms(zero):
             if isinstance(atom, Quotient | Remainder) and isinstance(divisor := atom.operands[1], int):
                 whole, *others = symbols(atom.operands[0])
@@ -135,14 +136,14 @@ class Assumptions:
                     return self._factor(whole, divisor, zero)
 
     def _factor(self, whole: Symbol, divisor: int, zero: Index) -> None:
-        """Writes `whole` in terms of its quotient, if all that `zero == 0` says is what the division leaves."""
+        """Writes `whole` as `divisor * part + remainder`, if `zero == 0` only fixes that remainder."""
         remainder = self.hints[whole] % divisor
         part = self.symbol(f"{whole.name}_{divisor}", whole.low // divisor, self.hints[whole] // divisor)
-        forms = (substitute(zero, {whole: part.index * divisor + each}) for each in (remainder, remainder + 1))
-        if next(forms) == 0 and next(forms) != 0:
+        factored = part.index * divisor + remainder
+        if substitute(zero, {whole: factored}) == 0 and substitute(zero, {whole: factored + 1}) != 0:
             self.made[Assumption(whole.index % divisor - remainder, operator.eq)] = None
             self.definitions[part] = whole.index // divisor
-            self._replace(whole, part.index * divisor + remainder)
+            self._replace(whole, factored)
 
     def _rank(self, symbol: Symbol) -> int:
         """How many sizes a call has measured once it knows `symbol`."""
@@ -155,7 +156,7 @@ class Assumptions:
 
 
 def assumptions_of(index: Index) -> Assumptions | None:
-    """Those of the trace that can answer questions about `index`, if there is one."""
+    """The assumptions of the trace that all symbols in `index` belong to, if there is one."""
     owners = {each.owner if isinstance(each, Hinted) else None for each in symbols(index)}
     if len(owners) != 1 or (owner := owners.pop()) is None:
         return None
@@ -165,7 +166,7 @@ def assumptions_of(index: Index) -> Assumptions | None:
 
 
 def is_dynamic(index: Index) -> bool:
-    """Whether `index` would be a Python integer if the function were not traced, and so follows an integer's rules."""
+    """Whether `index` varies, but would be a Python integer if the function were not traced."""
     own = symbols(index)
     return bool(own) and all(map(_is_dimension, own))
 
@@ -188,7 +189,7 @@ def resolved(index: Index) -> Index:
 
 
 def hint_of(index: Index) -> Index:
-    """The value in the traced call, with nothing assumed. It is for messages, and for choices that change no result."""
+    """The value in the traced call, with nothing assumed. Only for messages, and choices that change no result."""
     assumptions = assumptions_of(index)
     return index if assumptions is None else assumptions.hint(index)
 
@@ -204,7 +205,7 @@ def hints_in(sizes: Any) -> Any:
 
 
 def at_least(index: Index, least: Index) -> bool:
-    """Whether `index >= least`. Of a `Variable` that is so only if its bounds prove it."""
+    """Whether `index >= least`. A trace assumes the answer. For a `Variable` it is true only if bounds prove it."""
     margin = index - least
     if isinstance(margin, Affine) and margin.low < 0 <= margin.high and (assumptions := assumptions_of(margin)):
         return assumptions.answer(margin, operator.ge)
@@ -212,7 +213,7 @@ def at_least(index: Index, least: Index) -> bool:
 
 
 def are_equal(first: Index, second: Index) -> bool:
-    """Whether two sizes are the same number. Of `Variable`s that is so only if they are the same expression."""
+    """Whether two sizes are equal. A trace assumes the answer. `Variable`s are equal only as equal expressions."""
     if first == second or (type(first) is int and type(second) is int):
         return first == second
     difference = first - second
@@ -233,6 +234,7 @@ def has_one_element(shape: Shape) -> bool:
 
 
 def smaller(first: Index, second: Index) -> Index:
+    """The lesser of two sizes. If nothing decides which that is, an index that computes the minimum at run time."""
     margin = second - first
     if at_least(margin, 0):
         return first
@@ -258,7 +260,7 @@ def number_of(index: Index) -> int:
 
 
 def _extreme(index: Index, is_upper: bool, is_kept: Callable[[Symbol], bool]) -> Index:
-    """A bound of `index` in terms of the symbols that are kept."""
+    """An upper or a lower bound of `index`, in terms of the symbols that are kept."""
 
     def of_atom(atom: Atom, is_upper: bool) -> Index:
         if all(map(is_kept, atom.symbols)):
@@ -273,16 +275,20 @@ def _extreme(index: Index, is_upper: bool, is_kept: Callable[[Symbol], bool]) ->
             return larger(0, divisor - 1)
         if isinstance(atom, Product) and all(low(each) >= 0 for each in atom.operands):
             return product(_extreme(each, is_upper, is_kept) for each in atom.operands)
-        return atom.bounds[is_upper]
+        least, most = atom.bounds
+        return most if is_upper else least
 
     total: Index = offset(index)
     for atom, factor in terms(index):
-        total += factor * of_atom(atom, is_upper == (factor > 0))
+        total += factor * of_atom(atom, is_upper if factor > 0 else not is_upper)
     return total
 
 
 def over_loops(index: Index) -> Index:
-    """The most that `index` is in any iteration. It comes first, so that a loop's length cancels against its index."""
+    """The most that `index` is in any iteration of the loops around it.
+
+    This bound is taken before any other, so that a loop's length cancels against its index.
+    """
     return _extreme(index, True, lambda symbol: not isinstance(symbol, LoopIndex))
 
 

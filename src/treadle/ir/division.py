@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 
-from treadle.ir.index import Atom, Index, Product, offset, product, terms
+from treadle.ir.index import Atom, Index, factors, offset, product, terms
 
 
 def _leading_term(index: Index) -> tuple[Counter[Atom], int]:
     """The atoms and the coefficient of the first term, by degree and then by text."""
-    found = [(atom.factors if isinstance(atom, Product) else (atom,), factor) for atom, factor in terms(index)]
+    found = [(factors(atom), factor) for atom, factor in terms(index)]
     if not found:
         return Counter(), offset(index)
     atoms, factor = max(found, key=lambda term: (len(term[0]), [atom.text for atom in term[0]]))
@@ -17,7 +17,7 @@ def _leading_term(index: Index) -> tuple[Counter[Atom], int]:
 
 
 def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
-    """What `divisor`, which is not 0, must be multiplied by to give `dividend` for all values, if anything."""
+    """The polynomial `dividend / divisor`, by long division, or None if that leaves a rest. `divisor` is not 0."""
     quotient: Index = 0
     divisor_atoms, divisor_factor = _leading_term(divisor)
     while dividend != 0:

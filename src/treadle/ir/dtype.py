@@ -18,6 +18,8 @@ from treadle.support.interning import Interned
 from treadle.support.origins import users_method
 
 Number: TypeAlias = bool | int | float
+_EXACT_IN_EVERY_FLOAT = 256
+"""Integers up to this need no rounding, even in the 8 significant bits of bfloat16."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,7 +103,7 @@ class DType:
             return bool(value)
         if self.is_integer:
             return (int(value) - int(self.min)) % (1 << self.bits) + int(self.min)
-        if abs(value) <= 256 and value == int(value):
+        if abs(value) <= _EXACT_IN_EVERY_FLOAT and value == int(value):
             return float(value)
         with np.errstate(over="ignore"):
             return float(self.numpy.type(float(value)))
@@ -157,7 +159,11 @@ def to_dtype(dtype: DTypeLike) -> DType:
     """The dtype that a name, a Python type or a NumPy type stands for."""
     if isinstance(dtype, DType):
         return dtype
-    name = dtype.name if isinstance(dtype, np.dtype) else dtype.__name__ if isinstance(dtype, type) else dtype
+    name: object = dtype
+    if isinstance(dtype, np.dtype):
+        name = dtype.name
+    elif isinstance(dtype, type):
+        name = dtype.__name__
     if not isinstance(name, str) or name.lower() not in _BY_NAME:
         names = ", ".join(map(str, (*ALL_DTYPES, *dtypes.all_complex)))
         raise DTypeError(f"unsupported dtype {dtype!r}: expected one of {names}.")
@@ -165,7 +171,7 @@ def to_dtype(dtype: DTypeLike) -> DType:
 
 
 def require_real(dtype: DType, name: str) -> None:
-    """The error names the method that the user called, or else `name`."""
+    """Raises for a complex dtype. The error names the method that the user called, or else `name`."""
     if dtype.is_complex:
         raise DTypeError(
             f"{users_method() or name} needs real numbers, got {dtype}. Choose them with .real, .imag or .abs()."
@@ -227,18 +233,19 @@ def unsigned_of(dtype: DType) -> DType:
     return to_dtype(f"uint{dtype.bits}")
 
 
+_KIND_RANKS = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2, "complex": 3}
+
+
 def kind_rank(dtype: DType) -> int:
     """Orders bool below integers below floats below complex numbers."""
-    if dtype.is_complex:
-        return 3
-    return 2 if dtype.is_float else int(dtype.is_integer)
+    return _KIND_RANKS[dtype.kind]
 
 
 @dataclass(frozen=True, eq=False)
 class Constant(metaclass=Interned):
-    """A number of some dtype. It is known by its text, which tells 0.0 from -0.0 and makes NaN equal to itself.
+    """A number of some dtype, kept as text, which tells 0.0 from -0.0 and makes NaN equal to itself.
 
-    One of a complex dtype lies on the real axis.
+    A constant of a complex dtype lies on the real axis.
     """
 
     text: str
@@ -246,7 +253,7 @@ class Constant(metaclass=Interned):
 
     @staticmethod
     def of(value: Number, dtype: DType) -> Constant:
-        if type(value) in (int, float) and value != 0:  # As keys, 0.0 and -0.0 are equal.
+        if type(value) in (int, float) and value != 0:  # The cache would take -0.0 for 0.0.
             return Constant._of_nonzero(value, dtype)
         return Constant(repr(dtype.convert(value)), dtype)
 
@@ -257,13 +264,9 @@ class Constant(metaclass=Interned):
 
     @cached_property
     def value(self) -> Number:
-        return (
-            float(self.text)
-            if self.dtype.is_inexact
-            else int(self.text)
-            if self.dtype.is_integer
-            else self.text == "True"
-        )
+        if self.dtype.is_inexact:
+            return float(self.text)
+        return int(self.text) if self.dtype.is_integer else self.text == "True"
 
     def __repr__(self) -> str:
         return self.text

@@ -9,19 +9,21 @@ from treadle.ir.index import Affine, Atom, Product, Quotient, Remainder, Symbol
 
 
 def formula(value: Any, parameters: Sequence[Symbol]) -> Callable[..., Any]:
-    """A function from the values of `parameters` to that of an index, or of nested tuples of indices.
+    """A function from the values of `parameters` to the value of an index, or of nested tuples of indices.
 
-    It is some twenty times quicker than `evaluate`. Its text holds only numbers and names that are made here.
+    The function is some twenty times quicker than `evaluate`. It is compiled from text, which holds only numbers and
+    names that are made here.
     """
     names: dict[Atom, str] = {symbol: f"x{number}" for number, symbol in enumerate(parameters)}
     functions: dict[str, Any] = {"__builtins__": {}}
 
     def text(item: Any) -> str:
         if isinstance(item, tuple):
-            return f"({''.join(f'{text(each)}, ' for each in item)})"
+            return "(" + "".join(f"{text(each)}, " for each in item) + ")"
         if not isinstance(item, Affine):
             return str(int(item))
-        return f"({''.join(f'{factor} * {atom_text(atom)} + ' for atom, factor in item.terms)}{item.constant})"
+        products = [f"{factor} * {atom_text(atom)}" for atom, factor in item.terms]
+        return f"({' + '.join(products)} + {item.constant})"
 
     def atom_text(atom: Atom) -> str:
         if isinstance(atom, Symbol):
@@ -31,8 +33,10 @@ def formula(value: Any, parameters: Sequence[Symbol]) -> Callable[..., Any]:
             return " * ".join(operands)
         if isinstance(atom, Quotient | Remainder):
             numerator, divisor = operands
-            return f"({divisor} and {numerator} {'//' if isinstance(atom, Quotient) else '%'} {divisor})"
-        functions[name := f"f{len(functions)}"] = atom.rebuild
+            sign = "//" if isinstance(atom, Quotient) else "%"
+            return f"({divisor} and {numerator} {sign} {divisor})"  # A divisor of 0 gives 0.
+        name = f"f{len(functions)}"
+        functions[name] = atom.rebuild
         return f"{name}({', '.join(operands)})"
 
     signature = ", ".join(f"x{number}" for number in range(len(parameters)))

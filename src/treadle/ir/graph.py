@@ -18,16 +18,22 @@ from treadle.support.origins import Origins
 from treadle.support.recorder import recorder
 
 Step = tuple[Op, tuple[int, ...], Any, Shape, DType, str]
-"""A node's op, the places of its sources among the steps, and its arg, shape, dtype and device."""
+"""A node's op, the places of its sources among the steps, and its arg, shape, dtype and device.
+
+A step is a plain tuple because one is made for every op that plain code runs, and a named one takes far longer to make.
+"""
 
 _WITHOUT_SIZES = frozenset([Op.CONSTANT, Op.CAST, Op.PERMUTE, Op.REDUCE])
+"""Common ops whose arg never holds a run-time size, so that `record` need not search it."""
 _SHAPING = frozenset([Op.RESHAPE, Op.EXPAND])
-"""Their arg is their shape."""
+"""Ops whose arg is their shape."""
 _MAY_FAIL = frozenset([Op.CHECK, Op.CONTIGUOUS, Op.LOOP])
 """With an arg, these may raise after the line that wrote them has ended. Their graphs keep origins, to name it."""
 
 
 class Graph(NamedTuple):
+    """The `steps` have sources first, and `outputs` are places among them. `variables` are the run-time integers."""
+
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
     variables: tuple[Symbol, ...]
@@ -35,7 +41,7 @@ class Graph(NamedTuple):
 
     @property
     def devices(self) -> set[str]:
-        return {step[-1] for step in self.steps}
+        return {device for _, _, _, _, _, device in self.steps}
 
     @property
     def input_devices(self) -> tuple[str, ...]:
@@ -44,8 +50,9 @@ class Graph(NamedTuple):
 
     @property
     def vast_shapes(self) -> set[Shape]:
-        """Those that may have more elements than an index can count."""
-        return {shape for shape in {step[3] for step in self.steps} if capacity(shape) > UNBOUNDED}
+        """The shapes that may have more elements than an index can count."""
+        shapes = {shape for _, _, _, shape, _, _ in self.steps}
+        return {shape for shape in shapes if capacity(shape) > UNBOUNDED}
 
     def rebuild(
         self, make_input: Callable[[Node], Node] = lambda node: node, values: Sequence[Index] = ()
@@ -66,12 +73,12 @@ class Graph(NamedTuple):
 
     def opened(self) -> tuple[list[Node], list[Node]]:
         """The inputs and the outputs, as new nodes."""
-        inputs = [place for place, step in enumerate(self.steps) if step[0] is Op.PARAMETER]
+        inputs = [place for place, (op, _, _, _, _, _) in enumerate(self.steps) if op is Op.PARAMETER]
         nodes = self._replace(outputs=(*inputs, *self.outputs)).rebuild()
         return nodes[: len(inputs)], nodes[len(inputs) :]
 
     def narrowed(self, values: Sequence[Index]) -> Graph:
-        """With `values` for the variables. Each is a number, or a symbol that takes the variable's place."""
+        """The graph with `values` for its variables. Each is a number, or a symbol that takes the variable's place."""
         renamed = dict(zip(self.variables, values))
         change = functools.cache(lambda size: substitute(size, renamed))
         steps: Any = tuple(
@@ -81,7 +88,7 @@ class Graph(NamedTuple):
         return Graph(steps, self.outputs, variables, self.origins)
 
     def changed(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
-        """The graph of nodes that were made from this one's. Parameters and variables keep their numbers."""
+        """Closes the nodes that a pass has made from `opened` ones. Parameters and variables keep their numbers."""
         places = {node: place for place, node in enumerate(topological_order([*inputs, *outputs]))}
         steps = tuple((node.op, tuple(map(places.__getitem__, node.sources)), node.arg, *node.type) for node in places)
         origins = self.origins and Origins([node.origin for node in places])
@@ -89,11 +96,12 @@ class Graph(NamedTuple):
 
 
 class Recording(NamedTuple, Generic[AnyOperation]):
+    """A graph, and what its parameters and variables stand for."""
+
     graph: Graph
     inputs: list[AnyOperation]
     """One for each distinct buffer or parameter, in the order of the graph's PARAMETER numbers."""
     variables: list[Symbol]
-    """What the graph's variables stand for."""
 
 
 def require_countable(shape: tuple[int, ...]) -> None:
@@ -112,7 +120,7 @@ def map_sizes(value: Any, change: Callable[[Affine], Index]) -> Any:
 
 
 def symbols_in(value: Any) -> frozenset[Symbol]:
-    """Those of the run-time sizes in `value` or in its tuples."""
+    """The symbols of the run-time sizes in `value` or in its tuples."""
     if isinstance(value, tuple):
         return frozenset().union(*[symbols_in(item) for item in value if type(item) is not int])
     return symbols(value) if isinstance(value, Affine) else frozenset()
@@ -148,7 +156,10 @@ def _is_static(arg: tuple[Any, ...]) -> bool:
 def record(
     order: Sequence[AnyOperation], outputs: Sequence[AnyOperation], stored: Mapping[AnyOperation, Hashable] = {}
 ) -> Recording[AnyOperation]:
-    """`order` has all that `outputs` need, sources first. Those in `stored` are inputs, one for each buffer."""
+    """The graph of `outputs`. `order` has all that they need, sources first.
+
+    The values in `stored` become parameters. It gives the buffer of each, and values in one buffer share a parameter.
+    """
     places: dict[AnyOperation, int] = {}
     numbers: dict[object, int] = {}
     inputs: list[AnyOperation] = []

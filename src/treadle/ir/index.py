@@ -22,7 +22,7 @@ from treadle.support.interning import Interned
 UNBOUNDED = 1 << 60
 """The upper bound of a size that has none. No memory holds as many elements, and sums of a few such fit an int64."""
 REMEMBERED_RESULTS = 4096
-"""Of each operation. Kernels name their loops alike, so they compute the same few indices again and again."""
+"""The size of each cache of results. Kernels name their loops alike, so the same few indices come again and again."""
 
 
 class Atom(metaclass=Interned):
@@ -160,7 +160,7 @@ class Affine(metaclass=Interned):
         return Affine, (self.terms, self.constant)
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """Older pickles hold the slots."""
+        """Loads a pickle of commit e3792bf, which holds the slots."""
         Affine.__init__(self, state[1]["terms"], state[1]["constant"])
 
     def __add__(self, other: Index) -> Index:
@@ -207,7 +207,9 @@ class Affine(metaclass=Interned):
 
     def __repr__(self) -> str:
         parts = [{1: "", -1: "-"}.get(factor, f"{factor}*") + str(atom) for atom, factor in self.terms]
-        return " + ".join([*parts, str(self.constant)] if self.constant else parts).replace("+ -", "- ")
+        if self.constant:
+            parts.append(str(self.constant))
+        return " + ".join(parts).replace("+ -", "- ")
 
 
 Index: TypeAlias = int | Affine
@@ -220,10 +222,12 @@ def _is_index(value: object) -> bool:
 
 @functools.lru_cache(REMEMBERED_RESULTS)
 def _plus(index: Index, other: Index, scale: int) -> Index:
+    """`index + other * scale`."""
     return combination([(index, 1), (other, scale)])
 
 
 def _grouped(index: Index) -> str:
+    """The text of `index`, in brackets unless it is a number or one atom."""
     return f"({index})" if isinstance(index, Affine) and index != index.terms[0][0].index else str(index)
 
 
@@ -256,6 +260,7 @@ def terms(index: Index) -> tuple[tuple[Atom, int], ...]:
 
 
 def offset(index: Index) -> int:
+    """The constant term."""
     return index.constant if isinstance(index, Affine) else index
 
 
@@ -306,6 +311,7 @@ def stride(index: Index, symbol: Symbol) -> int | None:
 
 
 def factors(atom: Atom) -> tuple[Atom, ...]:
+    """The atoms whose product is `atom`."""
     return atom.factors if isinstance(atom, Product) else (atom,)
 
 
@@ -332,6 +338,7 @@ def run_time_stride(index: Index, symbol: Symbol) -> Index | None:
 
 
 def substitute(index: Index, values: Mapping[Any, Index]) -> Index:
+    """`index` with `values` for some of its symbols or other atoms, simplified again."""
     if not isinstance(index, Affine):
         return index
     parts, constant, is_rearranged = [], index.constant, False
@@ -382,7 +389,10 @@ def _divide_terms(index: Affine, divisor: int) -> tuple[Index, Index]:
 
 
 def _divide_coefficients(index: Affine, divisor: int) -> tuple[Index, Index] | None:
-    """(quotient, remainder), if dividing each coefficient leaves a rest that never carries, as on a diagonal."""
+    """(quotient, remainder), if dividing each coefficient leaves a rest that never carries.
+
+    On the diagonal of a matrix of width 5, for example, `6*i // 5` is `i` and `6*i % 5` is `i`, since `i < 5`.
+    """
     rest = _from_terms([(atom, factor % divisor) for atom, factor in index.terms], index.constant)
     if (carry := low(rest) // divisor) != high(rest) // divisor:
         return None
@@ -407,13 +417,17 @@ def _divide_polynomial(index: Index, divisor: Affine) -> tuple[Index, Index]:
     return (whole, rest) if len(terms(rest)) < len(terms(index)) else (0, index)
 
 
+def _is_below(rest: Index, divisor: Affine) -> bool:
+    """Whether bounds prove that dividing `rest` gives 0, and leaves it whole."""
+    return rest == 0 or 0 <= low(rest) <= high(rest) < divisor.low
+
+
 @functools.lru_cache(REMEMBERED_RESULTS, typed=True)
 def floor_divide(numerator: Index, divisor: Index) -> Index:
+    """`numerator // divisor`, with as little as possible left inside a `Quotient`. A divisor of 0 gives 0."""
     if isinstance(divisor, Affine):
         whole, rest = _divide_polynomial(numerator, divisor)
-        return (
-            whole if rest == 0 or 0 <= low(rest) <= high(rest) < divisor.low else whole + Quotient(rest, divisor).index
-        )
+        return whole if _is_below(rest, divisor) else whole + Quotient(rest, divisor).index
     if not isinstance(numerator, Affine):
         return numerator // divisor if divisor else 0
     if divisor <= 0:
@@ -422,20 +436,24 @@ def floor_divide(numerator: Index, divisor: Index) -> Index:
     if not isinstance(rest, Affine) or rest.low // divisor == rest.high // divisor:
         return whole + low(rest) // divisor
     if exact := _divide_coefficients(rest, divisor):
-        return whole + exact[0]
+        quotient, _ = exact
+        return whole + quotient
     if split := _common_unit(rest, divisor):
-        return whole + split[1] // (divisor // split[0])
+        unit, coarse, _ = split
+        return whole + coarse // (divisor // unit)
     (atom, factor), *others = rest.terms
     if isinstance(atom, Quotient) and factor == 1 and not others and isinstance(inner := atom.operands[1], int):
+        # (x // a + c) // b = (x + c * a) // (a * b)
         return whole + (atom.operands[0] + rest.constant * inner) // (inner * divisor)
     return whole + Quotient(rest, divisor).index
 
 
 @functools.lru_cache(REMEMBERED_RESULTS, typed=True)
 def modulo(numerator: Index, divisor: Index) -> Index:
+    """`numerator % divisor`, simplified by the same steps as `floor_divide`. A divisor of 0 gives 0."""
     if isinstance(divisor, Affine):
         _, rest = _divide_polynomial(numerator, divisor)
-        return rest if rest == 0 or 0 <= low(rest) <= high(rest) < divisor.low else Remainder(rest, divisor).index
+        return rest if _is_below(rest, divisor) else Remainder(rest, divisor).index
     if not isinstance(numerator, Affine):
         return numerator % divisor if divisor else 0
     if divisor <= 0:
@@ -444,12 +462,14 @@ def modulo(numerator: Index, divisor: Index) -> Index:
     if not isinstance(rest, Affine) or rest.low // divisor == rest.high // divisor:
         return rest - low(rest) // divisor * divisor
     if exact := _divide_coefficients(rest, divisor):
-        return exact[1]
+        _, remainder = exact
+        return remainder
     if split := _common_unit(rest, divisor):
         unit, coarse, fine = split
         return coarse % (divisor // unit) * unit + fine
     for atom, factor in rest.terms:
         if isinstance(atom, Remainder) and isinstance(inner := atom.operands[1], int) and inner % divisor == 0:
+            # (x % (k * d)) % d = x % d
             return (rest + (atom.operands[0] - atom.index) * factor) % divisor
     return Remainder(rest, divisor).index
 

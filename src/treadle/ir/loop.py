@@ -24,14 +24,14 @@ class Body:
     graph: Graph
     carries: int
     has_condition: bool = False
-    """The first carry is a bool, and the loop ends early once it is false."""
+    """Whether the first carry is a bool, and the loop ends early once it is false."""
     is_checkpointed: bool = False
     is_hoisted: bool = False
-    """Its invariant work has been moved out."""
+    """Whether the body's invariant work has been moved out."""
     totals: int = 0
     """How many of the last carries are only added to, so that adding to their start adds to their end."""
     written: Body | None = field(default=None, compare=False)
-    """What a hoisted body was before. It is only ever shown."""
+    """What a hoisted body was before, for the viewer alone."""
 
     @cached_property
     def may_fail(self) -> bool:
@@ -40,13 +40,15 @@ class Body:
     @cached_property
     def _influences(self) -> list[set[int]]:
         """For each result, the inputs that its gradient reaches within one iteration."""
-        masks: list[int] = []
+        masks: list[int] = []  # For each step, a bit for each input.
         for op, sources, arg, _, dtype, _ in self.graph.steps:
             if not dtype.is_inexact or op is Op.DETACH:
                 masks.append(0)
                 continue
-            if op is Op.OUTPUT and (call := self.graph.steps[sources[0]])[0] is Op.LOOP:
-                sources = tuple(call[1][number] for number in call[2].body.reached_from([arg]))
+            if op is Op.OUTPUT:
+                call_op, call_sources, callee, *_ = self.graph.steps[sources[0]]
+                if call_op is Op.LOOP:
+                    sources = tuple(call_sources[number] for number in callee.body.reached_from([arg]))
             own = 1 << arg if op is Op.PARAMETER else 0
             masks.append(functools.reduce(operator.or_, (masks[source] for source in sources), own))
         return [set(set_bits(masks[at])) for at in self.graph.outputs]
@@ -73,6 +75,8 @@ class Body:
 
 
 class Loop(NamedTuple):
+    """The `arg` of a loop, which runs `body` up to `trips` times."""
+
     trips: Index
     sizes: tuple[Index | None, ...]
     """What each of the graph's variables stands for; None for the index."""
@@ -83,10 +87,15 @@ class Loop(NamedTuple):
 
     @property
     def types(self) -> list[Type]:
+        """The types of the loop's results: the carries, and then each output with a first axis for the iterations."""
         graph = self.body.graph
         values = dict(zip(graph.variables, self._values(0)))
-        own = [map_sizes(graph.steps[place][3:], lambda size: substitute(size, values)) for place in graph.outputs]
-        return own[: self.body.carries] + [((self.trips, *shape), *rest) for shape, *rest in own[self.body.carries :]]
+        types: list[Type] = []
+        for number, place in enumerate(graph.outputs):
+            _, _, _, shape, dtype, device = graph.steps[place]
+            shape = map_sizes(shape, lambda size: substitute(size, values))
+            types.append((shape if number < self.body.carries else (self.trips, *shape), dtype, device))
+        return types
 
     def iteration(self, index: Index, inputs: Sequence[Node]) -> list[Node]:
         """The body's results at `index`, as a graph over `inputs`: the carries, then the captured values."""
@@ -100,6 +109,7 @@ def loop_index(trips: Index) -> Symbol:
 
 
 def stand_ins(nodes: Sequence[Node]) -> list[Node]:
+    """A parameter of the same type for each of `nodes`."""
     return [parameter(*node.type, number) for number, node in enumerate(nodes)]
 
 

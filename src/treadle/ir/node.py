@@ -18,11 +18,14 @@ from treadle.support.traversal import postorder
 _WITH_OWN_DTYPE = (
     frozenset([Op.CAST, Op.BITCAST, Op.CHECK, Op.SORT, Op.SEARCH, Op.WHERE]) | COMPARISONS | CONVERTING_COMPLEX
 )
+"""Ops whose result need not have the dtype of their first source."""
+_CONTROLLING_SOURCES = {(Op.WHERE, 0), (Op.GATHER, 1), (Op.SCATTER, 1), (Op.BLOCK_PREFIX, 1), (Op.SHARD_LIKE, 1)}
+"""Pairs (op, number of a source) for the sources, such as conditions and positions, that have a dtype of their own."""
 _sources_of = operator.attrgetter("sources")
 
 
 class Operation:
-    """An op on some sources. It is either a frozen `Node` or a lazy `Value`, and what is built on it is of its kind."""
+    """An op on some sources: a frozen `Node` or a lazy `Value`. Its methods build operations of the same class."""
 
     __slots__ = ()
     op: Op
@@ -58,7 +61,9 @@ class Operation:
 
     @classmethod
     def call_results(cls, op: Op, sources: Sequence[Self], callee: Callee) -> list[Self]:
-        call = cls(op, tuple(sources), callee, (), dtypes.float32, callee.types[0][2])
+        """Makes a call, and gives an OUTPUT for each of its results."""
+        _, _, device = callee.types[0]
+        call = cls(op, tuple(sources), callee, (), dtypes.float32, device)  # A call has no value, so any type will do.
         return [cls(Op.OUTPUT, (call,), number, *each) for number, each in enumerate(callee.types)]
 
     @property
@@ -82,11 +87,11 @@ class Operation:
         return self.__class__(op, sources, arg, _shape_of(op, sources, arg), _dtype_of(op, sources, arg), device)
 
     def filled(self, value: Number, dtype: DType | None = None) -> Self:
-        """A constant of this one's shape."""
+        """A constant of the same shape, on the same device."""
         return self.constant(value, self.shape, dtype or self.dtype, self.device)
 
     def cast(self, dtype: DType) -> Self:
-        """A complex value becomes no real number, since that would drop a part unnoticed."""
+        """The same values in `dtype`. A cast from complex to real raises, since it would drop a part unnoticed."""
         if dtype is self.dtype:
             return self
         if dtype.is_complex:
@@ -111,6 +116,7 @@ class Operation:
         return real.with_imag(-imag)
 
     def combined(self, op: Op, other: Self | Number) -> Self:
+        """As `apply`, for a binary op whose second operand may be a number."""
         return self.apply(op, other if isinstance(other, Operation) else self.filled(other))
 
     def __add__(self, other: Self | Number) -> Self:
@@ -163,10 +169,12 @@ class Operation:
         return along.reshape(with_size((1,) * len(self.shape), axis, size)).expand(self.shape)
 
     def reshape(self, shape: Iterable[Index]) -> Self:
-        return self if (shape := tuple(shape)) == self.shape else self.apply(Op.RESHAPE, arg=shape)
+        shape = tuple(shape)
+        return self if shape == self.shape else self.apply(Op.RESHAPE, arg=shape)
 
     def permute(self, order: Iterable[int]) -> Self:
-        return self if (order := tuple(order)) == tuple(sorted(order)) else self.apply(Op.PERMUTE, arg=order)
+        order = tuple(order)
+        return self if order == tuple(sorted(order)) else self.apply(Op.PERMUTE, arg=order)
 
     def expand(self, shape: Iterable[Index]) -> Self:
         """Broadcasts to `shape`, which may have more axes."""
@@ -183,7 +191,8 @@ class Operation:
         return self if before == after == 0 else self.apply(Op.PAD, arg=Padding(widths, Constant.of(fill, self.dtype)))
 
     def reduce(self, combine: Op, axes: Iterable[int]) -> Self:
-        return self.apply(Op.REDUCE, arg=Reduction(combine, axes)) if (axes := tuple(sorted(axes))) else self
+        axes = tuple(sorted(axes))
+        return self.apply(Op.REDUCE, arg=Reduction(combine, axes)) if axes else self
 
 
 AnyOperation = TypeVar("AnyOperation", bound=Operation)
@@ -194,7 +203,7 @@ _UNGIVEN: Any = object()
 
 @dataclass(frozen=True, slots=True, init=False, eq=False, repr=False)
 class Node(Operation):
-    """Nodes have identity: equal ones merge only when a graph is simplified."""
+    """One frozen operation of a graph. Nodes have identity: equal ones merge only when a graph is simplified."""
 
     op: Op
     sources: tuple[Node, ...]
@@ -295,7 +304,7 @@ def _dtype_of(op: Op, sources: tuple[Operation, ...], arg: Any) -> DType:
 
 
 class Outputs(list[Node]):
-    """Those of a graph that many passes will look through, and most will leave as it is. It is walked only once."""
+    """A graph's outputs with their topological order, which is found once for the many passes that change nothing."""
 
     def __init__(self, outputs: Iterable[Node]) -> None:
         super().__init__(outputs)
@@ -308,7 +317,7 @@ def topological_order(outputs: Iterable[Node]) -> list[Node]:
 
 
 def mapped(outputs: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:
-    """The graph with each node, from the leaves up, replaced by what `change` makes of it."""
+    """The graph with each node, from the leaves up, replaced by the result of `change`."""
     done: dict[Node, Node] = {}
     for node in recorder.attributed(topological_order(outputs)):
         done[node] = change(node.with_sources(tuple(map(done.__getitem__, node.sources))))
@@ -336,9 +345,8 @@ def graph_text(outputs: Sequence[Node]) -> str:
         operands = [names[source] for source in node.sources]
         if node.arg is not None and node.arg != node.shape:
             operands.append(str(node.arg))
-        lines.append(
-            f"{names[node]}: {type_text(node.dtype, node.shape)} = {node.op.name.lower()}({', '.join(operands)})"
-        )
+        operation = f"{node.op.name.lower()}({', '.join(operands)})"
+        lines.append(f"{names[node]}: {type_text(node.dtype, node.shape)} = {operation}")
     return "\n".join([*lines, f"return {', '.join(names[node] for node in outputs)}"])
 
 
@@ -379,6 +387,3 @@ def verify_graph(outputs: Sequence[Node]) -> None:
     for node in topological_order(outputs):
         if node.op.kind not in (Kind.LEAF, Kind.CALL, Kind.OUTPUT) and (flaw := _flaw(node)):
             raise VerificationError(f"{node} of {node.sources} {flaw}")
-
-
-_CONTROLLING_SOURCES = {(Op.WHERE, 0), (Op.GATHER, 1), (Op.SCATTER, 1), (Op.BLOCK_PREFIX, 1), (Op.SHARD_LIKE, 1)}

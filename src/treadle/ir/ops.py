@@ -17,7 +17,7 @@ class Kind(Enum):
     ELEMENTWISE = auto()
     """Sources and result have one shape."""
     IDENTITY = auto()
-    """The same values as the source. It matters to gradients alone."""
+    """The same values as the source. Such an op matters to gradients alone."""
     VIEW = auto()
     """Each element is some element of a source, or a constant."""
     REDUCTION = auto()
@@ -26,6 +26,7 @@ class Kind(Enum):
     CALL = auto()
     """A program of its own with several results, whose types its `arg` lists. The node itself has no value."""
     OUTPUT = auto()
+    """One result of a call."""
 
     __hash__ = object.__hash__
 
@@ -151,6 +152,7 @@ class Op(Enum):
 
 
 STORED = frozenset([Kind.BARRIER, Kind.CALL, Kind.OUTPUT])
+"""The kinds whose results always lie in memory."""
 ANNOTATIONS = frozenset([Op.CUSTOM_GRADIENT, Op.CHECKPOINT])
 """Calls whose results are their first sources. They matter to gradients alone."""
 REARRANGING = frozenset([Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.WINDOW])
@@ -162,7 +164,7 @@ _ON_COMPLEX = CONVERTING_COMPLEX | {Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.E
 
 
 def takes_complex(op: Op, arg: Any) -> bool:
-    """Complex values can be moved and summed, and have the four operations. The rest is written on their parts."""
+    """Complex values can be moved, summed, tested for equality and used in + - * /. The rest works on their parts."""
     if op in (Op.REDUCE, Op.PREFIX, Op.SCATTER):
         return arg.combine in (Op.ADD, None)
     if op.kind is Kind.ELEMENTWISE:
@@ -231,16 +233,16 @@ class Ordering(NamedTuple):
     axis: int
     is_descending: bool
     dtype: DType
-    """That of the positions."""
+    """The dtype of the positions."""
 
 
 class Searching(NamedTuple):
     """Along the last axis, in the order of `Ordering`. The other axes of the rows and the values are the same."""
 
     is_right: bool
-    """A value goes after those that equal it."""
+    """Whether a value goes after those that equal it."""
     dtype: DType
-    """That of the positions."""
+    """The dtype of the positions."""
 
 
 class Message(NamedTuple):
@@ -248,7 +250,7 @@ class Message(NamedTuple):
 
     format: str
     names: tuple[str, ...]
-    """That of each argument, or "" for one that is passed by position."""
+    """The keyword of each argument, or "" for one that is passed by position."""
     texts: tuple[str | None, ...]
     """Each argument itself, or None for the next value."""
     batchings: tuple[tuple[bool, ...], ...] = ()
@@ -256,18 +258,20 @@ class Message(NamedTuple):
 
 
 FAILURE_CODES = 1 << 32
+"""How many codes a `Failure` can tell apart. The higher bits of its source give a place."""
 
 
 class Failure(NamedTuple):
-    """Lets a graph raise any error from its data. The source of such a check is unsigned, and all but 0 fails."""
+    """The `arg` of a check that lets a graph raise any error. Its source is unsigned, and any value but 0 fails."""
 
     error: str
     """The name of a class in `support/errors.py`, since a program is saved as text."""
     message: str
-    """It may hold `{place}` and `{code}`, for a source of `place * FAILURE_CODES + code`."""
+    """The message may hold `{place}` and `{code}`, for a source of `place * FAILURE_CODES + code`."""
 
 
 def checked_size(check: Index | Failure) -> Index:
+    """The limit that the values of a check must be below."""
     return 1 if isinstance(check, Failure) else check
 
 
@@ -279,6 +283,7 @@ class Fault(NamedTuple):
 
 
 def check_error(check: Index | Failure, found: int) -> Exception:
+    """The error for a check that the value `found` has failed. `fault_of` gets both back from it."""
     error: Exception
     if isinstance(check, Failure):
         place, code = divmod(found, FAILURE_CODES)
@@ -295,6 +300,7 @@ def fault_of(error: Exception) -> Fault | None:
 
 
 def identity_of(combine: Op, dtype: DType) -> Constant:
+    """The value that a reduction starts from, and that changes nothing as one of its terms."""
     if combine in (Op.MAX, Op.MIN):
         return Constant.of(dtype.min if combine is Op.MAX else dtype.max, dtype)
     return Constant.of({Op.ADD: 0, Op.MUL: 1}[combine], dtype)

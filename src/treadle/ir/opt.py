@@ -8,6 +8,8 @@ import numpy as np
 
 
 class _Pasteable(Enum):
+    """An enum whose members print as the code that names them, so that a schedule can be pasted back."""
+
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
@@ -54,6 +56,7 @@ class OptOps(_Pasteable):
 
 
 def _plain(value: Any) -> Any:
+    """`value` with tuples for lists, and Python numbers for NumPy ones."""
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
     return value.item() if isinstance(value, np.generic) else value

@@ -27,13 +27,15 @@ class Pattern:
         self.sources = tuple(Pattern(Op, name=source) if isinstance(source, str) else source for source in sources)
         self.name = name
         self._needed = [source.ops for source in self.sources if len(source.ops) < len(Op)]
+        """For each source that does not match every op, the ops that it does match."""
         names = [source for source in sources if isinstance(source, str)]
-        is_plain = name is None and len({*names}) == len(sources) and not (names and self.ops & _COMMUTATIVE)
+        has_one_order = not names or self.ops.isdisjoint(_COMMUTATIVE)
+        is_plain = name is None and len({*names}) == len(sources) and has_one_order
         self._plain_names = names if is_plain else None
         """If the pattern only names the sources, each once and in a fixed order, then those names."""
 
     def matches(self, node: Node, bound: Bindings) -> list[Bindings]:
-        """Each way to match `node`. It recurses as deep as the pattern, not as deep as the graph."""
+        """The bindings for each way to match `node`. This recurses as deep as the pattern, not as the graph."""
         if node.op not in self.ops or (self.sources and len(self.sources) != len(node.sources)):
             return []
         if self._plain_names is not None and not bound:
@@ -82,6 +84,7 @@ class Rules:
         return None
 
     def _attributed_rewrite(self, node: Node) -> Node | None:
+        """As `_first_rewrite`, but the nodes that a rule makes get the origin of `node`."""
         (rewritten,) = map(self._first_rewrite, recorder.attributed([node]))
         return rewritten
 
@@ -96,9 +99,9 @@ class Rules:
 
     def rewrite(self, outputs: Sequence[Node]) -> list[Node]:
         """Applies the rules from the leaves up until none fires, and merges equal nodes."""
-        final: dict[Node, Node] = {}
-        merged: dict[Hashable, Node] = {}
-        forwarded: dict[Node, Node] = {}
+        final: dict[Node, Node] = {}  # What each node has become, once no rule fires on that.
+        merged: dict[Hashable, Node] = {}  # The same, by a key that equal nodes share.
+        forwarded: dict[Node, Node] = {}  # What a rule has made of a node, while that is still being rewritten.
         stack = topological_order(outputs)[::-1]
         first_rewrite = self._attributed_rewrite if recorder.askers else self._first_rewrite
         while stack:

@@ -26,6 +26,7 @@ class Range(NamedTuple):
 
 
 def _exact_range(op: Op, operands: Sequence[Range]) -> Range | None:
+    """The range of the op's result in unbounded integers, or None where it is not known."""
     first, last = operands[0], operands[-1]
     match op:
         case Op.CAST:
@@ -48,7 +49,7 @@ def _exact_range(op: Op, operands: Sequence[Range]) -> Range | None:
 
 
 def range_of(op: Op, dtype: DType, operands: Sequence[Range | None]) -> Range:
-    """An operand that is a float has no range. A result that might wrap around may be anything."""
+    """The range of a result of `dtype`. A float operand has None. A result that might wrap around may be anything."""
     known = [each for each in operands if each is not None]
     exact = _exact_range(op, known) if known and len(known) == len(operands) else None
     return exact if exact is not None and exact.fits(dtype) else Range.of(dtype)

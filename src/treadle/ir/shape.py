@@ -9,7 +9,7 @@ from treadle.ir.index import REMEMBERED_RESULTS, Affine, Index, Shape, Symbol, e
 
 
 def upper_shape(shape: Shape) -> tuple[int, ...]:
-    """With run-time sizes at their upper bounds. A kernel's own scratch is laid out so, for constant strides."""
+    """`shape` with run-time sizes at their upper bounds. A kernel lays its scratch out so, for constant strides."""
     return tuple(max(size.high, 0) if isinstance(size, Affine) else size for size in shape)
 
 

@@ -80,6 +80,7 @@ class Partial(NamedTuple):
 Placement: TypeAlias = Split | None
 """How a stored value lies on its group. With None, every member has all of it."""
 Layout: TypeAlias = Split | Partial | None
+"""How a node lies on its group while a graph is being partitioned."""
 
 
 class Collective(NamedTuple):

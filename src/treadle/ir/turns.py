@@ -21,11 +21,11 @@ def is_turn(value: Operation) -> bool:
 
 
 def prints(graph: Graph) -> bool:
-    return any(step[0] is Op.PRINT or (step[0] is Op.LOOP and prints(step[2].body.graph)) for step in graph.steps)
+    return any(op is Op.PRINT or (op is Op.LOOP and prints(arg.body.graph)) for op, _, arg, _, _, _ in graph.steps)
 
 
 def silenced(graph: Graph) -> Graph:
-    """Every step keeps its place."""
+    """The graph with each print as an alias of the turn that it takes. Every step keeps its place."""
     steps: list[Step] = []
     for op, sources, arg, shape, dtype, device in graph.steps:
         if op is Op.PRINT:

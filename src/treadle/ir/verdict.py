@@ -7,30 +7,30 @@ from typing import TypeAlias
 
 from treadle.ir.index import Atom, Index, Symbol, evaluate, symbols, terms
 
-Fault: TypeAlias = Callable[[Mapping[Symbol, int]], Exception | None]
-"""What is wrong with these values, if anything."""
+FaultFinder: TypeAlias = Callable[[Mapping[Symbol, int]], Exception | None]
+"""Gives the error that some values of the sizes deserve, if any."""
 
 
 class Verdict(Atom):
-    """-1 where `fault` finds one, given the values of `operands` for the symbols `names`; and 0 elsewhere."""
+    """-1 where `find_fault` gives an error, and 0 elsewhere. The `operands` are the values of its symbols, `names`."""
 
-    def __init__(self, fault: Fault, names: tuple[Symbol, ...], *operands: Index) -> None:
-        self._fault, self._names, self.operands = fault, names, operands
+    def __init__(self, find_fault: FaultFinder, names: tuple[Symbol, ...], *operands: Index) -> None:
+        self._find_fault, self._names, self.operands = find_fault, names, operands
 
     @staticmethod
-    def of(fault: Fault, sizes: Collection[Symbol]) -> Verdict:
-        return Verdict(fault, tuple(sizes), *(each.index for each in sizes))
+    def of(find_fault: FaultFinder, sizes: Collection[Symbol]) -> Verdict:
+        return Verdict(find_fault, tuple(sizes), *(each.index for each in sizes))
 
     def _bounds(self) -> tuple[int, int]:
         return -1, 0
 
     def _fault_at(self, operands: Collection[Index]) -> Exception | None:
-        return self._fault(dict(zip(self._names, map(int, operands))))
+        return self._find_fault(dict(zip(self._names, map(int, operands))))
 
     def rebuild(self, *operands: Index) -> Index:
         if all(isinstance(each, int) for each in operands):
             return 0 if self._fault_at(operands) is None else -1
-        return Verdict(self._fault, self._names, *operands).index
+        return Verdict(self._find_fault, self._names, *operands).index
 
     @property
     def margin(self) -> Index:
@@ -38,7 +38,7 @@ class Verdict(Atom):
         return self.rebuild(*self.operands)
 
     def error(self, at: Callable[[Index], Index]) -> Exception:
-        """That of a failed check. `at` evaluates sizes."""
+        """The error of a check that has failed. `at` evaluates sizes."""
         fault = self._fault_at([*map(at, self.operands)])
         assert fault is not None
         return fault

@@ -2,7 +2,7 @@
 
 
 def set_bits(mask: int) -> list[int]:
-    """In rising order. Only the bits that are set take a step, since a mask of thousands often has few."""
+    """The places of the bits that are set, ascending. Only those take a step, since a long mask often has few."""
     bits = []
     while mask:
         bits.append(mask.bit_length() - 1)

@@ -26,6 +26,6 @@ def with_lines(error: Error, introduction: str, lines: Iterable[Line | None]) ->
 
 
 def written_on(error: Error, *lines: Line | None) -> Error:
-    """For an error of the operation on one of `lines`."""
+    """`error`, whose message now says that the operation at fault was written on one of `lines`."""
     introduction = "The operation was written at" if len({*lines}) == 1 else "The operation is one of those at"
     return with_lines(error, introduction, lines)

@@ -13,13 +13,16 @@ T = TypeVar("T")
 
 
 class _Entry(Generic[T]):
+    """The place for one result. `lru_cache` makes it from the key, which it has no use for."""
+
     def __init__(self, *key: Hashable) -> None:
         self.lock = threading.RLock()
         self.made: tuple[T] | None = None
+        """The result is wrapped, since it may itself be None."""
 
 
 class MadeOnce(Generic[T]):
-    """As `functools.lru_cache`, which would let every thread that misses call `make`."""
+    """As `functools.lru_cache`, but when several threads miss the same key, only one calls `make`."""
 
     def __init__(self, make: Callable[..., T], size: int) -> None:
         self.make, self._entry = make, functools.lru_cache(size)(_Entry[T])

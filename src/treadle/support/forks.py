@@ -9,8 +9,10 @@ from treadle.support.platform import at_fork
 
 _registering = threading.RLock()
 _delays: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The delay of each live thread."""
 _brief_locks: list[Any] = []
 _held: list[ExitStack] = []
+"""The locks that a fork in progress has taken."""
 
 
 class _ForkDelay(threading.local):

@@ -37,8 +37,8 @@ class _Table:
         return fresh
 
     def _drop_dead(self) -> None:
-        """The newest go first, since their keys may be all that keeps older instances alive."""
-        keys = list(self._references)
+        """Forgets dead instances, the newest first, since their keys may be all that keeps older instances alive."""
+        keys = list(self._references)  # Each is popped once seen, so that this list does not keep it alive.
         while keys:
             if (known := self._references.get(keys[-1])) and known() is None:
                 del self._references[keys[-1]]

@@ -18,6 +18,7 @@ ALIGNMENT = 64
 POOL_BYTES = 256 << 20
 """Freed blocks are kept up to this total, because touching fresh pages costs more than most kernels."""
 POOL_SIZES = 1024
+"""The pool is emptied once it has seen more different sizes than this."""
 MOST_SPARE = 2
 """A temporary takes a free block of up to this many times its size, in place of fresh pages."""
 
@@ -25,12 +26,13 @@ Array = NDArray[Any]
 
 
 def aligned(nbytes: int) -> int:
+    """`nbytes`, rounded up to a multiple of `ALIGNMENT`."""
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def standard_size(nbytes: int) -> int:
     """The next of four sizes in each doubling, so a fifth of a block at most is spare."""
-    unit = max(1 << nbytes.bit_length() >> 3, ALIGNMENT)
+    unit = max((1 << nbytes.bit_length()) // 8, ALIGNMENT)
     return -(-nbytes // unit) * unit
 
 
@@ -50,6 +52,8 @@ def allocate(nbytes: int) -> tuple[Array, int]:
 
 
 class _Pool:
+    """Free blocks by their size, each with its address."""
+
     def __init__(self) -> None:
         self.blocks: dict[int, list[tuple[Array, int]]] = defaultdict(list)
         self.nbytes, self.most_bytes, self.most_sizes = 0, POOL_BYTES, POOL_SIZES
@@ -136,7 +140,7 @@ class Borrowed(Memory):
 
 
 def reserved(nbytes: int) -> Memory:
-    """A block that is mostly left untouched. In NumPy's huge pages, each first write would clear 2 MiB of it."""
+    """A block that will mostly be left untouched. In NumPy's huge pages, each first write would clear 2 MiB."""
     try:
         return Borrowed(np.frombuffer(untouched_pages(nbytes), np.uint8))
     except (OSError, OverflowError):
@@ -144,7 +148,7 @@ def reserved(nbytes: int) -> Memory:
 
 
 def adjacent(sizes: Sequence[int]) -> list[Memory]:
-    """Parts of one block, with these sizes. That is large enough for huge pages, which stream from memory faster."""
+    """Parts of one block, with these sizes. The block is large enough for huge pages, which are read faster."""
     starts = list(itertools.accumulate(map(aligned, sizes), initial=0))
     block, _ = allocate(starts[-1])
     return [Borrowed(block[start : start + size]) for start, size in zip(starts, sizes)]

@@ -14,10 +14,10 @@ from types import FrameType
 from typing import NamedTuple
 
 MOST_FRAMES = 4
-"""Kept of the user's own code, and as many again of Treadle's programs."""
+"""How many frames of the user's own code an origin keeps. It keeps as many again of Treadle's programs."""
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PROGRAMS = tuple(_PACKAGE + part for part in ("models", "onnx", os.path.join("cli", "demo")))
-"""These are written on the public API, as a user's model is."""
+"""Treadle's programs, which are written on the public API, as a user's model is."""
 _METHODS = _PACKAGE + os.path.join("tensor", "methods", "")
 _UNTELLING = ("backward", "gradient", "assign", "sequential")
 """These methods say nothing of what the nodes that they make compute."""
@@ -35,13 +35,15 @@ class Line(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        """It is in one of Treadle's programs, such as a model."""
+        """Whether the line is in one of Treadle's programs, such as a model."""
         return self.path.startswith(_PACKAGE)
 
 
 class Origin:
-    """The lines that made a node, innermost first. Giving a node new sources keeps this very object, so it also
-    follows the node from pass to pass."""
+    """The lines that made a node, innermost first, and the Tensor method that they called.
+
+    A node that gets new sources keeps this very object, so its identity follows the node from pass to pass.
+    """
 
     __slots__ = ("is_gradient", "lines", "method", "step")
 
@@ -61,7 +63,7 @@ class Origin:
 
 
 class Origins:
-    """Those of a graph's steps. All are equal, since where a graph was written does not change its plan."""
+    """The origins of a graph's steps. All instances are equal, so that they play no part in the graph as a key."""
 
     def __init__(self, origins: Sequence[Origin | None]) -> None:
         self.each = origins
@@ -97,7 +99,7 @@ class Attribution:
         if planned.step is None:
             return Origin()
         lines, method, is_gradient = self._steps[planned.step]
-        if self._traced_at:
+        if self._traced_at:  # This run's callers take the place of those that traced the function.
             inside = list(reversed(lines))
             for line in self._traced_at:
                 if line in inside:
@@ -108,6 +110,7 @@ class Attribution:
 
 @functools.cache
 def _is_users(path: str) -> bool:
+    """Whether a file is the user's, a library's or one of Treadle's programs, and not Treadle's core or Python's."""
     if path.startswith(_PACKAGE):
         return path.startswith(_PROGRAMS)
     is_standard = path.startswith(sysconfig.get_path("stdlib") + os.sep) and "-packages" + os.sep not in path
@@ -136,7 +139,7 @@ def written_at(frames: Callable[[], Iterable[tuple[str, int, str]]]) -> Iterator
 
 
 def _innermost(stack: Iterable[Line]) -> tuple[Line, ...]:
-    """Treadle's programs are counted apart, or a deep model would leave no room for the script that runs it."""
+    """The first lines of `stack`. Treadle's programs count apart, or a deep model would crowd out the user's."""
     lines: list[Line] = []
     ours = 0
     for line in stack:
@@ -180,7 +183,10 @@ def users_method() -> str:
 
 
 def users_line(may_be_stated: bool = False) -> Line | None:
-    """The innermost line outside Treadle, its models included. It is quick enough to note in case of an error."""
+    """The innermost line outside Treadle and its programs. Finding it is quick enough to do in case of an error.
+
+    If it `may_be_stated`, a line that `written_at` gives comes first.
+    """
     if may_be_stated and _stated.get():
         return next(iter(users_lines()), None)
     frame: FrameType | None = sys._getframe(1)

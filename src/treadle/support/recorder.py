@@ -43,16 +43,16 @@ class Story:
     """How one plan, or one loop's body, came to be."""
 
     compilation: int | None
-    """When the compilation began that it is part of."""
+    """The start time of the compilation that the plan is part of."""
     passes: list[Pass] = field(default_factory=list)
     rules: Counter[Callable[..., Any]] = field(default_factory=Counter)
-    """Those that have fired since the last pass ended."""
+    """The rules that have fired since the last pass ended."""
     clock: int = field(default_factory=now)
     emitter: Any = None
     tasks: Sequence[Any] = ()
     """One for each of the plan's calls."""
     bodies: dict[Any, Story | None] = field(default_factory=dict)
-    """For each task that is a loop."""
+    """The story of the body of each task that is a loop."""
 
 
 class Use(NamedTuple):
@@ -79,15 +79,17 @@ class Tally:
     runs: int = 0
     nanoseconds: Any = 0
     counts: dict[tuple[tuple[Any, int], ...], Any] = field(default_factory=dict)
-    """For each set of values of its variables, since they decide how much work a call is."""
+    """How often each call ran, for each set of values of the variables, which decide how much work a call is."""
 
 
 class Run(NamedTuple):
+    """One run of a plan, on the timeline."""
+
     tally: Tally
     start: int
     end: int
     live_bytes: int
-    """Its temporaries included."""
+    """The tensor memory that was live, with the run's temporaries."""
     laps: Any
     """An array whose rows are (call, start, nanoseconds)."""
 
@@ -98,7 +100,7 @@ class Compilation(NamedTuple):
     reason: str
     """A clause, such as "jitted step is traced, because argument 'rate' changed from 0.1 to 0.2"."""
     lines: tuple[Line, ...]
-    """Those that asked for it."""
+    """The user's lines that asked for the compilation."""
 
 
 @dataclass(eq=False)
@@ -107,7 +109,7 @@ class Profile:
 
     start: int = field(default_factory=now)
     end: int = 0
-    """That of the last run."""
+    """When the last run ended."""
     tallies: dict[tuple[int, Use], Tally] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
@@ -122,8 +124,11 @@ class Profile:
 
 
 class _Planning(threading.local):
+    """What one thread is in the middle of."""
+
     story: Story | None = None
     blamed: Origin | None = None
+    """The origin that new nodes get, while a pass works on a node."""
     reason = ""
     compilation: int | None = None
 
@@ -141,12 +146,12 @@ class Recorder:
 
     @property
     def story(self) -> Story | None:
-        """That of the plan that this thread is making."""
+        """The story of the plan that this thread is making."""
         return self._planning.story
 
     @property
     def profile(self) -> Profile:
-        """Unless `recording` has given one, it lasts as long as the process, and its page is written at exit."""
+        """The profile that `recording` has given, or else one for the whole process, whose page is written at exit."""
         if self._profile is None:
             self._profile = profile = Profile()
             path = os.path.abspath(DEFAULT_PAGE)
@@ -164,7 +169,7 @@ class Recorder:
     # Origins.
 
     def origin(self) -> Origin | None:
-        """That of a node being made."""
+        """The origin for a node that is being made."""
         if not self.askers:
             return None
         if self._planning.blamed:
@@ -172,7 +177,7 @@ class Recorder:
         return Origin() if self.story else Origin(users_lines(), users_method())
 
     def attributed(self, nodes: Iterable[Made], is_gradient: bool = False) -> Iterable[Made]:
-        """`nodes`. Whatever is made while a loop over them is at one, comes from that one's lines."""
+        """Goes through `nodes`. While a loop is at one of them, the nodes that it makes get that one's lines."""
         return self._blaming(nodes, is_gradient) if self.askers else nodes
 
     def _blaming(self, nodes: Iterable[Made], is_gradient: bool) -> Iterator[Made]:
@@ -190,7 +195,8 @@ class Recorder:
     @contextmanager
     def telling(self, is_wanted: object) -> Iterator[Story | None]:
         """Passes inside the block report to a new story, if one `is_wanted`."""
-        before, askers = self.story, int(bool(is_wanted))
+        before = self.story
+        askers = 1 if is_wanted else 0
         self._planning.story = Story(self._planning.compilation) if is_wanted else None
         self.askers += askers
         try:
@@ -222,7 +228,9 @@ class Recorder:
 
     @contextmanager
     def compiling(self, is_wanted: object) -> Iterator[None]:
-        profile, start = self.profile if is_wanted else None, now()
+        """Times the block as one compilation, which goes on the timeline if that `is_wanted`."""
+        profile = self.profile if is_wanted else None
+        start = now()
         before, self._planning.compilation = self._planning.compilation, start
         try:
             yield

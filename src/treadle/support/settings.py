@@ -52,7 +52,7 @@ class Settings(NamedTuple):
 
     @property
     def quiet(self) -> Settings:
-        """For graphs that the user did not write, and so should neither see nor wait for."""
+        """These settings for a graph that the user did not write, and so should neither see nor wait for."""
         return self._replace(DEBUG=0, VIZ=0, BEAM=0)
 
 
@@ -147,9 +147,11 @@ def _parse(name: str, value: object) -> Any:
 
 _thread_limits: list[int] = []
 _environment: dict[str, Any] = {}
+"""The settings that were last read from the environment."""
 
 
 def _asks_for_origins(values: dict[str, Any]) -> int:
+    """What these settings add to `recorder.askers`."""
     return 1 if values.get("VIZ") or values.get("CHECK_NANS") or values.get("DEBUG", 0) >= 2 else 0
 
 
@@ -177,7 +179,8 @@ def _from_environment() -> Settings:
                 values[name] = _parse(name, os.environ[name])
             except SettingError:
                 continue  # A bare name with a foreign value belongs to another program.
-    change = _asks_for_origins(values) - _asks_for_origins(_environment)  # Clearing the cache has it read again.
+    # `limit_threads` has the environment read again, and what it asks for must count only once.
+    change = _asks_for_origins(values) - _asks_for_origins(_environment)
     recorder.askers += change
     _environment.clear()
     _environment.update(values)
@@ -191,12 +194,14 @@ _defaults: list[Settings] = []
 def settings() -> Settings:
     """The settings in force."""
     stack = _stack.get()
-    return stack[-1] if stack else _defaults[-1] if _defaults else _from_environment()
+    if stack:
+        return stack[-1]
+    return _defaults[-1] if _defaults else _from_environment()
 
 
 @contextmanager
 def defaults_changed(**values: Any) -> Iterator[None]:
-    """As if the environment had said so: a `Context` does not reach the threads that are started inside it."""
+    """Changes settings for all threads, as the environment does. A `Context` reaches only its own thread."""
     _defaults.append(settings()._replace(**values))
     try:
         yield
@@ -240,7 +245,11 @@ class Context(ContextDecorator):
 
 @contextmanager
 def _resumed(context: Context, opened: list[Settings]) -> Iterator[None]:
-    """One step of a generator. `opened` keeps the blocks that it yields inside, so that its caller is outside them."""
+    """Runs one step of a decorated generator inside `context`.
+
+    The generator may yield inside `with Context` blocks of its own. `opened` keeps those between steps, so that its
+    caller is outside them.
+    """
     with context:
         own = _stack.get()
         try:

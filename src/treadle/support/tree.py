@@ -9,7 +9,7 @@ Structure = Hashable
 
 
 def flatten_tree(value: Any, leaves: list[Any]) -> Structure:
-    """Appends the leaves of `value` to `leaves`."""
+    """Appends the leaves of `value` to `leaves`, and gives its structure."""
     items: Iterable[Any]
     if isinstance(value, (tuple, list)):
         keys, items = None, value
@@ -42,9 +42,10 @@ def leaf_paths(structure: Any, prefix: str) -> list[str]:
     if structure is None:
         return [prefix]
     _, keys, parts = structure
-    return [
-        path for key, part in zip(keys or range(len(parts)), parts) for path in leaf_paths(part, f"{prefix}[{key!r}]")
-    ]
+    paths = []
+    for key, part in zip(keys or range(len(parts)), parts):
+        paths += leaf_paths(part, f"{prefix}[{key!r}]")
+    return paths
 
 
 def matched_leaves(
@@ -65,7 +66,7 @@ def matched_leaves(
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
-    """Those of the first `count` positional arguments, for messages."""
+    """The names of the first `count` positional arguments of `function`, for messages."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:

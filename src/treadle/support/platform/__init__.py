@@ -31,7 +31,7 @@ else:
 
 
 def loaded_triple(process: str) -> str:
-    """That of code which this process loads. On Windows it is ELF, whose large code model has no near addresses."""
+    """The triple for code that this process loads. On Windows it is ELF, whose large code model reaches anywhere."""
     return process if HAS_JIT_LINK else f"{process}-elf"
 
 
@@ -45,11 +45,12 @@ def addressing(triple: str) -> dict[str, str]:
 def native_source(triple: str) -> str:
     """Threads, locks and the clock as LLVM IR, for the system that `triple` names."""
     text = Path(__file__).with_name("windows.ll" if "windows" in triple else "posix.ll").read_text(encoding="utf-8")
-    return string.Template(text).substitute(CLOCK_MONOTONIC=6 if "apple" in triple else 1)
+    clock = 6 if "apple" in triple else 1  # The value of CLOCK_MONOTONIC in that system's <time.h>.
+    return string.Template(text).substitute(CLOCK_MONOTONIC=clock)
 
 
 def c_library() -> ctypes.CDLL:
-    """Except on Windows, it also finds the functions of every library that was loaded globally."""
+    """The C library. Except on Windows, it also finds the functions of every library that was loaded globally."""
     return ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 
 
@@ -74,7 +75,7 @@ def is_private(status: os.stat_result) -> bool:
 
 
 def lock_file(file: IO[bytes], waits: bool) -> None:
-    """Until the file is closed or its process ends. Unless it `waits`, a held lock raises `BlockingIOError`."""
+    """Locks a file until it is closed or its process ends. Unless it `waits`, a held lock is `BlockingIOError`."""
     if sys.platform == "win32":
         raise OSError(errno.ENOLCK, "a file that is open cannot be renamed on Windows, so no lock is taken")
     import fcntl
@@ -89,7 +90,7 @@ def allowed_cores() -> set[int]:
 
 
 def is_amx_granted() -> bool:
-    """Linux kills a process that touches a tile register before it has asked for them, by `arch_prctl`."""
+    """Asks Linux for the tile registers. It kills a process that touches one without having asked."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     return sys.platform == "linux" and not c_library().syscall(arch_prctl, request_permission, tile_data)
 
