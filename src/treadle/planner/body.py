@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from treadle.ir.index import Index, high, low, product
@@ -15,6 +15,9 @@ from treadle.planner.standard import combining_kernel
 from treadle.planner.tasks import StoredValue
 from treadle.support.memory import aligned
 from treadle.support.recorder import recorder
+
+_Block = tuple[str, int]
+"""The `block` and the `number` of a region."""
 
 
 def _updated_results(call: Node, index: Index) -> list[Node]:
@@ -31,9 +34,38 @@ def _updated_results(call: Node, index: Index) -> list[Node]:
 
 
 def _largest(sizes: Sequence[Index]) -> Index:
-    """No less than any of `sizes`."""
+    """A size that is no less than any of `sizes`. An index has no maximum, so those that may be larger are added."""
     total, *others = sorted(sizes, key=high, reverse=True)
     return total + sum(each for each in others if low(total - each) < 0)
+
+
+def _unread_carries(plan: Plan, count: int) -> dict[int, int]:
+    """For each result that is a carry which the body never reads, that carry. It is computed straight into place."""
+    regions = [*plan.outputs, *(region for call in plan.calls for region in call.regions)]
+    read = {region.number for region in regions if region.block == "input"}
+    return {
+        source.number: number
+        for number, source in enumerate(plan.outputs[:count])
+        if source.block == "result" and number not in read
+    }
+
+
+def _in_workspaces(sizes: Mapping[_Block, Index]) -> tuple[list[Index], dict[_Block, tuple[int, int]]]:
+    """The bytes of each of a loop's workspaces, and for each block of its body, a workspace and an offset in that.
+
+    The first workspace has all blocks of a fixed size, and each block whose size varies has one of its own.
+    """
+    fixed_bytes = 0
+    varying: list[Index] = []
+    starts = {}
+    for block, nbytes in sizes.items():
+        if has_own_block(nbytes):
+            varying.append(nbytes)
+            starts[block] = len(varying), 0
+        else:
+            starts[block] = 0, fixed_bytes
+            fixed_bytes += aligned(high(nbytes))
+    return [fixed_bytes, *varying], starts
 
 
 class BodyPlan:
@@ -48,36 +80,21 @@ class BodyPlan:
         with recorder.telling(recorder.story) as self.story:
             plan = make_plan(results, [(each, each) for each in range(len(types))])
 
-        # A carry that the body never reads is computed straight into its own memory.
-        used = {region[:2] for region in (*plan.outputs, *(each for call in plan.calls for each in call.regions))}
-        self._homes = {
-            source.number: number
-            for number, source in enumerate(plan.outputs[:count])
-            if source.block == "result" and ("input", number) not in used
-        }
-
+        self._homes = _unread_carries(plan, count)
         commits, temporaries = self._commits(plan.outputs, types, len(plan.result_bytes))
         self.calls = (*plan.calls, *commits)
-        sizes: dict[tuple[str, int], Index] = {("scratch", 0): plan.scratch_bytes}
+        sizes: dict[_Block, Index] = {("scratch", 0): plan.scratch_bytes}
         sizes |= {("result", number): each for number, each in enumerate([*plan.result_bytes, *temporaries])}
         sizes |= {("temporary", number): _largest(each) for number, each in enumerate(plan.temporary_bytes)}
-        self.workspaces: list[Index] = [0]
-        """The bytes of what the loop works in: all that has a fixed size, and then each block whose size varies."""
-        self._starts: dict[tuple[str, int], tuple[int, int]] = {}
-        for block, nbytes in sizes.items():
-            if has_own_block(nbytes):
-                self._starts[block] = len(self.workspaces), 0
-                self.workspaces.append(nbytes)
-            else:
-                self._starts[block] = 0, high(self.workspaces[0])
-                self.workspaces[0] += aligned(high(nbytes))
+        self.workspaces, self._starts = _in_workspaces(sizes)
 
     def _commits(
         self, outputs: Sequence[Region], types: Sequence[Type], results: int
     ) -> tuple[list[Call], list[Index]]:
-        """The copies that bring `outputs` home, and the sizes of the temporaries that they add after the `results`.
+        """The copies of `outputs` to the loop's results, and the sizes of the temporaries that those need.
 
-        Carries commit together, so one that lies in another's memory goes by way of a temporary.
+        All carries change at once, so one that lies in another's memory goes by way of a temporary. The temporaries are
+        numbered after the plan's own `results`.
         """
         temporaries: list[Index] = []
         early: list[Call] = []
@@ -96,6 +113,8 @@ class BodyPlan:
         return early + late, temporaries
 
     def placed(self, places: Sequence[Region], workspaces: Sequence[Region]) -> Repetition:
+        """The loop in the memory of the plan around it, where its inputs lie at `places`."""
+
         def moved(region: Region) -> Region:
             if region.block == "fault":
                 return region

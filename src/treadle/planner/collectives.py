@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from treadle.ir.dtype import DType
 from treadle.ir.sharding import Collective, is_distributed, members
+from treadle.kernel.ir.counts import pieces
 from treadle.planner.plan import Call, CollectivePlan, Region
 from treadle.planner.standard import combining_kernel
 from treadle.support.memory import ALIGNMENT, aligned
@@ -21,18 +22,18 @@ MANY_BYTES = 8 << 20
 def chunk_bounds(size: int, count: int, dtype: DType) -> list[int]:
     """`count` ranges that cover `size` elements, as even as they can be while each starts on a cache line."""
     line = ALIGNMENT // dtype.itemsize
-    lines = -(-size // line)
-    return [min(-(-lines * chunk // count) * line, size) for chunk in range(count + 1)]
+    lines = pieces(size, line)
+    return [min(pieces(lines * chunk, count) * line, size) for chunk in range(count + 1)]
 
 
 class _Steps:
-    """The regions are those of the call: first its results, then its sources, and last its workspace."""
+    """Gathers the calls. Their inputs are the collective's regions: its results, its sources, and its workspace."""
 
     def __init__(self, collective: Collective) -> None:
         self.calls: list[Call] = []
         self.workspace_bytes = 0
-        self._combine, self._dtype = collective.combine, collective.types[0][1]
-        self._targets, self._sources = [each[2] for each in collective.types], members(collective.group)
+        self._combine, self._dtype = collective.combine, collective.dtype
+        self._targets, self._sources = [device for _, _, device in collective.types], members(collective.group)
         self._devices = [*self._targets, *self._sources]
 
     def _at(self, number: int, start: int) -> Region:
@@ -43,17 +44,8 @@ class _Steps:
 
     def _copy(self, to: Region, device: str, source: Region, count: int) -> None:
         kernel, _ = combining_kernel(self._dtype, count)
-        self.calls.append(
-            Call(
-                "copy",
-                kernel,
-                (to, source),
-                (),
-                device,
-                nbytes=count * self._dtype.itemsize,
-                source=self._devices[source.number],
-            )
-        )
+        nbytes, sender = count * self._dtype.itemsize, self._devices[source.number]
+        self.calls.append(Call("copy", kernel, (to, source), (), device, nbytes=nbytes, source=sender))
 
     def _reduce(self, to: Region, operands: Sequence[Region], count: int) -> None:
         kernel, _ = combining_kernel(self._dtype, count, len(operands), self._combine)
@@ -65,11 +57,13 @@ class _Steps:
             return
         operands, used = [], 0
         for member, device in enumerate(self._sources):
-            operands.append(self._source(member, start))
+            operand = self._source(member, start)
             if device != self._targets[target]:
                 temporary = Region("input", len(self._devices), used)
-                self._copy(temporary, self._targets[target], operands[-1], stop - start)
-                operands[-1], used = temporary, used + aligned((stop - start) * self._dtype.itemsize)
+                self._copy(temporary, self._targets[target], operand, stop - start)
+                operand = temporary
+                used += aligned((stop - start) * self._dtype.itemsize)
+            operands.append(operand)
         self._reduce(self._at(target, offset), operands, stop - start)
         self.workspace_bytes = max(self.workspace_bytes, used)
 
@@ -97,7 +91,8 @@ class _Steps:
 
 
 def _algorithm(collective: Collective, wanted: str) -> str:
-    count, nbytes = len(members(collective.group)), collective.counts[0] * collective.types[0][1].itemsize
+    size, _ = collective.counts
+    count, nbytes = len(members(collective.group)), size * collective.dtype.itemsize
     if collective.bounds or len(collective.types) < count or count == 1:
         return "naive"
     if wanted != "auto":
@@ -111,7 +106,7 @@ def _algorithm(collective: Collective, wanted: str) -> str:
 def _expansion(collective: Collective, wanted: str) -> CollectivePlan:
     steps, algorithm, targets = _Steps(collective), _algorithm(collective, wanted), len(collective.types)
     size, bounds = collective.counts
-    chunks = list(itertools.pairwise(chunk_bounds(size, targets, collective.types[0][1])))
+    chunks = list(itertools.pairwise(chunk_bounds(size, targets, collective.dtype)))
     if algorithm == "ring":
         steps.ring(chunks)
     elif algorithm == "all2all":
@@ -127,4 +122,5 @@ def expansion_of(collective: Collective, wanted: str) -> CollectivePlan:
     """`wanted` is the setting ALLREDUCE. Collectives of one size share their expansion, whatever their shapes."""
     if is_distributed(collective.group):
         return CollectivePlan(collective, "mpi", (), 0)
-    return _expansion(collective._replace(types=tuple(((), *each[1:]) for each in collective.types)), wanted)
+    shapeless = tuple(((), dtype, device) for _, dtype, device in collective.types)
+    return _expansion(collective._replace(types=shapeless), wanted)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from treadle.analysis.policy import Policy
 from treadle.ir.dtype import DType, dtypes
 from treadle.ir.graph import symbols_in
-from treadle.ir.index import Index, Symbol, ceil_divide, high, product, substitute, symbols
+from treadle.ir.index import REMEMBERED_RESULTS, Index, Shape, Symbol, ceil_divide, high, product, substitute, symbols
 from treadle.ir.node import Node, with_size
 from treadle.ir.ops import SCANS, STORED, Kind, Op, checked_size, identity_of
 from treadle.ir.opt import AxisType
@@ -49,18 +49,19 @@ FEWEST_ROWS = 8
 """A register tile takes at least this many staged rows side by side."""
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(REMEMBERED_RESULTS)
 def _applied(op: Op, dtype: DType, operands: tuple[Expr, ...]) -> Expr:
     return folded(Apply(op, dtype, operands))
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(REMEMBERED_RESULTS)
 def _loaded(storage: Storage, address: Index, guards: Guards, is_gathered: bool) -> Expr:
+    """A load that cannot stray from its buffer needs no guards, since its reader masks the value anyway."""
     return load(storage, address, guards if is_gathered or not storage.contains(address) else ())
 
 
 def _in_blocks(stage: Stage, length: int) -> Stage:
-    """The stage's ordered loop becomes a free loop over blocks, around an ordered one of `length`."""
+    """For a blocked scan: the ordered loop becomes a free loop over blocks, around an ordered one of `length`."""
     (whole,) = (axis for axis in stage.axes if axis.ordered)
     blocks = Axis(f"{whole.name}b", ceil_divide(whole.extent, length))
     steps = Axis(f"{whole.name}s", length, ordered=True)
@@ -69,7 +70,7 @@ def _in_blocks(stage: Stage, length: int) -> Stage:
     return stage if whole.extent % length == 0 else stage.guarded(whole.extent - 1 - index, is_on_terms=False)
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(REMEMBERED_RESULTS)
 def _stage(axes: tuple[Axis, ...], stores: tuple[Store, ...], block_length: int) -> Stage:
     stage = Stage(axes, stores)
     if block_length:
@@ -96,23 +97,27 @@ class _StoredValues(dict[Node, StoredValue]):
 
 
 class GroupEmitter:
-    """Builds the kernel of one group. It names buffers and starts of slices in the order that it meets them, so equal
-    groups get the very same expressions, and all that is made from those is made once."""
+    """Builds the kernel of one group.
+
+    Buffers and the starts of slices are named in the order that they are met. So equal groups get the very same
+    expressions, and all that is made from those is made once.
+    """
 
     def __init__(self, emitter: Emitter, group: FusionGroup) -> None:
         self._emitter, self._fusion, self._group = emitter, emitter.fusion, group
         self._exprs: dict[tuple[Node, Use], Expr] = {}
         self._buffers: dict[str, dict[tuple[StoredValue, object], Storage]] = defaultdict(dict)
-        """By the stem of their names."""
+        """The kernel's arguments, by the stem of their names, and then by their value and kind of access."""
         self._bound: dict[Storage, StoredValue] = {}
         self._stand_ins: dict[Symbol, Symbol] = {}
-        self._locals: dict[Node, tuple[Storage, Position]] = {}
+        self._locals: dict[Node, tuple[Storage, Shape]] = {}
+        """The buffer of each staged node, and the shape of what it holds."""
         for number, staged in enumerate(group.staged):
             storage = Storage(f"local{number}", staged.node.dtype, capacity(staged.place), Space.LOCAL)
             self._locals[staged.node] = storage, upper_shape(staged.place)
 
     def _own(self, index: Index) -> Index:
-        """With a stand-in for each start of a slice."""
+        """`index` with this kernel's own name for each start of a slice."""
         starts = self._emitter.slice_starts
         if starts.isdisjoint(symbols(index)):
             return index
@@ -139,14 +144,18 @@ class GroupEmitter:
         blocking = self._emitter.blockings.get(node)
         return blocking.address(position, node.shape) if blocking else address_of(position, node.shape)
 
+    def _staged_at(self, node: Node, position: Position) -> tuple[Storage, Index]:
+        storage, shape = self._locals[node]
+        return storage, address_of(broadcast(position, shape), shape)
+
     def _read(self, node: Node, use: Use) -> Expr:
+        """The expression for `node` at `use`, if it is computed there, and otherwise a load."""
         if (expr := self._exprs.get((node, use))) is not None:
             return expr
         if never_hold(use.guards) or not capacity(node.shape):
             return const(0, node.dtype)
-        if local := self._locals.get(node):
-            storage, shape = local
-            address = address_of(broadcast(use.position, shape), shape)
+        if node in self._locals:
+            storage, address = self._staged_at(node, use.position)
         else:
             address = self._address(node, use.position)
             # The two factors of x @ x.T are two operands, since they are best staged in different places.
@@ -165,13 +174,19 @@ class GroupEmitter:
                 return Const(node.arg)
             case Op.RESHAPE | Op.PERMUTE | Op.EXPAND | Op.SLICE | Op.WINDOW:
                 return operands[0]
-            case Op.IOTA | Op.SIZE:
-                return IndexValue(self._own(use.position[0]) if node.op is Op.IOTA else node.arg).cast(node.dtype)
+            case Op.IOTA:
+                return IndexValue(self._own(use.position[0])).cast(node.dtype)
+            case Op.SIZE:
+                return IndexValue(node.arg).cast(node.dtype)
             case Op.REDUCE:
                 return Reduce(node.arg.combine, operands[0])
             case Op.GATHER:
                 found = Lookup(operands[1].cast(dtypes.int64), high(node.sources[0].shape[node.arg]))
                 return Rewriter({self._fusion.unknowns[node, use]: found.index})(operands[0])
+        return self._selection(node, use, operands)
+
+    def _selection(self, node: Node, use: Use, operands: tuple[Expr, ...]) -> Expr:
+        """For padding or a concatenation, the operand whose guards hold. A guarded load is zero outside already."""
         chosen = Const(node.arg.fill) if node.op is Op.PAD else operands[-1]
         for operand, given in zip(operands, self._fusion.guards[node, use]):
             guards = tuple(map(self._own, given))
@@ -196,8 +211,9 @@ class GroupEmitter:
         return [Store(storage, address, value)]
 
     def _running_stores(self, write: Write, store: Store) -> list[Store]:
-        """Each chain keeps its running result in an element of a buffer, from one iteration to the next."""
-        node, place, combine, (axis,) = write.node, write.place, write.node.arg.combine, write.node.arg.axes
+        """For a scan. Each line along the axis keeps its running result in a buffer, from one step to the next."""
+        node, place = write.node, write.place
+        combine, (axis,) = node.arg.combine, node.arg.axes
         dtype = running_type(combine, node.dtype, self._fusion.target)
         start: Expr = Const(identity_of(combine, dtype))
         shape, chain, step = with_size(node.shape, axis, 1), with_size(place, axis, 0), place[axis]
@@ -207,10 +223,12 @@ class GroupEmitter:
             start = self._read(node.sources[1], write.use._replace(position=chain))
         running = self.buffer(StoredValue(dtype, product(shape)), "running")
         address = address_of(chain, shape)
-        total = holds([-step]).where(start, load(running, address)).apply(combine, store.value.cast(dtype))
+        is_first = holds([-step])
+        total = is_first.where(start, load(running, address)).apply(combine, store.value.cast(dtype))
         return [store._replace(value=total.cast(node.dtype)), Store(running, address, total)]
 
     def _checking_stores(self, write: Write, store: Store) -> list[Store]:
+        """For an index check. Every index goes to the fault record, but a good one to words that are never read."""
         size, index = IndexValue(checked_size(write.node.arg)), store.value.cast(dtypes.int64)
         position = index if store.value.dtype.kind != "signed" else (index < 0).where(index + size, index)
         is_inside = position.cast(dtypes.uint64) < size.cast(dtypes.uint64)
@@ -218,19 +236,14 @@ class GroupEmitter:
         flag = UNSIGNED_FAULT if store.value.dtype is dtypes.uint64 else SIGNED_FAULT
         word = 2 * Lookup(is_inside.cast(dtypes.int64), 2).index
         harmless = is_inside.where(position, const(0, dtypes.int64))  # On a GPU, later kernels run before the error.
-        return [
-            store._replace(value=harmless),
-            Store(fault, word, const(flag, dtypes.int64)),
-            Store(fault, word + 1, index),
-        ]
+        record = [Store(fault, word, const(flag, dtypes.int64)), Store(fault, word + 1, index)]
+        return [store._replace(value=harmless), *record]
 
     def _stage(self, planned: GroupStage) -> Stage:
         stores = [store for write in reversed(planned.writes) for store in self._stores(write)]
         if planned.staged:
             node, _, _, use = planned.staged
-            storage, shape = self._locals[node]
-            address = address_of(broadcast(use.position, shape), shape)
-            stores.insert(0, Store(storage, address, self._read(node, use)))
+            stores.insert(0, Store(*self._staged_at(node, use.position), self._read(node, use)))
         root, axes = self._group.node, dict.fromkeys([*(self._group.shared or ()), *planned.axes])
         return _stage(tuple(axes), tuple(stores), root.arg.length if root.op is Op.BLOCK_PREFIX else 0)
 
@@ -238,6 +251,7 @@ class GroupEmitter:
         return tuple(map(self._stage, reversed(self._group.stages)))
 
     def task(self, stages: tuple[Stage, ...], blocks: range | None) -> Task:
+        """`stages` as a kernel that is bound to its values. With `blocks`, long staged rows are taken in blocks."""
         buffers = tuple(sorted(self._bound, key=lambda storage: storage.name.startswith("in")))
         kernel, starts, variables = standard_kernel(stages, buffers, blocks)
         bindings = [(self._bound[storage], start) for storage, start in zip(buffers, starts) if start is not None]
@@ -246,6 +260,8 @@ class GroupEmitter:
 
 
 class Emitter:
+    """Builds the expressions of all groups, sources first, and has the stored value of each node."""
+
     def __init__(self, order: Sequence[Node], fusion: Fusion) -> None:
         self.fusion = fusion
         self.fault = StoredValue(dtypes.int64, FAULT_WORDS)
@@ -258,7 +274,7 @@ class Emitter:
         self.blockings, self.slice_starts = blockings(fusion), _slice_starts(order)
         self._results: dict[Node, list[StoredValue]] = {}
         self.groups = {group: GroupEmitter(self, group) for group in fusion.groups}
-        """Once the tasks are made, only those of groups that rematerialise are left."""
+        """Once the tasks are made, only groups that rematerialise are left, for `siblings.py`."""
         for node in order:
             if node in fusion.aliases:
                 self.values[node] = self.values[node.sources[0]]
@@ -303,14 +319,12 @@ class Emitter:
         return Task(node, kernel, [(value, 0) for value in values], variables)
 
     def _task(self, group: FusionGroup) -> Task:
-        emitter, target, blocks = self.groups.pop(group), self.fusion.target, None
-        if group.rematerialised:
-            self.groups[group] = emitter
-            blocks = GPU_ROW_BLOCKS if target.has_work_groups else CPU_ROW_BLOCKS
+        emitter, target = self.groups[group], self.fusion.target
         stages = emitter.stages()
-        task = emitter.task(stages, blocks)
-        if not blocks:
-            return task
+        if not group.rematerialised:
+            del self.groups[group]
+            return emitter.task(stages, None)
+        task = emitter.task(stages, GPU_ROW_BLOCKS if target.has_work_groups else CPU_ROW_BLOCKS)
         is_blocked = any(axis.ordered for axis in task.kernel.axes)
         if not is_blocked and stages[-1].reduction and group.node not in self.fusion.policy.isolated:
             self.unblocked.add(group.node)
@@ -320,7 +334,7 @@ class Emitter:
 
 
 def fitting_tasks(order: Sequence[Node], outputs: Sequence[Node], policy: Policy) -> tuple[Emitter, list[Task]]:
-    """Whether rows can be taken in blocks shows only once their kernel is built, so fusion may have to try again."""
+    """Fuses and emits. Whether rows can be taken in blocks shows only in a built kernel, so this may try again."""
     while True:
         emitter = Emitter(order, Fusion(order, outputs, policy))
         tasks = emitter.tasks()

@@ -11,7 +11,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from treadle.ir.index import Index, Shape
-from treadle.ir.node import Node
+from treadle.ir.node import Node, with_size
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.ir.shape import flatten
@@ -21,15 +21,15 @@ from treadle.planner.fusion.walk import Fusion
 
 
 class Blocking(NamedTuple):
+    """A layout in which `axis` is cut into blocks of `lanes`, and each block is innermost."""
+
     axis: int
     lanes: int
 
     def address(self, position: Position, shape: Shape) -> Index:
         axis, lanes = self
-        outer = (*position[:axis], position[axis] // lanes, *position[axis + 1 :])
-        return flatten(
-            [*outer, position[axis] % lanes], [*shape[:axis], shape[axis] // lanes, *shape[axis + 1 :], lanes]
-        )
+        outer = with_size(position, axis, position[axis] // lanes)
+        return flatten([*outer, position[axis] % lanes], [*with_size(shape, axis, shape[axis] // lanes), lanes])
 
 
 def _reads(fusion: Fusion) -> dict[Node, list[Use]]:
@@ -85,9 +85,8 @@ class _Layouts:
         """A kernel without contractions takes its channel from the blocks that it reads, if they agree."""
         for group in sorted(self._fusion.groups, key=lambda each: each.rank):
             if group not in self._convolutions and not any(stage.has_contraction for stage in group.stages):
-                indices = {
-                    use.position[self.found[node].axis] for node, use in self._loads[group] if node in self.found
-                }
+                blocked = [(node, use) for node, use in self._loads[group] if node in self.found]
+                indices = {use.position[self.found[node].axis] for node, use in blocked}
                 if len(indices) == 1:
                     self._channels[group] = indices.pop()
             for write in group.writes:
@@ -100,11 +99,11 @@ class _Layouts:
                 del self.found[node]
 
     def _suits_all(self, node: Node) -> bool:
-        suits_readers = all(self._is_welcome(node, use) for use in self._reads[node])
+        suits_readers = all(self._suits_read(node, use) for use in self._reads[node])
         return suits_readers and self._works_in_blocks(self._writers[node])
 
-    def _is_welcome(self, node: Node, use: Use) -> bool:
-        """Whether a read of blocks is as quick as any."""
+    def _suits_read(self, node: Node, use: Use) -> bool:
+        """Whether `use` reads `node` in blocks as quickly as it would in the usual order."""
         group, index = use.group, use.position[self.found[node].axis]
         if group in self._convolutions and use.in_term:
             return any(index == axis.index for axis in use.stage.axes if axis.type is AxisType.REDUCE)

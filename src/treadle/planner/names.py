@@ -13,7 +13,7 @@ from dataclasses import replace
 from treadle.analysis.contractions import as_factor
 from treadle.ir.index import high
 from treadle.ir.node import Node
-from treadle.ir.ops import SCANS, Kind, Op
+from treadle.ir.ops import REARRANGING, SCANS, Kind, Op
 from treadle.planner.plan import Call
 from treadle.planner.tasks import Task
 from treadle.support.origins import Origin
@@ -24,7 +24,8 @@ _WORDS = {Op.MAX: "maximum", Op.MIN: "minimum", Op.FMA: "mul add", Op.CHECK: "ch
 _MINOR = {"arange", "div", *(op.name.lower() for op in Op if op.kind is Kind.ELEMENTWISE and op.cost <= 1)}
 """Arithmetic that says little about a kernel which does anything else."""
 _GELU_SCALES = {Op.SIGMOID: math.sqrt(8 / math.pi), Op.ERF: math.sqrt(0.5)}
-_SILENT = (Op.CONSTANT, Op.SIZE, Op.CONTIGUOUS, Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.WINDOW)
+"""What each form of GELU multiplies by, just before its function."""
+_SILENT = REARRANGING | {Op.CONSTANT, Op.SIZE, Op.CONTIGUOUS}
 
 
 def _shows_windows(node: Node) -> bool:
@@ -75,8 +76,7 @@ def _words(node: Node) -> str:
 
 def _kernel_name(members: Sequence[Node]) -> str:
     """The words for the weightiest of a kernel's nodes, in the order that it computes them."""
-    parts = {node.sources[0] for node in members if _is_product(node)}
-    parts |= {node.sources[0] for node in members if _is_relu(node)}
+    parts = {node.sources[0] for node in members if _is_product(node) or _is_relu(node)}
     weights: dict[str, float] = {}
     for node in members:
         if node.op not in _SILENT and node not in parts:
@@ -86,6 +86,7 @@ def _kernel_name(members: Sequence[Node]) -> str:
         rest = [word for word in weights if word not in ("exp", "sum", "sub", "div", "mul")]
         weights = {"softmax" if word == "max" else word: weights[word] for word in rest}
     kept = sorted((word for word in weights if word not in _MINOR), key=lambda word: -weights[word])[:MOST_WORDS]
+    # Minor words only bring a name up to two, the last computed first.
     kept += [word for word in reversed(weights) if word in _MINOR][: max(2 - len(kept), 0)]
     return "_".join(word for word in weights if word in kept)
 
@@ -99,9 +100,12 @@ def name_of(task: Task) -> str:
             return f"{node.arg.name}_{node.arg.size}"
         case Op.CUSTOM:
             return task.kernel.title
-    if task.group is None or node.op is Op.COPY:
-        return "copy" if task.reads or node.op is Op.COPY else "fill"
-    name = _kernel_name(task.members) or ("copy" if task.reads else "fill")
+        case Op.COPY:
+            return "copy"
+    plain = "copy" if task.reads else "fill"
+    if task.group is None:
+        return plain
+    name = _kernel_name(task.members) or plain
     origin = task.heaviest.origin
     return f"{name}_backward" if origin and origin.is_gradient else name
 

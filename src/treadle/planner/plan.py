@@ -39,6 +39,8 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
+    """One entry of a plan. It has a region for each of its kernel's buffers, and a symbol for each variable."""
+
     kind: CallKind
     kernel: Kernel
     regions: tuple[Region, ...]
@@ -62,7 +64,7 @@ class Call:
 
     @property
     def line(self) -> str:
-        """As `mlp.py:12`, or else empty."""
+        """Where the call was written, as `mlp.py:12`, or else empty."""
         return self.origin.label if self.origin else ""
 
     @property
@@ -72,7 +74,8 @@ class Call:
     @property
     def ends(self) -> tuple[Region, Region]:
         """For a call that crosses ranks, its result and its source. A token follows each."""
-        return self.regions[0], self.regions[2]
+        result, _, source, *_ = self.regions
+        return result, source
 
     @property
     def steps(self) -> list[Call]:
@@ -121,6 +124,8 @@ def innermost(calls: Sequence[Call]) -> list[Call]:
 
 @dataclass(frozen=True)
 class Plan:
+    """`outputs` says where each output lies, and `result_bytes` has the size of each block that a run allocates."""
+
     calls: tuple[Call, ...]
     outputs: tuple[Region, ...]
     result_bytes: tuple[Index, ...]
@@ -150,7 +155,7 @@ def plan_text(plan: Plan) -> str:
 
 
 def verify_plan(plan: Plan) -> None:
-    filled = {("fault", 0)}
+    filled = {("fault", 0)}  # The blocks, by kind and number, that some call has written to.
     for kernel in {call.kernel for call in innermost(plan.calls)}:
         verify_kernel(kernel)
     for call in innermost(plan.calls):

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from treadle.analysis.policy import Policy
-from treadle.ir.dtype import dtypes
 from treadle.ir.index import high, product
 from treadle.ir.node import Node, topological_order
 from treadle.ir.ops import Op
@@ -40,9 +39,8 @@ class _Places:
         for time, task in enumerate(reuse.tasks):
             for home in (reuse.home(value) for value, _ in task.bindings):
                 if home not in regions:
-                    lifetimes[home] = Lifetime(
-                        high(home.nbytes), lifetimes[home].first if home in lifetimes else time, time
-                    )
+                    first = lifetimes[home].first if home in lifetimes else time
+                    lifetimes[home] = Lifetime(high(home.nbytes), first, time)
         varying = {value: lifetimes.pop(value) for value in [*lifetimes] if has_own_block(value.nbytes)}
         blocks = share_blocks(varying)
         self.temporary_bytes = tuple(tuple(dict.fromkeys(value.nbytes for value in block)) for block in blocks)
@@ -60,15 +58,14 @@ def _call(task: Task, places: _Places, inner: BodyPlan | CollectivePlan | None, 
     name, origin = (name_of(task), origin_of(task)) if is_named else ("", None)
     call = Call("kernel", task.kernel, regions, task.variables, node.device, name=name, origin=origin)
     if isinstance(inner, BodyPlan):
-        own = regions[: -task.workspaces]
-        return replace(call, kind="loop", regions=own, loop=inner.placed(own, regions[-task.workspaces :]))
+        own, workspaces = regions[: -task.workspaces], regions[-task.workspaces :]
+        return replace(call, kind="loop", regions=own, loop=inner.placed(own, workspaces))
     match node.op:
         case Op.ALLREDUCE:
             return replace(call, kind="allreduce" if node.arg.combine else "copy", expansion=inner)
         case Op.COPY:
-            return replace(
-                call, kind="copy", source=node.sources[0].device, nbytes=product(node.shape) * node.dtype.itemsize
-            )
+            nbytes = product(node.shape) * node.dtype.itemsize
+            return replace(call, kind="copy", source=node.sources[0].device, nbytes=nbytes)
         case Op.CONTIGUOUS:
             return replace(call, opts=node.arg)
         case Op.CUSTOM:
@@ -78,6 +75,20 @@ def _call(task: Task, places: _Places, inner: BodyPlan | CollectivePlan | None, 
     return call
 
 
+def _nested_plans(tasks: Sequence[Task], policy: Policy, is_named: bool) -> dict[Task, BodyPlan | CollectivePlan]:
+    """Plans each loop and collective, and binds its task to the memory that it works in."""
+    plan_body = functools.partial(make_plan, policy=policy, is_body=True, is_named=is_named)
+    nested: dict[Task, BodyPlan | CollectivePlan] = {}
+    for task in tasks:
+        if task.node.op is Op.LOOP:
+            nested[task] = body = BodyPlan(task.node, plan_body)
+            task.add_workspaces(body.workspaces)
+        elif task.node.op is Op.ALLREDUCE:
+            nested[task] = expansion = expansion_of(task.node.arg, policy.allreduce)
+            task.add_workspaces([expansion.workspace_bytes])
+    return nested
+
+
 def make_plan(
     outputs: Sequence[Node],
     donations: Sequence[tuple[int, int]],
@@ -85,23 +96,17 @@ def make_plan(
     is_body: bool = False,
     is_named: bool = True,
 ) -> Plan:
-    """Each of `donations`, a pair (output, input), lets the plan overwrite that input, best with that output.
+    """The plan that computes `outputs`.
 
-    Names are only ever shown, so a plan that is only to be run can do without them.
+    Each of `donations`, a pair (output, input), lets the plan overwrite that input, best with that output. Names are
+    only ever shown, so a plan that is only to be run can do without them.
     """
     outputs = prepared(recorder.passed("as written", list(outputs)), policy)
     emitter, tasks = fitting_tasks(topological_order(outputs), outputs, policy)
     tasks = with_siblings_joined(tasks, emitter)
     emitter.groups.clear()  # Each refers back to the emitter, and cycles are slow to free.
     recorder.passed("fusion", outputs)
-    plan_body = functools.partial(make_plan, policy=policy, is_body=True, is_named=is_named)
-    bodies = {task: BodyPlan(task.node, plan_body) for task in tasks if task.node.op is Op.LOOP}
-    nested: dict[Task, BodyPlan | CollectivePlan] = dict(bodies.items())
-    nested |= {task: expansion_of(task.node.arg, policy.allreduce) for task in tasks if task.node.op is Op.ALLREDUCE}
-    for task, inner in nested.items():
-        sizes = inner.workspaces if isinstance(inner, BodyPlan) else [inner.workspace_bytes]
-        task.bindings += [(StoredValue(dtypes.uint8, nbytes), 0) for nbytes in sizes]
-        task.workspaces = len(sizes)
+    nested = _nested_plans(tasks, policy, is_named)
     results = [emitter.values[node] for node in outputs]
     inputs = emitter.inputs
     takeovers = [(results[output], inputs[number]) for output, number in donations if number in inputs]
@@ -111,7 +116,7 @@ def make_plan(
 
     if story := recorder.story:
         story.emitter, story.tasks = emitter, reuse.tasks
-        story.bodies = {task: body.story for task, body in bodies.items()}
+        story.bodies = {task: inner.story for task, inner in nested.items() if isinstance(inner, BodyPlan)}
     else:
         for group in emitter.fusion.groups:
             group.dissolve()

@@ -34,10 +34,10 @@ from treadle.support.recorder import recorder
 def _unshared(node: Node, policy: Policy) -> Node:
     """`node` over its own copy of what its kernel computes, so that other readers cannot change that kernel."""
     order = topological_order([node])
-    fusion = fitting_tasks(order, [node], policy)[0].fusion
+    emitter, _ = fitting_tasks(order, [node], policy)
     copies: dict[Node, Node] = {}
     for each in order:
-        if each is node or any(use.group.node is node for use in fusion.computed.get(each, ())):
+        if each is node or any(use.group.node is node for use in emitter.fusion.computed.get(each, ())):
             sources = tuple(map(copies.__getitem__, each.sources))
             copies[each] = Node(each.op, sources, each.arg, *each.type, each.origin)
         else:
@@ -46,7 +46,7 @@ def _unshared(node: Node, policy: Policy) -> Node:
 
 
 def isolate_opts(outputs: Sequence[Node], policy: Policy) -> list[Node]:
-    """This pass asks fusion what each kernel would compute, so it cannot lie in `passes` with the others."""
+    """Unshares each node with opts. This pass asks fusion what a kernel would compute, so it cannot be in `passes`."""
     if not any(map(has_opts, topological_order(outputs))):
         return list(outputs)
     return mapped(settle_order(Outputs(outputs)), lambda node: _unshared(node, policy) if has_opts(node) else node)

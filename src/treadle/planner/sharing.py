@@ -31,13 +31,15 @@ def _may_be_shared(call: Call) -> bool:
 
 
 def _covering(buffers: Sequence[Storage]) -> Storage:
+    """One buffer whose range of lengths takes in those of all `buffers`."""
     least, most = min(each.size - each.shortfall for each in buffers), max(each.size for each in buffers)
     return Storage.of(buffers[0].name, buffers[0].dtype, Symbol("length", least, most).index)
 
 
 def _shared(numbers: dict[Kernel, list[int]]) -> dict[Kernel, tuple[Kernel, tuple[Symbol, ...]]]:
-    """For each kernel of one form, the general one, and the numbers that it is given as symbols with one value."""
-    first, series = next(iter(numbers)), list(zip(*numbers.values()))
+    """For each kernel of one form: the general kernel, and its own arguments to that, as symbols with one value."""
+    first = next(iter(numbers))
+    series = list(zip(*numbers.values()))  # For each number of the form, its value in each kernel.
     varying = [values for values in dict.fromkeys(series) if min(values) < max(values)]
     if len(first.variables) + len(varying) > MOST_ARGUMENTS:
         return {}
@@ -56,8 +58,10 @@ def _shared(numbers: dict[Kernel, list[int]]) -> dict[Kernel, tuple[Kernel, tupl
 
 def with_shared_kernels(calls: Sequence[Call]) -> tuple[Call, ...]:
     kernels = dict.fromkeys(call.kernel for call in calls if _may_be_shared(call))
+    if len(kernels) < FEWEST_SHARING:
+        return tuple(calls)
     forms: dict[Hashable, dict[Kernel, list[int]]] = defaultdict(dict)
-    for kernel in kernels if len(kernels) >= FEWEST_SHARING else ():
+    for kernel in kernels:
         form, numbers = taken_apart(kernel)
         forms[form][kernel] = numbers
     shared: dict[Kernel, tuple[Kernel, tuple[Symbol, ...]]] = {}

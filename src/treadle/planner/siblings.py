@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -30,11 +30,13 @@ MOST_SUMMED_ROWS = 1 << 14
 
 
 class _Sibling(NamedTuple):
+    """A kernel that sweeps over a rematerialised matrix."""
+
     task: Task
     emitter: GroupEmitter
     sweep: Sweep
     places: dict[tuple[int, int], Axis]
-    """Its loops over the matrix, by the axis that each walks and its step along that."""
+    """The loops over the matrix, by the number of the axis that each walks, and its step along that."""
 
 
 class _Inseparable(Exception):
@@ -42,6 +44,7 @@ class _Inseparable(Exception):
 
 
 def _as_sibling(task: Task, origin: Node, emitter: Emitter) -> _Sibling | None:
+    """`task` as a sweep over the matrix `origin`, if each of its loops walks that in one plain way."""
     assert task.group is not None
     own = emitter.groups[task.group]
     uses = [use for use in emitter.fusion.computed[origin] if use.group is task.group]
@@ -56,14 +59,12 @@ def _as_sibling(task: Task, origin: Node, emitter: Emitter) -> _Sibling | None:
             if offset(index) or not isinstance(atom, Symbol) or atom not in loops:
                 return None
             places[number, step] = loops[atom]
-    is_one_to_one = sorted(axis.name for axis in places.values()) == sorted(
-        axis.name for axis in (*sweep.shared, *sweep.columns)
-    )
+    is_one_to_one = Counter(places.values()) == Counter([*sweep.shared, *sweep.columns])
     return _Sibling(task, own, sweep, places) if is_one_to_one else None
 
 
 def _as_guest(sibling: _Sibling, host: _Sibling) -> Guest | None:
-    """If its rows are the host's columns."""
+    """`sibling` as a guest of `host`, if it sums along what the host's shared loops walk."""
     sweep, reduction = sibling.sweep, sibling.sweep.contraction.reduction
     if sweep.prologue or not reduction or reduction.dtype not in (dtypes.float32, dtypes.float64):
         return None
@@ -88,6 +89,7 @@ def _operand(host: _Sibling, reader: _Sibling, read: Load) -> Expr:
     value = reader.emitter.value_in(read.storage)
     if value not in host.task.writes:
         return load(host.emitter.buffer(value, "in", read.address), read.address, read.guards)
+    # The host itself computes the value. That serves only if it is one number for each row, which is staged too.
     for stage in host.sweep.prologue:
         staged, *others = stage.stores
         for storage, address, stored in others:
@@ -98,7 +100,7 @@ def _operand(host: _Sibling, reader: _Sibling, read: Load) -> Expr:
 
 
 def _joint_tasks(host: _Sibling, guests: Sequence[tuple[_Sibling, Guest]]) -> list[Task] | None:
-    """Those that clear the guests' sums, the joint one, and those that finish the guests' results."""
+    """The tasks that clear the guests' sums, the joint task, and those that finish the guests' results."""
     joint = JointSweep(host.sweep, functools.partial(_operand, host, host))
     clearing, finishing = [], []
     for sibling, guest in guests:
@@ -119,8 +121,10 @@ def _joint_tasks(host: _Sibling, guests: Sequence[tuple[_Sibling, Guest]]) -> li
 
 
 def _replaced(tasks: list[Task], old: Collection[Task], new: Sequence[Task]) -> list[Task] | None:
-    """`tasks`, in an order that they can run in, with `new` for `old`. None if one of `old` must wait for a task that
-    waits for another."""
+    """`tasks` with `new` in place of `old`, in an order that they can run in.
+
+    None if some task must run after one of `old` and before another.
+    """
     places = [place for place, task in enumerate(tasks) if task in old]
     before, after = tasks[: places[0]], []
     own_results: set[StoredValue] = set()
@@ -162,8 +166,9 @@ def with_siblings_joined(tasks: list[Task], emitter: Emitter) -> list[Task]:
         return tasks
     readers: dict[Node, list[Task]] = defaultdict(list)
     for task in tasks:
-        for origin in task.group.rematerialised if task.group else ():
-            readers[origin].append(task)
+        if task.group:
+            for origin in task.group.rematerialised:
+                readers[origin].append(task)
     # The most widely read first, and otherwise in the graph's order, since a set's order differs from run to run.
     for origin in sorted(readers, key=lambda node: (-len(readers[node]), emitter.fusion.estimates.place[node])):
         if len(unjoined := [task for task in readers[origin] if task in tasks]) < 2:

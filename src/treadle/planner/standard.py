@@ -7,18 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle.ir.dtype import DType
-from treadle.ir.index import Index, Symbol, high, low, offset, substitute, symbols
+from treadle.ir.index import REMEMBERED_RESULTS, Index, Symbol, high, low, offset, substitute, symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
 from treadle.kernel.blockwise import blockwise
-from treadle.kernel.ir.expression import (
-    Argument,
-    Expr,
-    Load,
-    Rewriter,
-    Storage,
-    load,
-)
+from treadle.kernel.ir.expression import Argument, Expr, Load, Rewriter, Storage, load
 from treadle.kernel.ir.reindex import reindexed
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, pruned
 
@@ -33,11 +26,15 @@ def _touched(buffer: Storage, addresses: Sequence[Index]) -> tuple[int, Storage]
     return start, Storage.of(buffer.name, buffer.dtype, Symbol("length", least, max(stop - start, least)).index)
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(REMEMBERED_RESULTS)
 def standard_kernel(
     stages: tuple[Stage, ...], buffers: tuple[Storage, ...], blocks: range | None = None
 ) -> tuple[Kernel, list[int | None], tuple[Symbol, ...]]:
-    """The kernel with each buffer cut down to the part that it touches, where those parts start, and its variables."""
+    """The kernel with each buffer cut down to the part that it touches, where those parts start, and its variables.
+
+    A buffer that is never touched is left out, and its start is None. With `blocks`, long staged rows are taken in
+    blocks.
+    """
     addresses: dict[Storage, list[Index]] = {}
     for stage in stages:
         for access in stage.accesses:
@@ -58,11 +55,15 @@ def standard_kernel(
             return load(cut[expr.storage], expr.address - starts[expr.storage], expr.guards)
         return expr
 
+    def rebased_store(store: Store) -> Store:
+        if store.storage in cut:
+            return Store(cut[store.storage], store.address - starts[store.storage], store.value)
+        return store
+
     def standard(stage: Stage) -> Stage:
         stage = stage.rewritten(Rewriter(values, rebased))
         own = (replace(axis, extent=substitute(axis.extent, values)) for axis in stage.axes)
-        stores = (Store(cut.get(to, to), at - starts.get(to, 0), value) for to, at, value in stage.stores)
-        return replace(stage, axes=tuple(own), stores=tuple(stores))
+        return replace(stage, axes=tuple(own), stores=tuple(map(rebased_store, stage.stores)))
 
     kernel = pruned(Kernel(tuple(map(standard, stages)), tuple(cut.values()), tuple(renamed.values())))
     if blocks:
@@ -70,11 +71,14 @@ def standard_kernel(
     return reindexed(kernel), [starts.get(buffer) for buffer in buffers], variables
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(REMEMBERED_RESULTS)
 def combining_kernel(
     dtype: DType, size: Index, count: int = 1, combine: Op | None = None
 ) -> tuple[Kernel, tuple[Symbol, ...]]:
-    """Combines `count` dense operands element by element, from the left; one is copied. It comes with its variables."""
+    """A kernel that combines `count` dense operands element by element, from the left, and its variables.
+
+    With one operand it is a copy.
+    """
     axis = Axis("a00", size, AxisType.LOOP)
     axes, index = ((), 0) if size == 1 else ((axis,), axis.index)
     output = Storage.of("out0", dtype, size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.ir.dtype import DType, dtypes
@@ -36,6 +37,7 @@ class StoredValue:
     dtype: DType
     size: Index
     input: int | None = None
+    """The number of the plan's input that this is, if it is one."""
     continues: StoredValue | None = None
     """The value that this one's memory must hold before this one is written."""
     device: str = ""
@@ -56,6 +58,10 @@ class Task:
     group: FusionGroup | None = None
     workspaces: int = 0
     """How many of the last bindings are memory that a loop or a collective works in."""
+
+    def add_workspaces(self, sizes: Sequence[Index]) -> None:
+        self.bindings += [(StoredValue(dtypes.uint8, nbytes), 0) for nbytes in sizes]
+        self.workspaces += len(sizes)
 
     @property
     def members(self) -> list[Node]:

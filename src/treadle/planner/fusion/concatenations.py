@@ -30,26 +30,25 @@ def _aligned_work(piece: Node) -> set[Node]:
 
 
 def _read_the_same_input(pieces: Sequence[Node], estimates: Estimates) -> bool:
-    """One kernel then reads that input in one pass, and not some of each row in every pass."""
-    first, *others = own = [estimates[piece] for piece in pieces]
-    if len(pieces) > MOST_JOINT_READERS or any(each.owns_reduction for each in own):
+    """Whether a few pieces share an input. One kernel then reads it in one pass, and not a part of it in each."""
+    if len(pieces) > MOST_JOINT_READERS:
         return False
-    return bool(first.inputs.intersection(*(each.inputs for each in others)))
+    first, *others = (estimates[piece].inputs for piece in pieces)
+    return bool(first.intersection(*others))
 
 
-def _are_interleaved(concatenation: Node, estimates: Estimates) -> bool:
+def _are_interleaved(concatenation: Node) -> bool:
     """Whether the pieces take turns element by element, so that a kernel for each would write to every cache line."""
-    pieces = concatenation.sources
-    return product(pieces[0].shape[concatenation.arg :]) == 1 and not any(
-        estimates[each].owns_reduction for each in pieces
-    )
+    return product(concatenation.sources[0].shape[concatenation.arg :]) == 1
 
 
 def pieces_share_work(concatenation: Node, estimates: Estimates) -> bool:
-    first, *others = concatenation.sources
-    if len(concatenation.sources) > MOST_JOINT_PIECES or any(piece.shape != first.shape for piece in others):
+    pieces = concatenation.sources
+    first, *others = pieces
+    if len(pieces) > MOST_JOINT_PIECES or any(piece.shape != first.shape for piece in others):
         return False
-    if _are_interleaved(concatenation, estimates) or _read_the_same_input(concatenation.sources, estimates):
+    has_reduction = any(estimates[piece].owns_reduction for piece in pieces)
+    if not has_reduction and (_are_interleaved(concatenation) or _read_the_same_input(pieces, estimates)):
         return True
     # Two pieces may share nothing, and each share with a third, as the real and imaginary parts of a butterfly do.
     work, apart = _aligned_work(first), [*map(_aligned_work, others)]

@@ -12,7 +12,7 @@ from treadle.planner.fusion.groups import Use
 from treadle.targets.target import Target
 
 FEWEST_REUSES = 512
-"""The terms that each element is in. That is several tiles of rows, whose roundings cost more than one pass."""
+"""An element that is in this many terms is rounded for several tiles of rows, which costs more than storing it."""
 
 
 def is_stored_converted(node: Node, estimates: Estimates, target: Target) -> bool:

@@ -27,7 +27,7 @@ class Inline(NamedTuple):
 
     uses: Sequence[Use]
     is_stored: bool = False
-    """The one use also stores it, for later kernels."""
+    """Whether the one use also stores the node, for later kernels."""
 
 
 class Stage(NamedTuple):
@@ -36,8 +36,9 @@ class Stage(NamedTuple):
     group: FusionGroup
     loops: SharedLoops
     is_stored: bool = False
-    """The stage also stores it, for later kernels."""
+    """Whether the stage also stores the node, for later kernels."""
     not_inlined: Reason | None = None
+    """Why a rematerialised node was not inlined instead."""
 
 
 class Rematerialise(NamedTuple):
@@ -47,7 +48,7 @@ class Rematerialise(NamedTuple):
 
 
 class Store(NamedTuple):
-    """Store the node, unless another way is open."""
+    """One way to fuse the node is turned down. It is stored, unless a later way is open."""
 
     reason: Reason
 

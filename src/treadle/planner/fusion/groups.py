@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from treadle.analysis.rematerialisation import Rows
-from treadle.ir.index import Index, Shape, Symbol, high, symbols
+from treadle.ir.index import REMEMBERED_RESULTS, Index, Shape, Symbol, high, symbols
 from treadle.ir.node import Node
 from treadle.ir.opt import AxisType
 from treadle.kernel.ir.expression import Guards
@@ -18,10 +18,10 @@ from treadle.kernel.ir.stages import Axis
 from treadle.planner.fusion.views import Position
 
 Rank: TypeAlias = tuple[float, int]
-"""Where a kernel comes in the running order."""
+"""Where a kernel comes in the running order: its root's place in the graph, and then the number of its group."""
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(REMEMBERED_RESULTS)
 def _symbols_at(position: Position) -> frozenset[Symbol]:
     return frozenset().union(*map(symbols, position))
 
@@ -33,9 +33,9 @@ class Use(NamedTuple):
     position: Position
     guards: Guards = ()
     in_term: bool = False
-    """The element is needed inside the stage's reduction."""
+    """Whether the element is needed inside the stage's reduction."""
     is_whole: bool = True
-    """The stage's loops reach every element exactly once."""
+    """Whether the stage's loops reach every element exactly once."""
 
     @property
     def group(self) -> FusionGroup:
@@ -47,11 +47,14 @@ class Use(NamedTuple):
 
     @property
     def is_factor(self) -> bool:
+        """Whether the element is needed inside a contraction."""
         return self.in_term and self.stage.has_contraction
 
     @property
     def is_gathered(self) -> bool:
-        return bool(unknowns := self.stage.group.unknowns) and not self.symbols.isdisjoint(unknowns)
+        """Whether the position is read from a tensor."""
+        unknowns = self.stage.group.unknowns
+        return bool(unknowns) and not self.symbols.isdisjoint(unknowns)
 
     def evaluations(self, hoisted: bool = True) -> int:
         """How often the element is needed. Work is `hoisted` out of the inner loops that it does not vary with."""
@@ -74,14 +77,18 @@ class Write(NamedTuple):
 
 @dataclass(eq=False)
 class GroupStage:
+    """What will become one stage of the group's kernel."""
+
     group: FusionGroup
     axes: list[Axis] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
     staged: Write | None = None
-    """What the stage leaves in a local buffer for later stages."""
+    """What the stage leaves in a local buffer for later stages. Its `place` is the shape of that buffer."""
     takes_reduction: bool = True
+    """Whether a reduction may still be fused into the stage."""
     has_contraction: bool = False
     ops: int = 0
+    """How many nodes the stage computes, other than those that are only addresses."""
 
     @property
     def output_axes(self) -> list[Axis]:
@@ -91,20 +98,23 @@ class GroupStage:
         """Opens a loop for each axis of `shape`, and gives the position that they visit."""
         position: list[Index] = []
         for number, size in enumerate(shape):
-            if size != 1:
+            if size == 1:
+                position.append(0)
+            else:
                 self.axes.append(Axis(f"a{next(self.group.numbers):02}", size, role, number in ordered))
-            position.append(0 if size == 1 else self.axes[-1].index)
+                position.append(self.axes[-1].index)
         return tuple(position)
 
 
 class FusionGroup:
-    """The first of `stages` is the root, which runs last. Groups can run in the order of their `rank`."""
+    """The kernel that is opened to store `node`. The first of `stages` is the root, which runs last."""
 
     def __init__(self, node: Node, rank: tuple[int, int], takes_stages: bool) -> None:
         self.node, self.rank, self.takes_stages = node, rank, takes_stages
         self.takes_outputs = True
+        """Whether the kernel may store other nodes too."""
         self.takes_tiles = True
-        """Whether it can stage a rematerialised value, as a contraction can though it takes no other stages."""
+        """Whether the kernel can stage a rematerialised value, as a contraction can though it takes no other stages."""
         self.stages = [GroupStage(self)]
         self.shared: list[Axis] | None = None
         """The root's loops that enclose all stages, once there are several."""
@@ -141,6 +151,6 @@ class FusionGroup:
             stage.writes, stage.staged = [], None
 
     def unknown(self, size: Index) -> Symbol:
-        """Stands for a position that is read from a tensor, until that tensor's expression is built."""
+        """A symbol for a position that is read from a tensor, until that tensor's expression is built."""
         self.unknowns.append(Symbol(f"g{len(self.unknowns)}", 0, max(high(size) - 1, 1)))
         return self.unknowns[-1]

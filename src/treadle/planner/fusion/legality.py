@@ -12,7 +12,7 @@ from treadle.analysis.estimate import MOST_OPS, Estimates
 from treadle.analysis.policy import Policy
 from treadle.analysis.reasons import Reason
 from treadle.analysis.rematerialisation import Rematerialisation
-from treadle.ir.index import atoms
+from treadle.ir.index import REMEMBERED_RESULTS, atoms
 from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.planner.fusion.groups import FusionGroup, Rank, Use
@@ -27,12 +27,13 @@ SPARE_BUFFERS = 2 * MOST_PIECES
 """Covers what fusing one more node can add to a kernel, and a tensor that is both factors of a product."""
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(REMEMBERED_RESULTS)
 def _is_tangled(position: Position) -> bool:
     return sum(len(atoms(index)) for index in position) > MOST_ATOMS
 
 
 def _is_full(use: Use) -> bool:
+    """Whether the stage has as many ops, or the position as many divisions, as compile quickly."""
     return use.stage.ops >= MOST_OPS or _is_tangled(use.position)
 
 

@@ -22,6 +22,7 @@ def looks_up_matrices(node: Node) -> bool:
 
 
 def _axis_in_source(view: Node, axis: int) -> int | None:
+    """The axis of a permutation's or a reshape's source that is `axis`, unless the reshape splits or merges it."""
     if view.op is Op.PERMUTE:
         return int(view.arg[axis])
     shape, before = view.sources[0].shape, product(view.shape[:axis])

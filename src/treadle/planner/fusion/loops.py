@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from treadle.ir.index import Index, Shape, product, symbols
 from treadle.ir.node import Node
 from treadle.ir.shape import capacity, flatten
-from treadle.kernel.ir.stages import Axis
+from treadle.kernel.ir.stages import Axis, volume
 from treadle.planner.fusion.groups import Use
 
 SharedLoops: TypeAlias = dict[Axis, dict[int, Index]]
 """For each loop, the axes of a node that it walks, and the position along each."""
 
 
-def iterations(loops: Iterable[Axis]) -> int:
-    return math.prod(axis.size for axis in loops)
-
-
 def staged_bytes(node: Node, loops: SharedLoops) -> int:
-    return capacity(node.shape) // iterations(loops) * node.dtype.itemsize
+    return capacity(node.shape) // volume(loops) * node.dtype.itemsize
 
 
 def shared_loops(shape: Shape, uses: Sequence[Use], may_merge: bool) -> SharedLoops | None:
@@ -45,6 +40,7 @@ def _walked(loops: Sequence[Axis], shape: Shape, position: dict[int, Index], may
     """Loops that visit each element of some axes once. Through a reshape, one loop may walk several, or several one."""
     found: SharedLoops = {}
     for loop in loops:
+        # A candidate pairs some loops with some axes. It holds if both count through the same elements in step.
         numbers = [number for number, index in position.items() if loop.symbol in symbols(index)]
         used = frozenset().union(*(symbols(position[number]) for number in numbers))
         candidates = [([loop], [number]) for number in reversed(numbers)]
@@ -58,6 +54,7 @@ def _walked(loops: Sequence[Axis], shape: Shape, position: dict[int, Index], may
                 break
 
     def is_complete(axes: dict[int, Index]) -> bool:
+        """Whether all the loops that walk these axes were found."""
         walkers = {loop.symbol for loop, other in found.items() if other == axes}
         return all(symbols(index) <= walkers for index in axes.values())
 

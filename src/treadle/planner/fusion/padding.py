@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from treadle.analysis.estimate import Estimates
@@ -10,6 +9,7 @@ from treadle.ir.index import is_affine, low, product, symbols
 from treadle.ir.node import Node
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
+from treadle.kernel.ir.stages import volume
 from treadle.planner.fusion.conversions import is_stored_converted
 from treadle.planner.fusion.groups import Use
 from treadle.targets.target import Target
@@ -34,20 +34,18 @@ def is_better_skipped(node: Node, uses: Sequence[Use], estimates: Estimates, tar
     if is_converted or is_repeated or is_crowded:
         return False  # The copy does more than pad.
 
-    if not isinstance(length := source.shape[padded[-1]], int) and low(length) < SHORTEST_VARYING_ROW:
+    length = source.shape[padded[-1]]
+    if not isinstance(length, int) and low(length) < SHORTEST_VARYING_ROW:
         return False
 
     def suits(use: Use) -> bool:
         positions = [use.position[number] for number in padded]
         counters = {axis.symbol for axis in use.stage.axes}
         cut = {symbol for position in positions for symbol in symbols(position)}
-        whole = (axis for axis in use.stage.axes if axis.type is AxisType.REDUCE and axis.symbol not in cut)
+        is_windowed = all(is_affine(each, counters) and len(symbols(each) & counters) > 1 for each in positions)
+        channels = (axis for axis in use.stage.axes if axis.type is AxisType.REDUCE and axis.symbol not in cut)
         outputs = (axis for axis in use.stage.output_axes if axis.symbol not in use.symbols)
-        return (
-            use.is_factor
-            and all(is_affine(position, counters) and len(symbols(position) & counters) > 1 for position in positions)
-            and math.prod(axis.size for axis in whole) >= FEWEST_CHANNELS
-            and math.prod(axis.size for axis in outputs) * itemsize % target.vector_bytes == 0
-        )
+        fills_vectors = volume(outputs) * itemsize % target.vector_bytes == 0
+        return use.is_factor and is_windowed and volume(channels) >= FEWEST_CHANNELS and fills_vectors
 
     return all(map(suits, uses))

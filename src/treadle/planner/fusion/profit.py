@@ -14,12 +14,12 @@ from treadle.analysis.rematerialisation import Rematerialisation
 from treadle.ir.index import atoms, terms
 from treadle.ir.node import Node
 from treadle.ir.ops import Kind, Op
-from treadle.kernel.ir.stages import Axis
+from treadle.kernel.ir.stages import Axis, volume
 from treadle.planner.fusion.conversions import is_converted_for_every_tile, is_stored_converted
 from treadle.planner.fusion.groups import FusionGroup, Use
 from treadle.planner.fusion.legality import against_a_reduction_at
 from treadle.planner.fusion.lookups import looks_up_matrices
-from treadle.planner.fusion.loops import SharedLoops, iterations
+from treadle.planner.fusion.loops import SharedLoops
 from treadle.planner.fusion.padding import is_better_skipped
 
 MOST_USES = 8
@@ -43,10 +43,10 @@ class Profit:
         own = self._estimates[node]
         if own.owns_reduction and own.reduction:
             own = self._estimates[own.reduction.sources[0]]
-        return self._costs.leaves_threads_idle(own.size, iterations(loops))
+        return self._costs.leaves_threads_idle(own.size, volume(loops))
 
     def _loses_loops_for_tiles(self, node: Node, use: Use) -> bool:
-        """A rematerialised value is staged in the loops that walk its own axes, which a reshape may have merged."""
+        """Whether `node` reduces a rematerialised value, and a reshape has merged the loops that would stage it."""
         own = self._estimates[node]
         if not (own.owns_reduction and own.reduction and self._rematerialisation.is_read_by(own.reduction)):
             return False
@@ -70,17 +70,10 @@ class Profit:
             return Reason.MANY_PIECES
         if self._is_only_addressing(node, uses):
             return None
-        own = self._estimates[node]
         if any(use.is_factor and self._is_repeated(node, use) for use in uses):
-            if own.owns_reduction or is_stored_converted(node, self._estimates, self._policy.target):
-                return Reason.FACTOR
-            if is_converted_for_every_tile(node, uses, self._estimates, self._policy.target):
-                return Reason.FACTOR
-            return None if node.op in (Op.CAST, Op.BITCAST) else Reason.FACTOR
+            return None if self._is_converted_as_packed(node, uses) else Reason.FACTOR
         if self._is_synthetic_in_tiles(node, uses):
-            if len(uses) > MOST_USES:
-                return Reason.MANY_USES
-            return None if own.work <= self._costs.cheap or self._costs.is_worth_threads(own.size) else Reason.COSTLY
+            return self._against_synthesising(node, uses)
         if len(uses) == 1 and uses[0].group.shared is None and self._loses_loops_for_tiles(node, uses[0]):
             return Reason.MERGED_AXES
         if len(uses) == 1 and self._is_epilogue(node):
@@ -101,12 +94,27 @@ class Profit:
             return looks_up_matrices(node) and all(use.is_factor for use in uses)
         return node.op.kind is Kind.VIEW and node.op is not Op.CONCATENATE
 
+    def _is_converted_as_packed(self, node: Node, uses: Sequence[Use]) -> bool:
+        """Whether `node` is a cast of a factor that the product does best itself. Other work on a factor is stored."""
+        estimates, target = self._estimates, self._policy.target
+        if node.op not in (Op.CAST, Op.BITCAST) or estimates[node].owns_reduction:
+            return False
+        if is_stored_converted(node, estimates, target):
+            return False
+        return not is_converted_for_every_tile(node, uses, estimates, target)
+
     def _is_synthetic_in_tiles(self, node: Node, uses: Sequence[Use]) -> bool:
         """Whether `node` is a mask or the like, and storing it would bring back the memory that its readers save."""
         if node not in self._estimates.synthetic or not all(use.group.rematerialised for use in uses):
             return False
         own = self._estimates[node]
         return not own.inputs or not self._costs.fits_staging(own.size * node.dtype.itemsize)
+
+    def _against_synthesising(self, node: Node, uses: Sequence[Use]) -> Reason | None:
+        if len(uses) > MOST_USES:
+            return Reason.MANY_USES
+        own = self._estimates[node]
+        return None if own.work <= self._costs.cheap or self._costs.is_worth_threads(own.size) else Reason.COSTLY
 
     def _against_recomputing(self, node: Node, uses: Sequence[Use]) -> Reason | None:
         own = self._estimates[node]
@@ -126,7 +134,9 @@ class Profit:
 
     def _against_epilogue(self, node: Node, use: Use) -> Reason | None:
         """`node` follows a contraction. Where that cannot come along, the node is better left in its kernel."""
-        return against_a_reduction_at(use) or (Reason.REDUCTION_BROADCAST if self._is_repeated(node, use) else None)
+        if reason := against_a_reduction_at(use):
+            return reason
+        return Reason.REDUCTION_BROADCAST if self._is_repeated(node, use) else None
 
     def _against_reducing(self, node: Node, use: Use) -> Reason | None:
         if self._is_repeated(node, use):
@@ -143,7 +153,9 @@ class Profit:
             return self._against_reducing(node, use)
         if not self._estimates.follows_contraction(node):
             return None
-        return self._against_epilogue(node, use) or (None if use.group.shared is None else Reason.EPILOGUE)
+        if reason := self._against_epilogue(node, use):
+            return reason
+        return None if use.group.shared is None else Reason.EPILOGUE
 
     # Staging.
 
@@ -159,7 +171,7 @@ class Profit:
         turns_loops_inside_out = outer != root.output_axes and root.output_axes[-1:] == outer[-1:]
         if turns_loops_inside_out and not self._estimates[node].owns_reduction:
             return Reason.LOOP_ORDER
-        return Reason.NO_THREADS if self._costs.leaves_threads_idle(iterations(root.axes), iterations(loops)) else None
+        return Reason.NO_THREADS if self._costs.leaves_threads_idle(volume(root.axes), volume(loops)) else None
 
     # Rematerialising, a tile at a time.
 
@@ -167,7 +179,7 @@ class Profit:
         return None if kernels == 1 or self._rematerialisation.may_repeat(node) else Reason.NOT_WORTH_REPEATING
 
     def against_inlining_tiles(self, node: Node, uses: Sequence[Use]) -> Reason | None:
-        """`uses` are all that one kernel has."""
+        """Against inlining a rematerialised node at `uses`, which are all that one kernel has."""
         if len(uses) > 1:
             return Reason.REDUCTION_SHARED
         (use,) = uses
@@ -181,6 +193,7 @@ class Profit:
         return against_a_reduction_at(use) if self._is_epilogue(node) else None
 
     def against_staging_tiles(self, uses: Sequence[Use]) -> Reason | None:
+        """Tiles pay only in a kernel that reduces them. PCONTIG=2 stages them wherever they fit."""
         group = uses[0].group
         is_reduced = group.rematerialised or group.shared is not None or any(use.in_term for use in uses)
         return None if is_reduced or self._policy.pcontig == 2 else Reason.NOT_REDUCED

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from treadle.analysis.shapes import long_axes, long_sizes
-from treadle.ir.index import Index, Shape, product
+from treadle.ir.index import REMEMBERED_RESULTS, Index, Shape, product
 from treadle.ir.node import Node, inverse_order, with_size
 from treadle.ir.ops import Op, Span
 from treadle.ir.shape import flatten, unflatten
@@ -16,17 +16,24 @@ from treadle.kernel.ir.expression import Guards, open_guards
 Position: TypeAlias = tuple[Index, ...]
 
 
+def _first_groups(sizes: Sequence[Index], source_sizes: Sequence[Index]) -> tuple[int, int]:
+    """The fewest leading axes of a reshape, and of its source, that have the same number of elements."""
+    for source_count in range(1, len(source_sizes) + 1):
+        for count in range(1, len(sizes) + 1):
+            if product(sizes[:count]) == product(source_sizes[:source_count]):
+                return count, source_count
+    return len(sizes), len(source_sizes)
+
+
 def _reshaped(position: Position, shape: Shape, source: Shape) -> Position:
     """Each group of axes that maps onto a group is handled alone, so that no other axis meets a division."""
     own = [position[axis] for axis in long_axes(shape)]
-    outer, inner = long_sizes(shape), long_sizes(source)
+    sizes, source_sizes = long_sizes(shape), long_sizes(source)
     indices: list[Index] = []
-    while inner:
-        counts = ((some, count) for count in range(1, len(inner) + 1) for some in range(1, len(outer) + 1))
-        equal = ((some, count) for some, count in counts if product(outer[:some]) == product(inner[:count]))
-        some, count = next(equal, (len(outer), len(inner)))
-        indices += unflatten(flatten(own[:some], outer[:some]), inner[:count])
-        own, outer, inner = own[some:], outer[some:], inner[count:]
+    while source_sizes:
+        count, source_count = _first_groups(sizes, source_sizes)
+        indices += unflatten(flatten(own[:count], sizes[:count]), source_sizes[:source_count])
+        own, sizes, source_sizes = own[count:], sizes[count:], source_sizes[source_count:]
     remaining = iter(indices)
     return tuple(0 if size == 1 else next(remaining) for size in source)
 
@@ -41,7 +48,7 @@ def _inside(index: Index, size: Index, may_precede: bool, may_follow: bool) -> G
     return (*guards, size - 1 - index) if may_follow else guards
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(REMEMBERED_RESULTS)
 def _source_position(op: Op, arg: Any, source: Shape, position: Position) -> tuple[Position, Guards]:
     guards: Guards = ()
     match op:
@@ -86,7 +93,7 @@ def pieces(concatenation: Node) -> Iterator[tuple[Node, Index]]:
         start += piece.shape[concatenation.arg]
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(REMEMBERED_RESULTS)
 def address_of(position: Position, shape: Shape) -> Index:
     return flatten(position, shape)
 

@@ -24,9 +24,12 @@ from treadle.planner.fusion.loops import staged_bytes
 from treadle.planner.fusion.views import broadcast, keeps_layout, pieces, sliced, source_positions
 
 _NEVER = (math.inf, 0)
+"""The rank by which an output is due: after every kernel."""
 
 
 class Fusion:
+    """The groups of a graph, and where in them each node is computed. Making one does the walk."""
+
     def __init__(self, order: Sequence[Node], outputs: Sequence[Node], policy: Policy) -> None:
         self.estimates, self.target, self.policy = Estimates(order, policy.target), policy.target, policy
         self.rematerialisation = Rematerialisation(order, outputs, self.estimates, policy)
@@ -38,6 +41,7 @@ class Fusion:
         self.guards: dict[tuple[Node, Use], list[Guards]] = {}
         """For padding and concatenation, where each source applies."""
         self.unknowns: dict[tuple[Node, Use], Symbol] = {}
+        """For a gather, the symbol that stands for the position that it reads."""
         self.aliases: set[Node] = set()
         """Nodes that lie in the memory of their source."""
         self.refusals: list[tuple[Node, Reason]] = [(node, Reason.RESULT) for node in outputs]
@@ -45,7 +49,8 @@ class Fusion:
         self._uses: dict[Node, dict[Use, None]] = defaultdict(dict)
         self._due: dict[Node, Rank] = dict.fromkeys(outputs, _NEVER)
         """Nodes that must be stored, and the rank of the first kernel that needs them so."""
-        self._siblings: dict[tuple[Shape, Node], Use] = {}
+        self._output_kernels: dict[tuple[Shape, Node], Use] = {}
+        """By its shape and one of its inputs, where an elementwise output is computed. Others may join it there."""
         self._decider = Decider(self.estimates, self.rematerialisation, policy)
         for node in reversed(order):
             self._visit(node, list(self._uses.pop(node, ())))
@@ -127,14 +132,7 @@ class Fusion:
         if node.op.kind is Kind.ELEMENTWISE:
             return [use] * len(node.sources)
         if node.op is Op.REDUCE:
-            stage.takes_reduction, stage.has_contraction = False, self.estimates.is_contraction(node)
-            use.group.rows |= self.rematerialisation.rows_of(node)
-            if self.estimates.is_tiled(node) and not use.group.rematerialised:
-                use.group.takes_stages = False
-            reduced = tuple(size if axis in node.arg.axes else 1 for axis, size in enumerate(source.shape))
-            inner = stage.loops(reduced, AxisType.REDUCE)
-            merged = tuple(index if axis in node.arg.axes else position[axis] for axis, index in enumerate(inner))
-            return [use._replace(position=merged, in_term=True)]
+            return [self._open_reduction(node, use)]
         if node.op is Op.GATHER:
             unknown = self.unknowns[node, use] = stage.group.unknown(source.shape[node.arg])
             places = with_size(position, node.arg, unknown.index), broadcast(position, node.sources[1].shape)
@@ -142,9 +140,22 @@ class Fusion:
         found = source_positions(node, position)
         is_whole = use.is_whole and node.op in (Op.RESHAPE, Op.PERMUTE)
         if node.op not in (Op.PAD, Op.CONCATENATE):
-            return [Use(stage, found[0][0], use.guards, use.in_term, is_whole)]
+            place, _ = found[0]
+            return [Use(stage, place, use.guards, use.in_term, is_whole)]
         self.guards[node, use] = [guards for _, guards in found]
         return [Use(stage, place, open_guards(use.guards + guards), use.in_term, is_whole) for place, guards in found]
+
+    def _open_reduction(self, node: Node, use: Use) -> Use:
+        """Gives the stage of `use` the loops of the reduction `node`. Gives the use of its term."""
+        stage, group = use.stage, use.group
+        stage.takes_reduction, stage.has_contraction = False, self.estimates.is_contraction(node)
+        group.rows |= self.rematerialisation.rows_of(node)
+        if self.estimates.is_tiled(node) and not group.rematerialised:
+            group.takes_stages = False
+        reduced = tuple(size if axis in node.arg.axes else 1 for axis, size in enumerate(node.sources[0].shape))
+        inner = stage.loops(reduced, AxisType.REDUCE)
+        position = tuple(index if axis in node.arg.axes else use.position[axis] for axis, index in enumerate(inner))
+        return use._replace(position=position, in_term=True)
 
     # Staging.
 
@@ -174,12 +185,13 @@ class Fusion:
     # Storing.
 
     def _require_stored(self, node: Node, rank: Rank, reason: Reason | None) -> None:
-        """With no `reason`, the node is stored for an alias, whose reasons it has."""
+        """Notes that the kernel of `rank` needs `node` in memory. An alias passes no `reason`: it has its own."""
         if reason:
             self.refusals.append((node, reason))
         self._due[node] = min(rank, self._due.get(node, _NEVER))
 
     def _open_group(self, node: Node, source: Node, ordered: Sequence[int] = ()) -> Use:
+        """Opens a kernel that stores `node`, with loops over `source`. Gives the use at which it needs `source`."""
         rank = (self.estimates.place[node], len(self.groups))
         group = FusionGroup(node, rank, takes_stages=not self.estimates.is_tiled(self.estimates[source].reduction))
         self.groups.append(group)
@@ -190,16 +202,16 @@ class Fusion:
         use.stage.writes.append(Write(node, place, source, self._need(source, use)))
 
     def _store(self, node: Node, is_read: bool) -> None:
-        """Stores `node` from a kernel of its own; or, for an unread output, from one with the same input."""
+        """Stores `node` from a kernel of its own, or for an unread output from one that reads the same input."""
         own = self.estimates[node]
         is_unread = self._due.get(node) == _NEVER and not is_read
         may_share = is_unread and node.op.kind is Kind.ELEMENTWISE and not own.owns_reduction
         inputs = sorted(own.inputs, key=self.estimates.place.__getitem__) if may_share else []
         keys = [(node.shape, each) for each in inputs]
-        hosts = [self._siblings[key] for key in keys if key in self._siblings]
+        hosts = [self._output_kernels[key] for key in keys if key in self._output_kernels]
         hosts = [use for use in hosts if use.group.takes_stages and not self._decider.legality.against_joining([use])]
         use = hosts[0] if hosts else self._open_group(node, node)
-        self._siblings.update(dict.fromkeys(keys, use))
+        self._output_kernels.update(dict.fromkeys(keys, use))
         self._inline(node, Inline([use], is_stored=True))
 
     def _store_pieces(self, node: Node) -> None:
@@ -210,11 +222,14 @@ class Fusion:
             self._write(node, with_size(use.position, node.arg, use.position[node.arg] + start), piece, use)
 
     def _open_barrier(self, node: Node) -> None:
-        source = node.sources[0 if node.op in SCANS else -1]
+        """Opens the kernel of a barrier, whose loops go over the values that it writes."""
         self.refusals.append((node, Reason.CONTIGUOUS if node.op is Op.CONTIGUOUS else Reason.BARRIER))
-        ordered = node.arg.axes if node.op in SCANS else ()
-        if node.op is Op.SCATTER:
-            ordered = (node.arg.axis,)
+        if node.op in SCANS:
+            source, ordered = node.sources[0], node.arg.axes
+        elif node.op is Op.SCATTER:
+            source, ordered = node.sources[-1], (node.arg.axis,)
+        else:
+            source, ordered = node.sources[-1], ()
         use = self._open_group(node, source, ordered)
         group, place = use.group, use.position
         if node.op is not Op.UPDATE:

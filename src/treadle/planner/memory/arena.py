@@ -20,6 +20,8 @@ def has_own_block(nbytes: Index) -> bool:
 
 
 class Lifetime(NamedTuple):
+    """The size of a temporary, and the numbers of the first and the last call that touch it."""
+
     nbytes: int
     first: int
     last: int
@@ -30,6 +32,7 @@ def lay_out(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
     offsets: dict[Key, int] = {}
     gaps: list[tuple[int, int]] = []
     top = 0
+    # At one time, starts sort before ends, so a call's result never takes the bytes of its operand.
     events = [(each.first, False, key) for key, each in lifetimes.items()]
     events += [(each.last, True, key) for key, each in lifetimes.items()]
     for _, is_end, key in sorted(events, key=lambda event: event[:2]):
@@ -62,11 +65,13 @@ def share_blocks(lifetimes: Mapping[Key, Lifetime]) -> list[list[Key]]:
 
 
 def _take(gaps: list[tuple[int, int]], nbytes: int, top: int) -> int:
-    """If no gap is large enough, one that ends at the `top` of the block will do, since the block can grow."""
-    fitting = [gap for gap in gaps if gap[1] - gap[0] >= nbytes] or [gap for gap in gaps[-1:] if gap[1] == top]
-    if not fitting:
+    """Takes the tightest of `gaps`. If none is large enough, one at the `top` will do, since the block can grow."""
+    if fitting := [(stop - start, start, stop) for start, stop in gaps if stop - start >= nbytes]:
+        _, start, stop = min(fitting)
+    elif gaps and gaps[-1][1] == top:
+        start, stop = gaps[-1]
+    else:
         return top
-    start, stop = min(fitting, key=lambda gap: gap[1] - gap[0])
     gaps.remove((start, stop))
     if start + nbytes < stop:
         bisect.insort(gaps, (start + nbytes, stop))
@@ -74,6 +79,7 @@ def _take(gaps: list[tuple[int, int]], nbytes: int, top: int) -> int:
 
 
 def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:
+    """Adds a gap, merged with its neighbours."""
     place = bisect.bisect(gaps, (start, stop))
     if place < len(gaps) and gaps[place][0] == stop:
         stop = gaps.pop(place)[1]

@@ -27,6 +27,7 @@ def _ordered(tasks: Sequence[Task], needs: dict[Task, set[Task]], wishes: dict[T
     for task in tasks:
         for earlier in awaited[task]:
             followers[earlier].append(task)
+    # Two heaps: the tasks that can run, and those of them that wish for no other first.
     possible = [number[task] for task in tasks if not needs[task]]
     welcome = [number[task] for task in tasks if not awaited[task]]
     done: dict[Task, None] = {}
@@ -46,11 +47,10 @@ def _reads_only_what_it_writes(task: Task, old: StoredValue, new: StoredValue) -
     """Whether each read of `old` is of the very element of `new` that is about to be written."""
     if task.node.op.kind is Kind.CALL:
         return False  # A call may come to an element more than once.
-    bound = dict(zip(task.kernel.buffers, task.bindings))
 
     def addresses(accesses: Iterable[Load | Store], value: StoredValue) -> set[Index]:
-        own = (each for each in accesses if each.storage in bound and bound[each.storage][0] is value)
-        return {each.address + bound[each.storage][1] for each in own}
+        starts = {buffer: start for buffer, (own, start) in zip(task.kernel.buffers, task.bindings) if own is value}
+        return {each.address + starts[each.storage] for each in accesses if each.storage in starts}
 
     for stage in task.kernel.stages:
         reads, writes = addresses(stage.loads, old), addresses(stage.stores, new)
@@ -59,8 +59,17 @@ def _reads_only_what_it_writes(task: Task, old: StoredValue, new: StoredValue) -
     return old.dtype.itemsize == new.dtype.itemsize
 
 
+def _copying(old: StoredValue, new: StoredValue) -> Task:
+    node = Node(Op.ALIAS, (), None, (new.size,), new.dtype, new.device)
+    kernel, variables = combining_kernel(old.dtype, old.size)
+    return Task(node, kernel, [(new, 0), (old, 0)], variables)
+
+
 class Reuse:
-    """`tasks` are in running order, and `home` gives the first value that lived in the memory of each."""
+    """Puts `tasks` in running order, and lets new values take over the memory of old ones where that is safe.
+
+    A value that must continue another, and cannot take it over, starts from a copy.
+    """
 
     def __init__(
         self, tasks: Sequence[Task], outputs: Collection[StoredValue], donations: Takeovers, is_atomic: bool
@@ -70,6 +79,7 @@ class Reuse:
         self._writers: dict[StoredValue, list[Task]] = defaultdict(list)
         self._taken: set[StoredValue] = set()
         self._homes: dict[StoredValue, StoredValue] = {}
+        """For each value that has taken over memory, an earlier value in that memory."""
         for task in tasks:
             for value in task.reads + [each.continues for each in task.writes if each.continues]:
                 self._readers[value].append(task)
@@ -86,9 +96,7 @@ class Reuse:
         for task in order:
             for new in task.writes:
                 if new.continues and high(new.size) > 0 and not self._take_over(new, new.continues):
-                    copy = Node(Op.ALIAS, (), None, (new.size,), new.dtype, new.device)
-                    kernel, variables = combining_kernel(new.continues.dtype, new.continues.size)
-                    self.tasks.append(Task(copy, kernel, [(new, 0), (new.continues, 0)], variables))
+                    self.tasks.append(_copying(new.continues, new))
             self.tasks.append(task)
         for new, old in donations:
             if new.input is None and new.nbytes == old.nbytes and new not in self._homes:
@@ -109,6 +117,7 @@ class Reuse:
         return _ordered(tasks, needs, wishes)
 
     def home(self, value: StoredValue) -> StoredValue:
+        """The first value that lived in the memory of `value`."""
         if value not in self._homes:
             return value
         path = []
@@ -132,6 +141,7 @@ class Reuse:
         return self._readers[value] + (self._checks if self.home(value).input is not None else [])
 
     def _take_over(self, new: StoredValue, old: StoredValue) -> bool:
+        """Gives `new` the memory of `old`, if nothing needs `old` once `new` is first written. Says whether it did."""
         writers = self._writers[new]
         if not writers or new.device != old.device or old in self._taken or not self._may_be_overwritten(old):
             return False
