@@ -16,7 +16,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -48,11 +48,13 @@ from treadle.kernel.ir.masks import value_outside
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, at_corner, expressions_of, offset_in, pruned, volume
 
 MOST_NARROW_BLOCKS = 256
-"""With more, a running sum is kept in float64, since its error grows with every block."""
+"""Over more blocks than this, a running sum is kept in float64, since its error grows with every block."""
 MOST_BLOCKS_FOR_16_BITS = 4096
 """The same where results are rounded to 16 bits. Even at its worst, the error is then within their last place."""
 LEAST_SLOPE = 1e-20
 """An exponent's slope must be an ordinary number in float32."""
+LEAST_DIVISOR = 1e-30
+"""So must a divisor and its reciprocal, for one to take the other's place."""
 
 
 class NotBlockwise(Exception):
@@ -60,7 +62,7 @@ class NotBlockwise(Exception):
 
 
 class _Factored(NamedTuple):
-    """A value, as `varying` times `factor`."""
+    """A value, as a part that is `varying` along the row, times a `factor` that is known only after the loop."""
 
     varying: Expr
     factor: Expr | None = None
@@ -81,6 +83,17 @@ class _Maximum(NamedTuple):
     """In that stage, the old maximum less the new."""
 
 
+class _Line(NamedTuple):
+    """A value that is `slope * variable`, plus something that does not vary along the row."""
+
+    variable: Expr
+    slope: float
+
+
+_Factorings: TypeAlias = dict[Expr, _Factored | None]
+"""None is for an expression that depends on the loop's results in some other way."""
+
+
 def _times(first: Expr | None, second: Expr | None) -> Expr | None:
     """A product, in which None stands for 1."""
     if first and second:
@@ -89,16 +102,20 @@ def _times(first: Expr | None, second: Expr | None) -> Expr | None:
 
 
 def _finite(value: Expr) -> Expr:
-    """A block that is all -inf must not make its differences NaN."""
+    """`value` clamped to the finite numbers, so that a block that is all -inf does not make differences NaN."""
     largest = float(np.finfo(value.dtype.numpy).max)
     return (value < -largest).where(-largest, (value > largest).where(largest, value))
+
+
+def _has_reduction(expr: Expr) -> bool:
+    return any(isinstance(each, Reduce) for each in walk([expr]))
 
 
 def _by_reciprocal(expr: Expr) -> Expr:
     """sum(t) / c = sum(t) * (1 / c). A division would take as long as tens of the sum's terms."""
     match operands_of(expr, Op.DIV):
         case (total, Const(constant=divisor)) if expr.dtype in (dtypes.float32, dtypes.float64):
-            if 1e-30 < abs(divisor.value) < 1e30 and any(isinstance(each, Reduce) for each in walk([total])):
+            if LEAST_DIVISOR < abs(divisor.value) < 1 / LEAST_DIVISOR and _has_reduction(total):
                 return total * const(1 / divisor.value, expr.dtype)
     return expr
 
@@ -107,6 +124,7 @@ def find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
     """For each stage that writes or reads rows, its loops along them; and the buffers that hold rows."""
 
     def whole_buffers(stage: Stage, axes: Sequence[Axis]) -> set[Storage]:
+        """The local buffers that the stage goes through, from start to end, along `axes`."""
         local = (each for each in stage.accesses if each.storage.space is Space.LOCAL and axes)
         return {each.storage for each in local if each.address == offset_in(axes)}
 
@@ -114,37 +132,43 @@ def find_rows(kernel: Kernel) -> tuple[dict[int, list[Axis]], set[Storage]]:
     candidates = [(axes, buffers) for axes, buffers in found if buffers]
     if not candidates:
         raise NotBlockwise
-    model, buffers = max(reversed(candidates), key=lambda pair: math.prod(axis.size for axis in pair[0]))
+    longest, buffers = max(reversed(candidates), key=lambda pair: volume(pair[0]))
     rows: dict[int, list[Axis]] = {}
-    extents = [axis.extent for axis in model]
+    extents = [axis.extent for axis in longest]
     # A round may find more buffers that hold rows, so there are as many rounds as stages.
     for place, stage in list(enumerate(kernel.stages)) * len(kernel.stages):
         for access in (each for each in stage.accesses if each.storage in buffers):
             axes = [axis for axis in stage.axes if axis.symbol in symbols(access.address)]
             axes.sort(key=lambda axis: -(stride(access.address, axis.symbol) or 0))
             is_whole = access.address == offset_in(axes) and [each.extent for each in axes] == extents
-            if not is_whole or (isinstance(access, Load) and access.guards) or rows.setdefault(place, axes) != axes:
+            is_guarded = isinstance(access, Load) and access.guards
+            if not is_whole or is_guarded or rows.setdefault(place, axes) != axes:
                 raise NotBlockwise
             buffers |= whole_buffers(stage, axes)
     return rows, buffers
 
 
 class _RowBlocking:
+    """Sorts the stages of a kernel into those `before`, `within` and `after` the loops over blocks."""
+
     def __init__(self, kernel: Kernel, blocks: range) -> None:
-        self.kernel, (self.rows, self.buffers) = kernel, find_rows(kernel)
-        self.shared = kernel.outer_axes
+        self.kernel, self.shared = kernel, kernel.outer_axes
+        self.rows, self.buffers = find_rows(kernel)
         results = [each.dtype for each in kernel.written if each.space is Space.GLOBAL]
         are_coarse = all(each.is_float and each.itemsize == 2 for each in results)
         self.most_narrow_blocks = MOST_BLOCKS_FOR_16_BITS if are_coarse else MOST_NARROW_BLOCKS
         self.numbers = itertools.count()
         *outer, last = next(iter(self.rows.values()))
         block = next((each for each in blocks if last.extent % each == 0), blocks[0])
-        self.inner = Axis("inner", last.extent if last.size <= block else block)
-        extents = [*(axis.extent for axis in outer), 1 if last.size <= block else ceil_divide(last.extent, block)]
+        is_cut = last.size > block
+        self.inner = Axis("inner", block if is_cut else last.extent)
+        """The loop over the elements of one block."""
+        extents = [*(axis.extent for axis in outer), ceil_divide(last.extent, block) if is_cut else 1]
         self.loops = tuple(Axis(self._name("b"), extent, ordered=True) for extent in extents)
-        start = self.loops[-1].index * block if last.size > block else 0
+        """The loops over blocks. Only the last of a row's axes is cut."""
+        start = self.loops[-1].index * block if is_cut else 0
         self.position = [*(axis.index for axis in self.loops[:-1]), start + self.inner.index]
-        self.inside_row = open_guards([last.extent - 1 - self.position[-1]] if last.size > block else [])
+        self.inside_row = open_guards([last.extent - 1 - self.position[-1]] if is_cut else [])
 
         self.before: list[Stage] = []
         self.within: list[Stage] = []
@@ -152,9 +176,11 @@ class _RowBlocking:
         self.late: set[Storage] = set()
         """The buffers whose values are known only after the loop."""
         self.terms: dict[Storage, _Factored] = {}
+        """For each buffer that held a row, what now stands for its element."""
         self.maxima: dict[Expr, _Maximum] = {}
+        """By the value whose maximum is taken."""
         self.rescalings: dict[tuple[Expr, float], Expr] = {}
-        """By the values whose maximum it is, and their slope in the exponent."""
+        """By the value whose maximum is taken, and its slope in the exponent."""
         self.choices: dict[Expr, tuple[Expr, Load]] = {}
         """For a condition: its value as staged, and 1 if it has held anywhere in the row so far."""
         self.block_count = volume(self.loops)
@@ -167,14 +193,17 @@ class _RowBlocking:
         return Load(Storage(self._name(stem), dtype, volume(axes), Space.LOCAL), offset_in(axes), ())
 
     def _is_addition(self, stage: Stage) -> bool:
+        """Whether the stage adds a row's share to a tensor, as those of a joint sweep do (`sweeps.py`)."""
         return any(axis.carries_sums for axis in self.shared) and stage.stores[0].added is not None
 
     def _is_invariant(self, expr: Expr) -> bool:
+        """Whether `expr` is the same all along the row."""
         along = {self.inner.symbol, *(axis.symbol for axis in self.loops)}
         return not expr.symbols & along and not any(each.storage in self.buffers for each in loads([expr]))
 
     def _factored(self, root: Expr) -> _Factored:
-        found: dict[Expr, _Factored | None] = {}
+        """`root` in two parts, of which only the factor depends on what is known after the loop."""
+        found: _Factorings = {}
         for expr in walk([root]):
             parts = [found[operand] for operand in expr.operands]
             if isinstance(expr, Load) and expr.storage in self.buffers:
@@ -193,8 +222,8 @@ class _RowBlocking:
             raise NotBlockwise
         return term
 
-    def _homogeneous(self, expr: Apply, found: dict[Expr, _Factored | None]) -> _Factored | None:
-        """`expr`, some of whose operands depend on what is known only after the loop."""
+    def _homogeneous(self, expr: Apply, found: _Factorings) -> _Factored | None:
+        """Moves the factors of the operands out of `expr`, if its op allows that."""
         op, operands, parts = expr.op, expr.operands, [found[operand] for operand in expr.operands]
         first, last = parts[0], parts[-1]
         if not expr.dtype.is_float:
@@ -203,47 +232,51 @@ class _RowBlocking:
             return self._exponential(expr, found)
         if op is Op.CAST and first and first.factor:
             return _Factored(first.varying.cast(expr.dtype), first.factor.cast(expr.dtype.arithmetic), first.rescaling)
-        elif op is Op.MUL and first and last:
+        if op is Op.MUL and first and last:
             is_one = last.varying is const(1, expr.dtype)  # What is left of a reciprocal.
             varying = first.varying if is_one else first.varying * last.varying
             return _Factored(varying, _times(first.factor, last.factor), _times(first.rescaling, last.rescaling))
-        elif op is Op.DIV and first and last and last.factor is None:
+        if op is Op.DIV and first and last and last.factor is None:
             return first._replace(varying=first.varying / last.varying)
-        elif op in (Op.MUL, Op.DIV) and first and self._is_invariant(operands[1]):
+        if op in (Op.MUL, Op.DIV) and first and self._is_invariant(operands[1]):
             return first.scaled(op, operands[1])
-        elif op is Op.MUL and last and self._is_invariant(operands[0]):
+        if op is Op.MUL and last and self._is_invariant(operands[0]):
             return last.scaled(op, operands[0])
-        elif op is Op.WHERE and first and first.factor is None:
+        if op is Op.WHERE and first and first.factor is None:
             for term, other, is_negated in ((parts[1], operands[2], False), (parts[2], operands[1], True)):
                 if term and isinstance(other, Const) and other.constant.value == 0:
                     return self._chosen(term, first.varying, is_negated)
         return None
 
-    def _slope(self, expr: Expr, found: dict[Expr, _Factored | None]) -> tuple[Expr, float] | None:
-        """(x, a), if `expr` is a * x + b along the row, for a constant a and an x whose maximum is being taken."""
+    def _as_line(self, expr: Expr, found: _Factorings) -> _Line | None:
+        """`expr` as a line with a constant slope, in a variable whose maximum is being taken."""
         if (own := found[expr]) and own.factor is None and own.varying in self.maxima:
-            return expr, 1.0
+            return _Line(expr, 1.0)
         varying = [each for each in expr.operands if not self._is_invariant(each)]
-        if not isinstance(expr, Apply) or len(varying) != 1 or (inner := self._slope(varying[0], found)) is None:
+        if not isinstance(expr, Apply) or len(varying) != 1 or (line := self._as_line(varying[0], found)) is None:
             return None
         op, place = expr.op, expr.operands.index(varying[0])
         if op is Op.ADD or (op, place) in ((Op.SUB, 0), (Op.FMA, 2)):
-            return inner
+            return line
         if op is Op.NEG or op is Op.SUB:
-            return inner[0], -inner[1]
+            return _Line(line.variable, -line.slope)
         if op in (Op.MUL, Op.FMA) and isinstance(other := expr.operands[1 - place], Const):
-            return inner[0], inner[1] * other.constant.value
+            return _Line(line.variable, line.slope * other.constant.value)
         if op is Op.DIV and isinstance(other := expr.operands[1], Const) and other.constant.value:
-            return inner[0], inner[1] / other.constant.value
+            return _Line(line.variable, line.slope / other.constant.value)
         return None
 
-    def _exponential(self, expr: Apply, found: dict[Expr, _Factored | None]) -> _Factored | None:
-        *bases, exponent = expr.operands
-        if not all(isinstance(base, Const) and base.constant.value > 0 for base in bases):
+    def _exponential(self, expr: Apply, found: _Factorings) -> _Factored | None:
+        """Factors exp(line) or pow(constant, line) about the maximum so far."""
+        log_of_base = 1.0
+        if expr.op is Op.POW:
+            base = expr.operands[0]
+            if not (isinstance(base, Const) and base.constant.value > 0):
+                return None
+            log_of_base = math.log(base.constant.value)
+        if (line := self._as_line(expr.operands[-1], found)) is None or (own := found[line.variable]) is None:
             return None
-        if (line := self._slope(exponent, found)) is None or (own := found[line[0]]) is None:
-            return None
-        slope = line[1] * math.prod(math.log(base.constant.value) for base in bases if isinstance(base, Const))
+        slope = line.slope * log_of_base
         if not LEAST_SLOPE < slope < 1 / LEAST_SLOPE:
             return None
 
@@ -255,14 +288,14 @@ class _RowBlocking:
             rescaling, stage = self._scratch("rescaling", drop.dtype, ()), self.within[place]
             self.within[place] = replace(stage, stores=(*stage.stores, Store(rescaling.storage, 0, falling(drop))))
             self.rescalings[own.varying, slope] = rescaling
-        at_peak = Rewriter(replaced={line[0]: provisional})(expr)
+        at_peak = Rewriter(replaced={line.variable: provisional})(expr)
         return _Factored(falling(own.varying - provisional), at_peak, self.rescalings[own.varying, slope])
 
     def _chosen(self, term: _Factored, condition: Expr, is_negated: bool) -> _Factored | None:
         """`term` where `condition` holds, else 0. Where it never holds, a factor that is NaN must not be applied."""
         assert term.factor is not None
         own = {axis.symbol for axis in self.kernel.axes if axis not in self.shared}
-        if condition.symbols & own or any(isinstance(each, Reduce) for each in walk([condition])):
+        if condition.symbols & own or _has_reduction(condition):
             return None
         no, yes = const(0, dtypes.float32), const(1, dtypes.float32)
         flag = condition.where(no, yes) if is_negated else condition.where(yes, no)
@@ -280,11 +313,13 @@ class _RowBlocking:
         return _Factored(is_chosen.where(term.varying, const(0, term.varying.dtype)), if_seen(term.factor), rescaling)
 
     def _accumulate(self, running: Load, start: Expr, outputs: Sequence[Axis], stores: Sequence[Store]) -> None:
+        """Sets `running` to `start` before the loop, and makes `stores`, which reduce one block, within it."""
         axes = (*outputs, replace(self.inner, type=AxisType.REDUCE))
         self.before.append(Stage(tuple(outputs), (Store(running.storage, running.address, start),)))
         self.within.append(Stage(axes, tuple(stores), frozenset([self.inner.name]), term_guards=self.inside_row))
 
     def _add_row(self, stage: Stage, own: Sequence[Axis]) -> None:
+        """Adds a stage that computes a row. It now computes the varying part of one block."""
         stores = []
         for storage, address, value in stage.stores:
             term = self._factored(Rewriter(change=_by_reciprocal)(value))
@@ -293,7 +328,7 @@ class _RowBlocking:
                     raise NotBlockwise
                 stores.append(Store(storage, address, term.varying))
             elif isinstance(term.varying, Load) and term.varying.storage.space is Space.LOCAL:
-                self.terms[storage] = term
+                self.terms[storage] = term  # The varying part is staged already.
             else:
                 stores.append(Store(storage.resized(self.inner.size), self.inner.index, term.varying))
                 self.terms[storage] = term._replace(varying=load(stores[-1].storage, self.inner.index))
@@ -302,13 +337,14 @@ class _RowBlocking:
             self.within.append(Stage(axes, tuple(stores), stage.reduced, guards=self.inside_row))
 
     def _add_addition(self, stage: Stage, own: Sequence[Axis]) -> None:
-        """The stage adds a term to a tensor for each element of the row."""
+        """Adds a stage that adds a term to a tensor for each element of the row."""
         (store,) = stage.stores
         if (term := self._factored(store.value)).factor is not None:
             raise NotBlockwise
         self.within.append(Stage((self.inner, *own), (store._replace(value=term.varying),), guards=self.inside_row))
 
     def _add_reduction(self, stage: Stage, outputs: Sequence[Axis]) -> None:
+        """Adds a stage that reduces a row: a running result within the loop, and the stage's epilogue after it."""
         assert stage.reduction is not None
         combine, term = stage.reduction.combine, self._factored(stage.reduction.term)
         if term.factor and (combine is not Op.ADD or term.factor.dtype is not term.varying.dtype):
@@ -394,7 +430,10 @@ class _RowBlocking:
 
 
 def blockwise(kernel: Kernel, blocks: range) -> Kernel:
-    """`kernel` with its longest staged rows in blocks, if they can be. The first of `blocks` that divides wins."""
+    """`kernel` with its longest staged rows in blocks, if they can be.
+
+    A block has the first length in `blocks` that divides the row, or else the very first.
+    """
     try:
         return pruned(_RowBlocking(kernel, blocks).blocked())
     except NotBlockwise:

@@ -26,7 +26,7 @@ class Sweep(NamedTuple):
     shared: list[Axis]
     """The loops over batches and rows, which enclose every stage."""
     prologue: list[Stage]
-    """What is worked out once for a row."""
+    """The stages that run once for a row, such as those that find its maximum."""
     rows: list[tuple[Stage, list[Axis]]]
     """The stages that compute a row, each with its loops along it."""
     contraction: Stage
@@ -40,6 +40,7 @@ class Sweep(NamedTuple):
 
 
 def as_sweep(stages: Sequence[Stage]) -> Sweep | None:
+    """The parts of a sweep, if `stages` are one."""
     kernel = Kernel(tuple(stages), ())
     try:
         along, buffers = find_rows(kernel)
@@ -47,7 +48,8 @@ def as_sweep(stages: Sequence[Stage]) -> Sweep | None:
         return None
     *earlier, last = stages
     columns, shared = along.get(len(earlier)), kernel.outer_axes
-    if not columns or {*columns} != {*last.reduced_axes} or not last.reduction or last.reduction.combine is not Op.ADD:
+    is_sum = last.reduction is not None and last.reduction.combine is Op.ADD
+    if not (is_sum and columns and {*columns} == {*last.reduced_axes}):
         return None
     rows = [(stage, along[place]) for place, stage in enumerate(earlier) if place in along]
     for stage, axes in rows:
@@ -63,10 +65,10 @@ class Guest(NamedTuple):
 
     sweep: Sweep
     loops: Mapping[Axis, Axis]
-    """For each of its shared loops and its loops along a row, the host's loop over the same axis of the matrix."""
+    """For each of the guest's loops over the matrix, the host's loop over the same axis."""
 
     def result_axes(self, host: Sweep) -> list[Axis]:
-        """Its loops over its results, in the order that the host visits them."""
+        """The guest's loops over its results, in the order that the host visits them."""
         order = [*host.shared, *host.columns]
         return [*sorted(self.sweep.shared, key=lambda axis: order.index(self.loops[axis])), *self.sweep.outputs]
 
@@ -75,10 +77,11 @@ class Guest(NamedTuple):
         return flatten([axis.index for axis in axes], [axis.extent for axis in axes])
 
     def clearing(self, host: Sweep, sums: Storage) -> Stage:
+        """The stage that sets `sums` to zero, before the host runs."""
         return Stage(tuple(self.result_axes(host)), (Store(sums, self.result_address(host), const(0, sums.dtype)),))
 
     def finishing(self, host: Sweep, sums: Storage) -> Stage:
-        """What is left of its kernel once the host has added up `sums`."""
+        """What is left of the guest's kernel once the host has added up `sums`: its epilogue."""
         stage = self.sweep.contraction
         assert stage.reduction is not None
         finished = Rewriter(replaced={stage.reduction: load(sums, self.result_address(host))})
@@ -122,7 +125,7 @@ class JointSweep:
         return held
 
     def _term_axis(self, place: int, axis: Axis) -> Axis:
-        """The same for all products of one length, so that equal ones are equal expressions."""
+        """One loop over terms serves all products of one length, so that equal products are equal expressions."""
         return self._term_axes.setdefault((place, axis.extent), replace(axis, name=f"term{len(self._term_axes)}"))
 
     def _row_buffer(self, value: Expr) -> Storage:
@@ -153,15 +156,18 @@ class JointSweep:
 
     def _along_row(self, stores: Sequence[Store], inner: Sequence[Axis]) -> Stage:
         """A stage in the host's shared loops, with loops of its own along the row and along `inner`."""
-        shared, own = self._host.shared, [*(replace(axis, type=AxisType.LOOP) for axis in self._host.columns), *inner]
+        shared = self._host.shared
+        own = [*(replace(axis, type=AxisType.LOOP) for axis in self._host.columns), *inner]
         reduced = frozenset(axis.name for axis in inner if axis.type is AxisType.REDUCE)
         names = {axis.name: axis.name for axis in shared} | {axis.name: f"own{next(self._numbers)}" for axis in own}
         return Stage((*shared, *own), tuple(stores), reduced).renamed(names)
 
     def _row_stages(self) -> list[Stage]:
-        """One for each product. The last also computes the factors, which then share what they have in common."""
+        """A stage for each product. The last also computes all the factors, so that they share their common work."""
         products = [expr for expr in walk(self._factors) if isinstance(expr, Reduce)]
-        place, stages, staged = offset_in(self._host.columns), [], dict[Expr, Expr]()
+        place = offset_in(self._host.columns)
+        stages: list[Stage] = []
+        staged: dict[Expr, Expr] = {}
         for product in products[:-1]:
             store = Store(self._row_buffer(product), place, Rewriter(replaced=staged)(product))
             stages.append(self._along_row([store], self._products[product]))

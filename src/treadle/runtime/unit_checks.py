@@ -13,7 +13,8 @@ from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.kernel.ir.expression import Dot, Reduce, Storage, load, walk
 from treadle.kernel.ir.stages import Axis, Kernel, Stage, Store, expressions_of
 from treadle.kernel.opts.apply import apply_opts
-from treadle.kernel.opts.tensor_cores import ONE_REDUCTION_AXIS, WITH_INSTRUCTION
+from treadle.kernel.opts.padding import ONE_REDUCTION_AXIS
+from treadle.kernel.opts.tensor_cores import WITH_INSTRUCTION
 from treadle.runtime.search.bench import Arguments, CpuBench
 from treadle.support.memory import Array
 from treadle.targets.dot_units import TILE_SIDE, DotUnit

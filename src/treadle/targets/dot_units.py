@@ -22,7 +22,7 @@ TILE_REGISTERS = 8
 
 @dataclass(frozen=True, repr=False)
 class DotUnit:
-    """`template` is LLVM IR: instructions, each with the element type of its result, which the next calls `last`."""
+    """An instruction on words whose fields are of the types `left` and `right`. A CPU with `feature` has it."""
 
     name: str
     left: DType
@@ -30,7 +30,10 @@ class DotUnit:
     feature: str
     lanes: int
     template: tuple[tuple[str, str], ...] = ()
-    """A tile unit has none: its instruction is its name."""
+    """Lines of LLVM IR, each after the element type of its result, which the next line calls `last`.
+
+    A tile unit has none: its instruction is its name.
+    """
     greatest_pair: int | None = None
     """The instruction saturates where two neighbouring products add up to more."""
 
@@ -50,7 +53,7 @@ class DotUnit:
         return dtypes.float32 if self.left.is_float else dtypes.int32
 
     def takes(self, left: Range, right: Range) -> bool:
-        """Whether its sums are exact for integers in these ranges."""
+        """Whether the unit's sums are exact for integers in these ranges."""
         if self.left.is_float or not (left.fits(self.left) and right.fits(self.right)):
             return False
         return self.greatest_pair is None or 2 * left.magnitude * right.magnitude <= self.greatest_pair
@@ -74,7 +77,7 @@ def _call(lanes: int, intrinsic: str, operands: str) -> tuple[str, str]:
 
 
 def _x86(feature: str, lanes: int, words: str, pairs: str = "") -> list[DotUnit]:
-    """`words` and `pairs` are the intrinsics of vpmaddwd and vpmaddubsw."""
+    """The units of an x86 without VNNI. `words` and `pairs` are the intrinsics of vpmaddwd and vpmaddubsw."""
     adding = ("i32", f"add <{lanes} x i32> {{sums.name}}, {{last.name}}")
     halves = (_call(lanes, words, "{left}, {right}"), adding)
     units = [DotUnit("vpmaddwd", dtypes.int16, dtypes.int16, feature, lanes, halves)]
@@ -90,8 +93,8 @@ def _accumulating(name: str, left: DType, right: DType, feature: str, lanes: int
 
 
 def _vnni(feature: str, lanes: int) -> list[DotUnit]:
-    kinds = (("vpdpbusd", dtypes.uint8, dtypes.int8), ("vpdpwssd", dtypes.int16, dtypes.int16))
-    return [_accumulating(*kind, feature, lanes, f"x86.avx512.{kind[0]}.{32 * lanes}") for kind in kinds]
+    kinds = {"vpdpbusd": (dtypes.uint8, dtypes.int8), "vpdpwssd": (dtypes.int16, dtypes.int16)}
+    return [_accumulating(name, *kinds[name], feature, lanes, f"x86.avx512.{name}.{32 * lanes}") for name in kinds]
 
 
 def _bfloat16_pairs() -> DotUnit:

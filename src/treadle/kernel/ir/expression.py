@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from treadle.ir import index as algebra
 from treadle.ir.dtype import Constant, DType, Number, dtypes
-from treadle.ir.index import Atom, Index, Symbol, atoms, high, low
+from treadle.ir.index import REMEMBERED_RESULTS, Atom, Index, Symbol, atoms, high, low
 from treadle.ir.ops import COMPARISONS, Op
 from treadle.support.enums import quick_members
 from treadle.support.interning import Interned
@@ -31,6 +31,8 @@ class Argument(Symbol):
 
 @quick_members
 class Space(Enum):
+    """Where a buffer lies."""
+
     GLOBAL = auto()
     """A tensor's memory, passed as an argument."""
     LOCAL = auto()
@@ -61,11 +63,11 @@ class Storage(metaclass=Interned):
         return f"{self.name}: {self.dtype}[{least}{self.size}]" + (" swizzled" if self.swizzle else "")
 
     @staticmethod
-    @functools.lru_cache(4096)
+    @functools.lru_cache(REMEMBERED_RESULTS)
     def of(name: str, dtype: DType, length: Index) -> Storage:
         """A tensor's memory."""
         least, most = max(low(length), 0), max(high(length), 0)
-        if least == most:
+        if least == most:  # Interning goes by the arguments as they are given, so defaults are always left out.
             return Storage(name, dtype, most, Space.GLOBAL)
         return Storage(name, dtype, most, Space.GLOBAL, most - least)
 
@@ -97,6 +99,7 @@ class Expr(metaclass=Interned):
         self.symbols = frozenset().union(*(each.symbols for each in operands), *map(algebra.symbols, indices))
 
     def rebuild(self, operands: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        """The same kind of expression on other operands and indices, folded where they now allow it."""
         return self
 
     def apply(self, op: Op, *others: Expr | Number) -> Expr:
@@ -243,7 +246,7 @@ class Reduce(Expr):
 
 
 class Shuffle(Expr):
-    """In a nest: `value` as the thread has it whose number differs from ours in the bits of `mask`."""
+    """In a nest: another thread's `value`. That thread's number differs from ours in the bits of `mask`."""
 
     def __init__(self, value: Expr, mask: int) -> None:
         super().__init__(value.dtype, (value,))
@@ -265,7 +268,10 @@ class Fragment(Expr):
 
 
 class Lookup(Atom):
-    """An int64 expression inside an index. At every real point of the loops it is below `limit`, and not negative."""
+    """An int64 expression inside an index, such as the position of a gather.
+
+    At every point of the loops that is not padding, it is at least 0 and below `limit`.
+    """
 
     def __init__(self, value: Expr, limit: int) -> None:
         self.value, self.limit = value, limit
@@ -331,7 +337,7 @@ def lookups(indices: Iterable[Index]) -> list[Lookup]:
     return [lookup for index in indices if not isinstance(index, int) for lookup in _lookups_in(index)]
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(REMEMBERED_RESULTS)
 def _lookups_in(index: Index) -> tuple[Lookup, ...]:
     return tuple(atom for atom in atoms(index) if isinstance(atom, Lookup))
 
@@ -362,7 +368,7 @@ def readers_of(buffers: Collection[Storage], order: Iterable[Expr]) -> set[Expr]
 class Rewriter:
     """Rebuilds expressions from the leaves up, putting `values` for symbols and passing each result to `change`.
 
-    Expressions in `replaced` are swapped whole. What it has rebuilt is remembered, so sharing survives.
+    Expressions in `replaced` are swapped whole. Each expression is rebuilt once, so what was shared stays shared.
     """
 
     def __init__(
@@ -372,8 +378,10 @@ class Rewriter:
         self._values: dict[Atom, Index] = dict((values or {}).items())
         self._change = change
         self._done = dict(replaced or {})
-        self._substituted = None if change or replaced else frozenset().union(*(each.symbols for each in self._values))
-        """If it only substitutes, the symbols without which an expression stays as it is."""
+        self._substituted: frozenset[Symbol] | None = None
+        """If substituting is all that is asked, the symbols. An expression with none of them stays as it is."""
+        if not change and not replaced:
+            self._substituted = frozenset().union(*(each.symbols for each in self._values))
 
     def index(self, index: Index) -> Index:
         for lookup in _lookups_in(index):

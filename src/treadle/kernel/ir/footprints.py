@@ -19,7 +19,6 @@ from treadle.ir.index import (
     Symbol,
     high,
     offset,
-    product,
     run_time_stride,
     symbols,
     terms,
@@ -44,7 +43,10 @@ class Access(NamedTuple):
 
 
 def _most(part: Index, guards: Guards) -> int:
-    """A bound of `part` where the guards hold. Adding a guard cannot lower a value, but may cancel some of its axes."""
+    """An upper bound of `part` where the guards hold.
+
+    A guard is not negative there, so adding it cannot lower `part`. But it may cancel some axes, and tighten the bound.
+    """
     for guard in guards:
         steps = dict(terms(part))
         scales = {-steps.get(atom, 0) // step for atom, step in terms(guard)}
@@ -57,9 +59,9 @@ def is_one_to_one(address: Index, guards: Guards = ()) -> bool:
     """Whether the strides of `address` prove that different values of its axes give different elements."""
     if any(atom.operands for atom, _ in terms(address)):
         return False
-    steps = sorted(((atom, step) for atom, step in terms(address) if atom.bounds[1] > 0), key=lambda term: abs(term[1]))
-    finer: Index = 0
-    for atom, step in steps:
+    moving = [(atom, step) for atom, step in terms(address) if high(atom.index) > 0]
+    finer: Index = 0  # Each stride must exceed the span of all the smaller ones together.
+    for atom, step in sorted(moving, key=lambda term: abs(term[1])):
         if abs(step) <= _most(finer, guards) + _most(-finer, guards):
             return False
         finer += atom.index * step
@@ -68,7 +70,8 @@ def is_one_to_one(address: Index, guards: Guards = ()) -> bool:
 
 def covers(access: Access, axes: Iterable[Axis], length: Index) -> bool:
     """Whether the strides prove that `access`, which stays inside its buffer of `length` elements, touches them all."""
-    address, reach = resolved(access.address), product(())
+    address = resolved(access.address)
+    reach: Index = 1
     steps = {axis: run_time_stride(address, axis.symbol) for axis in axes if axis.symbol in symbols(address)}
     steps = {axis: step for axis, step in steps.items() if axis.size > 1}
     while finest := next((axis for axis, step in steps.items() if step in (reach, -reach)), None):
@@ -78,7 +81,7 @@ def covers(access: Access, axes: Iterable[Axis], length: Index) -> bool:
 
 
 def on_arrays(index: Index, values: Mapping[Any, Any]) -> Any:
-    """As `evaluate`, on NumPy arrays. `values` has those of the symbols, and of the expressions in lookups."""
+    """As `evaluate`, on NumPy arrays. `values` has an array for each symbol, and for the expression of each lookup."""
 
     def value_of(atom: Atom) -> Any:
         if isinstance(atom, Symbol):
@@ -93,14 +96,19 @@ def on_arrays(index: Index, values: Mapping[Any, Any]) -> Any:
     return sum((factor * value_of(atom) for atom, factor in terms(index)), offset(index))
 
 
+def _near_ends(counter: Symbol, count: int) -> _Integers:
+    """`count` values of a counter: half from its start, and half from its end."""
+    return np.arange(-(count // 2), (count + 1) // 2) % (counter.high + 1)
+
+
 def _tried(access: Access, others: Iterable[Axis], *indices: Index) -> list[_Integers]:
-    """The values of `indices` at points where the guards hold. Axes in `others` that it ignores take their ends."""
-    counts = {axis.symbol: min(axis.size, 2) for axis in others} | {each: each.bounds[1] + 1 for each in access.symbols}
+    """The values of `indices` at points where the guards hold. Of `others` that it ignores, only the ends are tried."""
+    counts = {axis.symbol: min(axis.size, 2) for axis in others} | {each: each.high + 1 for each in access.symbols}
     order = sorted(counts, key=str)
     while math.prod(counts.values()) > MOST_POINTS:
         longest = max(order, key=counts.__getitem__)
         counts[longest] = (counts[longest] + 1) // 2
-    ends = (np.arange(-(counts[each] // 2), (counts[each] + 1) // 2) % (each.bounds[1] + 1) for each in order)
+    ends = (_near_ends(each, counts[each]) for each in order)
     values = dict(zip(order, np.meshgrid(*ends, indexing="ij", sparse=True)))
     is_inside = np.ones([counts[each] for each in order], bool)
     for guard in access.guards:
@@ -110,7 +118,7 @@ def _tried(access: Access, others: Iterable[Axis], *indices: Index) -> list[_Int
 
 def elements(access: Access) -> set[int] | None:
     """Every address that `access` touches, or None if there are too many points to try."""
-    if math.prod(each.bounds[1] + 1 for each in access.symbols) > MOST_POINTS:
+    if math.prod(each.high + 1 for each in access.symbols) > MOST_POINTS:
         return None
     return set(_tried(access, (), access.address)[0].tolist())
 
@@ -125,6 +133,7 @@ def clash(first: Access, second: Access, axis: Axis, fixed: Sequence[Axis] = ())
     fixed = [each for each in fixed if each.symbol in first.symbols & second.symbols]
 
     def touches(access: Access) -> list[_Integers]:
+        """At each point: one number for the address and the values of `fixed`, and the value of `axis`."""
         place = access.address
         for each in fixed:
             place = place * each.size + each.index
@@ -134,4 +143,5 @@ def clash(first: Access, second: Access, axis: Axis, fixed: Sequence[Axis] = ())
     common = np.intersect1d(places, other_places)
     places, values = np.concatenate([places, other_places]), np.concatenate([values, other_values])
     is_common = np.isin(places, common)
-    return len(np.unique(places[is_common] * axis.size + values[is_common])) > len(common)
+    pairs = np.unique(places[is_common] * axis.size + values[is_common])
+    return len(pairs) > len(common)  # Some place is then touched at two values of `axis`.

@@ -17,11 +17,13 @@ _OPERATORS: dict[Op, Callable[..., Any]] = {
     Op.OR: operator.or_, Op.XOR: operator.xor, Op.LT: operator.lt, Op.LE: operator.le, Op.EQ: operator.eq,
     Op.NE: operator.ne,
 }  # fmt: skip
-_AT_MINUS_INFINITY = {Op.EXP: 0.0, Op.SIGMOID: 0.0}
+_ZERO_AT_MINUS_INFINITY = (Op.EXP, Op.SIGMOID)
+_EXACT_IN_FLOAT32 = 1 << 24
 
 
 def _is_exact(index: Index, dtype: DType) -> bool:
-    least, most = (-(1 << 24), 1 << 24) if dtype.is_float else (dtype.min, dtype.max)
+    """Whether `dtype` has 32 bits or more, and holds every value of `index` exactly."""
+    least, most = (-_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT32) if dtype.is_float else (dtype.min, dtype.max)
     return dtype.itemsize >= 4 and all(least <= end <= most for end in bounds(index))
 
 
@@ -60,6 +62,7 @@ def folded(expr: Apply) -> Expr:
 
 
 def _apply_outside(expr: Apply, values: list[Number | None]) -> Number | None:
+    """The constant that `expr` is outside a mask, given its operands' `values` there. None stands for unknown."""
     op, first, last = expr.op, values[0], values[-1]
     # Only what comes from the mask absorbs the other operand: a plain x * 0 keeps its NaN.
     masked = [None if isinstance(operand, Const) else value for operand, value in zip(expr.operands, values)]
@@ -71,8 +74,8 @@ def _apply_outside(expr: Apply, values: list[Number | None]) -> Number | None:
         return expr.dtype.convert(_OPERATORS[op](*values))
     if op is Op.CAST and first is not None and (expr.dtype.is_float or first in (0, 1)):
         return expr.dtype.convert(first)
-    if op in _AT_MINUS_INFINITY and first == -math.inf:
-        return _AT_MINUS_INFINITY[op]
+    if op in _ZERO_AT_MINUS_INFINITY and first == -math.inf:
+        return 0.0
     if (op in (Op.MUL, Op.AND) and 0 in masked) or (op is Op.DIV and masked[0] == 0):
         return 0
     if op is Op.OR and expr.dtype is dtypes.bool and any(values):

@@ -22,7 +22,7 @@ class Prefetch(NamedTuple):
     storage: Storage
     address: Index
     is_soon: bool = True
-    """It is wanted in the first cache, not just the second."""
+    """Whether the data is wanted in the first cache, and not just in the second."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Assign:
     guards: Guards = ()
     prefetches: tuple[Prefetch, ...] = ()
     is_asynchronous: bool = False
-    """It copies a tensor's elements to shared memory, where they may not be touched until a `Wait` has seen them in."""
+    """Whether this copies a tensor's elements to shared memory, where they may be touched only after a `Wait`."""
 
     @property
     def lane(self) -> Axis | None:
@@ -42,7 +42,7 @@ class Assign:
 
     @property
     def threads(self) -> list[Axis]:
-        """Its points go to the first threads of the block, in row-major order. The others idle."""
+        """The points of these axes go to the block's first threads, in row-major order. The other threads idle."""
         return of_type(self.tile, *THREADS)
 
 
@@ -58,7 +58,7 @@ class For:
 
 @dataclass(frozen=True)
 class If:
-    """`then` is the likelier branch."""
+    """Runs `then` if all the guards hold, which is the likelier case."""
 
     guards: Guards
     then: Block
@@ -77,7 +77,7 @@ class Commit:
 
 @dataclass(frozen=True)
 class Wait:
-    """The thread's own groups of copies have arrived, but for the last `pending`. Others see them after a `Barrier`."""
+    """Waits for the thread's groups of copies, all but the last `pending`. Others see them after a `Barrier`."""
 
     pending: int
 
@@ -97,7 +97,7 @@ def assignments(block: Block) -> Iterator[Assign]:
 
 
 def rewritten(block: Block, rewriter: Rewriter, change: Callable[[Assign], Assign]) -> Block:
-    """With every index and value rewritten, and each assignment then passed to `change`."""
+    """`block` with every index and value rewritten, and each assignment then passed to `change`."""
 
     def rebuilt(statement: Statement) -> Statement:
         match statement:
@@ -154,13 +154,12 @@ def _block_lines(block: Block) -> list[str]:
     for statement in block:
         match statement:
             case For(axis, start, stop, body):
-                lines += [
-                    f"for {axis.name} in {value_text(start)} .. {value_text(stop)}",
-                    *_indented(_block_lines(body)),
-                ]
+                lines.append(f"for {axis.name} in {value_text(start)} .. {value_text(stop)}")
+                lines += _indented(_block_lines(body))
             case If(guards, then, otherwise):
                 lines += [f"if {guards_text(guards)}", *_indented(_block_lines(then))]
-                lines += ["else", *_indented(_block_lines(otherwise))] if otherwise else []
+                if otherwise:
+                    lines += ["else", *_indented(_block_lines(otherwise))]
             case Barrier():
                 lines.append("barrier")
             case Commit():

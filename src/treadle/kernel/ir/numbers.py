@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from treadle.ir.dtype import Constant
 from treadle.ir.index import Atom, Index, Symbol, offset, terms
@@ -14,8 +13,9 @@ from treadle.passes.generalising.scalars import carrier_of, encoded
 
 
 def taken_apart(kernel: Kernel) -> tuple[Hashable, list[int]]:
-    """Kernels of one form differ only in their buffers' sizes, extents, strides, offsets and constants."""
-    (stage,), numbers = kernel.stages, []
+    """The form and the numbers. Kernels of one form differ only in sizes, extents, strides, offsets and constants."""
+    (stage,) = kernel.stages
+    numbers: list[int] = []
     order = walk(expressions_of(stage.stores))
     places = {expr: place for place, expr in enumerate(order)}
 
@@ -31,18 +31,17 @@ def taken_apart(kernel: Kernel) -> tuple[Hashable, list[int]]:
         return tuple(atom_form(atom) for atom, _ in terms(index))
 
     def expr_form(expr: Expr) -> object:
-        detail: Any = expr.op if isinstance(expr, Apply) else expr.combine if isinstance(expr, Reduce) else None
+        detail: object = None
         if isinstance(expr, Const):
             numbers.append(encoded(expr.constant))
         elif isinstance(expr, Load):
             detail = expr.storage.name
-        return (
-            type(expr),
-            expr.dtype,
-            detail,
-            [*map(places.__getitem__, expr.operands)],
-            [*map(index_form, expr.indices)],
-        )
+        elif isinstance(expr, Apply):
+            detail = expr.op
+        elif isinstance(expr, Reduce):
+            detail = expr.combine
+        operands = [places[operand] for operand in expr.operands]
+        return type(expr), expr.dtype, detail, operands, [*map(index_form, expr.indices)]
 
     form = (
         [(axis.name, axis.type, axis.ordered, index_form(axis.extent)) for axis in stage.axes],
@@ -55,7 +54,8 @@ def taken_apart(kernel: Kernel) -> tuple[Hashable, list[int]]:
 
 def put_together(kernel: Kernel, numbers: Sequence[Index], buffers: Sequence[Storage]) -> Kernel:
     """`kernel`, with `numbers` in the order of `taken_apart`, and with `buffers` of other sizes."""
-    (stage,), given = kernel.stages, iter(numbers)
+    (stage,) = kernel.stages
+    given = iter(numbers)
     storages = {buffer.name: buffer for buffer in buffers}
     counters: dict[Atom, Index] = {}
     done: dict[Expr, Expr] = {}
@@ -66,7 +66,8 @@ def put_together(kernel: Kernel, numbers: Sequence[Index], buffers: Sequence[Sto
         return counters[atom] if atom in counters else atom.rebuild(*map(index_like, atom.operands))
 
     def index_like(index: Index) -> Index:
-        total, *factors = _taken(given, 1 + len(terms(index)))
+        total = next(given)
+        factors = [next(given) for _ in terms(index)]
         for (atom, _), factor in zip(terms(index), factors):
             total += atom_like(atom) * factor
         return total
@@ -86,11 +87,8 @@ def put_together(kernel: Kernel, numbers: Sequence[Index], buffers: Sequence[Sto
     return replace(kernel, stages=(replace(stage, axes=axes, stores=stores),), buffers=tuple(buffers))
 
 
-def _taken(numbers: Iterator[Index], count: int) -> list[Index]:
-    return [next(numbers) for _ in range(count)]
-
-
 def _constant_like(constant: Constant, bits: Index) -> Expr:
+    """`constant` if its `bits` are the same for all calls, and otherwise the argument that brings them."""
     if isinstance(bits, int):
         return Const(constant)
     return IndexValue(bits).cast(carrier_of(constant.dtype)).bitcast(constant.dtype)

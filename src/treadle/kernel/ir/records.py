@@ -22,10 +22,12 @@ def _fills_records(fields: Sequence[Store], lane: Symbol) -> bool:
 
 
 def field_runs(stores: Sequence[Store], lane: Symbol, lanes: int) -> list[list[int]]:
-    """The numbers of such stores by ascending address, in runs of at most `lanes`."""
+    """The stores that fill records, as their numbers by ascending address, in runs of at most `lanes`."""
+    if lanes.bit_count() != 1:
+        return []
     by_storage: dict[Storage, list[int]] = defaultdict(list)
     for number in sorted(range(len(stores)), key=lambda each: offset(stores[each].address)):
         by_storage[stores[number].storage].append(number)
     records = [own for own in by_storage.values() if _fills_records([stores[each] for each in own], lane)]
     runs = [own[start : start + lanes] for own in records for start in range(0, len(own), lanes)]
-    return [run for run in runs if len(run) > 1 and lanes.bit_count() == 1]
+    return [run for run in runs if len(run) > 1]

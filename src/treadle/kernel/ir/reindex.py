@@ -45,27 +45,36 @@ def tiled(kernel: Kernel, axis: Axis, amount: Index) -> Kernel:
     return kernel.reindexed([axis], [slow, fast], {axis.symbol: slow.index * amount + fast.index})
 
 
-def _useful_splits(kernel: Kernel) -> Iterator[tuple[Axis, Index]]:
-    """Axes with a fast piece that would vanish from some quotient."""
-    axes = {axis.symbol: axis for axis in kernel.axes if not axis.ordered}
+def _divisions(kernel: Kernel) -> Iterator[Quotient | Remainder]:
     for stage in kernel.stages:
-        for atom in (atom for index in stage.indices for atom in atoms(index)):
-            if isinstance(atom, Quotient | Remainder) and isinstance(divisor := atom.operands[1], int):
-                for inner, factor in terms(atom.operands[0]):
-                    if isinstance(inner, Symbol) and inner in axes and divisor % factor == 0:
-                        axis, amount = axes[inner], divisor // abs(factor)
-                        if 1 < amount < axis.size and axis.extent % amount == 0:
-                            yield axis, amount
-            elif isinstance(atom, Quotient | Remainder) and symbols(length := atom.operands[1]).isdisjoint(axes):
-                for inner, factor in terms(atom.operands[0]):
-                    if isinstance(inner, Symbol) and inner in axes and factor > 0 and length % factor == 0:
-                        axis, part = axes[inner], length // factor
-                        if (
-                            axis.extent != part
-                            and axis.extent % part == 0
-                            and axis.extent // part * part == axis.extent
-                        ):
-                            yield axis, part
+        for index in stage.indices:
+            for atom in atoms(index):
+                if isinstance(atom, Quotient | Remainder):
+                    yield atom
+
+
+def _period(axis: Axis, step: int, divisor: Index) -> Index | None:
+    """After how many iterations `step * axis` has moved by `divisor`, if `axis` can be cut into pieces that long."""
+    if isinstance(divisor, int):
+        amount = divisor // abs(step)
+        return amount if divisor % step == 0 and 1 < amount < axis.size and axis.extent % amount == 0 else None
+    if step < 0 or divisor % step != 0:
+        return None
+    part = divisor // step
+    divides = axis.extent % part == 0 and axis.extent // part * part == axis.extent
+    return part if divides and axis.extent != part else None
+
+
+def _useful_splits(kernel: Kernel) -> Iterator[tuple[Axis, Index]]:
+    """Axes, each with the length of an inner piece that would drop out of some quotient, as 4 does for `i // 4`."""
+    axes = {axis.symbol: axis for axis in kernel.axes if not axis.ordered}
+    for division in _divisions(kernel):
+        numerator, divisor = division.operands
+        if symbols(divisor).isdisjoint(axes):
+            for atom, step in terms(numerator):
+                axis = axes.get(atom) if isinstance(atom, Symbol) else None
+                if axis and (amount := _period(axis, step, divisor)) is not None:
+                    yield axis, amount
 
 
 def _without_needless_divisions(kernel: Kernel) -> Kernel:
@@ -79,17 +88,19 @@ def _without_needless_divisions(kernel: Kernel) -> Kernel:
         return high(index - limit) < 0
 
     values: dict[Any, Index] = {}
-    for atom in {atom for stage in kernel.stages for index in stage.indices for atom in atoms(index)}:
-        if not isinstance(atom, Quotient | Remainder) or isinstance(atom.operands[1], int) or lookups(atom.operands):
+    for division in set(_divisions(kernel)):
+        numerator, divisor = division.operands
+        if isinstance(divisor, int) or lookups(division.operands):
             continue
-        if low(atom.operands[0]) >= 0 and is_below(*atom.operands):
-            values[atom] = 0 if isinstance(atom, Quotient) else atom.operands[0]
+        if low(numerator) >= 0 and is_below(numerator, divisor):
+            values[division] = 0 if isinstance(division, Quotient) else numerator
     if not values:
         return kernel
     return _without_needless_divisions(kernel.with_stages(stage.rewritten(Rewriter(values)) for stage in kernel.stages))
 
 
 def _refined(kernel: Kernel) -> Kernel:
+    """`kernel` with its loops split for as long as that removes divisions from its indices."""
     while True:
         if kernel.variables:
             kernel = _without_needless_divisions(kernel)
@@ -103,14 +114,15 @@ def _are_contiguous(kernel: Kernel, slow: Axis, fast: Axis) -> bool:
     stages = kernel.inside(slow)
     if slow.type is not fast.type or slow.ordered or fast.ordered:
         return False
-    if stages != kernel.inside(fast) or any({slow.symbol, fast.symbol} & symbols(axis.extent) for axis in kernel.axes):
+    pair = {slow.symbol, fast.symbol}
+    if stages != kernel.inside(fast) or any(pair & symbols(axis.extent) for axis in kernel.axes):
         return False
     outermost = [index for stage in stages for index in stage.indices]
     divisions = (atom for index in outermost for atom in atoms(index) if not isinstance(atom, Product))
-    pair, found = {slow.symbol, fast.symbol}, [*outermost, *(each for atom in divisions for each in atom.operands)]
+    found = [*outermost, *(each for atom in divisions for each in atom.operands)]
 
     def step(index: Index, axis: Axis) -> Index | None:
-        """Leaving out the divisions, whose operands are looked at by themselves."""
+        """The stride along `axis`, leaving out the divisions, whose operands are looked at by themselves."""
         own = [(atom.index, factor) for atom, factor in terms(index) if not pair.isdisjoint(factors(atom))]
         return run_time_stride(combination(own), axis.symbol)
 
@@ -141,7 +153,7 @@ def _numbered(kernel: Kernel) -> Kernel:
 
 
 def reindexed(kernel: Kernel) -> Kernel:
-    """A kernel's first loops: split until no index needs division, then merged where they are contiguous."""
+    """The loops that opts start from: split until no index needs division, then merged where they are contiguous."""
     return _numbered(merged(_refined(kernel)))
 
 

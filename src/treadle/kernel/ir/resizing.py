@@ -13,6 +13,8 @@ from treadle.kernel.ir.stages import Axis, Kernel, Stage
 
 
 class Resizing:
+    """Puts `sizes` for symbols in indices and axes. `values` also has the counters whose bounds change with them."""
+
     def __init__(self, axes: Iterable[Axis], sizes: Mapping[Symbol, Index]) -> None:
         self._axes = {axis: replace(axis, extent=substitute(axis.extent, sizes)) for axis in axes}
         self.values = {**sizes, **{old.symbol: new.index for old, new in self._axes.items() if new != old}}
@@ -30,7 +32,7 @@ class Resizing:
 
 
 def resized(kernel: Kernel, sizes: tuple[Index, ...], lengths: Iterable[Index]) -> tuple[Kernel, tuple[Symbol, ...]]:
-    """With `sizes` for its variables and `lengths` for its buffers; and what its new variables stand for."""
+    """`kernel` with `sizes` for its variables and `lengths` for its buffers, and what its new variables stand for."""
     rename = Renaming()
     resizing = Resizing(kernel.axes, dict(zip(kernel.variables, map_sizes(sizes, rename))))
     buffers = {old: Storage.of(old.name, old.dtype, length) for old, length in zip(kernel.buffers, lengths)}

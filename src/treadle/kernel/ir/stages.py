@@ -36,17 +36,15 @@ from treadle.targets.matrix_units import UnitUse
 
 SERIAL = (AxisType.LOOP, AxisType.REDUCE)
 COPIES = (AxisType.UPCAST, AxisType.UNROLL)
+"""The body is written out once for each point of these."""
 GRID = (AxisType.THREAD, AxisType.GLOBAL)
 """Each point of these is a task: the work of one CPU thread, or of one block of GPU threads."""
 THREADS = (AxisType.LOCAL, AxisType.GROUP_REDUCE, AxisType.WARP)
 """A stage's points along these, in row-major order, go to the threads of a block."""
 TILE = (*THREADS, *COPIES, AxisType.VECTOR)
 """These belong to one stage and stand inside all its loops, so every thread of a block takes the same path."""
-_DEPTHS = {
-    role: depth
-    for depth, roles in enumerate([GRID, SERIAL, THREADS[:2], THREADS[2:], COPIES, [AxisType.VECTOR]])
-    for role in roles
-}
+_NESTING = (GRID, SERIAL, (AxisType.LOCAL, AxisType.GROUP_REDUCE), (AxisType.WARP,), COPIES, (AxisType.VECTOR,))
+_DEPTHS = {role: depth for depth, roles in enumerate(_NESTING) for role in roles}
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +56,11 @@ class Axis(metaclass=InternedDataclass):
     type: AxisType = AxisType.LOOP
     ordered: bool = False
     is_fenced: bool = False
-    """Each iteration ends at a barrier."""
+    """Whether each iteration ends at a barrier."""
     pipeline: int = 0
-    """For how many iterations at once shared memory holds the tiles that are copied inside it."""
+    """For how many iterations at once shared memory holds the tiles that are copied inside the loop."""
     carries_sums: bool = False
-    """It is ordered only because some stages inside it add to the same elements of a tensor in each iteration."""
+    """Whether the loop is ordered only because stages in it add to the same elements of a tensor in each iteration."""
 
     @cached_property
     def symbol(self) -> Symbol:
@@ -116,11 +114,12 @@ def by_depth(axes: Iterable[Axis]) -> tuple[Axis, ...]:
 
 
 def at_corner(guard: Index, axes: Sequence[Axis], is_best: bool) -> Index:
-    """The greatest or least value of `guard` over `axes`. Guards are affine in the loop counters."""
-    steps = {axis: stride(guard, axis.symbol) or 0 for axis in axes}
-    return substitute(
-        guard, {axis.symbol: axis.extent - 1 if (step > 0) == is_best else 0 for axis, step in steps.items()}
-    )
+    """The greatest value of `guard` over `axes` if `is_best`, and else the least. Guards are affine in counters."""
+    corner: dict[Symbol, Index] = {}
+    for axis in axes:
+        rises = (stride(guard, axis.symbol) or 0) > 0
+        corner[axis.symbol] = axis.extent - 1 if rises == is_best else 0
+    return substitute(guard, corner)
 
 
 class Store(NamedTuple):
@@ -141,6 +140,7 @@ class Store(NamedTuple):
 
 
 def expressions_of(stores: Iterable[Store]) -> list[Expr]:
+    """The values of `stores`, and the expressions that their addresses look up."""
     return [expr for store in stores for expr in (store.value, *(each.value for each in lookups([store.address])))]
 
 
@@ -159,9 +159,11 @@ class Stage:
     support: Guards = ()
     """Where one of these fails, the terms are the identity and the values are unread, so they may be skipped."""
     unit: UnitUse | None = None
+    """The GPU's tensor core that does the reduction, if any."""
     is_only_padded: bool = True
-    """The guards rule out nothing but padding, so a scratch buffer that has room for it may take it."""
+    """Whether the guards rule out only padding, which may then be stored to a scratch buffer that has room."""
     tile_unit: TileUse | None = None
+    """The CPU's tile unit that does the reduction, if any."""
 
     @property
     def covered(self) -> Collection[str]:
@@ -221,13 +223,13 @@ class Stage:
         return replace(self, guards=(*self.guards, guard))
 
     def renamed(self, names: Mapping[str, str]) -> Stage:
-        """With the name in `names` for each of its axes."""
+        """The stage with each of its axes named as `names` says."""
         axes = tuple(replace(axis, name=names[axis.name]) for axis in self.axes)
         stage = self.rewritten(Rewriter({old.symbol: new.index for old, new in zip(self.axes, axes)}))
         return replace(stage, axes=axes, reduced=frozenset(names[axis.name] for axis in self.reduced_axes))
 
     def reindexed(self, old: Sequence[Axis], new: Sequence[Axis], values: dict[Symbol, Index]) -> Stage:
-        """With the loops `old`, whose counters become `values`, replaced by `new`."""
+        """The stage with the loops `new` in place of `old`, whose counters become `values`."""
         place = self.axes.index(old[0])
         axes = [*self.axes[:place], *new, *(axis for axis in self.axes[place:] if axis not in old)]
         reduced = self.reduced - {axis.name for axis in old}
@@ -246,14 +248,15 @@ def with_support_as_guards(stage: Stage) -> Stage:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its arguments are the addresses of `buffers`, then the values of `variables`. `opts` made it what it is."""
+    """Stages in running order. A call passes the addresses of `buffers`, and then the values of `variables`."""
 
     stages: tuple[Stage, ...]
     buffers: tuple[Storage, ...]
     variables: tuple[Symbol, ...] = ()
     opts: tuple[Opt, ...] = ()
+    """The opts that have been applied."""
     title: str = ""
-    """The name that its author gave it."""
+    """The name of a custom kernel or a collective."""
     warp: int = 0
     """How many threads can exchange values without memory, on the target that the opts were applied for."""
 
@@ -279,7 +282,7 @@ class Kernel:
     @property
     def name(self) -> str:
         kind = "reduce" if any(stage.reduced for stage in self.stages) else "map"
-        extents = (str(axis.size) + "v" * (not isinstance(axis.extent, int)) for axis in self.axes)
+        extents = (str(axis.size) if isinstance(axis.extent, int) else f"{axis.size}v" for axis in self.axes)
         return "_".join([self.title or kind, *extents])
 
     def inside(self, axis: Axis) -> list[Stage]:
@@ -301,6 +304,9 @@ class Kernel:
         """The loops around every stage."""
         return [axis for axis in self.axes if len(self.inside(axis)) == len(self.stages)]
 
+    def with_stage(self, place: int, stage: Stage) -> Kernel:
+        return self.with_stages([*self.stages[:place], stage, *self.stages[place + 1 :]])
+
     def with_stages(self, stages: Iterable[Stage]) -> Kernel:
         return replace(self, stages=tuple(stages))
 
@@ -317,16 +323,18 @@ class Kernel:
 
 
 def pruned(kernel: Kernel) -> Kernel:
-    """Without the staged values that no later stage reads, and the loops of reductions that a mask has folded away."""
+    """`kernel` without staged values that no stage reads, and loops of reductions that a mask has folded away."""
     stages: list[Stage] = []
     read: set[Storage] = set()
     for stage in reversed(kernel.stages):
-        if stores := tuple(each for each in stage.stores if each.storage in read or each.storage in kernel.buffers):
-            stage = replace(stage, stores=stores)
-            if stage.reduction is None:
-                stage = replace(stage, axes=tuple(stage.output_axes), reduced=frozenset(), term_guards=())
-            read.update(each.storage for each in stage.loads)
-            stages.append(stage)
+        stores = tuple(each for each in stage.stores if each.storage in read or each.storage in kernel.buffers)
+        if not stores:
+            continue
+        stage = replace(stage, stores=stores)
+        if stage.reduction is None:
+            stage = replace(stage, axes=tuple(stage.output_axes), reduced=frozenset(), term_guards=())
+        read.update(each.storage for each in stage.loads)
+        stages.append(stage)
     return kernel.with_stages(reversed(stages))
 
 

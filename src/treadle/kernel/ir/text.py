@@ -124,10 +124,13 @@ def kernel_text(kernel: Kernel) -> str:
     for stage in kernel.stages:
         lines += [INDENT * depth + axis_text(axis) for depth, axis in enumerate(stage.axes, 1) if axis not in opened]
         opened.update(stage.axes)
+        indent = INDENT * (len(stage.axes) + 1)
         if stage.support:
-            lines.append(f"{INDENT * (len(stage.axes) + 1)}only where {guards_text(stage.support)}")
-        over = " over " + ", ".join(axis.name for axis in stage.axes if stage.reduces(axis))
-        over += f" on {stage.unit.unit}" if stage.unit else ""
-        over += f" if {guards_text(stage.term_guards)}" if stage.term_guards else ""
-        lines += [INDENT * (len(stage.axes) + 1) + line for line in store_lines(stage.stores, stage.guards, over)]
+            lines.append(f"{indent}only where {guards_text(stage.support)}")
+        over = " over " + ", ".join(axis.name for axis in stage.reduced_axes)
+        if stage.unit:
+            over += f" on {stage.unit.unit}"
+        if stage.term_guards:
+            over += f" if {guards_text(stage.term_guards)}"
+        lines += [indent + line for line in store_lines(stage.stores, stage.guards, over)]
     return "\n".join(lines)

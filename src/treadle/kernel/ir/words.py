@@ -14,7 +14,7 @@ from treadle.targets.dot_units import DotUnit
 
 
 def range_in(value: Expr) -> Range:
-    """Of an integer expression."""
+    """The least and the greatest value of an integer expression."""
     found: dict[Expr, Range] = {}
     for expr in (each for each in walk([value]) if not each.dtype.is_float):
         if isinstance(expr, Const):
@@ -64,14 +64,14 @@ def factors_for(unit: DotUnit, term: Expr) -> tuple[Expr, Expr] | None:
 
 
 def _bits(value: Expr, field: DType) -> Expr:
-    """Those of `value` as a field, with zeros above them."""
+    """The bits of `value` in the type `field`, with zeros above them."""
     if not field.is_float:
         value = _uncast(value)
     return value.cast(field).bitcast(unsigned_of(field)).cast(dtypes.uint32)
 
 
 def word_of(values: Sequence[Expr], field: DType) -> Expr:
-    """The first value takes the lowest bits."""
+    """`values` packed into one word, the first in the lowest bits."""
     first, *others = (_bits(value, field) for value in values)
     return functools.reduce(operator.or_, (bits << place * field.bits for place, bits in enumerate(others, 1)), first)
 
@@ -81,7 +81,7 @@ def field_of(word: Expr, field: DType, place: int) -> Expr:
 
 
 def spelled_out(dot: Dot) -> Expr:
-    """The same in plain arithmetic."""
+    """`dot` in plain arithmetic."""
     left, right, total = dot.operands
     for place in range(dot.unit.fields):
         first, second = field_of(left, dot.unit.left, place), field_of(right, dot.unit.right, place)

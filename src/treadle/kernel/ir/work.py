@@ -25,12 +25,10 @@ def operations(kernel: Kernel, values: Mapping[Symbol, int]) -> int:
         for expr in walk(expressions_of(stage.stores)):
             if not isinstance(expr, Apply | Reduce):
                 continue
-            axes = [
-                axis
-                for axis in stage.axes
-                if (axis.symbol in expr.symbols or (kernel.is_shared(axis) and loads([expr])))
-                and (expr in in_term or not stage.reduces(axis))
-            ]
+            around = stage.axes if expr in in_term else stage.output_axes
+            # A staged value changes with the shared loops, though they are not in its address.
+            shared = filter(kernel.is_shared, around) if loads([expr]) else ()
+            axes = {*shared, *(axis for axis in around if axis.symbol in expr.symbols)}
             weight = _OPERATIONS.get(expr.op, 1) if isinstance(expr, Apply) else 1
             count += weight * _points(axes, values)
     return count

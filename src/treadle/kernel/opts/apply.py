@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from treadle.ir.index import high, symbols
+from treadle.ir.index import Index, high, symbols
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType, Opt, OptOps
 from treadle.ir.shape import flatten
-from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Expr, Load, Reduce, Rewriter, Space, load, open_guards
 from treadle.kernel.ir.nest import written_in
 from treadle.kernel.ir.reindex import padded
@@ -32,6 +31,7 @@ from treadle.kernel.ir.stages import (
 from treadle.kernel.lower.lowering import lower
 from treadle.kernel.lower.pipelining import loop_of_copy
 from treadle.kernel.opts.dot_products import check_tiles
+from treadle.kernel.opts.padding import may_be_padded
 from treadle.kernel.opts.refusal import Refusal, demand
 from treadle.kernel.opts.staging import stage_operand
 from treadle.kernel.opts.tensor_cores import use_matrix_unit
@@ -49,11 +49,13 @@ LARGEST_PIECE = {AxisType.UPCAST: 16, AxisType.UNROLL: 32, AxisType.VECTOR: 128}
 MOST_COPIES = 256
 """Copies of one stage's body. Far more than any register file holds, and still quick to compile."""
 MOST_PRIVATE_BYTES = 16 << 10
+"""For one thread's own arrays, which spill to slow memory once they outgrow its registers."""
 DEEPEST_PIPELINE = 8
 _LETTERS = {
     AxisType.THREAD: "t", AxisType.LOOP: "l", AxisType.REDUCE: "l", AxisType.UPCAST: "u", AxisType.UNROLL: "u",
     AxisType.VECTOR: "v", AxisType.LOCAL: "t", AxisType.GROUP_REDUCE: "g",
 }  # fmt: skip
+"""A piece is named after its axis, with the letter of its role."""
 _UNREDUCED = {AxisType.UNROLL: AxisType.UPCAST, AxisType.GROUP_REDUCE: AxisType.LOCAL}
 """The role that a piece takes in a stage that only stands inside another's reduction."""
 
@@ -72,7 +74,8 @@ def _split_argument(arg: Any) -> tuple[int, AxisType, bool]:
         kinds in ([int, AxisType], [int, AxisType, bool]),
         f"the argument must be (amount, AxisType) or (amount, AxisType, top), got {arg!r}.",
     )
-    return arg[0], arg[1], len(arg) == 3 and arg[2]
+    amount, role, *top = arg
+    return amount, role, any(top)
 
 
 def _rest(axis: Axis, amount: int) -> Axis:
@@ -82,9 +85,8 @@ def _rest(axis: Axis, amount: int) -> Axis:
     return replace(axis, extent=axis.extent // amount)
 
 
-def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
-    amount, role, top = _split_argument(arg)
-    demand(amount == 0 or amount > 1, "the amount must be 0, for the whole axis, or above 1.")
+def _check_role(kernel: Kernel, axis: Axis, role: AxisType, top: bool, target: Target) -> None:
+    """Refuses unless `axis` can give a piece of this role."""
     if axis.ordered:
         # Register copies are made one after another, so they keep the order of a stage that has nothing else in it.
         is_plain = len(kernel.stages) == 1 and kernel.stages[0].reduction is None
@@ -95,9 +97,11 @@ def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
     demand(role in PIECES.get(axis.type, ()), f"a {role.name} piece cannot come from a {axis.type.name} axis.")
     demand(role not in THREADS or target.has_work_groups, f"{role.name} needs a target with work groups.")
     demand(role is not AxisType.THREAD or not target.has_work_groups, "a GPU's threads are LOCAL, not THREAD.")
-    demand(amount or role is not axis.type, f"it is a {role.name} axis already.")
-    rest = _rest(axis, amount) if amount else None
-    extent, stages = amount or axis.extent, kernel.inside(axis)
+
+
+def _check_piece(kernel: Kernel, axis: Axis, role: AxisType, extent: Index, target: Target) -> None:
+    """Refuses unless a piece of `extent` can take this role where `axis` stands."""
+    stages = kernel.inside(axis)
     if role in TILE:
         demand(isinstance(extent, int), f"a {role.name} piece needs a constant extent, not {extent}.")
         largest = LARGEST_PIECE.get(role, target.block_threads)
@@ -110,6 +114,15 @@ def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
     if role is AxisType.THREAD:
         demand(len(stages) == len(kernel.stages), "only a loop around every stage can be shared among threads.")
 
+
+def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
+    amount, role, top = _split_argument(arg)
+    demand(amount == 0 or amount > 1, "the amount must be 0, for the whole axis, or above 1.")
+    _check_role(kernel, axis, role, top, target)
+    demand(amount or role is not axis.type, f"it is a {role.name} axis already.")
+    rest = _rest(axis, amount) if amount else None
+    extent = amount or axis.extent
+    _check_piece(kernel, axis, role, extent, target)
     names = kernel.fresh_names(f"{axis.name}{_LETTERS[role]}")
     piece = Axis(next(names) if amount else axis.name, extent, role, axis.ordered)
 
@@ -122,7 +135,7 @@ def _split(kernel: Kernel, axis: Axis, arg: Any, target: Target) -> Kernel:
         return stage.reindexed([axis], order, {axis.symbol: value})
 
     if role not in TILE:
-        return kernel.with_stages(divided(stage, piece) if stage in stages else stage for stage in kernel.stages)
+        return kernel.with_stages(divided(stage, piece) if axis in stage.axes else stage for stage in kernel.stages)
     return _distributed(kernel, axis, piece, divided)
 
 
@@ -161,7 +174,7 @@ def _distributed(kernel: Kernel, axis: Axis, piece: Axis, divided: Callable[[Sta
 
 
 def _summed_over(stage: Stage, piece: Axis) -> Stage:
-    """A stage that adds a term to a tensor at each point of `piece` adds their sum once."""
+    """A stage that adds a term to a tensor at each point of `piece`, as one that adds their sum once."""
     (store,) = stage.stores
     demand(stage.reduction is None, "a stage inside it adds up a tile's rows already.")
     demand(not of_type(stage.axes, *TILE), "a stage that adds to a tensor is tiled already. Apply DEMOTE first.")
@@ -177,6 +190,7 @@ def _summed_over(stage: Stage, piece: Axis) -> Stage:
 
 
 def _demote(kernel: Kernel, axis: Axis, amount: Any, target: Target) -> Kernel:
+    """Moves a piece of a shared loop into each stage, so that the stages work on that many rows at a time."""
     demand(type(amount) is int and amount > 1, f"the amount must be an integer above 1, got {amount!r}.")
     demand(axis.type in (*GRID, AxisType.LOOP), f"it is a {axis.type.name} axis, not a loop over outputs.")
     demand(axis.carries_sums or not axis.ordered, "each of its iterations depends on the one before.")
@@ -215,7 +229,7 @@ def _pad(kernel: Kernel, axis: Axis, multiple: Any, target: Target) -> Kernel:
     demand(type(multiple) is int and multiple > 1, f"the multiple must be an integer above 1, got {multiple!r}.")
     demand(axis.type in PIECES, f"a {axis.type.name} axis cannot be padded.")
     demand(axis.extent % multiple != 0, f"its extent {axis.extent} is a multiple of {multiple} already.")
-    demand(pieces(axis.size, multiple) * multiple < 4 * axis.size, "padding would quadruple the work.")
+    demand(may_be_padded(axis, multiple), "padding would quadruple the work.")
     return padded(kernel, axis, multiple)
 
 

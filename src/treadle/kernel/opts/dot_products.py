@@ -1,7 +1,7 @@
 """The opt TC on a CPU: a sum of products of narrow values becomes a shorter sum of products of words.
 
-For a vector unit that is all, and other opts then tile the stage as they would any product. A tile unit also takes 16
-rows, 16 columns and 16 words.
+For a vector unit that is all, and other opts then tile the stage as they would any product. For a tile unit, the opt
+also splits off the 16 rows, 16 columns and 16 words that one instruction covers.
 """
 
 from __future__ import annotations
@@ -46,6 +46,7 @@ from treadle.kernel.ir.stages import (
 )
 from treadle.kernel.ir.words import factors_for, field_of, spelled_out, word_of
 from treadle.kernel.lower.guards import masking
+from treadle.kernel.opts.padding import ONE_REDUCTION_AXIS, PADDING, may_be_padded
 from treadle.kernel.opts.refusal import demand
 from treadle.targets.dot_units import TILE_REGISTERS, TILE_SIDE, DotUnit, TileUse
 
@@ -66,8 +67,10 @@ def _terms_taken(unit: DotUnit) -> int:
 
 
 def _with_masked_terms(stage: Stage) -> Stage:
-    """A word may reach past the terms' support, so that becomes a guard. The outputs' support stays as it is, since a
-    later opt may widen it for all stages together."""
+    """The stage with the support of its terms as guards, since a word may reach past that.
+
+    The support of its outputs stays as it is, since a later opt may widen it for all stages together.
+    """
     on_terms = tuple(guard for guard in stage.support if any(each.name in stage.reduced for each in symbols(guard)))
     on_outputs = tuple(guard for guard in stage.support if guard not in on_terms)
     return replace(stage, term_guards=stage.term_guards + on_terms, support=on_outputs)
@@ -82,12 +85,12 @@ def dot_choices(kernel: Kernel, place: int, unit: DotUnit, level: int) -> list[D
     factors = factors_for(unit, term)
     demand(factors, f"{unit} sums products of {unit.left} and {unit.right} in 32 bits, and only where that is exact.")
     assert factors is not None
-    demand(level or len(stage.reduced) == 1, "level 0 takes a single reduction axis.")
+    demand(level != ONE_REDUCTION_AXIS or len(stage.reduced) == 1, "level 0 takes a single reduction axis.")
     own = [axis for axis in reversed(kernel.own_axes(stage)) if axis.type not in TILE and not axis.ordered]
     outputs = [axis for axis in own if not stage.reduces(axis)]
 
     def fits(axis: Axis, size: int) -> bool:
-        return axis.extent % size == 0 or (level == 2 and pieces(axis.size, size) * size < 4 * axis.size)
+        return axis.extent % size == 0 or (level == PADDING and may_be_padded(axis, size))
 
     def cuts_plainly(axis: Axis) -> bool:
         """A guard that cuts through a word becomes a part of both factors, so it must not vary with an output."""
@@ -96,18 +99,21 @@ def dot_choices(kernel: Kernel, place: int, unit: DotUnit, level: int) -> list[D
         return not is_shared and all(is_affine(guard, {axis.symbol}) for guard in cutting)
 
     summed = [axis for axis in own if stage.reduces(axis) and fits(axis, _terms_taken(unit)) and cuts_plainly(axis)]
-    demand(summed, f"no summed axis is a multiple of {_terms_taken(unit)}{', nor near' if level == 2 else ''}.")
+    ending = ", nor near." if level == PADDING else "."
+    demand(summed, f"no summed axis is a multiple of {_terms_taken(unit)}{ending}")
     if not unit.is_tiled:
         return [DotChoice(place, factors, axis) for axis in summed]
     demand(not any(axis.type in TILE for axis in stage.axes), f"{unit} must come before a stage's lanes and copies.")
-    demand(all(map(own.__contains__, stage.reduced_axes)), f"{unit} cannot share its sum's loops with another stage.")
+    demand({*stage.reduced_axes} <= {*own}, f"{unit} cannot share its sum's loops with another stage.")
+
+    def axes_of_its_own(factor: Expr, other: Expr) -> list[Axis]:
+        return [axis for axis in outputs if axis.symbol in factor.symbols - other.symbols and fits(axis, TILE_SIDE)]
+
+    orders = [factors, (factors[1], factors[0])] if unit.left is unit.right else [factors]
     found = []
-    for left, right in [factors, (factors[1], factors[0])] if unit.left is unit.right else [factors]:
-        rows, columns = (
-            [axis for axis in outputs if axis.symbol in one.symbols - other.symbols and fits(axis, TILE_SIDE)]
-            for one, other in ((left, right), (right, left))
-        )
-        found += [DotChoice(place, (left, right), k, (m, n)) for m, n, k in itertools.product(rows, columns, summed)]
+    for left, right in orders:
+        triples = itertools.product(axes_of_its_own(left, right), axes_of_its_own(right, left), summed)
+        found += [DotChoice(place, (left, right), terms, (rows, columns)) for rows, columns, terms in triples]
     demand(found, f"each factor needs an axis of its own that is a multiple of {TILE_SIDE}. Level 2 pads.")
     return found
 
@@ -118,7 +124,8 @@ def _wider(source: Load, symbol: Symbol, count: int) -> Storage | None:
     dtype = _WIDER.get(count * storage.dtype.itemsize)
     if dtype is None or storage.space is not Space.GLOBAL or storage.dtype is dtypes.bool or storage.size % count:
         return None
-    if stride(source.address, symbol) != 1 or first % count != 0 or any(symbol in symbols(g) for g in source.guards):
+    is_cut = any(symbol in symbols(guard) for guard in source.guards)
+    if stride(source.address, symbol) != 1 or first % count != 0 or is_cut:
         return None
     return Storage(storage.name, dtype, storage.size // count, storage.space, pieces(storage.shortfall, count))
 
@@ -139,6 +146,7 @@ def _loaded_as_words(kernel: Kernel, stage: Stage, factors: Sequence[Expr], fiel
 
 
 def _word(factor: Expr, dtype: DType, field: Axis, wide: dict[Load, Load]) -> Expr:
+    """The values of `factor` along `field`, as one word. If they lie so in memory, that is one of the `wide` loads."""
     source = factor
     while sources := operands_of(source, Op.CAST):
         source = sources[0]
@@ -156,11 +164,12 @@ def _zero_outside(factor: Expr, guards: Guards) -> Expr:
 
 
 def _in_words(kernel: Kernel, unit: DotUnit, choice: DotChoice) -> tuple[Kernel, list[Axis]]:
-    """Gives the kernel, and for a tile unit the loop over a tile's words."""
-    stage, whole, taken = _with_masked_terms(kernel.stages[choice.place]), choice.summed, _terms_taken(unit)
-    assert stage.reduction is not None
-    rest, field = replace(whole, extent=ceil_divide(whole.extent, taken)), Axis("field", unit.fields, AxisType.UNROLL)
-    words = [Axis(next(kernel.fresh_names(f"{whole.name}k")), TILE_SIDE, AxisType.UNROLL)] * unit.is_tiled
+    """The kernel with the chosen sum over words, and for a tile unit the loop over the words of a tile."""
+    stage = _with_masked_terms(kernel.stages[choice.place])
+    whole, taken = choice.summed, _terms_taken(unit)
+    rest = replace(whole, extent=ceil_divide(whole.extent, taken))
+    words = [Axis(next(kernel.fresh_names(f"{whole.name}k")), TILE_SIDE, AxisType.UNROLL)] if unit.is_tiled else []
+    field = Axis("field", unit.fields, AxisType.UNROLL)
     if whole.extent % taken != 0:
         stage = stage.guarded(whole.extent - 1 - whole.index, is_on_terms=True)
     # A loop that a constant extent leaves with one iteration is dropped.
@@ -175,7 +184,7 @@ def _in_words(kernel: Kernel, unit: DotUnit, choice: DotChoice) -> tuple[Kernel,
         cutting = tuple(guard for guard in cutting if field.symbol in symbols(guard // unit.fields))
     moved = Rewriter({whole.symbol: position})
     factors = [_zero_outside(moved(factor), cutting) for factor in choice.factors]
-    kernel = kernel.with_stages(stage if place == choice.place else each for place, each in enumerate(kernel.stages))
+    kernel = kernel.with_stage(choice.place, stage)
     wide = _loaded_as_words(kernel, stage, factors, field)
     left, right = (_word(factor, dtype, field, wide) for factor, dtype in zip(factors, (unit.left, unit.right)))
     total = Reduce(Op.ADD, Dot(unit, (left, right, const(0, unit.sums)))).bitcast(term.dtype)
@@ -186,11 +195,12 @@ def _in_words(kernel: Kernel, unit: DotUnit, choice: DotChoice) -> tuple[Kernel,
         term_guards=open_guards(at_corner(guard, taken_axes, is_best=True) for guard in stage.term_guards),
     )
     twins = {narrow.storage: word.storage for narrow, word in wide.items()}
-    kernel = kernel.with_stages(finished if each is stage else each for each in kernel.stages)
+    kernel = kernel.with_stage(choice.place, finished)
     return replace(kernel, buffers=tuple(twins.get(each, each) for each in kernel.buffers)), words
 
 
 def _with_tile(kernel: Kernel, unit: DotUnit, choice: DotChoice, words: Axis) -> Kernel:
+    """Splits a tile's rows and columns off the chosen axes, and gives them and `words` to the unit."""
     tile = []
     for axis, letter, role in zip(choice.outputs, "mn", (AxisType.UPCAST, AxisType.VECTOR)):
         if axis.extent % TILE_SIDE != 0:
@@ -203,10 +213,11 @@ def _with_tile(kernel: Kernel, unit: DotUnit, choice: DotChoice, words: Axis) ->
     covered, stage = (tile[0], words, tile[1]), kernel.stages[choice.place]
     axes = by_depth([*(axis for axis in stage.axes if axis not in covered), *covered])
     finished = replace(stage, axes=axes, tile_unit=TileUse(unit, *(axis.name for axis in covered)))
-    return kernel.with_stages(finished if each is stage else each for each in kernel.stages)
+    return kernel.with_stage(choice.place, finished)
 
 
 def on_dot_unit(kernel: Kernel, unit: DotUnit, choice: DotChoice, is_used: bool) -> Kernel:
+    """Applies `choice`. Unless the unit `is_used`, the words are multiplied in plain arithmetic."""
     demand(is_used or not unit.is_tiled, f"{unit} has no mode 2.")
     kernel, words = _in_words(kernel, unit, choice)
     if words:
@@ -214,8 +225,7 @@ def on_dot_unit(kernel: Kernel, unit: DotUnit, choice: DotChoice, is_used: bool)
     if is_used:
         return kernel
     plain = Rewriter(change=lambda expr: spelled_out(expr) if isinstance(expr, Dot) else expr)
-    stage = kernel.stages[choice.place]
-    return kernel.with_stages(stage.rewritten(plain) if each is stage else each for each in kernel.stages)
+    return kernel.with_stage(choice.place, kernel.stages[choice.place].rewritten(plain))
 
 
 def is_in_memory(word: Expr, along: Axis, across: Axis) -> bool:
@@ -226,7 +236,7 @@ def is_in_memory(word: Expr, along: Axis, across: Axis) -> bool:
 
 
 def check_tiles(stage: Stage) -> None:
-    """What a tile unit needs of the finished stage."""
+    """Refuses a finished stage that its tile unit cannot run."""
     assert stage.tile_unit is not None and stage.reduction is not None
     unit, by_name = stage.tile_unit.unit, {axis.name: axis for axis in stage.axes}
     rows, words, columns = (by_name[name] for name in stage.tile_unit.names)

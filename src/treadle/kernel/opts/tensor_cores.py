@@ -11,23 +11,19 @@ from typing import Any, NamedTuple
 from treadle.ir.index import combination
 from treadle.ir.ops import Op
 from treadle.ir.opt import AxisType
-from treadle.kernel.ir.counts import pieces
 from treadle.kernel.ir.expression import Expr
 from treadle.kernel.ir.reindex import padded
 from treadle.kernel.ir.stages import TILE, Axis, Kernel, by_depth
 from treadle.kernel.ir.words import unit_factors
 from treadle.kernel.opts.dot_products import dot_choices, on_dot_unit
+from treadle.kernel.opts.padding import ANY_REDUCTION, ONE_REDUCTION_AXIS, PADDING, may_be_padded
 from treadle.kernel.opts.refusal import Refusal, demand
 from treadle.targets.dot_units import DotUnit
 from treadle.targets.matrix_units import MatrixUnit, Piece, UnitUse, pieces_of
 from treadle.targets.target import Target
 
-ONE_REDUCTION_AXIS, ANY_REDUCTION, PADDING = range(3)
-"""The levels of the opt. Each allows more than the one before."""
 WITH_INSTRUCTION, LAYOUT_ONLY = 1, 2
 """The modes of the opt."""
-MOST_PADDING = 4
-"""Padding must leave an axis shorter than this many times its size."""
 
 
 class AxisChoice(NamedTuple):
@@ -61,7 +57,7 @@ def choices(kernel: Kernel, place: int, unit: MatrixUnit, level: int) -> list[Ax
     sizes = [unit.size(dimension) for dimension in "mnk"]
 
     def fits(axis: Axis, size: int) -> bool:
-        may_pad = level == PADDING and pieces(axis.size, size) * size < MOST_PADDING * axis.size
+        may_pad = level == PADDING and may_be_padded(axis, size)
         return may_pad or axis.extent % size == 0
 
     every = []

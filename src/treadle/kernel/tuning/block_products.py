@@ -13,7 +13,8 @@ from treadle.kernel.ir.expression import Load, loads
 from treadle.kernel.ir.stages import Axis, Stage, of_type, volume
 from treadle.kernel.ir.words import unit_factors
 from treadle.kernel.lower.pipelining import loop_of_copy
-from treadle.kernel.opts.tensor_cores import ANY_REDUCTION, WITH_INSTRUCTION, choices
+from treadle.kernel.opts.padding import ANY_REDUCTION
+from treadle.kernel.opts.tensor_cores import WITH_INSTRUCTION, choices
 from treadle.kernel.tuning.contraction import outermost_place
 from treadle.kernel.tuning.threads import by_stride, spread_unrolled
 from treadle.kernel.tuning.tiles import Contraction, Multiplicand
