@@ -10,7 +10,7 @@ from types import ModuleType
 import treadle as td
 from treadle import models, nn, onnx, torch, viz
 from treadle.custom.arrays import Expression, View
-from treadle.custom.kernel import Builder
+from treadle.custom.builder import Builder
 from treadle.support.caching import cached_property
 from treadle.tensor.base import TensorBase
 
