@@ -1,12 +1,10 @@
 """An error that is found after its line has ended still names that line."""
 
-import numpy as np
 import pytest
 from debugging.lines import marked, named
 
 import treadle as td
 from treadle import Opt, OptOps, Tensor
-from treadle.passes.checks import LONG_CHECK
 
 
 @pytest.mark.parametrize("device", ["CPU", "REF", "CL"])
@@ -23,20 +21,6 @@ def test_a_bad_index_among_lookups_that_look_alike(device, wrap):
         with pytest.raises(IndexError, match="index 3 ") as raised:
             run(*arguments).numpy()
         assert named(raised) == marked(mark)
-
-
-@pytest.mark.parametrize("device", ["CPU", "REF", "CL"])
-@pytest.mark.parametrize(("dtype", "index"), [("uint64", 2**63 + 5), ("uint64", 2**64 - 1), ("int64", -(2**63))])
-@pytest.mark.parametrize("count", [2, LONG_CHECK])
-def test_a_64_bit_index_is_reported_as_it_was_given(device, dtype, index, count):
-    table, good = Tensor([1.0, 2.0, 3.0], device), np.zeros(count, dtype)
-    bad = good.copy()
-    bad[1] = index
-    first = table[Tensor(good, device)]
-    second = table[Tensor(bad, device)]  # second
-    with pytest.raises(IndexError, match=f"index {index} is out of range") as raised:
-        (first + second).numpy()
-    assert named(raised) == marked("second")
 
 
 def test_equal_graphs_name_their_own_lines():
@@ -97,3 +81,8 @@ def test_a_trace_error_names_the_value_and_the_remedy():
     with pytest.raises(td.TraceError, match="Give its start") as raised:
         td.scan(widening, Tensor([1.0]), length=2)
     assert named(raised) == marked("wider")
+
+
+def test_a_negative_token_is_reported_as_negative():
+    with pytest.raises(IndexError, match="index -1 "):
+        td.nn.Embedding(5, 2)(Tensor([0, -1])).realize()

@@ -226,10 +226,3 @@ def test_what_cannot_be_exported_says_why_and_writes_nothing(function, options, 
     with pytest.raises(td.TreadleError, match=message):
         td.export(function, normal(4), **{"path": "model.so", **options})
     assert not os.listdir()
-
-
-@pytest.mark.parametrize(("dtype", "index"), [("uint64", 2**63 + 5), ("int64", -(2**63))])
-def test_a_bad_index_is_reported_as_it_was_given(exported, dtype, index):
-    model = exported(lambda table, at: table[at], normal(3), np.zeros(2, dtype))
-    with pytest.raises(td.OutOfRangeError, match=f"index {index} is out of range for an axis of size 3"):
-        model(normal(3), np.array([0, index], dtype))

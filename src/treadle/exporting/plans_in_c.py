@@ -17,10 +17,8 @@ from treadle.ir.dimensions import LoopIndex, over_loops
 from treadle.ir.index import Index, Symbol, product, substitute
 from treadle.ir.ops import FAILURE_CODES, Failure
 from treadle.lazy.cell import Cell
-from treadle.planner.tasks import UNSIGNED_FAULT
 from treadle.runtime.program import Launch, Location, Repeat, Step, launches, loops
 from treadle.support.buffers import Buffer
-from treadle.support.errors import index_out_of_range
 
 _PARAMETERS = "instance *self, const int64_t *given, char **inputs, treadle_tensor *outputs, treadle_error *error"
 
@@ -130,14 +128,13 @@ class _Function:
         if launch.fault is None:
             return
         if isinstance(check := launch.check, Failure):
-            status, message = "TREADLE_BAD_VALUE", c_text.string(check.message.format(place="%1", code="%2"))
+            status, message = "TREADLE_BAD_VALUE", check.message.format(place="%1", code="%2")
             numbers = f"self->fault[1] / {FAILURE_CODES}, self->fault[1] % {FAILURE_CODES}"
         else:
-            signed, unsigned = (c_text.string(str(index_out_of_range(mark, "%2"))) for mark in ("%1", "%u"))
-            status, message = "TREADLE_BAD_INDEX", f"self->fault[0] == {UNSIGNED_FAULT} ? {unsigned} : {signed}"
+            status, message = "TREADLE_BAD_INDEX", "index %1 is out of range for an axis of size %2."
             numbers = f"self->fault[1], {c_text.size(check, self._names)}"
         has_failed = f"*(int64_t *)({self._pointer(launch.buffers[launch.fault])})"
-        yield f'if ({has_failed}) return fail(error, {status}, {message}, "", {numbers});'
+        yield f'if ({has_failed}) return fail(error, {status}, {c_text.string(message)}, "", {numbers});'
 
     def _finish(self) -> Iterator[str]:
         trace, names = self._planned.trace, names_in_call(self._planned.trace)

@@ -27,17 +27,15 @@ static char *put_text(char *at, char *end, const char *text) {
   return at;
 }
 
-static char *put_unsigned(char *at, char *end, uint64_t number) {
+static char *put_number(char *at, char *end, int64_t number) {
   char digits[21] = {0}, *first = digits + 20;
-  do *--first = '0' + number % 10; while (number /= 10);
+  uint64_t rest = number < 0 ? -(uint64_t)number : number;
+  do *--first = '0' + rest % 10; while (rest /= 10);
+  if (number < 0) *--first = '-';
   return put_text(at, end, first);
 }
 
-static char *put_number(char *at, char *end, int64_t number) {
-  return number < 0 ? put_unsigned(put_text(at, end, "-"), end, -(uint64_t)number) : put_unsigned(at, end, number);
-}
-
-// In `format`, %s stands for the text, %1 and %2 for the numbers, and %u for the first number taken as unsigned.
+// In `format`, %s stands for the text, and %1 and %2 for the numbers.
 static treadle_status fail(treadle_error *error, treadle_status status, const char *format, const char *text,
                            int64_t first, int64_t second) {
   if (!error) return status;
@@ -46,7 +44,6 @@ static treadle_status fail(treadle_error *error, treadle_status status, const ch
     char mark = *format == '%' ? format[1] : 0;
     if (mark == 's') at = put_text(at, end, text), format++;
     else if (mark == '1' || mark == '2') at = put_number(at, end, mark == '1' ? first : second), format++;
-    else if (mark == 'u') at = put_unsigned(at, end, first), format++;
     else *at++ = *format;
   }
   *at = 0;

@@ -41,7 +41,7 @@ from treadle.planner.fusion.views import Position, address_of, broadcast
 from treadle.planner.fusion.walk import Fusion
 from treadle.planner.layouts import blockings
 from treadle.planner.standard import standard_kernel
-from treadle.planner.tasks import FAULT_WORDS, SIGNED_FAULT, UNSIGNED_FAULT, NestedTask, StoredValue, Task
+from treadle.planner.tasks import FAULT_WORDS, NestedTask, StoredValue, Task
 
 CPU_ROW_BLOCKS, GPU_ROW_BLOCKS = range(128, 64, -8), range(64, 32, -16)
 """How many elements of a staged row may be computed at a time. Each fills whole vectors, or a matrix unit's terms."""
@@ -233,10 +233,10 @@ class GroupEmitter:
         position = index if store.value.dtype.kind != "signed" else (index < 0).where(index + size, index)
         is_inside = position.cast(dtypes.uint64) < size.cast(dtypes.uint64)
         fault = self.buffer(self._emitter.fault, "fault")
-        flag = UNSIGNED_FAULT if store.value.dtype is dtypes.uint64 else SIGNED_FAULT
         word = 2 * Lookup(is_inside.cast(dtypes.int64), 2).index
         harmless = is_inside.where(position, const(0, dtypes.int64))  # On a GPU, later kernels run before the error.
-        record = [Store(fault, word, const(flag, dtypes.int64)), Store(fault, word + 1, index)]
+        # The record is signed, since methods refuse a negative index by casting it to uint64.
+        record = [Store(fault, word, const(1, dtypes.int64)), Store(fault, word + 1, index)]
         return [store._replace(value=harmless), *record]
 
     def _stage(self, planned: GroupStage) -> Stage:

@@ -17,17 +17,10 @@ from treadle.support.caching import cached_property
 
 FAULT_WORDS = 4
 """Whether an index was out of range, and that index; then two words that take the stores of indices in range."""
-SIGNED_FAULT, UNSIGNED_FAULT = 1, 2
-"""A fault record's first word after a failed check. It says whether the index is an int64 or a uint64."""
 
 
 def is_fault_record(buffer: Storage) -> bool:
     return buffer.name.startswith("fault")
-
-
-def index_at_fault(flag: int, word: int) -> int:
-    """The index that was out of range, from a fault record's first two words, each read as an int64."""
-    return int(dtypes.uint64.convert(word)) if flag == UNSIGNED_FAULT else word
 
 
 @dataclass(eq=False)

@@ -66,8 +66,7 @@ def _tagged(check: Node, fault: Fault, number: int) -> Node:
     """`check`, made to wait for a second check, which fails with `number` if `check` is about to meet `fault`."""
     (source,) = check.sources
     size = Node.from_index(checked_size(check.arg), (), dtypes.int64, check.device).expand(check.shape)
-    is_found = source.cast(dtypes.int64).equals(dtypes.int64.convert(fault.found))
-    is_cause = is_found & size.equals(int(checked_size(fault.check)))
+    is_cause = source.cast(dtypes.int64).equals(fault.found) & size.equals(int(checked_size(fault.check)))
     zeros = is_cause.where(check.filled(number, dtypes.uint64), 0).apply(Op.CHECK, arg=_TAG)
     return check.with_sources((source + zeros.cast(source.dtype),))
 

@@ -16,7 +16,7 @@ from treadle.ir.graph import map_sizes
 from treadle.ir.index import Index, Symbol, evaluate, symbols
 from treadle.ir.ops import Failure, check_error
 from treadle.planner.plan import Plan
-from treadle.planner.tasks import FAULT_WORDS, index_at_fault
+from treadle.planner.tasks import FAULT_WORDS
 from treadle.runtime.devices import HOST, backend_for
 from treadle.runtime.distributed.world import joined
 from treadle.runtime.executable import Executable
@@ -228,8 +228,7 @@ class LoadedProgram(Executable):
         if timing:
             timing.report(timing.log.times())
         if faulted is not None:
-            index = index_at_fault(frame[_FAULT_RECORD], frame[_FAULT_RECORD + 1])
-            raise self._failure(self._checks[self._runner.calls[faulted]], index, frame)
+            raise self._failure(self._checks[self._runner.calls[faulted]], frame[_FAULT_RECORD + 1], frame)
         if transfers:
             counters.transfers += transfers
 

@@ -17,7 +17,7 @@ from treadle.backends.interface import FAULT, Accelerator, Backend, Batch, Dispa
 from treadle.backends.llvm.pool import PAUSE_NANOSECONDS, Frame
 from treadle.ir.index import Symbol, high, low, symbols
 from treadle.ir.ops import checked_size
-from treadle.planner.tasks import FAULT_WORDS, index_at_fault
+from treadle.planner.tasks import FAULT_WORDS
 from treadle.runtime.devices import backend_for, backend_of
 from treadle.runtime.features.names import GRAPHS, LOOPS
 from treadle.runtime.features.trust import trust_in
@@ -198,9 +198,9 @@ class Stretch:
         with backend.lock:
             found = backend.download_before((records, 0), nbytes, lambda: _start(self._harmless, blocks, values))
         words = found.view(np.int64).tolist()
-        for check, flag, word in zip(self._checks, words[::FAULT_WORDS], words[1::FAULT_WORDS]):
-            if flag:  # Later checks may have failed only because this one did.
-                raise self._failure(check, index_at_fault(flag, word), slots)
+        for check, has_failed, index in zip(self._checks, words[::FAULT_WORDS], words[1::FAULT_WORDS]):
+            if has_failed:  # Later checks may have failed only because this one did.
+                raise self._failure(check, index, slots)
         _start(self._rest, blocks, values)
         self._clean_records.append(records)
 

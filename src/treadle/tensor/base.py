@@ -232,8 +232,8 @@ class TensorBase:
     def realize(self, *others: TensorBase) -> Self:
         """Computes this tensor and `others` together. In a jitted function it does nothing."""
         tensors: tuple[TensorBase, ...] = (self, *others)
-        for other in others:
-            if not isinstance(other, TensorBase):
+        for tensor in tensors:
+            if not isinstance(tensor, TensorBase):
                 raise DTypeError(f"realize needs tensors as separate arguments, got {tensors!r:.80}.")
         if active_trace.get() is None:
             compute_apart([*map(TensorBase._value_to_compute, tensors)])

@@ -117,7 +117,7 @@ def _evaluate_node(node: Node, arg: Any, shape: tuple[int, ...], operands: list[
         case Op.CHECK:
             positions, size = operands[0], int(checked_size(arg))
             if (bad := positions[(positions < -size) | (positions >= size)]).size:
-                raise check_error(arg, int(bad[-1]))
+                raise check_error(arg, int(bad.astype(np.int64)[-1]))
             return positions.astype(np.int64) % max(size, 1)
         case Op.CUSTOM:
             raise DeviceError("the REF device evaluates graphs without kernels, so it runs no custom one. Use SIM.")
