@@ -11,7 +11,7 @@ from benchmarks.experts import experts
 from benchmarks.kernels import Function, Kernel
 from benchmarks.ops import Ops
 from benchmarks.respelled import Respelled
-from benchmarks.work import SHALLOW, Amount, Row, flops, traffic
+from benchmarks.work import SHALLOW, Amount, Row, Section, flops, traffic
 
 PYTORCH = ("torch", "torch-compiled")
 CONVOLVERS = (*PYTORCH, "torch-nhwc", "torch-compiled-nhwc")
@@ -66,6 +66,7 @@ DEEP_COMPILE = Row(
     0.33,
     (SHALLOW,),
     quick_peer=SHALLOW,
+    section=Section.OURSELVES,
     turns=1,  # A call takes many seconds, which evens out the machine's swings.
 )
 

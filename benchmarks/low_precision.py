@@ -19,7 +19,7 @@ from benchmarks import gpt
 from benchmarks.decoders import MODEL
 from benchmarks.kernels import normal
 from benchmarks.language import model_folder
-from benchmarks.work import CORES, OURS, Amount, Row, Runner, flops
+from benchmarks.work import CORES, OURS, Amount, Row, Runner, Section, flops
 
 NARROW = "bfloat16"
 PEERS = ("torch", "torch-compiled")
@@ -168,7 +168,16 @@ LOW_PRECISION_ROWS = [
         PEERS,
         tolerance=1e-2,
     ),
-    Row("gpt-step-autocast", f"`gpt-step` in bfloat16, {BESIDE}", [GptStep()], 1.2, PEERS, tolerance=2e-3, effort=3),
+    Row(
+        "gpt-step-autocast",
+        f"`gpt-step` in bfloat16, {BESIDE}",
+        [GptStep()],
+        1.2,
+        PEERS,
+        tolerance=2e-3,
+        effort=3,
+        section=Section.MODELS,
+    ),
     Row(
         "lora-step-autocast",
         f"AdamW on adapters of rank {RANK} in SmolLM2-135M, 1×{TOKENS} tokens, in bfloat16, {BESIDE}",
@@ -177,5 +186,6 @@ LOW_PRECISION_ROWS = [
         PEERS,
         tolerance=1e-2,
         effort=5,
+        section=Section.MODELS,
     ),
 ]

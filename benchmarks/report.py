@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from benchmarks.measure import Result, Results
 from benchmarks.onnx_models import SERIAL_ONNXRUNTIME
-from benchmarks.work import FIXED, OURS, SHALLOW, Row
+from benchmarks.work import FIXED, OURS, SHALLOW, Row, Section
 
 TITLES = {
     "numpy": "NumPy",
@@ -26,6 +26,10 @@ TITLES = {
     "llama.cpp-bf16": "llama.cpp",
 }
 """What the table calls the engines, where that is not their name."""
+SUMMARY_HEADER = [
+    "| Section | Rows | Geometric mean | Median | Rows won | Targets reached |",
+    "|---|--:|--:|--:|--:|--:|",
+]
 HEADER = [
     "| Row | Work | Treadle | Fastest peer | tinygrad | Ratio | Target | Share of floor |",
     "|---|---|--:|---|--:|--:|--:|--:|",
@@ -42,9 +46,13 @@ def detail(row: Row, result: Result) -> str:
 
 
 def report(results: Results) -> str:
-    """The mean of the rows; their table; and which times are missing, and why."""
-    table = "\n".join([*HEADER, *(_line(row, cases) for row, cases in results)])
-    return "\n\n".join(filter(None, [_summary(results), table, _missing(results)]))
+    """Each section's mean; its table; and which times are missing, and why."""
+    sections = {section: [each for each in results if each[0].section is section] for section in Section}
+    sections = {section: rows for section, rows in sections.items() if rows}
+    parts = ["\n".join([*SUMMARY_HEADER, *(_summary(section, rows) for section, rows in sections.items())])]
+    for section, rows in sections.items():
+        parts += [f"## {section.value}", "\n".join([*HEADER, *(_line(row, cases) for row, cases in rows)])]
+    return "\n\n".join(filter(None, [*parts, _missing(results)]))
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -68,18 +76,13 @@ def _reaches_target(row: Row, cases: list[Result]) -> bool:
     return ratio is not None and round(ratio, 2) >= row.target  # As the table shows it.
 
 
-def _summary(results: Results) -> str:
-    """The mean is a claim about other engines, so it leaves out the rows that compare Treadle with itself."""
-    against_others = [cases for row, cases in results if {FIXED, SHALLOW}.isdisjoint(row.peers)]
-    ratios = [ratio for cases in against_others if (ratio := _row_ratio(cases))]
-    if not ratios:
-        return ""
+def _summary(section: Section, results: Results) -> str:
+    """Rows without a ratio are counted, and left out of the means."""
+    ratios = [ratio for _, cases in results if (ratio := _row_ratio(cases))]
+    means = [f"{_mean(ratios):.2f}", f"{statistics.median(ratios):.2f}"] if ratios else ["", ""]
+    won = sum(round(ratio, 2) > 1 for ratio in ratios)
     reached = sum(_reaches_target(row, cases) for row, cases in results)
-    return (
-        f"Against the fastest peer in each, the geometric mean of {len(ratios)} rows is {_mean(ratios):.2f}, "
-        f"and their median is {statistics.median(ratios):.2f}.\n"
-        f"Of the {len(results)} rows, {reached} reach their target."
-    )
+    return f"| {section.value} | {len(results)} | {' | '.join(means)} | {won} | {reached} |"
 
 
 def _line(row: Row, cases: list[Result]) -> str:

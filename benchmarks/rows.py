@@ -2,6 +2,8 @@
 
 # ruff: noqa: RUF001 (the table writes sizes with the multiplication sign)
 
+from dataclasses import replace
+
 from benchmarks import layers
 from benchmarks.attention import Attention, attention_gradient
 from benchmarks.cliff_rows import CLIFF_ROWS
@@ -20,7 +22,7 @@ from benchmarks.resnet import ResNet
 from benchmarks.spectra import SPECTRA_ROWS
 from benchmarks.torch_models import TORCH_ROWS
 from benchmarks.varying_rows import VARYING_ROWS
-from benchmarks.work import Row, flops, traffic
+from benchmarks.work import Row, Section, flops, traffic
 
 TRAINERS = ("torch", "torch-compiled", "jax", "tinygrad")
 ATTENDERS = (*TRAINERS, "torch-flex", "onnxruntime", "onnxruntime-fused")
@@ -50,7 +52,7 @@ def start_row(name: str, case: FirstToken, target: float) -> Row:
     return Row(name, case.label, [case], target, peers, target_peers=TRANSFORMERS, tolerance=0, quick_peer="llama.cpp")
 
 
-ROWS = [
+KERNEL_ROWS = [
     Row("matmul", "512³, 1024³ and 2048³", [matmul(size, size, size) for size in (512, 1024, 2048)], 1.0),
     Row(
         "awkward-matmul",
@@ -106,6 +108,7 @@ ROWS = [
         [Kernel("x + y, 16 elements", [(16,), (16,)], lambda ops, x, y: x + y)],
         0.5,
         target_peers=("torch",),
+        section=Section.WAITING,
     ),
     Row(
         "chain",
@@ -166,6 +169,8 @@ ROWS = [
         ("torch", "torch-compiled", "jax"),
         quick_peer="jax",
     ),
+]
+MODEL_ROWS = [
     Row("gpt-step", "AdamW on a GPT of 4 layers and width 128, 16×128 tokens", [Step()], 1.5, TRAINERS, effort=3),
     Row(
         "gpt-step-on-ranks",
@@ -174,16 +179,6 @@ ROWS = [
         1.8,
         ("torch", "torch-compiled"),
         effort=3,
-    ),
-    Row(
-        "gpt-first-step",
-        "Its first step, with an empty compile cache",
-        [FirstStep()],
-        1.5,
-        TRAINERS,
-        target_peers=("torch-compiled", "jax", "tinygrad"),  # Those that compile.
-        slow_peers=("torch-compiled", "tinygrad"),
-        quick_peer="jax",
     ),
     Row(
         "resnet",
@@ -205,15 +200,37 @@ ROWS = [
     ),
     language_row("decode", Decode("SmolLM2-135M, 16-bit weights, 16 tokens after 32", prompt=32, tokens=16), 1.3),
     language_row("prefill", Prefill("SmolLM2-135M, 16-bit weights, 256 tokens", tokens=256), 1.4),
+]
+START_ROWS = [
+    Row(
+        "gpt-first-step",
+        "The first step of `gpt-step`, with an empty compile cache",
+        [FirstStep()],
+        1.5,
+        TRAINERS,
+        target_peers=("torch-compiled", "jax", "tinygrad"),  # Those that compile.
+        slow_peers=("torch-compiled", "tinygrad"),
+        quick_peer="jax",
+    ),
     start_row("warm-start", FirstToken("From process start to the first token", is_warm=True), 8.0),
     start_row("cold-start", FirstToken("The same with an empty compile cache", is_warm=False), 1.2),
-    *GGUF_ROWS,
-    *VARYING_ROWS,
+]
+
+
+def _in(section: Section, rows: list[Row]) -> list[Row]:
+    """`rows` in `section`, but for those that name another."""
+    return [replace(row, section=section) if row.section is Section.KERNELS else row for row in rows]
+
+
+ROWS = [
+    *KERNEL_ROWS,
+    *_in(Section.MODELS, MODEL_ROWS),
+    *_in(Section.WAITING, START_ROWS),
+    *_in(Section.MODELS, GGUF_ROWS + VARYING_ROWS),
     *CLIFF_ROWS,
     *LOW_PRECISION_ROWS,
     *QUANTISED_ROWS,
-    *QUANTISED_ONNX_ROWS,
-    *TORCH_ROWS,
+    *_in(Section.MODELS, QUANTISED_ONNX_ROWS + TORCH_ROWS),
     *SPECTRA_ROWS,
     *LINEAR_ALGEBRA_ROWS,
 ]

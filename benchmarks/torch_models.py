@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from benchmarks.gpt import first_step_runner
-from benchmarks.work import OURS, Amount, Row, Runner
+from benchmarks.work import OURS, Amount, Row, Runner, Section
 
 COMPARED_STEPS = 3
 PEERS = ("torch", "torch-compiled")
@@ -133,7 +133,15 @@ def _row(name: str, cases: list[Inference], target: float, **options: Any) -> Ro
 TORCH_ROWS = [
     *(_row(name, [Inference(name)], 1.0) for name in ("bert", "vit", "convnext", "llama")),
     *(_row(f"{name}-step", [Training(name)], 1.2) for name in ("t5", "gpt2")),
-    _row("first-call", [FirstCall("bert")], 3.0, peers=("torch-compiled",), effort=1, tolerance=1e-3),
+    _row(
+        "first-call",
+        [FirstCall("bert")],
+        3.0,
+        peers=("torch-compiled",),
+        effort=1,
+        tolerance=1e-3,
+        section=Section.WAITING,
+    ),
 ]
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from benchmarks.onnx_models import SERIAL_ONNXRUNTIME
 from benchmarks.run_time_sizes import TIMED_ROWS, AtSize, Family
 from benchmarks.speech import Kokoro, Piper
 from benchmarks.whisper import FirstClip
-from benchmarks.work import FIXED, Row, flops, traffic
+from benchmarks.work import FIXED, Row, Section, flops, traffic
 
 ONNXRUNTIME = ("onnxruntime",)
 SERVERS = ("onnxruntime", SERIAL_ONNXRUNTIME)
@@ -31,7 +31,8 @@ def new_lengths_row(
 
 def run_time_sizes_row(name: str, work: str, family: Family) -> Row:
     cases = [AtSize(family, rows) for rows in TIMED_ROWS]
-    return Row(name, f"{work}, n from 1 to 4,096 at run time", cases, 0.9, (FIXED,), effort=0.5, quick_peer=FIXED)
+    work += ", n from 1 to 4,096 at run time"
+    return Row(name, work, cases, 0.9, (FIXED,), effort=0.5, quick_peer=FIXED, section=Section.OURSELVES)
 
 
 VARYING_ROWS = [
@@ -72,6 +73,7 @@ VARYING_ROWS = [
         [FirstClip()],
         1.0,
         ONNXRUNTIME,
+        section=Section.WAITING,
         quick_peer="onnxruntime",
     ),
     new_lengths_row(

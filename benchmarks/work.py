@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -60,6 +61,15 @@ class Case(Protocol):
         """Runs in the engine's own process, so only here may the engine be imported."""
 
 
+class Section(Enum):
+    """The parts of the table. Each has its own mean, so that a few small kernels cannot carry a claim about models."""
+
+    MODELS = "Whole models"
+    KERNELS = "Kernels"
+    WAITING = "Start-up and call overhead"
+    OURSELVES = "Against Treadle itself"
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -89,6 +99,7 @@ class Row:
     turns: int = 0
     """Unless 0, the case never repeats a call, and has calls for this many turns. All of them count, not the best:
     its stopwatch returns the time over all turns so far."""
+    section: Section = Section.KERNELS
 
     @property
     def engines(self) -> tuple[str, ...]:

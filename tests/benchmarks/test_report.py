@@ -10,7 +10,7 @@ from benchmarks.measure import Result, measure
 from benchmarks.report import report
 from benchmarks.rows import ROWS
 from benchmarks.saved import load, save
-from benchmarks.work import FIXED, OURS, Row
+from benchmarks.work import FIXED, OURS, SHALLOW, Row, Section
 
 PEERS = ("numpy", "torch", "tinygrad")
 
@@ -29,15 +29,14 @@ def test_each_case_is_against_its_own_fastest_peer():
 
 def test_the_mean_is_geometric_and_counts_losses():
     text = report([timed("a", (1, 9, 9, 9)), timed("b", (3, 1, 2, 3)), timed("c", (1, 10, 9, 11), target=9.5)])
-    assert "the geometric mean of 3 rows is 3.00, and their median is 9.00" in text
-    assert "Of the 3 rows, 1 reach their target" in text
+    assert "| Kernels | 3 | 3.00 | 9.00 | 2 | 1 |" in text
     assert "| 0.33 | 1.0, missed |" in text
 
 
 def test_a_target_against_one_peer_changes_neither_the_ratio_nor_the_mean():
     text = report([timed("a", (10, 1, 6, 50), target=0.5, target_peers=("torch",))])
     assert "| 1 s, NumPy | 50 s | 0.10 | 0.5 against PyTorch (is 0.60) |" in text
-    assert "rows is 0.10" in text
+    assert "| Kernels | 1 | 0.10 | 0.10 | 0 | 1 |" in text
 
 
 @pytest.mark.parametrize(
@@ -49,10 +48,10 @@ def test_a_target_for_the_floor_is_not_met_by_beating_the_peers(floor, cells):
     assert f"| 2.00 | {cells} |" in report([(row, cases)])
 
 
-def test_the_mean_leaves_out_a_row_against_treadle_itself():
-    own = Row("b", "Work", [None], 0.9, (FIXED,)), [Result(None, {OURS: 2, FIXED: 1})]
-    text = report([timed("a", (1, 3, 3, 3)), own])
-    assert "mean of 1 rows is 3.00" in text
+def test_each_section_has_its_own_mean():
+    own = Row("b", "Work", [None], 0.9, (FIXED,), section=Section.OURSELVES), [Result(None, {OURS: 2, FIXED: 1})]
+    text = report([timed("a", (1, 3, 3, 3)), own, timed("c", (1, 2, 2, 2), section=Section.MODELS)])
+    assert "| Whole models | 1 | 2.00 | 2.00 | 1 | 1 |\n| Kernels | 1 | 3.00 | 3.00 | 1 | 1 |" in text
     assert "| 1 s, Treadle at fixed sizes |  | 0.50 | 0.9, missed |" in text
 
 
@@ -61,7 +60,7 @@ def test_a_missing_time_is_named_and_a_row_without_ours_has_no_ratio():
     lacks_peers[1][0].failures["torch"] = "its process died"
     del lacks_ours[1][1].seconds[OURS]
     text = report([lacks_peers, lacks_ours])
-    assert "mean of 1 rows is 2.00" in text
+    assert "| Kernels | 2 | 2.00 | 2.00 | 1 | 1 |" in text
     assert "| `b` | Work |  | 8 s, NumPy | 8 s |  |  |  |" in text
     assert "- torch: its process died (a)\n- tinygrad: not run (a)" in text
 
@@ -82,6 +81,11 @@ def test_every_peer_that_a_row_times_counts_when_it_is_the_fastest(row):
     for fastest in row.peers:
         workers = {engine: Scripted(1 if engine == fastest else 4) for engine in row.engines}
         assert measure(row, 0, workers, seconds=0, patience=1).ratio() == 0.25
+
+
+def test_only_its_own_section_has_rows_against_treadle():
+    for row in ROWS:
+        assert (row.section is Section.OURSELVES) == bool({FIXED, SHALLOW} & {*row.peers}), row.name
 
 
 def test_saved_runs_join_into_one_table_that_the_chart_reads(tmp_path):
