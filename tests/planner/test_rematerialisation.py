@@ -301,3 +301,20 @@ def test_gradients_without_the_result_make_it_for_their_row_sums():
     torch.nn.functional.scaled_dot_product_attention(*theirs, is_causal=True).backward(torch.tensor(arrays[3]))
     for gradient, oracle in zip(found, theirs):
         assert_close(gradient, oracle.grad, atol=1e-4)
+
+
+def test_only_a_mask_on_the_indices_has_a_small_product_computed_again():
+    def products(loss, *leaves):
+        with Context(NOOPT=1, THREADS=64):
+            return sum(str(call).count("sum(") for call in td.plan(*loss.gradient(*leaves)).calls)
+
+    x, weight = Tensor(normal(2048, 128)), Tensor(normal(128, 256))
+    loss = (x @ weight).sparse_categorical_crossentropy(Tensor(np.arange(2048) % 256))
+    with Context(PCONTIG=0):
+        stored = products(loss, x, weight)
+    assert products(loss, x, weight) == stored
+
+    q, k, v = (Tensor(normal(64, 128, 32, seed=seed)) for seed in range(3))
+    with Context(NOOPT=1, THREADS=1):
+        gradients = q.scaled_dot_product_attention(k, v, is_causal=True).square().sum().gradient(q, k, v)
+        assert any("summing loop" in str(call) for call in td.plan(*gradients).calls)

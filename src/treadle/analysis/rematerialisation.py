@@ -13,6 +13,7 @@ from treadle.analysis.reasons import Reason
 from treadle.ir.index import Shape
 from treadle.ir.node import Node
 from treadle.ir.ops import STORED, Kind, Op
+from treadle.support.traversal import postorder
 
 WIDENING = 2
 """A result this many times larger than its factors costs more to store than they cost to read again."""
@@ -88,9 +89,14 @@ class Rematerialisation:
                     self._masked.update((node, *found))
         return candidates
 
+    def _is_made_of_indices(self, condition: Node) -> bool:
+        """Only such a mask lets tiles be skipped. One that reads a tensor, such as a row's label, does not."""
+        synthetic = self._estimates.synthetic
+        return synthetic.issuperset(postorder([condition], lambda node: node.sources if node in synthetic else ()))
+
     def _follows_mask(self, node: Node) -> bool:
-        if node.op is Op.WHERE and (condition := node.sources[0]) in self._estimates.synthetic:
-            return not self._estimates[condition].inputs
+        if node.op is Op.WHERE and self._is_made_of_indices(node.sources[0]):
+            return True
         return not self._masked.isdisjoint(node.sources)
 
     def _widening(self, node: Node) -> float:
