@@ -13,7 +13,7 @@ from torch_checks import assert_matches, compiled
 
 from treadle.torch.decompositions import decompositions
 from treadle.torch.placing import ON_SIZES
-from treadle.torch.registry import OPERATORS, overloads
+from treadle.torch.registry import ABSENT, OPERATORS, overloads
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SLICE = 10
@@ -26,6 +26,13 @@ def test_a_slice_of_pytorchs_samples(on_ref):
         samples = torch_samples.samples_of(operators[name], torch.float32, most=1)
         kind, cause = torch_samples.verdict(operators[name], samples)
         assert kind in ("passes", "unhandled"), f"{name}: {cause}"
+
+
+def test_an_operator_that_this_pytorch_lacks_is_passed_over(monkeypatch):
+    decompositions()
+    assert {"cholesky"} >= ABSENT, "a name is misspelt"  # PyTorch 2.14 dropped that one.
+    monkeypatch.setattr("treadle.torch.registry.ABSENT", set())
+    assert overloads("no_such_operator") == overloads("no_such_operator.*") == overloads("sum.no_such_overload") == []
 
 
 def test_every_core_operator_is_covered():

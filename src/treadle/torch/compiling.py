@@ -55,7 +55,9 @@ def backend(
 
 
 def _replaces_an_inputs_memory(node: fx.Node) -> bool:
-    return node.target in (torch.Tensor.set_, "set_") and node.all_input_nodes[0].op == "placeholder"
+    # PyTorch 2.13 records `x.data = y` as the first, and later releases as the second.
+    is_assignment = node.target in (torch.Tensor.set_, "set_") or str(node.target) == "aten.shallow_copy_data_"
+    return is_assignment and node.all_input_nodes[0].op == "placeholder"
 
 
 def _weights() -> set[int]:

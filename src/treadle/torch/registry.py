@@ -59,13 +59,18 @@ class Operator:
 
 
 OPERATORS: dict[OpOverload, Operator] = {}
+ABSENT: set[str] = set()
+"""The names that the installed PyTorch does not have. Its releases drop old operators, which no graph then holds."""
 
 
 def overloads(name: str) -> list[OpOverload]:
     """Those of "sum" (its default one), "sum.dim_IntList", "sum.*" (all that write nothing) or "prims::iota"."""
     namespace, _, qualified = name.rpartition("::")
     packet_name, _, overload = qualified.partition(".")
-    packet = getattr(getattr(torch.ops, namespace or "aten"), packet_name)
+    packet = getattr(getattr(torch.ops, namespace or "aten"), packet_name, None)
+    if packet is None or (overload or "default") not in (*packet.overloads(), "*"):
+        ABSENT.add(name)
+        return []
     if overload != "*":
         return [getattr(packet, overload or "default")]
     found = (getattr(packet, each) for each in packet.overloads())
@@ -79,8 +84,7 @@ def _is_dispatched(overload: OpOverload) -> bool:
 
 def has_arguments(name: str, **wanted: Any) -> Callable[..., bool]:
     """A `when` for the calls of the operator `name` in which these arguments, named as in its schema, are as wanted."""
-    (overload,) = overloads(name)
-    defaults = {each.name: each.default_value for each in overload._schema.arguments}
+    defaults = {each.name: each.default_value for overload in overloads(name) for each in overload._schema.arguments}
 
     def when(*args: Any, **kwargs: Any) -> bool:
         given = defaults | dict(zip(defaults, args)) | kwargs
