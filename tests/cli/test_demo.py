@@ -52,6 +52,7 @@ def test_it_learns_as_well_in_mixed_precision(run):
 def test_the_clock_stops_it_even_if_compiling_took_all_the_time(run):
     status, output, _ = run("--seconds", "1e-6")
     assert status == 0 and list(losses(output)) == [1] and "It writes:" in output
+    assert "no time to train" in output
 
 
 @pytest.mark.parametrize("arguments", [("--seconds", "0"), ("--seconds", "nan"), ("--steps", "0"), ("--seed", "-1")])

@@ -120,6 +120,8 @@ def run(arguments: argparse.Namespace) -> None:
             _report_loss(1, [trainer.step(0)])
         with timed("training"):
             steps = _train(trainer, deadline, arguments.steps or math.inf, show)
+    if not steps and arguments.steps != 1:
+        print("\nCompiling left no time to train. The kernels are cached now, so run it again, or raise --seconds.")
     with timed("sampling"):
         print(f"\nIt writes:\n\n{trainer.sample(SAMPLE_LENGTH, sampler).strip()}\n")
     _report_times(seconds, td.counters.compiled - compiled_before, steps)
