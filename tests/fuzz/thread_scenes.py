@@ -6,9 +6,11 @@ Values are whole numbers, so every comparison is exact.
 
 import contextlib
 import copy
+import faulthandler
 import os
 import pickle
 import signal
+import sys
 import threading
 import traceback
 
@@ -62,6 +64,7 @@ def raising(error):
 
 def in_a_fork(check):
     if not (child := os.fork()):
+        faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)  # A hang is rare, so it says where it is.
         signal.alarm(FORK_SECONDS)
         try:
             check()

@@ -21,7 +21,7 @@ from treadle.backends.llvm.llvmlite_private import (
     run_passes_unlocked,
 )
 from treadle.support.background import Background
-from treadle.support.forks import hold_across_forks
+from treadle.support.forks import fork_delay, hold_across_forks
 from treadle.support.platform import HAS_JIT_LINK, addressing
 from treadle.support.settings import settings
 from treadle.targets.target import Target
@@ -53,6 +53,7 @@ class _Compilation:
     def __init__(self, source: str, target: Target) -> None:
         self._verifies = settings().VERIFY
         with ExitStack() as held:
+            held.enter_context(fork_delay.lock)  # LLVM has locks of its own, which a child must not inherit taken.
             self.machine, header = held.enter_context(_machine(target))
             # A context keeps every constant that it has seen, so each module gets its own.
             self._context = held.enter_context(llvm.create_context())
