@@ -56,8 +56,8 @@ class Rematerialisation:
         """The nodes that follow a mask on the indices, and the contractions that those are made from."""
         candidates = self._follow_contractions(order, set(outputs))
         shared = (node for node, count in self._readers.items() if count > 1)
-        self._barred = self._escaped | {node for node in shared if not self._is_recomputed(node)}
-        self._barred.update(node for node in candidates if not self._is_wide(node, self._least_widening(node)))
+        narrow = {node for node in candidates if not self._is_wide(node, self._least_widening(node))}
+        self._barred = self._escaped | narrow | {node for node in shared if not self._is_recomputed(node)}
         """The wide contractions that are stored after all."""
         self.origins = {
             node: own

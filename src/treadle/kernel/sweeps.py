@@ -26,7 +26,7 @@ class Sweep(NamedTuple):
     shared: list[Axis]
     """The loops over batches and rows, which enclose every stage."""
     prologue: list[Stage]
-    """The stages that run once for a row, such as those that find its maximum."""
+    """The stages that run once for a row, before any of its elements is computed."""
     rows: list[tuple[Stage, list[Axis]]]
     """The stages that compute a row, each with its loops along it."""
     contraction: Stage

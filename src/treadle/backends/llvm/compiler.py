@@ -47,7 +47,8 @@ class Loaded:
 class _Compilation:
     """One module on its way through LLVM. Making and closing it take llvmlite's lock, and the work between does not.
 
-    A background thread would wait for the GIL, with that lock held, after each of the dozens of short calls.
+    Only that work goes to a background thread. The rest is dozens of short calls, after each of which such a thread
+    would wait for the GIL with the lock held.
     """
 
     def __init__(self, source: str, target: Target) -> None:

@@ -40,7 +40,7 @@ from treadle.targets.target import Target
 
 SYMBOL = "kernel"
 FLOAT_BYTES = 4
-LONG_CHAIN = 8
+STALLING_DEPTH = 8
 """So many dependent steps fill a core's queues before the next copy's first step is reached."""
 SIDE_BY_SIDE = 4
 """Copies of such a chain whose steps take turns. That is the latency of a multiply-add."""
@@ -200,7 +200,7 @@ class _Assignment:
         for expr in self._order:
             deepest = max((depths.get(each, 0) for each in expr.operands), default=0)
             depths[expr] = deepest + 1 if isinstance(expr, Apply) else deepest
-        return max(depths.values(), default=0) >= LONG_CHAIN
+        return max(depths.values(), default=0) >= STALLING_DEPTH
 
     def _evaluate(self, expr: Expr, point: VectorPoint) -> IrValue:
         if expr in self._changing:

@@ -44,10 +44,10 @@ def row_axis(kernel: Kernel) -> Axis | None:
 
 def _useful_rows(kernel: Kernel, target: Target) -> int:
     """More rows share each packing of a factor. Fewer keep a block near, for the passes of a softmax over it."""
-    reducing = [stage for stage in kernel.stages if stage.reduction]
-    factors = [factor for stage in reducing if stage.reduction for factor in operands_of(stage.reduction.term, Op.MUL)]
+    terms = [stage.reduction.term for stage in kernel.stages if stage.reduction]
+    factors = [factor for term in terms for factor in operands_of(term, Op.MUL)]
     is_read_in_place = all(isinstance(factor, Load) and factor.dtype is dtypes.float32 for factor in factors)
-    reduces_rows = any(stage.reduction and isinstance(stage.reduction.term, Load) for stage in reducing)
+    reduces_rows = any(isinstance(term, Load) for term in terms)
     is_masked = any(stage.support for stage in kernel.stages)
     if is_read_in_place and (reduces_rows or is_masked):
         return max(NEAR_VECTORS * target.vector_bytes // dtypes.float32.itemsize, FEWEST_NEAR_ROWS)
